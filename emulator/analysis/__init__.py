@@ -1,0 +1,1 @@
+"""From a scenario to a prediction, and everything that searches over predictions."""

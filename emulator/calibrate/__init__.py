@@ -1,0 +1,1 @@
+"""Makes calibrations: by probing, importing or fitting."""

@@ -1,0 +1,1 @@
+"""Makes traces: by capturing, recording or importing."""

@@ -1,0 +1,1 @@
+"""Errors, units and file handling that every other package shares."""

@@ -1,0 +1,37 @@
+"""Keeps users' text as text, and compares names as people type them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from emulator.common.errors import unknown_name
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def strip_ansi(text: str) -> str:
+    return _ANSI.sub("", text)
+
+
+def printable(text: object) -> str:
+    """One line that cannot steer a terminal: control characters are spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def fold(name: object) -> str:
+    """A name without its letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-]+", "", str(name)).lower()
+
+
+def choose(kind: str, name: object, valid: Iterable[str]) -> str:
+    """The valid name that `name` spells, whatever its case and spacing."""
+    by_fold = {fold(each): each for each in valid}
+    if fold(name) not in by_fold:
+        raise unknown_name(kind, name, by_fold.values())
+    return by_fold[fold(name)]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

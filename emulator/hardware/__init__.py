@@ -1,0 +1,1 @@
+"""GPUs, links, networks and the calibration format."""

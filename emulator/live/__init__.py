@@ -1,0 +1,1 @@
+"""Emulation inside a running training loop."""

@@ -1,0 +1,1 @@
+"""What-if transformations of a workload."""

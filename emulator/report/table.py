@@ -1,0 +1,20 @@
+"""Plain aligned tables for the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emulator.common.text import printable
+
+
+def format_table(rows: Sequence[Sequence[object]], align: str) -> str:
+    """`align` has an `l` or `r` per column. Cells are text, never markup or control codes."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if side == "l" else cell.rjust(width)
+            for cell, width, side in zip(row, widths, align, strict=True)
+        ).rstrip()
+        for row in cells
+    )

@@ -1,0 +1,1 @@
+"""How PyTorch plays a workload on several devices, one strategy a file."""

@@ -1,0 +1,35 @@
+"""The shape of one sample: `3x224x224`, `seq:384` or a feature count."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from emulator.common.errors import InputError
+
+
+@dataclass(frozen=True)
+class InputShape:
+    kind: Literal["image", "sequence", "features"]
+    dims: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """What the second exponent of a `Scale` refers to: pixels per channel, tokens or features."""
+        return math.prod(self.dims[1:]) if self.kind == "image" else self.dims[0]
+
+    def __str__(self) -> str:
+        return ("seq:" if self.kind == "sequence" else "") + "x".join(map(str, self.dims))
+
+
+def parse_input(value: object) -> InputShape:
+    text = re.sub(r"\s+", "", str(value)).lower().replace("×", "x").replace("*", "x")
+    match = re.fullmatch(r"(seq[:=])([1-9][0-9]{0,7})|([1-9][0-9]{0,7}(?:x[1-9][0-9]{0,4}){0,3})", text)
+    if not match:
+        raise InputError(
+            f"{str(value)[:40]!r} is not the shape of one sample. Write 3x224x224, seq:384 or a feature count."
+        )
+    dims = tuple(int(each) for each in (match[2] or match[3]).split("x"))
+    return InputShape("sequence" if match[1] else "image" if len(dims) > 1 else "features", dims)
