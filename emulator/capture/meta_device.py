@@ -1,0 +1,167 @@
+"""Makes the meta device behave as CUDA does: the same fused operators, which save the same tensors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
+from emulator.capture.tracer import Tracer
+
+_MAX_KNOWN_ELEMENTS = 2**22
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+class MetaTracer(Tracer):
+    """Also follows the values of small integer tensors, as models branch on their masks and positions."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.guessed = False
+        self._values: dict[StorageWeakRef, torch.Tensor] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # These operators choose a kernel by device before autograd sees them, so a mode comes too late.
+        library = torch.library.Library("aten", "IMPL")
+        kernels: dict[str, Any] = {f"{name}.input": partial(self._recurrent, name) for name in _GATES}
+        kernels |= {"dropout": _dropout, "scaled_dot_product_attention": self._attention}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for name, kernel in kernels.items():
+                    library.impl(name, kernel, "AutogradMeta")
+            with super().watching():
+                yield
+        finally:
+            library._destroy()
+
+    def know(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """Remembers that the meta `tensor` holds `value`."""
+        if not tensor.is_floating_point() and tensor.numel() <= _MAX_KNOWN_ELEMENTS:
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            key = StorageWeakRef(tensor.untyped_storage())
+            self._values[key] = torch.zeros(size, dtype=tensor.dtype, device="cpu")
+            self._value(tensor).copy_(value)
+
+    def _value(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        flat = self._values[StorageWeakRef(tensor.untyped_storage())]
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _on_cpu(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, self._value, (args, kwargs))
+        return operator(
+            *args, **{**kwargs, **({"device": torch.device("cpu")} if "device" in kwargs else {})}
+        )
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = list(tensors_in([args, kwargs]))
+        on_device = [each for each in given if each.is_meta]
+        if not on_device and str(kwargs.get("device")) != "meta":
+            return operator(*args, **kwargs)
+        known = all(StorageWeakRef(each.untyped_storage()) in self._values for each in on_device)
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            self.add(Work("aten::item", "sync", (args[0],)))
+            self.guessed |= not known
+            return (self._value(args[0]) if known else torch.zeros((), dtype=args[0].dtype)).item()
+        moved = tree_map_only(torch.Tensor, lambda t: t.to("meta") if t.dim() and on_device else t, args)
+        result = operator(*moved, **kwargs)
+        works = describe(operator, moved, kwargs, result)
+        for work in works:
+            self.add(work)
+        written = [each for work in works for each in work.writes]
+        small = all(not t.is_floating_point() and t.numel() <= _MAX_KNOWN_ELEMENTS for t in written)
+        if known and written and small:
+            values = self._on_cpu(operator, args, kwargs)
+            if not operator._schema.is_mutable:
+                for tensor, value in zip(tensors_in(result), tensors_in(values), strict=True):
+                    self.know(tensor, value)
+        else:
+            for each in written:
+                self._values.pop(StorageWeakRef(each.untyped_storage()), None)
+        return result
+
+    def _attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: object,
+    ) -> Any:
+        """As _scaled_dot_product_efficient_attention: saves the output and a logsumexp, never the scores."""
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = attn_mask.to(query.dtype)
+        with _disable_current_modes():
+            shape = (*query.shape[:-1], value.shape[-1])
+            order = (0, 2, 1, 3) if query.dim() == 4 else tuple(range(query.dim()))
+            output = torch.empty_permuted(shape, order, dtype=query.dtype, device="meta")
+            logsumexp = torch.empty(shape[:-1], device="meta")
+        name = "aten::_scaled_dot_product_efficient_attention"
+        reads = tuple(tensors_in([query, key, value, attn_mask]))
+        flops = partial(attention_flops, query, value, is_causal)
+        forward = Work(name, "attention", reads, (output, logsumexp), flops(False))
+        backward = Work(
+            f"{name}_backward", "attention", (*reads, output, logsumexp), (), flops(True), launches=3
+        )
+        return _Fused.apply(self, forward, backward, 1, *reads)[0]
+
+    def _recurrent(self, mode: str, sequence: torch.Tensor, state: Any, weights: Any, *options: Any) -> Any:
+        """As _cudnn_rnn, whose reserve holds the gates and the state of every token."""
+        _, layers, _, _, bidirectional, batch_first = options
+        states = list(tensors_in(state))
+        tokens, directions = sequence.shape[0] * sequence.shape[1], 1 + bidirectional
+        with _disable_current_modes():
+            output = sequence.new_empty((*sequence.shape[:2], directions * states[0].shape[-1]))
+            finals = [torch.empty_like(each) for each in states]
+            reserve = sequence.new_empty(
+                (tokens, layers * directions, _GATES[mode] + 1, states[-1].shape[-1])
+            )
+        reads, flops = (sequence, *states, *weights), recurrent_flops(sequence, weights)
+        launches = 2 * sequence.shape[int(batch_first)] * layers * directions  # a product and the gates
+        forward = Work(
+            "aten::_cudnn_rnn", "recurrent", reads, (output, *finals, reserve), flops, launches=launches
+        )
+        saved = (*reads, output, reserve)
+        backward = Work("aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches)
+        return _Fused.apply(self, forward, backward, 1 + len(states), *reads)
+
+
+def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """at::dropout takes the fused kernel, with its mask of one byte an element, only on a GPU."""
+    return torch.native_dropout(source, p, True)[0] if train and p > 0 else source
+
+
+class _Fused(torch.autograd.Function):
+    """One primitive forward and one backward. The first `returned` tensors that forward writes are its results."""
+
+    @staticmethod
+    def forward(ctx: Any, tracer: Tracer, forward: Work, backward: Work, returned: int, *inputs: Any) -> Any:
+        tracer.add(forward)
+        ctx.tracer, ctx.work, ctx.inputs = tracer, backward, len(inputs)
+        ctx.save_for_backward(*backward.reads)
+        ctx.set_materialize_grads(False)
+        return forward.writes[:returned]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        saved, work = ctx.saved_tensors, ctx.work
+        with _disable_current_modes():
+            needed = zip(saved[: ctx.inputs], ctx.needs_input_grad[4:], strict=True)
+            gradients = [torch.empty_like(each) if wanted else None for each, wanted in needed]
+        reads, writes = tuple(tensors_in([incoming, saved])), tuple(tensors_in(gradients))
+        ctx.tracer.add(Work(work.name, work.kind, reads, writes, work.flops, launches=work.launches))
+        return None, None, None, None, *gradients

@@ -1,0 +1,169 @@
+"""What an ATen operator does: its kind, its arithmetic and the tensors that it moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from emulator.workload.trace import Convolution, Kind
+
+_NAMES: dict[Kind, str] = {
+    "view": "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes empty empty_like empty_strided "
+    "empty_permuted new_empty new_empty_strided resize_ set_ record_stream is_pinned is_same_size",
+    "matmul": "mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm",
+    "copy": "clone _to_copy copy_ cat stack fill_ zero_ zeros zeros_like new_zeros ones ones_like new_ones full "
+    "full_like new_full scalar_tensor arange repeat roll flip constant_pad_nd slice_backward select_backward "
+    "as_strided_backward lift_fresh_copy tril triu eye channel_shuffle pixel_shuffle",
+    "embedding": "embedding embedding_dense_backward _embedding_bag _embedding_bag_backward index index_select "
+    "index_put index_put_ _index_put_impl_ index_add index_add_ gather scatter scatter_ scatter_add scatter_add_ "
+    "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
+    "reduction": "sum mean var std var_mean amax amin max min argmax argmin all any prod cumsum logsumexp norm "
+    "linalg_vector_norm _foreach_norm topk sort mse_loss smooth_l1_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits",
+    "elementwise": "native_dropout native_dropout_backward bernoulli bernoulli_ uniform_ normal_ rand randn "
+    "rand_like randn_like masked_fill masked_fill_ floor_divide glu",
+    "sync": "_local_scalar_dense nonzero equal masked_select",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_FRAGMENTS: dict[str, Kind] = {
+    **dict.fromkeys(("_foreach_", "_fused_adam", "_fused_sgd"), "elementwise"),
+    **dict.fromkeys(("batch_norm", "layer_norm", "group_norm", "rms_norm"), "normalization"),
+    **dict.fromkeys(("relu", "gelu", "silu", "hard", "elu", "mish", "sigmoid", "_loss"), "elementwise"),
+    **dict.fromkeys(("pool", "upsample"), "pooling"),
+    "softmax": "softmax",
+}
+_IGNORES_FIRST = frozenset(
+    "copy_ fill_ zero_ bernoulli_ uniform_ normal_ zeros_like ones_like full_like empty_like rand_like "
+    "randn_like new_zeros new_ones new_full new_empty new_empty_strided".split()
+)
+"""These overwrite their first argument, or take only its shape."""
+_LAUNCHES = {
+    **dict.fromkeys(("native_layer_norm_backward", "max_pool2d_with_indices_backward", "mse_loss"), 2),
+    **dict.fromkeys(("nll_loss_backward", "slice_backward", "select_backward", "constant_pad_nd"), 2),
+    **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), 3),
+    "embedding_dense_backward": 8,  # sorts the indices first
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    """A primitive whose tensors are still PyTorch's."""
+
+    name: str
+    kind: Kind
+    reads: tuple[torch.Tensor, ...] = ()
+    writes: tuple[torch.Tensor, ...] = ()
+    flops: float = 0.0
+    elements: float | None = None
+    convolution: Convolution | None = None
+    launches: int = 1
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
+
+
+def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Work]:
+    """The primitives of one call; more than one where cuDNN makes several calls of it."""
+    schema = operator._schema
+    name = schema.name.partition("::")[2]
+    given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
+    if name == "convolution":
+        return _convolution(given, result)
+    if name == "convolution_backward":
+        return _convolution_backward(given, result)
+    changed = [
+        given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
+    reads = tuple(tensors_in([v for k, v in given.items() if k != "out"][name in _IGNORES_FIRST :]))
+    writes = tuple({id(each): each for each in tensors_in([result, changed])}.values())
+    kind = _kind(operator, name)
+    if kind == "view":
+        return [Work(schema.name, kind, reads[:1])]
+    work = Work(schema.name, kind, reads, writes, launches=_LAUNCHES.get(name, 1))
+    if kind == "matmul":
+        left, right = (args[1], args[2]) if "add" in name else (args[0], args[1])
+        flops = 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+        return [replace(work, reads=(left, right, *reads), flops=flops)]
+    if kind == "attention":
+        causal, backward = bool(given.get("is_causal")), "backward" in name
+        return [replace(work, flops=attention_flops(given["query"], given["value"], causal, backward))]
+    if kind == "recurrent":
+        weights = [v for k, v in given.items() if k.startswith("weight") and k != "weight_buf"]
+        flops = recurrent_flops(given["input"], list(tensors_in(weights)))
+        return [replace(work, flops=flops * (2 if "backward" in name else 1))]
+    if name in ("embedding", "index", "index_select", "gather"):
+        return [replace(work, elements=2 * result.numel())]
+    if name.startswith("nll_loss"):
+        return [replace(work, elements=2 * given["target"].numel() + writes[0].numel())]
+    return [work]
+
+
+def _kind(operator: Any, name: str) -> Kind:
+    if name in _KINDS:
+        return _KINDS[name]
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return "view"
+    if "c10d" in operator.namespace:
+        return "collective"
+    if name.startswith("_scaled_dot_product"):
+        return "attention"
+    if name.startswith(("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn")) and "flatten" not in name:
+        return "recurrent"
+    if torch.Tag.pointwise in operator.tags:
+        return "elementwise"
+    return next((kind for fragment, kind in _FRAGMENTS.items() if fragment in name), "other")
+
+
+def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, backward: bool) -> float:
+    """Two products forward, five backward (the scores are recomputed). Causal kernels skip half the blocks."""
+    scores = math.prod(query.shape[:-1]) * value.shape[-2]
+    return 2 * scores * (query.shape[-1] + value.shape[-1]) * (2.5 if backward else 1) / (2 if causal else 1)
+
+
+def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> float:
+    """Every weight matrix meets every token once."""
+    return 2.0 * math.prod(sequence.shape[:-1]) * sum(each.numel() for each in weights if each.dim() > 1)
+
+
+def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> Work:
+    source, weight = given["input"], given["weight"]
+    positions = source if given["transposed"] else output
+    descriptor = Convolution(
+        source.shape[1], output.shape[1], tuple(weight.shape[2:]), max(given["stride"]), given["groups"]
+    )
+    flops = 2 * positions.numel() * math.prod(weight.shape[1:])
+    return Work("aten::convolution", "convolution", (source, weight), (output,), flops, None, descriptor)
+
+
+def _convolution(given: dict[str, Any], output: torch.Tensor) -> list[Work]:
+    work, bias = _convolution_work(given, output), given["bias"]
+    if bias is None:
+        return [work]
+    if output.device.type == "cpu" or 1 < given["groups"] == given["input"].shape[1]:
+        return [replace(work, reads=(*work.reads, bias))]
+    # at::_convolution adds the bias after cuDNN has run; oneDNN and the depthwise kernel do it themselves.
+    return [work, Work("aten::add_", "elementwise", (output, bias), (output,))]
+
+
+def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ...]) -> list[Work]:
+    gradient, name = given["grad_output"], "aten::convolution_backward"
+    work = _convolution_work(given, gradient)
+    parts = (
+        replace(work, name=f"{name}_data", reads=(gradient, given["weight"]), writes=results[:1]),
+        replace(work, name=f"{name}_weight", reads=(given["input"], gradient), writes=results[1:2]),
+        Work("aten::sum", "reduction", (gradient,), results[2:]),
+    )
+    return [part for part, needed in zip(parts, given["output_mask"], strict=True) if needed]

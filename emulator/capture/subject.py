@@ -1,0 +1,147 @@
+"""A model to capture: a copy of it without weights, and the arguments to call it with at any size."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from emulator.capture.operators import tensors_in
+from emulator.common.errors import InputError
+from emulator.workload.inputs import InputShape
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(example: object) -> Call:
+        """From a tensor, a tuple of arguments or a dict of keyword arguments."""
+        if isinstance(example, Call):
+            return example
+        if isinstance(example, Mapping):
+            return Call((), dict(example))
+        return Call(tuple(example) if isinstance(example, tuple | list) else (example,))
+
+    @property
+    def main(self) -> torch.Tensor | None:
+        """The first tensor with a batch dimension and something after it, or else the first with any."""
+        tensors = [each for each in tensors_in([self.args, self.kwargs]) if each.dim() and each.numel()]
+        return next((each for each in tensors if each.dim() > 1), tensors[0] if tensors else None)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+        return Call(*tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+    def resized(self, batch: int, shape: InputShape) -> Call:
+        """Dimensions that match the main tensor's batch, tokens or pixels follow them."""
+        main = self.main
+        assert main is not None
+        old = shape_of(main)
+
+        def resize(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.dim() or tensor.shape[0] != main.shape[0]:
+                return tensor
+            dims = tuple(tensor.shape[1:])
+            if dims == old.dims:
+                dims = shape.dims
+            elif old.kind == "sequence" and dims[:1] == old.dims:
+                dims = shape.dims + dims[1:]
+            elif old.kind == "image" and dims[1 - len(old.dims) :] == old.dims[1:]:
+                dims = dims[: 1 - len(old.dims)] + shape.dims[1:]
+            if (batch, *dims) == tensor.shape:
+                return tensor
+            if tensor.is_floating_point() or tensor.is_meta or not tensor.numel():
+                return torch.empty((batch, *dims), dtype=tensor.dtype, device="meta")
+            return tensor.flatten()[0].expand(batch, *dims)
+
+        return self.map(resize)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    build: Callable[[InputShape], nn.Module]
+    """The model on the meta device. It takes the input, since a vision transformer is built for one size."""
+    call: Callable[[int, InputShape], Call]
+    input: InputShape | None = None
+    batch: int | None = None
+
+
+def shape_of(tensor: torch.Tensor) -> InputShape:
+    """One sample of a batch."""
+    dims = tuple(tensor.shape[1:]) or (1,)
+    if len(dims) == 1:
+        return InputShape("features" if tensor.is_floating_point() else "sequence", dims)
+    if len(dims) == 2:
+        # Tokens by width, or channels by time: either way the work follows one of the two.
+        return InputShape("image", dims)
+    return InputShape("image", dims if len(dims) <= 4 else (*dims[:3], math.prod(dims[3:])))
+
+
+def plain_call(batch: int, shape: InputShape) -> Call:
+    """One tensor: token ids for a sequence, else floats."""
+    if shape.kind == "sequence":
+        return Call((torch.ones((), dtype=torch.int64).expand(batch, *shape.dims),))
+    return Call((torch.empty((batch, *shape.dims), device="meta"),))
+
+
+def to_meta(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DistributedDataParallel and torch.compile."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
+            model = inner
+        else:
+            return model
+
+
+def weightless_copy(model: nn.Module) -> nn.Module:
+    """An fp32 copy on the meta device, in training mode. No weight is read, and `model` is left as it was."""
+    memo: dict[int, Any] = {}
+    for name, each in model.named_parameters():
+        if nn.parameter.is_lazy(each):
+            raise InputError(f"the lazy parameter {name!r} has no shape yet. Run the model once first.")
+        memo[id(each)] = nn.Parameter(to_meta(each), each.requires_grad)
+    for module in model.modules():
+        for tensor in tensors_in([module._buffers, [v for k, v in vars(module).items() if k[0] != "_"]]):
+            memo.setdefault(id(tensor), to_meta(tensor))
+        for hooks in (getattr(module, name) for name in _HOOKS):
+            # PyTorch's own hooks compute weights (weight_norm, prune); a user's would be fed empty tensors.
+            own = {k: v for k, v in hooks.items() if type(v).__module__.startswith("torch.nn.utils")}
+            memo[id(hooks)] = type(hooks)(copy.deepcopy(own))
+    return copy.deepcopy(model, memo).train()
+
+
+def module_subject(model: nn.Module, example: object = None, name: str | None = None) -> Subject:
+    model = unwrapped(model)
+    name = name or type(model).__name__
+    if example is None:
+        return Subject(name, lambda _: weightless_copy(model), plain_call, _usual_input(model))
+    call = Call.of(example)
+    if (main := call.main) is None:
+        raise InputError("the example holds no batch. Give tensors whose first dimension is the batch.")
+    return Subject(name, lambda _: weightless_copy(model), call.resized, shape_of(main), main.shape[0])
+
+
+def _usual_input(model: nn.Module) -> InputShape | None:
+    """Only a linear first layer fixes the input; anything else would be a guess."""
+    first = next((each for each in model.modules() if list(each.parameters(recurse=False))), None)
+    if isinstance(first, nn.Linear) and isinstance(model, nn.Sequential | nn.Linear):
+        return InputShape("features", (first.in_features,))
+    return None

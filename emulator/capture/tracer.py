@@ -1,0 +1,223 @@
+"""Watches PyTorch's dispatcher, and writes down one step's operators, storages and modules."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from emulator.capture.operators import Work, describe, tensors_in
+from emulator.workload.trace import (
+    FORMAT,
+    VERSION,
+    Dtype,
+    Family,
+    Module,
+    Parameter,
+    Phase,
+    Primitive,
+    Role,
+    Tensor,
+    Trace,
+)
+
+_FLOATS: dict[torch.dtype, Dtype] = {
+    **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
+    torch.bool: "bool",
+}
+_BY_SIZE: dict[int, Dtype] = {1: "int8", 2: "int16", 4: "int32"}
+# Autograd detaches the tensors that it saves only because a mode is watching.
+_UNSEEN = ("aten::detach", "aten::lift_fresh", "prim::", "profiler::")
+
+
+class Tracer(TorchDispatchMode):
+    """Use as `with tracer.watching(): ...`, moving `phase` on as the step goes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.phase: Phase = "forward"
+        self.tensors: list[Tensor] = []
+        self.primitives: list[Primitive] = []
+        # A weak reference frees the memory but keeps the storage's address from being used again.
+        self._storages: dict[StorageWeakRef, int] = {}
+        self._layers: list[str] = []
+        self._module_calls = 0
+        self._node_numbers: list[int] = []
+        self._node_makers: list[int] = []
+        self._gradients: dict[str, int] = {}
+        self._parameters = {name: self._own(each, "parameter") for name, each in model.named_parameters()}
+        self._buffers = {name: self._own(each, "buffer") for name, each in model.named_buffers()}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self.hooked(), self:
+            yield
+
+    def hooked(self) -> ExitStack:
+        """Hooks on modules and parameters, until the stack is closed."""
+        with ExitStack() as hooks:
+            for path, module in self.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
+                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            for name, each in self.model.named_parameters():
+                if each.requires_grad:
+                    hook = partial(self._accumulated, name)
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(hook))
+            return hooks.pop_all()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.name.startswith(_UNSEEN):
+            return func(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        for work in describe(operator, args, kwargs, result):
+            self.add(work)
+        return result
+
+    def add(self, work: Work, layer: str | None = None) -> None:
+        reads, writes = self._touched(work.reads), self._touched(work.writes)
+        whole = sum(self.tensors[each].elements for each in (*reads, *writes))
+        moved = sum(reads.values()) + sum(writes.values()) if work.elements is None else work.elements
+        # FLOPs and elements share one scale, so arithmetic keeps to whole tensors unless that is far off.
+        partly = work.kind != "view" and (moved < whole / 2 if work.flops else moved != whole)
+        partner = self._partner()
+        if layer is None and self._layers:
+            layer = self._layers[-1]
+        elif layer is None:
+            layer = "" if partner is None else self.primitives[partner].layer
+        self.primitives.append(
+            Primitive(
+                id=len(self.primitives),
+                name=work.name,
+                kind=work.kind,
+                phase=self.phase,
+                layer=layer,
+                reads=tuple(reads),
+                writes=tuple(writes),
+                partner=partner,
+                flops=float(work.flops),
+                elements=float(moved) if partly and work.kind != "attention" else None,
+                convolution=work.convolution,
+                launches=work.launches,
+                module_calls=self._module_calls,
+            )
+        )
+        self._module_calls = 0
+
+    def mark(self, value: object, role: Role) -> None:
+        """Gives a role to the tensors in `value`, unless they have one."""
+        for each in tensors_in(value):
+            index = self._index(each)
+            known = self.tensors[index]
+            if known.role == "activation":
+                shape = tuple(each.shape) if each.numel() == known.elements else known.shape
+                self.tensors[index] = replace(known, role=role, shape=shape)
+
+    def trace(self, name: str, batch: int) -> Trace:
+        return Trace(
+            format=FORMAT,
+            version=VERSION,
+            name=name,
+            origin="captured",
+            family=self._family(),
+            batch=batch,
+            modules=tuple(Module(path, type(each).__name__) for path, each in self.model.named_modules()),
+            parameters=tuple(Parameter(k, v, self._gradients.get(k)) for k, v in self._parameters.items()),
+            buffers=tuple(Parameter(k, v) for k, v in self._buffers.items()),
+            tensors=tuple(self.tensors),
+            primitives=tuple(self.primitives),
+            versions={"torch": str(torch.__version__).partition("+")[0]},
+        )
+
+    def _family(self) -> Family:
+        kinds = {each.kind for each in self.primitives}
+        if "recurrent" in kinds or any(
+            isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in self.model.modules()
+        ):
+            return "rnn"
+        scores = any(each.kind == "softmax" and "log" not in each.name for each in self.primitives)
+        if "attention" in kinds or (scores and any(each.name == "aten::bmm" for each in self.primitives)):
+            return "transformer"
+        return "cnn" if "convolution" in kinds else "mlp"
+
+    def _enter(self, path: str, *_: object) -> None:
+        self._layers.append(path)
+        self._module_calls += 1
+
+    def _leave(self, *_: object) -> None:
+        del self._layers[-1:]
+
+    def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
+        if parameter.grad is None:
+            return
+        if name not in self._gradients:
+            self._gradients[name] = self._own(parameter.grad, "gradient")
+        self.add(Work("AccumulateGrad", "accumulate"), name.rpartition(".")[0])
+        gradient = (self._gradients[name],)
+        self.primitives[-1] = replace(self.primitives[-1], reads=gradient, writes=gradient)
+
+    def _partner(self) -> int | None:
+        """Autograd numbers its nodes as it makes them, just before their operators run."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            number = torch.autograd._get_sequence_nr() - 1
+            if not self._node_numbers or number > self._node_numbers[-1]:
+                self._node_numbers.append(number)
+                self._node_makers.append(len(self.primitives))
+            return None
+        place = bisect.bisect_right(self._node_numbers, node._sequence_nr())
+        return self._node_makers[place - 1] if place and "AccumulateGrad" not in node.name() else None
+
+    def _own(self, tensor: torch.Tensor, role: Role) -> int:
+        """A tensor of its own, even if it shares a flat buffer, as cuDNN's RNN weights do."""
+        index = self._index(tensor)
+        known = self.tensors[index]
+        if known.role != "activation" or known.elements != tensor.numel():
+            index = len(self.tensors)
+            self.tensors.append(known)
+        self.tensors[index] = replace(known, shape=tuple(tensor.shape), role=role)
+        return index
+
+    def _index(self, tensor: torch.Tensor) -> int:
+        if tensor.is_sparse:
+            tensor = tensor._values()
+        storage = tensor.untyped_storage()
+        index = self._storages.setdefault(StorageWeakRef(storage), len(self.tensors))
+        if index == len(self.tensors):
+            elements = storage.nbytes() // tensor.element_size()
+            last = (
+                tensor.dim() == 4
+                and not tensor.is_contiguous()
+                and tensor.is_contiguous(memory_format=torch.channels_last)
+            )
+            self.tensors.append(
+                Tensor(
+                    shape=tuple(tensor.shape) if elements == tensor.numel() else (elements,),
+                    dtype=_FLOATS.get(tensor.dtype) or _BY_SIZE.get(tensor.element_size(), "int64"),
+                    layout="channels-last" if last else "contiguous",
+                )
+            )
+        return index
+
+    def _touched(self, tensors: tuple[torch.Tensor, ...]) -> dict[int, int]:
+        """Elements touched in each storage; a broadcast dimension counts once."""
+        touched: dict[int, int] = {}
+        for each in {id(each): each for each in tensors}.values():
+            if each.numel() and (each.layout == torch.strided or each.is_sparse):
+                index = self._index(each)
+                count = math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
+                touched[index] = min(touched.get(index, 0) + count, self.tensors[index].elements)
+        return touched

@@ -1,0 +1,99 @@
+# How `make traces` builds each built-in trace. Nothing is downloaded.
+#   model       as for `trace capture`; by default torchvision's model of that name
+#   input       one sample; by default 3x224x224
+#   batch       the default batch per GPU
+#   options     arguments of the constructor, or settings of the configuration
+#   small_stem  a ResNet for 32x32 images: a 3x3 first convolution with stride 1, and no first pooling
+
+alexnet: {batch: 256}
+convnext_tiny: {batch: 128}
+convnext_base: {batch: 64}
+densenet121: {batch: 64}
+densenet161: {batch: 64}
+densenet169: {batch: 64}
+densenet201: {batch: 64}
+efficientnet_b0: {batch: 128}
+mnasnet0_5: {batch: 128}
+mnasnet0_75: {batch: 128}
+mnasnet1_0: {batch: 128}
+mnasnet1_3: {batch: 128}
+mobilenet_v2: {batch: 128}
+mobilenet_v3_small: {batch: 128}
+mobilenet_v3_large: {batch: 128}
+resnet18: {batch: 128}
+resnet34: {batch: 128}
+resnet50: {batch: 128}
+resnet101: {batch: 64}
+resnet152: {batch: 64}
+resnext50_32x4d: {batch: 64}
+resnext101_32x8d: {batch: 64}
+shufflenet_v2_x0_5: {batch: 128}
+shufflenet_v2_x1_0: {batch: 128}
+shufflenet_v2_x1_5: {batch: 128}
+shufflenet_v2_x2_0: {batch: 128}
+squeezenet1_0: {batch: 128}
+squeezenet1_1: {batch: 128}
+vgg11: {batch: 64}
+vgg11_bn: {batch: 64}
+vgg13: {batch: 64}
+vgg13_bn: {batch: 64}
+vgg16: {batch: 64}
+vgg16_bn: {batch: 64}
+vgg19: {batch: 64}
+vgg19_bn: {batch: 64}
+wide_resnet50_2: {batch: 64}
+wide_resnet101_2: {batch: 64}
+swin_t: {batch: 128}
+vit_b_16: {batch: 64}
+vit_l_16: {batch: 32}
+resnet18-cifar:
+  {model: "torchvision:resnet18", input: 3x32x32, batch: 128, options: {num_classes: 10}, small_stem: true}
+
+# Fine-tuning for SQuAD: the head scores the start and the end of a span.
+bert-base:
+  model: transformers:bert
+  input: seq:384
+  batch: 32
+  options: {architectures: [BertForQuestionAnswering]}
+bert-large:
+  model: transformers:bert
+  input: seq:384
+  batch: 16
+  options:
+    architectures: [BertForQuestionAnswering]
+    hidden_size: 1024
+    intermediate_size: 4096
+    num_hidden_layers: 24
+    num_attention_heads: 16
+
+# Language models compute their own loss, and return their logits too.
+gpt2: {model: "transformers:gpt2", input: "seq:1024", batch: 8}
+gpt2-medium:
+  {model: "transformers:gpt2", input: "seq:1024", batch: 4, options: {n_embd: 1024, n_layer: 24, n_head: 16}}
+gpt2-large:
+  {model: "transformers:gpt2", input: "seq:1024", batch: 2, options: {n_embd: 1280, n_layer: 36, n_head: 20}}
+
+# The shapes of Llama 3.2 1B and Llama 3.1 8B. The latter fits an A100 only when sharded.
+llama-1b:
+  model: transformers:llama
+  input: seq:2048
+  batch: 1
+  options:
+    vocab_size: 128256
+    hidden_size: 2048
+    intermediate_size: 8192
+    num_hidden_layers: 16
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    tie_word_embeddings: true
+llama-8b:
+  model: transformers:llama
+  input: seq:2048
+  batch: 1
+  options:
+    vocab_size: 128256
+    hidden_size: 4096
+    intermediate_size: 14336
+    num_hidden_layers: 32
+    num_attention_heads: 32
+    num_key_value_heads: 8
