@@ -1,0 +1,54 @@
+# What links do where no sweep says. Bandwidths are bytes a second in one direction; times are seconds.
+# The fitted curves are in presets/.
+
+# x16, by generation. Nominal: stas00/ml-engineering (generation 3 unchecked).
+pcie_nominal: {3: 15.75e9, 4: 31.5e9, 5: 63e9}
+# A pinned copy. bandwidthTest and nvbandwidth: 12.2 (Anthony-Hoo), 12.4 (microsoft/superbenchmark);
+# 26.2 (junstar92), 26.8 (luigifcruz/stelline); 55.3 (liguodongiot/llm-action).
+pcie_copy: {3: 12.2e9, 4: 26.2e9, 5: 55.3e9}
+# Staging pageable memory adds to the wire time. One desktop gives 40e9 (junstar92); servers copy more slowly.
+# Unchecked; 8e9 to 40e9.
+staging_bandwidth: 25e9
+# One copy with its events. p2pBandwidthLatencyTest: 10.7 to 14.8 us without peer access; 3 to 25 us.
+copy_seconds: 8e-6
+# A peer copy through host memory, over a pinned copy: 0.47, 0.72 and 0.83 on three hosts.
+staged_peer_share: 0.72
+# A peer copy over NVLink, over nominal: 269 of 300 (LLMServe/DistServe), 176 of 200 (liguodongiot/llm-action).
+nvlink_copy_share: 0.89
+# Hosts have lanes for this many GPUs; beyond it, two share each uplink. Unchecked; 2 to 8.
+gpus_with_own_uplink: 4
+
+# A ring's rate over a pinned copy's, for 2 GPUs and for more. Medians over the sweeps in presets/pcie*.yaml.
+pcie_ring_share: [0.72, 0.46]
+staged_ring_share: [0.42, 0.33]
+# A broadcast or reduce between 2 GPUs loads one direction only: 11.1 of 12.2 (Anthony-Hoo).
+one_way_share: 0.91
+# A ring's rate through NVSwitch for 2 and 3 GPUs, over that for more (abhivijay96/nccl-tests).
+switch_ring_share: [0.89, 0.96]
+# Allreduce inside the switch: algorithm bandwidth over a ring's bus bandwidth (xxrjun/nccl-tests-cluster).
+in_switch_share: 0.75
+# Links of a GPU that rings can use among the first 2, 3, ... 8 GPUs of a cube mesh, over all of its links.
+# From the DGX-1's wiring, by NVLink generation.
+cube_mesh_share:
+  1: [0.25, 0.5, 0.75, 0.25, 0.5, 0.5, 1]
+  2: [0.1667, 0.3333, 0.6667, 0.3333, 0.3333, 0.5, 1]
+
+# NCCL's low-latency ring (graph/tuning.cc). Only their ratios between GPU counts are used on one node.
+base_seconds: 6.6e-6
+nvlink_hop_seconds: 1.0e-6
+pcie_hop_seconds: 1.5e-6
+
+# Across nodes, fitted together with the network presets.
+# A ring's hops at full bandwidth, over the tree's low-latency ones; 1 to 6.
+ring_hop_factor: 3
+# Filling the tree's pipeline costs this times sqrt(latency x wire time); 0.5 to 3.
+pipeline_fill: 1.5
+# The tree's share of the bandwidth (graph/tuning.cc).
+tree_share: 0.92
+# The most nodes in any sweep behind the network presets.
+measured_nodes: 32
+
+# gloo: one hop between processes, and one rank's rate over sockets, sums included.
+# Unchecked; 20 to 200 us, and 0.5e9 to 3e9.
+gloo_hop_seconds: 60e-6
+gloo_bandwidth: 1.3e9

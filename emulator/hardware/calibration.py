@@ -1,0 +1,218 @@
+"""The calibration: what a machine charges for moving bytes and running Python. A stored format."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, to_builtins
+
+from emulator.common.documents import Document, Key, dump_yaml, read_yaml
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike, write_file
+from emulator.common.text import fold
+from emulator.hardware.names import MAX_GPUS, check_link, check_network
+
+FORMAT = "gpu-emulator-calibration"
+VERSION = 1
+MAX_POINTS = 4096
+
+Seconds = Annotated[float, Meta(ge=1e-12, le=1e7)]
+Rate = Annotated[float, Meta(ge=1, le=1e20)]
+Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Size = Annotated[int, Meta(ge=1, le=2**50)]
+Count = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
+Backend = Literal["nccl", "gloo"]
+Precision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64"]
+Form = Literal["pcie", "pairs", "cube-mesh", "mesh", "switch", "xgmi"]
+Operation = Literal[
+    "allreduce",
+    "allgather",
+    "reduce-scatter",
+    "broadcast",
+    "reduce",
+    "scatter",  # DataParallel's serial copies from GPU 0, not NCCL's scatter
+    "gather",
+    "scatter-pinned",  # from the host to every GPU
+    "scatter-pageable",
+    "copy-pinned",  # from the host to one GPU
+    "copy-pageable",
+    "copy-peer",  # from GPU 0 to GPU 1
+]
+
+
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Immutable; derive a changed copy with `msgspec.structs.replace`."""
+
+
+class Sample(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """The median time at one size. `spread` is the interquartile range over the median; 0 if unknown."""
+
+    bytes: Size
+    seconds: Seconds
+    spread: Amount = 0.0
+
+
+class Curve(Record):
+    """The cost of one operation on one set of GPUs: straight lines through (`bytes`, `seconds`)."""
+
+    op: Operation
+    gpus: Count
+    bytes: Annotated[tuple[Size, ...], Meta(min_length=1, max_length=MAX_POINTS)]
+    seconds: tuple[Seconds, ...]
+    nodes: Count = 1
+    backend: Backend = "nccl"
+    samples: Annotated[tuple[Sample, ...], Meta(max_length=MAX_POINTS)] = ()
+    median_error: Amount | None = None
+    worst_error: Amount | None = None
+    source: str = ""
+
+
+class Topology(Record):
+    """How a node's GPUs are joined. Whatever is left out follows from the link's name and the GPU."""
+
+    gpus: Count | None = None
+    form: Form | None = None
+    nvlink_generation: Annotated[int, Meta(ge=1, le=9)] | None = None
+    nvlink_bandwidth: Rate | None = None
+    pcie_generation: Annotated[int, Meta(ge=3, le=5)] | None = None
+    p2p: bool | None = None
+    paths: tuple[str, ...] = ()
+    """A row per GPU of the codes that `nvidia-smi topo -m` prints: `X NV12 SYS SYS`."""
+    peer_bandwidth: tuple[tuple[Amount, ...], ...] = ()
+    """Bytes a second of a lone copy from row to column; 0 where it was not measured."""
+    peer_latency: tuple[tuple[Amount, ...], ...] = ()
+
+
+class NetworkModel(Record):
+    """How a kind of network behaves at any line rate."""
+
+    hop_seconds: Seconds
+    efficiency: Annotated[float, Meta(ge=1e-3, le=1)]
+    """Payload over line rate."""
+    host_bandwidth: Rate | None = None
+    """The rate at which a node's CPUs push bytes through sockets; None for RDMA."""
+
+
+class Host(Record):
+    launch_seconds: Seconds | None = None
+    """Host time of one small eager element-wise op."""
+    clone_seconds: Seconds | None = None
+    """`replicate`, per module and replica."""
+    thread_seconds: Seconds | None = None
+    """Starting and joining one thread."""
+    gil_handoff_seconds: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Extra time per op when threads contend for the GIL."""
+    cpu_cores: Count | None = None
+
+
+class Device(Record):
+    matmul_flops: dict[Precision, Rate] = {}
+    convolution_flops: dict[Precision, Rate] = {}
+    memory_bandwidth: Rate | None = None
+    overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    """The share of the compute rate that is lost while an allreduce runs."""
+    speed: Factor | None = None
+    """A factor on the estimated compute rate."""
+
+
+class Adjust(Record):
+    """Factors on the link and network that the calibration was made for. A bandwidth of 2 is twice as fast."""
+
+    link_bandwidth: Factor = 1.0
+    link_latency: Factor = 1.0
+    network_bandwidth: Factor = 1.0
+    network_latency: Factor = 1.0
+
+
+class Check(Record):
+    """One training step that the calibration was not fitted on."""
+
+    devices: Count
+    strategy: str
+    predicted_seconds: Seconds
+    measured_seconds: Seconds
+
+
+class Calibration(Record, eq=False):
+    """Every part is optional: what was not measured comes from the presets."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    date: str = ""
+    gpu: str | None = None
+    link: str | None = None
+    network: str | None = None
+    versions: dict[str, str] = {}
+    notes: tuple[str, ...] = ()
+    runs: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    adjust: Adjust = Adjust()
+    host: Host = Host()
+    device: Device = Device()
+    topology: Topology = Topology()
+    network_model: NetworkModel | None = None
+    checks: tuple[Check, ...] = ()
+    curves: Annotated[tuple[Curve, ...], Meta(max_length=MAX_POINTS)] = ()
+
+
+def read_calibration(path: PathLike) -> Calibration:
+    document = read_yaml(path)
+    entries = document.data.items() if isinstance(document.data, dict) else ()
+    if not any(fold(key) == "format" and fold(value) == fold(FORMAT) for key, value in entries):
+        raise InputError(
+            f"is not a calibration: it lacks the line `format: {FORMAT}`. "
+            "Make one with `calibrate`, or from another tool's output with `calibrate --from`.",
+            str(path),
+        )
+    document.check_format("calibration", VERSION)
+    return _checked(document)
+
+
+def write_calibration(calibration: Calibration, path: PathLike, overwrite: bool = False) -> None:
+    """Refuses a calibration that could not be read back."""
+    text = dump_yaml({"format": FORMAT, "version": VERSION, **to_builtins(calibration)})
+    _checked(Document(to_builtins(calibration), str(path), {}))
+    write_file(path, text, overwrite)
+
+
+def _checked(document: Document) -> Calibration:
+    calibration = document.convert(Calibration)
+
+    def refuse(message: str, *path: Key) -> InputError:
+        return InputError(message, document.where(*path))
+
+    for key, check in (("link", check_link), ("network", check_network)):
+        try:
+            if (name := getattr(calibration, key)) is not None:
+                check(name)
+        except InputError as error:
+            raise refuse(error.message, key) from None
+    seen = set()
+    for index, curve in enumerate(calibration.curves):
+        key_of_curve = curve.op, curve.gpus, curve.nodes, curve.backend
+        if fault := "repeats an earlier one. Keep one" if key_of_curve in seen else _fault(curve):
+            raise refuse(f"this {curve.op} curve {fault}.", "curves", index)
+        seen.add(key_of_curve)
+    topology = calibration.topology
+    paths = [row.split() for row in topology.paths]
+    for key, rows in zip(
+        ("paths", "peer_bandwidth", "peer_latency"),
+        (paths, topology.peer_bandwidth, topology.peer_latency),
+        strict=True,
+    ):
+        if any(len(row) != len(rows) for row in rows):
+            raise refuse(f"{key} must have a row and a column for each GPU.", "topology", key)
+    return calibration
+
+
+def _fault(curve: Curve) -> str | None:
+    if len(curve.bytes) != len(curve.seconds):
+        return "needs one entry of `seconds` for each of `bytes`"
+    if any(a >= b for a, b in pairwise(curve.bytes)) or any(a > b for a, b in pairwise(curve.seconds)):
+        return "must rise: put `bytes` in order, with `seconds` that never fall"
+    if curve.nodes > curve.gpus:
+        return "has more nodes than GPUs. `gpus` is the total over all nodes"
+    if curve.gpus < 2 and not curve.op.startswith(("copy-", "scatter-")):
+        return "needs at least 2 GPUs"
+    return None

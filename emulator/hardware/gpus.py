@@ -1,0 +1,177 @@
+"""The GPU catalogue, and the names that people and nvidia-smi give its entries."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from emulator.common.documents import parse_yaml, read_yaml
+from emulator.common.errors import InputError, unknown_name
+from emulator.common.files import data_folder, read_text
+from emulator.common.units import GIB
+
+Generation = Literal[
+    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
+    "cdna2", "cdna3", "cpu",
+]  # fmt: skip
+_Figure = Annotated[float, Meta(ge=1e-3, le=1e7)]
+_Text = Annotated[str, Meta(min_length=1, max_length=200)]
+
+_WITHOUT_BF16 = ("kepler", "maxwell", "pascal", "volta", "turing")
+_FILLER = re.compile(r"\b(nvidia|geforce|tesla|amd|instinct|generation|edition|hbm\de?)\b|\(readme\)")
+_MEMORY = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
+_NAMES = re.compile(r"^- \{name: ([^,]+), (?:aliases: \[(.*?)\])?.*$", re.MULTILINE)
+
+
+class NvLink(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """The fast link that a GPU is usually sold with."""
+
+    form: Literal["pairs", "cube-mesh", "mesh", "switch", "xgmi"]
+    generation: Annotated[int, Meta(ge=1, le=9)]
+    gb_per_s: _Figure
+    gpus: Annotated[int, Meta(ge=2, le=1024)]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Rates are dense peaks in FLOP/s; `half_flops` is tensor cores with fp32 accumulation."""
+
+    name: str
+    label: str
+    generation: str
+    year: int
+    fp64_flops: float
+    fp32_flops: float
+    tf32_flops: float | None
+    half_flops: float | None
+    bf16: bool
+    memory_bytes: int
+    memory_bandwidth: float
+    pcie_generation: int
+    p2p: bool
+    nvlink: NvLink | None
+    source: str
+    unchecked: tuple[str, ...]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.generation == "cpu"
+
+    @property
+    def pcie_link(self) -> str:
+        return f"pcie{self.pcie_generation}{'' if self.p2p else '-nop2p'}"
+
+    @property
+    def usual_link(self) -> str:
+        """Bridges are an extra that most cards go without."""
+        if self.is_cpu:
+            return "loopback"
+        if self.nvlink is None or self.nvlink.form == "pairs":
+            return self.pcie_link
+        return "xgmi" if self.nvlink.form == "xgmi" else "nvlink"
+
+
+class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
+    name: _Text
+    generation: Generation
+    fp32_tflops: _Figure
+    memory_gib: _Figure
+    memory_gb_per_s: _Figure
+    label: _Text | None = None
+    aliases: tuple[str, ...] = ()
+    year: Annotated[int, Meta(ge=2000, le=2100)] | None = None
+    fp64_tflops: _Figure | None = None
+    tf32_tflops: _Figure | None = None
+    half_tflops: _Figure | None = None
+    pcie: Annotated[int, Meta(ge=3, le=5)] = 4
+    p2p: bool = False
+    nvlink: NvLink | None = None
+    source: str = ""
+    unchecked: tuple[str, ...] = ()
+
+
+def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
+    return Gpu(
+        name=name,
+        label=entry.label or entry.name,
+        generation=entry.generation,
+        year=entry.year or min(each.year for each in all_gpus() if each.generation == entry.generation),
+        fp64_flops=(entry.fp64_tflops or entry.fp32_tflops / 64) * 1e12,
+        fp32_flops=entry.fp32_tflops * 1e12,
+        tf32_flops=entry.tf32_tflops and entry.tf32_tflops * 1e12,
+        half_flops=entry.half_tflops and entry.half_tflops * 1e12,
+        bf16=entry.generation not in _WITHOUT_BF16,
+        memory_bytes=round(entry.memory_gib * GIB),
+        memory_bandwidth=entry.memory_gb_per_s * 1e9,
+        pcie_generation=entry.pcie,
+        p2p=entry.p2p,
+        nvlink=entry.nvlink,
+        source=source,
+        unchecked=entry.unchecked,
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_\-]+", "", name)
+
+
+@cache
+def _catalogue() -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The sources, and the unparsed lines by name: parsing them all would slow every start by 15 ms."""
+    text = read_text(data_folder("calibration") / "gpus.yaml")
+    lines: dict[str, list[str]] = {}
+    for match in _NAMES.finditer(text):
+        for name in [match[1], *(match[2].split(", ") if match[2] else [])]:
+            lines.setdefault(_key(name), []).append(match[0])
+    return parse_yaml(text.partition("\ngpus:")[0], "gpus.yaml").data["sources"], lines
+
+
+@cache
+def _parse(line: str) -> Gpu:
+    entry = parse_yaml(line[2:], "gpus.yaml").convert(_Entry)
+    sources = "; ".join(_catalogue()[0][mark] for mark in entry.source.split())
+    return _gpu(entry, entry.name, sources or "general knowledge")
+
+
+def all_gpus() -> list[Gpu]:
+    return [
+        _parse(line) for line in dict.fromkeys(line for each in _catalogue()[1].values() for line in each)
+    ]
+
+
+@cache
+def _look_up(name: str) -> Gpu:
+    lines = _catalogue()[1]
+    text = _FILLER.sub(" ", re.sub(r"[_\-]", " ", name.lower()))
+    if _key(text) in lines:
+        return _parse(lines[_key(text)][0])
+    if memory := _MEMORY.search(text):
+        for line in lines.get(_key(text.replace(memory[0], " ")), []):
+            # CUDA offers up to a tenth less than the box says.
+            if 0.9 <= _parse(line).memory_bytes / GIB / max(int(memory[1]), 1) <= 1.01:
+                return _parse(line)
+    if _key(text) == "radeongraphics":
+        raise InputError(f"ROCm calls many GPUs {name!r}. Name the model, such as mi250 or mi300x.")
+    error = unknown_name("GPU", "-".join(text.split()), [each.name for each in all_gpus()])
+    hint = re.search(r" Did you mean .*?\?", error.message)
+    raise InputError(
+        f"unknown GPU {name[:80]!r}.{hint[0] if hint else ''} `list gpus` shows the catalogue; "
+        "for any other, give the path of a YAML file that describes it (docs/hardware.md)."
+    )
+
+
+def find_gpu(name: str) -> Gpu:
+    """A GPU by short name, by what nvidia-smi prints, or from the user's own YAML file.
+
+    A GPU from a file has that path as its `name`, so that `find_gpu(gpu.name)` always finds it again.
+    """
+    name = name.strip()
+    if name.lower().endswith((".yaml", ".yml")):
+        entry = read_yaml(os.path.expanduser(name)).convert(_Entry)
+        return _gpu(entry, name, entry.source or name)
+    return _look_up(name[:200])

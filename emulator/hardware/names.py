@@ -1,0 +1,118 @@
+"""The spellings of links, networks and collectives."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from emulator.common.errors import InputError, unknown_name
+from emulator.common.text import choose, fold
+from emulator.common.units import parse_bandwidth, parse_seconds
+
+MAX_GPUS = 2**20
+MAX_NICS = 64
+CALIBRATED = "calibrated"
+
+LINKS = {
+    "pcie": "the GPU's own PCIe generation, with peer-to-peer if the GPU has it",
+    **{f"pcie{n}": f"PCIe {n} x16 with peer-to-peer" for n in (3, 4, 5)},
+    **{f"pcie{n}-nop2p": f"PCIe {n} x16, through host memory" for n in (3, 4, 5)},
+    "nvlink": "the GPU's usual NVLink: bridged pairs, cube mesh, direct mesh or NVSwitch",
+    "nvswitch": "NVLink through NVSwitch",
+    "xgmi": "AMD's direct mesh",
+    "loopback": "gloo between processes of one host",
+    CALIBRATED: "as the calibration measured it",
+}
+NETWORKS = {
+    "eth": "Ethernet (TCP)",
+    "roce": "RoCE",
+    "efa": "EFA",
+    "ib": "InfiniBand",
+    "slingshot": "Slingshot",
+}
+COLLECTIVES = ("allreduce", "allgather", "reduce-scatter", "broadcast", "reduce")
+OPERATIONS = ("scatter", "gather", *COLLECTIVES)
+
+_NETWORK = re.compile(
+    r"([a-z]+)-?(?:(\d{1,6})[x×])?(\d{1,9}(?:[.,]\d{1,2}|\.\d{3,6})?)([mgt])(?:bit|bps|be|bit/s)?"
+)
+_NETWORK_FORM = "Write KIND-[COUNTx]RATE with the rate in bits a second, like eth-25g or ib-8x200g."
+
+
+class OwnLink(NamedTuple):
+    bandwidth: float
+    latency: float
+
+
+class Network(NamedTuple):
+    """A node's adapters. `rate` is each one's line rate, in bytes a second."""
+
+    kind: str
+    nics: int
+    rate: float
+
+    @property
+    def name(self) -> str:
+        figure, unit = self._figure
+        return f"{self.kind}-{f'{self.nics}x' if self.nics > 1 else ''}{figure}{unit.lower()}"
+
+    @property
+    def description(self) -> str:
+        figure, unit = self._figure
+        return f"{NETWORKS[self.kind]}, {f'{self.nics} × ' if self.nics > 1 else ''}{figure} {unit}bit/s per node"
+
+    @property
+    def _figure(self) -> tuple[str, str]:
+        bits = self.rate * 8
+        return (f"{bits / 1e9:g}", "G") if bits >= 1e9 else (f"{bits / 1e6:g}", "M")
+
+
+def parse_own_link(text: str) -> OwnLink | None:
+    """`40GB/s+5us`, or `40GB/s` alone. None if the text is a name instead."""
+    if not re.match(r"\s*[-+.\d]", text):
+        return None
+    rate, *delay = re.split(r"(?<=[sS ])\+", text, maxsplit=1)
+    link = OwnLink(parse_bandwidth(rate), parse_seconds(delay[0]) if delay else 0.0)
+    if not 1e3 <= link.bandwidth <= 1e15 or link.latency > 10:
+        raise InputError(
+            f"{text!r} is out of range: a link runs at 1kB/s to 1000TB/s, with at most 10s latency."
+        )
+    return link
+
+
+def check_link(text: str) -> str:
+    """The link's usual spelling."""
+    if own := parse_own_link(text):
+        latency = f"+{own.latency * 1e6:.9g}us" if own.latency else ""
+        return f"{own.bandwidth / 1e9:.9g}GB/s{latency}"
+    try:
+        return choose("link", text, LINKS)
+    except InputError as error:
+        raise InputError(f"{error.message} Or give your own, like 40GB/s+5us.") from None
+
+
+def parse_network(text: str) -> Network:
+    spelling = re.sub(r"[\s_]+", "", text[:100].lower())
+    match = _NETWORK.fullmatch(spelling)
+    if not match:
+        raise InputError(f"{text[:40]!r} is not a network. {_NETWORK_FORM} Kinds: {', '.join(NETWORKS)}.")
+    kind = {"ethernet": "eth", "tcp": "eth", "infiniband": "ib"}.get(match[1], match[1])
+    if kind not in NETWORKS:
+        raise unknown_name("network kind", kind, NETWORKS)
+    nics = int(match[2] or 1)
+    bits = float(match[3].replace(",", ".")) * {"m": 1e6, "g": 1e9, "t": 1e12}[match[4]]
+    if not 1 <= nics <= MAX_NICS or not 1e6 <= bits <= 1e14:
+        raise InputError(f"{text!r} is out of range: a node has 1 to {MAX_NICS} adapters of 1m to 100t each.")
+    return Network(kind, nics, bits / 8)
+
+
+def check_network(text: str) -> str:
+    """The network's usual spelling."""
+    return CALIBRATED if fold(text) == CALIBRATED else parse_network(text).name
+
+
+def bus_factor(op: str, ranks: int) -> float:
+    """Bus bytes per byte of message, as in nccl-tests' *GetBw."""
+    if ranks < 2:
+        return 0.0
+    return 1.0 if op in ("broadcast", "reduce") else (2 if op == "allreduce" else 1) * (ranks - 1) / ranks

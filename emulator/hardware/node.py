@@ -1,0 +1,97 @@
+"""Collectives inside one node: the nearest measured curve, carried over by the ring's mechanics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from emulator.hardware.calibration import Calibration, Curve
+from emulator.hardware.cost import Cost, completed, fastest, line
+from emulator.hardware.names import COLLECTIVES, bus_factor
+from emulator.hardware.presets import link_constants, preset
+from emulator.hardware.topology import Wiring, as_measured, ring_steps, ring_terms
+
+_TWINS = {"broadcast": "reduce", "reduce": "broadcast", "allgather": "reduce-scatter"}
+_TWINS["reduce-scatter"] = "allgather"
+
+
+def distance(curve: Curve, op: str, ranks: int) -> float:
+    """How poor a guide `curve` is, in doublings. More GPUs guide better than fewer: they met every hop."""
+    doublings = math.log2(ranks / curve.gpus)
+    other = 0.0 if curve.op == op else 0.1 if _TWINS.get(op) == curve.op else 0.9
+    return (doublings if doublings > 0 else -0.4 * doublings) + other + 0.01 * (curve.op == "allreduce")
+
+
+def carried_over(cost: Cost, source: tuple[float, float], target: tuple[float, float]) -> Cost:
+    return cost.stretched(target[0] / source[0] if source[0] else 1.0, target[1] / source[1])
+
+
+def preset_name(wiring: Wiring, ranks: int) -> str:
+    if wiring.on_pcie(ranks):
+        return "pcie" if wiring.p2p else "pcie-nop2p"
+    return "xgmi" if wiring.form == "xgmi" else f"nvlink{min(max(wiring.generation, 2), 5)}"
+
+
+def from_preset(calibration: Calibration, wiring: Wiring, op: str, ranks: int) -> Cost:
+    """The cost on `wiring`, from a preset that was measured on a wiring of the same class."""
+    measured_on = as_measured(Wiring("pcie", 4, True), calibration.topology)
+    curve = min(calibration.curves, key=lambda each: distance(each, op, ranks))
+    source = ring_terms(measured_on, curve.op, curve.gpus)
+    return carried_over(completed(curve), source, ring_terms(wiring, op, ranks))
+
+
+def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
+    """NCCL on a machine that nobody measured."""
+    if wiring.form == "own":
+        return line(*ring_terms(wiring, op, ranks))
+    cost = from_preset(preset(preset_name(wiring, ranks)), wiring, op, ranks)
+    if wiring.form == "pcie":
+        return cost
+    # The presets come from different hosts and NCCL releases; that must not make NVLink lose to PCIe.
+    return fastest(cost, typical_cost(wiring.pcie, op, ranks))
+
+
+def gloo_terms(op: str, ranks: int, hop: float, rate: float) -> tuple[float, float]:
+    """gloo's ring, and its binomial broadcast. ProcessGroupGloo's reduce-scatter is a whole allreduce."""
+    if op == "broadcast":
+        rounds = math.ceil(math.log2(ranks))
+        return hop * (1 + rounds), rounds / rate
+    op = "allgather" if op == "allgather" else "allreduce"
+    return hop * (1 + ring_steps(op, ranks)), bus_factor(op, ranks) / rate
+
+
+class Node:
+    """One node's collectives on one backend. `staged` is whether gloo has to copy from a GPU and back."""
+
+    def __init__(self, wiring: Wiring, backend: str, staged: bool, curves: Sequence[Curve] = ()) -> None:
+        self.wiring = wiring
+        self.gloo = backend == "gloo"
+        self.staging = 2 / wiring.pcie_rate if self.gloo and staged else 0.0
+        self.curves = [
+            each for each in curves if each.nodes == 1 and each.backend == backend and each.op in COLLECTIVES
+        ]
+
+    def guides(self, ranks: int) -> list[Curve]:
+        """The measurements that bear on `ranks` GPUs: a bridge says nothing about the PCIe beyond it."""
+        on_pcie = self.wiring.on_pcie
+        return [each for each in self.curves if self.gloo or on_pcie(each.gpus) == on_pcie(ranks)]
+
+    def cost(self, op: str, ranks: int) -> Cost:
+        if not (guides := self.guides(ranks)):
+            return self._typical(op, ranks)
+        curve = min(guides, key=lambda each: distance(each, op, ranks))
+        cost = completed(curve, self._typical(curve.op, curve.gpus))
+        return carried_over(cost, self._terms(curve.op, curve.gpus), self._terms(op, ranks))
+
+    def _typical(self, op: str, ranks: int) -> Cost:
+        return line(*self._terms(op, ranks)) if self.gloo else typical_cost(self.wiring, op, ranks)
+
+    def _terms(self, op: str, ranks: int) -> tuple[float, float]:
+        if not self.gloo:
+            return ring_terms(self.wiring, op, ranks)
+        constants = link_constants()
+        if self.wiring.form == "own":
+            latency, slope = gloo_terms(op, ranks, self.wiring.latency, self.wiring.bandwidth)
+        else:
+            latency, slope = gloo_terms(op, ranks, constants.gloo_hop_seconds, constants.gloo_bandwidth)
+        return latency, slope + self.staging
