@@ -70,7 +70,7 @@ def _files(paths: Sequence[PathLike]) -> dict[str, int]:
     """Each file, and its size."""
     if not paths:
         raise InputError(f"there is nothing to import. {EXPORT}")
-    files = {}
+    files: dict[str, int] = {}
     for path in paths:
         try:
             found = [Path(path)]

@@ -21,13 +21,14 @@ from msgspec import Meta, Raw, Struct, field
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike, unreadable
 from emulator.common.text import plural
-from emulator.common.units import GIB, MIB, format_bytes
+from emulator.common.units import GIB, KIB, MIB, format_bytes
 
 MAX_UNPACKED_BYTES = 32 * GIB
 MAX_EVENT_BYTES = 32 * MIB
 """Also the limit on what stands before and after the events."""
 MAX_DAMAGED_EVENTS = 100_000
 _CHUNK = MIB
+_OVERLAP = 16 * KIB
 EXPORT = "Give a file written by torch.profiler's export_chrome_trace or tensorboard_trace_handler."
 
 _Id = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -72,7 +73,7 @@ _ONE = msgspec.json.Decoder(Event, strict=False)
 _FAULTS = (msgspec.DecodeError, UnicodeError, RecursionError)
 _START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:')
-_STRING = r'"(?:[^"\\]|\\.)*"'
+_STRING = r'"(?:[^"\\]|\\.)*"?'
 _BARE = re.compile(
     rf"({_STRING})|(?<=[:,\[])\s*(?:-?(?i:inf(?:inity)?|nan)|N/A|0x[0-9a-fA-F]+)|,\s*(?=[}}\]])"
 )
@@ -118,12 +119,14 @@ class EventStream:
     def __iter__(self) -> Iterator[list[Event]]:
         pending, started = b"", False
         for chunk in self._text():
+            unseen = max(0, len(pending) - _OVERLAP)
             pending += chunk
             if self._closed:
                 pending, self.header = b"", self.header + pending
-            elif not started and (match := _START.search(pending)):
+            elif not started and (match := _START.search(pending, unseen)):
                 self.header, pending, started = pending[: match.start()], pending[match.end() :], True
-            if started and (cut := _last_boundary(pending)):
+                unseen = 0
+            if started and (cut := _last_boundary(pending, unseen)):
                 piece, pending = pending[:cut], pending[cut + 1 :]
                 yield self._decode(piece)
             if len(pending) + len(self.header) > MAX_EVENT_BYTES:
@@ -159,7 +162,7 @@ class EventStream:
     def _salvage(self, piece: bytes, last: bool) -> list[Event]:
         """The events of a piece that is malformed, or in which the array ends."""
         events, rest = _leading_events(piece.decode(errors="surrogateescape"))
-        if not rest.startswith("]") and (mended := _leading_events(_mend(piece)))[0]:
+        if not rest.startswith("]") and len(piece) < MIB and (mended := _leading_events(_mend(piece)))[0]:
             self._mended += bool(rest)
             events, rest = mended
         if rest.startswith("]"):
@@ -215,9 +218,9 @@ def _unpacked(file: BinaryIO) -> Iterator[bytes]:
             return
 
 
-def _last_boundary(text: bytes) -> int:
+def _last_boundary(text: bytes, unseen: int) -> int:
     """Where the comma before the last event stands, or 0."""
-    for start in (max(0, len(text) - 16384), 0):
+    for start in (max(unseen, len(text) - _OVERLAP), unseen):
         if commas := [match.start(1) for match in _BETWEEN.finditer(text, start)]:
             return commas[-1]
     return 0

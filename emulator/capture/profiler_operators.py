@@ -252,6 +252,7 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
         return each in differentiated or each.kind in ("convolution", "matmul", "recurrent")
 
     phase: Phase = "load"
+    fetched = False
     loaded = 0  # everything up to the last input copy belongs to loading
     for index, each in enumerate(operators):
         loads = each.name.startswith("enumerate(DataLoader)")
@@ -259,7 +260,8 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
             phase = "backward"
         elif phase == "backward" and each.on_main_thread and not _finalizes(each):
             phase = "optimizer"
-        if phase == "load" and (loads or any(call.link in uploads for call in each.calls)):
+        copies = any(call.link in uploads for call in each.calls)
+        if phase == "load" and (loads or copies):
             loaded = index + 1
         elif (
             phase in ("load", "optimizer")
@@ -273,7 +275,11 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
             phase = "loss"
         elif phase == "loss" and each.kind in ("convolution", "matmul", "attention"):
             phase = "forward"
-        each.phase = "load" if loads else "optimizer" if each.scope.optimizer else phase
+        # The profiler's step may begin after the batch was fetched, which puts the next fetch at its end.
+        fetched = phase == "optimizer" and (fetched or loads)
+        each.phase = (
+            "load" if loads or (fetched and copies) else "optimizer" if each.scope.optimizer else phase
+        )
         each.owner = "loader" if loads else "model"
 
 

@@ -29,6 +29,7 @@ class GpuWork:
 
     events: Table
     launched: NDArray[np.float64]
+    call_length: NDArray[np.float64]
     stream_free: NDArray[np.float64]
     """When the work before it on its stream ended."""
 
@@ -159,7 +160,7 @@ def _link(calls: Table, gpu: Table) -> GpuWork:
     known, callers = known[order], callers[order]
     events = gpu[known]
     events["detail"] = np.where(events["detail"], events["detail"], calls["detail"][callers])
-    return GpuWork(events, calls["start"][callers], free[known])
+    return GpuWork(events, calls["start"][callers], calls["length"][callers], free[known])
 
 
 def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWork) -> None:

@@ -119,7 +119,10 @@ class _Timeline:
         self._launched = training.work.launched
         self._ended = np.sort(training.work.events["start"] + training.work.events["length"])
         calls = [call for each in operators for call in each.calls if call.link in self._work]
-        self._usual_call = statistics.median_low([call.end - call.start for call in calls] or [0.0])
+        # Over the whole recording, since in a steady step every launch may find the queue full.
+        queues = np.arange(len(self._launched)) - np.searchsorted(self._ended, self._launched)
+        unhindered = training.work.call_length[queues < _DEEP_QUEUE]
+        self._usual_call = float(np.median(unhindered)) if len(unhindered) else 0.0
         # Even queued kernels do not run end to end; the pause between them occupies the stream too.
         pauses = [
             max(0.0, work.start - work.stream_free)

@@ -24,7 +24,7 @@ def format_trace(summary: TraceSummary) -> str:
 
 def format_recorded(summary: TraceSummary) -> str:
     """What the trace is of, and how well it replays."""
-    batches = " and ".join(map(str, summary.batches or [summary.batch]))
+    batches = " and ".join(map(str, summary.batches or [summary.batch or 1]))
     title = [
         summary.name,
         summary.gpu and (f"{summary.world_size} × {summary.gpu}" if summary.world_size > 1 else summary.gpu),

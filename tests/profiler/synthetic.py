@@ -1,0 +1,179 @@
+"""Writes profiler files of a made-up training loop whose true costs are known.
+
+It keeps its own clocks for the host and each stream, and shares no code with the importer or the simulator.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+MAIN, AUTOGRAD, COMPUTE, NCCL = 100, 101, 7, 20
+LAUNCH = 5
+EVALUATE = "autograd::engine::evaluate_function: "
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A stack of square linear layers. Times are in microseconds."""
+
+    steps: int = 5
+    layers: int = 4
+    batch: int = 16
+    width: int = 64
+    host: float = 50
+    kernel: float = 1000
+    loader: float = 0
+    item: bool = True
+    shapes: bool = True
+    marks: bool = True
+    backward: bool = True
+    micro_batches: int = 1
+    rank: int = 0
+    world_size: int = 1
+    allreduce: float = 300
+    peer_wait: float = 0
+    all_to_all: float = 0
+    queue: int = 1024
+
+    def document(self):
+        return {
+            "schemaVersion": 1,
+            "deviceProperties": [{"id": 0, "name": "Tesla V100-SXM2-32GB"}],
+            "distributedInfo": {"backend": "nccl", "rank": self.rank, "world_size": self.world_size},
+            "host_name": "secret-host",
+            "traceEvents": _Run(self).events(),
+            "traceName": "/home/secret-user/trace.json",
+        }
+
+    def text(self):
+        return json.dumps(self.document(), indent=1)
+
+    def write(self, path):
+        path.write_text(self.text())
+        return path
+
+
+class _Run:
+    def __init__(self, loop):
+        self.loop, self.now, self.thread, self.number = loop, 1_000_000.0, MAIN, 0
+        self.host, self.device, self.ends = [], [], []
+        self.free = defaultdict(float)
+
+    def events(self):
+        """In Kineto's order: operators, then calls with their GPU work, then the span of the recording."""
+        start = self.now
+        for index in range(self.loop.steps):
+            with self.span(f"ProfilerStep#{index}" if self.loop.marks else "train", "user_annotation"):
+                self.step()
+        whole = self.event("Trace", "PyTorch Profiler (0)", start, self.now - start, {})
+        return [*self.host, *self.device, whole]
+
+    def event(self, category, name, start, length, args):
+        place = {"pid": 0, "tid": args["stream"]} if "stream" in args else {"pid": MAIN, "tid": self.thread}
+        return {"ph": "X", "cat": category, "name": name, **place, "ts": start, "dur": length, "args": args}
+
+    @contextmanager
+    def span(self, name, category="cpu_op", dims=None, **args):
+        if dims and self.loop.shapes:
+            args |= {"Input Dims": dims, "Input type": ["float"] * len(dims)}
+        event = self.event(category, name, self.now, 0, args)
+        self.host.append(event)
+        self.now += 1
+        yield
+        self.now += 1
+        event["dur"] = self.now - event["ts"]
+
+    def call(self, name, until=0.0):
+        self.number += 1
+        start, self.now = self.now, max(self.now + LAUNCH, until)
+        self.device.append(
+            self.event("cuda_runtime", name, start, self.now - start, {"correlation": self.number})
+        )
+
+    def launch(self, name, length, stream=COMPUTE, after=0.0, call="cudaLaunchKernel", **args):
+        self.call(call, self.ends[-self.loop.queue] if len(self.ends) >= self.loop.queue else 0.0)
+        self.run(name, length, stream, max(self.now, after), **args)
+
+    def run(self, name, length, stream, ready, **args):
+        start = max(ready, self.free[stream])
+        self.free[stream] = start + length
+        self.ends.append(start + length)
+        args |= {"device": 0, "stream": stream, "correlation": self.number}
+        self.device.append(
+            self.event("gpu_memcpy" if "Memcpy" in name else "kernel", name, start, length, args)
+        )
+
+    def blocking_copy(self, name, length, size):
+        ready = self.now
+        self.call("cudaMemcpyAsync", max(ready, self.free[COMPUTE]) + length)
+        self.run(name, length, COMPUTE, ready, bytes=size)
+        self.call("cudaStreamSynchronize")
+
+    def operator(self, name, dims, kernel="sgemm", length=None, **args):
+        self.now += self.loop.host
+        with self.span(name, dims=dims, **args):
+            self.launch(kernel, self.loop.kernel if length is None else length)
+
+    def collective(self, name, elements, length):
+        told = {"Collective name": name, "In msg nelems": elements, "dtype": "Float"}
+        with self.span(f"c10d::{name}_"), self.span(f"nccl:{name}", "user_annotation"):
+            self.launch("ncclDevKernel_Generic", length, NCCL, self.free[COMPUTE], **told)
+
+    def wait_for_nccl(self):
+        self.call("cudaStreamWaitEvent")
+        self.free[COMPUTE] = max(self.free[COMPUTE], self.free[NCCL])
+
+    def step(self):
+        loop = self.loop
+        rows = [loop.batch, loop.width]
+        if loop.loader:
+            with self.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "user_annotation"):
+                self.now += loop.loader
+            with self.span("aten::to", dims=[rows]):
+                self.blocking_copy("Memcpy HtoD (Pageable -> Device)", 40, 4 * loop.batch * loop.width)
+        for _ in range(loop.micro_batches):
+            numbers = self.forward(rows)
+            if not loop.backward:
+                return
+            self.thread = AUTOGRAD
+            self.backward(rows, numbers)
+            self.thread = MAIN
+        with self.span("Optimizer.step#SGD.step", "user_annotation"):
+            self.operator("aten::_foreach_add_", None, "multi_tensor_apply", 20)
+        if loop.item:
+            with self.span("aten::item"):
+                self.blocking_copy("Memcpy DtoH (Device -> Pageable)", 2, 4)
+
+    def forward(self, rows):
+        loop, numbers = self.loop, []
+        name = "DistributedDataParallel.forward" if loop.world_size > 1 else "/home/secret-user/model.py"
+        with self.span(name, "user_annotation"):
+            for _ in range(loop.layers):
+                numbers.append(self.number)
+                self.operator("aten::linear", [rows, [loop.width] * 2], **{"Sequence number": self.number})
+            if loop.all_to_all:
+                self.collective("all_to_all", 1000, loop.all_to_all)
+                self.wait_for_nccl()
+        self.operator("aten::mse_loss", [rows, rows], "reduce", 10)
+        return numbers
+
+    def backward(self, rows, numbers):
+        loop, weight = self.loop, [self.loop.width] * 2
+        for number in reversed(numbers):
+            told = {"Sequence number": number, "Fwd thread id": 1}
+            with self.span(EVALUATE + "MmBackward0", **told), self.span("MmBackward0", dims=[rows], **told):
+                self.operator("aten::mm", [rows, weight])
+                self.operator("aten::mm", [rows[::-1], rows])
+            with self.span(EVALUATE + "torch::autograd::AccumulateGrad"):
+                with self.span("torch::autograd::AccumulateGrad", dims=[weight]):
+                    pass
+                if loop.world_size > 1:
+                    with self.span("torch::distributed::reducer::mul_out"):
+                        self.operator("aten::mul", [weight], "elementwise", 10)
+                    self.collective("allreduce", loop.width**2, loop.allreduce + loop.peer_wait)
+        if loop.world_size > 1:
+            self.wait_for_nccl()
+            for _ in numbers:
+                with self.span("torch.distributed.ddp.reducer::copy_bucket_to_grad"):
+                    self.launch("Memcpy DtoD", 10, call="cudaMemcpyAsync", bytes=4 * loop.width**2)

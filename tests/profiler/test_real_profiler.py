@@ -1,0 +1,66 @@
+"""What the installed torch's profiler writes on the CPU, against torch's own counts."""
+
+import pytest
+
+from emulator.capture.profiler_import import import_profile
+from emulator.sim.replay import replay
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+def profile(path, model, inputs, **options):
+    labels = torch.zeros(len(inputs), dtype=torch.long)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, labels), batch_size=6)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU],
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
+        on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
+        record_shapes=True,
+        **options,
+    ) as profiler:
+        for batch, target in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(batch), target).backward()
+            optimizer.step()
+            profiler.step()
+    return import_profile([path])
+
+
+def test_a_cnn_with_stacks(tmp_path):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    convolutions = [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3)]
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(4 * 6 * 6, 10))
+    trace = profile(tmp_path / "cnn.json", model, torch.ones(24, 3, 16, 16), with_stack=True)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(6, 3, 16, 16)).sum().backward()
+    assert sum(each.flops for each in trace.primitives) == counter.get_total_flops()
+    assert (trace.gpu, trace.batch, trace.input, trace.loop.workers) == ("cpu", 6, "3x16x16", 0)
+    assert trace.parameter_count == sum(each.numel() for each in model.parameters())
+    assert (len(trace.modules), len(trace.buffers)) == (
+        len(list(model.modules())),
+        len(list(model.buffers())),
+    )
+    assert [each.shape for each in trace.tensors if each.role == "output"] == [(6, 10)]
+    measured = trace.measurements[0]
+    assert (measured.steps, measured.step_seconds) == (3, pytest.approx(replay(trace).step_seconds, rel=0.01))
+
+
+def test_a_transformer_under_autocast(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(
+                nn.Embedding(50, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            )
+
+        def forward(self, tokens):
+            with torch.autocast("cpu", torch.bfloat16):
+                return self.body(tokens).mean(1)
+
+    model = Model()
+    trace = profile(tmp_path / "transformer.json", model, torch.ones(24, 12, dtype=torch.long))
+    assert (trace.family, trace.batch, trace.input, trace.precision) == ("transformer", 6, "seq:12", "amp")
+    assert trace.parameter_count == sum(each.numel() for each in model.parameters())
