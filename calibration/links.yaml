@@ -19,8 +19,8 @@ nvlink_copy_share: 0.89
 gpus_with_own_uplink: 4
 
 # A ring's rate over a pinned copy's, for 2 GPUs and for more. Medians over the sweeps in presets/pcie*.yaml.
-pcie_ring_share: [0.72, 0.46]
-staged_ring_share: [0.42, 0.33]
+pcie_ring_share: [0.69, 0.49]
+staged_ring_share: [0.41, 0.35]
 # A broadcast or reduce between 2 GPUs loads one direction only: 11.1 of 12.2 (Anthony-Hoo).
 one_way_share: 0.91
 # A ring's rate through NVSwitch for 2 and 3 GPUs, over that for more (abhivijay96/nccl-tests).
@@ -38,13 +38,8 @@ base_seconds: 6.6e-6
 nvlink_hop_seconds: 1.0e-6
 pcie_hop_seconds: 1.5e-6
 
-# Across nodes, fitted together with the network presets.
-# A ring's hops at full bandwidth, over the tree's low-latency ones; 1 to 6.
-ring_hop_factor: 3
-# Filling the tree's pipeline costs this times sqrt(latency x wire time); 0.5 to 3.
-pipeline_fill: 1.5
-# The tree's share of the bandwidth (graph/tuning.cc).
-tree_share: 0.92
+# A hop of the full-rate protocol inside a node, over a low-latency one: 3.4 us against about 1; 2 to 6.
+full_rate_hops: 3.4
 # The most nodes in any sweep behind the network presets.
 measured_nodes: 32
 

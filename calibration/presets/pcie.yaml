@@ -1,17 +1,29 @@
 format: gpu-emulator-calibration
 version: 1
-notes: [Analytic; not yet fitted to sweeps.]
+notes: ['Rings run at 0.69 of a pinned copy on 2 GPUs, and 0.49 on more.']
 topology: {form: pcie, pcie_generation: 4, p2p: true}
 curves:
 - op: allreduce
   gpus: 2
-  bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864, 268435456, 1073741824]
-  seconds: [9.72e-06, 1.01e-05, 1.16e-05, 1.76e-05, 3.6e-05, 7.77e-05, 0.000244, 0.000911, 0.00358, 0.0143, 0.0569]
+  bytes: [1024, 16384, 65536, 262144, 524288, 1048576, 2097152, 4194304, 8388608, 16777216, 33554432, 67108864,
+    134217728, 536870912, 4294967296]
+  seconds: [1.16e-05, 1.3e-05, 1.79e-05, 3.78e-05, 5.67e-05, 8.6e-05, 0.000147, 0.000271, 0.000495, 0.000949, 0.00186,
+    0.00371, 0.0074, 0.0295, 0.236]
+  source: Anthony-Hoo/Anthony-Hoo.github.io@74cc3588, marconetto/azadventures@28b645a5, Panlichen/nccl-tests@2c51b1be,
+    charlie0129/blog@0eeda931, yiguCM/pptest_driver@bcbb8cbd, ai-dynamo/aiconfigurator@095f58a5
 - op: allreduce
   gpus: 4
-  bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864, 268435456, 1073741824]
-  seconds: [1.59e-05, 1.68e-05, 2.03e-05, 3.44e-05, 6.85e-05, 0.000166, 0.000558, 0.00212, 0.00839, 0.0334, 0.134]
+  bytes: [1024, 16384, 65536, 262144, 524288, 1048576, 2097152, 4194304, 8388608, 16777216, 33554432, 67108864,
+    134217728, 536870912, 4294967296]
+  seconds: [1.89e-05, 2.11e-05, 3.29e-05, 7.28e-05, 9.79e-05, 0.000164, 0.000292, 0.000529, 0.00101, 0.00198, 0.00394,
+    0.00785, 0.0157, 0.0627, 0.501]
+  source: Anthony-Hoo/Anthony-Hoo.github.io@74cc3588, marconetto/azadventures@28b645a5, Panlichen/nccl-tests@2c51b1be,
+    charlie0129/blog@0eeda931, yiguCM/pptest_driver@bcbb8cbd, ai-dynamo/aiconfigurator@095f58a5
 - op: allreduce
   gpus: 8
-  bytes: [1024, 4096, 16384, 65536, 262144, 1048576, 4194304, 16777216, 67108864, 268435456, 1073741824]
-  seconds: [2.79e-05, 2.9e-05, 3.31e-05, 4.95e-05, 0.000102, 0.000216, 0.000673, 0.0025, 0.00981, 0.039, 0.156]
+  bytes: [1024, 16384, 65536, 262144, 524288, 1048576, 2097152, 4194304, 8388608, 16777216, 33554432, 67108864,
+    134217728, 536870912, 4294967296]
+  seconds: [3.33e-05, 3.57e-05, 5.02e-05, 9.79e-05, 0.000137, 0.000218, 0.000378, 0.000624, 0.00118, 0.00232, 0.00461,
+    0.00917, 0.0183, 0.0731, 0.585]
+  source: Anthony-Hoo/Anthony-Hoo.github.io@74cc3588, marconetto/azadventures@28b645a5, Panlichen/nccl-tests@2c51b1be,
+    charlie0129/blog@0eeda931, yiguCM/pptest_driver@bcbb8cbd, ai-dynamo/aiconfigurator@095f58a5

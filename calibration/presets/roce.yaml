@@ -1,4 +1,5 @@
 format: gpu-emulator-calibration
 version: 1
-notes: [Not yet fitted to sweeps.]
-network_model: {hop_seconds: 2.0e-05, efficiency: 0.9}
+notes: ['Fitted to sweeps from NVIDIA/deepops@3957a42f, hisohara/ai-scripts@7b8b1ec2, google/dranet@7b7661a1.']
+network_model: {start_seconds: 0.000164, hop_seconds: 5.8e-06, ring_hop_seconds: 9.1e-06, efficiency: 0.885, tree_share: 0.694,
+  pipeline_fill: 1.15}

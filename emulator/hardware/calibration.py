@@ -20,6 +20,7 @@ MAX_POINTS = 4096
 Seconds = Annotated[float, Meta(ge=1e-12, le=1e7)]
 Rate = Annotated[float, Meta(ge=1, le=1e20)]
 Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Share = Annotated[float, Meta(ge=1e-3, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Size = Annotated[int, Meta(ge=1, le=2**50)]
 Count = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
@@ -77,6 +78,8 @@ class Topology(Record):
     nvlink_generation: Annotated[int, Meta(ge=1, le=9)] | None = None
     nvlink_bandwidth: Rate | None = None
     pcie_generation: Annotated[int, Meta(ge=3, le=5)] | None = None
+    pcie_bandwidth: Rate | None = None
+    """A pinned copy's rate, which scales the presets where no collective was measured."""
     p2p: bool | None = None
     paths: tuple[str, ...] = ()
     """A row per GPU of the codes that `nvidia-smi topo -m` prints: `X NV12 SYS SYS`."""
@@ -88,9 +91,18 @@ class Topology(Record):
 class NetworkModel(Record):
     """How a kind of network behaves at any line rate."""
 
+    start_seconds: Seconds
+    """Paid once by every collective that leaves a node."""
     hop_seconds: Seconds
-    efficiency: Annotated[float, Meta(ge=1e-3, le=1)]
+    """One hop of a small message."""
+    ring_hop_seconds: Seconds
+    """What a ring at full bandwidth adds to each hop."""
+    efficiency: Share
     """Payload over line rate."""
+    tree_share: Share
+    """The share of that rate which a tree reaches."""
+    pipeline_fill: Factor
+    """Filling the pipeline takes this times sqrt(latency x wire time)."""
     host_bandwidth: Rate | None = None
     """The rate at which a node's CPUs push bytes through sockets; None for RDMA."""
 

@@ -10,7 +10,7 @@ from emulator.hardware.calibration import Adjust, Curve, NetworkModel
 from emulator.hardware.cost import Cost, completed, line, tabulate
 from emulator.hardware.names import Network, bus_factor
 from emulator.hardware.node import Node, distance, gloo_terms
-from emulator.hardware.presets import LinkConstants, link_constants, preset
+from emulator.hardware.presets import link_constants, preset
 from emulator.hardware.topology import reduces_in_switch, ring_steps
 
 
@@ -56,39 +56,48 @@ def network_model(kind: str, gloo: bool) -> NetworkModel:
     return model
 
 
-def modelled_cost(cluster: Cluster, op: str, group: Group, constants: LinkConstants | None = None) -> Cost:
+def modelled_cost(cluster: Cluster, op: str, group: Group) -> Cost:
     """The cheapest algorithm at each size, which is how ncclTopoGetAlgoTime chooses."""
-    constants = constants or link_constants()
     if cluster.node.gloo:
         return _gloo_cost(cluster, op, group)
     ranks, nodes, local = group.ranks, group.nodes, group.largest
-    wire, hop = 1 / cluster.node_rate(group), cluster.model.hop_seconds * cluster.adjust.network_latency
-    base, local_hop, local_wire = constants.base_seconds, 0.0, 0.0
-    inside = line(0.0, 0.0)
+    model, wiring, base = cluster.model, cluster.node.wiring, link_constants().base_seconds
+    wire, slower = 1 / cluster.node_rate(group), cluster.adjust.network_latency
+    inside, local_hop, local_wire, local_tree = line(0.0, 0.0), 0.0, 0.0, 0.0
     if local > 1:
         inside = cluster.inside(op, local)
-        ring = cluster.inside("allgather" if reduces_in_switch(cluster.node.wiring, op, local) else op, local)
-        local_hop = inside.latency / (ring_steps(op, local) + 4)
-        local_wire = ring.slope / bus_factor("allgather" if ring != inside else op, local)
+        local_hop = inside.latency / (ring_steps(op, local) + base / link_constants().nvlink_hop_seconds)
+        in_switch = reduces_in_switch(wiring, op, local)
+        ring_op = "allgather" if in_switch else op
+        local_wire = cluster.inside(ring_op, local).slope / bus_factor(ring_op, local)
+        local_tree = inside.slope if in_switch else 2 * local_wire
+        if not wiring.on_pcie(local):
+            local_wire *= (local - 1) / local  # one hop of each ring leaves through an adapter instead
+
     passes = 2 if op == "allreduce" else 1
-    ring_latency = base + passes * ((ranks - nodes) * local_hop + (nodes - 1) * hop)
+    start = model.start_seconds * slower
+    local_latency = passes * (ranks - nodes) * local_hop
+    network_hops = passes * (nodes - 1) * slower
     ring_slope = bus_factor(op, ranks) * max(wire, local_wire)
-    tree_latency = base + 2 * ((local - 1) * local_hop + math.log2(nodes) * hop)
+    tree_latency = start + 2 * ((local - 1) * local_hop + math.log2(nodes) * model.hop_seconds * slower)
     # Between two nodes each byte crosses once each way; in a larger double tree, twice.
-    across = min(nodes - 1, 2) * wire
-    within = inside.slope if reduces_in_switch(cluster.node.wiring, op, local) else 2 * local_wire
-    tree_slope = max(across, within) / constants.tree_share
+    tree_slope = max(min(nodes - 1, 2) * wire, local_tree) / model.tree_share
+
+    def fill(latency: float, on_wire: float) -> float:
+        return model.pipeline_fill * math.sqrt(latency * on_wire)
 
     def seconds(size: float) -> float:
-        # A ring's hops hide behind one another's data once the chunks are large. Its low-latency protocol
-        # sends a flag with every word, which halves the rate.
+        # At full bandwidth a ring's hops hide behind one another's data. Its low-latency protocol sends a
+        # flag with every word, which halves the rate.
+        full = link_constants().full_rate_hops * local_latency + network_hops * (
+            model.hop_seconds + model.ring_hop_seconds
+        )
         best = min(
-            math.hypot(ring_latency * constants.ring_hop_factor, size * ring_slope),
-            ring_latency + 2 * size * ring_slope,
+            start + math.hypot(full, size * ring_slope) + fill(start, size * ring_slope),
+            start + local_latency + network_hops * model.hop_seconds + 2 * size * ring_slope,
         )
         if op == "allreduce":
-            fill = constants.pipeline_fill * math.sqrt(tree_latency * size * tree_slope)
-            best = min(best, tree_latency + fill + size * tree_slope)
+            best = min(best, tree_latency + size * tree_slope + fill(tree_latency, size * tree_slope))
         return max(best, inside.at(size))
 
     return tabulate(seconds)
@@ -123,7 +132,7 @@ def apparent_network(curves: Sequence[Curve]) -> Network:
     curve = max(curves, key=lambda each: (each.nodes, each.bytes[-1]))
     crossings = bus_factor(curve.op, curve.gpus)
     if curve.op == "allreduce" and curve.nodes == 2 and curve.backend == "nccl":
-        crossings = 1 / link_constants().tree_share
+        crossings = 1 / network_model("ib", gloo=False).tree_share
     rate = crossings * curve.bytes[-1] / curve.seconds[-1]
     tcp = network_model("eth", gloo=True)
     if tcp.host_bandwidth and rate < 0.7 * tcp.host_bandwidth:

@@ -19,7 +19,7 @@ def distance(curve: Curve, op: str, ranks: int) -> float:
     """How poor a guide `curve` is, in doublings. More GPUs guide better than fewer: they met every hop."""
     doublings = math.log2(ranks / curve.gpus)
     other = 0.0 if curve.op == op else 0.1 if _TWINS.get(op) == curve.op else 0.9
-    return (doublings if doublings > 0 else -0.4 * doublings) + other + 0.01 * (curve.op == "allreduce")
+    return (doublings if doublings > 0 else -0.4 * doublings) + other + 0.01 * (curve.op != "allreduce")
 
 
 def carried_over(cost: Cost, source: tuple[float, float], target: tuple[float, float]) -> Cost:

@@ -30,9 +30,7 @@ class LinkConstants(Struct, frozen=True, forbid_unknown_fields=True):
     base_seconds: float
     nvlink_hop_seconds: float
     pcie_hop_seconds: float
-    ring_hop_factor: float
-    pipeline_fill: float
-    tree_share: float
+    full_rate_hops: float
     measured_nodes: int
     gloo_hop_seconds: float
     gloo_bandwidth: float

@@ -28,6 +28,7 @@ class Wiring(NamedTuple):
     bandwidth: float = 0.0
     gpus: int = _MOST_ON_PCIE
     latency: float = 0.0
+    measured_pcie_rate: float | None = None
 
     def on_pcie(self, ranks: int) -> bool:
         return self.form == "pcie" or (self.form == "pairs" and ranks > 2)
@@ -35,11 +36,11 @@ class Wiring(NamedTuple):
     @property
     def pcie(self) -> Wiring:
         """The same machine without its fast link."""
-        return Wiring("pcie", self.pcie_generation, self.p2p)
+        return Wiring("pcie", self.pcie_generation, self.p2p, measured_pcie_rate=self.measured_pcie_rate)
 
     @property
     def pcie_rate(self) -> float:
-        return link_constants().pcie_copy[self.pcie_generation]
+        return self.measured_pcie_rate or link_constants().pcie_copy[self.pcie_generation]
 
 
 def resolve_link(gpu: Gpu, link: str) -> tuple[Wiring, str | None]:
@@ -72,6 +73,7 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
     form = topology.form or wiring.form
     wiring = wiring._replace(
         pcie_generation=topology.pcie_generation or wiring.pcie_generation,
+        measured_pcie_rate=topology.pcie_bandwidth,
         p2p=wiring.p2p if topology.p2p is None else topology.p2p,
     )
     if form == "pcie":

@@ -1,0 +1,85 @@
+"""Fits a curve to timed samples: robust to outliers, and never falling with size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import median, median_low
+
+from msgspec.structs import replace
+
+from emulator.hardware.calibration import Backend, Curve, Operation, Sample
+from emulator.hardware.cost import completed
+
+_ONE_KNOT = 1.3  # sizes closer together than this ratio are repeats of one measurement
+_SPIKE = 1.15  # a point this far outside both of its neighbours is an outlier
+_STEADY = 1.1
+
+
+def fit_curve(
+    op: Operation,
+    gpus: int,
+    samples: Iterable[Sample],
+    nodes: int = 1,
+    backend: Backend = "nccl",
+    source: str = "",
+) -> Curve:
+    """The curve through one or more samples, which it keeps, with its median and worst error against them.
+
+    Protocol switches put real steps into these curves, so the fit follows the samples instead of a formula.
+    """
+    ordered = tuple(sorted(samples, key=lambda each: each.bytes))
+    sizes, per_byte = _knots(ordered)
+    # Time per byte is level where bandwidth rules, and time where latency does: each shows its own spikes.
+    per_byte = _without_spikes(per_byte)
+    if len(per_byte) > 3 and _ratio(*per_byte[-3:-1]) < _STEADY and _ratio(*per_byte[-2:]) > _SPIKE**2:
+        per_byte[-1] = per_byte[-2]
+    seconds = _rising(_without_spikes([size * each for size, each in zip(sizes, per_byte, strict=True)]))
+    curve = Curve(
+        op, gpus, tuple(sizes), tuple(map(rounded, seconds)), nodes, backend, ordered, source=source
+    )
+    cost = completed(curve)
+    errors = [abs(cost.at(each.bytes) / each.seconds - 1) for each in ordered]
+    return replace(curve, median_error=round(median(errors), 4), worst_error=round(max(errors), 4))
+
+
+def rounded(figure: float, digits: int = 6) -> float:
+    """A figure short enough to read in a file."""
+    return float(f"{figure:.{digits}g}")
+
+
+def _ratio(first: float, second: float) -> float:
+    return max(first / second, second / first)
+
+
+def _knots(samples: Sequence[Sample]) -> tuple[list[int], list[float]]:
+    """Sizes, and the median time per byte at each."""
+    groups: list[list[Sample]] = []
+    for sample in samples:
+        if not groups or sample.bytes > _ONE_KNOT * groups[-1][0].bytes:
+            groups.append([])
+        groups[-1].append(sample)
+    return (
+        [round(median(each.bytes for each in group)) for group in groups],
+        [median(each.seconds / each.bytes for each in group) for group in groups],
+    )
+
+
+def _without_spikes(values: list[float]) -> list[float]:
+    """A running median of three leaves slopes and steps alone."""
+    result = list(values)
+    for index in range(1, len(values) - 1):
+        middle = median([result[index - 1], values[index], values[index + 1]])
+        if _ratio(middle, values[index]) > _SPIKE:
+            result[index] = middle
+    return result
+
+
+def _rising(values: list[float]) -> list[float]:
+    """Isotonic regression by pooling adjacent violators. Disturbances add time, so ties take the lower."""
+    blocks: list[list[float]] = []
+    for value in values:
+        blocks.append([value])
+        while len(blocks) > 1 and median_low(blocks[-2]) > median_low(blocks[-1]):
+            last = blocks.pop()
+            blocks[-1] += last
+    return [median_low(block) for block in blocks for _ in block]
