@@ -15,6 +15,7 @@ from emulator.capture.meta_device import MetaTracer
 from emulator.capture.operators import tensors_in
 from emulator.capture.specs import load_subject
 from emulator.capture.subject import Subject, module_subject, to_meta
+from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
 from emulator.workload.inputs import InputShape, parse_input
 from emulator.workload.trace import Loop, Trace
@@ -126,7 +127,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
             value = loss(output) if loss else _usual_loss(output, shape, tracer)
             tracer.phase = "backward"
             value.backward()
-    trace = tracer.trace(subject.name, batch)
+    trace = compacted(tracer.trace(subject.name, batch))
     if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
     if tracer.guessed:

@@ -37,8 +37,25 @@ _FRAGMENTS: dict[str, Kind] = {
     "softmax": "softmax",
 }
 _IGNORES_FIRST = frozenset(
-    "copy_ fill_ zero_ bernoulli_ uniform_ normal_ zeros_like ones_like full_like empty_like rand_like "
-    "randn_like new_zeros new_ones new_full new_empty new_empty_strided".split()
+    [
+        "copy_",
+        "fill_",
+        "zero_",
+        "bernoulli_",
+        "uniform_",
+        "normal_",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "empty_like",
+        "rand_like",
+        "randn_like",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "new_empty_strided",
+    ]
 )
 """These overwrite their first argument, or take only its shape."""
 _LAUNCHES = {

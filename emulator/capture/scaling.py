@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
-from emulator.workload.trace import Primitive, Trace
+from emulator.workload.trace import FIXED, Primitive, Scale, Trace
 
 _SNAP = 0.03
 """An exponent this near a multiple of a half is that multiple: the rest is padding, or a small bias."""
@@ -81,6 +81,57 @@ def with_scales(trace: Trace, batch: Exponents, size: Exponents) -> Trace:
         trace,
         tensors=tuple(replace(each, scale=(b, i)) for each, b, i in tensors),
         primitives=tuple(replace(each, scale=(b, i)) for each, b, i in primitives),
+    )
+
+
+def with_inferred_scales(trace: Trace) -> Trace:
+    """Scales for a trace seen at one size: what is computed from the batch grows with it, until it is summed."""
+    tensors, batch = trace.tensors, trace.batch
+    by_id = {each.id: each for each in trace.primitives}
+    scales: dict[int, Scale] = {i: FIXED for i, each in enumerate(tensors) if each.role in _CONSTANT}
+    latest: dict[int, Scale] = {}
+
+    def by_shape(index: int) -> Scale:
+        each = tensors[index]
+        if not each.shape or each.elements % batch or (len(each.shape) == 1 and each.elements != batch):
+            return FIXED
+        per_sample = each.elements // batch
+        one_row = per_sample == 1 or (each.shape[0] == batch and per_sample == max(each.shape[1:]))
+        return 1.0, float(not one_row or each.role == "input" or (each.dtype == "int64" and per_sample > 1))
+
+    def written(primitive: Primitive, index: int) -> Scale:
+        # A gradient is as large as what it is the gradient of; most results are as large as an operand.
+        partner = () if primitive.partner is None else by_id[primitive.partner].reads
+        alike = [i for i in partner + primitive.reads if tensors[i].elements == tensors[index].elements]
+        same_shape = [i for i in alike if i in partner and tensors[i].shape == tensors[index].shape]
+        product = primitive.kind in ("matmul", "convolution") and not partner
+        if alike and not product:
+            return max(scales.get(i, FIXED) for i in same_shape or alike)
+        if not primitive.reads:  # a dropout mask, say, which is as large as a tensor made just before it
+            return latest.get(tensors[index].elements, FIXED)
+        read = max((scales.get(i, FIXED) for i in primitive.reads), default=FIXED)
+        shape = tensors[index].shape
+        if primitive.name in ("aten::bmm", "aten::baddbmm") and read == (1, 1) and shape[-2:-1] == shape[-1:]:
+            return 1.0, 2.0  # attention scores
+        return by_shape(index) if read[0] else FIXED
+
+    for index, each in enumerate(tensors):
+        if each.role in ("input", "label"):
+            scales[index] = by_shape(index)
+    for primitive in trace.primitives:
+        for index in primitive.writes:
+            if index not in scales:
+                scales[index] = by_shape(index) if primitive.phase == "load" else written(primitive, index)
+                latest[tensors[index].elements] = scales[index]
+
+    def of(primitive: Primitive) -> Scale:
+        touched = (scales.get(i, FIXED) for i in primitive.reads + primitive.writes)
+        return (1.0, 2.0) if primitive.kind == "attention" else max(touched, default=FIXED)
+
+    return replace(
+        trace,
+        tensors=tuple(replace(each, scale=scales.get(i, FIXED)) for i, each in enumerate(tensors)),
+        primitives=tuple(replace(each, scale=of(each)) for each in trace.primitives),
     )
 
 

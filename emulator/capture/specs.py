@@ -7,7 +7,6 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -143,11 +142,10 @@ def _file(path: str, factory: str, options: dict[str, Any]) -> Subject:
     folder = str(Path(path).resolve().parent)
     sys.path.insert(0, folder)
     try:
-        with redirect_stdout(sys.stderr):
-            names = runpy.run_path(path, run_name=Path(path).stem)
-            if factory not in names:
-                raise unknown_name("factory", factory, (k for k, v in names.items() if callable(v)), path)
-            made = _make(names[factory], options)
+        names = runpy.run_path(path, run_name=Path(path).stem)
+        if factory not in names:
+            raise unknown_name("factory", factory, (k for k, v in names.items() if callable(v)), path)
+        made = _make(names[factory], options)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,11 +43,10 @@ class Call:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
         return Call(*tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
 
-    def resized(self, batch: int, shape: InputShape) -> Call:
+    def resized(self, old: InputShape, batch: int, shape: InputShape) -> Call:
         """Dimensions that match the main tensor's batch, tokens or pixels follow them."""
         main = self.main
         assert main is not None
-        old = shape_of(main)
 
         def resize(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.dim() or tensor.shape[0] != main.shape[0]:
@@ -77,15 +77,18 @@ class Subject:
     batch: int | None = None
 
 
-def shape_of(tensor: torch.Tensor) -> InputShape:
-    """One sample of a batch."""
+def shape_of(tensor: torch.Tensor, model: nn.Module) -> InputShape:
+    """One sample of a batch. Two dimensions are channels by time for a convolution, else tokens by width."""
     dims = tuple(tensor.shape[1:]) or (1,)
     if len(dims) == 1:
         return InputShape("features" if tensor.is_floating_point() else "sequence", dims)
-    if len(dims) == 2:
-        # Tokens by width, or channels by time: either way the work follows one of the two.
-        return InputShape("image", dims)
+    if len(dims) == 2 and not isinstance(_first_layer(model), nn.Conv1d):
+        return InputShape("sequence", dims[:1])
     return InputShape("image", dims if len(dims) <= 4 else (*dims[:3], math.prod(dims[3:])))
+
+
+def _first_layer(model: nn.Module) -> nn.Module | None:
+    return next((each for each in model.modules() if each._parameters and not each._modules), None)
 
 
 def plain_call(batch: int, shape: InputShape) -> Call:
@@ -136,12 +139,13 @@ def module_subject(model: nn.Module, example: object = None, name: str | None = 
     call = Call.of(example)
     if (main := call.main) is None:
         raise InputError("the example holds no batch. Give tensors whose first dimension is the batch.")
-    return Subject(name, lambda _: weightless_copy(model), call.resized, shape_of(main), main.shape[0])
+    shape = shape_of(main, model)
+    return Subject(name, lambda _: weightless_copy(model), partial(call.resized, shape), shape, main.shape[0])
 
 
 def _usual_input(model: nn.Module) -> InputShape | None:
     """Only a linear first layer fixes the input; anything else would be a guess."""
-    first = next((each for each in model.modules() if list(each.parameters(recurse=False))), None)
+    first = _first_layer(model)
     if isinstance(first, nn.Linear) and isinstance(model, nn.Sequential | nn.Linear):
         return InputShape("features", (first.in_features,))
     return None

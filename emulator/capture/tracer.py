@@ -13,6 +13,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import Work, describe, tensors_in
@@ -21,6 +22,7 @@ from emulator.workload.trace import (
     VERSION,
     Dtype,
     Family,
+    Kind,
     Module,
     Parameter,
     Phase,
@@ -36,7 +38,7 @@ _FLOATS: dict[torch.dtype, Dtype] = {
 }
 _BY_SIZE: dict[int, Dtype] = {1: "int8", 2: "int16", 4: "int32"}
 # Autograd detaches the tensors that it saves only because a mode is watching.
-_UNSEEN = ("aten::detach", "aten::lift_fresh", "prim::", "profiler::")
+UNSEEN = ("aten::detach", "aten::lift_fresh", "prim::", "profiler::")
 
 
 class Tracer(TorchDispatchMode):
@@ -50,34 +52,31 @@ class Tracer(TorchDispatchMode):
         self.primitives: list[Primitive] = []
         # A weak reference frees the memory but keeps the storage's address from being used again.
         self._storages: dict[StorageWeakRef, int] = {}
+        self.paths = {id(module): path for path, module in model.named_modules()}
         self._layers: list[str] = []
         self._module_calls = 0
         self._node_numbers: list[int] = []
         self._node_makers: list[int] = []
         self._gradients: dict[str, int] = {}
+        self._same: dict[int, int] = {}
         self._parameters = {name: self._own(each, "parameter") for name, each in model.named_parameters()}
         self._buffers = {name: self._own(each, "buffer") for name, each in model.named_buffers()}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self.hooked(), self:
-            yield
-
-    def hooked(self) -> ExitStack:
-        """Hooks on modules and parameters, until the stack is closed."""
         with ExitStack() as hooks:
-            for path, module in self.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
-                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            # Global hooks, as those on a module would be copied and pickled with it.
+            hooks.enter_context(register_module_forward_pre_hook(self._enter))
+            hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
             for name, each in self.model.named_parameters():
                 if each.requires_grad:
                     hook = partial(self._accumulated, name)
                     hooks.enter_context(each.register_post_accumulate_grad_hook(hook))
-            return hooks.pop_all()
+            with self:
+                yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.name.startswith(_UNSEEN):
+        if func._schema.name.startswith(UNSEEN):
             return func(*args, **(kwargs or {}))
         return self.run(func, args, kwargs or {})
 
@@ -88,7 +87,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def add(self, work: Work, layer: str | None = None) -> None:
-        reads, writes = self._touched(work.reads), self._touched(work.writes)
+        reads, writes = self._touched(work.reads, work.kind), self._touched(work.writes)
         whole = sum(self.tensors[each].elements for each in (*reads, *writes))
         moved = sum(reads.values()) + sum(writes.values()) if work.elements is None else work.elements
         # FLOPs and elements share one scale, so arithmetic keeps to whole tensors unless that is far off.
@@ -120,13 +119,16 @@ class Tracer(TorchDispatchMode):
     def mark(self, value: object, role: Role) -> None:
         """Gives a role to the tensors in `value`, unless they have one."""
         for each in tensors_in(value):
-            index = self._index(each)
+            index = self._index(each, whole=False)
             known = self.tensors[index]
             if known.role == "activation":
                 shape = tuple(each.shape) if each.numel() == known.elements else known.shape
                 self.tensors[index] = replace(known, role=role, shape=shape)
 
     def trace(self, name: str, batch: int) -> Trace:
+        def merged(tensors: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(self._same.get(each, each) for each in tensors)
+
         return Trace(
             format=FORMAT,
             version=VERSION,
@@ -138,7 +140,9 @@ class Tracer(TorchDispatchMode):
             parameters=tuple(Parameter(k, v, self._gradients.get(k)) for k, v in self._parameters.items()),
             buffers=tuple(Parameter(k, v) for k, v in self._buffers.items()),
             tensors=tuple(self.tensors),
-            primitives=tuple(self.primitives),
+            primitives=tuple(
+                replace(p, reads=merged(p.reads), writes=merged(p.writes)) for p in self.primitives
+            ),
             versions={"torch": str(torch.__version__).partition("+")[0]},
         )
 
@@ -153,21 +157,31 @@ class Tracer(TorchDispatchMode):
             return "transformer"
         return "cnn" if "convolution" in kinds else "mlp"
 
-    def _enter(self, path: str, *_: object) -> None:
-        self._layers.append(path)
-        self._module_calls += 1
+    def _enter(self, module: nn.Module, *_: object) -> None:
+        if id(module) in self.paths:
+            self._layers.append(self.paths[id(module)])
+            self._module_calls += 1
 
-    def _leave(self, *_: object) -> None:
-        del self._layers[-1:]
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        if id(module) in self.paths:
+            del self._layers[-1:]
 
     def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
-        if parameter.grad is None:
-            return
+        if parameter.grad is not None:
+            self.is_gradient(name, parameter.grad)
+            self.add(Work("AccumulateGrad", "accumulate"), name.rpartition(".")[0])
+            gradient = (self._gradients[name],)
+            self.primitives[-1] = replace(self.primitives[-1], reads=gradient, writes=gradient)
+
+    def is_gradient(self, name: str, tensor: torch.Tensor) -> None:
+        """A parameter has one gradient in the trace, however many tensors hold it in turn."""
+        parameter = self.tensors[self._parameters[name]]
         if name not in self._gradients:
-            self._gradients[name] = self._own(parameter.grad, "gradient")
-        self.add(Work("AccumulateGrad", "accumulate"), name.rpartition(".")[0])
-        gradient = (self._gradients[name],)
-        self.primitives[-1] = replace(self.primitives[-1], reads=gradient, writes=gradient)
+            self._gradients[name] = len(self.tensors)
+            self.tensors.append(replace(parameter, role="gradient"))
+        index = self._index(tensor)
+        if self.tensors[index].role == "activation" and self.tensors[index].elements == parameter.elements:
+            self._same.setdefault(index, self._gradients[name])
 
     def _partner(self) -> int | None:
         """Autograd numbers its nodes as it makes them, just before their operators run."""
@@ -191,13 +205,15 @@ class Tracer(TorchDispatchMode):
         self.tensors[index] = replace(known, shape=tuple(tensor.shape), role=role)
         return index
 
-    def _index(self, tensor: torch.Tensor) -> int:
+    def _index(self, tensor: torch.Tensor, whole: bool = True) -> int:
+        """Unless `whole`, a new storage is taken to hold only this tensor, as for a slice of a data set."""
         if tensor.is_sparse:
             tensor = tensor._values()
         storage = tensor.untyped_storage()
         index = self._storages.setdefault(StorageWeakRef(storage), len(self.tensors))
         if index == len(self.tensors):
             elements = storage.nbytes() // tensor.element_size()
+            elements = elements if whole else min(elements, tensor.numel())
             last = (
                 tensor.dim() == 4
                 and not tensor.is_contiguous()
@@ -212,12 +228,40 @@ class Tracer(TorchDispatchMode):
             )
         return index
 
-    def _touched(self, tensors: tuple[torch.Tensor, ...]) -> dict[int, int]:
+    def _touched(self, tensors: tuple[torch.Tensor, ...], read_by: Kind | None = None) -> dict[int, int]:
         """Elements touched in each storage; a broadcast dimension counts once."""
         touched: dict[int, int] = {}
         for each in {id(each): each for each in tensors}.values():
-            if each.numel() and (each.layout == torch.strided or each.is_sparse):
-                index = self._index(each)
+            if each.numel() and each.layout == torch.strided:
+                if read_by == "view" and StorageWeakRef(each.untyped_storage()) not in self._storages:
+                    continue
+                index = self._index(each, whole=read_by is None)
                 count = math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
                 touched[index] = min(touched.get(index, 0) + count, self.tensors[index].elements)
         return touched
+
+
+def compacted(trace: Trace) -> Trace:
+    """Without the tensors that nothing refers to."""
+    used = {i for each in trace.primitives for i in each.reads + each.writes}
+    used |= {
+        i for each in trace.parameters + trace.buffers for i in (each.tensor, each.gradient) if i is not None
+    }
+    used |= {i for i, each in enumerate(trace.tensors) if each.role == "input"}
+    new = {old: index for index, old in enumerate(sorted(used))}
+
+    def listed(entries: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+        return tuple(
+            Parameter(p.name, new[p.tensor], None if p.gradient is None else new[p.gradient]) for p in entries
+        )
+
+    return replace(
+        trace,
+        tensors=tuple(trace.tensors[old] for old in new),
+        parameters=listed(trace.parameters),
+        buffers=listed(trace.buffers),
+        primitives=tuple(
+            replace(each, reads=tuple(new[i] for i in each.reads), writes=tuple(new[i] for i in each.writes))
+            for each in trace.primitives
+        ),
+    )
