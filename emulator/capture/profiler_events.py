@@ -88,8 +88,9 @@ class Recording:
 
     rank: int
     world_size: int
-    events: Table
+    host: Table
     """By start time, an enclosing span before those inside it."""
+    gpu: Table
     names: list[str]
     lanes: list[tuple[int | str, int | str]]
     """(process, thread) for the host; (device, stream) for the GPU."""
@@ -100,11 +101,11 @@ class Recording:
     """The file ends before the last of the work."""
     warnings: tuple[str, ...]
 
-    def named(self, pattern: str, events: Table | None = None) -> NDArray[np.bool_]:
+    def named(self, pattern: str, events: Table) -> NDArray[np.bool_]:
         """Which events have a name that starts with `pattern`."""
         match = re.compile(pattern).match
         wanted = np.array([bool(match(name)) for name in self.names], dtype=bool)
-        found: NDArray[np.bool_] = wanted[(self.events if events is None else events)["name"]]
+        found: NDArray[np.bool_] = wanted[events["name"]]
         return found
 
     def inputs(self, detail: int) -> Inputs:
@@ -129,9 +130,12 @@ def _list(raw: bytes) -> list[object]:
 
 
 def _shape(dims: object) -> Shape:
-    if not isinstance(dims, list) or len(dims) > 16 or not all(type(d) is int and d >= 0 for d in dims):
+    try:
+        shape = msgspec.convert(dims, Shape, strict=False)
+    except msgspec.ValidationError:
         return ()
-    return tuple(dims) if math.prod(max(1, d) for d in dims) <= MAX_ELEMENTS else ()
+    sound = len(shape) <= 16 and min(shape, default=0) >= 0
+    return shape if sound and math.prod(max(1, each) for each in shape) <= MAX_ELEMENTS else ()
 
 
 def _count(raw: msgspec.Raw) -> int:
@@ -165,7 +169,7 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
     names: dict[str, int] = {}
     lanes: dict[tuple[int | str, int | str], int] = {}
     details: dict[_Detail, int] = {None: 0}
-    tables: dict[int, list[Table]] = defaultdict(list)
+    tables: dict[int, bytearray] = defaultdict(bytearray)
     no_arguments, count, finished = Arguments(), 0, False
     for batch in stream:
         rows = defaultdict(list)
@@ -211,29 +215,36 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
                 )
             )
         for rank, part in rows.items():
-            tables[rank].append(np.array(part, dtype=_ROW))
+            tables[rank] += np.array(part, dtype=_ROW).tobytes()
             count += len(part)
         if count > MAX_EVENTS:
             raise InputError(f"has more than the limit of {MAX_EVENTS:,} events. Profile fewer steps.")
 
     own_rank, world_size = (_distributed(stream.header, key) for key in ("rank", "world_size"))
-    if not any((part["what"] == NODE).any() for rank in tables if rank >= 0 for part in tables[rank]):
+    if not any((np.frombuffer(tables[rank], _ROW)["what"] == NODE).any() for rank in tables if rank >= 0):
         # Not a merged file: at most its collectives name a rank.
-        tables = {own_rank: [np.empty(0, _ROW), *(part for parts in tables.values() for part in parts)]}
+        whole = tables.pop(-1, bytearray())
+        whole += b"".join(tables.values())
+        tables = {own_rank: whole}
     tables.pop(-1, None)
     world_size = max(world_size, max(tables, default=0) + 1)
     shared = (list(names), list(lanes), list(details), _devices(stream.header))
     cut_off, warnings = stream.cut_off and not finished, tuple(stream.warnings)
     return [
-        Recording(rank, world_size, _sorted(tables.pop(rank)), *shared, cut_off, warnings)
+        Recording(rank, world_size, *_sorted(tables.pop(rank)), *shared, cut_off, warnings)
         for rank in sorted(tables)
     ]
 
 
-def _sorted(parts: list[Table]) -> Table:
-    events = np.concatenate(parts)
-    parts.clear()
-    return events[np.lexsort((events["what"] >= CALL, -events["length"], events["start"]))]
+def _sorted(packed: bytearray) -> tuple[Table, Table]:
+    """The host's events and the GPU's. Sorted in place, a column at a time, to need no second table."""
+    events = np.frombuffer(packed, _ROW)
+    on_gpu = events["what"] >= KERNEL
+    order = np.lexsort((events["what"] >= CALL, -events["length"], events["start"], on_gpu))
+    for column in _ROW.names or ():
+        events[column] = events[column][order]
+    split = len(events) - int(on_gpu.sum())
+    return events[:split], events[split:]
 
 
 # The header is searched, not parsed: log text has broken its JSON in several releases.

@@ -41,7 +41,7 @@ class Arguments(Struct, frozen=True, gc=False):
     sequence: _Id = field(name="Sequence number", default=-1)
     device: int | str = -1
     stream: int | str = -1
-    rank: _Size = -1
+    rank: Annotated[int, Meta(ge=-1, le=2**24)] = -1
     bytes: _Size = 0
     size: Raw = _NOTHING
     """On a HIP call: the bytes that its copy does not carry."""

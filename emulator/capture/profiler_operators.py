@@ -171,17 +171,17 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
 
 def _nest(training: Training, step: Step) -> Span:
     """One tree for the main thread and autograd's: the one sleeps while the other runs."""
-    names, events = training.recording.names, during(training.host, step.start, step.end)
+    names, events = training.recording.names, during(training.recording.host, step.start, step.end)
     if len(events) > MAX_STEP_EVENTS:
         raise InputError(
             f"has over {MAX_STEP_EVENTS:,} events in a step. Call the profiler's step() after each batch."
         )
     marks = events[training.recording.named(r"ProfilerStep#|Optimizer\.step", events)]
     main = int((marks if len(marks) else events[events["what"] < CALL])["lane"][0])
-    threads = {main, *np.unique(events["lane"][events["what"] == NODE]).tolist()}
+    threads = {main, *events["lane"][events["what"] == NODE].tolist()}
     launches = set(training.work.events["link"][training.work.between(step.start, step.end)].tolist())
     # Some releases number a thread one way for its operators and another for its CUDA calls.
-    renumbered = not np.isin(events["lane"][events["what"] == CALL], list(threads)).any()
+    renumbered = threads.isdisjoint(events["lane"][events["what"] == CALL].tolist())
     stack = [Span("", ANNOTATION, step.start, np.inf, lane=main)]
     for start, length, link, name, lane, detail, what in events.tolist():
         if what == CALL and renumbered:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.capture.profiler_events import ANNOTATION, CALL, KERNEL, NODE, Message, Recording, Table
+from emulator.capture.profiler_events import ANNOTATION, CALL, NODE, Message, Recording, Table
 from emulator.common.errors import InputError
 from emulator.common.text import fold
 from emulator.workload.trace import DTYPE_BYTES
@@ -74,7 +74,6 @@ class Training:
     """A recording, cut into steps. Times are in microseconds."""
 
     recording: Recording
-    host: Table
     work: GpuWork
     steps: tuple[Step, ...]
 
@@ -96,8 +95,7 @@ def during(events: Table, start: float, end: float) -> Table:
 
 
 def find_training(recording: Recording) -> Training:
-    events = recording.events
-    host, gpu = events[events["what"] <= CALL], events[events["what"] >= KERNEL]
+    host, gpu = recording.host, recording.gpu
     nodes = host[host["what"] == NODE]
     if not len(nodes):
         raise InputError(_why_no_training(recording, host, gpu))
@@ -127,7 +125,7 @@ def find_training(recording: Recording) -> Training:
         exchanges = _exchanges(recording, during(talk, start, end), work, kernels)
         optimizes = bool(len(during(optimizers, start, end)))
         steps.append(Step(name, start, end, _union(work.events[launches]), exchanges, optimizes))
-    return Training(recording, host, work, tuple(steps))
+    return Training(recording, work, tuple(steps))
 
 
 def _why_no_training(recording: Recording, host: Table, gpu: Table) -> str:
@@ -153,9 +151,11 @@ def _link(calls: Table, gpu: Table) -> GpuWork:
     order = np.argsort(gpu["lane"], kind="stable")
     follows = gpu["lane"][order[1:]] == gpu["lane"][order[:-1]]
     free[order[1:][follows]] = ends[order[:-1][follows]]
-    ids, first = np.unique(calls["link"], return_index=True)
-    known = np.flatnonzero(np.isin(gpu["link"], ids) & (gpu["link"] != -1))
-    callers = first[np.searchsorted(ids, gpu["link"][known])]
+    by_id = np.argsort(calls["link"], kind="stable")
+    ids = np.append(calls["link"][by_id], -1)
+    places = np.searchsorted(ids[:-1], gpu["link"])
+    known = np.flatnonzero((ids[places] == gpu["link"]) & (gpu["link"] != -1))
+    callers = by_id[places[known]]
     order = np.argsort(callers, kind="stable")
     known, callers = known[order], callers[order]
     events = gpu[known]
@@ -175,9 +175,9 @@ def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWor
             raise InputError(f"trained on a GPU but holds none of its kernels. {_BOTH}")
         return
     counts: dict[int | str, int] = {}
-    for lane, count in zip(*np.unique(work.events["lane"], return_counts=True), strict=True):
-        device = recording.lanes[lane][0]
-        counts[device] = counts.get(device, 0) + int(count)
+    for (device, _), count in zip(recording.lanes, np.bincount(work.events["lane"]).tolist(), strict=False):
+        if count:
+            counts[device] = counts.get(device, 0) + count
     if max(counts.values()) < 0.9 * len(work.events):
         raise InputError(
             f"drives {len(counts)} GPUs from one process, as DataParallel does. "

@@ -122,7 +122,7 @@ class _Timeline:
         # Over the whole recording, since in a steady step every launch may find the queue full.
         queues = np.arange(len(self._launched)) - np.searchsorted(self._ended, self._launched)
         unhindered = training.work.call_length[queues < _DEEP_QUEUE]
-        self._usual_call = float(np.median(unhindered)) if len(unhindered) else 0.0
+        self._usual_call = float(np.sort(unhindered)[len(unhindered) // 2]) if len(unhindered) else 0.0
         # Even queued kernels do not run end to end; the pause between them occupies the stream too.
         pauses = [
             max(0.0, work.start - work.stream_free)
