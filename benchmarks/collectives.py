@@ -67,6 +67,7 @@ def calibrated(sweeps):
         ("aic-l40s", "l40s", 4, MIB),
         ("gh200-alps", "gh200", 32, 512 * MIB),
         ("gh200-alps", "gh200", 32, MIB),
+        ("gh200-alps", "gh200", 8, 512 * MIB),
     ):
         curves = [each.curve for each in sweeps if each.machine == machine]
         known = [each for each in curves if each.gpus <= most and each.gpus != 3]

@@ -23,23 +23,30 @@ def fit_curve(
     backend: Backend = "nccl",
     source: str = "",
 ) -> Curve:
-    """The curve through one or more samples, which it keeps, with its median and worst error against them.
+    """The curve through one or more samples, which it keeps.
 
     Protocol switches put real steps into these curves, so the fit follows the samples instead of a formula.
+    Its error on them would say nothing; the errors are those of a fit to every other size, on the rest.
     """
     ordered = tuple(sorted(samples, key=lambda each: each.bytes))
-    sizes, per_byte = _knots(ordered)
+    curve = Curve(op, gpus, *_fit(ordered), nodes, backend, ordered, source=source)
+    sizes = sorted({each.bytes for each in ordered})
+    left_out = set(sizes[1:-1:2])
+    if not left_out:
+        return curve
+    cost = completed(Curve(op, gpus, *_fit([each for each in ordered if each.bytes not in left_out])))
+    errors = [abs(cost.at(each.bytes) / each.seconds - 1) for each in ordered if each.bytes in left_out]
+    return replace(curve, median_error=round(median(errors), 4), worst_error=round(max(errors), 4))
+
+
+def _fit(samples: Sequence[Sample]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    sizes, per_byte = _knots(samples)
     # Time per byte is level where bandwidth rules, and time where latency does: each shows its own spikes.
     per_byte = _without_spikes(per_byte)
     if len(per_byte) > 3 and _ratio(*per_byte[-3:-1]) < _STEADY and _ratio(*per_byte[-2:]) > _SPIKE**2:
         per_byte[-1] = per_byte[-2]
-    seconds = _rising(_without_spikes([size * each for size, each in zip(sizes, per_byte, strict=True)]))
-    curve = Curve(
-        op, gpus, tuple(sizes), tuple(map(rounded, seconds)), nodes, backend, ordered, source=source
-    )
-    cost = completed(curve)
-    errors = [abs(cost.at(each.bytes) / each.seconds - 1) for each in ordered]
-    return replace(curve, median_error=round(median(errors), 4), worst_error=round(max(errors), 4))
+    seconds = _without_spikes([size * each for size, each in zip(sizes, per_byte, strict=True)])
+    return tuple(sizes), tuple(map(rounded, _rising(seconds)))
 
 
 def rounded(figure: float, digits: int = 6) -> float:

@@ -21,7 +21,7 @@ from emulator.hardware.gpus import Gpu, find_gpu
 from emulator.hardware.names import COLLECTIVES
 
 MAX_FILES = 1000
-_NOISY = 0.05
+_NOISY = 0.08
 _READERS = (
     nvidia_tools.read_topology,
     nvidia_tools.read_p2p_test,
@@ -59,11 +59,11 @@ def import_calibration(paths: Sequence[PathLike], hints: Hints) -> Calibration:
 def assemble(findings: Findings, hints: Hints) -> Calibration:
     notes = list(findings.warnings)
     if not (findings.samples or findings.paths or findings.peer_bandwidth or findings.p2p is not None):
-        raise InputError(
-            " ".join(dict.fromkeys(notes[:10]))
-            + f"{' ' * bool(notes)}Nothing is left to calibrate from. Give a sweep of {', '.join(COLLECTIVES)} "
-            "on two or more GPUs, a topology, or copies to or between GPUs."
+        advice = (
+            f"Nothing is left to calibrate from. Give a sweep on two or more GPUs ({', '.join(COLLECTIVES)}), "
+            "a topology, or copies to or between GPUs."
         )
+        raise InputError("\n".join([*dict.fromkeys(notes[:10]), advice]))
     gpu = find_gpu(hints.gpu) if hints.gpu else _gpu(findings.gpu_names, notes)
     curves = tuple(
         fit_curve(

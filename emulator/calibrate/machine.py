@@ -79,10 +79,11 @@ def _form_of_paths(paths: Sequence[str], gpu: Gpu | None) -> Form | None:
 
 
 def _form_of_rates(fastest: float, gpu: Gpu | None) -> Form | None:
-    """Only NVLink beats PCIe's line rate."""
+    """Only NVLink beats PCIe's line rate. Two GPUs of a direct mesh have one link, and may stay below it."""
     if not fastest:
         return None
     nominal = link_constants().pcie_nominal
-    if fastest > nominal[gpu.pcie_generation if gpu else max(nominal)]:
-        return gpu.nvlink.form if gpu and gpu.nvlink else "switch"
-    return "pcie"
+    limit, fast = nominal[gpu.pcie_generation if gpu else max(nominal)], gpu.nvlink if gpu else None
+    if fast and fast.form in ("mesh", "xgmi"):
+        limit = min(limit, fast.gb_per_s * 1e9 / (fast.gpus - 1) / 2)
+    return "pcie" if fastest <= limit else fast.form if fast else "switch"

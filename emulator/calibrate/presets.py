@@ -150,7 +150,8 @@ def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
             target = ring_terms(wiring, "allreduce", gpus)[0], slope
             costs.append((sweep, carried_over(completed(sweep.curve), source, target)))
         curves.append(_curve("allreduce", gpus, costs))
-    note = f"Rings run at {shares[p2p, False]:.2f} of a pinned copy on 2 GPUs, and {shares[p2p, True]:.2f} on more."
+    two, more = shares[p2p, False], shares[p2p, True]
+    note = f"Rings run at {two:.2f} of a pinned copy on 2 GPUs, and {more:.2f} on more."
     return Calibration(
         notes=(note,), topology=Topology(form="pcie", pcie_generation=4, p2p=p2p), curves=tuple(curves)
     )

@@ -66,6 +66,7 @@ class Curve(Record):
     backend: Backend = "nccl"
     samples: Annotated[tuple[Sample, ...], Meta(max_length=MAX_POINTS)] = ()
     median_error: Amount | None = None
+    """Of a fit to every other size, on the sizes between."""
     worst_error: Amount | None = None
     source: str = ""
 
@@ -130,7 +131,7 @@ class Device(Record):
 
 
 class Adjust(Record):
-    """Factors on the link and network that the calibration was made for. A bandwidth of 2 is twice as fast."""
+    """Factors on the link and network that the calibration was made for. Bandwidth 2 is twice as fast."""
 
     link_bandwidth: Factor = 1.0
     link_latency: Factor = 1.0
@@ -183,9 +184,9 @@ def read_calibration(path: PathLike) -> Calibration:
 
 def write_calibration(calibration: Calibration, path: PathLike, overwrite: bool = False) -> None:
     """Refuses a calibration that could not be read back."""
-    text = dump_yaml({"format": FORMAT, "version": VERSION, **to_builtins(calibration)})
-    _checked(Document(to_builtins(calibration), str(path), {}))
-    write_file(path, text, overwrite)
+    entries = {key: value for key, value in to_builtins(calibration).items() if value not in ({}, ())}
+    _checked(Document(entries, str(path), {}))
+    write_file(path, dump_yaml({"format": FORMAT, "version": VERSION, **entries}), overwrite)
 
 
 def _checked(document: Document) -> Calibration:

@@ -48,16 +48,33 @@ class Copies:
         if pinned:
             return cost
         cost = line(cost.latency, cost.slope + 1 / constants.staging_bandwidth)
-        return _measured(self._host, "copy-pageable", cost) or cost
+        # Pageable chunks go one after another, so scattering them costs what one copy of them all does.
+        return (
+            _measured(self._host, "copy-pageable", cost)
+            or _measured(self._host, "scatter-pageable", cost)
+            or cost
+        )
 
     def _uplink(self, device: int) -> str:
+        """Named after the first GPU behind it. A measurement outranks the wiring diagram."""
         paths = self._host.topology.paths if self._host else ()
-        if device < len(paths):
-            codes = paths[device].split()
-            if not any(code.startswith("NV") for code in codes):  # an NV code hides the PCIe path
-                return f"PCIe {min(i for i, code in enumerate(codes) if i == device or code in _BEHIND_ONE_SWITCH)}"
-        shared = self._gpus > link_constants().gpus_with_own_uplink
-        return f"PCIe {device - device % 2 if shared else device}"
+        codes = paths[device].split() if device < len(paths) else []
+        sharers = self._measured_sharers()
+        if sharers is None and codes and not any(code.startswith("NV") for code in codes):  # NV hides PCIe
+            near = (i for i, code in enumerate(codes) if i == device or code in _BEHIND_ONE_SWITCH)
+            return f"PCIe {min(near)}"
+        sharers = sharers or (2 if self._gpus > link_constants().gpus_with_own_uplink else 1)
+        return f"PCIe {device - device % sharers}"
+
+    def _measured_sharers(self) -> int | None:
+        """GPUs to an uplink: how much longer pinned copies to all take together than one alone."""
+        curves = self._host.curves if self._host else ()
+        scatters = [each for each in curves if each.op == "scatter-pinned" and each.gpus > 1]
+        if not scatters:
+            return None
+        curve = min(scatters, key=lambda each: (each.gpus < self._gpus, abs(each.gpus - self._gpus)))
+        alone = self._host_cost(pinned=True).at(curve.bytes[-1] / curve.gpus)
+        return min(max(round(curve.seconds[-1] / alone), 1), curve.gpus)
 
     def _direct_bandwidth(self, source: int, target: int) -> float:
         """Nominal bandwidth of the fast link between two GPUs; 0 if they have only PCIe."""

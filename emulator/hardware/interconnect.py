@@ -1,61 +1,46 @@
-"""What it costs to move bytes on one machine: the link, the network and any calibration, resolved."""
+"""What it costs to move bytes on one machine."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.common.text import choose
-from emulator.hardware.calibration import Adjust, Calibration, Curve
+from emulator.hardware.calibration import Adjust, Calibration
+from emulator.hardware.choice import choose_link, choose_network
 from emulator.hardware.copies import Copies, Copy
 from emulator.hardware.cost import Cost, completed, tabulate
-from emulator.hardware.gpus import Gpu, find_gpu
-from emulator.hardware.names import (
-    CALIBRATED,
-    COLLECTIVES,
-    MAX_GPUS,
-    OPERATIONS,
-    Network,
-    check_link,
-    check_network,
-    parse_network,
-)
-from emulator.hardware.network import (
-    Cluster,
-    Group,
-    apparent_network,
-    measured_cost,
-    modelled_cost,
-    network_model,
-)
-from emulator.hardware.node import Node
+from emulator.hardware.gpus import Gpu
+from emulator.hardware.names import COLLECTIVES, MAX_GPUS, OPERATIONS, check_link, check_network
+from emulator.hardware.network import Cluster, Group, measured_cost, modelled_cost
 from emulator.hardware.presets import link_constants
-from emulator.hardware.topology import (
-    Wiring,
-    as_measured,
-    describe,
-    most_gpus,
-    nominal_bandwidth,
-    resolve_link,
-)
+from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth
 
 __all__ = ["Copy", "Interconnect", "build_interconnect", "check_link", "check_network"]
 
 _BASES = ("measured", "extrapolated", "preset", "estimated")
-_PRESET_GPUS = 8
+_PRESET_GPUS = (2, 8)
+_COPIES_TIMED = 64  # beyond so many GPUs, a scatter's further copies are like the first ones
 
 
-def _calibrated_wiring(calibration: Calibration, gpu: Gpu) -> tuple[str, Wiring, Wiring]:
-    """The link that a calibration was made for: its name, what that name means, and what was found."""
-    try:
-        gpu = find_gpu(calibration.gpu) if calibration.gpu else gpu
-    except InputError:
-        pass  # a GPU that the catalogue lacks; its topology and curves still hold
-    name = check_link(calibration.link or CALIBRATED)
-    name = gpu.usual_link if name == CALIBRATED else name
-    named = resolve_link(gpu, name)[0]
-    return name, named, as_measured(named, calibration.topology)
+class _Reach(NamedTuple):
+    basis: str
+    doublings: float = 0.0
+    warning: str | None = None
+
+
+def _reach(basis: str, count: int, measured: Sequence[int], noun: str) -> _Reach:
+    """How far `count` lies outside the counts that were measured."""
+    nearest = min(max(count, min(measured)), max(measured))
+    if count in (1, nearest) or basis == "estimated":
+        return _Reach(basis)
+    warning = f"Extrapolating to {count:,} {noun}: the nearest measurement has {nearest:,}."
+    if nearest == 2:
+        warning += " Two are often far faster than more; measure at least four."
+    return _Reach("extrapolated" if basis == "measured" else basis, abs(math.log2(count / nearest)), warning)
 
 
 class Interconnect:
@@ -70,132 +55,66 @@ class Interconnect:
         backend: str,
         calibration: Calibration | None,
     ) -> None:
-        self._group = Group(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
-        self._calibration = calibration
+        self._group = group = Group(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
+        self._link = choose_link(gpu, link, backend, calibration)
+        node, local = self._link.node, group.largest
+        self._network = choose_network(network, node.gloo, calibration) if group.nodes > 1 else None
+        self._adjust = self._link.calibration.adjust if self._link.calibration else Adjust()
+        self._copies = Copies(node.wiring, local, self._link.calibration, self._link.host)
         self._costs: dict[tuple[str, int | None, str], Cost | None] = {}
         self._inside: dict[tuple[str, int], Cost] = {}
-        self._warnings: list[str] = []
-        self._backend = "gloo" if gpu.is_cpu or link == "loopback" else backend
-        self._resolve_link(gpu, link)
-        self._resolve_network(network)
-        wiring, local = self._node.wiring, self._group.largest
-        self.description = describe(wiring, local)
-        if self._node.gloo and wiring.form != "own":
-            self.description = "gloo through host memory"
-        staged = self._node.gloo or (wiring.on_pcie(local) and not wiring.p2p)
-        self.transport = "host-memory" if staged else "pcie" if wiring.on_pcie(local) else "nvlink"
-        self.nominal_bandwidth = nominal_bandwidth(wiring, local)
-        if self._cluster:
-            rate = self._cluster.network.nics * self._cluster.network.rate
+
+        self.link = self._link.name
+        self.network = self._network.name if self._network else None
+        self.network_kind = self._network.network.kind if self._network else None
+        self.network_description = self._network.description if self._network else None
+        through_gloo = node.gloo and node.wiring.form != "own"
+        self.description = "gloo through host memory" if through_gloo else describe(node.wiring, local)
+        on_pcie = node.wiring.on_pcie(local)
+        staged = node.gloo or (on_pcie and not node.wiring.p2p)
+        self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
+        self.nominal_bandwidth = nominal_bandwidth(node.wiring, local)
+        if self._network:
+            rate = self._network.network.nics * self._network.network.rate
             self.nominal_bandwidth = min(rate, self.nominal_bandwidth) if local > 1 else rate
-        self.basis, self.extrapolation = self._assess()
-        self.warnings = tuple(self._warnings)
 
-    def _resolve_link(self, gpu: Gpu, link: str | None) -> None:
-        calibration, staged = self._calibration, not gpu.is_cpu
-        self._measured_node: Node | None = None
-        made_for = host = False
-        if calibration is not None:
-            name, named, found = _calibrated_wiring(calibration, gpu)
-            self._measured_node = Node(found, self._backend, staged, calibration.curves)
-            asked = None if link in (None, CALIBRATED, name) else resolve_link(gpu, str(link))[0]
-            made_for = asked in (None, named, found)
-            host = asked is None or asked.pcie_generation == named.pcie_generation
-            if link is None and found.form == "loopback" and self._backend != "gloo":
-                made_for = host = False
-                self._warnings.append(
-                    f"The calibration measured CPU processes, so the {gpu.label}'s link is a preset."
-                )
-        elif link == CALIBRATED:
-            raise InputError(
-                "the link `calibrated` needs a calibration. Add --calibration FILE, or name a link."
-            )
-        if made_for and self._measured_node:
-            self._node = self._measured_node
-            self.link = link or (CALIBRATED if self._node.curves else name)
-        else:
-            self.link = link or gpu.usual_link
-            wiring, warning = resolve_link(gpu, self.link)
-            self._node = Node(wiring, "gloo" if wiring.form == "loopback" else self._backend, staged)
-            if warning and self._group.largest > 1:
-                self._warnings.append(warning)
-        if self._node.wiring.form == "loopback" and not self._node.gloo:
-            self._backend = "gloo"
-            return self._resolve_link(gpu, link)
-        if self.link == "pcie" and not made_for:
-            self.link = gpu.pcie_link
-        self._link_calibration = calibration if made_for else None
-        self._copies = Copies(
-            self._node.wiring,
-            self._group.largest,
-            self._link_calibration,
-            calibration if made_for or host else None,
-        )
+        reaches = self._reaches()
+        self.basis = max((each.basis for each in reaches), key=_BASES.index)
+        self.extrapolation = max(each.doublings for each in reaches)
+        warnings = [self._link.warning if local > 1 else None, *(each.warning for each in reaches)]
+        if local > most_gpus(node.wiring) and not node.gloo:
+            wiring = describe(node.wiring, 2)
+            warnings.append(f"No machine is sold with {local:,} GPUs on {wiring}; this one is hypothetical.")
+        self.warnings = tuple(filter(None, warnings))
 
-    def _resolve_network(self, network: str | None) -> None:
-        self.network: str | None = None
-        self.network_kind: str | None = None
-        self.network_description: str | None = None
-        self._cluster: Cluster | None = None
-        self._network_curves: list[Curve] = []
-        self._network_adjust = Adjust()
-        if self._group.nodes == 1:
-            return
-        calibration = self._calibration or Calibration()
-        curves = [each for each in calibration.curves if each.nodes > 1 and each.op in COLLECTIVES]
-        own = check_network(calibration.network or CALIBRATED)
-        made_for = network in (None, CALIBRATED, own)
-        self.network = own if made_for else str(network)
-        resolved: Network
-        if self.network != CALIBRATED:
-            resolved = parse_network(self.network)
-            self.network_description = resolved.description
-        elif curves:
-            resolved = apparent_network(curves)
-            self.network_description = "the network as calibrated"
-        else:
-            cause = ", and the calibration has none" if self._calibration else ""
-            raise InputError(
-                f"several nodes need a network{cause}. Add one, like --network eth-25g or ib-8x200g."
-            )
-        self.network_kind = resolved.kind
-        model = network_model(resolved.kind, self._node.gloo)
-        if made_for:
-            model = calibration.network_model or model
-            self._network_curves = [each for each in curves if each.backend == self._backend]
-            self._network_adjust = calibration.adjust
-        self._cluster = Cluster(self._node, self._node_cost, resolved, model)
+    def _reaches(self) -> list[_Reach]:
+        group, node, network = self._group, self._link.node, self._network
+        if network and network.curves:  # these include the link inside each node
+            across = _reach("measured", group.nodes, [each.nodes for each in network.curves], "nodes")
+            sizes = [Group.of(each).largest for each in network.curves]
+            within = _reach("measured", group.largest, sizes, "GPUs in a node")
+            unlike = group.largest not in sizes or (self._link.calibration is None and group.largest > 1)
+            return [across, within, _Reach("extrapolated" if unlike else "measured")]
+        reaches = []
+        if group.largest > 1 or network is None:
+            counts = [each.gpus for each in node.guides(group.largest)]
+            basis = "measured" if counts else "estimated" if node.wiring.form == "own" else "preset"
+            reaches.append(_reach(basis, group.largest, counts or _PRESET_GPUS, "GPUs in a node"))
+        if network:
+            reaches.append(_reach("preset", group.nodes, (2, link_constants().measured_nodes), "nodes"))
+        return reaches
 
-    def _assess(self) -> tuple[str, float]:
-        """The weaker of the link's and the network's basis, and how far beyond any measurement they are."""
-        group, wiring = self._group, self._node.wiring
-        found = []
-        if group.largest > 1 or group.nodes == 1:
-            counts = [each.gpus for each in self._node.guides(group.largest)]
-            basis = "measured" if counts else "estimated" if wiring.form == "own" else "preset"
-            found.append(self._reach(basis, group.largest, counts or [2, _PRESET_GPUS], "GPUs in a node"))
-            if group.largest > most_gpus(wiring) and not self._node.gloo:
-                self._warnings.append(
-                    f"No machine is sold with {group.largest:,} GPUs on {describe(wiring, 2)}; this one is hypothetical."
-                )
-        if self._network_curves:
-            counts = [each.nodes for each in self._network_curves]
-            basis, beyond = self._reach("measured", group.nodes, counts, "nodes")
-            local = min(
-                abs(math.log2(group.largest / Group.of(each).largest)) for each in self._network_curves
-            )
-            swapped = self._link_calibration is None and group.largest > 1
-            return "extrapolated" if local or swapped else basis, beyond + local
-        if self._cluster:
-            found.append(self._reach("preset", group.nodes, [2, link_constants().measured_nodes], "nodes"))
-        return max((basis for basis, _ in found), key=_BASES.index), max(beyond for _, beyond in found)
-
-    def _reach(self, basis: str, count: int, measured: list[int], noun: str) -> tuple[str, float]:
-        nearest = min(max(count, min(measured)), max(measured))
-        if count in (1, nearest) or basis == "estimated":
-            return basis, 0.0
-        self._warnings.append(f"Extrapolating to {count:,} {noun}: the nearest measurement has {nearest:,}.")
-        return "extrapolated" if basis == "measured" else basis, abs(math.log2(count / nearest))
+    def basis_of(self, *ops: str) -> str:
+        """`basis`, but `extrapolated` if one of these collectives is derived from another's measurements."""
+        group, calibration = self._group, self._link.calibration
+        curves = self._network.curves if self._network else self._link.node.guides(group.largest)
+        measured: set[str] = {each.op for each in curves}
+        if calibration and self._network is None:
+            copied = {each.op for each in calibration.curves}
+            peers = calibration.topology.peer_bandwidth or "copy-peer" in copied
+            measured |= {op for op in ("scatter", "gather") if peers or op in copied}
+        derived = group.ranks > 1 and not measured.issuperset(ops)
+        return "extrapolated" if derived and self.basis == "measured" else self.basis
 
     def collective_seconds(self, op: str, size: float, ranks: int | None = None, span: str = "all") -> float:
         """The time of one collective of `size` bytes, counted as nccl-tests does.
@@ -218,44 +137,45 @@ class Interconnect:
         return self._copies.peer_copy(source, target, size)
 
     def _cost(self, op: str, ranks: int | None, span: str) -> Cost | None:
-        group = self._group
+        group, network, link = self._group, self._network, self._link
         if span == "across":
             group = Group(group.nodes, group.nodes, 1, 1, sharers=group.largest)
-        elif span == "node" or group.nodes == 1 or ranks not in (None, group.ranks):
+        elif span == "node" or network is None or ranks not in (None, group.ranks):
             ranks = min(ranks or group.largest, group.largest)
             return self._node_cost(op, ranks) if ranks > 1 else None
-        if self._cluster is None:
+        if network is None:
             return None
         if op not in COLLECTIVES:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
-        if self._network_curves and self._measured_node:
-            measured_on = self._cluster
-            if self._node is not self._measured_node:
-                measured_on = measured_on._replace(node=self._measured_node, inside=self._measured_node.cost)
-            cost = measured_cost(self._cluster, measured_on, self._network_curves, op, group)
-            return cost.adjusted(self._network_adjust.network_latency, self._network_adjust.network_bandwidth)
-        return modelled_cost(self._cluster._replace(adjust=self._network_adjust), op, group)
+        cluster = Cluster(link.node, self._node_cost, network.network, network.model)
+        if not network.curves:
+            return modelled_cost(cluster._replace(adjust=network.adjust), op, group)
+        node = link.measured_node or link.node
+        cost = measured_cost(
+            cluster, cluster._replace(node=node, inside=node.cost), network.curves, op, group
+        )
+        return cost.adjusted(network.adjust.network_latency, network.adjust.network_bandwidth)
 
     def _node_cost(self, op: str, ranks: int) -> Cost:
         if (op, ranks) not in self._inside:
-            adjust = self._link_calibration.adjust if self._link_calibration else Adjust()
-            if op in COLLECTIVES:
-                cost = self._node.cost(op, ranks).adjusted(adjust.link_latency, adjust.link_bandwidth)
-            else:
-                cost = self._serial_copies(op, ranks, adjust)
-            self._inside[op, ranks] = cost
+            cost = self._adjusted(self._link.node.cost(op, ranks)) if op in COLLECTIVES else None
+            self._inside[op, ranks] = cost or self._serial_copies(op, ranks)
         return self._inside[op, ranks]
 
-    def _serial_copies(self, op: str, ranks: int, adjust: Adjust) -> Cost:
+    def _adjusted(self, cost: Cost) -> Cost:
+        return cost.adjusted(self._adjust.link_latency, self._adjust.link_bandwidth)
+
+    def _serial_copies(self, op: str, ranks: int) -> Cost:
         """comm.cpp's scatter and gather: one copy after another between GPU 0 and each of the others."""
-        pairs = [(0, other) if op == "scatter" else (other, 0) for other in range(1, min(ranks, 65))]
+        others = range(1, min(ranks, _COPIES_TIMED + 1))
+        pairs = [(0, other) if op == "scatter" else (other, 0) for other in others]
         repeats = (ranks - 1) / len(pairs)
         cost = tabulate(
-            lambda size: repeats * sum(self.peer_copy(*pair, size / ranks).seconds for pair in pairs)
+            lambda size: repeats * sum(self.peer_copy(*each, size / ranks).seconds for each in pairs)
         )
-        for curve in self._link_calibration.curves if self._link_calibration else ():
+        for curve in self._link.calibration.curves if self._link.calibration else ():
             if (curve.op, curve.gpus) == (op, ranks):
-                return completed(curve, cost).adjusted(adjust.link_latency, adjust.link_bandwidth)
+                return self._adjusted(completed(curve, cost))
         return cost
 
 

@@ -59,7 +59,8 @@ class Network(NamedTuple):
     @property
     def description(self) -> str:
         figure, unit = self._figure
-        return f"{NETWORKS[self.kind]}, {f'{self.nics} × ' if self.nics > 1 else ''}{figure} {unit}bit/s per node"
+        count = f"{self.nics} × " if self.nics > 1 else ""
+        return f"{NETWORKS[self.kind]}, {count}{figure} {unit}bit/s per node"
 
     @property
     def _figure(self) -> tuple[str, str]:

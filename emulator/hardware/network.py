@@ -132,7 +132,7 @@ def apparent_network(curves: Sequence[Curve]) -> Network:
     curve = max(curves, key=lambda each: (each.nodes, each.bytes[-1]))
     crossings = bus_factor(curve.op, curve.gpus)
     if curve.op == "allreduce" and curve.nodes == 2 and curve.backend == "nccl":
-        crossings = 1 / network_model("ib", gloo=False).tree_share
+        crossings = min(crossings, 1 / network_model("ib", gloo=False).tree_share)
     rate = crossings * curve.bytes[-1] / curve.seconds[-1]
     tcp = network_model("eth", gloo=True)
     if tcp.host_bandwidth and rate < 0.7 * tcp.host_bandwidth:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from emulator.common.text import plural
 from emulator.hardware.calibration import Topology
-from emulator.hardware.gpus import Gpu, NvLink, find_gpu
+from emulator.hardware.gpus import Gpu, find_gpu
 from emulator.hardware.names import bus_factor, parse_own_link
 from emulator.hardware.presets import link_constants
 
 # Whose NVLink a GPU borrows when it has none of the kind that was asked for.
-_LENDERS = {"kepler": "v100", "maxwell": "v100", "pascal": "v100", "volta": "v100", "turing": "v100"}
+_LENDERS = dict.fromkeys(("kepler", "maxwell", "pascal", "volta", "turing"), "v100-sxm3")
 _LENDERS |= {"ampere": "a100", "cdna2": "a100", "cpu": "a100", "blackwell": "b200"}
-_PAIRS = ("", "one", "two", "three", "four")
+_PAIRS = {1: "a bridged pair", 2: "two bridged pairs", 3: "three bridged pairs", 4: "four bridged pairs"}
 _MOST_ON_PCIE = 10
 
 
 class Wiring(NamedTuple):
-    """`form` is a `Topology.form`, or `own` or `loopback`. `bandwidth` is that of the link other than PCIe."""
+    """`form` is a `Topology.form`, or `own` or `loopback`. `bandwidth` is the fast link's, nominal."""
 
     form: str
     pcie_generation: int
@@ -63,7 +62,9 @@ def resolve_link(gpu: Gpu, link: str) -> tuple[Wiring, str | None]:
     if fast is None or not sold:
         fast = find_gpu("mi300x" if link == "xgmi" else _LENDERS.get(gpu.generation, "h100")).nvlink
         assert fast is not None
-        fast = NvLink(forms[link][-1], fast.generation, fast.gb_per_s, fast.gpus)
+        # GPUs that usually sit in a mesh were also sold behind NVSwitch.
+        meshed = gpu.nvlink is not None and gpu.nvlink.form in ("cube-mesh", "mesh")
+        sold = link == "nvswitch" and meshed and gpu.generation != "pascal"
     wiring = Wiring(fast.form, gpu.pcie_generation, gpu.p2p, fast.generation, fast.gb_per_s * 1e9, fast.gpus)
     return wiring, None if sold else unsold
 
@@ -97,8 +98,7 @@ def describe(wiring: Wiring, gpus: int) -> str:
     pcie = f"PCIe {wiring.pcie_generation}{'' if wiring.p2p else ' without P2P'}"
     nvlink = f"NVLink {wiring.generation}"
     if wiring.form == "pairs" and gpus > 2:
-        count = gpus // 2
-        pairs = f"{_PAIRS[count] if count < len(_PAIRS) else count} {plural(count, 'bridged pair').split(' ', 1)[1]}"
+        pairs = _PAIRS.get(gpus // 2, f"{gpus // 2:,} bridged pairs")
         return f"{pairs}{' and a lone GPU' if gpus % 2 else ''}, {pcie} between them"
     return {
         "pcie": pcie,

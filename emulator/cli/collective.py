@@ -1,0 +1,86 @@
+"""`collective`: what one collective costs on a machine."""
+
+from __future__ import annotations
+
+import click
+
+from emulator.analysis.defaults import node_sizes
+from emulator.analysis.scenario import FIELDS, flag, make_scenario
+from emulator.analysis.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
+from emulator.cli.output import json_option, print_json, warn
+from emulator.common.errors import InputError
+from emulator.common.text import choose, plural, printable
+from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
+from emulator.hardware.interconnect import build_interconnect
+from emulator.hardware.names import OPERATIONS, bus_factor
+from emulator.report.table import format_table
+
+_DEFAULT_SIZES = [KIB * 16**step for step in range(6)]
+_MACHINE = ("gpu", "gpus", "link", "nodes", "gpus_per_node", "network", "backend", "calibration")
+_BASES = {
+    "measured": "From the calibration's measurements.",
+    "extrapolated": "Derived from the calibration's nearest measurement and the topology.",
+    "preset": "From a preset: a typical machine of this kind. `make calibrate` measures yours.",
+    "estimated": "From your own figures: latency per hop, plus bytes over bandwidth.",
+}
+
+
+@click.command(
+    "collective",
+    params=[
+        click.Option(
+            [flag(name)], metavar=FIELDS[name].metadata["kind"].metavar, help=FIELDS[name].metadata["help"]
+        )
+        for name in _MACHINE
+    ],
+)
+@click.argument("op")
+@click.option(
+    "--size",
+    "sizes",
+    multiple=True,
+    metavar="BYTES",
+    help="As nccl-tests counts it. Repeatable. [1KiB to 1GiB]",
+)
+@json_option
+def command(op: str, sizes: tuple[str, ...], as_json: bool, **fields: str | None) -> None:
+    """Print what one collective costs.
+
+    OP is allreduce, allgather, reduce-scatter, broadcast or reduce, or DataParallel's scatter or gather.
+
+    \b
+    Examples:
+      gpu-emulator collective allreduce --size 64MiB --gpus 8 --link nvswitch
+      gpu-emulator collective broadcast --size 1MiB --size 10MiB --gpu rtx-4090 --gpus 4
+      gpu-emulator collective allgather --gpu h100 --gpus 64 --nodes 8 --network ib-8x400g
+    """
+    op = choose("collective", op, OPERATIONS)
+    try:
+        counts = [parse_bytes(each) for each in sizes] or _DEFAULT_SIZES
+    except InputError as error:
+        raise error.at("--size") from None
+    scenario = make_scenario(fields)
+    calibration, nodes = calibration_of(scenario), node_sizes(scenario)
+    measured_on = known_gpu(calibration.gpu) if calibration and not scenario.gpu else None
+    gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU), sum(nodes)
+    machine = build_interconnect(
+        gpu, scenario.link, nodes, scenario.network, scenario.backend or "nccl", calibration
+    )
+    times = [(size, machine.collective_seconds(op, size)) for size in counts]
+    rows = [(size, each, size * bus_factor(op, ranks) / each if each else 0.0) for size, each in times]
+    warn(machine.warnings if ranks > 1 else ["One GPU moves nothing. Add --gpus N."])
+    if as_json:
+        print_json([{"bytes": size, "seconds": each, "bus_bandwidth": rate} for size, each, rate in rows])
+        return
+    title = f"{op} · {ranks:,} × {gpu.label}, {machine.description}"
+    if machine.network_description:
+        title += f" · {plural(len(nodes), 'node')}, {machine.network_description}"
+    table = [
+        (format_bytes(size), format_seconds(each), f"{rate / 1e9:,.2f} GB/s") for size, each, rate in rows
+    ]
+    basis = _BASES[machine.basis_of(op)]
+    if machine.basis == "preset" and machine.transport != "nvlink":
+        basis += " Such hosts differ severalfold."
+    click.echo(
+        f"{printable(title)}\n\n{format_table([('size', 'time', 'bus bandwidth'), *table], 'rrr')}\n\n{basis}"
+    )

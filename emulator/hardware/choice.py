@@ -1,0 +1,100 @@
+"""Decides which link and network a request means, and which of a calibration's measurements apply to them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from emulator.common.errors import InputError
+from emulator.hardware.calibration import Adjust, Calibration, Curve, NetworkModel
+from emulator.hardware.gpus import Gpu, find_gpu
+from emulator.hardware.names import CALIBRATED, COLLECTIVES, Network, check_link, check_network, parse_network
+from emulator.hardware.network import apparent_network, network_model
+from emulator.hardware.node import Node
+from emulator.hardware.topology import Wiring, as_measured, resolve_link
+
+
+class LinkChoice(NamedTuple):
+    name: str
+    node: Node
+    warning: str | None = None
+    calibration: Calibration | None = None
+    """The calibration, if it was made for this link."""
+    host: Calibration | None = None
+    """The calibration, if its copies from the host still hold."""
+    measured_node: Node | None = None
+    """The node that the calibration measured, whether or not it is this one."""
+
+
+class NetworkChoice(NamedTuple):
+    name: str
+    description: str
+    network: Network
+    model: NetworkModel
+    curves: tuple[Curve, ...] = ()
+    adjust: Adjust = Adjust()
+
+
+def _node(gpu: Gpu, wiring: Wiring, backend: str, curves: tuple[Curve, ...] = ()) -> Node:
+    gloo = gpu.is_cpu or wiring.form == "loopback"
+    return Node(wiring, "gloo" if gloo else backend, not gpu.is_cpu, curves)
+
+
+def _preset_link(gpu: Gpu, link: str | None, backend: str) -> LinkChoice:
+    name = gpu.pcie_link if link == "pcie" else link or gpu.usual_link
+    wiring, warning = resolve_link(gpu, name)
+    return LinkChoice(name, _node(gpu, wiring, backend), warning)
+
+
+def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibration | None) -> LinkChoice:
+    """`link` is a checked spelling."""
+    if calibration is None:
+        if link == CALIBRATED:
+            raise InputError("`calibrated` needs a calibration. Add --calibration FILE, or name a link.")
+        return _preset_link(gpu, link, backend)
+    measured_gpu = gpu
+    with suppress(InputError):  # the catalogue may lack it; its topology and curves still hold
+        measured_gpu = find_gpu(calibration.gpu) if calibration.gpu else gpu
+    name = check_link(calibration.link or CALIBRATED)
+    name = measured_gpu.usual_link if name == CALIBRATED else name
+    named = resolve_link(measured_gpu, name)[0]
+    found = as_measured(named, calibration.topology)
+    node = _node(gpu, found, backend, calibration.curves)
+    if link is None and found.form == "loopback" and backend == "nccl" and not gpu.is_cpu:
+        warning = f"The calibration measured gloo between processes, so the {gpu.label}'s link is a preset."
+        return _preset_link(gpu, None, backend)._replace(warning=warning)
+    if link is None or link in (CALIBRATED, name) or resolve_link(gpu, link)[0] in (named, found):
+        name = link or (CALIBRATED if node.curves else name)
+        return LinkChoice(name, node, None, calibration, calibration, node)
+    other = _preset_link(gpu, link, backend)
+    same_slots = other.node.wiring.pcie_generation == named.pcie_generation
+    if same_slots and found.measured_pcie_rate:
+        slots = other.node.wiring._replace(
+            pcie_generation=found.pcie_generation, measured_pcie_rate=found.measured_pcie_rate
+        )
+        other = other._replace(node=_node(gpu, slots, backend))
+    return other._replace(host=calibration if same_slots else None, measured_node=node)
+
+
+def choose_network(network: str | None, gloo: bool, calibration: Calibration | None) -> NetworkChoice:
+    """`network` is a checked spelling."""
+    known = calibration or Calibration()
+    own = check_network(known.network or CALIBRATED)
+    if network is not None and network not in (CALIBRATED, own):
+        other = parse_network(network)
+        return NetworkChoice(network, other.description, other, network_model(other.kind, gloo))
+    curves = [each for each in known.curves if each.nodes > 1 and each.op in COLLECTIVES]
+    if own == CALIBRATED and not curves:
+        cause = ", and the calibration has none" if calibration else ""
+        raise InputError(
+            f"several nodes need a network{cause}. Add one, like --network eth-25g or ib-8x200g."
+        )
+    resolved = apparent_network(curves) if own == CALIBRATED else parse_network(own)
+    return NetworkChoice(
+        own,
+        "the network as calibrated" if own == CALIBRATED else resolved.description,
+        resolved,
+        known.network_model or network_model(resolved.kind, gloo),
+        tuple(each for each in curves if (each.backend == "gloo") == gloo),
+        known.adjust,
+    )
