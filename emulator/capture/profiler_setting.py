@@ -17,6 +17,8 @@ from emulator.workload.inputs import parse_input
 from emulator.workload.trace import Dtype, Family, InputOn, Layout, Loop, Optimizer, Precision
 
 _ARITHMETIC = ("convolution", "matmul", "attention", "recurrent")
+_TF32_SHARE = 0.25
+"""Of arithmetic's time; much of the rest is the reorders around those kernels."""
 _KERNEL_TYPES: dict[Dtype, str] = {
     "bf16": "bf16|bfloat16|_bbs_",
     "fp16": r"fp16|(?<!b)f16|half|h884|h1688|h16816|hgemm|_hhs_|nvjet_h",
@@ -78,9 +80,9 @@ def precision_of(
         return "amp" if casts else dtype
     if dtype == "fp64":
         return dtype
-    # PyTorch's default is TF32 in convolutions alone; in matmuls too, it was asked for.
-    products = (work.name for each in pieces if each.kind == "matmul" for work in each.work)
-    return "tf32" if any(re.search("tf32|s1688gemm", name) for name in products) else None
+    kernels = [work for each in pieces if each.kind in _ARITHMETIC for work in each.work]
+    tf32 = sum(each.end - each.start for each in kernels if re.search("tf32|s1688", each.name))
+    return "tf32" if tf32 > _TF32_SHARE * sum(each.end - each.start for each in kernels) else None
 
 
 def layout_of(pieces: list[Piece]) -> Layout:
@@ -118,7 +120,7 @@ def loop_of(
         warnings.append(
             "The DataLoader's workers are not in a profiler file, so the loader is assumed to keep up"
             + (f", though the recorded step waited {waited} for it" if loading > 0.05 * step.length else "")
-            + ". To model it, give --workers and --loader-ms-per-sample."
+            + ". To model it, give `predict` --workers and --loader-ms-per-sample."
         )
     clearing = [each for each in operators if "zero_grad" in each.scope.optimizer]
     keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)

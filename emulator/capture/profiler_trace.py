@@ -250,7 +250,7 @@ def _caveats(
     if 0 < optimized < len(steps):
         found.append(
             f"The optimizer ran in {optimized} of {len(steps)} steps, and one of those was kept. "
-            "Give --accumulation if the others were micro-batches."
+            "Give `predict` --accumulation if the others were micro-batches."
         )
     own = [each for each in primitives if each.owner == "model"]
     if sum(each.host_seconds[0] for each in own) > sum(each.device_seconds[0] for each in own):

@@ -39,7 +39,7 @@ def find_parameters(
     if not tensors:
         warnings.append(
             "The profiler file does not give the parameters' sizes, so it answers for one GPU only. "
-            "Give --model or --params, or profile again with record_shapes=True."
+            "Give --model, or --params to `predict`, or profile again with record_shapes=True."
         )
     pairs = reversed(list(zip(tensors, ready, strict=False)))
     return [Weight(f"parameter_{index}", *pair) for index, pair in enumerate(pairs)]
@@ -186,7 +186,7 @@ def find_modules(operators: list[Operator], model: Trace | None, warnings: list[
         return model.modules
     warnings.append(
         f"The number of modules, which sets DataParallel's cost, was estimated from the operators as "
-        f"{len(modules):,}. Give --model or --modules, or profile with with_stack=True."
+        f"{len(modules):,}. Give --model, or profile with with_stack=True."
     )
     return tuple(modules.values())
 

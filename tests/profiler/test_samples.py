@@ -105,3 +105,8 @@ def test_predict_reads_a_profiler_file_as_it_is(samples, cli):
     steps = [each["step_seconds"] for each in answers]
     assert steps[0] == pytest.approx(0.1265, rel=0.03)
     assert steps == sorted(steps)
+
+
+def test_a_prediction_on_the_recorded_gpu_gives_the_recorded_step(samples, cli):
+    answer = cli("predict", "--trace", samples / "profiler" / "single_vgg13_h100.json.gz", "--json").json
+    assert answer["step_seconds"] == pytest.approx(0.3464, rel=0.02)
