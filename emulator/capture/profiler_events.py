@@ -230,10 +230,11 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
     world_size = max(world_size, max(tables, default=0) + 1)
     shared = (list(names), list(lanes), list(details), _devices(stream.header))
     cut_off, warnings = stream.cut_off and not finished, tuple(stream.warnings)
-    return [
-        Recording(rank, world_size, *_sorted(tables.pop(rank)), *shared, cut_off, warnings)
-        for rank in sorted(tables)
-    ]
+    recordings = []
+    for rank in sorted(tables):
+        host, gpu = _sorted(tables.pop(rank))
+        recordings.append(Recording(rank, world_size, host, gpu, *shared, cut_off, warnings))
+    return recordings
 
 
 def _sorted(packed: bytearray) -> tuple[Table, Table]:
