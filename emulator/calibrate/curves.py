@@ -13,6 +13,7 @@ from emulator.hardware.cost import completed
 _ONE_KNOT = 1.3  # sizes closer together than this ratio are repeats of one measurement
 _SPIKE = 1.15  # a point this far outside both of its neighbours is an outlier
 _STEADY = 1.1
+_BANDWIDTH_BOUND = 2  # from where the rate is within this factor of its final one
 
 
 def fit_curve(
@@ -42,7 +43,9 @@ def fit_curve(
 def _fit(samples: Sequence[Sample]) -> tuple[tuple[int, ...], tuple[float, ...]]:
     sizes, per_byte = _knots(samples)
     # Time per byte is level where bandwidth rules, and time where latency does: each shows its own spikes.
-    per_byte = _without_spikes(per_byte)
+    level = _BANDWIDTH_BOUND * median(per_byte[-3:])
+    start = next(index for index, each in enumerate(per_byte) if each <= level)
+    per_byte[start:] = _without_spikes(per_byte[start:])
     if len(per_byte) > 3 and _ratio(*per_byte[-3:-1]) < _STEADY and _ratio(*per_byte[-2:]) > _SPIKE**2:
         per_byte[-1] = per_byte[-2]
     seconds = _without_spikes([size * each for size, each in zip(sizes, per_byte, strict=True)])

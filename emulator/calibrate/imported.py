@@ -60,7 +60,7 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
     notes = list(findings.warnings)
     if not (findings.samples or findings.paths or findings.peer_bandwidth or findings.p2p is not None):
         advice = (
-            f"Nothing is left to calibrate from. Give a sweep on two or more GPUs ({', '.join(COLLECTIVES)}), "
+            f"Nothing is left to calibrate from. Give a sweep on several GPUs ({', '.join(COLLECTIVES)}), "
             "a topology, or copies to or between GPUs."
         )
         raise InputError("\n".join([*dict.fromkeys(notes[:10]), advice]))

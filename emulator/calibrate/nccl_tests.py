@@ -142,8 +142,9 @@ def _fits(test: str, ranks: int | None, run: Run) -> bool:
     ):
         return False
     if len(row.checks) == 2 and row.checks[0] != "n/a":
-        unchecked = row.checks[1] == "n/a"
-        if unchecked == looks.checks_in_place and (unchecked or row.root is not None):
+        # Those releases may print an error for a test that has no in-place form, where later ones print N/A.
+        wrong = row.root is None and not reduces and row.checks[1] not in ("0", "0e+00")
+        if (wrong or row.checks[1] == "n/a") == looks.checks_in_place:
             return False
     if ranks is None or ranks == 1:
         return test == "allreduce" or looks.split or abs(row.busbw - row.algbw) < 0.011

@@ -45,10 +45,11 @@ def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
     if wiring.form == "own":
         return line(*ring_terms(wiring, op, ranks))
     cost = from_preset(preset(preset_name(wiring, ranks)), wiring, op, ranks)
-    if wiring.form == "pcie":
+    if wiring.form == "pcie" and not wiring.p2p:
         return cost
-    # The presets come from different hosts and NCCL releases; that must not make NVLink lose to PCIe.
-    return fastest(cost, typical_cost(wiring.pcie, op, ranks))
+    # The presets come from different hosts and NCCL releases; that must not make the better link lose.
+    lesser = wiring._replace(p2p=False) if wiring.form == "pcie" else wiring.pcie
+    return fastest(cost, typical_cost(lesser, op, ranks))
 
 
 def gloo_terms(op: str, ranks: int, hop: float, rate: float) -> tuple[float, float]:

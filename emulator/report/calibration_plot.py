@@ -12,6 +12,7 @@ from emulator.common.files import PathLike, write_file
 from emulator.common.units import format_bytes, format_seconds
 from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.cost import completed
+from emulator.hardware.names import OPERATIONS
 from emulator.report.calibration_text import bus_bandwidth, machine_title, placement
 
 _POINTS = 200
@@ -64,7 +65,8 @@ def _label(op: str, time: Any, rate: Any) -> None:
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     time.set(yscale="log", ylabel="time", title=f"{op}: time")
-    rate.set(ylim=(0, 1.1 * rate.dataLim.ymax), ylabel="GB/s", title=f"{op}: bus bandwidth")
+    kind = "bus bandwidth" if op in OPERATIONS else "bandwidth"
+    rate.set(ylim=(0, 1.1 * rate.dataLim.ymax), ylabel="GB/s", title=f"{op}: {kind}")
     low, high = time.get_ylim()
     time.set_ylim(min(low, high / 12), high * 1.2)  # always a labelled power of ten in view
     time.yaxis.set_major_formatter(
@@ -74,8 +76,11 @@ def _label(op: str, time: Any, rate: Any) -> None:
     time.legend(frameon=False, loc="upper left")
     for axes in (time, rate):
         smallest, largest = axes.dataLim.intervalx
+        span = largest / smallest
         axes.set(xscale="log", xlabel="message size", xlim=(smallest / 2, largest * 2))
-        axes.xaxis.set_major_locator(LogLocator(base=32 if largest > 1000 * smallest else 4, numticks=12))
+        axes.xaxis.set_major_locator(
+            LogLocator(base=32 if span > 2**12 else 4 if span > 16 else 2, numticks=12)
+        )
         axes.xaxis.set_minor_locator(LogLocator(base=2, numticks=64))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_bytes(x)))
         axes.xaxis.set_minor_formatter(NullFormatter())

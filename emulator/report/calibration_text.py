@@ -88,7 +88,8 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
         for j, rate in enumerate(row)
         if i != j and rate
     ]:
-        rows.append(("copies between GPUs", f"{min(peers) / 1e9:,.1f} to {max(peers) / 1e9:,.1f} GB/s"))
+        ends = dict.fromkeys(f"{rate / 1e9:,.1f}" for rate in (min(peers), max(peers)))
+        rows.append(("copies between GPUs", f"{' to '.join(ends)} GB/s"))
     return rows
 
 
