@@ -1,4 +1,4 @@
-"""Records examples/train_small.py at two batch sizes, predicts a third, and compares with running it unwatched.
+"""Records examples/train_small.py at two batch sizes, predicts others, and runs it unwatched at those.
 
     python benchmarks/record_batches.py [--recorded 16 64] [--predicted 32 128] [--rounds 5]
 
@@ -81,10 +81,9 @@ def main():
     )
     for batch, each in errors.items():
         median = statistics.median(map(abs, each))
+        spread = f"{min(each):+.1%} to {max(each):+.1%}"
         verdict = "met" if median <= TARGET else "MISSED"
-        print(
-            f"batch {batch:4}: median error {median:.1%} ({min(each):+.1%} to {max(each):+.1%}); {TARGET:.0%} {verdict}"
-        )
+        print(f"batch {batch:4}: median error {median:.1%} ({spread}); {TARGET:.0%} {verdict}")
 
 
 if __name__ == "__main__":

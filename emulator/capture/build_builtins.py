@@ -1,4 +1,4 @@
-"""Rebuilds the built-in traces from traces/recipes.yaml: `python -m emulator.capture.build_builtins [NAME...]`."""
+"""Rebuilds built-in traces from traces/recipes.yaml: python -m emulator.capture.build_builtins [NAME...]"""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ class CudaEngine(Engine):
 
     @contextmanager
     def profiling(self, kernels: Kernels) -> Iterator[None]:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             raise InputError(
                 "torch.profiler is already running. Turn it off, or give its file to `trace import`."
             )
@@ -112,7 +112,7 @@ def kernels_by_span(events: Any) -> Kernels:
         for child in event.cpu_children:
             yield from below(child)
 
-    spans = (e for e in events if e.name.startswith(_SPAN) and e.device_type == torch.autograd.DeviceType.CPU)
+    spans = (e for e in events if e.name.startswith(_SPAN) and e.device_type.name == "CPU")
     return {int(each.name.removeprefix(_SPAN)): list(below(each)) for each in spans}
 
 

@@ -1,4 +1,4 @@
-"""Times a DataLoader's workers from inside, so that no sample is loaded twice and no random number is drawn."""
+"""Describes a DataLoader, and times its workers from inside: no sample is loaded twice."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import statistics
 import time
 from collections.abc import Callable, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 _BATCHES = 8
 """Timed per worker."""
@@ -47,21 +48,27 @@ class WorkerTimer:
         return statistics.median(times) if times else None
 
 
-def batch_size(loader: DataLoader[Any]) -> int | None:
-    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+@dataclass(frozen=True)
+class LoaderFacts:
+    batch: int | None
+    samples: int | None
+    """In an epoch, over all ranks."""
+    drop_last: bool
+    workers: int
+    timer: WorkerTimer | None
 
 
-def drops_last(loader: DataLoader[Any]) -> bool:
-    return bool(getattr(loader.batch_sampler, "drop_last", loader.drop_last))
-
-
-def epoch_samples(loader: DataLoader[Any]) -> int | None:
-    """Over all ranks. A sampler may pick a subset; an iterable data set may not know its length."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+def facts_of(iterator: _BaseDataLoaderIter) -> LoaderFacts:
+    """From the iterator, which is all that can be seen of a loader that started before the recording."""
+    batches, timer = iterator._index_sampler, getattr(iterator, "_worker_init_fn", None)
+    batch, sampler = getattr(batches, "batch_size", None), getattr(batches, "sampler", None)
+    # A sampler may pick a subset, but a DistributedSampler counts only this rank's share.
     source = (
-        sampler if isinstance(sampler, Sized) and not hasattr(sampler, "num_replicas") else loader.dataset
+        sampler if isinstance(sampler, Sized) and not hasattr(sampler, "num_replicas") else iterator._dataset
     )
-    with suppress(TypeError, NotImplementedError):
-        if batch_size(loader) and isinstance(source, Sized):
-            return len(source) or None
-    return None
+    samples = None
+    with suppress(TypeError, NotImplementedError):  # a stream may not know its length
+        samples = len(source) if batch and isinstance(source, Sized) else None
+    drop_last = bool(getattr(batches, "drop_last", False))
+    timer = timer if isinstance(timer, WorkerTimer) else None
+    return LoaderFacts(batch, samples or None, drop_last, iterator._num_workers, timer)

@@ -1,4 +1,4 @@
-"""Follows a training loop that knows nothing of us: finds its model, optimizer and loader, and marks its sections.
+"""Follows an unmodified training loop: finds its model, optimizer and loader, and marks its sections.
 
 Classes are patched, not instances, so a model that is copied or saved meanwhile carries nothing of ours.
 """
@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from emulator.capture.loader_watch import WorkerTimer
+from emulator.capture.loader_watch import LoaderFacts, WorkerTimer, facts_of
 from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call, unwrapped
 from emulator.common.errors import InputError
@@ -30,7 +30,7 @@ from emulator.common.errors import InputError
 Section = Literal[
     "between", "loader", "load", "strategy", "forward", "loss", "backward", "optimizer", "zero_grad"
 ]
-"""`between` follows the optimizer; `loader` is inside the DataLoader; `strategy` is DataParallel's or DDP's."""
+"""`between` follows the optimizer; `loader` is inside a DataLoader; `strategy` is the wrapper's own work."""
 
 
 class Listener(Protocol):
@@ -45,7 +45,7 @@ class Listener(Protocol):
 
 def check_recordable(model: nn.Module) -> None:
     for module in model.modules():
-        if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
+        if "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None:
             raise InputError(
                 "a compiled model hides its operators. Record it with TORCHDYNAMO_DISABLE=1 set."
             )
@@ -63,12 +63,11 @@ class LoopWatch:
         """The outermost trained modules that the loop calls: one, as a rule."""
         self.optimizers = [optimizer] if optimizer else []
         self.expects_optimizer = optimizer is not None
-        self.loader: DataLoader[Any] | None = None
-        self.timers: WeakKeyDictionary[DataLoader[Any], WorkerTimer] = WeakKeyDictionary()
+        self.loader: LoaderFacts | None = None
         self.section: Section = "between"
         self.backward_passes = 0
-        self._loaders: WeakKeyDictionary[_BaseDataLoaderIter, DataLoader[Any]] = WeakKeyDictionary()
-        self._latest_loader: DataLoader[Any] | None = None
+        self._loaders: WeakKeyDictionary[_BaseDataLoaderIter, LoaderFacts] = WeakKeyDictionary()
+        self._latest_loader: LoaderFacts | None = None
         self._settled = False
         self._depth = 0
         self._thread = 0
@@ -227,16 +226,17 @@ class LoopWatch:
         plain(*args, **kwargs)
 
     def _iterate(self, plain: Any, loader: DataLoader[Any]) -> Any:
-        with ExitStack() as swap:
-            if loader.num_workers and not (loader in self.timers and self.timers[loader].batch_seconds()):
-                self.timers[loader] = WorkerTimer(loader)
-                swap.enter_context(patch.object(loader, "worker_init_fn", self.timers[loader]))
-            iterator = self._aside("loader", self.section, plain, loader)
-        self._loaders[iterator] = loader
-        return iterator
+        with (
+            patch.object(loader, "worker_init_fn", WorkerTimer(loader))
+            if loader.num_workers
+            else nullcontext()
+        ):
+            return self._aside("loader", self.section, plain, loader)
 
     def _next_batch(self, plain: Any, iterator: _BaseDataLoaderIter) -> Any:
-        self._latest_loader = self._loaders.get(iterator)
+        if iterator not in self._loaders:
+            self._loaders[iterator] = facts_of(iterator)
+        self._latest_loader = self._loaders[iterator]
         return self._aside("loader", "load", plain, iterator)
 
 

@@ -70,8 +70,8 @@ def capture_subject(
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         raise InputError(
-            f"{subject.name} failed on inputs of {shape}, at a batch of {batch} or {2 * batch} ({cause}). Check "
-            "--input. A model whose shapes depend on its data cannot be captured: use `trace record`."
+            f"{subject.name} failed on inputs of {shape}, at a batch of {batch} or {2 * batch} ({cause}). "
+            "Check --input. If its shapes depend on its data, use `trace record`."
         ) from error
     notes = list(trace.warnings)
     by_size = _fit_size(subject, trace, shape, loss)
@@ -92,7 +92,7 @@ def capture_subject(
 def _fit_size(
     subject: Subject, trace: Trace, shape: InputShape, loss: Loss | None
 ) -> scaling.Exponents | None:
-    """Doubling keeps strides and windows whole. Sequences are halved first: a position table ends somewhere."""
+    """Doubling keeps strides and windows whole. Sequences are halved first, as position tables end."""
     dims = shape.dims
     if shape.kind == "image":
         sizes = [(dims[0], *(2 * each for each in dims[1:]))]
@@ -131,7 +131,10 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
     if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
     if tracer.guessed:
-        note = "The model reads the value of a tensor, which was taken as 0. If it branches on it, use `trace record`."
+        note = (
+            "The model reads the value of a tensor, which was taken as 0. If it branches on that value, use "
+            "`trace record`."
+        )
         trace = replace(trace, warnings=(note,))
     return trace
 

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
-from emulator.capture.tracer import Tracer
+from emulator.capture.tracer import Tracer, is_channels_last
+from emulator.common.errors import InputError
 
 _MAX_KNOWN_ELEMENTS = 2**22
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -34,6 +35,7 @@ class MetaTracer(Tracer):
         # These operators choose a kernel by device before autograd sees them, so a mode comes too late.
         library = torch.library.Library("aten", "IMPL")
         kernels: dict[str, Any] = {f"{name}.input": partial(self._recurrent, name) for name in _GATES}
+        kernels |= {f"{name}.data": partial(self._packed, name) for name in _GATES}
         kernels |= {"dropout": _dropout, "scaled_dot_product_attention": self._attention}
         try:
             with warnings.catch_warnings():
@@ -70,13 +72,21 @@ class MetaTracer(Tracer):
         on_device = [each for each in given if each.is_meta]
         if not on_device and str(kwargs.get("device")) != "meta":
             return operator(*args, **kwargs)
+        if any(each.is_sparse for each in given) or "sparse" in operator._schema.name:
+            raise InputError("sparse gradients cannot be captured. Set sparse=False, or use `trace record`.")
         known = all(StorageWeakRef(each.untyped_storage()) in self._values for each in on_device)
         if operator is torch.ops.aten._local_scalar_dense.default:
             self.add(Work("aten::item", "sync", (args[0],)))
             self.guessed |= not known
             return (self._value(args[0]) if known else torch.zeros((), dtype=args[0].dtype)).item()
-        moved = tree_map_only(torch.Tensor, lambda t: t.to("meta") if t.dim() and on_device else t, args)
+        moved = tree_map_only(
+            torch.Tensor,
+            lambda t: t.to("meta") if t.dim() and t.is_floating_point() and on_device else t,
+            args,
+        )
         result = operator(*moved, **kwargs)
+        if operator is torch.ops.aten.convolution.default and is_channels_last(args[0]):
+            result = result.contiguous(memory_format=torch.channels_last)  # cuDNN keeps its input's layout
         works = describe(operator, moved, kwargs, result)
         for work in works:
             self.add(work)
@@ -119,19 +129,26 @@ class MetaTracer(Tracer):
         )
         return _Fused.apply(self, forward, backward, 1, *reads)[0]
 
-    def _recurrent(self, mode: str, sequence: torch.Tensor, state: Any, weights: Any, *options: Any) -> Any:
-        """As _cudnn_rnn, whose reserve holds the gates and the state of every token."""
-        _, layers, _, _, bidirectional, batch_first = options
+    def _packed(self, mode: str, rows: torch.Tensor, batch_sizes: torch.Tensor, *rest: Any) -> Any:
+        return self._cudnn_rnn(mode, rows, len(batch_sizes), *rest)
+
+    def _recurrent(self, mode: str, sequence: torch.Tensor, *rest: Any) -> Any:
+        *options, batch_first = rest
+        return self._cudnn_rnn(mode, sequence, sequence.shape[int(batch_first)], *options)
+
+    def _cudnn_rnn(self, mode: str, sequence: torch.Tensor, length: int, state: Any, *options: Any) -> Any:
+        """Its reserve holds the gates and the state of every token."""
+        weights, _, layers, _, _, bidirectional = options
         states = list(tensors_in(state))
-        tokens, directions = sequence.shape[0] * sequence.shape[1], 1 + bidirectional
+        tokens, directions = sequence.shape[:-1].numel(), 1 + bidirectional
         with _disable_current_modes():
-            output = sequence.new_empty((*sequence.shape[:2], directions * states[0].shape[-1]))
+            output = sequence.new_empty((*sequence.shape[:-1], directions * states[0].shape[-1]))
             finals = [torch.empty_like(each) for each in states]
             reserve = sequence.new_empty(
                 (tokens, layers * directions, _GATES[mode] + 1, states[-1].shape[-1])
             )
         reads, flops = (sequence, *states, *weights), recurrent_flops(sequence, weights)
-        launches = 2 * sequence.shape[int(batch_first)] * layers * directions  # a product and the gates
+        launches = 2 * length * layers * directions  # a product and the gates
         forward = Work(
             "aten::_cudnn_rnn", "recurrent", reads, (output, *finals, reserve), flops, launches=launches
         )
@@ -146,7 +163,7 @@ def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:
 
 
 class _Fused(torch.autograd.Function):
-    """One primitive forward and one backward. The first `returned` tensors that forward writes are its results."""
+    """One primitive each way. Its results are the first `returned` tensors that forward writes."""
 
     @staticmethod
     def forward(ctx: Any, tracer: Tracer, forward: Work, backward: Work, returned: int, *inputs: Any) -> Any:

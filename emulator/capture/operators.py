@@ -12,26 +12,27 @@ import torch
 from emulator.workload.trace import Convolution, Kind
 
 _NAMES: dict[Kind, str] = {
-    "view": "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes empty empty_like empty_strided "
-    "empty_permuted new_empty new_empty_strided resize_ set_ record_stream is_pinned is_same_size",
+    "view": "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes empty empty_like "
+    "empty_strided empty_permuted new_empty new_empty_strided resize_ set_ record_stream is_pinned "
+    "is_same_size",
     "matmul": "mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm",
-    "copy": "clone _to_copy copy_ cat stack fill_ zero_ zeros zeros_like new_zeros ones ones_like new_ones full "
-    "full_like new_full scalar_tensor arange repeat roll flip constant_pad_nd slice_backward select_backward "
-    "as_strided_backward lift_fresh_copy tril triu eye channel_shuffle pixel_shuffle",
-    "embedding": "embedding embedding_dense_backward _embedding_bag _embedding_bag_backward index index_select "
-    "index_put index_put_ _index_put_impl_ index_add index_add_ gather scatter scatter_ scatter_add scatter_add_ "
-    "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
-    "reduction": "sum mean var std var_mean amax amin max min argmax argmin all any prod cumsum logsumexp norm "
-    "linalg_vector_norm _foreach_norm topk sort mse_loss smooth_l1_loss binary_cross_entropy "
+    "copy": "clone _to_copy copy_ cat stack fill_ zero_ zeros zeros_like new_zeros ones ones_like new_ones "
+    "full full_like new_full scalar_tensor arange repeat roll flip constant_pad_nd slice_backward "
+    "select_backward as_strided_backward lift_fresh_copy tril triu eye channel_shuffle pixel_shuffle",
+    "embedding": "embedding embedding_dense_backward _embedding_bag _embedding_bag_backward index "
+    "index_select index_put index_put_ _index_put_impl_ index_add index_add_ gather scatter scatter_ "
+    "scatter_add scatter_add_ nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
+    "reduction": "sum mean var std var_mean amax amin max min argmax argmin all any prod cumsum logsumexp "
+    "norm linalg_vector_norm _foreach_norm topk sort mse_loss smooth_l1_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits",
-    "elementwise": "native_dropout native_dropout_backward bernoulli bernoulli_ uniform_ normal_ rand randn "
-    "rand_like randn_like masked_fill masked_fill_ floor_divide glu",
+    "elementwise": "native_dropout native_dropout_backward bernoulli bernoulli_ uniform_ normal_ rand "
+    "randn rand_like randn_like masked_fill masked_fill_ floor_divide glu",
     "sync": "_local_scalar_dense nonzero equal masked_select",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _FRAGMENTS: dict[str, Kind] = {
     **dict.fromkeys(("_foreach_", "_fused_adam", "_fused_sgd"), "elementwise"),
-    **dict.fromkeys(("batch_norm", "layer_norm", "group_norm", "rms_norm"), "normalization"),
+    **dict.fromkeys(("batch_norm", "layer_norm", "group_norm", "rms_norm", "weight_norm"), "normalization"),
     **dict.fromkeys(("relu", "gelu", "silu", "hard", "elu", "mish", "sigmoid", "_loss"), "elementwise"),
     **dict.fromkeys(("pool", "upsample"), "pooling"),
     "softmax": "softmax",
@@ -145,7 +146,7 @@ def _kind(operator: Any, name: str) -> Kind:
 
 
 def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, backward: bool) -> float:
-    """Two products forward, five backward (the scores are recomputed). Causal kernels skip half the blocks."""
+    """Two products forward, five backward (the scores are computed again). Causal kernels skip half."""
     scores = math.prod(query.shape[:-1]) * value.shape[-2]
     return 2 * scores * (query.shape[-1] + value.shape[-1]) * (2.5 if backward else 1) / (2 if causal else 1)
 

@@ -1,4 +1,4 @@
-"""Makes one trace of the steps at one batch size. Watched steps give the shares, and unwatched ones the totals."""
+"""Makes a trace of the steps at one batch size. Watched steps give the shares, unwatched ones the totals."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ def _rescale(
 def _in_step_order(
     trace: Trace, primitives: list[Primitive], sections: list[Section | None]
 ) -> tuple[list[Primitive], bool]:
-    """Moves what finishes the previous step to the end, and says whether the host waits for the device there."""
+    """Moves what finishes the previous step to the end, and says whether the host waits there."""
     before = [each for each in primitives if each.phase == "load"]
     finishing = [
         each.id

@@ -30,8 +30,9 @@ def record(
 ) -> Recorder:
     """Records the training steps that run inside `with record(model, optimizer) as rec:`.
 
-    After `warmup` steps, a few are traced and `steps` more are timed; then `rec.done` is true. Each new batch
-    size is recorded likewise, into the same trace. `batch` is for inputs whose first dimension is not the batch.
+    After `warmup` steps, a few are traced and `steps` more are timed; then `rec.done` is true. Each new
+    batch size is recorded likewise, into the same trace. Give `batch` if there is no DataLoader and the
+    input's first dimension is something else.
     """
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -10,8 +11,8 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
-from emulator.capture import loader_watch
 from emulator.capture.engines import Engine
+from emulator.capture.loader_watch import LoaderFacts
 from emulator.capture.loop_watch import LoopWatch
 from emulator.capture.reconcile import Purpose, Step, reconcile
 from emulator.workload import trace as stored
@@ -26,9 +27,9 @@ class Recording:
     first: bool
     """Whether its first step was the loop's first."""
     steps: list[Step] = field(default_factory=list)
-    loader: Loop = field(default_factory=Loop)
-    timer: loader_watch.WorkerTimer | None = None
-    loader_batch: int = 1
+    loader: LoaderFacts | None = None
+    worker_seconds: float | None = None
+    """Per batch."""
     peak: int | None = None
     world_size: int = 1
 
@@ -40,75 +41,79 @@ class Recording:
         self.peak, self.world_size = engine.peak_bytes(), step.devices
         if isinstance(wrapper := watch.roots[0], nn.parallel.DistributedDataParallel):
             self.world_size = torch.distributed.get_world_size(wrapper.process_group)
-        if loader := watch.loader:
-            self.timer = watch.timers.get(loader)
-            self.loader_batch = loader_watch.batch_size(loader) or step.batch * step.devices
-            self.loader = Loop(
-                samples=loader_watch.epoch_samples(loader),
-                drop_last=loader_watch.drops_last(loader),
-                workers=loader.num_workers,
-            )
+        self.loader = watch.loader
+        if self.loader and self.loader.timer:
+            self.worker_seconds = self.loader.timer.batch_seconds() or self.worker_seconds
 
 
 def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, planned: int) -> Trace:
-    traced, later = recording.of("traced"), recording.of("warm-up")[1:] or recording.steps[:1]
-    timed = recording.of("timed") or later
-    trace = reconcile(traced, recording.of("drained") or timed, name)
-    seconds = [engine.between(each.start, each.end) if each.start else sum(each.seconds) for each in timed]
-    median = statistics.median(seconds)
-    busy = sum(each.device_seconds[0] for each in trace.primitives if each.phase != "optimizer")
-    busy = busy * (trace.loop.accumulation or 1) + sum(
-        each.device_seconds[0] for each in trace.primitives if each.phase == "optimizer"
-    )
-    measurement = Measurement(
-        batch=trace.batch,
-        steps=len(timed),
-        step_seconds=median,
-        step_spread=statistics.pstdev(seconds) / median,
-        first_step_seconds=sum(recording.steps[0].seconds) if recording.first else None,
-        device_busy_seconds=busy,
-        # The peak is the process's, and is not ours to reset, so it holds only for the first batch size.
-        peak_memory_bytes=recording.peak if recording.first and recording.world_size == 1 else None,
-    )
-    loader = recording.loader
-    batch_seconds = recording.timer.batch_seconds() if recording.timer else None
-    if loader.workers == 0:
-        batch_seconds = statistics.median(each.total("loader") for each in timed)
-    loop = replace(
-        trace.loop,
-        optimizer=_optimizer(watch.optimizers),
-        samples=loader.samples,
-        drop_last=loader.drop_last,
-        workers=None if batch_seconds is None else loader.workers,
-        loader_ms_per_sample=None if batch_seconds is None else 1e3 * batch_seconds / recording.loader_batch,
-    )
-    inputs = {each.input for each in recording.steps}
-    notes = {
-        f"The loop ended after {len(recording.steps)} of the {planned} steps that a recording takes, so the times "
-        "are rough. Train for longer.": len(recording.steps) < planned,
-        f"Steps varied by {measurement.step_spread:.0%} while they were timed. Record more steps, or on a quieter "
-        "machine.": measurement.step_spread > _UNSTEADY,
-        "The input's size varies from step to step: times are medians, and shapes and memory are one step's.": len(
-            inputs
-        )
-        > 1,
-        "The loader's workers started before the recording, so they were not timed. Start iterating inside the "
-        "`with` block.": bool(loader.workers) and batch_seconds is None,
-        "The model uses several CUDA streams; their kernels are played one after another.": any(
-            each.tracer and each.tracer.side_streams for each in traced
-        ),
-        "It was recorded under DataParallel, so the loss is that of the whole batch and backward's host time is "
-        "too high. For a closer trace, record on one GPU.": traced[0].devices > 1,
-    }
+    timed = recording.of("timed") or recording.of("warm-up")[-1:]
+    trace = reconcile(recording.of("traced"), recording.of("drained") or timed, name)
+    measurement = _measurement(recording, timed, trace, engine)
     return replace(
         trace,
         precision=_precision(trace) or engine.fp32_precision(),
         layout=_layout(trace),
         world_size=recording.world_size,
-        loop=loop,
+        loop=_with_loader(replace(trace.loop, optimizer=_optimizer(watch.optimizers)), recording, timed),
         measurements=(measurement,),
-        warnings=tuple(note for note, applies in notes.items() if applies),
+        warnings=tuple(_warnings(recording, measurement, planned)),
     )
+
+
+def _measurement(recording: Recording, timed: list[Step], trace: Trace, engine: Engine) -> Measurement:
+    seconds = [engine.between(each.start, each.end) if each.start else sum(each.seconds) for each in timed]
+    median, repeats = statistics.median(seconds), trace.loop.accumulation or 1
+    return Measurement(
+        batch=trace.batch,
+        steps=len(timed),
+        step_seconds=median,
+        step_spread=statistics.pstdev(seconds) / median,
+        first_step_seconds=sum(recording.steps[0].seconds) if recording.first else None,
+        device_busy_seconds=sum(
+            each.device_seconds[0] * (1 if each.phase == "optimizer" else repeats)
+            for each in trace.primitives
+        ),
+        # The peak is the process's, and is not ours to reset, so it holds only for the first batch size.
+        peak_memory_bytes=recording.peak if recording.first and recording.world_size == 1 else None,
+    )
+
+
+def _with_loader(loop: Loop, recording: Recording, timed: list[Step]) -> Loop:
+    if (loader := recording.loader) is None:
+        return loop
+    loop = replace(loop, samples=loader.samples, drop_last=loader.drop_last)
+    seconds = (
+        recording.worker_seconds if loader.workers else statistics.median(s.total("loader") for s in timed)
+    )
+    if seconds is None:
+        return loop
+    batch = loader.batch or timed[0].batch * timed[0].devices
+    return replace(loop, workers=loader.workers, loader_ms_per_sample=1e3 * seconds / batch)
+
+
+def _warnings(recording: Recording, measurement: Measurement, planned: int) -> Iterator[str]:
+    if len(recording.steps) < planned:
+        yield (
+            f"The loop ended after {len(recording.steps)} of the {planned} steps that a recording takes, so "
+            "the times are rough. Record a longer loop."
+        )
+    if measurement.step_spread > _UNSTEADY:
+        yield (
+            f"Steps varied by {measurement.step_spread:.0%} while they were timed. Record more steps, or on "
+            "a quieter machine."
+        )
+    if len({each.input for each in recording.steps}) > 1:
+        yield "The input's size varies from step to step: times are medians, and shapes are one step's."
+    if recording.loader and recording.loader.workers and recording.worker_seconds is None:
+        yield "The loader's workers were not timed. Start iterating over it inside the `with` block."
+    if any(each.tracer and each.tracer.side_streams for each in recording.steps):
+        yield "The step uses several CUDA streams; their kernels are played one after another."
+    if recording.steps[0].devices > 1:
+        yield (
+            "It was recorded under DataParallel, so the loss is that of the whole batch, and backward's host "
+            "time includes the reduce. For a closer trace, record on one GPU."
+        )
 
 
 def _optimizer(optimizers: list[Optimizer]) -> stored.Optimizer:

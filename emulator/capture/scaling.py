@@ -19,7 +19,7 @@ Exponents = tuple[list[float], list[float]]
 
 
 def align(trace: Trace, other: Trace) -> dict[int, int]:
-    """Positions of the same primitives in two traces. A few may have no match, as when a window stops shifting."""
+    """Positions of the same primitives in two traces. A few have no match, as when windows stop shifting."""
     layers: dict[tuple[str, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side, source in enumerate((trace, other)):
         for place, each in enumerate(source.primitives):
@@ -66,7 +66,7 @@ def fit(trace: Trace, other: Trace, ratio: float) -> Exponents:
 
 
 def follow(trace: Trace, batch: Exponents, everything: bool) -> Exponents:
-    """Input exponents for a model seen at one input size: all that grows with the batch, or the input alone."""
+    """Input exponents for a model of one input size: all that grows with the batch, or the input alone."""
     if everything:
         labels = [each.role == "label" and len(each.shape) < 2 for each in trace.tensors]
         return [0.0 if label else each for each, label in zip(batch[0], labels, strict=True)], batch[1]
@@ -85,7 +85,7 @@ def with_scales(trace: Trace, batch: Exponents, size: Exponents) -> Trace:
 
 
 def with_inferred_scales(trace: Trace) -> Trace:
-    """Scales for a trace seen at one size: what is computed from the batch grows with it, until it is summed."""
+    """Scales for a trace seen at one size: what comes from the batch grows with it, until it is summed."""
     tensors, batch = trace.tensors, trace.batch
     by_id = {each.id: each for each in trace.primitives}
     scales: dict[int, Scale] = {i: FIXED for i, each in enumerate(tensors) if each.role in _CONSTANT}

@@ -13,7 +13,6 @@ from torch.optim.optimizer import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from emulator.capture.engines import Engine, engine_for
-from emulator.capture.loader_watch import batch_size
 from emulator.capture.loop_watch import LoopWatch, Section
 from emulator.capture.merge import merge
 from emulator.capture.operators import Work, tensors_in
@@ -88,8 +87,8 @@ class Session:
         if not usable:
             most = max(len(each.steps) for each in self.recordings.values())
             raise InputError(
-                f"only {most} of the {len(self.plan)} steps that a recording takes ran at one batch size. Record "
-                "a longer loop. If the batch is not the input's first dimension, say what it is."
+                f"only {most} of the {len(self.plan)} steps that a recording takes ran at one batch size. "
+                "Record a longer loop. If the batch is not the input's first dimension, say what it is."
             )
         name = name or type(self._model).__name__
         return reduce(
@@ -118,7 +117,7 @@ class Session:
         if self._model is None:  # what came before the first call was setting up, not training
             step.seconds = [0.0] * len(step.seconds)
             self._since = perf_counter()
-        told = self.batch * devices if self.batch else self.watch.loader and batch_size(self.watch.loader)
+        told = self.batch * devices if self.batch else self.watch.loader.batch if self.watch.loader else None
         batch = told or 1
         if main is not None:
             sequence = main.dim() == 3 or (main.dim() == 2 and not main.is_floating_point())

@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +84,20 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
     # An attention implementation may name a kernel on the Hub, which transformers would fetch and run.
     settings = {k: v for k, v in settings.items() if not k.endswith("_implementation")}
     kind = choose("model type", settings.pop("model_type"), transformers.CONFIG_MAPPING.keys())
-    try:
-        config = transformers.AutoConfig.for_model(kind, **{**settings, "use_cache": False})
-        with torch.device("meta"):
-            model = _transformers_class(transformers, config)._from_config(config)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"transformers cannot build this model ({error}). Correct its settings.", text
-        ) from None
-    head = type(model).__name__
+
+    @cache
+    def build(**sized: int) -> Any:
+        try:
+            config = transformers.AutoConfig.for_model(kind, **{**settings, **sized, "use_cache": False})
+            with torch.device("meta"):
+                return _transformers_class(transformers, config)._from_config(config)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"transformers cannot build it ({error}). Correct its settings.", text) from None
+
+    model = build()
+    head, config = type(model).__name__, model.config
 
     def call(batch: int, shape: InputShape) -> Call:
         def labels(*dims: int) -> torch.Tensor:
@@ -109,12 +112,14 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
             given["labels"] = labels()
         return Call((), given)
 
-    if model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        usual = InputShape("image", (3, side, side)) if isinstance(side, int) else _IMAGE
-    else:
-        usual = InputShape("sequence", (min(getattr(config, "max_position_embeddings", 512), 1024),))
-    return Subject(name, lambda _: weightless_copy(model), call, usual, 8)
+    if model.main_input_name == "input_ids":
+        tokens = InputShape("sequence", (min(getattr(config, "max_position_embeddings", 512), 1024),))
+        return Subject(name, lambda _: weightless_copy(model), call, tokens, 8)
+    if model.main_input_name != "pixel_values":
+        raise InputError(f"{head} takes neither text nor images. Give example inputs in a file.py:factory.")
+    side = getattr(config, "image_size", 224)
+    image = InputShape("image", (3, side, side)) if isinstance(side, int) else _IMAGE
+    return Subject(name, lambda shape: weightless_copy(build(image_size=shape.dims[-1])), call, image)
 
 
 def _transformers_class(transformers: Any, config: Any) -> Any:

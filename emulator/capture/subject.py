@@ -108,14 +108,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
-            model = inner
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
         else:
             return model
 
 
 def weightless_copy(model: nn.Module) -> nn.Module:
     """An fp32 copy on the meta device, in training mode. No weight is read, and `model` is left as it was."""
+    if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        raise InputError("a TorchScript module cannot be captured. Give the module that it was made from.")
     memo: dict[int, Any] = {}
     for name, each in model.named_parameters():
         if nn.parameter.is_lazy(each):

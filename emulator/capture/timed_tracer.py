@@ -168,7 +168,7 @@ class TimedTracer(Tracer):
         self._python = 0.0
 
     def watch_replica(self, replica: nn.Module) -> None:
-        """DataParallel's copy of the model. Its gradients reach the real parameters only once they are reduced."""
+        """DataParallel's copy of the model, whose gradients reach the parameters only once reduced."""
         for path, module in replica.named_modules():
             self.paths[id(module)] = path
             for key, tensor in getattr(module, "_former_parameters", {}).items():

@@ -45,7 +45,7 @@ class Tracer(TorchDispatchMode):
     """Use as `with tracer.watching(): ...`, moving `phase` on as the step goes."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.model = model
         self.phase: Phase = "forward"
         self.tensors: list[Tensor] = []
@@ -214,16 +214,11 @@ class Tracer(TorchDispatchMode):
         if index == len(self.tensors):
             elements = storage.nbytes() // tensor.element_size()
             elements = elements if whole else min(elements, tensor.numel())
-            last = (
-                tensor.dim() == 4
-                and not tensor.is_contiguous()
-                and tensor.is_contiguous(memory_format=torch.channels_last)
-            )
             self.tensors.append(
                 Tensor(
                     shape=tuple(tensor.shape) if elements == tensor.numel() else (elements,),
                     dtype=_FLOATS.get(tensor.dtype) or _BY_SIZE.get(tensor.element_size(), "int64"),
-                    layout="channels-last" if last else "contiguous",
+                    layout="channels-last" if is_channels_last(tensor) else "contiguous",
                 )
             )
         return index
@@ -236,9 +231,15 @@ class Tracer(TorchDispatchMode):
                 if read_by == "view" and StorageWeakRef(each.untyped_storage()) not in self._storages:
                     continue
                 index = self._index(each, whole=read_by is None)
+                if read_by == "convolution" and is_channels_last(each):  # perhaps a view of NHWC rows
+                    self.tensors[index] = replace(self.tensors[index], layout="channels-last")
                 count = math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
                 touched[index] = min(touched.get(index, 0) + count, self.tensors[index].elements)
         return touched
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def compacted(trace: Trace) -> Trace:

@@ -30,8 +30,8 @@ def command(
     """Make a trace from a model's code, with no GPU and no weights.
 
     MODEL is torchvision:NAME, transformers:CONFIG (a config.json, its folder, or a model type), or
-    file.py:factory, where factory() returns an nn.Module or (module, example inputs). Nothing is timed: the trace
-    holds operators and shapes, and rescales to any batch and input size.
+    file.py:factory, where factory() returns an nn.Module or (module, example inputs). Nothing is timed: the
+    trace holds operators and shapes, and rescales to any batch and input size.
 
     \b
     Examples:

@@ -31,7 +31,7 @@ from emulator.common.files import check_writable
     "--batch-per-gpu",
     type=click.IntRange(1, 2**40),
     metavar="N",
-    help="The script's batch size, if it has no DataLoader and the input's first dimension is something else.",
+    help="The script's batch size, if neither a DataLoader nor the input's first dimension gives it.",
 )
 @force_option
 @json_option
@@ -47,8 +47,8 @@ def command(
 ) -> None:
     """Run a training script unchanged, record a few steps, and stop it.
 
-    It finds the model, optimizer and DataLoader by itself, on the CPU or on CUDA. What the script prints goes to
-    stderr. Under torchrun, rank 0 writes the trace.
+    It finds the model, optimizer and DataLoader by itself, on the CPU or on CUDA. What the script prints
+    goes to stderr. Under torchrun, rank 0 writes the trace.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""Writes a trace by hand, without torch: tensors, forward primitives, and the backward that follows from them."""
+"""Writes a trace by hand, without torch: tensors, forward primitives, and the backward that follows."""
 
 from __future__ import annotations
 
@@ -109,8 +109,8 @@ class Builder:
     ) -> int:
         """A differentiable operator; returns its first output, the only one that gets a gradient.
 
-        Backward reads `saves`. For a matmul or convolution it reads the input anyway, and `parameters` are the
-        weight and then any biases. `views` counts the reshapes and transposes around the operator.
+        Backward reads `saves`. For a matmul or convolution it reads the input anyway, and `parameters` are
+        the weight and then any biases. `views` counts the reshapes and transposes around the operator.
         """
         for _ in range(views):
             self.primitive("aten::view", "view", layer)

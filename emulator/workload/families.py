@@ -94,7 +94,7 @@ def _cnn(net: Layers, request: _Request) -> int:
             total += (inner + 2) * out + (inner - out) * middle
             total += depth * (2 * out * middle + area * middle**2 + 4 * middle + 2 * out)
             inner = out
-        return total + inner * classes
+        return int(total) + inner * classes
 
     width = _widest(lambda each: count(each, 7 * each), request.params, 4)
     last = _widest(lambda each: count(width, each), request.params)

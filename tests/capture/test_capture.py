@@ -76,6 +76,26 @@ def test_an_lstm_is_one_primitive_each_way():
     assert all(each.gradient is not None for each in trace.parameters)
 
 
+def test_a_packed_sequence_is_fused_too():
+    class Packed(nn.GRU):
+        def forward(self, x):
+            packed = nn.utils.rnn.pack_padded_sequence(x, [3] * len(x), batch_first=True)
+            return super().forward(packed)[1][0]
+
+    trace = capture(Packed(8, 16), torch.randn(4, 10, 8))
+    assert flops(trace, "forward") == 2 * 4 * 3 * 48 * (8 + 16)
+
+
+def test_a_convolution_passes_channels_last_on():
+    class Permuting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.permute(0, 3, 1, 2))
+
+    trace = capture(Permuting(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)), input="8x8x3")
+    read = [trace.tensors[p.reads[0]] for p in trace.primitives if p.convolution and p.phase == "forward"]
+    assert [each.layout for each in read] == ["channels-last"] * 2
+
+
 def test_a_grouped_convolutions_backward_costs_twice_its_forward():
     model = nn.Sequential(nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, groups=32))
     model[0].weight.requires_grad_(False)
