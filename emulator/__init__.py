@@ -1,3 +1,28 @@
-"""Predict PyTorch training time on GPUs and interconnects that you do not have."""
+"""Predict PyTorch training time on GPUs and interconnects that you do not have.
+
+The names in `__all__` are the public API; see docs/python.md. They load on first use, so that importing the
+package is instant and never needs torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from emulator.api import Prediction, predict, sweep
+    from emulator.capture.recorder import record
+    from emulator.common.errors import InputError
 
 __version__ = "0.1.0"
+__all__ = ["InputError", "Prediction", "predict", "record", "sweep"]
+
+_HOMES = {"InputError": "emulator.common.errors", "record": "emulator.capture.recorder"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "live":
+        return importlib.import_module("emulator.live")
+    if name not in __all__:
+        raise AttributeError(f"module 'emulator' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, "emulator.api")), name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,7 +32,7 @@ def warn(messages: Iterable[str]) -> None:
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float, float], None]]:
     """Yields `update(done, total)`, which draws a bar if stderr is a terminal."""
-    if not click.get_text_stream("stderr").isatty():
+    if not sys.stderr.isatty():
         yield lambda done, total: None
         return
     from rich.console import Console

@@ -106,6 +106,10 @@ def check_version(kind: str, version: object, newest: int, where: str) -> None:
         )
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 def _scalar(event: Any) -> Any:
     text: str = event.value
     if event.style:
@@ -128,7 +132,7 @@ class _Builder:
         self.values = 0
 
     def refuse(self, event: Any, message: str) -> InputError:
-        return InputError(message, f"{self.name}, line {event.start_mark.line + 1}")
+        return InputError(message, f"{self.name}, line {_line(event)}")
 
     def build(self, event: Any, path: tuple[Key, ...]) -> Any:
         before = self.values
@@ -148,7 +152,7 @@ class _Builder:
         elif type(event) is yaml.SequenceStartEvent:
             value = []
             while type(item := next(self.events)) is not yaml.SequenceEndEvent:
-                self.lines[(*path, len(value))] = item.start_mark.line + 1
+                self.lines[(*path, len(value))] = _line(item)
                 value.append(self.build(item, (*path, len(value))))
         else:
             value = self.mapping(path)
@@ -163,7 +167,7 @@ class _Builder:
                 raise self.refuse(key, "a key must be plain text. Put quotes around it.")
             if key.value in value:
                 raise self.refuse(key, f"{key.value!r} is given twice. Keep one.")
-            self.lines[(*path, key.value)] = key.start_mark.line + 1 if key.start_mark else 1
+            self.lines[(*path, key.value)] = _line(key)
             value[key.value] = self.build(next(self.events), (*path, key.value))
         inherited = value.pop("<<") if isinstance(value.get("<<"), dict) else {}
         return {**inherited, **value}

@@ -217,7 +217,7 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     buffers: tuple[Parameter, ...] = ()
     tensors: tuple[Tensor, ...] = ()
     primitives: tuple[Primitive, ...] = ()
-    versions: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    versions: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
     """What was inferred or is missing; every prediction from this trace repeats them."""
 

@@ -1,0 +1,47 @@
+"""The machine that a scenario describes: its links, and how fast its host and devices are."""
+
+from __future__ import annotations
+
+import math
+
+from emulator.analysis.defaults import node_sizes
+from emulator.analysis.scenario import Scenario
+from emulator.common.errors import InputError
+from emulator.hardware.calibration import Calibration
+from emulator.hardware.gpus import Gpu
+from emulator.hardware.interconnect import build_interconnect
+from emulator.strategies.job import Machine
+from emulator.workload.constants import Constants
+from emulator.workload.trace import Trace
+
+_CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
+
+
+def build_machine(
+    s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
+) -> Machine:
+    sizes = node_sizes(s)
+    try:
+        interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
+    except InputError as error:
+        raise error.at("--network" if len(sizes) > 1 else "--link") from None
+    medium = "network" if len(sizes) > 1 else interconnect.transport.replace("-", "_")
+    host_factor = device_factor = 1.0
+    if not trace.measurements:
+        if not (calibration and calibration.host.launch_seconds):
+            age = min(max(_CURRENT_HOSTS_SINCE - gpu.year, 0), _OLDEST_HOST_YEARS) * (not gpu.is_cpu)
+            host_factor = math.exp(constants.host["yearly_slowdown"] * age)
+        device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
+    slowdown = calibration.device.overlap_slowdown if calibration else None
+    jitter = constants.parallel["jitter"] if s.jitter is None else s.jitter
+    return Machine(
+        interconnect,
+        sizes,
+        sum(sizes),
+        constants.parallel,
+        host_factor,
+        device_factor,
+        jitter=jitter,
+        efficiency=constants.parallel[f"{medium}_efficiency"] if interconnect.basis == "preset" else 1.0,
+        overlap_slowdown=constants.parallel[f"{medium}_slowdown"] if slowdown is None else slowdown,
+    )

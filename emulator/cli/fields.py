@@ -1,0 +1,85 @@
+"""The scenario's fields as flags, which every command that takes a scenario shares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+import click
+
+from emulator.analysis.scenario import FIELDS, field_name, flag, parse_field
+from emulator.common.errors import InputError
+
+
+class _FieldOption(click.Option):
+    """Gathers every use, so that a flag given twice is noticed."""
+
+    def __init__(self, name: str) -> None:
+        about = FIELDS[name].metadata
+        # A yes-or-no flag on its own means yes.
+        bare: dict[str, Any] = (
+            {"is_flag": False, "flag_value": "yes"} if about["kind"].metavar == "yes|no" else {}
+        )
+        super().__init__(
+            [flag(name)], metavar=about["kind"].metavar, help=about["help"], multiple=True, **bare
+        )
+        self.group: str = about["group"]
+
+
+def _refuse_batch_size(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        try:
+            field_name("batch_size")
+        except InputError as error:
+            raise error.at("--batch-size") from None
+
+
+class ScenarioCommand(click.Command):
+    """A command that also takes the scenario's fields, and groups them in --help."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        taken = {each.name for each in self.params}
+        self.params += [_FieldOption(name) for name in FIELDS if name not in taken]
+        self.params.append(
+            click.Option(["--batch-size"], hidden=True, expose_value=False, callback=_refuse_batch_size)
+        )
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, options in groupby(self.get_params(ctx), lambda each: getattr(each, "group", "Options")):
+            records = [
+                record for each in options if each.name != "help" and (record := each.get_help_record(ctx))
+            ]
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records, col_max=34)
+
+
+def flag_values(flags: dict[str, tuple[str, ...]], lists: bool = False) -> dict[str, object]:
+    """The flags that were given, as text. With `lists`, repeating a flag adds to its list."""
+    values: dict[str, object] = {}
+    for name, uses in flags.items():
+        if name == "method" and uses:
+            values[name] = uses
+        elif len(set(uses)) > 1 and not lists:
+            raise InputError("is given twice, with different values. Keep one, or use `sweep`.", flag(name))
+        elif uses:
+            values[name] = ",".join(dict.fromkeys(uses))
+    return values
+
+
+def parse_assignments(assignments: Iterable[str], option: str) -> dict[str, Any]:
+    """`FIELD=VALUE` pairs. An empty value goes back to the default."""
+    changes: dict[str, Any] = {}
+    for each in assignments:
+        key, equals, value = each.partition("=")
+        try:
+            if not equals:
+                raise InputError(f"{each!r} has no value. Write FIELD=VALUE, like gpus=1.")
+            name = field_name(key)
+            parsed = parse_field(name, value)
+            changes[name] = (changes.get(name) or ()) + parsed if name == "method" and parsed else parsed
+        except InputError as error:
+            raise error.at(option) from None
+    return changes

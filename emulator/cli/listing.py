@@ -1,0 +1,116 @@
+"""`list`: what is built in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from emulator.cli.output import json_option, print_json
+from emulator.common.text import choose
+from emulator.common.units import format_bytes, format_count
+from emulator.hardware.gpus import all_gpus
+from emulator.hardware.names import LINKS, NETWORKS
+from emulator.report.table import format_table
+from emulator.workload.builtin import builtin_index
+from emulator.workload.loader import DATASETS
+from emulator.workload.trace import Family
+
+Records = list[dict[str, Any]]
+
+
+def _models() -> Records:
+    built_in: Records = [
+        {
+            "name": m.name,
+            "family": m.family,
+            "params": m.parameter_count,
+            "input": m.input,
+            "batch_per_gpu": m.batch,
+        }
+        for m in builtin_index()
+    ]
+    return built_in + [
+        dict.fromkeys(built_in[0]) | {"name": each, "family": each} for each in get_args(Family)
+    ]
+
+
+def _gpus() -> Records:
+    keys = (
+        "name",
+        "label",
+        "memory_bytes",
+        "fp32_flops",
+        "half_flops",
+        "memory_bandwidth",
+        "usual_link",
+        "unchecked",
+    )
+    return [{key: getattr(gpu, key) for key in keys} for gpu in all_gpus()]
+
+
+def _links() -> Records:
+    links = LINKS | {"40GB/s+5us": "your own: any bandwidth and latency"}
+    return [{"name": name, "flag": "--link", "description": text} for name, text in links.items()] + [
+        {"name": f"{kind}-[COUNTx]RATE", "flag": "--network", "description": text}
+        for kind, text in NETWORKS.items()
+    ]
+
+
+def _datasets() -> Records:
+    return [{"name": name, "samples": samples} for name, samples in DATASETS.items()]
+
+
+_LISTS: dict[str, tuple[Callable[[], Records], str]] = {
+    "models": (
+        _models,
+        "A family takes its size from --params. `trace capture` and `trace record` add your own.",
+    ),
+    "gpus": (_gpus, "Rates are dense datasheet peaks. Figures under `unchecked` are general knowledge."),
+    "links": (_links, "A network's rate is in bits a second, per adapter: eth-25g, ib-8x200g."),
+    "datasets": (_datasets, "For any other, give --samples."),
+}
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "params": ("params", format_count),
+    "batch_per_gpu": ("batch", str),
+    "samples": ("samples", lambda count: f"{count:,}"),
+    "memory_bytes": ("memory", format_bytes),
+    "fp32_flops": ("fp32 TFLOP/s", lambda rate: f"{rate / 1e12:,.1f}"),
+    "half_flops": ("tensor fp16", lambda rate: f"{rate / 1e12:,.0f}"),
+    "memory_bandwidth": ("GB/s", lambda rate: f"{rate / 1e9:,.0f}"),
+}
+
+
+def _cell(key: str, value: Any) -> str:
+    if not value:
+        return "-"
+    return (
+        _COLUMNS[key][1](value)
+        if key in _COLUMNS
+        else ", ".join(value)
+        if isinstance(value, tuple)
+        else value
+    )
+
+
+@click.command("list")
+@click.argument("what", metavar="|".join(_LISTS))
+@json_option
+def command(what: str, as_json: bool) -> None:
+    """Show what is built in.
+
+    \b
+    Examples:
+      gpu-emulator list models
+      gpu-emulator list gpus --json
+    """
+    make, footer = _LISTS[choose("list", what, _LISTS)]
+    records = make()
+    if as_json:
+        print_json(records)
+        return
+    header = [_COLUMNS[key][0] if key in _COLUMNS else key.replace("_", " ") for key in records[0]]
+    rows = [[_cell(key, value) for key, value in record.items()] for record in records]
+    align = "".join("r" if key in _COLUMNS else "l" for key in records[0])
+    click.echo(f"{format_table([header, *rows], align)}\n\n{footer}")

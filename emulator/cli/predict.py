@@ -1,0 +1,90 @@
+"""`predict`: one scenario, two side by side, or a file of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from emulator.analysis.prediction import Prediction, predict_scenario
+from emulator.analysis.scenario import Scenario, parse_fields
+from emulator.analysis.scenario_file import combine, read_scenarios
+from emulator.analysis.sweep import predict_rows, predict_versus
+from emulator.cli.fields import ScenarioCommand, flag_values, parse_assignments
+from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.common.errors import InputError
+from emulator.common.files import write_file
+from emulator.report.prediction_text import format_prediction, format_versus
+from emulator.report.sweep_text import format_csv_rows, format_rows
+
+
+@click.command("predict", cls=ScenarioCommand)
+@click.option("--scenarios", metavar="FILE", help="Answer every row of a CSV or YAML file.")
+@click.option(
+    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the file. Repeatable."
+)
+@click.option("--versus", multiple=True, metavar="FIELD=VALUE", help="Compare with this change. Repeatable.")
+@click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
+@click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
+@json_option
+def command(
+    scenarios: str | None,
+    overrides: tuple[str, ...],
+    versus: tuple[str, ...],
+    timeline: str | None,
+    csv_path: str | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
+) -> int:
+    """Predict step and epoch time, where it goes, and memory.
+
+    \b
+    Examples:
+      gpu-emulator predict --gpus 4 --link nvlink
+      gpu-emulator predict --model vgg16 --gpu rtx-3090 --gpus 2 --baseline-ms 410 --versus link=nvlink
+      gpu-emulator predict --model llama-8b --strategy fsdp --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g
+    """
+    fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
+    if scenarios:
+        if versus or timeline:
+            raise InputError("answers many rows, so it cannot go with --versus or --timeline.", "--scenarios")
+        return _predict_file(scenarios, fields, changes, csv_path, as_json)
+    scenario, other = Scenario(**fields).but(**changes), parse_assignments(versus, "--versus")
+    predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
+    first = predictions[0]
+    if timeline:
+        from emulator.report.chrome_trace import chrome_trace
+
+        write_file(timeline, chrome_trace(first))
+        note(f"Wrote {timeline}. Open it at https://ui.perfetto.dev.")
+    if csv_path:
+        write_file(csv_path, format_csv_rows(predictions))
+    if as_json:
+        print_json(first.to_dict() | ({"versus": predictions[1].to_dict()} if other else {}))
+        return 0
+    click.echo(format_versus(first, predictions[1], list(other)) if other else format_prediction(first))
+    warn(warning for each in predictions for warning in each.warnings)
+    return 0
+
+
+def _predict_file(
+    path: str, fields: dict[str, Any], changes: dict[str, Any], csv_path: str | None, as_json: bool
+) -> int:
+    rows, warnings = combine(read_scenarios(path), fields, changes)
+    with progress("Predicting") as update:
+        answers = predict_rows(rows, update)
+    carried = [row.carried for row in rows]
+    if csv_path:
+        write_file(csv_path, format_csv_rows(answers, carried))
+    if as_json:
+        print_json(
+            [each.to_dict() if isinstance(each, Prediction) else {"error": str(each)} for each in answers]
+        )
+    else:
+        click.echo(format_rows(answers))
+        warnings += [warning for each in answers if isinstance(each, Prediction) for warning in each.warnings]
+    warn(warnings)
+    errors = [each for each in answers if isinstance(each, InputError)]
+    for error in errors:
+        note(f"error: {error}")
+    return 2 if errors else 0

@@ -1,0 +1,161 @@
+"""The phrases that text, plots and pages share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emulator.analysis.prediction import Prediction
+from emulator.analysis.scenario import FIELDS, rivals
+from emulator.common.text import plural, printable
+from emulator.common.units import format_bytes, format_seconds
+from emulator.strategies.simulate import LABELS
+
+
+def title_parts(prediction: Prediction) -> list[str]:
+    s, job = prediction.scenario, prediction._setup.job
+    machine = f"{s['gpus']:,} × {job.workload.gpu.label}"
+    if s["nodes"] > 1:
+        machine += f" in {s['nodes']:,} nodes"
+    known = prediction._setup.trace.batch_known
+    batch = f"{s['batch_per_gpu']:,} per GPU" if known else "batch as recorded"
+    parts = [prediction._setup.trace.name, LABELS[s["strategy"]]]
+    parts.append(f"{machine}, {prediction.topology}" if s["gpus"] > 1 else machine)
+    parts.append(
+        batch
+        + (f" × {s['accumulation']} micro-batches" if s["accumulation"] > 1 else "")
+        + f", {s['precision']}"
+    )
+    if s["samples"]:
+        samples = plural(s["samples"], "sample")
+        parts.append(f"{s['dataset']} ({samples})" if s["dataset"] else samples)
+    return [printable(each) for each in parts]
+
+
+def title(prediction: Prediction) -> str:
+    return " · ".join(title_parts(prediction))
+
+
+def shared_title(predictions: Sequence[Prediction]) -> str:
+    """What all of them have in common."""
+    first, *others = map(title_parts, predictions)
+    parts = [part for part in first if all(part in each for each in others)]
+    gpus = {each._setup.job.workload.gpu.label for each in predictions}
+    if len(gpus) == 1 and first[2] not in parts:
+        parts.insert(min(2, len(parts)), printable(*gpus))
+    if len({each.scenario["global_batch"] for each in predictions}) == 1 and first[3] not in parts:
+        parts.append(f"global batch {predictions[0].scenario['global_batch']:,}")
+    return " · ".join(parts)
+
+
+def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
+    """The fields that were asked differently, in the order of --help."""
+    names = [name for name in FIELDS if len({repr(each.scenario[name]) for each in predictions}) > 1]
+    asked = [name for name in names if len({repr(getattr(each._asked, name)) for each in predictions}) > 1]
+    # A baseline's conditions are written out from the fields themselves, and say nothing new.
+    return [
+        name
+        for name in asked
+        if not name.startswith("baseline_") or name in ("baseline_ms", *rivals("baseline_ms"))
+    ]
+
+
+def value_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, tuple):
+        return " + ".join(map(value_text, value))
+    return "-" if value is None else f"{value:g}" if isinstance(value, float) else printable(value)
+
+
+def field_text(name: str, value: object) -> str:
+    """A value that names itself (`nvlink`) stands alone; any other follows its field (`workers 4`)."""
+    if name == "gpus" and isinstance(value, int):
+        return plural(value, "GPU")
+    plain = name in (
+        "model",
+        "trace",
+        "gpu",
+        "link",
+        "network",
+        "strategy",
+        "precision",
+        "layout",
+        "method",
+        "dataset",
+    )
+    return (
+        value_text(value)
+        if plain and value
+        else f"{name.replace('_', ' ')} {value_text(value or 0) if value == 0 else value_text(value)}"
+    )
+
+
+def range_text(low: float, high: float, like: float) -> str:
+    return f"{format_seconds(low, like, unit=False)} to {format_seconds(high, like, unit=False)}"
+
+
+def memory_text(prediction: Prediction) -> str:
+    used, capacity = prediction.memory_bytes, format_bytes(prediction.memory_capacity_bytes)
+    if used is None:
+        return "unknown: the trace does not say what backward keeps"
+    text = format_bytes(used[0])
+    if len(used) > 1:
+        others = format_bytes(max(used[1:]))
+        text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
+    return f"{text} of {capacity}" + ("" if prediction.fits_memory else ": does not fit")
+
+
+def bottleneck_text(prediction: Prediction) -> str:
+    s, bound = prediction.scenario, prediction.bottleneck
+    share = f"{prediction.resources[bound] / prediction.step_seconds:.0%} of the step"
+    if bound == "host":
+        threads = s["strategy"] == "dp" and s["gpus"] > 1
+        cause = f"one process clones the model, and {s['gpus']} threads share one GIL"
+        return f"Bound by the host ({share}): {cause if threads else 'the GPU waits for Python to launch its work'}."
+    if bound == "link" and s["gpus"] == 1:
+        return f"Bound by the link ({share}): the GPU waits for copies."
+    return {
+        "compute": f"Bound by compute ({share}).",
+        "link": f"Bound by the link ({share}): the GPUs wait for transfers.",
+        "network": f"Bound by the network ({share}): the GPUs wait for the other nodes.",
+        "loader": f"Bound by the loader ({share}): the GPUs wait for batches.",
+    }[bound]
+
+
+def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
+    """What the answers rest on, and how to narrow their range."""
+
+    def kinds(key: str, of: Sequence[Prediction] = predictions) -> list[str]:
+        return list(dict.fromkeys(each.basis[key] for each in of))
+
+    several = [each for each in predictions if each.scenario["gpus"] > 1]
+    compute = {
+        "estimated": "estimated from the datasheet",
+        "measured": "as measured",
+        "extrapolated": "scaled from a measurement",
+    }
+    link = {
+        "preset": "a preset",
+        "measured": "as calibrated",
+        "extrapolated": "extrapolated from the calibration",
+        "estimated": "as you gave it",
+    }
+    if any(each._setup.fitted_to_runs for each in several):
+        link["preset"] = "a preset fitted to your runs"
+    clauses = [f"Compute is {' or '.join(compute[each] for each in kinds('compute'))}"]
+    if several:
+        clauses.append(f"the link is {' or '.join(link[each] for each in kinds('link', several))}")
+    if any(each.scenario["loader_ms_per_sample"] is None for each in predictions):
+        clauses.append("the loader is assumed to keep up")
+    sentences = [(", ".join(clauses[:-1]) + ", and " if clauses[1:] else "") + clauses[-1] + "."]
+    ways = ["--baseline-ms", "a recorded trace"] if "estimated" in kinds("compute") else []
+    presets = [each for each in several if each.basis["link"] == "preset" and not each._setup.fitted_to_runs]
+    ways += ["make calibrate"] if presets else []
+    if ways:
+        joined = ", ".join(ways[:-1]) + (", or " if ways[2:] else " or " if ways[1:] else "") + ways[-1]
+        sentences.append(f"Ranges are 90% intervals. Narrow them with {joined}.")
+    if any(each._setup.job.machine.interconnect.transport != "nvlink" for each in presets):
+        sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
+    if any(each.epoch_seconds is None for each in predictions):
+        sentences.append("For an epoch time, add --samples or --dataset.")
+    return sentences

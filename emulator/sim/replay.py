@@ -1,0 +1,32 @@
+"""Plays a measured trace just as it was recorded."""
+
+from __future__ import annotations
+
+from emulator.common.errors import InputError
+from emulator.sim.actors import Engine, Process, Thread, World
+from emulator.sim.steady import run_steady
+from emulator.sim.timeline import Run
+from emulator.workload.measured import as_recorded
+from emulator.workload.segments import cut_segments
+from emulator.workload.table import table_of
+from emulator.workload.trace import Trace
+
+
+def replay(trace: Trace) -> Run:
+    """The steady step of host and streams, with the recording's own communication, loader and waits."""
+    if not trace.measurements:
+        raise InputError("this trace holds no measured times. Record or import one to replay it.")
+    recorded = as_recorded(trace)
+    table = table_of(recorded)
+    segments = cut_segments(recorded, table.host_seconds, table.device_seconds * table.time_scale, ())
+    world = World()
+    main = Thread(world, "main thread", 1.0, world.origin)
+    engine = Engine(world, "GPU 0", 1.0, synchronous=trace.gpu == "cpu")
+
+    def step() -> Process:
+        for segment in segments:
+            yield engine.play(main, segment)
+        if trace.loop.sync in ("step", "phase"):
+            yield main.wait(engine.last)
+
+    return run_steady(world, main, [engine], step, ("load", "forward", "loss", "backward", "optimizer"))

@@ -1,0 +1,119 @@
+"""What happened when, and which of it the step had to wait for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from emulator.workload.segments import Segment
+
+RESOURCES = ("compute", "host", "link", "network", "loader")
+
+
+class Launch(NamedTuple):
+    """Enough about a launched segment to place each of its primitives afterwards."""
+
+    segment: Segment
+    began: float
+    host_factor: float
+    device_factor: float
+    stream_free: float
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """A stretch of work on one track. From `start` on it waited for nothing; until then, for `cause`."""
+
+    track: str
+    phase: str
+    resource: str
+    name: str
+    start: float
+    end: float
+    cause: Span | None
+    bytes: float = 0.0
+    route: tuple[str, ...] = ()
+    launch: Launch | None = None
+    slowed_by: Span | None = None
+    slowed_seconds: float = 0.0
+    """Time lost to the collective `slowed_by`, which is charged to that collective."""
+
+    def pieces(self) -> Iterator[tuple[str, str, float, float]]:
+        """Name, layer, start and end of each primitive in it, or else of the span itself."""
+        if self.launch is None or not self.launch.segment.primitives:
+            yield self.name, "", self.start, self.end
+            return
+        segment, began, host_factor, device_factor, free = self.launch
+        launched = began + segment.launched * host_factor
+        if self.resource in ("host", "loader"):
+            starts, ends = np.append(began, launched[:-1]), launched
+        else:
+            remaining = segment.remaining * device_factor
+            seconds = remaining - np.append(remaining[1:], 0.0)
+            starts = np.maximum.accumulate(np.maximum(launched + remaining, free + remaining[0])) - remaining
+            stretch = (self.end - starts[0]) / max(starts[-1] + seconds[-1] - starts[0], 1e-15)
+            starts = starts[0] + (starts - starts[0]) * stretch
+            ends = starts + seconds * stretch
+        for primitive, start, end in zip(segment.primitives, starts.tolist(), ends.tolist(), strict=True):
+            if end - start > 1e-12:
+                yield primitive.name, primitive.layer, start, end
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    seconds: float
+    """The phase's share of the critical path. These sum to the step."""
+    busy_seconds: float
+    """How long it ran anywhere, hidden or not."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One steady-state step."""
+
+    step_seconds: float
+    spans: list[Span]
+    last: Span
+    phase_names: tuple[str, ...]
+
+    @cached_property
+    def critical_path(self) -> dict[tuple[str, str], float]:
+        """Seconds by phase and resource, walking back from the step's end for the length of one step."""
+        shares: dict[tuple[str, str], float] = defaultdict(float)
+        span: Span | None = self.last
+        now, begin = self.last.end, self.last.end - self.step_seconds
+        while span is not None and now > begin:
+            start = max(span.start, begin) if span.cause else begin
+            if start < now:
+                lost = (
+                    (now - start) * span.slowed_seconds / (span.end - span.start) if span.slowed_by else 0.0
+                )
+                shares[span.phase, span.resource] += now - start - lost
+                if span.slowed_by:
+                    shares[span.slowed_by.phase, span.slowed_by.resource] += lost
+                now = start
+            span = span.cause
+        return shares
+
+    @cached_property
+    def resources(self) -> dict[str, float]:
+        path = self.critical_path.items()
+        return {name: sum(seconds for (_, each), seconds in path if each == name) for name in RESOURCES}
+
+    @cached_property
+    def phases(self) -> dict[str, PhaseTime]:
+        critical: dict[str, float] = defaultdict(float)
+        for (phase, _), seconds in self.critical_path.items():
+            critical[phase] += seconds
+        busy: dict[str, float] = defaultdict(float)
+        covered: dict[str, float] = defaultdict(float)
+        for span in sorted(self.spans, key=lambda each: each.start):
+            busy[span.phase] += max(0.0, span.end - max(span.start, covered[span.phase]))
+            covered[span.phase] = max(covered[span.phase], span.end)
+        names = dict.fromkeys((*self.phase_names, *critical))
+        return {name: PhaseTime(critical[name], max(critical[name], busy[name])) for name in names}

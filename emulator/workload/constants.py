@@ -1,0 +1,66 @@
+"""The model's physical constants. calibration/constants.yaml gives each one's meaning, range and source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+
+from msgspec import Struct
+
+from emulator.common.documents import read_yaml
+from emulator.common.files import data_folder
+
+
+class Entry(Struct, frozen=True, forbid_unknown_fields=True):
+    value: float
+    unit: str
+    meaning: str
+    source: str
+    prior: float | None = None
+    """Where the fit starts and what it is pulled towards; None for a constant that is not fitted."""
+    range: tuple[float, float] | None = None
+
+
+class Group(dict[str, float]):
+    """Constants that change together. Hashed by identity, so results can be cached per group; never mutated."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+class Constants(Struct, frozen=True):
+    device: Group
+    """The roofline."""
+    host: Group
+    """Launching operators on one device."""
+    parallel: Group
+    """What only several devices pay."""
+    spread: Group
+    """Uncertainty: priors for a baseline, and the widths behind the intervals."""
+    overhead: Group
+    """Start-up and memory costs."""
+
+    def replaced(self, values: Mapping[str, float]) -> Constants:
+        """A copy with other values, named `group.constant`. Untouched groups keep their identity."""
+        groups = {name: getattr(self, name) for name in self.__struct_fields__}
+        for name, value in values.items():
+            group, _, key = name.partition(".")
+            if groups[group][key] != value:
+                groups[group] = Group({**groups[group], key: float(value)})
+        return Constants(**groups)
+
+
+CONSTANTS_FILE = data_folder("calibration") / "constants.yaml"
+
+
+@cache
+def constant_entries() -> dict[str, dict[str, Entry]]:
+    return read_yaml(CONSTANTS_FILE).convert(dict[str, dict[str, Entry]])
+
+
+@cache
+def default_constants() -> Constants:
+    groups = constant_entries().items()
+    return Constants(
+        **{name: Group({key: each.value for key, each in group.items()}) for name, group in groups}
+    )

@@ -1,0 +1,120 @@
+"""Estimates each primitive's device time from its FLOPs and bytes, and its host time from its kind."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from emulator.hardware.gpus import Gpu
+from emulator.workload.constants import Group
+from emulator.workload.table import KERNEL, KERNELS, Floats, Table
+from emulator.workload.trace import DTYPE_BYTES, Convolution, Primitive, Trace
+
+_CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
+_TILED = ("convolution", "pointwise", "grouped", "matmul", "attention", "recurrent")
+
+
+def _by_kernel(values: dict[str, float], default: float) -> Floats:
+    return np.array([values.get(name, default) for name in KERNELS])
+
+
+def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
+    """The tensor cores' rate for floats of `width` bytes, or None where the ordinary cores do the work."""
+    return gpu.half_flops if width == 2 else gpu.tf32_flops if width == 4 and tf32 else None
+
+
+def stream_rate(gpu: Gpu, constants: Group) -> float:
+    """Bytes a second that a plain element-wise kernel moves."""
+    return gpu.memory_bandwidth * constants["streaming_efficiency"]
+
+
+@lru_cache(maxsize=512)
+def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats, Floats]:
+    """Per primitive: seconds per FLOP, seconds per byte, and the work below which it cannot fill the GPU."""
+    kernel = table.kernel
+    tiled = _by_kernel(dict.fromkeys(_TILED, 1.0), 0.0)[kernel] > 0
+    tensor_peak = np.zeros(table.rows)
+    for width in (2, 4):
+        tensor_peak[tiled & (table.width == width)] = tensor_core_flops(gpu, width, tf32) or 0.0
+    on_tensor_cores = tensor_peak > 0
+    double = table.width == 8
+    peak = np.where(on_tensor_cores, tensor_peak, np.where(double, gpu.fp64_flops, gpu.fp32_flops))
+
+    matmul, tensor_matmul = c["matmul_efficiency"], c["tensor_matmul_efficiency"]
+    plain = dict.fromkeys(("pointwise", "grouped"), c["pointwise_efficiency"])
+    plain |= {"convolution": c["convolution_efficiency"], "depthwise": c["depthwise_efficiency"]}
+    tensor = dict.fromkeys(_CONVOLUTIONS, c["tensor_convolution_efficiency"])
+    efficiency = np.where(
+        on_tensor_cores, _by_kernel(tensor, tensor_matmul)[kernel], _by_kernel(plain, matmul)[kernel]
+    )
+    # Winograd and FFT algorithms need stride 1, and cuDNN has none in fp64.
+    direct = (kernel == KERNEL["convolution"]) & table.strided & ~on_tensor_cores
+    efficiency[direct] = c["pointwise_efficiency"]
+    efficiency[double & tiled] = c["fp64_efficiency"]
+    efficiency *= _by_kernel({name: c[f"{name}_share"] for name in ("attention", "recurrent")}, 1.0)[kernel]
+    half_full = np.where(on_tensor_cores, c["tensor_tile_channels"], c["tile_channels"])
+    efficiency /= np.where(tiled, 1 + half_full / table.channels, 1.0)
+    # Tiles are fetched again and again, so fast arithmetic on slow memory falls short of its peak.
+    refetch = tiled * table.width / (c["tile_flops_per_element"] * gpu.memory_bandwidth)
+    generation = c.get(f"{gpu.generation}_efficiency", 1.0)
+    per_flop = (1 / (peak * efficiency) + refetch) / generation
+
+    shares = dict.fromkeys(_TILED, c["tiled_bandwidth_share"])
+    shares |= {
+        name: c[f"{name}_bandwidth_share"] for name in ("depthwise", "batch_norm", "pooling", "reorder")
+    }
+    shares |= dict.fromkeys(("normalization", "softmax", "reduction"), c["reduction_bandwidth_share"])
+    shares["copy"] = c["copy_bandwidth_share"]
+    last = shares | {name: c[f"channels_last_{name}_bandwidth_share"] for name in ("depthwise", "batch_norm")}
+    share = np.where(table.channels_last, _by_kernel(last, 1.0)[kernel], _by_kernel(shares, 1.0)[kernel])
+    # Kernels that are short of the memory's rate are bound by elements, so halving their width gains less.
+    share *= np.where(table.width == 2, c["half_bandwidth_share"], 1.0)
+    ramp = np.where(tiled, c["tiled_ramp_seconds"], 0.0)
+    return per_flop, 1 / (stream_rate(gpu, c) * share), ramp
+
+
+def device_seconds(
+    table: Table, flops: Floats, moved: Floats, gpu: Gpu, tf32: bool, constants: Group
+) -> Floats:
+    """Measured times where the table has them, else the roofline; either way with what-ifs' time scales."""
+    per_flop, per_byte, ramp = _rates(table, gpu, tf32, constants)
+    arithmetic = flops * per_flop
+    work = np.hypot(arithmetic + np.sqrt(arithmetic * ramp), moved * per_byte)
+    estimate = work + table.launches * constants["kernel_seconds"]
+    seconds: Floats = (
+        np.where(np.isnan(table.device_seconds), estimate, table.device_seconds) * table.time_scale
+    )
+    return seconds
+
+
+@lru_cache(maxsize=512)
+def host_seconds(table: Table, c: Group) -> tuple[Floats, Floats]:
+    """Per primitive: all its host time, and the part of it that holds the GIL."""
+    launches = dict.fromkeys(_CONVOLUTIONS, c["convolution_launches"])
+    launches |= dict.fromkeys(("batch_norm", "normalization"), c["normalization_launches"])
+    launches |= dict.fromkeys(("matmul", "attention"), c["matmul_launches"])
+    launches |= dict.fromkeys(("view", "accumulate", "sync"), c["view_launches"])
+    launches |= {"recurrent": c["convolution_launches"], "reorder": 0.0}
+    dispatch = (
+        _by_kernel(launches, 1.0)[table.kernel] + np.maximum(table.launches - 1, 0) * c["kernel_launches"]
+    )
+    dispatch *= np.where(table.backward, c["backward_factor"], 1.0)
+    # Autograd's own nodes run without the GIL, and cuDNN makes its reorders inside the convolution's call.
+    in_python = ~table.backward & (table.kernel != KERNEL["reorder"])
+    python = table.module_calls * c["module_call_launches"]
+    total = (dispatch + python) * c["launch_seconds"]
+    held = (np.minimum(dispatch, c["binding_launches"]) * in_python + python) * c["launch_seconds"]
+    share = np.where(np.isnan(table.gil_share), held / np.maximum(total, 1e-12), table.gil_share)
+    total = np.where(np.isnan(table.host_seconds), total, table.host_seconds)
+    return total, total * share
+
+
+def large_kernel_flops(gpu: Gpu, kind: str, precision: str, constants: Group) -> float:
+    """The rate of a matmul, or of a 3x3 convolution of 256 channels, that is large enough to fill the device."""
+    convolution = Convolution(256, 256, (3, 3)) if kind == "convolution" else None
+    only = Primitive(0, kind, "matmul", "forward", flops=1.0, convolution=convolution)
+    trace = Trace(format="", version=1, name="", origin="family", family="mlp", batch=1, primitives=(only,))
+    table = Table(trace)
+    table.width[:] = DTYPE_BYTES.get(precision, 4)
+    return float(1 / _rates(table, gpu, precision == "tf32", constants)[0][0])
