@@ -6,8 +6,8 @@ pcie_nominal: {3: 15.75e9, 4: 31.5e9, 5: 63e9}
 # A pinned copy. bandwidthTest and nvbandwidth: 12.2 (Anthony-Hoo), 12.4 (microsoft/superbenchmark);
 # 26.2 (junstar92), 26.8 (luigifcruz/stelline); 55.3 (liguodongiot/llm-action).
 pcie_copy: {3: 12.2e9, 4: 26.2e9, 5: 55.3e9}
-# Staging pageable memory adds to the wire time. One desktop gives 40e9 (junstar92); servers copy more slowly.
-# Unchecked; 8e9 to 40e9.
+# Staging pageable memory adds to the wire time. A desktop gives 40e9 (junstar92), and a DGX Station 54e9,
+# or 14e9 while loader workers run (pytorch/kineto). Training has workers, so this lies below their middle.
 staging_bandwidth: 25e9
 # One copy with its events. p2pBandwidthLatencyTest: 10.7 to 14.8 us without peer access; 3 to 25 us.
 copy_seconds: 8e-6

@@ -65,11 +65,10 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
         )
         raise InputError("\n".join([*dict.fromkeys(notes[:10]), advice]))
     gpu = find_gpu(hints.gpu) if hints.gpu else _gpu(findings.gpu_names, notes)
+    sources = {series: ", ".join(dict.fromkeys(names)) for series, names in findings.sources.items()}
     curves = tuple(
-        fit_curve(
-            op, gpus, samples, nodes, source=", ".join(dict.fromkeys(findings.sources[op, gpus, nodes]))
-        )
-        for (op, gpus, nodes), samples in sorted(findings.samples.items())
+        fit_curve(series.op, series.gpus, samples, series.nodes, source=sources[series])
+        for series, samples in sorted(findings.samples.items())
     )
     notes += [doubt for curve in curves for doubt in _doubts(curve)]
     read = Topology(

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, to_builtins
+from msgspec.structs import replace
 
 from emulator.common.documents import Document, Key, dump_yaml, read_yaml
 from emulator.common.errors import InputError
@@ -55,7 +56,7 @@ class Sample(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     spread: Amount = 0.0
 
 
-class Curve(Record):
+class Curve(Record, frozen=True):
     """The cost of one operation on one set of GPUs: straight lines through (`bytes`, `seconds`)."""
 
     op: Operation
@@ -71,7 +72,7 @@ class Curve(Record):
     source: str = ""
 
 
-class Topology(Record):
+class Topology(Record, frozen=True):
     """How a node's GPUs are joined. Whatever is left out follows from the link's name and the GPU."""
 
     gpus: Count | None = None
@@ -89,7 +90,7 @@ class Topology(Record):
     peer_latency: tuple[tuple[Amount, ...], ...] = ()
 
 
-class NetworkModel(Record):
+class NetworkModel(Record, frozen=True):
     """How a kind of network behaves at any line rate."""
 
     start_seconds: Seconds
@@ -108,7 +109,7 @@ class NetworkModel(Record):
     """The rate at which a node's CPUs push bytes through sockets; None for RDMA."""
 
 
-class Host(Record):
+class Host(Record, frozen=True):
     launch_seconds: Seconds | None = None
     """Host time of one small eager element-wise op."""
     clone_seconds: Seconds | None = None
@@ -120,7 +121,7 @@ class Host(Record):
     cpu_cores: Count | None = None
 
 
-class Device(Record):
+class Device(Record, frozen=True):
     matmul_flops: dict[Precision, Rate] = {}
     convolution_flops: dict[Precision, Rate] = {}
     memory_bandwidth: Rate | None = None
@@ -130,7 +131,7 @@ class Device(Record):
     """A factor on the estimated compute rate."""
 
 
-class Adjust(Record):
+class Adjust(Record, frozen=True):
     """Factors on the link and network that the calibration was made for. Bandwidth 2 is twice as fast."""
 
     link_bandwidth: Factor = 1.0
@@ -139,7 +140,7 @@ class Adjust(Record):
     network_latency: Factor = 1.0
 
 
-class Check(Record):
+class Check(Record, frozen=True):
     """One training step that the calibration was not fitted on."""
 
     devices: Count
@@ -148,7 +149,7 @@ class Check(Record):
     measured_seconds: Seconds
 
 
-class Calibration(Record, eq=False):
+class Calibration(Record, frozen=True, eq=False):
     """Every part is optional: what was not measured comes from the presets."""
 
     format: str = FORMAT
@@ -198,7 +199,7 @@ def _checked(document: Document) -> Calibration:
     for key, check in (("link", check_link), ("network", check_network)):
         try:
             if (name := getattr(calibration, key)) is not None:
-                check(name)
+                calibration = replace(calibration, **{key: check(name)})
         except InputError as error:
             raise refuse(error.message, key) from None
     seen = set()

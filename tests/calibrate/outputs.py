@@ -32,7 +32,8 @@ def sweep(
         seconds = 20e-6 + size / rate
         half = f"{seconds * 1e6:9.2f} {size / seconds / 1e9:7.2f} {size / seconds / 1e9 * factor(gpus):7.2f}"
         checks = ("0" if checked else "N/A", "0" if checked and op not in ("alltoall", "sendrecv") else "N/A")
-        start = f"{size:12} {size // 4 // (gpus if split else 1):12}  float  {'  '.join(map(str, columns.values()))}"
+        count = size // 4 // (gpus if split else 1)
+        start = "  ".join(map(str, ["", size, count, "float", *columns.values()]))
         lines.append(f"{start} {half} {checks[0]:>4} {half} {checks[1]:>4}")
     return "\n".join(lines) + "\n"
 
