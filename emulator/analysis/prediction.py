@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any
 
 from emulator.analysis.epoch import Epoch, simulate_epoch
 from emulator.analysis.intervals import Uncertainty, uncertainty
@@ -15,6 +15,9 @@ from emulator.common.units import format_bytes
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.simulate import simulate
 from emulator.workload.constants import Constants
+
+if TYPE_CHECKING:
+    from emulator.analysis.comparison import WhatIf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,8 @@ class Prediction:
     scenario: Mapping[str, Any]
     basis: Mapping[str, str]
     warnings: tuple[str, ...]
+    what_if: WhatIf | None = None
+    """With a method or a schedule: the same scenario without it, and the gain."""
 
     _asked: Scenario = field(repr=False, compare=False)
     """As it was asked, with the baseline's conditions pinned: the thing to vary."""
@@ -62,7 +67,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
-    return dict(vars(value)) if isinstance(value, PhaseTime) else value
+    return _plain(vars(value)) if is_dataclass(value) else value
 
 
 def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:

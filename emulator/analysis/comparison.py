@@ -1,0 +1,40 @@
+"""What a what-if buys: the records that a prediction carries when it has a method or a schedule."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """The keys of the same names in a prediction."""
+
+    step_seconds: float
+    epoch_seconds: float | None
+    total_seconds: float | None
+    memory_bytes: tuple[int, ...] | None
+    fits_memory: bool | None
+    max_batch_per_gpu: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """Consecutive epochs, counted from 1, in which the methods do the same thing."""
+
+    first_epoch: int
+    last_epoch: int
+    step_seconds: float
+    seconds: float
+    """All these epochs together, with the plans that their new shapes need."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    without: Figures
+    gain: float
+    """The step without the what-if over the step with it: above 1 is faster."""
+    gain_low: float
+    gain_high: float
+    one_gpu_gain: float
+    stages: tuple[Stage, ...]
+    """Empty unless the number of epochs and their size are known."""
