@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,6 +27,8 @@ class Engine:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.kernels: Kernels = {}
+        self.call_numbers = itertools.count()
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
@@ -40,7 +43,7 @@ class Engine:
     def between(self, start: Any, end: Any) -> float:
         return float(end - start)
 
-    def profiling(self, kernels: Kernels) -> AbstractContextManager[object]:
+    def profiling(self) -> AbstractContextManager[object]:
         """Fills in `kernels` on leaving."""
         return nullcontext()
 
@@ -78,14 +81,14 @@ class CudaEngine(Engine):
         return float(start.elapsed_time(end)) / 1e3
 
     @contextmanager
-    def profiling(self, kernels: Kernels) -> Iterator[None]:
+    def profiling(self) -> Iterator[None]:
         if torch._C._autograd._profiler_enabled():
             raise InputError(
                 "torch.profiler is already running. Turn it off, or give its file to `trace import`."
             )
         with torch.profiler.profile() as profile:
             yield
-        kernels.update(kernels_by_span(profile.events()))
+        self.kernels.update(kernels_by_span(profile.events()))
 
     def span(self, number: int) -> AbstractContextManager[object]:
         return torch.profiler.record_function(f"{_SPAN}{number}")

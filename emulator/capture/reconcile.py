@@ -87,7 +87,7 @@ def reconcile(traced: list[Step], untraced: list[Step], name: str) -> Trace:
             continue
         python, dispatch, device = row
         share = round(python / (python + dispatch), 2) if python + dispatch else None
-        launches = len(tracer.kernels.get(timing.number, ()))
+        launches = len(tracer.engine.kernels.get(timing.number, ()))
         primitives.append(
             replace(
                 each,
@@ -102,6 +102,8 @@ def reconcile(traced: list[Step], untraced: list[Step], name: str) -> Trace:
     primitives, synchronizes = _in_step_order(trace, primitives, sections)
     if step.devices > 1:
         primitives = _ready_when_written(primitives)
+    left_out = sum(times[i].sum() for i, each in enumerate(sections) if each in _PHASES and i not in ours)
+    primitives = _with_waits(primitives, untraced, float(left_out), len(sections))
     trace = _with_roles(replace(trace, primitives=tuple(primitives)), tracer.outputs)
     loop = Loop(
         input_on=tracer.input_on,
@@ -138,7 +140,7 @@ def _times(tracer: TimedTracer) -> NDArray[np.float64]:
         call, least = timing.call * timing.share, tracer.overhead.dispatch * timing.share
         if tracer.engine.asynchronous:
             waits = each.kind == "sync" or each.name == UPLOAD
-            device = sum(tracer.kernels.get(timing.number, ())) * timing.share
+            device = sum(tracer.engine.kernels.get(timing.number, ())) * timing.share
             rows.append((timing.python, min(call, least) if waits else call, device))
         else:
             dispatch = call if each.kind in _HOST_ONLY else min(call, least)
@@ -222,6 +224,23 @@ def _ready_when_written(primitives: list[Primitive]) -> list[Primitive]:
             places.append(place)
             written.update(dict.fromkeys(each.writes if each.phase == "backward" else (), place))
     return [primitives[i] for i in sorted(range(len(primitives)), key=places.__getitem__)]
+
+
+def _with_waits(
+    primitives: list[Primitive], steps: list[Step], left_out: float, free_id: int
+) -> list[Primitive]:
+    """The loader's time and the wrapper's, one primitive each. A replay needs them; predictions skip them."""
+    loading = statistics.median(each.total("loader") for each in steps)
+    wrapping = statistics.median(each.total("strategy") for each in steps) + left_out
+    loader = Primitive(free_id, "DataLoader", "view", "load", owner="loader", host_seconds=(loading,))
+    wrapper = Primitive(
+        free_id + 1, "wrapper", "view", "backward", owner="strategy", host_seconds=(wrapping,)
+    )
+    end = max(i for i, each in enumerate(primitives) if each.phase == "backward") + 1
+    before, after = (
+        [replace(each, device_seconds=(0.0,))] if each.host_seconds[0] else [] for each in (loader, wrapper)
+    )
+    return before + primitives[:end] + after + primitives[end:]
 
 
 def _with_roles(trace: Trace, outputs: list[int]) -> Trace:

@@ -44,6 +44,7 @@ class Session:
         self._latest: Recording | None = None
         self._model: nn.Module | None = None
         self._tracing = ExitStack()
+        self._profiler: ExitStack | None = None
         self._since = perf_counter()
 
     def open(self) -> ExitStack:
@@ -55,6 +56,7 @@ class Session:
             Session.active = True
             stack.callback(setattr, Session, "active", False)
             stack.enter_context(self.watch.watching())
+            stack.callback(self._profile, False)
             stack.callback(self._tracing.close)
             stack.callback(self._pause)
             self._resume()
@@ -191,7 +193,18 @@ class Session:
         if not self.done and step.purpose == self.plan[len(recording.steps)]:
             recording.add(step, self.watch, self.engine)
 
+    def _profile(self, wanted: bool) -> None:
+        """One profiler spans the traced steps. They end inside the range that Optimizer.step opens, and a
+        range that opens under one profiler and closes under the next writes to freed memory."""
+        if wanted and self._profiler is None:
+            self._profiler = ExitStack()
+            self._profiler.enter_context(self.engine.profiling())
+        elif not wanted and self._profiler is not None:
+            profiler, self._profiler = self._profiler, None
+            profiler.close()
+
     def _resume(self) -> None:
+        self._profile(self.step.tracer is not None)
         if self.step.tracer:
             self.engine.wait()
             self._tracing.enter_context(self.step.tracer.watching())

@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from emulator.capture.engines import Engine, Kernels
+from emulator.capture.engines import Engine
 from emulator.capture.loop_watch import Section
 from emulator.capture.operators import Work, describe, tensors_in
 from emulator.capture.tracer import UNSEEN, Tracer
@@ -57,7 +57,6 @@ class TimedTracer(Tracer):
         super().__init__(model)
         self.engine, self.overhead = engine, overhead
         self.timings: list[Timing] = []
-        self.kernels: Kernels = {}
         self.input_on: InputOn = "device"
         self.side_streams = self.wrapped = False
         self.outputs: list[int] = []
@@ -71,7 +70,7 @@ class TimedTracer(Tracer):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self.engine.profiling(self.kernels), super().watching():
+        with super().watching():
             self._left = perf_counter()
             yield
 
@@ -104,7 +103,7 @@ class TimedTracer(Tracer):
         try:
             if func._schema.name.startswith(UNSEEN):
                 return func(*args, **kwargs)
-            number = len(self.primitives)
+            number = next(self.engine.call_numbers)
             with self.engine.span(number):
                 start = perf_counter()
                 result = func(*args, **kwargs)

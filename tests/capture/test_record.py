@@ -136,7 +136,8 @@ def test_times_come_from_unwatched_steps_and_land_where_they_were_spent(monkeypa
     model[8].register_forward_pre_hook(lambda *_: spend(1))
     trace = recorded(model, DataLoader(Slow(*images().dataset.tensors), 4))
     spent = {p.layer: p.host_seconds[0] for p in trace.primitives if p.host_seconds[0] > 1e-6}
-    assert spent == pytest.approx({"4": 3, "8": 1})
+    assert spent == pytest.approx({"": 2, "4": 3, "8": 1})
+    assert (trace.primitives[0].owner, trace.primitives[0].host_seconds) == ("loader", (2,))
     assert (trace.measurements[0].step_seconds, trace.loop.loader_ms_per_sample) == (6, 500)
 
 

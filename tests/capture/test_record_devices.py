@@ -113,7 +113,10 @@ def test_kernels_reach_their_primitives_through_the_real_profiler(monkeypatch):
         def elapsed_time(self, end):
             return 1e3 * (end.time - self.time)
 
+    profiles = []
+
     def with_kernels(events, plain=engines.kernels_by_span):
+        profiles.append(events)
         for each in events:
             if each.name == "aten::_convolution":
                 each.append_kernel("reorder", 0, 100.0)
@@ -130,6 +133,7 @@ def test_kernels_reach_their_primitives_through_the_real_profiler(monkeypatch):
     monkeypatch.setattr(session, "engine_for", engines.CudaEngine)
     trace = recorded(small_cnn())
     busy = [(p.name, p.layer, p.launches, p.device_seconds) for p in trace.primitives if p.device_seconds[0]]
+    assert len(profiles) == 1  # restarting the profiler inside Optimizer.step corrupts memory
     assert busy == [("aten::convolution", layer, 2, (0.0005,)) for layer in "04"]
     assert (trace.gpu, trace.precision, trace.measurements[0].peak_memory_bytes) == ("Tesla T4", None, 1234)
     assert trace.measurements[0].device_busy_seconds == pytest.approx(0.001)
