@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -14,81 +11,12 @@ from emulator.sim.timeline import Span
 from emulator.strategies.job import Job, Memory
 from emulator.strategies.loop import peak
 from emulator.strategies.rank import Rank
-from emulator.workload.lifetimes import activation_bytes
+from emulator.strategies.shard_units import Unit, Units, shard_units
+from emulator.workload.lifetimes import activation_bytes, gradient_bytes
 from emulator.workload.optimizers import OPTIMIZERS
 from emulator.workload.segments import Segment
-from emulator.workload.trace import DTYPE_BYTES, Trace
-from emulator.workload.weights import Weight
-from emulator.workload.workload import Workload
-
-
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """A wrapped module, with the first and last rows of its forward and of its backward."""
-
-    path: str
-    bytes: float
-    gradient_bytes: float
-    tensors: int
-    forward: tuple[int, int]
-    backward: tuple[int, int] | None
-
-
-@lru_cache(maxsize=256)
-def repeated_blocks(trace: Trace) -> tuple[str, ...]:
-    """What people wrap: the outermost numbered modules that have layers with parameters inside them."""
-    blocks: dict[str, None] = {}
-    for parameter in trace.parameters:
-        parts = parameter.name.split(".")
-        depth = next(
-            (i for i, part in enumerate(parts[:-2]) if part[-1:].isdigit() and _numbered(parts, i)), None
-        )
-        if depth is not None:
-            blocks[".".join(parts[: depth + 1])] = None
-    return tuple(blocks)
-
-
-def _numbered(parts: list[str], index: int) -> bool:
-    """`h.3` and `encoder_layer_3` are blocks; `layer1` is only a stage if `layer1.0` lies inside it."""
-    return parts[index].isdigit() or not any(part[-1:].isdigit() for part in parts[index + 1 : -2])
-
-
-def _owner(path: str, units: frozenset[str]) -> str:
-    while path and path not in units:
-        path = path.rpartition(".")[0]
-    return path
-
-
-@lru_cache(maxsize=256)
-def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -> tuple[Unit, ...]:
-    """The root, which holds the leftover parameters, then the others in forward order."""
-    trace = workload.trace
-    wrapped = frozenset(repeated_blocks(trace) if paths is None else paths)
-    owners = {layer: _owner(layer, wrapped) for layer in {each.layer for each in trace.primitives}}
-    rows: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for row, (each, phase) in enumerate(zip(trace.primitives, workload.table.phases, strict=True)):
-        if each.kind != "accumulate":
-            rows[owners[each.layer], phase].append(row)
-    # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
-    wrapped = frozenset(path for path in wrapped if rows[path, "forward"])
-    held: dict[str, list[Weight]] = {"": []}
-    for weight in workload.weights.parameters:
-        held.setdefault(_owner(weight.name, wrapped), []).append(weight)
-
-    def padded(weight: Weight) -> float:
-        """Dimension 0 is padded to a multiple of the ranks (_get_dim0_padded_size)."""
-        rows = max(weight.rows, 1)
-        return weight.bytes * math.ceil(rows / ranks) * ranks / rows
-
-    units = []
-    for path, weights in held.items():
-        trained = [each for each in weights if each.ready is not None]
-        forward = rows[path, "forward"] if path else [0, workload.table.rows - 1]
-        backward = rows[path, "backward"] + [each.ready or 0 for each in trained]
-        span = (min(backward), max(backward)) if backward and path else None
-        size, gradients = sum(map(padded, weights)), sum(map(padded, trained))
-        units.append(Unit(path, size, gradients, len(weights), (forward[0], forward[-1]), span))
-    return (units[0], *sorted(units[1:], key=lambda each: each.forward))
+from emulator.workload.table import Floats
+from emulator.workload.trace import DTYPE_BYTES
 
 
 def _shard_ranks(job: Job) -> int:
@@ -107,60 +35,80 @@ class Sharded(Rank):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.ranks = _shard_ranks(job)
-        self.root, *self.units = shard_units(job.workload, job.options.shard_units, self.ranks)
+        self.units = units = shard_units(job.workload, job.options.shard_units, self.ranks)
         self.span = "node" if job.options.sharding == "hybrid" else "all"
         self.replicas = Stream(self.world, "link between replicas")
-        self.in_backward = sorted(
-            (each for each in self.units if each.backward), key=lambda u: u.backward or ()
-        )
-        self.forward_from = {unit.forward[0]: index for index, unit in enumerate(self.units)}
-        self.backward_from = {unit.backward[0]: i for i, unit in enumerate(self.in_backward) if unit.backward}
-        self.backward_until = {unit.backward[1]: unit for unit in self.in_backward if unit.backward}
+        # By row. Where units are nested, the outer one starts first and ends last.
+        self.forward_from: dict[int, list[Unit]] = defaultdict(list)
+        self.backward_from: dict[int, list[Unit]] = defaultdict(list)
+        self.backward_until: dict[int, list[Unit]] = defaultdict(list)
+        for unit in (units.root, *units.wrapped):
+            if unit is not units.root:
+                self.forward_from[unit.forward[0]].append(unit)
+            if unit.backward:
+                self.backward_from[unit.backward[0]].append(unit)
+                if unit not in units.final:
+                    self.backward_until[unit.backward[1]].insert(0, unit)
         self.gathering: dict[Unit, Span] = {}
-        self.copied_out = self.reduced = self.world.origin
+        self.unsharded: set[Unit] = set()
+        self.buffer_free = self.copied_out = self.reduced = self.world.origin
 
     def micro_batch(self, index: int) -> Process:
         starts = [row - 1 for row in (*self.forward_from, *self.backward_from)]
         cuts = (*starts, *self.backward_until, *self.exchanges)
-        self.copied_out = self.engine.main.last  # the first gather waits for the optimizer
-        yield from self.unshard(self.root)
+        self.gathering, self.unsharded = {}, set()
+        self.buffer_free = self.copied_out = self.engine.main.last  # the first gather waits for the optimizer
+        yield from self.unshard(self.units.root)
         yield from self.play(self.workload.segments(self.options.batch, cuts))
-        yield from self.reduce_scatter(self.root)
+        for unit in self.units.final:
+            yield from self.post_backward(unit)
         yield from self.wait_for(self.queue.last)
         yield from self.wait_for(self.replicas.last)
         yield from self.end_phase()
 
     def play_segment(self, segment: Segment) -> Process:
-        first_row, prefetch = segment.last_row + 1 - len(segment.primitives), self.options.prefetch
-        if (index := self.forward_from.get(first_row)) is not None:
-            yield from self.unshard(self.units[index])
-            for unit in self.units[index + 1 : index + 2] if prefetch == "both" else ():
-                yield from self.allgather(unit)
-        if (index := self.backward_from.get(first_row)) is not None and self.options.strategy == "fsdp":
-            yield from self.unshard(self.in_backward[index])
-            for unit in self.in_backward[index + 1 : index + 2] if prefetch != "none" else ():
-                yield from self.allgather(unit)
+        first_row = segment.last_row + 1 - len(segment.primitives)
+        for unit in self.forward_from.get(first_row, ()):
+            yield from self.pre_forward(unit)
+        for unit in self.backward_from.get(first_row, ()):
+            yield from self.pre_backward(unit)
         yield from super().play_segment(segment)
-        if segment.last_row in self.backward_until:
-            yield from self.reduce_scatter(self.backward_until[segment.last_row])
+        for unit in self.backward_until.get(segment.last_row, ()):
+            yield from self.post_backward(unit)
+
+    def pre_forward(self, unit: Unit) -> Process:
+        """wait_for_unshard keeps each buffer until the next copy out, so gathers may run two units ahead."""
+        previous = self.copied_out
+        yield from self.unshard(unit)
+        self.buffer_free = previous
+        if self.options.prefetch == "both" and unit in self.units.following:
+            yield from self.allgather(self.units.following[unit])
+
+    def pre_backward(self, unit: Unit) -> Process:
+        if unit is self.units.root and self.options.strategy == "fsdp":
+            self.unsharded = {unit}  # the others were resharded after their forward
+        yield from self.unshard(unit)
+        self.buffer_free = self.copied_out
+        if self.options.prefetch != "none" and unit in self.units.preceding:
+            yield from self.allgather(self.units.preceding[unit])
 
     def allgather(self, unit: Unit) -> Process:
-        """It reuses the buffer of the last one, so it waits for that copy out: it runs one unit ahead."""
-        if unit.bytes and unit not in self.gathering:
+        if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
             yield self.main.spend("allgather", "copy in", self.hook_seconds(unit))
-            after = self.copied_out if self.options.overlap else self.engine.main.last
+            after = self.buffer_free if self.options.overlap else self.engine.main.last
             yield from self.collective("allgather", "allgather", unit.bytes, after, span=self.span)
             self.gathering[unit] = self.queue.last
 
     def unshard(self, unit: Unit) -> Process:
         yield from self.allgather(unit)
-        if unit.bytes:
+        if unit in self.gathering:
             yield from self.wait_for(self.gathering.pop(unit))
             seconds = self.workload.stream_seconds(2 * unit.bytes)
             self.copied_out = self.engine.kernel("allgather", "copy out", seconds, self.main.last)
+            self.unsharded.add(unit)
 
-    def reduce_scatter(self, unit: Unit) -> Process:
-        """FSDPParamGroup.post_backward: wait for the last one, copy the gradients in, and send."""
+    def post_backward(self, unit: Unit) -> Process:
+        """Waits for the last reduce-scatter, copies the gradients in, and sends them."""
         if not (size := unit.gradient_bytes):
             return
         if self.options.compress_gradients:
@@ -188,36 +136,58 @@ class Sharded(Rank):
 
     @classmethod
     def memory(cls, job: Job) -> list[Memory]:
+        """Two moments follow the trace's: the last reduce-scatter, and the optimizer's step."""
         workload, options, ranks = job.workload, job.options, _shard_ranks(job)
-        root, *units = shard_units(workload, options.shard_units, ranks)
-        share, cost, rows = _master_ratio(job) / ranks, OPTIMIZERS[options.optimizer], workload.table.rows
-        # One more moment follows the trace's last: the optimizer's step.
-        gathered, gradients, state = np.zeros((3, rows + 1))
-        gathered[:rows] = root.bytes
-        gradients[rows - 1] += root.gradient_bytes
-        trained = sum(unit.gradient_bytes for unit in (root, *units)) * share
-        kept = options.zero_grad == "keep" or options.accumulation > 1
-        gradients[0 if kept else rows :] += root.gradient_bytes * share
-        for unit in units:
-            first, last = unit.backward or unit.forward
-            # Beside a unit's own weights lies a gather buffer: its own, or that of the next unit.
-            gathered[unit.forward[0] : unit.forward[1] + 1] += 2 * unit.bytes
-            if options.strategy == "zero2":
-                gathered[unit.forward[1] + 1 : last + 1] += unit.bytes
-            elif unit.backward:
-                gathered[first : last + 1] += 2 * unit.bytes
-            # Its full gradients, and the buffer of the reduce-scatter before.
-            gradients[first : last + 1] += 2 * unit.gradient_bytes
-            gradients[0 if kept else last :] += unit.gradient_bytes * share
-        state += trained * cost.state
+        units = shard_units(workload, options.shard_units, ranks)
+        every = (units.root, *units.wrapped)
+        share, cost = _master_ratio(job) / ranks, OPTIMIZERS[options.optimizer]
+        trained = sum(unit.gradient_bytes for unit in every) * share
+        state = np.full(workload.table.rows + 2, trained * cost.state)
         state[-1] += trained * cost.scratch
-        activations = activation_bytes(workload, options.batch)
-        stored = sum(unit.bytes for unit in (root, *units)) * share + workload.weights.buffer_bytes
         own = peak(
-            {"weights": stored},
-            buckets=gathered,
-            gradients=gradients,
+            {"weights": sum(unit.bytes for unit in every) * share + workload.weights.buffer_bytes},
+            buckets=_gathered_bytes(job, units),
+            gradients=_gradient_bytes(job, units, share),
             optimizer=state,
-            activations=np.append(activations, activations[-1]),
+            activations=np.pad(activation_bytes(workload, options.batch), (0, 2), "edge"),
         )
         return [own] * job.machine.node_sizes[0]
+
+
+def _gathered_bytes(job: Job, units: Units) -> Floats:
+    """Per moment: whole weights, and the buffers that they are gathered into."""
+    options, rows, root = job.options, job.workload.table.rows, units.root
+    gathered = np.zeros(rows + 2)
+    gathered[:rows] = root.bytes
+    # In forward a buffer lives until the next unit starts, and the last one until the model returns.
+    starts = [0, *(unit.forward[0] for unit in units.wrapped), root.forward[1] + 1]
+    for index, unit in enumerate((root, *units.wrapped)):
+        early = options.prefetch == "both" and index > 1
+        gathered[starts[index - early] : starts[index + 1]] += unit.bytes
+    for unit in units.wrapped:
+        if options.strategy == "zero2":
+            gathered[unit.forward[0] : unit.backward[1] if unit.backward else rows] += unit.bytes
+        else:
+            gathered[unit.forward[0] : unit.forward[1] + 1] += unit.bytes
+            gathered[slice(*unit.backward or (0, 0))] += unit.bytes
+    if options.strategy == "fsdp" and options.prefetch != "none":
+        for unit, fetched in units.preceding.items():
+            if unit.backward:
+                gathered[unit.backward[0] : fetched.backward[0] if fetched.backward else rows] += (
+                    fetched.bytes
+                )
+    return gathered
+
+
+def _gradient_bytes(job: Job, units: Units, share: float) -> Floats:
+    """Per moment: whole gradients until their unit is reduced, the reduce-scatter's input, and the shards."""
+    options, rows = job.options, job.workload.table.rows
+    gradients = np.pad(gradient_bytes(job.workload, False), (0, 2), "edge")
+    kept = options.zero_grad == "keep" or options.accumulation > 1
+    early = [(unit.backward[1], unit) for unit in units.wrapped if unit.backward and unit not in units.final]
+    reduced = [*sorted(early, key=lambda each: each[0]), *((rows, unit) for unit in units.final)]
+    for (row, unit), until in zip(reduced, [*(row for row, _ in reduced[1:]), rows + 1], strict=True):
+        gradients[row + 1 :] -= unit.unpadded_gradient_bytes
+        gradients[row : max(until, row + 1)] += unit.gradient_bytes
+        gradients[0 if kept else row :] += unit.gradient_bytes * share
+    return np.maximum(gradients, 0.0)
