@@ -26,6 +26,10 @@ def command(plot: str | None, csv_path: str | None, as_json: bool, **flags: tupl
     scenarios = expand(parse_axes(flag_values(flags, lists=True)))
     for path in filter(None, (plot, csv_path)):
         check_writable(path)
+    if plot:
+        from emulator.report.calibration_plot import plot_format
+
+        plot_format(plot)
     with progress("Predicting") as update:
         predictions = predict_all(scenarios, update)
     if plot:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 from emulator.analysis.prediction import Prediction
 from emulator.analysis.scenario import FIELDS, rivals
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.strategies.simulate import LABELS
+
+_SELF_NAMING = (
+    *("model", "trace", "precision", "layout", "method", "dataset"),
+    *("strategy", "gpu", "link", "network"),
+)
 
 
 def title_parts(prediction: Prediction) -> list[str]:
@@ -41,7 +47,9 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
     parts = [part for part in first if all(part in each for each in others)]
     gpus = {each._setup.job.workload.gpu.label for each in predictions}
     if len(gpus) == 1 and first[2] not in parts:
-        parts.insert(min(2, len(parts)), printable(*gpus))
+        counts = {each.scenario["gpus"] for each in predictions}
+        count = f"{min(counts):,} × " if len(counts) == 1 else ""
+        parts.insert(sum(part in parts for part in first[:2]), count + printable(*gpus))
     if len({each.scenario["global_batch"] for each in predictions}) == 1 and first[3] not in parts:
         parts.append(f"global batch {predictions[0].scenario['global_batch']:,}")
     return " · ".join(parts)
@@ -69,25 +77,21 @@ def value_text(value: object) -> str:
 
 def field_text(name: str, value: object) -> str:
     """A value that names itself (`nvlink`) stands alone; any other follows its field (`workers 4`)."""
-    if name == "gpus" and isinstance(value, int):
-        return plural(value, "GPU")
-    plain = name in (
-        "model",
-        "trace",
-        "gpu",
-        "link",
-        "network",
-        "strategy",
-        "precision",
-        "layout",
-        "method",
-        "dataset",
-    )
-    return (
-        value_text(value)
-        if plain and value
-        else f"{name.replace('_', ' ')} {value_text(value or 0) if value == 0 else value_text(value)}"
-    )
+    if name in ("gpus", "nodes") and isinstance(value, int):
+        return plural(value, "GPU" if name == "gpus" else "node")
+    if name in _SELF_NAMING:
+        return value_text(value) if value else f"no {name}"
+    return f"{name.replace('_', ' ').replace('gpu', 'GPU')} {value_text(value)}"
+
+
+def point_name(prediction: Prediction, fields: Sequence[str]) -> str:
+    return ", ".join(field_text(name, asked_value(prediction, name)) for name in fields)
+
+
+def asked_value(prediction: Prediction, name: str) -> object:
+    """As resolved; but a field that was dropped for having no effect (a network on one node) is as asked."""
+    value = prediction.scenario[name]
+    return getattr(prediction._asked, name) if value is None else value
 
 
 def range_text(low: float, high: float, like: float) -> str:
@@ -103,6 +107,15 @@ def memory_text(prediction: Prediction) -> str:
         others = format_bytes(max(used[1:]))
         text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
     return f"{text} of {capacity}" + ("" if prediction.fits_memory else ": does not fit")
+
+
+def memory_groups(prediction: Prediction) -> list[tuple[str, Mapping[str, int]]]:
+    """Each run of GPUs that hold the same, by name, with its parts."""
+    parts = prediction.memory_parts or ()
+    runs = [[index for index, _ in run] for _, run in groupby(enumerate(parts), lambda each: each[1])]
+    if len(runs) == 1 and prediction.scenario["gpus"] > 1:
+        return [("each GPU", parts[0])]
+    return [(f"GPUs {run[0]} to {run[-1]}" if run[1:] else f"GPU {run[0]}", parts[run[0]]) for run in runs]
 
 
 def bottleneck_text(prediction: Prediction) -> str:
