@@ -27,11 +27,12 @@ TARGET = 0.15
 def emulator(*arguments):
     from emulator.cli.main import run
 
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as errors:
+    out = io.TextIOWrapper(io.BytesIO())
+    with redirect_stdout(out), redirect_stderr(io.StringIO()) as errors:
         status = run([str(each) for each in arguments])
     if status:
         sys.exit(errors.getvalue())
-    return out.getvalue()
+    return out.buffer.getvalue()
 
 
 def script(batch):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,6 +22,7 @@ from emulator.common.text import choose
 from emulator.workload.inputs import InputShape
 
 _FORMS = "Write torchvision:NAME, transformers:CONFIG (a config.json, or a model type) or file.py:factory."
+_MAX_LAYERS = 2000
 _IMAGE = InputShape("image", (3, 224, 224))
 
 
@@ -57,6 +59,14 @@ def _torchvision(name: str, options: dict[str, Any]) -> Subject:
     )
 
 
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if key.endswith(("layer", "layers")) and isinstance(value, int | float) and value > _MAX_LAYERS:
+            raise InputError(f"{key} is past the limit of {_MAX_LAYERS:,}. Correct it.")
+    # An implementation may name a kernel on the Hub, which transformers would fetch and run.
+    return {key: value for key, value in settings.items() if "_implementation" not in key}
+
+
 def _read_config(text: str) -> tuple[str, dict[str, Any]]:
     """A name for the trace, and the settings. Nothing is downloaded, and no code named in the file runs."""
     path = Path(text, "config.json") if os.path.isdir(text) else Path(text)
@@ -68,7 +78,9 @@ def _read_config(text: str) -> tuple[str, dict[str, Any]]:
         return text, {"model_type": text}
     content = read_text(path)
     try:
-        settings = json.loads(content)
+        settings = json.loads(content, object_hook=_checked)
+    except InputError as error:
+        raise error.at(str(path)) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"is not valid JSON ({error}). Give the model's config.json.", str(path)) from None
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
@@ -81,15 +93,14 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
     import transformers
 
     settings |= options
-    # An attention implementation may name a kernel on the Hub, which transformers would fetch and run.
-    settings = {k: v for k, v in settings.items() if not k.endswith("_implementation")}
     kind = choose("model type", settings.pop("model_type"), transformers.CONFIG_MAPPING.keys())
 
     @cache
     def build(**sized: int) -> Any:
         try:
-            config = transformers.AutoConfig.for_model(kind, **{**settings, **sized, "use_cache": False})
-            with torch.device("meta"):
+            # Some configurations look their backbone up on the Hub.
+            with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
+                config = transformers.AutoConfig.for_model(kind, **{**settings, **sized, "use_cache": False})
                 return _transformers_class(transformers, config)._from_config(config)
         except InputError:
             raise

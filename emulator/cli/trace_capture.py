@@ -13,6 +13,7 @@ from emulator.cli.output import force_option, json_option, note, print_json, war
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 from emulator.workload.inputs import parse_input
+from emulator.workload.trace import Trace
 
 
 @click.command("capture")
@@ -46,10 +47,8 @@ def command(
     if output is not None:
         check_writable(output, force)
 
-    from emulator.analysis.trace_summary import summarize
     from emulator.capture.meta import capture_subject
     from emulator.capture.specs import load_subject
-    from emulator.report.trace_text import format_recorded
     from emulator.workload.trace_file import write_trace
 
     with redirect_stdout(sys.stderr):
@@ -58,6 +57,14 @@ def command(
         check_writable(output, force)
         trace = capture_subject(subject, shape, batch_per_gpu)
     write_trace(trace, output, force)
+    announce(trace, output, as_json)
+
+
+def announce(trace: Trace, output: str, as_json: bool) -> None:
+    """Says what is in a trace that has just been written, and what to do with it."""
+    from emulator.analysis.trace_summary import summarize
+    from emulator.report.trace_text import format_recorded
+
     if as_json:
         print_json(summarize(trace))
         return

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from contextlib import redirect_stdout
 
 import click
 
-from emulator.cli.output import force_option, json_option, note, print_json, warn
+from emulator.cli.output import force_option, json_option
+from emulator.cli.trace_capture import announce
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 
@@ -75,10 +75,8 @@ def command(
             "was not made by `trace record`, so nothing can be added to it. Choose another name.", output
         )
 
-    from emulator.analysis.trace_summary import summarize
     from emulator.capture.merge import merge
     from emulator.capture.script import record_script
-    from emulator.report.trace_text import format_recorded
 
     with redirect_stdout(sys.stderr):
         trace = record_script(script, arguments, steps, warmup, batch_per_gpu)
@@ -90,9 +88,4 @@ def command(
         except InputError as error:
             raise error.at(output) from None
     write_trace(trace, output, force or add)
-    if as_json:
-        print_json(summarize(trace))
-        return
-    click.echo(format_recorded(summarize(trace)))
-    warn(trace.warnings)
-    note(f"Wrote {output}. Next: gpu-emulator predict --trace {shlex.quote(output)} --gpus 4")
+    announce(trace, output, as_json)

@@ -194,6 +194,14 @@ def test_a_transformers_config_cannot_bring_code(tmp_path):
     assert any(p.kind == "attention" for p in trace.primitives)
 
 
+@pytest.mark.parametrize(("layers", "message"), [(10**9, "past the limit"), ("n/a", "cannot build it")])
+def test_a_bad_layer_count_is_refused(tmp_path, layers, message):
+    pytest.importorskip("transformers", reason="transformers is not installed")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": layers}))
+    with pytest.raises(InputError, match=message):
+        capture(f"transformers:{tmp_path}")
+
+
 @settings(max_examples=50)
 @given(
     st.binary(max_size=40)
