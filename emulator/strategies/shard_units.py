@@ -84,6 +84,9 @@ def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -
     for row, (each, phase) in enumerate(zip(trace.primitives, workload.table.phases, strict=True)):
         for path in around[each.layer] if each.kind != "accumulate" else ():
             rows[path, phase].append(row)
+    # The root's backward starts once the loss's is over, though autograd seeds the gradient before that.
+    loss_ends = max(rows["", "loss"], default=-1)
+    rows["", "backward"] = [row for row in rows["", "backward"] if row > loss_ends]
     held: dict[str, list[Weight]] = {"": []}
     for weight in workload.weights.parameters:
         # A module that the trace never shows running cannot be gathered in time, so it stays with the root.

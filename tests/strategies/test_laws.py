@@ -1,0 +1,186 @@
+"""What must hold under every strategy and option, whatever the constants are."""
+
+from collections import defaultdict
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import emulator
+from emulator.analysis import epoch
+from emulator.analysis.memory import memory_use, usable_bytes
+from emulator.strategies.simulate import peak_memory, simulate
+from emulator.workload.constants import default_constants
+from tests.strategies.models import job_of
+
+STRATEGIES = ("dp", "ddp", "zero1", "zero2", "fsdp")
+ROUNDING = 1e-9
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+LOOP = {
+    "gpu": one_of("a100", "v100", "rtx-3090", "h100"),
+    "precision": one_of(None, "amp", "fp16"),
+    "optimizer": one_of(None, "sgd", "adam", "fused-adam", "lamb", "none"),
+    "input_on": one_of("host", "pinned", "device"),
+    "sync": one_of("step", "none", "phase"),
+    "zero_grad": one_of("none", "keep"),
+    "accumulation": one_of(1, 2),
+}
+WORKLOAD = {"model": one_of("resnet18", "alexnet", "gpt2"), "batch_per_gpu": one_of(1, 6, 32, 128), **LOOP}
+DISTRIBUTED = {"overlap": st.booleans(), "sync_batchnorm": st.booleans(), "backend": one_of("nccl", "gloo")}
+DDP = {"bucket_mb": one_of(None, 1, 200), "bucket_view": st.booleans(), "find_unused": st.booleans()}
+FSDP = {
+    "sharding": one_of("full", "hybrid"),
+    "prefetch": one_of("backward", "none", "both"),
+    "mixed_precision": st.booleans(),
+}
+OPTIONS = {
+    "dp": {"loss_in_model": st.booleans()},
+    **dict.fromkeys(("ddp", "zero1"), DISTRIBUTED | DDP),
+    **dict.fromkeys(("fsdp", "zero2"), DISTRIBUTED | FSDP),
+}
+
+
+@st.composite
+def scenarios(draw, strategies=STRATEGIES, gpus=(2, 3, 4, 8)):
+    strategy = draw(one_of(*strategies))
+    machine = {"gpus": one_of(*gpus), "link": one_of("pcie3", "pcie4-nop2p", "nvlink", "nvswitch")}
+    fields = draw(st.fixed_dictionaries(WORKLOAD | machine | OPTIONS[strategy]))
+    if strategy != "dp" and fields["gpus"] > 1 and draw(st.booleans()):
+        fields |= {"nodes": 2, "network": draw(one_of("eth-10g", "ib-200g"))}
+    if draw(st.booleans()):
+        fields |= {"loader_ms_per_sample": draw(one_of(0.05, 4)), "workers": draw(one_of(0, 4))}
+    return fields | {"strategy": strategy}
+
+
+def step(job):
+    return simulate(job).step_seconds
+
+
+@given(scenarios(gpus=(1, 2, 3, 4, 8)))
+def test_phases_and_resources_each_sum_to_the_step(fields):
+    run = simulate(job_of(**fields))
+    assert sum(each.seconds for each in run.phases.values()) == pytest.approx(run.step_seconds)
+    assert sum(run.resources.values()) == pytest.approx(run.step_seconds)
+    assert all(0 <= each.seconds <= each.busy_seconds for each in run.phases.values())
+
+
+@given(scenarios(), st.floats(0.05, 1))
+def test_a_faster_link_host_or_gpu_is_never_slower(fields, factor):
+    job = job_of(**fields)
+    limit = step(job) * (1 + ROUNDING)
+    assert step(job.with_machine(link_factor=factor)) <= limit
+    assert step(job.slowed(device=factor)) <= limit
+    assert step(job.slowed(host=factor)) <= limit
+
+
+@settings(max_examples=50)
+@given(scenarios())
+def test_a_link_with_more_bandwidth_is_never_slower(fields):
+    steps = [step(job_of(**fields | {"link": f"{rate}GB/s+5us"})) for rate in (2, 12, 300)]
+    assert all(faster <= slower * (1 + ROUNDING) for slower, faster in pairwise(steps))
+
+
+@given(scenarios())
+def test_every_weight_and_gradient_crosses_as_often_as_the_strategy_says(fields):
+    job = job_of(**fields | {"sync_batchnorm": False, "find_unused": False, "input_on": "device"})
+    sent = defaultdict(float)
+    for span in simulate(job).spans:
+        sent[span.name] += span.bytes
+    weights, micro_batches = job.workload.weights, fields["accumulation"]
+    size, buffers = weights.parameter_bytes, weights.buffer_bytes
+    if fields["strategy"] == "dp":
+        assert sent["broadcast"] == pytest.approx((size + buffers) * micro_batches)
+        assert sent["reduce"] == pytest.approx(size * micro_batches)
+    elif fields["strategy"] in ("ddp", "zero1"):
+        stepped = fields["strategy"] == "zero1" and fields["optimizer"] != "none"
+        assert (sent["allreduce"], sent["broadcast"]) == pytest.approx((size, buffers + size * stepped))
+    else:
+        padded = sent["reduce-scatter"] / micro_batches
+        assert size * (1 - ROUNDING) <= padded < 1.05 * size
+        gathers = sent["allgather"] / micro_batches / padded
+        assert gathers == pytest.approx(1) if fields["strategy"] == "zero2" else 1 - ROUNDING <= gathers <= 2
+
+
+@given(scenarios())
+def test_no_link_or_stream_does_two_things_at_once(fields):
+    users = defaultdict(list)
+    for span in simulate(job_of(**fields)).spans:
+        assert span.start <= span.end
+        for place in span.route or [span.track] * (span.track != "link direct"):
+            users[place].append((span.start, span.end))
+    for place, spans in users.items():
+        assert all(first[1] <= second[0] + ROUNDING for first, second in pairwise(sorted(spans))), place
+
+
+@settings(max_examples=40)
+@given(
+    st.fixed_dictionaries(WORKLOAD),
+    one_of(*STRATEGIES),
+    st.floats(0.7, 3),
+    one_of("ms", "epoch", "throughput"),
+)
+def test_one_gpu_reproduces_its_baseline(fields, strategy, ratio, kind):
+    def measures(prediction):
+        seconds, rate = prediction.step_seconds, prediction.samples_per_second
+        return {"ms": seconds * 1e3, "epoch": prediction.epoch_seconds, "throughput": rate}
+
+    fields |= {"strategy": strategy, "samples": 5001}
+    estimate = emulator.predict(**fields)
+    assume(estimate.resources["link"] < estimate.step_seconds / 2)  # the input copy cannot be sped up
+    measured = measures(estimate)[kind] * (1 / ratio if kind == "throughput" else ratio)
+    answer = emulator.predict(**fields, **{f"baseline_{kind}": measured})
+    assert measures(answer)[kind] == pytest.approx(measured, rel=1e-4)
+
+
+@settings(max_examples=30)
+@given(scenarios())
+def test_an_epoch_takes_as_many_simulations_however_large_it_is(fields):
+    job, overhead, simulations, epochs = job_of(**fields), default_constants().overhead, [], []
+    steady = step(job)
+    for steps in (100, 10**12):
+        with mock.patch.object(epoch, "simulate", wraps=simulate) as counted:
+            epochs.append(epoch.simulate_epoch(job, steady, steps * job.step_samples + 1, False, overhead))
+        simulations.append(counted.call_count)
+    assert simulations[0] == simulations[1] <= 3
+    assert epochs[1].steps == 10**12 + 1
+    assert epochs[1].seconds == pytest.approx(10**12 * steady, rel=0.01)
+
+
+@settings(max_examples=50)
+@given(scenarios(strategies=STRATEGIES[1:]), st.floats(1, 4))
+def test_one_slow_rank_costs_as_much_as_all_being_slow(fields, factor):
+    job = job_of(**fields)
+    assert step(job_of(**fields, slow_gpu=factor)) == pytest.approx(step(job.slowed(device=factor)))
+
+
+@settings(max_examples=50)
+@given(scenarios(), st.floats(1, 50))
+def test_no_step_is_shorter_than_its_slowest_gpu_needs(fields, factor):
+    job = job_of(**fields, slow_gpu=factor, jitter=0)
+    compute = [
+        each for each in job.workload.segments(job.device_batch) if each.phase in ("forward", "backward")
+    ]
+    needed = sum(each.device_seconds for each in compute) * factor * fields["accumulation"]
+    assert step(job) >= needed * (1 - ROUNDING)
+
+
+@settings(max_examples=60)
+@given(scenarios(gpus=(1, 2, 3, 8)), one_of("resnet18", "vgg16", "gpt2", "llama-1b"))
+def test_the_largest_batch_fits_and_one_more_does_not(fields, model):
+    fields["model"], overhead = model, default_constants().overhead
+
+    def fits(batch):
+        job = job_of(**fields | {"batch_per_gpu": batch})
+        return max(each.total for each in peak_memory(job)) <= usable_bytes(job, overhead)
+
+    use = memory_use(job_of(**fields), overhead)
+    assert use.fits == fits(fields["batch_per_gpu"])
+    assert not fits(use.max_batch_per_gpu + 1)
+    assert use.max_batch_per_gpu == 0 or fits(use.max_batch_per_gpu)
