@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
@@ -10,6 +11,9 @@ import click
 
 from emulator.analysis.scenario import FIELDS, field_name, flag, parse_field
 from emulator.common.errors import InputError
+from emulator.common.files import check_writable
+
+html_option = click.option("--html", metavar="FILE", help="Write a self-contained page to share.")
 
 
 class _FieldOption(click.Option):
@@ -46,6 +50,10 @@ class ScenarioCommand(click.Command):
             click.Option(["--batch-size"], hidden=True, expose_value=False, callback=_refuse_batch_size)
         )
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["command_line"] = shlex.join(["gpu-emulator", self.name or "", *args])
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, options in groupby(self.get_params(ctx), lambda each: getattr(each, "group", "Options")):
             records = [
@@ -54,6 +62,25 @@ class ScenarioCommand(click.Command):
             if records:
                 with formatter.section(title):
                     formatter.write_dl(records, col_max=34)
+
+
+def command_line() -> str:
+    """The running command, as it was typed."""
+    return str(click.get_current_context().meta["command_line"])
+
+
+def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
+    """Refuses bad output paths before the work is done. Returns those that were given."""
+    given = [each for each in (plot, *paths) if each]
+    if plot:
+        from emulator.report.calibration_plot import plot_format
+
+        plot_format(plot)
+    for path in given:
+        check_writable(path)
+        if given.count(path) > 1:
+            raise InputError("is named for two outputs. Give each its own file.", path)
+    return given
 
 
 def flag_values(flags: dict[str, tuple[str, ...]], lists: bool = False) -> dict[str, object]:

@@ -6,14 +6,23 @@ from typing import Any
 
 import click
 
+from emulator.analysis.advice import advise
 from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.scenario import Scenario, parse_fields
 from emulator.analysis.scenario_file import combine, read_scenarios
 from emulator.analysis.sweep import predict_rows, predict_versus
-from emulator.cli.fields import ScenarioCommand, flag_values, parse_assignments
+from emulator.cli.fields import (
+    ScenarioCommand,
+    check_outputs,
+    command_line,
+    flag_values,
+    html_option,
+    parse_assignments,
+)
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
+from emulator.report.advice_text import advice_record
 from emulator.report.prediction_text import format_prediction, format_versus
 from emulator.report.sweep_text import format_csv_rows, format_rows
 
@@ -24,46 +33,75 @@ from emulator.report.sweep_text import format_csv_rows, format_rows
     "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the file. Repeatable."
 )
 @click.option("--versus", multiple=True, metavar="FIELD=VALUE", help="Compare with this change. Repeatable.")
+@click.option(
+    "--observed", metavar="TIME", help="A step or epoch that you measured, to explain: 82s, 410ms/step."
+)
 @click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
+@html_option
 @json_option
 def command(
     scenarios: str | None,
     overrides: tuple[str, ...],
     versus: tuple[str, ...],
+    observed: str | None,
     timeline: str | None,
     csv_path: str | None,
+    html: str | None,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> int:
-    """Predict step and epoch time, where it goes, and memory.
+    """Predict step and epoch time, where it goes, memory, and what to change.
 
     \b
     Examples:
       gpu-emulator predict --gpus 4 --link nvlink
+      gpu-emulator predict --model resnet50 --gpus 4 --observed 82s --html report.html
       gpu-emulator predict --model vgg16 --gpu rtx-3090 --gpus 2 --baseline-ms 410 --versus link=nvlink
       gpu-emulator predict --model llama-8b --strategy fsdp --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
+    written = check_outputs(timeline, csv_path, html)
     if scenarios:
-        if versus or timeline:
-            raise InputError("answers many rows, so it cannot go with --versus or --timeline.", "--scenarios")
+        if versus or timeline or observed or html:
+            raise InputError(
+                "answers many rows, so it cannot go with --versus, --timeline, --observed or --html.",
+                "--scenarios",
+            )
         return _predict_file(scenarios, fields, changes, csv_path, as_json)
     scenario, other = Scenario(**fields).but(**changes), parse_assignments(versus, "--versus")
     predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
-    first = predictions[0]
+    first, seen = predictions[0], None
+    if observed is not None:
+        from emulator.analysis.observed import explain, parse_observed
+
+        seen = explain(first, *parse_observed(observed))
+    advice = advise(first)
     if timeline:
         from emulator.report.chrome_trace import chrome_trace
 
         write_file(timeline, chrome_trace(first))
-        note(f"Wrote {timeline}. Open it at https://ui.perfetto.dev.")
     if csv_path:
         write_file(csv_path, format_csv_rows(predictions))
+    if html:
+        from emulator.report.pages import prediction_page
+
+        write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()))
     if as_json:
-        print_json(first.to_dict() | ({"versus": predictions[1].to_dict()} if other else {}))
-        return 0
-    click.echo(format_versus(first, predictions[1], list(other)) if other else format_prediction(first))
-    warn(warning for each in predictions for warning in each.warnings)
+        extra = {
+            "advice": advice_record(advice),
+            "observed": seen,
+            "versus": other and predictions[1].to_dict(),
+        }
+        print_json(first.to_dict() | {key: value for key, value in extra.items() if value})
+    else:
+        if other:
+            click.echo(format_versus(first, predictions[1], list(other), seen))
+        else:
+            click.echo(format_prediction(first, advice, seen))
+        warn(warning for each in predictions for warning in each.warnings)
+    for path in written:
+        note(f"Wrote {path}." + " Open it at https://ui.perfetto.dev." * (path == timeline))
     return 0
 
 

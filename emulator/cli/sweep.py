@@ -5,17 +5,20 @@ from __future__ import annotations
 import click
 
 from emulator.analysis.sweep import expand, parse_axes, predict_all
-from emulator.cli.fields import ScenarioCommand, flag_values
+from emulator.cli.fields import ScenarioCommand, check_outputs, command_line, flag_values, html_option
 from emulator.cli.output import json_option, note, print_json, progress, warn
-from emulator.common.files import check_writable, write_file
+from emulator.common.files import write_file
 from emulator.report.sweep_text import format_csv_rows, format_sweep
 
 
 @click.command("sweep", cls=ScenarioCommand)
 @click.option("--plot", metavar="FILE", help="Draw the scaling curves: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
+@html_option
 @json_option
-def command(plot: str | None, csv_path: str | None, as_json: bool, **flags: tuple[str, ...]) -> None:
+def command(
+    plot: str | None, csv_path: str | None, html: str | None, as_json: bool, **flags: tuple[str, ...]
+) -> None:
     """Predict every combination: any field may be a list with commas.
 
     \b
@@ -24,12 +27,7 @@ def command(plot: str | None, csv_path: str | None, as_json: bool, **flags: tupl
       gpu-emulator sweep --model gpt2 --gpus 2,4,8 --strategy dp,ddp,fsdp --csv sweep.csv
     """
     scenarios = expand(parse_axes(flag_values(flags, lists=True)))
-    for path in filter(None, (plot, csv_path)):
-        check_writable(path)
-    if plot:
-        from emulator.report.calibration_plot import plot_format
-
-        plot_format(plot)
+    written = check_outputs(csv_path, html, plot=plot)
     with progress("Predicting") as update:
         predictions = predict_all(scenarios, update)
     if plot:
@@ -38,10 +36,14 @@ def command(plot: str | None, csv_path: str | None, as_json: bool, **flags: tupl
         save_figure(scaling_figure(predictions), plot)
     if csv_path:
         write_file(csv_path, format_csv_rows(predictions))
+    if html:
+        from emulator.report.pages import sweep_page
+
+        write_file(html, sweep_page(predictions, command_line()))
     if as_json:
         print_json([each.to_dict() for each in predictions])
     else:
         click.echo(format_sweep(predictions))
         warn(warning for each in predictions for warning in each.warnings)
-    for path in filter(None, (plot, csv_path)):
+    for path in written:
         note(f"Wrote {path}.")

@@ -57,14 +57,6 @@ def fill_style(name: str) -> dict[str, Any]:
     return {"facecolor": colour, "hatch": hatch, "edgecolor": "#333333", "linewidth": 0.4}
 
 
-def in_fill_order(names: Sequence[str]) -> list[str]:
-    """Phases in the order in which a step meets them."""
-    step = ("load", "scatter", "replicate", "allgather", "forward", "gather", "loss", "backward")
-    return sorted(
-        names, key=lambda name: step.index(name) if name in step else len(step) + (name == "optimizer")
-    )
-
-
 def plain(text: object, longest: int = 48) -> str:
     """Users' text as matplotlib must get it: `$` would start a formula, and `_` hides a legend entry."""
     line = printable(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -23,8 +23,7 @@ from emulator.report import wording
 from emulator.report.calibration_plot import plot_format
 from emulator.report.step_plots import MOST_BARS, draw_phases
 
-Measure = Literal["epoch", "step", "throughput", "speedup"]
-_TITLES = {
+MEASURES = {
     "epoch": "Epoch time (lower is better)",
     "step": "Step time (lower is better)",
     "throughput": "Throughput (higher is better)",
@@ -55,16 +54,16 @@ def save_figure(figure: Figure, path: PathLike) -> None:
     write_file(path, render(figure, plot_format(path)))
 
 
-def measures_of(predictions: Sequence[Prediction]) -> list[Measure]:
+def measures_of(predictions: Sequence[Prediction]) -> list[str]:
     """The two curves that say most. Steps of different sizes do not compare, so throughput stands in for them."""
-    measures: list[Measure] = ["throughput"]
+    measures = ["throughput"]
     if all(each.epoch_seconds for each in predictions):
         measures.insert(0, "epoch")
     elif len({each.scenario["global_batch"] for each in predictions}) == 1:
         measures.insert(0, "step")
     if any(each.scenario["gpus"] > 1 for each in predictions):
         measures.insert(1, "speedup")
-    return [*measures, "step"][:2]  # type: ignore[list-item]
+    return [*measures, "step"][:2]
 
 
 def scaling_figure(predictions: Sequence[Prediction]) -> Figure:
@@ -82,7 +81,7 @@ def scaling_figure(predictions: Sequence[Prediction]) -> Figure:
     return figure
 
 
-def draw_scaling(axes: Axes, predictions: Sequence[Prediction], measure: Measure) -> None:
+def draw_scaling(axes: Axes, predictions: Sequence[Prediction], measure: str) -> None:
     """One panel, with its own legend."""
     handles = _draw_curves(axes, predictions, measure)
     longest = max(len(str(each.get_label())) for each in handles)
@@ -116,7 +115,7 @@ def _are_numbers(values: Any) -> bool:
     return all(type(each) in (int, float) for each in values)
 
 
-def _estimate(p: Prediction, measure: Measure) -> tuple[float, float, float]:
+def _estimate(p: Prediction, measure: str) -> tuple[float, float, float]:
     """The figure, and the ends of its interval."""
     if measure == "speedup":
         return p.speedup, p.speedup_low, p.speedup_high
@@ -129,7 +128,7 @@ def _estimate(p: Prediction, measure: Measure) -> tuple[float, float, float]:
     return seconds, seconds * low, seconds * high
 
 
-def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: Measure) -> list[Line2D]:
+def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: str) -> list[Line2D]:
     """Returns the legend's entries."""
     across, series = _series(predictions)
     shown = list(series.items())[: style.MOST_SERIES]
@@ -165,7 +164,7 @@ def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: Measure
     style.scale_to(axes, "y", extent, widest=8 if logarithmic else 40)
     axes.set_ylabel(unit if measure in ("speedup", "throughput") else f"{measure} time ({unit})")
     left_out = f", first {len(shown)} of {len(series):,} lines" if len(series) > len(shown) else ""
-    style.tidy(axes, _TITLES[measure] + left_out)
+    style.tidy(axes, MEASURES[measure] + left_out)
     return handles
 
 

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from emulator.analysis.advice import Advice
 from emulator.analysis.prediction import Prediction
+from emulator.analysis.variations import time_ratio
 from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.report import wording
+from emulator.report.advice_text import format_advice, format_observation
 from emulator.report.table import format_table
+from emulator.report.what_if_text import format_what_if
+
+if TYPE_CHECKING:
+    from emulator.analysis.observed import Observation
 
 _BAR_WIDTH = 24
 
@@ -18,7 +26,9 @@ def _bar(share: float) -> str:
     return "█" * full + "▌" * half or "▏"
 
 
-def _result(p: Prediction) -> str:
+def result_rows(p: Prediction) -> list[list[str]]:
+    """Each figure's name, value and interval, and a note."""
+
     def row(name: str, seconds: float, note: str) -> list[str]:
         low, high = (seconds * each / p.step_seconds for each in (p.step_seconds_low, p.step_seconds_high))
         return [name, format_seconds(seconds), f"({wording.range_text(low, high, seconds)})", note]
@@ -28,58 +38,62 @@ def _result(p: Prediction) -> str:
         rows.append(row("total", p.total_seconds, plural(p.scenario["epochs"], "epoch")))
     if p.epoch_seconds and p.steps_per_epoch:
         rows.append(row("epoch", p.epoch_seconds, plural(p.steps_per_epoch, "step")))
-    rate = f"{p.samples_per_second:,.{0 if p.samples_per_second > 20 else 2}f} samples/s"
-    rows.append(row("step", p.step_seconds, rate if p._setup.trace.batch_known else ""))
+    rate = wording.rate_text(p.samples_per_second) if p._setup.trace.batch_known else ""
+    rows.append(row("step", p.step_seconds, rate))
     if p.scenario["gpus"] > 1:
         interval = f"({p.speedup_low:,.1f} to {p.speedup_high:,.1f})"
         rows.append(["speedup", f"{p.speedup:,.2f}×", interval, f"efficiency {p.efficiency:.0%}"])
-    return format_table(rows, "lrll")
+    return rows
 
 
 def _memory(p: Prediction) -> str:
     lines = [f"memory  {wording.memory_text(p)}"]
-    if p.memory_parts and p.memory_bytes:
-        if p.max_batch_per_gpu:
-            lines[0] += f"; up to {p.max_batch_per_gpu:,} per GPU would fit"
-        parts = sorted(p.memory_parts[0].items(), key=lambda each: -each[1])
-        shown = [f"{name} {format_bytes(size)}" for name, size in parts if size > 0.01 * p.memory_bytes[0]]
-        lines.append(" " * 8 + ", ".join(shown))
+    if p.max_batch_per_gpu:
+        lines[0] += f"; a batch of up to {p.max_batch_per_gpu:,} per GPU fits"
+    groups = [(name, parts) for name, parts in wording.memory_groups(p) if parts]
+    if p.memory_bytes and max(p.memory_bytes) < 1.2 * min(p.memory_bytes):
+        groups = [("", groups[0][1])]
+    for name, parts in groups[:2]:
+        ranked = sorted(parts.items(), key=lambda each: -each[1])
+        shown = [f"{part} {format_bytes(size)}" for part, size in ranked if size > 0.01 * sum(parts.values())]
+        lines.append(" " * 8 + (f"{name}: " if name else "") + ", ".join(shown))
     return "\n".join(lines)
 
 
 def _phases(p: Prediction) -> str:
-    longest, rows = max(each.seconds for each in p.phases.values()), []
+    longest, rows, like = max(each.seconds for each in p.phases.values()), [], p.step_seconds
     for name, each in p.phases.items():
-        if each.busy_seconds > 5e-4 * p.step_seconds:
-            hidden = each.busy_seconds - each.seconds > 0.02 * p.step_seconds and name not in (
-                "loss",
-                "optimizer",
-            )
-            ran = (
-                f"runs for {format_seconds(each.busy_seconds, p.step_seconds)}, partly hidden"
-                if hidden
-                else ""
-            )
-            bar = _bar(each.seconds / longest)
-            rows.append([name, bar, format_seconds(each.seconds, p.step_seconds), ran])
+        if each.busy_seconds > 5e-4 * like:
+            overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in ("loss", "optimizer")
+            ran = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
+            rows.append([name, _bar(each.seconds / longest), format_seconds(each.seconds, like), ran])
     return format_table(rows, "llrl")
 
 
-def format_prediction(p: Prediction) -> str:
-    blocks = [wording.title(p), _result(p), _phases(p), _memory(p), wording.bottleneck_text(p)]
-    return "\n\n".join([*blocks, "\n".join(wording.basis_sentences([p]))])
+def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
+    blocks = [
+        wording.title(p),
+        format_table(result_rows(p), "lrll"),
+        format_observation(p, seen) if seen else "",
+        format_what_if(p),
+        _phases(p),
+        _memory(p),
+        format_advice(p, advice) if advice else wording.bottleneck_text(p),
+        "\n".join(wording.basis_sentences([p])),
+    ]
+    return "\n\n".join(filter(None, blocks))
 
 
-def format_versus(first: Prediction, second: Prediction, changed: Sequence[str]) -> str:
+def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -> list[list[str]]:
     pair, like = (first, second), min(first.step_seconds, second.step_seconds)
 
     def row(name: str, one: float, two: float, like: float) -> list[str]:
         difference = ("+" if two >= one else "-") + format_seconds(abs(two - one), like)
-        return [name, format_seconds(one, like), format_seconds(two, like), difference]
+        same = abs(two - one) < 1e-4 * like
+        return [name, format_seconds(one, like), format_seconds(two, like), "" if same else difference]
 
-    names = [", ".join(wording.field_text(name, each.scenario[name]) for name in changed) for each in pair]
-    rows = [["", *names, "change"]]
-    for phase in {**first.phases, **second.phases}:
+    rows = [["", *(wording.point_name(each, changed) for each in pair), "change"]]
+    for phase in wording.in_step_order({**first.phases, **second.phases}):
         one, two = (each.phases[phase].seconds if phase in each.phases else 0.0 for each in pair)
         if max(one, two) > 1e-5 * like:
             rows.append(row(phase, one, two, like))
@@ -91,8 +105,29 @@ def format_versus(first: Prediction, second: Prediction, changed: Sequence[str])
         rows.append(row("epoch", first.epoch_seconds, second.epoch_seconds, first.epoch_seconds))
     gain = second.samples_per_second / first.samples_per_second - 1
     rows.append(["samples/s", *(f"{each.samples_per_second:,.1f}" for each in pair), f"{gain:+.0%}"])
-    memory = [format_bytes(each.memory_bytes[0]) if each.memory_bytes else "unknown" for each in pair]
-    rows += [["memory", *memory, ""], ["bound by", first.bottleneck, second.bottleneck, ""]]
-    return "\n\n".join(
-        [wording.title(first), format_table(rows, "lrrr"), "\n".join(wording.basis_sentences(pair))]
+    rows.append(["memory", *map(wording.peak_text, pair), ""])
+    return [*rows, ["bound by", first.bottleneck, second.bottleneck, ""]]
+
+
+def versus_sentence(first: Prediction, second: Prediction, changed: Sequence[str]) -> str:
+    """The two ranges overlap even where the gain is sure, so the ratio has a range of its own."""
+    ratio, low, high = time_ratio(second, first)
+    sentence = (
+        f"With {wording.point_name(second, changed)}, the same samples take {ratio:.2f}× the time "
+        f"({low:.2f} to {high:.2f})"
     )
+    return sentence + (": too close to call." if low < 1 < high else ".")
+
+
+def format_versus(
+    first: Prediction, second: Prediction, changed: Sequence[str], seen: Observation | None = None
+) -> str:
+    blocks = [
+        wording.title(first),
+        format_table(versus_rows(first, second, changed), "lrrr"),
+        versus_sentence(first, second, changed),
+        format_observation(first, seen) if seen else "",
+        format_what_if(first),
+        "\n".join(wording.basis_sentences((first, second))),
+    ]
+    return "\n\n".join(filter(None, blocks))

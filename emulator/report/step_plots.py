@@ -54,7 +54,7 @@ def draw_phases(axes: Axes, predictions: Sequence[Prediction], legend_columns: i
         )
         for p in shown
     ]
-    names = style.in_fill_order(list({name: None for p in shown for name in p.phases}))
+    names = wording.in_step_order(name for p in shown for name in p.phases)
     longest = _stacked(axes, bars, names)
     room = 1.3 if any(p.fits_memory is False for p in shown) else 1.14
     unequal = "; steps differ in size" if len({p.scenario["global_batch"] for p in shown}) > 1 else ""
@@ -110,7 +110,7 @@ def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     left_out = f", {len(tracks)} of {len(slices)} tracks" if len(tracks) < len(slices) else ""
     style.tidy(axes, f"One simulated step{left_out}", grid="x")
     patches = [
-        Patch(label=style.plain(each), **style.fill_style(each)) for each in style.in_fill_order([*seen])
+        Patch(label=style.plain(each), **style.fill_style(each)) for each in wording.in_step_order(seen)
     ]
     style.legend_below(axes, legend_columns, patches)
 

@@ -8,45 +8,49 @@ from typing import Any
 from emulator.analysis.prediction import Prediction
 from emulator.common.errors import InputError
 from emulator.common.tables import format_csv
-from emulator.common.units import format_bytes, format_seconds
+from emulator.common.units import format_seconds
 from emulator.report import wording
 from emulator.report.table import format_table
 
-_MOST_FIELDS = 7
+_MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
 
 
 def _cells(p: Prediction) -> list[str]:
-    memory = format_bytes(p.memory_bytes[0]) if p.memory_bytes else "-"
     return [
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
         format_seconds(p.step_seconds),
         f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
+        wording.rate_text(p.samples_per_second).split()[0] if p._setup.trace.batch_known else "-",
         f"{p.speedup:,.2f}×",
         f"{p.efficiency:.0%}",
-        memory + (" (does not fit)" if p.fits_memory is False else ""),
+        wording.peak_text(p),
         p.bottleneck,
     ]
 
 
-def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
+def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> tuple[list[list[str]], str]:
+    """A header and a row for each, and the columns' alignment."""
     predictions = [each for each in answers if isinstance(each, Prediction)]
     varied = wording.varied_fields(predictions) or ["gpus"]
-    if len(varied) > _MOST_FIELDS:
-        varied = [
-            name
-            for name in varied
-            if name in ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
-        ]
-    rows = [["row", *varied, "epoch", "step", "", "speedup", "efficiency", "memory", "bound by"]]
+    if len(varied) > len(_MAIN_FIELDS):
+        varied = [name for name in varied if name in _MAIN_FIELDS]
+    rows = [["row", *varied, "epoch", "step", "", "samples/s", "speedup", "efficiency", "memory", "bound by"]]
     for number, each in enumerate(answers, 1):
         if isinstance(each, Prediction):
-            rows.append(
-                [str(number), *(wording.value_text(each.scenario[name]) for name in varied), *_cells(each)]
-            )
+            values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
+            rows.append([str(number), *values, *_cells(each)])
         else:
-            rows.append([str(number), *[""] * (len(varied) + 6), "error"])
-    first = 0 if numbered else 1
-    table = format_table([row[first:] for row in rows], ("r" + "l" * len(varied) + "rrlrrrl")[first:])
+            rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
+    align, hidden = "r" + "l" * len(varied) + "rrlrrrrl", set() if numbered else {0}
+    if not any(each.epoch_seconds for each in predictions):
+        hidden.add(1 + len(varied))
+    kept = [column for column in range(len(align)) if column not in hidden]
+    return [[row[column] for column in kept] for row in rows], "".join(align[column] for column in kept)
+
+
+def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
+    predictions = [each for each in answers if isinstance(each, Prediction)]
+    table = format_table(*answer_rows(answers, numbered))
     return "\n\n".join([table, "\n".join(wording.basis_sentences(predictions))]) if predictions else table
 
 
@@ -60,6 +64,9 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     record: dict[str, Any] = answer.pop("scenario")
     phases, basis, memory = answer.pop("phases"), answer.pop("basis"), answer["memory_bytes"]
     del answer["memory_parts"], answer["resources"]
+    what_if = answer.pop("what_if") or {}
+    record["method"] = record["method"] and " ".join(record["method"])
+    record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
     record |= answer | {"memory_bytes": memory and max(memory), "warnings": " ".join(answer["warnings"])}
     record |= {f"{name.replace('-', '_')}_seconds": each["seconds"] for name, each in phases.items()}
     return record | {f"{name}_basis": each for name, each in basis.items()}
@@ -73,6 +80,11 @@ def format_csv_rows(
     ]
     for record, extra in zip(records, carried, strict=False):
         record.update(extra)
+    return format_records(records)
+
+
+def format_records(records: Sequence[Mapping[str, Any]]) -> str:
+    """CSV, without the columns that are empty throughout."""
     used = {key: None for record in records for key, value in record.items() if value is not None}
     return format_csv(
         records, [key for key in dict.fromkeys(k for each in records for k in each) if key in used]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from emulator.analysis.prediction import Prediction
-from emulator.analysis.scenario import FIELDS, rivals
+from emulator.analysis.scenario import FIELDS, flag, rivals
+from emulator.analysis.variations import sample_seconds
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.strategies.simulate import LABELS
@@ -94,6 +96,57 @@ def asked_value(prediction: Prediction, name: str) -> object:
     return getattr(prediction._asked, name) if value is None else value
 
 
+def flags_text(fields: Mapping[str, object]) -> str:
+    """Fields as they are typed in a shell."""
+
+    def typed(name: str, value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.12g}" + "s" * (name == "baseline_epoch")
+        return shlex.quote(value_text(value if isinstance(value, str | int) else type(value).__name__))
+
+    return " ".join(
+        f"{flag(name)} {typed(name, each)}"
+        for name, value in fields.items()
+        for each in (value if isinstance(value, tuple) else [value])
+    )
+
+
+def in_step_order(phases: Iterable[str]) -> list[str]:
+    """The phases of several strategies, each once, in the order in which a step meets them."""
+    early = ("load", "scatter", "replicate", "allgather", "forward", "gather", "loss", "backward")
+    return sorted(
+        dict.fromkeys(phases),
+        key=lambda name: early.index(name) if name in early else 8 + (name == "optimizer"),
+    )
+
+
+def fastest(predictions: Sequence[Prediction]) -> Prediction | None:
+    """Of those that fit in memory."""
+    return min(
+        (each for each in predictions if each.fits_memory is not False), key=sample_seconds, default=None
+    )
+
+
+def fastest_text(predictions: Sequence[Prediction]) -> str:
+    best, varied = fastest(predictions), varied_fields(predictions)
+    if best is None:
+        return "None of these fits in memory."
+    result = f"an epoch in {format_seconds(best.epoch_seconds)}" if best.epoch_seconds else None
+    fitting = " that fits" * any(each.fits_memory is False for each in predictions)
+    name = point_name(best, varied or ["gpus"])
+    return f"Fastest{fitting}: {name}, with {result or rate_text(best.samples_per_second)}."
+
+
+def rate_text(samples_per_second: float) -> str:
+    return f"{samples_per_second:,.{0 if samples_per_second > 20 else 2}f} samples/s"
+
+
+def peak_text(prediction: Prediction) -> str:
+    if not prediction.memory_bytes:
+        return "unknown"
+    return format_bytes(max(prediction.memory_bytes)) + ("" if prediction.fits_memory else " (does not fit)")
+
+
 def range_text(low: float, high: float, like: float) -> str:
     return f"{format_seconds(low, like, unit=False)} to {format_seconds(high, like, unit=False)}"
 
@@ -127,6 +180,9 @@ def bottleneck_text(prediction: Prediction) -> str:
         return f"Bound by the host ({share}): {cause if threads else 'the GPU waits for Python to launch its work'}."
     if bound == "link" and s["gpus"] == 1:
         return f"Bound by the link ({share}): the GPU waits for copies."
+    copying = sum(each.seconds for name, each in prediction.phases.items() if name in ("load", "scatter"))
+    if bound == "link" and copying - prediction.resources["loader"] > prediction.resources["link"] / 2:
+        return f"Bound by the link ({share}): the GPUs wait for each batch to be copied to them."
     return {
         "compute": f"Bound by compute ({share}).",
         "link": f"Bound by the link ({share}): the GPUs wait for transfers.",

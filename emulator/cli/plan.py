@@ -1,0 +1,86 @@
+"""`plan`: what to rent."""
+
+from __future__ import annotations
+
+import click
+
+from emulator.analysis.plan import parse_limits, search
+from emulator.analysis.prices import read_prices
+from emulator.analysis.sweep import parse_axes
+from emulator.cli.fields import ScenarioCommand, check_outputs, command_line, flag_values, html_option
+from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.common.errors import InputError
+from emulator.common.files import write_file
+from emulator.report.plan_text import format_plan, plan_records
+from emulator.report.sweep_text import format_records
+
+
+@click.command("plan", cls=ScenarioCommand)
+@click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML. Required.")
+@click.option("--deadline", metavar="TIME", help="Find the cheapest way to finish in this time: 18h.")
+@click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost, in the file's currency.")
+@click.option("--max-global-batch", metavar="N", help="The most samples per optimizer step.")
+@click.option("--plot", metavar="FILE", help="Draw cost against time: .png, .svg or .pdf.")
+@click.option("--csv", "csv_path", metavar="FILE", help="Write the frontier as CSV.")
+@html_option
+@json_option
+def command(
+    prices: str | None,
+    deadline: str | None,
+    budget: str | None,
+    max_global_batch: str | None,
+    plot: str | None,
+    csv_path: str | None,
+    html: str | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
+) -> None:
+    """Find the cheapest or fastest set-up for a job.
+
+    Searches the price file's machines, GPU counts, strategies and batch sizes. Any field may be a list with
+    commas, which narrows the search (--gpu a100,h100) or adds to it (--precision tf32,amp).
+
+    \b
+    A price file, with your own prices:
+      currency: USD
+      machines:
+        - {gpu: a100, gpus: 8, link: nvlink, price_per_gpu_hour: 1.50}
+        - {gpu: h100, gpus: 8, price_per_hour: 24, max_nodes: 4, network: ib-8x400g}
+
+    \b
+    Examples:
+      gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
+      gpu-emulator plan --prices prices.yaml --model gpt2 --samples 5M --budget 200 --max-global-batch 512
+    """
+    if not prices:
+        raise InputError(
+            "is needed: a YAML file of machines and their prices. `plan --help` shows one.", "--prices"
+        )
+    limits, axes = (
+        parse_limits(deadline, budget, max_global_batch),
+        parse_axes(flag_values(flags, lists=True)),
+    )
+    written = check_outputs(csv_path, html, plot=plot)
+    with progress("Searching") as update:
+        plan = search(read_prices(prices), axes, limits, update)
+    if plot and plan.frontier:
+        from emulator.report.plan_plot import frontier_figure
+        from emulator.report.plots import save_figure
+
+        save_figure(frontier_figure(plan), plot)
+    elif plot:
+        written.remove(plot)
+        warn([f"Nothing can run, so {plot} is not drawn."])
+    if csv_path:
+        write_file(csv_path, format_records(plan_records(plan)))
+    if html:
+        from emulator.report.pages import plan_page
+
+        write_file(html, plan_page(plan, command_line()))
+    if as_json:
+        print_json(plan.to_dict())
+    else:
+        click.echo(format_plan(plan))
+        warn(plan.recommended.prediction.warnings if plan.recommended else ())
+    for path in written:
+        note(f"Wrote {path}.")
