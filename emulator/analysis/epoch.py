@@ -18,6 +18,8 @@ class Epoch:
     """The first epoch of a run."""
     later_seconds: float
     """Any later one, which finds its plans made and its buckets rebuilt."""
+    ragged: bool = False
+    """Whether the last batch is a second shape, which needs plans of its own."""
 
 
 def _step(job: Job, **options: object) -> float:
@@ -54,12 +56,11 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
         later = workers * overhead["worker_start_seconds"] + handed + last_seconds / last_count
 
     plans = distinct_convolutions(job.workload.table) * overhead["plan_seconds"]
-    once = max(plans, _measured_warm_up(job)) + (
-        plans if last_batch != options.batch and batches > 1 else 0.0
-    )
+    ragged = last_batch != options.batch and batches > 1
+    once = max(plans, _measured_warm_up(job)) + plans * ragged
     if not job.one_process and options.strategy in ("ddp", "zero1") and steps > 1:
         once += max(0.0, _step(job, first_step=True) - step_seconds)
-    return Epoch(steps, later + once, later)
+    return Epoch(steps, later + once, later, ragged)
 
 
 def _measured_warm_up(job: Job) -> float:

@@ -114,7 +114,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
     interconnect = job.machine.interconnect
-    return Prediction(
+    prediction = Prediction(
         step_seconds=step,
         step_seconds_low=step * low,
         step_seconds_high=step * high,
@@ -146,6 +146,11 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         _setup=setup,
         _uncertainty=unsure,
     )
+    if not (s.method or s.schedule):
+        return prediction
+    from emulator.analysis.compare import with_comparison
+
+    return with_comparison(prediction)
 
 
 def _described(value: Any) -> Any:

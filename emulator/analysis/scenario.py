@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -83,7 +84,16 @@ def _node_sizes(value: object) -> int | str:
 
 def _methods(value: object) -> tuple[object, ...]:
     items = value if isinstance(value, list | tuple) else [value]
-    return tuple(part for each in items for part in (each.split() if isinstance(each, str) else [each]))
+    return tuple(
+        part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each])
+    )
+
+
+def _method_specs(text: str) -> list[str]:
+    """Spaces separate methods, except around punctuation and in the path of a file that exists."""
+    if ".py" in text and os.path.isfile(os.path.expanduser(text.strip().partition(".py")[0] + ".py")):
+        return [os.path.expanduser(text.strip())]
+    return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()
 
 
 MILLISECONDS = _figure(_milliseconds, "MS", 1e-3, 1e9)

@@ -62,6 +62,15 @@ def _datasets() -> Records:
     return [{"name": name, "samples": samples} for name, samples in DATASETS.items()]
 
 
+def _methods() -> Records:
+    from emulator.methods.builtin import METHODS
+
+    return [
+        {"name": name, "description": kind.__doc__, "parameters": dict(vars(kind()))}
+        for name, kind in METHODS.items()
+    ]
+
+
 _LISTS: dict[str, tuple[Callable[[], Records], str]] = {
     "models": (
         _models,
@@ -70,6 +79,10 @@ _LISTS: dict[str, tuple[Callable[[], Records], str]] = {
     "gpus": (_gpus, "Rates are dense datasheet peaks. Figures under `unchecked` are general knowledge."),
     "links": (_links, "A network's rate is in bits a second, per adapter: eth-25g, ib-8x200g."),
     "datasets": (_datasets, "For any other, give --samples."),
+    "methods": (
+        _methods,
+        "Use one as --method colout:p_row=0.2,p_col=0.2, or your own as --method file.py:Class.",
+    ),
 }
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "params": ("params", format_count),
@@ -85,6 +98,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def _cell(key: str, value: Any) -> str:
     if not value:
         return "-"
+    if isinstance(value, dict):
+        words = {"True": "yes", "False": "no"}
+        return ",".join(f"{name}={words.get(str(each), each)}" for name, each in value.items())
     return (
         _COLUMNS[key][1](value)
         if key in _COLUMNS

@@ -10,7 +10,10 @@ from msgspec.structs import replace
 from emulator.hardware.gpus import Gpu
 from emulator.workload.roofline import tensor_core_flops
 from emulator.workload.table import kernel_of
-from emulator.workload.trace import DTYPE_BYTES, Layout, Primitive, Trace
+from emulator.workload.trace import DTYPE_BYTES, FIXED, Layout, Primitive, Tensor, Trace
+
+_UNBLOCKED_CHANNELS = 4
+"""oneDNN has kernels that read an image of up to this many channels as it is."""
 
 
 @lru_cache(maxsize=256)
@@ -24,6 +27,8 @@ def with_layout(trace: Trace, layout: Layout) -> Trace:
 
 def with_reorders(trace: Trace, gpu: Gpu) -> Trace:
     """Inserts the reorders that `gpu` needs around convolutions."""
+    if gpu.is_cpu:
+        return _with_blocked_reorders(trace)
     tf32 = trace.precision == "tf32"
     return _with_reorders(trace, tuple(width for width in (2, 4) if tensor_core_flops(gpu, width, tf32)))
 
@@ -55,3 +60,49 @@ def _with_reorders(trace: Trace, tensor_core_widths: tuple[int, ...]) -> Trace:
                 )
         primitives.append(each)
     return trace if len(primitives) == len(trace.primitives) else replace(trace, primitives=tuple(primitives))
+
+
+@lru_cache(maxsize=512)
+def _with_blocked_reorders(trace: Trace) -> Trace:
+    """oneDNN wants channels in blocks, and PyTorch hands it plain tensors and takes plain ones back.
+
+    So every call reorders its weight, and its activations unless they are channels-last (mkldnn_convolution).
+    A result's reorder is listed before its operator too: a measured time includes all that is listed before.
+    """
+    ids = count(max(each.id for each in trace.primitives) + 1)
+    convolutions = {each.id for each in trace.primitives if each.convolution}
+    tensors, primitives = list(trace.tensors), []
+    for each in trace.primitives:
+        operands = [i for i in each.reads + each.writes if _is_blocked(each, trace.tensors[i])]
+        if each.kind == "reduction" and each.partner in convolutions:  # the gradient of a bias
+            operands = list(each.writes)
+        for operand in operands:
+            tensors.append(replace(tensors[operand], role="activation", layout="blocked"))
+            primitives.append(
+                Primitive(
+                    next(ids),
+                    "dnnl::reorder",
+                    "reorder",
+                    each.phase,
+                    each.layer,
+                    reads=(operand,),
+                    writes=(len(tensors) - 1,),
+                    partner=each.partner,
+                    time_scale=each.time_scale,
+                    stream=each.stream,
+                    waits=each.waits,
+                )
+            )
+        primitives.append(each)
+    if len(primitives) == len(trace.primitives):
+        return trace
+    return replace(trace, tensors=tuple(tensors), primitives=tuple(primitives))
+
+
+def _is_blocked(primitive: Primitive, tensor: Tensor) -> bool:
+    if primitive.convolution is None or len(tensor.shape) < 3:
+        return False
+    if tensor.role in ("parameter", "gradient", "buffer") or tensor.scale == FIXED:
+        return True
+    image = tensor.shape[1] == primitive.convolution.in_channels <= _UNBLOCKED_CHANNELS
+    return tensor.layout == "contiguous" and not image

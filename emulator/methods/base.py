@@ -1,0 +1,82 @@
+"""A method watches the events of a training loop, and changes the state when one matches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from emulator.methods.edit import with_time_scale
+from emulator.methods.freeze import with_frozen
+from emulator.methods.layers import inside, matching_layers
+from emulator.workload.trace import Trace
+
+
+class Event(Enum):
+    """In the order in which they happen."""
+
+    FIT_START = "fit_start"
+    EPOCH_START = "epoch_start"
+    AFTER_LOADER = "after_loader"
+    BEFORE_FORWARD = "before_forward"
+    AFTER_FORWARD = "after_forward"
+    BEFORE_LOSS = "before_loss"
+    AFTER_LOSS = "after_loss"
+    BEFORE_BACKWARD = "before_backward"
+    AFTER_BACKWARD = "after_backward"
+    BATCH_END = "batch_end"
+
+
+@dataclass(kw_only=True, slots=True)
+class State:
+    """One step of one epoch. Each epoch starts again from the unchanged workload and sees every event."""
+
+    trace: Trace
+    """The workload, in the scenario's precision and layout. Assign a changed copy."""
+    epoch: int = 0
+    """Counted from 0."""
+    progress: float = 0.0
+    """The share of training that is done when this epoch starts."""
+    strategy: str = "dp"
+    gpus: int = 1
+    input_ratio: float = 1.0
+    """Pixels or tokens per sample, relative to `trace.input`."""
+    loader_seconds: float = 0.0
+    """A loader worker's extra time per sample."""
+    passes: int = 1
+    """Forward and backward passes over each micro-batch."""
+    compress_gradients: bool = False
+    """Gradients cross the links in 16 bits."""
+    warnings: list[str] = field(default_factory=list)
+
+    _blocks: tuple[str, ...] = ()
+    """The model's repeated blocks."""
+    _recomputed: frozenset[str] = frozenset()
+    """Applied after the last event, so that what other methods add to these layers is recomputed too."""
+    _bucket_mb: float | None = None
+    _bucket_boundaries: frozenset[str] = frozenset()
+    _shard_units: tuple[str, ...] | None = None
+
+    def freeze(self, layers: str) -> None:
+        """As `requires_grad_(False)` on the layers that a name or glob matches."""
+        paths = frozenset(matching_layers(self.trace, layers, root=True))
+        names = frozenset(each.name for each in self.trace.parameters if inside(each.name, paths))
+        self.trace = with_frozen(self.trace, names)
+
+    def recompute(self, layers: str) -> None:
+        """As `torch.utils.checkpoint` around each of the layers that a name or glob matches."""
+        self._recomputed |= frozenset(matching_layers(self.trace, layers))
+
+    def scale_time(self, layers: str, factor: float) -> None:
+        """Multiplies the device time of the layers that a name or glob matches, forward and backward."""
+        paths = frozenset(matching_layers(self.trace, layers, root=True))
+        self.trace = with_time_scale(self.trace, paths, factor)
+
+
+class Method:
+    """Subclass this. A method is asked about epochs in any order, so it must keep no state of its own."""
+
+    def match(self, event: Event, state: State) -> bool:
+        raise NotImplementedError
+
+    def apply(self, event: Event, state: State) -> None:
+        raise NotImplementedError

@@ -1,0 +1,120 @@
+"""Applies a schedule to a workload. The directive nearest to a layer holds; among equals, the last."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from emulator.common.errors import InputError
+from emulator.methods.base import Event, Method, State
+from emulator.methods.convert import with_forms
+from emulator.methods.freeze import with_frozen
+from emulator.methods.fusion import with_fusion
+from emulator.methods.layers import inside, leaf_layers, lineage, matching_layers, outermost
+from emulator.methods.schedule_file import DIRECTIVES, Schedule
+from emulator.workload.trace import Primitive, Trace
+
+Pairs = frozenset[tuple[str, Any]]
+_WRAPPERS = ("recompute", "bucket_boundary", "shard_unit")
+"""These wrap a layer as a whole. The other directives pass down to what is inside it."""
+
+
+def assignments(trace: Trace, schedule: Schedule) -> dict[str, dict[str, Any]]:
+    """By directive: the layers that the schedule names, and what it says of each."""
+    assigned: dict[str, dict[str, Any]] = {name: {} for name in DIRECTIVES}
+    for entry in schedule.entries:
+        try:
+            parts = matching_layers(trace, entry.layers, root=entry.layers == "*")
+            for name, value in entry.directives:
+                wraps = name in _WRAPPERS and parts == [""]
+                assigned[name] |= dict.fromkeys(matching_layers(trace, "*") if wraps else parts, value)
+        except InputError as error:
+            raise error.at(entry.where) from None
+    return assigned
+
+
+def _nearest(values: Mapping[str, Any], layer: str) -> Any:
+    return next((values[each] for each in lineage(layer) if each in values), None)
+
+
+class Scheduled(Method):
+    """A schedule as a method. It runs once the other methods have changed the model."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    def match(self, event: Event, state: State) -> bool:
+        return event is Event.FIT_START
+
+    def apply(self, event: Event, state: State) -> None:
+        assigned = assignments(state.trace, self.schedule)
+        pairs = {name: frozenset(values.items()) for name, values in assigned.items()}
+        leaves, step = leaf_layers(state.trace), "fuse"
+        try:
+            trace, sets = with_fusion(state.trace, pairs["fuse"])
+            step = "precision" if pairs["precision"] else "layout"
+            trace = _per_kernel(
+                state.trace, *(pairs[n] for n in ("fuse", "precision", "layout", "time_scale"))
+            )
+            forward = {each.id for each in trace.primitives if each.phase == "forward"} if sets else set()
+            for members in ([m for m in sets[key] if m in leaves] for key in sets if key in forward):
+                for values in (assigned[name] for name in ("freeze", *_WRAPPERS)):
+                    if said := [values[each] for each in members if each in values]:
+                        values[members[0]] = said[-1]
+            step = "freeze"
+            names = frozenset(p.name for p in trace.parameters if _nearest(assigned["freeze"], p.name))
+            state.trace = with_frozen(trace, names)
+            step = "recompute"
+            state._recomputed = _recomputed(state._recomputed, assigned["recompute"])
+        except InputError as error:
+            where = next(each.where for each in self.schedule.entries if step in dict(each.directives))
+            raise InputError(f"{step}: {error.message}", where) from None
+        if any(assigned["freeze"].values()) and not names:
+            state.warnings.append("The layers that the schedule freezes have no parameters of their own.")
+        state._bucket_mb = self.schedule.bucket_mb
+        state._bucket_boundaries = frozenset(
+            key for key, value in assigned["bucket_boundary"].items() if value
+        )
+        if units := assigned["shard_unit"]:
+            left_out = [each for each in state._blocks if not inside(each, units)]
+            state._shard_units = (*left_out, *(key for key, value in units.items() if value))
+
+
+def _recomputed(already: frozenset[str], said: Mapping[str, bool]) -> frozenset[str]:
+    kept = {layer for layer, value in said.items() if not value}
+    layers = frozenset(each for each in already if not inside(each, kept)) | (said.keys() - kept)
+    for layer in sorted(kept):
+        if outer := outermost(layer, layers):
+            raise InputError(
+                f"{layer!r} cannot be left out, as it lies inside {outer!r}, which is recomputed as a whole. "
+                "Name the parts to recompute instead."
+            )
+    return layers
+
+
+@lru_cache(maxsize=64)
+def _per_kernel(trace: Trace, fuse: Pairs, precision: Pairs, layout: Pairs, time_scale: Pairs) -> Trace:
+    """What is said of a layer in a fused set holds for the whole kernel, and the top (last) layer decides."""
+    leaves = leaf_layers(trace)
+    trace, sets = with_fusion(trace, fuse)
+    precisions, layouts, scales = dict(precision), dict(layout), dict(time_scale)
+
+    def said(values: Mapping[str, Any], primitive: Primitive) -> Any:
+        members = sets.get(primitive.id if primitive.partner is None else primitive.partner, ())
+        named = [values[each] for each in members if each in values and each in leaves]
+        return named[-1] if named else _nearest(values, primitive.layer)
+
+    if precisions or layouts:
+        trace = with_forms(trace, lambda each: said(precisions, each), lambda each: said(layouts, each))
+    if not scales:
+        return trace
+    primitives = tuple(
+        each
+        if each.phase in ("load", "optimizer") or (factor := said(scales, each)) is None
+        else replace(each, time_scale=each.time_scale * factor)
+        for each in trace.primitives
+    )
+    return replace(trace, primitives=primitives)
