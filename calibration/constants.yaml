@@ -1,6 +1,6 @@
 device:
   kernel_seconds:
-    value: 3.0e-06
+    value: 3.51e-06
     unit: s
     meaning: the least device time of a kernel, the gap before it included
     source: fitted to calibration/runs by `make fit`
@@ -9,61 +9,61 @@ device:
     - 1.0e-06
     - 1.0e-05
   tiled_ramp_seconds:
-    value: 1.0e-05
+    value: 8.84e-05
     unit: s
     meaning: arithmetic time at which a matmul or convolution fills half of the GPU
     source: fitted to calibration/runs by `make fit`
     prior: 1.0e-05
     range:
-    - 1.0e-07
-    - 0.0003
+    - 1.0e-06
+    - 0.0001
   streaming_efficiency:
-    value: 0.8
+    value: 0.871
     unit: share of peak
     meaning: memory bandwidth that an element-wise kernel reaches
     source: fitted to calibration/runs by `make fit`
-    prior: 0.8
+    prior: 0.88
     range:
-    - 0.55
+    - 0.7
     - 0.95
   matmul_efficiency:
-    value: 0.85
+    value: 0.9
     unit: share of peak
     meaning: matmul on the ordinary cores
     source: fitted to calibration/runs by `make fit`
-    prior: 0.85
+    prior: 0.9
+    range:
+    - 0.6
+    - 1.05
+  tensor_matmul_efficiency:
+    value: 0.972
+    unit: share of peak
+    meaning: matmul on tensor cores; cards often clock above their rated boost
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.9
     range:
     - 0.5
-    - 1.0
-  tensor_matmul_efficiency:
-    value: 0.8
+    - 1.2
+  convolution_efficiency:
+    value: 2.33
     unit: share of peak
-    meaning: matmul on tensor cores
+    meaning: stride-1 spatial convolution on the ordinary cores; Winograd takes it past 1
+    source: fitted to calibration/runs by `make fit`
+    prior: 1.3
+    range:
+    - 0.5
+    - 3.0
+  pointwise_efficiency:
+    value: 0.835
+    unit: share of peak
+    meaning: 1x1, strided and grouped convolution on the ordinary cores
     source: fitted to calibration/runs by `make fit`
     prior: 0.8
     range:
     - 0.4
-    - 1.0
-  convolution_efficiency:
-    value: 1.0
-    unit: share of peak
-    meaning: stride-1 spatial convolution on the ordinary cores; Winograd can take it past 1
-    source: fitted to calibration/runs by `make fit`
-    prior: 1.0
-    range:
-    - 0.4
-    - 2.25
-  pointwise_efficiency:
-    value: 0.7
-    unit: share of peak
-    meaning: 1x1, strided and grouped convolution on the ordinary cores
-    source: fitted to calibration/runs by `make fit`
-    prior: 0.7
-    range:
-    - 0.3
-    - 1.0
+    - 1.2
   depthwise_efficiency:
-    value: 0.1
+    value: 0.153
     unit: share of peak
     meaning: depthwise convolution, which never uses tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -72,16 +72,16 @@ device:
     - 0.01
     - 0.6
   tensor_convolution_efficiency:
-    value: 0.8
+    value: 0.9
     unit: share of peak
     meaning: convolution on tensor cores
     source: fitted to calibration/runs by `make fit`
-    prior: 0.8
+    prior: 0.9
     range:
-    - 0.3
-    - 1.0
+    - 0.5
+    - 1.3
   fp64_efficiency:
-    value: 0.7
+    value: 0.895
     unit: share of peak
     meaning: matmul and convolution in fp64
     source: fitted to calibration/runs by `make fit`
@@ -90,16 +90,16 @@ device:
     - 0.3
     - 1.0
   attention_share:
-    value: 0.6
+    value: 0.3
     unit: share of matmul's rate
-    meaning: fused attention
+    meaning: fused attention in 32 bits
     source: fitted to calibration/runs by `make fit`
-    prior: 0.6
+    prior: 0.3
     range:
-    - 0.25
-    - 1.0
+    - 0.1
+    - 0.7
   recurrent_share:
-    value: 0.7
+    value: 1.0
     unit: share of matmul's rate
     meaning: cuDNN's recurrent layers, one time step after another
     source: fitted to calibration/runs by `make fit`
@@ -108,7 +108,7 @@ device:
     - 0.2
     - 1.0
   tile_channels:
-    value: 8.0
+    value: 4.56
     unit: channels
     meaning: channels per group at which a convolution on the ordinary cores runs at half its rate
     source: fitted to calibration/runs by `make fit`
@@ -117,7 +117,7 @@ device:
     - 0.5
     - 64.0
   tensor_tile_channels:
-    value: 16.0
+    value: 6.46
     unit: channels
     meaning: the same on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -126,43 +126,43 @@ device:
     - 1.0
     - 128.0
   tile_flops_per_element:
-    value: 1000.0
+    value: 999.0
     unit: FLOP
     meaning: arithmetic done per element that a tiled kernel fetches again from memory
     source: fitted to calibration/runs by `make fit`
-    prior: 1000.0
+    prior: 2000.0
     range:
-    - 100.0
+    - 200.0
     - 20000.0
   tiled_bandwidth_share:
-    value: 0.7
+    value: 0.469
     unit: share of the streaming rate
     meaning: a matmul or convolution that memory bounds
     source: fitted to calibration/runs by `make fit`
     prior: 0.7
     range:
-    - 0.15
+    - 0.3
     - 1.0
   depthwise_bandwidth_share:
-    value: 0.4
+    value: 0.108
     unit: share of the streaming rate
     meaning: depthwise convolution
     source: fitted to calibration/runs by `make fit`
-    prior: 0.4
+    prior: 0.3
     range:
-    - 0.08
+    - 0.05
     - 1.0
   batch_norm_bandwidth_share:
-    value: 0.55
+    value: 0.68
     unit: share of the streaming rate
     meaning: batch norm, which reads its input twice
     source: fitted to calibration/runs by `make fit`
-    prior: 0.55
+    prior: 0.65
     range:
-    - 0.15
+    - 0.3
     - 1.0
   channels_last_depthwise_bandwidth_share:
-    value: 0.4
+    value: 0.421
     unit: share of the streaming rate
     meaning: depthwise convolution in channels-last
     source: fitted to calibration/runs by `make fit`
@@ -171,16 +171,16 @@ device:
     - 0.08
     - 1.0
   channels_last_batch_norm_bandwidth_share:
-    value: 0.55
+    value: 0.877
     unit: share of the streaming rate
     meaning: batch norm in channels-last
     source: fitted to calibration/runs by `make fit`
-    prior: 0.55
+    prior: 0.65
     range:
-    - 0.15
+    - 0.3
     - 1.0
   pooling_bandwidth_share:
-    value: 0.4
+    value: 0.405
     unit: share of the streaming rate
     meaning: pooling
     source: fitted to calibration/runs by `make fit`
@@ -189,7 +189,7 @@ device:
     - 0.08
     - 1.0
   reduction_bandwidth_share:
-    value: 0.6
+    value: 0.471
     unit: share of the streaming rate
     meaning: layer norm, softmax and sums
     source: fitted to calibration/runs by `make fit`
@@ -198,7 +198,7 @@ device:
     - 0.15
     - 1.0
   copy_bandwidth_share:
-    value: 0.7
+    value: 0.646
     unit: share of the streaming rate
     meaning: concatenations and strided copies
     source: fitted to calibration/runs by `make fit`
@@ -207,16 +207,16 @@ device:
     - 0.15
     - 1.0
   reorder_bandwidth_share:
-    value: 1.0
+    value: 1.38
     unit: share of the streaming rate
     meaning: reorders, as if every operand and result were transposed; cuDNN skips some
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.3
-    - 4.0
+    - 0.5
+    - 2.0
   half_bandwidth_share:
-    value: 0.9
+    value: 1.0
     unit: share of the streaming rate
     meaning: any kernel on 16-bit elements
     source: fitted to calibration/runs by `make fit`
@@ -225,77 +225,100 @@ device:
     - 0.5
     - 1.0
   kepler_efficiency:
-    value: 1.0
+    value: 0.525
     unit: factor
-    meaning: arithmetic efficiency of Kepler GPUs against the rest
+    meaning: Kepler GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   maxwell_efficiency:
-    value: 1.0
+    value: 0.852
     unit: factor
-    meaning: arithmetic efficiency of Maxwell GPUs against the rest
+    meaning: Maxwell GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   pascal_efficiency:
-    value: 1.0
+    value: 0.913
     unit: factor
-    meaning: arithmetic efficiency of Pascal GPUs against the rest
+    meaning: Pascal GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   volta_efficiency:
-    value: 1.0
+    value: 1.16
     unit: factor
-    meaning: arithmetic efficiency of Volta GPUs against the rest
+    meaning: Volta GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   turing_efficiency:
-    value: 1.0
+    value: 0.988
     unit: factor
-    meaning: arithmetic efficiency of Turing GPUs against the rest
+    meaning: Turing GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
-  ampere_efficiency:
-    value: 1.0
-    unit: factor
-    meaning: arithmetic efficiency of Ampere GPUs against the rest
-    source: fitted to calibration/runs by `make fit`
-    prior: 1.0
-    range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   ada_efficiency:
-    value: 1.0
+    value: 0.972
     unit: factor
-    meaning: arithmetic efficiency of Ada GPUs against the rest
+    meaning: Ada GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
   hopper_efficiency:
-    value: 1.0
+    value: 0.928
     unit: factor
-    meaning: arithmetic efficiency of Hopper GPUs against the rest
+    meaning: Hopper GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
     prior: 1.0
     range:
-    - 0.6
-    - 1.6
+    - 0.5
+    - 1.3
+  fill_elements:
+    value: 711.0
+    unit: elements
+    meaning: activation size at which a matmul or convolution reaches half its rate, per 10 TFLOP/s of fp32
+    source: fitted to calibration/runs by `make fit`
+    prior: 20000.0
+    range:
+    - 500.0
+    - 1000000.0
+  cache_saving:
+    value: 0.559
+    unit: share
+    meaning: of its memory time, that a kernel saves when its tensors fit in the L2 cache
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.5
+    range:
+    - 0.1
+    - 0.85
+  tf32_reorder_share:
+    value: 0.406
+    unit: share
+    meaning: of those reorders, that cuDNN makes in TF32, where more of its kernels read NCHW
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.7
+    range:
+    - 0.1
+    - 1.2
+  flash_attention_share:
+    value: 0.6
+    unit: share of matmul's rate
+    meaning: fused attention in 16 bits
+    source: 'general knowledge, unchecked: FlashAttention-2 reaches 50 to 70% of the peak of an A100'
 host:
   launch_seconds:
     value: 7.0e-06
@@ -303,7 +326,7 @@ host:
     meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
     source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
   yearly_slowdown:
-    value: 0.12
+    value: 0.182
     unit: per year
     meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
     source: fitted to calibration/runs by `make fit`
@@ -312,7 +335,7 @@ host:
     - 0.005
     - 0.4
   module_call_launches:
-    value: 0.6
+    value: 1.13
     unit: launches
     meaning: Python time of one nn.Module call
     source: fitted to calibration/runs by `make fit`
@@ -330,7 +353,7 @@ host:
     - 0.05
     - 1.5
   view_launches:
-    value: 0.4
+    value: 0.35
     unit: launches
     meaning: an operator that launches no kernel
     source: fitted to calibration/runs by `make fit`
@@ -344,7 +367,7 @@ host:
     meaning: each further kernel of one operator
     source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
   convolution_launches:
-    value: 4.0
+    value: 11.3
     unit: launches
     meaning: a convolution through cuDNN
     source: fitted to calibration/runs by `make fit`
@@ -353,7 +376,7 @@ host:
     - 1.0
     - 15.0
   normalization_launches:
-    value: 3.0
+    value: 2.66
     unit: launches
     meaning: a batch or layer norm
     source: fitted to calibration/runs by `make fit`
@@ -362,7 +385,7 @@ host:
     - 1.0
     - 12.0
   matmul_launches:
-    value: 2.5
+    value: 2.51
     unit: launches
     meaning: a matmul or fused attention
     source: fitted to calibration/runs by `make fit`
@@ -371,7 +394,7 @@ host:
     - 1.0
     - 10.0
   backward_factor:
-    value: 1.0
+    value: 0.616
     unit: factor
     meaning: host time of a backward operator against a forward one
     source: fitted to calibration/runs by `make fit`
@@ -380,7 +403,7 @@ host:
     - 0.4
     - 3.0
   optimizer_launches:
-    value: 0.4
+    value: 0.307
     unit: launches
     meaning: per parameter tensor and optimizer operator
     source: fitted to calibration/runs by `make fit`
@@ -390,7 +413,7 @@ host:
     - 2.0
 parallel:
   walk_seconds:
-    value: 1.6e-05
+    value: 1.26e-05
     unit: s
     meaning: 'DataParallel, per module: checking devices and walking the tree'
     source: fitted to calibration/runs by `make fit`
@@ -399,7 +422,7 @@ parallel:
     - 5.0e-06
     - 8.0e-05
   clone_seconds:
-    value: 1.3e-05
+    value: 8.31e-06
     unit: s
     meaning: 'DataParallel, per module and replica: the shallow copy'
     source: fitted to calibration/runs by `make fit`
@@ -408,7 +431,7 @@ parallel:
     - 4.0e-06
     - 5.0e-05
   attach_seconds:
-    value: 5.0e-06
+    value: 4.81e-06
     unit: s
     meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
     source: fitted to calibration/runs by `make fit`
@@ -417,7 +440,7 @@ parallel:
     - 1.0e-06
     - 2.5e-05
   thread_seconds:
-    value: 0.00015
+    value: 0.000416
     unit: s
     meaning: starting and joining one thread
     source: fitted to calibration/runs by `make fit`
@@ -426,7 +449,7 @@ parallel:
     - 4.0e-05
     - 0.0015
   gil_handoff_seconds:
-    value: 5.0e-06
+    value: 4.82e-06
     unit: s
     meaning: passing the GIL from one thread to another
     source: fitted to calibration/runs by `make fit`
@@ -435,7 +458,7 @@ parallel:
     - 5.0e-07
     - 4.0e-05
   backward_contention:
-    value: 0.1
+    value: 0.257
     unit: factor per thread
     meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
     source: fitted to calibration/runs by `make fit`
@@ -444,7 +467,7 @@ parallel:
     - 0.005
     - 1.0
   copy_launches:
-    value: 3.0
+    value: 3.64
     unit: launches
     meaning: a copy between devices, with its events
     source: fitted to calibration/runs by `make fit`
@@ -453,7 +476,7 @@ parallel:
     - 1.0
     - 20.0
   group_launches:
-    value: 3.0
+    value: 2.65
     unit: launches
     meaning: 'DataParallel, per device: flattening and sending one group'
     source: fitted to calibration/runs by `make fit`
@@ -462,7 +485,7 @@ parallel:
     - 0.5
     - 20.0
   broadcast_tensor_launches:
-    value: 0.3
+    value: 0.292
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
     source: fitted to calibration/runs by `make fit`
@@ -471,7 +494,7 @@ parallel:
     - 0.05
     - 2.0
   reduce_tensor_launches:
-    value: 0.5
+    value: 0.402
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s part in a reduce'
     source: fitted to calibration/runs by `make fit`
@@ -480,7 +503,7 @@ parallel:
     - 0.05
     - 3.0
   collective_launches:
-    value: 6.0
+    value: 5.69
     unit: launches
     meaning: launching a collective through a process group
     source: fitted to calibration/runs by `make fit`
@@ -489,7 +512,7 @@ parallel:
     - 2.0
     - 30.0
   bucket_copy_launches:
-    value: 0.8
+    value: 0.422
     unit: launches
     meaning: 'DDP: copying one gradient or buffer out of its bucket'
     source: fitted to calibration/runs by `make fit`
@@ -508,7 +531,7 @@ parallel:
     meaning: SyncBatchNorm's further operators, per layer and direction
     source: counted in torch/nn/modules/_functions.py
   shard_unit_launches:
-    value: 30.0
+    value: 62.7
     unit: launches
     meaning: FSDP's hooks, per unit and collective
     source: fitted to calibration/runs by `make fit`
@@ -517,7 +540,7 @@ parallel:
     - 5.0
     - 120.0
   shard_tensor_launches:
-    value: 2.0
+    value: 3.18
     unit: launches
     meaning: FSDP's hooks, per parameter and collective
     source: fitted to calibration/runs by `make fit`
@@ -526,7 +549,7 @@ parallel:
     - 0.3
     - 10.0
   jitter:
-    value: 0.01
+    value: 0.0109
     unit: share
     meaning: standard deviation of compute time between GPUs and steps
     source: fitted to calibration/runs by `make fit`
@@ -535,7 +558,7 @@ parallel:
     - 0.001
     - 0.08
   nvlink_efficiency:
-    value: 0.9
+    value: 0.949
     unit: share
     meaning: of the preset's speed, that collectives over NVLink or xGMI reach in training
     source: fitted to calibration/runs by `make fit`
@@ -544,7 +567,7 @@ parallel:
     - 0.3
     - 1.3
   pcie_efficiency:
-    value: 0.9
+    value: 0.833
     unit: share
     meaning: the same over PCIe with P2P
     source: fitted to calibration/runs by `make fit`
@@ -553,7 +576,7 @@ parallel:
     - 0.3
     - 1.5
   host_memory_efficiency:
-    value: 0.9
+    value: 1.01
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -562,7 +585,7 @@ parallel:
     - 0.3
     - 1.5
   network_efficiency:
-    value: 0.9
+    value: 1.01
     unit: share
     meaning: the same between nodes
     source: fitted to calibration/runs by `make fit`
@@ -571,7 +594,7 @@ parallel:
     - 0.3
     - 1.5
   nvlink_slowdown:
-    value: 0.3
+    value: 0.622
     unit: share
     meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
     source: fitted to calibration/runs by `make fit`
@@ -580,7 +603,7 @@ parallel:
     - 0.02
     - 0.95
   pcie_slowdown:
-    value: 0.3
+    value: 0.259
     unit: share
     meaning: the same over PCIe with P2P
     source: fitted to calibration/runs by `make fit`
@@ -589,7 +612,7 @@ parallel:
     - 0.02
     - 0.95
   host_memory_slowdown:
-    value: 0.3
+    value: 0.839
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -606,6 +629,15 @@ parallel:
     range:
     - 0.02
     - 0.95
+  python_exponent:
+    value: 0.7
+    unit: exponent
+    meaning: DataParallel's Python costs grow as this power of the host's launch time
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.7
+    range:
+    - 0.15
+    - 1.1
 spread:
   host:
     value: 0.4
@@ -712,6 +744,21 @@ spread:
     unit: factor
     meaning: from one standard deviation to the 90% interval
     source: sized by `make fit` on machines left out of the fit
+  what_if:
+    value: 0.05
+    unit: log spread
+    meaning: added to device time under a method or schedule
+    source: a judgement; no published run tests it
+  derived_link:
+    value: 0.2
+    unit: log spread
+    meaning: a collective or GPU count that is derived from another that was measured
+    source: a judgement; no published run tests it
+  latency:
+    value: 1.5
+    unit: log spread
+    meaning: 'a link''s latency in training, before `calibrate --runs`: sockets and containers raise it a hundredfold'
+    source: a judgement
 overhead:
   plan_seconds:
     value: 0.001

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from emulator.hardware.calibration import Calibration
+from msgspec import structs
+
+from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
 from emulator.workload.constants import Constants
-from emulator.workload.roofline import large_kernel_flops
+from emulator.workload.roofline import large_kernel_flops, stream_rate
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""
@@ -20,6 +22,15 @@ _PEAKS = {
     "bf16": "half_flops",
     "fp16": "half_flops",
 }
+
+
+@lru_cache(maxsize=256)
+def applicable(calibration: Calibration, on_cpu: bool) -> Calibration:
+    """Between a CPU and a GPU only Python's own costs carry over: a CPU's operators launch no kernels."""
+    if calibration.gpu is None or (calibration.gpu == "cpu") == on_cpu:
+        return calibration
+    host = structs.replace(calibration.host, launch_seconds=None, gil_handoff_seconds=None)
+    return structs.replace(calibration, host=host, device=Device())
 
 
 def clone_seconds(constants: Constants) -> float:
@@ -49,7 +60,10 @@ def calibrated_gpu(gpu: Gpu, constants: Constants, calibration: Calibration) -> 
     device = calibration.device
     if device.memory_bandwidth:
         gpu = replace(
-            gpu, memory_bandwidth=device.memory_bandwidth / constants.device["streaming_efficiency"]
+            gpu,
+            memory_bandwidth=gpu.memory_bandwidth
+            * device.memory_bandwidth
+            / stream_rate(gpu, constants.device),
         )
     for precision, peak in _PEAKS.items():
         measured = [

@@ -32,8 +32,8 @@ def build_machine(
             age = min(max(_CURRENT_HOSTS_SINCE - gpu.year, 0), _OLDEST_HOST_YEARS) * (not gpu.is_cpu)
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
-    slowdown = calibration.device.overlap_slowdown if calibration else None
-    jitter = constants.parallel["jitter"] if s.jitter is None else s.jitter
+    slowdown = calibration.device.overlap_slowdown if calibration and interconnect.as_calibrated else None
+    jitters = (s.jitter, calibration.device.jitter if calibration else None, constants.parallel["jitter"])
     return Machine(
         interconnect,
         sizes,
@@ -41,7 +41,7 @@ def build_machine(
         constants.parallel,
         host_factor,
         device_factor,
-        jitter=jitter,
+        jitter=next(each for each in jitters if each is not None),
         efficiency=constants.parallel[f"{medium}_efficiency"] if interconnect.basis == "preset" else 1.0,
         overlap_slowdown=constants.parallel[f"{medium}_slowdown"] if slowdown is None else slowdown,
     )

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from emulator.analysis.baseline import Solution, solve
 from emulator.analysis.build import build_job
+from emulator.analysis.calibrated import applicable
 from emulator.analysis.defaults import complete, default_precision
 from emulator.analysis.epoch import simulate_epoch
 from emulator.analysis.scenario import Scenario, flag
@@ -28,6 +29,11 @@ BASELINE_CONDITIONS = (
     *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
 )
 """With the batch size: the fields that have a `baseline_` twin."""
+_COLLECTIVES = {
+    "dp": ("broadcast", "reduce"),
+    **dict.fromkeys(("ddp", "zero1"), ("allreduce",)),
+    **dict.fromkeys(("fsdp", "zero2"), ("allgather", "reduce-scatter")),
+}
 _CHECKED_DATA_PARALLEL_GPUS = 4
 _PLAUSIBLE_DEVICE = 3.0
 
@@ -76,9 +82,14 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     constants = constants or default_constants()
     trace, calibration = trace_of(scenario), calibration_of(scenario)
     full, warnings = complete(scenario, trace, calibration)
+    calibration = calibration and applicable(calibration, gpu_named(full.gpu or "").is_cpu)
     job = build_job(full, trace, calibration, constants)
     interconnect, spread = job.machine.interconnect, constants.spread
-    basis = {"compute": "estimated", "host": "preset", "link": interconnect.basis}
+    basis = {
+        "compute": "estimated",
+        "host": "preset",
+        "link": interconnect.basis_of(*_COLLECTIVES[job.options.strategy]),
+    }
     host_spread, device_spread = _prior_spreads(full, trace, calibration, constants)
     if trace.measurements:
         changed = _distance(_as_measured(trace, full), full, constants)
@@ -110,6 +121,10 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
             "describes a baseline, but there is none. Add --baseline-ms, or leave this out.", flag(stray[0])
         )
 
+    if scenario.method or scenario.schedule:
+        device_spread = math.hypot(device_spread, spread["what_if"])
+        basis["compute"] = "estimated" if basis["compute"] == "estimated" else "extrapolated"
+
     resolved = {"link": interconnect.link, "network": interconnect.network, "jitter": job.machine.jitter}
     resolved |= {name: value for name, value in scenario.given().items() if name.startswith("baseline_")}
     warnings += [*_cautions(scenario, job, trace), *interconnect.warnings, *trace.warnings]
@@ -123,7 +138,9 @@ def _prior_spreads(
 ) -> tuple[float, float]:
     spread = constants.spread
     if trace.measurements:
-        return spread["measured_host"], spread["measured_device"]
+        # The standard error of the median step, for a recording on a noisy machine.
+        noise = max(1.25 * each.step_spread / math.sqrt(each.steps or 1) for each in trace.measurements)
+        return math.hypot(spread["measured_host"], noise), math.hypot(spread["measured_device"], noise)
     host = spread["calibrated_host" if calibration and calibration.host.launch_seconds else "host"]
     rough = trace.origin == "family" or s.gpu == "cpu"
     return host, spread["family_device" if rough else "device"]
@@ -265,6 +282,10 @@ def _cautions(asked: Scenario, job: Job, trace: Trace) -> list[str]:
     if trace.measurements and asked.gpu and trace.gpu and not known_gpu(trace.gpu):
         cautions.append(
             f"The trace's GPU, {trace.gpu!r}, is not in the catalogue, so its times are not rescaled."
+        )
+    if job.options.find_unused and len(job.workload.weights.trained) < len(job.workload.weights.parameters):
+        cautions.append(
+            "Parameters without gradients are taken to be frozen. If they are only unused, DDP sends them too."
         )
     if job.options.strategy == "dp":
         if idle := gpus - len(chunk_sizes(job.options.batch, gpus)):

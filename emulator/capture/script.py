@@ -26,13 +26,21 @@ class _StoppingSession(Session):
             raise _Recorded
 
 
+def run_as_main(script: str, arguments: Sequence[str]) -> None:
+    folder, path = os.getcwd(), [os.path.dirname(os.path.realpath(script)), *sys.path]
+    try:
+        with patch.object(sys, "argv", [script, *arguments]), patch.object(sys, "path", path):
+            runpy.run_path(script, run_name="__main__")
+    finally:
+        os.chdir(folder)
+
+
 def record_script(script: str, arguments: Sequence[str], steps: int, warmup: int, batch: int | None) -> Trace:
     read_text(script)
-    session, folder = _StoppingSession(None, None, steps, warmup, batch), os.getcwd()
-    path = [os.path.dirname(os.path.realpath(script)), *sys.path]
+    session = _StoppingSession(None, None, steps, warmup, batch)
     try:
-        with patch.object(sys, "argv", [script, *arguments]), patch.object(sys, "path", path), session.open():
-            runpy.run_path(script, run_name="__main__")
+        with session.open():
+            run_as_main(script, arguments)
     except _Recorded:
         pass
     except InputError as error:
@@ -48,8 +56,6 @@ def record_script(script: str, arguments: Sequence[str], steps: int, warmup: int
             f"the script failed with {type(error).__name__}: {error}. Check that it runs by itself.",
             f"{script}, line {frames[-1].lineno}" if frames else script,
         ) from error
-    finally:
-        os.chdir(folder)
     try:
         return session.trace(None)
     except InputError as error:

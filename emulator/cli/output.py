@@ -16,7 +16,7 @@ force_option = click.option("--force", is_flag=True, help="Replace the output fi
 
 
 def print_json(data: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(data), indent=2))
+    click.echo(msgspec.json.format(msgspec.json.encode(data), indent=2).decode())
 
 
 def note(message: str) -> None:

@@ -127,6 +127,8 @@ class Device(Record, frozen=True):
     memory_bandwidth: Rate | None = None
     overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """The share of the compute rate that is lost while an allreduce runs."""
+    jitter: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """The standard deviation of compute time between GPUs and steps, as a share."""
     speed: Factor | None = None
     """A factor on the estimated compute rate."""
 

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from emulator.common.documents import parse_yaml, read_yaml
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import data_folder, read_text
-from emulator.common.units import GIB
+from emulator.common.units import GIB, MIB
 
 Generation = Literal[
     "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
@@ -52,6 +52,7 @@ class Gpu:
     bf16: bool
     memory_bytes: int
     memory_bandwidth: float
+    cache_bytes: float
     pcie_generation: int
     p2p: bool
     nvlink: NvLink | None
@@ -88,6 +89,7 @@ class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
     fp64_tflops: _Figure | None = None
     tf32_tflops: _Figure | None = None
     half_tflops: _Figure | None = None
+    cache_mib: _Figure = 4.0
     pcie: Annotated[int, Meta(ge=3, le=5)] = 4
     p2p: bool = False
     nvlink: NvLink | None = None
@@ -108,6 +110,7 @@ def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
         bf16=entry.generation not in _WITHOUT_BF16,
         memory_bytes=round(entry.memory_gib * GIB),
         memory_bandwidth=entry.memory_gb_per_s * 1e9,
+        cache_bytes=entry.cache_mib * MIB,
         pcie_generation=entry.pcie,
         p2p=entry.p2p,
         nvlink=entry.nvlink,

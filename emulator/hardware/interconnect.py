@@ -104,6 +104,11 @@ class Interconnect:
             reaches.append(_reach("preset", group.nodes, (2, link_constants().measured_nodes), "nodes"))
         return reaches
 
+    @property
+    def as_calibrated(self) -> bool:
+        """Whether the link is the one that the calibration was made for."""
+        return self._link.calibration is not None
+
     def basis_of(self, *ops: str) -> str:
         """`basis`, but `extrapolated` if one of these collectives is derived from another's measurements."""
         group, calibration = self._group, self._link.calibration

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -25,8 +26,11 @@ def track_group(track: str) -> int:
 
 
 def chrome_trace(prediction: Prediction) -> bytes:
+    return spans_trace(simulate(prediction._setup.job).spans, title(prediction))
+
+
+def spans_trace(spans: Sequence[Span], scenario: str) -> bytes:
     """A track per thread, stream and link, with a slice per primitive."""
-    spans = simulate(prediction._setup.job).spans
     pieces = [(span, piece) for span in spans for piece in span.pieces()]
     origin = min(start for _, (_, _, start, _) in pieces)
     numbers: dict[str, int] = {}
@@ -55,5 +59,5 @@ def chrome_trace(prediction: Prediction) -> bytes:
     names += [
         {"ph": "M", "name": "process_name", "pid": i + 1, "args": {"name": g}} for i, g in enumerate(_GROUPS)
     ]
-    about = {"scenario": title(prediction), "note": "Simulated, not measured."}
+    about = {"scenario": scenario, "note": "Simulated, not measured."}
     return msgspec.json.encode({"traceEvents": names + events, "displayTimeUnit": "ms", "otherData": about})

@@ -181,6 +181,9 @@ class Engine:
         if must_finish <= 0:
             return host
         index = bisect_left(counts, must_finish)
+        if index > LAUNCH_QUEUE_DEPTH:  # a live run never ends, so forget what has long left the queue
+            del counts[: index - 1], self._launched[: index - 1]
+            index = 1
         span, work = self._launched[index]
         moment = span.end - work * (counts[index] - must_finish) / (counts[index] - counts[index - 1])
         if moment <= host.end:

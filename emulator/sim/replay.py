@@ -24,7 +24,8 @@ def replay(trace: Trace) -> Run:
     engine = Engine(world, "GPU 0", 1.0, synchronous=trace.gpu == "cpu")
 
     def step() -> Process:
-        for segment in segments:
+        micro_batch = [segment for segment in segments if segment.phase != "optimizer"]
+        for segment in micro_batch * ((trace.loop.accumulation or 1) - 1) + list(segments):
             yield engine.play(main, segment)
         if trace.loop.sync in ("step", "phase"):
             yield main.wait(engine.last)

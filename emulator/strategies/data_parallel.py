@@ -52,6 +52,8 @@ class DataParallel(OneGpu):
     def __init__(self, job: Job) -> None:
         self.chunks = chunk_sizes(job.options.batch, job.machine.gpus)
         super().__init__(job, devices=len(self.chunks))
+        # Slow launches come from a slow CPU or from an old PyTorch, and only the first slows Python too.
+        self.python = job.machine.host_factor ** (self.constants["python_exponent"] - 1)
         self.broadcasts, self.reduces = _groups(job.workload)
 
     def move_input(self) -> Process:
@@ -93,14 +95,14 @@ class DataParallel(OneGpu):
         modules = len(self.workload.trace.modules) or len(weights.parameters)
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
-        yield self.main.spend(
-            "replicate", "clone modules", modules * c["walk_seconds"] + devices * per_replica
-        )
+        seconds = modules * c["walk_seconds"] + devices * per_replica
+        yield self.main.spend("replicate", "clone modules", seconds * self.python)
 
     def parallel_apply(self) -> Process:
         """A new thread per replica. They share the GIL, and main joins them all."""
         held, free, releases = self.workload.forward_gil
-        stretch = gil_stretch(len(self.chunks), held, free, releases * self.constants["gil_handoff_seconds"])
+        handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
+        stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)
         yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"])
 
@@ -120,7 +122,7 @@ class DataParallel(OneGpu):
 
     def backward(self) -> Process:
         """Gather.backward scatters the outputs' gradients; then autograd's threads need no GIL."""
-        for sizes in self.per_tensor(self.outputs):
+        for sizes in reversed(list(self.per_tensor(self.outputs))):
             for device, size in enumerate(sizes[1:], 1):
                 yield from self.copy_between("backward", 0, device, size)
         stretch = 1 + self.constants["backward_contention"] * (len(self.chunks) - 1)
@@ -150,7 +152,7 @@ class DataParallel(OneGpu):
         env, threads, processes = self.world.env, [], []
         for device, (engine, chunk) in enumerate(zip(self.engines, self.chunks, strict=True)):
             if start_seconds and len(self.chunks) > 1:
-                yield self.main.spend(phases[0], "start thread", start_seconds)
+                yield self.main.spend(phases[0], "start thread", start_seconds * self.python)
             threads.append(self.main.spawn(f"{name} thread {device}", stretch))
             processes.append(env.process(work(threads[-1], engine, chunk)))
         yield env.all_of(processes)

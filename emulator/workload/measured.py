@@ -107,6 +107,7 @@ def _estimate(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Floats:
     """The roofline per primitive. A measured convolution includes its reorders, so they are added to it."""
     reordered = with_reorders(trace, gpu)
     table = table_of(reordered)
-    flops, moved, _ = table.sizes(batch / trace.batch, 1.0)
-    total = np.cumsum(device_seconds(table, flops, moved, gpu, trace.precision == "tf32", constants))
+    total = np.cumsum(
+        device_seconds(table, batch / trace.batch, 1.0, gpu, trace.precision == "tf32", constants)
+    )
     return np.diff(total[[table.row_of[each.id] for each in trace.primitives]], prepend=0.0)

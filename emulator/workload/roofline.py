@@ -26,7 +26,8 @@ def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
 
 def stream_rate(gpu: Gpu, constants: Group) -> float:
     """Bytes a second that a plain element-wise kernel moves."""
-    return gpu.memory_bandwidth * constants["streaming_efficiency"]
+    generation = constants.get(f"{gpu.generation}_efficiency", 1.0)
+    return gpu.memory_bandwidth * constants["streaming_efficiency"] * generation
 
 
 @lru_cache(maxsize=512)
@@ -53,12 +54,13 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     efficiency[direct] = c["pointwise_efficiency"]
     efficiency[double & tiled] = c["fp64_efficiency"]
     efficiency *= _by_kernel({name: c[f"{name}_share"] for name in ("attention", "recurrent")}, 1.0)[kernel]
+    flash = (kernel == KERNEL["attention"]) & (table.width == 2)
+    efficiency[flash] *= c["flash_attention_share"] / c["attention_share"]
     half_full = np.where(on_tensor_cores, c["tensor_tile_channels"], c["tile_channels"])
     efficiency /= np.where(tiled, 1 + half_full / table.channels, 1.0)
     # Tiles are fetched again and again, so fast arithmetic on slow memory falls short of its peak.
     refetch = tiled * table.width / (c["tile_flops_per_element"] * gpu.memory_bandwidth)
-    generation = c.get(f"{gpu.generation}_efficiency", 1.0)
-    per_flop = (1 / (peak * efficiency) + refetch) / generation
+    per_flop = 1 / (peak * efficiency) + refetch
 
     shares = dict.fromkeys(_TILED, c["tiled_bandwidth_share"])
     shares |= {
@@ -70,22 +72,26 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     share = np.where(table.channels_last, _by_kernel(last, 1.0)[kernel], _by_kernel(shares, 1.0)[kernel])
     # Kernels that are short of the memory's rate are bound by elements, so halving their width gains less.
     share *= np.where(table.width == 2, c["half_bandwidth_share"], 1.0)
+    share[(kernel == KERNEL["reorder"]) & (table.width == 4)] /= c["tf32_reorder_share"]
     ramp = np.where(tiled, c["tiled_ramp_seconds"], 0.0)
-    return per_flop, 1 / (stream_rate(gpu, c) * share), ramp
+    return per_flop, 1 / (gpu.memory_bandwidth * c["streaming_efficiency"] * share), ramp
 
 
 def device_seconds(
-    table: Table, flops: Floats, moved: Floats, gpu: Gpu, tf32: bool, constants: Group
+    table: Table, batch_ratio: float, input_ratio: float, gpu: Gpu, tf32: bool, c: Group
 ) -> Floats:
     """Measured times where the table has them, else the roofline; either way with what-ifs' time scales."""
-    per_flop, per_byte, ramp = _rates(table, gpu, tf32, constants)
-    arithmetic = flops * per_flop
-    work = np.hypot(arithmetic + np.sqrt(arithmetic * ramp), moved * per_byte)
-    estimate = work + table.launches * constants["kernel_seconds"]
-    seconds: Floats = (
-        np.where(np.isnan(table.device_seconds), estimate, table.device_seconds) * table.time_scale
-    )
-    return seconds
+    flops, moved, tensor_bytes = table.sizes(batch_ratio, input_ratio)
+    per_flop, per_byte, ramp = _rates(table, gpu, tf32, c)
+    # A small problem leaves multiprocessors idle, the more so on a wider GPU.
+    idle = c["fill_elements"] * gpu.fp32_flops / 1e13 / table.parallel_elements(tensor_bytes)
+    arithmetic = flops * per_flop * (1 + np.sqrt(idle))
+    # What the last kernel wrote is still in the L2 cache, if it fits.
+    cached = c["cache_saving"] / (1 + (moved / gpu.cache_bytes) ** 2)
+    work = np.hypot(arithmetic + np.sqrt(arithmetic * ramp), moved * per_byte * (1 - cached))
+    estimate = work / c.get(f"{gpu.generation}_efficiency", 1.0) + table.launches * c["kernel_seconds"]
+    seconds: Floats = np.where(np.isnan(table.device_seconds), estimate, table.device_seconds)
+    return seconds * table.time_scale
 
 
 @lru_cache(maxsize=512)
@@ -117,4 +123,5 @@ def large_kernel_flops(gpu: Gpu, kind: str, precision: str, constants: Group) ->
     trace = Trace(format="", version=1, name="", origin="family", family="mlp", batch=1, primitives=(only,))
     table = Table(trace)
     table.width[:] = DTYPE_BYTES.get(precision, 4)
-    return float(1 / _rates(table, gpu, precision == "tf32", constants)[0][0])
+    generation = constants.get(f"{gpu.generation}_efficiency", 1.0)
+    return float(generation / _rates(table, gpu, precision == "tf32", constants)[0][0])

@@ -85,6 +85,15 @@ class Table:
         usual = {"amp": 2, "fp16": 2, "bf16": 2, "fp64": 8}.get(trace.precision or "", 4)
         first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
         self.width = _floats([usual if each is None else width[each] for each in first])
+        batched = [each.elements if each.scale[0] else 0 for each in tensors]
+        spread = [-1] * self.rows
+        for row, each in enumerate(primitives):
+            if each.kind in ARITHMETIC:
+                self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
+                spread[row] = min(
+                    (i for i in touched[row] if batched[i]), key=batched.__getitem__, default=-1
+                )
+        self._spread_over = _indices(spread)
         self.channels_last = np.array(
             [each is not None and tensors[each].layout != "contiguous" for each in first]
         )
@@ -92,6 +101,11 @@ class Table:
 
     def tensor_bytes(self, batch_ratio: float, input_ratio: float) -> Floats:
         return self._tensor_bytes * _growth(self._tensor_scales, batch_ratio, input_ratio)
+
+    def parallel_elements(self, tensor_bytes: Floats) -> Floats:
+        """For arithmetic, the elements of its smallest activation, which its tiles are spread over."""
+        elements: Floats = np.append(tensor_bytes, np.inf)[self._spread_over] / self.width
+        return np.maximum(elements, 1.0)
 
     def _sizes(self, batch_ratio: float, input_ratio: float) -> tuple[Floats, Floats, Floats]:
         """FLOPs and bytes moved per primitive, and bytes per tensor."""

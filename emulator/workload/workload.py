@@ -77,9 +77,10 @@ class Workload:
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds per primitive."""
-        flops, moved, _ = self.sizes(batch)
-        tf32 = self.trace.precision == "tf32"
-        device = roofline.device_seconds(self.table, flops, moved, self.gpu, tf32, self.device_constants)
+        ratio, tf32 = batch / self.trace.batch, self.trace.precision == "tf32"
+        device = roofline.device_seconds(
+            self.table, ratio, self.input_ratio, self.gpu, tf32, self.device_constants
+        )
         return roofline.host_seconds(self.table, self.host_constants)[0], device
 
     @cached_property
