@@ -55,7 +55,7 @@ def _curve_table(calibration: Calibration) -> str:
         best = max(bus_bandwidth(curve, *point) for point in zip(curve.bytes, curve.seconds, strict=True))
         rows.append(
             (
-                curve.op,
+                f"{curve.op}, together" if curve.op == "copy-peer" and curve.gpus > 2 else curve.op,
                 placement(curve),
                 " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes))))),
                 format_seconds(curve.seconds[0]),
@@ -112,18 +112,21 @@ def _derived(calibration: Calibration) -> str:
     return f"Not measured, and so derived from the nearest curve and the topology: {listed}other GPU counts."
 
 
-def format_calibration(calibration: Calibration, path: str) -> str:
+def format_calibration(calibration: Calibration, path: str, program: str = "gpu-emulator") -> str:
     gpus, nodes = _largest(calibration)
     flags = f"--gpus {gpus if gpus > 1 else 4}{f' --nodes {nodes}' if nodes > 1 else ''}"
+    if calibration.gpu == "cpu":
+        flags += " --strategy ddp"
     figures = _other_figures(calibration)
     sections = [
         machine_title(calibration),
         _curve_table(calibration) if calibration.curves else "",
         format_table(figures, "lr") if figures else "",
         _check_table(calibration) if calibration.checks else "",
+        "\n".join(map(printable, calibration.notes)) if calibration.runs else "",
         _derived(calibration),
         f"Wrote {printable(path)}. It is used only where you name it. Next:\n"
-        "  gpu-emulator trace record -o step.json.gz -- train.py\n"
-        f"  gpu-emulator predict --trace step.json.gz --calibration {printable(shlex.quote(path))} {flags}",
+        f"  {printable(program)} trace record -o step.json.gz -- train.py\n"
+        f"  {printable(program)} predict --trace step.json.gz --calibration {printable(shlex.quote(path))} {flags}",
     ]
     return "\n\n".join(filter(None, sections))
