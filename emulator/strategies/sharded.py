@@ -81,12 +81,12 @@ class Sharded(Rank):
         previous = self.copied_out
         yield from self.unshard(unit)
         self.buffer_free = previous
+        if self.options.strategy == "fsdp":  # reshard_after_forward, which spares only the root
+            self.unsharded.discard(unit)
         if self.options.prefetch == "both" and unit in self.units.following:
             yield from self.allgather(self.units.following[unit])
 
     def pre_backward(self, unit: Unit) -> Process:
-        if unit is self.units.root and self.options.strategy == "fsdp":
-            self.unsharded = {unit}  # the others were resharded after their forward
         yield from self.unshard(unit)
         self.buffer_free = self.copied_out
         if self.options.prefetch != "none" and unit in self.units.preceding:

@@ -6,12 +6,13 @@ import statistics
 import pytest
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from emulator.analysis.scenario import is_field
 from emulator.common.files import data_folder
 from emulator.common.units import MIB
 from emulator.strategies.simulate import peak_memory
-from tests.oracles.fake_ranks import fake_ranks
+from tests.oracles.fake_ranks import allreduce_hook, fake_ranks
 from tests.strategies.models import Transformer, job_of, loss_of, sharded, trace_of
 
 SIZES = {"width": 64, "depth": 3, "words": 1000, "length": 32}
@@ -85,6 +86,38 @@ def test_fsdp_is_within_a_tenth_of_the_tracker(build, batch, fields):
     machine = {"gpus": 8, "nodes": 2, "network": "ib-200g", "strategy": "fsdp"}
     job = job_of(trace=trace_of(build, **SIZES), batch_per_gpu=batch, **machine | fields)
     assert peak_memory(job)[0].total == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("bucket_view", [False, True])
+def test_ddp_is_within_a_tenth_of_the_tracker(bucket_view):
+    model, tracker = Transformer(**SIZES), MemTracker()
+    optimizer = optimizer_for(model, "sgd")
+    with fake_ranks(8):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=bucket_view)
+        wrapped.register_comm_hook(None, allreduce_hook)
+        wrapped.example = model.example
+        train(wrapped, optimizer, 1)
+        optimizer.zero_grad()
+        tracker.track_external(model, optimizer)
+        real = tracked_peak(wrapped, tracker, optimizer, 1)  # the second step, which makes the buckets anew
+    fields = {"strategy": "ddp", "gpus": 8, "optimizer": "sgd", "bucket_view": bucket_view}
+    job = job_of(trace=trace_of(Transformer, **SIZES), batch_per_gpu=1, **fields)
+    assert peak_memory(job)[0].total == pytest.approx(real, rel=0.1)
+
+
+def test_zero1_leaves_the_largest_tensors_state_on_one_rank():
+    model = Transformer(**SIZES)
+    with fake_ranks(8):
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01, momentum=0.9)
+        train(model, optimizer, 1)
+    real = sum(state["momentum_buffer"].nbytes for state in optimizer.optim.state.values())
+    job = job_of(trace=trace_of(Transformer, **SIZES), strategy="zero1", gpus=8, optimizer="sgd")
+    assert peak_memory(job)[0].parts["optimizer"] == pytest.approx(real, rel=0.1)
+
+
+def test_mixed_precision_keeps_fp32_weights_and_state_on_one_gpu_too():
+    parts = peak_memory(job_of(model="gpt2", strategy="fsdp", gpus=1, mixed_precision=True))[0].parts
+    assert parts["weights"] + parts["optimizer"] >= 3 * 4 * 124e6
 
 
 def test_published_peaks_are_met_within_three_percent():
