@@ -44,6 +44,7 @@ class Cause:
 class Observation:
     seconds: float
     period: Period
+    period_guessed: bool
     predicted_seconds: float
     expected: bool
     """Whether it lies in the 90% interval."""
@@ -65,6 +66,7 @@ def explain(p: Prediction, seconds: float, period: Period | None) -> Observation
     """Without a `period`, the time is whichever of a step and an epoch it is nearer to."""
     if period == "epoch" and not p.epoch_seconds:
         raise InputError("an epoch needs its size. Add --samples or --dataset.", "--observed")
+    guessed = period is None
     if period is None:
         period = "epoch" if p.epoch_seconds and seconds**2 > p.epoch_seconds * p.step_seconds else "step"
     predicted = p.epoch_seconds if period == "epoch" and p.epoch_seconds else p.step_seconds
@@ -78,7 +80,12 @@ def explain(p: Prediction, seconds: float, period: Period | None) -> Observation
 
     causes = () if expected else tuple(_causes(p, excess, seconds / predicted))
     return Observation(
-        seconds=seconds, period=period, predicted_seconds=predicted, expected=expected, causes=causes
+        seconds=seconds,
+        period=period,
+        period_guessed=guessed,
+        predicted_seconds=predicted,
+        expected=expected,
+        causes=causes,
     )
 
 

@@ -88,7 +88,7 @@ class Plan:
     safe: Option | None
     """The best option of the frontier whose whole interval meets them."""
     too_close: tuple[Option, ...]
-    """Other machines or GPU counts that the intervals cannot tell from the recommended one."""
+    """Other machines, GPU counts or simpler strategies that the intervals cannot tell from the recommended one."""
     frontier: tuple[Option, ...]
     """Those that nothing beats in both time and cost, the fastest first, whatever the deadline and budget."""
     options: tuple[Option, ...] = field(repr=False)
@@ -193,9 +193,13 @@ def _frontier(options: Sequence[Option]) -> tuple[Option, ...]:
 
 def _too_close(ranked: Sequence[Option], limits: Limits) -> Iterator[Option]:
     """Rivals that might really be the better: the interval of the ratio takes in 1."""
-    best_of: dict[tuple[str, int], Option] = {}
+    best_of: dict[tuple[str, int, bool], Option] = {}
     for option in ranked:
-        best_of.setdefault((option.machine, option.gpus), option)
+        # Beside a sharded recommendation, it matters whether plain DDP would do as well.
+        same = (option.machine, option.gpus) == (ranked[0].machine, ranked[0].gpus)
+        best_of.setdefault(
+            (option.machine, option.gpus, same and option._scenario.strategy in ("dp", "ddp")), option
+        )
     for rival in list(best_of.values())[1 : 1 + _RIVALS_CHECKED]:
         best = ranked[0]
         ratio, low, _ = time_ratio(rival.prediction, best.prediction)

@@ -118,5 +118,6 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
         raise refuse("max_nodes", "several nodes need a network. Add one, like `network: eth-25g`.")
     if network and entry.max_nodes is None:
         raise refuse("network", "is for several nodes. Say how many you can get, like `max_nodes: 4`.")
-    name = (entry.name or "").strip() or ", ".join(filter(None, (f"{gpus} × {label}", link, network)))
+    details = ", ".join(filter(None, (f"{gpus:,} per node", link, network)))
+    name = (entry.name or "").strip() or f"{label} ({details})"
     return Offer(name, gpu, gpus, link, nodes, network, each if whole is None else whole, whole is None)

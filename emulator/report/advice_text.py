@@ -70,13 +70,13 @@ def cause_text(cause: Cause) -> str:
     times = _times(cause.slowdown) if cause.slowdown else ""
     if cause.bus_bandwidth:
         rate = f"{cause.bus_bandwidth / 1e9:.3g} GB/s"
-        return f"a {cause.resource} {times}: {rate} of bus bandwidth in a 64 MiB all-reduce; check with `calibrate`"
+        return f"a {cause.resource} {times}, with {rate} of bus bandwidth at 64 MiB (check with nccl-tests)"
     if cause.samples_per_second:
-        rate = wording.rate_text(cause.samples_per_second) + (f", {times}" if times else "")
-        return f"a loader that delivers {rate} in all; check by timing the loader alone"
+        rate = wording.rate_text(cause.samples_per_second) + " in all" + (f", {times}" if times else "")
+        return f"a loader that delivers {rate} (time the loader alone)"
     if cause.resource == "host":
-        return f"a host that runs Python {times}; check with `calibrate`"
-    return f"GPUs that compute {times}; check by timing one GPU, for --baseline-ms"
+        return f"a host that runs Python {times} (check with make calibrate)"
+    return f"GPUs that compute {times} (time one GPU, and give it as --baseline-ms)"
 
 
 def verdict(p: Prediction, seen: Observation) -> list[str]:
@@ -89,6 +89,9 @@ def verdict(p: Prediction, seen: Observation) -> list[str]:
         return [f"{yours} is as expected: it lies in the range of the {predicted}."]
     factor = f"{max(ratio, 1 / ratio):,.1f}× {'slower' if ratio > 1 else 'faster'}"
     sentences = [f"{yours} is not expected: it is {factor} than the {predicted}."]
+    if seen.period_guessed and p.step_seconds_high < seen.seconds < (p.epoch_seconds_low or 0):
+        other = "step" if seen.period == "epoch" else "epoch"
+        sentences.append(f"If you timed one {other}, say so: --observed {seen.seconds:g}s/{other}.")
     if p.epoch_seconds is None and ratio > _SURELY_NOT_A_STEP:
         sentences.append("If it is an epoch, add --samples or --dataset.")
     elif not seen.causes:

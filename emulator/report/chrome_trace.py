@@ -17,7 +17,7 @@ _GROUPS = ("Host", "GPUs", "Links")
 
 def tracks_of(span: Span) -> list[str]:
     """A copy shows on every link of its route."""
-    return [f"link {each}" for each in span.route] or [span.track]
+    return [f"link {each.removeprefix('link ')}" for each in span.route] or [span.track]
 
 
 def track_group(track: str) -> int:

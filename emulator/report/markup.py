@@ -34,7 +34,8 @@ _STYLE = """
 .gpu-emulator .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(min(26em, 100%), 1fr));
   align-items: start }
 .gpu-emulator img { width: 100%; max-width: 36em }
-.gpu-emulator .scroll img { min-width: 46em; max-width: none }
+.gpu-emulator .wide img { max-width: none }
+@media (max-width: 40em) { .gpu-emulator table { font-size: .87em } }
 """
 _PAGE_STYLE = "body { max-width: 66em; margin: 0 auto; padding: 1.5em 1em; color: #1b1f24; background: #fff }"
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -86,11 +87,15 @@ def cards(figures: Iterable[Sequence[str]]) -> Markup:
     return tag("div", *boxes, kind="cards")
 
 
-def image(svg: bytes, description: str) -> Markup:
+def image(svg: bytes, description: str, for_phones: bytes | None = None) -> Markup:
     """An image, unlike inline SVG, can neither run nor load anything."""
-    return Markup(
-        f'<img alt="{_escaped(description)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
-    )
+
+    def address(picture: bytes) -> str:
+        return f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
+
+    source = f'<source media="(max-width: 40em)" srcset="{address(for_phones)}">' if for_phones else ""
+    picture = Markup(f'{source}<img alt="{_escaped(description)}" src="{address(svg)}">')
+    return tag("picture", picture, kind="wide" if for_phones else "")
 
 
 def fragment(*children: object) -> Markup:

@@ -24,27 +24,35 @@ if TYPE_CHECKING:
     from emulator.analysis.plan import Plan
 
 _NARROW, _WIDE = 5.2, 10.4
-"""Inches. A narrow chart stays legible on a phone; a wide one scrolls there."""
+"""Inches. A narrow chart stays legible on a phone."""
 
 
-def _chart(description: str, draw: Callable[[Axes], None], height: float, width: float = _NARROW) -> Markup:
+def _svg(draw: Callable[[Axes], None], width: float, height: float) -> bytes:
     figure = new_figure(width, height)
     draw(figure.subplots())
-    picture = image(render(figure, "svg"), description)
-    return tag("div", picture, kind="scroll" if width == _WIDE else "")
+    return render(figure, "svg")
+
+
+def _chart(description: str, draw: Callable[[Axes], None], height: float) -> Markup:
+    return image(_svg(draw, _NARROW, height), description)
+
+
+def _wide_chart(description: str, draw: Callable[[Axes, int], None], height: float) -> Markup:
+    """Drawn a second time for phones. `draw` also takes the legend's column count."""
+    narrow = _svg(lambda axes: draw(axes, 3), _NARROW, height + 0.5)
+    return image(_svg(lambda axes: draw(axes, 9), _WIDE, height), description, narrow)
 
 
 def _scaling(predictions: Sequence[Prediction]) -> Markup:
     def curve(measure: str) -> Markup:
         return _chart(f"Curves of {measure}", lambda axes: draw_scaling(axes, predictions, measure), 4.2)
 
+    curves = tag("div", *map(curve, measures_of(predictions)), kind="charts")
     height = 1.7 + 0.26 * min(len(predictions), MOST_BARS)
-    phases = _chart(
-        "Each point's step, by phase", lambda axes: draw_phases(axes, predictions, 9), height, _WIDE
+    phases = _wide_chart(
+        "Each point's step, by phase", lambda axes, n: draw_phases(axes, predictions, n), height
     )
-    return join(
-        [tag("h2", "Scaling"), tag("div", *map(curve, measures_of(predictions)), kind="charts"), phases]
-    )
+    return join([tag("h2", "Scaling"), curves, phases])
 
 
 def _step(p: Prediction, heading: str) -> Markup:
@@ -60,7 +68,7 @@ def _step(p: Prediction, heading: str) -> Markup:
         height = 2 + 0.35 * len(wording.memory_groups(p))
         memory = _chart(f"Memory: {wording.memory_text(p)}", lambda axes: draw_memory(axes, p), height)
     height = 2.6 if p.scenario["gpus"] == 1 else 4.4 if p.scenario["strategy"] == "dp" else 3
-    timeline = _chart("Timeline of one step", lambda axes: draw_timeline(axes, p, 9), height, _WIDE)
+    timeline = _wide_chart("Timeline of one step", lambda axes, n: draw_timeline(axes, p, n), height)
     return join([tag("h2", heading), timeline, tag("div", table(rows, "lrrr"), memory, kind="charts")])
 
 
@@ -109,7 +117,7 @@ def plan_page(plan: Plan, command: str) -> str:
     if plan.frontier:
         option = plan.recommended or plan.frontier[0]
         p = option.prediction
-        frontier = _chart("Cost against time", lambda axes: draw_frontier(axes, plan, 2), 5.2, 5.6)
+        frontier = _wide_chart("Cost against time", lambda axes, n: draw_frontier(axes, plan, n // 2 + 1), 5)
         parts += [frontier, tag("h2", "The recommendation" if plan.recommended else "The fastest option")]
         parts += [paragraphs([wording.title(p)]), summaries.figures(p), summaries.warnings_of([p])]
         parts += [

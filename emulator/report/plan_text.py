@@ -14,7 +14,8 @@ from emulator.report.table import format_table
 from emulator.strategies.simulate import LABELS
 
 FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
-FRONTIER_ALIGN = "llrlrrlrll"
+FRONTIER_ALIGN = "rlrrrllrl"
+_MOST_RIVALS = 3
 _LEFT_OUT = {
     "memory": "did not fit in memory",
     "batch": "exceeded the global batch",
@@ -37,7 +38,8 @@ def plan_title(plan: Plan) -> str:
 
 
 def option_name(option: Option) -> str:
-    return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}"
+    strategy = f" with {LABELS[option.prediction.scenario['strategy']]}" * (option.gpus > 1)
+    return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{strategy}"
 
 
 def _settings(plan: Plan, option: Option) -> str:
@@ -47,7 +49,7 @@ def _settings(plan: Plan, option: Option) -> str:
         name for name in wording.varied_fields(_shown(plan)) if name not in (*_SEARCHED, "global_batch")
     ]
     strategy = LABELS[p.scenario["strategy"]] if option.gpus > 1 else ""
-    return ", ".join(filter(None, (strategy, wording.point_name(p, others)))) or "-"
+    return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
 
 
 def _shown(plan: Plan) -> list[Prediction]:
@@ -94,52 +96,30 @@ def cautions(plan: Plan) -> list[str]:
         sentences.append(
             f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it.'}"
         )
-    if plan.too_close:
-        rivals = [f"{option_name(each)} ({_figures(plan, each)})" for each in plan.too_close[:3]]
-        more = f"; and {len(plan.too_close) - 3} more" if plan.too_close[3:] else ""
-        sentences.append(f"Too close for the intervals to separate from it: {'; '.join(rivals)}{more}.")
+    for index, rival in enumerate(plan.too_close[:_MOST_RIVALS]):
+        opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
+        sentences.append(f"{opening} {option_name(rival)}, {_figures(plan, rival)}.")
     return sentences
 
 
 def frontier_rows(plan: Plan) -> list[list[str]]:
-    rows = [
-        [
-            "",
-            "machine",
-            "GPUs",
-            "settings",
-            "global batch",
-            "time",
-            "",
-            f"cost {plan.currency}".strip(),
-            "",
-            "",
-        ]
-    ]
+    cost = f"cost {plan.currency}".strip()
+    rows = [["", "machine", "GPUs", "time", cost, "time's range", "settings", "global batch", ""]]
     for number, each in enumerate(plan.frontier, 1):
-        (low, high), s = each.spread, each.prediction.scenario
+        low, high = (each.seconds * factor for factor in each.spread)
         if each is plan.recommended:
             remark = "recommended"
         elif not plan.limits.allow(each.seconds, 0.0):
             remark = "too slow"
         else:
             remark = "" if plan.limits.allow(0.0, each.cost) else "over budget"
-        rows.append(
-            [
-                *(
-                    str(number),
-                    each.machine,
-                    f"{each.gpus:,}",
-                    _settings(plan, each),
-                    f"{s['global_batch']:,}",
-                ),
-                format_seconds(each.seconds),
-                f"({wording.range_text(each.seconds * low, each.seconds * high, each.seconds)})",
-                money(each.cost),
-                f"({money(each.cost * low)} to {money(each.cost * high)})",
-                remark,
-            ]
+        figures = (
+            format_seconds(each.seconds),
+            money(each.cost),
+            f"({wording.range_text(low, high, each.seconds)})",
         )
+        settings = _settings(plan, each) or "-", f"{each.prediction.scenario['global_batch']:,}"
+        rows.append([str(number), each.machine, f"{each.gpus:,}", *figures, *settings, remark])
     return rows
 
 

@@ -27,14 +27,14 @@ _FILLS = {
     "backward": ("#005a8f", ""),
     "optimizer": ("#f7f0a0", ""),
     "loss": ("#000000", ""),
-    "load": ("#d9d9d9", "...."),
+    "load": ("#d9d9d9", "||"),
     "scatter": ("#f0c05a", "////"),
     "replicate": ("#e0a5c6", "xxxx"),
     "gather": ("#ffffff", "||||"),
     "reduce": ("#5cc8a8", "\\\\\\\\"),
     "allreduce": ("#ee8a45", "----"),
     "allgather": ("#c7b8ea", "++"),
-    "reduce-scatter": ("#b5d98a", "oo"),
+    "reduce-scatter": ("#b5d98a", "//"),
     "activations": ("#56b4e9", ""),
     "weights": ("#005a8f", ""),
     "gradients": ("#5cc8a8", "\\\\\\\\"),
@@ -53,7 +53,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 def fill_style(name: str) -> dict[str, Any]:
     """For a phase or a part of memory."""
-    colour, hatch = _FILLS.get(name, ("#ffffff", "**"))
+    colour, hatch = _FILLS.get(name, ("#ffffff", "xx"))
     return {"facecolor": colour, "hatch": hatch, "edgecolor": "#333333", "linewidth": 0.4}
 
 

@@ -19,6 +19,7 @@ from emulator.strategies.simulate import simulate
 MOST_BARS = 24
 _MOST_TRACKS = (5, 5, 4)
 """Of host threads, GPU streams and links."""
+_CLEARING = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 _VISIBLE = 0.003
 """The share of an axis below which a piece cannot be seen."""
 
@@ -33,7 +34,9 @@ def _stacked(axes: Axes, bars: Sequence[tuple[str, Mapping[str, float], str]], n
         axes.barh(range(len(bars)), widths, 0.72, left, label=label, **style.fill_style(name))
         left = [start + width for start, width in zip(left, widths, strict=True)]
     for row, (end, (_, _, words)) in enumerate(zip(left, bars, strict=True)):
-        axes.annotate(words, (end, row), (4, 0), textcoords="offset points", va="center", fontsize=9)
+        axes.annotate(
+            words, (end, row), (4, 0), textcoords="offset points", va="center", fontsize=9, bbox=_CLEARING
+        )
     axes.set_yticks(range(len(bars)), [style.plain(name) for name, _, _ in bars], fontsize=9)
     axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)

@@ -66,7 +66,11 @@ def sweep_summary(predictions: Sequence[Prediction]) -> Markup:
 
 def plan_summary(plan: Plan) -> Markup:
     parts = [tag("h1", plan_text.plan_title(plan)), paragraphs([plan_text.headline(plan)], "lead")]
-    parts.append(paragraphs(plan_text.cautions(plan), "warning"))
+    parts.append(
+        tag("div", paragraphs(cautions), kind="warning")
+        if (cautions := plan_text.cautions(plan))
+        else Markup()
+    )
     if plan.frontier:
         parts.append(paragraphs([plan_text.FRONTIER_HEADING]))
         parts.append(table(plan_text.frontier_rows(plan), plan_text.FRONTIER_ALIGN))

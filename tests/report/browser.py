@@ -36,7 +36,8 @@ class Browser:
     def receive(self):
         while b"\0" not in self.buffer:
             assert select.select([self.replies], [], [], _PATIENCE)[0], "Chromium does not answer"
-            assert (more := os.read(self.replies, 1 << 20)), "Chromium has exited"
+            more = os.read(self.replies, 1 << 20)
+            assert more, "Chromium has exited"
             self.buffer += more
         message, self.buffer = self.buffer.split(b"\0", 1)
         self.events.append(json.loads(message))
