@@ -154,19 +154,23 @@ class _Search:
 
     def make_fit(self) -> Choice:
         """The fastest choice that fits, or else the leanest."""
-        starts, tried = [Choice()], []
-        if self.uses(SHARDED):
-            extra = self.free("shard_unit", options.extra_units(self.what_ifs.trace))
-            starts += [Choice(shard_unit=tuple((each, True) for each in extra))] if extra else []
-        for ranked in options.recomputable(self.job(Choice()).workload, self.plain.device_batch):
-            layers = self.free("recompute", ranked)
-            for start in starts:
-                choices = [
-                    replace(start, recompute=tuple(layers[:count])) for count in range(len(layers) + 1)
+        extra = (
+            self.free("shard_unit", options.extra_units(self.what_ifs.trace)) if self.uses(SHARDED) else []
+        )
+        start = Choice(shard_unit=tuple((each, True) for each in extra))
+        tried = [min(Choice(), start, key=self.memory)]
+        ranked = options.recomputable(self.job(Choice()).workload, self.plain.device_batch)
+        levels = [self.free("recompute", each) for each in ranked]
+        for coarse, fine in zip(levels, [*levels[1:], []], strict=False):
+            # More and more of the coarse layers: alone, and with all the finer ones that lie outside them.
+            for rest in ([], fine):
+                ladder = [
+                    replace(tried[0], recompute=(*(f for f in rest if not inside(f, taken)), *taken))
+                    for taken in (coarse[:count] for count in range(len(coarse) + 1))
                 ]
-                tried.append(choices[bisect_left(choices, True, hi=len(layers), key=self.fits)])
-        fitting = [each for each in (*starts, *tried) if self.fits(each)]
-        return min(fitting, key=self.step) if fitting else min((*starts, *tried), key=self.memory)
+                tried.append(ladder[bisect_left(ladder, True, hi=len(coarse), key=self.fits)])
+        fitting = [each for each in tried if self.fits(each)]
+        return min(fitting, key=self.step) if fitting else min(tried, key=self.memory)
 
     def tune(self, choice: Choice) -> Choice:
         if self.uses(BUCKETED):

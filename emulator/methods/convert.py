@@ -63,10 +63,10 @@ class _Converter(Editor):
         self.layouts[primitive.id] = layout
         if precision == "amp":
             precision = "fp32" if kernel_of(primitive) in ("normalization", "softmax") else "fp16"
-        if precision and primitive.name == CAST and len(primitive.reads) == len(primitive.writes) == 1:
-            if all(self.tensors[each].dtype in FLOATS for each in primitive.reads + primitive.writes):
-                self.held[primitive.writes[0]] = self.copies(primitive.reads[0])  # autocast's, now unwanted
-                return
+        floats = [self.tensors[each].dtype in FLOATS for each in primitive.reads + primitive.writes]
+        if precision and primitive.name == CAST and floats == [True, True] and len(primitive.reads) == 1:
+            self.held[primitive.writes[0]] = self.copies(primitive.reads[0])  # autocast's, now unwanted
+            return
 
         def wanted(index: int) -> Form:
             tensor = self.tensors[index]

@@ -87,7 +87,7 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
     return editor.finish()
 
 
-def _repeat(editor: Editor, region: Region, hooked: set[int]) -> dict[int, int]:
+def _repeat(editor: Editor, region: Region, hooked: set[int | None]) -> dict[int, int]:
     copies = {tensor: editor.tensor(editor.tensors[tensor]) for tensor in region.made}
     for each in region.primitives[: region.repeated]:
         again = swapped(each, copies, id=next(editor.ids), phase="backward", partner=each.id, waits=())

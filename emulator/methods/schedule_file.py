@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from emulator.common import units
 from emulator.common.documents import Document, Key, parse_yaml
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import read_text
 from emulator.common.text import choose, fold
 
@@ -18,6 +19,7 @@ MAX_ENTRIES = 5_000
 MAX_PATTERN_DEPTH = 16
 
 Path = tuple[Key, ...]
+_SECTIONS = ("version", "patterns", "bucket_mb")
 _SYNONYMS = {
     **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
     **{"nchw": "contiguous", "nhwc": "channels-last"},
@@ -87,9 +89,20 @@ def parse_schedule(document: Document) -> Schedule:
             continue
         if fold(key) == "bucketmb":
             bucket_mb = reader.value(_figure(1e-6, 1e9), value, (key,))
+        elif _misspelt_section(key, value):
+            raise unknown_name("key", key, _SECTIONS, document.where(key))
         else:
             entries.append(Entry(key, tuple(reader.directives(value, (key,)).items()), document.where(key)))
     return Schedule(tuple(entries), bucket_mb)
+
+
+def _misspelt_section(key: str, value: object) -> bool:
+    """Nearly one of the top level's own keys, and not holding directives as a layer of that name would."""
+    known = {fold(each) for each in (*DIRECTIVES, "pattern")}
+    layer = value is None or (
+        isinstance(value, dict) and (not value or not known.isdisjoint(map(fold, value)))
+    )
+    return not layer and bool(get_close_matches(key.lower()[:80], _SECTIONS, cutoff=0.75))
 
 
 @dataclass(frozen=True)
@@ -117,10 +130,7 @@ class _Reader:
 
     def mapping(self, value: object, path: Path, example: str) -> dict[str, Any]:
         if value is not None and not isinstance(value, dict):
-            hint = ""
-            if len(path) == 1 and fold(path[0]) != "patterns":
-                hint = " Beside layers, the top level takes only version, patterns and bucket_mb."
-            raise self.fault(f"{str(path[-1])[:80]!r} must hold entries, like `{example}`.{hint}", path)
+            raise self.fault(f"{str(path[-1])[:80]!r} must hold entries, like `{example}`.", path)
         if len(value or ()) > MAX_ENTRIES:
             raise self.fault(f"is past the limit of {MAX_ENTRIES:,} entries. Use fewer.", path)
         return value or {}

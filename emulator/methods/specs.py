@@ -7,7 +7,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from types import ModuleType
@@ -26,7 +26,12 @@ MAX_METHODS = 32
 MAX_PASSES = 64
 
 _OWN = re.compile(r"(.+?\.py)(?::(\w*)(?::(.*))?)?", re.DOTALL)
-_READERS = {"bool": units.parse_yes_no, "int": units.parse_count, "float": units.parse_number, "str": str}
+_READERS: dict[str, Callable[[str], object]] = {
+    "bool": units.parse_yes_no,
+    "int": units.parse_count,
+    "float": units.parse_number,
+    "str": str,
+}
 _SYNONYMS = {
     **dict.fromkeys(("activationcheckpointing", "gradientcheckpointing"), "checkpointing"),
     **dict.fromkeys(("gradientcompression", "compression"), "compress-gradients"),
