@@ -33,10 +33,10 @@ traces: .venv-dev/ready
 	$(DEV) -m emulator.capture.build_builtins $(ARGS)
 
 fit: .venv/ready
-	$(RUN) -m emulator.calibrate.refit $(ARGS)
+	$(RUN) -m emulator.calibrate.refit
 
 accuracy: .venv/ready
-	$(RUN) -m emulator.calibrate.accuracy $(ARGS)
+	$(RUN) -m benchmarks.accuracy
 
 bench: .venv/ready
 	$(RUN) -m benchmarks.speed

@@ -18,6 +18,7 @@ from emulator.common.units import format_count, format_seconds
 from emulator.hardware.calibration import Calibration
 from emulator.strategies.data_parallel import chunk_sizes
 from emulator.strategies.job import Job
+from emulator.strategies.shard_units import repeated_blocks
 from emulator.strategies.simulate import simulate
 from emulator.workload.constants import Constants, default_constants
 from emulator.workload.inputs import parse_input
@@ -286,6 +287,11 @@ def _cautions(asked: Scenario, job: Job, trace: Trace) -> list[str]:
     if job.options.find_unused and len(job.workload.weights.trained) < len(job.workload.weights.parameters):
         cautions.append(
             "Parameters without gradients are taken to be frozen. If they are only unused, DDP sends them too."
+        )
+    sharded = gpus > 1 and job.options.strategy in ("fsdp", "zero2")
+    if sharded and job.options.shard_units is None and not repeated_blocks(job.workload.trace):
+        cautions.append(
+            "The model has no repeated blocks, so it is one shard unit: gathered whole, with no overlap."
         )
     if job.options.strategy == "dp":
         if idle := gpus - len(chunk_sizes(job.options.batch, gpus)):

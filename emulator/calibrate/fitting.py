@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from emulator.analysis.runs import MeasuredRun
+from emulator.analysis.validation import MIN_ROWS
 from emulator.calibrate.least_error import Problem
 from emulator.workload.constants import Constants, constant_entries, default_constants
 from emulator.workload.table import Floats
 
-MIN_ROWS = 5
-"""A machine with fewer rows counts for less in the fit, and is left out of averages."""
 _MIN_ONE_GPU_ROWS = 20
-"""The same for the roofline, which takes several architectures to learn from."""
+"""A machine with fewer counts for less: the roofline takes several architectures to learn from."""
 _MOST_ROWS = 72
 """Rows used of each machine's one-GPU runs, and of its others; more only cost time."""
 _WEIGHT_SEVERAL, _WEIGHT_ONE = 200.0, 100.0
@@ -102,13 +101,13 @@ class Fit:
         errors = log_errors(self.runs, self.constants_at(x))
         return replace(self, x=x, errors=errors, slopes=self.slopes * ~vague, frozen=frozen)
 
-    def without(self, left_out: Callable[[MeasuredRun], bool], one_gpu_only: bool = False) -> Constants:
-        """The constants as the remaining runs alone would have them.
+    def without(self, group: str, key: Callable[[MeasuredRun], str], one_gpu_only: bool = False) -> Constants:
+        """The constants as the runs outside `group` alone would have them.
 
         Starts from this fit and reuses its slopes: one step, a fresh simulation of the remaining runs, and another.
         """
         kept = [
-            i for i, run in enumerate(self.runs) if not left_out(run) and not (one_gpu_only and _several(run))
+            i for i, run in enumerate(self.runs) if key(run) != group and not (one_gpu_only and _several(run))
         ]
         runs, slopes = [self.runs[i] for i in kept], self.slopes[kept]
         problem = replace(self.problem, weights=_weights(runs))

@@ -8,6 +8,7 @@ from functools import cache
 from emulator.analysis.runs import MeasuredRun, baseline_run, measured_runs
 from emulator.analysis.scenario_file import read_scenarios
 from emulator.common.files import data_folder
+from emulator.hardware.gpus import find_gpu
 
 
 @cache
@@ -40,3 +41,9 @@ def architecture(run: MeasuredRun) -> str:
     """`vgg` for vgg16_bn. ResNeXt and Wide ResNet count as ResNets."""
     name = (run.scenario.model or "").replace("wide_", "").replace("resnext", "resnet")
     return re.split(r"[^a-z]", name)[0]
+
+
+def chip(run: MeasuredRun) -> str:
+    """The GPU whatever its board and memory size: every A100 is `a100`."""
+    name = find_gpu(run.scenario.gpu or "").name
+    return re.sub(r"-(pcie|sxm\d?|dgxs|\d+gb)", "", name)

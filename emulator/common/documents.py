@@ -197,7 +197,20 @@ def read_yaml(path: PathLike) -> Document:
     return parse_yaml(read_text(path), str(path))
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e9` and `nO`, which we would read back as a number or a boolean."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        mistakable = _FLOAT.fullmatch(text) or text.lower() in _WORDS
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if mistakable else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def dump_yaml(data: object) -> str:
     """Plain data or msgspec Structs as YAML, with keys in order and rows of figures on one line."""
     plain = msgspec.json.decode(msgspec.json.encode(data))
-    return yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
+    return yaml.dump(
+        plain, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110
+    )

@@ -33,7 +33,7 @@ def _split(value: object, example: str, whole: bool = False) -> tuple[float, str
     match = _QUANTITY.fullmatch(text) if len(text) < 100 else None
     if not match:
         raise InputError(f"{text[:40]!r} is not a finite number. Write it like {example}.")
-    digits, unit = re.sub(r"[_' ]", "", match[1]), match[2].strip()
+    digits, unit = re.sub(r"_|[' ](?=\d{3}(?!\d))", "", match[1].strip()), match[2].strip()
     if _GROUPED.fullmatch(digits):
         if digits.count(",") == 1 and "." not in digits and (unit or not whole):
             raise InputError(

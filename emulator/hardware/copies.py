@@ -126,4 +126,5 @@ def _cell(matrix: tuple[tuple[float, ...], ...], row: int, column: int) -> float
 
 def _measured(calibration: Calibration | None, op: str, prior: Cost) -> Cost | None:
     curves = calibration.curves if calibration else ()
-    return next((completed(each, prior) for each in curves if each.op == op), None)
+    alone = min((each for each in curves if each.op == op), key=lambda each: each.gpus, default=None)
+    return completed(alone, prior) if alone else None

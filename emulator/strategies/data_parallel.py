@@ -51,7 +51,7 @@ class OneGpu(Loop):
 class DataParallel(OneGpu):
     def __init__(self, job: Job) -> None:
         self.chunks = chunk_sizes(job.options.batch, job.machine.gpus)
-        super().__init__(job, devices=len(self.chunks))
+        super().__init__(job, len(self.chunks), slowest=self.chunks.count(self.chunks[0]) - 1)
         # Slow launches come from a slow CPU or from an old PyTorch, and only the first slows Python too.
         self.python = job.machine.host_factor ** (self.constants["python_exponent"] - 1)
         self.broadcasts, self.reduces = _groups(job.workload)

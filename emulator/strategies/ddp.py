@@ -80,6 +80,12 @@ def _buffer_groups(weights: Weights) -> list[tuple[float, int]]:
 _copy_out = lru_cache(maxsize=4096)(even_segment)
 
 
+def _owned_share(job: Job) -> float:
+    """Of the optimizer's state, under ZeRO-1. A tensor is never split, so one rank may own more than its share."""
+    weights = job.workload.weights
+    return max(1 / job.machine.gpus, max(each.bytes for each in weights.trained) / weights.trained_bytes)
+
+
 class Ddp(Rank):
     phases: tuple[str, ...] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
 
@@ -152,7 +158,7 @@ class Ddp(Rank):
 
     @classmethod
     def memory(cls, job: Job) -> list[Memory]:
-        share = 1 / job.machine.gpus if job.options.strategy == "zero1" else 1.0
+        share = _owned_share(job) if job.options.strategy == "zero1" else 1.0
         own = replica_memory(job, job.options.batch, share, job.workload.weights.trained_bytes)
         return [own] * job.machine.node_sizes[0]
 
@@ -166,8 +172,7 @@ class Zero1(Ddp):
         if self.options.optimizer == "none":
             return
         weights, ranks = self.workload.weights, self.machine.gpus
-        # A tensor is never split, so the rank that owns the largest may have more than its share.
-        share = max(1 / ranks, max(each.bytes for each in weights.trained) / weights.trained_bytes)
+        share = _owned_share(self.job)
         yield self.engine.play(
             self.main, self.workload.optimizer_step(self.options.optimizer, 1 / ranks, share)
         )

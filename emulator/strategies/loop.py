@@ -31,13 +31,13 @@ class Loop:
     phases: tuple[str, ...] = ("load", "forward", "loss", "backward", "optimizer")
     input_phase = "load"
 
-    def __init__(self, job: Job, devices: int = 1) -> None:
+    def __init__(self, job: Job, devices: int = 1, slowest: int = 0) -> None:
         self.job, self.workload, self.machine, self.options = job, job.workload, job.machine, job.options
         self.constants = job.machine.constants
         self.world = World()
         self.main = Thread(self.world, "main thread", job.machine.host_factor, self.world.origin)
         factors = [job.machine.device_factor] * devices
-        factors[-1] *= self.slowest_gpu()
+        factors[slowest] *= self.slowest_gpu()
         cpu = job.workload.gpu.is_cpu
         self.engines = [Engine(self.world, f"GPU {index}", each, cpu) for index, each in enumerate(factors)]
         self.engine = self.engines[0]
@@ -138,19 +138,25 @@ class Loop:
         engine, copy = self.engines[device], self.machine.interconnect.host_copy(device, size, pinned)
         yield self.main.spend(self.input_phase, "copy input", self.launches("copy"))
         stream = engine.stream("copies") if pinned else engine.main
-        name = f"host to GPU {device}"
-        span = self.world.copy(
-            self.input_phase, name, size, copy.seconds, copy.route, self.main.last, stream.last
-        )
+        name, seconds = f"host to GPU {device}", copy.seconds * self.ranks_on_uplink()
+        span = self.world.copy(self.input_phase, name, size, seconds, copy.route, self.main.last, stream.last)
         stream.wait(span)
         engine.main.wait(span)
         if not pinned:
             yield self.main.wait(span)
 
+    def ranks_on_uplink(self) -> float:
+        """How many times longer a copy from the host takes, for other processes that copy at the same moment."""
+        return 1.0
+
     def optimizer(self) -> Process:
         if self.recorded_optimizer:
             yield from self.play_phase("optimizer")
         elif self.options.optimizer != "none":
+            if self.workload.trace.precision == "amp" and self.options.optimizer in ("sgd", "adam"):
+                yield self.main.wait(
+                    self.engine.last
+                )  # GradScaler.step reads found_inf, unless the step is fused
             yield self.engine.play(self.main, self.workload.optimizer_step(self.options.optimizer))
 
     def launches(self, name: str) -> float:

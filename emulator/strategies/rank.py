@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from emulator.hardware.interconnect import Interconnect
 from emulator.sim.actors import Process, Stream
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Job
@@ -28,12 +29,21 @@ def batch_norm_exchanges(trace: Trace) -> dict[int, tuple[str, int]]:
     return exchanges
 
 
+@lru_cache(maxsize=256)
+def _sharing_first_uplink(interconnect: Interconnect, gpus: int) -> int:
+    routes = [set(interconnect.host_copy(device, 1.0, True).route) for device in range(min(gpus, 64))]
+    return max(1, sum(bool(route & routes[0]) for route in routes))
+
+
 class Rank(Loop):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.queue = Stream(self.world, "link collectives")
         self.engine.overlap_rate = 1 - job.machine.overlap_slowdown
         self.exchanges = batch_norm_exchanges(job.workload.trace) if job.options.sync_batchnorm else {}
+
+    def ranks_on_uplink(self) -> float:
+        return _sharing_first_uplink(self.machine.interconnect, self.machine.node_sizes[0])
 
     def collective(
         self, phase: str, op: str, size: float, *after: Span, span: str = "all", queue: Stream | None = None

@@ -35,4 +35,4 @@ def simulate(job: Job) -> Run:
 
 def peak_memory(job: Job) -> list[Memory]:
     """Per GPU of the first node."""
-    return _loop(job).memory(job)
+    return (Sharded if job.options.mixed_precision else _loop(job)).memory(job)

@@ -1,0 +1,39 @@
+"""`make accuracy`: the tables of docs/accuracy.md, with whole machines left out of the fit."""
+
+from __future__ import annotations
+
+from emulator.analysis.validation import Outcome, mean_over_machines, score_by_machine
+from emulator.calibrate import cross_validation as unseen
+from emulator.calibrate.fitting import start_fit
+from emulator.calibrate.published import architecture, chip, published
+from emulator.report.validation_text import format_scores
+from emulator.workload.constants import default_constants
+
+
+def main() -> None:
+    fit = start_fit(unseen.fitted_runs(), from_priors=False)
+    folds = unseen.constants_without_each_machine(fit)
+    summary = {}
+
+    def report(name: str, outcomes: list[Outcome]) -> None:
+        scores = score_by_machine(outcomes)
+        print(format_scores(scores, name), end="\n\n", flush=True)
+        if mean := mean_over_machines(scores.values()):
+            summary[name] = mean
+
+    both = unseen.with_unseen_intervals(unseen.on_unseen_machines(published("dp") + published("ddp"), folds))
+    report("DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"])
+    report("DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"])
+    report("FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds))
+    report("1 GPU, names only, GPU left out", unseen.on_unseen_groups(fit, chip))
+    report("1 GPU, names only, architecture left out", unseen.on_unseen_groups(fit, architecture))
+    for name, file in (("DataParallel", "dp"), ("DDP", "ddp"), ("off-nominal DDP", "off-nominal")):
+        report(
+            f"{name}, baseline and --runs",
+            unseen.after_calibrating(published(file), folds, default_constants()),
+        )
+    print(format_scores(summary, "mean over machines with 5 or more rows"))
+
+
+if __name__ == "__main__":
+    main()

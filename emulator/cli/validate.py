@@ -1,0 +1,71 @@
+"""`validate`: our error against runs that were really measured."""
+
+from __future__ import annotations
+
+import click
+
+from emulator.analysis.runs import measured_runs
+from emulator.analysis.scenario import parse_fields
+from emulator.analysis.scenario_file import combine, read_scenarios
+from emulator.analysis.validation import judge
+from emulator.cli.fields import ScenarioCommand, flag_values, parse_assignments
+from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.common.errors import InputError
+from emulator.report.validation_text import format_validation, validation_record
+
+
+@click.command("validate", cls=ScenarioCommand)
+@click.argument("paths", nargs=-1, required=True, metavar="RUNS.csv...")
+@click.option(
+    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the files. Repeatable."
+)
+@click.option("--plot", metavar="FILE", help="Draw predicted against measured: .png, .svg or .pdf.")
+@json_option
+def command(
+    paths: tuple[str, ...],
+    overrides: tuple[str, ...],
+    plot: str | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
+) -> int:
+    """Compare predictions with measured runs: scenario files with measured_ms or measured_epoch.
+
+    \b
+    Examples:
+      gpu-emulator validate runs.csv --plot errors.png
+      gpu-emulator validate runs.csv --calibration box.yaml
+    """
+    fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
+    if plot:
+        from emulator.report.calibration_plot import plot_format
+
+        plot_format(plot)
+    runs, errors, outcomes = [], [], []
+    for path in paths:
+        rows, warnings = combine(read_scenarios(path), fields, changes)
+        usable, faults = measured_runs(rows, path)
+        runs += usable
+        errors += faults
+        warn(warnings)
+    with progress("Predicting") as update:
+        for done, run in enumerate(runs, 1):
+            try:
+                outcomes.append(judge(run))
+            except InputError as error:
+                errors.append(error)
+            update(done, len(runs))
+    for fault in errors:
+        note(f"error: {fault}")
+    if not outcomes:
+        return 2
+    if as_json:
+        print_json(validation_record(outcomes) | {"errors": [str(each) for each in errors]})
+    else:
+        click.echo(format_validation(outcomes))
+    if plot:
+        from emulator.report.plots import save_figure
+        from emulator.report.validation_plot import validation_figure
+
+        save_figure(validation_figure(outcomes), plot)
+        note(f"Wrote {plot}.")
+    return 2 if errors else 0
