@@ -566,19 +566,19 @@ parallel:
     range:
     - 0.3
     - 1.3
-  pcie_efficiency:
+  pcie3_efficiency:
     value: 0.833
     unit: share
-    meaning: the same over PCIe with P2P
+    meaning: the same over PCIe 3
     source: fitted to calibration/runs by `make fit`
     prior: 0.9
     range:
     - 0.3
     - 1.5
-  host_memory_efficiency:
-    value: 1.01
+  pcie4_efficiency:
+    value: 0.8
     unit: share
-    meaning: the same through host memory
+    meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
     source: fitted to calibration/runs by `make fit`
     prior: 0.9
     range:

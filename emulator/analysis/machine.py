@@ -26,6 +26,9 @@ def build_machine(
     except InputError as error:
         raise error.at("--network" if len(sizes) > 1 else "--link") from None
     medium = "network" if len(sizes) > 1 else interconnect.transport.replace("-", "_")
+    # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
+    on_pcie = medium in ("pcie", "host_memory")
+    link_class = f"pcie{min(interconnect.pcie_generation, 4)}" if on_pcie else medium
     host_factor = device_factor = 1.0
     if not trace.measurements:
         if not (calibration and calibration.host.launch_seconds):
@@ -42,6 +45,6 @@ def build_machine(
         host_factor,
         device_factor,
         jitter=next(each for each in jitters if each is not None),
-        efficiency=constants.parallel[f"{medium}_efficiency"] if interconnect.basis == "preset" else 1.0,
+        efficiency=constants.parallel[f"{link_class}_efficiency"] if interconnect.basis == "preset" else 1.0,
         overlap_slowdown=constants.parallel[f"{medium}_slowdown"] if slowdown is None else slowdown,
     )

@@ -73,6 +73,7 @@ class Interconnect:
         on_pcie = node.wiring.on_pcie(local)
         staged = node.gloo or (on_pcie and not node.wiring.p2p)
         self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
+        self.pcie_generation = node.wiring.pcie_generation
         self.nominal_bandwidth = nominal_bandwidth(node.wiring, local)
         if self._network:
             rate = self._network.network.nics * self._network.network.rate
