@@ -1,1 +1,6 @@
-"""Emulation inside a running training loop."""
+"""Emulation inside a running training loop; see docs/live.md. Unlike the rest of the package, it needs torch."""
+
+from emulator.live.summary import EmulationWarning, NotEmulatedError, Report
+from emulator.live.wrappers import DataParallel, DistributedDataParallel
+
+__all__ = ["DataParallel", "DistributedDataParallel", "EmulationWarning", "NotEmulatedError", "Report"]

@@ -1,0 +1,133 @@
+"""`run`: an unmodified training script, on emulated GPUs."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+import traceback
+from contextlib import nullcontext, redirect_stdout
+
+import click
+
+from emulator.analysis.scenario import make_scenario
+from emulator.cli.fields import ScenarioCommand, flag_values
+from emulator.cli.output import json_option, note, print_json, warn
+from emulator.common.errors import InputError
+from emulator.common.files import check_writable, read_text, write_file
+
+_NO_CUDA = re.compile(
+    "no NVIDIA driver|CUDA driver version is insufficient|not compiled with CUDA|No CUDA GPUs are available"
+    "|without ATen_cuda library|not linked with support for cuda"
+)
+
+
+@click.command("run", cls=ScenarioCommand, context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, required=True, metavar="-- SCRIPT [ARGS]...")
+@click.option(
+    "--mode",
+    default="time",
+    metavar="time|actual",
+    help="time: compute nothing, and take as long as the GPUs would. actual: compute everything here. [time]",
+)
+@click.option(
+    "--out-of-memory",
+    default="warn",
+    metavar="warn|raise",
+    help="When an emulated GPU would run out: warn, or raise PyTorch's error. [warn]",
+)
+@click.option(
+    "--timeline", metavar="OUT.json", help="Write the first passes as a Chrome trace, for Perfetto."
+)
+@json_option
+def command(
+    words: tuple[str, ...],
+    mode: str,
+    out_of_memory: str,
+    timeline: str | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
+) -> int:
+    """Run a training script unchanged, as if this machine had the GPUs.
+
+    The model, batch size, precision, optimizer and loader are the script's own. At its end comes a report of
+    where the time went. With --json, what the script prints goes to stderr.
+
+    \b
+    Examples:
+      gpu-emulator run --gpus 4 --link nvlink -- train.py --epochs 1
+      gpu-emulator run --gpus 4 --mode actual --timeline run.json -- train.py
+      gpu-emulator run --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g -- train_ddp.py
+    """
+    interpreter = len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(words[0]))
+    script, *arguments = words[1:] if interpreter else words
+    if script.startswith("-") or os.path.basename(script) in ("torchrun", "accelerate", "deepspeed"):
+        raise InputError(
+            f"{script!r} is not a Python file. Give the script itself; with --strategy ddp it stands for rank 0."
+        )
+    scenario = make_scenario(flag_values(flags))
+    read_text(script)
+    if timeline:
+        if os.path.realpath(timeline) == os.path.realpath(script):
+            raise InputError("is the script itself. Choose another name.", "--timeline")
+        check_writable(timeline)
+
+    from emulator.live.emulation import Emulation
+    from emulator.live.script import emulating
+    from emulator.report.chrome_trace import spans_trace
+    from emulator.report.live_text import format_report, live_title
+
+    emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
+    with redirect_stdout(sys.stderr) if as_json else nullcontext(), emulating(emulation):
+        status = _run(script, arguments)
+    report = emulation.report()
+    if timeline and report.prediction:
+        write_file(timeline, spans_trace(emulation.playback.timeline(), live_title(report)))
+        note(f"Wrote {timeline}. Open it at https://ui.perfetto.dev.")
+    if as_json:
+        print_json(report.to_dict())
+    elif report.prediction or not status:
+        click.echo("\n" + format_report(report))
+    return status
+
+
+def _run(script: str, arguments: list[str]) -> int:
+    """The exit status. However the script ends, what it did until then is still reported."""
+    from emulator.capture.script import run_as_main
+    from emulator.live import NotEmulatedError
+
+    try:
+        run_as_main(script, arguments)
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            note(str(stop.code))
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except KeyboardInterrupt:
+        note("error: interrupted.")
+        return 1
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == script]
+        if frames and _NO_CUDA.search(str(error)):  # it went past the stand-ins, to a GPU that is not there
+            error = NotEmulatedError(f"The CUDA call in `{_innermost_line(error)}`")
+        if isinstance(error, InputError | NotEmulatedError):
+            note(f"error: {script}{f', line {frames[-1].lineno}' if frames else ''}: {error}")
+            return 2
+        own = error.__traceback__  # the script's own failure, shown as Python would show it
+        while own and own.tb_frame.f_code.co_filename != script:
+            own = own.tb_next
+        traceback.print_exception(type(error), error, own)
+        return 1
+    return 0
+
+
+def _innermost_line(error: Exception) -> str | None:
+    """The last line that ran outside PyTorch and this package."""
+    lines = [
+        linecache.getline(frame.f_code.co_filename, number).strip()
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "emulator")
+    ]
+    return lines[-1] if lines else None

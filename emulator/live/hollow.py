@@ -1,0 +1,111 @@
+"""Results that have the right shape and a place in autograd's graph, and took no arithmetic."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from emulator.capture.meta_device import MetaTracer
+from emulator.capture.operators import tensors_in
+from emulator.capture.subject import Call, to_meta, weightless_copy
+from emulator.live.replicas import gather, run_replicas, scatter
+
+LARGE_ELEMENTS = 2**17
+"""Up to this size, running an operator on the CPU is quicker than working out its shape."""
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    """Bytes are pixels. Wider integers are labels, indices and masks, whose values steer the script."""
+    return tensor.numel() > LARGE_ELEMENTS and (tensor.is_floating_point() or tensor.dtype == torch.uint8)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A large one comes from calloc, whose pages cost nothing until they are written."""
+    elements = torch.Size(shape).numel()
+    if elements <= LARGE_ELEMENTS or device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    try:
+        memory = torch.from_numpy(np.zeros(elements * dtype.itemsize, np.uint8))
+    except MemoryError:
+        return torch.zeros((), dtype=dtype).expand(shape)
+    return memory.view(dtype).view(tuple(shape)).detach()
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    def leaf(each: Any) -> Any:
+        if isinstance(each, torch.Tensor):
+            return change(each)
+        if dataclasses.is_dataclass(each) and not isinstance(each, type):
+            each = copy.copy(each)
+            for field in dataclasses.fields(each):
+                object.__setattr__(each, field.name, map_tensors(change, getattr(each, field.name)))
+        return each
+
+    return tree_map(leaf, value)
+
+
+class _FromNothing(torch.autograd.Function):
+    """Zeros like `shapes`, which depend on `sources` as far as autograd can tell."""
+
+    @staticmethod
+    def forward(ctx: Any, shapes: list[torch.Tensor], device: torch.device, *sources: torch.Tensor) -> Any:
+        ctx.sources = [(each.shape, each.dtype, each.device) for each in sources]
+        ctx.set_materialize_grads(False)
+        return tuple(zeros(each.shape, each.dtype, device) for each in shapes)
+
+    @staticmethod
+    def backward(ctx: Any, *_: object) -> Any:
+        return None, None, *(zeros(*each) for each in ctx.sources)
+
+
+def zeros_like(template: Any, sources: Sequence[torch.Tensor], device: torch.device) -> Any:
+    """`template` with zeros in place of its tensors. Backward through them reaches `sources`."""
+    tracked = [each for each in tensors_in(template) if each.requires_grad]
+    made = {}
+    if tracked:
+        sources = [each for each in sources if each.requires_grad] or [torch.zeros((), requires_grad=True)]
+        made = dict(zip(map(id, tracked), _FromNothing.apply(tracked, device, *sources), strict=True))
+    return map_tensors(lambda t: made[id(t)] if id(t) in made else zeros(t.shape, t.dtype, device), template)
+
+
+def shape_only(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    empty = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
+    return empty.requires_grad_(tensor.requires_grad)
+
+
+def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+    """What the wrapper would return, as meta tensors."""
+    gradients = torch.is_grad_enabled()
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        try:
+            output = _on_meta(module, call, devices, dim)
+        except Exception:  # its shapes may depend on its data; if the fault is the caller's, it shows again
+            return map_tensors(shape_only, run_replicas(module, call, devices, dim))
+        own = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+        return map_tensors(lambda t: shape_only(t, own if t.dtype == torch.float32 else None), output)
+
+
+def _on_meta(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+    model = weightless_copy(module)
+    for ours, theirs in zip(model.modules(), module.modules(), strict=True):
+        ours.training = theirs.training
+    tracer = MetaTracer(model)
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        placed = to_meta(tensor).requires_grad_(tensor.requires_grad)
+        if not tensor.is_meta:
+            tracer.know(placed, tensor)
+        return placed
+
+    light = call.map(lambda each: shape_only(each) if each.is_floating_point() else each)
+    pieces = [each.map(place) for each in scatter(light, devices, dim)]
+    with tracer.watching():  # all pieces but the last are alike
+        ends = [model(*each.args, **each.kwargs) for each in (pieces[0], *pieces[1:][-1:])]
+    return gather(ends[:1] * (len(pieces) - 1) + ends[-1:], devices, dim)

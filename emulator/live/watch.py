@@ -1,0 +1,155 @@
+"""Sees every optimizer's steps and every DataLoader's batches, for as long as any emulation is open."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any, Protocol
+from unittest.mock import patch
+
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.weak import WeakIdKeyDictionary
+
+from emulator.capture.loader_watch import WorkerTimer, facts_of
+from emulator.capture.operators import tensors_in
+from emulator.live.clock import Clock
+
+
+class Listener(Protocol):
+    clock: Clock
+    batches: int
+
+    def optimizer_starts(self, optimizer: Optimizer) -> None: ...
+    def optimizer_ends(self, optimizer: Optimizer) -> None: ...
+
+
+class _Workers:
+    """A loader's workers on the emulated clock. In `actual` mode the real ones get far more time than they would.
+
+    As `Loader.finish_seconds`: worker k mod W prepares batch k, once batch k - W x prefetch_factor has been taken.
+    """
+
+    def __init__(self, loader: DataLoader[Any], started: float | None) -> None:
+        self.count, self.started = loader.num_workers, started
+        self.free: deque[float] = deque()
+        self.taken: deque[float] = deque(maxlen=self.count * (loader.prefetch_factor or 2))
+
+    def wait_seconds(self, now: float, batch_seconds: float) -> float:
+        if not self.free:  # the clock starts once the very first batch is there
+            self.free.extend([-batch_seconds if self.started is None else self.started] * self.count)
+        start = self.free.popleft()
+        if len(self.taken) == self.taken.maxlen:
+            start = max(start, self.taken[0])
+        self.free.append(start + batch_seconds)
+        self.taken.append(max(now, self.free[-1]))
+        return self.taken[-1] - now
+
+
+_listeners: dict[object, Callable[[], Listener | None]] = {}
+_patches = ExitStack()
+_pinning: weakref.WeakSet[_BaseDataLoaderIter] = weakref.WeakSet()
+_workers: weakref.WeakKeyDictionary[_BaseDataLoaderIter, dict[int, _Workers]] = weakref.WeakKeyDictionary()
+pinned: Any = WeakIdKeyDictionary()
+"""The tensors that would be in pinned memory."""
+
+
+def listen(listener: Listener) -> Callable[[], object]:
+    """Returns the function that stops it. So does losing the listener, or the end of the process."""
+    if not _listeners:
+        _patches.enter_context(register_optimizer_step_pre_hook(_before_optimizer))
+        _patches.enter_context(register_optimizer_step_post_hook(_after_optimizer))
+        for owner, name, around in (
+            (DataLoader, "__iter__", _iterate),
+            (_BaseDataLoaderIter, "__next__", _next),
+        ):
+            _patches.enter_context(patched(owner, name, around))
+    key = object()
+    _listeners[key] = weakref.ref(listener)
+    return weakref.finalize(listener, _leave, key)
+
+
+def patched(owner: object, name: str, around: Callable[..., Any]) -> Any:
+    """A context in which `owner.name(...)` calls `around(the original, ...)`."""
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
+
+
+def _leave(key: object) -> None:
+    del _listeners[key]
+    if not _listeners:
+        _patches.close()
+
+
+def _open() -> list[Listener]:
+    return [each for reference in list(_listeners.values()) if (each := reference())]
+
+
+def _before_optimizer(optimizer: Optimizer, *_: object) -> None:
+    for each in _open():
+        each.optimizer_starts(optimizer)
+
+
+def _after_optimizer(optimizer: Optimizer, *_: object) -> None:
+    for each in _open():
+        each.optimizer_ends(optimizer)
+
+
+def _timed(name: str, work: Callable[[], Any], iterator: _BaseDataLoaderIter | None = None) -> Any:
+    """The wait for a loader passes on the emulated clock too. A loader inside a loader is part of that one."""
+    clocks = [each.clock for each in _open() if each.clock.ours and not each.clock.inside]
+    with ExitStack() as stack:
+        for clock in clocks:
+            stack.enter_context(clock)
+            clock.charge_script()
+            clock.counts_script = True
+        start, result = clocks[0].wall() if clocks else 0.0, None
+        try:
+            result = work()
+            return result
+        finally:
+            for clock in clocks:
+                seconds = clock.wall() - start
+                if iterator is not None and result is not None and not clock.paced:
+                    seconds = _emulated_wait(iterator, clock, seconds)
+                clock.playback.spend("load", "loader", name, seconds)
+
+
+def _emulated_wait(iterator: _BaseDataLoaderIter, clock: Clock, real_seconds: float) -> float:
+    workers, timer = _workers.get(iterator, {}).get(id(clock)), facts_of(iterator).timer
+    batch_seconds = timer and timer.batch_seconds()
+    return (
+        workers.wait_seconds(clock.playback.now, batch_seconds) if workers and batch_seconds else real_seconds
+    )
+
+
+def _iterate(original: Any, loader: DataLoader[Any]) -> Any:
+    clocks = [each.clock for each in _open() if not each.clock.paced and loader.num_workers]
+    timing = patch.object(loader, "worker_init_fn", WorkerTimer(loader)) if clocks else nullcontext()
+    with timing:
+        iterator = _timed("start the loader", lambda: original(loader))
+    if isinstance(iterator, _BaseDataLoaderIter):
+        _workers[iterator] = {
+            id(each): _Workers(loader, each.playback.now if each.running else None) for each in clocks
+        }
+        if loader.pin_memory:
+            _pinning.add(iterator)
+    return iterator
+
+
+def _next(original: Any, iterator: _BaseDataLoaderIter) -> Any:
+    counting = [each for each in _open() if not each.clock.inside]
+    batch = _timed("next batch", lambda: original(iterator), iterator)
+    for each in counting:
+        each.batches += 1
+        if not each.clock.running and not each.clock.paced:
+            _emulated_wait(iterator, each.clock, 0.0)
+    if iterator in _pinning:
+        pinned.update((each, True) for each in tensors_in(batch))
+    return batch

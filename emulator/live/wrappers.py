@@ -1,0 +1,149 @@
+"""Stand-ins for nn.DataParallel and DistributedDataParallel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+
+from emulator.analysis.scenario import Scenario, make_scenario
+from emulator.capture.subject import Call
+from emulator.common.errors import InputError
+from emulator.live.emulation import Emulation
+from emulator.live.summary import Mode, OutOfMemory, Report
+
+Self = TypeVar("Self", bound="_Emulated")
+
+SAVED_WEIGHTS = "The weights being saved were never trained: time mode computes nothing."
+
+
+class _Emulated(nn.Module):
+    module: nn.Module
+
+    def _open(self, scenario: Scenario, mode: str, out_of_memory: str) -> None:
+        self._settings = (scenario, mode, out_of_memory)
+        self._emulation: Emulation | None = Emulation(*self._settings)
+
+    @property
+    def _machine(self) -> Emulation:
+        if self._emulation is None:
+            self._emulation = Emulation(*self._settings)
+        return self._emulation
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets a machine and a clock of its own."""
+        return {**super().__getstate__(), "_emulation": None}  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        if self._machine.mode == "time" and self._machine.playback.passes:
+            self._machine.warn(SAVED_WEIGHTS)
+
+    def report(self) -> Report:
+        """The run so far: emulated time, where it went, loader stalls and memory."""
+        return self._machine.report()
+
+    def synchronize(self) -> None:
+        """Waits for the emulated GPUs, as torch.cuda.synchronize would."""
+        self._machine.synchronize()
+
+    def close(self) -> None:
+        """Removes the hooks on optimizers and loaders. From then on this is the bare module."""
+        self._machine.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class DataParallel(_Emulated, nn.DataParallel):  # type: ignore[type-arg]
+    """nn.DataParallel on GPUs that you do not have: `DataParallel(model, gpus=4, link="nvlink")`.
+
+    With `mode="time"` nothing is computed, and the loop takes as long as it would on that machine. With
+    `mode="actual"` the numbers are DataParallel's own, and only `report()` tells the time. `fields` are the
+    scenario's, as for `predict`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
+        dim: int = 0,
+        *,
+        mode: Mode = "time",
+        out_of_memory: OutOfMemory = "warn",
+        **fields: object,
+    ) -> None:
+        nn.Module.__init__(self)
+        scenario = make_scenario(fields)
+        if scenario.strategy not in (None, "dp"):
+            raise InputError(
+                f"{scenario.strategy} needs emulator.live.DistributedDataParallel.", "--strategy"
+            )
+        if device_ids and scenario.gpus not in (None, len(device_ids)):
+            raise InputError(f"disagrees with the {len(device_ids)} device_ids. Leave one out.", "--gpus")
+        self._open(
+            scenario.but(strategy="dp", gpus=len(device_ids or ()) or scenario.gpus), mode, out_of_memory
+        )
+        self.module, self.dim = module, dim
+        self.device_ids = list(device_ids or range(self._machine.gpus))
+        self.output_device = self.device_ids[0] if output_device is None else output_device
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        machine = self._machine
+        return machine.forward(self.module, Call(args, kwargs), machine.scenario, machine.gpus, self.dim)
+
+
+def ddp_fields(options: dict[str, Any]) -> dict[str, object]:
+    """Takes DistributedDataParallel's own keywords out of `options`, and returns them as scenario fields."""
+    names = {"bucket_cap_mb": "bucket_mb", "find_unused_parameters": "find_unused"}
+    names["gradient_as_bucket_view"] = "bucket_view"
+    for untimed in ("output_device", "dim", "broadcast_buffers", "process_group", "static_graph"):
+        options.pop(untimed, None)
+    return {field: value for name, field in names.items() if (value := options.pop(name, None))}
+
+
+def has_sync_batchnorm(module: nn.Module) -> bool | None:
+    return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()) or None
+
+
+class DistributedDataParallel(_Emulated):
+    """One rank of `gpus`, in `time` mode. It needs no process group; give it one rank's batches."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
+        *,
+        mode: Mode = "time",
+        out_of_memory: OutOfMemory = "warn",
+        **fields: object,
+    ) -> None:
+        super().__init__()
+        own = ddp_fields(fields)
+        scenario = make_scenario(
+            {"strategy": "ddp", "sync_batchnorm": has_sync_batchnorm(module), **own, **fields}
+        )
+        if scenario.strategy == "dp":
+            raise InputError("dp needs emulator.live.DataParallel.", "--strategy")
+        self._open(scenario, mode, out_of_memory)
+        self.module, self.device_ids, self.output_device = module, device_ids, output_device
+        self.require_backward_grad_sync = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        machine, sync = self._machine, self.require_backward_grad_sync
+        return machine.forward(self.module, Call(args, kwargs), machine.scenario, 1, sync=sync)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Passes that begin inside it exchange no gradients."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
