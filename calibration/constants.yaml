@@ -466,15 +466,6 @@ parallel:
     range:
     - 0.005
     - 1.0
-  copy_launches:
-    value: 3.64
-    unit: launches
-    meaning: a copy between devices, with its events
-    source: fitted to calibration/runs by `make fit`
-    prior: 3.0
-    range:
-    - 1.0
-    - 20.0
   group_launches:
     value: 2.65
     unit: launches
@@ -638,6 +629,15 @@ parallel:
     range:
     - 0.15
     - 1.1
+  copy_launches:
+    value: 3.64
+    unit: launches
+    meaning: a copy between devices, with its events
+    source: fitted to calibration/runs by `make fit`
+    prior: 3.0
+    range:
+    - 1.0
+    - 20.0
 spread:
   host:
     value: 0.4

@@ -20,7 +20,7 @@ from emulator.strategies.data_parallel import chunk_sizes
 from emulator.strategies.job import Job
 from emulator.strategies.shard_units import repeated_blocks
 from emulator.strategies.simulate import simulate
-from emulator.workload.constants import Constants, default_constants
+from emulator.workload.constants import Constants, Group, default_constants
 from emulator.workload.inputs import parse_input
 from emulator.workload.measured import batch_distance
 from emulator.workload.trace import Trace
@@ -37,6 +37,7 @@ _COLLECTIVES = {
 }
 _CHECKED_DATA_PARALLEL_GPUS = 4
 _PLAUSIBLE_DEVICE = 3.0
+_NO_CONSTANTS = Group()
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,8 @@ def _baseline(
     except InputError as error:
         raise InputError(error.message, (error.where or "--ms").replace("--", "--baseline-", 1)) from None
     job = build_job(measured, trace, calibration, constants)
+    # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
+    job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, efficiency=1.0, overlap_slowdown=0.0)
     host_spread, device_spread = _prior_spreads(measured, trace, calibration, constants)
     named = known_gpu(pinned.baseline_gpu or trace.gpu or (calibration.gpu if calibration else None))
     if not named:  # the device could be anything, so it explains the baseline and the host is left alone

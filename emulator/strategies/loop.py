@@ -136,7 +136,7 @@ class Loop:
         """A pinned copy runs on a side stream. A pageable one queues behind the GPU's work and blocks."""
         pinned = self.options.input_on == "pinned"
         engine, copy = self.engines[device], self.machine.interconnect.host_copy(device, size, pinned)
-        yield self.main.spend(self.input_phase, "copy input", self.launches("copy"))
+        yield self.main.spend(self.input_phase, "copy input", self.workload.launch_seconds)
         stream = engine.stream("copies") if pinned else engine.main
         name, seconds = f"host to GPU {device}", copy.seconds * self.ranks_on_uplink()
         span = self.world.copy(self.input_phase, name, size, seconds, copy.route, self.main.last, stream.last)

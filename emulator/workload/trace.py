@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -223,4 +224,9 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
 
     @property
     def parameter_count(self) -> int:
-        return sum(self.tensors[each.tensor].elements for each in self.parameters)
+        return _parameter_count(self)
+
+
+@lru_cache(maxsize=256)
+def _parameter_count(trace: Trace) -> int:
+    return sum(trace.tensors[each.tensor].elements for each in trace.parameters)

@@ -105,10 +105,10 @@ class Workload:
         return _optimizer_step(self, optimizer, tensor_share, byte_share)
 
 
-workload_of = lru_cache(maxsize=1024)(Workload)
+workload_of = lru_cache(maxsize=2048)(Workload)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def _segments(
     workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork
 ) -> tuple[Segment, ...]:
