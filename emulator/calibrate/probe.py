@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -101,9 +102,10 @@ def measure(
             return Measured(None, True)
         if not any(isinstance(each, Point | Figure) for each in readings):
             raise NothingMeasured(f"{faults}\nNothing was measured, so no file was written.")
-        return Measured(
-            self_checked(assemble(readings, inventory, gpus, hints), readings, folder), not faults
-        )
+        calibration = assemble(readings, inventory, gpus, hints)
+        with suppress(KeyboardInterrupt):
+            calibration = self_checked(calibration, readings, folder)
+        return Measured(calibration, not faults)
 
 
 def _faults(readings: list[Reading]) -> str:

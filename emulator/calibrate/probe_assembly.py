@@ -26,8 +26,8 @@ from emulator.calibrate.probe_readings import (
     Point,
     Reading,
     Trained,
+    failure,
 )
-from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.common.units import MIB, format_bytes
 from emulator.hardware.calibration import Calibration, Check, Curve, Device, Host, Topology
@@ -132,8 +132,8 @@ def self_checked(calibration: Calibration, readings: Sequence[Reading], folder: 
             try:
                 named = {"gpu": calibration.gpu} if known_gpu(calibration.gpu) else {}
                 seconds = predict_scenario(make_scenario(scenario | named)).step_seconds
-            except InputError as error:
-                notes.append(f"The self-check could not predict {run.strategy}: {error.message}")
+            except Exception as error:  # whatever it is, it must not cost the measurements
+                notes.append(failure(f"The self-check could not predict {run.strategy}", error).text)
                 continue
             label = f"{run.strategy if devices > 1 else 'alone'}, {basis}"
             checks.append(Check(devices, label, rounded(seconds, 4), rounded(run.step_seconds, 4)))

@@ -15,11 +15,11 @@ import torch
 from emulator import __version__
 from emulator.calibrate.findings import Findings, clean_lines
 from emulator.calibrate.nvidia_tools import read_topology
-from emulator.calibrate.probe_readings import Inventory
+from emulator.calibrate.probe_readings import Inventory, Note
 from emulator.common.errors import InputError
 from emulator.common.text import strip_ansi
 
-_GPU_ROW = re.compile(r"(\d+), GPU-([\w-]+), ([^,]*), ([^,]*)", re.ASCII)
+_GPU_ROW = re.compile(r"(\d{1,4}), GPU-([\w-]+), ([^,]*), ([^,]*)", re.ASCII)
 _LOOKS, _LOOK_SECONDS = 3, 0.4
 
 
@@ -50,7 +50,9 @@ def _utilization(uuids: list[str], rows: list[tuple[str, ...]]) -> tuple[float, 
     for _ in range(_LOOKS - 1 if rows else 0):
         time.sleep(_LOOK_SECONDS)
         looks.append(_rows(uuids) or rows)
-    shares = [[int(row[2]) / 100 if row[2].isdigit() else 0.0 for row in look] for look in looks]
+    shares = [
+        [int(row[2]) / 100 if re.fullmatch("[0-9]{1,3}", row[2]) else 0.0 for row in look] for look in looks
+    ]
     return tuple(sorted(each)[_LOOKS // 2] for each in zip(*shares, strict=True))
 
 
@@ -70,10 +72,17 @@ def _versions() -> dict[str, str]:
     return {name: str(value) for name, value in versions.items()}
 
 
-def take_inventory() -> Inventory:
+def take_inventory() -> Inventory | Note:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     versions = _versions()
     if not torch.cuda.is_available():
+        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and "GPU 0:" in nvidia_smi("-L"):
+            return Note(
+                f"nvidia-smi lists GPUs, but torch {torch.__version__} cannot use them. Check "
+                "CUDA_VISIBLE_DEVICES, and that this torch was built for a CUDA that the driver supports. "
+                'To measure the CPU instead, set CUDA_VISIBLE_DEVICES="".',
+                failed=True,
+            )
         return Inventory((), cores, versions | {"threads": str(torch.get_num_threads())})
     gpus = [torch.cuda.get_device_properties(each) for each in range(torch.cuda.device_count())]
     uuids = [str(getattr(each, "uuid", "")).removeprefix("GPU-") for each in gpus]

@@ -59,7 +59,7 @@ def _curve_table(calibration: Calibration) -> str:
                 placement(curve),
                 " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes))))),
                 format_seconds(curve.seconds[0]),
-                f"{best / 1e9:,.2f} GB/s",
+                f"{best / 1e9:,.2f} GB/s" if best >= 1e8 else f"{best / 1e6:.1f} MB/s",
                 "" if curve.median_error is None else f"{curve.median_error:.1%}",
                 "" if curve.worst_error is None else f"{curve.worst_error:.1%}",
             )

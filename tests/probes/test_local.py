@@ -1,7 +1,11 @@
 """The host's and the device's probes and the self-check, with real DataParallel on stand-in devices."""
 
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from emulator.calibrate import probe_compute, probe_inventory
@@ -124,3 +128,25 @@ def test_nvidia_smi_is_read_in_cudas_order(monkeypatch):
     monkeypatch.setattr(probe_inventory, "nvidia_smi", lambda *_: "Failed to initialize NVML")
     found = probe_inventory.take_inventory()
     assert (found.names, found.paths, found.utilization) == (("NVIDIA A40",) * 2, (), ())
+
+
+def test_gpus_that_torch_cannot_use_are_not_passed_over_silently(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(probe_inventory, "nvidia_smi", lambda *_: "GPU 0: NVIDIA A40 (UUID: GPU-aa-0)")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "cannot use them" in probe_inventory.take_inventory().text
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert probe_inventory.take_inventory().names == ()
+
+
+@given(
+    st.text()
+    | st.lists(st.sampled_from(["0, GPU-a, 5, 1", "7, GPU-b, ², x", "GPU0 X NV1", "GPU1 NV1 X"])).map(
+        "\n".join
+    )
+)
+def test_any_output_of_nvidia_smi_gives_what_it_can(text):
+    with mock.patch.multiple(probe_inventory, nvidia_smi=lambda *_: text, _LOOK_SECONDS=0):
+        rows = probe_inventory._rows(["a", "b"])
+        assert len(probe_inventory._utilization(["a", "b"], rows)) in (0, 2)
+        assert len(probe_inventory._paths([int(row[0]) for row in rows])) in (0, 2)
