@@ -67,7 +67,7 @@ class Prediction(predicting.Prediction):
             "timeline": step_plots.draw_timeline,
             "memory": step_plots.draw_memory,
         }
-        draw[choose("plot", kind, draw)](ax := _axes(ax), self)  # type: ignore[operator]
+        draw[choose("plot", kind, draw)](ax := _axes(ax), self)
         return ax
 
     def to_record(self) -> dict[str, Any]:

@@ -49,6 +49,8 @@ def advise(p: Prediction) -> Advice:
     fewer = [each for each in fewer if each.time_saved > 0]
     found = _tried(p, _ways_to_fit(p) if too_large else _ways_to_gain(p)) + fewer
     found = [each for each in found if too_large or each.time_saved >= WORTHWHILE]
+    if any(each.changes == {"strategy": "ddp"} for each in found):  # then sharding is needless
+        found = [each for each in found if each.changes != {"strategy": "fsdp"}]
     ceiling = None
     if p.scenario["gpus"] > 1:
         instant = replace(p._setup, job=p._setup.job.with_machine(link_factor=1e-6))

@@ -38,7 +38,7 @@ class Limits:
 def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
     readers = (DURATION.parse, parse_number, lambda value: parse_field("global_batch", value))
     given = {"deadline": deadline, "budget": budget, "max_global_batch": max_global_batch}
-    values = []
+    values: list[Any] = []
     for read, (name, value) in zip(readers, given.items(), strict=True):
         try:
             values.append(None if value is None else read(value))
@@ -97,6 +97,8 @@ class Plan:
     limits: Limits
     currency: str
     note: str
+    _listed: tuple[str, ...] = field(repr=False)
+    """The fields that were given several values."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
@@ -150,6 +152,7 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         limits=limits,
         currency=prices.currency,
         note=prices.note,
+        _listed=tuple(name for name, values in axes.items() if len(values) > 1),
     )
 
 

@@ -12,8 +12,10 @@ from emulator.analysis.scenario import Scenario, flag
 from emulator.analysis.sources import calibration_of, gpu_named, trace_of
 from emulator.analysis.sweep import MAX_SWEEP, expand
 from emulator.common.errors import InputError
+from emulator.strategies.job import Strategy
 
-_STRATEGIES, _SHARDED = ("ddp", "dp"), ("zero1", "fsdp")
+_STRATEGIES = ("ddp", "dp")
+_SHARDED: tuple[Strategy, ...] = ("zero1", "fsdp")
 BATCHES_TRIED = 3
 _LARGEST_BATCH = 4
 """Times the workload's own."""
@@ -28,7 +30,7 @@ class Candidate:
     scenario: Scenario
     batches: tuple[int | None, ...]
     """Batches per GPU to try, the largest first. None leaves the scenario's own."""
-    fallbacks: tuple[str, ...]
+    fallbacks: tuple[Strategy, ...]
     """Strategies to try too if a batch does not fit. Where memory suffices, sharding is not worth a rewrite."""
 
 
@@ -44,7 +46,7 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
                 strategies = [
                     each for each in axes.get("strategy", _STRATEGIES) if each != "dp" or nodes == 1
                 ]
-                machine = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
+                machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
                 machine |= {"nodes": nodes, "network": offer.network} if nodes > 1 else {}
                 batches = _batches(job, gpus, max_global_batch)
                 for strategy in strategies[: None if gpus > 1 else 1]:  # one GPU runs the bare model

@@ -38,12 +38,15 @@ def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
     machines = list(dict.fromkeys(each.machine for each in frontier))
     for number, (each, seconds) in enumerate(zip(frontier, x, strict=True), 1):
         index = machines.index(each.machine)
-        look, first = style.line_style(index), each is next(o for o in frontier if o.machine == each.machine)
+        look, first = (
+            style.line_style(index, joined=False),
+            each is next(o for o in frontier if o.machine == each.machine),
+        )
         # A slower run costs more in proportion, so the interval is a slanted line.
         ends = [seconds * factor for factor in each.spread], [each.cost * factor for factor in each.spread]
         axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
         label = style.plain(each.machine, 28) if first and index < style.MOST_SERIES else None
-        axes.plot(seconds, each.cost, label=label, markersize=7, **look | {"linestyle": ""})
+        axes.plot(seconds, each.cost, label=label, markersize=7, **look)
         axes.annotate(str(number), (seconds, each.cost), (-7, -13), textcoords="offset points", ha="right")
         times, costs = times + ends[0], costs + ends[1]
     axes.plot([], [], color=style.GREY, linewidth=1, alpha=0.6, label="90% interval (slanted)")

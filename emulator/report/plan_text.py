@@ -21,11 +21,11 @@ _LEFT_OUT = {
     "batch": "exceeded the global batch",
     "invalid": "could not run",
 }
-_SEARCHED = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu")
+_OWN_COLUMNS = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu", "global_batch")
 
 
 def money(amount: float, currency: str = "") -> str:
-    figure = f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 0.1 else f"{amount:.2g}"
+    figure = f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 1 else f"{amount:.3g}"
     return f"{figure} {printable(currency)}".rstrip()
 
 
@@ -45,9 +45,7 @@ def option_name(option: Option) -> str:
 def _settings(plan: Plan, option: Option) -> str:
     """The strategy, and whatever else the user asked to vary."""
     p = option.prediction
-    others = [
-        name for name in wording.varied_fields(_shown(plan)) if name not in (*_SEARCHED, "global_batch")
-    ]
+    others = [name for name in plan._listed if name not in _OWN_COLUMNS]
     strategy = LABELS[p.scenario["strategy"]] if option.gpus > 1 else ""
     return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
 

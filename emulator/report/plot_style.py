@@ -43,11 +43,11 @@ _FILLS = {
 }
 
 
-def line_style(index: int) -> dict[str, Any]:
+def line_style(index: int, joined: bool = True) -> dict[str, Any]:
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "marker": _MARKERS[index % len(_MARKERS)],
-        "linestyle": _DASHES[index % len(_DASHES)],
+        "linestyle": _DASHES[index % len(_DASHES)] if joined else "",
     }
 
 

@@ -71,10 +71,11 @@ def scaling_figure(predictions: Sequence[Prediction]) -> Figure:
     lines = min(len(_series(predictions)[1]), style.MOST_SERIES)
     heights = [3.7 + 0.2 * (lines // 4), 1.4 + 0.24 * min(len(predictions), MOST_BARS)]
     figure = style.new_figure(11, sum(heights) + 0.5, wording.shared_title(predictions))
-    top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     handles: dict[str, Any] = {}
     for axes, measure in zip(top.subplots(1, 2), measures_of(predictions), strict=True):
-        handles |= {each.get_label(): each for each in _draw_curves(axes, predictions, measure)}
+        handles |= {str(each.get_label()): each for each in _draw_curves(axes, predictions, measure)}
     columns = max(1, min(6, 125 // (10 + max(map(len, handles)))))
     top.legend(handles=list(handles.values()), loc="outside lower center", ncols=columns, frameon=False)
     draw_phases(bottom.subplots(), predictions, legend_columns=8)
@@ -142,7 +143,7 @@ def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: str) ->
         line = sorted(line, key=lambda p: place[p.scenario[across]])
         x = [place[p.scenario[across]] for p in line]
         y, low, high = ([_estimate(p, measure)[i] / length for p in line] for i in range(3))
-        look = style.line_style(index) | ({} if _are_numbers(place) else {"linestyle": ""})
+        look = style.line_style(index, joined=_are_numbers(place))
         # Lines stand a little apart, or their intervals would hide one another.
         shift = min(4, 24 / len(shown)) * (index - (len(shown) - 1) / 2)
         apart = offset_copy(axes.transData, axes.figure, x=shift, units="points")  # type: ignore[arg-type]

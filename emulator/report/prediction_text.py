@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from emulator.analysis.observed import Observation
 
 _BAR_WIDTH = 24
+_CLOSE = 0.05
 
 
 def _bar(share: float) -> str:
@@ -47,17 +48,17 @@ def result_rows(p: Prediction) -> list[list[str]]:
 
 
 def _memory(p: Prediction) -> str:
-    lines = [f"memory  {wording.memory_text(p)}"]
-    if p.max_batch_per_gpu:
-        lines[0] += f"; a batch of up to {p.max_batch_per_gpu:,} per GPU fits"
-    groups = [(name, parts) for name, parts in wording.memory_groups(p) if parts]
+    lines = [wording.memory_text(p)]
+    groups = [(f"{name}: ", parts) for name, parts in wording.memory_groups(p) if parts]
     if p.memory_bytes and max(p.memory_bytes) < 1.2 * min(p.memory_bytes):
         groups = [("", groups[0][1])]
     for name, parts in groups[:2]:
         ranked = sorted(parts.items(), key=lambda each: -each[1])
         shown = [f"{part} {format_bytes(size)}" for part, size in ranked if size > 0.01 * sum(parts.values())]
-        lines.append(" " * 8 + (f"{name}: " if name else "") + ", ".join(shown))
-    return "\n".join(lines)
+        lines.append(name + ", ".join(shown))
+    if p.max_batch_per_gpu:
+        lines.append(f"the largest batch that fits is {p.max_batch_per_gpu:,} per GPU")
+    return "memory  " + "\n        ".join(lines)
 
 
 def _phases(p: Prediction) -> str:
@@ -116,18 +117,25 @@ def versus_sentence(first: Prediction, second: Prediction, changed: Sequence[str
         f"With {wording.point_name(second, changed)}, the same samples take {ratio:.2f}× the time "
         f"({low:.2f} to {high:.2f})"
     )
-    return sentence + (": too close to call." if low < 1 < high else ".")
+    if not low < 1 < high:
+        return f"{sentence}."
+    likely = f"probably {'faster' if ratio < 1 else 'slower'}, but not surely"
+    return f"{sentence}: {likely if abs(ratio - 1) > _CLOSE else 'too close to call'}."
 
 
 def format_versus(
     first: Prediction, second: Prediction, changed: Sequence[str], seen: Observation | None = None
 ) -> str:
+    table = format_table(versus_rows(first, second, changed), "lrrr")
+    pair = first, second
+    if any(e.busy_seconds - e.seconds > 0.1 * p.step_seconds for p in pair for e in p.phases.values()):
+        table += "\n\nWhere phases overlap, the time counts for the one that the step waits for."
     blocks = [
         wording.title(first),
-        format_table(versus_rows(first, second, changed), "lrrr"),
+        table,
         versus_sentence(first, second, changed),
         format_observation(first, seen) if seen else "",
         format_what_if(first),
-        "\n".join(wording.basis_sentences((first, second))),
+        "\n".join(wording.basis_sentences(pair)),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -159,7 +159,10 @@ def memory_text(prediction: Prediction) -> str:
     if len(used) > 1:
         others = format_bytes(max(used[1:]))
         text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
-    return f"{text} of {capacity}" + ("" if prediction.fits_memory else ": does not fit")
+    if prediction.fits_memory:
+        return f"{text} of {capacity}"
+    narrowly = max(used) < prediction.memory_capacity_bytes
+    return f"{text} of {capacity}: does not fit" + " beside CUDA's own overhead" * narrowly
 
 
 def memory_groups(prediction: Prediction) -> list[tuple[str, Mapping[str, int]]]:

@@ -16,6 +16,7 @@ QUESTIONS = {
     "network": "--model bert-base --gpus 4 --nodes 2 --network eth-1g",
     "node size": "--model bert-base --gpus-per-node 2 --nodes 4 --network eth-1g",
     "uneven nodes": "--model vgg16 --gpus-per-node 4+2 --network eth-1g",
+    "method": "--gpus 4 --method checkpointing --baseline-ms 60",
     "memory": "--model gpt2 --gpus 4 --batch-per-gpu 16",
     "memory and baseline": "--model resnet50 --gpu t4 --batch-per-gpu 512 --baseline-ms 4000",
     "weights": "--model llama-1b --input seq:128 --gpu t4 --gpus 8",

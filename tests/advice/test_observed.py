@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import emulator
 from emulator.analysis.observed import parse_observed
+from emulator.strategies.simulate import simulate
 
 DDP = {"model": "resnet50", "gpus": 4, "strategy": "ddp", "input_on": "device", "batch_per_gpu": 32}
 
@@ -44,11 +45,10 @@ def test_it_recovers_a_slow_loader():
     assert known.slowdown == pytest.approx(40, rel=0.01)
 
 
-def test_a_host_bound_step_scales_with_the_host():
+def test_it_recovers_a_slow_host():
     p = emulator.predict(model="densenet121", gpus=4, global_batch=8)
-    share = p.resources["host"] / p.step_seconds
-    assert share > 0.5
-    assert 2.99 < causes(p.explain(3 * p.step_seconds))["host"].slowdown < 1.01 * (1 + 2 / share)
+    seconds = simulate(p._setup.job.slowed(host=3)).step_seconds
+    assert causes(p.explain(f"{seconds}s/step"))["host"].slowdown == pytest.approx(3, rel=0.01)
 
 
 def test_an_impossible_time_has_no_cause(cli):

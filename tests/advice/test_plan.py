@@ -135,6 +135,17 @@ def test_flags_narrow_the_search(prices):
     assert sizes(nodes=2) == {("large", 4)}
 
 
+def test_other_lists_are_searched_and_shown(prices):
+    plan = emulator.plan(prices, gpus=1, batch_per_gpu=64, precision=["fp32", "amp"])
+    assert plan.recommended.prediction.scenario["precision"] == "amp"
+    assert "amp" in next(line for line in str(plan).splitlines() if line.endswith("recommended"))
+
+
+def test_a_method_that_changes_over_training_is_priced_whole(prices):
+    fields = {"gpu": "t4", "gpus": 1, "batch_per_gpu": 64, "epochs": 10, "method": "layer-freezing"}
+    assert emulator.plan(prices, **fields).recommended.seconds == emulator.predict(**fields).total_seconds
+
+
 def test_the_example_is_marked_and_gives_every_output(cli, tmp_path):
     outcome = cli(
         "plan",
