@@ -101,6 +101,10 @@ class Emulation:
                 model = self.models.get(module)
                 if not model or (model.planner.given, model.planner.devices) != (scenario, devices):
                     model = self.models[module] = Model(self, scenario, devices, dim)
+                    if len(self.models) > 1:
+                        self.warn(
+                            "Several models run. The report covers all, but its title and prediction only one."
+                        )
                 return model.forward(module, call, sync)
             finally:
                 _inside.model = False

@@ -26,6 +26,11 @@ def names_cuda(device: object) -> bool:
     return type(device) is int
 
 
+def _leaves_gpu(device: object) -> bool:
+    """Only the name says so: a torch.device may have come from a tensor that is on an emulated GPU."""
+    return isinstance(device, str) and device == "cpu"
+
+
 class Placement(TorchFunctionMode):
     """The mode sees `device=` in any function, on the script's thread. The patched methods work on every thread."""
 
@@ -49,6 +54,7 @@ class Placement(TorchFunctionMode):
             (torch.Tensor, "is_pinned", lambda _, tensor, *__: tensor in watch.pinned),
             (torch.Tensor, "record_stream", lambda *_: None),
             (nn.Module, "_apply", self._apply),
+            (nn.Module, "to", self._module_to),
             (nn.Module, "cpu", lambda _, module: module.to("cpu")),
             (torch, "load", self._load),
         ]
@@ -77,9 +83,8 @@ class Placement(TorchFunctionMode):
 
     def _to(self, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         device = args[0] if args else kwargs.get("device")
-        if isinstance(device, str) and device == "cpu":  # a torch.device may be some emulated tensor's own
-            self._moving.to_gpu = False
-            tensor = tensor.cpu() if isinstance(tensor, GpuTensor) else tensor
+        if _leaves_gpu(device) and isinstance(tensor, GpuTensor):
+            tensor = tensor.cpu()
         if not names_cuda(device):
             return original(tensor, *args, **kwargs)
         device_index(self.emulation, device)
@@ -116,7 +121,7 @@ class Placement(TorchFunctionMode):
     def _apply(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         depth = getattr(self._moving, "depth", 0)
         if not depth:
-            self._moving.to_gpu = None
+            self._moving.to_gpu = False
         self._moving.depth = depth + 1
         try:
             with self.emulation.clock:
@@ -125,8 +130,11 @@ class Placement(TorchFunctionMode):
             self._moving.depth = depth
             if self._moving.to_gpu:
                 self.moved.add(module)
-            elif self._moving.to_gpu is not None:
-                self.moved.discard(module)
+
+    def _module_to(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _leaves_gpu(args[0] if args else kwargs.get("device")):
+            self.moved.difference_update(module.modules())
+        return original(module, *args, **kwargs)
 
     def _load(self, original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint from a real GPU loads too."""
