@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from emulator.methods.edit import Editor, grown_work, need_tensors, swapped
-from emulator.methods.resize import is_strided, window
+from emulator.methods.resize import input_sides, is_strided, window
 from emulator.workload.trace import Convolution, Parameter, Primitive, Tensor, Trace
 
 _TAPS = (3, 3)
@@ -22,9 +22,10 @@ def with_blur(trace: Trace, convolutions: bool, pools: bool, blur_first: bool, m
     for each in trace.primitives:
         shapes = [trace.tensors[ids[0]].shape for ids in (each.reads, each.writes) if ids]
         reduces = [len(shape) for shape in shapes] == [4, 4] and 0 < shapes[1][2] < shapes[0][2] * 0.75
+        wide = each.convolution and each.convolution.in_channels >= min_channels
         if each.phase == "backward":
             blur.backward(each)
-        elif reduces and convolutions and is_strided(each) and shapes[0][1] >= min_channels:
+        elif reduces and convolutions and is_strided(each) and wide:
             blur.before(each) if blur_first else blur.after(each, strided)
         elif reduces and pools and "max_pool" in each.name and "adaptive" not in each.name:
             blur.after(each, strided)
@@ -53,7 +54,7 @@ class _Blur(Editor):
         self.primitives.append(swapped(operator, self.swaps[operator.id]))
 
     def after(self, operator: Primitive, strided_before: bool) -> None:
-        before, result = self.tensors[operator.reads[0]].shape[2:], self.tensors[operator.writes[0]]
+        before, result = input_sides(self.trace, operator), self.tensors[operator.writes[0]]
         windows = [
             window(operator, *pair, strided_before) for pair in zip(before, result.shape[2:], strict=True)
         ]
@@ -70,7 +71,8 @@ class _Blur(Editor):
 
     def filter(self, operator: Primitive, source: int, result: int, stride: int) -> None:
         made = self.tensors[result]
-        channels = made.shape[1]
+        first = source == operator.reads[0]
+        channels = operator.convolution.in_channels if first and operator.convolution else made.shape[1]
         taps = self.tensor(Tensor((channels, 1, *_TAPS), made.dtype, layout=made.layout), role="buffer")
         self.buffers.append(Parameter(f"{operator.layer}.blur_filter", taps))
         work: dict[str, Any] = {
@@ -86,17 +88,22 @@ class _Blur(Editor):
         if blur is None or each.kind not in ("convolution", "pooling"):
             self.primitives.append(each)
             return
-        swaps, shape = self.swaps[each.partner], self.tensors[blur.writes[0]].shape
+        swaps, blurred = self.swaps[each.partner], self.tensors[blur.writes[0]]
+
+        def is_gradient(index: int) -> bool:
+            tensor = self.tensors[index]
+            return index not in swaps and (tensor.elements, tensor.scale) == (blurred.elements, blurred.scale)
+
         if each.partner in self.unstrided:
-            for incoming in (i for i in each.reads if i not in swaps and self.tensors[i].shape == shape):
+            for incoming in filter(is_gradient, each.reads):
                 swaps[incoming] = self.tensor(self.tensors[blur.reads[0]])
                 self.filter_backward(blur, incoming, swaps[incoming])
             self.primitives.append(self.without_stride(each, each.partner))
             return
-        outgoing = {i: self.tensor(self.tensors[i]) for i in each.writes if self.tensors[i].shape == shape}
+        outgoing = {i: self.tensor(self.tensors[i]) for i in each.writes if is_gradient(i)}
         self.primitives.append(swapped(each, swaps | outgoing))
-        for gradient, blurred in outgoing.items():
-            self.filter_backward(blur, blurred, gradient)
+        for gradient, unfiltered in outgoing.items():
+            self.filter_backward(blur, unfiltered, gradient)
 
     def filter_backward(self, blur: Primitive, incoming: int, outgoing: int) -> None:
         self.primitives.append(

@@ -83,7 +83,7 @@ class LayerFreezing(_Builtin):
     ranges: ClassVar = {"freeze_start": (0, 0.999), "freeze_level": (0, 1)}
 
     def apply(self, event: Event, state: State) -> None:
-        owners = {each.name: each.name.rpartition(".")[0] for each in state.trace.parameters}
+        owners = {each.name: each.name.rpartition(".")[0] or each.name for each in state.trace.parameters}
         layers = list(dict.fromkeys(owners.values()))
         share = self.freeze_level * max(0.0, state.progress - self.freeze_start) / (1 - self.freeze_start)
         frozen = set(layers[: int(share * len(layers))])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.methods.layers import inside
 from emulator.workload.lifetimes import saved_tensors
-from emulator.workload.table import table_of
+from emulator.workload.table import HOST_ONLY, table_of
 from emulator.workload.trace import Kind, Primitive, Tensor, Trace
 
 Ids = tuple[int, ...]
 WEIGHT_ROLES = frozenset({"parameter", "gradient", "buffer"})
+_LEAST_NAMED = 0.9
 
 
 class Editor:
@@ -64,7 +65,7 @@ def grown_work(primitive: Primitive, factor: float) -> Primitive:
 def lacking(what: str) -> InputError:
     return InputError(
         f"needs to know {what}, which this trace does not say. "
-        "Make the trace with `trace record` or `trace capture`, or use --model."
+        "Make the trace with `trace record` or `trace capture`, or use --model instead of it."
     )
 
 
@@ -73,8 +74,16 @@ def need_tensors(trace: Trace) -> None:
         raise lacking("which tensors each operator reads and writes")
 
 
+def need_layers(trace: Trace, layers: Iterable[str]) -> None:
+    """A profile that was given a model has its names, but may place only the operators that have weights."""
+    named = [bool(p.layer) for p in trace.primitives if p.phase == "forward" and p.kind not in HOST_ONLY]
+    if any(layers) and sum(named) <= (_LEAST_NAMED * len(named) if trace.origin == "imported" else 0):
+        raise lacking("which layer each operator belongs to")
+
+
 @lru_cache(maxsize=64)
 def with_time_scale(trace: Trace, layers: frozenset[str], factor: float) -> Trace:
+    need_layers(trace, layers)
     if not 0 <= factor <= 1e6:
         raise InputError(f"a time scale of {factor} is out of range. Give a factor from 0 to 1e6.")
     primitives = tuple(

@@ -28,20 +28,12 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
     backward = [each for each in trace.primitives if each.phase == "backward"]
     before = _needed(backward, gradients)
     heavy = [bool(before.intersection(each.writes)) for each in backward if each.kind in ARITHMETIC]
-    if sum(heavy) < _LEAST_CONNECTED * len(heavy):
-        raise lacking("how gradients flow from layer to layer")
-    unwanted = before - _needed(backward, gradients - frozen)
-    unwanted &= {tensor for each in backward for tensor in each.writes}
-
-    def dropped(each: Primitive) -> bool:
-        if each.kind == "view":
-            return not unwanted.isdisjoint(each.reads)
-        return bool(each.writes) and unwanted.issuperset(each.writes)
-
-    gone = {each.id for each in backward if dropped(each)}
-    working = [each for each in backward if each.kind not in HOST_ONLY and each.id not in gone]
-    layers = {each.layer for each in working}
-    gone |= {each.id for each in backward if each.kind == "view" and each.layer not in layers}
+    if heavy and sum(heavy) >= _LEAST_CONNECTED * len(heavy):
+        unwanted = before - _needed(backward, gradients - frozen)
+        unwanted &= {tensor for each in backward for tensor in each.writes}
+        gone = _leading_only_to(backward, unwanted)
+    else:
+        unwanted, gone = frozen, _tail(backward, gradients, frozen)
     shares = _trained_shares(trace, gradients, frozen)
     primitives = []
     for each in (each for each in trace.primitives if each.id not in gone):
@@ -54,6 +46,29 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
         )
     parameters = tuple(replace(p, gradient=None) if p.gradient in frozen else p for p in trace.parameters)
     return replace(trace, primitives=tuple(primitives), parameters=parameters)
+
+
+def _leading_only_to(backward: list[Primitive], unwanted: set[int]) -> set[int]:
+    gone = {each.id for each in backward if each.writes and unwanted.issuperset(each.writes)}
+    working = {each.layer for each in backward if each.kind not in HOST_ONLY and each.id not in gone}
+    views = (each for each in backward if each.kind == "view")
+    return gone | {
+        each.id for each in views if each.layer not in working or unwanted.intersection(each.reads)
+    }
+
+
+def _tail(backward: list[Primitive], gradients: set[int], frozen: set[int]) -> set[int]:
+    """Without the data flow, only a model's first layers can be frozen: backward then simply stops early."""
+    rows = {i: row for row, each in enumerate(backward) if each.kind == "accumulate" for i in each.writes}
+    last = max(rows.get(each, 0) for each in gradients - frozen)
+    first = min(rows.get(each, 0) for each in frozen)
+    early = {
+        each.id for each in backward[first:last] if each.kind == "accumulate" and frozen & {*each.writes}
+    }
+    # Gradients arrive in nearly the reverse of registration order, but not exactly.
+    if len(early) > (1 - _LEAST_CONNECTED) * len(frozen):
+        raise lacking("how gradients flow from layer to layer")
+    return early | {each.id for each in backward[last + 1 :] if each.kind != "sync"}
 
 
 def _needed(backward: list[Primitive], gradients: Iterable[int]) -> set[int]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from emulator.methods.edit import need_tensors
+from emulator.methods.edit import need_layers, need_tensors
 from emulator.methods.layers import lineage
 from emulator.workload.trace import Primitive, Trace
 
@@ -24,6 +24,7 @@ def with_fusion(trace: Trace, choices: frozenset[tuple[str, bool]]) -> tuple[Tra
     if not any(wanted for _, wanted in choices):
         return trace, {}
     need_tensors(trace)
+    need_layers(trace, dict(choices))
     groups = _groups(trace, dict(choices))
     if len(groups) == len(trace.primitives):
         return trace, {}

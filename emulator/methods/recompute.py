@@ -9,7 +9,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from emulator.methods.edit import Editor, need_tensors, swapped
+from emulator.methods.edit import Editor, need_layers, need_tensors, swapped
 from emulator.methods.layers import outermost
 from emulator.workload.trace import Primitive, Trace
 
@@ -70,6 +70,7 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
     """Each layer's forward runs again when backward first wants something that it would have saved."""
     if not layers:
         return trace
+    need_layers(trace, layers)
     regions, unpacked = plan_regions(trace, layers)
     saving = {each.partner for each in trace.primitives if each.id in unpacked}
     hooked = saving & {each.id for region in regions for each in region.primitives}

@@ -33,13 +33,20 @@ def is_strided(primitive: Primitive) -> bool:
     return bool(primitive.convolution and primitive.convolution.stride > 1)
 
 
+def input_sides(trace: Trace, primitive: Primitive) -> Ids:
+    """The height and width that an operator reads. A permuted tensor is stored with its channels last."""
+    shape, convolution = trace.tensors[primitive.reads[0]].shape, primitive.convolution
+    permuted = convolution and len(shape) == 4 and shape[1] != convolution.in_channels == shape[3]
+    return shape[1:3] if permuted else shape[2:]
+
+
 def _new_sides(trace: Trace, old: Ids, new: Ids) -> dict[Ids, Ids]:
     """What each height and width in the network becomes."""
     sides, strided = {old: new}, False
     for each in trace.primitives:
         if each.phase == "forward" and each.kind in ("convolution", "pooling") and each.reads and each.writes:
-            source, result = trace.tensors[each.reads[0]], trace.tensors[each.writes[0]]
-            before, after = source.shape[2:], result.shape[2:]
+            result = trace.tensors[each.writes[0]]
+            before, after = input_sides(trace, each), result.shape[2:]
             if before in sides and after not in sides and len(after) == 2 and result.scale[1] and all(after):
                 sides[after] = tuple(
                     _new_side(each, *triple, strided)
@@ -65,10 +72,12 @@ def with_image_size(trace: Trace, height: int, width: int, on_device: bool) -> T
     ratios: dict[int, tuple[float, float]] = {}
     """By tensor: the area of its feature map if it is one, and how that area changes."""
     for index, tensor in enumerate(trace.tensors):
-        if tensor.scale[1] and (new := sides.get(tensor.shape[2:])):
-            area = math.prod(tensor.shape[2:])
+        shape = tensor.shape
+        start = 2 if shape[2:] in sides else 1
+        if tensor.scale[1] and len(shape) == 4 and (new := sides.get(shape[start : start + 2])):
+            area = math.prod(shape[start : start + 2])
             ratios[index] = area, math.prod(new) / area
-            editor.tensors[index] = replace(tensor, shape=(*tensor.shape[:2], *new))
+            editor.tensors[index] = replace(tensor, shape=(*shape[:start], *new, *shape[start + 2 :]))
     for each in trace.primitives:
         touched = each.reads + each.writes
         ratio = min((ratios[i] for i in touched if i in ratios), default=(math.inf, overall))[1]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.methods.base import Event, Method, State
 from emulator.methods.convert import with_forms
+from emulator.methods.edit import need_layers
 from emulator.methods.freeze import with_frozen
 from emulator.methods.fusion import with_fusion
 from emulator.methods.layers import inside, leaf_layers, lineage, matching_layers, outermost
@@ -52,8 +53,11 @@ class Scheduled(Method):
     def apply(self, event: Event, state: State) -> None:
         assigned = assignments(state.trace, self.schedule)
         pairs = {name: frozenset(values.items()) for name, values in assigned.items()}
-        leaves, step = leaf_layers(state.trace), "fuse"
+        leaves = leaf_layers(state.trace)
         try:
+            for step in ("precision", "layout", "time_scale", "shard_unit"):
+                need_layers(state.trace, assigned[step])
+            step = "fuse"
             trace, sets = with_fusion(state.trace, pairs["fuse"])
             step = "precision" if pairs["precision"] else "layout"
             trace = _per_kernel(

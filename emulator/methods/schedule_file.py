@@ -136,6 +136,8 @@ class _Reader:
         return value or {}
 
     def value(self, parse: Callable[[object], Any], value: object, path: Path) -> Any:
+        if value is None:
+            raise self.fault(f"{str(path[-1])[:80]!r} has no value. Give one, or remove the line.", path)
         try:
             return parse(value)
         except InputError as error:

@@ -17,7 +17,7 @@ from emulator.methods.builtin import METHODS
 from emulator.workload.builtin import load_builtin
 from emulator.workload.trace import Measurement
 from emulator.workload.trace_file import check_trace
-from tests.methods.networks import job_of
+from tests.methods.networks import flops, job_of
 
 ROOT = Path(__file__).parents[2]
 OWN = f"{ROOT}/examples/my_method.py:ProgressiveResizing"
@@ -37,6 +37,12 @@ class At(Method):
 def measured(trace):
     primitives = tuple(replace(p, host_seconds=(1e-5,), device_seconds=(1e-3,)) for p in trace.primitives)
     return replace(trace, primitives=primitives, gpu="a100", measurements=(Measurement(trace.batch),))
+
+
+def without_tensors():
+    trace = measured(load_builtin("resnet18"))
+    bare = tuple(p if p.kind == "accumulate" else replace(p, reads=(), writes=()) for p in trace.primitives)
+    return replace(trace, primitives=bare)
 
 
 @pytest.mark.parametrize("strategy", ["dp", "ddp", "fsdp", "zero1", "zero2"])
@@ -74,12 +80,27 @@ def test_measured_times_are_carried_into_copies():
     assert p.step_seconds - plain.step_seconds == pytest.approx((kernels[0] - kernels[1]) * 1e-3, rel=0.02)
 
 
-@pytest.mark.parametrize("method", ["blurpool", "layer-freezing", "checkpointing", "fuse"])
+@pytest.mark.parametrize("method", ["blurpool", "checkpointing", "fuse"])
 def test_a_trace_without_tensors_is_refused_with_the_reason(method):
-    trace = measured(load_builtin("resnet18"))
-    bare = tuple(p if p.kind == "accumulate" else replace(p, reads=(), writes=()) for p in trace.primitives)
     with pytest.raises(InputError, match=r"needs to know .* `trace record`"):
-        emulator.predict(trace=replace(trace, primitives=bare), method=method)
+        emulator.predict(trace=without_tensors(), method=method)
+
+
+def test_without_tensors_only_the_first_layers_can_be_frozen():
+    bare, whole = (
+        job_of(trace=t, method="layer-freezing") for t in (without_tensors(), load_builtin("resnet18"))
+    )
+    assert bare.workload.weights.trained_bytes == whole.workload.weights.trained_bytes
+    assert flops(bare.workload.trace) == pytest.approx(flops(whole.workload.trace), rel=0.05)
+    with pytest.raises(InputError, match="how gradients flow"):
+        job_of(trace=without_tensors(), method=At(Event.FIT_START, lambda _, state: state.freeze("layer3")))
+
+
+def test_a_trace_without_layers_is_refused_with_the_reason():
+    trace = load_builtin("resnet18")
+    trace = replace(trace, primitives=tuple(replace(each, layer="") for each in trace.primitives))
+    with pytest.raises(InputError, match="which layer each operator belongs to"):
+        job_of(trace=trace, method="checkpointing")
 
 
 def test_the_total_follows_methods_that_change_over_training():
