@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import comm, parallel_apply, replicate
 
 from emulator.calibrate.probe_devices import Call, Devices
-from emulator.calibrate.probe_readings import Effort, Figure, Report
+from emulator.calibrate.probe_readings import Effort, Figure, Note, Report
 from emulator.calibrate.probe_timing import Probe, take_sample
 from emulator.common.units import MIB
 from emulator.hardware.calibration import Precision
@@ -25,6 +26,7 @@ _OPS = 200  # well within CUDA's launch queue, so that the host never waits
 _REPLICAS = 2, 8
 _FILLS_THE_DEVICE_SECONDS = 0.02
 _BEYOND_CACHES = 256 * MIB
+_SHARE_OF_AN_IDLE_CORE = 0.8
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 
@@ -70,6 +72,19 @@ def handoff_seconds(threads: int, alone: float, contended: float) -> float:
         too_slow = alone * gil_stretch(threads, held, alone - held, middle) > contended
         low, high = (low, middle) if too_slow else (middle, high)
     return low
+
+
+def _check_idle(effort: Effort, report: Report) -> None:
+    """By our own share of a core: in a container, the load average is the whole host's."""
+    start, running = time.perf_counter(), time.process_time()
+    while (elapsed := time.perf_counter() - start) < 2 * effort.sample_seconds:
+        pass
+    if (share := (time.process_time() - running) / elapsed) < _SHARE_OF_AN_IDLE_CORE:
+        report(
+            Note(
+                f"The CPUs were busy (measuring got {share:.0%} of a core), so the host's costs are too high."
+            )
+        )
 
 
 def _launches_and_threads(devices: Devices, effort: Effort, report: Report) -> None:
@@ -162,6 +177,7 @@ def _memory(devices: Devices, effort: Effort, report: Report) -> None:
 def compute_probes(devices: Devices, effort: Effort, report: Report) -> list[Probe]:
     first = devices.only(devices.ids[:1])
     return [
+        ("the CPUs' load", partial(_check_idle, effort, report)),
         ("launches and threads", partial(_launches_and_threads, devices, effort, report)),
         ("replicate", partial(_cloning, first, effort, report)),
         ("memory throughput", partial(_memory, first, effort, report)),

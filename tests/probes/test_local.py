@@ -32,7 +32,7 @@ def test_the_whole_stage_runs_on_two_devices_and_checks_itself(tmp_path):
     readings = []
     with stand_in_gpus(2) as gpus:
         measure_locally(Order("local", TINY, str(tmp_path), 60), StandIns(range(2)), readings.append)
-    assert not [each for each in readings if isinstance(each, Note)]
+    assert not [each for each in readings if isinstance(each, Note) and each.failed]
     assert gpus.transfers[-1].op == "reduce"  # the self-check's last backward pass
     inventory = Inventory(("Some New GPU",) * 2, 8, {}, ("X NV4", "NV4 X"), (True,))
     calibration = self_checked(assemble(readings, inventory, 2, Hints()), readings, str(tmp_path))
