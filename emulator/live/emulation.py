@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable
 from itertools import pairwise, zip_longest
+from traceback import walk_stack
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
@@ -40,7 +42,12 @@ _inside = threading.local()
 
 
 def _python_warning(message: str) -> None:
-    warnings.warn(message, EmulationWarning, stacklevel=4)
+    """It points at the user's own line."""
+    packages = (
+        str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walk_stack(sys._getframe())
+    )
+    level = next((at for at, name in enumerate(packages, 1) if name not in ("emulator", "torch")), 1)
+    warnings.warn(message, EmulationWarning, stacklevel=level)
 
 
 class Emulation:
