@@ -18,6 +18,7 @@ WORTHWHILE = 0.03
 
 _FASTER_NETWORKS = ("eth-100g", "ib-200g", "ib-8x200g", "ib-8x400g")
 _MOST_WORKERS = 32
+_SLOWER = 0.01
 _Changes = dict[str, Any]
 
 
@@ -46,7 +47,7 @@ def advise(p: Prediction) -> Advice:
     own = sample_seconds(p)
     too_large = p.fits_memory is False
     fewer = [] if too_large else _tried(p, _fewer_gpus(p))[:1]
-    fewer = [each for each in fewer if each.time_saved > 0]
+    fewer = [each for each in fewer if each.time_saved >= _SLOWER]
     found = _tried(p, _ways_to_fit(p) if too_large else _ways_to_gain(p)) + fewer
     found = [each for each in found if too_large or each.time_saved >= WORTHWHILE]
     if any(each.changes == {"strategy": "ddp"} for each in found):  # then sharding is needless

@@ -11,7 +11,7 @@ from typing import Any
 from emulator.analysis.plan_space import BATCHES_TRIED, Axes, Candidate, candidates
 from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.prices import Prices
-from emulator.analysis.scenario import DURATION, Scenario, flag, parse_field
+from emulator.analysis.scenario import DURATION, FIELDS, Scenario, flag
 from emulator.analysis.sweep import Progress
 from emulator.analysis.variations import Estimate, estimate_if_it_fits, time_ratio
 from emulator.common.errors import InputError
@@ -36,7 +36,7 @@ class Limits:
 
 
 def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
-    readers = (DURATION.parse, parse_number, lambda value: parse_field("global_batch", value))
+    readers = (DURATION.parse, parse_number, FIELDS["global_batch"].metadata["kind"].parse)
     given = {"deadline": deadline, "budget": budget, "max_global_batch": max_global_batch}
     values: list[Any] = []
     for read, (name, value) in zip(readers, given.items(), strict=True):

@@ -20,6 +20,7 @@ BATCHES_TRIED = 3
 _LARGEST_BATCH = 4
 """Times the workload's own."""
 _MACHINE_FIELDS = ("gpu", "gpus", "link", "network", "nodes", "strategy")
+_JOB_FIELDS = ("model", "trace", "params", "samples", "dataset", "epochs")
 
 Axes = Mapping[str, Sequence[Any]]
 
@@ -65,6 +66,9 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
 
 def _jobs(axes: Axes) -> list[Scenario]:
     """Every combination of what is not the machine, with the baseline pinned to the GPU that it was measured on."""
+    for name, values in axes.items():
+        if len(values) > 1 and (name in _JOB_FIELDS or name.startswith("baseline_")):
+            raise InputError("a plan is for one job. Give one value, without commas.", flag(name))
     jobs = []
     for job in expand({name: values for name, values in axes.items() if name not in _MACHINE_FIELDS}):
         if job.has_baseline and not job.baseline_gpu:

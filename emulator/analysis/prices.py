@@ -38,8 +38,8 @@ class _Entry(Struct, forbid_unknown_fields=True):
 class _File(Struct, forbid_unknown_fields=True):
     machines: Annotated[list[_Entry], Meta(min_length=1, max_length=MAX_MACHINES)]
     version: int = VERSION
-    currency: Annotated[str, Meta(max_length=12)] = ""
-    note: Annotated[str, Meta(max_length=500)] = ""
+    currency: Annotated[str, Meta(max_length=12)] | None = None
+    note: Annotated[str, Meta(max_length=500)] | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_prices(path: PathLike) -> Prices:
                 f"two machines are called {offer.name!r}. Give each its own name.",
                 _where(document, index, "name"),
             )
-    return Prices(tuple(offers.values()), file.currency.strip(), " ".join(file.note.split()))
+    return Prices(tuple(offers.values()), (file.currency or "").strip(), " ".join((file.note or "").split()))
 
 
 def _where(document: Document, index: int, key: str) -> str:

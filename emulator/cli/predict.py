@@ -25,6 +25,7 @@ from emulator.common.files import write_file
 from emulator.report.advice_text import advice_record
 from emulator.report.prediction_text import format_prediction, format_versus
 from emulator.report.sweep_text import format_csv_rows, format_rows
+from emulator.report.wording import named_warnings
 
 
 @click.command("predict", cls=ScenarioCommand)
@@ -99,7 +100,7 @@ def command(
             click.echo(format_versus(first, predictions[1], list(other), seen))
         else:
             click.echo(format_prediction(first, advice, seen))
-        warn(warning for each in predictions for warning in each.warnings)
+        warn(named_warnings(predictions))
     for path in written:
         note(f"Wrote {path}." + " Open it at https://ui.perfetto.dev." * (path == timeline))
     return 0

@@ -9,6 +9,7 @@ from emulator.cli.fields import ScenarioCommand, check_outputs, command_line, fl
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.sweep_text import format_csv_rows, format_sweep
+from emulator.report.wording import named_warnings
 
 
 @click.command("sweep", cls=ScenarioCommand)
@@ -44,6 +45,6 @@ def command(
         print_json([each.to_dict() for each in predictions])
     else:
         click.echo(format_sweep(predictions))
-        warn(warning for each in predictions for warning in each.warnings)
+        warn(named_warnings(predictions))
     for path in written:
         note(f"Wrote {path}.")

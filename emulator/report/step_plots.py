@@ -19,7 +19,6 @@ from emulator.strategies.simulate import simulate
 MOST_BARS = 24
 _MOST_TRACKS = (5, 5, 4)
 """Of host threads, GPU streams and links."""
-_CLEARING = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 _VISIBLE = 0.003
 """The share of an axis below which a piece cannot be seen."""
 
@@ -34,9 +33,7 @@ def _stacked(axes: Axes, bars: Sequence[tuple[str, Mapping[str, float], str]], n
         axes.barh(range(len(bars)), widths, 0.72, left, label=label, **style.fill_style(name))
         left = [start + width for start, width in zip(left, widths, strict=True)]
     for row, (end, (_, _, words)) in enumerate(zip(left, bars, strict=True)):
-        axes.annotate(
-            words, (end, row), (4, 0), textcoords="offset points", va="center", fontsize=9, bbox=_CLEARING
-        )
+        axes.annotate(words, (end, row), (4, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set_yticks(range(len(bars)), [style.plain(name) for name, _, _ in bars], fontsize=9)
     axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
@@ -72,17 +69,21 @@ def draw_memory(axes: Axes, p: Prediction) -> None:
     if not p.memory_parts or not p.memory_bytes:
         raise InputError(f"there is no memory to draw. It is {wording.memory_text(p)}.")
     bars = [
-        (name, {part: size / GIB for part, size in parts.items()}, format_bytes(sum(parts.values())))
+        (
+            f"{name}: {format_bytes(sum(parts.values()))}",
+            {part: size / GIB for part, size in parts.items()},
+            "",
+        )
         for name, parts in wording.memory_groups(p)
     ]
     capacity = p.memory_capacity_bytes / GIB
     longest = _stacked(axes, bars, list({part: None for parts in p.memory_parts for part in parts}))
     if capacity < 4 * longest:  # further out, the line would squeeze the bars to nothing
-        axes.axvline(capacity, color=style.INK, linestyle="--", linewidth=1.2, label="capacity", zorder=0.5)
-        longest = max(longest, capacity / 1.15)
-    axes.set(xlim=(0, longest * 1.22), xlabel="peak allocated (GiB)")
+        axes.axvline(capacity, color=style.INK, linestyle="--", linewidth=1.2, label="capacity", zorder=3)
+        longest = max(longest, capacity)
+    axes.set(xlim=(0, longest * 1.05), xlabel="peak allocated (GiB)")
     style.tidy(axes, f"Memory, of {format_bytes(p.memory_capacity_bytes)} per GPU", grid="x")
-    style.legend_below(axes, 3)
+    style.legend_below(axes, 2)
 
 
 def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:

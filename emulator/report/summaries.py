@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from emulator.analysis.advice import Advice
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from emulator.analysis.plan import Plan
 
 
-def warnings_of(predictions: Iterable[Prediction]) -> Markup:
-    return paragraphs(dict.fromkeys(warning for each in predictions for warning in each.warnings), "warning")
+def warnings_of(predictions: Sequence[Prediction]) -> Markup:
+    return paragraphs(wording.named_warnings(predictions), "warning")
 
 
 def figures(p: Prediction) -> Markup:

@@ -11,6 +11,7 @@ from emulator.analysis.scenario import FIELDS, flag, rivals
 from emulator.analysis.variations import sample_seconds
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
+from emulator.strategies.data_parallel import chunk_sizes
 from emulator.strategies.simulate import LABELS
 
 _SELF_NAMING = (
@@ -137,8 +138,26 @@ def fastest_text(predictions: Sequence[Prediction]) -> str:
     return f"Fastest{fitting}: {name}, with {result or rate_text(best.samples_per_second)}."
 
 
+def named_warnings(predictions: Sequence[Prediction]) -> list[str]:
+    """Each warning once, after the points that it is about unless it is about them all."""
+    about: dict[str, list[Prediction]] = {}
+    for each in predictions:
+        for warning in dict.fromkeys(each.warnings):
+            about.setdefault(warning, []).append(each)
+    varied = varied_fields(predictions) if about else []
+
+    def named(warning: str, points: list[Prediction]) -> str:
+        if len(points) == len(predictions) or not varied:
+            return warning
+        others = f" (and {plural(len(points) - 1, 'other point')})" if points[1:] else ""
+        return f"{point_name(points[0], varied)}{others}: {warning}"
+
+    return [named(*each) for each in about.items()]
+
+
 def rate_text(samples_per_second: float) -> str:
-    return f"{samples_per_second:,.{0 if samples_per_second > 20 else 2}f} samples/s"
+    figure = f"{samples_per_second:,.0f}" if samples_per_second >= 99.95 else f"{samples_per_second:#.3g}"
+    return f"{figure} samples/s"
 
 
 def peak_text(prediction: Prediction) -> str:
@@ -178,8 +197,9 @@ def bottleneck_text(prediction: Prediction) -> str:
     s, bound = prediction.scenario, prediction.bottleneck
     share = f"{prediction.resources[bound] / prediction.step_seconds:.0%} of the step"
     if bound == "host":
-        threads = s["strategy"] == "dp" and s["gpus"] > 1
-        cause = f"one process clones the model, and {s['gpus']} threads share one GIL"
+        replicas = len(chunk_sizes(prediction._setup.job.options.batch, s["gpus"]))
+        threads = s["strategy"] == "dp" and replicas > 1
+        cause = f"one process clones the model, and {replicas} threads share one GIL"
         return f"Bound by the host ({share}): {cause if threads else 'the GPU waits for Python to launch its work'}."
     if bound == "link" and s["gpus"] == 1:
         return f"Bound by the link ({share}): the GPU waits for copies."
@@ -226,7 +246,10 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
     if ways:
         joined = ", ".join(ways[:-1]) + (", or " if ways[2:] else " or " if ways[1:] else "") + ways[-1]
         sentences.append(f"Ranges are 90% intervals. Narrow them with {joined}.")
-    if any(each._setup.job.machine.interconnect.transport != "nvlink" for each in presets):
+    if any(
+        each._setup.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
+        for each in presets
+    ):
         sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
     if any(each.epoch_seconds is None for each in predictions):
         sentences.append("For an epoch time, add --samples or --dataset.")

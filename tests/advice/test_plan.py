@@ -175,6 +175,7 @@ def test_the_example_is_marked_and_gives_every_output(cli, tmp_path):
         ("--baseline-ms 100 --gpu t4 --batch-per-gpu 8,16", "add --baseline-batch"),
         ("--gpu h100", "no machine in it matches --gpu"),
         ("--gpu h1000", "Did you mean 'h100'"),
+        ("--samples 1,281,167", "--samples: a plan is for one job"),
         ("--gpus-per-node 2", "comes from the price file"),
         ("--strategy ddp --gpus 4 --global-batch 2", "--global-batch: 2 samples"),
         ("--plot frontier.jpg", "End it in .png"),

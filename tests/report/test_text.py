@@ -76,6 +76,11 @@ def test_a_sweep_has_a_row_for_each_point(cli, tmp_path):
         assert sum(float(row[f"{name}_seconds"]) for name in p.phases) == pytest.approx(p.step_seconds)
 
 
+def test_a_sweeps_warning_names_its_point(cli):
+    warnings = cli("sweep", "--gpu", "t4", "--batch-per-gpu", "8,4096").err
+    assert warnings.startswith("warning: batch per GPU 4096: This does not fit")
+
+
 def test_a_bad_row_keeps_its_place(cli, tmp_path):
     (tmp_path / "rows.csv").write_text("gpus,note\n1,=1+1\n0,bad\n2,fine\n")
     outcome = cli("predict", "--scenarios", tmp_path / "rows.csv", "--csv", tmp_path / "a.csv")
