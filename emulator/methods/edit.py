@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -74,11 +74,17 @@ def need_tensors(trace: Trace) -> None:
         raise lacking("which tensors each operator reads and writes")
 
 
-def need_layers(trace: Trace, layers: Iterable[str]) -> None:
+def need_layers(trace: Trace, layers: Collection[str]) -> None:
     """A profile that was given a model has its names, but may place only the operators that have weights."""
     named = [bool(p.layer) for p in trace.primitives if p.phase == "forward" and p.kind not in HOST_ONLY]
     if any(layers) and sum(named) <= (_LEAST_NAMED * len(named) if trace.origin == "imported" else 0):
         raise lacking("which layer each operator belongs to")
+    running = [each.layer for each in trace.primitives if each.phase == "forward" and each.layer]
+    if any(layers) and not any(inside(each, layers) for each in set(running)):
+        raise InputError(
+            f"finds no operator in {min(layers)!r}. Name layers that run in this trace, "
+            f"such as {running[len(running) // 2]!r} or one around it."
+        )
 
 
 @lru_cache(maxsize=64)

@@ -101,6 +101,10 @@ def test_a_trace_without_layers_is_refused_with_the_reason():
     trace = replace(trace, primitives=tuple(replace(each, layer="") for each in trace.primitives))
     with pytest.raises(InputError, match="which layer each operator belongs to"):
         job_of(trace=trace, method="checkpointing")
+    # A profiler names modules by their types, and parameters are then named otherwise.
+    trace = replace(trace, primitives=tuple(replace(each, layer="Conv2d_0") for each in trace.primitives))
+    with pytest.raises(InputError, match=r"no operator in 'layer1\.0'.* 'Conv2d_0'"):
+        job_of(trace=trace, method="checkpointing")
 
 
 def test_the_total_follows_methods_that_change_over_training():
