@@ -1,6 +1,6 @@
 device:
   kernel_seconds:
-    value: 3.51e-06
+    value: 5.51e-06
     unit: s
     meaning: the least device time of a kernel, the gap before it included
     source: fitted to calibration/runs by `make fit`
@@ -9,7 +9,7 @@ device:
     - 1.0e-06
     - 1.0e-05
   tiled_ramp_seconds:
-    value: 8.84e-05
+    value: 8.16e-05
     unit: s
     meaning: arithmetic time at which a matmul or convolution fills half of the GPU
     source: fitted to calibration/runs by `make fit`
@@ -18,7 +18,7 @@ device:
     - 1.0e-06
     - 0.0001
   streaming_efficiency:
-    value: 0.871
+    value: 0.868
     unit: share of peak
     meaning: memory bandwidth that an element-wise kernel reaches
     source: fitted to calibration/runs by `make fit`
@@ -27,7 +27,7 @@ device:
     - 0.7
     - 0.95
   matmul_efficiency:
-    value: 0.9
+    value: 1.05
     unit: share of peak
     meaning: matmul on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -36,7 +36,7 @@ device:
     - 0.6
     - 1.05
   tensor_matmul_efficiency:
-    value: 0.972
+    value: 0.822
     unit: share of peak
     meaning: matmul on tensor cores; cards often clock above their rated boost
     source: fitted to calibration/runs by `make fit`
@@ -45,7 +45,7 @@ device:
     - 0.5
     - 1.2
   convolution_efficiency:
-    value: 2.33
+    value: 2.1
     unit: share of peak
     meaning: stride-1 spatial convolution on the ordinary cores; Winograd takes it past 1
     source: fitted to calibration/runs by `make fit`
@@ -54,7 +54,7 @@ device:
     - 0.5
     - 3.0
   pointwise_efficiency:
-    value: 0.835
+    value: 0.837
     unit: share of peak
     meaning: 1x1, strided and grouped convolution on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -63,7 +63,7 @@ device:
     - 0.4
     - 1.2
   depthwise_efficiency:
-    value: 0.153
+    value: 0.135
     unit: share of peak
     meaning: depthwise convolution, which never uses tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -72,7 +72,7 @@ device:
     - 0.01
     - 0.6
   tensor_convolution_efficiency:
-    value: 0.9
+    value: 1.14
     unit: share of peak
     meaning: convolution on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -81,7 +81,7 @@ device:
     - 0.5
     - 1.3
   fp64_efficiency:
-    value: 0.895
+    value: 0.781
     unit: share of peak
     meaning: matmul and convolution in fp64
     source: fitted to calibration/runs by `make fit`
@@ -90,7 +90,7 @@ device:
     - 0.3
     - 1.0
   attention_share:
-    value: 0.3
+    value: 0.188
     unit: share of matmul's rate
     meaning: fused attention in 32 bits
     source: fitted to calibration/runs by `make fit`
@@ -108,7 +108,7 @@ device:
     - 0.2
     - 1.0
   tile_channels:
-    value: 4.56
+    value: 5.81
     unit: channels
     meaning: channels per group at which a convolution on the ordinary cores runs at half its rate
     source: fitted to calibration/runs by `make fit`
@@ -117,7 +117,7 @@ device:
     - 0.5
     - 64.0
   tensor_tile_channels:
-    value: 6.46
+    value: 9.78
     unit: channels
     meaning: the same on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -126,7 +126,7 @@ device:
     - 1.0
     - 128.0
   tile_flops_per_element:
-    value: 999.0
+    value: 2130.0
     unit: FLOP
     meaning: arithmetic done per element that a tiled kernel fetches again from memory
     source: fitted to calibration/runs by `make fit`
@@ -135,7 +135,7 @@ device:
     - 200.0
     - 20000.0
   tiled_bandwidth_share:
-    value: 0.469
+    value: 0.495
     unit: share of the streaming rate
     meaning: a matmul or convolution that memory bounds
     source: fitted to calibration/runs by `make fit`
@@ -144,7 +144,7 @@ device:
     - 0.3
     - 1.0
   depthwise_bandwidth_share:
-    value: 0.108
+    value: 0.105
     unit: share of the streaming rate
     meaning: depthwise convolution
     source: fitted to calibration/runs by `make fit`
@@ -153,7 +153,7 @@ device:
     - 0.05
     - 1.0
   batch_norm_bandwidth_share:
-    value: 0.68
+    value: 0.729
     unit: share of the streaming rate
     meaning: batch norm, which reads its input twice
     source: fitted to calibration/runs by `make fit`
@@ -161,17 +161,8 @@ device:
     range:
     - 0.3
     - 1.0
-  channels_last_depthwise_bandwidth_share:
-    value: 0.421
-    unit: share of the streaming rate
-    meaning: depthwise convolution in channels-last
-    source: fitted to calibration/runs by `make fit`
-    prior: 0.4
-    range:
-    - 0.08
-    - 1.0
   channels_last_batch_norm_bandwidth_share:
-    value: 0.877
+    value: 0.802
     unit: share of the streaming rate
     meaning: batch norm in channels-last
     source: fitted to calibration/runs by `make fit`
@@ -180,7 +171,7 @@ device:
     - 0.3
     - 1.0
   pooling_bandwidth_share:
-    value: 0.405
+    value: 0.315
     unit: share of the streaming rate
     meaning: pooling
     source: fitted to calibration/runs by `make fit`
@@ -189,7 +180,7 @@ device:
     - 0.08
     - 1.0
   reduction_bandwidth_share:
-    value: 0.471
+    value: 0.362
     unit: share of the streaming rate
     meaning: layer norm, softmax and sums
     source: fitted to calibration/runs by `make fit`
@@ -198,7 +189,7 @@ device:
     - 0.15
     - 1.0
   copy_bandwidth_share:
-    value: 0.646
+    value: 0.605
     unit: share of the streaming rate
     meaning: concatenations and strided copies
     source: fitted to calibration/runs by `make fit`
@@ -207,7 +198,7 @@ device:
     - 0.15
     - 1.0
   reorder_bandwidth_share:
-    value: 1.38
+    value: 1.2
     unit: share of the streaming rate
     meaning: reorders, as if every operand and result were transposed; cuDNN skips some
     source: fitted to calibration/runs by `make fit`
@@ -215,17 +206,8 @@ device:
     range:
     - 0.5
     - 2.0
-  half_bandwidth_share:
-    value: 1.0
-    unit: share of the streaming rate
-    meaning: any kernel on 16-bit elements
-    source: fitted to calibration/runs by `make fit`
-    prior: 0.9
-    range:
-    - 0.5
-    - 1.0
   kepler_efficiency:
-    value: 0.525
+    value: 0.669
     unit: factor
     meaning: Kepler GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -234,7 +216,7 @@ device:
     - 0.5
     - 1.3
   maxwell_efficiency:
-    value: 0.852
+    value: 0.85
     unit: factor
     meaning: Maxwell GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -243,7 +225,7 @@ device:
     - 0.5
     - 1.3
   pascal_efficiency:
-    value: 0.913
+    value: 0.904
     unit: factor
     meaning: Pascal GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -252,7 +234,7 @@ device:
     - 0.5
     - 1.3
   volta_efficiency:
-    value: 1.16
+    value: 1.14
     unit: factor
     meaning: Volta GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -261,7 +243,7 @@ device:
     - 0.5
     - 1.3
   turing_efficiency:
-    value: 0.988
+    value: 0.929
     unit: factor
     meaning: Turing GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -270,7 +252,7 @@ device:
     - 0.5
     - 1.3
   ada_efficiency:
-    value: 0.972
+    value: 0.965
     unit: factor
     meaning: Ada GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -279,7 +261,7 @@ device:
     - 0.5
     - 1.3
   hopper_efficiency:
-    value: 0.928
+    value: 0.901
     unit: factor
     meaning: Hopper GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -288,7 +270,7 @@ device:
     - 0.5
     - 1.3
   fill_elements:
-    value: 711.0
+    value: 1240.0
     unit: elements
     meaning: activation size at which a matmul or convolution reaches half its rate, per 10 TFLOP/s of fp32
     source: fitted to calibration/runs by `make fit`
@@ -297,7 +279,7 @@ device:
     - 500.0
     - 1000000.0
   cache_saving:
-    value: 0.559
+    value: 0.448
     unit: share
     meaning: of its memory time, that a kernel saves when its tensors fit in the L2 cache
     source: fitted to calibration/runs by `make fit`
@@ -306,7 +288,7 @@ device:
     - 0.1
     - 0.85
   tf32_reorder_share:
-    value: 0.406
+    value: 0.468
     unit: share
     meaning: of those reorders, that cuDNN makes in TF32, where more of its kernels read NCHW
     source: fitted to calibration/runs by `make fit`
@@ -319,6 +301,33 @@ device:
     unit: share of matmul's rate
     meaning: fused attention in 16 bits
     source: 'general knowledge, unchecked: FlashAttention-2 reaches 50 to 70% of the peak of an A100'
+  clocks_above:
+    value: 1.1
+    unit: factor
+    meaning: the clock of a consumer card under load, against its rated boost
+    source: fitted to calibration/runs by `make fit`
+    prior: 1.1
+    range:
+    - 1.0
+    - 1.16
+  clocks_capped:
+    value: 0.598
+    unit: factor
+    meaning: the same for a card that its power limit holds back
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.7
+    range:
+    - 0.45
+    - 1.0
+  cudnn_depthwise_bandwidth_share:
+    value: 0.4
+    unit: share of the streaming rate
+    meaning: depthwise convolution in 16 bits or channels-last, which cuDNN runs
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.4
+    range:
+    - 0.08
+    - 1.0
 host:
   launch_seconds:
     value: 7.0e-06
@@ -326,7 +335,7 @@ host:
     meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
     source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
   yearly_slowdown:
-    value: 0.182
+    value: 0.114
     unit: per year
     meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
     source: fitted to calibration/runs by `make fit`
@@ -335,7 +344,7 @@ host:
     - 0.005
     - 0.4
   module_call_launches:
-    value: 1.13
+    value: 1.57
     unit: launches
     meaning: Python time of one nn.Module call
     source: fitted to calibration/runs by `make fit`
@@ -344,7 +353,7 @@ host:
     - 0.1
     - 3.0
   binding_launches:
-    value: 0.3
+    value: 0.172
     unit: launches
     meaning: the part of an operator's call that holds the GIL
     source: fitted to calibration/runs by `make fit`
@@ -353,7 +362,7 @@ host:
     - 0.05
     - 1.5
   view_launches:
-    value: 0.35
+    value: 0.442
     unit: launches
     meaning: an operator that launches no kernel
     source: fitted to calibration/runs by `make fit`
@@ -367,16 +376,16 @@ host:
     meaning: each further kernel of one operator
     source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
   convolution_launches:
-    value: 11.3
+    value: 11.9
     unit: launches
     meaning: a convolution through cuDNN
     source: fitted to calibration/runs by `make fit`
-    prior: 4.0
+    prior: 6.0
     range:
-    - 1.0
+    - 2.0
     - 15.0
   normalization_launches:
-    value: 2.66
+    value: 3.84
     unit: launches
     meaning: a batch or layer norm
     source: fitted to calibration/runs by `make fit`
@@ -385,7 +394,7 @@ host:
     - 1.0
     - 12.0
   matmul_launches:
-    value: 2.51
+    value: 2.48
     unit: launches
     meaning: a matmul or fused attention
     source: fitted to calibration/runs by `make fit`
@@ -394,7 +403,7 @@ host:
     - 1.0
     - 10.0
   backward_factor:
-    value: 0.616
+    value: 0.774
     unit: factor
     meaning: host time of a backward operator against a forward one
     source: fitted to calibration/runs by `make fit`
@@ -403,7 +412,7 @@ host:
     - 0.4
     - 3.0
   optimizer_launches:
-    value: 0.307
+    value: 0.352
     unit: launches
     meaning: per parameter tensor and optimizer operator
     source: fitted to calibration/runs by `make fit`
@@ -413,43 +422,39 @@ host:
     - 2.0
 parallel:
   walk_seconds:
-    value: 1.26e-05
+    value: 1.79e-05
     unit: s
     meaning: 'DataParallel, per module: checking devices and walking the tree'
-    source: fitted to calibration/runs by `make fit`
+    source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 1.6e-05
     range:
-    - 5.0e-06
-    - 8.0e-05
+    - 1.0e-05
+    - 2.6e-05
   clone_seconds:
-    value: 8.31e-06
+    value: 1.51e-05
     unit: s
     meaning: 'DataParallel, per module and replica: the shallow copy'
-    source: fitted to calibration/runs by `make fit`
+    source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 1.3e-05
     range:
-    - 4.0e-06
-    - 5.0e-05
+    - 8.0e-06
+    - 2.1e-05
   attach_seconds:
-    value: 4.81e-06
+    value: 5.65e-06
     unit: s
     meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
-    source: fitted to calibration/runs by `make fit`
+    source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 5.0e-06
     range:
-    - 1.0e-06
-    - 2.5e-05
+    - 3.0e-06
+    - 8.0e-06
   thread_seconds:
-    value: 0.000416
+    value: 0.00015
     unit: s
     meaning: starting and joining one thread
-    source: fitted to calibration/runs by `make fit`
-    prior: 0.00015
-    range:
-    - 4.0e-05
-    - 0.0015
+    source: general knowledge, unchecked; `make calibrate` measures it
   gil_handoff_seconds:
-    value: 4.82e-06
+    value: 1.09e-05
     unit: s
     meaning: passing the GIL from one thread to another
     source: fitted to calibration/runs by `make fit`
@@ -458,7 +463,7 @@ parallel:
     - 5.0e-07
     - 4.0e-05
   backward_contention:
-    value: 0.257
+    value: 0.117
     unit: factor per thread
     meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
     source: fitted to calibration/runs by `make fit`
@@ -467,7 +472,7 @@ parallel:
     - 0.005
     - 1.0
   group_launches:
-    value: 2.65
+    value: 2.83
     unit: launches
     meaning: 'DataParallel, per device: flattening and sending one group'
     source: fitted to calibration/runs by `make fit`
@@ -476,7 +481,7 @@ parallel:
     - 0.5
     - 20.0
   broadcast_tensor_launches:
-    value: 0.292
+    value: 0.351
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
     source: fitted to calibration/runs by `make fit`
@@ -485,7 +490,7 @@ parallel:
     - 0.05
     - 2.0
   reduce_tensor_launches:
-    value: 0.402
+    value: 0.535
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s part in a reduce'
     source: fitted to calibration/runs by `make fit`
@@ -494,7 +499,7 @@ parallel:
     - 0.05
     - 3.0
   collective_launches:
-    value: 5.69
+    value: 5.93
     unit: launches
     meaning: launching a collective through a process group
     source: fitted to calibration/runs by `make fit`
@@ -503,7 +508,7 @@ parallel:
     - 2.0
     - 30.0
   bucket_copy_launches:
-    value: 0.422
+    value: 0.323
     unit: launches
     meaning: 'DDP: copying one gradient or buffer out of its bucket'
     source: fitted to calibration/runs by `make fit`
@@ -522,7 +527,7 @@ parallel:
     meaning: SyncBatchNorm's further operators, per layer and direction
     source: counted in torch/nn/modules/_functions.py
   shard_unit_launches:
-    value: 62.7
+    value: 74.1
     unit: launches
     meaning: FSDP's hooks, per unit and collective
     source: fitted to calibration/runs by `make fit`
@@ -531,7 +536,7 @@ parallel:
     - 5.0
     - 120.0
   shard_tensor_launches:
-    value: 3.18
+    value: 3.66
     unit: launches
     meaning: FSDP's hooks, per parameter and collective
     source: fitted to calibration/runs by `make fit`
@@ -540,7 +545,7 @@ parallel:
     - 0.3
     - 10.0
   jitter:
-    value: 0.0109
+    value: 0.00692
     unit: share
     meaning: standard deviation of compute time between GPUs and steps
     source: fitted to calibration/runs by `make fit`
@@ -549,7 +554,7 @@ parallel:
     - 0.001
     - 0.08
   nvlink_efficiency:
-    value: 0.949
+    value: 0.967
     unit: share
     meaning: of the preset's speed, that collectives over NVLink or xGMI reach in training
     source: fitted to calibration/runs by `make fit`
@@ -558,7 +563,7 @@ parallel:
     - 0.3
     - 1.3
   pcie3_efficiency:
-    value: 0.833
+    value: 0.98
     unit: share
     meaning: the same over PCIe 3
     source: fitted to calibration/runs by `make fit`
@@ -567,7 +572,7 @@ parallel:
     - 0.3
     - 1.5
   pcie4_efficiency:
-    value: 0.8
+    value: 0.623
     unit: share
     meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
     source: fitted to calibration/runs by `make fit`
@@ -576,7 +581,7 @@ parallel:
     - 0.3
     - 1.5
   network_efficiency:
-    value: 1.01
+    value: 1.04
     unit: share
     meaning: the same between nodes
     source: fitted to calibration/runs by `make fit`
@@ -585,7 +590,7 @@ parallel:
     - 0.3
     - 1.5
   nvlink_slowdown:
-    value: 0.622
+    value: 0.612
     unit: share
     meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
     source: fitted to calibration/runs by `make fit`
@@ -594,7 +599,7 @@ parallel:
     - 0.02
     - 0.95
   pcie_slowdown:
-    value: 0.259
+    value: 0.157
     unit: share
     meaning: the same over PCIe with P2P
     source: fitted to calibration/runs by `make fit`
@@ -603,7 +608,7 @@ parallel:
     - 0.02
     - 0.95
   host_memory_slowdown:
-    value: 0.839
+    value: 0.553
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -621,7 +626,7 @@ parallel:
     - 0.02
     - 0.95
   python_exponent:
-    value: 0.7
+    value: 0.33
     unit: exponent
     meaning: DataParallel's Python costs grow as this power of the host's launch time
     source: fitted to calibration/runs by `make fit`
@@ -630,7 +635,7 @@ parallel:
     - 0.15
     - 1.1
   copy_launches:
-    value: 3.64
+    value: 3.07
     unit: launches
     meaning: a copy between devices, with its events
     source: fitted to calibration/runs by `make fit`
@@ -638,6 +643,16 @@ parallel:
     range:
     - 1.0
     - 20.0
+  replica_seconds:
+    value: 0.0005
+    unit: s
+    meaning: 'DataParallel, per replica: its new thread''s device, stream and library handles, and main''s wait
+      for the GIL after starting it'
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.0005
+    range:
+    - 5.0e-05
+    - 0.003
 spread:
   host:
     value: 0.4

@@ -18,8 +18,8 @@ _MIN_ONE_GPU_ROWS = 20
 """A machine with fewer counts for less: the roofline takes several architectures to learn from."""
 _MOST_ROWS = 72
 """Rows used of each machine's one-GPU runs, and of its others; more only cost time."""
-_WEIGHT_SEVERAL, _WEIGHT_ONE = 200.0, 100.0
-"""A machine's weight against the priors: ten independent runs, with errors near 5% on several GPUs, 10% on one."""
+_WEIGHT_SEVERAL, _WEIGHT_ONE = 250.0, 200.0
+"""A machine's weight against the priors: a dozen independent runs that are 5% off, or 20 that are 10% off."""
 _STEP = 0.08
 _UNINFORMED = 0.9
 """A constant is frozen at its prior if the runs leave it more than this share of its prior spread."""
@@ -125,6 +125,6 @@ def start_fit(runs: Iterable[MeasuredRun], from_priors: bool) -> Fit:
     }
     value, prior, low, high = np.log(list(fitted.values())).T
     used = thinned(runs)
-    problem = Problem(_weights(used), prior, (high - low) / 4, low, high)
+    problem = Problem(_weights(used), prior, (high - low) / 4, low, high, outlying=0.12)
     fit = Fit(used, list(fitted), problem, prior if from_priors else value, np.empty(0), np.empty(0))
     return replace(fit, errors=log_errors(used, fit.constants)).with_slopes()

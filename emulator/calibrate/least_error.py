@@ -15,22 +15,24 @@ _SMOOTHING = 0.02
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise sum(weights * |errors|) + |(x - prior) / spread|^2 / 2, for x between `low` and `high`."""
+    """Minimise sum(weights * loss(errors)) + |(x - prior) / spread|^2 / 2, for x between `low` and `high`."""
 
     weights: Floats
     prior: Floats
     spread: Floats
     low: Floats
     high: Floats
+    outlying: float
+    """Errors above about this count only by their logarithm, so that odd runs cannot drag the rest."""
 
     def cost(self, x: Floats, errors: Floats) -> float:
-        return float(
-            self.weights @ np.hypot(errors, _SMOOTHING) + np.sum(((x - self.prior) / self.spread) ** 2) / 2
-        )
+        loss = self.outlying * np.log1p(np.hypot(errors, _SMOOTHING) / self.outlying)
+        return float(self.weights @ loss + np.sum(((x - self.prior) / self.spread) ** 2) / 2)
 
     def curvature(self, errors: Floats, slopes: Floats) -> tuple[Floats, Floats]:
         """The Hessian of the reweighted least squares that stands in for the cost, and the rows' weights."""
-        weights = self.weights / np.hypot(errors, _SMOOTHING)
+        size = np.hypot(errors, _SMOOTHING)
+        weights = self.weights / (size * (1 + size / self.outlying))
         return slopes.T @ (slopes * weights[:, None]) + np.diag(self.spread**-2), weights
 
     def linear_best(self, x: Floats, errors: Floats, slopes: Floats) -> Floats:

@@ -126,7 +126,9 @@ def fit_machine(
     )
     limits = np.array(list(vars(_Factors(2, 2, 4, 7, 7, 7, 7, 4, 3)).values()), dtype=float)
     x = np.zeros(len(limits))
-    problem = Problem(np.array(weights), x, np.array(list(vars(spreads).values())), -limits, limits)
+    problem = Problem(
+        np.array(weights), x, np.array(list(vars(spreads).values())), -limits, limits, outlying=1.0
+    )
 
     def errors_at(x: Floats) -> Floats:
         calibration = _calibration(_Factors(*x.tolist()), usual, network)

@@ -19,6 +19,8 @@ Generation = Literal[
     "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
     "cdna2", "cdna3", "cpu",
 ]  # fmt: skip
+Clocks = Literal["above", "rated", "capped"]
+"""Under load, against the rated boost: consumer cards go above it, and a tight power limit keeps others below."""
 _Figure = Annotated[float, Meta(ge=1e-3, le=1e7)]
 _Text = Annotated[str, Meta(min_length=1, max_length=200)]
 
@@ -53,6 +55,7 @@ class Gpu:
     memory_bytes: int
     memory_bandwidth: float
     cache_bytes: float
+    clocks: Clocks
     pcie_generation: int
     p2p: bool
     nvlink: NvLink | None
@@ -90,6 +93,7 @@ class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
     tf32_tflops: _Figure | None = None
     half_tflops: _Figure | None = None
     cache_mib: _Figure = 4.0
+    clocks: Clocks = "rated"
     pcie: Annotated[int, Meta(ge=3, le=5)] = 4
     p2p: bool = False
     nvlink: NvLink | None = None
@@ -111,6 +115,7 @@ def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
         memory_bytes=round(entry.memory_gib * GIB),
         memory_bandwidth=entry.memory_gb_per_s * 1e9,
         cache_bytes=entry.cache_mib * MIB,
+        clocks=entry.clocks,
         pcie_generation=entry.pcie,
         p2p=entry.p2p,
         nvlink=entry.nvlink,

@@ -104,7 +104,8 @@ class DataParallel(OneGpu):
         handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
         stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)
-        yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"])
+        start = self.constants["thread_seconds"] + self.constants["replica_seconds"]
+        yield from self.on_every_device("replica", phases, stretch, start)
 
     def gather(self) -> Process:
         for sizes in self.per_tensor(self.outputs):

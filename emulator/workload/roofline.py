@@ -60,7 +60,7 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     efficiency /= np.where(tiled, 1 + half_full / table.channels, 1.0)
     # Tiles are fetched again and again, so fast arithmetic on slow memory falls short of its peak.
     refetch = tiled * table.width / (c["tile_flops_per_element"] * gpu.memory_bandwidth)
-    per_flop = 1 / (peak * efficiency) + refetch
+    per_flop = 1 / (peak * efficiency * c.get(f"clocks_{gpu.clocks}", 1.0)) + refetch
 
     shares = dict.fromkeys(_TILED, c["tiled_bandwidth_share"])
     shares |= {
@@ -68,10 +68,13 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     }
     shares |= dict.fromkeys(("normalization", "softmax", "reduction"), c["reduction_bandwidth_share"])
     shares["copy"] = c["copy_bandwidth_share"]
-    last = shares | {name: c[f"channels_last_{name}_bandwidth_share"] for name in ("depthwise", "batch_norm")}
-    share = np.where(table.channels_last, _by_kernel(last, 1.0)[kernel], _by_kernel(shares, 1.0)[kernel])
-    # Kernels that are short of the memory's rate are bound by elements, so halving their width gains less.
-    share *= np.where(table.width == 2, c["half_bandwidth_share"], 1.0)
+    share = _by_kernel(shares, 1.0)[kernel]
+    share[(kernel == KERNEL["batch_norm"]) & table.channels_last] = c[
+        "channels_last_batch_norm_bandwidth_share"
+    ]
+    # ConvParams::use_cudnn_depthwise: PyTorch's own, slower kernel serves only contiguous 32- and 64-bit tensors.
+    in_cudnn = table.channels_last | ((table.width == 2) & bool(gpu.half_flops))
+    share[(kernel == KERNEL["depthwise"]) & in_cudnn] = c["cudnn_depthwise_bandwidth_share"]
     share[(kernel == KERNEL["reorder"]) & (table.width == 4)] /= c["tf32_reorder_share"]
     ramp = np.where(tiled, c["tiled_ramp_seconds"], 0.0)
     return per_flop, 1 / (gpu.memory_bandwidth * c["streaming_efficiency"] * share), ramp
