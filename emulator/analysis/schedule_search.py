@@ -21,13 +21,13 @@ from emulator.analysis.prediction import Prediction, epoch_of, predict_scenario
 from emulator.analysis.resolve import Setup
 from emulator.analysis.scenario import Scenario
 from emulator.analysis.what_if import BUCKETED, SHARDED, WhatIfs
-from emulator.common.documents import Document
+from emulator.common.documents import Document, read_yaml
 from emulator.common.text import fold
 from emulator.common.units import format_bytes
 from emulator.methods.base import State
 from emulator.methods.layers import inside, lineage
 from emulator.methods.schedule import assignments
-from emulator.methods.schedule_file import VERSION, parse_schedule, read_document
+from emulator.methods.schedule_file import VERSION, parse_schedule
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import peak_memory, simulate
 
@@ -103,7 +103,7 @@ class _Search:
     def __init__(self, setup: Setup) -> None:
         self.scenario, self.plain, self.what_ifs = setup.scenario, plain_job(setup), what_ifs_behind(setup)
         self.usable = usable_bytes(setup.job, setup.constants.overhead)
-        own = read_document(self.scenario.schedule) if self.scenario.schedule else Document({}, "", {})
+        own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "", {})
         self.own, self.schedule = own.data or {}, parse_schedule(own)
         self.said = assignments(self.what_ifs.trace, self.schedule)
         self.state, self.step, self.memory = cache(self._state), cache(self._step), cache(self._memory)

@@ -100,11 +100,16 @@ class CudaEngine(Engine):
         return torch.cuda.max_memory_allocated(self.device)
 
     def fp32_precision(self) -> Precision | None:
-        try:
-            products, convolutions = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-        except RuntimeError:  # once the newer setting has been used, the older one cannot be read
-            return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
-        return "tf32" if products else None if convolutions else "fp32"
+        return cuda_fp32_precision()
+
+
+def cuda_fp32_precision() -> Precision | None:
+    """What PyTorch's TF32 switches ask of a GPU; None if they are as by default. It needs no device."""
+    try:
+        products, convolutions = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # once the newer setting has been used, the older one cannot be read
+        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
+    return "tf32" if products else None if convolutions else "fp32"
 
 
 def kernels_by_span(events: Any) -> Kernels:

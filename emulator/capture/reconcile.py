@@ -17,6 +17,7 @@ from emulator.capture.timed_tracer import UPLOAD, TimedTracer
 from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
 from emulator.workload.inputs import InputShape
+from emulator.workload.table import HOST_ONLY
 from emulator.workload.trace import Loop, Phase, Primitive, Trace
 
 Purpose = Literal["warm-up", "traced", "drained", "timed"]
@@ -24,7 +25,6 @@ Purpose = Literal["warm-up", "traced", "drained", "timed"]
 
 _QUEUE_DEPTH = 1000
 """About this many launches may be pending before CUDA makes the host wait."""
-_HOST_ONLY = ("view", "accumulate", "sync")
 _PHASES: dict[Section, Phase] = {
     **{"between": "load", "load": "load", "forward": "forward", "loss": "loss", "backward": "backward"},
     **{"optimizer": "optimizer", "zero_grad": "optimizer"},
@@ -143,7 +143,7 @@ def _times(tracer: TimedTracer) -> NDArray[np.float64]:
             device = sum(tracer.engine.kernels.get(timing.number, ())) * timing.share
             rows.append((timing.python, min(call, least) if waits else call, device))
         else:
-            dispatch = call if each.kind in _HOST_ONLY else min(call, least)
+            dispatch = call if each.kind in HOST_ONLY else min(call, least)
             rows.append((timing.python, dispatch, call - dispatch))
     return np.array(rows)
 
@@ -177,7 +177,7 @@ def _rescale(
         times[rows[-1], 0] += 1e-9
         factor = seconds * to_median / times[rows, scaled].sum()
         primitives = [trace.primitives[i] for i in rows]
-        launches = sum(each.kind not in _HOST_ONLY for each in primitives)
+        launches = sum(each.kind not in HOST_ONLY for each in primitives)
         if asynchronous and (
             launches > _QUEUE_DEPTH or any(p.kind == "sync" or p.name == UPLOAD for p in primitives)
         ):

@@ -55,7 +55,7 @@ def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, 
         precision=_precision(trace) or engine.fp32_precision(),
         layout=_layout(trace),
         world_size=recording.world_size,
-        loop=_with_loader(replace(trace.loop, optimizer=_optimizer(watch.optimizers)), recording, timed),
+        loop=_with_loader(replace(trace.loop, optimizer=optimizer_kind(watch.optimizers)), recording, timed),
         measurements=(measurement,),
         warnings=tuple(_warnings(recording, measurement, planned)),
     )
@@ -116,7 +116,7 @@ def _warnings(recording: Recording, measurement: Measurement, planned: int) -> I
         )
 
 
-def _optimizer(optimizers: list[Optimizer]) -> stored.Optimizer:
+def optimizer_kind(optimizers: list[Optimizer]) -> stored.Optimizer:
     """The nearest of the kinds that can be estimated, by name or else by how much state it keeps."""
     if not optimizers:
         return "none"

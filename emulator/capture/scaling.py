@@ -8,11 +8,10 @@ from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
-from emulator.workload.trace import FIXED, Primitive, Scale, Trace
+from emulator.workload.trace import FIXED, WEIGHT_ROLES, Primitive, Scale, Trace
 
 _SNAP = 0.03
 """An exponent this near a multiple of a half is that multiple: the rest is padding, or a small bias."""
-_CONSTANT = ("parameter", "gradient", "buffer")
 
 Exponents = tuple[list[float], list[float]]
 """One per tensor, and one per primitive."""
@@ -50,7 +49,7 @@ def fit(trace: Trace, other: Trace, ratio: float) -> Exponents:
         sides = ([i for i, t in enumerate(each.tensors) if t.role == role] for each in (trace, other))
         for i, j in zip(*sides, strict=False):
             found[i] = exponent(trace.tensors[i].elements, other.tensors[j].elements)
-    found.update({i: 0.0 for i, each in enumerate(trace.tensors) if each.role in _CONSTANT})
+    found.update({i: 0.0 for i, each in enumerate(trace.tensors) if each.role in WEIGHT_ROLES})
     pairs, primitives = align(trace, other), []
     for place, each in enumerate(trace.primitives):
         if place in pairs:
@@ -88,7 +87,7 @@ def with_inferred_scales(trace: Trace) -> Trace:
     """Scales for a trace seen at one size: what comes from the batch grows with it, until it is summed."""
     tensors, batch = trace.tensors, trace.batch
     by_id = {each.id: each for each in trace.primitives}
-    scales: dict[int, Scale] = {i: FIXED for i, each in enumerate(tensors) if each.role in _CONSTANT}
+    scales: dict[int, Scale] = {i: FIXED for i, each in enumerate(tensors) if each.role in WEIGHT_ROLES}
     latest: dict[int, Scale] = {}
 
     def by_shape(index: int) -> Scale:

@@ -67,7 +67,7 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if "_implementation" not in key}
 
 
-def _read_config(text: str) -> tuple[str, dict[str, Any]]:
+def read_config(text: str) -> tuple[str, dict[str, Any]]:
     """A name for the trace, and the settings. Nothing is downloaded, and no code named in the file runs."""
     path = Path(text, "config.json") if os.path.isdir(text) else Path(text)
     if not os.path.exists(path) and not text.endswith(".json"):
@@ -89,7 +89,7 @@ def _read_config(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def _transformers(text: str, options: dict[str, Any]) -> Subject:
-    name, settings = _read_config(text)
+    name, settings = read_config(text)
     import transformers
 
     settings |= options

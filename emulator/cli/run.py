@@ -14,6 +14,7 @@ import click
 from emulator.analysis.scenario import make_scenario
 from emulator.cli.fields import ScenarioCommand, flag_values
 from emulator.cli.output import json_option, note, print_json, warn
+from emulator.cli.script_line import split_script
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable, read_text, write_file
 
@@ -60,12 +61,7 @@ def command(
       gpu-emulator run --gpus 4 --mode actual --timeline run.json -- train.py
       gpu-emulator run --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g -- train_ddp.py
     """
-    interpreter = len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(words[0]))
-    script, *arguments = words[1:] if interpreter else words
-    if script.startswith("-") or os.path.basename(script) in ("torchrun", "accelerate", "deepspeed"):
-        raise InputError(
-            f"{script!r} is not a Python file. Give the script itself; with --strategy ddp it stands for rank 0."
-        )
+    script, arguments = split_script(words, "with --strategy ddp it stands for rank 0.")
     scenario = make_scenario(flag_values(flags))
     read_text(script)
     if timeline:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-import shlex
 import sys
 from contextlib import redirect_stdout
 
 import click
 
-from emulator.cli.output import force_option, json_option, note, print_json, warn
+from emulator.cli.output import force_option, json_option
+from emulator.cli.trace_output import announce
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 from emulator.workload.inputs import parse_input
-from emulator.workload.trace import Trace
 
 
 @click.command("capture")
@@ -58,16 +57,3 @@ def command(
         trace = capture_subject(subject, shape, batch_per_gpu)
     write_trace(trace, output, force)
     announce(trace, output, as_json)
-
-
-def announce(trace: Trace, output: str, as_json: bool) -> None:
-    """Says what is in a trace that has just been written, and what to do with it."""
-    from emulator.analysis.trace_summary import summarize
-    from emulator.report.trace_text import format_recorded
-
-    if as_json:
-        print_json(summarize(trace))
-        return
-    click.echo(format_recorded(summarize(trace)))
-    warn(trace.warnings)
-    note(f"Wrote {output}. Next: gpu-emulator predict --trace {shlex.quote(output)} --gpus 4")

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import click
 
-from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
+from emulator.cli.output import force_option, json_option, progress
+from emulator.cli.trace_output import announce
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 from emulator.common.units import parse_count
-
-if TYPE_CHECKING:
-    from emulator.workload.trace import Trace
+from emulator.workload.trace import Trace
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Value = TypeVar("_Value")
@@ -99,8 +97,6 @@ def command(files: tuple[str, ...], output: str, force: bool, as_json: bool, **l
       gpu-emulator trace import profile.pt.trace.json -o mine.json.gz
       gpu-emulator trace import logs/rank*.json.gz --model resnet50 --batch-per-gpu 64
     """
-    from emulator.analysis.trace_summary import summarize
-    from emulator.report.trace_text import format_recorded
     from emulator.workload.trace_file import write_trace
 
     if os.path.exists(output) and any(
@@ -110,10 +106,4 @@ def command(files: tuple[str, ...], output: str, force: bool, as_json: bool, **l
     check_writable(output, force)
     trace = import_files(files, **lacking)
     write_trace(trace, output, force)
-    summary = summarize(trace)
-    if as_json:
-        print_json(summary)
-        return
-    click.echo(format_recorded(summary))
-    warn(trace.warnings)
-    note(f"Wrote {output}. Next: gpu-emulator predict --trace {shlex.quote(output)} --gpus 4")
+    announce(trace, output, as_json)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from contextlib import redirect_stdout
 
 import click
 
 from emulator.cli.output import force_option, json_option
-from emulator.cli.trace_capture import announce
+from emulator.cli.script_line import split_script
+from emulator.cli.trace_output import announce
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 
@@ -58,14 +58,9 @@ def command(
     """
     from emulator.workload.trace_file import read_trace, write_trace
 
-    script, *arguments = (
-        words[1:] if len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(words[0])) else words
+    script, arguments = split_script(
+        words, "for several ranks, run `torchrun ... -m emulator trace record -- SCRIPT`."
     )
-    if script.startswith("-") or os.path.basename(script) in ("torchrun", "accelerate", "deepspeed"):
-        raise InputError(
-            f"{script!r} is not a Python file. Give the script itself; for several ranks, run "
-            "`torchrun ... -m emulator trace record -- SCRIPT`."
-        )
     if os.path.realpath(output) == os.path.realpath(script):
         raise InputError("is the script itself. Choose another name with -o.", output)
     check_writable(output, force or add)

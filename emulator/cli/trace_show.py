@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 import click
 
 from emulator.cli.output import json_option, print_json, warn
 from emulator.cli.trace_import import import_files, import_options
 from emulator.common.errors import InputError
-
-if TYPE_CHECKING:
-    from emulator.workload.trace import Trace
+from emulator.workload.trace import Trace
 
 
 def _open(files: tuple[str, ...], lacking: dict[str, str | None]) -> Trace:

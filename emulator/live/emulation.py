@@ -19,7 +19,7 @@ from torch.optim.optimizer import Optimizer
 
 from emulator.analysis.prediction import predict_scenario
 from emulator.analysis.scenario import Scenario
-from emulator.capture.recording import _optimizer as optimizer_kind
+from emulator.capture.recording import optimizer_kind
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.common.text import choose

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from emulator.analysis.memory import memory_use
 from emulator.analysis.resolve import Setup, resolve
 from emulator.analysis.scenario import Scenario, flag
 from emulator.analysis.sources import trace_of
-from emulator.capture.engines import CudaEngine, Engine
+from emulator.capture.engines import cuda_fp32_precision
 from emulator.capture.meta import capture
 from emulator.capture.subject import Call, shape_of, weightless_copy
 from emulator.capture.tracer import is_channels_last
@@ -54,9 +54,8 @@ def detect_loop(weight: torch.Tensor | None, main: torch.Tensor) -> dict[str, An
     precision = _STORED.get(weight.dtype) if weight is not None else None
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         precision = precision or "amp"
-    switches = CudaEngine.fp32_precision(Engine(main.device))  # type: ignore[arg-type]  # it needs no device
     last = any(is_channels_last(each) for each in (main, weight) if each is not None)
-    return {"precision": precision or switches, "layout": "channels-last" if last else None}
+    return {"precision": precision or cuda_fp32_precision(), "layout": "channels-last" if last else None}
 
 
 class Planner:
@@ -129,11 +128,3 @@ def _capture(module: nn.Module, call: Call, trained: bool) -> Trace:
         raise InputError(
             f"{error.message} A trace or a built-in model can also be given to stand in for it: --trace or --model."
         ) from error
-
-
-def cached(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], limit: int = 512) -> Any:
-    if key not in cache:
-        if len(cache) >= limit:
-            del cache[next(iter(cache))]
-        cache[key] = make()
-    return cache[key]

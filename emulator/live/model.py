@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live import hollow, watch
-from emulator.live.jobs import Plan, Planner, cached, detect_loop
+from emulator.live.jobs import Plan, Planner, detect_loop
 from emulator.live.playback import Pass
 from emulator.live.replicas import run_replicas
 from emulator.live.tensors import GpuTensor, on_gpu, plain
@@ -26,6 +26,14 @@ from emulator.workload.trace import Optimizer, ZeroGrad
 
 if TYPE_CHECKING:
     from emulator.live.emulation import Emulation
+
+
+def _cached(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], limit: int = 512) -> Any:
+    if key not in cache:
+        if len(cache) >= limit:
+            del cache[next(iter(cache))]
+        cache[key] = make()
+    return cache[key]
 
 
 def _signature(call: Call) -> Hashable:
@@ -85,12 +93,12 @@ class Model:
             output = run_replicas(module, call, planner.devices, planner.dim)
         else:
             state = (key, module.training, torch.is_grad_enabled(), weight is None or weight.dtype)
-            shapes = cached(
+            shapes = _cached(
                 self._shapes, state, partial(once, hollow.output_shapes, planner.devices, planner.dim)
             )
             device = given.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
-        plan: Plan = cached(self._plans, (key, *loop.values()), partial(once, planner.plan, loop))
+        plan: Plan = _cached(self._plans, (key, *loop.values()), partial(once, planner.plan, loop))
         tracked = [each for each in tensors_in(output) if each.requires_grad and torch.is_grad_enabled()]
         emulation.admit(self, plan, bool(tracked))
 

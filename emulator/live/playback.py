@@ -16,7 +16,7 @@ from emulator.sim.actors import Engine, Process, Stream, Thread, World, latest
 from emulator.sim.timeline import Run, Span
 from emulator.strategies.job import Job
 from emulator.strategies.loop import Loop
-from emulator.strategies.simulate import _LOOPS, _loop
+from emulator.strategies.simulate import loop_of, phases_of
 from emulator.workload.segments import Segment
 from emulator.workload.trace import Optimizer
 
@@ -111,9 +111,9 @@ class Playback:
         self.passes += 1
         if len(self.world.spans) > _WINDOW_SPANS and self.passes > TIMELINE_PASSES:
             self._settle()
-        strategy: Any = _loop(job)
+        strategy: Any = loop_of(job)
         loop: Pass = _pausing(strategy)(job)
-        self._phase_names |= dict.fromkeys(_LOOPS[job.options.strategy].phases)
+        self._phase_names |= dict.fromkeys(phases_of(job))
         # A loop is born with a machine of its own; move it onto the shared one.
         for own in loop.engines[len(self.engines) :]:
             self.engines.append(Engine(self.world, own.name, own.factor, own.synchronous))

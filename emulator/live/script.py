@@ -23,9 +23,9 @@ from emulator.live.emulation import Emulation
 from emulator.live.placement import Placement
 from emulator.live.summary import NotEmulatedError
 from emulator.live.tensors import GpuTensor, on_gpu
-from emulator.live.wrappers import SAVED_WEIGHTS, _Emulated, ddp_fields, has_sync_batchnorm
+from emulator.live.wrappers import SAVED_WEIGHTS, Emulated, ddp_fields, has_sync_batchnorm
 
-_WRAPPERS = (nn.DataParallel, DistributedDataParallel, _Emulated)
+_WRAPPERS = (nn.DataParallel, DistributedDataParallel, Emulated)
 
 
 @contextmanager

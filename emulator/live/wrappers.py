@@ -14,12 +14,12 @@ from emulator.common.errors import InputError
 from emulator.live.emulation import Emulation
 from emulator.live.summary import Mode, OutOfMemory, Report
 
-Self = TypeVar("Self", bound="_Emulated")
+Self = TypeVar("Self", bound="Emulated")
 
 SAVED_WEIGHTS = "The weights being saved were never trained: time mode computes nothing."
 
 
-class _Emulated(nn.Module):
+class Emulated(nn.Module):
     module: nn.Module
 
     def _open(self, scenario: Scenario, mode: str, out_of_memory: str) -> None:
@@ -59,7 +59,7 @@ class _Emulated(nn.Module):
         self.close()
 
 
-class DataParallel(_Emulated, nn.DataParallel):  # type: ignore[type-arg]
+class DataParallel(Emulated, nn.DataParallel):  # type: ignore[type-arg]
     """nn.DataParallel on GPUs that you do not have: `DataParallel(model, gpus=4, link="nvlink")`.
 
     With `mode="time"` nothing is computed, and the loop takes as long as it would on that machine. With
@@ -111,7 +111,7 @@ def has_sync_batchnorm(module: nn.Module) -> bool | None:
     return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()) or None
 
 
-class DistributedDataParallel(_Emulated):
+class DistributedDataParallel(Emulated):
     """One rank of `gpus`, in `time` mode. It needs no process group; give it one rank's batches."""
 
     def __init__(

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from emulator.methods.edit import WEIGHT_ROLES, Editor, need_tensors
+from emulator.methods.edit import Editor, need_tensors
 from emulator.workload.precision import CAST
 from emulator.workload.table import ARITHMETIC, HOST_ONLY, kernel_of
-from emulator.workload.trace import FLOATS, Primitive, Trace
+from emulator.workload.trace import FLOATS, WEIGHT_ROLES, Primitive, Trace
 
 Form = tuple[str, str]
 """A type and a layout."""

@@ -16,7 +16,6 @@ from emulator.workload.table import HOST_ONLY, table_of
 from emulator.workload.trace import Kind, Primitive, Tensor, Trace
 
 Ids = tuple[int, ...]
-WEIGHT_ROLES = frozenset({"parameter", "gradient", "buffer"})
 _LEAST_NAMED = 0.9
 
 

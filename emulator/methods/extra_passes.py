@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from emulator.methods.edit import WEIGHT_ROLES, Editor, grown_tensor, grown_work, swapped
-from emulator.workload.trace import FIXED, Tensor, Trace
+from emulator.methods.edit import Editor, grown_tensor, grown_work, swapped
+from emulator.workload.trace import FIXED, WEIGHT_ROLES, Tensor, Trace
 
 _GIVEN = ("input", "label")
 _SAM_TRAFFIC = 9

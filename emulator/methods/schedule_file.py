@@ -61,10 +61,6 @@ class Schedule:
     bucket_mb: float | None = None
 
 
-def read_document(path: str) -> Document:
-    return parse_yaml(read_text(path), path)
-
-
 def read_schedule(path: str) -> Schedule:
     return _parsed(read_text(path), path)
 

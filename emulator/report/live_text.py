@@ -6,8 +6,7 @@ from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.live.summary import NOTHING_COMPUTED, Report
 from emulator.report import wording
-from emulator.report.prediction_text import _bar
-from emulator.report.table import format_table
+from emulator.report.table import bar, format_table
 
 _NOTICED = 0.01
 """The share of the run from which a stall or a lag is worth a sentence."""
@@ -41,7 +40,7 @@ def _result(r: Report) -> str:
 def _phases(r: Report) -> str:
     longest = max(r.phases.values())
     rows = [
-        [name, _bar(seconds / longest), format_seconds(seconds), f"{seconds / r.seconds:.0%}"]
+        [name, bar(seconds / longest), format_seconds(seconds), f"{seconds / r.seconds:.0%}"]
         for name, seconds in r.phases.items()
         if seconds > 5e-4 * r.seconds
     ]

@@ -6,6 +6,14 @@ from collections.abc import Sequence
 
 from emulator.common.text import printable
 
+_BAR_WIDTH = 24
+
+
+def bar(share: float, least: str = "▏") -> str:
+    """A cell that shows `share` of the full width, or `least` where that rounds to nothing."""
+    full, half = divmod(round(2 * _BAR_WIDTH * min(1.0, share)), 2)
+    return "█" * full + "▌" * half or least
+
 
 def format_table(rows: Sequence[Sequence[object]], align: str) -> str:
     """`align` has an `l` or `r` per column. Cells are text, never markup or control codes."""

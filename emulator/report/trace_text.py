@@ -5,9 +5,8 @@ from __future__ import annotations
 from emulator.analysis.trace_summary import TraceSummary
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_count, format_seconds
-from emulator.report.table import format_table
+from emulator.report.table import bar, format_table
 
-_BAR_WIDTH = 24
 _VERDICTS = {
     "compute": "Bound by the GPU",
     "host": "Bound by the host, which launches work more slowly than the GPU runs it",
@@ -66,11 +65,6 @@ def _flops(flops: float | None) -> str:
     return f"{flops:.0f} FLOP" if flops else ""
 
 
-def _bar(share: float) -> str:
-    halves = round(2 * _BAR_WIDTH * min(1.0, share))
-    return "█" * (halves // 2) + "▌" * (halves % 2)
-
-
 def _device(summary: TraceSummary) -> str:
     return "compute" if summary.gpu == "cpu" else "GPU"
 
@@ -80,7 +74,7 @@ def _phases(summary: TraceSummary) -> str:
     if not step:
         counted = [(name, each.flops) for name, each in summary.phases.items() if each.flops]
         return format_table(
-            [(name, _bar(flops / total), _flops(flops)) for name, flops in counted if total], "llr"
+            [(name, bar(flops / total, ""), _flops(flops)) for name, flops in counted if total], "llr"
         )
     rows = [("phase", "", "of the step", "host", _device(summary))]
     for name, each in summary.phases.items():
@@ -88,7 +82,7 @@ def _phases(summary: TraceSummary) -> str:
             format_seconds(time or 0.0, step)
             for time in (each.seconds, each.host_seconds, each.device_seconds)
         )
-        rows.append((name, _bar((each.seconds or 0.0) / step), own, host, device))
+        rows.append((name, bar((each.seconds or 0.0) / step, ""), own, host, device))
     return format_table(rows, "llrrr")
 
 

@@ -19,20 +19,25 @@ _LOOPS: dict[str, type[Loop]] = {
 LABELS = {"dp": "DataParallel", "ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "fsdp": "FSDP"}
 
 
-def _loop(job: Job) -> type[Loop]:
+def loop_of(job: Job) -> type[Loop]:
     """One GPU runs the bare model under every strategy: that is what a baseline measures."""
     if job.machine.gpus > 1:
         return _LOOPS[job.options.strategy]
     return OneGpu if job.options.strategy == "dp" else Loop
 
 
+def phases_of(job: Job) -> tuple[str, ...]:
+    """The strategy's own, on any number of GPUs."""
+    return _LOOPS[job.options.strategy].phases
+
+
 def simulate(job: Job) -> Run:
     """One steady-state step."""
-    loop = _loop(job)(job)
-    loop.phases = _LOOPS[job.options.strategy].phases
+    loop = loop_of(job)(job)
+    loop.phases = phases_of(job)
     return loop.run()
 
 
 def peak_memory(job: Job) -> list[Memory]:
     """Per GPU of the first node."""
-    return (Sharded if job.options.mixed_precision else _loop(job)).memory(job)
+    return (Sharded if job.options.mixed_precision else loop_of(job)).memory(job)

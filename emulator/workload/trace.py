@@ -55,6 +55,7 @@ DTYPE_BYTES: dict[str, int] = {
     **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "bool": 1},
 }
 FLOATS = frozenset({"fp64", "fp32", "fp16", "bf16"})
+WEIGHT_ROLES = frozenset({"parameter", "gradient", "buffer"})
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from emulator.capture.meta import capture
-from emulator.capture.specs import _read_config
+from emulator.capture.specs import read_config
 from emulator.common.errors import InputError
 from emulator.workload.trace_file import check_trace, read_trace
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn
@@ -211,6 +211,6 @@ def test_any_config_gives_settings_or_a_message(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "config.json"
     path.write_bytes(content)
     try:
-        assert isinstance(_read_config(str(path))[1]["model_type"], str)
+        assert isinstance(read_config(str(path))[1]["model_type"], str)
     except InputError as error:
         assert error.where == str(path)
