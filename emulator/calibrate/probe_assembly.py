@@ -103,7 +103,7 @@ def _figures(figures: Sequence[Figure]) -> tuple[Host, Device]:
         fields = host if each.name in Host.__struct_fields__ else device
         if each.precision:
             fields.setdefault(each.name, {})[each.precision] = rounded(each.value, 4)
-        elif each.value > 0 or each.name in _MAY_BE_ZERO:
+        elif each.value > 0 or (each.value == 0 and each.name in _MAY_BE_ZERO):
             fields[each.name] = rounded(each.value, 4)
     return Host(**host), Device(**device)
 

@@ -66,7 +66,7 @@ def _host_seconds(devices: Devices, effort: Effort, *calls: Call) -> list[float]
 def handoff_seconds(threads: int, alone: float, contended: float) -> float:
     """The hand-off at which the simulator's GIL stretches one op from `alone` to `contended` seconds."""
     held = alone * min(1.0, default_constants().host["binding_launches"])
-    low, high = 0.0, contended
+    low, high = 0.0, max(contended, 0.0)  # it is a difference, which noise can make negative
     for _ in range(40):
         middle = (low + high) / 2
         too_slow = alone * gil_stretch(threads, held, alone - held, middle) > contended

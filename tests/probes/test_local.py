@@ -73,7 +73,7 @@ def test_a_planted_gil_handoff_is_recovered(threads):
     held = 7e-6 * default_constants().host["binding_launches"]
     contended = 7e-6 * gil_stretch(threads, held, 7e-6 - held, 4e-6)
     assert handoff_seconds(threads, 7e-6, contended) == pytest.approx(4e-6)
-    assert handoff_seconds(threads, 7e-6, 6e-6) == 0
+    assert handoff_seconds(threads, 7e-6, 6e-6) == handoff_seconds(threads, 7e-6, -1e-4) == 0
 
 
 def test_a_sweep_ignores_lazy_starts_and_ends_before_it_gets_slow():
