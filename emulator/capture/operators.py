@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from emulator.workload.lifetimes import SAVED_INPUT
 from emulator.workload.trace import Convolution, Kind
 
 _NAMES: dict[Kind, str] = {
@@ -184,4 +185,5 @@ def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ..
         replace(work, name=f"{name}_weight", reads=(given["input"], gradient), writes=results[1:2]),
         Work("aten::sum", "reduction", (gradient,), results[2:]),
     )
-    return [part for part, needed in zip(parts, given["output_mask"], strict=True) if needed]
+    works = [part for part, needed in zip(parts, given["output_mask"], strict=True) if needed]
+    return works if given["output_mask"][1] else [*works, Work(SAVED_INPUT, "view", (given["input"],))]

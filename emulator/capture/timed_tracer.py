@@ -142,7 +142,10 @@ class TimedTracer(Tracer):
         return not self.engine.asynchronous and self.tensors[self._index(tensor)].role == "buffer"
 
     def _add_call(self, works: list[Work], call: float, number: int, node: Any) -> None:
-        sizes = [each.flops or _FLOPS_PER_ELEMENT * sum(t.numel() for t in each.reads) or 1 for each in works]
+        moved = [0 if each.kind == "view" else sum(t.numel() for t in each.reads) for each in works]
+        sizes = [
+            each.flops or _FLOPS_PER_ELEMENT * count or 1 for each, count in zip(works, moved, strict=True)
+        ]
         accumulating = node is not None and "AccumulateGrad" in node.name()
         for work, size in zip(works, sizes, strict=True):
             self.add(work)

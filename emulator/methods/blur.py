@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from emulator.methods.edit import Editor, grown_work, need_tensors, swapped
 from emulator.methods.resize import input_sides, is_strided, window
+from emulator.workload.lifetimes import SAVED_INPUT
 from emulator.workload.trace import Convolution, Parameter, Primitive, Tensor, Trace
 
 _TAPS = (3, 3)
@@ -85,7 +86,7 @@ class _Blur(Editor):
 
     def backward(self, each: Primitive) -> None:
         blur = self.filters.get(each.partner)
-        if blur is None or each.kind not in ("convolution", "pooling"):
+        if blur is None or not (each.kind in ("convolution", "pooling") or each.name == SAVED_INPUT):
             self.primitives.append(each)
             return
         swaps, blurred = self.swaps[each.partner], self.tensors[blur.writes[0]]
@@ -94,6 +95,9 @@ class _Blur(Editor):
             tensor = self.tensors[index]
             return index not in swaps and (tensor.elements, tensor.scale) == (blurred.elements, blurred.scale)
 
+        if each.name == SAVED_INPUT:
+            self.primitives.append(swapped(each, swaps))
+            return
         if each.partner in self.unstrided:
             for incoming in filter(is_gradient, each.reads):
                 swaps[incoming] = self.tensor(self.tensors[blur.reads[0]])
@@ -117,3 +121,4 @@ class _Blur(Editor):
                 partner=blur.id,
             )
         )
+        self.add(self.primitives[-1], SAVED_INPUT, "view", blur.reads[:1], ())

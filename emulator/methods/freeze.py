@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.methods.edit import lacking
+from emulator.workload.lifetimes import SAVED_INPUT
 from emulator.workload.table import ARITHMETIC, HOST_ONLY
 from emulator.workload.trace import Primitive, Trace
 
+_WEIGHT_GRADIENT = "aten::convolution_backward_weight"
 _LEAST_CONNECTED = 0.9
 """The share of backward's arithmetic that must lead to a gradient, for a trace's data flow to be trusted."""
 
@@ -35,8 +37,10 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
     else:
         unwanted, gone = frozen, _tail(backward, gradients, frozen)
     shares = _trained_shares(trace, gradients, frozen)
+    holders = _input_holders(backward, gone)
+    gone = (gone | {each.id for each in backward if each.name == SAVED_INPUT}) - holders.keys()
     primitives = []
-    for each in (each for each in trace.primitives if each.id not in gone):
+    for each in (holders.get(each.id, each) for each in trace.primitives if each.id not in gone):
         if each.phase == "optimizer":
             each = _shrunk(trace, each, frozen, *shares)
         elif each.phase == "backward":
@@ -54,6 +58,20 @@ def _leading_only_to(backward: list[Primitive], unwanted: set[int]) -> set[int]:
     views = (each for each in backward if each.kind == "view")
     return gone | {
         each.id for each in views if each.layer not in working or unwanted.intersection(each.reads)
+    }
+
+
+def _input_holders(backward: list[Primitive], gone: set[int]) -> dict[int, Primitive]:
+    """By the id that each takes over: a frozen convolution keeps its input for as long as its node runs."""
+    running = {each.partner for each in backward if each.kind not in HOST_ONLY and each.id not in gone}
+    return {
+        each.id: Primitive(
+            each.id, SAVED_INPUT, "view", "backward", each.layer, each.reads[:1], partner=each.partner
+        )
+        for each in backward
+        if each.partner is not None
+        and each.partner in running
+        and (each.name == SAVED_INPUT or (each.name == _WEIGHT_GRADIENT and each.id in gone))
     }
 
 

@@ -9,6 +9,9 @@ import numpy as np
 from emulator.workload.table import KERNEL, ROLE, Floats, Indices, Table
 from emulator.workload.workload import Workload
 
+SAVED_INPUT = "saved input"
+"""A view that only keeps a tensor alive: ConvolutionBackward0 saves its input even if no kernel reads it."""
+
 
 @lru_cache(maxsize=512)
 def _lifetimes(table: Table) -> tuple[Indices, Indices]:

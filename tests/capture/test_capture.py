@@ -17,8 +17,17 @@ from emulator.workload.trace_file import check_trace, read_trace
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn
 
 
-def test_saved_bytes_and_flops_match_a_real_run():
-    model, images = small_cnn(), torch.randn(4, 3, 16, 16)
+def frozen_convolutions():
+    """Nothing else saves what the later three read, and the last still trains its bias."""
+    model = nn.Sequential(*(nn.Conv2d(3, 3, 3) for _ in range(4)))
+    model[1:].requires_grad_(False)
+    model[3].bias.requires_grad_()
+    return model
+
+
+@pytest.mark.parametrize("make", [small_cnn, frozen_convolutions])
+def test_saved_bytes_and_flops_match_a_real_run(make):
+    model, images = make(), torch.randn(4, 3, 16, 16)
     own = {each.untyped_storage().data_ptr() for each in model.state_dict().values()}
     saved = {}
 

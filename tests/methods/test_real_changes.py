@@ -108,6 +108,16 @@ def test_freezing_a_layer_in_the_middle(make, tmp_path):
     assert predicted(make, schedule=path) == close(real(model, example(make)))
 
 
+def test_a_frozen_convolution_still_keeps_its_input(tmp_path):
+    """Here it is a pooling's result, which nothing else saves."""
+    model, path = plain_cnn(), tmp_path / "schedule.yaml"
+    model[3].requires_grad_(False)
+    path.write_text("'3': {freeze: true}")
+    figures = predicted(plain_cnn, schedule=path)
+    assert figures == close(real(model, example(plain_cnn)))
+    assert figures[1] == saved_bytes(unchanged(plain_cnn))
+
+
 @pytest.mark.parametrize("make", [Residual, Encoder])
 @pytest.mark.parametrize("every", [1, 2])
 def test_checkpointing(make, every):
