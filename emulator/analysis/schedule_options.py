@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from emulator.methods.layers import inside, layer_names, lineage
+from emulator.methods.layers import layer_names
 from emulator.methods.recompute import plan_regions
 from emulator.strategies.shard_units import repeated_blocks
+from emulator.workload.paths import inside, lineage
 from emulator.workload.trace import Trace
 from emulator.workload.workload import Workload
 

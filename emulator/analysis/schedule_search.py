@@ -25,11 +25,11 @@ from emulator.common.documents import Document, read_yaml
 from emulator.common.text import fold
 from emulator.common.units import format_bytes
 from emulator.methods.base import State
-from emulator.methods.layers import inside, lineage
 from emulator.methods.schedule import assignments
 from emulator.methods.schedule_file import VERSION, parse_schedule
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import peak_memory, simulate
+from emulator.workload.paths import inside, lineage
 
 LEAST_GAIN = 0.002
 """A setting must shorten the step by this share to be worth a line."""

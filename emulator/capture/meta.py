@@ -14,7 +14,7 @@ from emulator.capture import scaling
 from emulator.capture.meta_device import MetaTracer
 from emulator.capture.operators import tensors_in
 from emulator.capture.specs import load_subject
-from emulator.capture.subject import Subject, module_subject, to_meta
+from emulator.capture.subject import Subject, module_subject
 from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
 from emulator.workload.inputs import InputShape, parse_input
@@ -113,9 +113,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
         tracer = MetaTracer(model)
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
-            placed = to_meta(tensor)
-            if not tensor.is_meta:
-                tracer.know(placed, tensor)
+            placed = tracer.placed(tensor)
             tracer.mark(placed, "input")
             return placed
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
+from emulator.capture.subject import to_meta
 from emulator.capture.tracer import Tracer, is_channels_last
 from emulator.common.errors import InputError
 
@@ -47,7 +48,14 @@ class MetaTracer(Tracer):
         finally:
             library._destroy()
 
-    def know(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    def placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A model's argument on the meta device."""
+        placed = to_meta(tensor)
+        if not tensor.is_meta:
+            self._know(placed, tensor)
+        return placed
+
+    def _know(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """Remembers that the meta `tensor` holds `value`."""
         if not tensor.is_floating_point() and tensor.numel() <= _MAX_KNOWN_ELEMENTS:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
@@ -96,7 +104,7 @@ class MetaTracer(Tracer):
             values = self._on_cpu(operator, args, kwargs)
             if not operator._schema.is_mutable:
                 for tensor, value in zip(tensors_in(result), tensors_in(values), strict=True):
-                    self.know(tensor, value)
+                    self._know(tensor, value)
         else:
             for each in written:
                 self._values.pop(StorageWeakRef(each.untyped_storage()), None)

@@ -6,20 +6,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import Literal
 
 import numpy as np
 
 from emulator.capture.profiler_events import ANNOTATION, CALL, EVALUATE, MODULE, NODE, OPERATOR, Inputs
 from emulator.capture.profiler_steps import Exchange, Step, Training, during
 from emulator.common.errors import InputError
-from emulator.workload.trace import Kind, Phase
+from emulator.workload.trace import Kind, Owner, Phase
 
 MAX_STEP_EVENTS = 1_000_000
 MAX_DEPTH = 200
 ACCUMULATE = "torch::autograd::AccumulateGrad"
 COPY_OUT = "torch.distributed.ddp.reducer::copy_bucket_to_grad"
-Owner = Literal["model", "strategy", "loader"]
 
 # The first match wins. Names are without their namespace, leading or trailing underscores.
 _KINDS: tuple[tuple[Kind, str], ...] = (

@@ -14,9 +14,9 @@ from emulator.capture.profiler_weights import Weight
 from emulator.common.errors import InputError
 from emulator.common.units import format_seconds
 from emulator.workload.inputs import parse_input
+from emulator.workload.table import ARITHMETIC
 from emulator.workload.trace import Dtype, Family, InputOn, Layout, Loop, Optimizer, Precision
 
-_ARITHMETIC = ("convolution", "matmul", "attention", "recurrent")
 _TF32_SHARE = 0.25
 """Of arithmetic's time; much of the rest is the reorders around those kernels."""
 _KERNEL_TYPES: dict[Dtype, str] = {
@@ -30,7 +30,7 @@ def first_input(operators: list[Operator]) -> tuple[Shape, Dtype]:
     """What the first layer was given; an empty shape if none was recorded."""
     for each in operators:
         index = int(each.name in ("aten::embedding", "aten::addmm"))
-        if each.phase == "forward" and (index or each.kind in _ARITHMETIC):
+        if each.phase == "forward" and (index or each.kind in ARITHMETIC):
             shape = each.inputs.shape(index)
             if len(shape) > 1 and all(0 < size < 2**31 for size in shape):
                 dtype = each.inputs.dtype(index) or ("int64" if each.name == "aten::embedding" else "fp32")
@@ -62,7 +62,7 @@ def precision_of(
     """By the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
     seconds: Counter[Dtype] = Counter()
     for piece in pieces:
-        if piece.kind in _ARITHMETIC and piece.operator and piece.phase == "forward":
+        if piece.kind in ARITHMETIC and piece.operator and piece.phase == "forward":
             names = " ".join(work.name for work in piece.work).lower()
             named = next(
                 (dtype for dtype, pattern in _KERNEL_TYPES.items() if re.search(pattern, names)), None
@@ -80,7 +80,7 @@ def precision_of(
         return "amp" if casts else dtype
     if dtype == "fp64":
         return dtype
-    kernels = [work for each in pieces if each.kind in _ARITHMETIC for work in each.work]
+    kernels = [work for each in pieces if each.kind in ARITHMETIC for work in each.work]
     tf32 = sum(each.end - each.start for each in kernels if re.search("tf32|s1688", each.name))
     return "tf32" if tf32 > _TF32_SHARE * sum(each.end - each.start for each in kernels) else None
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from emulator.capture.profiler_events import MAX_ELEMENTS, Shape
 from emulator.capture.profiler_operators import Operator
 from emulator.capture.profiler_weights import Weight
+from emulator.workload.table import ARITHMETIC
 from emulator.workload.trace import FIXED, Convolution, Dtype, Parameter, Role, Scale, Tensor
 
 _SAVES_OUTPUT = re.compile(
@@ -24,7 +25,7 @@ _SAVES_OUTPUT = re.compile(
 _SAVES_INPUTS = re.compile(
     r"aten::(mul|div|pow|log|\w*elu6?|silu|hard\w+|mish|clamp\w*|\w+_loss|max_pool\w+)_?$"
 )
-_HAS_WEIGHTS = ("convolution", "normalization", "matmul", "attention", "recurrent")
+_HAS_WEIGHTS = ARITHMETIC | {"normalization"}
 _MOST_FLOPS = 1e22
 
 

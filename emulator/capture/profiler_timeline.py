@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emulator.capture.profiler_events import KERNEL
-from emulator.capture.profiler_operators import Operator, Owner, Span
+from emulator.capture.profiler_operators import Operator, Span
 from emulator.capture.profiler_steps import Exchange, Step, Training
-from emulator.workload.trace import Kind, Phase
+from emulator.workload.trace import Kind, Owner, Phase
 
 # All times here are in microseconds.
 _SLACK = 5.0

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from emulator.common.documents import parse_yaml, read_yaml
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import data_folder, read_text
+from emulator.common.text import fold
 from emulator.common.units import GIB, MIB
 
 Generation = Literal[
@@ -124,10 +125,6 @@ def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
     )
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\-]+", "", name)
-
-
 @cache
 def _catalogue() -> tuple[dict[str, str], dict[str, list[str]]]:
     """The sources, and the unparsed lines by name: parsing them all would slow every start by 15 ms."""
@@ -135,7 +132,7 @@ def _catalogue() -> tuple[dict[str, str], dict[str, list[str]]]:
     lines: dict[str, list[str]] = {}
     for match in _NAMES.finditer(text):
         for name in [match[1], *(match[2].split(", ") if match[2] else [])]:
-            lines.setdefault(_key(name), []).append(match[0])
+            lines.setdefault(fold(name), []).append(match[0])
     return parse_yaml(text.partition("\ngpus:")[0], "gpus.yaml").data["sources"], lines
 
 
@@ -156,14 +153,14 @@ def all_gpus() -> list[Gpu]:
 def _look_up(name: str) -> Gpu:
     lines = _catalogue()[1]
     text = _FILLER.sub(" ", re.sub(r"[_\-]", " ", name.lower()))
-    if _key(text) in lines:
-        return _parse(lines[_key(text)][0])
+    if fold(text) in lines:
+        return _parse(lines[fold(text)][0])
     if memory := _MEMORY.search(text):
-        for line in lines.get(_key(text.replace(memory[0], " ")), []):
+        for line in lines.get(fold(text.replace(memory[0], " ")), []):
             # CUDA offers up to a tenth less than the box says.
             if 0.9 <= _parse(line).memory_bytes / GIB / max(int(memory[1]), 1) <= 1.01:
                 return _parse(line)
-    if _key(text) == "radeongraphics":
+    if fold(text) == "radeongraphics":
         raise InputError(f"ROCm calls many GPUs {name!r}. Name the model, such as mi250 or mi300x.")
     error = unknown_name("GPU", "-".join(text.split()), [each.name for each in all_gpus()])
     hint = re.search(r" Did you mean .*?\?", error.message)

@@ -19,8 +19,6 @@ from emulator.hardware.network import Cluster, Group, measured_cost, modelled_co
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth
 
-__all__ = ["Copy", "Interconnect", "build_interconnect", "check_link", "check_network"]
-
 _BASES = ("measured", "extrapolated", "preset", "estimated")
 _PRESET_GPUS = (2, 8)
 _COPIES_TIMED = 64  # beyond so many GPUs, a scatter's further copies are like the first ones

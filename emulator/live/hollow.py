@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from emulator.capture.meta_device import MetaTracer
 from emulator.capture.operators import tensors_in
-from emulator.capture.subject import Call, to_meta, weightless_copy
+from emulator.capture.subject import Call, weightless_copy
 from emulator.live.replicas import gather, run_replicas, scatter
 
 LARGE_ELEMENTS = 2**17
@@ -99,10 +99,7 @@ def _on_meta(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
     tracer = MetaTracer(model)
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
-        placed = to_meta(tensor).requires_grad_(tensor.requires_grad)
-        if not tensor.is_meta:
-            tracer.know(placed, tensor)
-        return placed
+        return tracer.placed(tensor).requires_grad_(tensor.requires_grad)
 
     light = call.map(lambda each: shape_only(each) if each.is_floating_point() else each)
     pieces = [each.map(place) for each in scatter(light, devices, dim)]

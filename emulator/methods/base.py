@@ -7,7 +7,8 @@ from enum import Enum
 
 from emulator.methods.edit import with_time_scale
 from emulator.methods.freeze import with_frozen
-from emulator.methods.layers import inside, matching_layers
+from emulator.methods.layers import matching_layers
+from emulator.workload.paths import inside
 from emulator.workload.trace import Trace
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.methods.layers import inside
 from emulator.workload.lifetimes import saved_tensors
+from emulator.workload.paths import inside
 from emulator.workload.table import HOST_ONLY, table_of
 from emulator.workload.trace import Kind, Primitive, Tensor, Trace
 

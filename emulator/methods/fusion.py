@@ -9,7 +9,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from emulator.methods.edit import need_layers, need_tensors
-from emulator.methods.layers import lineage
+from emulator.workload.paths import lineage
 from emulator.workload.trace import Primitive, Trace
 
 _PRODUCERS = frozenset({"convolution", "matmul", "normalization", "softmax", "pooling", "elementwise"})

@@ -1,32 +1,16 @@
-"""Layers are module paths, such as `layer1.0.conv1`. What is said of one holds for everything inside it."""
+"""Finds a trace's layers by name or glob. What is said of one holds for everything inside it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
 from fnmatch import translate
 from functools import lru_cache
 
 from emulator.common.errors import InputError, unknown_name
+from emulator.workload.paths import lineage, outermost
 from emulator.workload.trace import Trace
 
 MAX_GLOB_LENGTH = 500
-
-
-def lineage(path: str) -> Iterator[str]:
-    """The path, then each that holds it, ending with the root's."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
-def inside(path: str, layers: Container[str]) -> bool:
-    return any(each in layers for each in lineage(path))
-
-
-def outermost(path: str, layers: Container[str]) -> str | None:
-    return next((each for each in reversed(list(lineage(path))) if each in layers), None)
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from emulator.methods.edit import Editor, need_layers, need_tensors, swapped
-from emulator.methods.layers import outermost
+from emulator.workload.paths import outermost
 from emulator.workload.trace import Primitive, Trace
 
 

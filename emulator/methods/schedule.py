@@ -14,8 +14,9 @@ from emulator.methods.convert import with_forms
 from emulator.methods.edit import need_layers
 from emulator.methods.freeze import with_frozen
 from emulator.methods.fusion import with_fusion
-from emulator.methods.layers import inside, leaf_layers, lineage, matching_layers, outermost
+from emulator.methods.layers import leaf_layers, matching_layers
 from emulator.methods.schedule_file import DIRECTIVES, Schedule
+from emulator.workload.paths import inside, lineage, outermost
 from emulator.workload.trace import Primitive, Trace
 
 Pairs = frozenset[tuple[str, Any]]

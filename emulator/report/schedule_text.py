@@ -10,11 +10,12 @@ from emulator.analysis.schedule_search import Found
 from emulator.analysis.what_if import BUCKETED
 from emulator.common.documents import dump_yaml
 from emulator.common.units import MIB
-from emulator.methods.layers import layer_names, outermost
+from emulator.methods.layers import layer_names
 from emulator.report import wording
 from emulator.report.what_if_text import format_change
 from emulator.strategies.ddp import assign_buckets
 from emulator.strategies.shard_units import shard_units
+from emulator.workload.paths import outermost
 
 
 def schedule_yaml(found: Found) -> str:

@@ -34,14 +34,11 @@ def _draw_pairs(axes: Axes, outcomes: Sequence[Outcome]) -> None:
     for each in outcomes:
         groups.setdefault(each.run.machine if each.run.machine in named else "the others", []).append(each)
     for index, (name, rows) in enumerate(groups.items()):
-        look = style.line_style(index) | {
-            "linestyle": "none",
-            "markersize": 4,
-            "markerfacecolor": "none",
-            "alpha": 0.8,
-        }
+        look = style.line_style(index, joined=False)
         points = np.array([(each.run.seconds, each.predicted) for each in rows]).T * scale
-        axes.plot(*points, label=style.plain(name, 22), **look)
+        axes.plot(
+            *points, label=style.plain(name, 22), markersize=4, markerfacecolor="none", alpha=0.8, **look
+        )
     times = [time * scale for each in outcomes for time in (each.run.seconds, each.predicted)]
     ends = np.array([min(times) / 1.3, max(times) * 1.3])
     axes.fill_between(
@@ -65,7 +62,8 @@ def _draw_errors(axes: Axes, outcomes: Sequence[Outcome]) -> None:
         errors = np.sort(np.abs(np.array([getattr(each, name) for each in outcomes]) / measured - 1))
         edges = np.concatenate(([0.0], errors, [max(1.0, errors[-1])]))
         shares = np.minimum(np.arange(len(edges)) / len(errors), 1)
-        axes.step(edges, shares, where="post", label=label, **(style.line_style(index) | {"marker": ""}))
+        look = style.line_style(index)
+        axes.step(edges, shares, where="post", label=label, color=look["color"], linestyle=look["linestyle"])
     axes.set(xlim=(0, 0.75), ylim=(0, 1.01), xlabel="absolute error", ylabel="runs with at most that error")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))

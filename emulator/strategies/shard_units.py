@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
+from emulator.workload.paths import lineage
 from emulator.workload.trace import Trace
 from emulator.workload.weights import Weight, total_bytes
 from emulator.workload.workload import Workload
@@ -50,7 +50,7 @@ def repeated_blocks(trace: Trace) -> tuple[str, ...]:
         parts = parameter.name.split(".")[:-2]
         if (depth := next((i for i in range(len(parts)) if _is_block(parts[i], parts[i + 1 :])), -1)) >= 0:
             blocks[".".join(parts[: depth + 1])] = None
-    stages = {outer for path in blocks for outer in _outwards(path) if outer != path}
+    stages = {outer for path in blocks for outer in lineage(path) if outer != path}
     return tuple(path for path in blocks if path not in stages)
 
 
@@ -59,14 +59,6 @@ def _is_block(name: str, inner: list[str]) -> bool:
     if name.isdigit():
         return not (inner and inner[0].isdigit())
     return name[-1:].isdigit() and not any(part[-1:].isdigit() for part in inner)
-
-
-def _outwards(path: str) -> Iterator[str]:
-    """The module itself and each one around it, up to the root."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
 
 
 def _padded(weights: list[Weight], ranks: int) -> float:
@@ -79,7 +71,7 @@ def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -
     trace = workload.trace
     asked = {"", *(repeated_blocks(trace) if paths is None else paths)}
     layers = {each.layer for each in trace.primitives}
-    around = {layer: [path for path in _outwards(layer) if path in asked] for layer in layers}
+    around = {layer: [path for path in lineage(layer) if path in asked] for layer in layers}
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
     for row, (each, phase) in enumerate(zip(trace.primitives, workload.table.phases, strict=True)):
         for path in around[each.layer] if each.kind != "accumulate" else ():
@@ -90,9 +82,9 @@ def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -
     held: dict[str, list[Weight]] = {"": []}
     for weight in workload.weights.parameters:
         # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
-        owner = next((path for path in _outwards(weight.name) if rows.get((path, "forward"))), "")
+        owner = next((path for path in lineage(weight.name) if rows.get((path, "forward"))), "")
         held.setdefault(owner, []).append(weight)
-        for path in _outwards(owner) if weight.ready is not None else ():
+        for path in lineage(owner) if weight.ready is not None else ():
             rows[path, "backward"].append(weight.ready or 0)
 
     def unit(path: str, weights: list[Weight]) -> Unit:

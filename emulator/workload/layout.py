@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from emulator.hardware.gpus import Gpu
 from emulator.workload.roofline import tensor_core_flops
 from emulator.workload.table import kernel_of
-from emulator.workload.trace import DTYPE_BYTES, FIXED, Layout, Primitive, Tensor, Trace
+from emulator.workload.trace import DTYPE_BYTES, FIXED, WEIGHT_ROLES, Layout, Primitive, Tensor, Trace
 
 _UNBLOCKED_CHANNELS = 4
 """oneDNN has kernels that read an image of up to this many channels as it is."""
@@ -43,21 +43,7 @@ def _with_reorders(trace: Trace, tensor_core_widths: tuple[int, ...]) -> Trace:
             first = trace.tensors[each.reads[0]]
             if first.layout == "contiguous" and DTYPE_BYTES[first.dtype] in tensor_core_widths:
                 operands = each.reads + each.writes
-                primitives.append(
-                    Primitive(
-                        next(ids),
-                        "cudnn::nchwToNhwc",
-                        "reorder",
-                        each.phase,
-                        each.layer,
-                        reads=operands,
-                        writes=operands,
-                        partner=each.partner,
-                        time_scale=each.time_scale,
-                        stream=each.stream,
-                        waits=each.waits,
-                    )
-                )
+                primitives.append(_reorder(next(ids), "cudnn::nchwToNhwc", each, operands, operands))
         primitives.append(each)
     return trace if len(primitives) == len(trace.primitives) else replace(trace, primitives=tuple(primitives))
 
@@ -78,31 +64,36 @@ def _with_blocked_reorders(trace: Trace) -> Trace:
             operands = list(each.writes)
         for operand in operands:
             tensors.append(replace(tensors[operand], role="activation", layout="blocked"))
-            primitives.append(
-                Primitive(
-                    next(ids),
-                    "dnnl::reorder",
-                    "reorder",
-                    each.phase,
-                    each.layer,
-                    reads=(operand,),
-                    writes=(len(tensors) - 1,),
-                    partner=each.partner,
-                    time_scale=each.time_scale,
-                    stream=each.stream,
-                    waits=each.waits,
-                )
-            )
+            primitives.append(_reorder(next(ids), "dnnl::reorder", each, (operand,), (len(tensors) - 1,)))
         primitives.append(each)
     if len(primitives) == len(trace.primitives):
         return trace
     return replace(trace, tensors=tuple(tensors), primitives=tuple(primitives))
 
 
+def _reorder(
+    number: int, name: str, user: Primitive, reads: tuple[int, ...], writes: tuple[int, ...]
+) -> Primitive:
+    """Part of the call of `user`."""
+    return Primitive(
+        number,
+        name,
+        "reorder",
+        user.phase,
+        user.layer,
+        reads=reads,
+        writes=writes,
+        partner=user.partner,
+        time_scale=user.time_scale,
+        stream=user.stream,
+        waits=user.waits,
+    )
+
+
 def _is_blocked(primitive: Primitive, tensor: Tensor) -> bool:
     if primitive.convolution is None or len(tensor.shape) < 3:
         return False
-    if tensor.role in ("parameter", "gradient", "buffer") or tensor.scale == FIXED:
+    if tensor.role in WEIGHT_ROLES or tensor.scale == FIXED:
         return True
     image = tensor.shape[1] == primitive.convolution.in_channels <= _UNBLOCKED_CHANNELS
     return tensor.layout == "contiguous" and not image

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from emulator.workload.table import KERNEL, ROLE, Floats, Indices, Table
+from emulator.workload.trace import WEIGHT_ROLES
 from emulator.workload.workload import Workload
 
 SAVED_INPUT = "saved input"
@@ -34,9 +35,7 @@ def activation_bytes(workload: Workload, batch: float) -> Floats:
     """Per primitive: activations and their gradients, with the batch and the model's output."""
     table = workload.table
     sizes = table.tensor_bytes(batch / workload.trace.batch, workload.input_ratio)
-    weights = (
-        (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"]) | (table.role == ROLE["gradient"])
-    )
+    weights = np.isin(table.role, [ROLE[each] for each in WEIGHT_ROLES])
     return _in_use(table, np.where(weights, 0.0, sizes), *_lifetimes(table))
 
 

@@ -29,6 +29,7 @@ InputOn = Literal["host", "pinned", "device"]
 Sync = Literal["none", "step", "phase"]
 ZeroGrad = Literal["none", "keep"]
 Phase = Literal["load", "forward", "loss", "backward", "optimizer"]
+Owner = Literal["model", "strategy", "loader"]
 Role = Literal["activation", "input", "label", "output", "parameter", "gradient", "buffer"]
 Kind = Literal[
     "convolution",
@@ -139,7 +140,7 @@ class Primitive(Record, frozen=True):
     """0 is the main compute stream."""
     waits: tuple[Count, ...] = ()
     """Earlier primitives on other streams that must finish first."""
-    owner: Literal["model", "strategy", "loader"] = "model"
+    owner: Owner = "model"
     """A prediction plays only the model's primitives, and simulates its own strategy and loader."""
     collective: Collective | None = None
 

@@ -9,8 +9,8 @@ from emulator.common.errors import InputError
 from emulator.common.units import GIB, MIB
 from emulator.hardware.calibration import Adjust, Calibration, Curve, Topology
 from emulator.hardware.gpus import all_gpus, find_gpu
-from emulator.hardware.interconnect import build_interconnect, check_link, check_network
-from emulator.hardware.names import COLLECTIVES, LINKS, NETWORKS, OPERATIONS
+from emulator.hardware.interconnect import build_interconnect
+from emulator.hardware.names import COLLECTIVES, LINKS, NETWORKS, OPERATIONS, check_link, check_network
 
 SIZES = [0, *(int(1.7**power) for power in range(1, 50, 2))]
 NAMED_LINKS = [name for name in LINKS if name != "calibrated"]
