@@ -1,6 +1,6 @@
 device:
   kernel_seconds:
-    value: 5.51e-06
+    value: 4.23e-06
     unit: s
     meaning: the least device time of a kernel, the gap before it included
     source: fitted to calibration/runs by `make fit`
@@ -9,7 +9,7 @@ device:
     - 1.0e-06
     - 1.0e-05
   tiled_ramp_seconds:
-    value: 8.16e-05
+    value: 7.76e-05
     unit: s
     meaning: arithmetic time at which a matmul or convolution fills half of the GPU
     source: fitted to calibration/runs by `make fit`
@@ -18,7 +18,7 @@ device:
     - 1.0e-06
     - 0.0001
   streaming_efficiency:
-    value: 0.868
+    value: 0.848
     unit: share of peak
     meaning: memory bandwidth that an element-wise kernel reaches
     source: fitted to calibration/runs by `make fit`
@@ -36,7 +36,7 @@ device:
     - 0.6
     - 1.05
   tensor_matmul_efficiency:
-    value: 0.822
+    value: 0.865
     unit: share of peak
     meaning: matmul on tensor cores; cards often clock above their rated boost
     source: fitted to calibration/runs by `make fit`
@@ -45,7 +45,7 @@ device:
     - 0.5
     - 1.2
   convolution_efficiency:
-    value: 2.1
+    value: 2.13
     unit: share of peak
     meaning: stride-1 spatial convolution on the ordinary cores; Winograd takes it past 1
     source: fitted to calibration/runs by `make fit`
@@ -54,7 +54,7 @@ device:
     - 0.5
     - 3.0
   pointwise_efficiency:
-    value: 0.837
+    value: 0.804
     unit: share of peak
     meaning: 1x1, strided and grouped convolution on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -63,7 +63,7 @@ device:
     - 0.4
     - 1.2
   depthwise_efficiency:
-    value: 0.135
+    value: 0.133
     unit: share of peak
     meaning: depthwise convolution, which never uses tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -72,7 +72,7 @@ device:
     - 0.01
     - 0.6
   tensor_convolution_efficiency:
-    value: 1.14
+    value: 1.2
     unit: share of peak
     meaning: convolution on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -81,7 +81,7 @@ device:
     - 0.5
     - 1.3
   fp64_efficiency:
-    value: 0.781
+    value: 0.812
     unit: share of peak
     meaning: matmul and convolution in fp64
     source: fitted to calibration/runs by `make fit`
@@ -90,14 +90,14 @@ device:
     - 0.3
     - 1.0
   attention_share:
-    value: 0.188
+    value: 0.45
     unit: share of matmul's rate
-    meaning: fused attention in 32 bits
+    meaning: fused attention on the ordinary cores
     source: fitted to calibration/runs by `make fit`
-    prior: 0.3
+    prior: 0.45
     range:
-    - 0.1
-    - 0.7
+    - 0.25
+    - 0.8
   recurrent_share:
     value: 1.0
     unit: share of matmul's rate
@@ -108,7 +108,7 @@ device:
     - 0.2
     - 1.0
   tile_channels:
-    value: 5.81
+    value: 6.88
     unit: channels
     meaning: channels per group at which a convolution on the ordinary cores runs at half its rate
     source: fitted to calibration/runs by `make fit`
@@ -117,7 +117,7 @@ device:
     - 0.5
     - 64.0
   tensor_tile_channels:
-    value: 9.78
+    value: 5.72
     unit: channels
     meaning: the same on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -126,7 +126,7 @@ device:
     - 1.0
     - 128.0
   tile_flops_per_element:
-    value: 2130.0
+    value: 2420.0
     unit: FLOP
     meaning: arithmetic done per element that a tiled kernel fetches again from memory
     source: fitted to calibration/runs by `make fit`
@@ -135,7 +135,7 @@ device:
     - 200.0
     - 20000.0
   tiled_bandwidth_share:
-    value: 0.495
+    value: 0.49
     unit: share of the streaming rate
     meaning: a matmul or convolution that memory bounds
     source: fitted to calibration/runs by `make fit`
@@ -144,7 +144,7 @@ device:
     - 0.3
     - 1.0
   depthwise_bandwidth_share:
-    value: 0.105
+    value: 0.103
     unit: share of the streaming rate
     meaning: depthwise convolution
     source: fitted to calibration/runs by `make fit`
@@ -153,7 +153,7 @@ device:
     - 0.05
     - 1.0
   batch_norm_bandwidth_share:
-    value: 0.729
+    value: 0.722
     unit: share of the streaming rate
     meaning: batch norm, which reads its input twice
     source: fitted to calibration/runs by `make fit`
@@ -162,7 +162,7 @@ device:
     - 0.3
     - 1.0
   channels_last_batch_norm_bandwidth_share:
-    value: 0.802
+    value: 0.828
     unit: share of the streaming rate
     meaning: batch norm in channels-last
     source: fitted to calibration/runs by `make fit`
@@ -171,7 +171,7 @@ device:
     - 0.3
     - 1.0
   pooling_bandwidth_share:
-    value: 0.315
+    value: 0.317
     unit: share of the streaming rate
     meaning: pooling
     source: fitted to calibration/runs by `make fit`
@@ -180,7 +180,7 @@ device:
     - 0.08
     - 1.0
   reduction_bandwidth_share:
-    value: 0.362
+    value: 0.323
     unit: share of the streaming rate
     meaning: layer norm, softmax and sums
     source: fitted to calibration/runs by `make fit`
@@ -189,7 +189,7 @@ device:
     - 0.15
     - 1.0
   copy_bandwidth_share:
-    value: 0.605
+    value: 0.517
     unit: share of the streaming rate
     meaning: concatenations and strided copies
     source: fitted to calibration/runs by `make fit`
@@ -198,7 +198,7 @@ device:
     - 0.15
     - 1.0
   reorder_bandwidth_share:
-    value: 1.2
+    value: 1.24
     unit: share of the streaming rate
     meaning: reorders, as if every operand and result were transposed; cuDNN skips some
     source: fitted to calibration/runs by `make fit`
@@ -207,7 +207,7 @@ device:
     - 0.5
     - 2.0
   kepler_efficiency:
-    value: 0.669
+    value: 0.696
     unit: factor
     meaning: Kepler GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -216,7 +216,7 @@ device:
     - 0.5
     - 1.3
   maxwell_efficiency:
-    value: 0.85
+    value: 0.86
     unit: factor
     meaning: Maxwell GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -225,7 +225,7 @@ device:
     - 0.5
     - 1.3
   pascal_efficiency:
-    value: 0.904
+    value: 0.921
     unit: factor
     meaning: Pascal GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -234,7 +234,7 @@ device:
     - 0.5
     - 1.3
   volta_efficiency:
-    value: 1.14
+    value: 1.18
     unit: factor
     meaning: Volta GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -243,7 +243,7 @@ device:
     - 0.5
     - 1.3
   turing_efficiency:
-    value: 0.929
+    value: 0.942
     unit: factor
     meaning: Turing GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -252,7 +252,7 @@ device:
     - 0.5
     - 1.3
   ada_efficiency:
-    value: 0.965
+    value: 0.958
     unit: factor
     meaning: Ada GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -261,7 +261,7 @@ device:
     - 0.5
     - 1.3
   hopper_efficiency:
-    value: 0.901
+    value: 0.903
     unit: factor
     meaning: Hopper GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -270,7 +270,7 @@ device:
     - 0.5
     - 1.3
   fill_elements:
-    value: 1240.0
+    value: 546.0
     unit: elements
     meaning: activation size at which a matmul or convolution reaches half its rate, per 10 TFLOP/s of fp32
     source: fitted to calibration/runs by `make fit`
@@ -279,7 +279,7 @@ device:
     - 500.0
     - 1000000.0
   cache_saving:
-    value: 0.448
+    value: 0.629
     unit: share
     meaning: of its memory time, that a kernel saves when its tensors fit in the L2 cache
     source: fitted to calibration/runs by `make fit`
@@ -288,7 +288,7 @@ device:
     - 0.1
     - 0.85
   tf32_reorder_share:
-    value: 0.468
+    value: 0.431
     unit: share
     meaning: of those reorders, that cuDNN makes in TF32, where more of its kernels read NCHW
     source: fitted to calibration/runs by `make fit`
@@ -302,7 +302,7 @@ device:
     meaning: fused attention in 16 bits
     source: 'general knowledge, unchecked: FlashAttention-2 reaches 50 to 70% of the peak of an A100'
   clocks_above:
-    value: 1.1
+    value: 1.16
     unit: factor
     meaning: the clock of a consumer card under load, against its rated boost
     source: fitted to calibration/runs by `make fit`
@@ -311,7 +311,7 @@ device:
     - 1.0
     - 1.16
   clocks_capped:
-    value: 0.598
+    value: 0.588
     unit: factor
     meaning: the same for a card that its power limit holds back
     source: fitted to calibration/runs by `make fit`
@@ -320,7 +320,7 @@ device:
     - 0.45
     - 1.0
   cudnn_depthwise_bandwidth_share:
-    value: 0.4
+    value: 0.483
     unit: share of the streaming rate
     meaning: depthwise convolution in 16 bits or channels-last, which cuDNN runs
     source: fitted to calibration/runs by `make fit`
@@ -328,6 +328,15 @@ device:
     range:
     - 0.08
     - 1.0
+  tf32_attention_share:
+    value: 0.2
+    unit: share of matmul's rate
+    meaning: fused attention in TF32
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.2
+    range:
+    - 0.08
+    - 0.6
 host:
   launch_seconds:
     value: 7.0e-06
@@ -335,7 +344,7 @@ host:
     meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
     source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
   yearly_slowdown:
-    value: 0.114
+    value: 0.111
     unit: per year
     meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
     source: fitted to calibration/runs by `make fit`
@@ -344,7 +353,7 @@ host:
     - 0.005
     - 0.4
   module_call_launches:
-    value: 1.57
+    value: 1.06
     unit: launches
     meaning: Python time of one nn.Module call
     source: fitted to calibration/runs by `make fit`
@@ -353,7 +362,7 @@ host:
     - 0.1
     - 3.0
   binding_launches:
-    value: 0.172
+    value: 0.239
     unit: launches
     meaning: the part of an operator's call that holds the GIL
     source: fitted to calibration/runs by `make fit`
@@ -362,7 +371,7 @@ host:
     - 0.05
     - 1.5
   view_launches:
-    value: 0.442
+    value: 0.372
     unit: launches
     meaning: an operator that launches no kernel
     source: fitted to calibration/runs by `make fit`
@@ -376,7 +385,7 @@ host:
     meaning: each further kernel of one operator
     source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
   convolution_launches:
-    value: 11.9
+    value: 14.2
     unit: launches
     meaning: a convolution through cuDNN
     source: fitted to calibration/runs by `make fit`
@@ -385,7 +394,7 @@ host:
     - 2.0
     - 15.0
   normalization_launches:
-    value: 3.84
+    value: 2.74
     unit: launches
     meaning: a batch or layer norm
     source: fitted to calibration/runs by `make fit`
@@ -394,7 +403,7 @@ host:
     - 1.0
     - 12.0
   matmul_launches:
-    value: 2.48
+    value: 2.39
     unit: launches
     meaning: a matmul or fused attention
     source: fitted to calibration/runs by `make fit`
@@ -403,7 +412,7 @@ host:
     - 1.0
     - 10.0
   backward_factor:
-    value: 0.774
+    value: 0.765
     unit: factor
     meaning: host time of a backward operator against a forward one
     source: fitted to calibration/runs by `make fit`
@@ -412,7 +421,7 @@ host:
     - 0.4
     - 3.0
   optimizer_launches:
-    value: 0.352
+    value: 0.397
     unit: launches
     meaning: per parameter tensor and optimizer operator
     source: fitted to calibration/runs by `make fit`
@@ -422,7 +431,7 @@ host:
     - 2.0
 parallel:
   walk_seconds:
-    value: 1.79e-05
+    value: 1.72e-05
     unit: s
     meaning: 'DataParallel, per module: checking devices and walking the tree'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -431,7 +440,7 @@ parallel:
     - 1.0e-05
     - 2.6e-05
   clone_seconds:
-    value: 1.51e-05
+    value: 1.48e-05
     unit: s
     meaning: 'DataParallel, per module and replica: the shallow copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -440,7 +449,7 @@ parallel:
     - 8.0e-06
     - 2.1e-05
   attach_seconds:
-    value: 5.65e-06
+    value: 5.73e-06
     unit: s
     meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -454,7 +463,7 @@ parallel:
     meaning: starting and joining one thread
     source: general knowledge, unchecked; `make calibrate` measures it
   gil_handoff_seconds:
-    value: 1.09e-05
+    value: 1.46e-05
     unit: s
     meaning: passing the GIL from one thread to another
     source: fitted to calibration/runs by `make fit`
@@ -463,7 +472,7 @@ parallel:
     - 5.0e-07
     - 4.0e-05
   backward_contention:
-    value: 0.117
+    value: 0.11
     unit: factor per thread
     meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
     source: fitted to calibration/runs by `make fit`
@@ -472,7 +481,7 @@ parallel:
     - 0.005
     - 1.0
   group_launches:
-    value: 2.83
+    value: 2.32
     unit: launches
     meaning: 'DataParallel, per device: flattening and sending one group'
     source: fitted to calibration/runs by `make fit`
@@ -481,7 +490,7 @@ parallel:
     - 0.5
     - 20.0
   broadcast_tensor_launches:
-    value: 0.351
+    value: 0.322
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
     source: fitted to calibration/runs by `make fit`
@@ -490,7 +499,7 @@ parallel:
     - 0.05
     - 2.0
   reduce_tensor_launches:
-    value: 0.535
+    value: 0.407
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s part in a reduce'
     source: fitted to calibration/runs by `make fit`
@@ -499,7 +508,7 @@ parallel:
     - 0.05
     - 3.0
   collective_launches:
-    value: 5.93
+    value: 6.07
     unit: launches
     meaning: launching a collective through a process group
     source: fitted to calibration/runs by `make fit`
@@ -508,7 +517,7 @@ parallel:
     - 2.0
     - 30.0
   bucket_copy_launches:
-    value: 0.323
+    value: 0.297
     unit: launches
     meaning: 'DDP: copying one gradient or buffer out of its bucket'
     source: fitted to calibration/runs by `make fit`
@@ -527,7 +536,7 @@ parallel:
     meaning: SyncBatchNorm's further operators, per layer and direction
     source: counted in torch/nn/modules/_functions.py
   shard_unit_launches:
-    value: 74.1
+    value: 71.7
     unit: launches
     meaning: FSDP's hooks, per unit and collective
     source: fitted to calibration/runs by `make fit`
@@ -536,7 +545,7 @@ parallel:
     - 5.0
     - 120.0
   shard_tensor_launches:
-    value: 3.66
+    value: 3.19
     unit: launches
     meaning: FSDP's hooks, per parameter and collective
     source: fitted to calibration/runs by `make fit`
@@ -545,7 +554,7 @@ parallel:
     - 0.3
     - 10.0
   jitter:
-    value: 0.00692
+    value: 0.00884
     unit: share
     meaning: standard deviation of compute time between GPUs and steps
     source: fitted to calibration/runs by `make fit`
@@ -554,16 +563,16 @@ parallel:
     - 0.001
     - 0.08
   nvlink_efficiency:
-    value: 0.967
+    value: 0.754
     unit: share
-    meaning: of the preset's speed, that collectives over NVLink or xGMI reach in training
+    meaning: of the preset's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
     source: fitted to calibration/runs by `make fit`
     prior: 0.9
     range:
     - 0.3
     - 1.3
   pcie3_efficiency:
-    value: 0.98
+    value: 0.938
     unit: share
     meaning: the same over PCIe 3
     source: fitted to calibration/runs by `make fit`
@@ -572,7 +581,7 @@ parallel:
     - 0.3
     - 1.5
   pcie4_efficiency:
-    value: 0.623
+    value: 0.555
     unit: share
     meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
     source: fitted to calibration/runs by `make fit`
@@ -581,7 +590,7 @@ parallel:
     - 0.3
     - 1.5
   network_efficiency:
-    value: 1.04
+    value: 1.01
     unit: share
     meaning: the same between nodes
     source: fitted to calibration/runs by `make fit`
@@ -590,7 +599,7 @@ parallel:
     - 0.3
     - 1.5
   nvlink_slowdown:
-    value: 0.612
+    value: 0.488
     unit: share
     meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
     source: fitted to calibration/runs by `make fit`
@@ -599,7 +608,7 @@ parallel:
     - 0.02
     - 0.95
   pcie_slowdown:
-    value: 0.157
+    value: 0.113
     unit: share
     meaning: the same over PCIe with P2P
     source: fitted to calibration/runs by `make fit`
@@ -608,7 +617,7 @@ parallel:
     - 0.02
     - 0.95
   host_memory_slowdown:
-    value: 0.553
+    value: 0.475
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -626,7 +635,7 @@ parallel:
     - 0.02
     - 0.95
   python_exponent:
-    value: 0.33
+    value: 0.315
     unit: exponent
     meaning: DataParallel's Python costs grow as this power of the host's launch time
     source: fitted to calibration/runs by `make fit`
@@ -635,7 +644,7 @@ parallel:
     - 0.15
     - 1.1
   copy_launches:
-    value: 3.07
+    value: 2.91
     unit: launches
     meaning: a copy between devices, with its events
     source: fitted to calibration/runs by `make fit`
@@ -644,7 +653,7 @@ parallel:
     - 1.0
     - 20.0
   replica_seconds:
-    value: 0.0005
+    value: 0.000939
     unit: s
     meaning: 'DataParallel, per replica: its new thread''s device, stream and library handles, and main''s wait
       for the GIL after starting it'
@@ -653,17 +662,26 @@ parallel:
     range:
     - 5.0e-05
     - 0.003
+  unsteady_jitter:
+    value: 0.02
+    unit: share
+    meaning: 'the same for cards whose clocks follow their heat and power: consumer and power-capped ones'
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.02
+    range:
+    - 0.004
+    - 0.1
 spread:
   host:
-    value: 0.4
+    value: 0.33
     unit: log spread
     meaning: host speed between machines
-    source: spread of the launch-bound runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   device:
-    value: 0.2
+    value: 0.17
     unit: log spread
     meaning: the roofline's error
-    source: spread of the device-bound runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   family_device:
     value: 0.45
     unit: log spread
@@ -688,37 +706,37 @@ spread:
     value: 0.05
     unit: log spread
     meaning: device time, per doubling of batch or input size away from a measurement
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   python:
-    value: 0.2
+    value: 0.15
     unit: log spread
     meaning: the Python and thread costs of DataParallel and FSDP
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   calibrated_python:
     value: 0.1
     unit: log spread
     meaning: the same, given a calibration
     source: a judgement; no published run tests it
   nvlink:
-    value: 0.2
+    value: 0.3
     unit: log spread
     meaning: a preset of NVLink or xGMI
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   pcie:
-    value: 0.4
+    value: 0.5
     unit: log spread
     meaning: a preset of PCIe with P2P
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   host_memory:
     value: 0.5
     unit: log spread
     meaning: a preset without P2P
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   rdma:
-    value: 0.3
+    value: 0.45
     unit: log spread
     meaning: a preset of an RDMA network
-    source: a judgement; no published run tests it
+    source: set from the residuals of the runs in calibration/runs
   tcp:
     value: 0.6
     unit: log spread
@@ -730,30 +748,30 @@ spread:
     meaning: a link that was measured or given
     source: a judgement; no published run tests it
   fitted_link:
-    value: 0.2
+    value: 0.15
     unit: log spread
     meaning: a link that was fitted to past runs
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   link_doubling:
     value: 0.1
     unit: log spread
     meaning: added per doubling of GPUs or nodes beyond any measurement
     source: a judgement; no published run tests it
   jitter:
-    value: 0.01
+    value: 0.012
     unit: log spread
     meaning: how much GPUs differ from one another
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   loader:
     value: 0.05
     unit: log spread
     meaning: the loader's time per sample
     source: a judgement; no published run tests it
   floor:
-    value: 0.01
+    value: 0.009
     unit: log spread
     meaning: two runs of one benchmark on one machine
-    source: the published runs in calibration/runs
+    source: set from the residuals of the runs in calibration/runs
   multiplier:
     value: 1.645
     unit: factor
@@ -774,6 +792,16 @@ spread:
     unit: log spread
     meaning: 'a link''s latency in training, before `calibrate --runs`: sockets and containers raise it a hundredfold'
     source: a judgement
+  overlap:
+    value: 0.8
+    unit: log spread
+    meaning: the odds of the slowdown beside a collective; half of it, given a calibration
+    source: set from the residuals of the runs in calibration/runs
+  unsteady_jitter:
+    value: 0.035
+    unit: log spread
+    meaning: the same for consumer and power-capped cards
+    source: set from the residuals of the runs in calibration/runs
 overhead:
   plan_seconds:
     value: 0.001

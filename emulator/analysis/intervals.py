@@ -64,6 +64,10 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     if job.machine.gpus == 1:
         return
     yield "link", job.with_machine(link_factor=math.exp(sign * link_spread(setup)))
+    if not job.one_process:
+        odds = job.machine.overlap_slowdown / (1 - job.machine.overlap_slowdown)
+        odds *= math.exp(sign * spread["overlap"] * (0.5 if job.machine.interconnect.as_calibrated else 1.0))
+        yield "overlap", job.with_machine(overlap_slowdown=odds / (1 + odds))
     if job.options.strategy != "ddp":  # these lean on Python, and on threads that no baseline runs
         doublings = max(0.0, math.log2(job.machine.gpus / 4)) if job.one_process else 0.0
         own = spread[
@@ -88,8 +92,11 @@ def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
         for (cause, down), (_, up) in zip(_perturbed(setup, -1), _perturbed(setup, 1), strict=True)
     }
     if job.machine.gpus > 1:
-        slowest = spread["jitter"] * expected_maximum(job.machine.gpus)
+        steady = job.workload.gpu.clocks == "rated"
+        slowest = spread["jitter" if steady else "unsteady_jitter"] * expected_maximum(job.machine.gpus)
         effects["slowest GPU"] = -slowest, slowest
+        if setup.calibration and (unexplained := setup.calibration.run_error):
+            effects["past runs"] = -unexplained, unexplained
     if job.options.loader:
         share = min(
             1.0,

@@ -29,6 +29,8 @@ def build_machine(
     # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
     on_pcie = medium in ("pcie", "host_memory")
     link_class = f"pcie{min(interconnect.pcie_generation, 4)}" if on_pcie else medium
+    # DataParallel's collectives have the GPUs to themselves, as those of the sweeps behind the presets did.
+    as_swept = s.strategy == "dp" or interconnect.basis != "preset"
     host_factor = device_factor = 1.0
     if not trace.measurements:
         if not (calibration and calibration.host.launch_seconds):
@@ -36,7 +38,8 @@ def build_machine(
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
     slowdown = calibration.device.overlap_slowdown if calibration and interconnect.as_calibrated else None
-    jitters = (s.jitter, calibration.device.jitter if calibration else None, constants.parallel["jitter"])
+    usual_jitter = constants.parallel["jitter" if gpu.clocks == "rated" else "unsteady_jitter"]
+    jitters = (s.jitter, calibration.device.jitter if calibration else None, usual_jitter)
     return Machine(
         interconnect,
         sizes,
@@ -45,6 +48,6 @@ def build_machine(
         host_factor,
         device_factor,
         jitter=next(each for each in jitters if each is not None),
-        efficiency=constants.parallel[f"{link_class}_efficiency"] if interconnect.basis == "preset" else 1.0,
+        efficiency=1.0 if as_swept else constants.parallel[f"{link_class}_efficiency"],
         overlap_slowdown=constants.parallel[f"{medium}_slowdown"] if slowdown is None else slowdown,
     )

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from emulator.analysis.baseline_conditions import pin_baseline
 from emulator.analysis.prices import Offer
-from emulator.analysis.resolve import pin_baseline, resolve
+from emulator.analysis.resolve import resolve
 from emulator.analysis.scenario import Scenario, flag
 from emulator.analysis.sources import calibration_of, gpu_named, trace_of
 from emulator.analysis.sweep import MAX_SWEEP, expand

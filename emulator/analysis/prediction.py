@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
+from emulator.analysis.baseline_conditions import pin_baseline
 from emulator.analysis.epoch import Epoch, simulate_epoch
 from emulator.analysis.intervals import Uncertainty, uncertainty
 from emulator.analysis.memory import memory_use
-from emulator.analysis.resolve import Setup, on_one_gpu, pin_baseline, resolve
+from emulator.analysis.resolve import Setup, on_one_gpu, resolve
 from emulator.analysis.scenario import Scenario
 from emulator.common.units import format_bytes
 from emulator.sim.timeline import PhaseTime

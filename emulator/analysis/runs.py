@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from emulator.analysis.baseline_conditions import BASELINE_CONDITIONS, pin_baseline
 from emulator.analysis.defaults import with_shared_strategy
 from emulator.analysis.prediction import epoch_of
-from emulator.analysis.resolve import BASELINE_CONDITIONS, Setup, pin_baseline, resolve
+from emulator.analysis.resolve import Setup, resolve
 from emulator.analysis.scenario import Scenario
 from emulator.analysis.scenario_file import Row
 from emulator.common.errors import InputError

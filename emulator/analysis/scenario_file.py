@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from emulator.analysis.baseline_conditions import BASELINE_CONDITIONS
 from emulator.analysis.scenario import (
     DURATION,
     FIELDS,
@@ -29,6 +31,7 @@ VERSION = 1
 _LABELS = ("machine", "source", "note")
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
 _CARRIED = {fold(name): name for name in (*_LABELS, *_MEASURED, "measured_memory_mib")}
+_REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
 _PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu")
 
 
@@ -60,7 +63,11 @@ def _is_carried(name: str) -> bool:
 
 
 def _column(name: str) -> str:
-    return _CARRIED.get(fold(name), name) if _is_carried(name) else field_name(name, _CARRIED.values())
+    if _is_carried(name):
+        return _CARRIED.get(fold(name), name)
+    if fold(name) in _REMARKS:
+        raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")
+    return field_name(name, _CARRIED.values())
 
 
 def read_scenarios(path: PathLike) -> list[Row]:
@@ -76,6 +83,11 @@ def read_scenarios(path: PathLike) -> list[Row]:
 def _csv_rows(text: str, name: str) -> Iterator[Row]:
     table = parse_table(text, name, lambda cell: is_field(cell) or fold(cell) in _CARRIED)
     try:
+        if "step_seconds" in table.header:
+            raise InputError(
+                "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
+                "which come first."
+            )
         columns = [_column(each) if each else "" for each in table.header]
         if repeated := next((each for each in columns if each and columns.count(each) > 1), None):
             raise InputError(f"the column {repeated!r} appears twice. Keep one.")
@@ -113,19 +125,29 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
         entries = shared.pop(path[0]) if path else [{}]
     if not isinstance(entries, list) or len(entries) > MAX_ROWS:
         raise InputError(f"must hold a list of up to {MAX_ROWS:,} scenarios, like `- gpus: 4`.", name)
+    common = _row(shared, name, name, document.where)
+    if common.error and path:  # it would be the same error in every row
+        raise common.error
     for index, entry in enumerate(entries):
         where = document.where(*path, index)
-        if isinstance(entry, dict):
-            yield _row({**shared, **entry}, where, name)
-        else:
+        if not isinstance(entry, dict):
             yield Row(where, Scenario(), error=InputError("a scenario needs fields, like `gpus: 4`.", where))
+            continue
+        own = _row(entry, where, name, partial(document.where, *path, index))
+        given = own.scenario.given()
+        emptied = {field_name(key): None for key in entry if is_field(key)}
+        scenario = common.scenario.but(**{**emptied, **given})
+        yield Row(where, scenario, common.carried | own.carried, common.error or own.error)
 
 
-def _row(values: Mapping[str, Any], where: str, file: str) -> Row:
+def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str], str] | None = None) -> Row:
+    """`place` gives a key's own line."""
     fields, carried, key = {}, {}, ""
     try:
         for key, value in values.items():
             name = _column(key)
+            if name in fields:
+                raise InputError("is given twice. Keep one.")
             if name in FIELDS:
                 fields[name] = parse_field(name, value)
             elif value is not None:
@@ -134,7 +156,9 @@ def _row(values: Mapping[str, Any], where: str, file: str) -> Row:
         if any(not isinstance(each, str) or ".py" in each.lower() for each in fields.get(key) or ()):
             raise InputError("a file may name only built-in methods. Give your own with --method.")
     except InputError as error:
-        return Row(where, Scenario(), carried, InputError(error.message, f"{where}, {key}"))
+        return Row(
+            where, Scenario(), carried, InputError(error.message, f"{place(key) if place else where}, {key}")
+        )
     for name in _PATHS:  # a path is taken from the file's own folder, if it is there
         beside = os.path.join(Path(file).parent, fields.get(name) or "")
         if "." in (fields.get(name) or "") and os.path.isfile(beside):
@@ -146,15 +170,52 @@ def combine(
     rows: Iterable[Row], flags: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[list[Row], list[str]]:
     """Flags fill in what a row leaves out, and overrides replace what it says. Also returns warnings."""
-    combined, overruled = [], {}
+    combined, warnings = [], set()
     for row in rows:
         own = row.scenario.given()
-        filled = {name: value for name, value in flags.items() if not own.keys() & {name, *rivals(name)}}
+        # Without a total, the number of nodes and their size are not two ways to say one thing.
+        both = set() if "gpus" in own or "gpus" in flags else {"nodes", "gpus_per_node"}
+        filled = {
+            name: value
+            for name, value in flags.items()
+            if name not in own and not (own.keys() - both) & set(rivals(name))
+        }
         for name in flags.keys() - filled.keys() - overrides.keys():
             if own.get(name) != flags[name]:
-                overruled[name] = (
+                warnings.add(
                     f"The file overrules {flag(name)}. To override the file, use --set {name}=VALUE."
                 )
-        scenario = Scenario(**own, **filled).but(**overrides)
-        combined.append(Row(row.where, scenario, row.carried, row.error))
-    return combined, sorted(overruled.values())
+        scenario, moved = overridden(Scenario(**own, **filled), overrides)
+        warnings.update(moved)
+        combined.append(replace(row, scenario=scenario))
+    return combined, sorted(warnings)
+
+
+def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:
+    """The scenario after --set, and warnings. A baseline keeps the conditions that the scenario stated."""
+    changed = scenario.but(**overrides)
+    times = ("baseline_ms", *rivals("baseline_ms"))
+    if not (scenario.has_baseline and changed.has_baseline) or any(map(overrides.get, times)):
+        return changed, []
+    batch = scenario.batch_per_gpu
+    if scenario.global_batch:
+        batch = -(-scenario.global_batch // (scenario.baseline_accumulation or scenario.accumulation or 1))
+    stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
+    stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
+    warnings = []
+    for name, value in overrides.items():
+        if value in (None, getattr(scenario, name)):
+            continue
+        twin, before = stated.get(name, (None, None))
+        if twin and getattr(changed, twin):
+            continue
+        if twin and before is not None:
+            changed = replace(changed, **{twin: before})
+        elif (
+            twin or name in ("model", "trace") or (name in ("samples", "dataset") and changed.baseline_epoch)
+        ):
+            fix = f" If it was not, add {flag(twin)}." if twin else ""
+            warnings.append(
+                f"The baseline is taken to have been measured with the {name} that --set gives.{fix}"
+            )
+    return changed, warnings

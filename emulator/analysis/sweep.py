@@ -3,42 +3,68 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from itertools import product
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice, product
 from typing import Any
 
-from emulator.analysis.defaults import with_shared_strategy
+from emulator.analysis.baseline_conditions import BASELINE_CONDITIONS, pin_baseline
+from emulator.analysis.defaults import impossible_shape, with_shared_strategy
 from emulator.analysis.prediction import Prediction, predict_scenario
-from emulator.analysis.resolve import BASELINE_CONDITIONS, pin_baseline
-from emulator.analysis.scenario import Scenario, field_name, flag, parse_field
+from emulator.analysis.resolve import resolve
+from emulator.analysis.scenario import Scenario, field_name, flag, parse_field, plain_value
 from emulator.analysis.scenario_file import Row
+from emulator.analysis.sources import Progress, calibration_of, trace_of
 from emulator.common.errors import InputError
+from emulator.common.text import plural
 
 MAX_SWEEP = 20_000
-Progress = Callable[[float, float], None]
 
-_TWINS = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
-_TWINS |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
+TWINS = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
+"""For each field, the one that says what the baseline was measured with."""
+TWINS |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
+TWINS["mixed_precision"] = "baseline_precision"
 _MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules")
+_EPOCH_FIELDS = ("samples", "dataset", "drop_last")
+_SHAPE_FIELDS = ("strategy", "gpus", "nodes", "gpus_per_node")
+_LARGE_COUNTS = ("samples", "params", "embedding_params")
+
+
+def method_choices(texts: Iterable[str]) -> list[tuple[str, ...]]:
+    """Every way to take one method from each list. A comma before `KEY=` belongs to a method's parameters."""
+    lists = [re.split(r",(?![^,:]*=)", each) for each in texts]
+    return list(islice(product(*lists), MAX_SWEEP + 1))
+
+
+def _items(name: str, value: object) -> list[Any]:
+    if isinstance(value, str):
+        if name == "method":
+            return method_choices([value])
+        grouped = name in _LARGE_COUNTS and re.fullmatch(r"\d\d?(,\d{3})+", value)
+        if grouped or re.search(r",0\d\d(,|$)", value):
+            raise InputError(
+                "commas separate values here. Write one number without them, or a list like '50, 100'."
+            )
+        return [each for each in value.split(",") if each.strip()]
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        return [value]
+    if not (items := list(islice(value, MAX_SWEEP + 1))):
+        raise InputError("is an empty list. Give at least one value.")
+    if name == "input" and len(items) > 1 and all(isinstance(each, int) for each in items):
+        raise InputError(
+            "numbers could be one shape or several inputs. Write them as text, like '3x224x224'."
+        )
+    return items
 
 
 def parse_axes(values: Mapping[str, object]) -> dict[str, list[Any]]:
-    """Each field's checked values. Text is split at commas, except a method's, which has commas of its own."""
+    """Each field's checked values, from a list or from text with commas."""
     axes = {}
     for key, value in values.items():
         name = field_name(key)
-        items: list[Any]
-        if name == "method":
-            nested = isinstance(value, list | tuple) and any(isinstance(each, list | tuple) for each in value)
-            items = list(value) if nested and isinstance(value, list | tuple) else [value]
-        elif isinstance(value, str):
-            items = [each for each in value.split(",") if each.strip()]
-            if any(each[:1] == "0" and len(each) == 3 and each.isdigit() for each in items):
-                raise InputError("commas separate a sweep's values. Write numbers without them.", flag(name))
-        else:
-            items = list(value[: MAX_SWEEP + 1]) if isinstance(value, list | tuple | range) else [value]
         try:
-            parsed = [parse_field(name, each) for each in items]
+            parsed = [parse_field(name, each) for each in _items(name, plain_value(value))]
         except InputError as error:
             raise error.at(flag(name)) from None
         if any(each is not None for each in parsed):
@@ -48,47 +74,99 @@ def parse_axes(values: Mapping[str, object]) -> dict[str, list[Any]]:
 
 def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
     """Every combination. GPU counts vary fastest, so that each scaling curve's points lie together."""
-    if (count := math.prod(map(len, axes.values()))) > MAX_SWEEP:
-        raise InputError(
-            f"this sweep has {count:,} points, and the limit is {MAX_SWEEP:,}. Give fewer values."
-        )
+    if math.prod(map(len, axes.values())) > MAX_SWEEP:
+        raise InputError(f"this sweep is past the limit of {MAX_SWEEP:,} points. Give fewer values.")
     names = sorted(axes, key=lambda name: name == "gpus")
     scenarios = [
         Scenario(**dict(zip(names, values, strict=True))) for values in product(*(axes[n] for n in names))
     ]
-    if scenarios[0].has_baseline:
-        for name in (each for each in names if len(axes[each]) > 1):
-            if name in _MODEL_FIELDS or (name in ("samples", "dataset") and "baseline_epoch" in axes):
+    varied = [name for name in names if len(axes[name]) > 1]
+    if based := next((each for each in scenarios if each.has_baseline), None):
+        twins = TWINS if "gpu" in axes else TWINS | {"calibration": "baseline_gpu"}
+        for name in varied:
+            _check_baseline_stays(based, name, flag(name))
+            if name in twins and twins[name] not in axes:
                 raise InputError(
-                    "a baseline was measured on just one of these. Use --scenarios, a row each.", flag(name)
+                    f"say what the baseline was measured with: add {flag(twins[name])}.", flag(name)
                 )
-            if name in _TWINS and _TWINS[name] not in axes:
-                raise InputError(
-                    f"say which of these the baseline was measured with: add {flag(_TWINS[name])}.",
-                    flag(name),
-                )
+    if "gpus" in varied and "nodes" not in varied:
+        scenarios = [_alone(each) if each.gpus == 1 and each.nodes else each for each in scenarios]
     return with_shared_strategy(scenarios)
 
 
+def _alone(scenario: Scenario) -> Scenario:
+    """A curve starts from one GPU, however many nodes its other points have."""
+    return replace(scenario, nodes=None, gpus_per_node=None)
+
+
+def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
+    """Refuses to vary a field that gives the baseline its meaning, and has no twin to pin it with."""
+    if name in _MODEL_FIELDS:
+        raise InputError(f"the baseline belongs to one value of {name}. Use --scenarios, a row each.", where)
+    if name in _EPOCH_FIELDS and scenario.baseline_epoch:
+        raise InputError(
+            f"the baseline's epoch belongs to one value of {name}. Give it as --baseline-ms instead.", where
+        )
+    if name == "loader_ms_per_sample" and not pin_baseline(scenario).baseline_workers:
+        raise InputError(
+            "without workers, loading is part of the baseline's step, so its cost cannot vary. "
+            "If the baseline did not wait for its loader, add --baseline-workers N.",
+            where,
+        )
+
+
 def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
+    """Points that cannot exist, such as DataParallel on two nodes, are left out with a warning."""
+    faults = [impossible_shape(each) for each in scenarios]
+    possible = [each for each, fault in zip(scenarios, faults, strict=True) if not fault]
+    warnings = []
+    if fault := next(filter(None, faults), None):
+        if not possible or _shape_values(possible) != _shape_values(scenarios):
+            raise fault  # a value that goes with nothing is a mistake
+        count = plural(len(scenarios) - len(possible), "point")
+        warnings.append(f"Left out {count} that cannot exist: {fault.message.partition('. ')[0]}.")
     predictions = []
-    for scenario in scenarios:
-        predictions.append(predict_scenario(scenario))
+    for scenario in possible:
+        predictions.append(_warned(predict_scenario(scenario), warnings))
         if progress:
-            progress(len(predictions), len(scenarios))
+            progress(len(predictions), len(possible))
     return predictions
+
+
+def _shape_values(scenarios: Collection[Scenario]) -> set[tuple[str, object]]:
+    return {(name, getattr(each, name)) for each in scenarios for name in _SHAPE_FIELDS}
+
+
+def _warned(prediction: Prediction, warnings: Sequence[str]) -> Prediction:
+    return replace(prediction, warnings=(*prediction.warnings, *warnings)) if warnings else prediction
 
 
 def predict_versus(scenario: Scenario, changes: Mapping[str, Any]) -> list[Prediction]:
     """The scenario, and the same with `changes`. A baseline stays with the first."""
-    if scenario.has_baseline and (changed := [name for name in changes if name in _MODEL_FIELDS]):
-        raise InputError(
-            f"the baseline belongs to the first {changed[0]}. Use --scenarios, a row each.", "--versus"
-        )
-    other = pin_baseline(scenario).but(**changes)
+    warnings = []
+    if scenario.has_baseline and not changes.keys() & {
+        "baseline_ms",
+        "baseline_epoch",
+        "baseline_throughput",
+    }:
+        for name in changes:
+            _check_baseline_stays(scenario, name, "--versus")
+        if changes.keys() & {"gpu", "calibration"} and not (scenario.gpu or scenario.baseline_gpu):
+            gpu = resolve(scenario).scenario.gpu
+            if resolve(scenario.but(**changes)).scenario.gpu != gpu:
+                calibration = calibration_of(scenario)
+                if not (trace_of(scenario).gpu or (calibration and calibration.gpu)):
+                    warnings.append(f"The baseline is taken to be from an {gpu}. If it is not, add --gpu.")
+                scenario = replace(scenario, baseline_gpu=gpu)
+        other = pin_baseline(scenario).but(**changes)
+    else:
+        other = scenario.but(**changes)
     if other.gpus == 1 and "nodes" not in changes:
-        other = other.but(nodes=None, gpus_per_node=None)
-    return predict_all(with_shared_strategy([scenario, other]))
+        other = _alone(other)
+    return [_warned(predict_scenario(each), warnings) for each in with_shared_strategy([scenario, other])]
+
+
+_TWINS = TWINS
 
 
 def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[Prediction | InputError]:

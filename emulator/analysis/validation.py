@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emulator.analysis.baseline_conditions import pin_baseline
 from emulator.analysis.intervals import uncertainty
-from emulator.analysis.resolve import on_one_gpu, pin_baseline, resolve
+from emulator.analysis.resolve import on_one_gpu, resolve
 from emulator.analysis.runs import MeasuredRun
 from emulator.common.errors import InputError
 from emulator.strategies.simulate import simulate

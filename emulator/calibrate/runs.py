@@ -74,7 +74,7 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
         ),
         device=Device(
             overlap_slowdown=odds / (1 + odds),
-            jitter=constants.parallel["jitter"] * math.exp(factors.jitter),
+            jitter=machine.jitter * math.exp(factors.jitter),
             speed=math.exp(factors.device),
         ),
     )
@@ -83,7 +83,7 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
 def _usual(run: MeasuredRun, constants: Constants) -> Setup:
     try:
         bare = dict.fromkeys(name for name in run.scenario.given() if name.startswith("baseline_"))
-        return resolve(run.scenario.but(calibration=None, **bare), constants)
+        return resolve(run.scenario.but(calibration=None, jitter=None, **bare), constants)
     except InputError as error:
         raise InputError(str(error), run.where) from None
 
@@ -170,7 +170,11 @@ def fit_machine(
         warnings.append(
             f"The fitted machine still misses these runs by {last:.0%}. Were some bound by their loader?"
         )
-    return replace(_calibration(factors, usual, network), runs=len(runs), notes=notes), warnings
+    left = float(np.sqrt(np.mean(errors[: len(runs)] ** 2)))
+    fitted = replace(
+        _calibration(factors, usual, network), runs=len(runs), run_error=min(left, 10.0), notes=notes
+    )
+    return fitted, warnings
 
 
 def calibrate_from_runs(

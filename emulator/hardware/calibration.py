@@ -163,6 +163,8 @@ class Calibration(Record, frozen=True, eq=False):
     versions: dict[str, str] = {}
     notes: tuple[str, ...] = ()
     runs: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    run_error: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    """What the fit left unexplained of those runs: the root mean square of the log errors."""
     adjust: Adjust = Adjust()
     host: Host = Host()
     device: Device = Device()

@@ -53,9 +53,10 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     direct = (kernel == KERNEL["convolution"]) & table.strided & ~on_tensor_cores
     efficiency[direct] = c["pointwise_efficiency"]
     efficiency[double & tiled] = c["fp64_efficiency"]
-    efficiency *= _by_kernel({name: c[f"{name}_share"] for name in ("attention", "recurrent")}, 1.0)[kernel]
-    flash = (kernel == KERNEL["attention"]) & (table.width == 2)
-    efficiency[flash] *= c["flash_attention_share"] / c["attention_share"]
+    efficiency[kernel == KERNEL["recurrent"]] *= c["recurrent_share"]
+    on_tensor = np.where(table.width == 2, c["flash_attention_share"], c["tf32_attention_share"])
+    attention = np.where(on_tensor_cores, on_tensor, c["attention_share"])
+    efficiency *= np.where(kernel == KERNEL["attention"], attention, 1.0)
     half_full = np.where(on_tensor_cores, c["tensor_tile_channels"], c["tile_channels"])
     efficiency /= np.where(tiled, 1 + half_full / table.channels, 1.0)
     # Tiles are fetched again and again, so fast arithmetic on slow memory falls short of its peak.
