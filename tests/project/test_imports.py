@@ -1,0 +1,146 @@
+"""Imports point one way, and heavy libraries load only for the commands that need them."""
+
+import ast
+import json
+from dataclasses import dataclass
+from functools import cache
+from graphlib import TopologicalSorter
+
+import pytest
+
+from tests.project.checkout import ROOT, python
+
+LAYERS = [
+    ["common"],
+    ["hardware"],
+    ["workload"],
+    ["sim"],
+    ["strategies", "methods"],
+    ["capture", "analysis"],
+    ["live", "calibrate"],
+    ["report"],
+    ["api", "cli"],
+    ["__init__", "__main__"],
+]
+"""Each may import only those above it in this list."""
+HEIGHT = {package: height for height, packages in enumerate(LAYERS) for package in packages}
+USERS = {
+    "torch": {"capture", "calibrate", "live"},
+    "torchvision": {"capture"},
+    "transformers": {"capture"},
+    "matplotlib": {"report"},
+}
+ONLY_WHEN_CALLED = {("analysis", "capture"), ("api", "matplotlib")}
+"""`--trace` takes a profiler's file, and `.plot()` without axes opens a pyplot figure."""
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str
+    name: str
+    """In full: `emulator.common.errors.InputError`."""
+    lazy: bool
+    """Inside a function, or only for type checking."""
+
+    @property
+    def package(self):
+        return self.module.split(".")[1]
+
+    @property
+    def target(self):
+        """A package of ours, or a library."""
+        first, *rest = self.name.split(".")
+        return rest[0] if first == "emulator" and rest else first
+
+    @property
+    def excused(self):
+        return self.lazy and (self.package, self.target) in ONLY_WHEN_CALLED
+
+
+def imports_under(node, module, lazy=False):
+    if isinstance(node, ast.Import):
+        yield from (Import(module, each.name, lazy) for each in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert not node.level, f"{module} has a relative import"
+        yield from (Import(module, f"{node.module}.{each.name}", lazy) for each in node.names)
+    lazy |= isinstance(node, ast.FunctionDef)
+    lazy |= isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in ast.iter_child_nodes(node):
+        yield from imports_under(child, module, lazy)
+
+
+@cache
+def modules():
+    paths = sorted((ROOT / "emulator").rglob("*.py"))
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+
+
+@cache
+def imports():
+    return [
+        each for name, path in modules().items() for each in imports_under(ast.parse(path.read_bytes()), name)
+    ]
+
+
+def ours():
+    return [each for each in imports() if each.name.startswith("emulator.") and each.target != "__version__"]
+
+
+def test_packages_import_only_from_lower_layers():
+    assert {name.split(".")[1] for name in modules()} == set(HEIGHT)
+    crossing = [each for each in ours() if each.target != each.package and not each.excused]
+    assert crossing
+    assert [each for each in crossing if HEIGHT[each.target] >= HEIGHT[each.package]] == []
+
+
+def test_modules_load_without_a_cycle():
+    needs = {name: set() for name in modules()}
+    for each in ours():
+        if not each.lazy:
+            needs[each.module] |= {each.name, each.name.rpartition(".")[0]} & needs.keys()
+    assert set(TopologicalSorter(needs).static_order()) == set(needs)
+
+
+def test_no_module_imports_anothers_private_name():
+    assert [each for each in ours() if "._" in each.name] == []
+
+
+@pytest.mark.parametrize("library", USERS)
+def test_heavy_libraries_stay_in_their_packages(library):
+    users = {each.package for each in imports() if each.target == library and not each.excused}
+    assert users == USERS[library]
+
+
+def test_a_plain_prediction_loads_no_heavy_library(tmp_path):
+    code = """
+import sys
+from emulator.cli.main import run
+assert run(["predict", "--gpus", "4", "--link", "nvlink"]) == 0
+import emulator
+str(emulator.predict(gpus=8, strategy="ddp"))
+print(*sys.modules)
+"""
+    loaded = set(python("-c", code, folder=tmp_path).splitlines()[-1].split())
+    assert "simpy" in loaded and not loaded & {"torch", "scipy", "matplotlib"}
+
+
+def test_every_command_shows_examples_without_torch(tmp_path):
+    code = """
+import contextlib, io, json, sys
+sys.modules.update(dict.fromkeys(["torch", "torchvision", "transformers"]))
+import click
+from emulator.cli.main import cli, run
+
+def helps(command, words):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        assert run([*words, "--help"]) == 0, words
+    yield " ".join(["gpu-emulator", *words]), text.getvalue()
+    context = click.Context(command)
+    for name in command.list_commands(context) if isinstance(command, click.Group) else ():
+        yield from helps(command.get_command(context, name), [*words, name])
+
+print(json.dumps(dict(helps(cli, []))))
+"""
+    helps = json.loads(python("-c", code, folder=tmp_path))
+    assert {"gpu-emulator run", "gpu-emulator calibrate", "gpu-emulator trace record"} <= helps.keys()
+    assert [name for name, text in helps.items() if f"{name} " not in text.partition("Examples:")[2]] == []
