@@ -16,7 +16,7 @@ from emulator.analysis.advice import Advice, advise
 from emulator.analysis.observed import Observation, explain, parse_observed
 from emulator.analysis.prices import read_prices
 from emulator.analysis.scenario import make_scenario
-from emulator.analysis.sweep import expand, parse_axes, predict_all
+from emulator.analysis.sweep import parse_axes, predict_all, sweep_scenarios
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import choose
@@ -152,7 +152,7 @@ def predict(**fields: object) -> Prediction:
 
 def sweep(**fields: object) -> Sweep:
     """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`."""
-    return Sweep(_as(Prediction, each) for each in predict_all(expand(parse_axes(fields))))
+    return Sweep(_as(Prediction, each) for each in predict_all(sweep_scenarios(fields)))
 
 
 def plan(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from emulator.analysis.scenario import Scenario, flag
@@ -19,9 +19,12 @@ from emulator.workload.trace import Precision, Trace
 T = TypeVar("T")
 MAX_DATA_PARALLEL_GPUS = 256
 
+_SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
+"""Pixels a side, where that is far from what the built-in models take."""
+
 _DDP, _FSDP = ("ddp", "zero1"), ("fsdp", "zero2")
 # Each option's default, and the strategies that have it.
-_STRATEGY_OPTIONS: dict[str, tuple[object, tuple[str, ...]]] = {
+STRATEGY_OPTIONS: dict[str, tuple[object, tuple[str, ...]]] = {
     "overlap": (True, _DDP + _FSDP),
     "bucket_mb": (None, _DDP),
     "bucket_view": (False, _DDP),
@@ -67,6 +70,16 @@ def node_sizes(scenario: Scenario) -> tuple[int, ...]:
     return sizes
 
 
+def impossible_shape(scenario: Scenario) -> InputError | None:
+    """Why the scenario's GPUs, nodes and strategy cannot go together, if they cannot."""
+    try:
+        sizes = node_sizes(scenario)
+        _check_strategy(scenario.strategy or "ddp", sum(sizes), len(sizes))
+    except InputError as error:
+        return error
+    return None
+
+
 def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
     """If any scenario of a request has several nodes, DDP is the default for all, so that they compare."""
 
@@ -94,7 +107,8 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     gpu = _gpu(s, trace, calibration, warnings)
     sizes = node_sizes(s)
     gpus, nodes = sum(sizes), len(sizes)
-    strategy = s.strategy or ("ddp" if nodes > 1 else "dp")
+    # A trace that was recorded with several ranks had one process per GPU.
+    strategy = s.strategy or ("ddp" if nodes > 1 or trace.world_size > 1 else "dp")
     _check_strategy(strategy, gpus, nodes)
     accumulation = s.accumulation or loop.accumulation or 1
     fields: dict[str, Any] = {
@@ -120,7 +134,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     }
     fields["batch_per_gpu"], fields["global_batch"] = _batch(s, trace, strategy, gpus, accumulation, warnings)
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
-    for name, (default, strategies) in _STRATEGY_OPTIONS.items():
+    for name, (default, strategies) in STRATEGY_OPTIONS.items():
         value = getattr(s, name)
         if value not in (None, default) and strategy not in strategies:
             warnings.append(
@@ -144,7 +158,34 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         warnings.append(
             f"The {gpu.label} has no bf16 arithmetic. It is timed as fp16; real bf16 would be slower."
         )
-    return Scenario(**{**vars(s), **fields}), warnings
+    full = Scenario(**{**vars(s), **fields})
+    return full, [*warnings, *machine_surprises(s, gpu), *_surprises(s, full, trace)]
+
+
+def machine_surprises(s: Scenario, gpu: Gpu) -> Iterator[str]:
+    """Warnings where a field does less than its name suggests."""
+    if s.network and (s.gpus or 1) > 1 and not (s.nodes or s.gpus_per_node):
+        yield "--network has no effect on one node. Add --nodes or --gpus-per-node."
+    if gpu.is_cpu and s.backend == "nccl":
+        yield "NCCL does not run on CPUs, so the backend is gloo."
+
+
+def _surprises(asked: Scenario, full: Scenario, trace: Trace) -> Iterator[str]:
+    if (full.gpu, full.strategy) == ("cpu", "dp") and full.gpus != 1:
+        yield "DataParallel does not split a batch over CPUs, so this is hypothetical. Use --strategy ddp."
+    if full.samples and full.samples < (full.global_batch or 0):
+        yield (
+            "The epoch is smaller than one step's batch, so its time and the speedup say little. "
+            "Give a larger one with --samples or --dataset."
+        )
+    own = _SMALL_IMAGES.get(asked.dataset or "")
+    if own and not asked.input and trace.input and "x" in trace.input and not trace.measurements:
+        channels = trace.input.partition("x")[0]
+        if parse_input(trace.input).size > own**2:
+            yield (
+                f"--dataset gives only the number of samples, and each is taken to be {trace.input}. "
+                f"For {asked.dataset}'s own size, add --input {channels}x{own}x{own}."
+            )
 
 
 def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]) -> Gpu:
@@ -203,8 +244,13 @@ def _batch(
     if not trace.batch_known and (s.global_batch or s.batch_per_gpu not in (None, trace.batch)):
         raise InputError(
             "the trace does not say what its batch size was, so it cannot be rescaled. "
-            "Say so with `trace import`, or leave this out.",
+            "Say it with `trace import --batch-per-gpu N`, or leave this out.",
             "--global-batch" if s.global_batch else "--batch-per-gpu",
+        )
+    if not trace.batch_known and (s.baseline_throughput or s.baseline_epoch):
+        raise InputError(
+            "needs the trace's batch size. Say it with `trace import --batch-per-gpu N`, or use --baseline-ms.",
+            "--baseline-throughput" if s.baseline_throughput else "--baseline-epoch",
         )
     shares = gpus * accumulation
     if s.global_batch is None:
@@ -235,7 +281,8 @@ def _epoch(s: Scenario, trace: Trace, sample: str | None) -> dict[str, Any]:
     dataset = s.dataset or ("imagenette" if images and trace.batch_known and not samples else None)
     if (samples or dataset) and not trace.batch_known:
         raise InputError(
-            "an epoch needs the trace's batch size. Say what it was with `trace import`.", "--samples"
+            "an epoch needs the trace's batch size. Say it with `trace import --batch-per-gpu N`.",
+            "--samples",
         )
     return {"dataset": dataset, "samples": DATASETS[dataset] if dataset else samples}
 

@@ -58,7 +58,7 @@ def _choice(noun: str, choices: Iterable[str], metavar: str | None = None) -> Ki
     names = tuple(choices)
 
     def parse(value: object) -> str:
-        synonym = _SYNONYMS.get(fold(value))
+        synonym = _SYNONYMS.get(fold(value).removeprefix("torch."))
         return synonym if synonym and synonym in names else choose(noun, value, names)
 
     return Kind(parse, metavar or "|".join(names))
@@ -82,11 +82,21 @@ def _node_sizes(value: object) -> int | str:
     return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
 
 
-def _methods(value: object) -> tuple[object, ...]:
+def _gpu_name(value: object) -> str:
+    name = " ".join(str(value).split())
+    if name.isdigit() and len(name) < 3:
+        raise InputError(f"takes a GPU's name, like a100. For a count, use gpus (--gpus {name}).")
+    return name
+
+
+def _shape(value: object) -> str:
+    return str(parse_input("x".join(map(str, value)) if isinstance(value, list | tuple) else value))
+
+
+def _methods(value: object) -> tuple[object, ...] | None:
     items = value if isinstance(value, list | tuple) else [value]
-    return tuple(
-        part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each])
-    )
+    parts = (part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each]))
+    return tuple(each for each in parts if not (isinstance(each, str) and fold(each) == "none")) or None
 
 
 def _method_specs(text: str) -> list[str]:
@@ -105,7 +115,7 @@ DURATION = _figure(
 )
 _NAME = Kind(lambda value: " ".join(str(value).split()), "NAME")
 _YES_NO = Kind(units.parse_yes_no, "yes|no")
-_INPUT = Kind(lambda value: str(parse_input(value)), "SHAPE")
+_INPUT = Kind(_shape, "SHAPE")
 _GPUS, _BATCH, _PARAMS = _count(1, MAX_GPUS), _count(1, 10**10), _count(1, 10**14)
 _PRECISION = _choice("precision", get_args(Precision))
 _LAYOUT = _choice("layout", get_args(Layout))
@@ -195,7 +205,9 @@ class Scenario:
     prefetch_factor: int | None = _field(EPOCH, _count(1, 64), "Batches queued per worker. [2]")
     cpu_cores: int | None = _field(EPOCH, _count(1, 10**5), "CPU cores per node. [enough]")
 
-    gpu: str | None = _field(MACHINE, _NAME, "`list gpus`, nvidia-smi's name, or a YAML file. [a100]")
+    gpu: str | None = _field(
+        MACHINE, Kind(_gpu_name, "NAME"), "`list gpus`, nvidia-smi's name, or a YAML file. [a100]"
+    )
     gpus: int | None = _field(MACHINE, _GPUS, "GPUs in all. [1]")
     link: str | None = _field(
         MACHINE,
@@ -236,11 +248,24 @@ class Scenario:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def but(self, **changes: Any) -> Scenario:
-        """A copy with other (already checked) values. Setting one of a set of alternatives clears the rest."""
-        cleared = {
-            rival: None for name, value in changes.items() if value is not None for rival in rivals(name)
-        }
-        return Scenario(**{**vars(self), **cleared, **changes})
+        """A copy with other (already checked) values. What would contradict them gives way."""
+        given = {name for name, value in changes.items() if value is not None}
+        cleared = {rival for name in given for rival in rivals(name)}
+        if "gpus" in given:
+            if isinstance(self.gpus_per_node, str):
+                cleared.add("gpus_per_node")
+            elif self.gpus_per_node:
+                cleared.add("nodes")
+        elif isinstance(changes.get("gpus_per_node"), str):
+            cleared.add("gpus")
+        elif self.gpus is None and not isinstance(self.gpus_per_node, str):
+            cleared -= {"nodes", "gpus_per_node"}  # without a total, it takes both to say what it is
+        elif "nodes" in given and isinstance(self.gpus_per_node, str):
+            changes = {"gpus": sum(map(int, self.gpus_per_node.split("+"))), **changes}
+        copy = Scenario(**{**vars(self), **dict.fromkeys(cleared), **changes})
+        if self.has_baseline and not copy.has_baseline:
+            return Scenario(**{k: v for k, v in vars(copy).items() if not k.startswith("baseline_")})
+        return copy
 
 
 FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
@@ -282,13 +307,20 @@ def field_name(name: str, others: Iterable[str] = ()) -> str:
     return _BY_FOLD[fold(name)]
 
 
+def plain_value(value: object) -> object:
+    """A NumPy, pandas or torch value as Python's own number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def parse_field(name: str, value: object) -> Any:
     """None for an empty value, which means the default."""
+    value = plain_value(value)
     if value is None or (
         isinstance(value, str | tuple | list) and not (value.strip() if isinstance(value, str) else value)
     ):
         return None
-    if isinstance(value, list | tuple | dict) and name != "method":
+    is_shape = FIELDS[name].metadata["kind"] is _INPUT and isinstance(value, list | tuple)
+    if isinstance(value, list | tuple | dict | set | range) and name != "method" and not is_shape:
         raise InputError("takes one value here. To compare several, use `sweep`.")
     return FIELDS[name].metadata["kind"].parse(value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,6 +33,7 @@ _LABELS = ("machine", "source", "note")
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
 _CARRIED = {fold(name): name for name in (*_LABELS, *_MEASURED, "measured_memory_mib")}
 _REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
+_SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average")
 _PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu")
 
 
@@ -77,6 +79,10 @@ def read_scenarios(path: PathLike) -> list[Row]:
     rows = list(_yaml_rows(text, name) if is_yaml else _csv_rows(text, name))
     if not rows:
         raise InputError("has no scenarios. Add a row under the header.", name)
+    spellings: dict[str, str] = {}
+    for carried in (row.carried for row in rows if "machine" in row.carried):
+        label = " ".join(unicodedata.normalize("NFKC", carried["machine"]).casefold().split())
+        carried["machine"] = spellings.setdefault(label, carried["machine"])
     return rows
 
 
@@ -86,7 +92,7 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
         if "step_seconds" in table.header:
             raise InputError(
                 "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
-                "which come first."
+                "which come before step_seconds."
             )
         columns = [_column(each) if each else "" for each in table.header]
         if repeated := next((each for each in columns if each and columns.count(each) > 1), None):
@@ -106,6 +112,10 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
             )
             fix = "Give every row a cell for each column, with quotes around any that holds a comma."
             yield Row(where, Scenario(), error=InputError(f"{cause}. {fix}", where))
+            continue
+        if fold(cells[0]) in _SUMMARIES and line == table.rows[-1][0]:
+            cause = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
+            yield Row(where, Scenario(), error=InputError(cause, where))
             continue
         pairs = zip(columns, cells, strict=False)
         values = {

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import get_args
 
@@ -19,6 +21,7 @@ from emulator.workload.trace_file import is_our_trace, read_trace
 
 DEFAULT_MODEL = "resnet18"
 DEFAULT_GPU = "a100"
+Progress = Callable[[float, float], None]
 
 
 def _stamp(path: str) -> tuple[str, int, int]:
@@ -40,25 +43,34 @@ def calibration_of(scenario: Scenario) -> Calibration | None:
     return _calibration_file(given, _stamp(given)) if isinstance(given, str) else given
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """What a trace is cached by. Who watches it being read is no part of that."""
+
+    path: str
+    stamp: object
+    model: Trace | None
+    progress: Progress | None = field(compare=False)
+
+
 @lru_cache(maxsize=16)
-def _trace_file(path: str, stamp: object, model: Trace | None) -> Trace:
-    if not is_our_trace(path):
+def _trace_file(reading: _Reading) -> Trace:
+    if os.path.isdir(reading.path) or not is_our_trace(reading.path):
         from emulator.capture.profiler_import import import_profile
 
-        return import_profile([path], model=model)
-    if model is not None:
+        return import_profile([reading.path], model=reading.model, progress=reading.progress)
+    if reading.model is not None:
         raise InputError("give a model or a trace, not both. Leave one out.", "--model")
-    return read_trace(path)
+    return read_trace(reading.path)
 
 
-def trace_of(scenario: Scenario) -> Trace:
+def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
     """Beside a profiler's file, `model` supplies what the file lacks."""
     if isinstance(scenario.trace, Trace):
         return scenario.trace
     if scenario.trace:
-        return _trace_file(
-            scenario.trace, _stamp(scenario.trace), _model(scenario) if scenario.model else None
-        )
+        model = _model(scenario) if scenario.model else None
+        return _trace_file(_Reading(scenario.trace, _stamp(scenario.trace), model, progress))
     return _model(scenario)
 
 

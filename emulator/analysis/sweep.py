@@ -15,7 +15,8 @@ from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.resolve import resolve
 from emulator.analysis.scenario import Scenario, field_name, flag, parse_field, plain_value
 from emulator.analysis.scenario_file import Row
-from emulator.analysis.sources import Progress, calibration_of, trace_of
+from emulator.analysis.sources import Progress as Progress
+from emulator.analysis.sources import calibration_of, trace_of
 from emulator.common.errors import InputError
 from emulator.common.text import plural
 
@@ -29,6 +30,7 @@ _MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules")
 _EPOCH_FIELDS = ("samples", "dataset", "drop_last")
 _SHAPE_FIELDS = ("strategy", "gpus", "nodes", "gpus_per_node")
 _LARGE_COUNTS = ("samples", "params", "embedding_params")
+_NO_COMMAS = "commas separate values here. Write one number without them, or a list like '50, 100'."
 
 
 def method_choices(texts: Iterable[str]) -> list[tuple[str, ...]]:
@@ -41,20 +43,13 @@ def _items(name: str, value: object) -> list[Any]:
     if isinstance(value, str):
         if name == "method":
             return method_choices([value])
-        grouped = name in _LARGE_COUNTS and re.fullmatch(r"\d\d?(,\d{3})+", value)
-        if grouped or re.search(r",0\d\d(,|$)", value):
-            raise InputError(
-                "commas separate values here. Write one number without them, or a list like '50, 100'."
-            )
+        if re.search(r",0\d\d(,|$)", value):
+            raise InputError(_NO_COMMAS)
         return [each for each in value.split(",") if each.strip()]
     if not isinstance(value, Iterable) or isinstance(value, Mapping):
         return [value]
     if not (items := list(islice(value, MAX_SWEEP + 1))):
         raise InputError("is an empty list. Give at least one value.")
-    if name == "input" and len(items) > 1 and all(isinstance(each, int) for each in items):
-        raise InputError(
-            "numbers could be one shape or several inputs. Write them as text, like '3x224x224'."
-        )
     return items
 
 
@@ -92,6 +87,13 @@ def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
     if "gpus" in varied and "nodes" not in varied:
         scenarios = [_alone(each) if each.gpus == 1 and each.nodes else each for each in scenarios]
     return with_shared_strategy(scenarios)
+
+
+def sweep_scenarios(values: Mapping[str, object]) -> list[Scenario]:
+    for key, value in values.items():
+        if field_name(key) in _LARGE_COUNTS and re.fullmatch(r"\d\d?(,\d{3})+", str(value)):
+            raise InputError(_NO_COMMAS, flag(field_name(key)))
+    return expand(parse_axes(values))
 
 
 def _alone(scenario: Scenario) -> Scenario:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.defaults import node_sizes
-from emulator.analysis.scenario import FIELDS, flag, make_scenario
+from emulator.analysis.defaults import machine_surprises, node_sizes
+from emulator.analysis.scenario import make_scenario
 from emulator.analysis.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
+from emulator.cli.fields import FieldOption, flag_values
 from emulator.cli.output import json_option, print_json, warn
 from emulator.common.errors import InputError
 from emulator.common.text import choose, plural, printable
@@ -25,15 +26,7 @@ _BASES = {
 }
 
 
-@click.command(
-    "collective",
-    params=[
-        click.Option(
-            [flag(name)], metavar=FIELDS[name].metadata["kind"].metavar, help=FIELDS[name].metadata["help"]
-        )
-        for name in _MACHINE
-    ],
-)
+@click.command("collective", params=[FieldOption(name) for name in _MACHINE])
 @click.argument("op")
 @click.option(
     "--size",
@@ -43,7 +36,7 @@ _BASES = {
     help="As nccl-tests counts it. Repeatable. [1KiB to 1GiB]",
 )
 @json_option
-def command(op: str, sizes: tuple[str, ...], as_json: bool, **fields: str | None) -> None:
+def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, ...]) -> None:
     """Print what one collective costs.
 
     OP is allreduce, allgather, reduce-scatter, broadcast or reduce, or DataParallel's scatter or gather.
@@ -59,7 +52,7 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **fields: str | None
         counts = [parse_bytes(each) for each in sizes] or _DEFAULT_SIZES
     except InputError as error:
         raise error.at("--size") from None
-    scenario = make_scenario(fields)
+    scenario = make_scenario(flag_values(flags))
     calibration, nodes = calibration_of(scenario), node_sizes(scenario)
     measured_on = known_gpu(calibration.gpu) if calibration and not scenario.gpu else None
     gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU), sum(nodes)
@@ -68,6 +61,7 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **fields: str | None
     )
     times = [(size, machine.collective_seconds(op, size)) for size in counts]
     rows = [(size, each, size * bus_factor(op, ranks) / each if each else 0.0) for size, each in times]
+    warn(machine_surprises(scenario, gpu))
     warn(machine.warnings if ranks > 1 else ["One GPU moves nothing. Add --gpus N."])
     if as_json:
         print_json([{"bytes": size, "seconds": each, "bus_bandwidth": rate} for size, each, rate in rows])

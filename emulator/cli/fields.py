@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterable
 from itertools import groupby
@@ -9,14 +10,17 @@ from typing import Any
 
 import click
 
-from emulator.analysis.scenario import FIELDS, field_name, flag, parse_field
+from emulator.analysis.scenario import FIELDS, Scenario, field_name, flag, parse_field
+from emulator.analysis.sources import trace_of
+from emulator.analysis.sweep import method_choices
+from emulator.cli.output import progress
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
 
 html_option = click.option("--html", metavar="FILE", help="Write a self-contained page to share.")
 
 
-class _FieldOption(click.Option):
+class FieldOption(click.Option):
     """Gathers every use, so that a flag given twice is noticed."""
 
     def __init__(self, name: str) -> None:
@@ -45,9 +49,11 @@ class ScenarioCommand(click.Command):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         taken = {each.name for each in self.params}
-        self.params += [_FieldOption(name) for name in FIELDS if name not in taken]
+        self.params += [FieldOption(name) for name in FIELDS if name not in taken]
         self.params.append(
-            click.Option(["--batch-size"], hidden=True, expose_value=False, callback=_refuse_batch_size)
+            click.Option(
+                ["--batch-size", "--batch"], hidden=True, expose_value=False, callback=_refuse_batch_size
+            )
         )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -76,11 +82,30 @@ def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
         from emulator.report.calibration_plot import plot_format
 
         plot_format(plot)
-    for path in given:
+    inputs, targets = _input_files(), [os.path.realpath(each) for each in given]
+    for path, target in zip(given, targets, strict=True):
         check_writable(path)
-        if given.count(path) > 1:
+        if targets.count(target) > 1:
             raise InputError("is named for two outputs. Give each its own file.", path)
+        if target in inputs:
+            raise InputError("is also an input, which would be lost. Choose another name.", path)
     return given
+
+
+def _input_files() -> set[str]:
+    parameters, files = click.get_current_context().params, set[str]()
+    for name in ("scenarios", "paths", "prices", "trace", "calibration", "schedule", "gpu"):
+        value = parameters.get(name) or ()
+        for text in [value] if isinstance(value, str) else value:
+            files.update(os.path.realpath(each) for each in (text, *text.split(",")) if os.path.isfile(each))
+    return files
+
+
+def read_traces(scenarios: Iterable[Scenario]) -> None:
+    """Reads their trace files now, under a progress bar: a profiler's can take minutes. They stay cached."""
+    for scenario in {each.trace: each for each in scenarios if isinstance(each.trace, str)}.values():
+        with progress(f"Reading {scenario.trace}") as update:
+            trace_of(scenario, update)
 
 
 def flag_values(flags: dict[str, tuple[str, ...]], lists: bool = False) -> dict[str, object]:
@@ -88,11 +113,11 @@ def flag_values(flags: dict[str, tuple[str, ...]], lists: bool = False) -> dict[
     values: dict[str, object] = {}
     for name, uses in flags.items():
         if name == "method" and uses:
-            values[name] = uses
+            values[name] = method_choices(uses) if lists else uses
         elif len(set(uses)) > 1 and not lists:
-            raise InputError("is given twice, with different values. Keep one, or use `sweep`.", flag(name))
+            raise InputError("is given twice, with different values. Keep one.", flag(name))
         elif uses:
-            values[name] = ",".join(dict.fromkeys(uses))
+            values[name] = ", ".join(dict.fromkeys(uses))
     return values
 
 

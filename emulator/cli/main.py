@@ -62,7 +62,8 @@ def run(arguments: list[str] | None = None) -> int:
     """Runs one command line. Returns 0 on success, 2 for bad input and 1 for anything else."""
     try:
         status = cli.main(arguments, standalone_mode=False)
-        sys.stdout.flush()
+        if sys.stdout:  # None if it was closed before we started
+            sys.stdout.flush()
     except InputError as error:
         _fail(error)
         return 2

@@ -6,8 +6,16 @@ import click
 
 from emulator.analysis.plan import parse_limits, search
 from emulator.analysis.prices import read_prices
+from emulator.analysis.scenario import Scenario
 from emulator.analysis.sweep import parse_axes
-from emulator.cli.fields import ScenarioCommand, check_outputs, command_line, flag_values, html_option
+from emulator.cli.fields import (
+    ScenarioCommand,
+    check_outputs,
+    command_line,
+    flag_values,
+    html_option,
+    read_traces,
+)
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
@@ -61,8 +69,10 @@ def command(
         parse_axes(flag_values(flags, lists=True)),
     )
     written = check_outputs(csv_path, html, plot=plot)
+    offers = read_prices(prices)
+    read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
     with progress("Searching") as update:
-        plan = search(read_prices(prices), axes, limits, update)
+        plan = search(offers, axes, limits, update)
     if plot and plan.frontier:
         from emulator.report.plan_plot import frontier_figure
         from emulator.report.plots import save_figure

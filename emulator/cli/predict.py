@@ -9,7 +9,7 @@ import click
 from emulator.analysis.advice import advise
 from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.scenario import Scenario, parse_fields
-from emulator.analysis.scenario_file import combine, read_scenarios
+from emulator.analysis.scenario_file import combine, overridden, read_scenarios
 from emulator.analysis.sweep import predict_rows, predict_versus
 from emulator.cli.fields import (
     ScenarioCommand,
@@ -18,13 +18,14 @@ from emulator.cli.fields import (
     flag_values,
     html_option,
     parse_assignments,
+    read_traces,
 )
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
 from emulator.report.advice_text import advice_record
 from emulator.report.prediction_text import format_prediction, format_versus
-from emulator.report.sweep_text import format_csv_rows, format_rows
+from emulator.report.sweep_text import format_csv_rows, format_rows, numbered_warnings
 from emulator.report.wording import named_warnings
 
 
@@ -63,14 +64,16 @@ def command(
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
     written = check_outputs(timeline, csv_path, html)
-    if scenarios:
+    if scenarios is not None:
         if versus or timeline or observed or html:
             raise InputError(
                 "answers many rows, so it cannot go with --versus, --timeline, --observed or --html.",
                 "--scenarios",
             )
         return _predict_file(scenarios, fields, changes, csv_path, as_json)
-    scenario, other = Scenario(**fields).but(**changes), parse_assignments(versus, "--versus")
+    other = parse_assignments(versus, "--versus")
+    scenario, warnings = overridden(Scenario(**fields), changes)
+    read_traces([scenario, scenario.but(**other)])
     predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
     first, seen = predictions[0], None
     if observed is not None:
@@ -100,7 +103,8 @@ def command(
             click.echo(format_versus(first, predictions[1], list(other), seen))
         else:
             click.echo(format_prediction(first, advice, seen))
-        warn(named_warnings(predictions))
+        warnings += named_warnings(predictions)
+    warn(warnings)
     for path in written:
         note(f"Wrote {path}." + " Open it at https://ui.perfetto.dev." * (path == timeline))
     return 0
@@ -121,7 +125,7 @@ def _predict_file(
         )
     else:
         click.echo(format_rows(answers))
-        warnings += [warning for each in answers if isinstance(each, Prediction) for warning in each.warnings]
+        warnings += numbered_warnings(answers)
     warn(warnings)
     errors = [each for each in answers if isinstance(each, InputError)]
     for error in errors:

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.sweep import expand, parse_axes, predict_all
-from emulator.cli.fields import ScenarioCommand, check_outputs, command_line, flag_values, html_option
+from emulator.analysis.sweep import predict_all, sweep_scenarios
+from emulator.cli.fields import (
+    ScenarioCommand,
+    check_outputs,
+    command_line,
+    flag_values,
+    html_option,
+    read_traces,
+)
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.sweep_text import format_csv_rows, format_sweep
@@ -26,9 +33,11 @@ def command(
     Examples:
       gpu-emulator sweep --gpus 1,2,4,8 --link pcie3,pcie4,nvlink --plot scaling.png
       gpu-emulator sweep --model gpt2 --gpus 2,4,8 --strategy dp,ddp,fsdp --csv sweep.csv
+      gpu-emulator sweep --gpus 4 --method none,colout,blurpool
     """
-    scenarios = expand(parse_axes(flag_values(flags, lists=True)))
+    scenarios = sweep_scenarios(flag_values(flags, lists=True))
     written = check_outputs(csv_path, html, plot=plot)
+    read_traces(scenarios)
     with progress("Predicting") as update:
         predictions = predict_all(scenarios, update)
     if plot:

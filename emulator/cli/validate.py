@@ -8,7 +8,7 @@ from emulator.analysis.runs import measured_runs
 from emulator.analysis.scenario import parse_fields
 from emulator.analysis.scenario_file import combine, read_scenarios
 from emulator.analysis.validation import judge
-from emulator.cli.fields import ScenarioCommand, flag_values, parse_assignments
+from emulator.cli.fields import ScenarioCommand, check_outputs, flag_values, parse_assignments
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.report.validation_text import format_validation, validation_record
@@ -36,10 +36,7 @@ def command(
       gpu-emulator validate runs.csv --calibration box.yaml
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
-    if plot:
-        from emulator.report.calibration_plot import plot_format
-
-        plot_format(plot)
+    check_outputs(plot=plot)
     runs, errors, outcomes = [], [], []
     for path in paths:
         rows, warnings = combine(read_scenarios(path), fields, changes)

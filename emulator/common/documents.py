@@ -96,6 +96,8 @@ class Document:
 
 
 def check_version(kind: str, version: object, newest: int, where: str) -> None:
+    if spelled := re.fullmatch(r"\s*(\d{1,9})(\.0)?\s*", str(version), re.ASCII):
+        version = int(spelled[1])
     if type(version) is not int or version < 1:
         raise InputError(f"its version must be a whole number from 1 up, not {version!r}.", where)
     if version > newest:

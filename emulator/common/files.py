@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from emulator.common.errors import InputError
@@ -12,6 +13,7 @@ from emulator.common.units import MIB, format_bytes
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 32 * MIB
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 
 
 def data_folder(name: str) -> Path:
@@ -59,7 +61,9 @@ def decode_text(content: bytes, where: str) -> str:
 
 
 def read_text(path: PathLike) -> str:
-    return decode_text(read_bytes(path, MAX_TEXT_BYTES), str(path))
+    """Without the Markdown fence that comes along when a block is copied. Lines keep their numbers."""
+    text = decode_text(read_bytes(path, MAX_TEXT_BYTES), str(path))
+    return _FENCE.sub("", text) if text.lstrip().startswith("```") else text
 
 
 def check_writable(path: PathLike, overwrite: bool = True) -> None:

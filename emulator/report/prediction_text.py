@@ -103,9 +103,21 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
         ["", *(f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, like)})" for p in pair), ""]
     )
     if first.epoch_seconds and second.epoch_seconds:
-        rows.append(row("epoch", first.epoch_seconds, second.epoch_seconds, first.epoch_seconds))
+        rows.append(
+            row(
+                "epoch",
+                first.epoch_seconds,
+                second.epoch_seconds,
+                max(first.epoch_seconds, second.epoch_seconds),
+            )
+        )
+    totals = first.total_seconds, second.total_seconds
+    if totals[0] and totals[1] and totals != (first.epoch_seconds, second.epoch_seconds):
+        rows.append(row("total", totals[0], totals[1], totals[0]))
     gain = second.samples_per_second / first.samples_per_second - 1
-    rows.append(["samples/s", *(f"{each.samples_per_second:,.1f}" for each in pair), f"{gain:+.0%}"])
+    if all(each._setup.trace.batch_known for each in pair):
+        rates = (wording.rate_text(each.samples_per_second).split()[0] for each in pair)
+        rows.append(["samples/s", *rates, f"{gain:+.0%}"])
     rows.append(["memory", *map(wording.peak_text, pair), ""])
     return [*rows, ["bound by", first.bottleneck, second.bottleneck, ""]]
 
@@ -130,6 +142,9 @@ def format_versus(
     pair = first, second
     if any(e.busy_seconds - e.seconds > 0.1 * p.step_seconds for p in pair for e in p.phases.values()):
         table += "\n\nWhere phases overlap, the time counts for the one that the step waits for."
+    if moved := wording.knock_on_fields(pair, changed):
+        before, after = (wording.point_name(each, moved) for each in pair)
+        table += f"\n\nThat also changes {before} to {after}."
     blocks = [
         wording.title(first),
         table,

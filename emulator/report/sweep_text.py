@@ -8,6 +8,7 @@ from typing import Any
 from emulator.analysis.prediction import Prediction
 from emulator.common.errors import InputError
 from emulator.common.tables import format_csv
+from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.report import wording
 from emulator.report.table import format_table
@@ -17,6 +18,7 @@ _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus"
 
 def _cells(p: Prediction) -> list[str]:
     return [
+        format_seconds(p.total_seconds) if p.total_seconds else "-",
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
         format_seconds(p.step_seconds),
         f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
@@ -32,18 +34,37 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
     """A header and a row for each, and the columns' alignment."""
     predictions = [each for each in answers if isinstance(each, Prediction)]
     varied = wording.varied_fields(predictions) or ["gpus"]
+    varied += wording.knock_on_fields(predictions, varied)
+    if "gpus" in varied and "nodes" not in varied and any(each.scenario["nodes"] > 1 for each in predictions):
+        varied.append("nodes")
     if len(varied) > len(_MAIN_FIELDS):
-        varied = [name for name in varied if name in _MAIN_FIELDS]
-    rows = [["row", *varied, "epoch", "step", "", "samples/s", "speedup", "efficiency", "memory", "bound by"]]
+        varied = [name for name in varied if name in (*_MAIN_FIELDS, "nodes")]
+    rows = [
+        [
+            "row",
+            *varied,
+            "total",
+            "epoch",
+            "step",
+            "",
+            "samples/s",
+            "speedup",
+            "efficiency",
+            "memory",
+            "bound by",
+        ]
+    ]
     for number, each in enumerate(answers, 1):
         if isinstance(each, Prediction):
             values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
             rows.append([str(number), *values, *_cells(each)])
         else:
             rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
-    align, hidden = "r" + "l" * len(varied) + "rrlrrrrl", set() if numbered else {0}
-    if not any(each.epoch_seconds for each in predictions):
+    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrl", set() if numbered else {0}
+    if all(each.total_seconds == each.epoch_seconds for each in predictions):
         hidden.add(1 + len(varied))
+    if not any(each.epoch_seconds for each in predictions):
+        hidden.add(2 + len(varied))
     kept = [column for column in range(len(align)) if column not in hidden]
     return [[row[column] for column in kept] for row in rows], "".join(align[column] for column in kept)
 
@@ -52,6 +73,20 @@ def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = Tru
     predictions = [each for each in answers if isinstance(each, Prediction)]
     table = format_table(*answer_rows(answers, numbered))
     return "\n\n".join([table, "\n".join(wording.basis_sentences(predictions))]) if predictions else table
+
+
+def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
+    """Each warning once, after the rows that it is about unless it is about them all."""
+    about: dict[str, list[int]] = {}
+    for number, each in enumerate(answers, 1):
+        for warning in dict.fromkeys(each.warnings if isinstance(each, Prediction) else ()):
+            about.setdefault(warning, []).append(number)
+
+    def named(warning: str, rows: list[int]) -> str:
+        others = f" (and {plural(len(rows) - 1, 'other')})" if rows[1:] else ""
+        return warning if len(rows) == len(answers) else f"row {rows[0]}{others}: {warning}"
+
+    return [named(*each) for each in about.items()]
 
 
 def format_sweep(predictions: Sequence[Prediction]) -> str:
@@ -65,9 +100,11 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     phases, basis, memory = answer.pop("phases"), answer.pop("basis"), answer["memory_bytes"]
     del answer["memory_parts"], answer["resources"]
     what_if = answer.pop("what_if") or {}
+    if record["baseline_epoch"]:  # in a file, a duration needs its unit
+        record["baseline_epoch"] = f"{record['baseline_epoch']:.12g}s"
     record["method"] = record["method"] and " ".join(record["method"])
-    record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
     record |= answer | {"memory_bytes": memory and max(memory), "warnings": " ".join(answer["warnings"])}
+    record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
     record |= {f"{name.replace('-', '_')}_seconds": each["seconds"] for name, each in phases.items()}
     return record | {f"{name}_basis": each for name, each in basis.items()}
 

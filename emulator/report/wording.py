@@ -6,14 +6,16 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
+from emulator.analysis.defaults import STRATEGY_OPTIONS
 from emulator.analysis.prediction import Prediction
 from emulator.analysis.scenario import FIELDS, flag, rivals
 from emulator.analysis.variations import sample_seconds
 from emulator.common.text import plural, printable
-from emulator.common.units import format_bytes, format_seconds
+from emulator.common.units import LARGEST, format_bytes, format_count, format_seconds, parse_count
 from emulator.strategies.data_parallel import chunk_sizes
 from emulator.strategies.simulate import LABELS
 
+_FEW_STEPS = 8
 _SELF_NAMING = (
     *("model", "trace", "precision", "layout", "method", "dataset"),
     *("strategy", "gpu", "link", "network"),
@@ -55,19 +57,38 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
         parts.insert(sum(part in parts for part in first[:2]), count + printable(*gpus))
     if len({each.scenario["global_batch"] for each in predictions}) == 1 and first[3] not in parts:
         parts.append(f"global batch {predictions[0].scenario['global_batch']:,}")
+    for name in ("method", "schedule"):
+        if len(values := {each.scenario[name] for each in predictions}) == 1 and None not in values:
+            parts.append(field_text(name, *values))
     return " · ".join(parts)
 
 
 def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
     """The fields that were asked differently, in the order of --help."""
-    names = [name for name in FIELDS if len({repr(each.scenario[name]) for each in predictions}) > 1]
-    asked = [name for name in names if len({repr(getattr(each._asked, name)) for each in predictions}) > 1]
-    # A baseline's conditions are written out from the fields themselves, and say nothing new.
-    return [
-        name
-        for name in asked
-        if not name.startswith("baseline_") or name in ("baseline_ms", *rivals("baseline_ms"))
-    ]
+    asked = [name for name in FIELDS if len({repr(getattr(each._asked, name)) for each in predictions}) > 1]
+    names = [name for name in asked if len({repr(asked_value(each, name)) for each in predictions}) > 1]
+    # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
+    spread = [each._asked for each in predictions if each._asked.gpus != 1 or each._asked.nodes]
+    for name in ("nodes", "gpus_per_node"):
+        if name in names and "gpus" in names and len({getattr(each, name) for each in spread}) == 1:
+            names.remove(name)
+    # A baseline's conditions are written out from the fields themselves, and mostly say nothing new.
+    times = ("baseline_ms", *rivals("baseline_ms"))
+    telling = [name for name in names if not name.startswith("baseline_") or name in times]
+    return [name for name in names if name in telling or not _follows(predictions, name, telling)]
+
+
+def _follows(predictions: Sequence[Prediction], name: str, others: Sequence[str]) -> bool:
+    """Whether points that agree in `others` always agree in `name`."""
+    points = {(repr([asked_value(p, each) for each in others]), p.scenario[name]) for p in predictions}
+    return len(points) == len(dict(points))
+
+
+def knock_on_fields(predictions: Sequence[Prediction], varied: Sequence[str]) -> list[str]:
+    """Defaults that differ because something else does: another GPU brings another precision."""
+    names = ["input", "precision", "strategy", "gpu", "gpus"]
+    names += [] if any(each._asked.global_batch for each in predictions) else ["batch_per_gpu"]
+    return [name for name in names if name not in varied and len({p.scenario[name] for p in predictions}) > 1]
 
 
 def value_text(value: object) -> str:
@@ -75,6 +96,8 @@ def value_text(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, tuple):
         return " + ".join(map(value_text, value))
+    if isinstance(value, int) and 10**6 <= value <= LARGEST and parse_count(format_count(value)) == value:
+        return format_count(value).replace(".0", "")
     return "-" if value is None else f"{value:g}" if isinstance(value, float) else printable(value)
 
 
@@ -84,7 +107,8 @@ def field_text(name: str, value: object) -> str:
         return plural(value, "GPU" if name == "gpus" else "node")
     if name in _SELF_NAMING:
         return value_text(value) if value else f"no {name}"
-    return f"{name.replace('_', ' ').replace('gpu', 'GPU')} {value_text(value)}"
+    words = name.replace("_", " ").replace("gpu", "GPU")
+    return f"default {words}" if value is None else f"{words} {value_text(value)}"
 
 
 def point_name(prediction: Prediction, fields: Sequence[str]) -> str:
@@ -93,8 +117,8 @@ def point_name(prediction: Prediction, fields: Sequence[str]) -> str:
 
 def asked_value(prediction: Prediction, name: str) -> object:
     """As resolved; but a field that was dropped for having no effect (a network on one node) is as asked."""
-    value = prediction.scenario[name]
-    return getattr(prediction._asked, name) if value is None else value
+    value, asked = prediction.scenario[name], getattr(prediction._asked, name)
+    return asked if value is None or (asked is not None and name in STRATEGY_OPTIONS) else value
 
 
 def flags_text(fields: Mapping[str, object]) -> str:
@@ -103,6 +127,8 @@ def flags_text(fields: Mapping[str, object]) -> str:
     def typed(name: str, value: object) -> str:
         if isinstance(value, float):
             return f"{value:.12g}" + "s" * (name == "baseline_epoch")
+        if type(value) is int:
+            return str(value)
         return shlex.quote(value_text(value if isinstance(value, str | int) else type(value).__name__))
 
     return " ".join(
@@ -251,6 +277,17 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         for each in presets
     ):
         sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
-    if any(each.epoch_seconds is None for each in predictions):
+    if any(each.epoch_seconds is None and each._setup.trace.batch_known for each in predictions):
         sentences.append("For an epoch time, add --samples or --dataset.")
+    elif any(each.epoch_seconds is None for each in predictions):
+        sentences.append(
+            "For an epoch time, give the batch size to `trace import --batch-per-gpu`, and add --samples."
+        )
+    if any(
+        p.scenario["dataset"] and not p._asked.dataset and 1 < (p.steps_per_epoch or 0) < _FEW_STEPS
+        for p in several
+    ):
+        sentences.append(
+            "The default epoch has so few steps that start-up lowers the speedup. Add --samples or --dataset."
+        )
     return sentences

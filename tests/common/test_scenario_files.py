@@ -102,3 +102,30 @@ def test_any_row_is_answered_or_gets_our_error(tmp_path_factory, row):
 def test_any_file_gives_rows_or_our_error(tmp_path_factory, content, name):
     with contextlib.suppress(InputError):
         assert read(tmp_path_factory.mktemp("files"), content, name)
+
+
+def test_a_copied_block_and_a_quoted_version(tmp_path):
+    (row,) = read(tmp_path, '```yaml\nversion: "1"\ninput: [3, 32, 32]\n```\n', "s.yaml")
+    assert row.scenario == Scenario(input="3x32x32")
+
+
+def test_an_entry_replaces_a_shared_field_however_it_is_put(tmp_path):
+    text = "batch_per_gpu: 8\nlink: pcie\nscenarios:\n- {global_batch: 64, Link: null}\n- {}\n"
+    rows = read(tmp_path, text, "s.yaml")
+    assert [row.scenario for row in rows] == [
+        Scenario(global_batch=64),
+        Scenario(batch_per_gpu=8, link="pcie"),
+    ]
+
+
+def test_a_yaml_fault_is_reported_once_at_its_own_line(tmp_path):
+    with pytest.raises(InputError, match="line 2, lnk"):
+        read(tmp_path, "gpus: 2\nlnk: pcie\nscenarios: [{}, {}]\n", "s.yaml")
+    (row,) = read(tmp_path, "- gpus: 2\n  GPUs: 4\n", "s.yaml")
+    assert "line 2, GPUs: is given twice" in str(row.error)
+
+
+def test_one_machine_in_two_spellings_and_a_total_row(tmp_path):
+    *rows, total = read(tmp_path, "machine,gpus,measured_ms\nCaf\u00e9,1,5\nCAFE\u0301,2,6\nTotal,3,11\n")
+    assert [row.carried["machine"] for row in rows] == ["Caf\u00e9"] * 2
+    assert "summary" in str(total.error)
