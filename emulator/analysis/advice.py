@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emulator.analysis.prediction import Prediction
-from emulator.analysis.sweep import _TWINS
+from emulator.analysis.sweep import TWINS
 from emulator.analysis.variations import Estimate, estimate, estimate_if_it_fits, resized, sample_seconds
 from emulator.common.errors import InputError
 from emulator.hardware.names import CALIBRATED, parse_network
@@ -79,7 +79,7 @@ def _tried(p: Prediction, candidates: Iterator[_Changes]) -> list[Suggestion]:
 
 
 def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestion:
-    twins = [_TWINS[name] for name in changes if name in _TWINS and p._asked.has_baseline]
+    twins = [TWINS[name] for name in changes if name in TWINS and p._asked.has_baseline]
     return Suggestion(
         changes=changes | {twin: getattr(p._asked, twin) for twin in twins},
         step_seconds=answer.step_seconds,

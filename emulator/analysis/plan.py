@@ -12,7 +12,7 @@ from emulator.analysis.plan_space import BATCHES_TRIED, Axes, Candidate, candida
 from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.prices import Prices
 from emulator.analysis.scenario import DURATION, FIELDS, Scenario, flag
-from emulator.analysis.sweep import Progress
+from emulator.analysis.sources import Progress
 from emulator.analysis.variations import Estimate, estimate_if_it_fits, time_ratio
 from emulator.common.errors import InputError
 from emulator.common.units import parse_number

@@ -15,8 +15,7 @@ from emulator.analysis.prediction import Prediction, predict_scenario
 from emulator.analysis.resolve import resolve
 from emulator.analysis.scenario import Scenario, field_name, flag, parse_field, plain_value
 from emulator.analysis.scenario_file import Row
-from emulator.analysis.sources import Progress as Progress
-from emulator.analysis.sources import calibration_of, trace_of
+from emulator.analysis.sources import Progress, calibration_of, trace_of
 from emulator.common.errors import InputError
 from emulator.common.text import plural
 
@@ -166,9 +165,6 @@ def predict_versus(scenario: Scenario, changes: Mapping[str, Any]) -> list[Predi
     if other.gpus == 1 and "nodes" not in changes:
         other = _alone(other)
     return [_warned(predict_scenario(each), warnings) for each in with_shared_strategy([scenario, other])]
-
-
-_TWINS = TWINS
 
 
 def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[Prediction | InputError]:

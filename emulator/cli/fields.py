@@ -79,7 +79,7 @@ def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
     """Refuses bad output paths before the work is done. Returns those that were given."""
     given = [each for each in (plot, *paths) if each]
     if plot:
-        from emulator.report.calibration_plot import plot_format
+        from emulator.report.pictures import plot_format
 
         plot_format(plot)
     inputs, targets = _input_files(), [os.path.realpath(each) for each in given]

@@ -74,8 +74,8 @@ def command(
     with progress("Searching") as update:
         plan = search(offers, axes, limits, update)
     if plot and plan.frontier:
+        from emulator.report.pictures import save_figure
         from emulator.report.plan_plot import frontier_figure
-        from emulator.report.plots import save_figure
 
         save_figure(frontier_figure(plan), plot)
     elif plot:

@@ -41,7 +41,8 @@ def command(
     with progress("Predicting") as update:
         predictions = predict_all(scenarios, update)
     if plot:
-        from emulator.report.plots import save_figure, scaling_figure
+        from emulator.report.pictures import save_figure
+        from emulator.report.plots import scaling_figure
 
         save_figure(scaling_figure(predictions), plot)
     if csv_path:

@@ -60,7 +60,7 @@ def command(
     else:
         click.echo(format_validation(outcomes))
     if plot:
-        from emulator.report.plots import save_figure
+        from emulator.report.pictures import save_figure
         from emulator.report.validation_plot import validation_figure
 
         save_figure(validation_figure(outcomes), plot)

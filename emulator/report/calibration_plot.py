@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import io
-import warnings
-from pathlib import Path
 from typing import Any
 
-from emulator.common.errors import InputError
-from emulator.common.files import PathLike, write_file
+from emulator.common.files import PathLike
 from emulator.common.units import format_bytes, format_seconds
 from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.cost import completed
 from emulator.hardware.names import OPERATIONS
 from emulator.report.calibration_text import bus_bandwidth, machine_title, placement
+from emulator.report.pictures import plot_format as plot_format
+from emulator.report.pictures import save_figure
 
 _POINTS = 200
-
-
-def plot_format(path: PathLike) -> str:
-    suffix = Path(path).suffix.lower()[1:]
-    if suffix not in ("png", "svg", "pdf"):
-        raise InputError("is not a kind of picture that we draw. End it in .png, .svg or .pdf.", str(path))
-    return suffix
 
 
 def write_calibration_plot(calibration: Calibration, path: PathLike) -> None:
@@ -38,11 +29,7 @@ def write_calibration_plot(calibration: Calibration, path: PathLike) -> None:
             if curve.op == op:
                 _draw(curve, time, rate, colours[placement(curve)])
         _label(op, time, rate)
-    picture = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(picture, format=plot_format(path), dpi=110)
-    write_file(path, picture.getvalue())
+    save_figure(figure, path)
 
 
 def _draw(curve: Curve, time: Any, rate: Any, colour: str) -> None:

@@ -13,9 +13,10 @@ from emulator.analysis.variations import scaling_around
 from emulator.common.units import format_seconds
 from emulator.report import plan_text, summaries, wording
 from emulator.report.markup import Markup, document, image, join, paragraphs, preformatted, table, tag
+from emulator.report.pictures import render
 from emulator.report.plan_plot import draw_frontier
 from emulator.report.plot_style import new_figure
-from emulator.report.plots import draw_scaling, measures_of, render
+from emulator.report.plots import draw_scaling, measures_of
 from emulator.report.prediction_text import versus_rows, versus_sentence
 from emulator.report.step_plots import MOST_BARS, draw_memory, draw_phases, draw_timeline
 

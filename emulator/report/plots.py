@@ -1,13 +1,10 @@
-"""Scaling curves, and saving any figure. Importing this loads matplotlib."""
+"""Scaling curves. Importing this loads matplotlib."""
 
 from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -16,11 +13,9 @@ from matplotlib.transforms import offset_copy
 
 from emulator.analysis.prediction import Prediction
 from emulator.common.errors import InputError
-from emulator.common.files import PathLike, write_file
 from emulator.common.units import format_count, time_unit
 from emulator.report import plot_style as style
 from emulator.report import wording
-from emulator.report.calibration_plot import plot_format
 from emulator.report.step_plots import MOST_BARS, draw_phases
 
 MEASURES = {
@@ -37,21 +32,6 @@ _CROSS: dict[str, Any] = {
     "ls": "",
 }
 _MOST_TICKS = 12
-
-
-def render(figure: Figure, kind: str) -> bytes:
-    """The same figure gives the same bytes."""
-    picture = io.BytesIO()
-    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(picture, format=kind, dpi=120, metadata=undated)
-    return picture.getvalue()
-
-
-def save_figure(figure: Figure, path: PathLike) -> None:
-    """As PNG, SVG or PDF, by the path's ending."""
-    write_file(path, render(figure, plot_format(path)))
 
 
 def measures_of(predictions: Sequence[Prediction]) -> list[str]:

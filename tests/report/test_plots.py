@@ -5,7 +5,8 @@ from matplotlib.figure import Figure
 
 import emulator
 from emulator.report import plot_style
-from emulator.report.plots import save_figure, scaling_figure
+from emulator.report.pictures import save_figure
+from emulator.report.plots import scaling_figure
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,38 @@
+"""Saves figures. Importing this loads no matplotlib, so a path can be checked before any work is done."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike, write_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def plot_format(path: PathLike) -> str:
+    suffix = Path(path).suffix.lower()[1:]
+    if suffix not in ("png", "svg", "pdf"):
+        raise InputError("is not a kind of picture that we draw. End it in .png, .svg or .pdf.", str(path))
+    return suffix
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    """The same figure gives the same bytes."""
+    import matplotlib
+
+    picture = io.BytesIO()
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    with warnings.catch_warnings(), matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(picture, format=kind, dpi=120, metadata=undated)
+    return picture.getvalue()
+
+
+def save_figure(figure: Figure, path: PathLike) -> None:
+    """As PNG, SVG or PDF, by the path's ending."""
+    write_file(path, render(figure, plot_format(path)))
