@@ -6,7 +6,7 @@ import datetime
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -32,6 +32,10 @@ _RUN_WEIGHT, _BASELINE_WEIGHT = 1 / 0.04, 1 / 0.12
 """One over the error that is usual once the machine is known: with a baseline, and from names alone."""
 _INDEPENDENT_RUNS = 8
 """Runs share the model's errors, so more than this many add no further weight against the priors."""
+_LINK_WIDTHS = (0.6, 3.0)
+"""The prior of an ordinary and of an odd machine's bandwidth, in spreads of its preset."""
+_ODD_COST = 3.0
+"""Minus the log of the odds of an odd machine (one in five), and of its wider prior's lower density."""
 _FAR_BELOW = 0.4
 _SLOW_CAUSES = {
     "link": "cards in x4 or x8 slots or on risers (see nvidia-smi -q), peer-to-peer turned off by the driver, ACS "
@@ -53,6 +57,10 @@ class _Factors:
     network_latency: float = 0.0
     overlap: float = 0.0
     jitter: float = 0.0
+
+
+_LIMITS = _Factors(2, 2, 4, 7, 7, 7, 7, 4, 3)
+"""No log factor goes further from 0, which keeps a calibration within its format's bounds."""
 
 
 def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibration:
@@ -88,63 +96,87 @@ def _usual(run: MeasuredRun, constants: Constants) -> Setup:
         raise InputError(str(error), run.where) from None
 
 
-def fit_machine(
-    runs: Sequence[MeasuredRun], constants: Constants, progress: Callable[[float, float], None] | None = None
-) -> tuple[Calibration, list[str]]:
-    """The calibration, and warnings. Each factor is pulled towards 1, so few runs move it only as far as they must."""
-    setups = [_usual(run, constants) for run in runs]
+def _one_machine(setups: Sequence[Setup]) -> tuple[Setup, Setup]:
+    """A run on the commonest link, in one node if there is one, and a run on the commonest network."""
     if len(gpus := {each.scenario.gpu for each in setups}) > 1:
-        raise InputError(
-            f"these runs are from several GPUs ({', '.join(sorted(map(str, gpus)))}). Keep one machine's."
-        )
+        names = ", ".join(sorted(map(str, gpus)))
+        raise InputError(f"these runs are from several GPUs ({names}). Keep one machine's.")
     several = [each for each in setups if each.job.machine.gpus > 1] or setups
     links = Counter(each.scenario.link for each in several)
     networks = Counter(each.scenario.network for each in several if each.scenario.network)
-    link, network = links.most_common(1)[0][0], max(networks, key=networks.__getitem__, default=None)
-    usual = min(
-        (each for each in several if each.scenario.link == link), key=lambda each: each.job.machine.nodes
-    )
-    across = next((each for each in several if network and each.scenario.network == network), usual)
+    inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.nodes))
+    return inside, max(several, key=lambda each: networks[each.scenario.network])
 
-    baselines = list(dict.fromkeys(filter(None, map(baseline_run, runs))))
-    weights = [
+
+def _weights(runs: Sequence[MeasuredRun], baselines: Sequence[MeasuredRun]) -> Floats:
+    own = [
         _RUN_WEIGHT if run.scenario.has_baseline or run.scenario.trace else _BASELINE_WEIGHT for run in runs
     ]
-    weights = [each * min(1.0, _INDEPENDENT_RUNS / len(runs)) for each in weights]
-    weights += [_BASELINE_WEIGHT * min(1.0, _INDEPENDENT_RUNS / len(baselines)) for _ in baselines]
-    s = constants.spread
+    return np.array(
+        [
+            each * min(1.0, _INDEPENDENT_RUNS / len(group))
+            for group in (own, [_BASELINE_WEIGHT] * len(baselines))
+            for each in group
+        ]
+    )
+
+
+def _problem(weights: Floats, inside: Setup, across: Setup, link_width: float) -> Problem:
+    s = inside.constants.spread
     spreads = _Factors(
-        s["host"],
-        s["python"],
-        s["device"],
-        2 * link_spread(usual),
-        s["latency"],
-        2 * link_spread(across),
-        s["latency"],
-        1.0,
-        1.0,
+        host=s["host"],
+        python=s["python"],
+        device=s["device"],
+        link_bandwidth=link_width * link_spread(inside),
+        link_latency=s["latency"],
+        network_bandwidth=link_width * link_spread(across),
+        network_latency=s["latency"],
+        overlap=s["overlap"],
+        jitter=1.0,
     )
-    limits = np.array(list(vars(_Factors(2, 2, 4, 7, 7, 7, 7, 4, 3)).values()), dtype=float)
-    x = np.zeros(len(limits))
-    problem = Problem(
-        np.array(weights), x, np.array(list(vars(spreads).values())), -limits, limits, outlying=1.0
-    )
+    limits = np.array(astuple(_LIMITS), dtype=float)
+    return Problem(weights, 0 * limits, np.array(astuple(spreads)), -limits, limits, outlying=1.0)
 
-    def errors_at(x: Floats) -> Floats:
-        calibration = _calibration(_Factors(*x.tolist()), usual, network)
-        return np.array([run.log_error(constants, calibration=calibration) for run in (*runs, *baselines)])
 
-    before = errors = errors_at(x)
-    for iteration in range(_ITERATIONS):
+def _descend(problem: Problem, x: Floats, errors_at: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+    errors = errors_at(x)
+    for _ in range(_ITERATIONS):
         slopes = np.array([(errors_at(x + step) - errors) / _STEP for step in np.eye(len(x)) * _STEP]).T
         previous, (x, errors) = x, problem.improve(x, errors, slopes, errors_at)
-        if progress:
-            progress(iteration + 1, _ITERATIONS)
         if np.abs(x - previous).max() < 0.03:
             break
+    return x, errors
 
-    factors = _Factors(*x.tolist())
-    first, last = (float(np.median(np.abs(np.expm1(each[: len(runs)])))) for each in (before, errors))
+
+def fit_machine(
+    runs: Sequence[MeasuredRun], constants: Constants, progress: Callable[[float, float], None] | None = None
+) -> tuple[Calibration, list[str]]:
+    """The calibration, and warnings. Each factor is pulled towards 1, and moves only as far as the runs insist."""
+    setups = [_usual(run, constants) for run in runs]
+    inside, across = _one_machine(setups)
+    network = across.scenario.network
+    baselines = list(dict.fromkeys(filter(None, map(baseline_run, runs))))
+
+    def errors_at(x: Floats) -> Floats:
+        calibration = _calibration(_Factors(*x.tolist()), inside, network)
+        return np.array([run.log_error(constants, calibration=calibration) for run in (*runs, *baselines)])
+
+    # Most machines are near their preset and a few are far off, so both are tried, at a handicap to the second.
+    ordinary, odd = (_problem(_weights(runs, baselines), inside, across, width) for width in _LINK_WIDTHS)
+    x, errors = _descend(ordinary, ordinary.prior, errors_at)
+    if progress:
+        progress(1, 2)
+    if ordinary.cost(x, errors) > odd.cost(odd.prior, 0 * errors) + _ODD_COST:
+        other = _descend(odd, x, errors_at)
+        if odd.cost(*other) + _ODD_COST < ordinary.cost(x, errors):
+            x, errors = other
+
+    factors, before, errors = (
+        _Factors(*x.tolist()),
+        errors_at(ordinary.prior)[: len(runs)],
+        errors[: len(runs)],
+    )
+    first, last = (float(np.median(np.abs(np.expm1(each)))) for each in (before, errors))
     notes = (
         f"Fitted to {plural(len(runs), 'run')}, not measured directly.",
         f"Median error on those same runs: {first:.1%} with the presets, {last:.1%} fitted.",
@@ -152,29 +184,30 @@ def fit_machine(
         + (f"network bandwidth × {math.exp(factors.network_bandwidth):.2f}, " if network else "")
         + f"host time × {math.exp(factors.host):.2f}.",
     )
+    left = min(float(np.sqrt(np.mean(errors**2))), 10.0)
+    fitted = replace(_calibration(factors, inside, network), runs=len(runs), run_error=left, notes=notes)
+    return fitted, _warnings(fitted, setups, last)
+
+
+def _warnings(fitted: Calibration, setups: Sequence[Setup], error: float) -> list[str]:
+    speeds = {"link": fitted.adjust.link_bandwidth, "network": fitted.adjust.network_bandwidth}
     warnings = [
-        f"The {name} runs at about {math.exp(factor):.0%} of a typical {which}. Likely causes: {_SLOW_CAUSES[name]}."
-        for name, which, factor in (
-            ("link", link, factors.link_bandwidth),
-            ("network", network, factors.network_bandwidth),
-        )
-        if factor < math.log(_FAR_BELOW)
+        f"The {name} runs at about {speed:.0%} of a typical {getattr(fitted, name)}. "
+        f"Likely causes: {_SLOW_CAUSES[name]}."
+        for name, speed in speeds.items()
+        if speed < _FAR_BELOW
     ]
-    if len(links) > 1 or len(networks) > 1:
-        warnings.append(
-            f"The runs use several links or networks. Only {' and '.join(filter(None, (link, network)))} is fitted."
-        )
-    if usual.job.machine.gpus == 1:
+    several = [each.scenario for each in setups if each.job.machine.gpus > 1]
+    if not several:
         warnings.append("Every run is on one GPU, so the link stays a preset.")
-    if last > 0.15:
+    if any(each.link != fitted.link or each.network not in (None, fitted.network) for each in several):
+        names = " and ".join(filter(None, (fitted.link, fitted.network)))
+        warnings.append(f"The runs use several links or networks. Only {names} is fitted.")
+    if error > 0.15:
         warnings.append(
-            f"The fitted machine still misses these runs by {last:.0%}. Were some bound by their loader?"
+            f"The fitted machine still misses these runs by {error:.0%}. Were some bound by their loader?"
         )
-    left = float(np.sqrt(np.mean(errors[: len(runs)] ** 2)))
-    fitted = replace(
-        _calibration(factors, usual, network), runs=len(runs), run_error=min(left, 10.0), notes=notes
-    )
-    return fitted, warnings
+    return warnings
 
 
 def calibrate_from_runs(

@@ -1,0 +1,52 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+
+from emulator.analysis.runs import MeasuredRun
+from emulator.analysis.scenario import Scenario
+from emulator.calibrate.fitting import start_fit
+from emulator.calibrate.least_error import Problem
+from emulator.workload.constants import constant_entries, default_constants
+
+
+def test_the_solver_agrees_with_a_general_one_and_ignores_outliers():
+    random = np.random.default_rng(1)
+    slopes, truth = random.normal(size=(40, 3)) * 0.3, np.array([0.3, -0.2, 0.9])
+    errors = -slopes @ truth + np.where(np.arange(40) < 5, 1.0, 0.0)
+    bounds = np.array([1.0, 1.0, 0.85])
+    problem = Problem(np.full(40, 20.0), np.zeros(3), np.ones(3), -bounds, bounds, outlying=0.12)
+    ours = problem.linear_best(np.zeros(3), errors, slopes)
+    general = minimize(
+        lambda x: problem.cost(x, errors + slopes @ x), truth * 0.9, bounds=np.c_[-bounds, bounds]
+    )
+    assert ours == pytest.approx(general.x, abs=2e-3)
+    assert ours == pytest.approx([0.3, -0.2, 0.85], abs=0.03)
+
+
+def test_a_machine_that_is_left_out_no_longer_moves_the_constants():
+    def machine(name, link, constants):
+        scenarios = [
+            Scenario(model="alexnet", strategy="ddp", link=link, gpus=2, batch_per_gpu=b)
+            for b in range(8, 13)
+        ]
+        runs = [MeasuredRun(name, each, 1.0) for each in scenarios]
+        return [replace(run, seconds=math.exp(run.log_error(constants))) for run in runs]
+
+    name, usual = "pcie3_efficiency", default_constants()
+    runs = machine("slow", "pcie3", usual.replaced({f"parallel.{name}": 0.5})) + machine(
+        "other", "nvlink", usual
+    )
+    fit = start_fit(runs, from_priors=False).improved().improved().improved()
+    assert fit.constants.parallel[name] == pytest.approx(0.5, rel=0.1)
+    without = fit.without("slow", lambda run: run.machine)
+    assert without.parallel[name] == pytest.approx(constant_entries()["parallel"][name].prior, rel=1e-3)
+
+
+def test_every_constant_has_a_source_and_lies_in_its_range():
+    for group in constant_entries().values():
+        for name, entry in group.items():
+            low, high = entry.range or (0, math.inf)
+            assert entry.source and entry.unit and entry.meaning and low <= entry.value <= high, name
