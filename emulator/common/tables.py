@@ -26,6 +26,7 @@ class Table:
     """Each row's line and cells; blank rows and comments are left out."""
     decimal_mark: str | None
     """What the file's own figures show it to be, if they do."""
+    delimiter: str
 
     def figure(self, cell: str, whole: bool) -> str:
         """A cell with its decimal mark, if the file has made that clear, as a point."""
@@ -33,6 +34,8 @@ class Table:
             if _DOTTED_THOUSANDS.fullmatch(cell):
                 cell = cell.replace(".", "")
             return cell if whole else re.sub(r"^(\d+),(\d+)", r"\1.\2", cell)
+        if whole and (self.decimal_mark == "." or self.delimiter == ",") and re.fullmatch(r"\d+\.000", cell):
+            return cell.removesuffix(".000")
         if self.decimal_mark == "." and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", cell):
             return cell.replace(",", "")
         return cell
@@ -76,7 +79,7 @@ def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table
     comma = comma or (
         delimiter == ";" and not point and any(re.fullmatch(r"\d+,\d+", each) for each in figures)
     )
-    return Table(header, header_line, rows, None if comma == point else "," if comma else ".")
+    return Table(header, header_line, rows, None if comma == point else "," if comma else ".", delimiter)
 
 
 def _cell(value: object) -> object:

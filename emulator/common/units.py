@@ -76,6 +76,11 @@ def parse_fraction(value: object) -> float:
 
 def parse_count(value: object) -> int:
     """A whole number, perhaps with a suffix: `25557032`, `1.3B`, `50k`."""
+    if dotted := re.fullmatch(r"([1-9]\d{0,2})\.000", str(value).strip()):
+        raise InputError(
+            f"{dotted[0]!r} is ambiguous: its point could mark decimals or thousands. "
+            f"Write {dotted[1]} or {dotted[1]}000."
+        )
     number = _scaled(value, _COUNTS, "128, 50k or 1.3B", whole=True)
     if not math.isclose(number, round(number), rel_tol=1e-12):
         raise InputError(f"{str(value)!r} is not a whole number. Write it like 128, 50k or 1.3B.")

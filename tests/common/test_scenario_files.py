@@ -129,3 +129,10 @@ def test_one_machine_in_two_spellings_and_a_total_row(tmp_path):
     *rows, total = read(tmp_path, "machine,gpus,measured_ms\nCaf\u00e9,1,5\nCAFE\u0301,2,6\nTotal,3,11\n")
     assert [row.carried["machine"] for row in rows] == ["Caf\u00e9"] * 2
     assert "summary" in str(total.error)
+
+
+def test_a_count_with_a_point_is_read_only_where_the_file_shows_its_meaning(tmp_path):
+    texts = ("gpus,samples\n2,50.000", "jitter;samples\n0,1;50.000", "gpus;samples\n2;50.000")
+    decimal, thousands, unclear = (read(tmp_path, each)[0] for each in texts)
+    assert (decimal.scenario.samples, thousands.scenario.samples) == (50, 50_000)
+    assert "Write 50 or 50000" in str(unclear.error)

@@ -1,0 +1,24 @@
+"""The reference pages name every key that the product writes."""
+
+import re
+from pathlib import Path
+
+from emulator.workload import trace
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+
+
+def quoted(page):
+    return set(re.findall(r"`([\w-]+)`", (DOCS / page).read_text(encoding="utf-8")))
+
+
+def test_every_key_of_a_prediction_is_explained(cli):
+    flags = "--gpus 2 --method colout --epochs 2 --observed 9s --versus gpus=1 --json"
+    answer = cli("predict", *flags.split()).json
+    parts = [answer[name] for name in ("phases", "resources", "basis", "what_if", "advice", "observed")]
+    assert {key for each in (answer, *parts) for key in each} - quoted("predicting.md") == set()
+
+
+def test_every_field_of_a_trace_is_explained():
+    records = [each for each in vars(trace).values() if hasattr(each, "__struct_fields__")]
+    assert {name for each in records for name in each.__struct_fields__} - quoted("formats.md") == set()
