@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from emulator.analysis.baseline import Solution, solve
 from emulator.analysis.build import build_job
-from emulator.analysis.defaults import complete
+from emulator.analysis.defaults import complete, default_precision
 from emulator.analysis.epoch import simulate_epoch
 from emulator.analysis.scenario import Scenario, flag
 from emulator.analysis.sources import calibration_of, gpu_named, known_gpu, trace_of
@@ -38,9 +38,12 @@ def pin_baseline(scenario: Scenario) -> Scenario:
 
 def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
+    micro_batches = asked.baseline_accumulation or full.accumulation or 1
     own["baseline_batch"] = (
-        -(-asked.global_batch // (full.accumulation or 1)) if asked.global_batch else full.batch_per_gpu
+        -(-asked.global_batch // micro_batches) if asked.global_batch else full.batch_per_gpu
     )
+    if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
+        own["baseline_precision"] = default_precision(trace_of(asked), gpu)  # each GPU has its own default
     own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)
     return Scenario(**{**own, **asked.given()})
 

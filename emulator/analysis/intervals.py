@@ -43,7 +43,7 @@ def link_spread(setup: Setup) -> float:
     spread, interconnect = setup.constants.spread, setup.job.machine.interconnect
     if interconnect.basis != "preset":
         own = spread["derived_link" if setup.basis["link"] == "extrapolated" else "measured_link"]
-    elif setup.fitted_to_runs and interconnect.as_calibrated:
+    elif setup.fitted_to_runs:
         own = spread["fitted_link"]
     elif interconnect.network_kind:
         own = spread["tcp" if interconnect.network_kind == "eth" else "rdma"]

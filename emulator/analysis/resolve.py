@@ -46,7 +46,12 @@ class Setup:
 
     @property
     def fitted_to_runs(self) -> bool:
-        return bool(self.calibration and self.calibration.runs)
+        """Whether past runs on several GPUs have tuned the links that this job uses."""
+        calibration = self.calibration
+        return (
+            bool(calibration and calibration.runs and calibration.link)
+            and self.job.machine.interconnect.as_calibrated
+        )
 
 
 def on_one_gpu(scenario: Scenario) -> Scenario:

@@ -83,7 +83,7 @@ class Fit:
                 step = _STEP if self.x[column] + _STEP < self.problem.high[column] else -_STEP
                 moved = here.replaced({name: float(np.exp(self.x[column] + step))})
                 slopes[rows, column] = (
-                    log_errors((self.runs[i] for i in rows), moved) - self.errors[rows]
+                    log_errors((self.runs[i] for i in rows.tolist()), moved) - self.errors[rows]
                 ) / step
         return replace(self, slopes=slopes)
 

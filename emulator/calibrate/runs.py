@@ -70,7 +70,7 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
     odds = machine.overlap_slowdown / (1 - machine.overlap_slowdown) * math.exp(factors.overlap)
     return Calibration(
         gpu=usual.scenario.gpu,
-        link=usual.scenario.link,
+        link=usual.scenario.link if machine.gpus > 1 else None,
         network=network,
         runs=1,
         adjust=Adjust(*(math.exp(getattr(factors, name)) for name in Adjust.__struct_fields__)),
@@ -81,7 +81,7 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
             gil_handoff_seconds=constants.parallel["gil_handoff_seconds"] * python,
         ),
         device=Device(
-            overlap_slowdown=odds / (1 + odds),
+            overlap_slowdown=odds / (1 + odds) if machine.gpus > 1 else None,
             jitter=machine.jitter * math.exp(factors.jitter),
             speed=math.exp(factors.device),
         ),
@@ -105,7 +105,7 @@ def _one_machine(setups: Sequence[Setup]) -> tuple[Setup, Setup]:
     links = Counter(each.scenario.link for each in several)
     networks = Counter(each.scenario.network for each in several if each.scenario.network)
     inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.nodes))
-    return inside, max(several, key=lambda each: networks[each.scenario.network])
+    return inside, max(several, key=lambda each: networks[each.scenario.network or ""])
 
 
 def _weights(runs: Sequence[MeasuredRun], baselines: Sequence[MeasuredRun]) -> Floats:

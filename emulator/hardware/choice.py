@@ -33,6 +33,7 @@ class NetworkChoice(NamedTuple):
     model: NetworkModel
     curves: tuple[Curve, ...] = ()
     adjust: Adjust = Adjust()
+    calibrated: bool = False
 
 
 def _node(gpu: Gpu, wiring: Wiring, backend: str, curves: tuple[Curve, ...] = ()) -> Node:
@@ -97,4 +98,5 @@ def choose_network(network: str | None, gloo: bool, calibration: Calibration | N
         known.network_model or network_model(resolved.kind, gloo),
         tuple(each for each in curves if (each.backend == "gloo") == gloo),
         known.adjust,
+        calibrated=True,
     )

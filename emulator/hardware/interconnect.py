@@ -105,8 +105,8 @@ class Interconnect:
 
     @property
     def as_calibrated(self) -> bool:
-        """Whether the link is the one that the calibration was made for."""
-        return self._link.calibration is not None
+        """Whether the link, and the network if there is one, are those that the calibration was made for."""
+        return self._link.calibration is not None and (self._network is None or self._network.calibrated)
 
     def basis_of(self, *ops: str) -> str:
         """`basis`, but `extrapolated` if one of these collectives is derived from another's measurements."""

@@ -258,6 +258,8 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         "extrapolated": "extrapolated from the calibration",
         "estimated": "as you gave it",
     }
+    if any(each._setup.calibration and each._setup.calibration.device.matmul_flops for each in predictions):
+        compute["estimated"] = "estimated from the model's shapes"
     if any(each._setup.fitted_to_runs for each in several):
         link["preset"] = "a preset fitted to your runs"
     clauses = [f"Compute is {' or '.join(compute[each] for each in kinds('compute'))}"]

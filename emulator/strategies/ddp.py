@@ -171,11 +171,7 @@ class Zero1(Ddp):
     def optimizer(self) -> Process:
         if self.options.optimizer == "none":
             return
-        weights, ranks = self.workload.weights, self.machine.gpus
-        share = _owned_share(self.job)
-        yield self.engine.play(
-            self.main, self.workload.optimizer_step(self.options.optimizer, 1 / ranks, share)
-        )
-        for each in weights.trained:
+        yield from self.estimated_optimizer(1 / self.machine.gpus, _owned_share(self.job))
+        for each in self.workload.weights.trained:
             yield from self.collective("allgather", "broadcast", each.bytes)
         yield from self.wait_for(self.queue.last)

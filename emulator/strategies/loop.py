@@ -152,12 +152,18 @@ class Loop:
     def optimizer(self) -> Process:
         if self.recorded_optimizer:
             yield from self.play_phase("optimizer")
-        elif self.options.optimizer != "none":
-            if self.workload.trace.precision == "amp" and self.options.optimizer in ("sgd", "adam"):
-                yield self.main.wait(
-                    self.engine.last
-                )  # GradScaler.step reads found_inf, unless the step is fused
-            yield self.engine.play(self.main, self.workload.optimizer_step(self.options.optimizer))
+        else:
+            yield from self.estimated_optimizer()
+
+    def estimated_optimizer(self, tensor_share: float = 1.0, byte_share: float = 1.0) -> Process:
+        optimizer = self.options.optimizer
+        # GradScaler.step reads found_inf, unless the step is fused.
+        if self.workload.trace.precision == "amp" and optimizer in ("sgd", "adam"):
+            yield self.main.wait(self.engine.last)
+        if optimizer != "none":
+            yield self.engine.play(
+                self.main, self.workload.optimizer_step(optimizer, tensor_share, byte_share)
+            )
 
     def launches(self, name: str) -> float:
         """The host time of the constant `NAME_launches`, which is in units of one operator's launch."""

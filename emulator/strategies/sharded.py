@@ -128,11 +128,7 @@ class Sharded(Rank):
         return self.launches("shard_unit") + unit.tensors * self.launches("shard_tensor")
 
     def optimizer(self) -> Process:
-        if self.options.optimizer != "none":
-            share = _master_ratio(self.job) / self.ranks
-            yield self.engine.play(
-                self.main, self.workload.optimizer_step(self.options.optimizer, 1.0, share)
-            )
+        yield from self.estimated_optimizer(byte_share=_master_ratio(self.job) / self.ranks)
 
     @classmethod
     def memory(cls, job: Job) -> list[Memory]:

@@ -205,3 +205,14 @@ def test_ctrl_c_leaves_no_file(run, tmp_path, monkeypatch):
 def test_a_closed_output_ends_quietly(ending):
     line = f'"$0" -m emulator list datasets {ending}'
     assert subprocess.run(["sh", "-c", line, sys.executable], capture_output=True, check=False).stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--baseline-gpu a100 --gpu v100,a100", "baseline_precision"),
+        ("--global-batch 256 --baseline-accumulation 1 --accumulation 1,2", "baseline_batch"),
+    ],
+)
+def test_a_baselines_defaults_are_the_same_at_every_point(run, flags, name):
+    assert len(set(values(run(f"sweep --baseline-ms 40 {flags} --json").json, name))) == 1
