@@ -27,8 +27,9 @@ from emulator.common.text import choose
 from emulator.common.units import parse_seconds
 from emulator.hardware.calibration import FORMAT, VERSION, Calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
-from emulator.report.calibration_plot import plot_format, write_calibration_plot
+from emulator.report.calibration_plot import write_calibration_plot
 from emulator.report.calibration_text import format_calibration
+from emulator.report.pictures import plot_format
 
 
 def _checked(

@@ -10,7 +10,6 @@ from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.cost import completed
 from emulator.hardware.names import OPERATIONS
 from emulator.report.calibration_text import bus_bandwidth, machine_title, placement
-from emulator.report.pictures import plot_format as plot_format
 from emulator.report.pictures import save_figure
 
 _POINTS = 200
