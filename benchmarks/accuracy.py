@@ -25,8 +25,11 @@ def main() -> None:
     report("DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"])
     report("DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"])
     report("FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds))
-    report("1 GPU, names only, GPU left out", unseen.on_unseen_groups(fit, chip))
-    report("1 GPU, names only, architecture left out", unseen.on_unseen_groups(fit, architecture))
+    for name, key in (("GPU", chip), ("architecture", architecture)):
+        outcomes = unseen.on_unseen_groups(fit, key)
+        listed = set(published("single-gpu"))
+        report(f"1 GPU, {name} left out: single-gpu.csv", [each for each in outcomes if each.run in listed])
+        report(f"1 GPU, {name} left out: with the baselines", outcomes)
     for name, file in (("DataParallel", "dp"), ("DDP", "ddp"), ("off-nominal DDP", "off-nominal")):
         report(
             f"{name}, baseline and --runs",

@@ -1,6 +1,6 @@
 device:
   kernel_seconds:
-    value: 6.23e-06
+    value: 6.34e-06
     unit: s
     meaning: the least device time of a kernel, the gap before it included
     source: fitted to calibration/runs by `make fit`
@@ -9,7 +9,7 @@ device:
     - 1.0e-06
     - 1.0e-05
   tiled_ramp_seconds:
-    value: 5.99e-05
+    value: 6.23e-05
     unit: s
     meaning: arithmetic time at which a matmul or convolution fills half of the GPU
     source: fitted to calibration/runs by `make fit`
@@ -18,7 +18,7 @@ device:
     - 1.0e-06
     - 0.0001
   streaming_efficiency:
-    value: 0.854
+    value: 0.853
     unit: share of peak
     meaning: memory bandwidth that an element-wise kernel reaches
     source: fitted to calibration/runs by `make fit`
@@ -27,7 +27,7 @@ device:
     - 0.7
     - 0.95
   matmul_efficiency:
-    value: 0.958
+    value: 0.954
     unit: share of peak
     meaning: matmul on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -45,7 +45,7 @@ device:
     - 0.5
     - 1.2
   convolution_efficiency:
-    value: 2.29
+    value: 2.28
     unit: share of peak
     meaning: stride-1 spatial convolution on the ordinary cores; Winograd takes it past 1
     source: fitted to calibration/runs by `make fit`
@@ -54,7 +54,7 @@ device:
     - 0.5
     - 3.0
   pointwise_efficiency:
-    value: 0.879
+    value: 0.893
     unit: share of peak
     meaning: 1x1, strided and grouped convolution on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -63,7 +63,7 @@ device:
     - 0.4
     - 1.2
   depthwise_efficiency:
-    value: 0.138
+    value: 0.159
     unit: share of peak
     meaning: depthwise convolution, which never uses tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -81,7 +81,7 @@ device:
     - 0.5
     - 1.3
   fp64_efficiency:
-    value: 0.853
+    value: 0.848
     unit: share of peak
     meaning: matmul and convolution in fp64
     source: fitted to calibration/runs by `make fit`
@@ -90,7 +90,7 @@ device:
     - 0.3
     - 1.0
   attention_share:
-    value: 0.437
+    value: 0.438
     unit: share of matmul's rate
     meaning: fused attention on the ordinary cores
     source: fitted to calibration/runs by `make fit`
@@ -108,7 +108,7 @@ device:
     - 0.2
     - 1.0
   tile_channels:
-    value: 6.05
+    value: 6.04
     unit: channels
     meaning: channels per group at which a convolution on the ordinary cores runs at half its rate
     source: fitted to calibration/runs by `make fit`
@@ -117,7 +117,7 @@ device:
     - 0.5
     - 64.0
   tensor_tile_channels:
-    value: 7.33
+    value: 7.27
     unit: channels
     meaning: the same on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -126,7 +126,7 @@ device:
     - 1.0
     - 128.0
   tile_flops_per_element:
-    value: 1400.0
+    value: 1370.0
     unit: FLOP
     meaning: arithmetic done per element that a tiled kernel fetches again from memory
     source: fitted to calibration/runs by `make fit`
@@ -144,7 +144,7 @@ device:
     - 0.3
     - 1.0
   depthwise_bandwidth_share:
-    value: 0.106
+    value: 0.107
     unit: share of the streaming rate
     meaning: depthwise convolution
     source: fitted to calibration/runs by `make fit`
@@ -153,7 +153,7 @@ device:
     - 0.05
     - 1.0
   batch_norm_bandwidth_share:
-    value: 0.711
+    value: 0.71
     unit: share of the streaming rate
     meaning: batch norm, which reads its input twice
     source: fitted to calibration/runs by `make fit`
@@ -162,7 +162,7 @@ device:
     - 0.3
     - 1.0
   channels_last_batch_norm_bandwidth_share:
-    value: 0.825
+    value: 0.832
     unit: share of the streaming rate
     meaning: batch norm in channels-last
     source: fitted to calibration/runs by `make fit`
@@ -171,7 +171,7 @@ device:
     - 0.3
     - 1.0
   pooling_bandwidth_share:
-    value: 0.308
+    value: 0.304
     unit: share of the streaming rate
     meaning: pooling
     source: fitted to calibration/runs by `make fit`
@@ -180,7 +180,7 @@ device:
     - 0.08
     - 1.0
   reduction_bandwidth_share:
-    value: 0.374
+    value: 0.382
     unit: share of the streaming rate
     meaning: layer norm, softmax and sums
     source: fitted to calibration/runs by `make fit`
@@ -189,7 +189,7 @@ device:
     - 0.15
     - 1.0
   copy_bandwidth_share:
-    value: 0.517
+    value: 0.495
     unit: share of the streaming rate
     meaning: concatenations and strided copies
     source: fitted to calibration/runs by `make fit`
@@ -198,7 +198,7 @@ device:
     - 0.15
     - 1.0
   reorder_bandwidth_share:
-    value: 1.12
+    value: 1.13
     unit: share of the streaming rate
     meaning: reorders, as if every operand and result were transposed; cuDNN skips some
     source: fitted to calibration/runs by `make fit`
@@ -207,7 +207,7 @@ device:
     - 0.5
     - 2.0
   kepler_efficiency:
-    value: 0.667
+    value: 0.666
     unit: factor
     meaning: Kepler GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -216,7 +216,7 @@ device:
     - 0.5
     - 1.3
   maxwell_efficiency:
-    value: 0.828
+    value: 0.832
     unit: factor
     meaning: Maxwell GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -225,7 +225,7 @@ device:
     - 0.5
     - 1.3
   pascal_efficiency:
-    value: 0.878
+    value: 0.883
     unit: factor
     meaning: Pascal GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -243,7 +243,7 @@ device:
     - 0.5
     - 1.3
   turing_efficiency:
-    value: 0.899
+    value: 0.902
     unit: factor
     meaning: Turing GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -252,7 +252,7 @@ device:
     - 0.5
     - 1.3
   ada_efficiency:
-    value: 0.929
+    value: 0.928
     unit: factor
     meaning: Ada GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -261,7 +261,7 @@ device:
     - 0.5
     - 1.3
   hopper_efficiency:
-    value: 0.916
+    value: 0.917
     unit: factor
     meaning: Hopper GPUs against Ampere, on all kernels
     source: fitted to calibration/runs by `make fit`
@@ -270,7 +270,7 @@ device:
     - 0.5
     - 1.3
   fill_elements:
-    value: 3150.0
+    value: 2720.0
     unit: elements
     meaning: activation size at which a matmul or convolution reaches half its rate, per 10 TFLOP/s of fp32
     source: fitted to calibration/runs by `make fit`
@@ -279,7 +279,7 @@ device:
     - 500.0
     - 1000000.0
   cache_saving:
-    value: 0.753
+    value: 0.794
     unit: share
     meaning: of its memory time, that a kernel saves when its tensors fit in the L2 cache
     source: fitted to calibration/runs by `make fit`
@@ -320,7 +320,7 @@ device:
     - 0.45
     - 1.0
   cudnn_depthwise_bandwidth_share:
-    value: 0.506
+    value: 0.498
     unit: share of the streaming rate
     meaning: depthwise convolution in 16 bits or channels-last, which cuDNN runs
     source: fitted to calibration/runs by `make fit`
@@ -329,7 +329,7 @@ device:
     - 0.08
     - 1.0
   tf32_attention_share:
-    value: 0.0907
+    value: 0.0899
     unit: share of matmul's rate
     meaning: fused attention in TF32
     source: fitted to calibration/runs by `make fit`
@@ -337,6 +337,15 @@ device:
     range:
     - 0.08
     - 0.6
+  tensor_grouped_share:
+    value: 0.443
+    unit: share
+    meaning: of that, which a grouped convolution reaches
+    source: fitted to calibration/runs by `make fit`
+    prior: 0.5
+    range:
+    - 0.05
+    - 1.0
 host:
   launch_seconds:
     value: 7.0e-06
@@ -344,16 +353,16 @@ host:
     meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
     source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
   yearly_slowdown:
-    value: 0.0776
+    value: 0.158
     unit: per year
     meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
     source: fitted to calibration/runs by `make fit`
-    prior: 0.12
+    prior: 0.17
     range:
-    - 0.005
-    - 0.4
+    - 0.13
+    - 0.25
   module_call_launches:
-    value: 0.609
+    value: 0.6
     unit: launches
     meaning: Python time of one nn.Module call
     source: fitted to calibration/runs by `make fit`
@@ -371,7 +380,7 @@ host:
     - 0.05
     - 1.5
   view_launches:
-    value: 0.344
+    value: 0.33
     unit: launches
     meaning: an operator that launches no kernel
     source: fitted to calibration/runs by `make fit`
@@ -385,7 +394,7 @@ host:
     meaning: each further kernel of one operator
     source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
   convolution_launches:
-    value: 12.0
+    value: 11.2
     unit: launches
     meaning: a convolution through cuDNN
     source: fitted to calibration/runs by `make fit`
@@ -394,7 +403,7 @@ host:
     - 2.0
     - 15.0
   normalization_launches:
-    value: 2.64
+    value: 2.98
     unit: launches
     meaning: a batch or layer norm
     source: fitted to calibration/runs by `make fit`
@@ -412,7 +421,7 @@ host:
     - 1.0
     - 10.0
   backward_factor:
-    value: 1.2
+    value: 0.798
     unit: factor
     meaning: host time of a backward operator against a forward one
     source: fitted to calibration/runs by `make fit`
@@ -421,7 +430,7 @@ host:
     - 0.4
     - 3.0
   optimizer_launches:
-    value: 0.38
+    value: 0.339
     unit: launches
     meaning: per parameter tensor and optimizer operator
     source: fitted to calibration/runs by `make fit`
@@ -431,48 +440,48 @@ host:
     - 2.0
 parallel:
   walk_seconds:
-    value: 1.6e-05
+    value: 1.91e-05
     unit: s
     meaning: 'DataParallel, per module: checking devices and walking the tree'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 1.6e-05
     range:
-    - 1.0e-05
-    - 2.6e-05
+    - 8.0e-06
+    - 3.2e-05
   clone_seconds:
-    value: 1.3e-05
+    value: 2.0e-05
     unit: s
     meaning: 'DataParallel, per module and replica: the shallow copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 1.3e-05
     range:
-    - 8.0e-06
-    - 2.1e-05
+    - 6.5e-06
+    - 2.6e-05
   attach_seconds:
-    value: 5.0e-06
+    value: 5.88e-06
     unit: s
     meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
     prior: 5.0e-06
     range:
-    - 3.0e-06
-    - 8.0e-06
+    - 2.5e-06
+    - 1.0e-05
   thread_seconds:
     value: 0.00015
     unit: s
     meaning: starting and joining one thread
     source: general knowledge, unchecked; `make calibrate` measures it
   gil_handoff_seconds:
-    value: 1.5e-05
+    value: 1.2e-05
     unit: s
     meaning: passing the GIL from one thread to another
     source: fitted to calibration/runs by `make fit`
-    prior: 5.0e-06
+    prior: 8.0e-06
     range:
-    - 5.0e-07
+    - 1.0e-06
     - 4.0e-05
   backward_contention:
-    value: 0.1
+    value: 0.0859
     unit: factor per thread
     meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
     source: fitted to calibration/runs by `make fit`
@@ -481,7 +490,7 @@ parallel:
     - 0.005
     - 1.0
   group_launches:
-    value: 2.67
+    value: 3.0
     unit: launches
     meaning: 'DataParallel, per device: flattening and sending one group'
     source: fitted to calibration/runs by `make fit`
@@ -490,7 +499,7 @@ parallel:
     - 0.5
     - 20.0
   broadcast_tensor_launches:
-    value: 0.441
+    value: 0.232
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
     source: fitted to calibration/runs by `make fit`
@@ -499,7 +508,7 @@ parallel:
     - 0.05
     - 2.0
   reduce_tensor_launches:
-    value: 0.431
+    value: 0.501
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s part in a reduce'
     source: fitted to calibration/runs by `make fit`
@@ -517,7 +526,7 @@ parallel:
     - 2.0
     - 30.0
   bucket_copy_launches:
-    value: 0.269
+    value: 0.577
     unit: launches
     meaning: 'DDP: copying one gradient or buffer out of its bucket'
     source: fitted to calibration/runs by `make fit`
@@ -536,7 +545,7 @@ parallel:
     meaning: SyncBatchNorm's further operators, per layer and direction
     source: counted in torch/nn/modules/_functions.py
   shard_unit_launches:
-    value: 43.7
+    value: 41.5
     unit: launches
     meaning: FSDP's hooks, per unit and collective
     source: fitted to calibration/runs by `make fit`
@@ -545,7 +554,7 @@ parallel:
     - 5.0
     - 120.0
   shard_tensor_launches:
-    value: 2.6
+    value: 2.42
     unit: launches
     meaning: FSDP's hooks, per parameter and collective
     source: fitted to calibration/runs by `make fit`
@@ -554,7 +563,7 @@ parallel:
     - 0.3
     - 10.0
   jitter:
-    value: 0.00594
+    value: 0.00596
     unit: share
     meaning: standard deviation of compute time between GPUs and steps
     source: fitted to calibration/runs by `make fit`
@@ -563,7 +572,7 @@ parallel:
     - 0.001
     - 0.08
   nvlink_efficiency:
-    value: 0.762
+    value: 0.752
     unit: share
     meaning: of the preset's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
     source: fitted to calibration/runs by `make fit`
@@ -572,7 +581,7 @@ parallel:
     - 0.3
     - 1.3
   pcie3_efficiency:
-    value: 0.925
+    value: 0.941
     unit: share
     meaning: the same over PCIe 3
     source: fitted to calibration/runs by `make fit`
@@ -581,7 +590,7 @@ parallel:
     - 0.3
     - 1.5
   pcie4_efficiency:
-    value: 0.538
+    value: 0.554
     unit: share
     meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
     source: fitted to calibration/runs by `make fit`
@@ -590,7 +599,7 @@ parallel:
     - 0.3
     - 1.5
   network_efficiency:
-    value: 1.04
+    value: 1.03
     unit: share
     meaning: the same between nodes
     source: fitted to calibration/runs by `make fit`
@@ -599,7 +608,7 @@ parallel:
     - 0.3
     - 1.5
   nvlink_slowdown:
-    value: 0.431
+    value: 0.411
     unit: share
     meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
     source: fitted to calibration/runs by `make fit`
@@ -617,7 +626,7 @@ parallel:
     - 0.02
     - 0.95
   host_memory_slowdown:
-    value: 0.435
+    value: 0.457
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -635,7 +644,7 @@ parallel:
     - 0.02
     - 0.95
   python_exponent:
-    value: 0.26
+    value: 0.293
     unit: exponent
     meaning: DataParallel's Python costs grow as this power of the host's launch time
     source: fitted to calibration/runs by `make fit`
@@ -652,20 +661,10 @@ parallel:
     range:
     - 1.0
     - 20.0
-  replica_seconds:
-    value: 0.00157
-    unit: s
-    meaning: 'DataParallel, per replica: its new thread''s device, stream and library handles, and main''s wait
-      for the GIL after starting it'
-    source: fitted to calibration/runs by `make fit`
-    prior: 0.0005
-    range:
-    - 5.0e-05
-    - 0.003
-  unsteady_jitter:
-    value: 0.0209
+  consumer_jitter:
+    value: 0.02
     unit: share
-    meaning: 'the same for cards whose clocks follow their heat and power: consumer and power-capped ones'
+    meaning: the same for consumer cards, whose boost follows each one's heat
     source: fitted to calibration/runs by `make fit`
     prior: 0.02
     range:
@@ -773,7 +772,7 @@ spread:
     meaning: two runs of one benchmark on one machine
     source: set from the residuals of the runs in calibration/runs
   multiplier:
-    value: 2.22
+    value: 2.31
     unit: factor
     meaning: from one standard deviation to the 90% interval
     source: sized by `make fit` on machines left out of the fit
@@ -797,10 +796,10 @@ spread:
     unit: log spread
     meaning: the odds of the slowdown beside a collective; half of it, given a calibration
     source: set from the residuals of the runs in calibration/runs
-  unsteady_jitter:
+  consumer_jitter:
     value: 0.035
     unit: log spread
-    meaning: the same for consumer and power-capped cards
+    meaning: the same for consumer cards
     source: set from the residuals of the runs in calibration/runs
 overhead:
   plan_seconds:

@@ -46,7 +46,7 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
     # What was not measured is taken to be as much slower or faster as launches are.
     usual = (host.launch_seconds or constants.host["launch_seconds"]) / constants.host["launch_seconds"]
     cloning = host.clone_seconds / clone_seconds(constants) if host.clone_seconds else usual
-    for name in ("walk_seconds", "clone_seconds", "attach_seconds", "replica_seconds"):
+    for name in ("walk_seconds", "clone_seconds", "attach_seconds"):
         values[f"parallel.{name}"] = constants.parallel[name] * cloning
     for name in ("thread_seconds", "gil_handoff_seconds"):
         measured = getattr(host, name)

@@ -34,7 +34,7 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
     batches = own // options.batch if drop_last else -(-own // options.batch)
     if not batches:
         raise InputError(
-            f"an epoch of {plural(samples, 'sample')} does not fill one batch, so nothing is left. Use a smaller batch.",
+            f"an epoch of {plural(samples, 'sample')} does not fill one batch. Use a smaller batch.",
             "--drop-last",
         )
     last_batch = options.batch if drop_last else own - (batches - 1) * options.batch

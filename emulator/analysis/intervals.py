@@ -92,8 +92,8 @@ def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
         for (cause, down), (_, up) in zip(_perturbed(setup, -1), _perturbed(setup, 1), strict=True)
     }
     if job.machine.gpus > 1:
-        steady = job.workload.gpu.clocks == "rated"
-        slowest = spread["jitter" if steady else "unsteady_jitter"] * expected_maximum(job.machine.gpus)
+        consumer = job.workload.gpu.clocks == "above"
+        slowest = spread["consumer_jitter" if consumer else "jitter"] * expected_maximum(job.machine.gpus)
         effects["slowest GPU"] = -slowest, slowest
         if setup.calibration and (unexplained := setup.calibration.run_error):
             effects["past runs"] = -unexplained, unexplained

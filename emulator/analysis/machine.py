@@ -38,7 +38,7 @@ def build_machine(
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
     slowdown = calibration.device.overlap_slowdown if calibration and interconnect.as_calibrated else None
-    usual_jitter = constants.parallel["jitter" if gpu.clocks == "rated" else "unsteady_jitter"]
+    usual_jitter = constants.parallel["consumer_jitter" if gpu.clocks == "above" else "jitter"]
     jitters = (s.jitter, calibration.device.jitter if calibration else None, usual_jitter)
     return Machine(
         interconnect,

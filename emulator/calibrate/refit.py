@@ -19,7 +19,7 @@ from emulator.common.documents import read_yaml
 from emulator.common.files import write_file
 from emulator.workload.constants import CONSTANTS_FILE
 
-_ROUNDS = 3
+_ROUNDS = 4
 
 
 def write_constants(values: Mapping[str, float]) -> None:

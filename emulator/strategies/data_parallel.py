@@ -104,8 +104,7 @@ class DataParallel(OneGpu):
         handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
         stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)
-        start = self.constants["thread_seconds"] + self.constants["replica_seconds"]
-        yield from self.on_every_device("replica", phases, stretch, start)
+        yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"])
 
     def gather(self) -> Process:
         for sizes in self.per_tensor(self.outputs):

@@ -46,6 +46,7 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     plain = dict.fromkeys(("pointwise", "grouped"), c["pointwise_efficiency"])
     plain |= {"convolution": c["convolution_efficiency"], "depthwise": c["depthwise_efficiency"]}
     tensor = dict.fromkeys(_CONVOLUTIONS, c["tensor_convolution_efficiency"])
+    tensor["grouped"] *= c["tensor_grouped_share"]
     efficiency = np.where(
         on_tensor_cores, _by_kernel(tensor, tensor_matmul)[kernel], _by_kernel(plain, matmul)[kernel]
     )
