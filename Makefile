@@ -52,6 +52,7 @@ clean:
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(RUN) -m pip install -q -e .
+	$(RUN) -m compileall -q emulator
 	touch $@
 
 .venv-dev/ready: setup.cfg

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.analysis.validation import Outcome, mean_over_machines, score_by_machine
+from emulator.analysis.validation import Outcome, mean_over_machines, score, score_by_machine
 from emulator.calibrate import cross_validation as unseen
 from emulator.calibrate.fitting import start_fit
 from emulator.calibrate.published import architecture, chip, published
@@ -13,11 +13,12 @@ from emulator.workload.constants import default_constants
 def main() -> None:
     fit = start_fit(unseen.fitted_runs(), from_priors=False)
     folds = unseen.constants_without_each_machine(fit)
-    summary = {}
+    summary, pooled = {}, {}
 
     def report(name: str, outcomes: list[Outcome]) -> None:
         scores = score_by_machine(outcomes)
         print(format_scores(scores, name), end="\n\n", flush=True)
+        pooled[name] = score(outcomes)
         if mean := mean_over_machines(scores.values()):
             summary[name] = mean
 
@@ -35,6 +36,7 @@ def main() -> None:
             f"{name}, baseline and --runs",
             unseen.after_calibrating(published(file), folds, default_constants()),
         )
+    print(format_scores(pooled, "all rows together"), end="\n\n")
     print(format_scores(summary, "mean over machines with 5 or more rows"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import emulator
 from emulator.analysis.prediction import predict_scenario
 from emulator.analysis.resolve import resolve
 from emulator.analysis.scenario import make_scenario
@@ -46,6 +48,7 @@ def process(arguments: list[str]) -> tuple[float, float]:
 
 
 def start_up() -> list[Row]:
+    compileall.compile_dir(Path(emulator.__file__).parent, quiet=1)  # as pip does on installing
     pairs = [(process(_PREDICT), process(_IMPORTS)) for _ in range(15)]
     ratio = statistics.median(ours[0] / bare[0] for ours, bare in pairs)
     seconds, megabytes = (statistics.median(ours[index] for ours, _ in pairs) for index in (0, 1))

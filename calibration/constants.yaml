@@ -677,7 +677,7 @@ spread:
     meaning: host speed between machines
     source: set from the residuals of the runs in calibration/runs
   device:
-    value: 0.17
+    value: 0.19
     unit: log spread
     meaning: the roofline's error
     source: set from the residuals of the runs in calibration/runs

@@ -9,13 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from emulator.analysis.runs import MeasuredRun
-from emulator.analysis.validation import MIN_ROWS, Outcome, judge
+from emulator.analysis.validation import Outcome, judge
 from emulator.calibrate.fitting import Fit
 from emulator.calibrate.published import architecture, one_gpu_runs, published
 from emulator.calibrate.runs import fit_machine
 from emulator.workload.constants import Constants
 
 _COVERAGE = 0.9
+_ROWS_FOR_A_TAIL = 20
+"""A machine with fewer rows counts for less: they say little about one run in ten."""
 _CALIBRATION_RUNS = (3, 12)
 
 
@@ -71,7 +73,7 @@ def interval_factor(outcomes: Sequence[Outcome]) -> float:
     """By how much the intervals must widen to cover 90% of the runs, machines counting equally."""
     rows = Counter(each.run.machine for each in outcomes)
     ranked = sorted(outcomes, key=lambda each: each.interval_needed)
-    share = np.cumsum([1 / max(rows[each.run.machine], MIN_ROWS) for each in ranked])
+    share = np.cumsum([1 / max(rows[each.run.machine], _ROWS_FOR_A_TAIL) for each in ranked])
     return ranked[int(np.searchsorted(share, _COVERAGE * share[-1]))].interval_needed
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import os
 import sys
@@ -10,7 +9,8 @@ import sys
 import click
 
 from emulator import __version__
-from emulator.common.errors import InputError, unknown_name
+from emulator.cli.group import LazyGroup
+from emulator.common.errors import InputError
 from emulator.common.text import printable
 
 _MODULES = {
@@ -27,21 +27,11 @@ _MODULES = {
 }
 
 
-class _Commands(click.Group):
-    """Imports a command's module only when it is asked for, which keeps start-up short."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            raise unknown_name("command", cmd_name, _MODULES)
-        command: click.Command = importlib.import_module(f"emulator.cli.{_MODULES[cmd_name]}").command
-        return command
-
-
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=LazyGroup,
+    modules=_MODULES,
+    noun="command",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="gpu-emulator")
 def cli() -> None:

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
-
 import click
 
-from emulator.common.errors import unknown_name
+from emulator.cli.group import LazyGroup
 
-_COMMANDS = ("record", "capture", "import", "show")
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            raise unknown_name("trace command", cmd_name, _COMMANDS)
-        found: click.Command = importlib.import_module(f"emulator.cli.trace_{cmd_name}").command
-        return found
+_MODULES = {name: f"trace_{name}" for name in ("record", "capture", "import", "show")}
 
 
-@click.group("trace", cls=_Commands)
+@click.group("trace", cls=LazyGroup, modules=_MODULES, noun="trace command")
 def command() -> None:
     """Make and inspect traces of your own training step.
 

@@ -12,19 +12,13 @@ from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.report import wording
 from emulator.report.advice_text import format_advice, format_observation
-from emulator.report.table import format_table
+from emulator.report.table import bar, format_table
 from emulator.report.what_if_text import format_what_if
 
 if TYPE_CHECKING:
     from emulator.analysis.observed import Observation
 
-_BAR_WIDTH = 24
 _CLOSE = 0.05
-
-
-def _bar(share: float) -> str:
-    full, half = divmod(round(2 * _BAR_WIDTH * share), 2)
-    return "█" * full + "▌" * half or "▏"
 
 
 def result_rows(p: Prediction) -> list[list[str]]:
@@ -67,7 +61,7 @@ def _phases(p: Prediction) -> str:
         if each.busy_seconds > 5e-4 * like:
             overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in ("loss", "optimizer")
             ran = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
-            rows.append([name, _bar(each.seconds / longest), format_seconds(each.seconds, like), ran])
+            rows.append([name, bar(each.seconds / longest), format_seconds(each.seconds, like), ran])
     return format_table(rows, "llrl")
 
 

@@ -1,0 +1,58 @@
+"""Fails when accuracy on the carried runs gets worse. These runs are in the fit; `make accuracy` leaves them out."""
+
+import numpy as np
+import pytest
+
+import emulator
+from emulator.analysis.validation import judge, mean_over_machines, score, score_by_machine
+from emulator.calibrate.fitting import thinned
+from emulator.calibrate.published import published
+
+
+@pytest.mark.parametrize(
+    ("name", "pooled", "machine_mean", "machine_p90"),
+    [
+        ("dp", 0.047, 0.09, 0.18),
+        ("ddp", 0.021, 0.029, 0.085),
+        ("sharded", 0.042, 0.042, 0.18),
+        ("single-gpu", 0.097, 0.10, 0.33),
+    ],
+)
+def test_errors_stay_down(name, pooled, machine_mean, machine_p90):
+    outcomes = [judge(run) for run in thinned(published(name))]
+    overall, mean = score(outcomes), mean_over_machines(score_by_machine(outcomes).values())
+    assert overall.median_error < pooled
+    assert mean.median_error < machine_mean and mean.p90_error < machine_p90
+    assert overall.coverage > 0.8
+
+
+def test_the_gpt2_runs_are_not_traded_for_the_many_cnn_runs():
+    errors = [run.log_error() for run in published("dp") if run.scenario.model.startswith("gpt2")]
+    assert np.median(np.abs(errors)) < 0.04 and max(np.abs(errors)) < 0.12
+
+
+def test_the_gain_from_channels_last():
+    rates = {}
+    for run in published("single-gpu"):
+        if run.machine == "timm-3090":
+            measured = run.scenario.batch_per_gpu / run.seconds
+            rates[run.scenario.model, run.scenario.layout] = np.array(
+                [measured, measured / np.exp(run.log_error())]
+            )
+    gains = {model: rates[model, "channels-last"] / rates[model, "contiguous"] - 1 for model, _ in rates}
+    assert np.median([abs(predicted - measured) for measured, predicted in gains.values()]) < 0.07
+    assert all(
+        abs(gain[1]) < 0.05 for model, gain in gains.items() if model.startswith(("vit", "swin", "convnext"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "busy_seconds"),
+    [
+        # Device time per step in the profiles of pytorch/kineto@be239c0 and sarchlab/triosim@3fb3c06.
+        ({"model": "resnet50", "gpu": "Tesla V100-DGXS-32GB", "batch_per_gpu": 32}, 0.1006),
+        ({"model": "vgg13", "gpu": "h100", "batch_per_gpu": 512, "input_on": "device"}, 0.3464),
+    ],
+)
+def test_the_roofline_against_profiles_that_are_not_in_the_fit(fields, busy_seconds):
+    assert emulator.predict(**fields).step_seconds == pytest.approx(busy_seconds, rel=0.12)
