@@ -1,6 +1,6 @@
 device:
   kernel_seconds:
-    value: 6.34e-06
+    value: 6.26e-06
     unit: s
     meaning: the least device time of a kernel, the gap before it included
     source: fitted to calibration/runs by `make fit`
@@ -63,7 +63,7 @@ device:
     - 0.4
     - 1.2
   depthwise_efficiency:
-    value: 0.159
+    value: 0.16
     unit: share of peak
     meaning: depthwise convolution, which never uses tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -108,7 +108,7 @@ device:
     - 0.2
     - 1.0
   tile_channels:
-    value: 6.04
+    value: 6.05
     unit: channels
     meaning: channels per group at which a convolution on the ordinary cores runs at half its rate
     source: fitted to calibration/runs by `make fit`
@@ -117,7 +117,7 @@ device:
     - 0.5
     - 64.0
   tensor_tile_channels:
-    value: 7.27
+    value: 7.34
     unit: channels
     meaning: the same on tensor cores
     source: fitted to calibration/runs by `make fit`
@@ -126,7 +126,7 @@ device:
     - 1.0
     - 128.0
   tile_flops_per_element:
-    value: 1370.0
+    value: 1360.0
     unit: FLOP
     meaning: arithmetic done per element that a tiled kernel fetches again from memory
     source: fitted to calibration/runs by `make fit`
@@ -135,7 +135,7 @@ device:
     - 200.0
     - 20000.0
   tiled_bandwidth_share:
-    value: 0.57
+    value: 0.571
     unit: share of the streaming rate
     meaning: a matmul or convolution that memory bounds
     source: fitted to calibration/runs by `make fit`
@@ -153,7 +153,7 @@ device:
     - 0.05
     - 1.0
   batch_norm_bandwidth_share:
-    value: 0.71
+    value: 0.711
     unit: share of the streaming rate
     meaning: batch norm, which reads its input twice
     source: fitted to calibration/runs by `make fit`
@@ -189,7 +189,7 @@ device:
     - 0.15
     - 1.0
   copy_bandwidth_share:
-    value: 0.495
+    value: 0.496
     unit: share of the streaming rate
     meaning: concatenations and strided copies
     source: fitted to calibration/runs by `make fit`
@@ -279,7 +279,7 @@ device:
     - 500.0
     - 1000000.0
   cache_saving:
-    value: 0.794
+    value: 0.788
     unit: share
     meaning: of its memory time, that a kernel saves when its tensors fit in the L2 cache
     source: fitted to calibration/runs by `make fit`
@@ -288,7 +288,7 @@ device:
     - 0.1
     - 0.85
   tf32_reorder_share:
-    value: 0.489
+    value: 0.49
     unit: share
     meaning: of those reorders, that cuDNN makes in TF32, where more of its kernels read NCHW
     source: fitted to calibration/runs by `make fit`
@@ -329,7 +329,7 @@ device:
     - 0.08
     - 1.0
   tf32_attention_share:
-    value: 0.0899
+    value: 0.0901
     unit: share of matmul's rate
     meaning: fused attention in TF32
     source: fitted to calibration/runs by `make fit`
@@ -353,7 +353,7 @@ host:
     meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
     source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
   yearly_slowdown:
-    value: 0.158
+    value: 0.157
     unit: per year
     meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
     source: fitted to calibration/runs by `make fit`
@@ -362,7 +362,7 @@ host:
     - 0.13
     - 0.25
   module_call_launches:
-    value: 0.6
+    value: 0.649
     unit: launches
     meaning: Python time of one nn.Module call
     source: fitted to calibration/runs by `make fit`
@@ -380,7 +380,7 @@ host:
     - 0.05
     - 1.5
   view_launches:
-    value: 0.33
+    value: 0.328
     unit: launches
     meaning: an operator that launches no kernel
     source: fitted to calibration/runs by `make fit`
@@ -394,7 +394,7 @@ host:
     meaning: each further kernel of one operator
     source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
   convolution_launches:
-    value: 11.2
+    value: 11.1
     unit: launches
     meaning: a convolution through cuDNN
     source: fitted to calibration/runs by `make fit`
@@ -403,7 +403,7 @@ host:
     - 2.0
     - 15.0
   normalization_launches:
-    value: 2.98
+    value: 3.07
     unit: launches
     meaning: a batch or layer norm
     source: fitted to calibration/runs by `make fit`
@@ -421,7 +421,7 @@ host:
     - 1.0
     - 10.0
   backward_factor:
-    value: 0.798
+    value: 0.8
     unit: factor
     meaning: host time of a backward operator against a forward one
     source: fitted to calibration/runs by `make fit`
@@ -430,7 +430,7 @@ host:
     - 0.4
     - 3.0
   optimizer_launches:
-    value: 0.339
+    value: 0.345
     unit: launches
     meaning: per parameter tensor and optimizer operator
     source: fitted to calibration/runs by `make fit`
@@ -440,7 +440,7 @@ host:
     - 2.0
 parallel:
   walk_seconds:
-    value: 1.91e-05
+    value: 1.9e-05
     unit: s
     meaning: 'DataParallel, per module: checking devices and walking the tree'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -449,7 +449,7 @@ parallel:
     - 8.0e-06
     - 3.2e-05
   clone_seconds:
-    value: 2.0e-05
+    value: 1.99e-05
     unit: s
     meaning: 'DataParallel, per module and replica: the shallow copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -458,7 +458,7 @@ parallel:
     - 6.5e-06
     - 2.6e-05
   attach_seconds:
-    value: 5.88e-06
+    value: 5.87e-06
     unit: s
     meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
     source: fitted to calibration/runs by `make fit`, from a prior timed with PyTorch 2.14 on a 2.4 GHz EPYC
@@ -481,7 +481,7 @@ parallel:
     - 1.0e-06
     - 4.0e-05
   backward_contention:
-    value: 0.0859
+    value: 0.0817
     unit: factor per thread
     meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
     source: fitted to calibration/runs by `make fit`
@@ -490,7 +490,7 @@ parallel:
     - 0.005
     - 1.0
   group_launches:
-    value: 3.0
+    value: 3.08
     unit: launches
     meaning: 'DataParallel, per device: flattening and sending one group'
     source: fitted to calibration/runs by `make fit`
@@ -499,7 +499,7 @@ parallel:
     - 0.5
     - 20.0
   broadcast_tensor_launches:
-    value: 0.232
+    value: 0.23
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
     source: fitted to calibration/runs by `make fit`
@@ -508,7 +508,7 @@ parallel:
     - 0.05
     - 2.0
   reduce_tensor_launches:
-    value: 0.501
+    value: 0.523
     unit: launches
     meaning: 'DataParallel, per device: one tensor''s part in a reduce'
     source: fitted to calibration/runs by `make fit`
@@ -526,7 +526,7 @@ parallel:
     - 2.0
     - 30.0
   bucket_copy_launches:
-    value: 0.577
+    value: 0.557
     unit: launches
     meaning: 'DDP: copying one gradient or buffer out of its bucket'
     source: fitted to calibration/runs by `make fit`
@@ -545,7 +545,7 @@ parallel:
     meaning: SyncBatchNorm's further operators, per layer and direction
     source: counted in torch/nn/modules/_functions.py
   shard_unit_launches:
-    value: 41.5
+    value: 42.1
     unit: launches
     meaning: FSDP's hooks, per unit and collective
     source: fitted to calibration/runs by `make fit`
@@ -554,7 +554,7 @@ parallel:
     - 5.0
     - 120.0
   shard_tensor_launches:
-    value: 2.42
+    value: 2.15
     unit: launches
     meaning: FSDP's hooks, per parameter and collective
     source: fitted to calibration/runs by `make fit`
@@ -563,7 +563,7 @@ parallel:
     - 0.3
     - 10.0
   jitter:
-    value: 0.00596
+    value: 0.00609
     unit: share
     meaning: standard deviation of compute time between GPUs and steps
     source: fitted to calibration/runs by `make fit`
@@ -572,7 +572,7 @@ parallel:
     - 0.001
     - 0.08
   nvlink_efficiency:
-    value: 0.752
+    value: 0.751
     unit: share
     meaning: of the preset's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
     source: fitted to calibration/runs by `make fit`
@@ -581,7 +581,7 @@ parallel:
     - 0.3
     - 1.3
   pcie3_efficiency:
-    value: 0.941
+    value: 0.938
     unit: share
     meaning: the same over PCIe 3
     source: fitted to calibration/runs by `make fit`
@@ -590,7 +590,7 @@ parallel:
     - 0.3
     - 1.5
   pcie4_efficiency:
-    value: 0.554
+    value: 0.55
     unit: share
     meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
     source: fitted to calibration/runs by `make fit`
@@ -608,7 +608,7 @@ parallel:
     - 0.3
     - 1.5
   nvlink_slowdown:
-    value: 0.411
+    value: 0.414
     unit: share
     meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
     source: fitted to calibration/runs by `make fit`
@@ -617,7 +617,7 @@ parallel:
     - 0.02
     - 0.95
   pcie_slowdown:
-    value: 0.114
+    value: 0.113
     unit: share
     meaning: the same over PCIe with P2P
     source: fitted to calibration/runs by `make fit`
@@ -626,7 +626,7 @@ parallel:
     - 0.02
     - 0.95
   host_memory_slowdown:
-    value: 0.457
+    value: 0.453
     unit: share
     meaning: the same through host memory
     source: fitted to calibration/runs by `make fit`
@@ -644,7 +644,7 @@ parallel:
     - 0.02
     - 0.95
   python_exponent:
-    value: 0.293
+    value: 0.301
     unit: exponent
     meaning: DataParallel's Python costs grow as this power of the host's launch time
     source: fitted to calibration/runs by `make fit`
@@ -662,7 +662,7 @@ parallel:
     - 1.0
     - 20.0
   consumer_jitter:
-    value: 0.02
+    value: 0.0201
     unit: share
     meaning: the same for consumer cards, whose boost follows each one's heat
     source: fitted to calibration/runs by `make fit`
@@ -772,7 +772,7 @@ spread:
     meaning: two runs of one benchmark on one machine
     source: set from the residuals of the runs in calibration/runs
   multiplier:
-    value: 2.31
+    value: 2.0
     unit: factor
     meaning: from one standard deviation to the 90% interval
     source: sized by `make fit` on machines left out of the fit
