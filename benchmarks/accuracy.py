@@ -22,7 +22,9 @@ def main() -> None:
         if mean := mean_over_machines(scores.values()):
             summary[name] = mean
 
-    both = unseen.with_unseen_intervals(unseen.on_unseen_machines(published("dp") + published("ddp"), folds))
+    both = unseen.on_unseen_machines(published("dp") + published("ddp"), folds)
+    print(f"These errors ask for {unseen.interval_factor(both):.2f} times the shipped multiplier.\n")
+    both = unseen.with_unseen_intervals(both)
     report("DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"])
     report("DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"])
     report("FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from emulator.analysis.resolve import Setup
+from emulator.common.units import GIB
 from emulator.strategies.job import Job
 from emulator.strategies.loop import expected_maximum
 from emulator.strategies.simulate import simulate
@@ -52,6 +53,14 @@ def link_spread(setup: Setup) -> float:
     return math.hypot(own, spread["link_doubling"] * interconnect.extrapolation)
 
 
+def _headroom(job: Job) -> float:
+    """The log of how much faster a network could be at most: each byte must leave its node once, at line rate."""
+    if job.machine.nodes == 1:
+        return math.inf
+    least = GIB / job.machine.interconnect.nominal_bandwidth
+    return max(0.0, math.log(job.machine.collective_seconds("allreduce", GIB) / least))
+
+
 def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     job, spread = setup.job, setup.constants.spread
     if setup.baseline:
@@ -63,7 +72,8 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
         yield "device", job.slowed(device=math.exp(sign * setup.device_spread))
     if job.machine.gpus == 1:
         return
-    yield "link", job.with_machine(link_factor=math.exp(sign * link_spread(setup)))
+    link = link_spread(setup) if sign > 0 else -min(link_spread(setup), _headroom(job) / spread["multiplier"])
+    yield "link", job.with_machine(link_factor=math.exp(link))
     if not job.one_process:
         odds = job.machine.overlap_slowdown / (1 - job.machine.overlap_slowdown)
         odds *= math.exp(sign * spread["overlap"] * (0.5 if job.machine.interconnect.as_calibrated else 1.0))

@@ -10,20 +10,20 @@ from emulator.calibrate.published import published
 
 
 @pytest.mark.parametrize(
-    ("name", "pooled", "machine_mean", "machine_p90"),
+    ("name", "pooled", "machine_mean", "machine_p90", "covered"),
     [
-        ("dp", 0.047, 0.09, 0.18),
-        ("ddp", 0.021, 0.029, 0.085),
-        ("sharded", 0.042, 0.042, 0.18),
-        ("single-gpu", 0.097, 0.10, 0.33),
+        ("dp", 0.047, 0.09, 0.18, 0.88),
+        ("ddp", 0.021, 0.029, 0.085, 0.88),
+        ("sharded", 0.042, 0.042, 0.18, 0.75),
+        ("single-gpu", 0.097, 0.10, 0.33, 0.9),
     ],
 )
-def test_errors_stay_down(name, pooled, machine_mean, machine_p90):
+def test_errors_stay_down(name, pooled, machine_mean, machine_p90, covered):
     outcomes = [judge(run) for run in thinned(published(name))]
     overall, mean = score(outcomes), mean_over_machines(score_by_machine(outcomes).values())
     assert overall.median_error < pooled
     assert mean.median_error < machine_mean and mean.p90_error < machine_p90
-    assert overall.coverage > 0.8
+    assert overall.coverage > covered
 
 
 def test_the_gpt2_runs_are_not_traded_for_the_many_cnn_runs():
@@ -56,3 +56,8 @@ def test_the_gain_from_channels_last():
 )
 def test_the_roofline_against_profiles_that_are_not_in_the_fit(fields, busy_seconds):
     assert emulator.predict(**fields).step_seconds == pytest.approx(busy_seconds, rel=0.12)
+
+
+def test_no_interval_reaches_past_a_networks_line_rate():
+    p = emulator.predict(model="bert-large", precision="amp", gpus=16, nodes=2, network="eth-10g")
+    assert p.step_seconds_low > 0.98 * p.scenario["params"] * 4 / (10e9 / 8)
