@@ -94,8 +94,7 @@ def explain_baseline(
 
     loader = job.options.loader
     step = _baseline_step(pinned, measured, job, (host_spread, device_spread), constants)
-    unfed = job.with_options(loader=None) if loader and loader.workers else job
-    solution = solve(unfed, step, host_spread, device_spread)
+    solution = solve(_without_workers(job), step, host_spread, device_spread)
     if loader and loader.period_seconds(job.step_samples) > 0.95 * step:
         warnings.append(
             "The loader alone takes about as long as the baseline, so the baseline says little about compute."
@@ -113,6 +112,12 @@ def explain_baseline(
             f"Was it {cause} another GPU, batch size or precision?"
         )
     return measured, job, solution
+
+
+def _without_workers(job: Job) -> Job:
+    """Workers load beside the step, so they explain none of it. Without any, loading is part of the step."""
+    loader = job.options.loader
+    return job.with_options(loader=None) if loader and loader.workers else job
 
 
 def _baseline_step(
@@ -137,11 +142,9 @@ def _step_of_epoch(
     constants: Constants,
 ) -> float:
     """The steady step for which the simulated epoch, with its first and last steps, takes `seconds`."""
-    loader = job.options.loader
-    unfed = job.with_options(loader=None) if loader and loader.workers else job
     even = step = seconds * min(1.0, job.step_samples / samples)
     for _ in range(20):
-        speeds = solve(unfed, step, *spreads).best
+        speeds = solve(_without_workers(job), step, *spreads).best
         epoch = simulate_epoch(
             job.slowed(speeds.host, speeds.device), step, samples, drop_last, constants.overhead
         )

@@ -14,6 +14,7 @@ from emulator.analysis.intervals import uncertainty
 from emulator.analysis.resolve import on_one_gpu, resolve
 from emulator.analysis.runs import MeasuredRun
 from emulator.common.errors import InputError
+from emulator.hardware.names import bus_factor
 from emulator.strategies.simulate import simulate
 from emulator.workload.constants import Constants
 
@@ -73,13 +74,8 @@ def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
     except InputError as error:
         raise InputError(str(error), run.where) from None
     compute, gpus = simulate(alone.job).step_seconds, job.machine.gpus
-    ring = (
-        2
-        * (gpus - 1)
-        / gpus
-        * job.workload.weights.trained_bytes
-        / job.machine.interconnect.nominal_bandwidth
-    )
+    ring_bytes = bus_factor("allreduce", gpus) * job.workload.weights.trained_bytes
+    ring = ring_bytes / job.machine.interconnect.nominal_bandwidth
     label = f"{setup.trace.name}, {s.precision}, {s.strategy}, {gpus} × {job.workload.gpu.label}, {s.link}"
     low, high = uncertainty(setup, step).interval(predicted)
     steps = predicted / step

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from emulator.workload.table import KERNEL, ROLE, Floats, Indices, Table
+from emulator.workload.table import CONVOLUTIONS, KERNEL, ROLE, Floats, Indices, Table
 from emulator.workload.trace import WEIGHT_ROLES
 from emulator.workload.workload import Workload
 
@@ -61,7 +61,7 @@ def saved_tensors(table: Table) -> Indices:
 def distinct_convolutions(table: Table) -> int:
     """How many convolution plans a new input shape makes the engine create."""
     flops, moved, _ = table.sizes(1.0, 1.0)
-    kinds = [KERNEL[name] for name in ("convolution", "pointwise", "grouped", "depthwise")]
+    kinds = [KERNEL[name] for name in CONVOLUTIONS]
     rows = np.isin(table.kernel, kinds)
     return len(
         set(zip(flops[rows].tolist(), moved[rows].tolist(), table.backward[rows].tolist(), strict=True))

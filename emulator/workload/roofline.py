@@ -8,10 +8,9 @@ import numpy as np
 
 from emulator.hardware.gpus import Gpu
 from emulator.workload.constants import Group
-from emulator.workload.table import KERNEL, KERNELS, Floats, Table
+from emulator.workload.table import CONVOLUTIONS, KERNEL, KERNELS, Floats, Table
 from emulator.workload.trace import DTYPE_BYTES, Convolution, Primitive, Trace
 
-_CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
 _TILED = ("convolution", "pointwise", "grouped", "matmul", "attention", "recurrent")
 
 
@@ -24,9 +23,13 @@ def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
     return gpu.half_flops if width == 2 else gpu.tf32_flops if width == 4 and tf32 else None
 
 
+def _generation_efficiency(gpu: Gpu, constants: Group) -> float:
+    return constants.get(f"{gpu.generation}_efficiency", 1.0)
+
+
 def stream_rate(gpu: Gpu, constants: Group) -> float:
     """Bytes a second that a plain element-wise kernel moves."""
-    generation = constants.get(f"{gpu.generation}_efficiency", 1.0)
+    generation = _generation_efficiency(gpu, constants)
     return gpu.memory_bandwidth * constants["streaming_efficiency"] * generation
 
 
@@ -45,7 +48,7 @@ def _rates(table: Table, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats
     matmul, tensor_matmul = c["matmul_efficiency"], c["tensor_matmul_efficiency"]
     plain = dict.fromkeys(("pointwise", "grouped"), c["pointwise_efficiency"])
     plain |= {"convolution": c["convolution_efficiency"], "depthwise": c["depthwise_efficiency"]}
-    tensor = dict.fromkeys(_CONVOLUTIONS, c["tensor_convolution_efficiency"])
+    tensor = dict.fromkeys(CONVOLUTIONS, c["tensor_convolution_efficiency"])
     tensor["grouped"] *= c["tensor_grouped_share"]
     efficiency = np.where(
         on_tensor_cores, _by_kernel(tensor, tensor_matmul)[kernel], _by_kernel(plain, matmul)[kernel]
@@ -94,7 +97,7 @@ def device_seconds(
     # What the last kernel wrote is still in the L2 cache, if it fits.
     cached = c["cache_saving"] / (1 + (moved / gpu.cache_bytes) ** 2)
     work = np.hypot(arithmetic + np.sqrt(arithmetic * ramp), moved * per_byte * (1 - cached))
-    estimate = work / c.get(f"{gpu.generation}_efficiency", 1.0) + table.launches * c["kernel_seconds"]
+    estimate = work / _generation_efficiency(gpu, c) + table.launches * c["kernel_seconds"]
     seconds: Floats = np.where(np.isnan(table.device_seconds), estimate, table.device_seconds)
     return seconds * table.time_scale
 
@@ -102,7 +105,7 @@ def device_seconds(
 @lru_cache(maxsize=512)
 def host_seconds(table: Table, c: Group) -> tuple[Floats, Floats]:
     """Per primitive: all its host time, and the part of it that holds the GIL."""
-    launches = dict.fromkeys(_CONVOLUTIONS, c["convolution_launches"])
+    launches = dict.fromkeys(CONVOLUTIONS, c["convolution_launches"])
     launches |= dict.fromkeys(("batch_norm", "normalization"), c["normalization_launches"])
     launches |= dict.fromkeys(("matmul", "attention"), c["matmul_launches"])
     launches |= dict.fromkeys(("view", "accumulate", "sync"), c["view_launches"])
@@ -128,5 +131,5 @@ def large_kernel_flops(gpu: Gpu, kind: str, precision: str, constants: Group) ->
     trace = Trace(format="", version=1, name="", origin="family", family="mlp", batch=1, primitives=(only,))
     table = Table(trace)
     table.width[:] = DTYPE_BYTES.get(precision, 4)
-    generation = constants.get(f"{gpu.generation}_efficiency", 1.0)
+    generation = _generation_efficiency(gpu, constants)
     return float(generation / _rates(table, gpu, precision == "tf32", constants)[0][0])

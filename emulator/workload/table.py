@@ -16,6 +16,7 @@ Indices = NDArray[np.intp]
 
 KERNELS = (*get_args(Kind), "pointwise", "grouped", "depthwise", "batch_norm")
 """Kinds, with convolutions and normalisations told apart where their kernels differ."""
+CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
 KERNEL = {name: index for index, name in enumerate(KERNELS)}
 ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
@@ -80,7 +81,7 @@ class Table:
         self.touch_row = np.repeat(np.arange(self.rows), [len(each) for each in touched])
         self.touch_tensor = _indices([tensor for each in touched for tensor in each])
 
-        # An operator works in the type and layout of its first floating-point operand.
+        # An operator works in the type and layout of its first floating-point operand; arithmetic, in its narrowest.
         width = [DTYPE_BYTES[each.dtype] if each.dtype in FLOATS else 0 for each in tensors]
         usual = {"amp": 2, "fp16": 2, "bf16": 2, "fp64": 8}.get(trace.precision or "", 4)
         first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
