@@ -30,10 +30,10 @@ test-gpu: .venv-torch/ready
 	$(GPU) -m pytest -m gpu $(ARGS)
 
 traces: .venv-dev/ready
-	$(DEV) -m emulator.capture.build_builtins $(ARGS)
+	$(DEV) -m tools.build_traces $(ARGS)
 
 fit: .venv/ready
-	$(RUN) -m emulator.calibrate.refit
+	$(RUN) -m tools.refit
 
 accuracy: .venv/ready
 	$(RUN) -m benchmarks.accuracy

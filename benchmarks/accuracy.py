@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from emulator.analysis.validation import Outcome, mean_over_machines, score, score_by_machine
-from emulator.calibrate import cross_validation as unseen
-from emulator.calibrate.fitting import start_fit
-from emulator.calibrate.published import architecture, chip, published
-from emulator.report.validation_text import format_scores
-from emulator.workload.constants import default_constants
+from emulator.costs.constants import default_constants
+from emulator.report.text.validation import format_scores
+from emulator.studies.validation import Outcome, mean_over_machines, score, score_by_machine
+from tools import cross_validation as unseen
+from tools.fitting import start_fit
+from tools.published import architecture, chip, published
 
 
 def main() -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import mean, median
 
 from emulator.calibrate.curves import fit_curve
-from emulator.calibrate.presets import fit_presets, predicted_cost
-from emulator.calibrate.sweeps import load_sweeps
 from emulator.common.units import KIB, MIB
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import find_gpu
 from emulator.hardware.interconnect import build_interconnect
-from emulator.report.table import format_table
+from emulator.report.text.table import format_table
+from tools.presets import fit_presets, predicted_cost
+from tools.sweeps import load_sweeps
 
 
 def errors(seconds_at, samples, smallest=1):

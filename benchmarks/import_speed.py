@@ -24,7 +24,7 @@ path, start = sys.argv[1], time.perf_counter()
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
 OURS = TIMED.format(
-    setup="from emulator.capture.profiler_import import import_profile", load="import_profile([path])"
+    setup="from emulator.capture.profiler.importer import import_profile", load="import_profile([path])"
 )
 THEIRS = TIMED.format(
     setup="from hta.trace_analysis import TraceAnalysis",

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, Dataset
 
 import emulator
 from emulator import live
-from emulator.analysis.scenario import make_scenario
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
 from emulator.live.emulation import Emulation
 from emulator.live.script import emulating
-from emulator.report.table import format_table
+from emulator.report.text.table import format_table
+from emulator.scenario.fields import make_scenario
 from examples.train_imagenet import resnet18
 
 WARM_UP, STEPS, LIMIT = 4, 30, 0.03

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.reality_network import RATE, Unavailable, address, run_on_nodes, shaped_network
 from emulator.common.units import format_seconds
-from emulator.report.table import format_table
+from emulator.report.text.table import format_table
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "benchmarks" / "reality_train.py"

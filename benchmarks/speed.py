@@ -13,15 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import emulator
-from emulator.analysis.prediction import predict_scenario
-from emulator.analysis.resolve import resolve
-from emulator.analysis.scenario import make_scenario
-from emulator.analysis.scenario_file import read_scenarios
-from emulator.analysis.sweep import predict_rows
-from emulator.report.table import format_table
+from emulator.models.families import family_trace
+from emulator.prediction.predict import predict_scenario
+from emulator.prediction.resolve import resolve
+from emulator.report.text.table import format_table
+from emulator.scenario.fields import make_scenario
+from emulator.scenario.file import read_scenarios
 from emulator.strategies.simulate import simulate
-from emulator.workload.families import family_trace
-from emulator.workload.trace_file import write_trace
+from emulator.studies.sweep import predict_rows
+from emulator.trace.file import write_trace
 
 _IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
 _PREDICT = ["-m", "emulator", "predict", "--gpus", "4", "--link", "nvlink"]

@@ -1,5 +1,5 @@
 # The published nccl-tests sweeps that the presets are fitted to, and what each machine is taken to be.
-# `python -m emulator.calibrate.presets FOLDER` reads them from FOLDER/nccl-tests/ and their origin from
+# `python -m tools.presets FOLDER` reads them from FOLDER/nccl-tests/ and their origin from
 # FOLDER/manifest.csv. The files are other people's and are not shipped. Most links are inferred from the GPU.
 - {machine: rtx2080ti-autodl, files: "rtx2080ti-autodl_*", gpu: rtx-2080-ti, link: pcie3-nop2p}
 - {machine: v100pcie-azure, files: "v100pcie-azure_*", gpu: v100-pcie, link: pcie3-nop2p}

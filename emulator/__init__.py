@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from emulator.api import Plan, Prediction, Sweep, plan, predict, sweep
-    from emulator.capture.recorder import record
+    from emulator.capture.record.recorder import record
     from emulator.common.errors import InputError
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Plan", "Prediction", "Sweep", "plan", "predict", "record", "sweep"]
 
-_HOMES = {"InputError": "emulator.common.errors", "record": "emulator.capture.recorder"}
+_HOMES = {"InputError": "emulator.common.errors", "record": "emulator.capture.record.recorder"}
 
 
 def __getattr__(name: str) -> Any:

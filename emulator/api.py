@@ -10,19 +10,21 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from emulator.analysis import plan as planning
-from emulator.analysis import prediction as predicting
-from emulator.analysis.advice import Advice, advise
-from emulator.analysis.observed import Observation, explain, parse_observed
-from emulator.analysis.prices import read_prices
-from emulator.analysis.scenario import make_scenario
-from emulator.analysis.sweep import parse_axes, predict_all, sweep_scenarios
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import choose
-from emulator.report import markup, plan_text, summaries, wording
-from emulator.report.prediction_text import format_prediction
-from emulator.report.sweep_text import flat_record, format_sweep
+from emulator.prediction import predict as predicting
+from emulator.report import wording
+from emulator.report.html import markup, summaries
+from emulator.report.text import plan as plan_text
+from emulator.report.text.prediction import format_prediction
+from emulator.report.text.sweep import flat_record, format_sweep
+from emulator.scenario.fields import make_scenario
+from emulator.studies.advice import Advice, advise
+from emulator.studies.observed import Observation, explain, parse_observed
+from emulator.studies.plan import search as planning
+from emulator.studies.plan.prices import read_prices
+from emulator.studies.sweep import parse_axes, predict_all, sweep_scenarios
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,7 +62,7 @@ class Prediction(predicting.Prediction):
         self, kind: Literal["phases", "timeline", "memory"] = "phases", *, ax: Axes | None = None
     ) -> Axes:
         """Draws onto `ax`, or onto a new pyplot figure."""
-        from emulator.report import step_plots
+        from emulator.report.plots import step as step_plots
 
         draw = {
             "phases": lambda axes, p: step_plots.draw_phases(axes, [p]),
@@ -92,7 +94,8 @@ class Sweep(list[Prediction]):
         ax: Axes | None = None,
     ) -> Axes:
         """Draws onto `ax`, or onto a new pyplot figure. By default, the epoch if there is one."""
-        from emulator.report import plots, step_plots
+        from emulator.report.plots import scaling as plots
+        from emulator.report.plots import step as step_plots
 
         if not self:
             raise InputError("this sweep is empty, so there is nothing to draw.")
@@ -127,7 +130,7 @@ class Plan(planning.Plan):
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draws cost against time onto `ax`, or onto a new pyplot figure."""
-        from emulator.report.plan_plot import draw_frontier
+        from emulator.report.plots.plan import draw_frontier
 
         draw_frontier(ax := _axes(ax), self)
         return ax

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emulator.workload.table import Floats
+from emulator.costs.table import Floats
 
 _SMOOTHING = 0.02
 """Errors below about this, the difference between two runs of one benchmark, count as squares."""

@@ -12,18 +12,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from emulator import __version__
-from emulator.analysis.calibrated import clone_seconds
-from emulator.analysis.intervals import link_spread
-from emulator.analysis.resolve import Setup, resolve
-from emulator.analysis.runs import MeasuredRun, baseline_run, measured_runs
-from emulator.analysis.scenario_file import read_scenarios
 from emulator.calibrate.least_error import Problem
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import plural
+from emulator.costs.constants import Constants, default_constants
+from emulator.costs.table import Floats
 from emulator.hardware.calibration import Adjust, Calibration, Device, Host
-from emulator.workload.constants import Constants, default_constants
-from emulator.workload.table import Floats
+from emulator.prediction.intervals import link_spread
+from emulator.prediction.resolve import Setup, resolve
+from emulator.scenario.calibrated import clone_seconds
+from emulator.scenario.file import read_scenarios
+from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
 
 _MOST_RUNS = 60
 _ITERATIONS = 6

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from emulator.workload.lifetimes import SAVED_INPUT
-from emulator.workload.trace import Convolution, Kind
+from emulator.costs.lifetimes import SAVED_INPUT
+from emulator.trace.schema import Convolution, Kind
 
 _NAMES: dict[Kind, str] = {
     "view": "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes empty empty_like "

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
-from emulator.workload.trace import FIXED, WEIGHT_ROLES, Primitive, Scale, Trace
+from emulator.trace.schema import FIXED, WEIGHT_ROLES, Primitive, Scale, Trace
 
 _SNAP = 0.03
 """An exponent this near a multiple of a half is that multiple: the rest is padding, or a small bias."""

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from emulator.capture.operators import tensors_in
 from emulator.common.errors import InputError
-from emulator.workload.inputs import InputShape
+from emulator.trace.inputs import InputShape
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import Work, describe, tensors_in
-from emulator.workload.trace import (
+from emulator.trace.schema import (
     FORMAT,
     VERSION,
     Dtype,

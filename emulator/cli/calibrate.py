@@ -14,12 +14,11 @@ from typing import Any
 import click
 from msgspec import to_builtins
 
-from emulator.analysis.scenario import parse_field
 from emulator.calibrate.findings import Hints
-from emulator.calibrate.imported import import_calibration
-from emulator.calibrate.nccl_tests import TESTS
-from emulator.calibrate.probe import DEFAULT_TIMEOUT_SECONDS, measure, torchrun_launch
-from emulator.calibrate.probe_readings import FULL, QUICK
+from emulator.calibrate.importers.nccl_tests import TESTS
+from emulator.calibrate.importers.outputs import import_calibration
+from emulator.calibrate.probe.measure import DEFAULT_TIMEOUT_SECONDS, measure, torchrun_launch
+from emulator.calibrate.probe.readings import FULL, QUICK
 from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
@@ -27,9 +26,10 @@ from emulator.common.text import choose
 from emulator.common.units import parse_seconds
 from emulator.hardware.calibration import FORMAT, VERSION, Calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
-from emulator.report.calibration_plot import write_calibration_plot
-from emulator.report.calibration_text import format_calibration
-from emulator.report.pictures import plot_format
+from emulator.report.plots.calibration import write_calibration_plot
+from emulator.report.plots.pictures import plot_format
+from emulator.report.text.calibration import format_calibration
+from emulator.scenario.fields import parse_field
 
 
 def _checked(

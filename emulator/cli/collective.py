@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.defaults import machine_surprises, node_sizes
-from emulator.analysis.scenario import make_scenario
-from emulator.analysis.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
 from emulator.cli.fields import FieldOption, flag_values
 from emulator.cli.output import json_option, print_json, warn
 from emulator.common.errors import InputError
@@ -14,7 +11,10 @@ from emulator.common.text import choose, plural, printable
 from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import OPERATIONS, bus_factor
-from emulator.report.table import format_table
+from emulator.report.text.table import format_table
+from emulator.scenario.defaults import machine_surprises, node_sizes
+from emulator.scenario.fields import make_scenario
+from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
 
 _DEFAULT_SIZES = [KIB * 16**step for step in range(6)]
 _MACHINE = ("gpu", "gpus", "link", "nodes", "gpus_per_node", "network", "backend", "calibration")

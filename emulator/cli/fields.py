@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
-from emulator.analysis.scenario import FIELDS, Scenario, field_name, flag, parse_field
-from emulator.analysis.sources import trace_of
-from emulator.analysis.sweep import method_choices
 from emulator.cli.output import progress
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
+from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_field
+from emulator.scenario.sources import trace_of
+from emulator.studies.sweep import method_choices
 
 html_option = click.option("--html", metavar="FILE", help="Write a self-contained page to share.")
 
@@ -79,7 +79,7 @@ def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
     """Refuses bad output paths before the work is done. Returns those that were given."""
     given = [each for each in (plot, *paths) if each]
     if plot:
-        from emulator.report.pictures import plot_format
+        from emulator.report.plots.pictures import plot_format
 
         plot_format(plot)
     inputs, targets = _input_files(), [os.path.realpath(each) for each in given]

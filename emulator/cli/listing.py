@@ -10,12 +10,12 @@ import click
 from emulator.cli.output import json_option, print_json
 from emulator.common.text import choose
 from emulator.common.units import format_bytes, format_count
+from emulator.costs.loader import DATASETS
 from emulator.hardware.gpus import all_gpus
 from emulator.hardware.names import LINKS, NETWORKS
-from emulator.report.table import format_table
-from emulator.workload.builtin import builtin_index
-from emulator.workload.loader import DATASETS
-from emulator.workload.trace import Family
+from emulator.models.builtin import builtin_index
+from emulator.report.text.table import format_table
+from emulator.trace.schema import Family
 
 Records = list[dict[str, Any]]
 

@@ -18,7 +18,7 @@ _MODULES = {
     "sweep": "sweep",
     "plan": "plan",
     "collective": "collective",
-    "trace": "trace",
+    "trace": "trace.group",
     "calibrate": "calibrate",
     "validate": "validate",
     "schedule": "schedule",

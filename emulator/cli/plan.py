@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.plan import parse_limits, search
-from emulator.analysis.prices import read_prices
-from emulator.analysis.scenario import Scenario
-from emulator.analysis.sweep import parse_axes
 from emulator.cli.fields import (
     ScenarioCommand,
     check_outputs,
@@ -19,8 +15,12 @@ from emulator.cli.fields import (
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
-from emulator.report.plan_text import format_plan, plan_records
-from emulator.report.sweep_text import format_records
+from emulator.report.text.plan import format_plan, plan_records
+from emulator.report.text.sweep import format_records
+from emulator.scenario.fields import Scenario
+from emulator.studies.plan.prices import read_prices
+from emulator.studies.plan.search import parse_limits, search
+from emulator.studies.sweep import parse_axes
 
 
 @click.command("plan", cls=ScenarioCommand)
@@ -74,8 +74,8 @@ def command(
     with progress("Searching") as update:
         plan = search(offers, axes, limits, update)
     if plot and plan.frontier:
-        from emulator.report.pictures import save_figure
-        from emulator.report.plan_plot import frontier_figure
+        from emulator.report.plots.pictures import save_figure
+        from emulator.report.plots.plan import frontier_figure
 
         save_figure(frontier_figure(plan), plot)
     elif plot:
@@ -84,7 +84,7 @@ def command(
     if csv_path:
         write_file(csv_path, format_records(plan_records(plan)))
     if html:
-        from emulator.report.pages import plan_page
+        from emulator.report.html.pages import plan_page
 
         write_file(html, plan_page(plan, command_line()))
     if as_json:

@@ -6,11 +6,6 @@ from typing import Any
 
 import click
 
-from emulator.analysis.advice import advise
-from emulator.analysis.prediction import Prediction, predict_scenario
-from emulator.analysis.scenario import Scenario, parse_fields
-from emulator.analysis.scenario_file import combine, overridden, read_scenarios
-from emulator.analysis.sweep import predict_rows, predict_versus
 from emulator.cli.fields import (
     ScenarioCommand,
     check_outputs,
@@ -23,10 +18,15 @@ from emulator.cli.fields import (
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
-from emulator.report.advice_text import advice_record
-from emulator.report.prediction_text import format_prediction, format_versus
-from emulator.report.sweep_text import format_csv_rows, format_rows, numbered_warnings
+from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.report.text.advice import advice_record
+from emulator.report.text.prediction import format_prediction, format_versus
+from emulator.report.text.sweep import format_csv_rows, format_rows, numbered_warnings
 from emulator.report.wording import named_warnings
+from emulator.scenario.fields import Scenario, parse_fields
+from emulator.scenario.file import combine, overridden, read_scenarios
+from emulator.studies.advice import advise
+from emulator.studies.sweep import predict_rows, predict_versus
 
 
 @click.command("predict", cls=ScenarioCommand)
@@ -77,7 +77,7 @@ def command(
     predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
     first, seen = predictions[0], None
     if observed is not None:
-        from emulator.analysis.observed import explain, parse_observed
+        from emulator.studies.observed import explain, parse_observed
 
         seen = explain(first, *parse_observed(observed))
     advice = advise(first)
@@ -88,7 +88,7 @@ def command(
     if csv_path:
         write_file(csv_path, format_csv_rows(predictions))
     if html:
-        from emulator.report.pages import prediction_page
+        from emulator.report.html.pages import prediction_page
 
         write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()))
     if as_json:

@@ -11,12 +11,12 @@ from contextlib import nullcontext, redirect_stdout
 
 import click
 
-from emulator.analysis.scenario import make_scenario
 from emulator.cli.fields import ScenarioCommand, flag_values
 from emulator.cli.output import json_option, note, print_json, warn
 from emulator.cli.script_line import split_script
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable, read_text, write_file
+from emulator.scenario.fields import make_scenario
 
 _NO_CUDA = re.compile(
     "no NVIDIA driver|CUDA driver version is insufficient|not compiled with CUDA|No CUDA GPUs are available"
@@ -72,7 +72,7 @@ def command(
     from emulator.live.emulation import Emulation
     from emulator.live.script import emulating
     from emulator.report.chrome_trace import spans_trace
-    from emulator.report.live_text import format_report, live_title
+    from emulator.report.text.live import format_report, live_title
 
     emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), emulating(emulation):
@@ -90,7 +90,7 @@ def command(
 
 def _run(script: str, arguments: list[str]) -> int:
     """The exit status. However the script ends, what it did until then is still reported."""
-    from emulator.capture.script import run_as_main
+    from emulator.capture.record.script import run_as_main
     from emulator.live import NotEmulatedError
 
     try:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.scenario import make_scenario
 from emulator.cli.fields import ScenarioCommand, flag_values
 from emulator.cli.output import force_option, json_option, note, print_json, warn
 from emulator.common.files import check_writable, write_file
+from emulator.scenario.fields import make_scenario
 
 
 @click.command("schedule", cls=ScenarioCommand)
@@ -24,8 +24,8 @@ def command(output: str | None, force: bool, as_json: bool, **flags: tuple[str, 
       gpu-emulator schedule --model resnet50 --strategy ddp --gpus 8 --link pcie3 -o schedule.yaml
       gpu-emulator schedule --model gpt2 --gpu rtx-3090 --batch-per-gpu 16 --schedule mine.yaml
     """
-    from emulator.analysis.schedule_search import search_schedule
-    from emulator.report.schedule_text import format_found, pytorch_settings, schedule_yaml
+    from emulator.report.text.schedule import format_found, pytorch_settings, schedule_yaml
+    from emulator.studies.schedule.search import search_schedule
 
     scenario = make_scenario(flag_values(flags))
     if output:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.sweep import predict_all, sweep_scenarios
 from emulator.cli.fields import (
     ScenarioCommand,
     check_outputs,
@@ -15,8 +14,9 @@ from emulator.cli.fields import (
 )
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
-from emulator.report.sweep_text import format_csv_rows, format_sweep
+from emulator.report.text.sweep import format_csv_rows, format_sweep
 from emulator.report.wording import named_warnings
+from emulator.studies.sweep import predict_all, sweep_scenarios
 
 
 @click.command("sweep", cls=ScenarioCommand)
@@ -41,14 +41,14 @@ def command(
     with progress("Predicting") as update:
         predictions = predict_all(scenarios, update)
     if plot:
-        from emulator.report.pictures import save_figure
-        from emulator.report.plots import scaling_figure
+        from emulator.report.plots.pictures import save_figure
+        from emulator.report.plots.scaling import scaling_figure
 
         save_figure(scaling_figure(predictions), plot)
     if csv_path:
         write_file(csv_path, format_csv_rows(predictions))
     if html:
-        from emulator.report.pages import sweep_page
+        from emulator.report.html.pages import sweep_page
 
         write_file(html, sweep_page(predictions, command_line()))
     if as_json:

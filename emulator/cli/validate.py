@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import click
 
-from emulator.analysis.runs import measured_runs
-from emulator.analysis.scenario import parse_fields
-from emulator.analysis.scenario_file import combine, read_scenarios
-from emulator.analysis.validation import judge
 from emulator.cli.fields import ScenarioCommand, check_outputs, flag_values, parse_assignments
 from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
-from emulator.report.validation_text import format_validation, validation_record
+from emulator.report.text.validation import format_validation, validation_record
+from emulator.scenario.fields import parse_fields
+from emulator.scenario.file import combine, read_scenarios
+from emulator.studies.runs import measured_runs
+from emulator.studies.validation import judge
 
 
 @click.command("validate", cls=ScenarioCommand)
@@ -60,8 +60,8 @@ def command(
     else:
         click.echo(format_validation(outcomes))
     if plot:
-        from emulator.report.pictures import save_figure
-        from emulator.report.validation_plot import validation_figure
+        from emulator.report.plots.pictures import save_figure
+        from emulator.report.plots.validation import validation_figure
 
         save_figure(validation_figure(outcomes), plot)
         note(f"Wrote {plot}.")

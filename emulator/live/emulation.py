@@ -17,9 +17,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
-from emulator.analysis.prediction import predict_scenario
-from emulator.analysis.scenario import Scenario
-from emulator.capture.recording import optimizer_kind
+from emulator.capture.record.recording import optimizer_kind
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.common.text import choose
@@ -30,6 +28,8 @@ from emulator.live.jobs import Plan, check
 from emulator.live.model import Model
 from emulator.live.playback import Playback
 from emulator.live.summary import NOTHING_COMPUTED, EmulationWarning, Mode, OutOfMemory, Report
+from emulator.prediction.predict import predict_scenario
+from emulator.scenario.fields import Scenario
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Memory
 

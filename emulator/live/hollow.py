@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from emulator.capture.meta_device import MetaTracer
+from emulator.capture.meta.device import MetaTracer
 from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call, weightless_copy
 from emulator.live.replicas import gather, run_replicas, scatter

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from emulator.analysis.memory import memory_use
-from emulator.analysis.resolve import Setup, resolve
-from emulator.analysis.scenario import Scenario, flag
-from emulator.analysis.sources import trace_of
-from emulator.capture.engines import cuda_fp32_precision
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
+from emulator.capture.record.engines import cuda_fp32_precision
 from emulator.capture.subject import Call, shape_of, weightless_copy
 from emulator.capture.tracer import is_channels_last
 from emulator.common.errors import InputError
 from emulator.live.hollow import shape_only
 from emulator.live.replicas import scatter
+from emulator.prediction.memory import memory_use
+from emulator.prediction.resolve import Setup, resolve
+from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.sources import trace_of
 from emulator.strategies.job import Job, Memory
-from emulator.workload.trace import Precision, Trace
+from emulator.trace.schema import Precision, Trace
 
 _STORED: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 _FROM_THE_LOOP = ("accumulation", "workers", "loader_ms_per_sample", "prefetch_factor", "cpu_cores")

@@ -12,8 +12,6 @@ from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils._pytree import tree_leaves
 
-from emulator.analysis.scenario import Scenario
-from emulator.analysis.sources import trace_of
 from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
@@ -22,7 +20,9 @@ from emulator.live.jobs import Plan, Planner, detect_loop
 from emulator.live.playback import Pass
 from emulator.live.replicas import run_replicas
 from emulator.live.tensors import GpuTensor, on_gpu, plain
-from emulator.workload.trace import Optimizer, ZeroGrad
+from emulator.scenario.fields import Scenario
+from emulator.scenario.sources import trace_of
+from emulator.trace.schema import Optimizer, ZeroGrad
 
 if TYPE_CHECKING:
     from emulator.live.emulation import Emulation

@@ -12,13 +12,13 @@ from typing import Any
 
 import simpy
 
+from emulator.costs.segments import Segment
 from emulator.sim.actors import Engine, Process, Stream, Thread, World, latest
 from emulator.sim.timeline import Run, Span
 from emulator.strategies.job import Job
 from emulator.strategies.loop import Loop
 from emulator.strategies.simulate import loop_of, phases_of
-from emulator.workload.segments import Segment
-from emulator.workload.trace import Optimizer
+from emulator.trace.schema import Optimizer
 
 TIMELINE_PASSES = 20
 _WINDOW_SPANS = 4000

@@ -15,7 +15,6 @@ from torch import distributed, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from emulator.analysis.scenario import Scenario, parse_fields
 from emulator.capture.subject import Call
 from emulator.live import watch
 from emulator.live.cuda_api import device_index, emulated_cuda
@@ -24,6 +23,7 @@ from emulator.live.placement import Placement
 from emulator.live.summary import NotEmulatedError
 from emulator.live.tensors import GpuTensor, on_gpu
 from emulator.live.wrappers import SAVED_WEIGHTS, Emulated, ddp_fields, has_sync_batchnorm
+from emulator.scenario.fields import Scenario, parse_fields
 
 _WRAPPERS = (nn.DataParallel, DistributedDataParallel, Emulated)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from emulator.analysis.prediction import Prediction
+from emulator.prediction.predict import Prediction
 
 Mode = Literal["time", "actual"]
 OutOfMemory = Literal["warn", "raise"]

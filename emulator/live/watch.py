@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from emulator.capture.loader_watch import WorkerTimer, facts_of
 from emulator.capture.operators import tensors_in
+from emulator.capture.record.loader_watch import WorkerTimer, facts_of
 from emulator.live.clock import Clock
 
 

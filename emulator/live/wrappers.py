@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from emulator.analysis.scenario import Scenario, make_scenario
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live.emulation import Emulation
 from emulator.live.summary import Mode, OutOfMemory, Report
+from emulator.scenario.fields import Scenario, make_scenario
 
 Self = TypeVar("Self", bound="Emulated")
 

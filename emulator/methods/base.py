@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from emulator.methods.edit import with_time_scale
-from emulator.methods.freeze import with_frozen
-from emulator.methods.layers import matching_layers
-from emulator.workload.paths import inside
-from emulator.workload.trace import Trace
+from emulator.trace.editor import with_time_scale
+from emulator.trace.layers import matching_layers
+from emulator.trace.paths import inside
+from emulator.trace.schema import Trace
+from emulator.transforms.freeze import with_frozen
 
 
 class Event(Enum):

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from emulator.common.errors import InputError
 from emulator.methods.base import Event, Method, State
-from emulator.methods.blur import with_blur
-from emulator.methods.extra_passes import with_perturbation, with_selection
-from emulator.methods.freeze import with_frozen
-from emulator.methods.fusion import with_fusion
-from emulator.methods.layers import matching_layers
-from emulator.methods.resize import with_image_size
-from emulator.workload.inputs import parse_input
-from emulator.workload.trace import Trace
+from emulator.trace.inputs import parse_input
+from emulator.trace.layers import matching_layers
+from emulator.trace.schema import Trace
+from emulator.transforms.blur import with_blur
+from emulator.transforms.extra_passes import with_perturbation, with_selection
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.fusion import with_fusion
+from emulator.transforms.resize import with_image_size
 
 
 class _Builtin(Method):

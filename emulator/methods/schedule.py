@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.methods.base import Event, Method, State
-from emulator.methods.convert import with_forms
-from emulator.methods.edit import need_layers
-from emulator.methods.freeze import with_frozen
-from emulator.methods.fusion import with_fusion
-from emulator.methods.layers import leaf_layers, matching_layers
 from emulator.methods.schedule_file import DIRECTIVES, Schedule
-from emulator.workload.paths import inside, lineage, outermost
-from emulator.workload.trace import Primitive, Trace
+from emulator.trace.editor import need_layers
+from emulator.trace.layers import leaf_layers, matching_layers
+from emulator.trace.paths import inside, lineage, outermost
+from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.convert import with_forms
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.fusion import with_fusion
 
 Pairs = frozenset[tuple[str, Any]]
 _WRAPPERS = ("recompute", "bucket_boundary", "shard_unit")

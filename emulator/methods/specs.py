@@ -19,8 +19,8 @@ from emulator.common.files import read_text
 from emulator.common.text import choose, fold
 from emulator.methods.base import Event, Method, State
 from emulator.methods.builtin import METHODS
-from emulator.workload.trace import Trace
-from emulator.workload.trace_file import check_trace
+from emulator.trace.file import check_trace
+from emulator.trace.schema import Trace
 
 MAX_METHODS = 32
 MAX_PASSES = 64

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from emulator.analysis.prediction import Prediction
+from emulator.prediction.predict import Prediction
 from emulator.report.wording import title
 from emulator.sim.timeline import Span
 from emulator.strategies.simulate import simulate

@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-from emulator.analysis.defaults import STRATEGY_OPTIONS
-from emulator.analysis.prediction import Prediction
-from emulator.analysis.scenario import FIELDS, flag, rivals
-from emulator.analysis.variations import sample_seconds
 from emulator.common.text import plural, printable
 from emulator.common.units import LARGEST, format_bytes, format_count, format_seconds, parse_count
+from emulator.prediction.predict import Prediction
+from emulator.scenario.defaults import STRATEGY_OPTIONS
+from emulator.scenario.fields import FIELDS, flag, rivals
 from emulator.strategies.data_parallel import chunk_sizes
 from emulator.strategies.simulate import LABELS
+from emulator.studies.variations import sample_seconds
 
 _FEW_STEPS = 8
 _SELF_NAMING = (

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import simpy
 
+from emulator.costs.segments import Segment
 from emulator.sim.timeline import Launch, Span
-from emulator.workload.segments import Segment
 
 Process = Generator[simpy.Event, Any, None]
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from emulator.common.errors import InputError
+from emulator.costs.segments import cut_segments
+from emulator.costs.table import table_of
 from emulator.sim.actors import Engine, Process, Thread, World
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
-from emulator.workload.measured import as_recorded
-from emulator.workload.segments import cut_segments
-from emulator.workload.table import table_of
-from emulator.workload.trace import Trace
+from emulator.trace.schema import Trace
+from emulator.transforms.measured import as_recorded
 
 
 def replay(trace: Trace) -> Run:

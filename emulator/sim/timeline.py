@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulator.workload.segments import Segment
+from emulator.costs.segments import Segment
 
 RESOURCES = ("compute", "host", "link", "network", "loader")
 

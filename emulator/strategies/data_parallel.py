@@ -8,14 +8,14 @@ from functools import lru_cache
 import numpy as np
 
 from emulator.common.units import MIB
+from emulator.costs.lifetimes import activation_bytes, gradient_bytes
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.weights import Weight, pack_overshooting, pack_within, total_bytes
+from emulator.costs.workload import KEEP_GRADIENT, Workload
 from emulator.sim.actors import Engine, Process, Thread, latest
 from emulator.sim.gil import gil_stretch
 from emulator.strategies.job import Job, Memory
 from emulator.strategies.loop import Loop, peak
-from emulator.workload.lifetimes import activation_bytes, gradient_bytes
-from emulator.workload.optimizers import OPTIMIZERS
-from emulator.workload.weights import Weight, pack_overshooting, pack_within, total_bytes
-from emulator.workload.workload import KEEP_GRADIENT, Workload
 
 GROUP_BYTES = 10 * MIB
 """`buffer_size` of comm.broadcast_coalesced and comm.reduce_add_coalesced."""

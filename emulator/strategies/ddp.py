@@ -8,15 +8,15 @@ from functools import lru_cache
 from itertools import pairwise
 
 from emulator.common.units import MIB
+from emulator.costs.segments import Segment, even_segment
+from emulator.costs.weights import Weight, Weights, pack_overshooting, total_bytes
+from emulator.costs.workload import COPY_GRADIENT
 from emulator.sim.actors import Process
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Job, Memory
 from emulator.strategies.loop import replica_memory
 from emulator.strategies.rank import Rank
-from emulator.workload.segments import Segment, even_segment
-from emulator.workload.trace import DTYPE_BYTES
-from emulator.workload.weights import Weight, Weights, pack_overshooting, total_bytes
-from emulator.workload.workload import COPY_GRADIENT
+from emulator.trace.schema import DTYPE_BYTES
 
 FIRST_BUCKET_BYTES = MIB
 BUCKET_BYTES = 25 * MIB

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from emulator.costs.constants import Group
+from emulator.costs.loader import Loader
+from emulator.costs.workload import Workload
 from emulator.hardware.interconnect import Interconnect
-from emulator.workload.constants import Group
-from emulator.workload.loader import Loader
-from emulator.workload.trace import InputOn, Optimizer, Sync, ZeroGrad
-from emulator.workload.workload import Workload
+from emulator.trace.schema import InputOn, Optimizer, Sync, ZeroGrad
 
 Strategy = Literal["dp", "ddp", "fsdp", "zero1", "zero2"]
 Sharding = Literal["full", "hybrid"]

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from emulator.costs.lifetimes import activation_bytes, gradient_bytes
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.segments import Segment
+from emulator.costs.table import Floats
+from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.actors import Engine, Process, Thread, World, latest
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run, Span
 from emulator.strategies.job import Job, Memory
-from emulator.workload.lifetimes import activation_bytes, gradient_bytes
-from emulator.workload.optimizers import OPTIMIZERS
-from emulator.workload.segments import Segment
-from emulator.workload.table import Floats
-from emulator.workload.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 
 _ZERO = GradientWork(launches=1.0, traffic=1.0)
 

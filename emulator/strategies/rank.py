@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from emulator.costs.segments import Segment
+from emulator.costs.table import kernel_of
 from emulator.hardware.interconnect import Interconnect
 from emulator.sim.actors import Process, Stream
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Job
 from emulator.strategies.loop import Loop
-from emulator.workload.segments import Segment
-from emulator.workload.table import kernel_of
-from emulator.workload.trace import Trace
+from emulator.trace.schema import Trace
 
 _FLOAT = 4
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from emulator.workload.paths import lineage
-from emulator.workload.trace import Trace
-from emulator.workload.weights import Weight, total_bytes
-from emulator.workload.workload import Workload
+from emulator.costs.weights import Weight, total_bytes
+from emulator.costs.workload import Workload
+from emulator.trace.paths import lineage
+from emulator.trace.schema import Trace
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,17 +6,17 @@ from collections import defaultdict
 
 import numpy as np
 
+from emulator.costs.lifetimes import activation_bytes, gradient_bytes
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.segments import Segment
+from emulator.costs.table import Floats
 from emulator.sim.actors import Process, Stream
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Job, Memory
 from emulator.strategies.loop import peak
 from emulator.strategies.rank import Rank
 from emulator.strategies.shard_units import Unit, Units, shard_units
-from emulator.workload.lifetimes import activation_bytes, gradient_bytes
-from emulator.workload.optimizers import OPTIMIZERS
-from emulator.workload.segments import Segment
-from emulator.workload.table import Floats
-from emulator.workload.trace import DTYPE_BYTES
+from emulator.trace.schema import DTYPE_BYTES
 
 
 def _shard_ranks(job: Job) -> int:

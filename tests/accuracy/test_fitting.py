@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from emulator.analysis.runs import MeasuredRun
-from emulator.analysis.scenario import Scenario
-from emulator.calibrate.fitting import start_fit
 from emulator.calibrate.least_error import Problem
-from emulator.workload.constants import constant_entries, default_constants
+from emulator.costs.constants import constant_entries, default_constants
+from emulator.scenario.fields import Scenario
+from emulator.studies.runs import MeasuredRun
+from tools.fitting import start_fit
 
 
 def test_the_solver_agrees_with_a_general_one_and_ignores_outliers():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import emulator
-from emulator.analysis.validation import judge, mean_over_machines, score, score_by_machine
-from emulator.calibrate.fitting import thinned
-from emulator.calibrate.published import published
+from emulator.studies.validation import judge, mean_over_machines, score, score_by_machine
+from tools.fitting import thinned
+from tools.published import published
 
 
 @pytest.mark.parametrize(

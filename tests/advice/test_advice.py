@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 import emulator
-from emulator.analysis import advice as advising
+from emulator.studies import advice as advising
 
 QUESTIONS = {
     "input copy": "--gpus 4 --link nvlink",

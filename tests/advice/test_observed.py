@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import emulator
-from emulator.analysis.observed import parse_observed
 from emulator.strategies.simulate import simulate
+from emulator.studies.observed import parse_observed
 
 DDP = {"model": "resnet50", "gpus": 4, "strategy": "ddp", "input_on": "device", "batch_per_gpu": 32}
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emulator import InputError
-from emulator.analysis.prices import read_prices
+from emulator.studies.plan.prices import read_prices
 
 CLEAN = """version: 1
 currency: EUR

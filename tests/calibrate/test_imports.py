@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from emulator.calibrate.findings import Findings, Hints
-from emulator.calibrate.imported import assemble, read_output
+from emulator.calibrate.importers.outputs import assemble, read_output
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import write_calibration
 from emulator.hardware.names import COLLECTIVES
-from emulator.report.calibration_text import format_calibration
+from emulator.report.text.calibration import format_calibration
 from tests.calibrate.outputs import BANDWIDTH, NVBANDWIDTH, P2P, TOPOLOGY, sweep
 
 

@@ -11,15 +11,15 @@ from pytest import approx
 from benchmarks.collectives import calibrated_errors, errors
 from emulator.calibrate.curves import fit_curve
 from emulator.calibrate.findings import Hints
-from emulator.calibrate.imported import import_calibration
-from emulator.calibrate.presets import fit_presets, pcie_shares, predicted_cost
-from emulator.calibrate.sweeps import load_sweeps
+from emulator.calibrate.importers.outputs import import_calibration
 from emulator.common.errors import InputError
 from emulator.common.files import read_text
 from emulator.common.text import fold
 from emulator.common.units import KIB, MIB
 from emulator.hardware.names import bus_factor
 from emulator.hardware.presets import link_constants, preset
+from tools.presets import fit_presets, pcie_shares, predicted_cost
+from tools.sweeps import load_sweeps
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emulator.common.errors import InputError
-from emulator.workload.builtin import builtin_index, builtin_names, load_builtin
-from emulator.workload.families import FAMILIES, family_trace
-from emulator.workload.inputs import parse_input
-from emulator.workload.trace_file import check_trace
+from emulator.models.builtin import builtin_index, builtin_names, load_builtin
+from emulator.models.families import FAMILIES, family_trace
+from emulator.trace.file import check_trace
+from emulator.trace.inputs import parse_input
 from tests.capture.models import flops, saved_bytes, scaled
 
 
@@ -64,7 +64,7 @@ def test_a_vision_transformer_rescales_to_its_published_cost_at_384_pixels():
 
 def test_a_recipe_rebuilds_its_trace():
     pytest.importorskip("torchvision", reason="torchvision is not installed")
-    from emulator.capture.build_builtins import build, read_recipes
+    from tools.build_traces import build, read_recipes
 
     recipes = read_recipes()
     assert sorted(recipes) == builtin_names()

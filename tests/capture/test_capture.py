@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from emulator.capture.meta import capture
-from emulator.capture.specs import read_config
+from emulator.capture.meta.capture import capture
+from emulator.capture.meta.specs import read_config
 from emulator.common.errors import InputError
-from emulator.workload.trace_file import check_trace, read_trace
+from emulator.trace.file import check_trace, read_trace
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn
 
 

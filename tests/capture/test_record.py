@@ -13,11 +13,11 @@ from torch.optim import optimizer as optimizer_hooks
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from emulator.capture import session, timed_tracer
-from emulator.capture.meta import capture
-from emulator.capture.recorder import record
+from emulator.capture.meta.capture import capture
+from emulator.capture.record import session, timed_tracer
+from emulator.capture.record.recorder import record
 from emulator.common.errors import InputError
-from emulator.workload.trace_file import check_trace, read_trace
+from emulator.trace.file import check_trace, read_trace
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn, train
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "train_small.py"

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from emulator.capture import engines, session
-from emulator.capture.recorder import record
-from emulator.workload.trace_file import check_trace
+from emulator.capture.record import engines, session
+from emulator.capture.record.recorder import record
+from emulator.trace.file import check_trace
 from tests.capture.models import small_cnn, train
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from emulator.workload import trace
+from emulator.trace import schema as trace
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 

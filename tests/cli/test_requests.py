@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import emulator
-from emulator.workload.builtin import load_builtin
-from emulator.workload.trace_file import write_trace
+from emulator.models.builtin import load_builtin
+from emulator.trace.file import write_trace
 
 NET = "--network eth-25g"
 
@@ -153,7 +153,7 @@ def test_a_profile_is_read_once_under_a_progress_bar(cli, tmp_path, monkeypatch)
         return load_builtin("alexnet")
 
     monkeypatch.setattr("emulator.cli.fields.progress", bar)
-    monkeypatch.setattr("emulator.capture.profiler_import.import_profile", importer)
+    monkeypatch.setattr("emulator.capture.profiler.importer.import_profile", importer)
     (path := tmp_path / "profile.json").write_text('{"traceEvents": []}')
     assert cli("predict", "--trace", path, "--gpus", 2).status == 0
     assert seen == [f"Reading {path}"]

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from emulator.common.documents import dump_yaml, parse_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import decode_text, write_file
-from emulator.workload import trace_file
-from emulator.workload.families import family_trace
+from emulator.models.families import family_trace
+from emulator.trace import file as trace_file
 
 PLAIN = st.recursive(
     st.none()

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emulator.analysis.scenario import FIELDS, Scenario, parse_field
-from emulator.analysis.scenario_file import read_scenarios
-from emulator.analysis.sweep import predict_rows
 from emulator.common.errors import InputError
+from emulator.scenario.fields import FIELDS, Scenario, parse_field
+from emulator.scenario.file import read_scenarios
+from emulator.studies.sweep import predict_rows
 
 CLEAN = (
     "model,gpus,link,baseline_ms,drop_last,samples\nresnet50,4,nvlink,97.125,no,9469\nvgg16,2,pcie4,,yes,\n"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from emulator.common import units
 from emulator.common.errors import InputError
-from emulator.workload.inputs import parse_input
+from emulator.trace.inputs import parse_input
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import emulator
 from emulator import InputError, live
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
 from emulator.live import watch
 
 pytestmark = pytest.mark.filterwarnings("ignore:In time mode")

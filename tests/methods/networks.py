@@ -5,8 +5,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from emulator.analysis.resolve import resolve
-from emulator.analysis.scenario import make_scenario
+from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import make_scenario
 
 
 class Block(nn.Module):

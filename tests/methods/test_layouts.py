@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import emulator
-from emulator.capture.meta import capture
-from emulator.workload.trace_file import check_trace
+from emulator.capture.meta.capture import capture
+from emulator.trace.file import check_trace
 from tests.methods.networks import Residual, flops, job_of, plain_cnn, saved_bytes
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}

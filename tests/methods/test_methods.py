@@ -14,9 +14,9 @@ import emulator
 from emulator import InputError
 from emulator.methods import Event, Method
 from emulator.methods.builtin import METHODS
-from emulator.workload.builtin import load_builtin
-from emulator.workload.trace import Measurement
-from emulator.workload.trace_file import check_trace
+from emulator.models.builtin import load_builtin
+from emulator.trace.file import check_trace
+from emulator.trace.schema import Measurement
 from tests.methods.networks import flops, job_of
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
 from emulator.strategies.simulate import simulate
 from tests.methods.networks import (
     Checkpointed,

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 
 import emulator
 from emulator import InputError
-from emulator.analysis.scenario import make_scenario
-from emulator.analysis.schedule_search import search_schedule
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
 from emulator.common.documents import parse_yaml, read_yaml
 from emulator.methods import State
 from emulator.methods.schedule import Scheduled
 from emulator.methods.schedule_file import DIRECTIVES, parse_schedule, read_schedule
 from emulator.methods.specs import run_methods
-from emulator.report.schedule_text import pytorch_settings
+from emulator.models.builtin import load_builtin
+from emulator.report.text.schedule import pytorch_settings
+from emulator.scenario.fields import make_scenario
 from emulator.strategies.simulate import simulate
-from emulator.workload.builtin import load_builtin
-from emulator.workload.trace_file import check_trace
+from emulator.studies.schedule.search import search_schedule
+from emulator.trace.file import check_trace
 from tests.methods.networks import Residual, job_of
 from tests.oracles.fake_ranks import CollectiveLog, allreduce_hook, fake_ranks
 

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from torch.nn.parallel import comm
 
-from emulator.calibrate import probe_devices
-from emulator.calibrate.probe_readings import Effort
+from emulator.calibrate.probe import devices as probe_devices
+from emulator.calibrate.probe.readings import Effort
 from tests.oracles.stand_in_gpus import stand_in_gpus
 
 TINY = Effort((2**10, 2**14, 2**18), 0.001, (3, 3), 1.0, 3)

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from emulator.calibrate.probe_readings import Figure, Inventory, Point
+from emulator.calibrate.probe.readings import Figure, Inventory, Point
 from emulator.hardware.calibration import Sample
 
 

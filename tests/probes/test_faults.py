@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from emulator.calibrate import probe_processes
+from emulator.calibrate.probe import processes as probe_processes
 from emulator.hardware.calibration import read_calibration
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,7 +40,7 @@ def in_a_process(fault, *arguments):
     """The command in a process of its own, which its workers may signal."""
     start = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"from emulator.calibrate import probe_processes as p; p.STAGES = {SCRIPTED!r};"
+        f"from emulator.calibrate.probe import processes as p; p.STAGES = {SCRIPTED!r};"
         "from emulator.cli.main import main; main()"
     )
     environment = {**os.environ, "PROBE_FAULT": fault, "PYTHONPATH": str(ROOT)}

@@ -3,10 +3,10 @@
 import pytest
 
 from emulator.calibrate.findings import Hints
-from emulator.calibrate.probe_assembly import assemble
-from emulator.calibrate.probe_links import link_probes
-from emulator.calibrate.probe_readings import Effort, Inventory, Note, Point
-from emulator.calibrate.probe_timing import run_probes
+from emulator.calibrate.probe.assembly import assemble
+from emulator.calibrate.probe.links import link_probes
+from emulator.calibrate.probe.readings import Effort, Inventory, Note, Point
+from emulator.calibrate.probe.timing import run_probes
 from emulator.hardware.calibration import read_calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
 from emulator.hardware.interconnect import build_interconnect

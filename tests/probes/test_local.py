@@ -8,18 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from emulator.calibrate import probe_compute, probe_inventory
 from emulator.calibrate.findings import Hints
-from emulator.calibrate.probe_assembly import assemble, self_checked
-from emulator.calibrate.probe_compute import compute_probes, handoff_seconds
-from emulator.calibrate.probe_devices import Devices
-from emulator.calibrate.probe_ranks import placements
-from emulator.calibrate.probe_readings import FULL, Figure, Inventory, Note, Order
-from emulator.calibrate.probe_stages import measure_locally
-from emulator.calibrate.probe_timing import largest_that_fits, sweep
+from emulator.calibrate.probe import compute as probe_compute
+from emulator.calibrate.probe import inventory as probe_inventory
+from emulator.calibrate.probe.assembly import assemble, self_checked
+from emulator.calibrate.probe.compute import compute_probes, handoff_seconds
+from emulator.calibrate.probe.devices import Devices
+from emulator.calibrate.probe.ranks import placements
+from emulator.calibrate.probe.readings import FULL, Figure, Inventory, Note, Order
+from emulator.calibrate.probe.stages import measure_locally
+from emulator.calibrate.probe.timing import largest_that_fits, sweep
+from emulator.costs.constants import default_constants
 from emulator.hardware.calibration import write_calibration
 from emulator.sim.gil import gil_stretch
-from emulator.workload.constants import default_constants
 from tests.oracles.stand_in_gpus import stand_in_gpus
 from tests.probes.planted import TINY
 
@@ -52,7 +53,7 @@ def test_cloning_is_the_slope_per_module_and_replica(monkeypatch):
         return plain(module)
 
     monkeypatch.setattr(nn.Module, "_replicate_for_data_parallel", charged)
-    monkeypatch.setattr("emulator.calibrate.probe_devices.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("emulator.calibrate.probe.devices.perf_counter", lambda: clock[0])
     readings = []
     dict(compute_probes(Devices(), TINY, readings.append))["replicate"]()
     assert readings == [Figure("clone_seconds", pytest.approx(30e-6))]

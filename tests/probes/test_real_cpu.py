@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from emulator.calibrate.probe_processes import supervise
-from emulator.calibrate.probe_readings import Note, Order, Point, Trained
+from emulator.calibrate.probe.processes import supervise
+from emulator.calibrate.probe.readings import Note, Order, Point, Trained
 from emulator.hardware.names import COLLECTIVES
 from tests.probes.planted import TINY
 

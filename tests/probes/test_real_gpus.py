@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from emulator.calibrate.findings import Hints
-from emulator.calibrate.probe import measure
-from emulator.calibrate.probe_devices import CudaDevices
-from emulator.calibrate.probe_readings import QUICK
+from emulator.calibrate.probe.devices import CudaDevices
+from emulator.calibrate.probe.measure import measure
+from emulator.calibrate.probe.readings import QUICK
 from emulator.hardware.gpus import find_gpu
 from emulator.hardware.names import OPERATIONS
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from emulator.workload import trace as schema
-from emulator.workload.trace_file import read_trace
+from emulator.trace import schema
+from emulator.trace.file import read_trace
 from tests.profiler.synthetic import Loop
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator.analysis.trace_summary import summarize
-from emulator.capture import profiler_json
-from emulator.capture.profiler_import import import_profile
+from emulator.capture.profiler import stream as profiler_json
+from emulator.capture.profiler.importer import import_profile
 from emulator.common.errors import InputError
-from emulator.report.trace_text import format_trace
+from emulator.report.text.trace import format_trace
+from emulator.studies.trace_summary import summarize
 from tests.profiler.synthetic import Loop
 
 LOOP = Loop(world_size=2, loader=500, layers=2)

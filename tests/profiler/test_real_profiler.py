@@ -2,7 +2,7 @@
 
 import pytest
 
-from emulator.capture.profiler_import import import_profile
+from emulator.capture.profiler.importer import import_profile
 from emulator.sim.replay import replay
 
 torch = pytest.importorskip("torch")

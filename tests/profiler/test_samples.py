@@ -9,10 +9,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from emulator.capture.profiler_import import import_profile
+from emulator.capture.profiler.importer import import_profile
 from emulator.common.errors import InputError
+from emulator.models.builtin import load_builtin
 from emulator.sim.replay import replay
-from emulator.workload.builtin import load_builtin
 
 
 @pytest.fixture(scope="module")

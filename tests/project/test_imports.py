@@ -13,11 +13,18 @@ from tests.project.checkout import ROOT, python
 LAYERS = [
     ["common"],
     ["hardware"],
-    ["workload"],
+    ["trace"],
+    ["models"],
+    ["costs"],
+    ["transforms"],
     ["sim"],
-    ["strategies", "methods"],
-    ["capture", "analysis"],
-    ["live", "calibrate"],
+    ["methods"],
+    ["strategies"],
+    ["capture"],
+    ["scenario"],
+    ["prediction"],
+    ["studies"],
+    ["calibrate", "live"],
     ["report"],
     ["api", "cli"],
     ["__init__", "__main__"],
@@ -30,8 +37,8 @@ USERS = {
     "transformers": {"capture"},
     "matplotlib": {"report"},
 }
-ONLY_WHEN_CALLED = {("analysis", "capture"), ("api", "matplotlib")}
-"""`--trace` takes a profiler's file, and `.plot()` without axes opens a pyplot figure."""
+ONLY_WHEN_CALLED = {("api", "matplotlib")}
+"""`.plot()` without axes opens a pyplot figure."""
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from emulator.analysis.prices import Offer, read_prices
-from emulator.analysis.scenario_file import read_scenarios
 from emulator.common.documents import read_yaml
 from emulator.hardware.calibration import read_calibration
+from emulator.scenario.file import read_scenarios
+from emulator.studies.plan.prices import Offer, read_prices
 from tests.project.checkout import ROOT
 
 FOLDER = ROOT / "tests" / "fixtures" / "format1"

@@ -12,8 +12,8 @@ import emulator
 from emulator.cli.main import run
 from emulator.common.text import printable
 from emulator.common.units import format_seconds
-from emulator.workload.builtin import load_builtin
-from emulator.workload.trace_file import write_trace
+from emulator.models.builtin import load_builtin
+from emulator.trace.file import write_trace
 from tests.report.browser import CHROMIUM, open_browser
 
 NAME = '=<b id="theirs">$\\x$ & [red]\x07'

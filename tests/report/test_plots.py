@@ -4,9 +4,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import emulator
-from emulator.report import plot_style
-from emulator.report.pictures import save_figure
-from emulator.report.plots import scaling_figure
+from emulator.report.plots import style as plot_style
+from emulator.report.plots.pictures import save_figure
+from emulator.report.plots.scaling import scaling_figure
 
 
 @pytest.fixture(scope="module")

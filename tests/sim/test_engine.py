@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from emulator.costs.segments import Segment
 from emulator.sim.actors import LAUNCH_QUEUE_DEPTH, Engine, Thread, World
 from emulator.sim.steady import run_steady
-from emulator.workload.segments import Segment
-from emulator.workload.trace import Primitive
+from emulator.trace.schema import Primitive
 
 SECONDS = st.floats(0.01, 10)
 SEGMENTS = st.lists(st.lists(st.tuples(SECONDS, SECONDS), min_size=1, max_size=8), min_size=1, max_size=6)

@@ -9,9 +9,9 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
-from emulator.analysis.resolve import resolve
-from emulator.analysis.scenario import make_scenario
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
+from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import make_scenario
 
 
 def job_of(**fields):

@@ -9,10 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import emulator
-from emulator.analysis import epoch
-from emulator.analysis.memory import memory_use, usable_bytes
+from emulator.costs.constants import default_constants
+from emulator.prediction import epoch
+from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.strategies.simulate import peak_memory, simulate
-from emulator.workload.constants import default_constants
 from tests.strategies.models import job_of
 
 STRATEGIES = ("dp", "ddp", "zero1", "zero2", "fsdp")

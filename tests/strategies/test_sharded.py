@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from emulator.models.builtin import load_builtin
 from emulator.strategies.shard_units import repeated_blocks
-from emulator.workload.builtin import load_builtin
 from tests.oracles.fake_ranks import CollectiveLog, fake_ranks, synchronised_batch_norms
 from tests.strategies.models import Cnn, Transformer, frozen_cnn, job_of, loss_of, sharded, trace_of
 from tests.strategies.simulated import collectives

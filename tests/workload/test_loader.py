@@ -5,7 +5,7 @@ import simpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emulator.workload.loader import Loader
+from emulator.costs.loader import Loader
 
 
 def played_out(workers, prefetch_factor, batch_seconds, use_seconds):

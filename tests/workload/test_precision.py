@@ -13,13 +13,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from emulator.capture.meta import capture
+from emulator.capture.meta.capture import capture
 from emulator.capture.operators import describe
-from emulator.workload.builtin import load_builtin
-from emulator.workload.lifetimes import saved_tensors
-from emulator.workload.precision import CAST, with_precision
-from emulator.workload.table import ARITHMETIC, HOST_ONLY, table_of
-from emulator.workload.trace import DTYPE_BYTES, FLOATS
+from emulator.costs.lifetimes import saved_tensors
+from emulator.costs.table import ARITHMETIC, HOST_ONLY, table_of
+from emulator.models.builtin import load_builtin
+from emulator.trace.schema import DTYPE_BYTES, FLOATS
+from emulator.transforms.precision import CAST, with_precision
 from tests.strategies.models import Cnn, Transformer, loss_of, trace_of
 
 

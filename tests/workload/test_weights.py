@@ -9,8 +9,8 @@ from torch._utils import _take_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import tensors_in
-from emulator.workload.optimizers import OPTIMIZERS
-from emulator.workload.weights import Weight, pack_overshooting, pack_within
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.weights import Weight, pack_overshooting, pack_within
 
 TENSORS = st.lists(
     st.builds(

@@ -1,1 +1,0 @@
-"""From a scenario to a prediction, and everything that searches over predictions."""

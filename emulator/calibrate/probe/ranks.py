@@ -1,0 +1,179 @@
+"""Times collectives between processes, through the calls that DDP and FSDP make. Every rank runs this."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from itertools import accumulate, count
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from emulator.calibrate.probe.check import train_ranks
+from emulator.calibrate.probe.devices import Call, Devices
+from emulator.calibrate.probe.readings import Alive, Figure, Note, Order, Point, Report, Trained, doublings
+from emulator.calibrate.probe.timing import Probe, Timer, largest_that_fits, run_probes, sweep, take_sample
+from emulator.common.units import MIB, format_bytes
+from emulator.hardware.calibration import Operation
+
+# Newer releases renamed these two, and warn about the old names.
+_FUNCTIONS: dict[Operation, tuple[str, ...]] = {
+    "allreduce": ("all_reduce",),
+    "allgather": ("all_gather_single", "all_gather_into_tensor"),
+    "reduce-scatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
+    "broadcast": ("broadcast",),
+    "reduce": ("reduce",),
+}
+_BUCKET_BYTES = {"nccl": 25 * MIB, "gloo": 4 * MIB}
+_COMPUTE_SECONDS = 0.02
+_MOST_IN_FLIGHT = 300
+_MOST_SLOWDOWN = 0.9
+
+
+def placements(node_sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """(ranks, nodes) to measure, always the first so many ranks: inside one node, then whole nodes."""
+    totals = list(accumulate(node_sizes))
+    across = [(totals[nodes - 1], nodes) for nodes in doublings(len(node_sizes))]
+    return [(ranks, 1) for ranks in doublings(node_sizes[0])] + across
+
+
+class Team:
+    """The first `size` ranks. They agree through the store, which works wherever the rendezvous did."""
+
+    def __init__(self, store: Store, name: str, rank: int, size: int) -> None:
+        self._store, self._rank, self.size = store, rank, size
+        self._keys = (f"{name}/{turn}" for turn in count())
+
+    def exchange(self, value: object) -> list[Any]:
+        key = next(self._keys)
+        self._store.set(f"{key}/{self._rank}", json.dumps(value))
+        return [json.loads(self._store.get(f"{key}/{rank}")) for rank in range(self.size)]
+
+    def slowest(self, times: list[float]) -> list[float]:
+        return [max(each) for each in zip(*self.exchange(times), strict=True)]
+
+    def leave(self) -> None:
+        """Rank 0 goes last, since it may be the one that serves the store."""
+        key = next(self._keys)
+        self._store.set(f"{key}/{self._rank}", "")
+        if self._rank == 0:
+            self._store.wait([f"{key}/{rank}" for rank in range(self.size)])
+
+
+class Ranks:
+    def __init__(self, order: Order, devices: Devices, report: Report) -> None:
+        self.order, self.devices, self.effort = order, devices, order.effort
+        # All ranks have the same readings, so the others only say that they got this far.
+        self.report: Report = report if order.rank == 0 else lambda reading: report(Alive())
+        # Twice the supervisor's limit, so that it is the one to notice a hang and say what to do.
+        self.timeout = timedelta(seconds=2 * order.timeout_seconds)
+        store = next(rendezvous(order.rendezvous, order.rank, order.ranks, timeout=self.timeout))[0]
+        store.set_timeout(self.timeout)
+        self.store = PrefixStore(f"calibrate{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+        self.everyone = Team(self.store, "everyone", order.rank, order.ranks)
+        nodes = accumulate(each == 0 for each in self.everyone.exchange(order.local_rank))
+        self.node_sizes = tuple(Counter(nodes).values())
+        if devices.place().type == "cuda":
+            torch.cuda.set_device(devices.place())
+        dist.init_process_group(
+            devices.backend, store=self.store, rank=order.rank, world_size=order.ranks, timeout=self.timeout
+        )
+        self.groups: dict[int, Any] = {order.ranks: None}
+        # Room for the buffers, and as much again for NCCL's own.
+        fits = largest_that_fits(lambda size: devices.floats(3 * size), self.effort)
+        self.largest = min(self.everyone.exchange(fits))
+        if self.largest < self.effort.sizes[-1]:
+            self.report(Note(f"Memory was short, so collectives end at {format_bytes(self.largest)}."))
+        torch.cuda.empty_cache()
+        self.whole, self.part = devices.floats(self.largest), devices.floats(self.largest // 2)
+        self.token = devices.floats(4)
+
+    def probes(self) -> list[Probe]:
+        probes: list[Probe] = []
+        for ranks, nodes in placements(self.node_sizes):
+            # Inside a node, GPUs' broadcast and reduce are measured as DataParallel calls them.
+            theirs = ("broadcast", "reduce") if self.devices.is_gpu and nodes == 1 else ()
+            probes += [
+                (f"{op} on {ranks} ranks", partial(self.curve, op, ranks, nodes))
+                for op in _FUNCTIONS
+                if op not in theirs
+            ]
+        return [*probes, ("compute under an allreduce", self.overlap), ("DDP's self-check", self.train)]
+
+    def line_up(self, group: Any = None) -> None:
+        """A barrier on the stream; dist.barrier would make the host wait too."""
+        dist.all_reduce(self.token, group=group)
+
+    def curve(self, op: Operation, ranks: int, nodes: int) -> None:
+        if ranks not in self.groups:  # every rank has to make this call, member or not
+            self.groups[ranks] = dist.new_group(list(range(ranks)), timeout=self.timeout)
+        group = self.groups[ranks]
+        name = next(each for each in _FUNCTIONS[op] if hasattr(dist, each))
+
+        def timer_at(size: int) -> Timer:
+            whole, part = self.whole[: size // 4], self.part[: size // 4 // ranks]
+            others = {"allreduce": (whole,), "allgather": (whole, part), "reduce-scatter": (part, whole)}
+            call = partial(getattr(dist, name), *others.get(op, (whole, 0)), group=group)
+            return partial(self.devices.queued_seconds, call, before=partial(self.line_up, group))
+
+        if self.order.rank < ranks:
+            team = Team(self.store, f"{op}{ranks}", self.order.rank, ranks)
+            for sample in sweep(timer_at, self.effort, self.largest, ranks, team.slowest):
+                self.report(Point(op, ranks, nodes, self.devices.backend, f"distributed.{name}", sample))
+        self.everyone.exchange(None)
+
+    def overlap(self) -> None:
+        """A layer's time alone, and beside more allreduces of a bucket than it lasts."""
+        devices, slowest = self.devices, self.everyone.slowest
+        bucket = self.whole[: _BUCKET_BYTES[devices.backend] // 4]
+        layer = _layer(devices)
+        sending, computing = (
+            take_sample(partial(devices.queued_seconds, call, before=self.line_up), self.effort, 1, slowest)
+            for call in (partial(dist.all_reduce, bucket), layer)
+        )
+        lasting = min(_COMPUTE_SECONDS, _MOST_IN_FLIGHT * sending.seconds / 3)
+        calls = min(math.ceil(lasting / computing.seconds), 100)
+        in_flight = min(math.ceil(3 * calls * computing.seconds / sending.seconds), _MOST_IN_FLIGHT)
+        works: list[Any] = []
+
+        def send() -> None:
+            self.line_up()
+            works.extend(dist.all_reduce(bucket, async_op=True) for _ in range(in_flight))
+
+        times = []
+        for _ in range(self.effort.rounds[0] + 2):
+            times += [devices.queued_seconds(layer, calls, before) for before in (self.line_up, send)]
+            while works:
+                works.pop().wait()
+        times = slowest(times)
+        kept = median(alone / beside for alone, beside in zip(times[::2], times[1::2], strict=True))
+        self.report(Figure("overlap_slowdown", min(max(1 - kept, 0.0), _MOST_SLOWDOWN)))
+
+    def train(self) -> None:
+        seconds = self.everyone.slowest([train_ranks(self.devices, self.effort)])[0]
+        self.report(Trained("ddp", self.node_sizes, seconds))
+
+
+def _layer(devices: Devices) -> Call:
+    """Bound by arithmetic in part and by memory in part, as backward is."""
+    channels, batch = (128, 64) if devices.place().type == "cuda" else (32, 4)
+    layer = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels), nn.ReLU())
+    images = torch.randn(batch, channels, 56, 56, device=devices.place())
+    return partial(layer.to(devices.place()).requires_grad_(False), images)
+
+
+def measure_ranks(order: Order, devices: Devices, report: Report) -> None:
+    ranks = Ranks(order, devices, report)
+    run_probes(ranks.probes(), report, independent=False)
+    devices.wait()
+    ranks.everyone.leave()

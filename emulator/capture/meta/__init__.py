@@ -1,0 +1,1 @@
+"""Captures a step on the meta device, without running it."""

@@ -1,0 +1,160 @@
+"""Captures one training step of any nn.Module on the meta device: no GPU, no weights and no arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+from torch.nn import functional
+
+from emulator.capture import scaling
+from emulator.capture.meta.device import MetaTracer
+from emulator.capture.meta.specs import load_subject
+from emulator.capture.operators import tensors_in
+from emulator.capture.subject import Subject, module_subject
+from emulator.capture.tracer import compacted
+from emulator.common.errors import InputError
+from emulator.trace.inputs import InputShape, parse_input
+from emulator.trace.schema import Loop, Trace
+
+DEFAULT_BATCH = 32
+MAX_BATCH = 2**24
+
+Loss = Callable[[Any], torch.Tensor]
+
+
+def capture(
+    model: nn.Module | str,
+    example: object = None,
+    *,
+    input: InputShape | str | int | None = None,
+    batch: int | None = None,
+    loss: Loss | None = None,
+    name: str | None = None,
+) -> Trace:
+    """The trace of one fp32 training step as CUDA would run it. A module that is passed in is not changed.
+
+    `model` is a module, `torchvision:NAME`, `transformers:CONFIG` or `file.py:factory`. Give a module either
+    an `example` (a tensor, a tuple of arguments or a dict of keyword arguments, batch first) or an `input`.
+    `loss` turns the model's output into a scalar. By default it is the loss that the model returns, else
+    cross-entropy for class scores, else the mean squared error.
+    """
+    subject = load_subject(model) if isinstance(model, str) else module_subject(model, example)
+    shape = input if input is None or isinstance(input, InputShape) else parse_input(input)
+    return capture_subject(subject, shape, batch, loss, name)
+
+
+def capture_subject(
+    subject: Subject,
+    shape: InputShape | None,
+    batch: int | None,
+    loss: Loss | None = None,
+    name: str | None = None,
+) -> Trace:
+    shape = shape or subject.input
+    batch = (subject.batch or DEFAULT_BATCH) if batch is None else batch
+    if shape is None:
+        raise InputError(
+            "the shape of one sample is unknown. Give it, as in --input 3x224x224, seq:384 or 784."
+        )
+    if not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"the batch must be from 1 to {MAX_BATCH:,}, not {batch:,}.")
+    try:
+        trace = _step(subject, batch, shape, loss)
+        by_batch = scaling.fit(trace, _step(subject, 2 * batch, shape, loss), 2)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        raise InputError(
+            f"{subject.name} failed on inputs of {shape}, at a batch of {batch} or {2 * batch} ({cause}). "
+            "Check --input. If its shapes depend on its data, use `trace record`."
+        ) from error
+    notes = list(trace.warnings)
+    by_size = _fit_size(subject, trace, shape, loss)
+    if by_size is None:
+        by_size = scaling.follow(trace, by_batch, everything=shape.kind != "features")
+        if shape.kind != "features":
+            notes.append(
+                f"The model accepts only inputs of {shape}; at other sizes, work is scaled in proportion."
+            )
+    return replace(
+        scaling.with_scales(trace, by_batch, by_size),
+        name=name or subject.name,
+        input=str(shape),
+        warnings=tuple(notes),
+    )
+
+
+def _fit_size(
+    subject: Subject, trace: Trace, shape: InputShape, loss: Loss | None
+) -> scaling.Exponents | None:
+    """Doubling keeps strides and windows whole. Sequences are halved first, as position tables end."""
+    dims = shape.dims
+    if shape.kind == "image":
+        sizes = [(dims[0], *(2 * each for each in dims[1:]))]
+    else:
+        sizes = [(dims[0] // 2,), (2 * dims[0],)] if shape.kind == "sequence" else []
+    for other in (InputShape(shape.kind, each) for each in sizes if all(each)):
+        try:
+            return scaling.fit(trace, _step(subject, trace.batch, other, loss), other.size / shape.size)
+        except Exception:  # a model may refuse a size in any way that it likes
+            continue
+    return None
+
+
+def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) -> Trace:
+    # Leaving inference mode also turns gradients on, wherever the caller stands.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        model = subject.build(shape)
+        tracer = MetaTracer(model)
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            placed = tracer.placed(tensor)
+            tracer.mark(placed, "input")
+            return placed
+
+        call = subject.call(batch, shape).map(place)
+        with tracer.watching():
+            output = model(*call.args, **call.kwargs)
+            tracer.mark(output, "output")
+            tracer.phase = "loss"
+            value = loss(output) if loss else _usual_loss(output, shape, tracer)
+            tracer.phase = "backward"
+            value.backward()
+    trace = compacted(tracer.trace(subject.name, batch))
+    if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
+        trace = replace(trace, loop=Loop(loss_in_model=True))
+    if tracer.guessed:
+        note = (
+            "The model reads the value of a tensor, which was taken as 0. If it branches on that value, use "
+            "`trace record`."
+        )
+        trace = replace(trace, warnings=(note,))
+    return trace
+
+
+def _usual_loss(output: object, shape: InputShape, tracer: MetaTracer) -> torch.Tensor:
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        output = output["loss"]
+    outputs = [each for each in tensors_in(output) if each.requires_grad]
+    if not outputs:
+        raise InputError("nothing that the model returns has a gradient. Leave some parameters unfrozen.")
+    scalars = [each for each in outputs if not each.dim()]
+    losses = [each.mean() for each in scalars] or [_against_labels(each, shape, tracer) for each in outputs]
+    return sum(losses[1:], losses[0])
+
+
+def _against_labels(output: torch.Tensor, shape: InputShape, tracer: MetaTracer) -> torch.Tensor:
+    scores = output.dim() == 2 or (output.dim() == 3 and shape.kind == "sequence")
+    if scores and output.shape[-1] > 1:
+        output = output.flatten(0, -2)
+        labels = torch.empty(output.shape[0], dtype=torch.int64, device="meta")
+        tracer.mark(labels, "label")
+        return functional.cross_entropy(output, labels)
+    labels = torch.empty(output.shape, device="meta")
+    tracer.mark(labels, "label")
+    return functional.mse_loss(output, labels)

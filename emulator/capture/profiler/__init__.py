@@ -1,0 +1,1 @@
+"""Imports torch.profiler files. It needs no torch."""

@@ -1,0 +1,269 @@
+"""Assembles a trace from the typical step of one rank's recording."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from emulator.capture.profiler import setting
+from emulator.capture.profiler.events import KERNEL, Shape
+from emulator.capture.profiler.operators import Operator, find_operators
+from emulator.capture.profiler.steps import MICROSECOND, Step, Training, transfer_times
+from emulator.capture.profiler.tensors import Description, Tensors
+from emulator.capture.profiler.timeline import Piece, cut_into_pieces
+from emulator.capture.profiler.weights import backward_passes, find_buffers, find_modules, find_parameters
+from emulator.common.text import plural
+from emulator.common.units import format_seconds
+from emulator.trace.schema import FIXED, FORMAT, VERSION, Collective, Dtype, Measurement, Primitive, Trace
+
+_UNEVEN = 2.0
+"""Steps this many times apart are not one workload."""
+
+
+def build_trace(
+    training: Training, peers: Sequence[Step], model: Trace | None, batch: int | None, gpu: str | None
+) -> Trace:
+    """`peers` are the steps of the other ranks."""
+    step, recording = training.typical_step(), training.recording
+    operators = find_operators(training, step)
+    pieces = cut_into_pieces(training, step, operators)
+    warnings = list(recording.warnings)
+
+    family = model.family if model else setting.family_of(pieces)
+    shape, dtype = setting.first_input(operators)
+    sample = setting.sample_of(shape, dtype, family) or (model.input if model else None)
+    passes = Counter(len(each) for each in backward_passes(operators))
+    micro_batches = max(passes.values(), default=1)
+    known = batch or (shape[0] * micro_batches if shape else setting.batch_from_copy(pieces, sample))
+    batch = min(known or 1, 2**40)
+    if not known:
+        warnings.append(
+            "The profiler file does not give the batch size, so a batch of 1 stands for the recorded one. "
+            "Import it with --batch-per-gpu, or profile again with record_shapes=True."
+        )
+    if micro_batches > 1:
+        warnings.append(f"The step holds {micro_batches} backward passes; they are played as one batch.")
+
+    modules = find_modules(operators, model, warnings)
+    weights = find_parameters(operators, pieces, model, warnings)
+    layout = setting.layout_of(pieces)
+    tensors = Tensors(shape[0] if shape else batch, layout == "channels-last")
+    parameters = tuple(map(tensors.register, weights))
+    buffers = tuple(map(tensors.register, find_buffers(operators, pieces, model)))
+    described = _describe(pieces, tensors, shape, dtype)
+    if not shape and model:
+        _borrow_ends(tensors, model, batch if known else model.batch)
+
+    same_step = [each for each in peers if each.name == step.name]
+    transfers = dict(zip(step.exchanges, transfer_times(step, same_step or training.steps), strict=True))
+    primitives = _primitives(
+        pieces,
+        described,
+        [transfers.get(each.exchange, 0.0) if each.exchange else 0.0 for each in pieces],
+        recording.world_size,
+    )
+    loop = setting.loop_of(pieces, operators, step, batch, warnings)
+    gpu = gpu or _device(training)
+    warnings += _caveats(training, primitives, bool(same_step), gpu)
+    return Trace(
+        format=FORMAT,
+        version=VERSION,
+        # Never the file's name: TensorBoard's handler puts the host's name in it.
+        name=model.name if model else f"imported {family}",
+        origin="imported",
+        family=family,
+        batch=batch,
+        batch_known=bool(known),
+        input=sample,
+        precision=setting.precision_of(pieces, operators, weights),
+        layout=layout,
+        gpu=gpu,
+        world_size=recording.world_size,
+        loop=loop,
+        measurements=(_measurement(training.steps, batch),),
+        modules=modules,
+        parameters=parameters,
+        buffers=buffers,
+        tensors=tuple(tensors.all),
+        primitives=primitives,
+        warnings=tuple(warnings),
+    )
+
+
+def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype) -> dict[Piece, Description]:
+    """An operator's tensors and FLOPs go to its longest piece."""
+    described = {}
+    copies = setting.uploads(pieces)
+    largest = max(copies, key=lambda each: (math.prod(_uploaded(each)[0]), each.device), default=None)
+    for piece in copies:
+        copied, kind = _uploaded(piece)
+        if copied:
+            labels = piece is not largest and len(copied) == 1
+            described[piece] = Description(
+                writes=(tensors.given(copied, kind, "label" if labels else "input"),)
+            )
+    if shape and not described:
+        tensors.given(shape, dtype, "input")
+    longest: dict[Operator, Piece] = {}
+    for piece in pieces:
+        if piece.operator and piece.kind not in ("sync", "collective", "view") and piece not in described:
+            other = longest.setdefault(piece.operator, piece)
+            if (piece.kind == "accumulate", piece.device) > (other.kind == "accumulate", other.device):
+                longest[piece.operator] = piece
+    described |= {piece: tensors.describe(operator) for operator, piece in longest.items()}
+    tensors.mark_output()
+    return described
+
+
+def _uploaded(piece: Piece) -> tuple[Shape, Dtype]:
+    size = piece.work[0].bytes
+    if (
+        piece.operator
+        and piece.operator.name.startswith("aten::")
+        and (shape := piece.operator.inputs.shape(0))
+    ):
+        widths: dict[float, Dtype] = {1: "int8", 2: "fp16", 8: "int64"}
+        return shape, piece.operator.inputs.dtype(0) or widths.get(size / max(1, math.prod(shape)), "fp32")
+    return ((size // 4,) if size >= 4 else ()), "fp32"
+
+
+def _borrow_ends(tensors: Tensors, model: Trace, batch: int) -> None:
+    """The sizes of what DataParallel scatters and gathers, for a file without shapes."""
+    present = {each.role for each in tensors.all}
+    for each in model.tensors:
+        if each.role in ("input", "output") and each.role not in present and each.shape:
+            rows = max(1, each.shape[0] * batch // model.batch)
+            tensors.given((rows, *each.shape[1:]), each.dtype, each.role)
+
+
+def _primitives(
+    pieces: list[Piece], described: dict[Piece, Description], transfers: list[float], world_size: int
+) -> tuple[Primitive, ...]:
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    by_operator = {piece.operator: ids[piece] for piece in described}
+    primitives = []
+    modules: tuple[str, ...] = ()
+    for piece, transfer in zip(pieces, transfers, strict=True):
+        operator, device, collective = piece.operator, piece.device, None
+        fixed = piece.phase == "optimizer" or piece.owner == "strategy"
+        work = described.get(piece) or Description(scale=FIXED if fixed else (1.0, 1.0))
+        if exchange := piece.exchange:
+            waited, device = max(0.0, device - transfer) * MICROSECOND, min(device, transfer)
+            collective = Collective(exchange.op, exchange.bytes or 0, exchange.ranks or world_size, waited)
+        calls = 0
+        if operator and piece.phase == "forward" and piece.owner == "model" and piece in described:
+            stack = operator.scope.modules or ((operator.layer,) if operator.layer else ())
+            calls, modules = len(set(stack) - set(modules)), stack
+        partner = by_operator.get(operator.partner) if operator and operator.partner else None
+        primitives.append(
+            Primitive(
+                ids[piece],
+                _name(piece),
+                piece.kind,
+                piece.phase,
+                operator.layer if operator else "",
+                work.reads,
+                work.writes,
+                partner if partner is not None and partner < ids[piece] else None,
+                work.flops,
+                work.elements,
+                work.scale,
+                work.convolution,
+                launches=len(piece.work) or int(device > 0),
+                module_calls=calls,
+                host_seconds=(_seconds(piece.host),),
+                device_seconds=(_seconds(device),),
+                thread=int(bool(operator and not operator.on_main_thread)),
+                stream=piece.stream,
+                waits=tuple(ids[each] for each in piece.waits),
+                owner=piece.owner,
+                collective=collective,
+            )
+        )
+    return tuple(primitives)
+
+
+def _seconds(microseconds: float) -> float:
+    return round(microseconds * MICROSECOND, 9)
+
+
+def _name(piece: Piece) -> str:
+    """Only an identifier is kept: anything else may hold a path or a user's name."""
+    if piece.exchange:
+        return piece.exchange.op
+    if piece.owner == "loader":
+        return "DataLoader"
+    name = piece.operator.name if piece.operator else "host"
+    if name == "aten::to" and piece.kind == "copy" and not any(each.crosses_bus for each in piece.work):
+        return "aten::_to_copy"  # a cast, under the name that a captured trace has for it
+    return (
+        name if re.fullmatch(r"[\w.]*(::\w+)+|\w+", name[:121], re.ASCII) and len(name) <= 120 else piece.kind
+    )
+
+
+def _device(training: Training) -> str | None:
+    events, recording = training.work.events, training.recording
+    if not len(events):
+        return "cpu"
+    device = recording.lanes[events["lane"][(events["what"] == KERNEL).argmax()]][0]
+    # ROCm numbers its devices after the CPUs, so the index may match none.
+    named = recording.devices.get(device) if isinstance(device, int) else None
+    return named or next(iter(recording.devices.values()), None)
+
+
+def _measurement(steps: Sequence[Step], batch: int) -> Measurement:
+    lengths = [each.length for each in steps]
+    length, busy = statistics.median(lengths), statistics.median(each.busy for each in steps)
+    sizes = [each.collective_bytes for each in steps if each.collective_bytes is not None]
+    return Measurement(
+        batch,
+        len(steps),
+        _seconds(length),
+        round(statistics.pstdev(lengths) / length, 6),
+        device_busy_seconds=_seconds(busy) if busy else None,
+        collective_bytes=min(round(statistics.median(sizes)), 2**62) if sizes else None,
+    )
+
+
+def _caveats(
+    training: Training, primitives: Sequence[Primitive], with_peers: bool, gpu: str | None
+) -> list[str]:
+    found = []
+    steps = training.steps
+    if gpu is None:
+        found.append("The profiler file does not name its GPU. Import it with --gpu before trying another.")
+    if len(steps) < 3:
+        found.append(
+            f"Only {plural(len(steps), 'step')} could be used, which may not be typical. Profile 3 or more."
+        )
+    # A short step that launches as much as the others is just the host running ahead.
+    lengths = [max(each.length, each.busy) * MICROSECOND for each in steps]
+    if max(lengths) > _UNEVEN * min(lengths):
+        found.append(
+            f"The recorded steps run from {format_seconds(min(lengths))} to {format_seconds(max(lengths))}; "
+            "the median one was kept. Check that it is the one you mean."
+        )
+    optimized = sum(each.optimizes for each in steps)
+    if 0 < optimized < len(steps):
+        found.append(
+            f"The optimizer ran in {optimized} of {len(steps)} steps, and one of those was kept. "
+            "Give `predict` --accumulation if the others were micro-batches."
+        )
+    own = [each for each in primitives if each.owner == "model"]
+    if sum(each.host_seconds[0] for each in own) > sum(each.device_seconds[0] for each in own):
+        found.append(
+            "The host is the slower side of this step, and its times include the profiler's own overhead, "
+            "so unprofiled steps are likely faster. `trace record` takes that overhead out."
+        )
+    kept = Counter(each.collective.op for each in primitives if each.collective and each.owner == "model")
+    if kept:
+        listed = ", ".join(f"{count} {op}" for op, count in kept.most_common())
+        found.append(
+            f"The step's own collectives ({listed}) stay as recorded: they will not scale with GPUs or links."
+        )
+        if not with_peers:
+            found.append("They may include waiting for peers. Import every rank's file to take that out.")
+    return found

@@ -1,0 +1,266 @@
+"""A profiler file as one compact table of events per rank, whichever generation of Kineto wrote it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from emulator.capture.profiler.stream import Arguments, EventStream
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike
+from emulator.trace.schema import DTYPE_BYTES, Dtype
+
+MAX_EVENTS = 50_000_000
+MAX_ELEMENTS = 2**44
+
+OPERATOR, NODE, ANNOTATION, MODULE, CALL, KERNEL, COPY, FILL = range(8)
+"""A NODE is one of autograd's; a CALL goes to CUDA or HIP; from KERNEL on, the GPU ran it."""
+
+_CATEGORIES = {
+    **{"cpu_op": OPERATOR, "operator": OPERATOR, "user_annotation": ANNOTATION, "python_function": MODULE},
+    **{"runtime": CALL, "cuda_runtime": CALL, "cuda_driver": CALL, "kernel": KERNEL},
+    **{"memcpy": COPY, "gpu_memcpy": COPY, "memset": FILL, "gpu_memset": FILL},
+}
+EVALUATE = "autograd::engine::evaluate_function: "
+_NODE = re.compile(rf"{EVALUATE}|torch::autograd::\w+$|\w+Backward\d*$")
+_ANNOTATION = re.compile(
+    r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|nccl:|gloo:|\w*DataParallel\.forward"
+)
+_DTYPES: dict[str, Dtype] = {
+    **{"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16", "bool": "bool"},
+    **{"long": "int64", "long int": "int64", "__int64": "int64", "long long": "int64", "int": "int32"},
+    **{"short": "int16", "short int": "int16", "byte": "int8", "char": "int8"},
+    **{"signed char": "int8", "unsigned char": "int8", "float8_e4m3fn": "int8", "float8_e5m2": "int8"},
+}
+
+# Times are in microseconds, as in the file. `lane` is a thread or a stream; `link` is an operator's sequence
+# number, or the correlation id of a call and its GPU work; `detail` indexes `Recording.details`.
+_ROW = np.dtype(
+    [
+        *[("start", "f8"), ("length", "f8"), ("link", "i8")],
+        *[("name", "i4"), ("lane", "i4"), ("detail", "i4"), ("what", "i1")],
+    ]
+)
+Table = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class Message(NamedTuple):
+    """What NCCL was asked to send."""
+
+    op: str
+    bytes: int
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """An operator's arguments. The shape of anything but a tensor is empty."""
+
+    shapes: tuple[Shape, ...] = ()
+    dtypes: tuple[Dtype | None, ...] = ()
+    strides: tuple[Shape, ...] = ()
+    values: tuple[str, ...] = ()
+    listed: tuple[Shape, ...] = ()
+    """The tensors of the first argument, if that is a list."""
+
+    def shape(self, index: int) -> Shape:
+        return self.shapes[index] if index < len(self.shapes) else ()
+
+    def dtype(self, index: int) -> Dtype | None:
+        return self.dtypes[index] if index < len(self.dtypes) else None
+
+
+_Detail = tuple[bytes, bytes, bytes, bytes] | Message | int | None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One process."""
+
+    rank: int
+    world_size: int
+    host: Table
+    """By start time, an enclosing span before those inside it."""
+    gpu: Table
+    names: list[str]
+    lanes: list[tuple[int | str, int | str]]
+    """(process, thread) for the host; (device, stream) for the GPU."""
+    details: list[_Detail]
+    """Undecoded inputs, a message, or the bytes of a copy."""
+    devices: dict[int, str]
+    cut_off: bool
+    """The file ends before the last of the work."""
+    warnings: tuple[str, ...]
+
+    def named(self, pattern: str, events: Table) -> NDArray[np.bool_]:
+        """Which events have a name that starts with `pattern`."""
+        match = re.compile(pattern).match
+        wanted = np.array([bool(match(name)) for name in self.names], dtype=bool)
+        found: NDArray[np.bool_] = wanted[events["name"]]
+        return found
+
+    def inputs(self, detail: int) -> Inputs:
+        raw = self.details[detail]
+        if not isinstance(raw, tuple) or isinstance(raw, Message):
+            return Inputs()
+        dims, types, strides, values = map(_list, raw)
+        return Inputs(
+            tuple(map(_shape, dims)),
+            tuple(_dtype(str(each)) for each in types),
+            tuple(map(_shape, strides)),
+            tuple(map(str, values)),
+            tuple(filter(None, map(_shape, dims[0]))) if dims and isinstance(dims[0], list) else (),
+        )
+
+
+def _list(raw: bytes) -> list[object]:
+    try:
+        return msgspec.json.decode(raw, type=list[object]) if raw else []
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return []
+
+
+def _shape(dims: object) -> Shape:
+    try:
+        shape = msgspec.convert(dims, Shape, strict=False)
+    except msgspec.ValidationError:
+        return ()
+    sound = len(shape) <= 16 and min(shape, default=0) >= 0
+    return shape if sound and math.prod(max(1, each) for each in shape) <= MAX_ELEMENTS else ()
+
+
+def _count(raw: msgspec.Raw) -> int:
+    digits = bytes(raw).strip(b'"')
+    return int(digits) if digits.isdigit() and len(digits) < 14 else 0
+
+
+def _dtype(name: str) -> Dtype | None:
+    return _DTYPES.get(name.lower().removeprefix("c10::"))
+
+
+def _what(category: str, name: str) -> int | None:
+    what = _CATEGORIES.get(category.lower())
+    if what == MODULE:
+        return what if name.startswith("nn.Module: ") else None
+    if what == OPERATOR:
+        return ANNOTATION if _ANNOTATION.match(name) else NODE if _NODE.match(name) else what
+    return what
+
+
+def _message(args: Arguments) -> Message:
+    gathers = "gather" in args.collective
+    elements = max(0, args.elements_in, args.elements_out if gathers else 0)
+    return Message(args.collective, elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"], max(0, args.group))
+
+
+def read_recordings(path: PathLike, progress: Callable[[int], None] | None = None) -> list[Recording]:
+    """One recording per rank in the file. `progress` is told how many of its bytes have been read."""
+    stream = EventStream(path, progress)
+    kinds: dict[tuple[str, str], tuple[int, int, bool] | None] = {}
+    names: dict[str, int] = {}
+    lanes: dict[tuple[int | str, int | str], int] = {}
+    details: dict[_Detail, int] = {None: 0}
+    tables: dict[int, bytearray] = defaultdict(bytearray)
+    no_arguments, count, finished = Arguments(), 0, False
+    for batch in stream:
+        rows = defaultdict(list)
+        for event in batch:
+            if event.ph != "X":
+                continue
+            key = (event.cat, event.name)
+            if key not in kinds:
+                found = _what(*key)
+                kinds[key] = (
+                    None
+                    if found is None
+                    else (found, names.setdefault(event.name, len(names)), "conv" in event.name)
+                )
+            kind = kinds[key]
+            # Kineto writes the span of the whole recording after all the work.
+            finished = event.cat == "Trace" or (finished and kind is None)
+            if kind is None:
+                continue
+            what, name, convolves = kind
+            args = event.args or no_arguments
+            detail: _Detail = None
+            if args.collective:
+                detail = _message(args)
+            elif what >= CALL:
+                detail = max(0, args.bytes) or (args.size and _count(args.size)) or None
+            elif dims := args.dims or args.old_dims:
+                # Other operators' values change from step to step, and would fill memory.
+                extra = (bytes(args.strides), bytes(args.values)) if convolves else (b"", b"")
+                detail = (bytes(dims), bytes(args.types), *extra)
+            lane = (
+                (args.device, args.stream) if what >= KERNEL and args.stream != -1 else (event.pid, event.tid)
+            )
+            rows[args.rank].append(
+                (
+                    event.ts,
+                    event.dur,
+                    args.correlation if what >= CALL else args.sequence,
+                    name,
+                    lanes.setdefault(lane, len(lanes)),
+                    details.setdefault(detail, len(details)),
+                    what,
+                )
+            )
+        for rank, part in rows.items():
+            tables[rank] += np.array(part, dtype=_ROW).tobytes()
+            count += len(part)
+        if count > MAX_EVENTS:
+            raise InputError(f"has more than the limit of {MAX_EVENTS:,} events. Profile fewer steps.")
+
+    own_rank, world_size = (_distributed(stream.header, key) for key in ("rank", "world_size"))
+    if not any((np.frombuffer(tables[rank], _ROW)["what"] == NODE).any() for rank in tables if rank >= 0):
+        # Not a merged file: at most its collectives name a rank.
+        whole = tables.pop(-1, bytearray())
+        whole += b"".join(tables.values())
+        tables = {own_rank: whole}
+    tables.pop(-1, None)
+    world_size = max(world_size, max(tables, default=0) + 1)
+    shared = (list(names), list(lanes), list(details), _devices(stream.header))
+    cut_off, warnings = stream.cut_off and not finished, tuple(stream.warnings)
+    recordings = []
+    for rank in sorted(tables):
+        host, gpu = _sorted(tables.pop(rank))
+        recordings.append(Recording(rank, world_size, host, gpu, *shared, cut_off, warnings))
+    return recordings
+
+
+def _sorted(packed: bytearray) -> tuple[Table, Table]:
+    """The host's events and the GPU's. Sorted in place, a column at a time, to need no second table."""
+    events = np.frombuffer(packed, _ROW)
+    on_gpu = events["what"] >= KERNEL
+    order = np.lexsort((events["what"] >= CALL, -events["length"], events["start"], on_gpu))
+    for column in _ROW.names or ():
+        events[column] = events[column][order]
+    split = len(events) - int(on_gpu.sum())
+    return events[:split], events[split:]
+
+
+# The header is searched, not parsed: log text has broken its JSON in several releases.
+def _distributed(header: bytes, key: str) -> int:
+    match = re.search(
+        rb'"distributedInfo".{0,20000}?"%b"\s*:\s*"?(\d{1,7})' % key.encode(), header, re.DOTALL
+    )
+    return int(match[1]) if match else 0
+
+
+def _devices(header: bytes) -> dict[int, str]:
+    listed = re.search(rb'"deviceProperties"\s*:\s*\[([^\]]*)', header)
+    devices = {}
+    for index, entry in enumerate(listed[1].split(b"}") if listed else ()):
+        number = re.search(rb'"id"\s*:\s*(\d{1,4})', entry)
+        if name := re.search(rb'"name"\s*:\s*"([\w ().+-]{1,80})"', entry):
+            devices[int(number[1]) if number else index] = name[1].decode()
+    return devices

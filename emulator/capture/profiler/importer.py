@@ -1,0 +1,104 @@
+"""Makes a trace from torch.profiler files. It needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from emulator.capture.profiler.assembly import build_trace
+from emulator.capture.profiler.events import Recording, read_recordings
+from emulator.capture.profiler.steps import Step, Training, find_training
+from emulator.capture.profiler.stream import EXPORT
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike, unreadable
+from emulator.trace.file import check_trace
+from emulator.trace.schema import Trace
+
+Progress = Callable[[float, float], None]
+
+
+def import_profile(
+    paths: Sequence[PathLike],
+    *,
+    model: Trace | None = None,
+    batch: int | None = None,
+    gpu: str | None = None,
+    rank: int | None = None,
+    progress: Progress | None = None,
+) -> Trace:
+    """One rank's typical step, from one file, one file per rank, a merged file, or a folder of files.
+
+    `model`, `batch` (per GPU) and `gpu` supply what the files lack. `rank` is by default the lowest; the
+    others only show how long it waited for them. `progress` gets the bytes read and their total.
+    """
+    if batch is not None and not 1 <= batch <= 2**31:
+        raise InputError("must be the recorded batch size on one GPU, from 1 up.", "--batch-per-gpu")
+    chosen: tuple[Training, str] | None = None
+    steps: dict[int, Sequence[Step]] = {}
+    for path, recording in _recordings(_files(paths), progress):
+        if recording.rank in steps:
+            raise InputError(
+                f"is a second file of rank {recording.rank}. Give one file per rank of one run.", path
+            )
+        if chosen and recording.world_size != chosen[0].recording.world_size:
+            raise InputError(f"is from a run on another number of GPUs than {chosen[1]}. Give one run.", path)
+        try:
+            training = find_training(recording)
+        except InputError as error:
+            damage = [each for each in recording.warnings if "cut off" not in each]
+            raise InputError(" ".join([error.message, *damage]), path) from None
+        steps[recording.rank] = training.steps
+        held = chosen[0].recording.rank if chosen else None
+        if held is None or recording.rank == rank or (held != rank and recording.rank < held):
+            chosen = (training, path)
+    if chosen is None or (rank is not None and rank not in steps):
+        raise InputError(
+            f"no file holds that rank. Choose from {', '.join(map(str, sorted(steps)))}.", "--rank"
+        )
+    training, path = chosen
+    peers = [step for other, own in steps.items() if other != training.recording.rank for step in own]
+    try:
+        trace = build_trace(training, peers, model, batch, gpu)
+        check_trace(trace)
+    except InputError as error:
+        raise error.at(path) from None
+    return trace
+
+
+def _files(paths: Sequence[PathLike]) -> dict[str, int]:
+    """Each file, and its size."""
+    if not paths:
+        raise InputError(f"there is nothing to import. {EXPORT}")
+    files: dict[str, int] = {}
+    for path in paths:
+        try:
+            found = [Path(path)]
+            if os.path.isdir(path):
+                found = sorted(
+                    each for each in Path(path).iterdir() if each.name.endswith((".json", ".json.gz"))
+                )
+            files |= {str(each): each.stat().st_size for each in found}
+        except (OSError, ValueError) as error:
+            raise unreadable(path, error) from None
+        if not found:
+            raise InputError(f"is a folder with no .json or .json.gz file. {EXPORT}", str(path))
+    return files
+
+
+def _recordings(files: dict[str, int], progress: Progress | None) -> Iterator[tuple[str, Recording]]:
+    """One file at a time, so that memory does not grow with the number of ranks."""
+    done, total = 0, sum(files.values())
+
+    def report(position: int) -> None:
+        if progress:
+            progress(done + position, total)
+
+    for path, size in files.items():
+        try:
+            recordings = read_recordings(path, report)
+        except InputError as error:
+            raise error.at(path) from None
+        for recording in recordings:
+            yield path, recording
+        done += size

@@ -1,0 +1,325 @@
+"""Turns the nested spans of one step into a flat list of operators, each with its phase and owner."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+
+import numpy as np
+
+from emulator.capture.profiler.events import ANNOTATION, CALL, EVALUATE, MODULE, NODE, OPERATOR, Inputs
+from emulator.capture.profiler.steps import Exchange, Step, Training, during
+from emulator.common.errors import InputError
+from emulator.trace.schema import Kind, Owner, Phase
+
+MAX_STEP_EVENTS = 1_000_000
+MAX_DEPTH = 200
+ACCUMULATE = "torch::autograd::AccumulateGrad"
+COPY_OUT = "torch.distributed.ddp.reducer::copy_bucket_to_grad"
+
+# The first match wins. Names are without their namespace, leading or trailing underscores.
+_KINDS: tuple[tuple[Kind, str], ...] = (
+    (
+        "view",
+        r"(unsafe_|reshape_)?(view(_as)?|alias)$|t$|(un)?(squeeze|flatten)$|(transpose|permute|expand(_as)?|select"
+        r"|slice|narrow|as_strided|detach|reshape|split(_with_sizes)?|chunk|unbind|(new_)?empty(_\w+)?|resize"
+        r"|item|result_type|is_\w+|size|stride|record_stream|lift_fresh|conj|broadcast_tensors|numpy_t|set)$",
+    ),
+    ("elementwise", r"foreach|fused_(adam|sgd)|amp_"),
+    ("convolution", r".*conv(olution|\dd|_)"),
+    ("attention", r".*attention|.*flash_?att"),
+    ("recurrent", r".*(lstm|gru|rnn)"),
+    ("matmul", r"(linear|matmul|einsum|addmv|mv|dot|tensordot|(add|badd)?b?mm|scaled_mm|bilinear)$"),
+    ("normalization", r".*(batch|layer|group|instance|rms)_?norm"),
+    ("softmax", r".*(softmax|cross_entropy_loss)"),
+    ("embedding", r".*(embedding|nll_loss)|index|gather|scatter|take"),
+    ("pooling", r".*_pool|upsample"),
+    ("reduction", r"(sum|mean|max|min|amax|argmax|var|std|prod|all|any|cumsum|topk|sort)$|.*(norm$|_loss)"),
+    (
+        "copy",
+        r"(to|to_copy|copy|clone|contiguous|cat|stack|fill|zero|(new_)?(zeros|ones|full)(_like)?|repeat|type_as"
+        r"|local_scalar_dense|(constant_)?pad\w*|(slice|select)_backward|\w*flatten_dense_tensors|roll|flip)$",
+    ),
+    (
+        "elementwise",
+        r"(add|r?sub|mul|div|neg|pow|r?sqrt|exp|log|log1p|abs|where|lerp|addcmul|addcdiv|sin|cos|erf|eq|ne|lt|le"
+        r"|gt|ge|reciprocal|masked_fill|sign|maximum|minimum|softplus|nan_to_num|logical_\w+)$|.*(elu|silu|sigmoid|tanh|threshold"
+        r"|dropout|clamp|hardswish|mish|bernoulli)|triton_poi",
+    ),
+    ("reduction", r"triton_(red|per)|binary_cross_entropy"),
+)
+_TALK = re.compile(r"c10d::|nccl:|record_param_comms")
+_LOSS = re.compile(r"aten::(\w*_loss|\w*cross_entropy|log_softmax|kl_div)")
+_BUFFER_SYNC = re.compile(r"aten::(\w*flatten_dense_tensors|copy_|cat|to)$")
+
+
+@lru_cache(maxsize=4096)
+def kind_of(name: str) -> Kind:
+    bare = name.rpartition("::")[2].strip("_").lower()[:100]
+    return next((kind for kind, pattern in _KINDS if re.match(pattern, bare)), "other")
+
+
+@dataclass(slots=True)
+class Span:
+    name: str
+    what: int
+    start: float
+    end: float
+    link: int = -1
+    detail: int = 0
+    lane: int = 0
+    children: list[Span] = field(default_factory=list)
+
+    def descendants(self) -> Iterator[Span]:
+        pending = self.children[::-1]
+        while pending:
+            span = pending.pop()
+            yield span
+            pending += span.children[::-1]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What encloses an operator."""
+
+    modules: tuple[str, ...] = ()
+    node: Span | None = None
+    """The autograd node; with its hooks, in the generations that record them."""
+    optimizer: str = ""
+    in_ddp: bool = False
+    in_reducer: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Operator:
+    """An outermost ATen operator, a wait for the loader, or a CUDA call outside any operator."""
+
+    name: str
+    start: float
+    end: float
+    kind: Kind
+    scope: Scope
+    inputs: Inputs
+    calls: list[Span]
+    sequences: list[int]
+    on_main_thread: bool
+    exchanges: list[Exchange] = field(default_factory=list)
+    phase: Phase = "forward"
+    owner: Owner = "model"
+    partner: Operator | None = None
+    result: Inputs | None = None
+    """In forward: the gradient that its node was given, which has the shape of its output."""
+    layer: str = ""
+
+
+def find_operators(training: Training, step: Step) -> list[Operator]:
+    root = _nest(training, step)
+    inputs = cache(training.recording.inputs)
+    operators: list[Operator] = []
+    gradients: dict[int, Inputs] = {}
+
+    def visit(span: Span, scope: Scope) -> None:
+        if span.what == NODE and span.detail:
+            gradients[span.link] = inputs(span.detail)
+        if not _is_whole(span):
+            inner = _enter(span, scope)
+            before = len(operators)
+            for child in span.children:
+                if (
+                    child.what == CALL
+                    and span.what in (OPERATOR, NODE)
+                    and not span.name.startswith(EVALUATE)
+                ):
+                    # A custom operator's own launch goes under its name.
+                    child = Span(
+                        span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
+                    )
+                visit(child, inner)
+            if span.what != NODE or (len(operators) > before and span.name != ACCUMULATE):
+                return
+            start = span.end if len(operators) > before else span.start
+            span, scope = Span(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane), inner
+        inside = [span, *span.descendants()]
+        kind = kind_of(span.name) if span.what == OPERATOR else "view"
+        calls = [each for each in inside if each.what == CALL]
+        sequences = [each.link for each in inside if each.what == OPERATOR and each.link >= 0]
+        if span.name == ACCUMULATE:
+            kind, scope = "accumulate", _enter(span, scope)
+        given, on_main = inputs(span.detail), span.lane == root.lane
+        operators.append(
+            Operator(span.name, span.start, span.end, kind, scope, given, calls, sequences, on_main)
+        )
+
+    for span in root.children:
+        visit(span, Scope())
+    starts = np.array([each.start for each in operators])
+    for exchange in step.exchanges if operators else ():
+        operators[max(0, int(np.searchsorted(starts, exchange.issued, "right")) - 1)].exchanges.append(
+            exchange
+        )
+    if not any(each.scope.node for each in operators):
+        raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
+    _pair(operators, gradients)
+    _mark_phases(operators, training)
+    _mark_strategy(operators)
+    return operators
+
+
+def _nest(training: Training, step: Step) -> Span:
+    """One tree for the main thread and autograd's: the one sleeps while the other runs."""
+    names, events = training.recording.names, during(training.recording.host, step.start, step.end)
+    if len(events) > MAX_STEP_EVENTS:
+        raise InputError(
+            f"has over {MAX_STEP_EVENTS:,} events in a step. Call the profiler's step() after each batch."
+        )
+    marks = events[training.recording.named(r"ProfilerStep#|Optimizer\.step", events)]
+    main = int((marks if len(marks) else events[events["what"] < CALL])["lane"][0])
+    threads = {main, *events["lane"][events["what"] == NODE].tolist()}
+    launches = set(training.work.events["link"][training.work.between(step.start, step.end)].tolist())
+    # Some releases number a thread one way for its operators and another for its CUDA calls.
+    renumbered = threads.isdisjoint(events["lane"][events["what"] == CALL].tolist())
+    stack = [Span("", ANNOTATION, step.start, np.inf, lane=main)]
+    for start, length, link, name, lane, detail, what in events.tolist():
+        if what == CALL and renumbered:
+            lane = main
+        if lane not in threads and not (what == CALL and link in launches):
+            continue
+        # By the midpoint, since rounding lets a span stick out of its parent or into its neighbour.
+        while start + length / 2 > stack[-1].end or (length > 0 and start >= stack[-1].end):
+            stack.pop()
+        span = Span(
+            names[name], what, start, start + length if lane in threads else start, link, detail, lane
+        )
+        stack[-1].children.append(span)
+        if what != CALL and len(stack) < MAX_DEPTH:
+            stack.append(span)
+    return stack[0]
+
+
+def _is_whole(span: Span) -> bool:
+    """Whether a span counts as one operator, rather than as a container of others."""
+    if span.name == ACCUMULATE:
+        # Older releases record DDP's hook inside it.
+        return not any(_TALK.match(each.name) for each in span.descendants())
+    if span.what == CALL or span.name.startswith("enumerate(DataLoader)"):
+        return True
+    if _TALK.match(span.name) or span.name == COPY_OUT:
+        return True
+    if span.what != OPERATOR:
+        return False
+    inner = [each.name for each in span.children if each.what != CALL]
+    if not span.name.startswith("aten::"):
+        return not inner or (len(inner) < len(span.children) and all(kind_of(n) == "view" for n in inner))
+    autocast = span.name in inner and "aten::to" in inner and span.name != "aten::to"
+    return not autocast and not any(name.endswith("attention_math") for name in [span.name, *inner])
+
+
+def _enter(span: Span, scope: Scope) -> Scope:
+    modules, node, optimizer = scope.modules, scope.node, scope.optimizer
+    if span.what == MODULE:
+        modules += (re.sub(r"\W", "_", span.name.removeprefix("nn.Module: "))[:60],)
+    elif span.what == NODE and (node is None or node.name != EVALUATE + span.name):
+        node = span
+    elif span.name.startswith("Optimizer."):
+        optimizer = optimizer or span.name
+    in_ddp = scope.in_ddp or span.name == "DistributedDataParallel.forward"
+    return Scope(modules, node, optimizer, in_ddp, scope.in_reducer or "::reducer::" in span.name)
+
+
+def _pair(operators: list[Operator], gradients: dict[int, Inputs]) -> None:
+    """Operators carry the next free sequence number, so the last one with a number made its node."""
+    makers = {number: each for each in operators if not each.scope.node for number in each.sequences}
+    for number in sorted(gradients.keys() & makers.keys()):
+        makers[number].result = gradients[number]
+    for each in operators:
+        maker = makers.get(each.scope.node.link) if each.scope.node else None
+        each.partner = maker if maker and maker.start < each.start else None
+
+
+def _mark_phases(operators: list[Operator], training: Training) -> None:
+    work = training.work
+    events = work.events[work.between(operators[0].start, operators[-1].end + 1)]
+    uploads = set(events["link"][training.recording.named("Memcpy HtoD", events)].tolist())
+    differentiated = {each.partner for each in operators}
+
+    def starts_forward(each: Operator) -> bool:
+        if each.scope.node or each.scope.optimizer or each.name.startswith("enumerate("):
+            return False
+        return each in differentiated or each.kind in ("convolution", "matmul", "recurrent")
+
+    phase: Phase = "load"
+    fetched = False
+    loaded = 0  # everything up to the last input copy belongs to loading
+    for index, each in enumerate(operators):
+        loads = each.name.startswith("enumerate(DataLoader)")
+        if each.scope.node:
+            phase = "backward"
+        elif phase == "backward" and each.on_main_thread and not _finalizes(each):
+            phase = "optimizer"
+        copies = any(call.link in uploads for call in each.calls)
+        if phase == "load" and (loads or copies):
+            loaded = index + 1
+        elif (
+            phase in ("load", "optimizer")
+            and starts_forward(each)
+            and (phase == "load" or each in differentiated)
+        ):
+            for earlier in operators[loaded:index] if phase == "load" else ():
+                earlier.phase = "optimizer" if earlier.scope.optimizer else "forward"
+            phase = "forward"
+        if phase == "forward" and _LOSS.match(each.name):
+            phase = "loss"
+        elif phase == "loss" and each.kind in ("convolution", "matmul", "attention"):
+            phase = "forward"
+        # The profiler's step may begin after the batch was fetched, which puts the next fetch at its end.
+        fetched = phase == "optimizer" and (fetched or loads)
+        each.phase = (
+            "load" if loads or (fetched and copies) else "optimizer" if each.scope.optimizer else phase
+        )
+        each.owner = "loader" if loads else "model"
+
+
+def _finalizes(each: Operator) -> bool:
+    """Mirrors Reducer::finalize_backward, and gradient averaging written by hand."""
+    if each.scope.optimizer:
+        return False
+    return each.name in (COPY_OUT, "aten::as_strided") or bool(
+        _TALK.match(each.name) or each.scope.in_reducer
+    )
+
+
+def _mark_strategy(operators: list[Operator]) -> None:
+    """Finds what DDP adds to the model's own work."""
+    reduces = False
+    summed = [one for each in operators if each.phase == "backward" for one in each.exchanges]
+    one_per_gradient = len(summed) == sum(each.kind == "accumulate" for each in operators)
+    for each in operators:
+        node = each.scope.node
+        outside_model = node is None or node.name.endswith(ACCUMULATE) or one_per_gradient
+        if each.phase in ("backward", "optimizer") and outside_model:
+            # A few bytes after backward are a loss or a norm being logged.
+            sizes = [one.bytes for one in each.exchanges if one.op == "allreduce"]
+            if not each.scope.optimizer and any(node or size is None or size > 64 for size in sizes):
+                each.owner, reduces = "strategy", True
+    leading: list[Operator] | None = []
+    for each in operators:
+        node = each.scope.node
+        hooked = node is not None and node.name.endswith(ACCUMULATE) and each.kind != "accumulate"
+        afterwards = each.phase == "backward" and node is None and not each.exchanges
+        if each.scope.in_reducer or each.name == COPY_OUT or (reduces and (hooked or afterwards)):
+            each.owner = "model" if each.scope.optimizer else "strategy"
+        # DistributedDataParallel._sync_buffers runs before the wrapped module does.
+        if not each.scope.in_ddp:
+            leading = []
+        elif leading is not None and each.phase != "load":
+            talks = bool(_TALK.match(each.name)) and all(one.op == "broadcast" for one in each.exchanges)
+            if talks or each.kind == "view" or _BUFFER_SYNC.match(each.name):
+                leading.append(each)
+                continue
+            if any(one.exchanges for one in leading):
+                last = max(i for i, one in enumerate(leading) if one.exchanges or one.name == "aten::copy_")
+                for one in leading[: last + 1]:
+                    one.owner = "strategy"
+            leading = None

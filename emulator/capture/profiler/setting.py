@@ -1,0 +1,170 @@
+"""Infers how the recorded step was run: its batch, input, precision, layout and loop."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+
+from emulator.capture.profiler.events import Shape
+from emulator.capture.profiler.operators import Operator
+from emulator.capture.profiler.steps import MICROSECOND, Step
+from emulator.capture.profiler.timeline import Piece
+from emulator.capture.profiler.weights import Weight
+from emulator.common.errors import InputError
+from emulator.common.units import format_seconds
+from emulator.costs.table import ARITHMETIC
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Dtype, Family, InputOn, Layout, Loop, Optimizer, Precision
+
+_TF32_SHARE = 0.25
+"""Of arithmetic's time; much of the rest is the reorders around those kernels."""
+_KERNEL_TYPES: dict[Dtype, str] = {
+    "bf16": "bf16|bfloat16|_bbs_",
+    "fp16": r"fp16|(?<!b)f16|half|h884|h1688|h16816|hgemm|_hhs_|nvjet_h",
+    "fp64": "dgemm|d884|f64",
+}
+
+
+def first_input(operators: list[Operator]) -> tuple[Shape, Dtype]:
+    """What the first layer was given; an empty shape if none was recorded."""
+    for each in operators:
+        index = int(each.name in ("aten::embedding", "aten::addmm"))
+        if each.phase == "forward" and (index or each.kind in ARITHMETIC):
+            shape = each.inputs.shape(index)
+            if len(shape) > 1 and all(0 < size < 2**31 for size in shape):
+                dtype = each.inputs.dtype(index) or ("int64" if each.name == "aten::embedding" else "fp32")
+                return shape, dtype
+    return (), "fp32"
+
+
+def sample_of(shape: Shape, dtype: Dtype, family: Family) -> str | None:
+    sequence = dtype.startswith("int") or (len(shape) == 3 and family != "cnn")
+    text = f"seq:{shape[1]}" if shape and sequence else "x".join(map(str, shape[1:]))
+    try:
+        return str(parse_input(text))
+    except InputError:
+        return None
+
+
+def family_of(pieces: list[Piece]) -> Family:
+    operators = [each.operator for each in pieces if each.operator and each.phase == "forward"]
+    kinds = Counter(each.kind for each in operators)
+    products = any(each.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for each in operators)
+    if kinds["attention"] or (products and kinds["softmax"] and kinds["convolution"] < kinds["matmul"]):
+        return "transformer"
+    return "rnn" if kinds["recurrent"] else "cnn" if kinds["convolution"] else "mlp"
+
+
+def precision_of(
+    pieces: list[Piece], operators: list[Operator], parameters: list[Weight]
+) -> Precision | None:
+    """By the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
+    seconds: Counter[Dtype] = Counter()
+    for piece in pieces:
+        if piece.kind in ARITHMETIC and piece.operator and piece.phase == "forward":
+            names = " ".join(work.name for work in piece.work).lower()
+            named = next(
+                (dtype for dtype, pattern in _KERNEL_TYPES.items() if re.search(pattern, names)), None
+            )
+            seconds[piece.operator.inputs.dtype(0) or named or "fp32"] += round(piece.device) + 1
+    dtype = seconds.most_common(1)[0][0] if seconds else "fp32"
+    if dtype == "fp16" or dtype == "bf16":
+        if any(each.ready and each.ready.inputs.dtype(0) for each in parameters):
+            return (
+                "amp"
+                if max(parameters, key=lambda each: each.tensor.elements).tensor.dtype == "fp32"
+                else dtype
+            )
+        casts = any(each.scope.node and "ToCopyBackward" in each.scope.node.name for each in operators)
+        return "amp" if casts else dtype
+    if dtype == "fp64":
+        return dtype
+    kernels = [work for each in pieces if each.kind in ARITHMETIC for work in each.work]
+    tf32 = sum(each.end - each.start for each in kernels if re.search("tf32|s1688", each.name))
+    return "tf32" if tf32 > _TF32_SHARE * sum(each.end - each.start for each in kernels) else None
+
+
+def layout_of(pieces: list[Piece]) -> Layout:
+    votes = []
+    for piece in pieces:
+        if piece.operator and piece.phase == "forward":
+            shape, strides = piece.operator.inputs.shape(0), piece.operator.inputs.strides
+            if piece.kind == "convolution" and len(shape) == 4 and strides and len(strides[0]) == 4:
+                votes.append(strides[0][1] == 1 and shape[1] > 1)
+            elif "batch_norm" in piece.operator.name and piece.work:
+                votes.append(any(re.search("(?i)nhwc|channels_last", work.name) for work in piece.work))
+    return "channels-last" if 2 * sum(votes) > len(votes) else "contiguous"
+
+
+def uploads(pieces: list[Piece]) -> list[Piece]:
+    """The copies that bring the batch to the GPU."""
+    loading = (each for each in pieces if each.phase == "load" and each.work)
+    return [each for each in loading if "HtoD" in each.work[0].name]
+
+
+def loop_of(
+    pieces: list[Piece], operators: list[Operator], step: Step, batch: int, warnings: list[str]
+) -> Loop:
+    copies = uploads(pieces)
+    input_on: InputOn = "device"
+    if copies:
+        name = max(copies, key=lambda each: each.device).work[0].name
+        pageable = "Pageable" in name or ("Pinned" not in name and any(each.blocks for each in copies))
+        input_on = "host" if pageable else "pinned"
+    loaders = [each for each in operators if each.owner == "loader"]
+    loading = sum(each.end - each.start for each in loaders)
+    inline = bool(loaders) and all("SingleProcess" in each.name for each in loaders)
+    if loaders and not inline:
+        waited = format_seconds(loading * MICROSECOND)
+        warnings.append(
+            "The DataLoader's workers are not in a profiler file, so the loader is assumed to keep up"
+            + (f", though the recorded step waited {waited} for it" if loading > 0.05 * step.length else "")
+            + ". To model it, give `predict` --workers and --loader-ms-per-sample."
+        )
+    clearing = [each for each in operators if "zero_grad" in each.scope.optimizer]
+    keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)
+    return Loop(
+        optimizer=_optimizer(operators),
+        input_on=input_on,
+        sync="step" if _waits_between_steps(pieces) else "none",
+        zero_grad="keep" if keeps else "none",
+        workers=0 if inline else None,
+        loader_ms_per_sample=loading / 1000 / batch if inline else None,
+    )
+
+
+def _optimizer(operators: list[Operator]) -> Optimizer | None:
+    stepping = [each for each in operators if each.scope.optimizer.startswith("Optimizer.step")]
+    name = stepping[0].scope.optimizer.lower() if stepping else ""
+    if "adam" in name:
+        return "fused-adam" if "fused" in name or any("_fused_" in each.name for each in stepping) else "adam"
+    return "sgd" if "sgd" in name else "lamb" if "lamb" in name else None
+
+
+def _waits_between_steps(pieces: list[Piece]) -> bool:
+    """Whether the host waits for the main stream after the optimizer and before it loads the next batch.
+
+    Other waits are primitives only: moved to the step's end, they would stop the loader from overlapping.
+    """
+    stepped = [
+        index
+        for index, each in enumerate(pieces)
+        if each.work
+        and (each.phase == "backward" or (each.operator and "step" in each.operator.scope.optimizer))
+    ]
+    for each in pieces[stepped[-1] + 1 :] + pieces if stepped else ():
+        if each.kind == "sync" and each.stream == 0:
+            return True
+        if each.owner == "loader" or each.phase == "forward" or (each.work and "HtoD" in each.work[0].name):
+            break
+    return False
+
+
+def batch_from_copy(pieces: list[Piece], sample: str | None) -> int | None:
+    """Where shapes are missing but the size of a sample is known, the input copy's bytes give the batch."""
+    size = max((each.work[0].bytes for each in uploads(pieces)), default=0)
+    if not sample or not size or (shape := parse_input(sample)).kind == "sequence":
+        return None
+    batch, left_over = divmod(size, 4 * math.prod(shape.dims))
+    return None if left_over or batch > 2**31 else batch

@@ -1,0 +1,281 @@
+"""Finds the training steps of a recording, and measures each."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulator.capture.profiler.events import ANNOTATION, CALL, NODE, Message, Recording, Table
+from emulator.common.errors import InputError
+from emulator.common.text import fold
+from emulator.trace.schema import DTYPE_BYTES
+
+MICROSECOND = 1e-6
+NCCL_KERNEL = r"(?:void )?[nr]ccl(?:Dev)?(?:Kernel|[A-Z])"
+_BOTH = "Profile with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
+_OPS = ("allreduce", "allgather", "reduce-scatter", "all-to-all", "broadcast", "reduce", "gather", "scatter")
+
+
+@dataclass(frozen=True)
+class GpuWork:
+    """The kernels, copies and fills whose launch is in the file, in launch order."""
+
+    events: Table
+    launched: NDArray[np.float64]
+    call_length: NDArray[np.float64]
+    stream_free: NDArray[np.float64]
+    """When the work before it on its stream ended."""
+
+    def between(self, start: float, end: float) -> slice:
+        return slice(*np.searchsorted(self.launched, (start, end)).tolist())
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One collective, however many events describe it."""
+
+    op: str
+    bytes: int | None
+    ranks: int
+    issued: float
+    kernel: int | None
+    """Its index in `GpuWork`."""
+    length: float
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    start: float
+    end: float
+    busy: float
+    exchanges: tuple[Exchange, ...]
+    optimizes: bool
+
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    @property
+    def collective_bytes(self) -> int | None:
+        sizes = [each.bytes for each in self.exchanges if each.bytes is not None]
+        return sum(sizes) if sizes or not self.exchanges else None
+
+
+@dataclass(frozen=True)
+class Training:
+    """A recording, cut into steps. Times are in microseconds."""
+
+    recording: Recording
+    work: GpuWork
+    steps: tuple[Step, ...]
+
+    def typical_step(self) -> Step:
+        """The real step of median length.
+
+        Medians per operator would drop every stall that moves about, and so sum to less than any real step;
+        means would spread one slow step over all. A real step also keeps its waits consistent.
+        """
+        steps = [each for each in self.steps if each.optimizes] or self.steps
+        length = statistics.median_low(each.length for each in steps)
+        return next(each for each in steps if each.length == length)
+
+
+def during(events: Table, start: float, end: float) -> Table:
+    # Bisecting a column in place: np.searchsorted would copy it for every step.
+    starts = events["start"]
+    return events[bisect_left(starts, start) : bisect_left(starts, end)]
+
+
+def find_training(recording: Recording) -> Training:
+    host, gpu = recording.host, recording.gpu
+    nodes = host[host["what"] == NODE]
+    if not len(nodes):
+        raise InputError(_why_no_training(recording, host, gpu))
+    processes = [str(process) for process, _ in recording.lanes]
+    own = np.array([each == processes[nodes["lane"][0]] for each in processes])
+    if not own[nodes["lane"]].all():
+        raise InputError("merges several processes without marking their ranks. Give one file per rank.")
+    work = _link(host[host["what"] == CALL], gpu)
+    _check_devices(recording, host, nodes, work)
+
+    optimizers = host[recording.named(r"Optimizer\.step", host)]
+    marks = host[recording.named("ProfilerStep#", host) & (host["what"] == ANNOTATION)]
+    spans = [(recording.names[row[3]], row[0], row[0] + row[1]) for row in marks.tolist()]
+    spans = [each for each in spans if len(during(nodes, *each[1:]))]
+    spans = spans or _unmarked_steps(host, nodes, optimizers, work)
+    spans = _whole(spans, recording, host, work)
+    if not spans:
+        cause = "is cut off before the end of its first step" if recording.cut_off else "has no whole step"
+        raise InputError(f"{cause}. Export it again, and let the profiler finish writing.")
+
+    talk = host[recording.named("nccl:|gloo:|c10d::|record_param_comms", host)]
+    is_nccl = recording.named(NCCL_KERNEL, work.events)
+    steps = []
+    for name, start, end in spans:
+        launches = work.between(start, end)
+        kernels = (launches.start + np.flatnonzero(is_nccl[launches])).tolist()
+        exchanges = _exchanges(recording, during(talk, start, end), work, kernels)
+        optimizes = bool(len(during(optimizers, start, end)))
+        steps.append(Step(name, start, end, _union(work.events[launches]), exchanges, optimizes))
+    return Training(recording, work, tuple(steps))
+
+
+def _why_no_training(recording: Recording, host: Table, gpu: Table) -> str:
+    if recording.cut_off:
+        return "is cut off before its first backward pass. Export it again, and let the profiler finish."
+    if recording.named("(cuda|hip)GraphLaunch", host).any():
+        return (
+            "has no backward pass outside its CUDA graphs. If it trains, profile it with graphs turned off."
+        )
+    if (host["what"] < CALL).any():
+        return (
+            "has no backward pass: it is an inference-only trace. "
+            "Profile whole training steps, with loss.backward() and optimizer.step()."
+        )
+    if len(gpu):
+        return f"is a GPU-only trace: it has kernels but no host operators, so no steps can be found. {_BOTH}"
+    return "is an empty trace. Check that the profiler's schedule reaches its active steps."
+
+
+def _link(calls: Table, gpu: Table) -> GpuWork:
+    """Joins by correlation id; `External id` points elsewhere in several generations."""
+    ends, free = gpu["start"] + gpu["length"], np.zeros(len(gpu))
+    order = np.argsort(gpu["lane"], kind="stable")
+    follows = gpu["lane"][order[1:]] == gpu["lane"][order[:-1]]
+    free[order[1:][follows]] = ends[order[:-1][follows]]
+    by_id = np.argsort(calls["link"], kind="stable")
+    ids = np.append(calls["link"][by_id], -1)
+    places = np.searchsorted(ids[:-1], gpu["link"])
+    known = np.flatnonzero((ids[places] == gpu["link"]) & (gpu["link"] != -1))
+    callers = by_id[places[known]]
+    order = np.argsort(callers, kind="stable")
+    known, callers = known[order], callers[order]
+    events = gpu[known]
+    events["detail"] = np.where(events["detail"], events["detail"], calls["detail"][callers])
+    return GpuWork(events, calls["start"][callers], calls["length"][callers], free[known])
+
+
+def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWork) -> None:
+    if not len(work.events):
+        # Autograd starts a thread of its own only for an accelerator.
+        forward = host[(host["what"] < CALL) & (host["start"] < nodes["start"][0])]
+        if len(forward) and nodes["lane"][0] not in forward["lane"]:
+            if recording.cut_off:
+                raise InputError(
+                    "is cut off before its GPU work. Export it again, and let the profiler finish."
+                )
+            raise InputError(f"trained on a GPU but holds none of its kernels. {_BOTH}")
+        return
+    counts: dict[int | str, int] = {}
+    for (device, _), count in zip(recording.lanes, np.bincount(work.events["lane"]).tolist(), strict=False):
+        if count:
+            counts[device] = counts.get(device, 0) + count
+    if max(counts.values()) < 0.9 * len(work.events):
+        raise InputError(
+            f"drives {len(counts)} GPUs from one process, as DataParallel does. "
+            "Profile the model on one GPU, or use `trace record`; one GPU's trace answers for any count."
+        )
+
+
+_Span = tuple[str, float, float]
+
+
+def _unmarked_steps(host: Table, nodes: Table, optimizers: Table, work: GpuWork) -> list[_Span]:
+    """Without ProfilerStep, a step ends with the last optimizer that runs before the next backward pass."""
+    passed = np.searchsorted(nodes["start"], optimizers["start"]).tolist()
+    ends = dict(zip(passed, (optimizers["start"] + optimizers["length"]).tolist(), strict=True))
+    ends.pop(0, None)
+    edges = [float(host["start"][host["what"] < CALL][0]), *ends.values()]
+    if len(edges) <= 2:
+        last = max((each["start"] + each["length"]).max() for each in (host, work.events) if len(each))
+        edges[1:] = [float(last)]
+    return [(f"step {index}", edges[index], edges[index + 1]) for index in range(len(edges) - 1)]
+
+
+def _whole(spans: list[_Span], recording: Recording, host: Table, work: GpuWork) -> list[_Span]:
+    """Drops the steps whose work was not, or not all, written."""
+    times = work.launched if len(work.events) else host["start"][host["what"] < CALL]
+    counts = [int(np.diff(np.searchsorted(times, each[1:]))[0]) for each in spans]
+    least = 1.0
+    if recording.cut_off:
+        # A step is known to be whole when later work follows it, or when it has as much as such a step.
+        followed = [count for each, count in zip(spans, counts, strict=True) if times[-1] >= each[2]]
+        least = max(1.0, 0.99 * max(followed, default=math.inf))
+    return [each for each, count in zip(spans, counts, strict=True) if count >= least and each[2] > each[1]]
+
+
+def _union(events: Table) -> float:
+    if not len(events):
+        return 0.0
+    order = np.argsort(events["start"])
+    starts = events["start"][order] - events["start"].min()
+    ends = starts + events["length"][order]
+    covered = np.concatenate(([0.0], np.maximum.accumulate(ends)[:-1]))
+    return float(np.maximum(0, ends - np.maximum(starts, covered)).sum())
+
+
+def _op(name: str) -> str:
+    folded = fold(name)
+    other = re.search("barrier|send|recv", folded)
+    return next((op for op in _OPS if fold(op) in folded), other[0] if other else "collective")
+
+
+def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[int]) -> tuple[Exchange, ...]:
+    """One per `nccl:` or `gloo:` span, and one per NCCL kernel that was launched outside any."""
+    found = []
+    queued: list[float] = []
+    noted: tuple[float, object] = (0.0, None)
+    waiting = dict.fromkeys(kernels)
+    for start, length, _, name_id, _, detail, _ in talk.tolist():
+        name = recording.names[name_id]
+        if name.startswith("c10d::"):
+            queued.append(start)
+        elif name == "record_param_comms":
+            noted = (start + length, recording.details[detail])
+        else:
+            inside = work.between(start, start + length + 1)
+            kernel = next((k for k in range(inside.start, inside.stop) if k in waiting), None)
+            sources = [recording.details[detail], noted[1] if start <= noted[0] else None]
+            if kernel is not None:
+                del waiting[kernel]
+                sources.insert(0, recording.details[work.events["detail"][kernel]])
+            message = next(
+                (each for each in sources if isinstance(each, Message) and each.op != "wait"), None
+            )
+            inputs = recording.inputs(detail)
+            size = message.bytes if message else None
+            if size is None and inputs.shapes:
+                size = math.prod(inputs.shapes[0]) * DTYPE_BYTES[inputs.dtype(0) or "fp32"]
+            # gloo's span is on a worker thread, some time after the call that queued it.
+            issued = queued.pop(0) if name.startswith("gloo:") and queued else start
+            length = 0.0 if kernel is None else float(work.events["length"][kernel])
+            found.append(Exchange(_op(name), size, message.ranks if message else 0, issued, kernel, length))
+    for kernel in waiting:
+        _, length, _, name_id, _, detail, _ = work.events[kernel].tolist()
+        told = recording.details[detail]
+        op, size, ranks = told if isinstance(told, Message) else (recording.names[name_id], None, 0)
+        found.append(
+            Exchange(_op(op.split("(")[0]), size, ranks, float(work.launched[kernel]), kernel, length)
+        )
+    return tuple(sorted(found, key=lambda each: each.issued))
+
+
+def transfer_times(step: Step, others: Sequence[Step]) -> list[float]:
+    """Each collective's time without waiting for peers: the shortest that it took on any rank.
+
+    `others` are the same step on other ranks or, failing that, other steps on this one.
+    """
+    ops = [each.op for each in step.exchanges]
+    alike = [other.exchanges for other in others if [each.op for each in other.exchanges] == ops]
+    return [
+        min([own.length] + [each[index].length for each in alike if each[index].kernel is not None])
+        for index, own in enumerate(step.exchanges)
+    ]

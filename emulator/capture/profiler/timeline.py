@@ -1,0 +1,293 @@
+"""Separates what the host did from what it waited for, and finds which stream waited for which.
+
+The result can be played at other speeds: no time in it depends on how far ahead the host happened to be.
+"""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from emulator.capture.profiler.events import KERNEL
+from emulator.capture.profiler.operators import Operator, Span
+from emulator.capture.profiler.steps import Exchange, Step, Training
+from emulator.trace.schema import Kind, Owner, Phase
+
+# All times here are in microseconds.
+_SLACK = 5.0
+"""How far the host's clock and the GPU's may disagree."""
+_HAND_OVER = 20.0
+"""A kernel that starts later than this after it could have was held up by something else."""
+_DEEP_QUEUE = 128
+"""With this many launches outstanding, a slow launch call is waiting for room in the queue."""
+_WORTH_A_PRIMITIVE = 50.0
+_KERNEL_KINDS: dict[Kind, str] = {
+    "attention": "flash|fmha|attention",
+    "convolution": "convol|fprop|dgrad|wgrad|winograd",
+    "matmul": "gemm|^cijk_|^nvjet",
+    "embedding": "embedding",
+    "copy": "copy",
+    "elementwise": "elementwise|multi_tensor_apply",
+}
+_DEVICE_SYNC = re.compile(r"(cuda|hip|cu)(DeviceSynchronize|CtxSynchronize|Free)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A kernel, copy or fill."""
+
+    name: str
+    start: float
+    end: float
+    stream: int
+    stream_free: float
+    is_kernel: bool
+    bytes: int
+    exchange: Exchange | None
+
+    @property
+    def crosses_bus(self) -> bool:
+        return not self.is_kernel and ("HtoD" in self.name or "DtoH" in self.name)
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """A primitive in the making: all or part of an operator."""
+
+    operator: Operator | None
+    kind: Kind
+    phase: Phase
+    owner: Owner
+    host: float
+    device: float = 0.0
+    stream: int = 0
+    waits: list[Piece] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    exchange: Exchange | None = None
+    blocks: bool = False
+    """A copy that holds the host until it is done."""
+
+    @property
+    def end(self) -> float:
+        return self.work[-1].end
+
+
+def cut_into_pieces(training: Training, step: Step, operators: list[Operator]) -> list[Piece]:
+    timeline = _Timeline(training, step, operators)
+    for operator in operators:
+        timeline.play(operator)
+    return timeline.finish(step.end)
+
+
+def _work_by_call(training: Training, step: Step) -> dict[int, list[Work]]:
+    recording, launches = training.recording, training.work.between(step.start, step.end)
+    events = training.work.events[launches]
+    exchanges = {each.kernel: each for each in step.exchanges}
+    rows = list(enumerate(events.tolist(), launches.start))
+    computed: dict[int, float] = defaultdict(float)
+    for index, (_, length, _, _, lane, _, what) in rows:
+        computed[lane] += length + 1 if what == KERNEL and index not in exchanges else 0
+    streams = {lane: number for number, lane in enumerate(sorted(computed, key=lambda k: -computed[k]))}
+    found = defaultdict(list)
+    for index, (start, length, link, name, lane, detail, what) in rows:
+        size, free = recording.details[detail], float(training.work.stream_free[index])
+        size = size if isinstance(size, int) else 0
+        exchange = exchanges.get(index)
+        found[link].append(
+            Work(
+                recording.names[name],
+                start,
+                start + length,
+                streams[lane],
+                free,
+                what == KERNEL,
+                size,
+                exchange,
+            )
+        )
+    return found
+
+
+class _Timeline:
+    def __init__(self, training: Training, step: Step, operators: list[Operator]) -> None:
+        self._on_cpu = not len(training.work.events)
+        self._work = _work_by_call(training, step)
+        self._launched = training.work.launched
+        self._ended = np.sort(training.work.events["start"] + training.work.events["length"])
+        calls = [call for each in operators for call in each.calls if call.link in self._work]
+        # Over the whole recording, since in a steady step every launch may find the queue full.
+        queues = np.arange(len(self._launched)) - np.searchsorted(self._ended, self._launched)
+        unhindered = training.work.call_length[queues < _DEEP_QUEUE]
+        self._usual_call = float(np.sort(unhindered)[len(unhindered) // 2]) if len(unhindered) else 0.0
+        # Even queued kernels do not run end to end; the pause between them occupies the stream too.
+        pauses = [
+            max(0.0, work.start - work.stream_free)
+            for call in calls
+            for work in self._work[call.link]
+            if call.end < work.stream_free and work.start - work.stream_free < _HAND_OVER
+        ]
+        self._pause = statistics.fmean(pauses or [0.0])
+        self._clock = step.start
+        self._owed: dict[Owner, float] = defaultdict(float)
+        self._phase: Phase = operators[0].phase
+        self._pieces: list[Piece] = []
+        self._streams: dict[int, list[Piece]] = defaultdict(list)
+        self._current_stream = 0
+        self._told_to_wait = False
+
+    def play(self, operator: Operator) -> None:
+        # Python time before an operator is the model's, unless it leads up to DDP's own work.
+        self._spend(operator.start, "strategy" if operator.owner == "strategy" else "model")
+        if operator.phase != self._phase:
+            self._settle(_WORTH_A_PRIMITIVE)
+            self._phase = operator.phase
+        before = len(self._pieces)
+        open_piece: Piece | None = None
+        for call in operator.calls:
+            if call.link in self._work:
+                open_piece = self._launch(operator, call, open_piece)
+            elif "Synchronize" in call.name or _DEVICE_SYNC.match(call.name):
+                self._synchronize(operator, call)
+                open_piece = None
+            elif "StreamWaitEvent" in call.name and not operator.exchanges:
+                self._told_to_wait = True
+        for exchange in operator.exchanges:
+            if exchange.kernel is None:
+                self._add(operator, "collective").exchange = exchange
+        if self._on_cpu and operator.kind != "view" and operator.owner != "loader" and not operator.exchanges:
+            self._add(operator, operator.kind).device = max(0.0, operator.end - self._clock)
+            self._clock = max(self._clock, operator.end)
+        self._spend(operator.end, operator.owner)
+        if operator.kind == "accumulate" and all(each.kind != "accumulate" for each in self._pieces[before:]):
+            self._add(operator, "accumulate")
+        elif operator.owner == "loader":
+            self._add(operator, "view")
+
+    def finish(self, end: float) -> list[Piece]:
+        self._spend(end, "model")
+        self._settle(0.0)
+        return self._pieces
+
+    def _spend(self, until: float, owner: Owner) -> None:
+        if until > self._clock:
+            self._owed[owner] += until - self._clock
+            self._clock = until
+
+    def _settle(self, least: float) -> None:
+        """Gives host time that no launch has claimed a primitive of its own."""
+        for owner, owed in list(self._owed.items()):
+            if owed > least:
+                self._pieces.append(Piece(None, "view", self._phase, owner, self._owed.pop(owner)))
+
+    def _add(self, operator: Operator, kind: Kind) -> Piece:
+        host = self._owed.pop(operator.owner, 0.0)
+        self._settle(_WORTH_A_PRIMITIVE)
+        self._pieces.append(Piece(operator, kind, operator.phase, operator.owner, host))
+        return self._pieces[-1]
+
+    def _launch(self, operator: Operator, call: Span, piece: Piece | None) -> Piece | None:
+        works = self._work.pop(call.link)
+        blocks = _blocks(call, works[0])
+        issued = call.start if blocks else call.end
+        if call.end - call.start > 3 * self._usual_call and not blocks and self._queue(call) >= _DEEP_QUEUE:
+            issued = call.start + self._usual_call
+        self._spend(issued, operator.owner)
+        for work in works:
+            ready = max(call.start if blocks else call.end, work.stream_free)
+            waits = self._awaited(work, ready)
+            alone = work.exchange is not None or work.crosses_bus
+            if piece is None or waits or alone or piece.stream != work.stream:
+                kind = _kind_of_work(work) if operator.kind in ("view", "other") else operator.kind
+                piece = self._add(operator, "collective" if work.exchange else "copy" if alone else kind)
+                piece.stream, piece.waits, piece.exchange = work.stream, waits, work.exchange
+                self._streams[work.stream].append(piece)
+            else:
+                # A piece is launched at one instant: late enough that none of its kernels starts too early.
+                late = max(0.0, self._owed[operator.owner] - piece.device)
+                piece.host += late
+                self._owed[operator.owner] -= late
+            piece.work.append(work)
+            piece.device += work.end - work.start + (0.0 if work.exchange else self._pause)
+            if blocks:
+                # The driver's staging of pageable memory is part of the copy.
+                piece.device += max(0.0, work.start - max([ready] + [each.end for each in waits]))
+                piece.blocks = True
+                self._wait(operator, call, work.stream, [], work.end)
+            if work.exchange is None:
+                self._current_stream, self._told_to_wait = work.stream, False
+            piece = None if alone else piece
+        if not blocks:
+            self._clock = max(self._clock, call.end)
+        return piece
+
+    def _queue(self, call: Span) -> int:
+        return int(np.searchsorted(self._launched, call.start) - np.searchsorted(self._ended, call.start))
+
+    def _last_done(self, stream: int, time: float) -> Piece | None:
+        return next((each for each in reversed(self._streams[stream]) if each.end <= time + _SLACK), None)
+
+    def _awaited(self, work: Work, ready: float) -> list[Piece]:
+        """cudaStreamWaitEvent does not say what it waits for, so that is inferred from what had ended."""
+        held_up = work.start - ready > _HAND_OVER
+        if not (held_up or work.exchange or self._told_to_wait):
+            return []
+        others = [stream for stream in self._streams if stream != work.stream]
+        done = [piece for stream in others if (piece := self._last_done(stream, work.start))]
+        waits = []
+        if held_up and done and (latest := max(done, key=lambda each: each.end)).end > ready:
+            waits.append(latest)
+        if work.exchange:
+            # ProcessGroupNCCL's syncStream: a collective follows what its caller's stream holds.
+            waits += [each for each in self._streams.get(self._current_stream, [])[-1:] if each in done]
+        elif self._told_to_wait:
+            waits += [each for each in done if work.stream == 0 or each.exchange]
+        return list(dict.fromkeys(waits))
+
+    def _synchronize(self, operator: Operator, call: Span) -> None:
+        lasts = [pieces[-1] for pieces in self._streams.values() if pieces]
+        if "Event" in call.name:
+            lasts = [piece for stream in self._streams if (piece := self._last_done(stream, call.end))]
+        done = [each for each in lasts if each.end <= call.end + _SLACK]
+        # The work awaited may also be the previous step's, which has no piece here.
+        count = int(np.searchsorted(self._ended, call.end + _SLACK, "right"))
+        idle = float(self._ended[count - 1]) if count else call.start
+        if _DEVICE_SYNC.match(call.name):
+            if "Free" not in call.name or (len(done) == len(lasts) and idle > call.start):
+                self._wait(operator, call, 0, lasts if any(each.stream for each in lasts) else [], idle)
+            return
+        latest = max(done, key=lambda each: each.end, default=None)
+        blocked = latest is not None and latest.end > call.start + _SLACK
+        if "Event" not in call.name:
+            stream = latest.stream if latest and blocked else self._current_stream
+            self._wait(operator, call, stream, [], latest.end if latest and blocked else idle)
+        elif latest and blocked:
+            self._wait(operator, call, latest.stream, [latest], latest.end)
+        elif idle > call.start + _HAND_OVER:
+            self._wait(operator, call, 0, [], idle)
+
+    def _wait(self, operator: Operator, call: Span, stream: int, waits: list[Piece], until: float) -> None:
+        self._spend(call.start, operator.owner)
+        last = self._pieces[-1] if self._pieces else None
+        if not (last and last.kind == "sync" and last.stream == stream and not waits and not last.waits):
+            piece = self._add(operator, "sync")
+            piece.stream, piece.waits = stream, waits
+        self._clock = max(self._clock, min(until, call.end))
+
+
+def _kind_of_work(work: Work) -> Kind:
+    """For an operator that we do not know, such as a custom or compiled one."""
+    name = work.name[:300].lower() if work.is_kernel else "copy"
+    return next((kind for kind, pattern in _KERNEL_KINDS.items() if re.search(pattern, name)), "other")
+
+
+def _blocks(call: Span, work: Work) -> bool:
+    """CUDA's "API synchronization behavior": copies that are not Async, and most with pageable memory."""
+    if not work.crosses_bus or "Memcpy" not in call.name:
+        return False
+    if "Async" not in call.name:
+        return True
+    return "Pageable" in work.name and ("DtoH" in work.name or work.start <= call.end + _SLACK)

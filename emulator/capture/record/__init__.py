@@ -1,0 +1,1 @@
+"""Records timed steps of a running training loop."""

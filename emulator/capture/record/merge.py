@@ -1,0 +1,52 @@
+"""Joins recordings of one model at several batch sizes into one trace."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from emulator.capture.scaling import align
+from emulator.common.errors import InputError
+from emulator.trace.schema import Primitive, Trace
+
+_ALIKE = 0.8
+"""The share of primitives that must match. A few differ: a batch of one skips some copies."""
+
+
+def merge(trace: Trace, other: Trace) -> Trace:
+    """`trace`, with the times at the batch sizes of `other` too. Where both have a size, `other` wins."""
+    for what, ours, theirs in (
+        ("parameter count", trace.parameter_count, other.parameter_count),
+        ("device", trace.gpu, other.gpu),
+        ("precision", trace.precision or "fp32", other.precision or "fp32"),
+        ("input", trace.input, other.input),
+    ):
+        if ours != theirs:
+            raise InputError(
+                f"the recordings differ in {what}: {ours} and {theirs}. Keep them in separate traces."
+            )
+    pairs = align(trace, other)
+    if len(pairs) < _ALIKE * max(len(trace.primitives), len(other.primitives)):
+        raise InputError("the recordings run different operators. Keep them in separate traces.")
+    measurements = {each.batch: each for each in trace.measurements + other.measurements}
+    batches = sorted(measurements)
+
+    def joined(place: int, each: Primitive) -> Primitive:
+        times = _by_batch(trace, each)
+        host, device = times[trace.batch]
+        if place in pairs:
+            times |= _by_batch(other, other.primitives[pairs[place]])
+        rows = [times.get(size, (host, device * (size / trace.batch) ** each.scale[0])) for size in batches]
+        return replace(each, host_seconds=tuple(r[0] for r in rows), device_seconds=tuple(r[1] for r in rows))
+
+    return replace(
+        trace,
+        measurements=tuple(measurements[each] for each in batches),
+        primitives=tuple(joined(*each) for each in enumerate(trace.primitives)),
+        warnings=tuple(dict.fromkeys(trace.warnings + other.warnings)),
+    )
+
+
+def _by_batch(trace: Trace, primitive: Primitive) -> dict[int, tuple[float, float]]:
+    none = (0.0,) * len(trace.measurements)
+    times = zip(primitive.host_seconds or none, primitive.device_seconds or none, strict=True)
+    return dict(zip((each.batch for each in trace.measurements), times, strict=True))

@@ -1,0 +1,151 @@
+"""The steps recorded at one batch size, and what they say about the loop."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+from torch.optim.optimizer import Optimizer
+
+from emulator.capture.record.engines import Engine
+from emulator.capture.record.loader_watch import LoaderFacts
+from emulator.capture.record.loop_watch import LoopWatch
+from emulator.capture.record.reconcile import Purpose, Step, reconcile
+from emulator.trace import schema as stored
+from emulator.trace.schema import Layout, Loop, Measurement, Precision, Trace
+
+_UNSTEADY = 0.25
+"""Steps that spread more than this make a median of a few of them unreliable."""
+
+
+@dataclass
+class Recording:
+    first: bool
+    """Whether its first step was the loop's first."""
+    steps: list[Step] = field(default_factory=list)
+    loader: LoaderFacts | None = None
+    worker_seconds: float | None = None
+    """Per batch."""
+    peak: int | None = None
+    world_size: int = 1
+
+    def of(self, purpose: Purpose) -> list[Step]:
+        return [each for each in self.steps if each.purpose == purpose]
+
+    def add(self, step: Step, watch: LoopWatch, engine: Engine) -> None:
+        self.steps.append(step)
+        self.peak, self.world_size = engine.peak_bytes(), step.devices
+        if isinstance(wrapper := watch.roots[0], nn.parallel.DistributedDataParallel):
+            self.world_size = torch.distributed.get_world_size(wrapper.process_group)
+        self.loader = watch.loader
+        if self.loader and self.loader.timer:
+            self.worker_seconds = self.loader.timer.batch_seconds() or self.worker_seconds
+
+
+def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, planned: int) -> Trace:
+    timed = recording.of("timed") or recording.of("warm-up")[-1:]
+    trace = reconcile(recording.of("traced"), recording.of("drained") or timed, name)
+    measurement = _measurement(recording, timed, trace, engine)
+    return replace(
+        trace,
+        precision=_precision(trace) or engine.fp32_precision(),
+        layout=_layout(trace),
+        world_size=recording.world_size,
+        loop=_with_loader(replace(trace.loop, optimizer=optimizer_kind(watch.optimizers)), recording, timed),
+        measurements=(measurement,),
+        warnings=tuple(_warnings(recording, measurement, planned)),
+    )
+
+
+def _measurement(recording: Recording, timed: list[Step], trace: Trace, engine: Engine) -> Measurement:
+    seconds = [engine.between(each.start, each.end) if each.start else sum(each.seconds) for each in timed]
+    median, repeats = statistics.median(seconds), trace.loop.accumulation or 1
+    return Measurement(
+        batch=trace.batch,
+        steps=len(timed),
+        step_seconds=median,
+        step_spread=statistics.pstdev(seconds) / median,
+        first_step_seconds=sum(recording.steps[0].seconds) if recording.first else None,
+        device_busy_seconds=sum(
+            each.device_seconds[0] * (1 if each.phase == "optimizer" else repeats)
+            for each in trace.primitives
+        ),
+        # The peak is the process's, and is not ours to reset, so it holds only for the first batch size.
+        peak_memory_bytes=recording.peak if recording.first and recording.world_size == 1 else None,
+    )
+
+
+def _with_loader(loop: Loop, recording: Recording, timed: list[Step]) -> Loop:
+    if (loader := recording.loader) is None:
+        return loop
+    loop = replace(loop, samples=loader.samples, drop_last=loader.drop_last)
+    seconds = (
+        recording.worker_seconds if loader.workers else statistics.median(s.total("loader") for s in timed)
+    )
+    if seconds is None:
+        return loop
+    batch = loader.batch or timed[0].batch * timed[0].devices
+    return replace(loop, workers=loader.workers, loader_ms_per_sample=1e3 * seconds / batch)
+
+
+def _warnings(recording: Recording, measurement: Measurement, planned: int) -> Iterator[str]:
+    if len(recording.steps) < planned:
+        yield (
+            f"The loop ended after {len(recording.steps)} of the {planned} steps that a recording takes, so "
+            "the times are rough. Record a longer loop."
+        )
+    if measurement.step_spread > _UNSTEADY:
+        yield (
+            f"Steps varied by {measurement.step_spread:.0%} while they were timed. Record more steps, or on "
+            "a quieter machine."
+        )
+    if len({each.input for each in recording.steps}) > 1:
+        yield "The input's size varies from step to step: times are medians, and shapes are one step's."
+    if recording.loader and recording.loader.workers and recording.worker_seconds is None:
+        yield "The loader's workers were not timed. Start iterating over it inside the `with` block."
+    if any(each.tracer and each.tracer.side_streams for each in recording.steps):
+        yield "The step uses several CUDA streams; their kernels are played one after another."
+    if recording.steps[0].devices > 1:
+        yield (
+            "It was recorded under DataParallel, so the loss is that of the whole batch, and backward's host "
+            "time includes the reduce. For a closer trace, record on one GPU."
+        )
+
+
+def optimizer_kind(optimizers: list[Optimizer]) -> stored.Optimizer:
+    """The nearest of the kinds that can be estimated, by name or else by how much state it keeps."""
+    if not optimizers:
+        return "none"
+    optimizer = optimizers[0]
+    name = type(optimizer).__name__.lower()
+    if "lamb" in name:
+        return "lamb"
+    if "adam" in name:
+        return "fused-adam" if "fused" in name or optimizer.defaults.get("fused") else "adam"
+    kept = (
+        sum(getattr(v, "shape", None) == k.shape for v in state.values())
+        for k, state in optimizer.state.items()
+    )
+    return "adam" if max(kept, default=0) > 1 else "sgd"
+
+
+def _precision(trace: Trace) -> Precision | None:
+    weights = max(
+        (trace.tensors[each.tensor] for each in trace.parameters if each.gradient is not None),
+        key=lambda t: t.elements,
+    )
+    if weights.dtype in ("fp16", "bf16", "fp64"):
+        return weights.dtype
+    arithmetic = (trace.tensors[i].dtype for each in trace.primitives if each.flops for i in each.reads)
+    return "amp" if {"fp16", "bf16"} & set(arithmetic) else None
+
+
+def _layout(trace: Trace) -> Layout:
+    layouts = [
+        trace.tensors[each.reads[0]].layout for each in trace.primitives if each.convolution and each.reads
+    ]
+    return "channels-last" if 2 * layouts.count("channels-last") > len(layouts) else "contiguous"

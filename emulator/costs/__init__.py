@@ -1,0 +1,1 @@
+"""A trace's seconds and bytes on a GPU."""

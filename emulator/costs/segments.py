@@ -1,0 +1,100 @@
+"""Runs of primitives that a thread launches on one stream without waiting for anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from emulator.costs.table import Floats, table_of
+from emulator.trace.schema import Primitive, Trace
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """Inside one, end[i] = max(launch[i], end[i-1]) + time[i], so the last end is max(launch + remaining)."""
+
+    phase: str
+    launched: Floats
+    """Host time from the segment's start to each launch."""
+    remaining: Floats
+    """Device time of each primitive and all after it."""
+    host_seconds: float
+    device_seconds: float
+    launches: float
+    name: str
+    primitives: Sequence[Primitive] = ()
+    last_row: int = -1
+    stream: int = 0
+    waits: tuple[int, ...] = ()
+    """Rows on other streams that the first primitive waits for."""
+    syncs: tuple[int, ...] | None = None
+    """The host then waits: for these rows, or if there are none, for the stream."""
+    resource: str = "compute"
+
+
+def even_segment(phase: str, name: str, host_seconds: float, device_seconds: float, launches: int) -> Segment:
+    """Many like operators, such as one per parameter. Three points describe a straight line well enough."""
+    launches = max(launches, 1)
+    done = np.array([0.0, (launches - 1) // 2, launches - 1]) / launches
+    launched, remaining = (done + 1 / launches) * host_seconds, (1 - done) * device_seconds
+    return Segment(phase, launched, remaining, host_seconds, device_seconds, launches, name)
+
+
+@lru_cache(maxsize=512)
+def _natural_cuts(trace: Trace) -> frozenset[int]:
+    """Rows that must start a segment."""
+    table, primitives = table_of(trace), trace.primitives
+    cuts = {0, table.rows}
+    for row, each in enumerate(primitives):
+        if table.phases[row] != table.phases[row - 1] or each.stream != primitives[row - 1].stream:
+            cuts.add(row)
+        if each.kind == "collective" or each.owner == "loader":
+            cuts.update((row, row + 1))
+        if each.kind == "sync":
+            cuts.add(row + 1)
+        elif each.waits:
+            cuts.add(row)
+        cuts.update(table.row_of[waited] + 1 for waited in each.waits if waited in table.row_of)
+    return frozenset(cuts)
+
+
+def cut_segments(trace: Trace, host: Floats, device: Floats, after: Iterable[int]) -> tuple[Segment, ...]:
+    """The trace with these times, cut wherever it must be and after each row in `after`."""
+    table = table_of(trace)
+    launched, ended = np.cumsum(np.append(0.0, host)), np.cumsum(np.append(0.0, device))
+    launches = np.cumsum(np.append(0.0, table.launches))
+
+    def rows(primitive: Primitive) -> tuple[int, ...]:
+        return tuple(table.row_of[each] for each in primitive.waits if each in table.row_of)
+
+    segments = []
+    for start, stop in pairwise(sorted(_natural_cuts(trace).union(row + 1 for row in after))):
+        first, last = trace.primitives[start], trace.primitives[stop - 1]
+        segments.append(
+            Segment(
+                table.phases[start],
+                launched[start + 1 : stop + 1] - launched[start],
+                ended[stop] - ended[start:stop],
+                float(launched[stop] - launched[start]),
+                float(ended[stop] - ended[start]),
+                float(launches[stop] - launches[start]),
+                table.phases[start],
+                trace.primitives[start:stop],
+                stop - 1,
+                first.stream,
+                () if first.kind == "sync" else rows(first),
+                rows(last) if last.kind == "sync" else None,
+                _resource(first),
+            )
+        )
+    return tuple(segments)
+
+
+def _resource(first: Primitive) -> str:
+    if first.owner == "loader":
+        return "loader"
+    return "link" if first.kind == "collective" or first.phase == "load" else "compute"

@@ -1,0 +1,1 @@
+"""Traces that need no torch: the built-ins and the families."""

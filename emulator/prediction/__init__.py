@@ -1,0 +1,1 @@
+"""One answer: its baseline, epoch, memory and interval."""

@@ -1,0 +1,154 @@
+"""What a baseline was measured with, and the one-GPU job that it therefore describes."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from emulator.common.errors import InputError
+from emulator.common.units import format_seconds
+from emulator.costs.constants import Constants, Group
+from emulator.hardware.calibration import Calibration
+from emulator.prediction.baseline import Solution, solve
+from emulator.prediction.epoch import simulate_epoch
+from emulator.prediction.spreads import prior_spreads
+from emulator.scenario.build import build_job
+from emulator.scenario.defaults import complete, default_precision
+from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import simulate
+from emulator.trace.schema import Trace
+
+BASELINE_CONDITIONS = (
+    *("gpu", "precision", "input", "layout"),
+    *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
+)
+"""With the batch size: the fields that have a `baseline_` twin."""
+_PLAUSIBLE_DEVICE = 3.0
+_NO_CONSTANTS = Group()
+
+
+def pin_baseline(scenario: Scenario) -> Scenario:
+    """Writes out the baseline's conditions, so that it stays as measured when other fields are varied."""
+    if not scenario.has_baseline:
+        return scenario
+    return with_conditions(scenario, complete(scenario, trace_of(scenario), calibration_of(scenario))[0])
+
+
+def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
+    own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
+    micro_batches = asked.baseline_accumulation or full.accumulation or 1
+    own["baseline_batch"] = (
+        -(-asked.global_batch // micro_batches) if asked.global_batch else full.batch_per_gpu
+    )
+    if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
+        own["baseline_precision"] = default_precision(trace_of(asked), gpu)  # each GPU has its own default
+    own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)
+    return Scenario(**{**own, **asked.given()})
+
+
+def explain_baseline(
+    pinned: Scenario,
+    full: Scenario,
+    trace: Trace,
+    calibration: Calibration | None,
+    constants: Constants,
+    warnings: list[str],
+) -> tuple[Scenario, Job, Solution]:
+    """The baseline's own scenario and job, and the speeds that explain it."""
+    given = [
+        name for name in ("baseline_ms", "baseline_epoch", "baseline_throughput") if getattr(pinned, name)
+    ]
+    if len(given) > 1:
+        raise InputError(f"give one baseline. Leave out either this or {flag(given[1])}.", flag(given[0]))
+    conditions = {name: getattr(pinned, f"baseline_{name}") for name in BASELINE_CONDITIONS}
+    kept = (
+        "model",
+        "trace",
+        "params",
+        "samples",
+        "drop_last",
+        "loader_ms_per_sample",
+        "cpu_cores",
+        "prefetch_factor",
+    )
+    conditions |= {name: getattr(full, name) for name in kept}
+    if pinned.baseline_gpu and pinned.baseline_gpu != pinned.gpu:
+        conditions["gpu"] = gpu_named(pinned.baseline_gpu, "--baseline-gpu").name
+    elif pinned.baseline_gpu or not pinned.gpu:
+        conditions["gpu"] = full.gpu
+    link = full.link if conditions["gpu"] == full.gpu else None
+    try:
+        measured = Scenario(**conditions, batch_per_gpu=pinned.baseline_batch, link=link)
+        measured = complete(measured, trace, calibration)[0]
+    except InputError as error:
+        raise InputError(error.message, (error.where or "--ms").replace("--", "--baseline-", 1)) from None
+    job = build_job(measured, trace, calibration, constants)
+    # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
+    job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, efficiency=1.0, overlap_slowdown=0.0)
+    host_spread, device_spread = prior_spreads(measured, trace, calibration, constants)
+    named = known_gpu(pinned.baseline_gpu or trace.gpu or (calibration.gpu if calibration else None))
+    if not named:  # the device could be anything, so it explains the baseline and the host is left alone
+        host_spread, device_spread = 0.02, 2.0
+
+    loader = job.options.loader
+    step = _baseline_step(pinned, measured, job, (host_spread, device_spread), constants)
+    solution = solve(_without_workers(job), step, host_spread, device_spread)
+    if loader and loader.period_seconds(job.step_samples) > 0.95 * step:
+        warnings.append(
+            "The loader alone takes about as long as the baseline, so the baseline says little about compute."
+        )
+    elif not solution.reproduced:
+        warnings.append(
+            "The baseline is shorter than its own input copy, so it could not be matched. "
+            "If the batch was already on the GPU, add --input-on device."
+        )
+    elif named and abs(math.log(solution.best.device)) > math.log(_PLAUSIBLE_DEVICE):
+        expected = format_seconds(simulate(job).step_seconds)
+        cause = "a loader stall, or" if solution.best.device > 1 else "a timing without synchronisation, or"
+        warnings.append(
+            f"The baseline's step of {format_seconds(step)} is far from the {expected} expected on the {named.label}. "
+            f"Was it {cause} another GPU, batch size or precision?"
+        )
+    return measured, job, solution
+
+
+def _without_workers(job: Job) -> Job:
+    """Workers load beside the step, so they explain none of it. Without any, loading is part of the step."""
+    loader = job.options.loader
+    return job.with_options(loader=None) if loader and loader.workers else job
+
+
+def _baseline_step(
+    pinned: Scenario, measured: Scenario, job: Job, spreads: tuple[float, float], c: Constants
+) -> float:
+    if pinned.baseline_throughput:
+        return job.step_samples / pinned.baseline_throughput
+    if not pinned.baseline_epoch:
+        return (pinned.baseline_ms or 0.0) / 1e3
+    if measured.samples is None:
+        raise InputError("needs the size of the epoch. Add --samples or --dataset.", "--baseline-epoch")
+    return _step_of_epoch(job, pinned.baseline_epoch, measured.samples, bool(measured.drop_last), spreads, c)
+
+
+@lru_cache(maxsize=256)
+def _step_of_epoch(
+    job: Job,
+    seconds: float,
+    samples: int,
+    drop_last: bool,
+    spreads: tuple[float, float],
+    constants: Constants,
+) -> float:
+    """The steady step for which the simulated epoch, with its first and last steps, takes `seconds`."""
+    even = step = seconds * min(1.0, job.step_samples / samples)
+    for _ in range(20):
+        speeds = solve(_without_workers(job), step, *spreads).best
+        epoch = simulate_epoch(
+            job.slowed(speeds.host, speeds.device), step, samples, drop_last, constants.overhead
+        )
+        if math.isclose(epoch.seconds, seconds, rel_tol=1e-6):
+            return step
+        step = max(step * seconds / epoch.seconds, even / 4)
+    return step

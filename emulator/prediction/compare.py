@@ -1,0 +1,127 @@
+"""Sets a what-if beside the same scenario without it, and follows it over the epochs of training."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from itertools import pairwise
+
+from emulator.methods.base import State
+from emulator.prediction.comparison import Figures, Stage, WhatIf
+from emulator.prediction.memory import memory_use
+from emulator.prediction.predict import Prediction, epoch_of, predict_scenario
+from emulator.prediction.resolve import Setup, on_one_gpu, resolve
+from emulator.scenario.build import changed_job, job_on, what_ifs_of
+from emulator.scenario.sources import calibration_of
+from emulator.scenario.what_if import PROGRESS_WITHOUT_EPOCHS, WhatIfs
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import simulate
+
+MAX_SAMPLED_EPOCHS = 100
+"""Longer runs are cut into this many stretches, and each is taken to be like its first epoch."""
+
+
+def what_ifs_behind(setup: Setup) -> WhatIfs:
+    return what_ifs_of(setup.scenario, setup.trace, calibration_of(setup.scenario), setup.constants)
+
+
+def plain_job(setup: Setup) -> Job:
+    """Without the what-if, on the same machine at the same speeds."""
+    s = setup.scenario
+    return job_on(setup.job.machine, s, setup.trace, calibration_of(s), setup.constants)
+
+
+def with_comparison(prediction: Prediction) -> Prediction:
+    setup, asked = prediction._setup, prediction._asked
+    without = predict_scenario(asked.but(method=None, schedule=None), setup.constants)
+    gain = one_gpu_gain = without.step_seconds / prediction.step_seconds
+    low, high = without._uncertainty.relative_to(prediction._uncertainty).interval(gain)
+    if setup.job.machine.gpus > 1:
+        before, after = (
+            simulate(resolve(on_one_gpu(p._asked).but(strategy=setup.scenario.strategy), setup.constants).job)
+            for p in (without, prediction)
+        )
+        one_gpu_gain = before.step_seconds / after.step_seconds
+
+    what_ifs = what_ifs_behind(setup)
+    spans = _spans(what_ifs)
+    states = [state for _, _, state in spans]
+    warnings = [*prediction.warnings, *(warning for state in states for warning in state.warnings)]
+    if len(states) == 1 and _same(states[0], State(trace=what_ifs.trace, input_ratio=what_ifs.input_ratio)):
+        warnings.append("The what-if changes nothing in this scenario.")
+    if len(states) > 1 and not asked.epochs:
+        warnings.append(
+            f"The methods change over training, and this is {PROGRESS_WITHOUT_EPOCHS:.0%} of the way through. "
+            "Add --epochs for the whole of it."
+        )
+    plain = plain_job(setup)
+    jobs = [(first, stop, changed_job(plain, state)) for first, stop, state in spans]
+    if len(jobs) > 1 and prediction.fits_memory:
+        for first, _, job in jobs:
+            if (memory := memory_use(job, setup.constants.overhead)) and not memory.fits:
+                warnings.append(
+                    f"In epoch {first + 1:,} this does not fit in memory, so it would stop there."
+                )
+                break
+    stages = _stages(setup, jobs) if asked.epochs else ()
+    figures = Figures(**{each.name: getattr(without, each.name) for each in fields(Figures)})
+    return replace(
+        prediction,
+        total_seconds=sum(each.seconds for each in stages) if stages else prediction.total_seconds,
+        warnings=tuple(dict.fromkeys(warnings)),
+        what_if=WhatIf(
+            without=figures, gain=gain, gain_low=low, gain_high=high, one_gpu_gain=one_gpu_gain, stages=stages
+        ),
+    )
+
+
+def _same(one: State, other: State) -> bool:
+    """Traces compare by identity, and users' methods may build an equal one for every epoch."""
+    ignored = ("trace", "epoch", "progress", "strategy", "gpus", "warnings", "_blocks", "_recomputed")
+    return all(
+        getattr(one, each.name) == getattr(other, each.name)
+        for each in fields(one)
+        if each.name not in ignored
+    ) and (
+        one.trace is other.trace
+        or all(getattr(one.trace, name) == getattr(other.trace, name) for name in one.trace.__struct_fields__)
+    )
+
+
+def _spans(what_ifs: WhatIfs) -> list[tuple[int, int, State]]:
+    """Each stretch of like epochs: its first, the one after its last, and what the methods make of it."""
+    epochs = what_ifs.scenario.epochs
+    if not epochs:
+        start, shown = what_ifs.state(0, 0.0), what_ifs.headline()
+        return [(0, 1, each) for each in ([shown] if _same(start, shown) else [start, shown])]
+    count, spans = min(epochs, MAX_SAMPLED_EPOCHS), list[tuple[int, int, State]]()
+    for first, stop in pairwise(epochs * index // count for index in range(count + 1)):
+        state = what_ifs.state(first, first / epochs)
+        if spans and _same(spans[-1][2], state):
+            first, _, state = spans.pop()
+        spans.append((first, stop, state))
+    return spans
+
+
+def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[Stage, ...]:
+    stages, planned = [], set[object]()
+    for first, stop, job in jobs:
+        step = simulate(job).step_seconds
+        if (epoch := epoch_of(replace(setup, job=job), step)) is None:
+            return ()
+        shapes = _convolution_shapes(job)
+        plans = len(shapes - planned) * setup.constants.overhead["plan_seconds"] * (1 + epoch.ragged)
+        planned |= shapes
+        once = plans if first else epoch.seconds - epoch.later_seconds
+        seconds = once + (stop - first) * epoch.later_seconds
+        stages.append(Stage(first_epoch=first + 1, last_epoch=stop, step_seconds=step, seconds=seconds))
+    return tuple(stages)
+
+
+def _convolution_shapes(job: Job) -> set[object]:
+    """An engine creates a plan for each of these the first time that it meets it."""
+    trace, ratio = job.workload.trace, job.workload.input_ratio
+    return {
+        (each.name, each.convolution, trace.tensors[each.reads[0]].shape if each.reads else each.flops, ratio)
+        for each in trace.primitives
+        if each.convolution
+    }

@@ -1,0 +1,69 @@
+"""An epoch: a slow first step, steady steps, and a ragged last one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emulator.common.errors import InputError
+from emulator.common.text import plural
+from emulator.costs.constants import Group
+from emulator.costs.lifetimes import distinct_convolutions
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import simulate
+
+
+@dataclass(frozen=True)
+class Epoch:
+    steps: int
+    seconds: float
+    """The first epoch of a run."""
+    later_seconds: float
+    """Any later one, which finds its plans made and its buckets rebuilt."""
+    ragged: bool = False
+    """Whether the last batch is a second shape, which needs plans of its own."""
+
+
+def _step(job: Job, **options: object) -> float:
+    return simulate(job.with_options(**options)).step_seconds
+
+
+def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool, overhead: Group) -> Epoch:
+    """The cost is the same for any number of samples. DistributedSampler pads every rank to equal length."""
+    options, loader = job.options, job.options.loader
+    own = samples if job.one_process else -(-samples // job.machine.gpus)
+    batches = own // options.batch if drop_last else -(-own // options.batch)
+    if not batches:
+        raise InputError(
+            f"an epoch of {plural(samples, 'sample')} does not fill one batch. Use a smaller batch.",
+            "--drop-last",
+        )
+    last_batch = options.batch if drop_last else own - (batches - 1) * options.batch
+    steps = -(-batches // options.accumulation)
+    last_count = batches - (steps - 1) * options.accumulation
+
+    workers = loader.workers if loader else 0
+    if workers:  # the queue below accounts for them
+        job = job.with_options(loader=None)
+        step_seconds = simulate(job).step_seconds
+    last_seconds = step_seconds
+    if (last_batch, last_count) != (options.batch, options.accumulation):
+        mean_batch = round(((last_count - 1) * options.batch + last_batch) / last_count)
+        last_seconds = _step(job, batch=mean_batch, accumulation=last_count)
+    later = (steps - 1) * step_seconds + last_seconds
+    if loader and workers:
+        handed = loader.finish_seconds(
+            batches, options.batch, last_batch, step_seconds / options.accumulation
+        )
+        later = workers * overhead["worker_start_seconds"] + handed + last_seconds / last_count
+
+    plans = distinct_convolutions(job.workload.table) * overhead["plan_seconds"]
+    ragged = last_batch != options.batch and batches > 1
+    once = max(plans, _measured_warm_up(job)) + plans * ragged
+    if not job.one_process and options.strategy in ("ddp", "zero1") and steps > 1:
+        once += max(0.0, _step(job, first_step=True) - step_seconds)
+    return Epoch(steps, later + once, later, ragged)
+
+
+def _measured_warm_up(job: Job) -> float:
+    timed = job.workload.trace.measurements
+    return (timed[0].first_step_seconds or 0.0) - (timed[0].step_seconds or 0.0) if timed else 0.0

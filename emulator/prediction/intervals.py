@@ -1,0 +1,116 @@
+"""How sure an answer is: each uncertain input is moved by its spread, and the effects add in quadrature."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from emulator.common.units import GIB
+from emulator.costs.constants import Group
+from emulator.prediction.resolve import Setup
+from emulator.strategies.job import Job
+from emulator.strategies.loop import expected_maximum
+from emulator.strategies.simulate import simulate
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    effects: dict[str, tuple[float, float]]
+    """By cause: the change in the log of the step, one standard deviation to either side."""
+    floor: float
+    """What no cause accounts for, such as the difference between two runs."""
+    multiplier: float
+    """From one standard deviation to a 90% interval; sized on machines left out of the fit."""
+
+    def interval(self, value: float) -> tuple[float, float]:
+        down = math.hypot(self.floor, *(min(0.0, *pair) for pair in self.effects.values()))
+        up = math.hypot(self.floor, *(max(0.0, *pair) for pair in self.effects.values()))
+        return value * math.exp(-self.multiplier * down), value * math.exp(self.multiplier * up)
+
+    def relative_to(self, other: Uncertainty, independent: tuple[str, ...] = ()) -> Uncertainty:
+        """That of this step over another's. A cause moves both alike, unless it is named `independent`."""
+        effects = {}
+        for cause in {**self.effects, **other.effects}:
+            mine, theirs = (each.effects.get(cause, (0.0, 0.0)) for each in (self, other))
+            if cause in independent:
+                effects[cause], effects[f"other {cause}"] = mine, (-theirs[0], -theirs[1])
+            else:
+                effects[cause] = mine[0] - theirs[0], mine[1] - theirs[1]
+        return Uncertainty(effects, max(self.floor, other.floor), self.multiplier)
+
+
+def link_spread(setup: Setup) -> float:
+    spread, interconnect = setup.constants.spread, setup.job.machine.interconnect
+    if interconnect.basis != "preset":
+        own = spread["derived_link" if setup.basis["link"] == "extrapolated" else "measured_link"]
+    elif setup.fitted_to_runs:
+        own = spread["fitted_link"]
+    elif interconnect.network_kind:
+        own = spread["tcp" if interconnect.network_kind == "eth" else "rdma"]
+    else:
+        own = spread[interconnect.transport.replace("-", "_")]
+    return math.hypot(own, spread["link_doubling"] * interconnect.extrapolation)
+
+
+def _headroom(job: Job) -> float:
+    """The log of how much faster a network could be at most: each byte must leave its node once, at line rate."""
+    if job.machine.nodes == 1:
+        return math.inf
+    least = GIB / job.machine.interconnect.nominal_bandwidth
+    return max(0.0, math.log(job.machine.collective_seconds("allreduce", GIB) / least))
+
+
+def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
+    job, spread = setup.job, setup.constants.spread
+    if setup.baseline:
+        best, other = setup.baseline.best, setup.baseline.others[sign > 0]
+        yield "baseline", job.slowed(other.host / best.host, other.device / best.device)
+    if setup.host_spread:
+        yield "host", job.slowed(host=math.exp(sign * setup.host_spread))
+    if setup.device_spread:
+        yield "device", job.slowed(device=math.exp(sign * setup.device_spread))
+    if job.machine.gpus == 1:
+        return
+    link = link_spread(setup) if sign > 0 else -min(link_spread(setup), _headroom(job) / spread["multiplier"])
+    yield "link", job.with_machine(link_factor=math.exp(link))
+    if not job.one_process:
+        odds = job.machine.overlap_slowdown / (1 - job.machine.overlap_slowdown)
+        odds *= math.exp(sign * spread["overlap"] * (0.5 if job.machine.interconnect.as_calibrated else 1.0))
+        yield "overlap", job.with_machine(overlap_slowdown=odds / (1 + odds))
+    if job.options.strategy != "ddp":  # these lean on Python, and on threads that no baseline runs
+        doublings = max(0.0, math.log2(job.machine.gpus / 4)) if job.one_process else 0.0
+        own = spread[
+            "calibrated_python" if setup.basis["host"] == "measured" or setup.fitted_to_runs else "python"
+        ]
+        factor = math.exp(sign * math.hypot(own, spread["link_doubling"] * doublings))
+        costs = job.machine.constants.items()
+        scaled = {
+            name: value * factor if name.endswith(("_seconds", "_launches")) else value
+            for name, value in costs
+        }
+        yield "python", job.with_machine(constants=Group(scaled))
+
+
+def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
+    job, spread = setup.job, setup.constants.spread
+    effects = {
+        cause: (
+            math.log(simulate(down).step_seconds / step_seconds),
+            math.log(simulate(up).step_seconds / step_seconds),
+        )
+        for (cause, down), (_, up) in zip(_perturbed(setup, -1), _perturbed(setup, 1), strict=True)
+    }
+    if job.machine.gpus > 1:
+        consumer = job.workload.gpu.clocks == "above"
+        slowest = spread["consumer_jitter" if consumer else "jitter"] * expected_maximum(job.machine.gpus)
+        effects["slowest GPU"] = -slowest, slowest
+        if setup.calibration and (unexplained := setup.calibration.run_error):
+            effects["past runs"] = -unexplained, unexplained
+    if job.options.loader:
+        share = min(
+            1.0,
+            job.options.loader.period_seconds(job.options.batch * job.options.accumulation) / step_seconds,
+        )
+        effects["loader"] = -spread["loader"] * share**2, spread["loader"] * share**2
+    return Uncertainty(effects, spread["floor"], spread["multiplier"])

@@ -1,0 +1,55 @@
+"""Whether a job fits in its GPUs' memory, and the largest batch that would."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emulator.costs.constants import Group
+from emulator.costs.lifetimes import saved_tensors
+from emulator.strategies.job import Job, Memory
+from emulator.strategies.simulate import peak_memory
+
+_MAX_BATCH = 10**9
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    per_gpu: list[Memory]
+    fits: bool
+    max_batch_per_gpu: int
+    """0 if not even one sample fits."""
+
+
+def usable_bytes(job: Job, overhead: Group) -> float:
+    """The most that can be allocated, once the context, NCCL and the allocator have had their share."""
+    taken = overhead["context_bytes"] + overhead["communicator_bytes"] * (job.machine.gpus > 1)
+    return (job.workload.gpu.memory_bytes - taken) / (1 + overhead["allocator_share"])
+
+
+def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
+    """None for a measured trace that does not say which tensors backward needs."""
+    if job.workload.trace.measurements and not len(saved_tensors(job.workload.table)):
+        return None
+    usable, per_gpu = usable_bytes(job, overhead), peak_memory(job)
+    return MemoryUse(per_gpu, per_gpu[0].total <= usable, _largest_batch(job, per_gpu[0].total, usable))
+
+
+def _largest_batch(job: Job, used: float, usable: float) -> int:
+    """Memory is nearly linear in the batch, so secants close in within a few tries."""
+
+    def needed(batch: int) -> float:
+        return peak_memory(job.with_options(batch=batch * (job.machine.gpus if job.one_process else 1)))[
+            0
+        ].total
+
+    previous, latest = (job.device_batch, used), (1, needed(1))
+    if latest[1] > usable:
+        return 0
+    fits, too_large = 1, _MAX_BATCH + 1
+    while too_large - fits > 1:
+        slope = (latest[1] - previous[1]) / ((latest[0] - previous[0]) or 1)
+        guess = latest[0] + (usable - latest[1]) / slope if slope > 0 else (fits * too_large) ** 0.5
+        batch = int(min(max(guess, fits + 1), too_large - 1))
+        previous, latest = latest, (batch, needed(batch))
+        fits, too_large = (batch, too_large) if latest[1] <= usable else (fits, batch)
+    return fits

@@ -1,0 +1,120 @@
+"""From a scenario to the job that answers it, with what that rests on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from emulator.common.errors import InputError
+from emulator.costs.constants import Constants, default_constants
+from emulator.hardware.calibration import Calibration
+from emulator.prediction.baseline import Solution
+from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
+from emulator.prediction.spreads import as_measured, prior_spreads, transfer_spread
+from emulator.scenario.build import build_job
+from emulator.scenario.calibrated import applicable
+from emulator.scenario.cautions import cautions_about
+from emulator.scenario.defaults import complete
+from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.sources import calibration_of, gpu_named, trace_of
+from emulator.strategies.job import Job
+from emulator.trace.schema import Trace
+from emulator.transforms.measured import batch_distance
+
+_COLLECTIVES = {
+    "dp": ("broadcast", "reduce"),
+    **dict.fromkeys(("ddp", "zero1"), ("allreduce",)),
+    **dict.fromkeys(("fsdp", "zero2"), ("allgather", "reduce-scatter")),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    scenario: Scenario
+    """Every field as resolved."""
+    job: Job
+    trace: Trace
+    """As it was given, before any rescaling."""
+    constants: Constants
+    basis: dict[str, str]
+    warnings: tuple[str, ...]
+    host_spread: float
+    device_spread: float
+    """Log spreads of what no measurement has pinned down."""
+    baseline: Solution | None
+    calibration: Calibration | None
+
+    @property
+    def fitted_to_runs(self) -> bool:
+        """Whether past runs on several GPUs have tuned the links that this job uses."""
+        calibration = self.calibration
+        return (
+            bool(calibration and calibration.runs and calibration.link)
+            and self.job.machine.interconnect.as_calibrated
+        )
+
+
+def on_one_gpu(scenario: Scenario) -> Scenario:
+    """The same question on one GPU, for a speed-up."""
+    per_gpu = None if scenario.global_batch else scenario.batch_per_gpu
+    changes = {"gpus": 1, "nodes": None, "gpus_per_node": None, "network": None, "batch_per_gpu": per_gpu}
+    return Scenario(**{**vars(scenario), **changes})
+
+
+def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
+    constants = constants or default_constants()
+    trace, calibration = trace_of(scenario), calibration_of(scenario)
+    full, warnings = complete(scenario, trace, calibration)
+    calibration = calibration and applicable(calibration, gpu_named(full.gpu or "").is_cpu)
+    job = build_job(full, trace, calibration, constants)
+    interconnect, spread = job.machine.interconnect, constants.spread
+    basis = {
+        "compute": "estimated",
+        "host": "preset",
+        "link": interconnect.basis_of(*_COLLECTIVES[job.options.strategy]),
+    }
+    host_spread, device_spread = prior_spreads(full, trace, calibration, constants)
+    if trace.measurements:
+        changed = transfer_spread(as_measured(trace, full), full, constants)
+        changed = math.hypot(changed, spread["batch_doubling"] * batch_distance(trace, job.device_batch))
+        basis["compute"], device_spread = (
+            "extrapolated" if changed else "measured",
+            math.hypot(device_spread, changed),
+        )
+    if trace.measurements or (calibration and calibration.host.launch_seconds):
+        basis["host"] = (
+            "estimated" if calibration and calibration.runs and not trace.measurements else "measured"
+        )
+
+    solution = None
+    if scenario.has_baseline:
+        scenario = with_conditions(scenario, full)
+        measured, base, solution = explain_baseline(scenario, full, trace, calibration, constants, warnings)
+        # The baseline's host carries over as it is, whatever host the scenario's GPU usually has.
+        job = job.with_machine(host_factor=base.machine.host_factor).slowed(
+            solution.best.host, solution.best.device
+        )
+        doublings = math.log2(job.device_batch / base.device_batch)
+        host_spread = 0.0
+        device_spread = math.hypot(
+            transfer_spread(measured, full, constants), spread["batch_doubling"] * doublings
+        )
+        basis["compute"] = "extrapolated" if device_spread else "measured"
+        basis["host"] = "estimated" if basis["host"] == "preset" else basis["host"]
+    elif stray := [name for name in scenario.given() if name.startswith("baseline_")]:
+        raise InputError(
+            "describes a baseline, but there is none. Add --baseline-ms, or leave this out.", flag(stray[0])
+        )
+
+    if scenario.method or scenario.schedule:
+        device_spread = math.hypot(device_spread, spread["what_if"])
+        basis["compute"] = "estimated" if basis["compute"] == "estimated" else "extrapolated"
+
+    resolved = {"link": interconnect.link, "network": interconnect.network, "jitter": job.machine.jitter}
+    resolved |= {name: value for name, value in scenario.given().items() if name.startswith("baseline_")}
+    warnings += [*cautions_about(scenario, job, trace), *interconnect.warnings, *trace.warnings]
+    full = Scenario(**{**vars(full), **resolved})
+    unique = tuple(dict.fromkeys(warnings))
+    return Setup(
+        full, job, trace, constants, basis, unique, host_spread, device_spread, solution, calibration
+    )

@@ -1,0 +1,47 @@
+"""How far compute times may be off, by what they rest on. All spreads are of logs."""
+
+from __future__ import annotations
+
+import math
+
+from emulator.costs.constants import Constants
+from emulator.hardware.calibration import Calibration
+from emulator.scenario.defaults import default_precision
+from emulator.scenario.fields import Scenario
+from emulator.scenario.sources import gpu_named, known_gpu
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Trace
+
+
+def prior_spreads(
+    s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
+) -> tuple[float, float]:
+    """Of host and of device time, before any baseline."""
+    spread = constants.spread
+    if trace.measurements:
+        # The standard error of the median step, for a recording on a noisy machine.
+        noise = max(1.25 * each.step_spread / math.sqrt(each.steps or 1) for each in trace.measurements)
+        return math.hypot(spread["measured_host"], noise), math.hypot(spread["measured_device"], noise)
+    host = spread["calibrated_host" if calibration and calibration.host.launch_seconds else "host"]
+    rough = trace.origin == "family" or s.gpu == "cpu"
+    return host, spread["family_device" if rough else "device"]
+
+
+def as_measured(trace: Trace, s: Scenario) -> Scenario:
+    gpu = known_gpu(trace.gpu) or gpu_named(s.gpu or "")
+    return Scenario(
+        gpu=gpu.name, precision=default_precision(trace, gpu), input=trace.input, layout=trace.layout
+    )
+
+
+def transfer_spread(measured: Scenario, asked: Scenario, constants: Constants) -> float:
+    """The log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
+    spread = constants.spread
+    inputs = [parse_input(each.input).size if each.input else 1 for each in (measured, asked)]
+    return math.hypot(
+        spread["device"] * (measured.gpu != asked.gpu),
+        spread["device"] * (measured.gpu != asked.gpu and "cpu" in (measured.gpu, asked.gpu)) * 3,
+        spread["device"] * (measured.precision != asked.precision),
+        spread["device"] * (measured.layout != asked.layout) / 2,
+        spread["batch_doubling"] * math.log2(inputs[0] / inputs[1]),
+    )

@@ -1,0 +1,1 @@
+"""Pages, and summaries for notebooks."""

@@ -1,0 +1,79 @@
+"""Each kind of answer as HTML, without pictures: the top of its page, and what a notebook shows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from emulator.common.units import format_bytes
+from emulator.prediction.predict import Prediction
+from emulator.report import wording
+from emulator.report.html.markup import Markup, cards, join, paragraphs, preformatted, table, tag
+from emulator.report.text import advice as advice_text
+from emulator.report.text import plan as plan_text
+from emulator.report.text.prediction import result_rows
+from emulator.report.text.sweep import answer_rows
+from emulator.report.text.what_if import format_what_if
+from emulator.studies.advice import Advice
+
+if TYPE_CHECKING:
+    from emulator.studies.observed import Observation
+    from emulator.studies.plan.search import Plan
+
+
+def warnings_of(predictions: Sequence[Prediction]) -> Markup:
+    return paragraphs(wording.named_warnings(predictions), "warning")
+
+
+def figures(p: Prediction) -> Markup:
+    rows = [
+        [name, figure, f"90%: {interval.strip('()')}", note]
+        for name, figure, interval, note in result_rows(p)
+    ]
+    if p.memory_bytes:
+        verdict = "fits" if p.fits_memory else "does not fit"
+        rows.append(
+            [
+                "memory",
+                format_bytes(max(p.memory_bytes)),
+                f"of {format_bytes(p.memory_capacity_bytes)}",
+                verdict,
+            ]
+        )
+    return cards(rows)
+
+
+def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None = None) -> Markup:
+    parts = [tag("h1", wording.title(p)), figures(p), warnings_of([p])]
+    if seen:
+        causes = (tag("li", advice_text.cause_text(each)) for each in seen.causes)
+        parts += [paragraphs(advice_text.verdict(p, seen)), tag("ul", *causes)]
+    if what_if := format_what_if(p):
+        parts.append(preformatted(what_if))
+    bottleneck, *others = advice_text.findings(p, advice)
+    parts += [
+        paragraphs([bottleneck], "lead"),
+        paragraphs([*others, advice_text.suggestions_heading(p, advice)]),
+    ]
+    rows = map(advice_text.suggestion_row, advice.suggestions)
+    items = [tag("li", tag("code", flags), f" {result}, {change}") for flags, result, change in rows]
+    return join([*parts, tag("ul", *items) if items else ""])
+
+
+def sweep_summary(predictions: Sequence[Prediction]) -> Markup:
+    best = paragraphs([wording.fastest_text(predictions)], "lead")
+    heading = tag("h1", wording.shared_title(predictions) or "Sweep")
+    return join([heading, best, table(*answer_rows(predictions, numbered=False)), warnings_of(predictions)])
+
+
+def plan_summary(plan: Plan) -> Markup:
+    parts = [tag("h1", plan_text.plan_title(plan)), paragraphs([plan_text.headline(plan)], "lead")]
+    parts.append(
+        tag("div", paragraphs(cautions), kind="warning")
+        if (cautions := plan_text.cautions(plan))
+        else Markup()
+    )
+    if plan.frontier:
+        parts.append(paragraphs([plan_text.FRONTIER_HEADING]))
+        parts.append(table(plan_text.frontier_rows(plan), plan_text.FRONTIER_ALIGN))
+    return join(parts)

@@ -1,0 +1,1 @@
+"""Figures. All but `pictures` load matplotlib."""

@@ -1,0 +1,70 @@
+"""Cost against time, for every option of a plan."""
+
+from __future__ import annotations
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from emulator.common.errors import InputError
+from emulator.common.units import time_unit
+from emulator.report.plots import style
+from emulator.report.text.plan import plan_title
+from emulator.studies.plan.search import Plan
+
+_REACH = 3
+"""Options that are this many times slower or dearer than the whole frontier would only squeeze it."""
+
+
+def frontier_figure(plan: Plan) -> Figure:
+    figure = style.new_figure(9, 6, plan_title(plan))
+    draw_frontier(figure.subplots(), plan)
+    return figure
+
+
+def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
+    """The frontier's points are numbered as in its table."""
+    if not plan.frontier:
+        raise InputError("nothing can run, so there is no frontier to draw.")
+    frontier, limits = plan.frontier, plan.limits
+    unit, length = time_unit((plan.recommended or frontier[0]).seconds)
+    slowest, dearest = _REACH * frontier[-1].seconds, _REACH * frontier[0].cost
+    near = [
+        each for each in plan.options if each.seconds <= slowest and (each.cost <= dearest or not dearest)
+    ]
+    times, costs = [each.seconds / length for each in near], [each.cost for each in near]
+    axes.plot(times, costs, ".", color="#b8bec5", markersize=4, label="other options")
+    x, y = [each.seconds / length for each in frontier], [each.cost for each in frontier]
+    axes.plot(x, y, color=style.GREY, linewidth=1, drawstyle="steps-post")
+    machines = list(dict.fromkeys(each.machine for each in frontier))
+    for number, (each, seconds) in enumerate(zip(frontier, x, strict=True), 1):
+        index = machines.index(each.machine)
+        look, first = (
+            style.line_style(index, joined=False),
+            each is next(o for o in frontier if o.machine == each.machine),
+        )
+        # A slower run costs more in proportion, so the interval is a slanted line.
+        ends = [seconds * factor for factor in each.spread], [each.cost * factor for factor in each.spread]
+        axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
+        label = style.plain(each.machine, 28) if first and index < style.MOST_SERIES else None
+        axes.plot(seconds, each.cost, label=label, markersize=7, **look)
+        axes.annotate(str(number), (seconds, each.cost), (-7, -13), textcoords="offset points", ha="right")
+        times, costs = times + ends[0], costs + ends[1]
+    axes.plot([], [], color=style.GREY, linewidth=1, alpha=0.6, label="90% interval (slanted)")
+    if best := plan.recommended:
+        point = best.seconds / length, best.cost
+        axes.plot(*point, "o", markersize=15, fillstyle="none", color=style.INK, label="recommended")
+    if limits.deadline_seconds and limits.deadline_seconds < 10 * slowest:
+        axes.axvline(
+            limits.deadline_seconds / length, color=style.INK, ls="--", linewidth=1, label="deadline"
+        )
+        times.append(limits.deadline_seconds / length)
+    if limits.budget and limits.budget < 10 * dearest:
+        axes.axhline(limits.budget, color=style.INK, ls="-.", linewidth=1, label="budget")
+        costs.append(limits.budget)
+    style.scale_to(axes, "x", times, widest=5)
+    style.scale_to(axes, "y", costs, widest=5)
+    axes.set(
+        xlabel=f"time ({unit})", ylabel=f"cost ({style.plain(plan.currency)})" if plan.currency else "cost"
+    )
+    style.tidy(axes, "Time and cost (lower left is better)")
+    style.legend_below(axes, legend_columns)

@@ -1,0 +1,132 @@
+"""A calibration for the terminal: what was measured, what is derived, and what to run next."""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import suppress
+
+from emulator.common.errors import InputError
+from emulator.common.text import plural, printable
+from emulator.common.units import format_bytes, format_seconds
+from emulator.hardware.calibration import Calibration, Curve
+from emulator.hardware.gpus import find_gpu
+from emulator.hardware.interconnect import build_interconnect
+from emulator.hardware.names import COLLECTIVES, bus_factor
+from emulator.report.text.table import format_table
+
+
+def placement(curve: Curve) -> str:
+    where = plural(curve.gpus, "rank" if curve.backend == "gloo" else "GPU")
+    return where + (f" on {curve.nodes:,} nodes" if curve.nodes > 1 else "")
+
+
+def bus_bandwidth(curve: Curve, size: float, seconds: float) -> float:
+    """As nccl-tests defines it; for a copy, simply bytes over time."""
+    plain = curve.op.startswith(("copy-", "scatter-"))
+    return size / seconds * (1.0 if plain else bus_factor(curve.op, curve.gpus))
+
+
+def _largest(calibration: Calibration) -> tuple[int, int]:
+    """The (GPUs, nodes) of the largest set-up that was seen."""
+    seen = [(each.gpus, each.nodes) for each in calibration.curves]
+    return max([*seen, (calibration.topology.gpus or 1, 1)])
+
+
+def machine_title(calibration: Calibration) -> str:
+    gpus, nodes = _largest(calibration)
+    gpu, label = find_gpu("a100"), calibration.gpu or "GPU not named"
+    with suppress(InputError):
+        gpu = find_gpu(calibration.gpu or "")
+        label = gpu.label
+    if gpus == 1:
+        return printable(label)
+    machine = build_interconnect(gpu, None, (gpus // nodes,) * nodes, None, calibration=calibration)
+    link = machine.description
+    if label != gpu.label:  # the generation would be the stand-in's
+        link = calibration.link or ""
+    parts = [label, link if gpus > nodes else "", machine.network_description if calibration.network else ""]
+    return printable(" · ".join(filter(None, parts)))
+
+
+def _curve_table(calibration: Calibration) -> str:
+    rows = [("measured", "on", "sizes", "shortest", "best rate", "left-out error, median", "worst")]
+    for curve in calibration.curves:
+        sizes = [each.bytes for each in curve.samples] or curve.bytes
+        best = max(bus_bandwidth(curve, *point) for point in zip(curve.bytes, curve.seconds, strict=True))
+        rows.append(
+            (
+                f"{curve.op}, together" if curve.op == "copy-peer" and curve.gpus > 2 else curve.op,
+                placement(curve),
+                " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes))))),
+                format_seconds(curve.seconds[0]),
+                f"{best / 1e9:,.2f} GB/s" if best >= 1e8 else f"{best / 1e6:.1f} MB/s",
+                "" if curve.median_error is None else f"{curve.median_error:.1%}",
+                "" if curve.worst_error is None else f"{curve.worst_error:.1%}",
+            )
+        )
+    return format_table(rows, "lllrrrr")
+
+
+def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
+    host, device = calibration.host, calibration.device
+    times = {
+        "op launch": host.launch_seconds,
+        "replicate, per module": host.clone_seconds,
+        "thread start": host.thread_seconds,
+        "GIL hand-off": host.gil_handoff_seconds,
+    }
+    rows = [(name, format_seconds(each)) for name, each in times.items() if each is not None]
+    for name, rates in (("matmul", device.matmul_flops), ("convolution", device.convolution_flops)):
+        rows += [(f"{name}, {precision}", f"{rate / 1e12:.3g} TFLOP/s") for precision, rate in rates.items()]
+    if device.memory_bandwidth:
+        rows.append(("memory", f"{device.memory_bandwidth / 1e9:,.1f} GB/s"))
+    if device.overlap_slowdown is not None:
+        rows.append(("compute lost under an allreduce", f"{device.overlap_slowdown:.0%}"))
+    if peers := [
+        rate
+        for i, row in enumerate(calibration.topology.peer_bandwidth)
+        for j, rate in enumerate(row)
+        if i != j and rate
+    ]:
+        ends = dict.fromkeys(f"{rate / 1e9:,.1f}" for rate in (min(peers), max(peers)))
+        rows.append(("copies between GPUs", f"{' to '.join(ends)} GB/s"))
+    return rows
+
+
+def _check_table(calibration: Calibration) -> str:
+    rows = [("self-check", "devices", "predicted", "measured", "error")]
+    for each in calibration.checks:
+        times = format_seconds(each.predicted_seconds), format_seconds(each.measured_seconds)
+        error = each.predicted_seconds / each.measured_seconds - 1
+        rows.append((each.strategy, str(each.devices), *times, f"{error:+.1%}"))
+    return format_table(rows, "lrrrr")
+
+
+def _derived(calibration: Calibration) -> str:
+    measured = {each.op for each in calibration.curves}
+    missing = [op for op in COLLECTIVES if op not in measured]
+    if len(missing) == len(COLLECTIVES):
+        fitted = f", adjusted to {plural(calibration.runs, 'run')}" if calibration.runs else ""
+        return f"No collective was measured, so their costs are the presets' for this link{fitted}."
+    listed = f"{', '.join(missing)}, and " if missing else ""
+    return f"Not measured, and so derived from the nearest curve and the topology: {listed}other GPU counts."
+
+
+def format_calibration(calibration: Calibration, path: str, program: str = "gpu-emulator") -> str:
+    gpus, nodes = _largest(calibration)
+    flags = f"--gpus {gpus if gpus > 1 else 4}{f' --nodes {nodes}' if nodes > 1 else ''}"
+    if calibration.gpu == "cpu":
+        flags += " --strategy ddp"
+    figures = _other_figures(calibration)
+    sections = [
+        machine_title(calibration),
+        _curve_table(calibration) if calibration.curves else "",
+        format_table(figures, "lr") if figures else "",
+        _check_table(calibration) if calibration.checks else "",
+        "\n".join(map(printable, calibration.notes)) if calibration.runs else "",
+        _derived(calibration),
+        f"Wrote {printable(path)}. It is used only where you name it. Next:\n"
+        f"  {printable(program)} trace record -o step.json.gz -- train.py\n"
+        f"  {printable(program)} predict --trace step.json.gz --calibration {printable(shlex.quote(path))} {flags}",
+    ]
+    return "\n\n".join(filter(None, sections))

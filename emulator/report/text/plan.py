@@ -1,0 +1,161 @@
+"""A plan in words: the recommendation, the frontier, and how far to trust the choice."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from emulator.common.text import plural, printable
+from emulator.common.units import format_seconds
+from emulator.prediction.predict import Prediction
+from emulator.report import wording
+from emulator.report.text.sweep import flat_record
+from emulator.report.text.table import format_table
+from emulator.strategies.simulate import LABELS
+from emulator.studies.plan.search import Option, Plan
+
+FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
+FRONTIER_ALIGN = "rlrrrllrl"
+_MOST_RIVALS = 3
+_LEFT_OUT = {
+    "memory": "did not fit in memory",
+    "batch": "exceeded the global batch",
+    "invalid": "could not run",
+}
+_OWN_COLUMNS = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu", "global_batch")
+
+
+def money(amount: float, currency: str = "") -> str:
+    figure = f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 1 else f"{amount:.3g}"
+    return f"{figure} {printable(currency)}".rstrip()
+
+
+def plan_title(plan: Plan) -> str:
+    if not plan.frontier:
+        return "No plan"
+    p = plan.frontier[0].prediction
+    first, *_, data = wording.title_parts(p)
+    return f"{first} · {data} · {plural(p.scenario['epochs'] or 1, 'epoch')}"
+
+
+def option_name(option: Option) -> str:
+    strategy = f" with {LABELS[option.prediction.scenario['strategy']]}" * (option.gpus > 1)
+    return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{strategy}"
+
+
+def _settings(plan: Plan, option: Option) -> str:
+    """The strategy, and whatever else the user asked to vary."""
+    p = option.prediction
+    others = [name for name in plan._listed if name not in _OWN_COLUMNS]
+    strategy = LABELS[p.scenario["strategy"]] if option.gpus > 1 else ""
+    return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
+
+
+def _shown(plan: Plan) -> list[Prediction]:
+    return [each.prediction for each in plan.frontier]
+
+
+def _figures(plan: Plan, option: Option) -> str:
+    return f"{format_seconds(option.seconds)} for {money(option.cost, plan.currency)}"
+
+
+def _limits_text(plan: Plan) -> str:
+    limits = plan.limits
+    clauses = [
+        limits.deadline_seconds and f"within {format_seconds(limits.deadline_seconds)}",
+        limits.budget is not None and f"for at most {money(limits.budget, plan.currency)}",
+        limits.max_global_batch and f"with a global batch of at most {limits.max_global_batch:,}",
+    ]
+    return "".join(f" {each}" for each in clauses if each)
+
+
+def headline(plan: Plan) -> str:
+    if plan.recommended:
+        choice = f"{option_name(plan.recommended)}, {_figures(plan, plan.recommended)}"
+        return f"{plan.limits.goal.capitalize()}{_limits_text(plan)}: {choice}."
+    if not plan.frontier:
+        fix = "Try --precision bf16, --accumulation, or machines with more memory."
+        return f"Nothing in the price file can run this{_limits_text(plan)}. " + (
+            fix if "memory" in plan.left_out else "Allow a larger global batch."
+        )
+    return (
+        f"Nothing finishes{_limits_text(plan)}. The fastest takes {_figures(plan, plan.frontier[0])}, "
+        f"and the cheapest {_figures(plan, plan.frontier[-1])}."
+    )
+
+
+def cautions(plan: Plan) -> list[str]:
+    best, sentences = plan.recommended, []
+    if best is None:
+        return []
+    high = best.spread[1]
+    if not plan.limits.allow(best.seconds * high, best.cost * high):
+        worst = f"{format_seconds(best.seconds * high)} and {money(best.cost * high, plan.currency)}"
+        safe = plan.safe and f"The safe choice is {option_name(plan.safe)}, {_figures(plan, plan.safe)}."
+        sentences.append(
+            f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it.'}"
+        )
+    for index, rival in enumerate(plan.too_close[:_MOST_RIVALS]):
+        opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
+        sentences.append(f"{opening} {option_name(rival)}, {_figures(plan, rival)}.")
+    return sentences
+
+
+def frontier_rows(plan: Plan) -> list[list[str]]:
+    cost = f"cost {plan.currency}".strip()
+    rows = [["", "machine", "GPUs", "time", cost, "time's range", "settings", "global batch", ""]]
+    for number, each in enumerate(plan.frontier, 1):
+        low, high = (each.seconds * factor for factor in each.spread)
+        if each is plan.recommended:
+            remark = "recommended"
+        elif not plan.limits.allow(each.seconds, 0.0):
+            remark = "too slow"
+        else:
+            remark = "" if plan.limits.allow(0.0, each.cost) else "over budget"
+        figures = (
+            format_seconds(each.seconds),
+            money(each.cost),
+            f"({wording.range_text(low, high, each.seconds)})",
+        )
+        settings = _settings(plan, each) or "-", f"{each.prediction.scenario['global_batch']:,}"
+        rows.append([str(number), each.machine, f"{each.gpus:,}", *figures, *settings, remark])
+    return rows
+
+
+def assumptions(plan: Plan) -> list[str]:
+    counts = [f"{count:,} {_LEFT_OUT[cause]}" for cause, count in plan.left_out.items()]
+    tried = plural(len(plan.options) + sum(plan.left_out.values()), "candidate")
+    sentences = [f"Tried {tried}{'; ' if counts else ''}{', '.join(counts)}."]
+    if plan.frontier:
+        sentences.append(
+            "Only training time is priced, and every global batch is taken to need the same epochs."
+        )
+        if not plan.limits.max_global_batch and not plan.frontier[0]._scenario.global_batch:
+            sentences.append("A very large one rarely does: cap it with --max-global-batch.")
+        if any(each.fits_memory is None for each in _shown(plan)):
+            sentences.append("Memory is not checked: the trace does not say what backward keeps.")
+        sentences += wording.basis_sentences(_shown(plan))
+    return sentences + ([f"The price file says: {printable(plan.note)}"] if plan.note else [])
+
+
+def predict_command(option: Option) -> str:
+    return f"gpu-emulator predict {wording.flags_text(option._scenario.given())}"
+
+
+def plan_records(plan: Plan) -> list[dict[str, Any]]:
+    """The frontier, as flat records."""
+    return [
+        {key: value for key, value in each.to_dict().items() if key != "prediction"}
+        | {"currency": plan.currency, "recommended": each is plan.recommended}
+        | flat_record(each.prediction)
+        for each in plan.frontier
+    ]
+
+
+def format_plan(plan: Plan) -> str:
+    blocks = [plan_title(plan), "\n".join([headline(plan), *cautions(plan)])]
+    if plan.frontier:
+        table = format_table(frontier_rows(plan), FRONTIER_ALIGN)
+        blocks.append(f"{FRONTIER_HEADING}\n{table}")
+    if plan.recommended:
+        blocks.append(f"For the details:\n  {predict_command(plan.recommended)}")
+    return "\n\n".join([*blocks, "\n".join(assumptions(plan))])

@@ -1,0 +1,128 @@
+"""Many predictions as a table or as CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from emulator.common.errors import InputError
+from emulator.common.tables import format_csv
+from emulator.common.text import plural
+from emulator.common.units import format_seconds
+from emulator.prediction.predict import Prediction
+from emulator.report import wording
+from emulator.report.text.table import format_table
+
+_MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
+
+
+def _cells(p: Prediction) -> list[str]:
+    return [
+        format_seconds(p.total_seconds) if p.total_seconds else "-",
+        format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
+        format_seconds(p.step_seconds),
+        f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
+        wording.rate_text(p.samples_per_second).split()[0] if p._setup.trace.batch_known else "-",
+        f"{p.speedup:,.2f}×",
+        f"{p.efficiency:.0%}",
+        wording.peak_text(p),
+        p.bottleneck,
+    ]
+
+
+def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> tuple[list[list[str]], str]:
+    """A header and a row for each, and the columns' alignment."""
+    predictions = [each for each in answers if isinstance(each, Prediction)]
+    varied = wording.varied_fields(predictions) or ["gpus"]
+    varied += wording.knock_on_fields(predictions, varied)
+    if "gpus" in varied and "nodes" not in varied and any(each.scenario["nodes"] > 1 for each in predictions):
+        varied.append("nodes")
+    if len(varied) > len(_MAIN_FIELDS):
+        varied = [name for name in varied if name in (*_MAIN_FIELDS, "nodes")]
+    rows = [
+        [
+            "row",
+            *varied,
+            "total",
+            "epoch",
+            "step",
+            "",
+            "samples/s",
+            "speedup",
+            "efficiency",
+            "memory",
+            "bound by",
+        ]
+    ]
+    for number, each in enumerate(answers, 1):
+        if isinstance(each, Prediction):
+            values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
+            rows.append([str(number), *values, *_cells(each)])
+        else:
+            rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
+    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrl", set() if numbered else {0}
+    if all(each.total_seconds == each.epoch_seconds for each in predictions):
+        hidden.add(1 + len(varied))
+    if not any(each.epoch_seconds for each in predictions):
+        hidden.add(2 + len(varied))
+    kept = [column for column in range(len(align)) if column not in hidden]
+    return [[row[column] for column in kept] for row in rows], "".join(align[column] for column in kept)
+
+
+def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
+    predictions = [each for each in answers if isinstance(each, Prediction)]
+    table = format_table(*answer_rows(answers, numbered))
+    return "\n\n".join([table, "\n".join(wording.basis_sentences(predictions))]) if predictions else table
+
+
+def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
+    """Each warning once, after the rows that it is about unless it is about them all."""
+    about: dict[str, list[int]] = {}
+    for number, each in enumerate(answers, 1):
+        for warning in dict.fromkeys(each.warnings if isinstance(each, Prediction) else ()):
+            about.setdefault(warning, []).append(number)
+
+    def named(warning: str, rows: list[int]) -> str:
+        others = f" (and {plural(len(rows) - 1, 'other')})" if rows[1:] else ""
+        return warning if len(rows) == len(answers) else f"row {rows[0]}{others}: {warning}"
+
+    return [named(*each) for each in about.items()]
+
+
+def format_sweep(predictions: Sequence[Prediction]) -> str:
+    return f"{wording.shared_title(predictions)}\n\n{format_rows(predictions, numbered=False)}".lstrip()
+
+
+def flat_record(prediction: Prediction) -> dict[str, Any]:
+    """One level of plain values: the scenario's fields, then the answer's."""
+    answer = prediction.to_dict()
+    record: dict[str, Any] = answer.pop("scenario")
+    phases, basis, memory = answer.pop("phases"), answer.pop("basis"), answer["memory_bytes"]
+    del answer["memory_parts"], answer["resources"]
+    what_if = answer.pop("what_if") or {}
+    if record["baseline_epoch"]:  # in a file, a duration needs its unit
+        record["baseline_epoch"] = f"{record['baseline_epoch']:.12g}s"
+    record["method"] = record["method"] and " ".join(record["method"])
+    record |= answer | {"memory_bytes": memory and max(memory), "warnings": " ".join(answer["warnings"])}
+    record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
+    record |= {f"{name.replace('-', '_')}_seconds": each["seconds"] for name, each in phases.items()}
+    return record | {f"{name}_basis": each for name, each in basis.items()}
+
+
+def format_csv_rows(
+    answers: Sequence[Prediction | InputError], carried: Sequence[Mapping[str, str]] = ()
+) -> str:
+    records = [
+        flat_record(each) if isinstance(each, Prediction) else {"error": str(each)} for each in answers
+    ]
+    for record, extra in zip(records, carried, strict=False):
+        record.update(extra)
+    return format_records(records)
+
+
+def format_records(records: Sequence[Mapping[str, Any]]) -> str:
+    """CSV, without the columns that are empty throughout."""
+    used = {key: None for record in records for key, value in record.items() if value is not None}
+    return format_csv(
+        records, [key for key in dict.fromkeys(k for each in records for k in each) if key in used]
+    )

@@ -1,0 +1,72 @@
+"""Errors against measured runs, for the terminal and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from emulator.common.units import format_seconds
+from emulator.report.text.table import format_table
+from emulator.studies.validation import MIN_ROWS, Outcome, Score, mean_over_machines, score, score_by_machine
+
+_WORST = 8
+
+
+def format_scores(scores: Mapping[str, Score], first_column: str) -> str:
+    rows = [[first_column, "rows", "median", "90th", "bias", "covered", "interval", "no overhead", "ring"]]
+    for name, s in scores.items():
+        ours = [f"{s.median_error:.1%}", f"{s.p90_error:.1%}", f"{s.bias:+.1%}"]
+        naive = [f"{s.no_overhead_error:.1%}", f"{s.ring_error:.1%}"]
+        rows.append([name, f"{s.rows:,}", *ours, f"{s.coverage:.0%}", f"±{s.interval_width:.0%}", *naive])
+    return format_table(rows, "lrrrrrrrr")
+
+
+def _worst(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    return sorted(outcomes, key=lambda each: -abs(each.error))[:_WORST]
+
+
+def format_validation(outcomes: Sequence[Outcome]) -> str:
+    machines = score_by_machine(outcomes)
+    scores = dict(machines)
+    if len(machines) > 1:
+        scores["(all rows)"] = score(outcomes)
+        if mean := mean_over_machines(machines.values()):
+            scores[f"(mean of machines with {MIN_ROWS}+ rows)"] = mean
+    worst = [["worst rows", "", "measured", "predicted", "error"]] + [
+        [
+            each.run.where,
+            each.label,
+            format_seconds(each.run.seconds),
+            format_seconds(each.predicted),
+            f"{each.error:+.0%}",
+        ]
+        for each in _worst(outcomes)
+    ]
+    legend = (
+        "Median and 90th percentile are of the absolute error. Bias above 0 means that we predict too slow.\n"
+        "`covered` is the share of runs inside the 90% interval. The last two columns are the median errors of\n"
+        "naive predictors: one GPU's time, and that plus the gradients' ring bytes over nominal bandwidth."
+    )
+    return "\n\n".join([format_scores(scores, "machine"), legend, format_table(worst, "llrrr")])
+
+
+def validation_record(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    def row(each: Outcome) -> dict[str, Any]:
+        times = {
+            "measured": each.run.seconds,
+            "predicted": each.predicted,
+            "low": each.low,
+            "high": each.high,
+        }
+        about = {"where": each.run.where, "machine": each.run.machine, "label": each.label}
+        unit = {"of": "epoch" if each.run.per_epoch else "step", "error": each.error}
+        return about | unit | {f"{name}_seconds": value for name, value in times.items()}
+
+    machines = score_by_machine(outcomes)
+    return {
+        "overall": score(outcomes),
+        "machine_mean": mean_over_machines(machines.values()),
+        "machines": machines,
+        "worst": [row(each) for each in _worst(outcomes)],
+        "rows": [row(each) for each in outcomes],
+    }

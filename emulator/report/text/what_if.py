@@ -1,0 +1,62 @@
+"""A what-if for the terminal: with it and without, and how it changes over training."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from emulator.common.text import printable
+from emulator.common.units import format_bytes, format_seconds
+from emulator.prediction.predict import Prediction
+from emulator.report.text.table import format_table
+
+if TYPE_CHECKING:
+    from emulator.prediction.comparison import Figures, Stage
+
+_MOST_STAGES = 6
+
+
+def format_what_if(prediction: Prediction) -> str:
+    """Empty when the prediction has neither a method nor a schedule."""
+    if (what_if := prediction.what_if) is None:
+        return ""
+    s = prediction.scenario
+    names = " + ".join(filter(None, (*(s["method"] or ()), s["schedule"])))
+    lines = [
+        f"What if: {printable(names)}",
+        format_change(("without", "with"), what_if.without, prediction, (s["epochs"] or 1) > 1),
+    ]
+    first = "in the first epoch " if len(what_if.stages) > 1 else ""
+    gain = f"Throughput {first}is {what_if.gain:.2f}× ({what_if.gain_low:.2f} to {what_if.gain_high:.2f})"
+    lines.append(gain + (f"; on one GPU, {what_if.one_gpu_gain:.2f}×." if s["gpus"] > 1 else "."))
+    if len(what_if.stages) > 1:
+        lines += ["", _stages(what_if.stages), ""]
+    return "\n".join([*lines, "This is time and memory only: the effect on model quality is not predicted."])
+
+
+def format_change(
+    labels: tuple[str, str], before: Figures | Prediction, after: Figures | Prediction, total: bool = False
+) -> str:
+    rows = [["", *labels, "change"]]
+    for name in ("total", "epoch", "step")[not total :]:
+        one, two = (getattr(each, f"{name}_seconds") for each in (before, after))
+        if one and two:
+            rows.append([name, format_seconds(one), format_seconds(two, one), f"{two / one - 1:+.1%}"])
+    if before.memory_bytes and after.memory_bytes:
+        one, two = before.memory_bytes[0], after.memory_bytes[0]
+        rows.append(["memory", format_bytes(one), format_bytes(two), f"{two / one - 1:+.1%}"])
+        if not (before.fits_memory and after.fits_memory):
+            rows.append(["fits", *("yes" if each.fits_memory else "no" for each in (before, after)), ""])
+    return format_table(rows, "lrrr")
+
+
+def _stages(stages: Sequence[Stage]) -> str:
+    """After the first, neighbours share a row when there are many."""
+    size = -(-(len(stages) - 1) // (_MOST_STAGES - 1))
+    like, rows = stages[0].step_seconds, [["epochs", "step", "time"]]
+    for group in (stages[:1], *(stages[start : start + size] for start in range(1, len(stages), size))):
+        epochs = dict.fromkeys(f"{each:,}" for each in (group[0].first_epoch, group[-1].last_epoch))
+        steps = dict.fromkeys(format_seconds(each.step_seconds, like) for each in (group[0], group[-1]))
+        seconds = format_seconds(sum(each.seconds for each in group))
+        rows.append([" to ".join(epochs), " to ".join(steps), seconds])
+    return format_table(rows, "lrr")

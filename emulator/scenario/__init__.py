@@ -1,0 +1,1 @@
+"""From fields, files and defaults to a job for the simulator."""

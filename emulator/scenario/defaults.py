@@ -1,0 +1,303 @@
+"""Fills in every field that a scenario leaves out, and refuses scenarios that cannot exist."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from emulator.common.errors import InputError
+from emulator.common.text import plural
+from emulator.costs.loader import DATASETS
+from emulator.hardware.calibration import Calibration
+from emulator.hardware.gpus import Gpu
+from emulator.hardware.names import MAX_GPUS
+from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, gpu_named, known_gpu
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Precision, Trace
+
+T = TypeVar("T")
+MAX_DATA_PARALLEL_GPUS = 256
+
+_SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
+"""Pixels a side, where that is far from what the built-in models take."""
+
+_DDP, _FSDP = ("ddp", "zero1"), ("fsdp", "zero2")
+# Each option's default, and the strategies that have it.
+STRATEGY_OPTIONS: dict[str, tuple[object, tuple[str, ...]]] = {
+    "overlap": (True, _DDP + _FSDP),
+    "bucket_mb": (None, _DDP),
+    "bucket_view": (False, _DDP),
+    "find_unused": (False, _DDP),
+    "sync_batchnorm": (False, _DDP + _FSDP),
+    "sharding": ("full", _FSDP),
+    "prefetch": ("backward", _FSDP),
+    "mixed_precision": (False, _FSDP),
+}
+
+
+def _first(*values: T | None, otherwise: T) -> T:
+    return next((each for each in values if each is not None), otherwise)
+
+
+def node_sizes(scenario: Scenario) -> tuple[int, ...]:
+    """The GPUs in each node, the fullest first."""
+    gpus, nodes, per_node = scenario.gpus, scenario.nodes, scenario.gpus_per_node
+    if isinstance(per_node, str):
+        sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
+    elif per_node:
+        gpus = gpus or per_node * (nodes or 1)
+        if gpus > MAX_GPUS:
+            raise InputError(f"{gpus:,} GPUs are past the limit of {MAX_GPUS:,}. Use fewer.", "--nodes")
+        full, rest = divmod(gpus, per_node)
+        sizes = (per_node,) * full + (rest,) * bool(rest)
+    else:
+        gpus, nodes = gpus or 1, nodes or 1
+        if nodes > gpus:
+            raise InputError(
+                f"{nodes:,} nodes are more than {plural(gpus, 'GPU')}. --gpus is the total over all nodes: "
+                f"give at least {nodes:,}.",
+                "--nodes",
+            )
+        size, larger = divmod(gpus, nodes)
+        return (size + 1,) * larger + (size,) * (nodes - larger)
+    if (gpus or sum(sizes)) != sum(sizes) or (nodes or len(sizes)) != len(sizes):
+        raise InputError(
+            f"{per_node} per node makes {plural(sum(sizes), 'GPU')} in {plural(len(sizes), 'node')}, "
+            "which --gpus or --nodes contradicts. Leave one out.",
+            "--gpus-per-node",
+        )
+    return sizes
+
+
+def impossible_shape(scenario: Scenario) -> InputError | None:
+    """Why the scenario's GPUs, nodes and strategy cannot go together, if they cannot."""
+    try:
+        sizes = node_sizes(scenario)
+        _check_strategy(scenario.strategy or "ddp", sum(sizes), len(sizes))
+    except InputError as error:
+        return error
+    return None
+
+
+def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
+    """If any scenario of a request has several nodes, DDP is the default for all, so that they compare."""
+
+    def several_nodes(scenario: Scenario) -> bool:
+        try:
+            return len(node_sizes(scenario)) > 1
+        except InputError:
+            return False
+
+    if not any(map(several_nodes, scenarios)):
+        return list(scenarios)
+    return [each if each.strategy else each.but(strategy="ddp") for each in scenarios]
+
+
+def default_precision(trace: Trace, gpu: Gpu) -> Precision:
+    """PyTorch lets cuDNN use TF32 where the GPU has it, but not matmuls."""
+    if trace.precision in (None, "tf32"):
+        return "tf32" if gpu.tf32_flops and (trace.precision or trace.family == "cnn") else "fp32"
+    return trace.precision or "fp32"
+
+
+def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
+    """The scenario with its workload, loop and machine spelled out, and warnings about it."""
+    s, loop, warnings = scenario, trace.loop, list[str]()
+    gpu = _gpu(s, trace, calibration, warnings)
+    sizes = node_sizes(s)
+    gpus, nodes = sum(sizes), len(sizes)
+    # A trace that was recorded with several ranks had one process per GPU.
+    strategy = s.strategy or ("ddp" if nodes > 1 or trace.world_size > 1 else "dp")
+    _check_strategy(strategy, gpus, nodes)
+    accumulation = s.accumulation or loop.accumulation or 1
+    fields: dict[str, Any] = {
+        "model": s.model if s.trace else trace.name if s.model else DEFAULT_MODEL,
+        "params": s.params or trace.parameter_count or None,
+        "input": _input(s, trace),
+        "precision": s.precision or default_precision(trace, gpu),
+        "layout": s.layout or trace.layout,
+        "strategy": strategy,
+        "optimizer": s.optimizer or loop.optimizer or ("sgd" if trace.family == "cnn" else "adam"),
+        "input_on": s.input_on or loop.input_on or "host",
+        "sync": s.sync or loop.sync or "step",
+        "zero_grad": s.zero_grad or loop.zero_grad or "none",
+        "accumulation": accumulation,
+        "loss_in_model": _first(s.loss_in_model, loop.loss_in_model, otherwise=False),
+        "slow_gpu": s.slow_gpu or 1.0,
+        "backend": "gloo" if gpu.is_cpu else s.backend or "nccl",
+        "drop_last": _first(s.drop_last, loop.drop_last, otherwise=False),
+        "gpu": gpu.name,
+        "gpus": gpus,
+        "nodes": nodes,
+        "gpus_per_node": s.gpus_per_node or (sizes[0] if sizes[0] == sizes[-1] else None),
+    }
+    fields["batch_per_gpu"], fields["global_batch"] = _batch(s, trace, strategy, gpus, accumulation, warnings)
+    fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
+    for name, (default, strategies) in STRATEGY_OPTIONS.items():
+        value = getattr(s, name)
+        if value not in (None, default) and strategy not in strategies:
+            warnings.append(
+                f"{flag(name)} has no effect under {strategy}; it is for {', '.join(strategies)}."
+            )
+        fields[name] = value if value is not None and strategy in strategies else default
+    if s.backend == "gloo" and strategy == "dp" and not gpu.is_cpu:
+        warnings.append("--backend has no effect under dp, which always uses NCCL.")
+        fields["backend"] = "nccl"
+    if fields["mixed_precision"]:
+        if s.precision not in (None, "fp16", "bf16", "amp"):
+            raise InputError(
+                "computes in 16 bits. Use --precision bf16 or fp16, or none.", "--mixed-precision"
+            )
+        fields["precision"] = (
+            s.precision if s.precision in ("fp16", "bf16") else "bf16" if gpu.bf16 else "fp16"
+        )
+    if (fields["precision"], bool(gpu.tf32_flops)) == ("tf32", False):
+        warnings.append(f"The {gpu.label} has no TF32, so this runs as fp32.")
+    if fields["precision"] == "bf16" and not gpu.bf16:
+        warnings.append(
+            f"The {gpu.label} has no bf16 arithmetic. It is timed as fp16; real bf16 would be slower."
+        )
+    full = Scenario(**{**vars(s), **fields})
+    return full, [*warnings, *machine_surprises(s, gpu), *_surprises(s, full, trace)]
+
+
+def machine_surprises(s: Scenario, gpu: Gpu) -> Iterator[str]:
+    """Warnings where a field does less than its name suggests."""
+    if s.network and (s.gpus or 1) > 1 and not (s.nodes or s.gpus_per_node):
+        yield "--network has no effect on one node. Add --nodes or --gpus-per-node."
+    if gpu.is_cpu and s.backend == "nccl":
+        yield "NCCL does not run on CPUs, so the backend is gloo."
+
+
+def _surprises(asked: Scenario, full: Scenario, trace: Trace) -> Iterator[str]:
+    if (full.gpu, full.strategy) == ("cpu", "dp") and full.gpus != 1:
+        yield "DataParallel does not split a batch over CPUs, so this is hypothetical. Use --strategy ddp."
+    if full.samples and full.samples < (full.global_batch or 0):
+        yield (
+            "The epoch is smaller than one step's batch, so its time and the speedup say little. "
+            "Give a larger one with --samples or --dataset."
+        )
+    own = _SMALL_IMAGES.get(asked.dataset or "")
+    if own and not asked.input and trace.input and "x" in trace.input and not trace.measurements:
+        channels = trace.input.partition("x")[0]
+        if parse_input(trace.input).size > own**2:
+            yield (
+                f"--dataset gives only the number of samples, and each is taken to be {trace.input}. "
+                f"For {asked.dataset}'s own size, add --input {channels}x{own}x{own}."
+            )
+
+
+def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]) -> Gpu:
+    from_files = trace.gpu or (calibration.gpu if calibration else None)
+    if s.gpu is None and s.baseline_gpu and not from_files:
+        name, where = s.baseline_gpu, "--baseline-gpu"
+    else:
+        name, where = s.gpu or from_files or DEFAULT_GPU, "--gpu"
+    measured = bool(trace.measurements) or (s.has_baseline and s.baseline_gpu in (None, name))
+    if gpu := known_gpu(name):
+        return gpu
+    if s.gpu and (not measured or name.lower().endswith((".yaml", ".yml"))):
+        return gpu_named(name, where)
+    try:
+        return gpu_named(name, where)
+    except InputError as error:
+        warnings.append(
+            f"{error.message[0].upper()}{error.message[1:]} "
+            f"Its memory, links and any rescaling are taken to be an {DEFAULT_GPU.upper()}'s."
+        )
+        return gpu_named(DEFAULT_GPU)
+
+
+def _check_strategy(strategy: str, gpus: int, nodes: int) -> None:
+    if strategy == "dp" and nodes > 1:
+        raise InputError("DataParallel is one process and cannot span nodes. Use --strategy ddp.", "--nodes")
+    if strategy == "dp" and gpus > MAX_DATA_PARALLEL_GPUS:
+        raise InputError(
+            f"DataParallel is limited to {MAX_DATA_PARALLEL_GPUS} GPUs here. "
+            "Use --strategy ddp, with --nodes and --network.",
+            "--gpus",
+        )
+
+
+def _input(s: Scenario, trace: Trace) -> str | None:
+    if s.input is None or s.input == trace.input:
+        return trace.input
+    if trace.input is None:
+        raise InputError(
+            "the trace does not say what its input was, so it cannot be rescaled. Leave this out.", "--input"
+        )
+    asked, own = parse_input(s.input), parse_input(trace.input)
+    if asked.kind != own.kind or len(asked.dims) != len(own.dims):
+        raise InputError(f"{s.input} does not suit {trace.name}. Write it like {trace.input}.", "--input")
+    if asked.kind == "image" and asked.dims[0] != own.dims[0]:
+        raise InputError(
+            f"{trace.name} takes {own.dims[0]} channels first. Write it like {trace.input}.", "--input"
+        )
+    return s.input
+
+
+def _batch(
+    s: Scenario, trace: Trace, strategy: str, gpus: int, accumulation: int, warnings: list[str]
+) -> tuple[int, int]:
+    """Samples per GPU and micro-batch, and per step over all GPUs."""
+    if not trace.batch_known and (s.global_batch or s.batch_per_gpu not in (None, trace.batch)):
+        raise InputError(
+            "the trace does not say what its batch size was, so it cannot be rescaled. "
+            "Say it with `trace import --batch-per-gpu N`, or leave this out.",
+            "--global-batch" if s.global_batch else "--batch-per-gpu",
+        )
+    if not trace.batch_known and (s.baseline_throughput or s.baseline_epoch):
+        raise InputError(
+            "needs the trace's batch size. Say it with `trace import --batch-per-gpu N`, or use --baseline-ms.",
+            "--baseline-throughput" if s.baseline_throughput else "--baseline-epoch",
+        )
+    shares = gpus * accumulation
+    if s.global_batch is None:
+        return s.batch_per_gpu or trace.batch, (s.batch_per_gpu or trace.batch) * shares
+    per_gpu = -(-s.global_batch // shares)
+    if s.batch_per_gpu not in (None, per_gpu):
+        raise InputError("give either this or --batch-per-gpu: the two disagree.", "--global-batch")
+    equal = accumulation if strategy == "dp" else shares
+    if s.global_batch < equal:
+        raise InputError(
+            f"{s.global_batch:,} samples leave some of the {equal:,} ranks or micro-batches without one. "
+            f"Give at least {equal:,}.",
+            "--global-batch",
+        )
+    total = -(-s.global_batch // equal) * equal
+    if total != s.global_batch:
+        warnings.append(
+            f"A global batch of {s.global_batch:,} does not divide by {equal:,}, so it is {total:,}."
+        )
+    return per_gpu, total
+
+
+def _epoch(s: Scenario, trace: Trace, sample: str | None) -> dict[str, Any]:
+    if s.dataset and s.samples not in (None, DATASETS[s.dataset]):
+        raise InputError("give either this or --dataset: the two disagree.", "--samples")
+    images = parse_input(sample).kind == "image" if sample else trace.family == "cnn"
+    samples = s.samples or (None if s.dataset or not trace.batch_known else trace.loop.samples)
+    dataset = s.dataset or ("imagenette" if images and trace.batch_known and not samples else None)
+    if (samples or dataset) and not trace.batch_known:
+        raise InputError(
+            "an epoch needs the trace's batch size. Say it with `trace import --batch-per-gpu N`.",
+            "--samples",
+        )
+    return {"dataset": dataset, "samples": DATASETS[dataset] if dataset else samples}
+
+
+def _loader(
+    s: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]
+) -> dict[str, Any]:
+    per_sample = _first(s.loader_ms_per_sample, trace.loop.loader_ms_per_sample, otherwise=None)
+    if per_sample is None:
+        if s.workers or s.cpu_cores or s.prefetch_factor:
+            warnings.append("The loader's settings have no effect without --loader-ms-per-sample.")
+        return {}
+    return {
+        "loader_ms_per_sample": per_sample,
+        "workers": _first(s.workers, trace.loop.workers, otherwise=0),
+        "prefetch_factor": s.prefetch_factor or 2,
+        "cpu_cores": s.cpu_cores or (calibration.host.cpu_cores if calibration else None),
+    }

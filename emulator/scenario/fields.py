@@ -1,0 +1,341 @@
+"""A scenario is one question. Each field has one name: as a flag, a column, a YAML key and a keyword."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from emulator.common import units
+from emulator.common.errors import InputError, unknown_name
+from emulator.common.text import choose, fold
+from emulator.costs.loader import DATASETS
+from emulator.hardware.calibration import Calibration
+from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.strategies.job import Prefetch, Sharding, Strategy
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
+
+_SYNONYMS = {
+    **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
+    **{"dataparallel": "dp", "distributeddataparallel": "ddp", "zero3": "fsdp"},
+    **{"adamw": "adam", "nchw": "contiguous", "nhwc": "channels-last"},
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a field's values are read, and how --help shows them."""
+
+    parse: Callable[[Any], Any]
+    metavar: str
+
+
+def _count(low: int, high: int) -> Kind:
+    def parse(value: object) -> int:
+        number = units.parse_count(value)
+        if not low <= number <= high:
+            raise InputError(f"{number:,} is out of range. Give a number from {low:,} to {high:,}.")
+        return number
+
+    return Kind(parse, "N")
+
+
+def _figure(read: Callable[[object], float], metavar: str, low: float, high: float) -> Kind:
+    def parse(value: object) -> float:
+        number = read(value)
+        if not low <= number <= high:
+            raise InputError(f"{number:g} is out of range. Give a figure from {low:g} to {high:g}.")
+        return number
+
+    return Kind(parse, metavar)
+
+
+def _choice(noun: str, choices: Iterable[str], metavar: str | None = None) -> Kind:
+    names = tuple(choices)
+
+    def parse(value: object) -> str:
+        synonym = _SYNONYMS.get(fold(value).removeprefix("torch."))
+        return synonym if synonym and synonym in names else choose(noun, value, names)
+
+    return Kind(parse, metavar or "|".join(names))
+
+
+def _file(holds: type) -> Kind:
+    def parse(value: object) -> object:
+        return value if isinstance(value, holds) else os.path.expanduser(str(value).strip())
+
+    return Kind(parse, "FILE")
+
+
+def _milliseconds(value: object) -> float:
+    text = str(value).strip()
+    return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() else units.parse_number(text)
+
+
+def _node_sizes(value: object) -> int | str:
+    """One count for every node, or each node's own: `8+4`."""
+    sizes = [_GPUS.parse(each) for each in str(value).split("+")]
+    return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
+
+
+def _gpu_name(value: object) -> str:
+    name = " ".join(str(value).split())
+    if name.isdigit() and len(name) < 3:
+        raise InputError(f"takes a GPU's name, like a100. For a count, use gpus (--gpus {name}).")
+    return name
+
+
+def _shape(value: object) -> str:
+    return str(parse_input("x".join(map(str, value)) if isinstance(value, list | tuple) else value))
+
+
+def _methods(value: object) -> tuple[object, ...] | None:
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = (part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each]))
+    return tuple(each for each in parts if not (isinstance(each, str) and fold(each) == "none")) or None
+
+
+def _method_specs(text: str) -> list[str]:
+    """Spaces separate methods, except around punctuation and in the path of a file that exists."""
+    if ".py" in text and os.path.isfile(os.path.expanduser(text.strip().partition(".py")[0] + ".py")):
+        return [os.path.expanduser(text.strip())]
+    return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()
+
+
+MILLISECONDS = _figure(_milliseconds, "MS", 1e-3, 1e9)
+DURATION = _figure(
+    lambda value: units.parse_seconds(value, "s" if isinstance(value, int | float) else None),
+    "TIME",
+    1e-6,
+    1e10,
+)
+_NAME = Kind(lambda value: " ".join(str(value).split()), "NAME")
+_YES_NO = Kind(units.parse_yes_no, "yes|no")
+_INPUT = Kind(_shape, "SHAPE")
+_GPUS, _BATCH, _PARAMS = _count(1, MAX_GPUS), _count(1, 10**10), _count(1, 10**14)
+_PRECISION = _choice("precision", get_args(Precision))
+_LAYOUT = _choice("layout", get_args(Layout))
+_OPTIMIZER = _choice("optimizer", get_args(Optimizer))
+_INPUT_ON = _choice("place for the input", get_args(InputOn))
+_SYNC = _choice("kind of sync", get_args(Sync))
+_ZERO_GRAD = _choice("kind of zero_grad", get_args(ZeroGrad))
+_ACCUMULATION, _WORKERS = _count(1, 1024), _count(0, 1024)
+
+WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
+MACHINE, BASELINE = "Machine", "Baseline: what you measured on one GPU"
+
+
+def _field(group: str, kind: Kind, description: str) -> Any:
+    return dataclasses.field(default=None, metadata={"group": group, "kind": kind, "help": description})
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """None means the default. Build one from users' values with `make_scenario`, which checks them."""
+
+    model: str | None = _field(
+        WORKLOAD, _NAME, "A built-in (`list models`), or a family with --params. [resnet18]"
+    )
+    trace: str | Trace | None = _field(WORKLOAD, _file(Trace), "A trace of ours or a torch.profiler file.")
+    params: int | None = _field(WORKLOAD, _PARAMS, "Parameter count, such as 1.3B.")
+    embedding_params: int | None = _field(
+        WORKLOAD, _count(0, 10**14), "How many of a family's are embeddings."
+    )
+    modules: int | None = _field(WORKLOAD, _count(1, 20_000), "A family's nn.Module count.")
+    input: str | None = _field(WORKLOAD, _INPUT, "One sample: 3x224x224, seq:384 or a feature count.")
+    precision: Precision | None = _field(WORKLOAD, _PRECISION, "[the trace's, else PyTorch's default]")
+    layout: Layout | None = _field(WORKLOAD, _LAYOUT, "Memory format. [the trace's]")
+    batch_per_gpu: int | None = _field(WORKLOAD, _BATCH, "Samples per GPU and micro-batch. [the trace's]")
+    global_batch: int | None = _field(WORKLOAD, _BATCH, "Samples per optimizer step, over all GPUs.")
+    method: tuple[object, ...] | None = _field(
+        WORKLOAD,
+        Kind(_methods, "NAME[:K=V,...]"),
+        "A what-if (`list methods`), or file.py:Class. Repeatable.",
+    )
+    schedule: str | None = _field(WORKLOAD, _file(str), "Per-layer what-ifs, as YAML.")
+
+    strategy: Strategy | None = _field(
+        LOOP, _choice("strategy", get_args(Strategy)), "[dp; ddp on several nodes]"
+    )
+    optimizer: Optimizer | None = _field(LOOP, _OPTIMIZER, "[sgd for CNNs, else adam]")
+    input_on: InputOn | None = _field(LOOP, _INPUT_ON, "Where each batch starts. [host]")
+    sync: Sync | None = _field(LOOP, _SYNC, "When the host waits for the GPUs. [step]")
+    zero_grad: ZeroGrad | None = _field(LOOP, _ZERO_GRAD, "Gradients set to None, or zeroed in place. [none]")
+    accumulation: int | None = _field(LOOP, _ACCUMULATION, "Micro-batches per step. [1]")
+    loss_in_model: bool | None = _field(LOOP, _YES_NO, "DataParallel gathers only a loss. [no]")
+    jitter: float | None = _field(
+        LOOP, _figure(units.parse_fraction, "SHARE", 0, 1), "Spread of compute time over GPUs and steps: 3%."
+    )
+    slow_gpu: float | None = _field(
+        LOOP, _figure(units.parse_number, "FACTOR", 1, 1e3), "One GPU of several takes this much longer. [1]"
+    )
+
+    overlap: bool | None = _field(DISTRIBUTED, _YES_NO, "Communicate during backward. [yes]")
+    bucket_mb: float | None = _field(
+        DISTRIBUTED, _figure(units.parse_number, "MIB", 1e-6, 1e9), "bucket_cap_mb. [25, after a first of 1]"
+    )
+    bucket_view: bool | None = _field(DISTRIBUTED, _YES_NO, "gradient_as_bucket_view. [no]")
+    find_unused: bool | None = _field(DISTRIBUTED, _YES_NO, "find_unused_parameters. [no]")
+    sync_batchnorm: bool | None = _field(DISTRIBUTED, _YES_NO, "SyncBatchNorm. [no]")
+    backend: str | None = _field(DISTRIBUTED, _choice("backend", ("nccl", "gloo")), "[nccl; gloo on CPUs]")
+    sharding: Sharding | None = _field(
+        DISTRIBUTED,
+        _choice("sharding", get_args(Sharding)),
+        "FSDP over all GPUs, or inside each node. [full]",
+    )
+    prefetch: Prefetch | None = _field(
+        DISTRIBUTED, _choice("prefetch", get_args(Prefetch)), "When FSDP gathers a unit early. [backward]"
+    )
+    mixed_precision: bool | None = _field(
+        DISTRIBUTED, _YES_NO, "FSDP keeps fp32 shards, and gathers and computes in 16 bits. [no]"
+    )
+
+    samples: int | None = _field(EPOCH, _count(1, 10**15), "Samples per epoch.")
+    dataset: str | None = _field(EPOCH, _choice("data set", DATASETS, "NAME"), "[imagenette, for images]")
+    drop_last: bool | None = _field(EPOCH, _YES_NO, "Skip the ragged last batch. [no]")
+    epochs: int | None = _field(EPOCH, _count(1, 10**6), "Epochs, for the total training time.")
+    loader_ms_per_sample: float | None = _field(
+        EPOCH, _figure(_milliseconds, "MS", 0, 1e7), "One worker's time per sample. [the loader keeps up]"
+    )
+    workers: int | None = _field(EPOCH, _WORKERS, "num_workers of each loader. [0]")
+    prefetch_factor: int | None = _field(EPOCH, _count(1, 64), "Batches queued per worker. [2]")
+    cpu_cores: int | None = _field(EPOCH, _count(1, 10**5), "CPU cores per node. [enough]")
+
+    gpu: str | None = _field(
+        MACHINE, Kind(_gpu_name, "NAME"), "`list gpus`, nvidia-smi's name, or a YAML file. [a100]"
+    )
+    gpus: int | None = _field(MACHINE, _GPUS, "GPUs in all. [1]")
+    link: str | None = _field(
+        MACHINE,
+        Kind(lambda value: check_link(str(value)), "NAME"),
+        "`list links`, or 40GB/s+5us. [the GPU's usual]",
+    )
+    nodes: int | None = _field(MACHINE, _GPUS, "[1]")
+    gpus_per_node: int | str | None = _field(MACHINE, Kind(_node_sizes, "N"), "Or each node's count: 8+4.")
+    network: str | None = _field(
+        MACHINE, Kind(lambda value: check_network(str(value)), "NAME"), "Per node: eth-25g, ib-8x200g, ..."
+    )
+    calibration: str | Calibration | None = _field(MACHINE, _file(Calibration), "From `calibrate`. [presets]")
+
+    baseline_ms: float | None = _field(BASELINE, MILLISECONDS, "One step, input copy included.")
+    baseline_epoch: float | None = _field(BASELINE, DURATION, "One epoch: 82s, 16min.")
+    baseline_throughput: float | None = _field(
+        BASELINE, _figure(units.parse_number, "RATE", 1e-6, 1e12), "Samples per second."
+    )
+    baseline_batch: int | None = _field(
+        BASELINE, _BATCH, "Its batch size. This and the rest default to the scenario's."
+    )
+    baseline_gpu: str | None = _field(BASELINE, _NAME, "")
+    baseline_precision: Precision | None = _field(BASELINE, _PRECISION, "")
+    baseline_input: str | None = _field(BASELINE, _INPUT, "")
+    baseline_layout: Layout | None = _field(BASELINE, _LAYOUT, "")
+    baseline_optimizer: Optimizer | None = _field(BASELINE, _OPTIMIZER, "")
+    baseline_input_on: InputOn | None = _field(BASELINE, _INPUT_ON, "")
+    baseline_sync: Sync | None = _field(BASELINE, _SYNC, "")
+    baseline_zero_grad: ZeroGrad | None = _field(BASELINE, _ZERO_GRAD, "")
+    baseline_accumulation: int | None = _field(BASELINE, _ACCUMULATION, "")
+    baseline_workers: int | None = _field(BASELINE, _WORKERS, "")
+
+    @property
+    def has_baseline(self) -> bool:
+        return bool(self.baseline_ms or self.baseline_epoch or self.baseline_throughput)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def but(self, **changes: Any) -> Scenario:
+        """A copy with other (already checked) values. What would contradict them gives way."""
+        given = {name for name, value in changes.items() if value is not None}
+        cleared = {rival for name in given for rival in rivals(name)}
+        if "gpus" in given:
+            if isinstance(self.gpus_per_node, str):
+                cleared.add("gpus_per_node")
+            elif self.gpus_per_node:
+                cleared.add("nodes")
+        elif isinstance(changes.get("gpus_per_node"), str):
+            cleared.add("gpus")
+        elif self.gpus is None and not isinstance(self.gpus_per_node, str):
+            cleared -= {"nodes", "gpus_per_node"}  # without a total, it takes both to say what it is
+        elif "nodes" in given and isinstance(self.gpus_per_node, str):
+            changes = {"gpus": sum(map(int, self.gpus_per_node.split("+"))), **changes}
+        copy = Scenario(**{**vars(self), **dict.fromkeys(cleared), **changes})
+        if self.has_baseline and not copy.has_baseline:
+            return Scenario(**{k: v for k, v in vars(copy).items() if not k.startswith("baseline_")})
+        return copy
+
+
+FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
+_BY_FOLD = {fold(name): name for name in FIELDS}
+_ALTERNATIVES = (
+    ("batch_per_gpu", "global_batch"),
+    ("samples", "dataset"),
+    ("nodes", "gpus_per_node"),
+    ("model", "trace"),
+    ("baseline_ms", "baseline_epoch", "baseline_throughput"),
+)
+_RIVALS = {
+    name: tuple(other for other in names if other != name) for names in _ALTERNATIVES for name in names
+}
+
+
+def rivals(name: str) -> tuple[str, ...]:
+    """The fields that say the same thing another way."""
+    return _RIVALS.get(name, ())
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_field(name: str) -> bool:
+    return fold(name) in _BY_FOLD
+
+
+def field_name(name: str, others: Iterable[str] = ()) -> str:
+    """The field that `name` spells. `others` are further valid names to offer."""
+    if fold(name) in ("batchsize", "batch"):
+        raise InputError(
+            "a batch size is ambiguous on several GPUs. Use batch_per_gpu (--batch-per-gpu) "
+            "or global_batch (--global-batch)."
+        )
+    if not is_field(name):
+        raise unknown_name("field", name, [*FIELDS, *others])
+    return _BY_FOLD[fold(name)]
+
+
+def plain_value(value: object) -> object:
+    """A NumPy, pandas or torch value as Python's own number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def parse_field(name: str, value: object) -> Any:
+    """None for an empty value, which means the default."""
+    value = plain_value(value)
+    if value is None or (
+        isinstance(value, str | tuple | list) and not (value.strip() if isinstance(value, str) else value)
+    ):
+        return None
+    is_shape = FIELDS[name].metadata["kind"] is _INPUT and isinstance(value, list | tuple)
+    if isinstance(value, list | tuple | dict | set | range) and name != "method" and not is_shape:
+        raise InputError("takes one value here. To compare several, use `sweep`.")
+    return FIELDS[name].metadata["kind"].parse(value)
+
+
+def parse_fields(values: Mapping[str, object]) -> dict[str, Any]:
+    """Checked values by their proper names, without the empty ones."""
+    parsed = {}
+    for key, value in values.items():
+        name = field_name(key)
+        try:
+            parsed[name] = parse_field(name, value)
+        except InputError as error:
+            raise error.at(flag(name)) from None
+    return {name: value for name, value in parsed.items() if value is not None}
+
+
+def make_scenario(values: Mapping[str, object]) -> Scenario:
+    return Scenario(**parse_fields(values))

@@ -1,0 +1,231 @@
+"""Scenario and runs files: CSV, or YAML holding a list of scenarios."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from emulator.common.documents import parse_yaml
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike, read_text
+from emulator.common.tables import MAX_ROWS, parse_table
+from emulator.common.text import fold
+from emulator.prediction.baseline_conditions import BASELINE_CONDITIONS
+from emulator.scenario.fields import (
+    DURATION,
+    FIELDS,
+    MILLISECONDS,
+    Scenario,
+    field_name,
+    flag,
+    is_field,
+    parse_field,
+    rivals,
+)
+
+VERSION = 1
+_LABELS = ("machine", "source", "note")
+_MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
+_CARRIED = {fold(name): name for name in (*_LABELS, *_MEASURED, "measured_memory_mib")}
+_REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
+_SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average")
+_PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu")
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    scenario: Scenario
+    carried: dict[str, str] = field(default_factory=dict)
+    """`machine`, `source`, `note` and `measured_*`, which never influence a prediction."""
+    error: InputError | None = None
+
+    def fault(self, error: InputError) -> InputError:
+        """`error`, placed at this row."""
+        return InputError(str(error), self.where)
+
+    def measured(self, name: str) -> float | None:
+        """`measured_ms` or `measured_epoch`, in seconds."""
+        if name not in self.carried:
+            return None
+        try:
+            figure: float = _MEASURED[name].parse(self.carried[name])
+        except InputError as error:
+            raise error.at(f"{self.where}, {name}") from None
+        return figure / 1e3 if name == "measured_ms" else figure
+
+
+def _is_carried(name: str) -> bool:
+    return fold(name) in _CARRIED or fold(name).startswith("measured")
+
+
+def _column(name: str) -> str:
+    if _is_carried(name):
+        return _CARRIED.get(fold(name), name)
+    if fold(name) in _REMARKS:
+        raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")
+    return field_name(name, _CARRIED.values())
+
+
+def read_scenarios(path: PathLike) -> list[Row]:
+    """Every row, in order. A bad row carries its error; a bad file raises."""
+    text, name = read_text(path), str(path)
+    is_yaml = name.lower().endswith((".yaml", ".yml", ".json"))
+    rows = list(_yaml_rows(text, name) if is_yaml else _csv_rows(text, name))
+    if not rows:
+        raise InputError("has no scenarios. Add a row under the header.", name)
+    spellings: dict[str, str] = {}
+    for carried in (row.carried for row in rows if "machine" in row.carried):
+        label = " ".join(unicodedata.normalize("NFKC", carried["machine"]).casefold().split())
+        carried["machine"] = spellings.setdefault(label, carried["machine"])
+    return rows
+
+
+def _csv_rows(text: str, name: str) -> Iterator[Row]:
+    table = parse_table(text, name, lambda cell: is_field(cell) or fold(cell) in _CARRIED)
+    try:
+        if "step_seconds" in table.header:
+            raise InputError(
+                "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
+                "which come before step_seconds."
+            )
+        columns = [_column(each) if each else "" for each in table.header]
+        if repeated := next((each for each in columns if each and columns.count(each) > 1), None):
+            raise InputError(f"the column {repeated!r} appears twice. Keep one.")
+    except InputError as error:
+        raise error.at(f"{name}, line {table.header_line}") from None
+    whole = {each for each in columns if each in FIELDS and FIELDS[each].metadata["kind"].metavar == "N"}
+    needed = max((index + 1 for index, each in enumerate(columns) if each in FIELDS), default=0)
+    for line, cells in table.rows:
+        where = f"{name}, line {line}"
+        stray = [cell for index, cell in enumerate(cells) if cell and not (columns[index:] or [""])[0]]
+        if stray or len(cells) < needed:
+            cause = (
+                f"{stray[0][:40]!r} is under no column"
+                if stray
+                else "the row has fewer cells than the header"
+            )
+            fix = "Give every row a cell for each column, with quotes around any that holds a comma."
+            yield Row(where, Scenario(), error=InputError(f"{cause}. {fix}", where))
+            continue
+        if fold(cells[0]) in _SUMMARIES and line == table.rows[-1][0]:
+            cause = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
+            yield Row(where, Scenario(), error=InputError(cause, where))
+            continue
+        pairs = zip(columns, cells, strict=False)
+        values = {
+            key: cell if key in _LABELS else table.figure(cell, key in whole) for key, cell in pairs if cell
+        }
+        yield _row(values, where, name)
+
+
+def _yaml_rows(text: str, name: str) -> Iterator[Row]:
+    """A list of scenarios, one scenario, or `scenarios:` beside fields that they all share."""
+    document = parse_yaml(text, name)
+    document.check_format("scenario file", VERSION)
+    entries, shared, path = document.data, {}, []
+    if isinstance(entries, dict):
+        shared = {key: value for key, value in entries.items() if fold(key) != "version"}
+        path = [key for key in shared if fold(key) == "scenarios"][:1]
+        entries = shared.pop(path[0]) if path else [{}]
+    if not isinstance(entries, list) or len(entries) > MAX_ROWS:
+        raise InputError(f"must hold a list of up to {MAX_ROWS:,} scenarios, like `- gpus: 4`.", name)
+    common = _row(shared, name, name, document.where)
+    if common.error and path:  # it would be the same error in every row
+        raise common.error
+    for index, entry in enumerate(entries):
+        where = document.where(*path, index)
+        if not isinstance(entry, dict):
+            yield Row(where, Scenario(), error=InputError("a scenario needs fields, like `gpus: 4`.", where))
+            continue
+        own = _row(entry, where, name, partial(document.where, *path, index))
+        given = own.scenario.given()
+        emptied = {field_name(key): None for key in entry if is_field(key)}
+        scenario = common.scenario.but(**{**emptied, **given})
+        yield Row(where, scenario, common.carried | own.carried, common.error or own.error)
+
+
+def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str], str] | None = None) -> Row:
+    """`place` gives a key's own line."""
+    fields, carried, key = {}, {}, ""
+    try:
+        for key, value in values.items():
+            name = _column(key)
+            if name in fields:
+                raise InputError("is given twice. Keep one.")
+            if name in FIELDS:
+                fields[name] = parse_field(name, value)
+            elif value is not None:
+                carried[name] = str(value)
+        key = "method"
+        if any(not isinstance(each, str) or ".py" in each.lower() for each in fields.get(key) or ()):
+            raise InputError("a file may name only built-in methods. Give your own with --method.")
+    except InputError as error:
+        return Row(
+            where, Scenario(), carried, InputError(error.message, f"{place(key) if place else where}, {key}")
+        )
+    for name in _PATHS:  # a path is taken from the file's own folder, if it is there
+        beside = os.path.join(Path(file).parent, fields.get(name) or "")
+        if "." in (fields.get(name) or "") and os.path.isfile(beside):
+            fields[name] = beside
+    return Row(where, Scenario(**fields), carried)
+
+
+def combine(
+    rows: Iterable[Row], flags: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[list[Row], list[str]]:
+    """Flags fill in what a row leaves out, and overrides replace what it says. Also returns warnings."""
+    combined, warnings = [], set()
+    for row in rows:
+        own = row.scenario.given()
+        # Without a total, the number of nodes and their size are not two ways to say one thing.
+        both = set() if "gpus" in own or "gpus" in flags else {"nodes", "gpus_per_node"}
+        filled = {
+            name: value
+            for name, value in flags.items()
+            if name not in own and not (own.keys() - both) & set(rivals(name))
+        }
+        for name in flags.keys() - filled.keys() - overrides.keys():
+            if own.get(name) != flags[name]:
+                warnings.add(
+                    f"The file overrules {flag(name)}. To override the file, use --set {name}=VALUE."
+                )
+        scenario, moved = overridden(Scenario(**own, **filled), overrides)
+        warnings.update(moved)
+        combined.append(replace(row, scenario=scenario))
+    return combined, sorted(warnings)
+
+
+def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:
+    """The scenario after --set, and warnings. A baseline keeps the conditions that the scenario stated."""
+    changed = scenario.but(**overrides)
+    times = ("baseline_ms", *rivals("baseline_ms"))
+    if not (scenario.has_baseline and changed.has_baseline) or any(map(overrides.get, times)):
+        return changed, []
+    batch = scenario.batch_per_gpu
+    if scenario.global_batch:
+        batch = -(-scenario.global_batch // (scenario.baseline_accumulation or scenario.accumulation or 1))
+    stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
+    stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
+    warnings = []
+    for name, value in overrides.items():
+        if value in (None, getattr(scenario, name)):
+            continue
+        twin, before = stated.get(name, (None, None))
+        if twin and getattr(changed, twin):
+            continue
+        if twin and before is not None:
+            changed = replace(changed, **{twin: before})
+        elif (
+            twin or name in ("model", "trace") or (name in ("samples", "dataset") and changed.baseline_epoch)
+        ):
+            fix = f" If it was not, add {flag(twin)}." if twin else ""
+            warnings.append(
+                f"The baseline is taken to have been measured with the {name} that --set gives.{fix}"
+            )
+    return changed, warnings

@@ -1,0 +1,106 @@
+"""Finds the trace, calibration and GPU that a scenario names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import get_args
+
+from emulator.common.errors import InputError
+from emulator.common.files import unreadable
+from emulator.common.text import fold
+from emulator.hardware.calibration import Calibration, read_calibration
+from emulator.hardware.gpus import Gpu, find_gpu
+from emulator.models.builtin import load_builtin
+from emulator.scenario.fields import Scenario
+from emulator.trace.file import is_our_trace, read_trace
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Family, Trace
+
+DEFAULT_MODEL = "resnet18"
+DEFAULT_GPU = "a100"
+Progress = Callable[[float, float], None]
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    """Files are cached by this, so that one that has changed is read again."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from None
+    return os.path.abspath(path), status.st_mtime_ns, status.st_size
+
+
+@lru_cache(maxsize=16)
+def _calibration_file(path: str, stamp: object) -> Calibration:
+    return read_calibration(path)
+
+
+def calibration_of(scenario: Scenario) -> Calibration | None:
+    given = scenario.calibration
+    return _calibration_file(given, _stamp(given)) if isinstance(given, str) else given
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What a trace is cached by. Who watches it being read is no part of that."""
+
+    path: str
+    stamp: object
+    model: Trace | None
+    progress: Progress | None = field(compare=False)
+
+
+@lru_cache(maxsize=16)
+def _trace_file(reading: _Reading) -> Trace:
+    if os.path.isdir(reading.path) or not is_our_trace(reading.path):
+        from emulator.capture.profiler.importer import import_profile
+
+        return import_profile([reading.path], model=reading.model, progress=reading.progress)
+    if reading.model is not None:
+        raise InputError("give a model or a trace, not both. Leave one out.", "--model")
+    return read_trace(reading.path)
+
+
+def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
+    """Beside a profiler's file, `model` supplies what the file lacks."""
+    if isinstance(scenario.trace, Trace):
+        return scenario.trace
+    if scenario.trace:
+        model = _model(scenario) if scenario.model else None
+        return _trace_file(_Reading(scenario.trace, _stamp(scenario.trace), model, progress))
+    return _model(scenario)
+
+
+def _model(scenario: Scenario) -> Trace:
+    name = fold(scenario.model or DEFAULT_MODEL)
+    try:
+        if name not in get_args(Family):
+            return load_builtin(scenario.model or DEFAULT_MODEL)
+        if scenario.params is None:
+            raise InputError(f"the family {name!r} needs a size. Add one, like --params 1.3B.")
+        from emulator.models.families import family_trace
+
+        # A family is shaped once, around the baseline's input, and rescaled from there like any trace.
+        sample = scenario.baseline_input or scenario.input
+        shape = parse_input(sample) if sample else None
+        return family_trace(name, scenario.params, scenario.embedding_params or None, scenario.modules, shape)
+    except InputError as error:
+        raise error.at("--model") from None
+
+
+def gpu_named(name: str, where: str = "--gpu") -> Gpu:
+    try:
+        return find_gpu(name)
+    except InputError as error:
+        raise error.at(where) from None
+
+
+def known_gpu(name: str | None) -> Gpu | None:
+    """The catalogue's entry for a name that a file gives, if there is one."""
+    try:
+        return find_gpu(name) if name else None
+    except InputError:
+        return None

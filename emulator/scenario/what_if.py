@@ -1,0 +1,90 @@
+"""Applies a scenario's methods and schedule to its job. Only a scenario that has one imports this."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from emulator.common.errors import InputError
+from emulator.common.units import format_seconds
+from emulator.methods.base import State
+from emulator.methods.schedule import Scheduled
+from emulator.methods.schedule_file import Schedule, read_schedule
+from emulator.methods.specs import make_methods, run_methods
+from emulator.scenario.fields import Scenario
+from emulator.strategies.job import Options
+from emulator.strategies.shard_units import repeated_blocks
+from emulator.trace.schema import Trace
+from emulator.transforms.recompute import with_recomputation
+
+PROGRESS_WITHOUT_EPOCHS = 0.75
+"""Where a method that changes over training is shown, when the number of epochs is unknown."""
+BUCKETED, SHARDED = ("ddp", "zero1"), ("fsdp", "zero2")
+
+
+class WhatIfs:
+    """The methods and the schedule of a completed scenario, ready to be run on any epoch."""
+
+    def __init__(self, s: Scenario, trace: Trace, input_ratio: float, schedule: Schedule | None = None):
+        """`trace` is in the scenario's precision and layout. `schedule` stands in for the scenario's file."""
+        self.scenario, self.trace, self.input_ratio = s, trace, input_ratio
+        self.methods = make_methods(s.method or ())
+        if schedule := schedule or (read_schedule(s.schedule) if s.schedule else None):
+            self.methods.append(Scheduled(schedule))
+
+    def headline(self) -> State:
+        """What a prediction's step, epoch and memory describe."""
+        return self.state(0, 0.0 if self.scenario.epochs else PROGRESS_WITHOUT_EPOCHS)
+
+    def state(self, epoch: int, progress: float) -> State:
+        s = self.scenario
+        state = State(
+            trace=self.trace,
+            epoch=epoch,
+            progress=progress,
+            strategy=s.strategy or "dp",
+            gpus=s.gpus or 1,
+            input_ratio=self.input_ratio,
+            _blocks=repeated_blocks(self.trace),
+        )
+        run_methods(self.methods, state)
+        try:
+            state.trace = with_recomputation(state.trace, state._recomputed)
+        except InputError as error:
+            raise InputError(f"recomputing {error.message}", "--method" if s.method else s.schedule) from None
+        state.warnings += _without_effect(s, state)
+        return state
+
+
+def changed_options(options: Options, state: State) -> Options:
+    loader = options.loader
+    return replace(
+        options,
+        loader=loader and replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds),
+        passes=state.passes,
+        compress_gradients=state.compress_gradients,
+        bucket_mb=options.bucket_mb or state._bucket_mb,
+        bucket_boundaries=state._bucket_boundaries,
+        shard_units=state._shard_units,
+    )
+
+
+def _without_effect(s: Scenario, state: State) -> list[str]:
+    warnings = []
+    for name, used, strategies in (
+        ("Compressing gradients", state.compress_gradients, BUCKETED + SHARDED),
+        ("The schedule's bucket_mb", state._bucket_mb, BUCKETED),
+        ("bucket_boundary", state._bucket_boundaries, BUCKETED),
+        ("shard_unit", state._shard_units is not None, SHARDED),
+    ):
+        if used and s.strategy not in strategies:
+            warnings.append(f"{name} has no effect under {s.strategy}; it is for {', '.join(strategies)}.")
+    if s.bucket_mb and state._bucket_mb not in (None, s.bucket_mb):
+        warnings.append("--bucket-mb overrules the schedule's bucket_mb.")
+    if s.find_unused and state._bucket_boundaries:
+        warnings.append("bucket_boundary has no effect with --find-unused, which never rebuilds the buckets.")
+    if state.loader_seconds and s.loader_ms_per_sample is None:
+        warnings.append(
+            f"The loader needs {format_seconds(state.loader_seconds)} more per sample, and is still assumed "
+            "to keep up. To see whether it does, add --loader-ms-per-sample and --workers."
+        )
+    return warnings

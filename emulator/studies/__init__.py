@@ -1,0 +1,1 @@
+"""Many answers: sweeps, advice, plans, searches and validation."""

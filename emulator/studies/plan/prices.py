@@ -1,0 +1,123 @@
+"""Price files: the machines that a user can get, and what each costs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from emulator.common.documents import Document, read_yaml
+from emulator.common.errors import InputError
+from emulator.common.files import PathLike
+from emulator.common.text import fold
+from emulator.common.units import parse_number
+from emulator.hardware.names import MAX_GPUS
+from emulator.scenario.fields import parse_field
+from emulator.scenario.sources import gpu_named
+
+VERSION = 1
+MAX_MACHINES = 500
+_Text = Annotated[str, Meta(min_length=1, max_length=200)]
+_Figure = float | _Text
+
+
+class _Entry(Struct, forbid_unknown_fields=True):
+    gpu: _Text
+    gpus: _Figure
+    name: _Text | None = None
+    link: _Text | None = None
+    price_per_hour: _Figure | None = None
+    price_per_gpu_hour: _Figure | None = None
+    max_nodes: _Figure | None = None
+    network: _Text | None = None
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    machines: Annotated[list[_Entry], Meta(min_length=1, max_length=MAX_MACHINES)]
+    version: int = VERSION
+    currency: Annotated[str, Meta(max_length=12)] | None = None
+    note: Annotated[str, Meta(max_length=500)] | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One kind of node."""
+
+    name: str
+    gpu: str
+    gpus: int
+    link: str | None
+    max_nodes: int
+    network: str | None
+    price: float
+    """Per hour: of a whole node, or of one GPU."""
+    by_the_gpu: bool
+
+    def cost(self, gpus: int, nodes: int, seconds: float) -> float:
+        return self.price * (gpus if self.by_the_gpu else nodes) * seconds / 3600
+
+
+@dataclass(frozen=True)
+class Prices:
+    offers: tuple[Offer, ...]
+    currency: str
+    note: str
+
+
+def read_prices(path: PathLike) -> Prices:
+    document = read_yaml(path)
+    if not isinstance(document.data, dict):
+        raise InputError(
+            "is not a price file. It needs a list under `machines:`; see `plan --help`.", str(path)
+        )
+    document.check_format("price file", VERSION)
+    file = document.convert(_File)
+    offers: dict[str, Offer] = {}
+    for index, entry in enumerate(file.machines):
+        offer = _offer(entry, document, index)
+        if offers.setdefault(offer.name, offer) is not offer:
+            raise InputError(
+                f"two machines are called {offer.name!r}. Give each its own name.",
+                _where(document, index, "name"),
+            )
+    return Prices(tuple(offers.values()), (file.currency or "").strip(), " ".join((file.note or "").split()))
+
+
+def _where(document: Document, index: int, key: str) -> str:
+    """The key's line, however the file spells it."""
+    machines = next(each for each in document.data if fold(each) == "machines")
+    spelt = next((each for each in document.data[machines][index] if fold(each) == fold(key)), key)
+    return document.where(machines, index, spelt)
+
+
+def _offer(entry: _Entry, document: Document, index: int) -> Offer:
+    def refuse(key: str, message: str) -> InputError:
+        return InputError(message, f"{_where(document, index, key)}, {key}")
+
+    def read(key: str, field: str | None = None) -> Any:
+        value = getattr(entry, key)
+        try:
+            return None if value is None else parse_field(field, value) if field else parse_number(value)
+        except InputError as error:
+            raise refuse(key, error.message) from None
+
+    gpu, gpus, nodes = entry.gpu.strip(), read("gpus", "gpus"), read("max_nodes", "nodes") or 1
+    if os.path.isfile(beside := Path(document.name).parent / gpu) and "." in gpu:
+        gpu = str(beside)
+    label = gpu_named(gpu, f"{_where(document, index, 'gpu')}, gpu").label
+    link, network = read("link", "link"), read("network", "network")
+    whole, each = read("price_per_hour"), read("price_per_gpu_hour")
+    if (whole is None) == (each is None):
+        raise refuse("price_per_hour", "give either this, for a whole node, or price_per_gpu_hour.")
+    if not gpus or gpus * nodes > MAX_GPUS:
+        raise refuse("gpus", f"a machine has from 1 to {MAX_GPUS:,} GPUs over all its nodes.")
+    if nodes > 1 and not network:
+        raise refuse("max_nodes", "several nodes need a network. Add one, like `network: eth-25g`.")
+    if network and entry.max_nodes is None:
+        raise refuse("network", "is for several nodes. Say how many you can get, like `max_nodes: 4`.")
+    details = ", ".join(filter(None, (f"{gpus:,} per node", link, network)))
+    name = (entry.name or "").strip() or f"{label} ({details})"
+    return Offer(name, gpu, gpus, link, nodes, network, each if whole is None else whole, whole is None)

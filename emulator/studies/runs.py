@@ -1,0 +1,74 @@
+"""Measured runs: scenarios with the time that they really took."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from emulator.common.errors import InputError
+from emulator.costs.constants import Constants
+from emulator.prediction.baseline_conditions import BASELINE_CONDITIONS, pin_baseline
+from emulator.prediction.predict import epoch_of
+from emulator.prediction.resolve import Setup, resolve
+from emulator.scenario.defaults import with_shared_strategy
+from emulator.scenario.fields import Scenario
+from emulator.scenario.file import Row
+from emulator.strategies.simulate import simulate
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    machine: str
+    scenario: Scenario
+    seconds: float
+    per_epoch: bool = False
+    """Whether `seconds` is an epoch rather than a step."""
+    where: str = field(default="", compare=False)
+
+    def predicted(self, setup: Setup, step_seconds: float) -> float:
+        """The counterpart of `seconds`."""
+        if not self.per_epoch:
+            return step_seconds
+        if epoch := epoch_of(setup, step_seconds):
+            return epoch.seconds
+        raise InputError("measured_epoch needs the size of the epoch. Add a samples or dataset column.")
+
+    def log_error(self, constants: Constants | None = None, **changes: object) -> float:
+        """Of the prediction over the measurement."""
+        try:
+            setup = resolve(self.scenario.but(**changes) if changes else self.scenario, constants)
+            return math.log(self.predicted(setup, simulate(setup.job).step_seconds) / self.seconds)
+        except InputError as error:
+            raise InputError(str(error), self.where) from None
+
+
+def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], list[InputError]]:
+    """The usable rows, and an error for each of the others. Rows without a `machine` take the file's name."""
+    rows, runs, errors = list(rows), [], []
+    if not any(row.error or {"measured_ms", "measured_epoch"} & row.carried.keys() for row in rows):
+        raise InputError("has no measurements. Add a measured_ms or a measured_epoch column.", path)
+    for row, scenario in zip(rows, with_shared_strategy([row.scenario for row in rows]), strict=True):
+        try:
+            if row.error:
+                raise row.error
+            step = row.measured("measured_ms")
+            if not (seconds := step or row.measured("measured_epoch")):
+                raise InputError("has no measurement. Fill in measured_ms or measured_epoch.", row.where)
+            machine = row.carried.get("machine") or Path(path).stem
+            runs.append(MeasuredRun(machine, scenario, seconds, not step, row.where))
+        except InputError as error:
+            errors.append(error)
+    return runs, errors
+
+
+def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
+    """The run's baseline step, as a run of its own on one GPU."""
+    s = pin_baseline(run.scenario)
+    if not s.baseline_ms:
+        return None
+    kept = {name: getattr(s, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
+    conditions = {name: getattr(s, f"baseline_{name}") for name in BASELINE_CONDITIONS}
+    alone = Scenario(**kept, **conditions, batch_per_gpu=s.baseline_batch)
+    return MeasuredRun(run.machine, alone, s.baseline_ms / 1e3, where=run.where)

@@ -1,0 +1,154 @@
+"""What a trace holds, and where its step goes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import get_args
+
+from msgspec import Struct
+
+from emulator.sim.replay import replay
+from emulator.trace.schema import Loop, Phase, Primitive, Trace
+from emulator.transforms.measured import as_recorded
+
+
+class PhaseCost(Struct, frozen=True):
+    seconds: float | None
+    """Its share of the replayed step's critical path."""
+    busy_seconds: float | None
+    host_seconds: float | None
+    device_seconds: float | None
+    flops: float | None
+
+
+class LayerCost(Struct, frozen=True):
+    """Forward and backward together."""
+
+    layer: str
+    device_seconds: float | None
+    flops: float | None
+    share: float
+    """Of all layers' device time or, where nothing was measured, of their FLOPs."""
+
+
+class CollectiveCost(Struct, frozen=True):
+    op: str
+    count: int
+    bytes: int | None
+    transfer_seconds: float
+    peer_wait_seconds: float
+    kept: bool
+    """Whether predictions play it as recorded, rather than simulating their own strategy's."""
+
+
+class TraceSummary(Struct, frozen=True, kw_only=True):
+    """Figures are per step. What was not measured, or is not known, is None."""
+
+    name: str
+    origin: str
+    family: str
+    gpu: str | None
+    world_size: int
+    batch: int | None
+    batches: list[int]
+    input: str | None
+    precision: str | None
+    layout: str
+    parameters: int | None
+    modules: int
+    primitives: int
+    flops: float | None
+    loop: Loop
+    steps: int | None
+    measured_step_seconds: float | None
+    step_spread: float | None
+    replayed_step_seconds: float | None
+    device_busy_seconds: float | None
+    collective_bytes: int | None
+    peak_memory_bytes: int | None
+    bottleneck: str | None
+    resources: dict[str, float] | None
+    phases: dict[str, PhaseCost]
+    layers: list[LayerCost]
+    collectives: list[CollectiveCost]
+    warnings: list[str]
+
+
+def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
+    """`layers` is how many of the costliest to list."""
+    measured = next((each for each in trace.measurements if each.batch == trace.batch), None)
+    run = replay(trace) if measured else None
+    primitives = (as_recorded(trace) if measured else trace).primitives
+    phases = {}
+    for name in get_args(Phase):
+        if own := [each for each in primitives if each.phase == name]:
+            phases[name] = PhaseCost(
+                run.phases[name].seconds if run else None,
+                run.phases[name].busy_seconds if run else None,
+                sum(sum(each.host_seconds) for each in own) if run else None,
+                sum(sum(each.device_seconds) for each in own) if run else None,
+                sum(each.flops for each in own) or None,
+            )
+    return TraceSummary(
+        name=trace.name,
+        origin=trace.origin,
+        family=trace.family,
+        gpu=trace.gpu,
+        world_size=trace.world_size,
+        batch=trace.batch if trace.batch_known else None,
+        batches=[each.batch for each in trace.measurements if trace.batch_known],
+        input=trace.input,
+        precision=trace.precision,
+        layout=trace.layout,
+        parameters=trace.parameter_count or None,
+        modules=len(trace.modules),
+        primitives=len(primitives),
+        flops=sum(each.flops for each in primitives) or None,
+        loop=trace.loop,
+        steps=measured.steps if measured else None,
+        measured_step_seconds=measured.step_seconds if measured else None,
+        step_spread=measured.step_spread if measured else None,
+        replayed_step_seconds=run.step_seconds if run else None,
+        device_busy_seconds=measured.device_busy_seconds if measured else None,
+        collective_bytes=measured.collective_bytes if measured else None,
+        peak_memory_bytes=measured.peak_memory_bytes if measured else None,
+        bottleneck=max(run.resources, key=run.resources.__getitem__) if run else None,
+        resources=run.resources if run else None,
+        phases=phases,
+        layers=_layers(primitives, timed=run is not None)[:layers],
+        collectives=_collectives(primitives),
+        warnings=list(trace.warnings),
+    )
+
+
+def _layers(primitives: tuple[Primitive, ...], timed: bool) -> list[LayerCost]:
+    """Work outside any layer is listed by its operator's name."""
+    seconds: dict[str, float] = defaultdict(float)
+    flops: dict[str, float] = defaultdict(float)
+    for each in primitives:
+        if each.owner == "model" and each.kind != "collective" and each.phase not in ("load", "optimizer"):
+            seconds[each.layer or each.name] += sum(each.device_seconds)
+            flops[each.layer or each.name] += each.flops
+    cost = seconds if timed else flops
+    total = sum(cost.values())
+    return [
+        LayerCost(name, seconds[name] if timed else None, flops[name] or None, cost[name] / total)
+        for name in sorted(cost, key=lambda each: -cost[each])
+        if cost[name]
+    ]
+
+
+def _collectives(primitives: tuple[Primitive, ...]) -> list[CollectiveCost]:
+    groups = defaultdict(list)
+    for each in primitives:
+        if each.collective:
+            groups[each.collective.op, each.owner == "model"].append(
+                (each.collective, sum(each.device_seconds))
+            )
+    costs = []
+    for (op, kept), group in groups.items():
+        waited = sum(each.peer_wait_seconds for each, _ in group)
+        transfer = max(0.0, sum(seconds for _, seconds in group) - waited)
+        size = sum(each.bytes for each, _ in group) or None
+        costs.append(CollectiveCost(op, len(group), size, transfer, waited, kept))
+    return costs

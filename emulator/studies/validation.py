@@ -1,0 +1,115 @@
+"""Our error against measured runs, beside that of two naive predictors."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from emulator.common.errors import InputError
+from emulator.costs.constants import Constants
+from emulator.hardware.names import bus_factor
+from emulator.prediction.baseline_conditions import pin_baseline
+from emulator.prediction.intervals import uncertainty
+from emulator.prediction.resolve import on_one_gpu, resolve
+from emulator.strategies.simulate import simulate
+from emulator.studies.runs import MeasuredRun
+
+MIN_ROWS = 5
+"""A machine with fewer rows is left out of averages over machines."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Every time is the counterpart of `run.seconds`: a step, or an epoch."""
+
+    run: MeasuredRun
+    label: str
+    predicted: float
+    low: float
+    high: float
+    no_overhead: float
+    """If each GPU ran as it does alone."""
+    ring: float
+    """That, plus a ring allreduce of the gradients at the link's nominal bandwidth."""
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.run.seconds - 1
+
+    @property
+    def interval_needed(self) -> float:
+        """The factor on the interval's width, in logs, that would just cover the measurement."""
+        edge = self.low if self.error > 0 else self.high
+        return math.log(self.run.seconds / self.predicted) / math.log(edge / self.predicted)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Errors are shares of the measured time; all but `bias` are absolute."""
+
+    rows: int
+    median_error: float
+    p90_error: float
+    bias: float
+    """The median signed error; above 0 if we predict too slow."""
+    coverage: float
+    interval_width: float
+    """The median half-width of the 90% interval."""
+    no_overhead_error: float
+    ring_error: float
+
+
+def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
+    try:
+        asked = pin_baseline(run.scenario)
+        setup = resolve(asked, constants)
+        job, s = setup.job, setup.scenario
+        step = simulate(job).step_seconds
+        predicted = run.predicted(setup, step)
+        alone = resolve(on_one_gpu(asked.but(batch_per_gpu=s.batch_per_gpu, strategy=s.strategy)), constants)
+    except InputError as error:
+        raise InputError(str(error), run.where) from None
+    compute, gpus = simulate(alone.job).step_seconds, job.machine.gpus
+    ring_bytes = bus_factor("allreduce", gpus) * job.workload.weights.trained_bytes
+    ring = ring_bytes / job.machine.interconnect.nominal_bandwidth
+    label = f"{setup.trace.name}, {s.precision}, {s.strategy}, {gpus} × {job.workload.gpu.label}, {s.link}"
+    low, high = uncertainty(setup, step).interval(predicted)
+    steps = predicted / step
+    return Outcome(run, label, predicted, low, high, compute * steps, (compute + ring) * steps)
+
+
+def score(outcomes: Sequence[Outcome]) -> Score:
+    measured = np.array([each.run.seconds for each in outcomes])
+    predicted, low, high, no_overhead, ring = np.array(
+        [(each.predicted, each.low, each.high, each.no_overhead, each.ring) for each in outcomes]
+    ).T
+    errors = predicted / measured - 1
+    return Score(
+        len(outcomes),
+        float(np.median(np.abs(errors))),
+        float(np.percentile(np.abs(errors), 90)),
+        float(np.median(errors)),
+        float(np.mean((low <= measured) & (measured <= high))),
+        float(np.median((high - low) / (2 * predicted))),
+        float(np.median(np.abs(no_overhead / measured - 1))),
+        float(np.median(np.abs(ring / measured - 1))),
+    )
+
+
+def score_by_machine(outcomes: Iterable[Outcome]) -> dict[str, Score]:
+    groups = defaultdict(list)
+    for each in outcomes:
+        groups[each.run.machine].append(each)
+    return {machine: score(rows) for machine, rows in groups.items()}
+
+
+def mean_over_machines(scores: Iterable[Score]) -> Score | None:
+    """Each machine with enough rows counts once, however many it has."""
+    counted = [list(vars(each).values()) for each in scores if each.rows >= MIN_ROWS]
+    if not counted:
+        return None
+    return Score(sum(each[0] for each in counted), *np.mean(counted, axis=0)[1:].tolist())

@@ -1,0 +1,1 @@
+"""The trace format: its schema, its file, and ways to build and edit one."""

@@ -1,0 +1,100 @@
+"""What every rewrite of a trace needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from emulator.common.errors import InputError
+from emulator.costs.lifetimes import saved_tensors
+from emulator.costs.table import HOST_ONLY, table_of
+from emulator.trace.paths import inside
+from emulator.trace.schema import Kind, Primitive, Tensor, Trace
+
+Ids = tuple[int, ...]
+_LEAST_NAMED = 0.9
+
+
+class Editor:
+    """A new trace in the making: it starts with all the old one's tensors and none of its primitives."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.tensors = list(trace.tensors)
+        self.primitives: list[Primitive] = []
+        self.ids = count(max(each.id for each in trace.primitives) + 1)
+
+    def tensor(self, like: Tensor, **changes: Any) -> int:
+        self.tensors.append(replace(like, **{"role": "activation", **changes}))
+        return len(self.tensors) - 1
+
+    def add(self, beside: Primitive, name: str, kind: Kind, reads: Ids, writes: Ids, **fields: Any) -> None:
+        """Appends a new primitive in the phase, layer and stream of `beside`."""
+        own = {"layer": beside.layer, "partner": beside.partner, "stream": beside.stream, **fields}
+        self.primitives.append(
+            Primitive(next(self.ids), name, kind, beside.phase, reads=reads, writes=writes, **own)
+        )
+
+    def finish(self, **changes: Any) -> Trace:
+        return replace(self.trace, tensors=tuple(self.tensors), primitives=tuple(self.primitives), **changes)
+
+
+def swapped(primitive: Primitive, swaps: Mapping[int, int], **changes: Any) -> Primitive:
+    """The same operator on other tensors."""
+    reads, writes = (tuple(swaps.get(i, i) for i in ids) for ids in (primitive.reads, primitive.writes))
+    return replace(primitive, reads=reads, writes=writes, **changes)
+
+
+def grown_tensor(tensor: Tensor, factor: float) -> Tensor:
+    """With `factor` times the elements. Whole sides cannot grow by any factor, so only its rank is kept."""
+    if factor == 1 or not tensor.shape:
+        return tensor
+    return replace(tensor, shape=(max(1, round(tensor.elements * factor)), *[1] * (len(tensor.shape) - 1)))
+
+
+def grown_work(primitive: Primitive, factor: float) -> Primitive:
+    elements = primitive.elements and primitive.elements * factor
+    return replace(primitive, flops=primitive.flops * factor, elements=elements)
+
+
+def lacking(what: str) -> InputError:
+    return InputError(
+        f"needs to know {what}, which this trace does not say. "
+        "Make the trace with `trace record` or `trace capture`, or use --model instead of it."
+    )
+
+
+def need_tensors(trace: Trace) -> None:
+    if not len(saved_tensors(table_of(trace))):
+        raise lacking("which tensors each operator reads and writes")
+
+
+def need_layers(trace: Trace, layers: Collection[str]) -> None:
+    """A profile that was given a model has its names, but may place only the operators that have weights."""
+    named = [bool(p.layer) for p in trace.primitives if p.phase == "forward" and p.kind not in HOST_ONLY]
+    if any(layers) and sum(named) <= (_LEAST_NAMED * len(named) if trace.origin == "imported" else 0):
+        raise lacking("which layer each operator belongs to")
+    running = [each.layer for each in trace.primitives if each.phase == "forward" and each.layer]
+    if any(layers) and not any(inside(each, layers) for each in set(running)):
+        raise InputError(
+            f"finds no operator in {min(layers)!r}. Name layers that run in this trace, "
+            f"such as {running[len(running) // 2]!r} or one around it."
+        )
+
+
+@lru_cache(maxsize=64)
+def with_time_scale(trace: Trace, layers: frozenset[str], factor: float) -> Trace:
+    need_layers(trace, layers)
+    if not 0 <= factor <= 1e6:
+        raise InputError(f"a time scale of {factor} is out of range. Give a factor from 0 to 1e6.")
+    primitives = tuple(
+        replace(each, time_scale=each.time_scale * factor)
+        if each.phase not in ("load", "optimizer") and inside(each.layer, layers)
+        else each
+        for each in trace.primitives
+    )
+    return replace(trace, primitives=primitives)

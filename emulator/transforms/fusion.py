@@ -1,0 +1,99 @@
+"""Element-wise operators fused into the kernel that makes their input, as oneDNN's post-ops are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from emulator.trace.editor import need_layers, need_tensors
+from emulator.trace.paths import lineage
+from emulator.trace.schema import Primitive, Trace
+
+_PRODUCERS = frozenset({"convolution", "matmul", "normalization", "softmax", "pooling", "elementwise"})
+
+
+@lru_cache(maxsize=64)
+def with_fusion(trace: Trace, choices: frozenset[tuple[str, bool]]) -> tuple[Trace, dict[int, list[str]]]:
+    """Fuses two operators if the layer of either says yes and neither says no.
+
+    Also returns, by the id of each fused kernel, the layers of its operators in order.
+    """
+    if not any(wanted for _, wanted in choices):
+        return trace, {}
+    need_tensors(trace)
+    need_layers(trace, dict(choices))
+    groups = _groups(trace, dict(choices))
+    if len(groups) == len(trace.primitives):
+        return trace, {}
+    users: dict[int, set[int]] = defaultdict(set)
+    for group in groups:
+        for tensor in (tensor for each in group if each.kind != "view" for tensor in each.reads):
+            users[tensor].add(group[0].id)
+    kernel = {each.id: group[0].id for group in groups for each in group}
+    # A result that only its own kernel reads never reaches memory.
+    unwritten = {
+        tensor
+        for group in groups
+        for each in group[:-1]
+        for tensor in each.writes
+        if users[tensor] == {group[0].id} and trace.tensors[tensor].role == "activation"
+    }
+    primitives = tuple(_merged(group, unwritten, kernel) for group in groups)
+    layers = {group[0].id: [each.layer for each in group] for group in groups if len(group) > 1}
+    return replace(trace, primitives=primitives), layers
+
+
+def _groups(trace: Trace, choices: Mapping[str, bool]) -> list[list[Primitive]]:
+    """An operator moves up to the last kernel that wrote one of its inputs, unless that would overwrite data."""
+    said = {
+        layer: next((choices[each] for each in lineage(layer) if each in choices), None)
+        for layer in {each.layer for each in trace.primitives}
+    }
+    groups: list[list[Primitive]] = []
+    written: dict[int, int] = {}
+    touched: dict[int, int] = {}
+    for each in trace.primitives:
+        index = max((written.get(tensor, -1) for tensor in each.reads), default=-1)
+        answers = {said[each.layer], said[groups[index][0].layer]} if index >= 0 else set()
+        free = all(touched.get(tensor, -1) <= index for tensor in each.writes)
+        if free and answers - {None} == {True} and _fits(trace, groups[index][0], each):
+            groups[index].append(each)
+        else:
+            index = len(groups)
+            groups.append([each])
+        written |= dict.fromkeys(each.writes, index)
+        if each.kind != "view":
+            touched |= {tensor: max(index, touched.get(tensor, 0)) for tensor in each.reads + each.writes}
+    return groups
+
+
+def _fits(trace: Trace, producer: Primitive, follower: Primitive) -> bool:
+    """The follower must visit the producer's result element by element."""
+    return (
+        follower.kind == "elementwise"
+        and producer.kind in _PRODUCERS
+        and (follower.phase, follower.stream) == (producer.phase, producer.stream)
+        and follower.phase in ("forward", "backward")
+        and not follower.waits
+        and all(each.elements is None and each.writes for each in (producer, follower))
+        and trace.tensors[follower.writes[0]].elements == trace.tensors[producer.writes[0]].elements
+    )
+
+
+def _merged(group: list[Primitive], unwritten: set[int], kernel: Mapping[int, int]) -> Primitive:
+    first = group[0]
+    reads, writes = list(first.reads), list(first.writes)
+    for each in group[1:]:
+        reads += [tensor for tensor in each.reads if tensor not in reads + writes]
+        writes += [tensor for tensor in each.writes if tensor not in writes]
+    return replace(
+        first,
+        name=" + ".join(each.name for each in group),
+        reads=tuple(tensor for tensor in reads if tensor not in unwritten),
+        writes=tuple(tensor for tensor in writes if tensor not in unwritten),
+        partner=None if first.partner is None else kernel.get(first.partner, first.partner),
+        waits=tuple(kernel.get(each, each) for each in first.waits),
+    )

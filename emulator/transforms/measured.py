@@ -1,0 +1,113 @@
+"""Carries measured times over to other conditions: measured time times the ratio of the rooflines."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from msgspec.structs import replace
+
+from emulator.costs.constants import Group
+from emulator.costs.roofline import device_seconds, stream_rate
+from emulator.costs.table import ARITHMETIC, HOST_ONLY, Floats, table_of
+from emulator.hardware.gpus import Gpu
+from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.layout import with_reorders
+
+
+def as_recorded(trace: Trace) -> Trace:
+    """Every primitive with the times of the trace's own batch, waits for peers included."""
+    index = [each.batch for each in trace.measurements].index(trace.batch)
+    primitives = []
+    for each in trace.primitives:
+        waited = each.collective.peer_wait_seconds if each.collective else 0.0
+        host = each.host_seconds[index] if each.host_seconds else 0.0
+        device = each.device_seconds[index] if each.device_seconds else 0.0
+        primitives.append(replace(each, host_seconds=(host,), device_seconds=(device + waited,)))
+    return replace(trace, primitives=tuple(primitives), measurements=(trace.measurements[index],))
+
+
+def batch_distance(trace: Trace, batch: float) -> float:
+    """Doublings from the range of batch sizes that were measured."""
+    low, high = trace.measurements[0].batch, trace.measurements[-1].batch
+    return max(0.0, math.log2(low / batch), math.log2(batch / high))
+
+
+@lru_cache(maxsize=64)
+def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
+    """The model's own primitives, with measured device times turned into factors on the roofline.
+
+    `gpu` is the one that they were measured on. The result reproduces the measurement at `batch`, and any
+    later change of shape, type or GPU moves each time as the roofline moves.
+    """
+    kept = [each for each in trace.primitives if each.owner == "model"] or list(trace.primitives)
+    ids = {each.id for each in kept}
+    batches = [each.batch for each in trace.measurements]
+    host = _matrix([each.host_seconds for each in kept], len(batches))
+    device = _matrix([each.device_seconds for each in kept], len(batches))
+    own = device[batches.index(trace.batch)]
+    described = [
+        _described(replace(each, waits=tuple(w for w in each.waits if w in ids)), seconds, gpu, constants)
+        for each, seconds in zip(kept, own, strict=True)
+    ]
+    plain = replace(trace, primitives=tuple(described))
+
+    nearest = min(max(batch, batches[0]), batches[-1])
+    estimate = _estimate(plain, batch, gpu, constants)
+    seconds = _between(batches, device, nearest)
+    if nearest != batch:
+        seconds = seconds * estimate / np.maximum(_estimate(plain, nearest, gpu, constants), 1e-12)
+    primitives = []
+    rows = zip(
+        kept,
+        described,
+        _between(batches, host, nearest).tolist(),
+        seconds.tolist(),
+        estimate.tolist(),
+        strict=True,
+    )
+    for original, each, host_time, measured, estimated in rows:
+        if each.kind == "collective" or each.kind in HOST_ONLY or not estimated:
+            each = replace(each, device_seconds=(measured,), time_scale=original.time_scale)
+        else:
+            each = replace(each, time_scale=original.time_scale * measured / estimated)
+        primitives.append(replace(each, host_seconds=(host_time,)))
+    return replace(
+        trace, primitives=tuple(primitives), measurements=(trace.measurements[batches.index(trace.batch)],)
+    )
+
+
+def _matrix(times: list[tuple[float, ...]], measurements: int) -> Floats:
+    return np.array([each or (0.0,) * measurements for each in times]).T
+
+
+def _between(batches: list[int], times: Floats, batch: int) -> Floats:
+    """Linear interpolation between the two measurements around `batch`."""
+    position = float(np.interp(batch, batches, range(len(batches))))
+    below, above = math.floor(position), math.ceil(position)
+    result: Floats = times[below] + (position - below) * (times[above] - times[below])
+    return result
+
+
+def _described(primitive: Primitive, seconds: float, gpu: Gpu, constants: Group) -> Primitive:
+    """Without its measured time, and with work that would take about that long if the trace gave none."""
+    bare = replace(primitive, device_seconds=(), time_scale=1.0)
+    work = max(0.0, float(seconds) - primitive.launches * constants["kernel_seconds"])
+    if primitive.kind == "collective":
+        return replace(bare, flops=0.0, elements=0.0)
+    if primitive.kind in ARITHMETIC and not primitive.flops:
+        return replace(bare, flops=work * gpu.fp32_flops)
+    if not (primitive.flops or primitive.elements or primitive.reads or primitive.writes):
+        return replace(bare, elements=work * stream_rate(gpu, constants) / 4)
+    return bare
+
+
+def _estimate(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Floats:
+    """The roofline per primitive. A measured convolution includes its reorders, so they are added to it."""
+    reordered = with_reorders(trace, gpu)
+    table = table_of(reordered)
+    total = np.cumsum(
+        device_seconds(table, batch / trace.batch, 1.0, gpu, trace.precision == "tf32", constants)
+    )
+    return np.diff(total[[table.row_of[each.id] for each in trace.primitives]], prepend=0.0)

@@ -1,0 +1,1 @@
+"""For maintainers, outside the wheel: fitting constants and presets, and building traces."""

@@ -1,0 +1,62 @@
+"""Rebuilds built-in traces from traces/recipes.yaml: python -m tools.build_traces [NAME...]"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import msgspec
+from torch import nn
+
+from emulator.capture.meta.capture import capture_subject
+from emulator.capture.meta.specs import load_subject
+from emulator.capture.subject import module_subject
+from emulator.common.documents import dump_yaml, read_yaml
+from emulator.common.errors import InputError
+from emulator.common.files import data_folder, write_file
+from emulator.common.text import choose
+from emulator.models.builtin import Builtin
+from emulator.trace.file import read_trace, write_trace
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Trace
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    batch: int
+    model: str | None = None
+    input: str = "3x224x224"
+    options: dict[str, Any] = {}
+    small_stem: bool = False
+
+
+def read_recipes() -> dict[str, Recipe]:
+    return read_yaml(data_folder("traces") / "recipes.yaml").convert(dict[str, Recipe])
+
+
+def build(name: str, recipe: Recipe) -> Trace:
+    subject, shape = (
+        load_subject(recipe.model or f"torchvision:{name}", recipe.options),
+        parse_input(recipe.input),
+    )
+    if recipe.small_stem:
+        model = subject.build(shape)
+        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False, device="meta"), nn.Identity()
+        subject = module_subject(model)
+    return capture_subject(subject, shape, recipe.batch, name=name)
+
+
+def main(names: list[str]) -> None:
+    folder, recipes = data_folder("traces"), read_recipes()
+    for name in [choose("model", each, recipes) for each in names] or recipes:
+        write_trace(build(name, recipes[name]), folder / f"{name}.json.gz", overwrite=True)
+        print(name, flush=True)
+    traces = (read_trace(path) for name in recipes if (path := folder / f"{name}.json.gz").exists())
+    index = [Builtin(t.name, t.family, t.parameter_count, str(t.input), t.batch) for t in traces]
+    write_file(folder / "index.yaml", "# Written by `make traces`.\n" + dump_yaml(index))
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except InputError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,49 @@
+"""The published runs that the project carries in calibration/runs."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+from emulator.common.files import data_folder
+from emulator.hardware.gpus import find_gpu
+from emulator.scenario.file import read_scenarios
+from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
+
+
+@cache
+def published(name: str) -> tuple[MeasuredRun, ...]:
+    """`dp`, `ddp`, `sharded`, `off-nominal` or `single-gpu`."""
+    path = str(data_folder("calibration") / "runs" / f"{name}.csv")
+    runs, errors = measured_runs(read_scenarios(path), path)
+    if errors:
+        raise errors[0]
+    return tuple(runs)
+
+
+@cache
+def one_gpu_runs() -> tuple[MeasuredRun, ...]:
+    """single-gpu.csv, and each distinct baseline of the other runs that presets may be fitted to.
+
+    Baselines of code that no trace describes would bend the roofline, and stay out: Transformer-XL, and 16-bit
+    BERT and GPT-2 from before FlashAttention.
+    """
+    described = [
+        run
+        for run in published("dp") + published("ddp")
+        if run.scenario.model != "transformer"
+        and not (run.scenario.precision == "fp16" and architecture(run) in ("bert", "gpt"))
+    ]
+    return published("single-gpu") + tuple(dict.fromkeys(filter(None, map(baseline_run, described))))
+
+
+def architecture(run: MeasuredRun) -> str:
+    """`vgg` for vgg16_bn. ResNeXt and Wide ResNet count as ResNets."""
+    name = (run.scenario.model or "").replace("wide_", "").replace("resnext", "resnet")
+    return re.split(r"[^a-z]", name)[0]
+
+
+def chip(run: MeasuredRun) -> str:
+    """The GPU whatever its board and memory size: every A100 is `a100`."""
+    name = find_gpu(run.scenario.gpu or "").name
+    return re.sub(r"-(pcie|sxm\d?|dgxs|\d+gb)", "", name)
