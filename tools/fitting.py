@@ -118,10 +118,10 @@ class Fit:
 def start_fit(runs: Iterable[MeasuredRun], from_priors: bool) -> Fit:
     """At the priors or at the shipped values. A prior's spread is a quarter of its range, in logs."""
     fitted = {
-        f"{group}.{name}": (entry.value, entry.prior, *entry.range)
-        for group, entries in constant_entries().items()
-        for name, entry in entries.items()
-        if entry.prior and entry.range
+        f"{group}.{name}": (getattr(default_constants(), group)[name], entry.value, *entry.range)
+        for group in Constants.__struct_fields__
+        for name, entry in constant_entries(group).items()
+        if entry.range
     }
     value, prior, low, high = np.log(list(fitted.values())).T
     used = thinned(runs)

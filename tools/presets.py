@@ -25,8 +25,9 @@ from emulator.hardware.calibration import (
     write_calibration,
 )
 from emulator.hardware.cost import Cost, completed
+from emulator.hardware.mesh import Placement
 from emulator.hardware.names import NETWORKS, bus_factor, parse_network
-from emulator.hardware.network import Cluster, Group, modelled_cost
+from emulator.hardware.network import Cluster, modelled_cost
 from emulator.hardware.node import Node, carried_over, distance, from_preset, preset_name
 from emulator.hardware.topology import Wiring, as_measured, ring_terms
 from tools.sweeps import Sweep, load_sweeps
@@ -170,7 +171,7 @@ def predicted_cost(presets: dict[str, Calibration], sweep: Sweep, model: Network
     model = model or presets[network.kind].network_model
     assert model is not None
     return modelled_cost(
-        Cluster(Node(wiring, "nccl", True), inside, network, model), curve.op, Group.of(curve)
+        Cluster(Node(wiring, "nccl", True), inside, network, model), curve.op, Placement.of(curve)
     )
 
 

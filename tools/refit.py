@@ -7,9 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import yaml
 
-from emulator.common.documents import read_yaml
 from emulator.common.files import write_file
-from emulator.costs.constants import CONSTANTS_FILE
+from emulator.costs.constants import FOLDER
 from tools.cross_validation import (
     constants_without_each_machine,
     fitted_runs,
@@ -23,11 +22,14 @@ _ROUNDS = 4
 
 
 def write_constants(values: Mapping[str, float]) -> None:
-    groups = read_yaml(CONSTANTS_FILE).data
+    """Each group that `values` names is written whole."""
+    groups: dict[str, dict[str, float]] = {}
     for name, value in values.items():
         group, _, key = name.partition(".")
-        groups[group][key]["value"] = float(f"{value:.3g}")
-    write_file(CONSTANTS_FILE, yaml.safe_dump(groups, sort_keys=False, width=110))
+        groups.setdefault(group, {})[key] = float(f"{value:.3g}")
+    for group, fitted in groups.items():
+        text = "# Written by `make fit`.\n" + yaml.safe_dump(fitted, sort_keys=False)
+        write_file(FOLDER / "fitted" / f"{group}.yaml", text)
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
     write_constants(
         dict(zip(fit.names, np.exp(fit.x).tolist(), strict=True)) | {"spread.multiplier": multiplier}
     )
-    print(f"Wrote {CONSTANTS_FILE}. Now run `make accuracy`, and update docs/accuracy.md.")
+    print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy`, and update docs/accuracy.md.")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from emulator.common.files import data_folder, read_text
 from emulator.common.text import choose
 from emulator.hardware.calibration import Curve, Operation, Sample
 from emulator.hardware.gpus import find_gpu
-from emulator.hardware.names import COLLECTIVES
+from emulator.hardware.names import RINGS
 from emulator.hardware.topology import Wiring, resolve_link
 
 
@@ -65,7 +65,7 @@ def _read(path: Path, facts: dict[str, str]) -> Findings:
     # aiconfigurator's tables count elements and milliseconds.
     for row in csv.DictReader(read_text(path).splitlines()):
         op = choose("collective", row["op_name"], TESTS)
-        if row["nccl_dtype"] == "half" and op in COLLECTIVES:
+        if row["nccl_dtype"] == "half" and op in RINGS:
             sample = Sample(2 * int(row["message_size"]), float(row["latency"]) / 1e3)
             findings.add(Series(cast(Operation, op), int(row["num_gpus"]), 1), [sample], path.name)
     return findings

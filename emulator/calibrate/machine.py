@@ -11,7 +11,7 @@ from emulator.calibrate.curves import rounded
 from emulator.common.units import MIB
 from emulator.hardware.calibration import Curve, Form, Topology
 from emulator.hardware.gpus import Gpu
-from emulator.hardware.names import COLLECTIVES, bus_factor
+from emulator.hardware.names import RINGS, bus_factor
 from emulator.hardware.presets import link_constants
 
 _LARGE = 16 * MIB
@@ -31,7 +31,7 @@ def identify_link(
     local = [
         each for each in curves if each.nodes == 1 and each.backend == "nccl" and each.bytes[-1] >= _LARGE
     ]
-    rings = [_rate(each) * bus_factor(each.op, each.gpus) for each in local if each.op in COLLECTIVES]
+    rings = [_rate(each) * bus_factor(each.op, each.gpus) for each in local if each.op in RINGS]
     form = _form_of_paths(topology.paths, gpu) or _form_of_rates(max(hops + rings, default=0.0), gpu)
 
     pcie = next((_rate(each) for each in local if each.op == "copy-pinned"), None)

@@ -67,7 +67,6 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
     """`usual` is a run on the machine's link, as the presets have it."""
     constants, machine = usual.constants, usual.job.machine
     python = machine.host_factor ** constants.parallel["python_exponent"] * math.exp(factors.python)
-    odds = machine.overlap_slowdown / (1 - machine.overlap_slowdown) * math.exp(factors.overlap)
     return Calibration(
         gpu=usual.scenario.gpu,
         link=usual.scenario.link if machine.gpus > 1 else None,
@@ -81,7 +80,9 @@ def _calibration(factors: _Factors, usual: Setup, network: str | None) -> Calibr
             gil_handoff_seconds=constants.parallel["gil_handoff_seconds"] * python,
         ),
         device=Device(
-            overlap_slowdown=odds / (1 + odds) if machine.gpus > 1 else None,
+            overlap_slowdown=machine.link.with_odds(math.exp(factors.overlap)).slowdown
+            if machine.gpus > 1
+            else None,
             jitter=machine.jitter * math.exp(factors.jitter),
             speed=math.exp(factors.device),
         ),
@@ -104,7 +105,7 @@ def _one_machine(setups: Sequence[Setup]) -> tuple[Setup, Setup]:
     several = [each for each in setups if each.job.machine.gpus > 1] or setups
     links = Counter(each.scenario.link for each in several)
     networks = Counter(each.scenario.network for each in several if each.scenario.network)
-    inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.nodes))
+    inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.node_count))
     return inside, max(several, key=lambda each: networks[each.scenario.network or ""])
 
 

@@ -1,4 +1,4 @@
-"""The model's physical constants. calibration/constants.yaml gives each one's meaning, range and source."""
+"""The model's physical constants. calibration/constants/ gives each one's meaning, range and source."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from emulator.common.files import data_folder
 
 class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     value: float
+    """With a `range`, the prior: where the fit starts, and what it is pulled towards."""
     unit: str
     meaning: str
     source: str
-    prior: float | None = None
-    """Where the fit starts and what it is pulled towards; None for a constant that is not fitted."""
     range: tuple[float, float] | None = None
 
 
@@ -50,17 +49,24 @@ class Constants(Struct, frozen=True):
         return Constants(**groups)
 
 
-CONSTANTS_FILE = data_folder("calibration") / "constants.yaml"
+FOLDER = data_folder("calibration") / "constants"
 
 
 @cache
-def constant_entries() -> dict[str, dict[str, Entry]]:
-    return read_yaml(CONSTANTS_FILE).convert(dict[str, dict[str, Entry]])
+def constant_entries(group: str) -> dict[str, Entry]:
+    """What was written by hand."""
+    path = FOLDER / ("intervals.yaml" if group == "spread" else f"priors/{group}.yaml")
+    return read_yaml(path).convert(dict[str, Entry])
+
+
+def _group(name: str) -> Group:
+    values, fitted = (
+        {key: each.value for key, each in constant_entries(name).items()},
+        FOLDER / f"fitted/{name}.yaml",
+    )
+    return Group(values | (read_yaml(fitted).convert(dict[str, float]) if fitted.exists() else {}))
 
 
 @cache
 def default_constants() -> Constants:
-    groups = constant_entries().items()
-    return Constants(
-        **{name: Group({key: each.value for key, each in group.items()}) for name, group in groups}
-    )
+    return Constants(*map(_group, Constants.__struct_fields__))

@@ -11,7 +11,7 @@ from emulator.costs import roofline
 from emulator.costs.constants import Group
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.segments import Segment, cut_segments, even_segment
-from emulator.costs.table import ROLE, Floats, Table, table_of
+from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
 from emulator.costs.weights import Weights, weights_of
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import Role, Trace
@@ -91,10 +91,17 @@ class Workload:
         return float(held[rows].sum()), float((total - held)[rows].sum()), int(rows.sum())
 
     def segments(
-        self, batch: float, after: tuple[int, ...] = (), gradients: GradientWork = KEEP_GRADIENT
+        self,
+        batch: float,
+        after: tuple[int, ...] = (),
+        gradients: GradientWork = KEEP_GRADIENT,
+        plan_seconds: float = 0.0,
     ) -> tuple[Segment, ...]:
-        """The step, cut after the rows in `after` as well as where it must be."""
-        return _segments(self, batch, after, gradients)
+        """The step, cut after the rows in `after` as well as where it must be.
+
+        `plan_seconds` is host time before the first forward convolution of each shape.
+        """
+        return _segments(self, batch, after, gradients, plan_seconds)
 
     def each_parameter(self, phase: str, name: str, work: GradientWork) -> Segment:
         """`work` done to every trained parameter, one after another."""
@@ -110,9 +117,11 @@ workload_of = lru_cache(maxsize=2048)(Workload)
 
 @lru_cache(maxsize=2048)
 def _segments(
-    workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork
+    workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork, plan_seconds: float
 ) -> tuple[Segment, ...]:
     host, device = workload.times(batch)
+    if plan_seconds:
+        host = host + np.bincount(first_convolutions(workload.trace), minlength=len(host)) * plan_seconds
     if gradients != KEEP_GRADIENT:
         rows, sizes = _gradient_rows(workload.weights)
         extra = workload.stream_seconds(0.0, gradients.launches) + sizes * workload.stream_seconds(
@@ -121,6 +130,21 @@ def _segments(
         host = host + np.bincount(rows, minlength=len(host)) * gradients.launches * workload.launch_seconds
         device = device + np.bincount(rows, extra, len(device))
     return cut_segments(workload.trace, host, device, after)
+
+
+@lru_cache(maxsize=512)
+def first_convolutions(trace: Trace) -> Indices:
+    """The rows at which forward first meets each distinct convolution that cuDNN runs."""
+    table, first = table_of(trace), dict[object, int]()
+    for row, each in enumerate(trace.primitives):
+        # ConvParams::use_cudnn_depthwise: PyTorch's own kernel takes contiguous 32- and 64-bit tensors.
+        native = (
+            table.kernel[row] == KERNEL["depthwise"] and table.width[row] > 2 and not table.channels_last[row]
+        )
+        if each.kind == "convolution" and each.phase == "forward" and not native:
+            shape = trace.tensors[each.reads[0]].shape if each.reads else each.flops
+            first.setdefault((each.convolution, shape), row)
+    return np.array(list(first.values()), dtype=np.intp)
 
 
 @lru_cache(maxsize=512)

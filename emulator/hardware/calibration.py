@@ -34,6 +34,8 @@ Operation = Literal[
     "reduce-scatter",
     "broadcast",
     "reduce",
+    "all-to-all",
+    "send",  # from one rank to another, while every other rank does the same
     "scatter",  # DataParallel's serial copies from GPU 0, not NCCL's scatter
     "gather",
     "scatter-pinned",  # from the host to every GPU
@@ -119,6 +121,8 @@ class Host(Record, frozen=True):
     gil_handoff_seconds: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Extra time per op when threads contend for the GIL."""
     cpu_cores: Count | None = None
+    plan_seconds: Annotated[float, Meta(ge=0, le=10)] | None = None
+    """What a new thread pays to plan one convolution, which cuDNN's cache would have spared an old one."""
 
 
 class Device(Record, frozen=True):

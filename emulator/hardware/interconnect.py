@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.hardware.calibration import Adjust, Calibration
 from emulator.hardware.choice import choose_link, choose_network
 from emulator.hardware.copies import Copies, Copy
-from emulator.hardware.cost import Cost, completed, tabulate
+from emulator.hardware.cost import Cost, completed, line, tabulate
 from emulator.hardware.gpus import Gpu
+from emulator.hardware.mesh import Placement
 from emulator.hardware.names import COLLECTIVES, MAX_GPUS, OPERATIONS, check_link, check_network
-from emulator.hardware.network import Cluster, Group, measured_cost, modelled_cost
+from emulator.hardware.network import Cluster, measured_cost, modelled_cost
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth
 
@@ -53,13 +56,13 @@ class Interconnect:
         backend: str,
         calibration: Calibration | None,
     ) -> None:
-        self._group = group = Group(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
+        self._group = group = Placement(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
         self._link = choose_link(gpu, link, backend, calibration)
         node, local = self._link.node, group.largest
         self._network = choose_network(network, node.gloo, calibration) if group.nodes > 1 else None
         self._adjust = self._link.calibration.adjust if self._link.calibration else Adjust()
         self._copies = Copies(node.wiring, local, self._link.calibration, self._link.host)
-        self._costs: dict[tuple[str, int | None, str], Cost | None] = {}
+        self.cost = lru_cache(maxsize=512)(self._cost)
         self._inside: dict[tuple[str, int], Cost] = {}
 
         self.link = self._link.name
@@ -71,6 +74,9 @@ class Interconnect:
         on_pcie = node.wiring.on_pcie(local)
         staged = node.gloo or (on_pcie and not node.wiring.p2p)
         self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
+        self.as_given, self.on_cpus = node.wiring.form == "own", gpu.is_cpu
+        self.link_calibrated = self._link.calibration is not None
+        self.network_calibrated = self._network is not None and self._network.calibrated
         self.pcie_generation = node.wiring.pcie_generation
         self.nominal_bandwidth = nominal_bandwidth(node.wiring, local)
         if self._network:
@@ -90,7 +96,7 @@ class Interconnect:
         group, node, network = self._group, self._link.node, self._network
         if network and network.curves:  # these include the link inside each node
             across = _reach("measured", group.nodes, [each.nodes for each in network.curves], "nodes")
-            sizes = [Group.of(each).largest for each in network.curves]
+            sizes = [Placement.of(each).largest for each in network.curves]
             within = _reach("measured", group.largest, sizes, "GPUs in a node")
             unlike = group.largest not in sizes or (self._link.calibration is None and group.largest > 1)
             return [across, within, _Reach("extrapolated" if unlike else "measured")]
@@ -106,7 +112,7 @@ class Interconnect:
     @property
     def as_calibrated(self) -> bool:
         """Whether the link, and the network if there is one, are those that the calibration was made for."""
-        return self._link.calibration is not None and (self._network is None or self._network.calibrated)
+        return self.link_calibrated and (self._network is None or self.network_calibrated)
 
     def basis_of(self, *ops: str) -> str:
         """`basis`, but `extrapolated` if one of these collectives is derived from another's measurements."""
@@ -120,19 +126,9 @@ class Interconnect:
         derived = group.ranks > 1 and not measured.issuperset(ops)
         return "extrapolated" if derived and self.basis == "measured" else self.basis
 
-    def collective_seconds(self, op: str, size: float, ranks: int | None = None, span: str = "all") -> float:
-        """The time of one collective of `size` bytes, counted as nccl-tests does.
-
-        With `ranks`, only the first so many GPUs of a node take part. `span` is `all`, `node` (inside one
-        node) or `across` (one rank per node, while the node's other GPUs do the same on the same adapters).
-        """
-        try:
-            cost = self._costs[op, ranks, span]
-        except KeyError:
-            cost = self._costs[op, ranks, span] = self._cost(
-                choose("collective", op, OPERATIONS), ranks, span
-            )
-        return cost.at(size) if cost else 0.0
+    def collective_seconds(self, op: str, size: float, group: Placement | None = None) -> float:
+        """One collective of `size` bytes, counted as nccl-tests does, on an idle machine. By default, on all GPUs."""
+        return self.cost(choose("collective", op, OPERATIONS), group or self._group).at(size)
 
     def host_copy(self, device: int, size: float, pinned: bool) -> Copy:
         return self._copies.host_copy(device, size, pinned)
@@ -140,25 +136,30 @@ class Interconnect:
     def peer_copy(self, source: int, target: int, size: float) -> Copy:
         return self._copies.peer_copy(source, target, size)
 
-    def _cost(self, op: str, ranks: int | None, span: str) -> Cost | None:
-        group, network, link = self._group, self._network, self._link
-        if span == "across":
-            group = Group(group.nodes, group.nodes, 1, 1, sharers=group.largest)
-        elif span == "node" or network is None or ranks not in (None, group.ranks):
-            ranks = min(ranks or group.largest, group.largest)
-            return self._node_cost(op, ranks) if ranks > 1 else None
-        if network is None:
-            return None
+    def _cost(self, op: str, group: Placement, link_factor: float = 1.0, network_factor: float = 1.0) -> Cost:
+        """The factors multiply the time of the hops inside a node, and of those between nodes."""
+        network, link = self._network, self._link
+
+        def inside(op: str, ranks: int) -> Cost:
+            return self._node_cost(op, ranks).adjusted(link_factor, 1 / link_factor)
+
+        if op == "send" and group.ranks > 2:  # as in nccl-tests, each rank sends to the next
+            group = Placement.in_one_node(2) if group.nodes == 1 else Placement(2, 2, 1, 1)
+        if network is None or group.nodes == 1:
+            return inside(op, group.ranks) if group.ranks > 1 else line(0.0, 0.0)
         if op not in COLLECTIVES:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
-        cluster = Cluster(link.node, self._node_cost, network.network, network.model)
-        if not network.curves:
-            return modelled_cost(cluster._replace(adjust=network.adjust), op, group)
-        node = link.measured_node or link.node
-        cost = measured_cost(
-            cluster, cluster._replace(node=node, inside=node.cost), network.curves, op, group
+        cluster = Cluster(link.node, inside, network.network, network.model)
+        adjust = replace(
+            network.adjust,
+            network_bandwidth=network.adjust.network_bandwidth / network_factor,
+            network_latency=network.adjust.network_latency * network_factor,
         )
-        return cost.adjusted(network.adjust.network_latency, network.adjust.network_bandwidth)
+        if not network.curves:
+            return modelled_cost(cluster._replace(adjust=adjust), op, group)
+        node = link.measured_node or link.node
+        measured_on = cluster._replace(node=node, inside=node.cost)
+        return measured_cost(cluster._replace(adjust=adjust), measured_on, network.curves, op, group)
 
     def _node_cost(self, op: str, ranks: int) -> Cost:
         if (op, ranks) not in self._inside:

@@ -30,7 +30,10 @@ NETWORKS = {
     "ib": "InfiniBand",
     "slingshot": "Slingshot",
 }
-COLLECTIVES = ("allreduce", "allgather", "reduce-scatter", "broadcast", "reduce")
+RINGS = ("allreduce", "allgather", "reduce-scatter", "broadcast", "reduce")
+COLLECTIVES = (*RINGS, "all-to-all", "send")
+ONE_WAY = ("broadcast", "reduce", "send")
+"""Collectives that run along a chain, with no hop back to its start."""
 OPERATIONS = ("scatter", "gather", *COLLECTIVES)
 
 _NETWORK = re.compile(
@@ -116,4 +119,4 @@ def bus_factor(op: str, ranks: int) -> float:
     """Bus bytes per byte of message, as in nccl-tests' *GetBw."""
     if ranks < 2:
         return 0.0
-    return 1.0 if op in ("broadcast", "reduce") else (2 if op == "allreduce" else 1) * (ranks - 1) / ranks
+    return 1.0 if op in ONE_WAY else (2 if op == "allreduce" else 1) * (ranks - 1) / ranks

@@ -8,24 +8,11 @@ from typing import NamedTuple
 
 from emulator.hardware.calibration import Adjust, Curve, NetworkModel
 from emulator.hardware.cost import Cost, completed, line, tabulate
+from emulator.hardware.mesh import Placement
 from emulator.hardware.names import Network, bus_factor
 from emulator.hardware.node import Node, distance, gloo_terms
 from emulator.hardware.presets import link_constants, preset
 from emulator.hardware.topology import reduces_in_switch, ring_steps
-
-
-class Group(NamedTuple):
-    """The ranks of one collective. `sharers` such groups use each node's adapters at the same time."""
-
-    ranks: int
-    nodes: int
-    largest: int
-    smallest: int
-    sharers: int = 1
-
-    @classmethod
-    def of(cls, curve: Curve) -> Group:
-        return cls(curve.gpus, curve.nodes, -(-curve.gpus // curve.nodes), curve.gpus // curve.nodes)
 
 
 class Cluster(NamedTuple):
@@ -37,7 +24,7 @@ class Cluster(NamedTuple):
     model: NetworkModel
     adjust: Adjust = Adjust()
 
-    def node_rate(self, group: Group) -> float:
+    def node_rate(self, group: Placement) -> float:
         """Payload bytes a second in and out of one node, for this group."""
         # A GPU drives one adapter, or several slow ones up to the rate of its own PCIe link.
         gpus = group.smallest * group.sharers
@@ -56,10 +43,12 @@ def network_model(kind: str, gloo: bool) -> NetworkModel:
     return model
 
 
-def modelled_cost(cluster: Cluster, op: str, group: Group) -> Cost:
+def modelled_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
     """The cheapest algorithm at each size, which is how ncclTopoGetAlgoTime chooses."""
     if cluster.node.gloo:
         return _gloo_cost(cluster, op, group)
+    if op in ("all-to-all", "send"):
+        return _direct_cost(cluster, op, group)
     ranks, nodes, local = group.ranks, group.nodes, group.largest
     model, wiring, base = cluster.model, cluster.node.wiring, link_constants().base_seconds
     wire, slower = 1 / cluster.node_rate(group), cluster.adjust.network_latency
@@ -103,7 +92,21 @@ def modelled_cost(cluster: Cluster, op: str, group: Group) -> Cost:
     return tabulate(seconds)
 
 
-def _gloo_cost(cluster: Cluster, op: str, group: Group) -> Cost:
+def _direct_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
+    """ncclSend and ncclRecv: no ring, so every byte for another node leaves through its own node's adapters."""
+    model, local = cluster.model, group.largest
+    leaving = 1.0 if op == "send" else local * (group.ranks - local) / group.ranks
+    hops = math.log2(group.nodes) * model.hop_seconds
+    wire = line(
+        (model.start_seconds + hops) * cluster.adjust.network_latency, leaving / cluster.node_rate(group)
+    )
+    if local == 1:
+        return wire
+    inside = cluster.inside(op, local)
+    return tabulate(lambda size: max(wire.at(size), inside.at(size * local / group.ranks)))
+
+
+def _gloo_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
     constants = link_constants()
     rate = min(cluster.node_rate(group), constants.gloo_bandwidth * cluster.adjust.network_bandwidth)
     hop = max(cluster.model.hop_seconds, constants.gloo_hop_seconds) * cluster.adjust.network_latency
@@ -113,7 +116,7 @@ def _gloo_cost(cluster: Cluster, op: str, group: Group) -> Cost:
 
 
 def measured_cost(
-    cluster: Cluster, measured_on: Cluster, curves: Sequence[Curve], op: str, group: Group
+    cluster: Cluster, measured_on: Cluster, curves: Sequence[Curve], op: str, group: Placement
 ) -> Cost:
     """The nearest measurement, times the ratio of the modelled costs."""
 
@@ -121,7 +124,7 @@ def measured_cost(
         return distance(curve, op, group.ranks) + abs(math.log2(group.nodes / curve.nodes))
 
     curve = min(curves, key=remoteness)
-    source = modelled_cost(measured_on, curve.op, Group.of(curve))
+    source = modelled_cost(measured_on, curve.op, Placement.of(curve))
     target = modelled_cost(cluster, op, group)
     measured = completed(curve, source)
     return tabulate(lambda size: measured.at(size) * target.at(size) / source.at(size), measured.sizes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from emulator.hardware.calibration import Topology
 from emulator.hardware.gpus import Gpu, find_gpu
-from emulator.hardware.names import bus_factor, parse_own_link
+from emulator.hardware.names import ONE_WAY, bus_factor, parse_own_link
 from emulator.hardware.presets import link_constants
 
 # Whose NVLink a GPU borrows when it has none of the kind that was asked for.
@@ -125,7 +125,7 @@ def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
     share = (constants.pcie_ring_share if wiring.p2p else constants.staged_ring_share)[ranks > 2]
     if wiring.form == "pairs" and ranks % 2 == 0:
         share = min(2 * share, constants.one_way_share)  # every other hop is a bridge
-    if op in ("broadcast", "reduce"):
+    if op in ONE_WAY:
         # A chain has no hop back to its start: two GPUs load one direction only, and longer chains load the
         # links that GPUs share one way but those of the GPUs in the middle both ways.
         share = constants.one_way_share if ranks == 2 else math.sqrt(share * constants.one_way_share)
@@ -144,7 +144,7 @@ def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
         share = min(1.0, (ranks - 1) / (wiring.gpus - 1))  # links to absent GPUs lie idle
     elif wiring.form == "switch" and reduces_in_switch(wiring, op, ranks):
         share = constants.in_switch_share * bus_factor(op, ranks)
-    elif wiring.form in ("switch", "pairs") and ranks < 4 and op not in ("broadcast", "reduce"):
+    elif wiring.form in ("switch", "pairs") and ranks < 4 and op not in ONE_WAY:
         share = constants.switch_ring_share[ranks - 2]
     return share * wiring.bandwidth
 

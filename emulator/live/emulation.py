@@ -59,7 +59,7 @@ class Emulation:
         self.scenario, self._tell = scenario, tell
         setup, cautions = check(scenario)
         self.gpu, self.gpus = setup.job.workload.gpu, setup.job.machine.gpus
-        self.local_gpus, self.strategy = setup.job.machine.node_sizes[0], setup.job.options.strategy
+        self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.options.strategy
         if self.mode == "actual" and self.strategy != "dp":
             raise InputError(f"actual is for DataParallel only. Use time for {self.strategy}.", "--mode")
         self.playback = Playback()

@@ -9,22 +9,18 @@ from emulator.common.errors import InputError
 from emulator.common.units import format_seconds
 from emulator.costs.constants import Constants, Group
 from emulator.hardware.calibration import Calibration
+from emulator.hardware.machine import UNHINDERED
 from emulator.prediction.baseline import Solution, solve
 from emulator.prediction.epoch import simulate_epoch
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job
 from emulator.scenario.defaults import complete, default_precision
-from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario, flag
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.trace.schema import Trace
 
-BASELINE_CONDITIONS = (
-    *("gpu", "precision", "input", "layout"),
-    *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
-)
-"""With the batch size: the fields that have a `baseline_` twin."""
 _PLAUSIBLE_DEVICE = 3.0
 _NO_CONSTANTS = Group()
 
@@ -67,6 +63,7 @@ def explain_baseline(
         "model",
         "trace",
         "params",
+        "torch_version",
         "samples",
         "drop_last",
         "loader_ms_per_sample",
@@ -86,7 +83,7 @@ def explain_baseline(
         raise InputError(error.message, (error.where or "--ms").replace("--", "--baseline-", 1)) from None
     job = build_job(measured, trace, calibration, constants)
     # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
-    job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, efficiency=1.0, overlap_slowdown=0.0)
+    job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
     host_spread, device_spread = prior_spreads(measured, trace, calibration, constants)
     named = known_gpu(pinned.baseline_gpu or trace.gpu or (calibration.gpu if calibration else None))
     if not named:  # the device could be anything, so it explains the baseline and the host is left alone

@@ -55,10 +55,10 @@ def link_spread(setup: Setup) -> float:
 
 def _headroom(job: Job) -> float:
     """The log of how much faster a network could be at most: each byte must leave its node once, at line rate."""
-    if job.machine.nodes == 1:
+    if job.machine.node_count == 1:
         return math.inf
     least = GIB / job.machine.interconnect.nominal_bandwidth
-    return max(0.0, math.log(job.machine.collective_seconds("allreduce", GIB) / least))
+    return max(0.0, math.log(job.machine.interconnect.collective_seconds("allreduce", GIB) / least))
 
 
 def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
@@ -73,11 +73,14 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     if job.machine.gpus == 1:
         return
     link = link_spread(setup) if sign > 0 else -min(link_spread(setup), _headroom(job) / spread["multiplier"])
-    yield "link", job.with_machine(link_factor=math.exp(link))
+    yield "link", job.slowed(links=math.exp(link))
     if not job.one_process:
-        odds = job.machine.overlap_slowdown / (1 - job.machine.overlap_slowdown)
-        odds *= math.exp(sign * spread["overlap"] * (0.5 if job.machine.interconnect.as_calibrated else 1.0))
-        yield "overlap", job.with_machine(overlap_slowdown=odds / (1 + odds))
+        machine = job.machine
+        odds = math.exp(sign * spread["overlap"] * (0.5 if machine.interconnect.as_calibrated else 1.0))
+        yield (
+            "overlap",
+            job.with_machine(link=machine.link.with_odds(odds), network=machine.network.with_odds(odds)),
+        )
     if job.options.strategy != "ddp":  # these lean on Python, and on threads that no baseline runs
         doublings = max(0.0, math.log2(job.machine.gpus / 4)) if job.one_process else 0.0
         own = spread[

@@ -12,12 +12,14 @@ from emulator.costs.weights import with_even_parameters
 from emulator.costs.workload import Workload, workload_of
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
+from emulator.hardware.machine import Machine
 from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.machine import build_machine
 from emulator.scenario.sources import gpu_named, known_gpu
-from emulator.strategies.job import Job, Machine, Options
+from emulator.scenario.versions import CURRENT, at_least
+from emulator.strategies.job import Job, Options
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 from emulator.transforms.layout import with_layout, with_reorders
@@ -124,6 +126,8 @@ def _options(s: Scenario, machine: Machine) -> Options:
     values = {name: getattr(s, name) for name in _OPTION_FIELDS}
     values["batch"] = (s.global_batch or 1) // values["accumulation"] if one_process else s.batch_per_gpu
     if s.loader_ms_per_sample is not None:
-        cores = s.cpu_cores and s.cpu_cores / (1 if one_process else machine.node_sizes[0])
+        cores = s.cpu_cores and s.cpu_cores / (1 if one_process else machine.node_gpus)
         values["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
+    # pytorch/pytorch pull request 103939 made the cache of plans thread_local.
+    values["replans"] = at_least(s.torch_version or CURRENT, 2, 1) and s.gpu != "cpu"
     return Options(**values)

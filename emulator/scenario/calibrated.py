@@ -48,8 +48,11 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
     cloning = host.clone_seconds / clone_seconds(constants) if host.clone_seconds else usual
     for name in ("walk_seconds", "clone_seconds", "attach_seconds"):
         values[f"parallel.{name}"] = constants.parallel[name] * cloning
-    for name in ("thread_seconds", "gil_handoff_seconds"):
-        measured = getattr(host, name)
+    for name, measured in (
+        ("thread_seconds", host.thread_seconds),
+        ("gil_handoff_seconds", host.gil_handoff_seconds),
+        ("replan_seconds", host.plan_seconds),
+    ):
         values[f"parallel.{name}"] = constants.parallel[name] * usual if measured is None else measured
     return constants.replaced(values)
 

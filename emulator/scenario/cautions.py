@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from emulator.common.units import format_count
+from emulator.costs.workload import first_convolutions
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.data_parallel import chunk_sizes
@@ -41,6 +42,11 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace) -> list[str]:
     if job.options.strategy == "dp":
         if idle := gpus - len(chunk_sizes(job.options.batch, gpus)):
             cautions.append(f"A batch of {job.options.batch:,} leaves {idle} of the {gpus} GPUs idle.")
+        if gpus > 1 and job.options.replans and len(first_convolutions(job.workload.trace)):
+            cautions.append(
+                "Keep cudnn.benchmark off: from PyTorch 2.1 on, DataParallel would repeat its search in every "
+                "step, at about 50 ms per distinct convolution."
+            )
         if gpus > _CHECKED_DATA_PARALLEL_GPUS:
             cautions.append(
                 f"Extrapolating: published DataParallel runs have at most {_CHECKED_DATA_PARALLEL_GPUS} GPUs."

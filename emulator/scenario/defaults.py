@@ -13,6 +13,7 @@ from emulator.hardware.gpus import Gpu
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, gpu_named, known_gpu
+from emulator.scenario.versions import default_version
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace
 
@@ -117,6 +118,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "input": _input(s, trace),
         "precision": s.precision or default_precision(trace, gpu),
         "layout": s.layout or trace.layout,
+        "torch_version": s.torch_version or default_version(trace, calibration),
         "strategy": strategy,
         "optimizer": s.optimizer or loop.optimizer or ("sgd" if trace.family == "cnn" else "adam"),
         "input_on": s.input_on or loop.input_on or "host",

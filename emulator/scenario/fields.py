@@ -15,6 +15,7 @@ from emulator.common.text import choose, fold
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.scenario.versions import parse_version
 from emulator.strategies.job import Prefetch, Sharding, Strategy
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
@@ -157,6 +158,9 @@ class Scenario:
         "A what-if (`list methods`), or file.py:Class. Repeatable.",
     )
     schedule: str | None = _field(WORKLOAD, _file(str), "Per-layer what-ifs, as YAML.")
+    torch_version: str | None = _field(
+        WORKLOAD, Kind(parse_version, "VERSION"), "2.8, 1.13, or 1 for any 1.x. [the trace's, else current]"
+    )
 
     strategy: Strategy | None = _field(
         LOOP, _choice("strategy", get_args(Strategy)), "[dp; ddp on several nodes]"
@@ -269,6 +273,11 @@ class Scenario:
 
 
 FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
+BASELINE_CONDITIONS = (
+    *("gpu", "precision", "input", "layout"),
+    *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
+)
+"""With the batch size: the fields that have a `baseline_` twin."""
 _BY_FOLD = {fold(name): name for name in FIELDS}
 _ALTERNATIVES = (
     ("batch_per_gpu", "global_batch"),

@@ -15,8 +15,8 @@ from emulator.common.errors import InputError
 from emulator.common.files import PathLike, read_text
 from emulator.common.tables import MAX_ROWS, parse_table
 from emulator.common.text import fold
-from emulator.prediction.baseline_conditions import BASELINE_CONDITIONS
 from emulator.scenario.fields import (
+    BASELINE_CONDITIONS,
     DURATION,
     FIELDS,
     MILLISECONDS,

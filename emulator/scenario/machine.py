@@ -8,10 +8,11 @@ from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
-from emulator.hardware.interconnect import build_interconnect
+from emulator.hardware.interconnect import Interconnect, build_interconnect
+from emulator.hardware.machine import BesideTraining, Machine
+from emulator.hardware.mesh import Nodes
 from emulator.scenario.defaults import node_sizes
 from emulator.scenario.fields import Scenario
-from emulator.strategies.job import Machine
 from emulator.trace.schema import Trace
 
 _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
@@ -25,29 +26,41 @@ def build_machine(
         interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
     except InputError as error:
         raise error.at("--network" if len(sizes) > 1 else "--link") from None
-    medium = "network" if len(sizes) > 1 else interconnect.transport.replace("-", "_")
-    # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
-    on_pcie = medium in ("pcie", "host_memory")
-    link_class = f"pcie{min(interconnect.pcie_generation, 4)}" if on_pcie else medium
-    # DataParallel's collectives have the GPUs to themselves, as those of the sweeps behind the presets did.
-    as_swept = s.strategy == "dp" or interconnect.basis != "preset"
     host_factor = device_factor = 1.0
     if not trace.measurements:
         if not (calibration and calibration.host.launch_seconds):
             age = min(max(_CURRENT_HOSTS_SINCE - gpu.year, 0), _OLDEST_HOST_YEARS) * (not gpu.is_cpu)
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
-    slowdown = calibration.device.overlap_slowdown if calibration and interconnect.as_calibrated else None
     usual_jitter = constants.parallel["consumer_jitter" if gpu.clocks == "above" else "jitter"]
     jitters = (s.jitter, calibration.device.jitter if calibration else None, usual_jitter)
+    link, network = _beside_training(interconnect, calibration, constants)
     return Machine(
         interconnect,
-        sizes,
-        sum(sizes),
+        Nodes(sizes),
         constants.parallel,
         host_factor,
         device_factor,
         jitter=next(each for each in jitters if each is not None),
-        efficiency=1.0 if as_swept else constants.parallel[f"{link_class}_efficiency"],
-        overlap_slowdown=constants.parallel[f"{medium}_slowdown"] if slowdown is None else slowdown,
+        link=link,
+        network=network,
     )
+
+
+def _beside_training(
+    interconnect: Interconnect, calibration: Calibration | None, constants: Constants
+) -> tuple[BesideTraining, BesideTraining]:
+    """Of the link inside a node, and of the network."""
+    usual, medium = constants.parallel, interconnect.transport.replace("-", "_")
+    # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
+    link_class = "nvlink" if medium == "nvlink" else f"pcie{min(interconnect.pcie_generation, 4)}"
+    link = BesideTraining(usual[f"{link_class}_efficiency"], usual[f"{medium}_slowdown"])
+    network = BesideTraining(usual["network_efficiency"], usual["network_slowdown"])
+    if interconnect.as_given:  # a rate that the user states is the one that training gets
+        link = link._replace(efficiency=1.0)
+    if interconnect.on_cpus:  # no kernel takes multiprocessors from them
+        link, network = link._replace(efficiency=1.0), network._replace(efficiency=1.0)
+    if calibration and (measured := calibration.device.overlap_slowdown) is not None:
+        link = link._replace(slowdown=measured) if interconnect.link_calibrated else link
+        network = network._replace(slowdown=measured) if interconnect.network_calibrated else network
+    return link, network

@@ -11,7 +11,8 @@ from emulator.common.units import MIB
 from emulator.costs.lifetimes import activation_bytes, gradient_bytes
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.weights import Weight, pack_overshooting, pack_within, total_bytes
-from emulator.costs.workload import KEEP_GRADIENT, Workload
+from emulator.costs.workload import KEEP_GRADIENT, Workload, first_convolutions
+from emulator.hardware.mesh import Placement
 from emulator.sim.actors import Engine, Process, Thread, latest
 from emulator.sim.gil import gil_stretch
 from emulator.strategies.job import Job, Memory
@@ -102,9 +103,12 @@ class DataParallel(OneGpu):
         """A new thread per replica. They share the GIL, and main joins them all."""
         held, free, releases = self.workload.forward_gil
         handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
+        # The threads are new and the cache of plans is theirs (Conv_v8.cpp), so each plans every shape again.
+        plan = self.constants["replan_seconds"] if self.options.replans and len(self.chunks) > 1 else 0.0
+        free += plan * len(first_convolutions(self.workload.trace))
         stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)
-        yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"])
+        yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"], plan)
 
     def gather(self) -> Process:
         for sizes in self.per_tensor(self.outputs):
@@ -142,10 +146,15 @@ class DataParallel(OneGpu):
         return zip(*(sizes[chunk] for chunk in self.chunks), strict=True)
 
     def on_every_device(
-        self, name: str, phases: tuple[str, ...], stretch: float, start_seconds: float
+        self,
+        name: str,
+        phases: tuple[str, ...],
+        stretch: float,
+        start_seconds: float,
+        plan_seconds: float = 0.0,
     ) -> Process:
         def work(thread: Thread, engine: Engine, chunk: int) -> Process:
-            for segment in self.workload.segments(chunk):
+            for segment in self.workload.segments(chunk, plan_seconds=plan_seconds):
                 if segment.phase in phases:
                     yield engine.play(thread, segment)
 
@@ -181,7 +190,7 @@ class DataParallel(OneGpu):
             slowest = max(flatten_on, key=lambda engine: engine.main.last.end)
             flat = slowest.kernel(phase, "flatten", self.workload.stream_seconds(2 * size), self.main.last)
             ready = latest((ready, flat))
-        seconds = self.machine.collective_seconds(op, size, devices)
+        seconds = self.machine.idle_seconds(op, size, Placement.in_one_node(devices))
         span = self.world.add(
             "link collectives", phase, "link", op, seconds, latest((ready, self.main.last)), size
         )

@@ -160,7 +160,7 @@ class Ddp(Rank):
     def memory(cls, job: Job) -> list[Memory]:
         share = _owned_share(job) if job.options.strategy == "zero1" else 1.0
         own = replica_memory(job, job.options.batch, share, job.workload.weights.trained_bytes)
-        return [own] * job.machine.node_sizes[0]
+        return [own] * job.machine.node_gpus
 
 
 class Zero1(Ddp):

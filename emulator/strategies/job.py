@@ -5,44 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from emulator.costs.constants import Group
 from emulator.costs.loader import Loader
 from emulator.costs.workload import Workload
-from emulator.hardware.interconnect import Interconnect
+from emulator.hardware.machine import Machine
 from emulator.trace.schema import InputOn, Optimizer, Sync, ZeroGrad
 
 Strategy = Literal["dp", "ddp", "fsdp", "zero1", "zero2"]
 Sharding = Literal["full", "hybrid"]
 Prefetch = Literal["none", "backward", "both"]
-
-
-@dataclass(frozen=True)
-class Machine:
-    interconnect: Interconnect
-    node_sizes: tuple[int, ...]
-    gpus: int
-    constants: Group
-    """The `parallel` group."""
-    host_factor: float = 1.0
-    """This and the other factors multiply times. Baselines, calibrations and intervals set them."""
-    device_factor: float = 1.0
-    link_factor: float = 1.0
-    """On traffic between GPUs."""
-    jitter: float = 0.0
-    """The standard deviation of compute time between GPUs and steps, as a share."""
-    efficiency: float = 1.0
-    """The share of the curves' speed that collectives reach in training."""
-    overlap_slowdown: float = 0.0
-    """The share of its rate that compute loses while a collective runs beside it."""
-
-    @property
-    def nodes(self) -> int:
-        return len(self.node_sizes)
-
-    def collective_seconds(self, op: str, size: float, ranks: int | None = None, span: str = "all") -> float:
-        return (
-            self.interconnect.collective_seconds(op, size, ranks, span) * self.link_factor / self.efficiency
-        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +39,8 @@ class Options:
     sharding: Sharding = "full"
     prefetch: Prefetch = "backward"
     mixed_precision: bool = False
+    replans: bool = False
+    """Whether cuDNN's plans are cached per thread, so that DataParallel's new threads make them again."""
     first_step: bool = False
     """DDP's first step sends everything in one bucket."""
     passes: int = 1
@@ -93,11 +65,14 @@ class Job:
     def with_machine(self, **changes: Any) -> Job:
         return Job(self.workload, replace(self.machine, **changes), self.options)
 
-    def slowed(self, host: float = 1.0, device: float = 1.0) -> Job:
-        """The same job with host and device times multiplied."""
+    def slowed(self, host: float = 1.0, device: float = 1.0, links: float = 1.0) -> Job:
+        """The same job with times multiplied. `links` is on the link inside a node and on the network alike."""
         machine = self.machine
         return self.with_machine(
-            host_factor=machine.host_factor * host, device_factor=machine.device_factor * device
+            host_factor=machine.host_factor * host,
+            device_factor=machine.device_factor * device,
+            link_factor=machine.link_factor * links,
+            network_factor=machine.network_factor * links,
         )
 
     @property

@@ -138,7 +138,10 @@ class Loop:
         engine, copy = self.engines[device], self.machine.interconnect.host_copy(device, size, pinned)
         yield self.main.spend(self.input_phase, "copy input", self.workload.launch_seconds)
         stream = engine.stream("copies") if pinned else engine.main
-        name, seconds = f"host to GPU {device}", copy.seconds * self.ranks_on_uplink()
+        name, seconds = (
+            f"host to GPU {device}",
+            copy.seconds * self.ranks_on_uplink() * self.machine.upload_factor,
+        )
         span = self.world.copy(self.input_phase, name, size, seconds, copy.route, self.main.last, stream.last)
         stream.wait(span)
         engine.main.wait(span)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from emulator.costs.segments import Segment
 from emulator.costs.table import kernel_of
 from emulator.hardware.interconnect import Interconnect
+from emulator.hardware.mesh import Placement
 from emulator.sim.actors import Process, Stream
 from emulator.sim.timeline import Span
 from emulator.strategies.job import Job
@@ -39,11 +40,10 @@ class Rank(Loop):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.queue = Stream(self.world, "link collectives")
-        self.engine.overlap_rate = 1 - job.machine.overlap_slowdown
         self.exchanges = batch_norm_exchanges(job.workload.trace) if job.options.sync_batchnorm else {}
 
     def ranks_on_uplink(self) -> float:
-        return _sharing_first_uplink(self.machine.interconnect, self.machine.node_sizes[0])
+        return _sharing_first_uplink(self.machine.interconnect, self.machine.node_gpus)
 
     def collective(
         self, phase: str, op: str, size: float, *after: Span, span: str = "all", queue: Stream | None = None
@@ -51,13 +51,17 @@ class Rank(Loop):
         """Queues a collective behind `after`, by default behind the compute queued so far."""
         after = after or (self.engine.main.last,)
         yield self.main.spend(phase, f"launch {op}", self.launches("collective"))
-        resource = "network" if self.machine.nodes > 1 and span != "node" else "link"
-        seconds = self.machine.collective_seconds(op, size, None, span)
+        group = self.machine.nodes.everyone
+        if span == "node":
+            group = Placement.in_one_node(group.largest)
+        elif span == "across":
+            group = Placement(group.nodes, group.nodes, 1, 1, group.largest)
+        seconds, resource, _, _, slowdown = self.machine.traffic(op, size, group)
         queued = (queue or self.queue).run(phase, resource, op, seconds, self.main.last, *after, size=size)
         if not self.options.overlap:
             self.engine.main.wait(queued)
         elif not self.engine.overlapped or queued.end > self.engine.overlapped.end:
-            self.engine.overlapped = queued
+            self.engine.overlapped, self.engine.overlap_rate = queued, 1 - slowdown
 
     def wait_for(self, span: Span) -> Process:
         """Work.wait(): under NCCL the stream waits; under gloo, the host."""

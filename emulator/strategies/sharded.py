@@ -20,7 +20,7 @@ from emulator.trace.schema import DTYPE_BYTES
 
 
 def _shard_ranks(job: Job) -> int:
-    return min(job.machine.node_sizes) if job.options.sharding == "hybrid" else job.machine.gpus
+    return min(job.machine.nodes.sizes) if job.options.sharding == "hybrid" else job.machine.gpus
 
 
 def _master_ratio(job: Job) -> float:
@@ -118,7 +118,7 @@ class Sharded(Rank):
         self.engine.kernel("reduce-scatter", "copy in", seconds, self.main.last, self.reduced)
         yield from self.collective("reduce-scatter", "reduce-scatter", size, span=self.span)
         self.reduced = self.queue.last
-        if self.span == "node" and self.machine.nodes > 1:
+        if self.span == "node" and self.machine.node_count > 1:
             shard = size / self.ranks
             yield from self.collective(
                 "allreduce", "allreduce", shard, self.reduced, span="across", queue=self.replicas
@@ -147,7 +147,7 @@ class Sharded(Rank):
             optimizer=state,
             activations=np.pad(activation_bytes(workload, options.batch), (0, 2), "edge"),
         )
-        return [own] * job.machine.node_sizes[0]
+        return [own] * job.machine.node_gpus
 
 
 def _gathered_bytes(job: Job, units: Units) -> Floats:

@@ -54,7 +54,7 @@ def advise(p: Prediction) -> Advice:
         found = [each for each in found if each.changes != {"strategy": "fsdp"}]
     ceiling = None
     if p.scenario["gpus"] > 1:
-        instant = replace(p._setup, job=p._setup.job.with_machine(link_factor=1e-6))
+        instant = replace(p._setup, job=p._setup.job.slowed(links=1e-6))
         # Another link can also bring another PCIe generation, which speeds up the input's copy.
         by_link = [each.time_saved for each in found if each.changes.keys() & {"link", "network"}]
         ceiling = max(0.0, 1 - estimate(instant).seconds_per_sample / own, *by_link)
@@ -90,7 +90,7 @@ def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestio
 
 
 def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
-    gpus, sizes = p.scenario["gpus"], p._setup.job.machine.node_sizes
+    gpus, sizes = p.scenario["gpus"], p._setup.job.machine.nodes.sizes
     # Half as many can only be faster if these are at most half used.
     if gpus > 1 and p.efficiency < 0.55:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
@@ -126,10 +126,10 @@ def _faster_links(p: Prediction) -> Iterator[_Changes]:
     s, machine, gpu = p.scenario, p._setup.job.machine, p._setup.job.workload.gpu
     if gpu.is_cpu:
         return
-    if gpu.nvlink and machine.node_sizes[0] > 1 and machine.interconnect.transport != "nvlink":
+    if gpu.nvlink and machine.node_gpus > 1 and machine.interconnect.transport != "nvlink":
         link = "xgmi" if gpu.nvlink.form == "xgmi" else "nvlink"
     else:
-        link = gpu.usual_link if machine.node_sizes[0] > 1 else gpu.pcie_link
+        link = gpu.usual_link if machine.node_gpus > 1 else gpu.pcie_link
     if link != s["link"] and s["backend"] != "gloo":
         yield {"link": link}
     if s["network"] and s["network"] != CALIBRATED:

@@ -91,12 +91,12 @@ def explain(p: Prediction, seconds: float, period: Period | None) -> Observation
 
 def _causes(p: Prediction, excess: Callable[[Job], float], ratio: float) -> Iterator[Cause]:
     job, machine = p._setup.job, p._setup.job.machine
-    if machine.gpus > 1 and (
-        factor := _root(lambda x: excess(job.with_machine(link_factor=x)), *_LINK_RANGE)
-    ):
+    if machine.gpus > 1 and (factor := _root(lambda x: excess(job.slowed(links=x)), *_LINK_RANGE)):
         rate = PROBE_BYTES * bus_factor("allreduce", machine.gpus)
         rate /= machine.interconnect.collective_seconds("allreduce", PROBE_BYTES) * factor
-        yield Cause(resource="network" if machine.nodes > 1 else "link", slowdown=factor, bus_bandwidth=rate)
+        yield Cause(
+            resource="network" if machine.node_count > 1 else "link", slowdown=factor, bus_bandwidth=rate
+        )
     if factor := _root(lambda x: excess(job.slowed(host=x)), *HOST_RANGE):
         yield Cause(resource="host", slowdown=factor)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
-from emulator.prediction.baseline_conditions import BASELINE_CONDITIONS, pin_baseline
+from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.predict import epoch_of
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.defaults import with_shared_strategy
-from emulator.scenario.fields import Scenario
+from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario
 from emulator.scenario.file import Row
 from emulator.strategies.simulate import simulate
 
@@ -68,7 +68,10 @@ def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
     s = pin_baseline(run.scenario)
     if not s.baseline_ms:
         return None
-    kept = {name: getattr(s, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
+    kept = {
+        name: getattr(s, name)
+        for name in ("model", "trace", "params", "embedding_params", "modules", "torch_version")
+    }
     conditions = {name: getattr(s, f"baseline_{name}") for name in BASELINE_CONDITIONS}
     alone = Scenario(**kept, **conditions, batch_per_gpu=s.baseline_batch)
     return MeasuredRun(run.machine, alone, s.baseline_ms / 1e3, where=run.where)

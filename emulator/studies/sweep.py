@@ -11,11 +11,11 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.common.text import plural
-from emulator.prediction.baseline_conditions import BASELINE_CONDITIONS, pin_baseline
+from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import impossible_shape, with_shared_strategy
-from emulator.scenario.fields import Scenario, field_name, flag, parse_field, plain_value
+from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario, field_name, flag, parse_field, plain_value
 from emulator.scenario.file import Row
 from emulator.scenario.sources import Progress, calibration_of, trace_of
 

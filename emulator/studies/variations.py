@@ -65,7 +65,7 @@ def time_ratio(p: Prediction, other: Prediction) -> tuple[float, float, float]:
 def resized(p: Prediction, gpus: int) -> dict[str, Any]:
     """The fields to change for the same job on `gpus`, in nodes as large as its own."""
     asked, nodes = p._asked, p.scenario["nodes"]
-    node_size = p._setup.job.machine.node_sizes[0] if nodes > 1 else gpus
+    node_size = p._setup.job.machine.node_gpus if nodes > 1 else gpus
     sizes = {"gpus": gpus, "nodes": -(-gpus // node_size), "gpus_per_node": min(node_size, gpus)}
     changes: dict[str, Any] = {
         name: size
@@ -79,7 +79,7 @@ def resized(p: Prediction, gpus: int) -> dict[str, Any]:
 
 def scaling_around(p: Prediction) -> list[Prediction]:
     """The same job on other GPU counts, `p` among them."""
-    gpus, sizes = p.scenario["gpus"], p._setup.job.machine.node_sizes
+    gpus, sizes = p.scenario["gpus"], p._setup.job.machine.nodes.sizes
     counts = {gpus, *(2**n for n in range(max(sizes[0], 8 * (len(sizes) == 1)).bit_length()))}
     if len(sizes) > 1:
         counts |= {sizes[0] * 2**n for n in range(len(sizes).bit_length() + 1)}

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import minimize
 
 from emulator.calibrate.least_error import Problem
-from emulator.costs.constants import constant_entries, default_constants
+from emulator.costs.constants import Constants, constant_entries, default_constants
 from emulator.scenario.fields import Scenario
 from emulator.studies.runs import MeasuredRun
 from tools.fitting import start_fit
@@ -42,11 +42,12 @@ def test_a_machine_that_is_left_out_no_longer_moves_the_constants():
     fit = start_fit(runs, from_priors=False).improved().improved().improved()
     assert fit.constants.parallel[name] == pytest.approx(0.5, rel=0.1)
     without = fit.without("slow", lambda run: run.machine)
-    assert without.parallel[name] == pytest.approx(constant_entries()["parallel"][name].prior, rel=1e-3)
+    assert without.parallel[name] == pytest.approx(constant_entries("parallel")[name].value, rel=1e-3)
 
 
 def test_every_constant_has_a_source_and_lies_in_its_range():
-    for group in constant_entries().values():
-        for name, entry in group.items():
+    for group in Constants.__struct_fields__:
+        for name, entry in constant_entries(group).items():
             low, high = entry.range or (0, math.inf)
             assert entry.source and entry.unit and entry.meaning and low <= entry.value <= high, name
+            assert low <= getattr(default_constants(), group)[name] <= high, name

@@ -7,7 +7,7 @@ from emulator.calibrate.findings import Findings, Hints
 from emulator.calibrate.importers.outputs import assemble, read_output
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import write_calibration
-from emulator.hardware.names import COLLECTIVES
+from emulator.hardware.names import RINGS
 from emulator.report.text.calibration import format_calibration
 from tests.calibrate.outputs import BANDWIDTH, NVBANDWIDTH, P2P, TOPOLOGY, sweep
 
@@ -25,8 +25,8 @@ def series(text, **hints):
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("gpus", [2, 8])
 def test_columns_tell_the_collectives_apart(gpus, old):
-    text = "".join(sweep(op, gpus, 2, old=old) for op in COLLECTIVES)
-    assert series(text) == [(op, gpus, 2) for op in sorted(COLLECTIVES)]
+    text = "".join(sweep(op, gpus, 2, old=old) for op in RINGS)
+    assert series(text) == [(op, gpus, 2) for op in sorted(RINGS)]
 
 
 def test_what_is_uncertain_is_asked_for():

@@ -10,6 +10,7 @@ from emulator.common.units import GIB, MIB
 from emulator.hardware.calibration import Adjust, Calibration, Curve, Topology
 from emulator.hardware.gpus import all_gpus, find_gpu
 from emulator.hardware.interconnect import build_interconnect
+from emulator.hardware.mesh import Placement
 from emulator.hardware.names import COLLECTIVES, LINKS, NETWORKS, OPERATIONS, check_link, check_network
 
 SIZES = [0, *(int(1.7**power) for power in range(1, 50, 2))]
@@ -75,8 +76,10 @@ def test_an_own_link_is_the_textbook_ring():
     assert own.collective_seconds("allreduce", 4e8) == approx(6 * (5e-6 + 1e8 / 40e9))
     assert own.collective_seconds("allgather", 4e8) == approx(3 * (5e-6 + 1e8 / 40e9))
     assert own.collective_seconds("scatter", 4e8) == approx(3 * (5e-6 + 1e8 / 40e9))
-    assert own.collective_seconds("allreduce", 4e8, ranks=2) == approx(2 * (5e-6 + 2e8 / 40e9))
-    assert own.collective_seconds("allreduce", 4e8, ranks=1) == 0
+    assert own.collective_seconds("allreduce", 4e8, Placement.in_one_node(2)) == approx(
+        2 * (5e-6 + 2e8 / 40e9)
+    )
+    assert own.collective_seconds("allreduce", 4e8, Placement.in_one_node(1)) == 0
     assert own.basis == "estimated"
 
 
@@ -135,10 +138,12 @@ def test_tcp_is_far_below_a_fast_line_and_near_a_slow_one():
 def test_groups_share_a_nodes_adapters_and_the_smallest_node_sets_the_pace():
     cluster = machine(gpus=8, nodes=4, network="ib-100g")
     alone = machine(gpus=1, nodes=4, network="ib-100g").collective_seconds("allreduce", GIB)
-    assert cluster.collective_seconds("allreduce", GIB, span="across") == approx(8 * alone, rel=0.05)
-    assert cluster.collective_seconds("allgather", GIB, span="node") == machine(gpus=8).collective_seconds(
-        "allgather", GIB
+    assert cluster.collective_seconds("allreduce", GIB, Placement(4, 4, 1, 1, 8)) == approx(
+        8 * alone, rel=0.05
     )
+    assert cluster.collective_seconds("allgather", GIB, Placement.in_one_node(8)) == machine(
+        gpus=8
+    ).collective_seconds("allgather", GIB)
     even, uneven = (
         build_interconnect(find_gpu("a100"), None, sizes, "ib-8x200g") for sizes in ((5, 5), (8, 2))
     )

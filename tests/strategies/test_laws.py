@@ -75,7 +75,7 @@ def test_phases_and_resources_each_sum_to_the_step(fields):
 def test_a_faster_link_host_or_gpu_is_never_slower(fields, factor):
     job = job_of(**fields)
     limit = step(job) * (1 + ROUNDING)
-    assert step(job.with_machine(link_factor=factor)) <= limit
+    assert step(job.slowed(links=factor)) <= limit
     assert step(job.slowed(device=factor)) <= limit
     assert step(job.slowed(host=factor)) <= limit
 

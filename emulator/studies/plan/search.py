@@ -171,7 +171,7 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
             left_out["batch"] += 1
         else:
             machine, seconds = answer.setup.job.machine, _total_seconds(scenario, answer)
-            cost = candidate.offer.cost(machine.gpus, machine.nodes, seconds)
+            cost = candidate.offer.cost(machine.gpus, machine.node_count, seconds)
             yield Option(candidate.offer.name, machine.gpus, seconds, cost, scenario)
             if (found := found + 1) == BATCHES_TRIED:
                 break

@@ -1,0 +1,26 @@
+# Written by `make fit`.
+walk_seconds: 1.9e-05
+clone_seconds: 1.99e-05
+attach_seconds: 5.87e-06
+replan_seconds: 0.00055
+gil_handoff_seconds: 1.2e-05
+backward_contention: 0.0817
+group_launches: 3.08
+broadcast_tensor_launches: 0.23
+reduce_tensor_launches: 0.523
+collective_launches: 6
+bucket_copy_launches: 0.557
+shard_unit_launches: 42.1
+shard_tensor_launches: 2.15
+jitter: 0.00609
+nvlink_efficiency: 0.751
+pcie3_efficiency: 0.938
+pcie4_efficiency: 0.55
+network_efficiency: 1.03
+nvlink_slowdown: 0.414
+pcie_slowdown: 0.113
+host_memory_slowdown: 0.453
+network_slowdown: 0.2
+python_exponent: 0.301
+copy_launches: 3
+consumer_jitter: 0.0201

@@ -1,0 +1,131 @@
+# Interval widths, and the priors of a baseline. Written by hand.
+host:
+  value: 0.33
+  unit: log spread
+  meaning: host speed between machines
+  source: set from the residuals of the runs in calibration/runs
+device:
+  value: 0.19
+  unit: log spread
+  meaning: the roofline's error
+  source: set from the residuals of the runs in calibration/runs
+family_device:
+  value: 0.45
+  unit: log spread
+  meaning: the same for a generic family, or on a CPU
+  source: a judgement; no published run tests it
+calibrated_host:
+  value: 0.2
+  unit: log spread
+  meaning: host time, given a calibration
+  source: a judgement; no published run tests it
+measured_host:
+  value: 0.08
+  unit: log spread
+  meaning: host time, given a recorded trace
+  source: a judgement; no published run tests it
+measured_device:
+  value: 0.02
+  unit: log spread
+  meaning: device time, given a recorded trace
+  source: a judgement; no published run tests it
+batch_doubling:
+  value: 0.05
+  unit: log spread
+  meaning: device time, per doubling of batch or input size away from a measurement
+  source: set from the residuals of the runs in calibration/runs
+python:
+  value: 0.15
+  unit: log spread
+  meaning: the Python and thread costs of DataParallel and FSDP
+  source: set from the residuals of the runs in calibration/runs
+calibrated_python:
+  value: 0.1
+  unit: log spread
+  meaning: the same, given a calibration
+  source: a judgement; no published run tests it
+nvlink:
+  value: 0.3
+  unit: log spread
+  meaning: a preset of NVLink or xGMI
+  source: set from the residuals of the runs in calibration/runs
+pcie:
+  value: 0.5
+  unit: log spread
+  meaning: a preset of PCIe with P2P
+  source: set from the residuals of the runs in calibration/runs
+host_memory:
+  value: 0.5
+  unit: log spread
+  meaning: a preset without P2P
+  source: set from the residuals of the runs in calibration/runs
+rdma:
+  value: 0.45
+  unit: log spread
+  meaning: a preset of an RDMA network
+  source: set from the residuals of the runs in calibration/runs
+tcp:
+  value: 0.6
+  unit: log spread
+  meaning: a preset of plain TCP
+  source: a judgement; no published run tests it
+measured_link:
+  value: 0.1
+  unit: log spread
+  meaning: a link that was measured or given
+  source: a judgement; no published run tests it
+fitted_link:
+  value: 0.15
+  unit: log spread
+  meaning: a link that was fitted to past runs
+  source: set from the residuals of the runs in calibration/runs
+link_doubling:
+  value: 0.1
+  unit: log spread
+  meaning: added per doubling of GPUs or nodes beyond any measurement
+  source: a judgement; no published run tests it
+jitter:
+  value: 0.012
+  unit: log spread
+  meaning: how much GPUs differ from one another
+  source: set from the residuals of the runs in calibration/runs
+loader:
+  value: 0.05
+  unit: log spread
+  meaning: the loader's time per sample
+  source: a judgement; no published run tests it
+floor:
+  value: 0.009
+  unit: log spread
+  meaning: two runs of one benchmark on one machine
+  source: set from the residuals of the runs in calibration/runs
+multiplier:
+  value: 2
+  unit: factor
+  meaning: from one standard deviation to the 90% interval
+  source: a judgement; `make fit` sizes it on machines left out of the fit
+what_if:
+  value: 0.05
+  unit: log spread
+  meaning: added to device time under a method or schedule
+  source: a judgement; no published run tests it
+derived_link:
+  value: 0.2
+  unit: log spread
+  meaning: a collective or GPU count that is derived from another that was measured
+  source: a judgement; no published run tests it
+latency:
+  value: 1.5
+  unit: log spread
+  meaning: 'a link''s latency in training, before `calibrate --runs`: sockets and containers raise it a hundredfold'
+  source: a judgement
+overlap:
+  value: 0.8
+  unit: log spread
+  meaning: the odds of the slowdown beside a collective; half of it, given a calibration
+  source: set from the residuals of the runs in calibration/runs
+consumer_jitter:
+  value: 0.035
+  unit: log spread
+  meaning: the same for consumer cards
+  source: set from the residuals of the runs in calibration/runs

@@ -1,0 +1,66 @@
+# Launching operators on one device. Written by hand.
+# `value` is the prior of a constant that has a `range`: `make fit` starts there, and writes ../fitted/.
+launch_seconds:
+  value: 7.0e-06
+  unit: s
+  meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
+  source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
+yearly_slowdown:
+  value: 0.17
+  range: [0.13, 0.25]
+  unit: per year
+  meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
+  source: a judgement
+module_call_launches:
+  value: 0.6
+  range: [0.1, 3]
+  unit: launches
+  meaning: Python time of one nn.Module call
+  source: a judgement
+binding_launches:
+  value: 0.3
+  range: [0.05, 1.5]
+  unit: launches
+  meaning: the part of an operator's call that holds the GIL
+  source: a judgement
+view_launches:
+  value: 0.4
+  range: [0.1, 1.5]
+  unit: launches
+  meaning: an operator that launches no kernel
+  source: a judgement
+kernel_launches:
+  value: 0.5
+  unit: launches
+  meaning: each further kernel of one operator
+  source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
+convolution_launches:
+  value: 6
+  range: [2, 15]
+  unit: launches
+  meaning: a convolution through cuDNN
+  source: a judgement
+normalization_launches:
+  value: 3
+  range: [1, 12]
+  unit: launches
+  meaning: a batch or layer norm
+  source: a judgement
+matmul_launches:
+  value: 2.5
+  range: [1, 10]
+  unit: launches
+  meaning: a matmul or fused attention
+  source: a judgement
+backward_factor:
+  value: 1
+  range: [0.4, 3]
+  unit: factor
+  meaning: host time of a backward operator against a forward one
+  source: a judgement
+optimizer_launches:
+  value: 0.4
+  range: [0.05, 2]
+  unit: launches
+  meaning: per parameter tensor and optimizer operator
+  source: a judgement

@@ -1,0 +1,26 @@
+# Start-up and memory costs. Written by hand.
+plan_seconds:
+  value: 0.001
+  unit: s
+  meaning: creating one convolution's plan, once per new shape
+  source: general knowledge, unchecked; cudnn.benchmark=True costs far more
+worker_start_seconds:
+  value: 0.015
+  unit: s
+  meaning: forking one loader worker, at each epoch
+  source: general knowledge, unchecked
+context_bytes:
+  value: 6.0e+08
+  unit: bytes
+  meaning: the CUDA context and libraries
+  source: general knowledge, unchecked
+communicator_bytes:
+  value: 4.0e+08
+  unit: bytes
+  meaning: NCCL's buffers
+  source: general knowledge, unchecked
+allocator_share:
+  value: 0.05
+  unit: share
+  meaning: memory that the caching allocator reserves but cannot use
+  source: general knowledge, unchecked

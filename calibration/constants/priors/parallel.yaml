@@ -1,0 +1,167 @@
+# What only several devices pay. Written by hand.
+# `value` is the prior of a constant that has a `range`: `make fit` starts there, and writes ../fitted/.
+walk_seconds:
+  value: 1.6e-05
+  range: [8.0e-06, 3.2e-05]
+  unit: s
+  meaning: 'DataParallel, per module: checking devices and walking the tree'
+  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+clone_seconds:
+  value: 1.3e-05
+  range: [6.5e-06, 2.6e-05]
+  unit: s
+  meaning: 'DataParallel, per module and replica: the shallow copy'
+  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+attach_seconds:
+  value: 5.0e-06
+  range: [2.5e-06, 1.0e-05]
+  unit: s
+  meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
+  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+thread_seconds:
+  value: 0.00015
+  unit: s
+  meaning: starting and joining one thread
+  source: general knowledge, unchecked; `make calibrate` measures it
+replan_seconds:
+  value: 0.00055
+  range: [0.0002, 0.0015]
+  unit: s
+  meaning: 'DataParallel from PyTorch 2.1 on, per replica and distinct convolution: planning it again in a new thread'
+  source: 0.4 to 0.7 ms on an L4 (pytorch/pytorch issue 191617)
+gil_handoff_seconds:
+  value: 8.0e-06
+  range: [1.0e-06, 4.0e-05]
+  unit: s
+  meaning: passing the GIL from one thread to another
+  source: a judgement
+backward_contention:
+  value: 0.1
+  range: [0.005, 1]
+  unit: factor per thread
+  meaning: how much each further autograd thread slows the others, on the driver's and allocator's locks
+  source: a judgement
+group_launches:
+  value: 3
+  range: [0.5, 20]
+  unit: launches
+  meaning: 'DataParallel, per device: flattening and sending one group'
+  source: a judgement
+broadcast_tensor_launches:
+  value: 0.3
+  range: [0.05, 2]
+  unit: launches
+  meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
+  source: a judgement
+reduce_tensor_launches:
+  value: 0.5
+  range: [0.05, 3]
+  unit: launches
+  meaning: 'DataParallel, per device: one tensor''s part in a reduce'
+  source: a judgement
+collective_launches:
+  value: 6
+  range: [2, 30]
+  unit: launches
+  meaning: launching a collective through a process group
+  source: a judgement
+bucket_copy_launches:
+  value: 0.8
+  range: [0.2, 3]
+  unit: launches
+  meaning: 'DDP: copying one gradient or buffer out of its bucket'
+  source: a judgement
+graph_walk_launches:
+  value: 0.05
+  unit: launches
+  meaning: 'DDP: visiting one operator in the search for unused parameters'
+  source: general knowledge, unchecked
+sync_batchnorm_launches:
+  value: 12
+  unit: launches
+  meaning: SyncBatchNorm's further operators, per layer and direction
+  source: counted in torch/nn/modules/_functions.py
+shard_unit_launches:
+  value: 30
+  range: [5, 120]
+  unit: launches
+  meaning: FSDP's hooks, per unit and collective
+  source: a judgement
+shard_tensor_launches:
+  value: 2
+  range: [0.3, 10]
+  unit: launches
+  meaning: FSDP's hooks, per parameter and collective
+  source: a judgement
+jitter:
+  value: 0.01
+  range: [0.001, 0.08]
+  unit: share
+  meaning: standard deviation of compute time between GPUs and steps
+  source: a judgement
+nvlink_efficiency:
+  value: 0.9
+  range: [0.3, 1.3]
+  unit: share
+  meaning: of the preset's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
+  source: a judgement
+pcie3_efficiency:
+  value: 0.9
+  range: [0.3, 1.5]
+  unit: share
+  meaning: the same over PCIe 3
+  source: a judgement
+pcie4_efficiency:
+  value: 0.9
+  range: [0.3, 1.5]
+  unit: share
+  meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
+  source: a judgement
+network_efficiency:
+  value: 0.9
+  range: [0.3, 1.5]
+  unit: share
+  meaning: the same between nodes
+  source: a judgement
+nvlink_slowdown:
+  value: 0.3
+  range: [0.02, 0.95]
+  unit: share
+  meaning: of its rate, that compute loses beside a collective over NVLink or xGMI
+  source: a judgement
+pcie_slowdown:
+  value: 0.3
+  range: [0.02, 0.95]
+  unit: share
+  meaning: the same over PCIe with P2P
+  source: a judgement
+host_memory_slowdown:
+  value: 0.3
+  range: [0.02, 0.95]
+  unit: share
+  meaning: the same through host memory
+  source: a judgement
+network_slowdown:
+  value: 0.2
+  range: [0.02, 0.95]
+  unit: share
+  meaning: the same between nodes
+  source: a judgement
+python_exponent:
+  value: 0.7
+  range: [0.15, 1.1]
+  unit: exponent
+  meaning: DataParallel's Python costs grow as this power of the host's launch time
+  source: a judgement
+copy_launches:
+  value: 3
+  range: [1, 20]
+  unit: launches
+  meaning: a copy between devices, with its events
+  source: a judgement
+consumer_jitter:
+  value: 0.02
+  range: [0.004, 0.1]
+  unit: share
+  meaning: the same for consumer cards, whose boost follows each one's heat
+  source: a judgement

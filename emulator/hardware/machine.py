@@ -1,0 +1,90 @@
+"""A machine as training meets it: its links, and how fast its host and its GPUs are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from emulator.hardware.interconnect import Interconnect
+from emulator.hardware.mesh import Nodes, Placement
+
+
+class BesideTraining(NamedTuple):
+    """How one link behaves while the GPUs also compute. It holds for a preset and a measured curve alike."""
+
+    efficiency: float = 1.0
+    """The share of the curve's speed that a collective reaches."""
+    slowdown: float = 0.0
+    """The share of its rate that compute loses while a collective runs."""
+
+    def with_odds(self, factor: float) -> BesideTraining:
+        """With the odds of the slowdown multiplied, which keeps it below 1."""
+        odds = factor * self.slowdown / (1 - self.slowdown)
+        return self._replace(slowdown=odds / (1 + odds))
+
+
+UNHINDERED = BesideTraining()
+
+
+class Traffic(NamedTuple):
+    """One collective, when nothing else uses its links."""
+
+    seconds: float
+    resource: str
+    """`link` or `network`: the one that sets its pace."""
+    link_load: float
+    network_load: float
+    """The shares of its time for which it keeps the node's link and the adapters busy."""
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    interconnect: Interconnect
+    nodes: Nodes
+    constants: Mapping[str, float]
+    """The `parallel` group."""
+    host_factor: float = 1.0
+    """This and the other factors multiply times. Baselines, calibrations and intervals set them."""
+    device_factor: float = 1.0
+    link_factor: float = 1.0
+    """On traffic between the GPUs of a node."""
+    network_factor: float = 1.0
+    upload_factor: float = 1.0
+    """On copies from the host."""
+    jitter: float = 0.0
+    """The standard deviation of compute time between GPUs and steps, as a share."""
+    link: BesideTraining = UNHINDERED
+    network: BesideTraining = UNHINDERED
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes.everyone.ranks
+
+    @property
+    def node_count(self) -> int:
+        return len(self.nodes.sizes)
+
+    @property
+    def node_gpus(self) -> int:
+        """In the fullest node."""
+        return self.nodes.everyone.largest
+
+    def idle_seconds(self, op: str, size: float, group: Placement) -> float:
+        """A collective that has the GPUs to itself, as DataParallel's do and a sweep's did."""
+        return self.interconnect.cost(op, group, self.link_factor, self.network_factor).at(size)
+
+    def traffic(self, op: str, size: float, group: Placement) -> Traffic:
+        """A collective beside training. Each link that it crosses brings its own efficiency and slowdown."""
+        cost, link, network = self.interconnect.cost, self.link, self.network
+        factors = self.link_factor / link.efficiency, self.network_factor / network.efficiency
+        seconds = cost(op, group, *factors).at(size)
+        if group.nodes == 1:
+            return Traffic(seconds, "link", 1.0, 0.0, link.slowdown)
+        own_part = size * group.largest / group.ranks if op == "all-to-all" else size
+        inside = min(cost(op, Placement.in_one_node(group.largest), *factors).at(own_part) / seconds, 1.0)
+        across = min(cost(op, group, factors[0] * 1e-6, factors[1]).at(size) / seconds, 1.0)
+        # The bytes that cross the node's own link cost compute as much as they would without a network.
+        slowdown = max(network.slowdown * across, link.slowdown * inside)
+        return Traffic(seconds, "link" if inside > across else "network", inside, across, slowdown)

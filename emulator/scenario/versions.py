@@ -1,0 +1,38 @@
+"""PyTorch's versions, and what changed between them."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+from emulator.common.errors import InputError
+from emulator.hardware.calibration import Calibration
+from emulator.trace.schema import Trace
+
+CURRENT = "2.14"
+
+
+def parse_version(value: object) -> str:
+    """`2.8` from `2.8.0+cu126`. A major version alone stands for its last release."""
+    match = re.fullmatch(r"v?([1-9])(?:\.x|\.(\d{1,2})(?:[.+a-z][\w.+]*)?)?", str(value).strip().lower()[:60])
+    if not match:
+        raise InputError(
+            f"{str(value)[:40]!r} is not a PyTorch version. Write it like 2.8, or 1 for any 1.x."
+        )
+    return f"{match[1]}.{int(match[2])}" if match[2] else match[1]
+
+
+def default_version(trace: Trace, calibration: Calibration | None) -> str:
+    """A trace that was not timed has the version that it was captured with, which says nothing of the user's."""
+    for versions in (
+        trace.versions if trace.measurements else {},
+        calibration.versions if calibration else {},
+    ):
+        with suppress(InputError):
+            return parse_version(versions.get("torch"))
+    return CURRENT
+
+
+def at_least(version: str, major: int, minor: int) -> bool:
+    own_major, _, own_minor = version.partition(".")
+    return (int(own_major), int(own_minor or 99)) >= (major, minor)
