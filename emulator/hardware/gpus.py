@@ -18,7 +18,7 @@ from emulator.common.units import GIB, MIB
 
 Generation = Literal[
     "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
-    "cdna2", "cdna3", "cpu",
+    "cdna2", "cdna3", "cdna4", "cpu",
 ]  # fmt: skip
 Clocks = Literal["above", "rated", "capped"]
 """Under load, against the rated boost: consumer cards go above it, and a tight power limit keeps others below."""
@@ -42,7 +42,7 @@ class NvLink(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Gpu:
-    """Rates are dense peaks in FLOP/s; `half_flops` is tensor cores with fp32 accumulation."""
+    """Rates are dense peaks in FLOP/s; tensor cores' are with fp32 accumulation."""
 
     name: str
     label: str
@@ -52,12 +52,14 @@ class Gpu:
     fp32_flops: float
     tf32_flops: float | None
     half_flops: float | None
+    fp8_flops: float | None
     bf16: bool
     memory_bytes: int
     memory_bandwidth: float
     cache_bytes: float
     clocks: Clocks
     pcie_generation: int
+    pcie_lanes: int
     p2p: bool
     nvlink: NvLink | None
     source: str
@@ -93,9 +95,11 @@ class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
     fp64_tflops: _Figure | None = None
     tf32_tflops: _Figure | None = None
     half_tflops: _Figure | None = None
+    fp8_tflops: _Figure | None = None
     cache_mib: _Figure = 4.0
     clocks: Clocks = "rated"
     pcie: Annotated[int, Meta(ge=3, le=5)] = 4
+    pcie_lanes: Literal[1, 2, 4, 8, 16] = 16
     p2p: bool = False
     nvlink: NvLink | None = None
     source: str = ""
@@ -112,12 +116,14 @@ def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
         fp32_flops=entry.fp32_tflops * 1e12,
         tf32_flops=entry.tf32_tflops and entry.tf32_tflops * 1e12,
         half_flops=entry.half_tflops and entry.half_tflops * 1e12,
+        fp8_flops=entry.fp8_tflops and entry.fp8_tflops * 1e12,
         bf16=entry.generation not in _WITHOUT_BF16,
         memory_bytes=round(entry.memory_gib * GIB),
         memory_bandwidth=entry.memory_gb_per_s * 1e9,
         cache_bytes=entry.cache_mib * MIB,
         clocks=entry.clocks,
         pcie_generation=entry.pcie,
+        pcie_lanes=entry.pcie_lanes,
         p2p=entry.p2p,
         nvlink=entry.nvlink,
         source=source,

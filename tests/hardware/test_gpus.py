@@ -32,6 +32,11 @@ from emulator.hardware.gpus import all_gpus, find_gpu
         ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro-6000-max-q"),
         ("NVIDIA A10G", "a10g"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("NVIDIA GH200 144G HBM3e", "gh200-144g"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA A800 80GB PCIe", "a800-pcie"),
+        ("NVIDIA GeForce RTX 4060 Ti 16GB", "rtx-4060-ti-16gb"),
+        ("NVIDIA RTX PRO 5000 Blackwell", "rtx-pro-5000"),
         (" Titan_RTX ", "titan-rtx"),
     ],
 )
@@ -74,6 +79,8 @@ def test_the_catalogue_is_whole_and_plausible():
         assert find_gpu(gpu.name) == gpu == find_gpu(gpu.label)
         assert gpu.fp64_flops <= gpu.fp32_flops <= (gpu.tf32_flops or gpu.fp32_flops)
         assert gpu.fp32_flops <= (gpu.half_flops or gpu.fp32_flops)
+        has_fp8 = gpu.generation in ("ada", "hopper", "blackwell", "cdna3", "cdna4")
+        assert gpu.fp8_flops == (pytest.approx(2 * gpu.half_flops, rel=0.02) if has_fp8 else None)
         assert gpu.source != "general knowledge" or gpu.unchecked == ("all",)
 
 
