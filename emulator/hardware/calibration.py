@@ -12,7 +12,7 @@ from emulator.common.documents import Document, Key, dump_yaml, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike, write_file
 from emulator.common.text import fold
-from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.hardware.names import MAX_GPUS, Generation, Lanes, check_link, check_network
 
 FORMAT = "gpu-emulator-calibration"
 VERSION = 1
@@ -28,6 +28,7 @@ Count = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Backend = Literal["nccl", "gloo"]
 Precision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64"]
 Form = Literal["pcie", "pairs", "cube-mesh", "mesh", "switch", "xgmi"]
+P2pLevel = Literal["LOC", "NVL", "PIX", "PXB", "PHB", "SYS"]
 Operation = Literal[
     "allreduce",
     "allgather",
@@ -85,11 +86,24 @@ class Topology(Record, frozen=True):
     pcie_bandwidth: Rate | None = None
     """A pinned copy's rate, which scales the presets where no collective was measured."""
     p2p: bool | None = None
+    """Whether the driver grants peer access over PCIe. NCCL uses it only on short paths."""
     paths: tuple[str, ...] = ()
     """A row per GPU of the codes that `nvidia-smi topo -m` prints: `X NV12 SYS SYS`."""
     peer_bandwidth: tuple[tuple[Amount, ...], ...] = ()
     """Bytes a second of a lone copy from row to column; 0 where it was not measured."""
     peer_latency: tuple[tuple[Amount, ...], ...] = ()
+    pcie_lanes: Lanes | None = None
+    nccl_p2p_level: P2pLevel | None = None
+    """The longest path on which NCCL may use P2P, if NCCL_P2P_LEVEL or NCCL_P2P_DISABLE (LOC) set it."""
+    amd_host: bool = False
+
+
+class Card(Record, frozen=True):
+    """What the driver says of a GPU that the catalogue lacks. Its rates are in `Device`."""
+
+    generation: Generation
+    memory_bytes: Size
+    cache_bytes: Size | None = None
 
 
 class NetworkModel(Record, frozen=True):
@@ -176,6 +190,7 @@ class Calibration(Record, frozen=True, eq=False):
     network_model: NetworkModel | None = None
     checks: tuple[Check, ...] = ()
     curves: Annotated[tuple[Curve, ...], Meta(max_length=MAX_POINTS)] = ()
+    card: Card | None = None
 
 
 def read_calibration(path: PathLike) -> Calibration:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import Adjust, Calibration, Curve, NetworkModel
-from emulator.hardware.gpus import Gpu, find_gpu
+from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import CALIBRATED, COLLECTIVES, Network, check_link, check_network, parse_network
 from emulator.hardware.network import apparent_network, network_model
 from emulator.hardware.node import Node
@@ -53,9 +52,7 @@ def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibrati
         if link == CALIBRATED:
             raise InputError("`calibrated` needs a calibration. Add --calibration FILE, or name a link.")
         return _preset_link(gpu, link, backend)
-    measured_gpu = gpu
-    with suppress(InputError):  # the catalogue may lack it; its topology and curves still hold
-        measured_gpu = find_gpu(calibration.gpu) if calibration.gpu else gpu
+    measured_gpu = gpu_of(calibration) or gpu  # the topology and curves hold even if it is unknown
     name = check_link(calibration.link or CALIBRATED)
     name = measured_gpu.usual_link if name == CALIBRATED else name
     named = resolve_link(measured_gpu, name)[0]
@@ -68,10 +65,13 @@ def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibrati
         name = link or (CALIBRATED if node.curves else name)
         return LinkChoice(name, node, None, calibration, calibration, node)
     other = _preset_link(gpu, link, backend)
-    same_slots = other.node.wiring.pcie_generation == named.pcie_generation
+    asked = other.node.wiring
+    same_slots = (asked.pcie_generation, asked.pcie_lanes) == (named.pcie_generation, named.pcie_lanes)
     if same_slots and found.measured_pcie_rate:
-        slots = other.node.wiring._replace(
-            pcie_generation=found.pcie_generation, measured_pcie_rate=found.measured_pcie_rate
+        slots = asked._replace(
+            pcie_generation=found.pcie_generation,
+            pcie_lanes=found.pcie_lanes,
+            measured_pcie_rate=found.measured_pcie_rate,
         )
         other = other._replace(node=_node(gpu, slots, backend))
     return other._replace(host=calibration if same_slots else None, measured_node=node)

@@ -80,9 +80,10 @@ class Copies:
         """Nominal bandwidth of the fast link between two GPUs; 0 if they have only PCIe."""
         wiring = self._wiring
         if wiring.form == "pairs":
-            return wiring.bandwidth * (source // 2 == target // 2)
+            return wiring.bandwidth * wiring.bridged(source, target)
         if wiring.form == "cube-mesh":
-            links = int(_CUBE_MESH[source % 8][target % 8])
+            links = wiring.nvlinks_between(source, target)
+            links = int(_CUBE_MESH[source % 8][target % 8]) if links is None else links
             return wiring.bandwidth * (links / 6 if wiring.generation > 1 else min(links, 1) / 4)
         return wiring.bandwidth / (wiring.gpus - 1 if wiring.form in ("mesh", "xgmi") else 1)
 

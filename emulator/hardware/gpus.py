@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Literal
@@ -15,17 +16,18 @@ from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import data_folder, read_text
 from emulator.common.text import fold
 from emulator.common.units import GIB, MIB
+from emulator.hardware.calibration import Calibration
+from emulator.hardware.names import Generation, Lanes, Pcie
 
-Generation = Literal[
-    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
-    "cdna2", "cdna3", "cdna4", "cpu",
-]  # fmt: skip
 Clocks = Literal["above", "rated", "capped"]
 """Under load, against the rated boost: consumer cards go above it, and a tight power limit keeps others below."""
 _Figure = Annotated[float, Meta(ge=1e-3, le=1e7)]
 _Text = Annotated[str, Meta(min_length=1, max_length=200)]
 
 _WITHOUT_BF16 = ("kepler", "maxwell", "pascal", "volta", "turing")
+_WITH_FP8 = ("ada", "hopper", "blackwell", "cdna3", "cdna4")
+# What a large matmul and an element-wise op usually reach of the datasheet.
+_MATMUL_SHARE, _MEMORY_SHARE = 0.75, 0.85
 _FILLER = re.compile(r"\b(nvidia|geforce|tesla|amd|instinct|generation|edition|hbm\de?)\b|\(readme\)")
 _MEMORY = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
 _NAMES = re.compile(r"^- \{name: ([^,]+), (?:aliases: \[(.*?)\])?.*$", re.MULTILINE)
@@ -71,7 +73,9 @@ class Gpu:
 
     @property
     def pcie_link(self) -> str:
-        return f"pcie{self.pcie_generation}{'' if self.p2p else '-nop2p'}"
+        return Pcie(
+            self.pcie_generation, self.pcie_lanes if self.pcie_lanes < 16 else None, not self.p2p
+        ).name
 
     @property
     def usual_link(self) -> str:
@@ -99,7 +103,7 @@ class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
     cache_mib: _Figure = 4.0
     clocks: Clocks = "rated"
     pcie: Annotated[int, Meta(ge=3, le=5)] = 4
-    pcie_lanes: Literal[1, 2, 4, 8, 16] = 16
+    pcie_lanes: Lanes = 16
     p2p: bool = False
     nvlink: NvLink | None = None
     source: str = ""
@@ -172,7 +176,8 @@ def _look_up(name: str) -> Gpu:
     hint = re.search(r" Did you mean .*?\?", error.message)
     raise InputError(
         f"unknown GPU {name[:80]!r}.{hint[0] if hint else ''} `list gpus` shows the catalogue; "
-        "for any other, give the path of a YAML file that describes it (docs/hardware.md)."
+        "for any other, run `gpu-emulator calibrate` on it, or give the path of a YAML file with its "
+        "name, generation, fp32_tflops, half_tflops, memory_gib and memory_gb_per_s."
     )
 
 
@@ -186,3 +191,39 @@ def find_gpu(name: str) -> Gpu:
         entry = read_yaml(os.path.expanduser(name)).convert(_Entry)
         return _gpu(entry, name, entry.source or name)
     return _look_up(name[:200])
+
+
+def gpu_of(calibration: Calibration) -> Gpu | None:
+    """The GPU that a calibration was made on: the catalogue's entry, or one built from what was measured.
+
+    A built one has the driver's name, which `find_gpu` does not know.
+    """
+    with suppress(InputError):
+        return find_gpu(calibration.gpu or "")
+    card, device, topology = calibration.card, calibration.device, calibration.topology
+    peaks = {precision: rate / _MATMUL_SHARE / 1e12 for precision, rate in device.matmul_flops.items()}
+    if not (calibration.gpu and card and device.memory_bandwidth and "fp32" in peaks):
+        return None
+    tensor_cores = card.generation not in ("kepler", "maxwell", "pascal", "cpu")
+    half = (peaks.get("fp16") or peaks.get("bf16")) if tensor_cores else None
+    nvlink = None
+    if topology.form and topology.form != "pcie" and topology.nvlink_bandwidth:
+        gpus = 2 if topology.form == "pairs" else max(topology.gpus or 8, 2)
+        nvlink = NvLink(topology.form, topology.nvlink_generation or 3, topology.nvlink_bandwidth / 1e9, gpus)
+    entry = _Entry(
+        name=calibration.gpu,
+        generation=card.generation,
+        fp32_tflops=peaks["fp32"],
+        fp64_tflops=peaks.get("fp64"),
+        tf32_tflops=peaks.get("tf32"),
+        half_tflops=half,
+        fp8_tflops=2 * half if half and card.generation in _WITH_FP8 else None,
+        memory_gib=card.memory_bytes / GIB,
+        memory_gb_per_s=device.memory_bandwidth / _MEMORY_SHARE / 1e9,
+        cache_mib=(card.cache_bytes or 4 * MIB) / MIB,
+        pcie=topology.pcie_generation or 4,
+        pcie_lanes=topology.pcie_lanes or 16,
+        p2p=bool(topology.p2p),
+        nvlink=nvlink,
+    )
+    return _gpu(entry, entry.name, "measured by `gpu-emulator calibrate`")

@@ -20,7 +20,7 @@ from emulator.hardware.mesh import Placement
 from emulator.hardware.names import COLLECTIVES, MAX_GPUS, OPERATIONS, check_link, check_network
 from emulator.hardware.network import Cluster, measured_cost, modelled_cost
 from emulator.hardware.presets import link_constants
-from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth
+from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth, unused_bridge
 
 _BASES = ("measured", "extrapolated", "preset", "estimated")
 _PRESET_GPUS = (2, 8)
@@ -72,12 +72,15 @@ class Interconnect:
         through_gloo = node.gloo and node.wiring.form != "own"
         self.description = "gloo through host memory" if through_gloo else describe(node.wiring, local)
         on_pcie = node.wiring.on_pcie(local)
-        staged = node.gloo or (on_pcie and not node.wiring.p2p)
+        staged = node.gloo or (on_pcie and node.wiring.staged(local))
         self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
         self.as_given, self.on_cpus = node.wiring.form == "own", gpu.is_cpu
         self.link_calibrated = self._link.calibration is not None
         self.network_calibrated = self._network is not None and self._network.calibrated
-        self.pcie_generation = node.wiring.pcie_generation
+        # Half the lanes carry what the generation before does, so they behave like it beside training.
+        self.pcie_generation = max(
+            3, node.wiring.pcie_generation - int(math.log2(16 / node.wiring.pcie_lanes))
+        )
         self.nominal_bandwidth = nominal_bandwidth(node.wiring, local)
         if self._network:
             rate = self._network.network.nics * self._network.network.rate
@@ -87,6 +90,7 @@ class Interconnect:
         self.basis = max((each.basis for each in reaches), key=_BASES.index)
         self.extrapolation = max(each.doublings for each in reaches)
         warnings = [self._link.warning if local > 1 else None, *(each.warning for each in reaches)]
+        warnings.append(None if node.gloo else unused_bridge(node.wiring, local))
         if local > most_gpus(node.wiring) and not node.gloo:
             wiring = describe(node.wiring, 2)
             warnings.append(f"No machine is sold with {local:,} GPUs on {wiring}; this one is hypothetical.")

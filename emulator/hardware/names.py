@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.text import choose, fold
@@ -13,10 +13,17 @@ MAX_GPUS = 2**20
 MAX_NICS = 64
 CALIBRATED = "calibrated"
 
+Generation = Literal[
+    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell",
+    "cdna2", "cdna3", "cdna4", "cpu",
+]  # fmt: skip
+Lanes = Literal[1, 2, 4, 8, 16]
+
 LINKS = {
-    "pcie": "the GPU's own PCIe generation, with peer-to-peer if the GPU has it",
-    **{f"pcie{n}": f"PCIe {n} x16 with peer-to-peer" for n in (3, 4, 5)},
-    **{f"pcie{n}-nop2p": f"PCIe {n} x16, through host memory" for n in (3, 4, 5)},
+    "pcie": "the GPU's own PCIe generation and lanes, with peer-to-peer if the GPU has it",
+    **{f"pcie{n}": f"PCIe {n} with peer-to-peer" for n in (3, 4, 5)},
+    **{f"pcie{n}-nop2p": f"PCIe {n}, through host memory" for n in (3, 4, 5)},
+    "pcie4-x8": "any of these on so many lanes: x1, x2, x4, x8 or x16, as in pcie3-x4-nop2p",
     "nvlink": "the GPU's usual NVLink: bridged pairs, cube mesh, direct mesh or NVSwitch",
     "nvswitch": "NVLink through NVSwitch",
     "xgmi": "AMD's direct mesh",
@@ -36,6 +43,7 @@ ONE_WAY = ("broadcast", "reduce", "send")
 """Collectives that run along a chain, with no hop back to its start."""
 OPERATIONS = ("scatter", "gather", *COLLECTIVES)
 
+_PCIE = re.compile(r"pcie(?:(?:gen)?([0-9])(?:\.0)?)?(nop2p)?(?:[x×]([0-9]{1,3}))?(nop2p)?")
 _NETWORK = re.compile(
     r"([a-z]+)-?(?:(\d{1,6})[x×])?(\d{1,9}(?:[.,]\d{1,2}|\.\d{3,6})?)([mgt])(?:bit|bps|be|bit/s)?"
 )
@@ -45,6 +53,19 @@ _NETWORK_FORM = "Write KIND-[COUNTx]RATE with the rate in bits a second, like et
 class OwnLink(NamedTuple):
     bandwidth: float
     latency: float
+
+
+class Pcie(NamedTuple):
+    """What a PCIe link's name says. The rest is the GPU's own."""
+
+    generation: int | None = None
+    lanes: int | None = None
+    without_p2p: bool = False
+
+    @property
+    def name(self) -> str:
+        lanes = f"-x{self.lanes}" if self.lanes else ""
+        return f"pcie{self.generation or ''}{lanes}{'-nop2p' if self.without_p2p else ''}"
 
 
 class Network(NamedTuple):
@@ -84,11 +105,28 @@ def parse_own_link(text: str) -> OwnLink | None:
     return link
 
 
+def parse_pcie(text: str) -> Pcie | None:
+    """`pcie4-x8-nop2p`, with the suffixes in either order, or `PCIe 4.0 x16`. None for any other link."""
+    match = _PCIE.fullmatch(fold(text))
+    if not match:
+        return None
+    generation, lanes = (int(each) if each else None for each in (match[1], match[3]))
+    if generation not in (None, 3, 4, 5):
+        raise InputError(
+            f"PCIe {generation} is not modelled. Give pcie3, pcie4 or pcie5, or your own, like 40GB/s+5us."
+        )
+    if lanes not in (None, *get_args(Lanes)):
+        raise InputError(f"no PCIe slot has {lanes} lanes. Give x1, x2, x4, x8 or x16.")
+    return Pcie(generation, lanes, bool(match[2] or match[4]))
+
+
 def check_link(text: str) -> str:
     """The link's usual spelling."""
     if own := parse_own_link(text):
         latency = f"+{own.latency * 1e6:.9g}us" if own.latency else ""
         return f"{own.bandwidth / 1e9:.9g}GB/s{latency}"
+    if pcie := parse_pcie(text):
+        return pcie.name
     try:
         return choose("link", text, LINKS)
     except InputError as error:

@@ -29,7 +29,7 @@ def carried_over(cost: Cost, source: tuple[float, float], target: tuple[float, f
 
 def preset_name(wiring: Wiring, ranks: int) -> str:
     if wiring.on_pcie(ranks):
-        return "pcie" if wiring.p2p else "pcie-nop2p"
+        return "pcie-nop2p" if wiring.staged(ranks) else "pcie"
     return "xgmi" if wiring.form == "xgmi" else f"nvlink{min(max(wiring.generation, 2), 5)}"
 
 
@@ -46,7 +46,7 @@ def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
     if wiring.form == "own":
         return line(*ring_terms(wiring, op, ranks))
     cost = from_preset(preset(preset_name(wiring, ranks)), wiring, op, ranks)
-    if wiring.form == "pcie" and not wiring.p2p:
+    if wiring.form == "pcie" and wiring.staged(ranks):
         return cost
     # The presets come from different hosts and NCCL releases; that must not make the better link lose.
     lesser = wiring._replace(p2p=False) if wiring.form == "pcie" else wiring.pcie

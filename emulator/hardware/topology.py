@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
+from itertools import combinations
 from typing import NamedTuple
 
 from emulator.hardware.calibration import Topology
 from emulator.hardware.gpus import Gpu, find_gpu
-from emulator.hardware.names import ONE_WAY, bus_factor, parse_own_link
+from emulator.hardware.names import ONE_WAY, bus_factor, parse_own_link, parse_pcie
 from emulator.hardware.presets import link_constants
 
 # Whose NVLink a GPU borrows when it has none of the kind that was asked for.
@@ -15,6 +17,9 @@ _LENDERS = dict.fromkeys(("kepler", "maxwell", "pascal", "volta", "turing"), "v1
 _LENDERS |= {"ampere": "a100", "cdna2": "a100", "cpu": "a100", "blackwell": "b200"}
 _PAIRS = {1: "a bridged pair", 2: "two bridged pairs", 3: "three bridged pairs", 4: "four bridged pairs"}
 _MOST_ON_PCIE = 10
+_NVLINK = re.compile(r"NV[0-9]{1,2}")
+# NCCL's path types, nearest first. nvidia-smi's NODE is NCCL's PHB, and SOC is an old name of SYS.
+_DISTANCES = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 4, "NODE": 4, "SYS": 5, "SOC": 5}
 
 
 class Wiring(NamedTuple):
@@ -28,33 +33,68 @@ class Wiring(NamedTuple):
     gpus: int = _MOST_ON_PCIE
     latency: float = 0.0
     measured_pcie_rate: float | None = None
+    pcie_lanes: int = 16
+    nccl_p2p_gpus: float = math.inf
+    """`p2p` is peer access, which copies use. NCCL uses it among at most so many GPUs; 0 rules out NVLink too."""
+    nvlinks: tuple[tuple[int, ...], ...] = ()
+    """The links between each two GPUs, where a calibration shows them."""
+
+    def nvlinks_between(self, source: int, target: int) -> int | None:
+        return self.nvlinks[source][target] if max(source, target) < len(self.nvlinks) else None
+
+    def bridged(self, source: int, target: int) -> bool:
+        """Unless a calibration shows otherwise, bridges join 0 to 1, 2 to 3, and so on."""
+        if min(source, target) < len(self.nvlinks):
+            return bool(self.nvlinks_between(source, target))
+        return source // 2 == target // 2
+
+    def bridges(self, ranks: int) -> int:
+        """Among the first so many GPUs, which are the ones that a job gets."""
+        known = min(ranks, len(self.nvlinks))
+        return sum(self.bridged(*pair) for pair in combinations(range(known), 2)) + (ranks - known) // 2
 
     def on_pcie(self, ranks: int) -> bool:
-        return self.form == "pcie" or (self.form == "pairs" and ranks > 2)
+        """Whether NCCL's ring crosses PCIe."""
+        unbridged = self.form == "pairs" and (ranks > 2 or (ranks == 2 and not self.bridged(0, 1)))
+        return self.form == "pcie" or unbridged or not self.nccl_p2p_gpus
+
+    def staged(self, ranks: int) -> bool:
+        """Whether NCCL's hops over PCIe go through host memory."""
+        return not self.p2p or ranks > self.nccl_p2p_gpus
 
     @property
     def pcie(self) -> Wiring:
         """The same machine without its fast link."""
-        return Wiring("pcie", self.pcie_generation, self.p2p, measured_pcie_rate=self.measured_pcie_rate)
+        return self._replace(
+            form="pcie", generation=0, bandwidth=0.0, gpus=_MOST_ON_PCIE, latency=0.0, nvlinks=()
+        )
 
     @property
     def pcie_rate(self) -> float:
-        return self.measured_pcie_rate or link_constants().pcie_copy[self.pcie_generation]
+        usual = link_constants().pcie_copy[self.pcie_generation] * self.pcie_lanes / 16
+        return self.measured_pcie_rate or usual
+
+    @property
+    def pcie_nominal(self) -> float:
+        return link_constants().pcie_nominal[self.pcie_generation] * self.pcie_lanes / 16
 
 
 def resolve_link(gpu: Gpu, link: str) -> tuple[Wiring, str | None]:
     """The wiring that a checked link name means on this GPU, and a warning if no such machine is sold."""
-    plain = Wiring("pcie", gpu.pcie_generation, gpu.p2p)
+    plain = Wiring("pcie", gpu.pcie_generation, gpu.p2p, pcie_lanes=gpu.pcie_lanes)
     unsold = f"No {gpu.label} machine is sold with {link}; this one is hypothetical."
     if own := parse_own_link(link):
         return plain._replace(form="own", bandwidth=own.bandwidth, latency=own.latency), None
     if link == "loopback":
         return plain._replace(form="loopback"), None
-    if link == "pcie":
-        return plain, None
-    if link.startswith("pcie"):
-        wiring = Wiring("pcie", int(link[4]), not link.endswith("nop2p"))
-        sold = wiring.pcie_generation <= gpu.pcie_generation and (gpu.p2p or not wiring.p2p)
+    if pcie := parse_pcie(link):
+        wiring = plain._replace(
+            pcie_generation=pcie.generation or gpu.pcie_generation,
+            pcie_lanes=pcie.lanes or gpu.pcie_lanes,
+            p2p=not pcie.without_p2p and bool(pcie.generation or gpu.p2p),
+        )
+        fits = wiring.pcie_generation <= gpu.pcie_generation and wiring.pcie_lanes <= gpu.pcie_lanes
+        sold = fits and (gpu.p2p or not wiring.p2p)
         return wiring, None if sold else f"{unsold} Its own is {gpu.pcie_link}."
     fast = gpu.nvlink
     forms = {"xgmi": ["xgmi"], "nvswitch": ["switch"], "nvlink": ["pairs", "cube-mesh", "mesh", "switch"]}
@@ -65,8 +105,30 @@ def resolve_link(gpu: Gpu, link: str) -> tuple[Wiring, str | None]:
         # GPUs that usually sit in a mesh were also sold behind NVSwitch.
         meshed = gpu.nvlink is not None and gpu.nvlink.form in ("cube-mesh", "mesh")
         sold = link == "nvswitch" and meshed and gpu.generation != "pascal"
-    wiring = Wiring(fast.form, gpu.pcie_generation, gpu.p2p, fast.generation, fast.gb_per_s * 1e9, fast.gpus)
+    wiring = plain._replace(
+        form=fast.form, generation=fast.generation, bandwidth=fast.gb_per_s * 1e9, gpus=fast.gpus
+    )
     return wiring, None if sold else unsold
+
+
+def nccl_p2p_gpus(topology: Topology) -> float:
+    """Among how many of the first GPUs NCCL uses P2P, as ncclTopoCheckP2p decides it."""
+    if topology.nccl_p2p_level == "LOC":
+        return 0
+    limit = _DISTANCES[topology.nccl_p2p_level or "PXB"]
+    for gpu, row in enumerate(topology.paths):
+        if any(_DISTANCES.get(code, 0) > limit for code in row.split()[:gpu]):
+            return max(gpu, 2 if topology.amd_host and not topology.nccl_p2p_level else 1)
+    return 1 if topology.nccl_p2p_level == "NVL" else math.inf
+
+
+def nvlinks(topology: Topology, pcie_nominal: float) -> tuple[tuple[int, ...], ...]:
+    """From nvidia-smi's codes, else 1 wherever a copy was faster than PCIe allows."""
+    if topology.paths:
+        codes = (row.split() for row in topology.paths)
+        return tuple(tuple(int(code[2:]) if _NVLINK.fullmatch(code) else 0 for code in row) for row in codes)
+    rates = enumerate(topology.peer_bandwidth)
+    return tuple(tuple(int(i != j and rate > pcie_nominal) for j, rate in enumerate(row)) for i, row in rates)
 
 
 def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
@@ -75,18 +137,27 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
     wiring = wiring._replace(
         pcie_generation=topology.pcie_generation or wiring.pcie_generation,
         measured_pcie_rate=topology.pcie_bandwidth,
+        pcie_lanes=topology.pcie_lanes or wiring.pcie_lanes,
         p2p=wiring.p2p if topology.p2p is None else topology.p2p,
     )
-    if form == "pcie":
-        return wiring.pcie._replace(gpus=max(topology.gpus or 0, _MOST_ON_PCIE))
     if form in ("own", "loopback"):
         return wiring
+    wiring = wiring._replace(nccl_p2p_gpus=nccl_p2p_gpus(topology))
+    if form == "pcie":
+        return wiring.pcie._replace(gpus=max(topology.gpus or 0, _MOST_ON_PCIE))
     bandwidth = topology.nvlink_bandwidth or wiring.bandwidth
     if not bandwidth:
         return wiring
     gpus = max(wiring.gpus, topology.gpus or 0) if form == wiring.form else topology.gpus or 8
     generation = topology.nvlink_generation or wiring.generation or 3
-    return wiring._replace(form=form, generation=generation, bandwidth=bandwidth, gpus=max(gpus, 2))
+    links = nvlinks(topology, wiring.pcie_nominal) if topology.paths or form == "pairs" else ()
+    return wiring._replace(
+        form=form,
+        generation=generation,
+        bandwidth=bandwidth,
+        gpus=max(gpus, 2),
+        nvlinks=links if any(map(any, links)) else (),
+    )
 
 
 def most_gpus(wiring: Wiring) -> float:
@@ -95,13 +166,19 @@ def most_gpus(wiring: Wiring) -> float:
 
 
 def describe(wiring: Wiring, gpus: int) -> str:
-    pcie = f"PCIe {wiring.pcie_generation}{'' if wiring.p2p else ' without P2P'}"
+    pcie = f"PCIe {wiring.pcie_generation}{f' x{wiring.pcie_lanes}' if wiring.pcie_lanes < 16 else ''}"
+    if not wiring.p2p:
+        pcie += " without P2P"
+    elif gpus > 1 and wiring.staged(gpus):
+        pcie += " (NCCL through host memory)"
     nvlink = f"NVLink {wiring.generation}"
-    if wiring.form == "pairs" and gpus > 2:
-        pairs = _PAIRS.get(gpus // 2, f"{gpus // 2:,} bridged pairs")
-        return f"{pairs}{' and a lone GPU' if gpus % 2 else ''}, {pcie} between them"
+    if wiring.form == "pairs" and gpus > 2 and wiring.nccl_p2p_gpus and (count := wiring.bridges(gpus)):
+        pairs, rest = _PAIRS.get(count, f"{count:,} bridged pairs"), gpus - 2 * count
+        lone = "" if rest <= 0 else " and a lone GPU" if rest == 1 else f" and {rest:,} lone GPUs"
+        return f"{pairs}{lone}, {pcie} between them"
+    if wiring.on_pcie(gpus):
+        return pcie
     return {
-        "pcie": pcie,
         "pairs": f"{nvlink} bridge",
         "cube-mesh": f"{nvlink} cube mesh",
         "mesh": f"{nvlink} direct mesh",
@@ -112,18 +189,26 @@ def describe(wiring: Wiring, gpus: int) -> str:
     }[wiring.form]
 
 
+def unused_bridge(wiring: Wiring, gpus: int) -> str | None:
+    """A warning if a job on two GPUs gets a pair without a bridge, though the machine has one."""
+    if wiring.form != "pairs" or gpus != 2 or wiring.bridged(0, 1):
+        return None
+    pairs = (pair for pair in combinations(range(len(wiring.nvlinks)), 2) if wiring.bridged(*pair))
+    first, second = next(pairs, (0, 0))
+    advice = f" To use a bridge, calibrate and train with CUDA_VISIBLE_DEVICES={first},{second}."
+    return f"A job on two GPUs gets 0 and 1, which no bridge joins.{advice if second else ''}"
+
+
 def nominal_bandwidth(wiring: Wiring, ranks: int) -> float:
     if wiring.form == "loopback":
         return link_constants().gloo_bandwidth
-    return (
-        link_constants().pcie_nominal[wiring.pcie_generation] if wiring.on_pcie(ranks) else wiring.bandwidth
-    )
+    return wiring.pcie_nominal if wiring.on_pcie(ranks) else wiring.bandwidth
 
 
 def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
     constants = link_constants()
-    share = (constants.pcie_ring_share if wiring.p2p else constants.staged_ring_share)[ranks > 2]
-    if wiring.form == "pairs" and ranks % 2 == 0:
+    share = (constants.staged_ring_share if wiring.staged(ranks) else constants.pcie_ring_share)[ranks > 2]
+    if wiring.form == "pairs" and wiring.nccl_p2p_gpus and 2 * wiring.bridges(ranks) == ranks:
         share = min(2 * share, constants.one_way_share)  # every other hop is a bridge
     if op in ONE_WAY:
         # A chain has no hop back to its start: two GPUs load one direction only, and longer chains load the
@@ -151,7 +236,8 @@ def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
 
 def reduces_in_switch(wiring: Wiring, op: str, ranks: int) -> bool:
     """NVLS: from Hopper on, and faster than the ring beyond four GPUs."""
-    return wiring.form == "switch" and wiring.generation >= 4 and op == "allreduce" and ranks > 4
+    in_use = wiring.form == "switch" and not wiring.on_pcie(ranks)
+    return in_use and wiring.generation >= 4 and op == "allreduce" and ranks > 4
 
 
 def ring_steps(op: str, ranks: int) -> int:
