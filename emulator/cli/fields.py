@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterable
 from itertools import groupby
@@ -12,8 +11,9 @@ import click
 
 from emulator.cli.output import progress
 from emulator.common.errors import InputError
-from emulator.common.files import check_writable
-from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_field
+from emulator.common.files import reserve_report
+from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, is_field, parse_field
+from emulator.scenario.file import PATH_FIELDS, note_named_file
 from emulator.scenario.sources import trace_of
 from emulator.studies.sweep import method_choices
 
@@ -82,23 +82,21 @@ def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
         from emulator.report.plots.pictures import plot_format
 
         plot_format(plot)
-    inputs, targets = _input_files(), [os.path.realpath(each) for each in given]
-    for path, target in zip(given, targets, strict=True):
-        check_writable(path)
-        if targets.count(target) > 1:
-            raise InputError("is named for two outputs. Give each its own file.", path)
-        if target in inputs:
-            raise InputError("is also an input, which would be lost. Choose another name.", path)
-    return given
-
-
-def _input_files() -> set[str]:
-    parameters, files = click.get_current_context().params, set[str]()
-    for name in ("scenarios", "paths", "prices", "trace", "calibration", "schedule", "gpu"):
+    parameters = click.get_current_context().params
+    if "-" in given and parameters.get("as_json"):
+        raise InputError("needs standard output to itself. Write the other output to a file.", "--json")
+    for name in ("scenarios", "paths", "prices", *PATH_FIELDS):
         value = parameters.get(name) or ()
         for text in [value] if isinstance(value, str) else value:
-            files.update(os.path.realpath(each) for each in (text, *text.split(",")) if os.path.isfile(each))
-    return files
+            for each in {text, *text.split(",")}:
+                note_named_file(name, each)
+    for each in (*parameters.get("overrides", ()), *parameters.get("versus", ())):
+        name, _, text = each.partition("=")
+        if is_field(name) and field_name(name) in PATH_FIELDS:
+            note_named_file(field_name(name), text)
+    for path in given:
+        reserve_report(path)
+    return given
 
 
 def read_traces(scenarios: Iterable[Scenario]) -> None:

@@ -11,6 +11,7 @@ import click
 from emulator import __version__
 from emulator.cli.group import LazyGroup
 from emulator.common.errors import InputError
+from emulator.common.files import guarding_inputs
 from emulator.common.text import printable
 
 _MODULES = {
@@ -48,10 +49,31 @@ def _fail(message: object) -> None:
     click.echo("error: " + "\n".join(map(printable, str(message).split("\n"))), err=True)
 
 
+def _unknown_flag(error: click.NoSuchOption) -> str:
+    """In place of click's guess, which goes by letters alone."""
+    from emulator.common.spelling import nearest
+    from emulator.scenario.fields import FIELDS, flag
+    from emulator.scenario.mistakes import term_advice
+
+    options = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    flags = [
+        name
+        for each in options
+        if isinstance(each, click.Option) and not each.hidden
+        for name in each.opts + each.secondary_opts
+    ]
+    typed = error.option_name[:80]
+    advice = term_advice(typed, {name: each for name, each in FIELDS.items() if flag(name) in flags})
+    if not advice and (near := nearest(typed, flags)):
+        advice = f"Did you mean {near}?"
+    return f"No such option {typed!r}. {advice or '--help lists the options.'}"
+
+
 def run(arguments: list[str] | None = None) -> int:
     """Runs one command line. Returns 0 on success, 2 for bad input and 1 for anything else."""
     try:
-        status = cli.main(arguments, standalone_mode=False)
+        with guarding_inputs():
+            status = cli.main(arguments, standalone_mode=False)
         if sys.stdout:  # None if it was closed before we started
             sys.stdout.flush()
     except InputError as error:
@@ -60,6 +82,9 @@ def run(arguments: list[str] | None = None) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         return 0
+    except click.NoSuchOption as error:
+        _fail(_unknown_flag(error))
+        return 2
     except click.ClickException as error:
         _fail(error.format_message())
         return error.exit_code

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+_LISTED = 14
+
 
 class InputError(ValueError):
     """Bad input. The message gives the cause and the fix; `where` is the flag, or the file and line."""
@@ -19,16 +21,18 @@ class InputError(ValueError):
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str], where: str | None = None) -> InputError:
-    """An error for a name that is not among `valid`, offering the nearest one."""
-    import difflib
+    """An error for a name that is not among `valid`, offering the one that it misspells."""
+    from emulator.common import spelling, vocabulary
 
-    names = list(dict.fromkeys(valid))
-    text = str(name)[:80]
-    lowered = {each.lower(): each for each in names}
-    nearest = difflib.get_close_matches(text.lower(), lowered, n=1, cutoff=0.4)
+    names, text = list(dict.fromkeys(valid)), str(name)[:80]
     message = f"unknown {kind} {text!r}."
-    if nearest:
-        message += f" Did you mean {lowered[nearest[0]]!r}?"
-    if names and (len(names) <= 14 or not nearest):
-        message += f" Choose from {', '.join(names[:14])}{', ...' if len(names) > 14 else '.'}"
+    if reason := vocabulary.not_modelled(text):
+        near, message = None, f"{message} {reason}"
+    elif near := spelling.nearest(text, names):
+        message += f" Did you mean {near!r}?"
+    if len(names) > _LISTED and not near and not reason:
+        names.sort(key=lambda each: (each[:1].lower() != text[:1].lower(), -spelling.likeness(text, each)))
+        message += f" Choose from {', '.join(names[:_LISTED])}, ..."
+    elif 0 < len(names) <= _LISTED:
+        message += f" Choose from {', '.join(names)}."
     return InputError(message, where)

@@ -12,9 +12,11 @@ from typing import Any, get_args
 from emulator.common import units
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.text import choose, fold
+from emulator.common.vocabulary import respell_link
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.scenario.mistakes import parse_value, term_advice
 from emulator.scenario.versions import parse_version
 from emulator.strategies.job import Prefetch, Sharding, Strategy
 from emulator.trace.inputs import parse_input
@@ -215,7 +217,7 @@ class Scenario:
     gpus: int | None = _field(MACHINE, _GPUS, "GPUs in all. [1]")
     link: str | None = _field(
         MACHINE,
-        Kind(lambda value: check_link(str(value)), "NAME"),
+        Kind(lambda value: check_link(respell_link(str(value))), "NAME"),
         "`list links`, or 40GB/s+5us. [the GPU's usual]",
     )
     nodes: int | None = _field(MACHINE, _GPUS, "[1]")
@@ -312,13 +314,15 @@ def field_name(name: str, others: Iterable[str] = ()) -> str:
             "or global_batch (--global-batch)."
         )
     if not is_field(name):
+        if advice := term_advice(name, FIELDS):
+            raise InputError(f"unknown field {name!r}. {advice}")
         raise unknown_name("field", name, [*FIELDS, *others])
     return _BY_FOLD[fold(name)]
 
 
 def plain_value(value: object) -> object:
     """A NumPy, pandas or torch value as Python's own number or list."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") and not callable(value) else value
 
 
 def parse_field(name: str, value: object) -> Any:
@@ -331,7 +335,7 @@ def parse_field(name: str, value: object) -> Any:
     is_shape = FIELDS[name].metadata["kind"] is _INPUT and isinstance(value, list | tuple)
     if isinstance(value, list | tuple | dict | set | range) and name != "method" and not is_shape:
         raise InputError("takes one value here. To compare several, use `sweep`.")
-    return FIELDS[name].metadata["kind"].parse(value)
+    return parse_value(name, value, FIELDS)
 
 
 def parse_fields(values: Mapping[str, object]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from emulator.common.documents import parse_yaml
 from emulator.common.errors import InputError
-from emulator.common.files import PathLike, read_text
+from emulator.common.files import PathLike, note_input, read_text
 from emulator.common.tables import MAX_ROWS, parse_table
 from emulator.common.text import fold
 from emulator.scenario.fields import (
@@ -34,7 +34,8 @@ _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
 _CARRIED = {fold(name): name for name in (*_LABELS, *_MEASURED, "measured_memory_mib")}
 _REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
 _SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average")
-_PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu")
+_PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu", "model")
+PATH_FIELDS = (*_PATHS, "method")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,15 @@ class Row:
         except InputError as error:
             raise error.at(f"{self.where}, {name}") from None
         return figure / 1e3 if name == "measured_ms" else figure
+
+
+def note_named_file(name: str, text: str) -> None:
+    """Keeps outputs off a file that a field names, before it is read and even if it never is."""
+    path = os.path.expanduser(text.strip())
+    if name == "method":
+        path = "".join(path.partition(".py")[:2])
+    if "." in path or name not in ("gpu", "baseline_gpu", "model", "method"):
+        note_input(path)
 
 
 def _is_carried(name: str) -> bool:
@@ -153,6 +163,11 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
 def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str], str] | None = None) -> Row:
     """`place` gives a key's own line."""
     fields, carried, key = {}, {}, ""
+    for key, value in values.items():
+        if isinstance(value, str) and value and is_field(key) and field_name(key) in _PATHS:
+            for folder in ("", Path(file).parent):
+                if folder == "" or "." in value:
+                    note_named_file(field_name(key), os.path.join(folder, value))
     try:
         for key, value in values.items():
             name = _column(key)

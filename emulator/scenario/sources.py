@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import get_args
 
 from emulator.common.errors import InputError
-from emulator.common.files import unreadable
+from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.text import fold
 from emulator.hardware.calibration import Calibration, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu
@@ -24,13 +24,17 @@ DEFAULT_GPU = "a100"
 Progress = Callable[[float, float], None]
 
 
-def _stamp(path: str) -> tuple[str, int, int]:
-    """Files are cached by this, so that one that has changed is read again."""
+def _stamp(path: str) -> tuple[object, ...]:
+    """Files are cached by this, so that one that has changed is read again. It also marks them as inputs."""
+    source = rereadable(path)
     try:
-        status = os.stat(path)
+        return tuple(
+            (os.path.abspath(each), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+            for each in files_of(source)
+            for status in [os.stat(each)]
+        )
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
-    return os.path.abspath(path), status.st_mtime_ns, status.st_size
 
 
 @lru_cache(maxsize=16)
@@ -58,7 +62,11 @@ def _trace_file(reading: _Reading) -> Trace:
     if os.path.isdir(reading.path) or not is_our_trace(reading.path):
         from emulator.capture.profiler.importer import import_profile
 
-        return import_profile([reading.path], model=reading.model, progress=reading.progress)
+        source = rereadable(reading.path)
+        try:
+            return import_profile([source], model=reading.model, progress=reading.progress)
+        except InputError as error:
+            raise InputError(error.message, reading.path if error.where == source else error.where) from None
     if reading.model is not None:
         raise InputError("give a model or a trace, not both. Leave one out.", "--model")
     return read_trace(reading.path)

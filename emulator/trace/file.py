@@ -10,7 +10,7 @@ import msgspec
 
 from emulator.common.documents import check_version
 from emulator.common.errors import InputError
-from emulator.common.files import PathLike, decode_text, read_bytes, unreadable, write_file
+from emulator.common.files import PathLike, decode_text, read_bytes, rereadable, unreadable, write_file
 from emulator.common.units import LARGEST, MIB, format_bytes
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FORMAT, VERSION, Trace
@@ -27,8 +27,9 @@ class _Header(msgspec.Struct):
 
 def is_our_trace(path: PathLike) -> bool:
     """Tells our format from a profiler's, without reading a large file whole."""
+    source = rereadable(path)
     try:
-        with open(path, "rb") as file:
+        with open(source, "rb") as file:
             zipped = file.read(2) == _GZIP
             file.seek(0)
             start = file.read(MIB)
@@ -67,7 +68,9 @@ def write_trace(trace: Trace, path: PathLike, overwrite: bool = False) -> None:
     """JSON, compressed if the name ends in .gz. The same trace always gives the same bytes."""
     check_trace(trace)
     content = msgspec.json.encode(trace)
-    write_file(path, gzip.compress(content, mtime=0) if str(path).endswith(".gz") else content, overwrite)
+    content = gzip.compress(content, mtime=0) if str(path).endswith(".gz") else content
+    # `trace record --add` is the one command that writes a trace over the one that it read.
+    write_file(path, content, overwrite, extends=trace.origin == "recorded")
 
 
 def check_trace(trace: Trace) -> None:

@@ -1,0 +1,91 @@
+"""Says what is wrong with a value of the wrong type, or with a term from another tool."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import Field
+from numbers import Number
+from typing import Any
+
+from emulator.common.errors import InputError
+from emulator.common.text import fold
+from emulator.common.vocabulary import not_modelled, our_spelling
+from emulator.hardware.calibration import Calibration
+from emulator.methods.builtin import METHODS
+from emulator.trace.schema import Trace
+
+MAX_CHARACTERS = 4096
+MAX_ITEMS = 64
+_OBJECTS: dict[str, type] = {"trace": Trace, "calibration": Calibration}
+Fields = Mapping[str, Field[Any]]
+
+
+def check_type(name: str, value: object, metavar: str) -> None:
+    """Parsers read `str(value)`, which must be short and say what the value is."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_ITEMS:
+        raise InputError(f"is past the limit of {MAX_ITEMS} items. Give fewer.")
+    for item in items:
+        if isinstance(item, str) and len(item) > MAX_CHARACTERS:
+            raise InputError(f"is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+        if isinstance(item, int) and item.bit_length() > 256:
+            raise InputError("is out of range. Give a smaller number.")
+        if not (isinstance(item, (str, os.PathLike, _OBJECTS.get(name, str))) or _fits(name, item, metavar)):
+            wanted = {"FILE": "a path", "N": "a whole number", "NAME": "a name"}.get(metavar, metavar)
+            fix = " For a model of your own, make a trace with `gpu-emulator trace capture`."
+            raise InputError(
+                f"cannot be of type {type(item).__name__}. Give {wanted}."
+                + fix * (name in ("model", "trace") and callable(item))
+            )
+
+
+def _fits(name: str, item: object, metavar: str) -> bool:
+    if name == "method":
+        return hasattr(item, "apply") or hasattr(item, "match")
+    if metavar == "FILE" or isinstance(item, bytes | bytearray) or callable(item):
+        return False
+    if isinstance(item, bool):
+        return metavar != "NAME"
+    spells_itself = type(item).__module__ == "torch" or type(item).__str__ is not object.__str__
+    return isinstance(item, Number) or spells_itself
+
+
+def term_advice(term: str, fields: Fields) -> str | None:
+    """A sentence on another tool's term: how `fields` spell it, or that it is not modelled."""
+
+    def exists(name: str, value: str) -> bool:
+        if name not in fields or (name == "method" and value not in METHODS):
+            return False
+        try:
+            return not value or fields[name].metadata["kind"].parse(value) is not None
+        except InputError:
+            return False
+
+    if not (found := our_spelling(term, exists)):
+        return not_modelled(term)
+    name, value = found
+    flag = f"--{name.replace('_', '-')}"
+    if value and name in ("input", "network"):
+        return f"Here that is {flag}, as in {flag} {value}."
+    metavar = fields[name].metadata["kind"].metavar
+    return f"Here that is {flag} {value or metavar}."
+
+
+def parse_value(name: str, value: object, fields: Fields) -> Any:
+    """What the field's kind reads, with the best account that we have of a value that it refuses."""
+    kind = fields[name].metadata["kind"]
+    check_type(name, value, kind.metavar)
+    try:
+        parsed = kind.parse(value)
+    except InputError:
+        advice = term_advice(value, fields) if isinstance(value, str) else None
+        if advice:
+            raise InputError(f"{value!r} is not one of its values. {advice}") from None
+        raise
+    if name == "method":  # methods are looked up later, where the other fields are out of sight
+        for term in (each.partition(":")[0] for each in parsed or () if isinstance(each, str)):
+            known = fold(term) in map(fold, METHODS) or fold(term).endswith("checkpointing")
+            if not known and (advice := term_advice(term, fields)):
+                raise InputError(f"unknown method {term!r}. {advice}")
+    return parsed
