@@ -12,7 +12,6 @@ from emulator.common.errors import InputError
 from emulator.common.text import fold
 from emulator.common.vocabulary import not_modelled, our_spelling
 from emulator.hardware.calibration import Calibration
-from emulator.methods.builtin import METHODS
 from emulator.trace.schema import Trace
 
 MAX_CHARACTERS = 4096
@@ -51,11 +50,17 @@ def _fits(name: str, item: object, metavar: str) -> bool:
     return isinstance(item, Number) or spells_itself
 
 
+def _is_method(name: str) -> bool:
+    from emulator.methods.builtin import METHODS
+
+    return fold(name) in map(fold, METHODS)
+
+
 def term_advice(term: str, fields: Fields) -> str | None:
     """A sentence on another tool's term: how `fields` spell it, or that it is not modelled."""
 
     def exists(name: str, value: str) -> bool:
-        if name not in fields or (name == "method" and value not in METHODS):
+        if name not in fields or (name == "method" and not _is_method(value)):
             return False
         try:
             return not value or fields[name].metadata["kind"].parse(value) is not None
@@ -85,7 +90,7 @@ def parse_value(name: str, value: object, fields: Fields) -> Any:
         raise
     if name == "method":  # methods are looked up later, where the other fields are out of sight
         for term in (each.partition(":")[0] for each in parsed or () if isinstance(each, str)):
-            known = fold(term) in map(fold, METHODS) or fold(term).endswith("checkpointing")
+            known = _is_method(term) or fold(term).endswith("checkpointing")
             if not known and (advice := term_advice(term, fields)):
                 raise InputError(f"unknown method {term!r}. {advice}")
     return parsed

@@ -18,6 +18,7 @@ from emulator.scenario.defaults import impossible_shape, with_shared_strategy
 from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario, field_name, flag, parse_field, plain_value
 from emulator.scenario.file import Row
 from emulator.scenario.sources import Progress, calibration_of, trace_of
+from emulator.studies.size import check_size
 
 MAX_SWEEP = 20_000
 
@@ -45,7 +46,7 @@ def _items(name: str, value: object) -> list[Any]:
         if re.search(r",0\d\d(,|$)", value):
             raise InputError(_NO_COMMAS)
         return [each for each in value.split(",") if each.strip()]
-    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+    if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes | bytearray) or callable(value):
         return [value]
     if not (items := list(islice(value, MAX_SWEEP + 1))):
         raise InputError("is an empty list. Give at least one value.")
@@ -90,7 +91,11 @@ def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
 
 def sweep_scenarios(values: Mapping[str, object]) -> list[Scenario]:
     for key, value in values.items():
-        if field_name(key) in _LARGE_COUNTS and re.fullmatch(r"\d\d?(,\d{3})+", str(value)):
+        if (
+            field_name(key) in _LARGE_COUNTS
+            and isinstance(value, str)
+            and re.fullmatch(r"\d\d?(,\d{3})+", value)
+        ):
             raise InputError(_NO_COMMAS, flag(field_name(key)))
     return expand(parse_axes(values))
 
@@ -118,6 +123,7 @@ def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
 
 def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
     """Points that cannot exist, such as DataParallel on two nodes, are left out with a warning."""
+    check_size(scenarios)
     faults = [impossible_shape(each) for each in scenarios]
     possible = [each for each, fault in zip(scenarios, faults, strict=True) if not fault]
     warnings = []
@@ -169,6 +175,7 @@ def predict_versus(scenario: Scenario, changes: Mapping[str, Any]) -> list[Predi
 
 def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[Prediction | InputError]:
     """A bad row gets its error in its place."""
+    check_size([row.scenario for row in rows if not row.error])
     answers: list[Prediction | InputError] = []
     for row, scenario in zip(rows, with_shared_strategy([row.scenario for row in rows]), strict=True):
         try:

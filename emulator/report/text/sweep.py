@@ -38,7 +38,7 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
     if "gpus" in varied and "nodes" not in varied and any(each.scenario["nodes"] > 1 for each in predictions):
         varied.append("nodes")
     if len(varied) > len(_MAIN_FIELDS):
-        varied = [name for name in varied if name in (*_MAIN_FIELDS, "nodes")]
+        varied = [name for name in varied if name in (*_MAIN_FIELDS, "trace", "nodes")]
     rows = [
         [
             "row",
@@ -72,7 +72,11 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
 def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
     predictions = [each for each in answers if isinstance(each, Prediction)]
     table = format_table(*answer_rows(answers, numbered))
-    return "\n\n".join([table, "\n".join(wording.basis_sentences(predictions))]) if predictions else table
+    if not predictions:
+        return table
+    # What the rows share is in the title, and what they do not is in a column.
+    parts = [wording.shared_title(predictions), table, "\n".join(wording.basis_sentences(predictions))]
+    return "\n\n".join(filter(None, parts))
 
 
 def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
@@ -90,7 +94,7 @@ def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
 
 
 def format_sweep(predictions: Sequence[Prediction]) -> str:
-    return f"{wording.shared_title(predictions)}\n\n{format_rows(predictions, numbered=False)}".lstrip()
+    return format_rows(predictions, numbered=False)
 
 
 def flat_record(prediction: Prediction) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from emulator.common.units import format_seconds
+from emulator.prediction.baseline_conditions import pin_baseline
+from emulator.prediction.resolve import resolve
 from emulator.report.text.table import format_table
 from emulator.studies.validation import MIN_ROWS, Outcome, Score, mean_over_machines, score, score_by_machine
 
@@ -23,6 +25,22 @@ def format_scores(scores: Mapping[str, Score], first_column: str) -> str:
 
 def _worst(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return sorted(outcomes, key=lambda each: -abs(each.error))[:_WORST]
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:_WORST]) + (f" and {len(listed) - _WORST:,} more" if listed[_WORST:] else "")
+
+
+def _subjects(outcomes: Sequence[Outcome]) -> str:
+    """Each machine's GPUs and models, so that a default which stood in for a missing column shows."""
+    named: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
+    for each in outcomes:
+        gpus, models = named.setdefault(each.run.machine, ({}, {}))
+        setup = resolve(pin_baseline(each.run.scenario))
+        gpus[setup.job.workload.gpu.label] = models[setup.trace.name] = None
+    rows = [[machine, *map(_some, names)] for machine, names in named.items()]
+    return format_table([["machine", "GPU", "models"], *rows], "lll")
 
 
 def format_validation(outcomes: Sequence[Outcome]) -> str:
@@ -47,7 +65,8 @@ def format_validation(outcomes: Sequence[Outcome]) -> str:
         "`covered` is the share of runs inside the 90% interval. The last two columns are the median errors of\n"
         "naive predictors: one GPU's time, and that plus the gradients' ring bytes over nominal bandwidth."
     )
-    return "\n\n".join([format_scores(scores, "machine"), legend, format_table(worst, "llrrr")])
+    parts = [format_scores(scores, "machine"), legend, _subjects(outcomes), format_table(worst, "llrrr")]
+    return "\n\n".join(parts)
 
 
 def validation_record(outcomes: Sequence[Outcome]) -> dict[str, Any]:

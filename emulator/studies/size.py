@@ -1,0 +1,51 @@
+"""Refuses at once a request whose points, each within the limits, together are too much."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from statistics import fmean
+
+from emulator.common.errors import InputError
+from emulator.common.units import GIB, format_bytes
+from emulator.scenario.fields import BASELINE, DISTRIBUTED, EPOCH, FIELDS, LOOP, MACHINE, Scenario
+from emulator.scenario.sources import trace_of
+
+MAX_HELD_BYTES = 4 * GIB
+# Measured as the growth of the process over long sweeps. Time grows with the operators too, so this bounds both.
+_ANSWER_BYTES, _ANSWER_BYTES_PER_OPERATOR, _TRACE_BYTES_PER_OPERATOR = 30_000, 60, 800
+_ALWAYS_FINE, _SAMPLED = 50, 12
+
+
+def check_size(scenarios: Sequence[Scenario]) -> None:
+    """Every answer keeps its model's operators and their costs. A few points stand for the rest."""
+    if len(scenarios) <= _ALWAYS_FINE:
+        return
+    from random import Random
+
+    sizes = []
+    for scenario in Random(0).sample(scenarios, _SAMPLED):
+        with suppress(InputError):  # it is reported when its turn comes
+            sizes.append(len(trace_of(scenario).primitives))
+    operators = fmean(sizes or [0])
+    shaping = [
+        name
+        for name, each in FIELDS.items()
+        if each.metadata["group"] not in (LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE) and "batch" not in name
+    ]
+    traces = len({tuple(_key(getattr(each, name)) for name in shaping) for each in scenarios})
+    held = len(scenarios) * (_ANSWER_BYTES + _ANSWER_BYTES_PER_OPERATOR * operators)
+    held += traces * _TRACE_BYTES_PER_OPERATOR * operators
+    if held > MAX_HELD_BYTES:
+        raise InputError(
+            f"{len(scenarios):,} answers for models of this size would take about {format_bytes(held)}, past the "
+            f"limit of {format_bytes(MAX_HELD_BYTES)}. Ask for at most "
+            f"{int(len(scenarios) * MAX_HELD_BYTES / held):,} at a time."
+        )
+
+
+def _key(value: object) -> object:
+    """Users' own traces and methods need not be hashable."""
+    if isinstance(value, tuple):
+        return tuple(map(_key, value))
+    return value if isinstance(value, str | int | float | None) else id(value)
