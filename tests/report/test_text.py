@@ -86,7 +86,7 @@ def test_a_bad_row_keeps_its_place(cli, tmp_path):
     outcome = cli("predict", "--scenarios", tmp_path / "rows.csv", "--csv", tmp_path / "a.csv")
     rows = read_csv(tmp_path / "a.csv")
     assert outcome.status == 2
-    assert outcome.out.splitlines()[2].split() == ["2", "error"]
+    assert outcome.out.splitlines()[4].split() == ["2", "error"]
     assert [bool(row["error"]) for row in rows] == [False, True, False]
     assert rows[0]["note"] == "'=1+1"
 
