@@ -18,6 +18,8 @@ _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 _FIGURE = re.compile(r"\d{1,20}(\.\d{0,20})?(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 
 Matrix = tuple[tuple[float, ...], ...]
+Access = tuple[tuple[bool, ...], ...]
+"""Whether the driver grants peer access from row to column."""
 
 
 class Hints(NamedTuple):
@@ -45,7 +47,7 @@ class Findings:
     sources: dict[Series, list[str]] = field(default_factory=dict)
     gpu_names: list[str] = field(default_factory=list)
     paths: tuple[str, ...] = ()
-    p2p: bool | None = None
+    access: Access = ()
     peer_bandwidth: Matrix = ()
     peer_latency: Matrix = ()
     memory_bandwidth: float | None = None

@@ -197,7 +197,7 @@ def _check_targets(inputs: Sequence[str], output: str, plot: str | None, force: 
 
 
 def _program() -> str:
-    """How to start us again. `make calibrate` runs in an environment that is not on the PATH."""
+    """How to start us again. The environment that we run in may not be on the PATH."""
     if shutil.which("gpu-emulator"):
         return "gpu-emulator"
     return f"{shlex.quote(sys.executable.removeprefix(os.getcwd() + os.sep))} -m emulator"

@@ -21,7 +21,7 @@ _MACHINE = ("gpu", "gpus", "link", "nodes", "gpus_per_node", "network", "backend
 _BASES = {
     "measured": "From the calibration's measurements.",
     "extrapolated": "Derived from the calibration's nearest measurement and the topology.",
-    "preset": "From a preset: a typical machine of this kind. `make calibrate` measures yours.",
+    "preset": "From a preset: a typical machine of this kind. `gpu-emulator calibrate` measures yours.",
     "estimated": "From your own figures: latency per hop, plus bytes over bandwidth.",
 }
 

@@ -61,7 +61,7 @@ class Gpu:
     cache_bytes: float
     clocks: Clocks
     pcie_generation: int
-    pcie_lanes: int
+    pcie_lanes: Lanes
     p2p: bool
     nvlink: NvLink | None
     source: str

@@ -145,7 +145,7 @@ def planted_gpus(count, memory=2**30):
     with (
         stand_in_gpus(count) as gpus,
         mock.patch.multiple(comm, **machine.transfers(gpus)),
-        mock.patch.object(probe_devices, "torch", SimpleNamespace(cuda=machine.cuda())),
+        mock.patch.object(probe_devices, "torch", SimpleNamespace(cuda=machine.cuda(), _C=torch._C)),
         mock.patch.object(probe_devices, "perf_counter", lambda: machine.now),
     ):
         yield PlantedDevices(range(count))

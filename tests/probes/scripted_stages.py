@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
-from emulator.calibrate.probe.readings import Figure, Inventory, Point
+from emulator.calibrate.probe.readings import Figure, Inventory, Note, Point
 from emulator.hardware.calibration import Sample
 
 
@@ -15,7 +16,10 @@ def carry_out(order, report):
     if fault == "driver":
         raise RuntimeError("CUDA driver initialization failed")
     if order.stage == "inventory":
-        report(Inventory(("NVIDIA A40",) * 2, 8, {}, (), (True,), (0.0, 0.9 * (fault == "busy"))))
+        report(Inventory(("NVIDIA A40",) * 2, 8, {}, (), (), (0.0, 0.9 * (fault == "busy"))))
+    elif fault == "kernel":
+        report(Note(f"no kernels in the {order.stage} stage", failed=True, final=True))
+        raise SystemExit(1)
     elif order.stage == "local":
         report(Figure("launch_seconds", 6e-6))
         if fault == "memory":
@@ -24,11 +28,16 @@ def carry_out(order, report):
         for size in (2**10, 2**26):
             report(Point("allreduce", 2, 1, "nccl", "", Sample(size, 2e-5 + size / 1e10)))
         Path(order.folder, "measured").touch()
-        if fault in ("hang", "death", "SIGINT", "SIGTERM", "SIGKILL"):
+        if fault in ("hang", "nccl", "death", "SIGINT", "SIGTERM", "SIGKILL"):
             time.sleep(60)
     else:
         while not Path(order.folder, "measured").exists():
             time.sleep(0.01)
+        if fault == "nccl":
+            print(f"NCCL {os.environ['NCCL_DEBUG']} from rank 1", file=sys.stderr)
+            raise RuntimeError(
+                f"NCCL error {'and so on ' * 200}Last error:\nNo space left in /dev/shm/nccl-x"
+            )
         if fault == "death":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault and fault.startswith("SIG"):

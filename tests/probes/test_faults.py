@@ -1,8 +1,10 @@
 """Whatever goes wrong, measuring stops, leaves no process, keeps its readings and harms no earlier file."""
 
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -28,6 +30,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PROBE_PIDS", str(pids))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(probe_processes, "STAGES", SCRIPTED)
     yield folder
     deadline = time.monotonic() + 10
@@ -73,6 +76,21 @@ def test_a_failure_keeps_the_readings_beside_the_earlier_file(
     outcome = cli("calibrate", "-o", "box.yaml", "--force", "--timeout", timeout)
     assert (outcome.status, cause in outcome.err, cause in assert_kept("box-partial.yaml")) == (1, True, True)
     assert (folder / "box.yaml").read_text() == "earlier"
+
+
+def test_a_failure_keeps_the_end_of_nccls_message_and_the_logs(cli, monkeypatch):
+    monkeypatch.setenv("PROBE_FAULT", "nccl")
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    outcome = cli("calibrate", "-o", "box.yaml")
+    assert re.search("NCCL error.*No space left.*--shm-size", assert_kept("box.yaml"))
+    log = Path(re.search(r"logs are in (\S+)\.", outcome.err)[1]).read_text()
+    assert "NCCL WARN from rank 1" in log and log.count("and so on") >= 200
+
+
+def test_a_card_without_kernels_ends_measuring_at_once(cli, folder, monkeypatch):
+    monkeypatch.setenv("PROBE_FAULT", "kernel")
+    outcome = cli("calibrate")
+    assert (outcome.status, outcome.err.count("no kernels"), list(folder.iterdir())) == (1, 1, [])
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])

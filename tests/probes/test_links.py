@@ -19,7 +19,7 @@ def measured(count, effort, **machine):
     readings = []
     with planted_gpus(count, **machine) as devices:
         run_probes(link_probes(devices, effort, readings.append), readings.append)
-    inventory = Inventory(("NVIDIA A40",) * count, 16, {}, peer_access=(True,) * (count - 1))
+    inventory = Inventory(("NVIDIA A40",) * count, 16, {}, peer_access=((True,) * count,) * count)
     return readings, assemble(readings, inventory, count, Hints())
 
 
@@ -79,3 +79,9 @@ def test_running_out_of_memory_keeps_the_smaller_sizes_and_the_other_probes():
     assert sizes == [2**10, 2**14]
     assert any("reduce on 2 GPUs: out of memory" in each for each in calibration.notes)
     assert any("ends at 16 KiB" in each for each in calibration.notes)
+
+
+@pytest.mark.parametrize(("nccl", "counts"), [(True, [2, 4]), (False, [2, 3, 4])])
+def test_without_nccl_no_count_is_left_to_a_ring(monkeypatch, nccl, counts):
+    monkeypatch.setattr("emulator.calibrate.probe.links.has_nccl", lambda: nccl)
+    assert [each.gpus for each in measured(4, TINY)[1].curves if each.op == "reduce"] == counts

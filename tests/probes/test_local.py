@@ -19,7 +19,8 @@ from emulator.calibrate.probe.readings import FULL, Figure, Inventory, Note, Ord
 from emulator.calibrate.probe.stages import measure_locally
 from emulator.calibrate.probe.timing import largest_that_fits, sweep
 from emulator.costs.constants import default_constants
-from emulator.hardware.calibration import write_calibration
+from emulator.hardware.calibration import Card, write_calibration
+from emulator.hardware.gpus import gpu_of
 from emulator.sim.gil import gil_stretch
 from tests.oracles.stand_in_gpus import stand_in_gpus
 from tests.probes.planted import TINY
@@ -35,10 +36,12 @@ def test_the_whole_stage_runs_on_two_devices_and_checks_itself(tmp_path):
         measure_locally(Order("local", TINY, str(tmp_path), 60), StandIns(range(2)), readings.append)
     assert not [each for each in readings if isinstance(each, Note) and each.failed]
     assert gpus.transfers[-1].op == "reduce"  # the self-check's last backward pass
-    inventory = Inventory(("Some New GPU",) * 2, 8, {}, ("X NV4", "NV4 X"), (True,))
+    inventory = Inventory(("Some New GPU",) * 2, 8, {}, ("X NV4", "NV4 X"), card=Card("ada", 2**34))
     calibration = self_checked(assemble(readings, inventory, 2, Hints()), readings, str(tmp_path))
     write_calibration(calibration, tmp_path / "box.yaml")
     assert (calibration.gpu, calibration.link, calibration.host.cpu_cores) == ("Some New GPU", "nvlink", 8)
+    assert gpu_of(calibration).memory_bytes == 2**34
+    assert calibration.host.plan_seconds is not None
     assert set(calibration.device.matmul_flops) == {"fp32", "fp64"}
     assert [(each.devices, each.strategy) for each in calibration.checks] == [
         *((1, "alone, recorded"), (2, "dp, recorded"), (1, "alone, shapes only"), (2, "dp, shapes only"))
@@ -112,7 +115,9 @@ def test_nvidia_smi_is_read_in_cudas_order(monkeypatch):
     class Properties:
         def __init__(self, index):
             self.name, self.uuid = "NVIDIA A40", ("cc-2", "aa-0")[index]
+            self.major, self.minor, self.total_memory = 8, 6, 2**35
 
+    slots = "0, 4, 16\n1, [N/A], [N/A]\n2, 3, 4\n"
     table = "0, GPU-aa-0, 97, 550.1\n1, GPU-bb-1, 0, 550.1\n2, GPU-cc-2, [N/A], 550.1\n"
     topology = "\tGPU0\tGPU1\tGPU2\nGPU0\t X \tNV4\tSYS\nGPU1\tNV4\t X \tPHB\nGPU2\tSYS\tPHB\t X \n"
     answers = {"is_available": lambda: True, "device_count": lambda: 2, "get_device_properties": Properties}
@@ -120,10 +125,13 @@ def test_nvidia_smi_is_read_in_cudas_order(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, answer)
     monkeypatch.setattr(probe_inventory, "_LOOK_SECONDS", 0)
     monkeypatch.setattr(
-        probe_inventory, "nvidia_smi", lambda first, *_: topology if first == "topo" else table
+        probe_inventory,
+        "nvidia_smi",
+        lambda first, *_: topology if first == "topo" else slots if "pcie" in first else table,
     )
     found = probe_inventory.take_inventory()
-    assert (found.paths, found.utilization, found.peer_access) == (("X SYS", "SYS X"), (0, 0.97), (False,))
+    assert (found.paths, found.utilization, found.slots) == (("X SYS", "SYS X"), (0, 0.97), ((3, 4), (4, 16)))
+    assert (found.peer_access, found.card) == (((True, False), (False, True)), Card("ampere", 2**35))
     assert found.versions["driver"] == "550.1"
 
     monkeypatch.setattr(probe_inventory, "nvidia_smi", lambda *_: "Failed to initialize NVML")

@@ -92,8 +92,7 @@ def read_p2p_test(lines: list[str], name: str, findings: Findings) -> bool:
     for index, title in titles:
         if title[1]:
             access = _matrix(lines, index, name, 1.0)
-            if len(access) > 1:
-                findings.p2p = all(access[i][i + 1] for i in range(len(access) - 1))
+            findings.access = tuple(tuple(map(bool, row)) for row in access)
         elif title[2]:
             matrix = _matrix(lines, index, name, 1e9)
             _once(findings.peer_bandwidth, matrix, "bandwidth matrix", f"{name}, line {index + 1}")

@@ -58,7 +58,7 @@ def import_calibration(paths: Sequence[PathLike], hints: Hints) -> Calibration:
 
 def assemble(findings: Findings, hints: Hints) -> Calibration:
     notes = list(findings.warnings)
-    if not (findings.samples or findings.paths or findings.peer_bandwidth or findings.p2p is not None):
+    if not (findings.samples or findings.paths or findings.peer_bandwidth or findings.access):
         advice = (
             f"Nothing is left to calibrate from. Give a sweep on several GPUs ({', '.join(COLLECTIVES)}), "
             "a topology, or copies to or between GPUs."
@@ -72,12 +72,11 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
     )
     notes += [doubt for curve in curves for doubt in _doubts(curve)]
     read = Topology(
-        p2p=findings.p2p,
         paths=findings.paths,
         peer_bandwidth=findings.peer_bandwidth,
         peer_latency=findings.peer_latency,
     )
-    link, topology = identify_link(gpu, read, curves)
+    link, topology = identify_link(gpu, read, curves, findings.access)
     if hints.link:
         link, topology = hints.link, replace(topology, form=topology.form if findings.paths else None)
     return Calibration(

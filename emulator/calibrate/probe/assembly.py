@@ -6,13 +6,13 @@ import datetime
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from emulator.calibrate.curves import fit_curve, rounded
 from emulator.calibrate.findings import Hints, Matrix
-from emulator.calibrate.machine import identify_link
+from emulator.calibrate.machine import identify_link, p2p_level
 from emulator.calibrate.probe.readings import (
     CAPTURED_TRACE,
     RECORDED_TRACE,
@@ -28,6 +28,8 @@ from emulator.calibrate.probe.readings import (
 from emulator.common.text import plural
 from emulator.common.units import MIB, format_bytes
 from emulator.hardware.calibration import Calibration, Check, Curve, Device, Host, Topology
+from emulator.hardware.gpus import gpu_of
+from emulator.hardware.names import Lanes
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.sources import known_gpu
@@ -35,7 +37,7 @@ from emulator.scenario.sources import known_gpu
 _NOISY = 0.25
 _BANDWIDTH_BOUND_BYTES, _BANDWIDTH_BOUND_SECONDS = 15 * MIB, 0.05
 _FAR_OFF = 1.25
-_MAY_BE_ZERO = ("gil_handoff_seconds", "overlap_slowdown")
+_MAY_BE_ZERO = ("gil_handoff_seconds", "overlap_slowdown", "plan_seconds")
 
 
 def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints: Hints) -> Calibration:
@@ -45,26 +47,25 @@ def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints
     gpu = known_gpu(hints.gpu or names[0])
     if len(names) > 1:
         notes.append(f"The GPUs differ ({', '.join(names)}); compute was measured on the first.")
-    if gpu is None:
+    if gpus > 1 and inventory.versions.get("nccl") == "none":
         notes.append(
-            f"The catalogue lacks {names[0]!r}. Describe it in a file, and give --gpu when you predict."
+            "This torch has no NCCL. DataParallel's broadcast and reduce were measured as the copies that it "
+            "then makes, and DDP's collectives on gloo: predict DDP with --backend gloo."
         )
+    if len(set(slots := inventory.slots[:gpus])) > 1:
+        listed = ", ".join(f"PCIe {generation} x{lanes}" for generation, lanes in slots)
+        notes.append(f"The GPUs' slots differ ({listed}); the slowest in use sets the pace of a collective.")
     curves = _curves([each for each in readings if isinstance(each, Point)])
     link: str | None = "loopback"
     topology = Topology()
     if gpus:
-        pairs = [each for each in readings if isinstance(each, Pair)]
-        read = Topology(
-            p2p=all(inventory.peer_access[: gpus - 1]) if gpus > 1 else None,
-            paths=tuple(" ".join(row.split()[:gpus]) for row in inventory.paths[:gpus] if gpus > 1),
-            peer_bandwidth=_matrix(pairs, gpus, "bandwidth"),
-            peer_latency=_matrix(pairs, gpus, "latency"),
-        )
-        link, topology = identify_link(gpu, read, curves)
+        read = _topology(inventory, [each for each in readings if isinstance(each, Pair)], gpus)
+        access = tuple(row[:gpus] for row in inventory.peer_access[:gpus] if gpus > 1)
+        link, topology = identify_link(gpu, read, curves, access)
     if hints.link:
         link, topology = hints.link, replace(topology, form=topology.form if topology.paths else None)
     host, device = _figures([each for each in readings if isinstance(each, Figure)])
-    return Calibration(
+    calibration = Calibration(
         date=datetime.date.today().isoformat(),
         gpu=gpu.name if gpu else names[0],
         link=link,
@@ -75,6 +76,27 @@ def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints
         device=device,
         topology=topology,
         curves=curves,
+        card=None if gpu else inventory.card,
+    )
+    if gpu:
+        return calibration
+    outcome = (
+        "Predictions use the rates measured here." if gpu_of(calibration) else "Give --gpu when you predict."
+    )
+    return replace(calibration, notes=(*calibration.notes, f"The catalogue lacks {names[0]!r}. {outcome}"))
+
+
+def _topology(inventory: Inventory, pairs: Sequence[Pair], gpus: int) -> Topology:
+    generation, lanes = inventory.slots[0] if inventory.slots else (0, 0)
+    width = next((each for each in get_args(Lanes) if each == lanes and generation >= 3), None)
+    return Topology(
+        paths=tuple(" ".join(row.split()[:gpus]) for row in inventory.paths[:gpus] if gpus > 1),
+        peer_bandwidth=_matrix(pairs, gpus, "bandwidth"),
+        peer_latency=_matrix(pairs, gpus, "latency"),
+        pcie_generation=min(generation, 5) if width else None,
+        pcie_lanes=width,
+        nccl_p2p_level=p2p_level(inventory.versions),
+        amd_host="AMD" in inventory.versions.get("cpu", ""),
     )
 
 
@@ -128,6 +150,7 @@ def self_checked(calibration: Calibration, readings: Sequence[Reading], folder: 
         for run in runs if Path(folder, name).exists() else ():
             devices = sum(run.node_sizes)
             fields = {"strategy": run.strategy, "gpus_per_node": "+".join(map(str, run.node_sizes))}
+            fields |= {"backend": run.backend} if run.backend == "gloo" and calibration.gpu != "cpu" else {}
             scenario = {"trace": Path(folder, name), "calibration": calibration, "gpus": devices, **fields}
             try:
                 named = {"gpu": calibration.gpu} if known_gpu(calibration.gpu) else {}

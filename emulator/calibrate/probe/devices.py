@@ -11,12 +11,17 @@ from emulator.hardware.calibration import Backend, Precision
 
 Call = Callable[[], object]
 
-_HOLD_CYCLES = 200_000
-"""About 100 µs: more than Python needs to launch one call on one device."""
+_LAUNCH_SECONDS = 100e-6  # more than Python needs to launch one call on one device
+_FASTEST_CLOCK = 3e9  # a hold is counted in cycles, so it lasts longer on a slower GPU
 
 
 def nothing() -> None:
     pass
+
+
+def has_nccl() -> bool:
+    """Builds for Windows have none. torch.cuda.nccl.is_available asks the same."""
+    return hasattr(torch._C, "_nccl_all_reduce")
 
 
 class Devices:
@@ -24,6 +29,7 @@ class Devices:
 
     is_gpu = False
     backend: Backend = "gloo"
+    """Of DataParallel's transfers. Predictions look for them under `nccl`, whatever carries them."""
 
     def __init__(self, ids: Sequence[int] = (0,)) -> None:
         self.ids = list(ids)
@@ -65,8 +71,11 @@ class Devices:
         self.wait()
         return (launching + max(0.0, (finished - start) - (perf_counter() - finished))) / calls
 
-    def queued_seconds(self, call: Call, calls: int, before: Call = nothing) -> float:
-        """Per call, on the devices' current streams alone. The clock starts behind `before`."""
+    def queued_seconds(self, call: Call, calls: int, before: Call = nothing, launching: float = 0.0) -> float:
+        """Per call, on the devices' current streams alone. The clock starts behind `before`.
+
+        `launching` is the host's time for `before` and all the calls, where that is more than one launch each.
+        """
         before()
         return self.host_seconds(call, calls)
 
@@ -88,7 +97,7 @@ class CudaDevices(Devices):
         for each in self.ids:  # without an argument, only the current device is waited for
             torch.cuda.synchronize(each)
 
-    def queued_seconds(self, call: Call, calls: int, before: Call = nothing) -> float:
+    def queued_seconds(self, call: Call, calls: int, before: Call = nothing, launching: float = 0.0) -> float:
         """The streams are held while the calls are launched, since the simulator charges for launches itself.
 
         Events of different devices cannot be subtracted, so the first stream starts the others and joins them.
@@ -96,8 +105,9 @@ class CudaDevices(Devices):
         first, *others = (torch.cuda.current_stream(each) for each in self.ids)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.wait()
+        hold = max(_LAUNCH_SECONDS * (calls + 2) * len(self.ids), 2 * launching)
         with torch.cuda.device(self.ids[0]):
-            torch.cuda._sleep(_HOLD_CYCLES * (calls + 2) * len(self.ids))
+            torch.cuda._sleep(int(hold * _FASTEST_CLOCK))
         before()
         start.record(first)
         for stream in others:

@@ -1,4 +1,4 @@
-"""Asks what the machine has and whether it is idle, without putting anything on a GPU."""
+"""Asks what the machine has, whether it is idle, and whether torch can use it."""
 
 from __future__ import annotations
 
@@ -9,18 +9,32 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from emulator import __version__
 from emulator.calibrate.findings import Findings, clean_lines
 from emulator.calibrate.importers.nvidia_tools import read_topology
-from emulator.calibrate.probe.readings import Inventory, Note
+from emulator.calibrate.probe.devices import Devices, has_nccl
+from emulator.calibrate.probe.readings import Inventory, Note, failure
 from emulator.common.errors import InputError
 from emulator.common.text import strip_ansi
+from emulator.hardware.calibration import Card
+from emulator.hardware.names import Generation
 
 _GPU_ROW = re.compile(r"(\d{1,4}), GPU-([\w-]+), ([^,]*), ([^,]*)", re.ASCII)
+_SLOT_ROW = re.compile(r"^(\d{1,4}), (\d), (\d{1,2})\s*$", re.ASCII | re.MULTILINE)
 _LOOKS, _LOOK_SECONDS = 3, 0.4
+# The lowest compute capability of each generation. ROCm reports gfx942 as 9.4.
+_CUDA: dict[Generation, tuple[int, int]] = {
+    "blackwell": (10, 0),
+    "hopper": (9, 0),
+    "ada": (8, 9),
+    "ampere": (8, 0),
+}
+_CUDA |= {"turing": (7, 5), "volta": (7, 0), "pascal": (6, 0), "maxwell": (5, 0), "kepler": (0, 0)}
+_ROCM: dict[tuple[int, int], Generation] = {(9, 4): "cdna3", (9, 5): "cdna4"}
 
 
 def nvidia_smi(*arguments: str) -> str:
@@ -64,6 +78,59 @@ def _paths(indices: list[int]) -> tuple[str, ...]:
     return ()
 
 
+def _slots(indices: list[int]) -> tuple[tuple[int, int], ...]:
+    """The highest generation that GPU and host share, since an idle link drops to a lower one."""
+    text = nvidia_smi("--query-gpu=index,pcie.link.gen.max,pcie.link.width.current", "--format=csv,noheader")
+    slots = {
+        int(index): (int(generation), int(lanes)) for index, generation, lanes in _SLOT_ROW.findall(text)
+    }
+    return tuple(slots[each] for each in indices) if slots.keys() >= set(indices) else ()
+
+
+def _card(properties: Any) -> Card:
+    capability = properties.major, properties.minor
+    generation = next(name for name, lowest in _CUDA.items() if capability >= lowest)
+    if torch.version.hip:
+        generation = _ROCM.get(capability, "cdna2")
+    return Card(generation, properties.total_memory, getattr(properties, "L2_cache_size", 0) or None)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """A container sees all of the host's cores, but gets only its cgroups' quota of them."""
+    cores: list[float] = [
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ]
+    groups = [Path()]
+    with suppress(OSError):
+        for own in re.findall(r"^\d+:(?:|.*\bcpu\b.*):/(.*)$", (root / "proc/self/cgroup").read_text(), re.M):
+            groups += [Path(own), *Path(own).parents]
+    for group in groups:
+        for mount, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+            with suppress(OSError, ValueError, ZeroDivisionError):  # no limit reads `max` or -1
+                texts = ((root / "sys/fs/cgroup" / mount / group / name).read_text() for name in names)
+                quota, period = map(int, " ".join(texts).split())
+                cores += [quota / period] if quota > 0 else []
+    return max(int(min(cores)), 1)
+
+
+def first_kernel(devices: Devices) -> Note | None:
+    """torch.cuda.is_available() is also true of a card for which the build holds no kernels."""
+    for index, device in enumerate(devices.ids):
+        try:
+            devices.floats(4, index).add_(1).item()
+        except RuntimeError as error:
+            text = failure(f"GPU {device} cannot run a kernel", error).text
+            if "no kernel image" in str(error) or "invalid device function" in str(error):
+                gpu = torch.cuda.get_device_properties(device)
+                text = (
+                    f"torch {torch.__version__} holds no kernels for the {gpu.name} (sm_{gpu.major}{gpu.minor}), "
+                    f"only for {', '.join(torch.cuda.get_arch_list())}. Install a build for this card, "
+                    "or leave it out with CUDA_VISIBLE_DEVICES."
+                )
+            return Note(text, failed=True, final=True)
+    return None
+
+
 def _versions() -> dict[str, str]:
     versions = {"gpu-emulator": __version__, "python": platform.python_version(), "torch": torch.__version__}
     with suppress(OSError):
@@ -73,8 +140,8 @@ def _versions() -> dict[str, str]:
 
 
 def take_inventory() -> Inventory | Note:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    versions = _versions()
+    """Puts nothing on a GPU, since another job may be using it."""
+    cores, versions = usable_cores(), _versions()
     if not torch.cuda.is_available():
         if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and "GPU 0:" in nvidia_smi("-L"):
             return Note(
@@ -88,15 +155,17 @@ def take_inventory() -> Inventory | Note:
     uuids = [str(getattr(each, "uuid", "")).removeprefix("GPU-") for each in gpus]
     rows = _rows(uuids)
     versions["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
-    with suppress(AttributeError):  # a build without NCCL
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl() else "none"
     versions |= {"driver": rows[0][3]} if rows else {}
     versions |= {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")}
+    ids, indices = range(len(gpus)), [int(row[0]) for row in rows]
     return Inventory(
         tuple(each.name for each in gpus),
         cores,
         versions,
-        _paths([int(row[0]) for row in rows]),
-        tuple(torch.cuda.can_device_access_peer(each, each + 1) for each in range(len(gpus) - 1)),
+        _paths(indices),
+        tuple(tuple(i == j or torch.cuda.can_device_access_peer(i, j) for j in ids) for i in ids),
         _utilization(uuids, rows),
+        _slots(indices),
+        _card(gpus[0]),
     )

@@ -9,7 +9,7 @@ from itertools import permutations
 from torch.nn.parallel import comm, gather, scatter
 
 from emulator.calibrate.curves import rounded
-from emulator.calibrate.probe.devices import Devices
+from emulator.calibrate.probe.devices import Devices, has_nccl
 from emulator.calibrate.probe.readings import Effort, Pair, Point, Report, doublings
 from emulator.calibrate.probe.timing import Probe, Timer, sweep, take_sample
 from emulator.common.text import plural
@@ -90,10 +90,17 @@ def link_probes(devices: Devices, effort: Effort, report: Report) -> list[Probe]
             report(Pair(source, target, rounded(short, 3), rounded(size / max(long - short, long / 2), 4)))
 
     total = len(devices.ids)
-    probes: list[Probe] = [
-        (f"{op} on {plural(count, 'GPU')}", partial(curve, op, count, *how))
+    wanted: list[tuple[Operation, int, tuple[_Builder, str]]] = [
+        (op, count, how)
         for count in (1, *doublings(total))
         for op, how in (_ON_SEVERAL if count > 1 else _ON_ONE).items()
         if op != "copy-peer" or count % 2 == 0
+    ]
+    if not has_nccl():
+        # comm.py then copies to or from each GPU in turn. No ring predicts that, so every count is measured.
+        skipped = sorted(set(range(2, total)) - set(doublings(total)))
+        wanted += [(op, count, _ON_SEVERAL[op]) for count in skipped for op in ("broadcast", "reduce")]
+    probes: list[Probe] = [
+        (f"{op} on {plural(count, 'GPU')}", partial(curve, op, count, *how)) for op, count, how in wanted
     ]
     return [*probes, ("copies between each pair of GPUs", every_pair)] if total > 1 else probes

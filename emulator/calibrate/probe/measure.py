@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from emulator.calibrate.findings import Hints
 from emulator.calibrate.probe.assembly import assemble, self_checked
-from emulator.calibrate.probe.processes import supervise, terminations_interrupt
+from emulator.calibrate.probe.processes import keep_logs, supervise, terminations_interrupt
 from emulator.calibrate.probe.readings import Alive, Effort, Figure, Inventory, Note, Order, Point, Reading
 from emulator.common.errors import InputError
 from emulator.common.text import plural
@@ -71,19 +71,20 @@ def measure(
     leads = launch is None or launch.rank == 0
     # As under torchrun, a process has one thread unless the user says otherwise.
     environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
-    if launch is None:
+    if launch is None and sys.platform != "win32":
         environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory(prefix="gpu-emulator-") as folder, terminations_interrupt():
         order = Order("inventory", effort, folder, timeout_seconds)
         supervise([order], environment, readings.append)
         inventory = next((each for each in readings if isinstance(each, Inventory)), None)
         if inventory is None:
-            raise NothingMeasured(_faults(readings))
+            raise NothingMeasured(_faults(readings) + _where_logs_are(folder))
         gpus, ranks = _counts(inventory, hints.gpus, launch)
         readings += _check_idle(inventory.utilization[:gpus], allow_busy)
         if leads:
             say(_scope(inventory, gpus, ranks, launch))
         stages = _stages(replace(order, gpus=gpus), ranks, launch)
+        environment["NCCL_DEBUG"] = os.environ.get("NCCL_DEBUG", "WARN")  # else it logs no cause
         try:
             for index, orders in enumerate(stages):
 
@@ -93,15 +94,20 @@ def measure(
                         progress(index + reading.done, len(stages))
 
                 supervise(orders, environment, report)
+                if any(isinstance(each, Note) and each.final for each in readings):
+                    break
         except KeyboardInterrupt:
             readings.append(Note("Measuring was interrupted.", failed=True))
         faults = _faults(readings)
+        logs = _where_logs_are(folder) if faults else ""
         if not leads and faults:
-            raise NothingMeasured(faults)
+            raise NothingMeasured(faults + logs)
         if not leads:
             return Measured(None, True)
         if not any(isinstance(each, Point | Figure) for each in readings):
-            raise NothingMeasured(f"{faults}\nNothing was measured, so no file was written.")
+            raise NothingMeasured(f"{faults}\nNothing was measured, so no file was written.{logs}")
+        if logs:
+            say(logs.strip())
         calibration = assemble(readings, inventory, gpus, hints)
         with suppress(KeyboardInterrupt):
             calibration = self_checked(calibration, readings, folder)
@@ -110,6 +116,11 @@ def measure(
 
 def _faults(readings: list[Reading]) -> str:
     return "\n".join(dict.fromkeys(each.text for each in readings if isinstance(each, Note) and each.failed))
+
+
+def _where_logs_are(folder: str) -> str:
+    path = keep_logs(folder)
+    return f"\nThe workers' logs are in {path}." if path else ""
 
 
 def _counts(inventory: Inventory, asked: int | None, launch: Launch | None) -> tuple[int, int]:
@@ -161,6 +172,11 @@ def _stages(order: Order, ranks: int, launch: Launch | None) -> list[list[Order]
         return [together, local] if launch.rank == 0 else [together]
     if not order.gpus:
         order = replace(order, effort=replace(order.effort, longest_seconds=_LONGEST_ON_LOOPBACK))
-    order = replace(order, stage="ranks", rendezvous=f"file://{Path(order.folder, 'store')}", ranks=ranks)
+    order = replace(
+        order,
+        stage="ranks",
+        rendezvous=f"file:///{Path(order.folder, 'store').as_posix().lstrip('/')}",
+        ranks=ranks,
+    )
     together = [replace(order, rank=rank, local_rank=rank) for rank in range(ranks)]
     return [local, together] if ranks > 1 else [local]

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from emulator.calibrate.probe.readings import Note, Order, Reading, Report
+from emulator.calibrate.probe.readings import Note, Order, Reading, Report, gist
 from emulator.common.units import format_seconds
 
 STAGES = "emulator.calibrate.probe.stages"
@@ -23,6 +24,7 @@ _START = """import sys; sys.path[:] = sys.argv[4:]
 from emulator.calibrate.probe.worker import main; main(*sys.argv[1:4])"""
 _POLL_SECONDS = 0.1
 _DYING_SECONDS = 5
+_LOG_BYTES = 2**20
 _TITLES = {
     "inventory": "Looking at the machine",
     "local": "Measuring in one process",
@@ -73,8 +75,27 @@ class _Worker:
         if status == -9:
             cause += ", which is how the system ends a process when memory runs out"
         who = f"rank {self.order.rank}" if self.order.ranks > 1 else "the process"
-        last = self._log.read_bytes()[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
-        return f"{who} {cause}." + (f" Its last words: {last[:300]}" if last else "")
+        last = gist(_tail(self._log))
+        return f"{who} {cause}." + (f" Its last words: {last}" if last else "")
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _LOG_BYTES, 0))
+        return file.read(_LOG_BYTES).decode(errors="replace")
+
+
+def keep_logs(folder: str) -> str | None:
+    """Copies what the workers printed to a file that outlives `folder`. None if they printed nothing."""
+    logs = {each.stem: _tail(each) for each in sorted(Path(folder).glob("*.log"))}
+    if text := "".join(f"==> {name} <==\n{log}\n" for name, log in logs.items() if log.strip()):
+        with (
+            suppress(OSError),
+            tempfile.NamedTemporaryFile(prefix="gpu-emulator-", suffix=".log", delete=False) as file,
+        ):
+            file.write(text.encode())
+            return file.name
+    return None
 
 
 @contextmanager

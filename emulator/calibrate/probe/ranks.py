@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate, count
-from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from emulator.calibrate.probe.check import train_ranks
-from emulator.calibrate.probe.devices import Call, Devices
+from emulator.calibrate.probe.devices import Devices
+from emulator.calibrate.probe.overlap import mixed_layer, overlap_slowdown
 from emulator.calibrate.probe.readings import Alive, Figure, Note, Order, Point, Report, Trained, doublings
-from emulator.calibrate.probe.timing import Probe, Timer, largest_that_fits, run_probes, sweep, take_sample
+from emulator.calibrate.probe.timing import Probe, Timer, largest_that_fits, run_probes, sweep
 from emulator.common.units import MIB, format_bytes
-from emulator.hardware.calibration import Operation
+from emulator.hardware.calibration import Backend, Operation
 
 # Newer releases renamed these two, and warn about the old names.
 _FUNCTIONS: dict[Operation, tuple[str, ...]] = {
@@ -35,9 +33,6 @@ _FUNCTIONS: dict[Operation, tuple[str, ...]] = {
     "reduce": ("reduce",),
 }
 _BUCKET_BYTES = {"nccl": 25 * MIB, "gloo": 4 * MIB}
-_COMPUTE_SECONDS = 0.02
-_MOST_IN_FLIGHT = 300
-_MOST_SLOWDOWN = 0.9
 
 
 def placements(node_sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -45,6 +40,14 @@ def placements(node_sizes: Sequence[int]) -> list[tuple[int, int]]:
     totals = list(accumulate(node_sizes))
     across = [(totals[nodes - 1], nodes) for nodes in doublings(len(node_sizes))]
     return [(ranks, 1) for ranks in doublings(node_sizes[0])] + across
+
+
+def operations(backend: Backend, on_gpus: bool, nodes: int) -> list[Operation]:
+    if backend == "gloo" and on_gpus:
+        return ["allreduce", "broadcast"]  # all that gloo promises for CUDA tensors
+    # Inside a node, GPUs' broadcast and reduce are measured as DataParallel calls them.
+    theirs = ("broadcast", "reduce") if on_gpus and nodes == 1 else ()
+    return [op for op in _FUNCTIONS if op not in theirs]
 
 
 class Team:
@@ -73,6 +76,7 @@ class Team:
 class Ranks:
     def __init__(self, order: Order, devices: Devices, report: Report) -> None:
         self.order, self.devices, self.effort = order, devices, order.effort
+        self.backend: Backend = "nccl" if devices.is_gpu and dist.is_nccl_available() else "gloo"
         # All ranks have the same readings, so the others only say that they got this far.
         self.report: Report = report if order.rank == 0 else lambda reading: report(Alive())
         # Twice the supervisor's limit, so that it is the one to notice a hang and say what to do.
@@ -86,7 +90,7 @@ class Ranks:
         if devices.place().type == "cuda":
             torch.cuda.set_device(devices.place())
         dist.init_process_group(
-            devices.backend, store=self.store, rank=order.rank, world_size=order.ranks, timeout=self.timeout
+            self.backend, store=self.store, rank=order.rank, world_size=order.ranks, timeout=self.timeout
         )
         self.groups: dict[int, Any] = {order.ranks: None}
         # Room for the buffers, and as much again for NCCL's own.
@@ -101,13 +105,8 @@ class Ranks:
     def probes(self) -> list[Probe]:
         probes: list[Probe] = []
         for ranks, nodes in placements(self.node_sizes):
-            # Inside a node, GPUs' broadcast and reduce are measured as DataParallel calls them.
-            theirs = ("broadcast", "reduce") if self.devices.is_gpu and nodes == 1 else ()
-            probes += [
-                (f"{op} on {ranks} ranks", partial(self.curve, op, ranks, nodes))
-                for op in _FUNCTIONS
-                if op not in theirs
-            ]
+            ops = operations(self.backend, self.devices.is_gpu, nodes)
+            probes += [(f"{op} on {ranks} ranks", partial(self.curve, op, ranks, nodes)) for op in ops]
         return [*probes, ("compute under an allreduce", self.overlap), ("DDP's self-check", self.train)]
 
     def line_up(self, group: Any = None) -> None:
@@ -129,47 +128,18 @@ class Ranks:
         if self.order.rank < ranks:
             team = Team(self.store, f"{op}{ranks}", self.order.rank, ranks)
             for sample in sweep(timer_at, self.effort, self.largest, ranks, team.slowest):
-                self.report(Point(op, ranks, nodes, self.devices.backend, f"distributed.{name}", sample))
+                self.report(Point(op, ranks, nodes, self.backend, f"distributed.{name}", sample))
         self.everyone.exchange(None)
 
     def overlap(self) -> None:
-        """A layer's time alone, and beside more allreduces of a bucket than it lasts."""
-        devices, slowest = self.devices, self.everyone.slowest
-        bucket = self.whole[: _BUCKET_BYTES[devices.backend] // 4]
-        layer = _layer(devices)
-        sending, computing = (
-            take_sample(partial(devices.queued_seconds, call, before=self.line_up), self.effort, 1, slowest)
-            for call in (partial(dist.all_reduce, bucket), layer)
-        )
-        lasting = min(_COMPUTE_SECONDS, _MOST_IN_FLIGHT * sending.seconds / 3)
-        calls = min(math.ceil(lasting / computing.seconds), 100)
-        in_flight = min(math.ceil(3 * calls * computing.seconds / sending.seconds), _MOST_IN_FLIGHT)
-        works: list[Any] = []
-
-        def send() -> None:
-            self.line_up()
-            works.extend(dist.all_reduce(bucket, async_op=True) for _ in range(in_flight))
-
-        times = []
-        for _ in range(self.effort.rounds[0] + 2):
-            times += [devices.queued_seconds(layer, calls, before) for before in (self.line_up, send)]
-            while works:
-                works.pop().wait()
-        times = slowest(times)
-        kept = median(alone / beside for alone, beside in zip(times[::2], times[1::2], strict=True))
-        self.report(Figure("overlap_slowdown", min(max(1 - kept, 0.0), _MOST_SLOWDOWN)))
+        allreduce = partial(dist.all_reduce, self.whole[: _BUCKET_BYTES[self.backend] // 4])
+        layer, slowest = mixed_layer(self.devices), self.everyone.slowest
+        lost = overlap_slowdown(self.devices, self.effort, layer, allreduce, self.line_up, slowest)
+        self.report(Figure("overlap_slowdown", lost))
 
     def train(self) -> None:
         seconds = self.everyone.slowest([train_ranks(self.devices, self.effort)])[0]
-        self.report(Trained("ddp", self.node_sizes, seconds))
-
-
-def _layer(devices: Devices) -> Call:
-    """Bound by arithmetic in part and by memory in part, as backward is."""
-    channels, batch = (128, 64) if devices.place().type == "cuda" else (32, 4)
-    layer = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels), nn.ReLU())
-    images = torch.randn(batch, channels, 56, 56, device=devices.place())
-    return partial(layer.to(devices.place()).requires_grad_(False), images)
+        self.report(Trained("ddp", self.node_sizes, seconds, self.backend))
 
 
 def measure_ranks(order: Order, devices: Devices, report: Report) -> None:

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from emulator.hardware.calibration import Backend, Operation, Precision, Sample
+from emulator.calibrate.findings import Access
+from emulator.hardware.calibration import Backend, Card, Operation, Precision, Sample
 
 Stage = Literal["inventory", "local", "ranks"]
 RECORDED_TRACE, CAPTURED_TRACE = "recorded.json.gz", "captured.json.gz"
@@ -57,6 +58,8 @@ class Note(_Reading, frozen=True):
     text: str
     failed: bool = False
     """Whether something that should have been measured is missing."""
+    final: bool = False
+    """Whether every later stage would fail in the same way."""
 
 
 class Inventory(_Reading, frozen=True):
@@ -66,9 +69,12 @@ class Inventory(_Reading, frozen=True):
     cpu_cores: int
     versions: dict[str, str]
     paths: tuple[str, ...] = ()
-    peer_access: tuple[bool, ...] = ()
-    """From each GPU to the next."""
+    peer_access: Access = ()
     utilization: tuple[float, ...] = ()
+    slots: tuple[tuple[int, int], ...] = ()
+    """Each GPU's PCIe generation and lanes."""
+    card: Card | None = None
+    """The first GPU."""
 
 
 class Point(_Reading, frozen=True):
@@ -99,14 +105,27 @@ class Trained(_Reading, frozen=True):
     strategy: Literal["dp", "ddp"]
     node_sizes: tuple[int, ...]
     step_seconds: float
+    backend: Backend = "nccl"
 
 
 Reading = Alive | Note | Inventory | Point | Pair | Figure | Trained
 Report = Callable[[Reading], None]
 
 
+def gist(message: str) -> str:
+    """Both ends of a long message, without its C++ stack: CUDA puts the cause first, and NCCL last."""
+    lines = (
+        line for line in message.splitlines() if not line.startswith(("frame #", "Exception raised from"))
+    )
+    text = " ".join(" ".join(lines).split())
+    text = text if len(text) <= 600 else f"{text[:200]} … {text[-400:]}"
+    if "/dev/shm" in message:
+        text += " If /dev/shm is full, enlarge it: in Docker, with --shm-size=1g."
+    return text
+
+
 def failure(what: str, error: Exception) -> Note:
-    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    cause = f"{type(error).__name__}: {gist(str(error))}"
     if isinstance(error, MemoryError) or "out of memory" in str(error):
         cause = "out of memory. Stop other jobs on this machine, and measure again."
     return Note(f"{what}: {cause}", failed=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from statistics import quantiles
 
@@ -66,6 +67,7 @@ def run_probes(probes: Sequence[Probe], report: Report, independent: bool = True
         try:
             probe()
         except Exception as error:
+            traceback.print_exc()  # into the log, whole
             report(failure(f"Could not finish measuring {title}", error))
             if not independent:
                 raise SystemExit(1) from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import threading
+import traceback
 
 import msgspec
 
@@ -32,6 +33,7 @@ def main(stages: str, order: str, readings: str) -> None:
             module.carry_out(msgspec.json.decode(order, type=Order), report)
             status = 0
         except Exception as error:
+            traceback.print_exc()  # into the log, whole
             report(failure("Could not start measuring", error))
         finally:
             os._exit(status)  # an orderly exit can hang in NCCL's teardown

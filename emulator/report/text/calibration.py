@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import shlex
-from contextlib import suppress
 
-from emulator.common.errors import InputError
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.hardware.calibration import Calibration, Curve
-from emulator.hardware.gpus import find_gpu
+from emulator.hardware.gpus import find_gpu, gpu_of
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import RINGS, bus_factor
 from emulator.report.text.table import format_table
@@ -34,15 +32,13 @@ def _largest(calibration: Calibration) -> tuple[int, int]:
 
 def machine_title(calibration: Calibration) -> str:
     gpus, nodes = _largest(calibration)
-    gpu, label = find_gpu("a100"), calibration.gpu or "GPU not named"
-    with suppress(InputError):
-        gpu = find_gpu(calibration.gpu or "")
-        label = gpu.label
+    known = gpu_of(calibration)
+    gpu, label = known or find_gpu("a100"), known.label if known else calibration.gpu or "GPU not named"
     if gpus == 1:
         return printable(label)
     machine = build_interconnect(gpu, None, (gpus // nodes,) * nodes, None, calibration=calibration)
     link = machine.description
-    if label != gpu.label:  # the generation would be the stand-in's
+    if not known:  # the generation would be the stand-in's
         link = calibration.link or ""
     parts = [label, link if gpus > nodes else "", machine.network_description if calibration.network else ""]
     return printable(" · ".join(filter(None, parts)))
@@ -74,6 +70,7 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
         "replicate, per module": host.clone_seconds,
         "thread start": host.thread_seconds,
         "GIL hand-off": host.gil_handoff_seconds,
+        "a new thread's convolution plan": host.plan_seconds,
     }
     rows = [(name, format_seconds(each)) for name, each in times.items() if each is not None]
     for name, rates in (("matmul", device.matmul_flops), ("convolution", device.convolution_flops)):
