@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from emulator.costs.table import CONVOLUTIONS, KERNEL, ROLE, Floats, Indices, Table
 from emulator.costs.workload import Workload
-from emulator.trace.schema import WEIGHT_ROLES
 
 SAVED_INPUT = "saved input"
 """A view that only keeps a tensor alive: ConvolutionBackward0 saves its input even if no kernel reads it."""
@@ -22,30 +22,37 @@ def _lifetimes(table: Table) -> tuple[Indices, Indices]:
     np.minimum.at(born, table.touch_tensor, table.touch_row)
     np.maximum.at(freed, table.touch_tensor, table.touch_row + 1)
     born[np.isin(table.role, [ROLE["input"], ROLE["label"]])] = 0
-    freed[np.isin(table.role, [ROLE["input"], ROLE["label"], ROLE["output"]])] = table.rows
+    freed[np.isin(table.role, [ROLE["input"], ROLE["label"], ROLE["output"]])] = table.rows + 1
     return born, np.maximum(born, freed)
 
 
-def _in_use(table: Table, sizes: Floats, born: Indices, freed: Indices) -> Floats:
-    change = np.bincount(born, sizes, table.rows + 1) - np.bincount(freed, sizes, table.rows + 1)
-    return np.cumsum(change[:-1], dtype=np.float64)
+class Footprint(NamedTuple):
+    """Bytes per row of a trace. The columns are activations (the batch and outputs too) and new gradients."""
+
+    during: Floats
+    after: Floats
+    total: Floats
 
 
-def activation_bytes(workload: Workload, batch: float) -> Floats:
-    """Per primitive: activations and their gradients, with the batch and the model's output."""
+@lru_cache(maxsize=256)
+def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
+    """If `hands_on`, each gradient is freed once it has been added in."""
     table = workload.table
-    sizes = table.tensor_bytes(batch / workload.trace.batch, workload.input_ratio)
-    weights = np.isin(table.role, [ROLE[each] for each in WEIGHT_ROLES])
-    return _in_use(table, np.where(weights, 0.0, sizes), *_lifetimes(table))
-
-
-@lru_cache(maxsize=512)
-def gradient_bytes(workload: Workload, handed_on: bool) -> Floats:
-    """Per primitive: fresh parameter gradients. If `handed_on`, each is freed once it has been added in."""
-    table = workload.table
-    sizes = table.tensor_bytes(1.0, 1.0) * (table.role == ROLE["gradient"]) * workload.parameter_ratio
-    born, freed = _lifetimes(table)
-    return _in_use(table, sizes, born, freed if handed_on else np.full_like(born, table.rows))
+    sizes, (born, freed) = workload.sizes(batch)[2], _lifetimes(table)
+    gradient = table.role == ROLE["gradient"]
+    freed = freed if hands_on else np.where(gradient, table.rows + 1, freed)
+    weight = gradient | (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"])
+    made, gone = (
+        np.column_stack(
+            [
+                np.bincount(rows, each, table.rows + 2).cumsum()
+                for each in (sizes * ~weight, sizes * gradient * workload.parameter_ratio)
+            ]
+        )
+        for rows in (born, freed)
+    )
+    during = (made - gone)[: table.rows]
+    return Footprint(during, made[: table.rows] - gone[1:-1], during.sum(axis=1))
 
 
 @lru_cache(maxsize=512)

@@ -35,6 +35,10 @@ class Segment:
     """The host then waits: for these rows, or if there are none, for the stream."""
     resource: str = "compute"
 
+    @property
+    def first_row(self) -> int:
+        return self.last_row + 1 - len(self.primitives)
+
 
 def even_segment(phase: str, name: str, host_seconds: float, device_seconds: float, launches: int) -> Segment:
     """Many like operators, such as one per parameter. Three points describe a straight line well enough."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
-from msgspec.structs import replace
+from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter, Trace
 
-from emulator.trace.schema import Dtype, Parameter, Primitive, Tensor, Trace
-
-_ASSUMED_TENSORS = 100
+StoredAs = Dtype | Literal["own"]
+"""A type for every tensor, or each one's own."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Weight:
     ready: int | None
     """The row of the primitive that completes its gradient; None if it gets none."""
 
+    def bytes_as(self, dtype: StoredAs) -> float:
+        return self.bytes if dtype == "own" else self.bytes * DTYPE_BYTES[dtype] / DTYPE_BYTES[self.dtype]
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
@@ -34,6 +37,14 @@ class Weights:
     parameter_bytes: float
     buffer_bytes: float
     trained_bytes: float
+
+    def trained_bytes_as(self, dtype: StoredAs) -> float:
+        return _trained_bytes(self, dtype)
+
+
+@lru_cache(maxsize=512)
+def _trained_bytes(weights: Weights, dtype: StoredAs) -> float:
+    return sum(each.bytes_as(dtype) for each in weights.trained)
 
 
 def total_bytes(weights: Iterable[Weight]) -> float:
@@ -92,32 +103,3 @@ def pack_within(weights: Iterable[Weight], limit: float) -> list[list[Weight]]:
         filling.setdefault(each.dtype, []).append(each)
         used[each.dtype] = used.get(each.dtype, 0.0) + each.bytes
     return groups + list(filling.values())
-
-
-@lru_cache(maxsize=16)
-def with_even_parameters(trace: Trace, count: int) -> Trace:
-    """For a trace that lacks its parameters: `count` of them, whose gradients arrive evenly over backward."""
-    backward = [row for row, each in enumerate(trace.primitives) if each.phase == "backward"]
-    rows = set(backward[:: -max(1, len(backward) // _ASSUMED_TENSORS)])
-    tensors, primitives, parameters = list(trace.tensors), [], []
-    next_id = max(each.id for each in trace.primitives) + 1
-    dtype: Dtype = trace.precision if trace.precision in ("fp16", "bf16", "fp64") else "fp32"
-    for row, each in enumerate(trace.primitives):
-        primitives.append(each)
-        if row in rows:
-            shape, gradient = (-(-count // len(rows)),), (len(tensors) + 1,)
-            parameters.append(Parameter(f"parameter{row}", len(tensors), *gradient))
-            tensors += [Tensor(shape, dtype, "parameter"), Tensor(shape, dtype, "gradient")]
-            primitives.append(
-                Primitive(
-                    next_id + row,
-                    "AccumulateGrad",
-                    "accumulate",
-                    "backward",
-                    writes=gradient,
-                    host_seconds=(0.0,),
-                )
-            )
-    return replace(
-        trace, tensors=tuple(tensors), primitives=tuple(primitives), parameters=tuple(parameters[::-1])
-    )

@@ -16,6 +16,8 @@ from emulator.costs.weights import Weights, weights_of
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import Role, Trace
 
+Passes = tuple[list[Segment], list[Segment]]
+
 
 @dataclass(frozen=True)
 class GradientWork:
@@ -103,13 +105,17 @@ class Workload:
         """
         return _segments(self, batch, after, gradients, plan_seconds)
 
+    def passes(self, batch: float, after: tuple[int, ...], gradients: GradientWork) -> Passes:
+        """The segments of forward with the loss, and those of backward."""
+        return _passes(self, batch, after, gradients)
+
     def each_parameter(self, phase: str, name: str, work: GradientWork) -> Segment:
         """`work` done to every trained parameter, one after another."""
         return _each_parameter(self, phase, name, work)
 
-    def optimizer_step(self, optimizer: str, tensor_share: float = 1.0, byte_share: float = 1.0) -> Segment:
-        """The estimated step, for a share of the parameter tensors and of their bytes."""
-        return _optimizer_step(self, optimizer, tensor_share, byte_share)
+    def optimizer_step(self, optimizer: str, unscale: bool, tensor_share: float, size: float) -> Segment:
+        """The estimated step over `size` bytes of parameters, in a share of their tensors."""
+        return _optimizer_step(self, optimizer, unscale, tensor_share, size)
 
 
 workload_of = lru_cache(maxsize=2048)(Workload)
@@ -130,6 +136,15 @@ def _segments(
         host = host + np.bincount(rows, minlength=len(host)) * gradients.launches * workload.launch_seconds
         device = device + np.bincount(rows, extra, len(device))
     return cut_segments(workload.trace, host, device, after)
+
+
+@lru_cache(maxsize=2048)
+def _passes(workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork) -> Passes:
+    own = [
+        each for each in workload.segments(batch, after, gradients) if each.phase not in ("load", "optimizer")
+    ]
+    first = next((index for index, each in enumerate(own) if each.phase == "backward"), len(own))
+    return own[:first], own[first:]
 
 
 @lru_cache(maxsize=512)
@@ -161,13 +176,13 @@ def _each_parameter(workload: Workload, phase: str, name: str, work: GradientWor
 
 
 @lru_cache(maxsize=512)
-def _optimizer_step(workload: Workload, optimizer: str, tensor_share: float, byte_share: float) -> Segment:
+def _optimizer_step(
+    workload: Workload, optimizer: str, unscale: bool, tensor_share: float, size: float
+) -> Segment:
     cost, weights = OPTIMIZERS[optimizer], workload.weights
-    # Under amp, GradScaler first unscales every gradient.
-    unscale = workload.trace.precision == "amp"
     applied = (cost.operators + unscale) * len(weights.trained) * tensor_share
     host = applied * workload.host_constants["optimizer_launches"] * workload.launch_seconds
-    moved = (cost.traffic + 2 * unscale) * weights.trained_bytes * byte_share
+    moved = (cost.traffic + 2 * unscale) * size
     return even_segment(
         "optimizer", optimizer, host, workload.stream_seconds(moved, cost.operators), cost.operators
     )

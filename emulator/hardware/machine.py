@@ -55,6 +55,8 @@ class Machine:
     """On copies from the host."""
     jitter: float = 0.0
     """The standard deviation of compute time between GPUs and steps, as a share."""
+    slow_gpu: float = 1.0
+    """On the time of one GPU among several."""
     link: BesideTraining = UNHINDERED
     network: BesideTraining = UNHINDERED
 

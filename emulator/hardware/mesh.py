@@ -14,7 +14,7 @@ from emulator.hardware.calibration import Curve
 Axis = Literal["tensor", "context", "shard", "replica", "pipeline"]
 AXES: tuple[Axis, ...] = ("tensor", "context", "shard", "replica", "pipeline")
 """The fastest first, as in Megatron's parallel_state.py and torchtitan's parallel_dims.py."""
-_BLOCKS_TRIED = 64
+_TRIED = 32
 
 
 class Placement(NamedTuple):
@@ -71,14 +71,14 @@ def _place(nodes: Nodes, size: int, stride: int) -> Placement:
     everyone = nodes.everyone
     if size == everyone.ranks:
         return everyone
-    ends, worst = np.cumsum(nodes.sizes), Placement.in_one_node(size)
-    for first in range(0, everyone.ranks - stride * (size - 1), size * stride)[:_BLOCKS_TRIED]:
-        homes = np.searchsorted(ends, first + stride * np.arange(size), side="right")
-        counts = np.unique(homes, return_counts=True)[1]
-        if len(counts) > worst.nodes:
-            sharers = min(stride, everyone.largest)
-            worst = Placement(size, len(counts), int(counts.max()), int(counts.min()), sharers)
-    return worst
+    # Where a group starts in its node decides how it spreads, so the first few stand for all.
+    blocks = np.arange(0, everyone.ranks - stride * (size - 1), size * stride)[:_TRIED]
+    firsts = np.add.outer(blocks, np.arange(min(stride, everyone.largest, _TRIED))).reshape(-1, 1)
+    homes = np.searchsorted(np.cumsum(nodes.sizes), firsts + stride * np.arange(size), side="right")
+    counts = np.unique(homes[np.count_nonzero(np.diff(homes), axis=1).argmax()], return_counts=True)[1]
+    if len(counts) == 1:
+        return Placement.in_one_node(size)
+    return Placement(size, len(counts), int(counts.max()), int(counts.min()), min(stride, everyone.largest))
 
 
 @dataclass(frozen=True)

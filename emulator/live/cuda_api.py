@@ -12,7 +12,8 @@ import torch
 
 from emulator.live.emulation import Emulation
 from emulator.live.summary import NotEmulatedError
-from emulator.sim.timeline import Span
+from emulator.sim.timeline import latest
+from emulator.sim.world import Mark
 
 _CAPABILITIES = {
     **{"kepler": (3, 7), "maxwell": (5, 2), "pascal": (6, 0), "volta": (7, 0), "turing": (7, 5)},
@@ -59,23 +60,24 @@ def _streams(emulation: Emulation) -> dict[str, Any]:
 
     class Event:
         def __init__(self, *_: object, **__: object) -> None:
-            self._span: Span = emulation.playback.world.origin
+            self._mark: Mark = (emulation.playback.world.origin,)
 
         def record(self, stream: object = None) -> None:
             with emulation.clock:
                 emulation.clock.charge_script()
-                self._span = emulation.playback.last
+                self._mark = emulation.playback.mark
 
         def synchronize(self) -> None:
-            emulation.synchronize(self._span)
+            emulation.synchronize(self._mark)
 
         def query(self) -> bool:
             with emulation.clock:
                 emulation.clock.charge_script()
-                return self._span.end <= emulation.playback.now
+                return latest(self._mark).end <= emulation.playback.now
 
         def elapsed_time(self, end_event: Event) -> float:
-            return (end_event._span.end - self._span.end) * 1e3
+            emulation.synchronize(self._mark + end_event._mark)
+            return (latest(end_event._mark).end - latest(self._mark).end) * 1e3
 
         wait = _nothing
 
@@ -99,7 +101,7 @@ def _streams(emulation: Emulation) -> dict[str, Any]:
 def _memory(emulation: Emulation) -> dict[str, Any]:
     def allocated(device: Any = None) -> int:
         """Between steps. DataParallel keeps nothing on the other GPUs."""
-        holds = device_index(emulation, device) == 0 or emulation.strategy != "dp"
+        holds = device_index(emulation, device) == 0 or not emulation.strategy.one_process
         return round(sum(each.resident for each in emulation.models.values())) * holds
 
     def peak(device: Any = None) -> int:

@@ -24,14 +24,15 @@ from emulator.common.text import choose
 from emulator.common.units import format_bytes
 from emulator.live import watch
 from emulator.live.clock import Clock
-from emulator.live.jobs import Plan, check
+from emulator.live.jobs import CallJob, check
 from emulator.live.model import Model
 from emulator.live.playback import Playback
 from emulator.live.summary import NOTHING_COMPUTED, EmulationWarning, Mode, OutOfMemory, Report
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import Scenario
-from emulator.sim.timeline import Span
-from emulator.strategies.job import Memory
+from emulator.sim.ledger import Memory
+from emulator.sim.timeline import latest
+from emulator.sim.world import Mark
 
 _WARM_UP_PASSES = 3
 _BEHIND_SHARE, _BEHIND_SECONDS = 0.03, 0.1
@@ -59,9 +60,9 @@ class Emulation:
         self.scenario, self._tell = scenario, tell
         setup, cautions = check(scenario)
         self.gpu, self.gpus = setup.job.workload.gpu, setup.job.machine.gpus
-        self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.options.strategy
-        if self.mode == "actual" and self.strategy != "dp":
-            raise InputError(f"actual is for DataParallel only. Use time for {self.strategy}.", "--mode")
+        self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.strategy
+        if self.mode == "actual" and not self.strategy.one_process:
+            raise InputError(f"actual is for DataParallel only. Use time for {self.strategy.name}.", "--mode")
         self.playback = Playback()
         self.clock = Clock(self.playback, paced=self.mode == "time")
         self.closed, self.batches = False, 0
@@ -71,8 +72,8 @@ class Emulation:
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._samples: Counter[int] = Counter()
         self._steps: Counter[int] = Counter()
-        self._step_ends: dict[int, deque[float]] = {}
-        self._uses: Counter[Plan] = Counter()
+        self._step_ends: dict[int, deque[Mark | float]] = {}
+        self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
         for each in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
             self.warn(each)
@@ -106,7 +107,7 @@ class Emulation:
                 self.clock.counts_script = True
                 self._keep_up()
                 model = self.models.get(module)
-                if not model or (model.planner.given, model.planner.devices) != (scenario, devices):
+                if not model or (model.jobs.given, model.jobs.devices) != (scenario, devices):
                     model = self.models[module] = Model(self, scenario, devices, dim)
                     if len(self.models) > 1:
                         self.warn(
@@ -124,11 +125,11 @@ class Emulation:
                 "and its loader gets more time. Free some cores, or use a larger batch."
             )
 
-    def synchronize(self, span: Span | None = None) -> None:
+    def synchronize(self, mark: Mark = ()) -> None:
         if self.clock.ours and not self.in_model:
             with self.clock:
                 self.clock.charge_script()
-                self.playback.synchronize(span)
+                self.playback.synchronize(mark)
 
     def uploaded(self, size: int, pinned: bool) -> None:
         """The largest copy to the GPU since the last forward pass is taken to be the next one's input."""
@@ -139,18 +140,18 @@ class Emulation:
         (_, route), self._upload = self._upload, (0, None)
         return route
 
-    def admit(self, model: Model, plan: Plan, training: bool) -> None:
+    def admit(self, model: Model, timed: CallJob, training: bool) -> None:
         """Memory is known only for passes that keep their activations for backward."""
-        for each in plan.warnings:
+        for each in timed.warnings:
             self.warn(each)
-        if training and plan.memory:
-            self._allocate(model, plan, plan.memory)
-        self._uses[plan] += _TRAINING_WEIGHT if training else 1
+        if training and timed.memory:
+            self._allocate(model, timed, timed.memory)
+        self._uses[timed] += _TRAINING_WEIGHT if training else 1
 
-    def _allocate(self, model: Model, plan: Plan, memory: list[Memory]) -> None:
-        if not plan.fits:
+    def _allocate(self, model: Model, timed: CallJob, memory: list[Memory]) -> None:
+        if not timed.fits:
             message = (
-                f"CUDA out of memory. {plan.job.device_batch:,} samples per GPU need "
+                f"CUDA out of memory. {timed.job.device_batch:,} samples per GPU need "
                 f"{format_bytes(memory[0].total)} on GPU 0, besides CUDA's own share, and the emulated "
                 f"{self.gpu.label} has {format_bytes(self.gpu.memory_bytes)}. Use a smaller batch."
             )
@@ -193,18 +194,25 @@ class Emulation:
                 if model.step(optimizer_kind([optimizer])):
                     self._steps[id(model)] += 1
                     ends = self._step_ends.setdefault(id(model), deque(maxlen=_STEPS_KEPT))
-                    ends.append(self.playback.last.end)
+                    ends.append(self.playback.mark)
+                    # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
+                    for index in range(len(ends) - 1, -1, -1):
+                        if isinstance(mark := ends[index], float):
+                            break
+                        ends[index] = mark if latest(mark).end > self.playback.now else latest(mark).end
 
     def report(self) -> Report:
-        """Steps and samples are those of the model that has had the most."""
+        """Steps and samples are those of the model that has had the most. It waits for what is queued."""
         with self.clock, self.clock.stopped():
-            ends = max(self._step_ends.values(), key=len, default=())
+            self.playback.synchronize()
+            marks = max(self._step_ends.values(), key=len, default=())
+            ends = [each if isinstance(each, float) else latest(each).end for each in marks]
             steps = [later - earlier for earlier, later in pairwise(ends)]
             path = self.playback.critical_path()
             usual = self._uses.most_common(1)
             return Report(
                 mode=self.mode,
-                seconds=self.playback.last.end,
+                seconds=self.playback.now,
                 steps=max(self._steps.values(), default=0),
                 samples=max(self._samples.values(), default=0),
                 step_seconds=statistics.median(steps) if steps else None,

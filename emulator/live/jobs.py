@@ -20,7 +20,8 @@ from emulator.prediction.memory import memory_use
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import trace_of
-from emulator.strategies.job import Job, Memory
+from emulator.sim.ledger import Memory
+from emulator.strategies.job import Job
 from emulator.trace.schema import Precision, Trace
 
 _STORED: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
@@ -28,7 +29,7 @@ _FROM_THE_LOOP = ("accumulation", "workers", "loader_ms_per_sample", "prefetch_f
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class CallJob:
     scenario: Scenario
     """The same question, for `predict`."""
     job: Job
@@ -58,7 +59,7 @@ def detect_loop(weight: torch.Tensor | None, main: torch.Tensor) -> dict[str, An
     return {"precision": precision or cuda_fp32_precision(), "layout": "channels-last" if last else None}
 
 
-class Planner:
+class CallJobs:
     """For one model. It is captured once, and rescaled to the other batch and input sizes that it meets."""
 
     def __init__(self, given: Scenario, devices: int, dim: int) -> None:
@@ -66,7 +67,7 @@ class Planner:
         self._traces: dict[Hashable, Trace] = {}
         self._baseline: dict[str, Any] = {}
 
-    def plan(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> Plan:
+    def job_for(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> CallJob:
         given, light = self.given, call.map(lambda t: shape_only(t) if t.is_floating_point() else t)
         pieces = scatter(light, self.devices, self.dim)
         whole, piece = light.main, pieces[0].main
@@ -94,7 +95,7 @@ class Planner:
         )
         return self._resolved(scenario, batch)
 
-    def _resolved(self, scenario: Scenario, batch: int) -> Plan:
+    def _resolved(self, scenario: Scenario, batch: int) -> CallJob:
         given, first = self.given, not self._baseline
         setup = resolve(
             Scenario(**{**self._baseline, **scenario.given()}) if given.has_baseline else scenario
@@ -102,11 +103,11 @@ class Planner:
         if first:  # a baseline describes the first call, and does not follow a ragged batch or an evaluation
             names = ("baseline_batch", "baseline_input", "baseline_precision")
             self._baseline = {name: getattr(setup.scenario, name) for name in names}
-        job = setup.job.with_options(batch=batch, loader=None, sync=given.sync or "none")
-        moot = ["--loader-ms-per-sample"] + ["accepts only inputs of"] * (
+        job = setup.job.with_batch(size=batch).with_habits(loader=None, sync=given.sync or "none")
+        irrelevant = ["--loader-ms-per-sample"] + ["accepts only inputs of"] * (
             setup.scenario.input == setup.trace.input
         )
-        warnings = [each for each in setup.warnings if not any(words in each for words in moot)]
+        warnings = [each for each in setup.warnings if not any(words in each for words in irrelevant)]
         asked = {"batch_per_gpu": job.device_batch, "global_batch": job.step_samples}
         for name, real in asked.items():
             if first and getattr(given, name) not in (None, real):
@@ -116,7 +117,7 @@ class Planner:
             scenario = Scenario(**{**self._baseline, **scenario.given()})
         if job.one_process and batch % self.devices:
             scenario = scenario.but(global_batch=batch)
-        return Plan(
+        return CallJob(
             scenario, job, memory.per_gpu if memory else None, not memory or memory.fits, tuple(warnings)
         )
 

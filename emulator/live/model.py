@@ -16,12 +16,12 @@ from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live import hollow, watch
-from emulator.live.jobs import Plan, Planner, detect_loop
-from emulator.live.playback import Pass
+from emulator.live.jobs import CallJob, CallJobs, detect_loop
 from emulator.live.replicas import run_replicas
 from emulator.live.tensors import GpuTensor, on_gpu, plain
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import trace_of
+from emulator.strategies.loop import Action, Rank
 from emulator.trace.schema import Optimizer, ZeroGrad
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Model:
         """`devices` is how many this process spreads a batch over."""
         self.emulation: Emulation = weakref.proxy(emulation)
         self._owner = weakref.ref(emulation)
-        self.planner = Planner(scenario, devices, dim)
+        self.jobs = CallJobs(scenario, devices, dim)
         self.parameters: list[nn.Parameter] = []
         self.memory: list[float] = []
         """The peak on each GPU, since the script last reset it."""
@@ -65,8 +65,8 @@ class Model:
         )  # it has no state before its first step
         self._zero_grad: ZeroGrad = "none"
         self._backward_passes = 0
-        self._to_step: Pass | None = None
-        self._plans: dict[Hashable, Plan] = {}
+        self._to_step: Rank | None = None
+        self._resolved_calls: dict[Hashable, CallJob] = {}
         self._shapes: dict[Hashable, Any] = {}
         self._gradients: dict[Hashable, torch.Tensor] = {}
 
@@ -78,7 +78,7 @@ class Model:
                 f"{type(module).__name__} was called without a batch, so it cannot be timed. Pass it a tensor."
             )
         input_on, staged = self._route(given)
-        call, planner = call.map(plain), self.planner
+        call, jobs = call.map(plain), self.jobs
         self.parameters = list(module.parameters())
         weight = self.parameters[0] if self.parameters else None
         loop = detect_loop(weight, given) | {"input_on": input_on}
@@ -90,41 +90,40 @@ class Model:
                 return make(module, call, *arguments)
 
         if emulation.mode == "actual":
-            output = run_replicas(module, call, planner.devices, planner.dim)
+            output = run_replicas(module, call, jobs.devices, jobs.dim)
         else:
             state = (key, module.training, torch.is_grad_enabled(), weight is None or weight.dtype)
-            shapes = _cached(
-                self._shapes, state, partial(once, hollow.output_shapes, planner.devices, planner.dim)
-            )
+            shapes = _cached(self._shapes, state, partial(once, hollow.output_shapes, jobs.devices, jobs.dim))
             device = given.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
-        plan: Plan = _cached(self._plans, (key, *loop.values()), partial(once, planner.plan, loop))
+        timed: CallJob = _cached(
+            self._resolved_calls, (key, *loop.values()), partial(once, jobs.job_for, loop)
+        )
         tracked = [each for each in tensors_in(output) if each.requires_grad and torch.is_grad_enabled()]
-        emulation.admit(self, plan, bool(tracked))
+        emulation.admit(self, timed, bool(tracked))
 
         index = self._backward_passes if self._has_gradients() else 0
-        job = plan.job.with_options(zero_grad="none") if index or not tracked else plan.job
-        played = emulation.playback.new_pass(job)
-        played.index, played.synchronized, played.staged = index, synchronized, staged
-        emulation.playback.resume(played)
+        job = timed.job.with_habits(zero_grad="none") if index or not tracked else timed.job
+        action = Action("forward", index, reduces=synchronized)
+        rank = emulation.playback.forward(job.with_strategy(staged=True) if staged else job, action)
         if tracked:
-            samples = given.shape[planner.dim] * (1 if job.one_process else job.machine.gpus)
-            register_multi_grad_hook(tracked, partial(self._backward, [played], samples), mode="any")
+            samples = given.shape[jobs.dim] * job.loaders
+            register_multi_grad_hook(tracked, partial(self._backward, [rank], action, samples), mode="any")
         return on_gpu(output, emulation)
 
     def _route(self, main: torch.Tensor) -> tuple[str, bool]:
         """The field `input_on`, and whether a pinned batch went by way of GPU 0."""
         upload = self.emulation.take_upload()
-        if self.planner.given.input_on:
-            return self.planner.given.input_on, False
+        if self.jobs.given.input_on:
+            return self.jobs.given.input_on, False
         if isinstance(main, GpuTensor):
-            return upload or "device", upload == "pinned" and self.planner.devices > 1
+            return upload or "device", upload == "pinned" and self.jobs.devices > 1
         return "pinned" if main in watch.pinned else "host", False
 
     def _has_gradients(self) -> bool:
         return any(each.grad is not None for each in self.parameters)
 
-    def _backward(self, waiting: list[Pass], samples: int, _: object) -> None:
+    def _backward(self, waiting: list[Rank], action: Action, samples: int, _: object) -> None:
         emulation = self._owner()
         if emulation is None or emulation.closed:
             return
@@ -143,7 +142,7 @@ class Model:
                 emulation.warn("A second backward pass through the same forward pass is not timed.")
                 return
             self._to_step = waiting.pop()
-            emulation.playback.resume(self._to_step)
+            emulation.playback.backward(self._to_step, action)
             emulation.trained_on(self, samples)
 
     def _give_gradients(self, emulation: Emulation) -> None:
@@ -158,6 +157,6 @@ class Model:
         """Whether there was a backward pass to complete."""
         played, self._to_step, self._backward_passes = self._to_step, None, 0
         if played is not None:
-            self._optimizer = played.stepped_by = self.planner.given.optimizer or optimizer
-            self.emulation.playback.resume(played)
+            self._optimizer = self.jobs.given.optimizer or optimizer
+            self.emulation.playback.step(played, self._optimizer)
         return played is not None

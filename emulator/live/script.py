@@ -42,7 +42,7 @@ def emulating(emulation: Emulation) -> Iterator[None]:
         script = _Script(emulation, placement)
         for owner, name, around in script.patches():
             stack.enter_context(watch.patched(owner, name, around))
-        if emulation.strategy != "dp":
+        if not emulation.strategy.one_process:
             stack.enter_context(_as_rank_zero(emulation))
         stack.enter_context(emulated_cuda(emulation))
         yield
@@ -114,9 +114,9 @@ class _Script:
         dim: int = 0,
     ) -> None:
         emulation = self.emulation
-        if emulation.strategy != "dp":
+        if not emulation.strategy.one_process:
             raise NotEmulatedError(
-                f"nn.DataParallel under --strategy {emulation.strategy}", "Use --strategy dp."
+                f"nn.DataParallel under --strategy {emulation.strategy.name}", "Use --strategy dp."
             )
         nn.Module.__init__(wrapper)
         wrapper.module, wrapper.dim, wrapper.src_device_obj = module, dim, self.placement.home
@@ -130,7 +130,7 @@ class _Script:
         )
 
     def _need_ranks(self, name: str) -> None:
-        if self.emulation.strategy == "dp":
+        if self.emulation.strategy.one_process:
             raise NotEmulatedError(f"{name} under --strategy dp", "Add --strategy ddp.")
 
     def _process_group(self, original: Any, *_: object, **__: object) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from emulator.trace.editor import with_time_scale
 from emulator.trace.layers import matching_layers
 from emulator.trace.paths import inside
 from emulator.trace.schema import Trace
+from emulator.transforms.editor import with_time_scale
 from emulator.transforms.freeze import with_frozen
 
 
@@ -49,6 +49,8 @@ class State:
     """Gradients cross the links in 16 bits."""
     warnings: list[str] = field(default_factory=list)
 
+    _shards: tuple[str, ...] = ()
+    """What the strategy splits over the GPUs."""
     _blocks: tuple[str, ...] = ()
     """The model's repeated blocks."""
     _recomputed: frozenset[str] = frozenset()

@@ -125,7 +125,7 @@ class SelectiveBackprop(_Builtin):
         if self.scale_factor != 1:
             _image_sides(state.trace)
         state.trace = with_selection(state.trace, self.keep, self.scale_factor**2)
-        if state.strategy == "fsdp" and state.gpus > 1:
+        if "weights" in state._shards and state.gpus > 1:
             state.warnings.append("FSDP's gathers for selective backprop's scoring pass are not counted.")
 
 
@@ -136,7 +136,7 @@ class Sam(_Builtin):
     event = Event.AFTER_BACKWARD
 
     def apply(self, event: Event, state: State) -> None:
-        shards = state.gpus if state.strategy in ("fsdp", "zero2") else 1
+        shards = state.gpus if "gradients" in state._shards else 1
         state.trace, state.passes = with_perturbation(state.trace, shards), 2 * state.passes
 
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.methods.base import Event, Method, State
 from emulator.methods.schedule_file import DIRECTIVES, Schedule
-from emulator.trace.editor import need_layers
 from emulator.trace.layers import leaf_layers, matching_layers
 from emulator.trace.paths import inside, lineage, outermost
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.convert import with_forms
+from emulator.transforms.editor import need_layers
 from emulator.transforms.freeze import with_frozen
 from emulator.transforms.fusion import with_fusion
 

@@ -89,7 +89,7 @@ def explain_baseline(
     if not named:  # the device could be anything, so it explains the baseline and the host is left alone
         host_spread, device_spread = 0.02, 2.0
 
-    loader = job.options.loader
+    loader = job.habits.loader
     step = _baseline_step(pinned, measured, job, (host_spread, device_spread), constants)
     solution = solve(_without_workers(job), step, host_spread, device_spread)
     if loader and loader.period_seconds(job.step_samples) > 0.95 * step:
@@ -113,8 +113,8 @@ def explain_baseline(
 
 def _without_workers(job: Job) -> Job:
     """Workers load beside the step, so they explain none of it. Without any, loading is part of the step."""
-    loader = job.options.loader
-    return job.with_options(loader=None) if loader and loader.workers else job
+    loader = job.habits.loader
+    return job.with_habits(loader=None) if loader and loader.workers else job
 
 
 def _baseline_step(

@@ -76,7 +76,17 @@ def with_comparison(prediction: Prediction) -> Prediction:
 
 def _same(one: State, other: State) -> bool:
     """Traces compare by identity, and users' methods may build an equal one for every epoch."""
-    ignored = ("trace", "epoch", "progress", "strategy", "gpus", "warnings", "_blocks", "_recomputed")
+    ignored = (
+        "trace",
+        "epoch",
+        "progress",
+        "strategy",
+        "gpus",
+        "warnings",
+        "_shards",
+        "_blocks",
+        "_recomputed",
+    )
     return all(
         getattr(one, each.name) == getattr(other, each.name)
         for each in fields(one)

@@ -23,44 +23,38 @@ class Epoch:
     """Whether the last batch is a second shape, which needs plans of its own."""
 
 
-def _step(job: Job, **options: object) -> float:
-    return simulate(job.with_options(**options)).step_seconds
-
-
 def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool, overhead: Group) -> Epoch:
     """The cost is the same for any number of samples. DistributedSampler pads every rank to equal length."""
-    options, loader = job.options, job.options.loader
-    own = samples if job.one_process else -(-samples // job.machine.gpus)
-    batches = own // options.batch if drop_last else -(-own // options.batch)
+    batch, loader = job.batch, job.habits.loader
+    own = -(-samples // job.loaders)
+    batches = own // batch.size if drop_last else -(-own // batch.size)
     if not batches:
         raise InputError(
             f"an epoch of {plural(samples, 'sample')} does not fill one batch. Use a smaller batch.",
             "--drop-last",
         )
-    last_batch = options.batch if drop_last else own - (batches - 1) * options.batch
-    steps = -(-batches // options.accumulation)
-    last_count = batches - (steps - 1) * options.accumulation
+    last_batch = batch.size if drop_last else own - (batches - 1) * batch.size
+    steps = -(-batches // batch.accumulation)
+    last_count = batches - (steps - 1) * batch.accumulation
 
     workers = loader.workers if loader else 0
     if workers:  # the queue below accounts for them
-        job = job.with_options(loader=None)
+        job = job.with_habits(loader=None)
         step_seconds = simulate(job).step_seconds
     last_seconds = step_seconds
-    if (last_batch, last_count) != (options.batch, options.accumulation):
-        mean_batch = round(((last_count - 1) * options.batch + last_batch) / last_count)
-        last_seconds = _step(job, batch=mean_batch, accumulation=last_count)
+    if (last_batch, last_count) != (batch.size, batch.accumulation):
+        mean_batch = round(((last_count - 1) * batch.size + last_batch) / last_count)
+        last_seconds = simulate(job.with_batch(size=mean_batch, accumulation=last_count)).step_seconds
     later = (steps - 1) * step_seconds + last_seconds
     if loader and workers:
-        handed = loader.finish_seconds(
-            batches, options.batch, last_batch, step_seconds / options.accumulation
-        )
+        handed = loader.finish_seconds(batches, batch.size, last_batch, step_seconds / batch.accumulation)
         later = workers * overhead["worker_start_seconds"] + handed + last_seconds / last_count
 
     plans = distinct_convolutions(job.workload.table) * overhead["plan_seconds"]
-    ragged = last_batch != options.batch and batches > 1
+    ragged = last_batch != batch.size and batches > 1
     once = max(plans, _measured_warm_up(job)) + plans * ragged
-    if not job.one_process and options.strategy in ("ddp", "zero1") and steps > 1:
-        once += max(0.0, _step(job, first_step=True) - step_seconds)
+    if not job.one_process and steps > 1 and (first := job.with_strategy(first_step=True)) != job:
+        once += max(0.0, simulate(first).step_seconds - step_seconds)
     return Epoch(steps, later + once, later, ragged)
 
 

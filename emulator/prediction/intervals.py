@@ -10,7 +10,7 @@ from emulator.common.units import GIB
 from emulator.costs.constants import Group
 from emulator.prediction.resolve import Setup
 from emulator.strategies.job import Job
-from emulator.strategies.loop import expected_maximum
+from emulator.strategies.process import expected_maximum
 from emulator.strategies.simulate import simulate
 
 
@@ -81,7 +81,7 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
             "overlap",
             job.with_machine(link=machine.link.with_odds(odds), network=machine.network.with_odds(odds)),
         )
-    if job.options.strategy != "ddp":  # these lean on Python, and on threads that no baseline runs
+    if job.strategy.python_heavy:  # these lean on Python, and on threads that no baseline runs
         doublings = max(0.0, math.log2(job.machine.gpus / 4)) if job.one_process else 0.0
         own = spread[
             "calibrated_python" if setup.basis["host"] == "measured" or setup.fitted_to_runs else "python"
@@ -110,10 +110,10 @@ def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
         effects["slowest GPU"] = -slowest, slowest
         if setup.calibration and (unexplained := setup.calibration.run_error):
             effects["past runs"] = -unexplained, unexplained
-    if job.options.loader:
+    if job.habits.loader:
         share = min(
             1.0,
-            job.options.loader.period_seconds(job.options.batch * job.options.accumulation) / step_seconds,
+            job.habits.loader.period_seconds(job.batch.size * job.batch.accumulation) / step_seconds,
         )
         effects["loader"] = -spread["loader"] * share**2, spread["loader"] * share**2
     return Uncertainty(effects, spread["floor"], spread["multiplier"])

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import saved_tensors
-from emulator.strategies.job import Job, Memory
+from emulator.sim.ledger import Memory
+from emulator.strategies.job import Job
 from emulator.strategies.simulate import peak_memory
 
 _MAX_BATCH = 10**9
@@ -31,16 +32,17 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     if job.workload.trace.measurements and not len(saved_tensors(job.workload.table)):
         return None
     usable, per_gpu = usable_bytes(job, overhead), peak_memory(job)
-    return MemoryUse(per_gpu, per_gpu[0].total <= usable, _largest_batch(job, per_gpu[0].total, usable))
+    most = max(each.total for each in per_gpu)
+    per_gpu *= 1 if job.one_process else job.machine.node_gpus
+    return MemoryUse(per_gpu, most <= usable, _largest_batch(job, most, usable))
 
 
 def _largest_batch(job: Job, used: float, usable: float) -> int:
     """Memory is nearly linear in the batch, so secants close in within a few tries."""
 
     def needed(batch: int) -> float:
-        return peak_memory(job.with_options(batch=batch * (job.machine.gpus if job.one_process else 1)))[
-            0
-        ].total
+        size = batch * (job.machine.gpus if job.one_process else 1)
+        return max(each.total for each in peak_memory(job.with_batch(size=size)))
 
     previous, latest = (job.device_batch, used), (1, needed(1))
     if latest[1] > usable:

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from emulator.prediction.comparison import WhatIf
 
 
+MOST_PARTS = 1024
+"""GPUs whose memory is listed part by part. Only a hypothetical node has more, and they are all alike."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     """Seconds and bytes. `_low` and `_high` bound a 90% interval. docs/predicting.md explains each key."""
@@ -133,7 +137,9 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         resources=run.resources,
         bottleneck=max(run.resources, key=run.resources.__getitem__),
         memory_bytes=tuple(round(each.total) for each in memory.per_gpu) if memory else None,
-        memory_parts=tuple({k: round(v) for k, v in each.parts.items()} for each in memory.per_gpu)
+        memory_parts=tuple(
+            {k: round(v) for k, v in each.parts.items()} for each in memory.per_gpu[:MOST_PARTS]
+        )
         if memory
         else None,
         memory_capacity_bytes=capacity,

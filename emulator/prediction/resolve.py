@@ -21,12 +21,6 @@ from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import batch_distance
 
-_COLLECTIVES = {
-    "dp": ("broadcast", "reduce"),
-    **dict.fromkeys(("ddp", "zero1"), ("allreduce",)),
-    **dict.fromkeys(("fsdp", "zero2"), ("allgather", "reduce-scatter")),
-}
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -71,7 +65,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     basis = {
         "compute": "estimated",
         "host": "preset",
-        "link": interconnect.basis_of(*_COLLECTIVES[job.options.strategy]),
+        "link": interconnect.basis_of(*job.strategy.collectives),
     }
     host_spread, device_spread = prior_spreads(full, trace, calibration, constants)
     if trace.measurements:

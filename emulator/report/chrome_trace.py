@@ -10,14 +10,9 @@ import msgspec
 from emulator.prediction.predict import Prediction
 from emulator.report.wording import title
 from emulator.sim.timeline import Span
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import timeline
 
 _GROUPS = ("Host", "GPUs", "Links")
-
-
-def tracks_of(span: Span) -> list[str]:
-    """A copy shows on every link of its route."""
-    return [f"link {each.removeprefix('link ')}" for each in span.route] or [span.track]
 
 
 def track_group(track: str) -> int:
@@ -26,7 +21,7 @@ def track_group(track: str) -> int:
 
 
 def chrome_trace(prediction: Prediction) -> bytes:
-    return spans_trace(simulate(prediction._setup.job).spans, title(prediction))
+    return spans_trace(timeline(prediction._setup.job).spans, title(prediction))
 
 
 def spans_trace(spans: Sequence[Span], scenario: str) -> bytes:
@@ -38,14 +33,13 @@ def spans_trace(spans: Sequence[Span], scenario: str) -> bytes:
     events: list[dict[str, Any]] = []
     for span, (name, layer, start, end) in sorted(pieces, key=lambda each: each[1][2]):
         details = {"phase": span.phase, "layer": layer, "bytes": round(span.bytes)}
-        for track in tracks_of(span):
-            # Viewers drop a slice that overlaps its neighbour, even by a rounding error; hence whole nanoseconds.
-            first = max(round((start - origin) * 1e9), ends.get(track, 0))
-            ends[track] = max(first, round((end - origin) * 1e9))
-            place = {"pid": track_group(track) + 1, "tid": numbers.setdefault(track, len(numbers) + 1)}
-            times = {"ts": first / 1e3, "dur": max(ends[track] - first - 1, 0) / 1e3}
-            arguments = {key: value for key, value in details.items() if value}
-            events.append({"ph": "X", "name": name, "cat": span.phase, **place, **times, "args": arguments})
+        # Viewers drop a slice that overlaps its neighbour, even by a rounding error; hence whole nanoseconds.
+        first = max(round((start - origin) * 1e9), ends.get(track := span.track, 0))
+        ends[track] = max(first, round((end - origin) * 1e9))
+        place = {"pid": track_group(track) + 1, "tid": numbers.setdefault(track, len(numbers) + 1)}
+        times = {"ts": first / 1e3, "dur": max(ends[track] - first - 1, 0) / 1e3}
+        arguments = {key: value for key, value in details.items() if value}
+        events.append({"ph": "X", "name": name, "cat": span.phase, **place, **times, "args": arguments})
     names = [
         {
             "ph": "M",

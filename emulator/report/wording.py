@@ -12,7 +12,7 @@ from emulator.prediction.predict import Prediction
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag, rivals
 from emulator.strategies.data_parallel import chunk_sizes
-from emulator.strategies.simulate import LABELS
+from emulator.strategies.registry import STRATEGIES
 from emulator.studies.variations import sample_seconds
 
 _FEW_STEPS = 8
@@ -29,7 +29,7 @@ def title_parts(prediction: Prediction) -> list[str]:
         machine += f" in {s['nodes']:,} nodes"
     known = prediction._setup.trace.batch_known
     batch = f"{s['batch_per_gpu']:,} per GPU" if known else "batch as recorded"
-    parts = [prediction._setup.trace.name, LABELS[s["strategy"]]]
+    parts = [prediction._setup.trace.name, STRATEGIES[s["strategy"]].label]
     parts.append(f"{machine}, {prediction.topology}" if s["gpus"] > 1 else machine)
     parts.append(
         batch
@@ -223,8 +223,8 @@ def bottleneck_text(prediction: Prediction) -> str:
     s, bound = prediction.scenario, prediction.bottleneck
     share = f"{prediction.resources[bound] / prediction.step_seconds:.0%} of the step"
     if bound == "host":
-        replicas = len(chunk_sizes(prediction._setup.job.options.batch, s["gpus"]))
-        threads = s["strategy"] == "dp" and replicas > 1
+        replicas = len(chunk_sizes(prediction._setup.job.batch.size, s["gpus"]))
+        threads = STRATEGIES[s["strategy"]].one_process and replicas > 1
         cause = f"one process clones the model, and {replicas} threads share one GIL"
         return f"Bound by the host ({share}): {cause if threads else 'the GPU waits for Python to launch its work'}."
     if bound == "link" and s["gpus"] == 1:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-from typing import TYPE_CHECKING
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, get_args
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.costs.loader import Loader
-from emulator.costs.weights import with_even_parameters
+from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload, workload_of
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
@@ -19,18 +19,20 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.machine import build_machine
 from emulator.scenario.sources import gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least
-from emulator.strategies.job import Job, Options
+from emulator.strategies.job import Batch, Habits, Job, Precision
+from emulator.strategies.registry import STRATEGIES
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import Trace
+from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.layout import with_layout, with_reorders
 from emulator.transforms.measured import anchored
+from emulator.transforms.parameters import with_even_parameters
 from emulator.transforms.precision import with_precision
 
 if TYPE_CHECKING:
     from emulator.methods import State
     from emulator.scenario.what_if import WhatIfs
 
-_OPTION_FIELDS = [each.name for each in fields(Options) if hasattr(Scenario, each.name)]
+_COMPUTES_IN: dict[str, Dtype] = {"tf32": "fp32", "amp": "fp16", **{each: each for each in get_args(Dtype)}}
 
 
 def build_job(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> Job:
@@ -53,7 +55,7 @@ def job_on(
             "Add --model or --params, or profile again with record_shapes=True.",
             "--trace",
         )
-    return Job(workload, machine, _options(s, machine))
+    return _job(s, workload, machine)
 
 
 def _constants(constants: Constants, calibration: Calibration | None) -> Constants:
@@ -76,7 +78,7 @@ def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, cons
 
 def changed_job(plain: Job, state: State) -> Job:
     """The job that has no what-if, changed as the methods and the schedule left `state`."""
-    from emulator.scenario.what_if import changed_options
+    from emulator.scenario.what_if import changed_loop
 
     old = plain.workload
     workload = workload_of(
@@ -87,7 +89,7 @@ def changed_job(plain: Job, state: State) -> Job:
         old.device_constants,
         old.host_constants,
     )
-    return Job(workload, plain.machine, changed_options(plain.options, state))
+    return changed_loop(replace(plain, workload=workload), state)
 
 
 def _model(
@@ -121,13 +123,17 @@ def _workload(
     )
 
 
-def _options(s: Scenario, machine: Machine) -> Options:
-    one_process = s.strategy == "dp"
-    values = {name: getattr(s, name) for name in _OPTION_FIELDS}
-    values["batch"] = (s.global_batch or 1) // values["accumulation"] if one_process else s.batch_per_gpu
+def _job(s: Scenario, workload: Workload, machine: Machine) -> Job:
+    kind, accumulation = STRATEGIES[s.strategy or "dp"], s.accumulation or 1
+    given = {name: getattr(s, name) for name in kind.options() if hasattr(s, name)}
+    # pytorch/pytorch pull request 103939 made cuDNN's cache of plans thread_local.
+    replans = at_least(s.torch_version or CURRENT, 2, 1) and not workload.gpu.is_cpu
+    size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
+    habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
     if s.loader_ms_per_sample is not None:
-        cores = s.cpu_cores and s.cpu_cores / (1 if one_process else machine.node_gpus)
-        values["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
-    # pytorch/pytorch pull request 103939 made the cache of plans thread_local.
-    values["replans"] = at_least(s.torch_version or CURRENT, 2, 1) and s.gpu != "cpu"
-    return Options(**values)
+        cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.node_gpus)
+        habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
+    kept: StoredAs = "fp32" if s.mixed_precision else "own"
+    precision = Precision(_COMPUTES_IN[s.precision or "fp32"], kept, "own", kept, scaler=s.precision == "amp")
+    strategy = kind(**given).with_options(replans=replans)
+    return Job(workload, machine, strategy, Batch(size, accumulation), Habits(**habits), precision)

@@ -11,9 +11,10 @@ from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.names import MAX_GPUS
-from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.fields import FIELDS, Scenario, flag
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, gpu_named, known_gpu
 from emulator.scenario.versions import default_version
+from emulator.strategies.registry import STRATEGIES, with_option
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace
 
@@ -23,18 +24,13 @@ MAX_DATA_PARALLEL_GPUS = 256
 _SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
 """Pixels a side, where that is far from what the built-in models take."""
 
-_DDP, _FSDP = ("ddp", "zero1"), ("fsdp", "zero2")
-# Each option's default, and the strategies that have it.
-STRATEGY_OPTIONS: dict[str, tuple[object, tuple[str, ...]]] = {
-    "overlap": (True, _DDP + _FSDP),
-    "bucket_mb": (None, _DDP),
-    "bucket_view": (False, _DDP),
-    "find_unused": (False, _DDP),
-    "sync_batchnorm": (False, _DDP + _FSDP),
-    "sharding": ("full", _FSDP),
-    "prefetch": ("backward", _FSDP),
-    "mixed_precision": (False, _FSDP),
+STRATEGY_OPTIONS = {
+    name: default
+    for each in STRATEGIES.values()
+    for name, default in each.options().items()
+    if name in FIELDS and name not in ("backend", "loss_in_model")
 }
+"""The fields that only some strategies have, with their defaults."""
 
 
 def _first(*values: T | None, otherwise: T) -> T:
@@ -136,15 +132,15 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     }
     fields["batch_per_gpu"], fields["global_batch"] = _batch(s, trace, strategy, gpus, accumulation, warnings)
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
-    for name, (default, strategies) in STRATEGY_OPTIONS.items():
-        value = getattr(s, name)
+    for name, default in STRATEGY_OPTIONS.items():
+        value, strategies = getattr(s, name), with_option(name)
         if value not in (None, default) and strategy not in strategies:
             warnings.append(
                 f"{flag(name)} has no effect under {strategy}; it is for {', '.join(strategies)}."
             )
         fields[name] = value if value is not None and strategy in strategies else default
-    if s.backend == "gloo" and strategy == "dp" and not gpu.is_cpu:
-        warnings.append("--backend has no effect under dp, which always uses NCCL.")
+    if s.backend == "gloo" and strategy not in with_option("backend") and not gpu.is_cpu:
+        warnings.append(f"--backend has no effect under {strategy}, which always uses NCCL.")
         fields["backend"] = "nccl"
     if fields["mixed_precision"]:
         if s.precision not in (None, "fp16", "bf16", "amp"):
@@ -212,9 +208,9 @@ def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: l
 
 
 def _check_strategy(strategy: str, gpus: int, nodes: int) -> None:
-    if strategy == "dp" and nodes > 1:
+    if STRATEGIES[strategy].one_process and nodes > 1:
         raise InputError("DataParallel is one process and cannot span nodes. Use --strategy ddp.", "--nodes")
-    if strategy == "dp" and gpus > MAX_DATA_PARALLEL_GPUS:
+    if STRATEGIES[strategy].one_process and gpus > MAX_DATA_PARALLEL_GPUS:
         raise InputError(
             f"DataParallel is limited to {MAX_DATA_PARALLEL_GPUS} GPUs here. "
             "Use --strategy ddp, with --nodes and --network.",
@@ -260,7 +256,7 @@ def _batch(
     per_gpu = -(-s.global_batch // shares)
     if s.batch_per_gpu not in (None, per_gpu):
         raise InputError("give either this or --batch-per-gpu: the two disagree.", "--global-batch")
-    equal = accumulation if strategy == "dp" else shares
+    equal = accumulation if STRATEGIES[strategy].one_process else shares
     if s.global_batch < equal:
         raise InputError(
             f"{s.global_batch:,} samples leave some of the {equal:,} ranks or micro-batches without one. "

@@ -18,10 +18,12 @@ from emulator.hardware.calibration import Calibration
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.scenario.mistakes import parse_value, term_advice
 from emulator.scenario.versions import parse_version
-from emulator.strategies.job import Prefetch, Sharding, Strategy
+from emulator.strategies.fsdp import Prefetch, Sharding
+from emulator.strategies.registry import STRATEGIES
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
 
+MAX_ACCUMULATION = 65_536
 _SYNONYMS = {
     **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
     **{"dataparallel": "dp", "distributeddataparallel": "ddp", "zero3": "fsdp"},
@@ -126,7 +128,7 @@ _OPTIMIZER = _choice("optimizer", get_args(Optimizer))
 _INPUT_ON = _choice("place for the input", get_args(InputOn))
 _SYNC = _choice("kind of sync", get_args(Sync))
 _ZERO_GRAD = _choice("kind of zero_grad", get_args(ZeroGrad))
-_ACCUMULATION, _WORKERS = _count(1, 1024), _count(0, 1024)
+_ACCUMULATION, _WORKERS = _count(1, MAX_ACCUMULATION), _count(0, 1024)
 
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
 MACHINE, BASELINE = "Machine", "Baseline: what you measured on one GPU"
@@ -164,9 +166,7 @@ class Scenario:
         WORKLOAD, Kind(parse_version, "VERSION"), "2.8, 1.13, or 1 for any 1.x. [the trace's, else current]"
     )
 
-    strategy: Strategy | None = _field(
-        LOOP, _choice("strategy", get_args(Strategy)), "[dp; ddp on several nodes]"
-    )
+    strategy: str | None = _field(LOOP, _choice("strategy", STRATEGIES), "[dp; ddp on several nodes]")
     optimizer: Optimizer | None = _field(LOOP, _OPTIMIZER, "[sgd for CNNs, else adam]")
     input_on: InputOn | None = _field(LOOP, _INPUT_ON, "Where each batch starts. [host]")
     sync: Sync | None = _field(LOOP, _SYNC, "When the host waits for the GPUs. [step]")

@@ -42,6 +42,7 @@ def build_machine(
         host_factor,
         device_factor,
         jitter=next(each for each in jitters if each is not None),
+        slow_gpu=s.slow_gpu or 1.0,
         link=link,
         network=network,
     )

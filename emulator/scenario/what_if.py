@@ -11,14 +11,14 @@ from emulator.methods.schedule import Scheduled
 from emulator.methods.schedule_file import Schedule, read_schedule
 from emulator.methods.specs import make_methods, run_methods
 from emulator.scenario.fields import Scenario
-from emulator.strategies.job import Options
-from emulator.strategies.shard_units import repeated_blocks
+from emulator.strategies.job import Job
+from emulator.strategies.registry import STRATEGIES, with_option
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import Trace
 from emulator.transforms.recompute import with_recomputation
 
 PROGRESS_WITHOUT_EPOCHS = 0.75
 """Where a method that changes over training is shown, when the number of epochs is unknown."""
-BUCKETED, SHARDED = ("ddp", "zero1"), ("fsdp", "zero2")
 
 
 class WhatIfs:
@@ -44,6 +44,7 @@ class WhatIfs:
             strategy=s.strategy or "dp",
             gpus=s.gpus or 1,
             input_ratio=self.input_ratio,
+            _shards=STRATEGIES[s.strategy or "dp"].shards,
             _blocks=repeated_blocks(self.trace),
         )
         run_methods(self.methods, state)
@@ -55,28 +56,28 @@ class WhatIfs:
         return state
 
 
-def changed_options(options: Options, state: State) -> Options:
-    loader = options.loader
-    return replace(
-        options,
-        loader=loader and replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds),
-        passes=state.passes,
-        compress_gradients=state.compress_gradients,
-        bucket_mb=options.bucket_mb or state._bucket_mb,
-        bucket_boundaries=state._bucket_boundaries,
-        shard_units=state._shard_units,
-    )
+def changed_loop(job: Job, state: State) -> Job:
+    if loader := job.habits.loader:
+        job = job.with_habits(
+            loader=replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds)
+        )
+    if state.compress_gradients:
+        job = replace(job, precision=replace(job.precision, reduction="fp16"))
+    if state._bucket_mb and not getattr(job.strategy, "bucket_mb", None):
+        job = job.with_strategy(bucket_mb=state._bucket_mb)
+    job = job.with_strategy(bucket_boundaries=state._bucket_boundaries, shard_units=state._shard_units)
+    return job.with_batch(passes=state.passes)
 
 
 def _without_effect(s: Scenario, state: State) -> list[str]:
     warnings = []
-    for name, used, strategies in (
-        ("Compressing gradients", state.compress_gradients, BUCKETED + SHARDED),
-        ("The schedule's bucket_mb", state._bucket_mb, BUCKETED),
-        ("bucket_boundary", state._bucket_boundaries, BUCKETED),
-        ("shard_unit", state._shard_units is not None, SHARDED),
+    for name, used, option in (
+        ("Compressing gradients", state.compress_gradients, "backend"),
+        ("The schedule's bucket_mb", state._bucket_mb, "bucket_mb"),
+        ("bucket_boundary", state._bucket_boundaries, "bucket_boundaries"),
+        ("shard_unit", state._shard_units is not None, "shard_units"),
     ):
-        if used and s.strategy not in strategies:
+        if used and s.strategy not in (strategies := with_option(option)):
             warnings.append(f"{name} has no effect under {s.strategy}; it is for {', '.join(strategies)}.")
     if s.bucket_mb and state._bucket_mb not in (None, s.bucket_mb):
         warnings.append("--bucket-mb overrules the schedule's bucket_mb.")

@@ -1,1 +1,1 @@
-"""The discrete-event simulation: host threads, the GIL, streams, links and the critical path."""
+"""The discrete-event simulation: threads, streams, shared resources, memory and the critical path."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from emulator.common.errors import InputError
 from emulator.costs.segments import cut_segments
 from emulator.costs.table import table_of
-from emulator.sim.actors import Engine, Process, Thread, World
+from emulator.sim.device import Device
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
+from emulator.sim.world import Process, Thread, World
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import as_recorded
 
@@ -20,14 +21,14 @@ def replay(trace: Trace) -> Run:
     table = table_of(recorded)
     segments = cut_segments(recorded, table.host_seconds, table.device_seconds * table.time_scale, ())
     world = World()
-    main = Thread(world, "main thread", 1.0, world.origin)
-    engine = Engine(world, "GPU 0", 1.0, synchronous=trace.gpu == "cpu")
+    main = Thread(world, "main thread")
+    device = Device(world, "GPU 0", synchronous=trace.gpu == "cpu")
 
     def step() -> Process:
         micro_batch = [segment for segment in segments if segment.phase != "optimizer"]
         for segment in micro_batch * ((trace.loop.accumulation or 1) - 1) + list(segments):
-            yield engine.play(main, segment)
+            yield from device.play(main, segment)
         if trace.loop.sync in ("step", "phase"):
-            yield main.wait(engine.last)
+            yield from main.wait(*device.mark)
 
-    return run_steady(world, main, [engine], step, ("load", "forward", "loss", "backward", "optimizer"))
+    return run_steady(world, [main], [device], step, ("load", "forward", "loss", "backward", "optimizer"))

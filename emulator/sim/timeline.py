@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
+import simpy
 
 from emulator.costs.segments import Segment
 
+K = TypeVar("K")
 RESOURCES = ("compute", "host", "link", "network", "loader")
 
 
-class Launch(NamedTuple):
-    """Enough about a launched segment to place each of its primitives afterwards."""
+class Launch:
+    """A segment as a thread launched it."""
 
-    segment: Segment
-    began: float
-    host_factor: float
-    device_factor: float
-    stream_free: float
+    __slots__ = ("ends", "host", "remaining", "segment", "stream_free", "times")
+
+    def __init__(self, segment: Segment, host: Span, host_factor: float, device_factor: float) -> None:
+        self.segment, self.host, self.ends, self.stream_free = segment, host, host.end, host.start
+        self.times = segment.launched * host_factor + host.start
+        self.remaining = segment.remaining * device_factor
 
 
 @dataclass(slots=True, eq=False)
@@ -37,23 +41,23 @@ class Span:
     end: float
     cause: Span | None
     bytes: float = 0.0
-    route: tuple[str, ...] = ()
     launch: Launch | None = None
     slowed_by: Span | None = None
     slowed_seconds: float = 0.0
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
+    finished: simpy.Event | None = None
+    """Made only if something waits for it."""
 
     def pieces(self) -> Iterator[tuple[str, str, float, float]]:
         """Name, layer, start and end of each primitive in it, or else of the span itself."""
         if self.launch is None or not self.launch.segment.primitives:
             yield self.name, "", self.start, self.end
             return
-        segment, began, host_factor, device_factor, free = self.launch
-        launched = began + segment.launched * host_factor
-        if self.resource in ("host", "loader"):
-            starts, ends = np.append(began, launched[:-1]), launched
+        segment, launched, free = self.launch.segment, self.launch.times, self.launch.stream_free
+        if self is self.launch.host:
+            starts, ends = np.append(self.start, launched[:-1]), launched
         else:
-            remaining = segment.remaining * device_factor
+            remaining = self.launch.remaining
             seconds = remaining - np.append(remaining[1:], 0.0)
             starts = np.maximum.accumulate(np.maximum(launched + remaining, free + remaining[0])) - remaining
             stretch = (self.end - starts[0]) / max(starts[-1] + seconds[-1] - starts[0], 1e-15)
@@ -62,6 +66,10 @@ class Span:
         for primitive, start, end in zip(segment.primitives, starts.tolist(), ends.tolist(), strict=True):
             if end - start > 1e-12:
                 yield primitive.name, primitive.layer, start, end
+
+
+def latest(spans: Iterable[Span]) -> Span:
+    return max(spans, key=attrgetter("end"))
 
 
 @dataclass(frozen=True)
@@ -106,14 +114,50 @@ class Run:
         return {name: sum(seconds for (_, each), seconds in path if each == name) for name in RESOURCES}
 
     @cached_property
+    def busy(self) -> dict[str, float]:
+        busy: dict[str, float] = defaultdict(float)
+        covered: dict[str, float] = defaultdict(float)
+        for span in sorted(self.spans, key=attrgetter("start")):
+            busy[span.phase] += max(0.0, span.end - max(span.start, covered[span.phase]))
+            covered[span.phase] = max(covered[span.phase], span.end)
+        return busy
+
+    @cached_property
     def phases(self) -> dict[str, PhaseTime]:
         critical: dict[str, float] = defaultdict(float)
         for (phase, _), seconds in self.critical_path.items():
             critical[phase] += seconds
-        busy: dict[str, float] = defaultdict(float)
-        covered: dict[str, float] = defaultdict(float)
-        for span in sorted(self.spans, key=lambda each: each.start):
-            busy[span.phase] += max(0.0, span.end - max(span.start, covered[span.phase]))
-            covered[span.phase] = max(covered[span.phase], span.end)
         names = dict.fromkeys((*self.phase_names, *critical))
-        return {name: PhaseTime(critical[name], max(critical[name], busy[name])) for name in names}
+        return {
+            name: PhaseTime(critical[name], max(critical[name], self.busy.get(name, 0.0))) for name in names
+        }
+
+    def extended(self, shorter: Run, times: float, floor: float = 0.0) -> Run:
+        """This run, and `times` again what it has over a shorter one. A loader may hold it to `floor`."""
+        own = self.step_seconds + times * (self.step_seconds - shorter.step_seconds)
+        return _Extended(max(own, floor), self.spans, self.last, self.phase_names, self, shorter, times, own)
+
+
+@dataclass(frozen=True, eq=False)
+class _Extended(Run):
+    longer: Run
+    shorter: Run
+    times: float
+    own_seconds: float
+
+    def _grown(self, longer: Mapping[K, float], shorter: Mapping[K, float]) -> dict[K, float]:
+        return {
+            key: max(0.0, each + self.times * (each - shorter.get(key, 0.0))) for key, each in longer.items()
+        }
+
+    @cached_property
+    def critical_path(self) -> dict[tuple[str, str], float]:
+        grown = self._grown(self.longer.critical_path, self.shorter.critical_path)
+        scale = self.own_seconds / sum(grown.values())
+        path = defaultdict(float, {key: each * scale for key, each in grown.items()})
+        path["load", "loader"] += self.step_seconds - self.own_seconds
+        return path
+
+    @cached_property
+    def busy(self) -> dict[str, float]:
+        return self._grown(self.longer.busy, self.shorter.busy)

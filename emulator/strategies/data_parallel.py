@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from emulator.common.units import MIB
-from emulator.costs.lifetimes import activation_bytes, gradient_bytes
-from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.weights import Weight, pack_overshooting, pack_within, total_bytes
 from emulator.costs.workload import KEEP_GRADIENT, Workload, first_convolutions
 from emulator.hardware.mesh import Placement
-from emulator.sim.actors import Engine, Process, Thread, latest
 from emulator.sim.gil import gil_stretch
-from emulator.strategies.job import Job, Memory
-from emulator.strategies.loop import Loop, peak
+from emulator.sim.ledger import MicroBatch
+from emulator.sim.world import Process, Thread
+from emulator.strategies.job import Job, Strategy
+from emulator.strategies.loop import Action, Rank
+from emulator.strategies.process import Host
 
 GROUP_BYTES = 10 * MIB
 """`buffer_size` of comm.broadcast_coalesced and comm.reduce_add_coalesced."""
-PHASES = ("load", "scatter", "replicate", "forward", "gather", "loss", "backward", "reduce", "optimizer")
+_MOST_GPUS_CHECKED = 4
 _LOSS_BYTES = 4.0
 
 
@@ -42,36 +41,84 @@ def _groups(workload: Workload) -> tuple[list[tuple[float, int]], list[tuple[flo
     return sized(out), sized(pack_within(parameters, GROUP_BYTES))
 
 
-class OneGpu(Loop):
+@dataclass(frozen=True)
+class DataParallel(Strategy):
+    name, label, collectives = "dp", "DataParallel", ("broadcast", "reduce")
+    phases = ("load", "scatter", "replicate", "forward", "gather", "loss", "backward", "reduce", "optimizer")
+    one_process = python_heavy = True
+
+    loss_in_model: bool = False
+    replans: bool = False
+    """Whether cuDNN's plans are cached per thread, so that each step's new threads make them again."""
+    staged: bool = False
+    """Whether the loop moves a pinned batch to GPU 0 before it is scattered."""
+
+    def alone(self) -> Strategy:
+        return self
+
+    def program(self, job: Job, host: Host) -> Rank:
+        return _Replicated(job, host, self) if job.machine.gpus > 1 else _OneGpu(job, host)
+
+    def cautions(self, job: Job) -> Iterator[str]:
+        gpus, size = job.machine.gpus, job.batch.size
+        if idle := gpus - len(chunk_sizes(size, gpus)):
+            yield f"A batch of {size:,} leaves {idle} of the {gpus} GPUs idle."
+        if self.replans and len(first_convolutions(job.workload.trace)):
+            yield (
+                "Keep cudnn.benchmark off: from PyTorch 2.1 on, DataParallel would repeat its search in every "
+                "step, at about 50 ms per distinct convolution."
+            )
+        if gpus > _MOST_GPUS_CHECKED:
+            yield f"Extrapolating: published DataParallel runs have at most {_MOST_GPUS_CHECKED} GPUs."
+
+
+class _OneGpu(Rank):
     """With one device, DataParallel.forward calls the module directly."""
 
-    phases = PHASES
     input_phase = "scatter"
 
 
-class DataParallel(OneGpu):
-    def __init__(self, job: Job) -> None:
-        self.chunks = chunk_sizes(job.options.batch, job.machine.gpus)
-        super().__init__(job, len(self.chunks), slowest=self.chunks.count(self.chunks[0]) - 1)
+class _Replicated(_OneGpu):
+    def __init__(self, job: Job, host: Host, options: DataParallel) -> None:
+        self.chunks = chunk_sizes(job.batch.size, job.machine.gpus)
+        super().__init__(job, host, len(self.chunks), slowest=self.chunks.count(self.chunks[0]) - 1)
+        self.options, self.workload, self.constants = options, job.workload, job.machine.constants
+        self.ledgers = host.ledgers[: len(self.chunks)]
         # Slow launches come from a slow CPU or from an old PyTorch, and only the first slows Python too.
         self.python = job.machine.host_factor ** (self.constants["python_exponent"] - 1)
         self.broadcasts, self.reduces = _groups(job.workload)
+        self.from_host = job.habits.input_on == "pinned" and not options.staged
+        self.tensors: list[MicroBatch] = []
+        self.gathered = 0.0
 
     def move_input(self) -> Process:
-        if self.options.input_on == "host":
-            yield from self.move_to_first_gpu(self.workload.role_bytes("input", self.options.batch))
-        if not self.options.loss_in_model:
-            yield from self.move_to_first_gpu(self.workload.role_bytes("label", self.options.batch))
+        if not self.from_host:
+            yield from self.move_to_first_gpu(self.workload.role_bytes("input", self.job.batch.size))
+        if self.options.staged or not self.options.loss_in_model:
+            yield from self.move_to_first_gpu(self.workload.role_bytes("label", self.job.batch.size))
 
-    def micro_batch(self, index: int) -> Process:
-        steps = [self.scatter, self.replicate, self.parallel_apply, self.gather, self.loss, self.backward]
-        for step in steps:
-            yield from step()
+    def forward(self, action: Action) -> Process:
+        self.ledger.free("gathered", self.gathered)
+        self.gathered = 0.0
+        self.tensors = [MicroBatch(self.workload, chunk, hands_on=False) for chunk in self.chunks]
+        for phase in (self.scatter, self.replicate, self.parallel_apply, self.gather, self.loss):
+            yield from phase()
             yield from self.end_phase()
-        yield from self.reduce()
-        if (work := self.accumulating(index)) != KEEP_GRADIENT:
-            yield self.engine.play(self.main, self.workload.each_parameter("reduce", "accumulate", work))
+
+    def backward(self, action: Action) -> Process:
+        """Gather.backward scatters the outputs' gradients; then autograd's threads need no GIL."""
+        for sizes in reversed(list(self.per_tensor(self.outputs))):
+            for device, size in enumerate(sizes[1:], 1):
+                yield from self.copy_between("backward", 0, device, size)
+        stretch = 1 + self.constants["backward_contention"] * (len(self.chunks) - 1)
+        yield from self.on_every_device("autograd", ("backward",), stretch)
         yield from self.end_phase()
+        yield from self.reduce(action)
+        yield from self.end_phase()
+
+    def keep_on_first_gpu(self, size: float) -> None:
+        self.gathered += size
+        self.ledger.allocate("gathered", size)
 
     def scatter(self) -> Process:
         """scatter_gather.scatter: each tensor argument by its own call, chunk by chunk."""
@@ -81,61 +128,79 @@ class DataParallel(OneGpu):
             return self.workload.role_bytes("input", chunk) + labels
 
         for sizes in self.per_tensor(arguments):
+            self.keep_on_first_gpu(0.0 if self.from_host else sum(sizes[1:]))
             for device, size in enumerate(sizes):
-                if self.options.input_on == "pinned":
-                    yield from self.copy_from_host(device, size)
+                if self.from_host:
+                    yield from self.upload("scatter", device, size, pinned=True)
                 elif device:
                     yield from self.copy_between("scatter", 0, device, size)
 
     def replicate(self) -> Process:
         """replicate.replicate: the broadcasts are queued first, so they run while Python clones modules."""
-        devices = len(self.chunks)
-        for size, tensors in self.broadcasts:
-            yield from self.collective("replicate", "broadcast", size, tensors, self.engines[:1])
         weights, c = self.workload.weights, self.constants
+        for ledger in self.ledgers[1:]:
+            ledger.allocate("weights", weights.parameter_bytes + weights.buffer_bytes)
+        for size, tensors in self.broadcasts:
+            yield from self.send_group("replicate", "broadcast", size, tensors)
         modules = len(self.workload.trace.modules) or len(weights.parameters)
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
-        seconds = modules * c["walk_seconds"] + devices * per_replica
+        seconds = modules * c["walk_seconds"] + len(self.chunks) * per_replica
         yield self.main.spend("replicate", "clone modules", seconds * self.python)
 
     def parallel_apply(self) -> Process:
         """A new thread per replica. They share the GIL, and main joins them all."""
         held, free, releases = self.workload.forward_gil
         handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
+        several = len(self.chunks) > 1  # a lone replica runs on the calling thread
         # The threads are new and the cache of plans is theirs (Conv_v8.cpp), so each plans every shape again.
-        plan = self.constants["replan_seconds"] if self.options.replans and len(self.chunks) > 1 else 0.0
+        plan = self.constants["replan_seconds"] * (self.options.replans and several)
         free += plan * len(first_convolutions(self.workload.trace))
         stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)
-        yield from self.on_every_device("replica", phases, stretch, self.constants["thread_seconds"], plan)
+        yield from self.on_every_device(
+            "replica", phases, stretch, self.constants["thread_seconds"] * several, plan
+        )
 
     def gather(self) -> Process:
         for sizes in self.per_tensor(self.outputs):
-            self.engine.kernel(
+            self.keep_on_first_gpu(sum(sizes))
+            self.device.kernel(
                 "gather", "own piece", self.workload.stream_seconds(2 * sizes[0]), self.main.last
             )
             for device, size in enumerate(sizes[1:], 1):
                 yield from self.copy_between("gather", device, 0, size)
 
     def loss(self) -> Process:
+        """On GPU 0, over the whole batch."""
         if not self.options.loss_in_model:
-            for segment in self.workload.segments(self.options.batch):
-                if segment.phase == "loss":
-                    yield self.engine.play(self.main, segment)
+            segments = [each for each in self.workload.segments(self.job.batch.size) if each.phase == "loss"]
+            self.ledger.borrow_for(
+                "gathered", MicroBatch(self.workload, self.job.batch.size, False), segments
+            )
+            for segment in segments:
+                yield from self.device.play(self.main, segment)
 
-    def backward(self) -> Process:
-        """Gather.backward scatters the outputs' gradients; then autograd's threads need no GIL."""
-        for sizes in reversed(list(self.per_tensor(self.outputs))):
-            for device, size in enumerate(sizes[1:], 1):
-                yield from self.copy_between("backward", 0, device, size)
-        stretch = 1 + self.constants["backward_contention"] * (len(self.chunks) - 1)
-        yield from self.on_every_device("autograd", ("backward",), stretch, 0.0)
-
-    def reduce(self) -> Process:
+    def reduce(self, action: Action) -> Process:
         """Broadcast.backward needs every gradient of every replica, so it never overlaps backward."""
+        weights, hooks = self.workload.weights, self.stages[0].hooks
         for size, tensors in self.reduces:
-            yield from self.collective("reduce", "reduce", size, tensors, self.engines)
+            yield from self.send_group("reduce", "reduce", size, tensors)
+        self.ledger.allocate(
+            "gathered", weights.parameter_bytes
+        )  # the sums, beside the replica's own gradients
+        flat = max((size for size, tensors in self.reduces if tensors > 1), default=0.0)
+        for ledger, own in zip(self.ledgers, self.tensors, strict=True):
+            ledger.borrow("buckets", flat)
+            ledger.free("gradients", own.gradients)
+            if ledger is not self.ledger:
+                ledger.close(own)
+                ledger.free("weights", weights.parameter_bytes + weights.buffer_bytes)
+        self.spent.append(self.tensors[0])
+        self.ledger.free("gathered", weights.parameter_bytes)
+        self.ledger.allocate("gradients", weights.trained_bytes * (not hooks.accumulates(action)))
+        if (work := hooks.gradient_work(action)) != KEEP_GRADIENT:
+            yield from self.device.play(self.main, self.workload.each_parameter("reduce", "accumulate", work))
 
     def outputs(self, chunk: int) -> list[float]:
         return [_LOSS_BYTES] if self.options.loss_in_model else self.workload.role_bytes("output", chunk)
@@ -150,97 +215,48 @@ class DataParallel(OneGpu):
         name: str,
         phases: tuple[str, ...],
         stretch: float,
-        start_seconds: float,
+        start_seconds: float = 0.0,
         plan_seconds: float = 0.0,
     ) -> Process:
-        def work(thread: Thread, engine: Engine, chunk: int) -> Process:
-            for segment in self.workload.segments(chunk, plan_seconds=plan_seconds):
+        def work(thread: Thread, device: int) -> Process:
+            for segment in self.workload.segments(self.chunks[device], plan_seconds=plan_seconds):
                 if segment.phase in phases:
-                    yield engine.play(thread, segment)
+                    self.ledgers[device].follow(self.tensors[device], segment)
+                    yield from self.devices[device].play(thread, segment)
 
         env, threads, processes = self.world.env, [], []
-        for device, (engine, chunk) in enumerate(zip(self.engines, self.chunks, strict=True)):
-            if start_seconds and len(self.chunks) > 1:
+        for device in range(len(self.chunks)):
+            if start_seconds:
                 yield self.main.spend(phases[0], "start thread", start_seconds * self.python)
             threads.append(self.main.spawn(f"{name} thread {device}", stretch))
-            processes.append(env.process(work(threads[-1], engine, chunk)))
-        yield env.all_of(processes)
-        yield self.main.wait(latest(thread.last for thread in threads))
+            processes.append(env.process(work(threads[-1], device)))
+        yield from processes
+        yield from self.main.wait(*(thread.last for thread in threads))
 
     def copy_between(self, phase: str, source: int, target: int, size: float) -> Process:
         """copy_device_to_device (Copy.cu) fences both streams, so copies to or from one GPU are serial."""
         yield self.main.spend(phase, "copy", self.launches("copy"))
-        copy = self.machine.interconnect.peer_copy(source, target, size)
-        streams = self.engines[source].main, self.engines[target].main
-        seconds, name = copy.seconds * self.machine.link_factor, f"GPU {source} to GPU {target}"
-        span = self.world.copy(
-            phase, name, size, seconds, copy.route, self.main.last, *(s.last for s in streams)
+        copy, other = (
+            self.machine.interconnect.peer_copy(source, target, size),
+            self.devices[source or target].main,
         )
-        for stream in streams:
-            stream.last = span
+        seconds, name = copy.seconds * self.machine.link_factor, f"GPU {source} to GPU {target}"
+        after = (self.main.last, *other.mark)
+        work = self.device.main.run(
+            phase, "link", name, seconds, after, self.links(copy.route), size, "link copies"
+        )
+        other.mark = (work,)
 
-    def collective(self, phase: str, op: str, size: float, tensors: int, flatten_on: list[Engine]) -> Process:
-        """One group: flattened, then one NCCL call on every device's current stream."""
-        devices = len(self.engines)
+    def send_group(self, phase: str, op: str, size: float, tensors: int) -> Process:
+        """Flattened, then one NCCL call on every device's current stream. GPU 0's stands for them all."""
+        devices, first = len(self.devices), self.device.main
         host = devices * (self.launches("group") + tensors * self.launches(f"{op}_tensor"))
         yield self.main.spend(phase, f"launch {op}", host)
-        ready = latest(engine.main.last for engine in self.engines)
-        if tensors > 1:
-            # The devices are alike, so the one that gets there last stands for them all.
-            slowest = max(flatten_on, key=lambda engine: engine.main.last.end)
-            flat = slowest.kernel(phase, "flatten", self.workload.stream_seconds(2 * size), self.main.last)
-            ready = latest((ready, flat))
+        others = tuple({span: None for each in self.devices[1:] for span in each.main.mark})
+        if tensors > 1:  # a broadcast flattens on GPU 0 alone; a reduce on all, so the last of them counts
+            seconds = self.workload.stream_seconds(2 * size)
+            self.device.kernel(phase, "flatten", seconds, self.main.last, *others * (op == "reduce"))
         seconds = self.machine.idle_seconds(op, size, Placement.in_one_node(devices))
-        span = self.world.add(
-            "link collectives", phase, "link", op, seconds, latest((ready, self.main.last)), size
-        )
-        for engine in self.engines:
-            engine.main.last = span
-
-    @classmethod
-    def memory(cls, job: Job) -> list[Memory]:
-        chunks = chunk_sizes(job.options.batch, job.machine.gpus)
-        others = {chunk: _memory(job, chunk, first=False) for chunk in set(chunks[1:])}
-        idle = [Memory()] * (job.machine.gpus - len(chunks))
-        return [_memory(job, chunks[0], first=True), *(others[chunk] for chunk in chunks[1:]), *idle]
-
-
-def _memory(job: Job, chunk: int, first: bool) -> Memory:
-    """Three moments follow the trace's: the loss, the reduce and the optimizer's step."""
-    workload, options = job.workload, job.options
-    weights, cost = workload.weights, OPTIMIZERS[options.optimizer]
-    size, loss = weights.parameter_bytes, np.array(workload.table.phases) == "loss"
-    activations, own = activation_bytes(workload, chunk), gradient_bytes(workload, False)
-    before_loss = activations[max(int(loss.argmax()) - 1, 0)]
-    if not options.loss_in_model:
-        activations = np.where(loss, before_loss, activations)
-    steady = {"weights": size + weights.buffer_bytes}
-    rows = len(activations)
-    gradients = np.append(own, (0.0, size, 0.0))
-    buckets, state, extra = np.zeros((3, rows + 3))
-    buckets[-2] = max((group for group, tensors in _groups(workload)[1] if tensors > 1), default=0.0)
-    if first:
-        state += weights.trained_bytes * cost.state
-        state[-1] += weights.trained_bytes * cost.scratch
-        gradients[-1] = size
-        if options.zero_grad == "keep" or options.accumulation > 1:
-            gradients[:-1] += size
-        extra[-2] = size  # the sums, while the replica's own gradients still live
-        if options.input_on != "pinned":
-            extra += sum(workload.role_bytes("input", options.batch)) - sum(
-                workload.role_bytes("input", chunk)
-            )
-        if not options.loss_in_model:
-            gathered = sum(workload.role_bytes("output", options.batch))
-            extra += gathered
-            if loss.any():
-                whole = activation_bytes(workload, options.batch)
-                extra[-3] += whole[loss].max() - whole[max(int(loss.argmax()) - 1, 0)]
-    return peak(
-        steady,
-        buckets=buckets,
-        gradients=gradients,
-        optimizer=state,
-        activations=np.append(activations, (before_loss, activations[-1], activations[-1])),
-        gathered=extra,
-    )
+        first.run(phase, "link", op, seconds, (self.main.last, *others), (), size, "link collectives")
+        for each in self.devices[1:]:
+            each.main.mark = first.mark

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
+from typing import ClassVar
 
 from emulator.common.units import MIB
-from emulator.costs.segments import Segment, even_segment
+from emulator.costs.segments import even_segment
 from emulator.costs.weights import Weight, Weights, pack_overshooting, total_bytes
-from emulator.costs.workload import COPY_GRADIENT
-from emulator.sim.actors import Process
-from emulator.sim.timeline import Span
-from emulator.strategies.job import Job, Memory
-from emulator.strategies.loop import replica_memory
-from emulator.strategies.rank import Rank
-from emulator.trace.schema import DTYPE_BYTES
+from emulator.costs.workload import COPY_GRADIENT, GradientWork
+from emulator.sim.world import Mark, Process
+from emulator.strategies.distributed import Distributed, DistributedHooks
+from emulator.strategies.job import Job
+from emulator.strategies.loop import Action, Stage
+from emulator.trace.schema import DTYPE_BYTES, Optimizer
 
 FIRST_BUCKET_BYTES = MIB
 BUCKET_BYTES = 25 * MIB
@@ -27,8 +27,7 @@ BUFFER_GROUP_BYTES = 250 * MIB
 class Bucket:
     bytes: float
     tensors: int
-    half_bytes: float
-    """Its size in 16 bits."""
+    elements: float
     ready: int
     """The row after which it can go: its own gradients are in, and every earlier bucket has gone."""
 
@@ -58,7 +57,7 @@ def assign_buckets(
     for group in groups:
         ready = max(ready, *(each.ready or 0 for each in group))
         size = total_bytes(group)
-        buckets.append(Bucket(size, len(group), size * 2 / DTYPE_BYTES[group[0].dtype], ready))
+        buckets.append(Bucket(size, len(group), size / DTYPE_BYTES[group[0].dtype], ready))
     return tuple(buckets)
 
 
@@ -80,98 +79,120 @@ def _buffer_groups(weights: Weights) -> list[tuple[float, int]]:
 _copy_out = lru_cache(maxsize=4096)(even_segment)
 
 
-def _owned_share(job: Job) -> float:
-    """Of the optimizer's state, under ZeRO-1. A tensor is never split, so one rank may own more than its share."""
-    weights = job.workload.weights
-    return max(1 / job.machine.gpus, max(each.bytes for each in weights.trained) / weights.trained_bytes)
+@dataclass(frozen=True)
+class Ddp(Distributed):
+    name, label, collectives = "ddp", "DDP", ("allreduce",)
+    phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
 
+    bucket_mb: float | None = None
+    bucket_view: bool = False
+    find_unused: bool = False
+    first_step: bool = False
+    """The first step sends everything in one bucket."""
+    bucket_boundaries: frozenset[str] = frozenset()
+    """Layers after whose gradients a bucket closes."""
 
-class Ddp(Rank):
-    phases: tuple[str, ...] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        options = job.options
-        self.buckets = assign_buckets(
-            job.workload.weights,
-            options.bucket_mb,
-            options.find_unused,
-            options.first_step,
-            options.bucket_boundaries,
+    def buckets(self, weights: Weights) -> tuple[Bucket, ...]:
+        return assign_buckets(
+            weights, self.bucket_mb, self.find_unused, self.first_step, self.bucket_boundaries
         )
-        self.waiting: deque[Bucket] = deque()
-        self.sent: list[Span] = []
 
-    def micro_batch(self, index: int) -> Process:
-        options, workload = self.options, self.workload
-        if index == 0:  # buffers go only after a forward that synchronised, so once per step
-            yield from self.broadcast_buffers()
-        if options.find_unused:
-            yield self.main.spend("forward", "find unused", workload.table.rows * self.launches("graph_walk"))
-        work, cuts = self.accumulating(index), tuple(self.exchanges)
-        if index < options.accumulation - 1:  # no_sync()
-            yield from self.play(workload.segments(options.batch, cuts, work))
-            return
-        if options.overlap:
-            cuts += tuple(bucket.ready for bucket in self.buckets)
-        self.waiting, self.sent = deque(self.buckets), []
-        yield from self.play(workload.segments(options.batch, cuts, work + COPY_GRADIENT))
-        yield from self.finalize_backward()
-        yield from self.end_phase()
+    def hooks(self, stage: Stage) -> Reducer:
+        return Reducer(stage, self)
 
-    def broadcast_buffers(self) -> Process:
-        """DistributedDataParallel._sync_buffers: flatten, broadcast, and copy each buffer back."""
-        for size, tensors in _buffer_groups(self.workload.weights):
-            yield from self.blocking("forward", "broadcast", size)
-            yield self.engine.play(self.main, self.copies("forward", "buffers", size, tensors))
-
-    def play_segment(self, segment: Segment) -> Process:
-        yield from super().play_segment(segment)
-        while self.options.overlap and self.waiting and self.waiting[0].ready <= segment.last_row:
-            yield from self.allreduce(self.waiting.popleft())
-
-    def allreduce(self, bucket: Bucket) -> Process:
-        size = bucket.bytes
-        if self.options.compress_gradients:  # fp16_compress_hook casts on the way in and on the way out
-            size = bucket.half_bytes
-            casts = self.workload.stream_seconds(2 * (bucket.bytes + size), 2)
-            self.engine.kernel("allreduce", "cast", casts, self.main.last)
-        yield from self.collective("allreduce", "allreduce", size)
-        self.sent.append(self.queue.last)
-
-    def finalize_backward(self) -> Process:
-        while self.waiting:
-            yield from self.allreduce(self.waiting.popleft())
-        if self.options.find_unused:  # the map of used parameters, an int each
-            yield from self.collective("allreduce", "allreduce", 4 * len(self.workload.weights.trained))
-        for bucket, sent in zip(self.buckets, self.sent, strict=True):
-            yield from self.wait_for(sent)
-            if not self.options.bucket_view:
-                yield self.engine.play(
-                    self.main, self.copies("allreduce", "copy out", bucket.bytes, bucket.tensors)
-                )
-        yield from self.wait_for(self.queue.last)
-
-    def copies(self, phase: str, name: str, size: float, tensors: int) -> Segment:
-        host = tensors * self.launches("bucket_copy")
-        return _copy_out(phase, name, host, self.workload.stream_seconds(2 * size, tensors), tensors)
-
-    @classmethod
-    def memory(cls, job: Job) -> list[Memory]:
-        share = _owned_share(job) if job.options.strategy == "zero1" else 1.0
-        own = replica_memory(job, job.options.batch, share, job.workload.weights.trained_bytes)
-        return [own] * job.machine.node_gpus
+    def cautions(self, job: Job) -> Iterator[str]:
+        weights = job.workload.weights
+        if self.find_unused and len(weights.trained) < len(weights.parameters):
+            yield "Parameters without gradients are taken to be frozen. If they are only unused, DDP sends them too."
 
 
+@dataclass(frozen=True)
 class Zero1(Ddp):
+    name, label, python_heavy, shards = "zero1", "ZeRO-1", True, ("optimizer",)
+    phases = (*Ddp.phases, "allgather")
+
+    def hooks(self, stage: Stage) -> Reducer:
+        return ZeroRedundancy(stage, self)
+
+
+class Reducer(DistributedHooks):
+    def __init__(self, stage: Stage, options: Ddp) -> None:
+        super().__init__(stage, options)
+        self.options, self.buckets = options, options.buckets(self.weights)
+        self.sent: list[Mark] = []
+        for bucket in self.buckets if options.overlap else ():
+            stage.after[bucket.ready].append(partial(self.allreduce, bucket))
+
+    def allocate(self) -> None:
+        super().allocate()
+        if self.options.bucket_view and self.job.habits.zero_grad == "keep":
+            self.ledger.free("gradients", self.weights.trained_bytes)
+        self.ledger.allocate("buckets", self.weights.trained_bytes)
+
+    def hands_on(self, action: Action) -> bool:
+        return self.options.bucket_view or super().hands_on(action)
+
+    def gradient_work(self, action: Action) -> GradientWork:
+        work = super().gradient_work(action)
+        return work + COPY_GRADIENT if action.reduces else work
+
+    def before_forward(self, action: Action) -> Process:
+        self.sent = []
+        # _sync_buffers. They go only after a forward that synchronised, so once per step.
+        for size, tensors in () if action.micro_batch else _buffer_groups(self.weights):
+            yield from self.replicas.run("forward", "broadcast", size)
+            yield from self.copy_out("forward", "buffers", size, tensors)
+        if self.options.find_unused:
+            seconds = self.workload.table.rows * self.rank.launches("graph_walk")
+            yield self.rank.main.spend("forward", "find unused", seconds)
+
+    def allreduce(self, bucket: Bucket, action: Action) -> Process:
+        if not action.reduces:
+            return
+        size, reduction = bucket.bytes, self.job.precision.reduction
+        if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
+            size = bucket.elements * DTYPE_BYTES[reduction]
+            casts = self.workload.stream_seconds(2 * (bucket.bytes + size), 2)
+            self.rank.device.kernel("allreduce", "cast", casts, self.rank.main.last)
+        yield from self.replicas.start("allreduce", "allreduce", size)
+        self.sent.append(self.replicas.queue.mark)
+
+    def after_backward(self, action: Action) -> Process:
+        """Reducer::finalize_backward."""
+        if not action.reduces:
+            return
+        for bucket in self.buckets[len(self.sent) :]:
+            yield from self.allreduce(bucket, action)
+        if self.options.find_unused:  # the map of used parameters, an int each
+            yield from self.replicas.start("allreduce", "allreduce", 4 * len(self.weights.trained))
+        for bucket, sent in zip(self.buckets, self.sent, strict=True):
+            yield from self.replicas.wait(sent)
+            if not self.options.bucket_view:
+                yield from self.copy_out("allreduce", "copy out", bucket.bytes, bucket.tensors)
+        if self.options.find_unused:
+            yield from self.replicas.wait()
+
+    def copy_out(self, phase: str, name: str, size: float, tensors: int) -> Process:
+        host, device = (
+            tensors * self.rank.launches("bucket_copy"),
+            self.workload.stream_seconds(2 * size, tensors),
+        )
+        return self.rank.device.play(self.rank.main, _copy_out(phase, name, host, device, tensors))
+
+
+class ZeroRedundancy(Reducer):
     """ZeroRedundancyOptimizer: each rank steps its own parameters, then broadcasts them one by one."""
 
-    phases = ("load", "forward", "loss", "backward", "allreduce", "optimizer", "allgather")
+    def __init__(self, stage: Stage, options: Ddp) -> None:
+        super().__init__(stage, options)
+        # A tensor is never split, so one rank may own more than its share.
+        largest = max(each.bytes for each in self.weights.trained) / self.weights.trained_bytes
+        self.optimizer_share = max(1 / self.replicas.placement.ranks, largest)
 
-    def optimizer(self) -> Process:
-        if self.options.optimizer == "none":
+    def step(self, optimizer: Optimizer) -> Process:
+        if optimizer == "none":
             return
-        yield from self.estimated_optimizer(1 / self.machine.gpus, _owned_share(self.job))
-        for each in self.workload.weights.trained:
-            yield from self.collective("allgather", "broadcast", each.bytes)
-        yield from self.wait_for(self.queue.last)
+        yield from self.estimated_step(optimizer, 1 / self.replicas.placement.ranks)
+        for each in self.weights.trained:
+            yield from self.replicas.start("allgather", "broadcast", each.bytes)
+        yield from self.replicas.wait()

@@ -1,69 +1,127 @@
-"""What a strategy is given: a workload, a machine, and how the loop is written."""
+"""The typed plan that a scenario resolves into. The simulator reads nothing else."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from emulator.costs.loader import Loader
+from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
-from emulator.trace.schema import InputOn, Optimizer, Sync, ZeroGrad
+from emulator.hardware.mesh import Mesh, Nodes
+from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
-Strategy = Literal["dp", "ddp", "fsdp", "zero1", "zero2"]
-Sharding = Literal["full", "hybrid"]
-Prefetch = Literal["none", "backward", "both"]
+if TYPE_CHECKING:
+    from emulator.strategies.loop import Hooks, Rank, Stage
+    from emulator.strategies.process import Host
+
+S = TypeVar("S", bound="Strategy")
+Backend = Literal["nccl", "gloo"]
 
 
 @dataclass(frozen=True)
-class Options:
-    """Scenario fields of the same names, resolved, and what what-ifs change beyond the trace."""
+class Batch:
+    size: int
+    """Samples per micro-batch in one process: all GPUs' under DataParallel, one replica's otherwise."""
+    accumulation: int = 1
+    passes: int = 1
+    """Forward and backward passes over each micro-batch, each with its own gradient exchange."""
 
-    strategy: Strategy
-    batch: int
-    """Samples per micro-batch in one process: all GPUs' under DataParallel, one GPU's otherwise."""
+
+@dataclass(frozen=True)
+class Habits:
+    """How the training loop is written: the scenario's fields of the same names."""
+
     optimizer: Optimizer = "sgd"
     input_on: InputOn = "host"
     sync: Sync = "step"
     zero_grad: ZeroGrad = "none"
-    accumulation: int = 1
-    loss_in_model: bool = False
     loader: Loader | None = None
-    slow_gpu: float = 1.0
-    overlap: bool = True
-    bucket_mb: float | None = None
-    bucket_view: bool = False
-    find_unused: bool = False
-    sync_batchnorm: bool = False
-    backend: str = "nccl"
-    sharding: Sharding = "full"
-    prefetch: Prefetch = "backward"
-    mixed_precision: bool = False
-    replans: bool = False
-    """Whether cuDNN's plans are cached per thread, so that DataParallel's new threads make them again."""
-    first_step: bool = False
-    """DDP's first step sends everything in one bucket."""
-    passes: int = 1
-    """Forward and backward passes over each micro-batch, each with its own gradient exchange."""
-    compress_gradients: bool = False
-    """Gradients cross the links in 16 bits."""
-    bucket_boundaries: frozenset[str] = frozenset()
-    """Layers after whose gradients a bucket closes."""
-    shard_units: tuple[str, ...] | None = None
-    """Layers that FSDP wraps; None for the model's repeated blocks."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The trace's tensors have their own types. These are what the loop keeps and sends beside them."""
+
+    compute: Dtype = "fp32"
+    weights: StoredAs = "own"
+    """As they are kept between steps. FSDP's mixed precision keeps fp32, and casts them as it gathers."""
+    reduction: StoredAs = "own"
+    """Gradients, as they cross the links."""
+    optimizer: StoredAs = "own"
+    scaler: bool = False
+    """Whether a GradScaler unscales the gradients and checks them."""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How replicas are joined; this one is the bare model. A subclass's fields are its options.
+
+    Those that have the name of a scenario field take that field's value.
+    """
+
+    name: ClassVar[str] = ""
+    label: ClassVar[str] = ""
+    phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "optimizer")
+    collectives: ClassVar[tuple[str, ...]] = ()
+    one_process: ClassVar[bool] = False
+    """Whether one process drives all the GPUs, which must then be in one node."""
+    python_heavy: ClassVar[bool] = False
+    """Whether its own Python is a large part of the step, which a baseline on one GPU cannot show."""
+    shards: ClassVar[tuple[str, ...]] = ()
+    """What it splits over the GPUs, of `optimizer`, `gradients` and `weights`."""
+
+    @classmethod
+    def options(cls) -> dict[str, Any]:
+        """Each with its default."""
+        return {each.name: each.default for each in fields(cls)}
+
+    def with_options(self: S, **changes: Any) -> S:
+        """Options that it lacks are passed over."""
+        return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
+
+    def mesh(self, nodes: Nodes) -> Mesh:
+        return Mesh(nodes, replica=nodes.everyone.ranks)
+
+    def alone(self) -> Strategy:
+        """What runs on one GPU: the bare model, as a baseline measures it."""
+        return Strategy()
+
+    def hooks(self, stage: Stage) -> Hooks | None:
+        """Sets its hooks on a stage of the loop. None leaves the loop's own."""
+        return None
+
+    def program(self, job: Job, host: Host) -> Rank | None:
+        """A program of its own, in place of the loop."""
+        return None
+
+    def cautions(self, job: Job) -> Iterator[str]:
+        """Warnings about a job on several GPUs."""
+        yield from ()
 
 
 @dataclass(frozen=True)
 class Job:
     workload: Workload
     machine: Machine
-    options: Options
+    strategy: Strategy
+    batch: Batch
+    habits: Habits
+    precision: Precision
 
-    def with_options(self, **changes: Any) -> Job:
-        return Job(self.workload, self.machine, replace(self.options, **changes))
+    def with_batch(self, **changes: Any) -> Job:
+        return replace(self, batch=replace(self.batch, **changes))
+
+    def with_habits(self, **changes: Any) -> Job:
+        return replace(self, habits=replace(self.habits, **changes))
+
+    def with_strategy(self, **changes: Any) -> Job:
+        return replace(self, strategy=self.strategy.with_options(**changes))
 
     def with_machine(self, **changes: Any) -> Job:
-        return Job(self.workload, replace(self.machine, **changes), self.options)
+        return replace(self, machine=replace(self.machine, **changes))
 
     def slowed(self, host: float = 1.0, device: float = 1.0, links: float = 1.0) -> Job:
         """The same job with times multiplied. `links` is on the link inside a node and on the network alike."""
@@ -76,27 +134,24 @@ class Job:
         )
 
     @property
+    def mesh(self) -> Mesh:
+        return self.strategy.mesh(self.machine.nodes)
+
+    @property
     def one_process(self) -> bool:
-        return self.options.strategy == "dp" or self.machine.gpus == 1
+        return self.strategy.one_process or self.machine.gpus == 1
+
+    @property
+    def loaders(self) -> int:
+        """The processes that each get a batch of their own."""
+        return 1 if self.one_process else self.machine.gpus
 
     @property
     def step_samples(self) -> int:
         """Samples per optimizer step, over all GPUs."""
-        processes = 1 if self.one_process else self.machine.gpus
-        return self.options.batch * self.options.accumulation * processes
+        return self.batch.size * self.batch.accumulation * self.loaders
 
     @property
     def device_batch(self) -> int:
         """The largest micro-batch that one GPU gets."""
-        return -(-self.options.batch // self.machine.gpus) if self.one_process else self.options.batch
-
-
-@dataclass(frozen=True)
-class Memory:
-    """One GPU's peak allocation: bytes by part, at the moment of the peak."""
-
-    parts: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def total(self) -> float:
-        return sum(self.parts.values())
+        return -(-self.batch.size // self.machine.gpus) if self.one_process else self.batch.size

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
-from emulator.costs.weights import Weight, total_bytes
+from emulator.costs.weights import StoredAs, Weight, total_bytes
 from emulator.costs.workload import Workload
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import lineage
-from emulator.trace.schema import Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,13 +19,32 @@ class Unit:
     """A wrapped module, with the first and last rows of its forward and of its backward."""
 
     path: str
-    bytes: float
-    gradient_bytes: float
-    """Both are padded, as they are sent."""
-    unpadded_gradient_bytes: float
-    tensors: int
+    weights: tuple[Weight, ...]
+    ranks: int
     forward: tuple[int, int]
     backward: tuple[int, int] | None
+
+    @cached_property
+    def bytes(self) -> float:
+        """As they are gathered."""
+        return self.padded("own")
+
+    @cached_property
+    def gradient_bytes(self) -> float:
+        return total_bytes(each for each in self.weights if each.ready is not None)
+
+    def padded(self, dtype: StoredAs, trained: bool = False) -> float:
+        return _padded(self, dtype, trained)
+
+
+@lru_cache(maxsize=16384)
+def _padded(unit: Unit, dtype: StoredAs, trained: bool) -> float:
+    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size)."""
+    return sum(
+        each.bytes_as(dtype) * math.ceil(each.rows / unit.ranks) * unit.ranks / max(each.rows, 1)
+        for each in unit.weights
+        if each.ready is not None or not trained
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,29 +60,8 @@ class Units:
     final: tuple[Unit, ...]
     """Those whose inputs need no gradient, so that only _root_post_backward_final_callback reduces them."""
 
-
-@lru_cache(maxsize=256)
-def repeated_blocks(trace: Trace) -> tuple[str, ...]:
-    """What people wrap: the outermost numbered modules that have layers with parameters inside them."""
-    blocks: dict[str, None] = {}
-    for parameter in trace.parameters:
-        parts = parameter.name.split(".")[:-2]
-        if (depth := next((i for i in range(len(parts)) if _is_block(parts[i], parts[i + 1 :])), -1)) >= 0:
-            blocks[".".join(parts[: depth + 1])] = None
-    stages = {outer for path in blocks for outer in lineage(path) if outer != path}
-    return tuple(path for path in blocks if path not in stages)
-
-
-def _is_block(name: str, inner: list[str]) -> bool:
-    """`h.3` and `encoder_layer_3` are blocks; `layer1` and `features.1` are stages if `.0` lies inside them."""
-    if name.isdigit():
-        return not (inner and inner[0].isdigit())
-    return name[-1:].isdigit() and not any(part[-1:].isdigit() for part in inner)
-
-
-def _padded(weights: list[Weight], ranks: int) -> float:
-    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size)."""
-    return sum(each.bytes * math.ceil(each.rows / ranks) * ranks / max(each.rows, 1) for each in weights)
+    def padded(self, dtype: StoredAs, trained: bool = False) -> float:
+        return sum(each.padded(dtype, trained) for each in (self.root, *self.wrapped))
 
 
 @lru_cache(maxsize=256)
@@ -88,11 +86,9 @@ def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -
             rows[path, "backward"].append(weight.ready or 0)
 
     def unit(path: str, weights: list[Weight]) -> Unit:
-        trained = [each for each in weights if each.ready is not None]
         forward, backward = rows[path, "forward"] or [0], rows[path, "backward"]
-        sizes = _padded(weights, ranks), _padded(trained, ranks), total_bytes(trained)
         span = (min(backward), max(backward)) if backward else None
-        return Unit(path, *sizes, len(weights), (forward[0], forward[-1]), span)
+        return Unit(path, tuple(weights), ranks, (forward[0], forward[-1]), span)
 
     root, *wrapped = (unit(path, weights) for path, weights in held.items())
     wrapped.sort(key=lambda each: (each.forward[0], len(each.path)))

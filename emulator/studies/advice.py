@@ -9,6 +9,7 @@ from typing import Any
 from emulator.common.errors import InputError
 from emulator.hardware.names import CALIBRATED, parse_network
 from emulator.prediction.predict import Prediction
+from emulator.scenario.fields import MAX_ACCUMULATION
 from emulator.studies.sweep import TWINS
 from emulator.studies.variations import Estimate, estimate, estimate_if_it_fits, resized, sample_seconds
 
@@ -104,15 +105,15 @@ def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
     def matters(*resources: str) -> bool:
         return sum(p.resources[each] for each in resources) > WORTHWHILE * p.step_seconds
 
-    if s["gpus"] > 1 and s["strategy"] in ("dp", "fsdp", "zero2"):
+    if s["gpus"] > 1 and (job.strategy.one_process or "gradients" in job.strategy.shards):
         yield {"strategy": "ddp"}
     if matters("link", "network"):
         yield from _faster_links(p)
     if matters("link") and s["input_on"] == "host":
         yield {"input_on": "pinned"}
-    if matters("loader") and (loader := job.options.loader):
-        busy = max(p.step_seconds - p.resources["loader"], 1e-9) / job.options.accumulation
-        needed = int(loader.sample_seconds * job.options.batch / busy) + 1
+    if matters("loader") and (loader := job.habits.loader):
+        busy = max(p.step_seconds - p.resources["loader"], 1e-9) / job.batch.accumulation
+        needed = int(loader.sample_seconds * job.batch.size / busy) + 1
         most = max(1, int(loader.cores) - 1) if loader.cores else _MOST_WORKERS
         if (workers := min(needed, most)) != loader.workers:
             yield {"workers": workers}
@@ -149,12 +150,12 @@ def _ways_to_fit(p: Prediction) -> Iterator[_Changes]:
         # Accumulating keeps the global batch, and so what the model learns.
         parts = 2 ** (-(-s["batch_per_gpu"] // p.max_batch_per_gpu) - 1).bit_length()
         smaller = {} if p._asked.global_batch else {"batch_per_gpu": max(1, s["batch_per_gpu"] // parts)}
-        if s["accumulation"] * parts <= 1024:
+        if s["accumulation"] * parts <= MAX_ACCUMULATION:
             yield smaller | {"accumulation": s["accumulation"] * parts}
     if s["gpus"] > 1:
-        if s["strategy"] == "dp":
+        if p._setup.job.strategy.one_process:
             yield {"strategy": "ddp"}
             if not s["loss_in_model"]:
                 yield {"loss_in_model": True}
-        if s["strategy"] != "fsdp":
+        if "weights" not in p._setup.job.strategy.shards:
             yield {"strategy": "fsdp"}

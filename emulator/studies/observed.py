@@ -100,19 +100,19 @@ def _causes(p: Prediction, excess: Callable[[Job], float], ratio: float) -> Iter
     if factor := _root(lambda x: excess(job.slowed(host=x)), *HOST_RANGE):
         yield Cause(resource="host", slowdown=factor)
 
-    own = job.options.loader
+    own = job.habits.loader
     known = own if own and own.sample_seconds else None
     # Without a loader of the user's, vary one that just keeps up.
-    batch = job.options.batch
-    usual = known or Loader(p.step_seconds / (batch * job.options.accumulation), workers=1)
+    batch = job.batch.size
+    usual = known or Loader(p.step_seconds / (batch * job.batch.accumulation), workers=1)
 
     def loader(factor: float) -> Loader:
         return replace(usual, sample_seconds=usual.sample_seconds * factor)
 
     if (known or ratio > 1) and (
-        factor := _root(lambda x: excess(job.with_options(loader=loader(x))), 1e-2, 1e3)
+        factor := _root(lambda x: excess(job.with_habits(loader=loader(x))), 1e-2, 1e3)
     ):
-        rate = job.step_samples / job.options.accumulation / loader(factor).period_seconds(batch)
+        rate = job.step_samples / job.batch.accumulation / loader(factor).period_seconds(batch)
         yield Cause(resource="loader", slowdown=factor if known else None, samples_per_second=rate)
     if p.basis["compute"] != "measured" and (
         factor := _root(lambda x: excess(job.slowed(device=x)), *_DEVICE_RANGE)

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from emulator.costs.lifetimes import SAVED_INPUT
-from emulator.trace.editor import Editor, grown_work, need_tensors, swapped
 from emulator.trace.schema import Convolution, Parameter, Primitive, Tensor, Trace
+from emulator.transforms.editor import Editor, grown_work, need_tensors, swapped
 from emulator.transforms.resize import input_sides, is_strided, window
 
 _TAPS = (3, 3)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
-from emulator.trace.editor import Editor, need_tensors
 from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace
+from emulator.transforms.editor import Editor, need_tensors
 from emulator.transforms.precision import CAST
 
 Form = tuple[str, str]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from emulator.trace.editor import Editor, grown_tensor, grown_work, swapped
 from emulator.trace.schema import FIXED, WEIGHT_ROLES, Tensor, Trace
+from emulator.transforms.editor import Editor, grown_tensor, grown_work, swapped
 
 _GIVEN = ("input", "label")
 _SAM_TRAFFIC = 9

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.costs.lifetimes import SAVED_INPUT
 from emulator.costs.table import ARITHMETIC, HOST_ONLY
-from emulator.trace.editor import lacking
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.editor import lacking
 
 _WEIGHT_GRADIENT = "aten::convolution_backward_weight"
 _LEAST_CONNECTED = 0.9

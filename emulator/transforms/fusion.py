@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from emulator.trace.editor import need_layers, need_tensors
 from emulator.trace.paths import lineage
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.editor import need_layers, need_tensors
 
 _PRODUCERS = frozenset({"convolution", "matmul", "normalization", "softmax", "pooling", "elementwise"})
 

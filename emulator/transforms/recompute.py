@@ -9,9 +9,9 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from emulator.trace.editor import Editor, need_layers, need_tensors, swapped
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.editor import Editor, need_layers, need_tensors, swapped
 
 
 @dataclass(eq=False)

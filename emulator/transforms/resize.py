@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from emulator.trace.editor import Editor, Ids, grown_tensor, grown_work, swapped
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.editor import Editor, Ids, grown_tensor, grown_work, swapped
 
 
 def window(primitive: Primitive, before: int, after: int, strided_before: bool) -> tuple[int, int]:

@@ -102,8 +102,8 @@ def test_own_overhead_comes_out_of_the_wait_until_it_cannot(wall, monkeypatch, r
     step = emulator.predict(**MACHINE, batch_per_gpu=32).step_seconds
     with live.DataParallel(small(), **MACHINE) as wrapper:
         playback = wrapper._machine.playback
-        new_pass = playback.new_pass
-        monkeypatch.setattr(playback, "new_pass", lambda job: wall.sleep(share * step) or new_pass(job))
+        forward = playback.forward
+        monkeypatch.setattr(playback, "forward", lambda *given: wall.sleep(share * step) or forward(*given))
         seconds = train(wrapper, [batch(128)] * 12, wall)
         report = wrapper.report()
     assert seconds[-1] == pytest.approx(max(share, 1) * step)

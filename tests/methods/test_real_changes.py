@@ -58,7 +58,7 @@ def predicted(make, **what_if):
         trace=unchanged(make), gpus=4, strategy="ddp", precision="fp32", input_on="device", **what_if
     )
     sent = sum(span.bytes for span in simulate(job).spans if span.resource == "link")
-    return flops(job.workload.trace) * job.options.passes, saved_bytes(job.workload.trace), sent
+    return flops(job.workload.trace) * job.batch.passes, saved_bytes(job.workload.trace), sent
 
 
 def real(model, x):

@@ -39,10 +39,11 @@ def write(tmp_path):
 
 def test_format_1_opens():
     job = job_of(schedule=FORMAT_1, strategy="ddp", gpus=2)
-    trace, options = job.workload.trace, job.options
+    trace, options = job.workload.trace, job.strategy
     check_trace(trace)
     assert (options.bucket_mb, options.bucket_boundaries) == (10, {"layer3.0", "layer3.1"})
-    assert set(options.shard_units) == {"layer4", *(f"layer{i}.{j}" for i in "123" for j in "01")}
+    units = job_of(schedule=FORMAT_1, strategy="fsdp", gpus=2).strategy.shard_units
+    assert set(units) == {"layer4", *(f"layer{i}.{j}" for i in "123" for j in "01")}
     assert [each.name for each in trace.parameters if each.gradient is None] == ["conv1.weight"]
     convolutions = {each.layer[:6]: each for each in trace.primitives if each.convolution}
     assert [convolutions[f"layer{i}"].time_scale for i in "1234"] == [0.5, 0.5, 1, 1]

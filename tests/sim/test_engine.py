@@ -1,12 +1,13 @@
-"""Engine.play, which solves whole segments at once, against launching one operator at a time."""
+"""Device.play, which solves whole segments at once, against launching one operator at a time."""
 
 import numpy as np
 import pytest
+from emulator.sim.device import LAUNCH_QUEUE_DEPTH, Device
+from emulator.sim.world import Stream, Thread, World
 from hypothesis import given
 from hypothesis import strategies as st
 
 from emulator.costs.segments import Segment
-from emulator.sim.actors import LAUNCH_QUEUE_DEPTH, Engine, Thread, World
 from emulator.sim.steady import run_steady
 from emulator.trace.schema import Primitive
 
@@ -22,25 +23,28 @@ def segment_of(operators):
     return Segment("forward", np.cumsum(host), remaining, host.sum(), device.sum(), len(host), "", primitives)
 
 
-def played(segments, slow_until=0.0, rate=1.0, factors=(1.0, 1.0), synchronous=False):
-    """When the host is done, when the device is, and the device's spans."""
+def played(segments, slow=(0.0, 0.0), rate=1.0, factors=(1.0, 1.0), synchronous=False):
+    """When the host is done, when the device is, and the device's spans. A collective runs over `slow`."""
     world = World()
-    thread, engine = (
-        Thread(world, "host", factors[0], world.origin),
-        Engine(world, "GPU", factors[1], synchronous),
-    )
-    engine.overlapped = world.add("link", "allreduce", "link", "allreduce", slow_until, world.origin)
-    engine.overlap_rate = rate
+    thread, device = Thread(world, "host", factors[0]), Device(world, "GPU", factors[1], synchronous)
+    queue = Stream(world, "link")
+    queue.run("allreduce", "link", "wait", slow[0])
+    queue.run("allreduce", "link", "allreduce", slow[1], claims=((device.multiprocessors, 1 - rate),))
 
     def launch():
         for operators in segments:
-            yield engine.play(thread, segment_of(operators))
+            yield from device.play(thread, segment_of(operators))
 
-    world.env.run(world.env.process(launch()))
-    return thread.last.end, engine.last.end, [each for each in world.spans if each.resource == "compute"]
+    world.run(launch())
+    world.env.run()
+    return (
+        thread.last.end,
+        device.main.mark[0].end,
+        [each for each in world.spans if each.resource == "compute"],
+    )
 
 
-def one_by_one(segments, slow_until=0.0, rate=1.0, factors=(1.0, 1.0)):
+def one_by_one(segments, slow=(0.0, 0.0), rate=1.0, factors=(1.0, 1.0)):
     """When the host is done, and when each operator ends."""
     clock, ends = 0.0, []
     for host, device in (operator for operators in segments for operator in operators):
@@ -48,7 +52,8 @@ def one_by_one(segments, slow_until=0.0, rate=1.0, factors=(1.0, 1.0)):
         if len(ends) >= LAUNCH_QUEUE_DEPTH:
             clock = max(clock, ends[-LAUNCH_QUEUE_DEPTH])
         start, work = max([clock, *ends[-1:]]), device * factors[1]
-        done_slowly = min(work, max(slow_until - start, 0) * rate)
+        before = min(work, max(slow[0] - start, 0))
+        done_slowly = min(work - before, max(sum(slow) - start - before, 0) * rate)
         ends.append(start + done_slowly / rate + work - done_slowly)
     return clock, ends
 
@@ -61,10 +66,10 @@ def test_every_operator_ends_when_it_would_alone(segments, factors):
     assert [end for span in spans for *_, end in span.pieces()] == pytest.approx(ends)
 
 
-@given(SEGMENTS, st.floats(0, 150), st.floats(0.1, 1))
-def test_compute_is_slowed_only_while_a_collective_runs(segments, slow_until, rate):
-    clock, ends = one_by_one(segments, slow_until, rate)
-    assert played(segments, slow_until, rate)[:2] == pytest.approx((clock, ends[-1]))
+@given(SEGMENTS, st.tuples(st.floats(0, 80), st.floats(0, 80)), st.floats(0.1, 1))
+def test_compute_is_slowed_only_while_a_collective_runs(segments, slow, rate):
+    clock, ends = one_by_one(segments, slow, rate)
+    assert played(segments, slow, rate)[:2] == pytest.approx((clock, ends[-1]))
 
 
 @pytest.mark.parametrize("length", [50, 700, 3000])
@@ -87,13 +92,13 @@ def test_a_cpu_does_the_work_on_the_launching_thread(segments):
 @given(SEGMENTS)
 def test_without_a_sync_the_steady_step_is_the_pace_of_a_long_run(segments):
     world = World()
-    thread, engine = Thread(world, "host", 1.0, world.origin), Engine(world, "GPU", 1.0)
+    thread, device = Thread(world, "host"), Device(world, "GPU")
 
     def step():
         for operators in segments:
-            yield engine.play(thread, segment_of(operators))
+            yield from device.play(thread, segment_of(operators))
 
     _, ends = one_by_one(segments * 60)
     per_step = len(ends) // 60
-    steady = run_steady(world, thread, [engine], step, ("forward",)).step_seconds
+    steady = run_steady(world, [thread], [device], step, ("forward",)).step_seconds
     assert steady == pytest.approx(ends[-1] - ends[-1 - per_step], rel=1e-5)

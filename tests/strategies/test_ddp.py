@@ -59,7 +59,7 @@ def test_default_buckets_in_the_first_and_in_a_steady_step(build, sizes):
     job = ddp_job(build, sizes)
     assert sum(each.op == "allreduce" for each in steady) > 1
     assert collectives(job) == steady
-    assert collectives(job.with_options(first_step=True)) == first
+    assert collectives(job.with_strategy(first_step=True)) == first
 
 
 @pytest.mark.parametrize("build", [Cnn, Transformer, frozen_cnn])

@@ -12,7 +12,7 @@ import emulator
 from emulator.costs.constants import default_constants
 from emulator.prediction import epoch
 from emulator.prediction.memory import memory_use, usable_bytes
-from emulator.strategies.simulate import peak_memory, simulate
+from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
 from tests.strategies.models import job_of
 
 STRATEGIES = ("dp", "ddp", "zero1", "zero2", "fsdp")
@@ -63,12 +63,14 @@ def step(job):
     return simulate(job).step_seconds
 
 
+@settings(max_examples=50)
 @given(scenarios(gpus=(1, 2, 3, 4, 8)))
-def test_phases_and_resources_each_sum_to_the_step(fields):
-    run = simulate(job_of(**fields))
+def test_a_resources_share_is_what_slowing_it_a_little_costs(fields):
+    job = job_of(**fields | {"sync": "step", "loader_ms_per_sample": None, "workers": None, "overlap": False})
+    run, more = simulate(job), 1e-6
     assert sum(each.seconds for each in run.phases.values()) == pytest.approx(run.step_seconds)
-    assert sum(run.resources.values()) == pytest.approx(run.step_seconds)
-    assert all(0 <= each.seconds <= each.busy_seconds for each in run.phases.values())
+    cost = (step(job.slowed(device=1 + more)) - run.step_seconds) / more
+    assert run.resources["compute"] == pytest.approx(cost, abs=0.02 * run.step_seconds)
 
 
 @given(scenarios(), st.floats(0.05, 1))
@@ -108,15 +110,30 @@ def test_every_weight_and_gradient_crosses_as_often_as_the_strategy_says(fields)
         assert gathers == pytest.approx(1) if fields["strategy"] == "zero2" else 1 - ROUNDING <= gathers <= 2
 
 
-@given(scenarios())
-def test_no_link_or_stream_does_two_things_at_once(fields):
-    users = defaultdict(list)
-    for span in simulate(job_of(**fields)).spans:
-        assert span.start <= span.end
-        for place in span.route or [span.track] * (span.track != "link direct"):
-            users[place].append((span.start, span.end))
-    for place, spans in users.items():
-        assert all(first[1] <= second[0] + ROUNDING for first, second in pairwise(sorted(spans))), place
+@settings(max_examples=50)
+@given(scenarios(), one_of(9, 14, 40))
+def test_many_micro_batches_take_what_playing_each_one_would(fields, count):
+    job = job_of(**fields | {"accumulation": count, "model": "alexnet" if count > 20 else "resnet18"})
+    short, whole = simulate(job), simulate_whole(job)
+    assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
+    assert sum(each.seconds for each in short.phases.values()) == pytest.approx(short.step_seconds)
+
+
+def test_any_number_of_micro_batches_takes_the_same_work():
+    few, many = (simulate(job_of(gpus=2, strategy="fsdp", accumulation=count)) for count in (16, 65_536))
+    assert len(few.spans) == len(many.spans)
+    assert many.step_seconds / few.step_seconds == pytest.approx(4096, rel=0.02)
+
+
+@given(
+    scenarios(strategies=("ddp",)),
+    one_of("eth-10g", "eth-100g", "ib-200g", "ib-8x400g", "efa-4x100g"),
+    one_of("resnet18", "bert-base"),
+)
+def test_more_nodes_never_shorten_a_ddp_step(fields, network, model):
+    fields |= {"gpus_per_node": fields.pop("gpus"), "network": network, "model": model}
+    steps = [step(job_of(**fields | {"nodes": nodes})) for nodes in (1, 2, 3, 4, 16)]
+    assert all(fewer <= more * (1 + ROUNDING) for fewer, more in pairwise(steps))
 
 
 @settings(max_examples=40)
@@ -151,13 +168,6 @@ def test_an_epoch_takes_as_many_simulations_however_large_it_is(fields):
     assert simulations[0] == simulations[1] <= 3
     assert epochs[1].steps == 10**12 + 1
     assert epochs[1].seconds == pytest.approx(10**12 * steady, rel=0.01)
-
-
-@settings(max_examples=50)
-@given(scenarios(strategies=STRATEGIES[1:]), st.floats(1, 4))
-def test_one_slow_rank_costs_as_much_as_all_being_slow(fields, factor):
-    job = job_of(**fields)
-    assert step(job_of(**fields, slow_gpu=factor)) == pytest.approx(step(job.slowed(device=factor)))
 
 
 @settings(max_examples=50)

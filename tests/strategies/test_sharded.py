@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from emulator.models.builtin import load_builtin
-from emulator.strategies.shard_units import repeated_blocks
+from emulator.trace.blocks import repeated_blocks
 from tests.oracles.fake_ranks import CollectiveLog, fake_ranks, synchronised_batch_norms
 from tests.strategies.models import Cnn, Transformer, frozen_cnn, job_of, loss_of, sharded, trace_of
 from tests.strategies.simulated import collectives
@@ -66,7 +66,7 @@ def test_sync_batchnorm():
 )
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 def test_other_units(units):
-    job = sharded_job(Transformer).with_options(shard_units=units)
+    job = sharded_job(Transformer).with_strategy(shard_units=units)
     assert collectives(job) == real_step(Transformer, units=units)
 
 

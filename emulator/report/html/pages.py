@@ -70,7 +70,7 @@ def _step(p: Prediction, heading: str) -> Markup:
     if p.memory_bytes:
         height = 2.2 + 0.35 * len(wording.memory_groups(p))
         memory = _chart(f"Memory: {wording.memory_text(p)}", lambda axes: draw_memory(axes, p), height)
-    height = 2.6 if p.scenario["gpus"] == 1 else 4.4 if p.scenario["strategy"] == "dp" else 3
+    height = 2.6 if p.scenario["gpus"] == 1 else 4.4 if "replicate" in p.phases else 3
     timeline = _wide_chart("Timeline of one step", lambda axes, n: draw_timeline(axes, p, n), height)
     return join([tag("h2", heading), timeline, tag("div", table(rows, "lrrr"), memory, kind="charts")])
 

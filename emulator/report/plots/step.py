@@ -12,9 +12,9 @@ from emulator.common.errors import InputError
 from emulator.common.units import GIB, format_bytes, format_seconds, time_unit
 from emulator.prediction.predict import Prediction
 from emulator.report import wording
-from emulator.report.chrome_trace import track_group, tracks_of
+from emulator.report.chrome_trace import track_group
 from emulator.report.plots import style
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import timeline
 
 MOST_BARS = 24
 _MOST_TRACKS = (5, 5, 4)
@@ -88,13 +88,12 @@ def draw_memory(axes: Axes, p: Prediction) -> None:
 
 def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     """A row for each thread, stream and link. Gaps are waits."""
-    spans = simulate(p._setup.job).spans
+    spans = timeline(p._setup.job).spans
     unit, length = time_unit(p.step_seconds)
     slices: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     for span in spans:
         for _, _, start, end in span.pieces():
-            for track in tracks_of(span):
-                slices[track].append((start, end, span.phase))
+            slices[span.track].append((start, end, span.phase))
     origin = min(start for row in slices.values() for start, _, _ in row)
     tracks = [
         track

@@ -10,7 +10,7 @@ from emulator.prediction.predict import Prediction
 from emulator.report import wording
 from emulator.report.text.sweep import flat_record
 from emulator.report.text.table import format_table
-from emulator.strategies.simulate import LABELS
+from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.search import Option, Plan
 
 FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
@@ -38,7 +38,7 @@ def plan_title(plan: Plan) -> str:
 
 
 def option_name(option: Option) -> str:
-    strategy = f" with {LABELS[option.prediction.scenario['strategy']]}" * (option.gpus > 1)
+    strategy = f" with {STRATEGIES[option.prediction.scenario['strategy']].label}" * (option.gpus > 1)
     return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{strategy}"
 
 
@@ -46,7 +46,7 @@ def _settings(plan: Plan, option: Option) -> str:
     """The strategy, and whatever else the user asked to vary."""
     p = option.prediction
     others = [name for name in plan._listed if name not in _OWN_COLUMNS]
-    strategy = LABELS[p.scenario["strategy"]] if option.gpus > 1 else ""
+    strategy = STRATEGIES[p.scenario["strategy"]].label if option.gpus > 1 else ""
     return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
 
 

@@ -10,8 +10,8 @@ from emulator.common.documents import dump_yaml
 from emulator.common.units import MIB
 from emulator.report import wording
 from emulator.report.text.what_if import format_change
-from emulator.scenario.what_if import BUCKETED
-from emulator.strategies.ddp import assign_buckets
+from emulator.strategies.ddp import Ddp
+from emulator.strategies.fsdp import Fsdp
 from emulator.strategies.shard_units import shard_units
 from emulator.studies.schedule.search import Found
 from emulator.trace.layers import layer_names
@@ -38,7 +38,7 @@ def _listed(name: str, items: Iterable[object]) -> list[str]:
 def pytorch_settings(found: Found) -> str:
     """Python for the recomputed layers, buckets and shard units; empty if these are all PyTorch's defaults."""
     job, lines = found.job, []
-    options, order = job.options, layer_names(job.workload.trace)
+    options, order = job.strategy, layer_names(job.workload.trace)
     if layers := found.state._recomputed:
         lines += [
             "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing",
@@ -46,12 +46,12 @@ def pytorch_settings(found: Found) -> str:
             "chosen = [model.get_submodule(name) for name in recomputed]",
             "apply_activation_checkpointing(model, check_fn=lambda module: module in chosen)",
         ]
-    if job.machine.gpus == 1 or options.strategy == "dp":
+    if job.machine.gpus > 1 and isinstance(options, Ddp):
+        lines += _ddp_settings(found, options)
+    if job.machine.gpus == 1 or not isinstance(options, Fsdp):
         return "\n".join(lines)
-    if options.strategy in BUCKETED:
-        return "\n".join(lines + _ddp_settings(found))
     wrapped = {each.path for each in shard_units(job.workload, options.shard_units, job.machine.gpus).wrapped}
-    keywords = ", reshard_after_forward=False" * (options.strategy == "zero2")
+    keywords = ", reshard_after_forward=False" * ("weights" not in options.shards)
     lines += [
         "from torch.distributed.fsdp import fully_shard",
         *_listed("units", (each for each in order if each in wrapped)),
@@ -62,13 +62,12 @@ def pytorch_settings(found: Found) -> str:
     return "\n".join(lines)
 
 
-def _ddp_settings(found: Found) -> list[str]:
-    options, lines = found.job.options, []
+def _ddp_settings(found: Found, options: Ddp) -> list[str]:
+    lines = []
     keywords = ", gradient_as_bucket_view=True" * options.bucket_view
     keywords += ", find_unused_parameters=True" * options.find_unused
     if options.bucket_boundaries and not options.find_unused:
-        weights = found.job.workload.weights
-        buckets = assign_buckets(weights, options.bucket_mb, boundaries=options.bucket_boundaries)
+        buckets = options.buckets(found.job.workload.weights)
         # A bucket closes on reaching its cap, so each is rounded down.
         lines += _listed("caps", (math.floor(each.bytes / MIB * 1e5) / 1e5 for each in buckets))
         keywords = f", bucket_cap_mb_list=caps{keywords}"

@@ -13,6 +13,7 @@ from emulator.common.units import parse_number
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
 from emulator.scenario.sources import Progress
+from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Prices
 from emulator.studies.plan.space import BATCHES_TRIED, Axes, Candidate, candidates
 from emulator.studies.variations import Estimate, estimate_if_it_fits, time_ratio
@@ -201,7 +202,8 @@ def _too_close(ranked: Sequence[Option], limits: Limits) -> Iterator[Option]:
         # Beside a sharded recommendation, it matters whether plain DDP would do as well.
         same = (option.machine, option.gpus) == (ranked[0].machine, ranked[0].gpus)
         best_of.setdefault(
-            (option.machine, option.gpus, same and option._scenario.strategy in ("dp", "ddp")), option
+            (option.machine, option.gpus, same and not STRATEGIES[option._scenario.strategy or "dp"].shards),
+            option,
         )
     for rival in list(best_of.values())[1 : 1 + _RIVALS_CHECKED]:
         best = ranked[0]

@@ -11,12 +11,12 @@ from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import calibration_of, gpu_named, trace_of
-from emulator.strategies.job import Strategy
+from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Offer
 from emulator.studies.sweep import MAX_SWEEP, expand
 
 _STRATEGIES = ("ddp", "dp")
-_SHARDED: tuple[Strategy, ...] = ("zero1", "fsdp")
+_SHARDED: tuple[str, ...] = ("zero1", "fsdp")
 BATCHES_TRIED = 3
 _LARGEST_BATCH = 4
 """Times the workload's own."""
@@ -32,7 +32,7 @@ class Candidate:
     scenario: Scenario
     batches: tuple[int | None, ...]
     """Batches per GPU to try, the largest first. None leaves the scenario's own."""
-    fallbacks: tuple[Strategy, ...]
+    fallbacks: tuple[str, ...]
     """Strategies to try too if a batch does not fit. Where memory suffices, sharding is not worth a rewrite."""
 
 
@@ -46,7 +46,9 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
         for offer in (each for each in offers if _is_wanted(each, axes)):
             for gpus, nodes in _sizes(offer, axes):
                 strategies = [
-                    each for each in axes.get("strategy", _STRATEGIES) if each != "dp" or nodes == 1
+                    each
+                    for each in axes.get("strategy", _STRATEGIES)
+                    if nodes == 1 or not STRATEGIES[each].one_process
                 ]
                 machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
                 machine |= {"nodes": nodes, "network": offer.network} if nodes > 1 else {}

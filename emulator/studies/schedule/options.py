@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from emulator.costs.workload import Workload
-from emulator.strategies.shard_units import repeated_blocks
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.layers import layer_names
 from emulator.trace.paths import inside, lineage
 from emulator.trace.schema import Trace

@@ -25,7 +25,7 @@ from emulator.prediction.predict import Prediction, epoch_of, predict_scenario
 from emulator.prediction.resolve import Setup
 from emulator.scenario.build import changed_job
 from emulator.scenario.fields import Scenario
-from emulator.scenario.what_if import BUCKETED, SHARDED, WhatIfs
+from emulator.scenario.what_if import WhatIfs
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import peak_memory, simulate
 from emulator.studies.schedule import options
@@ -149,13 +149,15 @@ class _Search:
         better = [each for each in others if self.step(each) < limit and self.fits(each)]
         return min(better, key=self.step, default=current)
 
-    def uses(self, strategies: tuple[str, ...]) -> bool:
-        return self.scenario.strategy in strategies and self.plain.machine.gpus > 1
+    def uses(self, option: str) -> bool:
+        return option in self.plain.strategy.options() and self.plain.machine.gpus > 1
 
     def make_fit(self) -> Choice:
         """The fastest choice that fits, or else the leanest."""
         extra = (
-            self.free("shard_unit", options.extra_units(self.what_ifs.trace)) if self.uses(SHARDED) else []
+            self.free("shard_unit", options.extra_units(self.what_ifs.trace))
+            if self.uses("shard_units")
+            else []
         )
         start = Choice(shard_unit=tuple((each, True) for each in extra))
         tried = [min(Choice(), start, key=self.memory)]
@@ -173,9 +175,9 @@ class _Search:
         return min(fitting, key=self.step) if fitting else min(tried, key=self.memory)
 
     def tune(self, choice: Choice) -> Choice:
-        if self.uses(BUCKETED):
+        if self.uses("bucket_mb"):
             return self.tune_buckets(choice)
-        return self.tune_units(choice) if self.uses(SHARDED) else choice
+        return self.tune_units(choice) if self.uses("shard_units") else choice
 
     def tune_buckets(self, choice: Choice) -> Choice:
         if not (self.scenario.bucket_mb or self.schedule.bucket_mb):

@@ -1,0 +1,86 @@
+"""A GPU: its streams, and the queue of launches that lets the host run ahead of them."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+from emulator.costs.segments import Segment
+from emulator.sim.resources import Multiprocessors, Work
+from emulator.sim.timeline import Launch, Span
+from emulator.sim.world import Mark, Process, Stream, Thread, World
+
+LAUNCH_QUEUE_DEPTH = 1024
+"""Launches that CUDA holds for a device before the next one blocks the host."""
+
+
+class Device:
+    """`factor` multiplies its kernels' times. A CPU is `synchronous`: the launching thread does the work itself."""
+
+    def __init__(self, world: World, name: str, factor: float = 1.0, synchronous: bool = False) -> None:
+        self.world, self.name, self.factor, self.synchronous = world, name, factor, synchronous
+        self.main = Stream(world, f"{name} compute")
+        self.streams: dict[int | str, Stream] = {0: self.main}
+        self.multiprocessors = Multiprocessors()
+        self._computing = ((self.multiprocessors, 0.0),)
+        self._after_row: dict[int, Mark] = {}
+        self._launched: deque[tuple[Work, float, float]] = deque()
+        """What may still be in the launch queue, with its launches and its seconds."""
+        self._launches = 0.0
+
+    def stream(self, key: int | str) -> Stream:
+        if key not in self.streams:
+            name = key if isinstance(key, str) else f"stream {key}"
+            self.streams[key] = Stream(self.world, f"{self.name} {name}")
+        return self.streams[key]
+
+    @property
+    def mark(self) -> Mark:
+        """All that has been queued, on any stream."""
+        return tuple(span for stream in self.streams.values() for span in stream.mark)
+
+    def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Work:
+        return self.main.run(phase, "compute", name, seconds * self.factor, after, self._computing)
+
+    def play(self, thread: Thread, segment: Segment) -> Process:
+        """Launches a segment, and ends when the thread may go on."""
+        stream, before = self.stream(segment.stream), thread.last
+        resource = "loader" if segment.resource == "loader" else "host"
+        launched = thread.spend(segment.phase, segment.name, segment.host_seconds, resource)
+        host = thread.last
+        host.launch = launch = Launch(segment, host, thread.factor, self.factor)
+        if segment.waits:
+            stream.wait(*self._marks(segment.waits))
+        if seconds := segment.device_seconds * self.factor:
+            after = (host if self.synchronous else before,)
+            work = stream.run(segment.phase, segment.resource, segment.name, seconds, after, self._computing)
+            work.launch = launch
+            self._launched.append((work, segment.launches, seconds))
+            self._launches += segment.launches
+        self._after_row[segment.last_row] = stream.mark
+        yield launched
+        if self.synchronous and seconds:
+            yield from thread.wait(work)
+        if self._launches > LAUNCH_QUEUE_DEPTH:
+            yield from self._wait_for_room(thread)
+        if segment.syncs is not None:
+            yield from thread.wait(*(self._marks(segment.syncs) or stream.mark))
+
+    def _marks(self, rows: tuple[int, ...]) -> list[Span]:
+        return [span for row in rows for span in self._after_row.get(row, ())]
+
+    def _wait_for_room(self, thread: Thread) -> Process:
+        """Until the thread's last launch fits in the queue. Within a segment, kernels are taken to be alike."""
+        while self._launches - self._launched[0][1] >= LAUNCH_QUEUE_DEPTH:
+            self._launches -= self._launched.popleft()[1]
+        env, (work, launches, seconds) = self.world.env, self._launched[0]
+        may_remain = seconds * (1 - (self._launches - LAUNCH_QUEUE_DEPTH) / launches)
+        if work.due == math.inf:
+            work.started = work.started or env.event()
+            yield work.started
+        if work.end == math.inf and (wait := work.due - may_remain / work.rate - env.now) > 0:
+            yield env.timeout(wait)
+        if env.now > thread.last.end:
+            thread.last = Span(
+                thread.name, work.phase, work.resource, "launch queue full", env.now, env.now, work
+            )

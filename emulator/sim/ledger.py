@@ -1,0 +1,98 @@
+"""One GPU's memory, as a ledger of what the program allocates and frees.
+
+PyTorch's allocator acts when an operator is launched, not when it runs, so the order is the host's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from emulator.costs.lifetimes import Footprint, footprint_of
+from emulator.costs.segments import Segment
+from emulator.costs.workload import Workload
+
+PARTS = ("weights", "buckets", "gradients", "optimizer", "activations")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One GPU's peak allocation: bytes by part, at the moment of the peak."""
+
+    parts: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    """The tensors of one forward and backward pass, and how many bytes of them are in the ledger."""
+
+    workload: Workload
+    size: int
+    hands_on: bool
+    """Whether each new gradient is freed once it has been added to one that is already there."""
+    activations: float = 0.0
+    gradients: float = 0.0
+
+    @property
+    def footprint(self) -> Footprint:
+        return footprint_of(self.workload, self.size, self.hands_on)
+
+
+class Ledger:
+    """Keeps nothing, for a simulation that is only asked for its time."""
+
+    def allocate(self, part: str, size: float) -> None:
+        pass
+
+    def free(self, part: str, size: float) -> None:
+        self.allocate(part, -size)
+
+    def borrow(self, part: str, size: float) -> None:
+        """Scratch space that one operator needs."""
+        self.allocate(part, size)
+        self.free(part, size)
+
+    def follow(self, tensors: MicroBatch, segment: Segment) -> None:
+        """What the segment's primitives allocate and free."""
+
+    def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
+        """The most that these segments alone add, where the rest of their pass ran elsewhere."""
+
+    def close(self, tensors: MicroBatch) -> None:
+        """Frees its batch and its outputs. Gradients that were not handed on stay."""
+        self.free("activations", tensors.activations)
+
+
+class Account(Ledger):
+    def __init__(self) -> None:
+        self.held = dict.fromkeys(PARTS, 0.0)
+        self.total = self.most = 0.0
+        self.peak = Memory()
+
+    def allocate(self, part: str, size: float) -> None:
+        self.held[part] = self.held.get(part, 0.0) + size
+        self.total += size
+        if self.total > self.most:
+            self.most, self.peak = self.total, Memory({k: max(v, 0.0) for k, v in self.held.items()})
+
+    def follow(self, tensors: MicroBatch, segment: Segment) -> None:
+        footprint, first, last = tensors.footprint, segment.first_row, segment.last_row
+        fullest = first + int(footprint.total[first : last + 1].argmax())
+        for activations, gradients in (footprint.during[fullest].tolist(), footprint.after[last].tolist()):
+            changes = (
+                (activations - tensors.activations, "activations"),
+                (gradients - tensors.gradients, "gradients"),
+            )
+            for change, part in sorted(changes):  # what goes, goes first
+                self.allocate(part, change)
+            tensors.activations, tensors.gradients = activations, gradients
+
+    def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
+        if segments:
+            during = tensors.footprint.during[:, 0]
+            most = max(during[each.first_row : each.last_row + 1].max() for each in segments)
+            self.borrow(part, float(most - during[max(segments[0].first_row - 1, 0)]))

@@ -1,0 +1,111 @@
+"""What work shares, and how its rate follows from who else is there."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import simpy
+
+from emulator.sim.timeline import Span
+
+
+class Link:
+    """Its users' loads are the shares of it that each would take alone. Past 1, all slow down alike."""
+
+    def __init__(self) -> None:
+        self.users: dict[Work, float] = {}
+
+    def rate(self, work: Work) -> float:
+        return 1 / max(1.0, sum(self.users.values()))
+
+
+class Multiprocessors(Link):
+    """A GPU's compute. A collective's load is the share that it takes away, and a kernel's is 0.
+
+    Kernels on several streams do not slow one another: only measured traces have those, and their times include it.
+    """
+
+    def rate(self, work: Work) -> float:
+        if self.users[work] or not (taken := max(self.users.values())):
+            return 1.0
+        work.slowed_by = max(self.users, key=self.users.__getitem__)
+        return 1 - taken
+
+
+Claims = tuple[tuple[Link, float], ...]
+
+
+class Work(Span):
+    """A span that was put on a stream. Its start and end are not known until the clock reaches them."""
+
+    __slots__ = ("after", "claims", "due", "left", "rate", "seconds", "since", "sleeper", "started", "wakes")
+
+    def queue(self, seconds: float, after: tuple[Span, ...], claims: Claims) -> None:
+        self.seconds = self.left = seconds
+        """At its full rate: since `start`, and still to do."""
+        self.after, self.claims = after, claims
+        self.due = math.inf
+        """When it will end, if no rate changes."""
+        self.wakes = -math.inf
+        """When its stream's process next looks at it."""
+        self.started: simpy.Event | None = None
+
+    def begin(self, now: float, sleeper: simpy.Process) -> None:
+        self.start = self.since = now
+        self.sleeper, self.rate = sleeper, 1.0
+        for resource, load in self.claims:
+            resource.users[self] = load
+        if self._tell_others(now):
+            self.rate = self._rate()
+        self._plan(now)
+        if self.started:
+            self.started.succeed()
+
+    def finish(self, now: float) -> None:
+        if self.launch and self.launch.ends > self.since:
+            self._advance(now)
+        self.end = now
+        if self.slowed_by:
+            self.slowed_seconds = max(0.0, now - self.start - self.seconds)
+        for resource, _ in self.claims:
+            del resource.users[self]
+        self._tell_others(now)
+        if self.finished:
+            self.finished.succeed()
+
+    def _rate(self) -> float:
+        return min([resource.rate(self) for resource, _ in self.claims])
+
+    def _tell_others(self, now: float) -> bool:
+        """Gives those that share a resource with it their new rates. Returns whether there are any."""
+        others = [each for resource, _ in self.claims for each in resource.users if each is not self]
+        for each in others:
+            if (rate := each._rate()) != each.rate:
+                each._advance(now)
+                each.rate = rate
+                each._plan(now)
+                if each.due < each.wakes:  # if it is due later instead, its process finds out on waking
+                    each.wakes = -math.inf
+                    each.sleeper.interrupt()
+        return bool(others)
+
+    def _plan(self, now: float) -> None:
+        self.due = now + self.left / self.rate
+        if (
+            launch := self.launch
+        ) and launch.ends > now:  # it cannot end before what is yet to be launched has
+            first = launch.times.searchsorted(now)
+            ends = launch.times[first:] + launch.remaining[first:] / self.rate
+            self.due = max(self.due, ends.item(ends.argmax())) if len(ends) else self.due
+
+    def _advance(self, now: float) -> None:
+        """Takes off what was done since the rate last changed. The stream may have run dry meanwhile."""
+        self.left -= (now - self.since) * self.rate
+        if (launch := self.launch) and launch.ends > self.since:
+            first = launch.times.searchsorted(self.since)
+            left = launch.remaining[first:] - np.maximum(now - launch.times[first:], 0.0) * self.rate
+            if len(left) and left.item(row := left.argmax()) > self.left:
+                self.left, self.seconds = left.item(row), launch.remaining.item(first + row)
+                self.start, self.cause = launch.times.item(first + row), launch.host
+        self.left, self.since = max(self.left, 0.0), now

@@ -1,0 +1,77 @@
+"""What the strategies with a process per GPU share: a process group, and SyncBatchNorm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from emulator.costs.table import kernel_of
+from emulator.hardware.mesh import Placement
+from emulator.sim.world import Mark, Process
+from emulator.strategies.job import Backend, Strategy
+from emulator.strategies.loop import Action, Hooks, Rank, Stage
+from emulator.trace.schema import Trace
+
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Distributed(Strategy):
+    overlap: bool = True
+    sync_batchnorm: bool = False
+    backend: Backend = "nccl"
+
+
+class ProcessGroup:
+    """Its collectives run one after another, on a stream of their own."""
+
+    def __init__(
+        self, rank: Rank, placement: Placement, options: Distributed, name: str = "collectives"
+    ) -> None:
+        self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
+
+    def start(self, phase: str, op: str, size: float, after: Mark = ()) -> Process:
+        yield from self.rank.collective(phase, op, size, self.placement, self.queue, after)
+        if not self.options.overlap:
+            self.rank.device.main.wait(*self.queue.mark)
+
+    def wait(self, mark: Mark = ()) -> Process:
+        """Work.wait(), by default for all that was started: under NCCL the stream waits; under gloo, the host."""
+        self.rank.device.main.wait(*(mark or self.queue.mark))
+        if self.options.backend == "gloo":
+            yield from self.rank.main.wait(*(mark or self.queue.mark))
+
+    def run(self, phase: str, op: str, size: float) -> Process:
+        yield from self.start(phase, op, size)
+        yield from self.wait()
+
+
+@lru_cache(maxsize=256)
+def _batch_norm_exchanges(trace: Trace) -> dict[int, tuple[str, int]]:
+    """By row: its phase, and what SyncBatchNorm sends per rank (modules/_functions.py), for C channels."""
+    exchanges = {}
+    for row, each in enumerate(trace.primitives):
+        shapes = [trace.tensors[tensor].shape for tensor in each.reads]
+        if kernel_of(each) == "batch_norm" and shapes:
+            channels = next((shape[0] for shape in shapes if len(shape) == 1), (*shapes[0], 1, 1)[1])
+            exchanges[row] = (str(each.phase), (2 * channels + (each.phase == "forward")) * _FLOAT)
+    return exchanges
+
+
+class DistributedHooks(Hooks):
+    def __init__(self, stage: Stage, options: Distributed) -> None:
+        super().__init__(stage)
+        self.mesh = self.job.mesh
+        self.replicas = ProcessGroup(self.rank, self.mesh.placement("context", "shard", "replica"), options)
+        if options.sync_batchnorm:
+            for row, exchange in _batch_norm_exchanges(self.workload.trace).items():
+                stage.after[row].append(partial(self.sync_batchnorm, *exchange))
+
+    def sync_batchnorm(self, phase: str, size: int, action: Action) -> Process:
+        main, group = self.rank.main, self.replicas
+        yield main.spend(phase, "SyncBatchNorm", self.rank.launches("sync_batchnorm"))
+        if phase == "forward":
+            yield from group.run(phase, "allgather", size * group.placement.ranks)
+            yield from main.wait(*group.queue.mark)  # a mask on the gathered counts makes the host wait too
+        else:
+            yield from group.run(phase, "allreduce", size)

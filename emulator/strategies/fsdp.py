@@ -1,0 +1,191 @@
+"""FSDP, as torch.distributed.fsdp.fully_shard runs it, and ZeRO stage 2, which keeps weights for backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal
+
+from emulator.costs.workload import KEEP_GRADIENT, GradientWork
+from emulator.hardware.mesh import Mesh, Nodes
+from emulator.sim.world import Mark, Process
+from emulator.strategies.distributed import Distributed, DistributedHooks, ProcessGroup
+from emulator.strategies.job import Job
+from emulator.strategies.loop import Action, Stage
+from emulator.strategies.shard_units import Unit, shard_units
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.schema import Optimizer
+
+Sharding = Literal["full", "hybrid"]
+Prefetch = Literal["none", "backward", "both"]
+
+
+@dataclass(frozen=True)
+class Fsdp(Distributed):
+    name, label, python_heavy = "fsdp", "FSDP", True
+    phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
+    collectives = ("allgather", "reduce-scatter")
+    shards: ClassVar[tuple[str, ...]] = ("optimizer", "gradients", "weights")
+
+    sharding: Sharding = "full"
+    prefetch: Prefetch = "backward"
+    mixed_precision: bool = False
+    shard_units: tuple[str, ...] | None = None
+    """The layers that it wraps; None for the model's repeated blocks."""
+
+    def mesh(self, nodes: Nodes) -> Mesh:
+        everyone = nodes.everyone
+        shard = everyone.smallest if self.sharding == "hybrid" else everyone.ranks
+        return Mesh(nodes, shard=shard, replica=everyone.ranks // shard)
+
+    def hooks(self, stage: Stage) -> FullyShard:
+        return FullyShard(stage, self)
+
+    def cautions(self, job: Job) -> Iterator[str]:
+        if self.shard_units is None and not repeated_blocks(job.workload.trace):
+            yield "The model has no repeated blocks, so it is one shard unit: gathered whole, with no overlap."
+
+
+@dataclass(frozen=True)
+class Zero2(Fsdp):
+    name, label, shards = "zero2", "ZeRO-2", ("optimizer", "gradients")
+
+
+class FullyShard(DistributedHooks):
+    """FSDPParamGroup's hooks, for every unit."""
+
+    def __init__(self, stage: Stage, options: Fsdp) -> None:
+        super().__init__(stage, options)
+        self.options, rank = options, self.rank
+        self.shards = ProcessGroup(rank, self.mesh.placement("context", "shard"), options)
+        self.copies = ProcessGroup(rank, self.mesh.placement("replica"), options, "between replicas")
+        self.ranks = self.shards.placement.ranks
+        self.units = units = shard_units(self.workload, options.shard_units, self.ranks)
+        for unit in (units.root, *units.wrapped):  # where units are nested, the outer one starts first
+            if unit is not units.root:
+                stage.before[unit.forward[0]].append(partial(self.pre_forward, unit))
+            if unit.backward:
+                stage.before[unit.backward[0]].append(partial(self.pre_backward, unit))
+        for unit in reversed(units.wrapped):
+            if "weights" in options.shards:  # reshard_after_forward, which spares only the root
+                stage.after[unit.forward[1]].append(partial(self.reshard, unit))
+            if unit.backward and unit not in units.final:
+                stage.after[unit.backward[1]].append(partial(self.post_backward, unit))
+        stage.after[units.root.forward[1]].append(self.drop_buffer)
+        self.gathering: dict[Unit, Mark] = {}
+        self.unsharded: set[Unit] = set()
+        self.buffer_free = self.copied_out = self.reduced = rank.device.main.mark
+        self.gather_buffer = self.reduce_buffer = 0.0
+
+    def shard_bytes(self, unit: Unit, trained: bool = False) -> float:
+        return unit.padded(self.job.precision.weights, trained) / self.ranks
+
+    @property
+    def stepped_bytes(self) -> float:
+        return self.units.padded(self.job.precision.optimizer, trained=True) / self.ranks
+
+    def allocate(self) -> None:
+        stored = self.job.precision.weights
+        self.ledger.allocate("weights", self.units.padded(stored) / self.ranks + self.weights.buffer_bytes)
+        self.allocate_state()
+        if self.job.habits.zero_grad == "keep":
+            self.ledger.allocate("gradients", self.units.padded(stored, trained=True) / self.ranks)
+
+    def hands_on(self, action: Action) -> bool:
+        """Whole gradients are always new: only their shards are added up."""
+        return False
+
+    def gradient_work(self, action: Action) -> GradientWork:
+        return KEEP_GRADIENT
+
+    def before_forward(self, action: Action) -> Process:
+        self.buffer_free = self.copied_out = (
+            self.rank.device.main.mark
+        )  # the first gather waits for the optimizer
+        yield from self.unshard(self.units.root)
+
+    def pre_forward(self, unit: Unit, action: Action) -> Process:
+        """wait_for_unshard keeps each buffer until the next copy out, so gathers may run two units ahead."""
+        previous = self.copied_out
+        yield from self.unshard(unit)
+        self.buffer_free = previous
+        if self.options.prefetch == "both" and unit in self.units.following:
+            yield from self.allgather(self.units.following[unit])
+
+    def pre_backward(self, unit: Unit, action: Action) -> Process:
+        yield from self.unshard(unit)
+        yield from self.drop_buffer(action)
+        self.buffer_free = self.copied_out
+        if self.options.prefetch != "none" and unit in self.units.preceding:
+            yield from self.allgather(self.units.preceding[unit])
+
+    def allgather(self, unit: Unit) -> Process:
+        if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
+            yield self.rank.main.spend("allgather", "copy in", self.hook_seconds(unit))
+            self.ledger.allocate("buckets", unit.bytes)
+            yield from self.shards.start(
+                "allgather", "allgather", unit.bytes, self.buffer_free * self.options.overlap
+            )
+            self.gathering[unit] = self.shards.queue.mark
+
+    def unshard(self, unit: Unit) -> Process:
+        yield from self.allgather(unit)
+        if unit in self.gathering:
+            yield from self.shards.wait(self.gathering.pop(unit))
+            self.ledger.allocate("buckets", unit.bytes - self.gather_buffer)
+            self.gather_buffer, seconds = unit.bytes, self.workload.stream_seconds(2 * unit.bytes)
+            self.copied_out = (
+                self.rank.device.kernel("allgather", "copy out", seconds, self.rank.main.last),
+            )
+            self.unsharded.add(unit)
+
+    def drop_buffer(self, action: Action) -> Process:
+        self.ledger.free("buckets", self.gather_buffer)
+        self.gather_buffer = 0.0
+        yield from ()
+
+    def reshard(self, unit: Unit, action: Action) -> Process:
+        if unit in self.unsharded:
+            self.unsharded.remove(unit)
+            self.ledger.free("buckets", unit.bytes)
+        yield from ()
+
+    def post_backward(self, unit: Unit, action: Action) -> Process:
+        """Waits for the last reduce-scatter, copies the gradients in, and sends them."""
+        yield from self.reshard(unit, action)
+        if not (size := unit.padded(self.job.precision.reduction, trained=True)):
+            return
+        rank, ledger = self.rank, self.ledger
+        yield rank.main.spend("reduce-scatter", "copy in", self.hook_seconds(unit))
+        seconds = self.workload.stream_seconds(unit.gradient_bytes + size)
+        rank.device.kernel("reduce-scatter", "copy in", seconds, rank.main.last, *self.reduced)
+        ledger.allocate("gradients", size - self.reduce_buffer)
+        ledger.free("gradients", unit.gradient_bytes)
+        self.reduce_buffer = size
+        if not self.accumulates(action):
+            ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
+        yield from self.shards.start("reduce-scatter", "reduce-scatter", size)
+        self.reduced = self.shards.queue.mark
+        if self.mesh.replica > 1:
+            yield from self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+
+    def after_backward(self, action: Action) -> Process:
+        """_root_post_backward_final_callback."""
+        for unit in self.units.final:
+            yield from self.post_backward(unit, action)
+        for unit in list(self.unsharded):
+            yield from self.reshard(unit, action)
+        self.ledger.free(
+            "buckets", sum(unit.bytes for unit in self.gathering)
+        )  # prefetched, and never needed
+        self.ledger.free("gradients", self.reduce_buffer)
+        self.gathering, self.reduce_buffer = {}, 0.0
+        yield from self.shards.wait()
+        yield from self.copies.wait()
+
+    def hook_seconds(self, unit: Unit) -> float:
+        return self.rank.launches("shard_unit") + len(unit.weights) * self.rank.launches("shard_tensor")
+
+    def step(self, optimizer: Optimizer) -> Process:
+        return self.estimated_step(optimizer)

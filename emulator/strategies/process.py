@@ -1,0 +1,114 @@
+"""One training process: its main thread and GPUs, and the calls that it makes on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from emulator.hardware.interconnect import Interconnect
+from emulator.hardware.mesh import Placement
+from emulator.sim.device import Device
+from emulator.sim.ledger import Ledger
+from emulator.sim.resources import Claims
+from emulator.sim.world import Mark, Process, Stream, Thread, World
+from emulator.strategies.job import Job
+
+
+def expected_maximum(count: int) -> float:
+    """Of `count` standard normal draws: Blom's rank formula, with Tukey's lambda for the quantile."""
+    rank = (count - 0.375) / (count + 0.25)
+    return float(4.91 * (rank**0.14 - (1 - rank) ** 0.14))
+
+
+class Host:
+    """The threads, GPUs and queues of one process. They outlast any one job: a live run plays many on them."""
+
+    def __init__(
+        self, world: World, ledger: Callable[[], Ledger] = Ledger, index: int = 0, name: str = ""
+    ) -> None:
+        self.world, self.index, self.name, self._ledger = world, index, name, ledger
+        self.main = Thread(world, f"main thread{name}")
+        self.devices: list[Device] = []
+        self.ledgers: list[Ledger] = []
+        self._queues: dict[str, Stream] = {}
+
+    def use(self, job: Job, count: int, slowest: int) -> list[Device]:
+        """The first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
+        machine = job.machine
+        for index in range(len(self.devices), count):
+            self.devices.append(Device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu))
+            self.ledgers.append(self._ledger())
+        self.main.factor = machine.host_factor
+        for each in self.devices:
+            each.factor = machine.device_factor
+        if machine.gpus > 1:
+            self.devices[slowest].factor *= machine.slow_gpu * (
+                1 + machine.jitter * expected_maximum(machine.gpus)
+            )
+        return self.devices[:count]
+
+    def queue(self, name: str) -> Stream:
+        """A process group's stream."""
+        if name not in self._queues:
+            self._queues[name] = Stream(self.world, f"link {name}{self.name}")
+        return self._queues[name]
+
+
+@lru_cache(maxsize=256)
+def _sharing_first_uplink(interconnect: Interconnect, gpus: int) -> int:
+    routes = [set(interconnect.host_copy(device, 1.0, True).route) for device in range(min(gpus, 64))]
+    return max(1, sum(bool(route & routes[0]) for route in routes))
+
+
+class Calls:
+    """What a process can ask of PyTorch under one job. Ranks that are alike have one process stand for them all."""
+
+    def __init__(self, job: Job, host: Host, devices: int = 1, slowest: int = 0) -> None:
+        self.job, self.machine, self.host = job, job.machine, host
+        self.world, self.main = host.world, host.main
+        self.devices = host.use(job, devices, slowest)
+        self.device, self.ledger = self.devices[0], host.ledgers[0]
+
+    def launches(self, name: str) -> float:
+        """The host time of the constant `NAME_launches`, which is in units of one operator's launch."""
+        return self.machine.constants[f"{name}_launches"] * self.job.workload.launch_seconds
+
+    def synchronize(self) -> Process:
+        yield from self.main.wait(*(span for device in self.devices for span in device.mark))
+
+    def links(self, route: tuple[str, ...]) -> Claims:
+        return tuple((self.world.links[f"{each}{self.host.name}"], 1.0) for each in route)
+
+    def upload(self, phase: str, device: int, size: float, pinned: bool) -> Process:
+        """A pinned copy runs on a side stream. A pageable one queues behind the GPU's work and blocks."""
+        machine, gpu = self.machine, self.devices[device]
+        copy = machine.interconnect.host_copy(device, size, pinned)
+        # The other ranks behind this one's PCIe switch copy at the same moment.
+        sharers = (
+            1 if self.job.one_process else _sharing_first_uplink(machine.interconnect, machine.node_gpus)
+        )
+        yield self.main.spend(phase, "copy input", self.job.workload.launch_seconds)
+        stream, name = gpu.stream("copies") if pinned else gpu.main, f"host to {gpu.name}"
+        seconds = copy.seconds * sharers * machine.upload_factor
+        work = stream.run(
+            phase, "link", name, seconds, (self.main.last,), self.links(copy.route), size, f"link {name}"
+        )
+        if pinned:
+            gpu.main.wait(work)
+        else:
+            yield from self.main.wait(work)
+
+    def collective(
+        self, phase: str, op: str, size: float, group: Placement, queue: Stream, after: Mark = ()
+    ) -> Process:
+        """Queues a collective behind `after`, by default behind the compute queued so far."""
+        yield self.main.spend(phase, f"launch {op}", self.launches("collective"))
+        traffic, links = self.machine.traffic(op, size, group), self.world.links
+        loads = (
+            (links[f"node{self.host.name}"], traffic.link_load),
+            (links[f"adapters{self.host.name}"], traffic.network_load),
+            (self.device.multiprocessors, traffic.slowdown),
+        )
+        after = (self.main.last, *(after or self.device.main.mark))
+        claims = tuple([each for each in loads if each[1]])
+        queue.run(phase, traffic.resource, op, traffic.seconds, after, claims, size)

@@ -1,0 +1,15 @@
+"""Every strategy, by the name that the field `strategy` takes."""
+
+from __future__ import annotations
+
+from emulator.strategies.data_parallel import DataParallel
+from emulator.strategies.ddp import Ddp, Zero1
+from emulator.strategies.fsdp import Fsdp, Zero2
+from emulator.strategies.job import Strategy
+
+STRATEGIES: dict[str, type[Strategy]] = {each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2)}
+
+
+def with_option(option: str) -> list[str]:
+    """The names of those that have it."""
+    return [name for name, each in STRATEGIES.items() if option in each.options()]

@@ -1,0 +1,31 @@
+"""A strategy takes one class and one entry in the registry, as docs/architecture.md says."""
+
+from tests.project.checkout import python
+
+LOCAL_SGD = """
+from dataclasses import dataclass
+from emulator.strategies.distributed import Distributed, DistributedHooks
+from emulator.strategies.registry import STRATEGIES
+
+class Averaging(DistributedHooks):
+    def step(self, optimizer):
+        yield from super().step(optimizer)
+        yield from self.replicas.run("allreduce", "allreduce", self.weights.trained_bytes)
+
+@dataclass(frozen=True)
+class LocalSgd(Distributed):
+    name, label, collectives = "local-sgd", "Local SGD", ("allreduce",)
+
+    def hooks(self, stage):
+        return Averaging(stage, self)
+
+STRATEGIES["local-sgd"] = LocalSgd
+from emulator.cli.main import run
+assert run("predict --strategy local-sgd --gpus 8 --nodes 2 --network eth-10g --html page.html".split()) == 0
+assert run("sweep --strategy local-sgd,ddp --gpus 1,2".split()) == 0
+"""
+
+
+def test_a_new_strategy_is_answered_everywhere(tmp_path):
+    text = python("-c", LOCAL_SGD, folder=tmp_path)
+    assert "Local SGD · 8 × A100" in text and "Bound by the network" in text

@@ -1,0 +1,161 @@
+"""Nothing starts before what it reads is there. Each wait is checked where it binds: on slow links, GPUs or hosts."""
+
+from itertools import pairwise
+
+import pytest
+
+from emulator.strategies.simulate import simulate
+from tests.strategies.models import job_of
+
+SPEEDS = {"links": {"links": 300, "host": 0.1}, "GPUs": {"device": 300, "host": 0.1}, "host": {"host": 300}}
+COMPUTE, ROUNDING = "GPU 0 compute", 1e-9
+
+
+@pytest.fixture(params=SPEEDS)
+def spans_of(request):
+    """In the order in which the program issued them."""
+
+    def spans(**fields):
+        usual = {"model": "resnet18", "batch_per_gpu": 4, "gpus": 4, "link": "pcie3", "input_on": "device"}
+        job = job_of(**usual | fields).slowed(**SPEEDS[request.param])
+        return simulate(job.with_machine(upload_factor=job.machine.link_factor)).spans
+
+    return spans
+
+
+def named(spans, name, track="", phase=""):
+    found = [
+        e for e in spans if e.name.startswith(name) and e.track.startswith(track) and phase in ("", e.phase)
+    ]
+    assert found, name
+    return found
+
+
+def before(spans, span, track):
+    """What was issued on that track before it."""
+    return [each for each in spans[: spans.index(span)] if each.track.startswith(track)]
+
+
+def assert_after(later, *earlier):
+    assert later.start >= max(each.end for each in earlier) - ROUNDING, later.name
+
+
+def assert_each_follows(spans, works, track):
+    for each in works:
+        assert_after(each, *before(spans, each, track))
+
+
+@pytest.mark.parametrize("strategy", ["dp", "ddp", "zero1", "zero2", "fsdp"])
+@pytest.mark.parametrize("input_on", ["host", "pinned"])
+def test_work_waits_for_its_launch_and_its_input(spans_of, strategy, input_on):
+    spans = spans_of(strategy=strategy, input_on=input_on, accumulation=2)
+    unlaunched = [e for e in spans if e.track.startswith(("GPU", "link")) and not e.launch]
+    assert_each_follows(spans, unlaunched, "main thread")
+    uploads = named(spans, "host to GPU 0")
+    assert_after(named(spans, "forward", COMPUTE)[0], uploads[0])
+    if input_on == "host":  # a pageable copy queues behind the GPU's work, and blocks
+        assert_after(uploads[-1], *before(spans, uploads[-1], COMPUTE))
+        assert_after(
+            next(e for e in spans[spans.index(uploads[-1]) :] if e.track == "main thread"), uploads[-1]
+        )
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"bucket_view": True}, {"bucket_view": True, "find_unused": True}], ids=str
+)
+def test_ddp_reduces_finished_gradients_and_steps_on_reduced_ones(spans_of, fields):
+    spans = spans_of(strategy="ddp", **fields)
+    sent = named(spans, "allreduce", "link")
+    assert_each_follows(spans, sent, COMPUTE)
+    assert_after(named(spans, "sgd", COMPUTE)[0], *sent)
+    for copy, broadcast in zip(
+        named(spans, "buffers", COMPUTE), named(spans, "broadcast", "link"), strict=True
+    ):
+        assert_after(copy, broadcast)
+    if not fields:
+        for copy, bucket in zip(named(spans, "copy out", COMPUTE), sent, strict=True):
+            assert_after(copy, bucket)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_without_overlap_compute_and_collectives_take_turns(spans_of, strategy):
+    spans = spans_of(strategy=strategy, overlap=False)
+    ordered = sorted((e for e in spans if e.track.startswith((COMPUTE, "link"))), key=lambda each: each.start)
+    for first, second in pairwise(ordered):
+        assert_after(second, first)
+
+
+def test_under_gloo_the_host_waits(spans_of):
+    spans = spans_of(strategy="ddp", backend="gloo")
+    assert_after(named(spans, "sgd", "main")[0], *named(spans, "allreduce", "link"))
+
+
+def test_sync_batchnorm_blocks_the_stream_and_in_forward_the_host(spans_of):
+    spans = spans_of(strategy="ddp", sync_batchnorm=True)
+    for each in named(spans, "allgather", "link")[:3]:
+        assert_after(next(e for e in spans[spans.index(each) :] if e.track == "main thread"), each)
+    for each in named(spans, "allreduce", "link", "backward")[:3]:
+        assert_after(next(e for e in spans[spans.index(each) :] if e.track == COMPUTE), each)
+
+
+def test_the_scaler_reads_its_flag_before_the_optimizer_is_launched(spans_of):
+    spans = spans_of(strategy="ddp", precision="amp")
+    assert_each_follows(spans, named(spans, "sgd", "main"), COMPUTE)
+
+
+def test_sync_phase_lets_each_phase_end_before_the_next_is_launched(spans_of):
+    for strategy, phases in (
+        ("ddp", ("loss", "sgd")),
+        ("dp", ("start thread", "loss", "launch reduce", "sgd")),
+    ):
+        spans = spans_of(strategy=strategy, sync="phase")
+        assert_each_follows(spans, [named(spans, name, "main")[0] for name in phases], "GPU")
+
+
+def test_zero1_sends_stepped_weights_and_the_next_step_waits_for_them(spans_of):
+    job = job_of(model="resnet18", gpus=4, strategy="zero1", input_on="device").slowed(links=300)
+    run, spans = simulate(job), spans_of(strategy="zero1")
+    assert_each_follows(spans, named(spans, "broadcast", "link", "allgather"), COMPUTE)
+    assert_after(run.last, named(run.spans, "broadcast", "link")[-2])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
+@pytest.mark.parametrize("prefetch", ["backward", "both"])
+def test_fsdp_computes_on_gathered_weights_and_holds_few_buffers(spans_of, strategy, prefetch):
+    machine = {"nodes": 2, "network": "eth-10g", "sharding": "hybrid", "accumulation": 2}
+    spans = spans_of(strategy=strategy, prefetch=prefetch, **machine)
+    gathers, copies = named(spans, "allgather", "link"), named(spans, "copy out", COMPUTE)
+    for gather, copy in zip(gathers, copies, strict=True):
+        assert_after(copy, gather)
+    for gather, copy in zip(gathers[3:], copies, strict=False):
+        assert_after(gather, copy)
+    assert_each_follows(spans, [gathers[len(gathers) // 2]], COMPUTE)  # the second micro-batch's first
+    if strategy == "fsdp":  # in backward, one unit ahead and no further
+        for gather in gathers[-4:]:
+            assert_after(gather, named(before(spans, gather, COMPUTE), "copy out")[-1])
+    scatters, across = named(spans, "reduce-scatter", "link"), named(spans, "allreduce", "link")
+    assert_each_follows(spans, scatters, COMPUTE)
+    for scatter, copy, reduce in zip(scatters, named(spans, "copy in", COMPUTE)[1:], across, strict=False):
+        assert_after(copy, scatter)
+        assert_after(reduce, scatter)
+    assert_after(named(spans, "sgd", COMPUTE)[0], *across)
+    spans = spans_of(strategy=strategy, prefetch=prefetch)
+    assert_after(named(spans, "sgd", COMPUTE)[0], *named(spans, "reduce-scatter", "link"))
+
+
+def test_fsdps_gathers_slow_the_forward_that_they_run_beside():
+    job = job_of(model="gpt2", gpus=4, link="pcie4-nop2p", strategy="fsdp")
+    assert any(each.slowed_seconds > 0 for each in named(simulate(job).spans, "forward", COMPUTE))
+
+
+@pytest.mark.parametrize("slow_gpu", [1, 5])
+def test_data_parallel_fences_both_ends_of_every_transfer(spans_of, slow_gpu):
+    spans = spans_of(strategy="dp", slow_gpu=slow_gpu, accumulation=2)
+    for each in named(spans, "", "link"):
+        devices = [word for word in each.name.split() if word.isdigit()] or range(4)
+        for track in (f"GPU {device} compute" for device in devices):
+            assert_after(each, *before(spans, each, track) or spans[:1])
+            if later := next((e for e in spans[spans.index(each) :] if e.track == track), None):
+                assert_after(later, each)
+    assert_each_follows(spans, named(spans, "loss", "main")[:1], "replica thread")
+    assert_each_follows(spans, named(spans, "launch reduce", "main")[:1], "autograd thread")
