@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from emulator.sim.device import LAUNCH_QUEUE_DEPTH, Device
-from emulator.sim.world import Stream, Thread, World
 from hypothesis import given
 from hypothesis import strategies as st
 
 from emulator.costs.segments import Segment
+from emulator.sim.device import LAUNCH_QUEUE_DEPTH, Device
 from emulator.sim.steady import run_steady
+from emulator.sim.world import Stream, Thread, World
 from emulator.trace.schema import Primitive
 
 SECONDS = st.floats(0.01, 10)
