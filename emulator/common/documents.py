@@ -19,6 +19,8 @@ Key = str | int
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
+_CHARACTERS_PER_VALUE = 64
+"""Long text counts as many values, since an alias can repeat it."""
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INTEGER = re.compile(r"[+-]?\d{1,18}", re.ASCII)
@@ -146,11 +148,16 @@ class _Builder:
                 raise self.refuse(event, f"*{event.anchor} refers to no anchor. Put quotes around a glob.")
             value, size = self.anchors[str(event.anchor)]
             self.values += size
+            if self.values > MAX_VALUES:
+                raise self.refuse(event, f"is past the limit of {MAX_VALUES:,} values.")
             return value
         if event.tag not in (None, "!"):
             raise self.refuse(event, "YAML tags are not allowed. Write plain values.")
         if type(event) is yaml.ScalarEvent:
-            value = _scalar(event)
+            # As a number, PyTorch 1.10 would be 1.1.
+            is_version = bool(path) and fold(path[-1]) in ("torchversion", "torch")
+            value = event.value if is_version and _FLOAT.fullmatch(event.value) else _scalar(event)
+            self.values += len(event.value) // _CHARACTERS_PER_VALUE
         elif type(event) is yaml.SequenceStartEvent:
             value = []
             while type(item := next(self.events)) is not yaml.SequenceEndEvent:
@@ -169,6 +176,7 @@ class _Builder:
                 raise self.refuse(key, "a key must be plain text. Put quotes around it.")
             if key.value in value:
                 raise self.refuse(key, f"{key.value!r} is given twice. Keep one.")
+            self.values += len(key.value) // _CHARACTERS_PER_VALUE
             self.lines[(*path, key.value)] = _line(key)
             value[key.value] = self.build(next(self.events), (*path, key.value))
         inherited = value.pop("<<") if isinstance(value.get("<<"), dict) else {}

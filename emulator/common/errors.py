@@ -31,7 +31,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str], where: str | Non
     elif near := spelling.nearest(text, names):
         message += f" Did you mean {near!r}?"
     if len(names) > _LISTED and not near and not reason:
-        names.sort(key=lambda each: (each[:1].lower() != text[:1].lower(), -spelling.likeness(text, each)))
+        names.sort(key=lambda each: each[:3].lower() != text[:3].lower())
         message += f" Choose from {', '.join(names[:_LISTED])}, ..."
     elif 0 < len(names) <= _LISTED:
         message += f" Choose from {', '.join(names)}."

@@ -14,6 +14,10 @@ LARGEST = 1e18
 
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d,_' ]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(\D*)", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_DOTTED = re.compile(r"[1-9]\d{0,2}(\.\d{3}){1,6},\d+|[1-9]\d{0,2}(\.\d{3}){2,6}(?![\d.,])", re.ASCII)
+_MONEY = re.compile(
+    r"(US\$|[$€£¥₹]|[A-Z]{3})? ?([\d.][\d.,' ]*?) ?([$€£¥₹]|[A-Z]{3})?(?: ?/ ?(?:h|hr|hour))?"
+)
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": KIB, "mi": MIB, "gi": GIB, "ti": 2**40}
 _COUNTS = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _SECONDS = {
@@ -29,7 +33,9 @@ _NO = {"no": False, "false": False, "off": False, "n": False, "0": False}
 
 def _split(value: object, example: str, whole: bool = False) -> tuple[float, str]:
     """The finite, non-negative number that `value` starts with, and the unit after it."""
-    text = " ".join(str(value).split())
+    text = " ".join(str(value).replace("\u2019", "'").split())
+    if dotted := _DOTTED.match(text):
+        text = dotted[0].replace(".", "").replace(",", ".") + text[dotted.end() :]
     match = _QUANTITY.fullmatch(text) if len(text) < 100 else None
     if not match:
         raise InputError(f"{text[:40]!r} is not a finite number. Write it like {example}.")
@@ -67,6 +73,14 @@ def _scaled(value: object, units: Mapping[str, float], example: str, whole: bool
 def parse_number(value: object) -> float:
     """A finite number that is not negative; `1e9` and a decimal comma are fine."""
     return _scaled(value, {"": 1.0}, "12.5")
+
+
+def split_money(value: object) -> tuple[float, str]:
+    """An amount and its currency, which may be empty: `28`, `$28`, `28,50 €`, `28 USD/h`."""
+    match = _MONEY.fullmatch(" ".join(str(value).split())[:100])
+    if not match or (match[1] and match[3]):
+        return parse_number(value), ""
+    return parse_number(match[2]), match[1] or match[3] or ""
 
 
 def parse_fraction(value: object) -> float:

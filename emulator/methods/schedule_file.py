@@ -117,6 +117,7 @@ class _Reader:
             if fold(key) == "patterns":
                 bodies = self.mapping(section, (key,), "faster: {time_scale: factor}")
                 self.patterns |= {name: (body, (key, name)) for name, body in bodies.items()}
+        self.folded = {fold(name): name for name in self.patterns}
         self.expanded: dict[str, dict[str, _Given]] = {}
         for name in self.patterns:  # so that a mistake in one that no layer uses is found too
             self.pattern(name, ())
@@ -144,6 +145,8 @@ class _Reader:
             return name
         if not valid:
             raise self.fault(f"unknown {kind} {str(name)[:80]!r}: there are none to choose from.", path)
+        if valid is self.patterns and fold(name) in self.folded:
+            return self.folded[fold(name)]
         found: str = self.value(lambda value: choose(kind, value, valid), name, path)
         return found
 

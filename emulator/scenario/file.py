@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from emulator.common.documents import parse_yaml
 from emulator.common.errors import InputError
-from emulator.common.files import PathLike, note_input, read_text
-from emulator.common.tables import MAX_ROWS, parse_table
+from emulator.common.figures import Notation
+from emulator.common.files import MAX_TEXT_BYTES, PathLike, note_input, read_text
+from emulator.common.tables import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Line, parse_table
 from emulator.common.text import fold
+from emulator.scenario.columns import (
+    Column,
+    has_split_cell,
+    is_numbered,
+    key_name,
+    known_column,
+    read_columns,
+    row_lines,
+)
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     DURATION,
@@ -29,11 +41,8 @@ from emulator.scenario.fields import (
 )
 
 VERSION = 1
-_LABELS = ("machine", "source", "note")
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
-_CARRIED = {fold(name): name for name in (*_LABELS, *_MEASURED, "measured_memory_mib")}
-_REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
-_SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average")
+_SUMMARIES = ("total", "totals", "subtotal", "grandtotal", "sum", "mean", "median", "average")
 _PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu", "model")
 PATH_FIELDS = (*_PATHS, "method")
 
@@ -70,22 +79,14 @@ def note_named_file(name: str, text: str) -> None:
         note_input(path)
 
 
-def _is_carried(name: str) -> bool:
-    return fold(name) in _CARRIED or fold(name).startswith("measured")
-
-
-def _column(name: str) -> str:
-    if _is_carried(name):
-        return _CARRIED.get(fold(name), name)
-    if fold(name) in _REMARKS:
-        raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")
-    return field_name(name, _CARRIED.values())
-
-
 def read_scenarios(path: PathLike) -> list[Row]:
     """Every row, in order. A bad row carries its error; a bad file raises."""
     text, name = read_text(path), str(path)
     is_yaml = name.lower().endswith((".yaml", ".yml", ".json"))
+    if not Path(name).suffix:  # such as standard input
+        is_yaml = bool(
+            re.match(r"\s*(#.*\n\s*)*(- |[\[{]|---)", text[:4096]) or re.search(r"(?im)^scenarios:", text)
+        )
     rows = list(_yaml_rows(text, name) if is_yaml else _csv_rows(text, name))
     if not rows:
         raise InputError("has no scenarios. Add a row under the header.", name)
@@ -97,41 +98,65 @@ def read_scenarios(path: PathLike) -> list[Row]:
 
 
 def _csv_rows(text: str, name: str) -> Iterator[Row]:
-    table = parse_table(text, name, lambda cell: is_field(cell) or fold(cell) in _CARRIED)
+    table = parse_table(text, name, lambda cell: known_column(cell) is not None)
     try:
-        if "step_seconds" in table.header:
-            raise InputError(
-                "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
-                "which come before step_seconds."
-            )
-        columns = [_column(each) if each else "" for each in table.header]
-        if repeated := next((each for each in columns if each and columns.count(each) > 1), None):
-            raise InputError(f"the column {repeated!r} appears twice. Keep one.")
+        columns = read_columns(table.header.cells, table.rows)
     except InputError as error:
-        raise error.at(f"{name}, line {table.header_line}") from None
-    whole = {each for each in columns if each in FIELDS and FIELDS[each].metadata["kind"].metavar == "N"}
-    needed = max((index + 1 for index, each in enumerate(columns) if each in FIELDS), default=0)
-    for line, cells in table.rows:
-        where = f"{name}, line {line}"
-        stray = [cell for index, cell in enumerate(cells) if cell and not (columns[index:] or [""])[0]]
-        if stray or len(cells) < needed:
-            cause = (
-                f"{stray[0][:40]!r} is under no column"
-                if stray
-                else "the row has fewer cells than the header"
-            )
-            fix = "Give every row a cell for each column, with quotes around any that holds a comma."
-            yield Row(where, Scenario(), error=InputError(f"{cause}. {fix}", where))
+        raise error.at(f"{name}, line {table.header.number}") from None
+    lines = row_lines(table, columns, name)
+    notation = Notation.of(
+        table.delimiter,
+        (
+            (column.with_unit(line.cells[index]), column.whole)
+            for index, column in enumerate(columns)
+            if column.holds_figures
+            for line in lines
+            if index < len(line.cells)
+        ),
+    )
+    needed = max((index + 1 for index, each in enumerate(columns) if each.name in FIELDS), default=0)
+    ragged = len(lines) == 1 or len({len(each.cells) for each in lines}) > 1
+    summaries = {each.number for each in takewhile(_is_summary, reversed(lines))}
+    for line in lines:
+        where, cells = f"{name}, line {line.number}", line.cells
+        stray = [cell for i, cell in enumerate(cells) if cell and not (i < len(columns) and columns[i].name)]
+        fix = "Give every row a cell for each column, with quotes around any that holds a comma."
+        if stray:
+            fault = f"{stray[0][:40]!r} is under no column. {fix}"
+        elif len(cells) < needed:
+            fault = f"the row has fewer cells than the header. {fix}"
+        elif ragged and table.delimiter == "," and cells[len(columns) :] and has_split_cell(cells, columns):
+            fault = f"the row has more cells than the header. {fix}"
+        elif line.number in summaries or fold(cells[0]) == "subtotal":
+            fault = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
+        elif line.commented and not is_numbered(line):
+            fault = "this could be a comment, or a row whose label starts with #. Remove the line or the #."
+        else:
+            yield _table_row(zip(columns, cells, strict=False), notation, where, name)
             continue
-        if fold(cells[0]) in _SUMMARIES and line == table.rows[-1][0]:
-            cause = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
-            yield Row(where, Scenario(), error=InputError(cause, where))
+        yield Row(where, Scenario(), error=InputError(fault, where))
+
+
+def _is_summary(line: Line) -> bool:
+    return fold(line.cells[0]).rstrip(":") in _SUMMARIES
+
+
+def _table_row(cells: Iterable[tuple[Column, str]], notation: Notation, where: str, file: str) -> Row:
+    values, fault = {}, None
+    for column, cell in cells:
+        if not cell or column.name == "index":
             continue
-        pairs = zip(columns, cells, strict=False)
-        values = {
-            key: cell if key in _LABELS else table.figure(cell, key in whole) for key, cell in pairs if cell
-        }
-        yield _row(values, where, name)
+        values[column.name] = cell = column.with_unit(cell)
+        try:
+            if column.holds_figures:
+                values[column.name] = notation.plain(cell, column.whole)
+            elif column.name == "torch_version":
+                values[column.name] = cell.replace(",", ".")
+        except InputError as error:
+            if column.name != "measured_memory_mib":
+                fault = fault or error.at(f"{where}, {column.name}")
+    row = _row(values, where, file)
+    return Row(where, Scenario(), row.carried, fault) if fault else row
 
 
 def _yaml_rows(text: str, name: str) -> Iterator[Row]:
@@ -148,6 +173,13 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
     common = _row(shared, name, name, document.where)
     if common.error and path:  # it would be the same error in every row
         raise common.error
+    keys = {key for entry in (shared, *entries) if isinstance(entry, dict) for key in entry}
+    repeated = len(entries) * sum(map(len, common.carried.values()))
+    if len(keys) > MAX_COLUMNS or len(keys) * len(entries) > MAX_CELLS or repeated > MAX_TEXT_BYTES:
+        raise InputError(
+            f"as a table, this is past the limit of {MAX_COLUMNS} columns, {MAX_CELLS:,} cells or 32 MiB. Split it.",
+            name,
+        )
     for index, entry in enumerate(entries):
         where = document.where(*path, index)
         if not isinstance(entry, dict):
@@ -170,7 +202,7 @@ def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str]
                     note_named_file(field_name(key), os.path.join(folder, value))
     try:
         for key, value in values.items():
-            name = _column(key)
+            name = key_name(key)
             if name in fields:
                 raise InputError("is given twice. Keep one.")
             if name in FIELDS:

@@ -16,6 +16,8 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FORMAT, VERSION, Trace
 
 MAX_TRACE_BYTES = 256 * MIB
+MAX_RECORDS = 8_000_000
+"""Small ones take ten times the memory that they take of the file."""
 _GZIP = b"\x1f\x8b"
 _REMAKE = "Make it again with `trace record`, `trace capture` or `trace import`."
 
@@ -49,6 +51,8 @@ def read_trace(path: PathLike) -> Trace:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_TRACE_BYTES + 1)
         if len(content) > MAX_TRACE_BYTES:
             raise InputError(f"unpacks to more than the limit of {format_bytes(MAX_TRACE_BYTES)}.")
+        if content.count(b"{") + content.count(b"[") > MAX_RECORDS:
+            raise InputError(f"holds more than the limit of {MAX_RECORDS:,} objects and lists.")
         if not content.startswith(b'{"'):
             content = decode_text(content, str(path)).encode()
         header = msgspec.json.decode(content, type=_Header)

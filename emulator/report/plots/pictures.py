@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,10 +24,12 @@ def render(figure: Figure, kind: str) -> bytes:
     """The same figure gives the same bytes."""
     import matplotlib
 
+    from emulator.report.plots.fonts import add_fallbacks
+
+    add_fallbacks(figure)
     picture = io.BytesIO()
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
         figure.savefig(picture, format=kind, dpi=120, metadata=undated)
     return picture.getvalue()
 

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import offset_copy
 
 from emulator.common.text import printable
+from emulator.report.plots.fonts import drawable
 
 INK, GREY = "#1b1f24", "#6a737d"
 # The hues are Okabe and Ito's.
@@ -62,7 +63,7 @@ def plain(text: object, longest: int = 48) -> str:
     line = printable(text)
     if len(line) > longest:
         line = f"{line[: longest // 3]}…{line[-(longest - longest // 3 - 1) :]}"
-    return (" " if line.startswith("_") else "") + line.replace("$", r"\$")
+    return (" " if line.startswith("_") else "") + drawable(line).replace("$", r"\$")
 
 
 def new_figure(width: float, height: float, title: str = "") -> Figure:

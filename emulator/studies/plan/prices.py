@@ -13,13 +13,14 @@ from emulator.common.documents import Document, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import fold
-from emulator.common.units import parse_number
+from emulator.common.units import split_money
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import parse_field
 from emulator.scenario.sources import gpu_named
 
 VERSION = 1
 MAX_MACHINES = 500
+_SYMBOLS = {"$": "USD CAD AUD NZD SGD HKD", "US$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY CNY", "₹": "INR"}
 _Text = Annotated[str, Meta(min_length=1, max_length=200)]
 _Figure = float | _Text
 
@@ -83,7 +84,26 @@ def read_prices(path: PathLike) -> Prices:
                 f"two machines are called {offer.name!r}. Give each its own name.",
                 _where(document, index, "name"),
             )
-    return Prices(tuple(offers.values()), (file.currency or "").strip(), " ".join((file.note or "").split()))
+    return Prices(tuple(offers.values()), _currency(file, document), " ".join((file.note or "").split()))
+
+
+def _currency(file: _File, document: Document) -> str:
+    """As stated, or as the prices show it. Prices in two currencies cannot be compared."""
+    currency = (file.currency or "").strip()
+    for index, entry in enumerate(file.machines):
+        key = "price_per_gpu_hour" if entry.price_per_hour is None else "price_per_hour"
+        own = split_money(getattr(entry, key))[1]
+        if own and currency and not _codes(own) & _codes(currency):
+            raise InputError(
+                f"this price is in {own}, and others are in {currency}. Give them all in one currency.",
+                _where(document, index, key),
+            )
+        currency = currency or own
+    return currency
+
+
+def _codes(currency: str) -> set[str]:
+    return set(_SYMBOLS.get(currency, currency.upper()).split())
 
 
 def _where(document: Document, index: int, key: str) -> str:
@@ -100,7 +120,7 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
     def read(key: str, field: str | None = None) -> Any:
         value = getattr(entry, key)
         try:
-            return None if value is None else parse_field(field, value) if field else parse_number(value)
+            return None if value is None else parse_field(field, value) if field else split_money(value)[0]
         except InputError as error:
             raise refuse(key, error.message) from None
 

@@ -1,0 +1,169 @@
+"""What the columns of a scenario table are, and which of its lines are rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from emulator.common.errors import InputError
+from emulator.common.tables import OPEN_QUOTE, Line, Table
+from emulator.common.text import fold
+from emulator.scenario.fields import FIELDS, field_name, is_field, parse_field
+
+LABELS = ("machine", "source", "note")
+_MEASURED = ("measured_ms", "measured_epoch", "measured_memory_mib")
+_CARRIED = {fold(name): name for name in (*LABELS, *_MEASURED)}
+_REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
+_FIGURES = ("N", "MS", "TIME", "RATE", "SHARE", "FACTOR", "MIB")
+_WITH_UNIT = re.compile(r"(.{1,60}?)(?: *[(\[] *(.{1,20}?) *[)\]]| in (\S{1,20}))")
+_UNITS = re.compile(r"[uµm]?s|secs?|seconds|min|minutes|h|hours|%|[kKMBT]|[GM][Bb]/s")
+_PER_SECOND = re.compile(r"(samples|images|img|it?ems)/s(ec)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str = ""
+    unit: str = ""
+    """From the header, for the cells that have none."""
+
+    @property
+    def _metavar(self) -> str:
+        return str(FIELDS[self.name].metadata["kind"].metavar) if self.name in FIELDS else ""
+
+    @property
+    def holds_figures(self) -> bool:
+        return self._metavar in _FIGURES or self.name in _MEASURED
+
+    @property
+    def whole(self) -> bool:
+        return self._metavar == "N"
+
+    def with_unit(self, cell: str) -> str:
+        return f"{cell} {self.unit}" if self.unit and re.fullmatch(r"[\d.,+eE -]+", cell) else cell
+
+
+def key_name(name: str) -> str:
+    """The field, or the label that is carried along, that `name` spells."""
+    if fold(name) in _CARRIED or fold(name).startswith("measured"):
+        return _CARRIED.get(fold(name), name)
+    if fold(name) in _REMARKS:
+        raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")
+    return field_name(name, _CARRIED.values())
+
+
+def _known(name: str) -> bool:
+    return is_field(name) or fold(name) in _CARRIED
+
+
+def known_column(header: str) -> Column | None:
+    """Also `Baseline (ms)` and `params [M]`."""
+    if _known(header):
+        return Column(key_name(header))
+    if not (match := _WITH_UNIT.fullmatch(header)):
+        return None
+    name, unit = match[1], match[2] or match[3]
+    if _known(name + unit):
+        return Column(key_name(name + unit))
+    if _known(name) and _UNITS.fullmatch(unit):
+        return Column(key_name(name), unit)
+    if fold(name) in ("baseline", "baselinethroughput") and _PER_SECOND.fullmatch(unit):
+        return Column("baseline_throughput")
+    return None
+
+
+def read_columns(header: Sequence[str], rows: Sequence[Line]) -> list[Column]:
+    if "step_seconds" in header:
+        raise InputError(
+            "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
+            "which come before step_seconds."
+        )
+    columns = [
+        Column("index")
+        if position == 0 and _is_index(each, rows)
+        else known_column(each) or Column(each and key_name(each))
+        for position, each in enumerate(header)
+    ]
+    names = [each.name for each in columns if each.name]
+    if repeated := next((each for each in names if names.count(each) > 1), None):
+        raise InputError(f"the column {repeated!r} appears twice. Keep one.")
+    return columns
+
+
+def _is_index(header: str, rows: Sequence[Line]) -> bool:
+    """The row numbers that pandas and R write. Others, such as 2, 4, 8, may be a field that lost its name."""
+    cells = [row.cells[0] for row in rows if not row.commented]
+    if fold(header) not in ("", "unnamed:0", "index", "#") or not all(map(str.isdecimal, cells)):
+        return False
+    return bool(header) or "0" in cells or cells == [str(each + 1) for each in range(len(cells))]
+
+
+def _fits(column: Column, cell: str) -> bool:
+    try:
+        return column.name in FIELDS and parse_field(column.name, cell) is not None
+    except InputError:
+        return False
+
+
+def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
+    """Whether it has a cell for every field, and most of them are values of their fields."""
+    fields = [index for index, each in enumerate(columns) if each.name in FIELDS]
+    if len(cells) <= max([1, *fields]):
+        return False
+    filled = [index for index in fields if cells[index]]
+    return 2 * sum(_fits(columns[index], cells[index]) for index in filled) > len(filled) or not filled
+
+
+def is_numbered(line: Line) -> bool:
+    """Whether its `#` starts a label such as `#1`."""
+    return bool(re.match(r"#\d", line.cells[0]))
+
+
+def row_lines(table: Table, columns: Sequence[Column], name: str) -> list[Line]:
+    """The lines that are no comments. Refuses a table whose title or quotes hide something."""
+    _check_title(table.title, columns, name)
+    for line in table.rows:
+        parts = [[cell.strip(' "') for cell in each.split(table.delimiter)] for each in line.spanned]
+        if sum(len(cells) >= len(columns) or _looks_like_row(cells, columns) for cells in parts) > 1:
+            raise InputError(OPEN_QUOTE, f"{name}, line {line.number}")
+    # Under a column of free text, `#` may start a label as well as a comment.
+    labelled = columns[0].name not in (*FIELDS, "index")
+    return [
+        each
+        for each in table.rows
+        if not each.commented
+        or (labelled and any(each.cells[1:]) and (is_numbered(each) or _looks_like_row(each.cells, columns)))
+    ]
+
+
+def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) -> None:
+    """Refuses a line above the header that says something which would be lost."""
+    for line in lines:
+        if line.commented:
+            continue
+        cells, where = [each for each in line.cells if each], f"{name}, line {line.number}"
+        # A lone word just above the header has no value after it.
+        parts = re.findall(r"[^,;\t| ][^,;\t|]*", ",".join(cells))
+        named = parts[:-1] if line is lines[-1] else parts
+        for before in re.findall(r"(\w[\w -]{0,60})[:=] *\S", " | ".join(cells)[:2000]):
+            words = before.split()
+            named += [" ".join(words[-count:]) for count in (3, 2, 1)]
+        if field := next(filter(is_field, named), None):
+            raise InputError(
+                f"{field!r} is given above the header, where it would be ignored. Make it a column or a flag, "
+                "or start the line with # if it is only a remark.",
+                where,
+            )
+        if len(cells) > 1 and _looks_like_row(line.cells, columns):
+            raise InputError("this row is above the header. Move the header to the top.", where)
+
+
+def has_split_cell(cells: Sequence[str], columns: Sequence[Column]) -> bool:
+    """Whether a comma without quotes may have made two cells of one, in a row that has one too many."""
+    return any(
+        right and (column.name in LABELS or (left.isdigit() and re.fullmatch(pattern, right)))
+        for column, (left, right) in zip(columns, pairwise(cells), strict=False)
+        for pattern in [r"\d{3}" if column.whole else r"\d.*"]
+        if left
+    )
