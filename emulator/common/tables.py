@@ -78,7 +78,11 @@ def _find_header(lines: list[str], is_column: Callable[[str], bool]) -> tuple[Li
                 # A header that is commented out gives way to one that is not.
                 rank = (convincing and not commented and known > 1, known - commented / 2, -index, len(cells))
                 found.append((rank, (Line(index + 1, cells), end, delimiter)))
-    return max(found, key=lambda each: each[0])[1] if found else None
+    if not found:
+        return None
+    best = max(found, key=lambda each: each[0])[1]
+    same = (each for _, each in found if (each[0].cells, each[2]) == (best[0].cells, best[2]))
+    return min(same, key=lambda each: each[1])
 
 
 def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table:
@@ -97,7 +101,9 @@ def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table
         raise InputError(f"has more than the limit of {MAX_COLUMNS} columns. Keep fewer.", name)
 
     def alone(index: int) -> Line:
-        cells = _record(lines, index, index + 1, delimiter)[0]
+        cells, end = _record(lines, index, index + 1, delimiter)
+        if end > index + 1:  # a quote in a title or a comment opens nothing
+            cells = [cell.strip() for cell in lines[index].split(delimiter)]
         return Line(index + 1, cells, bool(_COMMENT.match(lines[index])))
 
     title = [line for line in map(alone, range(header.number - 1)) if any(line.cells)]

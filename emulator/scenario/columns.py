@@ -115,6 +115,27 @@ def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     return 2 * sum(_fits(columns[index], cells[index]) for index in filled) > len(filled) or not filled
 
 
+def _could_be_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
+    """Also one with mistakes in it, if it is wide enough and has a figure where one belongs."""
+    needed = max((index + 1 for index, each in enumerate(columns) if each.name in FIELDS), default=0)
+    figure = any(
+        each.holds_figures and cell[:1].isdigit() for each, cell in zip(columns, cells, strict=False)
+    )
+    shifted = len(cells) > len(columns) and any(map(str.isdecimal, cells))
+    return (len(cells) >= needed and figure) or shifted or _looks_like_row(cells, columns)
+
+
+def _hides_rows(line: Line, columns: Sequence[Column], delimiter: str) -> bool:
+    """Whether what reads as a row with a line break in a cell is several rows between two stray quotes."""
+    lines = [[cell.strip(' "') for cell in each.split(delimiter)] for each in line.spanned]
+    quoted = [part for cell in line.cells if "\n" in cell for part in cell.split(delimiter)]
+    if len(quoted) >= len(columns) - 1 > 1 and any(
+        re.fullmatch(r"[\d.,]+", part) for each in quoted for part in each.split("\n")
+    ):
+        return True
+    return sum(len(cells) >= len(columns) or _looks_like_row(cells, columns) for cells in lines) > 1
+
+
 def is_numbered(line: Line) -> bool:
     """Whether its `#` starts a label such as `#1`."""
     return bool(re.match(r"#\d", line.cells[0]))
@@ -124,8 +145,7 @@ def row_lines(table: Table, columns: Sequence[Column], name: str) -> list[Line]:
     """The lines that are no comments. Refuses a table whose title or quotes hide something."""
     _check_title(table.title, columns, name)
     for line in table.rows:
-        parts = [[cell.strip(' "') for cell in each.split(table.delimiter)] for each in line.spanned]
-        if sum(len(cells) >= len(columns) or _looks_like_row(cells, columns) for cells in parts) > 1:
+        if line.spanned and _hides_rows(line, columns, table.delimiter):
             raise InputError(OPEN_QUOTE, f"{name}, line {line.number}")
     # Under a column of free text, `#` may start a label as well as a comment.
     labelled = columns[0].name not in (*FIELDS, "index")
@@ -133,7 +153,7 @@ def row_lines(table: Table, columns: Sequence[Column], name: str) -> list[Line]:
         each
         for each in table.rows
         if not each.commented
-        or (labelled and any(each.cells[1:]) and (is_numbered(each) or _looks_like_row(each.cells, columns)))
+        or (labelled and any(each.cells[1:]) and (is_numbered(each) or _could_be_row(each.cells, columns)))
     ]
 
 
@@ -155,15 +175,15 @@ def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) ->
                 "or start the line with # if it is only a remark.",
                 where,
             )
-        if len(cells) > 1 and _looks_like_row(line.cells, columns):
+        unquoted = [each.strip('"') for each in parts]
+        if len(parts) > 1 and (_could_be_row(line.cells, columns) or _could_be_row(unquoted, columns)):
             raise InputError("this row is above the header. Move the header to the top.", where)
 
 
-def has_split_cell(cells: Sequence[str], columns: Sequence[Column]) -> bool:
-    """Whether a comma without quotes may have made two cells of one, in a row that has one too many."""
-    return any(
-        right and (column.name in LABELS or (left.isdigit() and re.fullmatch(pattern, right)))
-        for column, (left, right) in zip(columns, pairwise(cells), strict=False)
-        for pattern in [r"\d{3}" if column.whole else r"\d.*"]
-        if left
-    )
+def has_split_cell(cells: Sequence[str], columns: Sequence[Column], delimiter: str) -> bool:
+    """Whether a delimiter without quotes may have made two cells of one, in a row that has one too many."""
+    for column, (left, right) in zip(columns, pairwise(cells), strict=False):
+        figure = left.isdigit() and re.fullmatch(r"\d{3}" if column.whole else r"\d.*", right)
+        if left and right and (column.name in LABELS or (figure and delimiter == ",")):
+            return True
+    return False

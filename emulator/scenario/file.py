@@ -104,37 +104,40 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
     except InputError as error:
         raise error.at(f"{name}, line {table.header.number}") from None
     lines = row_lines(table, columns, name)
-    notation = Notation.of(
-        table.delimiter,
-        (
-            (column.with_unit(line.cells[index]), column.whole)
-            for index, column in enumerate(columns)
-            if column.holds_figures
-            for line in lines
-            if index < len(line.cells)
-        ),
-    )
     needed = max((index + 1 for index, each in enumerate(columns) if each.name in FIELDS), default=0)
     ragged = len(lines) == 1 or len({len(each.cells) for each in lines}) > 1
     summaries = {each.number for each in takewhile(_is_summary, reversed(lines))}
-    for line in lines:
-        where, cells = f"{name}, line {line.number}", line.cells
+
+    def fault(line: Line) -> str | None:
+        cells = line.cells
         stray = [cell for i, cell in enumerate(cells) if cell and not (i < len(columns) and columns[i].name)]
         fix = "Give every row a cell for each column, with quotes around any that holds a comma."
         if stray:
-            fault = f"{stray[0][:40]!r} is under no column. {fix}"
-        elif len(cells) < needed:
-            fault = f"the row has fewer cells than the header. {fix}"
-        elif ragged and table.delimiter == "," and cells[len(columns) :] and has_split_cell(cells, columns):
-            fault = f"the row has more cells than the header. {fix}"
-        elif line.number in summaries or fold(cells[0]) == "subtotal":
-            fault = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
-        elif line.commented and not is_numbered(line):
-            fault = "this could be a comment, or a row whose label starts with #. Remove the line or the #."
+            return f"{stray[0][:40]!r} is under no column. {fix}"
+        if len(cells) < needed:
+            return f"the row has fewer cells than the header. {fix}"
+        if ragged and cells[len(columns) :] and has_split_cell(cells, columns, table.delimiter):
+            return f"the row has more cells than the header. {fix}"
+        if line.number in summaries or fold(cells[0]) == "subtotal":
+            return f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
+        if line.commented and not is_numbered(line):
+            return "this could be a comment, or a row whose label starts with #. Remove the line or the #."
+        return None
+
+    faults = list(map(fault, lines))
+    figures = (
+        (column.with_unit(cell), column.whole)
+        for line, cause in zip(lines, faults, strict=True)
+        for column, cell in zip(columns, line.cells, strict=False)
+        if column.holds_figures and not cause
+    )
+    notation = Notation.of(table.delimiter, figures)
+    for line, cause in zip(lines, faults, strict=True):
+        where = f"{name}, line {line.number}"
+        if cause:
+            yield Row(where, Scenario(), error=InputError(cause, where))
         else:
-            yield _table_row(zip(columns, cells, strict=False), notation, where, name)
-            continue
-        yield Row(where, Scenario(), error=InputError(fault, where))
+            yield _table_row(zip(columns, line.cells, strict=False), notation, where, name)
 
 
 def _is_summary(line: Line) -> bool:
