@@ -10,12 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 from emulator.capture.meta.capture import capture
-from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
-
-
-def job_of(**fields):
-    return resolve(make_scenario(fields)).job
+from tests.strategies.jobs import job_of as job_of
 
 
 class Residual(nn.Module):

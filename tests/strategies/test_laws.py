@@ -13,7 +13,7 @@ from emulator.costs.constants import default_constants
 from emulator.prediction import epoch
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
-from tests.strategies.models import job_of
+from tests.strategies.jobs import job_of
 
 STRATEGIES = ("dp", "ddp", "zero1", "zero2", "fsdp")
 ROUNDING = 1e-9

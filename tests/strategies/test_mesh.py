@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from emulator.common.units import GIB
 from emulator.hardware.mesh import AXES, Mesh, Nodes, Placement
-from tests.strategies.models import job_of
+from tests.strategies.jobs import job_of
 
 
 @given(st.tuples(*[st.sampled_from([1, 2, 3, 4])] * 5), st.sampled_from([2, 4, 8]), st.integers(0, 4))

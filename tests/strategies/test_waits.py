@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from emulator.strategies.simulate import simulate
-from tests.strategies.models import job_of
+from tests.strategies.jobs import job_of
 
 SPEEDS = {"links": {"links": 300, "host": 0.1}, "GPUs": {"device": 300, "host": 0.1}, "host": {"host": 300}}
 COMPUTE, ROUNDING = "GPU 0 compute", 1e-9
