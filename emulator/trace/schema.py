@@ -29,6 +29,7 @@ InputOn = Literal["host", "pinned", "device"]
 Sync = Literal["none", "step", "phase"]
 ZeroGrad = Literal["none", "keep"]
 Phase = Literal["load", "forward", "loss", "backward", "optimizer"]
+Framework = Literal["transformers", "torchtitan", "megatron"]
 Owner = Literal["model", "strategy", "loader"]
 Role = Literal["activation", "input", "label", "output", "parameter", "gradient", "buffer"]
 Kind = Literal[
@@ -94,13 +95,17 @@ class Convolution(Record, frozen=True):
 
 
 class Collective(Record, frozen=True):
-    """Communication that was part of the recording."""
+    """Communication that was part of the recording, or that a split model needs. `bytes` is as nccl-tests counts."""
 
     op: str
     bytes: Count = 0
     ranks: Count = 0
     peer_wait_seconds: Amount = 0.0
     """Time spent waiting for peers, on top of the primitive's device time."""
+    axis: Literal["tensor", "context", "expert"] | None = None
+    """The group that a split model runs it on. It is then priced for the machine, and grows by its `scale`."""
+    beside: int = 0
+    """It runs beside so many matmuls or attention kernels after it (before it, if negative). At 0 it blocks."""
 
 
 class Primitive(Record, frozen=True):
@@ -152,6 +157,12 @@ class Parameter(Record, frozen=True):
     tensor: Count
     gradient: Count | None = None
     """The tensor that its `accumulate` primitive writes; None for buffers and frozen or unused parameters."""
+    count: Count | None = None
+    """The weights that it holds, if its tensor packs them: 4-bit weights are stored two to a byte."""
+    expert: bool = False
+    """Whether expert parallelism gives other ranks other ones, so that fewer ranks reduce its gradient."""
+    unused: bool = False
+    """Trainable, though the step gives it no gradient. DDP still sends it."""
 
 
 class Module(Record, frozen=True):
@@ -231,4 +242,4 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
 
 @lru_cache(maxsize=256)
 def _parameter_count(trace: Trace) -> int:
-    return sum(trace.tensors[each.tensor].elements for each in trace.parameters)
+    return sum(each.count or trace.tensors[each.tensor].elements for each in trace.parameters)

@@ -1,0 +1,1 @@
+"""Decoder-only language models, as traces, from their shape alone."""
