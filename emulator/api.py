@@ -21,7 +21,7 @@ from emulator.report.text.prediction import format_prediction
 from emulator.report.text.sweep import flat_record, format_sweep
 from emulator.scenario.fields import make_scenario
 from emulator.studies.advice import Advice, advise
-from emulator.studies.observed import Observation, explain, parse_observed
+from emulator.studies.observed import Observation, explain
 from emulator.studies.plan import search as planning
 from emulator.studies.plan.prices import read_prices
 from emulator.studies.sweep import parse_axes, predict_all, sweep_scenarios
@@ -56,7 +56,7 @@ class Prediction(predicting.Prediction):
 
     def explain(self, observed: str | float) -> Observation:
         """Whether a time that you measured (seconds, or `82s`, `410ms/step`) is expected, and if not, why."""
-        return explain(self, *parse_observed(observed))
+        return explain(self, observed)
 
     def plot(
         self, kind: Literal["phases", "timeline", "memory"] = "phases", *, ax: Axes | None = None

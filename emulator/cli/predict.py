@@ -36,7 +36,9 @@ from emulator.studies.sweep import predict_rows, predict_versus
 )
 @click.option("--versus", multiple=True, metavar="FIELD=VALUE", help="Compare with this change. Repeatable.")
 @click.option(
-    "--observed", metavar="TIME", help="A step or epoch that you measured, to explain: 82s, 410ms/step."
+    "--observed",
+    metavar="TIME",
+    help="What you measured, to explain: 82s, 410ms/step, 2.4it/s, 3200tokens/s.",
 )
 @click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
@@ -77,9 +79,9 @@ def command(
     predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
     first, seen = predictions[0], None
     if observed is not None:
-        from emulator.studies.observed import explain, parse_observed
+        from emulator.studies.observed import explain
 
-        seen = explain(first, *parse_observed(observed))
+        seen = explain(first, observed)
     advice = advise(first)
     if timeline:
         from emulator.report.chrome_trace import chrome_trace

@@ -1,4 +1,4 @@
-"""What a baseline was measured with, and the one-GPU job that it therefore describes."""
+"""What a baseline was measured with, and the job that it therefore describes."""
 
 from __future__ import annotations
 
@@ -14,8 +14,17 @@ from emulator.prediction.baseline import Solution, solve
 from emulator.prediction.epoch import simulate_epoch
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job
-from emulator.scenario.defaults import complete, default_precision
-from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario, flag
+from emulator.scenario.defaults import complete, default_precision, node_sizes
+from emulator.scenario.fields import (
+    BASELINE_CONDITIONS,
+    BASELINE_SETUP,
+    Scenario,
+    flag,
+    is_field,
+    parse_setup,
+    setup_text,
+)
+from emulator.scenario.pace import Pace, parse_pace
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
@@ -34,14 +43,30 @@ def pin_baseline(scenario: Scenario) -> Scenario:
 
 def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
-    micro_batches = asked.baseline_accumulation or full.accumulation or 1
+    gpus = asked.baseline_gpus or 1
+    micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
     own["baseline_batch"] = (
         -(-asked.global_batch // micro_batches) if asked.global_batch else full.batch_per_gpu
     )
     if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
         own["baseline_precision"] = default_precision(trace_of(asked), gpu)  # each GPU has its own default
     own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)
-    return Scenario(**{**own, **asked.given()})
+    setup = {"baseline_setup": _setup(asked, full)} if gpus > 1 else {}
+    return Scenario(**{**own, **asked.given(), **setup})
+
+
+def _setup(asked: Scenario, full: Scenario) -> str:
+    """Every field is written out, so that one that was left at its default stays there too."""
+    setup = {name: getattr(asked, name) for name in BASELINE_SETUP}
+    if full.strategy != "dp":
+        setup["strategy"] = full.strategy
+    if asked.nodes or isinstance(asked.gpus_per_node, str):
+        sizes = node_sizes(full)
+        if sum(sizes) == asked.baseline_gpus:
+            setup["gpus_per_node"] = "+".join(map(str, sizes))
+        elif sizes[1:]:
+            setup["gpus_per_node"] = sizes[0]
+    return setup_text(setup | (parse_setup(asked.baseline_setup) if asked.baseline_setup else {}))
 
 
 def explain_baseline(
@@ -72,29 +97,45 @@ def explain_baseline(
     )
     conditions |= {name: getattr(full, name) for name in kept}
     if pinned.baseline_gpu and pinned.baseline_gpu != pinned.gpu:
-        conditions["gpu"] = gpu_named(pinned.baseline_gpu, "--baseline-gpu").name
+        conditions["gpu"] = gpu_named(pinned.baseline_gpu, "--baseline-gpu", calibration).name
     elif pinned.baseline_gpu or not pinned.gpu:
         conditions["gpu"] = full.gpu
-    link = full.link if conditions["gpu"] == full.gpu else None
+    conditions["link"] = full.link if conditions["gpu"] == full.gpu else None
+    several = (pinned.baseline_gpus or 1) > 1
+    if several:
+        conditions |= parse_setup(pinned.baseline_setup)
+    elif pinned.baseline_setup:
+        raise InputError(
+            "describes several GPUs. Add --baseline-gpus, or leave this out.", "--baseline-setup"
+        )
     try:
-        measured = Scenario(**conditions, batch_per_gpu=pinned.baseline_batch, link=link)
+        measured = Scenario(**conditions, batch_per_gpu=pinned.baseline_batch, gpus=pinned.baseline_gpus)
         measured = complete(measured, trace, calibration)[0]
     except InputError as error:
-        raise InputError(error.message, (error.where or "--ms").replace("--", "--baseline-", 1)) from None
+        where = (error.where or "--ms").replace("--", "--baseline-", 1)
+        raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None
     job = build_job(measured, trace, calibration, constants)
-    # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
-    job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
+    if not several:
+        # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
+        job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
     host_spread, device_spread = prior_spreads(measured, trace, calibration, constants)
-    named = known_gpu(pinned.baseline_gpu or trace.gpu or (calibration.gpu if calibration else None))
+    named = known_gpu(
+        pinned.baseline_gpu or trace.gpu or (calibration.gpu if calibration else None), calibration
+    )
     if not named:  # the device could be anything, so it explains the baseline and the host is left alone
         host_spread, device_spread = 0.02, 2.0
 
     loader = job.habits.loader
     step = _baseline_step(pinned, measured, job, (host_spread, device_spread), constants)
     solution = solve(_without_workers(job), step, host_spread, device_spread)
-    if loader and loader.period_seconds(job.step_samples) > 0.95 * step:
+    if loader and loader.period_seconds(job.step_samples // job.loaders) > 0.95 * step:
         warnings.append(
             "The loader alone takes about as long as the baseline, so the baseline says little about compute."
+        )
+    elif several and not solution.reproduced:
+        warnings.append(
+            "The baseline is shorter than its transfers would take on this link, so it could not be matched. "
+            "Check --link and --network, or give a baseline from one GPU."
         )
     elif not solution.reproduced:
         warnings.append(
@@ -120,8 +161,12 @@ def _without_workers(job: Job) -> Job:
 def _baseline_step(
     pinned: Scenario, measured: Scenario, job: Job, spreads: tuple[float, float], c: Constants
 ) -> float:
-    if pinned.baseline_throughput:
-        return job.step_samples / pinned.baseline_throughput
+    if rate := pinned.baseline_throughput:
+        pace = parse_pace(rate) or Pace(1 / float(rate), "sample")
+        try:
+            return pace.step_seconds(job.step_samples, measured.input)
+        except InputError as error:
+            raise error.at("--baseline-throughput") from None
     if not pinned.baseline_epoch:
         return (pinned.baseline_ms or 0.0) / 1e3
     if measured.samples is None:

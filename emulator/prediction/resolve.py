@@ -10,13 +10,13 @@ from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import Calibration
 from emulator.prediction.baseline import Solution
 from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
-from emulator.prediction.spreads import as_measured, prior_spreads, transfer_spread
+from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.build import build_job
 from emulator.scenario.calibrated import applicable
 from emulator.scenario.cautions import cautions_about
-from emulator.scenario.defaults import complete
+from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import Scenario, flag
-from emulator.scenario.sources import calibration_of, gpu_named, trace_of
+from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import batch_distance
@@ -55,11 +55,16 @@ def on_one_gpu(scenario: Scenario) -> Scenario:
     return Scenario(**{**vars(scenario), **changes})
 
 
+def _parallel(s: Scenario) -> tuple[object, ...]:
+    return s.gpus, s.nodes, s.strategy, s.link
+
+
 def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     constants = constants or default_constants()
     trace, calibration = trace_of(scenario), calibration_of(scenario)
     full, warnings = complete(scenario, trace, calibration)
-    calibration = calibration and applicable(calibration, gpu_named(full.gpu or "").is_cpu)
+    gpu = gpu_named(full.gpu or "", calibration=calibration)
+    calibration = calibration and applicable(calibration, gpu.is_cpu)
     job = build_job(full, trace, calibration, constants)
     interconnect, spread = job.machine.interconnect, constants.spread
     basis = {
@@ -69,7 +74,10 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     }
     host_spread, device_spread = prior_spreads(full, trace, calibration, constants)
     if trace.measurements:
-        changed = transfer_spread(as_measured(trace, full), full, constants)
+        gpu = known_gpu(trace.gpu, calibration) or gpu
+        precision = default_precision(trace, gpu)
+        recorded = Scenario(gpu=gpu.name, precision=precision, input=trace.input, layout=trace.layout)
+        changed = transfer_spread(recorded, full, constants)
         changed = math.hypot(changed, spread["batch_doubling"] * batch_distance(trace, job.device_batch))
         basis["compute"], device_spread = (
             "extrapolated" if changed else "measured",
@@ -91,7 +99,10 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         doublings = math.log2(job.device_batch / base.device_batch)
         host_spread = 0.0
         device_spread = math.hypot(
-            transfer_spread(measured, full, constants), spread["batch_doubling"] * doublings
+            transfer_spread(measured, full, constants),
+            spread["batch_doubling"] * doublings,
+            # A step on several GPUs does not say how much of it was compute.
+            spread["device"] * (base.machine.gpus > 1 and _parallel(measured) != _parallel(full)),
         )
         basis["compute"] = "extrapolated" if device_spread else "measured"
         basis["host"] = "estimated" if basis["host"] == "preset" else basis["host"]
@@ -106,7 +117,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
 
     resolved = {"link": interconnect.link, "network": interconnect.network, "jitter": job.machine.jitter}
     resolved |= {name: value for name, value in scenario.given().items() if name.startswith("baseline_")}
-    warnings += [*cautions_about(scenario, job, trace), *interconnect.warnings, *trace.warnings]
+    warnings += [*cautions_about(scenario, job, trace, calibration), *interconnect.warnings, *trace.warnings]
     full = Scenario(**{**vars(full), **resolved})
     unique = tuple(dict.fromkeys(warnings))
     return Setup(

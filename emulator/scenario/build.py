@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, get_args
 
+from msgspec import structs
+
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.costs.loader import Loader
@@ -17,7 +19,7 @@ from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.machine import build_machine
-from emulator.scenario.sources import gpu_named, known_gpu
+from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Habits, Job, Precision
 from emulator.strategies.registry import STRATEGIES
@@ -37,7 +39,11 @@ _COMPUTES_IN: dict[str, Dtype] = {"tf32": "fp32", "amp": "fp16", **{each: each f
 
 def build_job(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> Job:
     """`s` must have been through `defaults.complete`. No baseline is applied yet."""
-    machine = build_machine(s, gpu_named(s.gpu or ""), trace, calibration, _constants(constants, calibration))
+    gpu, measured = gpu_named(s.gpu or "", calibration=calibration), calibration
+    if measured and measured.gpu and not known_gpu(measured.gpu) and gpu != calibrated_card(measured):
+        # Without a datasheet, the factor on compute describes that card and not the user's code.
+        measured = structs.replace(measured, device=structs.replace(measured.device, speed=None))
+    machine = build_machine(s, gpu, trace, measured, _constants(constants, calibration))
     job = job_on(machine, s, trace, calibration, constants)
     if s.method or s.schedule:
         return changed_job(job, what_ifs_of(s, trace, calibration, constants).headline())
@@ -48,7 +54,8 @@ def job_on(
     machine: Machine, s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> Job:
     """The scenario's job on a machine that is already built, without any what-if."""
-    workload = _workload(s, gpu_named(s.gpu or ""), trace, calibration, _constants(constants, calibration))
+    gpu = gpu_named(s.gpu or "", calibration=calibration)
+    workload = _workload(s, gpu, trace, calibration, _constants(constants, calibration))
     if machine.gpus > 1 and not workload.weights.trained:
         raise InputError(
             "the trace has no parameters that get gradients, and several GPUs need their sizes. "
@@ -64,7 +71,7 @@ def _constants(constants: Constants, calibration: Calibration | None) -> Constan
 
 def _device(gpu: Gpu, calibration: Calibration | None, constants: Constants) -> Gpu:
     """Measured rates describe only the GPU that they were measured on."""
-    if calibration is None or calibration.gpu is None or known_gpu(calibration.gpu) not in (gpu, None):
+    if calibration is None or calibrated_card(calibration) != gpu:
         return gpu
     return calibrated_gpu(gpu, constants, calibration)
 
@@ -72,7 +79,8 @@ def _device(gpu: Gpu, calibration: Calibration | None, constants: Constants) -> 
 def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> WhatIfs:
     from emulator.scenario.what_if import WhatIfs
 
-    model = _model(s, gpu_named(s.gpu or ""), trace, calibration, _constants(constants, calibration))
+    gpu = gpu_named(s.gpu or "", calibration=calibration)
+    model = _model(s, gpu, trace, calibration, _constants(constants, calibration))
     return WhatIfs(s, model, _input_ratio(s, trace))
 
 
@@ -97,7 +105,7 @@ def _model(
 ) -> Trace:
     """The trace in the scenario's precision and layout, before any what-if or reorder."""
     if trace.measurements:
-        recorded_on = _device(known_gpu(trace.gpu) or gpu, calibration, constants)
+        recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
         trace = with_precision(trace, default_precision(trace, recorded_on))
         trace = anchored(trace, s.batch_per_gpu or trace.batch, recorded_on, constants.device)
     if s.params and not trace.parameters:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from emulator.common.units import format_count
+from emulator.hardware.calibration import Calibration
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 
 
-def cautions_about(asked: Scenario, job: Job, trace: Trace) -> list[str]:
+def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibration | None) -> list[str]:
     cautions, gpus = [], job.machine.gpus
     if trace.origin != "family":
         if abs(job.workload.parameter_ratio - 1) > 0.2:
@@ -21,7 +22,7 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace) -> list[str]:
             cautions.append(
                 "--modules and --embedding-params shape a family only, so they have no effect here."
             )
-    if trace.measurements and asked.gpu and trace.gpu and not known_gpu(trace.gpu):
+    if trace.measurements and asked.gpu and trace.gpu and not known_gpu(trace.gpu, calibration):
         cautions.append(
             f"The trace's GPU, {trace.gpu!r}, is not in the catalogue, so its times are not rescaled."
         )

@@ -9,7 +9,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
-from emulator.hardware.gpus import Gpu
+from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import FIELDS, Scenario, flag
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, gpu_named, known_gpu
@@ -20,6 +20,7 @@ from emulator.trace.schema import Precision, Trace
 
 T = TypeVar("T")
 MAX_DATA_PARALLEL_GPUS = 256
+USUAL_NODE_GPUS = 8
 
 _SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
 """Pixels a side, where that is far from what the built-in models take."""
@@ -37,9 +38,15 @@ def _first(*values: T | None, otherwise: T) -> T:
     return next((each for each in values if each is not None), otherwise)
 
 
+def _gpus_per_node(s: Scenario) -> int | str | None:
+    """A named network implies several nodes, once the GPUs are more than a usual node holds."""
+    implied = s.network and not s.nodes and (s.gpus or 1) > USUAL_NODE_GPUS
+    return s.gpus_per_node or (USUAL_NODE_GPUS if implied else None)
+
+
 def node_sizes(scenario: Scenario) -> tuple[int, ...]:
     """The GPUs in each node, the fullest first."""
-    gpus, nodes, per_node = scenario.gpus, scenario.nodes, scenario.gpus_per_node
+    gpus, nodes, per_node = scenario.gpus, scenario.nodes, _gpus_per_node(scenario)
     if isinstance(per_node, str):
         sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
     elif per_node:
@@ -128,7 +135,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "gpu": gpu.name,
         "gpus": gpus,
         "nodes": nodes,
-        "gpus_per_node": s.gpus_per_node or (sizes[0] if sizes[0] == sizes[-1] else None),
+        "gpus_per_node": _gpus_per_node(s) or (sizes[0] if sizes[0] == sizes[-1] else None),
     }
     fields["batch_per_gpu"], fields["global_batch"] = _batch(s, trace, strategy, gpus, accumulation, warnings)
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
@@ -162,7 +169,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
 
 def machine_surprises(s: Scenario, gpu: Gpu) -> Iterator[str]:
     """Warnings where a field does less than its name suggests."""
-    if s.network and (s.gpus or 1) > 1 and not (s.nodes or s.gpus_per_node):
+    if s.network and (s.gpus or 1) > 1 and not (s.nodes or _gpus_per_node(s)):
         yield "--network has no effect on one node. Add --nodes or --gpus-per-node."
     if gpu.is_cpu and s.backend == "nccl":
         yield "NCCL does not run on CPUs, so the backend is gloo."
@@ -193,7 +200,12 @@ def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: l
     else:
         name, where = s.gpu or from_files or DEFAULT_GPU, "--gpu"
     measured = bool(trace.measurements) or (s.has_baseline and s.baseline_gpu in (None, name))
-    if gpu := known_gpu(name):
+    if gpu := known_gpu(name, calibration):
+        if calibration and gpu.name == calibration.gpu and not gpu_of(calibration):
+            warnings.append(
+                f"The catalogue lacks the calibration's GPU, {gpu.name!r}. Its memory, and any rate that "
+                f"was not measured, are taken to be an {DEFAULT_GPU.upper()}'s."
+            )
         return gpu
     if s.gpu and (not measured or name.lower().endswith((".yaml", ".yml"))):
         return gpu_named(name, where)

@@ -17,6 +17,7 @@ from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.scenario.mistakes import parse_value, term_advice
+from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
 from emulator.strategies.fsdp import Prefetch, Sharding
 from emulator.strategies.registry import STRATEGIES
@@ -81,6 +82,46 @@ def _milliseconds(value: object) -> float:
     return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() else units.parse_number(text)
 
 
+def _step_milliseconds(value: object) -> float:
+    pace = parse_pace(value)
+    if pace and pace.per != "step":
+        raise InputError(
+            f"takes the time of a step, not {pace.per}s a second. Write it like 410ms or 2.4 it/s."
+        )
+    return pace.seconds * 1e3 if pace else _milliseconds(value)
+
+
+def _step_or_rate(value: object) -> float | str:
+    """Milliseconds, or a rate that waits for the batch size: see `Scenario.__post_init__`."""
+    pace = parse_pace(value)
+    return str(pace) if pace and pace.per != "step" else float(MILLISECONDS.parse(value))
+
+
+def _throughput(value: object) -> float | str:
+    """Samples a second as a number, and any other rate with its unit."""
+    pace = parse_pace(value)
+    return (
+        str(pace)
+        if pace and pace.per != "sample"
+        else float(_RATE.parse(1 / pace.seconds if pace else value))
+    )
+
+
+def parse_setup(text: object) -> dict[str, Any]:
+    """The fields in a `baseline_setup`. An empty value stands for the default."""
+    setup = {}
+    for pair in re.split(r"\s+(?=[\w-]+=)", str(text).strip()):
+        key, equals, value = pair.partition("=")
+        if not equals or field_name(key) not in BASELINE_SETUP:
+            raise InputError(f"takes FIELD=VALUE for {', '.join(BASELINE_SETUP)}. Write it like link=pcie4.")
+        setup[field_name(key)] = parse_field(field_name(key), value)
+    return setup
+
+
+def setup_text(setup: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={'' if value is None else value}" for name, value in setup.items())
+
+
 def _node_sizes(value: object) -> int | str:
     """One count for every node, or each node's own: `8+4`."""
     sizes = [_GPUS.parse(each) for each in str(value).split("+")]
@@ -111,7 +152,8 @@ def _method_specs(text: str) -> list[str]:
     return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()
 
 
-MILLISECONDS = _figure(_milliseconds, "MS", 1e-3, 1e9)
+MILLISECONDS = _figure(_step_milliseconds, "MS", 1e-3, 1e9)
+_RATE = _figure(units.parse_number, "RATE", 1e-6, 1e12)
 DURATION = _figure(
     lambda value: units.parse_seconds(value, "s" if isinstance(value, int | float) else None),
     "TIME",
@@ -131,7 +173,7 @@ _ZERO_GRAD = _choice("kind of zero_grad", get_args(ZeroGrad))
 _ACCUMULATION, _WORKERS = _count(1, MAX_ACCUMULATION), _count(0, 1024)
 
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
-MACHINE, BASELINE = "Machine", "Baseline: what you measured on one GPU"
+MACHINE, BASELINE = "Machine", "Baseline: what you measured"
 
 
 def _field(group: str, kind: Kind, description: str) -> Any:
@@ -227,13 +269,21 @@ class Scenario:
     )
     calibration: str | Calibration | None = _field(MACHINE, _file(Calibration), "From `calibrate`. [presets]")
 
-    baseline_ms: float | None = _field(BASELINE, MILLISECONDS, "One step, input copy included.")
+    baseline_ms: float | None = _field(
+        BASELINE, Kind(_step_or_rate, "MS"), "One step, input copy included: 410, 1.9s/it, 2.4it/s."
+    )
     baseline_epoch: float | None = _field(BASELINE, DURATION, "One epoch: 82s, 16min.")
-    baseline_throughput: float | None = _field(
-        BASELINE, _figure(units.parse_number, "RATE", 1e-6, 1e12), "Samples per second."
+    baseline_throughput: float | str | None = _field(
+        BASELINE, Kind(_throughput, "RATE"), "Samples per second over all its GPUs, or 3200tokens/s."
+    )
+    baseline_gpus: int | None = _field(BASELINE, _GPUS, "How many GPUs it ran on. [1]")
+    baseline_setup: str | None = _field(
+        BASELINE,
+        Kind(lambda value: setup_text(parse_setup(value)), "FIELD=VALUE"),
+        "How several GPUs were joined: 'strategy=ddp link=pcie4'. [as in the scenario]",
     )
     baseline_batch: int | None = _field(
-        BASELINE, _BATCH, "Its batch size. This and the rest default to the scenario's."
+        BASELINE, _BATCH, "Its batch per GPU. This and the rest default to the scenario's."
     )
     baseline_gpu: str | None = _field(BASELINE, _NAME, "")
     baseline_precision: Precision | None = _field(BASELINE, _PRECISION, "")
@@ -245,6 +295,16 @@ class Scenario:
     baseline_zero_grad: ZeroGrad | None = _field(BASELINE, _ZERO_GRAD, "")
     baseline_accumulation: int | None = _field(BASELINE, _ACCUMULATION, "")
     baseline_workers: int | None = _field(BASELINE, _WORKERS, "")
+
+    def __post_init__(self) -> None:
+        """A rate that was given as `baseline_ms` is kept as `baseline_throughput`."""
+        if isinstance(rate := vars(self)["baseline_ms"], str):
+            if self.baseline_throughput:
+                raise InputError(
+                    "give one baseline. Leave out this or --baseline-throughput.", "--baseline-ms"
+                )
+            object.__setattr__(self, "baseline_ms", None)
+            object.__setattr__(self, "baseline_throughput", _throughput(rate))
 
     @property
     def has_baseline(self) -> bool:
@@ -280,6 +340,11 @@ BASELINE_CONDITIONS = (
     *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
 )
 """With the batch size: the fields that have a `baseline_` twin."""
+BASELINE_SETUP = (
+    *("strategy", "link", "network", "gpus_per_node", "loss_in_model", "jitter", "slow_gpu"),
+    *(name for name, each in FIELDS.items() if each.metadata["group"] == DISTRIBUTED),
+)
+"""The fields that matter to a baseline only if it ran on several GPUs. `baseline_setup` holds them."""
 _BY_FOLD = {fold(name): name for name in FIELDS}
 _ALTERNATIVES = (
     ("batch_per_gpu", "global_batch"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import get_args
 
@@ -12,7 +12,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.text import fold
 from emulator.hardware.calibration import Calibration, read_calibration
-from emulator.hardware.gpus import Gpu, find_gpu
+from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.models.builtin import load_builtin
 from emulator.scenario.fields import Scenario
 from emulator.trace.file import is_our_trace, read_trace
@@ -99,16 +99,25 @@ def _model(scenario: Scenario) -> Trace:
         raise error.at("--model") from None
 
 
-def gpu_named(name: str, where: str = "--gpu") -> Gpu:
+@lru_cache(maxsize=16)
+def calibrated_card(calibration: Calibration) -> Gpu | None:
+    """The GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
+    if not calibration.gpu:
+        return None
+    return gpu_of(calibration) or replace(find_gpu(DEFAULT_GPU), name=calibration.gpu, label=calibration.gpu)
+
+
+def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None = None) -> Gpu:
+    """A calibration adds its own card to the catalogue."""
     try:
-        return find_gpu(name)
+        return known_gpu(name, calibration) or find_gpu(name)
     except InputError as error:
         raise error.at(where) from None
 
 
-def known_gpu(name: str | None) -> Gpu | None:
-    """The catalogue's entry for a name that a file gives, if there is one."""
+def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu | None:
+    """The catalogue's entry, or the calibration's own card, for a name that a file gives."""
     try:
         return find_gpu(name) if name else None
     except InputError:
-        return None
+        return calibrated_card(calibration) if calibration and fold(name) == fold(calibration.gpu) else None

@@ -15,6 +15,7 @@ from emulator.hardware.names import bus_factor
 from emulator.prediction.baseline import HOST_RANGE
 from emulator.prediction.predict import Prediction
 from emulator.scenario.fields import DURATION
+from emulator.scenario.pace import parse_pace
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.studies.variations import estimate
@@ -51,19 +52,24 @@ class Observation:
     causes: tuple[Cause, ...]
 
 
-def parse_observed(value: object) -> tuple[float, Period | None]:
-    """`82s`, `410ms/step` or `82s per epoch`."""
+def parse_observed(
+    value: object, step_samples: int = 1, sample: str | None = None
+) -> tuple[float, Period | None]:
+    """`82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
     text = str(value)[:200].strip()
     named = re.search(r"(?:/|\bper\b)?\s*(step|epoch)$", text, re.IGNORECASE)
     try:
+        if pace := parse_pace(value):
+            return DURATION.parse(pace.step_seconds(step_samples, sample)), "step"
         seconds: float = DURATION.parse(text[: named.start()] if named else value)
     except InputError as error:
         raise error.at("--observed") from None
     return seconds, None if not named else "step" if named[1].lower() == "step" else "epoch"
 
 
-def explain(p: Prediction, seconds: float, period: Period | None) -> Observation:
-    """Without a `period`, the time is whichever of a step and an epoch it is nearer to."""
+def explain(p: Prediction, observed: object) -> Observation:
+    """A bare time is whichever of a step and an epoch it is nearer to."""
+    seconds, period = parse_observed(observed, p.scenario["global_batch"], p.scenario["input"])
     if period == "epoch" and not p.epoch_seconds:
         raise InputError("an epoch needs its size. Add --samples or --dataset.", "--observed")
     guessed = period is None

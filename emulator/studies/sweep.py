@@ -15,7 +15,16 @@ from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import impossible_shape, with_shared_strategy
-from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario, field_name, flag, parse_field, plain_value
+from emulator.scenario.fields import (
+    BASELINE_CONDITIONS,
+    BASELINE_SETUP,
+    Scenario,
+    field_name,
+    flag,
+    parse_field,
+    parse_setup,
+    plain_value,
+)
 from emulator.scenario.file import Row
 from emulator.scenario.sources import Progress, calibration_of, trace_of
 from emulator.studies.size import check_size
@@ -84,6 +93,8 @@ def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
                 raise InputError(
                     f"say what the baseline was measured with: add {flag(twins[name])}.", flag(name)
                 )
+    for each in scenarios:
+        _check_setup_stays(each, varied)
     if "gpus" in varied and "nodes" not in varied:
         scenarios = [_alone(each) if each.gpus == 1 and each.nodes else each for each in scenarios]
     return with_shared_strategy(scenarios)
@@ -119,6 +130,20 @@ def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
             "If the baseline did not wait for its loader, add --baseline-workers N.",
             where,
         )
+
+
+def _check_setup_stays(scenario: Scenario, varied: Sequence[str]) -> None:
+    """A baseline from several GPUs must be told its own value of each varied field that joins them."""
+    if not scenario.has_baseline or (scenario.baseline_gpus or 1) == 1:
+        return
+    told = parse_setup(scenario.baseline_setup) if scenario.baseline_setup else {}
+    for name in varied:
+        sets_node_size = name in ("gpus", "nodes") and scenario.nodes and not scenario.gpus_per_node
+        field = "gpus_per_node" if sets_node_size else name
+        if field in BASELINE_SETUP and field not in told:
+            raise InputError(
+                f"say what the baseline was measured with: add --baseline-setup {field}=VALUE.", flag(name)
+            )
 
 
 def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
