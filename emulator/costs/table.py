@@ -7,20 +7,20 @@ from functools import lru_cache
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-from emulator.trace.schema import DTYPE_BYTES, FLOATS, Kind, Primitive, Role, Trace
+from emulator.costs.kernels import CONVOLUTIONS as CONVOLUTIONS
+from emulator.costs.kernels import KERNEL as KERNEL
+from emulator.costs.kernels import Floats as Floats
+from emulator.costs.kernels import Indices as Indices
+from emulator.costs.kernels import Kernels
+from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Tensor, Trace
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-
-KERNELS = (*get_args(Kind), "pointwise", "grouped", "depthwise", "batch_norm")
-"""Kinds, with convolutions and normalisations told apart where their kernels differ."""
-CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
-KERNEL = {name: index for index, name in enumerate(KERNELS)}
 ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
 HOST_ONLY = frozenset({"view", "accumulate", "sync"})
+TRANSPOSE = "cudnn::nchwToNhwc"
+"""The reorder that is listed just before a convolution whose tensors are not in the tensor cores' layout."""
+_USUAL_HEAD_WIDTH = 64
 
 
 def kernel_of(primitive: Primitive) -> str:
@@ -86,15 +86,30 @@ class Table:
         usual = {"amp": 2, "fp16": 2, "bf16": 2, "fp64": 8}.get(trace.precision or "", 4)
         first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
         self.width = _floats([usual if each is None else width[each] for each in first])
-        batched = [each.elements if each.scale[0] else 0 for each in tensors]
-        spread = [-1] * self.rows
+        elements = [each.elements for each in tensors]
+        batched = [count if each.scale[0] else 0 for each, count in zip(tensors, elements, strict=True)]
+        self._tensor_elements = _floats(elements)
+        # The tensors whose sizes give a kernel's shape: two factors and a result. -1 stands for an unknown one.
+        self._operands = np.full((3, self.rows), -1)
+        self._flash2 = np.zeros(self.rows, dtype=bool)
         for row, each in enumerate(primitives):
-            if each.kind in ARITHMETIC:
-                self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
-                spread[row] = min(
-                    (i for i in touched[row] if batched[i]), key=batched.__getitem__, default=-1
-                )
-        self._spread_over = _indices(spread)
+            if each.kind not in ARITHMETIC:
+                continue
+            self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
+            if each.kind == "matmul":
+                if each.reads and each.writes:
+                    self._operands[:, row] = each.reads[0], each.reads[:2][-1], each.writes[0]
+            elif each.kind == "attention":
+                forward = primitives[self.row_of.get(-1 if each.partner is None else each.partner, row)]
+                self._operands[2, row] = forward.writes[0] if forward.writes else -1
+                self.channels[row] = _head_width([tensors[i] for i in forward.writes])
+                self._flash2[row] = "flash" in each.name.lower()
+            else:
+                activations = (i for i in touched[row] if batched[i])
+                self._operands[2, row] = min(activations, key=batched.__getitem__, default=-1)
+        self.transposes = _indices(
+            [row for row, each in enumerate(primitives[:-1]) if each.name == TRANSPOSE]
+        )
         self.channels_last = np.array(
             [each is not None and tensors[each].layout != "contiguous" for each in first]
         )
@@ -103,10 +118,35 @@ class Table:
     def tensor_bytes(self, batch_ratio: float, input_ratio: float) -> Floats:
         return self._tensor_bytes * _growth(self._tensor_scales, batch_ratio, input_ratio)
 
-    def parallel_elements(self, tensor_bytes: Floats) -> Floats:
-        """For arithmetic, the elements of its smallest activation, which its tiles are spread over."""
-        elements: Floats = np.append(tensor_bytes, np.inf)[self._spread_over] / self.width
-        return np.maximum(elements, 1.0)
+    def kernels(self, batch_ratio: float, input_ratio: float) -> Kernels:
+        """The transposes' rows are empty: their bytes go with the convolutions that may need them."""
+        flops, moved, _ = self.sizes(batch_ratio, input_ratio)
+        elements = self._tensor_elements * _growth(self._tensor_scales, batch_ratio, input_ratio)
+        left, right, result = np.maximum(np.append(elements, np.nan)[self._operands], 1.0)
+        # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
+        matmul, products = self.kernel == KERNEL["matmul"], flops / 2
+        side = np.where(matmul, products / np.maximum(left, right), self.channels)
+        attention_products = np.where(self.backward, 5, 2)
+        depth = products / result / np.where(self.kernel == KERNEL["attention"], attention_products, 1)
+        # A kernel whose tensors are unknown is taken for a square one.
+        unknown, square = np.isnan(result), np.cbrt(products)
+        transposed, kept = np.zeros(self.rows), np.ones(self.rows)
+        transposed[self.transposes + 1], kept[self.transposes] = moved[self.transposes], 0.0
+        return Kernels(
+            self.kernel,
+            self.width.astype(np.intp),
+            flops,
+            moved * kept,
+            self.launches * kept,
+            np.maximum(np.where(unknown, square, depth), 1.0),
+            np.maximum(np.where(unknown & matmul, square, side), 1.0),
+            np.where(unknown, np.inf, result),
+            transposed,
+            self.backward,
+            self.strided,
+            self.channels_last,
+            self._flash2,
+        )
 
     def _sizes(self, batch_ratio: float, input_ratio: float) -> tuple[Floats, Floats, Floats]:
         """FLOPs and bytes moved per primitive, and bytes per tensor."""
@@ -122,6 +162,15 @@ def _narrowest(primitive: Primitive) -> float:
     if convolution := primitive.convolution:
         return max(1.0, min(convolution.in_channels, convolution.out_channels) / convolution.groups)
     return math.inf
+
+
+def _head_width(results: list[Tensor]) -> float:
+    """From attention's output, or where that has the heads side by side, from its one logsumexp per head."""
+    if results and len(results[0].shape) == 4:
+        return results[0].shape[-1]
+    if len(results) > 1 and 0 < results[1].elements < results[0].elements:
+        return results[0].elements / results[1].elements
+    return _USUAL_HEAD_WIDTH
 
 
 def _phases(trace: Trace) -> list[str]:

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
 
 from msgspec import structs
 
 from emulator.costs.constants import Constants
-from emulator.costs.roofline import large_kernel_flops, stream_rate
+from emulator.costs.probed import with_memory_rate, with_probed_rates
 from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""
-
-_PEAKS = {
-    "fp64": "fp64_flops",
-    "fp32": "fp32_flops",
-    "tf32": "tf32_flops",
-    "bf16": "half_flops",
-    "fp16": "half_flops",
-}
 
 
 @lru_cache(maxsize=256)
@@ -59,25 +50,9 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
 
 @lru_cache(maxsize=256)
 def calibrated_gpu(gpu: Gpu, constants: Constants, calibration: Calibration) -> Gpu:
-    """The GPU with the peaks at which the roofline gives the measured rates."""
+    """The GPU on which the roofline gives the measured rates, for the kernels that they were measured on."""
     device = calibration.device
     if device.memory_bandwidth:
-        gpu = replace(
-            gpu,
-            memory_bandwidth=gpu.memory_bandwidth
-            * device.memory_bandwidth
-            / stream_rate(gpu, constants.device),
-        )
-    for precision, peak in _PEAKS.items():
-        measured = [
-            (kind, rate)
-            for kind, rates in (("matmul", device.matmul_flops), ("convolution", device.convolution_flops))
-            for name, rate in rates.items()
-            if name == precision and getattr(gpu, peak)
-        ]
-        for _ in range(4 if measured else 0):  # memory bounds the rate too, so it is not quite proportional
-            ratio = 1.0
-            for kind, rate in measured:
-                ratio *= rate / large_kernel_flops(gpu, kind, precision, constants.device)
-            gpu = replace(gpu, **{peak: getattr(gpu, peak) * ratio ** (1 / len(measured))})
-    return gpu
+        gpu = with_memory_rate(gpu, device.memory_bandwidth, constants.device)
+    gpu = with_probed_rates(gpu, "matmul", device.matmul_flops, constants.device)
+    return with_probed_rates(gpu, "convolution", device.convolution_flops, constants.device)

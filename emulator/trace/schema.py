@@ -20,7 +20,7 @@ Scale = tuple[Exponent, Exponent]
 
 FIXED: Scale = (0.0, 0.0)
 
-Dtype = Literal["fp64", "fp32", "fp16", "bf16", "int64", "int32", "int16", "int8", "bool"]
+Dtype = Literal["fp64", "fp32", "fp16", "bf16", "fp8", "int64", "int32", "int16", "int8", "bool"]
 Precision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64"]
 Layout = Literal["contiguous", "channels-last"]
 Family = Literal["cnn", "transformer", "rnn", "mlp"]
@@ -53,10 +53,10 @@ Kind = Literal[
 ]
 
 DTYPE_BYTES: dict[str, int] = {
-    **{"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2},
+    **{"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1},
     **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "bool": 1},
 }
-FLOATS = frozenset({"fp64", "fp32", "fp16", "bf16"})
+FLOATS = frozenset({"fp64", "fp32", "fp16", "bf16", "fp8"})
 WEIGHT_ROLES = frozenset({"parameter", "gradient", "buffer"})
 
 

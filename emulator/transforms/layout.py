@@ -7,8 +7,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from emulator.costs.roofline import tensor_core_flops
-from emulator.costs.table import kernel_of
+from emulator.costs.rates import tensor_core_flops
+from emulator.costs.table import TRANSPOSE, kernel_of
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import DTYPE_BYTES, FIXED, WEIGHT_ROLES, Layout, Primitive, Tensor, Trace
 
@@ -30,12 +30,15 @@ def with_reorders(trace: Trace, gpu: Gpu) -> Trace:
     if gpu.is_cpu:
         return _with_blocked_reorders(trace)
     tf32 = trace.precision == "tf32"
-    return _with_reorders(trace, tuple(width for width in (2, 4) if tensor_core_flops(gpu, width, tf32)))
+    return _with_reorders(trace, tuple(width for width in (1, 2, 4) if tensor_core_flops(gpu, width, tf32)))
 
 
 @lru_cache(maxsize=512)
 def _with_reorders(trace: Trace, tensor_core_widths: tuple[int, ...]) -> Trace:
-    """Tensor cores read channels-last, so cuDNN transposes every contiguous operand and result."""
+    """Tensor cores read channels-last, so cuDNN transposes every contiguous operand and result.
+
+    In TF32 the roofline gives the reorder no time where the fp32 kernel, which needs none, is faster.
+    """
     ids = count(max(each.id for each in trace.primitives) + 1)
     primitives = []
     for each in trace.primitives:
@@ -43,7 +46,7 @@ def _with_reorders(trace: Trace, tensor_core_widths: tuple[int, ...]) -> Trace:
             first = trace.tensors[each.reads[0]]
             if first.layout == "contiguous" and DTYPE_BYTES[first.dtype] in tensor_core_widths:
                 operands = each.reads + each.writes
-                primitives.append(_reorder(next(ids), "cudnn::nchwToNhwc", each, operands, operands))
+                primitives.append(_reorder(next(ids), TRANSPOSE, each, operands, operands))
         primitives.append(each)
     return trace if len(primitives) == len(trace.primitives) else replace(trace, primitives=tuple(primitives))
 

@@ -1,10 +1,10 @@
-"""Times the host's Python and one device's arithmetic and memory, as analysis/calibrated.py reads them."""
+"""Times the host's Python and one device's arithmetic and memory, as scenario/calibrated.py reads them."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
@@ -17,15 +17,13 @@ from torch.nn.parallel import comm, parallel_apply, replicate
 from emulator.calibrate.probe.devices import Call, Devices
 from emulator.calibrate.probe.readings import Effort, Figure, Note, Report
 from emulator.calibrate.probe.timing import Probe, take_sample
-from emulator.common.units import MIB
 from emulator.costs.constants import default_constants
+from emulator.costs.probed import CHANNELS, FILLS_THE_DEVICE_SECONDS, IMAGE_SIDE, SIZES, STREAMED_BYTES
 from emulator.hardware.calibration import Precision
 from emulator.sim.gil import gil_stretch
 
 _OPS = 200  # well within CUDA's launch queue, so that the host never waits
 _REPLICAS = 2, 8
-_FILLS_THE_DEVICE_SECONDS = 0.02
-_BEYOND_CACHES = 256 * MIB
 _SHARE_OF_AN_IDLE_CORE = 0.8
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
 
@@ -145,33 +143,30 @@ def _convolution(devices: Devices, precision: Precision, batch: int) -> tuple[Ca
     """In the layout that needs no reorder, since the roofline adds those itself."""
     plain = devices.is_gpu and precision == "fp32"
     layout = torch.contiguous_format if plain else torch.channels_last
-    images = _random(devices, precision, batch, 256, 28, 28).contiguous(memory_format=layout)
-    weight = _random(devices, precision, 256, 256, 3, 3).contiguous(memory_format=layout)
-    return partial(torch.conv2d, images, weight, padding=1), 2.0 * images.numel() * 256 * 9
+    images = _random(devices, precision, batch, CHANNELS, IMAGE_SIDE, IMAGE_SIDE).contiguous(
+        memory_format=layout
+    )
+    weight = _random(devices, precision, CHANNELS, CHANNELS, 3, 3).contiguous(memory_format=layout)
+    return partial(torch.conv2d, images, weight, padding=1), 2.0 * images.numel() * CHANNELS * 9
 
 
-_Kernel = Callable[[Devices, Precision, int], tuple[Call, float]]
-_KERNELS: dict[str, tuple[_Kernel, tuple[int, ...]]] = {
-    "matmul": (_matmul, (512, 1024, 2048, 4096, 8192)),
-    "convolution": (_convolution, (1, 4, 16, 64, 256)),
-}
+_KERNELS = {"matmul": _matmul, "convolution": _convolution}
 
 
 def _arithmetic(devices: Devices, effort: Effort, report: Report, kind: str, precision: Precision) -> None:
-    kernel, sizes = _KERNELS[kind]
     with _tf32(precision == "tf32"):
-        for size in sizes:
-            call, flops = kernel(devices, precision, size)
+        for size in SIZES[kind]:
+            call, flops = _KERNELS[kind](devices, precision, size)
             seconds = take_sample(partial(devices.queued_seconds, call), effort).seconds
-            if seconds >= min(_FILLS_THE_DEVICE_SECONDS, effort.sample_seconds):
+            if seconds >= min(FILLS_THE_DEVICE_SECONDS, effort.sample_seconds):
                 break
     report(Figure(f"{kind}_flops", flops / seconds, precision))
 
 
 def _memory(devices: Devices, effort: Effort, report: Report) -> None:
-    source, target = devices.floats(_BEYOND_CACHES), devices.floats(_BEYOND_CACHES)
+    source, target = devices.floats(STREAMED_BYTES), devices.floats(STREAMED_BYTES)
     timer = partial(devices.queued_seconds, partial(torch.add, source, 1.0, out=target))
-    report(Figure("memory_bandwidth", 2 * _BEYOND_CACHES / take_sample(timer, effort).seconds))
+    report(Figure("memory_bandwidth", 2 * STREAMED_BYTES / take_sample(timer, effort).seconds))
 
 
 def compute_probes(devices: Devices, effort: Effort, report: Report) -> list[Probe]:

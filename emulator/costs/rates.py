@@ -1,0 +1,118 @@
+"""The rates that a GPU sustains on large kernels: its datasheet's peaks, times measured efficiencies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emulator.costs.constants import Group
+from emulator.costs.kernels import Floats
+from emulator.hardware.gpus import Gpu
+
+_BEFORE_VOLTA = ("kepler", "maxwell", "pascal")
+_USUAL_CLOCK_HZ = 1.7e9
+
+
+@dataclass(frozen=True)
+class MeasuredGpu(Gpu):
+    """A GPU whose kernels were timed."""
+
+    speeds: tuple[tuple[str, str, float], ...] = ()
+    """`matmul` or `convolution`, a number format, and the measured rate over the model's."""
+
+
+def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
+    """The tensor cores' rate for floats of `width` bytes, or None where the ordinary cores do the work."""
+    if width == 1:
+        return gpu.fp8_flops or gpu.half_flops
+    return gpu.half_flops if width == 2 else gpu.tf32_flops if width == 4 and tf32 else None
+
+
+def number_format(gpu: Gpu, width: int, tf32: bool) -> str:
+    """What arithmetic on such floats runs as. Without tensor cores, 16 bits are widened to 32."""
+    if width == 8:
+        return "fp64"
+    if not tensor_core_flops(gpu, width, tf32):
+        return "fp32"
+    return "tf32" if width == 4 else "fp8" if width == 1 and gpu.fp8_flops else "half"
+
+
+def is_graphics_chip(gpu: Gpu) -> bool:
+    """As against a compute chip, such as the A100: those have HBM, and fast fp64 or far larger tensor cores."""
+    compute = gpu.fp64_flops > gpu.fp32_flops / 8 or (gpu.half_flops or 0) > 10 * gpu.fp32_flops
+    return not (compute or gpu.generation == "hopper")
+
+
+def _is_pcie_compute_card(gpu: Gpu) -> bool:
+    return not is_graphics_chip(gpu) and (gpu.nvlink is None or gpu.nvlink.form == "pairs")
+
+
+def has_halved_tensor_cores(gpu: Gpu) -> bool:
+    """GeForce cards, the L40 and the H20 are sold at half their chip's rate or less, so power is no limit."""
+    return (gpu.half_flops or 0) < gpu.fp32_flops * (5 if gpu.generation == "turing" else 3.5)
+
+
+def tensor_family(gpu: Gpu) -> str:
+    """GPUs of one family reach the same share of their tensor cores' peak."""
+    if has_halved_tensor_cores(gpu):
+        return "halved"
+    if gpu.generation == "blackwell" and is_graphics_chip(gpu):
+        return "rtx_blackwell"
+    return "volta" if gpu.generation in (*_BEFORE_VOLTA, "turing") else gpu.generation
+
+
+def _lanes(gpu: Gpu) -> int:
+    """Of fp32, in one multiprocessor."""
+    if gpu.generation == "kepler":
+        return 192
+    narrow = gpu.generation in ("pascal", "ampere") and not is_graphics_chip(gpu)
+    return 64 if narrow or gpu.generation in ("volta", "turing", "cdna2") else 128
+
+
+def multiprocessors(gpu: Gpu) -> float:
+    """Roughly: the catalogue does not list them."""
+    return gpu.fp32_flops / (2 * _lanes(gpu) * _USUAL_CLOCK_HZ)
+
+
+def _fp32_efficiency(gpu: Gpu, c: Group) -> float:
+    """Four schedulers issue 128 lanes' worth a cycle, so with that many, every load displaces arithmetic."""
+    if gpu.is_cpu or _lanes(gpu) == 64:
+        return c["fp32_efficiency"]
+    if gpu.generation in _BEFORE_VOLTA:
+        return c["kepler_fp32_efficiency" if gpu.generation == "kepler" else "maxwell_fp32_efficiency"]
+    return c["graphics_fp32_efficiency" if is_graphics_chip(gpu) else "wide_fp32_efficiency"]
+
+
+def arithmetic_rate(gpu: Gpu, kind: str, width: int, tf32: bool, c: Group) -> float:
+    """FLOP/s of a large matmul. `kind` chooses which of a measured GPU's speeds corrects it."""
+    form = number_format(gpu, width, tf32)
+    if peak := tensor_core_flops(gpu, width, tf32):
+        rate = peak * c.get(f"{tensor_family(gpu)}_tensor_efficiency", c["ampere_tensor_efficiency"])
+        rate *= c["fp8_share"] if form == "fp8" else 1.0
+        rate *= c["pcie_card_share"] if _is_pcie_compute_card(gpu) else 1.0
+    elif form == "fp64":
+        rate = gpu.fp64_flops * c["fp64_efficiency"]
+    else:
+        rate = gpu.fp32_flops * _fp32_efficiency(gpu, c)
+    return rate * c.get(f"clocks_{gpu.clocks}", 1.0) * measured_speed(gpu, kind, form)
+
+
+def measured_speed(gpu: Gpu, kind: str, form: str) -> float:
+    """Convolutions that were not timed follow matmuls, and fp8 follows 16 bits."""
+    speeds = {each[:2]: each[2] for each in gpu.speeds} if isinstance(gpu, MeasuredGpu) else {}
+    form = "half" if form == "fp8" else form
+    return speeds.get((kind, form), speeds.get(("matmul", form), 1.0))
+
+
+def stream_rate(gpu: Gpu, constants: Group) -> float:
+    """Bytes a second that a plain element-wise kernel moves."""
+    if gpu.generation in _BEFORE_VOLTA:
+        return gpu.memory_bandwidth * constants["early_streaming_efficiency"]
+    # GDDR keeps its ECC bits among the data, where HBM has wires for them. GeForce cards have no ECC.
+    ecc = is_graphics_chip(gpu) and gpu.clocks != "above"
+    return gpu.memory_bandwidth * constants["ecc_streaming_efficiency" if ecc else "streaming_efficiency"]
+
+
+def memory_seconds(moved: Floats, gpu: Gpu, c: Group) -> Floats:
+    """At the streaming rate. What the last kernel wrote is still in the L2 cache, if it fits."""
+    cached = c["cache_saving"] / (1 + (moved / gpu.cache_bytes) ** 2)
+    return moved * (1 - cached) / stream_rate(gpu, c)

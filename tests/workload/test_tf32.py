@@ -1,0 +1,44 @@
+"""TF32 is a permission: the libraries may still choose their fp32 kernels."""
+
+import random
+
+import pytest
+
+import emulator
+from emulator.hardware.gpus import all_gpus
+
+MODELS = (
+    "resnet18",
+    "resnext50_32x4d",
+    "vgg11",
+    "mobilenet_v2",
+    "squeezenet1_1",
+    "alexnet",
+    "gpt2",
+    "vit_b_16",
+)
+
+
+def speedup(**fields):
+    fp32, tf32 = (emulator.predict(**fields, precision=each).step_seconds for each in ("fp32", "tf32"))
+    return fp32 / tf32
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tf32_is_never_slower_than_fp32(seed):
+    draw = random.Random(seed).choice
+    gpus = [each.name for each in all_gpus() if each.tf32_flops]
+    fields = {
+        "model": draw(MODELS),
+        # Where TF32's peak is no higher than fp32's, the transposes cost most and gain least.
+        "gpu": draw(gpus if seed % 2 else ["rtx-3090", "rtx-4090", "l40"]),
+        "layout": draw(["contiguous", "channels-last"]),
+        "batch_per_gpu": draw([1, 8, 64, 256]),
+        "strategy": draw(["dp", "ddp", "zero1", "zero2", "fsdp"]),
+        "gpus": draw([1, 2, 4]),
+    }
+    assert speedup(**fields) >= 1 - 1e-9, fields
+
+
+def test_tf32_pays_where_its_peak_is_far_higher():
+    assert speedup(model="resnet50", gpu="a100", batch_per_gpu=256, input_on="device") > 1.5
