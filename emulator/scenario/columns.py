@@ -12,10 +12,10 @@ from emulator.common.tables import OPEN_QUOTE, Line, Table
 from emulator.common.text import fold
 from emulator.scenario.fields import FIELDS, field_name, is_field, parse_field
 
-LABELS = ("machine", "source", "note")
+LABELS = ("machine", "source", "note", "notes", "comment", "comments", "remark", "remarks", "description")
 _MEASURED = ("measured_ms", "measured_epoch", "measured_memory_mib")
 _CARRIED = {fold(name): name for name in (*LABELS, *_MEASURED)}
-_REMARKS = ("name", "id", "label", "comment", "comments", "remark", "remarks", "description")
+_REMARKS = ("name", "id", "label")
 _FIGURES = ("N", "MS", "TIME", "RATE", "SHARE", "FACTOR", "MIB")
 _WITH_UNIT = re.compile(r"(.{1,60}?)(?: *[(\[] *(.{1,20}?) *[)\]]| in (\S{1,20}))")
 _UNITS = re.compile(r"[uµm]?s|secs?|seconds|min|minutes|h|hours|%|[kKMBT]|[GM][Bb]/s")
@@ -50,7 +50,7 @@ def key_name(name: str) -> str:
         return _CARRIED.get(fold(name), name)
     if fold(name) in _REMARKS:
         raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")
-    return field_name(name, _CARRIED.values())
+    return field_name(name, (*LABELS[:3], *_MEASURED))
 
 
 def _known(name: str) -> bool:

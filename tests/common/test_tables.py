@@ -29,6 +29,7 @@ def answers(tmp_path, text):
             "baseline_ms;torch_version;jitter\n1,500;2.8;0,5",
             [{"baseline_ms": 1.5, "torch_version": "2.8", "jitter": 0.5}],
         ),
+        ("gpus,Remarks\n4,rented", [{"gpus": 4}]),
         ("# gpus,nodes\n4,2", [{"gpus": 4, "nodes": 2}]),
         ("# gpus,nodes,link\ngpus,nodes\n4,2\n# 8,2\n", [{"gpus": 4, "nodes": 2}]),
         ("machine,gpus\n#7 rack,2\n# to do: more\nold,4", [{"gpus": 2}, {"gpus": 4}]),
