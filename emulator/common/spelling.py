@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from emulator.common.vocabulary import FILLERS
 
@@ -47,6 +48,12 @@ def _could_mean(typed: list[str], name: list[str]) -> bool:
 
 def nearest(typed: str, names: Iterable[str]) -> str | None:
     """The name that `typed` misspells or shortens, if there is one."""
+    return _nearest(typed, tuple(names))
+
+
+@lru_cache(maxsize=512)
+def _nearest(typed: str, names: tuple[str, ...]) -> str | None:
+    """A mistake in a table tends to be repeated in every row."""
     words = _words(typed)
     near = [name for name in names if _could_mean(words, _words(name))]
     letters = sorted("".join(words))

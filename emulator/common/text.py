@@ -22,7 +22,7 @@ def printable(text: object) -> str:
 
 def fold(name: object) -> str:
     """A name without its letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\-]+", "", str(name)).lower()
+    return "".join(str(name).split()).replace("_", "").replace("-", "").lower()
 
 
 def choose(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import cache
 
 SPELLINGS = {
     # Ours, as `field` or `field=value`: theirs. Where a term has several entries, the first that exists wins.
@@ -126,8 +127,18 @@ def _key(term: str) -> str:
     return re.sub(r"[\s_\-]+", "", term).lower()
 
 
+@cache
+def _entries() -> dict[str, list[str]]:
+    """By term."""
+    entries: dict[str, list[str]] = {}
+    for entry, terms in (SPELLINGS | NOT_MODELLED).items():
+        for term in terms.split():
+            entries.setdefault(_key(term), []).append(entry)
+    return entries
+
+
 def _holding(table: dict[str, str], term: str) -> list[str]:
-    return [entry for entry, terms in table.items() if _key(term) in terms.replace("-", "").split()]
+    return [each for each in _entries().get(_key(term), ()) if each in table]
 
 
 def our_spelling(term: str, exists: Callable[[str, str], bool]) -> tuple[str, str] | None:

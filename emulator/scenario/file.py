@@ -200,9 +200,9 @@ def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str]
     fields, carried, key = {}, {}, ""
     for key, value in values.items():
         if isinstance(value, str) and value and is_field(key) and field_name(key) in _PATHS:
-            for folder in ("", Path(file).parent):
-                if folder == "" or "." in value:
-                    note_named_file(field_name(key), os.path.join(folder, value))
+            note_named_file(field_name(key), value)
+            if "." in value:
+                note_named_file(field_name(key), os.path.join(os.path.dirname(file), value))
     try:
         for key, value in values.items():
             name = key_name(key)
@@ -220,8 +220,9 @@ def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str]
             where, Scenario(), carried, InputError(error.message, f"{place(key) if place else where}, {key}")
         )
     for name in _PATHS:  # a path is taken from the file's own folder, if it is there
-        beside = os.path.join(Path(file).parent, fields.get(name) or "")
-        if "." in (fields.get(name) or "") and os.path.isfile(beside):
+        if "." in (path := fields.get(name) or "") and os.path.exists(
+            beside := os.path.join(Path(file).parent, path)
+        ):
             fields[name] = beside
     return Row(where, Scenario(**fields), carried)
 

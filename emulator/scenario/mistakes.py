@@ -72,9 +72,9 @@ def term_advice(term: str, fields: Fields) -> str | None:
     name, value = found
     flag = f"--{name.replace('_', '-')}"
     if value and name in ("input", "network"):
-        return f"Here that is {flag}, as in {flag} {value}."
+        return f"Use {flag}, as in {flag} {value}."
     metavar = fields[name].metadata["kind"].metavar
-    return f"Here that is {flag} {value or metavar}."
+    return f"Use {flag} {value or metavar}."
 
 
 def parse_value(name: str, value: object, fields: Fields) -> Any:

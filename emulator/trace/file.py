@@ -16,7 +16,7 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FORMAT, VERSION, Trace
 
 MAX_TRACE_BYTES = 256 * MIB
-MAX_RECORDS = 8_000_000
+MAX_RECORDS, MAX_VALUES = 8_000_000, 24_000_000
 """Small ones take ten times the memory that they take of the file."""
 _GZIP = b"\x1f\x8b"
 _REMAKE = "Make it again with `trace record`, `trace capture` or `trace import`."
@@ -51,8 +51,10 @@ def read_trace(path: PathLike) -> Trace:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_TRACE_BYTES + 1)
         if len(content) > MAX_TRACE_BYTES:
             raise InputError(f"unpacks to more than the limit of {format_bytes(MAX_TRACE_BYTES)}.")
-        if content.count(b"{") + content.count(b"[") > MAX_RECORDS:
-            raise InputError(f"holds more than the limit of {MAX_RECORDS:,} objects and lists.")
+        if content.count(b"{") + content.count(b"[") > MAX_RECORDS or content.count(b",") > MAX_VALUES:
+            raise InputError(
+                f"holds more than the limit of {MAX_RECORDS:,} objects or {MAX_VALUES:,} values."
+            )
         if not content.startswith(b'{"'):
             content = decode_text(content, str(path)).encode()
         header = msgspec.json.decode(content, type=_Header)
