@@ -112,7 +112,10 @@ def _kernel_stage() -> Stage:
         _priors("kernels.csv") | {_BURST: _BURST_PRIOR},
         lambda values: errors(values) - burst * np.log(values[_BURST]),
         [chip(MeasuredRun("", Scenario(gpu=each.gpu.name), 0.0)) for each in timings],
-        [_KERNEL_WEIGHT / sweeps[each.gpu.name, each.kind, each.dtype] ** 0.5 for each in timings],
+        [
+            _KERNEL_WEIGHT * each.trust / sweeps[each.gpu.name, each.kind, each.dtype] ** 0.5
+            for each in timings
+        ],
     )
 
 
@@ -217,6 +220,8 @@ def print_left_out_errors() -> None:
         steps = [run.log_error(folds[key(run)]) for run in runs]
         _report(f"single-gpu.csv, {name} left out", machines[:listed], steps[:listed], 5)
         _report(f"with the baselines, {name} left out", machines, steps, 5)
+        fused = [row for row, run in enumerate(runs) if architecture(run) not in _UNFUSED]
+        _report("those, less unfused attention", [machines[i] for i in fused], [steps[i] for i in fused], 5)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,10 @@ from emulator.trace.schema import DTYPE_BYTES
 _LARGE_SQUARE = "8192x8192x8192"
 _USUAL_BATCH_AND_HEADS = "8x16"
 """Those of FlashAttention's own benchmark, for rows that do not say."""
+_TRUST = {"typical": 3.0}
+"""Such a row is the median of hundreds of large shapes."""
+_BURST_TRUST = 0.3
+"""A burst says little about the sustained rate: the gap between them runs from 5 to 45%."""
 _FUSED_BY_CUDNN = ("hopper", "blackwell")
 
 
@@ -30,7 +34,7 @@ class Timing:
     seconds: float
     burst: bool
     """The best of many short trials, of a kernel that a long run would bring to the power limit."""
-    label: str
+    trust: float
 
 
 def _matmul(row: dict[str, str]) -> tuple[list[Kernels], float]:
@@ -75,6 +79,6 @@ def kernel_timings() -> tuple[Timing, ...]:
         kernels, seconds = {"matmul": _matmul, "attention": _attention, "copy": _copy}[kind](row)
         hot = gpu.clocks == "capped" or (row["dtype"] != "fp32" and not has_halved_tensor_cores(gpu))
         burst = hot and row["group"] in ("best", "square")
-        label = " ".join(row[name] for name in ("gpu", "kernel", "dtype", "shape", "implementation", "group"))
-        timings.append(Timing(gpu, kind, row["dtype"], tuple(kernels), seconds, burst, label))
+        trust = _TRUST.get(row["group"], 1.0) * (_BURST_TRUST if burst else 1.0)
+        timings.append(Timing(gpu, kind, row["dtype"], tuple(kernels), seconds, burst, trust))
     return tuple(timings)

@@ -109,10 +109,11 @@ def test_a_transformer_reads_none_of_cudnns_constants():
         assert (times[0] == times[1]) == same
 
 
-def test_no_share_is_above_one_and_no_fit_is_on_a_bound_or_its_prior():
+def test_no_share_is_above_one_and_no_fit_is_on_a_bound_or_left_to_its_prior():
     for name, entry in constant_entries("device").items():
         assert not entry.unit.startswith("share") or DEVICE[name] <= 1, name
-        assert entry.range is None or DEVICE[name] not in (*entry.range, entry.value), name
+        assert entry.range is None or DEVICE[name] not in entry.range, name
+    assert "less than the prior" not in (FOLDER / "fitted" / "device.yaml").read_text()
 
 
 def test_the_fits_quick_errors_agree_with_the_simulator():

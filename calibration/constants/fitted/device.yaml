@@ -1,57 +1,57 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-kernel_seconds: 3.34e-06
+kernel_seconds: 2.93e-06
 clocks_above: 1.11
-clocks_capped: 0.724  # rests on l4 alone
-streaming_efficiency: 0.881
-ecc_streaming_efficiency: 0.772
+clocks_capped: 0.832
+streaming_efficiency: 0.882
+ecc_streaming_efficiency: 0.775
 early_streaming_efficiency: 0.738  # rests on p100 alone
-cache_saving: 0.44
-normalization_bandwidth_share: 0.454
-reduction_bandwidth_share: 0.409
-copy_bandwidth_share: 0.46
-fp32_efficiency: 0.898
+cache_saving: 0.483
+normalization_bandwidth_share: 0.505
+reduction_bandwidth_share: 0.422
+copy_bandwidth_share: 0.493
+fp32_efficiency: 0.9
 wide_fp32_efficiency: 0.754
-graphics_fp32_efficiency: 0.624
-maxwell_fp32_efficiency: 0.833
-kepler_fp32_efficiency: 0.417  # rests on gpemu-k80 alone
-fp64_efficiency: 0.822
-halved_tensor_efficiency: 0.97
+graphics_fp32_efficiency: 0.625
+maxwell_fp32_efficiency: 0.842
+kepler_fp32_efficiency: 0.364  # rests on gpemu-k80 alone
+fp64_efficiency: 0.817
+halved_tensor_efficiency: 0.971
 volta_tensor_efficiency: 0.704
-ampere_tensor_efficiency: 0.763
-ada_tensor_efficiency: 0.663
-hopper_tensor_efficiency: 0.7
-blackwell_tensor_efficiency: 0.665
-rtx_blackwell_tensor_efficiency: 0.763
-cdna2_tensor_efficiency: 0.806  # rests on mi210 alone
-cdna3_tensor_efficiency: 0.537
-pcie_card_share: 0.858
-fp8_share: 0.878
-matmul_tile_side: 42.1  # rests on a100 alone
-matmul_idle_elements: 9550.0  # rests on a100 alone
-persistent_idle_elements: 1130.0
-matmul_split_depth: 1270.0
-matmul_bandwidth_share: 0.873
-attention_share: 0.991
-hopper_flash2_share: 0.554
-blackwell_flash2_share: 0.271  # rests on b200 alone
-attention_backward_share: 0.831
-narrow_head_share: 0.855
-attention_block_seconds: 5.05e-10
-attention_idle_elements: 9310.0  # rests on rtx-5090 alone
-winograd_saving: 0.495
-grouped_share: 0.335
-tensor_grouped_share: 0.495  # rests on timm-3090 alone
-depthwise_share: 0.264
-tile_channels: 4.01
-tensor_tile_channels: 5.77
-cudnn_fill_elements: 71300.0
-cudnn_ramp_seconds: 7.75e-05
-cudnn_call_seconds: 1.04e-05
-cudnn_bandwidth_share: 0.956
-depthwise_bandwidth_share: 0.0859
-cudnn_depthwise_bandwidth_share: 0.36  # rests on timm-3090 alone
-batch_norm_bandwidth_share: 0.697
-channels_last_batch_norm_bandwidth_share: 0.894  # rests on timm-3090 alone
-pooling_bandwidth_share: 0.334
+ampere_tensor_efficiency: 0.784
+ada_tensor_efficiency: 0.515  # rests on l40s alone
+hopper_tensor_efficiency: 0.704
+blackwell_tensor_efficiency: 0.66
+rtx_blackwell_tensor_efficiency: 0.842  # rests on rtx-pro-6000-server alone
+cdna2_tensor_efficiency: 0.8
+cdna3_tensor_efficiency: 0.562
+pcie_card_share: 0.887
+fp8_share: 0.848
+matmul_tile_side: 36.6  # rests on a100 alone
+matmul_idle_elements: 11700.0  # rests on a100 alone
+persistent_idle_elements: 1330.0
+matmul_split_depth: 1330.0  # rests on a100 alone
+matmul_bandwidth_share: 0.856
+attention_share: 0.988
+hopper_flash2_share: 0.566
+blackwell_flash2_share: 0.282  # rests on b200 alone
+attention_backward_share: 0.806
+narrow_head_share: 0.853
+attention_block_seconds: 5.07e-10
+attention_idle_elements: 9190.0  # rests on rtx-5090 alone
+winograd_saving: 0.489
+grouped_share: 0.336
+tensor_grouped_share: 0.509  # rests on timm-3090 alone
+depthwise_share: 0.251
+tile_channels: 3.4
+tensor_tile_channels: 5.36
+cudnn_fill_elements: 63500.0
+cudnn_ramp_seconds: 8.89e-05
+cudnn_call_seconds: 9.75e-06
+cudnn_bandwidth_share: 0.963
+depthwise_bandwidth_share: 0.086
+cudnn_depthwise_bandwidth_share: 0.351  # rests on timm-3090 alone
+batch_norm_bandwidth_share: 0.677
+channels_last_batch_norm_bandwidth_share: 0.884  # rests on timm-3090 alone
+pooling_bandwidth_share: 0.346
 transposed_share: 0.745
-tf32_transposed_share: 0.554
+tf32_transposed_share: 0.577
