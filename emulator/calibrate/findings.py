@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import permutations
 from typing import NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import MAX_POINTS, Operation, Sample
 
-MAX_LINE = 4000
 MAX_MATRIX = 128
-
-# What srun, mpirun, torchrun, a quoting mail client and forks of nccl-tests put before each line.
-_PREFIX = re.compile(r"\s*(?:\d+: |\[[^\]]{1,40}\](?:<std\w+>)?:|> )")
-_DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
-_FIGURE = re.compile(r"\d{1,20}(\.\d{0,20})?(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+MAX_ROWS = 50_000
+MAX_CURVES = 200
+_MOST_WARNINGS = 30
+_SAME_MACHINE = 1.3  # two runs of a tool on one machine agree within this ratio
 
 Matrix = tuple[tuple[float, ...], ...]
 Access = tuple[tuple[bool, ...], ...]
@@ -45,14 +45,34 @@ class Findings:
 
     samples: dict[Series, list[Sample]] = field(default_factory=dict)
     sources: dict[Series, list[str]] = field(default_factory=dict)
-    gpu_names: list[str] = field(default_factory=list)
+    gpu_names: Counter[str] = field(default_factory=Counter)
+    gpus: int | None = None
     paths: tuple[str, ...] = ()
     access: Access = ()
     peer_bandwidth: Matrix = ()
+    peer_rank: int = 0
+    """How near the copies of `peer_bandwidth` are to PyTorch's."""
     peer_latency: Matrix = ()
     memory_bandwidth: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    unplaced: set[int] = field(default_factory=set)
+    """The GPU counts of runs that do not say on how many nodes they ran."""
     warnings: list[str] = field(default_factory=list)
+    rows: int = 0
+
+    def count_row(self, where: str) -> None:
+        self.rows += 1
+        if self.rows > MAX_ROWS:
+            raise InputError(f"is past the limit of {MAX_ROWS:,} rows of results. Give fewer runs.", where)
+
+    def warn(self, text: str) -> None:
+        text = text if len(self.warnings) < _MOST_WARNINGS else "Further warnings are left out."
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def name_gpu(self, name: str) -> None:
+        if name := re.sub(r"(?i)^nvidia ", "", name.strip())[:80]:
+            self.gpu_names[name] += 1
 
     def add(self, series: Series, samples: list[Sample], source: str) -> None:
         if not all(1 <= each.bytes <= 2**50 and 1e-10 <= each.seconds <= 1e6 for each in samples):
@@ -60,25 +80,19 @@ class Findings:
         known = self.samples.setdefault(series, [])
         known += samples
         self.sources.setdefault(series, []).append(source)
-        if len(known) > MAX_POINTS:
-            raise InputError(f"is past the limit of {MAX_POINTS:,} samples a curve. Give fewer runs.", source)
+        if len(known) > MAX_POINTS or len(self.samples) > MAX_CURVES:
+            limit = f"{MAX_CURVES} curves of {MAX_POINTS:,} samples"
+            raise InputError(f"is past the limit of {limit}. Give fewer runs.", source)
 
-
-def clean_lines(text: str) -> list[str]:
-    """The lines without launchers' prefixes, with single spaces and decimal points."""
-    lines = []
-    for line in text.split("\n"):
-        line = line[:MAX_LINE]
-        for _ in range(3):
-            if prefix := _PREFIX.match(line):
-                line = line[prefix.end() :]
-        lines.append(" ".join(_DECIMAL_COMMA.sub(".", line).split()))
-    return lines
-
-
-def figure(text: str, where: str) -> float:
-    if not _FIGURE.fullmatch(text) or float(text) > 1e18:
-        raise InputError(
-            f"{text[:40]!r} is not a finite figure from 0 up. Correct or remove that line.", where
-        )
-    return float(text)
+    def add_peers(self, matrix: Matrix, rank: int, where: str) -> None:
+        known = self.peer_bandwidth
+        if matrix and known:
+            pairs = permutations(range(min(len(matrix), len(known))), 2)
+            rates = [sorted((known[i][j], matrix[i][j])) for i, j in pairs]
+            unlike = sum(high > _SAME_MACHINE * low for low, high in rates) > len(rates) / 2
+            if len(matrix) != len(known) or (unlike and rank == self.peer_rank):
+                raise InputError(
+                    "is a second bandwidth matrix, unlike the first. Give one machine's output.", where
+                )
+        if matrix and rank > self.peer_rank:
+            self.peer_bandwidth, self.peer_rank = matrix, rank

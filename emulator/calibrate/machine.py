@@ -97,6 +97,9 @@ def identify_link(
         pcie_lanes=lanes,
         pcie_bandwidth=pcie,
         p2p=p2p,
+        nccl_p2p_level=None
+        if _bus_rate(curves) > limit and topology.nccl_p2p_level == "LOC"
+        else topology.nccl_p2p_level,
     )
     fast = [rate for pair, rate in peers.items() if not on_pcie(*pair) and rate > limit]
     # The catalogue's rate stands beside measured collectives, which need it only for ratios.

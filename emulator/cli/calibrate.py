@@ -22,7 +22,7 @@ from emulator.calibrate.probe.readings import FULL, QUICK
 from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
-from emulator.common.text import choose
+from emulator.common.text import choose, fold
 from emulator.common.units import parse_seconds
 from emulator.hardware.calibration import FORMAT, VERSION, Calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
@@ -50,6 +50,10 @@ def _timeout(text: str) -> float:
     if not 1 <= (seconds := parse_seconds(text, "s")) <= 86400:
         raise InputError(f"{text!r} is out of range. Give a time from 1s to 24h.")
     return seconds
+
+
+def _test(name: str) -> str:
+    return "sendrecv" if fold(name) == "send" else choose("collective", name, TESTS)
 
 
 def _new_name(stem: str, suffix: str = ".yaml") -> str:
@@ -95,7 +99,7 @@ def _refuse(flags: dict[str, object], reason: str) -> None:
 @click.option(
     "--collective",
     metavar="OP",
-    callback=_checked(lambda name: choose("collective", name, TESTS)),
+    callback=_checked(_test),
     help="With --from: what a sweep measured, where it does not say.",
 )
 @click.option(

@@ -87,7 +87,7 @@ class Topology(Record, frozen=True):
     """A pinned copy's rate, which scales the presets where no collective was measured."""
     p2p: bool | None = None
     """Whether the driver grants peer access over PCIe. NCCL uses it only on short paths."""
-    paths: tuple[str, ...] = ()
+    paths: Annotated[tuple[str, ...], Meta(max_length=256)] = ()
     """A row per GPU of the codes that `nvidia-smi topo -m` prints: `X NV12 SYS SYS`."""
     peer_bandwidth: tuple[tuple[Amount, ...], ...] = ()
     """Bytes a second of a lone copy from row to column; 0 where it was not measured."""

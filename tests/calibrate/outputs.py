@@ -20,7 +20,7 @@ def sweep(
     lines = [f"# nThread 1 nGpus {gpus // nodes} minBytes 1024 maxBytes 268435456 step: 4(factor)"] * devices
     for rank in range(gpus * devices):
         lines.append(
-            f"#  Rank {rank:2} Group  0 Pid 77 on host{rank * nodes // gpus} device {rank} [0x1b] {gpu}"
+            f"#  Rank {rank:2} Group  0 Pid 77 on host{rank * nodes // gpus} device {rank} [0000:1{rank % 8}:00] {gpu}"
         )
     columns = {"redop": redop, "root": root}
     if old:
@@ -72,3 +72,29 @@ memcpy CE CPU(row) -> GPU(column) bandwidth (GB/s)
           0         1
 0     25.00     25.00
 """
+
+NVBANDWIDTH_JSON = """\
+{
+  "nvbandwidth": {
+    "GPU Device list": ["0: NVIDIA L4 (00000000:01:00): (box)", "1: NVIDIA L4 (00000000:02:00): (box)"],
+    "testcases": [
+      {"bandwidth_matrix": [["24.5", "24.5"]], "name": "host_to_device_memcpy_ce"},
+      {"bandwidth_matrix": [["N/A", "21"], ["22", "N/A"]], "name": "device_to_device_memcpy_write_ce"},
+      {"name": "device_to_device_memcpy_read_ce", "status": "Waived"}
+    ]
+  }
+}
+"""
+
+
+def topology(count, code):
+    """`code` gives the entry for two GPUs."""
+    gpus = range(count)
+    rows = [[f"GPU{i}", *("X" if i == j else code(i, j) for j in gpus)] for i in gpus]
+    return "".join("\t".join(row) + "\n" for row in [["", *(f"GPU{i}" for i in gpus)], *rows])
+
+
+def p2p_matrix(count, rate, title="Unidirectional P2P=Enabled Bandwidth (P2P Writes)"):
+    gpus = range(count)
+    rows = [f"{i:6} " + " ".join(f"{900 if i == j else rate(i, j):6.2f}" for j in gpus) for i in gpus]
+    return "\n".join([f"{title} Matrix (GB/s)", "   D\\D " + " ".join(f"{i:6}" for i in gpus), *rows, ""])

@@ -64,11 +64,9 @@ def test_the_file_outranks_a_flag_and_says_so():
     assert sum("does not apply" in note for note in calibration.notes) == 2
 
 
-@pytest.mark.parametrize("op", ["alltoall", "sendrecv"])
-def test_other_collectives_are_skipped_by_name(op):
-    assert op in imported(sweep(op, 2) + sweep(gpus=2)).notes[0]
-    with pytest.raises(InputError, match=op):
-        imported(sweep(op, 2))
+def test_all_to_all_and_send_are_told_from_their_lookalikes():
+    text = "".join(sweep(op, 2) for op in ("alltoall", "allgather", "sendrecv", "allreduce"))
+    assert series(text) == [(op, 2, 1) for op in ("all-to-all", "allgather", "allreduce", "send")]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +102,7 @@ def test_the_link_follows_from_what_was_measured():
         (sweep().replace(" 53707.09 ", " 5370.09 "), "line 16.*does not match"),
         (TOPOLOGY.rpartition("GPU3\tSYS")[0], "incomplete"),
         (P2P.replace("8.00", "-8.00"), "line 8"),
-        (P2P.rpartition("     1   9")[0], "incomplete"),
+        (P2P.replace("   9.00", ""), "incomplete"),
         (TOPOLOGY + TOPOLOGY.replace("NV4", "PIX"), "second topology"),
     ],
 )

@@ -16,7 +16,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import read_text
 from emulator.common.text import fold
 from emulator.common.units import KIB, MIB
-from emulator.hardware.names import bus_factor
+from emulator.hardware.names import RINGS, bus_factor
 from emulator.hardware.presets import link_constants, preset
 from tools.presets import fit_presets, pcie_shares, predicted_cost
 from tools.sweeps import load_sweeps
@@ -24,7 +24,7 @@ from tools.sweeps import load_sweeps
 
 @pytest.fixture(scope="module")
 def sweeps(samples):
-    return load_sweeps(samples)
+    return [each for each in load_sweeps(samples) if each.curve.op in RINGS]
 
 
 def listed(samples, folder):
@@ -36,7 +36,7 @@ def test_every_sweep_is_identified_from_its_content(samples):
     for row in listed(samples, "nccl-tests"):
         path = samples / row["file"]
         hints = Hints(nodes=int(row["nodes"])) if "no device list" in row["quirks"] else Hints()
-        if row["gpus"] == "1" or row["collective"] in ("alltoall", "sendrecv", "gather"):
+        if row["gpus"] == "1" or row["collective"] == "gather":
             with pytest.raises(
                 InputError, match="one GPU" if row["gpus"] == "1" else f"NCCL's {row['collective']}"
             ):
@@ -44,7 +44,7 @@ def test_every_sweep_is_identified_from_its_content(samples):
             continue
         (curve,) = import_calibration([path], hints).curves
         assert (fold(curve.op), curve.gpus, curve.nodes) == (
-            fold(row["collective"]),
+            fold(row["collective"]).removesuffix("recv"),
             int(row["gpus"]),
             int(row["nodes"]),
         )
@@ -119,7 +119,7 @@ def test_nvswitch_presets_hold_on_a_machine_left_out(sweeps, machine):
 
 def test_the_shipped_presets_are_what_the_sweeps_give(sweeps):
     for name, fitted in fit_presets(sweeps).items():
-        assert preset(name).curves == fitted.curves
+        assert tuple(each for each in preset(name).curves if each.op in RINGS) == fitted.curves
         if fitted.network_model:
             assert to_builtins(preset(name).network_model) == approx(
                 to_builtins(fitted.network_model), rel=0.03

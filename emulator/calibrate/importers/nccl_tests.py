@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, field
+import math
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from emulator.calibrate.curves import rounded
-from emulator.calibrate.findings import Findings, Hints, Series, figure
+from emulator.calibrate.findings import Findings, Hints, Series
+from emulator.calibrate.importers.lines import Lines
+from emulator.calibrate.importers.nccl_log import Log, Run, overlap
 from emulator.common.errors import InputError
 from emulator.common.text import fold, plural
 from emulator.hardware.calibration import Operation, Sample
-from emulator.hardware.names import COLLECTIVES, MAX_GPUS, bus_factor
+from emulator.hardware.names import MAX_GPUS, bus_factor
 
 
 class _Test(NamedTuple):
-    """How a test's rows look. `split` tests count elements per rank."""
+    """What a test measures, if we model it, and how its rows look. `split` tests count elements per rank."""
 
+    op: Operation | None
     reduces: bool
     rooted: bool
     split: bool
@@ -25,166 +27,112 @@ class _Test(NamedTuple):
 
 
 TESTS = {
-    "allreduce": _Test(reduces=True, rooted=False, split=False),
-    "allgather": _Test(reduces=False, rooted=False, split=True),
-    "reduce-scatter": _Test(reduces=True, rooted=False, split=True),
-    "broadcast": _Test(reduces=False, rooted=True, split=False),
-    "reduce": _Test(reduces=True, rooted=True, split=False),
-    "alltoall": _Test(reduces=False, rooted=False, split=True, checks_in_place=False),
-    "sendrecv": _Test(reduces=True, rooted=False, split=False, checks_in_place=False),
-    "gather": _Test(reduces=False, rooted=True, split=True),
-    "scatter": _Test(reduces=False, rooted=True, split=True),
+    "allreduce": _Test("allreduce", reduces=True, rooted=False, split=False),
+    "allgather": _Test("allgather", reduces=False, rooted=False, split=True),
+    "reduce-scatter": _Test("reduce-scatter", reduces=True, rooted=False, split=True),
+    "broadcast": _Test("broadcast", reduces=False, rooted=True, split=False),
+    "reduce": _Test("reduce", reduces=True, rooted=True, split=False),
+    "alltoall": _Test("all-to-all", reduces=False, rooted=False, split=True, checks_in_place=False),
+    "sendrecv": _Test("send", reduces=True, rooted=False, split=False, checks_in_place=False),
+    "gather": _Test(None, reduces=False, rooted=True, split=True),
+    "scatter": _Test(None, reduces=False, rooted=True, split=True),
 }
-_WIDTHS = {"int8": 1, "uint8": 1, "half": 2, "bfloat16": 2, "float": 4, "int32": 4, "uint32": 4}
-_WIDTHS |= {"double": 8, "int64": 8, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
-_REDUCTIONS = ("sum", "prod", "max", "min", "avg", "mulsum")
-
-_ROW = re.compile(
-    rf"(-?\d+) (\d+) ({'|'.join(_WIDTHS)})\b(?: ({'|'.join(_REDUCTIONS)}|none)\b)?(.*)", re.ASCII
-)
-_RANK = re.compile(
-    r"Rank (\d{1,7}) (?:Group (\d+) )?Pid \d+ on (\S+) device \d+ \[\S*\] (.+)", re.I | re.ASCII
-)
-_START = re.compile(r"nThread (\d{1,4}) nGpus (\d{1,4})", re.I | re.ASCII)
-_HEADER = re.compile(r"\bsize count type\b", re.I)
-_NAMED = re.compile(r"\b([a-z_]{1,20})_perf\b")
-_VERSION = re.compile(r"\b([NR]CCL) version ?:? (\d[\w.]{0,20})|(nccl)-library=(\d{1,8})", re.ASCII)
 
 
-class Row(NamedTuple):
-    """The out-of-place half of a line."""
-
-    size: int
-    shares: float  # size over count x element width: the rank count for a split test, else 1
-    redop: str | None
-    root: int | None
-    seconds: float
-    algbw: float
-    busbw: float
-    checks: tuple[str, ...]
-
-
-@dataclass
-class Run:
-    where: str
-    named: str | None = None
-    local_gpus: int | None = None
-    hosts: dict[int, str] = field(default_factory=dict)
-    gpu_names: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-
-
-def parse_runs(lines: list[str], name: str, findings: Findings) -> list[Run]:
-    runs = [Run(name)]
-    has_root: bool | None = None
-    for number, line in enumerate(lines, 1):
-        where = f"{name}, line {number}"
-        if version := _VERSION.search(line):
-            findings.versions[(version[1] or version[3]).lower()] = version[2] or version[4]
-        if match := _ROW.match(line.lower()):
-            if row := _row(match, has_root, where):
-                runs[-1].rows.append(row)
-            else:
-                findings.warnings.append(f"{where}: skipped a row that is cut short.")
-            continue
-        named = None if "concluded" in line else _NAMED.search(line)
-        start, rank, header = _START.search(line), _RANK.search(line), _HEADER.search(line)
-        if (named or start or rank or header) and runs[-1].rows:
-            # A second table under one device list, as when the list was printed once, keeps that list.
-            runs.append(Run(where, hosts=dict(runs[-1].hosts) if header else {}))
-        run = runs[-1]
-        if named:
-            run.named = next((test for test in TESTS if fold(test) == fold(named[1])), named[1])
-        elif start:
-            run.local_gpus = int(start[1]) * int(start[2])
-        elif rank:
-            if int((rank[2] or "0")[:9]):
-                raise InputError("this run was split into groups. Run it without NCCL_TESTS_SPLIT.", where)
-            run.hosts[int(rank[1])] = rank[3]
-            run.gpu_names.append(rank[4])
-        elif header:
-            has_root = " root " in line.lower()
-            if "cputime" in line.lower():
-                raise InputError("these are host times, not the collective's. Run it without -C 1.", where)
-    return [run for run in runs if run.rows]
-
-
-def _row(match: re.Match[str], has_root: bool | None, where: str) -> Row | None:
-    cells = match[5].split()
-    if has_root is None:
-        has_root = len(cells) % 4 == 1
-    root = cells.pop(0) if has_root and cells else None
-    if len(cells) < 4 or not re.fullmatch(r"-?\d{1,7}", root or "0", re.ASCII):
-        return None
-    size, count, time, algbw, busbw = (figure(each, where) for each in (match[1], match[2], *cells[:3]))
-    if size and (not time or abs(size / time / 1e3 - algbw) > 0.011 + algbw * (0.02 + 0.01 / time)):
-        raise InputError("the time does not match the size and algbw. Correct or remove that line.", where)
-    shares = size / (count * _WIDTHS[match[3]]) if count else 0.0
-    checks = tuple(cells[3:8:4])
-    return Row(
-        int(size), shares, match[4], None if root is None else int(root), time / 1e6, algbw, busbw, checks
-    )
-
-
-def _factor(test: str, ranks: int) -> float:
-    return 1.0 if test == "sendrecv" or ranks == 1 else bus_factor(test, ranks)
-
-
-def _fits(test: str, ranks: int | None, run: Run) -> bool:
-    """Whether this test on so many ranks could have printed the run's rows."""
-    looks, row = TESTS[test], max(run.rows, key=lambda each: each.size)
-    # Releases before 2.13 print only the columns that apply, and their sendrecv has no redop.
-    reduces = looks.reduces and not (test == "sendrecv" and row.root is None)
-    if reduces != (row.redop in _REDUCTIONS) or looks.rooted != (row.root is not None and row.root >= 0):
+def _has_columns(test: str, ranks: int | None, run: Run) -> bool:
+    """Whether this test on so many ranks could have printed the run's sizes and rates."""
+    kind, looks = TESTS[test], run.rows[0].looks
+    # Before 2.13, sendrecv has no redop.
+    reduces = kind.reduces and not (test == "sendrecv" and looks.rooted is None)
+    if reduces != looks.reduces or kind.rooted != bool(looks.rooted):
         return False
-    if ranks != 1 and (
-        looks.split != (row.shares > 1.5) or (ranks and looks.split and round(row.shares) != ranks)
-    ):
+    if ranks == 1:
+        return looks.shares == 1 and (run.factor[0] <= 0 or run.factor[0] <= 1 <= run.factor[1])
+    if kind.split != (looks.shares > 1) or (ranks and kind.split and looks.shares != ranks):
         return False
-    if len(row.checks) == 2 and row.checks[0] != "n/a":
-        # Those releases may print an error for a test that has no in-place form, where later ones print N/A.
-        wrong = row.root is None and not reduces and row.checks[1] not in ("0", "0e+00")
-        if (wrong or row.checks[1] == "n/a") == looks.checks_in_place:
-            return False
-    if ranks is None or ranks == 1:
-        return test == "allreduce" or looks.split or abs(row.busbw - row.algbw) < 0.011
-    factor = _factor(test, ranks)
-    return abs(row.busbw - factor * row.algbw) <= 0.0051 * (1 + factor) + 1e-6 * row.busbw
+    if ranks is None and (test == "allreduce" or kind.split):
+        return True
+    factor = bus_factor(kind.op or test, ranks or 2)
+    return run.factor[0] <= factor <= run.factor[1]
+
+
+def _has_checks(test: str, run: Run) -> bool:
+    """A test without an in-place form prints N/A there, or before 2.13 an error."""
+    row = max(run.rows, key=lambda each: (len(each.checks), each.size))
+    if len(row.checks) < 2 or row.checks[0] == "n/a":
+        return True
+    wrong = row.looks.rooted is None and not row.looks.reduces and row.checks[1] not in ("0", "0e+00")
+    return (wrong or row.checks[1].startswith("n")) != TESTS[test].checks_in_place
 
 
 def _ranks(run: Run, hints: Hints) -> int | None:
     """From the device list, else from the columns where only one count fits them, else from the flag."""
-    if run.hosts and any(_fits(test, max(run.hosts) + 1, run) for test in TESTS):
-        return max(run.hosts) + 1
-    shares = round(max(run.rows, key=lambda each: each.size).shares)
+    listed, shares = run.listing.ranks, run.rows[0].looks.shares
+    if listed and any(_has_columns(test, listed, run) for test in TESTS):
+        return listed
     if 1 < shares <= MAX_GPUS:
         return shares
-    tests = [test for test in TESTS if _fits(test, None, run)]
-    if tests == ["allreduce"] or "allreduce" in (run.named, hints.collective):
-        counts = [count for count in range(2, 513) if _fits("allreduce", count, run)]
-        if len(counts) == 1:
-            return counts[0]
+    tests = [test for test in TESTS if _has_columns(test, None, run) and _has_checks(test, run)]
+    said = "allreduce" in (fold(run.named), hints.collective)
+    if "allreduce" in tests and (said or len(tests) == 1) and run.factor[1] < 2:
+        fewest, most = (2 / (2 - each) for each in run.factor)  # the factor is 2(n - 1)/n
+        if math.ceil(fewest) == math.floor(most) > 1:
+            return math.floor(most)
     return hints.gpus
 
 
 def _identify(run: Run, hints: Hints) -> tuple[list[str], int | None]:
+    """The tests that it may be, and its ranks. A name in the log holds unless the columns rule it out."""
+    if any(row.counts_received for row in run.rows):
+        if run.rows[0].looks.rooted is not None or run.named == "hypercube":
+            return ["hypercube"], None
+        run.factor = 0.0, math.inf  # early releases counted so for every split test
+    if run.named == "alltoallv":
+        return [run.named], None
     ranks = _ranks(run, hints)
-    if run.named and run.named not in TESTS:
-        return [run.named], ranks
-    tests = [test for test in TESTS if _fits(test, ranks, run)]
+    tests = [test for test in TESTS if _has_columns(test, ranks, run)]
+    if named := [test for test in tests if fold(test) == fold(run.named)]:
+        tests = named
+    elif run.named == "hypercube" and run.rows[0].looks.shares > 1:
+        return [run.named], None
+    elif ranks != 1:
+        tests = [test for test in tests if _has_checks(test, run)]
+    if run.own_list and run.listing.ranks > (ranks or (0 if not tests else MAX_GPUS)):
+        raise InputError(
+            f"lists {plural(run.listing.ranks, 'rank')}, but its bus bandwidths are not those of so many. "
+            "Give each run with its own device list.",
+            run.where,
+        )
     if not tests:
         count = f" on {plural(ranks, 'GPU')}" if ranks else ""
         raise InputError(
             f"its columns fit no nccl-tests collective{count}. Check --gpus and the file.", run.where
         )
-    return next(([said] for said in (run.named, hints.collective) if said in tests), tests), ranks
+    return [hints.collective] if hints.collective and hints.collective in tests else tests, ranks
 
 
-def _nodes(run: Run, ranks: int, hints: Hints) -> int:
-    if len(run.hosts) == ranks:
-        return len(set(run.hosts.values()))
+def _nodes(run: Run, ranks: int, hints: Hints, findings: Findings) -> int:
+    listing = run.listing
+    if listing.twice and (hints.nodes or 1) <= listing.nodes:
+        raise InputError(
+            "two ranks have one host and bus id, so they shared a GPU and measured no link. Run it with a GPU "
+            "for each rank; or, if the hosts only share a name, add --nodes N.",
+            listing.twice,
+        )
+    if listing.listed == ranks and not listing.twice:
+        return listing.nodes
     if run.local_gpus == ranks:
         return 1
+    if hints.nodes and hints.gpus and hints.gpus != ranks:
+        return math.ceil(ranks * min(hints.nodes, hints.gpus) / hints.gpus)  # as many GPUs to a node
+    findings.unplaced.add(ranks)
+    if len(findings.unplaced) > 1 and hints.nodes != 1:
+        *fewer, most = sorted(findings.unplaced)
+        raise InputError(
+            f"there are runs on {', '.join(map(str, fewer[-9:]))} and {most} GPUs, which do not say on how many "
+            f"nodes. Add --gpus {most} --nodes N for the largest; the others then get as many GPUs to a node.",
+            run.where,
+        )
     if hints.nodes is None:
         raise InputError(f"does not say how many nodes its {ranks} GPUs were in. Add --nodes N.", run.where)
     if hints.nodes > ranks:
@@ -192,19 +140,23 @@ def _nodes(run: Run, ranks: int, hints: Hints) -> int:
     return hints.nodes
 
 
-def read_nccl_tests(lines: list[str], name: str, hints: Hints, findings: Findings) -> bool:
+def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
     """Adds every run in the text to `findings`. False if there is none."""
-    runs = parse_runs(lines, name, findings)
-    for run in _merged(runs):
-        findings.gpu_names += run.gpu_names
-        tests, ranks = _identify(run, hints)
+    log = Log(lines, findings)
+    runs = [(run, *_identify(run, hints)) for run in _merged(log.runs)]
+    # So that a refusal can name every count at once.
+    findings.unplaced |= {
+        ranks
+        for run, _, ranks in runs
+        if ranks and ranks not in (1, run.listing.listed, run.local_gpus) and not hints.gpus
+    }
+    for run, tests, ranks in runs:
+        op = next((TESTS[test].op for test in tests if test in TESTS and TESTS[test].op), None)
         if ranks == 1:
-            findings.warnings.append(f"{run.where}: skipped a run on one GPU, which measures no link.")
+            findings.warn(f"{run.where}: skipped a run on one GPU, which measures no link.")
             continue
-        if not set(tests) & set(COLLECTIVES):
-            findings.warnings.append(
-                f"{run.where}: skipped NCCL's {' or '.join(tests)}, which is not modelled."
-            )
+        if op is None:
+            findings.warn(f"{run.where}: skipped NCCL's {' or '.join(tests)}, which is not modelled.")
             continue
         if len(tests) > 1:
             raise InputError(
@@ -214,29 +166,37 @@ def read_nccl_tests(lines: list[str], name: str, hints: Hints, findings: Finding
             )
         if ranks is None:
             raise InputError("does not say how many GPUs took part. Add --gpus N, over all nodes.", run.where)
-        series = Series(cast(Operation, tests[0]), ranks, _nodes(run, ranks, hints))
-        for flag, said, found in zip(("collective", "gpus", "nodes"), hints, series, strict=False):
+        nodes = _nodes(run, ranks, hints, findings)
+        for flag, said, found in zip(
+            ("collective", "gpus", "nodes"), hints, (tests[0], ranks, nodes), strict=False
+        ):
             if said not in (None, found):
-                findings.warnings.append(
-                    f"{run.where}: shows {found}, so --{flag} {said} does not apply to it."
-                )
+                findings.warn(f"{run.where}: shows {found}, so --{flag} {said} does not apply to it.")
         if any(check.isdigit() and check.strip("0") for row in run.rows for check in row.checks):
-            findings.warnings.append(f"{run.where}: NCCL gave wrong results in this run; distrust its times.")
-        if samples := [Sample(row.size, rounded(row.seconds, 9)) for row in run.rows if row.size]:
-            findings.add(series, samples, Path(name).name)
-    return bool(runs)
+            findings.warn(f"{run.where}: NCCL gave wrong results in this run; distrust its times.")
+        samples = [Sample(row.size, rounded(row.seconds, 9)) for row in run.rows]
+        findings.add(Series(op, ranks, nodes), samples, Path(lines.name).name)
+    return log.started
 
 
 def _merged(runs: list[Run]) -> list[Run]:
     """Joins runs of one test that were started once per size: a small size alone cannot be identified."""
-    merged: dict[object, Run] = {}
+    merged: list[Run] = []
+    latest: dict[object, Run] = {}
     for run in runs:
-        row = max(run.rows, key=lambda each: each.size)
-        unchecked = tuple(check == "n/a" for check in row.checks)
-        looks = row.redop, row.root, round(row.shares), unchecked
-        hosts = tuple(run.hosts.items()) or run.where
-        factor = round(row.busbw / row.algbw, 1) if len(run.rows) > 1 and row.algbw > 0.5 else None
-        first = merged.setdefault((run.named, hosts, looks, factor), run)
-        if first is not run:
-            first.rows += run.rows
-    return list(merged.values())
+        row = max(run.rows, key=lambda each: len(each.checks))
+        key = (
+            run.named,
+            run.listing[:3],
+            run.local_gpus,
+            row.looks,
+            tuple(each == "n/a" for each in row.checks),
+        )
+        earlier = latest.get(key)
+        if earlier and (factor := overlap(earlier.factor, run.factor)):
+            earlier.rows += run.rows
+            earlier.factor = factor
+        else:
+            merged.append(run)
+            latest[key] = run
+    return merged

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from emulator import __version__
-from emulator.calibrate.findings import Findings, clean_lines
-from emulator.calibrate.importers.nvidia_tools import read_topology
+from emulator.calibrate.findings import Findings
+from emulator.calibrate.importers.lines import Lines
+from emulator.calibrate.importers.topo import read_topology
 from emulator.calibrate.probe.devices import Devices, has_nccl
 from emulator.calibrate.probe.readings import Inventory, Note, failure
 from emulator.common.errors import InputError
@@ -73,7 +74,7 @@ def _utilization(uuids: list[str], rows: list[tuple[str, ...]]) -> tuple[float, 
 def _paths(indices: list[int]) -> tuple[str, ...]:
     findings = Findings()
     with suppress(InputError, IndexError):
-        read_topology(clean_lines(nvidia_smi("topo", "-m")), "nvidia-smi", findings)
+        read_topology(Lines(nvidia_smi("topo", "-m"), "nvidia-smi"), findings)
         return tuple(" ".join(findings.paths[row].split()[each] for each in indices) for row in indices)
     return ()
 
