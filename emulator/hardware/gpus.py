@@ -28,6 +28,7 @@ _WITHOUT_BF16 = ("kepler", "maxwell", "pascal", "volta", "turing")
 _WITH_FP8 = ("ada", "hopper", "blackwell", "cdna3", "cdna4")
 # What a large matmul and an element-wise op usually reach of the datasheet.
 _MATMUL_SHARE, _MEMORY_SHARE = 0.75, 0.85
+_NEEDED = "name, generation, fp32_tflops, half_tflops, memory_gib and memory_gb_per_s"
 _FILLER = re.compile(r"\b(nvidia|geforce|tesla|amd|instinct|generation|edition|hbm\de?)\b|\(readme\)")
 _MEMORY = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
 _NAMES = re.compile(r"^- \{name: ([^,]+), (?:aliases: \[(.*?)\])?.*$", re.MULTILINE)
@@ -177,7 +178,7 @@ def _look_up(name: str) -> Gpu:
     raise InputError(
         f"unknown GPU {name[:80]!r}.{hint[0] if hint else ''} `list gpus` shows the catalogue; "
         "for any other, run `gpu-emulator calibrate` on it, or give the path of a YAML file with its "
-        "name, generation, fp32_tflops, half_tflops, memory_gib and memory_gb_per_s."
+        f"{_NEEDED}."
     )
 
 
@@ -188,7 +189,10 @@ def find_gpu(name: str) -> Gpu:
     """
     name = name.strip()
     if name.lower().endswith((".yaml", ".yml")):
-        entry = read_yaml(os.path.expanduser(name)).convert(_Entry)
+        document = read_yaml(os.path.expanduser(name))
+        if not isinstance(document.data, dict):
+            raise InputError(f"does not describe a GPU. Give its {_NEEDED}, as `key: value` lines.", name)
+        entry = document.convert(_Entry)
         return _gpu(entry, name, entry.source or name)
     return _look_up(name[:200])
 

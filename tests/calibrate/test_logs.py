@@ -165,7 +165,9 @@ def one_gpu_each(text, bus):
 
 def test_like_bus_ids_may_be_other_gpus():
     assert series(one_gpu_each(sweep(), "0x01")) == [("allreduce", 4, 1)]
-    assert series(one_gpu_each(sweep(), "0000:10:00").replace("nGpus 4", "nGpus 1"), nodes=4) == [("allreduce", 4, 4)]
+    assert series(one_gpu_each(sweep(), "0000:10:00").replace("nGpus 4", "nGpus 1"), nodes=4) == [
+        ("allreduce", 4, 4)
+    ]
 
 
 LISTED = sweep().partition("#  size")[0]
@@ -281,3 +283,8 @@ def test_bridges_are_found_between_any_cards():
 )
 def test_nccls_settings_are_read_from_the_log(line, level):
     assert imported(f"{line}\n{sweep()}").topology.nccl_p2p_level == level
+
+
+@pytest.mark.parametrize("separator", [" | ", ",", '";"'])
+def test_a_topology_may_have_been_made_a_table(separator):
+    assert imported(TOPOLOGY.replace("\t", separator)).topology == imported(TOPOLOGY).topology

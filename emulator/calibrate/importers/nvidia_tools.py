@@ -42,6 +42,7 @@ _WRITES, _READS, HALVED = 3, 2, 1
 _FROM_HOST = "host_to_device_memcpy_ce"
 _BETWEEN = {"device_to_device_memcpy_write_ce": _WRITES, "device_to_device_memcpy_read_ce": _READS}
 _STRAY_LINES = 20
+_LARGEST_JSON = 4 * MIB
 
 
 def read_gpu_names(lines: Lines, findings: Findings) -> None:
@@ -182,7 +183,7 @@ def read_nvbandwidth_json(text: str, name: str, findings: Findings) -> bool:
     if not key:
         return False
     prefix = len(text[text.rfind("\n", 0, key.start()) + 1 : key.start()].rstrip("{ \t").split())
-    first, *others = text[key.end() :].split("\n")
+    first, *others = text[key.end() : key.end() + _LARGEST_JSON].split("\n")
     body = " ".join([first, *("".join(line.split(None, prefix)[prefix:]) for line in others)])
     try:
         report = msgspec.convert(json.JSONDecoder().raw_decode(body.lstrip())[0], _Report)

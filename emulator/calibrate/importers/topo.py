@@ -13,6 +13,7 @@ _PATH = r"X|NV\d{1,2}|PIX|PXB|PHB|NODE|SYS|SOC"
 _STATUSES = {"OK", "CNS", "GNS", "TNS", "NS", "DR", "U"}
 _ROW = re.compile(rf"GPU(\d{{1,4}})((?: (?:{_PATH}|{'|'.join(sorted(_STATUSES))})(?!\S))+)(?! =)", re.ASCII)
 _HEADER = re.compile(r"GPU0(?: GPU[1-9]\d{0,3}\b)+", re.ASCII)
+_SEPARATORS = re.compile(r'[ |,;"]+')  # of a table that went through Markdown or a spreadsheet
 _ASKED = re.compile(r"TOPO -+P2P ([RWNAP])\b")
 
 
@@ -27,6 +28,7 @@ def _tables(lines: Lines, findings: Findings) -> list[_Table]:
     tables: list[_Table] = []
     columns, asked = 0, ""
     for index, line in enumerate(map(str.upper, lines.lines)):
+        line = _SEPARATORS.sub(" ", line) if "GPU" in line else line
         if row := _ROW.search(line):
             findings.count_row(lines.where(index))
             if not tables or columns or not int(row[1]):
@@ -49,7 +51,7 @@ def read_topology(lines: Lines, findings: Findings) -> bool:
         for index, (gpu, codes, where) in enumerate(table.rows):
             if gpu != index or len(codes) < count or count < table.columns or codes[index] != "X":
                 raise InputError(
-                    "this topology matrix is incomplete. Paste all of `nvidia-smi topo -m`.", where
+                    "this topology matrix is incomplete or damaged. Paste all of `nvidia-smi topo -m`.", where
                 )
         rows = [codes[:count] for _, codes, _ in table.rows]
         statuses = {code for row in rows for code in row} & _STATUSES
