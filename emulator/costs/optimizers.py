@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emulator.trace.schema import Dtype
+
 
 @dataclass(frozen=True)
 class OptimizerCost:
@@ -15,6 +17,8 @@ class OptimizerCost:
     """Bytes kept, per byte of parameters."""
     scratch: int = 0
     """Bytes held only during the step, per byte of parameters."""
+    state_dtype: Dtype | None = None
+    """Where it is not the parameters' own."""
 
 
 OPTIMIZERS = {
@@ -24,6 +28,8 @@ OPTIMIZERS = {
     "adam": OptimizerCost(operators=7, traffic=18, state=2, scratch=1),
     # One kernel reads weights, gradients and both moments, and writes all but the gradients.
     "fused-adam": OptimizerCost(operators=1, traffic=7, state=2),
+    # bitsandbytes launches a kernel per tensor, and keeps each moment in a byte.
+    "adam-8bit": OptimizerCost(operators=10, traffic=4, state=2, state_dtype="int8"),
     # Fused, in two stages, with norms of the gradients, weights and updates between them.
     "lamb": OptimizerCost(operators=3, traffic=13, state=2),
     "none": OptimizerCost(operators=0, traffic=0, state=0),

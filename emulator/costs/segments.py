@@ -12,6 +12,9 @@ import numpy as np
 from emulator.costs.table import Floats, table_of
 from emulator.trace.schema import Primitive, Trace
 
+Traffic = tuple[tuple[tuple[str, str], float, float], ...]
+"""Folded collectives: their phase and resource, and the shares of the device time that they cost and run for."""
+
 
 @dataclass(slots=True, eq=False)
 class Segment:
@@ -34,6 +37,7 @@ class Segment:
     syncs: tuple[int, ...] | None = None
     """The host then waits: for these rows, or if there are none, for the stream."""
     resource: str = "compute"
+    traffic: Traffic = ()
 
     @property
     def first_row(self) -> int:
@@ -56,7 +60,7 @@ def _natural_cuts(trace: Trace) -> frozenset[int]:
     for row, each in enumerate(primitives):
         if table.phases[row] != table.phases[row - 1] or each.stream != primitives[row - 1].stream:
             cuts.add(row)
-        if each.kind == "collective" or each.owner == "loader":
+        if _recorded_collective(each) or each.owner == "loader":
             cuts.update((row, row + 1))
         if each.kind == "sync":
             cuts.add(row + 1)
@@ -98,7 +102,11 @@ def cut_segments(trace: Trace, host: Floats, device: Floats, after: Iterable[int
     return tuple(segments)
 
 
+def _recorded_collective(primitive: Primitive) -> bool:
+    return primitive.kind == "collective" and not (primitive.collective and primitive.collective.axis)
+
+
 def _resource(first: Primitive) -> str:
     if first.owner == "loader":
         return "loader"
-    return "link" if first.kind == "collective" or first.phase == "load" else "compute"
+    return "link" if _recorded_collective(first) or first.phase == "load" else "compute"

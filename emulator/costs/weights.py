@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter, Trace
@@ -24,6 +24,8 @@ class Weight:
     """Its first dimension, along which FSDP shards it."""
     ready: int | None
     """The row of the primitive that completes its gradient; None if it gets none."""
+    expert: bool = False
+    unused: bool = False
 
     def bytes_as(self, dtype: StoredAs) -> float:
         return self.bytes if dtype == "own" else self.bytes * DTYPE_BYTES[dtype] / DTYPE_BYTES[self.dtype]
@@ -37,6 +39,23 @@ class Weights:
     parameter_bytes: float
     buffer_bytes: float
     trained_bytes: float
+    expert: bool = False
+
+    @classmethod
+    def of(
+        cls, parameters: tuple[Weight, ...], buffers: tuple[Weight, ...] = (), expert: bool = False
+    ) -> Weights:
+        trained = tuple(each for each in parameters if each.ready is not None)
+        sizes = total_bytes(parameters), total_bytes(buffers), total_bytes(trained)
+        return cls(parameters, buffers, trained, *sizes, expert)
+
+    @cached_property
+    def by_group(self) -> tuple[Weights, ...]:
+        """Those that all replicas share, and if there are any, the experts that only some do."""
+        if not (experts := tuple(each for each in self.parameters if each.expert)):
+            return (self,)
+        shared = tuple(each for each in self.parameters if not each.expert)
+        return Weights.of(shared, self.buffers), Weights.of(experts, expert=True)
 
     def trained_bytes_as(self, dtype: StoredAs) -> float:
         return _trained_bytes(self, dtype)
@@ -64,12 +83,19 @@ def weights_of(trace: Trace, parameter_ratio: float) -> Weights:
     def weight(parameter: Parameter, ratio: float) -> Weight:
         tensor = trace.tensors[parameter.tensor]
         row = None if parameter.gradient is None else ready.get(parameter.gradient)
-        return Weight(parameter.name, tensor.bytes * ratio, tensor.dtype, (*tensor.shape, 1)[0], row)
+        return Weight(
+            parameter.name,
+            tensor.bytes * ratio,
+            tensor.dtype,
+            (*tensor.shape, 1)[0],
+            row,
+            parameter.expert,
+            parameter.unused,
+        )
 
     parameters = tuple(weight(each, parameter_ratio) for each in trace.parameters)
     buffers = tuple(weight(each, 1.0) for each in trace.buffers)
-    trained = tuple(each for each in parameters if each.ready is not None)
-    return Weights(parameters, buffers, trained, *map(total_bytes, (parameters, buffers, trained)))
+    return Weights.of(parameters, buffers)
 
 
 def pack_overshooting(

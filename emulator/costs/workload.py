@@ -9,12 +9,12 @@ import numpy as np
 
 from emulator.costs import roofline
 from emulator.costs.constants import Group
-from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.segments import Segment, cut_segments, even_segment
+from emulator.costs.split import Price, folded
 from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
 from emulator.costs.weights import Weights, weights_of
 from emulator.hardware.gpus import Gpu
-from emulator.trace.schema import Role, Trace
+from emulator.trace.schema import FIXED, Role, Trace
 
 Passes = tuple[list[Segment], list[Segment]]
 
@@ -105,29 +105,47 @@ class Workload:
         """
         return _segments(self, batch, after, gradients, plan_seconds)
 
-    def passes(self, batch: float, after: tuple[int, ...], gradients: GradientWork) -> Passes:
-        """The segments of forward with the loss, and those of backward."""
-        return _passes(self, batch, after, gradients)
+    def passes(
+        self,
+        batch: float,
+        after: tuple[int, ...],
+        gradients: GradientWork,
+        prices: tuple[Price, ...] = (),
+        defers: bool = False,
+    ) -> Passes:
+        """The segments of forward with the loss, and those of backward.
+
+        `prices` are those of `exchanges_of(trace).distinct`. `defers` leaves the weight gradients out.
+        """
+        return _passes(self, batch, after, gradients, prices, defers)
 
     def each_parameter(self, phase: str, name: str, work: GradientWork) -> Segment:
         """`work` done to every trained parameter, one after another."""
         return _each_parameter(self, phase, name, work)
 
-    def optimizer_step(self, optimizer: str, unscale: bool, tensor_share: float, size: float) -> Segment:
-        """The estimated step over `size` bytes of parameters, in a share of their tensors."""
-        return _optimizer_step(self, optimizer, unscale, tensor_share, size)
+    def optimizer_step(self, operators: int, tensors: float, moved: float, name: str) -> Segment:
+        """So many operators, each over so many tensors, that move so many bytes between them."""
+        host = operators * tensors * self.host_constants["optimizer_launches"] * self.launch_seconds
+        return _even("optimizer", name, host, self.stream_seconds(moved, operators), operators)
+
+    @cached_property
+    def first_reads(self) -> dict[str, int]:
+        """The row that first touches each parameter."""
+        first = np.full(len(self.trace.tensors), self.table.rows - 1)
+        np.minimum.at(first, self.table.touch_tensor, self.table.touch_row)
+        return {each.name: int(first[each.tensor]) for each in self.trace.parameters}
+
+    def weight_gradients(self, batch: float) -> tuple[Segment, float]:
+        """The matmuls that a zero-bubble schedule puts off, and the bytes of activations that wait for them."""
+        return _weight_gradients(self, batch)
 
 
+_even = lru_cache(maxsize=2048)(even_segment)
 workload_of = lru_cache(maxsize=2048)(Workload)
 
 
-@lru_cache(maxsize=2048)
-def _segments(
-    workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork, plan_seconds: float
-) -> tuple[Segment, ...]:
+def _times(workload: Workload, batch: float, gradients: GradientWork) -> tuple[Floats, Floats]:
     host, device = workload.times(batch)
-    if plan_seconds:
-        host = host + np.bincount(first_convolutions(workload.trace), minlength=len(host)) * plan_seconds
     if gradients != KEEP_GRADIENT:
         rows, sizes = _gradient_rows(workload.weights)
         extra = workload.stream_seconds(0.0, gradients.launches) + sizes * workload.stream_seconds(
@@ -135,14 +153,42 @@ def _segments(
         )
         host = host + np.bincount(rows, minlength=len(host)) * gradients.launches * workload.launch_seconds
         device = device + np.bincount(rows, extra, len(device))
+    return host, device
+
+
+@lru_cache(maxsize=2048)
+def _segments(
+    workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork, plan_seconds: float
+) -> tuple[Segment, ...]:
+    host, device = _times(workload, batch, gradients)
+    if plan_seconds:
+        host = host + np.bincount(first_convolutions(workload.trace), minlength=len(host)) * plan_seconds
     return cut_segments(workload.trace, host, device, after)
 
 
 @lru_cache(maxsize=2048)
-def _passes(workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork) -> Passes:
+def _passes(
+    workload: Workload,
+    batch: float,
+    after: tuple[int, ...],
+    gradients: GradientWork,
+    prices: tuple[Price, ...],
+    defers: bool,
+) -> Passes:
+    trace, (host, device) = workload.trace, _times(workload, batch, gradients)
+    if defers:
+        now = np.bincount(_weight_gradient_rows(trace), minlength=len(host)) == 0
+        host, device = host * now, device * now
+    host, device, traffic = folded(trace, host, device, prices) if prices else (host, device, {})
     own = [
-        each for each in workload.segments(batch, after, gradients) if each.phase not in ("load", "optimizer")
+        each for each in cut_segments(trace, host, device, after) if each.phase not in ("load", "optimizer")
     ]
+    for each in own if traffic else ():
+        rows, whole = slice(each.first_row, each.last_row + 1), each.device_seconds or 1.0
+        each.traffic = tuple(
+            (key, float(lost[rows].sum()) / whole, float(runs[rows].sum()) / whole)
+            for key, (lost, runs) in traffic.items()
+        )
     first = next((index for index, each in enumerate(own) if each.phase == "backward"), len(own))
     return own[:first], own[first:]
 
@@ -176,13 +222,21 @@ def _each_parameter(workload: Workload, phase: str, name: str, work: GradientWor
 
 
 @lru_cache(maxsize=512)
-def _optimizer_step(
-    workload: Workload, optimizer: str, unscale: bool, tensor_share: float, size: float
-) -> Segment:
-    cost, weights = OPTIMIZERS[optimizer], workload.weights
-    applied = (cost.operators + unscale) * len(weights.trained) * tensor_share
-    host = applied * workload.host_constants["optimizer_launches"] * workload.launch_seconds
-    moved = (cost.traffic + 2 * unscale) * size
-    return even_segment(
-        "optimizer", optimizer, host, workload.stream_seconds(moved, cost.operators), cost.operators
-    )
+def _weight_gradient_rows(trace: Trace) -> Indices:
+    rows = [
+        row
+        for row, each in enumerate(trace.primitives)
+        if each.phase == "backward"
+        and each.kind == "matmul"
+        and all(trace.tensors[i].scale == FIXED for i in each.writes)
+    ]
+    return np.array(rows, dtype=np.intp)
+
+
+@lru_cache(maxsize=512)
+def _weight_gradients(workload: Workload, batch: float) -> tuple[Segment, float]:
+    trace, rows = workload.trace, _weight_gradient_rows(workload.trace)
+    host, device = (float(each[rows].sum()) for each in workload.times(batch))
+    read = {i for row in rows for i in trace.primitives[row].reads if trace.tensors[i].scale != FIXED}
+    segment = even_segment("backward", "weight gradients", host, device, len(rows))
+    return segment, float(workload.sizes(batch)[2][list(read)].sum())

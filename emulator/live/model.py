@@ -21,7 +21,8 @@ from emulator.live.replicas import run_replicas
 from emulator.live.tensors import GpuTensor, on_gpu, plain
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import trace_of
-from emulator.strategies.loop import Action, Rank
+from emulator.strategies.loop import Rank
+from emulator.strategies.schedules import Action
 from emulator.trace.schema import Optimizer, ZeroGrad
 
 if TYPE_CHECKING:

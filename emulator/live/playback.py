@@ -10,8 +10,9 @@ from collections import Counter
 from emulator.sim.timeline import Run, Span
 from emulator.sim.world import Mark, World
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Action, Rank
+from emulator.strategies.loop import Rank
 from emulator.strategies.process import Host
+from emulator.strategies.schedules import Action
 from emulator.strategies.simulate import rank_of
 from emulator.trace.schema import Optimizer
 

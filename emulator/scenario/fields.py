@@ -19,7 +19,8 @@ from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.scenario.mistakes import parse_value, term_advice
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
-from emulator.strategies.fsdp import Prefetch, Sharding
+from emulator.strategies.distributed import Sharding
+from emulator.strategies.fsdp import Prefetch
 from emulator.strategies.registry import STRATEGIES
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad

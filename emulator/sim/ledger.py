@@ -25,6 +25,10 @@ class Memory:
     def total(self) -> float:
         return sum(self.parts.values())
 
+    def extended(self, larger: Memory, times: float) -> Memory:
+        """This, and `times` what the other has over it."""
+        return Memory({name: own + times * (larger.parts[name] - own) for name, own in self.parts.items()})
+
 
 @dataclass(eq=False)
 class MicroBatch:
@@ -44,6 +48,8 @@ class MicroBatch:
 
 class Ledger:
     """Keeps nothing, for a simulation that is only asked for its time."""
+
+    peak = Memory()
 
     def allocate(self, part: str, size: float) -> None:
         pass
@@ -71,7 +77,6 @@ class Account(Ledger):
     def __init__(self) -> None:
         self.held = dict.fromkeys(PARTS, 0.0)
         self.total = self.most = 0.0
-        self.peak = Memory()
 
     def allocate(self, part: str, size: float) -> None:
         self.held[part] = self.held.get(part, 0.0) + size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
@@ -12,9 +12,10 @@ from typing import TypeVar
 import numpy as np
 import simpy
 
-from emulator.costs.segments import Segment
+from emulator.costs.segments import Segment, Traffic
 
 K = TypeVar("K")
+_ONCE_A_STEP = ("allgather", "allreduce", "reduce-scatter", "optimizer", "offload")
 RESOURCES = ("compute", "host", "link", "network", "loader")
 
 
@@ -39,7 +40,7 @@ class Span:
     name: str
     start: float
     end: float
-    cause: Span | None
+    cause: Span | None = field(repr=False)
     bytes: float = 0.0
     launch: Launch | None = None
     slowed_by: Span | None = None
@@ -47,6 +48,11 @@ class Span:
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
     finished: simpy.Event | None = None
     """Made only if something waits for it."""
+
+    @property
+    def traffic(self) -> Traffic:
+        """The collectives that are folded into it."""
+        return self.launch.segment.traffic if self.launch and self is not self.launch.host else ()
 
     def pieces(self) -> Iterator[tuple[str, str, float, float]]:
         """Name, layer, start and end of each primitive in it, or else of the span itself."""
@@ -72,6 +78,16 @@ def latest(spans: Iterable[Span]) -> Span:
     return max(spans, key=attrgetter("end"))
 
 
+def _with_bubble(shares: dict[tuple[str, str], float], seconds: float) -> dict[tuple[str, str], float]:
+    """The critical path runs through other stages' passes while the busiest rank waits: that is the bubble."""
+    passes = {key: each for key, each in shares.items() if key[0] not in _ONCE_A_STEP}
+    moved = min(1.0, seconds / sum(passes.values()))
+    for key, each in passes.items():
+        shares[key] -= each * moved
+        shares["bubble", key[1]] += each * moved
+    return shares
+
+
 @dataclass(frozen=True)
 class PhaseTime:
     seconds: float
@@ -88,6 +104,8 @@ class Run:
     spans: list[Span]
     last: Span
     phase_names: tuple[str, ...]
+    bubble_seconds: float = 0.0
+    """In a pipeline: how long the busiest rank waits for the others."""
 
     @cached_property
     def critical_path(self) -> dict[tuple[str, str], float]:
@@ -101,12 +119,16 @@ class Run:
                 lost = (
                     (now - start) * span.slowed_seconds / (span.end - span.start) if span.slowed_by else 0.0
                 )
-                shares[span.phase, span.resource] += now - start - lost
+                own = rest = now - start - lost
+                for key, share, _ in span.traffic:
+                    shares[key] += own * share
+                    rest -= own * share
+                shares[span.phase, span.resource] += rest
                 if span.slowed_by:
                     shares[span.slowed_by.phase, span.slowed_by.resource] += lost
                 now = start
             span = span.cause
-        return shares
+        return _with_bubble(shares, self.bubble_seconds) if self.bubble_seconds else shares
 
     @cached_property
     def resources(self) -> dict[str, float]:
@@ -117,9 +139,14 @@ class Run:
     def busy(self) -> dict[str, float]:
         busy: dict[str, float] = defaultdict(float)
         covered: dict[str, float] = defaultdict(float)
+        folded: dict[tuple[str, str], float] = defaultdict(float)
         for span in sorted(self.spans, key=attrgetter("start")):
             busy[span.phase] += max(0.0, span.end - max(span.start, covered[span.phase]))
             covered[span.phase] = max(covered[span.phase], span.end)
+            for (phase, _), _, share in span.traffic:
+                folded[span.track, phase] += share * (span.end - span.start)
+        for (_, phase), seconds in folded.items():
+            busy[phase] = max(busy[phase], seconds)
         return busy
 
     @cached_property
@@ -135,11 +162,21 @@ class Run:
     def extended(self, shorter: Run, times: float, floor: float = 0.0) -> Run:
         """This run, and `times` again what it has over a shorter one. A loader may hold it to `floor`."""
         own = self.step_seconds + times * (self.step_seconds - shorter.step_seconds)
-        return _Extended(max(own, floor), self.spans, self.last, self.phase_names, self, shorter, times, own)
+        return _Extended(
+            max(own, floor),
+            self.spans,
+            self.last,
+            self.phase_names,
+            longer=self,
+            shorter=shorter,
+            times=times,
+            own_seconds=own,
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class _Extended(Run):
+    _: KW_ONLY
     longer: Run
     shorter: Run
     times: float

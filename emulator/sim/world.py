@@ -88,6 +88,10 @@ class Stream:
     ) -> Work:
         """Queues work that takes `seconds` if it has the resources in `claims` to itself."""
         work = Work(track or self.name, phase, resource, name, math.inf, math.inf, None, size)
+        return self.put(work, seconds, after, claims)
+
+    def put(self, work: Work, seconds: float, after: Mark, claims: Claims) -> Work:
+        """The same, for work that others may be waiting for already."""
         work.queue(seconds, self.mark + after, claims)
         self.world.spans.append(work)
         self._queue.append(work)

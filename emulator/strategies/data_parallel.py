@@ -14,8 +14,9 @@ from emulator.sim.gil import gil_stretch
 from emulator.sim.ledger import MicroBatch
 from emulator.sim.world import Process, Thread
 from emulator.strategies.job import Job, Strategy
-from emulator.strategies.loop import Action, Rank
+from emulator.strategies.loop import Rank
 from emulator.strategies.process import Host
+from emulator.strategies.schedules import Action
 
 GROUP_BYTES = 10 * MIB
 """`buffer_size` of comm.broadcast_coalesced and comm.reduce_add_coalesced."""
@@ -183,7 +184,7 @@ class _Replicated(_OneGpu):
 
     def reduce(self, action: Action) -> Process:
         """Broadcast.backward needs every gradient of every replica, so it never overlaps backward."""
-        weights, hooks = self.workload.weights, self.stages[0].hooks
+        weights, hooks = self.workload.weights, self.stages[0].hooks[0]
         for size, tensors in self.reduces:
             yield from self.send_group("reduce", "reduce", size, tensors)
         self.ledger.allocate(

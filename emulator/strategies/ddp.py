@@ -13,9 +13,10 @@ from emulator.costs.segments import even_segment
 from emulator.costs.weights import Weight, Weights, pack_overshooting, total_bytes
 from emulator.costs.workload import COPY_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
-from emulator.strategies.distributed import Distributed, DistributedHooks
+from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Action, Stage
+from emulator.strategies.loop import Stage
+from emulator.strategies.schedules import Action
 from emulator.trace.schema import DTYPE_BYTES, Optimizer
 
 FIRST_BUCKET_BYTES = MIB
@@ -43,7 +44,8 @@ def assign_buckets(
     """In launch order. Giving `bucket_cap_mb` drops the small first bucket (_BucketCapacityConfig.create)."""
     limit, first = (BUCKET_BYTES, FIRST_BUCKET_BYTES) if bucket_mb is None else (bucket_mb * MIB, None)
     if find_unused:  # never rebuilt: cut in registration order, and sent in reverse
-        groups = pack_overshooting(weights.trained, limit, first)[::-1]
+        trainable = (each for each in weights.parameters if each.ready is not None or each.unused)
+        groups = pack_overshooting(trainable, limit, first)[::-1]
     elif first_step:
         groups = pack_overshooting(weights.trained, float("inf"))
     else:  # Reducer::rebuild_buckets
@@ -53,9 +55,10 @@ def assign_buckets(
             for index, part in enumerate(_split(arriving, boundaries))
             for group in pack_overshooting(part, limit, None if index else first)
         ]
-    buckets, ready = [], 0
+    # Unused parameters are marked ready when the first gradient arrives (Reducer::autograd_hook).
+    buckets, ready, first_ready = [], 0, min((each.ready or 0 for each in weights.trained), default=0)
     for group in groups:
-        ready = max(ready, *(each.ready or 0 for each in group))
+        ready = max(ready, first_ready, *(each.ready or 0 for each in group))
         size = total_bytes(group)
         buckets.append(Bucket(size, len(group), size / DTYPE_BYTES[group[0].dtype], ready))
     return tuple(buckets)
@@ -97,13 +100,12 @@ class Ddp(Distributed):
             weights, self.bucket_mb, self.find_unused, self.first_step, self.bucket_boundaries
         )
 
-    def hooks(self, stage: Stage) -> Reducer:
-        return Reducer(stage, self)
+    def hooks(self, stage: Stage, weights: Weights) -> Reducer:
+        return Reducer(stage, weights, self)
 
     def cautions(self, job: Job) -> Iterator[str]:
-        weights = job.workload.weights
-        if self.find_unused and len(weights.trained) < len(weights.parameters):
-            yield "Parameters without gradients are taken to be frozen. If they are only unused, DDP sends them too."
+        if not self.find_unused and any(each.unused for each in job.workload.weights.parameters):
+            yield "Some trainable parameters get no gradient, so DDP would fail. Freeze them, or add --find-unused."
 
 
 @dataclass(frozen=True)
@@ -111,23 +113,28 @@ class Zero1(Ddp):
     name, label, python_heavy, shards = "zero1", "ZeRO-1", True, ("optimizer",)
     phases = (*Ddp.phases, "allgather")
 
-    def hooks(self, stage: Stage) -> Reducer:
-        return ZeroRedundancy(stage, self)
+    sharding: Sharding = "full"
+
+    def shard_ranks(self, replicas: int, in_node: int) -> int:
+        return in_node if self.sharding == "hybrid" else replicas
+
+    def hooks(self, stage: Stage, weights: Weights) -> Reducer:
+        return ZeroRedundancy(stage, weights, self)
 
 
 class Reducer(DistributedHooks):
-    def __init__(self, stage: Stage, options: Ddp) -> None:
-        super().__init__(stage, options)
+    def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
+        super().__init__(stage, weights, options)
         self.options, self.buckets = options, options.buckets(self.weights)
         self.sent: list[Mark] = []
         for bucket in self.buckets if options.overlap else ():
-            stage.after[bucket.ready].append(partial(self.allreduce, bucket))
+            stage.after_last[bucket.ready].append(partial(self.allreduce, bucket))
 
     def allocate(self) -> None:
         super().allocate()
         if self.options.bucket_view and self.job.habits.zero_grad == "keep":
             self.ledger.free("gradients", self.weights.trained_bytes)
-        self.ledger.allocate("buckets", self.weights.trained_bytes)
+        self.ledger.allocate("buckets", sum(each.bytes for each in self.buckets))
 
     def hands_on(self, action: Action) -> bool:
         return self.options.bucket_view or super().hands_on(action)
@@ -147,8 +154,6 @@ class Reducer(DistributedHooks):
             yield self.rank.main.spend("forward", "find unused", seconds)
 
     def allreduce(self, bucket: Bucket, action: Action) -> Process:
-        if not action.reduces:
-            return
         size, reduction = bucket.bytes, self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
             size = bucket.elements * DTYPE_BYTES[reduction]
@@ -164,7 +169,9 @@ class Reducer(DistributedHooks):
         for bucket in self.buckets[len(self.sent) :]:
             yield from self.allreduce(bucket, action)
         if self.options.find_unused:  # the map of used parameters, an int each
-            yield from self.replicas.start("allreduce", "allreduce", 4 * len(self.weights.trained))
+            yield from self.replicas.start(
+                "allreduce", "allreduce", 4 * sum(each.tensors for each in self.buckets)
+            )
         for bucket, sent in zip(self.buckets, self.sent, strict=True):
             yield from self.replicas.wait(sent)
             if not self.options.bucket_view:
@@ -183,16 +190,16 @@ class Reducer(DistributedHooks):
 class ZeroRedundancy(Reducer):
     """ZeroRedundancyOptimizer: each rank steps its own parameters, then broadcasts them one by one."""
 
-    def __init__(self, stage: Stage, options: Ddp) -> None:
-        super().__init__(stage, options)
+    def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
+        super().__init__(stage, weights, options)
         # A tensor is never split, so one rank may own more than its share.
-        largest = max(each.bytes for each in self.weights.trained) / self.weights.trained_bytes
-        self.optimizer_share = max(1 / self.replicas.placement.ranks, largest)
+        largest = max((each.bytes / weights.trained_bytes for each in weights.trained), default=0.0)
+        self.optimizer_share = max(1 / self.shard_group.placement.ranks, largest)
 
     def step(self, optimizer: Optimizer) -> Process:
         if optimizer == "none":
             return
-        yield from self.estimated_step(optimizer, 1 / self.replicas.placement.ranks)
+        yield from self.estimated_step(optimizer, 1 / self.shard_group.placement.ranks)
         for each in self.weights.trained:
-            yield from self.replicas.start("allgather", "broadcast", each.bytes)
-        yield from self.replicas.wait()
+            yield from self.shard_group.start("allgather", "broadcast", each.bytes)
+        yield from self.shard_group.wait()

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Literal
 
 from emulator.costs.table import kernel_of
+from emulator.costs.weights import Weights
 from emulator.hardware.mesh import Placement
 from emulator.sim.world import Mark, Process
+from emulator.strategies.hooks import Hooks
 from emulator.strategies.job import Backend, Strategy
-from emulator.strategies.loop import Action, Hooks, Rank, Stage
+from emulator.strategies.loop import Rank, Stage
+from emulator.strategies.schedules import Action
 from emulator.trace.schema import Trace
 
+Sharding = Literal["full", "hybrid"]
 _FLOAT = 4
 
 
@@ -31,6 +36,8 @@ class ProcessGroup:
         self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
 
     def start(self, phase: str, op: str, size: float, after: Mark = ()) -> Process:
+        if self.placement.ranks == 1:
+            return
         yield from self.rank.collective(phase, op, size, self.placement, self.queue, after)
         if not self.options.overlap:
             self.rank.device.main.wait(*self.queue.mark)
@@ -59,11 +66,21 @@ def _batch_norm_exchanges(trace: Trace) -> dict[int, tuple[str, int]]:
 
 
 class DistributedHooks(Hooks):
-    def __init__(self, stage: Stage, options: Distributed) -> None:
-        super().__init__(stage)
-        self.mesh = self.job.mesh
-        self.replicas = ProcessGroup(self.rank, self.mesh.placement("context", "shard", "replica"), options)
-        if options.sync_batchnorm:
+    def __init__(self, stage: Stage, weights: Weights, options: Distributed) -> None:
+        super().__init__(stage, weights)
+        self.mesh = mesh = self.job.mesh
+        everyone, shards = mesh.placement("context", "shard", "replica"), mesh.placement("context", "shard")
+        copies = mesh.placement("replica")
+        if weights.expert:  # the ranks of a stage that hold the same experts
+            spread = self.job.degrees.expert
+            everyone = shards = mesh.nodes.place(mesh.stride("pipeline") // spread, spread)
+            copies = Placement.in_one_node(1)
+        self.replicas, self.shard_group = (
+            ProcessGroup(self.rank, each, options) for each in (everyone, shards)
+        )
+        self.copy_group = ProcessGroup(self.rank, copies, options, "between replicas")
+        """Where shards are replicated: the ranks that hold the same one."""
+        if options.sync_batchnorm and not weights.expert:
             for row, exchange in _batch_norm_exchanges(self.workload.trace).items():
                 stage.after[row].append(partial(self.sync_batchnorm, *exchange))
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
 
-from emulator.costs.workload import KEEP_GRADIENT, GradientWork
-from emulator.hardware.mesh import Mesh, Nodes
+from emulator.costs.weights import StoredAs, Weights
+from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
-from emulator.strategies.distributed import Distributed, DistributedHooks, ProcessGroup
+from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Action, Stage
+from emulator.strategies.loop import Stage
+from emulator.strategies.schedules import Action
 from emulator.strategies.shard_units import Unit, shard_units
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import Optimizer
 
-Sharding = Literal["full", "hybrid"]
 Prefetch = Literal["none", "backward", "both"]
 
 
@@ -34,13 +34,11 @@ class Fsdp(Distributed):
     shard_units: tuple[str, ...] | None = None
     """The layers that it wraps; None for the model's repeated blocks."""
 
-    def mesh(self, nodes: Nodes) -> Mesh:
-        everyone = nodes.everyone
-        shard = everyone.smallest if self.sharding == "hybrid" else everyone.ranks
-        return Mesh(nodes, shard=shard, replica=everyone.ranks // shard)
+    def shard_ranks(self, replicas: int, in_node: int) -> int:
+        return in_node if self.sharding == "hybrid" else replicas
 
-    def hooks(self, stage: Stage) -> FullyShard:
-        return FullyShard(stage, self)
+    def hooks(self, stage: Stage, weights: Weights) -> FullyShard:
+        return FullyShard(stage, weights, self)
 
     def cautions(self, job: Job) -> Iterator[str]:
         if self.shard_units is None and not repeated_blocks(job.workload.trace):
@@ -55,24 +53,30 @@ class Zero2(Fsdp):
 class FullyShard(DistributedHooks):
     """FSDPParamGroup's hooks, for every unit."""
 
-    def __init__(self, stage: Stage, options: Fsdp) -> None:
-        super().__init__(stage, options)
+    def __init__(self, stage: Stage, weights: Weights, options: Fsdp) -> None:
+        super().__init__(stage, weights, options)
         self.options, rank = options, self.rank
-        self.shards = ProcessGroup(rank, self.mesh.placement("context", "shard"), options)
-        self.copies = ProcessGroup(rank, self.mesh.placement("replica"), options, "between replicas")
+        self.shards, self.copies = self.shard_group, self.copy_group
+        self.once = self.job.pipeline.ranks > 1
+        """In a pipeline it gathers once a step, keeps whole weights and gradients, and reduces once (stage.py)."""
+        self.offloaded = self.job.habits.offload == "all"
         self.ranks = self.shards.placement.ranks
-        self.units = units = shard_units(self.workload, options.shard_units, self.ranks)
+        self.units = units = shard_units(self.workload, weights, options.shard_units, self.ranks)
+        before, after = (stage.before_first, stage.after_last) if self.once else (stage.before, stage.after)
         for unit in (units.root, *units.wrapped):  # where units are nested, the outer one starts first
             if unit is not units.root:
-                stage.before[unit.forward[0]].append(partial(self.pre_forward, unit))
-            if unit.backward:
-                stage.before[unit.backward[0]].append(partial(self.pre_backward, unit))
+                before[unit.forward[0]].append(partial(self.pre_forward, unit))
+            if unit.backward and not self.once:
+                before[unit.backward[0]].append(partial(self.pre_backward, unit))
         for unit in reversed(units.wrapped):
-            if "weights" in options.shards:  # reshard_after_forward, which spares only the root
-                stage.after[unit.forward[1]].append(partial(self.reshard, unit))
+            if (
+                "weights" in options.shards and not self.once
+            ):  # reshard_after_forward, which spares only the root
+                after[unit.forward[1]].append(partial(self.reshard, unit))
             if unit.backward and unit not in units.final:
-                stage.after[unit.backward[1]].append(partial(self.post_backward, unit))
+                after[unit.backward[1]].append(partial(self.post_backward, unit))
         stage.after[units.root.forward[1]].append(self.drop_buffer)
+        self.unreduced: dict[Unit, None] = {}
         self.gathering: dict[Unit, Mark] = {}
         self.unsharded: set[Unit] = set()
         self.buffer_free = self.copied_out = self.reduced = rank.device.main.mark
@@ -81,28 +85,30 @@ class FullyShard(DistributedHooks):
     def shard_bytes(self, unit: Unit, trained: bool = False) -> float:
         return unit.padded(self.job.precision.weights, trained) / self.ranks
 
-    @property
-    def stepped_bytes(self) -> float:
-        return self.units.padded(self.job.precision.optimizer, trained=True) / self.ranks
+    def own_bytes(self, dtype: StoredAs) -> float:
+        return self.units.padded(dtype, trained=True) / self.ranks
 
     def allocate(self) -> None:
-        stored = self.job.precision.weights
-        self.ledger.allocate("weights", self.units.padded(stored) / self.ranks + self.weights.buffer_bytes)
+        stored, here = self.job.precision.weights, not self.offloaded
+        self.ledger.allocate(
+            "weights", here * self.units.padded(stored) / self.ranks + self.weights.buffer_bytes
+        )
         self.allocate_state()
-        if self.job.habits.zero_grad == "keep":
-            self.ledger.allocate("gradients", self.units.padded(stored, trained=True) / self.ranks)
+        if self.job.habits.zero_grad == "keep" and here:
+            self.ledger.allocate("gradients", self.own_bytes(stored))
 
     def hands_on(self, action: Action) -> bool:
-        """Whole gradients are always new: only their shards are added up."""
-        return False
+        """Whole gradients are new each time that they are reduced: only their shards are added up."""
+        return self.once and action.micro_batch > 0
 
     def gradient_work(self, action: Action) -> GradientWork:
-        return KEEP_GRADIENT
+        return ADD_GRADIENT if self.hands_on(action) else KEEP_GRADIENT
 
     def before_forward(self, action: Action) -> Process:
         self.buffer_free = self.copied_out = (
             self.rank.device.main.mark
         )  # the first gather waits for the optimizer
+        self.unreduced = dict.fromkeys((*reversed(self.units.wrapped), *self.units.final))
         yield from self.unshard(self.units.root)
 
     def pre_forward(self, unit: Unit, action: Action) -> Process:
@@ -124,10 +130,13 @@ class FullyShard(DistributedHooks):
         if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
             yield self.rank.main.spend("allgather", "copy in", self.hook_seconds(unit))
             self.ledger.allocate("buckets", unit.bytes)
-            yield from self.shards.start(
-                "allgather", "allgather", unit.bytes, self.buffer_free * self.options.overlap
-            )
-            self.gathering[unit] = self.shards.queue.mark
+            ready = self.buffer_free * self.options.overlap
+            if self.offloaded:
+                ready = (
+                    self.rank.over_pcie("offload", "from host", self.shard_bytes(unit), *self.buffer_free),
+                )
+            yield from self.shards.start("allgather", "allgather", unit.bytes, ready)
+            self.gathering[unit] = self.shards.queue.mark + ready
 
     def unshard(self, unit: Unit) -> Process:
         yield from self.allgather(unit)
@@ -153,6 +162,7 @@ class FullyShard(DistributedHooks):
 
     def post_backward(self, unit: Unit, action: Action) -> Process:
         """Waits for the last reduce-scatter, copies the gradients in, and sends them."""
+        self.unreduced.pop(unit, None)
         yield from self.reshard(unit, action)
         if not (size := unit.padded(self.job.precision.reduction, trained=True)):
             return
@@ -163,16 +173,24 @@ class FullyShard(DistributedHooks):
         ledger.allocate("gradients", size - self.reduce_buffer)
         ledger.free("gradients", unit.gradient_bytes)
         self.reduce_buffer = size
-        if not self.accumulates(action):
+        if (self.once or not self.accumulates(action)) and not self.offloaded:
             ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
         yield from self.shards.start("reduce-scatter", "reduce-scatter", size)
         self.reduced = self.shards.queue.mark
-        if self.mesh.replica > 1:
-            yield from self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+        if self.offloaded:
+            rank.over_pcie(
+                "offload", "to host", self.shard_bytes(unit, True), *self.reduced, *rank.device.main.mark
+            )
+        yield from self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
 
     def after_backward(self, action: Action) -> Process:
         """_root_post_backward_final_callback."""
-        for unit in self.units.final:
+        if self.once and not action.reduces:
+            return
+        for unit in (
+            *(each for each in list(self.unreduced) if each not in self.units.final),
+            *self.units.final,
+        ):
             yield from self.post_backward(unit, action)
         for unit in list(self.unsharded):
             yield from self.reshard(unit, action)

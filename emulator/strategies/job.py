@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from emulator.costs.loader import Loader
-from emulator.costs.weights import StoredAs
+from emulator.costs.weights import StoredAs, Weights
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
-from emulator.hardware.mesh import Mesh, Nodes
+from emulator.hardware.mesh import Mesh
+from emulator.strategies.schedules import Schedule
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
 if TYPE_CHECKING:
-    from emulator.strategies.loop import Hooks, Rank, Stage
+    from emulator.strategies.hooks import Hooks
+    from emulator.strategies.loop import Rank, Stage
     from emulator.strategies.process import Host
 
 S = TypeVar("S", bound="Strategy")
 Backend = Literal["nccl", "gloo"]
+Offload = Literal["none", "optimizer", "all"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Habits:
     sync: Sync = "step"
     zero_grad: ZeroGrad = "none"
     loader: Loader | None = None
+    offload: Offload = "none"
+    clips: bool = False
+    """Whether it clips the gradients' norm, as the trainers of language models do."""
+    checks_loss: bool = False
+    """Whether the host looks at every micro-batch's loss, as Hugging Face's Trainer does for NaNs."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +90,16 @@ class Strategy:
         """Options that it lacks are passed over."""
         return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
 
-    def mesh(self, nodes: Nodes) -> Mesh:
-        return Mesh(nodes, replica=nodes.everyone.ranks)
+    def shard_ranks(self, replicas: int, in_node: int) -> int:
+        """Of all the replicas, of which a node holds `in_node`: how many share one copy of what it shards."""
+        return 1
 
     def alone(self) -> Strategy:
         """What runs on one GPU: the bare model, as a baseline measures it."""
         return Strategy()
 
-    def hooks(self, stage: Stage) -> Hooks | None:
-        """Sets its hooks on a stage of the loop. None leaves the loop's own."""
+    def hooks(self, stage: Stage, weights: Weights) -> Hooks | None:
+        """Sets its hooks on a stage of the loop, for one group of its weights. None leaves the loop's own."""
         return None
 
     def program(self, job: Job, host: Host) -> Rank | None:
@@ -103,13 +112,37 @@ class Strategy:
 
 
 @dataclass(frozen=True)
+class Degrees:
+    """The ranks that each layer is split over. The workload is one rank's share."""
+
+    tensor: int = 1
+    context: int = 1
+    expert: int = 1
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: tuple[Workload, ...] = ()
+    """In the model's order; rank r holds every `ranks`-th from the r-th. Empty without a pipeline."""
+    ranks: int = 1
+    schedule: Schedule = "1f1b"
+    exchange: Literal["overlapped", "blocking", "synchronized"] = "blocking"
+    """What waits for a send: nothing, the stream, or the host too."""
+    tied_bytes: float = 0.0
+    """The gradient of an embedding that the first and the last stage both hold."""
+
+
+@dataclass(frozen=True)
 class Job:
     workload: Workload
+    """In a pipeline, the first stage."""
     machine: Machine
     strategy: Strategy
     batch: Batch
     habits: Habits
     precision: Precision
+    degrees: Degrees = field(default_factory=Degrees)
+    pipeline: Pipeline = field(default_factory=Pipeline)
 
     def with_batch(self, **changes: Any) -> Job:
         return replace(self, batch=replace(self.batch, **changes))
@@ -135,7 +168,23 @@ class Job:
 
     @property
     def mesh(self) -> Mesh:
-        return self.strategy.mesh(self.machine.nodes)
+        nodes, tensor, context = self.machine.nodes, self.degrees.tensor, self.degrees.context
+        replicas = self.replicas
+        in_node = max(1, nodes.everyone.smallest // (tensor * context))
+        shard = self.strategy.shard_ranks(replicas, min(in_node, replicas))
+        return Mesh(nodes, tensor, context, shard, replicas // shard, self.pipeline.ranks)
+
+    @property
+    def replicas(self) -> int:
+        return self.machine.gpus // (self.degrees.tensor * self.degrees.context * self.pipeline.ranks)
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        """In the order in which a step meets them."""
+        own, split = self.strategy.phases, [f"{k}-parallel" for k, v in vars(self.degrees).items() if v > 1]
+        split += ["send", "bubble"] * (self.pipeline.ranks > 1)
+        after = own.index("backward") + 1
+        return (*own[:after], *split, *own[after:], *["offload"] * (self.habits.offload != "none"))
 
     @property
     def one_process(self) -> bool:
@@ -144,7 +193,7 @@ class Job:
     @property
     def loaders(self) -> int:
         """The processes that each get a batch of their own."""
-        return 1 if self.one_process else self.machine.gpus
+        return 1 if self.one_process else self.replicas
 
     @property
     def step_samples(self) -> int:

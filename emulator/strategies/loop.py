@@ -4,148 +4,133 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import cast
 
 import simpy
 
-from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.segments import Segment
-from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork, Workload
+from emulator.costs.split import Exchange, Price, exchanges_of
+from emulator.costs.workload import GradientWork, Workload
+from emulator.hardware.mesh import Axis
 from emulator.sim.ledger import MicroBatch
 from emulator.sim.timeline import Span
 from emulator.sim.world import Process
-from emulator.strategies.job import Batch, Job
+from emulator.strategies.hooks import Hooks
+from emulator.strategies.job import Job
 from emulator.strategies.process import Calls, Host
+from emulator.strategies.schedules import Action
 from emulator.trace.schema import Optimizer
 
 _ZERO = GradientWork(launches=1.0, traffic=1.0)
 
 
-class Action(NamedTuple):
-    kind: Literal["forward", "backward"]
-    micro_batch: int
-    """Backward passes since the gradients were last cleared."""
-    reduces: bool = True
-    """False under DDP's no_sync()."""
-    loads: bool = True
-    """False for a further pass over the same batch."""
-    stage: int = 0
-
-
 Hook = Callable[[Action], Process]
-
-
-def accumulating(batch: Batch) -> list[Action]:
-    """The actions of a loop without a pipeline."""
-    kinds: tuple[Literal["forward", "backward"], ...] = ("forward", "backward")
-    return [
-        Action(kind, index, index == batch.accumulation - 1, not again)
-        for index in range(batch.accumulation)
-        for again in range(batch.passes)
-        for kind in kinds
-    ]
-
-
-class Hooks:
-    """What happens around a stage's passes. These are the bare model's; a strategy overrides what it changes."""
-
-    def __init__(self, stage: Stage) -> None:
-        self.stage, self.rank, self.job, self.workload = stage, stage.rank, stage.rank.job, stage.workload
-        self.ledger, self.weights = stage.rank.ledger, stage.workload.weights
-        self.optimizer_share = 1.0
-        """Of the trained parameters, whose state this rank holds."""
-
-    def allocate(self) -> None:
-        """What is there when a step starts."""
-        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        self.allocate_state()
-        if self.job.habits.zero_grad == "keep":
-            self.ledger.allocate("gradients", self.weights.trained_bytes)
-
-    def allocate_state(self) -> None:
-        self.ledger.allocate("optimizer", self.stepped_bytes * OPTIMIZERS[self.job.habits.optimizer].state)
-
-    @property
-    def stepped_bytes(self) -> float:
-        return self.weights.trained_bytes_as(self.job.precision.optimizer) * self.optimizer_share
-
-    def hands_on(self, action: Action) -> bool:
-        """Whether each new gradient is freed once it has been added or copied to where it stays."""
-        return self.accumulates(action)
-
-    def accumulates(self, action: Action) -> bool:
-        """AccumulateGrad takes over a first gradient for nothing, and adds any later one."""
-        return action.micro_batch > 0 or self.job.habits.zero_grad == "keep"
-
-    def gradient_work(self, action: Action) -> GradientWork:
-        trace = self.workload.trace
-        in_times = trace.measurements and trace.loop.zero_grad == "keep"
-        return ADD_GRADIENT if self.accumulates(action) and not in_times else KEEP_GRADIENT
-
-    def before_forward(self, action: Action) -> Process:
-        yield from ()
-
-    def after_backward(self, action: Action) -> Process:
-        yield from ()
-
-    def step(self, optimizer: Optimizer) -> Process:
-        if "optimizer" in self.workload.phases and self.workload.trace.loop.optimizer in (None, optimizer):
-            self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
-            yield from self.stage.play_recorded("optimizer")
-        else:
-            yield from self.estimated_step(optimizer)
-
-    def estimated_step(self, optimizer: Optimizer, tensor_share: float = 1.0) -> Process:
-        rank, scaler = self.rank, self.job.precision.scaler
-        if scaler and optimizer in (
-            "sgd",
-            "adam",
-        ):  # GradScaler.step reads found_inf, unless the step is fused
-            yield from rank.main.wait(*rank.device.mark)
-        self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
-        if optimizer != "none":
-            segment = self.workload.optimizer_step(optimizer, scaler, tensor_share, self.stepped_bytes)
-            yield from rank.device.play(rank.main, segment)
 
 
 class Stage:
     """The layers that a rank holds, with the hooks that run before and after given rows of their trace."""
 
     def __init__(self, rank: Rank, workload: Workload) -> None:
-        self.rank, self.workload = rank, workload
+        self.rank, self.workload, job = rank, workload, rank.job
         self.before: dict[int, list[Hook]] = defaultdict(list)
         self.after: dict[int, list[Hook]] = defaultdict(list)
-        self.hooks = rank.job.strategy.hooks(self) or Hooks(self)
-        self._cuts = (*(row - 1 for row in self.before), *self.after)
+        self.before_first: dict[int, list[Hook]] = defaultdict(list)
+        """These run only in the step's first forward."""
+        self.after_last: dict[int, list[Hook]] = defaultdict(list)
+        """These run only in the backward that reduces."""
+        self.hooks = [
+            job.strategy.hooks(self, each) or Hooks(self, each) for each in workload.weights.by_group
+        ]
+        self._prices = tuple(map(self._price, exchanges_of(workload.trace).distinct))
+        self._defers = job.pipeline.schedule == "zero-bubble"
         self._tensors: dict[int, MicroBatch] = {}
+        self._plays: dict[tuple[bool, bool, GradientWork], list[tuple[list[Hook], Segment, list[Hook]]]] = {}
+
+    def _price(self, exchange: Exchange) -> Price:
+        rank, job, (per_batch, per_input) = self.rank, self.rank.job, exchange.scale
+        growth = (
+            job.batch.size / self.workload.trace.batch
+        ) ** per_batch * self.workload.input_ratio**per_input
+        expert = exchange.axis == "expert"
+        group = (
+            job.machine.nodes.place(job.degrees.expert)
+            if expert
+            else job.mesh.placement(cast(Axis, exchange.axis))
+        )
+        traffic = job.machine.traffic(exchange.op, exchange.bytes * growth, group)
+        seconds = traffic.seconds / rank.device.factor  # which the device will multiply it by
+        return Price(
+            seconds,
+            rank.launches("collective"),
+            traffic.slowdown,
+            f"{exchange.axis}-parallel",
+            traffic.resource,
+        )
 
     def forward(self, action: Action) -> Process:
         size = self.rank.job.batch.size
-        self._tensors[action.micro_batch] = MicroBatch(self.workload, size, self.hooks.hands_on(action))
-        yield from self.hooks.before_forward(action)
-        yield from self._play(action, self._passes(action)[0])
+        self._tensors[action.micro_batch] = MicroBatch(self.workload, size, self.hooks[0].hands_on(action))
+        for each in self.hooks:
+            yield from each.before_forward(action)
+        yield from self._play(action)
 
     def backward(self, action: Action) -> Process:
-        yield from self._play(action, self._passes(action)[1])
-        yield from self.rank.end_phase()
-        yield from self.hooks.after_backward(action)
-        yield from self.rank.end_phase()
-        self.rank.spent.append(self._tensors.pop(action.micro_batch))
+        rank = self.rank
+        yield from self._play(action)
+        rank.spent.append(self._tensors.pop(action.micro_batch))
+        if self._defers:
+            rank.ledger.allocate("activations", self.workload.weight_gradients(rank.job.batch.size)[1])
+        yield from rank.end_phase()
+        for each in self.hooks:
+            yield from each.after_backward(action)
+        yield from rank.end_phase()
 
-    def _passes(self, action: Action) -> tuple[Sequence[Segment], Sequence[Segment]]:
-        return self.workload.passes(self.rank.job.batch.size, self._cuts, self.hooks.gradient_work(action))
+    def weights(self, action: Action) -> Process:
+        segment, waiting = self.workload.weight_gradients(self.rank.job.batch.size)
+        self.rank.ledger.free("activations", waiting)
+        yield from self.rank.device.play(self.rank.main, segment)
+        for each in self.hooks if action.reduces else ():
+            yield from each.after_backward(action)
 
-    def _play(self, action: Action, segments: Iterable[Segment]) -> Process:
+    def _hooked(
+        self, backward: bool, once: bool, work: GradientWork
+    ) -> list[tuple[list[Hook], Segment, list[Hook]]]:
+        """A pass's segments, cut only where it has hooks, each with those that come before and after it."""
+        before, after = [self.before], [self.after]
+        (after if backward else before).append(
+            (self.after_last if backward else self.before_first) if once else {}
+        )
+        cuts = (*(row - 1 for each in before for row in each), *(row for each in after for row in each))
+        return [
+            (
+                [hook for each in before for hook in each.get(segment.first_row, ())],
+                segment,
+                [hook for each in after for hook in each.get(segment.last_row, ())],
+            )
+            for segment in self.workload.passes(
+                self.rank.job.batch.size, cuts, work, self._prices, self._defers
+            )[backward]
+        ]
+
+    def _play(self, action: Action) -> Process:
         rank, tensors, phase = self.rank, self._tensors[action.micro_batch], None
-        for segment in segments:
-            for hook in self.before.get(segment.first_row, ()):
+        backward = action.kind == "backward"
+        key = (
+            backward,
+            action.reduces if backward else not action.micro_batch,
+            self.hooks[0].gradient_work(action),
+        )
+        if key not in self._plays:
+            self._plays[key] = self._hooked(*key)
+        for before, segment, after in self._plays[key]:
+            for hook in before:
                 yield from hook(action)
             if segment.phase != phase:
                 phase = segment.phase
                 yield from rank.end_phase()
             rank.ledger.follow(tensors, segment)
             yield from rank.device.play(rank.main, segment)
-            for hook in self.after.get(segment.last_row, ()):
+            for hook in after:
                 yield from hook(action)
 
     def play_recorded(self, phase: str) -> Process:
@@ -156,13 +141,15 @@ class Stage:
 
 
 class Rank(Calls):
-    """A step is `begin`, `act` for each action, and `finish`."""
+    """A step is `begin`, `act` for each action, `end_passes` and `finish`."""
 
     input_phase = "load"
 
-    def __init__(self, job: Job, host: Host, devices: int = 1, slowest: int = 0) -> None:
+    def __init__(
+        self, job: Job, host: Host, devices: int = 1, slowest: int = 0, workloads: Sequence[Workload] = ()
+    ) -> None:
         super().__init__(job, host, devices, slowest)
-        self.stages = [Stage(self, job.workload)]
+        self.stages = [Stage(self, each) for each in workloads or [job.workload]]
         self.spent: list[MicroBatch] = []
         """Micro-batches whose inputs and outputs the loop still refers to."""
         self._loaded = self.world.origin
@@ -171,11 +158,14 @@ class Rank(Calls):
         yield from self.begin()
         for action in actions:
             yield from self.act(action)
+        yield from self.end_passes()
         yield from self.finish(self.job.habits.optimizer)
 
     def begin(self) -> Process:
         for stage in self.stages:
-            stage.hooks.allocate()
+            for hooks in stage.hooks:
+                hooks.allocate()
+                yield from hooks.begin()
             if self.job.habits.zero_grad == "keep" and not stage.workload.trace.measurements:
                 yield from self.device.play(
                     self.main, stage.workload.each_parameter("optimizer", "zero_grad", _ZERO)
@@ -184,8 +174,10 @@ class Rank(Calls):
     def act(self, action: Action) -> Process:
         while self.spent:
             self.ledger.close(self.spent.pop())
-        if action.kind == "backward":
+        if action.kind != "forward":
             yield from self.backward(action)
+            if self.job.habits.checks_loss:
+                yield from self.main.wait(*self.device.main.mark)
             return
         if action.loads:
             yield from self.next_batch()
@@ -196,11 +188,18 @@ class Rank(Calls):
         return self.stages[action.stage].forward(action)
 
     def backward(self, action: Action) -> Process:
-        return self.stages[action.stage].backward(action)
+        stage = self.stages[action.stage]
+        return stage.backward(action) if action.kind == "backward" else stage.weights(action)
+
+    def end_passes(self) -> Process:
+        for stage in reversed(self.stages):
+            for hooks in stage.hooks:
+                yield from hooks.reduce()
 
     def finish(self, optimizer: Optimizer) -> Process:
         for stage in self.stages:
-            yield from stage.hooks.step(optimizer)
+            for hooks in stage.hooks:
+                yield from hooks.step(optimizer)
         if self.job.habits.sync != "none":
             yield from self.synchronize()
 

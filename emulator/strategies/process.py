@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from emulator.hardware.interconnect import Interconnect
+from emulator.hardware.machine import Traffic
 from emulator.hardware.mesh import Placement
 from emulator.sim.device import Device
 from emulator.sim.ledger import Ledger
 from emulator.sim.resources import Claims
+from emulator.sim.timeline import Span
 from emulator.sim.world import Mark, Process, Stream, Thread, World
 from emulator.strategies.job import Job
 
@@ -83,13 +85,9 @@ class Calls:
         """A pinned copy runs on a side stream. A pageable one queues behind the GPU's work and blocks."""
         machine, gpu = self.machine, self.devices[device]
         copy = machine.interconnect.host_copy(device, size, pinned)
-        # The other ranks behind this one's PCIe switch copy at the same moment.
-        sharers = (
-            1 if self.job.one_process else _sharing_first_uplink(machine.interconnect, machine.node_gpus)
-        )
         yield self.main.spend(phase, "copy input", self.job.workload.launch_seconds)
         stream, name = gpu.stream("copies") if pinned else gpu.main, f"host to {gpu.name}"
-        seconds = copy.seconds * sharers * machine.upload_factor
+        seconds = copy.seconds * self._uplink_factor()
         work = stream.run(
             phase, "link", name, seconds, (self.main.last,), self.links(copy.route), size, f"link {name}"
         )
@@ -103,12 +101,28 @@ class Calls:
     ) -> Process:
         """Queues a collective behind `after`, by default behind the compute queued so far."""
         yield self.main.spend(phase, f"launch {op}", self.launches("collective"))
-        traffic, links = self.machine.traffic(op, size, group), self.world.links
-        loads = (
-            (links[f"node{self.host.name}"], traffic.link_load),
-            (links[f"adapters{self.host.name}"], traffic.network_load),
-            (self.device.multiprocessors, traffic.slowdown),
+        traffic, after = (
+            self.machine.traffic(op, size, group),
+            (self.main.last, *(after or self.device.main.mark)),
         )
-        after = (self.main.last, *(after or self.device.main.mark))
-        claims = tuple([each for each in loads if each[1]])
-        queue.run(phase, traffic.resource, op, traffic.seconds, after, claims, size)
+        queue.run(phase, traffic.resource, op, traffic.seconds, after, self.claims(traffic), size)
+
+    def claims(self, traffic: Traffic) -> Claims:
+        """The links that it loads, and last the GPU's compute."""
+        links, name = self.world.links, self.host.name
+        loads = (links[f"node{name}"], traffic.link_load), (links[f"adapters{name}"], traffic.network_load)
+        return (*[each for each in loads if each[1]], (self.device.multiprocessors, traffic.slowdown))
+
+    def over_pcie(self, phase: str, name: str, size: float, *after: Span) -> Span:
+        """A pinned copy of offloaded state, on a side stream. Each direction has a lane of its own."""
+        seconds = self.machine.interconnect.host_copy(0, size, True).seconds * self._uplink_factor()
+        after = (self.main.last, *after)
+        return self.host.queue(name).run(phase, "link", name, seconds, after, (), size)
+
+    def _uplink_factor(self) -> float:
+        """The other ranks behind this one's PCIe switch copy at the same moment."""
+        machine = self.machine
+        sharers = (
+            1 if self.job.one_process else _sharing_first_uplink(machine.interconnect, machine.node_gpus)
+        )
+        return sharers * machine.upload_factor

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
-from emulator.costs.weights import StoredAs, Weight, total_bytes
+from emulator.costs.weights import StoredAs, Weight, Weights, total_bytes
 from emulator.costs.workload import Workload
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import lineage
@@ -65,7 +65,7 @@ class Units:
 
 
 @lru_cache(maxsize=256)
-def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -> Units:
+def shard_units(workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int) -> Units:
     trace = workload.trace
     asked = {"", *(repeated_blocks(trace) if paths is None else paths)}
     layers = {each.layer for each in trace.primitives}
@@ -78,7 +78,7 @@ def shard_units(workload: Workload, paths: tuple[str, ...] | None, ranks: int) -
     loss_ends = max(rows["", "loss"], default=-1)
     rows["", "backward"] = [row for row in rows["", "backward"] if row > loss_ends]
     held: dict[str, list[Weight]] = {"": []}
-    for weight in workload.weights.parameters:
+    for weight in own.parameters:
         # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
         owner = next((path for path in lineage(weight.name) if rows.get((path, "forward"))), "")
         held.setdefault(owner, []).append(weight)

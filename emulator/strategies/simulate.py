@@ -4,38 +4,81 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from emulator.sim.ledger import Account, Memory
+from emulator.sim.ledger import Account, Ledger, Memory
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Rank, accumulating
+from emulator.strategies.loop import Rank
+from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
+from emulator.strategies.schedules import Action, actions, round_size
 
-_SHORT_STEPS = (3, 5)
-"""Micro-batches in the two steps that a longer one is worked out from."""
 MOST_SHOWN = 64
 """Micro-batches in a timeline."""
+_LONG_PIPELINE = 32
+"""Stages. Beyond it, the short steps are as short as they can be."""
+
+
+def _as_run(job: Job) -> Job:
+    """With nothing to join, the bare model runs, unless the strategy is what keeps its weights."""
+    keeps = job.precision.weights != "own" and job.machine.gpus > 1
+    if job.replicas * job.degrees.context == 1 and not keeps and job.habits.offload != "all":
+        return replace(job, strategy=job.strategy.alone())
+    return job
 
 
 def rank_of(job: Job, host: Host) -> Rank:
-    if job.machine.gpus == 1:
-        job = replace(job, strategy=job.strategy.alone())
+    """The process of a job without a pipeline."""
+    job = _as_run(job)
     return job.strategy.program(job, host) or Rank(job, host)
+
+
+def _actions(job: Job) -> tuple[Action, ...]:
+    return actions("1f1b", 0, 1, 1, job.batch.accumulation, job.batch.passes)
+
+
+def _stage_hosts(job: Job, ledger: type[Ledger]) -> list[Host]:
+    world, stride = World(), job.mesh.stride("pipeline")
+    return [Host(world, ledger, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
 
 
 def simulate_whole(job: Job) -> Run:
     """One steady-state step, with every micro-batch played."""
-    rank, actions, loader = rank_of(job, Host(World())), accumulating(job.batch), job.habits.loader
-    min_steps = 3 if loader and loader.workers else 1
-    return run_steady(
-        rank.world, [rank.main], rank.devices, lambda: rank.step(actions), job.strategy.phases, min_steps
+    min_steps = 3 if job.habits.loader and job.habits.loader.workers else 1
+    if job.pipeline.ranks == 1:
+        rank = rank_of(job, Host(World()))
+        return run_steady(
+            rank.world, [rank.main], rank.devices, lambda: rank.step(_actions(job)), job.phases, min_steps
+        )
+    program = Pipelined(_as_run(job), _stage_hosts(job, Ledger))
+    threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
+    run = run_steady(program.world, threads, devices, program.step, job.phases, min_steps)
+    return replace(run, bubble_seconds=program.bubble_seconds)
+
+
+def _period(job: Job) -> int:
+    """Micro-batches after which a schedule repeats."""
+    pipeline = job.pipeline
+    looped = len(pipeline.stages) > pipeline.ranks or pipeline.schedule in ("interleaved", "zero-bubble")
+    return (looped and round_size(pipeline.ranks, job.batch.accumulation)) or pipeline.ranks
+
+
+def _short_steps(job: Job) -> tuple[int, int]:
+    """Micro-batches in the two steps that a longer one is worked out from."""
+    period, stages = _period(job), len(job.pipeline.stages)
+    return (
+        (3, 5)
+        if not stages
+        else (period, 2 * period)
+        if stages > _LONG_PIPELINE
+        else (2 * period, 4 * period)
     )
 
 
 def simulate(job: Job) -> Run:
-    """One steady-state step. Past the first few, each micro-batch adds what the one before it did."""
-    count, (fewer, more) = job.batch.accumulation, _SHORT_STEPS
+    """One steady-state step. Past the first few, micro-batches add what those before them did."""
+    count, (fewer, more) = job.batch.accumulation, _short_steps(job)
     if count <= fewer + more:
         return simulate_whole(job)
     loader, floor = job.habits.loader, 0.0
@@ -47,15 +90,29 @@ def simulate(job: Job) -> Run:
 
 def timeline(job: Job) -> Run:
     """A step to look at."""
-    return simulate_whole(job.with_batch(accumulation=min(job.batch.accumulation, MOST_SHOWN)))
+    most = max(MOST_SHOWN // _period(job), 1) * _period(job)
+    return simulate_whole(job.with_batch(accumulation=min(job.batch.accumulation, most)))
 
 
 def peak_memory(job: Job) -> list[Memory]:
-    """Per GPU that the process drives. The second micro-batch finds gradients there, and later ones add nothing."""
-    job = job.with_batch(accumulation=min(job.batch.accumulation, 2), passes=1).with_habits(loader=None)
-    host, accounts = Host(World(), lambda: accounts[len(host.ledgers)]), [Account()]
-    accounts += [Account() for _ in range(job.machine.gpus - 1 if job.one_process else 0)]
+    """Per GPU of the process, or in a pipeline per rank. Once gradients are there, micro-batches add nothing."""
+    job, count = job.with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
+    if job.pipeline.ranks > 1:
+        most = 3 * _period(job)
+        peaks = _pipeline_peaks(job.with_batch(accumulation=min(count, most)))
+        if count > most and job.pipeline.schedule == "gpipe":  # which keeps every one
+            longer = _pipeline_peaks(job.with_batch(accumulation=most + 1))
+            return [own.extended(other, count - most) for own, other in zip(peaks, longer, strict=True)]
+        return peaks
+    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), Account)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
-    host.world.run(rank.step(accumulating(job.batch)))
-    return [each.peak for each in accounts]
+    host.world.run(rank.step(_actions(job)))
+    idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
+    return [each.peak for each in host.ledgers] + [Memory()] * idle
+
+
+def _pipeline_peaks(job: Job) -> list[Memory]:
+    hosts = _stage_hosts(job, Account)
+    hosts[0].world.run(Pipelined(_as_run(job), hosts).step())
+    return [each.ledgers[0].peak for each in hosts]

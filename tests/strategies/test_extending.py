@@ -16,8 +16,8 @@ class Averaging(DistributedHooks):
 class LocalSgd(Distributed):
     name, label, collectives = "local-sgd", "Local SGD", ("allreduce",)
 
-    def hooks(self, stage):
-        return Averaging(stage, self)
+    def hooks(self, stage, weights):
+        return Averaging(stage, weights, self)
 
 STRATEGIES["local-sgd"] = LocalSgd
 from emulator.cli.main import run

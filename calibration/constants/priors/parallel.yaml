@@ -165,3 +165,8 @@ consumer_jitter:
   unit: share
   meaning: the same for consumer cards, whose boost follows each one's heat
   source: a judgement
+host_optimizer_bandwidth:
+  value: 4.0e+10
+  unit: bytes/s
+  meaning: memory traffic that a node's CPUs sustain in an offloaded optimizer step, which its ranks share
+  source: general knowledge, unchecked; 20e9 on a desktop to 100e9 on two server sockets

@@ -50,7 +50,12 @@ def pytorch_settings(found: Found) -> str:
         lines += _ddp_settings(found, options)
     if job.machine.gpus == 1 or not isinstance(options, Fsdp):
         return "\n".join(lines)
-    wrapped = {each.path for each in shard_units(job.workload, options.shard_units, job.machine.gpus).wrapped}
+    wrapped = {
+        each.path
+        for each in shard_units(
+            job.workload, job.workload.weights, options.shard_units, job.machine.gpus
+        ).wrapped
+    }
     keywords = ", reshard_after_forward=False" * ("weights" not in options.shards)
     lines += [
         "from torch.distributed.fsdp import fully_shard",

@@ -1,0 +1,120 @@
+"""What happens around a stage's passes. These are the bare model's; a strategy overrides what it changes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.weights import StoredAs, Weights
+from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
+from emulator.sim.world import Process
+from emulator.strategies.schedules import Action
+from emulator.trace.schema import Optimizer
+
+if TYPE_CHECKING:
+    from emulator.strategies.loop import Stage
+
+
+class Hooks:
+    def __init__(self, stage: Stage, weights: Weights) -> None:
+        self.stage, self.rank, self.job, self.workload = stage, stage.rank, stage.rank.job, stage.workload
+        self.ledger, self.weights = stage.rank.ledger, weights
+        self.optimizer_share = 1.0
+        """Of the trained parameters, whose state this rank holds."""
+
+    def allocate(self) -> None:
+        """What is there when a step starts."""
+        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
+        self.allocate_state()
+        if self.job.habits.zero_grad == "keep":
+            self.ledger.allocate("gradients", self.weights.trained_bytes)
+
+    def allocate_state(self, masters: float = 0.0) -> None:
+        cost = OPTIMIZERS[self.job.habits.optimizer]
+        if self.job.habits.offload == "none":
+            self.ledger.allocate(
+                "optimizer",
+                masters + cost.state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer),
+            )
+
+    def own_bytes(self, dtype: StoredAs) -> float:
+        """Of the parameters that this rank steps."""
+        return self.weights.trained_bytes_as(dtype) * self.optimizer_share
+
+    @property
+    def stepped_bytes(self) -> float:
+        return self.own_bytes(self.job.precision.optimizer)
+
+    def hands_on(self, action: Action) -> bool:
+        """Whether each new gradient is freed once it has been added or copied to where it stays."""
+        return self.accumulates(action)
+
+    def accumulates(self, action: Action) -> bool:
+        """AccumulateGrad takes over a first gradient for nothing, and adds any later one."""
+        return action.micro_batch > 0 or self.job.habits.zero_grad == "keep"
+
+    def gradient_work(self, action: Action) -> GradientWork:
+        trace = self.workload.trace
+        in_times = trace.measurements and trace.loop.zero_grad == "keep"
+        return ADD_GRADIENT if self.accumulates(action) and not in_times else KEEP_GRADIENT
+
+    def begin(self) -> Process:
+        yield from ()
+
+    def before_forward(self, action: Action) -> Process:
+        yield from ()
+
+    def after_backward(self, action: Action) -> Process:
+        yield from ()
+
+    def reduce(self) -> Process:
+        """After the step's last backward, on every stage of the rank."""
+        yield from ()
+
+    def step(self, optimizer: Optimizer) -> Process:
+        recorded = "optimizer" in self.workload.phases and self.workload.trace.loop.optimizer in (
+            None,
+            optimizer,
+        )
+        if recorded and self.job.habits.offload == "none":
+            self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
+            yield from self.stage.play_recorded("optimizer")
+        else:
+            yield from self.estimated_step(optimizer)
+
+    def estimated_step(self, optimizer: Optimizer, tensor_share: float = 1.0) -> Process:
+        rank, scaler, clips = self.rank, self.job.precision.scaler, self.job.habits.clips
+        if scaler and optimizer in (
+            "sgd",
+            "adam",
+        ):  # GradScaler.step reads found_inf, unless the step is fused
+            yield from rank.main.wait(*rank.device.mark)
+        if optimizer == "none" or not self.weights.trained:
+            return
+        if self.job.habits.offload != "none":
+            yield from self.step_on_host()
+            return
+        cost = OPTIMIZERS[optimizer]
+        self.ledger.borrow("optimizer", self.stepped_bytes * cost.scratch)
+        # Unscaling reads and writes every gradient; clipping reads them for the norm, and then does the same.
+        operators, traffic = cost.operators + scaler + 2 * clips, cost.traffic + 2 * scaler + 3 * clips
+        tensors = len(self.weights.trained) * tensor_share
+        segment = self.workload.optimizer_step(operators, tensors, traffic * self.stepped_bytes, optimizer)
+        yield from rank.device.play(rank.main, segment)
+
+    def step_on_host(self) -> Process:
+        """Gradients go down, the CPU takes a fused step, and the weights come back, unless they live there too."""
+        rank, machine, size = self.rank, self.job.machine, self.own_bytes("own")
+        travels = self.job.habits.offload == "optimizer"
+        yield from rank.main.wait(*rank.device.mark, *rank.host.queue("to host").mark)
+        if travels:
+            yield from rank.main.wait(rank.over_pcie("offload", "to host", size))
+        moved = (
+            OPTIMIZERS["fused-adam"].traffic
+            * self.stepped_bytes
+            * (1 if self.job.one_process else machine.node_gpus)
+        )
+        seconds = moved / machine.constants["host_optimizer_bandwidth"] / rank.main.factor
+        yield rank.main.spend("offload", "optimizer on the CPU", seconds)
+        if travels:
+            rank.device.main.wait(rank.over_pcie("offload", "from host", size))

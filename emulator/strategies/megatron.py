@@ -1,0 +1,152 @@
+"""Megatron's own data parallelism (param_and_grad_buffer.py), and its distributed optimizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import ClassVar
+
+from emulator.costs.weights import Weights, pack_overshooting
+from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork, Workload
+from emulator.sim.world import Mark, Process
+from emulator.strategies.ddp import Ddp, Zero1
+from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
+from emulator.strategies.job import Strategy
+from emulator.strategies.loop import Stage
+from emulator.strategies.schedules import Action
+from emulator.trace.schema import DTYPE_BYTES, Optimizer
+
+_BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
+"""With overlap, a bucket holds the larger of the first, and the second times the ranks."""
+
+
+@dataclass(frozen=True)
+class MegatronDdp(Distributed):
+    name, label = "ddp", "DDP"
+    phases: ClassVar[tuple[str, ...]] = Ddp.phases
+    collectives: ClassVar[tuple[str, ...]] = Ddp.collectives
+
+    overlap: bool = False
+    fuses_accumulation: bool = True
+    """Whether weight gradients are added up inside their matmul."""
+
+    def alone(self) -> Strategy:
+        return self
+
+    def hooks(self, stage: Stage, weights: Weights) -> GradientBuffer:
+        return GradientBuffer(stage, weights, self)
+
+
+@dataclass(frozen=True)
+class DistributedOptimizer(MegatronDdp):
+    name, label, shards = "zero1", "distributed optimizer", Zero1.shards
+    phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
+    collectives = ("allgather", "reduce-scatter")
+
+    sharding: Sharding = "full"
+
+    def shard_ranks(self, replicas: int, in_node: int) -> int:
+        return in_node if self.sharding == "hybrid" else replicas
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    elements: float
+    weight_bytes: float
+    ready: int
+    """The row that completes its gradients."""
+    needed: int
+    """The first row that reads one of its weights."""
+
+
+@lru_cache(maxsize=1024)
+def _buckets(workload: Workload, weights: Weights, elements: float) -> tuple[_Bucket, ...]:
+    """In the order in which they fill."""
+    arriving = sorted(weights.trained, key=lambda each: each.ready or 0)
+    groups = pack_overshooting(arriving, elements * DTYPE_BYTES[arriving[0].dtype]) if arriving else []
+    first_rows = workload.first_reads
+    return tuple(
+        _Bucket(
+            sum(each.bytes_as("int8") for each in group),
+            sum(each.bytes for each in group),
+            group[-1].ready or 0,
+            min(first_rows.get(each.name, 0) for each in group),
+        )
+        for group in groups
+    )
+
+
+class GradientBuffer(DistributedHooks):
+    """Gradients add up in one lasting buffer, which is reduced once a step. The optimizer has fp32 master weights."""
+
+    def __init__(self, stage: Stage, weights: Weights, options: MegatronDdp) -> None:
+        super().__init__(stage, weights, options)
+        self.options, self.sharded = options, bool(options.shards)
+        self.group = self.shard_group if self.sharded else self.replicas
+        ranks = self.group.placement.ranks
+        self.optimizer_share = 1 / ranks if self.sharded else 1.0
+        # Later pipeline ranks finish early, so they send each stage's gradients in one piece.
+        small = options.overlap and not self.rank.host.index
+        size = max(_BUCKET_ELEMENTS, _PER_RANK * ranks) if small else float("inf")
+        self.buckets = _buckets(self.workload, weights, size) if self.replicas.placement.ranks > 1 else ()
+        self.sent, self.gathers = 0, dict[_Bucket, Mark]()
+        for bucket in self.buckets if options.overlap else ():
+            stage.after_last[bucket.ready].append(partial(self.send, bucket))
+            if self.sharded:
+                stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
+
+    @property
+    def master_bytes(self) -> float:
+        """fp32 weights, unless the model's own are; beside fp16 gradients, fp32 ones too."""
+        copies = (self.stepped_bytes > self.weights.trained_bytes * self.optimizer_share) * 1
+        return self.stepped_bytes * copies * (1 + (self.job.precision.reduction == "fp16"))
+
+    def allocate(self) -> None:
+        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
+        self.ledger.allocate("gradients", self.weights.trained_bytes_as(self.job.precision.reduction))
+        self.allocate_state(self.master_bytes)
+        self.sent = 0
+
+    def accumulates(self, action: Action) -> bool:
+        return True
+
+    def gradient_work(self, action: Action) -> GradientWork:
+        return KEEP_GRADIENT if self.options.fuses_accumulation else ADD_GRADIENT
+
+    def begin(self) -> Process:
+        """With overlap_param_gather, the weights of the last step arrive while forward runs."""
+        for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
+            yield from self.group.start("allgather", "allgather", bucket.weight_bytes)
+            self.gathers[bucket] = self.group.queue.mark
+
+    def await_weights(self, bucket: _Bucket, action: Action) -> Process:
+        return self.group.wait(self.gathers[bucket])
+
+    def send(self, bucket: _Bucket, action: Action | None = None) -> Process:
+        reduction, op = self.job.precision.reduction, "reduce-scatter" if self.sharded else "allreduce"
+        size = bucket.weight_bytes if reduction == "own" else bucket.elements * DTYPE_BYTES[reduction]
+        self.sent += 1
+        yield from self.group.start(op, op, size)
+        if self.sharded:
+            yield from self.copy_group.start(
+                "allreduce", "allreduce", size * self.optimizer_share, self.group.queue.mark
+            )
+
+    def reduce(self) -> Process:
+        for bucket in self.buckets[self.sent :]:
+            yield from self.send(bucket)
+        yield from self.group.wait()
+        yield from self.copy_group.wait()
+
+    def step(self, optimizer: Optimizer) -> Process:
+        rank, gradients = self.rank, self.weights.trained_bytes_as(self.job.precision.reduction)
+        yield from self.estimated_step(
+            "fused-adam" if optimizer == "adam" else optimizer, self.optimizer_share
+        )
+        # The masters are copied back into the model, and the buffer is zeroed.
+        moved = 1.5 * self.master_bytes * (self.job.habits.offload == "none") + gradients
+        rank.device.kernel(
+            "optimizer", "copy weights", self.workload.stream_seconds(moved, 2), rank.main.last
+        )
+        for bucket in self.buckets if self.sharded and not self.options.overlap else ():
+            yield from self.group.run("allgather", "allgather", bucket.weight_bytes)
