@@ -1,4 +1,4 @@
-"""Sets a what-if beside the same scenario without it, and follows it over the epochs of training."""
+"""Follows a what-if over the epochs of training."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from dataclasses import fields, replace
 from itertools import pairwise
 
 from emulator.methods.base import State
-from emulator.prediction.comparison import Figures, Stage, WhatIf
+from emulator.prediction.comparison import Stage
+from emulator.prediction.estimate import epoch_of
 from emulator.prediction.memory import memory_use
-from emulator.prediction.predict import Prediction, epoch_of, predict_scenario
-from emulator.prediction.resolve import Setup, on_one_gpu, resolve
+from emulator.prediction.resolve import Setup
 from emulator.scenario.build import changed_job, job_on, what_ifs_of
 from emulator.scenario.sources import calibration_of
 from emulator.scenario.what_if import PROGRESS_WITHOUT_EPOCHS, WhatIfs
@@ -30,48 +30,29 @@ def plain_job(setup: Setup) -> Job:
     return job_on(setup.job.machine, s, setup.trace, calibration_of(s), setup.constants)
 
 
-def with_comparison(prediction: Prediction) -> Prediction:
-    setup, asked = prediction._setup, prediction._asked
-    without = predict_scenario(asked.but(method=None, schedule=None), setup.constants)
-    gain = one_gpu_gain = without.step_seconds / prediction.step_seconds
-    low, high = without._uncertainty.relative_to(prediction._uncertainty).interval(gain)
-    if setup.job.machine.gpus > 1:
-        before, after = (
-            simulate(resolve(on_one_gpu(p._asked).but(strategy=setup.scenario.strategy), setup.constants).job)
-            for p in (without, prediction)
-        )
-        one_gpu_gain = before.step_seconds / after.step_seconds
-
+def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[Stage, ...], list[str]]:
+    """The stretches of like epochs, and warnings about them."""
     what_ifs = what_ifs_behind(setup)
     spans = _spans(what_ifs)
     states = [state for _, _, state in spans]
-    warnings = [*prediction.warnings, *(warning for state in states for warning in state.warnings)]
+    warnings = [warning for state in states for warning in state.warnings]
     if len(states) == 1 and _same(states[0], State(trace=what_ifs.trace, input_ratio=what_ifs.input_ratio)):
         warnings.append("The what-if changes nothing in this scenario.")
-    if len(states) > 1 and not asked.epochs:
+    if len(states) > 1 and not setup.scenario.epochs:
         warnings.append(
             f"The methods change over training, and this is {PROGRESS_WITHOUT_EPOCHS:.0%} of the way through. "
             "Add --epochs for the whole of it."
         )
     plain = plain_job(setup)
     jobs = [(first, stop, changed_job(plain, state)) for first, stop, state in spans]
-    if len(jobs) > 1 and prediction.fits_memory:
+    if len(jobs) > 1 and fits_memory:
         for first, _, job in jobs:
             if (memory := memory_use(job, setup.constants.overhead)) and not memory.fits:
                 warnings.append(
                     f"In epoch {first + 1:,} this does not fit in memory, so it would stop there."
                 )
                 break
-    stages = _stages(setup, jobs) if asked.epochs else ()
-    figures = Figures(**{each.name: getattr(without, each.name) for each in fields(Figures)})
-    return replace(
-        prediction,
-        total_seconds=sum(each.seconds for each in stages) if stages else prediction.total_seconds,
-        warnings=tuple(dict.fromkeys(warnings)),
-        what_if=WhatIf(
-            without=figures, gain=gain, gain_low=low, gain_high=high, one_gpu_gain=one_gpu_gain, stages=stages
-        ),
-    )
+    return _stages(setup, jobs) if setup.scenario.epochs else (), warnings
 
 
 def _same(one: State, other: State) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import saved_tensors
@@ -16,9 +17,21 @@ _MAX_BATCH = 10**9
 @dataclass(frozen=True)
 class MemoryUse:
     per_gpu: list[Memory]
-    fits: bool
-    max_batch_per_gpu: int
-    """0 if not even one sample fits."""
+    usable: float
+    job: Job = field(repr=False)
+
+    @cached_property
+    def most(self) -> float:
+        return max(each.total for each in self.per_gpu)
+
+    @property
+    def fits(self) -> bool:
+        return self.most <= self.usable
+
+    @cached_property
+    def max_batch_per_gpu(self) -> int:
+        """0 if not even one sample fits."""
+        return _largest_batch(self.job, self.most, self.usable)
 
 
 def usable_bytes(job: Job, overhead: Group) -> float:
@@ -31,10 +44,8 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     """None for a measured trace that does not say which tensors backward needs."""
     if job.workload.trace.measurements and not len(saved_tensors(job.workload.table)):
         return None
-    usable, per_gpu = usable_bytes(job, overhead), peak_memory(job)
-    most = max(each.total for each in per_gpu)
-    per_gpu *= 1 if job.one_process else job.machine.node_gpus
-    return MemoryUse(per_gpu, most <= usable, _largest_batch(job, most, usable))
+    per_gpu = peak_memory(job) * (1 if job.one_process else job.machine.node_gpus)
+    return MemoryUse(per_gpu, usable_bytes(job, overhead), job)
 
 
 def _largest_batch(job: Job, used: float, usable: float) -> int:

@@ -3,53 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from emulator.common.units import format_bytes
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
-from emulator.prediction.epoch import Epoch, simulate_epoch
-from emulator.prediction.intervals import Uncertainty, uncertainty
-from emulator.prediction.memory import memory_use
+from emulator.prediction.bottleneck import find_bottleneck, slower_link
+from emulator.prediction.comparison import Figures, WhatIf
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.estimate import epoch_of as epoch_of
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
 from emulator.scenario.fields import Scenario
 from emulator.sim.timeline import PhaseTime
-from emulator.strategies.simulate import simulate
-
-if TYPE_CHECKING:
-    from emulator.prediction.comparison import WhatIf
-
+from emulator.strategies.job import Job
 
 MOST_PARTS = 1024
 """GPUs whose memory is listed part by part. Only a hypothetical node has more, and they are all alike."""
+KEYS = (
+    *("step_seconds", "step_seconds_low", "step_seconds_high"),
+    *("epoch_seconds", "epoch_seconds_low", "epoch_seconds_high", "total_seconds", "steps_per_epoch"),
+    *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
+    *("phases", "resources", "bottleneck"),
+    *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
+    *("topology", "scenario", "basis", "warnings", "what_if"),
+)
+"""The attributes that `--json` prints, in order."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """Seconds and bytes. `_low` and `_high` bound a 90% interval. docs/predicting.md explains each key."""
+    """Seconds and bytes. `_low` and `_high` bound a 90% interval.
+
+    Intervals, the speedup, the bottleneck and the largest batch each take more simulations, so they are worked
+    out when first read.
+    """
 
     step_seconds: float
-    step_seconds_low: float
-    step_seconds_high: float
     epoch_seconds: float | None
-    epoch_seconds_low: float | None
-    epoch_seconds_high: float | None
     total_seconds: float | None
     steps_per_epoch: int | None
     samples_per_second: float
-    speedup: float
-    speedup_low: float
-    speedup_high: float
-    efficiency: float
     phases: Mapping[str, PhaseTime]
     resources: Mapping[str, float]
-    bottleneck: str
     memory_bytes: tuple[int, ...] | None
     memory_parts: tuple[Mapping[str, int], ...] | None
     memory_capacity_bytes: int
     fits_memory: bool | None
-    max_batch_per_gpu: int | None
     topology: str
     scenario: Mapping[str, Any]
     basis: Mapping[str, str]
@@ -57,14 +58,88 @@ class Prediction:
     what_if: WhatIf | None = None
     """With a method or a schedule: the same scenario without it, and the gain."""
 
-    _asked: Scenario = field(repr=False, compare=False)
+    model_name: str = field(repr=False, compare=False)
+    batch_known: bool = field(repr=False, compare=False)
+    """False for a trace that does not say how many samples its step had."""
+    rates_calibrated: bool = field(repr=False, compare=False)
+    fitted_to_runs: bool = field(repr=False, compare=False)
+    asked: Scenario = field(repr=False, compare=False)
     """As it was asked, with the baseline's conditions pinned: the thing to vary."""
-    _setup: Setup = field(repr=False, compare=False)
-    _uncertainty: Uncertainty = field(repr=False, compare=False)
+    estimate: Estimate = field(repr=False, compare=False)
+    one_gpu: Estimate = field(repr=False, compare=False)
+    """What the speedup is against."""
+
+    @property
+    def _setup(self) -> Setup:
+        return self.estimate.setup
+
+    @property
+    def job(self) -> Job:
+        return self._setup.job
+
+    @property
+    def step_seconds_low(self) -> float:
+        return self.estimate.uncertainty.interval(self.step_seconds)[0]
+
+    @property
+    def step_seconds_high(self) -> float:
+        return self.estimate.uncertainty.interval(self.step_seconds)[1]
+
+    @property
+    def epoch_seconds_low(self) -> float | None:
+        return self.epoch_seconds and self.estimate.uncertainty.interval(self.epoch_seconds)[0]
+
+    @property
+    def epoch_seconds_high(self) -> float | None:
+        return self.epoch_seconds and self.estimate.uncertainty.interval(self.epoch_seconds)[1]
+
+    @property
+    def speedup(self) -> float | None:
+        """None if one GPU cannot hold the model, whatever the batch."""
+        memory = self.one_gpu.memory
+        if memory and not (memory.fits or memory.max_batch_per_gpu):
+            return None
+        return self.one_gpu.seconds_per_sample / self.estimate.seconds_per_sample
+
+    @property
+    def speedup_low(self) -> float | None:
+        return self.speedup and self._speedup_range(self.speedup)[0]
+
+    @property
+    def speedup_high(self) -> float | None:
+        return self.speedup and self._speedup_range(self.speedup)[1]
+
+    def _speedup_range(self, speedup: float) -> tuple[float, float]:
+        gpus = self.job.machine.gpus
+        if gpus == 1:
+            return speedup, speedup
+        low, high = self.one_gpu.uncertainty.relative_to(self.estimate.uncertainty).interval(speedup)
+        # Where each GPU does all that the one did, no error in our inputs can make them more than so many.
+        bounded = not (self.asked.global_batch or self.job.strategy.shards)
+        return low, min(high, max(float(gpus), speedup)) if bounded else high
+
+    @property
+    def efficiency(self) -> float | None:
+        return self.speedup and self.speedup / self.job.machine.gpus
+
+    @cached_property
+    def bottleneck(self) -> str:
+        """The resource that would shorten the step most if it were twice as fast."""
+        return find_bottleneck(self.job, self.resources)
+
+    @cached_property
+    def limited_by(self) -> str:
+        """As `bottleneck`, but `upload` where its `link` means the copies from the host."""
+        return slower_link(self.job) if self.bottleneck == "link" else self.bottleneck
+
+    @property
+    def max_batch_per_gpu(self) -> int | None:
+        memory = self.estimate.memory
+        return memory.max_batch_per_gpu if memory and self.batch_known else None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.name[0] != "_"}
+        return {name: _plain(getattr(self, name)) for name in KEYS}
 
 
 def _plain(value: Any) -> Any:
@@ -75,67 +150,29 @@ def _plain(value: Any) -> Any:
     return _plain(vars(value)) if is_dataclass(value) else value
 
 
-def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:
-    s = setup.scenario
-    if s.samples is None:
-        return None
-    return simulate_epoch(setup.job, step_seconds, s.samples, bool(s.drop_last), setup.constants.overhead)
-
-
-def seconds_per_sample(setup: Setup, step_seconds: float, epoch: Epoch | None) -> float:
-    """What scenarios are compared by: over an epoch if there is one, else over a steady step."""
-    return epoch.seconds / (setup.scenario.samples or 1) if epoch else step_seconds / setup.job.step_samples
-
-
-def _one_gpu(asked: Scenario, strategy: str | None, constants: Constants) -> tuple[float, Uncertainty]:
-    setup = resolve(on_one_gpu(asked).but(strategy=strategy), constants)
-    step = simulate(setup.job).step_seconds
-    return seconds_per_sample(setup, step, epoch_of(setup, step)), uncertainty(setup, step)
-
-
 def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> Prediction:
     asked = pin_baseline(scenario)
     setup = resolve(asked, constants)
     job, s, warnings = setup.job, setup.scenario, list(setup.warnings)
-    run = simulate(job)
-    step, unsure = run.step_seconds, uncertainty(setup, run.step_seconds)
-    low, high = unsure.interval(1.0)
-    epoch = epoch_of(setup, step)
-
-    speedup, speedup_range = 1.0, (1.0, 1.0)
-    if job.machine.gpus > 1:
-        alone, alone_unsure = _one_gpu(asked, s.strategy, setup.constants)
-        speedup = alone / seconds_per_sample(setup, step, epoch)
-        speedup_range = alone_unsure.relative_to(unsure).interval(speedup)
-
-    memory, capacity = memory_use(job, setup.constants.overhead), job.workload.gpu.memory_bytes
+    own = alone = Estimate(setup)
+    if job.machine.gpus > 1:  # resolved now, since its files may be gone by the time that it is read
+        alone = Estimate(resolve(on_one_gpu(asked).but(strategy=s.strategy), setup.constants))
+    epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
     if memory and not memory.fits:
-        fix = (
-            f"At most {memory.max_batch_per_gpu:,} per GPU would."
-            if memory.max_batch_per_gpu
-            else "No batch size would."
-        )
+        most = memory.max_batch_per_gpu
+        fix = f"At most {most:,} per GPU would." if most else "No batch size would."
         warnings.append(f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}")
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
     interconnect = job.machine.interconnect
     prediction = Prediction(
-        step_seconds=step,
-        step_seconds_low=step * low,
-        step_seconds_high=step * high,
+        step_seconds=own.step_seconds,
         epoch_seconds=epoch.seconds if epoch else None,
-        epoch_seconds_low=epoch.seconds * low if epoch else None,
-        epoch_seconds_high=epoch.seconds * high if epoch else None,
         total_seconds=epoch.seconds + ((s.epochs or 1) - 1) * epoch.later_seconds if epoch else None,
         steps_per_epoch=epoch.steps if epoch else None,
-        samples_per_second=job.step_samples / step,
-        speedup=speedup,
-        speedup_low=speedup_range[0],
-        speedup_high=speedup_range[1],
-        efficiency=speedup / job.machine.gpus,
-        phases=run.phases,
-        resources=run.resources,
-        bottleneck=max(run.resources, key=run.resources.__getitem__),
+        samples_per_second=job.step_samples / own.step_seconds,
+        phases=own.phases,
+        resources=own.resources,
         memory_bytes=tuple(round(each.total) for each in memory.per_gpu) if memory else None,
         memory_parts=tuple(
             {k: round(v) for k, v in each.parts.items()} for each in memory.per_gpu[:MOST_PARTS]
@@ -144,20 +181,40 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         else None,
         memory_capacity_bytes=capacity,
         fits_memory=memory.fits if memory else None,
-        max_batch_per_gpu=memory.max_batch_per_gpu if memory and setup.trace.batch_known else None,
         topology=", ".join(filter(None, (interconnect.description, interconnect.network_description))),
         scenario={name: _described(value) for name, value in vars(s).items()},
         basis=setup.basis,
         warnings=tuple(warnings),
-        _asked=asked,
-        _setup=setup,
-        _uncertainty=unsure,
+        model_name=setup.trace.name,
+        batch_known=setup.trace.batch_known,
+        rates_calibrated=bool(setup.calibration and setup.calibration.device.matmul_flops),
+        fitted_to_runs=setup.fitted_to_runs,
+        asked=asked,
+        estimate=own,
+        one_gpu=alone,
     )
-    if not (s.method or s.schedule):
-        return prediction
-    from emulator.prediction.compare import with_comparison
+    return _with_what_if(prediction, setup) if s.method or s.schedule else prediction
 
-    return with_comparison(prediction)
+
+def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
+    from emulator.prediction.compare import over_training
+
+    without = predict_scenario(p.asked.but(method=None, schedule=None), setup.constants)
+    gain = without.step_seconds / p.step_seconds
+    low, high = without.estimate.uncertainty.relative_to(p.estimate.uncertainty).interval(gain)
+    stages, warnings = over_training(setup, bool(p.fits_memory))
+    what_if = WhatIf(
+        without=Figures(**{each.name: getattr(without, each.name) for each in fields(Figures)}),
+        gain=gain,
+        gain_low=low,
+        gain_high=high,
+        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds,
+        stages=stages,
+    )
+    total = sum(each.seconds for each in stages) if stages else p.total_seconds
+    return replace(
+        p, total_seconds=total, warnings=tuple(dict.fromkeys((*p.warnings, *warnings))), what_if=what_if
+    )
 
 
 def _described(value: Any) -> Any:

@@ -21,7 +21,7 @@ def track_group(track: str) -> int:
 
 
 def chrome_trace(prediction: Prediction) -> bytes:
-    return spans_trace(timeline(prediction._setup.job).spans, title(prediction))
+    return spans_trace(timeline(prediction.job).spans, title(prediction))
 
 
 def spans_trace(spans: Sequence[Span], scenario: str) -> bytes:

@@ -8,12 +8,12 @@ from itertools import groupby
 
 from emulator.common.text import plural, printable
 from emulator.common.units import LARGEST, format_bytes, format_count, format_seconds, parse_count
+from emulator.hardware.names import parse_pcie
 from emulator.prediction.predict import Prediction
+from emulator.report import causes
 from emulator.scenario.defaults import STRATEGY_OPTIONS
-from emulator.scenario.fields import FIELDS, flag, rivals
-from emulator.strategies.data_parallel import chunk_sizes
+from emulator.scenario.fields import FIELDS, flag
 from emulator.strategies.registry import STRATEGIES
-from emulator.studies.variations import sample_seconds
 
 _FEW_STEPS = 8
 _SELF_NAMING = (
@@ -23,13 +23,13 @@ _SELF_NAMING = (
 
 
 def title_parts(prediction: Prediction) -> list[str]:
-    s, job = prediction.scenario, prediction._setup.job
+    s, job = prediction.scenario, prediction.job
     machine = f"{s['gpus']:,} × {job.workload.gpu.label}"
     if s["nodes"] > 1:
         machine += f" in {s['nodes']:,} nodes"
-    known = prediction._setup.trace.batch_known
+    known = prediction.batch_known
     batch = f"{s['batch_per_gpu']:,} per GPU" if known else "batch as recorded"
-    parts = [prediction._setup.trace.name, STRATEGIES[s["strategy"]].label]
+    parts = [prediction.model_name, STRATEGIES[s["strategy"]].label]
     parts.append(f"{machine}, {prediction.topology}" if s["gpus"] > 1 else machine)
     parts.append(
         batch
@@ -50,7 +50,7 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
     """What all of them have in common."""
     first, *others = map(title_parts, predictions)
     parts = [part for part in first if all(part in each for each in others)]
-    gpus = {each._setup.job.workload.gpu.label for each in predictions}
+    gpus = {each.job.workload.gpu.label for each in predictions}
     if len(gpus) == 1 and first[2] not in parts:
         counts = {each.scenario["gpus"] for each in predictions}
         count = f"{min(counts):,} × " if len(counts) == 1 else ""
@@ -65,15 +65,15 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
 
 def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
     """The fields that were asked differently, in the order of --help."""
-    asked = [name for name in FIELDS if len({repr(getattr(each._asked, name)) for each in predictions}) > 1]
+    asked = [name for name in FIELDS if len({repr(getattr(each.asked, name)) for each in predictions}) > 1]
     names = [name for name in asked if len({repr(asked_value(each, name)) for each in predictions}) > 1]
     # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
-    spread = [each._asked for each in predictions if each._asked.gpus != 1 or each._asked.nodes]
+    spread = [each.asked for each in predictions if each.asked.gpus != 1 or each.asked.nodes]
     for name in ("nodes", "gpus_per_node"):
         if name in names and "gpus" in names and len({getattr(each, name) for each in spread}) == 1:
             names.remove(name)
     # A baseline's conditions are written out from the fields themselves, and mostly say nothing new.
-    times = ("baseline_ms", *rivals("baseline_ms"))
+    times = ("baseline_ms", "baseline_epoch", "baseline_throughput")
     telling = [name for name in names if not name.startswith("baseline_") or name in times]
     return [name for name in names if name in telling or not _follows(predictions, name, telling)]
 
@@ -87,7 +87,7 @@ def _follows(predictions: Sequence[Prediction], name: str, others: Sequence[str]
 def knock_on_fields(predictions: Sequence[Prediction], varied: Sequence[str]) -> list[str]:
     """Defaults that differ because something else does: another GPU brings another precision."""
     names = ["input", "precision", "strategy", "gpu", "gpus"]
-    names += [] if any(each._asked.global_batch for each in predictions) else ["batch_per_gpu"]
+    names += [] if any(each.asked.global_batch for each in predictions) else ["batch_per_gpu"]
     return [name for name in names if name not in varied and len({p.scenario[name] for p in predictions}) > 1]
 
 
@@ -117,8 +117,17 @@ def point_name(prediction: Prediction, fields: Sequence[str]) -> str:
 
 def asked_value(prediction: Prediction, name: str) -> object:
     """As resolved; but a field that was dropped for having no effect (a network on one node) is as asked."""
-    value, asked = prediction.scenario[name], getattr(prediction._asked, name)
+    value, asked = prediction.scenario[name], getattr(prediction.asked, name)
+    if name == "link" and _borrows_p2p(prediction):
+        return f"{value} (hypothetical P2P)"
     return asked if value is None or (asked is not None and name in STRATEGY_OPTIONS) else value
+
+
+def _borrows_p2p(p: Prediction) -> bool:
+    """Whether the link is a PCIe with P2P, on a card that has none."""
+    pcie, gpu = parse_pcie(p.scenario["link"] or ""), p.job.workload.gpu
+    preset = not p.job.machine.interconnect.link_calibrated
+    return bool(pcie and pcie.generation and not pcie.without_p2p and not gpu.p2p and preset)
 
 
 def flags_text(fields: Mapping[str, object]) -> str:
@@ -149,9 +158,8 @@ def in_step_order(phases: Iterable[str]) -> list[str]:
 
 def fastest(predictions: Sequence[Prediction]) -> Prediction | None:
     """Of those that fit in memory."""
-    return min(
-        (each for each in predictions if each.fits_memory is not False), key=sample_seconds, default=None
-    )
+    fitting = (each for each in predictions if each.fits_memory is not False)
+    return min(fitting, key=lambda each: each.estimate.seconds_per_sample, default=None)
 
 
 def fastest_text(predictions: Sequence[Prediction]) -> str:
@@ -219,25 +227,15 @@ def memory_groups(prediction: Prediction) -> list[tuple[str, Mapping[str, int]]]
     return [(f"GPUs {run[0]} to {run[-1]}" if run[1:] else f"GPU {run[0]}", parts[run[0]]) for run in runs]
 
 
-def bottleneck_text(prediction: Prediction) -> str:
-    s, bound = prediction.scenario, prediction.bottleneck
-    share = f"{prediction.resources[bound] / prediction.step_seconds:.0%} of the step"
-    if bound == "host":
-        replicas = len(chunk_sizes(prediction._setup.job.batch.size, s["gpus"]))
-        threads = STRATEGIES[s["strategy"]].one_process and replicas > 1
-        cause = f"one process clones the model, and {replicas} threads share one GIL"
-        return f"Bound by the host ({share}): {cause if threads else 'the GPU waits for Python to launch its work'}."
-    if bound == "link" and s["gpus"] == 1:
-        return f"Bound by the link ({share}): the GPU waits for copies."
-    copying = sum(each.seconds for name, each in prediction.phases.items() if name in ("load", "scatter"))
-    if bound == "link" and copying - prediction.resources["loader"] > prediction.resources["link"] / 2:
-        return f"Bound by the link ({share}): the GPUs wait for each batch to be copied to them."
-    return {
-        "compute": f"Bound by compute ({share}).",
-        "link": f"Bound by the link ({share}): the GPUs wait for transfers.",
-        "network": f"Bound by the network ({share}): the GPUs wait for the other nodes.",
-        "loader": f"Bound by the loader ({share}): the GPUs wait for batches.",
-    }[bound]
+def p2p_sentences(predictions: Sequence[Prediction]) -> list[str]:
+    """Where links are compared, one that the card cannot have would otherwise pass for its own PCIe."""
+    lacking = {p.job.workload.gpu.label: p for p in predictions if _borrows_p2p(p) and p.scenario["gpus"] > 1}
+    return [
+        f"{p.scenario['link']} here has peer-to-peer copies (P2P), which no {printable(label)} has. "
+        f"For the real card over PCIe, use --link pcie."
+        for label, p in lacking.items()
+        if len({each.scenario["link"] for each in predictions}) > 1
+    ]
 
 
 def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
@@ -258,9 +256,9 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         "extrapolated": "extrapolated from the calibration",
         "estimated": "as you gave it",
     }
-    if any(each._setup.calibration and each._setup.calibration.device.matmul_flops for each in predictions):
+    if any(each.rates_calibrated for each in predictions):
         compute["estimated"] = "estimated from the model's shapes"
-    if any(each._setup.fitted_to_runs for each in several):
+    if any(each.fitted_to_runs for each in several):
         link["preset"] = "a preset fitted to your runs"
     clauses = [f"Compute is {' or '.join(compute[each] for each in kinds('compute'))}"]
     if several:
@@ -268,25 +266,26 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
     if any(each.scenario["loader_ms_per_sample"] is None for each in predictions):
         clauses.append("the loader is assumed to keep up")
     sentences = [(", ".join(clauses[:-1]) + ", and " if clauses[1:] else "") + clauses[-1] + "."]
+    sentences += causes.loader_sentences(predictions)
     ways = ["--baseline-ms", "a recorded trace"] if "estimated" in kinds("compute") else []
-    presets = [each for each in several if each.basis["link"] == "preset" and not each._setup.fitted_to_runs]
-    ways += ["make calibrate"] if presets else []
+    presets = [each for each in several if each.basis["link"] == "preset" and not each.fitted_to_runs]
+    ways += ["`gpu-emulator calibrate`"] if presets else []
     if ways:
         joined = ", ".join(ways[:-1]) + (", or " if ways[2:] else " or " if ways[1:] else "") + ways[-1]
         sentences.append(f"Ranges are 90% intervals. Narrow them with {joined}.")
     if any(
-        each._setup.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
+        each.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
         for each in presets
     ):
         sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
-    if any(each.epoch_seconds is None and each._setup.trace.batch_known for each in predictions):
+    if any(each.epoch_seconds is None and each.batch_known for each in predictions):
         sentences.append("For an epoch time, add --samples or --dataset.")
     elif any(each.epoch_seconds is None for each in predictions):
         sentences.append(
             "For an epoch time, give the batch size to `trace import --batch-per-gpu`, and add --samples."
         )
     if any(
-        p.scenario["dataset"] and not p._asked.dataset and 1 < (p.steps_per_epoch or 0) < _FEW_STEPS
+        p.scenario["dataset"] and not p.asked.dataset and 1 < (p.steps_per_epoch or 0) < _FEW_STEPS
         for p in several
     ):
         sentences.append(

@@ -8,10 +8,14 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.hardware.names import CALIBRATED, parse_network
+from emulator.prediction.bottleneck import sped_up
+from emulator.prediction.estimate import Estimate
 from emulator.prediction.predict import Prediction
-from emulator.scenario.fields import MAX_ACCUMULATION
-from emulator.studies.sweep import TWINS
-from emulator.studies.variations import Estimate, estimate, estimate_if_it_fits, resized, sample_seconds
+from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import BASELINE_SETUP, MAX_ACCUMULATION, parse_setup, setup_text
+from emulator.studies.efficiency import INSTANT, efficiency_lost
+from emulator.studies.sweep import PINNED_BY
+from emulator.studies.variations import resized
 
 MOST_SUGGESTIONS = 3
 WORTHWHILE = 0.03
@@ -41,11 +45,16 @@ class Advice:
     fastest_gpus: int | None
     """A smaller GPU count that would be faster, if one was found."""
     most_saved_by_link: float | None
-    """The share of the time that infinitely fast links and network would save. None on one GPU."""
+    """The share of the time that infinitely fast links and network would save. None on one GPU.
+
+    Where the bottleneck is `link`, this counts copies from the host, as that does.
+    """
+    efficiency_lost: Mapping[str, float] | None
+    """Shares of the time by cause, which sum to 1 - efficiency. None without a speedup."""
 
 
 def advise(p: Prediction) -> Advice:
-    own = sample_seconds(p)
+    own = p.estimate.seconds_per_sample
     too_large = p.fits_memory is False
     fewer = [] if too_large else _tried(p, _fewer_gpus(p))[:1]
     fewer = [each for each in fewer if each.time_saved >= _SLOWER]
@@ -55,14 +64,16 @@ def advise(p: Prediction) -> Advice:
         found = [each for each in found if each.changes != {"strategy": "fsdp"}]
     ceiling = None
     if p.scenario["gpus"] > 1:
-        instant = replace(p._setup, job=p._setup.job.slowed(links=1e-6))
+        uploads = ["upload"] * (p.bottleneck == "link")
+        instant = p.estimate.of(sped_up(p.job, "link", "network", *uploads, times=INSTANT))
         # Another link can also bring another PCIe generation, which speeds up the input's copy.
         by_link = [each.time_saved for each in found if each.changes.keys() & {"link", "network"}]
-        ceiling = max(0.0, 1 - estimate(instant).seconds_per_sample / own, *by_link)
+        ceiling = max(0.0, 1 - instant.seconds_per_sample / own, *by_link)
     return Advice(
         suggestions=tuple(sorted(found, key=lambda each: -each.time_saved)[:MOST_SUGGESTIONS]),
         fastest_gpus=fewer[0].changes["gpus"] if fewer else None,
         most_saved_by_link=ceiling,
+        efficiency_lost=efficiency_lost(p),
     )
 
 
@@ -71,36 +82,39 @@ def _tried(p: Prediction, candidates: Iterator[_Changes]) -> list[Suggestion]:
     found = []
     for changes in candidates:
         try:
-            answer = estimate_if_it_fits(replace(p._asked, **changes))
+            if (answer := Estimate(resolve(replace(p.asked, **changes)))).fits:
+                found.append(_suggestion(p, changes, answer))
         except InputError:  # such as a larger batch that leaves an epoch without a whole one
             continue
-        if answer:
-            found.append(_suggestion(p, changes, answer))
     return sorted(found, key=lambda each: -each.time_saved)
 
 
 def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestion:
-    twins = [TWINS[name] for name in changes if name in TWINS and p._asked.has_baseline]
+    pinned = [PINNED_BY[name] for name in changes if name in PINNED_BY and p.asked.has_baseline]
+    baseline = {name: getattr(p.asked, name) for name in pinned}
+    if p.asked.baseline_setup and changes.keys() & {"gpus", *BASELINE_SETUP}:
+        setup = parse_setup(p.asked.baseline_setup).items()
+        baseline["baseline_setup"] = setup_text({k: v for k, v in setup if v is not None or k in changes})
     return Suggestion(
-        changes=changes | {twin: getattr(p._asked, twin) for twin in twins},
+        changes=changes | baseline,
         step_seconds=answer.step_seconds,
         epoch_seconds=answer.epoch.seconds if answer.epoch else None,
         samples_per_second=answer.setup.job.step_samples / answer.step_seconds,
-        time_saved=1 - answer.seconds_per_sample / sample_seconds(p),
+        time_saved=1 - answer.seconds_per_sample / p.estimate.seconds_per_sample,
     )
 
 
 def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
-    gpus, sizes = p.scenario["gpus"], p._setup.job.machine.nodes.sizes
+    gpus, sizes = p.scenario["gpus"], p.job.machine.nodes.sizes
     # Half as many can only be faster if these are at most half used.
-    if gpus > 1 and p.efficiency < 0.55:
+    if gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
         for count in {1, half, sizes[0]} - {gpus}:
             yield resized(p, count)
 
 
 def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
-    s, job = p.scenario, p._setup.job
+    s, job = p.scenario, p.job
 
     def matters(*resources: str) -> bool:
         return sum(p.resources[each] for each in resources) > WORTHWHILE * p.step_seconds
@@ -117,14 +131,14 @@ def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
         most = max(1, int(loader.cores) - 1) if loader.cores else _MOST_WORKERS
         if (workers := min(needed, most)) != loader.workers:
             yield {"workers": workers}
-    if p._setup.trace.batch_known and p.fits_memory:
-        name = "global_batch" if p._asked.global_batch else "batch_per_gpu"
+    if p.batch_known and p.fits_memory:
+        name = "global_batch" if p.asked.global_batch else "batch_per_gpu"
         yield {name: 2 * s[name]}
 
 
 def _faster_links(p: Prediction) -> Iterator[_Changes]:
     """Only what is sold with this GPU."""
-    s, machine, gpu = p.scenario, p._setup.job.machine, p._setup.job.workload.gpu
+    s, machine, gpu = p.scenario, p.job.machine, p.job.workload.gpu
     if gpu.is_cpu:
         return
     if gpu.nvlink and machine.node_gpus > 1 and machine.interconnect.transport != "nvlink":
@@ -149,13 +163,13 @@ def _ways_to_fit(p: Prediction) -> Iterator[_Changes]:
     if p.max_batch_per_gpu:
         # Accumulating keeps the global batch, and so what the model learns.
         parts = 2 ** (-(-s["batch_per_gpu"] // p.max_batch_per_gpu) - 1).bit_length()
-        smaller = {} if p._asked.global_batch else {"batch_per_gpu": max(1, s["batch_per_gpu"] // parts)}
+        smaller = {} if p.asked.global_batch else {"batch_per_gpu": max(1, s["batch_per_gpu"] // parts)}
         if s["accumulation"] * parts <= MAX_ACCUMULATION:
             yield smaller | {"accumulation": s["accumulation"] * parts}
     if s["gpus"] > 1:
-        if p._setup.job.strategy.one_process:
+        if p.job.strategy.one_process:
             yield {"strategy": "ddp"}
             if not s["loss_in_model"]:
                 yield {"loss_in_model": True}
-        if "weights" not in p._setup.job.strategy.shards:
+        if "weights" not in p.job.strategy.shards:
             yield {"strategy": "fsdp"}

@@ -18,7 +18,6 @@ from emulator.scenario.fields import DURATION
 from emulator.scenario.pace import parse_pace
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
-from emulator.studies.variations import estimate
 
 Period = Literal["step", "epoch"]
 PROBE_BYTES = 64 * MIB
@@ -81,7 +80,7 @@ def explain(p: Prediction, observed: object) -> Observation:
     def excess(job: Job) -> float:
         if period == "step":
             return simulate(job).step_seconds / seconds - 1
-        epoch = estimate(replace(p._setup, job=job)).epoch
+        epoch = p.estimate.of(job).epoch
         return epoch.seconds / seconds - 1 if epoch else 0.0
 
     causes = () if expected else tuple(_causes(p, excess, seconds / predicted))
@@ -96,7 +95,7 @@ def explain(p: Prediction, observed: object) -> Observation:
 
 
 def _causes(p: Prediction, excess: Callable[[Job], float], ratio: float) -> Iterator[Cause]:
-    job, machine = p._setup.job, p._setup.job.machine
+    job, machine = p.job, p.job.machine
     if machine.gpus > 1 and (factor := _root(lambda x: excess(job.slowed(links=x)), *_LINK_RANGE)):
         rate = PROBE_BYTES * bus_factor("allreduce", machine.gpus)
         rate /= machine.interconnect.collective_seconds("allreduce", PROBE_BYTES) * factor

@@ -31,10 +31,10 @@ from emulator.studies.size import check_size
 
 MAX_SWEEP = 20_000
 
-TWINS = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
+PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
 """For each field, the one that says what the baseline was measured with."""
-TWINS |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
-TWINS["mixed_precision"] = "baseline_precision"
+PINNED_BY |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
+PINNED_BY["mixed_precision"] = "baseline_precision"
 _MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules")
 _EPOCH_FIELDS = ("samples", "dataset", "drop_last")
 _SHAPE_FIELDS = ("strategy", "gpus", "nodes", "gpus_per_node")
@@ -86,12 +86,12 @@ def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
     ]
     varied = [name for name in names if len(axes[name]) > 1]
     if based := next((each for each in scenarios if each.has_baseline), None):
-        twins = TWINS if "gpu" in axes else TWINS | {"calibration": "baseline_gpu"}
+        pinned_by = PINNED_BY if "gpu" in axes else PINNED_BY | {"calibration": "baseline_gpu"}
         for name in varied:
             _check_baseline_stays(based, name, flag(name))
-            if name in twins and twins[name] not in axes:
+            if name in pinned_by and pinned_by[name] not in axes:
                 raise InputError(
-                    f"say what the baseline was measured with: add {flag(twins[name])}.", flag(name)
+                    f"say what the baseline was measured with: add {flag(pinned_by[name])}.", flag(name)
                 )
     for each in scenarios:
         _check_setup_stays(each, varied)
@@ -117,7 +117,7 @@ def _alone(scenario: Scenario) -> Scenario:
 
 
 def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
-    """Refuses to vary a field that gives the baseline its meaning, and has no twin to pin it with."""
+    """Refuses to vary a field that gives the baseline its meaning, and has no `baseline_` field to pin it with."""
     if name in _MODEL_FIELDS:
         raise InputError(f"the baseline belongs to one value of {name}. Use --scenarios, a row each.", where)
     if name in _EPOCH_FIELDS and scenario.baseline_epoch:
@@ -161,6 +161,7 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
     for scenario in possible:
         predictions.append(_warned(predict_scenario(scenario), warnings))
         if progress:
+            predictions[-1].to_dict()  # most of the work waits until the figures are read
             progress(len(predictions), len(possible))
     return predictions
 
@@ -208,5 +209,7 @@ def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[
         except InputError as error:
             answers.append(row.fault(error))
         if progress:
+            if isinstance(answers[-1], Prediction):
+                answers[-1].to_dict()
             progress(len(answers), len(rows))
     return answers

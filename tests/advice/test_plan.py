@@ -112,7 +112,7 @@ def test_limits_that_nothing_meets_are_an_answer(cli, prices, tmp_path):
 
 def test_sharding_is_searched_only_where_memory_is_short(prices):
     def strategies(**job):
-        return {each._scenario.strategy for each in emulator.plan(prices, **job).options}
+        return {each.asked.strategy for each in emulator.plan(prices, **job).options}
 
     assert strategies(batch_per_gpu=8) == {"ddp", "dp"}
     assert "fsdp" in strategies(model="llama-1b", samples=999, gpu="t4", input="seq:128")
@@ -120,7 +120,7 @@ def test_sharding_is_searched_only_where_memory_is_short(prices):
 
 def test_the_default_batches_keep_under_the_cap(prices):
     plan = emulator.plan(prices, max_global_batch=6)
-    batches = {each._scenario.batch_per_gpu * each.gpus for each in plan.options}
+    batches = {each.asked.batch_per_gpu * each.gpus for each in plan.options}
     assert max(batches) == 6
 
 

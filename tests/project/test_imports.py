@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from graphlib import TopologicalSorter
@@ -39,6 +40,20 @@ USERS = {
 }
 ONLY_WHEN_CALLED = {("api", "matplotlib")}
 """`.plot()` without axes opens a pyplot figure."""
+STILL_REACHED = {
+    "emulator.live.script": {"_scenario"},
+    "emulator.methods.builtin": {"_blocks", "_recomputed", "_shards"},
+    "emulator.methods.schedule": {
+        "_blocks",
+        "_bucket_boundaries",
+        "_bucket_mb",
+        "_recomputed",
+        "_shard_units",
+    },
+    "emulator.report.text.schedule": {"_recomputed"},
+    "emulator.scenario.what_if": {"_bucket_boundaries", "_bucket_mb", "_recomputed", "_shard_units"},
+}
+"""Private attributes that other modules still use, nearly all of a method's `State`. This may only shrink."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,7 @@ class Import:
     """In full: `emulator.common.errors.InputError`."""
     lazy: bool
     """Inside a function, or only for type checking."""
+    only_for_types: bool
 
     @property
     def package(self):
@@ -64,16 +80,16 @@ class Import:
         return self.lazy and (self.package, self.target) in ONLY_WHEN_CALLED
 
 
-def imports_under(node, module, lazy=False):
+def imports_under(node, module, lazy=False, for_types=False):
     if isinstance(node, ast.Import):
-        yield from (Import(module, each.name, lazy) for each in node.names)
+        yield from (Import(module, each.name, lazy, for_types) for each in node.names)
     elif isinstance(node, ast.ImportFrom):
         assert not node.level, f"{module} has a relative import"
-        yield from (Import(module, f"{node.module}.{each.name}", lazy) for each in node.names)
-    lazy |= isinstance(node, ast.FunctionDef)
-    lazy |= isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        yield from (Import(module, f"{node.module}.{each.name}", lazy, for_types) for each in node.names)
+    for_types |= isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    lazy |= for_types or isinstance(node, ast.FunctionDef)
     for child in ast.iter_child_nodes(node):
-        yield from imports_under(child, module, lazy)
+        yield from imports_under(child, module, lazy, for_types)
 
 
 @cache
@@ -100,12 +116,48 @@ def test_packages_import_only_from_lower_layers():
     assert [each for each in crossing if HEIGHT[each.target] >= HEIGHT[each.package]] == []
 
 
-def test_modules_load_without_a_cycle():
+def test_modules_have_no_cycle_even_through_imports_inside_functions():
     needs = {name: set() for name in modules()}
     for each in ours():
-        if not each.lazy:
+        if not each.only_for_types:
             needs[each.module] |= {each.name, each.name.rpartition(".")[0]} & needs.keys()
     assert set(TopologicalSorter(needs).static_order()) == set(needs)
+
+
+def private_attributes(path):
+    """Those that a module defines, and those that it reaches for on an object that is not its own."""
+    defined, used = set(), set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ClassDef):
+            defined |= {each.name for each in node.body if isinstance(each, ast.FunctionDef)}
+            defined |= {ast.unparse(each.target) for each in node.body if isinstance(each, ast.AnnAssign)}
+        elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+            if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                used.add(node.attr)
+            elif isinstance(node.ctx, ast.Store):
+                defined.add(node.attr)
+    return defined, used
+
+
+def test_no_module_touches_anothers_private_attribute():
+    found = {name: private_attributes(path) for name, path in modules().items()}
+    anyones = set().union(*(defined for defined, _ in found.values()))
+    foreign = {name: (used - defined) & anyones for name, (defined, used) in found.items()}
+    assert {name: each for name, each in foreign.items() if each - STILL_REACHED.get(name, set())} == {}
+
+
+def test_no_message_sends_users_to_the_makefile_or_the_docs():
+    """An installed copy has neither."""
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
+    pointer = re.compile(rf"\bmake ({'|'.join(targets)})\b|(?<![\w/])docs/")
+    assert pointer.search("run make calibrate")
+    for name, path in modules().items():
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        docstrings = {each.value for each in nodes if isinstance(each, ast.Expr)}
+        texts = [
+            str(each.value) for each in nodes if isinstance(each, ast.Constant) and each not in docstrings
+        ]
+        assert list(filter(pointer.search, texts)) == [], name
 
 
 def test_no_module_imports_anothers_private_name():

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.html import summaries
 from emulator.report.html.markup import Markup, document, image, join, paragraphs, preformatted, table, tag
 from emulator.report.plots.pictures import render
@@ -97,7 +97,10 @@ def prediction_page(
     p = predictions[0]
     parts = [summaries.prediction_summary(p, advice, seen)]
     for other in predictions[1:]:
-        parts += [tag("h2", "Side by side"), paragraphs([versus_sentence(p, other, changed)])]
+        parts += [
+            tag("h2", "Side by side"),
+            paragraphs([versus_sentence(p, other, changed), *wording.p2p_sentences(predictions)]),
+        ]
         parts += [table(versus_rows(p, other, changed), "lrrr"), summaries.warnings_of([other])]
     parts += [_step(p, "One step"), _scaling(scaling_around(p))]
     return document(wording.title(p), *parts, _ending(wording.basis_sentences(predictions), p, command))
@@ -124,7 +127,7 @@ def plan_page(plan: Plan, command: str) -> str:
         parts += [frontier, tag("h2", "The recommendation" if plan.recommended else "The fastest option")]
         parts += [paragraphs([wording.title(p)]), summaries.figures(p), summaries.warnings_of([p])]
         parts += [
-            paragraphs([wording.bottleneck_text(p)]),
+            paragraphs([causes.bottleneck_text(p), *causes.speedup_sentences([p])]),
             preformatted(plan_text.predict_command(option), "command"),
         ]
         parts += [_step(p, "One step of it"), _scaling(scaling_around(p))]

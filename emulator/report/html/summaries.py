@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from emulator.common.units import format_bytes
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.html.markup import Markup, cards, join, paragraphs, preformatted, table, tag
 from emulator.report.text import advice as advice_text
 from emulator.report.text import plan as plan_text
@@ -44,10 +44,15 @@ def figures(p: Prediction) -> Markup:
 
 
 def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None = None) -> Markup:
-    parts = [tag("h1", wording.title(p)), figures(p), warnings_of([p])]
+    parts = [
+        tag("h1", wording.title(p)),
+        figures(p),
+        paragraphs(causes.speedup_sentences([p])),
+        warnings_of([p]),
+    ]
     if seen:
-        causes = (tag("li", advice_text.cause_text(each)) for each in seen.causes)
-        parts += [paragraphs(advice_text.verdict(p, seen)), tag("ul", *causes)]
+        listed = (tag("li", advice_text.cause_text(p, each)) for each in seen.causes)
+        parts += [paragraphs(advice_text.verdict(p, seen)), tag("ul", *listed)]
     if what_if := format_what_if(p):
         parts.append(preformatted(what_if))
     bottleneck, *others = advice_text.findings(p, advice)
@@ -63,7 +68,10 @@ def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None =
 def sweep_summary(predictions: Sequence[Prediction]) -> Markup:
     best = paragraphs([wording.fastest_text(predictions)], "lead")
     heading = tag("h1", wording.shared_title(predictions) or "Sweep")
-    return join([heading, best, table(*answer_rows(predictions, numbered=False)), warnings_of(predictions)])
+    notes = paragraphs([*wording.p2p_sentences(predictions), *causes.speedup_sentences(predictions)])
+    return join(
+        [heading, best, table(*answer_rows(predictions, numbered=False)), notes, warnings_of(predictions)]
+    )
 
 
 def plan_summary(plan: Plan) -> Markup:

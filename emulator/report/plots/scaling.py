@@ -41,7 +41,7 @@ def measures_of(predictions: Sequence[Prediction]) -> list[str]:
         measures.insert(0, "epoch")
     elif len({each.scenario["global_batch"] for each in predictions}) == 1:
         measures.insert(0, "step")
-    if any(each.scenario["gpus"] > 1 for each in predictions):
+    if any(each.scenario["gpus"] > 1 for each in predictions) and all(each.speedup for each in predictions):
         measures.insert(1, "speedup")
     return [*measures, "step"][:2]
 
@@ -99,6 +99,10 @@ def _are_numbers(values: Any) -> bool:
 def _estimate(p: Prediction, measure: str) -> tuple[float, float, float]:
     """The figure, and the ends of its interval."""
     if measure == "speedup":
+        if not (p.speedup and p.speedup_low and p.speedup_high):
+            raise InputError(
+                "there is no speedup to draw: one GPU cannot hold the model. Draw the throughput."
+            )
         return p.speedup, p.speedup_low, p.speedup_high
     low, high = p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
     if measure == "throughput":
@@ -114,7 +118,7 @@ def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: str) ->
     across, series = _series(predictions)
     shown = list(series.items())[: style.MOST_SERIES]
     points = [p for _, line in shown for p in line]
-    place = _place_ticks(axes, across, list(dict.fromkeys(p.scenario[across] for p in points)))
+    place = _place_ticks(axes, across, {p.scenario[across]: wording.asked_value(p, across) for p in points})
     unit, length = {"speedup": ("speedup (×)", 1.0), "throughput": ("samples per second", 1.0)}.get(
         measure
     ) or time_unit(max(_estimate(p, measure)[0] for p in points))
@@ -149,8 +153,8 @@ def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: str) ->
     return handles
 
 
-def _place_ticks(axes: Axes, field: str, values: list[Any]) -> dict[Any, float]:
-    """Sets up the x axis, and returns where each value stands on it."""
+def _place_ticks(axes: Axes, field: str, values: dict[Any, object]) -> dict[Any, float]:
+    """Sets up the x axis for `values`, each with its name, and returns where each stands on it."""
     if _are_numbers(values):
         place = {each: float(each) for each in sorted(values)}
         low, high = min(values), max(values)
@@ -162,7 +166,7 @@ def _place_ticks(axes: Axes, field: str, values: list[Any]) -> dict[Any, float]:
     else:
         place = {each: float(index) for index, each in enumerate(values)}
         axes.set_xlim(-0.5, len(values) - 0.5)
-        labels = [style.plain(wording.value_text(each), 24) for each in place]
+        labels = [style.plain(wording.value_text(each), 28) for each in values.values()]
     every = -(-len(place) // _MOST_TICKS)
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if len("".join(labels[::every])) > 44 else {}
     axes.set_xticks(list(place.values())[::every], labels[::every], **slanted)

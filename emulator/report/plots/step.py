@@ -88,7 +88,7 @@ def draw_memory(axes: Axes, p: Prediction) -> None:
 
 def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     """A row for each thread, stream and link. Gaps are waits."""
-    spans = timeline(p._setup.job).spans
+    spans = timeline(p.job).spans
     unit, length = time_unit(p.step_seconds)
     slices: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     for span in spans:

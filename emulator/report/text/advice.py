@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.text.table import format_table
 from emulator.studies.advice import WORTHWHILE, Advice, Suggestion
 
@@ -20,10 +20,11 @@ _SURELY_NOT_A_STEP = 20
 
 def findings(p: Prediction, advice: Advice) -> list[str]:
     """The bottleneck, and what follows from it."""
-    sentences, ceiling = [wording.bottleneck_text(p)], advice.most_saved_by_link
+    sentences = [causes.bottleneck_text(p), *causes.loss_sentences(p, advice.efficiency_lost)]
+    ceiling = advice.most_saved_by_link
     if advice.fastest_gpus:
         sentences.append(f"More GPUs make this slower: {plural(advice.fastest_gpus, 'GPU')} would be faster.")
-    if ceiling is not None and ceiling < WORTHWHILE:
+    if ceiling is not None and ceiling < WORTHWHILE and p.bottleneck not in ("link", "network"):
         what = "link or network" if p.scenario["nodes"] > 1 else "link between the GPUs"
         share = "under 1%" if ceiling < 0.01 else f"{ceiling:.0%}"
         sentences.append(f"A faster {what} would buy next to nothing: an infinitely fast one saves {share}.")
@@ -66,7 +67,7 @@ def _times(slowdown: float) -> str:
     return f"{factor:,.{1 if factor < 10 else 0}f}× {'slower' if slowdown > 1 else 'faster'} than assumed"
 
 
-def cause_text(cause: Cause) -> str:
+def cause_text(p: Prediction, cause: Cause) -> str:
     times = _times(cause.slowdown) if cause.slowdown else ""
     if cause.bus_bandwidth:
         rate = f"{cause.bus_bandwidth / 1e9:.3g} GB/s"
@@ -75,7 +76,9 @@ def cause_text(cause: Cause) -> str:
         rate = wording.rate_text(cause.samples_per_second) + " in all" + (f", {times}" if times else "")
         return f"a loader that delivers {rate} (time the loader alone)"
     if cause.resource == "host":
-        return f"a host that runs Python {times} (check with make calibrate)"
+        return f"a host that runs Python {times} (check with `gpu-emulator calibrate`)"
+    if p.asked.has_baseline:
+        return f"GPUs that compute {times} (your baseline was scaled: check what it was measured with)"
     return f"GPUs that compute {times} (time one GPU, and give it as --baseline-ms)"
 
 
@@ -103,4 +106,4 @@ def verdict(p: Prediction, seen: Observation) -> list[str]:
 
 
 def format_observation(p: Prediction, seen: Observation) -> str:
-    return "\n".join([*verdict(p, seen), *(f"  {cause_text(each)}" for each in seen.causes)])
+    return "\n".join([*verdict(p, seen), *(f"  {cause_text(p, each)}" for each in seen.causes)])

@@ -15,7 +15,7 @@ from emulator.studies.plan.search import Option, Plan
 
 FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
 FRONTIER_ALIGN = "rlrrrllrl"
-_MOST_RIVALS = 3
+_MOST_RUNNERS_UP = 3
 _LEFT_OUT = {
     "memory": "did not fit in memory",
     "batch": "exceeded the global batch",
@@ -45,7 +45,7 @@ def option_name(option: Option) -> str:
 def _settings(plan: Plan, option: Option) -> str:
     """The strategy, and whatever else the user asked to vary."""
     p = option.prediction
-    others = [name for name in plan._listed if name not in _OWN_COLUMNS]
+    others = [name for name in plan.varied if name not in _OWN_COLUMNS]
     strategy = STRATEGIES[p.scenario["strategy"]].label if option.gpus > 1 else ""
     return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
 
@@ -94,9 +94,9 @@ def cautions(plan: Plan) -> list[str]:
         sentences.append(
             f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it.'}"
         )
-    for index, rival in enumerate(plan.too_close[:_MOST_RIVALS]):
+    for index, other in enumerate(plan.too_close[:_MOST_RUNNERS_UP]):
         opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
-        sentences.append(f"{opening} {option_name(rival)}, {_figures(plan, rival)}.")
+        sentences.append(f"{opening} {option_name(other)}, {_figures(plan, other)}.")
     return sentences
 
 
@@ -129,7 +129,7 @@ def assumptions(plan: Plan) -> list[str]:
         sentences.append(
             "Only training time is priced, and every global batch is taken to need the same epochs."
         )
-        if not plan.limits.max_global_batch and not plan.frontier[0]._scenario.global_batch:
+        if not plan.limits.max_global_batch and not plan.frontier[0].asked.global_batch:
             sentences.append("A very large one rarely does: cap it with --max-global-batch.")
         if any(each.fits_memory is None for each in _shown(plan)):
             sentences.append("Memory is not checked: the trace does not say what backward keeps.")
@@ -138,7 +138,7 @@ def assumptions(plan: Plan) -> list[str]:
 
 
 def predict_command(option: Option) -> str:
-    return f"gpu-emulator predict {wording.flags_text(option._scenario.given())}"
+    return f"gpu-emulator predict {wording.flags_text(option.asked.given())}"
 
 
 def plan_records(plan: Plan) -> list[dict[str, Any]]:

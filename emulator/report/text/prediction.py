@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.text.advice import format_advice, format_observation
 from emulator.report.text.table import bar, format_table
 from emulator.report.text.what_if import format_what_if
@@ -33,9 +33,9 @@ def result_rows(p: Prediction) -> list[list[str]]:
         rows.append(row("total", p.total_seconds, plural(p.scenario["epochs"], "epoch")))
     if p.epoch_seconds and p.steps_per_epoch:
         rows.append(row("epoch", p.epoch_seconds, plural(p.steps_per_epoch, "step")))
-    rate = wording.rate_text(p.samples_per_second) if p._setup.trace.batch_known else ""
+    rate = wording.rate_text(p.samples_per_second) if p.batch_known else ""
     rows.append(row("step", p.step_seconds, rate))
-    if p.scenario["gpus"] > 1:
+    if p.scenario["gpus"] > 1 and p.speedup:
         interval = f"({p.speedup_low:,.1f} to {p.speedup_high:,.1f})"
         rows.append(["speedup", f"{p.speedup:,.2f}×", interval, f"efficiency {p.efficiency:.0%}"])
     return rows
@@ -68,12 +68,12 @@ def _phases(p: Prediction) -> str:
 def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
     blocks = [
         wording.title(p),
-        format_table(result_rows(p), "lrll"),
+        "\n".join([format_table(result_rows(p), "lrll"), *causes.speedup_sentences([p])]),
         format_observation(p, seen) if seen else "",
         format_what_if(p),
         _phases(p),
         _memory(p),
-        format_advice(p, advice) if advice else wording.bottleneck_text(p),
+        format_advice(p, advice) if advice else causes.bottleneck_text(p),
         "\n".join(wording.basis_sentences([p])),
     ]
     return "\n\n".join(filter(None, blocks))
@@ -109,11 +109,11 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
     if totals[0] and totals[1] and totals != (first.epoch_seconds, second.epoch_seconds):
         rows.append(row("total", totals[0], totals[1], totals[0]))
     gain = second.samples_per_second / first.samples_per_second - 1
-    if all(each._setup.trace.batch_known for each in pair):
+    if all(each.batch_known for each in pair):
         rates = (wording.rate_text(each.samples_per_second).split()[0] for each in pair)
         rows.append(["samples/s", *rates, f"{gain:+.0%}"])
     rows.append(["memory", *map(wording.peak_text, pair), ""])
-    return [*rows, ["bound by", first.bottleneck, second.bottleneck, ""]]
+    return [*rows, ["bound by", *map(causes.bound_by, pair), ""]]
 
 
 def versus_sentence(first: Prediction, second: Prediction, changed: Sequence[str]) -> str:
@@ -142,7 +142,7 @@ def format_versus(
     blocks = [
         wording.title(first),
         table,
-        versus_sentence(first, second, changed),
+        "\n".join([versus_sentence(first, second, changed), *wording.p2p_sentences(pair)]),
         format_observation(first, seen) if seen else "",
         format_what_if(first),
         "\n".join(wording.basis_sentences(pair)),

@@ -10,7 +10,7 @@ from emulator.common.tables import format_csv
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
@@ -22,11 +22,11 @@ def _cells(p: Prediction) -> list[str]:
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
         format_seconds(p.step_seconds),
         f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
-        wording.rate_text(p.samples_per_second).split()[0] if p._setup.trace.batch_known else "-",
-        f"{p.speedup:,.2f}×",
-        f"{p.efficiency:.0%}",
+        wording.rate_text(p.samples_per_second).split()[0] if p.batch_known else "-",
+        f"{p.speedup:,.2f}×" if p.speedup else "-",
+        f"{p.efficiency:.0%}" if p.efficiency else "-",
         wording.peak_text(p),
-        p.bottleneck,
+        causes.bound_by(p),
     ]
 
 
@@ -65,6 +65,8 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
         hidden.add(1 + len(varied))
     if not any(each.epoch_seconds for each in predictions):
         hidden.add(2 + len(varied))
+    if not any(each.speedup for each in predictions):
+        hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
     kept = [column for column in range(len(align)) if column not in hidden]
     return [[row[column] for column in kept] for row in rows], "".join(align[column] for column in kept)
 
@@ -75,7 +77,13 @@ def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = Tru
     if not predictions:
         return table
     # What the rows share is in the title, and what they do not is in a column.
-    parts = [wording.shared_title(predictions), table, "\n".join(wording.basis_sentences(predictions))]
+    notes = [*wording.p2p_sentences(predictions), *causes.speedup_sentences(predictions)]
+    parts = [
+        wording.shared_title(predictions),
+        table,
+        "\n".join(notes),
+        "\n".join(wording.basis_sentences(predictions)),
+    ]
     return "\n\n".join(filter(None, parts))
 
 

@@ -28,7 +28,10 @@ def format_what_if(prediction: Prediction) -> str:
     ]
     first = "in the first epoch " if len(what_if.stages) > 1 else ""
     gain = f"Throughput {first}is {what_if.gain:.2f}× ({what_if.gain_low:.2f} to {what_if.gain_high:.2f})"
-    lines.append(gain + (f"; on one GPU, {what_if.one_gpu_gain:.2f}×." if s["gpus"] > 1 else "."))
+    lines.append(
+        gain
+        + (f"; on one GPU, {what_if.one_gpu_gain:.2f}×." if s["gpus"] > 1 and prediction.speedup else ".")
+    )
     if len(what_if.stages) > 1:
         lines += ["", _stages(what_if.stages), ""]
     return "\n".join([*lines, "This is time and memory only: the effect on model quality is not predicted."])

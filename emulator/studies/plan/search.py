@@ -10,15 +10,17 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.common.units import parse_number
+from emulator.prediction.estimate import Estimate
 from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
 from emulator.scenario.sources import Progress
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Prices
 from emulator.studies.plan.space import BATCHES_TRIED, Axes, Candidate, candidates
-from emulator.studies.variations import Estimate, estimate_if_it_fits, time_ratio
+from emulator.studies.variations import time_ratio
 
-_RIVALS_CHECKED = 8
+_RUNNERS_UP_CHECKED = 8
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ class Option:
     gpus: int
     seconds: float
     cost: float
-    _scenario: Scenario = field(repr=False)
+    asked: Scenario = field(repr=False)
 
     @cached_property
     def prediction(self) -> Prediction:
-        return predict_scenario(self._scenario)
+        return predict_scenario(self.asked)
 
     @property
     def spread(self) -> tuple[float, float]:
@@ -98,7 +100,7 @@ class Plan:
     limits: Limits
     currency: str
     note: str
-    _listed: tuple[str, ...] = field(repr=False)
+    varied: tuple[str, ...] = field(repr=False)
     """The fields that were given several values."""
 
     def to_dict(self) -> dict[str, Any]:
@@ -153,7 +155,7 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         limits=limits,
         currency=prices.currency,
         note=prices.note,
-        _listed=tuple(name for name, values in axes.items() if len(values) > 1),
+        varied=tuple(name for name, values in axes.items() if len(values) > 1),
     )
 
 
@@ -164,8 +166,8 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
         left_out["batch"] += 1
     for batch in candidate.batches:
         scenario = replace(candidate.scenario, batch_per_gpu=batch) if batch else candidate.scenario
-        answer = estimate_if_it_fits(scenario)
-        if answer is None:
+        answer = Estimate(resolve(scenario))
+        if not answer.fits:
             left_out["memory"] += 1
             cramped = True
         elif limits.max_global_batch and answer.setup.job.step_samples > limits.max_global_batch:
@@ -196,18 +198,18 @@ def _frontier(options: Sequence[Option]) -> tuple[Option, ...]:
 
 
 def _too_close(ranked: Sequence[Option], limits: Limits) -> Iterator[Option]:
-    """Rivals that might really be the better: the interval of the ratio takes in 1."""
+    """Runners-up that might really be the better: the interval of the ratio takes in 1."""
     best_of: dict[tuple[str, int, bool], Option] = {}
     for option in ranked:
         # Beside a sharded recommendation, it matters whether plain DDP would do as well.
         same = (option.machine, option.gpus) == (ranked[0].machine, ranked[0].gpus)
         best_of.setdefault(
-            (option.machine, option.gpus, same and not STRATEGIES[option._scenario.strategy or "dp"].shards),
+            (option.machine, option.gpus, same and not STRATEGIES[option.asked.strategy or "dp"].shards),
             option,
         )
-    for rival in list(best_of.values())[1 : 1 + _RIVALS_CHECKED]:
+    for other in list(best_of.values())[1 : 1 + _RUNNERS_UP_CHECKED]:
         best = ranked[0]
-        ratio, low, _ = time_ratio(rival.prediction, best.prediction)
-        mine, theirs = (best.seconds, rival.seconds) if limits.goal == "fastest" else (best.cost, rival.cost)
+        ratio, low, _ = time_ratio(other.prediction, best.prediction)
+        mine, theirs = (best.seconds, other.seconds) if limits.goal == "fastest" else (best.cost, other.cost)
         if theirs * low / ratio < mine:
-            yield rival
+            yield other

@@ -80,6 +80,10 @@ def _jobs(axes: Axes) -> list[Scenario]:
             if not gpu:
                 raise InputError("say which GPU the baseline was measured on.", "--baseline-gpu")
             job = replace(job, baseline_gpu=gpu)
+        if (job.baseline_gpus or 1) > 1 and not job.baseline_setup:
+            raise InputError(
+                "say how the baseline's GPUs were joined, like 'strategy=ddp link=pcie4'.", "--baseline-setup"
+            )
         if resolve(job).scenario.samples is None:
             raise InputError("a plan needs the size of the job. Add --samples or --dataset, and --epochs.")
         jobs.append(pin_baseline(job))

@@ -19,9 +19,8 @@ from emulator.methods.schedule import assignments
 from emulator.methods.schedule_file import VERSION, parse_schedule
 from emulator.prediction.compare import plain_job, what_ifs_behind
 from emulator.prediction.comparison import Figures
-from emulator.prediction.intervals import uncertainty
-from emulator.prediction.memory import memory_use, usable_bytes
-from emulator.prediction.predict import Prediction, epoch_of, predict_scenario
+from emulator.prediction.memory import usable_bytes
+from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import Setup
 from emulator.scenario.build import changed_job
 from emulator.scenario.fields import Scenario
@@ -63,7 +62,7 @@ class Found:
 
 def search_schedule(scenario: Scenario) -> Found:
     default = predict_scenario(scenario)
-    setup = default._setup
+    setup = default.estimate.setup
     search, choice = _Search(setup), Choice()
     warnings = [each for each in default.warnings if "does not fit" not in each]
     if default.fits_memory is None:
@@ -81,9 +80,9 @@ def search_schedule(scenario: Scenario) -> Found:
         search.usable = float("inf")
     choice = search.prune(search.tune(choice))
 
-    job, step = search.job(choice), search.step(choice)
-    found, gain = replace(setup, job=job), default.step_seconds / step
-    epoch, memory = epoch_of(found, step), memory_use(job, setup.constants.overhead)
+    found = default.estimate.of(job := search.job(choice))
+    step, epoch, memory = found.step_seconds, found.epoch, found.memory
+    gain = default.step_seconds / step
     figures = Figures(
         step_seconds=step,
         epoch_seconds=epoch.seconds if epoch else None,
@@ -92,7 +91,7 @@ def search_schedule(scenario: Scenario) -> Found:
         fits_memory=memory.fits if memory else None,
         max_batch_per_gpu=memory.max_batch_per_gpu if memory else None,
     )
-    interval = default._uncertainty.relative_to(uncertainty(found, step)).interval(gain)
+    interval = default.estimate.uncertainty.relative_to(found.uncertainty).interval(gain)
     content, changed = search.content(choice), choice != Choice()
     return Found(
         default, figures, (gain, *interval), content, changed, job, search.state(choice), tuple(warnings)

@@ -1,0 +1,46 @@
+"""The bottleneck: the resource that would shorten the step most if it were twice as fast.
+
+That need not be the one with the largest share of the critical path, since another may be hidden just behind it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import simulate
+
+LINKS = ("link", "upload")
+"""What the resource `link` stands for: traffic between the GPUs of a node, and copies from the host."""
+_FACTORS = {"compute": "device_factor"} | {name: f"{name}_factor" for name in ("host", "network", *LINKS)}
+_SPEEDUP = 2.0
+_NEGLIGIBLE = 0.005
+
+
+def sped_up(job: Job, *parts: str, times: float = _SPEEDUP) -> Job:
+    """`parts` are `compute`, `host`, `link`, `upload`, `network` or `loader`."""
+    if "loader" in parts and (loader := job.habits.loader):
+        job = job.with_habits(loader=replace(loader, sample_seconds=loader.sample_seconds / times))
+    factors = [_FACTORS[each] for each in parts if each != "loader"]
+    return job.with_machine(**{name: getattr(job.machine, name) / times for name in factors})
+
+
+def find_bottleneck(job: Job, resources: Mapping[str, float]) -> str:
+    """A speed-up saves at most its part of the critical path, so few resources need to be simulated."""
+    step, ranked = sum(resources.values()), sorted(resources, key=resources.__getitem__, reverse=True)
+    most = {name: resources[name] * (1 - 1 / _SPEEDUP) for name in ranked}
+    if most[ranked[1]] < _NEGLIGIBLE * step:
+        return ranked[0]
+    saved: dict[str, float] = {}
+    for name in ranked:
+        if most[name] > max(saved.values(), default=0.0):
+            saved[name] = step - simulate(sped_up(job, *(LINKS if name == "link" else [name]))).step_seconds
+    return max(saved, key=saved.__getitem__)
+
+
+def slower_link(job: Job) -> str:
+    """Of `LINKS`, the one whose speed-up helps more."""
+    if job.machine.gpus == 1:
+        return "upload"
+    return min(LINKS, key=lambda name: simulate(sped_up(job, name)).step_seconds)

@@ -1,0 +1,75 @@
+"""The central figures of one job: a single simulated step, and its epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from emulator.prediction.epoch import Epoch, simulate_epoch
+from emulator.prediction.intervals import Uncertainty, uncertainty
+from emulator.prediction.memory import MemoryUse, memory_use
+from emulator.prediction.resolve import Setup
+from emulator.sim.timeline import PhaseTime
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import simulate
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each figure is worked out when it is first read."""
+
+    setup: Setup
+
+    def of(self, job: Job) -> Estimate:
+        """That of a changed job, over the same epoch."""
+        return Estimate(replace(self.setup, job=job))
+
+    @cached_property
+    def _step(self) -> tuple[float, Mapping[str, PhaseTime], Mapping[str, float]]:
+        """The run itself is not kept: it is large, and its events cannot be pickled."""
+        run = simulate(self.setup.job)
+        return run.step_seconds, run.phases, run.resources
+
+    @property
+    def step_seconds(self) -> float:
+        return self._step[0]
+
+    @property
+    def phases(self) -> Mapping[str, PhaseTime]:
+        return self._step[1]
+
+    @property
+    def resources(self) -> Mapping[str, float]:
+        return self._step[2]
+
+    @cached_property
+    def epoch(self) -> Epoch | None:
+        return epoch_of(self.setup, self.step_seconds)
+
+    @property
+    def seconds_per_sample(self) -> float:
+        """What scenarios are compared by: over an epoch if there is one, else over a steady step."""
+        if self.epoch:
+            return self.epoch.seconds / (self.setup.scenario.samples or 1)
+        return self.step_seconds / self.setup.job.step_samples
+
+    @cached_property
+    def memory(self) -> MemoryUse | None:
+        return memory_use(self.setup.job, self.setup.constants.overhead)
+
+    @property
+    def fits(self) -> bool:
+        """Memory that cannot be known counts as fitting."""
+        return not self.memory or self.memory.fits
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty:
+        return uncertainty(self.setup, self.step_seconds)
+
+
+def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:
+    s = setup.scenario
+    if s.samples is None:
+        return None
+    return simulate_epoch(setup.job, step_seconds, s.samples, bool(s.drop_last), setup.constants.overhead)

@@ -1,0 +1,106 @@
+"""Why an answer is what it is, in words: its bottleneck, its efficiency, and what it asks of the loader."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from emulator.prediction.predict import Prediction
+from emulator.strategies.data_parallel import chunk_sizes
+from emulator.studies.efficiency import efficiency_lost
+from emulator.trace.inputs import parse_input
+
+_LEAST_LOSS, _MOST_CAUSES = 0.05, 4
+_SUPERLINEAR = 1.005
+_JPEG_MS, _JPEG_PIXELS = 4, 128**2
+"""Pillow took 2.3 ms on one server core to decode, crop and normalise a 500 x 375 JPEG. Augmenting and
+collating add to that."""
+_LOSSES = {
+    "upload": "copies from the host",
+    "link": "transfers between the GPUs",
+    "network": "the network",
+    "host": "Python on the host",
+    "loader": "the loader",
+    "stragglers": "waiting for the slowest GPU",
+    "start-up": "the epoch's first and last steps",
+}
+_GAINS = {
+    "compute": "each GPU computes its smaller batch faster per sample",
+    "start-up": "one GPU loses more time to the epoch's first and last steps",
+    "host": "one GPU spends longer per sample waiting for Python",
+    "loader": "one GPU spends longer per sample waiting for its loader",
+    "upload": "one GPU spends longer per sample on copies from the host",
+}
+
+
+def bound_by(p: Prediction) -> str:
+    """For a table's cell."""
+    return "host copies" if p.limited_by == "upload" else p.bottleneck
+
+
+def bottleneck_text(p: Prediction) -> str:
+    share = f"{p.resources[p.bottleneck] / p.step_seconds:.0%} of the step"
+    several = p.job.machine.gpus > 1
+    transfers = f"all transfers take {share}" if several else share
+    replicas = len(chunk_sizes(p.job.batch.size, p.job.machine.gpus)) if p.job.one_process else 1
+    python = "the GPU waits for Python to launch its work"
+    if replicas > 1:
+        python = f"one process clones the model, and {replicas} threads share one GIL"
+    return {
+        "compute": f"Bound by compute ({share}).",
+        "host": f"Bound by the host ({share}): {python}.",
+        "upload": f"Bound by copies from the host ({transfers}): each batch must cross PCIe first.",
+        "link": f"Bound by the link between the GPUs ({transfers}).",
+        "network": f"Bound by the network ({share}): the GPUs wait for the other nodes.",
+        "loader": f"Bound by the loader ({share}): the GPUs wait for batches.",
+    }[p.limited_by]
+
+
+def loss_sentences(p: Prediction, lost: Mapping[str, float] | None) -> list[str]:
+    if not lost or sum(lost.values()) < _LEAST_LOSS:
+        return []
+    undivided = "compute that more GPUs do not shorten"
+    shown = [each for each in lost.items() if each[1] >= 0.01][:_MOST_CAUSES]
+    parts = ", ".join(f"{share:.0%} to {_LOSSES.get(cause, undivided)}" for cause, share in shown)
+    gained = -sum(each for each in lost.values() if each < 0)
+    back = f"; {gained:.0%} is won back, as {_gain(p, lost)}" if gained >= 0.02 else ""
+    return [f"Against one GPU, {sum(lost.values()):.0%} of the time is lost: {parts}{back}."]
+
+
+def _gain(p: Prediction, lost: Mapping[str, float]) -> str:
+    cause = min(_GAINS, key=lambda name: lost.get(name, 0.0))
+    if cause in ("compute", "host") and "optimizer" in p.job.strategy.shards:
+        return "each GPU updates only its share of the weights"
+    return _GAINS[cause]
+
+
+def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
+    """What a reader must know beside a speedup, or in place of one."""
+    several, sentences = [p for p in predictions if p.job.machine.gpus > 1], []
+    if any(p.speedup is None for p in several):
+        where = "No speedup is given where" if any(p.speedup for p in several) else "There is no speedup:"
+        sentences.append(f"{where} one GPU cannot hold the model.")
+    if any(p.speedup and p.fits_memory and not p.one_gpu.fits for p in several):
+        sentences.append(
+            "The speedup is over one GPU with enough memory: a real one would need a smaller batch."
+        )
+    above = {p.job.strategy.shards: p for p in several if (p.efficiency or 0) > _SUPERLINEAR}
+    gains = dict.fromkeys(_gain(p, efficiency_lost(p) or {}) for p in above.values())
+    return sentences + [f"The speedup passes the GPU count because {each}." for each in gains]
+
+
+def loader_sentences(predictions: Sequence[Prediction]) -> list[str]:
+    """What it takes to keep up with the fastest of those that assume so."""
+    assuming = [p for p in predictions if p.scenario["loader_ms_per_sample"] is None and p.batch_known]
+    if not assuming:
+        return []
+    p = max(assuming, key=lambda each: each.samples_per_second / each.job.machine.node_count)
+    rate = p.samples_per_second / p.job.machine.node_count
+    shape = parse_input(p.scenario["input"] or 1)
+    noun = "image" if shape.kind == "image" else "sample"
+    each_ms = _JPEG_MS if shape.kind == "image" and shape.size >= _JPEG_PIXELS else 1
+    text = f"That takes {'up to ' * (len(assuming) > 1)}{rate:,.{0 if rate >= 10 else 1}f} {noun}s a second"
+    text += " per node" * (p.job.machine.node_count > 1)
+    if (cores := math.ceil(rate * each_ms / 1e3)) > 1:
+        text += f": about {cores:,} CPU cores if each {noun} takes {each_ms} ms (--loader-ms-per-sample)"
+    return [f"{text}."]

@@ -1,0 +1,49 @@
+"""Why several GPUs are not so many times as fast as one."""
+
+from __future__ import annotations
+
+from emulator.prediction.bottleneck import sped_up
+from emulator.prediction.predict import Prediction
+
+INSTANT = 1e6
+"""A speed-up that leaves next to no time."""
+
+
+def efficiency_lost(p: Prediction) -> dict[str, float] | None:
+    """Shares of the time by cause, which sum to 1 - efficiency. A negative one is a gain over one GPU.
+
+    The network, the link between the GPUs, copies from the host and the GPUs' uneven speed are taken away in
+    turn. The critical path of what is left is then compared with that on one GPU.
+    """
+    gpus, alone = p.job.machine.gpus, p.one_gpu
+    if gpus == 1 or p.efficiency is None:
+        return None
+    own_step, lost = 1 / p.job.step_samples, dict[str, float]()
+    ideal_step = 1 / (alone.setup.job.step_samples * gpus)
+    start_up = p.estimate.seconds_per_sample - p.step_seconds * own_step
+    lost["start-up"] = start_up - (alone.seconds_per_sample / gpus - alone.step_seconds * ideal_step)
+
+    no_network = sped_up(p.job, "network", times=INSTANT) if p.job.machine.node_count > 1 else p.job
+    no_link = sped_up(no_network, "link", times=INSTANT)
+    no_upload = sped_up(no_link, "upload", times=INSTANT)
+    even = no_upload.with_machine(jitter=0.0, slow_gpu=1.0)
+    left = p.estimate
+    for cause, job in {
+        "network": no_network,
+        "link": no_link,
+        "upload": no_upload,
+        "stragglers": even,
+    }.items():
+        before, left = left, left if job is p.job else left.of(job)
+        lost[cause] = (before.step_seconds - left.step_seconds) * own_step
+    ideal = {name: seconds * ideal_step for name, seconds in alone.resources.items()}
+    lost["upload"] -= ideal.pop("link")
+
+    extra = {name: left.resources[name] * own_step - each for name, each in ideal.items()}
+    # Time that only moved off the critical path, behind another resource, is neither a loss nor a gain.
+    net = sum(extra.values())
+    same_way = {name: each for name, each in extra.items() if each * net > 0}
+    for name, each in same_way.items():
+        lost[name] = lost.get(name, 0.0) + net * each / sum(same_way.values())
+    ranked = sorted(lost, key=lost.__getitem__, reverse=True)
+    return {name: lost[name] / p.estimate.seconds_per_sample for name in ranked}
