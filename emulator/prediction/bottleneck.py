@@ -16,6 +16,8 @@ LINKS = ("link", "upload")
 _FACTORS = {"compute": "device_factor"} | {name: f"{name}_factor" for name in ("host", "network", *LINKS)}
 _SPEEDUP = 2.0
 _NEGLIGIBLE = 0.005
+_MARGIN = 1.25
+"""Compute that runs beside a collective is slowed, and the critical path charges that to the collective."""
 
 
 def sped_up(job: Job, *parts: str, times: float = _SPEEDUP) -> Job:
@@ -27,9 +29,9 @@ def sped_up(job: Job, *parts: str, times: float = _SPEEDUP) -> Job:
 
 
 def find_bottleneck(job: Job, resources: Mapping[str, float]) -> str:
-    """A speed-up saves at most its part of the critical path, so few resources need to be simulated."""
+    """A speed-up saves little more than its part of the critical path, so few resources need to be simulated."""
     step, ranked = sum(resources.values()), sorted(resources, key=resources.__getitem__, reverse=True)
-    most = {name: resources[name] * (1 - 1 / _SPEEDUP) for name in ranked}
+    most = {name: resources[name] * (1 - 1 / _SPEEDUP) * _MARGIN for name in ranked}
     if most[ranked[1]] < _NEGLIGIBLE * step:
         return ranked[0]
     saved: dict[str, float] = {}

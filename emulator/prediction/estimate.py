@@ -27,7 +27,7 @@ class Estimate:
 
     @cached_property
     def _step(self) -> tuple[float, Mapping[str, PhaseTime], Mapping[str, float]]:
-        """The run itself is not kept: it is large, and its events cannot be pickled."""
+        """The run itself is not kept: a sweep would hold every span of every point."""
         run = simulate(self.setup.job)
         return run.step_seconds, run.phases, run.resources
 

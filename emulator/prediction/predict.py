@@ -141,6 +141,20 @@ class Prediction:
         """Plain data: what `--json` prints."""
         return {name: _plain(getattr(self, name)) for name in KEYS}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
+        setup, values = self._setup, {each.name: getattr(self, each.name) for each in fields(self)}
+        scenario = replace(self.asked, trace=self.asked.trace and setup.trace, calibration=setup.calibration)
+        del values["estimate"], values["one_gpu"]
+        return _unpickled, (type(self), values, scenario, setup.constants)
+
+
+def _unpickled(
+    kind: type[Prediction], values: dict[str, Any], asked: Scenario, constants: Constants
+) -> Prediction:
+    again = predict_scenario(asked, constants)
+    return kind(**values, estimate=again.estimate, one_gpu=again.one_gpu)
+
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):

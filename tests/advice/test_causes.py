@@ -34,7 +34,8 @@ def test_the_bottleneck_is_the_resource_whose_speed_up_helps_most():
         fields |= {"strategy": strategy, "input_on": "device", "workers": 4, "samples": 10**6}
         fields["nodes"] = 1 if STRATEGIES[strategy].one_process else pick([1, 2])
         rates = {"compute": pick([0.3, 1]), "host": pick([0.4, 1]), "link": pick([2, 16, 128])}
-        rates |= {"network": pick([10, 200]), "loader": pick([0.4, 50, 50])}
+        # A network's name sets only its rate, so these are slow enough for latency not to count.
+        rates |= {"network": pick([5, 25]), "loader": pick([0.4, 50, 50])}
         p = on_machine(fields, rates)
         steps = {name: on_machine(fields, rates, name).step_seconds for name in rates}
         assert steps[p.bottleneck] <= min(steps.values()) + 0.02 * p.step_seconds, (fields, rates, steps)

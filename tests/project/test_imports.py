@@ -142,6 +142,7 @@ def private_attributes(path):
 def test_no_module_touches_anothers_private_attribute():
     found = {name: private_attributes(path) for name, path in modules().items()}
     anyones = set().union(*(defined for defined, _ in found.values()))
+    anyones -= {"_buffers", "_parameters", "_values"}  # torch's objects have these too
     foreign = {name: (used - defined) & anyones for name, (defined, used) in found.items()}
     assert {name: each for name, each in foreign.items() if each - STILL_REACHED.get(name, set())} == {}
 
