@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
 from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace
 from emulator.transforms.editor import Editor, need_tensors
-from emulator.transforms.precision import CAST
+from emulator.transforms.precision import AUTOCAST, CAST
 
 Form = tuple[str, str]
 """A type and a layout."""
@@ -61,8 +61,9 @@ class _Converter(Editor):
 
     def run(self, primitive: Primitive, precision: str | None, layout: str | None) -> None:
         self.layouts[primitive.id] = layout
-        if precision == "amp":
-            precision = "fp32" if kernel_of(primitive) in ("normalization", "softmax") else "fp16"
+        if precision in AUTOCAST:
+            in_fp32 = kernel_of(primitive) in ("normalization", "softmax")
+            precision = "fp32" if in_fp32 else AUTOCAST[precision]
         floats = [self.tensors[each].dtype in FLOATS for each in primitive.reads + primitive.writes]
         if precision and primitive.name == CAST and floats == [True, True] and len(primitive.reads) == 1:
             self.held[primitive.writes[0]] = self.copies(primitive.reads[0])  # autocast's, now unwanted

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.costs.lifetimes import saved_tensors
-from emulator.costs.table import HOST_ONLY, table_of
+from emulator.costs.constants import constant_entries
+from emulator.costs.table import HOST_ONLY
 from emulator.trace.paths import inside
 from emulator.trace.schema import Kind, Primitive, Tensor, Trace
 
@@ -45,8 +45,15 @@ class Editor:
 
 def swapped(primitive: Primitive, swaps: Mapping[int, int], **changes: Any) -> Primitive:
     """The same operator on other tensors."""
-    reads, writes = (tuple(swaps.get(i, i) for i in ids) for ids in (primitive.reads, primitive.writes))
+    reads, writes = primitive.reads, primitive.writes
+    if not changes and swaps.keys().isdisjoint(reads + writes):
+        return primitive
+    reads, writes = tuple(map(swaps.get, reads, reads)), tuple(map(swaps.get, writes, writes))
     return replace(primitive, reads=reads, writes=writes, **changes)
+
+
+def prior(name: str) -> float:
+    return constant_entries("rewrites")[name].value
 
 
 def grown_tensor(tensor: Tensor, factor: float) -> Tensor:
@@ -69,8 +76,14 @@ def lacking(what: str) -> InputError:
 
 
 def need_tensors(trace: Trace) -> None:
-    if not len(saved_tensors(table_of(trace))):
-        raise lacking("which tensors each operator reads and writes")
+    """Backward must read some activation that forward made."""
+    seen: set[int] = set()
+    for each in trace.primitives:
+        if each.phase != "backward":
+            seen.update(each.reads + each.writes)
+        elif any(i in seen and trace.tensors[i].role == "activation" for i in each.reads + each.writes):
+            return
+    raise lacking("which tensors each operator reads and writes")
 
 
 def need_layers(trace: Trace, layers: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.costs.lifetimes import SAVED_INPUT
 from emulator.costs.table import ARITHMETIC, HOST_ONLY
-from emulator.trace.schema import Primitive, Trace
+from emulator.trace.schema import FLOATS, Primitive, Trace
 from emulator.transforms.editor import lacking
 
 _WEIGHT_GRADIENT = "aten::convolution_backward_weight"
@@ -19,8 +19,11 @@ _LEAST_CONNECTED = 0.9
 
 
 @lru_cache(maxsize=256)
-def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
-    """As `requires_grad_(False)` on the parameters of these names."""
+def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False) -> Trace:
+    """As `requires_grad_(False)` on the parameters of these names.
+
+    With `to_embeddings`, their output still gets its gradient, as after `enable_input_require_grads`.
+    """
     gradients = {each.gradient for each in trace.parameters if each.gradient is not None}
     frozen = gradients & {each.gradient for each in trace.parameters if each.name in names}
     if not frozen:
@@ -31,9 +34,14 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
     before = _needed(backward, gradients)
     heavy = [bool(before.intersection(each.writes)) for each in backward if each.kind in ARITHMETIC]
     if heavy and sum(heavy) >= _LEAST_CONNECTED * len(heavy):
-        unwanted = before - _needed(backward, gradients - frozen)
-        unwanted &= {tensor for each in backward for tensor in each.writes}
-        gone = _leading_only_to(backward, unwanted)
+        written = {tensor for each in backward for tensor in each.writes}
+        wanted = (gradients - frozen) | _input_gradients(trace, written - before)
+        if to_embeddings:
+            lookups = (each for each in backward if each.kind == "embedding" and "embedding" in each.name)
+            wanted.update(tensor for each in lookups for tensor in each.reads)
+        unread = before - _needed(backward, wanted)
+        unwanted = unread & written
+        gone = _leading_only_to(backward, unwanted, unread)
     else:
         unwanted, gone = frozen, _tail(backward, gradients, frozen)
     shares = _trained_shares(trace, gradients, frozen)
@@ -43,7 +51,7 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
     for each in (holders.get(each.id, each) for each in trace.primitives if each.id not in gone):
         if each.phase == "optimizer":
             each = _shrunk(trace, each, frozen, *shares)
-        elif each.phase == "backward":
+        elif each.phase == "backward" and not unwanted.isdisjoint(each.writes):
             each = replace(each, writes=tuple(tensor for tensor in each.writes if tensor not in unwanted))
         primitives.append(
             replace(each, waits=tuple(i for i in each.waits if i not in gone)) if each.waits else each
@@ -52,12 +60,20 @@ def with_frozen(trace: Trace, names: frozenset[str]) -> Trace:
     return replace(trace, primitives=tuple(primitives), parameters=parameters)
 
 
-def _leading_only_to(backward: list[Primitive], unwanted: set[int]) -> set[int]:
-    gone = {each.id for each in backward if each.writes and unwanted.issuperset(each.writes)}
+def _input_gradients(trace: Trace, results: set[int]) -> set[int]:
+    """A pipeline's stage hands the gradient of its input back, whatever is frozen."""
+    inputs = {each.elements for each in trace.tensors if each.role == "input" and each.dtype in FLOATS}
+    return {each for each in results if trace.tensors[each].elements in inputs}
+
+
+def _leading_only_to(backward: list[Primitive], unwanted: set[int], unread: set[int]) -> set[int]:
+    """The collectives of a split model stay."""
+    own = (each for each in backward if not (each.collective and each.collective.axis))
+    gone = {each.id for each in own if each.writes and unwanted.issuperset(each.writes)}
     working = {each.layer for each in backward if each.kind not in HOST_ONLY and each.id not in gone}
     views = (each for each in backward if each.kind == "view")
     return gone | {
-        each.id for each in views if each.layer not in working or unwanted.intersection(each.reads)
+        each.id for each in views if each.layer not in working or not unread.isdisjoint(each.reads)
     }
 
 

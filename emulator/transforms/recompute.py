@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.casts import CAST
 from emulator.transforms.editor import Editor, need_layers, need_tensors, swapped
 
 
@@ -31,13 +33,24 @@ class Region:
 def plan_regions(trace: Trace, layers: frozenset[str]) -> tuple[list[Region], dict[int, dict[int, Region]]]:
     """The regions, and by backward primitive, the tensors that it now gets from one of them."""
     need_tensors(trace)
+    return _plan(trace, layer_regions(trace, layers), frozenset())
+
+
+def layer_regions(trace: Trace, layers: frozenset[str]) -> dict[int, str]:
+    """By the id of each forward primitive that lies in one of `layers`, the outermost such layer."""
     owners = {layer: outermost(layer, layers) for layer in {each.layer for each in trace.primitives}}
+    return {p.id: owner for p in trace.primitives if p.phase == "forward" and (owner := owners[p.layer])}
+
+
+def _plan(
+    trace: Trace, owners: Mapping[int, str], kept: frozenset[int]
+) -> tuple[list[Region], dict[int, dict[int, Region]]]:
     forward = [each for each in trace.primitives if each.phase in ("load", "forward", "loss")]
     regions: list[Region] = []
     home: dict[int, Region | None] = {}
     place: dict[int | None, tuple[Region, int]] = {}
     shared: set[int] = set()
-    for layer, run in groupby(forward, lambda each: owners[each.layer] if each.phase == "forward" else None):
+    for layer, run in groupby(forward, lambda each: owners.get(each.id)):
         primitives = list(run)
         region = Region(layer, primitives) if layer else None
         regions += [region] if region else []
@@ -45,7 +58,7 @@ def plan_regions(trace: Trace, layers: frozenset[str]) -> tuple[list[Region], di
             if each.kind != "view":
                 shared.update(tensor for tensor in each.reads if home.setdefault(tensor, None) is not region)
             for tensor in each.writes:
-                own = home.setdefault(tensor, region) is region
+                own = home.setdefault(tensor, None if each.id in kept else region) is region
                 if region and own and trace.tensors[tensor].role in ("activation", "output"):
                     region.made[tensor] = index + 1
             if region:
@@ -71,15 +84,29 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
     if not layers:
         return trace
     need_layers(trace, layers)
-    regions, unpacked = plan_regions(trace, layers)
+    need_tensors(trace)
+    return recomputed(trace, layer_regions(trace, layers))
+
+
+def recomputed(
+    trace: Trace, owners: Mapping[int, str], early_stop: bool = True, kept: frozenset[int] = frozenset()
+) -> Trace:
+    """A region is a run of primitives with one owner. Those in `kept` save their results, and run only once."""
+    regions, unpacked = _plan(trace, owners, kept)
+    for region in () if early_stop else regions:
+        region.repeated = len(region.primitives)
     saving = {each.partner for each in trace.primitives if each.id in unpacked}
     hooked = saving & {each.id for region in regions for each in region.primitives}
     editor, copies = Editor(trace), dict[Region, dict[int, int]]()
+    cached = _cached_casts(trace, owners)
     for each in trace.primitives:
+        if cached and each.phase == "backward":
+            editor.add(editor.primitives[-1], "autocast's cache", "view", cached, (), layer="")
+            cached = ()
         wanted = unpacked.get(each.id, {})
         for region in wanted.values():
             if region not in copies:
-                copies[region] = _repeat(editor, region, hooked)
+                copies[region] = _repeat(editor, region, hooked, kept)
         if wanted:
             each = swapped(each, {tensor: copies[region][tensor] for tensor, region in wanted.items()})
         # The pack and unpack hooks are Python, and are taken to cost as much as a module's call.
@@ -88,9 +115,18 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
     return editor.finish()
 
 
-def _repeat(editor: Editor, region: Region, hooked: set[int | None]) -> dict[int, int]:
+def _cached_casts(trace: Trace, owners: Mapping[int, str]) -> tuple[int, ...]:
+    """Autocast keeps its copies of trained weights until forward ends, though no region saves them."""
+    trained = {each.tensor for each in trace.parameters if each.gradient is not None}
+    casts = (each for each in trace.primitives if each.name == CAST and each.id in owners)
+    return tuple(tensor for each in casts if not trained.isdisjoint(each.reads) for tensor in each.writes)
+
+
+def _repeat(editor: Editor, region: Region, hooked: set[int | None], kept: frozenset[int]) -> dict[int, int]:
     copies = {tensor: editor.tensor(editor.tensors[tensor]) for tensor in region.made}
     for each in region.primitives[: region.repeated]:
-        again = swapped(each, copies, id=next(editor.ids), phase="backward", partner=each.id, waits=())
-        editor.primitives.append(replace(again, module_calls=each.module_calls + (each.id in hooked)))
+        if each.id not in kept:
+            fields = {"id": next(editor.ids), "module_calls": each.module_calls + (each.id in hooked)}
+            again = swapped(each, copies, phase="backward", partner=each.id, waits=(), **fields)
+            editor.primitives.append(again)
     return copies

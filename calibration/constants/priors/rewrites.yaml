@@ -1,0 +1,37 @@
+# Compilation, adapters, 4-bit weights and fp8. Written by hand, and not fitted.
+# Host costs count in nn.Module calls (about 4.5 us, see host.yaml), so that they follow the host's speed.
+region_module_calls:
+  value: 25
+  unit: module calls
+  meaning: entering a compiled region in either pass; its guards, AOTAutograd's wrappers and the checks of its inputs
+  source: 'general knowledge, unchecked: a compiled function that does nothing takes about 0.1 ms'
+replay_module_calls:
+  value: 25
+  unit: module calls
+  meaning: what replaying a CUDA graph adds to that; checking its static inputs, copying the others, and the launch
+  source: a judgement
+fused_reduction_share:
+  value: 0.8
+  unit: share
+  meaning: the bandwidth of a generated kernel that holds a reduction, against a plain element-wise one
+  source: a judgement
+adapter_module_calls:
+  value: 3
+  unit: module calls
+  meaning: the Python, views and transposes around each of an adapter's matmuls
+  source: PEFT's lora.Linear calls four more modules forward, and each nn.Linear makes three views in each product
+dequantize_module_calls:
+  value: 10
+  unit: module calls
+  meaning: the Python around one product with a 4-bit weight
+  source: a judgement from bitsandbytes' MatMul4Bit, a Python autograd function whose operators call through ctypes
+fp8_operators:
+  value: 12
+  unit: operators
+  meaning: what eager torchao runs to scale and cast one operand
+  source: torchao 0.18.0 with Float8LinearConfig(emulate=True) on a CPU adds 24 operators to a matmul
+fp8_module_calls:
+  value: 5
+  unit: module calls
+  meaning: the Python around each half of those operators, which are separate calls on a tensor subclass
+  source: a judgement

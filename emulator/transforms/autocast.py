@@ -1,0 +1,186 @@
+"""torch.autocast, over whatever types a trace's tensors have."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
+from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Trace
+from emulator.transforms.casts import CAST, is_cast, without_idle_casts
+from emulator.transforms.editor import Editor
+
+
+def _operators(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+# AT_FORALL_FP32 in autocast_mode.h, as the dispatcher sees them. Layer and group norms belong here too.
+_IN_FP32 = _operators(
+    "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus logsumexp "
+    "nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits "
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d "
+    "upsample_trilinear3d upsample_bicubic2d"
+)
+# AT_FORALL_FP32_SET_OPT_DTYPE, with the softmaxes: their kernels read 16 bits and write 32, with no cast.
+_TO_FP32 = _operators("sum prod cumsum cumprod linalg_vector_norm")
+_SUMS = _operators("add add_")
+_UPCASTS_LOGITS = ("ForCausalLM", "LMHeadModel")
+"""ForCausalLMLoss calls logits.float(), which leaves no operator in an fp32 trace."""
+
+
+@lru_cache(maxsize=128)
+def with_autocast(trace: Trace, dtype: Dtype, exempt: frozenset[int] = frozenset()) -> Trace:
+    """The matmuls whose ids are in `exempt` return the type that they are given, as 4-bit linears do."""
+    editor = _Autocast(trace, dtype, exempt)
+    for primitive in trace.primitives:
+        if primitive.phase in ("load", "optimizer"):
+            editor.primitives.append(primitive)
+        elif primitive.kind in HOST_ONLY:
+            editor.primitives.append(_reading(primitive, editor.copies.get(primitive.partner)))
+        elif primitive.phase == "backward":
+            editor.backward(primitive)
+        else:
+            editor.forward(primitive)
+    cast = without_idle_casts(editor.finish(), trace)
+    return replace(cast, precision="amp" if dtype == "fp16" else "bf16-mixed")
+
+
+def _reading(primitive: Primitive, copies: dict[int, int] | None) -> Primitive:
+    if not copies:
+        return primitive
+    return replace(primitive, reads=tuple([copies.get(each, each) for each in primitive.reads]))
+
+
+class _Autocast(Editor):
+    """Mirrors autocast_mode.cpp: arithmetic in 16 bits, norms and losses in 32, the rest as its inputs."""
+
+    def __init__(self, trace: Trace, low: Dtype, exempt: frozenset[int]) -> None:
+        super().__init__(trace)
+        self.low, self.exempt = low, exempt
+        self.dtypes: dict[int | None, tuple[Dtype, Dtype]] = {}
+        """Per forward primitive: the type of its result, and that of the gradients that its backward writes."""
+        self.unchanged: set[int | None] = set()
+        """Forward primitives that keep their types, as their backward then does."""
+        self.copies: dict[int | None, dict[int, int]] = {}
+        """Per forward primitive: the cast copies that it used, and that its backward therefore reads."""
+        self.kept: dict[int, int] = {}
+        """Casts that are made once: of weights, which autocast caches, and of gradients."""
+        self.written: dict[int, Phase] = {}
+        # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
+        losses = (each for each in trace.primitives if "nll_loss" in each.name)
+        self.log_probabilities = {tensor for each in losses for tensor in each.reads}
+        self.upcasts_logits = any(each.type.endswith(_UPCASTS_LOGITS) for each in trace.modules)
+
+    def operands(self, primitive: Primitive) -> list[int]:
+        return [each for each in dict.fromkeys(primitive.reads) if self.tensors[each].dtype in FLOATS]
+
+    def widest(self, operands: list[int]) -> Dtype:
+        """Type promotion, in which a tensor without dimensions gives way."""
+        tensors = [self.tensors[each] for each in operands]
+        dtypes = {each.dtype for each in tensors if each.shape} or {each.dtype for each in tensors}
+        return dtypes.pop() if len(dtypes) == 1 else "fp32"
+
+    def biased(self, primitive: Primitive) -> Primitive | None:
+        """The convolution whose bias this adds: cuDNN leaves that to a second kernel, inside the same call."""
+        last = self.primitives[-1] if self.primitives else primitive
+        in_place = primitive.name == "aten::add_" and primitive.writes == last.writes
+        return last if in_place and last.kind == "convolution" and last.id in self.copies else None
+
+    def forward(self, primitive: Primitive) -> None:
+        kernel, operands, copies = kernel_of(primitive), self.operands(primitive), {}
+        dtype = result = self.widest(operands)
+        own = primitive.name.startswith("aten::")  # autocast has no rules for other libraries' kernels
+        of_loss = kernel == "softmax" and not self.log_probabilities.isdisjoint(primitive.writes)
+        if (kernel == "batch_norm" or primitive.id in self.exempt) and operands:
+            dtype = result = self.tensors[operands[0]].dtype
+        elif primitive.kind in ARITHMETIC:
+            dtype = result = self.low
+            copies = self.cast_operands(primitive, operands, dtype)
+        elif (
+            (own and kernel == "normalization")
+            or primitive.name in _IN_FP32
+            or (of_loss and self.upcasts_logits)
+        ):
+            dtype = result = "fp32"
+            copies = self.cast_operands(primitive, operands, dtype)
+        elif (convolution := self.biased(primitive)) is not None:
+            dtype = result = self.low
+            copies = self.cast_operands(primitive, operands, dtype)
+            self.copies[convolution.id] |= copies
+        elif own and ((kernel == "softmax" and not of_loss) or primitive.name in _TO_FP32):
+            result = "fp32"
+        elif all(self.tensors[each] is self.trace.tensors[each] for each in operands):
+            self.unchanged.add(primitive.id)
+            self.emit(primitive, {}, None)
+            return
+        elif is_cast(primitive, self.trace.tensors):
+            result = self.tensors[primitive.writes[0]].dtype
+        self.dtypes[primitive.id], self.copies[primitive.id] = (result, dtype), copies
+        self.emit(primitive, copies, result)
+
+    def backward(self, primitive: Primitive) -> None:
+        """Autograd gives each gradient the type of the tensor that it belongs to (validate_outputs)."""
+        operands, partner = self.operands(primitive), primitive.partner
+        arriving = [each for each in operands if self.written.get(each) == "backward"]
+        incoming = [each for each in arriving if self.tensors[each].shape and each not in primitive.writes]
+        summing = primitive.name in _SUMS and len(arriving) > 1
+        if partner in self.unchanged and not summing:
+            casts: dict[int, int] = {}
+            for each in incoming:
+                casts |= self.cast_operands(primitive, [each], self.trace.tensors[each].dtype)
+            self.emit(primitive, casts, None)
+            return
+        if partner not in self.dtypes or summing:
+            self.emit(primitive, {}, self.widest(operands) if operands else None)
+            return
+        (result, dtype), copies = self.dtypes[partner], self.copies[partner]
+        if primitive.name == CAST:
+            self.emit(primitive, {}, dtype)
+            return
+        casts = self.cast_operands(primitive, incoming, result)
+        # Gradients go back through forward's casts, and are told apart by their sizes. Element-wise formulas take
+        # several primitives, so their results are left for whatever reads them to cast.
+        sources = {self.tensors[each].elements: self.tensors[each].dtype for each in copies}
+        narrow = {}
+        for tensor in primitive.writes if sources else ():
+            own = self.tensors[tensor]
+            whole = primitive.kind in (*ARITHMETIC, "normalization") or own.role == "gradient"
+            if whole and own.dtype in FLOATS and own.elements in sources:
+                narrow[tensor] = self.tensor(own, dtype=dtype)
+                if own.dtype != sources[own.elements]:
+                    self.tensors[tensor] = replace(own, dtype=sources[own.elements])
+        if narrow:
+            primitive = replace(primitive, writes=tuple(narrow.get(each, each) for each in primitive.writes))
+        self.emit(primitive, copies | casts, dtype)
+        for tensor, twin in narrow.items():
+            self.cast(primitive, twin, tensor)
+
+    def emit(self, primitive: Primitive, copies: dict[int, int], dtype: Dtype | None) -> None:
+        for tensor in primitive.writes:
+            own = self.tensors[tensor]
+            fresh = tensor not in self.written and tensor not in primitive.reads
+            follows = own.dtype in FLOATS and own.role in ("activation", "output")
+            if fresh and follows and dtype and own.dtype != dtype:
+                self.tensors[tensor] = replace(own, dtype=dtype)
+            self.written.setdefault(tensor, primitive.phase)
+            self.kept.pop(tensor, None)
+        self.primitives.append(_reading(primitive, copies))
+
+    def cast_operands(self, user: Primitive, operands: list[int], dtype: Dtype) -> dict[int, int]:
+        copies = {}
+        for tensor in operands:
+            if self.tensors[tensor].dtype == dtype:
+                continue
+            if (copy := self.kept.get(tensor)) is None:
+                copy = self.tensor(self.tensors[tensor], dtype=dtype)
+                self.cast(user, tensor, copy)
+                if user.phase == "backward" or self.tensors[tensor].role == "parameter":
+                    self.kept[tensor] = copy
+            copies[tensor] = copy
+        return copies
+
+    def cast(self, user: Primitive, source: int, target: int) -> None:
+        self.written.setdefault(target, user.phase)
+        self.add(user, CAST, "elementwise", (source,), (target,))

@@ -1,0 +1,61 @@
+"""What `recompute` means in each framework."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import lru_cache
+
+from emulator.common.errors import InputError
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.layers import layer_names
+from emulator.trace.schema import Framework, Trace
+from emulator.transforms.editor import need_layers, need_tensors
+from emulator.transforms.recompute import layer_regions, recomputed
+
+
+@lru_cache(maxsize=128)
+def with_checkpointing(trace: Trace, selective: bool, framework: Framework, compiled: bool) -> Trace:
+    need_tensors(trace)
+    # torchtitan and Megatron run a region to its end. A compiler removes what backward does not use.
+    early_stop = framework == "transformers" or compiled
+    if selective and framework != "torchtitan":
+        cores = frozenset(each for each in layer_names(trace) if each.endswith(".core_attention"))
+        return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
+    if not (blocks := frozenset(repeated_blocks(trace))):
+        raise InputError(
+            f"{trace.name} has no repeated blocks to recompute. Use --method checkpointing:layers=GLOB."
+        )
+    need_layers(trace, blocks)
+    regions = layer_regions(trace, blocks)
+    return recomputed(trace, regions, early_stop, _kept(trace, regions) if selective else frozenset())
+
+
+def _attention(trace: Trace) -> dict[int, str]:
+    """A fused kernel, or everything from the product before a softmax to the product after it."""
+    forward = [each for each in trace.primitives if each.phase == "forward"]
+    regions, start, weighted = {}, None, False
+    for row, each in enumerate(forward):
+        if each.kind == "attention":
+            regions[each.id] = each.layer or each.name
+        elif each.kind == "softmax":
+            weighted = True
+        elif each.kind == "matmul":
+            batched = "bmm" in each.name
+            if batched and weighted and start is not None:
+                regions |= dict.fromkeys((p.id for p in forward[start : row + 1]), each.layer or each.name)
+            start, weighted = row if batched and each.id not in regions else None, False
+    if not regions:
+        raise InputError(f"`selective` recomputes attention, and {trace.name} has none. Use `full`.")
+    return regions
+
+
+def _kept(trace: Trace, regions: dict[int, str]) -> frozenset[int]:
+    """torchtitan's policy saves the results of attention and of a block's first, third, fifth... matmul."""
+    kept, products = set(), Counter[str]()
+    for each in trace.primitives:
+        if each.id in regions:
+            counted = each.kind == "matmul" and "bmm" not in each.name
+            products[regions[each.id]] += counted
+            if each.kind == "attention" or (counted and products[regions[each.id]] % 2):
+                kept.add(each.id)
+    return frozenset(kept)

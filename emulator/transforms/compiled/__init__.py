@@ -1,0 +1,1 @@
+"""torch.compile: Dynamo's regions, AOTAutograd's choice of what to save, and Inductor's fused kernels."""

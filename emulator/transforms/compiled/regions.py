@@ -1,0 +1,127 @@
+"""Cuts a step into compiled regions, fuses each, and works out what the host still does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import median
+
+from msgspec.structs import replace
+
+from emulator.common.units import MIB
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.paths import outermost
+from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.compiled.lowering import Lowering
+from emulator.transforms.compiled.partition import rematerialize
+from emulator.transforms.compiled.scheduler import scheduled
+from emulator.transforms.editor import need_tensors, prior
+from emulator.transforms.layout import with_layout
+
+REGION = "compiled region"
+_FIRST_BUCKET_BYTES = MIB
+
+
+@dataclass(frozen=True)
+class Regions:
+    """Where the graph is cut, besides wherever the host waits for the device."""
+
+    blocks: bool = False
+    cut_bytes: float | None = None
+    """DDP's bucket size."""
+    whole_blocks: bool = False
+    """A checkpointed block is one node to Dynamo, so DDP cannot cut it."""
+
+
+@lru_cache(maxsize=64)
+def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace:
+    """Forward, the loss and backward are compiled. The optimizer is not."""
+    need_tensors(trace)
+    if _prefers_channels_last(trace):
+        trace = with_layout(trace, "channels-last")
+    graph, region_of = Lowering(trace), _forward_regions(trace, regions)
+    starts: set[int] = set()
+    """The stretches that begin a region."""
+    stretch, region, place, waiting = 0, -1, None, list[Primitive]()
+    for each in trace.primitives:
+        compiled = each.phase in ("forward", "loss", "backward") and each.kind != "sync"
+        if each.kind == "accumulate":  # a region returns all its gradients at once
+            waiting.append(each)
+        if each.kind == "accumulate" or (compiled and each.kind == "view" and not each.writes):
+            continue
+        region = region_of.get(each.partner if each.phase == "backward" else each.id, region)
+        if place != (place := (compiled and region, each.phase == "backward", compiled)):
+            for gradient in waiting:
+                graph.lower(gradient, stretch, False)
+            stretch, waiting = stretch + 1, []
+            starts.update([stretch] * compiled)
+        graph.lower(each, stretch, compiled)
+        stretch += each.kind == "collective"
+    for gradient in waiting:
+        graph.lower(gradient, stretch, False)
+    rematerialize(graph)
+    _launch(graph, scheduled(graph), starts, cuda_graphs)
+    return graph.finish()
+
+
+def _prefers_channels_last(trace: Trace) -> bool:
+    """GraphLowering.decide_layout_opt, for training."""
+    found = [each.convolution for each in trace.primitives if each.convolution and each.phase == "forward"]
+    grouped = any(1 < each.groups < each.in_channels for each in found)
+    narrowing = any(
+        2 * each.out_channels <= each.in_channels // each.groups and each.kernel[0] > 1 for each in found
+    )
+    small = all(each.out_channels <= 64 and each.in_channels // each.groups <= 64 for each in found)
+    few = sum(each.phase == "forward" for each in trace.primitives) >= 300 * len(found)
+    return not (grouped or narrowing or small or few)
+
+
+def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
+    """By id. Under DDP, regions are filled with parameters from the last operator back (DDPOptimizer)."""
+    forward = [each for each in trace.primitives if each.phase in ("forward", "loss")]
+    blocks = frozenset(repeated_blocks(trace) if regions.blocks or regions.whole_blocks else ())
+    block_of = {layer: outermost(layer, blocks) for layer in {each.layer for each in forward}}
+    left = {p.tensor: trace.tensors[p.tensor].bytes for p in trace.parameters if p.gradient is not None}
+    found: dict[int | None, int] = {}
+    region, filled, limit, later = 0, 0, float(_FIRST_BUCKET_BYTES), forward[-1]
+    for each in reversed(forward):
+        block = block_of[each.layer]
+        leaves = block != block_of[later.layer]
+        may_cut = each.layer != later.layer and (leaves or not (regions.whole_blocks and block))
+        if regions.cut_bytes and filled >= limit and may_cut:
+            region, filled, limit = region + 1, 0, regions.cut_bytes
+        elif (regions.blocks and leaves) or each.kind == "sync":
+            region += 1
+        filled += sum(left.pop(tensor, 0) for tensor in each.reads)
+        found[each.id], later = region, each
+    return found
+
+
+def _launch(
+    graph: Lowering, kernels: list[tuple[Primitive, int]], starts: set[int], cuda_graphs: bool
+) -> None:
+    """The generated code calls kernels with no modules, views or autograd between them. A graph replays them."""
+    measured: dict[str, list[float]] = defaultdict(list)
+    for each in graph.trace.primitives:
+        measured[each.kind] += each.host_seconds[:1]
+    usual = {kind: (median(times),) for kind, times in measured.items() if times}
+    calls = round(prior("region_module_calls") + cuda_graphs * prior("replay_module_calls"))
+    # Backward names its forward operator, and one that was fused away is stood in for by a kernel beside it.
+    alive = {each.id for each, _ in kernels}
+    in_layer = {(each.phase, each.layer): each.id for each, _ in kernels}
+    stand_in = {
+        each.id: each.id if each.id in alive else in_layer.get((each.phase, each.layer))
+        for each in graph.trace.primitives
+    }
+    for each, stretch in kernels:
+        if each.phase in ("load", "optimizer") or each.kind in ("accumulate", "sync"):
+            graph.primitives.append(replace(each, partner=None) if each.partner else each)
+            continue
+        host = (0.0,) if cuda_graphs else usual.get(each.kind, ())
+        partner = None if each.partner is None else stand_in.get(each.partner)
+        each = replace(each, module_calls=0, host_seconds=host, gil_share=None, partner=partner)
+        if stretch in starts:
+            starts.remove(stretch)
+            graph.add(each, REGION, "view", (), (), module_calls=calls)
+        graph.primitives.append(each)

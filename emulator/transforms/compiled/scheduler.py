@@ -1,0 +1,124 @@
+"""Joins loops into kernels, after Inductor's lowering and its Scheduler.fuse_nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive
+from emulator.transforms.compiled.lowering import Form, Loop, Lowering
+from emulator.transforms.editor import prior
+
+_MOST_READS = 4
+"""realize_reads_threshold: a result that has several users, and reads more than this, goes to memory."""
+_NAMES = {"point": "triton_poi_fused", "row": "triton_per_fused", "column": "triton_red_fused"}
+
+
+@dataclass(slots=True, eq=False)
+class _Kernel:
+    first: Loop
+    form: Form
+    reads: dict[int, None]
+    writes: list[int]
+
+
+def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
+    """The kernels in order, each with its stretch."""
+    stored, users = _stored(graph), Counter(tensor for each in graph.loops for tensor in each.reads)
+    kernels: list[_Kernel] = []
+    inlined: dict[int, dict[int, None]] = {}
+    written: dict[int, int] = {}
+    touched: dict[int, int] = {}
+    for loop in graph.loops:
+        reads: dict[int, None] = {}
+        for tensor in loop.reads:
+            reads.update(inlined.get(tensor, {tensor: None}))
+        writes = list(loop.writes)
+        if loop.form == "point":
+            costly = len(reads) > _MOST_READS
+            writes = [each for each in writes if each in stored or (costly and users[each] > 1)]
+            inlined.update((each, reads) for each in loop.writes if each not in writes)
+            if not writes:
+                continue
+        index = -1 if loop.form == "opaque" else _host(graph, kernels, loop, reads, written, touched)
+        if index < 0:
+            index = len(kernels)
+            kernels.append(_Kernel(loop, loop.form, dict(reads), writes))
+        else:
+            kernel = kernels[index]
+            kernel.form = kernel.form if loop.form == "point" else loop.form
+            kernel.reads.update((each, None) for each in reads if written.get(each) != index)
+            kernel.writes += [each for each in writes if each not in kernel.writes]
+        written.update((each, index) for each in writes)
+        if loop.form != "opaque":
+            touched.update((each, index) for each in reads)
+    stored.update(tensor for each in kernels for tensor in each.reads)
+    return [(_primitive(graph, each, stored), each.first.stretch) for each in kernels]
+
+
+def _stored(graph: Lowering) -> set[int]:
+    """The tensors that must be in memory: those that anything but their own stretch's loops looks at."""
+    made = {tensor: each.stretch for each in graph.loops for tensor in each.writes}
+    read = {tensor for each in graph.loops for tensor in each.reads}
+    stored = {tensor for tensor in made if graph.tensors[tensor].role != "activation"}
+    for loop in graph.loops:
+        stored.update(each for each in loop.reads if loop.form == "opaque" or made.get(each) != loop.stretch)
+        if loop.primitive.phase == "backward":  # the gradient that a pipeline's stage hands back
+            stored.update(each for each in loop.writes if each not in read)
+    return stored
+
+
+def _host(
+    graph: Lowering,
+    kernels: list[_Kernel],
+    loop: Loop,
+    reads: dict[int, None],
+    written: dict[int, int],
+    touched: dict[int, int],
+) -> int:
+    """The kernel that the loop joins, or -1. It must share data with the loop, and follow all its inputs."""
+    ready = max((written.get(each, -1) for each in reads), default=-1)
+    sharing = {touched.get(each, -1) for each in reads if 2 * graph.sizes[each] >= loop.size}
+    for index in sorted({ready, *sharing}):
+        if index < max(ready, 0):
+            continue
+        kernel = kernels[index]
+        if kernel.form == "opaque" or kernel.first.stretch != loop.stretch:
+            continue
+        own = [graph.sizes[each] for each in reads if written.get(each) == index]
+        if loop.form == "point" and kernel.form != "point" and loop.size in own:
+            return index  # works on a reduction's result, or beside it
+        # A sum across the batch is complete only when its kernel ends.
+        unfinished = kernel.form == "column" and any(each < loop.size for each in own)
+        alike = "point" in (loop.form, kernel.form) or loop.form == kernel.form
+        if loop.size == kernel.first.size and alike and not unfinished:
+            return index
+    return -1
+
+
+def _primitive(graph: Lowering, kernel: _Kernel, stored: set[int]) -> Primitive:
+    source, size = kernel.first.primitive, kernel.first.size
+    if kernel.form == "opaque":
+        return source
+    reads, writes = tuple(kernel.reads), tuple(each for each in kernel.writes if each in stored)
+    elements = None
+    if any(graph.sizes[each] > 2 * size for each in reads):  # a slice, or rows of a table
+        tensors = [graph.tensors[each] for each in reads + writes]
+        counts = [size if graph.sizes[each] > 2 * size else graph.sizes[each] for each in reads + writes]
+        moved = sum(count * DTYPE_BYTES[each.dtype] for count, each in zip(counts, tensors, strict=True))
+        elements = moved / next((DTYPE_BYTES[each.dtype] for each in tensors if each.dtype in FLOATS), 4)
+    return replace(
+        source,
+        id=next(graph.ids),
+        name=f"{_NAMES[kernel.form]}_{source.name.rpartition(':')[2].strip('_')}",
+        kind="elementwise",
+        reads=reads,
+        writes=writes,
+        flops=0.0,
+        elements=elements,
+        launches=2 if kernel.form == "column" else 1,  # a long sum is split, and its parts are then added
+        device_seconds=(),
+        time_scale=source.time_scale / (1.0 if kernel.form == "point" else prior("fused_reduction_share")),
+    )

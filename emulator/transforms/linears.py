@@ -1,0 +1,89 @@
+"""Finds a trace's linear layers, with the primitives that run each of them forward and backward."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.paths import inside
+from emulator.trace.schema import Parameter, Primitive, Trace
+from emulator.transforms.casts import is_cast
+
+
+@dataclass(eq=False)
+class Linear:
+    """One call. Tensors are those that the matmuls see, which under autocast are cast copies."""
+
+    name: str
+    parameter: Parameter
+    forward: Primitive
+    weight: int
+    input: int
+    source: int
+    """The input as the layer was given it."""
+    tokens: int
+    in_features: int
+    out_features: int
+    weight_cast: Primitive | None
+    input_gradient: Primitive | None = None
+    input_gradient_cast: Primitive | None = None
+    """Takes that gradient back to the type of `source`."""
+    weight_gradient: Primitive | None = None
+    first_backward: Primitive | None = None
+    incoming: int = -1
+    """The gradient of the result, if there is a backward."""
+
+    @property
+    def routes(self) -> bool:
+        """A router chooses among experts. It gets no adapter, and is not quantised."""
+        return self.name.endswith((".mlp.gate", "moe.gate", ".router", ".router.gate"))
+
+
+def inner_linears(trace: Trace) -> list[Linear]:
+    """In forward order, without the head: the last one, unless that lies in a repeated block."""
+    tensors = trace.tensors
+    weights = {each.tensor: each for each in trace.parameters if len(tensors[each.tensor].shape) in (2, 3)}
+    made_by: dict[int, Primitive] = {}
+    cast_by: dict[int, Primitive] = {}
+    behind: dict[int | None, list[Primitive]] = defaultdict(list)
+    calls: list[Primitive] = []
+    for each in trace.primitives:
+        if each.kind == "matmul" and each.writes and len(each.reads) > 1:
+            (behind[each.partner] if each.phase == "backward" else calls).append(each)
+        elif is_cast(each, tensors):
+            made_by[each.writes[0]] = cast_by[each.reads[0]] = each
+    found = []
+    for call in calls:
+        given, weight = call.reads[:2]
+        cast = made_by.get(weight)
+        if (parameter := weights.get(cast.reads[0] if cast else weight)) is None or not call.flops:
+            continue
+        own = given in made_by and made_by[given].layer == call.layer
+        sides = tensors[parameter.tensor].shape[-2:]
+        tokens = max(1, round(call.flops / (2 * sides[0] * sides[1])))
+        # nn.Linear stores (out, in), and GPT-2's Conv1D stores (in, out).
+        width = tensors[call.writes[0]].elements / tokens
+        out_features, in_features = sorted(sides, key=lambda side: abs(side - width))
+        name, source = parameter.name.removesuffix(".weight"), made_by[given].reads[0] if own else given
+        linear = Linear(name, parameter, call, weight, given, source, tokens, in_features, out_features, cast)
+        _find_backward(linear, behind[call.id], cast_by)
+        found.append(linear)
+    if found and not inside(found[-1].name, repeated_blocks(trace)):
+        found = [each for each in found if each.parameter is not found[-1].parameter]
+    return found
+
+
+def _find_backward(linear: Linear, products: list[Primitive], cast_by: dict[int, Primitive]) -> None:
+    for each in products:
+        if linear.weight in each.reads:
+            linear.input_gradient = each
+            linear.incoming = next(tensor for tensor in each.reads if tensor != linear.weight)
+            if linear.source != linear.input:
+                linear.input_gradient_cast = cast_by.get(each.writes[0])
+        else:
+            linear.weight_gradient = each
+    if products:
+        linear.first_backward = products[0]
+        if linear.input_gradient is None:
+            linear.incoming = next(tensor for tensor in products[0].reads if tensor != linear.input)

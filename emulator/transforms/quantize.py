@@ -1,0 +1,55 @@
+"""Linear layers whose weights are stored as NF4, and dequantised for every product."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec.structs import replace
+
+from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
+from emulator.transforms.casts import CAST
+from emulator.transforms.editor import prior
+from emulator.transforms.linears import Linear
+from emulator.transforms.splice import Splicer
+
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
+
+
+def with_nf4(trace: Trace, linears: list[Linear], compute: Dtype, torchao: bool) -> Trace:
+    """As bitsandbytes' Linear4bit, which returns the type that it is given, or as torchao's NF4Tensor."""
+    editor = Splicer(trace)
+    packed: dict[str, Parameter] = {}
+    for linear in linears:
+        own = linear.parameter
+        whole = replace(trace.tensors[own.tensor], dtype=compute)
+        editor.tensors[own.tensor] = Tensor((math.ceil(whole.elements * NF4_BYTES),), "int8", "parameter")
+        packed[own.name] = replace(own, count=whole.elements)
+        editor.drop(linear.weight_cast)
+        for product, given in ((linear.forward, linear.input), (linear.input_gradient, linear.incoming)):
+            if product is None:
+                continue
+            editor.before(product)
+            weight = (_unpacked if torchao else _dequantized)(editor, own.tensor, whole)
+            editor.swap(product, {given: editor.cast(given, compute), linear.weight: weight})
+            if editor.tensors[result := product.writes[0]].dtype != compute:
+                narrow = editor.like(result, compute)
+                editor.swap(product, {result: narrow})
+                editor.after(product)
+                editor.put(CAST, "elementwise", (narrow,), result)
+    return editor.finish(parameters=tuple(packed.get(each.name, each) for each in trace.parameters))
+
+
+def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:
+    """dequantize_4bit: two small kernels for the scales, then the weights."""
+    name, calls = "bitsandbytes::dequantize_4bit", round(prior("dequantize_module_calls"))
+    return editor.put(name, "elementwise", (packed,), editor.tensor(whole), launches=3, module_calls=calls)
+
+
+def _unpacked(editor: Splicer, packed: int, whole: Tensor) -> int:
+    """NF4Tensor.get_original_weight is plain PyTorch, on each half of the bytes, so compilation fuses it."""
+    tensor = editor.tensor(whole, dtype="int64")
+    editor.put("torchao::unpack", "elementwise", (packed,), tensor, launches=4, scale=FIXED)
+    for name in ("look_up", "scale", "interleave"):
+        tensor = editor.put(f"torchao::{name}", "elementwise", (tensor,), editor.tensor(whole), launches=3)
+    return tensor

@@ -1,0 +1,85 @@
+"""How a model is trained, as far as that changes its trace, and the order in which the rewrites apply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from emulator.common.errors import InputError
+from emulator.trace.schema import Dtype, Framework, Trace
+from emulator.transforms.casts import HALVES
+from emulator.transforms.checkpointing import with_checkpointing
+from emulator.transforms.compiled.regions import Regions, with_compilation
+from emulator.transforms.fp8 import Scaling, with_fp8
+from emulator.transforms.precision import under_autocast
+from emulator.transforms.tuning import Lora, with_lora
+
+Tuning = Literal["full", "lora", "qlora"]
+Recompute = Literal["none", "selective", "full"]
+Compile = Literal["no", "yes", "cuda-graphs"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    framework: Framework = "transformers"
+    autocast: Dtype | None = None
+    """Over whatever types the trace's tensors have. None leaves a trace's own autocast as it is."""
+    fp8: bool = False
+    """Linear layers in fp8. Give the trace in 16 bits or with `autocast`, not already in fp8."""
+    tuning: Tuning = "full"
+    lora_rank: int = 16
+    lora_targets: tuple[str, ...] = ("q", "v")
+    frozen_dtype: Dtype | None = None
+    """The type that the model is loaded in, for LoRA and QLoRA. None is the trace's."""
+    recompute: Recompute = "none"
+    compile: Compile = "no"
+    compile_cut_bytes: float | None = None
+    """DDP's bucket size, at which Dynamo cuts the graph."""
+    compile_blocks: bool = False
+    """Each repeated block is compiled alone. Set it under FSDP, whose hooks break the graph there. It always
+    holds under torchtitan and megatron."""
+
+
+@contextmanager
+def _blaming(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise error.at(flag) from None
+
+
+@lru_cache(maxsize=128)
+def prepared(trace: Trace, recipe: Recipe) -> Trace:
+    """Types and adapters, then fp8, recomputation and compilation. Each stage has a cache of its own."""
+    framework, compiled = recipe.framework, recipe.compile != "no"
+    if recipe.autocast and recipe.autocast not in HALVES:
+        raise InputError(f"autocast cannot compute in {recipe.autocast}. Use bf16 or fp16.", "--precision")
+    if recipe.fp8 and recipe.tuning == "qlora":
+        raise InputError("4-bit layers compute in 16 bits, not in fp8. Use bf16-mixed.", "--precision")
+    if recipe.tuning == "full":
+        trace = under_autocast(trace, recipe.autocast)
+    else:
+        # gradient_checkpointing_enable calls enable_input_require_grads.
+        to_embeddings = recipe.recompute == "full" and framework == "transformers"
+        options = Lora(recipe.lora_rank, recipe.lora_targets, recipe.tuning == "qlora", to_embeddings)
+        with _blaming("--tuning"):
+            trace = with_lora(trace, options, framework, recipe.frozen_dtype, recipe.autocast)
+    if recipe.fp8 and trace.precision != "fp8":
+        with _blaming("--precision"):
+            own: Scaling = "compiled" if compiled else "eager"
+            trace = with_fp8(trace, "transformer-engine" if framework == "megatron" else own)
+    if recipe.recompute != "none":
+        with _blaming("--recompute"):
+            trace = with_checkpointing(trace, recipe.recompute == "selective", framework, compiled)
+    if compiled:
+        regions = Regions(
+            blocks=recipe.compile_blocks or framework != "transformers",
+            cut_bytes=recipe.compile_cut_bytes,
+            whole_blocks=recipe.recompute == "full",
+        )
+        with _blaming("--compile"):
+            trace = with_compilation(trace, regions, recipe.compile == "cuda-graphs")
+    return trace

@@ -1,0 +1,77 @@
+"""Fine-tuning with LoRA or QLoRA: how the model is loaded, what gets adapters, and what is frozen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from emulator.common.errors import InputError
+from emulator.trace.schema import Dtype, Framework, Precision, Trace
+from emulator.transforms.autocast import with_autocast
+from emulator.transforms.editor import need_tensors
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.linears import Linear, inner_linears
+from emulator.transforms.lora import Adapters, targeted, with_adapters
+from emulator.transforms.precision import AUTOCAST, under_autocast, with_precision
+from emulator.transforms.quantize import with_nf4
+
+_MAX_RANK = 2**16
+_LOADED: dict[Dtype, Precision] = {"fp64": "fp64", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    targets: tuple[str, ...]
+    quantized: bool
+    to_embeddings: bool
+    """Backward goes on down to the embeddings' output, though nothing there is trained."""
+
+
+@lru_cache(maxsize=64)
+def with_lora(
+    trace: Trace, lora: Lora, framework: Framework, frozen: Dtype | None, autocast: Dtype | None
+) -> Trace:
+    if not 1 <= lora.rank <= _MAX_RANK:
+        raise InputError(f"a rank of {lora.rank} is out of range. Give 1 to {_MAX_RANK:,}.", "--lora-rank")
+    if frozen and frozen not in _LOADED:
+        raise InputError(f"a model cannot be loaded in {frozen}. Use bf16, fp16 or fp32.", "--precision")
+    if any(".lora_" in each.name for each in trace.parameters):
+        raise InputError(
+            "the trace has adapters already, and trains just those. Leave this out, or use the base model."
+        )
+    need_tensors(trace)
+    autocast = autocast or AUTOCAST.get(trace.precision)
+    stored = trace.tensors[_linears(trace)[0].parameter.tensor].dtype
+    frozen, peft = frozen or stored, framework == "transformers"
+    # prepare_model_for_kbit_training upcasts whatever is not quantised.
+    loaded: Dtype = "fp32" if lora.quantized and peft else frozen
+    if loaded != stored or (lora.quantized and trace.precision in AUTOCAST):
+        trace = with_precision(trace, _LOADED[loaded])
+    names = frozenset(each.name for each in trace.parameters)
+    quantized = frozenset(each.forward.id for each in _linears(trace) if lora.quantized)
+    if quantized and autocast:
+        trace = with_autocast(trace, autocast, quantized)
+    trace = under_autocast(trace, autocast)
+    chosen = targeted([each for each in _linears(trace) if _is_layer(trace, each)], lora.targets)
+    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, lora.quantized and peft)
+    trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
+    if lora.quantized:
+        linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
+        trace = with_nf4(trace, linears, autocast or frozen, torchao=framework == "torchtitan")
+    return replace(trace, parameters=tuple(replace(each, unused=False) for each in trace.parameters))
+
+
+def _linears(trace: Trace) -> list[Linear]:
+    if not (found := [each for each in inner_linears(trace) if not each.routes]):
+        raise InputError(
+            f"adapters go on linear layers other than the head, and {trace.name} shows none. Use `full`."
+        )
+    return found
+
+
+def _is_layer(trace: Trace, linear: Linear) -> bool:
+    """Experts are slices of one parameter, and not layers that PEFT could wrap."""
+    return len(trace.tensors[linear.parameter.tensor].shape) == 2
