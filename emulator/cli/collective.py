@@ -39,7 +39,8 @@ _BASES = {
 def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, ...]) -> None:
     """Print what one collective costs.
 
-    OP is allreduce, allgather, reduce-scatter, broadcast or reduce, or DataParallel's scatter or gather.
+    OP is allreduce, allgather, reduce-scatter, broadcast, reduce, all-to-all or send (each rank to the
+    next), or DataParallel's scatter or gather.
 
     \b
     Examples:

@@ -17,6 +17,7 @@ from emulator.common.files import read_text
 from emulator.common.text import fold
 from emulator.common.units import KIB, MIB
 from emulator.hardware.names import RINGS, bus_factor
+from emulator.hardware.node import typical_cost
 from emulator.hardware.presets import link_constants, preset
 from tools.presets import fit_presets, pcie_shares, predicted_cost
 from tools.sweeps import load_sweeps
@@ -127,3 +128,12 @@ def test_the_shipped_presets_are_what_the_sweeps_give(sweeps):
     shares, constants = pcie_shares(sweeps), link_constants()
     for p2p, shipped in ((True, constants.pcie_ring_share), (False, constants.staged_ring_share)):
         assert shipped == approx((shares[p2p, False], shares[p2p, True]), abs=0.006)
+
+
+def test_large_sends_and_all_to_alls_are_near_their_presets(samples):
+    direct = [each for each in load_sweeps(samples) if each.curve.op not in RINGS]
+    assert {each.curve.op for each in direct} == {"send", "all-to-all"}
+    for each in direct:
+        if each.wiring.form != "pcie" or each.curve.gpus == 2:
+            cost = typical_cost(each.wiring, each.curve.op, 2 if each.curve.op == "send" else each.curve.gpus)
+            assert median(map(abs, errors(cost.at, each.curve.samples, 64 * MIB))) < 0.35, each.machine

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from emulator.calibrate.probe.processes import supervise
 from emulator.calibrate.probe.readings import Note, Order, Point, Trained
-from emulator.hardware.names import RINGS
+from emulator.hardware.names import COLLECTIVES
 from tests.probes.planted import TINY
 
 
@@ -24,7 +24,9 @@ def test_predict_uses_what_calibrate_measured(cli, tmp_path, monkeypatch):
     made = cli("calibrate", "--quick", "--gpus", 2, "-o", tmp_path / "cpu.yaml", "--json")
     assert made.status == 0, made.err
     assert "no GPU" in made.err
-    assert {(each["op"], each["backend"]) for each in made.json["curves"]} == {(op, "gloo") for op in RINGS}
+    assert {(each["op"], each["backend"]) for each in made.json["curves"]} == {
+        (op, "gloo") for op in COLLECTIVES
+    }
     assert {each["devices"] for each in made.json["checks"]} == {1, 2}
     answer = cli(
         "predict", "--calibration", tmp_path / "cpu.yaml", "--gpus", 2, "--strategy", "ddp", "--json"

@@ -1,4 +1,4 @@
-"""Times collectives between processes, through the calls that DDP and FSDP make. Every rank runs this."""
+"""Times collectives between processes, through the calls that training frameworks make. Every rank runs this."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from emulator.calibrate.probe.check import train_ranks
-from emulator.calibrate.probe.devices import Devices
+from emulator.calibrate.probe.devices import Call, Devices
 from emulator.calibrate.probe.overlap import mixed_layer, overlap_slowdown
 from emulator.calibrate.probe.readings import Alive, Figure, Note, Order, Point, Report, Trained, doublings
 from emulator.calibrate.probe.timing import Probe, Timer, largest_that_fits, run_probes, sweep
 from emulator.common.units import MIB, format_bytes
 from emulator.hardware.calibration import Backend, Operation
+from emulator.hardware.names import RINGS
 
 # Newer releases renamed these two, and warn about the old names.
 _FUNCTIONS: dict[Operation, tuple[str, ...]] = {
@@ -31,7 +32,10 @@ _FUNCTIONS: dict[Operation, tuple[str, ...]] = {
     "reduce-scatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
     "broadcast": ("broadcast",),
     "reduce": ("reduce",),
+    "all-to-all": ("all_to_all_single",),
+    "send": ("batch_isend_irecv",),
 }
+_SEND_LAUNCH_SECONDS = 200e-6  # batch_isend_irecv is mostly Python
 _BUCKET_BYTES = {"nccl": 25 * MIB, "gloo": 4 * MIB}
 
 
@@ -48,6 +52,25 @@ def operations(backend: Backend, on_gpus: bool, nodes: int) -> list[Operation]:
     # Inside a node, GPUs' broadcast and reduce are measured as DataParallel calls them.
     theirs = ("broadcast", "reduce") if on_gpus and nodes == 1 else ()
     return [op for op in _FUNCTIONS if op not in theirs]
+
+
+def _call(op: Operation, name: str, whole: torch.Tensor, other: torch.Tensor, ranks: int, group: Any) -> Call:
+    """The function `name` on a message of `whole`'s size, as nccl-tests counts it."""
+    if op == "send":
+        rank = dist.get_rank()
+        both = [
+            dist.P2POp(dist.isend, whole, (rank + 1) % ranks, group),
+            dist.P2POp(dist.irecv, other, (rank - 1) % ranks, group),
+        ]
+        return lambda: [work.wait() for work in dist.batch_isend_irecv(both)]
+    part = other[: len(whole) // ranks]
+    arguments = {
+        "allreduce": (whole,),
+        "allgather": (whole, part),
+        "reduce-scatter": (part, whole),
+        "all-to-all": (other, whole),
+    }
+    return partial(getattr(dist, name), *arguments.get(op, (whole, 0)), group=group)
 
 
 class Team:
@@ -94,20 +117,28 @@ class Ranks:
         )
         self.groups: dict[int, Any] = {order.ranks: None}
         # Room for the buffers, and as much again for NCCL's own.
-        fits = largest_that_fits(lambda size: devices.floats(3 * size), self.effort)
+        fits = largest_that_fits(lambda size: devices.floats(4 * size), self.effort)
         self.largest = min(self.everyone.exchange(fits))
         if self.largest < self.effort.sizes[-1]:
             self.report(Note(f"Memory was short, so collectives end at {format_bytes(self.largest)}."))
         torch.cuda.empty_cache()
-        self.whole, self.part = devices.floats(self.largest), devices.floats(self.largest // 2)
+        self.whole, self.other = devices.floats(self.largest), devices.floats(self.largest)
         self.token = devices.floats(4)
 
     def probes(self) -> list[Probe]:
-        probes: list[Probe] = []
+        rings: list[Probe] = []
+        direct: list[Probe] = []
         for ranks, nodes in placements(self.node_sizes):
-            ops = operations(self.backend, self.devices.is_gpu, nodes)
-            probes += [(f"{op} on {ranks} ranks", partial(self.curve, op, ranks, nodes)) for op in ops]
-        return [*probes, ("compute under an allreduce", self.overlap), ("DDP's self-check", self.train)]
+            for op in operations(self.backend, self.devices.is_gpu, nodes):
+                probe = f"{op} on {ranks} ranks", partial(self.curve, op, ranks, nodes)
+                (rings if op in RINGS else direct).append(probe)
+        # A failure ends the stage, and these open new connections between pairs, so they come last.
+        return [
+            *rings,
+            ("compute under an allreduce", self.overlap),
+            ("DDP's self-check", self.train),
+            *direct,
+        ]
 
     def line_up(self, group: Any = None) -> None:
         """A barrier on the stream; dist.barrier would make the host wait too."""
@@ -120,10 +151,9 @@ class Ranks:
         name = next(each for each in _FUNCTIONS[op] if hasattr(dist, each))
 
         def timer_at(size: int) -> Timer:
-            whole, part = self.whole[: size // 4], self.part[: size // 4 // ranks]
-            others = {"allreduce": (whole,), "allgather": (whole, part), "reduce-scatter": (part, whole)}
-            call = partial(getattr(dist, name), *others.get(op, (whole, 0)), group=group)
-            return partial(self.devices.queued_seconds, call, before=partial(self.line_up, group))
+            call = _call(op, name, self.whole[: size // 4], self.other[: size // 4], ranks, group)
+            launching, line_up = _SEND_LAUNCH_SECONDS * (op == "send"), partial(self.line_up, group)
+            return lambda calls: self.devices.queued_seconds(call, calls, line_up, calls * launching)
 
         if self.order.rank < ranks:
             team = Team(self.store, f"{op}{ranks}", self.order.rank, ranks)

@@ -9,7 +9,7 @@ from emulator.common.units import format_bytes, format_seconds
 from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.gpus import find_gpu, gpu_of
 from emulator.hardware.interconnect import build_interconnect
-from emulator.hardware.names import RINGS, bus_factor
+from emulator.hardware.names import COLLECTIVES, bus_factor
 from emulator.report.text.table import format_table
 
 
@@ -101,8 +101,8 @@ def _check_table(calibration: Calibration) -> str:
 
 def _derived(calibration: Calibration) -> str:
     measured = {each.op for each in calibration.curves}
-    missing = [op for op in RINGS if op not in measured]
-    if len(missing) == len(RINGS):
+    missing = [op for op in COLLECTIVES if op not in measured]
+    if len(missing) == len(COLLECTIVES):
         fitted = f", adjusted to {plural(calibration.runs, 'run')}" if calibration.runs else ""
         return f"No collective was measured, so their costs are the presets' for this link{fitted}."
     listed = f"{', '.join(missing)}, and " if missing else ""
