@@ -288,3 +288,9 @@ def test_nccls_settings_are_read_from_the_log(line, level):
 @pytest.mark.parametrize("separator", [" | ", ",", '";"'])
 def test_a_topology_may_have_been_made_a_table(separator):
     assert imported(TOPOLOGY.replace("\t", separator)).topology == imported(TOPOLOGY).topology
+
+
+@pytest.mark.parametrize(("wrong", "warned"), [("1.6e+09", True), ("24", True), ("2e-07", False)])
+def test_wrong_results_are_told_from_rounding_errors(wrong, warned):
+    text = "all_reduce_perf\n" + sweep().replace("7.50    0", f"7.50 {wrong}")
+    assert any("wrong results" in note for note in imported(text).notes) == warned

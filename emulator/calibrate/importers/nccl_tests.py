@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from emulator.calibrate.curves import rounded
 from emulator.calibrate.findings import Findings, Hints, Series
-from emulator.calibrate.importers.lines import Lines
+from emulator.calibrate.importers.lines import FIGURE, Lines
 from emulator.calibrate.importers.nccl_log import Log, Run, overlap
 from emulator.common.errors import InputError
 from emulator.common.text import fold, plural
@@ -172,7 +172,7 @@ def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
         ):
             if said not in (None, found):
                 findings.warn(f"{run.where}: shows {found}, so --{flag} {said} does not apply to it.")
-        if any(check.isdigit() and check.strip("0") for row in run.rows for check in row.checks):
+        if any(FIGURE.fullmatch(check) and float(check) >= 1 for row in run.rows for check in row.checks):
             findings.warn(f"{run.where}: NCCL gave wrong results in this run; distrust its times.")
         samples = [Sample(row.size, rounded(row.seconds, 9)) for row in run.rows]
         findings.add(Series(op, ranks, nodes), samples, Path(lines.name).name)
