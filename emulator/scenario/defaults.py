@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,10 +12,20 @@ from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import MAX_GPUS
-from emulator.scenario.fields import FIELDS, Scenario, flag
-from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, gpu_named, known_gpu
+from emulator.models.decoders.counts import parameters
+from emulator.models.decoders.spec import Decoder
+from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario, flag
+from emulator.scenario.language import (
+    check_degrees,
+    default_accumulation,
+    default_strategy,
+    is_split,
+    language_fields,
+    replica_gpus,
+)
+from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, decoder_of, gpu_named, known_gpu
 from emulator.scenario.versions import default_version
-from emulator.strategies.registry import STRATEGIES, with_option
+from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace
 
@@ -38,15 +49,22 @@ def _first(*values: T | None, otherwise: T) -> T:
     return next((each for each in values if each is not None), otherwise)
 
 
+def _gpus(s: Scenario) -> int | None:
+    """A split model needs the GPUs of one copy, at least."""
+    if s.gpus or s.gpus_per_node or not is_split(s):
+        return s.gpus
+    return (s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1)
+
+
 def _gpus_per_node(s: Scenario) -> int | str | None:
     """A named network implies several nodes, once the GPUs are more than a usual node holds."""
-    implied = s.network and not s.nodes and (s.gpus or 1) > USUAL_NODE_GPUS
+    implied = s.network and not s.nodes and (_gpus(s) or 1) > USUAL_NODE_GPUS
     return s.gpus_per_node or (USUAL_NODE_GPUS if implied else None)
 
 
 def node_sizes(scenario: Scenario) -> tuple[int, ...]:
     """The GPUs in each node, the fullest first."""
-    gpus, nodes, per_node = scenario.gpus, scenario.nodes, _gpus_per_node(scenario)
+    gpus, nodes, per_node = _gpus(scenario), scenario.nodes, _gpus_per_node(scenario)
     if isinstance(per_node, str):
         sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
     elif per_node:
@@ -79,6 +97,7 @@ def impossible_shape(scenario: Scenario) -> InputError | None:
     try:
         sizes = node_sizes(scenario)
         _check_strategy(scenario.strategy or "ddp", sum(sizes), len(sizes))
+        check_degrees(scenario, sum(sizes))
     except InputError as error:
         return error
     return None
@@ -93,9 +112,15 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
         except InputError:
             return False
 
+    def keeps_its_own(scenario: Scenario) -> bool:
+        try:
+            return bool(scenario.strategy or decoder_of(scenario))
+        except InputError:
+            return True
+
     if not any(map(several_nodes, scenarios)):
         return list(scenarios)
-    return [each if each.strategy else each.but(strategy="ddp") for each in scenarios]
+    return [each if keeps_its_own(each) else each.but(strategy="ddp") for each in scenarios]
 
 
 def default_precision(trace: Trace, gpu: Gpu) -> Precision:
@@ -112,12 +137,16 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     sizes = node_sizes(s)
     gpus, nodes = sum(sizes), len(sizes)
     # A trace that was recorded with several ranks had one process per GPU.
-    strategy = s.strategy or ("ddp" if nodes > 1 or trace.world_size > 1 else "dp")
+    usual = "ddp" if nodes > 1 or trace.world_size > 1 else "dp"
+    decoder = decoder_of(s)
+    strategy = s.strategy or (default_strategy(s) if decoder else usual)
     _check_strategy(strategy, gpus, nodes)
-    accumulation = s.accumulation or loop.accumulation or 1
+    check_degrees(s, gpus)
+    replicas = gpus // replica_gpus(s)
+    accumulation = _accumulation(s, trace, replicas, decoder is not None)
     fields: dict[str, Any] = {
-        "model": s.model if s.trace else trace.name if s.model else DEFAULT_MODEL,
-        "params": s.params or trace.parameter_count or None,
+        "model": s.model if s.trace else DEFAULT_MODEL if not s.model else s.model if decoder else trace.name,
+        "params": _decoder_size(s, decoder) if decoder else s.params or trace.parameter_count or None,
         "input": _input(s, trace),
         "precision": s.precision or default_precision(trace, gpu),
         "layout": s.layout or trace.layout,
@@ -137,20 +166,23 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "nodes": nodes,
         "gpus_per_node": _gpus_per_node(s) or (sizes[0] if sizes[0] == sizes[-1] else None),
     }
-    fields["batch_per_gpu"], fields["global_batch"] = _batch(s, trace, strategy, gpus, accumulation, warnings)
+    fields["batch_per_gpu"], fields["global_batch"] = _batch(
+        s, trace, strategy, replicas, accumulation, warnings
+    )
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
+    fields |= language_fields(s, decoder, strategy, accumulation, warnings)
+    own = strategy_kind(strategy, fields["framework"] if decoder else "").options()
     for name, default in STRATEGY_OPTIONS.items():
         value, strategies = getattr(s, name), with_option(name)
-        if value not in (None, default) and strategy not in strategies:
-            warnings.append(
-                f"{flag(name)} has no effect under {strategy}; it is for {', '.join(strategies)}."
-            )
-        fields[name] = value if value is not None and strategy in strategies else default
+        if value not in (None, default) and name not in own:
+            cause = "megatron" if strategy in strategies else f"{strategy}; it is for {', '.join(strategies)}"
+            warnings.append(f"{flag(name)} has no effect under {cause}.")
+        fields[name] = value if value is not None and name in own else own.get(name, default)
     if s.backend == "gloo" and strategy not in with_option("backend") and not gpu.is_cpu:
         warnings.append(f"--backend has no effect under {strategy}, which always uses NCCL.")
         fields["backend"] = "nccl"
     if fields["mixed_precision"]:
-        if s.precision not in (None, "fp16", "bf16", "amp"):
+        if s.precision not in (None, "fp16", "bf16", "amp", "bf16-mixed"):
             raise InputError(
                 "computes in 16 bits. Use --precision bf16 or fp16, or none.", "--mixed-precision"
             )
@@ -159,7 +191,11 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         )
     if (fields["precision"], bool(gpu.tf32_flops)) == ("tf32", False):
         warnings.append(f"The {gpu.label} has no TF32, so this runs as fp32.")
-    if fields["precision"] == "bf16" and not gpu.bf16:
+    if fields["precision"] == "fp8" and not gpu.fp8_flops:
+        warnings.append(
+            f"The {gpu.label} has no fp8 arithmetic, so this pays for the casts and gains nothing."
+        )
+    if fields["precision"] in ("bf16", "bf16-mixed") and not gpu.bf16:
         warnings.append(
             f"The {gpu.label} has no bf16 arithmetic. It is timed as fp16; real bf16 would be slower."
         )
@@ -247,8 +283,31 @@ def _input(s: Scenario, trace: Trace) -> str | None:
     return s.input
 
 
+def _decoder_size(s: Scenario, decoder: Decoder) -> int:
+    if s.params not in (None, parameters(decoder)):
+        raise InputError(
+            "a language model's size follows from its shape. Use --layers, --hidden and --ffn.", "--params"
+        )
+    return parameters(decoder)
+
+
+def _accumulation(s: Scenario, trace: Trace, replicas: int, decoder: bool) -> int:
+    """Given a micro-batch and a global batch, it follows. A decoder's micro-batch is 1 unless it is given."""
+    usual, micro_batch = trace.loop.accumulation or default_accumulation(s), s.batch_per_gpu or int(decoder)
+    if s.accumulation or not (s.global_batch and micro_batch):
+        return s.accumulation or usual
+    count = -(-s.global_batch // (micro_batch * replicas))
+    if count > MAX_ACCUMULATION:
+        raise InputError(
+            f"this takes {count:,} micro-batches a step, past the limit of {MAX_ACCUMULATION:,}. It counts samples, "
+            "not tokens; use a smaller one, or a larger --batch-per-gpu.",
+            "--global-batch",
+        )
+    return count
+
+
 def _batch(
-    s: Scenario, trace: Trace, strategy: str, gpus: int, accumulation: int, warnings: list[str]
+    s: Scenario, trace: Trace, strategy: str, replicas: int, accumulation: int, warnings: list[str]
 ) -> tuple[int, int]:
     """Samples per GPU and micro-batch, and per step over all GPUs."""
     if not trace.batch_known and (s.global_batch or s.batch_per_gpu not in (None, trace.batch)):
@@ -262,12 +321,16 @@ def _batch(
             "needs the trace's batch size. Say it with `trace import --batch-per-gpu N`, or use --baseline-ms.",
             "--baseline-throughput" if s.baseline_throughput else "--baseline-epoch",
         )
-    shares = gpus * accumulation
+    shares = replicas * accumulation
     if s.global_batch is None:
         return s.batch_per_gpu or trace.batch, (s.batch_per_gpu or trace.batch) * shares
     per_gpu = -(-s.global_batch // shares)
     if s.batch_per_gpu not in (None, per_gpu):
-        raise InputError("give either this or --batch-per-gpu: the two disagree.", "--global-batch")
+        raise InputError(
+            f"{s.global_batch:,} disagrees with --batch-per-gpu, which makes steps of {(s.batch_per_gpu or 1) * shares:,} here. "
+            "Use that, or give only one of the two.",
+            "--global-batch",
+        )
     equal = accumulation if STRATEGIES[strategy].one_process else shares
     if s.global_batch < equal:
         raise InputError(
@@ -286,6 +349,13 @@ def _batch(
 def _epoch(s: Scenario, trace: Trace, sample: str | None) -> dict[str, Any]:
     if s.dataset and s.samples not in (None, DATASETS[s.dataset]):
         raise InputError("give either this or --dataset: the two disagree.", "--samples")
+    if s.tokens:
+        if not sample or parse_input(sample).kind != "sequence":
+            raise InputError("needs a model that takes tokens. Use --samples for this one.", "--tokens")
+        count = -(-s.tokens // parse_input(sample).size)
+        if s.dataset or s.samples not in (None, count):
+            raise InputError("give either this, --samples or --dataset: they disagree.", "--tokens")
+        return {"dataset": None, "samples": count}
     images = parse_input(sample).kind == "image" if sample else trace.family == "cnn"
     samples = s.samples or (None if s.dataset or not trace.batch_known else trace.loop.samples)
     dataset = s.dataset or ("imagenette" if images and trace.batch_known and not samples else None)

@@ -16,14 +16,18 @@ from emulator.common.vocabulary import respell_link
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.models.decoders.spec import Attention, Kernels
 from emulator.scenario.mistakes import parse_value, term_advice
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
 from emulator.strategies.distributed import Sharding
 from emulator.strategies.fsdp import Prefetch
+from emulator.strategies.job import Offload
 from emulator.strategies.registry import STRATEGIES
+from emulator.strategies.schedules import Schedule
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
+from emulator.trace.schema import Framework, InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
+from emulator.transforms.recipe import Compile, Recompute, Tuning
 
 MAX_ACCUMULATION = 65_536
 _SYNONYMS = {
@@ -140,6 +144,22 @@ def _shape(value: object) -> str:
     return str(parse_input("x".join(map(str, value)) if isinstance(value, list | tuple) else value))
 
 
+def _compilation(value: object) -> str:
+    if fold(value) in ("true", "false", "1", "0", "on", "off"):  # YAML reads `yes` as true
+        return "yes" if units.parse_yes_no(value) else "no"
+    return choose("kind of compilation", value, get_args(Compile))
+
+
+def _targets(value: object) -> str:
+    """In their usual order. PEFT's `q_proj` and `all-linear` will do too."""
+    words = re.split(
+        r"[\s,+]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+    )
+    names = ("all", "q", "k", "v", "o", "gate", "up", "down")
+    given = {choose("LoRA target", re.sub(r"_proj$|[-_]linear$", "", each), names) for each in words}
+    return "all" if "all" in given else " ".join(each for each in names if each in given)
+
+
 def _methods(value: object) -> tuple[object, ...] | None:
     items = value if isinstance(value, list | tuple) else [value]
     parts = (part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each]))
@@ -173,6 +193,16 @@ _SYNC = _choice("kind of sync", get_args(Sync))
 _ZERO_GRAD = _choice("kind of zero_grad", get_args(ZeroGrad))
 _ACCUMULATION, _WORKERS = _count(1, MAX_ACCUMULATION), _count(0, 1024)
 
+_COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
+_FRAMEWORK, _TUNING = _choice("framework", get_args(Framework)), _choice("tuning", get_args(Tuning))
+_RECOMPUTE, _OFFLOAD = _choice("recomputation", get_args(Recompute)), _choice("offload", get_args(Offload))
+_ATTENTION, _KERNELS = (
+    _choice("attention", get_args(Attention)),
+    _choice("kind of kernels", get_args(Kernels)),
+)
+_RANK, _WIDTH, _DEGREE, _TARGETS = _count(1, 8192), _count(1, 10**7), _count(1, 4096), Kind(_targets, "NAMES")
+
+LANGUAGE, SHAPE, SPLIT = "Language models and fine-tuning", "A language model's shape", "Splitting the model"
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
 MACHINE, BASELINE = "Machine", "Baseline: what you measured"
 
@@ -186,7 +216,7 @@ class Scenario:
     """None means the default. Build one from users' values with `make_scenario`, which checks them."""
 
     model: str | None = _field(
-        WORKLOAD, _NAME, "A built-in (`list models`), or a family with --params. [resnet18]"
+        WORKLOAD, _NAME, "A name from `list models`, a Hugging Face config.json, or a family. [resnet18]"
     )
     trace: str | Trace | None = _field(WORKLOAD, _file(Trace), "A trace of ours or a torch.profiler file.")
     params: int | None = _field(WORKLOAD, _PARAMS, "Parameter count, such as 1.3B.")
@@ -209,7 +239,52 @@ class Scenario:
         WORKLOAD, Kind(parse_version, "VERSION"), "2.8, 1.13, or 1 for any 1.x. [the trace's, else current]"
     )
 
-    strategy: str | None = _field(LOOP, _choice("strategy", STRATEGIES), "[dp; ddp on several nodes]")
+    compile: Compile | None = _field(WORKLOAD, _COMPILE, "torch.compile, alone or with CUDA graphs. [no]")
+
+    seq_len: int | None = _field(LANGUAGE, _count(1, 10**7), "Tokens per sample: --input seq:N. [2048]")
+    tokens: int | None = _field(LANGUAGE, _count(1, 10**17), "The size of the job, such as 50M or 2T.")
+    framework: Framework | None = _field(
+        LANGUAGE, _FRAMEWORK, "Whose habits to assume. [transformers, unless split]"
+    )
+    tuning: Tuning | None = _field(LANGUAGE, _TUNING, "[full]")
+    lora_rank: int | None = _field(LANGUAGE, _RANK, "[16]")
+    lora_targets: str | None = _field(LANGUAGE, _TARGETS, "all, or some of: q k v o gate up down. [q v]")
+    recompute: Recompute | None = _field(LANGUAGE, _RECOMPUTE, "Activation checkpointing. [none]")
+    offload: Offload | None = _field(LANGUAGE, _OFFLOAD, "What lives in host memory. [none]")
+    attention: Attention | None = _field(LANGUAGE, _ATTENTION, "[flash]")
+    kernels: Kernels | None = _field(
+        LANGUAGE, _KERNELS, "Norms, rotations and activations. [the framework's]"
+    )
+    fused_loss: bool | None = _field(LANGUAGE, _YES_NO, "The fp32 logits are never held whole. [no]")
+
+    layers: int | None = _field(SHAPE, _count(1, 10**4), "These override a named model's.")
+    hidden: int | None = _field(SHAPE, _WIDTH, "")
+    heads: int | None = _field(SHAPE, _WIDTH, "")
+    kv_heads: int | None = _field(SHAPE, _WIDTH, "")
+    head_dim: int | None = _field(SHAPE, _WIDTH, "")
+    ffn: int | None = _field(SHAPE, _WIDTH, "The MLP's width, or one expert's.")
+    vocab: int | None = _field(SHAPE, _WIDTH, "")
+    tied: bool | None = _field(SHAPE, _YES_NO, "The head shares the embedding's weight.")
+    experts: int | None = _field(SHAPE, _count(0, 10**5), "[dense]")
+    top_k: int | None = _field(SHAPE, _count(0, 10**5), "Experts per token.")
+
+    tp: int | None = _field(SPLIT, _DEGREE, "Tensor-parallel degree. [1]")
+    pp: int | None = _field(SPLIT, _count(1, 256), "Pipeline ranks. [1]")
+    cp: int | None = _field(SPLIT, _DEGREE, "Context-parallel degree. [1]")
+    ep: int | None = _field(SPLIT, _DEGREE, "Expert-parallel degree, over a stage's GPUs. [1]")
+    sequence_parallel: bool | None = _field(SPLIT, _YES_NO, "[yes, except under transformers]")
+    tp_overlap: bool | None = _field(SPLIT, _YES_NO, "Tensor-parallel traffic runs beside its matmuls. [no]")
+    pp_schedule: Schedule | None = _field(SPLIT, _choice("pipeline schedule", get_args(Schedule)), "[1f1b]")
+    virtual_stages: int | None = _field(SPLIT, _count(1, 64), "Stages per pipeline rank. [1]")
+    expert_imbalance: float | None = _field(
+        SPLIT,
+        _figure(units.parse_number, "FACTOR", 1, 100),
+        "Tokens on the fullest expert rank, over the mean. [1.15]",
+    )
+
+    strategy: str | None = _field(
+        LOOP, _choice("strategy", STRATEGIES), "[dp; ddp on several nodes; fsdp for language models]"
+    )
     optimizer: Optimizer | None = _field(LOOP, _OPTIMIZER, "[sgd for CNNs, else adam]")
     input_on: InputOn | None = _field(LOOP, _INPUT_ON, "Where each batch starts. [host]")
     sync: Sync | None = _field(LOOP, _SYNC, "When the host waits for the GPUs. [step]")
@@ -296,9 +371,24 @@ class Scenario:
     baseline_zero_grad: ZeroGrad | None = _field(BASELINE, _ZERO_GRAD, "")
     baseline_accumulation: int | None = _field(BASELINE, _ACCUMULATION, "")
     baseline_workers: int | None = _field(BASELINE, _WORKERS, "")
+    baseline_compile: Compile | None = _field(BASELINE, _COMPILE, "")
+    baseline_framework: Framework | None = _field(BASELINE, _FRAMEWORK, "")
+    baseline_tuning: Tuning | None = _field(BASELINE, _TUNING, "")
+    baseline_lora_rank: int | None = _field(BASELINE, _RANK, "")
+    baseline_lora_targets: str | None = _field(BASELINE, _TARGETS, "")
+    baseline_recompute: Recompute | None = _field(BASELINE, _RECOMPUTE, "")
+    baseline_offload: Offload | None = _field(BASELINE, _OFFLOAD, "")
+    baseline_attention: Attention | None = _field(BASELINE, _ATTENTION, "")
+    baseline_kernels: Kernels | None = _field(BASELINE, _KERNELS, "")
+    baseline_fused_loss: bool | None = _field(BASELINE, _YES_NO, "")
 
     def __post_init__(self) -> None:
-        """A rate that was given as `baseline_ms` is kept as `baseline_throughput`."""
+        """A rate that was given as `baseline_ms` is kept as `baseline_throughput`, and `seq_len` as `input`."""
+        if self.seq_len:
+            if self.input not in (None, f"seq:{self.seq_len}"):
+                raise InputError("give either this or --input: the two disagree.", "--seq-len")
+            object.__setattr__(self, "input", f"seq:{self.seq_len}")
+            object.__setattr__(self, "seq_len", None)
         if isinstance(rate := vars(self)["baseline_ms"], str):
             if self.baseline_throughput:
                 raise InputError(
@@ -318,6 +408,8 @@ class Scenario:
         """A copy with other (already checked) values. What would contradict them gives way."""
         given = {name for name, value in changes.items() if value is not None}
         cleared = {rival for name in given for rival in rivals(name)}
+        if self.batch_per_gpu and self.global_batch:  # together they give the accumulation, which can follow
+            cleared -= {"batch_per_gpu", "global_batch"}
         if "gpus" in given:
             if isinstance(self.gpus_per_node, str):
                 cleared.add("gpus_per_node")
@@ -339,9 +431,16 @@ FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
 BASELINE_CONDITIONS = (
     *("gpu", "precision", "input", "layout"),
     *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
+    *("compile", "framework", "tuning", "lora_rank", "lora_targets", "recompute", "offload"),
+    *("attention", "kernels", "fused_loss"),
 )
 """With the batch size: the fields that have a `baseline_` twin."""
+SHAPE_FIELDS, SPLIT_FIELDS = (
+    tuple(name for name, each in FIELDS.items() if each.metadata["group"] == group)
+    for group in (SHAPE, SPLIT)
+)
 BASELINE_SETUP = (
+    *SPLIT_FIELDS,
     *("strategy", "link", "network", "gpus_per_node", "loss_in_model", "jitter", "slow_gpu"),
     *(name for name, each in FIELDS.items() if each.metadata["group"] == DISTRIBUTED),
 )
@@ -349,7 +448,8 @@ BASELINE_SETUP = (
 _BY_FOLD = {fold(name): name for name in FIELDS}
 _ALTERNATIVES = (
     ("batch_per_gpu", "global_batch"),
-    ("samples", "dataset"),
+    ("samples", "dataset", "tokens"),
+    ("input", "seq_len"),
     ("nodes", "gpus_per_node"),
     ("model", "trace"),
     ("baseline_ms", "baseline_epoch", "baseline_throughput"),
@@ -398,7 +498,7 @@ def parse_field(name: str, value: object) -> Any:
         isinstance(value, str | tuple | list) and not (value.strip() if isinstance(value, str) else value)
     ):
         return None
-    is_shape = FIELDS[name].metadata["kind"] is _INPUT and isinstance(value, list | tuple)
+    is_shape = FIELDS[name].metadata["kind"] in (_INPUT, _TARGETS) and isinstance(value, list | tuple)
     if isinstance(value, list | tuple | dict | set | range) and name != "method" and not is_shape:
         raise InputError("takes one value here. To compare several, use `sweep`.")
     return parse_value(name, value, FIELDS)

@@ -14,10 +14,13 @@ from emulator.common.text import fold
 from emulator.hardware.calibration import Calibration, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.models.builtin import load_builtin
-from emulator.scenario.fields import Scenario
+from emulator.models.decoders.names import find_decoder
+from emulator.models.decoders.spec import Decoder
+from emulator.scenario.fields import SHAPE_FIELDS, Scenario
+from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import Family, Trace
+from emulator.trace.schema import FORMAT, VERSION, Family, Trace
 
 DEFAULT_MODEL = "resnet18"
 DEFAULT_GPU = "a100"
@@ -82,7 +85,35 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
     return _model(scenario)
 
 
+def decoder_of(scenario: Scenario) -> Decoder | None:
+    """The language model that it names, if it names one."""
+    if scenario.trace or not scenario.model:
+        return None
+    shape = {name: value for name in SHAPE_FIELDS if (value := getattr(scenario, name)) is not None}
+    try:
+        return find_decoder(scenario.model, shape)
+    except InputError as error:
+        raise error.at("--model") from None
+
+
+@lru_cache(maxsize=256)
+def _described(decoder: Decoder) -> Trace:
+    """Without primitives: a decoder's depend on the rest of the scenario, and `stages` builds them."""
+    about = {"name": decoder.name, "input": f"seq:{USUAL_LENGTH}", "warnings": decoder.warnings}
+    return Trace(
+        format=FORMAT,
+        version=VERSION,
+        origin="captured",
+        family="transformer",
+        batch=1,
+        precision="bf16-mixed",
+        **about,
+    )  # type: ignore[arg-type]
+
+
 def _model(scenario: Scenario) -> Trace:
+    if decoder := decoder_of(scenario):
+        return _described(decoder)
     name = fold(scenario.model or DEFAULT_MODEL)
     try:
         if name not in get_args(Family):

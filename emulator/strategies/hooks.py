@@ -25,7 +25,7 @@ class Hooks:
     def allocate(self) -> None:
         """What is there when a step starts."""
         self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        self.allocate_state()
+        self.allocate_state(masters=self.stepped_bytes * (self.job.precision.optimizer != "own"))
         if self.job.habits.zero_grad == "keep":
             self.ledger.allocate("gradients", self.weights.trained_bytes)
 

@@ -6,6 +6,7 @@ from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.fsdp import Fsdp, Zero2
 from emulator.strategies.job import Strategy
+from emulator.strategies.megatron import DistributedOptimizer, MegatronDdp
 
 STRATEGIES: dict[str, type[Strategy]] = {each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2)}
 
@@ -13,3 +14,9 @@ STRATEGIES: dict[str, type[Strategy]] = {each.name: each for each in (DataParall
 def with_option(option: str) -> list[str]:
     """The names of those that have it."""
     return [name for name, each in STRATEGIES.items() if option in each.options()]
+
+
+def strategy_kind(name: str, framework: str = "") -> type[Strategy]:
+    """Megatron has its own versions of two."""
+    own = {each.name: each for each in (MegatronDdp, DistributedOptimizer) if framework == "megatron"}
+    return own.get(name) or STRATEGIES[name]

@@ -9,11 +9,12 @@ from statistics import fmean
 from emulator.common.errors import InputError
 from emulator.common.units import GIB, format_bytes
 from emulator.scenario.fields import BASELINE, DISTRIBUTED, EPOCH, FIELDS, LOOP, MACHINE, Scenario
-from emulator.scenario.sources import trace_of
+from emulator.scenario.sources import decoder_of, trace_of
 
 MAX_HELD_BYTES = 4 * GIB
 # Measured as the growth of the process over long sweeps. Time grows with the operators too, so this bounds both.
 _ANSWER_BYTES, _ANSWER_BYTES_PER_OPERATOR, _TRACE_BYTES_PER_OPERATOR = 30_000, 60, 800
+_PER_LAYER = 150
 _ALWAYS_FINE, _SAMPLED = 50, 12
 
 
@@ -26,7 +27,8 @@ def check_size(scenarios: Sequence[Scenario]) -> None:
     sizes = []
     for scenario in Random(0).sample(scenarios, _SAMPLED):
         with suppress(InputError):  # it is reported when its turn comes
-            sizes.append(len(trace_of(scenario).primitives))
+            decoder = decoder_of(scenario)
+            sizes.append(decoder.layers * _PER_LAYER if decoder else len(trace_of(scenario).primitives))
     operators = fmean(sizes or [0])
     shaping = [
         name

@@ -51,6 +51,7 @@ def test_work_waits_for_its_launch_and_its_input(spans_of, strategy, input_on):
     spans = spans_of(strategy=strategy, input_on=input_on, accumulation=2)
     unlaunched = [e for e in spans if e.track.startswith(("GPU", "link")) and not e.launch]
     assert_each_follows(spans, unlaunched, "main thread")
+    assert [each.start for each in unlaunched] == pytest.approx([each.cause.end for each in unlaunched])
     uploads = named(spans, "host to GPU 0")
     assert_after(named(spans, "forward", COMPUTE)[0], uploads[0])
     if input_on == "host":  # a pageable copy queues behind the GPU's work, and blocks
@@ -159,3 +160,21 @@ def test_data_parallel_fences_both_ends_of_every_transfer(spans_of, slow_gpu):
                 assert_after(later, each)
     assert_each_follows(spans, named(spans, "loss", "main")[:1], "replica thread")
     assert_each_follows(spans, named(spans, "launch reduce", "main")[:1], "autograd thread")
+
+
+def test_fsdps_first_gather_waits_for_the_last_steps_optimizer():
+    job = job_of(gpus=4, strategy="fsdp", sync="none", input_on="device").slowed(device=100)
+    assert named(simulate(job).spans, "allgather", "link")[0].cause.phase == "optimizer"
+
+
+def test_a_sync_ends_the_hosts_head_start():
+    """VGG's long kernels would hide the launches of the next step's short ones."""
+    jobs = (job_of(model="vgg16", batch_per_gpu=2, input_on="device", sync=each) for each in ("none", "step"))
+    ahead, waiting = (simulate(job).spans for job in jobs)
+    assert named(ahead, "forward", "main")[0].start < named(ahead, "forward", COMPUTE)[0].cause.end
+    assert named(waiting, "forward", "main")[0].start == 0
+
+
+def test_the_loop_waits_for_its_loader(spans_of):
+    spans = spans_of(strategy="ddp", loader_ms_per_sample=1e6, workers=2)
+    assert_after(named(spans, "forward", "main")[0], *named(spans, "next batch"))

@@ -1,0 +1,179 @@
+"""The fields of language models and fine-tuning: their defaults, and what cannot go together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from emulator.common.errors import InputError
+from emulator.models.decoders.spec import Decoder, Split
+from emulator.scenario.fields import SHAPE_FIELDS, SPLIT_FIELDS, Scenario, flag
+from emulator.strategies.registry import STRATEGIES
+from emulator.strategies.schedules import round_size
+
+USUAL_LENGTH = 2048
+_USUAL_IMBALANCE = 1.15
+"""Real routing was 9 to 24% slower than forced even routing, in NVIDIA's published Megatron runs."""
+_MICRO_BATCHES_PER_STAGE = 4
+_DECODERS = "a language model: a config.json, a name from `list models` like llama-3.1-8b, or llama or gpt with a shape"
+
+
+def replica_gpus(s: Scenario) -> int:
+    """The GPUs that hold one copy of the model."""
+    return (s.tp or 1) * (s.pp or 1) * (s.cp or 1)
+
+
+def is_split(s: Scenario) -> bool:
+    return replica_gpus(s) * (s.ep or 1) > 1
+
+
+def default_strategy(s: Scenario) -> str:
+    return "zero1" if s.framework == "megatron" else "fsdp"
+
+
+def default_accumulation(s: Scenario) -> int:
+    """One micro-batch would leave all but one stage of a pipeline idle."""
+    return _MICRO_BATCHES_PER_STAGE * s.pp if s.pp and s.pp > 1 else 1
+
+
+def check_degrees(s: Scenario, gpus: int) -> None:
+    """Refuses a layout that these GPUs cannot hold, naming the nearest that they can."""
+    each, stage = replica_gpus(s), gpus // (s.pp or 1)
+    if gpus % each:
+        degrees = {name: getattr(s, name) for name in ("tp", "pp", "cp") if (getattr(s, name) or 1) > 1}
+        name = max(degrees, key=degrees.__getitem__)
+        others, fixes = each // degrees[name], [f"--gpus {max(round(gpus / each), 1) * each}"]
+        if gpus % others == 0:
+            fixes.append(f"--{name} {_nearest_divisor(gpus // others, degrees[name])}")
+        product = " × ".join(f"{name} {value}" for name, value in degrees.items())
+        raise InputError(
+            f"{gpus:,} GPUs do not divide into copies of {product}. Use {' or '.join(fixes)}.", flag(name)
+        )
+    if s.ep and stage % s.ep:
+        raise InputError(
+            f"experts are spread over a stage's {stage:,} GPUs, which {s.ep} does not divide. "
+            f"Use --ep {_nearest_divisor(stage, s.ep)}.",
+            "--ep",
+        )
+
+
+def _nearest_divisor(number: int, near: int) -> int:
+    divisors = (each for each in range(1, min(number, 2 * near) + 1) if number % each == 0)
+    return min(divisors, key=lambda each: abs(each - near))
+
+
+def language_fields(
+    s: Scenario, decoder: Decoder | None, strategy: str, accumulation: int, warnings: list[str]
+) -> dict[str, Any]:
+    """Each of them spelled out. Those that only a decoder has stay empty for any other model."""
+    fields = _tuning(s, strategy, warnings)
+    if decoder is None:
+        for name in (*SHAPE_FIELDS, *SPLIT_FIELDS):
+            if (
+                getattr(s, name) not in (None, 1 if name in SPLIT_FIELDS else None)
+                and getattr(s, name) is not False
+            ):
+                raise InputError(f"is for {_DECODERS}. Use one, or leave this out.", flag(name))
+        for name in ("attention", "kernels", "fused_loss"):
+            if getattr(s, name) is not None:
+                warnings.append(
+                    f"{flag(name)} has no effect: this model's trace has its own. It is for {_DECODERS}."
+                )
+        return fields | {"framework": s.framework or "transformers"}
+    if is_split(s) and STRATEGIES[strategy].one_process:
+        raise InputError(f"{strategy} cannot split a model. Use --strategy ddp, zero1 or fsdp.", "--strategy")
+    sharded = "weights" in STRATEGIES[strategy].shards
+    framework = s.framework or (
+        "transformers" if not is_split(s) else "torchtitan" if sharded else "megatron"
+    )
+    tensor = (s.tp or 1) > 1
+    for name, needs, there in (
+        ("sequence_parallel", "--tp", tensor),
+        ("tp_overlap", "--tp", tensor),
+        ("expert_imbalance", "--ep", (s.ep or 1) > 1),
+    ):
+        if getattr(s, name) and not there:
+            warnings.append(f"{flag(name)} has no effect without {needs}.")
+    fields |= {name: getattr(decoder, name) for name in SHAPE_FIELDS}
+    fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
+    return fields | {
+        **({} if decoder.experts else {"experts": None, "top_k": None}),
+        "framework": framework,
+        "attention": s.attention or "flash",
+        "kernels": s.kernels or ("fused" if framework == "megatron" else "eager"),
+        "fused_loss": bool(s.fused_loss),
+        "sequence_parallel": tensor
+        and (framework != "transformers" if s.sequence_parallel is None else s.sequence_parallel),
+        "tp_overlap": tensor and bool(s.tp_overlap),
+        "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
+        **_pipeline(s, decoder, accumulation, warnings),
+    }
+
+
+def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
+    tuning, offload = s.tuning or "full", s.offload or "none"
+    adapters = {"lora_rank": s.lora_rank or 16, "lora_targets": s.lora_targets or "q v"}
+    if tuning == "full":
+        warnings += [
+            f"{flag(name)} has no effect without --tuning lora or qlora."
+            for name in adapters
+            if getattr(s, name)
+        ]
+        adapters = dict.fromkeys(adapters)  # type: ignore[arg-type]
+    if offload == "all" and "weights" not in STRATEGIES[strategy].shards:
+        raise InputError(
+            "only FSDP can keep weights on the host. Use --strategy fsdp, or --offload optimizer.",
+            "--offload",
+        )
+    return {
+        "tuning": tuning,
+        "offload": offload,
+        "recompute": s.recompute or "none",
+        "compile": s.compile or "no",
+        **adapters,
+    }
+
+
+def _pipeline(s: Scenario, decoder: Decoder, micro_batches: int, warnings: list[str]) -> dict[str, Any]:
+    ranks = s.pp or 1
+    if ranks == 1:
+        if (s.virtual_stages or 1) > 1 or s.pp_schedule not in (None, "1f1b"):
+            warnings.append("--pp-schedule and --virtual-stages have no effect without --pp.")
+        return {"pp_schedule": None, "virtual_stages": None}
+    if s.method or s.schedule:
+        raise InputError(
+            "cannot be applied to a pipeline's stages. Leave out either this or --pp.",
+            "--method" if s.method else "--schedule",
+        )
+    each = s.virtual_stages or (2 if s.pp_schedule == "interleaved" else 1)
+    schedule = s.pp_schedule or "1f1b"
+    if each > 1 and schedule == "1f1b":
+        schedule = "interleaved"
+    if each > 1 and schedule == "gpipe":
+        raise InputError(
+            "gpipe has one stage per rank. Use --pp-schedule interleaved, or leave this out.",
+            "--virtual-stages",
+        )
+    if ranks * each > (room := decoder.layers + 2):  # the embedding and the head can each be a stage
+        fix = f"--virtual-stages {room // ranks}" if ranks <= room else f"--pp {room} or less"
+        raise InputError(
+            f"{ranks * each:,} stages are too many for {decoder.layers} layers. Use {fix}.",
+            "--virtual-stages" if ranks <= room else "--pp",
+        )
+    if schedule in ("interleaved", "zero-bubble") and not round_size(ranks, micro_batches):
+        raise InputError(
+            f"{schedule} takes micro-batches in equal rounds, and {micro_batches:,} on {ranks} ranks make none. "
+            f"Use {round(micro_batches / ranks) * ranks:,}.",
+            "--accumulation",
+        )
+    return {"pp_schedule": schedule, "virtual_stages": each}
+
+
+def split_of(s: Scenario) -> Split:
+    return Split(
+        tensor=s.tp or 1,
+        sequence_parallel=bool(s.sequence_parallel),
+        tensor_overlap=bool(s.tp_overlap),
+        context=s.cp or 1,
+        expert=s.ep or 1,
+        imbalance=s.expert_imbalance or 1.0,
+    )

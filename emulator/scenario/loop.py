@@ -1,0 +1,55 @@
+"""The strategy, batch, habits and pipeline of a completed scenario, as typed records."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+from emulator.costs.loader import Loader
+from emulator.costs.workload import Workload
+from emulator.hardware.machine import Machine
+from emulator.scenario.fields import Scenario
+from emulator.scenario.stages import types_of
+from emulator.scenario.versions import CURRENT, at_least
+from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision
+from emulator.strategies.registry import strategy_kind
+from emulator.trace.schema import DTYPE_BYTES
+
+
+def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
+    decoder, version, accumulation = s.layers is not None, s.torch_version or CURRENT, s.accumulation or 1
+    framework = s.framework if decoder else None
+    kind = strategy_kind(s.strategy or "dp", framework or "")
+    strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(
+        # pytorch/pytorch pull request 103939 made cuDNN's cache of plans thread_local.
+        replans=at_least(version, 2, 1) and not stages[0].gpu.is_cpu,
+        fuses_accumulation=at_least(version, 2, 0),
+    )
+    size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
+    habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
+    habits |= {"clips": decoder, "checks_loss": framework == "transformers" and (s.pp or 1) == 1}
+    if s.loader_ms_per_sample is not None:
+        cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.node_gpus)
+        habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
+    precision, degrees = types_of(s, decoder).precision, Degrees(s.tp or 1, s.cp or 1, s.ep or 1)
+    pipeline = _pipeline(s, stages, precision) if stages[1:] else Pipeline()
+    return Job(
+        stages[0],
+        machine,
+        strategy,
+        Batch(size, accumulation),
+        Habits(**habits),
+        precision,
+        degrees,
+        pipeline,
+    )
+
+
+def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
+    """Megatron synchronises after each exchange (p2p_communication.py), but since 2023 not when it interleaves."""
+    looped, megatron = s.pp_schedule in ("interleaved", "zero-bubble"), s.framework == "megatron"
+    overlapped = looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0))
+    width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
+    tied = bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) / (s.tp or 1)
+    exchange = "overlapped" if overlapped else "synchronized" if megatron else "blocking"
+    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied * width)  # type: ignore[arg-type]
