@@ -92,8 +92,10 @@ def warm() -> list[Row]:
         simulation_seconds(model="resnet50", gpus=gpus, gpus_per_node=8, network="ib-8x200g")
         for gpus in (256, 16384)
     )
+    few, many = (prediction_seconds(model="gpt2", gpus=8, strategy="fsdp", accumulation=n) for n in (4, 1024))
     return [
         *rows,
+        ("1,024 micro-batches over 4", f"{many / few:.2f}×", "at most 3×", many <= 3 * few),
         ("DDP simulation of 256 ranks", f"{small * 1e3:.2f} ms", "under 20 ms", small < 0.02),
         ("16,384 ranks over 256", f"{large / small:.2f}×", "at most 3×", large <= 3 * small),
     ]

@@ -327,8 +327,8 @@ def _batch(
     per_gpu = -(-s.global_batch // shares)
     if s.batch_per_gpu not in (None, per_gpu):
         raise InputError(
-            f"{s.global_batch:,} disagrees with --batch-per-gpu, which makes steps of {(s.batch_per_gpu or 1) * shares:,} here. "
-            "Use that, or give only one of the two.",
+            f"{s.global_batch:,} disagrees with --batch-per-gpu, which makes steps of "
+            f"{(s.batch_per_gpu or 1) * shares:,} here. Use that, or give only one of the two.",
             "--global-batch",
         )
     equal = accumulation if STRATEGIES[strategy].one_process else shares
