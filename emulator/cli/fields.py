@@ -129,6 +129,8 @@ def parse_assignments(assignments: Iterable[str], option: str) -> dict[str, Any]
                 raise InputError(f"{each!r} has no value. Write FIELD=VALUE, like gpus=1.")
             name = field_name(key)
             parsed = parse_field(name, value)
+            if name == "seq_len":
+                name, parsed = "input", parsed and f"seq:{parsed}"
             changes[name] = (changes.get(name) or ()) + parsed if name == "method" and parsed else parsed
         except InputError as error:
             raise error.at(option) from None

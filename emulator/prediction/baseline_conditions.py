@@ -18,6 +18,7 @@ from emulator.scenario.defaults import complete, default_precision, node_sizes
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
+    SHAPE_FIELDS,
     Scenario,
     flag,
     is_field,
@@ -45,9 +46,8 @@ def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
     gpus = asked.baseline_gpus or 1
     micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
-    own["baseline_batch"] = (
-        -(-asked.global_batch // micro_batches) if asked.global_batch else full.batch_per_gpu
-    )
+    shared_out = asked.global_batch and not (asked.batch_per_gpu or full.layers)
+    own["baseline_batch"] = -(-(asked.global_batch or 0) // micro_batches) if shared_out else full.batch_per_gpu
     if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
         own["baseline_precision"] = default_precision(trace_of(asked), gpu)  # each GPU has its own default
     own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)
@@ -88,6 +88,7 @@ def explain_baseline(
         "model",
         "trace",
         "params",
+        *SHAPE_FIELDS,
         "torch_version",
         "samples",
         "drop_last",

@@ -42,7 +42,9 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
         job = job.with_habits(loader=None)
         step_seconds = simulate(job).step_seconds
     last_seconds = step_seconds
-    if (last_batch, last_count) != (batch.size, batch.accumulation):
+    if job.pipeline.ranks > 1:  # its schedule needs whole rounds, so the last step is taken to be full
+        last_count = batch.accumulation
+    elif (last_batch, last_count) != (batch.size, batch.accumulation):
         mean_batch = round(((last_count - 1) * batch.size + last_batch) / last_count)
         last_seconds = simulate(job.with_batch(size=mean_batch, accumulation=last_count)).step_seconds
     later = (steps - 1) * step_seconds + last_seconds

@@ -16,13 +16,28 @@ _MAX_BATCH = 10**9
 
 @dataclass(frozen=True)
 class MemoryUse:
-    per_gpu: list[Memory]
+    peaks: list[Memory]
+    """Per GPU of the process, or per rank of the pipeline."""
     usable: float
     job: Job = field(repr=False)
 
     @cached_property
+    def per_gpu(self) -> list[Memory]:
+        """Of the first node."""
+        stride = 1 if self.job.one_process else self.job.mesh.stride("pipeline")
+        return [self.peaks[gpu // stride] for gpu in range(self.job.machine.node_gpus)]
+
+    @property
+    def stages(self) -> list[Memory]:
+        return self.peaks if self.job.pipeline.ranks > 1 else []
+
+    @cached_property
+    def fullest(self) -> Memory:
+        return max(self.peaks, key=lambda each: each.total)
+
+    @property
     def most(self) -> float:
-        return max(each.total for each in self.per_gpu)
+        return self.fullest.total
 
     @property
     def fits(self) -> bool:
@@ -44,8 +59,7 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     """None for a measured trace that does not say which tensors backward needs."""
     if job.workload.trace.measurements and not len(saved_tensors(job.workload.table)):
         return None
-    per_gpu = peak_memory(job) * (1 if job.one_process else job.machine.node_gpus)
-    return MemoryUse(per_gpu, usable_bytes(job, overhead), job)
+    return MemoryUse(peak_memory(job), usable_bytes(job, overhead), job)
 
 
 def _largest_batch(job: Job, used: float, usable: float) -> int:
@@ -55,13 +69,13 @@ def _largest_batch(job: Job, used: float, usable: float) -> int:
         size = batch * (job.machine.gpus if job.one_process else 1)
         return max(each.total for each in peak_memory(job.with_batch(size=size)))
 
-    previous, latest = (job.device_batch, used), (1, needed(1))
+    previous, latest = (job.device_batch, used), (1, used if job.device_batch == 1 else needed(1))
     if latest[1] > usable:
         return 0
     fits, too_large = 1, _MAX_BATCH + 1
     while too_large - fits > 1:
         slope = (latest[1] - previous[1]) / ((latest[0] - previous[0]) or 1)
-        guess = latest[0] + (usable - latest[1]) / slope if slope > 0 else (fits * too_large) ** 0.5
+        guess = latest[0] + (usable - latest[1]) / slope if slope > 0 else min(2 * fits, (fits * too_large) ** 0.5)
         batch = int(min(max(guess, fits + 1), too_large - 1))
         previous, latest = latest, (batch, needed(batch))
         fits, too_large = (batch, too_large) if latest[1] <= usable else (fits, batch)

@@ -15,7 +15,8 @@ from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.estimate import epoch_of as epoch_of
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
-from emulator.scenario.fields import Scenario
+from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
+from emulator.prediction.size import ModelSize, model_size
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
 
@@ -27,6 +28,7 @@ KEYS = (
     *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
     *("phases", "resources", "bottleneck"),
     *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
+    *("peak_memory_bytes", "stage_memory_bytes", "parameters", "trained_parameters", "tokens_per_second", "mfu"),
     *("topology", "scenario", "basis", "warnings", "what_if"),
 )
 """The attributes that `--json` prints, in order."""
@@ -49,7 +51,14 @@ class Prediction:
     resources: Mapping[str, float]
     memory_bytes: tuple[int, ...] | None
     memory_parts: tuple[Mapping[str, int], ...] | None
+    peak_memory_bytes: int | None
+    stage_memory_bytes: tuple[int, ...] | None
+    """In a pipeline: the peak on each of its ranks."""
     memory_capacity_bytes: int
+    parameters: int | None
+    trained_parameters: int | None
+    tokens_per_second: float | None
+    mfu: float | None
     fits_memory: bool | None
     topology: str
     scenario: Mapping[str, Any]
@@ -66,8 +75,8 @@ class Prediction:
     asked: Scenario = field(repr=False, compare=False)
     """As it was asked, with the baseline's conditions pinned: the thing to vary."""
     estimate: Estimate = field(repr=False, compare=False)
-    one_gpu: Estimate = field(repr=False, compare=False)
-    """What the speedup is against."""
+    one_gpu: Estimate | None = field(repr=False, compare=False)
+    """What the speedup is against. None if its weights alone are too many for one GPU."""
 
     @property
     def _setup(self) -> Setup:
@@ -96,8 +105,8 @@ class Prediction:
     @property
     def speedup(self) -> float | None:
         """None if one GPU cannot hold the model, whatever the batch."""
-        memory = self.one_gpu.memory
-        if memory and not (memory.fits or memory.max_batch_per_gpu):
+        memory = self.one_gpu and self.one_gpu.memory
+        if not self.one_gpu or (memory and not (memory.fits or memory.max_batch_per_gpu)):
             return None
         return self.one_gpu.seconds_per_sample / self.estimate.seconds_per_sample
 
@@ -111,7 +120,7 @@ class Prediction:
 
     def _speedup_range(self, speedup: float) -> tuple[float, float]:
         gpus = self.job.machine.gpus
-        if gpus == 1:
+        if gpus == 1 or not self.one_gpu:
             return speedup, speedup
         low, high = self.one_gpu.uncertainty.relative_to(self.estimate.uncertainty).interval(speedup)
         # Where each GPU does all that the one did, no error in our inputs can make them more than so many.
@@ -168,9 +177,8 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     asked = pin_baseline(scenario)
     setup = resolve(asked, constants)
     job, s, warnings = setup.job, setup.scenario, list(setup.warnings)
-    own = alone = Estimate(setup)
-    if job.machine.gpus > 1:  # resolved now, since its files may be gone by the time that it is read
-        alone = Estimate(resolve(on_one_gpu(asked).but(strategy=s.strategy), setup.constants))
+    own, size = Estimate(setup), model_size(setup)
+    alone = own if job.machine.gpus == 1 else _on_one_gpu(asked, setup, size)
     epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
     if memory and not memory.fits:
         most = memory.max_batch_per_gpu
@@ -178,7 +186,8 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         warnings.append(f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}")
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
-    interconnect = job.machine.interconnect
+    interconnect, peak = job.machine.interconnect, job.workload.gpu.half_flops
+    tokens = size.tokens_per_sample and size.tokens_per_sample * job.step_samples / own.step_seconds
     prediction = Prediction(
         step_seconds=own.step_seconds,
         epoch_seconds=epoch.seconds if epoch else None,
@@ -193,7 +202,13 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         )
         if memory
         else None,
+        peak_memory_bytes=round(memory.fullest.total) if memory else None,
+        stage_memory_bytes=tuple(round(each.total) for each in memory.stages) if memory and memory.stages else None,
         memory_capacity_bytes=capacity,
+        parameters=size.parameters,
+        trained_parameters=size.trained_parameters,
+        tokens_per_second=tokens,
+        mfu=tokens * size.flops_per_token / (peak * job.machine.gpus) if tokens and size.flops_per_token and peak else None,
         fits_memory=memory.fits if memory else None,
         topology=", ".join(filter(None, (interconnect.description, interconnect.network_description))),
         scenario={name: _described(value) for name, value in vars(s).items()},
@@ -210,6 +225,19 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     return _with_what_if(prediction, setup) if s.method or s.schedule else prediction
 
 
+def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
+    """It is resolved at once, since its files may be gone by the time that it is read."""
+    s = setup.scenario
+    if s.layers:  # a decoder's whole trace is costly to build, and often plainly too large
+        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (size.trained_parameters or 0) * 2
+        too_large = least > setup.job.workload.gpu.memory_bytes and s.offload != "all"
+        if too_large or (s.global_batch or 0) > MAX_ACCUMULATION:
+            return None
+        micro_batches = None if asked.global_batch else s.accumulation
+        asked = replace(asked, framework=s.framework, batch_per_gpu=s.batch_per_gpu, accumulation=micro_batches)
+    return Estimate(resolve(on_one_gpu(asked).but(strategy=s.strategy), setup.constants))
+
+
 def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
     from emulator.prediction.compare import over_training
 
@@ -222,7 +250,7 @@ def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
         gain=gain,
         gain_low=low,
         gain_high=high,
-        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds,
+        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds if p.one_gpu and without.one_gpu else gain,
         stages=stages,
     )
     total = sum(each.seconds for each in stages) if stages else p.total_seconds

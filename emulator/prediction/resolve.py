@@ -15,7 +15,7 @@ from emulator.scenario.build import build_job
 from emulator.scenario.calibrated import applicable
 from emulator.scenario.cautions import cautions_about
 from emulator.scenario.defaults import complete, default_precision
-from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.fields import SPLIT_FIELDS, Scenario, flag
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
@@ -50,9 +50,9 @@ class Setup:
 
 def on_one_gpu(scenario: Scenario) -> Scenario:
     """The same question on one GPU, for a speed-up."""
-    per_gpu = None if scenario.global_batch else scenario.batch_per_gpu
+    per_gpu = None if scenario.global_batch and scenario.accumulation else scenario.batch_per_gpu
     changes = {"gpus": 1, "nodes": None, "gpus_per_node": None, "network": None, "batch_per_gpu": per_gpu}
-    return Scenario(**{**vars(scenario), **changes})
+    return Scenario(**{**vars(scenario), **dict.fromkeys(SPLIT_FIELDS), **changes})
 
 
 def _parallel(s: Scenario) -> tuple[object, ...]:

@@ -80,7 +80,7 @@ def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
     if any(p.speedup is None for p in several):
         where = "No speedup is given where" if any(p.speedup for p in several) else "There is no speedup:"
         sentences.append(f"{where} one GPU cannot hold the model.")
-    if any(p.speedup and p.fits_memory and not p.one_gpu.fits for p in several):
+    if any(p.speedup and p.fits_memory and p.one_gpu and not p.one_gpu.fits for p in several):
         sentences.append(
             "The speedup is over one GPU with enough memory: a real one would need a smaller batch."
         )

@@ -407,7 +407,7 @@ class Scenario:
     def but(self, **changes: Any) -> Scenario:
         """A copy with other (already checked) values. What would contradict them gives way."""
         given = {name for name, value in changes.items() if value is not None}
-        cleared = {rival for name in given for rival in rivals(name)}
+        cleared = {other for name in given for other in alternatives(name)}
         if self.batch_per_gpu and self.global_batch:  # together they give the accumulation, which can follow
             cleared -= {"batch_per_gpu", "global_batch"}
         if "gpus" in given:
@@ -454,14 +454,14 @@ _ALTERNATIVES = (
     ("model", "trace"),
     ("baseline_ms", "baseline_epoch", "baseline_throughput"),
 )
-_RIVALS = {
+_OTHER_WAYS = {
     name: tuple(other for other in names if other != name) for names in _ALTERNATIVES for name in names
 }
 
 
-def rivals(name: str) -> tuple[str, ...]:
+def alternatives(name: str) -> tuple[str, ...]:
     """The fields that say the same thing another way."""
-    return _RIVALS.get(name, ())
+    return _OTHER_WAYS.get(name, ())
 
 
 def flag(name: str) -> str:

@@ -29,6 +29,9 @@ from emulator.scenario.columns import (
 )
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
+    BASELINE_SETUP,
+    parse_setup,
+    setup_text,
     DURATION,
     FIELDS,
     MILLISECONDS,
@@ -37,7 +40,7 @@ from emulator.scenario.fields import (
     flag,
     is_field,
     parse_field,
-    rivals,
+    alternatives,
 )
 
 VERSION = 1
@@ -239,7 +242,7 @@ def combine(
         filled = {
             name: value
             for name, value in flags.items()
-            if name not in own and not (own.keys() - both) & set(rivals(name))
+            if name not in own and not (own.keys() - both) & set(alternatives(name))
         }
         for name in flags.keys() - filled.keys() - overrides.keys():
             if own.get(name) != flags[name]:
@@ -255,15 +258,20 @@ def combine(
 def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:
     """The scenario after --set, and warnings. A baseline keeps the conditions that the scenario stated."""
     changed = scenario.but(**overrides)
-    times = ("baseline_ms", *rivals("baseline_ms"))
+    times = ("baseline_ms", *alternatives("baseline_ms"))
     if not (scenario.has_baseline and changed.has_baseline) or any(map(overrides.get, times)):
         return changed, []
     batch = scenario.batch_per_gpu
     if scenario.global_batch:
         batch = -(-scenario.global_batch // (scenario.baseline_accumulation or scenario.accumulation or 1))
+        batch = scenario.batch_per_gpu or -(-batch // (scenario.baseline_gpus or 1))
     stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
     stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
     warnings = []
+    if (changed.baseline_gpus or 1) > 1 and (joined := [name for name in BASELINE_SETUP if name in overrides]):
+        setup = {name: getattr(scenario, name) for name in joined}
+        setup |= parse_setup(changed.baseline_setup) if changed.baseline_setup else {}
+        changed = replace(changed, baseline_setup=setup_text(setup))
     for name, value in overrides.items():
         if value in (None, getattr(scenario, name)):
             continue
