@@ -47,7 +47,9 @@ def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     gpus = asked.baseline_gpus or 1
     micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
     shared_out = asked.global_batch and not (asked.batch_per_gpu or full.layers)
-    own["baseline_batch"] = -(-(asked.global_batch or 0) // micro_batches) if shared_out else full.batch_per_gpu
+    own["baseline_batch"] = (
+        -(-(asked.global_batch or 0) // micro_batches) if shared_out else full.batch_per_gpu
+    )
     if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
         own["baseline_precision"] = default_precision(trace_of(asked), gpu)  # each GPU has its own default
     own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)

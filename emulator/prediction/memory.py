@@ -75,7 +75,11 @@ def _largest_batch(job: Job, used: float, usable: float) -> int:
     fits, too_large = 1, _MAX_BATCH + 1
     while too_large - fits > 1:
         slope = (latest[1] - previous[1]) / ((latest[0] - previous[0]) or 1)
-        guess = latest[0] + (usable - latest[1]) / slope if slope > 0 else min(2 * fits, (fits * too_large) ** 0.5)
+        guess = (
+            latest[0] + (usable - latest[1]) / slope
+            if slope > 0
+            else min(2 * fits, (fits * too_large) ** 0.5)
+        )
         batch = int(min(max(guess, fits + 1), too_large - 1))
         previous, latest = latest, (batch, needed(batch))
         fits, too_large = (batch, too_large) if latest[1] <= usable else (fits, batch)

@@ -15,8 +15,8 @@ from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.estimate import epoch_of as epoch_of
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
-from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.prediction.size import ModelSize, model_size
+from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
 
@@ -28,7 +28,14 @@ KEYS = (
     *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
     *("phases", "resources", "bottleneck"),
     *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
-    *("peak_memory_bytes", "stage_memory_bytes", "parameters", "trained_parameters", "tokens_per_second", "mfu"),
+    *(
+        "peak_memory_bytes",
+        "stage_memory_bytes",
+        "parameters",
+        "trained_parameters",
+        "tokens_per_second",
+        "mfu",
+    ),
     *("topology", "scenario", "basis", "warnings", "what_if"),
 )
 """The attributes that `--json` prints, in order."""
@@ -203,12 +210,16 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         if memory
         else None,
         peak_memory_bytes=round(memory.fullest.total) if memory else None,
-        stage_memory_bytes=tuple(round(each.total) for each in memory.stages) if memory and memory.stages else None,
+        stage_memory_bytes=tuple(round(each.total) for each in memory.stages)
+        if memory and memory.stages
+        else None,
         memory_capacity_bytes=capacity,
         parameters=size.parameters,
         trained_parameters=size.trained_parameters,
         tokens_per_second=tokens,
-        mfu=tokens * size.flops_per_token / (peak * job.machine.gpus) if tokens and size.flops_per_token and peak else None,
+        mfu=tokens * size.flops_per_token / (peak * job.machine.gpus)
+        if tokens and size.flops_per_token and peak
+        else None,
         fits_memory=memory.fits if memory else None,
         topology=", ".join(filter(None, (interconnect.description, interconnect.network_description))),
         scenario={name: _described(value) for name, value in vars(s).items()},
@@ -229,12 +240,16 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
     """It is resolved at once, since its files may be gone by the time that it is read."""
     s = setup.scenario
     if s.layers:  # a decoder's whole trace is costly to build, and often plainly too large
-        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (size.trained_parameters or 0) * 2
+        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (
+            size.trained_parameters or 0
+        ) * 2
         too_large = least > setup.job.workload.gpu.memory_bytes and s.offload != "all"
         if too_large or (s.global_batch or 0) > MAX_ACCUMULATION:
             return None
         micro_batches = None if asked.global_batch else s.accumulation
-        asked = replace(asked, framework=s.framework, batch_per_gpu=s.batch_per_gpu, accumulation=micro_batches)
+        asked = replace(
+            asked, framework=s.framework, batch_per_gpu=s.batch_per_gpu, accumulation=micro_batches
+        )
     return Estimate(resolve(on_one_gpu(asked).but(strategy=s.strategy), setup.constants))
 
 
@@ -250,7 +265,9 @@ def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
         gain=gain,
         gain_low=low,
         gain_high=high,
-        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds if p.one_gpu and without.one_gpu else gain,
+        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds
+        if p.one_gpu and without.one_gpu
+        else gain,
         stages=stages,
     )
     total = sum(each.seconds for each in stages) if stages else p.total_seconds

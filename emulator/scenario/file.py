@@ -27,21 +27,24 @@ from emulator.scenario.columns import (
     read_columns,
     row_lines,
 )
+from emulator.scenario.defaults import complete
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
-    parse_setup,
-    setup_text,
     DURATION,
     FIELDS,
     MILLISECONDS,
     Scenario,
+    alternatives,
     field_name,
     flag,
     is_field,
     parse_field,
-    alternatives,
+    parse_setup,
+    setup_text,
 )
+from emulator.scenario.pace import parse_pace
+from emulator.scenario.sources import calibration_of, trace_of
 
 VERSION = 1
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
@@ -67,6 +70,9 @@ class Row:
         if name not in self.carried:
             return None
         try:
+            if name == "measured_ms" and (pace := parse_pace(self.carried[name])) and pace.per != "step":
+                full = complete(self.scenario, trace_of(self.scenario), calibration_of(self.scenario))[0]
+                return pace.step_seconds(full.global_batch or 1, full.input)
             figure: float = _MEASURED[name].parse(self.carried[name])
         except InputError as error:
             raise error.at(f"{self.where}, {name}") from None
@@ -268,7 +274,9 @@ def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenar
     stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
     stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
     warnings = []
-    if (changed.baseline_gpus or 1) > 1 and (joined := [name for name in BASELINE_SETUP if name in overrides]):
+    if (changed.baseline_gpus or 1) > 1 and (
+        joined := [name for name in BASELINE_SETUP if name in overrides]
+    ):
         setup = {name: getattr(scenario, name) for name in joined}
         setup |= parse_setup(changed.baseline_setup) if changed.baseline_setup else {}
         changed = replace(changed, baseline_setup=setup_text(setup))

@@ -77,7 +77,9 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
         lora_targets=tuple((s.lora_targets or "q v").split()),
         recompute=s.recompute or "none",
         compile=s.compile or "no",
-        compile_blocks=s.compile != "no" and (s.gpus or 1) > 1 and "shard_units" in STRATEGIES[s.strategy or "dp"].options(),
+        compile_blocks=s.compile != "no"
+        and (s.gpus or 1) > 1
+        and "shard_units" in STRATEGIES[s.strategy or "dp"].options(),
         compile_cut_bytes=(s.bucket_mb or 25) * MIB if cut else None,
     )
 

@@ -16,7 +16,7 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     turn. The critical path of what is left is then compared with that on one GPU.
     """
     gpus, alone = p.job.machine.gpus, p.one_gpu
-    if gpus == 1 or p.efficiency is None:
+    if gpus == 1 or p.efficiency is None or alone is None:
         return None
     own_step, lost = 1 / p.job.step_samples, dict[str, float]()
     ideal_step = 1 / (alone.setup.job.step_samples * gpus)

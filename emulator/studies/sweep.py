@@ -18,6 +18,7 @@ from emulator.scenario.defaults import impossible_shape, with_shared_strategy
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
+    SHAPE_FIELDS,
     Scenario,
     field_name,
     flag,
@@ -34,11 +35,11 @@ MAX_SWEEP = 20_000
 PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
 """For each field, the one that says what the baseline was measured with."""
 PINNED_BY |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
-PINNED_BY["mixed_precision"] = "baseline_precision"
-_MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules")
-_EPOCH_FIELDS = ("samples", "dataset", "drop_last")
-_SHAPE_FIELDS = ("strategy", "gpus", "nodes", "gpus_per_node")
-_LARGE_COUNTS = ("samples", "params", "embedding_params")
+PINNED_BY |= {"mixed_precision": "baseline_precision", "seq_len": "baseline_input"}
+_MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules", *SHAPE_FIELDS)
+_EPOCH_FIELDS = ("samples", "tokens", "dataset", "drop_last")
+_MACHINE_SHAPE = ("strategy", "gpus", "nodes", "gpus_per_node", "tp", "pp", "cp", "ep")
+_LARGE_COUNTS = ("samples", "tokens", "params", "embedding_params")
 _NO_COMMAS = "commas separate values here. Write one number without them, or a list like '50, 100'."
 
 
@@ -167,7 +168,7 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
 
 
 def _shape_values(scenarios: Collection[Scenario]) -> set[tuple[str, object]]:
-    return {(name, getattr(each, name)) for each in scenarios for name in _SHAPE_FIELDS}
+    return {(name, getattr(each, name)) for each in scenarios for name in _MACHINE_SHAPE}
 
 
 def _warned(prediction: Prediction, warnings: Sequence[str]) -> Prediction:

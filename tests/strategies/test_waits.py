@@ -149,7 +149,9 @@ def test_fsdps_gathers_slow_the_forward_that_they_run_beside():
     assert any(each.slowed_seconds > 0 for each in named(simulate(job).spans, "forward", COMPUTE))
 
 
-@pytest.mark.parametrize("fields", [{"accumulation": 2}, {"slow_gpu": 5}, {"slow_gpu": 5, "model": "gpt2"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"accumulation": 2}, {"slow_gpu": 5}, {"slow_gpu": 5, "model": "gpt2"}], ids=str
+)
 def test_data_parallel_fences_both_ends_of_every_transfer(spans_of, fields):
     spans = spans_of(strategy="dp", **fields)
     for each in named(spans, "", "link"):
