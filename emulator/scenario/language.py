@@ -118,7 +118,7 @@ def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
             for name in adapters
             if getattr(s, name)
         ]
-        adapters = dict.fromkeys(adapters)  # type: ignore[arg-type]
+        adapters = dict.fromkeys(adapters)
     if offload == "all" and "weights" not in STRATEGIES[strategy].shards:
         raise InputError(
             "only FSDP can keep weights on the host. Use --strategy fsdp, or --offload optimizer.",

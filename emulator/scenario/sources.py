@@ -99,16 +99,17 @@ def decoder_of(scenario: Scenario) -> Decoder | None:
 @lru_cache(maxsize=256)
 def _described(decoder: Decoder) -> Trace:
     """Without primitives: a decoder's depend on the rest of the scenario, and `stages` builds them."""
-    about = {"name": decoder.name, "input": f"seq:{USUAL_LENGTH}", "warnings": decoder.warnings}
     return Trace(
         format=FORMAT,
         version=VERSION,
+        name=decoder.name,
         origin="captured",
         family="transformer",
         batch=1,
+        input=f"seq:{USUAL_LENGTH}",
         precision="bf16-mixed",
-        **about,
-    )  # type: ignore[arg-type]
+        warnings=decoder.warnings,
+    )
 
 
 def _model(scenario: Scenario) -> Trace:
