@@ -48,6 +48,8 @@ class Span:
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
     finished: simpy.Event | None = None
     """Made only if something waits for it."""
+    label: tuple[str, int, int] | None = None
+    """On a pass's launches, for timelines: the action's kind, micro-batch and stage among its rank's."""
 
     @property
     def traffic(self) -> Traffic:

@@ -88,7 +88,7 @@ class Stage:
     def weights(self, action: Action) -> Process:
         segment, waiting = self.workload.weight_gradients(self.rank.job.batch.size)
         self.rank.ledger.free("activations", waiting)
-        yield from self.rank.device.play(self.rank.main, segment)
+        yield from self._launch(segment, action)
         for each in self.hooks if action.reduces else ():
             yield from each.after_backward(action)
 
@@ -129,9 +129,15 @@ class Stage:
                 phase = segment.phase
                 yield from rank.end_phase()
             rank.ledger.follow(tensors, segment)
-            yield from rank.device.play(rank.main, segment)
+            yield from self._launch(segment, action)
             for hook in after:
                 yield from hook(action)
+
+    def _launch(self, segment: Segment, action: Action) -> Process:
+        spans = self.rank.world.spans
+        launches = len(spans)  # the first span that playing adds
+        yield from self.rank.device.play(self.rank.main, segment)
+        spans[launches].label = action.kind, action.micro_batch, action.stage
 
     def play_recorded(self, phase: str) -> Process:
         """What the trace itself recorded for the input copy or the optimizer."""
