@@ -36,7 +36,8 @@ def adapter_parameters(decoder: Decoder, rank: int, targets: str | Iterable[str]
     d, named = decoder, set(targets.split() if isinstance(targets, str) else targets)
     for each in sorted(named - {"all", *TARGETS}):
         raise unknown_name("LoRA target", each, ("all", *TARGETS))
-    named = set(TARGETS) if "all" in named else named
+    everything = "all" in named
+    named = set(TARGETS) if everything else named
     queries, keys = d.heads * d.head_dim, d.kv_heads * d.head_dim
 
     def sides(widths: dict[str, int], fused: bool) -> int:
@@ -48,8 +49,11 @@ def adapter_parameters(decoder: Decoder, rank: int, targets: str | Iterable[str]
         {"o": queries}, False
     )
     widening = {"gate": d.ffn, "up": d.ffn} if d.gated else {"up": d.ffn}
-    mlp = sides(widening, d.fused_projections or bool(d.experts)) + sides({"down": d.ffn}, False)
-    return d.layers * rank * (attention + max(d.experts, 1) * mlp)
+    mlp = sides(widening, d.fused_projections or bool(d.experts))
+    # On experts, whose gate and up are one parameter, peft doubles the rank. `all-linear` takes in the router too.
+    mlp = mlp * (len(widening) if d.experts else 1) + sides({"down": d.ffn}, False)
+    router = (d.hidden + d.experts) * (everything and d.experts > 0)
+    return d.layers * rank * (attention + max(d.experts, 1) * mlp + router)
 
 
 def model_flops_per_token(decoder: Decoder, length: int, frozen: bool) -> float:

@@ -78,7 +78,8 @@ class Graph:
         """Modules and autograd Functions entered since the last primitive."""
         self.partner: int | None = None
         self._layer = ""
-        self._types = {"": ""}
+        self._types = {"": "DecoderForCausalLM"}
+        """Autocast's rewrite knows by the root's type that the loss upcasts the logits."""
         self._parameters: dict[Value, tuple[str, Parameter]] = {}
         self._tracked: set[Value] = set()
         self._tape: list[_Node] = []
@@ -170,10 +171,11 @@ class Graph:
             self._tracked.update(outputs)
         return outputs[0]
 
-    def backward(self, root: Value, seed: str, kind: Kind) -> None:
-        """Latest operator first, as autograd. The primitive `seed` writes the gradient of `root`."""
+    def backward(self, root: Value, received: bool) -> None:
+        """Latest operator first, as autograd. The gradient of `root` is 1, unless it is `received` from elsewhere."""
         self.phase, self.gradients[root] = "backward", self.like(root)
-        self.run(seed, kind, (), (self.gradients[root],))
+        name, launches = ("aten::empty", 0) if received else ("aten::ones_like", 1)
+        self.run(name, "copy", (), (self.gradients[root],), launches=launches)
         uses = Counter(each for node in self._tape for each in node.inputs)
         for node in reversed(self._tape):
             self._layer, self.partner = node.primitive.layer, node.primitive.id

@@ -35,9 +35,9 @@ def write_stage(rank: Rank, part: Part, window: int) -> Stage:
         leaving = _block(rank, entering, positions(rank), window) if part.layers else entering
         final = norm(rank, "final_norm", leaving) if part.head else None
     if final:
-        g.backward(head_and_loss(rank, final, table if d.tied else None), "aten::ones_like", "copy")
-    else:  # the gradient arrives from the next stage, in a buffer that takes no kernel
-        g.backward(g.mark(leaving, "output"), "aten::empty", "view")
+        g.backward(head_and_loss(rank, final, table if d.tied else None), received=False)
+    else:
+        g.backward(g.mark(leaving, "output"), received=True)
     return Stage(g, entering, leaving)
 
 

@@ -19,7 +19,7 @@ def norm(rank: Rank, part: str, x: Value) -> Value:
             weights = [exchange(rank, each, "nothing", "allreduce") for each in weights]
         if not layer_norm and not rank.fused:
             return _spelled_out(rank, x, weights[0])
-        name = "aten::native_layer_norm" if layer_norm else "aten::_fused_rms_norm"
+        name = "aten::native_layer_norm" if layer_norm else "fused::rms_norm"
         statistics = [g.like(x, (*x.shape[:-1], 1), "fp32") for _ in weights]
         results, saves = (g.like(x), *statistics), (x, *statistics, *weights)
         return ops.kernel(

@@ -12,7 +12,7 @@ _LLAMA = """
     body=model embed=model.embed_tokens block=model.layers.0
     attention=.self_attn {projections} q_norm=.self_attn.q_norm k_norm=.self_attn.k_norm
     core=.self_attn.core_attention
-    mlp=.mlp {widening} down=.mlp.down_proj act=.mlp.act_fn moe=.mlp {mixture}
+    mlp=.mlp {widening} down=.mlp.down_proj act=.mlp.{activation} moe=.mlp {mixture}
     attention_norm=.input_layernorm {norms} attention_drop=.resid_attn_dropout mlp_drop=.resid_mlp_dropout
     final_norm=model.norm rotary=model.rotary_emb head=lm_head
 """
@@ -70,4 +70,7 @@ def _transformers(decoder: Decoder) -> str:
         norms += " after_mlp=.post_feedforward_layernorm"
     router = "router=.mlp.gate"
     mixture = f"{_EXPERTS} {router}" if decoder.model_type == "qwen3_moe" else f"{router} {_EXPERTS}"
-    return _LLAMA.format(projections=projections, widening=widening, mixture=mixture, norms=norms)
+    activation = "activation_fn" if decoder.fused_projections else "act_fn"
+    return _LLAMA.format(
+        projections=projections, widening=widening, mixture=mixture, norms=norms, activation=activation
+    )
