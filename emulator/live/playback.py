@@ -91,5 +91,5 @@ class Playback:
         self._settled, self._settled_until = self.critical_path(), self.now
         for span in self.world.spans:  # each would otherwise keep all earlier ones alive
             if span.end <= self.now:
-                span.cause = span.slowed_by = None
+                span.cause = span.slowed_by = span.launcher = None
         self.world.spans = [span for span in self.world.spans if span.end > self.now]

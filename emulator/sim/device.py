@@ -44,17 +44,17 @@ class Device:
 
     def play(self, thread: Thread, segment: Segment) -> Process:
         """Launches a segment, and ends when the thread may go on."""
-        stream, before = self.stream(segment.stream), thread.last
+        stream, before = self.stream(segment.stream) if segment.stream else self.main, thread.last
         resource = "loader" if segment.resource == "loader" else "host"
         launched = thread.spend(segment.phase, segment.name, segment.host_seconds, resource)
         host = thread.last
-        host.launch = launch = Launch(segment, host, thread.factor, self.factor)
+        host.launch = launch = Launch(segment, host.start, host.end, (thread.factor, self.factor))
         if segment.waits:
             stream.wait(*self._marks(segment.waits))
         if seconds := segment.device_seconds * self.factor:
             after = (host if self.synchronous else before,)
             work = stream.run(segment.phase, segment.resource, segment.name, seconds, after, self._computing)
-            work.launch = launch
+            work.launch, work.launcher = launch, host
             self._launched.append((work, segment.launches, seconds))
             self._launches += segment.launches
         self._after_row[segment.last_row] = stream.mark
@@ -84,3 +84,10 @@ class Device:
             thread.last = Span(
                 thread.name, work.phase, work.resource, "launch queue full", env.now, env.now, work
             )
+
+
+class IdleDevice(Device):
+    """Launches nothing, for a simulation that is only asked for its memory."""
+
+    def play(self, thread: Thread, segment: Segment) -> Process:
+        yield from ()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from emulator.costs.lifetimes import Footprint, footprint_of
 from emulator.costs.segments import Segment
@@ -49,7 +50,9 @@ class MicroBatch:
 class Ledger:
     """Keeps nothing, for a simulation that is only asked for its time."""
 
-    peak = Memory()
+    @property
+    def peak(self) -> Memory:
+        return Memory()
 
     def allocate(self, part: str, size: float) -> None:
         pass
@@ -73,27 +76,39 @@ class Ledger:
         self.free("activations", tensors.activations)
 
 
+@lru_cache(maxsize=8192)
+def _levels(workload: Workload, size: int, hands_on: bool, segment: Segment) -> list[list[float]]:
+    """Bytes of activations and of new gradients: at the segment's fullest, and after it."""
+    footprint, first, last = footprint_of(workload, size, hands_on), segment.first_row, segment.last_row
+    fullest = first + int(footprint.total[first : last + 1].argmax())
+    return [footprint.during[fullest].tolist(), footprint.after[last].tolist()]
+
+
 class Account(Ledger):
     def __init__(self) -> None:
         self.held = dict.fromkeys(PARTS, 0.0)
         self.total = self.most = 0.0
+        self._at_most: dict[str, float] = {}
 
     def allocate(self, part: str, size: float) -> None:
         self.held[part] = self.held.get(part, 0.0) + size
         self.total += size
         if self.total > self.most:
-            self.most, self.peak = self.total, Memory({k: max(v, 0.0) for k, v in self.held.items()})
+            self.most, self._at_most = self.total, self.held.copy()
+
+    @property
+    def peak(self) -> Memory:
+        return Memory({part: max(size, 0.0) for part, size in self._at_most.items()})
 
     def follow(self, tensors: MicroBatch, segment: Segment) -> None:
-        footprint, first, last = tensors.footprint, segment.first_row, segment.last_row
-        fullest = first + int(footprint.total[first : last + 1].argmax())
-        for activations, gradients in (footprint.during[fullest].tolist(), footprint.after[last].tolist()):
-            changes = (
-                (activations - tensors.activations, "activations"),
-                (gradients - tensors.gradients, "gradients"),
+        for activations, gradients in _levels(tensors.workload, tensors.size, tensors.hands_on, segment):
+            more_activations, more_gradients = (
+                activations - tensors.activations,
+                gradients - tensors.gradients,
             )
-            for change, part in sorted(changes):  # what goes, goes first
-                self.allocate(part, change)
+            self.held["gradients"] += more_gradients
+            self.total += more_gradients
+            self.allocate("activations", more_activations)
             tensors.activations, tensors.gradients = activations, gradients
 
     def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:

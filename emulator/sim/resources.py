@@ -39,7 +39,19 @@ Claims = tuple[tuple[Link, float], ...]
 class Work(Span):
     """A span that was put on a stream. Its start and end are not known until the clock reaches them."""
 
-    __slots__ = ("after", "claims", "due", "left", "rate", "seconds", "since", "sleeper", "started", "wakes")
+    __slots__ = (
+        "after",
+        "claims",
+        "due",
+        "left",
+        "rate",
+        "seconds",
+        "since",
+        "sleeper",
+        "started",
+        "starved",
+        "wakes",
+    )
 
     def queue(self, seconds: float, after: tuple[Span, ...], claims: Claims) -> None:
         self.seconds = self.left = seconds
@@ -53,32 +65,38 @@ class Work(Span):
 
     def begin(self, now: float, sleeper: simpy.Process) -> None:
         self.start = self.since = now
-        self.sleeper, self.rate = sleeper, 1.0
+        self.sleeper, self.rate, shared = sleeper, 1.0, False
+        self.starved: int | None = None
+        """The primitive whose launch decides its end, if one does."""
         for resource, load in self.claims:
+            shared = shared or bool(resource.users)
             resource.users[self] = load
-        if self._tell_others(now):
+        if shared:
+            self._tell_others(now)
             self.rate = self._rate()
         self._plan(now)
         if self.started:
             self.started.succeed()
 
     def finish(self, now: float) -> None:
-        if self.launch and self.launch.ends > self.since:
-            self._advance(now)
-        self.end = now
+        if self.starved is not None:
+            self._restart(self.starved)
+        self.end, shared = now, False
         if self.slowed_by:
             self.slowed_seconds = max(0.0, now - self.start - self.seconds)
         for resource, _ in self.claims:
             del resource.users[self]
-        self._tell_others(now)
+            shared = shared or bool(resource.users)
+        if shared:
+            self._tell_others(now)
         if self.finished:
             self.finished.succeed()
 
     def _rate(self) -> float:
         return min([resource.rate(self) for resource, _ in self.claims])
 
-    def _tell_others(self, now: float) -> bool:
-        """Gives those that share a resource with it their new rates. Returns whether there are any."""
+    def _tell_others(self, now: float) -> None:
+        """Gives those that share a resource with it their new rates."""
         others = [each for resource, _ in self.claims for each in resource.users if each is not self]
         for each in others:
             if (rate := each._rate()) != each.rate:
@@ -88,24 +106,36 @@ class Work(Span):
                 if each.due < each.wakes:  # if it is due later instead, its process finds out on waking
                     each.wakes = -math.inf
                     each.sleeper.interrupt()
-        return bool(others)
 
     def _plan(self, now: float) -> None:
         self.due = now + self.left / self.rate
         if (
             launch := self.launch
         ) and launch.ends > now:  # it cannot end before what is yet to be launched has
-            first = launch.times.searchsorted(now)
-            ends = launch.times[first:] + launch.remaining[first:] / self.rate
-            self.due = max(self.due, ends.item(ends.argmax())) if len(ends) else self.due
+            times, remaining = launch.arrays()
+            first = times.searchsorted(now) if now > launch.began else 0
+            if first < len(times):
+                ends = times[first:] + (
+                    remaining[first:] if self.rate == 1 else remaining[first:] / self.rate
+                )
+                row = ends.argmax()
+                if (end := ends.item(row)) > self.due:
+                    self.due, self.starved = end, first + int(row)
+
+    def _restart(self, row: int) -> None:
+        """The stream ran dry until this primitive was launched, so nothing before that delays its end."""
+        assert self.launch
+        times, remaining = self.launch.arrays()
+        self.start, self.seconds, self.cause = times.item(row), remaining.item(row), self.launcher
 
     def _advance(self, now: float) -> None:
-        """Takes off what was done since the rate last changed. The stream may have run dry meanwhile."""
+        """Takes off what was done since the rate last changed."""
         self.left -= (now - self.since) * self.rate
         if (launch := self.launch) and launch.ends > self.since:
-            first = launch.times.searchsorted(self.since)
-            left = launch.remaining[first:] - np.maximum(now - launch.times[first:], 0.0) * self.rate
+            times, remaining = launch.arrays()
+            first = times.searchsorted(self.since)
+            left = remaining[first:] - np.maximum(now - times[first:], 0.0) * self.rate
             if len(left) and left.item(row := left.argmax()) > self.left:
-                self.left, self.seconds = left.item(row), launch.remaining.item(first + row)
-                self.start, self.cause = launch.times.item(first + row), launch.host
-        self.left, self.since = max(self.left, 0.0), now
+                self.left = left.item(row)
+                self._restart(first + int(row))
+        self.left, self.since, self.starved = max(self.left, 0.0), now, None

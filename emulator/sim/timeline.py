@@ -13,6 +13,7 @@ import numpy as np
 import simpy
 
 from emulator.costs.segments import Segment, Traffic
+from emulator.costs.table import Floats
 
 K = TypeVar("K")
 _ONCE_A_STEP = ("allgather", "allreduce", "reduce-scatter", "optimizer", "offload")
@@ -22,12 +23,20 @@ RESOURCES = ("compute", "host", "link", "network", "loader")
 class Launch:
     """A segment as a thread launched it."""
 
-    __slots__ = ("ends", "host", "remaining", "segment", "stream_free", "times")
+    __slots__ = ("_arrays", "_factors", "began", "ends", "segment", "stream_free")
 
-    def __init__(self, segment: Segment, host: Span, host_factor: float, device_factor: float) -> None:
-        self.segment, self.host, self.ends, self.stream_free = segment, host, host.end, host.start
-        self.times = segment.launched * host_factor + host.start
-        self.remaining = segment.remaining * device_factor
+    def __init__(self, segment: Segment, began: float, ends: float, factors: tuple[float, float]) -> None:
+        """`factors` are on the host's time and on the device's."""
+        self.segment, self.began, self.ends, self.stream_free = segment, began, ends, began
+        self._factors = factors
+        self._arrays: tuple[Floats, Floats] | None = None
+
+    def arrays(self) -> tuple[Floats, Floats]:
+        """When each primitive is launched, and the device time of it and all after it."""
+        if self._arrays is None:
+            host, device = self._factors
+            self._arrays = self.segment.launched * host + self.began, self.segment.remaining * device
+        return self._arrays
 
 
 @dataclass(slots=True, eq=False)
@@ -43,7 +52,9 @@ class Span:
     cause: Span | None = field(repr=False)
     bytes: float = 0.0
     launch: Launch | None = None
-    slowed_by: Span | None = None
+    launcher: Span | None = field(default=None, repr=False)
+    """For a segment on a stream: the host's span that launched it."""
+    slowed_by: Span | None = field(default=None, repr=False)
     slowed_seconds: float = 0.0
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
     finished: simpy.Event | None = None
@@ -54,18 +65,18 @@ class Span:
     @property
     def traffic(self) -> Traffic:
         """The collectives that are folded into it."""
-        return self.launch.segment.traffic if self.launch and self is not self.launch.host else ()
+        return self.launch.segment.traffic if self.launch and self.launcher else ()
 
     def pieces(self) -> Iterator[tuple[str, str, float, float]]:
         """Name, layer, start and end of each primitive in it, or else of the span itself."""
         if self.launch is None or not self.launch.segment.primitives:
             yield self.name, "", self.start, self.end
             return
-        segment, launched, free = self.launch.segment, self.launch.times, self.launch.stream_free
-        if self is self.launch.host:
+        segment, free = self.launch.segment, self.launch.stream_free
+        launched, remaining = self.launch.arrays()
+        if not self.launcher:
             starts, ends = np.append(self.start, launched[:-1]), launched
         else:
-            remaining = self.launch.remaining
             seconds = remaining - np.append(remaining[1:], 0.0)
             starts = np.maximum.accumulate(np.maximum(launched + remaining, free + remaining[0])) - remaining
             stretch = (self.end - starts[0]) / max(starts[-1] + seconds[-1] - starts[0], 1e-15)
@@ -143,10 +154,12 @@ class Run:
         covered: dict[str, float] = defaultdict(float)
         folded: dict[tuple[str, str], float] = defaultdict(float)
         for span in sorted(self.spans, key=attrgetter("start")):
-            busy[span.phase] += max(0.0, span.end - max(span.start, covered[span.phase]))
-            covered[span.phase] = max(covered[span.phase], span.end)
-            for (phase, _), _, share in span.traffic:
-                folded[span.track, phase] += share * (span.end - span.start)
+            if (until := covered[span.phase]) < span.end:
+                busy[span.phase] += span.end - max(span.start, until)
+                covered[span.phase] = span.end
+            if span.launcher:
+                for (phase, _), _, share in span.traffic:
+                    folded[span.track, phase] += share * (span.end - span.start)
         for (_, phase), seconds in folded.items():
             busy[phase] = max(busy[phase], seconds)
         return busy

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 
 from emulator.hardware.interconnect import Interconnect
 from emulator.hardware.machine import Traffic
 from emulator.hardware.mesh import Placement
-from emulator.sim.device import Device
-from emulator.sim.ledger import Ledger
+from emulator.sim.device import Device, IdleDevice
+from emulator.sim.ledger import Account, Ledger
 from emulator.sim.resources import Claims
 from emulator.sim.timeline import Span
 from emulator.sim.world import Mark, Process, Stream, Thread, World
@@ -25,20 +24,22 @@ def expected_maximum(count: int) -> float:
 class Host:
     """The threads, GPUs and queues of one process. They outlast any one job: a live run plays many on them."""
 
-    def __init__(
-        self, world: World, ledger: Callable[[], Ledger] = Ledger, index: int = 0, name: str = ""
-    ) -> None:
-        self.world, self.index, self.name, self._ledger = world, index, name, ledger
+    def __init__(self, world: World, index: int = 0, name: str = "", memory_only: bool = False) -> None:
+        self.world, self.index, self.name = world, index, name
+        self._device, self._ledger = (IdleDevice, Account) if memory_only else (Device, Ledger)
         self.main = Thread(world, f"main thread{name}")
         self.devices: list[Device] = []
         self.ledgers: list[Ledger] = []
         self._queues: dict[str, Stream] = {}
+        self.node_link, self.adapters = world.links[f"node{name}"], world.links[f"adapters{name}"]
 
     def use(self, job: Job, count: int, slowest: int) -> list[Device]:
         """The first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
         machine = job.machine
         for index in range(len(self.devices), count):
-            self.devices.append(Device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu))
+            self.devices.append(
+                self._device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu)
+            )
             self.ledgers.append(self._ledger())
         self.main.factor = machine.host_factor
         for each in self.devices:
@@ -109,9 +110,14 @@ class Calls:
 
     def claims(self, traffic: Traffic) -> Claims:
         """The links that it loads, and last the GPU's compute."""
-        links, name = self.world.links, self.host.name
-        loads = (links[f"node{name}"], traffic.link_load), (links[f"adapters{name}"], traffic.network_load)
-        return (*[each for each in loads if each[1]], (self.device.multiprocessors, traffic.slowdown))
+        link, compute = (
+            (self.host.node_link, traffic.link_load),
+            (self.device.multiprocessors, traffic.slowdown),
+        )
+        if not traffic.network_load:
+            return link, compute
+        adapters = self.host.adapters, traffic.network_load
+        return (link, adapters, compute) if traffic.link_load else (adapters, compute)
 
     def over_pcie(self, phase: str, name: str, size: float, *after: Span) -> Span:
         """A pinned copy of offloaded state, on a side stream. Each direction has a lane of its own."""

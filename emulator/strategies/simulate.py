@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from emulator.sim.ledger import Account, Ledger, Memory
+from emulator.sim.ledger import Memory
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
@@ -16,6 +19,7 @@ from emulator.strategies.schedules import Action, actions, round_size
 
 MOST_SHOWN = 64
 """Micro-batches in a timeline."""
+_COSTLY_PASSES = 600
 _LONG_PIPELINE = 32
 """Stages. Beyond it, the short steps are as short as they can be."""
 
@@ -34,26 +38,38 @@ def rank_of(job: Job, host: Host) -> Rank:
     return job.strategy.program(job, host) or Rank(job, host)
 
 
-def _actions(job: Job) -> tuple[Action, ...]:
-    return actions("1f1b", 0, 1, 1, job.batch.accumulation, job.batch.passes)
+def _actions(job: Job, rank: int = 0) -> tuple[Action, ...]:
+    pipeline, batch = job.pipeline, job.batch
+    stages = len(pipeline.stages) // pipeline.ranks or 1
+    return actions(pipeline.schedule, rank, pipeline.ranks, stages, batch.accumulation, batch.passes)
 
 
-def _stage_hosts(job: Job, ledger: type[Ledger]) -> list[Host]:
-    world, stride = World(), job.mesh.stride("pipeline")
-    return [Host(world, ledger, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A step makes thousands of objects that all stay alive, and the collector would walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
+@_uncollected()
 def simulate_whole(job: Job) -> Run:
     """One steady-state step, with every micro-batch played."""
-    min_steps = 3 if job.habits.loader and job.habits.loader.workers else 1
+    min_steps, world = 3 if job.habits.loader and job.habits.loader.workers else 1, World()
     if job.pipeline.ranks == 1:
-        rank = rank_of(job, Host(World()))
+        rank = rank_of(job, Host(world))
         return run_steady(
-            rank.world, [rank.main], rank.devices, lambda: rank.step(_actions(job)), job.phases, min_steps
+            world, [rank.main], rank.devices, lambda: rank.step(_actions(job)), job.phases, min_steps
         )
-    program = Pipelined(_as_run(job), _stage_hosts(job, Ledger))
+    stride = job.mesh.stride("pipeline")
+    hosts = [Host(world, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
+    program = Pipelined(_as_run(job), hosts)
     threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
-    run = run_steady(program.world, threads, devices, program.step, job.phases, min_steps)
+    run = run_steady(world, threads, devices, program.step, job.phases, min_steps)
     return replace(run, bubble_seconds=program.bubble_seconds)
 
 
@@ -68,7 +84,7 @@ def _short_steps(job: Job) -> tuple[int, int]:
     """Micro-batches in the two steps that a longer one is worked out from."""
     period, stages = _period(job), len(job.pipeline.stages)
     return (
-        (3, 5)
+        (2, 3)
         if not stages
         else (period, 2 * period)
         if stages > _LONG_PIPELINE
@@ -94,17 +110,24 @@ def timeline(job: Job) -> Run:
     return simulate_whole(job.with_batch(accumulation=min(job.batch.accumulation, most)))
 
 
+def is_costly(job: Job) -> bool:
+    """Whether one simulation takes so long that an answer should make do with few."""
+    played = min(job.batch.accumulation, sum(_short_steps(job)))
+    return played * len(job.pipeline.stages) > _COSTLY_PASSES
+
+
+@_uncollected()
 def peak_memory(job: Job) -> list[Memory]:
     """Per GPU of the process, or in a pipeline per rank. Once gradients are there, micro-batches add nothing."""
     job, count = job.with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
     if job.pipeline.ranks > 1:
-        most = 3 * _period(job)
+        most = (2 if job.pipeline.schedule == "1f1b" else 3) * _period(job)
         peaks = _pipeline_peaks(job.with_batch(accumulation=min(count, most)))
         if count > most and job.pipeline.schedule == "gpipe":  # which keeps every one
             longer = _pipeline_peaks(job.with_batch(accumulation=most + 1))
             return [own.extended(other, count - most) for own, other in zip(peaks, longer, strict=True)]
         return peaks
-    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), Account)
+    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
     host.world.run(rank.step(_actions(job)))
@@ -113,6 +136,11 @@ def peak_memory(job: Job) -> list[Memory]:
 
 
 def _pipeline_peaks(job: Job) -> list[Memory]:
-    hosts = _stage_hosts(job, Account)
-    hosts[0].world.run(Pipelined(_as_run(job), hosts).step())
-    return [each.ledgers[0].peak for each in hosts]
+    """What a rank holds does not depend on when the others are ready, so each plays its actions alone."""
+    job, peaks, ranks = _as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
+    for index in range(ranks):
+        host = Host(World(), index, memory_only=True)
+        rank = Rank(job, host, workloads=job.pipeline.stages[index::ranks])
+        host.world.run(rank.step(_actions(job, index)))
+        peaks.append(rank.ledger.peak)
+    return peaks

@@ -160,6 +160,11 @@ def test_data_parallel_fences_both_ends_of_every_transfer(spans_of, fields):
             assert_after(each, *before(spans, each, track) or spans[:1])
             if later := next((e for e in spans[spans.index(each) :] if e.track == track), None):
                 assert_after(later, each)
+    if "slow_gpu" in fields:  # each GPU flattens its own gradients, once it has them
+        flattened = named(spans, "flatten", COMPUTE, "reduce")[0]
+        assert_after(flattened, *before(spans, flattened, "GPU 3"))
+    for span in named(spans, "", "main")[1:]:  # the critical path has no gap where main joins its threads
+        assert span.start == pytest.approx(span.cause.end)
     assert_each_follows(spans, named(spans, "loss", "main")[:1], "replica thread")
     assert_each_follows(spans, named(spans, "launch reduce", "main")[:1], "autograd thread")
 
