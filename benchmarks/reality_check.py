@@ -1,6 +1,6 @@
 """Runs the whole chain for real, with the commands that a user would: calibrate, record, predict, train, compare.
 
-    python -m benchmarks.reality_check [--only ddp|loader] [--keep FOLDER]
+    python -m benchmarks.reality_check [--only ddp|loader|pipeline] [--keep FOLDER]
 
 The exit status is 1 if an error is past its target.
 """
@@ -14,11 +14,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import emulator
 from benchmarks.reality_network import RATE, Unavailable, address, run_on_nodes, shaped_network
 from emulator.common.units import format_seconds
 from emulator.report.text.table import format_table
+from emulator.strategies.job import Pipeline
+from emulator.strategies.simulate import simulate
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "benchmarks" / "reality_train.py"
@@ -28,6 +32,7 @@ LIMIT_SECONDS = 400
 RANKS, BUCKETS, DDP_TARGET = (2, 4), {"one bucket": 100, "eight buckets": 1}, 0.05
 # A layer's backward outlasts the allreduce of its gradients on 2 ranks, but not on 4.
 DDP_MODEL = "--layer-ms", 25
+PIPELINE_TARGET = 0.05
 WORKERS, LOADER_TARGET = (0, 1, 2), 0.10
 # The loader sets the pace with one worker, and the model with two.
 LOADER_MODEL = "--layer-ms", 4, "--width", 64, "--sample-ms", 20
@@ -94,9 +99,36 @@ def loader_rows(folder):
         yield f"DataLoader, num_workers={workers}", predicted, measured, LOADER_TARGET
 
 
+def pipeline_rows(folder):
+    """Only decoders can be split by a flag, so the recorded stage is put into the job directly."""
+    from benchmarks import reality_pipeline as real
+
+    print("Recording one stage, and training a pipeline of them on two processes.", flush=True)
+    record(trace := Path(folder, "stage.json.gz"), ("--layer-ms", real.LAYER_MS, "--width", real.WIDTH))
+    with tempfile.TemporaryDirectory() as scratch:
+        command = "-m", real.__name__, Path(scratch, "store")
+        with subprocess.Popen(
+            [sys.executable, *map(str, command), "1"], env=ENVIRONMENT, stdout=subprocess.DEVNULL
+        ) as other:
+            try:
+                times = step_times(python(*command, 0))
+            finally:
+                other.kill()
+    fields = {"strategy": "ddp", "gpus": real.RANKS, "accumulation": real.MICRO_BATCHES}
+    job = emulator.predict(trace=trace, **fields).job
+    for (schedule, (_, count)), measured in zip(real.SCHEDULES.items(), times, strict=True):
+        pipeline = Pipeline((job.workload,) * count * real.RANKS, real.RANKS, schedule)
+        yield (
+            f"pipeline, {schedule}",
+            simulate(replace(job, pipeline=pipeline)).step_seconds,
+            measured,
+            PIPELINE_TARGET,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=("ddp", "loader"))
+    parser.add_argument("--only", choices=("ddp", "loader", "pipeline"))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="Leave the calibration and traces here.")
     options = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the namespaces are removed then too
@@ -107,10 +139,11 @@ def main():
         folder = options.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            results += ddp_rows(folder) if options.only != "loader" else ()
+            results += ddp_rows(folder) if options.only in (None, "ddp") else ()
         except Unavailable as cause:
             skipped.append(f"Skipped DDP across rate-limited namespaces: {cause}.")
-        results += loader_rows(folder) if options.only != "ddp" else ()
+        results += loader_rows(folder) if options.only in (None, "loader") else ()
+        results += pipeline_rows(folder) if options.only in (None, "pipeline") else ()
 
     rows = [("", "predicted", "measured", "error", "target", "")]
     for name, predicted, measured, target in results:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from emulator.prediction.nearby import nearby_seconds
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import is_costly, simulate
 
 LINKS = ("link", "upload")
 """What the resource `link` stands for: traffic between the GPUs of a node, and copies from the host."""
@@ -37,7 +38,9 @@ def find_bottleneck(job: Job, resources: Mapping[str, float]) -> str:
     saved: dict[str, float] = {}
     for name in ranked:
         if most[name] > max(saved.values(), default=0.0):
-            saved[name] = step - simulate(sped_up(job, *(LINKS if name == "link" else [name]))).step_seconds
+            saved[name] = step - nearby_seconds(
+                job, resources, sped_up(job, *(LINKS if name == "link" else [name]))
+            )
     return max(saved, key=saved.__getitem__)
 
 
@@ -45,4 +48,6 @@ def slower_link(job: Job) -> str:
     """Of `LINKS`, the one whose speed-up helps more."""
     if job.machine.gpus == 1:
         return "upload"
+    if is_costly(job):  # a pipeline uploads only tokens
+        return "link"
     return min(LINKS, key=lambda name: simulate(sped_up(job, name)).step_seconds)

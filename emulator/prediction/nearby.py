@@ -1,0 +1,25 @@
+"""The step of a job that differs from a simulated one only in its machine's speeds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from emulator.strategies.job import Job
+from emulator.strategies.simulate import is_costly, simulate
+
+_FACTORS = {
+    "compute": "device_factor",
+    "host": "host_factor",
+    "link": "link_factor",
+    "network": "network_factor",
+}
+
+
+def nearby_seconds(job: Job, resources: Mapping[str, float], other: Job) -> float:
+    """`resources` is the critical path of `job`. For a long pipeline, the path is taken to stay where it is."""
+    if not is_costly(job):
+        return simulate(other).step_seconds
+    ratios = {
+        name: getattr(other.machine, each) / getattr(job.machine, each) for name, each in _FACTORS.items()
+    }
+    return sum(seconds * ratios.get(name, 1.0) for name, seconds in resources.items())
