@@ -42,12 +42,13 @@ class Device:
     def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Work:
         return self.main.run(phase, "compute", name, seconds * self.factor, after, self._computing)
 
-    def play(self, thread: Thread, segment: Segment) -> Process:
+    def play(self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None) -> Process:
         """Launches a segment, and ends when the thread may go on."""
         stream, before = self.stream(segment.stream) if segment.stream else self.main, thread.last
         resource = "loader" if segment.resource == "loader" else "host"
         launched = thread.spend(segment.phase, segment.name, segment.host_seconds, resource)
         host = thread.last
+        host.label = label
         host.launch = launch = Launch(segment, host.start, host.end, (thread.factor, self.factor))
         if segment.waits:
             stream.wait(*self._marks(segment.waits))
@@ -89,5 +90,5 @@ class Device:
 class IdleDevice(Device):
     """Launches nothing, for a simulation that is only asked for its memory."""
 
-    def play(self, thread: Thread, segment: Segment) -> Process:
+    def play(self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None) -> Process:
         yield from ()

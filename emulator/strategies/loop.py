@@ -88,7 +88,9 @@ class Stage:
     def weights(self, action: Action) -> Process:
         segment, waiting = self.workload.weight_gradients(self.rank.job.batch.size)
         self.rank.ledger.free("activations", waiting)
-        yield from self._launch(segment, action)
+        yield from self.rank.device.play(
+            self.rank.main, segment, (action.kind, action.micro_batch, action.stage)
+        )
         for each in self.hooks if action.reduces else ():
             yield from each.after_backward(action)
 
@@ -114,7 +116,7 @@ class Stage:
 
     def _play(self, action: Action) -> Process:
         rank, tensors, phase = self.rank, self._tensors[action.micro_batch], None
-        backward = action.kind == "backward"
+        backward, label = action.kind == "backward", (action.kind, action.micro_batch, action.stage)
         key = (
             backward,
             action.reduces if backward else not action.micro_batch,
@@ -129,15 +131,9 @@ class Stage:
                 phase = segment.phase
                 yield from rank.end_phase()
             rank.ledger.follow(tensors, segment)
-            yield from self._launch(segment, action)
+            yield from rank.device.play(rank.main, segment, label)
             for hook in after:
                 yield from hook(action)
-
-    def _launch(self, segment: Segment, action: Action) -> Process:
-        spans = self.rank.world.spans
-        launches = len(spans)  # the first span that playing adds
-        yield from self.rank.device.play(self.rank.main, segment)
-        spans[launches].label = action.kind, action.micro_batch, action.stage
 
     def play_recorded(self, phase: str) -> Process:
         """What the trace itself recorded for the input copy or the optimizer."""
