@@ -119,6 +119,7 @@ def test_impossible_models_are_refused(model, shape, message):
         (config_of("llama", hidden_size="64"), "hidden_size must be a whole number"),
         (config_of("llama", num_hidden_layers=True), "num_hidden_layers must be"),
         (config_of("llama", tie_word_embeddings="false"), "true or false"),
+        (config_of("llama", attention_dropout=float("inf")), "attention_dropout must be"),
         (config_of("mistral", sliding_window=-1), "sliding_window must be"),
         (config_of("gemma2", layer_types=["linear_attention"] * 2), "layer_types"),
     ],

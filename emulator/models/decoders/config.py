@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ class _Keys:
     def positive(self, key: str) -> bool:
         """Whether a rate or a cap is in use."""
         value = self.values.get(key)
-        if value is not None and (type(value) not in (int, float) or not value >= 0):
+        if value is not None and (type(value) not in (int, float) or not 0 <= value < math.inf):
             raise InputError(f"{key} must be a number of 0 or more, not {value!r:.40}.")
         return bool(value)
 
