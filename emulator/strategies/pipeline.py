@@ -59,7 +59,7 @@ class PipelineRank(Rank):
 
     def wait_for(self, transfer: Span) -> Process:
         self.device.main.wait(transfer)
-        if self.pipeline.exchange == "synchronized":
+        if self.pipeline.exchange == "synchronized" or self.device.synchronous:
             yield from self.main.wait(transfer)
 
     def idle_seconds(self, own_end: Mark, all_end: float) -> float:
