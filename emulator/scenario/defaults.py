@@ -325,14 +325,16 @@ def _batch(
     if s.global_batch is None:
         return s.batch_per_gpu or trace.batch, (s.batch_per_gpu or trace.batch) * shares
     per_gpu = -(-s.global_batch // shares)
+    equal = accumulation if STRATEGIES[strategy].one_process else shares
+    if s.batch_per_gpu and not s.accumulation and accumulation > 1:  # which followed from the two
+        per_gpu, equal = s.batch_per_gpu, s.batch_per_gpu * shares
     if s.batch_per_gpu not in (None, per_gpu):
         raise InputError(
             f"{s.global_batch:,} disagrees with --batch-per-gpu, which makes steps of "
             f"{(s.batch_per_gpu or 1) * shares:,} here. Use that, or give only one of the two.",
             "--global-batch",
         )
-    equal = accumulation if STRATEGIES[strategy].one_process else shares
-    if s.global_batch < equal:
+    if s.global_batch < equal and (s.accumulation or trace.loop.accumulation or accumulation == 1):
         raise InputError(
             f"{s.global_batch:,} samples leave some of the {equal:,} ranks or micro-batches without one. "
             f"Give at least {equal:,}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from emulator.common.errors import InputError
@@ -43,7 +44,9 @@ def check_degrees(s: Scenario, gpus: int) -> None:
         name = max(degrees, key=degrees.__getitem__)
         others, fixes = each // degrees[name], [f"--gpus {max(round(gpus / each), 1) * each}"]
         if gpus % others == 0:
-            fixes.append(f"--{name} {_nearest_divisor(gpus // others, degrees[name])}")
+            # Layers need not divide by the stages, but heads and tokens must by the other degrees.
+            among = gpus // others if name == "pp" else math.gcd(gpus // others, degrees[name])
+            fixes.append(f"--{name} {_nearest_divisor(among, degrees[name])}")
         product = " × ".join(f"{name} {value}" for name, value in degrees.items())
         raise InputError(
             f"{gpus:,} GPUs do not divide into copies of {product}. Use {' or '.join(fixes)}.", flag(name)
@@ -51,7 +54,7 @@ def check_degrees(s: Scenario, gpus: int) -> None:
     if s.ep and stage % s.ep:
         raise InputError(
             f"experts are spread over a stage's {stage:,} GPUs, which {s.ep} does not divide. "
-            f"Use --ep {_nearest_divisor(stage, s.ep)}.",
+            f"Use --ep {math.gcd(stage, s.ep)}.",
             "--ep",
         )
 

@@ -1,0 +1,183 @@
+"""Language models as users ask about them: defaults, units, bytes per parameter, and layouts that cannot exist."""
+
+import json
+import re
+
+import pytest
+
+import emulator
+from emulator.strategies.simulate import simulate
+
+SMALL = {
+    "model": "llama",
+    "layers": 8,
+    "hidden": 1024,
+    "heads": 8,
+    "vocab": 4096,
+    "seq_len": 512,
+    "gpu": "h100",
+}
+
+
+def predict(**fields):
+    return emulator.predict(**SMALL | fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, {"precision": "bf16-mixed", "strategy": "fsdp", "optimizer": "adam", "batch_per_gpu": 1}),
+        ({"gpus": 16, "network": "ib-200g"}, {"strategy": "fsdp", "framework": "transformers", "nodes": 2}),
+        ({"tp": 2, "pp": 2}, {"gpus": 4, "framework": "torchtitan", "pp_schedule": "1f1b"}),
+        ({"tp": 2, "strategy": "zero1"}, {"framework": "megatron", "overlap": False, "kernels": "fused"}),
+        ({"pp": 2, "virtual_stages": 2}, {"pp_schedule": "interleaved"}),
+        ({"gpus": 8, "tp": 2, "global_batch": 64}, {"batch_per_gpu": 1, "accumulation": 16}),
+        ({"gpus": 8, "cp": 2, "global_batch": 64, "batch_per_gpu": 4}, {"accumulation": 4}),
+        ({"gpus": 8, "global_batch": 100}, {"global_batch": 104, "accumulation": 13}),
+        ({"tuning": "lora", "lora_targets": "v_proj, q_proj,o"}, {"lora_rank": 16, "lora_targets": "q v o"}),
+    ],
+    ids=str,
+)
+def test_defaults(fields, expected):
+    scenario = predict(**fields).scenario
+    assert {name: scenario[name] for name in expected} == expected
+
+
+def test_any_model_takes_both_batch_sizes():
+    assert (
+        emulator.predict(gpus=4, strategy="ddp", batch_per_gpu=32, global_batch=512).scenario["accumulation"]
+        == 4
+    )
+
+
+def test_tokens_a_second_and_mfu_follow_the_step():
+    p = predict(gpus=4, tp=2, batch_per_gpu=3, tokens="10M")
+    assert p.tokens_per_second == pytest.approx(2 * 3 * 512 / p.step_seconds)
+    assert p.epoch_seconds == pytest.approx(1e7 / p.tokens_per_second, rel=0.01)
+    flops = 6 * p.parameters + 12 * 8 * 1024 * 512
+    assert p.mfu == pytest.approx(p.tokens_per_second * flops / (4 * 989e12))
+    assert emulator.predict().tokens_per_second is emulator.predict().mfu is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "per_parameter"),
+    [
+        ({"framework": "megatron", "strategy": "ddp"}, 18),
+        ({"framework": "megatron", "strategy": "zero1"}, 6 + 12 / 8),
+        ({"framework": "megatron", "strategy": "ddp", "precision": "amp"}, 20),
+        ({"framework": "megatron", "strategy": "zero1", "precision": "amp"}, 4 + 16 / 8),
+        ({"framework": "megatron", "strategy": "ddp", "offload": "optimizer"}, 6),
+        ({"gpus": 1, "optimizer": "fused-adam"}, 16),
+        ({"gpus": 1, "optimizer": "fused-adam", "precision": "bf16"}, 8),
+        ({"gpus": 1, "optimizer": "adam-8bit", "precision": "bf16"}, 6),
+    ],
+    ids=str,
+)
+def test_bytes_per_parameter_are_those_that_the_frameworks_document(fields, per_parameter):
+    p = predict(**{"gpus": 8, "seq_len": 8, "layers": 32} | fields)
+    assert p.peak_memory_bytes / p.parameters == pytest.approx(per_parameter, rel=0.02)
+
+
+def sent(p, name):
+    return sum(each.bytes for each in simulate(p.job).spans if each.name == name)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_distributed_optimizer_reduces_four_bytes_and_gathers_two_once_a_step(overlap):
+    p = predict(gpus=8, framework="megatron", strategy="zero1", accumulation=3, overlap=overlap)
+    assert (sent(p, "reduce-scatter"), sent(p, "allgather")) == pytest.approx(
+        (4 * p.parameters, 2 * p.parameters)
+    )
+    spans = simulate(p.job.slowed(links=100)).spans
+    step = next(each for each in spans if each.phase == "optimizer" and each.track.startswith("GPU"))
+    assert step.start >= max(each.end for each in spans if each.name == "reduce-scatter")
+    if overlap:
+        gathered = min(each.end for each in spans if each.name == "allgather")
+        assert (
+            next(each for each in spans if (each.phase, each.track[:3]) == ("loss", "GPU")).start >= gathered
+        )
+
+
+def test_fsdp_in_a_pipeline_gathers_and_reduces_once_a_step():
+    p = predict(gpus=8, pp=2, accumulation=6)
+    assert (sent(p, "reduce-scatter"), sent(p, "allgather")) == pytest.approx(
+        (4 * p.parameters, 2 * p.parameters)
+    )
+
+
+def test_the_fullest_stage_decides_what_fits():
+    p = predict(
+        gpus=16, network="ib-200g", tp=8, pp=2, strategy="ddp", vocab=10**6, seq_len=4096, batch_per_gpu=2
+    )
+    assert p.stage_memory_bytes[1] == p.peak_memory_bytes > 1.5 * max(p.memory_bytes)
+
+
+def test_a_group_that_leaves_its_node_pays_for_the_network():
+    inside, across = (
+        predict(gpus=8, gpus_per_node=size, network="eth-25g", tp=8, strategy="ddp") for size in (8, 4)
+    )
+    assert across.phases["tensor-parallel"].seconds > 20 * inside.phases["tensor-parallel"].seconds
+    assert (inside.resources["network"], across.bottleneck) == (0, "network")
+
+
+def test_a_baseline_stays_with_the_way_that_it_was_measured(cli):
+    flags = ["--model", "llama-3.2-1b", "--seq-len", "512", "--tuning", "lora", "--baseline-throughput", "20000tokens/s"]
+    answer = cli("predict", *flags, "--versus", "recompute=full", "--json").json
+    assert answer["tokens_per_second"] == pytest.approx(20_000)
+    assert answer["versus"]["tokens_per_second"] < 18_000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"gpus": 12, "tp": 8},
+        {"gpus": 8, "pp": 3},
+        {"pp": 16},
+        {"pp": 4, "virtual_stages": 4},
+        {"gpus": 6, "ep": 4, "experts": 4},
+    ],
+    ids=str,
+)
+def test_a_layout_that_cannot_exist_is_refused_with_one_that_can(fields):
+    with pytest.raises(emulator.InputError) as refusal:
+        predict(**fields)
+    fixes = re.findall(r"--([\w-]+) (\d+)", refusal.value.message)
+    assert fixes
+    for name, value in fixes:
+        assert predict(**fields | {name.replace("-", "_"): value}).step_seconds > 0
+
+
+def test_other_models_cannot_be_split():
+    with pytest.raises(emulator.InputError, match="is for a language model"):
+        emulator.predict(model="resnet50", gpus=2, tp=2)
+
+
+def test_fsdps_own_collectives_under_tensor_parallelism_are_pytorchs(tmp_path):
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, parallel
+
+    from tests.decoders.test_against_dtensor import CONFIG, LENGTH, titan_like
+    from tests.oracles.fake_ranks import CollectiveLog, fake_ranks
+
+    class Log(CollectiveLog):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return (
+                NotImplemented if DTensor in types else super().__torch_dispatch__(func, types, args, kwargs)
+            )
+
+    with fake_ranks(8):
+        mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
+        model, ids = titan_like(mesh["tp"], False), torch.zeros(1, LENGTH, dtype=torch.int64)
+        for module in (*model[1], model):
+            fully_shard(module, mesh=mesh["dp"])
+        with Log() as log, parallel.loss_parallel():
+            torch.nn.functional.cross_entropy(model(ids)[0], ids[0]).backward()
+    (path := tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    job = emulator.predict(
+        model=path, seq_len=LENGTH, gpus=8, tp=2, sequence_parallel=False, precision="fp32"
+    ).job
+    ours = [(each.name, each.bytes) for each in simulate(job).spans if each.track == "link collectives"]
+    assert ours == [(each.op, each.bytes) for each in log.sent]
+    assert job.mesh.placement("shard").ranks == 4
