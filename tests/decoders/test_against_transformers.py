@@ -135,7 +135,7 @@ def test_peak_memory_is_the_real_one(name, attention):
     config = config_of(name, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
     model = real_model(config, "cpu", attn_implementation=THEIRS[attention], dtype=torch.bfloat16)
     trace = decoder_trace(decoder_of(config), Implementation(length=LENGTH, attention=attention))
-    assert our_peak(trace) == pytest.approx(real_peak(model), rel=0.05)
+    assert our_peak(trace) == pytest.approx(real_peak(model), rel=0.02)
 
 
 @pytest.mark.parametrize("attention", THEIRS)

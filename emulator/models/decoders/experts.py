@@ -105,7 +105,13 @@ def _combine(rank: Rank, rows: Value, weights: Value, order: Value, x: Value) ->
         return ops.kernel(
             g, "fused::unpermute", "embedding", (rows, *saves), (g.like(x),), saves, python=True
         )
-    unsorted = ops.lookup(g, "aten::index_copy_", rows, order, g.like(rows), backward="aten::index_select")
+    g.run("aten::index_copy_", "embedding", (rows, order), (unsorted := g.like(rows),))
+
+    def derivative(gradient: Value) -> list[Value]:
+        g.views(rows, "expand")  # IndexCopyBackward0 saves the rows, though it needs only their shape
+        return [ops.plain(g, "index_select", gradient, order, kind="embedding")]
+
+    g.record((rows,), (unsorted,), derivative)
     weighted = ops.mul(g, unsorted, weights)
     total = g.like(x, dtype=weighted.dtype)
     g.run("aten::sum", "reduction", (weighted,), (total,))
