@@ -16,15 +16,15 @@ _NAMES: dict[Kind, str] = {
     "view": "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes empty empty_like "
     "empty_strided empty_permuted new_empty new_empty_strided resize_ set_ record_stream is_pinned "
     "is_same_size",
-    "matmul": "mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm",
+    "matmul": "mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm _grouped_mm",
     "copy": "clone _to_copy copy_ cat stack fill_ zero_ zeros zeros_like new_zeros ones ones_like new_ones "
     "full full_like new_full scalar_tensor arange repeat roll flip constant_pad_nd slice_backward "
     "select_backward as_strided_backward lift_fresh_copy tril triu eye channel_shuffle pixel_shuffle",
     "embedding": "embedding embedding_dense_backward _embedding_bag _embedding_bag_backward index "
-    "index_select index_put index_put_ _index_put_impl_ index_add index_add_ gather scatter scatter_ "
+    "index_select index_put index_put_ _index_put_impl_ index_add index_add_ index_copy_ gather scatter scatter_ "
     "scatter_add scatter_add_ nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
     "reduction": "sum mean var std var_mean amax amin max min argmax argmin all any prod cumsum logsumexp "
-    "norm linalg_vector_norm _foreach_norm topk sort mse_loss smooth_l1_loss binary_cross_entropy "
+    "norm linalg_vector_norm _foreach_norm topk sort histc mse_loss smooth_l1_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits",
     "elementwise": "native_dropout native_dropout_backward bernoulli bernoulli_ uniform_ normal_ rand "
     "randn rand_like randn_like masked_fill masked_fill_ floor_divide glu",
@@ -115,6 +115,8 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     if kind == "matmul":
         left, right = (args[1], args[2]) if "add" in name else (args[0], args[1])
         flops = 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+        if name == "_grouped_mm" and left.dim() > right.dim():  # each column meets only its own group
+            flops = 2 * right.numel() * left.shape[-2]
         return [replace(work, reads=(left, right, *reads), flops=flops)]
     if kind == "attention":
         causal, backward = bool(given.get("is_causal")), "backward" in name

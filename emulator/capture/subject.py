@@ -98,8 +98,9 @@ def plain_call(batch: int, shape: InputShape) -> Call:
     return Call((torch.empty((batch, *shape.dims), device="meta"),))
 
 
-def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+def to_meta(tensor: torch.Tensor, floats: torch.dtype | None = torch.float32) -> torch.Tensor:
+    """`floats` is the type for a floating-point tensor; None keeps its own."""
+    dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
@@ -114,18 +115,23 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
-def weightless_copy(model: nn.Module) -> nn.Module:
-    """An fp32 copy on the meta device, in training mode. No weight is read, and `model` is left as it was."""
+def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32) -> nn.Module:
+    """A copy on the meta device, in training mode. No weight is read, and `model` is left as it was."""
     if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
         raise InputError("a TorchScript module cannot be captured. Give the module that it was made from.")
     memo: dict[int, Any] = {}
     for name, each in model.named_parameters():
         if nn.parameter.is_lazy(each):
             raise InputError(f"the lazy parameter {name!r} has no shape yet. Run the model once first.")
-        memo[id(each)] = nn.Parameter(to_meta(each), each.requires_grad)
+        if type(each).__module__.startswith("bitsandbytes"):
+            raise InputError(
+                f"{name!r} is quantised. Capture the model unquantised and without adapters, and predict with "
+                "--tuning qlora."
+            )
+        memo[id(each)] = nn.Parameter(to_meta(each, floats), each.requires_grad)
     for module in model.modules():
         for tensor in tensors_in([module._buffers, [v for k, v in vars(module).items() if k[0] != "_"]]):
-            memo.setdefault(id(tensor), to_meta(tensor))
+            memo.setdefault(id(tensor), to_meta(tensor, floats))
         for hooks in (getattr(module, name) for name in _HOOKS):
             # PyTorch's own hooks compute weights (weight_norm, prune); a user's would be fed empty tensors.
             own = {k: v for k, v in hooks.items() if type(v).__module__.startswith("torch.nn.utils")}
@@ -137,12 +143,12 @@ def module_subject(model: nn.Module, example: object = None, name: str | None = 
     model = unwrapped(model)
     name = name or type(model).__name__
     if example is None:
-        return Subject(name, lambda _: weightless_copy(model), plain_call, _usual_input(model))
+        return Subject(name, lambda _: weightless_copy(model, None), plain_call, _usual_input(model))
     call = Call.of(example)
     if (main := call.main) is None:
         raise InputError("the example holds no batch. Give tensors whose first dimension is the batch.")
     shape = shape_of(main, model)
-    return Subject(name, lambda _: weightless_copy(model), partial(call.resized, shape), shape, main.shape[0])
+    return Subject(name, lambda _: weightless_copy(model, None), partial(call.resized, shape), shape, main.shape[0])
 
 
 def _usual_input(model: nn.Module) -> InputShape | None:

@@ -129,6 +129,7 @@ class Tracer(TorchDispatchMode):
         def merged(tensors: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(self._same.get(each, each) for each in tensors)
 
+        unused = {k for k, v in self.model.named_parameters() if v.requires_grad and k not in self._gradients}
         return Trace(
             format=FORMAT,
             version=VERSION,
@@ -137,7 +138,9 @@ class Tracer(TorchDispatchMode):
             family=self._family(),
             batch=batch,
             modules=tuple(Module(path, type(each).__name__) for path, each in self.model.named_modules()),
-            parameters=tuple(Parameter(k, v, self._gradients.get(k)) for k, v in self._parameters.items()),
+            parameters=tuple(
+                Parameter(k, v, self._gradients.get(k), unused=k in unused) for k, v in self._parameters.items()
+            ),
             buffers=tuple(Parameter(k, v) for k, v in self._buffers.items()),
             tensors=tuple(self.tensors),
             primitives=tuple(
@@ -253,7 +256,7 @@ def compacted(trace: Trace) -> Trace:
 
     def listed(entries: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
         return tuple(
-            Parameter(p.name, new[p.tensor], None if p.gradient is None else new[p.gradient]) for p in entries
+            replace(p, tensor=new[p.tensor], gradient=None if p.gradient is None else new[p.gradient]) for p in entries
         )
 
     return replace(

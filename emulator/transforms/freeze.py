@@ -24,6 +24,9 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
 
     With `to_embeddings`, their output still gets its gradient, as after `enable_input_require_grads`.
     """
+    if any(each.unused and each.name in names for each in trace.parameters):
+        parameters = tuple(replace(p, unused=False) if p.name in names else p for p in trace.parameters)
+        trace = replace(trace, parameters=parameters)
     gradients = {each.gradient for each in trace.parameters if each.gradient is not None}
     frozen = gradients & {each.gradient for each in trace.parameters if each.name in names}
     if not frozen:

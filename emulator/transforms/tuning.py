@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from msgspec.structs import replace
-
 from emulator.common.errors import InputError
 from emulator.trace.schema import Dtype, Framework, Precision, Trace
 from emulator.transforms.autocast import with_autocast
@@ -61,7 +59,7 @@ def with_lora(
     if lora.quantized:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
         trace = with_nf4(trace, linears, autocast or frozen, torchao=framework == "torchtitan")
-    return replace(trace, parameters=tuple(replace(each, unused=False) for each in trace.parameters))
+    return trace
 
 
 def _linears(trace: Trace) -> list[Linear]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,14 +16,15 @@ from emulator.capture import scaling
 from emulator.capture.meta.device import MetaTracer
 from emulator.capture.meta.specs import load_subject
 from emulator.capture.operators import tensors_in
-from emulator.capture.subject import Subject, module_subject
+from emulator.capture.subject import Subject, module_subject, weightless_copy
 from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
 from emulator.trace.inputs import InputShape, parse_input
-from emulator.trace.schema import Loop, Trace
+from emulator.trace.schema import Loop, Precision, Trace
 
 DEFAULT_BATCH = 32
 MAX_BATCH = 2**24
+_WHOLE_MODEL: dict[str, Precision] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64"}
 
 Loss = Callable[[Any], torch.Tensor]
 
@@ -35,7 +38,7 @@ def capture(
     loss: Loss | None = None,
     name: str | None = None,
 ) -> Trace:
-    """The trace of one fp32 training step as CUDA would run it. A module that is passed in is not changed.
+    """The trace of one training step as CUDA would run it, in the model's own types. The module is not changed.
 
     `model` is a module, `torchvision:NAME`, `transformers:CONFIG` or `file.py:factory`. Give a module either
     an `example` (a tensor, a tuple of arguments or a dict of keyword arguments, batch first) or an `input`.
@@ -63,7 +66,7 @@ def capture_subject(
     if not 1 <= batch <= MAX_BATCH:
         raise InputError(f"the batch must be from 1 to {MAX_BATCH:,}, not {batch:,}.")
     try:
-        trace = _step(subject, batch, shape, loss)
+        subject, trace = _first_step(subject, batch, shape, loss)
         by_batch = scaling.fit(trace, _step(subject, 2 * batch, shape, loss), 2)
     except InputError:
         raise
@@ -85,8 +88,30 @@ def capture_subject(
         scaling.with_scales(trace, by_batch, by_size),
         name=name or subject.name,
         input=str(shape),
+        precision=_precision(trace),
         warnings=tuple(notes),
     )
+
+
+def _first_step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) -> tuple[Subject, Trace]:
+    """A model of mixed types may run only under autocast, which the meta device lacks."""
+    try:
+        return subject, _step(subject, batch, shape, loss)
+    except RuntimeError:
+        if all(each.dtype == torch.float32 for each in subject.build(shape).parameters()):
+            raise
+    in_fp32 = dataclasses.replace(subject, build=lambda size: weightless_copy(subject.build(size)))
+    trace = _step(in_fp32, batch, shape, loss)
+    note = "The model does not run in its own types without autocast, so it was captured in fp32. Give --precision."
+    return in_fp32, replace(trace, warnings=(*trace.warnings, note))
+
+
+def _precision(trace: Trace) -> Precision | None:
+    """By the type of most weights."""
+    elements = Counter[str]()
+    for each in trace.parameters:
+        elements[trace.tensors[each.tensor].dtype] += trace.tensors[each.tensor].elements
+    return _WHOLE_MODEL.get(max(elements, key=elements.__getitem__, default="fp32"))
 
 
 def _fit_size(
@@ -155,6 +180,6 @@ def _against_labels(output: torch.Tensor, shape: InputShape, tracer: MetaTracer)
         labels = torch.empty(output.shape[0], dtype=torch.int64, device="meta")
         tracer.mark(labels, "label")
         return functional.cross_entropy(output, labels)
-    labels = torch.empty(output.shape, device="meta")
+    labels = torch.empty(output.shape, dtype=output.dtype, device="meta")
     tracer.mark(labels, "label")
     return functional.mse_loss(output, labels)

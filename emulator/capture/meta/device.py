@@ -49,8 +49,9 @@ class MetaTracer(Tracer):
             library._destroy()
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A model's argument on the meta device."""
-        placed = to_meta(tensor)
+        """A model's argument on the meta device. Floats get the type of the model's first weight."""
+        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        placed = to_meta(tensor, next(floats, torch.float32))
         if not tensor.is_meta:
             self._know(placed, tensor)
         return placed
@@ -92,7 +93,8 @@ class MetaTracer(Tracer):
             lambda t: t.to("meta") if t.dim() and t.is_floating_point() and on_device else t,
             args,
         )
-        result = operator(*moved, **kwargs)
+        grouped = operator._schema.name == "aten::_grouped_mm"
+        result = _grouped_product(*moved) if grouped else operator(*moved, **kwargs)
         if operator is torch.ops.aten.convolution.default and is_channels_last(args[0]):
             result = result.contiguous(memory_format=torch.channels_last)  # cuDNN keeps its input's layout
         works = describe(operator, moved, kwargs, result)
@@ -163,6 +165,12 @@ class MetaTracer(Tracer):
         saved = (*reads, output, reserve)
         backward = Work("aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches)
         return _Fused.apply(self, forward, backward, 1 + len(states), *reads)
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> torch.Tensor:
+    """The meta kernel takes only bf16, though CUDA's falls back to a loop for other types."""
+    groups = () if left.dim() != right.dim() else (len(offsets if left.dim() == 2 else left),)
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 
 
 def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:

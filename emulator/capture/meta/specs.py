@@ -125,12 +125,12 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
 
     if model.main_input_name == "input_ids":
         tokens = InputShape("sequence", (min(getattr(config, "max_position_embeddings", 512), 1024),))
-        return Subject(name, lambda _: weightless_copy(model), call, tokens, 8)
+        return Subject(name, lambda _: weightless_copy(model, None), call, tokens, 8)
     if model.main_input_name != "pixel_values":
         raise InputError(f"{head} takes neither text nor images. Give example inputs in a file.py:factory.")
     side = getattr(config, "image_size", 224)
     image = InputShape("image", (3, side, side)) if isinstance(side, int) else _IMAGE
-    return Subject(name, lambda shape: weightless_copy(build(image_size=shape.dims[-1])), call, image)
+    return Subject(name, lambda shape: weightless_copy(build(image_size=shape.dims[-1]), None), call, image)
 
 
 def _transformers_class(transformers: Any, config: Any) -> Any:

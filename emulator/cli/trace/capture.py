@@ -31,7 +31,8 @@ def command(
 
     MODEL is torchvision:NAME, transformers:CONFIG (a config.json, its folder, or a model type), or
     file.py:factory, where factory() returns an nn.Module or (module, example inputs). Nothing is timed: the
-    trace holds operators and shapes, and rescales to any batch and input size.
+    trace holds operators and shapes, and rescales to any batch and input size. It keeps the model's own
+    types, mixed ones included, and its frozen parameters.
 
     \b
     Examples:
