@@ -148,7 +148,9 @@ def module_subject(model: nn.Module, example: object = None, name: str | None = 
     if (main := call.main) is None:
         raise InputError("the example holds no batch. Give tensors whose first dimension is the batch.")
     shape = shape_of(main, model)
-    return Subject(name, lambda _: weightless_copy(model, None), partial(call.resized, shape), shape, main.shape[0])
+    return Subject(
+        name, lambda _: weightless_copy(model, None), partial(call.resized, shape), shape, main.shape[0]
+    )
 
 
 def _usual_input(model: nn.Module) -> InputShape | None:

@@ -139,7 +139,8 @@ class Tracer(TorchDispatchMode):
             batch=batch,
             modules=tuple(Module(path, type(each).__name__) for path, each in self.model.named_modules()),
             parameters=tuple(
-                Parameter(k, v, self._gradients.get(k), unused=k in unused) for k, v in self._parameters.items()
+                Parameter(k, v, self._gradients.get(k), unused=k in unused)
+                for k, v in self._parameters.items()
             ),
             buffers=tuple(Parameter(k, v) for k, v in self._buffers.items()),
             tensors=tuple(self.tensors),
@@ -256,7 +257,8 @@ def compacted(trace: Trace) -> Trace:
 
     def listed(entries: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
         return tuple(
-            replace(p, tensor=new[p.tensor], gradient=None if p.gradient is None else new[p.gradient]) for p in entries
+            replace(p, tensor=new[p.tensor], gradient=None if p.gradient is None else new[p.gradient])
+            for p in entries
         )
 
     return replace(

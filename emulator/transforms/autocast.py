@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
 from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Trace
-from emulator.transforms.casts import CAST, is_cast, without_idle_casts
+from emulator.transforms.casts import CAST, is_cast, settled
 from emulator.transforms.editor import Editor
 
 
@@ -28,6 +28,8 @@ _TO_FP32 = _operators("sum prod cumsum cumprod linalg_vector_norm")
 _SUMS = _operators("add add_")
 _UPCASTS_LOGITS = ("ForCausalLM", "LMHeadModel")
 """ForCausalLMLoss calls logits.float(), which leaves no operator in an fp32 trace."""
+_DECODER = ("Model", "DecoderLayer")
+"""Modules of the decoders that are written without torch. Their fused RMSNorm stands for a library's kernel."""
 
 
 @lru_cache(maxsize=128)
@@ -38,12 +40,12 @@ def with_autocast(trace: Trace, dtype: Dtype, exempt: frozenset[int] = frozenset
         if primitive.phase in ("load", "optimizer"):
             editor.primitives.append(primitive)
         elif primitive.kind in HOST_ONLY:
-            editor.primitives.append(_reading(primitive, editor.copies.get(primitive.partner)))
+            editor.emit(primitive, editor.copies.get(primitive.partner, {}), None)
         elif primitive.phase == "backward":
             editor.backward(primitive)
         else:
             editor.forward(primitive)
-    cast = without_idle_casts(editor.finish(), trace)
+    cast = settled(editor.finish(), trace)
     return replace(cast, precision="amp" if dtype == "fp16" else "bf16-mixed")
 
 
@@ -71,7 +73,10 @@ class _Autocast(Editor):
         # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
         losses = (each for each in trace.primitives if "nll_loss" in each.name)
         self.log_probabilities = {tensor for each in losses for tensor in each.reads}
-        self.upcasts_logits = any(each.type.endswith(_UPCASTS_LOGITS) for each in trace.modules)
+        self.decoder = trace.origin == "family" and any(each.type in _DECODER for each in trace.modules)
+        self.upcasts_logits = self.decoder or any(
+            each.type.endswith(_UPCASTS_LOGITS) for each in trace.modules
+        )
 
     def operands(self, primitive: Primitive) -> list[int]:
         return [each for each in dict.fromkeys(primitive.reads) if self.tensors[each].dtype in FLOATS]
@@ -92,6 +97,7 @@ class _Autocast(Editor):
         kernel, operands, copies = kernel_of(primitive), self.operands(primitive), {}
         dtype = result = self.widest(operands)
         own = primitive.name.startswith("aten::")  # autocast has no rules for other libraries' kernels
+        own &= not (self.decoder and "rms_norm" in primitive.name)
         of_loss = kernel == "softmax" and not self.log_probabilities.isdisjoint(primitive.writes)
         if (kernel == "batch_norm" or primitive.id in self.exempt) and operands:
             dtype = result = self.tensors[operands[0]].dtype

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from emulator.trace.schema import FLOATS, Primitive, Tensor, Trace
+from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Tensor, Trace
 from emulator.transforms.editor import swapped
 
 CAST = "aten::_to_copy"
@@ -21,7 +21,22 @@ def is_cast(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
     return source != target and source in FLOATS and target in FLOATS and primitive.phase != "load"
 
 
-def without_idle_casts(trace: Trace, before: Trace) -> Trace:
+def settled(trace: Trace, before: Trace) -> Trace:
+    """`trace` is `before` with other types. Casts and the collectives of a split model follow those types."""
+    trace = _without_idle_casts(trace, before)
+    sent = {p.id: p.reads[0] for p in before.primitives if p.collective and p.collective.axis and p.reads}
+
+    def resized(primitive: Primitive) -> Primitive:
+        if primitive.collective is None or primitive.id not in sent:
+            return primitive
+        old, new = before.tensors[sent[primitive.id]].dtype, trace.tensors[primitive.reads[0]].dtype
+        size = primitive.collective.bytes * DTYPE_BYTES[new] // DTYPE_BYTES[old]
+        return replace(primitive, collective=replace(primitive.collective, bytes=size))
+
+    return replace(trace, primitives=tuple(map(resized, trace.primitives))) if sent else trace
+
+
+def _without_idle_casts(trace: Trace, before: Trace) -> Trace:
     """A cast of `before` whose two tensors now have one type returns its input, and costs only its call."""
     old = {each.id for each in before.primitives if each.name == CAST and is_cast(each, before.tensors)}
     # A profile without shapes does not say what a cast converts. Under autocast nearly all are autocast's.

@@ -54,7 +54,7 @@ def _kept(trace: Trace, regions: dict[int, str]) -> frozenset[int]:
     kept, products = set(), Counter[str]()
     for each in trace.primitives:
         if each.id in regions:
-            counted = each.kind == "matmul" and "bmm" not in each.name
+            counted = each.kind == "matmul" and not each.name.endswith(("bmm", "grouped_mm"))
             products[regions[each.id]] += counted
             if each.kind == "attention" or (counted and products[regions[each.id]] % 2):
                 kept.add(each.id)

@@ -16,6 +16,7 @@ from emulator.trace.paths import inside
 from emulator.trace.schema import Kind, Primitive, Tensor, Trace
 
 Ids = tuple[int, ...]
+HELD = "held"
 _LEAST_NAMED = 0.9
 
 
@@ -38,6 +39,10 @@ class Editor:
         self.primitives.append(
             Primitive(next(self.ids), name, kind, beside.phase, reads=reads, writes=writes, **own)
         )
+
+    def hold(self, beside: Primitive, tensors: Ids, **fields: Any) -> None:
+        """Keeps tensors in memory up to here, at no cost in time."""
+        self.add(beside, HELD, "view", tensors, (), host_seconds=(0.0,), **fields)
 
     def finish(self, **changes: Any) -> Trace:
         return replace(self.trace, tensors=tuple(self.tensors), primitives=tuple(self.primitives), **changes)

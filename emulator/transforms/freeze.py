@@ -56,6 +56,8 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
             each = _shrunk(trace, each, frozen, *shares)
         elif each.phase == "backward" and not unwanted.isdisjoint(each.writes):
             each = replace(each, writes=tuple(tensor for tensor in each.writes if tensor not in unwanted))
+            if each.collective:
+                each = replace(each, reads=tuple(tensor for tensor in each.reads if tensor not in unwanted))
         primitives.append(
             replace(each, waits=tuple(i for i in each.waits if i not in gone)) if each.waits else each
         )

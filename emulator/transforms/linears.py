@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ class Linear:
     tokens: int
     in_features: int
     out_features: int
+    experts: int
+    """How many matrices its parameter stacks, or 1."""
     weight_cast: Primitive | None
     input_gradient: Primitive | None = None
     input_gradient_cast: Primitive | None = None
@@ -36,7 +39,7 @@ class Linear:
 
     @property
     def routes(self) -> bool:
-        """A router chooses among experts. It gets no adapter, and is not quantised."""
+        """A router chooses among experts. It is not quantised."""
         return self.name.endswith((".mlp.gate", "moe.gate", ".router", ".router.gate"))
 
 
@@ -66,7 +69,8 @@ def inner_linears(trace: Trace) -> list[Linear]:
         width = tensors[call.writes[0]].elements / tokens
         out_features, in_features = sorted(sides, key=lambda side: abs(side - width))
         name, source = parameter.name.removesuffix(".weight"), made_by[given].reads[0] if own else given
-        linear = Linear(name, parameter, call, weight, given, source, tokens, in_features, out_features, cast)
+        shape = tokens, in_features, out_features, math.prod(tensors[parameter.tensor].shape[:-2])
+        linear = Linear(name, parameter, call, weight, given, source, *shape, cast)
         _find_backward(linear, behind[call.id], cast_by)
         found.append(linear)
     if found and not inside(found[-1].name, repeated_blocks(trace)):

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from emulator.common.errors import InputError, unknown_name
 from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
 from emulator.transforms.casts import CAST
-from emulator.transforms.editor import prior
+from emulator.transforms.editor import Ids, prior
 from emulator.transforms.linears import Linear
 from emulator.transforms.splice import Splicer
 
 _QKV = r"qkv_proj|c_attn|linear_qkv|query_key_value|w?qkv|in_proj_weight"
-_GATE_UP = r"gate_up_proj|linear_fc1|w13"
+_GATE_UP = r"gate_up_proj|linear_fc1|w13|experts\.weight1"
 _NAMES = {
     "q": rf"q_proj|query|wq|q|q_lin|{_QKV}",
     "k": rf"k_proj|key|wk|k|k_lin|{_QKV}",
@@ -22,7 +22,8 @@ _NAMES = {
     "o": r"o_proj|out_proj|linear_proj|out_lin|\w*att\w*\.(c_proj|proj|wo|o|dense|output\.dense)",
     "gate": rf"gate_proj|w1|wi_0|{_GATE_UP}",
     "up": rf"up_proj|w3|wi|wi_1|c_fc|fc1|lin1|linear1|dense_h_to_4h|intermediate\.dense|{_GATE_UP}",
-    "down": r"down_proj|w2|linear_fc2|fc2|lin2|linear2|dense_4h_to_h|mlp\.c_proj|\w*dense\.wo|\d+\.output\.dense",
+    "down": r"down_proj|w2|weight2|linear_fc2|fc2|lin2|linear2|dense_4h_to_h|"
+    r"mlp\.c_proj|\w*dense\.wo|\d+\.output\.dense",
 }
 """The ends of the usual module paths. A fused projection gets one adapter, whichever of its parts is named."""
 TARGETS = (*_NAMES, "all")
@@ -33,8 +34,8 @@ class Adapters:
     rank: int
     dtype: Dtype
     autocast: Dtype | None
-    four_bits: bool
-    """Linear4bit copies the base layer's result, and under autocast leaves the input's type alone."""
+    peft: bool
+    quantized: bool
 
 
 def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
@@ -58,7 +59,13 @@ def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Tr
     """Every gradient that the trace had is still computed: freezing comes afterwards."""
     editor = _Adapter(trace, adapters)
     for each in linears:
-        editor.adapt(each)
+        merges = (each.experts > 1 or each.routes) and adapters.peft and not adapters.quantized
+        if each.first_backward is None or (merges and each.weight_gradient is None):
+            raise InputError(
+                f"the trace has no backward through {each.name!r}, so an adapter's cannot be worked out. "
+                "Make the trace with every parameter trainable."
+            )
+        (editor.merge if merges else editor.adapt)(each)
     parameters = [new for old in trace.parameters for new in (old, *editor.weights.get(old.name, ()))]
     return editor.finish(parameters=tuple(parameters))
 
@@ -68,91 +75,105 @@ class _Adapter(Splicer):
         super().__init__(trace)
         self.adapters = adapters
         self.weights: dict[str, list[Parameter]] = {}
-        self.calls = round(prior("adapter_module_calls"))
+        self._first_calls: dict[str, Linear] = {}
 
-    def parameter(self, linear: Linear, name: str, shape: tuple[int, int], dtype: Dtype) -> Parameter:
-        like = Tensor(shape, dtype)
-        tensor, gradient = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
-        return Parameter(f"{linear.name}.{name}.weight", tensor, gradient, expert=linear.parameter.expert)
+    def rank(self, linear: Linear) -> int:
+        """PEFT gives the experts' fused gate and up projections the rank of both."""
+        fused = self.adapters.peft and linear.experts > 1 and linear.name.endswith("gate_up_proj")
+        return self.adapters.rank * (1 + fused)
 
-    def product(self, left: int, right: int, result: int, linear: Linear, width: int) -> int:
-        flops, scale = 2.0 * linear.tokens * width * self.adapters.rank, linear.forward.scale
-        return self.put(
-            "aten::mm", "matmul", (left, right), result, flops=flops, scale=scale, module_calls=self.calls
-        )
+    def factors(self, linear: Linear) -> list[Parameter]:
+        """A and B, which all the calls of a layer share."""
+        if self._first_calls.setdefault(linear.parameter.name, linear) is linear:
+            rows, made = self.rank(linear) * linear.experts, []
+            for name, shape in (("A", (rows, linear.in_features)), ("B", (linear.out_features, rows))):
+                like = Tensor(shape, self.adapters.dtype)
+                tensors = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
+                path = f"{linear.name}.lora_{name}.weight"
+                made.append(Parameter(path, *tensors, expert=linear.parameter.expert))
+            self.weights[linear.parameter.name] = made
+        return self.weights[linear.parameter.name]
+
+    def product(self, reads: Ids, result: int, linear: Linear, width: int, merging: bool = False) -> int:
+        """Of the rank, `width`, and the tokens, or the experts if `merging`."""
+        flops = 2.0 * self.rank(linear) * width * (linear.experts if merging else linear.tokens)
+        name, scale = ("aten::baddbmm", FIXED) if merging else ("aten::mm", linear.forward.scale)
+        calls = round(prior("adapter_module_calls"))
+        return self.put(name, "matmul", reads, result, flops=flops, scale=scale, module_calls=calls)
+
+    def train(self, weight: Parameter, reads: Ids, linear: Linear, width: int, merging: bool = False) -> None:
+        assert weight.gradient is not None
+        dtype = self.tensors[reads[0]].dtype
+        made = weight.gradient if dtype == self.adapters.dtype else self.like(weight.gradient, dtype)
+        self.product(reads, made, linear, width, merging)
+        if made != weight.gradient:
+            self.put(CAST, "elementwise", (made,), weight.gradient)
+        if self._first_calls[linear.parameter.name] is linear:  # which backward reaches last
+            self.put("AccumulateGrad", "accumulate", (weight.gradient,), weight.gradient)
+
+    def merge(self, linear: Linear) -> None:
+        """ParamWrapper adds B @ A to a router or a stack of experts, so its gradient is still computed."""
+        assert linear.weight_gradient
+        (a, b), area = self.factors(linear), linear.in_features * linear.out_features
+        self.before(linear.forward)
+        a_used, b_used = (self.cast(each.tensor, self.tensors[linear.weight].dtype) for each in (a, b))
+        for _ in range(2):  # register_parametrization tries it out first
+            merged = self.product(
+                (b_used, a_used, linear.weight), self.like(linear.weight), linear, area, True
+            )
+        for each in filter(None, (linear.forward, linear.input_gradient)):
+            self.swap(each, {linear.weight: merged})
+        gradient = self.like(linear.weight)
+        self.swap(linear.weight_gradient, {linear.weight_gradient.writes[0]: gradient})
+        self.after(linear.weight_gradient)
+        self.train(b, (gradient, a_used), linear, area, True)
+        self.train(a, (gradient, b_used), linear, area, True)
 
     def adapt(self, linear: Linear) -> None:
         """result = (base(x) + B(A(x.to(adapter's type))) * scaling).to(base's type)"""
-        if linear.first_backward is None:
-            raise InputError(
-                f"the trace has no backward through {linear.name!r}, so an adapter's cannot be worked out. "
-                "Make the trace with every parameter trainable."
-            )
-        rank, autocast, result = self.adapters.rank, self.adapters.autocast, linear.forward.writes[0]
+        assert linear.first_backward
+        autocast, result = self.adapters.autocast, linear.forward.writes[0]
         given, returned = self.tensors[linear.source].dtype, self.tensors[result].dtype
-        stored = self.adapters.dtype
-        compute = autocast or stored
+        compute = autocast or self.adapters.dtype
         summed: Dtype = returned if returned == compute else "fp32"
-        four_bits = self.adapters.four_bits
-        through = given if four_bits and autocast else stored
-        first_call = linear.parameter.name not in self.weights
-        if first_call:
-            self.weights[linear.parameter.name] = [
-                self.parameter(linear, "lora_A", (rank, linear.in_features), stored),
-                self.parameter(linear, "lora_B", (linear.out_features, rank), stored),
-            ]
-        a, b = self.weights[linear.parameter.name]
+        # Linear4bit copies the base layer's result, and under autocast leaves the input's type alone.
+        four_bits = self.adapters.peft and self.adapters.quantized
+        through = given if four_bits and autocast else self.adapters.dtype
+        (a, b), rank = self.factors(linear), self.rank(linear)
+        wide_in, wide_out = linear.in_features, linear.out_features
 
-        def rows(width: int, dtype: Dtype = compute) -> int:
-            return self.tensor(Tensor((linear.tokens, width), dtype, scale=self.tensors[result].scale))
+        def rows(width: int) -> int:
+            return self.tensor(Tensor((linear.tokens, width), compute, scale=self.tensors[result].scale))
 
         self.after(linear.forward)
-        base = self.like(result)
-        self.swap(linear.forward, {result: base})
+        self.swap(linear.forward, {result: (base := self.like(result))})
         if four_bits:
             base = self.put("aten::clone", "elementwise", (base,), self.like(base))
-        x = self.cast(self.cast(linear.source, through), compute)
-        a_used = self.cast(a.tensor, compute)
-        low = self.product(x, a_used, rows(rank), linear, linear.in_features)
+        widened = self.cast(linear.source, through)
+        x, a_used = self.cast(widened, compute), self.cast(a.tensor, compute)
+        low = self.product((x, a_used), rows(rank), linear, wide_in)
         down = self.primitives[-1].id
         b_used = self.cast(b.tensor, compute)
-        update = self.product(low, b_used, rows(linear.out_features), linear, linear.out_features)
+        self.hold(self.beside, (linear.source, widened, base))  # the layer's local variables
+        update = self.product((low, b_used), rows(wide_out), linear, wide_out)
         up = self.primitives[-1].id
         update = self.put("aten::mul", "elementwise", (update,), self.like(update))
-        total = self.put(
-            "aten::add",
-            "elementwise",
-            (base, update),
-            result if summed == returned else self.like(result, summed),
-        )
-        if total != result:
+        total = result if summed == returned else self.like(result, summed)
+        if self.put("aten::add", "elementwise", (base, update), total) != result:
             self.put(CAST, "elementwise", (total,), result)
-
-        def weight_gradient(weight: Parameter, incoming: int, saved: int, width: int) -> None:
-            assert weight.gradient is not None
-            made = weight.gradient if compute == stored else self.like(weight.gradient, compute)
-            self.product(incoming, saved, made, linear, width)
-            if made != weight.gradient:
-                self.put(CAST, "elementwise", (made,), weight.gradient)
-            if first_call:  # which backward reaches last
-                self.put("AccumulateGrad", "accumulate", (weight.gradient,), weight.gradient, scale=FIXED)
 
         self.before(linear.first_backward, partner=up)
         gradient = self.cast(linear.incoming, summed)
         if summed != returned and linear.input_gradient:
             self.swap(linear.input_gradient, {linear.incoming: self.cast(gradient, returned)})
-        gradient = self.cast(gradient, compute)
-        gradient = self.put("aten::mul", "elementwise", (gradient,), rows(linear.out_features))
-        low_gradient = self.product(gradient, b_used, rows(rank), linear, linear.out_features)
-        weight_gradient(b, gradient, low, linear.out_features)
+        gradient = self.put("aten::mul", "elementwise", (self.cast(gradient, compute),), rows(wide_out))
+        low_gradient = self.product((gradient, b_used), rows(rank), linear, wide_out)
+        self.train(b, (gradient, low), linear, wide_out)
         self.before(linear.first_backward, partner=down)
-        weight_gradient(a, low_gradient, x, linear.in_features)
+        self.train(a, (low_gradient, x), linear, wide_in)
         if last := linear.input_gradient_cast or linear.input_gradient:
-            gradient = self.product(
-                low_gradient, a_used, rows(linear.in_features), linear, linear.in_features
-            )
+            gradient = self.product((low_gradient, a_used), rows(wide_in), linear, wide_in)
             gradient = self.cast(self.cast(gradient, through), given)
-            own = self.like(last.writes[0])
-            self.swap(last, {last.writes[0]: own})
+            self.swap(last, {last.writes[0]: (own := self.like(last.writes[0]))})
             self.after(last)
             self.put("aten::add", "elementwise", (own, gradient), last.writes[0])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from emulator.trace.schema import FLOATS, Dtype, Precision, Trace
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.casts import CAST as CAST
-from emulator.transforms.casts import HALVES, without_idle_casts
+from emulator.transforms.casts import HALVES, settled
 from emulator.transforms.fp8 import with_fp8
 
 AUTOCAST: dict[str | None, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16"}
@@ -31,7 +31,7 @@ def with_precision(trace: Trace, precision: Precision) -> Trace:
         return _retyped(trace, HALVES, AUTOCAST[precision], precision)
     if {precision, recorded} == HALVES:  # what the model upcasts stays in fp32
         return _retyped(trace, HALVES, STORED[precision], precision)
-    cast = without_idle_casts(_retyped(trace, FLOATS, STORED.get(precision, "fp32"), precision), trace)
+    cast = settled(_retyped(trace, FLOATS, STORED.get(precision, "fp32"), precision), trace)
     return with_autocast(cast, AUTOCAST[precision]) if precision in AUTOCAST else cast
 
 

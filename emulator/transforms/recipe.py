@@ -78,7 +78,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         regions = Regions(
             blocks=recipe.compile_blocks or framework != "transformers",
             cut_bytes=recipe.compile_cut_bytes,
-            whole_blocks=recipe.recompute == "full",
+            whole_blocks=recipe.recompute != "none"
+            and (recipe.recompute == "full" or framework == "torchtitan"),
         )
         with _blaming("--compile"):
             trace = with_compilation(trace, regions, recipe.compile == "cuda-graphs")

@@ -99,9 +99,10 @@ def recomputed(
     hooked = saving & {each.id for region in regions for each in region.primitives}
     editor, copies = Editor(trace), dict[Region, dict[int, int]]()
     cached = _cached_casts(trace, owners)
+    releases = _releases(trace, unpacked)
     for each in trace.primitives:
         if cached and each.phase == "backward":
-            editor.add(editor.primitives[-1], "autocast's cache", "view", cached, (), layer="")
+            editor.hold(editor.primitives[-1], cached, layer="")
             cached = ()
         wanted = unpacked.get(each.id, {})
         for region in wanted.values():
@@ -112,7 +113,33 @@ def recomputed(
         # The pack and unpack hooks are Python, and are taken to cost as much as a module's call.
         python = bool(wanted) or each.id in hooked
         editor.primitives.append(replace(each, module_calls=each.module_calls + 1) if python else each)
+        if each.id in releases:
+            held = releases[each.id].items()
+            editor.hold(each, tuple(copies[region][tensor] if region else tensor for tensor, region in held))
     return editor.finish()
+
+
+def _releases(trace: Trace, unpacked: dict[int, dict[int, Region]]) -> dict[int, dict[int, Region | None]]:
+    """By backward primitive, the tensors that stay until after it, each with the region that makes it again.
+
+    A node lets go of its tensors only when it is done, and a region keeps its inputs until its last node is.
+    """
+    nodes: dict[int | None, list[Primitive]] = defaultdict(list)
+    ends: dict[Region, int] = {}
+    for each in trace.primitives:
+        if each.id in unpacked:
+            nodes[each.partner].append(each)
+            ends |= dict.fromkeys(unpacked[each.id].values(), each.id)
+    releases: dict[int, dict[int, Region | None]] = defaultdict(dict)
+    for *earlier, last in (run for partner, run in nodes.items() if partner is not None):
+        for each in earlier:
+            for tensor in set(each.reads).difference(last.reads):
+                releases[last.id][tensor] = unpacked[each.id].get(tensor)
+    for region, end in ends.items():
+        inputs = {i for each in region.primitives for i in each.reads}
+        inputs.difference_update(*(each.writes for each in region.primitives))
+        releases[end] |= dict.fromkeys(i for i in inputs if trace.tensors[i].role == "activation")
+    return releases
 
 
 def _cached_casts(trace: Trace, owners: Mapping[int, str]) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ class Splicer(Editor):
         super().__init__(trace)
         self._before: dict[int, list[Primitive]] = defaultdict(list)
         self._after: dict[int, list[Primitive]] = defaultdict(list)
-        self._swaps: dict[int, dict[int, int]] = defaultdict(dict)
+        self._swaps: dict[int | None, dict[int, int]] = defaultdict(dict)
         self._dropped: set[int] = set()
         self.beside = trace.primitives[0]
 
@@ -58,9 +58,7 @@ class Splicer(Editor):
             self.primitives += self._before.get(each.id, ())
             if each.id in self._swaps:
                 self.primitives.append(swapped(each, self._swaps[each.id]))
-            elif each.kind == "view" and not self._swaps.get(each.partner or -1, {}).keys().isdisjoint(
-                each.reads
-            ):
+            elif each.kind == "view" and not self._swaps.get(each.partner, {}).keys().isdisjoint(each.reads):
                 self.primitives.append(replace(each, reads=()))
             elif each.id not in self._dropped:
                 self.primitives.append(each)

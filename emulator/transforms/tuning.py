@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from emulator.common.errors import InputError
 from emulator.trace.schema import Dtype, Framework, Precision, Trace
 from emulator.transforms.autocast import with_autocast
+from emulator.transforms.casts import HALVES
 from emulator.transforms.editor import need_tensors
 from emulator.transforms.freeze import with_frozen
 from emulator.transforms.linears import Linear, inner_linears
@@ -16,6 +19,15 @@ from emulator.transforms.precision import AUTOCAST, under_autocast, with_precisi
 from emulator.transforms.quantize import with_nf4
 
 _MAX_RANK = 2**16
+_UPCASTING = ("RMSNorm", "ForCausalLM", "LMHeadModel")
+_HIDDEN_UPCASTS = (
+    "The trace was made in fp32, so it does not show where a 16-bit model converts its norms and logits to fp32, "
+    "and memory may come out too low. Capture the model in 16 bits, or give its config.json as --model."
+)
+_STACKED_EXPERTS = (
+    "The experts are taken to be quantised. bitsandbytes alone quantises only nn.Linear layers, and leaves the "
+    "stacked experts of transformers 5 in 16 bits or more."
+)
 _LOADED: dict[Dtype, Precision] = {"fp64": "fp64", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
 
 
@@ -48,17 +60,21 @@ def with_lora(
     loaded: Dtype = "fp32" if lora.quantized and peft else frozen
     if loaded != stored or (lora.quantized and trace.precision in AUTOCAST):
         trace = with_precision(trace, _LOADED[loaded])
+    if stored == "fp32" and loaded in HALVES and any(m.type.endswith(_UPCASTING) for m in trace.modules):
+        trace = replace(trace, warnings=(*trace.warnings, _HIDDEN_UPCASTS))
     names = frozenset(each.name for each in trace.parameters)
     quantized = frozenset(each.forward.id for each in _linears(trace) if lora.quantized)
     if quantized and autocast:
         trace = with_autocast(trace, autocast, quantized)
     trace = under_autocast(trace, autocast)
-    chosen = targeted([each for each in _linears(trace) if _is_layer(trace, each)], lora.targets)
-    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, lora.quantized and peft)
+    chosen = targeted([each for each in inner_linears(trace) if peft or not each.routes], lora.targets)
+    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, lora.quantized)
     trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
     if lora.quantized:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
         trace = with_nf4(trace, linears, autocast or frozen, torchao=framework == "torchtitan")
+        if peft and any(each.experts > 1 for each in linears):
+            trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
     return trace
 
 
@@ -68,8 +84,3 @@ def _linears(trace: Trace) -> list[Linear]:
             f"adapters go on linear layers other than the head, and {trace.name} shows none. Use `full`."
         )
     return found
-
-
-def _is_layer(trace: Trace, linear: Linear) -> bool:
-    """Experts are slices of one parameter, and not layers that PEFT could wrap."""
-    return len(trace.tensors[linear.parameter.tensor].shape) == 2

@@ -14,6 +14,8 @@ from emulator.capture.meta.capture import capture
 from emulator.capture.meta.specs import read_config
 from emulator.common.errors import InputError
 from emulator.trace.file import check_trace, read_trace
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.precision import with_precision
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn
 
 
@@ -148,6 +150,36 @@ def test_masks_keep_their_values_and_a_guess_is_reported(fill, peek):
 def test_a_model_of_one_size_says_that_other_sizes_are_assumed():
     trace = capture(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2)), input="3x8x8")
     assert "accepts only inputs of 3x8x8" in trace.warnings[0]
+
+
+class Adapted(nn.Module):
+    """Frozen bf16 weights with an fp32 adapter, and a layer that forward never calls."""
+
+    def __init__(self, casts=True):
+        super().__init__()
+        self.base, self.casts = nn.Linear(8, 16).bfloat16().requires_grad_(False), casts
+        self.adapter, self.spare = nn.Linear(8, 1), nn.Linear(2, 2, bias=False)
+        self.norm = nn.Conv1d(16, 16, 1, dtype=torch.bfloat16)
+
+    def forward(self, x):
+        y = self.base(x) + self.adapter(x.float() if self.casts else x)
+        return self.norm((y.bfloat16() if self.casts else y)[..., None])
+
+
+def test_a_model_keeps_its_own_types_and_shows_its_unused_parameters():
+    model = Adapted()
+    trace = capture(model, input=8)
+    check_trace(trace)
+    assert [trace.tensors[p.tensor].bytes for p in trace.parameters] == [p.nbytes for p in model.parameters()]
+    assert trace.precision == "bf16"
+    assert [p.name for p in trace.parameters if p.unused] == ["spare.weight"]
+    assert with_precision(trace, "bf16").tensors == trace.tensors
+    assert not any(p.unused for p in with_frozen(trace, frozenset({"spare.weight"})).parameters)
+
+
+def test_a_model_that_needs_autocast_is_captured_in_fp32_and_says_so():
+    trace = capture(Adapted(casts=False), input=8)
+    assert trace.precision is None and "captured in fp32" in trace.warnings[0]
 
 
 FACTORIES = """

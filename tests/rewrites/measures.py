@@ -25,7 +25,8 @@ def peak(trace):
 
 
 def flops(trace, *phases):
-    return sum(each.flops for each in trace.primitives if each.phase in phases or not phases)
+    arithmetic = (each for each in trace.primitives if each.kind in ("matmul", "convolution", "attention"))
+    return sum(each.flops for each in arithmetic if each.phase in phases or not phases)
 
 
 def trained(trace):

@@ -13,17 +13,20 @@ from emulator.capture.meta.capture import capture
 from tests.rewrites.measures import DTYPES
 
 SHAPE = {
-    "num_hidden_layers": 3,
+    "num_hidden_layers": 2,
     "hidden_size": 64,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
     "intermediate_size": 176,
     "vocab_size": 320,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 176,
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
-BATCH, LENGTH, RANK = 2, 96, 8
+BATCH, LENGTH, RANK = 1, 192, 8
 
 
 def language_model(kind="llama", dtype="fp32", attention="sdpa", **shape):
@@ -76,7 +79,7 @@ class LiveBytes(TorchDispatchMode):
 def real_peak(model, autocast=False, recompute=False):
     """Weights, gradients and activations, with the outputs held through backward."""
     if recompute:
-        model.gradient_checkpointing_enable()
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     weights, given = [*model.parameters(), *model.buffers()], batch()
     with LiveBytes(*weights, *given.values()) as seen:
         with torch.autocast("cpu", enabled=autocast):

@@ -15,6 +15,11 @@ fused_reduction_share:
   unit: share
   meaning: the bandwidth of a generated kernel that holds a reduction, against a plain element-wise one
   source: a judgement
+random_number_flops:
+  value: 120
+  unit: FLOPs
+  meaning: one random number in a generated kernel, as fp32 arithmetic that would take as long
+  source: Triton's tl.rand runs ten Philox rounds of six integer instructions and keeps one of its four results
 adapter_module_calls:
   value: 3
   unit: module calls

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from emulator.capture.tracer import Tracer, is_channels_last
 from emulator.common.errors import InputError
 
 _MAX_KNOWN_ELEMENTS = 2**22
+_AUTOCAST = torch.autocast.__init__
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
@@ -43,7 +45,7 @@ class MetaTracer(Tracer):
                 warnings.simplefilter("ignore")
                 for name, kernel in kernels.items():
                     library.impl(name, kernel, "AutogradMeta")
-            with super().watching():
+            with super().watching(), patch.object(torch.autocast, "__init__", _start_autocast):
                 yield
         finally:
             library._destroy()
@@ -165,6 +167,11 @@ class MetaTracer(Tracer):
         saved = (*reads, output, reserve)
         backward = Work("aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches)
         return _Fused.apply(self, forward, backward, 1 + len(states), *reads)
+
+
+def _start_autocast(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """Models turn autocast off for their tensors' device, and it refuses the meta device even for that."""
+    _AUTOCAST(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> torch.Tensor:

@@ -112,7 +112,8 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
 
     def call(batch: int, shape: InputShape) -> Call:
         def labels(*dims: int) -> torch.Tensor:
-            return torch.ones((), dtype=torch.int64).expand(batch, *dims)
+            token = 2 if dims and getattr(config, "pad_token_id", None) == 1 else 1  # not all padding
+            return torch.full((), token, dtype=torch.int64).expand(batch, *dims)
 
         given = {model.main_input_name: plain_call(batch, shape).args[0]}
         if head.endswith("QuestionAnswering"):

@@ -33,6 +33,13 @@ class Loop:
     """Loops fuse only within one stretch of a region, between collectives."""
     size: float = 0
     """The elements that it visits."""
+    chunks: float = 1
+    """How often it runs, where its tensors stand for one piece of a chunked loss."""
+
+    @property
+    def random(self) -> bool:
+        name = self.primitive.name
+        return "rand" in name or "bernoulli" in name or name.endswith("dropout")
 
 
 class Lowering(Editor):
@@ -55,8 +62,12 @@ class Lowering(Editor):
         if not (compiled and known and (fusible or primitive.name in _GATHERS)):
             self.loops.append(Loop(primitive, "opaque", primitive.reads, primitive.writes, stretch))
         elif not self._repeats(primitive, stretch):
+            chunks = 1.0
+            if primitive.elements and primitive.name.startswith("aten::"):
+                whole = sum(self.sizes[each] for each in primitive.reads + primitive.writes)
+                chunks = max(chunks, primitive.elements / max(whole, 1))
             for form, reads, writes, size in self._decomposed(primitive, self._functional(primitive)):
-                self.loops.append(Loop(primitive, form, reads, writes, stretch, size))
+                self.loops.append(Loop(primitive, form, reads, writes, stretch, size, chunks))
 
     def _repeats(self, primitive: Primitive, stretch: int) -> bool:
         """Common subexpressions: autocast casts one input for each of the query, key and value."""

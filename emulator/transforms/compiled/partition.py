@@ -33,7 +33,7 @@ def rematerialize(graph: Lowering) -> None:
     sources: dict[int, set[int]] = {}
     for loop in forward:
         result = loop.writes[0] if loop.writes else -1
-        random = "rand" in loop.primitive.name or "bernoulli" in loop.primitive.name
+        random = loop.random and len(loop.writes) == 1
         if loop.form == "point" and not (random or result in saved or result in handed_on):
             # Further results, such as dropout's mask, cannot be worked out, and the first depends on them.
             ancestors = set(loop.writes[1:]).union(*(sources.get(each, (each,)) for each in loop.reads))

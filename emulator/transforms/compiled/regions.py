@@ -13,11 +13,11 @@ from emulator.common.units import MIB
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.compiled.convolutions import with_best_layout
 from emulator.transforms.compiled.lowering import Lowering
 from emulator.transforms.compiled.partition import rematerialize
 from emulator.transforms.compiled.scheduler import scheduled
 from emulator.transforms.editor import need_tensors, prior
-from emulator.transforms.layout import with_layout
 
 REGION = "compiled region"
 _FIRST_BUCKET_BYTES = MIB
@@ -38,8 +38,7 @@ class Regions:
 def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace:
     """Forward, the loss and backward are compiled. The optimizer is not."""
     need_tensors(trace)
-    if _prefers_channels_last(trace):
-        trace = with_layout(trace, "channels-last")
+    trace = with_best_layout(trace)
     graph, region_of = Lowering(trace), _forward_regions(trace, regions)
     starts: set[int] = set()
     """The stretches that begin a region."""
@@ -63,18 +62,6 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
     rematerialize(graph)
     _launch(graph, scheduled(graph), starts, cuda_graphs)
     return graph.finish()
-
-
-def _prefers_channels_last(trace: Trace) -> bool:
-    """GraphLowering.decide_layout_opt, for training."""
-    found = [each.convolution for each in trace.primitives if each.convolution and each.phase == "forward"]
-    grouped = any(1 < each.groups < each.in_channels for each in found)
-    narrowing = any(
-        2 * each.out_channels <= each.in_channels // each.groups and each.kernel[0] > 1 for each in found
-    )
-    small = all(each.out_channels <= 64 and each.in_channels // each.groups <= 64 for each in found)
-    few = sum(each.phase == "forward" for each in trace.primitives) >= 300 * len(found)
-    return not (grouped or narrowing or small or few)
 
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:

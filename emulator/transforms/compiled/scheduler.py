@@ -22,6 +22,8 @@ class _Kernel:
     form: Form
     reads: dict[int, None]
     writes: list[int]
+    draws: float = 0
+    """Random numbers."""
 
 
 def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
@@ -51,6 +53,7 @@ def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
             kernel.form = kernel.form if loop.form == "point" else loop.form
             kernel.reads.update((each, None) for each in reads if written.get(each) != index)
             kernel.writes += [each for each in writes if each not in kernel.writes]
+        kernels[index].draws += loop.size * loop.random
         written.update((each, index) for each in writes)
         if loop.form != "opaque":
             touched.update((each, index) for each in reads)
@@ -65,8 +68,9 @@ def _stored(graph: Lowering) -> set[int]:
     stored = {tensor for tensor in made if graph.tensors[tensor].role != "activation"}
     for loop in graph.loops:
         stored.update(each for each in loop.reads if loop.form == "opaque" or made.get(each) != loop.stretch)
-        if loop.primitive.phase == "backward":  # the gradient that a pipeline's stage hands back
-            stored.update(each for each in loop.writes if each not in read)
+        # What nothing reads is the gradient that a pipeline's stage hands back, or a gap in a profile.
+        if read.isdisjoint(loop.writes):
+            stored.update(loop.writes)
     return stored
 
 
@@ -104,11 +108,16 @@ def _primitive(graph: Lowering, kernel: _Kernel, stored: set[int]) -> Primitive:
         return source
     reads, writes = tuple(kernel.reads), tuple(each for each in kernel.writes if each in stored)
     elements = None
-    if any(graph.sizes[each] > 2 * size for each in reads):  # a slice, or rows of a table
+    # It may read only a slice, or some rows of a table.
+    if kernel.first.chunks > 1 or any(graph.sizes[each] > 2 * size for each in reads):
         tensors = [graph.tensors[each] for each in reads + writes]
         counts = [size if graph.sizes[each] > 2 * size else graph.sizes[each] for each in reads + writes]
         moved = sum(count * DTYPE_BYTES[each.dtype] for count, each in zip(counts, tensors, strict=True))
-        elements = moved / next((DTYPE_BYTES[each.dtype] for each in tensors if each.dtype in FLOATS), 4)
+        elements = (
+            kernel.first.chunks
+            * moved
+            / next((DTYPE_BYTES[each.dtype] for each in tensors if each.dtype in FLOATS), 4)
+        )
     return replace(
         source,
         id=next(graph.ids),
@@ -116,7 +125,7 @@ def _primitive(graph: Lowering, kernel: _Kernel, stored: set[int]) -> Primitive:
         kind="elementwise",
         reads=reads,
         writes=writes,
-        flops=0.0,
+        flops=kernel.draws * prior("random_number_flops"),
         elements=elements,
         launches=2 if kernel.form == "column" else 1,  # a long sum is split, and its parts are then added
         device_seconds=(),
