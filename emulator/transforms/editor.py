@@ -41,8 +41,10 @@ class Editor:
         )
 
     def hold(self, beside: Primitive, tensors: Ids, **fields: Any) -> None:
-        """Keeps tensors in memory up to here, at no cost in time."""
-        self.add(beside, HELD, "view", tensors, (), host_seconds=(0.0,), **fields)
+        """Keeps tensors in memory up to here."""
+        self.add(
+            beside, HELD, "view", tensors, (), host_seconds=(0.0,) * len(self.trace.measurements), **fields
+        )
 
     def finish(self, **changes: Any) -> Trace:
         return replace(self.trace, tensors=tuple(self.tensors), primitives=tuple(self.primitives), **changes)

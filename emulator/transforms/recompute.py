@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
@@ -124,21 +124,28 @@ def _releases(trace: Trace, unpacked: dict[int, dict[int, Region]]) -> dict[int,
 
     A node lets go of its tensors only when it is done, and a region keeps its inputs until its last node is.
     """
-    nodes: dict[int | None, list[Primitive]] = defaultdict(list)
+    nodes: dict[int | None, list[int]] = defaultdict(list)
     ends: dict[Region, int] = {}
-    for each in trace.primitives:
+    last_read: dict[int, int] = {}
+    rows = trace.primitives
+    for row, each in enumerate(rows):
+        last_read |= dict.fromkeys(each.reads, row)
         if each.id in unpacked:
-            nodes[each.partner].append(each)
-            ends |= dict.fromkeys(unpacked[each.id].values(), each.id)
+            nodes[each.partner].append(row)
+            ends |= dict.fromkeys(unpacked[each.id].values(), row)
     releases: dict[int, dict[int, Region | None]] = defaultdict(dict)
+
+    def keep(tensors: Iterable[int], until: int, makers: Mapping[int, Region]) -> None:
+        for tensor in tensors:
+            if last_read[tensor] < until and trace.tensors[tensor].role == "activation":
+                releases[rows[until].id][tensor] = makers.get(tensor)
+
     for *earlier, last in (run for partner, run in nodes.items() if partner is not None):
-        for each in earlier:
-            for tensor in set(each.reads).difference(last.reads):
-                releases[last.id][tensor] = unpacked[each.id].get(tensor)
+        for row in earlier:
+            keep(rows[row].reads, last, unpacked[rows[row].id])
     for region, end in ends.items():
-        inputs = {i for each in region.primitives for i in each.reads}
-        inputs.difference_update(*(each.writes for each in region.primitives))
-        releases[end] |= dict.fromkeys(i for i in inputs if trace.tensors[i].role == "activation")
+        inputs = {tensor for each in region.primitives for tensor in each.reads}
+        keep(inputs.difference(*(each.writes for each in region.primitives)), end, {})
     return releases
 
 
