@@ -77,6 +77,7 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
     if compiled:
         regions = Regions(
             blocks=recipe.compile_blocks or framework != "transformers",
+            loss=framework != "megatron",  # its loss is an autograd Function that works in place
             cut_bytes=recipe.compile_cut_bytes,
             whole_blocks=recipe.recompute != "none"
             and (recipe.recompute == "full" or framework == "torchtitan"),

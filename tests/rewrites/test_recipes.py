@@ -203,6 +203,12 @@ def test_compiled_code_saves_the_gates_and_works_their_activation_out_again():
     assert wide == [4 * LLAMA.layers, 3 * LLAMA.layers]
 
 
+@pytest.mark.parametrize("framework", ["transformers", "torchtitan", "megatron"])
+def test_compiling_takes_no_more_memory_for_the_logits(framework):
+    plain = small(replace(LLAMA, vocab=8192), SPLIT, framework=framework)
+    assert peak(prepared(plain, Recipe(framework, compile="yes"))) <= peak(plain)
+
+
 def test_a_compiled_chunked_loss_still_visits_every_logit():
     trace = prepared(small(framework="torchtitan", fused_loss=True), Recipe("torchtitan", compile="yes"))
     first = next(p for p in trace.primitives if p.phase == "loss" and p.kind != "view")

@@ -47,6 +47,8 @@ class Lowering(Editor):
         super().__init__(trace)
         self.sizes = [each.elements for each in trace.tensors]
         self.loops: list[Loop] = []
+        self.rematerialized: set[int] = set()
+        """What backward used to read, and now works out again."""
         self._latest: dict[int, int] = {}
         self._first: dict[int, int] = {}
         self._results: dict[tuple[object, ...], Ids] = {}

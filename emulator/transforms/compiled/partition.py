@@ -42,6 +42,7 @@ def rematerialize(graph: Lowering) -> None:
                 sources[result] = ancestors
         for tensor in wanted.intersection(loop.writes):
             saved.update(sources.get(tensor, (tensor,)))
+    graph.rematerialized = wanted & sources.keys()
     for loop in backward:
         if not sources.keys().isdisjoint(loop.reads):
             loop.reads = tuple({each: None for read in loop.reads for each in sources.get(read, (read,))})

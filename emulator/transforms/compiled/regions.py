@@ -32,6 +32,8 @@ class Regions:
     """DDP's bucket size."""
     whole_blocks: bool = False
     """A checkpointed block is one node to Dynamo, so DDP cannot cut it."""
+    loss: bool = True
+    """Whether a loss outside the model is compiled too."""
 
 
 @lru_cache(maxsize=64)
@@ -42,9 +44,13 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
     graph, region_of = Lowering(trace), _forward_regions(trace, regions)
     starts: set[int] = set()
     """The stretches that begin a region."""
+    outside: set[int] = set()
+    """The primitives that run as they did."""
     stretch, region, place, waiting = 0, -1, None, list[Primitive]()
+    eager = {each.id for each in trace.primitives if each.phase == "loss" and not regions.loss}
     for each in trace.primitives:
         compiled = each.phase in ("forward", "loss", "backward") and each.kind != "sync"
+        compiled &= each.id not in eager and each.partner not in eager
         if each.kind == "accumulate":  # a region returns all its gradients at once
             waiting.append(each)
         if each.kind == "accumulate" or (compiled and each.kind == "view" and not each.writes):
@@ -55,12 +61,14 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
                 graph.lower(gradient, stretch, False)
             stretch, waiting = stretch + 1, []
             starts.update([stretch] * compiled)
+        if not compiled:
+            outside.add(each.id)
         graph.lower(each, stretch, compiled)
         stretch += each.kind == "collective"
     for gradient in waiting:
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
-    _launch(graph, scheduled(graph), starts, cuda_graphs)
+    _launch(graph, scheduled(graph), starts, outside, cuda_graphs)
     return graph.finish()
 
 
@@ -86,7 +94,11 @@ def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
 
 
 def _launch(
-    graph: Lowering, kernels: list[tuple[Primitive, int]], starts: set[int], cuda_graphs: bool
+    graph: Lowering,
+    kernels: list[tuple[Primitive, int]],
+    starts: set[int],
+    outside: set[int],
+    cuda_graphs: bool,
 ) -> None:
     """The generated code calls kernels with no modules, views or autograd between them. A graph replays them."""
     measured: dict[str, list[float]] = defaultdict(list)
@@ -102,11 +114,11 @@ def _launch(
         for each in graph.trace.primitives
     }
     for each, stretch in kernels:
-        if each.phase in ("load", "optimizer") or each.kind in ("accumulate", "sync"):
-            graph.primitives.append(replace(each, partner=None) if each.partner else each)
+        partner = None if each.partner is None else stand_in.get(each.partner)
+        if each.id in outside or each.kind == "accumulate":
+            graph.primitives.append(replace(each, partner=partner))
             continue
         host = (0.0,) if cuda_graphs else usual.get(each.kind, ())
-        partner = None if each.partner is None else stand_in.get(each.partner)
         each = replace(each, module_calls=0, host_seconds=host, gil_share=None, partner=partner)
         if stretch in starts:
             starts.remove(stretch)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive
 from emulator.transforms.compiled.lowering import Form, Loop, Lowering
-from emulator.transforms.editor import prior
+from emulator.transforms.editor import prior, swapped
 
 _MOST_READS = 4
 """realize_reads_threshold: a result that has several users, and reads more than this, goes to memory."""
@@ -58,13 +58,33 @@ def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
         if loop.form != "opaque":
             touched.update((each, index) for each in reads)
     stored.update(tensor for each in kernels for tensor in each.reads)
-    return [(_primitive(graph, each, stored), each.first.stretch) for each in kernels]
+    primitives = _in_place(graph, [_primitive(graph, each, stored) for each in kernels])
+    return [(primitive, each.first.stretch) for primitive, each in zip(primitives, kernels, strict=True)]
+
+
+def _in_place(graph: Lowering, primitives: list[Primitive]) -> list[Primitive]:
+    """A generated kernel writes over an input of the same size that nothing needs later (decide_inplace_update)."""
+    last = {tensor: each.id for each in primitives for tensor in each.reads}
+    reused: dict[int, int] = {}
+
+    def buffer(tensor: int) -> tuple[object, ...] | None:
+        own = graph.tensors[tensor]
+        return (graph.sizes[tensor], own.dtype, own.scale) if own.role == "activation" else None
+
+    for each in primitives:
+        if each.name.startswith((_NAMES["point"], _NAMES["row"])):
+            free = {buffer(tensor): tensor for tensor in each.reads if last[tensor] == each.id}
+            for tensor in each.writes:
+                if (key := buffer(tensor)) and key in free:
+                    given = free.pop(key)
+                    reused[tensor] = reused.get(given, given)
+    return [swapped(each, reused) for each in primitives]
 
 
 def _stored(graph: Lowering) -> set[int]:
     """The tensors that must be in memory: those that anything but their own stretch's loops looks at."""
     made = {tensor: each.stretch for each in graph.loops for tensor in each.writes}
-    read = {tensor for each in graph.loops for tensor in each.reads}
+    read = {tensor for each in graph.loops for tensor in each.reads} | graph.rematerialized
     stored = {tensor for tensor in made if graph.tensors[tensor].role != "activation"}
     for loop in graph.loops:
         stored.update(each for each in loop.reads if loop.form == "opaque" or made.get(each) != loop.stretch)
