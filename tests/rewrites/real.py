@@ -41,6 +41,20 @@ def with_peft(model, targets="all-linear"):
     return peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets))
 
 
+def in_four_bits(model):
+    """As from_pretrained with NF4 and double quantisation leaves it, then prepared by peft."""
+    from bitsandbytes.nn import Linear4bit
+
+    for path, layer in list(model.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            packed = Linear4bit(
+                layer.in_features, layer.out_features, False, torch.bfloat16, quant_type="nf4"
+            )
+            model.model.set_submodule(path, packed.to("cpu"))
+    model.is_loaded_in_4bit = True
+    return peft.prepare_model_for_kbit_training(model, False)
+
+
 def batch():
     tokens = torch.ones(BATCH, LENGTH, dtype=torch.int64)
     return {"input_ids": tokens, "labels": tokens.clone()}

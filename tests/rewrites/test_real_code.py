@@ -18,6 +18,7 @@ from tests.rewrites.real import (
     SHAPE,
     batch,
     captured,
+    in_four_bits,
     language_model,
     real_peak,
     with_peft,
@@ -83,6 +84,15 @@ def test_peak_memory_is_that_of_a_real_step(theirs, ours, tuning, dtype, autocas
     recipe = lora("all", tuning=tuning, autocast=autocast, recompute=recompute)
     for trace in (captured("llama", dtype, theirs), small(dtype=dtype, attention=ours)):
         assert peak(prepared(trace, recipe)) == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.parametrize("autocast", [None, "bf16"])
+def test_qloras_peak_memory_is_that_of_a_real_step(autocast):
+    pytest.importorskip("bitsandbytes", reason="bitsandbytes is not installed")
+    real = real_peak(with_peft(in_four_bits(language_model(dtype="bf16"))), bool(autocast))
+    assert peak(prepared(small(), lora("all", tuning="qlora", autocast=autocast))) == pytest.approx(
+        real, rel=0.05
+    )
 
 
 def test_four_bit_weights_take_the_bytes_that_bitsandbytes_gives_them():
