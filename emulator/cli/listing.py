@@ -14,7 +14,10 @@ from emulator.costs.loader import DATASETS
 from emulator.hardware.gpus import all_gpus
 from emulator.hardware.names import LINKS, NETWORKS
 from emulator.models.builtin import builtin_index
+from emulator.models.decoders.counts import parameters
+from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder
 from emulator.report.text.table import format_table
+from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.schema import Family
 
 Records = list[dict[str, Any]]
@@ -31,9 +34,23 @@ def _models() -> Records:
         }
         for m in builtin_index()
     ]
-    return built_in + [
-        dict.fromkeys(built_in[0]) | {"name": each, "family": each} for each in get_args(Family)
+    blank = dict.fromkeys(built_in[0])
+    decoders = [
+        blank
+        | {
+            "name": name,
+            "family": "decoder",
+            "params": parameters(decoder),
+            "input": f"seq:{USUAL_LENGTH}",
+            "batch_per_gpu": 1,
+        }
+        for name in decoder_names()
+        if (decoder := find_decoder(name, {}))
     ]
+    blocks = [blank | {"name": each, "family": "decoder"} for each in BLOCKS]
+    return (
+        built_in + decoders + blocks + [blank | {"name": each, "family": each} for each in get_args(Family)]
+    )
 
 
 def _gpus() -> Records:
@@ -74,7 +91,9 @@ def _methods() -> Records:
 _LISTS: dict[str, tuple[Callable[[], Records], str]] = {
     "models": (
         _models,
-        "A family takes its size from --params. `trace capture` and `trace record` add your own.",
+        "Decoders are language models: they can be split (--tp, --pp), and so can a Hugging Face config.json.\n"
+        "llama and gpt take a shape (--layers, --hidden, --heads), and a family its size from --params.\n"
+        "`trace capture` and `trace record` add your own.",
     ),
     "gpus": (_gpus, "Rates are dense datasheet peaks. Figures under `unchecked` are general knowledge."),
     "links": (_links, "A network's rate is in bits a second, per adapter: eth-25g, ib-8x200g."),
@@ -93,6 +112,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "half_flops": ("tensor fp16", lambda rate: f"{rate / 1e12:,.0f}"),
     "memory_bandwidth": ("GB/s", lambda rate: f"{rate / 1e9:,.0f}"),
 }
+
+
+def names_of(what: str) -> list[str]:
+    """Those that can be typed as they stand."""
+    names = (each["name"] for each in _LISTS[what][0]() if each.get("flag") != "--network")
+    return [each for each in names if "/" not in each]
 
 
 def _cell(key: str, value: Any) -> str:

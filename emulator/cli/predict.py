@@ -60,9 +60,11 @@ def command(
     \b
     Examples:
       gpu-emulator predict --gpus 4 --link nvlink
-      gpu-emulator predict --model resnet50 --gpus 4 --observed 82s --html report.html
-      gpu-emulator predict --model vgg16 --gpu rtx-3090 --gpus 2 --baseline-ms 410 --versus link=nvlink
-      gpu-emulator predict --model llama-8b --strategy fsdp --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g
+      gpu-emulator predict --model vgg16 --gpu v100 --gpus 4 --versus link=pcie3
+      gpu-emulator predict --model resnet50 --gpus 4 --observed 82s
+      gpu-emulator predict --model llama-3.1-8b --tuning qlora --tokens 50M
+      gpu-emulator predict --model llama-3.1-70b --gpu h100 --gpus 64 \\
+          --network ib-8x400g --tp 8 --pp 4 --timeline step.json
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
     written = check_outputs(timeline, csv_path, html)
@@ -86,7 +88,9 @@ def command(
     if timeline:
         from emulator.report.chrome_trace import chrome_trace
 
-        write_file(timeline, chrome_trace(first))
+        events, cut = chrome_trace(first)
+        write_file(timeline, events)
+        warnings += [f"The timeline's step is {cut}."] * bool(cut)
     if csv_path:
         write_file(csv_path, format_csv_rows(predictions))
     if html:

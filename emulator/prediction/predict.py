@@ -15,7 +15,7 @@ from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.estimate import epoch_of as epoch_of
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
-from emulator.prediction.size import ModelSize, model_size
+from emulator.prediction.size import ModelSize, model_size, offloaded_bytes
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
@@ -31,6 +31,7 @@ KEYS = (
     *(
         "peak_memory_bytes",
         "stage_memory_bytes",
+        "host_memory_bytes",
         "parameters",
         "trained_parameters",
         "tokens_per_second",
@@ -61,6 +62,8 @@ class Prediction:
     peak_memory_bytes: int | None
     stage_memory_bytes: tuple[int, ...] | None
     """In a pipeline: the peak on each of its ranks."""
+    host_memory_bytes: int | None
+    """With `offload`: what it keeps in one node's memory."""
     memory_capacity_bytes: int
     parameters: int | None
     trained_parameters: int | None
@@ -213,6 +216,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         stage_memory_bytes=tuple(round(each.total) for each in memory.stages)
         if memory and memory.stages
         else None,
+        host_memory_bytes=offloaded_bytes(job),
         memory_capacity_bytes=capacity,
         parameters=size.parameters,
         trained_parameters=size.trained_parameters,

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.weights import Weights
 from emulator.models.decoders import counts
 from emulator.prediction.resolve import Setup
 from emulator.scenario.sources import decoder_of
+from emulator.strategies.job import Job
 from emulator.trace.inputs import parse_input
 
 
@@ -45,3 +48,26 @@ def model_size(setup: Setup) -> ModelSize:
     ]
     counted = 4 * total + 2 * trained + 12 * sum(widths) * length if length and widths else None
     return ModelSize(total or None, trained or None, length, counted)
+
+
+def offloaded_bytes(job: Job) -> int | None:
+    """What the first node's ranks keep on the host: the weights that it steps, their gradients and their state."""
+    if job.habits.offload == "none":
+        return None
+    cost, stepped, mesh = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer, job.mesh
+    stage_gpus, stages = mesh.stride("pipeline"), job.pipeline.stages or (job.workload,)
+
+    def share(weights: Weights) -> float:
+        size = 2 * weights.trained_bytes_as(stepped)
+        size += cost.state * weights.trained_bytes_as(cost.state_dtype or stepped)
+        size += (weights.parameter_bytes - weights.trained_bytes) * (job.habits.offload == "all")
+        if "optimizer" not in job.strategy.shards:
+            return size
+        sharers = mesh.placement("context", "shard").ranks
+        return size / (stage_gpus // job.degrees.expert if weights.expert else sharers)
+
+    ranks = job.pipeline.ranks
+    held = [sum(share(w) for each in stages[r::ranks] for w in each.weights.by_group) for r in range(ranks)]
+    return round(
+        sum(held[gpu // stage_gpus] for gpu in range(1 if job.one_process else job.machine.node_gpus))
+    )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from emulator.prediction.predict import Prediction
+from emulator.report.rates import in_tokens, period_name
 from emulator.strategies.data_parallel import chunk_sizes
 from emulator.studies.efficiency import efficiency_lost
 from emulator.trace.inputs import parse_input
@@ -22,6 +23,7 @@ _LOSSES = {
     "host": "Python on the host",
     "loader": "the loader",
     "stragglers": "waiting for the slowest GPU",
+    "bubble": "the pipeline's bubble",
     "start-up": "the epoch's first and last steps",
 }
 _GAINS = {
@@ -31,14 +33,37 @@ _GAINS = {
     "loader": "one GPU spends longer per sample waiting for its loader",
     "upload": "one GPU spends longer per sample on copies from the host",
 }
+_TRAFFIC = {
+    "allgather": "the GPUs fetch the weights that the others keep",
+    "reduce-scatter": "gradients are summed onto the GPU that updates them",
+    "allreduce": "the replicas sum their gradients",
+    "reduce": "gradients are summed onto GPU 0",
+    "replicate": "GPU 0 sends its weights to the others",
+    "tensor-parallel": "the GPUs that share a layer exchange activations in every block",
+    "context-parallel": "the GPUs that share a sequence pass its keys and values round",
+    "expert-parallel": "tokens travel to their experts and back",
+    "send": "each stage hands activations or their gradients to its neighbour",
+}
+
+
+def _offload_binds(p: Prediction) -> bool:
+    """Offloading uses the host's link and its CPU in turn, so neither alone says what takes the time."""
+    return "offload" in p.phases and p.phases["offload"].seconds > p.step_seconds / 2
 
 
 def bound_by(p: Prediction) -> str:
     """For a table's cell."""
+    if _offload_binds(p):
+        return "offload"
     return "host copies" if p.limited_by == "upload" else p.bottleneck
 
 
 def bottleneck_text(p: Prediction) -> str:
+    if _offload_binds(p):
+        return (
+            f"Bound by offloading ({p.phases['offload'].seconds / p.step_seconds:.0%} of the step): the GPUs "
+            "wait for copies over PCIe, and for the CPU to update the weights."
+        )
     share = f"{p.resources[p.bottleneck] / p.step_seconds:.0%} of the step"
     several = p.job.machine.gpus > 1
     transfers = f"all transfers take {share}" if several else share
@@ -46,14 +71,34 @@ def bottleneck_text(p: Prediction) -> str:
     python = "the GPU waits for Python to launch its work"
     if replicas > 1:
         python = f"one process clones the model, and {replicas} threads share one GIL"
+    crossing = "each batch" if p.job.habits.offload == "none" else "what is offloaded"
     return {
         "compute": f"Bound by compute ({share}).",
         "host": f"Bound by the host ({share}): {python}.",
-        "upload": f"Bound by copies from the host ({transfers}): each batch must cross PCIe first.",
+        "upload": f"Bound by copies from the host ({transfers}): {crossing} must cross PCIe first.",
         "link": f"Bound by the link between the GPUs ({transfers}).",
         "network": f"Bound by the network ({share}): the GPUs wait for the other nodes.",
         "loader": f"Bound by the loader ({share}): the GPUs wait for batches.",
     }[p.limited_by]
+
+
+def traffic_sentences(p: Prediction) -> list[str]:
+    """The links' part in a language model's step, and the traffic that is most of it."""
+    phases = {name: each for name, each in p.phases.items() if name in _TRAFFIC and each.busy_seconds}
+    if not phases or not in_tokens(p) or p.job.machine.gpus == 1:
+        return []
+    waited = sum(each.seconds for each in phases.values())
+    share = f"{waited / p.step_seconds:.0%}" if waited >= 0.01 * p.step_seconds else "under 1%"
+    text = f"The step waits for traffic between the GPUs for {share} of its time"
+    if (network := min(waited, p.resources["network"]) / p.step_seconds) >= 0.01:
+        text += f" ({network:.0%} for the network)"
+    most = max(phases, key=lambda name: phases[name].seconds)
+    reason = _TRAFFIC[most]
+    if most == "allgather" and "weights" in p.job.strategy.shards and p.job.pipeline.ranks == 1:
+        reason += ", in every forward and backward pass"
+    elif most in ("allreduce", "reduce-scatter") and p.scenario["tuning"] != "full":
+        reason += ", and only the adapters have any"
+    return [f"{text}.", f"The largest part is {most}: {reason}."]
 
 
 def loss_sentences(p: Prediction, lost: Mapping[str, float] | None) -> list[str]:
@@ -63,6 +108,7 @@ def loss_sentences(p: Prediction, lost: Mapping[str, float] | None) -> list[str]
     shown = [each for each in lost.items() if each[1] >= 0.01][:_MOST_CAUSES]
     parts = ", ".join(f"{share:.0%} to {_LOSSES.get(cause, undivided)}" for cause, share in shown)
     gained = -sum(each for each in lost.values() if each < 0)
+    parts = parts.replace("the epoch's", f"the {period_name(p)}'s")
     back = f"; {gained:.0%} is won back, as {_gain(p, lost)}" if gained >= 0.02 else ""
     return [f"Against one GPU, {sum(lost.values()):.0%} of the time is lost: {parts}{back}."]
 
@@ -77,7 +123,10 @@ def _gain(p: Prediction, lost: Mapping[str, float]) -> str:
 def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """What a reader must know beside a speedup, or in place of one."""
     several, sentences = [p for p in predictions if p.job.machine.gpus > 1], []
-    if any(p.speedup is None for p in several):
+    # Few language models fit on one GPU, and MFU says how well theirs are used.
+    if any(p.speedup is None for p in several) and (
+        any(p.speedup for p in several) or not in_tokens(*several)
+    ):
         where = "No speedup is given where" if any(p.speedup for p in several) else "There is no speedup:"
         sentences.append(f"{where} one GPU cannot hold the model.")
     if any(p.speedup and p.fits_memory and p.one_gpu and not p.one_gpu.fits for p in several):
@@ -92,7 +141,7 @@ def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
 def loader_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """What it takes to keep up with the fastest of those that assume so."""
     assuming = [p for p in predictions if p.scenario["loader_ms_per_sample"] is None and p.batch_known]
-    if not assuming:
+    if not assuming or in_tokens(*assuming):  # reading tokens takes next to nothing
         return []
     p = max(assuming, key=lambda each: each.samples_per_second / each.job.machine.node_count)
     rate = p.samples_per_second / p.job.machine.node_count

@@ -4,42 +4,31 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 
 from emulator.common.text import plural, printable
-from emulator.common.units import LARGEST, format_bytes, format_count, format_seconds, parse_count
+from emulator.common.units import LARGEST, format_count, format_seconds, parse_count
 from emulator.hardware.names import parse_pcie
 from emulator.prediction.predict import Prediction
 from emulator.report import causes
+from emulator.report.rates import in_tokens, period_name, rate_figure, sequence_length, throughput, work_unit
+from emulator.report.titles import named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag
-from emulator.strategies.registry import STRATEGIES
 
 _FEW_STEPS = 8
 _SELF_NAMING = (
     *("model", "trace", "precision", "layout", "method", "dataset"),
-    *("strategy", "gpu", "link", "network"),
+    *("strategy", "gpu", "link", "network", "framework", "pp_schedule"),
+)
+_PHASES = (
+    *("load", "scatter", "replicate", "allgather", "forward", "gather", "loss", "backward"),
+    *("tensor-parallel", "context-parallel", "expert-parallel", "send", "bubble"),
+    *("reduce", "reduce-scatter", "allreduce", "optimizer", "offload"),
 )
 
 
 def title_parts(prediction: Prediction) -> list[str]:
-    s, job = prediction.scenario, prediction.job
-    machine = f"{s['gpus']:,} × {job.workload.gpu.label}"
-    if s["nodes"] > 1:
-        machine += f" in {s['nodes']:,} nodes"
-    known = prediction.batch_known
-    batch = f"{s['batch_per_gpu']:,} per GPU" if known else "batch as recorded"
-    parts = [prediction.model_name, STRATEGIES[s["strategy"]].label]
-    parts.append(f"{machine}, {prediction.topology}" if s["gpus"] > 1 else machine)
-    parts.append(
-        batch
-        + (f" × {s['accumulation']} micro-batches" if s["accumulation"] > 1 else "")
-        + f", {s['precision']}"
-    )
-    if s["samples"]:
-        samples = plural(s["samples"], "sample")
-        parts.append(f"{s['dataset']} ({samples})" if s["dataset"] else samples)
-    return [printable(each) for each in parts]
+    return list(named_parts(prediction).values())
 
 
 def title(prediction: Prediction) -> str:
@@ -48,14 +37,14 @@ def title(prediction: Prediction) -> str:
 
 def shared_title(predictions: Sequence[Prediction]) -> str:
     """What all of them have in common."""
-    first, *others = map(title_parts, predictions)
-    parts = [part for part in first if all(part in each for each in others)]
+    first, *others = map(named_parts, predictions)
+    shared = {name: text for name, text in first.items() if all(each.get(name) == text for each in others)}
     gpus = {each.job.workload.gpu.label for each in predictions}
-    if len(gpus) == 1 and first[2] not in parts:
+    if len(gpus) == 1 and "machine" not in shared:
         counts = {each.scenario["gpus"] for each in predictions}
-        count = f"{min(counts):,} × " if len(counts) == 1 else ""
-        parts.insert(sum(part in parts for part in first[:2]), count + printable(*gpus))
-    if len({each.scenario["global_batch"] for each in predictions}) == 1 and first[3] not in parts:
+        shared["machine"] = f"{min(counts):,} × " * (len(counts) == 1) + printable(*gpus)
+    parts = [shared[name] for name in first if name in shared]
+    if len({each.scenario["global_batch"] for each in predictions}) == 1 and "batch" not in shared:
         parts.append(f"global batch {predictions[0].scenario['global_batch']:,}")
     for name in ("method", "schedule"):
         if len(values := {each.scenario[name] for each in predictions}) == 1 and None not in values:
@@ -87,6 +76,7 @@ def _follows(predictions: Sequence[Prediction], name: str, others: Sequence[str]
 def knock_on_fields(predictions: Sequence[Prediction], varied: Sequence[str]) -> list[str]:
     """Defaults that differ because something else does: another GPU brings another precision."""
     names = ["input", "precision", "strategy", "gpu", "gpus"]
+    names += ["framework"] * all(each.scenario["layers"] for each in predictions)
     names += [] if any(each.asked.global_batch for each in predictions) else ["batch_per_gpu"]
     return [name for name in names if name not in varied and len({p.scenario[name] for p in predictions}) > 1]
 
@@ -105,6 +95,8 @@ def field_text(name: str, value: object) -> str:
     """A value that names itself (`nvlink`) stands alone; any other follows its field (`workers 4`)."""
     if name in ("gpus", "nodes") and isinstance(value, int):
         return plural(value, "GPU" if name == "gpus" else "node")
+    if name == "input" and str(value).startswith("seq:"):
+        return f"length {int(str(value)[4:]):,}"
     if name in _SELF_NAMING:
         return value_text(value) if value else f"no {name}"
     words = name.replace("_", " ").replace("gpu", "GPU")
@@ -118,6 +110,8 @@ def point_name(prediction: Prediction, fields: Sequence[str]) -> str:
 def asked_value(prediction: Prediction, name: str) -> object:
     """As resolved; but a field that was dropped for having no effect (a network on one node) is as asked."""
     value, asked = prediction.scenario[name], getattr(prediction.asked, name)
+    if name == "model" and value is None:
+        return prediction.model_name
     if name == "link" and _borrows_p2p(prediction):
         return f"{value} (hypothetical P2P)"
     return asked if value is None or (asked is not None and name in STRATEGY_OPTIONS) else value
@@ -149,27 +143,31 @@ def flags_text(fields: Mapping[str, object]) -> str:
 
 def in_step_order(phases: Iterable[str]) -> list[str]:
     """The phases of several strategies, each once, in the order in which a step meets them."""
-    early = ("load", "scatter", "replicate", "allgather", "forward", "gather", "loss", "backward")
     return sorted(
-        dict.fromkeys(phases),
-        key=lambda name: early.index(name) if name in early else 8 + (name == "optimizer"),
+        dict.fromkeys(phases), key=lambda name: _PHASES.index(name if name in _PHASES else "reduce")
     )
 
 
 def fastest(predictions: Sequence[Prediction]) -> Prediction | None:
     """Of those that fit in memory."""
     fitting = (each for each in predictions if each.fits_memory is not False)
-    return min(fitting, key=lambda each: each.estimate.seconds_per_sample, default=None)
+    per_token = in_tokens(*predictions)
+    return min(
+        fitting,
+        key=lambda p: p.estimate.seconds_per_sample / (sequence_length(p) if per_token else 1),
+        default=None,
+    )
 
 
 def fastest_text(predictions: Sequence[Prediction]) -> str:
     best, varied = fastest(predictions), varied_fields(predictions)
     if best is None:
         return "None of these fits in memory."
-    result = f"an epoch in {format_seconds(best.epoch_seconds)}" if best.epoch_seconds else None
+    period, unit = "the job" if period_name(best) == "job" else "an epoch", work_unit(predictions)
+    result = f"{period} in {format_seconds(best.epoch_seconds)}" if best.epoch_seconds else None
     fitting = " that fits" * any(each.fits_memory is False for each in predictions)
     name = point_name(best, varied or ["gpus"])
-    return f"Fastest{fitting}: {name}, with {result or rate_text(best.samples_per_second)}."
+    return f"Fastest{fitting}: {name}, with {result or rate_text(throughput(best, unit), unit)}."
 
 
 def named_warnings(predictions: Sequence[Prediction]) -> list[str]:
@@ -189,42 +187,12 @@ def named_warnings(predictions: Sequence[Prediction]) -> list[str]:
     return [named(*each) for each in about.items()]
 
 
-def rate_text(samples_per_second: float) -> str:
-    figure = f"{samples_per_second:,.0f}" if samples_per_second >= 99.95 else f"{samples_per_second:#.3g}"
-    return f"{figure} samples/s"
-
-
-def peak_text(prediction: Prediction) -> str:
-    if not prediction.memory_bytes:
-        return "unknown"
-    return format_bytes(max(prediction.memory_bytes)) + ("" if prediction.fits_memory else " (does not fit)")
+def rate_text(per_second: float, unit: str = "samples") -> str:
+    return f"{rate_figure(per_second)} {unit}/s"
 
 
 def range_text(low: float, high: float, like: float) -> str:
     return f"{format_seconds(low, like, unit=False)} to {format_seconds(high, like, unit=False)}"
-
-
-def memory_text(prediction: Prediction) -> str:
-    used, capacity = prediction.memory_bytes, format_bytes(prediction.memory_capacity_bytes)
-    if used is None:
-        return "unknown: the trace does not say what backward keeps"
-    text = format_bytes(used[0])
-    if len(used) > 1:
-        others = format_bytes(max(used[1:]))
-        text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
-    if prediction.fits_memory:
-        return f"{text} of {capacity}"
-    narrowly = max(used) < prediction.memory_capacity_bytes
-    return f"{text} of {capacity}: does not fit" + " beside CUDA's own overhead" * narrowly
-
-
-def memory_groups(prediction: Prediction) -> list[tuple[str, Mapping[str, int]]]:
-    """Each run of GPUs that hold the same, by name, with its parts."""
-    parts = prediction.memory_parts or ()
-    runs = [[index for index, _ in run] for _, run in groupby(enumerate(parts), lambda each: each[1])]
-    if len(runs) == 1 and prediction.scenario["gpus"] > 1:
-        return [("each GPU", parts[0])]
-    return [(f"GPUs {run[0]} to {run[-1]}" if run[1:] else f"GPU {run[0]}", parts[run[0]]) for run in runs]
 
 
 def p2p_sentences(predictions: Sequence[Prediction]) -> list[str]:
@@ -268,6 +236,8 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
     sentences = [(", ".join(clauses[:-1]) + ", and " if clauses[1:] else "") + clauses[-1] + "."]
     sentences += causes.loader_sentences(predictions)
     ways = ["--baseline-ms", "a recorded trace"] if "estimated" in kinds("compute") else []
+    if ways and in_tokens(*predictions):
+        ways = ["a rate that you measured (--baseline-throughput 3200tokens/s)"]
     presets = [each for each in several if each.basis["link"] == "preset" and not each.fitted_to_runs]
     ways += ["`gpu-emulator calibrate`"] if presets else []
     if ways:
@@ -279,7 +249,11 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
     ):
         sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
     if any(each.epoch_seconds is None and each.batch_known for each in predictions):
-        sentences.append("For an epoch time, add --samples or --dataset.")
+        sentences.append(
+            "For the whole job's time, add --tokens."
+            if in_tokens(*predictions)
+            else "For an epoch time, add --samples or --dataset."
+        )
     elif any(each.epoch_seconds is None for each in predictions):
         sentences.append(
             "For an epoch time, give the batch size to `trace import --batch-per-gpu`, and add --samples."

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import get_args
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.text import fold
 from emulator.hardware.calibration import Calibration, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
-from emulator.models.builtin import load_builtin
-from emulator.models.decoders.names import find_decoder
+from emulator.models.builtin import builtin_names, load_builtin
+from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder
 from emulator.models.decoders.spec import Decoder
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario
 from emulator.scenario.language import USUAL_LENGTH
@@ -118,6 +118,9 @@ def _model(scenario: Scenario) -> Trace:
     name = fold(scenario.model or DEFAULT_MODEL)
     try:
         if name not in get_args(Family):
+            if name not in map(fold, builtin_names()):
+                known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]
+                raise unknown_name("model", scenario.model, known)
             return load_builtin(scenario.model or DEFAULT_MODEL)
         if scenario.params is None:
             raise InputError(f"the family {name!r} needs a size. Add one, like --params 1.3B.")

@@ -13,7 +13,7 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     """Shares of the time by cause, which sum to 1 - efficiency. A negative one is a gain over one GPU.
 
     The network, the link between the GPUs, copies from the host and the GPUs' uneven speed are taken away in
-    turn. The critical path of what is left is then compared with that on one GPU.
+    turn. The critical path of what is left is then compared with that on one GPU, but for a pipeline's bubble.
     """
     gpus, alone = p.job.machine.gpus, p.one_gpu
     if gpus == 1 or p.efficiency is None or alone is None:
@@ -39,7 +39,11 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     ideal = {name: seconds * ideal_step for name, seconds in alone.resources.items()}
     lost["upload"] -= ideal.pop("link")
 
-    extra = {name: left.resources[name] * own_step - each for name, each in ideal.items()}
+    bubble = left.phases["bubble"].seconds if "bubble" in left.phases else 0.0
+    if bubble:
+        lost["bubble"] = bubble * own_step
+    working = 1 - bubble / left.step_seconds  # the resources count the bubble as what fills it
+    extra = {name: left.resources[name] * working * own_step - each for name, each in ideal.items()}
     # Time that only moved off the critical path, behind another resource, is neither a loss nor a gain.
     net = sum(extra.values())
     same_way = {name: each for name, each in extra.items() if each * net > 0}

@@ -56,7 +56,7 @@ def parse_observed(
 ) -> tuple[float, Period | None]:
     """`82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
     text = str(value)[:200].strip()
-    named = re.search(r"(?:/|\bper\b)?\s*(step|epoch)$", text, re.IGNORECASE)
+    named = re.search(r"(?:/|\bper\b)?\s*(step|epoch|job)$", text, re.IGNORECASE)
     try:
         if pace := parse_pace(value):
             return DURATION.parse(pace.step_seconds(step_samples, sample)), "step"
@@ -70,7 +70,7 @@ def explain(p: Prediction, observed: object) -> Observation:
     """A bare time is whichever of a step and an epoch it is nearer to."""
     seconds, period = parse_observed(observed, p.scenario["global_batch"], p.scenario["input"])
     if period == "epoch" and not p.epoch_seconds:
-        raise InputError("an epoch needs its size. Add --samples or --dataset.", "--observed")
+        raise InputError("an epoch needs its size. Add --samples, --tokens or --dataset.", "--observed")
     guessed = period is None
     if period is None:
         period = "epoch" if p.epoch_seconds and seconds**2 > p.epoch_seconds * p.step_seconds else "step"

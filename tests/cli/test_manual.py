@@ -19,6 +19,11 @@ def test_every_key_of_a_prediction_is_explained(cli):
     assert {key for each in (answer, *parts) for key in each} - quoted("predicting.md") == set()
 
 
+def test_every_phase_of_a_split_model_is_explained(cli):
+    flags = "--model mixtral-8x7b --layers 2 --tp 2 --pp 2 --cp 2 --ep 2 --offload optimizer --json"
+    assert set(cli("predict", *flags.split()).json["phases"]) - quoted("predicting.md") == set()
+
+
 def test_every_field_of_a_trace_is_explained():
     records = [each for each in vars(trace).values() if hasattr(each, "__struct_fields__")]
     assert {name for each in records for name in each.__struct_fields__} - quoted("formats.md") == set()

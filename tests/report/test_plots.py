@@ -87,9 +87,21 @@ def test_any_sweep_gets_sensible_axes(fields, across, up, names):
 
 def test_points_that_do_not_fit_are_marked():
     axes = emulator.sweep(gpu="t4", batch_per_gpu=[8, 4096]).plot(ax=Figure().subplots())
-    (cross,) = (each for each in axes.lines if each.get_marker() == "x")
-    assert list(cross.get_xdata()) == [4096]
-    assert "does not fit in memory" in legend(axes)
+    line, hollow = axes.lines
+    assert (list(hollow.get_xdata()), hollow.get_fillstyle()) == ([4096], "none")
+    assert (hollow.get_marker(), hollow.get_color()) == (line.get_marker(), line.get_color())
+    assert line.get_markevery() == [True, False]
+    assert "hollow: does not fit in memory" in legend(axes)
+
+
+def test_no_series_looks_like_the_ideal_line():
+    axes = emulator.sweep(gpus=[1, 2], batch_per_gpu=range(8, 15)).plot("speedup", ax=Figure().subplots())
+    series = lines(axes)
+    ideal = series.pop("ideal")
+    for each in series.values():
+        assert grey(ideal.get_color()) - grey(each.get_color()) > 0.15
+        assert ideal.get_linewidth() > 2 * each.get_linewidth()
+        assert ideal.get_zorder() < each.get_zorder()
 
 
 def test_a_crowded_sweep_says_what_it_leaves_out():

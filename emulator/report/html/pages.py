@@ -9,16 +9,16 @@ from matplotlib.axes import Axes
 
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, wording
+from emulator.report import causes, memory, wording
 from emulator.report.html import summaries
 from emulator.report.html.markup import Markup, document, image, join, paragraphs, preformatted, table, tag
 from emulator.report.plots.pictures import render
+from emulator.report.plots.pipeline import MOST_STAGES
 from emulator.report.plots.plan import draw_frontier
 from emulator.report.plots.scaling import draw_scaling, measures_of
 from emulator.report.plots.step import MOST_BARS, draw_memory, draw_phases, draw_timeline
 from emulator.report.plots.style import new_figure
 from emulator.report.text import plan as plan_text
-from emulator.report.text.prediction import versus_rows, versus_sentence
 from emulator.studies.advice import Advice
 from emulator.studies.variations import scaling_around
 
@@ -66,13 +66,16 @@ def _step(p: Prediction, heading: str) -> Markup:
                 format_seconds(seconds, p.step_seconds) for seconds in (each.seconds, each.busy_seconds)
             )
             rows.append([name, own, f"{each.seconds / p.step_seconds:.0%}", busy])
-    memory = paragraphs([f"Memory is {wording.memory_text(p)}."])
+    words = memory.memory_text(p)
+    held = paragraphs([f"Memory is {words}."])
     if p.memory_bytes:
-        height = 2.2 + 0.35 * len(wording.memory_groups(p))
-        memory = _chart(f"Memory: {wording.memory_text(p)}", lambda axes: draw_memory(axes, p), height)
+        height = 2.2 + 0.35 * len(memory.telling_groups(p, MOST_BARS))
+        held = _chart(f"Memory: {words}", lambda axes: draw_memory(axes, p), height)
     height = 2.6 if p.scenario["gpus"] == 1 else 4.4 if "replicate" in p.phases else 3
+    if (stages := p.job.pipeline.ranks) > 1:
+        height = 2.2 + 0.4 * min(stages, MOST_STAGES)
     timeline = _wide_chart("Timeline of one step", lambda axes, n: draw_timeline(axes, p, n), height)
-    return join([tag("h2", heading), timeline, tag("div", table(rows, "lrrr"), memory, kind="charts")])
+    return join([tag("h2", heading), timeline, tag("div", table(rows, "lrrr"), held, kind="charts")])
 
 
 def _ending(sentences: Sequence[str], p: Prediction | None, command: str) -> Markup:
@@ -97,11 +100,7 @@ def prediction_page(
     p = predictions[0]
     parts = [summaries.prediction_summary(p, advice, seen)]
     for other in predictions[1:]:
-        parts += [
-            tag("h2", "Side by side"),
-            paragraphs([versus_sentence(p, other, changed), *wording.p2p_sentences(predictions)]),
-        ]
-        parts += [table(versus_rows(p, other, changed), "lrrr"), summaries.warnings_of([other])]
+        parts += [tag("h2", "Side by side"), summaries.versus_summary(p, other, changed)]
     parts += [_step(p, "One step"), _scaling(scaling_around(p))]
     return document(wording.title(p), *parts, _ending(wording.basis_sentences(predictions), p, command))
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from emulator.common.units import format_bytes
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, wording
+from emulator.report import causes, memory, wording
 from emulator.report.html.markup import Markup, cards, join, paragraphs, preformatted, table, tag
 from emulator.report.text import advice as advice_text
 from emulator.report.text import plan as plan_text
-from emulator.report.text.prediction import result_rows
+from emulator.report.text.prediction import result_rows, versus_rows, versus_sentence
 from emulator.report.text.sweep import answer_rows
 from emulator.report.text.what_if import format_what_if
 from emulator.studies.advice import Advice
@@ -30,14 +30,16 @@ def figures(p: Prediction) -> Markup:
         [name, figure, f"90%: {interval.strip('()')}", note]
         for name, figure, interval, note in result_rows(p)
     ]
-    if p.memory_bytes:
+    if p.peak_memory_bytes:
         verdict = "fits" if p.fits_memory else "does not fit"
         rows.append(
             [
                 "memory",
-                format_bytes(max(p.memory_bytes)),
-                f"of {format_bytes(p.memory_capacity_bytes)}",
+                format_bytes(p.peak_memory_bytes),
+                f"of {format_bytes(p.memory_capacity_bytes)}"
+                + " on the fullest GPU" * bool(p.stage_memory_bytes),
                 verdict,
+                memory.host_text(p),
             ]
         )
     return cards(rows)
@@ -58,11 +60,18 @@ def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None =
     bottleneck, *others = advice_text.findings(p, advice)
     parts += [
         paragraphs([bottleneck], "lead"),
-        paragraphs([*others, advice_text.suggestions_heading(p, advice)]),
+        paragraphs([*causes.traffic_sentences(p), *others, advice_text.suggestions_heading(p, advice)]),
     ]
     rows = map(advice_text.suggestion_row, advice.suggestions)
     items = [tag("li", tag("code", flags), f" {result}, {change}") for flags, result, change in rows]
     return join([*parts, tag("ul", *items) if items else ""])
+
+
+def versus_summary(first: Prediction, second: Prediction, changed: Sequence[str]) -> Markup:
+    sentences = [versus_sentence(first, second, changed), *wording.p2p_sentences([first, second])]
+    return join(
+        [paragraphs(sentences), table(versus_rows(first, second, changed), "lrrr"), warnings_of([second])]
+    )
 
 
 def sweep_summary(predictions: Sequence[Prediction]) -> Markup:

@@ -14,7 +14,7 @@ from matplotlib.transforms import offset_copy
 from emulator.common.errors import InputError
 from emulator.common.units import format_count, time_unit
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
+from emulator.report import rates, wording
 from emulator.report.plots import style
 from emulator.report.plots.step import MOST_BARS, draw_phases
 
@@ -23,14 +23,9 @@ MEASURES = {
     "step": "Step time (lower is better)",
     "throughput": "Throughput (higher is better)",
     "speedup": "Speedup over one GPU",
+    "mfu": "MFU (higher is better)",
 }
-_CROSS: dict[str, Any] = {
-    "marker": "x",
-    "color": style.INK,
-    "markersize": 12,
-    "markeredgewidth": 1.8,
-    "ls": "",
-}
+_HOLLOW: dict[str, Any] = {"fillstyle": "none", "markersize": 9, "linestyle": ""}
 _MOST_TICKS = 12
 
 
@@ -39,10 +34,14 @@ def measures_of(predictions: Sequence[Prediction]) -> list[str]:
     measures = ["throughput"]
     if all(each.epoch_seconds for each in predictions):
         measures.insert(0, "epoch")
-    elif len({each.scenario["global_batch"] for each in predictions}) == 1:
+    elif len({each.scenario["global_batch"] for each in predictions}) == 1 and not rates.in_tokens(
+        *predictions
+    ):
         measures.insert(0, "step")
     if any(each.scenario["gpus"] > 1 for each in predictions) and all(each.speedup for each in predictions):
         measures.insert(1, "speedup")
+    elif rates.in_tokens(*predictions) and all(each.mfu for each in predictions):
+        measures.insert(1, "mfu")
     return [*measures, "step"][:2]
 
 
@@ -96,7 +95,7 @@ def _are_numbers(values: Any) -> bool:
     return all(type(each) in (int, float) for each in values)
 
 
-def _estimate(p: Prediction, measure: str) -> tuple[float, float, float]:
+def _estimate(p: Prediction, measure: str, work: str) -> tuple[float, float, float]:
     """The figure, and the ends of its interval."""
     if measure == "speedup":
         if not (p.speedup and p.speedup_low and p.speedup_high):
@@ -105,11 +104,14 @@ def _estimate(p: Prediction, measure: str) -> tuple[float, float, float]:
             )
         return p.speedup, p.speedup_low, p.speedup_high
     low, high = p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
-    if measure == "throughput":
-        return p.samples_per_second, p.samples_per_second / high, p.samples_per_second / low
+    if measure == "mfu" and not p.mfu:
+        raise InputError("there is no MFU to draw: it is for transformers. Draw the throughput.")
+    if measure in ("throughput", "mfu"):
+        rate = 100 * (p.mfu or 0) if measure == "mfu" else rates.throughput(p, work)
+        return rate, rate / high, rate / low
     seconds = p.step_seconds if measure == "step" else p.epoch_seconds
     if seconds is None:
-        raise InputError("there is no epoch to draw. Add samples or dataset, or draw the step.")
+        raise InputError("there is no epoch to draw. Add samples, tokens or dataset, or draw the step.")
     return seconds, seconds * low, seconds * high
 
 
@@ -119,37 +121,44 @@ def _draw_curves(axes: Axes, predictions: Sequence[Prediction], measure: str) ->
     shown = list(series.items())[: style.MOST_SERIES]
     points = [p for _, line in shown for p in line]
     place = _place_ticks(axes, across, {p.scenario[across]: wording.asked_value(p, across) for p in points})
-    unit, length = {"speedup": ("speedup (×)", 1.0), "throughput": ("samples per second", 1.0)}.get(
-        measure
-    ) or time_unit(max(_estimate(p, measure)[0] for p in points))
+    work, heading = rates.work_unit(points), MEASURES[measure]
+    labels = {"speedup": "speedup (×)", "throughput": f"{work} per second", "mfu": "share of the peak (%)"}
+    label, length = labels.get(measure), 1.0
+    if label is None:
+        period = rates.period_name(*points) if measure == "epoch" else measure
+        unit, length = time_unit(max(_estimate(p, measure, work)[0] for p in points))
+        label, heading = f"{period} time ({unit})", heading.replace("Epoch", period.title())
     handles, extent = [], []
     for index, (name, line) in enumerate(shown):
         line = sorted(line, key=lambda p: place[p.scenario[across]])
         x = [place[p.scenario[across]] for p in line]
-        y, low, high = ([_estimate(p, measure)[i] / length for p in line] for i in range(3))
+        y, low, high = ([_estimate(p, measure, work)[i] / length for p in line] for i in range(3))
         look = style.line_style(index, joined=_are_numbers(place))
         # Lines stand a little apart, or their intervals would hide one another.
         shift = min(4, 24 / len(shown)) * (index - (len(shown) - 1) / 2)
         apart = offset_copy(axes.transData, axes.figure, x=shift, units="points")  # type: ignore[arg-type]
-        handles += axes.plot(x, y, label=style.plain(name or "predicted", 60), transform=apart, **look)
+        fits, name = [p.fits_memory is not False for p in line], style.plain(name or "predicted", 60)
+        handles += axes.plot(x, y, label=name, transform=apart, markevery=fits, **look)
         axes.vlines(x, low, high, color=look["color"], linewidth=1.1, alpha=0.55, transform=apart)
-        if over := [(at, value) for at, value, p in zip(x, y, line, strict=True) if p.fits_memory is False]:
-            axes.plot(*zip(*over, strict=True), transform=apart, zorder=5, **_CROSS)
+        if over := [(at, value) for at, value, fit in zip(x, y, fits, strict=True) if not fit]:
+            axes.plot(*zip(*over, strict=True), transform=apart, **look | _HOLLOW)
         extent += [*low, *high]
     counts = sorted({p.scenario["gpus"] for p in points})
     if measure == "speedup" and (across == "gpus" or len(counts) == 1):
         ends = counts if across == "gpus" else axes.get_xlim()
         ideal = counts if across == "gpus" else counts * 2
-        handles += axes.plot(ends, ideal, color=style.GREY, ls=":", linewidth=1.5, label="ideal", zorder=1)
+        handles += axes.plot(ends, ideal, label="ideal", **style.IDEAL)
         extent += counts
     handles.append(Line2D([], [], color=style.GREY, marker="|", markersize=13, ls="", label="90% interval"))
     if any(p.fits_memory is False for p in points):
-        handles.append(Line2D([], [], label="does not fit in memory", **_CROSS))
+        handles.append(
+            Line2D([], [], label="hollow: does not fit in memory", color=style.GREY, marker="o", **_HOLLOW)
+        )
     logarithmic = axes.get_xscale() == "log" and across == "gpus"
     style.scale_to(axes, "y", extent, widest=8 if logarithmic else 40)
-    axes.set_ylabel(unit if measure in ("speedup", "throughput") else f"{measure} time ({unit})")
+    axes.set_ylabel(label)
     left_out = f", first {len(shown)} of {len(series):,} lines" if len(series) > len(shown) else ""
-    style.tidy(axes, MEASURES[measure] + left_out)
+    style.tidy(axes, heading + left_out)
     return handles
 
 

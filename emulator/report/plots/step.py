@@ -11,9 +11,10 @@ from matplotlib.patches import Patch
 from emulator.common.errors import InputError
 from emulator.common.units import GIB, format_bytes, format_seconds, time_unit
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
-from emulator.report.chrome_trace import track_group
+from emulator.report import memory, wording
 from emulator.report.plots import style
+from emulator.report.plots.pipeline import draw_schedule
+from emulator.report.timeline import shortened_text, track_group
 from emulator.strategies.simulate import timeline
 
 MOST_BARS = 24
@@ -65,19 +66,20 @@ def draw_phases(axes: Axes, predictions: Sequence[Prediction], legend_columns: i
 
 
 def draw_memory(axes: Axes, p: Prediction) -> None:
-    """A bar for each run of GPUs that hold the same."""
+    """A bar for each run of GPUs, or of a pipeline's stages, that hold the same."""
     if not p.memory_parts or not p.memory_bytes:
-        raise InputError(f"there is no memory to draw. It is {wording.memory_text(p)}.")
+        raise InputError(f"there is no memory to draw. It is {memory.memory_text(p)}.")
+    groups = memory.telling_groups(p, MOST_BARS)
     bars = [
         (
             f"{name}: {format_bytes(sum(parts.values()))}",
             {part: size / GIB for part, size in parts.items()},
             "",
         )
-        for name, parts in wording.memory_groups(p)
+        for name, parts in groups
     ]
     capacity = p.memory_capacity_bytes / GIB
-    longest = _stacked(axes, bars, list({part: None for parts in p.memory_parts for part in parts}))
+    longest = _stacked(axes, bars, list({part: None for _, parts in groups for part in parts}))
     if capacity < 4 * longest:  # further out, the line would squeeze the bars to nothing
         axes.axvline(capacity, color=style.INK, linestyle="--", linewidth=1.2, label="capacity", zorder=3)
         longest = max(longest, capacity)
@@ -87,9 +89,12 @@ def draw_memory(axes: Axes, p: Prediction) -> None:
 
 
 def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
-    """A row for each thread, stream and link. Gaps are waits."""
-    spans = timeline(p.job).spans
-    unit, length = time_unit(p.step_seconds)
+    """A row for each thread, stream and link, or for each stage of a pipeline. Gaps are waits."""
+    if p.job.pipeline.ranks > 1:
+        draw_schedule(axes, p, legend_columns)
+        return
+    run = timeline(p.job)
+    spans, (unit, length) = run.spans, time_unit(run.step_seconds)
     slices: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     for span in spans:
         for _, _, start, end in span.pieces():
@@ -102,7 +107,7 @@ def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     ]
     seen: dict[str, None] = {}
     for row, track in enumerate(tracks):
-        for phase, runs in _merged(slices[track], _VISIBLE * p.step_seconds).items():
+        for phase, runs in _merged(slices[track], _VISIBLE * run.step_seconds).items():
             boxes = [((start - origin) / length, (end - start) / length) for start, end in runs]
             axes.broken_barh(boxes, (row - 0.36, 0.72), **style.fill_style(phase))
             seen[phase] = None
@@ -111,7 +116,8 @@ def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     axes.set(ylim=(len(tracks) - 0.4, -0.6), xlabel=f"time ({unit})")
     axes.set_xlim(left=0)
     left_out = f", {len(tracks)} of {len(slices)} tracks" if len(tracks) < len(slices) else ""
-    style.tidy(axes, f"One simulated step{left_out}", grid="x")
+    cut = shortened_text(p, spans)
+    style.tidy(axes, f"One simulated step{left_out}" + f"\n{cut}" * bool(cut), grid="x")
     patches = [
         Patch(label=style.plain(each), **style.fill_style(each)) for each in wording.in_step_order(seen)
     ]

@@ -17,9 +17,11 @@ from emulator.report.plots.fonts import drawable
 
 INK, GREY = "#1b1f24", "#6a737d"
 # The hues are Okabe and Ito's.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9")
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^Dv*P<>ph8"
-_DASHES = ("-", "--", "-.", (0, (1, 1)), (0, (5, 1, 1, 1, 1, 1)))
+_DASHES = ("-", "--", "-.", (0, (7, 2)), (0, (5, 1, 1, 1, 1, 1)))
+IDEAL: dict[str, Any] = {"color": "#d0d4d9", "linewidth": 6, "solid_capstyle": "butt", "zorder": 1}
+"""A broad pale band. Every series is a thin line in colour, with markers."""
 MOST_SERIES = len(_MARKERS)
 
 # Compute is plain, in three shades; whatever moves data is hatched.
@@ -36,6 +38,13 @@ _FILLS = {
     "allreduce": ("#ee8a45", "----"),
     "allgather": ("#c7b8ea", "++"),
     "reduce-scatter": ("#b5d98a", "//"),
+    "tensor-parallel": ("#f0c05a", "\\\\"),
+    "context-parallel": ("#e0a5c6", "oo"),
+    "expert-parallel": ("#5cc8a8", "xxx"),
+    "send": ("#d55e00", "|||"),
+    "bubble": ("#ececec", ""),
+    "offload": ("#c9a27e", "..."),
+    "gathered weights": ("#e0a5c6", "xxxx"),
     "activations": ("#56b4e9", ""),
     "weights": ("#005a8f", ""),
     "gradients": ("#5cc8a8", "\\\\\\\\"),

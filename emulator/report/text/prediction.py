@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, wording
+from emulator.report import causes, memory, rates, titles, wording
 from emulator.report.text.advice import format_advice, format_observation
 from emulator.report.text.table import bar, format_table
 from emulator.report.text.what_if import format_what_if
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from emulator.studies.observed import Observation
 
 _CLOSE = 0.05
+_MOST_STAGES = 8
 
 
 def result_rows(p: Prediction) -> list[list[str]]:
@@ -31,10 +32,20 @@ def result_rows(p: Prediction) -> list[list[str]]:
     rows = []
     if p.total_seconds and (p.scenario["epochs"] or 1) > 1:
         rows.append(row("total", p.total_seconds, plural(p.scenario["epochs"], "epoch")))
+    language, gpus = rates.in_tokens(p), p.scenario["gpus"]
     if p.epoch_seconds and p.steps_per_epoch:
-        rows.append(row("epoch", p.epoch_seconds, plural(p.steps_per_epoch, "step")))
-    rate = wording.rate_text(p.samples_per_second) if p.batch_known else ""
-    rows.append(row("step", p.step_seconds, rate))
+        hours = f", {rates.rate_figure(p.epoch_seconds * gpus / 3600)} GPU-hours" * (language and gpus > 1)
+        rows.append(row(rates.period_name(p), p.epoch_seconds, plural(p.steps_per_epoch, "step") + hours))
+    note = wording.rate_text(p.samples_per_second) if p.batch_known else ""
+    if language:
+        note = plural(p.job.step_samples * rates.sequence_length(p), "token")
+    rows.append(row("step", p.step_seconds, note))
+    if (tokens := p.tokens_per_second) and (language or p.mfu):
+        slow, fast = (tokens * p.step_seconds / each for each in (p.step_seconds_high, p.step_seconds_low))
+        notes = [f"{rates.rate_figure(tokens / gpus)} per GPU"] * (gpus > 1)
+        notes += [f"MFU {rates.mfu_text(p)}"] * bool(p.mfu)
+        interval = f"({rates.rate_figure(slow)} to {rates.rate_figure(fast)})"
+        rows.append(["tokens/s", rates.rate_figure(tokens), interval, ", ".join(notes)])
     if p.scenario["gpus"] > 1 and p.speedup:
         interval = f"({p.speedup_low:,.1f} to {p.speedup_high:,.1f})"
         rows.append(["speedup", f"{p.speedup:,.2f}×", interval, f"efficiency {p.efficiency:.0%}"])
@@ -42,32 +53,46 @@ def result_rows(p: Prediction) -> list[list[str]]:
 
 
 def _memory(p: Prediction) -> str:
-    lines = [wording.memory_text(p)]
-    groups = [(f"{name}: ", parts) for name, parts in wording.memory_groups(p) if parts]
-    if p.memory_bytes and max(p.memory_bytes) < 1.2 * min(p.memory_bytes):
-        groups = [("", groups[0][1])]
-    for name, parts in groups[:2]:
-        ranked = sorted(parts.items(), key=lambda each: -each[1])
-        shown = [f"{part} {format_bytes(size)}" for part, size in ranked if size > 0.01 * sum(parts.values())]
-        lines.append(name + ", ".join(shown))
-    if p.max_batch_per_gpu:
-        lines.append(f"the largest batch that fits is {p.max_batch_per_gpu:,} per GPU")
-    return "memory  " + "\n        ".join(lines)
+    lines = [memory.memory_text(p)]
+    groups = [each for each in memory.telling_groups(p, _MOST_STAGES) if each[1]]
+    if p.stage_memory_bytes:
+        parts = [name for name in groups[0][1] if any(each.get(name) for _, each in groups)]
+        rows = [
+            [name, *map(format_bytes, [sum(held.values()), *(held[each] for each in parts)])]
+            for name, held in groups
+        ]
+        lines += format_table([["", "peak", *parts], *rows], "l" + "r" * (len(parts) + 1)).split("\n")
+    else:
+        alike = p.memory_bytes and max(p.memory_bytes) < 1.2 * min(p.memory_bytes)
+        for name, held in groups[: 1 if alike else 2]:
+            ranked = sorted(held.items(), key=lambda each: -each[1])
+            shown = [
+                f"{part} {format_bytes(size)}" for part, size in ranked if size > 0.01 * sum(held.values())
+            ]
+            lines.append(f"{name}: " * (not alike) + ", ".join(shown))
+    if most := p.max_batch_per_gpu:
+        size = plural(most, "sequence") if rates.in_tokens(p) else f"{most:,}"
+        lines.append(f"the largest batch that fits is {size} per {titles.batch_holder(p)}")
+    return "memory  " + "\n        ".join(filter(None, [*lines, memory.host_text(p)]))
 
 
 def _phases(p: Prediction) -> str:
     longest, rows, like = max(each.seconds for each in p.phases.values()), [], p.step_seconds
+    # In a pipeline, some stage or other is nearly always in a pass.
+    plain = ("loss", "optimizer", *("forward", "backward") * (p.job.pipeline.ranks > 1))
     for name, each in p.phases.items():
         if each.busy_seconds > 5e-4 * like:
-            overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in ("loss", "optimizer")
-            ran = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
-            rows.append([name, bar(each.seconds / longest), format_seconds(each.seconds, like), ran])
-    return format_table(rows, "llrl")
+            overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in plain
+            note = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
+            if name == "bubble":
+                note = "the busiest stage waits for the others"
+            rows.append([name, bar(each.seconds / longest), format_seconds(each.seconds, like), note])
+    return "\n".join([format_table(rows, "llrl"), *causes.traffic_sentences(p)])
 
 
 def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
     blocks = [
-        wording.title(p),
+        titles.title_lines(p),
         "\n".join([format_table(result_rows(p), "lrll"), *causes.speedup_sentences([p])]),
         format_observation(p, seen) if seen else "",
         format_what_if(p),
@@ -99,7 +124,7 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
     if first.epoch_seconds and second.epoch_seconds:
         rows.append(
             row(
-                "epoch",
+                rates.period_name(*pair),
                 first.epoch_seconds,
                 second.epoch_seconds,
                 max(first.epoch_seconds, second.epoch_seconds),
@@ -108,19 +133,31 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
     totals = first.total_seconds, second.total_seconds
     if totals[0] and totals[1] and totals != (first.epoch_seconds, second.epoch_seconds):
         rows.append(row("total", totals[0], totals[1], totals[0]))
-    gain = second.samples_per_second / first.samples_per_second - 1
+    unit = rates.work_unit(pair)
     if all(each.batch_known for each in pair):
-        rates = (wording.rate_text(each.samples_per_second).split()[0] for each in pair)
-        rows.append(["samples/s", *rates, f"{gain:+.0%}"])
-    rows.append(["memory", *map(wording.peak_text, pair), ""])
+        one, two = (rates.throughput(each, unit) for each in pair)
+        rows.append([f"{unit}/s", rates.rate_figure(one), rates.rate_figure(two), f"{two / one - 1:+.0%}"])
+    if unit == "tokens":
+        rows.append(["MFU", *map(rates.mfu_text, pair), ""])
+    rows.append(["memory", *map(memory.peak_text, pair), ""])
+    if any(each.host_memory_bytes for each in pair):
+        rows.append(["host memory", *(format_bytes(each.host_memory_bytes or 0) for each in pair), ""])
     return [*rows, ["bound by", *map(causes.bound_by, pair), ""]]
+
+
+def work_ratio(first: Prediction, second: Prediction) -> tuple[float, float, float]:
+    """The second's time for the same samples or tokens over the first's, with its 90% interval."""
+    lengths = rates.sequence_length(first) / rates.sequence_length(second)
+    scale = lengths if rates.in_tokens(first, second) else 1.0
+    ratio, low, high = time_ratio(second, first)
+    return ratio * scale, low * scale, high * scale
 
 
 def versus_sentence(first: Prediction, second: Prediction, changed: Sequence[str]) -> str:
     """The two ranges overlap even where the gain is sure, so the ratio has a range of its own."""
-    ratio, low, high = time_ratio(second, first)
+    (ratio, low, high), unit = work_ratio(first, second), rates.work_unit([first, second])
     sentence = (
-        f"With {wording.point_name(second, changed)}, the same samples take {ratio:.2f}× the time "
+        f"With {wording.point_name(second, changed)}, the same {unit} take {ratio:.2f}× the time "
         f"({low:.2f} to {high:.2f})"
     )
     if not low < 1 < high:
@@ -140,7 +177,7 @@ def format_versus(
         before, after = (wording.point_name(each, moved) for each in pair)
         table += f"\n\nThat also changes {before} to {after}."
     blocks = [
-        wording.title(first),
+        titles.title_lines(first),
         table,
         "\n".join([versus_sentence(first, second, changed), *wording.p2p_sentences(pair)]),
         format_observation(first, seen) if seen else "",

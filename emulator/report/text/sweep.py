@@ -10,22 +10,24 @@ from emulator.common.tables import format_csv
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, wording
+from emulator.report import causes, memory, rates, wording
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
+_ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
 
 
-def _cells(p: Prediction) -> list[str]:
+def _cells(p: Prediction, unit: str) -> list[str]:
     return [
         format_seconds(p.total_seconds) if p.total_seconds else "-",
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
         format_seconds(p.step_seconds),
         f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
-        wording.rate_text(p.samples_per_second).split()[0] if p.batch_known else "-",
+        rates.rate_figure(rates.throughput(p, unit)) if p.batch_known else "-",
+        rates.mfu_text(p),
         f"{p.speedup:,.2f}×" if p.speedup else "-",
         f"{p.efficiency:.0%}" if p.efficiency else "-",
-        wording.peak_text(p),
+        memory.peak_text(p),
         causes.bound_by(p),
     ]
 
@@ -38,33 +40,23 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
     if "gpus" in varied and "nodes" not in varied and any(each.scenario["nodes"] > 1 for each in predictions):
         varied.append("nodes")
     if len(varied) > len(_MAIN_FIELDS):
-        varied = [name for name in varied if name in (*_MAIN_FIELDS, "trace", "nodes")]
-    rows = [
-        [
-            "row",
-            *varied,
-            "total",
-            "epoch",
-            "step",
-            "",
-            "samples/s",
-            "speedup",
-            "efficiency",
-            "memory",
-            "bound by",
-        ]
-    ]
+        varied = [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT)]
+    unit = rates.work_unit(predictions) if predictions else "samples"
+    times = ["total", rates.period_name(*predictions), "step", ""]
+    rows = [["row", *varied, *times, f"{unit}/s", "MFU", "speedup", "efficiency", "memory", "bound by"]]
     for number, each in enumerate(answers, 1):
         if isinstance(each, Prediction):
             values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
-            rows.append([str(number), *values, *_cells(each)])
+            rows.append([str(number), *values, *_cells(each, unit)])
         else:
             rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
-    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrl", set() if numbered else {0}
+    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrrl", set() if numbered else {0}
     if all(each.total_seconds == each.epoch_seconds for each in predictions):
         hidden.add(1 + len(varied))
     if not any(each.epoch_seconds for each in predictions):
         hidden.add(2 + len(varied))
+    if not any(each.mfu and rates.in_tokens(each) for each in predictions):
+        hidden.add(rows[0].index("MFU"))
     if not any(each.speedup for each in predictions):
         hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
     kept = [column for column in range(len(align)) if column not in hidden]
@@ -109,13 +101,14 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     """One level of plain values: the scenario's fields, then the answer's."""
     answer = prediction.to_dict()
     record: dict[str, Any] = answer.pop("scenario")
-    phases, basis, memory = answer.pop("phases"), answer.pop("basis"), answer["memory_bytes"]
+    phases, basis, stages = answer.pop("phases"), answer.pop("basis"), answer["stage_memory_bytes"]
     del answer["memory_parts"], answer["resources"]
     what_if = answer.pop("what_if") or {}
     if record["baseline_epoch"]:  # in a file, a duration needs its unit
         record["baseline_epoch"] = f"{record['baseline_epoch']:.12g}s"
     record["method"] = record["method"] and " ".join(record["method"])
-    record |= answer | {"memory_bytes": memory and max(memory), "warnings": " ".join(answer["warnings"])}
+    record |= answer | {"memory_bytes": answer["peak_memory_bytes"], "warnings": " ".join(answer["warnings"])}
+    record["stage_memory_bytes"] = stages and " ".join(map(str, stages))
     record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
     record |= {f"{name.replace('-', '_')}_seconds": each["seconds"] for name, each in phases.items()}
     return record | {f"{name}_basis": each for name, each in basis.items()}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from emulator.common.text import printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
+from emulator.report.rates import period_name
 from emulator.report.text.table import format_table
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ def format_change(
     for name in ("total", "epoch", "step")[not total :]:
         one, two = (getattr(each, f"{name}_seconds") for each in (before, after))
         if one and two:
-            rows.append([name, format_seconds(one), format_seconds(two, one), f"{two / one - 1:+.1%}"])
+            label = period_name(after) if name == "epoch" and isinstance(after, Prediction) else name
+            rows.append([label, format_seconds(one), format_seconds(two, one), f"{two / one - 1:+.1%}"])
     if before.memory_bytes and after.memory_bytes:
         one, two = before.memory_bytes[0], after.memory_bytes[0]
         rows.append(["memory", format_bytes(one), format_bytes(two), f"{two / one - 1:+.1%}"])

@@ -1,0 +1,116 @@
+"""A scenario as resolved, in one line."""
+
+from __future__ import annotations
+
+from emulator.common.text import plural, printable
+from emulator.common.units import format_count
+from emulator.prediction.predict import Prediction
+from emulator.report.rates import in_tokens, sequence_length
+from emulator.scenario.stages import types_of
+
+_SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B"}
+_TUNINGS = {"lora": "LoRA", "qlora": "QLoRA"}
+_HABITS = {
+    ("recompute", "selective"): "selective recomputation",
+    ("recompute", "full"): "full recomputation",
+    ("attention", "unfused"): "unfused attention",
+    ("fused_loss", True): "fused loss",
+    ("compile", "yes"): "compiled",
+    ("compile", "cuda-graphs"): "compiled with CUDA graphs",
+    ("optimizer", "adam-8bit"): "8-bit Adam",
+    ("offload", "optimizer"): "optimizer offloaded",
+    ("offload", "all"): "weights and optimizer offloaded",
+}
+
+
+def named_parts(p: Prediction) -> dict[str, str]:
+    """In the order in which they are shown, without those that say nothing."""
+    s, language = p.scenario, in_tokens(p)
+    machine = f"{s['gpus']:,} × {p.job.workload.gpu.label}"
+    if s["nodes"] > 1:
+        machine += f" in {s['nodes']:,} nodes"
+    exact = language or s["tuning"] != "full"
+    habits = [text for (name, value), text in _HABITS.items() if s[name] == value]
+    parts = {
+        "model": p.model_name,
+        "strategy": p.job.strategy.label + " inside each node" * (s["sharding"] == "hybrid"),
+        "layout": _layout(p),
+        "machine": f"{machine}, {p.topology}" if s["gpus"] > 1 else machine,
+        "batch": _batch(p) + f", {s['precision']}" * (not exact),
+        "length": f"{sequence_length(p):,} tokens a sequence" if language else "",
+        "precision": _precision(p) if exact else "",
+        "tuning": _tuning(p) if exact else "",
+        "recompute": "no recomputation" * (language and s["recompute"] == "none"),
+        **{each: each for each in habits},
+        "framework": s["framework"] if s["layers"] else "",
+        "data": _data(p),
+    }
+    return {name: printable(text) for name, text in parts.items() if text}
+
+
+def title_lines(p: Prediction) -> str:
+    """For the terminal. A language model's is too long for one line: the machine, then the training."""
+    parts = named_parts(p)
+    texts, cut = list(parts.values()), list(parts).index("batch")
+    lines = [texts[:cut], texts[cut : cut + 3], texts[cut + 3 :]] if in_tokens(p) else [texts]
+    return "\n".join(map(" · ".join, lines))
+
+
+def schedule_name(p: Prediction) -> str:
+    name, each = p.job.pipeline.schedule, len(p.job.pipeline.stages) // p.job.pipeline.ranks
+    return _SCHEDULES.get(name, name) + f" with {each} chunks a stage" * (each > 1)
+
+
+def _layout(p: Prediction) -> str:
+    s = p.scenario
+    degrees = [f"{name} {s[name]}" for name in ("tp", "cp", "pp") if (s[name] or 1) > 1]
+    pieces = [
+        " × ".join([*degrees, plural(p.job.replicas, "replica")]) if degrees else "",
+        f"ep {s['ep']}" if (s["ep"] or 1) > 1 else "",
+        schedule_name(p) if s["pp_schedule"] else "",
+        "sequence parallel" * bool(s["sequence_parallel"]),
+        "tp overlap" * bool(s["tp_overlap"]),
+    ]
+    return ", ".join(filter(None, pieces))
+
+
+def batch_holder(p: Prediction) -> str:
+    """What gets a micro-batch of its own."""
+    return "GPU" if p.job.replicas == p.job.machine.gpus else "replica"
+
+
+def _batch(p: Prediction) -> str:
+    s = p.scenario
+    size = plural(s["batch_per_gpu"], "sequence") if in_tokens(p) else f"{s['batch_per_gpu']:,}"
+    text = f"{size} per {batch_holder(p)}" if p.batch_known else "batch as recorded"
+    return text + f" × {s['accumulation']:,} micro-batches" * (p.job.batch.accumulation > 1)
+
+
+def _precision(p: Prediction) -> str:
+    """The same name stands for other types under another framework, strategy or way of tuning."""
+    s, kept = p.scenario, p.job.precision
+    own = types_of(p.estimate.setup.scenario, decoder=bool(s["layers"])).model
+    weights = "nf4" if s["tuning"] == "qlora" else own if kept.weights == "own" else kept.weights
+    compute = {"fp8": "fp8 and bf16", "tf32": "tf32"}.get(s["precision"], kept.compute)
+    pieces = [f"{compute} compute", f"{weights} weights"]
+    if s["tuning"] != "full":
+        pieces += [f"{each.dtype} adapters" for each in p.job.workload.weights.trained[:1]]
+    elif kept.optimizer not in ("own", weights):
+        pieces.append(f"{kept.optimizer} master copy")
+    return ", ".join(pieces)
+
+
+def _tuning(p: Prediction) -> str:
+    s = p.scenario
+    if s["tuning"] == "full":
+        return "all weights trained"
+    targets = "all linear layers" if s["lora_targets"] == "all" else s["lora_targets"]
+    return f"{_TUNINGS[s['tuning']]}, rank {s['lora_rank']} on {targets}"
+
+
+def _data(p: Prediction) -> str:
+    s = p.scenario
+    if s["tokens"]:
+        return f"{format_count(s['tokens']).replace('.0', '')} tokens"
+    samples = plural(s["samples"], "sample") if s["samples"] else ""
+    return f"{s['dataset']} ({samples})" if s["dataset"] else samples
