@@ -19,6 +19,7 @@ from emulator.calibrate.importers.nccl_tests import TESTS
 from emulator.calibrate.importers.outputs import import_calibration
 from emulator.calibrate.probe.measure import DEFAULT_TIMEOUT_SECONDS, measure, torchrun_launch
 from emulator.calibrate.probe.readings import FULL, QUICK
+from emulator.cli.help import BriefCommand
 from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
@@ -75,7 +76,7 @@ def _refuse(flags: dict[str, object], reason: str) -> None:
             raise InputError(f"{reason} Leave it out.", f"--{name}")
 
 
-@click.command("calibrate")
+@click.command("calibrate", cls=BriefCommand)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--quick", is_flag=True, help="Measure fewer sizes, up to 64 MiB, and fewer times.")
 @click.option(
@@ -190,7 +191,7 @@ def command(
 
 
 def _check_targets(inputs: Sequence[str], output: str, plot: str | None, force: bool) -> None:
-    check_writable(output, force)
+    check_writable(output, force, content="calibration")
     if plot:
         plot_format(plot)
         check_writable(plot)

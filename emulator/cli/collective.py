@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from emulator.cli.fields import FieldOption, flag_values
+from emulator.cli.help import BriefCommand
 from emulator.cli.output import json_option, print_json, warn
 from emulator.common.errors import InputError
 from emulator.common.text import choose, plural, printable
@@ -26,7 +27,7 @@ _BASES = {
 }
 
 
-@click.command("collective", params=[FieldOption(name) for name in _MACHINE])
+@click.command("collective", cls=BriefCommand, params=[FieldOption(name) for name in _MACHINE])
 @click.argument("op")
 @click.option(
     "--size",
@@ -55,8 +56,8 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
         raise error.at("--size") from None
     scenario = make_scenario(flag_values(flags))
     calibration, nodes = calibration_of(scenario), node_sizes(scenario)
-    measured_on = known_gpu(calibration.gpu) if calibration and not scenario.gpu else None
-    gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU), sum(nodes)
+    measured_on = known_gpu(calibration.gpu, calibration) if calibration and not scenario.gpu else None
+    gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU, calibration=calibration), sum(nodes)
     machine = build_interconnect(
         gpu, scenario.link, nodes, scenario.network, scenario.backend or "nccl", calibration
     )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any
 
 import click
 
+from emulator.cli.help import BriefCommand
 from emulator.cli.output import progress
 from emulator.common.errors import InputError
 from emulator.common.files import reserve_report
-from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, is_field, parse_field
+from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, is_field, parse_changes
 from emulator.scenario.file import PATH_FIELDS, note_named_file
 from emulator.scenario.sources import trace_of
 from emulator.studies.sweep import method_choices
@@ -36,15 +36,15 @@ class FieldOption(click.Option):
 
 
 def _refuse_batch_size(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
-    if value is not None:
+    if value is not None and not ctx.resilient_parsing:
         try:
             field_name("batch_size")
         except InputError as error:
             raise error.at("--batch-size") from None
 
 
-class ScenarioCommand(click.Command):
-    """A command that also takes the scenario's fields, and groups them in --help."""
+class ScenarioCommand(BriefCommand):
+    """A command that also takes the scenario's fields."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -59,15 +59,6 @@ class ScenarioCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command_line"] = shlex.join(["gpu-emulator", self.name or "", *args])
         return super().parse_args(ctx, args)
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, options in groupby(self.get_params(ctx), lambda each: getattr(each, "group", "Options")):
-            records = [
-                record for each in options if each.name != "help" and (record := each.get_help_record(ctx))
-            ]
-            if records:
-                with formatter.section(title):
-                    formatter.write_dl(records, col_max=34)
 
 
 def command_line() -> str:
@@ -121,17 +112,14 @@ def flag_values(flags: dict[str, tuple[str, ...]], lists: bool = False) -> dict[
 
 def parse_assignments(assignments: Iterable[str], option: str) -> dict[str, Any]:
     """`FIELD=VALUE` pairs. An empty value goes back to the default."""
-    changes: dict[str, Any] = {}
-    for each in assignments:
-        key, equals, value = each.partition("=")
-        try:
-            if not equals:
-                raise InputError(f"{each!r} has no value. Write FIELD=VALUE, like gpus=1.")
-            name = field_name(key)
-            parsed = parse_field(name, value)
-            if name == "seq_len":
-                name, parsed = "input", parsed and f"seq:{parsed}"
-            changes[name] = (changes.get(name) or ()) + parsed if name == "method" and parsed else parsed
-        except InputError as error:
-            raise error.at(option) from None
-    return changes
+    try:
+        return parse_changes(map(_assignment, assignments))
+    except InputError as error:
+        raise error.at(option) from None
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} has no value. Write FIELD=VALUE, like gpus=1.")
+    return key, value

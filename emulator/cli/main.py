@@ -10,6 +10,7 @@ import click
 
 from emulator import __version__
 from emulator.cli.group import LazyGroup
+from emulator.cli.help import HELP_FLAGS
 from emulator.common.errors import InputError
 from emulator.common.files import guarding_inputs
 from emulator.common.text import printable
@@ -32,7 +33,7 @@ _MODULES = {
     cls=LazyGroup,
     modules=_MODULES,
     noun="command",
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="gpu-emulator")
 def cli() -> None:
@@ -41,7 +42,12 @@ def cli() -> None:
     \b
     Examples:
       gpu-emulator predict --gpus 4 --link nvlink
-      gpu-emulator sweep --gpus 1,2,4,8 --link pcie3,pcie4,nvlink --plot scaling.png
+      gpu-emulator predict --model llama-3.1-8b --tuning lora --tokens 50M
+      gpu-emulator sweep --gpus 1,2,4,8 --link pcie3,nvlink --plot scaling.png
+
+    \b
+    For completion with Tab, add this to ~/.bashrc (in zsh, write zsh_source):
+      eval "$(_GPU_EMULATOR_COMPLETE=bash_source gpu-emulator)"
     """
 
 
@@ -66,14 +72,14 @@ def _unknown_flag(error: click.NoSuchOption) -> str:
     advice = term_advice(typed, {name: each for name, each in FIELDS.items() if flag(name) in flags})
     if not advice and (near := nearest(typed, flags)):
         advice = f"Did you mean {near}?"
-    return f"No such option {typed!r}. {advice or '--help lists the options.'}"
+    return f"No such option {typed!r}. {advice or '--help-all lists the options.'}"
 
 
 def run(arguments: list[str] | None = None) -> int:
     """Runs one command line. Returns 0 on success, 2 for bad input and 1 for anything else."""
     try:
         with guarding_inputs():
-            status = cli.main(arguments, standalone_mode=False)
+            status = cli.main(arguments, complete_var="_GPU_EMULATOR_COMPLETE", standalone_mode=False)
         if sys.stdout:  # None if it was closed before we started
             sys.stdout.flush()
     except InputError as error:

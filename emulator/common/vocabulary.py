@@ -8,7 +8,7 @@ from functools import cache
 
 SPELLINGS = {
     # Ours, as `field` or `field=value`: theirs. Where a term has several entries, the first that exists wins.
-    "tuning=qlora": "qlora nf4 4bit bnb-4bit load-in-4bit bitsandbytes",
+    "tuning=qlora": "qlora nf4 4bit bnb-4bit load-in-4bit bitsandbytes quantization quantization-bit",
     "tuning=lora": "lora peft use-peft use-lora adapters",
     "tuning": "finetuning finetuning-type fine-tuning peft-method",
     "lora_rank": "lora-r lora-dim",
@@ -103,8 +103,8 @@ SPELLINGS = {
 
 NOT_MODELLED = {
     # What to say: the terms that it answers.
-    "Training in integer or 4-bit arithmetic is not modelled.": "int8 int4 fp4 mxfp4 nvfp4 8bit load-in-8bit "
-    "gptq awq quantization",
+    "Training in integer or 4-bit arithmetic is not modelled. For frozen 4-bit weights, use --tuning qlora.": "int8 "
+    "int4 fp4 mxfp4 nvfp4 8bit load-in-8bit gptq awq",
     "That optimizer is not modelled. Take the one with as much state: sgd keeps one value a weight, and adam "
     "two.": "adafactor adagrad adadelta rmsprop lion lars muon shampoo sophia galore",
     "Only training is modelled, not inference.": "inference serving generate kv-cache vllm",

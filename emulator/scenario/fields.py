@@ -258,12 +258,12 @@ class Scenario:
     fused_loss: bool | None = _field(LANGUAGE, _YES_NO, "The fp32 logits are never held whole. [no]")
 
     layers: int | None = _field(SHAPE, _count(1, 10**4), "These override a named model's.")
-    hidden: int | None = _field(SHAPE, _WIDTH, "")
-    heads: int | None = _field(SHAPE, _WIDTH, "")
-    kv_heads: int | None = _field(SHAPE, _WIDTH, "")
-    head_dim: int | None = _field(SHAPE, _WIDTH, "")
+    hidden: int | None = _field(SHAPE, _WIDTH, "The model's width.")
+    heads: int | None = _field(SHAPE, _WIDTH, "Query heads.")
+    kv_heads: int | None = _field(SHAPE, _WIDTH, "Key and value heads.")
+    head_dim: int | None = _field(SHAPE, _WIDTH, "One head's width.")
     ffn: int | None = _field(SHAPE, _WIDTH, "The MLP's width, or one expert's.")
-    vocab: int | None = _field(SHAPE, _WIDTH, "")
+    vocab: int | None = _field(SHAPE, _WIDTH, "The vocabulary's size.")
     tied: bool | None = _field(SHAPE, _YES_NO, "The head shares the embedding's weight.")
     experts: int | None = _field(SHAPE, _count(0, 10**5), "[dense]")
     top_k: int | None = _field(SHAPE, _count(0, 10**5), "Experts per token.")
@@ -514,6 +514,18 @@ def parse_fields(values: Mapping[str, object]) -> dict[str, Any]:
         except InputError as error:
             raise error.at(flag(name)) from None
     return {name: value for name, value in parsed.items() if value is not None}
+
+
+def parse_changes(pairs: Iterable[tuple[str, object]]) -> dict[str, Any]:
+    """For `Scenario.but`. An empty value stays, as None, and goes back to the default. Methods add up."""
+    changes: dict[str, Any] = {}
+    for key, value in pairs:
+        name = field_name(key)
+        parsed = parse_field(name, value)
+        if name == "seq_len":
+            name, parsed = "input", parsed and f"seq:{parsed}"
+        changes[name] = (changes.get(name) or ()) + parsed if name == "method" and parsed else parsed
+    return changes
 
 
 def make_scenario(values: Mapping[str, object]) -> Scenario:

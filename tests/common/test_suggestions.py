@@ -47,7 +47,7 @@ def test_a_spelling_is_offered_only_where_it_exists():
         ("predict --precision int8", "not modelled"),
         ("predict --learning-rate 1", "not modelled"),
         ("predict --gpsu 4", "Did you mean --gpus?"),
-        ("list gpus --world-size 4", "--help lists"),
+        ("list gpus --world-size 4", "--help-all lists"),
     ],
 )
 def test_another_tools_term_gets_ours(cli, line, advice):
