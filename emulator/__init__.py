@@ -10,19 +10,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from emulator.api import Plan, Prediction, Sweep, plan, predict, sweep
+    from emulator.api import Plan, Prediction, Sweep, Versus, plan, predict, sweep, versus
+    from emulator.capture.meta.capture import capture
     from emulator.capture.record.recorder import record
     from emulator.common.errors import InputError
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Plan", "Prediction", "Sweep", "plan", "predict", "record", "sweep"]
+__all__ = [
+    "InputError",
+    "Plan",
+    "Prediction",
+    "Sweep",
+    "Versus",
+    "capture",
+    "plan",
+    "predict",
+    "record",
+    "sweep",
+    "versus",
+]
 
 _HOMES = {"InputError": "emulator.common.errors", "record": "emulator.capture.record.recorder"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "live":
-        return importlib.import_module("emulator.live")
+    if name in ("capture", "live"):  # the package `capture` can be called
+        return importlib.import_module(f"emulator.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'emulator' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES.get(name, "emulator.api")), name)
+
+
+def __dir__() -> list[str]:
+    """For completion in a notebook, before anything has loaded."""
+    return sorted({*__all__, *globals()})

@@ -6,6 +6,8 @@ predicting alone loads no matplotlib.
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -17,19 +19,22 @@ from emulator.prediction import predict as predicting
 from emulator.report import wording
 from emulator.report.html import markup, summaries
 from emulator.report.text import plan as plan_text
-from emulator.report.text.prediction import format_prediction
+from emulator.report.text.prediction import format_prediction, format_versus, work_ratio
 from emulator.report.text.sweep import flat_record, format_sweep
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
 from emulator.studies.observed import Observation, explain
 from emulator.studies.plan import search as planning
 from emulator.studies.plan.prices import read_prices
-from emulator.studies.sweep import parse_axes, predict_all, sweep_scenarios
+from emulator.studies.sweep import parse_axes, predict_all, predict_versus, sweep_scenarios
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from typing_extensions import Unpack
 
-__all__ = ["Plan", "Prediction", "Sweep", "plan", "predict", "sweep"]
+    from emulator.scenario.keywords import Keywords
+
+__all__ = ["Plan", "Prediction", "Sweep", "Versus", "plan", "predict", "sweep", "versus"]
 T = TypeVar("T")
 
 
@@ -58,6 +63,18 @@ class Prediction(predicting.Prediction):
         """Whether a time that you measured (seconds, or `82s`, `410ms/step`) is expected, and if not, why."""
         return explain(self, observed)
 
+    def versus(self, **changes: Unpack[Keywords[None]]) -> Versus:
+        """This beside the same with `changes`, as `--versus` does: `p.versus(gpus=1)`. None is the default."""
+        if not changes:
+            raise InputError("there is nothing to compare with. Change a field, as in versus(gpus=1).")
+        values: dict[str, object] = dict(changes)
+        if _is_module(changes.get("model")) and not changes.keys() & {"input", "seq_len"}:
+            values["input"] = self.scenario["input"]
+        parsed = parse_changes(_with_captures(values).items())
+        first, second = (_as(Prediction, each) for each in predict_versus(self.asked, parsed))
+        names = ("model" if each == "trace" else each for each in parsed)
+        return Versus(first, second, tuple(dict.fromkeys(names)))
+
     def plot(
         self, kind: Literal["phases", "timeline", "memory"] = "phases", *, ax: Axes | None = None
     ) -> Axes:
@@ -84,12 +101,46 @@ class Prediction(predicting.Prediction):
         return str(markup.fragment(summaries.prediction_summary(self, self.advice), basis))
 
 
+@dataclass(frozen=True)
+class Versus:
+    """Two predictions side by side. `changed` names the fields in which they differ."""
+
+    first: Prediction
+    second: Prediction
+    changed: tuple[str, ...]
+
+    @property
+    def time_ratio(self) -> float:
+        """The second's time over the first's, for the same samples or tokens."""
+        return work_ratio(self.first, self.second)[0]
+
+    @property
+    def time_ratio_low(self) -> float:
+        """Errors that the two share cancel, so this interval is narrower than their own."""
+        return work_ratio(self.first, self.second)[1]
+
+    @property
+    def time_ratio_high(self) -> float:
+        return work_ratio(self.first, self.second)[2]
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Draws both steps by phase onto `ax`, or onto a new pyplot figure."""
+        return Sweep([self.first, self.second]).plot("phases", ax=ax)
+
+    def __str__(self) -> str:
+        return format_versus(self.first, self.second, self.changed)
+
+    def _repr_html_(self) -> str:
+        heading = markup.tag("h1", wording.title(self.first))
+        return str(markup.fragment(heading, summaries.versus_summary(self.first, self.second, self.changed)))
+
+
 class Sweep(list[Prediction]):
     """A list of predictions. `Sweep(predictions)` makes one of any that you have."""
 
     def plot(
         self,
-        kind: Literal["epoch", "step", "throughput", "speedup", "phases"] | None = None,
+        kind: Literal["epoch", "step", "throughput", "speedup", "mfu", "phases"] | None = None,
         *,
         ax: Axes | None = None,
     ) -> Axes:
@@ -148,14 +199,57 @@ class Plan(planning.Plan):
         )
 
 
-def predict(**fields: object) -> Prediction:
-    """Answers one scenario: `predict(model="resnet50", gpus=4, link="nvlink")`. Bad input raises InputError."""
-    return _as(Prediction, predicting.predict_scenario(make_scenario(fields)))
+def _is_module(value: object) -> bool:
+    return hasattr(value, "named_parameters") and not isinstance(value, type)
 
 
-def sweep(**fields: object) -> Sweep:
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, Mapping | tuple | list):
+        return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
+    return hasattr(value, "requires_grad")
+
+
+def _with_captures(given: Mapping[str, object], lists: bool = False) -> dict[str, object]:
+    """An nn.Module as `model` becomes a `trace`. Its `input` is one sample's shape, or an example batch."""
+    values, model = dict(given), given.get("model")
+    models: Any = model if lists and isinstance(model, list | tuple) else [model]
+    if not any(map(_is_module, models)):
+        return values
+    if values.get("trace") is not None or not all(map(_is_module, models)):
+        raise InputError(
+            "a module cannot go with a trace or a built-in's name. Ask for each apart.", "--model"
+        )
+    from emulator.capture.meta.capture import capture
+
+    example = values.pop("input") if _holds_tensors(values.get("input")) else None
+    sizes = {name: values.get(name) for name in ("input", "seq_len")}
+    shape = (sweep_scenarios(sizes)[0] if lists else make_scenario(sizes)).input
+    traces = [capture(each, example, input=shape) for each in models]
+    return values | {"model": None, "trace": traces if lists else traces[0]}
+
+
+def predict(**fields: Unpack[Keywords[None]]) -> Prediction:
+    """Answers one scenario: `predict(model="resnet50", gpus=4, link="nvlink")`. Bad input raises InputError.
+
+    `model` may be your own nn.Module, with `input` as one sample's shape (`"3x224x224"`) or an example batch.
+    """
+    return _as(Prediction, predicting.predict_scenario(make_scenario(_with_captures(fields))))
+
+
+def sweep(**fields: Unpack[Keywords[Iterable[object]]]) -> Sweep:
     """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`."""
-    return Sweep(_as(Prediction, each) for each in predict_all(sweep_scenarios(fields)))
+    scenarios = sweep_scenarios(_with_captures(fields, lists=True))
+    return Sweep(_as(Prediction, each) for each in predict_all(scenarios))
+
+
+def versus(first: Prediction, second: Prediction) -> Versus:
+    """Sets any two predictions side by side. To change a few fields of one, use its method `versus`."""
+    if not (isinstance(first, Prediction) and isinstance(second, Prediction)):
+        raise InputError("versus takes two predictions. To change fields, write prediction.versus(gpus=1).")
+    pair = first, second
+    named = ["model", "trace"] if first.model_name != second.model_name else []
+    varied = [each for each in wording.varied_fields(pair) if each not in named]
+    return Versus(first, second, (*named[:1], *varied) or ("model",))
 
 
 def plan(
@@ -164,8 +258,22 @@ def plan(
     deadline: str | float | None = None,
     budget: float | None = None,
     max_global_batch: int | None = None,
-    **fields: object,
+    **fields: Unpack[Keywords[Iterable[object]]],
 ) -> Plan:
     """Searches a price file's machines: `plan("prices.yaml", model="resnet50", epochs=90, deadline="18h")`."""
     limits = planning.parse_limits(deadline, budget, max_global_batch)
-    return _as(Plan, planning.search(read_prices(prices), parse_axes(fields), limits))
+    return _as(
+        Plan, planning.search(read_prices(prices), parse_axes(_with_captures(fields, lists=True)), limits)
+    )
+
+
+def _spell_out_keywords(function: Callable[..., object]) -> None:
+    """Notebooks and `help` read the signature at run time, and know nothing of `Unpack`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in FIELDS]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+
+
+for _function in (predict, sweep, plan, Prediction.versus):
+    _spell_out_keywords(_function)

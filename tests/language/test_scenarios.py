@@ -121,7 +121,16 @@ def test_a_group_that_leaves_its_node_pays_for_the_network():
 
 
 def test_a_baseline_stays_with_the_way_that_it_was_measured(cli):
-    flags = ["--model", "llama-3.2-1b", "--seq-len", "512", "--tuning", "lora", "--baseline-throughput", "20000tokens/s"]
+    flags = [
+        "--model",
+        "llama-3.2-1b",
+        "--seq-len",
+        "512",
+        "--tuning",
+        "lora",
+        "--baseline-throughput",
+        "20000tokens/s",
+    ]
     answer = cli("predict", *flags, "--versus", "recompute=full", "--json").json
     assert answer["tokens_per_second"] == pytest.approx(20_000)
     assert answer["versus"]["tokens_per_second"] < 18_000
