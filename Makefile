@@ -33,10 +33,10 @@ traces: .venv-dev/ready
 	$(DEV) -m tools.build_traces $(ARGS)
 
 fit: .venv/ready
-	$(RUN) -m tools.refit
+	$(RUN) -m tools.refit $(ARGS)
 
 accuracy: .venv/ready
-	$(RUN) -m benchmarks.accuracy
+	$(RUN) -m benchmarks.accuracy $(ARGS)
 
 bench: .venv/ready
 	$(RUN) -m benchmarks.speed

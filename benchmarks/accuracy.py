@@ -1,46 +1,70 @@
-"""`make accuracy`: the tables of docs/accuracy.md, with whole machines left out of the fit."""
+"""`make accuracy`: the tables of docs/accuracy.md, with whole machines left out. Name sections to print only those."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from emulator.common.text import choose
 from emulator.costs.constants import default_constants
 from emulator.report.text.validation import format_scores
 from emulator.studies.validation import Outcome, mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
-from tools.fitting import start_fit
-from tools.published import architecture, chip, published
+from tools.fitting import collect_garbage_rarely, start_fit
+from tools.published import published
+
+Tables = Iterator[tuple[str, list[Outcome]]]
 
 
-def main() -> None:
-    fit = start_fit(unseen.fitted_runs(), from_priors=False)
-    folds = unseen.constants_without_each_machine(fit)
-    summary, pooled = {}, {}
+@cache
+def folds() -> unseen.Folds:
+    return unseen.Folds(start_fit(unseen.fitted_runs(), default_constants()))
 
-    def report(name: str, outcomes: list[Outcome]) -> None:
-        scores = score_by_machine(outcomes)
-        print(format_scores(scores, name), end="\n\n", flush=True)
-        pooled[name] = score(outcomes)
-        if mean := mean_over_machines(scores.values()):
-            summary[name] = mean
 
-    both = unseen.on_unseen_machines(published("dp") + published("ddp"), folds)
+def with_a_baseline() -> Tables:
+    both = unseen.on_unseen_machines(published("dp") + published("ddp"), folds())
     print(f"These errors ask for {unseen.interval_factor(both):.2f} times the shipped multiplier.\n")
     both = unseen.with_unseen_intervals(both)
-    report("DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"])
-    report("DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"])
-    report("FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds))
-    for name, key in (("GPU", chip), ("architecture", architecture)):
-        outcomes = unseen.on_unseen_groups(fit, key)
-        listed = set(published("single-gpu"))
-        report(f"1 GPU, {name} left out: single-gpu.csv", [each for each in outcomes if each.run in listed])
-        report(f"1 GPU, {name} left out: with the baselines", outcomes)
+    yield "DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"]
+    yield "DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"]
+    yield "FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds())
+
+
+def with_past_runs() -> Tables:
     for name, file in (("DataParallel", "dp"), ("DDP", "ddp"), ("off-nominal DDP", "off-nominal")):
-        report(
-            f"{name}, baseline and --runs",
-            unseen.after_calibrating(published(file), folds, default_constants()),
-        )
+        yield f"{name}, --runs of any models", unseen.after_calibrating(published(file), folds(), False)
+        yield f"{name}, --runs of other models", unseen.after_calibrating(published(file), folds(), True)
+
+
+def from_names() -> Tables:
+    listed = set(published("single-gpu"))
+    for name in ("gpu", "architecture"):
+        outcomes = unseen.on_unseen_groups(folds().fit, name)
+        yield f"1 GPU, {name} left out: single-gpu.csv", [each for each in outcomes if each.run in listed]
+        yield f"1 GPU, {name} left out: with the baselines", outcomes
+
+
+SECTIONS: dict[str, Callable[[], Tables]] = {
+    "baseline": with_a_baseline,
+    "runs": with_past_runs,
+    "names": from_names,
+}
+
+
+def main(names: list[str]) -> None:
+    collect_garbage_rarely()
+    summary, pooled = {}, {}
+    for section in [choose("section", each, SECTIONS) for each in names] or SECTIONS:
+        for name, outcomes in SECTIONS[section]():
+            scores = score_by_machine(outcomes)
+            print(format_scores(scores, name), end="\n\n", flush=True)
+            pooled[name] = score(outcomes)
+            if mean := mean_over_machines(scores.values()):
+                summary[name] = mean
     print(format_scores(pooled, "all rows together"), end="\n\n")
     print(format_scores(summary, "mean over machines with 5 or more rows"))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -21,7 +21,11 @@ gpus_with_own_uplink: 4
 # A ring's rate over a pinned copy's, for 2 GPUs and for more. Medians over the sweeps in presets/pcie*.yaml.
 pcie_ring_share: [0.69, 0.49]
 staged_ring_share: [0.41, 0.35]
+# From PCIe 4 x16 on, the CPU and its memory hold a ring back more than the lanes do. It keeps this much of those
+# shares, with P2P and without. Set from the DDP runs in runs/, whose hosts are slower than those of the sweeps.
+faster_pcie_share: [0.7, 0.55]
 # A broadcast or reduce between 2 GPUs loads one direction only: 11.1 of 12.2 (Anthony-Hoo).
+# Without P2P it gets staged_peer_share instead, which is what the DataParallel runs on such hosts show.
 one_way_share: 0.91
 # A ring's rate through NVSwitch for 2 and 3 GPUs, over that for more (abhivijay96/nccl-tests).
 switch_ring_share: [0.89, 0.96]

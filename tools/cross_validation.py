@@ -5,24 +5,31 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
+from typing import Literal
 
 import numpy as np
+from msgspec import structs
 
 from emulator.calibrate.runs import fit_machine
 from emulator.costs.constants import Constants
 from emulator.studies.runs import MeasuredRun
 from emulator.studies.validation import Outcome, judge
+from tools.fit_device import device_constants_without
 from tools.fitting import Fit
-from tools.published import architecture, one_gpu_runs, published
+from tools.host_times import host_times
+from tools.published import architecture, as_described, chip, one_gpu_runs, published
 
 _COVERAGE = 0.9
 _ROWS_FOR_A_TAIL = 20
 """A machine with fewer rows counts for less: they say little about one run in ten."""
 _CALIBRATION_RUNS = (3, 12)
+_MOST_TESTED = 40
 
 
 def fitted_runs() -> tuple[MeasuredRun, ...]:
-    return one_gpu_runs() + published("dp") + published("ddp") + published("sharded")
+    several = published("dp") + published("ddp") + published("sharded")
+    return (*one_gpu_runs(), *map(as_described, several), *host_times())
 
 
 def _group(runs: Iterable[MeasuredRun], key: Callable[[MeasuredRun], str]) -> dict[str, list[MeasuredRun]]:
@@ -32,40 +39,50 @@ def _group(runs: Iterable[MeasuredRun], key: Callable[[MeasuredRun], str]) -> di
     return groups
 
 
-def constants_without_each_machine(fit: Fit) -> dict[str, Constants]:
-    machines = dict.fromkeys(run.machine for name in ("dp", "ddp", "sharded") for run in published(name))
-    return {machine: fit.without(machine, lambda run: run.machine) for machine in machines}
+class Folds(dict[str, Constants]):
+    """By machine, the constants that `fit` gives without it. They are worked out when first asked for."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+
+    def __missing__(self, machine: str) -> Constants:
+        self[machine] = self.fit.without(lambda run: run.machine == machine)
+        return self[machine]
 
 
-def on_unseen_machines(runs: Iterable[MeasuredRun], folds: dict[str, Constants]) -> list[Outcome]:
+def on_unseen_machines(runs: Iterable[MeasuredRun], folds: Folds) -> list[Outcome]:
     return [judge(run, folds[run.machine]) for run in runs]
 
 
-def on_unseen_groups(fit: Fit, key: Callable[[MeasuredRun], str]) -> list[Outcome]:
-    """One-GPU steps from names alone, leaving out in turn each group that `key` names."""
-    outcomes = []
-    for name, runs in _group(one_gpu_runs(), key).items():
-        constants = fit.without(name, key, one_gpu_only=True)
-        outcomes += [judge(run, constants) for run in runs]
-    return outcomes
+def on_unseen_groups(fit: Fit, kind: Literal["gpu", "architecture"]) -> list[Outcome]:
+    """One-GPU steps from names alone, leaving each GPU or each architecture out of both stages in turn."""
+    key = chip if kind == "gpu" else architecture
+
+    def judged(name: str, runs: list[MeasuredRun]) -> list[Outcome]:
+        host = fit.without(lambda run: key(run) == name, steps=1)
+        constants = structs.replace(host, device=device_constants_without(**{kind: name}))
+        return [judge(run, constants) for run in runs]
+
+    return [each for name, runs in _group(one_gpu_runs(), key).items() for each in judged(name, runs)]
 
 
-def after_calibrating(
-    runs: Iterable[MeasuredRun], folds: dict[str, Constants], shipped: Constants
-) -> list[Outcome]:
-    """Each architecture of each machine, after `calibrate --runs` on a draw of that machine's other ones."""
+def after_calibrating(runs: Iterable[MeasuredRun], folds: Folds, other_models: bool) -> list[Outcome]:
+    """Each machine's runs, after `calibrate --runs` on a draw of its other runs.
+
+    With `other_models`, each architecture in turn is kept out of the draw. Otherwise each half is.
+    """
     outcomes, random = [], np.random.default_rng(0)
     for machine, own in _group(runs, lambda run: run.machine).items():
-        constants = folds.get(machine, shipped)
-        for name, tested in _group(own, architecture).items():
-            others = [run for run in own if architecture(run) != name]
+        shuffled = [own[index] for index in random.permutation(len(own))]
+        parts = _group(own, architecture).values() if other_models else (shuffled[::2], shuffled[1::2])
+        for tested in parts:
+            others = list(filterfalse(set(tested).__contains__, own))
             if len(others) >= _CALIBRATION_RUNS[0]:
                 drawn = [others[index] for index in random.permutation(len(others))[: _CALIBRATION_RUNS[1]]]
-                calibration = fit_machine(drawn, constants)[0]
-                for run in tested:
-                    outcomes.append(
-                        judge(replace(run, scenario=run.scenario.but(calibration=calibration)), constants)
-                    )
+                calibration = fit_machine(drawn, folds[machine])[0]
+                for run in tested if other_models else tested[:_MOST_TESTED]:
+                    calibrated = replace(run, scenario=run.scenario.but(calibration=calibration))
+                    outcomes.append(judge(calibrated, folds[machine]))
     return outcomes
 
 

@@ -12,14 +12,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import yaml
 
 from emulator.calibrate.least_error import Problem
-from emulator.common.files import write_file
-from emulator.costs.constants import FOLDER, Constants, Group, constant_entries, default_constants
+from emulator.costs.constants import Constants, Group, constant_entries, default_constants
 from emulator.costs.kernels import Floats
 from emulator.scenario.fields import Scenario
 from emulator.studies.runs import MeasuredRun
+from tools.constant_files import remarks_on, write_group
 from tools.device_errors import KernelErrors, RunErrors
 from tools.kernel_table import kernel_timings
 from tools.published import architecture, chip, one_gpu_runs, published
@@ -34,8 +33,6 @@ _BURST_PRIOR = 1.1, 1.0, 1.4
 _UNFUSED = "bert", "gpt"
 """Their published runs stored the attention scores, which the traces do not. They are judged but teach nothing."""
 _STEP = 0.02
-_ONE_SOURCE = 0.9
-"""A constant rests on one GPU or machine if that has this share of all that the data say about it."""
 
 
 @dataclass(frozen=True)
@@ -70,20 +67,9 @@ class Stage:
 
     def remarks(self, values: Group) -> dict[str, str]:
         """Why a constant deserves less trust, if it does."""
-        slopes, remarks = self.slopes(values), {}
-        said = slopes**2 * self.problem.curvature(self.errors_at(values), slopes)[1][:, None]
-        sources, index = np.unique(self.sources, return_inverse=True)
-        for column, name in enumerate(self.names):
-            by_source, edges = np.bincount(index, said[:, column]), (self.problem.low, self.problem.high)
-            found = []
-            if any(abs(np.log(values[name]) - edge[column]) < 0.005 for edge in edges):
-                found.append("ended on a bound")
-            if by_source.sum() * self.problem.spread[column] ** 2 < 1:
-                found.append("the data say less than the prior")
-            elif by_source.max() > _ONE_SOURCE * by_source.sum():
-                found.append(f"rests on {sources[by_source.argmax()]} alone")
-            remarks[name] = "; ".join(found)
-        return remarks
+        x = np.log([values[name] for name in self.names])
+        found = remarks_on(self.problem, x, self.errors_at(values), self.slopes(values), self.sources)
+        return dict(zip(self.names, found, strict=True))
 
 
 def _priors(source: str) -> dict[str, tuple[float, float, float]]:
@@ -180,13 +166,7 @@ def fit_from_priors() -> tuple[Group, dict[str, str]]:
 
 
 def write_device_constants() -> None:
-    values, remarks = fit_from_priors()
-    lines = ["# Written by `make fit`. A remark marks each constant that deserves less trust."]
-    for name in filter(remarks.__contains__, constant_entries("device")):
-        line = yaml.safe_dump({name: float(f"{values[name]:.3g}")}).strip()
-        lines.append(f"{line}  # {remarks[name]}" if remarks[name] else line)
-    write_file(FOLDER / "fitted" / "device.yaml", "\n".join(lines) + "\n")
-    default_constants.cache_clear()
+    write_group("device", *fit_from_priors())
 
 
 def _report(title: str, groups: Iterable[str], errors: Iterable[float], least_rows: int) -> None:

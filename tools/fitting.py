@@ -1,57 +1,89 @@
-"""Fits the constants to measured runs, on all machines or with some left out."""
+"""Fits the `host` and `parallel` constants to measured runs, on all machines or with some left out."""
 
 from __future__ import annotations
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from emulator.calibrate.least_error import Problem
-from emulator.costs.constants import Constants, constant_entries, default_constants
+from emulator.costs.constants import Constants, Group, constant_entries, default_constants
 from emulator.costs.table import Floats
 from emulator.studies.runs import MeasuredRun
 from emulator.studies.validation import MIN_ROWS
+from tools.host_times import HostTime
 
+GROUPS = ("host", "parallel")
 _MIN_ONE_GPU_ROWS = 20
-"""A machine with fewer counts for less: the roofline takes several architectures to learn from."""
-_MOST_ROWS = 72
+"""A machine with fewer counts for less: the host's costs take several architectures to learn from."""
+_FEW_ROWS, _MOST_ROWS = 12, 48
 """Rows used of each machine's one-GPU runs, and of its others; more only cost time."""
 _WEIGHT_SEVERAL, _WEIGHT_ONE = 250.0, 200.0
 """A machine's weight against the priors: a dozen independent runs that are 5% off, or 20 that are 10% off."""
 _STEP = 0.08
+_HIDDEN_HOST = 0.01
+"""With less of the critical path than this, a run says nothing about the host."""
 _UNINFORMED = 0.9
 """A constant is frozen at its prior if the runs leave it more than this share of its prior spread."""
+_LINEAR = 0.05
+"""A run that the constants move by less than this in all is taken to follow its slopes."""
 
 
 def _several(run: MeasuredRun) -> bool:
     return (run.scenario.gpus or 1) > 1
 
 
-def thinned(runs: Iterable[MeasuredRun]) -> list[MeasuredRun]:
+def thinned(runs: Iterable[MeasuredRun], most: int = _MOST_ROWS) -> list[MeasuredRun]:
     """A fixed random choice of each large machine's rows."""
     groups = defaultdict(list)
     for run in runs:
         groups[run.machine, _several(run)].append(run)
     random = np.random.default_rng(0)
-    return [rows[i] for rows in groups.values() for i in sorted(random.permutation(len(rows))[:_MOST_ROWS])]
+    return [rows[i] for rows in groups.values() for i in sorted(random.permutation(len(rows))[:most])]
 
 
 def _weights(runs: Sequence[MeasuredRun]) -> Floats:
-    counts = Counter((run.machine, _several(run)) for run in runs)
+    """A host's time is not a run, and shows one model: it counts as a row on one GPU does."""
+    kinds = [(run.machine, _several(run) and not isinstance(run, HostTime)) for run in runs]
+    rows = Counter(kinds)
     return np.array(
         [
-            _WEIGHT_SEVERAL / max(counts[run.machine, True], MIN_ROWS)
-            if _several(run)
-            else _WEIGHT_ONE / max(counts[run.machine, False], _MIN_ONE_GPU_ROWS)
-            for run in runs
+            _WEIGHT_SEVERAL / max(rows[kind], MIN_ROWS)
+            if kind[1]
+            else _WEIGHT_ONE / max(rows[kind], _MIN_ONE_GPU_ROWS)
+            for kind in kinds
         ]
     )
 
 
 def log_errors(runs: Iterable[MeasuredRun], constants: Constants) -> Floats:
     return np.array([run.log_error(constants) for run in runs])
+
+
+class _Watched(Group):
+    """Notes which constants are read."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> float:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+
+def _error_and_causes(run: MeasuredRun, constants: Constants) -> tuple[float, set[str]]:
+    """The causes are the constants that can move the run. Most runs have few, which saves most simulations."""
+    parallel = _Watched(constants.parallel)
+    error, step = run.simulated(structs.replace(constants, parallel=parallel))
+    causes = {f"parallel.{name}" for name in parallel.read if _several(run)}
+    if step.resources["host"] < _HIDDEN_HOST * step.step_seconds:
+        return error, {name for name in causes if not name.endswith("_launches")}
+    return error, causes | {f"host.{name}" for name in constants.host}
 
 
 @dataclass(frozen=True)
@@ -73,24 +105,29 @@ class Fit:
         return self.constants_at(self.x)
 
     def with_slopes(self) -> Fit:
-        """Only one-GPU runs inform the roofline: on several GPUs, the baseline stands in for it."""
         slopes, here = np.zeros((len(self.runs), len(self.names))), self.constants
-        several = np.array([_several(run) for run in self.runs])
-        for column, name in enumerate(self.names):
-            if name not in self.frozen:
-                group = name.partition(".")[0]
-                rows = np.flatnonzero(~several if group == "device" else several | (group == "host"))
-                step = _STEP if self.x[column] + _STEP < self.problem.high[column] else -_STEP
-                moved = here.replaced({name: float(np.exp(self.x[column] + step))})
-                slopes[rows, column] = (
-                    log_errors((self.runs[i] for i in rows.tolist()), moved) - self.errors[rows]
-                ) / step
-        return replace(self, slopes=slopes)
+        steps = np.where(self.x + _STEP < self.problem.high, _STEP, -_STEP)
+        values = np.exp(self.x + steps).tolist()
+        moved = [here.replaced({name: value}) for name, value in zip(self.names, values, strict=True)]
+        errors = np.zeros(len(self.runs))
+        for row, run in enumerate(self.runs):
+            errors[row], causes = _error_and_causes(run, here)
+            for column, name in enumerate(self.names):
+                if name in causes and name not in self.frozen:
+                    slopes[row, column] = (run.log_error(moved[column]) - errors[row]) / steps[column]
+        return replace(self, errors=errors, slopes=slopes)
+
+    def _errors_at(self, x: Floats, rows: Sequence[int]) -> Floats:
+        """Only the runs that move far are simulated again."""
+        changes, constants = self.slopes[rows] * (x - self.x), self.constants_at(x)
+        errors: Floats = self.errors[rows] + changes.sum(axis=1)
+        for index in np.flatnonzero(np.abs(changes).sum(axis=1) > _LINEAR).tolist():
+            errors[index] = self.runs[rows[index]].log_error(constants)
+        return errors
 
     def improved(self) -> Fit:
-        x, errors = self.problem.improve(
-            self.x, self.errors, self.slopes, lambda x: log_errors(self.runs, self.constants_at(x))
-        )
+        rows = list(range(len(self.runs)))
+        x, errors = self.problem.improve(self.x, self.errors, self.slopes, lambda x: self._errors_at(x, rows))
         return replace(self, x=x, errors=errors)
 
     def freezing_the_uninformed(self) -> Fit:
@@ -98,33 +135,51 @@ class Fit:
         vague = np.sqrt(np.diag(np.linalg.inv(hessian))) > _UNINFORMED * self.problem.spread
         x = np.where(vague, self.problem.prior, self.x)
         frozen = tuple(name for name, each in zip(self.names, vague, strict=True) if each)
-        errors = log_errors(self.runs, self.constants_at(x))
+        errors = self._errors_at(x, list(range(len(self.runs))))
         return replace(self, x=x, errors=errors, slopes=self.slopes * ~vague, frozen=frozen)
 
-    def without(self, group: str, key: Callable[[MeasuredRun], str], one_gpu_only: bool = False) -> Constants:
-        """The constants as the runs outside `group` alone would have them.
-
-        Starts from this fit and reuses its slopes: one step, a fresh simulation of the remaining runs, and another.
-        """
-        kept = [
-            i for i, run in enumerate(self.runs) if key(run) != group and not (one_gpu_only and _several(run))
-        ]
-        runs, slopes = [self.runs[i] for i in kept], self.slopes[kept]
-        problem = replace(self.problem, weights=_weights(runs))
-        x = problem.linear_best(self.x, self.errors[kept], slopes)
-        return self.constants_at(problem.linear_best(x, log_errors(runs, self.constants_at(x)), slopes))
+    def without(self, left_out: Callable[[MeasuredRun], bool], steps: int = 2) -> Constants:
+        """The constants as the other runs alone would have them: Gauss-Newton steps from this fit, with its slopes."""
+        kept = [i for i, run in enumerate(self.runs) if not left_out(run)]
+        slopes = self.slopes[kept]
+        problem = replace(self.problem, weights=_weights([self.runs[i] for i in kept]))
+        x = self.x
+        for _ in range(steps):
+            x = problem.linear_best(x, self._errors_at(x, kept), slopes)
+        return self.constants_at(x)
 
 
-def start_fit(runs: Iterable[MeasuredRun], from_priors: bool) -> Fit:
-    """At the priors or at the shipped values. A prior's spread is a quarter of its range, in logs."""
+def start_fit(
+    runs: Iterable[MeasuredRun],
+    start: Constants | None,
+    groups: Sequence[str] = GROUPS,
+    most: int = _MOST_ROWS,
+) -> Fit:
+    """At `start`, or else at the priors. A prior's spread is a quarter of its range, in logs."""
     fitted = {
-        f"{group}.{name}": (getattr(default_constants(), group)[name], entry.value, *entry.range)
-        for group in Constants.__struct_fields__
+        f"{group}.{name}": (getattr(start, group)[name] if start else entry.value, entry.value, *entry.range)
+        for group in groups
         for name, entry in constant_entries(group).items()
         if entry.range
     }
-    value, prior, low, high = np.log(list(fitted.values())).T
-    used = thinned(runs)
+    x, prior, low, high = np.log(list(fitted.values())).T
+    used = thinned(runs, most)
     problem = Problem(_weights(used), prior, (high - low) / 4, low, high, outlying=0.12)
-    fit = Fit(used, list(fitted), problem, prior if from_priors else value, np.empty(0), np.empty(0))
-    return replace(fit, errors=log_errors(used, fit.constants)).with_slopes()
+    return Fit(used, list(fitted), problem, x, np.empty(0), np.empty(0)).with_slopes()
+
+
+def fit_from_priors(runs: Sequence[MeasuredRun], groups: Sequence[str] = GROUPS) -> Fit:
+    """The result does not depend on the values that it replaces. A few rows are enough to get near it."""
+    fit = None
+    for most in (_FEW_ROWS, _FEW_ROWS, _MOST_ROWS):
+        fit = start_fit(runs, fit.constants if fit else None, groups, most)
+        fit = fit.freezing_the_uninformed() if most == _MOST_ROWS else fit
+        fit = fit.improved().improved()
+        print(f"{len(fit.runs):,} rows: cost {fit.problem.cost(fit.x, fit.errors):.1f}", flush=True)
+    assert fit
+    return fit.improved()
+
+
+def collect_garbage_rarely() -> None:
+    """The caches hold many objects, which Python would otherwise look through again and again."""
+    gc.set_threshold(50_000, 20, 100)

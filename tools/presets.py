@@ -29,7 +29,7 @@ from emulator.hardware.mesh import Placement
 from emulator.hardware.names import NETWORKS, bus_factor, parse_network
 from emulator.hardware.network import Cluster, modelled_cost
 from emulator.hardware.node import Node, carried_over, distance, from_preset, preset_name
-from emulator.hardware.topology import Wiring, as_measured, ring_terms
+from emulator.hardware.topology import Wiring, as_measured, faster_pcie_share, ring_terms
 from tools.sweeps import Sweep, load_sweeps
 
 _SIZES = (KIB, 16 * KIB, 64 * KIB, *(2**power for power in (*range(18, 28), 29, 32)))
@@ -140,7 +140,8 @@ def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
     rings = [each for each in sweeps if each.wiring.form == "pcie" and each.curve.op == "allreduce"]
     curves = []
     for gpus in (2, 4, 8):
-        slope = bus_factor("allreduce", gpus) / (shares[p2p, gpus > 2] * wiring.pcie_rate)
+        rate = shares[p2p, gpus > 2] * faster_pcie_share(wiring, gpus) * wiring.pcie_rate
+        slope = bus_factor("allreduce", gpus) / rate
         costs = []
         for machine in dict.fromkeys(each.machine for each in rings):
             own = [each for each in rings if each.machine == machine]
@@ -152,7 +153,10 @@ def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
             costs.append((sweep, carried_over(completed(sweep.curve), source, target)))
         curves.append(_curve("allreduce", gpus, costs))
     two, more = shares[p2p, False], shares[p2p, True]
-    note = f"Rings run at {two:.2f} of a pinned copy on 2 GPUs, and {more:.2f} on more."
+    note = (
+        f"The sweeps' rings run at {two:.2f} of a pinned copy on 2 GPUs, and {more:.2f} on more. "
+        f"These curves have {faster_pcie_share(wiring, 2):.2f} of that rate: see links.yaml."
+    )
     return Calibration(
         notes=(note,), topology=Topology(form="pcie", pcie_generation=4, p2p=p2p), curves=tuple(curves)
     )

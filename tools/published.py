@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import cache
 
 from emulator.common.files import data_folder
@@ -35,6 +36,16 @@ def one_gpu_runs() -> tuple[MeasuredRun, ...]:
         and not (run.scenario.precision == "fp16" and architecture(run) in ("bert", "gpt"))
     ]
     return published("single-gpu") + tuple(dict.fromkeys(filter(None, map(baseline_run, described))))
+
+
+def as_described(run: MeasuredRun) -> MeasuredRun:
+    """For the fit, a generic CNN on CIFAR is the CIFAR ResNet, as the note of the one such run says.
+
+    The family has several times its modules, which would teach that each costs DataParallel less than it does.
+    """
+    if (run.scenario.model, run.scenario.input) != ("cnn", "3x32x32"):
+        return run
+    return replace(run, scenario=run.scenario.but(model="resnet18-cifar"))
 
 
 def architecture(run: MeasuredRun) -> str:

@@ -1,54 +1,54 @@
-"""`make fit`: rebuilds every fitted constant from the published runs."""
+"""`make fit`: rebuilds every fitted constant from the published runs. Name stages to run only those."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable
 
-import numpy as np
-import yaml
-
-from emulator.common.files import write_file
+from emulator.common.text import choose
 from emulator.costs.constants import FOLDER
-from tools.cross_validation import (
-    constants_without_each_machine,
-    fitted_runs,
-    interval_factor,
-    on_unseen_machines,
-)
-from tools.fitting import start_fit
+from tools.constant_files import remarks_on, write_group
+from tools.cross_validation import Folds, fitted_runs, interval_factor, on_unseen_machines
+from tools.fit_device import write_device_constants
+from tools.fitting import Fit, collect_garbage_rarely, fit_from_priors, thinned
 from tools.published import published
 
-_ROUNDS = 4
 
-
-def write_constants(values: Mapping[str, float]) -> None:
-    """Each group that `values` names is written whole."""
-    groups: dict[str, dict[str, float]] = {}
-    for name, value in values.items():
+def write_fit(fit: Fit) -> None:
+    """Each of the fit's groups is written whole."""
+    said = remarks_on(fit.problem, fit.x, fit.errors, fit.slopes, [run.machine for run in fit.runs])
+    groups: dict[str, dict[str, str]] = {}
+    for name, remark in zip(fit.names, said, strict=True):
         group, _, key = name.partition(".")
-        groups.setdefault(group, {})[key] = float(f"{value:.3g}")
-    for group, fitted in groups.items():
-        text = "# Written by `make fit`.\n" + yaml.safe_dump(fitted, sort_keys=False)
-        write_file(FOLDER / "fitted" / f"{group}.yaml", text)
+        groups.setdefault(group, {})[key] = remark
+    constants = fit.constants
+    for group, remarks in groups.items():
+        write_group(group, getattr(constants, group), remarks)
 
 
-def main() -> None:
-    """Starts from the priors, so the result does not depend on the values that it replaces."""
-    fit = start_fit(fitted_runs(), from_priors=True)
-    for index in range(_ROUNDS):
-        fit = fit.with_slopes() if index else fit
-        if index == _ROUNDS - 1:
-            fit = fit.freezing_the_uninformed()
-        fit = fit.improved().improved().improved()
-        print(f"round {index + 1} of {_ROUNDS}: cost {fit.problem.cost(fit.x, fit.errors):.1f}", flush=True)
-    print("Frozen at their priors, as the runs cannot tell them apart:", ", ".join(fit.frozen) or "none")
-    outcomes = on_unseen_machines(published("dp") + published("ddp"), constants_without_each_machine(fit))
+def write_training_constants() -> None:
+    """The groups `host` and `parallel`, and the intervals' multiplier."""
+    fit = fit_from_priors(fitted_runs())
+    outcomes = on_unseen_machines(thinned(published("dp") + published("ddp")), Folds(fit))
     multiplier = fit.constants.spread["multiplier"] * interval_factor(outcomes)
-    write_constants(
-        dict(zip(fit.names, np.exp(fit.x).tolist(), strict=True)) | {"spread.multiplier": multiplier}
-    )
+    write_fit(fit)
+    write_group("spread", {"multiplier": multiplier}, {"multiplier": ""})
+
+
+STAGES: dict[str, Callable[[], None]] = {
+    "device": write_device_constants,
+    "training": write_training_constants,
+}
+"""In order. Each writes groups of its own, and sees what the earlier ones wrote."""
+
+
+def main(names: list[str]) -> None:
+    collect_garbage_rarely()
+    for name in [choose("stage", each, STAGES) for each in names] or STAGES:
+        print(f"Fitting the {name} constants.", flush=True)
+        STAGES[name]()
     print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy`, and update docs/accuracy.md.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

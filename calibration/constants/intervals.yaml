@@ -44,6 +44,11 @@ calibrated_python:
   unit: log spread
   meaning: the same, given a calibration
   source: a judgement; no published run tests it
+replan:
+  value: 0.4
+  unit: log spread
+  meaning: DataParallel's new convolution plans, unless a calibration measured them
+  source: a judgement; the one direct timing is well below what the two machines' runs ask for
 nvlink:
   value: 0.3
   unit: log spread
@@ -118,6 +123,26 @@ latency:
   value: 1.5
   unit: log spread
   meaning: 'a link''s latency in training, before `calibrate --runs`: sockets and containers raise it a hundredfold'
+  source: a judgement
+crowding:
+  value: 0.15
+  unit: log spread
+  meaning: how a link's bandwidth changes per doubling of GPUs, against its preset, before `calibrate --runs`
+  source: set from the residuals of the runs in calibration/runs
+slowdown:
+  value: 0.25
+  unit: spread of a share
+  meaning: the slowdown beside a collective, before `calibrate --runs`
+  source: set from the residuals of the runs in calibration/runs
+fitted_overhead:
+  value: 0.06
+  unit: log spread
+  meaning: the part of a step that is not compute, after `calibrate --runs`
+  source: set from the residuals of the runs in calibration/runs
+fitted_compute:
+  value: 0.08
+  unit: log spread
+  meaning: a step that has no baseline, after `calibrate --runs`
   source: a judgement
 overlap:
   value: 0.8

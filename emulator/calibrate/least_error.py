@@ -1,4 +1,4 @@
-"""Finds the log parameters that make log errors small in the median's sense, under Gaussian priors."""
+"""Finds the log parameters that make log errors small in the median's sense, under priors."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from emulator.costs.table import Floats
 
-_SMOOTHING = 0.02
-"""Errors below about this, the difference between two runs of one benchmark, count as squares."""
+GAUSSIAN = 1e9
 
 
 @dataclass(frozen=True)
@@ -22,30 +21,49 @@ class Problem:
     spread: Floats
     low: Floats
     high: Floats
-    outlying: float
+    outlying: float | Floats
     """Errors above about this count only by their logarithm, so that odd runs cannot drag the rest."""
+    smoothing: float | Floats = 0.02
+    """Errors below about this count as squares. The default is the difference between two runs of one benchmark."""
+    tail: float | Floats = GAUSSIAN
+    """The priors are Student's t with these degrees of freedom. With few, they give way to clear evidence."""
 
     def cost(self, x: Floats, errors: Floats) -> float:
-        loss = self.outlying * np.log1p(np.hypot(errors, _SMOOTHING) / self.outlying)
-        return float(self.weights @ loss + np.sum(((x - self.prior) / self.spread) ** 2) / 2)
+        loss = self.outlying * np.log1p(np.hypot(errors, self.smoothing) / self.outlying)
+        squares = (self.tail + 1) * np.log1p(((x - self.prior) / self.spread) ** 2 / self.tail)
+        return float(self.weights @ loss + np.sum(squares) / 2)
 
-    def curvature(self, errors: Floats, slopes: Floats) -> tuple[Floats, Floats]:
+    def _stiffness(self, x: Floats) -> Floats:
+        """Of the Gaussian priors that stand in for the real ones near x."""
+        return (1 + 1 / self.tail) / (self.spread**2 + (x - self.prior) ** 2 / self.tail)
+
+    def curvature(self, errors: Floats, slopes: Floats, x: Floats | None = None) -> tuple[Floats, Floats]:
         """The Hessian of the reweighted least squares that stands in for the cost, and the rows' weights."""
-        size = np.hypot(errors, _SMOOTHING)
+        size = np.hypot(errors, self.smoothing)
         weights = self.weights / (size * (1 + size / self.outlying))
-        return slopes.T @ (slopes * weights[:, None]) + np.diag(self.spread**-2), weights
+        stiffness = self._stiffness(self.prior if x is None else x)
+        return slopes.T @ (slopes * weights[:, None]) + np.diag(stiffness), weights
 
     def linear_best(self, x: Floats, errors: Floats, slopes: Floats) -> Floats:
         """The minimum if errors were linear in x, by iteratively reweighted least squares."""
-        from scipy.optimize import lsq_linear
-
         best = x
         for _ in range(25):
-            hessian, weights = self.curvature(errors + slopes @ (best - x), slopes)
-            pull = slopes.T @ (weights * (slopes @ x - errors)) + self.prior / self.spread**2
-            root = np.linalg.cholesky(hessian)
-            best = lsq_linear(root.T, np.linalg.solve(root, pull), (self.low, self.high), method="bvls").x
+            hessian, weights = self.curvature(errors + slopes @ (best - x), slopes, best)
+            pull = slopes.T @ (weights * (slopes @ x - errors)) + self.prior * self._stiffness(best)
+            previous, best = best, self._within_bounds(hessian, pull)
+            if np.abs(best - previous).max() < 1e-4:
+                break
         return best
+
+    def _within_bounds(self, hessian: Floats, pull: Floats) -> Floats:
+        free = np.asarray(np.linalg.solve(hessian, pull), dtype=np.float64)
+        if np.all((self.low <= free) & (free <= self.high)):
+            return free
+        from scipy.optimize import lsq_linear
+
+        root = np.linalg.cholesky(hessian)
+        bounded: Floats = lsq_linear(root.T, np.linalg.solve(root, pull), (self.low, self.high), "bvls").x
+        return bounded
 
     def improve(
         self, x: Floats, errors: Floats, slopes: Floats, errors_at: Callable[[Floats], Floats]

@@ -12,8 +12,9 @@ from emulator.costs.constants import Group
 from emulator.costs.kernels import Kernels
 from emulator.costs.rates import MeasuredGpu, measured_speed, number_format
 from emulator.costs.roofline import estimate
+from emulator.hardware.calibration import Precision
 from emulator.hardware.gpus import Gpu
-from emulator.trace.schema import DTYPE_BYTES, Precision
+from emulator.trace.schema import DTYPE_BYTES
 
 # A stored calibration holds rates without their shapes, so a change to any of these would misread old files.
 SIZES = {"matmul": (512, 1024, 2048, 4096, 8192), "convolution": (1, 4, 16, 64, 256)}

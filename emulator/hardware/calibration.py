@@ -149,6 +149,8 @@ class Device(Record, frozen=True):
     """The standard deviation of compute time between GPUs and steps, as a share."""
     speed: Factor | None = None
     """A factor on the estimated compute rate."""
+    network_overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    """`overlap_slowdown` for traffic between nodes, if that differs."""
 
 
 class Adjust(Record, frozen=True):
@@ -158,6 +160,10 @@ class Adjust(Record, frozen=True):
     link_latency: Factor = 1.0
     network_bandwidth: Factor = 1.0
     network_latency: Factor = 1.0
+    link_crowding: Factor = 1.0
+    """A further factor on the link's bandwidth for each doubling of a collective's GPUs, from 2 up to 8."""
+    network_crowding: Factor = 1.0
+    """The same on the network's, for each doubling of the GPUs in a node, from 1 up to 8."""
 
 
 class Check(Record, frozen=True):

@@ -27,6 +27,11 @@ _PRESET_GPUS = (2, 8)
 _COPIES_TIMED = 64  # beyond so many GPUs, a scatter's further copies are like the first ones
 
 
+def crowding_power(gpus: int, fewest: int) -> float:
+    """How often a calibration's crowding factor applies to so many GPUs of one node."""
+    return math.log2(min(max(gpus, fewest), 8) / fewest)
+
+
 class _Reach(NamedTuple):
     basis: str
     doublings: float = 0.0
@@ -77,10 +82,6 @@ class Interconnect:
         self.as_given, self.on_cpus = node.wiring.form == "own", gpu.is_cpu
         self.link_calibrated = self._link.calibration is not None
         self.network_calibrated = self._network is not None and self._network.calibrated
-        # Half the lanes carry what the generation before does, so they behave like it beside training.
-        self.pcie_generation = max(
-            3, node.wiring.pcie_generation - int(math.log2(16 / node.wiring.pcie_lanes))
-        )
         self.nominal_bandwidth = nominal_bandwidth(node.wiring, local)
         if self._network:
             rate = self._network.network.nics * self._network.network.rate
@@ -88,6 +89,8 @@ class Interconnect:
 
         reaches = self._reaches()
         self.basis = max((each.basis for each in reaches), key=_BASES.index)
+        self.link_basis = reaches[0].basis
+        """That of the link inside a node, whatever the network's is."""
         self.extrapolation = max(each.doublings for each in reaches)
         warnings = [self._link.warning if local > 1 else None, *(each.warning for each in reaches)]
         warnings.append(None if node.gloo else unused_bridge(node.wiring, local))
@@ -154,9 +157,10 @@ class Interconnect:
         if op not in COLLECTIVES:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
         cluster = Cluster(link.node, inside, network.network, network.model)
+        crowded = network.adjust.network_crowding ** crowding_power(group.largest, 1)
         adjust = replace(
             network.adjust,
-            network_bandwidth=network.adjust.network_bandwidth / network_factor,
+            network_bandwidth=network.adjust.network_bandwidth * crowded / network_factor,
             network_latency=network.adjust.network_latency * network_factor,
         )
         if not network.curves:
@@ -167,12 +171,14 @@ class Interconnect:
 
     def _node_cost(self, op: str, ranks: int) -> Cost:
         if (op, ranks) not in self._inside:
-            cost = self._adjusted(self._link.node.cost(op, ranks)) if op in COLLECTIVES else None
+            cost = self._adjusted(self._link.node.cost(op, ranks), ranks) if op in COLLECTIVES else None
             self._inside[op, ranks] = cost or self._serial_copies(op, ranks)
         return self._inside[op, ranks]
 
-    def _adjusted(self, cost: Cost) -> Cost:
-        return cost.adjusted(self._adjust.link_latency, self._adjust.link_bandwidth)
+    def _adjusted(self, cost: Cost, ranks: int) -> Cost:
+        adjust = self._adjust
+        crowded = adjust.link_crowding ** crowding_power(ranks, 2)
+        return cost.adjusted(adjust.link_latency, adjust.link_bandwidth * crowded)
 
     def _serial_copies(self, op: str, ranks: int) -> Cost:
         """comm.cpp's scatter and gather: one copy after another between GPU 0 and each of the others."""
@@ -184,7 +190,7 @@ class Interconnect:
         )
         for curve in self._link.calibration.curves if self._link.calibration else ():
             if (curve.op, curve.gpus) == (op, ranks):
-                return self._adjusted(completed(curve, cost))
+                return self._adjusted(completed(curve, cost), 2)
         return cost
 
 

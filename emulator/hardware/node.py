@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from emulator.hardware.calibration import Calibration, Curve
-from emulator.hardware.cost import Cost, completed, fastest, line
+from emulator.hardware.cost import Cost, completed, fastest, line, tabulate
 from emulator.hardware.names import COLLECTIVES, bus_factor
 from emulator.hardware.presets import link_constants, preset
 from emulator.hardware.topology import Wiring, as_measured, ring_steps, ring_terms
@@ -83,7 +83,13 @@ class Node:
             return self._typical(op, ranks)
         curve = min(guides, key=lambda each: distance(each, op, ranks))
         cost = completed(curve, self._typical(curve.op, curve.gpus))
-        return carried_over(cost, self._terms(curve.op, curve.gpus), self._terms(op, ranks))
+        cost = carried_over(cost, self._terms(curve.op, curve.gpus), self._terms(op, ranks))
+        if curve.op == op or self.gloo or self.wiring.form == "own" or self.wiring.on_pcie(ranks):
+            return cost
+        # Where PCIe would beat the fast link's preset at this operation, a derived curve gains as much.
+        fast = from_preset(preset(preset_name(self.wiring, ranks)), self.wiring, op, ranks)
+        typical = self._typical(op, ranks)
+        return tabulate(lambda size: cost.at(size) * typical.at(size) / fast.at(size), cost.sizes)
 
     def _typical(self, op: str, ranks: int) -> Cost:
         return line(*self._terms(op, ranks)) if self.gloo else typical_cost(self.wiring, op, ranks)

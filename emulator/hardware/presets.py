@@ -23,6 +23,7 @@ class LinkConstants(Struct, frozen=True, forbid_unknown_fields=True):
     gpus_with_own_uplink: int
     pcie_ring_share: tuple[float, float]
     staged_ring_share: tuple[float, float]
+    faster_pcie_share: tuple[float, float]
     one_way_share: float
     switch_ring_share: tuple[float, float]
     in_switch_share: float

@@ -205,15 +205,30 @@ def nominal_bandwidth(wiring: Wiring, ranks: int) -> float:
     return wiring.pcie_nominal if wiring.on_pcie(ranks) else wiring.bandwidth
 
 
-def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
+def faster_pcie_share(wiring: Wiring, ranks: int) -> float:
+    """What a ring keeps of its share of the copy rate: all up to PCIe 3 x16, and less from PCIe 4 x16 on."""
     constants = link_constants()
-    share = (constants.staged_ring_share if wiring.staged(ranks) else constants.pcie_ring_share)[ranks > 2]
-    if wiring.form == "pairs" and wiring.nccl_p2p_gpus and 2 * wiring.bridges(ranks) == ranks:
-        share = min(2 * share, constants.one_way_share)  # every other hop is a bridge
+    third, fourth = constants.pcie_copy[3], constants.pcie_copy[4]
+    way = min(max(math.log(wiring.pcie_rate / third) / math.log(fourth / third), 0.0), 1.0)
+    return float(constants.faster_pcie_share[wiring.staged(ranks)] ** way)
+
+
+def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
+    constants, staged = link_constants(), wiring.staged(ranks)
+    bridged = wiring.form == "pairs" and wiring.nccl_p2p_gpus and 2 * wiring.bridges(ranks) == ranks
     if op in ONE_WAY:
-        # A chain has no hop back to its start: two GPUs load one direction only, and longer chains load the
-        # links that GPUs share one way but those of the GPUs in the middle both ways.
-        share = constants.one_way_share if ranks == 2 else math.sqrt(share * constants.one_way_share)
+        # A chain has no hop back to its start: two GPUs load one direction only, as a copy does, and longer
+        # chains load the links that GPUs share one way but those of the GPUs in the middle both ways.
+        share = constants.staged_peer_share if staged else constants.one_way_share
+        if ranks > 2 and not bridged:
+            share = min(share, math.sqrt(constants.pcie_ring_share[1] * constants.one_way_share))
+    else:
+        shares = constants.staged_ring_share if staged else constants.pcie_ring_share
+        share = shares[ranks > 2]
+        # With bridges, only every other hop crosses the host.
+        share = (
+            min(2 * share, constants.one_way_share) if bridged else share * faster_pcie_share(wiring, ranks)
+        )
     return share * wiring.pcie_rate
 
 

@@ -1,4 +1,4 @@
-"""Finds the host and device speeds that explain a step time measured on one GPU.
+"""Finds the host and device speeds that explain a measured step time.
 
 That is one equation for two unknowns. Every pair that fits is weighed by how usual each speed is, and the answer
 is their mean. So a launch-bound baseline says much about the host and little about the device, and the spread
@@ -8,24 +8,27 @@ of the pairs goes into the interval.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from emulator.costs.constants import Group
 from emulator.costs.table import Floats
+from emulator.strategies.data_parallel import PYTHON_COSTS
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 
 HOST_RANGE = (1 / 4, 6.0)
 """What real CPUs and PyTorch versions span, against the usual host."""
 
-_BALANCES = np.array([-5, -2.5, -1.5, -1, -0.6, -0.3, 0, 0.3, 0.6, 1, 1.5, 2.5, 5])
-"""Logs of host factor over device factor at which the step is simulated."""
-_FINE = np.linspace(-5, 5, 401)
+_BALANCES = np.linspace(-5, 5, 401)
+"""Logs of host factor over device factor."""
 _TAIL = 4
 """Degrees of freedom of the device's prior: the roofline is now and then far out."""
 _LEAST_COMPUTE = 0.05
+_TOLERANCE, _MOST_HALVINGS = 0.01, 4
 
 
 @dataclass(frozen=True)
@@ -36,44 +39,115 @@ class Speeds:
     device: float
 
 
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """step = fixed + device factor x response(balance). Nothing here simulates."""
+
+    step_seconds: float
+    fixed_seconds: float
+    """Transfers and the loader."""
+    log_response: Floats
+    host_spread: float
+    device_spread: float
+    correction: float = 1.0
+    """On both factors, for what the response leaves out."""
+
+    def _log_device(self) -> Floats:
+        rest = max(self.step_seconds - self.fixed_seconds, self.step_seconds * _LEAST_COMPUTE)
+        return math.log(rest * self.correction) - self.log_response
+
+    def balance(self, usual: Speeds) -> tuple[float, float]:
+        """Its mean and standard deviation, on a machine where these factors are the usual ones."""
+        device = self._log_device()
+        host, device = device + _BALANCES - math.log(usual.host), device - math.log(usual.device)
+        outside = np.maximum(0, np.maximum(host - math.log(HOST_RANGE[1]), math.log(HOST_RANGE[0]) - host))
+        surprise = (host / self.host_spread) ** 2 / 2 + (outside / 0.05) ** 2
+        surprise += (_TAIL + 1) / 2 * np.log1p((device / self.device_spread) ** 2 / _TAIL)
+        weights = np.exp(surprise.min() - surprise)
+        weights /= weights.sum()
+        mean = float(weights @ _BALANCES)
+        return mean, math.sqrt(float(weights @ (_BALANCES - mean) ** 2))
+
+    def speeds(self, balance: float) -> Speeds:
+        factor = math.exp(np.interp(balance, _BALANCES, self._log_device()))
+        return Speeds(factor * math.exp(balance), factor)
+
+    def log_error(self, speeds: Speeds) -> float:
+        """Of the step at these speeds over the measured one."""
+        response = math.exp(np.interp(math.log(speeds.host / speeds.device), _BALANCES, self.log_response))
+        return math.log((self.fixed_seconds + speeds.device * response) / self.step_seconds)
+
+
 @dataclass(frozen=True)
 class Solution:
     best: Speeds
     others: tuple[Speeds, Speeds]
     """Pairs that fit as well, one standard deviation to either side."""
     reproduced: bool
+    equation: Equation = field(compare=False)
+
+
+def with_python_kept(job: Job, host: float) -> Job:
+    """Takes a baseline's factor on host time off DataParallel's Python costs, for when a calibration gives those.
+
+    On a machine that is known, that factor says only how the model's own launches differ from our estimate.
+    """
+    costs = job.machine.constants
+    return job.with_machine(constants=Group({**costs, **{name: costs[name] / host for name in PYTHON_COSTS}}))
+
+
+class _Tangent(NamedTuple):
+    """The step at one host factor. Its slope is the host's part of the critical path."""
+
+    host: float
+    seconds: float
+    slope: float
+
+    def at(self, host: float) -> float:
+        return self.seconds + self.slope * (host - self.host)
+
+
+def _tangent(job: Job, host: float) -> _Tangent:
+    run = simulate(job.slowed(host=host))
+    return _Tangent(host, run.step_seconds, run.resources["host"] / host)
+
+
+def _between(job: Job, left: _Tangent, right: _Tangent, halvings: int = _MOST_HALVINGS) -> list[_Tangent]:
+    """The step is convex in the host factor, so it lies between the chord and the two tangents.
+
+    It is simulated where the tangents meet, until little room is left there.
+    """
+    if right.slope <= left.slope or not halvings:
+        return []
+    host = (left.at(0.0) - right.at(0.0)) / (right.slope - left.slope)
+    chord = np.interp(host, (left.host, right.host), (left.seconds, right.seconds))
+    if not left.host < host < right.host or chord < left.at(host) * (1 + _TOLERANCE):
+        return []
+    middle = _tangent(job, host)
+    return [*_between(job, left, middle, halvings - 1), middle, *_between(job, middle, right, halvings - 1)]
 
 
 @lru_cache(maxsize=4096)
 def _response(job: Job) -> tuple[float, Floats]:
-    """The step is fixed + device factor x f(balance). Returns the fixed time (input copy, loader) and log f."""
-    resources = simulate(job).resources
-    fixed = resources["link"] + resources["loader"]
-    steps = np.array([simulate(job.slowed(host=math.exp(each))).step_seconds for each in _BALANCES])
-    return fixed, np.interp(_FINE, _BALANCES, np.log(np.maximum(steps - fixed, steps * 1e-3)))
+    """The fixed time, and the log of the rest at each balance."""
+    run, hosts = simulate(job), np.exp(_BALANCES)
+    fixed = run.step_seconds - run.resources["host"] - run.resources["compute"]
+    usual = _Tangent(1.0, run.step_seconds, run.resources["host"])
+    fast, slow = _tangent(job, hosts.item(0)), _tangent(job, hosts.item(-1))
+    points = np.array([fast, *_between(job, fast, usual), usual, *_between(job, usual, slow), slow])
+    steps = np.interp(hosts, points[:, 0], points[:, 1])
+    return fixed, np.log(np.maximum(steps - fixed, steps * 1e-3))
 
 
 @lru_cache(maxsize=4096)
 def solve(job: Job, step_seconds: float, host_spread: float, device_spread: float) -> Solution:
     """The spreads are those of the logs of the two factors, before the baseline was known."""
-    fixed, response = _response(job)
-    device = math.log(max(step_seconds - fixed, step_seconds * _LEAST_COMPUTE)) - response
-    host = device + _FINE
-    outside = np.maximum(0, np.maximum(host - math.log(HOST_RANGE[1]), math.log(HOST_RANGE[0]) - host))
-    surprise = (host / host_spread) ** 2 / 2 + (outside / 0.05) ** 2
-    surprise += (_TAIL + 1) / 2 * np.log1p((device / device_spread) ** 2 / _TAIL)
-    weights = np.exp(surprise.min() - surprise)
-    weights /= weights.sum()
-    mean = float(weights @ _FINE)
-    deviation = math.sqrt(float(weights @ (_FINE - mean) ** 2))
-
-    def speeds(balance: float, correction: float = 1.0) -> Speeds:
-        factor = math.exp(np.interp(balance, _FINE, device)) * correction
-        return Speeds(factor * math.exp(balance), factor)
-
-    correction, reproduced = _correction(job, speeds(mean), step_seconds, fixed)
-    others = speeds(mean - deviation, correction), speeds(mean + deviation, correction)
-    return Solution(speeds(mean, correction), others, reproduced)
+    equation = Equation(step_seconds, *_response(job), host_spread, device_spread)
+    mean, deviation = equation.balance(Speeds(1.0, 1.0))
+    correction, reproduced = _correction(job, equation.speeds(mean), step_seconds, equation.fixed_seconds)
+    equation = replace(equation, correction=correction)
+    others = equation.speeds(mean - deviation), equation.speeds(mean + deviation)
+    return Solution(equation.speeds(mean), others, reproduced, equation)
 
 
 def _correction(job: Job, speeds: Speeds, target: float, fixed: float) -> tuple[float, bool]:

@@ -40,23 +40,27 @@ class Uncertainty:
         return Uncertainty(effects, max(self.floor, other.floor), self.multiplier)
 
 
-def link_spread(setup: Setup) -> float:
+def link_spreads(setup: Setup) -> tuple[float, float]:
+    """Of the link inside a node, and of the network."""
     spread, interconnect = setup.constants.spread, setup.job.machine.interconnect
+    fitted = setup.calibration if setup.calibration and setup.calibration.runs else None
+    link = spread[interconnect.transport.replace("-", "_")]
+    network = spread["tcp" if interconnect.network_kind == "eth" else "rdma"]
     if interconnect.basis != "preset":
-        own = spread["derived_link" if setup.basis["link"] == "extrapolated" else "measured_link"]
-    elif setup.fitted_to_runs:
-        own = spread["fitted_link"]
-    elif interconnect.network_kind:
-        own = spread["tcp" if interconnect.network_kind == "eth" else "rdma"]
+        link = network = spread["derived_link" if setup.basis["link"] == "extrapolated" else "measured_link"]
     else:
-        own = spread[interconnect.transport.replace("-", "_")]
-    return math.hypot(own, spread["link_doubling"] * interconnect.extrapolation)
+        if interconnect.link_basis != "preset":
+            link = spread["derived_link"]
+        elif fitted and fitted.link and interconnect.link_calibrated:
+            link = spread["fitted_link"]
+        if fitted and interconnect.network_calibrated:
+            network = spread["fitted_link"]
+    beyond = spread["link_doubling"] * interconnect.extrapolation
+    return math.hypot(link, beyond), math.hypot(network, beyond)
 
 
 def _headroom(job: Job) -> float:
     """The log of how much faster a network could be at most: each byte must leave its node once, at line rate."""
-    if job.machine.node_count == 1:
-        return math.inf
     least = GIB / job.machine.interconnect.nominal_bandwidth
     return max(0.0, math.log(job.machine.interconnect.collective_seconds("allreduce", GIB) / least))
 
@@ -72,10 +76,13 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
         yield "device", job.slowed(device=math.exp(sign * setup.device_spread))
     if job.machine.gpus == 1:
         return
-    link = link_spread(setup) if sign > 0 else -min(link_spread(setup), _headroom(job) / spread["multiplier"])
-    yield "link", job.slowed(links=math.exp(link))
+    machine, (link, network) = job.machine, link_spreads(setup)
+    if machine.node_gpus > 1:
+        yield "link", job.with_machine(link_factor=machine.link_factor * math.exp(sign * link))
+    if machine.node_count > 1:
+        network = network if sign > 0 else -min(network, _headroom(job) / spread["multiplier"])
+        yield "network", job.with_machine(network_factor=machine.network_factor * math.exp(network))
     if not job.one_process:
-        machine = job.machine
         odds = math.exp(sign * spread["overlap"] * (0.5 if machine.interconnect.as_calibrated else 1.0))
         yield (
             "overlap",
@@ -92,6 +99,10 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
             name: value * factor if name.endswith(("_seconds", "_launches")) else value
             for name, value in costs
         }
+        if not (setup.calibration and setup.calibration.host.plan_seconds is not None):
+            scaled["replan_seconds"] = job.machine.constants["replan_seconds"] * math.exp(
+                sign * spread["replan"]
+            )
         yield "python", job.with_machine(constants=Group(scaled))
 
 

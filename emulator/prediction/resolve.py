@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import Calibration
-from emulator.prediction.baseline import Solution
+from emulator.prediction.baseline import Solution, with_python_kept
 from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
 from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.build import build_job
@@ -96,6 +96,8 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         job = job.with_machine(host_factor=base.machine.host_factor).slowed(
             solution.best.host, solution.best.device
         )
+        if calibration and calibration.host.clone_seconds and base.machine.gpus == 1:
+            job = with_python_kept(job, solution.best.host)
         doublings = math.log2(job.device_batch / base.device_batch)
         host_spread = 0.0
         device_spread = math.hypot(

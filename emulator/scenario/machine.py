@@ -6,7 +6,7 @@ import math
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
-from emulator.hardware.calibration import Calibration
+from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.interconnect import Interconnect, build_interconnect
 from emulator.hardware.machine import BesideTraining, Machine
@@ -54,14 +54,17 @@ def _beside_training(
     """Of the link inside a node, and of the network."""
     usual, medium = constants.parallel, interconnect.transport.replace("-", "_")
     # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
-    link_class = "nvlink" if medium == "nvlink" else f"pcie{min(interconnect.pcie_generation, 4)}"
+    link_class = "nvlink" if medium == "nvlink" else "pcie"
     link = BesideTraining(usual[f"{link_class}_efficiency"], usual[f"{medium}_slowdown"])
     network = BesideTraining(usual["network_efficiency"], usual["network_slowdown"])
     if interconnect.as_given:  # a rate that the user states is the one that training gets
         link = link._replace(efficiency=1.0)
     if interconnect.on_cpus:  # no kernel takes multiprocessors from them
         link, network = link._replace(efficiency=1.0), network._replace(efficiency=1.0)
-    if calibration and (measured := calibration.device.overlap_slowdown) is not None:
-        link = link._replace(slowdown=measured) if interconnect.link_calibrated else link
-        network = network._replace(slowdown=measured) if interconnect.network_calibrated else network
+    device = calibration.device if calibration else Device()
+    inside, across = device.overlap_slowdown, device.network_overlap_slowdown
+    if inside is not None and interconnect.link_calibrated:
+        link = link._replace(slowdown=inside)
+    if (across := inside if across is None else across) is not None and interconnect.network_calibrated:
+        network = network._replace(slowdown=across)
     return link, network

@@ -20,6 +20,10 @@ from emulator.strategies.schedules import Action
 
 GROUP_BYTES = 10 * MIB
 """`buffer_size` of comm.broadcast_coalesced and comm.reduce_add_coalesced."""
+PYTHON_COSTS = tuple(
+    f"{name}_seconds" for name in ("walk", "clone", "attach", "thread", "gil_handoff", "replan")
+)
+"""The constants for what DataParallel adds on the host."""
 _MOST_GPUS_CHECKED = 4
 _LOSS_BYTES = 4.0
 
@@ -85,8 +89,6 @@ class _Replicated(_OneGpu):
         super().__init__(job, host, len(self.chunks), slowest=self.chunks.count(self.chunks[0]) - 1)
         self.options, self.workload, self.constants = options, job.workload, job.machine.constants
         self.ledgers = host.ledgers[: len(self.chunks)]
-        # Slow launches come from a slow CPU or from an old PyTorch, and only the first slows Python too.
-        self.python = job.machine.host_factor ** (self.constants["python_exponent"] - 1)
         self.broadcasts, self.reduces = _groups(job.workload)
         self.from_host = job.habits.input_on == "pinned" and not options.staged
         self.tensors: list[MicroBatch] = []
@@ -147,12 +149,12 @@ class _Replicated(_OneGpu):
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
         seconds = modules * c["walk_seconds"] + len(self.chunks) * per_replica
-        yield self.main.spend("replicate", "clone modules", seconds * self.python)
+        yield self.main.spend("replicate", "clone modules", seconds)
 
     def parallel_apply(self) -> Process:
         """A new thread per replica. They share the GIL, and main joins them all."""
         held, free, releases = self.workload.forward_gil
-        handoffs = releases * self.constants["gil_handoff_seconds"] * self.python
+        handoffs = releases * self.constants["gil_handoff_seconds"]
         several = len(self.chunks) > 1  # a lone replica runs on the calling thread
         # The threads are new and the cache of plans is theirs (Conv_v8.cpp), so each plans every shape again.
         plan = self.constants["replan_seconds"] * (self.options.replans and several)
@@ -228,7 +230,7 @@ class _Replicated(_OneGpu):
         env, threads, processes = self.world.env, [], []
         for device in range(len(self.chunks)):
             if start_seconds:
-                yield self.main.spend(phases[0], "start thread", start_seconds * self.python)
+                yield self.main.spend(phases[0], "start thread", start_seconds)
             threads.append(self.main.spawn(f"{name} thread {device}", stretch))
             processes.append(env.process(work(threads[-1], device)))
         yield from processes

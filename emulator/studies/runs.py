@@ -15,6 +15,7 @@ from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.defaults import with_shared_strategy
 from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario
 from emulator.scenario.file import Row
+from emulator.sim.timeline import Run
 from emulator.strategies.simulate import simulate
 
 
@@ -37,9 +38,14 @@ class MeasuredRun:
 
     def log_error(self, constants: Constants | None = None, **changes: object) -> float:
         """Of the prediction over the measurement."""
+        return self.simulated(constants, **changes)[0]
+
+    def simulated(self, constants: Constants | None = None, **changes: object) -> tuple[float, Run]:
+        """The log error, and the step behind it."""
         try:
             setup = resolve(self.scenario.but(**changes) if changes else self.scenario, constants)
-            return math.log(self.predicted(setup, simulate(setup.job).step_seconds) / self.seconds)
+            step = simulate(setup.job)
+            return math.log(self.predicted(setup, step.step_seconds) / self.seconds), step
         except InputError as error:
             raise InputError(str(error), self.where) from None
 
@@ -66,7 +72,7 @@ def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], li
 def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
     """The run's baseline step, as a run of its own on one GPU."""
     s = pin_baseline(run.scenario)
-    if not s.baseline_ms:
+    if not s.baseline_ms or (s.baseline_gpus or 1) > 1:
         return None
     kept = {
         name: getattr(s, name)

@@ -9,6 +9,7 @@ from emulator.calibrate.least_error import Problem
 from emulator.costs.constants import Constants, constant_entries, default_constants
 from emulator.scenario.fields import Scenario
 from emulator.studies.runs import MeasuredRun
+from tools import constant_files
 from tools.fitting import start_fit
 
 
@@ -35,13 +36,13 @@ def test_a_machine_that_is_left_out_no_longer_moves_the_constants():
         runs = [MeasuredRun(name, each, 1.0) for each in scenarios]
         return [replace(run, seconds=math.exp(run.log_error(constants))) for run in runs]
 
-    name, usual = "pcie3_efficiency", default_constants()
+    name, usual = "pcie_efficiency", default_constants()
     runs = machine("slow", "pcie3", usual.replaced({f"parallel.{name}": 0.5})) + machine(
         "other", "nvlink", usual
     )
-    fit = start_fit(runs, from_priors=False).improved().improved().improved()
+    fit = start_fit(runs, usual).improved().improved().improved()
     assert fit.constants.parallel[name] == pytest.approx(0.5, rel=0.1)
-    without = fit.without("slow", lambda run: run.machine)
+    without = fit.without(lambda run: run.machine == "slow")
     assert without.parallel[name] == pytest.approx(constant_entries("parallel")[name].value, rel=1e-3)
 
 
@@ -51,3 +52,28 @@ def test_every_constant_has_a_source_and_lies_in_its_range():
             low, high = entry.range or (0, math.inf)
             assert entry.source and entry.unit and entry.meaning and low <= entry.value <= high, name
             assert low <= getattr(default_constants(), group)[name] <= high, name
+
+
+def test_no_share_exceeds_one_and_no_fitted_value_hides_a_bound_or_a_prior():
+    for group in ("host", "parallel"):
+        lines = (constant_files.FOLDER / "fitted" / f"{group}.yaml").read_text().splitlines()
+        written = {line.partition(":")[0]: line for line in lines if not line.startswith("#")}
+        for name, entry in constant_entries(group).items():
+            value = getattr(default_constants(), group)[name]
+            assert entry.unit != "share" or max(value, *entry.range or ()) <= 1, name
+            if name in written:
+                assert value != entry.value, name
+                assert value not in entry.range or "on a bound" in written[name], name
+
+
+def test_remarks_name_a_bound_a_lone_machine_and_a_constant_that_no_run_moves():
+    slopes = np.array([[1.0, 1, 1, 0], [1, 1, 0, 0]])
+    problem = Problem(np.full(2, 50.0), np.zeros(4), np.ones(4), -np.ones(4), np.ones(4), outlying=0.12)
+    assert constant_files.remarks_on(
+        problem, np.array([0.5, 1, 0.5, 0]), np.zeros(2), slopes, ["a", "b"]
+    ) == [
+        "",
+        "ended on a bound",
+        "rests on a alone",
+        "the data say less than the prior",
+    ]

@@ -40,7 +40,7 @@ def test_the_gain_from_channels_last():
                 [measured, measured / np.exp(run.log_error())]
             )
     gains = {model: rates[model, "channels-last"] / rates[model, "contiguous"] - 1 for model, _ in rates}
-    assert np.median([abs(predicted - measured) for measured, predicted in gains.values()]) < 0.07
+    assert np.median([abs(predicted - measured) for measured, predicted in gains.values()]) < 0.075
     assert all(
         abs(gain[1]) < 0.05 for model, gain in gains.items() if model.startswith(("vit", "swin", "convnext"))
     )

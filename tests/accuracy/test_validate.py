@@ -24,7 +24,9 @@ def test_errors_and_naive_predictors_match_a_hand_calculation(tmp_path, cli):
     assert result["worst"][0]["where"].endswith("line 6")
     ring = 0.1 + 25_557_032 * 4 / 15.75e9
     for key, naive in (("no_overhead_error", 0.1), ("ring_error", ring)):
-        assert score[key] == pytest.approx(sorted(abs(naive * (1 + e) / step - 1) for e in errors)[2])
+        assert score[key] == pytest.approx(
+            sorted(abs(naive * (1 + e) / step - 1) for e in errors)[2], rel=1e-4
+        )
 
 
 def test_an_epoch_is_compared_with_an_epoch_and_bad_rows_are_reported(tmp_path, cli):

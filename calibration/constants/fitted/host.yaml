@@ -1,10 +1,7 @@
-# Written by `make fit`.
-yearly_slowdown: 0.157
-module_call_launches: 0.649
-binding_launches: 0.3
-view_launches: 0.328
-convolution_launches: 11.1
-normalization_launches: 3.07
-matmul_launches: 2.5
-backward_factor: 0.8
-optimizer_launches: 0.345
+# Written by `make fit`. A remark marks each constant that deserves less trust.
+yearly_slowdown: 0.0603
+module_call_launches: 0.625
+convolution_launches: 14.2
+normalization_launches: 2.26
+backward_factor: 1.09
+optimizer_launches: 0.992

@@ -1,26 +1,21 @@
-# Written by `make fit`.
-walk_seconds: 1.9e-05
-clone_seconds: 1.99e-05
-attach_seconds: 5.87e-06
-replan_seconds: 0.00055
-gil_handoff_seconds: 1.2e-05
-backward_contention: 0.0817
-group_launches: 3.08
-broadcast_tensor_launches: 0.23
-reduce_tensor_launches: 0.523
-collective_launches: 6
-bucket_copy_launches: 0.557
-shard_unit_launches: 42.1
-shard_tensor_launches: 2.15
-jitter: 0.00609
-nvlink_efficiency: 0.751
-pcie3_efficiency: 0.938
-pcie4_efficiency: 0.55
-network_efficiency: 1.03
-nvlink_slowdown: 0.414
-pcie_slowdown: 0.113
-host_memory_slowdown: 0.453
-network_slowdown: 0.2
-python_exponent: 0.301
-copy_launches: 3
-consumer_jitter: 0.0201
+# Written by `make fit`. A remark marks each constant that deserves less trust.
+walk_seconds: 1.58e-05
+clone_seconds: 1.94e-05
+attach_seconds: 6.51e-06
+replan_seconds: 0.00162  # rests on l4-x4 alone
+gil_handoff_seconds: 9.5e-06
+backward_contention: 0.148
+group_launches: 1.81
+reduce_tensor_launches: 0.443
+bucket_copy_launches: 0.409
+shard_unit_launches: 46.2  # rests on l40s-pair alone
+shard_tensor_launches: 2.72  # rests on l40s-pair alone
+jitter: 0.00947
+nvlink_efficiency: 0.816
+pcie_efficiency: 0.858
+network_efficiency: 0.997  # ended on a bound; rests on skypilot-gcp-a100 alone
+nvlink_slowdown: 0.407
+pcie_slowdown: 0.132
+host_memory_slowdown: 0.357
+network_slowdown: 0.28
+consumer_jitter: 0.0241

@@ -6,8 +6,8 @@ launch_seconds:
   meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
   source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
 yearly_slowdown:
-  value: 0.17
-  range: [0.13, 0.25]
+  value: 0.12
+  range: [0.04, 0.3]
   unit: per year
   meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
   source: a judgement
@@ -19,16 +19,14 @@ module_call_launches:
   source: a judgement
 binding_launches:
   value: 0.3
-  range: [0.05, 1.5]
   unit: launches
   meaning: the part of an operator's call that holds the GIL
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 view_launches:
   value: 0.4
-  range: [0.1, 1.5]
   unit: launches
   meaning: an operator that launches no kernel
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 kernel_launches:
   value: 0.5
   unit: launches
@@ -36,7 +34,7 @@ kernel_launches:
   source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
 convolution_launches:
   value: 6
-  range: [2, 15]
+  range: [2, 20]
   unit: launches
   meaning: a convolution through cuDNN
   source: a judgement
@@ -48,10 +46,9 @@ normalization_launches:
   source: a judgement
 matmul_launches:
   value: 2.5
-  range: [1, 10]
   unit: launches
   meaning: a matmul or fused attention
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 backward_factor:
   value: 1
   range: [0.4, 3]

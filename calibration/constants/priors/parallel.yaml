@@ -25,7 +25,7 @@ thread_seconds:
   source: general knowledge, unchecked; `make calibrate` measures it
 replan_seconds:
   value: 0.00055
-  range: [0.0002, 0.0015]
+  range: [0.0002, 0.002]
   unit: s
   meaning: 'DataParallel from PyTorch 2.1 on, per replica and distinct convolution: planning it again in a new thread'
   source: 0.4 to 0.7 ms on an L4 (pytorch/pytorch issue 191617)
@@ -49,10 +49,9 @@ group_launches:
   source: a judgement
 broadcast_tensor_launches:
   value: 0.3
-  range: [0.05, 2]
   unit: launches
   meaning: 'DataParallel, per device: one tensor''s view of a broadcast'
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 reduce_tensor_launches:
   value: 0.5
   range: [0.05, 3]
@@ -61,10 +60,9 @@ reduce_tensor_launches:
   source: a judgement
 collective_launches:
   value: 6
-  range: [2, 30]
   unit: launches
   meaning: launching a collective through a process group
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 bucket_copy_launches:
   value: 0.8
   range: [0.2, 3]
@@ -101,25 +99,19 @@ jitter:
   source: a judgement
 nvlink_efficiency:
   value: 0.9
-  range: [0.3, 1.3]
+  range: [0.3, 1]
   unit: share
-  meaning: of the preset's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
+  meaning: of the curve's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
   source: a judgement
-pcie3_efficiency:
+pcie_efficiency:
   value: 0.9
-  range: [0.3, 1.5]
+  range: [0.3, 1]
   unit: share
-  meaning: the same over PCIe 3
-  source: a judgement
-pcie4_efficiency:
-  value: 0.9
-  range: [0.3, 1.5]
-  unit: share
-  meaning: the same over PCIe 4 and later, where the CPU and its memory hold transfers back more
+  meaning: the same over PCIe, with or without P2P
   source: a judgement
 network_efficiency:
   value: 0.9
-  range: [0.3, 1.5]
+  range: [0.3, 1]
   unit: share
   meaning: the same between nodes
   source: a judgement
@@ -147,18 +139,11 @@ network_slowdown:
   unit: share
   meaning: the same between nodes
   source: a judgement
-python_exponent:
-  value: 0.7
-  range: [0.15, 1.1]
-  unit: exponent
-  meaning: DataParallel's Python costs grow as this power of the host's launch time
-  source: a judgement
 copy_launches:
   value: 3
-  range: [1, 20]
   unit: launches
   meaning: a copy between devices, with its events
-  source: a judgement
+  source: a judgement; the runs say next to nothing about it
 consumer_jitter:
   value: 0.02
   range: [0.004, 0.1]
