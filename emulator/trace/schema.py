@@ -216,6 +216,8 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     """False when the source did not say: `batch` is then 1, standing for "as recorded"."""
     input: str | None = None
     """One sample, spelled as the scenario field: `3x224x224`, `seq:384` or a feature count."""
+    largest_input_ratio: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+    """If inputs varied, `input` is their mean, and memory is for one that is so many times its size."""
     precision: Precision | None = None
     """None for a plain fp32 model, which runs as PyTorch's defaults have it on the chosen GPU."""
     layout: Layout = "contiguous"
