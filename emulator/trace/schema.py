@@ -57,6 +57,8 @@ DTYPE_BYTES: dict[str, int] = {
     **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "bool": 1},
 }
 FLOATS = frozenset({"fp64", "fp32", "fp16", "bf16", "fp8"})
+UNEXPLAINED = "unexplained"
+"""How the name of a primitive starts whose time was measured, but has no known cause."""
 WEIGHT_ROLES = frozenset({"parameter", "gradient", "buffer"})
 
 
@@ -182,6 +184,8 @@ class Measurement(Record, frozen=True):
     device_busy_seconds: Amount | None = None
     collective_bytes: Count | None = None
     peak_memory_bytes: Count | None = None
+    memory_growth_bytes: Count | None = None
+    """The peak, less the least that was allocated during a step."""
 
 
 class Loop(Record, frozen=True):
@@ -197,6 +201,9 @@ class Loop(Record, frozen=True):
     drop_last: bool | None = None
     workers: Count | None = None
     loader_ms_per_sample: Amount | None = None
+    strategy: Literal["dp", "ddp", "zero1", "zero2", "fsdp"] | None = None
+    """Under the last three, the optimizer's times are those of one rank's shard."""
+    compile: Literal["yes", "cuda-graphs"] | None = None
 
 
 class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True, eq=False):
@@ -224,6 +231,8 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     gpu: str | None = None
     """The device that the times were measured on, as it names itself, or `cpu`."""
     world_size: Positive = 1
+    shares_model: bool = False
+    """Whether the ranks each ran a part of one model, so that the step holds for no other GPU count."""
     loop: Loop = Loop()
     measurements: tuple[Measurement, ...] = ()
     """Empty when nothing was timed; else by rising batch size, with one at `batch`."""
