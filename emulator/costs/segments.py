@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from emulator.costs.table import Floats, table_of
-from emulator.trace.schema import Primitive, Trace
+from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
 
 Traffic = tuple[tuple[tuple[str, str], float, float], ...]
 """Folded collectives: their phase and resource, and the shares of the device time that they cost and run for."""
@@ -38,6 +38,10 @@ class Segment:
     """The host then waits: for these rows, or if there are none, for the stream."""
     resource: str = "compute"
     traffic: Traffic = ()
+    shown_as: str = ""
+    """If it is a wait and no work: the phase that reports give it."""
+    exchanges: bool = False
+    """Whether it is a recorded collective."""
 
     @property
     def first_row(self) -> int:
@@ -52,6 +56,12 @@ def even_segment(phase: str, name: str, host_seconds: float, device_seconds: flo
     return Segment(phase, launched, remaining, host_seconds, device_seconds, launches, name)
 
 
+def pause(name: str, host_seconds: float, device_seconds: float) -> Segment:
+    """A wait of the host and of the main stream, side by side."""
+    launched, remaining = np.zeros(1), np.array([device_seconds])
+    return Segment(name, launched, remaining, host_seconds, device_seconds, 1, name, shown_as=name)
+
+
 @lru_cache(maxsize=512)
 def _natural_cuts(trace: Trace) -> frozenset[int]:
     """Rows that must start a segment."""
@@ -60,7 +70,7 @@ def _natural_cuts(trace: Trace) -> frozenset[int]:
     for row, each in enumerate(primitives):
         if table.phases[row] != table.phases[row - 1] or each.stream != primitives[row - 1].stream:
             cuts.add(row)
-        if _recorded_collective(each) or each.owner == "loader":
+        if _recorded_collective(each) or each.owner == "loader" or each.name.startswith(UNEXPLAINED):
             cuts.update((row, row + 1))
         if each.kind == "sync":
             cuts.add(row + 1)
@@ -97,6 +107,8 @@ def cut_segments(trace: Trace, host: Floats, device: Floats, after: Iterable[int
                 () if first.kind == "sync" else rows(first),
                 rows(last) if last.kind == "sync" else None,
                 _resource(first),
+                shown_as=UNEXPLAINED if first.name.startswith(UNEXPLAINED) else "",
+                exchanges=_recorded_collective(first),
             )
         )
     return tuple(segments)

@@ -83,7 +83,7 @@ class Table:
 
         # An operator works in the type and layout of its first floating-point operand; arithmetic, in its narrowest.
         width = [DTYPE_BYTES[each.dtype] if each.dtype in FLOATS else 0 for each in tensors]
-        usual = {"amp": 2, "fp16": 2, "bf16": 2, "fp64": 8}.get(trace.precision or "", 4)
+        usual = {"fp32": 4, "tf32": 4, "fp64": 8}.get(trace.precision or "fp32", 2)
         first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
         self.width = _floats([usual if each is None else width[each] for each in first])
         elements = [each.elements for each in tensors]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.hardware.interconnect import Interconnect
 from emulator.hardware.mesh import Nodes, Placement
+from emulator.hardware.recorded import Recorded
 
 
 class BesideTraining(NamedTuple):
@@ -59,6 +60,7 @@ class Machine:
     """On the time of one GPU among several."""
     link: BesideTraining = UNHINDERED
     network: BesideTraining = UNHINDERED
+    recorded: Recorded = field(default_factory=Recorded)
 
     @property
     def gpus(self) -> int:

@@ -12,6 +12,7 @@ from emulator.hardware.calibration import Calibration
 from emulator.hardware.machine import UNHINDERED
 from emulator.prediction.baseline import Solution, solve
 from emulator.prediction.epoch import simulate_epoch
+from emulator.prediction.recorded import start_from_recording
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job
 from emulator.scenario.defaults import complete, default_precision, node_sizes
@@ -118,6 +119,7 @@ def explain_baseline(
         where = (error.where or "--ms").replace("--", "--baseline-", 1)
         raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None
     job = build_job(measured, trace, calibration, constants)
+    job = start_from_recording(job, measured, trace, calibration, constants).job
     if not several:
         # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
         job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)

@@ -46,7 +46,7 @@ def link_spreads(setup: Setup) -> tuple[float, float]:
     fitted = setup.calibration if setup.calibration and setup.calibration.runs else None
     link = spread[interconnect.transport.replace("-", "_")]
     network = spread["tcp" if interconnect.network_kind == "eth" else "rdma"]
-    if interconnect.basis != "preset":
+    if interconnect.basis != "preset" or setup.link_recorded:
         link = network = spread["derived_link" if setup.basis["link"] == "extrapolated" else "measured_link"]
     else:
         if interconnect.link_basis != "preset":
@@ -121,6 +121,8 @@ def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
         effects["slowest GPU"] = -slowest, slowest
         if setup.calibration and (unexplained := setup.calibration.run_error):
             effects["past runs"] = -unexplained, unexplained
+    if setup.unexplained_spread:
+        effects["unexplained"] = -setup.unexplained_spread, setup.unexplained_spread
     if job.habits.loader:
         share = min(
             1.0,

@@ -7,11 +7,15 @@ from functools import cached_property
 
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import saved_tensors
+from emulator.hardware.recorded import RecordedMemory
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import peak_memory
+from emulator.trace.schema import UNEXPLAINED, Measurement
 
 _MAX_BATCH = 10**9
+_MOST_CUT = 0.9
+"""Where the ledger is above the recorded peak, activations give way first, but never to nothing."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,48 @@ def usable_bytes(job: Job, overhead: Group) -> float:
 
 
 def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
-    """None for a measured trace that does not say which tensors backward needs."""
-    if job.workload.trace.measurements and not len(saved_tensors(job.workload.table)):
+    """None for a measured trace that shows neither its peak nor which tensors backward needs."""
+    known = job.machine.recorded.memory or len(saved_tensors(job.workload.table))
+    if job.workload.trace.measurements and not known:
         return None
-    return MemoryUse(peak_memory(job), usable_bytes(job, overhead), job)
+    return MemoryUse(peaks_of(job), usable_bytes(job, overhead), job)
+
+
+def peaks_of(job: Job) -> list[Memory]:
+    """The ledger's peaks, moved by as much as a recording's own peak differed from its ledger."""
+    peaks, recorded = peak_memory(job), job.machine.recorded.memory
+    if recorded is None:
+        return peaks
+    extra = recorded.fixed_bytes + recorded.sample_bytes * job.device_batch * job.workload.input_ratio
+
+    def moved(parts: dict[str, float]) -> Memory:
+        own = {name: size * recorded.other_factor for name, size in parts.items()}
+        own["activations"] = parts.get("activations", 0.0) * recorded.activation_factor
+        return Memory(own | {UNEXPLAINED: extra} if extra else own)
+
+    return [moved(each.parts) if each.parts or not index else each for index, each in enumerate(peaks)]
+
+
+def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:
+    """`job` is the recorded one. What a step allocates and frees again is taken to grow with the batch."""
+    peak, growth = measured.peak_memory_bytes, measured.memory_growth_bytes
+    if not (peak or growth):
+        return None
+    ledger = max(peak_memory(job), key=lambda each: each.total)
+    activations = ledger.parts.get("activations", 0.0)
+    passing = activations + ledger.parts.get("gradients", 0.0) * (job.habits.zero_grad != "keep")
+    held, others = ledger.total - passing, ledger.total - activations
+    gap = (peak or held + (growth or 0)) - ledger.total
+    if gap < 0:
+        cut = min(-gap, _MOST_CUT * activations)
+        return RecordedMemory(
+            0.0, 0.0, 1 - cut / (activations or 1), max(0.0, 1 + (gap + cut) / (others or 1))
+        )
+    if growth:
+        fixed = min(max((peak or 0) - growth - held, 0.0), gap)
+    else:
+        fixed = gap * others / ledger.total if len(saved_tensors(job.workload.table)) and others else 0.0
+    return RecordedMemory(fixed, (gap - fixed) / job.device_batch)
 
 
 def _largest_batch(job: Job, used: float, usable: float) -> int:
@@ -67,7 +109,7 @@ def _largest_batch(job: Job, used: float, usable: float) -> int:
 
     def needed(batch: int) -> float:
         size = batch * (job.machine.gpus if job.one_process else 1)
-        return max(each.total for each in peak_memory(job.with_batch(size=size)))
+        return max(each.total for each in peaks_of(job.with_batch(size=size)))
 
     previous, latest = (job.device_batch, used), (1, used if job.device_batch == 1 else needed(1))
     if latest[1] > usable:

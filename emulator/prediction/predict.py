@@ -243,6 +243,8 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
 def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
     """It is resolved at once, since its files may be gone by the time that it is read."""
     s = setup.scenario
+    if setup.trace.shares_model:
+        return None
     if s.layers:  # a decoder's whole trace is costly to build, and often plainly too large
         least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (
             size.trained_parameters or 0

@@ -10,6 +10,7 @@ from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import Calibration
 from emulator.prediction.baseline import Solution, with_python_kept
 from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
+from emulator.prediction.recorded import start_from_recording
 from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.build import build_job
 from emulator.scenario.calibrated import applicable
@@ -37,6 +38,9 @@ class Setup:
     """Log spreads of what no measurement has pinned down."""
     baseline: Solution | None
     calibration: Calibration | None
+    unexplained_spread: float = 0.0
+    """Of the step's log, where a recording's unexplained time is carried over to other conditions."""
+    link_recorded: bool = False
 
     @property
     def fitted_to_runs(self) -> bool:
@@ -65,12 +69,15 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     full, warnings = complete(scenario, trace, calibration)
     gpu = gpu_named(full.gpu or "", calibration=calibration)
     calibration = calibration and applicable(calibration, gpu.is_cpu)
-    job = build_job(full, trace, calibration, constants)
+    start = start_from_recording(
+        build_job(full, trace, calibration, constants), full, trace, calibration, constants
+    )
+    job = start.job
     interconnect, spread = job.machine.interconnect, constants.spread
     basis = {
         "compute": "estimated",
         "host": "preset",
-        "link": interconnect.basis_of(*job.strategy.collectives),
+        "link": start.link_basis or interconnect.basis_of(*job.strategy.collectives),
     }
     host_spread, device_spread = prior_spreads(full, trace, calibration, constants)
     if trace.measurements:
@@ -119,9 +126,24 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
 
     resolved = {"link": interconnect.link, "network": interconnect.network, "jitter": job.machine.jitter}
     resolved |= {name: value for name, value in scenario.given().items() if name.startswith("baseline_")}
-    warnings += [*cautions_about(scenario, job, trace, calibration), *interconnect.warnings, *trace.warnings]
+    warnings += [
+        *cautions_about(scenario, job, trace, calibration),
+    ]
+    warnings += interconnect.warnings if start.link_basis != "measured" else ()
+    warnings += [*start.warnings, *trace.warnings]
     full = Scenario(**{**vars(full), **resolved})
     unique = tuple(dict.fromkeys(warnings))
     return Setup(
-        full, job, trace, constants, basis, unique, host_spread, device_spread, solution, calibration
+        full,
+        job,
+        trace,
+        constants,
+        basis,
+        unique,
+        host_spread,
+        device_spread,
+        solution,
+        calibration,
+        start.spread,
+        bool(start.link_basis),
     )

@@ -26,6 +26,10 @@ _LOSSES = {
     "bubble": "the pipeline's bubble",
     "start-up": "the epoch's first and last steps",
 }
+_WAITS = {
+    "unexplained": "the GPU waits for something that the recording does not show",
+    "slower ranks": "the GPU waits for ranks that come later",
+}
 _GAINS = {
     "compute": "each GPU computes its smaller batch faster per sample",
     "start-up": "one GPU loses more time to the epoch's first and last steps",
@@ -71,6 +75,9 @@ def bottleneck_text(p: Prediction) -> str:
     python = "the GPU waits for Python to launch its work"
     if replicas > 1:
         python = f"one process clones the model, and {replicas} threads share one GIL"
+    for name, wait in _WAITS.items():
+        if name in p.phases and p.phases[name].seconds > p.resources["host"] / 2:
+            python = wait
     crossing = "each batch" if p.job.habits.offload == "none" else "what is offloaded"
     return {
         "compute": f"Bound by compute ({share}).",
@@ -123,8 +130,10 @@ def _gain(p: Prediction, lost: Mapping[str, float]) -> str:
 def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """What a reader must know beside a speedup, or in place of one."""
     several, sentences = [p for p in predictions if p.job.machine.gpus > 1], []
+    if any(p.job.workload.trace.shares_model for p in several):
+        sentences.append("There is no speedup: the recording holds only one rank's part of the model.")
     # Few language models fit on one GPU, and MFU says how well theirs are used.
-    if any(p.speedup is None for p in several) and (
+    elif any(p.speedup is None for p in several) and (
         any(p.speedup for p in several) or not in_tokens(*several)
     ):
         where = "No speedup is given where" if any(p.speedup for p in several) else "There is no speedup:"

@@ -228,6 +228,8 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         compute["estimated"] = "estimated from the model's shapes"
     if any(each.fitted_to_runs for each in several):
         link["preset"] = "a preset fitted to your runs"
+    if any(each.estimate.setup.link_recorded for each in several):
+        link |= {"measured": "as measured", "extrapolated": "extrapolated from a measurement"}
     clauses = [f"Compute is {' or '.join(compute[each] for each in kinds('compute'))}"]
     if several:
         clauses.append(f"the link is {' or '.join(link[each] for each in kinds('link', several))}")

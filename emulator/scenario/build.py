@@ -18,13 +18,14 @@ from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.loop import job_of
 from emulator.scenario.machine import build_machine
+from emulator.scenario.recorded import plays_as_recorded
 from emulator.scenario.sources import calibrated_card, decoder_of, gpu_named, known_gpu
 from emulator.scenario.stages import as_asked, decoder_stages
-from emulator.strategies.job import Job
+from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 from emulator.transforms.layout import with_reorders
-from emulator.transforms.measured import anchored
+from emulator.transforms.measured import anchored, with_own_exchanges
 from emulator.transforms.parameters import with_even_parameters
 from emulator.transforms.precision import with_precision
 
@@ -61,6 +62,9 @@ def job_on(
     # Adapters add parameters of their own, so --params is held against the model as it was given.
     ratio = s.params / (trace.parameter_count or model.parameter_count) if s.params else 1.0
     workload = workload_of(with_reorders(model, gpu), device, _input_ratio(s, trace), ratio, *shared)
+    if plays_as_recorded(s, trace):
+        degrees = Degrees(tensor=machine.gpus if trace.shares_model else 1)
+        return replace(job_of(s, [workload], machine), strategy=AsRecorded(), degrees=degrees)
     if machine.gpus > 1 and not workload.weights.trained:
         raise InputError(
             "the trace has no parameters that get gradients, and several GPUs need their sizes. "
@@ -112,6 +116,7 @@ def _model(
     if decoder := decoder_of(s):
         return decoder_stages(s, decoder)[0]
     if trace.measurements:
+        trace = with_own_exchanges(trace) if plays_as_recorded(s, trace) else trace
         recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
         trace = with_precision(trace, default_precision(trace, recorded_on))
         trace = anchored(trace, s.batch_per_gpu or trace.batch, recorded_on, constants.device)

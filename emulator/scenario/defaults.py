@@ -23,6 +23,7 @@ from emulator.scenario.language import (
     language_fields,
     replica_gpus,
 )
+from emulator.scenario.recorded import check_recorded_gpus, with_recorded_setup
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, decoder_of, gpu_named, known_gpu
 from emulator.scenario.versions import default_version
 from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
@@ -132,17 +133,19 @@ def default_precision(trace: Trace, gpu: Gpu) -> Precision:
 
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
     """The scenario with its workload, loop and machine spelled out, and warnings about it."""
-    s, loop, warnings = scenario, trace.loop, list[str]()
+    s, loop, warnings = with_recorded_setup(scenario, trace), trace.loop, list[str]()
     gpu = _gpu(s, trace, calibration, warnings)
     sizes = node_sizes(s)
     gpus, nodes = sum(sizes), len(sizes)
     # A trace that was recorded with several ranks had one process per GPU.
-    usual = "ddp" if nodes > 1 or trace.world_size > 1 else "dp"
+    usual = loop.strategy or ("ddp" if trace.world_size > 1 else "dp")
+    usual = "ddp" if usual == "dp" and nodes > 1 else usual
+    check_recorded_gpus(trace, gpus)
     decoder = decoder_of(s)
     strategy = s.strategy or (default_strategy(s) if decoder else usual)
     _check_strategy(strategy, gpus, nodes)
     check_degrees(s, gpus)
-    replicas = gpus // replica_gpus(s)
+    replicas = 1 if trace.shares_model else gpus // replica_gpus(s)
     accumulation = _accumulation(s, trace, replicas, decoder is not None)
     fields: dict[str, Any] = {
         "model": s.model if s.trace else DEFAULT_MODEL if not s.model else s.model if decoder else trace.name,

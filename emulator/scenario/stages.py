@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from emulator.common.units import MIB
@@ -114,5 +115,6 @@ def as_asked(s: Scenario, trace: Trace) -> Trace:
         )
     else:
         cast, recipe = with_precision(trace, name), _recipe(s, None, False)
+    recipe = replace(recipe, compile="no") if trace.loop.compile else recipe
     laid_out = with_layout(cast, s.layout or trace.layout)
     return laid_out if recipe == Recipe() else prepared(laid_out, recipe)

@@ -19,6 +19,8 @@ class Device:
 
     def __init__(self, world: World, name: str, factor: float = 1.0, synchronous: bool = False) -> None:
         self.world, self.name, self.factor, self.synchronous = world, name, factor, synchronous
+        self.exchange: tuple[float, str] | None = None
+        """For recorded collectives on another link: the factor on their times, and the resource that they need."""
         self.main = Stream(world, f"{name} compute")
         self.streams: dict[int | str, Stream] = {0: self.main}
         self.multiprocessors = Multiprocessors()
@@ -42,19 +44,26 @@ class Device:
     def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Work:
         return self.main.run(phase, "compute", name, seconds * self.factor, after, self._computing)
 
-    def play(self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None) -> Process:
-        """Launches a segment, and ends when the thread may go on."""
+    def play(
+        self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0
+    ) -> Process:
+        """Launches a segment, and ends when the thread may go on. `share` is the part of its compute to run."""
         stream, before = self.stream(segment.stream) if segment.stream else self.main, thread.last
         resource = "loader" if segment.resource == "loader" else "host"
-        launched = thread.spend(segment.phase, segment.name, segment.host_seconds, resource)
+        phase, factor, needs = segment.phase, self.factor * share, segment.resource
+        if segment.shown_as:  # the GPU idles, so a faster one would not shorten it
+            phase, factor, needs = segment.shown_as, thread.factor, "host"
+        elif segment.exchanges and self.exchange:
+            factor, needs = self.exchange
+        launched = thread.spend(phase, segment.name, segment.host_seconds, resource)
         host = thread.last
         host.label = label
-        host.launch = launch = Launch(segment, host.start, host.end, (thread.factor, self.factor))
+        host.launch = launch = Launch(segment, host.start, host.end, (thread.factor, factor))
         if segment.waits:
             stream.wait(*self._marks(segment.waits))
-        if seconds := segment.device_seconds * self.factor:
+        if seconds := segment.device_seconds * factor:
             after = (host if self.synchronous else before,)
-            work = stream.run(segment.phase, segment.resource, segment.name, seconds, after, self._computing)
+            work = stream.run(phase, needs, segment.name, seconds, after, self._computing)
             work.launch, work.launcher = launch, host
             self._launched.append((work, segment.launches, seconds))
             self._launches += segment.launches
@@ -90,5 +99,7 @@ class Device:
 class IdleDevice(Device):
     """Launches nothing, for a simulation that is only asked for its memory."""
 
-    def play(self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None) -> Process:
+    def play(
+        self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0
+    ) -> Process:
         yield from ()

@@ -194,12 +194,13 @@ class ZeroRedundancy(Reducer):
         super().__init__(stage, weights, options)
         # A tensor is never split, so one rank may own more than its share.
         largest = max((each.bytes / weights.trained_bytes for each in weights.trained), default=0.0)
+        largest *= self.workload.trace.loop.strategy != "zero1"  # a recorded one may shard a flat buffer
         self.optimizer_share = max(1 / self.shard_group.placement.ranks, largest)
 
     def step(self, optimizer: Optimizer) -> Process:
         if optimizer == "none":
             return
-        yield from self.estimated_step(optimizer, 1 / self.shard_group.placement.ranks)
+        yield from self.sharded_step(optimizer, self.optimizer_share, 1 / self.shard_group.placement.ranks)
         for each in self.weights.trained:
             yield from self.shard_group.start("allgather", "broadcast", each.bytes)
         yield from self.shard_group.wait()

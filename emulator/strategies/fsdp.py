@@ -206,4 +206,4 @@ class FullyShard(DistributedHooks):
         return self.rank.launches("shard_unit") + len(unit.weights) * self.rank.launches("shard_tensor")
 
     def step(self, optimizer: Optimizer) -> Process:
-        return self.estimated_step(optimizer)
+        return self.sharded_step(optimizer, 1 / self.ranks)

@@ -72,15 +72,22 @@ class Hooks:
         yield from ()
 
     def step(self, optimizer: Optimizer) -> Process:
-        recorded = "optimizer" in self.workload.phases and self.workload.trace.loop.optimizer in (
-            None,
-            optimizer,
-        )
-        if recorded and self.job.habits.offload == "none":
-            self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
-            yield from self.stage.play_recorded("optimizer")
-        else:
-            yield from self.estimated_step(optimizer)
+        return self.recorded_step(optimizer) if self.has_step(optimizer) else self.estimated_step(optimizer)
+
+    def has_step(self, optimizer: Optimizer) -> bool:
+        """Whether the trace holds this optimizer's step."""
+        same = self.workload.trace.loop.optimizer in (None, optimizer)
+        return same and "optimizer" in self.workload.phases and self.job.habits.offload == "none"
+
+    def recorded_step(self, optimizer: Optimizer, share: float = 1.0) -> Process:
+        self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
+        yield from self.stage.play_recorded("optimizer", share)
+
+    def sharded_step(self, optimizer: Optimizer, share: float, tensor_share: float = 1.0) -> Process:
+        """Over `share` of the parameters. A measured step is kept, with all that the loop does around it."""
+        if self.workload.trace.measurements and self.has_step(optimizer):
+            return self.recorded_step(optimizer, share)
+        return self.estimated_step(optimizer, tensor_share)
 
     def estimated_step(self, optimizer: Optimizer, tensor_share: float = 1.0) -> Process:
         rank, scaler, clips = self.rank, self.job.precision.scaler, self.job.habits.clips

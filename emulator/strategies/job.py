@@ -112,6 +112,13 @@ class Strategy:
 
 
 @dataclass(frozen=True)
+class AsRecorded(Strategy):
+    """The ranks are joined by the collectives that their trace holds."""
+
+    label = "ranks joined as recorded"
+
+
+@dataclass(frozen=True)
 class Degrees:
     """The ranks that each layer is split over. The workload is one rank's share."""
 

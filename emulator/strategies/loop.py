@@ -8,7 +8,7 @@ from typing import cast
 
 import simpy
 
-from emulator.costs.segments import Segment
+from emulator.costs.segments import Segment, pause
 from emulator.costs.split import Exchange, Price, exchanges_of
 from emulator.costs.workload import GradientWork, Workload
 from emulator.hardware.mesh import Axis
@@ -135,11 +135,11 @@ class Stage:
             for hook in after:
                 yield from hook(action)
 
-    def play_recorded(self, phase: str) -> Process:
+    def play_recorded(self, phase: str, share: float = 1.0) -> Process:
         """What the trace itself recorded for the input copy or the optimizer."""
         for segment in self.workload.segments(self.rank.job.device_batch):
             if segment.phase == phase:
-                yield from self.rank.device.play(self.rank.main, segment)
+                yield from self.rank.device.play(self.rank.main, segment, share=share)
 
 
 class Rank(Calls):
@@ -184,6 +184,12 @@ class Rank(Calls):
         if action.loads:
             yield from self.next_batch()
             yield from self.move_input()
+        recorded = self.machine.recorded
+        for name, seconds in (*recorded.pauses, ("slower ranks", recorded.peer_seconds)):
+            if seconds:
+                yield from self.device.play(
+                    self.main, pause(name, seconds, seconds * (not self.device.synchronous))
+                )
         yield from self.forward(action)
 
     def forward(self, action: Action) -> Process:

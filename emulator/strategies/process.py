@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from emulator.hardware.interconnect import Interconnect
-from emulator.hardware.machine import Traffic
+from emulator.hardware.machine import Machine, Traffic
 from emulator.hardware.mesh import Placement
 from emulator.sim.device import Device, IdleDevice
 from emulator.sim.ledger import Account, Ledger
@@ -19,6 +19,15 @@ def expected_maximum(count: int) -> float:
     """Of `count` standard normal draws: Blom's rank formula, with Tukey's lambda for the quantile."""
     rank = (count - 0.375) / (count + 0.25)
     return float(4.91 * (rank**0.14 - (1 - rank) ** 0.14))
+
+
+def _exchange(machine: Machine) -> tuple[float, str] | None:
+    if (reference := machine.recorded.reference) is None:
+        return None
+    if machine.gpus == 1:
+        return 0.0, "link"
+    traffic = machine.traffic(reference.op, reference.bytes, machine.nodes.everyone)
+    return traffic.seconds / reference.seconds, traffic.resource
 
 
 class Host:
@@ -43,7 +52,7 @@ class Host:
             self.ledgers.append(self._ledger())
         self.main.factor = machine.host_factor
         for each in self.devices:
-            each.factor = machine.device_factor
+            each.factor, each.exchange = machine.device_factor, _exchange(machine)
         if machine.gpus > 1:
             self.devices[slowest].factor *= machine.slow_gpu * (
                 1 + machine.jitter * expected_maximum(machine.gpus)
@@ -106,7 +115,8 @@ class Calls:
             self.machine.traffic(op, size, group),
             (self.main.last, *(after or self.device.main.mark)),
         )
-        queue.run(phase, traffic.resource, op, traffic.seconds, after, self.claims(traffic), size)
+        seconds = traffic.seconds * dict(self.machine.recorded.traffic).get(phase, 1.0)
+        queue.run(phase, traffic.resource, op, seconds, after, self.claims(traffic), size)
 
     def claims(self, traffic: Traffic) -> Claims:
         """The links that it loads, and last the GPU's compute."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from emulator.prediction.bottleneck import sped_up
 from emulator.prediction.predict import Prediction
 
@@ -26,7 +28,9 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     no_network = sped_up(p.job, "network", times=INSTANT) if p.job.machine.node_count > 1 else p.job
     no_link = sped_up(no_network, "link", times=INSTANT)
     no_upload = sped_up(no_link, "upload", times=INSTANT)
-    even = no_upload.with_machine(jitter=0.0, slow_gpu=1.0)
+    even = no_upload.with_machine(
+        jitter=0.0, slow_gpu=1.0, recorded=replace(p.job.machine.recorded, peer_seconds=0.0)
+    )
     left = p.estimate
     for cause, job in {
         "network": no_network,

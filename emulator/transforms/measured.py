@@ -8,24 +8,46 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
+from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.costs.roofline import device_seconds, stream_rate
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, Floats, table_of
 from emulator.hardware.gpus import Gpu
-from emulator.trace.schema import Primitive, Trace
+from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
 from emulator.transforms.layout import with_reorders
 
+_SHARDED = ("zero1", "zero2", "fsdp")
 
-def as_recorded(trace: Trace) -> Trace:
-    """Every primitive with the times of the trace's own batch, waits for peers included."""
+
+@lru_cache(maxsize=64)
+def at_own_batch(trace: Trace) -> Trace:
+    """Every primitive with the one time that was measured at the trace's own batch."""
     index = [each.batch for each in trace.measurements].index(trace.batch)
     primitives = []
     for each in trace.primitives:
-        waited = each.collective.peer_wait_seconds if each.collective else 0.0
         host = each.host_seconds[index] if each.host_seconds else 0.0
         device = each.device_seconds[index] if each.device_seconds else 0.0
-        primitives.append(replace(each, host_seconds=(host,), device_seconds=(device + waited,)))
+        primitives.append(replace(each, host_seconds=(host,), device_seconds=(device,)))
     return replace(trace, primitives=tuple(primitives), measurements=(trace.measurements[index],))
+
+
+def as_recorded(trace: Trace) -> Trace:
+    """The same, with the waits for peers in the collectives' times."""
+    trace = at_own_batch(trace)
+    primitives = tuple(
+        replace(each, device_seconds=(each.device_seconds[0] + each.collective.peer_wait_seconds,))
+        if each.collective
+        else each
+        for each in trace.primitives
+    )
+    return replace(trace, primitives=primitives)
+
+
+@lru_cache(maxsize=16)
+def with_own_exchanges(trace: Trace) -> Trace:
+    """With the strategy's work taken for the model's, for a job that cannot simulate the strategy."""
+    primitives = tuple(replace(p, owner="model") if p.owner == "strategy" else p for p in trace.primitives)
+    return replace(trace, primitives=primitives, loop=replace(trace.loop, strategy=None))
 
 
 def batch_distance(trace: Trace, batch: float) -> float:
@@ -46,6 +68,11 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
     batches = [each.batch for each in trace.measurements]
     host = _matrix([each.host_seconds for each in kept], len(batches))
     device = _matrix([each.device_seconds for each in kept], len(batches))
+    if trace.loop.strategy in _SHARDED:  # one rank stepped only its share of the weights
+        stepping = [
+            each.phase == "optimizer" and each.kind not in ("collective", *HOST_ONLY) for each in kept
+        ]
+        device = device * np.where(stepping, trace.world_size, 1)
     own = device[batches.index(trace.batch)]
     described = [
         _described(replace(each, waits=tuple(w for w in each.waits if w in ids)), seconds, gpu, constants)
@@ -57,7 +84,8 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
     estimate = _estimate(plain, batch, gpu, constants)
     seconds = _between(batches, device, nearest)
     if nearest != batch:
-        seconds = seconds * estimate / np.maximum(_estimate(plain, nearest, gpu, constants), 1e-12)
+        before = _estimate(plain, nearest, gpu, constants)
+        seconds = seconds * np.divide(estimate, before, out=np.ones_like(before), where=before > 0)
     primitives = []
     rows = zip(
         kept,
@@ -68,6 +96,8 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
         strict=True,
     )
     for original, each, host_time, measured, estimated in rows:
+        if each.collective and each.collective.bytes >= MIB:  # activations; anything smaller is latency
+            measured *= (batch / nearest) ** each.scale[0]
         if each.kind == "collective" or each.kind in HOST_ONLY or not estimated:
             each = replace(each, device_seconds=(measured,), time_scale=original.time_scale)
         else:
@@ -94,7 +124,7 @@ def _described(primitive: Primitive, seconds: float, gpu: Gpu, constants: Group)
     """Without its measured time, and with work that would take about that long if the trace gave none."""
     bare = replace(primitive, device_seconds=(), time_scale=1.0)
     work = max(0.0, float(seconds) - primitive.launches * constants["kernel_seconds"])
-    if primitive.kind == "collective":
+    if primitive.kind == "collective" or primitive.name.startswith(UNEXPLAINED):
         return replace(bare, flops=0.0, elements=0.0)
     if primitive.kind in ARITHMETIC and not primitive.flops:
         return replace(bare, flops=work * gpu.fp32_flops)

@@ -19,14 +19,14 @@ from emulator.methods.schedule import assignments
 from emulator.methods.schedule_file import VERSION, parse_schedule
 from emulator.prediction.compare import plain_job, what_ifs_behind
 from emulator.prediction.comparison import Figures
-from emulator.prediction.memory import usable_bytes
+from emulator.prediction.memory import peaks_of, usable_bytes
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import Setup
 from emulator.scenario.build import changed_job
 from emulator.scenario.fields import Scenario
 from emulator.scenario.what_if import WhatIfs
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import peak_memory, simulate
+from emulator.strategies.simulate import simulate
 from emulator.studies.schedule import options
 from emulator.trace.paths import inside, lineage
 
@@ -129,7 +129,7 @@ class _Search:
         return simulate(self.job(choice)).step_seconds
 
     def _memory(self, choice: Choice) -> float:
-        return peak_memory(self.job(choice))[0].total
+        return peaks_of(self.job(choice))[0].total
 
     def fits(self, choice: Choice) -> bool:
         return self.memory(choice) <= self.usable

@@ -1,0 +1,37 @@
+"""What a recording shows of its machine and its loop, beyond the model's own operators."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Reference(NamedTuple):
+    """A collective, and what it costs on the recorded machine."""
+
+    op: str
+    bytes: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RecordedMemory:
+    """How the recorded peak differs from what the trace's tensors add up to."""
+
+    fixed_bytes: float = 0.0
+    sample_bytes: float = 0.0
+    activation_factor: float = 1.0
+    other_factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Recorded:
+    pauses: tuple[tuple[str, float], ...] = ()
+    """Seconds per micro-batch that no operator accounts for, by the name of their phase."""
+    peer_seconds: float = 0.0
+    """Per micro-batch: how much later the slowest rank came."""
+    traffic: tuple[tuple[str, float], ...] = ()
+    """By phase: a factor on the time of the strategy's collectives."""
+    reference: Reference | None = None
+    """The collectives that are part of the trace change as this one does."""
+    memory: RecordedMemory | None = None

@@ -1,0 +1,47 @@
+"""What a recording settles about a scenario, because its times cannot be taken apart again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from emulator.common.errors import InputError
+from emulator.scenario.fields import Scenario
+from emulator.trace.schema import Trace
+
+_UNSPLIT = "For other layouts, describe the model with --model, --tp and --pp instead of --trace."
+
+
+def with_recorded_setup(s: Scenario, trace: Trace) -> Scenario:
+    if compiled := trace.loop.compile:
+        if s.compile not in (None, compiled):
+            raise InputError(
+                f"the trace was recorded with --compile {compiled}, which cannot be undone or changed. "
+                "Leave this out, or profile the model without torch.compile.",
+                "--compile",
+            )
+        s = replace(s, compile=compiled)
+    if not trace.shares_model:
+        return s
+    if s.strategy not in (None, "ddp"):
+        raise InputError(f"{_shared(trace)}, so they are joined as recorded. {_UNSPLIT}", "--strategy")
+    return s if s.gpus or (s.gpus_per_node and s.nodes) else replace(s, gpus=trace.world_size)
+
+
+def check_recorded_gpus(trace: Trace, gpus: int) -> None:
+    if trace.shares_model and gpus != trace.world_size:
+        raise InputError(
+            f"{_shared(trace)}, so the trace holds only one rank's part and answers only for "
+            f"--gpus {trace.world_size}. {_UNSPLIT}",
+            "--gpus",
+        )
+
+
+def plays_as_recorded(s: Scenario, trace: Trace) -> bool:
+    """Whether the trace's own collectives must stand in for a strategy that cannot be simulated on it."""
+    sizeless = not s.params and all(each.gradient is None for each in trace.parameters)
+    same = s.gpus == trace.world_size > 1 and s.strategy == (trace.loop.strategy or "ddp")
+    return trace.shares_model or (sizeless and same)
+
+
+def _shared(trace: Trace) -> str:
+    return f"the {trace.world_size:,} recorded ranks share one model (tensor or pipeline parallelism)"
