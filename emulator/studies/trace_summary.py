@@ -8,7 +8,7 @@ from typing import get_args
 from msgspec import Struct
 
 from emulator.sim.replay import replay
-from emulator.trace.schema import Loop, Phase, Primitive, Trace
+from emulator.trace.schema import UNEXPLAINED, Loop, Phase, Primitive, Trace
 from emulator.transforms.measured import as_recorded
 
 
@@ -38,7 +38,7 @@ class CollectiveCost(Struct, frozen=True):
     transfer_seconds: float
     peer_wait_seconds: float
     kept: bool
-    """Whether predictions play it as recorded, rather than simulating their own strategy's."""
+    """Whether predictions scale its recorded time, rather than simulating their own strategy's."""
 
 
 class TraceSummary(Struct, frozen=True, kw_only=True):
@@ -49,6 +49,7 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
     family: str
     gpu: str | None
     world_size: int
+    shares_model: bool
     batch: int | None
     batches: list[int]
     input: str | None
@@ -80,8 +81,9 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     run = replay(trace) if measured else None
     primitives = (as_recorded(trace) if measured else trace).primitives
     phases = {}
+    working = tuple(each for each in primitives if not each.name.startswith(UNEXPLAINED))
     for name in get_args(Phase):
-        if own := [each for each in primitives if each.phase == name]:
+        if own := [each for each in working if each.phase == name]:
             phases[name] = PhaseCost(
                 run.phases[name].seconds if run else None,
                 run.phases[name].busy_seconds if run else None,
@@ -89,12 +91,15 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
                 sum(sum(each.device_seconds) for each in own) if run else None,
                 sum(each.flops for each in own) or None,
             )
+    if run and (waited := run.phases.get(UNEXPLAINED)):
+        phases[UNEXPLAINED] = PhaseCost(waited.seconds, waited.busy_seconds, None, None, None)
     return TraceSummary(
         name=trace.name,
         origin=trace.origin,
         family=trace.family,
         gpu=trace.gpu,
         world_size=trace.world_size,
+        shares_model=trace.shares_model,
         batch=trace.batch if trace.batch_known else None,
         batches=[each.batch for each in trace.measurements if trace.batch_known],
         input=trace.input,
@@ -115,7 +120,7 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
         bottleneck=max(run.resources, key=run.resources.__getitem__) if run else None,
         resources=run.resources if run else None,
         phases=phases,
-        layers=_layers(primitives, timed=run is not None)[:layers],
+        layers=_layers(working, timed=run is not None)[:layers],
         collectives=_collectives(primitives),
         warnings=list(trace.warnings),
     )

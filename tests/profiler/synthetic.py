@@ -35,6 +35,30 @@ class Loop:
     peer_wait: float = 0
     all_to_all: float = 0
     queue: int = 1024
+    optimizer: float = 20
+    """0 for a loop without one."""
+    reducer: float = 0
+    """DDP's host time for each gradient that it copies back."""
+    sharding: str = ""
+    """`optimizer`, `weights`, or `layers` for tensor parallelism. Each gathers for `allgather` at a time."""
+    allgather: float = 400
+    stall: float = 0
+    """Each step's first kernel starts this late, for no reason that the file shows."""
+    start_up: float = 0
+    start_up_span: str = "set up"
+    workers: int = 0
+    """With any, `loader` is one worker's time per batch."""
+    scratch: int = 0
+    """Bytes that each layer's forward allocates and its backward frees, in memory events."""
+    resident: int | None = 2**30
+    """None for the generation whose memory events have no total."""
+    gemm: str = "sgemm"
+    region: str = ""
+    """A span around forward."""
+
+    @property
+    def in_ddp(self):
+        return self.world_size > 1 and self.sharding in ("", "optimizer")
 
     def document(self):
         return {
@@ -59,12 +83,14 @@ class _Run:
         self.loop, self.now, self.thread, self.number = loop, 1_000_000.0, MAIN, 0
         self.host, self.device, self.ends = [], [], []
         self.free = defaultdict(float)
+        self.held, self.index, self.started = 0, 0, self.now
 
     def events(self):
         """In Kineto's order: operators, then calls with their GPU work, then the span of the recording."""
         start = self.now
         for index in range(self.loop.steps):
             with self.span(f"ProfilerStep#{index}" if self.loop.marks else "train", "user_annotation"):
+                self.index = index
                 self.step()
         whole = self.event("Trace", "PyTorch Profiler (0)", start, self.now - start, {})
         return [*self.host, *self.device, whole]
@@ -110,10 +136,17 @@ class _Run:
         self.run(name, length, COMPUTE, ready, bytes=size)
         self.call("cudaStreamSynchronize")
 
-    def operator(self, name, dims, kernel="sgemm", length=None, **args):
+    def allocate(self, size):
+        self.held += size
+        args = {"Device Type": 1, "Device Id": 0, "Bytes": size}
+        args |= {} if self.loop.resident is None else {"Total Allocated": self.loop.resident + self.held}
+        if size:
+            self.host.append({"ph": "i", "name": "[memory]", "pid": MAIN, "ts": self.now, "args": args})
+
+    def operator(self, name, dims, kernel=None, length=None, **args):
         self.now += self.loop.host
         with self.span(name, dims=dims, **args):
-            self.launch(kernel, self.loop.kernel if length is None else length)
+            self.launch(kernel or self.loop.gemm, self.loop.kernel if length is None else length)
 
     def collective(self, name, elements, length):
         told = {"Collective name": name, "In msg nelems": elements, "dtype": "Float"}
@@ -124,10 +157,24 @@ class _Run:
         self.call("cudaStreamWaitEvent")
         self.free[COMPUTE] = max(self.free[COMPUTE], self.free[NCCL])
 
+    def gather(self, elements):
+        self.collective("allgather", elements, self.loop.allgather)
+        self.wait_for_nccl()
+
     def step(self):
         loop = self.loop
         rows = [loop.batch, loop.width]
-        if loop.loader:
+        if loop.start_up and not self.index:
+            with self.span(loop.start_up_span, "user_annotation"):
+                self.now += loop.start_up
+        if loop.stall:
+            self.free[COMPUTE] = max(self.free[COMPUTE], self.now) + loop.stall
+        if loop.workers:
+            with self.span(
+                "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", "user_annotation"
+            ):
+                self.now = max(self.now, self.started + (self.index // loop.workers + 1) * loop.loader)
+        elif loop.loader:
             with self.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "user_annotation"):
                 self.now += loop.loader
             with self.span("aten::to", dims=[rows]):
@@ -139,17 +186,23 @@ class _Run:
             self.thread = AUTOGRAD
             self.backward(rows, numbers)
             self.thread = MAIN
-        with self.span("Optimizer.step#SGD.step", "user_annotation"):
-            self.operator("aten::_foreach_add_", None, "multi_tensor_apply", 20)
+        if loop.optimizer:
+            with self.span("Optimizer.step#SGD.step", "user_annotation"):
+                self.operator("aten::_foreach_add_", None, "multi_tensor_apply", loop.optimizer)
+        if loop.sharding == "optimizer":
+            self.gather(loop.layers * loop.width**2)
         if loop.item:
             with self.span("aten::item"):
                 self.blocking_copy("Memcpy DtoH (Device -> Pageable)", 2, 4)
 
     def forward(self, rows):
         loop, numbers = self.loop, []
-        name = "DistributedDataParallel.forward" if loop.world_size > 1 else "/home/secret-user/model.py"
-        with self.span(name, "user_annotation"):
+        name = "DistributedDataParallel.forward" if loop.in_ddp else "/home/secret-user/model.py"
+        with self.span(loop.region or name, "user_annotation"):
             for _ in range(loop.layers):
+                if loop.sharding in ("weights", "layers"):
+                    self.gather(loop.width**2)
+                self.allocate(loop.scratch)
                 numbers.append(self.number)
                 self.operator("aten::linear", [rows, [loop.width] * 2], **{"Sequence number": self.number})
             if loop.all_to_all:
@@ -163,17 +216,23 @@ class _Run:
         for number in reversed(numbers):
             told = {"Sequence number": number, "Fwd thread id": 1}
             with self.span(EVALUATE + "MmBackward0", **told), self.span("MmBackward0", dims=[rows], **told):
+                if loop.sharding == "weights":
+                    self.gather(loop.width**2)
+                self.allocate(-loop.scratch)
                 self.operator("aten::mm", [rows, weight])
                 self.operator("aten::mm", [rows[::-1], rows])
             with self.span(EVALUATE + "torch::autograd::AccumulateGrad"):
                 with self.span("torch::autograd::AccumulateGrad", dims=[weight]):
                     pass
-                if loop.world_size > 1:
+                if loop.sharding == "weights":
+                    self.collective("reduce_scatter", loop.width**2, loop.allreduce)
+                if loop.in_ddp:
                     with self.span("torch::distributed::reducer::mul_out"):
                         self.operator("aten::mul", [weight], "elementwise", 10)
                     self.collective("allreduce", loop.width**2, loop.allreduce + loop.peer_wait)
         if loop.world_size > 1:
             self.wait_for_nccl()
-            for _ in numbers:
+            for _ in numbers if loop.in_ddp else ():
                 with self.span("torch.distributed.ddp.reducer::copy_bucket_to_grad"):
+                    self.now += loop.reducer
                     self.launch("Memcpy DtoD", 10, call="cudaMemcpyAsync", bytes=4 * loop.width**2)

@@ -90,7 +90,7 @@ def test_importing_does_not_load_torch(profile):
     assert done.returncode == 0
 
 
-def test_a_trace_of_format_1_opens_with_every_field(cli):
+def test_a_trace_of_format_1_opens_and_lacks_only_optional_fields(cli):
     used = set()
 
     def visit(value):
@@ -102,10 +102,12 @@ def test_a_trace_of_format_1_opens_with_every_field(cli):
 
     visit(read_trace(FORMAT_1))
     records = [schema.Trace, *schema.Record.__subclasses__()]
-    assert used == {
-        (each, name)
+    required = {
+        (each, field.name): field.required
         for each in records
         if each.__module__ == schema.__name__
-        for name in each.__struct_fields__
+        for field in msgspec.structs.fields(each)
     }
+    assert {each for each, _ in used} == {each for each, _ in required}
+    assert not any(required[each] for each in required.keys() - used)  # the format gains only optional fields
     assert cli("trace", "show", FORMAT_1, "--json").json["replayed_step_seconds"] > 0

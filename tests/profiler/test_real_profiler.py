@@ -62,5 +62,10 @@ def test_a_transformer_under_autocast(tmp_path):
 
     model = Model()
     trace = profile(tmp_path / "transformer.json", model, torch.ones(24, 12, dtype=torch.long))
-    assert (trace.family, trace.batch, trace.input, trace.precision) == ("transformer", 6, "seq:12", "amp")
+    assert (trace.family, trace.batch, trace.input, trace.precision) == (
+        "transformer",
+        6,
+        "seq:12",
+        "bf16-mixed",
+    )
     assert trace.parameter_count == sum(each.numel() for each in model.parameters())

@@ -68,7 +68,7 @@ def test_all_to_all_stays_with_a_warning(imported):
     assert [each.collective.op for each in trace.primitives if each.collective and each.owner == "model"] == [
         "all-to-all"
     ]
-    assert any("1 all-to-all" in each and "will not scale" in each for each in trace.warnings)
+    assert any("1 all-to-all" in each and "scaled to other links" in each for each in trace.warnings)
 
 
 def test_shapes_give_batch_parameters_flops_and_the_loop(imported):

@@ -8,29 +8,43 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from emulator.capture.profiler import setting
+from emulator.capture.profiler.caveats import caveats
 from emulator.capture.profiler.events import KERNEL, Shape
+from emulator.capture.profiler.memory import find_memory
 from emulator.capture.profiler.operators import Operator, find_operators
+from emulator.capture.profiler.pace import Pace, find_pace
+from emulator.capture.profiler.parallelism import in_shard_units, mark_parallelism
 from emulator.capture.profiler.steps import MICROSECOND, Step, Training, transfer_times
 from emulator.capture.profiler.tensors import Description, Tensors
 from emulator.capture.profiler.timeline import Piece, cut_into_pieces
 from emulator.capture.profiler.weights import backward_passes, find_buffers, find_modules, find_parameters
-from emulator.common.text import plural
-from emulator.common.units import format_seconds
-from emulator.trace.schema import FIXED, FORMAT, VERSION, Collective, Dtype, Measurement, Primitive, Trace
-
-_UNEVEN = 2.0
-"""Steps this many times apart are not one workload."""
+from emulator.trace.file import check_trace
+from emulator.trace.schema import (
+    FIXED,
+    FORMAT,
+    UNEXPLAINED,
+    VERSION,
+    Collective,
+    Dtype,
+    Measurement,
+    Primitive,
+    Trace,
+)
 
 
 def build_trace(
     training: Training, peers: Sequence[Step], model: Trace | None, batch: int | None, gpu: str | None
 ) -> Trace:
     """`peers` are the steps of the other ranks."""
-    step, recording = training.typical_step(), training.recording
+    pace, recording = find_pace(training), training.recording
+    step, warnings = pace.typical, [*recording.warnings, *pace.warnings]
     operators = find_operators(training, step)
+    parallelism = mark_parallelism(operators, recording.world_size)
     pieces = cut_into_pieces(training, step, operators)
-    warnings = list(recording.warnings)
+    _settle_loader(pieces, pace)
 
     family = model.family if model else setting.family_of(pieces)
     shape, dtype = setting.first_input(operators)
@@ -38,8 +52,18 @@ def build_trace(
     passes = Counter(len(each) for each in backward_passes(operators))
     micro_batches = max(passes.values(), default=1)
     known = batch or (shape[0] * micro_batches if shape else setting.batch_from_copy(pieces, sample))
+    if parallelism == "shared" and not batch:
+        known, shape, sample = (
+            None,
+            (),
+            None,
+        )  # a layer's input is a part of the batch, and often sequence first
+        warnings.append(
+            "One rank's part of a model does not show the batch size. For samples a second, import it with "
+            "--batch-per-gpu set to the samples in a step on all the ranks together."
+        )
     batch = min(known or 1, 2**40)
-    if not known:
+    if not known and parallelism != "shared":
         warnings.append(
             "The profiler file does not give the batch size, so a batch of 1 stands for the recorded one. "
             "Import it with --batch-per-gpu, or profile again with record_shapes=True."
@@ -47,8 +71,10 @@ def build_trace(
     if micro_batches > 1:
         warnings.append(f"The step holds {micro_batches} backward passes; they are played as one batch.")
 
-    modules = find_modules(operators, model, warnings)
+    modules = find_modules(operators, model, [] if parallelism == "shared" else warnings)
     weights = find_parameters(operators, pieces, model, warnings)
+    if parallelism in ("fsdp", "zero2"):
+        weights = in_shard_units(operators, weights)
     layout = setting.layout_of(pieces)
     tensors = Tensors(shape[0] if shape else batch, layout == "channels-last")
     parameters = tuple(map(tensors.register, weights))
@@ -58,17 +84,14 @@ def build_trace(
         _borrow_ends(tensors, model, batch if known else model.batch)
 
     same_step = [each for each in peers if each.name == step.name]
-    transfers = dict(zip(step.exchanges, transfer_times(step, same_step or training.steps), strict=True))
+    transfers = dict(zip(step.exchanges, transfer_times(step, same_step or pace.steps), strict=True))
     primitives = _primitives(
         pieces,
         described,
         [transfers.get(each.exchange, 0.0) if each.exchange else 0.0 for each in pieces],
         recording.world_size,
     )
-    loop = setting.loop_of(pieces, operators, step, batch, warnings)
-    gpu = gpu or _device(training)
-    warnings += _caveats(training, primitives, bool(same_step), gpu)
-    return Trace(
+    trace = Trace(
         format=FORMAT,
         version=VERSION,
         # Never the file's name: TensorBoard's handler puts the host's name in it.
@@ -80,17 +103,33 @@ def build_trace(
         input=sample,
         precision=setting.precision_of(pieces, operators, weights),
         layout=layout,
-        gpu=gpu,
+        gpu=gpu or _device(training),
         world_size=recording.world_size,
-        loop=loop,
-        measurements=(_measurement(training.steps, batch),),
+        shares_model=parallelism == "shared",
+        loop=setting.loop_of(pieces, operators, pace, batch, parallelism),
+        measurements=(_measurement(training, pace, batch),),
         modules=modules,
         parameters=parameters,
         buffers=buffers,
         tensors=tuple(tensors.all),
         primitives=primitives,
-        warnings=tuple(warnings),
     )
+    check_trace(trace)
+    return replace(trace, warnings=(*warnings, *caveats(trace, pace, bool(same_step))))
+
+
+def _settle_loader(pieces: list[Piece], pace: Pace) -> None:
+    """Workers that set the pace are waited for as in the mean step. Taking over a ready batch is host work."""
+    fetches = [
+        each
+        for each in pieces
+        if each.owner == "loader" and not (each.operator and "SingleProcess" in each.operator.name)
+    ]
+    for each in fetches:
+        if pace.workers:
+            each.host = pace.loader_wait / len(fetches)
+        elif each.operator:
+            each.owner = "model"
 
 
 def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype) -> dict[Piece, Description]:
@@ -148,11 +187,13 @@ def _primitives(
     modules: tuple[str, ...] = ()
     for piece, transfer in zip(pieces, transfers, strict=True):
         operator, device, collective = piece.operator, piece.device, None
-        fixed = piece.phase == "optimizer" or piece.owner == "strategy"
+        fixed = piece.phase == "optimizer" or piece.owner == "strategy" or piece.unexplained
         work = described.get(piece) or Description(scale=FIXED if fixed else (1.0, 1.0))
         if exchange := piece.exchange:
             waited, device = max(0.0, device - transfer) * MICROSECOND, min(device, transfer)
-            collective = Collective(exchange.op, exchange.bytes or 0, exchange.ranks or world_size, waited)
+            collective = Collective(
+                exchange.op, exchange.whole_bytes or 0, exchange.ranks or world_size, waited
+            )
         calls = 0
         if operator and piece.phase == "forward" and piece.owner == "model" and piece in described:
             stack = operator.scope.modules or ((operator.layer,) if operator.layer else ())
@@ -172,7 +213,7 @@ def _primitives(
                 work.elements,
                 work.scale,
                 work.convolution,
-                launches=len(piece.work) or int(device > 0),
+                launches=len(piece.work) or int(device > 0 and not piece.unexplained),
                 module_calls=calls,
                 host_seconds=(_seconds(piece.host),),
                 device_seconds=(_seconds(device),),
@@ -194,7 +235,9 @@ def _name(piece: Piece) -> str:
     """Only an identifier is kept: anything else may hold a path or a user's name."""
     if piece.exchange:
         return piece.exchange.op
-    if piece.owner == "loader":
+    if piece.unexplained:
+        return f"{UNEXPLAINED} wait"
+    if piece.owner == "loader" or (piece.operator and piece.operator.owner == "loader"):
         return "DataLoader"
     name = piece.operator.name if piece.operator else "host"
     if name == "aten::to" and piece.kind == "copy" and not any(each.crosses_bus for each in piece.work):
@@ -214,56 +257,18 @@ def _device(training: Training) -> str | None:
     return named or next(iter(recording.devices.values()), None)
 
 
-def _measurement(steps: Sequence[Step], batch: int) -> Measurement:
-    lengths = [each.length for each in steps]
-    length, busy = statistics.median(lengths), statistics.median(each.busy for each in steps)
+def _measurement(training: Training, pace: Pace, batch: int) -> Measurement:
+    steps = pace.steps
+    busy = statistics.median(each.busy for each in steps)
+    peak, growth = find_memory(training.recording, steps, on_cpu=not len(training.work.events))
     sizes = [each.collective_bytes for each in steps if each.collective_bytes is not None]
     return Measurement(
         batch,
         len(steps),
-        _seconds(length),
-        round(statistics.pstdev(lengths) / length, 6),
+        _seconds(pace.length),
+        round(pace.spread, 6),
         device_busy_seconds=_seconds(busy) if busy else None,
         collective_bytes=min(round(statistics.median(sizes)), 2**62) if sizes else None,
+        peak_memory_bytes=peak,
+        memory_growth_bytes=growth,
     )
-
-
-def _caveats(
-    training: Training, primitives: Sequence[Primitive], with_peers: bool, gpu: str | None
-) -> list[str]:
-    found = []
-    steps = training.steps
-    if gpu is None:
-        found.append("The profiler file does not name its GPU. Import it with --gpu before trying another.")
-    if len(steps) < 3:
-        found.append(
-            f"Only {plural(len(steps), 'step')} could be used, which may not be typical. Profile 3 or more."
-        )
-    # A short step that launches as much as the others is just the host running ahead.
-    lengths = [max(each.length, each.busy) * MICROSECOND for each in steps]
-    if max(lengths) > _UNEVEN * min(lengths):
-        found.append(
-            f"The recorded steps run from {format_seconds(min(lengths))} to {format_seconds(max(lengths))}; "
-            "the median one was kept. Check that it is the one you mean."
-        )
-    optimized = sum(each.optimizes for each in steps)
-    if 0 < optimized < len(steps):
-        found.append(
-            f"The optimizer ran in {optimized} of {len(steps)} steps, and one of those was kept. "
-            "Give `predict` --accumulation if the others were micro-batches."
-        )
-    own = [each for each in primitives if each.owner == "model"]
-    if sum(each.host_seconds[0] for each in own) > sum(each.device_seconds[0] for each in own):
-        found.append(
-            "The host is the slower side of this step, and its times include the profiler's own overhead, "
-            "so unprofiled steps are likely faster. `trace record` takes that overhead out."
-        )
-    kept = Counter(each.collective.op for each in primitives if each.collective and each.owner == "model")
-    if kept:
-        listed = ", ".join(f"{count} {op}" for op, count in kept.most_common())
-        found.append(
-            f"The step's own collectives ({listed}) stay as recorded: they will not scale with GPUs or links."
-        )
-        if not with_peers:
-            found.append("They may include waiting for peers. Import every rank's file to take that out.")
-    return found

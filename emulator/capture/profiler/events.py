@@ -21,8 +21,8 @@ from emulator.trace.schema import DTYPE_BYTES, Dtype
 MAX_EVENTS = 50_000_000
 MAX_ELEMENTS = 2**44
 
-OPERATOR, NODE, ANNOTATION, MODULE, CALL, KERNEL, COPY, FILL = range(8)
-"""A NODE is one of autograd's; a CALL goes to CUDA or HIP; from KERNEL on, the GPU ran it."""
+OPERATOR, NODE, ANNOTATION, MODULE, CALL, KERNEL, COPY, FILL, MEMORY = range(9)
+"""A NODE is one of autograd's; a CALL goes to CUDA or HIP; the GPU ran a KERNEL, COPY or FILL."""
 
 _CATEGORIES = {
     **{"cpu_op": OPERATOR, "operator": OPERATOR, "user_annotation": ANNOTATION, "python_function": MODULE},
@@ -32,13 +32,17 @@ _CATEGORIES = {
 EVALUATE = "autograd::engine::evaluate_function: "
 _NODE = re.compile(rf"{EVALUATE}|torch::autograd::\w+$|\w+Backward\d*$")
 _ANNOTATION = re.compile(
-    r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|nccl:|gloo:|\w*DataParallel\.forward"
+    r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|nccl:|gloo:|\w*DataParallel\.|FSDP::"
+    r"|.*\(dynamo_timed\)"
 )
 _DTYPES: dict[str, Dtype] = {
     **{"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16", "bool": "bool"},
     **{"long": "int64", "long int": "int64", "__int64": "int64", "long long": "int64", "int": "int32"},
     **{"short": "int16", "short int": "int16", "byte": "int8", "char": "int8"},
-    **{"signed char": "int8", "unsigned char": "int8", "float8_e4m3fn": "int8", "float8_e5m2": "int8"},
+    **{
+        "signed char": "int8",
+        "unsigned char": "int8",
+    },
 }
 
 # Times are in microseconds, as in the file. `lane` is a thread or a stream; `link` is an operator's sequence
@@ -91,9 +95,11 @@ class Recording:
     host: Table
     """By start time, an enclosing span before those inside it."""
     gpu: Table
+    memory: Table
+    """Allocations and frees: `link` is the change in bytes, and `length` the total after it, or -1."""
     names: list[str]
     lanes: list[tuple[int | str, int | str]]
-    """(process, thread) for the host; (device, stream) for the GPU."""
+    """(process, thread) for the host; (device, stream) for the GPU; (device type, device) for memory."""
     details: list[_Detail]
     """Undecoded inputs, a message, or the bytes of a copy."""
     devices: dict[int, str]
@@ -144,7 +150,8 @@ def _count(raw: msgspec.Raw) -> int:
 
 
 def _dtype(name: str) -> Dtype | None:
-    return _DTYPES.get(name.lower().removeprefix("c10::"))
+    bare = name.lower().removeprefix("c10::")
+    return "fp8" if bare.startswith("float8") else _DTYPES.get(bare)
 
 
 def _what(category: str, name: str) -> int | None:
@@ -172,9 +179,12 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
     tables: dict[int, bytearray] = defaultdict(bytearray)
     no_arguments, count, finished = Arguments(), 0, False
     for batch in stream:
-        rows = defaultdict(list)
+        rows: dict[int, list[tuple[float, ...]]] = defaultdict(list)
         for event in batch:
             if event.ph != "X":
+                if event.name == "[memory]" and (args := event.args):
+                    place = lanes.setdefault((args.device_type, args.device_id), len(lanes))
+                    rows[args.rank].append((event.ts, args.total, args.allocated, 0, place, 0, MEMORY))
                 continue
             key = (event.cat, event.name)
             if key not in kinds:
@@ -232,20 +242,20 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
     cut_off, warnings = stream.cut_off and not finished, tuple(stream.warnings)
     recordings = []
     for rank in sorted(tables):
-        host, gpu = _sorted(tables.pop(rank))
-        recordings.append(Recording(rank, world_size, host, gpu, *shared, cut_off, warnings))
+        host, gpu, memory = _sorted(tables.pop(rank))
+        recordings.append(Recording(rank, world_size, host, gpu, memory, *shared, cut_off, warnings))
     return recordings
 
 
-def _sorted(packed: bytearray) -> tuple[Table, Table]:
-    """The host's events and the GPU's. Sorted in place, a column at a time, to need no second table."""
+def _sorted(packed: bytearray) -> tuple[Table, Table, Table]:
+    """The host's events, the GPU's and memory's. Sorted in place, by column, to need no second table."""
     events = np.frombuffer(packed, _ROW)
-    on_gpu = events["what"] >= KERNEL
-    order = np.lexsort((events["what"] >= CALL, -events["length"], events["start"], on_gpu))
+    group = (events["what"] >= KERNEL).astype(np.int8) + (events["what"] == MEMORY)
+    order = np.lexsort((events["what"] >= CALL, -events["length"], events["start"], group))
     for column in _ROW.names or ():
         events[column] = events[column][order]
-    split = len(events) - int(on_gpu.sum())
-    return events[:split], events[split:]
+    host, gpu, memory = np.split(events, np.bincount(group, minlength=3).cumsum()[:2])
+    return host, gpu, memory
 
 
 # The header is searched, not parsed: log text has broken its JSON in several releases.

@@ -12,7 +12,6 @@ from emulator.capture.profiler.steps import Step, Training, find_training
 from emulator.capture.profiler.stream import EXPORT
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike, unreadable
-from emulator.trace.file import check_trace
 from emulator.trace.schema import Trace
 
 Progress = Callable[[float, float], None]
@@ -59,11 +58,9 @@ def import_profile(
     training, path = chosen
     peers = [step for other, own in steps.items() if other != training.recording.rank for step in own]
     try:
-        trace = build_trace(training, peers, model, batch, gpu)
-        check_trace(trace)
+        return build_trace(training, peers, model, batch, gpu)
     except InputError as error:
         raise error.at(path) from None
-    return trace
 
 
 def _files(paths: Sequence[PathLike]) -> dict[str, int]:

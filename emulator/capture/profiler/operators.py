@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import groupby
 
 import numpy as np
 
 from emulator.capture.profiler.events import ANNOTATION, CALL, EVALUATE, MODULE, NODE, OPERATOR, Inputs
-from emulator.capture.profiler.steps import Exchange, Step, Training, during
+from emulator.capture.profiler.iterations import during
+from emulator.capture.profiler.steps import Exchange, Step, Training
 from emulator.common.errors import InputError
 from emulator.trace.schema import Kind, Owner, Phase
 
@@ -50,9 +52,11 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ),
     ("reduction", r"triton_(red|per)|binary_cross_entropy"),
 )
-_TALK = re.compile(r"c10d::|nccl:|record_param_comms")
+TALK = re.compile(r"c10d::|nccl:|record_param_comms")
 _LOSS = re.compile(r"aten::(\w*_loss|\w*cross_entropy|log_softmax|kl_div)")
-_BUFFER_SYNC = re.compile(r"aten::(\w*flatten_dense_tensors|copy_|cat|to)$")
+_FSDP = re.compile(r"FSDP::|FullyShardedDataParallel\.(?!forward)")
+_COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph")
+_HEAVY = ("convolution", "matmul", "recurrent", "attention")
 
 
 @lru_cache(maxsize=4096)
@@ -90,6 +94,11 @@ class Scope:
     optimizer: str = ""
     in_ddp: bool = False
     in_reducer: bool = False
+    in_fsdp: bool = False
+    """In one of FSDP's hooks."""
+    compiled: bool = False
+    function: str = ""
+    """The innermost autograd node or custom function."""
 
 
 @dataclass(eq=False, slots=True)
@@ -137,6 +146,8 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
                         span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
                     )
                 visit(child, inner)
+            if span.what == OPERATOR and span.link >= 0 and "::" not in span.name and operators[before:]:
+                operators[-1].sequences.append(span.link)  # only a custom function itself has the number
             if span.what != NODE or (len(operators) > before and span.name != ACCUMULATE):
                 return
             start = span.end if len(operators) > before else span.start
@@ -163,7 +174,7 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
         raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
     _pair(operators, gradients)
     _mark_phases(operators, training)
-    _mark_strategy(operators)
+    _mark_passes(operators)
     return operators
 
 
@@ -202,10 +213,10 @@ def _is_whole(span: Span) -> bool:
     """Whether a span counts as one operator, rather than as a container of others."""
     if span.name == ACCUMULATE:
         # Older releases record DDP's hook inside it.
-        return not any(_TALK.match(each.name) for each in span.descendants())
+        return not any(TALK.match(each.name) for each in span.descendants())
     if span.what == CALL or span.name.startswith("enumerate(DataLoader)"):
         return True
-    if _TALK.match(span.name) or span.name == COPY_OUT:
+    if TALK.match(span.name) or span.name == COPY_OUT:
         return True
     if span.what != OPERATOR:
         return False
@@ -225,7 +236,16 @@ def _enter(span: Span, scope: Scope) -> Scope:
     elif span.name.startswith("Optimizer."):
         optimizer = optimizer or span.name
     in_ddp = scope.in_ddp or span.name == "DistributedDataParallel.forward"
-    return Scope(modules, node, optimizer, in_ddp, scope.in_reducer or "::reducer::" in span.name)
+    return Scope(
+        modules,
+        node,
+        optimizer,
+        in_ddp,
+        scope.in_reducer or "::reducer::" in span.name,
+        scope.in_fsdp or bool(_FSDP.match(span.name)),
+        scope.compiled or bool(_COMPILED.match(span.name)),
+        span.name if span.what in (OPERATOR, NODE) and "::" not in span.name else scope.function,
+    )
 
 
 def _pair(operators: list[Operator], gradients: dict[int, Inputs]) -> None:
@@ -247,7 +267,7 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
     def starts_forward(each: Operator) -> bool:
         if each.scope.node or each.scope.optimizer or each.name.startswith("enumerate("):
             return False
-        return each in differentiated or each.kind in ("convolution", "matmul", "recurrent")
+        return each in differentiated or each.kind in _HEAVY or each.scope.compiled
 
     phase: Phase = "load"
     fetched = False
@@ -281,45 +301,32 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
         each.owner = "loader" if loads else "model"
 
 
+def _mark_passes(operators: list[Operator]) -> None:
+    """Whatever leads up to a backward pass is its forward, also where no sequence number says so.
+
+    That is how compiled graphs, a pipeline's interleaved passes and later micro-batches look.
+    """
+    runs = [list(run) for _, run in groupby(operators, key=lambda each: each.phase == "backward")]
+    for index, run in enumerate(runs):
+        if run[0].phase == "backward":
+            continue
+        stepped = max((i + 1 for i, each in enumerate(run) if "step" in each.scope.optimizer), default=0)
+        rest = [each for each in run[stepped:] if each.owner == "model" and not each.scope.optimizer]
+        if index == len(runs) - 1:
+            if not stepped and not any("Launch" in call.name for each in run for call in each.calls):
+                for each in rest if all(one.kind == "view" for one in rest) else ():
+                    each.phase = "backward"  # only the wait for its kernels
+        elif index:
+            for each in rest if any(one.kind in _HEAVY or one.scope.compiled for one in rest) else ():
+                each.phase = "forward" if each.phase == "optimizer" else each.phase
+        elif all(each.phase != "forward" for each in run):
+            for each in rest:
+                copies = each.kind == "copy" and not each.scope.compiled
+                each.phase = each.phase if copies else "forward"
+
+
 def _finalizes(each: Operator) -> bool:
     """Mirrors Reducer::finalize_backward, and gradient averaging written by hand."""
     if each.scope.optimizer:
         return False
-    return each.name in (COPY_OUT, "aten::as_strided") or bool(
-        _TALK.match(each.name) or each.scope.in_reducer
-    )
-
-
-def _mark_strategy(operators: list[Operator]) -> None:
-    """Finds what DDP adds to the model's own work."""
-    reduces = False
-    summed = [one for each in operators if each.phase == "backward" for one in each.exchanges]
-    one_per_gradient = len(summed) == sum(each.kind == "accumulate" for each in operators)
-    for each in operators:
-        node = each.scope.node
-        outside_model = node is None or node.name.endswith(ACCUMULATE) or one_per_gradient
-        if each.phase in ("backward", "optimizer") and outside_model:
-            # A few bytes after backward are a loss or a norm being logged.
-            sizes = [one.bytes for one in each.exchanges if one.op == "allreduce"]
-            if not each.scope.optimizer and any(node or size is None or size > 64 for size in sizes):
-                each.owner, reduces = "strategy", True
-    leading: list[Operator] | None = []
-    for each in operators:
-        node = each.scope.node
-        hooked = node is not None and node.name.endswith(ACCUMULATE) and each.kind != "accumulate"
-        afterwards = each.phase == "backward" and node is None and not each.exchanges
-        if each.scope.in_reducer or each.name == COPY_OUT or (reduces and (hooked or afterwards)):
-            each.owner = "model" if each.scope.optimizer else "strategy"
-        # DistributedDataParallel._sync_buffers runs before the wrapped module does.
-        if not each.scope.in_ddp:
-            leading = []
-        elif leading is not None and each.phase != "load":
-            talks = bool(_TALK.match(each.name)) and all(one.op == "broadcast" for one in each.exchanges)
-            if talks or each.kind == "view" or _BUFFER_SYNC.match(each.name):
-                leading.append(each)
-                continue
-            if any(one.exchanges for one in leading):
-                last = max(i for i, one in enumerate(leading) if one.exchanges or one.name == "aten::copy_")
-                for one in leading[: last + 1]:
-                    one.owner = "strategy"
-            leading = None
+    return each.name in (COPY_OUT, "aten::as_strided") or bool(TALK.match(each.name) or each.scope.in_reducer)

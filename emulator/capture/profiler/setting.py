@@ -8,18 +8,21 @@ from collections import Counter
 
 from emulator.capture.profiler.events import Shape
 from emulator.capture.profiler.operators import Operator
-from emulator.capture.profiler.steps import MICROSECOND, Step
+from emulator.capture.profiler.pace import Pace
+from emulator.capture.profiler.parallelism import Parallelism
 from emulator.capture.profiler.timeline import Piece
 from emulator.capture.profiler.weights import Weight
 from emulator.common.errors import InputError
-from emulator.common.units import format_seconds
 from emulator.costs.table import ARITHMETIC
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Family, InputOn, Layout, Loop, Optimizer, Precision
 
 _TF32_SHARE = 0.25
 """Of arithmetic's time; much of the rest is the reorders around those kernels."""
+_FP8_SHARE = 0.2
+"""Of arithmetic's time: attention and the output layer stay in 16 bits."""
 _KERNEL_TYPES: dict[Dtype, str] = {
+    "fp8": "fp8|e4m3|e5m2|f8f8|_f8_|nvjet_[qr]",
     "bf16": "bf16|bfloat16|_bbs_",
     "fp16": r"fp16|(?<!b)f16|half|h884|h1688|h16816|hgemm|_hhs_|nvjet_h",
     "fp64": "dgemm|d884|f64",
@@ -67,17 +70,22 @@ def precision_of(
             named = next(
                 (dtype for dtype, pattern in _KERNEL_TYPES.items() if re.search(pattern, names)), None
             )
-            seconds[piece.operator.inputs.dtype(0) or named or "fp32"] += round(piece.device) + 1
+            named = "fp8" if piece.operator.name == "aten::_scaled_mm" else named
+            given = None if named == "fp8" else piece.operator.inputs.dtype(0)
+            seconds[given or named or "fp32"] += round(piece.device) + 1
+    if seconds["fp8"] > _FP8_SHARE * seconds.total():
+        return "fp8"
     dtype = seconds.most_common(1)[0][0] if seconds else "fp32"
     if dtype == "fp16" or dtype == "bf16":
+        mixed: Precision = "amp" if dtype == "fp16" else "bf16-mixed"
         if any(each.ready and each.ready.inputs.dtype(0) for each in parameters):
             return (
-                "amp"
+                mixed
                 if max(parameters, key=lambda each: each.tensor.elements).tensor.dtype == "fp32"
                 else dtype
             )
         casts = any(each.scope.node and "ToCopyBackward" in each.scope.node.name for each in operators)
-        return "amp" if casts else dtype
+        return mixed if casts else dtype
     if dtype == "fp64":
         return dtype
     kernels = [work for each in pieces if each.kind in ARITHMETIC for work in each.work]
@@ -104,7 +112,7 @@ def uploads(pieces: list[Piece]) -> list[Piece]:
 
 
 def loop_of(
-    pieces: list[Piece], operators: list[Operator], step: Step, batch: int, warnings: list[str]
+    pieces: list[Piece], operators: list[Operator], pace: Pace, batch: int, parallelism: Parallelism | None
 ) -> Loop:
     copies = uploads(pieces)
     input_on: InputOn = "device"
@@ -115,28 +123,32 @@ def loop_of(
     loaders = [each for each in operators if each.owner == "loader"]
     loading = sum(each.end - each.start for each in loaders)
     inline = bool(loaders) and all("SingleProcess" in each.name for each in loaders)
-    if loaders and not inline:
-        waited = format_seconds(loading * MICROSECOND)
-        warnings.append(
-            "The DataLoader's workers are not in a profiler file, so the loader is assumed to keep up"
-            + (f", though the recorded step waited {waited} for it" if loading > 0.05 * step.length else "")
-            + ". To model it, give `predict` --workers and --loader-ms-per-sample."
-        )
+    if pace.workers and not inline:
+        loading = pace.length * pace.workers
     clearing = [each for each in operators if "zero_grad" in each.scope.optimizer]
     keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)
+    graphs = any("GraphLaunch" in call.name for each in operators for call in each.calls)
     return Loop(
         optimizer=_optimizer(operators),
         input_on=input_on,
         sync="step" if _waits_between_steps(pieces) else "none",
         zero_grad="keep" if keeps else "none",
-        workers=0 if inline else None,
-        loader_ms_per_sample=loading / 1000 / batch if inline else None,
+        workers=0 if inline else pace.workers,
+        loader_ms_per_sample=loading / 1000 / batch if inline or pace.workers else None,
+        strategy=None if parallelism == "shared" else parallelism,
+        compile="cuda-graphs"
+        if graphs
+        else "yes"
+        if any(each.scope.compiled for each in operators)
+        else None,
     )
 
 
 def _optimizer(operators: list[Operator]) -> Optimizer | None:
     stepping = [each for each in operators if each.scope.optimizer.startswith("Optimizer.step")]
     name = stepping[0].scope.optimizer.lower() if stepping else ""
+    if not any(each.phase == "optimizer" and not each.scope.optimizer for each in operators) and not name:
+        return "none"
     if "adam" in name:
         return "fused-adam" if "fused" in name or any("_fused_" in each.name for each in stepping) else "adam"
     return "sgd" if "sgd" in name else "lamb" if "lamb" in name else None

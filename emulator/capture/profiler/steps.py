@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-import statistics
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.capture.profiler.events import ANNOTATION, CALL, NODE, Message, Recording, Table
+from emulator.capture.profiler.events import CALL, NODE, Message, Recording, Table
+from emulator.capture.profiler.iterations import Iteration, covered, during, find_iterations
 from emulator.common.errors import InputError
 from emulator.common.text import fold
 from emulator.trace.schema import DTYPE_BYTES
 
 MICROSECOND = 1e-6
 NCCL_KERNEL = r"(?:void )?[nr]ccl(?:Dev)?(?:Kernel|[A-Z])"
+_COMPILES = r".*\(dynamo_timed\)"
 _BOTH = "Profile with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
 _OPS = ("allreduce", "allgather", "reduce-scatter", "all-to-all", "broadcast", "reduce", "gather", "scatter")
 
@@ -48,6 +48,13 @@ class Exchange:
     kernel: int | None
     """Its index in `GpuWork`."""
     length: float
+    parts: int = 1
+    """Where `bytes` is one rank's input to an allgather: how many of those make the whole."""
+
+    @property
+    def whole_bytes(self) -> int | None:
+        """As nccl-tests counts."""
+        return self.bytes and min(self.bytes * self.parts, 2**62)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,11 @@ class Step:
     busy: float
     exchanges: tuple[Exchange, ...]
     optimizes: bool
+    done: float
+    """When the GPU finished what it launched."""
+    loading: float
+    """Time spent waiting for a DataLoader's workers."""
+    compiling: float
 
     @property
     def length(self) -> float:
@@ -77,22 +89,6 @@ class Training:
     work: GpuWork
     steps: tuple[Step, ...]
 
-    def typical_step(self) -> Step:
-        """The real step of median length.
-
-        Medians per operator would drop every stall that moves about, and so sum to less than any real step;
-        means would spread one slow step over all. A real step also keeps its waits consistent.
-        """
-        steps = [each for each in self.steps if each.optimizes] or self.steps
-        length = statistics.median_low(each.length for each in steps)
-        return next(each for each in steps if each.length == length)
-
-
-def during(events: Table, start: float, end: float) -> Table:
-    # Bisecting a column in place: np.searchsorted would copy it for every step.
-    starts = events["start"]
-    return events[bisect_left(starts, start) : bisect_left(starts, end)]
-
 
 def find_training(recording: Recording) -> Training:
     host, gpu = recording.host, recording.gpu
@@ -107,24 +103,25 @@ def find_training(recording: Recording) -> Training:
     _check_devices(recording, host, nodes, work)
 
     optimizers = host[recording.named(r"Optimizer\.step", host)]
-    marks = host[recording.named("ProfilerStep#", host) & (host["what"] == ANNOTATION)]
-    spans = [(recording.names[row[3]], row[0], row[0] + row[1]) for row in marks.tolist()]
-    spans = [each for each in spans if len(during(nodes, *each[1:]))]
-    spans = spans or _unmarked_steps(host, nodes, optimizers, work)
-    spans = _whole(spans, recording, host, work)
+    spans = _whole(find_iterations(recording, optimizers, work.events), recording, host, work)
     if not spans:
         cause = "is cut off before the end of its first step" if recording.cut_off else "has no whole step"
         raise InputError(f"{cause}. Export it again, and let the profiler finish writing.")
 
     talk = host[recording.named("nccl:|gloo:|c10d::|record_param_comms", host)]
     is_nccl = recording.named(NCCL_KERNEL, work.events)
+    loads = host[recording.named(r"enumerate\(DataLoader\)#_MultiProcessing", host)]
+    compiles = host[recording.named(_COMPILES, host)]
     steps = []
     for name, start, end in spans:
         launches = work.between(start, end)
         kernels = (launches.start + np.flatnonzero(is_nccl[launches])).tolist()
         exchanges = _exchanges(recording, during(talk, start, end), work, kernels)
         optimizes = bool(len(during(optimizers, start, end)))
-        steps.append(Step(name, start, end, _union(work.events[launches]), exchanges, optimizes))
+        events = work.events[launches]
+        done = float((events["start"] + events["length"]).max()) if len(events) else end
+        waits = (covered(during(each, start, end)) for each in (loads, compiles))
+        steps.append(Step(name, start, end, covered(events), exchanges, optimizes, done, *waits))
     return Training(recording, work, tuple(steps))
 
 
@@ -185,22 +182,7 @@ def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWor
         )
 
 
-_Span = tuple[str, float, float]
-
-
-def _unmarked_steps(host: Table, nodes: Table, optimizers: Table, work: GpuWork) -> list[_Span]:
-    """Without ProfilerStep, a step ends with the last optimizer that runs before the next backward pass."""
-    passed = np.searchsorted(nodes["start"], optimizers["start"]).tolist()
-    ends = dict(zip(passed, (optimizers["start"] + optimizers["length"]).tolist(), strict=True))
-    ends.pop(0, None)
-    edges = [float(host["start"][host["what"] < CALL][0]), *ends.values()]
-    if len(edges) <= 2:
-        last = max((each["start"] + each["length"]).max() for each in (host, work.events) if len(each))
-        edges[1:] = [float(last)]
-    return [(f"step {index}", edges[index], edges[index + 1]) for index in range(len(edges) - 1)]
-
-
-def _whole(spans: list[_Span], recording: Recording, host: Table, work: GpuWork) -> list[_Span]:
+def _whole(spans: list[Iteration], recording: Recording, host: Table, work: GpuWork) -> list[Iteration]:
     """Drops the steps whose work was not, or not all, written."""
     times = work.launched if len(work.events) else host["start"][host["what"] < CALL]
     counts = [int(np.diff(np.searchsorted(times, each[1:]))[0]) for each in spans]
@@ -210,16 +192,6 @@ def _whole(spans: list[_Span], recording: Recording, host: Table, work: GpuWork)
         followed = [count for each, count in zip(spans, counts, strict=True) if times[-1] >= each[2]]
         least = max(1.0, 0.99 * max(followed, default=math.inf))
     return [each for each, count in zip(spans, counts, strict=True) if count >= least and each[2] > each[1]]
-
-
-def _union(events: Table) -> float:
-    if not len(events):
-        return 0.0
-    order = np.argsort(events["start"])
-    starts = events["start"][order] - events["start"].min()
-    ends = starts + events["length"][order]
-    covered = np.concatenate(([0.0], np.maximum.accumulate(ends)[:-1]))
-    return float(np.maximum(0, ends - np.maximum(starts, covered)).sum())
 
 
 def _op(name: str) -> str:
@@ -257,7 +229,11 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
             # gloo's span is on a worker thread, some time after the call that queued it.
             issued = queued.pop(0) if name.startswith("gloo:") and queued else start
             length = 0.0 if kernel is None else float(work.events["length"][kernel])
-            found.append(Exchange(_op(name), size, message.ranks if message else 0, issued, kernel, length))
+            if _op(name) == "collective" and kernel is not None:  # `nccl:coalesced` does not say what it ran
+                name = message.op if message else recording.names[work.events["name"][kernel]].split("(")[0]
+            parts = recording.world_size if _op(name) == "allgather" and not message else 1
+            ranks = message.ranks if message else 0
+            found.append(Exchange(_op(name), size, ranks, issued, kernel, length, parts))
     for kernel in waiting:
         _, length, _, name_id, _, detail, _ = work.events[kernel].tolist()
         told = recording.details[detail]

@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from emulator.common.errors import InputError
-from emulator.common.files import PathLike, unreadable
+from emulator.common.files import PathLike, note_input, unreadable
 from emulator.common.text import plural
 from emulator.common.units import GIB, KIB, MIB, format_bytes
 
@@ -33,6 +33,7 @@ EXPORT = "Give a file written by torch.profiler's export_chrome_trace or tensorb
 
 _Id = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _Size = Annotated[int, Meta(ge=-1, le=2**48)]
+_Change = Annotated[int, Meta(ge=-(2**48), le=2**48)]
 _NOTHING = Raw(b"")
 
 
@@ -43,6 +44,10 @@ class Arguments(Struct, frozen=True, gc=False):
     stream: int | str = -1
     rank: Annotated[int, Meta(ge=-1, le=2**24)] = -1
     bytes: _Size = 0
+    allocated: _Change = field(name="Bytes", default=0)
+    total: _Change = field(name="Total Allocated", default=-1)
+    device_type: _Change = field(name="Device Type", default=0)
+    device_id: _Change = field(name="Device Id", default=0)
     size: Raw = _NOTHING
     """On a HIP call: the bytes that its copy does not carry."""
     dims: Raw = field(name="Input Dims", default=_NOTHING)
@@ -176,6 +181,7 @@ class EventStream:
     def _text(self) -> Iterator[bytes]:
         """UTF-8, also where PowerShell's redirection has turned the file into UTF-16."""
         decoder, total = None, 0
+        note_input(self._path)
         try:
             with open(self._path, "rb") as file:
                 for chunk in _unpacked(file):

@@ -25,6 +25,8 @@ _HAND_OVER = 20.0
 _DEEP_QUEUE = 128
 """With this many launches outstanding, a slow launch call is waiting for room in the queue."""
 _WORTH_A_PRIMITIVE = 50.0
+_LONG_IDLE, _LONG_IDLE_SHARE = 500.0, 0.01
+"""A GPU that idles this long, and for this share of the step, with work to do, was waiting for something."""
 _KERNEL_KINDS: dict[Kind, str] = {
     "attention": "flash|fmha|attention",
     "convolution": "convol|fprop|dgrad|wgrad|winograd",
@@ -70,6 +72,8 @@ class Piece:
     exchange: Exchange | None = None
     blocks: bool = False
     """A copy that holds the host until it is done."""
+    unexplained: bool = False
+    """Its stream waited this long for something that the file does not show."""
 
     @property
     def end(self) -> float:
@@ -131,6 +135,10 @@ class _Timeline:
             if call.end < work.stream_free and work.start - work.stream_free < _HAND_OVER
         ]
         self._pause = statistics.fmean(pauses or [0.0])
+        # The GPU's clock may be offset from the host's, which makes every kernel look late.
+        lags = [work.start - call.end for call in calls for work in self._work[call.link]]
+        self._offset = max(0.0, min(lags, default=0.0))
+        self._long_idle = max(_LONG_IDLE, _LONG_IDLE_SHARE * step.length)
         self._clock = step.start
         self._owed: dict[Owner, float] = defaultdict(float)
         self._phase: Phase = operators[0].phase
@@ -200,6 +208,11 @@ class _Timeline:
             ready = max(call.start if blocks else call.end, work.stream_free)
             waits = self._awaited(work, ready)
             alone = work.exchange is not None or work.crosses_bus
+            if not blocks and (idle := self._idle_before(work, ready)) > self._long_idle:
+                self._settle(0.0)
+                piece = self._add(operator, "view")
+                piece.stream, piece.waits, piece.device, piece.unexplained = work.stream, waits, idle, True
+                piece = None
             if piece is None or waits or alone or piece.stream != work.stream:
                 kind = _kind_of_work(work) if operator.kind in ("view", "other") else operator.kind
                 piece = self._add(operator, "collective" if work.exchange else "copy" if alone else kind)
@@ -223,6 +236,13 @@ class _Timeline:
         if not blocks:
             self._clock = max(self._clock, call.end)
         return piece
+
+    def _idle_before(self, work: Work, ready: float) -> float:
+        """How long it could have run, while nothing that it might have waited for came to an end."""
+        if work.start - ready <= self._long_idle:
+            return 0.0
+        ended = self._ended[: np.searchsorted(self._ended, min(work.start + _SLACK, work.end))]
+        return work.start - max(ready + self._offset, float(ended[-1]) if len(ended) else 0.0)
 
     def _queue(self, call: Span) -> int:
         return int(np.searchsorted(self._launched, call.start) - np.searchsorted(self._ended, call.start))

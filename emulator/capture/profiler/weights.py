@@ -38,8 +38,8 @@ def find_parameters(
         )
     if not tensors:
         warnings.append(
-            "The profiler file does not give the parameters' sizes, so it answers for one GPU only. "
-            "Give --model, or --params to `predict`, or profile again with record_shapes=True."
+            "The profiler file does not give the parameters' sizes, so it answers only for one GPU and for "
+            "the recorded count. Give --model, or --params to `predict`, or profile again with record_shapes=True."
         )
     pairs = reversed(list(zip(tensors, ready, strict=False)))
     return [Weight(f"parameter_{index}", *pair) for index, pair in enumerate(pairs)]

@@ -9,6 +9,7 @@ import click
 from emulator.cli.output import json_option, print_json, warn
 from emulator.cli.trace.importer import import_files, import_options
 from emulator.common.errors import InputError
+from emulator.common.files import rereadable
 from emulator.trace.schema import Trace
 
 
@@ -16,6 +17,7 @@ def _open(files: tuple[str, ...], lacking: dict[str, str | None]) -> Trace:
     from emulator.models.builtin import load_builtin
     from emulator.trace.file import is_our_trace, read_trace
 
+    files = tuple(map(rereadable, files))
     path = files[0]
     is_name = not os.path.exists(path) and not any(mark in path for mark in ("/", os.sep, ".json", ".gz"))
     if len(files) > 1 or not (is_name or (os.path.isfile(path) and is_our_trace(path))):

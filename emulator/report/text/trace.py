@@ -6,6 +6,7 @@ from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_count, format_seconds
 from emulator.report.text.table import bar, format_table
 from emulator.studies.trace_summary import TraceSummary
+from emulator.trace.schema import UNEXPLAINED
 
 _VERDICTS = {
     "compute": "Bound by the GPU",
@@ -39,7 +40,14 @@ def format_recorded(summary: TraceSummary) -> str:
         plural(summary.primitives, "primitive"),
     ]
     rows = [("model", ", ".join(model + ([f"{_flops(summary.flops)} a step"] if summary.flops else [])))]
-    loop = {"optimizer": summary.loop.optimizer, "input on": summary.loop.input_on, "sync": summary.loop.sync}
+    loop: dict[str, str | None] = {
+        "optimizer": summary.loop.optimizer,
+        "input on": summary.loop.input_on,
+        "sync": summary.loop.sync,
+    }
+    loop |= {"strategy": summary.loop.strategy, "compile": summary.loop.compile}
+    if summary.shares_model:
+        rows.append(("ranks", "share one model; this is one rank's part"))
     if any(loop.values()):
         rows.append(("loop", ", ".join(f"{name} {value}" for name, value in loop.items() if value)))
     measured, replayed = summary.measured_step_seconds, summary.replayed_step_seconds
@@ -79,7 +87,7 @@ def _phases(summary: TraceSummary) -> str:
     rows = [("phase", "", "of the step", "host", _device(summary))]
     for name, each in summary.phases.items():
         own, host, device = (
-            format_seconds(time or 0.0, step)
+            "" if time is None else format_seconds(time, step)
             for time in (each.seconds, each.host_seconds, each.device_seconds)
         )
         rows.append((name, bar((each.seconds or 0.0) / step, ""), own, host, device))
@@ -92,6 +100,12 @@ def _verdict(summary: TraceSummary) -> str:
     verdict = _VERDICTS[summary.bottleneck]
     if summary.gpu == "cpu" and summary.bottleneck in ("compute", "host"):
         verdict = "Bound by compute" if summary.bottleneck == "compute" else "Bound by Python and dispatch"
+    if (
+        (waited := summary.phases.get(UNEXPLAINED))
+        and (waited.seconds or 0.0) > summary.resources[summary.bottleneck] / 2
+        and summary.bottleneck == "host"
+    ):
+        verdict = "Bound by a wait whose cause the recording does not show, which counts as the host's"
     shares = {name: seconds / summary.replayed_step_seconds for name, seconds in summary.resources.items()}
     listed = ", ".join(
         f"{_device(summary) if name == 'compute' else name} {share:.0%}"
@@ -119,5 +133,5 @@ def _collectives(summary: TraceSummary) -> str:
     for each in summary.collectives:
         size = format_bytes(each.bytes) if each.bytes else "unknown"
         times = format_seconds(each.transfer_seconds), format_seconds(each.peer_wait_seconds)
-        rows.append((each.op, str(each.count), size, *times, "as recorded" if each.kept else "simulated"))
+        rows.append((each.op, str(each.count), size, *times, "scaled" if each.kept else "simulated"))
     return format_table(rows, "lrrrrl")

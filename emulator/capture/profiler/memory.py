@@ -1,0 +1,37 @@
+"""Peak memory, from the events that profile_memory=True writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from emulator.capture.profiler.events import Recording
+from emulator.capture.profiler.steps import Step
+
+_HOST_TYPE = 0
+"""c10::DeviceType::CPU."""
+
+
+def find_memory(recording: Recording, steps: Sequence[Step], on_cpu: bool) -> tuple[int | None, int | None]:
+    """The peak, and how far it lies above the least that a step held.
+
+    Files from before late 2021 have no running totals, and a CPU's start at zero with the profiler. Those
+    give only the second figure.
+    """
+    events = recording.memory
+    wanted = np.array([(kind == _HOST_TYPE) == on_cpu for kind, _ in recording.lanes], dtype=bool)
+    events = events[wanted[events["lane"]]]
+    if not len(events):
+        return None, None
+    events = events[events["lane"] == np.bincount(events["lane"]).argmax()]
+    changes = events["link"].astype(float)
+    counted = bool((events["length"] >= 0).all()) and not on_cpu
+    totals = events["length"] if counted else changes.cumsum()
+    peak = growth = 0.0
+    for step in steps:
+        rows = slice(*np.searchsorted(events["start"], (step.start, step.end)).tolist())
+        if len(held := np.append(totals[rows], totals[rows] - changes[rows])):
+            peak, growth = max(peak, held.max()), max(growth, held.max() - held.min())
+    growth = min(growth, peak if counted else 2.0**60)
+    return (int(peak) or None) if counted else None, int(growth) or None

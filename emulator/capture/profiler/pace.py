@@ -1,0 +1,131 @@
+"""Tells a loop's steady steps from its start, and finds how long a step takes in the long run."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from emulator.capture.profiler.steps import MICROSECOND, Step, Training
+from emulator.common.errors import InputError
+from emulator.common.text import plural
+from emulator.common.units import format_seconds
+
+_NOTICED = 0.05
+"""A smaller share of a step is not worth acting on."""
+_WARMING = 2.0
+"""Leading steps that are this many times as long as the later ones are still warming up."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Times are in microseconds."""
+
+    steps: tuple[Step, ...]
+    typical: Step
+    """The real step of median length.
+
+    Medians per operator would drop every stall that moves about, and so sum to less than any real step;
+    means would spread one slow step over all. A real step also keeps its waits consistent.
+    """
+    length: float
+    spread: float
+    workers: int | None = None
+    """If the loader's workers set the pace: how many there seem to be."""
+    loader_wait: float = 0.0
+    """And how long the mean step then waits for them."""
+    warnings: tuple[str, ...] = ()
+
+
+def find_pace(training: Training) -> Pace:
+    warnings: list[str] = []
+    steps = _without_warm_up(_without_compilation(training.steps, warnings), warnings)
+    lengths = [each.length for each in steps]
+    periods = [later.done - earlier.done for earlier, later in pairwise(steps)] or [steps[0].busy]
+    if statistics.median(periods) > (1 + _NOTICED) * statistics.median(lengths) and _falls_behind(steps):
+        warnings.append(
+            f"The host's steps of {_text(statistics.median(lengths))} ran ahead of the GPU, so the step is the "
+            f"GPU's {_text(statistics.median(periods))}."
+        )
+        lengths = periods[:1] * (len(steps) - len(periods)) + periods
+    timed = list(zip(lengths, steps, strict=True))
+    timed = [each for each in timed if each[1].optimizes] or timed
+    lengths = [each for each, _ in timed]
+    middle, length = statistics.median_low(lengths), statistics.median(lengths)
+    typical = next(step for each, step in timed if each == middle)
+    pace = _with_loader(Pace(steps, typical, length, statistics.pstdev(lengths) / length), warnings)
+    return replace(pace, warnings=tuple(warnings))
+
+
+def _text(microseconds: float) -> str:
+    return format_seconds(microseconds * MICROSECOND)
+
+
+def _falls_behind(steps: tuple[Step, ...]) -> bool:
+    """Whether the GPU's backlog grows, rather than coming and going with the host's stalls."""
+    lags = [each.done - each.end for each in steps]
+    return len(steps) == 1 or lags[-1] - lags[0] > _NOTICED * (steps[-1].end - steps[0].end)
+
+
+def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
+    """The rest of such a step is no use either: it tunes kernels and fills caches."""
+    kept = tuple(each for each in steps if each.compiling <= _NOTICED * each.length)
+    if not kept:
+        raise InputError(
+            f"has no step without compilation: torch.compile took {_text(sum(s.compiling for s in steps))} of "
+            f"the {_text(sum(s.length for s in steps))} profiled. Profile later steps, with "
+            "schedule=torch.profiler.schedule(wait=5, warmup=2, active=5)."
+        )
+    if len(kept) < len(steps):
+        warnings.append(f"Left out {plural(len(steps) - len(kept), 'step')} in which torch.compile compiled.")
+    return kept
+
+
+def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
+    def own(step: Step) -> float:
+        return max(step.length - step.loading, step.busy)
+
+    # With gradient accumulation, the first step may simply be the one that runs the optimizer.
+    first = 0
+    while later := [own(each) for each in steps[first + 1 :] if each.optimizes == steps[first].optimizes]:
+        if own(steps[first]) <= _WARMING * statistics.median_high(later):
+            break
+        first += 1
+    if first:
+        warnings.append(
+            f"Left out {plural(first, 'slow step')} at the start as warm-up; the first took {_text(steps[0].length)}."
+        )
+    return steps[first:]
+
+
+def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
+    """Workers start together, so they deliver together: a loop that outruns them waits once per worker."""
+    steps, longest = pace.steps, max(each.loading for each in pace.steps)
+    if sum(each.loading for each in steps) <= _NOTICED * sum(each.length for each in steps):
+        return pace
+    stalls = [index for index, each in enumerate(steps) if each.loading > longest / 2]
+    if len(steps) > 1 and len(stalls) == 1:
+        warnings.append(
+            f"One step waited {_text(longest)} for the DataLoader. If that recurs, the loader sets the pace; "
+            "to see it, profile at least twice as many steps as the loader has workers."
+        )
+        # The batch that starts an epoch always has to be waited for.
+        calm = tuple(each for each in steps if each.loading <= longest / 2)
+        length = statistics.median(each.length for each in calm)
+        return replace(pace, typical=calm[0], length=length) if len(calm) == 1 else pace
+    workers = statistics.median_low([later - earlier for earlier, later in pairwise(stalls)] or [1])
+    rounds = steps if workers == 1 else steps[stalls[0] + 1 : stalls[-1] + 1]
+    if workers == 1 and len(stalls) == len(steps):
+        length, wait = pace.length, pace.typical.loading
+    else:
+        length = statistics.fmean(each.length for each in rounds)
+        wait = statistics.fmean(each.loading for each in rounds)
+    bursts = f"every {workers} steps, so it is taken to have {workers} workers"
+    warnings.append(
+        f"The DataLoader sets the pace, at a batch every {_text(length)} on average. The loop waits for it "
+        f"{bursts if workers > 1 else 'at most steps, so its workers count as one'}. Try more with --workers."
+    )
+    times = [sum(s.length for s in steps[a + 1 : b + 1]) / (b - a) for a, b in pairwise(stalls)] or [length]
+    return replace(
+        pace, length=length, spread=statistics.pstdev(times) / length, workers=workers, loader_wait=wait
+    )
