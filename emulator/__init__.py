@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from emulator.api import Plan, Prediction, Sweep, Versus, plan, predict, sweep, versus
-    from emulator.capture.meta.capture import capture
+    from emulator.capture import CallablePackage
     from emulator.capture.record.recorder import record
     from emulator.common.errors import InputError
+
+    capture: CallablePackage
 
 __version__ = "0.1.0"
 __all__ = [

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from emulator.trace.schema import Trace
 
 
-class _CallablePackage(ModuleType):
+class CallablePackage(ModuleType):
     def __call__(
         self,
         model: Any,
@@ -36,4 +36,4 @@ class _CallablePackage(ModuleType):
         return capture(model, example, input=shape, batch=batch, loss=loss, name=name)
 
 
-sys.modules[__name__].__class__ = _CallablePackage
+sys.modules[__name__].__class__ = CallablePackage

@@ -94,7 +94,8 @@ def traffic_sentences(p: Prediction) -> list[str]:
     phases = {name: each for name, each in p.phases.items() if name in _TRAFFIC and each.busy_seconds}
     if not phases or not in_tokens(p) or p.job.machine.gpus == 1:
         return []
-    waited = sum(each.seconds for each in phases.values())
+    # Part of such a phase can be Python or a cast, which no link would shorten.
+    waited = min(sum(each.seconds for each in phases.values()), p.resources["link"] + p.resources["network"])
     share = f"{waited / p.step_seconds:.0%}" if waited >= 0.01 * p.step_seconds else "under 1%"
     text = f"The step waits for traffic between the GPUs for {share} of its time"
     if (network := min(waited, p.resources["network"]) / p.step_seconds) >= 0.01:
@@ -103,6 +104,8 @@ def traffic_sentences(p: Prediction) -> list[str]:
     reason = _TRAFFIC[most]
     if most == "allgather" and "weights" in p.job.strategy.shards and p.job.pipeline.ranks == 1:
         reason += ", in every forward and backward pass"
+    elif most == "allreduce" and p.job.pipeline.tied_bytes and most not in p.job.strategy.phases:
+        reason = "the first and last stage sum the gradients of the embedding that both hold"
     elif most in ("allreduce", "reduce-scatter") and p.scenario["tuning"] != "full":
         reason += ", and only the adapters have any"
     return [f"{text}.", f"The largest part is {most}: {reason}."]

@@ -2,13 +2,14 @@
 
 import csv
 import io
+import re
 
 import pytest
 from matplotlib.figure import Figure
 
 import emulator
 from emulator.common.units import format_bytes, format_seconds
-from emulator.report import wording
+from emulator.report import causes, wording
 from emulator.report.plots.scaling import scaling_figure
 
 SMALL = {"model": "llama", "layers": 4, "hidden": 1024, "heads": 8, "vocab": 8192, "seq_len": 1024}
@@ -95,6 +96,16 @@ def test_offloading_keeps_sixteen_bytes_a_weight_on_the_host(fields, copies):
     p = emulator.predict(**SMALL, **fields)
     assert p.host_memory_bytes == pytest.approx(16 * p.parameters * copies, rel=0.01)
     assert f"{format_bytes(p.host_memory_bytes)} of host memory" in p._repr_html_()
+
+
+def test_the_links_part_is_what_a_perfect_link_would_save():
+    p = emulator.predict(**SMALL | {"hidden": 4096}, gpus=2, tp=2, link="pcie3")
+    saved = 1 - p.estimate.of(p.job.slowed(links=1e-6)).step_seconds / p.step_seconds
+    waits, largest = causes.traffic_sentences(p)
+    assert int(re.search(r"(\d+)%", waits)[1]) == pytest.approx(100 * saved, abs=5)
+    assert "tensor-parallel" in largest
+    tied = emulator.predict(**SMALL | {"vocab": 200_000}, pp=2, tied=True, link="pcie3")
+    assert "the embedding that both hold" in str(tied)
 
 
 def test_named_decoders_are_listed_and_offered(cli):

@@ -80,8 +80,8 @@ def _phases(p: Prediction) -> str:
     longest, rows, like = max(each.seconds for each in p.phases.values()), [], p.step_seconds
     # In a pipeline, some stage or other is nearly always in a pass.
     plain = ("loss", "optimizer", *("forward", "backward") * (p.job.pipeline.ranks > 1))
-    for name, each in p.phases.items():
-        if each.busy_seconds > 5e-4 * like:
+    for name in wording.in_step_order(p.phases) if p.job.pipeline.ranks > 1 else p.phases:
+        if (each := p.phases[name]).busy_seconds > 5e-4 * like:
             overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in plain
             note = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
             if name == "bubble":
