@@ -38,14 +38,15 @@ fit: .venv/ready
 accuracy: .venv/ready
 	$(RUN) -m benchmarks.accuracy $(ARGS)
 
-bench: .venv/ready
+bench: .venv/ready .venv-peer/ready
 	$(RUN) -m benchmarks.speed
+	$(RUN) -m benchmarks.peer .venv-peer/bin/python
 
 reality-check: .venv-torch/ready
 	$(GPU) -m benchmarks.reality_check $(ARGS)
 
 clean:
-	rm -rf .venv .venv-dev .venv-torch build *.egg-info
+	rm -rf .venv .venv-dev .venv-torch .venv-peer build *.egg-info
 
 , := ,
 
@@ -58,6 +59,11 @@ clean:
 .venv-dev/ready: setup.cfg
 	$(PYTHON) -m venv .venv-dev
 	$(DEV) -m pip install -q -e ".[dev,models]"
+	touch $@
+
+.venv-peer/ready:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install -q llm-analysis==0.2.2
 	touch $@
 
 # A .pth file, unlike --system-site-packages, also works when $(PYTHON) is itself in a virtual environment.

@@ -23,7 +23,7 @@ from emulator.strategies.simulate import simulate
 from emulator.studies.sweep import predict_rows
 from emulator.trace.file import write_trace
 
-_IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
+IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
 _PREDICT = ["-m", "emulator", "predict", "--gpus", "4", "--link", "nvlink"]
 Row = tuple[str, str, str, bool]
 
@@ -49,7 +49,7 @@ def process(arguments: list[str]) -> tuple[float, float]:
 
 def start_up() -> list[Row]:
     compileall.compile_dir(Path(emulator.__file__).parent, quiet=1)  # as pip does on installing
-    pairs = [(process(_PREDICT), process(_IMPORTS)) for _ in range(15)]
+    pairs = [(process(_PREDICT), process(IMPORTS)) for _ in range(15)]
     ratio = statistics.median(ours[0] / bare[0] for ours, bare in pairs)
     seconds, megabytes = (statistics.median(ours[index] for ours, _ in pairs) for index in (0, 1))
     log = subprocess.run(
@@ -57,7 +57,7 @@ def start_up() -> list[Row]:
     ).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()} & {"torch", "scipy", "matplotlib"}
     return [
-        ("cold predict over bare imports", f"{ratio:.2f}× ({seconds:.2f} s)", "at most 2×", ratio <= 2),
+        ("cold predict over bare imports", f"{ratio:.2f}× ({seconds:.2f} s)", "at most 1.4×", ratio <= 1.4),
         ("cold predict, peak memory", f"{megabytes:.0f} MB", "under 100 MB", megabytes < 100),
         ("cold predict, heavy imports", ", ".join(loaded) or "none", "none", not loaded),
     ]
@@ -69,7 +69,7 @@ def simulation_seconds(**fields: object) -> float:
 
 
 def prediction_seconds(**fields: object) -> float:
-    return median_seconds(lambda: predict_scenario(make_scenario(fields)), 50)
+    return median_seconds(lambda: predict_scenario(make_scenario(fields)).step_seconds_high, 50)
 
 
 def warm() -> list[Row]:
@@ -133,7 +133,10 @@ def growth(folder: Path) -> list[Row]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        rows = start_up() + warm() + growth(Path(folder))
+        print_rows(start_up() + warm() + growth(Path(folder)))
+
+
+def print_rows(rows: list[Row]) -> None:
     cells = [(*row[:3], "met" if row[3] else "MISSED") for row in rows]
     print(format_table([("", "measured", "target", ""), *cells], "lrll"))
     print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")

@@ -120,7 +120,7 @@ class Work(Span):
                 )
                 row = ends.argmax()
                 if (end := ends.item(row)) > self.due:
-                    self.due, self.starved = end, first + int(row)
+                    self.due, self.starved = end, int(first + row)
 
     def _restart(self, row: int) -> None:
         """The stream ran dry until this primitive was launched, so nothing before that delays its end."""
@@ -137,5 +137,5 @@ class Work(Span):
             left = remaining[first:] - np.maximum(now - times[first:], 0.0) * self.rate
             if len(left) and left.item(row := left.argmax()) > self.left:
                 self.left = left.item(row)
-                self._restart(first + int(row))
+                self._restart(int(first + row))
         self.left, self.since, self.starved = max(self.left, 0.0), now, None

@@ -1,0 +1,78 @@
+"""Llama-8B under FSDP with 16 micro-batches, beside llm-analysis, which has an environment of its own.
+
+python -m benchmarks.peer PYTHON, where PYTHON can import llm_analysis.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import emulator
+from benchmarks.speed import IMPORTS, median_seconds, print_rows, process
+
+FIELDS = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "seq_len": 2048, "accumulation": 16}
+SHAPE = {"name": "llama-8b", "num_layers": 32, "n_head": 32, "num_key_value_heads": 8, "hidden_dim": 4096}
+SHAPE |= {"ffn_embed_dim": 14336, "vocab_size": 128256, "max_seq_len": 8192}
+THEIRS = """
+import statistics, sys, time
+from llm_analysis.analysis import train
+times = []
+for _ in range(200):
+    start = time.perf_counter()
+    train(sys.argv[1], "h100-sxm-80gb", log_level="ERROR", batch_size_per_gpu=1, gradient_accumulation_steps=16,
+          seq_len=2048, ds_zero=3, dp_size=8, total_num_gpus=8, total_num_tokens=10**9, mlp_gated_linear_units=True)
+    times.append(time.perf_counter() - start)
+print(statistics.median(times))
+"""
+LARGEST = (
+    "--model llama-3.1-405b --gpu h100 --gpus 16384 --network ib-8x400g --framework megatron --tp 8 --pp 16"
+)
+LARGEST += " --virtual-stages 8 --seq-len 8192 --global-batch 2048 --recompute full"
+
+
+def their_seconds(python):
+    with tempfile.TemporaryDirectory() as folder:
+        (shape := Path(folder, "llama-8b.json")).write_text(json.dumps(SHAPE))
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+        done = subprocess.run(
+            [python, "-c", THEIRS, shape], stdout=subprocess.PIPE, text=True, env=environment, check=True
+        )
+    return float(done.stdout.split()[-1])
+
+
+def our_seconds(read):
+    """Each call has a jitter of its own, so that none is answered from an earlier one's simulation."""
+    jitters = (0.01 + index * 1e-9 for index in itertools.count())
+    return median_seconds(lambda: read(emulator.predict(**FIELDS, jitter=next(jitters))), 15)
+
+
+def cold(flags):
+    """Its time over that of the bare imports, and its megabytes."""
+    pairs = [(process(["-m", "emulator", "predict", *flags]), process(IMPORTS)) for _ in range(7)]
+    return statistics.median(ours[0] / bare[0] for ours, bare in pairs), pairs[0][0][1]
+
+
+def main():
+    theirs, rows = their_seconds(sys.argv[1]), []
+    for name, read, most in (
+        ("step and memory", lambda p: (p.step_seconds, p.peak_memory_bytes), 10),
+        ("with intervals", lambda p: p.step_seconds_high, 60),
+    ):
+        ours = our_seconds(read)
+        figure = f"{ours / theirs:.0f}× ({ours * 1e3:.1f} against {theirs * 1e3:.2f} ms)"
+        rows.append((f"warm over llm-analysis: {name}", figure, f"at most {most}×", ours <= most * theirs))
+    ratio, _ = cold([f"--{name.replace('_', '-')}={value}" for name, value in FIELDS.items()])
+    rows.append(("the same cold, over bare imports", f"{ratio:.2f}×", "at most 2.5×", ratio <= 2.5))
+    ratio, megabytes = cold(LARGEST.split())
+    rows.append(("405B on 16,384 GPUs cold, over bare imports", f"{ratio:.2f}×", "at most 5×", ratio <= 5))
+    rows.append(("its peak memory", f"{megabytes:.0f} MB", "at most 200 MB", megabytes <= 200))
+    print_rows(rows)
+
+
+if __name__ == "__main__":
+    main()
