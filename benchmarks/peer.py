@@ -17,7 +17,7 @@ from benchmarks.speed import IMPORTS, median_seconds, print_rows, process
 
 FIELDS = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "seq_len": 2048, "accumulation": 16}
 SHAPE = {"name": "llama-8b", "num_layers": 32, "n_head": 32, "num_key_value_heads": 8, "hidden_dim": 4096}
-SHAPE |= {"ffn_embed_dim": 14336, "vocab_size": 128256, "max_seq_len": 8192}
+SHAPE |= {"expansion_ratio": 3.5, "vocab_size": 128256, "max_seq_len": 8192}
 THEIRS = """
 import statistics, sys, time
 from llm_analysis.analysis import train
