@@ -12,6 +12,7 @@ from emulator.sim.world import Mark, Process, Stream, Thread, World
 
 LAUNCH_QUEUE_DEPTH = 1024
 """Launches that CUDA holds for a device before the next one blocks the host."""
+_CLOSE = 1e-4
 
 
 class Device:
@@ -88,7 +89,11 @@ class Device:
         if work.due == math.inf:
             work.started = work.started or env.event()
             yield work.started
-        if work.end == math.inf and (wait := work.due - may_remain / work.rate - env.now) > 0:
+        # Its rate may rise at any moment, so sleep only for as long as it would need at its full rate.
+        while (
+            work.end == math.inf
+            and (wait := (work.due - env.now) * work.rate - may_remain) > _CLOSE * seconds
+        ):
             yield env.timeout(wait)
         if env.now > thread.last.end:
             thread.last = Span(

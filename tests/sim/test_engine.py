@@ -102,3 +102,9 @@ def test_without_a_sync_the_steady_step_is_the_pace_of_a_long_run(segments):
     per_step = len(ends) // 60
     steady = run_steady(world, [thread], [device], step, ("forward",)).step_seconds
     assert steady == pytest.approx(ends[-1] - ends[-1 - per_step], rel=1e-5)
+
+
+def test_a_brief_collective_does_not_keep_the_host_waiting_for_room():
+    segments = [np.full((3000, 2), (0.01, 1.0)), np.full((10, 2), (50.0, 1.0))]
+    clock, ends = one_by_one(segments, (20, 20), 0.1)
+    assert played(segments, (20, 20), 0.1)[:2] == pytest.approx((clock, ends[-1]), rel=0.01)
