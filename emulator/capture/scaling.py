@@ -112,16 +112,30 @@ def with_inferred_scales(trace: Trace) -> Trace:
         shape = tensors[index].shape
         if primitive.name in ("aten::bmm", "aten::baddbmm") and read == (1, 1) and shape[-2:-1] == shape[-1:]:
             return 1.0, 2.0  # attention scores
+        if read[0] and primitive.phase != "backward" and len(shape) > 1 and tensors[index].elements % batch:
+            return read  # one image of a list, the regions found in them, or the tokens of one expert
         return by_shape(index) if read[0] else FIXED
 
     for index, each in enumerate(tensors):
         if each.role in ("input", "label"):
             scales[index] = by_shape(index)
+    # A batch that is a list of images: more of them count as larger ones.
+    images = [i for i, each in enumerate(tensors) if each.role == "input" and len(each.shape) == 3]
+    if len(images) == batch:
+        scales |= dict.fromkeys(images, (1.0, 1.0))
     for primitive in trace.primitives:
         for index in primitive.writes:
             if index not in scales:
                 scales[index] = by_shape(index) if primitive.phase == "load" else written(primitive, index)
                 latest[tensors[index].elements] = scales[index]
+            elif (
+                scales[index] == FIXED
+                and tensors[index].role == "activation"
+                and primitive.phase != "backward"
+            ):
+                # An empty tensor is filled from the batch, as when samples are padded into one.
+                read = max((scales.get(i, FIXED) for i in primitive.reads), default=FIXED)
+                scales[index] = read if read[0] and len(tensors[index].shape) > 1 else FIXED
 
     def of(primitive: Primitive) -> Scale:
         touched = (scales.get(i, FIXED) for i in primitive.reads + primitive.writes)

@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from emulator.capture.operators import tensors_in
 from emulator.common.errors import InputError
 from emulator.trace.inputs import InputShape
 
+_MOST_STRETCHED = 2**22
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Also inside dataclasses, and mappings such as a tokenizer's BatchEncoding."""
+
+    def leaf(each: Any) -> Any:
+        if isinstance(each, torch.Tensor):
+            return change(each)
+        if isinstance(each, MutableMapping):
+            each = copy.copy(each)
+            each.update(map_tensors(change, dict(each)))
+        elif dataclasses.is_dataclass(each) and not isinstance(each, type):
+            each = copy.copy(each)
+            for part in dataclasses.fields(each):
+                object.__setattr__(each, part.name, map_tensors(change, getattr(each, part.name)))
+        return each
+
+    return tree_map(leaf, value)
 
 
 @dataclass(frozen=True)
@@ -41,7 +61,7 @@ class Call:
         return next((each for each in tensors if each.dim() > 1), tensors[0] if tensors else None)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
-        return Call(*tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+        return Call(*map_tensors(change, (self.args, self.kwargs)))
 
     def resized(self, old: InputShape, batch: int, shape: InputShape) -> Call:
         """Dimensions that match the main tensor's batch, tokens or pixels follow them."""
@@ -62,9 +82,29 @@ class Call:
                 return tensor
             if tensor.is_floating_point() or tensor.is_meta or not tensor.numel():
                 return torch.empty((batch, *dims), dtype=tensor.dtype, device="meta")
-            return tensor.flatten()[0].expand(batch, *dims)
+            return _stretched(tensor, (batch, *dims))
 
         return self.map(resize)
+
+
+def _stretched(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A mask keeps its padding and positions keep counting, since models choose their attention by them."""
+    if math.prod(shape) > _MOST_STRETCHED or len(shape) != tensor.dim():
+        return tensor.flatten()[0].expand(shape)
+    counts = (
+        tensor.dim() > 1
+        and tensor.shape[-1] > 1
+        and tensor.dtype != torch.bool
+        and (tensor.diff() == 1).all()
+    )
+    for dim, size in enumerate(shape):
+        places = torch.linspace(0, tensor.shape[dim] - 1, size, device=tensor.device).round().long()
+        tensor = tensor.index_select(dim, places)
+    return (
+        tensor[..., :1] + torch.arange(shape[-1], dtype=tensor.dtype, device=tensor.device)
+        if counts
+        else tensor
+    )
 
 
 @dataclass(frozen=True)
@@ -104,6 +144,12 @@ def to_meta(tensor: torch.Tensor, floats: torch.dtype | None = torch.float32) ->
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
+def _is_needed(hook: object) -> bool:
+    """transformers' `enable_input_require_grads` is what lets gradients into a frozen, checkpointed model."""
+    tracks_inputs = "require_grad" in getattr(hook, "__name__", "")
+    return tracks_inputs or type(hook).__module__.startswith("torch.nn.utils")
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DataParallel, DistributedDataParallel and torch.compile."""
     while True:
@@ -134,7 +180,7 @@ def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32
             memo.setdefault(id(tensor), to_meta(tensor, floats))
         for hooks in (getattr(module, name) for name in _HOOKS):
             # PyTorch's own hooks compute weights (weight_norm, prune); a user's would be fed empty tensors.
-            own = {k: v for k, v in hooks.items() if type(v).__module__.startswith("torch.nn.utils")}
+            own = {k: v for k, v in hooks.items() if _is_needed(v)}
             memo[id(hooks)] = type(hooks)(copy.deepcopy(own))
     return copy.deepcopy(model, memo).train()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -57,6 +57,7 @@ class Tracer(TorchDispatchMode):
         self._module_calls = 0
         self._node_numbers: list[int] = []
         self._node_makers: list[int] = []
+        self._forward: dict[Hashable, int] = {}
         self._gradients: dict[str, int] = {}
         self._same: dict[int, int] = {}
         self._parameters = {name: self._own(each, "parameter") for name, each in model.named_parameters()}
@@ -92,7 +93,7 @@ class Tracer(TorchDispatchMode):
         moved = sum(reads.values()) + sum(writes.values()) if work.elements is None else work.elements
         # FLOPs and elements share one scale, so arithmetic keeps to whole tensors unless that is far off.
         partly = work.kind != "view" and (moved < whole / 2 if work.flops else moved != whole)
-        partner = self._partner()
+        partner = self._partner(self._original(work, layer, (*reads, *writes)))
         if layer is None and self._layers:
             layer = self._layers[-1]
         elif layer is None:
@@ -187,15 +188,25 @@ class Tracer(TorchDispatchMode):
         if self.tensors[index].role == "activation" and self.tensors[index].elements == parameter.elements:
             self._same.setdefault(index, self._gradients[name])
 
-    def _partner(self) -> int | None:
+    def _original(self, work: Work, layer: str | None, tensors: tuple[int, ...]) -> int | None:
+        """The forward primitive that a checkpoint is repeating."""
+        like = (work.name, work.flops, *(self.tensors[each].elements for each in tensors))
+        keys = ((like, layer or tuple(self._layers[-1:])), like, work.name)
+        if torch._C._current_autograd_node() is None:
+            self._forward.update(dict.fromkeys(keys, len(self.primitives)))
+        elif torch.is_grad_enabled() or self._layers:  # neither is so in an ordinary backward
+            return next((self._forward[key] for key in keys if key in self._forward), None)
+        return None
+
+    def _partner(self, original: int | None) -> int | None:
         """Autograd numbers its nodes as it makes them, just before their operators run."""
         node = torch._C._current_autograd_node()
-        if node is None:
-            number = torch.autograd._get_sequence_nr() - 1
+        if node is None or original is not None:
+            number = torch._C._autograd._get_sequence_nr() - 1
             if not self._node_numbers or number > self._node_numbers[-1]:
                 self._node_numbers.append(number)
-                self._node_makers.append(len(self.primitives))
-            return None
+                self._node_makers.append(len(self.primitives) if original is None else original)
+            return original
         place = bisect.bisect_right(self._node_numbers, node._sequence_nr())
         return self._node_makers[place - 1] if place and "AccumulateGrad" not in node.name() else None
 
