@@ -158,7 +158,7 @@ def test_a_wait_in_mid_step_and_autocast_are_seen():
     with torch.autocast("cpu", cache_enabled=False):
         trace = recorded(model, images(steps=3))
     assert [p.phase for p in trace.primitives if p.kind == "sync"] == ["forward"]
-    assert trace.precision == "amp" and "ended after 3 of the 9 steps" in trace.warnings[0]
+    assert trace.precision == "bf16-mixed" and "ended after 3 of the 9 steps" in trace.warnings[0]
 
 
 def test_batch_sizes_share_a_trace_and_a_ragged_batch_is_not_one():
@@ -196,7 +196,7 @@ def test_time_first_sequences_take_their_batch_from_the_loader():
 
 
 def test_loops_that_cannot_be_recorded_say_why():
-    first, second = small_cnn(), nn.Linear(5, 5)
+    first = small_cnn()
     with pytest.raises(InputError, match="only 2 of the 9 steps"):
         recorded(first, images(steps=2))
     with pytest.raises(InputError, match="no training step ran"):
@@ -205,14 +205,6 @@ def test_loops_that_cannot_be_recorded_say_why():
         pass
     with pytest.raises(InputError, match="steps must be"):
         record(first, steps=0)
-    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.1)
-    with record(None, optimizer) as recorder:
-        for x, _ in images(steps=3):
-            second(first(x)).sum().backward()
-            second(torch.ones(4, 5)).sum().backward()
-            optimizer.step()
-    with pytest.raises(InputError, match="several different backward passes"):
-        recorder.save("never-written.json")
 
 
 def test_the_command_stops_a_script_and_adds_a_second_batch_size(cli, tmp_path):

@@ -9,8 +9,11 @@ import pytest
 import torch
 from torch import nn
 
+import emulator
 from emulator.capture.record import engines, session
 from emulator.capture.record.recorder import record
+from emulator.common.errors import InputError
+from emulator.sim.replay import replay
 from emulator.trace.file import check_trace
 from tests.capture.models import small_cnn, train
 
@@ -96,31 +99,34 @@ def test_data_parallel_on_two_devices_gives_one_replica_at_its_own_batch(monkeyp
     model.scatter = lambda inputs, *_: ([(each.clone(),) for each in inputs[0].chunk(2)], [{}, {}])
     model.gather = lambda outputs, _: torch.cat(outputs)
     trace = recorded(model, batch=8)
-    assert (trace.batch, trace.world_size) == (4, 2)
+    assert (trace.batch, trace.world_size, trace.loop.strategy) == (4, 2, "dp")
     assert any("DataParallel" in each for each in trace.warnings)
     assert sorted(model_work(trace)) == sorted(model_work(recorded(small_cnn())))
     assert [each[2] for each in model_work(trace) if each[4]] == ["8", "8", "4", "1", "1", "0", "0"]
 
 
-def test_kernels_reach_their_primitives_through_the_real_profiler(monkeypatch):
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stand-ins for the driver. Each convolution gets `kernels`, in microseconds."""
+    given = SimpleNamespace(kernels=[100.0, 400.0], profiles=[], profiled_stamps=[], step_seconds=None)
+
     class Event:
         def __init__(self, enable_timing):
             self.synchronize = nullcontext
 
         def record(self, stream):
             self.time = time.perf_counter()
+            self.attached = bool(given.profiles) or torch._C._autograd._profiler_enabled()
 
         def elapsed_time(self, end):
-            return 1e3 * (end.time - self.time)
-
-    profiles = []
+            given.profiled_stamps.append(end.attached)
+            return 1e3 * (given.step_seconds or end.time - self.time)
 
     def with_kernels(events, plain=engines.kernels_by_span):
-        profiles.append(events)
+        given.profiles.append(events)
         for each in events:
-            if each.name == "aten::_convolution":
-                each.append_kernel("reorder", 0, 100.0)
-                each.append_kernel("winograd", 0, 400.0)
+            for microseconds in given.kernels if each.name == "aten::_convolution" else ():
+                each.append_kernel("winograd", 0, microseconds)
         return plain(events)
 
     stream = SimpleNamespace(synchronize=nullcontext)
@@ -131,9 +137,34 @@ def test_kernels_reach_their_primitives_through_the_real_profiler(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(engines, "kernels_by_span", with_kernels)
     monkeypatch.setattr(session, "engine_for", engines.CudaEngine)
+    return given
+
+
+def test_a_recording_without_kernels_is_refused(cuda):
+    cuda.kernels, cuda.step_seconds = [], 0.2
+    with pytest.raises(InputError, match=r"steps took 200 ms.* no GPU kernel.*CUPTI"):
+        recorded(small_cnn())
+
+
+@pytest.mark.parametrize(("kernel", "said"), [(100.0, "unexplained time"), (4e5, "scaled down")])
+def test_a_recording_takes_as_long_as_its_timed_steps(cuda, kernel, said):
+    cuda.kernels, cuda.step_seconds = [kernel], 0.5
+    trace = recorded(small_cnn())
+    assert replay(trace).step_seconds == pytest.approx(0.5, rel=0.02)
+    assert emulator.predict(trace=trace, gpus=1).step_seconds == pytest.approx(0.5, rel=0.05)
+    assert any(said in each for each in trace.warnings)
+
+
+def test_steps_are_timed_before_the_profiler_attaches(cuda):
+    assert not any("CPU" in each for each in recorded(small_cnn()).warnings)
+    assert set(cuda.profiled_stamps) == {False}
+
+
+def test_kernels_reach_their_primitives_through_the_real_profiler(cuda):
+    cuda.step_seconds = 0.5
     trace = recorded(small_cnn())
     busy = [(p.name, p.layer, p.launches, p.device_seconds) for p in trace.primitives if p.device_seconds[0]]
-    assert len(profiles) == 1  # restarting the profiler inside Optimizer.step corrupts memory
+    assert len(cuda.profiles) == 1  # restarting the profiler inside Optimizer.step corrupts memory
     assert busy == [("aten::convolution", layer, 2, (0.0005,)) for layer in "04"]
     assert (trace.gpu, trace.precision, trace.measurements[0].peak_memory_bytes) == ("Tesla T4", None, 1234)
     assert trace.measurements[0].device_busy_seconds == pytest.approx(0.001)

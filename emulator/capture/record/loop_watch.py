@@ -5,9 +5,11 @@ Classes are patched, not instances, so a model that is copied or saved meanwhile
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from traceback import walk_stack
 from typing import Any, Literal, Protocol
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
@@ -23,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from emulator.capture.operators import tensors_in
+from emulator.capture.record.iterations import Turns
 from emulator.capture.record.loader_watch import LoaderFacts, WorkerTimer, facts_of
 from emulator.capture.subject import Call, unwrapped
 from emulator.common.errors import InputError
@@ -39,20 +42,27 @@ class Listener(Protocol):
     def forward_starts(self, module: nn.Module, call: Call) -> None: ...
     def forward_ends(self, output: object) -> None: ...
     def synchronized(self) -> None: ...
+    def optimizer_stepped(self) -> None: ...
     def step_ends(self) -> None: ...
     def needs_one_thread(self) -> bool: ...
 
 
 def check_recordable(model: nn.Module) -> None:
+    if _is_compiled(model) and not hasattr(torch.compiler, "set_stance"):
+        raise InputError("a compiled model hides its operators. Record it with TORCHDYNAMO_DISABLE=1 set.")
     for module in model.modules():
-        if "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None:
-            raise InputError(
-                "a compiled model hides its operators. Record it with TORCHDYNAMO_DISABLE=1 set."
-            )
         if any("fsdp" in each.__module__ for each in type(module).__mro__):
             raise InputError(
                 "a sharded model cannot be recorded. Record it bare, and predict with --strategy fsdp."
             )
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    """Whether torch.compile was given the model, a part of it, or a function that is now calling it."""
+    return any(
+        "_orig_mod" in each._modules or getattr(each, "_compiled_call_impl", None) is not None
+        for each in model.modules()
+    ) or any(frame.f_code.co_name == "compile_wrapper" for frame, _ in walk_stack(sys._getframe()))
 
 
 class LoopWatch:
@@ -60,7 +70,9 @@ class LoopWatch:
         self.listener = listener
         self.model = model
         self.roots: list[nn.Module] = []
-        """The outermost trained modules that the loop calls: one, as a rule."""
+        """The outermost modules with weights that the loop calls: one, as a rule."""
+        self.turns = Turns()
+        self.compiled = False
         self.optimizers = [optimizer] if optimizer else []
         self.expects_optimizer = optimizer is not None
         self.loader: LoaderFacts | None = None
@@ -69,6 +81,7 @@ class LoopWatch:
         self._loaders: WeakKeyDictionary[_BaseDataLoaderIter, LoaderFacts] = WeakKeyDictionary()
         self._latest_loader: LoaderFacts | None = None
         self._settled = False
+        self._called: list[nn.Module] = []
         self._depth = 0
         self._thread = 0
         self._calls = ExitStack()
@@ -81,6 +94,8 @@ class LoopWatch:
                 setattr, self, "_thread", 0
             )  # whoever kept a patched function gets the plain one
             patches.callback(self._calls.close)
+            if hasattr(torch.compiler, "set_stance"):  # compiled code hides its operators and modules
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
             patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
             patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
             for owner, name, around in (
@@ -106,8 +121,16 @@ class LoopWatch:
 
         return patch.object(owner, name, patched)
 
+    def settle(self, settled: bool) -> None:
+        """Call between steps. Unless settled, every module is watched; after that the others run at full speed."""
+        if settled and not self._settled:  # a frozen model that ran only before training is no part of it
+            self.roots = [each for each in self.roots if each in self._called or self._is_trained(each)]
+        self._called = []
+        if settled != self._settled:
+            self._settled = settled
+            self._patch_calls()
+
     def _patch_calls(self) -> None:
-        """Every module until the roots are known; from then on the others run at full speed."""
         self._calls.close()
         kinds = {type(each) for root in self.roots for each in (root, unwrapped(root))}
         for kind, plain in [(each, each.__call__) for each in (kinds if self._settled else {nn.Module})]:
@@ -121,14 +144,16 @@ class LoopWatch:
         if self._depth:
             inner = self.section == "strategy" and any(module is unwrapped(each) for each in self.roots)
             return (self._forward if inner else _run)(plain, module, Call(args, kwargs))
-        if not self._settled and self._is_trained(module) and module not in self.roots:
+        if not self._settled and module not in self._called and self._is_root(module):
             check_recordable(module)
-            self.roots.append(module)
+            self.compiled |= _is_compiled(module)
+            self._called.append(module)
+            self.roots += [module] * (module not in self.roots)
         self._depth += 1
         try:
             if module not in self.roots:
                 return plain(module, *args, **kwargs)
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and self._is_trained(module):
                 self.loader = self._latest_loader
                 devices = len(module.device_ids) if isinstance(module, nn.DataParallel) else 1
                 self.listener.model_called(module, Call(args, kwargs), max(1, devices))
@@ -143,7 +168,10 @@ class LoopWatch:
             self._depth -= 1
 
     def _is_trained(self, module: nn.Module) -> bool:
-        own = {id(each) for each in module.parameters() if each.requires_grad and torch.is_grad_enabled()}
+        return any(each.requires_grad for each in module.parameters())
+
+    def _is_root(self, module: nn.Module) -> bool:
+        own = {id(each) for each in module.parameters()}
         return bool(own) and (self.model is None or any(id(each) in own for each in self.model.parameters()))
 
     def _forward(self, plain: Any, module: nn.Module, call: Call) -> Any:
@@ -171,11 +199,8 @@ class LoopWatch:
         if not self.roots:
             plain(tensors, *args, **kwargs)
             return
-        if not self._settled:
-            self._settled = True
-            self._patch_calls()
         with ExitStack() as hooks:
-            if unwrapped(self.roots[0]) is not self.roots[0]:
+            if any(unwrapped(each) is not each for each in self.roots):
                 for loss in [each for each in tensors_in(tensors) if each.requires_grad][:1]:
                     hooks.enter_context(loss.register_hook(self._before_finalizing))
             self._enter("backward")
@@ -202,9 +227,15 @@ class LoopWatch:
                 self.optimizers.append(optimizer)
             self._enter("optimizer")
 
-    def _after_optimizer(self, *_: object) -> None:
-        if threading.get_ident() == self._thread and self.section != "backward":
-            self._end_step() if self.backward_passes else self._enter("between")
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if threading.get_ident() != self._thread or self.section == "backward":
+            return
+        if not self.backward_passes:
+            self._enter("between")
+        elif self.turns.ends_with(optimizer):
+            self._end_step()
+        else:
+            self.listener.optimizer_stepped()
 
     def _end_step(self) -> None:
         self.section, self.backward_passes = "between", 0

@@ -1,9 +1,10 @@
-"""Makes a trace of the steps at one batch size. Watched steps give the shares, unwatched ones the totals."""
+"""The trace of one batch size. Per-operator times come from traced steps, scaled to match untraced ones."""
 
 from __future__ import annotations
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,11 +12,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from emulator.capture.record.iterations import period
 from emulator.capture.record.loop_watch import Section
 from emulator.capture.record.timed_tracer import UPLOAD, TimedTracer
 from emulator.capture.scaling import with_inferred_scales
 from emulator.capture.tracer import compacted
-from emulator.common.errors import InputError
 from emulator.costs.table import HOST_ONLY
 from emulator.trace.inputs import InputShape
 from emulator.trace.schema import Loop, Phase, Primitive, Trace
@@ -23,6 +24,7 @@ from emulator.trace.schema import Loop, Phase, Primitive, Trace
 Purpose = Literal["warm-up", "traced", "drained", "timed"]
 """A drained step waits for the GPU between its sections, so that their times are the host's alone."""
 
+_ALIKE = 0.7
 _QUEUE_DEPTH = 1000
 """About this many launches may be pending before CUDA makes the host wait."""
 _PHASES: dict[Section, Phase] = {
@@ -43,18 +45,26 @@ class Step:
     tracer: TimedTracer | None = None
     batch: int = 0
     devices: int = 1
-    input: InputShape | None = None
+    main_model: object = None
+    inputs: list[InputShape] = field(default_factory=list)
+    """Of the main model: one for each backward pass, at most."""
+    caution: str | None = None
     keeps_gradients: bool = False
+    optimizer_steps: list[int] = field(default_factory=list)
+    """For each optimizer that stepped before the last: the backward passes until then."""
+    passes: int = 1
+    """Backward passes per micro-batch; a GAN has several. Only a traced step can tell."""
 
     @property
     def micro_batches(self) -> int:
-        return self.sections.count("backward")
+        return max(1, self.sections.count("backward") // self.passes)
 
     def kept(self) -> list[Section | None]:
         """The sections of the first micro-batch and of the optimizer; None for the later micro-batches."""
         kept: list[Section | None] = list(self.sections)
         passes = [i for i, each in enumerate(kept) if each == "backward"]
-        kept[passes[0] + 1 : passes[-1] + 1] = [None] * (passes[-1] - passes[0])
+        end = passes[: self.passes][-1]
+        kept[end + 1 : passes[-1] + 1] = [None] * (passes[-1] - end)
         last = max((i for i, each in enumerate(kept) if each == "forward"), default=0)
         return ["forward" if each == "loss" and i < last else each for i, each in enumerate(kept)]
 
@@ -62,17 +72,18 @@ class Step:
         return sum(time for each, time in zip(self.kept(), self.seconds, strict=True) if each in sections)
 
 
-def reconcile(traced: list[Step], untraced: list[Step], name: str) -> Trace:
+def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name: str) -> Trace:
     """Times are per primitive; the caller adds the measurement that they belong to."""
     tracers = [each.tracer for each in traced if each.tracer]
     names = [tuple(each.name for each in tracer.primitives) for tracer in tracers]
     # Steps that also log or evaluate are the odd ones out, and the longer.
     usual = min(names, key=lambda each: (-names.count(each), len(each)))
     step, tracer = traced[names.index(usual)], tracers[names.index(usual)]
-    _check_passes(step, tracer)
-    times = np.median(
-        [_times(each) for each, own in zip(tracers, names, strict=True) if own == usual], axis=0
-    )
+    passes = _passes(step, tracer)
+    for one in (*traced, *untraced, *timed):
+        one.passes = passes
+    alike = [i for i, own in enumerate(names) if own == usual]
+    times = np.median([_times(tracers[i]) for i in alike], axis=0)
     kept = step.kept()
     sections = [kept[each.section] for each in tracer.timings]
     trace = tracer.trace(name, step.batch)
@@ -104,33 +115,55 @@ def reconcile(traced: list[Step], untraced: list[Step], name: str) -> Trace:
         primitives = _ready_when_written(primitives)
     left_out = sum(times[i].sum() for i, each in enumerate(sections) if each in _PHASES and i not in ours)
     primitives = _with_waits(primitives, untraced, float(left_out), len(sections))
-    trace = _with_roles(replace(trace, primitives=tuple(primitives)), tracer.outputs)
+    outputs = [index for index, section in tracer.outputs.items() if kept[section]]
+    later = [index for index, section in tracer.inputs.items() if not kept[section]]
+    trace = _with_roles(replace(trace, primitives=tuple(primitives)), outputs, later)
     loop = Loop(
         input_on=tracer.input_on,
         sync="step" if synchronizes else "none",
         zero_grad="keep" if step.keeps_gradients else "none",
-        loss_in_model=bool(tracer.outputs) and all(tracer.tensors[i].elements == 1 for i in tracer.outputs),
+        loss_in_model=bool(outputs) and all(tracer.tensors[i].elements == 1 for i in outputs),
         accumulation=step.micro_batches,
     )
-    return replace(
-        with_inferred_scales(compacted(trace)),
-        origin="recorded",
-        input=step.input and str(step.input),
-        gpu=tracer.engine.name,
-        loop=loop,
+    trace = with_inferred_scales(compacted(trace))
+    ratio = statistics.fmean(_sizes(timed)) / statistics.median(_sizes([traced[i] for i in alike]))
+    if tracer.engine.asynchronous and ratio != 1:  # kernels were timed on other inputs than the steps
+        grown = (
+            replace(p, device_seconds=(p.device_seconds[0] * ratio ** p.scale[1],)) for p in trace.primitives
+        )
+        trace = replace(trace, primitives=tuple(grown))
+    shape = str(step.inputs[0]) if step.inputs else None
+    return replace(trace, origin="recorded", input=shape, gpu=tracer.engine.name, loop=loop)
+
+
+def _passes(step: Step, tracer: TimedTracer) -> int:
+    """Several backward passes are gradient accumulation only if they do the same, and no optimizer comes between."""
+    reached: dict[int, set[int]] = {i: set() for i, each in enumerate(step.sections) if each == "backward"}
+    for each, timing in zip(tracer.primitives, tracer.timings, strict=True):
+        if each.kind == "accumulate" and timing.section in reached:
+            reached[timing.section].update(each.writes)
+    if any(each < len(reached) for each in step.optimizer_steps):
+        return len(reached)
+    # A mixture of experts, or a model that drops layers, reaches a few other parameters each time.
+    passes = list(reached.values())
+    return period(
+        [
+            next(i for i, one in enumerate(passes) if len(one & each) >= _ALIKE * len(one | each))
+            for each in passes
+        ]
     )
 
 
-def _check_passes(step: Step, tracer: TimedTracer) -> None:
-    """Several backward passes are gradient accumulation only if they do the same."""
-    counts = Counter({i: 0 for i, each in enumerate(step.sections) if each == "backward"})
-    pairs = zip(tracer.primitives, tracer.timings, strict=True)
-    counts.update(timing.section for each, timing in pairs if each.kind == "accumulate")
-    if min(counts.values()) < 0.8 * max(counts.values()):
-        raise InputError(
-            "each step has several different backward passes, as a GAN's does, and a trace holds one. "
-            "Record a loop that trains one of the models."
-        )
+def typical(steps: list[Step]) -> Callable[[list[float]], float]:
+    """The median leaves out disturbed steps. Where inputs vary, long steps are no disturbance, and all count."""
+    return (
+        statistics.fmean if len({step.inputs[0] for step in steps if step.inputs}) > 1 else statistics.median
+    )
+
+
+def _sizes(steps: list[Step]) -> list[int]:
+    """Of the inputs of their first micro-batches."""
+    return [each.inputs[0].size for each in steps if each.inputs] or [1]
 
 
 def _times(tracer: TimedTracer) -> NDArray[np.float64]:
@@ -167,15 +200,16 @@ def _rescale(
     asynchronous: bool,
 ) -> None:
     """Makes each section take as long as it does when nothing watches it."""
-    totals = {each: statistics.median(step.total(each) for step in steps) for each in _PHASES}
-    to_median = statistics.median(step.total(*_PHASES) for step in steps) / sum(totals.values())
+    usual = typical(steps)
+    totals = {each: usual([step.total(each) for step in steps]) for each in _PHASES}
+    to_usual = usual([step.total(*_PHASES) for step in steps]) / sum(totals.values())
     scaled = slice(2 if asynchronous else 3)  # a kernel takes as long whoever watches
     for section, seconds in totals.items():
         rows = [i for i, each in enumerate(sections) if each == section]
         if not rows:
             continue
         times[rows[-1], 0] += 1e-9
-        factor = seconds * to_median / times[rows, scaled].sum()
+        factor = seconds * to_usual / times[rows, scaled].sum()
         primitives = [trace.primitives[i] for i in rows]
         launches = sum(each.kind not in HOST_ONLY for each in primitives)
         if asynchronous and (
@@ -243,8 +277,8 @@ def _with_waits(
     return before + primitives[:end] + after + primitives[end:]
 
 
-def _with_roles(trace: Trace, outputs: list[int]) -> Trace:
-    """Labels are what the loss reads, per sample, that the model did not make."""
+def _with_roles(trace: Trace, outputs: list[int], later: list[int]) -> Trace:
+    """Labels are what the loss reads, per sample, that the model did not make. `later` are other micro-batches'."""
     touched: dict[Phase, set[int]] = defaultdict(set)
     made: set[int] = set()
     for each in trace.primitives:
@@ -258,6 +292,9 @@ def _with_roles(trace: Trace, outputs: list[int]) -> Trace:
             and not tensors[index].elements % trace.batch
         ):
             tensors[index] = replace(tensors[index], role="label")
+    for index in later:
+        if tensors[index].role == "input":
+            tensors[index] = replace(tensors[index], role="activation")
     for index in outputs:
         if tensors[index].role == "activation":
             tensors[index] = replace(tensors[index], role="output")

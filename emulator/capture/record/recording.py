@@ -5,19 +5,34 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
+from emulator.capture.record.agreement import held_to_measurement
 from emulator.capture.record.engines import Engine
 from emulator.capture.record.loader_watch import LoaderFacts
 from emulator.capture.record.loop_watch import LoopWatch
-from emulator.capture.record.reconcile import Purpose, Step, reconcile
+from emulator.capture.record.reconcile import Purpose, Step, reconcile, typical
+from emulator.capture.record.sizes import mean_shape, over_shapes, several_batches
 from emulator.trace import schema as stored
-from emulator.trace.schema import Layout, Loop, Measurement, Precision, Trace
+from emulator.trace.inputs import InputShape
+from emulator.trace.schema import FLOATS, Layout, Loop, Measurement, Precision, Trace
 
+ON_A_CPU = (
+    "The trace was recorded on a CPU. Its times on a GPU are rough estimates, not measurements: record it on "
+    "any GPU, or give --baseline-ms."
+)
+NOT_COMPILED = (
+    "torch.compile was off while recording, so the times are the eager model's. Predict with --compile yes."
+)
+SEVERAL_PASSES = (
+    "An iteration has several different backward passes, and the trace holds them all. On several GPUs each "
+    "gradient is taken to be exchanged once; DDP does so after every pass that reaches it."
+)
 _UNSTEADY = 0.25
 """Steps that spread more than this make a median of a few of them unreliable."""
 
@@ -25,7 +40,9 @@ _UNSTEADY = 0.25
 @dataclass
 class Recording:
     first: bool
-    """Whether its first step was the loop's first."""
+    """Whether it has the loop's first batch size."""
+    late: bool = False
+    """Whether it began anew, after steps that turned out to be parts of an iteration."""
     steps: list[Step] = field(default_factory=list)
     loader: LoaderFacts | None = None
     worker_seconds: float | None = None
@@ -36,11 +53,17 @@ class Recording:
     def of(self, purpose: Purpose) -> list[Step]:
         return [each for each in self.steps if each.purpose == purpose]
 
+    @property
+    def shapes(self) -> list[InputShape]:
+        several = any(step.passes > 1 for step in self.steps)  # a later pass may always have another input
+        return [shape for step in self.steps for shape in step.inputs[: 1 if several else None]]
+
     def add(self, step: Step, watch: LoopWatch, engine: Engine) -> None:
         self.steps.append(step)
         self.peak, self.world_size = engine.peak_bytes(), step.devices
-        if isinstance(wrapper := watch.roots[0], nn.parallel.DistributedDataParallel):
-            self.world_size = torch.distributed.get_world_size(wrapper.process_group)
+        for each in watch.roots:
+            if isinstance(each, nn.parallel.DistributedDataParallel):
+                self.world_size = torch.distributed.get_world_size(each.process_group)
         self.loader = watch.loader
         if self.loader and self.loader.timer:
             self.worker_seconds = self.loader.timer.batch_seconds() or self.worker_seconds
@@ -48,28 +71,40 @@ class Recording:
 
 def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, planned: int) -> Trace:
     timed = recording.of("timed") or recording.of("warm-up")[-1:]
-    trace = reconcile(recording.of("traced"), recording.of("drained") or timed, name)
+    trace = reconcile(recording.of("traced"), recording.of("drained") or timed, timed, name)
     measurement = _measurement(recording, timed, trace, engine)
-    return replace(
+    strategy: Literal["dp"] | None = "dp" if timed[0].devices > 1 else None
+    loop = replace(trace.loop, optimizer=optimizer_kind(watch.optimizers), strategy=strategy)
+    trace = replace(
         trace,
         precision=_precision(trace) or engine.fp32_precision(),
         layout=_layout(trace),
         world_size=recording.world_size,
-        loop=_with_loader(replace(trace.loop, optimizer=optimizer_kind(watch.optimizers)), recording, timed),
+        loop=_with_loader(loop, recording, timed),
         measurements=(measurement,),
-        warnings=tuple(_warnings(recording, measurement, planned)),
+        warnings=tuple(_warnings(recording, timed, measurement, watch, planned)),
     )
+    if trace.input and len(set(seen := recording.shapes)) > 1:
+        trace = over_shapes(
+            trace,
+            mean_shape([shape for each in timed for shape in each.inputs if shape in seen] or seen),
+            seen,
+        )
+    trace = held_to_measurement(trace)
+    return trace if engine.asynchronous else replace(trace, warnings=(*trace.warnings, ON_A_CPU))
 
 
 def _measurement(recording: Recording, timed: list[Step], trace: Trace, engine: Engine) -> Measurement:
     seconds = [engine.between(each.start, each.end) if each.start else sum(each.seconds) for each in timed]
-    median, repeats = statistics.median(seconds), trace.loop.accumulation or 1
+    median, repeats = typical(timed)(seconds), trace.loop.accumulation or 1
     return Measurement(
         batch=trace.batch,
         steps=len(timed),
         step_seconds=median,
         step_spread=statistics.pstdev(seconds) / median,
-        first_step_seconds=sum(recording.steps[0].seconds) if recording.first else None,
+        first_step_seconds=sum(recording.steps[0].seconds)
+        if recording.first and not recording.late
+        else None,
         device_busy_seconds=sum(
             each.device_seconds[0] * (1 if each.phase == "optimizer" else repeats)
             for each in trace.primitives
@@ -92,19 +127,28 @@ def _with_loader(loop: Loop, recording: Recording, timed: list[Step]) -> Loop:
     return replace(loop, workers=loader.workers, loader_ms_per_sample=1e3 * seconds / batch)
 
 
-def _warnings(recording: Recording, measurement: Measurement, planned: int) -> Iterator[str]:
+def _warnings(
+    recording: Recording, timed: list[Step], measurement: Measurement, watch: LoopWatch, planned: int
+) -> Iterator[str]:
     if len(recording.steps) < planned:
         yield (
             f"The loop ended after {len(recording.steps)} of the {planned} steps that a recording takes, so "
             "the times are rough. Record a longer loop."
         )
-    if measurement.step_spread > _UNSTEADY:
+    if measurement.step_spread > _UNSTEADY and len(set(recording.shapes)) < 2:
         yield (
             f"Steps varied by {measurement.step_spread:.0%} while they were timed. Record more steps, or on "
             "a quieter machine."
         )
-    if len({each.input for each in recording.steps}) > 1:
-        yield "The input's size varies from step to step: times are medians, and shapes are one step's."
+    if timed[0].passes > 1:
+        yield SEVERAL_PASSES
+        if (batches := statistics.median_low(each.sections.count("loader") for each in timed)) > timed[
+            0
+        ].micro_batches:
+            yield several_batches(batches)
+    yield from {each.caution for each in recording.steps if each.caution}
+    if watch.compiled:
+        yield NOT_COMPILED
     if recording.loader and recording.loader.workers and recording.worker_seconds is None:
         yield "The loader's workers were not timed. Start iterating over it inside the `with` block."
     if any(each.tracer and each.tracer.side_streams for each in recording.steps):
@@ -135,13 +179,17 @@ def optimizer_kind(optimizers: list[Optimizer]) -> stored.Optimizer:
 
 def _precision(trace: Trace) -> Precision | None:
     weights = max(
-        (trace.tensors[each.tensor] for each in trace.parameters if each.gradient is not None),
+        (
+            trace.tensors[each.tensor]
+            for each in trace.parameters
+            if trace.tensors[each.tensor].dtype in FLOATS
+        ),
         key=lambda t: t.elements,
     )
     if weights.dtype in ("fp16", "bf16", "fp64"):
         return weights.dtype
-    arithmetic = (trace.tensors[i].dtype for each in trace.primitives if each.flops for i in each.reads)
-    return "amp" if {"fp16", "bf16"} & set(arithmetic) else None
+    arithmetic = {trace.tensors[i].dtype for each in trace.primitives if each.flops for i in each.reads}
+    return "amp" if "fp16" in arithmetic else "bf16-mixed" if "bf16" in arithmetic else None
 
 
 def _layout(trace: Trace) -> Layout:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from contextlib import ExitStack
 from functools import reduce
 from time import perf_counter
@@ -18,6 +19,7 @@ from emulator.capture.record.loop_watch import LoopWatch, Section
 from emulator.capture.record.merge import merge
 from emulator.capture.record.reconcile import Purpose, Step
 from emulator.capture.record.recording import Recording, trace_of
+from emulator.capture.record.sizes import batch_of, listed_samples, time_first_caution
 from emulator.capture.record.timed_tracer import TimedTracer, measure_overhead
 from emulator.capture.subject import Call, shape_of, unwrapped
 from emulator.common.errors import InputError
@@ -43,6 +45,7 @@ class Session:
         self.engine = Engine(torch.device("cpu"))
         self._latest: Recording | None = None
         self._model: nn.Module | None = None
+        self._changes = 0
         self._tracing = ExitStack()
         self._profiler: ExitStack | None = None
         self._since = perf_counter()
@@ -64,13 +67,11 @@ class Session:
 
     @property
     def plan(self) -> list[Purpose]:
-        """Tracing comes early, so that a short loop still gives a trace. The step after it runs cold."""
-        counts: list[tuple[Purpose, int]] = [("warm-up", self.warmup), ("traced", _WATCHED_STEPS)]
-        counts += [
-            ("warm-up", 1),
-            ("drained", _WATCHED_STEPS * self.engine.asynchronous),
-            ("timed", self.steps),
-        ]
+        counts: list[tuple[Purpose, int]] = [("warm-up", self.warmup)]
+        if self.engine.asynchronous:  # once CUPTI has attached, every launch stays slower, so it comes last
+            counts += [("timed", self.steps), ("drained", _WATCHED_STEPS), ("traced", _WATCHED_STEPS)]
+        else:  # tracing comes early, so that a short loop still gives a trace. The step after it runs cold
+            counts += [("traced", _WATCHED_STEPS), ("warm-up", 1), ("timed", self.steps)]
         return [purpose for purpose, count in counts for _ in range(count)]
 
     @property
@@ -84,15 +85,17 @@ class Session:
                 "this process, on one thread."
             )
         # A ragged last batch comes once an epoch, which is seldom enough for a measurement.
-        usable = [each for each in self.recordings.values() if each.of("timed")]
+        usable = [each for each in self.recordings.values() if each.of("timed") and each.of("traced")]
         usable = usable or [each for each in self.recordings.values() if each.of("traced")][:1]
         if not usable:
             most = max(len(each.steps) for each in self.recordings.values())
             raise InputError(
                 f"only {most} of the {len(self.plan)} steps that a recording takes ran at one batch size. "
-                "Record a longer loop. If the batch is not the input's first dimension, say what it is."
+                "Record a longer loop, or time fewer --steps. If the batch is not the input's first dimension, "
+                "give --batch-per-gpu."
             )
-        name = name or type(self._model).__name__
+        models = self._model.values() if type(self._model) is nn.ModuleDict else [self._model]
+        name = name or " + ".join(type(each).__name__ for each in models)
         return reduce(
             merge, (trace_of(each, self.watch, self.engine, name, len(self.plan)) for each in usable)
         )
@@ -105,7 +108,7 @@ class Session:
         step.seconds.append(perf_counter() - self._since)
         if tracer := step.tracer:
             tracer.enter_section(len(step.sections), section)
-            if section == "backward" and not step.micro_batches:
+            if section == "backward" and "backward" not in step.sections:
                 step.keeps_gradients = any(each.grad is not None for each in tracer.model.parameters())
         if step.purpose == "drained":
             self.engine.wait()
@@ -114,38 +117,50 @@ class Session:
 
     def model_called(self, module: nn.Module, call: Call, devices: int) -> None:
         step, main = self.step, call.main
-        if step.batch:
+        if step.batch and (main is None or main.grad_fn):  # it goes on from another model's result
             return
-        if self._model is None:  # what came before the first call was setting up, not training
+        if self._model is None and not step.batch:  # what came before the first call was setting up
             step.seconds = [0.0] * len(step.seconds)
             self._since = perf_counter()
         told = self.batch * devices if self.batch else self.watch.loader.batch if self.watch.loader else None
-        batch = told or 1
-        if main is not None:
+        batch, shape = told or 1, None
+        if listed_samples(module, call):
+            batch, shape = batch_of(module, call)
+        elif main is not None:
             sequence = main.dim() == 3 or (main.dim() == 2 and not main.is_floating_point())
             with _disable_current_modes():
                 if sequence and main.shape[0] != told == main.shape[1]:  # time first, as nn.LSTM has it
                     main = main.transpose(0, 1)
             # More rows than samples are a graph's nodes, or several crops of each image.
             if not told or main.shape[0] == told or (main.shape[0] < told and not self.batch):
-                batch, step.input = main.shape[0], shape_of(main, module)
-        step.batch, step.devices = math.ceil(batch / devices), devices
+                batch, shape = main.shape[0], shape_of(main, module)
+        per_gpu, elements = math.ceil(batch / devices), math.prod(shape.dims) if shape else 0
+        # The data is the largest input: not an agent's one observation, nor a generator's noise.
+        other = step.inputs and module is not step.main_model and per_gpu == step.batch
+        if per_gpu > step.batch or (other and elements > 2 * math.prod(step.inputs[0].dims)):
+            step.batch, step.devices, step.main_model, step.inputs = per_gpu, devices, module, []
+            step.caution = time_first_caution(module, call) if step.purpose == "traced" and not told else None
+        if shape and module is step.main_model and len(step.inputs) <= step.sections.count("backward"):
+            step.inputs.append(shape)
 
     def forward_starts(self, module: nn.Module, call: Call) -> None:
         tracer = self.step.tracer
         if tracer and not torch.is_grad_enabled() and len(tracer.primitives) > _MAX_EVALUATION_PRIMITIVES:
             self._abandon()
-        elif tracer and not self.step.micro_batches:
+        elif tracer:
             with tracer.paused():
                 if getattr(module, "_is_replica", False):
                     tracer.watch_replica(module)
-                if not tracer.outputs:
-                    given = tensors_in([call.args, call.kwargs])
-                    tracer.mark([each for each in given if each.layout == torch.strided], "input")
+                tracer.called(
+                    [each for each in tensors_in([call.args, call.kwargs]) if each.layout == torch.strided]
+                )
 
     def forward_ends(self, output: object) -> None:
-        if self.step.tracer and not self.step.micro_batches:
+        if self.step.tracer:
             self.step.tracer.returned(output)
+
+    def optimizer_stepped(self) -> None:
+        self.step.optimizer_steps.append(self.step.sections.count("backward"))
 
     def synchronized(self) -> None:
         if self.step.tracer:
@@ -160,15 +175,19 @@ class Session:
         if step.tracer:
             step.tracer.enter_section(len(step.sections), "between")
         self._tracing.close()
+        if self._changes != self.watch.turns.changes:  # the steps so far were only parts of an iteration
+            self._changes, self.recordings, self._latest, step.batch = self.watch.turns.changes, {}, None, 0
         if self._model is None:
-            self._model = self._whole_model()
-            self.engine = engine_for(next(self._model.parameters()).device)
+            trained = (p for each in self.watch.roots for p in each.parameters() if p.requires_grad)
+            self.engine = engine_for(next(trained, torch.empty(0)).device)
         step.end = self.engine.stamp()
         if step.batch and (step.batch in self.recordings or len(self.recordings) < _MAX_BATCH_SIZES):
             self._keep(step)
 
         purpose = "warm-up" if self._latest is None or self.done else self.plan[len(self._latest.steps)]
         self.step = Step(purpose)
+        self.watch.settle(purpose != "warm-up" or self.done)
+        self._model = self._whole_model()
         if purpose == "traced":
             self.step.tracer = TimedTracer(self._model, self.engine, measure_overhead())
             self.step.tracer.mark([each.state for each in self.watch.optimizers], "buffer")
@@ -176,7 +195,9 @@ class Session:
         self._resume()
 
     def _whole_model(self) -> nn.Module:
-        roots = [unwrapped(each) for each in self.watch.roots]
+        called = list(dict.fromkeys(unwrapped(each) for each in self.watch.roots))
+        parts = {part for each in called for part in each.modules() if part is not each}
+        roots = [each for each in called if each not in parts]
         if self.watch.model is not None:
             return unwrapped(self.watch.model)
         if len(roots) == 1:
@@ -185,7 +206,7 @@ class Session:
 
     def _keep(self, step: Step) -> None:
         recording = self._latest = self.recordings.setdefault(
-            step.batch, Recording(first=not self.recordings)
+            step.batch, Recording(first=not self.recordings, late=self._changes > 0)
         )
         if not recording.steps:
             step.purpose, step.tracer = "warm-up", None
@@ -207,6 +228,9 @@ class Session:
         self._profile(self.step.tracer is not None)
         if self.step.tracer:
             self.engine.wait()
+            if self.watch.compiled:  # torch.compile warns of the tracer's hooks
+                self._tracing.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             self._tracing.enter_context(self.step.tracer.watching())
         self._since = perf_counter()
 

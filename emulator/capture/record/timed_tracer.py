@@ -59,7 +59,10 @@ class TimedTracer(Tracer):
         self.timings: list[Timing] = []
         self.input_on: InputOn = "device"
         self.side_streams = self.wrapped = False
-        self.outputs: list[int] = []
+        self.inputs: dict[int, int] = {}
+        """What the loop's models were given, and in which section that first happened."""
+        self.outputs: dict[int, int] = {}
+        """What they returned, likewise."""
         self._names = {id(each): name for name, each in model.named_parameters()}
         self._thread = threading.get_ident()
         self._section: tuple[int, Section] = (0, "between")
@@ -182,8 +185,18 @@ class TimedTracer(Tracer):
         if gradient is not None:
             self.is_gradient(name, gradient)
 
+    def called(self, arguments: list[torch.Tensor]) -> None:
+        """What one model returns and another takes is not an input."""
+        for each in arguments:
+            index = self._index(each, whole=False)
+            if index not in self.outputs and not (self.outputs and each.grad_fn):
+                self.mark(each, "input")
+                self.inputs.setdefault(index, self._section[0])
+
     def returned(self, output: object) -> None:
-        self.outputs = [self._index(each) for each in tensors_in(output) if each.layout == torch.strided]
+        for each in tensors_in(output):
+            if each.layout == torch.strided:
+                self.outputs.setdefault(self._index(each), self._section[0])
 
     def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
         with self.paused():

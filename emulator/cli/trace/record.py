@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
-from contextlib import redirect_stdout
 
 import click
 
 from emulator.cli.output import force_option, json_option
-from emulator.cli.script_line import split_script
+from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.cli.trace.output import announce
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable
@@ -70,10 +68,13 @@ def command(
             "was not made by `trace record`, so nothing can be added to it. Choose another name.", output
         )
 
+    from emulator.capture.record.children import ending_children
     from emulator.capture.record.merge import merge
     from emulator.capture.record.script import record_script
 
-    with redirect_stdout(sys.stderr):
+    # Children last until all is written: Lightning kills this process when it sees another rank die.
+    click.get_current_context().with_resource(ending_children())
+    with printing_to_stderr():
         trace = record_script(script, arguments, steps, warmup, batch_per_gpu)
     if os.environ.get("RANK", "0") != "0" and trace.world_size > 1:
         return
