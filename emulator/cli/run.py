@@ -5,23 +5,39 @@ from __future__ import annotations
 import linecache
 import os
 import re
-import sys
 import traceback
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import click
 
 from emulator.cli.fields import ScenarioCommand, flag_values
-from emulator.cli.output import json_option, note, print_json, warn
-from emulator.cli.script_line import split_script
+from emulator.cli.output import force_option, json_option, note, print_json, warn
+from emulator.cli.script_line import printing_to_stderr, split_script
+from emulator.cli.trace.output import written
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable, read_text, write_file
 from emulator.scenario.fields import make_scenario
+
+if TYPE_CHECKING:
+    from emulator.live.emulation import Emulation
 
 _NO_CUDA = re.compile(
     "no NVIDIA driver|CUDA driver version is insufficient|not compiled with CUDA|No CUDA GPUs are available"
     "|without ATen_cuda library|not linked with support for cuda"
 )
+_NOT_IN_A_TRACE = (
+    "gpu",
+    "strategy",
+    "compile",
+    "recompute",
+    "tuning",
+    "find_unused",
+    "bucket_mb",
+    "bucket_view",
+    "sync_batchnorm",
+)
+_RANK_VARIABLES = [(name,) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
 
 
 @click.command("run", cls=ScenarioCommand, context_settings={"allow_interspersed_args": False})
@@ -41,12 +57,18 @@ _NO_CUDA = re.compile(
 @click.option(
     "--timeline", metavar="OUT.json", help="Write the first passes as a Chrome trace, for Perfetto."
 )
+@click.option(
+    "-o", "--output", metavar="TRACE", help="Keep the script's usual iteration, for `predict --trace`."
+)
+@force_option
 @json_option
 def command(
     words: tuple[str, ...],
     mode: str,
     out_of_memory: str,
     timeline: str | None,
+    output: str | None,
+    force: bool,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> int:
@@ -58,24 +80,37 @@ def command(
     \b
     Examples:
       gpu-emulator run --gpus 4 --link nvlink -- train.py --epochs 1
+      gpu-emulator run -o mine.json.gz -- train.py
       gpu-emulator run --gpus 4 --mode actual --timeline run.json -- train.py
       gpu-emulator run --gpu h100 --gpus 16 --nodes 2 --network ib-8x400g -- train_ddp.py
     """
     script, arguments = split_script(words, "with --strategy ddp it stands for rank 0.")
     scenario = make_scenario(flag_values(flags))
     read_text(script)
+    for name, path in (("--timeline", timeline), ("-o", output)):
+        if path and os.path.realpath(path) == os.path.realpath(script):
+            raise InputError("is the script itself. Choose another name.", name)
     if timeline:
-        if os.path.realpath(timeline) == os.path.realpath(script):
-            raise InputError("is the script itself. Choose another name.", "--timeline")
         check_writable(timeline)
+    if output:
+        if scenario.model or scenario.trace:
+            raise InputError("keeps the script's own model. Leave out --model and --trace.", "-o")
+        if timeline and os.path.realpath(timeline) == os.path.realpath(output):
+            raise InputError("is named for two outputs. Give each its own file.", output)
+        check_writable(output, force, "trace")
 
+    from emulator.capture.record.children import ending_children
     from emulator.live.emulation import Emulation
     from emulator.live.script import emulating
     from emulator.report.chrome_trace import spans_trace
     from emulator.report.text.live import format_report, live_title
 
     emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), emulating(emulation):
+    click.get_current_context().with_resource(ending_children())
+    with (
+        printing_to_stderr() if as_json or "-" in (output, timeline) else nullcontext(),
+        emulating(emulation),
+    ):
         status = _run(script, arguments)
     report = emulation.report()
     if timeline and report.prediction:
@@ -85,7 +120,23 @@ def command(
         print_json(report.to_dict())
     elif report.prediction or not status:
         click.echo("\n" + format_report(report))
+    if output and not _keep(emulation, output, force, report.warnings):
+        note(f"error: no model was trained on an emulated GPU, so {output} was not written.")
+        return status or 2
     return status
+
+
+def _keep(emulation: Emulation, output: str, force: bool, said: tuple[str, ...]) -> bool:
+    """Whether there was a trace to write."""
+    from emulator.trace.file import write_trace
+
+    if (trace := emulation.trace()) is None or (usual := emulation.iterations.usual()) is None:
+        return False
+    write_trace(trace, output, force)
+    ran = usual.main.timed.scenario.given()
+    warn(each for each in trace.warnings if each not in said)
+    note(written(trace, output, **{name: ran[name] for name in _NOT_IN_A_TRACE if name in ran}))
+    return True
 
 
 def _run(script: str, arguments: list[str]) -> int:
@@ -108,6 +159,8 @@ def _run(script: str, arguments: list[str]) -> int:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == script]
         if frames and _NO_CUDA.search(str(error)):  # it went past the stand-ins, to a GPU that is not there
             error = NotEmulatedError(f"The CUDA call in `{_innermost_line(error)}`")
+        if frames and isinstance(error, KeyError) and error.args in _RANK_VARIABLES:
+            error = InputError(f"the script reads {error}, which torchrun would set. Add --strategy ddp.")
         if isinstance(error, InputError | NotEmulatedError):
             note(f"error: {script}{f', line {frames[-1].lineno}' if frames else ''}: {error}")
             return 2

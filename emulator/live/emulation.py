@@ -14,25 +14,42 @@ from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import Optimizer
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from emulator.capture.record.iterations import Turns
 from emulator.capture.record.recording import optimizer_kind
+from emulator.capture.record.sizes import variation
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.common.units import format_bytes
 from emulator.live import watch
 from emulator.live.clock import Clock
+from emulator.live.compiler import Compiler
+from emulator.live.iterations import Iterations
 from emulator.live.jobs import CallJob, check
 from emulator.live.model import Model
 from emulator.live.playback import Playback
-from emulator.live.summary import NOTHING_COMPUTED, EmulationWarning, Mode, OutOfMemory, Report
+from emulator.live.samples import Samples
+from emulator.live.summary import (
+    NOTHING_COMPUTED,
+    EmulationWarning,
+    Mode,
+    NotEmulatedError,
+    OutOfMemory,
+    Report,
+)
+from emulator.live.weights import Weights
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import Scenario
 from emulator.sim.ledger import Memory
 from emulator.sim.timeline import latest
 from emulator.sim.world import Mark
+from emulator.trace import schema as stored
+from emulator.trace.schema import Trace
 
 _WARM_UP_PASSES = 3
 _BEHIND_SHARE, _BEHIND_SECONDS = 0.03, 0.1
@@ -57,10 +74,8 @@ class Emulation:
     ) -> None:
         self.mode: Any = choose("mode", mode, get_args(Mode))
         self.out_of_memory = choose("answer to running out of memory", out_of_memory, get_args(OutOfMemory))
-        self.scenario, self._tell = scenario, tell
-        setup, cautions = check(scenario)
-        self.gpu, self.gpus = setup.job.workload.gpu, setup.job.machine.gpus
-        self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.strategy
+        self._tell = tell
+        cautions = self.adopt(scenario)
         if self.mode == "actual" and not self.strategy.one_process:
             raise InputError(f"actual is for DataParallel only. Use time for {self.strategy.name}.", "--mode")
         self.playback = Playback()
@@ -70,14 +85,31 @@ class Emulation:
         self._warnings: dict[str, None] = {}
         self._upload: tuple[int, str | None] = (0, None)
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._samples: Counter[int] = Counter()
+        self.iterations, self.samples = Iterations(), Samples()
+        self.compiler, self.weights = Compiler(), Weights()
+        self._turns = Turns()
+        self._in_optimizer = self._ran_out = False
+        self._copy_bytes = self._gpus_used = 0
+        self._gpus_given = self.gpus
         self._steps: Counter[int] = Counter()
-        self._step_ends: dict[int, deque[Mark | float]] = {}
+        self._step_ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
         self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
         for each in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
             self.warn(each)
         self._stop_listening = watch.listen(self)
+
+    def adopt(self, scenario: Scenario) -> list[str]:
+        """Returns warnings about it."""
+        setup, cautions = check(scenario)
+        self.scenario, self.gpu, self.gpus = scenario, setup.job.workload.gpu, setup.job.machine.gpus
+        self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.strategy
+        return cautions
+
+    def scenario_on(self, gpus: int) -> Scenario:
+        if gpus == self.gpus:
+            return self.scenario
+        return self.scenario.but(gpus=gpus, nodes=None, gpus_per_node=None, network=None)
 
     def close(self) -> None:
         self.closed = True
@@ -94,6 +126,11 @@ class Emulation:
         """Inside a forward pass, whose whole time comes from the simulation."""
         return self.closed or getattr(_inside, "model", False)
 
+    @property
+    def in_script(self) -> bool:
+        """Whether the training loop's own code is running, and not a part that is timed as a whole."""
+        return self.clock.ours and not (self.in_model or self.clock.inside or self._in_optimizer)
+
     def forward(
         self, module: nn.Module, call: Call, scenario: Scenario, devices: int, dim: int = 0, sync: bool = True
     ) -> Any:
@@ -109,9 +146,11 @@ class Emulation:
                 model = self.models.get(module)
                 if not model or (model.jobs.given, model.jobs.devices) != (scenario, devices):
                     model = self.models[module] = Model(self, scenario, devices, dim)
-                    if len(self.models) > 1:
+                    self.weights.add([*module.parameters(), *module.buffers()])
+                    if len(self.models) > 1 and (scenario.model or scenario.trace or scenario.has_baseline):
                         self.warn(
-                            "Several models run. The report covers all, but its title and prediction only one."
+                            "Several models run, and --model, --trace or a baseline is applied to each of them. "
+                            "Leave it out, or keep the whole iteration with -o and give it to `predict`."
                         )
                 return model.forward(module, call, sync)
             finally:
@@ -130,6 +169,12 @@ class Emulation:
             with self.clock:
                 self.clock.charge_script()
                 self.playback.synchronize(mark)
+                self.iterations.waits = True
+
+    def loaded(self, iterator: _BaseDataLoaderIter) -> None:
+        self.batches += 1
+        self.iterations.loaded += 1
+        self.samples.loaded(iterator)
 
     def uploaded(self, size: int, pinned: bool) -> None:
         """The largest copy to the GPU since the last forward pass is taken to be the next one's input."""
@@ -141,33 +186,41 @@ class Emulation:
         return route
 
     def admit(self, model: Model, timed: CallJob, training: bool) -> None:
-        """Memory is known only for passes that keep their activations for backward."""
+        """Activations are known only for passes that keep them for backward. Any model holds its weights."""
         for each in timed.warnings:
             self.warn(each)
         if training and timed.memory:
             self._allocate(model, timed, timed.memory)
+        elif not any(model.memory):
+            model.resident = model.resident or timed.job.workload.weights.parameter_bytes
+            model.memory = [model.resident]
         self._uses[timed] += _TRAINING_WEIGHT if training else 1
+        self._gpus_used = max(self._gpus_used, timed.job.machine.gpus)
 
     def _allocate(self, model: Model, timed: CallJob, memory: list[Memory]) -> None:
-        if not timed.fits:
+        others = self._copy_bytes + sum(
+            m.memory[0] for m in self.models.values() if m.memory and m is not model
+        )
+        if (needed := others + max(each.total for each in memory)) > timed.usable_bytes:
             message = (
                 f"CUDA out of memory. {timed.job.device_batch:,} samples per GPU need "
-                f"{format_bytes(memory[0].total)} on GPU 0, besides CUDA's own share, and the emulated "
+                f"{format_bytes(needed)} on GPU 0, besides CUDA's own share, and the emulated "
                 f"{self.gpu.label} has {format_bytes(self.gpu.memory_bytes)}. Use a smaller batch."
             )
             if self.out_of_memory == "raise":
                 raise torch.cuda.OutOfMemoryError(message)
-            self.warn(message)
+            if not self._ran_out:  # once, though every input length has a figure of its own
+                self._ran_out = True
+                self.warn(message)
         model.memory = _larger(model.memory, [each.total for each in memory])
         model.resident = sum(memory[0].parts.get(each, 0.0) for each in ("weights", "optimizer", "buckets"))
         self._peaks = _larger(self._peaks, self.peak_bytes())
 
     def peak_bytes(self) -> list[float]:
         """Per GPU, over all models."""
-        return [sum(each) for each in zip_longest(*(m.memory for m in self.models.values()), fillvalue=0.0)]
-
-    def trained_on(self, model: Model, samples: int) -> None:
-        self._samples[id(model)] += samples
+        held = [[float(self._copy_bytes)], *(each.memory for each in self.models.values())]
+        peaks = [sum(each) for each in zip_longest(*held, fillvalue=0.0)]
+        return peaks if self.strategy.one_process else peaks[:1] * len(peaks)  # every rank has every model
 
     def _stepped_by(self, optimizer: Optimizer) -> list[Model]:
         own = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -181,41 +234,81 @@ class Emulation:
                 for parameter, _ in self._hidden:
                     parameter.grad = None
             if self._stepped_by(optimizer):
-                self.clock.counts_script = False
+                self.clock.counts_script, self._in_optimizer = False, True
 
     def optimizer_ends(self, optimizer: Optimizer) -> None:
         with self.clock:
-            self.clock.counts_script = True
+            self.clock.counts_script, self._in_optimizer = True, False
             for parameter, gradient in self._hidden:
                 parameter.grad = gradient
             self._hidden = []
-            for model in self._stepped_by(optimizer):
-                self.clock.charge_script()
-                if model.step(optimizer_kind([optimizer])):
-                    self._steps[id(model)] += 1
-                    ends = self._step_ends.setdefault(id(model), deque(maxlen=_STEPS_KEPT))
-                    ends.append(self.playback.mark)
-                    # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
-                    for index in range(len(ends) - 1, -1, -1):
-                        if isinstance(mark := ends[index], float):
-                            break
-                        ends[index] = mark if latest(mark).end > self.playback.now else latest(mark).end
+            if not (models := self._stepped_by(optimizer)):
+                return
+            self.clock.charge_script()
+            kind, name = self.scenario.optimizer or optimizer_kind([optimizer]), type(optimizer).__name__
+            if not (self.scenario.optimizer or kind.removeprefix("fused-") in name.lower()):
+                self.warn(f"{name} is timed as {kind}, whose work and state may differ.")
+            if name == "ZeroRedundancyOptimizer" and not self.strategy.shards:
+                raise NotEmulatedError(
+                    f"{name} under --strategy {self.strategy.name}", "Use --strategy zero1."
+                )
+            stepped = [each.number for each in models if each.step(kind)]
+            self._steps.update(stepped)
+            if stepped and self._turns.ends_with(optimizer):
+                self._end_iteration(kind)
+
+    def _end_iteration(self, optimizer: stored.Optimizer) -> None:
+        upkeep, ends = self.weights.take_upkeep(), self._step_ends
+        self._copy_bytes = upkeep.copy_bytes
+        self.iterations.end(optimizer, upkeep)
+        ends.append(self.playback.mark)
+        # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
+        for index in range(len(ends) - 1, -1, -1):
+            if isinstance(mark := ends[index], float):
+                break
+            ends[index] = mark if latest(mark).end > self.playback.now else latest(mark).end
+
+    def trace(self) -> Trace | None:
+        """The usual iteration, if a model has been trained."""
+        if (usual := self.iterations.usual()) is None:
+            return None
+        trace, loader = usual.trace(), self.samples.loader
+        if loader:
+            trace = replace(
+                trace, loop=replace(trace.loop, samples=loader.samples, drop_last=loader.drop_last)
+            )
+        if self.iterations.leaves_much_out(usual):
+            note = "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
+            trace = replace(trace, warnings=(*trace.warnings, note))
+        return trace
 
     def report(self) -> Report:
-        """Steps and samples are those of the model that has had the most. It waits for what is queued."""
+        """Steps are those of the model that has had the most. It waits for what is queued."""
         with self.clock, self.clock.stopped():
             self.playback.synchronize()
-            marks = max(self._step_ends.values(), key=len, default=())
-            ends = [each if isinstance(each, float) else latest(each).end for each in marks]
+            ends = [each if isinstance(each, float) else latest(each).end for each in self._step_ends]
             steps = [later - earlier for earlier, later in pairwise(ends)]
-            path = self.playback.critical_path()
-            usual = self._uses.most_common(1)
+            path, usual = self.playback.critical_path(), self.iterations.usual()
+            typical = statistics.fmean if usual and len(usual.shapes) > 1 else statistics.median
+            asked = (
+                usual.scenario()
+                if usual
+                else next((job.scenario for job, _ in self._uses.most_common(1)), None)
+            )
+            prediction = predict_scenario(asked) if asked else None
+            if usual and len(usual.shapes) > 1:
+                self.warn(variation(list(usual.shapes.elements())))
+            if 0 < self._gpus_used < self._gpus_given:
+                launcher = " If it expects torchrun, add --strategy ddp." * self.strategy.one_process
+                self.warn(
+                    f"The script's models ran on {self._gpus_used} of the {self._gpus_given} GPUs.{launcher}"
+                )
             return Report(
                 mode=self.mode,
                 seconds=self.playback.now,
                 steps=max(self._steps.values(), default=0),
-                samples=max(self._samples.values(), default=0),
-                step_seconds=statistics.median(steps) if steps else None,
+                samples=self.samples.count,
+                step_seconds=typical(steps) if steps else None,
                 phases=self.playback.phases(),
                 batches=self.batches,
                 stall_seconds=float(path["load", "loader"]),
@@ -224,7 +317,7 @@ class Emulation:
                 memory_bytes=tuple(map(round, self._peaks)) or None,
                 memory_capacity_bytes=self.gpu.memory_bytes,
                 warnings=tuple(self._warnings),
-                prediction=predict_scenario(usual[0][0].scenario) if usual else None,
+                prediction=prediction,
             )
 
 

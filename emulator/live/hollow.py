@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from emulator.capture.meta.device import MetaTracer
 from emulator.capture.operators import tensors_in
-from emulator.capture.subject import Call, weightless_copy
+from emulator.capture.subject import Call, map_tensors, weightless_copy
 from emulator.live.replicas import gather, run_replicas, scatter
 
 LARGE_ELEMENTS = 2**17
@@ -38,19 +36,6 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return memory.view(dtype).view(tuple(shape)).detach()
 
 
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    def leaf(each: Any) -> Any:
-        if isinstance(each, torch.Tensor):
-            return change(each)
-        if dataclasses.is_dataclass(each) and not isinstance(each, type):
-            each = copy.copy(each)
-            for field in dataclasses.fields(each):
-                object.__setattr__(each, field.name, map_tensors(change, getattr(each, field.name)))
-        return each
-
-    return tree_map(leaf, value)
-
-
 class _FromNothing(torch.autograd.Function):
     """Zeros like `shapes`, which depend on `sources` as far as autograd can tell."""
 
@@ -62,7 +47,8 @@ class _FromNothing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: object) -> Any:
-        return None, None, *(zeros(*each) for each in ctx.sources)
+        tracked = torch.is_grad_enabled()  # under create_graph, a penalty on them will call backward
+        return None, None, *(zeros(*each).requires_grad_(tracked) for each in ctx.sources)
 
 
 def zeros_like(template: Any, sources: Sequence[torch.Tensor], device: torch.device) -> Any:
@@ -84,16 +70,18 @@ def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
     """What the wrapper would return, as meta tensors."""
     gradients = torch.is_grad_enabled()
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        try:
-            output = _on_meta(module, call, devices, dim)
+        with suppress(Exception):
+            return _on_meta(weightless_copy(module, None), module, call, devices, dim)
+        try:  # a model of mixed types may run only under autocast, which the meta device lacks
+            output = _on_meta(weightless_copy(module), module, call, devices, dim)
         except Exception:  # its shapes may depend on its data; if the fault is the caller's, it shows again
             return map_tensors(shape_only, run_replicas(module, call, devices, dim))
         own = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
         return map_tensors(lambda t: shape_only(t, own if t.dtype == torch.float32 else None), output)
 
 
-def _on_meta(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
-    model = weightless_copy(module)
+def _on_meta(model: nn.Module, module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+    """`model` is a weightless copy of `module`."""
     for ours, theirs in zip(model.modules(), module.modules(), strict=True):
         ours.training = theirs.training
     tracer = MetaTracer(model)

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from emulator.capture.meta.capture import capture
+from emulator.capture.operators import tensors_in
 from emulator.capture.record.engines import cuda_fp32_precision
-from emulator.capture.subject import Call, shape_of, weightless_copy
+from emulator.capture.record.sizes import batch_of, time_first_caution
+from emulator.capture.subject import Call
 from emulator.capture.tracer import is_channels_last
 from emulator.common.errors import InputError
-from emulator.live.hollow import shape_only
+from emulator.live.capturing import capture_call
 from emulator.live.replicas import scatter
-from emulator.prediction.memory import memory_use
+from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import trace_of
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
+from emulator.trace.inputs import InputShape
 from emulator.trace.schema import Precision, Trace
 
 _STORED: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+_PRODUCTS = ("linear", "conv", "matmul", "addmm", "bmm", "einsum", "multi_head_attention", "lstm", "gru")
 _FROM_THE_LOOP = ("accumulation", "workers", "loader_ms_per_sample", "prefetch_factor", "cpu_cores")
 
 
@@ -34,12 +40,26 @@ class CallJob:
     """The same question, for `predict`."""
     job: Job
     memory: list[Memory] | None
-    fits: bool
+    usable_bytes: float
     warnings: tuple[str, ...]
+    trace: Trace
+    own: bool
+    """Whether the trace is of the script's model, and not a stand-in."""
+    fed: bool = False
+    """Whether its input is another model's result."""
+
+    @cached_property
+    def input_bytes(self) -> float:
+        return sum(self.job.workload.role_bytes("input", self.job.device_batch))
 
 
 def check(scenario: Scenario) -> tuple[Setup, list[str]]:
     """Refuses a bad scenario before the script starts, as far as that can be done without its model."""
+    for name in ("tp", "pp", "cp", "ep"):
+        if getattr(scenario, name, None) not in (None, 1):
+            raise InputError(
+                "a running script's model cannot be split. Ask `predict` about that.", flag(name)
+            )
     idle = [
         f"{flag(name)} has no effect: the real loop decides."
         for name in scenario.given()
@@ -50,12 +70,31 @@ def check(scenario: Scenario) -> tuple[Setup, list[str]]:
     return resolve(scenario), idle
 
 
-def detect_loop(weight: torch.Tensor | None, main: torch.Tensor) -> dict[str, Any]:
-    """The precision and layout of a call, from the model's first parameter and its main input."""
-    precision = _STORED.get(weight.dtype) if weight is not None else None
-    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-        precision = precision or "amp"
-    last = any(is_channels_last(each) for each in (main, weight) if each is not None)
+def autocast_type() -> torch.dtype | None:
+    return next((torch.get_autocast_dtype(d) for d in ("cuda", "cpu") if torch.is_autocast_enabled(d)), None)
+
+
+class AutocastWatch(TorchFunctionMode):
+    """Sees the type that products run in. Accelerate turns autocast on only inside the model's `forward`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtype = autocast_type()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.dtype is None and getattr(func, "__name__", "").startswith(_PRODUCTS):
+            self.dtype = autocast_type()
+        return func(*args, **(kwargs or {}))
+
+
+def detect_loop(
+    weights: Sequence[torch.Tensor], main: torch.Tensor, autocast: torch.dtype | None
+) -> dict[str, Any]:
+    """The precision and layout of a call, from the model's parameters and its main input."""
+    precision = _STORED.get(max(weights, key=torch.numel).dtype) if weights else None
+    if autocast:
+        precision = precision or ("bf16-mixed" if autocast == torch.bfloat16 else "amp")
+    last = any(is_channels_last(each) for each in (main, *weights[:1]))
     return {"precision": precision or cuda_fp32_precision(), "layout": "channels-last" if last else None}
 
 
@@ -68,22 +107,20 @@ class CallJobs:
         self._baseline: dict[str, Any] = {}
 
     def job_for(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> CallJob:
-        given, light = self.given, call.map(lambda t: shape_only(t) if t.is_floating_point() else t)
-        pieces = scatter(light, self.devices, self.dim)
-        whole, piece = light.main, pieces[0].main
-        assert whole is not None and piece is not None
-        batch, per_gpu = whole.shape[self.dim], piece.shape[self.dim]
+        given, pieces = self.given, scatter(call, self.devices, self.dim)
+        batch, (per_gpu, shape) = batch_of(module, call, self.dim)[0], batch_of(module, pieces[0], self.dim)
         sample = None
         if given.model or given.trace:
             trace = trace_of(given)
         else:
-            sample = shape_of(piece, module)
-            # A trace can be rescaled only along dimension 0, and in its pixels or tokens.
-            rescaled = (sample.kind, len(sample.dims), sample.dims[0] if sample.kind != "sequence" else 0)
-            trained = tuple(each.requires_grad for each in module.parameters())
-            key = (len(call.args), *call.kwargs, trained, piece.shape if self.dim else rescaled)
+            sample, trained = shape, tuple(each.requires_grad for each in module.parameters())
+            through = tuple(each.requires_grad for each in tensors_in([call.args, call.kwargs]))
+            if not any(trained) and (given.gpus or 1) > 1:  # several GPUs need gradients to exchange
+                through = ()
+            sizes = (per_gpu, batch_of(module, pieces[0])) if self.dim else _rescalable(call, sample)
+            key = (len(call.args), *call.kwargs, trained, through, sizes)
             if key not in self._traces:
-                self._traces[key] = _capture(module, pieces[0], any(trained))
+                self._traces[key] = capture_call(module, pieces[0], through)
             trace = self._traces[key]
             if self.dim:
                 batch, per_gpu = trace.batch * len(pieces), trace.batch
@@ -93,7 +130,9 @@ class CallJobs:
         scenario = Scenario(**{**found, **given.given()}).but(
             trace=trace, batch_per_gpu=per_gpu, accumulation=1
         )
-        return self._resolved(scenario, batch)
+        timed, caution = self._resolved(scenario, batch), not self.dim and time_first_caution(module, call)
+        fed = any(each.grad_fn for each in tensors_in([call.args, call.kwargs]) if each.requires_grad)
+        return replace(timed, warnings=(*timed.warnings, caution) if caution else timed.warnings, fed=fed)
 
     def _resolved(self, scenario: Scenario, batch: int) -> CallJob:
         given, first = self.given, not self._baseline
@@ -104,7 +143,7 @@ class CallJobs:
             names = ("baseline_batch", "baseline_input", "baseline_precision")
             self._baseline = {name: getattr(setup.scenario, name) for name in names}
         job = setup.job.with_batch(size=batch).with_habits(loader=None, sync=given.sync or "none")
-        irrelevant = ["--loader-ms-per-sample"] + ["accepts only inputs of"] * (
+        irrelevant = ["--loader-ms-per-sample", "Give --precision"] + ["accepts only inputs of"] * (
             setup.scenario.input == setup.trace.input
         )
         warnings = [each for each in setup.warnings if not any(words in each for words in irrelevant)]
@@ -117,15 +156,20 @@ class CallJobs:
             scenario = Scenario(**{**self._baseline, **scenario.given()})
         if job.one_process and batch % self.devices:
             scenario = scenario.but(global_batch=batch)
+        usable, own = usable_bytes(job, setup.constants.overhead), not (given.model or given.trace)
         return CallJob(
-            scenario, job, memory.per_gpu if memory else None, not memory or memory.fits, tuple(warnings)
+            scenario, job, memory.per_gpu if memory else None, usable, tuple(warnings), setup.trace, own
         )
 
 
-def _capture(module: nn.Module, call: Call, trained: bool) -> Trace:
-    try:
-        return capture(module if trained else weightless_copy(module).requires_grad_(), call)
-    except InputError as error:
-        raise InputError(
-            f"{error.message} A trace or a built-in model can also be given to stand in for it: --trace or --model."
-        ) from error
+def _rescalable(call: Call, sample: InputShape) -> Hashable:
+    """Alike for calls that one trace can be rescaled to: along dimension 0, and in its pixels or tokens.
+
+    A second length, such as a decoder's, needs a new trace once it differs by a factor of 1.4.
+    """
+    others = {
+        round(2 * math.log2(each.shape[1]))
+        for each in tensors_in([call.args, call.kwargs])
+        if sample.kind == "sequence" and each.dim() > 1 and each.shape[1] not in (0, sample.size)
+    }
+    return sample.kind, len(sample.dims), sample.dims[0] if sample.kind != "sequence" else 0, *sorted(others)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,11 +14,13 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.utils._pytree import tree_leaves
 
 from emulator.capture.operators import tensors_in
+from emulator.capture.record.sizes import batch_of
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live import hollow, watch
-from emulator.live.jobs import CallJob, CallJobs, detect_loop
+from emulator.live.jobs import AutocastWatch, CallJob, CallJobs, autocast_type, detect_loop
 from emulator.live.replicas import run_replicas
+from emulator.live.summary import NotEmulatedError
 from emulator.live.tensors import GpuTensor, on_gpu, plain
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import trace_of
@@ -43,9 +46,17 @@ def _signature(call: Call) -> Hashable:
     def of(value: object) -> object:
         if isinstance(value, torch.Tensor):
             return value.shape, value.dtype, value.requires_grad
-        return value if isinstance(value, int | str) else type(value)
+        return value if isinstance(value, int | str) else (type(value), *map(of, tensors_in(value)))
 
     return (*call.kwargs, *map(of, tree_leaves((call.args, call.kwargs))))
+
+
+def _shapes(module: nn.Module, call: Call, devices: int, dim: int) -> tuple[Any, torch.dtype | None]:
+    with (autocast := AutocastWatch()):
+        return hollow.output_shapes(module, call, devices, dim), autocast.dtype
+
+
+_numbers = count()
 
 
 class Model:
@@ -55,6 +66,7 @@ class Model:
         """`devices` is how many this process spreads a batch over."""
         self.emulation: Emulation = weakref.proxy(emulation)
         self._owner = weakref.ref(emulation)
+        self.number = next(_numbers)
         self.jobs = CallJobs(scenario, devices, dim)
         self.parameters: list[nn.Parameter] = []
         self.memory: list[float] = []
@@ -78,12 +90,14 @@ class Model:
             raise InputError(
                 f"{type(module).__name__} was called without a batch, so it cannot be timed. Pass it a tensor."
             )
+        if not torch.is_grad_enabled() and any(
+            type(v).__name__.endswith("Cache") for v in call.kwargs.values()
+        ):
+            raise NotEmulatedError("Generation", "Leave it out, or use `trace record`, which times it.")
         input_on, staged = self._route(given)
         call, jobs = call.map(plain), self.jobs
         self.parameters = list(module.parameters())
         weight = self.parameters[0] if self.parameters else None
-        loop = detect_loop(weight, given) | {"input_on": input_on}
-        loop |= {"optimizer": self._optimizer, "zero_grad": self._zero_grad}
         key = (_signature(call), tuple(each.requires_grad for each in self.parameters))
 
         def once(make: Any, *arguments: object) -> Any:
@@ -91,25 +105,38 @@ class Model:
                 return make(module, call, *arguments)
 
         if emulation.mode == "actual":
-            output = run_replicas(module, call, jobs.devices, jobs.dim)
+            with (watching := AutocastWatch()):
+                output = run_replicas(module, call, jobs.devices, jobs.dim)
+            autocast = watching.dtype
         else:
-            state = (key, module.training, torch.is_grad_enabled(), weight is None or weight.dtype)
-            shapes = _cached(self._shapes, state, partial(once, hollow.output_shapes, jobs.devices, jobs.dim))
+            state = (
+                key,
+                module.training,
+                torch.is_grad_enabled(),
+                weight is None or weight.dtype,
+                autocast_type(),
+            )
+            shapes, autocast = _cached(self._shapes, state, partial(once, _shapes, jobs.devices, jobs.dim))
             device = given.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
+        loop = detect_loop(self.parameters, given, autocast) | {"input_on": input_on}
+        loop |= {"optimizer": self._optimizer, "zero_grad": self._zero_grad}
+        if compiled := emulation.compiler.setting(module):
+            loop["compile"] = compiled
         timed: CallJob = _cached(
             self._resolved_calls, (key, *loop.values()), partial(once, jobs.job_for, loop)
         )
         tracked = [each for each in tensors_in(output) if each.requires_grad and torch.is_grad_enabled()]
         emulation.admit(self, timed, bool(tracked))
+        event = emulation.iterations.forward(self.number, timed)
 
         index = self._backward_passes if self._has_gradients() else 0
         job = timed.job.with_habits(zero_grad="none") if index or not tracked else timed.job
         action = Action("forward", index, reduces=synchronized)
         rank = emulation.playback.forward(job.with_strategy(staged=True) if staged else job, action)
         if tracked:
-            samples = given.shape[jobs.dim] * job.loaders
-            register_multi_grad_hook(tracked, partial(self._backward, [rank], action, samples), mode="any")
+            backward = partial(self._backward, [rank], action, event, batch_of(module, call, jobs.dim)[0])
+            register_multi_grad_hook(tracked, backward, mode="any")
         return on_gpu(output, emulation)
 
     def _route(self, main: torch.Tensor) -> tuple[str, bool]:
@@ -124,12 +151,14 @@ class Model:
     def _has_gradients(self) -> bool:
         return any(each.grad is not None for each in self.parameters)
 
-    def _backward(self, waiting: list[Rank], action: Action, samples: int, _: object) -> None:
+    def _backward(self, waiting: list[Rank], action: Action, event: int, batch: int, _: object) -> None:
         emulation = self._owner()
         if emulation is None or emulation.closed:
             return
         with emulation.clock:
             emulation.clock.charge_script()
+            if torch.is_grad_enabled():
+                emulation.warn("Backward through a gradient, as for a gradient penalty, is not timed.")
             if not (kept := self._has_gradients()):
                 self._backward_passes = 0
             if not self._backward_passes:
@@ -144,7 +173,8 @@ class Model:
                 return
             self._to_step = waiting.pop()
             emulation.playback.backward(self._to_step, action)
-            emulation.trained_on(self, samples)
+            emulation.iterations.backward(event)
+            emulation.samples.trained_on(self.number, batch, self._to_step.job.loaders)
 
     def _give_gradients(self, emulation: Emulation) -> None:
         for index, each in enumerate(self.parameters):

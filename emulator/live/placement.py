@@ -11,12 +11,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from emulator.capture.operators import tensors_in
 from emulator.live import watch
 from emulator.live.cuda_api import device_index
 from emulator.live.emulation import Emulation
 from emulator.live.hollow import is_large
 from emulator.live.summary import NotEmulatedError
-from emulator.live.tensors import GpuTensor, on_gpu
+from emulator.live.tensors import GpuTensor, in_place, on_gpu, skipped
+from emulator.live.weights import ARITHMETIC
+
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 def names_cuda(device: object) -> bool:
@@ -63,6 +67,12 @@ class Placement(TorchFunctionMode):
         stack.enter_context(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ARITHMETIC and self.emulation.in_script:
+            with torch._C.DisableTorchFunctionSubclass():
+                if self.emulation.weights.among(given := list(tensors_in([args, kwargs]))):
+                    return self._on_weights(func, args, kwargs or {}, given)
+        if func == _SET_DATA:
+            self.emulation.weights.replaced(*args)
         if not kwargs or func is torch._C._nn._parse_to:
             return func(*args, **(kwargs or {}))
         if kwargs.get("pin_memory"):
@@ -76,6 +86,15 @@ class Placement(TorchFunctionMode):
                 return self._upload(result, result)
             return result if self.emulation.in_model else on_gpu(result, self.emulation)
 
+    def _on_weights(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+        emulation, changes = self.emulation, in_place(func.__name__)
+        with emulation.clock:
+            skips = emulation.mode == "time" and any(map(is_large, given))
+            result = skipped(func, args, kwargs, given) if skips else func(*args, **kwargs)
+            written = list(tensors_in(args[:1] if changes else result))
+            emulation.playback.launch(emulation.weights.worked(given, written, changes))
+            return result if changes else on_gpu(result, emulation)
+
     def _cuda(
         self, _: Any, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any
     ) -> Any:
@@ -87,7 +106,10 @@ class Placement(TorchFunctionMode):
             tensor = tensor.cpu()
         if not names_cuda(device):
             return original(tensor, *args, **kwargs)
-        device_index(self.emulation, device)
+        if device_index(self.emulation, device) and self._in_module():
+            self.emulation.warn(
+                "The script puts layers on another GPU than the first. All are timed and counted on one."
+            )
         home = tensor.device if tensor.is_meta else self.home
         kwargs.pop("device", None)
         with self.emulation.clock:

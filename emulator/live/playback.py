@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from emulator.costs.segments import even_segment
 from emulator.sim.timeline import Run, Span
 from emulator.sim.world import Mark, World
 from emulator.strategies.job import Job
@@ -32,6 +33,8 @@ class Playback:
         self._settled: Counter[tuple[str, str]] = Counter()
         self._settled_until = 0.0
         self._timeline: list[Span] = []
+        self._job: Job | None = None
+        self._launches = self._moved_bytes = 0
 
     @property
     def now(self) -> float:
@@ -51,7 +54,7 @@ class Playback:
         if len(self.world.spans) > _WINDOW_SPANS and self.passes > TIMELINE_PASSES:
             self._settle()
         self._phase_names |= dict.fromkeys(job.strategy.phases)
-        rank = rank_of(job, self.host)
+        rank, self._job = rank_of(job, self.host), job
         self.world.run(rank.begin())
         self.world.run(rank.act(action))
         return rank
@@ -62,8 +65,18 @@ class Playback:
     def step(self, rank: Rank, optimizer: Optimizer) -> None:
         self.world.run(rank.finish(optimizer))
 
+    def launch(self, moved_bytes: int) -> None:
+        """An element-wise kernel of the script's own. Those in a row are played together, by `spend`."""
+        self._launches, self._moved_bytes = self._launches + 1, self._moved_bytes + moved_bytes
+
     def spend(self, phase: str, resource: str, name: str, seconds: float) -> None:
         """Host time that was measured, not simulated."""
+        if self._launches and self._job:
+            workload, count = self._job.workload, self._launches
+            host, device = count * workload.launch_seconds, workload.stream_seconds(self._moved_bytes, count)
+            segment = even_segment("optimizer", "work on weights", host, device, count)
+            self.world.run(self.host.devices[0].play(self.main, segment))
+            self._launches = self._moved_bytes = 0
         if seconds > 0:
             self.world.env.run(self.main.spend(phase, name, seconds / self.main.factor, resource))
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,11 +20,13 @@ from emulator.capture.subject import Call
 from emulator.live import watch
 from emulator.live.cuda_api import device_index, emulated_cuda
 from emulator.live.emulation import Emulation
+from emulator.live.jobs import autocast_type
 from emulator.live.placement import Placement
-from emulator.live.summary import NotEmulatedError
+from emulator.live.ranks import Ranks
+from emulator.live.summary import NotEmulatedError, refusal
 from emulator.live.tensors import GpuTensor, on_gpu
-from emulator.live.wrappers import SAVED_WEIGHTS, Emulated, ddp_fields, has_sync_batchnorm
-from emulator.scenario.fields import Scenario, parse_fields
+from emulator.live.wrappers import SAVED_WEIGHTS, Emulated
+from emulator.scenario.fields import Scenario
 
 _WRAPPERS = (nn.DataParallel, DistributedDataParallel, Emulated)
 
@@ -42,47 +45,33 @@ def emulating(emulation: Emulation) -> Iterator[None]:
         script = _Script(emulation, placement)
         for owner, name, around in script.patches():
             stack.enter_context(watch.patched(owner, name, around))
-        if not emulation.strategy.one_process:
-            stack.enter_context(_as_rank_zero(emulation))
+        Ranks(emulation).install(stack)
         stack.enter_context(emulated_cuda(emulation))
         yield
 
 
-@contextmanager
-def _as_rank_zero(emulation: Emulation) -> Iterator[None]:
-    """What torchrun would have set."""
-    ranks = {
-        "RANK": 0,
-        "LOCAL_RANK": 0,
-        "WORLD_SIZE": emulation.gpus,
-        "LOCAL_WORLD_SIZE": emulation.local_gpus,
-    }
-    with patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
-        try:
-            yield
-        finally:
-            if distributed.is_initialized():
-                distributed.destroy_process_group()
+def _is_redirected(module: nn.Module) -> bool:
+    """Lightning puts a closure around `training_step` in place of `forward`. That is the script's own code."""
+    return isinstance(vars(module).get("forward"), FunctionType)
+
+
+def _asks_accelerate_for_autocast() -> bool:
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return getattr(state, "_shared_state", {}).get("_mixed_precision") in ("fp16", "bf16")
 
 
 class _Script:
     def __init__(self, emulation: Emulation, placement: Placement) -> None:
         self.emulation, self.placement = emulation, placement
-        self.one_gpu = self._on(1)
+        self._within: tuple[Scenario, bool] | None = None
+        """The scenario of the DDP wrapper whose step is running, and whether it exchanges gradients."""
 
     def patches(self) -> list[tuple[object, str, Any]]:
         patches: list[tuple[object, str, Any]] = [
             (nn.DataParallel, "__init__", self._new_data_parallel),
             (nn.DataParallel, "forward", self._data_parallel),
-            (nn.parallel, "data_parallel", _refuse("nn.parallel.data_parallel", "Use nn.DataParallel.")),
-            (DistributedDataParallel, "__init__", self._new_ddp),
+            (nn.parallel, "data_parallel", refusal("nn.parallel.data_parallel", "Use nn.DataParallel.")),
             (DistributedDataParallel, "forward", self._ddp),
-            (distributed, "init_process_group", self._process_group),
-            (
-                torch.multiprocessing,
-                "spawn",
-                _refuse("torch.multiprocessing.spawn", "Start it as torchrun would."),
-            ),
             (nn.Module, "__call__", self._call),
             (torch, "compile", self._compile),
             (torch, "save", self._save),
@@ -97,12 +86,6 @@ class _Script:
                 (GradScaler, "__init__", self._new_scaler),
             ]
         return patches
-
-    def _on(self, gpus: int) -> Scenario:
-        scenario = self.emulation.scenario
-        if gpus == self.emulation.gpus:
-            return scenario
-        return scenario.but(gpus=gpus, nodes=None, gpus_per_node=None, network=None)
 
     def _new_data_parallel(
         self,
@@ -125,50 +108,42 @@ class _Script:
 
     def _data_parallel(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         devices = len(wrapper.device_ids) or 1
+        if _asks_accelerate_for_autocast() and not autocast_type() and "forward" not in vars(wrapper.module):
+            self.emulation.warn(
+                "The script asks for mixed precision, but Trainer does not turn autocast on under DataParallel, "
+                "here or on real GPUs. Add --strategy ddp, which stands for starting it with torchrun."
+            )
         return self.emulation.forward(
-            wrapper.module, Call(args, kwargs), self._on(devices), devices, wrapper.dim
+            wrapper.module, Call(args, kwargs), self.emulation.scenario_on(devices), devices, wrapper.dim
         )
 
-    def _need_ranks(self, name: str) -> None:
-        if self.emulation.strategy.one_process:
-            raise NotEmulatedError(f"{name} under --strategy dp", "Add --strategy ddp.")
-
-    def _process_group(self, original: Any, *_: object, **__: object) -> None:
-        """PyTorch's `fake` back end, whose collectives return at once and open no connection."""
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        self._need_ranks("torch.distributed.init_process_group")
-        original("fake", store=FakeStore(), rank=0, world_size=self.emulation.gpus)
-
-    def _new_ddp(
-        self, _: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *__: Any, **options: Any
-    ) -> None:
-        self._need_ranks("DistributedDataParallel")
-        nn.Module.__init__(wrapper)
-        wrapper.module, wrapper.device_ids, wrapper.require_backward_grad_sync = module, device_ids, True
-        own = parse_fields({"sync_batchnorm": has_sync_batchnorm(module), **ddp_fields(options)})
-        wrapper._scenario = Scenario(**{**own, **self.emulation.scenario.given()})
-
     def _ddp(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sync = wrapper.require_backward_grad_sync
-        return self.emulation.forward(wrapper.module, Call(args, kwargs), wrapper._scenario, 1, sync=sync)
+        module, sync = wrapper.module, wrapper.require_backward_grad_sync
+        if not _is_redirected(module):
+            return self.emulation.forward(module, Call(args, kwargs), wrapper.emulated_scenario, 1, sync=sync)
+        with patch.object(self, "_within", (wrapper.emulated_scenario, sync)):
+            return module.forward(*args, **kwargs)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A model that is on a GPU, and in no wrapper, runs on that one."""
-        if not self.emulation.in_model and not isinstance(module, _WRAPPERS):
-            call, weight = Call(args, kwargs), next(module.parameters(), None)
-            placed = weight is not None and (module in self.placement.moved or isinstance(weight, GpuTensor))
-            if (
-                placed
-                and call.main is not None
-                and not any(isinstance(m, _WRAPPERS) for m in module.modules())
-            ):
-                return self.emulation.forward(module, call, self.one_gpu, 1)
-        return original(module, *args, **kwargs)
+        if self.emulation.in_model or isinstance(module, _WRAPPERS) or _is_redirected(module):
+            return original(module, *args, **kwargs)
+        call, weight = Call(args, kwargs), next(module.parameters(), None)
+        # A copy of a model that was moved, such as a moving average, shows where it is by what it is given.
+        placed = module in self.placement.moved or any(isinstance(t, GpuTensor) for t in (weight, call.main))
+        if (
+            weight is None
+            or not placed
+            or call.main is None
+            or any(isinstance(m, _WRAPPERS) for m in module.modules())
+        ):
+            return original(module, *args, **kwargs)
+        if self._within and any(each.requires_grad for each in module.parameters()):
+            return self.emulation.forward(module, call, self._within[0], 1, sync=self._within[1])
+        return self.emulation.forward(module, call, self.emulation.scenario_on(1), 1)
 
-    def _compile(self, _: Any, model: Any = None, **__: object) -> Any:
-        self.emulation.warn("torch.compile is skipped: the times are those of the eager model.")
-        return model if model is not None else lambda function: function
+    def _compile(self, _: Any, model: Any = None, **options: Any) -> Any:
+        return self.emulation.compiler.compile(model, **options)
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.emulation.mode == "time" and self.emulation.playback.passes:
@@ -201,10 +176,3 @@ class _Script:
         """GradScaler reads `found_inf` before it lets the optimizer step."""
         self.emulation.synchronize()
         return original(*args, **kwargs)
-
-
-def _refuse(name: str, fix: str) -> Any:
-    def refuse(*_: object, **__: object) -> None:
-        raise NotEmulatedError(name, fix)
-
-    return refuse

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -25,9 +25,16 @@ class NotEmulatedError(RuntimeError):
         super().__init__(f"{name} is not emulated. {fix}")
 
 
+def refusal(name: str, fix: str) -> Callable[..., None]:
+    def refuse(*_: object, **__: object) -> None:
+        raise NotEmulatedError(name, fix)
+
+    return refuse
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """The run so far, on the emulated machine's clock. docs/live.md explains each key."""
+    """The run so far, on the emulated machine's clock."""
 
     mode: Mode
     seconds: float

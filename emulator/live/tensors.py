@@ -13,8 +13,9 @@ from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
 from emulator.capture.operators import tensors_in
+from emulator.capture.subject import map_tensors
 from emulator.live.clock import Clock
-from emulator.live.hollow import is_large, map_tensors, shape_only, zeros_like
+from emulator.live.hollow import is_large, shape_only, zeros_like
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class GpuTensor(torch.Tensor):
                 if name in _READS:
                     return _read(func, args, kwargs)
                 skips = owner.mode == "time" and name not in _BOOKKEEPING and any(map(is_large, given))
-                result = _skipped(func, args, kwargs, given) if skips else func(*args, **kwargs)
+                result = skipped(func, args, kwargs, given) if skips else func(*args, **kwargs)
                 on_gpu([each for each in tensors_in(result) if all(each is not one for one in given)], owner)
                 return result
 
@@ -111,10 +112,13 @@ def _read(func: Any, args: Any, kwargs: Any) -> Any:
     return _run(func, *map_tensors(plain, (args, kwargs)))
 
 
-def _skipped(func: Any, args: Any, kwargs: Any, given: Sequence[torch.Tensor]) -> Any:
+def in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def skipped(func: Any, args: Any, kwargs: Any, given: Sequence[torch.Tensor]) -> Any:
     """A loss over a large output would take the CPU longer than the whole emulated step."""
-    name = getattr(func, "__name__", "")
-    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+    if in_place(getattr(func, "__name__", "")):
         return args[0] if args and isinstance(args[0], torch.Tensor) else None
     with suppress(Exception):  # an operator that needs values runs for real, as does one that was misused
         meta_args, meta_kwargs = map_tensors(shape_only, (args, kwargs))

@@ -24,8 +24,8 @@ from emulator.live.clock import Clock
 
 class Listener(Protocol):
     clock: Clock
-    batches: int
 
+    def loaded(self, iterator: _BaseDataLoaderIter) -> None: ...
     def optimizer_starts(self, optimizer: Optimizer) -> None: ...
     def optimizer_ends(self, optimizer: Optimizer) -> None: ...
 
@@ -91,9 +91,20 @@ def _open() -> list[Listener]:
     return [each for reference in list(_listeners.values()) if (each := reference())]
 
 
-def _before_optimizer(optimizer: Optimizer, *_: object) -> None:
-    for each in _open():
-        each.optimizer_starts(optimizer)
+def _before_optimizer(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Lightning runs forward and backward in the step's closure. The optimizer's own work starts after that."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def start() -> Any:
+        loss = closure() if closure else None
+        for each in _open():
+            each.optimizer_starts(optimizer)
+        return loss
+
+    if not callable(closure):
+        closure = None
+        return start()
+    return ((args[0], start, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": start})
 
 
 def _after_optimizer(optimizer: Optimizer, *_: object) -> None:
@@ -147,7 +158,7 @@ def _next(original: Any, iterator: _BaseDataLoaderIter) -> Any:
     counting = [each for each in _open() if not each.clock.inside]
     batch = _timed("next batch", lambda: original(iterator), iterator)
     for each in counting:
-        each.batches += 1
+        each.loaded(iterator)
         if not each.clock.running and not each.clock.paced:
             _emulated_wait(iterator, each.clock, 0.0)
     if iterator in _pinning:

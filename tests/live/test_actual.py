@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import emulator
 from emulator import live
 from emulator.capture.meta.capture import capture
-from emulator.live.hollow import map_tensors
+from emulator.capture.subject import map_tensors
 from emulator.live.tensors import plain
 from tests.oracles.stand_in_gpus import stand_in_gpus
 

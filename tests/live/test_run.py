@@ -82,7 +82,18 @@ def test_the_imagenet_example(cli, tmp_path, mode):
         ("train(model.to(device=torch.device('cuda')))", {"gpus": 1}),
         ("train(nn.Linear(4, 3, device='cuda'))", {"gpus": 1}),
         ("inputs = inputs.pin_memory(); train(model.cuda())", {"gpus": 1, "input_on": "pinned"}),
-        ("with torch.autocast('cuda', torch.bfloat16): train(model.cuda())", {"gpus": 1, "precision": "amp"}),
+        (
+            "with torch.autocast('cuda', torch.bfloat16): train(model.cuda())",
+            {"gpus": 1, "precision": "bf16-mixed"},
+        ),
+        ("with torch.autocast('cuda'): train(model.cuda())", {"gpus": 1, "precision": "amp"}),
+        (
+            "model.forward = torch.autocast('cuda')(type(model).forward).__get__(model); train(model.cuda())",
+            {"gpus": 1, "precision": "amp"},
+        ),
+        ("train(torch.compile(model.cuda()))", {"gpus": 1, "compile": "yes"}),
+        ("model.cuda().compile(mode='reduce-overhead'); train(model)", {"gpus": 1, "compile": "cuda-graphs"}),
+        ("torch.compile(train)(model.cuda())", {"gpus": 1, "compile": "yes"}),
         ("model.half().cuda(); inputs = inputs.half(); train(model)", {"gpus": 1, "precision": "fp16"}),
     ],
 )
@@ -130,7 +141,7 @@ def test_the_usual_cuda_calls(run):
             assert torch.accelerator.current_accelerator().type == "cuda"
             assert torch.accelerator.device_count() == 4
         torch.cuda.manual_seed_all(0)
-        model = torch.compile(nn.DataParallel(model).cuda())
+        model = nn.DataParallel(model).cuda()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("train"):
@@ -149,7 +160,6 @@ def test_the_usual_cuda_calls(run):
     """
     outcome = run(text, "--gpus", 4, "--model", "resnet50")
     assert outcome.status == 0, outcome.err
-    assert "torch.compile is skipped" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -165,7 +175,9 @@ def test_the_usual_cuda_calls(run):
             "`torch.Generator(device='cuda')` is not emulated",
             marks=pytest.mark.skipif(torch.cuda.is_available(), reason="with a real GPU it works"),
         ),
-        ("torch.distributed.init_process_group('nccl')", "Add --strategy ddp"),
+        ("import os; os.environ['LOCAL_RANK']", "Add --strategy ddp"),
+        ("torch.distributed.init_process_group('nccl', world_size=8)", "Give --gpus 8"),
+        ("from torch.distributed.fsdp import FullyShardedDataParallel as F; F(model)", "--strategy fsdp"),
     ],
 )
 def test_what_is_not_emulated_is_named(run, text, named):
@@ -211,7 +223,13 @@ def test_however_it_ends_there_is_a_report_and_no_patch_is_left(run, ending, sta
 
 
 def test_bad_input_is_refused_before_the_script_runs(cli, run, tmp_path):
-    for flags in (["--mode", "fast"], ["--link", "nvlnk"], ["--timeline", tmp_path / "no" / "t.json"]):
+    for flags in (
+        ["--mode", "fast"],
+        ["--gpus", 2, "--tp", 2],
+        ["--model", "resnet50", "-o", tmp_path / "t.json"],
+        ["--link", "nvlnk"],
+        ["--timeline", tmp_path / "no" / "t.json"],
+    ):
         outcome = run("print('ran')", *flags)
         assert (outcome.status, outcome.out) == (2, "")
     assert run("", "--timeline", tmp_path / "train.py").status == 2

@@ -195,15 +195,15 @@ def test_outputs_have_their_shapes_and_nothing_is_computed():
             torch.testing.assert_close(wrapper.state_dict(), before)
 
 
-def test_shapes_that_depend_on_data_need_a_stand_in():
+def test_shapes_that_depend_on_data_come_from_one_real_pass():
     class Picky(nn.Linear):
         def forward(self, inputs):
             return super().forward(inputs[inputs[:, 0] > 0])
 
-    with live.DataParallel(Picky(4, 2), gpus=2) as wrapper, pytest.raises(InputError, match="--trace"):
-        wrapper(batch(6)[0])
-    with live.DataParallel(Picky(4, 2), **MACHINE) as wrapper:
-        assert wrapper(batch(6)[0]).shape == (6, 2)
+    with live.DataParallel(Picky(4, 2), gpus=2) as wrapper:
+        with pytest.warns(live.EmulationWarning, match="run once on the CPU"):
+            assert wrapper(batch(6)[0]).shape == (6, 2)
+        assert wrapper.report().prediction.parameters == 10
 
 
 def test_it_is_a_drop_in_that_says_its_numbers_mean_nothing(wall):

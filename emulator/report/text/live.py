@@ -23,8 +23,8 @@ def _result(r: Report) -> str:
     rows = [["emulated", format_seconds(r.seconds), plural(r.steps, "step") + rate]]
     if r.step_seconds and (p := r.prediction):
         interval = wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)
-        alone = f"; predict gives {format_seconds(p.step_seconds)} ({interval}) for one pass and no loader"
-        rows.append(["step", format_seconds(r.step_seconds), "median" + alone])
+        alone = f"predict gives {format_seconds(p.step_seconds)} ({interval}) per micro-batch, for the models alone"
+        rows.append(["step", format_seconds(r.step_seconds), alone])
     if r.batches:
         share = (
             f"{r.stall_seconds / r.seconds:.0%} of the run, over {r.batches:,} batch{'es' * (r.batches > 1)}"
@@ -53,6 +53,8 @@ def format_report(report: Report) -> str:
     notes = ["The GPUs are simulated; the loader and your own code (script) ran on this host."]
     if report.stall_seconds > 10 * _NOTICED * report.seconds:
         notes.append("The GPUs wait for the loader. Try more workers, or cheaper decoding.")
+    if report.phases.get("script", 0.0) > 25 * _NOTICED * report.seconds:
+        notes.append("The GPUs wait for your own code, which another host may run faster or slower.")
     if report.behind_seconds > _NOTICED * report.seconds:
         notes.append(
             f"This host fell {format_seconds(report.behind_seconds)} behind, which is not counted above."

@@ -1,0 +1,102 @@
+"""The trace of a model that a running script has called."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from emulator.capture.meta.capture import capture_subject
+from emulator.capture.operators import tensors_in
+from emulator.capture.record.sizes import batch_of, listed_samples
+from emulator.capture.scaling import with_inferred_scales
+from emulator.capture.subject import Call, module_subject
+from emulator.capture.tracer import Tracer, compacted
+from emulator.common.errors import InputError
+from emulator.live.hollow import shape_only
+from emulator.trace.inputs import InputShape
+from emulator.trace.schema import Loop, Trace
+
+_MOST_ON_CPU = 10**9
+"""Parameters. A copy with gradients takes eight bytes for each."""
+
+
+def capture_call(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
+    """`through` says which inputs backward goes on to, as it does through a discriminator or a perceptual loss."""
+    name, obstacle = type(module).__name__, "its batch is a list"
+    if not listed_samples(module, call):
+        try:
+            return _on_meta(module, call, through)
+        except InputError as error:  # its shapes may depend on its data
+            obstacle = _cause(error.__cause__ or error)
+    if sum(each.numel() for each in module.parameters()) <= _MOST_ON_CPU:
+        note = (
+            f"{name} cannot be captured without data ({obstacle}), so it was run once on the CPU. Its times "
+            "follow that one batch, and are rougher than usual."
+        )
+        try:
+            return replace(_on_cpu(module, call), warnings=(note,))
+        except Exception as error:
+            obstacle = _cause(error)
+    raise InputError(
+        f"{name} could not be captured ({obstacle}). Give a recorded --trace, or a built-in --model, to stand in "
+        "for it."
+    )
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+
+
+def _with_backward(model: nn.Module, through: tuple[bool, ...]) -> nn.Module:
+    """A capture needs a backward pass. That of a frozen model is made up, and never played."""
+
+    def inputs_require_grad(_: nn.Module, *arguments: object) -> None:
+        for each, tracked in zip(tensors_in(arguments), through, strict=False):
+            each.requires_grad_(tracked or each.requires_grad)
+
+    if any(through):
+        model.register_forward_pre_hook(inputs_require_grad, with_kwargs=True)
+    elif not any(each.requires_grad for each in model.parameters()):
+        model.requires_grad_()
+    return model
+
+
+def _on_meta(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
+    subject = module_subject(module, call.map(lambda t: shape_only(t) if t.is_floating_point() else t))
+
+    def build(shape: InputShape) -> nn.Module:
+        return _with_backward(subject.build(shape), through)
+
+    return capture_subject(dataclasses.replace(subject, build=build), None, None)
+
+
+def _on_cpu(module: nn.Module, call: Call) -> Trace:
+    """One real pass of a copy, which shows the shapes that this batch gives."""
+    batch, shape = batch_of(module, call)
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        model = _with_backward(copy.deepcopy(module).float(), through=())
+        model.zero_grad()
+        call = call.map(lambda t: t.detach().float() if t.is_floating_point() else t)
+        tracer = Tracer(model)
+        tracer.mark([call.args, call.kwargs], "input")
+        with tracer.watching():
+            output = model(*call.args, **call.kwargs)
+            tracer.mark(output, "output")
+            tracer.phase = "loss"
+            tracked = [each for each in tensors_in(output) if each.requires_grad]
+            losses = [each.mean() for each in [t for t in tracked if not t.dim()] or tracked]
+            tracer.phase = "backward"
+            if losses:
+                torch.autograd.backward(losses)
+    trace = with_inferred_scales(compacted(tracer.trace(type(module).__name__, batch)))
+    in_model = all(each.numel() == 1 for each in tensors_in(output))
+    return replace(trace, input=str(shape), loop=Loop(loss_in_model=in_model))

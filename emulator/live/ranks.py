@@ -1,0 +1,168 @@
+"""A script that runs as several processes. This one is rank 0, and the simulator stands for the others."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import distributed, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from emulator.capture.operators import tensors_in
+from emulator.common.errors import InputError
+from emulator.live import watch
+from emulator.live.emulation import Emulation
+from emulator.live.summary import NotEmulatedError, refusal
+from emulator.live.wrappers import ddp_fields, has_sync_batchnorm
+from emulator.scenario.fields import Scenario, parse_fields
+
+_COLLECTIVES = (
+    *(
+        "all_reduce",
+        "reduce",
+        "all_gather",
+        "all_gather_into_tensor",
+        "reduce_scatter",
+        "reduce_scatter_tensor",
+    ),
+    *("all_to_all", "all_to_all_single", "broadcast"),
+)
+_NOTICED_BYTES = 2**20
+_SHARDED = "Wrap the model in DistributedDataParallel, and give --strategy fsdp."
+
+
+class Ranks:
+    def __init__(self, emulation: Emulation) -> None:
+        self.emulation = emulation
+        self._exchanged = self._exchanged_by = 0
+
+    def install(self, stack: ExitStack) -> None:
+        stack.enter_context(patch.dict(os.environ))
+        stack.callback(_leave_process_group)
+        if not self.emulation.strategy.one_process:
+            self._set_variables()
+        ddp = DistributedDataParallel
+        split = "Ask `predict` about a model that is split over GPUs."
+        patches: list[tuple[object, str, Any]] = [
+            (distributed, "init_process_group", self._process_group),
+            (torch.multiprocessing, "spawn", self._spawn),
+            (
+                torch.multiprocessing,
+                "start_processes",
+                refusal("start_processes", "In Lightning, use 'ddp'."),
+            ),
+            (subprocess.Popen, "__init__", _without_other_ranks),
+            (ddp, "__init__", self._new_ddp),
+            (ddp, "__getstate__", lambda _, wrapper: {**vars(wrapper), "process_group": None}),
+            (ddp, "__setstate__", lambda _, wrapper, state: wrapper.__dict__.update(state)),
+            (ddp, "register_comm_hook", self._communication_hook),
+            (ddp, "_set_static_graph", lambda *_: None),
+            (ddp, "_get_ddp_logging_data", lambda _, __: {}),
+            # Its exchanges come from the field sync_batchnorm.
+            (nn.SyncBatchNorm, "forward", lambda _, layer, batch: _BatchNorm.forward(layer, batch)),
+            (ddp, "join", lambda *_, **__: nullcontext()),
+            (fsdp.FullyShardedDataParallel, "__init__", refusal("FullyShardedDataParallel", _SHARDED)),
+            (fsdp, "fully_shard", refusal("fully_shard", _SHARDED)),
+            (DeviceMesh, "__init__", refusal("DeviceMesh", f"{split} For FSDP: {_SHARDED}")),
+            *((distributed, name, refusal(f"torch.distributed.{name}", split)) for name in ("send", "recv")),
+            *((distributed, name, self._collective) for name in _COLLECTIVES),
+        ]
+        for owner, name, around in patches:
+            if hasattr(owner, name):
+                stack.enter_context(watch.patched(owner, name, around))
+
+    def _set_variables(self) -> None:
+        """What torchrun would have set."""
+        sizes = {"WORLD_SIZE": str(self.emulation.gpus), "LOCAL_WORLD_SIZE": str(self.emulation.local_gpus)}
+        os.environ.update(sizes, RANK="0", LOCAL_RANK="0")
+
+    def _need_ranks(self, name: str, ranks: int = -1) -> None:
+        """The script decides the strategy unless the user has, and how many of the GPUs it uses."""
+        emulation = self.emulation
+        if emulation.strategy.one_process:
+            if emulation.mode == "actual":
+                raise NotEmulatedError(f"{name} under --mode actual", "Use --mode time.")
+            if emulation.scenario.strategy:
+                raise NotEmulatedError(f"{name} under --strategy dp", "Use --strategy ddp.")
+            emulation.adopt(emulation.scenario.but(strategy="ddp"))
+        if ranks > emulation.gpus:
+            raise InputError(f"the script asks for {ranks} ranks. Give --gpus {ranks}.")
+        if 0 < ranks < emulation.gpus:
+            emulation.adopt(emulation.scenario_on(ranks))
+        self._set_variables()
+
+    def _process_group(
+        self,
+        original: Any,
+        backend: object = None,
+        init_method: object = None,
+        timeout: object = None,
+        world_size: int = -1,
+        *_: object,
+        **__: object,
+    ) -> None:
+        """PyTorch's `fake` back end, whose collectives return at once and open no connection."""
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        self._need_ranks("torch.distributed.init_process_group", world_size)
+        original("fake", store=FakeStore(), rank=0, world_size=self.emulation.gpus)
+
+    def _spawn(
+        self, _: Any, fn: Callable[..., object], args: tuple[Any, ...] = (), *__: Any, **___: Any
+    ) -> None:
+        fn(0, *args)
+
+    def _new_ddp(
+        self, _: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *__: Any, **options: Any
+    ) -> None:
+        self._need_ranks("DistributedDataParallel")
+        nn.Module.__init__(wrapper)
+        wrapper.module = module
+        vars(wrapper).update(  # what libraries read from it
+            dict.fromkeys(("static_graph", "find_unused_parameters", "gradient_as_bucket_view"), False),
+            **dict.fromkeys(
+                ("require_backward_grad_sync", "require_forward_param_sync", "broadcast_buffers"), True
+            ),
+            device_ids=device_ids,
+            process_group=distributed.group.WORLD,
+            reducer=SimpleNamespace(prepare_for_backward=len, _rebuild_buckets=bool),
+        )
+        own = parse_fields({"sync_batchnorm": has_sync_batchnorm(module), **ddp_fields(options)})
+        wrapper.emulated_scenario = Scenario(**{**own, **self.emulation.scenario.given()})
+
+    def _communication_hook(self, *_: object, **__: object) -> None:
+        self.emulation.warn("DDP's communication hook is left out: gradients are exchanged whole.")
+
+    def _collective(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        passes = self.emulation.playback.passes
+        self._exchanged *= passes == self._exchanged_by
+        self._exchanged += sum(each.nbytes for each in tensors_in([args, kwargs]))
+        self._exchanged_by = passes
+        if passes and self._exchanged > _NOTICED_BYTES:
+            self.emulation.warn(
+                "The script exchanges large tensors through torch.distributed itself, and that is not timed. "
+                "`gpu-emulator collective` tells what to add."
+            )
+        with self.emulation.clock:
+            return original(*args, **kwargs)
+
+
+def _leave_process_group() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _without_other_ranks(original: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
+    """Lightning starts the script again for each further rank. It gets processes that end at once."""
+    other_rank = (options.get("env") or {}).get("LOCAL_RANK", "0") != "0" and not options.get("shell")
+    original(process, [sys.executable, "-I", "-S", "-c", ""] if other_rank else args, *rest, **options)
