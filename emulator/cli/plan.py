@@ -1,4 +1,4 @@
-"""`plan`: what to rent."""
+"""`plan`: how to run a job, and what to rent."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from emulator.cli.fields import (
     read_traces,
 )
 from emulator.cli.output import json_option, note, print_json, progress, warn
-from emulator.common.errors import InputError
 from emulator.common.files import write_file
 from emulator.report.text.plan import format_plan, plan_records
 from emulator.report.text.sweep import format_records
 from emulator.scenario.fields import Scenario
+from emulator.studies.plan.one_machine import search_layouts
 from emulator.studies.plan.prices import read_prices
-from emulator.studies.plan.search import parse_limits, search
+from emulator.studies.plan.result import parse_limits
+from emulator.studies.plan.search import search
 from emulator.studies.sweep import parse_axes
 
 
 @click.command("plan", cls=ScenarioCommand)
-@click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML. Required.")
+@click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML.")
 @click.option("--deadline", metavar="TIME", help="Find the cheapest way to finish in this time: 18h.")
-@click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost, in the file's currency.")
+@click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost: 500, '$500'.")
 @click.option("--max-global-batch", metavar="N", help="The most samples per optimizer step.")
-@click.option("--plot", metavar="FILE", help="Draw cost against time: .png, .svg or .pdf.")
+@click.option("--plot", metavar="FILE", help="Draw the options: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the frontier as CSV.")
 @html_option
 @json_option
@@ -45,7 +46,11 @@ def command(
 ) -> None:
     """Find the cheapest or fastest set-up for a job.
 
-    Searches the price file's machines, GPU counts, strategies and batch sizes. Any field may be a list with
+    Without --prices: the fastest way to run it on the machine that the flags name. Every setting that you leave
+    out and that does not change what is learned is searched: the split (tp, pp, cp, ep), the schedule, the
+    micro-batch, recomputation, a fused loss, the strategy, overlap and offload.
+
+    With --prices: the file's machines and GPU counts are searched too. Any field may then be a list with
     commas, which narrows the search (--gpu a100,h100) or adds to it (--precision tf32,amp).
 
     \b
@@ -54,25 +59,24 @@ def command(
       machines:
         - {gpu: a100, gpus: 8, link: nvlink, price_per_gpu_hour: 1.50}
         - {gpu: h100, gpus: 8, price_per_hour: 24, max_nodes: 4, network: ib-8x400g}
+        - {gpu: rtx-4090, gpus: 2, purchase_price: 6000, lifetime_years: 3, utilization: 50%}
 
     \b
     Examples:
+      gpu-emulator plan --model llama-3.1-70b --gpu h100 --gpus 64 --network ib-8x400g --global-batch 512
+      gpu-emulator plan --prices prices.yaml --model llama-3.1-8b --tuning lora --tokens 50M --budget '$20'
       gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
       gpu-emulator plan --prices prices.yaml --model gpt2 --samples 5M --budget 200 --max-global-batch 512
     """
-    if not prices:
-        raise InputError(
-            "is needed: a YAML file of machines and their prices. `plan --help` shows one.", "--prices"
-        )
     limits, axes = (
         parse_limits(deadline, budget, max_global_batch),
         parse_axes(flag_values(flags, lists=True)),
     )
     written = check_outputs(csv_path, html, plot=plot)
-    offers = read_prices(prices)
+    offers = read_prices(prices) if prices else None
     read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
     with progress("Searching") as update:
-        plan = search(offers, axes, limits, update)
+        plan = search(offers, axes, limits, update) if offers else search_layouts(axes, limits, update)
     if plot and plan.frontier:
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.plan import frontier_figure

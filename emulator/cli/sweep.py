@@ -16,16 +16,22 @@ from emulator.cli.output import json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.text.sweep import format_csv_rows, format_sweep
 from emulator.report.wording import named_warnings
-from emulator.studies.sweep import predict_all, sweep_scenarios
+from emulator.studies.sweep import predict_all, predict_best, sweep_scenarios
 
 
 @click.command("sweep", cls=ScenarioCommand)
+@click.option("--best", is_flag=True, help="At each point, take the layout that `plan` would recommend.")
 @click.option("--plot", metavar="FILE", help="Draw the scaling curves: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
 @html_option
 @json_option
 def command(
-    plot: str | None, csv_path: str | None, html: str | None, as_json: bool, **flags: tuple[str, ...]
+    best: bool,
+    plot: str | None,
+    csv_path: str | None,
+    html: str | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
 ) -> None:
     """Predict every combination: any field may be a list with commas.
 
@@ -34,12 +40,13 @@ def command(
       gpu-emulator sweep --gpus 1,2,4,8 --link pcie3,pcie4,nvlink --plot scaling.png
       gpu-emulator sweep --model gpt2 --gpus 2,4,8 --strategy dp,ddp,fsdp --csv sweep.csv
       gpu-emulator sweep --gpus 4 --method none,colout,blurpool
+      gpu-emulator sweep --model llama-3.1-70b --gpus 32,64,128 --network ib-8x200g --global-batch 512 --best
     """
-    scenarios = sweep_scenarios(flag_values(flags, lists=True))
+    scenarios = sweep_scenarios(flag_values(flags, lists=True), best)
     written = check_outputs(csv_path, html, plot=plot)
     read_traces(scenarios)
     with progress("Predicting") as update:
-        predictions = predict_all(scenarios, update)
+        predictions = (predict_best if best else predict_all)(scenarios, update)
     if plot:
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.scaling import scaling_figure

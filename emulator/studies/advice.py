@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.hardware.names import CALIBRATED, parse_network
 from emulator.prediction.bottleneck import sped_up
 from emulator.prediction.estimate import Estimate
+from emulator.prediction.nearby import nearby_seconds
 from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import BASELINE_SETUP, MAX_ACCUMULATION, parse_setup, setup_text
+from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
+from emulator.scenario.language import replica_gpus
+from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
+from emulator.studies.layouts import fit
+from emulator.studies.layouts.gains import Promise, promises
 from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
+from emulator.trace.inputs import parse_input
 
 MOST_SUGGESTIONS = 3
 WORTHWHILE = 0.03
@@ -24,6 +32,7 @@ WORTHWHILE = 0.03
 _FASTER_NETWORKS = ("eth-100g", "ib-200g", "ib-8x200g", "ib-8x400g")
 _MOST_WORKERS = 32
 _SLOWER = 0.01
+_NOT_BETWEEN_GPUS = ("load", "offload")
 _Changes = dict[str, Any]
 
 
@@ -35,13 +44,21 @@ class Suggestion:
     epoch_seconds: float | None
     samples_per_second: float
     time_saved: float
-    """As a share of the epoch, or else of the time per sample. Negative if the change costs time."""
+    """As a share of the epoch, or else of the time per sample or token. Negative if the change costs time."""
+    global_batch: int
+    peak_memory_bytes: int | None
+    link_share: float
+    """The share of its step that waits for transfers between the GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     suggestions: tuple[Suggestion, ...]
     """The best first. If the job does not fit in memory, these are ways to make it fit."""
+    changing_result: tuple[Suggestion, ...] = ()
+    """Ways to make it fit that change what the model learns, where the others cost time or there are none."""
+    more_gpus: Suggestion | None = None
+    """The fewest GPUs that would hold it, where these can only do so by offloading, or not at all."""
     fastest_gpus: int | None
     """A smaller GPU count that would be faster, if one was found."""
     most_saved_by_link: float | None
@@ -54,30 +71,64 @@ class Advice:
 
 
 def advise(p: Prediction) -> Advice:
-    own = p.estimate.seconds_per_sample
-    too_large = p.fits_memory is False
-    fewer = [] if too_large else _tried(p, _fewer_gpus(p))[:1]
+    if p.fits_memory is False:
+        return _advise_on_memory(p)
+    fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None))[:1]
     fewer = [each for each in fewer if each.time_saved >= _SLOWER]
-    found = _tried(p, _ways_to_fit(p) if too_large else _ways_to_gain(p)) + fewer
-    found = [each for each in found if too_large or each.time_saved >= WORTHWHILE]
-    if any(each.changes == {"strategy": "ddp"} for each in found):  # then sharding is needless
-        found = [each for each in found if each.changes != {"strategy": "fsdp"}]
-    ceiling = None
-    if p.scenario["gpus"] > 1:
-        uploads = ["upload"] * (p.bottleneck == "link")
-        instant = p.estimate.of(sped_up(p.job, "link", "network", *uploads, times=INSTANT))
-        # Another link can also bring another PCIe generation, which speeds up the input's copy.
-        by_link = [each.time_saved for each in found if each.changes.keys() & {"link", "network"}]
-        ceiling = max(0.0, 1 - instant.seconds_per_sample / own, *by_link)
+    found = _tried(p, _most_promising(p) if p.scenario["layers"] else _ways_to_gain(p)) + fewer
+    found = [each for each in found if each.time_saved >= WORTHWHILE]
     return Advice(
-        suggestions=tuple(sorted(found, key=lambda each: -each.time_saved)[:MOST_SUGGESTIONS]),
+        suggestions=_best_few(found),
         fastest_gpus=fewer[0].changes["gpus"] if fewer else None,
-        most_saved_by_link=ceiling,
+        most_saved_by_link=_most_saved_by_link(p, found),
         efficiency_lost=efficiency_lost(p),
     )
 
 
-def _tried(p: Prediction, candidates: Iterator[_Changes]) -> list[Suggestion]:
+def _advise_on_memory(p: Prediction) -> Advice:
+    s, remedies = p.scenario, fit.ways_to_fit(p)
+    found = [_suggestion(p, *each) for each in remedies]
+    if not s["layers"]:
+        found += _tried(p, (each for each in _single_remedies(p) if all(each != r.changes for r in remedies)))
+    best = remedies[0].estimate if remedies else None
+    stuck = not best or best.setup.scenario.offload != s["offload"]
+    dear = bool(best and s["layers"] and best.setup.scenario.recompute != s["recompute"])
+    compromises: Iterable[fit.Remedy] = ()
+    if stuck or (dear and not is_costly(p.job)):
+        to_beat = best.step_seconds * (1 - WORTHWHILE) if best and not stuck else math.inf
+        compromises = islice(fit.compromises(p, to_beat), MOST_SUGGESTIONS if stuck else 2)
+    larger = fit.on_more_gpus(p.asked, p.estimate.setup.scenario) if stuck else None
+    return Advice(
+        suggestions=_best_few(found),
+        changing_result=_best_few([_suggestion(p, *each) for each in compromises]),
+        more_gpus=larger and _suggestion(p, *larger),
+        fastest_gpus=None,
+        most_saved_by_link=_most_saved_by_link(p, []),
+        efficiency_lost=efficiency_lost(p),
+    )
+
+
+def _best_few(found: list[Suggestion]) -> tuple[Suggestion, ...]:
+    if any(each.changes == {"strategy": "ddp"} for each in found):  # then sharding is needless
+        found = [each for each in found if each.changes != {"strategy": "fsdp"}]
+    return tuple(sorted(found, key=lambda each: -each.time_saved)[:MOST_SUGGESTIONS])
+
+
+def _most_saved_by_link(p: Prediction, found: list[Suggestion]) -> float | None:
+    if p.scenario["gpus"] == 1:
+        return None
+    instant = sped_up(p.job, "link", "network", *["upload"] * (p.bottleneck == "link"), times=INSTANT)
+    if is_costly(p.job):
+        left = nearby_seconds(p.job, p.resources, instant) / p.step_seconds
+    else:
+        left = p.estimate.of(instant).seconds_per_sample / p.estimate.seconds_per_sample
+    # Another link can also bring another PCIe generation, which speeds up the input's copy.
+    return max(
+        0.0, 1 - left, *(each.time_saved for each in found if each.changes.keys() & {"link", "network"})
+    )
+
+
+def _tried(p: Prediction, candidates: Iterable[_Changes]) -> list[Suggestion]:
     """Those that can run, the best first."""
     found = []
     for changes in candidates:
@@ -95,13 +146,51 @@ def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestio
     if p.asked.baseline_setup and changes.keys() & {"gpus", *BASELINE_SETUP}:
         setup = parse_setup(p.asked.baseline_setup).items()
         baseline["baseline_setup"] = setup_text({k: v for k, v in setup if v is not None or k in changes})
+    job, shorter = answer.setup.job, 1.0
+    if changes.keys() & {"seq_len", "input"}:
+        shorter = parse_input(answer.setup.scenario.input).size / parse_input(p.scenario["input"]).size
     return Suggestion(
         changes=changes | baseline,
         step_seconds=answer.step_seconds,
         epoch_seconds=answer.epoch.seconds if answer.epoch else None,
-        samples_per_second=answer.setup.job.step_samples / answer.step_seconds,
-        time_saved=1 - answer.seconds_per_sample / p.estimate.seconds_per_sample,
+        samples_per_second=job.step_samples / answer.step_seconds,
+        time_saved=1 - answer.seconds_per_sample / shorter / p.estimate.seconds_per_sample,
+        global_batch=job.step_samples,
+        peak_memory_bytes=round(answer.memory.most) if answer.memory else None,
+        link_share=link_share(answer),
     )
+
+
+def link_share(answer: Estimate) -> float:
+    """Copies from the host count among the critical path's `link`, and are taken out."""
+    if answer.setup.job.machine.gpus == 1:
+        return 0.0
+    copies = sum(each.seconds for name, each in answer.phases.items() if name in _NOT_BETWEEN_GPUS)
+    return max(0.0, answer.resources["link"] + answer.resources["network"] - copies) / answer.step_seconds
+
+
+def _most_promising(p: Prediction) -> list[_Changes]:
+    """A language model takes long to simulate, so its candidates are ranked without doing so."""
+    s, found = p.scenario, list[Promise](promises(p))
+    once = ["bubble", "optimizer", "offload"]
+    once += ["allreduce", "allgather", "reduce-scatter"] * (
+        s["pp"] > 1 or "gradients" not in p.job.strategy.shards
+    )
+    halved = sum(each.seconds for name, each in p.phases.items() if name in once) / p.step_seconds / 2
+    # Twice the micro-batches halve what a step pays once. That changes the global batch, so it comes last,
+    # unless there is a bubble for it to shrink.
+    if halved > 2 * WORTHWHILE:
+        doubled = [name for name in ("global_batch", "accumulation") if getattr(p.asked, name)] or [
+            "accumulation"
+        ]
+        found.append((halved if s["pp"] > 1 else WORTHWHILE, {name: 2 * s[name] for name in doubled}))
+    for changes in _ways_to_gain(p):
+        if name := next((each for each in ("link", "network") if each in changes), None):
+            found.append((p.resources[name] / p.step_seconds / 2, changes))
+        elif "workers" in changes:
+            found.append((p.resources["loader"] / p.step_seconds, changes))
+    ranked = [changes for gain, changes in sorted(found, key=lambda each: -each[0]) if gain >= WORTHWHILE]
+    return ranked[: 2 if is_costly(p.job) else MOST_SUGGESTIONS]
 
 
 def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
@@ -109,7 +198,10 @@ def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
     # Half as many can only be faster if these are at most half used.
     if gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
-        for count in {1, half, sizes[0]} - {gpus}:
+        s = p.estimate.setup.scenario
+        least = math.lcm(replica_gpus(s), (s.pp or 1) * (s.ep or 1))
+        counts = {half, sizes[0], least} if not s.layers or p.efficiency else {half}
+        for count in sorted({max(1, each // least) * least for each in counts} - {gpus}, reverse=True):
             yield resized(p, count)
 
 
@@ -158,14 +250,8 @@ def _faster_links(p: Prediction) -> Iterator[_Changes]:
                 break
 
 
-def _ways_to_fit(p: Prediction) -> Iterator[_Changes]:
+def _single_remedies(p: Prediction) -> Iterator[_Changes]:
     s = p.scenario
-    if p.max_batch_per_gpu:
-        # Accumulating keeps the global batch, and so what the model learns.
-        parts = 2 ** (-(-s["batch_per_gpu"] // p.max_batch_per_gpu) - 1).bit_length()
-        smaller = {} if p.asked.global_batch else {"batch_per_gpu": max(1, s["batch_per_gpu"] // parts)}
-        if s["accumulation"] * parts <= MAX_ACCUMULATION:
-            yield smaller | {"accumulation": s["accumulation"] * parts}
     if s["gpus"] > 1:
         if p.job.strategy.one_process:
             yield {"strategy": "ddp"}

@@ -30,7 +30,7 @@ from emulator.scenario.file import Row
 from emulator.scenario.sources import Progress, calibration_of, trace_of
 from emulator.studies.size import check_size
 
-MAX_SWEEP = 20_000
+MAX_SWEEP, MAX_BEST = 20_000, 200
 
 PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
 """For each field, the one that says what the baseline was measured with."""
@@ -77,8 +77,11 @@ def parse_axes(values: Mapping[str, object]) -> dict[str, list[Any]]:
     return axes
 
 
-def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
-    """Every combination. GPU counts vary fastest, so that each scaling curve's points lie together."""
+def expand(axes: Mapping[str, Sequence[Any]], best: bool = False) -> list[Scenario]:
+    """Every combination. GPU counts vary fastest, so that each scaling curve's points lie together.
+
+    For the `best` layout of each, the strategy is left open.
+    """
     if math.prod(map(len, axes.values())) > MAX_SWEEP:
         raise InputError(f"this sweep is past the limit of {MAX_SWEEP:,} points. Give fewer values.")
     names = sorted(axes, key=lambda name: name == "gpus")
@@ -98,10 +101,10 @@ def expand(axes: Mapping[str, Sequence[Any]]) -> list[Scenario]:
         _check_setup_stays(each, varied)
     if "gpus" in varied and "nodes" not in varied:
         scenarios = [_alone(each) if each.gpus == 1 and each.nodes else each for each in scenarios]
-    return with_shared_strategy(scenarios)
+    return scenarios if best else with_shared_strategy(scenarios)
 
 
-def sweep_scenarios(values: Mapping[str, object]) -> list[Scenario]:
+def sweep_scenarios(values: Mapping[str, object], best: bool = False) -> list[Scenario]:
     for key, value in values.items():
         if (
             field_name(key) in _LARGE_COUNTS
@@ -109,7 +112,7 @@ def sweep_scenarios(values: Mapping[str, object]) -> list[Scenario]:
             and re.fullmatch(r"\d\d?(,\d{3})+", value)
         ):
             raise InputError(_NO_COMMAS, flag(field_name(key)))
-    return expand(parse_axes(values))
+    return expand(parse_axes(values), best)
 
 
 def _alone(scenario: Scenario) -> Scenario:
@@ -165,6 +168,31 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
             predictions[-1].to_dict()  # most of the work waits until the figures are read
             progress(len(predictions), len(possible))
     return predictions
+
+
+def predict_best(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
+    """Each with the layout that `plan` would recommend. `basis["searched"]` names the fields that were open."""
+    from emulator.studies.layouts.best import best_prediction
+
+    if len(scenarios) > MAX_BEST:
+        raise InputError(
+            f"searches each point, so it takes at most {MAX_BEST} of them. Give fewer values.", "--best"
+        )
+    predictions, faults = [], []
+    for done, scenario in enumerate(scenarios, 1):
+        try:
+            predictions.append(best_prediction(scenario))
+        except InputError as error:
+            faults.append(error)
+        if progress:
+            progress(done, len(scenarios))
+    if not predictions:
+        raise faults[0]
+    count = plural(len(faults), "point")
+    warnings = [
+        f"Left out {count} that cannot exist: {each.message.partition('. ')[0]}." for each in faults[:1]
+    ]
+    return [_warned(each, warnings) for each in predictions]
 
 
 def _shape_values(scenarios: Collection[Scenario]) -> set[tuple[str, object]]:

@@ -112,9 +112,65 @@ def test_a_link_that_the_gpu_is_not_sold_with_is_not_suggested():
 
 
 def test_a_job_that_nothing_makes_fit_says_so():
-    p = emulator.predict(model="llama-8b", gpu="t4")
+    fields = {"model": "llama-3.1-70b", "gpu": "a100-80gb", "seq_len": 512}
+    p = emulator.predict(**fields)
     assert p.advice.suggestions == ()
     assert "No single change" in str(p)
+    assert [each.changes["tuning"] for each in p.advice.changing_result] == ["qlora"]
+    assert f"{p.advice.more_gpus.changes['gpus']} GPUs would hold it" in str(p)
+    assert emulator.predict(**fields, **p.advice.more_gpus.changes).fits_memory
+    # Sixteen bytes a parameter: 13.3 GPUs' worth, before any activation.
+    assert p.advice.more_gpus.changes["gpus"] in (16, 32)
+
+
+LLAMA = "--model llama --layers 4 --hidden 4096 --heads 32 --kv-heads 8 --ffn 14336 --vocab 128256"
+
+
+def test_remedies_are_combined_and_keep_what_is_learned(cli):
+    question = pairs(
+        f"{LLAMA} --tuning lora --gpu t4 --gpus 2 --seq-len 16384 --batch-per-gpu 2 --fused-loss yes"
+    )
+    first = ask(cli, question)
+    advice = first["advice"]
+    assert {"recompute", "batch_per_gpu"} <= advice["suggestions"][0]["changes"].keys()
+    for each in advice["suggestions"] + advice["changing_result"]:
+        changed = ask(cli, question | pairs(each["flags"]))
+        assert (changed["fits_memory"], changed["peak_memory_bytes"]) == (True, each["peak_memory_bytes"])
+        assert changed["scenario"]["global_batch"] == 4
+        assert "fused_loss" not in each["changes"]
+        same = all(
+            changed["scenario"][name] == first["scenario"][name] for name in ("input", "tuning", "precision")
+        )
+        assert same == (each in advice["suggestions"])
+        assert 1 - first["tokens_per_second"] / changed["tokens_per_second"] == pytest.approx(
+            each["time_saved"]
+        )
+    assert "With the first, the link between the GPUs takes" in cli("predict", *sum(question.items(), ())).out
+
+
+@pytest.mark.parametrize(
+    ("question", "change"),
+    [
+        ("--tuning lora --gpus 2 --link pcie3", {"strategy": "ddp"}),
+        ("--recompute full", {"recompute": "none"}),
+        ("--seq-len 256 --global-batch 8", {"batch_per_gpu": 8}),
+        ("--tp 2 --link pcie4", {"tp_overlap": True}),
+        ("--framework megatron --gpus 2 --link pcie5 --batch-per-gpu 8", {"overlap": True}),
+        ("--pp 2 --global-batch 8 --batch-per-gpu 4 --framework megatron --vocab 1024", {"batch_per_gpu": 1}),
+        ("--pp 2 --global-batch 2 --framework megatron --vocab 1024", {"virtual_stages": 2}),
+    ],
+)
+def test_a_language_model_that_fits_is_told_what_would_help(question, change):
+    fields = {name[2:]: value for name, value in (pairs(f"{LLAMA} --gpu h100") | pairs(question)).items()}
+    suggested = [each.changes for each in emulator.predict(**fields).advice.suggestions]
+    assert any(each.keys() == change.keys() for each in suggested), suggested
+    assert change in suggested or "batch_per_gpu" in change
+
+
+def test_fewer_gpus_still_hold_whole_copies():
+    fields = {name[2:]: value for name, value in pairs(LLAMA).items()}
+    p = emulator.predict(**fields, tp=2, pp=2, gpus=12, gpus_per_node=4, network="eth-1g", global_batch=12)
+    assert p.advice.fastest_gpus == 4
 
 
 def test_advice_costs_nothing_until_it_is_read(cli, monkeypatch, tmp_path):

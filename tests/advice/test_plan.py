@@ -104,7 +104,9 @@ def test_limits_that_nothing_meets_are_an_answer(cli, prices, tmp_path):
     assert late.status == 0
     assert "Nothing finishes within 1.00 s. The fastest takes" in late.out
     outputs = ("--plot", tmp_path / "a.png", "--html", tmp_path / "a.html")
-    huge = cli("plan", "--prices", prices, "--model", "llama-8b", "--samples", 99, "--gpu", "t4", *outputs)
+    huge = cli(
+        "plan", "--prices", prices, "--model", "llama-3.1-70b", "--samples", 99, "--gpu", "t4", *outputs
+    )
     assert huge.status == 0
     assert "Nothing in the price file can run this" in huge.out
     assert [each.name for each in tmp_path.iterdir()] == ["a.html"]
@@ -187,5 +189,8 @@ def test_bad_questions_are_refused(cli, prices, flags, message):
     assert message in outcome.err
 
 
-def test_it_needs_prices(cli):
-    assert "--prices: is needed" in cli("plan").err
+def test_a_batch_that_fits_nowhere_gets_the_remedies(prices):
+    plan = emulator.plan(prices, gpu="t4", gpus=1, global_batch=1024, **JOB)
+    scenario = plan.recommended.prediction.scenario
+    assert (plan.recommended.prediction.fits_memory, scenario["global_batch"]) == (True, 1024)
+    assert scenario["accumulation"] > 1

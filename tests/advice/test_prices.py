@@ -31,6 +31,14 @@ def test_a_node_is_paid_for_whole_and_a_gpu_by_use(tmp_path):
     assert each.cost(gpus=2, nodes=1, seconds=7200) == 50
 
 
+def test_a_purchase_is_spread_over_the_hours_that_the_node_works(tmp_path):
+    bought = CLEAN.replace("price_per_hour: 12.5", "purchase_price: 8766 EUR\n    lifetime_years: 2")
+    (idle,) = read(tmp_path, f"{bought}    utilization: 25%\n").offers
+    (running,) = read(tmp_path, f"{bought}    price_per_gpu_hour: 0.1\n").offers
+    assert idle.cost(gpus=1, nodes=1, seconds=3600) == pytest.approx(2)
+    assert running.cost(gpus=16, nodes=2, seconds=3600) == pytest.approx(2 * 0.5 + 1.6)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "encoding"),
     [
@@ -70,6 +78,9 @@ def test_a_gpu_may_be_named_by_its_number(tmp_path):
         ("link: nvlink", "price_per_gpu_hour: 1", "give either"),
         ("link: nvlink", "max_nodes: 2", "line 7, max_nodes: several nodes need a network"),
         ("link: nvlink", "network: eth-25g", "line 7, network: is for several nodes"),
+        ("link: nvlink", "lifetime_years: 2", "line 7, lifetime_years: is for a machine that you buy"),
+        ("link: nvlink", "purchase_price: $9", "line 7: this price is in \\$"),
+        ("link: nvlink", "purchase_price: 9\n    utilization: 50", "line 8, utilization: 50 is out of range"),
         ("version: 1", "version: 2", "Upgrade"),
         ("12.5\n", "1\n  - {name: box, gpu: t4, gpus: 1, price_per_hour: 1}", "line 9: two machines"),
         ("12.5\n", "1\n" + "  - {gpu: t4, gpus: 1, price_per_hour: 1}\n" * 500, "500"),

@@ -1,6 +1,8 @@
-"""Cost against time, for every option of a plan."""
+"""Cost against time, for every option of a plan; or without prices, where each layout's step goes."""
 
 from __future__ import annotations
+
+import textwrap
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -8,8 +10,9 @@ from matplotlib.figure import Figure
 from emulator.common.errors import InputError
 from emulator.common.units import time_unit
 from emulator.report.plots import style
+from emulator.report.text import layouts
 from emulator.report.text.plan import plan_title
-from emulator.studies.plan.search import Plan
+from emulator.studies.plan.result import Plan
 
 _REACH = 3
 """Options that are this many times slower or dearer than the whole frontier would only squeeze it."""
@@ -21,10 +24,45 @@ def frontier_figure(plan: Plan) -> Figure:
     return figure
 
 
+def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
+    steps = [layouts.seconds_by_cause(each) for each in plan.frontier]
+    unit, length = time_unit(sum(steps[0].values()))
+    ends = [0.0] * len(steps)
+    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, ("", "//", "..", "xx", "\\\\"), strict=True)):
+        if any(widths := [each[cause] / length for each in steps]):
+            colour = style.line_style(index, joined=False)["color"]
+            label = cause.removeprefix("the ")
+            axes.barh(
+                range(len(steps)),
+                widths,
+                0.6,
+                ends,
+                color=colour,
+                hatch=hatch,
+                edgecolor="white",
+                label=label,
+            )
+            ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    names = [
+        textwrap.fill(
+            f"{number}. {layouts.option_name(each)}" + " (recommended)" * (each is plan.recommended), 36
+        )
+        for number, each in enumerate(plan.frontier, 1)
+    ]
+    axes.set_yticks(range(len(steps)), names, fontsize="small")
+    axes.invert_yaxis()
+    axes.set(xlabel=f"step ({unit})")
+    style.tidy(axes, "Where each layout's step goes (shorter is better)")
+    style.legend_below(axes, min(legend_columns, 2))
+
+
 def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
     """The frontier's points are numbered as in its table."""
     if not plan.frontier:
         raise InputError("nothing can run, so there is no frontier to draw.")
+    if plan.layouts:
+        _draw_layouts(axes, plan, legend_columns)
+        return
     frontier, limits = plan.frontier, plan.limits
     unit, length = time_unit((plan.recommended or frontier[0]).seconds)
     slowest, dearest = _REACH * frontier[-1].seconds, _REACH * frontier[0].cost

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from emulator.common.text import plural
-from emulator.common.units import format_seconds
+from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, wording
 from emulator.report.text.table import format_table
+from emulator.strategies.registry import STRATEGIES
 from emulator.studies.advice import WORTHWHILE, Advice, Suggestion
+from emulator.trace.inputs import parse_input
 
 if TYPE_CHECKING:
     from emulator.studies.observed import Cause, Observation
@@ -20,46 +22,104 @@ _SURELY_NOT_A_STEP = 20
 
 def findings(p: Prediction, advice: Advice) -> list[str]:
     """The bottleneck, and what follows from it."""
+    if p.fits_memory is False:  # where its time would go matters less than what would run
+        return [causes.bottleneck_text(p)]
     sentences = [causes.bottleneck_text(p), *causes.loss_sentences(p, advice.efficiency_lost)]
     ceiling = advice.most_saved_by_link
     if advice.fastest_gpus:
         sentences.append(f"More GPUs make this slower: {plural(advice.fastest_gpus, 'GPU')} would be faster.")
     if ceiling is not None and ceiling < WORTHWHILE and p.bottleneck not in ("link", "network"):
         what = "link or network" if p.scenario["nodes"] > 1 else "link between the GPUs"
-        share = "under 1%" if ceiling < 0.01 else f"{ceiling:.0%}"
-        sentences.append(f"A faster {what} would buy next to nothing: an infinitely fast one saves {share}.")
+        sentences.append(
+            f"A faster {what} would buy next to nothing: an infinitely fast one saves {_share(ceiling)}."
+        )
     return sentences
 
 
-def suggestions_heading(p: Prediction, advice: Advice) -> str:
+def _share(share: float) -> str:
+    return "under 1%" if share < 0.01 else f"{share:.0%}"
+
+
+def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]:
+    """Sentences, each with the rows that it introduces, if any."""
+
+    def rows(*suggestions: Suggestion) -> list[list[str]]:
+        return [suggestion_row(p, each) for each in suggestions]
+
     if p.fits_memory is not False:
-        return "Each of these, on its own, would help:" if advice.suggestions else ""
+        return [("Each of these, on its own, would help:", rows(*advice.suggestions))] * bool(
+            advice.suggestions
+        )
+    heading = "No single change of batch, strategy, recomputation or offload fits, and nor do they together."
     if advice.suggestions:
-        return "Each of these, on its own, would fit in memory:"
-    return (
-        "No single change of batch or strategy fits. Try more GPUs with --strategy fsdp, or --precision bf16."
-    )
+        heading = "What would fit and learn the same, the fastest first:"
+    found = [(heading, rows(*advice.suggestions))]
+    if advice.suggestions and p.scenario["gpus"] > 1:
+        found.append((_link_part(p, advice.suggestions[0]), []))
+    if advice.changing_result:
+        found.append(("What would fit, but changes the result:", rows(*advice.changing_result)))
+    if larger := advice.more_gpus:
+        without = " without offloading" * bool(advice.suggestions)
+        found.append((f"{larger.changes['gpus']:,} GPUs would hold it{without}:", rows(larger)))
+    elif not advice.suggestions:
+        found.append(
+            ("Nor would more GPUs, split as these are. `gpu-emulator plan` searches other splits.", [])
+        )
+    return found
 
 
-def suggestion_row(each: Suggestion) -> list[str]:
+def _link_part(p: Prediction, best: Suggestion) -> str:
+    what = "the link and the network take" if p.scenario["nodes"] > 1 else "the link between the GPUs takes"
+    strategy = STRATEGIES[best.changes.get("strategy", p.scenario["strategy"])]
+    if "gradients" in strategy.shards:
+        cause = f"{strategy.label} gathers the weights for every micro-batch"
+    elif p.scenario["tuning"] != "full":
+        cause = "each GPU keeps the frozen weights, and only the adapters' gradients cross, once a step"
+    else:
+        cause = "gradients cross once a step"
+    plain = not strategy.one_process and p.job.replicas == p.scenario["gpus"]
+    verdict = " A faster link would buy next to nothing." * (best.link_share < WORTHWHILE)
+    return f"With the first, {what} {_share(best.link_share)} of the step{f': {cause}' * plain}.{verdict}"
+
+
+def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
     """The flags, the result, and the change in time."""
-    result = f"epoch {format_seconds(each.epoch_seconds)}" if each.epoch_seconds else None
+    result = wording.rate_text(each.samples_per_second)
+    if each.epoch_seconds:
+        whole = p.scenario["tokens"] and (p.scenario["epochs"] or 1) == 1
+        result = f"{'job' if whole else 'epoch'} {format_seconds(each.epoch_seconds)}"
+    elif p.scenario["layers"]:
+        length = each.changes.get("seq_len") or parse_input(p.scenario["input"]).size
+        result = f"{each.samples_per_second * length:,.0f} tokens/s"
     change = f"{abs(each.time_saved):.0%} {'less' if each.time_saved >= 0 else 'more'} time"
-    if each.changes.keys() & {"batch_per_gpu", "global_batch"} and "accumulation" not in each.changes:
+    if p.fits_memory is False and each.peak_memory_bytes:
+        change += f", {format_bytes(each.peak_memory_bytes)}"
+    if each.global_batch != p.job.step_samples and "gpus" not in each.changes:
         change += "; may need retuning"
-    return [wording.flags_text(each.changes), result or wording.rate_text(each.samples_per_second), change]
+    return [
+        wording.flags_text(each.changes),
+        result,
+        change + "; needs host memory" * (each.changes.get("offload", "none") != "none"),
+    ]
 
 
 def format_advice(p: Prediction, advice: Advice) -> str:
-    lines = [*findings(p, advice), suggestions_heading(p, advice)]
-    if advice.suggestions:
-        lines.append(format_table([["", *suggestion_row(each)] for each in advice.suggestions], "llrl"))
+    lines = findings(p, advice)
+    for sentence, rows in sections(p, advice):
+        lines += [sentence, format_table([["", *row] for row in rows], "llrl") if rows else ""]
     return "\n".join(filter(None, lines))
 
 
 def advice_record(advice: Advice) -> dict[str, object]:
-    suggestions = [{"flags": wording.flags_text(each.changes), **vars(each)} for each in advice.suggestions]
-    return {**vars(advice), "suggestions": suggestions}
+    def record(each: Suggestion) -> dict[str, object]:
+        return {"flags": wording.flags_text(each.changes), **vars(each)}
+
+    return {
+        **vars(advice),
+        "suggestions": [record(each) for each in advice.suggestions],
+        "changing_result": [record(each) for each in advice.changing_result],
+        "more_gpus": advice.more_gpus and record(advice.more_gpus),
+    }
 
 
 def _times(slowdown: float) -> str:

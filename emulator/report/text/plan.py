@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from emulator.common.text import plural, printable
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import wording
+from emulator.report.text import layouts as layouts_text
 from emulator.report.text.sweep import flat_record
 from emulator.report.text.table import format_table
 from emulator.strategies.registry import STRATEGIES
-from emulator.studies.plan.search import Option, Plan
+from emulator.studies.plan.result import Option, Plan
 
 FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
 FRONTIER_ALIGN = "rlrrrllrl"
@@ -20,6 +22,7 @@ _LEFT_OUT = {
     "memory": "did not fit in memory",
     "batch": "exceeded the global batch",
     "invalid": "could not run",
+    "beaten": "were ruled out by faster and cheaper ones",
 }
 _OWN_COLUMNS = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu", "global_batch")
 
@@ -30,15 +33,19 @@ def money(amount: float, currency: str = "") -> str:
 
 
 def plan_title(plan: Plan) -> str:
+    if plan.layouts:
+        return layouts_text.title(plan, plan.layouts)
     if not plan.frontier:
         return "No plan"
     p = plan.frontier[0].prediction
     first, *_, data = wording.title_parts(p)
-    return f"{first} · {data} · {plural(p.scenario['epochs'] or 1, 'epoch')}"
+    epochs = p.scenario["epochs"] or 1
+    return f"{first} · {data}" + f" · {plural(epochs, 'epoch')}" * (epochs > 1 or not p.scenario["tokens"])
 
 
 def option_name(option: Option) -> str:
     strategy = f" with {STRATEGIES[option.prediction.scenario['strategy']].label}" * (option.gpus > 1)
+    strategy = f" ({layouts_text.option_name(option)})" if option.estimate else strategy
     return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{strategy}"
 
 
@@ -47,6 +54,7 @@ def _settings(plan: Plan, option: Option) -> str:
     p = option.prediction
     others = [name for name in plan.varied if name not in _OWN_COLUMNS]
     strategy = STRATEGIES[p.scenario["strategy"]].label if option.gpus > 1 else ""
+    strategy = layouts_text.option_name(option) if option.estimate else strategy
     return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
 
 
@@ -69,11 +77,13 @@ def _limits_text(plan: Plan) -> str:
 
 
 def headline(plan: Plan) -> str:
+    if plan.layouts:
+        return layouts_text.headline(plan, plan.layouts)
     if plan.recommended:
         choice = f"{option_name(plan.recommended)}, {_figures(plan, plan.recommended)}"
         return f"{plan.limits.goal.capitalize()}{_limits_text(plan)}: {choice}."
     if not plan.frontier:
-        fix = "Try --precision bf16, --accumulation, or machines with more memory."
+        fix = "Add larger machines, or see `predict` for what would fit by changing the result."
         return f"Nothing in the price file can run this{_limits_text(plan)}. " + (
             fix if "memory" in plan.left_out else "Allow a larger global batch."
         )
@@ -84,6 +94,8 @@ def headline(plan: Plan) -> str:
 
 
 def cautions(plan: Plan) -> list[str]:
+    if plan.layouts:
+        return layouts_text.cautions(plan, plan.layouts)
     best, sentences = plan.recommended, []
     if best is None:
         return []
@@ -121,7 +133,29 @@ def frontier_rows(plan: Plan) -> list[list[str]]:
     return rows
 
 
+def frontier_table(plan: Plan) -> tuple[str, list[list[str]], str]:
+    """Its heading, rows and alignment."""
+    if plan.layouts:
+        return layouts_text.HEADING, layouts_text.rows(plan), layouts_text.ALIGN
+    return FRONTIER_HEADING, frontier_rows(plan), FRONTIER_ALIGN
+
+
+def _purchases(plan: Plan) -> Iterator[str]:
+    for offer in plan.purchases:
+        if bought := offer.purchase:
+            running = f", plus {money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour)} to run it" * bool(
+                offer.price
+            )
+            yield (
+                f"{printable(offer.name)} is bought: {money(bought.price, plan.currency)} a node over {bought.years:g} "
+                f"year{'s' * (bought.years != 1)}, busy {bought.utilization:.0%} of the time, is "
+                f"{money(bought.per_hour)} for each hour of work{running}."
+            )
+
+
 def assumptions(plan: Plan) -> list[str]:
+    if plan.layouts:
+        return layouts_text.assumptions(plan, plan.layouts)
     counts = [f"{count:,} {_LEFT_OUT[cause]}" for cause, count in plan.left_out.items()]
     tried = plural(len(plan.options) + sum(plan.left_out.values()), "candidate")
     sentences = [f"Tried {tried}{'; ' if counts else ''}{', '.join(counts)}."]
@@ -131,6 +165,12 @@ def assumptions(plan: Plan) -> list[str]:
         )
         if not plan.limits.max_global_batch and not plan.frontier[0].asked.global_batch:
             sentences.append("A very large one rarely does: cap it with --max-global-batch.")
+        elif (
+            len({each.scenario["global_batch"] for each in _shown(plan)}) > 1
+            and not plan.limits.max_global_batch
+        ):
+            sentences.append("To compare like with like, give yours with --global-batch.")
+        sentences += _purchases(plan)
         if any(each.fits_memory is None for each in _shown(plan)):
             sentences.append("Memory is not checked: the trace does not say what backward keeps.")
         sentences += wording.basis_sentences(_shown(plan))
@@ -143,9 +183,10 @@ def predict_command(option: Option) -> str:
 
 def plan_records(plan: Plan) -> list[dict[str, Any]]:
     """The frontier, as flat records."""
+    dropped = ["prediction", *["cost", "cost_low", "cost_high"] * bool(plan.layouts)]
     return [
-        {key: value for key, value in each.to_dict().items() if key != "prediction"}
-        | {"currency": plan.currency, "recommended": each is plan.recommended}
+        {key: value for key, value in each.to_dict().items() if key not in dropped}
+        | {"currency": None if plan.layouts else plan.currency, "recommended": each is plan.recommended}
         | flat_record(each.prediction)
         for each in plan.frontier
     ]
@@ -154,8 +195,11 @@ def plan_records(plan: Plan) -> list[dict[str, Any]]:
 def format_plan(plan: Plan) -> str:
     blocks = [plan_title(plan), "\n".join([headline(plan), *cautions(plan)])]
     if plan.frontier:
-        table = format_table(frontier_rows(plan), FRONTIER_ALIGN)
-        blocks.append(f"{FRONTIER_HEADING}\n{table}")
+        heading, rows, align = frontier_table(plan)
+        blocks.append(f"{heading}\n{format_table(rows, align)}")
+    if plan.layouts:
+        blocks.append("\n".join(layouts_text.reasons(plan)))
     if plan.recommended:
+        blocks.append(layouts_text.launch_text(plan.recommended))
         blocks.append(f"For the details:\n  {predict_command(plan.recommended)}")
-    return "\n\n".join([*blocks, "\n".join(assumptions(plan))])
+    return "\n\n".join(filter(None, [*blocks, "\n".join(assumptions(plan))]))

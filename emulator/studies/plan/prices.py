@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +15,16 @@ from emulator.common.documents import Document, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import fold
-from emulator.common.units import split_money
+from emulator.common.units import parse_fraction, parse_number, split_money
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import parse_field
 from emulator.scenario.sources import gpu_named
 
 VERSION = 1
 MAX_MACHINES = 500
+USUAL_LIFETIME_YEARS = 3.0
+_HOURS_A_YEAR = 8766
+_PRICES = ("price_per_hour", "price_per_gpu_hour", "purchase_price")
 _SYMBOLS = {"$": "USD CAD AUD NZD SGD HKD", "US$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY CNY", "₹": "INR"}
 _Text = Annotated[str, Meta(min_length=1, max_length=200)]
 _Figure = float | _Text
@@ -32,6 +37,9 @@ class _Entry(Struct, forbid_unknown_fields=True):
     link: _Text | None = None
     price_per_hour: _Figure | None = None
     price_per_gpu_hour: _Figure | None = None
+    purchase_price: _Figure | None = None
+    lifetime_years: _Figure | None = None
+    utilization: _Figure | None = None
     max_nodes: _Figure | None = None
     network: _Text | None = None
 
@@ -41,6 +49,19 @@ class _File(Struct, forbid_unknown_fields=True):
     version: int = VERSION
     currency: Annotated[str, Meta(max_length=12)] | None = None
     note: Annotated[str, Meta(max_length=500)] | None = None
+
+
+@dataclass(frozen=True)
+class Purchase:
+    """A node that is bought. A job pays for the hours that it takes of those that the node will work."""
+
+    price: float
+    years: float
+    utilization: float
+
+    @property
+    def per_hour(self) -> float:
+        return self.price / (self.years * _HOURS_A_YEAR * self.utilization)
 
 
 @dataclass(frozen=True)
@@ -56,9 +77,12 @@ class Offer:
     price: float
     """Per hour: of a whole node, or of one GPU."""
     by_the_gpu: bool
+    purchase: Purchase | None = None
+    """`price` is then what running it costs, if anything."""
 
     def cost(self, gpus: int, nodes: int, seconds: float) -> float:
-        return self.price * (gpus if self.by_the_gpu else nodes) * seconds / 3600
+        owning = self.purchase.per_hour * nodes if self.purchase else 0.0
+        return (self.price * (gpus if self.by_the_gpu else nodes) + owning) * seconds / 3600
 
 
 @dataclass(frozen=True)
@@ -90,16 +114,20 @@ def read_prices(path: PathLike) -> Prices:
 def _currency(file: _File, document: Document) -> str:
     """As stated, or as the prices show it. Prices in two currencies cannot be compared."""
     currency = (file.currency or "").strip()
-    for index, entry in enumerate(file.machines):
-        key = "price_per_gpu_hour" if entry.price_per_hour is None else "price_per_hour"
-        own = split_money(getattr(entry, key))[1]
-        if own and currency and not _codes(own) & _codes(currency):
+    for (index, entry), key in product(enumerate(file.machines), _PRICES):
+        own = split_money(getattr(entry, key) or 0)[1]
+        if not same_currency(own, currency):
             raise InputError(
                 f"this price is in {own}, and others are in {currency}. Give them all in one currency.",
                 _where(document, index, key),
             )
         currency = currency or own
     return currency
+
+
+def same_currency(one: str, other: str) -> bool:
+    """An empty one goes with any."""
+    return not (one and other) or bool(_codes(one) & _codes(other))
 
 
 def _codes(currency: str) -> set[str]:
@@ -124,14 +152,35 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
         except InputError as error:
             raise refuse(key, error.message) from None
 
+    def within(key: str, parse: Callable[[object], float], usual: float, most: float) -> float:
+        if (value := getattr(entry, key)) is None:
+            return usual
+        if entry.purchase_price is None:
+            raise refuse(key, "is for a machine that you buy. Add purchase_price, or leave this out.")
+        try:
+            number = parse(value)
+        except InputError as error:
+            raise refuse(key, error.message) from None
+        if not 0.001 <= number <= most:
+            raise refuse(key, f"{number:g} is out of range. Give a figure from 0.001 to {most:g}.")
+        return number
+
     gpu, gpus, nodes = entry.gpu.strip(), read("gpus", "gpus"), read("max_nodes", "nodes") or 1
     if os.path.isfile(beside := Path(document.name).parent / gpu) and "." in gpu:
         gpu = str(beside)
     label = gpu_named(gpu, f"{_where(document, index, 'gpu')}, gpu").label
     link, network = read("link", "link"), read("network", "network")
     whole, each = read("price_per_hour"), read("price_per_gpu_hour")
-    if (whole is None) == (each is None):
-        raise refuse("price_per_hour", "give either this, for a whole node, or price_per_gpu_hour.")
+    life = (
+        within("lifetime_years", parse_number, USUAL_LIFETIME_YEARS, 100),
+        within("utilization", parse_fraction, 1.0, 1),
+    )
+    purchase = None if entry.purchase_price is None else Purchase(read("purchase_price"), *life)
+    if (whole is None) == (each is None) and not (purchase and whole is None):
+        raise refuse(
+            "price_per_hour",
+            "give either this, for a whole node, or price_per_gpu_hour. For a node that you buy, give purchase_price.",
+        )
     if not gpus or gpus * nodes > MAX_GPUS:
         raise refuse("gpus", f"a machine has from 1 to {MAX_GPUS:,} GPUs over all its nodes.")
     if nodes > 1 and not network:
@@ -140,4 +189,4 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
         raise refuse("network", "is for several nodes. Say how many you can get, like `max_nodes: 4`.")
     details = ", ".join(filter(None, (f"{gpus:,} per node", link, network)))
     name = (entry.name or "").strip() or f"{label} ({details})"
-    return Offer(name, gpu, gpus, link, nodes, network, each if whole is None else whole, whole is None)
+    return Offer(name, gpu, gpus, link, nodes, network, whole or each or 0.0, whole is None, purchase)

@@ -2,131 +2,49 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
 
 from emulator.common.errors import InputError
-from emulator.common.units import parse_number
 from emulator.prediction.estimate import Estimate
-from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
 from emulator.scenario.sources import Progress
 from emulator.strategies.registry import STRATEGIES
-from emulator.studies.plan.prices import Prices
+from emulator.studies.layouts.best import recommended
+from emulator.studies.layouts.search import Search
+from emulator.studies.layouts.space import Space
+from emulator.studies.plan.prices import Prices, same_currency
+from emulator.studies.plan.result import Limits, Option, Plan, total_seconds
 from emulator.studies.plan.space import BATCHES_TRIED, Axes, Candidate, candidates
 from emulator.studies.variations import time_ratio
 
+_TOLERANCE = 0.01
+"""Machines differ by far more than this, so no layout is simulated to gain less."""
+_NEAR = 1.2
+"""A set-up that another beats by this factor in both time and cost is not worth simulating."""
 _RUNNERS_UP_CHECKED = 8
 
 
-@dataclass(frozen=True)
-class Limits:
-    deadline_seconds: float | None = None
-    budget: float | None = None
-    max_global_batch: int | None = None
-
-    @property
-    def goal(self) -> str:
-        return "fastest" if self.budget is not None and self.deadline_seconds is None else "cheapest"
-
-    def allow(self, seconds: float, cost: float) -> bool:
-        late = self.deadline_seconds is not None and seconds > self.deadline_seconds
-        return not late and (self.budget is None or cost <= self.budget)
-
-
-def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
-    readers = (DURATION.parse, parse_number, FIELDS["global_batch"].metadata["kind"].parse)
-    given = {"deadline": deadline, "budget": budget, "max_global_batch": max_global_batch}
-    values: list[Any] = []
-    for read, (name, value) in zip(readers, given.items(), strict=True):
-        try:
-            values.append(None if value is None else read(value))
-        except InputError as error:
-            raise error.at(flag(name)) from None
-    return Limits(*values)
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """One way to run the job. `seconds` and `cost` are for all its epochs."""
-
-    machine: str
-    gpus: int
-    seconds: float
-    cost: float
-    asked: Scenario = field(repr=False)
-
-    @cached_property
-    def prediction(self) -> Prediction:
-        return predict_scenario(self.asked)
-
-    @property
-    def spread(self) -> tuple[float, float]:
-        """The factors on time and cost that give their 90% intervals."""
-        p = self.prediction
-        return p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
-
-    def to_dict(self) -> dict[str, Any]:
-        low, high = self.spread
-        return {
-            "machine": self.machine,
-            **{
-                "seconds": self.seconds,
-                "seconds_low": self.seconds * low,
-                "seconds_high": self.seconds * high,
-            },
-            **{"cost": self.cost, "cost_low": self.cost * low, "cost_high": self.cost * high},
-            "prediction": self.prediction.to_dict(),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    recommended: Option | None
-    """None if nothing meets the limits."""
-    safe: Option | None
-    """The best option of the frontier whose whole interval meets them."""
-    too_close: tuple[Option, ...]
-    """Other machines, GPU counts or simpler strategies that the intervals cannot tell from the recommended one."""
-    frontier: tuple[Option, ...]
-    """Those that nothing beats in both time and cost, the fastest first, whatever the deadline and budget."""
-    options: tuple[Option, ...] = field(repr=False)
-    left_out: dict[str, int]
-    """How many candidates could not run, by cause."""
-    limits: Limits
-    currency: str
-    note: str
-    varied: tuple[str, ...] = field(repr=False)
-    """The fields that were given several values."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data: what `--json` prints."""
-        return {
-            "goal": self.limits.goal,
-            **vars(self.limits),
-            "currency": self.currency,
-            "note": self.note,
-            "recommended": self.recommended and self.recommended.to_dict(),
-            "safe": self.safe and self.safe.to_dict(),
-            "too_close": [each.to_dict() for each in self.too_close],
-            "frontier": [each.to_dict() for each in self.frontier],
-            "candidates": len(self.options) + sum(self.left_out.values()),
-            "left_out": self.left_out,
-        }
-
-
 def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None = None) -> Plan:
-    """Simulates every candidate; intervals are worked out only for those that are shown."""
+    """Intervals are worked out only for the options that are shown."""
+    if not same_currency(limits.currency, prices.currency):
+        raise InputError(
+            f"is in {limits.currency}, and the prices are in {prices.currency}. Convert it.", "--budget"
+        )
     space = candidates(prices.offers, axes, limits.max_global_batch)
+    if space[0].searched:  # the largest machines set a pace that rules out most others unsimulated
+        space.sort(key=lambda each: -(each.scenario.gpus or 1))
     options: list[Option] = []
     left_out, errors = Counter[str](), []
     for done, candidate in enumerate(space, 1):
         try:
-            options += _options(candidate, limits, left_out)
+            if candidate.searched:
+                options += list(_searched(candidate, options, limits, left_out))
+            else:
+                options += _options(candidate, limits, left_out)
         except InputError as error:  # such as a global batch that is too small for so many GPUs
             errors.append(error)
             left_out["invalid"] += 1
@@ -134,6 +52,9 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
             progress(done, len(space))
     if len(errors) == len(space):
         raise errors[0]
+    for candidate in _cramped(space, options, axes) if left_out["memory"] else ():
+        with suppress(InputError):
+            options += list(_searched(candidate, options, limits, Counter()))
 
     def rank(option: Option) -> tuple[float, float]:
         return (option.seconds, option.cost) if limits.goal == "fastest" else (option.cost, option.seconds)
@@ -153,9 +74,10 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         options=tuple(options),
         left_out=dict(left_out),
         limits=limits,
-        currency=prices.currency,
+        currency=prices.currency or limits.currency,
         note=prices.note,
         varied=tuple(name for name, values in axes.items() if len(values) > 1),
+        purchases=tuple(each for each in prices.offers if each.purchase),
     )
 
 
@@ -173,7 +95,7 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
         elif limits.max_global_batch and answer.setup.job.step_samples > limits.max_global_batch:
             left_out["batch"] += 1
         else:
-            machine, seconds = answer.setup.job.machine, _total_seconds(scenario, answer)
+            machine, seconds = answer.setup.job.machine, total_seconds(scenario, answer)
             cost = candidate.offer.cost(machine.gpus, machine.node_count, seconds)
             yield Option(candidate.offer.name, machine.gpus, seconds, cost, scenario)
             if (found := found + 1) == BATCHES_TRIED:
@@ -183,10 +105,51 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
         yield from _options(sharded, limits, left_out)
 
 
-def _total_seconds(scenario: Scenario, answer: Estimate) -> float:
-    if scenario.method or scenario.schedule or not answer.epoch:  # a what-if can change from epoch to epoch
-        return predict_scenario(scenario).total_seconds or 0.0
-    return answer.epoch.seconds + ((scenario.epochs or 1) - 1) * answer.epoch.later_seconds
+def _searched(
+    candidate: Candidate, others: Sequence[Option], limits: Limits, left_out: Counter[str]
+) -> Iterator[Option]:
+    """The best layout on this machine, unless its bounds show that the others leave it far behind."""
+    offer, space = candidate.offer, Space(candidate.scenario)
+    if space.global_batch > (limits.max_global_batch or math.inf):
+        left_out["batch"] += 1
+        return
+    machine, full = space.setup.job.machine, space.full
+    rate, steps = (
+        offer.cost(machine.gpus, machine.node_count, 1.0),
+        (full.samples or 0) * (full.epochs or 1) / space.global_batch,
+    )
+    beaten = min((max(each.seconds, each.cost / rate) for each in others if rate), default=math.inf)
+    search = Search(space, _TOLERANCE)
+    if found := recommended(search, _NEAR * beaten / steps):
+        scenario = replace(space.asked, **space.changes(found.layout))
+        seconds = total_seconds(scenario, found.estimate)
+        yield Option(offer.name, machine.gpus, seconds, rate * seconds, scenario, found.estimate)
+    elif beaten < math.inf:
+        left_out["beaten"] += 1
+    else:
+        search.check_possible()
+        left_out["memory"] += 1
+
+
+def _cramped(space: Sequence[Candidate], options: Sequence[Option], axes: Axes) -> list[Candidate]:
+    """For each machine and GPU count on which nothing fitted: its smallest batch, with every remedy left open."""
+    served = {(each.machine, each.gpus) for each in options}
+    return [
+        replace(
+            each,
+            scenario=replace(
+                each.scenario,
+                strategy=each.scenario.strategy if "strategy" in axes else None,
+                batch_per_gpu=each.batches[-1] or each.scenario.batch_per_gpu,
+            ),
+            searched=True,
+        )
+        for each in space
+        if each.batches
+        and not each.searched
+        and (each.offer.name, each.scenario.gpus) not in served
+        and ("strategy" in axes or each.scenario.strategy == "ddp")
+    ]
 
 
 def _frontier(options: Sequence[Option]) -> tuple[Option, ...]:

@@ -10,7 +10,7 @@ from emulator.common.errors import InputError
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario, flag
-from emulator.scenario.sources import calibration_of, gpu_named, trace_of
+from emulator.scenario.sources import calibration_of, decoder_of, gpu_named, trace_of
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Offer
 from emulator.studies.sweep import MAX_SWEEP, expand
@@ -21,7 +21,7 @@ BATCHES_TRIED = 3
 _LARGEST_BATCH = 4
 """Times the workload's own."""
 _MACHINE_FIELDS = ("gpu", "gpus", "link", "network", "nodes", "strategy")
-_JOB_FIELDS = ("model", "trace", "params", "samples", "dataset", "epochs")
+_JOB_FIELDS = ("model", "trace", "params", "samples", "tokens", "dataset", "epochs")
 
 Axes = Mapping[str, Sequence[Any]]
 
@@ -34,6 +34,8 @@ class Candidate:
     """Batches per GPU to try, the largest first. None leaves the scenario's own."""
     fallbacks: tuple[str, ...]
     """Strategies to try too if a batch does not fit. Where memory suffices, sharding is not worth a rewrite."""
+    searched: bool = False
+    """A language model: its layout is searched, at the scenario's global batch."""
 
 
 def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None) -> list[Candidate]:
@@ -53,6 +55,11 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
                 machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
                 machine |= {"nodes": nodes, "network": offer.network} if nodes > 1 else {}
                 batches = _batches(job, gpus, max_global_batch)
+                if decoder_of(job):
+                    sized = _with_global_batch(replace(job, **machine), max_global_batch)
+                    for strategy in strategies if "strategy" in axes else [None]:
+                        found.append(Candidate(offer, replace(sized, strategy=strategy), (None,), (), True))
+                    strategies = []
                 for strategy in strategies[: None if gpus > 1 else 1]:  # one GPU runs the bare model
                     scenario = replace(job, strategy=strategy, **machine)
                     shard = strategy == "ddp" and gpus > 1 and "strategy" not in axes
@@ -84,7 +91,10 @@ def _jobs(axes: Axes) -> list[Scenario]:
             raise InputError(
                 "say how the baseline's GPUs were joined, like 'strategy=ddp link=pcie4'.", "--baseline-setup"
             )
-        if resolve(job).scenario.samples is None:
+        if decoder_of(job):
+            if not (job.tokens or job.samples or job.dataset):
+                raise InputError("a plan needs the size of the job. Add --tokens, or --samples and --epochs.")
+        elif resolve(job).scenario.samples is None:
             raise InputError("a plan needs the size of the job. Add --samples or --dataset, and --epochs.")
         jobs.append(pin_baseline(job))
     return jobs
@@ -117,6 +127,15 @@ def _sizes(offer: Offer, axes: Axes) -> Iterator[tuple[int, int]]:
             and (nodes == 1 or gpus % nodes == 0)
         ):
             yield gpus, nodes
+
+
+def _with_global_batch(s: Scenario, most: int | None) -> Scenario:
+    """A larger batch only ever saves time, so a language model gets the largest that is allowed."""
+    gpus = s.gpus or 1
+    if s.global_batch or s.accumulation or (s.batch_per_gpu and not most):
+        return s
+    step = gpus * (s.batch_per_gpu or 1)
+    return replace(s, global_batch=(most // step * step or most) if most else _LARGEST_BATCH * gpus)
 
 
 def _batches(job: Scenario, gpus: int, max_global_batch: int | None) -> tuple[int | None, ...]:

@@ -1,0 +1,1 @@
+"""The search for the fastest way to run a job on one machine, without changing what it learns."""

@@ -1,0 +1,72 @@
+"""The layout to recommend for one job on one machine, and the best of the other kinds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from operator import attrgetter
+
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.intervals import Uncertainty, link_spreads
+from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.scenario.fields import Scenario
+from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.search import Found, Search
+from emulator.studies.layouts.space import Space
+
+FASTEST_EFFORT, SIMPLER_EFFORT, OTHER_EFFORT = 12_000, 6_000, 1_500
+"""In the units of `effort_of`: about ten thousand a second."""
+MOST_OTHERS = 4
+_REACH = 1.5
+"""A layout that takes this many times as long as the best is no alternative."""
+_COMPLEXITY = attrgetter("complexity")
+
+
+def recommended(search: Search, limit: float = math.inf) -> Found | None:
+    """The simplest of those that tie with the fastest."""
+    fastest = search.fastest(FASTEST_EFFORT, limit)
+    return fastest and search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT)
+
+
+def best_prediction(scenario: Scenario) -> Prediction:
+    """If no layout fits, that of the scenario as it is."""
+    search = Search(space := Space(scenario))
+    if found := recommended(search):
+        p = predict_scenario(replace(space.asked, **space.changes(found.layout)))
+    else:
+        search.check_possible()
+        p = predict_scenario(scenario)
+        p = replace(p, warnings=("No layout fits in memory, so the default one is shown.",))
+    searched = " ".join(name for name in Layout._fields if getattr(scenario, name) is None)
+    return replace(p, basis={**p.basis, "searched": searched})
+
+
+def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
+    """Layouts, the fastest first; the one to recommend; and a step that no layout at all can beat."""
+    if (fastest := search.fastest(FASTEST_EFFORT)) is None:
+        return [], None, math.inf
+    floor = min(search.unexplored, fastest.seconds)
+    found = {each.layout: each for each in (fastest, search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT))}
+
+    def is_new(layout: Layout) -> bool:
+        return all(layout.family != each.family for each in found)
+
+    for _ in range(MOST_OTHERS):
+        if (other := search.fastest(OTHER_EFFORT, _REACH * fastest.seconds, is_new)) is None:
+            break
+        found[other.layout] = other
+    ranked = sorted(found.values(), key=attrgetter("seconds"))
+    tied = [each for each in ranked if each.seconds < search.tied_with(ranked[0])]
+    return ranked, min(tied, key=attrgetter("layout.complexity")), min(floor, ranked[0].seconds)
+
+
+def rough_uncertainty(estimate: Estimate) -> Uncertainty:
+    """From the critical path alone, which is enough to compare layouts and takes no simulation."""
+    setup, spread = estimate.setup, estimate.setup.constants.spread
+    link, network = link_spreads(setup)
+    spreads = {"compute": setup.device_spread, "host": setup.host_spread, "link": link, "network": network}
+    effects = {}
+    for name, own in spreads.items():
+        share = estimate.resources.get(name, 0.0) / estimate.step_seconds
+        effects[name] = math.log1p(share * math.expm1(-own)), math.log1p(share * math.expm1(own))
+    return Uncertainty(effects, spread["floor"], spread["multiplier"])

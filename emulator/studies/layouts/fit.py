@@ -1,0 +1,146 @@
+"""What would make a job fit in memory, with its framework and its split left as they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from emulator.common.errors import InputError
+from emulator.hardware.names import MAX_GPUS
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.predict import Prediction
+from emulator.prediction.resolve import Setup
+from emulator.scenario.defaults import USUAL_NODE_GPUS, node_sizes
+from emulator.scenario.fields import Scenario
+from emulator.strategies.simulate import is_costly
+from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.search import Found, Search
+from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, STRATEGIES_OF, Space, divisors
+from emulator.trace.inputs import parse_input
+
+_EFFORT, _TOLERANCE = 1_500, 0.02
+_REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
+_SHORTEST_SEQUENCE = 256
+_MOST_DOUBLINGS = 7
+_USUAL_NETWORK = "ib-8x200g"
+
+
+class Remedy(NamedTuple):
+    changes: dict[str, Any]
+    estimate: Estimate
+
+
+def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = True) -> Search:
+    """Among the settings that hold no more than those of `s`, the completed question, and every strategy."""
+    own = Layout.of(s)
+    strategies = STRATEGIES_OF[own.framework if s.layers else "transformers"]
+    offload = OFFLOAD[OFFLOAD.index(own.offload) :]
+    choices: dict[str, Any] = {name: (value,) for name, value in own.decided().items()} | {
+        "strategy": list(
+            dict.fromkeys((own.strategy, *(strategies if (asked.gpus or s.gpus) != 1 else ["fsdp"])))
+        ),
+        "batch_per_gpu": divisors(own.batch_per_gpu),
+        "accumulation": None,
+        "sharding": list(dict.fromkeys((own.sharding, "full"))),
+        "recompute": RECOMPUTE[RECOMPUTE.index(own.recompute) :],
+        "fused_loss": list(dict.fromkeys((bool(own.fused_loss), True))),
+        "offload": offload if offloads else offload[:1],
+    }
+    return Search(Space(asked, choices, setup), _TOLERANCE)
+
+
+def _distance(layout: Layout, own: Layout) -> int:
+    """The fields to change."""
+    return sum(getattr(layout, name) not in (None, getattr(own, name)) for name in _REMEDIES)
+
+
+def _best(search: Search, own: Layout, limit: float = math.inf) -> Found | None:
+    fastest = search.fastest(_EFFORT, limit)
+    if not fastest or is_costly(fastest.estimate.setup.job):
+        return fastest
+    return search.simplest(fastest, lambda each: _distance(each, own), _EFFORT)
+
+
+def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -> Remedy:
+    return Remedy((first or {}) | search.space.changes(found.layout), found.estimate)
+
+
+def ways_to_fit(p: Prediction) -> list[Remedy]:
+    """The fastest that learns the same, and the fastest that changes less or keeps the strategy."""
+    setup = p.estimate.setup
+    own, search = Layout.of(setup.scenario), _search(p.asked, setup.scenario, setup)
+    if (best := _best(search, own)) is None:
+        return []
+    found, fewest = [best], _distance(best.layout, own)
+
+    def is_modest(layout: Layout) -> bool:
+        if layout.offload not in (None, own.offload):  # it is far slower than anything that needs none
+            return False
+        return (
+            layout.strategy == own.strategy
+            if best.layout.strategy != own.strategy
+            else _distance(layout, own) < fewest
+        )
+
+    if not is_costly(setup.job) and (modest := search.fastest(_EFFORT, among=is_modest)):
+        found.append(
+            search.simplest(modest, lambda each: _distance(each, own) + 9 * (not is_modest(each)), _EFFORT)
+        )
+    return [_remedy(search, each) for each in found]
+
+
+def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
+    """Each kind, with its mildest form first."""
+    s, trace = p.estimate.setup.scenario, p.estimate.setup.trace
+    if s.tuning == "full" and s.optimizer in ("adam", "fused-adam"):
+        yield [{"optimizer": "adam-8bit"}]
+    if s.tuning != "qlora" and trace.family == "transformer" and s.framework != "megatron":
+        yield [{"tuning": each} for each in ("lora", "qlora")[s.tuning == "lora" :]]
+    if s.input and (shape := parse_input(s.input)).kind == "sequence":
+        lengths = [shape.size // each for each in (2, 4) if shape.size // each >= _SHORTEST_SEQUENCE]
+        yield [{"seq_len": each} if s.layers else {"input": f"seq:{each}"} for each in lengths]
+    if s.precision == "bf16-mixed" and s.tuning != "qlora" and p.job.workload.gpu.fp8_flops:
+        yield [{"precision": "fp8"}]
+    elif s.precision in ("fp32", "tf32") and p.job.workload.gpu.half_flops:
+        yield [{"precision": "bf16-mixed" if p.job.workload.gpu.bf16 else "amp"}]
+
+
+def compromises(p: Prediction, to_beat: float) -> Iterator[Remedy]:
+    """What changes the result, and with that fits without more offloading and beats a step of `to_beat`."""
+    setup = p.estimate.setup
+    s = setup.scenario
+    for forms in _compromises(p):
+        for change in forms:
+            with suppress(InputError):  # such as LoRA on a model without the layers that it targets
+                asked = p.asked.but(**change)
+                search = _search(asked, s, setup, offloads=False)
+                shorter = parse_input(asked.input).size / parse_input(s.input).size if asked.input else 1.0
+                if found := _best(search, Layout.of(s), to_beat * shorter):
+                    yield _remedy(search, found, change)
+                    break
+
+
+def on_more_gpus(asked: Scenario, s: Scenario, any_layout: bool = False) -> Remedy | None:
+    """The fewest GPUs, by doubling, that hold it without more offloading. `s` is the completed question."""
+    gpus = s.gpus or 1
+    node = node_sizes(s)[0] if s.nodes != 1 else max(gpus, USUAL_NODE_GPUS)
+    for count in (gpus << each for each in range(1, _MOST_DOUBLINGS + 1) if gpus << each <= MAX_GPUS):
+        sizes: dict[str, Any] = {"gpus": count}
+        if count > node:
+            sizes |= {"network": _USUAL_NETWORK} if s.nodes == 1 and not asked.network else {}
+            sizes |= {"nodes": -(-count // node)} if asked.nodes else {}
+        implied = asked.gpus_per_node or (USUAL_NODE_GPUS if count > node and not asked.nodes else None)
+        if implied not in (None, min(node, count)):
+            sizes["gpus_per_node"] = min(node, count)
+        with suppress(InputError):  # such as a global batch that is too small for so many
+            larger = replace(asked, **sizes)
+            if any_layout:
+                search = Search(Space(larger, {"offload": (s.offload,)}), _TOLERANCE)
+            else:
+                search = _search(larger, s, None, offloads=False)
+            if found := _best(search, Layout.of(s)):
+                return _remedy(search, found, sizes)
+    return None

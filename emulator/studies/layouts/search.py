@@ -1,0 +1,166 @@
+"""Branch and bound: layouts are simulated in the order of their bounds, until none that is left could win."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from emulator.common.errors import InputError
+from emulator.common.units import GIB
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.resolve import resolve
+from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space
+
+HOST_BYTES_PER_GPU = 256 * GIB
+"""The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
+_PATIENCE = 4
+"""While nothing has been found to fit, the effort may be this many times what was allowed."""
+_NO_LAYOUT = (
+    "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
+)
+_Node = tuple[float, int, Layout]
+
+
+def effort_of(layout: Layout, layers: int) -> int:
+    """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
+    stages = layout.pp * (layout.virtual_stages or 1)
+    return stages * min(layout.accumulation, 4 * layout.pp) + (20 * layers // layout.pp if layers else 100)
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: Layout
+    estimate: Estimate
+
+    @property
+    def seconds(self) -> float:
+        return self.estimate.step_seconds
+
+
+class Search:
+    """Its questions share their bounds and simulations. It does not look for gains below `tolerance`."""
+
+    def __init__(
+        self, space: Space, tolerance: float = 0.0, on_effort: Callable[[int], None] | None = None
+    ) -> None:
+        self.space, self.bounds, self.tolerance, self.on_effort = space, Bounds(space), tolerance, on_effort
+        self.spent = self._ruled_out = 0
+        self.unexplored = math.inf
+        """The least bound that the last question had no effort left to simulate."""
+        self.left_out = Counter[str]()
+        self.simulated: dict[Layout, Estimate] = {}
+        self._errors: list[InputError] = []
+        self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
+        self._roots = self._bounded(space.roots(), 0.0)
+
+    def check_possible(self) -> None:
+        """Where nothing was found: refuses the question, unless that was for want of memory."""
+        if not self.left_out["memory"]:
+            if not self._errors:
+                resolve(self.space.asked)  # which names the nearest that can exist
+            raise self._errors[0] if self._errors else InputError(_NO_LAYOUT)
+
+    @property
+    def considered(self) -> int:
+        """Layouts, and whole branches of them, that were bounded and not divided further."""
+        nodes = len(self._roots) + sum(map(len, self._children.values())) - len(self._children)
+        return nodes + self._ruled_out
+
+    def _bounded(self, layouts: Iterable[Layout], least: float) -> list[_Node]:
+        nodes, chosen = [], len(self.space.choices.get("offload", OFFLOAD)) > 1
+        for layout in layouts:
+            try:
+                bound = self.bounds.of(layout)
+            except InputError as error:  # such as recomputation in a model without repeated blocks
+                self._errors.append(error)
+                cause = "invalid"
+            else:
+                if bound.bytes <= self.bounds.usable and not (
+                    chosen and bound.host_bytes > HOST_BYTES_PER_GPU
+                ):
+                    nodes.append((max(least, bound.seconds), next(self._order), layout))
+                    continue
+                cause = "memory"
+            self.left_out[cause] += 1
+            self._ruled_out += 1
+        return nodes
+
+    def fastest(
+        self, effort: float = math.inf, limit: float = math.inf, among: Callable[[Layout], bool] | None = None
+    ) -> Found | None:
+        """Of those that fit and take under `limit` seconds a step. It simulates no more once `effort` is spent.
+
+        What `among` refuses while it is partly undecided, it must refuse however it is completed.
+        """
+        heap = [node for node in self._roots if node[0] < limit and (not among or among(node[2]))]
+        heapq.heapify(heap)
+        best, started, self.unexplored = None, self.spent, math.inf
+        while heap and heap[0][0] < limit * (1 - self.tolerance * bool(best)):
+            bound, _, layout = heapq.heappop(heap)
+            if layout.recompute is None:
+                if layout not in self._children:
+                    self._children[layout] = self._bounded(self.space.children(layout), bound)
+                for node in self._children[layout]:
+                    if node[0] < limit and (not among or among(node[2])):
+                        heapq.heappush(heap, node)
+            elif not self._outdone(layout, limit):
+                allowed = effort
+                if limit == math.inf and not among:  # an answer is needed, whatever it costs
+                    allowed = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
+                if layout not in self.simulated and self.spent - started > allowed:
+                    self.unexplored = bound
+                    break
+                if found := self._tried(layout, limit):
+                    best, limit = found, found.seconds
+        return best
+
+    def _outdone(self, layout: Layout, limit: float) -> bool:
+        """More recomputation or offloading only adds time to a layout that was already too slow."""
+        lighter = [layout._replace(recompute=each) for each in RECOMPUTE[: RECOMPUTE.index(layout.recompute)]]
+        lighter += [layout._replace(offload="none")] * (layout.offload != "none")
+        return any(each in self.simulated and self.simulated[each].step_seconds >= limit for each in lighter)
+
+    def _tried(self, layout: Layout, limit: float) -> Found | None:
+        if layout not in self.simulated:
+            try:
+                self.simulated[layout] = Estimate(resolve(self.space.scenario(layout)))
+            except InputError as error:
+                self._errors.append(error)
+                return None
+            self.spent += effort_of(layout, self.bounds.layers)
+            if self.on_effort:
+                self.on_effort(self.spent)
+        estimate = self.simulated[layout]
+        if estimate.step_seconds >= limit:
+            return None
+        if layout not in self._weighed:  # memory takes about half as long as time
+            self._weighed.add(layout)
+            self.spent += effort_of(layout, self.bounds.layers) // 2
+            self.left_out["memory"] += not estimate.fits
+        return Found(layout, estimate) if estimate.fits else None
+
+    def tied_with(self, found: Found) -> float:
+        """The step up to which a layout cannot be told from this one: two runs of one job differ by as much."""
+        spread = self.space.setup.constants.spread
+        return found.seconds * math.exp(spread["floor"] * spread["multiplier"])
+
+    def simplest(
+        self, fastest: Found, complexity: Callable[[Layout], int], effort: float = math.inf
+    ) -> Found:
+        """Of those that tie with the fastest. Of equally simple ones, the faster."""
+        best, last = fastest, self.spent + effort
+
+        def is_simpler(layout: Layout) -> bool:
+            return complexity(layout) < complexity(best.layout)
+
+        while simpler := self.fastest(
+            min(effort / 3, last - self.spent), self.tied_with(fastest), is_simpler
+        ):
+            best = simpler
+        return best

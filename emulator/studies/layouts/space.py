@@ -1,0 +1,247 @@
+"""The layouts that a question leaves open, as a tree: each level decides a few more fields."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from emulator.common.errors import InputError
+from emulator.models.decoders.spec import Split
+from emulator.models.decoders.splits import check_split
+from emulator.prediction.baseline_conditions import pin_baseline
+from emulator.prediction.resolve import Setup, resolve
+from emulator.scenario.defaults import STRATEGY_OPTIONS, complete
+from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
+from emulator.scenario.language import is_split
+from emulator.scenario.sources import decoder_of
+from emulator.strategies.registry import STRATEGIES, strategy_kind
+from emulator.strategies.schedules import round_size
+from emulator.studies.layouts.layout import Layout
+from emulator.trace.inputs import parse_input
+
+RECOMPUTE, OFFLOAD = ("none", "selective", "full"), ("none", "optimizer", "all")
+"""Each saves more memory than the one before, and takes longer."""
+STRATEGIES_OF = {
+    "transformers": ("ddp", "zero1", "zero2", "fsdp"),
+    "torchtitan": ("fsdp", "zero2", "ddp"),
+    "megatron": ("ddp", "zero1"),
+}
+Choices = Mapping[str, Sequence[Any] | None]
+_MOST_VIRTUAL_STAGES = 8
+_LEAST_CONTEXT_TOKENS, _MOST_MICRO_BATCH_TOKENS = 512, 2**16
+"""On one rank. Beyond these, kernels only get less efficient, or no more so."""
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+class Space:
+    """A field that the question gives stays as it is, unless `choices` lists values for it, or None to open it.
+
+    `setup` is that of any question about the same model on the same machine, if one is at hand.
+    """
+
+    def __init__(self, asked: Scenario, choices: Choices | None = None, setup: Setup | None = None) -> None:
+        self.asked = asked = pin_baseline(asked)
+        given = {name: (value,) for name, value in asked.given().items()}
+        if asked.pp_schedule == "1f1b" and (asked.virtual_stages or 1) > 1:
+            given["pp_schedule"] = ("interleaved",)
+        self.choices = {name: each for name, each in {**given, **(choices or {})}.items() if each}
+        self.decoder = decoder_of(asked)
+        # What the question says of these may only make sense with a split or strategy that is still to be found.
+        pending = ["pp_schedule", "virtual_stages", "global_batch"] * bool(self.decoder)
+        plain = replace(asked, offload=None, **dict.fromkeys(pending))
+        self.setup = setup or resolve(plain)
+        self.full, self.gpus = self.completed(plain), self.setup.job.machine.gpus
+        self.length = parse_input(self.full.input).size if self.decoder else 1
+
+    def _open(self, name: str, *usual: Any) -> Sequence[Any]:
+        return self.choices.get(name, usual)
+
+    def completed(self, scenario: Scenario) -> Scenario:
+        return complete(scenario, self.setup.trace, self.setup.calibration)[0]
+
+    @cached_property
+    def global_batch(self) -> int:
+        """As asked. If that is not given, or no layout divides it, it is what `predict` would take."""
+        asked = self.asked.global_batch
+        if asked and next(self._roots(asked), None):
+            return asked
+        return self.completed(self.asked).global_batch or 1
+
+    def roots(self) -> Iterator[Layout]:
+        """The framework, the split, the strategy and the micro-batch."""
+        return self._roots(self.global_batch)
+
+    def _roots(self, global_batch: int) -> Iterator[Layout]:
+        for framework in self._frameworks():
+            for split in self._splits(framework):
+                replicas = self.gpus // (split.tp * split.pp * split.cp)
+                if global_batch % replicas:
+                    continue
+                share = global_batch // replicas
+                strategies = [
+                    each for each in self._strategies(split) if self._heeds_options(each, framework)
+                ]
+                for strategy, size in product(strategies, self._micro_batches(share, split)):
+                    yield split._replace(strategy=strategy, batch_per_gpu=size, accumulation=share // size)
+
+    def _heeds_options(self, strategy: str, framework: str) -> bool:
+        """Whether it has every option that the question sets and the search does not vary."""
+        if len(self.choices.get("strategy", ())) == 1:
+            return True
+        own = strategy_kind(strategy, framework if self.decoder else "").options()
+        varied = [name for name, values in self.choices.items() if len(values) > 1]
+        usual = {name: each for name, each in STRATEGY_OPTIONS.items() if name not in (*own, *varied)}
+        return all(getattr(self.asked, name) in (None, each) for name, each in usual.items())
+
+    def _frameworks(self) -> Sequence[str]:
+        """Adapters are trained with PEFT. Of the others, each framework is tried with what it offers."""
+        if not self.decoder or self.full.tuning != "full" or self.gpus == 1:
+            return self._open("framework", self.full.framework)
+        return self._open("framework", *list(STRATEGIES_OF)[is_split(self.asked) :])
+
+    def _splits(self, framework: str) -> Iterator[Layout]:
+        unsplit, d = Layout(framework, "", 1, 1), self.decoder
+        if d is None:
+            yield unsplit
+            return
+        what_if = self.asked.method or self.asked.schedule
+        counts = [1] if framework == "transformers" or what_if else divisors(self.gpus)
+        widest = min(self.setup.job.machine.node_gpus, d.kv_heads)
+        deepest = 1 if d.tied and framework == "torchtitan" else min(d.layers, 256)  # which refuses that
+        longest = max(1, self.length // _LEAST_CONTEXT_TOKENS * (self.full.attention == "flash"))
+        most = {"tp": widest, "pp": deepest, "cp": longest, "ep": max(d.experts, 1)}
+        schedule = self.asked.pp_schedule or (self.asked.virtual_stages or 1) > 1
+        needs_pipeline = schedule and "pp" not in self.choices
+        for tp, pp, cp, ep in product(
+            *(self._open(name, *(each for each in counts if each <= most[name])) for name in most)
+        ):
+            if self.gpus % (tp * pp * cp) or self.gpus // pp % ep or (pp == 1 and needs_pipeline):
+                continue
+            sequences = self._open("sequence_parallel", True, False) if tp > 1 else [False]
+            overlaps = self._open("tp_overlap", False, True) if tp > 1 else [False]
+            for sequence, overlap in product(sequences, overlaps):
+                split = Split(
+                    tensor=tp, sequence_parallel=sequence, tensor_overlap=overlap, context=cp, expert=ep
+                )
+                try:
+                    check_split(d, self.length, split)
+                except InputError:
+                    continue
+                yield unsplit._replace(
+                    tp=tp, pp=pp, cp=cp, ep=ep, sequence_parallel=sequence, tp_overlap=overlap
+                )
+
+    def _strategies(self, split: Layout) -> Sequence[str]:
+        usual = STRATEGIES_OF[split.framework if self.decoder else "transformers"]
+        if self.gpus == 1:  # only FSDP's offload makes a difference
+            return self._open("strategy", *dict.fromkeys((self.full.strategy, *{"fsdp"} & {*usual})))
+        if "strategy" in self.choices:
+            any_framework = len(self._frameworks()) == 1
+            return [each for each in self.choices["strategy"] if any_framework or each in usual]
+        if not self.decoder:
+            return (*usual, *["dp"] * (self.full.nodes == 1))
+        if split.tp * split.pp == self.gpus:  # there is nothing to join
+            return usual[:1]
+        if split.framework == "torchtitan" and split.tp * split.pp * split.cp * split.ep > 1:
+            return usual[: 1 if split.pp > 1 else 2]  # a pipeline keeps its weights gathered either way
+        return usual
+
+    def _micro_batches(self, share: int, split: Layout) -> Iterator[int]:
+        """Of a replica's share of the global batch."""
+        if not self.setup.trace.batch_known:
+            yield self.full.batch_per_gpu or 1
+            return
+        most = max(1, _MOST_MICRO_BATCH_TOKENS * split.cp // self.length) if self.decoder else share
+        for size in self._open("batch_per_gpu", *(each for each in divisors(share) if each <= most)):
+            count, left = divmod(share, size)
+            if not left and count <= MAX_ACCUMULATION and count in self._open("accumulation", count):
+                yield size
+
+    def children(self, layout: Layout) -> Iterator[Layout]:
+        """For a layout whose `recompute` is undecided: that comes last."""
+        if layout.offload is None:
+            return self._joinings(layout)
+        if layout.pp > 1 and layout.pp_schedule is None:
+            return self._schedules(layout)
+        losses = self._open("fused_loss", False, True) if self.decoder else [None]
+        return (
+            layout._replace(recompute=recompute, fused_loss=fused)
+            for recompute, fused in product(self.recomputations, losses)
+        )
+
+    @property
+    def recomputations(self) -> Sequence[str]:
+        return self._open("recompute", *RECOMPUTE)
+
+    def _joinings(self, layout: Layout) -> Iterator[Layout]:
+        options = strategy_kind(layout.strategy, layout.framework if self.decoder else "").options()
+        stage, node = self.gpus // layout.pp, self.setup.job.machine.node_gpus
+        hybrid = ["hybrid"] * (stage > node > layout.tp * layout.cp and stage % node == 0)
+        shardings = self._open("sharding", "full", *hybrid) if "sharding" in options else [None]
+        # Only Megatron does not overlap by default.
+        late = [False] * (options.get("overlap") is False)
+        early = [True] * (stage > layout.tp or not late)
+        overlaps = self._open("overlap", *late, *early) if "overlap" in options else [None]
+        offloads = self._open("offload", *OFFLOAD)
+        if "weights" not in STRATEGIES[layout.strategy].shards:
+            offloads = [each for each in offloads if each != "all"]
+        elif self.gpus == 1 and layout.strategy != self.full.strategy:
+            offloads = [each for each in offloads if each == "all"]
+        for sharding, overlap, offload in product(shardings, overlaps, offloads):
+            yield layout._replace(sharding=sharding, overlap=overlap, offload=offload)
+
+    def _schedules(self, layout: Layout) -> Iterator[Layout]:
+        """GPipe has 1F1B's bubble and needs more memory. Megatron-LM has no zero-bubble schedule."""
+        usual = ["1f1b", "interleaved"] + ["zero-bubble"] * (layout.framework == "torchtitan")
+        rounds = round_size(layout.pp, layout.accumulation) or 0
+        # Megatron's interleaving takes micro-batches in whole rounds of the ranks.
+        loops = rounds == layout.pp or (rounds > layout.pp and layout.framework != "megatron")
+        loops = loops or (rounds > 0 and "pp_schedule" in self.choices)
+        for schedule, stages in product(
+            self._open("pp_schedule", *usual),
+            self._open("virtual_stages", *range(1, _MOST_VIRTUAL_STAGES + 1)),
+        ):
+            if schedule in ("1f1b", "gpipe"):
+                possible = stages == 1
+            else:
+                possible = loops and (
+                    stages > 1 or schedule == "zero-bubble" or "pp_schedule" in self.choices
+                )
+            if possible and self._divides_layers(layout.pp * stages, stages):
+                yield layout._replace(pp_schedule=schedule, virtual_stages=stages)
+
+    def _divides_layers(self, stages: int, per_rank: int) -> bool:
+        """Many small stages only pay if they are equal. The embedding and the head may each count as a layer."""
+        layers = self.full.layers or 0
+        if "virtual_stages" in self.choices:
+            return stages <= layers + 2
+        return layers % stages == 0 or (layers + 2) % stages == 0 or (per_rank <= 2 and stages < layers)
+
+    def scenario(self, layout: Layout) -> Scenario:
+        fields = layout.decided()
+        if self.asked.global_batch:
+            fields["global_batch"] = self.global_batch
+        if not self.decoder:
+            fields = {name: each for name, each in fields.items() if name not in ("tp", "pp", "cp", "ep")}
+        return replace(self.asked, **fields)
+
+    def changes(self, layout: Layout) -> dict[str, Any]:
+        """The fewest fields that turn the question into this layout."""
+        scenario = self.scenario(layout)
+        changes = {name: each for name, each in vars(scenario).items() if each != getattr(self.asked, name)}
+        wanted = self.completed(scenario)
+        for name in sorted(changes, key=lambda name: (name != "accumulation", name == "strategy")):
+            others = {key: each for key, each in changes.items() if key != name}
+            try:
+                changes = others if self.completed(replace(self.asked, **others)) == wanted else changes
+            except InputError:
+                continue
+        return changes

@@ -1,0 +1,188 @@
+"""What `plan` is asked for, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from emulator.common.errors import InputError
+from emulator.common.units import split_money
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
+from emulator.studies.layouts.launch import launch_of
+from emulator.studies.layouts.layout import Layout
+from emulator.studies.plan.prices import Offer
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline_seconds: float | None = None
+    budget: float | None = None
+    max_global_batch: int | None = None
+    currency: str = field(default="", compare=False)
+    """The budget's, if it named one."""
+
+    @property
+    def goal(self) -> str:
+        return "fastest" if self.budget is not None and self.deadline_seconds is None else "cheapest"
+
+    def allow(self, seconds: float, cost: float) -> bool:
+        late = self.deadline_seconds is not None and seconds > self.deadline_seconds
+        return not late and (self.budget is None or cost <= self.budget)
+
+
+def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
+    readers = (
+        DURATION.parse,
+        lambda value: split_money(value)[0],
+        FIELDS["global_batch"].metadata["kind"].parse,
+    )
+    given = {"deadline": deadline, "budget": budget, "max_global_batch": max_global_batch}
+    values: list[Any] = []
+    for read, (name, value) in zip(readers, given.items(), strict=True):
+        try:
+            values.append(None if value is None else read(value))
+        except InputError as error:
+            raise error.at(flag(name)) from None
+    return Limits(values[0], values[1], values[2], split_money(budget or 0)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One way to run the job. `seconds` and `cost` are for all its epochs, or if it has none, for one step."""
+
+    machine: str
+    gpus: int
+    seconds: float
+    cost: float
+    asked: Scenario = field(repr=False)
+    estimate: Estimate | None = field(default=None, repr=False)
+    """Kept where the layout was searched."""
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return predict_scenario(self.asked)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The factors on time and cost that give their 90% intervals."""
+        p = self.prediction
+        return p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
+
+    def to_dict(self) -> dict[str, Any]:
+        low, high = self.spread
+        return {
+            "machine": self.machine,
+            **{
+                "seconds": self.seconds,
+                "seconds_low": self.seconds * low,
+                "seconds_high": self.seconds * high,
+            },
+            **{"cost": self.cost, "cost_low": self.cost * low, "cost_high": self.cost * high},
+            "prediction": self.prediction.to_dict(),
+        }
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of((self.estimate or self.prediction.estimate).setup.scenario)
+
+    def brief(self) -> dict[str, Any]:
+        """Only the figures that the search has already worked out: the others take many more simulations."""
+        own = self.estimate or self.prediction.estimate
+        fields = vars(own.setup.scenario).items()
+        prediction = {
+            "step_seconds": own.step_seconds,
+            "samples_per_second": own.setup.job.step_samples / own.step_seconds,
+            "phases": {name: dict(vars(each)) for name, each in own.phases.items()},
+            "fits_memory": own.memory and own.fits,
+            "peak_memory_bytes": own.memory and round(own.memory.most),
+            "scenario": {name: each for name, each in fields if isinstance(each, str | int | float | None)},
+        }
+        return {"machine": self.machine, "seconds": self.seconds, "prediction": prediction}
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """How a search without prices went."""
+
+    asked: Scenario
+    """Completed, but for its layout."""
+    considered: int
+    """Layouts, and whole branches of them."""
+    simulated: int
+    least_step_seconds: float | None
+    """No layout is faster. It is below the fastest one's step only if the search was cut short."""
+    more_gpus: dict[str, Any] | None = None
+    """If nothing fits: the fields to change for the fewest GPUs that would hold it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    recommended: Option | None
+    """None if nothing meets the limits."""
+    safe: Option | None
+    """The best option of the frontier whose whole interval meets them."""
+    too_close: tuple[Option, ...]
+    """Other machines, GPU counts or simpler strategies that the intervals cannot tell from the recommended one."""
+    frontier: tuple[Option, ...]
+    """Those that nothing beats in both time and cost, the fastest first, whatever the deadline and budget.
+
+    Without prices: the fastest layouts that fit.
+    """
+    options: tuple[Option, ...] = field(repr=False)
+    left_out: dict[str, int]
+    """How many candidates could not run, by cause."""
+    limits: Limits
+    currency: str
+    note: str
+    varied: tuple[str, ...] = field(repr=False)
+    """The fields that were given several values."""
+    purchases: tuple[Offer, ...] = field(default=(), repr=False)
+    layouts: Layouts | None = field(default=None, repr=False)
+    """Only without prices."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: what `--json` prints."""
+        if self.layouts:
+            return self._layouts_dict(self.layouts)
+        return {
+            "goal": self.limits.goal,
+            **vars(self.limits),
+            "currency": self.currency,
+            "note": self.note,
+            "recommended": self.recommended
+            and self.recommended.to_dict() | {"launch": launch_of(self.recommended.prediction)},
+            "safe": self.safe and self.safe.to_dict(),
+            "too_close": [each.to_dict() for each in self.too_close],
+            "frontier": [each.to_dict() for each in self.frontier],
+            "candidates": len(self.options) + sum(self.left_out.values()),
+            "left_out": self.left_out,
+        }
+
+    def _layouts_dict(self, layouts: Layouts) -> dict[str, Any]:
+        def record(option: Option) -> dict[str, Any]:
+            figures = option.to_dict() if option is self.recommended else option.brief()
+            return {k: v for k, v in figures.items() if "cost" not in k} | {"layout": option.layout.decided()}
+
+        return {
+            "goal": "fastest",
+            "recommended": self.recommended
+            and record(self.recommended) | {"launch": launch_of(self.recommended.prediction)},
+            "too_close": [record(each) for each in self.too_close],
+            "frontier": [record(each) for each in self.frontier],
+            "candidates": layouts.considered,
+            "simulated": layouts.simulated,
+            "least_step_seconds": layouts.least_step_seconds,
+            "more_gpus": layouts.more_gpus,
+            "left_out": self.left_out,
+        }
+
+
+def total_seconds(scenario: Scenario, answer: Estimate) -> float:
+    if not answer.epoch:
+        return answer.step_seconds
+    if scenario.method or scenario.schedule:  # a what-if can change from epoch to epoch
+        return predict_scenario(scenario).total_seconds or 0.0
+    return answer.epoch.seconds + ((scenario.epochs or 1) - 1) * answer.epoch.later_seconds

@@ -1,0 +1,222 @@
+"""The search for the fastest layout: its bounds, and its answer against trying everything."""
+
+import random
+import shlex
+from contextlib import suppress
+from itertools import product
+
+import pytest
+
+import emulator
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import make_scenario
+from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.space import Space
+
+SMALL = {
+    "model": "llama",
+    "layers": 4,
+    "hidden": 4096,
+    "heads": 32,
+    "kv_heads": 8,
+    "ffn": 14336,
+    "vocab": 32000,
+}
+TWO_NODES = {"gpus": 8, "gpus_per_node": 4, "network": "ib-200g", "global_batch": 32}
+QUESTIONS = {
+    "two nodes": SMALL | TWO_NODES | {"layers": 6},
+    "experts": SMALL | TWO_NODES | {"experts": 4, "top_k": 2, "ffn": 4096},
+    "gpt": {
+        "model": "gpt",
+        "layers": 5,
+        "hidden": 1024,
+        "heads": 16,
+        "vocab": 50304,
+        "gpus": 4,
+        "global_batch": 16,
+    },
+    "adapters": SMALL | {"tuning": "qlora", "gpu": "rtx-4090", "gpus": 2, "global_batch": 8},
+    "compiled": SMALL | {"compile": "yes", "gpus": 2, "global_batch": 4, "link": "pcie4"},
+    "one GPU": {"model": "gemma-2-9b", "layers": 4, "seq_len": 8192, "global_batch": 2},
+    "built in": {"model": "bert-base", "gpus": 4, "global_batch": 64, "link": "pcie4"},
+}
+
+
+def random_paths(space, count):
+    """From the root of the tree to a leaf."""
+    rng, roots = random.Random(0), list(space.roots())
+    for _ in range(count):
+        path = [rng.choice(roots)]
+        while path[-1].recompute is None and (children := list(space.children(path[-1]))):
+            path.append(
+                rng.choice(children[: rng.choice([1, None])] if path[-1].offload is None else children)
+            )
+        if path[-1].recompute:
+            yield path
+
+
+@pytest.mark.parametrize("fields", QUESTIONS.values(), ids=QUESTIONS)
+def test_no_bound_is_above_what_the_simulator_gives(fields):
+    space = Space(make_scenario(fields))
+    bounds, tightest = Bounds(space), (0.0, 0.0)
+    for path in random_paths(space, 8):
+        try:
+            answer = Estimate(resolve(space.scenario(path[-1])))
+        except emulator.InputError:  # such as recomputation on a stage that holds only the head
+            continue
+        for layout in path:
+            bound = bounds.of(layout)
+            shares = bound.seconds / answer.step_seconds, bound.bytes / answer.memory.most
+            assert max(shares) <= 1, layout
+        tightest = tuple(map(max, tightest, shares))
+    assert min(tightest) > 0.8
+
+
+def steps_that_fit(fields, axes):
+    for values in product(*axes.values()):
+        with suppress(emulator.InputError):
+            answer = Estimate(resolve(make_scenario(fields | dict(zip(axes, values, strict=True)))))
+            if answer.setup.job.step_samples == fields["global_batch"] and answer.fits:
+                yield answer.step_seconds
+
+
+@pytest.mark.parametrize(
+    ("fields", "axes"),
+    [
+        (
+            SMALL
+            | {"framework": "megatron", "gpu": "l4", "gpus": 4, "global_batch": 4, "seq_len": 4096, "cp": 1},
+            {"tp": [1, 2, 4], "pp": [1, 2, 4], "virtual_stages": [1, 2], "batch_per_gpu": [1, 2]}
+            | {"strategy": ["ddp", "zero1"], "overlap": [False, True], "fused_loss": [False, True]},
+        ),
+        (
+            SMALL
+            | {"framework": "transformers", "gpu": "rtx-4080", "gpus": 2, "global_batch": 4, "layers": 3},
+            {"strategy": ["ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2]}
+            | {"recompute": ["none", "full"], "fused_loss": [False, True]},
+        ),
+        (
+            {"model": "gpt2", "gpu": "t4", "gpus": 2, "global_batch": 32},
+            {"strategy": ["dp", "ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2, 4, 8, 16]},
+        ),
+    ],
+    ids=["megatron", "transformers", "built in"],
+)
+def test_it_finds_what_brute_force_finds(fields, axes):
+    everything = list(steps_that_fit(fields, axes))
+    same_space = {"tp_overlap": False, "sequence_parallel": True} if "tp" in axes else {}
+    plan = emulator.plan(
+        **fields, **axes, **same_space, **{} if "recompute" in axes else {"recompute": "none"}, offload="none"
+    )
+    assert plan.frontier[0].prediction.step_seconds == pytest.approx(min(everything), rel=1e-9)
+    assert plan.layouts.simulated < len(everything)
+    assert emulator.plan(**fields).frontier[0].prediction.step_seconds <= min(everything) * (1 + 1e-9)
+
+
+@pytest.fixture(scope="module")
+def job():
+    return SMALL | {"gpus": 4, "link": "pcie4", "global_batch": 8, "cp": 1, "batch_per_gpu": 1}
+
+
+def flags(fields):
+    return [word for name, value in fields.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
+    plan, text = cli("plan", *flags(job), "--json").json, cli("plan", *flags(job)).out
+    command = next(line for line in text.splitlines() if "gpu-emulator predict" in line)
+    answer = cli(*shlex.split(command)[1:], "--json").json
+    assert answer["step_seconds"] == plan["recommended"]["prediction"]["step_seconds"]
+    steps = [each["prediction"]["step_seconds"] for each in plan["frontier"]]
+    assert len(steps) > 2
+    assert steps == sorted(steps)
+    assert answer["step_seconds"] < 1.02 * steps[0]
+    assert plan["candidates"] > 10 * plan["simulated"]
+    for each in (option["prediction"] for option in plan["frontier"]):
+        kept = [
+            each["scenario"][name] for name in ("global_batch", "precision", "tuning", "input", "optimizer")
+        ]
+        assert (each["fits_memory"], kept) == (True, [8, "bf16-mixed", "full", "seq:2048", "adam"])
+    assert "each step saves" in text
+
+
+def test_of_two_that_tie_the_simpler_is_recommended():
+    plan = emulator.plan(
+        model="resnet50", gpus=2, link="nvlink", strategy=["ddp", "zero2"], batch_per_gpu=256
+    )
+    assert [each.layout.strategy for each in plan.frontier] == ["zero2", "ddp"]
+    assert plan.recommended is plan.frontier[1]
+    assert "too close to call, and this one is simpler" in str(plan)
+
+
+def test_launch_flags_say_the_layout(job):
+    def launch(**fields):
+        return emulator.plan(**job, **fields).to_dict()["recommended"]["launch"]["flags"]
+
+    megatron = launch(
+        framework="megatron", tp=1, pp=2, virtual_stages=2, strategy="zero1", overlap=True, recompute="full"
+    )
+    assert {
+        *("--tensor-model-parallel-size 1", "--pipeline-model-parallel-size 2", "--micro-batch-size 1"),
+        *("--num-virtual-stages-per-pipeline-rank 2", "--global-batch-size 8", "--use-distributed-optimizer"),
+        *("--overlap-param-gather", "--recompute-granularity full"),
+    } <= set(megatron)
+    assert "--sequence-parallel" not in megatron
+    assert launch(framework="torchtitan", tp=2, pp=1, strategy="fsdp") == [
+        "--parallelism.data_parallel_shard_degree 2",
+        "--parallelism.tensor_parallel_degree 2",
+    ]
+
+
+def test_where_no_layout_fits_it_says_how_many_gpus_would():
+    fields = SMALL | {"gpu": "t4", "offload": "none", "global_batch": 8, "layers": 8}
+    plan = emulator.plan(**fields)
+    gpus = plan.to_dict()["more_gpus"]["gpus"]
+    assert plan.recommended is None
+    assert f"{gpus} GPUs would hold it" in str(plan)
+    assert emulator.predict(**fields | plan.layouts.more_gpus).fits_memory
+    assert emulator.plan(**fields, gpus=gpus // 2).recommended is None
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("--deadline 1h", "--deadline: chooses between machines"),
+        ("--gpu a100,h100", "use `sweep --best`"),
+        ("--tp 3", "Use --gpus 3 or --tp"),
+    ],
+)
+def test_bad_questions_are_refused(cli, job, extra, message):
+    outcome = cli("plan", *flags(job), *extra.split())
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
+
+
+def test_a_sweep_takes_the_best_layout_at_each_point(job):
+    curve = emulator.sweep(best=True, **job | {"gpus": [2, 4]})
+    assert curve[1].step_seconds == emulator.plan(**job).recommended.prediction.step_seconds
+    assert curve[0].step_seconds < emulator.predict(**job | {"gpus": 2}).step_seconds
+    header, *rows = str(curve).split("\n\n")[1].splitlines()
+    assert header.split()[:2] == ["gpus", "step"]
+    assert header.endswith("best layout")
+    assert all("micro-batch" in row for row in rows)
+
+
+def test_prices_choose_among_the_best_layout_of_each_machine(tmp_path):
+    path = tmp_path / "prices.yaml"
+    path.write_text(
+        "currency: USD\nmachines:\n- {name: small, gpu: l4, gpus: 2, price_per_gpu_hour: 0.3}\n"
+        "- {name: large, gpu: h100, gpus: 1, price_per_gpu_hour: 9}\n"
+        "- {name: dear, gpu: a100, gpus: 1, price_per_gpu_hour: 90}"
+    )
+    fields = SMALL | {"tokens": "10M", "global_batch": 4}
+    plan = emulator.plan(path, budget="$500", **fields)
+    alone = emulator.plan(gpu="h100", **fields).recommended
+    assert (plan.recommended.machine, plan.limits.budget) == ("large", 500)
+    assert plan.recommended.cost == pytest.approx(alone.seconds / 3600 * 9, rel=0.02)
+    assert plan.frontier[-1].machine == "small"
+    assert all(each.prediction.fits_memory for each in plan.frontier)
+    assert plan.left_out["beaten"] >= 1
+    with pytest.raises(emulator.InputError, match="is in €, and the prices are in USD"):
+        emulator.plan(path, budget="500 €", **fields)
