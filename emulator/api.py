@@ -24,9 +24,11 @@ from emulator.report.text.sweep import flat_record, format_sweep
 from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
 from emulator.studies.observed import Observation, explain
-from emulator.studies.plan import search as planning
+from emulator.studies.plan import result as planning
+from emulator.studies.plan.one_machine import search_layouts
 from emulator.studies.plan.prices import read_prices
-from emulator.studies.sweep import parse_axes, predict_all, predict_versus, sweep_scenarios
+from emulator.studies.plan.search import search
+from emulator.studies.sweep import parse_axes, predict_all, predict_best, predict_versus, sweep_scenarios
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -236,10 +238,13 @@ def predict(**fields: Unpack[Keywords[None]]) -> Prediction:
     return _as(Prediction, predicting.predict_scenario(make_scenario(_with_captures(fields))))
 
 
-def sweep(**fields: Unpack[Keywords[Iterable[object]]]) -> Sweep:
-    """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`."""
-    scenarios = sweep_scenarios(_with_captures(fields, lists=True))
-    return Sweep(_as(Prediction, each) for each in predict_all(scenarios))
+def sweep(*, best: bool = False, **fields: Unpack[Keywords[Iterable[object]]]) -> Sweep:
+    """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`.
+
+    With `best`, each point has the layout that `plan` would recommend for it.
+    """
+    scenarios = sweep_scenarios(_with_captures(fields, lists=True), best)
+    return Sweep(_as(Prediction, each) for each in (predict_best if best else predict_all)(scenarios))
 
 
 def versus(first: Prediction, second: Prediction) -> Versus:
@@ -253,17 +258,21 @@ def versus(first: Prediction, second: Prediction) -> Versus:
 
 
 def plan(
-    prices: PathLike,
+    prices: PathLike | None = None,
     *,
     deadline: str | float | None = None,
-    budget: float | None = None,
+    budget: str | float | None = None,
     max_global_batch: int | None = None,
     **fields: Unpack[Keywords[Iterable[object]]],
 ) -> Plan:
-    """Searches a price file's machines: `plan("prices.yaml", model="resnet50", epochs=90, deadline="18h")`."""
+    """Searches a price file's machines: `plan("prices.yaml", model="resnet50", epochs=90, deadline="18h")`.
+
+    Without prices, it searches for the fastest way to run the job on the machine that the fields name.
+    """
     limits = planning.parse_limits(deadline, budget, max_global_batch)
+    axes = parse_axes(_with_captures(fields, lists=True))
     return _as(
-        Plan, planning.search(read_prices(prices), parse_axes(_with_captures(fields, lists=True)), limits)
+        Plan, search_layouts(axes, limits) if prices is None else search(read_prices(prices), axes, limits)
     )
 
 

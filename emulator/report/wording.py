@@ -55,6 +55,7 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
 def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
     """The fields that were asked differently, in the order of --help."""
     asked = [name for name in FIELDS if len({repr(getattr(each.asked, name)) for each in predictions}) > 1]
+    asked = [name for name in asked if name not in _searched(predictions)]
     names = [name for name in asked if len({repr(asked_value(each, name)) for each in predictions}) > 1]
     # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
     spread = [each.asked for each in predictions if each.asked.gpus != 1 or each.asked.nodes]
@@ -65,6 +66,11 @@ def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
     times = ("baseline_ms", "baseline_epoch", "baseline_throughput")
     telling = [name for name in names if not name.startswith("baseline_") or name in times]
     return [name for name in names if name in telling or not _follows(predictions, name, telling)]
+
+
+def _searched(predictions: Sequence[Prediction]) -> list[str]:
+    """Fields that `sweep --best` chose for each point. They are named together, as its layout."""
+    return [name for each in predictions for name in each.basis.get("searched", "").split()]
 
 
 def _follows(predictions: Sequence[Prediction], name: str, others: Sequence[str]) -> bool:
@@ -78,6 +84,7 @@ def knock_on_fields(predictions: Sequence[Prediction], varied: Sequence[str]) ->
     names = ["input", "precision", "strategy", "gpu", "gpus"]
     names += ["framework"] * all(each.scenario["layers"] for each in predictions)
     names += [] if any(each.asked.global_batch for each in predictions) else ["batch_per_gpu"]
+    names = [name for name in names if name not in _searched(predictions)]
     return [name for name in names if name not in varied and len({p.scenario[name] for p in predictions}) > 1]
 
 

@@ -24,7 +24,7 @@ from emulator.studies.variations import scaling_around
 
 if TYPE_CHECKING:
     from emulator.studies.observed import Observation
-    from emulator.studies.plan.search import Plan
+    from emulator.studies.plan.result import Plan
 
 _NARROW, _WIDE = 5.2, 10.4
 """Inches. A narrow chart stays legible on a phone."""
@@ -122,7 +122,8 @@ def plan_page(plan: Plan, command: str) -> str:
     if plan.frontier:
         option = plan.recommended or plan.frontier[0]
         p = option.prediction
-        frontier = _wide_chart("Cost against time", lambda axes, n: draw_frontier(axes, plan, n // 2 + 1), 5)
+        caption = "Where each layout's step goes" if plan.layouts else "Cost against time"
+        frontier = _wide_chart(caption, lambda axes, n: draw_frontier(axes, plan, n // 2 + 1), 5)
         parts += [frontier, tag("h2", "The recommendation" if plan.recommended else "The fastest option")]
         parts += [paragraphs([wording.title(p)]), summaries.figures(p), summaries.warnings_of([p])]
         parts += [

@@ -10,6 +10,7 @@ from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, wording
 from emulator.report.html.markup import Markup, cards, join, paragraphs, preformatted, table, tag
 from emulator.report.text import advice as advice_text
+from emulator.report.text import layouts as layouts_text
 from emulator.report.text import plan as plan_text
 from emulator.report.text.prediction import result_rows, versus_rows, versus_sentence
 from emulator.report.text.sweep import answer_rows
@@ -18,7 +19,7 @@ from emulator.studies.advice import Advice
 
 if TYPE_CHECKING:
     from emulator.studies.observed import Observation
-    from emulator.studies.plan.search import Plan
+    from emulator.studies.plan.result import Plan
 
 
 def warnings_of(predictions: Sequence[Prediction]) -> Markup:
@@ -60,11 +61,12 @@ def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None =
     bottleneck, *others = advice_text.findings(p, advice)
     parts += [
         paragraphs([bottleneck], "lead"),
-        paragraphs([*causes.traffic_sentences(p), *others, advice_text.suggestions_heading(p, advice)]),
+        paragraphs([*causes.traffic_sentences(p), *others]),
     ]
-    rows = map(advice_text.suggestion_row, advice.suggestions)
-    items = [tag("li", tag("code", flags), f" {result}, {change}") for flags, result, change in rows]
-    return join([*parts, tag("ul", *items) if items else ""])
+    for sentence, rows in advice_text.sections(p, advice):
+        items = [tag("li", tag("code", flags), f" {result}, {change}") for flags, result, change in rows]
+        parts += [paragraphs([sentence]), tag("ul", *items) if items else Markup()]
+    return join(parts)
 
 
 def versus_summary(first: Prediction, second: Prediction, changed: Sequence[str]) -> Markup:
@@ -91,6 +93,10 @@ def plan_summary(plan: Plan) -> Markup:
         else Markup()
     )
     if plan.frontier:
-        parts.append(paragraphs([plan_text.FRONTIER_HEADING]))
-        parts.append(table(plan_text.frontier_rows(plan), plan_text.FRONTIER_ALIGN))
+        heading, rows, align = plan_text.frontier_table(plan)
+        parts += [paragraphs([heading]), table(rows, align)]
+    if plan.layouts:
+        parts.append(paragraphs(layouts_text.reasons(plan)))
+    if plan.recommended and (launch := layouts_text.launch_text(plan.recommended)):
+        parts.append(preformatted(launch))
     return join(parts)

@@ -11,6 +11,7 @@ from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, rates, wording
+from emulator.report.text.layouts import layout_name
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
@@ -60,7 +61,14 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
     if not any(each.speedup for each in predictions):
         hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
     kept = [column for column in range(len(align)) if column not in hidden]
-    return [[row[column] for column in kept] for row in rows], "".join(align[column] for column in kept)
+    rows, align = (
+        [[row[column] for column in kept] for row in rows],
+        "".join(align[column] for column in kept),
+    )
+    if predictions and all("searched" in each.basis for each in predictions):
+        names = ["best layout", *(layout_name(each.scenario) for each in predictions)]
+        return [[*row, name] for row, name in zip(rows, names, strict=True)], align + "l"
+    return rows, align
 
 
 def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
