@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+PEERS, WRAPPER = "slower ranks", "wrapper"
+"""The phases of a recording's waits for its peers, and of its strategy's work beyond the simulated."""
+
 
 class Reference(NamedTuple):
     """A collective, and what it costs on the recorded machine."""

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration
-from emulator.hardware.recorded import Recorded
+from emulator.hardware.recorded import PEERS, WRAPPER, Recorded
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction import recorded_notes as notes
 from emulator.prediction.memory import fit_memory
@@ -22,7 +22,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace
-from emulator.transforms.measured import at_own_batch, batch_distance
+from emulator.transforms.measured import batch_distance
 
 _UNKNOWN_SPREAD = 0.5
 """Time without a known cause may be gone under other conditions, or twice as long."""
@@ -52,7 +52,10 @@ def start_from_recording(
         None if known_gpu(trace.gpu or full.gpu) else calibration,  # only to know its card
         constants,
     )
-    same_link, same_strategy = _same_link(job, recording.job), full.strategy == recording.scenario.strategy
+    same_link, same_strategy = (
+        _same_link(job, recording.job, calibration),
+        full.strategy == recording.scenario.strategy,
+    )
     job = fit.with_host_cost(job, trace, recording.host_cost)
     job = _with_links(job, recording.links, same_link, same_strategy)
     if (loader := job.habits.loader) and full.loader_ms_per_sample == trace.loop.loader_ms_per_sample:
@@ -62,23 +65,22 @@ def start_from_recording(
     gap = _gap_at(recording, trace, job.device_batch)
     job = _with_gap(job, recording, gap)
 
-    several, step, count = job.machine.gpus > 1, fit.measured_step(trace), recording.job.batch.accumulation
-    waits = [each for each in at_own_batch(trace).primitives if each.name.startswith(UNEXPLAINED)]
-    waited = sum(each.host_seconds[0] + each.device_seconds[0] for each in waits)
-    unexplained = count * (waited + (gap.unexplained if several else gap.alone))
-    peers = count * job.machine.recorded.peer_seconds
+    several, step, recorded = job.machine.gpus > 1, fit.measured_step(trace), job.machine.recorded
+    waits = {UNEXPLAINED: 0.0, **dict(recorded.pauses), PEERS: recorded.peer_seconds}
+    waits[UNEXPLAINED] += fit.unexplained_seconds(trace, "model")
+    waits = {name: seconds * recording.job.batch.accumulation for name, seconds in waits.items()}
     doublings = abs(math.log2(job.machine.gpus / trace.world_size))
     changed = any(getattr(full, name) != getattr(recording.scenario, name) for name in _CONDITIONS)
     changed |= several and not same_strategy
     distance = min(1.0, changed + doublings + batch_distance(trace, job.device_batch))
-    unsure = min(1.0, (unexplained + peers) / step + 1 - gap.factor) if step else 0.0
+    unsure = min(1.0, sum(waits.values()) / step + 1 - gap.factor) if step else 0.0
     measured_link = same_link and several and job.machine.node_count == 1 and recording.links.timed
     return Start(
         job,
         ("extrapolated" if doublings else "measured") if measured_link else None,
         _UNKNOWN_SPREAD * unsure * distance,
         (
-            *notes.about_gap(step, unexplained, peers, gap.factor),
+            *notes.about_gap(trace, waits, gap.factor),
             *notes.about_links(recording, job, same_link),
             *notes.replaced(recording, job, full, trace, same_link),
             *notes.about_the_rest(recording, job, trace),
@@ -117,20 +119,24 @@ def _recording(
     return Recording(scenario, plain, links, reference, host_cost, loader_factor, tuple(gaps), memory)
 
 
-def _same_link(job: Job, recorded: Job) -> bool:
+def _same_link(job: Job, recorded: Job, calibration: Calibration | None) -> bool:
     """Whether the job runs on the link that the recording measured, as far as that can be told."""
     if recorded.machine.gpus > USUAL_NODE_GPUS >= job.machine.node_gpus:
         return False  # what it measured was most likely a network
     own, then = job.machine.interconnect, recorded.machine.interconnect
     backends = {getattr(each.strategy, "backend", "nccl") for each in (job, recorded)}
     same = own.link == then.link or own.description == then.description
-    return same and not own.link_calibrated and (len(backends) == 1 or own.on_cpus)
+    # A calibration that only adjusts the preset adjusts the recorded link instead.
+    remeasured = own.link_calibrated and (
+        own.link_basis != "preset" or bool(calibration and calibration.runs)
+    )
+    return same and not remeasured and (len(backends) == 1 or own.on_cpus)
 
 
 def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strategy: bool = True) -> Job:
     traffic = dict(links.volumes if same_strategy else ())
     if same_link and links.slowness:
-        traffic = {phase: factor * dict(links.speeds)[phase] for phase, factor in traffic.items()}
+        traffic = {phase: speed * traffic.get(phase, 1.0) for phase, speed in links.speeds}
         job = job.with_machine(link_factor=job.machine.link_factor * links.slowness)
     return job.with_machine(recorded=replace(job.machine.recorded, traffic=tuple(traffic.items())))
 
@@ -148,14 +154,14 @@ def _with_gap(job: Job, recording: Recording, gap: fit.Gap) -> Job:
     if reference and recording.shares_network(job):
         seconds = machine.traffic(reference.op, reference.bytes, machine.nodes.everyone).seconds
         reference = reference._replace(seconds=seconds)
-    pauses = (
-        {UNEXPLAINED: gap.unexplained}
-        if machine.gpus > 1
-        else {UNEXPLAINED: gap.alone, "wrapper": gap.wrapper}
-    )
+    several = machine.gpus > 1
+    pauses = {
+        UNEXPLAINED: gap.unexplained if several else gap.alone,
+        WRAPPER: gap.wrapper * (several == (recording.job.machine.gpus > 1)),
+    }
     recorded = Recorded(
         tuple(each for each in pauses.items() if each[1]),
-        gap.peers * (machine.gpus > 1),
+        gap.peers * several,
         machine.recorded.traffic,
         reference,
         recording.memory if job.workload.gpu.is_cpu == recording.job.workload.gpu.is_cpu else None,

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from emulator.common.units import MIB
 from emulator.costs.constants import Group
+from emulator.hardware.names import bus_factor
 from emulator.hardware.recorded import RecordedMemory, Reference
 from emulator.scenario.defaults import USUAL_NODE_GPUS
 from emulator.scenario.fields import Scenario
@@ -21,7 +22,7 @@ from emulator.sim.replay import replay
 from emulator.sim.timeline import Run
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate, simulate_whole
-from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
+from emulator.trace.schema import UNEXPLAINED, Owner, Primitive, Trace
 from emulator.transforms.measured import at_own_batch
 
 _ROLES = {"allreduce": "gradients", "reduce-scatter": "gradients", "allgather": "weights"}
@@ -44,6 +45,7 @@ class Links:
     """By phase: what the recording sent, over what the simulated strategy would."""
     seconds: float = 0.0
     preset_seconds: float = 0.0
+    bus_bytes: float = 0.0
     """Of all the recorded collectives whose sizes are known."""
 
 
@@ -56,7 +58,7 @@ class Gap:
     """The part of `unexplained` that the recording's own replay leaves too, so that one GPU has it as well."""
     peers: float = 0.0
     wrapper: float = 0.0
-    """DDP's work in a recording of one GPU, where a prediction runs the bare model."""
+    """What the recorded strategy took beyond the simulated one. On one GPU, that is all of it."""
     factor: float = 1.0
     """On all times, where the simulated step is the longer one."""
 
@@ -95,6 +97,10 @@ def _preset_seconds(job: Job, each: Primitive) -> float | None:
     return job.machine.traffic(_priced(each), each.collective.bytes, job.machine.nodes.everyone).seconds
 
 
+def _bus_bytes(job: Job, each: Primitive) -> float:
+    return each.collective.bytes * bus_factor(_priced(each), job.machine.gpus) if each.collective else 0.0
+
+
 def _priced(each: Primitive) -> str:
     op = each.collective.op if each.collective else ""
     return _PRICED_AS.get(op, op if op in _PRICED else "allreduce")
@@ -107,28 +113,34 @@ def _timed_collectives(trace: Trace) -> list[Primitive]:
 def fit_links(job: Job, trace: Trace) -> Links:
     if job.machine.gpus == 1 or not (timed := _timed_collectives(trace)):
         return Links()
-    sized = [(each.device_seconds[0], preset) for each in timed if (preset := _preset_seconds(job, each))]
-    totals = {"seconds": sum(own for own, _ in sized), "preset_seconds": sum(preset for _, preset in sized)}
-    simulated: dict[str, float] = defaultdict(float)
+    sized = [
+        (each.device_seconds[0], preset, _bus_bytes(job, each))
+        for each in timed
+        if (preset := _preset_seconds(job, each))
+    ]
+    totals = [sum(each) for each in zip(*sized, strict=True)]
+    simulated = defaultdict(list)
     for span in simulate_whole(job).spans:
         if span.phase in _ROLES and span.track.startswith("link "):
-            simulated[_ROLES[span.phase]] += span.end - span.start
+            simulated[_ROLES[span.phase]].append(span)
     speeds, volumes = {}, {}
-    for role, own in simulated.items():
+    for role, spans in simulated.items():
         sent = [each for each in timed if each.owner == "strategy" and _role(each) == role]
-        presets = [_preset_seconds(job, each) or 0.0 for each in sent]
-        if sent and own:
-            preset = sum(presets) if all(presets) else own
-            speeds[role], volumes[role] = sum(each.device_seconds[0] for each in sent) / preset, preset / own
+        sizes = [_bus_bytes(job, each) for each in sent]
+        seconds = sum(each.end - each.start for each in spans)
+        size = sum(each.bytes * bus_factor(each.name, job.machine.gpus) for each in spans)
+        if sent and seconds and size:
+            volumes[role] = sum(sizes) / size if all(sizes) else 1.0
+            speeds[role] = sum(each.device_seconds[0] for each in sent) / (seconds * volumes[role])
     if not (slowness := speeds.get("gradients") or speeds.get("weights")):
-        return Links(True, None, (), (), **totals)
+        return Links(True, None, (), (), *totals)
     phases = [(phase, role) for phase, role in _ROLES.items() if role in speeds]
     return Links(
         True,
         slowness,
         tuple((phase, speeds[role] / slowness) for phase, role in phases),
         tuple((phase, volumes[role]) for phase, role in phases),
-        **totals,
+        *totals,
     )
 
 
@@ -212,7 +224,14 @@ def fit_gap(job: Job, trace: Trace) -> Gap:
         return Gap(alone, alone, wrapper=pause - alone)
     waited = replayed - max(first, replay(_without_peer_waits(trace)).step_seconds)
     peers = min(max(0.0, waited) / count, pause - alone)
-    return Gap(pause - peers, alone, peers)
+    hidden = min(unexplained_seconds(trace, "strategy"), pause - alone - peers)
+    return Gap(alone + hidden, alone, peers, pause - alone - peers - hidden)
+
+
+def unexplained_seconds(trace: Trace, owner: Owner) -> float:
+    """Those that the trace itself holds as primitives."""
+    waits = (p for p in at_own_batch(trace).primitives if p.owner == owner and p.name.startswith(UNEXPLAINED))
+    return sum(each.host_seconds[0] + each.device_seconds[0] for each in waits)
 
 
 def _shrinking(job: Job, step: float, target: float) -> float:

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.costs.lifetimes import saved_tensors
+from emulator.hardware.recorded import PEERS, WRAPPER
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction.recorded_fit import Recording
 from emulator.scenario.defaults import USUAL_NODE_GPUS
 from emulator.scenario.fields import Scenario
 from emulator.strategies.job import AsRecorded, Job
-from emulator.trace.schema import Trace
+from emulator.trace.schema import UNEXPLAINED, Trace
 from emulator.transforms.measured import at_own_batch
 
 _NOTICED = 0.05
 """A smaller share of the step is not worth a warning."""
 _FAR_BELOW = 3.0
+_WAITS = {
+    UNEXPLAINED: "has no cause that the recording shows. It stays as `{}`, whatever the GPU or the batch size",
+    PEERS: "was spent waiting for slower ranks. It stays as `{}`, and no link shortens it",
+    WRAPPER: "is work of the recorded strategy that is not simulated. It stays as `{}`, whatever the link",
+}
 
 
-def about_gap(step: float, unexplained: float, peers: float, factor: float) -> Iterator[str]:
-    whole = f"of the recorded step of {format_seconds(step)}"
-    if step and unexplained > _NOTICED * step:
-        yield (
-            f"{format_seconds(unexplained)} {whole} has no cause that the recording shows. It stays in every "
-            "prediction as `unexplained`, whatever the GPU or the batch size."
-        )
-    if step and peers > _NOTICED * step:
-        yield (
-            f"{format_seconds(peers)} {whole} was spent waiting for slower ranks. It stays as `slower ranks`, "
-            "and no link shortens it."
-        )
+def about_gap(trace: Trace, waits: Mapping[str, float], factor: float) -> Iterator[str]:
+    step, spread = fit.measured_step(trace), at_own_batch(trace).measurements[0].step_spread
+    for name, seconds in waits.items():
+        # The step that was kept differs from the median one by about as much as steps differ anyway.
+        if step and seconds > max(_NOTICED, min(1.5 * spread, 3 * _NOTICED)) * step:
+            share = f"{format_seconds(seconds)} of the recorded step of {format_seconds(step)}"
+            yield f"{share} {_WAITS[name].format(name)}."
     if factor < 1 - _NOTICED:
         yield (
             f"Simulated as they are, the recorded operators take longer than the recorded step of "
@@ -56,7 +57,8 @@ def about_links(recording: Recording, job: Job, same_link: bool) -> Iterator[str
         )
     elif (same_link or not links.slowness) and links.seconds > _FAR_BELOW * links.preset_seconds:
         yield (
-            f"The recorded collectives took {format_seconds(links.seconds)}, where the preset for "
+            f"The recorded collectives took {format_seconds(links.seconds)}, as on a link of "
+            f"{links.bus_bytes / links.seconds / 1e9:.3g} GB/s, where the preset for "
             f"{then.interconnect.description} takes {format_seconds(links.preset_seconds)}. Predictions keep "
             "that slowness. The run may have crossed a network, lacked peer-to-peer copies, or waited for its "
             "other ranks; `gpu-emulator calibrate` measures the link alone."

@@ -28,6 +28,7 @@ _LOSSES = {
 }
 _WAITS = {
     "unexplained": "the GPU waits for something that the recording does not show",
+    "wrapper": "the GPU waits for the strategy's own work",
     "slower ranks": "the GPU waits for ranks that come later",
 }
 _GAINS = {

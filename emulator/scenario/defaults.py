@@ -23,7 +23,7 @@ from emulator.scenario.language import (
     language_fields,
     replica_gpus,
 )
-from emulator.scenario.recorded import check_recorded_gpus, with_recorded_setup
+from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, decoder_of, gpu_named, known_gpu
 from emulator.scenario.versions import default_version
 from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
@@ -137,8 +137,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     gpu = _gpu(s, trace, calibration, warnings)
     sizes = node_sizes(s)
     gpus, nodes = sum(sizes), len(sizes)
-    # A trace that was recorded with several ranks had one process per GPU.
-    usual = loop.strategy or ("ddp" if trace.world_size > 1 else "dp")
+    usual = recorded_strategy(trace)
     usual = "ddp" if usual == "dp" and nodes > 1 else usual
     check_recorded_gpus(trace, gpus)
     decoder = decoder_of(s)

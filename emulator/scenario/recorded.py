@@ -27,6 +27,14 @@ def with_recorded_setup(s: Scenario, trace: Trace) -> Scenario:
     return s if s.gpus or (s.gpus_per_node and s.nodes) else replace(s, gpus=trace.world_size)
 
 
+def recorded_strategy(trace: Trace) -> str:
+    """Several ranks had a process each, unless the recorder noted otherwise."""
+    one_process = trace.world_size == 1 or any(
+        "recorded under DataParallel" in each for each in trace.warnings
+    )
+    return trace.loop.strategy or ("dp" if one_process else "ddp")
+
+
 def check_recorded_gpus(trace: Trace, gpus: int) -> None:
     if trace.shares_model and gpus != trace.world_size:
         raise InputError(
@@ -39,7 +47,7 @@ def check_recorded_gpus(trace: Trace, gpus: int) -> None:
 def plays_as_recorded(s: Scenario, trace: Trace) -> bool:
     """Whether the trace's own collectives must stand in for a strategy that cannot be simulated on it."""
     sizeless = not s.params and all(each.gradient is None for each in trace.parameters)
-    same = s.gpus == trace.world_size > 1 and s.strategy == (trace.loop.strategy or "ddp")
+    same = s.gpus == trace.world_size > 1 and s.strategy == recorded_strategy(trace)
     return trace.shares_model or (sizeless and same)
 
 

@@ -189,6 +189,7 @@ class Job:
     def phases(self) -> tuple[str, ...]:
         """In the order in which a step meets them."""
         own, split = self.strategy.phases, [f"{k}-parallel" for k, v in vars(self.degrees).items() if v > 1]
+        split = [] if self.workload.trace.shares_model else split  # its collectives are in its passes
         split += ["send", "bubble"] * (self.pipeline.ranks > 1)
         after = own.index("backward") + 1
         return (*own[:after], *split, *own[after:], *["offload"] * (self.habits.offload != "none"))

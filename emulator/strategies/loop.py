@@ -12,6 +12,7 @@ from emulator.costs.segments import Segment, pause
 from emulator.costs.split import Exchange, Price, exchanges_of
 from emulator.costs.workload import GradientWork, Workload
 from emulator.hardware.mesh import Axis
+from emulator.hardware.recorded import PEERS
 from emulator.sim.ledger import MicroBatch
 from emulator.sim.timeline import Span
 from emulator.sim.world import Process
@@ -185,7 +186,7 @@ class Rank(Calls):
             yield from self.next_batch()
             yield from self.move_input()
         recorded = self.machine.recorded
-        for name, seconds in (*recorded.pauses, ("slower ranks", recorded.peer_seconds)):
+        for name, seconds in (*recorded.pauses, (PEERS, recorded.peer_seconds)):
             if seconds:
                 yield from self.device.play(
                     self.main, pause(name, seconds, seconds * (not self.device.synchronous))

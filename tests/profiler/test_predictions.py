@@ -3,6 +3,7 @@
 The right values come from the made-up loop's own clocks, run under the other conditions.
 """
 
+import json
 from dataclasses import replace as changed
 
 import pytest
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from emulator.capture.profiler.importer import import_profile
 from emulator.common.errors import InputError
 from emulator.common.units import GIB, MIB
+from emulator.hardware.calibration import Adjust, Calibration
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import Scenario
 from emulator.strategies.simulate import simulate
@@ -107,6 +109,24 @@ def test_recorded_collectives_set_the_links_speed_until_another_link_is_named(im
     assert says(other, "replaces its collectives (36.0 ms)")
 
 
+def test_the_measured_link_can_be_named_by_its_rate_or_adjusted(imported):
+    trace = imported(SLOW_LINK)
+    p = predict(trace)
+    assert says(p, f"{1.5 * 4 * MIB / 0.009 / 1e9:.3g} GB/s")
+    assert predict(trace, link="0.699GB/s").step_seconds == pytest.approx(p.step_seconds, rel=0.02)
+    faster = Calibration(adjust=Adjust(link_bandwidth=1.01))
+    assert 0.99 < predict(trace, calibration=faster).step_seconds / p.step_seconds < 0.999
+
+
+def test_a_recording_under_data_parallel_is_predicted_under_it(imported):
+    note = ("It was recorded under DataParallel, so the loss is that of the whole batch.",)
+    p = predict(replace(imported(Loop(host=1500)), origin="recorded", world_size=2, warnings=note))
+    assert (p.scenario["strategy"], p.step_seconds) == (
+        "dp",
+        pytest.approx(true_step(Loop(host=1500)), rel=1e-3),
+    )
+
+
 def test_a_run_too_large_for_a_node_measured_the_network(imported):
     loop = changed(SLOW_LINK, world_size=16)
     trace = imported(loop)
@@ -151,6 +171,7 @@ def test_one_gpu_gathers_nothing_and_steps_the_whole_of_a_sharded_optimizer(impo
     p = predict(trace)
     assert p.scenario["strategy"] == strategy
     assert p.efficiency < 1.2
+    assert predict(trace, strategy="zero2").phases["allgather"].busy_seconds > 0.5e-6 * loop.allgather
     assert not says(p, "shortened")
     alone = true_step(Loop(optimizer=4 * loop.optimizer))
     assert predict(trace, gpus=1).step_seconds == pytest.approx(alone, rel=0.05)
@@ -255,3 +276,14 @@ def test_the_profilers_overhead_is_mentioned_only_where_the_host_sets_the_pace(i
         False,
         False,
     ]
+
+
+def test_an_operator_that_outlasts_its_step_or_launches_beside_its_parts_is_read(tmp_path):
+    document = Loop(steps=1).document()
+    for event in document["traceEvents"]:
+        event["dur"] += 1e6 * (event["name"] == "aten::item")
+        event["name"] = event["name"].replace("linear", "_scaled_dot_product_attention_math")
+    path = tmp_path / "profile.json"
+    path.write_text(json.dumps(document))
+    p = predict(import_profile([path]))
+    assert p.phases["backward"].seconds == pytest.approx(0.008, rel=0.02)

@@ -31,9 +31,8 @@ def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
     )
     if host > _HOST_BOUND * run.step_seconds:
         yield (
-            f"For {host / run.step_seconds:.0%} of the step the {'compute' if trace.gpu == 'cpu' else 'GPU'} waits "
-            "for the host, whose times include the profiler's own overhead, so unprofiled steps are likely faster. "
-            "`trace record` takes that overhead out."
+            f"{host / run.step_seconds:.0%} of the step is the host's time, which includes the profiler's own "
+            "overhead, so unprofiled steps are likely faster. `trace record` takes that overhead out."
         )
     kept = Counter(
         each.collective.op for each in trace.primitives if each.collective and each.owner == "model"
@@ -57,7 +56,7 @@ def _about_steps(pace: Pace) -> Iterator[str]:
         yield f"Only {plural(len(steps), 'step')} could be used, which may not be typical. Profile 3 or more."
     # A short step that launches as much as the others is just the host running ahead.
     lengths = [max(each.length - each.loading, each.busy) * MICROSECOND for each in steps]
-    if max(lengths) > _UNEVEN * min(lengths):
+    if not pace.workers and max(lengths) > _UNEVEN * min(lengths):
         yield (
             f"The recorded steps run from {format_seconds(min(lengths))} to {format_seconds(max(lengths))}; "
             "the median one was kept. Check that it is the one you mean."

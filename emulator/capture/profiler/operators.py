@@ -200,9 +200,8 @@ def _nest(training: Training, step: Step) -> Span:
         # By the midpoint, since rounding lets a span stick out of its parent or into its neighbour.
         while start + length / 2 > stack[-1].end or (length > 0 and start >= stack[-1].end):
             stack.pop()
-        span = Span(
-            names[name], what, start, start + length if lane in threads else start, link, detail, lane
-        )
+        end = min(start + length, step.end) if lane in threads else start  # the rest is the next step's
+        span = Span(names[name], what, start, end, link, detail, lane)
         stack[-1].children.append(span)
         if what != CALL and len(stack) < MAX_DEPTH:
             stack.append(span)
@@ -211,6 +210,8 @@ def _nest(training: Training, step: Step) -> Span:
 
 def _is_whole(span: Span) -> bool:
     """Whether a span counts as one operator, rather than as a container of others."""
+    if span.what == OPERATOR and all(each.what == CALL for each in span.children):
+        return True
     if span.name == ACCUMULATE:
         # Older releases record DDP's hook inside it.
         return not any(TALK.match(each.name) for each in span.descendants())
@@ -234,7 +235,7 @@ def _enter(span: Span, scope: Scope) -> Scope:
     elif span.what == NODE and (node is None or node.name != EVALUATE + span.name):
         node = span
     elif span.name.startswith("Optimizer."):
-        optimizer = optimizer or span.name
+        optimizer += span.name  # a sharded one steps the real one
     in_ddp = scope.in_ddp or span.name == "DistributedDataParallel.forward"
     return Scope(
         modules,

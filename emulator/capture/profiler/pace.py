@@ -86,9 +86,9 @@ def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step
         return max(step.length - step.loading, step.busy)
 
     # With gradient accumulation, the first step may simply be the one that runs the optimizer.
-    first = 0
+    first, usual = 0, statistics.fmean(each.length for each in steps[1:] or steps)
     while later := [own(each) for each in steps[first + 1 :] if each.optimizes == steps[first].optimizes]:
-        if own(steps[first]) <= _WARMING * statistics.median_high(later):
+        if own(steps[first]) <= max(_WARMING * statistics.median_high(later), usual):
             break
         first += 1
     if first:

@@ -83,13 +83,15 @@ def _mark_sharded_optimizer(operators: list[Operator]) -> bool:
 
 def in_shard_units(operators: list[Operator], weights: list[Weight]) -> list[Weight]:
     """Names layers and parameters after FSDP's units: each unit's backward ends in its reduce-scatter."""
-    unit, units = 0, dict[Operator | None, int]()
+    unit, units, begun = 0, dict[Operator | None, int](), False
     for each in operators:
         if each.phase == "backward" and each.owner == "model":
-            units[each] = unit
+            units[each], begun = unit, begun or each.kind == "accumulate"
             if each.partner and each.partner.phase == "forward":
                 units[each.partner] = unit
-        unit += any(one.op == "reduce-scatter" for one in each.exchanges) and each.owner == "strategy"
+        # gloo has no reduce-scatter, and hybrid sharding follows each with an allreduce.
+        if begun and each.owner == "strategy" and any("reduce" in one.op for one in each.exchanges):
+            unit, begun = unit + 1, False
     units = {each: number for each, number in units.items() if number < unit - 1}  # the last is the root
     for each in operators:
         if each in units and not (each.partner and each.partner.phase == "loss"):
