@@ -29,6 +29,8 @@ _ROLES = {"allreduce": "gradients", "reduce-scatter": "gradients", "allgather": 
 """What the collectives of each phase carry."""
 _PRICED_AS = {"recv": "send", "scatter": "broadcast", "gather": "reduce"}
 _PRICED = ("allreduce", "allgather", "reduce-scatter", "all-to-all", "broadcast", "reduce", "send")
+_DDP_CALLS: tuple[str, ...] = ("bucket_copy",)
+_SHARD_CALLS: tuple[str, ...] = ("shard_unit", "shard_tensor")
 _USUAL_BYTES = 25 * MIB
 _LOADER_BOUND = _BEHIND = 0.05
 _TRIES, _CLOSE = 12, 1e-4
@@ -162,9 +164,9 @@ def reference_of(job: Job) -> Reference | None:
 
 
 def with_host_cost(job: Job, trace: Trace, factor: float) -> Job:
-    """With the host time of the recorded strategy's own calls multiplied."""
-    sharded = trace.loop.strategy in ("fsdp", "zero2")
-    names = ("collective", "shard_unit", "shard_tensor") if sharded else ("collective", "bucket_copy")
+    """With the host time of the recorded strategy's calls multiplied. A slow host is slow for the others too."""
+    own = _SHARD_CALLS if trace.loop.strategy in ("fsdp", "zero2") else _DDP_CALLS
+    names = ("collective", *(_SHARD_CALLS + _DDP_CALLS if factor > 1 else own))
     costs = job.machine.constants
     scaled = {f"{name}_launches": costs[f"{name}_launches"] * factor for name in names}
     return job.with_machine(constants=Group({**costs, **scaled})) if factor != 1 else job

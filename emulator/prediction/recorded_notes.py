@@ -55,13 +55,15 @@ def about_links(recording: Recording, job: Job, same_link: bool) -> Iterator[str
             f"The recording does not say what its nodes were, so its {then.gpus:,} GPUs are shown as one node, "
             "at the speed that was measured."
         )
-    elif (same_link or not links.slowness) and links.seconds > _FAR_BELOW * links.preset_seconds:
+    elif then.gpus <= USUAL_NODE_GPUS and links.seconds > _FAR_BELOW * links.preset_seconds:
+        kept = same_link or not links.slowness
         yield (
             f"The recorded collectives took {format_seconds(links.seconds)}, as on a link of "
             f"{links.bus_bytes / links.seconds / 1e9:.3g} GB/s, where the preset for "
-            f"{then.interconnect.description} takes {format_seconds(links.preset_seconds)}. Predictions keep "
-            "that slowness. The run may have crossed a network, lacked peer-to-peer copies, or waited for its "
-            "other ranks; `gpu-emulator calibrate` measures the link alone."
+            f"{then.interconnect.description} takes {format_seconds(links.preset_seconds)}. "
+            f"{'Predictions keep that slowness' if kept else 'Another link is taken to be free of that'}. "
+            "The run may have crossed a network, lacked peer-to-peer copies, or waited for its other ranks; "
+            "`gpu-emulator calibrate` measures the link alone."
         )
 
 

@@ -107,6 +107,7 @@ def test_recorded_collectives_set_the_links_speed_until_another_link_is_named(im
     other = predict(trace, link="200GB/s")
     assert other.step_seconds == pytest.approx(true_step(changed(DDP, allreduce=35)), rel=0.06)
     assert says(other, "replaces its collectives (36.0 ms)")
+    assert says(other, "free of that")
 
 
 def test_the_measured_link_can_be_named_by_its_rate_or_adjusted(imported):
@@ -147,6 +148,8 @@ def test_ddps_recorded_host_time_is_its_cost_on_any_number_of_gpus_but_one(impor
     assert predict(trace, gpus=8).step_seconds == pytest.approx(true_step(loop), rel=0.03)
     assert predict(trace, gpus=1).step_seconds == pytest.approx(true_step(Loop(kernel=50)), rel=0.1)
     assert not says(predict(trace), "no cause")
+    usual = predict(imported(changed(loop, reducer=0)), strategy="fsdp")
+    assert predict(trace, strategy="fsdp").step_seconds > 2 * usual.step_seconds
 
 
 def test_waiting_for_slower_ranks_is_named_and_no_link_shortens_it(imported):

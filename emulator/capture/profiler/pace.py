@@ -53,7 +53,9 @@ def find_pace(training: Training) -> Pace:
     lengths = [each for each, _ in timed]
     middle, length = statistics.median_low(lengths), statistics.median(lengths)
     typical = next(step for each, step in timed if each == middle)
-    pace = _with_loader(Pace(steps, typical, length, statistics.pstdev(lengths) / length), warnings)
+    # A step that is shorter than its GPU work only shows the host running ahead.
+    spread = statistics.pstdev(max(each, min(step.busy, length)) for each, step in timed) / length
+    pace = _with_loader(Pace(steps, typical, length, spread), warnings)
     return replace(pace, warnings=tuple(warnings))
 
 
