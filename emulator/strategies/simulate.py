@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from emulator.costs.workload import workload_of
 from emulator.sim.ledger import Memory
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
@@ -119,7 +120,7 @@ def is_costly(job: Job) -> bool:
 @_uncollected()
 def peak_memory(job: Job) -> list[Memory]:
     """Per GPU of the process, or in a pipeline per rank. Once gradients are there, micro-batches add nothing."""
-    job, count = job.with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
+    job, count = _at_largest_input(job).with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
     if job.pipeline.ranks > 1:
         most = (2 if job.pipeline.schedule == "1f1b" else 3) * _period(job)
         peaks = _pipeline_peaks(job.with_batch(accumulation=min(count, most)))
@@ -133,6 +134,17 @@ def peak_memory(job: Job) -> list[Memory]:
     host.world.run(rank.step(_actions(job)))
     idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
     return [each.peak for each in host.ledgers] + [Memory()] * idle
+
+
+def _at_largest_input(job: Job) -> Job:
+    """Where a loop's inputs varied, its time is the mean one's, and its memory the largest one's."""
+    w, ratio = job.workload, job.workload.trace.largest_input_ratio
+    if ratio == 1:
+        return job
+    constants = w.device_constants, w.host_constants
+    return replace(
+        job, workload=workload_of(w.trace, w.gpu, w.input_ratio * ratio, w.parameter_ratio, *constants)
+    )
 
 
 def _pipeline_peaks(job: Job) -> list[Memory]:

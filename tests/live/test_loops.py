@@ -158,6 +158,8 @@ def test_time_is_for_the_mean_length_and_memory_for_the_longest(traced, tmp_path
     assert (varied.input, flops(varied)) == ("seq:40", pytest.approx(0.4 * flops(longest)))
     assert any("seq:10 to seq:100" in each for each in varied.warnings)
     assert (varied.largest_input_ratio, longest.largest_input_ratio) == (2.5, 1)
+    memory = [emulator.predict(trace=each, gpu="a100").peak_memory_bytes for each in (varied, longest)]
+    assert memory[0] == pytest.approx(memory[1], rel=0.01)
     assert not report or report["memory_bytes"] == alone["memory_bytes"]
     assert not report or report["prediction"]["scenario"]["input"] == "seq:40"
 
