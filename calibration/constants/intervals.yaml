@@ -120,10 +120,10 @@ derived_link:
   meaning: a collective or GPU count that is derived from another that was measured
   source: a judgement; no published run tests it
 latency:
-  value: 1.5
+  value: 0.45
   unit: log spread
-  meaning: 'a link''s latency in training, before `calibrate --runs`: sockets and containers raise it a hundredfold'
-  source: a judgement
+  meaning: a link's latency in training, before `calibrate --runs`; the prior has heavy tails
+  source: set from the residuals of the runs in calibration/runs; a wider one lets latency pass for low bandwidth
 crowding:
   value: 0.15
   unit: log spread
@@ -135,7 +135,7 @@ slowdown:
   meaning: the slowdown beside a collective, before `calibrate --runs`
   source: set from the residuals of the runs in calibration/runs
 fitted_overhead:
-  value: 0.06
+  value: 0.035
   unit: log spread
   meaning: the part of a step that is not compute, after `calibrate --runs`
   source: set from the residuals of the runs in calibration/runs

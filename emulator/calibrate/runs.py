@@ -71,7 +71,7 @@ def fit_machine(
     fitted = presets.calibration(factors)
     notes = (
         f"Fitted to {plural(len(runs), 'run')}, not measured directly.",
-        f"Median error on those same runs: {first:.1%} with the presets, {last:.1%} fitted.",
+        f"Median error on those same runs: {first:.1%} before the fit, {last:.1%} after it.",
         _changes(factors, fitted),
     )
     left = min(float(np.sqrt(np.mean(np.square(errors)))), 10.0)

@@ -152,6 +152,14 @@ def test_a_slow_link_is_named_and_survives_the_file(tmp_path):
     assert math.isclose(fitted, true, rel_tol=0.05)
 
 
+def test_two_runs_reveal_a_link_that_the_preset_hides():
+    truth = {"calibration": planted(adjust=Adjust(link_bandwidth=0.02))}
+    runs = runs_on(truth, {"batch_per_gpu": 128}, ["resnet50", "resnet101"], [{"gpus": 2}])
+    calibration = fit_machine(runs, default_constants())[0]
+    assert all(run.log_error() < -0.2 for run in runs)
+    assert all(abs(run.log_error(calibration=calibration)) < 0.04 for run in runs)
+
+
 def test_runs_that_hide_the_link_do_not_move_it(tmp_path):
     calibration, warnings = calibrate_from_runs(runs_file(tmp_path, 1.0, ["squeezenet1_0"], factor=1.02))
     assert 0.7 < calibration.adjust.link_bandwidth < 1.3 and not warnings

@@ -12,14 +12,14 @@ from tools.published import published
 @pytest.mark.parametrize(
     ("name", "pooled", "machine_mean", "machine_p90", "covered"),
     [
-        ("dp", 0.047, 0.09, 0.18, 0.88),
-        ("ddp", 0.021, 0.029, 0.085, 0.88),
-        ("sharded", 0.042, 0.042, 0.18, 0.75),
-        ("single-gpu", 0.097, 0.10, 0.33, 0.9),
+        ("dp", 0.048, 0.048, 0.147, 0.9),
+        ("ddp", 0.021, 0.027, 0.079, 0.87),
+        ("sharded", 0.038, 0.029, 0.15, 0.75),
+        ("single-gpu", 0.09, 0.094, 0.31, 0.9),
     ],
 )
 def test_errors_stay_down(name, pooled, machine_mean, machine_p90, covered):
-    outcomes = [judge(run) for run in thinned(published(name))]
+    outcomes = [judge(run) for run in thinned(published(name), 24)]
     overall, mean = score(outcomes), mean_over_machines(score_by_machine(outcomes).values())
     assert overall.median_error < pooled
     assert mean.median_error < machine_mean and mean.p90_error < machine_p90
