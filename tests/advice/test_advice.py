@@ -51,7 +51,8 @@ def test_each_suggestion_gives_what_predict_gives_with_its_flags(cli, question):
         assert 1 - time_of(changed) / time_of(first) == pytest.approx(each["time_saved"], abs=1e-9)
         assert each["time_saved"] >= 0.03 or not first["fits_memory"]
         line = next(line for line in text.splitlines() if line.startswith(f"  {each['flags']}  "))
-        assert f"{abs(each['time_saved']):.0%} " in line
+        saved = each["time_saved"]
+        assert (f"{abs(saved):.0%} " if saved > -1 else f"{1 - saved:.1f}× ") in line
     assert [each["time_saved"] for each in suggestions] == sorted(
         (e["time_saved"] for e in suggestions), reverse=True
     )

@@ -12,6 +12,7 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.search import Search
 from emulator.studies.layouts.space import Space
 
 SMALL = {
@@ -148,6 +149,27 @@ def test_of_two_that_tie_the_simpler_is_recommended():
     assert [each.layout.strategy for each in plan.frontier] == ["zero2", "ddp"]
     assert plan.recommended is plan.frontier[1]
     assert "too close to call, and this one is simpler" in str(plan)
+
+
+def test_a_batch_that_no_layout_divides_is_rounded_up_and_said_to_be():
+    plan = emulator.plan(gpus=4, global_batch=30)
+    assert plan.recommended.prediction.scenario["global_batch"] == 32
+    assert "so it is 32" in str(plan)
+
+
+def test_a_search_that_runs_out_of_effort_still_finds_what_fits():
+    """Padding a rank's one expert over its shards takes memory that the bounds do not count."""
+    fields = SMALL | {
+        "experts": 4,
+        "top_k": 2,
+        "ep": 4,
+        "gpus": 8,
+        "gpu": "rtx-4080",
+        "framework": "torchtitan",
+    }
+    search = Search(Space(make_scenario(fields | {"tp": 1, "pp": 1, "cp": 1})))
+    assert search.fastest(effort=1).estimate.fits
+    assert not all(each.fits for each in search.simulated.values())
 
 
 def test_launch_flags_say_the_layout(job):

@@ -50,7 +50,7 @@ def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]
         return [("Each of these, on its own, would help:", rows(*advice.suggestions))] * bool(
             advice.suggestions
         )
-    heading = "No single change of batch, strategy, recomputation or offload fits, and nor do they together."
+    heading = "No single change of batch, strategy, recomputation or offload fits, nor any combination that was tried."
     if advice.suggestions:
         heading = "What would fit and learn the same, the fastest first:"
     found = [(heading, rows(*advice.suggestions))]
@@ -63,7 +63,10 @@ def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]
         found.append((f"{larger.changes['gpus']:,} GPUs would hold it{without}:", rows(larger)))
     elif not advice.suggestions:
         found.append(
-            ("Nor would more GPUs, split as these are. `gpu-emulator plan` searches other splits.", [])
+            (
+                "More GPUs, split as these are, did not fit either. `gpu-emulator plan` searches other splits.",
+                [],
+            )
         )
     return found
 
@@ -92,6 +95,8 @@ def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
         length = each.changes.get("seq_len") or parse_input(p.scenario["input"]).size
         result = f"{each.samples_per_second * length:,.0f} tokens/s"
     change = f"{abs(each.time_saved):.0%} {'less' if each.time_saved >= 0 else 'more'} time"
+    if each.time_saved <= -1:
+        change = f"{1 - each.time_saved:,.1f}× the time"
     if p.fits_memory is False and each.peak_memory_bytes:
         change += f", {format_bytes(each.peak_memory_bytes)}"
     if each.global_batch != p.job.step_samples and "gpus" not in each.changes:

@@ -12,17 +12,16 @@ from emulator.report import wording
 from emulator.studies.layouts.launch import launch_of
 from emulator.studies.plan.result import Layouts, Option, Plan
 
-HEADING = "The fastest layouts that fit, one of each kind:"
+HEADING = "The fastest layouts that fit, leaving out minor variants:"
 ALIGN = "rlrrrl"
 CAUSES = {
-    "compute": ("load", "forward", "loss", "backward"),
+    "compute": (),
     "traffic inside layers": ("tensor-parallel", "context-parallel", "expert-parallel"),
     "the pipeline's bubble and sends": ("bubble", "send"),
     "traffic between replicas": (
         "allreduce",
         "allgather",
         "reduce-scatter",
-        "scatter",
         "replicate",
         "gather",
         "reduce",
@@ -64,11 +63,12 @@ def option_name(option: Option) -> str:
 
 
 def seconds_by_cause(option: Option) -> dict[str, float]:
-    phases = _estimate(option).phases
-    return {
-        cause: sum(phases[each].seconds for each in names if each in phases)
-        for cause, names in CAUSES.items()
-    }
+    """Whatever phase has no cause of its own counts as compute."""
+    cause_of = {name: cause for cause, names in CAUSES.items() for name in names}
+    seconds = dict.fromkeys(CAUSES, 0.0)
+    for name, phase in _estimate(option).phases.items():
+        seconds[cause_of.get(name, "compute")] += phase.seconds
+    return seconds
 
 
 def title(plan: Plan, layouts: Layouts) -> str:
@@ -195,6 +195,8 @@ def assumptions(plan: Plan, layouts: Layouts) -> list[str]:
         sentences.append(
             f"The search stopped early: a layout that it left could be at most {gap:.1%} faster than layout 1."
         )
+    if layouts.rounded:
+        sentences.append(f"No layout divides the global batch, so it is {layouts.asked.global_batch:,}.")
     if not best.asked.global_batch and best.prediction.batch_known:
         sentences.append(
             f"The global batch is held at {layouts.asked.global_batch:,}. Give yours with --global-batch."

@@ -10,11 +10,12 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.intervals import Uncertainty, link_spreads
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.fields import Scenario
+from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Found, Search
 from emulator.studies.layouts.space import Space
 
-FASTEST_EFFORT, SIMPLER_EFFORT, OTHER_EFFORT = 12_000, 6_000, 1_500
+FASTEST_EFFORT, SIMPLER_EFFORT, OTHER_EFFORT = 9_000, 4_000, 1_200
 """In the units of `effort_of`: about ten thousand a second."""
 MOST_OTHERS = 4
 _REACH = 1.5
@@ -49,9 +50,11 @@ def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
     found = {each.layout: each for each in (fastest, search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT))}
 
     def is_new(layout: Layout) -> bool:
+        if layout.offload not in (None, fastest.layout.offload):  # it is no use to what fits without
+            return False
         return all(layout.family != each.family for each in found)
 
-    for _ in range(MOST_OTHERS):
+    for _ in range(MOST_OTHERS - is_costly(fastest.estimate.setup.job)):
         if (other := search.fastest(OTHER_EFFORT, _REACH * fastest.seconds, is_new)) is None:
             break
         found[other.layout] = other

@@ -61,7 +61,7 @@ def _best(search: Search, own: Layout, limit: float = math.inf) -> Found | None:
     fastest = search.fastest(_EFFORT, limit)
     if not fastest or is_costly(fastest.estimate.setup.job):
         return fastest
-    return search.simplest(fastest, lambda each: _distance(each, own), _EFFORT)
+    return search.simplest(fastest, lambda each: 10 * _distance(each, own) + each.complexity, _EFFORT)
 
 
 def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -> Remedy:

@@ -19,6 +19,8 @@ from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space
 
 HOST_BYTES_PER_GPU = 256 * GIB
 """The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
+_ROOMY = 0.9
+"""A bound on memory below this share of what is usable nearly always means a fit."""
 _PATIENCE = 4
 """While nothing has been found to fit, the effort may be this many times what was allowed."""
 _NO_LAYOUT = (
@@ -31,6 +33,10 @@ def effort_of(layout: Layout, layers: int) -> int:
     """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
     stages = layout.pp * (layout.virtual_stages or 1)
     return stages * min(layout.accumulation, 4 * layout.pp) + (20 * layers // layout.pp if layers else 100)
+
+
+def _without_activations(layout: Layout) -> Layout:
+    return layout._replace(recompute=None)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Search:
         """The least bound that the last question had no effort left to simulate."""
         self.left_out = Counter[str]()
         self.simulated: dict[Layout, Estimate] = {}
+        self._timed, self._too_large = set[Layout](), set[Layout]()
         self._errors: list[InputError] = []
         self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
         self._roots = self._bounded(space.roots(), 0.0)
@@ -92,15 +99,20 @@ class Search:
         return nodes
 
     def fastest(
-        self, effort: float = math.inf, limit: float = math.inf, among: Callable[[Layout], bool] | None = None
+        self,
+        effort: float = math.inf,
+        limit: float = math.inf,
+        among: Callable[[Layout], bool] | None = None,
+        insist: bool = True,
     ) -> Found | None:
         """Of those that fit and take under `limit` seconds a step. It simulates no more once `effort` is spent.
 
+        To `insist` is to go on if only memory has stood in the way, with the layouts that leave more room.
         What `among` refuses while it is partly undecided, it must refuse however it is completed.
         """
         heap = [node for node in self._roots if node[0] < limit and (not among or among(node[2]))]
         heapq.heapify(heap)
-        best, started, self.unexplored = None, self.spent, math.inf
+        best, started, self.unexplored, room = None, self.spent, math.inf, 0.0
         while heap and heap[0][0] < limit * (1 - self.tolerance * bool(best)):
             bound, _, layout = heapq.heappop(heap)
             if layout.recompute is None:
@@ -109,41 +121,68 @@ class Search:
                 for node in self._children[layout]:
                     if node[0] < limit and (not among or among(node[2])):
                         heapq.heappush(heap, node)
-            elif not self._outdone(layout, limit):
-                allowed = effort
-                if limit == math.inf and not among:  # an answer is needed, whatever it costs
-                    allowed = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
-                if layout not in self.simulated and self.spent - started > allowed:
-                    self.unexplored = bound
+                continue
+            if self._outdone(layout, limit):
+                continue
+            least, spent = self.bounds.of(layout).bytes, self.spent - started
+            if spent > effort and layout not in self.simulated:
+                self.unexplored = min(self.unexplored, bound)
+                patience = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
+                if best or not (insist and room) or spent > patience:
                     break
-                if found := self._tried(layout, limit):
-                    best, limit = found, found.seconds
+                if least > room:
+                    continue
+            if not (estimate := self._estimate(layout)):
+                continue
+            # Memory is the quicker to simulate, so it goes first where it is in doubt.
+            if least < _ROOMY * self.bounds.usable and (best or not room) and self._seconds(layout) >= limit:
+                continue
+            if not self._fits(layout):
+                room = least * self.bounds.usable / estimate.memory.most if estimate.memory else 0.0
+            elif self._seconds(layout) < limit:
+                best, limit = Found(layout, estimate), estimate.step_seconds
         return best
 
     def _outdone(self, layout: Layout, limit: float) -> bool:
-        """More recomputation or offloading only adds time to a layout that was already too slow."""
+        """More recomputation or offloading only adds time to a layout that was already too slow.
+
+        And saving activations does not help one that is too large without any.
+        """
+        if _without_activations(layout) in self._too_large:
+            return True
         lighter = [layout._replace(recompute=each) for each in RECOMPUTE[: RECOMPUTE.index(layout.recompute)]]
         lighter += [layout._replace(offload="none")] * (layout.offload != "none")
-        return any(each in self.simulated and self.simulated[each].step_seconds >= limit for each in lighter)
+        return any(each in self._timed and self._seconds(each) >= limit for each in lighter)
 
-    def _tried(self, layout: Layout, limit: float) -> Found | None:
+    def _estimate(self, layout: Layout) -> Estimate | None:
         if layout not in self.simulated:
             try:
                 self.simulated[layout] = Estimate(resolve(self.space.scenario(layout)))
             except InputError as error:
                 self._errors.append(error)
-                return None
-            self.spent += effort_of(layout, self.bounds.layers)
-            if self.on_effort:
-                self.on_effort(self.spent)
+        return self.simulated.get(layout)
+
+    def _spend(self, layout: Layout, done: set[Layout], share: float) -> bool:
+        """False if that was done before."""
+        if layout in done:
+            return False
+        done.add(layout)
+        self.spent += round(share * effort_of(layout, self.bounds.layers))
+        if self.on_effort:
+            self.on_effort(self.spent)
+        return True
+
+    def _seconds(self, layout: Layout) -> float:
+        self._spend(layout, self._timed, 1.0)
+        return self.simulated[layout].step_seconds
+
+    def _fits(self, layout: Layout) -> bool:
         estimate = self.simulated[layout]
-        if estimate.step_seconds >= limit:
-            return None
-        if layout not in self._weighed:  # memory takes about half as long as time
-            self._weighed.add(layout)
-            self.spent += effort_of(layout, self.bounds.layers) // 2
-            self.left_out["memory"] += not estimate.fits
-        return Found(layout, estimate) if estimate.fits else None
+        if self._spend(layout, self._weighed, 0.5) and (memory := estimate.memory) and not memory.fits:
+            self.left_out["memory"] += 1
+            if memory.most - memory.fullest.parts["activations"] > memory.usable:
+                self._too_large.add(_without_activations(layout))
+        return estimate.fits
 
     def tied_with(self, found: Found) -> float:
         """The step up to which a layout cannot be told from this one: two runs of one job differ by as much."""
@@ -160,7 +199,7 @@ class Search:
             return complexity(layout) < complexity(best.layout)
 
         while simpler := self.fastest(
-            min(effort / 3, last - self.spent), self.tied_with(fastest), is_simpler
+            min(effort / 3, last - self.spent), self.tied_with(fastest), is_simpler, False
         ):
             best = simpler
         return best

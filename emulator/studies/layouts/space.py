@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
@@ -32,8 +32,9 @@ STRATEGIES_OF = {
 }
 Choices = Mapping[str, Sequence[Any] | None]
 _MOST_VIRTUAL_STAGES = 8
-_LEAST_CONTEXT_TOKENS, _MOST_MICRO_BATCH_TOKENS = 512, 2**16
-"""On one rank. Beyond these, kernels only get less efficient, or no more so."""
+_LEAST_CONTEXT_TOKENS = 512
+_LARGEST_ACTIVATION = 2**27
+"""Tokens times width on one rank. Kernels are as efficient as they get well before that."""
 
 
 def divisors(number: int) -> list[int]:
@@ -53,7 +54,7 @@ class Space:
         if asked.pp_schedule == "1f1b" and (asked.virtual_stages or 1) > 1:
             given["pp_schedule"] = ("interleaved",)
         self.choices = {name: each for name, each in {**given, **(choices or {})}.items() if each}
-        self.decoder = decoder_of(asked)
+        self.decoder, self._heeds_options = decoder_of(asked), cache(self._has_options)
         # What the question says of these may only make sense with a split or strategy that is still to be found.
         pending = ["pp_schedule", "virtual_stages", "global_batch"] * bool(self.decoder)
         plain = replace(asked, offload=None, **dict.fromkeys(pending))
@@ -69,11 +70,12 @@ class Space:
 
     @cached_property
     def global_batch(self) -> int:
-        """As asked. If that is not given, or no layout divides it, it is what `predict` would take."""
+        """As asked. If that is not given, or no layout divides it, what `predict` would take, in equal shares."""
         asked = self.asked.global_batch
         if asked and next(self._roots(asked), None):
             return asked
-        return self.completed(self.asked).global_batch or 1
+        usual = self.completed(self.asked).global_batch or 1
+        return usual if next(self._roots(usual), None) else -(-usual // self.gpus) * self.gpus
 
     def roots(self) -> Iterator[Layout]:
         """The framework, the split, the strategy and the micro-batch."""
@@ -86,13 +88,12 @@ class Space:
                 if global_batch % replicas:
                     continue
                 share = global_batch // replicas
-                strategies = [
-                    each for each in self._strategies(split) if self._heeds_options(each, framework)
-                ]
-                for strategy, size in product(strategies, self._micro_batches(share, split)):
-                    yield split._replace(strategy=strategy, batch_per_gpu=size, accumulation=share // size)
+                for strategy in self._strategies(split):
+                    if self._heeds_options(strategy, framework):
+                        for size in self._micro_batches(share, joined := split._replace(strategy=strategy)):
+                            yield joined._replace(batch_per_gpu=size, accumulation=share // size)
 
-    def _heeds_options(self, strategy: str, framework: str) -> bool:
+    def _has_options(self, strategy: str, framework: str) -> bool:
         """Whether it has every option that the question sets and the search does not vary."""
         if len(self.choices.get("strategy", ())) == 1:
             return True
@@ -159,7 +160,13 @@ class Space:
         if not self.setup.trace.batch_known:
             yield self.full.batch_per_gpu or 1
             return
-        most = max(1, _MOST_MICRO_BATCH_TOKENS * split.cp // self.length) if self.decoder else share
+        most = share
+        if self.decoder:  # what is sent for every micro-batch keeps getting cheaper for longer
+            resends = split.pp == 1 and "gradients" in STRATEGIES[split.strategy].shards
+            most = max(
+                1,
+                _LARGEST_ACTIVATION * split.cp * (4 if resends else 1) // (self.length * self.decoder.hidden),
+            )
         for size in self._open("batch_per_gpu", *(each for each in divisors(share) if each <= most)):
             count, left = divmod(share, size)
             if not left and count <= MAX_ACCUMULATION and count in self._open("accumulation", count):

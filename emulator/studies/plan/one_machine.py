@@ -72,6 +72,7 @@ def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None)
         varied=(),
         layouts=Layouts(
             replace(space.full, global_batch=space.global_batch),
+            space.asked.global_batch not in (None, space.global_batch),
             search.considered,
             len(search.simulated),
             least if chosen else None,

@@ -109,6 +109,8 @@ class Layouts:
 
     asked: Scenario
     """Completed, but for its layout."""
+    rounded: bool
+    """Whether the global batch that was asked for had to grow."""
     considered: int
     """Layouts, and whole branches of them."""
     simulated: int
