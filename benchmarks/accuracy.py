@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 
+from benchmarks import language_accuracy
+from benchmarks.language_accuracy import Tables
 from emulator.common.text import choose
 from emulator.costs.constants import default_constants
 from emulator.report.text.validation import format_scores
-from emulator.studies.validation import Outcome, mean_over_machines, score, score_by_machine
+from emulator.studies.validation import mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
 from tools.fitting import collect_garbage_rarely, start_fit
 from tools.published import published
-
-Tables = Iterator[tuple[str, list[Outcome]]]
 
 
 @cache
@@ -49,6 +49,8 @@ SECTIONS: dict[str, Callable[[], Tables]] = {
     "baseline": with_a_baseline,
     "runs": with_past_runs,
     "names": from_names,
+    "language": language_accuracy.from_names,
+    "language-runs": language_accuracy.with_past_runs,
 }
 
 

@@ -64,7 +64,7 @@ def log_errors(runs: Iterable[MeasuredRun], constants: Constants) -> Floats:
     return np.array([run.log_error(constants) for run in runs])
 
 
-class _Watched(Group):
+class Watched(Group):
     """Notes which constants are read."""
 
     def __init__(self, group: Group) -> None:
@@ -78,7 +78,7 @@ class _Watched(Group):
 
 def _error_and_causes(run: MeasuredRun, constants: Constants) -> tuple[float, set[str]]:
     """The causes are the constants that can move the run. Most runs have few, which saves most simulations."""
-    parallel = _Watched(constants.parallel)
+    parallel = Watched(constants.parallel)
     error, step = run.simulated(structs.replace(constants, parallel=parallel))
     causes = {f"parallel.{name}" for name in parallel.read if _several(run)}
     if step.resources["host"] < _HIDDEN_HOST * step.step_seconds:

@@ -9,17 +9,27 @@ from functools import cache
 from emulator.common.files import data_folder
 from emulator.hardware.gpus import find_gpu
 from emulator.scenario.file import read_scenarios
+from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
 
 
 @cache
 def published(name: str) -> tuple[MeasuredRun, ...]:
-    """`dp`, `ddp`, `sharded`, `off-nominal` or `single-gpu`."""
+    """`dp`, `ddp`, `sharded`, `off-nominal`, `single-gpu`, `pretrain` or `finetune`."""
     path = str(data_folder("calibration") / "runs" / f"{name}.csv")
     runs, errors = measured_runs(read_scenarios(path), path)
     if errors:
         raise errors[0]
     return tuple(runs)
+
+
+def published_memory(name: str) -> list[MemoryRun]:
+    """Of `pretrain`, `finetune`, `pretrain-memory` or `finetune-oom`."""
+    path = str(data_folder("calibration") / "runs" / f"{name}.csv")
+    runs, errors = memory_runs(read_scenarios(path), path)
+    if errors:
+        raise errors[0]
+    return runs
 
 
 @cache

@@ -10,6 +10,7 @@ from emulator.costs.constants import FOLDER
 from tools.constant_files import remarks_on, write_group
 from tools.cross_validation import Folds, fitted_runs, interval_factor, on_unseen_machines
 from tools.fit_device import write_device_constants
+from tools.fit_language import write_language_constants
 from tools.fitting import Fit, collect_garbage_rarely, fit_from_priors, thinned
 from tools.published import published
 
@@ -38,6 +39,7 @@ def write_training_constants() -> None:
 STAGES: dict[str, Callable[[], None]] = {
     "device": write_device_constants,
     "training": write_training_constants,
+    "language": write_language_constants,
 }
 """In order. Each writes groups of its own, and sees what the earlier ones wrote."""
 
@@ -47,7 +49,7 @@ def main(names: list[str]) -> None:
     for name in [choose("stage", each, STAGES) for each in names] or STAGES:
         print(f"Fitting the {name} constants.", flush=True)
         STAGES[name]()
-    print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy`, and update docs/accuracy.md.")
+    print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy`, and update the figures in docs/.")
 
 
 if __name__ == "__main__":

@@ -154,3 +154,33 @@ consumer_jitter:
   unit: log spread
   meaning: the same for consumer cards
   source: set from the residuals of the runs in calibration/runs
+decoder_host:
+  value: 0.3
+  unit: log spread
+  meaning: a decoder's host time, between machines and between the frameworks that one name stands for
+  source: published language-model runs, each cluster left out
+decoder_device:
+  value: 0.055
+  unit: log spread
+  meaning: a decoder's device time on a V100, an A100 or an H100 and their kin
+  source: published language-model runs, each cluster left out
+rare_decoder_device:
+  value: 0.12
+  unit: log spread
+  meaning: the same on any other GPU
+  source: published language-model runs, each cluster left out
+experts:
+  value: 0.1
+  unit: log spread
+  meaning: added to that for a mixture of experts
+  source: published language-model runs, each cluster left out
+fitted_decoder_device:
+  value: 0.025
+  unit: log spread
+  meaning: the same after `calibrate --runs`
+  source: a judgement
+decoder_multiplier:
+  value: 2
+  unit: factor
+  meaning: from one standard deviation to a decoder's 90% interval
+  source: '`make accuracy` prints the factor that the runs of clusters left out ask for'

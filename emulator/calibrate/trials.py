@@ -75,11 +75,14 @@ class Trial:
 
         for medium, used, fewest in (("link", machine.node_gpus, 2), ("network", machine.node_count, 1)):
             if used > 1:
-                try_moving(f"{medium}_bandwidth", -_STEP)
-                try_moving(f"{medium}_latency", _LATENCY_STEP)
+                if job.pipeline.ranks > 1:  # it is long to simulate, and its messages are large
+                    slopes[f"{medium}_bandwidth"] = -step.resources[medium] / step.step_seconds
+                else:
+                    try_moving(f"{medium}_bandwidth", -_STEP)
+                    try_moving(f"{medium}_latency", _LATENCY_STEP)
                 power = crowding_power(machine.node_gpus, fewest)
                 slopes[f"{medium}_crowding"] = slopes[f"{medium}_bandwidth"] * power
-                if not job.one_process:
+                if not job.one_process and job.pipeline.ranks == 1:
                     try_moving(f"{medium}_slowdown")
         if job.one_process and machine.gpus > 1:
             try_moving("python")

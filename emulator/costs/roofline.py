@@ -95,7 +95,7 @@ def host_seconds(table: Table, c: Group) -> tuple[Floats, Floats]:
     # Autograd's own nodes run without the GIL, and cuDNN makes its reorders inside the convolution's call.
     in_python = ~table.backward & (table.kernel != KERNEL["reorder"])
     python = table.module_calls * c["module_call_launches"]
-    total = (dispatch + python) * c["launch_seconds"]
+    total = (dispatch + python) * c["launch_seconds"] * c.get("framework_factor", 1.0)
     held = (np.minimum(dispatch, c["binding_launches"]) * in_python + python) * c["launch_seconds"]
     share = np.where(np.isnan(table.gil_share), held / np.maximum(total, 1e-12), table.gil_share)
     total = np.where(np.isnan(table.host_seconds), total, table.host_seconds)

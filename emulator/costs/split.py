@@ -58,6 +58,11 @@ def exchanges_of(trace: Trace) -> Exchanges:
     return Exchanges(tuple(distinct), at, of, among, ranges)
 
 
+def copies_share(experts: int, places: int) -> float:
+    """The places that hold any of a token's experts, over its experts, if each is in any place alike."""
+    return places * (1 - (1 - 1 / places) ** experts) / experts
+
+
 class Folded(NamedTuple):
     host: Floats
     device: Floats

@@ -126,6 +126,7 @@ class Workload:
     def optimizer_step(self, operators: int, tensors: float, moved: float, name: str) -> Segment:
         """So many operators, each over so many tensors, that move so many bytes between them."""
         host = operators * tensors * self.host_constants["optimizer_launches"] * self.launch_seconds
+        moved /= self.device_constants.get("foreach_share", 1.0)
         return _even("optimizer", name, host, self.stream_seconds(moved, operators), operators)
 
     @cached_property

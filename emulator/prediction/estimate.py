@@ -65,7 +65,7 @@ class Estimate:
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        return uncertainty(self.setup, self.step_seconds)
+        return uncertainty(self.setup, self.step_seconds, self.resources)
 
 
 def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from emulator.common.units import GIB
 from emulator.costs.constants import Group
+from emulator.prediction.nearby import along_path, nearby_seconds
 from emulator.prediction.resolve import Setup
 from emulator.strategies.job import Job
 from emulator.strategies.process import expected_maximum
-from emulator.strategies.simulate import simulate
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     if machine.node_count > 1:
         network = network if sign > 0 else -min(network, _headroom(job) / spread["multiplier"])
         yield "network", job.with_machine(network_factor=machine.network_factor * math.exp(network))
+    if setup.scenario.layers is not None:  # a decoder's own spreads include the rest
+        return
     if not job.one_process:
         odds = math.exp(sign * spread["overlap"] * (0.5 if machine.interconnect.as_calibrated else 1.0))
         yield (
@@ -106,13 +108,17 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
         yield "python", job.with_machine(constants=Group(scaled))
 
 
-def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
-    job, spread = setup.job, setup.constants.spread
+def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float]) -> Uncertainty:
+    """`resources` is the step's critical path."""
+    job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.layers is not None
+
+    def effect(cause: str, other: Job) -> float:
+        # A decoder's step is long to simulate, and only a slower host is likely to change its path much.
+        straight = decoder and cause in ("device", "link", "network")
+        return math.log((along_path if straight else nearby_seconds)(job, resources, other) / step_seconds)
+
     effects = {
-        cause: (
-            math.log(simulate(down).step_seconds / step_seconds),
-            math.log(simulate(up).step_seconds / step_seconds),
-        )
+        cause: (effect(cause, down), effect(cause, up))
         for (cause, down), (_, up) in zip(_perturbed(setup, -1), _perturbed(setup, 1), strict=True)
     }
     if job.machine.gpus > 1:
@@ -129,4 +135,4 @@ def uncertainty(setup: Setup, step_seconds: float) -> Uncertainty:
             job.habits.loader.period_seconds(job.batch.size * job.batch.accumulation) / step_seconds,
         )
         effects["loader"] = -spread["loader"] * share**2, spread["loader"] * share**2
-    return Uncertainty(effects, spread["floor"], spread["multiplier"])
+    return Uncertainty(effects, spread["floor"], spread["decoder_multiplier" if decoder else "multiplier"])

@@ -24,6 +24,8 @@ class MemoryUse:
     """Per GPU of the process, or per rank of the pipeline."""
     usable: float
     job: Job = field(repr=False)
+    held_share: float = 0.0
+    """Of the activations, that the allocator holds a second time."""
 
     @cached_property
     def per_gpu(self) -> list[Memory]:
@@ -45,12 +47,16 @@ class MemoryUse:
 
     @property
     def fits(self) -> bool:
-        return self.most <= self.usable
+        return _needed(self.peaks, self.held_share) <= self.usable
 
     @cached_property
     def max_batch_per_gpu(self) -> int:
         """0 if not even one sample fits."""
-        return _largest_batch(self.job, self.most, self.usable)
+        return _largest_batch(self.job, _needed(self.peaks, self.held_share), self.usable, self.held_share)
+
+
+def _needed(peaks: list[Memory], held_share: float) -> float:
+    return max(each.total + held_share * each.parts.get("activations", 0.0) for each in peaks)
 
 
 def usable_bytes(job: Job, overhead: Group) -> float:
@@ -64,7 +70,8 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     known = job.machine.recorded.memory or len(saved_tensors(job.workload.table))
     if job.workload.trace.measurements and not known:
         return None
-    return MemoryUse(peaks_of(job), usable_bytes(job, overhead), job)
+    held_share = overhead["held_gathers_share"] * job.habits.holds_gathers
+    return MemoryUse(peaks_of(job), usable_bytes(job, overhead), job, held_share)
 
 
 def peaks_of(job: Job) -> list[Memory]:
@@ -104,12 +111,12 @@ def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:
     return RecordedMemory(fixed, (gap - fixed) / job.device_batch)
 
 
-def _largest_batch(job: Job, used: float, usable: float) -> int:
+def _largest_batch(job: Job, used: float, usable: float, held_share: float) -> int:
     """Memory is nearly linear in the batch, so secants close in within a few tries."""
 
     def needed(batch: int) -> float:
         size = batch * (job.machine.gpus if job.one_process else 1)
-        return max(each.total for each in peaks_of(job.with_batch(size=size)))
+        return _needed(peaks_of(job.with_batch(size=size)), held_share)
 
     previous, latest = (job.device_batch, used), (1, used if job.device_batch == 1 else needed(1))
     if latest[1] > usable:

@@ -17,8 +17,10 @@ _FACTORS = {
 
 def nearby_seconds(job: Job, resources: Mapping[str, float], other: Job) -> float:
     """`resources` is the critical path of `job`. For a long pipeline, the path is taken to stay where it is."""
-    if not is_costly(job):
-        return simulate(other).step_seconds
+    return along_path(job, resources, other) if is_costly(job) else simulate(other).step_seconds
+
+
+def along_path(job: Job, resources: Mapping[str, float], other: Job) -> float:
     ratios = {
         name: getattr(other.machine, each) / getattr(job.machine, each) for name, each in _FACTORS.items()
     }

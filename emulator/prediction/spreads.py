@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 
-from emulator.costs.constants import Constants
+from emulator.costs.constants import Constants, Group
+from emulator.costs.rates import is_graphics_chip
 from emulator.hardware.calibration import Calibration
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import gpu_named, known_gpu
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
+
+_WELL_MEASURED = ("volta", "ampere", "hopper")
+"""Generations whose data-centre cards have language-model runs from several clusters."""
 
 
 def prior_spreads(
@@ -23,8 +27,20 @@ def prior_spreads(
         noise = max(1.25 * each.step_spread / math.sqrt(each.steps or 1) for each in trace.measurements)
         return math.hypot(spread["measured_host"], noise), math.hypot(spread["measured_device"], noise)
     host = spread["calibrated_host" if calibration and calibration.host.launch_seconds else "host"]
+    if s.layers is not None and s.gpu != "cpu":
+        return _decoder_spreads(s, calibration, spread)
     rough = trace.origin == "family" or s.gpu == "cpu"
     return host, spread["family_device" if rough else "device"]
+
+
+def _decoder_spreads(s: Scenario, calibration: Calibration | None, spread: Group) -> tuple[float, float]:
+    """A decoder's kernels are few and large, so they are known far better than a CNN's."""
+    if calibration and calibration.runs and calibration.gpu == s.gpu:
+        return spread["calibrated_host"], spread["fitted_decoder_device"]
+    gpu = known_gpu(s.gpu, calibration)
+    common = gpu and gpu.generation in _WELL_MEASURED and not is_graphics_chip(gpu)
+    device = spread["decoder_device" if common else "rare_decoder_device"]
+    return spread["decoder_host"], math.hypot(device, spread["experts"] * bool(s.experts))
 
 
 def as_measured(trace: Trace, s: Scenario) -> Scenario:
@@ -37,11 +53,12 @@ def as_measured(trace: Trace, s: Scenario) -> Scenario:
 def transfer_spread(measured: Scenario, asked: Scenario, constants: Constants) -> float:
     """The log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
     spread = constants.spread
+    device = spread["device" if asked.layers is None else "rare_decoder_device"]
     inputs = [parse_input(each.input).size if each.input else 1 for each in (measured, asked)]
     return math.hypot(
-        spread["device"] * (measured.gpu != asked.gpu),
+        device * (measured.gpu != asked.gpu),
         spread["device"] * (measured.gpu != asked.gpu and "cpu" in (measured.gpu, asked.gpu)) * 3,
-        spread["device"] * (measured.precision != asked.precision),
+        device * (measured.precision != asked.precision),
         spread["device"] * (measured.layout != asked.layout) / 2,
         spread["batch_doubling"] * math.log2(inputs[0] / inputs[1]),
     )

@@ -21,6 +21,7 @@ from emulator.scenario.machine import build_machine
 from emulator.scenario.recorded import plays_as_recorded
 from emulator.scenario.sources import calibrated_card, decoder_of, gpu_named, known_gpu
 from emulator.scenario.stages import as_asked, decoder_stages
+from emulator.scenario.tuned import decoder_constants
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
@@ -53,7 +54,8 @@ def job_on(
     """The scenario's job on a machine that is already built, without any what-if."""
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     constants, decoder = _constants(constants, calibration), decoder_of(s)
-    device, shared = _device(gpu, calibration, constants), (constants.device, constants.host)
+    device, own = _device(gpu, calibration, constants), decoder_constants(constants, s, gpu)
+    shared = own.device, own.host
     if decoder:
         return job_of(
             s, [workload_of(each, device, 1.0, 1.0, *shared) for each in decoder_stages(s, decoder)], machine

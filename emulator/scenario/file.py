@@ -61,6 +61,10 @@ class Row:
     """`machine`, `source`, `note` and `measured_*`, which never influence a prediction."""
     error: InputError | None = None
 
+    @property
+    def timed(self) -> bool:
+        return not _MEASURED.keys().isdisjoint(self.carried)
+
     def fault(self, error: InputError) -> InputError:
         """`error`, placed at this row."""
         return InputError(str(error), self.where)

@@ -9,6 +9,7 @@ from emulator.costs.loader import Loader
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.scenario.fields import Scenario
+from emulator.scenario.libraries import libraries_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision
@@ -18,16 +19,21 @@ from emulator.trace.schema import DTYPE_BYTES
 
 def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     decoder, version, accumulation = s.layers is not None, s.torch_version or CURRENT, s.accumulation or 1
-    framework = s.framework if decoder else None
+    framework, libraries = s.framework if decoder else None, libraries_of(s)
     kind = strategy_kind(s.strategy or "dp", framework or "")
     strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(
         # pytorch/pytorch pull request 103939 made cuDNN's cache of plans thread_local.
         replans=at_least(version, 2, 1) and not stages[0].gpu.is_cpu,
         fuses_accumulation=at_least(version, 2, 0),
+        more_units=("tok_embeddings", "output") if decoder and libraries.wraps_ends and not s.tied else (),
+        waits_for_gathers=decoder and libraries.waits_for_gathers,
+        adapter_units=decoder and libraries.adapter_units,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
     habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
     habits |= {"clips": decoder, "checks_loss": framework == "transformers" and (s.pp or 1) == 1}
+    habits["holds_gathers"] = libraries.records_streams and bool(s.sequence_parallel)
+    habits["experts_per_copy"] = (s.top_k or 1) if libraries.deep_ep else 1
     if s.loader_ms_per_sample is not None:
         cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.node_gpus)
         habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
@@ -52,4 +58,5 @@ def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> 
     width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
     tied = bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) / (s.tp or 1)
     exchange = "overlapped" if overlapped else "synchronized" if megatron else "blocking"
-    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied * width)  # type: ignore[arg-type]
+    scatters = megatron and not (libraries_of(s).megatron_core or s.sequence_parallel)
+    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied * width, scatters)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from emulator.hardware.machine import BesideTraining, Machine
 from emulator.hardware.mesh import Nodes
 from emulator.scenario.defaults import node_sizes
 from emulator.scenario.fields import Scenario
+from emulator.scenario.tuned import decoder_constants
 from emulator.trace.schema import Trace
 
 _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
@@ -21,7 +22,7 @@ _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
 def build_machine(
     s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> Machine:
-    sizes = node_sizes(s)
+    sizes, constants = node_sizes(s), decoder_constants(constants, s, gpu)
     try:
         interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
     except InputError as error:

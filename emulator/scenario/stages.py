@@ -10,6 +10,7 @@ from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import split_of
+from emulator.scenario.libraries import libraries_of
 from emulator.strategies.job import Precision
 from emulator.strategies.registry import STRATEGIES
 from emulator.trace.inputs import parse_input
@@ -34,9 +35,10 @@ def types_of(s: Scenario, decoder: bool) -> Types:
     name, scaler = s.precision or "fp32", s.precision == "amp"
     if name not in _MIXED:
         whole = _WHOLE[name]
-        return Types(
-            whole, None, Precision(whole, "fp32", "own", "fp32") if s.mixed_precision else Precision(whole)
-        )
+        # Every QLoRA recipe for Trainer turns autocast on, so the fp32 adapters compute in 16 bits.
+        casts = s.tuning == "qlora" and s.framework == "transformers" and whole in _MIXED.values()
+        kept = Precision(whole, "fp32", "own", "fp32") if s.mixed_precision else Precision(whole)
+        return Types(whole, whole if casts else None, kept)
     half = _MIXED[name]
     autocast = half if s.framework == "transformers" else None
     if s.tuning != "full":  # frozen weights have no master copy
@@ -51,7 +53,7 @@ def types_of(s: Scenario, decoder: bool) -> Types:
             Precision(
                 half,
                 weights="fp32" if sharded and s.offload != "optimizer" else "own",
-                reduction="own" if s.framework == "transformers" else "fp16" if scaler else "fp32",
+                reduction="own" if not libraries_of(s).reduces_in_fp32 else "fp16" if scaler else "fp32",
                 optimizer="fp32",
                 scaler=scaler,
             ),
@@ -77,6 +79,8 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
         lora_rank=s.lora_rank or 16,
         lora_targets=tuple((s.lora_targets or "q v").split()),
         recompute=s.recompute or "none",
+        stops_early=libraries_of(s).stops_early,
+        upcasts=s.precision in _MIXED,
         compile=s.compile or "no",
         compile_blocks=s.compile != "no"
         and (s.gpus or 1) > 1
@@ -95,6 +99,7 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
         attention=s.attention or "flash",
         kernels=s.kernels or "eager",
         fused_loss=bool(s.fused_loss),
+        shifts_logits=libraries_of(s).shifts_logits,
     )
     counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
     parts = [Part(layers, index == 0, index == len(counts) - 1) for index, layers in enumerate(counts)]
@@ -114,7 +119,7 @@ def as_asked(s: Scenario, trace: Trace) -> Trace:
             _recipe(s, types.autocast, name == "fp8"),
         )
     else:
-        cast, recipe = with_precision(trace, name), _recipe(s, None, False)
+        autocast = None if name in _MIXED else types.autocast
+        cast, recipe = with_precision(trace, name), _recipe(s, autocast, False)
     recipe = replace(recipe, compile="no") if trace.loop.compile else recipe
-    laid_out = with_layout(cast, s.layout or trace.layout)
-    return laid_out if recipe == Recipe() else prepared(laid_out, recipe)
+    return prepared(with_layout(cast, s.layout or trace.layout), recipe)

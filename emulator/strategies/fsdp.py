@@ -33,6 +33,12 @@ class Fsdp(Distributed):
     mixed_precision: bool = False
     shard_units: tuple[str, ...] | None = None
     """The layers that it wraps; None for the model's repeated blocks."""
+    more_units: tuple[str, ...] = ()
+    """What it wraps beside the repeated blocks."""
+    waits_for_gathers: bool = False
+    """Whether a gather starts only when its unit is due, unless `prefetch` is `both`."""
+    adapter_units: bool = False
+    """Whether each trained matrix has hooks of its own."""
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         return in_node if self.sharding == "hybrid" else replicas
@@ -59,9 +65,13 @@ class FullyShard(DistributedHooks):
         self.shards, self.copies = self.shard_group, self.copy_group
         self.once = self.job.pipeline.ranks > 1
         """In a pipeline it gathers once a step, keeps whole weights and gradients, and reduces once (stage.py)."""
+        self.gathers_late = options.waits_for_gathers and options.prefetch != "both"
         self.offloaded = self.job.habits.offload == "all"
         self.ranks = self.shards.placement.ranks
-        self.units = units = shard_units(self.workload, weights, options.shard_units, self.ranks)
+        paths = options.shard_units
+        if paths is None and options.more_units:
+            paths = (*repeated_blocks(self.workload.trace), *options.more_units)
+        self.units = units = shard_units(self.workload, weights, paths, self.ranks)
         before, after = (stage.before_first, stage.after_last) if self.once else (stage.before, stage.after)
         for unit in (units.root, *units.wrapped):  # where units are nested, the outer one starts first
             if unit is not units.root:
@@ -123,6 +133,10 @@ class FullyShard(DistributedHooks):
         yield from self.unshard(unit)
         yield from self.drop_buffer(action)
         self.buffer_free = self.copied_out
+        if not self.gathers_late:
+            yield from self.prefetch_backward(unit)
+
+    def prefetch_backward(self, unit: Unit) -> Process:
         if self.options.prefetch != "none" and unit in self.units.preceding:
             yield from self.allgather(self.units.preceding[unit])
 
@@ -130,7 +144,7 @@ class FullyShard(DistributedHooks):
         if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
             yield self.rank.main.spend("allgather", "copy in", self.hook_seconds(unit))
             self.ledger.allocate("buckets", unit.bytes)
-            ready = self.buffer_free * self.options.overlap
+            ready = self.buffer_free * (self.options.overlap and not self.gathers_late)
             if self.offloaded:
                 ready = (
                     self.rank.over_pcie("offload", "from host", self.shard_bytes(unit), *self.buffer_free),
@@ -164,6 +178,10 @@ class FullyShard(DistributedHooks):
         """Waits for the last reduce-scatter, copies the gradients in, and sends them."""
         self.unreduced.pop(unit, None)
         yield from self.reshard(unit, action)
+        if (
+            self.gathers_late and not self.once and unit not in self.units.final
+        ):  # ahead of the reduce-scatter
+            yield from self.prefetch_backward(unit)
         if not (size := unit.padded(self.job.precision.reduction, trained=True)):
             return
         rank, ledger = self.rank, self.ledger
@@ -203,7 +221,11 @@ class FullyShard(DistributedHooks):
         yield from self.copies.wait()
 
     def hook_seconds(self, unit: Unit) -> float:
-        return self.rank.launches("shard_unit") + len(unit.weights) * self.rank.launches("shard_tensor")
+        launches = self.rank.launches
+        seconds = launches("shard_unit") + len(unit.weights) * launches("shard_tensor")
+        if self.options.adapter_units:
+            seconds += sum(each.ready is not None for each in unit.weights) * launches("adapter_unit")
+        return seconds
 
     def step(self, optimizer: Optimizer) -> Process:
         return self.sharded_step(optimizer, 1 / self.ranks)

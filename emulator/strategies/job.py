@@ -47,6 +47,10 @@ class Habits:
     """Whether it clips the gradients' norm, as the trainers of language models do."""
     checks_loss: bool = False
     """Whether the host looks at every micro-batch's loss, as Hugging Face's Trainer does for NaNs."""
+    holds_gathers: bool = False
+    """Whether the allocator cannot reuse a gathered activation's memory until the GPU has caught up."""
+    experts_per_copy: int = 1
+    """The most experts that one copy of a token serves, if they share a node or a rank."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,8 @@ class Pipeline:
     """What waits for a send: nothing, the stream, or the host too."""
     tied_bytes: float = 0.0
     """The gradient of an embedding that the first and the last stage both hold."""
+    scatters: bool = False
+    """Whether each tensor rank sends only its slice, which the next stage gathers."""
 
 
 @dataclass(frozen=True)

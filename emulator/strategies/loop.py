@@ -9,7 +9,7 @@ from typing import cast
 import simpy
 
 from emulator.costs.segments import Segment, pause
-from emulator.costs.split import Exchange, Price, exchanges_of
+from emulator.costs.split import Exchange, Price, copies_share, exchanges_of
 from emulator.costs.workload import GradientWork, Workload
 from emulator.hardware.mesh import Axis
 from emulator.hardware.recorded import PEERS
@@ -58,6 +58,10 @@ class Stage:
             if expert
             else job.mesh.placement(cast(Axis, exchange.axis))
         )
+        if expert:
+            growth *= copies_share(
+                job.habits.experts_per_copy, group.nodes if group.nodes > 1 else group.ranks
+            )
         traffic = job.machine.traffic(exchange.op, exchange.bytes * growth, group)
         seconds = traffic.seconds / rank.device.factor  # which the device will multiply it by
         return Price(
@@ -180,7 +184,7 @@ class Rank(Calls):
         if action.kind != "forward":
             yield from self.backward(action)
             if self.job.habits.checks_loss:
-                yield from self.main.wait(*self.device.main.mark)
+                yield from self.check_loss()
             return
         if action.loads:
             yield from self.next_batch()
@@ -192,6 +196,15 @@ class Rank(Calls):
                     self.main, pause(name, seconds, seconds * (not self.device.synchronous))
                 )
         yield from self.forward(action)
+
+    def check_loss(self) -> Process:
+        """Trainer keeps nothing else of a micro-batch. It then walks the model, to count FLOPs and set its mode."""
+        yield from self.main.wait(*self.device.main.mark)
+        while self.spent:
+            self.ledger.close(self.spent.pop())
+        workload = self.job.workload
+        launches = len(workload.weights.parameters) * workload.host_constants["trainer_launches"]
+        yield self.main.spend("backward", "Trainer", launches * workload.launch_seconds)
 
     def forward(self, action: Action) -> Process:
         return self.stages[action.stage].forward(action)

@@ -26,7 +26,12 @@ class PipelineRank(Rank):
         self.waits: list[tuple[Mark, Span]] = []
         """Each time that it needed another stage's result: its own work until then, and that result's transfer."""
         sizes = pipeline.stages[0].role_bytes("output", job.batch.size)
-        self.size, mesh = sum(sizes), job.mesh
+        self.size, mesh, self.gather_seconds = sum(sizes), job.mesh, 0.0
+        if pipeline.scatters and mesh.tensor > 1:
+            self.gather_seconds = self.machine.traffic(
+                "allgather", self.size, mesh.placement("tensor")
+            ).seconds
+            self.size /= mesh.tensor
         self.sends = {
             kind: self.machine.traffic(
                 "send", self.size, mesh.between_stages(index, (index + step) % pipeline.ranks)
@@ -52,7 +57,10 @@ class PipelineRank(Rank):
             leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, self.size
             # A send takes few multiprocessors, so it claims the links alone.
             queue.put(
-                leaving, traffic.seconds, (self.main.last, *self.device.main.mark), self.claims(traffic)[:-1]
+                leaving,
+                traffic.seconds + self.gather_seconds,
+                (self.main.last, *self.device.main.mark),
+                self.claims(traffic)[:-1],
             )
             if self.pipeline.exchange != "overlapped":
                 yield from self.wait_for(leaving)

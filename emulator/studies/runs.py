@@ -17,6 +17,7 @@ from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario
 from emulator.scenario.file import Row
 from emulator.sim.timeline import Run
 from emulator.strategies.simulate import simulate
+from emulator.studies.memory_validation import tells_of_memory
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,19 @@ class MeasuredRun:
 
 
 def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], list[InputError]]:
-    """The usable rows, and an error for each of the others. Rows without a `machine` take the file's name."""
+    """The usable rows, and an error for each of the others. Rows without a `machine` take the file's name.
+
+    A row that tells only of memory is neither.
+    """
     rows, runs, errors = list(rows), [], []
-    if not any(row.error or {"measured_ms", "measured_epoch"} & row.carried.keys() for row in rows):
+    if not any(row.error or row.timed for row in rows):
         raise InputError("has no measurements. Add a measured_ms or a measured_epoch column.", path)
     for row, scenario in zip(rows, with_shared_strategy([row.scenario for row in rows]), strict=True):
         try:
             if row.error:
                 raise row.error
+            if tells_of_memory(row) and not row.timed:
+                continue
             step = row.measured("measured_ms")
             if not (seconds := step or row.measured("measured_epoch")):
                 raise InputError("has no measurement. Fill in measured_ms or measured_epoch.", row.where)

@@ -11,10 +11,13 @@ import numpy as np
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
+from emulator.costs.kernels import KERNEL
 from emulator.hardware.names import bus_factor
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.intervals import uncertainty
 from emulator.prediction.resolve import on_one_gpu, resolve
+from emulator.scenario.language import is_split
+from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.studies.runs import MeasuredRun
 
@@ -63,21 +66,35 @@ class Score:
     ring_error: float
 
 
+def _own_share_seconds(job: Job) -> float:
+    """The kernels of a split model's average rank, in one step."""
+    stages = job.pipeline.stages or (job.workload,)
+    seconds = {
+        each: each.times(job.batch.size)[1][each.table.kernel != KERNEL["collective"]].sum()
+        for each in set(stages)
+    }
+    return float(sum(map(seconds.__getitem__, stages))) * job.batch.accumulation / job.pipeline.ranks
+
+
 def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
     try:
         asked = pin_baseline(run.scenario)
         setup = resolve(asked, constants)
         job, s = setup.job, setup.scenario
-        step = simulate(job).step_seconds
-        predicted = run.predicted(setup, step)
-        alone = resolve(on_one_gpu(asked.but(batch_per_gpu=s.batch_per_gpu, strategy=s.strategy)), constants)
+        played = simulate(job)
+        step, predicted = played.step_seconds, run.predicted(setup, played.step_seconds)
+        if is_split(s):
+            compute = _own_share_seconds(job)
+        else:
+            alone = on_one_gpu(asked.but(batch_per_gpu=s.batch_per_gpu, strategy=s.strategy))
+            compute = simulate(resolve(alone, constants).job).step_seconds
     except InputError as error:
         raise InputError(str(error), run.where) from None
-    compute, gpus = simulate(alone.job).step_seconds, job.machine.gpus
+    gpus = job.machine.gpus
     ring_bytes = bus_factor("allreduce", gpus) * job.workload.weights.trained_bytes
     ring = ring_bytes / job.machine.interconnect.nominal_bandwidth
     label = f"{setup.trace.name}, {s.precision}, {s.strategy}, {gpus} × {job.workload.gpu.label}, {s.link}"
-    low, high = uncertainty(setup, step).interval(predicted)
+    low, high = uncertainty(setup, step, played.resources).interval(predicted)
     steps = predicted / step
     return Outcome(run, label, predicted, low, high, compute * steps, (compute + ring) * steps)
 

@@ -14,10 +14,8 @@ from emulator.transforms.recompute import layer_regions, recomputed
 
 
 @lru_cache(maxsize=128)
-def with_checkpointing(trace: Trace, selective: bool, framework: Framework, compiled: bool) -> Trace:
+def with_checkpointing(trace: Trace, selective: bool, framework: Framework, early_stop: bool) -> Trace:
     need_tensors(trace)
-    # torchtitan and Megatron run a region to its end. A compiler removes what backward does not use.
-    early_stop = framework == "transformers" or compiled
     if selective and framework != "torchtitan":
         cores = frozenset(each for each in layer_names(trace) if each.endswith(".core_attention"))
         return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)

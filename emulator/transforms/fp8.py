@@ -76,7 +76,9 @@ def _cast_once(editor: Splicer, linear: Linear, scaling: Scaling) -> None:
     # Sequence parallelism gathers the input again for the weight's gradient.
     saves_input = weights is not None and linear.input in weights.reads
     editor.before(linear.forward)
-    inputs, own = cast(linear.input, 1 + saves_input), cast(linear.parameter.tensor, 1 + bool(data))
+    inputs, own = cast(linear.input, 1 + saves_input), [linear.parameter.tensor]
+    if scaling == "compiled":  # Transformer Engine casts its weights once a step, and keeps them so
+        own = cast(linear.parameter.tensor, 1 + bool(data))
     editor.swap(linear.forward, {linear.input: inputs[0], linear.weight: own[0]})
     if linear.first_backward:
         editor.before(linear.first_backward)

@@ -43,7 +43,8 @@ def with_nf4(trace: Trace, linears: list[Linear], compute: Dtype, torchao: bool)
 def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:
     """dequantize_4bit: two small kernels for the scales, then the weights."""
     name, calls = "bitsandbytes::dequantize_4bit", round(prior("dequantize_module_calls"))
-    return editor.put(name, "elementwise", (packed,), editor.tensor(whole), launches=3, module_calls=calls)
+    work = {"flops": whole.elements * prior("dequantize_flops"), "launches": 3, "module_calls": calls}
+    return editor.put(name, "elementwise", (packed,), editor.tensor(whole), **work)
 
 
 def _unpacked(editor: Splicer, packed: int, whole: Tensor) -> int:

@@ -34,7 +34,11 @@ class Recipe:
     lora_targets: tuple[str, ...] = ("q", "v")
     frozen_dtype: Dtype | None = None
     """The type that the model is loaded in, for LoRA and QLoRA. None is the trace's."""
+    upcasts: bool = True
+    """Whether PEFT's prepare_model_for_kbit_training turns all that is not quantised into fp32."""
     recompute: Recompute = "none"
+    stops_early: bool | None = None
+    """Whether recomputation ends at the last saved tensor. By default, as the framework does today."""
     compile: Compile = "no"
     compile_cut_bytes: float | None = None
     """DDP's bucket size, at which Dynamo cuts the graph."""
@@ -64,7 +68,9 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
     else:
         # gradient_checkpointing_enable calls enable_input_require_grads.
         to_embeddings = recipe.recompute == "full" and framework == "transformers"
-        options = Lora(recipe.lora_rank, recipe.lora_targets, recipe.tuning == "qlora", to_embeddings)
+        options = Lora(
+            recipe.lora_rank, recipe.lora_targets, recipe.tuning == "qlora", to_embeddings, recipe.upcasts
+        )
         with _blaming("--tuning"):
             trace = with_lora(trace, options, framework, recipe.frozen_dtype, recipe.autocast)
     if recipe.fp8 and trace.precision != "fp8":
@@ -72,8 +78,10 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
             own: Scaling = "compiled" if compiled else "eager"
             trace = with_fp8(trace, "transformer-engine" if framework == "megatron" else own)
     if recipe.recompute != "none":
+        # torchtitan and Megatron run a region to its end. A compiler removes what backward does not use.
+        early = framework == "transformers" if recipe.stops_early is None else recipe.stops_early
         with _blaming("--recompute"):
-            trace = with_checkpointing(trace, recipe.recompute == "selective", framework, compiled)
+            trace = with_checkpointing(trace, recipe.recompute == "selective", framework, early or compiled)
     if compiled:
         regions = Regions(
             blocks=recipe.compile_blocks or framework != "transformers",

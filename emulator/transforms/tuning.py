@@ -38,6 +38,7 @@ class Lora:
     quantized: bool
     to_embeddings: bool
     """Backward goes on down to the embeddings' output, though nothing there is trained."""
+    upcasts: bool = True
 
 
 @lru_cache(maxsize=64)
@@ -57,7 +58,7 @@ def with_lora(
     stored = trace.tensors[_linears(trace)[0].parameter.tensor].dtype
     frozen, peft = frozen or stored, framework == "transformers"
     # prepare_model_for_kbit_training upcasts whatever is not quantised.
-    loaded: Dtype = "fp32" if lora.quantized and peft else frozen
+    loaded: Dtype = "fp32" if lora.quantized and peft and lora.upcasts else frozen
     if loaded != stored or (lora.quantized and trace.precision in AUTOCAST):
         trace = with_precision(trace, _LOADED[loaded])
     if stored == "fp32" and loaded in HALVES and any(m.type.endswith(_UPCASTING) for m in trace.modules):

@@ -179,7 +179,7 @@ def test_fsdps_own_collectives_under_tensor_parallelism_are_pytorchs(tmp_path):
     with fake_ranks(8):
         mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
         model, ids = titan_like(mesh["tp"], False), torch.zeros(1, LENGTH, dtype=torch.int64)
-        for module in (*model[1], model):
+        for module in (model[0], *model[1], model[3], model):
             fully_shard(module, mesh=mesh["dp"])
         with Log() as log, parallel.loss_parallel():
             torch.nn.functional.cross_entropy(model(ids)[0], ids[0]).backward()

@@ -104,8 +104,13 @@ def test_collectives_send_the_type_that_autocast_gives_their_tensors():
 def test_fp8_takes_every_linear_but_the_head(framework, compile, saves_fp8):
     plain = small(framework=framework)
     trace = prepared(plain, Recipe(framework, fp8=True, compile=compile))
-    for each in products(trace):
-        assert {trace.tensors[i].dtype for i in each.reads} == {"fp8" if "layers" in each.layer else "bf16"}
+    for each in products(trace):  # Transformer Engine's weights are cast once a step, outside the trace
+        made = [
+            trace.tensors[i]
+            for i in each.reads
+            if trace.tensors[i].role != "parameter" or framework != "megatron"
+        ]
+        assert {tensor.dtype for tensor in made} == {"fp8" if "layers" in each.layer else "bf16"}
     assert flops(trace) == flops(plain)
     assert any(each.dtype == "fp8" for each in saved(trace)) == saves_fp8
 

@@ -24,3 +24,10 @@ allocator_share:
   unit: share
   meaning: memory that the caching allocator reserves but cannot use
   source: general knowledge, unchecked
+held_gathers_share:
+  value: 1
+  unit: share
+  meaning: >-
+    of the activations, that the allocator reserves once more under sequence parallelism before PyTorch 2.8:
+    record_stream kept each gathered tensor until the GPU had caught up with the host
+  source: nanotron's and torchtitan's published runs reserved 0.7 to 1.2 times their activations more than they allocate

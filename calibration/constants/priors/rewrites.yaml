@@ -30,6 +30,11 @@ dequantize_module_calls:
   unit: module calls
   meaning: the Python around one product with a 4-bit weight
   source: a judgement from bitsandbytes' MatMul4Bit, a Python autograd function whose operators call through ctypes
+dequantize_flops:
+  value: 50
+  unit: FLOPs per weight
+  meaning: the ordinary cores' time for one 4-bit weight, which outlasts its bytes on an A100
+  source: dDequantizeNF4 is a tree of branches that a warp takes all of; sized on Hugging Face's QLoRA runs
 fp8_operators:
   value: 12
   unit: operators

@@ -7,7 +7,7 @@ from emulator.models.decoders.graph import Value
 from emulator.models.decoders.parallel import collective, exchange, megatron_column, replicate
 from emulator.models.decoders.products import Linear
 from emulator.models.decoders.rank import Rank
-from emulator.trace.schema import FIXED
+from emulator.trace.schema import FIXED, Dtype
 
 _CHUNKS = 8
 """As in torchtitan's and torchtune's chunked losses."""
@@ -23,7 +23,13 @@ def head_and_loss(rank: Rank, x: Value, embedding: Value | None) -> Value:
     g, fused = rank.graph, rank.implementation.fused_loss
     logits = _head(rank, x, embedding)
     labels = g.mark(g.new((1, rank.tokens), "int64"), "label")
-    if returns_logits(rank):  # the model computes the loss itself
+    if returns_logits(rank) and rank.implementation.shifts_logits:
+        g.mark(logits, "output")
+        logits = logits if rank.decoder.block == "gpt" else ops.cast(g, logits, "fp32")  # GPT-2 kept its type
+        loss = _cross_entropy(
+            rank, ops.clone(g, ops.narrow(g, logits, logits.shape[-1])), labels, logits.dtype
+        )
+    elif returns_logits(rank):  # the model computes the loss itself
         loss = _cross_entropy(rank, g.mark(logits, "output"), labels)
     else:
         g.phase = "loss"
@@ -57,10 +63,10 @@ def _across_vocabulary(rank: Rank, per_token: Value, times: int) -> Value:
     return per_token
 
 
-def _cross_entropy(rank: Rank, logits: Value, labels: Value) -> Value:
+def _cross_entropy(rank: Rank, logits: Value, labels: Value, dtype: Dtype = "fp32") -> Value:
     """`F.cross_entropy` on fp32 logits. Backward holds the log-probabilities and two gradients of their size."""
     g = rank.graph
-    wide = ops.view(g, ops.cast(g, logits, "fp32"), logits.shape, "view")
+    wide = ops.view(g, ops.cast(g, logits, dtype), logits.shape, "view")
     if returns_logits(rank):
         labels = ops.plain(g, "constant_pad_nd", labels, kind="copy")
     elif rank.split.tensor > 1:  # loss_parallel

@@ -74,6 +74,8 @@ class Implementation:
     attention: Attention = "flash"
     kernels: Kernels = "eager"
     fused_loss: bool = False
+    shifts_logits: bool = False
+    """The loss as the models of transformers 4 wrote it, each for itself."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from emulator.common.units import format_seconds
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.report.text.table import format_table
+from emulator.studies.memory_validation import MemoryOutcome, score_memory, score_memory_by_machine
 from emulator.studies.validation import MIN_ROWS, Outcome, Score, mean_over_machines, score, score_by_machine
 
 _WORST = 8
@@ -43,7 +44,28 @@ def _subjects(outcomes: Sequence[Outcome]) -> str:
     return format_table([["machine", "GPU", "models"], *rows], "lll")
 
 
-def format_validation(outcomes: Sequence[Outcome]) -> str:
+def format_memory_scores(peaks: Sequence[MemoryOutcome]) -> str:
+    scores = score_memory_by_machine(peaks)
+    if len(scores) > 1:
+        scores["(all rows)"] = score_memory(peaks)
+    rows = [["memory", "allocated rows", "median", "bias", "ran, and we said so", "ran out, and we said so"]]
+    for name, s in scores.items():
+        errors = (
+            [f"{s.allocated_rows:,}", f"{s.median_error:.1%}", f"{s.bias:+.1%}"]
+            if s.allocated_rows
+            else [""] * 3
+        )
+        counts = (s.ran_right, s.ran), (s.ran_out_right, s.ran_out)
+        rows.append([name, *errors, *(f"{right:,} of {count:,}" if count else "" for right, count in counts)])
+    return format_table(rows, "lrrrrr")
+
+
+def format_validation(outcomes: Sequence[Outcome], peaks: Sequence[MemoryOutcome] = ()) -> str:
+    parts = [_format_times(outcomes)] if outcomes else []
+    return "\n\n".join([*parts, format_memory_scores(peaks)] if peaks else parts)
+
+
+def _format_times(outcomes: Sequence[Outcome]) -> str:
     machines = score_by_machine(outcomes)
     scores = dict(machines)
     if len(machines) > 1:
@@ -69,7 +91,7 @@ def format_validation(outcomes: Sequence[Outcome]) -> str:
     return "\n\n".join(parts)
 
 
-def validation_record(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def validation_record(outcomes: Sequence[Outcome], peaks: Sequence[MemoryOutcome] = ()) -> dict[str, Any]:
     def row(each: Outcome) -> dict[str, Any]:
         times = {
             "measured": each.run.seconds,
@@ -81,11 +103,23 @@ def validation_record(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         unit = {"of": "epoch" if each.run.per_epoch else "step", "error": each.error}
         return about | unit | {f"{name}_seconds": value for name, value in times.items()}
 
+    def peak(each: MemoryOutcome) -> dict[str, Any]:
+        run = each.run
+        measured = {"measured_bytes": run.allocated, "ran_out": run.ran_out}
+        ours = {"predicted_bytes": each.predicted, "fits_memory": each.fits}
+        return {"where": run.where, "machine": run.machine} | measured | ours
+
     machines = score_by_machine(outcomes)
+    memory = peaks and {
+        "overall": score_memory(peaks),
+        "machines": score_memory_by_machine(peaks),
+        "rows": [peak(each) for each in peaks],
+    }
     return {
-        "overall": score(outcomes),
+        "overall": score(outcomes) if outcomes else None,
         "machine_mean": mean_over_machines(machines.values()),
         "machines": machines,
         "worst": [row(each) for each in _worst(outcomes)],
         "rows": [row(each) for each in outcomes],
+        "memory": memory or None,
     }

@@ -16,6 +16,7 @@ from emulator.costs.workload import Workload
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
 from emulator.scenario.build import job_on
+from emulator.scenario.libraries import libraries_of
 from emulator.scenario.stages import stage_layers
 from emulator.sim.world import World
 from emulator.strategies.job import Job, Pipeline
@@ -71,6 +72,11 @@ def _layers_in_flight(layout: Layout, rank: _Rank) -> int:
     return (
         size * sum(rank.chunks[each % stages] for each in range(rounds)) + rest * rank.chunks[rounds % stages]
     )
+
+
+def _wraps_ends(job: Job) -> bool:
+    """Whether the embedding and the head are units of their own, and not the root's."""
+    return bool(getattr(job.strategy, "more_units", ()))
 
 
 class Bounds:
@@ -133,9 +139,8 @@ class Bounds:
 
     def _send_seconds(self, joined: Layout, size: int, rank: int, step: int) -> float:
         job, tokens = self._states(joined)[0], self.space.length // joined.cp
-        elements = (
-            size * tokens * (self.space.full.hidden or 0) / (joined.tp if joined.sequence_parallel else 1)
-        )
+        sliced = joined.sequence_parallel or not libraries_of(self.space.full).megatron_core
+        elements = size * tokens * (self.space.full.hidden or 0) / (joined.tp if sliced else 1)
         between = job.mesh.between_stages(rank, (rank + step) % joined.pp)
         return job.machine.traffic("send", 2 * elements, between).seconds
 
@@ -221,7 +226,7 @@ class Bounds:
         if not getattr(job.strategy, "overlap", True):
             return repeats * (rank.gather_seconds + rank.reduce_seconds)
         if rank.gathered and layout.pp == 1 and self.layers:  # nothing hides the unit of embedding and head
-            ends = self._state(self._joined(layout), True, 0, True)
+            ends = self._state(self._joined(layout), True, 0, not _wraps_ends(job))
             stage = rank = self._state(self._joined(layout), False, self.layers, False)
             outside = ends.gather_seconds + ends.reduce_seconds
         else:
@@ -244,8 +249,10 @@ class Bounds:
         layers = _layers_in_flight(layout, rank) if layout.pp > 1 else self.layers
         activations = layers * layer.saved + head.saved * rank.last + first.saved * (layout.pp == 1)
         gathered = state.gathered
-        if layout.pp == 1 and "weights" in self._states(joined)[0].strategy.shards:
-            gathered = self._state(joined, True, 0, True).gathered * bool(self.layers)
+        if layout.pp == 1 and "weights" in (job := self._states(joined)[0]).strategy.shards:
+            gathered = self._state(joined, True, 0, True).gathered * bool(
+                self.layers and not _wraps_ends(job)
+            )
         steady = (
             layout.accumulation >= (3 * layout.pp if layout.pp > 1 else 2) and layout.pp_schedule != "gpipe"
         )

@@ -1,0 +1,107 @@
+"""The tables of docs/language-accuracy.md. Every row is predicted with constants that its cluster had no part in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from emulator.calibrate.runs import fit_machine
+from emulator.costs.constants import Constants, default_constants
+from emulator.report.text.table import format_table
+from emulator.report.text.validation import format_memory_scores
+from emulator.scenario.language import replica_gpus
+from emulator.studies.memory_validation import judge_memory
+from emulator.studies.validation import MIN_ROWS, Outcome, judge
+from tools.cross_validation import interval_factor
+from tools.fit_language import LanguageFit, cluster_of, weak_scaling
+from tools.published import published, published_memory
+
+Tables = Iterator[tuple[str, list[Outcome]]]
+_CALIBRATION_RUNS, _MOST_TESTED = 12, 24
+
+
+@cache
+def _fit() -> LanguageFit:
+    return LanguageFit.at(default_constants())
+
+
+@cache
+def _without(cluster: str) -> Constants:
+    return _fit().without(cluster)
+
+
+def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
+    """In each sweep of layouts: how much longer the one that we rank first took than the fastest."""
+    sweeps = defaultdict(list)
+    for each in (each for each in outcomes if each.run.machine.startswith(("vtrain", "hf-nanotron"))):
+        s = each.run.scenario
+        samples = (s.batch_per_gpu or 1) * (s.accumulation or 1) * (s.gpus or 1) // replica_gpus(s)
+        sweeps[each.run.machine, s.layers, s.hidden, s.gpus, samples].append(each)
+    found = defaultdict(list)
+    for (machine, *_), rows in sweeps.items():
+        if rows[1:]:
+            chosen = min(rows, key=lambda each: each.predicted)
+            found[machine].append(chosen.run.seconds / min(each.run.seconds for each in rows) - 1)
+    return found
+
+
+def _format_regrets(outcomes: list[Outcome]) -> str:
+    rows = [
+        [machine, str(len(own)), f"{np.mean(own):.1%}", f"{max(own):.1%}"]
+        for machine, own in regrets(outcomes).items()
+    ]
+    return format_table([["our first choice over the fastest", "sweeps", "mean", "worst"], *rows], "lrrr")
+
+
+def _format_weak_scaling(outcomes: list[Outcome]) -> str:
+    predicted, growth = {each.run: each.predicted for each in outcomes}, defaultdict(list)
+    for few, many in weak_scaling(predicted):
+        growth[few.machine].append((many.seconds / few.seconds - 1, predicted[many] / predicted[few] - 1))
+    rows = [
+        [machine, str(len(own)), *(f"{each:+.1%}" for each in np.median(own, axis=0))]
+        for machine, own in growth.items()
+    ]
+    return format_table(
+        [["weak scaling: the step's growth", "series", "measured", "predicted"], *rows], "lrrr"
+    )
+
+
+def from_names() -> Tables:
+    """A row's time and memory are worked out together, while its traces are cached."""
+    peaks, timed = [], dict[str, list[Outcome]]()
+    for name in ("pretrain", "finetune", "pretrain-memory", "finetune-oom"):
+        runs = {run.where: run for run in published(name)} if name in ("pretrain", "finetune") else {}
+        for row in published_memory(name):
+            if row.where in runs:
+                timed.setdefault(name, []).append(judge(runs[row.where], _without(cluster_of(row.machine))))
+            peaks.append(judge_memory(row))
+    pretrain, finetune = timed["pretrain"], timed["finetune"]
+    print(format_memory_scores(list(filter(None, peaks))), end="\n\n")
+    print(_format_regrets(pretrain), _format_weak_scaling(pretrain), sep="\n\n", end="\n\n")
+    print(
+        f"These errors ask for {interval_factor(pretrain + finetune):.2f} times the decoders' multiplier.\n"
+    )
+    yield "pre-training", pretrain
+    yield "pre-training with FSDP", [each for each in pretrain if each.run.scenario.strategy == "fsdp"]
+    yield "fine-tuning", finetune
+
+
+def with_past_runs() -> Tables:
+    """On each machine with rows to spare: `calibrate --runs` on a draw of 12, and then a draw of the others."""
+    for name, file in (("pre-training", "pretrain"), ("fine-tuning", "finetune")):
+        outcomes = []
+        for machine in dict.fromkeys(run.machine for run in published(file)):
+            own = [run for run in published(file) if run.machine == machine]
+            drawn = [own[index] for index in np.random.default_rng(1).permutation(len(own))]
+            if len(tested := drawn[_CALIBRATION_RUNS:][:_MOST_TESTED]) >= MIN_ROWS:
+                constants = _without(cluster_of(machine))
+                calibration = fit_machine(drawn[:_CALIBRATION_RUNS], constants)[0]
+                for run in tested:
+                    outcomes.append(
+                        judge(replace(run, scenario=run.scenario.but(calibration=calibration)), constants)
+                    )
+        yield f"{name}, --runs", outcomes

@@ -1,0 +1,62 @@
+"""Fails when accuracy on a sample of the language-model runs gets worse. They are in the fit."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from emulator.cli.validate import command
+from emulator.costs.constants import default_constants
+from emulator.studies.memory_validation import judge_memory, score_memory
+from emulator.studies.validation import judge, score
+from tools.fit_language import drawn
+from tools.language_slopes import STEP, error_and_slopes
+from tools.published import published, published_memory
+
+
+def shallow(runs):
+    return [run for run in runs if run.scenario.layers <= 48]
+
+
+@pytest.mark.parametrize(("name", "median", "p90"), [("pretrain", 0.06, 0.35), ("finetune", 0.11, 0.3)])
+def test_errors_stay_down(name, median, p90):
+    overall = score([judge(run) for run in drawn(shallow(published(name)), 3)])
+    assert overall.median_error < median and overall.p90_error < p90
+    assert overall.coverage > 0.75 and overall.interval_width < 0.27
+
+
+def test_peaks_and_verdicts_stay_right():
+    allocated = [run for name in ("pretrain", "finetune") for run in published_memory(name) if run.allocated]
+    runs = shallow(allocated)[::4] + shallow(published_memory("pretrain-memory"))[::5]
+    s = score_memory([judge_memory(run) for run in runs])
+    assert s.median_error < 0.05
+    assert s.ran_right >= 0.95 * s.ran and s.ran_out_right >= 0.8 * s.ran_out > 0
+
+
+@pytest.mark.parametrize("name", ["ampere_sustained_share", "foreach_share", "megatron_host_factor"])
+def test_the_fits_slopes_are_those_of_whole_simulations(name):
+    here = default_constants()
+    moved = here.replaced({f"language.{name}": here.language[name] * math.exp(STEP)})
+    runs = published("pretrain")[:12]
+    ours = [error_and_slopes(run, here, {name: moved})[1][0] for run in runs]
+    whole = [(run.log_error(moved) - run.log_error(here)) / STEP for run in runs]
+    assert ours == pytest.approx(whole, abs=0.1) and np.abs(whole).max() > 0.02
+
+
+def test_validate_scores_rows_without_a_time_on_memory(tmp_path):
+    # Adam keeps 16 bytes for each of 8.03 billion weights, which is 122,500 MiB before any activation.
+    (path := tmp_path / "runs.csv").write_text(
+        "model,gpu,gpus,seq_len,measured_memory_mib,measured_memory_kind,measured_oom\n"
+        "llama-3.1-8b,h100,1,128,,,yes\n"
+        "llama-3.1-8b,rtx-4090,1,128,20000,reserved,\n"
+        "llama-3.1-8b,b300,1,128,122500,,no\n"
+        "llama-3.1-8b,b300,1,128,-5,,no\n"
+    )
+    result = CliRunner().invoke(command, [str(path), "--json"], standalone_mode=False)
+    record = json.loads(result.stdout)
+    overall = record["memory"]["overall"]
+    assert [overall[key] for key in ("ran", "ran_right", "ran_out", "ran_out_right")] == [2, 1, 1, 1]
+    assert overall["allocated_rows"] == 1 and 0 < overall["bias"] < 0.3
+    assert result.return_value == 2 and record["overall"] is None and "line 5" in record["errors"][0]
