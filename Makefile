@@ -8,13 +8,16 @@ DEV := .venv-dev/bin/python
 # Calibrating must measure the torch that you train with, so this one sees the packages of $(PYTHON).
 GPU := .venv-torch/bin/python
 
-.PHONY: predict sweep calibrate test test-gpu traces fit accuracy bench reality-check clean
+SWEEP := --model vgg16 --strategy ddp --precision amp --batch-per-gpu 64 --dataset imagenet \
+	--gpus 1,2,4,8 --link pcie3,pcie4,nvlink --plot scaling.png
+
+.PHONY: predict sweep calibrate test test-gpu docs traces fit accuracy bench reality-check clean
 
 predict: .venv/ready
 	$(RUN) -m emulator predict $(or $(ARGS),--gpus 4 --link nvlink)
 
 sweep: .venv/ready
-	$(RUN) -m emulator sweep $(or $(ARGS),--gpus 1$(,)2$(,)4$(,)8 --link pcie3$(,)pcie4$(,)nvlink --plot scaling.png)
+	$(RUN) -m emulator sweep $(or $(ARGS),$(SWEEP))
 
 calibrate: .venv-torch/ready
 	$(GPU) -m emulator calibrate $(ARGS)
@@ -28,6 +31,9 @@ test: .venv-dev/ready
 test-gpu: .venv-torch/ready
 	$(GPU) -m pip install -q pytest hypothesis
 	$(GPU) -m pytest -m gpu $(ARGS)
+
+docs: .venv-dev/ready
+	OMP_NUM_THREADS=1 $(DEV) -m tools.docs $(ARGS)
 
 traces: .venv-dev/ready
 	$(DEV) -m tools.build_traces $(ARGS)
@@ -47,8 +53,6 @@ reality-check: .venv-torch/ready
 
 clean:
 	rm -rf .venv .venv-dev .venv-torch .venv-peer build *.egg-info
-
-, := ,
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import emulator
-from benchmarks.speed import IMPORTS, median_seconds, print_rows, process
+from benchmarks.speed import IMPORTS, median_seconds, process, report
 
 FIELDS = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "seq_len": 2048, "accumulation": 16}
 SHAPE = {"name": "llama-8b", "num_layers": 32, "n_head": 32, "num_key_value_heads": 8, "hidden_dim": 4096}
@@ -71,7 +71,7 @@ def main():
     ratio, megabytes = cold(LARGEST.split())
     rows.append(("405B on 16,384 GPUs cold, over bare imports", f"{ratio:.2f}×", "at most 5×", ratio <= 5))
     rows.append(("its peak memory", f"{megabytes:.0f} MB", "at most 200 MB", megabytes <= 200))
-    print_rows(rows)
+    report("peer", rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import compileall
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,9 @@ from emulator.scenario.file import read_scenarios
 from emulator.strategies.simulate import simulate
 from emulator.studies.sweep import predict_rows
 from emulator.trace.file import write_trace
+from tools.pages import DOCS, markdown_table, write_block
 
+PAGE = DOCS / "maintainers" / "benchmarks.md"
 IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
 _PREDICT = ["-m", "emulator", "predict", "--gpus", "4", "--link", "nvlink"]
 Row = tuple[str, str, str, bool]
@@ -133,13 +136,18 @@ def growth(folder: Path) -> list[Row]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        print_rows(start_up() + warm() + growth(Path(folder)))
+        report("speed", start_up() + warm() + growth(Path(folder)))
 
 
-def print_rows(rows: list[Row]) -> None:
-    cells = [(*row[:3], "met" if row[3] else "MISSED") for row in rows]
-    print(format_table([("", "measured", "target", ""), *cells], "lrll"))
-    print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
+def report(block: str, rows: list[Row]) -> None:
+    """Prints the rows, and writes them into that block of the manual."""
+    cells = [("", "measured", "target", ""), *((*row[:3], "met" if row[3] else "MISSED") for row in rows)]
+    machine = (
+        f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores, "
+        f"at a load average of {os.getloadavg()[0]:.1f}."
+    )
+    print(format_table(cells, "lrll"), machine, sep="\n\n")
+    write_block(PAGE, block, f"{markdown_table(cells, 'lrll')}\n\n{machine}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# The GPU catalogue. docs/hardware.md explains the keys; a user's own GPU file is one such entry.
+# The GPU catalogue. docs/reference/hardware.md explains the keys; a user's own GPU file is one such entry.
 # Rates are dense, at boost clock; half_tflops and fp8_tflops are tensor cores with fp32 accumulation.
 # memory_gib is what CUDA offers, which is below the figure on the box.
 # It, the year, cache_mib (L2) and clocks are unchecked throughout.

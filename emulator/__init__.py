@@ -1,6 +1,6 @@
 """Predict PyTorch training time on GPUs and interconnects that you do not have.
 
-The names in `__all__` are the public API; see docs/python.md. They load on first use, so that importing the
+The names in `__all__` are the public API; see docs/reference/python.md. They load on first use, so that importing the
 package is instant and never needs torch.
 """
 

@@ -1,5 +1,5 @@
 # AN EXAMPLE. These prices are made up: copy this file, and put in the machines and prices that you can get.
-# docs/formats.md describes the keys.
+# docs/reference/formats.md describes the keys.
 version: 1
 currency: USD
 note: These are example prices, not quotes. Replace them with your own.

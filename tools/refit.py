@@ -49,7 +49,7 @@ def main(names: list[str]) -> None:
     for name in [choose("stage", each, STAGES) for each in names] or STAGES:
         print(f"Fitting the {name} constants.", flush=True)
         STAGES[name]()
-    print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy`, and update the figures in docs/.")
+    print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy` and `make docs`.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import OPERATIONS, bus_factor
 from emulator.report.text.table import format_table
+from emulator.report.wording import PCIE_HOSTS_DIFFER
 from emulator.scenario.defaults import machine_surprises, node_sizes
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
@@ -75,8 +76,8 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
         (format_bytes(size), format_seconds(each), f"{rate / 1e9:,.2f} GB/s") for size, each, rate in rows
     ]
     basis = _BASES[machine.basis_of(op)]
-    if machine.basis == "preset" and machine.transport != "nvlink":
-        basis += " Such hosts differ severalfold."
+    if machine.basis == "preset" and machine.transport != "nvlink" and not gpu.is_cpu:
+        basis += f" {PCIE_HOSTS_DIFFER}"
     click.echo(
         f"{printable(title)}\n\n{format_table([('size', 'time', 'bus bandwidth'), *table], 'rrr')}\n\n{basis}"
     )

@@ -1,4 +1,4 @@
-"""Emulation inside a running training loop; see docs/live.md. Unlike the rest of the package, it needs torch."""
+"""Emulation inside a running training loop; see docs/reference/live.md. It needs torch."""
 
 from emulator.live.summary import EmulationWarning, NotEmulatedError, Report
 from emulator.live.wrappers import DataParallel, DistributedDataParallel

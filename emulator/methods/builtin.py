@@ -97,7 +97,7 @@ class RandAugment(_Builtin):
     depth: int = 2
     severity: int = 9
     ms_per_op: float = 0.4
-    """On 224x224 pixels, and in proportion on others. docs/what-ifs.md says how it was measured."""
+    """On 224x224 pixels, and in proportion on others. docs/maintainers/benchmarks.md has its source."""
     event = Event.EPOCH_START  # it runs in the loader, so before anything shrinks the images
     ranges: ClassVar = {"depth": (0, 100), "severity": (0, 30), "ms_per_op": (0, 1e4)}
 

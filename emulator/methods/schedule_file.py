@@ -1,4 +1,4 @@
-"""Schedule files: YAML that maps layers to directives. A stored format; see docs/what-ifs.md."""
+"""Schedule files: YAML that maps layers to directives. A stored format; see docs/reference/what-ifs.md."""
 
 from __future__ import annotations
 

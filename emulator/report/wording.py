@@ -15,6 +15,7 @@ from emulator.report.titles import named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag
 
+PCIE_HOSTS_DIFFER = "PCIe hosts differ up to sevenfold, and a preset is only a typical one."
 _FEW_STEPS = 8
 _SELF_NAMING = (
     *("model", "trace", "precision", "layout", "method", "dataset"),
@@ -256,7 +257,7 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         each.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
         for each in presets
     ):
-        sentences.append("PCIe hosts differ up to sevenfold, and a preset is only a typical one.")
+        sentences.append(PCIE_HOSTS_DIFFER)
     if any(each.epoch_seconds is None and each.batch_known for each in predictions):
         sentences.append(
             "For the whole job's time, add --tokens."

@@ -1,4 +1,4 @@
-"""The trace: what one training step does on one device. A stored format; see docs/formats.md."""
+"""The trace: what one training step does on one device. A stored format; see docs/reference/formats.md."""
 
 from __future__ import annotations
 

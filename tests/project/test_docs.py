@@ -1,65 +1,74 @@
-"""The manual's commands run, and its links lead somewhere.
+"""The manual's examples run and print what it shows, and its links lead somewhere. tools/docs.py has the rules."""
 
-A page's `sh` and `python` blocks run in order, each in a process of its own, in a folder that starts with only a
-copy of examples/. Lines that start with `make` are left out. Use `text` or `py` for what cannot run there.
-"""
-
-import os
 import re
 import shlex
-import shutil
-import sys
-import textwrap
+from itertools import zip_longest
 from urllib.parse import unquote
 
+import click
 import pytest
 
-from tests.project.checkout import ROOT, python, succeed
+from emulator.cli.main import cli as program
+from emulator.scenario.fields import make_scenario
+from tests.project.checkout import ROOT
+from tools.docs import COMMAND, FENCED, agrees, pages, refreshed
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-MAKE = re.compile(r"^make\b(.*\\\n)*.*$", re.MULTILINE)
+each_page = pytest.mark.parametrize("page", pages(), ids=lambda page: page.name)
 
 
 def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-def blocks(page):
-    found = FENCED.findall(text_of(page))
-    return [(language, textwrap.dedent(code)) for language, code in found if language in ("sh", "python")]
+def prose_of(page):
+    return FENCED.sub("", text_of(page))
 
 
 def anchors(page):
     """As GitHub names them."""
-    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", each.strip().lower()).replace(" ", "-") for each in headings}
 
 
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    """A PATH on which `python` and `gpu-emulator` are this environment's."""
-    folder = tmp_path_factory.mktemp("bin")
-    for name, arguments in (("python", ""), ("gpu-emulator", "-m emulator")):
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
-        (folder / name).chmod(0o755)
-    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+def flags_of(command):
+    own = {flag for each in command.params for flag in each.opts}
+    if not isinstance(command, click.Group):
+        return own
+    context = click.Context(command)
+    return own.union(
+        *(flags_of(command.get_command(context, each)) for each in command.list_commands(context))
+    )
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each)], ids=lambda page: page.name)
-def test_its_commands_run(page, path, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    for language, code in blocks(page):
-        if language == "sh":
-            succeed(["bash", "-euo", "pipefail", "-c", MAKE.sub("", code)], tmp_path, PATH=path)
-        else:
-            python("-c", code, folder=tmp_path)
+@each_page
+def test_its_examples_run_and_print_what_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    lines = zip_longest(
+        text_of(page).splitlines(), refreshed(text_of(page), tmp_path).splitlines(), fillvalue=""
+    )
+    assert next((each for each in lines if not agrees(*each)), None) is None, "It is stale: run `make docs`."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_that_need_a_gpu_are_well_formed():
+    blocks = [code for page in pages() for kind, code in FENCED.findall(text_of(page)) if kind == "text"]
+    text = "".join(blocks).replace("\\\n", "").replace(" -m emulator ", "\ngpu-emulator ")
+    commands = [shlex.split(each, comments=True) for each in COMMAND.findall(text)]
+    assert commands
+    for name, *arguments in commands:
+        given = program.get_command(click.Context(program), name).make_context(name, arguments).params
+        make_scenario({field: given.get(field) for field in ("gpu", "link", "network")})
+
+
+def test_the_flags_that_users_are_told_of_exist():
+    users = [each for each in pages() if each.parent.name != "maintainers"]
+    named = {flag for each in users for flag in re.findall(r"[` ](--[a-z][\w-]*)", prose_of(each))}
+    assert named - flags_of(program) == {"--help", "--help-all", "--nproc-per-node"}  # the last is torchrun's
+
+
+@each_page
 def test_its_links_resolve(page):
-    prose, broken = re.sub(r"`[^`\n]*`", "", FENCED.sub("", text_of(page))), []
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose_of(page))):
         name, _, anchor = unquote(link).partition("#")
         target = page.parent / name if name else page
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
@@ -68,8 +77,19 @@ def test_its_links_resolve(page):
 
 
 def test_the_pages_and_targets_that_are_named_exist():
-    sources = [*PAGES, *(ROOT / "emulator").rglob("*.py"), *(ROOT / "examples").glob("*.*")]
-    pages = {name for each in sources for name in re.findall(r"(?<![\w/])docs/[\w-]+\.md", text_of(each))}
-    assert pages and [each for each in pages if not (ROOT / each).exists()] == []
-    named = {name for each in PAGES for name in re.findall(r"`make ([a-z][\w-]*)", text_of(each))}
-    assert named and named <= set(re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.MULTILINE))
+    folders = ("emulator", "examples", "tools", "calibration")
+    sources = [
+        each for folder in folders for end in ("py", "yaml") for each in (ROOT / folder).rglob(f"*.{end}")
+    ]
+    named = {
+        name
+        for each in pages() + sources
+        for name in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", text_of(each))
+    }
+    assert named and [each for each in named if not (ROOT / each).exists()] == []
+    named = {
+        name for each in pages() for name in re.findall(r"(?m)(?:`|^)make ([a-z][\w-]*)[` ]", text_of(each))
+    }
+    assert "test" in named and named <= set(
+        re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.MULTILINE)
+    )

@@ -1,4 +1,4 @@
-"""A strategy takes one class and one entry in the registry, as docs/architecture.md says."""
+"""A strategy takes one class and one entry in the registry, as docs/maintainers/architecture.md says."""
 
 from tests.project.checkout import python
 

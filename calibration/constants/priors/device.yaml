@@ -1,4 +1,4 @@
-# The roofline; docs/roofline.md gives the formulas. Written by hand.
+# The roofline; docs/maintainers/roofline.md gives the formulas. Written by hand.
 # `value` is the prior of a constant that has a `range`, and a judgement. `source` says what the fit then learns it from.
 
 # Every kernel.
