@@ -1,4 +1,4 @@
-"""`make accuracy`: the tables of docs/accuracy.md, with whole machines left out. Name sections to print only those."""
+"""`make accuracy`: the tables of docs/maintainers/accuracy.md. Name sections to only print those."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from benchmarks import language_accuracy
+from benchmarks.accuracy_pages import write_tables
 from benchmarks.language_accuracy import Tables
 from emulator.common.text import choose
 from emulator.costs.constants import default_constants
@@ -56,16 +57,18 @@ SECTIONS: dict[str, Callable[[], Tables]] = {
 
 def main(names: list[str]) -> None:
     collect_garbage_rarely()
-    summary, pooled = {}, {}
+    summary, pooled, machines = {}, {}, {}
     for section in [choose("section", each, SECTIONS) for each in names] or SECTIONS:
         for name, outcomes in SECTIONS[section]():
-            scores = score_by_machine(outcomes)
+            scores = machines[name] = score_by_machine(outcomes)
             print(format_scores(scores, name), end="\n\n", flush=True)
             pooled[name] = score(outcomes)
             if mean := mean_over_machines(scores.values()):
                 summary[name] = mean
     print(format_scores(pooled, "all rows together"), end="\n\n")
     print(format_scores(summary, "mean over machines with 5 or more rows"))
+    if not names:
+        write_tables(summary, pooled, machines)
 
 
 if __name__ == "__main__":
