@@ -150,8 +150,8 @@ class Interconnect:
         def inside(op: str, ranks: int) -> Cost:
             return self._node_cost(op, ranks).adjusted(link_factor, 1 / link_factor)
 
-        if op == "send" and group.ranks > 2:  # as in nccl-tests, each rank sends to the next
-            group = Placement.in_one_node(2) if group.nodes == 1 else Placement(2, 2, 1, 1)
+        if op == "send" and group.nodes > 1:  # as in nccl-tests, each rank sends to the next
+            group = Placement(2, 2, 1, 1, group.sharers)
         if network is None or group.nodes == 1:
             return inside(op, group.ranks) if group.ranks > 1 else line(0.0, 0.0)
         if op not in COLLECTIVES:

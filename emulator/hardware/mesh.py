@@ -54,11 +54,17 @@ class Nodes:
         return _place(self, size, stride)
 
     def pair(self, first: int, second: int, senders: int) -> Placement:
-        """Two ranks, of which each has `senders` neighbours (itself included) that send at the same time."""
-        one, other = np.searchsorted(np.cumsum(self.sizes), (first, second), side="right")
-        if one == other:
-            return Placement.in_one_node(2)
-        return Placement(2, 2, 1, 1, min(senders, self.sizes[one]))
+        """The worst placed of `senders` pairs that send at the same time: from `first` on, to `second` on."""
+        return _pair(self, first, second, senders)
+
+
+@lru_cache(maxsize=4096)
+def _pair(nodes: Nodes, first: int, second: int, senders: int) -> Placement:
+    one, other = np.searchsorted(
+        np.cumsum(nodes.sizes), np.add.outer((first, second), np.arange(senders)), "right"
+    )
+    leaving = np.bincount(one[one != other], minlength=1).max()
+    return Placement(2, 2, 1, 1, int(leaving)) if leaving else Placement.in_one_node(2)
 
 
 @lru_cache(maxsize=256)

@@ -120,10 +120,10 @@ def measured_cost(
 ) -> Cost:
     """The nearest measurement, times the ratio of the modelled costs."""
 
-    def remoteness(curve: Curve) -> float:
+    def unlikeness(curve: Curve) -> float:
         return distance(curve, op, group.ranks) + abs(math.log2(group.nodes / curve.nodes))
 
-    curve = min(curves, key=remoteness)
+    curve = min(curves, key=unlikeness)
     source = modelled_cost(measured_on, curve.op, Placement.of(curve))
     target = modelled_cost(cluster, op, group)
     measured = completed(curve, source)

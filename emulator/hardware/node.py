@@ -11,15 +11,15 @@ from emulator.hardware.names import COLLECTIVES, bus_factor
 from emulator.hardware.presets import link_constants, preset
 from emulator.hardware.topology import Wiring, as_measured, ring_steps, ring_terms
 
-_TWINS = {"broadcast": "reduce", "reduce": "broadcast", "allgather": "reduce-scatter"}
-_TWINS |= {"reduce-scatter": "allgather", "all-to-all": "allgather", "send": "broadcast"}
+_LIKE = {"broadcast": "reduce", "reduce": "broadcast", "allgather": "reduce-scatter"}
+_LIKE |= {"reduce-scatter": "allgather", "all-to-all": "allgather", "send": "broadcast"}
 
 
 def distance(curve: Curve, op: str, ranks: int) -> float:
     """How poor a guide `curve` is, in doublings. More GPUs guide better than fewer: they met every hop."""
     doublings = math.log2(ranks / curve.gpus)
     unlike = 0.9 if curve.op not in ("all-to-all", "send") else 10.0  # those use no ring
-    other = 0.0 if curve.op == op else 0.1 if _TWINS.get(op) == curve.op else unlike
+    other = 0.0 if curve.op == op else 0.1 if _LIKE.get(op) == curve.op else unlike
     return (doublings if doublings > 0 else -0.4 * doublings) + other + 0.01 * (curve.op != "allreduce")
 
 
@@ -56,7 +56,7 @@ def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
 def gloo_terms(op: str, ranks: int, hop: float, rate: float) -> tuple[float, float]:
     """gloo's ring, and its binomial broadcast. ProcessGroupGloo's reduce-scatter is a whole allreduce."""
     if op in ("broadcast", "send"):
-        rounds = math.ceil(math.log2(ranks))
+        rounds = 1 if op == "send" else math.ceil(math.log2(ranks))
         return hop * (1 + rounds), rounds / rate
     op = "allgather" if op in ("allgather", "all-to-all") else "allreduce"
     return hop * (1 + ring_steps(op, ranks)), bus_factor(op, ranks) / rate

@@ -238,6 +238,7 @@ def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
     if wiring.on_pcie(ranks):
         return _pcie_ring_rate(wiring, op, ranks)
     share = 1.0
+    ranks = 2 if op == "send" else ranks  # it uses only the links to the next GPU
     if wiring.form == "cube-mesh":
         share = constants.cube_mesh_share[min(wiring.generation, 2)][min(ranks, 8) - 2]
     elif wiring.form in ("mesh", "xgmi"):
@@ -256,7 +257,7 @@ def reduces_in_switch(wiring: Wiring, op: str, ranks: int) -> bool:
 
 
 def ring_steps(op: str, ranks: int) -> int:
-    return (2 if op == "allreduce" else 1) * (ranks - 1)
+    return 1 if op == "send" else (2 if op == "allreduce" else 1) * (ranks - 1)
 
 
 def hop_seconds(wiring: Wiring, ranks: int) -> float:

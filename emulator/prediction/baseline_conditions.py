@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 from emulator.common.errors import InputError
@@ -20,6 +21,7 @@ from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
     SHAPE_FIELDS,
+    SPLIT_FIELDS,
     Scenario,
     flag,
     is_field,
@@ -46,6 +48,9 @@ def pin_baseline(scenario: Scenario) -> Scenario:
 def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
     gpus = asked.baseline_gpus or 1
+    if full.layers or (asked.batch_per_gpu and asked.global_batch):
+        there = _on_its_own_gpus(asked)
+        own |= {f"baseline_{name}": getattr(there, name) for name in ("accumulation", "framework", "kernels")}
     micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
     shared_out = asked.global_batch and not (asked.batch_per_gpu or full.layers)
     own["baseline_batch"] = (
@@ -56,6 +61,19 @@ def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own["baseline_gpu"] = asked.gpu and (full.gpu if known_gpu(asked.gpu) else asked.gpu)
     setup = {"baseline_setup": _setup(asked, full)} if gpus > 1 else {}
     return Scenario(**{**own, **asked.given(), **setup})
+
+
+def _on_its_own_gpus(asked: Scenario) -> Scenario:
+    """Some defaults follow from the GPUs and the split, and the baseline's are not the question's."""
+    gpus, setup = asked.baseline_gpus or 1, parse_setup(asked.baseline_setup) if asked.baseline_setup else {}
+    split = {name: setup.get(name, getattr(asked, name)) if gpus > 1 else None for name in SPLIT_FIELDS}
+    there = replace(asked, gpus=gpus, nodes=None, gpus_per_node=None, network=None, **split)
+    if asked.baseline_batch and asked.global_batch and not asked.accumulation:
+        there = replace(there, batch_per_gpu=asked.baseline_batch)
+    try:
+        return complete(there, trace_of(there), calibration_of(there))[0]
+    except InputError as error:
+        raise InputError(f"for the baseline, {error}", "--baseline-gpus") from None
 
 
 def _setup(asked: Scenario, full: Scenario) -> str:
@@ -92,7 +110,6 @@ def explain_baseline(
         "trace",
         "params",
         *SHAPE_FIELDS,
-        "torch_version",
         "samples",
         "drop_last",
         "loader_ms_per_sample",
@@ -105,6 +122,7 @@ def explain_baseline(
     elif pinned.baseline_gpu or not pinned.gpu:
         conditions["gpu"] = full.gpu
     conditions["link"] = full.link if conditions["gpu"] == full.gpu else None
+    conditions["strategy"] = "fsdp" if conditions["offload"] == "all" else None
     several = (pinned.baseline_gpus or 1) > 1
     if several:
         conditions |= parse_setup(pinned.baseline_setup)
@@ -120,7 +138,7 @@ def explain_baseline(
         raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None
     job = build_job(measured, trace, calibration, constants)
     job = start_from_recording(job, measured, trace, calibration, constants).job
-    if not several:
+    if not several and job.habits.offload == "none":
         # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
         job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
     host_spread, device_spread = prior_spreads(measured, trace, calibration, constants)

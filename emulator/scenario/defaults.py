@@ -52,9 +52,9 @@ def _first(*values: T | None, otherwise: T) -> T:
 
 def _gpus(s: Scenario) -> int | None:
     """A split model needs the GPUs of one copy, at least."""
-    if s.gpus or s.gpus_per_node or not is_split(s):
+    if s.gpus or not is_split(s) or isinstance(s.gpus_per_node, str) or (s.gpus_per_node and s.nodes):
         return s.gpus
-    return (s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1)
+    return math.lcm((s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1), s.gpus_per_node or 1)
 
 
 def _gpus_per_node(s: Scenario) -> int | str | None:
@@ -172,7 +172,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         s, trace, strategy, replicas, accumulation, warnings
     )
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
-    fields |= language_fields(s, decoder, strategy, accumulation, warnings)
+    fields |= language_fields(s, decoder, strategy, accumulation, fields["global_batch"], warnings)
     own = strategy_kind(strategy, fields["framework"] if decoder else "").options()
     for name, default in STRATEGY_OPTIONS.items():
         value, strategies = getattr(s, name), with_option(name)

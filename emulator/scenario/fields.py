@@ -257,7 +257,7 @@ class Scenario:
     )
     fused_loss: bool | None = _field(LANGUAGE, _YES_NO, "The fp32 logits are never held whole. [no]")
 
-    layers: int | None = _field(SHAPE, _count(1, 10**4), "These override a named model's.")
+    layers: int | None = _field(SHAPE, _count(1, 512), "These override a named model's.")
     hidden: int | None = _field(SHAPE, _WIDTH, "The model's width.")
     heads: int | None = _field(SHAPE, _WIDTH, "Query heads.")
     kv_heads: int | None = _field(SHAPE, _WIDTH, "Key and value heads.")
@@ -269,7 +269,7 @@ class Scenario:
     top_k: int | None = _field(SHAPE, _count(0, 10**5), "Experts per token.")
 
     tp: int | None = _field(SPLIT, _DEGREE, "Tensor-parallel degree. [1]")
-    pp: int | None = _field(SPLIT, _count(1, 256), "Pipeline ranks. [1]")
+    pp: int | None = _field(SPLIT, _count(1, 128), "Pipeline ranks. [1]")
     cp: int | None = _field(SPLIT, _DEGREE, "Context-parallel degree. [1]")
     ep: int | None = _field(SPLIT, _DEGREE, "Expert-parallel degree, over a stage's GPUs. [1]")
     sequence_parallel: bool | None = _field(SPLIT, _YES_NO, "[yes, except under transformers]")
@@ -371,6 +371,7 @@ class Scenario:
     baseline_zero_grad: ZeroGrad | None = _field(BASELINE, _ZERO_GRAD, "")
     baseline_accumulation: int | None = _field(BASELINE, _ACCUMULATION, "")
     baseline_workers: int | None = _field(BASELINE, _WORKERS, "")
+    baseline_torch_version: str | None = _field(BASELINE, Kind(parse_version, "VERSION"), "")
     baseline_compile: Compile | None = _field(BASELINE, _COMPILE, "")
     baseline_framework: Framework | None = _field(BASELINE, _FRAMEWORK, "")
     baseline_tuning: Tuning | None = _field(BASELINE, _TUNING, "")
@@ -431,7 +432,7 @@ FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
 BASELINE_CONDITIONS = (
     *("gpu", "precision", "input", "layout"),
     *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
-    *("compile", "framework", "tuning", "lora_rank", "lora_targets", "recompute", "offload"),
+    *("torch_version", "compile", "framework", "tuning", "lora_rank", "lora_targets", "recompute", "offload"),
     *("attention", "kernels", "fused_loss"),
 )
 """With the batch size: the fields that have a `baseline_` twin."""

@@ -166,7 +166,7 @@ def _table_row(cells: Iterable[tuple[Column, str]], notation: Notation, where: s
         try:
             if column.holds_figures:
                 values[column.name] = notation.plain(cell, column.whole)
-            elif column.name == "torch_version":
+            elif column.name.endswith("torch_version"):
                 values[column.name] = cell.replace(",", ".")
         except InputError as error:
             if column.name != "measured_memory_mib":

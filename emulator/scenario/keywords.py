@@ -131,6 +131,7 @@ if TYPE_CHECKING:
         baseline_zero_grad: ZeroGrad | _Given[More]
         baseline_accumulation: int | _Given[More]
         baseline_workers: int | _Given[More]
+        baseline_torch_version: float | _Given[More]
         baseline_compile: Compile | bool | _Given[More]
         baseline_framework: Framework | _Given[More]
         baseline_tuning: Tuning | _Given[More]

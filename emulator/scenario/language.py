@@ -65,7 +65,12 @@ def _nearest_divisor(number: int, near: int) -> int:
 
 
 def language_fields(
-    s: Scenario, decoder: Decoder | None, strategy: str, accumulation: int, warnings: list[str]
+    s: Scenario,
+    decoder: Decoder | None,
+    strategy: str,
+    accumulation: int,
+    global_batch: int,
+    warnings: list[str],
 ) -> dict[str, Any]:
     """Each of them spelled out. Those that only a decoder has stay empty for any other model."""
     fields = _tuning(s, strategy, warnings)
@@ -81,6 +86,10 @@ def language_fields(
                 warnings.append(
                     f"{flag(name)} has no effect: this model's trace has its own. It is for {_DECODERS}."
                 )
+        if s.framework == "megatron":
+            warnings.append(
+                f"--framework megatron changes only fp8 and recomputation here. The rest is for {_DECODERS}."
+            )
         return fields | {"framework": s.framework or "transformers"}
     if is_split(s) and STRATEGIES[strategy].one_process:
         raise InputError(f"{strategy} cannot split a model. Use --strategy ddp, zero1 or fsdp.", "--strategy")
@@ -96,6 +105,14 @@ def language_fields(
     ):
         if getattr(s, name) and not there:
             warnings.append(f"{flag(name)} has no effect without {needs}.")
+    if tensor and (s.ep or 1) > 1:
+        warnings.append(
+            "With --ep, each expert stays whole on its GPU, and --tp splits only the rest of a layer."
+        )
+    if s.prefetch and (s.pp or 1) > 1:
+        warnings.append(
+            "--prefetch has little effect in a pipeline, whose stages gather their weights once a step."
+        )
     fields |= {name: getattr(decoder, name) for name in SHAPE_FIELDS}
     fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
     return fields | {
@@ -108,7 +125,7 @@ def language_fields(
         and (framework != "transformers" if s.sequence_parallel is None else s.sequence_parallel),
         "tp_overlap": tensor and bool(s.tp_overlap),
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
-        **_pipeline(s, decoder, accumulation, warnings),
+        **_pipeline(s, decoder, accumulation, global_batch, warnings),
     }
 
 
@@ -136,7 +153,9 @@ def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
     }
 
 
-def _pipeline(s: Scenario, decoder: Decoder, micro_batches: int, warnings: list[str]) -> dict[str, Any]:
+def _pipeline(
+    s: Scenario, decoder: Decoder, micro_batches: int, global_batch: int, warnings: list[str]
+) -> dict[str, Any]:
     ranks = s.pp or 1
     if ranks == 1:
         if (s.virtual_stages or 1) > 1 or s.pp_schedule not in (None, "1f1b"):
@@ -163,10 +182,11 @@ def _pipeline(s: Scenario, decoder: Decoder, micro_batches: int, warnings: list[
             "--virtual-stages" if ranks <= room else "--pp",
         )
     if schedule in ("interleaved", "zero-bubble") and not round_size(ranks, micro_batches):
+        nearest, derived = round(micro_batches / ranks) * ranks, s.global_batch and not s.accumulation
         raise InputError(
             f"{schedule} takes micro-batches in equal rounds, and {micro_batches:,} on {ranks} ranks make none. "
-            f"Use {round(micro_batches / ranks) * ranks:,}.",
-            "--accumulation",
+            f"Use {nearest * (global_batch // micro_batches if derived else 1):,}.",
+            "--global-batch" if derived else "--accumulation",
         )
     return {"pp_schedule": schedule, "virtual_stages": each}
 

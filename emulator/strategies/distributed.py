@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Literal
@@ -73,8 +74,10 @@ class DistributedHooks(Hooks):
         copies = mesh.placement("replica")
         if weights.expert:  # the ranks of a stage that hold the same experts
             spread = self.job.degrees.expert
-            everyone = shards = mesh.nodes.place(mesh.stride("pipeline") // spread, spread)
-            copies = Placement.in_one_node(1)
+            holders = mesh.stride("pipeline") // spread
+            sharing = math.gcd(holders, max(1, mesh.stride("replica") // spread))
+            everyone, shards = mesh.nodes.place(holders, spread), mesh.nodes.place(sharing, spread)
+            copies = mesh.nodes.place(holders // sharing, spread * sharing)
         self.replicas, self.shard_group = (
             ProcessGroup(self.rank, each, options) for each in (everyone, shards)
         )

@@ -99,7 +99,7 @@ class Hooks:
         if optimizer == "none" or not self.weights.trained:
             return
         if self.job.habits.offload != "none":
-            yield from self.step_on_host()
+            yield from self.step_on_host(optimizer)
             return
         cost = OPTIMIZERS[optimizer]
         self.ledger.borrow("optimizer", self.stepped_bytes * cost.scratch)
@@ -109,7 +109,7 @@ class Hooks:
         segment = self.workload.optimizer_step(operators, tensors, traffic * self.stepped_bytes, optimizer)
         yield from rank.device.play(rank.main, segment)
 
-    def step_on_host(self) -> Process:
+    def step_on_host(self, optimizer: Optimizer) -> Process:
         """Gradients go down, the CPU takes a fused step, and the weights come back, unless they live there too."""
         rank, machine, size = self.rank, self.job.machine, self.own_bytes("own")
         travels = self.job.habits.offload == "optimizer"
@@ -117,7 +117,7 @@ class Hooks:
         if travels:
             yield from rank.main.wait(rank.over_pcie("offload", "to host", size))
         moved = (
-            OPTIMIZERS["fused-adam"].traffic
+            (3 + 2 * OPTIMIZERS[optimizer].state)  # it reads gradients, and reads and writes the rest
             * self.stepped_bytes
             * (1 if self.job.one_process else machine.node_gpus)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
@@ -184,7 +185,7 @@ class Job:
         nodes, tensor, context = self.machine.nodes, self.degrees.tensor, self.degrees.context
         replicas = self.replicas
         in_node = max(1, nodes.everyone.smallest // (tensor * context))
-        shard = self.strategy.shard_ranks(replicas, min(in_node, replicas))
+        shard = self.strategy.shard_ranks(replicas, math.gcd(in_node, replicas))
         return Mesh(nodes, tensor, context, shard, replicas // shard, self.pipeline.ranks)
 
     @property

@@ -54,7 +54,9 @@ class Host:
         for each in self.devices:
             each.factor, each.exchange = machine.device_factor, _exchange(machine)
         if machine.gpus > 1:
-            self.devices[slowest].factor *= machine.slow_gpu * (
+            last = job.pipeline.ranks == 1 or self.index + job.mesh.stride("pipeline") == machine.gpus
+            # A pipeline's one slow GPU is taken to be in the stage that has the head.
+            self.devices[slowest].factor *= (machine.slow_gpu if last else 1.0) * (
                 1 + machine.jitter * expected_maximum(machine.gpus)
             )
         return self.devices[:count]

@@ -39,9 +39,13 @@ class Unit:
 
 @lru_cache(maxsize=16384)
 def _padded(unit: Unit, dtype: StoredAs, trained: bool) -> float:
-    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size)."""
+    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size).
+
+    A rank's few experts are cut along another dimension instead.
+    """
     return sum(
-        each.bytes_as(dtype) * math.ceil(each.rows / unit.ranks) * unit.ranks / max(each.rows, 1)
+        each.bytes_as(dtype)
+        * (1 if each.expert else math.ceil(each.rows / unit.ranks) * unit.ranks / max(each.rows, 1))
         for each in unit.weights
         if each.ready is not None or not trained
     )

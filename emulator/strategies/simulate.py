@@ -84,13 +84,12 @@ def _period(job: Job) -> int:
 def _short_steps(job: Job) -> tuple[int, int]:
     """Micro-batches in the two steps that a longer one is worked out from."""
     period, stages = _period(job), len(job.pipeline.stages)
-    return (
-        (2, 3)
-        if not stages
-        else (period, 2 * period)
-        if stages > _LONG_PIPELINE
-        else (2 * period, 4 * period)
-    )
+    if not stages:
+        return 2, 3
+    if stages <= _LONG_PIPELINE:
+        return 2 * period, 4 * period
+    # A looped schedule is still warming up throughout its first round.
+    return (period, 2 * period) if stages == job.pipeline.ranks else (2 * period, 3 * period)
 
 
 def simulate(job: Job) -> Run:
@@ -124,9 +123,10 @@ def peak_memory(job: Job) -> list[Memory]:
     if job.pipeline.ranks > 1:
         most = (2 if job.pipeline.schedule == "1f1b" else 3) * _period(job)
         peaks = _pipeline_peaks(job.with_batch(accumulation=min(count, most)))
-        if count > most and job.pipeline.schedule == "gpipe":  # which keeps every one
-            longer = _pipeline_peaks(job.with_batch(accumulation=most + 1))
-            return [own.extended(other, count - most) for own, other in zip(peaks, longer, strict=True)]
+        if count > most and job.pipeline.schedule == "gpipe":  # which keeps them all until backward starts
+            fewer, more = (_pipeline_peaks(job.with_batch(accumulation=n), n + 2) for n in (most, most + 1))
+            grown = (own.extended(other, count - most) for own, other in zip(fewer, more, strict=True))
+            return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
     job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
@@ -147,12 +147,17 @@ def _at_largest_input(job: Job) -> Job:
     )
 
 
-def _pipeline_peaks(job: Job) -> list[Memory]:
-    """What a rank holds does not depend on when the others are ready, so each plays its actions alone."""
+def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
+    """What a rank holds does not depend on when the others are ready, so each plays its actions alone.
+
+    `only` stops it after so many.
+    """
     job, peaks, ranks = _as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
     for index in range(ranks):
         host = Host(World(), index, memory_only=True)
         rank = Rank(job, host, workloads=job.pipeline.stages[index::ranks])
-        host.world.run(rank.step(_actions(job, index)))
+        order = _actions(job, index)
+        for part in (rank.begin(), *map(rank.act, order[:only])) if only else [rank.step(order)]:
+            host.world.run(part)
         peaks.append(rank.ledger.peak)
     return peaks

@@ -190,3 +190,47 @@ def test_fsdps_own_collectives_under_tensor_parallelism_are_pytorchs(tmp_path):
     ours = [(each.name, each.bytes) for each in simulate(job).spans if each.track == "link collectives"]
     assert ours == [(each.op, each.bytes) for each in log.sent]
     assert job.mesh.placement("shard").ranks == 4
+
+
+def test_a_baseline_has_the_micro_batches_and_framework_of_its_own_gpus():
+    job = {"global_batch": 64, "baseline_gpus": 8, "baseline_ms": 400, "network": "ib-8x400g"}
+    same, more = (predict(gpus=gpus, **job) for gpus in (8, 64))
+    assert (same.step_seconds, more.scenario["baseline_accumulation"]) == (pytest.approx(0.4), 8)
+    split = predict(pp=4, strategy="ddp", baseline_ms=30).scenario
+    assert (split["baseline_accumulation"], split["baseline_framework"]) == (1, "transformers")
+    both = {"strategy": "ddp", "batch_per_gpu": 64, "global_batch": 512, "baseline_ms": 800}
+    one, eight = emulator.sweep(gpus=[1, 8], **both)
+    assert one.step_seconds / eight.step_seconds == pytest.approx(eight.speedup, rel=0.1)
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_an_offloaded_baseline_is_reproduced(offload):
+    assert predict(offload=offload, baseline_ms=200).step_seconds == pytest.approx(0.2, rel=1e-4)
+
+
+def test_hybrid_sharding_keeps_every_rank_and_keeps_experts_gathers_in_the_node():
+    hybrid = {"sharding": "hybrid", "network": "eth-10g"}
+    mesh = predict(gpus=24, pp=2, **hybrid).job.mesh
+    assert mesh.shard * mesh.replica * mesh.pipeline == 24
+    spans = simulate(predict(gpus=16, experts=8, ep=4, **hybrid).job).spans
+    assert {each.resource for each in spans if each.name == "allgather"} == {"link"}
+
+
+def test_experts_are_not_padded_to_the_ranks():
+    p = predict(gpus=16, experts=4, ep=4, network="ib-200g")
+    assert p.memory_parts[0]["weights"] == pytest.approx(4 * p.parameters / 16, rel=0.02)
+
+
+def test_gpipe_keeps_every_micro_batch_even_where_a_short_step_peaks_in_the_optimizer():
+    fields = {"pp": 2, "pp_schedule": "gpipe", "recompute": "full", "seq_len": 64, "strategy": "fsdp"}
+    many, more = (predict(accumulation=count, **fields).stage_memory_bytes[0] for count in (20_000, 30_000))
+    assert more - many >= 10_000 * 4 * 64 * 1024 * 2  # each layer's input
+
+
+def test_a_send_crosses_the_network_if_any_of_its_pairs_does():
+    assert predict(gpus=12, pp=2, network="eth-1g").job.mesh.between_stages(0, 1).nodes == 2
+
+
+def test_one_slow_gpu_slows_one_stage():
+    fields = {"pp": 4, "accumulation": 1, "batch_per_gpu": 64, "optimizer": "none"}
+    assert 1.1 < predict(slow_gpu=2, **fields).step_seconds / predict(**fields).step_seconds < 1.4
