@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
@@ -113,6 +114,13 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
+    brief = sys.argv[1:2] not in (["run"], ["trace"], ["calibrate"])  # those time code, or run the user's
+    if brief:  # starting BLAS threads and searching for cycles would take a third of a short command
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.set_threshold(200_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can draw the bars
-    sys.exit(run())
+    status = run()
+    if brief:
+        gc.freeze()  # or Python searches everything again on its way out
+    sys.exit(status)

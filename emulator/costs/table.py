@@ -166,7 +166,7 @@ def _narrowest(primitive: Primitive) -> float:
 
 def _head_width(results: list[Tensor]) -> float:
     """From attention's output, or where that has the heads side by side, from its one logsumexp per head."""
-    if results and len(results[0].shape) == 4:
+    if results and len(results[0].shape) == 4 and results[0].shape[-1] > 1:
         return results[0].shape[-1]
     if len(results) > 1 and 0 < results[1].elements < results[0].elements:
         return results[0].elements / results[1].elements

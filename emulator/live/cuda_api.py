@@ -24,6 +24,7 @@ _CAPABILITIES = {
         "blackwell": (10, 0),
         "cdna2": (9, 0),
         "cdna3": (9, 4),
+        "cdna4": (9, 5),
     },
 }
 """Of each generation's data-centre part."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
+from emulator.common.errors import InputError
 from emulator.common.units import MIB
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
@@ -104,9 +105,16 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
     parts = [Part(layers, index == 0, index == len(counts) - 1) for index, layers in enumerate(counts)]
     recipe, traces = _recipe(s, types.autocast, s.precision == "fp8"), {}
+    if 0 in counts and recipe.tuning != "full":
+        raise InputError(
+            f"{len(counts)} stages leave one with no layer, and so with no adapter to train. "
+            "Use a smaller --pp, or fewer --virtual-stages.",
+            "--tuning",
+        )
     for part in set(parts):
+        own = recipe if part.layers else replace(recipe, recompute="none", fp8=False)
         trace = decoder_trace(decoder, implementation, split_of(s), part)
-        traces[part] = prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, recipe)
+        traces[part] = prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, own)
     return [traces[part] for part in parts]
 
 

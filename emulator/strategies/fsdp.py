@@ -47,7 +47,7 @@ class Fsdp(Distributed):
         return FullyShard(stage, weights, self)
 
     def cautions(self, job: Job) -> Iterator[str]:
-        if self.shard_units is None and not repeated_blocks(job.workload.trace):
+        if self.shard_units is None and job.pipeline.ranks == 1 and not repeated_blocks(job.workload.trace):
             yield "The model has no repeated blocks, so it is one shard unit: gathered whole, with no overlap."
 
 

@@ -82,7 +82,7 @@ def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
         return None
     kept = {
         name: getattr(s, name)
-        for name in ("model", "trace", "params", "embedding_params", "modules", "torch_version")
+        for name in ("model", "trace", "params", "embedding_params", "modules")
     }
     conditions = {name: getattr(s, f"baseline_{name}") for name in BASELINE_CONDITIONS}
     alone = Scenario(**kept, **conditions, batch_per_gpu=s.baseline_batch)

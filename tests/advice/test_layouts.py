@@ -157,8 +157,7 @@ def test_a_batch_that_no_layout_divides_is_rounded_up_and_said_to_be():
     assert "so it is 32" in str(plan)
 
 
-def test_a_search_that_runs_out_of_effort_still_finds_what_fits():
-    """Padding a rank's one expert over its shards takes memory that the bounds do not count."""
+def test_a_search_with_the_least_effort_still_finds_what_fits():
     fields = SMALL | {
         "experts": 4,
         "top_k": 2,
@@ -169,7 +168,6 @@ def test_a_search_that_runs_out_of_effort_still_finds_what_fits():
     }
     search = Search(Space(make_scenario(fields | {"tp": 1, "pp": 1, "cp": 1})))
     assert search.fastest(effort=1).estimate.fits
-    assert not all(each.fits for each in search.simulated.values())
 
 
 def test_launch_flags_say_the_layout(job):

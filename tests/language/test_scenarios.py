@@ -234,3 +234,18 @@ def test_a_send_crosses_the_network_if_any_of_its_pairs_does():
 def test_one_slow_gpu_slows_one_stage():
     fields = {"pp": 4, "accumulation": 1, "batch_per_gpu": 64, "optimizer": "none"}
     assert 1.1 < predict(slow_gpu=2, **fields).step_seconds / predict(**fields).step_seconds < 1.4
+
+
+BARE_ENDS = {"layers": 6, "pp": 4, "virtual_stages": 2, "gpus": 8, "framework": "torchtitan"}
+
+
+@pytest.mark.parametrize("fields", [{"recompute": "full"}, {"precision": "fp8"}])
+def test_stages_may_hold_only_the_embedding_or_the_head(fields):
+    plain, changed = predict(**BARE_ENDS), predict(**BARE_ENDS, **fields)
+    assert changed.step_seconds != plain.step_seconds
+    assert not any("repeated blocks" in each for each in changed.warnings)
+
+
+def test_a_stage_with_nothing_to_train_is_refused():
+    with pytest.raises(emulator.InputError, match="no adapter to train"):
+        predict(**BARE_ENDS, tuning="lora")

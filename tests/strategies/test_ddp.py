@@ -90,7 +90,6 @@ def test_a_tied_embedding_goes_last():
     assert last.bytes == Transformer().embed.weight.nbytes
 
 
-@pytest.mark.xfail(reason="until capture marks unused parameters")
 def test_unused_parameters_are_reduced_too():
     model = cnn_with_unused_layer()
     steady = real_steps(model, model.example(2), bucket_cap_mb=0.01, find_unused_parameters=True)[1]
