@@ -59,7 +59,7 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
 def saved_tensors(table: Table) -> Indices:
     """Activations that forward makes and backward reads. A trace without any says nothing about memory."""
     born, _ = _lifetimes(table)
-    read = np.unique(table.touch_tensor[table.backward[table.touch_row]])
+    read = np.flatnonzero(np.bincount(table.touch_tensor[table.backward[table.touch_row]]))
     saved: Indices = read[(table.role[read] == ROLE["activation"]) & ~table.backward[born[read]]]
     return saved
 

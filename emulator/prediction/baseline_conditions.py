@@ -68,7 +68,10 @@ def _on_its_own_gpus(asked: Scenario) -> Scenario:
     gpus, setup = asked.baseline_gpus or 1, parse_setup(asked.baseline_setup) if asked.baseline_setup else {}
     split = {name: setup.get(name, getattr(asked, name)) if gpus > 1 else None for name in SPLIT_FIELDS}
     there = replace(asked, gpus=gpus, nodes=None, gpus_per_node=None, network=None, **split)
-    if asked.baseline_batch and asked.global_batch and not asked.accumulation:
+    accumulation = asked.baseline_accumulation or asked.accumulation
+    if accumulation:  # then the global batch decides none of them
+        there = replace(there, accumulation=accumulation, global_batch=None)
+    elif asked.baseline_batch and asked.global_batch:
         there = replace(there, batch_per_gpu=asked.baseline_batch)
     try:
         return complete(there, trace_of(there), calibration_of(there))[0]

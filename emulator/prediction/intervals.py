@@ -13,6 +13,9 @@ from emulator.prediction.resolve import Setup
 from emulator.strategies.job import Job
 from emulator.strategies.process import expected_maximum
 
+_HARDLY = 0.01
+"""A host with no more of the critical path than this cannot save more by being faster."""
+
 
 @dataclass(frozen=True)
 class Uncertainty:
@@ -115,6 +118,8 @@ def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float
     def effect(cause: str, other: Job) -> float:
         # A decoder's step is long to simulate, and only a slower host is likely to change its path much.
         straight = decoder and cause in ("device", "link", "network")
+        if decoder and cause == "host" and other.machine.host_factor < job.machine.host_factor:
+            straight = resources["host"] < _HARDLY * step_seconds
         return math.log((along_path if straight else nearby_seconds)(job, resources, other) / step_seconds)
 
     effects = {

@@ -7,7 +7,6 @@ from typing import NamedTuple, get_args
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
-from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import split_of
@@ -92,6 +91,8 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
 
 def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     """In the model's order. Without a pipeline there is one."""
+    from emulator.models.decoders.build import decoder_trace  # slow to load, and most questions need none
+
     types, framework = types_of(s, decoder=True), s.framework or "transformers"
     implementation = Implementation(
         length=parse_input(s.input).size,

@@ -80,10 +80,7 @@ def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
     s = pin_baseline(run.scenario)
     if not s.baseline_ms or (s.baseline_gpus or 1) > 1:
         return None
-    kept = {
-        name: getattr(s, name)
-        for name in ("model", "trace", "params", "embedding_params", "modules")
-    }
+    kept = {name: getattr(s, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
     conditions = {name: getattr(s, f"baseline_{name}") for name in BASELINE_CONDITIONS}
     alone = Scenario(**kept, **conditions, batch_per_gpu=s.baseline_batch)
     return MeasuredRun(run.machine, alone, s.baseline_ms / 1e3, where=run.where)
