@@ -190,7 +190,7 @@ def _most_promising(p: Prediction) -> list[_Changes]:
         elif "workers" in changes:
             found.append((p.resources["loader"] / p.step_seconds, changes))
     ranked = [changes for gain, changes in sorted(found, key=lambda each: -each[0]) if gain >= WORTHWHILE]
-    return ranked[: 2 if is_costly(p.job) else MOST_SUGGESTIONS]
+    return ranked[: 1 if is_costly(p.job) else MOST_SUGGESTIONS]
 
 
 def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
