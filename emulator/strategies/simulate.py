@@ -84,8 +84,8 @@ def _period(job: Job) -> int:
 def _short_steps(job: Job) -> tuple[int, int]:
     """Micro-batches in the two steps that a longer one is worked out from."""
     period, stages = _period(job), len(job.pipeline.stages)
-    if not stages:
-        return 2, 3
+    if not stages:  # where gradients are sharded, the last micro-batch sends no more than the others
+        return (1, 2) if "gradients" in job.strategy.shards else (2, 3)
     if stages <= _LONG_PIPELINE:
         return 2 * period, 4 * period
     # A looped schedule is still warming up throughout its first round.
