@@ -18,6 +18,9 @@ import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
 from emulator.cli.main import run
 from emulator.common.files import write_file
 from tools.field_tables import field_tables
@@ -63,6 +66,17 @@ def _excerpt(printed: str, slices: list[str]) -> str:
     return "\n\n".join(chosen) + "\n"
 
 
+def _caption(plot: Path, printed: str) -> None:
+    """Pixels differ between machines, so the picture carries its figures as text, for the test to compare."""
+    notes = PngInfo()
+    notes.add_text("Description", printed)
+    Image.open(io.BytesIO(plot.read_bytes())).save(plot, pnginfo=notes)
+
+
+def caption_of(plot: Path) -> str:
+    return str(Image.open(io.BytesIO(plot.read_bytes())).info["Description"])
+
+
 def refreshed(text: str, folder: Path) -> str:
     """The page with today's outputs. What its examples write is left in `folder`."""
     printed = ""
@@ -72,6 +86,8 @@ def refreshed(text: str, folder: Path) -> str:
         words = found[1].split()
         if words in (["sh"], ["python"]):
             printed = _printed(words[0], found[2])
+            if f"--plot {PLOT}" in found[2]:
+                _caption(Path(PLOT), printed)
         elif words[:2] == ["text", "output"]:
             return f"```{found[1]}\n{_excerpt(printed, words[2:])}```"
         return found[0]

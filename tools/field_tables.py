@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 
 from emulator.scenario.fields import FIELDS
@@ -11,10 +10,9 @@ from tools.pages import markdown_table
 
 def _row(name: str) -> list[str]:
     about = FIELDS[name].metadata
-    meaning, default = re.findall(r"^(.*?) ?(?:\[([^][]*)\])?$", about["help"])[0]
     choices = about["kind"].metavar.split("|")
     values = ", ".join(f"`{each}`" for each in choices) + "." if choices[1:] else ""
-    return [f"`{name}`", f"{values} {meaning}".strip(), default]
+    return [f"`{name}`", f"{values} {about['help']}".strip()]
 
 
 def field_tables() -> str:
@@ -25,7 +23,7 @@ def field_tables() -> str:
     parts = []
     for group, names in groups.items():
         rows = [_row(each) for each in names if FIELDS[each].metadata["help"]]
-        parts.append(markdown_table([[group, "Meaning", "Default"], *rows], "lll"))
+        parts.append(markdown_table([[group, "Meaning [default]"], *rows], "ll"))
         if rest := [f"`{each}`" for each in names if not FIELDS[each].metadata["help"]]:
             parts.append(f"The rest are {', '.join(rest)}.")
     return "\n\n".join(parts)

@@ -15,7 +15,7 @@ from emulator.report.titles import named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag
 
-PCIE_HOSTS_DIFFER = "PCIe hosts differ up to sevenfold, and a preset is only a typical one."
+PCIE_HOSTS_DIFFER = "PCIe hosts can differ fivefold or more, and a preset is only a typical one."
 _FEW_STEPS = 8
 _SELF_NAMING = (
     *("model", "trace", "precision", "layout", "method", "dataset"),

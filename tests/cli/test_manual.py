@@ -33,7 +33,7 @@ def test_every_key_of_a_plan_is_explained(cli):
 
 def test_the_manual_and_the_program_agree_on_pcie_hosts(cli):
     sentence = cli("predict", "--gpus", 2, "--link", "pcie4").out.splitlines()[-1]
-    assert sentence.startswith("PCIe hosts differ")
+    assert sentence.startswith("PCIe hosts")
     assert sentence in cli("collective", "allreduce", "--gpus", 2, "--link", "pcie4").out
     for page in (DOCS / "hardware.md", DOCS.parents[1] / "README.md"):
         assert sentence in page.read_text(encoding="utf-8")

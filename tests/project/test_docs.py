@@ -11,7 +11,8 @@ import pytest
 from emulator.cli.main import cli as program
 from emulator.scenario.fields import make_scenario
 from tests.project.checkout import ROOT
-from tools.docs import COMMAND, FENCED, agrees, pages, refreshed
+from tools.docs import COMMAND, FENCED, PLOT, agrees, caption_of, pages, refreshed
+from tools.pages import DOCS, README
 
 each_page = pytest.mark.parametrize("page", pages(), ids=lambda page: page.name)
 
@@ -41,11 +42,13 @@ def flags_of(command):
 
 
 @each_page
+@pytest.mark.filterwarnings("ignore:In time mode nothing is computed")
 def test_its_examples_run_and_print_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
-    lines = zip_longest(
-        text_of(page).splitlines(), refreshed(text_of(page), tmp_path).splitlines(), fillvalue=""
-    )
+    shown, fresh = text_of(page), refreshed(text_of(page), tmp_path)
+    if page == README:
+        shown, fresh = shown + caption_of(DOCS / PLOT), fresh + caption_of(tmp_path / PLOT)
+    lines = zip_longest(shown.splitlines(), fresh.splitlines(), fillvalue="")
     assert next((each for each in lines if not agrees(*each)), None) is None, "It is stale: run `make docs`."
 
 
