@@ -25,7 +25,9 @@ def _neighbours(own: Layout, layers: int) -> Iterator[list[Layout]]:
     yield lighter + [each._replace(fused_loss=True) for each in lighter]
     yield [own._replace(offload="none"), own._replace(offload="none", recompute="full")]
     share = own.batch_per_gpu * own.accumulation
-    sizes = [each for each in divisors(share) if own.batch_per_gpu / 8 <= each <= 8 * own.batch_per_gpu]
+    sizes = [each for each in divisors(share) if each <= 8 * own.batch_per_gpu]
+    # Only the next smaller one: the bounds do not see where small micro-batches wait for the host.
+    sizes = sizes[max(sizes.index(own.batch_per_gpu) - 1, 0) :]
     yield [own._replace(batch_per_gpu=each, accumulation=share // each) for each in sizes]
     yield [own._replace(overlap=True)]
     yield [own._replace(fused_loss=True)]
