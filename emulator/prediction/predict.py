@@ -192,7 +192,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
     if memory and not memory.fits:
         most = memory.max_batch_per_gpu
-        fix = f"At most {most:,} per GPU would." if most else "No batch size would."
+        fix = f"At most {most:,} per GPU would." if most else "A smaller batch alone would not help."
         warnings.append(f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}")
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")

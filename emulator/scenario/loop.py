@@ -51,12 +51,17 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     )
 
 
+def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
+    """Of the gradient that the two ends of a pipeline must sum."""
+    width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
+    return bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) * width / tp
+
+
 def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
     """Megatron synchronises after each exchange (p2p_communication.py), but since 2023 not when it interleaves."""
     looped, megatron = s.pp_schedule in ("interleaved", "zero-bubble"), s.framework == "megatron"
     overlapped = looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0))
-    width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
-    tied = bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) / (s.tp or 1)
+    tied = tied_bytes(s, s.tp or 1, precision)
     exchange = "overlapped" if overlapped else "synchronized" if megatron else "blocking"
     scatters = megatron and not (libraries_of(s).megatron_core or s.sequence_parallel)
-    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied * width, scatters)  # type: ignore[arg-type]
+    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)  # type: ignore[arg-type]

@@ -27,6 +27,7 @@ SMALL = {
 TWO_NODES = {"gpus": 8, "gpus_per_node": 4, "network": "ib-200g", "global_batch": 32}
 QUESTIONS = {
     "two nodes": SMALL | TWO_NODES | {"layers": 6},
+    "slow network": SMALL | TWO_NODES | {"layers": 8, "network": "eth-10g", "tied": True, "pp": 4},
     "experts": SMALL | TWO_NODES | {"experts": 4, "top_k": 2, "ffn": 4096},
     "gpt": {
         "model": "gpt",
@@ -113,6 +114,13 @@ def test_it_finds_what_brute_force_finds(fields, axes):
     assert plan.frontier[0].prediction.step_seconds == pytest.approx(min(everything), rel=1e-9)
     assert plan.layouts.simulated < len(everything)
     assert emulator.plan(**fields).frontier[0].prediction.step_seconds <= min(everything) * (1 + 1e-9)
+
+
+def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
+    fields = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 32, "network": "eth-100g", "seq_len": 4096}
+    fields |= {"global_batch": 128}
+    found = Search(Space(make_scenario(fields))).fastest(effort=9_000)
+    assert found.seconds <= emulator.predict(**fields, pp=4, strategy="ddp").step_seconds
 
 
 @pytest.fixture(scope="module")

@@ -20,20 +20,39 @@ FASTEST_EFFORT, SIMPLER_EFFORT, OTHER_EFFORT = 9_000, 4_000, 1_200
 MOST_OTHERS = 4
 _REACH = 1.5
 """A layout that takes this many times as long as the best is no alternative."""
+_DOUBT = 0.1
+_STOPPED_EARLY = (
+    "The search stopped early, and a faster layout may exist. Give --framework or --tp to narrow it."
+)
 _COMPLEXITY = attrgetter("complexity")
+
+
+def _in_doubt(search: Search, found: Found) -> bool:
+    return search.unexplored < (1 - _DOUBT) * found.seconds
+
+
+def _fastest(search: Search, limit: float = math.inf) -> Found | None:
+    """It tries harder where much may be left to gain, as on a slow network, where the bounds are loose."""
+    found = search.fastest(FASTEST_EFFORT, limit)
+    if found and _in_doubt(search, found):
+        return search.fastest(3 * FASTEST_EFFORT, found.seconds) or found
+    return found
 
 
 def recommended(search: Search, limit: float = math.inf) -> Found | None:
     """The simplest of those that tie with the fastest."""
-    fastest = search.fastest(FASTEST_EFFORT, limit)
+    fastest = _fastest(search, limit)
     return fastest and search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT)
 
 
 def best_prediction(scenario: Scenario) -> Prediction:
     """If no layout fits, that of the scenario as it is."""
     search = Search(space := Space(scenario))
-    if found := recommended(search):
+    if fastest := _fastest(search):
+        doubts = (_STOPPED_EARLY,) * _in_doubt(search, fastest)
+        found = search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT)
         p = predict_scenario(replace(space.asked, **space.changes(found.layout)))
+        p = replace(p, warnings=(*p.warnings, *doubts))
     else:
         search.check_possible()
         p = predict_scenario(scenario)
@@ -44,7 +63,7 @@ def best_prediction(scenario: Scenario) -> Prediction:
 
 def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
     """Layouts, the fastest first; the one to recommend; and a step that no layout at all can beat."""
-    if (fastest := search.fastest(FASTEST_EFFORT)) is None:
+    if (fastest := _fastest(search)) is None:
         return [], None, math.inf
     floor = min(search.unexplored, fastest.seconds)
     found = {each.layout: each for each in (fastest, search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT))}

@@ -13,10 +13,12 @@ import numpy as np
 
 from emulator.costs.table import Floats
 from emulator.costs.workload import Workload
+from emulator.hardware.machine import Traffic
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
 from emulator.scenario.build import job_on
 from emulator.scenario.libraries import libraries_of
+from emulator.scenario.loop import tied_bytes
 from emulator.scenario.stages import stage_layers
 from emulator.sim.world import World
 from emulator.strategies.job import Job, Pipeline
@@ -91,7 +93,7 @@ class Bounds:
         if space.decoder:  # every step waits for its slowest GPU
             self.factor = Host(World()).use(setup.job, 1, 0)[0].factor
         self._probe, self._pieces = cache(self._make_probe), cache(self._make_pieces)
-        self._state, self._send = cache(self._make_state), cache(self._send_seconds)
+        self._state, self._send = cache(self._make_state), cache(self._make_send)
         self._states, self._of_workload = cache(self._make_states), dict[tuple[Workload, int], Pieces]()
 
     def _make_probe(self, layout: Layout) -> Job:
@@ -137,12 +139,21 @@ class Bounds:
     def _make_state(self, joined: Layout, first: bool, layers: int, last: bool) -> State:
         return State(*np.dot((first, layers, last), self._states(joined)[1]).tolist())
 
-    def _send_seconds(self, joined: Layout, size: int, rank: int, step: int) -> float:
+    def _make_send(self, joined: Layout, size: int, rank: int, step: int) -> Traffic:
         job, tokens = self._states(joined)[0], self.space.length // joined.cp
         sliced = joined.sequence_parallel or not libraries_of(self.space.full).megatron_core
         elements = size * tokens * (self.space.full.hidden or 0) / (joined.tp if sliced else 1)
         between = job.mesh.between_stages(rank, (rank + step) % joined.pp)
-        return job.machine.traffic("send", 2 * elements, between).seconds
+        return job.machine.traffic("send", 2 * elements, between)
+
+    def _sending(self, layout: Layout, joined: Layout, rank: _Rank) -> float:
+        """However well they overlap, a rank's sends queue up in each direction, and both share its adapters."""
+        queues, adapters = [], 0.0
+        for step, ends_here in ((1, rank.last), (-1, rank.first)):
+            send = self._send(joined, layout.batch_per_gpu, rank.number, step)
+            queues.append(layout.accumulation * (len(rank.chunks) - ends_here) * send.seconds)
+            adapters += queues[-1] * send.network_load
+        return max(*queues, adapters)
 
     def of(self, layout: Layout) -> Bound:
         first, layer, head = self._pieces(self._traced(layout), layout.batch_per_gpu)
@@ -196,18 +207,30 @@ class Bounds:
                 )
             elif layout.pp_schedule in ("1f1b", "gpipe"):  # the stream waits for each send
                 steps = [1] * (not rank.last) + [-1] * (not rank.first)
-                busy += count * sum(self._send(joined, size, rank.number, step) for step in steps)
+                busy += count * sum(self._send(joined, size, rank.number, step).seconds for step in steps)
+            else:
+                busy = max(busy, self._sending(layout, joined, rank))
             way = rank.before * layer.forward + first.forward * (not rank.first)
             way += (rank.before * layer.backward + first.backward * (not rank.first)) * (not deferred)
             on_host = count * host * job.machine.host_factor * (not job.strategy.one_process)
             paths.append(max(busy + way * factor, on_host - state.step_seconds))
-        if layout.pp == 1 or deferred:
-            return max(paths) + min(each.step_seconds for each in states)
+        stepping = min(each.step_seconds for each in states)
+        if layout.pp == 1:
+            return max(paths) + stepping
+        tied, ends = (
+            tied_bytes(self.space.full, layout.tp, job.precision),
+            job.mesh.between_stages(0, layout.pp - 1),
+        )
+        summing = job.machine.traffic("allreduce", tied, ends).seconds if tied else 0.0
         layers, stage = ranks[0].chunks[0], self._state(joined, True, ranks[0].chunks[0], False)
         forward, backward = ((layers * layer[i] + first[i]) * factor for i in range(2))
         others = sum(ranks[0].chunks[1:]) * (round_size(layout.pp, count) or count) * factor
-        exposed = self._exposed(layout, job, stage, states[0], forward, backward, others, layer)
-        return max(paths) + exposed + states[0].step_seconds
+        exposed = self._exposed(
+            layout, job, stage, states[0], forward, backward, others * (1 + deferred), layer
+        )
+        if deferred:  # the first rank need not be the last to finish
+            return max(paths[0] + exposed, *paths) + summing + stepping
+        return max(paths) + exposed + summing + states[0].step_seconds
 
     def _exposed(
         self,

@@ -21,6 +21,7 @@ HOST_BYTES_PER_GPU = 256 * GIB
 """The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
 _ROOMY = 0.9
 """A bound on memory below this share of what is usable nearly always means a fit."""
+_LOOSE = 0.05
 _PATIENCE = 4
 """While nothing has been found to fit, the effort may be this many times what was allowed."""
 _NO_LAYOUT = (
@@ -33,6 +34,10 @@ def effort_of(layout: Layout, layers: int) -> int:
     """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
     stages = layout.pp * (layout.virtual_stages or 1)
     return stages * min(layout.accumulation, 4 * layout.pp) + (20 * layers // layout.pp if layers else 100)
+
+
+def _kind(layout: Layout) -> tuple[object, ...]:
+    return layout.family, layout.sharding, layout.offload, layout.pp_schedule, layout.virtual_stages
 
 
 def _without_activations(layout: Layout) -> Layout:
@@ -63,6 +68,8 @@ class Search:
         self.simulated: dict[Layout, Estimate] = {}
         self._timed, self._too_large = set[Layout](), set[Layout]()
         self._errors: list[InputError] = []
+        self._missed: dict[tuple[object, ...], float] = {}
+        """By kind: the least by which a step exceeded its bound."""
         self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
         self._roots = self._bounded(space.roots(), 0.0)
 
@@ -113,8 +120,14 @@ class Search:
         heap = [node for node in self._roots if node[0] < limit and (not among or among(node[2]))]
         heapq.heapify(heap)
         best, started, self.unexplored, room = None, self.spent, math.inf, 0.0
-        while heap and heap[0][0] < limit * (1 - self.tolerance * bool(best)):
-            bound, _, layout = heapq.heappop(heap)
+        put_off, hopeful_first = list[_Node](), True
+        while True:
+            if not heap or heap[0][0] >= limit * (1 - self.tolerance * bool(best)):
+                if not put_off:
+                    break
+                heap, put_off, hopeful_first = sorted(put_off), [], False
+                continue
+            bound, _, layout = popped = heapq.heappop(heap)
             if layout.recompute is None:
                 if layout not in self._children:
                     self._children[layout] = self._bounded(self.space.children(layout), bound)
@@ -124,9 +137,12 @@ class Search:
                 continue
             if self._outdone(layout, limit):
                 continue
+            if hopeful_first and self._looks_hopeless(layout, bound, limit):
+                put_off.append(popped)
+                continue
             least, spent = self.bounds.of(layout).bytes, self.spent - started
             if spent > effort and layout not in self.simulated:
-                self.unexplored = min(self.unexplored, bound)
+                self.unexplored = min(self.unexplored, bound, *(node[0] for node in put_off[:1]))
                 patience = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
                 if best or not (insist and room) or spent > patience:
                     break
@@ -142,6 +158,11 @@ class Search:
             elif self._seconds(layout) < limit:
                 best, limit = Found(layout, estimate), estimate.step_seconds
         return best
+
+    def _looks_hopeless(self, layout: Layout, bound: float, limit: float) -> bool:
+        """Where bounds miss a cost, they miss it for a whole kind of layout, which would use up the effort."""
+        missed = self._missed.get(_kind(layout), 0.0)
+        return missed > _LOOSE * bound and bound + missed > (1 - _LOOSE) * limit
 
     def _outdone(self, layout: Layout, limit: float) -> bool:
         """More recomputation or offloading only adds time to a layout that was already too slow.
@@ -173,8 +194,11 @@ class Search:
         return True
 
     def _seconds(self, layout: Layout) -> float:
-        self._spend(layout, self._timed, 1.0)
-        return self.simulated[layout].step_seconds
+        seconds = self.simulated[layout].step_seconds
+        if self._spend(layout, self._timed, 1.0):
+            missed = seconds - self.bounds.of(layout).seconds
+            self._missed[_kind(layout)] = min(missed, self._missed.get(_kind(layout), missed))
+        return seconds
 
     def _fits(self, layout: Layout) -> bool:
         estimate = self.simulated[layout]
