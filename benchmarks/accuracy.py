@@ -1,10 +1,13 @@
-"""`make accuracy`: the tables of docs/maintainers/accuracy.md. Name sections to only print those."""
+"""`make accuracy`: the tables of the accuracy pages in docs/maintainers. Name sections to only print those."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from functools import cache
+from io import StringIO
 
 from benchmarks import language_accuracy
 from benchmarks.accuracy_pages import write_tables
@@ -12,10 +15,12 @@ from benchmarks.language_accuracy import Tables
 from emulator.common.text import choose
 from emulator.costs.constants import default_constants
 from emulator.report.text.validation import format_scores
-from emulator.studies.validation import mean_over_machines, score, score_by_machine
+from emulator.studies.validation import Score, mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
 from tools.fitting import collect_garbage_rarely, start_fit
 from tools.published import published
+
+Scores = tuple[dict[str, Score], dict[str, Score], dict[str, dict[str, Score]]]
 
 
 @cache
@@ -55,10 +60,11 @@ SECTIONS: dict[str, Callable[[], Tables]] = {
 }
 
 
-def main(names: list[str]) -> None:
+def report(sections: Iterable[str]) -> Scores:
+    """Prints the tables. Returns each one's mean over machines, its pooled score, and its machines' scores."""
     collect_garbage_rarely()
     summary, pooled, machines = {}, {}, {}
-    for section in [choose("section", each, SECTIONS) for each in names] or SECTIONS:
+    for section in sections:
         for name, outcomes in SECTIONS[section]():
             scores = machines[name] = score_by_machine(outcomes)
             print(format_scores(scores, name), end="\n\n", flush=True)
@@ -67,8 +73,27 @@ def main(names: list[str]) -> None:
                 summary[name] = mean
     print(format_scores(pooled, "all rows together"), end="\n\n")
     print(format_scores(summary, "mean over machines with 5 or more rows"))
-    if not names:
-        write_tables(summary, pooled, machines)
+    return summary, pooled, machines
+
+
+def _quietly(sections: Iterable[str]) -> tuple[str, Scores]:
+    with redirect_stdout(StringIO()) as text:
+        scores = report(sections)
+    return text.getvalue(), scores
+
+
+def main(names: list[str]) -> None:
+    """The language models share nothing with the other sections, so they get a core of their own."""
+    if names:
+        report([choose("section", each, SECTIONS) for each in names])
+        return
+    language = [each for each in SECTIONS if each.startswith("language")]
+    with ProcessPoolExecutor(1) as pool:
+        later = pool.submit(_quietly, language)
+        own = report(each for each in SECTIONS if each not in language)
+        text, theirs = later.result()
+    print(f"\n{text}", end="")
+    write_tables(own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""Writes the scores of `make accuracy` into the README and docs/maintainers/accuracy.md."""
+"""Writes the scores of `make accuracy` into the README and the two accuracy pages."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from emulator.studies.validation import Score
 from tools.pages import DOCS, README, markdown_table, write_block
 
 PAGE = DOCS / "maintainers" / "accuracy.md"
+LANGUAGE_PAGE = PAGE.with_name("language-accuracy.md")
+_LANGUAGE = ("pre-training", "fine-tuning")
 Scores = Mapping[str, Score]
 _BASELINE, _RUNS = "a one-GPU step time and the link's name", "that, and 3 to 12 past runs"
 HEADLINES = {
@@ -48,15 +50,33 @@ def write_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores]) 
         rows.append([*HEADLINES[name], f"{means[name].median_error:.1%}", f"{pooled[name].coverage:.0%}"])
     write_block(README, "accuracy", markdown_table(rows, "llrr"))
 
+    write_block(PAGE, "summary", _summary([each for each in means if not _of_language(each)], means, pooled))
+    write_block(PAGE, "machines", _by_machine("DataParallel, baseline", pooled, machines))
+    write_language_tables(means, pooled, machines)
+
+
+def write_language_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores]) -> None:
+    write_block(LANGUAGE_PAGE, "summary", _summary(filter(_of_language, means), means, pooled))
+    tables = (f"{name.capitalize()}:\n\n{_by_machine(name, pooled, machines)}" for name in _LANGUAGE)
+    write_block(LANGUAGE_PAGE, "machines", "\n\n".join(tables))
+
+
+def _of_language(table: str) -> bool:
+    return table.startswith(_LANGUAGE)
+
+
+def _summary(tables: Iterable[str], means: Scores, pooled: Scores) -> str:
     rows = [["Runs, and what you give", "Rows", "Median", "90th", "Goal", "Covered", "No overhead", "Ring"]]
-    for name, s in means.items():
+    for name in tables:
+        s = means[name]
         covered = f"{s.coverage:.0%}; {pooled[name].coverage:.0%}"
         naive = [f"{each:.1%}" for each in (s.no_overhead_error, s.ring_error)]
         rows.append([name, *_errors(s), GOALS.get(name, ""), covered, *naive])
-    write_block(PAGE, "summary", markdown_table(rows, "lrrrrrrr"))
+    return markdown_table(rows, "lrrrrrrr")
 
-    table = "DataParallel, baseline"
+
+def _by_machine(table: str, pooled: Scores, machines: Mapping[str, Scores]) -> str:
     rows = [["Machine", "Rows", "Median", "90th", "Bias", "Covered", "Interval"]]
     for name, s in {**machines[table], "all rows together": pooled[table]}.items():
         rows.append([name, *_errors(s), f"{s.bias:+.1%}", f"{s.coverage:.0%}", f"±{s.interval_width:.0%}"])
-    write_block(PAGE, "machines", markdown_table(rows, "lrrrrrr"))
+    return markdown_table(rows, "lrrrrrr")

@@ -1,4 +1,4 @@
-"""The tables of docs/language-accuracy.md. Every row is predicted with constants that its cluster had no part in."""
+"""The tables of docs/maintainers/language-accuracy.md. Each row is predicted with its cluster left out of the fit."""
 
 from __future__ import annotations
 

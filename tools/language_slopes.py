@@ -44,8 +44,8 @@ def _can_move(name: str, setup: Setup, step: Run) -> bool:
         )
     if name.endswith("_launches") and setup.scenario.framework != "transformers":
         return False
-    if name == "jitter":
-        return setup.job.machine.gpus > 1
+    if name == "node_jitter":
+        return setup.job.machine.node_count > 1
     return ("network" if medium == "network" else "host") in shown
 
 

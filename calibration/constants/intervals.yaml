@@ -155,12 +155,12 @@ consumer_jitter:
   meaning: the same for consumer cards
   source: set from the residuals of the runs in calibration/runs
 decoder_host:
-  value: 0.3
+  value: 0.25
   unit: log spread
   meaning: a decoder's host time, between machines and between the frameworks that one name stands for
   source: published language-model runs, each cluster left out
 decoder_device:
-  value: 0.055
+  value: 0.07
   unit: log spread
   meaning: a decoder's device time on a V100, an A100 or an H100 and their kin
   source: published language-model runs, each cluster left out
@@ -173,6 +173,11 @@ experts:
   value: 0.1
   unit: log spread
   meaning: added to that for a mixture of experts
+  source: published language-model runs, each cluster left out
+trainer:
+  value: 0.06
+  unit: log spread
+  meaning: added under transformers, for what no field states, such as the adapters' dropout and types
   source: published language-model runs, each cluster left out
 fitted_decoder_device:
   value: 0.025

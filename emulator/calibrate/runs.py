@@ -25,6 +25,7 @@ from emulator.studies.runs import MeasuredRun, measured_runs
 
 _MOST_RUNS = 60
 _FAR_BELOW = 0.4
+_DEVIATIONS_OF_80 = 1.28
 _SLOW_CAUSES = {
     "link": "cards in x4 or x8 slots or on risers (see nvidia-smi -q), peer-to-peer turned off by the driver, ACS "
     "or an IOMMU, or a container or VM per GPU that sends NCCL through sockets",
@@ -75,6 +76,10 @@ def fit_machine(
         _changes(factors, fitted),
     )
     left = min(float(np.sqrt(np.mean(np.square(errors)))), 10.0)
+    if all(
+        each.scenario.layers for each in setups
+    ):  # a sweep of layouts has a few wild runs, as near a full GPU
+        left = min(left, float(np.percentile(np.abs(errors), 80)) / _DEVIATIONS_OF_80)
     fitted = replace(fitted, runs=len(runs), run_error=left, notes=notes)
     return fitted, _warnings(fitted, setups, last)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -74,6 +75,11 @@ class Machine:
     def node_gpus(self) -> int:
         """In the fullest node."""
         return self.nodes.everyone.largest
+
+    @property
+    def host_optimizer_bandwidth(self) -> float:
+        """Nodes with more GPUs have more CPUs, though not in proportion."""
+        return self.constants["host_optimizer_bandwidth"] * math.sqrt(self.node_gpus)
 
     def idle_seconds(self, op: str, size: float, group: Placement) -> float:
         """A collective that has the GPUs to itself, as DataParallel's do and a sweep's did."""

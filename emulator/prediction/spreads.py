@@ -35,12 +35,13 @@ def prior_spreads(
 
 def _decoder_spreads(s: Scenario, calibration: Calibration | None, spread: Group) -> tuple[float, float]:
     """A decoder's kernels are few and large, so they are known far better than a CNN's."""
-    if calibration and calibration.runs and calibration.gpu == s.gpu:
-        return spread["calibrated_host"], spread["fitted_decoder_device"]
+    trainer = spread["trainer"] * (s.framework == "transformers")
+    if calibration and calibration.runs and calibration.gpu == s.gpu:  # past runs show some of those settings
+        return spread["calibrated_host"], math.hypot(spread["fitted_decoder_device"], 2 / 3 * trainer)
     gpu = known_gpu(s.gpu, calibration)
     common = gpu and gpu.generation in _WELL_MEASURED and not is_graphics_chip(gpu)
     device = spread["decoder_device" if common else "rare_decoder_device"]
-    return spread["decoder_host"], math.hypot(device, spread["experts"] * bool(s.experts))
+    return spread["decoder_host"], math.hypot(device, spread["experts"] * bool(s.experts), trainer)
 
 
 def as_measured(trace: Trace, s: Scenario) -> Scenario:

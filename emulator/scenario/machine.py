@@ -14,6 +14,7 @@ from emulator.hardware.mesh import Nodes
 from emulator.scenario.defaults import node_sizes
 from emulator.scenario.fields import Scenario
 from emulator.scenario.tuned import decoder_constants
+from emulator.strategies.process import expected_maximum
 from emulator.trace.schema import Trace
 
 _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
@@ -34,7 +35,11 @@ def build_machine(
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
     usual_jitter = constants.parallel["consumer_jitter" if gpu.clocks == "above" else "jitter"]
-    jitters = (s.jitter, calibration.device.jitter if calibration else None, usual_jitter)
+    measured = calibration.device.jitter if calibration else None
+    jitter = usual_jitter if measured is None else measured
+    if sizes[1:]:  # as much more jitter between all the GPUs as would give the wait for the slowest node
+        slowest_node = constants.parallel.get("node_jitter", 0.0) * expected_maximum(len(sizes))
+        jitter += slowest_node / expected_maximum(sum(sizes))
     link, network = _beside_training(interconnect, calibration, constants)
     return Machine(
         interconnect,
@@ -42,7 +47,7 @@ def build_machine(
         constants.parallel,
         host_factor,
         device_factor,
-        jitter=next(each for each in jitters if each is not None),
+        jitter=jitter if s.jitter is None else s.jitter,
         slow_gpu=s.slow_gpu or 1.0,
         link=link,
         network=network,

@@ -14,7 +14,7 @@ from emulator.scenario.libraries import libraries_of
 
 _ROW_KERNELS = ("normalization", "reduction", "copy")
 _LINKS = ("nvlink_efficiency", "pcie_efficiency", "network_efficiency", "nvlink_slowdown", "network_slowdown")
-_PARALLEL = (*_LINKS, "jitter", "adapter_unit_launches")
+_PARALLEL = (*_LINKS, "node_jitter", "adapter_unit_launches")
 """These are the same for every decoder, since a search builds one machine for all that it tries."""
 
 

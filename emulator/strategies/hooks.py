@@ -121,7 +121,7 @@ class Hooks:
             * self.stepped_bytes
             * (1 if self.job.one_process else machine.node_gpus)
         )
-        seconds = moved / machine.constants["host_optimizer_bandwidth"]
+        seconds = moved / machine.host_optimizer_bandwidth
         yield rank.main.spend("offload", "optimizer on the CPU", seconds)
         if travels:
             rank.device.main.wait(rank.over_pcie("offload", "from host", size))

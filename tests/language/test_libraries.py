@@ -89,3 +89,8 @@ def test_no_other_model_reads_the_decoders_constants():
         return {simulate(resolve(scenario, each).job).step_seconds for each in (usual, halved)}
 
     assert (len(steps(model="resnet18")), len(steps(model="llama-3.1-8b", layers=2))) == (1, 2)
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_a_baseline_may_offload(offload):
+    assert predict(offload=offload, baseline_ms=3000).step_seconds == pytest.approx(3, rel=0.02)

@@ -29,13 +29,13 @@ first_flash_share:
   range: [0.3, 0.8]
   unit: share
   meaning: 'before PyTorch 2.1: the first FlashAttention and its Triton port, against FlashAttention-2'
-  source: Dao 2023, "FlashAttention-2", reports about twice the speed
+  source: general knowledge, unchecked; FlashAttention-2 was announced as twice as fast
 early_rocm_share:
   value: 0.7
   range: [0.45, 1]
   unit: share
   meaning: 'on AMD GPUs before PyTorch 2.3: rocBLAS on a model''s shapes, against its best shapes and hipBLASLt'
-  source: general knowledge, unchecked; GPT training on Frontier reached 32 to 38% of the peak (Dash et al. 2023)
+  source: general knowledge, unchecked; GPT training on Frontier reached 32 to 38% of the peak
 fp8_share:
   value: 0.9
   range: [0.65, 1.15]
@@ -96,11 +96,11 @@ trainer_tensor_launches:
   unit: launches
   meaning: Trainer's own Python, per parameter tensor and micro-batch, while the GPU is idle
   source: a judgement; model.train() and floating_point_ops each walk the whole model
-jitter:
-  value: 0.015
-  range: [0.004, 0.05]
+node_jitter:
+  value: 0.012
+  range: [0.003, 0.05]
   unit: share
-  meaning: standard deviation of compute time between a cluster's GPUs and steps
+  meaning: standard deviation of compute time between a cluster's nodes; every step waits for the slowest
   source: a judgement
 nvlink_efficiency:
   value: 0.95

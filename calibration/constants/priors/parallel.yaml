@@ -153,5 +153,5 @@ consumer_jitter:
 host_optimizer_bandwidth:
   value: 4.0e+10
   unit: bytes/s
-  meaning: memory traffic that a node's CPUs sustain in an offloaded optimizer step, which its ranks share
+  meaning: memory traffic of a one-GPU node's CPUs in an offloaded optimizer step; it grows as the root of the GPUs
   source: general knowledge, unchecked; 20e9 on a desktop to 100e9 on two server sockets
