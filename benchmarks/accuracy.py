@@ -10,7 +10,7 @@ from functools import cache
 from io import StringIO
 
 from benchmarks import language_accuracy
-from benchmarks.accuracy_pages import write_tables
+from benchmarks.accuracy_pages import LANGUAGE_PAGE, write_tables
 from benchmarks.language_accuracy import Tables
 from emulator.common.text import choose
 from emulator.costs.constants import default_constants
@@ -18,6 +18,7 @@ from emulator.report.text.validation import format_scores
 from emulator.studies.validation import Score, mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
 from tools.fitting import collect_garbage_rarely, start_fit
+from tools.pages import write_block
 from tools.published import published
 
 Scores = tuple[dict[str, Score], dict[str, Score], dict[str, dict[str, Score]]]
@@ -92,8 +93,10 @@ def main(names: list[str]) -> None:
         later = pool.submit(_quietly, language)
         own = report(each for each in SECTIONS if each not in language)
         text, theirs = later.result()
+        checks = pool.submit(language_accuracy.other_checks).result()
     print(f"\n{text}", end="")
     write_tables(own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2])
+    write_block(LANGUAGE_PAGE, "checks", f"```text\n{checks}\n```")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from emulator.costs.constants import Constants, default_constants
 from emulator.report.text.table import format_table
 from emulator.report.text.validation import format_memory_scores
 from emulator.scenario.language import replica_gpus
-from emulator.studies.memory_validation import judge_memory
+from emulator.studies.memory_validation import MemoryOutcome, judge_memory
 from emulator.studies.validation import MIN_ROWS, Outcome, judge
 from tools.cross_validation import interval_factor
 from tools.fit_language import LanguageFit, cluster_of, weak_scaling
@@ -70,7 +70,8 @@ def _format_weak_scaling(outcomes: list[Outcome]) -> str:
     )
 
 
-def from_names() -> Tables:
+@cache
+def _judged() -> tuple[list[Outcome], list[Outcome], list[MemoryOutcome]]:
     """A row's time and memory are worked out together, while its traces are cached."""
     peaks, timed = [], dict[str, list[Outcome]]()
     for name in ("pretrain", "finetune", "pretrain-memory", "finetune-oom"):
@@ -79,9 +80,20 @@ def from_names() -> Tables:
             if row.where in runs:
                 timed.setdefault(name, []).append(judge(runs[row.where], _without(cluster_of(row.machine))))
             peaks.append(judge_memory(row))
-    pretrain, finetune = timed["pretrain"], timed["finetune"]
-    print(format_memory_scores(list(filter(None, peaks))), end="\n\n")
-    print(_format_regrets(pretrain), _format_weak_scaling(pretrain), sep="\n\n", end="\n\n")
+    return timed["pretrain"], timed["finetune"], list(filter(None, peaks))
+
+
+def other_checks() -> str:
+    """Of memory, of the ranking of layouts, and of weak scaling."""
+    pretrain, _, peaks = _judged()
+    return "\n\n".join(
+        (format_memory_scores(peaks), _format_regrets(pretrain), _format_weak_scaling(pretrain))
+    )
+
+
+def from_names() -> Tables:
+    pretrain, finetune, _ = _judged()
+    print(other_checks(), end="\n\n")
     print(
         f"These errors ask for {interval_factor(pretrain + finetune):.2f} times the decoders' multiplier.\n"
     )

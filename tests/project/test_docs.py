@@ -80,7 +80,7 @@ def test_its_links_resolve(page):
 
 
 def test_the_pages_and_targets_that_are_named_exist():
-    folders = ("emulator", "examples", "tools", "calibration")
+    folders = ("emulator", "examples", "tools", "benchmarks", "calibration")
     sources = [
         each for folder in folders for end in ("py", "yaml") for each in (ROOT / folder).rglob(f"*.{end}")
     ]

@@ -5,16 +5,16 @@ clocks_capped: 0.832
 streaming_efficiency: 0.882
 ecc_streaming_efficiency: 0.775
 early_streaming_efficiency: 0.738  # rests on p100 alone
-cache_saving: 0.447
-normalization_bandwidth_share: 0.496
-reduction_bandwidth_share: 0.428
-copy_bandwidth_share: 0.494
+cache_saving: 0.433
+normalization_bandwidth_share: 0.493
+reduction_bandwidth_share: 0.437
+copy_bandwidth_share: 0.49
 # fp32_efficiency is frozen at its prior
 wide_fp32_efficiency: 0.754
 graphics_fp32_efficiency: 0.625
-maxwell_fp32_efficiency: 0.837
-kepler_fp32_efficiency: 0.389  # rests on gpemu-k80 alone
-fp64_efficiency: 0.858
+maxwell_fp32_efficiency: 0.836
+kepler_fp32_efficiency: 0.452  # rests on gpemu-k80 alone
+fp64_efficiency: 0.885
 halved_tensor_efficiency: 0.971
 volta_tensor_efficiency: 0.704
 ampere_tensor_efficiency: 0.784
@@ -39,19 +39,19 @@ narrow_head_share: 0.853
 attention_block_seconds: 5.07e-10
 attention_idle_elements: 9190.0  # rests on rtx-5090 alone
 winograd_saving: 0.491
-grouped_share: 0.321
-tensor_grouped_share: 0.496  # rests on timm-3090 alone
-depthwise_share: 0.236
-tile_channels: 5.06
-tensor_tile_channels: 4.76
-cudnn_fill_elements: 101000.0
-cudnn_ramp_seconds: 7.33e-05
-cudnn_call_seconds: 6.16e-06
-cudnn_bandwidth_share: 0.948
-depthwise_bandwidth_share: 0.0843
-cudnn_depthwise_bandwidth_share: 0.362  # rests on timm-3090 alone
-batch_norm_bandwidth_share: 0.674
-channels_last_batch_norm_bandwidth_share: 0.887  # rests on timm-3090 alone
-pooling_bandwidth_share: 0.325
-transposed_share: 0.73
-tf32_transposed_share: 0.571
+grouped_share: 0.295
+tensor_grouped_share: 0.489  # rests on timm-3090 alone
+depthwise_share: 0.229
+tile_channels: 3.77
+tensor_tile_channels: 5.07
+cudnn_fill_elements: 133000.0
+cudnn_ramp_seconds: 6.72e-05
+cudnn_call_seconds: 6.34e-06
+cudnn_bandwidth_share: 0.962
+depthwise_bandwidth_share: 0.0836
+cudnn_depthwise_bandwidth_share: 0.366  # rests on timm-3090 alone
+batch_norm_bandwidth_share: 0.665
+channels_last_batch_norm_bandwidth_share: 0.886  # rests on timm-3090 alone
+pooling_bandwidth_share: 0.324
+transposed_share: 0.727
+tf32_transposed_share: 0.586

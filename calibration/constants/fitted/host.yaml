@@ -1,7 +1,7 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-yearly_slowdown: 0.0603
-module_call_launches: 0.625
-convolution_launches: 14.2
-normalization_launches: 2.26
-backward_factor: 1.09
-optimizer_launches: 0.992
+yearly_slowdown: 0.0518
+# module_call_launches is frozen at its prior  # the data say less than the prior
+convolution_launches: 13.7
+normalization_launches: 2.03
+backward_factor: 1.18
+optimizer_launches: 1.04
