@@ -66,7 +66,6 @@ def command(
       gpu-emulator plan --model llama-3.1-70b --gpu h100 --gpus 64 --network ib-8x400g --global-batch 512
       gpu-emulator plan --prices prices.yaml --model llama-3.1-8b --tuning lora --tokens 50M --budget '$20'
       gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
-      gpu-emulator plan --prices prices.yaml --model gpt2 --samples 5M --budget 200 --max-global-batch 512
     """
     limits, axes = (
         parse_limits(deadline, budget, max_global_batch),

@@ -44,8 +44,10 @@ def pipeline_passes(p: Prediction, spans: Sequence[Span]) -> list[Pass]:
     times: dict[tuple[int, str, int, int], tuple[float, float]] = {}
     for span in spans if p.job.pipeline.ranks > 1 else ():
         if (label := label_of(span)) and track_group(span.track) == 1:
-            start, end = times.get(key := (stage_of(p, span.track), *label), (span.start, span.end))
-            times[key] = min(start, span.start), max(end, span.end)
+            # Where the GPU waits for launches, a span's own start is that of its last wait.
+            began = max(span.launch.began, span.launch.stream_free) if span.launch else span.start
+            start, end = times.get(key := (stage_of(p, span.track), *label), (began, span.end))
+            times[key] = min(start, began), max(end, span.end)
     return sorted((Pass(*key, *each) for key, each in times.items()), key=lambda each: each.start)
 
 

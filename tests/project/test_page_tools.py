@@ -63,9 +63,12 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
         copied(accuracy_pages, "PAGE"),
         copied(speed, "PAGE"),
     )
+    language = copied(accuracy_pages, "LANGUAGE_PAGE")
     name, mean = "DataParallel, baseline", Score(9, 0.123, 0.2, -0.01, 0.5, 0.3, 0.4, 0.6)
     pooled = Score(9, 0.321, 0.2, -0.01, 0.7, 0.3, 0.4, 0.6)
-    accuracy_pages.write_tables({name: mean}, {name: pooled}, {name: {"box": mean}})
+    names = name, "pre-training", "fine-tuning"
+    accuracy_pages.write_tables(*(dict.fromkeys(names, each) for each in (mean, pooled, {"box": mean})))
+    assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in language.read_text("utf-8")
     speed.report("speed", [("cold", "9×", "at most 2×", False)])
     speed.report("peer", [("warm", "1×", "at most 2×", True)])
     assert "| DataParallel | 12.3% | 70% |" in readme.read_text("utf-8")
