@@ -19,8 +19,6 @@ from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
 from emulator.scenario.language import replica_gpus
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
-from emulator.studies.layouts import fit
-from emulator.studies.layouts.gains import Promise, promises
 from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
 from emulator.trace.inputs import parse_input
@@ -86,6 +84,8 @@ def advise(p: Prediction) -> Advice:
 
 
 def _advise_on_memory(p: Prediction) -> Advice:
+    from emulator.studies.layouts import fit  # the search is slow to load, and most answers need none
+
     s, remedies = p.scenario, fit.ways_to_fit(p)
     found = [_suggestion(p, *each) for each in remedies]
     if not s["layers"]:
@@ -171,6 +171,8 @@ def link_share(answer: Estimate) -> float:
 
 def _most_promising(p: Prediction) -> list[_Changes]:
     """A language model takes long to simulate, so its candidates are ranked without doing so."""
+    from emulator.studies.layouts.gains import Promise, promises
+
     s, found = p.scenario, list[Promise](promises(p))
     once = ["bubble", "optimizer", "offload"]
     once += ["allreduce", "allgather", "reduce-scatter"] * (

@@ -11,7 +11,6 @@ from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, rates, wording
-from emulator.report.text.layouts import layout_name
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
@@ -66,6 +65,8 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
         "".join(align[column] for column in kept),
     )
     if predictions and all("searched" in each.basis for each in predictions):
+        from emulator.report.text.layouts import layout_name
+
         names = ["best layout", *(layout_name(each.scenario) for each in predictions)]
         return [[*row, name] for row, name in zip(rows, names, strict=True)], align + "l"
     return rows, align
