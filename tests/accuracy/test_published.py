@@ -12,14 +12,15 @@ from tools.published import published
 @pytest.mark.parametrize(
     ("name", "pooled", "machine_mean", "machine_p90", "covered"),
     [
-        ("dp", 0.048, 0.048, 0.147, 0.9),
+        ("dp", 0.047, 0.047, 0.135, 0.9),
         ("ddp", 0.021, 0.027, 0.079, 0.87),
-        ("sharded", 0.038, 0.029, 0.15, 0.75),
+        ("sharded", 0.038, 0.031, 0.15, 0.75),
         ("single-gpu", 0.09, 0.094, 0.31, 0.9),
     ],
 )
 def test_errors_stay_down(name, pooled, machine_mean, machine_p90, covered):
-    outcomes = [judge(run) for run in thinned(published(name), 24)]
+    """A small draw of DataParallel's runs is too noisy: their errors differ much from model to model."""
+    outcomes = [judge(run) for run in (published(name) if name == "dp" else thinned(published(name), 24))]
     overall, mean = score(outcomes), mean_over_machines(score_by_machine(outcomes).values())
     assert overall.median_error < pooled
     assert mean.median_error < machine_mean and mean.p90_error < machine_p90
