@@ -60,10 +60,6 @@ def _weights(runs: Sequence[MeasuredRun]) -> Floats:
     )
 
 
-def log_errors(runs: Iterable[MeasuredRun], constants: Constants) -> Floats:
-    return np.array([run.log_error(constants) for run in runs])
-
-
 class Watched(Group):
     """Notes which constants are read."""
 

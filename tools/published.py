@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
+from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.hardware.gpus import find_gpu
-from emulator.scenario.file import read_scenarios
+from emulator.scenario.file import Row, read_scenarios
 from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
+
+_Run = TypeVar("_Run")
+
+
+def _read(name: str, runs_of: Callable[[list[Row], str], tuple[list[_Run], list[InputError]]]) -> list[_Run]:
+    path = str(data_folder("calibration") / "runs" / f"{name}.csv")
+    runs, errors = runs_of(read_scenarios(path), path)
+    if errors:
+        raise errors[0]
+    return runs
 
 
 @cache
 def published(name: str) -> tuple[MeasuredRun, ...]:
     """`dp`, `ddp`, `sharded`, `off-nominal`, `single-gpu`, `pretrain` or `finetune`."""
-    path = str(data_folder("calibration") / "runs" / f"{name}.csv")
-    runs, errors = measured_runs(read_scenarios(path), path)
-    if errors:
-        raise errors[0]
-    return tuple(runs)
+    return tuple(_read(name, measured_runs))
 
 
 def published_memory(name: str) -> list[MemoryRun]:
     """Of `pretrain`, `finetune`, `pretrain-memory` or `finetune-oom`."""
-    path = str(data_folder("calibration") / "runs" / f"{name}.csv")
-    runs, errors = memory_runs(read_scenarios(path), path)
-    if errors:
-        raise errors[0]
-    return runs
+    return _read(name, memory_runs)
 
 
 @cache

@@ -20,6 +20,11 @@ class OptimizerCost:
     state_dtype: Dtype | None = None
     """Where it is not the parameters' own."""
 
+    @property
+    def fused_traffic(self) -> int:
+        """As `traffic`, in one pass, as on a CPU: it reads gradients, and reads and writes the rest."""
+        return 3 + 2 * self.state
+
 
 OPTIMIZERS = {
     # _multi_tensor_sgd: mul_ and add_ on the momentum, add_ on the weights.

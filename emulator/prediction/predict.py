@@ -237,11 +237,9 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         estimate=own,
         one_gpu=alone,
     )
-    if (prediction.mfu or 0) > 1 + (s.precision == "fp8"):
+    if s.has_baseline and (prediction.mfu or 0) > 1 + (s.precision == "fp8"):
         doubt = "This is faster than the GPUs' peak rate allows. Check what the baseline was measured with."
-        prediction = (
-            replace(prediction, warnings=(*prediction.warnings, doubt)) if s.has_baseline else prediction
-        )
+        prediction = replace(prediction, warnings=(*prediction.warnings, doubt))
     return _with_what_if(prediction, setup) if s.method or s.schedule else prediction
 
 

@@ -116,11 +116,8 @@ class Hooks:
         yield from rank.main.wait(*rank.device.mark, *rank.host.queue("to host").mark)
         if travels:
             yield from rank.main.wait(rank.over_pcie("offload", "to host", size))
-        moved = (
-            (3 + 2 * OPTIMIZERS[optimizer].state)  # it reads gradients, and reads and writes the rest
-            * self.stepped_bytes
-            * (1 if self.job.one_process else machine.node_gpus)
-        )
+        processes = 1 if self.job.one_process else machine.node_gpus
+        moved = OPTIMIZERS[optimizer].fused_traffic * self.stepped_bytes * processes
         seconds = moved / machine.host_optimizer_bandwidth
         yield rank.main.spend("offload", "optimizer on the CPU", seconds)
         if travels:

@@ -94,7 +94,7 @@ def state_of(job: Job, held: Held, expert: bool = False, times: int = 1) -> Stat
         kept, scratch, on_host = weights + optimizer, stepped * cost.scratch * (not fsdp), 0.0
     else:
         processes = 1 if job.one_process else machine.node_gpus
-        moved = (3 + 2 * cost.state) * stepped * processes * bool(cost.traffic)
+        moved = cost.fused_traffic * stepped * processes * bool(cost.traffic)
         step = moved / machine.host_optimizer_bandwidth
         if here and cost.traffic and held.trained_bytes:
             step += (
