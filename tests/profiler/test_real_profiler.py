@@ -1,5 +1,7 @@
 """What the installed torch's profiler writes on the CPU, against torch's own counts."""
 
+import json
+
 import pytest
 
 from emulator.capture.profiler.importer import import_profile
@@ -7,6 +9,19 @@ from emulator.sim.replay import replay
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+
+def set_even_clock(path):
+    """Keeps the events' order and nesting, and drops their times: on a busy machine, any step may look like warm-up."""
+    profile = json.loads(path.read_text())
+    spans = [each for each in profile["traceEvents"] if "ts" in each]
+    ends = [round(each["ts"] + each.get("dur", 0), 3) for each in spans]
+    ticks = {time: tick for tick, time in enumerate(sorted({*ends, *(each["ts"] for each in spans)}))}
+    for each, end in zip(spans, ends, strict=True):
+        each["ts"] = ticks[each["ts"]]
+        if "dur" in each:
+            each["dur"] = ticks[end] - each["ts"]
+    path.write_text(json.dumps(profile))
 
 
 def profile(path, model, inputs, **options):
@@ -25,6 +40,7 @@ def profile(path, model, inputs, **options):
             nn.functional.cross_entropy(model(batch), target).backward()
             optimizer.step()
             profiler.step()
+    set_even_clock(path)
     return import_profile([path])
 
 
