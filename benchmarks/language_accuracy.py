@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -57,6 +57,14 @@ def _format_regrets(outcomes: list[Outcome]) -> str:
     return format_table([["our first choice over the fastest", "sweeps", "mean", "worst"], *rows], "lrrr")
 
 
+def _format_verdicts(peaks: list[MemoryOutcome]) -> str:
+    counts = Counter((each.fits, each.close_call, each.run.ran_out) for each in peaks)
+    names = {"fits": (True, False), "fits, a close call": (True, True)}
+    names |= {"does not fit, a close call": (False, True), "does not fit": (False, False)}
+    rows = [[name, *(str(counts[(*key, out)]) for out in (False, True))] for name, key in names.items()]
+    return format_table([["we said", "ran", "ran out"], *rows], "lrr")
+
+
 def _format_weak_scaling(outcomes: list[Outcome]) -> str:
     predicted, growth = {each.run: each.predicted for each in outcomes}, defaultdict(list)
     for few, many in weak_scaling(predicted):
@@ -87,7 +95,12 @@ def other_checks() -> str:
     """Of memory, of the ranking of layouts, and of weak scaling."""
     pretrain, _, peaks = _judged()
     return "\n\n".join(
-        (format_memory_scores(peaks), _format_regrets(pretrain), _format_weak_scaling(pretrain))
+        (
+            format_memory_scores(peaks),
+            _format_verdicts(peaks),
+            _format_regrets(pretrain),
+            _format_weak_scaling(pretrain),
+        )
     )
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from emulator.costs.constants import Group
-from emulator.costs.lifetimes import saved_tensors
+from emulator.costs.lifetimes import footprint_of, saved_tensors
 from emulator.hardware.recorded import RecordedMemory
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
@@ -22,10 +23,16 @@ _MOST_CUT = 0.9
 class MemoryUse:
     peaks: list[Memory]
     """Per GPU of the process, or per rank of the pipeline."""
-    usable: float
     job: Job = field(repr=False)
-    held_share: float = 0.0
-    """Of the activations, that the allocator holds a second time."""
+    overhead: Group = field(repr=False)
+
+    @cached_property
+    def usable(self) -> float:
+        return usable_bytes(self.job, self.overhead)
+
+    @cached_property
+    def needed(self) -> float:
+        return _needed(self.job, self.peaks, self.overhead)
 
     @cached_property
     def per_gpu(self) -> list[Memory]:
@@ -47,16 +54,32 @@ class MemoryUse:
 
     @property
     def fits(self) -> bool:
-        return _needed(self.peaks, self.held_share) <= self.usable
+        return self.needed <= self.usable
+
+    @property
+    def close_call(self) -> bool:
+        """Whether the verdict could as well be the other one."""
+        return abs(self.needed / self.usable - 1) < self.overhead["close_call_share"]
 
     @cached_property
     def max_batch_per_gpu(self) -> int:
         """0 if not even one sample fits."""
-        return _largest_batch(self.job, _needed(self.peaks, self.held_share), self.usable, self.held_share)
+        return _largest_batch(self.job, self.needed, self.usable, self.overhead)
 
 
-def _needed(peaks: list[Memory], held_share: float) -> float:
-    return max(each.total + held_share * each.parts.get("activations", 0.0) for each in peaks)
+def _needed(job: Job, peaks: list[Memory], overhead: Group) -> float:
+    """The peak, and what the allocator cannot reuse yet. The host is never more than one pass ahead of its GPU."""
+    if not job.habits.holds_gathers:
+        return max(each.total for each in peaks)
+
+    def held(rank: int, peak: Memory) -> float:
+        stages = job.pipeline.stages[rank :: job.pipeline.ranks]
+        passes = [footprint_of(each, job.batch.size, True).during[:, 0].max() for each in stages]
+        return min(peak.parts.get("activations", 0.0), float(max(passes, default=math.inf)))
+
+    return max(
+        each.total + overhead["held_gathers_share"] * held(rank, each) for rank, each in enumerate(peaks)
+    )
 
 
 def usable_bytes(job: Job, overhead: Group) -> float:
@@ -70,8 +93,7 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     known = job.machine.recorded.memory or len(saved_tensors(job.workload.table))
     if job.workload.trace.measurements and not known:
         return None
-    held_share = overhead["held_gathers_share"] * job.habits.holds_gathers
-    return MemoryUse(peaks_of(job), usable_bytes(job, overhead), job, held_share)
+    return MemoryUse(peaks_of(job), job, overhead)
 
 
 def peaks_of(job: Job) -> list[Memory]:
@@ -111,12 +133,12 @@ def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:
     return RecordedMemory(fixed, (gap - fixed) / job.device_batch)
 
 
-def _largest_batch(job: Job, used: float, usable: float, held_share: float) -> int:
+def _largest_batch(job: Job, used: float, usable: float, overhead: Group) -> int:
     """Memory is nearly linear in the batch, so secants close in within a few tries."""
 
     def needed(batch: int) -> float:
-        size = batch * (job.machine.gpus if job.one_process else 1)
-        return _needed(peaks_of(job.with_batch(size=size)), held_share)
+        other = job.with_batch(size=batch * (job.machine.gpus if job.one_process else 1))
+        return _needed(other, peaks_of(other), overhead)
 
     previous, latest = (job.device_batch, used), (1, used if job.device_batch == 1 else needed(1))
     if latest[1] > usable:

@@ -14,6 +14,7 @@ from emulator.prediction.bottleneck import find_bottleneck, slower_link
 from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.estimate import epoch_of as epoch_of
+from emulator.prediction.memory import MemoryUse
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
 from emulator.prediction.size import ModelSize, model_size, offloaded_bytes
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
@@ -28,6 +29,7 @@ KEYS = (
     *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
     *("phases", "resources", "bottleneck"),
     *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
+    "memory_close_call",
     *(
         "peak_memory_bytes",
         "stage_memory_bytes",
@@ -156,6 +158,12 @@ class Prediction:
         memory = self.estimate.memory
         return memory.max_batch_per_gpu if memory and self.batch_known else None
 
+    @property
+    def memory_close_call(self) -> bool | None:
+        """Whether the need is so near the GPU's memory that `fits_memory` may be wrong."""
+        memory = self.estimate.memory
+        return memory.close_call if memory else None
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
         return {name: _plain(getattr(self, name)) for name in KEYS}
@@ -191,9 +199,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     alone = own if job.machine.gpus == 1 else _on_one_gpu(asked, setup, size)
     epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
     if memory and not memory.fits:
-        most = memory.max_batch_per_gpu
-        fix = f"At most {most:,} per GPU would." if most else "A smaller batch alone would not help."
-        warnings.append(f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}")
+        warnings.append(_does_not_fit(memory, capacity))
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
     interconnect, peak = job.machine.interconnect, job.workload.gpu.half_flops
@@ -241,6 +247,17 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         doubt = "This is faster than the GPUs' peak rate allows. Check what the baseline was measured with."
         prediction = replace(prediction, warnings=(*prediction.warnings, doubt))
     return _with_what_if(prediction, setup) if s.method or s.schedule else prediction
+
+
+def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
+    most = memory.max_batch_per_gpu
+    if memory.close_call:
+        return (
+            f"This does not fit in {format_bytes(capacity)} by our count, but it is a close call, and may run. "
+            "Try it, with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        ) + f" At most {most:,} per GPU would fit." * bool(most)
+    fix = f"At most {most:,} per GPU would." if most else "A smaller batch alone would not help."
+    return f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}"
 
 
 def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:

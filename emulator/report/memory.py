@@ -14,7 +14,8 @@ Group = tuple[str, Mapping[str, float]]
 def peak_text(p: Prediction) -> str:
     if not p.peak_memory_bytes:
         return "unknown"
-    return format_bytes(p.peak_memory_bytes) + ("" if p.fits_memory else " (does not fit)")
+    remark = " (a close call)" * bool(p.memory_close_call) if p.fits_memory else " (does not fit)"
+    return format_bytes(p.peak_memory_bytes) + remark
 
 
 def memory_text(p: Prediction) -> str:
@@ -27,10 +28,11 @@ def memory_text(p: Prediction) -> str:
     elif len(used) > 1:
         others = format_bytes(max(used[1:]))
         text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
+    doubt = ", but it is a close call" * bool(p.memory_close_call)
     if p.fits_memory:
-        return f"{text} of {capacity}"
+        return f"{text} of {capacity}" + f": fits{doubt}" * bool(doubt)
     narrowly = p.peak_memory_bytes < p.memory_capacity_bytes
-    return f"{text} of {capacity}: does not fit" + " beside CUDA's own overhead" * narrowly
+    return f"{text} of {capacity}: does not fit" + " beside CUDA's own overhead" * narrowly + doubt
 
 
 def memory_groups(p: Prediction) -> list[Group]:

@@ -37,6 +37,7 @@ class MemoryOutcome:
     run: MemoryRun
     predicted: float
     fits: bool
+    close_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def judge_memory(run: MemoryRun, constants: Constants | None = None) -> MemoryOu
         use = memory_use(setup.job, setup.constants.overhead)
     except InputError as error:
         raise InputError(str(error), run.where) from None
-    return MemoryOutcome(run, use.most, use.fits) if use else None
+    return MemoryOutcome(run, use.most, use.fits, use.close_call) if use else None
 
 
 def score_memory(outcomes: Sequence[MemoryOutcome]) -> MemoryScore:

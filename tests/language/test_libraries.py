@@ -66,6 +66,22 @@ def test_held_gathers_change_the_verdict_and_not_the_peak():
     assert (old.fits_memory, new.fits_memory) == (False, True)
 
 
+def test_held_gathers_are_those_of_one_pass_and_not_of_all_in_a_pipeline():
+    """Korthikanti et al. 2022, table 5, ran this."""
+    shape = {"model": "gpt", "layers": 96, "hidden": 12288, "heads": 96, "vocab": 51200, "seq_len": 2048}
+    layout = {"gpus": 64, "network": "ib-8x200g", "tp": 8, "pp": 8, "virtual_stages": 3, "accumulation": 64}
+    code = {"strategy": "ddp", "precision": "amp", "sequence_parallel": True, "torch_version": "1.11"}
+    assert predict(**shape, **layout, **code, attention="unfused", recompute="selective").fits_memory
+
+
+def test_a_verdict_near_the_limit_is_a_close_call_on_both_sides():
+    most = predict(tuning="lora").max_batch_per_gpu
+    answers = [predict(tuning="lora", batch_per_gpu=each) for each in (most // 2, most, most + 1, 2 * most)]
+    verdicts = [(p.fits_memory, p.to_dict()["memory_close_call"], "close call" in str(p)) for p in answers]
+    assert verdicts == [(True, False, False), (True, True, True), (False, True, True), (False, False, False)]
+    assert ["would not run" in " ".join(p.warnings) for p in answers] == [False, False, False, True]
+
+
 def test_qlora_in_16_bits_keeps_attention_there():
     lora, qlora = (predict(tuning=each, precision="bf16", batch_per_gpu=8) for each in ("lora", "qlora"))
     assert 0.9 < qlora.step_seconds / lora.step_seconds < 1.1

@@ -28,6 +28,11 @@ held_gathers_share:
   value: 1
   unit: share
   meaning: >-
-    of the activations, that the allocator reserves once more under sequence parallelism before PyTorch 2.8:
+    of one pass's activations, that the allocator reserves once more under sequence parallelism before PyTorch 2.8:
     record_stream kept each gathered tensor until the GPU had caught up with the host
   source: nanotron's and torchtitan's published runs reserved 0.7 to 1.2 times their activations more than they allocate
+close_call_share:
+  value: 0.1
+  unit: share
+  meaning: of the usable memory; a need that is nearer to it than this, on either side, makes the verdict a close call
+  source: the published runs within it went either way; `make accuracy` counts them

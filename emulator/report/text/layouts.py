@@ -121,8 +121,10 @@ def cautions(plan: Plan, layouts: Layouts) -> list[str]:
             f"{', '.join(others)}. If that much matters, time a few steps of each."
         )
     memory = _estimate(best).memory
-    if memory and memory.most > 0.95 * memory.usable:
-        sentences.append("It fits with under 5% to spare, which is within the error of the memory estimate.")
+    if memory and memory.close_call:
+        sentences.append(
+            "It fits, but it is a close call: what is left is within the error of the memory estimate."
+        )
     return sentences
 
 
