@@ -178,7 +178,7 @@ def _passes(
 ) -> Passes:
     trace, (host, device) = workload.trace, _times(workload, batch, gradients)
     if defers:
-        now = np.bincount(_weight_gradient_rows(trace), minlength=len(host)) == 0
+        now = np.bincount(weight_gradient_rows(trace), minlength=len(host)) == 0
         host, device = host * now, device * now
     host, device, traffic = folded(trace, host, device, prices) if prices else (host, device, {})
     own = [
@@ -223,7 +223,7 @@ def _each_parameter(workload: Workload, phase: str, name: str, work: GradientWor
 
 
 @lru_cache(maxsize=512)
-def _weight_gradient_rows(trace: Trace) -> Indices:
+def weight_gradient_rows(trace: Trace) -> Indices:
     rows = [
         row
         for row, each in enumerate(trace.primitives)
@@ -236,7 +236,7 @@ def _weight_gradient_rows(trace: Trace) -> Indices:
 
 @lru_cache(maxsize=512)
 def _weight_gradients(workload: Workload, batch: float) -> tuple[Segment, float]:
-    trace, rows = workload.trace, _weight_gradient_rows(workload.trace)
+    trace, rows = workload.trace, weight_gradient_rows(workload.trace)
     host, device = (float(each[rows].sum()) for each in workload.times(batch))
     read = {i for row in rows for i in trace.primitives[row].reads if trace.tensors[i].scale != FIXED}
     segment = even_segment("backward", "weight gradients", host, device, len(rows))

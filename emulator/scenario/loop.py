@@ -12,7 +12,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.libraries import libraries_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
-from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision
+from emulator.strategies.job import Batch, Degrees, Exchange, Habits, Job, Pipeline, Precision
 from emulator.strategies.registry import strategy_kind
 from emulator.trace.schema import DTYPE_BYTES
 
@@ -57,11 +57,15 @@ def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
     return bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) * width / tp
 
 
-def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
+def exchange_of(s: Scenario) -> Exchange:
     """Megatron synchronises after each exchange (p2p_communication.py), but since 2023 not when it interleaves."""
     looped, megatron = s.pp_schedule in ("interleaved", "zero-bubble"), s.framework == "megatron"
-    overlapped = looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0))
-    tied = tied_bytes(s, s.tp or 1, precision)
-    exchange = "overlapped" if overlapped else "synchronized" if megatron else "blocking"
-    scatters = megatron and not (libraries_of(s).megatron_core or s.sequence_parallel)
+    if looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0)):
+        return "overlapped"
+    return "synchronized" if megatron else "blocking"
+
+
+def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
+    tied, exchange = tied_bytes(s, s.tp or 1, precision), exchange_of(s)
+    scatters = s.framework == "megatron" and not (libraries_of(s).megatron_core or s.sequence_parallel)
     return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)  # type: ignore[arg-type]

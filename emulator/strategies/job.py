@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound="Strategy")
 Backend = Literal["nccl", "gloo"]
+Exchange = Literal["overlapped", "blocking", "synchronized"]
 Offload = Literal["none", "optimizer", "all"]
 
 
@@ -138,7 +139,7 @@ class Pipeline:
     """In the model's order; rank r holds every `ranks`-th from the r-th. Empty without a pipeline."""
     ranks: int = 1
     schedule: Schedule = "1f1b"
-    exchange: Literal["overlapped", "blocking", "synchronized"] = "blocking"
+    exchange: Exchange = "blocking"
     """What waits for a send: nothing, the stream, or the host too."""
     tied_bytes: float = 0.0
     """The gradient of an embedding that the first and the last stage both hold."""

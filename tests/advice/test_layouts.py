@@ -12,6 +12,7 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Search
 from emulator.studies.layouts.space import Space
 
@@ -68,11 +69,24 @@ def test_no_bound_is_above_what_the_simulator_gives(fields):
         except emulator.InputError:  # such as recomputation on a stage that holds only the head
             continue
         for layout in path:
-            bound = bounds.of(layout)
+            bound = bounds.of(layout, played=bool(layout.pp_schedule))
             shares = bound.seconds / answer.step_seconds, bound.bytes / answer.memory.most
             assert max(shares) <= 1, layout
         tightest = tuple(map(max, tightest, shares))
     assert min(tightest) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("framework", "schedule", "stages"),
+    [("megatron", "1f1b", 1), ("megatron", "interleaved", 2), ("torchtitan", "zero-bubble", 1)],
+)
+def test_a_bound_sees_a_slow_network_between_the_middle_stages(framework, schedule, stages):
+    fields = SMALL | TWO_NODES | {"layers": 16, "network": "eth-1g", "framework": framework, "pp": 8}
+    scenario = make_scenario(fields | {"pp_schedule": schedule, "virtual_stages": stages})
+    answer = Estimate(resolve(scenario))
+    bound = Bounds(Space(scenario)).of(Layout.of(answer.setup.scenario), played=True)
+    assert answer.resources["network"] > 0.1 * answer.step_seconds
+    assert 0.9 < bound.seconds / answer.step_seconds <= 1
 
 
 def steps_that_fit(fields, axes):
@@ -119,7 +133,9 @@ def test_it_finds_what_brute_force_finds(fields, axes):
 def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
     fields = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 32, "network": "eth-100g", "seq_len": 4096}
     fields |= {"global_batch": 128}
-    found = Search(Space(make_scenario(fields))).fastest(effort=9_000)
+    search = Search(Space(make_scenario(fields)))
+    found = search.fastest(effort=9_000)
+    assert search.unexplored > 0.95 * found.seconds
     assert found.seconds <= emulator.predict(**fields, pp=4, strategy="ddp").step_seconds
 
 

@@ -32,7 +32,7 @@ def _in_doubt(search: Search, found: Found) -> bool:
 
 
 def _fastest(search: Search, limit: float = math.inf) -> Found | None:
-    """It tries harder where much may be left to gain, as on a slow network, where the bounds are loose."""
+    """It tries harder where much may be left to gain, as where the host or shared links loosen the bounds."""
     found = search.fastest(FASTEST_EFFORT, limit)
     if found and _in_doubt(search, found):
         return search.fastest(3 * FASTEST_EFFORT, found.seconds) or found

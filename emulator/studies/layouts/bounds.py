@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,14 +18,15 @@ from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
 from emulator.scenario.build import job_on
 from emulator.scenario.libraries import libraries_of
-from emulator.scenario.loop import tied_bytes
+from emulator.scenario.loop import exchange_of, tied_bytes
 from emulator.scenario.stages import stage_layers
 from emulator.sim.world import World
 from emulator.strategies.job import Job, Pipeline
 from emulator.strategies.process import Host
-from emulator.strategies.schedules import round_size
+from emulator.strategies.schedules import Schedule, round_size
 from emulator.studies.layouts import pieces
 from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.paths import Shape, rank_ends
 from emulator.studies.layouts.pieces import Piece, Pieces
 from emulator.studies.layouts.space import Space
 from emulator.studies.layouts.state import State, state_of
@@ -52,14 +53,14 @@ class _Rank(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _telling_ranks(layers: int, ranks: int, stages: int, framework: str) -> tuple[_Rank, ...]:
-    """The two ends of a pipeline, and the first and last of those with most layers."""
+def _telling_ranks(layers: int, ranks: int, stages: int, framework: str, slowest: int) -> tuple[_Rank, ...]:
+    """The two ends of a pipeline, the first and last of those with most layers, and the slowest sender."""
     counts = stage_layers(layers, ranks * stages, framework)
     totals = [sum(counts[rank::ranks]) for rank in range(ranks)]
     fullest = [rank for rank in range(ranks) if totals[rank] == max(totals)]
     return tuple(
         _Rank(rank, tuple(counts[rank::ranks]), sum(counts[:rank]), rank == 0, rank == ranks - 1)
-        for rank in sorted({0, fullest[0], fullest[-1], ranks - 1})
+        for rank in sorted({0, fullest[0], fullest[-1], slowest, ranks - 1})
     )
 
 
@@ -74,6 +75,11 @@ def _layers_in_flight(layout: Layout, rank: _Rank) -> int:
     return (
         size * sum(rank.chunks[each % stages] for each in range(rounds)) + rest * rank.chunks[rounds % stages]
     )
+
+
+def shape_of(layout: Layout) -> Shape:
+    schedule = cast(Schedule, layout.pp_schedule)
+    return Shape(schedule, layout.pp, layout.virtual_stages or 1, layout.accumulation)
 
 
 def _wraps_ends(job: Job) -> bool:
@@ -94,6 +100,7 @@ class Bounds:
             self.factor = Host(World()).use(setup.job, 1, 0)[0].factor
         self._probe, self._pieces = cache(self._make_probe), cache(self._make_pieces)
         self._state, self._send = cache(self._make_state), cache(self._make_send)
+        self._sends = cache(self._make_sends)
         self._states, self._of_workload = cache(self._make_states), dict[tuple[Workload, int], Pieces]()
 
     def _make_probe(self, layout: Layout) -> Job:
@@ -155,7 +162,32 @@ class Bounds:
             adapters += queues[-1] * send.network_load
         return max(*queues, adapters)
 
-    def of(self, layout: Layout) -> Bound:
+    def _make_sends(self, joined: Layout, size: int) -> tuple[float, ...]:
+        """Each rank's, forward and then back."""
+        sends = (self._send(joined, size, rank, step) for rank in range(joined.pp) for step in (1, -1))
+        return tuple(each.seconds for each in sends) if joined.pp > 1 else ()
+
+    def _rank_ends(self, layout: Layout, joined: Layout, parts: Pieces) -> list[float]:
+        shape, passes = shape_of(layout), list[float]()
+        counts = stage_layers(self.layers, shape.ranks * shape.stages, layout.framework)
+        exchange = exchange_of(
+            replace(self.space.full, framework=layout.framework, pp_schedule=shape.schedule)
+        )
+        # A host that waits for every transfer cannot launch a pass ahead of time.
+        host = self._states(joined)[0].machine.host_factor * (exchange == "synchronized")
+        for stage, layers in enumerate(counts):
+            own = Piece(*np.dot((stage == 0, layers, stage == len(counts) - 1), parts).tolist())
+            put_off = own.weights * (shape.schedule == "zero-bubble")
+            passes += (
+                max(own.forward * self.factor, own.forward_host * host),
+                max((own.backward - put_off) * self.factor, (own.host - own.forward_host) * host),
+                put_off * self.factor,
+            )
+        blocking = exchange != "overlapped"
+        return rank_ends(shape, tuple(passes), self._sends(joined, layout.batch_per_gpu), blocking)
+
+    def of(self, layout: Layout, played: bool = False) -> Bound:
+        """`played` also follows a pipeline's schedule pass by pass, which is tighter and takes longer."""
         first, layer, head = self._pieces(self._traced(layout), layout.batch_per_gpu)
         if layout.recompute is None:
             first, layer, head = first._replace(saved=0.0), layer._replace(saved=0.0), Piece()
@@ -166,11 +198,14 @@ class Bounds:
             state = self._state(self._joined(layout), False, most, False) if layout.offload else State()
             seconds = layout.accumulation * passes * self.factor * _SLACK
             return Bound(seconds, state.kept + state.gradients, state.on_host)
-        ranks = _telling_ranks(self.layers, layout.pp, layout.virtual_stages or 1, layout.framework)
         joined = self._joined(layout)
+        sends = self._sends(joined, layout.batch_per_gpu)
+        slowest = max(range(layout.pp - 1), key=lambda rank: sends[2 * rank], default=0)
+        ranks = _telling_ranks(self.layers, layout.pp, layout.virtual_stages or 1, layout.framework, slowest)
+        ends = self._rank_ends(layout, joined, parts) if played else [0.0] * layout.pp
         states = [self._state(joined, each.first, sum(each.chunks), each.last) for each in ranks]
         return Bound(
-            _SLACK * self._seconds(layout, joined, parts, ranks, states),
+            _SLACK * self._seconds(layout, joined, parts, ranks, states, ends),
             _MEMORY_SLACK
             * max(self._bytes(layout, joined, parts, *each) for each in zip(ranks, states, strict=True)),
             max(each.on_host for each in states),
@@ -189,7 +224,13 @@ class Bounds:
         )
 
     def _seconds(
-        self, layout: Layout, joined: Layout, parts: Pieces, ranks: tuple[_Rank, ...], states: list[State]
+        self,
+        layout: Layout,
+        joined: Layout,
+        parts: Pieces,
+        ranks: tuple[_Rank, ...],
+        states: list[State],
+        ends: list[float],
     ) -> float:
         """A rank waits for its first micro-batch and does all its work. Its last gradient then goes back."""
         (first, layer, head), count, job = parts, layout.accumulation, self._states(joined)[0]
@@ -213,15 +254,13 @@ class Bounds:
             way = rank.before * layer.forward + first.forward * (not rank.first)
             way += (rank.before * layer.backward + first.backward * (not rank.first)) * (not deferred)
             on_host = count * host * job.machine.host_factor * (not job.strategy.one_process)
-            paths.append(max(busy + way * factor, on_host - state.step_seconds))
+            paths.append(max(busy + way * factor, on_host - state.step_seconds, ends[rank.number]))
         stepping = min(each.step_seconds for each in states)
         if layout.pp == 1:
             return max(paths) + stepping
-        tied, ends = (
-            tied_bytes(self.space.full, layout.tp, job.precision),
-            job.mesh.between_stages(0, layout.pp - 1),
-        )
-        summing = job.machine.traffic("allreduce", tied, ends).seconds if tied else 0.0
+        tied = tied_bytes(self.space.full, layout.tp, job.precision)
+        pair = job.mesh.between_stages(0, layout.pp - 1)
+        summing = job.machine.traffic("allreduce", tied, pair).seconds if tied else 0.0
         layers, stage = ranks[0].chunks[0], self._state(joined, True, ranks[0].chunks[0], False)
         forward, backward = ((layers * layer[i] + first[i]) * factor for i in range(2))
         others = sum(ranks[0].chunks[1:]) * (round_size(layout.pp, count) or count) * factor
@@ -229,7 +268,7 @@ class Bounds:
             layout, job, stage, states[0], forward, backward, others * (1 + deferred), layer
         )
         if deferred:  # the first rank need not be the last to finish
-            return max(paths[0] + exposed, *paths) + summing + stepping
+            return max(paths[0] + exposed, *paths, *ends) + summing + stepping
         return max(paths) + exposed + summing + states[0].step_seconds
 
     def _exposed(

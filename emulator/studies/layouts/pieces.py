@@ -11,7 +11,7 @@ from emulator.costs.lifetimes import footprint_of
 from emulator.costs.split import Price, exchanges_of, folded
 from emulator.costs.table import Floats, Indices
 from emulator.costs.weights import StoredAs, Weight
-from emulator.costs.workload import KEEP_GRADIENT, Workload
+from emulator.costs.workload import KEEP_GRADIENT, Workload, weight_gradient_rows
 from emulator.hardware.mesh import Axis
 from emulator.strategies.job import Job
 from emulator.trace.blocks import repeated_blocks
@@ -26,6 +26,10 @@ class Piece(NamedTuple):
     forward: float = 0.0
     backward: float = 0.0
     host: float = 0.0
+    forward_host: float = 0.0
+    """The part of `host` that launches forward."""
+    weights: float = 0.0
+    """The part of backward that a zero-bubble schedule puts off."""
     saved: float = 0.0
     """Bytes of activations that forward leaves. For the head: the most that it ever adds."""
 
@@ -88,9 +92,9 @@ def layered(job: Job, size: int, factor: float, windows_differ: bool) -> Pieces:
     """Of a decoder with `PROBED_LAYERS`. Where windows differ, every layer is taken to be the cheaper kind."""
     region, first_end, second_end = _regions(job.workload.trace)
     (host, device), backward = _times(job, size, factor), job.workload.table.backward
-    sums = np.array(
-        [np.bincount(region, each, 4) for each in (device * ~backward, device * backward, host)]
-    ).T
+    weights = device * np.bincount(weight_gradient_rows(job.workload.trace), minlength=len(device))
+    columns = device * ~backward, device * backward, host, host * ~backward, weights
+    sums = np.array([np.bincount(region, each, 4) for each in columns]).T
     cheaper = np.minimum(sums[1], sums[2]) if windows_differ else sums[2]
     footprint = footprint_of(job.workload, size, True)
     left = float(footprint.after[second_end, 0])

@@ -13,7 +13,7 @@ from emulator.common.errors import InputError
 from emulator.common.units import GIB
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
-from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.bounds import Bounds, shape_of
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space
 
@@ -21,7 +21,8 @@ HOST_BYTES_PER_GPU = 256 * GIB
 """The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
 _ROOMY = 0.9
 """A bound on memory below this share of what is usable nearly always means a fit."""
-_LOOSE = 0.05
+_MOST_PLAYED = 50_000
+"""Passes. A longer schedule takes as long to follow as its first rounds do to simulate."""
 _PATIENCE = 4
 """While nothing has been found to fit, the effort may be this many times what was allowed."""
 _NO_LAYOUT = (
@@ -34,10 +35,6 @@ def effort_of(layout: Layout, layers: int) -> int:
     """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
     stages = layout.pp * (layout.virtual_stages or 1)
     return stages * min(layout.accumulation, 4 * layout.pp) + (20 * layers // layout.pp if layers else 100)
-
-
-def _kind(layout: Layout) -> tuple[object, ...]:
-    return layout.family, layout.sharding, layout.offload, layout.pp_schedule, layout.virtual_stages
 
 
 def _without_activations(layout: Layout) -> Layout:
@@ -68,8 +65,7 @@ class Search:
         self.simulated: dict[Layout, Estimate] = {}
         self._timed, self._too_large = set[Layout](), set[Layout]()
         self._errors: list[InputError] = []
-        self._missed: dict[tuple[object, ...], float] = {}
-        """By kind: the least by which a step exceeded its bound."""
+        self._played: dict[Layout, float] = {}
         self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
         self._roots = self._bounded(space.roots(), 0.0)
 
@@ -120,14 +116,11 @@ class Search:
         heap = [node for node in self._roots if node[0] < limit and (not among or among(node[2]))]
         heapq.heapify(heap)
         best, started, self.unexplored, room = None, self.spent, math.inf, 0.0
-        put_off, hopeful_first = list[_Node](), True
-        while True:
-            if not heap or heap[0][0] >= limit * (1 - self.tolerance * bool(best)):
-                if not put_off:
-                    break
-                heap, put_off, hopeful_first = sorted(put_off), [], False
+        while heap and heap[0][0] < limit * (1 - self.tolerance * bool(best)):
+            bound, order, layout = heapq.heappop(heap)
+            if (tighter := self._tighter(layout)) > bound:
+                heapq.heappush(heap, (tighter, order, layout))
                 continue
-            bound, _, layout = popped = heapq.heappop(heap)
             if layout.recompute is None:
                 if layout not in self._children:
                     self._children[layout] = self._bounded(self.space.children(layout), bound)
@@ -137,12 +130,9 @@ class Search:
                 continue
             if self._outdone(layout, limit):
                 continue
-            if hopeful_first and self._looks_hopeless(layout, bound, limit):
-                put_off.append(popped)
-                continue
             least, spent = self.bounds.of(layout).bytes, self.spent - started
             if spent > effort and layout not in self.simulated:
-                self.unexplored = min(self.unexplored, bound, *(node[0] for node in put_off[:1]))
+                self.unexplored = min(self.unexplored, bound)
                 patience = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
                 if best or not (insist and room) or spent > patience:
                     break
@@ -159,10 +149,11 @@ class Search:
                 best, limit = Found(layout, estimate), estimate.step_seconds
         return best
 
-    def _looks_hopeless(self, layout: Layout, bound: float, limit: float) -> bool:
-        """Where bounds miss a cost, they miss it for a whole kind of layout, which would use up the effort."""
-        missed = self._missed.get(_kind(layout), 0.0)
-        return missed > _LOOSE * bound and bound + missed > (1 - _LOOSE) * limit
+    def _tighter(self, layout: Layout) -> float:
+        """A pipeline's bound with all its waits for other stages, which decide it on a slow network."""
+        if layout not in self._played and layout.pp_schedule and shape_of(layout).passes <= _MOST_PLAYED:
+            self._played[layout] = self.bounds.of(layout, played=True).seconds
+        return self._played.get(layout, 0.0)
 
     def _outdone(self, layout: Layout, limit: float) -> bool:
         """More recomputation or offloading only adds time to a layout that was already too slow.
@@ -194,11 +185,8 @@ class Search:
         return True
 
     def _seconds(self, layout: Layout) -> float:
-        seconds = self.simulated[layout].step_seconds
-        if self._spend(layout, self._timed, 1.0):
-            missed = seconds - self.bounds.of(layout).seconds
-            self._missed[_kind(layout)] = min(missed, self._missed.get(_kind(layout), missed))
-        return seconds
+        self._spend(layout, self._timed, 1.0)
+        return self.simulated[layout].step_seconds
 
     def _fits(self, layout: Layout) -> bool:
         estimate = self.simulated[layout]
