@@ -68,4 +68,4 @@ def exchange_of(s: Scenario) -> Exchange:
 def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
     tied, exchange = tied_bytes(s, s.tp or 1, precision), exchange_of(s)
     scatters = s.framework == "megatron" and not (libraries_of(s).megatron_core or s.sequence_parallel)
-    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)  # type: ignore[arg-type]
+    return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)

@@ -170,9 +170,7 @@ class Bounds:
     def _rank_ends(self, layout: Layout, joined: Layout, parts: Pieces) -> list[float]:
         shape, passes = shape_of(layout), list[float]()
         counts = stage_layers(self.layers, shape.ranks * shape.stages, layout.framework)
-        exchange = exchange_of(
-            replace(self.space.full, framework=layout.framework, pp_schedule=shape.schedule)
-        )
+        exchange = exchange_of(self.space.full.but(framework=layout.framework, pp_schedule=shape.schedule))
         # A host that waits for every transfer cannot launch a pass ahead of time.
         host = self._states(joined)[0].machine.host_factor * (exchange == "synchronized")
         for stage, layers in enumerate(counts):
