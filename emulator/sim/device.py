@@ -42,7 +42,7 @@ class Device:
         """All that has been queued, on any stream."""
         return tuple(span for stream in self.streams.values() for span in stream.mark)
 
-    def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Work:
+    def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Span:
         return self.main.run(phase, "compute", name, seconds * self.factor, after, self._computing)
 
     def play(
@@ -103,6 +103,9 @@ class Device:
 
 class IdleDevice(Device):
     """Launches nothing, for a simulation that is only asked for its memory."""
+
+    def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Span:
+        return self.world.origin
 
     def play(
         self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0

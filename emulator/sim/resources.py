@@ -93,7 +93,11 @@ class Work(Span):
             self.finished.succeed()
 
     def _rate(self) -> float:
-        return min([resource.rate(self) for resource, _ in self.claims])
+        rate = 1.0
+        for resource, _ in self.claims:
+            if len(resource.users) > 1:
+                rate = min(rate, resource.rate(self))
+        return rate
 
     def _tell_others(self, now: float) -> None:
         """Gives those that share a resource with it their new rates."""

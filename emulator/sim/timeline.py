@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -174,42 +174,40 @@ class Run:
             name: PhaseTime(critical[name], max(critical[name], self.busy.get(name, 0.0))) for name in names
         }
 
-    def extended(self, shorter: Run, times: float, floor: float = 0.0) -> Run:
-        """This run, and `times` again what it has over a shorter one. A loader may hold it to `floor`."""
-        own = self.step_seconds + times * (self.step_seconds - shorter.step_seconds)
-        return _Extended(
-            max(own, floor),
-            self.spans,
-            self.last,
-            self.phase_names,
-            longer=self,
-            shorter=shorter,
-            times=times,
-            own_seconds=own,
-        )
+    def repetition(self, name: str) -> Run:
+        """What lies between the ends of the first two spans of this name."""
+        first, second, *_ = (index for index, each in enumerate(self.spans) if each.name == name)
+        before, last = self.spans[first], self.spans[second]
+        return Run(last.end - before.end, self.spans[first + 1 : second + 1], last, self.phase_names)
+
+    def plus(self, others: Mapping[Run, float], floor: float = 0.0) -> Run:
+        """This run, and so many times each of the others. A loader may hold it to `floor`."""
+        terms = {**others, self: 1 + others.get(self, 0.0)}
+        own = sum(each.step_seconds * times for each, times in terms.items())
+        return _Sum(max(own, floor), self.spans, self.last, self.phase_names, terms=terms, own_seconds=own)
 
 
 @dataclass(frozen=True, eq=False)
-class _Extended(Run):
+class _Sum(Run):
     _: KW_ONLY
-    longer: Run
-    shorter: Run
-    times: float
+    terms: Mapping[Run, float]
     own_seconds: float
 
-    def _grown(self, longer: Mapping[K, float], shorter: Mapping[K, float]) -> dict[K, float]:
-        return {
-            key: max(0.0, each + self.times * (each - shorter.get(key, 0.0))) for key, each in longer.items()
-        }
+    def _summed(self, part: Callable[[Run], Mapping[K, float]]) -> dict[K, float]:
+        total: dict[K, float] = defaultdict(float)
+        for run, times in self.terms.items():
+            for key, seconds in part(run).items():
+                total[key] += seconds * times
+        return {key: max(0.0, each) for key, each in total.items()}
 
     @cached_property
     def critical_path(self) -> dict[tuple[str, str], float]:
-        grown = self._grown(self.longer.critical_path, self.shorter.critical_path)
-        scale = self.own_seconds / sum(grown.values())
-        path = defaultdict(float, {key: each * scale for key, each in grown.items()})
+        summed = self._summed(attrgetter("critical_path"))
+        scale = self.own_seconds / sum(summed.values())
+        path = defaultdict(float, {key: each * scale for key, each in summed.items()})
         path["load", "loader"] += self.step_seconds - self.own_seconds
         return path
 
     @cached_property
     def busy(self) -> dict[str, float]:
-        return self._grown(self.longer.busy, self.shorter.busy)
+        return self._summed(attrgetter("busy"))

@@ -47,10 +47,19 @@ class Thread:
         return Thread(self.world, name, self.factor * stretch, self.last)
 
     def spend(self, phase: str, name: str, seconds: float, resource: str = "host") -> simpy.Event:
-        env, seconds = self.world.env, seconds * self.factor
-        self.last = Span(self.name, phase, resource, name, env.now, env.now + seconds, self.last)
-        self.world.spans.append(self.last)
-        return simpy.Timeout(env, seconds)
+        env = self.world.env
+        self.book(phase, name, seconds, resource)
+        return simpy.Timeout(env, self.last.end - env.now)
+
+    def book(self, phase: str, name: str, seconds: float, resource: str = "host") -> None:
+        """As `spend`, but it saves an event: the thread sleeps this off the next time that it spends anything.
+
+        What it queues until then must wait for `last`.
+        """
+        world, before = self.world, self.last
+        start = max(world.env.now, before.end)
+        self.last = Span(self.name, phase, resource, name, start, start + seconds * self.factor, before)
+        world.spans.append(self.last)
 
     def wait(self, *spans: Span) -> Process:
         for each in spans:
@@ -58,6 +67,16 @@ class Thread:
                 yield self.world.ending(each)
             if each.end >= self.last.end:
                 self.last = each
+
+
+class IdleThread(Thread):
+    """Takes no time, for a simulation that is only asked for its memory."""
+
+    def book(self, phase: str, name: str, seconds: float, resource: str = "host") -> None:
+        pass
+
+    def spend(self, phase: str, name: str, seconds: float, resource: str = "host") -> simpy.Event:
+        return simpy.Timeout(self.world.env, 0.0)
 
 
 class Stream:
@@ -111,20 +130,22 @@ class Stream:
                 self._idle = env.event()
                 yield self._idle
             work = self._queue.popleft()
-            cause = work.after[0]
+            cause, now = work.after[0], env.now
             for each in work.after:
-                if each.end > env.now:
+                if each.end > now:
                     yield world.ending(each)
+                    now = env.now
                 if each.end > cause.end:
                     cause = each
             work.cause, work.after = cause, ()
             if work.launch:
-                work.launch.stream_free = env.now
-            work.begin(env.now, self._process)
+                work.launch.stream_free = now
+            work.begin(now, self._process)
             while work.due > work.wakes:
                 work.wakes = work.due
                 try:  # noqa: SIM105, as `suppress` costs more than the event does
-                    yield simpy.Timeout(env, max(work.due - env.now, 0.0))
+                    yield simpy.Timeout(env, max(work.due - now, 0.0))
                 except simpy.Interrupt:  # its rate went up
                     pass
-            work.finish(env.now)
+                now = env.now
+            work.finish(now)

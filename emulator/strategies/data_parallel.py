@@ -112,7 +112,7 @@ class _Replicated(_OneGpu):
         """Gather.backward scatters the outputs' gradients; then autograd's threads need no GIL."""
         for sizes in reversed(list(self.per_tensor(self.outputs))):
             for device, size in enumerate(sizes[1:], 1):
-                yield from self.copy_between("backward", 0, device, size)
+                self.copy_between("backward", 0, device, size)
         stretch = 1 + self.constants["backward_contention"] * (len(self.chunks) - 1)
         yield from self.on_every_device("autograd", ("backward",), stretch)
         yield from self.end_phase()
@@ -136,7 +136,7 @@ class _Replicated(_OneGpu):
                 if self.from_host:
                     yield from self.upload("scatter", device, size, pinned=True)
                 elif device:
-                    yield from self.copy_between("scatter", 0, device, size)
+                    self.copy_between("scatter", 0, device, size)
 
     def replicate(self) -> Process:
         """replicate.replicate: the broadcasts are queued first, so they run while Python clones modules."""
@@ -144,7 +144,7 @@ class _Replicated(_OneGpu):
         for ledger in self.ledgers[1:]:
             ledger.allocate("weights", weights.parameter_bytes + weights.buffer_bytes)
         for size, tensors in self.broadcasts:
-            yield from self.send_group("replicate", "broadcast", size, tensors)
+            self.send_group("replicate", "broadcast", size, tensors)
         modules = len(self.workload.trace.modules) or len(weights.parameters)
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
@@ -172,7 +172,8 @@ class _Replicated(_OneGpu):
                 "gather", "own piece", self.workload.stream_seconds(2 * sizes[0]), self.main.last
             )
             for device, size in enumerate(sizes[1:], 1):
-                yield from self.copy_between("gather", device, 0, size)
+                self.copy_between("gather", device, 0, size)
+        yield from ()
 
     def loss(self) -> Process:
         """On GPU 0, over the whole batch."""
@@ -188,7 +189,7 @@ class _Replicated(_OneGpu):
         """Broadcast.backward needs every gradient of every replica, so it never overlaps backward."""
         weights, hooks = self.workload.weights, self.stages[0].hooks[0]
         for size, tensors in self.reduces:
-            yield from self.send_group("reduce", "reduce", size, tensors)
+            self.send_group("reduce", "reduce", size, tensors)
         self.ledger.allocate(
             "gathered", weights.parameter_bytes
         )  # the sums, beside the replica's own gradients
@@ -236,9 +237,9 @@ class _Replicated(_OneGpu):
         yield from processes
         yield from self.main.wait(*(thread.last for thread in threads))
 
-    def copy_between(self, phase: str, source: int, target: int, size: float) -> Process:
+    def copy_between(self, phase: str, source: int, target: int, size: float) -> None:
         """copy_device_to_device (Copy.cu) fences both streams, so copies to or from one GPU are serial."""
-        yield self.main.spend(phase, "copy", self.launches("copy"))
+        self.main.book(phase, "copy", self.launches("copy"))
         copy, other = (
             self.machine.interconnect.peer_copy(source, target, size),
             self.devices[source or target].main,
@@ -250,11 +251,11 @@ class _Replicated(_OneGpu):
         )
         other.mark = (work,)
 
-    def send_group(self, phase: str, op: str, size: float, tensors: int) -> Process:
+    def send_group(self, phase: str, op: str, size: float, tensors: int) -> None:
         """Flattened, then one NCCL call on every device's current stream. GPU 0's stands for them all."""
         devices, first = len(self.devices), self.device.main
         host = devices * (self.launches("group") + tensors * self.launches(f"{op}_tensor"))
-        yield self.main.spend(phase, f"launch {op}", host)
+        self.main.book(phase, f"launch {op}", host)
         others = tuple({span: None for each in self.devices[1:] for span in each.main.mark})
         if tensors > 1:  # a broadcast flattens on GPU 0 alone; a reduce on all, so the last of them counts
             seconds = self.workload.stream_seconds(2 * size)

@@ -159,8 +159,9 @@ class Reducer(DistributedHooks):
             size = bucket.elements * DTYPE_BYTES[reduction]
             casts = self.workload.stream_seconds(2 * (bucket.bytes + size), 2)
             self.rank.device.kernel("allreduce", "cast", casts, self.rank.main.last)
-        yield from self.replicas.start("allreduce", "allreduce", size)
+        self.replicas.start("allreduce", "allreduce", size)
         self.sent.append(self.replicas.queue.mark)
+        yield from ()
 
     def after_backward(self, action: Action) -> Process:
         """Reducer::finalize_backward."""
@@ -169,9 +170,7 @@ class Reducer(DistributedHooks):
         for bucket in self.buckets[len(self.sent) :]:
             yield from self.allreduce(bucket, action)
         if self.options.find_unused:  # the map of used parameters, an int each
-            yield from self.replicas.start(
-                "allreduce", "allreduce", 4 * sum(each.tensors for each in self.buckets)
-            )
+            self.replicas.start("allreduce", "allreduce", 4 * sum(each.tensors for each in self.buckets))
         for bucket, sent in zip(self.buckets, self.sent, strict=True):
             yield from self.replicas.wait(sent)
             if not self.options.bucket_view:
@@ -202,5 +201,5 @@ class ZeroRedundancy(Reducer):
             return
         yield from self.sharded_step(optimizer, self.optimizer_share, 1 / self.shard_group.placement.ranks)
         for each in self.weights.trained:
-            yield from self.shard_group.start("allgather", "broadcast", each.bytes)
+            self.shard_group.start("allgather", "broadcast", each.bytes)
         yield from self.shard_group.wait()

@@ -36,10 +36,10 @@ class ProcessGroup:
     ) -> None:
         self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
 
-    def start(self, phase: str, op: str, size: float, after: Mark = ()) -> Process:
+    def start(self, phase: str, op: str, size: float, after: Mark = ()) -> None:
         if self.placement.ranks == 1:
             return
-        yield from self.rank.collective(phase, op, size, self.placement, self.queue, after)
+        self.rank.collective(phase, op, size, self.placement, self.queue, after)
         if not self.options.overlap:
             self.rank.device.main.wait(*self.queue.mark)
 
@@ -50,7 +50,7 @@ class ProcessGroup:
             yield from self.rank.main.wait(*(mark or self.queue.mark))
 
     def run(self, phase: str, op: str, size: float) -> Process:
-        yield from self.start(phase, op, size)
+        self.start(phase, op, size)
         yield from self.wait()
 
 

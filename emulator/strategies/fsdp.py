@@ -127,33 +127,33 @@ class FullyShard(DistributedHooks):
         yield from self.unshard(unit)
         self.buffer_free = previous
         if self.options.prefetch == "both" and unit in self.units.following:
-            yield from self.allgather(self.units.following[unit])
+            self.allgather(self.units.following[unit])
 
     def pre_backward(self, unit: Unit, action: Action) -> Process:
         yield from self.unshard(unit)
         yield from self.drop_buffer(action)
         self.buffer_free = self.copied_out
         if not self.gathers_late:
-            yield from self.prefetch_backward(unit)
+            self.prefetch_backward(unit)
 
-    def prefetch_backward(self, unit: Unit) -> Process:
+    def prefetch_backward(self, unit: Unit) -> None:
         if self.options.prefetch != "none" and unit in self.units.preceding:
-            yield from self.allgather(self.units.preceding[unit])
+            self.allgather(self.units.preceding[unit])
 
-    def allgather(self, unit: Unit) -> Process:
+    def allgather(self, unit: Unit) -> None:
         if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
-            yield self.rank.main.spend("allgather", "copy in", self.hook_seconds(unit))
+            self.rank.main.book("allgather", "copy in", self.hook_seconds(unit))
             self.ledger.allocate("buckets", unit.bytes)
             ready = self.buffer_free * (self.options.overlap and not self.gathers_late)
             if self.offloaded:
                 ready = (
                     self.rank.over_pcie("offload", "from host", self.shard_bytes(unit), *self.buffer_free),
                 )
-            yield from self.shards.start("allgather", "allgather", unit.bytes, ready)
+            self.shards.start("allgather", "allgather", unit.bytes, ready)
             self.gathering[unit] = self.shards.queue.mark + ready
 
     def unshard(self, unit: Unit) -> Process:
-        yield from self.allgather(unit)
+        self.allgather(unit)
         if unit in self.gathering:
             yield from self.shards.wait(self.gathering.pop(unit))
             self.ledger.allocate("buckets", unit.bytes - self.gather_buffer)
@@ -181,11 +181,11 @@ class FullyShard(DistributedHooks):
         if (
             self.gathers_late and not self.once and unit not in self.units.final
         ):  # ahead of the reduce-scatter
-            yield from self.prefetch_backward(unit)
+            self.prefetch_backward(unit)
         if not (size := unit.padded(self.job.precision.reduction, trained=True)):
             return
         rank, ledger = self.rank, self.ledger
-        yield rank.main.spend("reduce-scatter", "copy in", self.hook_seconds(unit))
+        rank.main.book("reduce-scatter", "copy in", self.hook_seconds(unit))
         seconds = self.workload.stream_seconds(unit.gradient_bytes + size)
         rank.device.kernel("reduce-scatter", "copy in", seconds, rank.main.last, *self.reduced)
         ledger.allocate("gradients", size - self.reduce_buffer)
@@ -193,13 +193,13 @@ class FullyShard(DistributedHooks):
         self.reduce_buffer = size
         if (self.once or not self.accumulates(action)) and not self.offloaded:
             ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
-        yield from self.shards.start("reduce-scatter", "reduce-scatter", size)
+        self.shards.start("reduce-scatter", "reduce-scatter", size)
         self.reduced = self.shards.queue.mark
         if self.offloaded:
             rank.over_pcie(
                 "offload", "to host", self.shard_bytes(unit, True), *self.reduced, *rank.device.main.mark
             )
-        yield from self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+        self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
 
     def after_backward(self, action: Action) -> Process:
         """_root_post_backward_final_callback."""

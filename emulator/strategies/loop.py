@@ -22,6 +22,7 @@ from emulator.strategies.process import Calls, Host
 from emulator.strategies.schedules import Action
 from emulator.trace.schema import Optimizer
 
+LOSS_CHECK = "Trainer"
 _ZERO = GradientWork(launches=1.0, traffic=1.0)
 
 
@@ -204,7 +205,7 @@ class Rank(Calls):
             self.ledger.close(self.spent.pop())
         workload = self.job.workload
         launches = len(workload.weights.parameters) * workload.host_constants["trainer_launches"]
-        yield self.main.spend("backward", "Trainer", launches * workload.launch_seconds)
+        yield self.main.spend("backward", LOSS_CHECK, launches * workload.launch_seconds)
 
     def forward(self, action: Action) -> Process:
         return self.stages[action.stage].forward(action)

@@ -116,8 +116,9 @@ class GradientBuffer(DistributedHooks):
     def begin(self) -> Process:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
         for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
-            yield from self.group.start("allgather", "allgather", bucket.weight_bytes)
+            self.group.start("allgather", "allgather", bucket.weight_bytes)
             self.gathers[bucket] = self.group.queue.mark
+        yield from ()
 
     def await_weights(self, bucket: _Bucket, action: Action) -> Process:
         return self.group.wait(self.gathers[bucket])
@@ -126,11 +127,12 @@ class GradientBuffer(DistributedHooks):
         reduction, op = self.job.precision.reduction, "reduce-scatter" if self.sharded else "allreduce"
         size = bucket.weight_bytes if reduction == "own" else bucket.elements * DTYPE_BYTES[reduction]
         self.sent += 1
-        yield from self.group.start(op, op, size)
+        self.group.start(op, op, size)
         if self.sharded:
-            yield from self.copy_group.start(
+            self.copy_group.start(
                 "allreduce", "allreduce", size * self.optimizer_share, self.group.queue.mark
             )
+        yield from ()
 
     def reduce(self) -> Process:
         for bucket in self.buckets[self.sent :]:

@@ -105,7 +105,7 @@ class Pipelined:
             yield from rank.main.wait(*everyone)  # clipping reads the norm of every stage's gradients
             if pipeline.tied_bytes and not rank.index:  # finalize_model_grads sums the two copies' gradients
                 ends, queue = job.mesh.between_stages(0, pipeline.ranks - 1), rank.host.queue("embeddings")
-                yield from rank.collective("allreduce", "allreduce", pipeline.tied_bytes, ends, queue)
+                rank.collective("allreduce", "allreduce", pipeline.tied_bytes, ends, queue)
                 rank.device.main.wait(*queue.mark)
             yield from rank.finish(job.habits.optimizer)
 

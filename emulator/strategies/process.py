@@ -11,7 +11,7 @@ from emulator.sim.device import Device, IdleDevice
 from emulator.sim.ledger import Account, Ledger
 from emulator.sim.resources import Claims
 from emulator.sim.timeline import Span
-from emulator.sim.world import Mark, Process, Stream, Thread, World
+from emulator.sim.world import IdleThread, Mark, Process, Stream, Thread, World
 from emulator.strategies.job import Job
 
 
@@ -34,9 +34,9 @@ class Host:
     """The threads, GPUs and queues of one process. They outlast any one job: a live run plays many on them."""
 
     def __init__(self, world: World, index: int = 0, name: str = "", memory_only: bool = False) -> None:
-        self.world, self.index, self.name = world, index, name
+        self.world, self.index, self.name, self.memory_only = world, index, name, memory_only
         self._device, self._ledger = (IdleDevice, Account) if memory_only else (Device, Ledger)
-        self.main = Thread(world, f"main thread{name}")
+        self.main = (IdleThread if memory_only else Thread)(world, f"main thread{name}")
         self.devices: list[Device] = []
         self.ledgers: list[Ledger] = []
         self._queues: dict[str, Stream] = {}
@@ -82,6 +82,7 @@ class Calls:
         self.world, self.main = host.world, host.main
         self.devices = host.use(job, devices, slowest)
         self.device, self.ledger = self.devices[0], host.ledgers[0]
+        self._priced: dict[tuple[str, str, float, Placement], tuple[str, float, Claims]] = {}
 
     def launches(self, name: str) -> float:
         """The host time of the constant `NAME_launches`, which is in units of one operator's launch."""
@@ -110,15 +111,19 @@ class Calls:
 
     def collective(
         self, phase: str, op: str, size: float, group: Placement, queue: Stream, after: Mark = ()
-    ) -> Process:
+    ) -> None:
         """Queues a collective behind `after`, by default behind the compute queued so far."""
-        yield self.main.spend(phase, f"launch {op}", self.launches("collective"))
-        traffic, after = (
-            self.machine.traffic(op, size, group),
-            (self.main.last, *(after or self.device.main.mark)),
+        if self.host.memory_only:
+            return
+        self.main.book(phase, f"launch {op}", self.launches("collective"))
+        if (key := (phase, op, size, group)) not in self._priced:
+            traffic = self.machine.traffic(op, size, group)
+            seconds = traffic.seconds * dict(self.machine.recorded.traffic).get(phase, 1.0)
+            self._priced[key] = traffic.resource, seconds, self.claims(traffic)
+        resource, seconds, claims = self._priced[key]
+        queue.run(
+            phase, resource, op, seconds, (self.main.last, *(after or self.device.main.mark)), claims, size
         )
-        seconds = traffic.seconds * dict(self.machine.recorded.traffic).get(phase, 1.0)
-        queue.run(phase, traffic.resource, op, seconds, after, self.claims(traffic), size)
 
     def claims(self, traffic: Traffic) -> Claims:
         """The links that it loads, and last the GPU's compute."""

@@ -13,7 +13,7 @@ from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Rank
+from emulator.strategies.loop import LOSS_CHECK, Rank
 from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action, actions, round_size
@@ -95,13 +95,17 @@ def _short_steps(job: Job) -> tuple[int, int]:
 def simulate(job: Job) -> Run:
     """One steady-state step. Past the first few, micro-batches add what those before them did."""
     count, (fewer, more) = job.batch.accumulation, _short_steps(job)
-    if count <= fewer + more:
+    # A host that waits for each micro-batch's end starts the next afresh, so one step shows what each takes.
+    afresh = job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
+    if count <= more + fewer * (not afresh):
         return simulate_whole(job)
     loader, floor = job.habits.loader, 0.0
     if loader and loader.workers:  # they run beside the step, so they can only set a floor
         job, floor = job.with_habits(loader=None), count * loader.period_seconds(job.batch.size)
-    short, long = (simulate_whole(job.with_batch(accumulation=each)) for each in (fewer, more))
-    return long.extended(short, (count - more) / (more - fewer), floor)
+    long, times = simulate_whole(job.with_batch(accumulation=more)), (count - more) / (more - fewer)
+    if afresh:
+        return long.plus({long.repetition(LOSS_CHECK): times}, floor)
+    return long.plus({long: times, simulate_whole(job.with_batch(accumulation=fewer)): -times}, floor)
 
 
 def timeline(job: Job) -> Run:

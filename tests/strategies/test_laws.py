@@ -119,6 +119,16 @@ def test_many_micro_batches_take_what_playing_each_one_would(fields, count):
     assert sum(each.seconds for each in short.phases.values()) == pytest.approx(short.step_seconds)
 
 
+@pytest.mark.parametrize("strategy", ["dp", "ddp", "zero1", "zero2", "fsdp"])
+@pytest.mark.parametrize("length", [128, 4096])
+def test_micro_batches_that_the_host_waits_for_add_up_exactly(strategy, length):
+    job = job_of(model="llama-3.1-8b", layers=3, seq_len=length, gpus=4, strategy=strategy, accumulation=9)
+    short, whole = simulate(job), simulate_whole(job)
+    assert len(short.spans) < len(whole.spans)
+    for name, each in whole.phases.items():
+        assert vars(short.phases[name]) == pytest.approx(vars(each), abs=1e-9)
+
+
 def test_any_number_of_micro_batches_takes_the_same_work():
     few, many = (simulate(job_of(gpus=2, strategy="fsdp", accumulation=count)) for count in (16, 65_536))
     assert len(few.spans) == len(many.spans)
