@@ -28,6 +28,21 @@ class Event(Enum):
 
 
 @dataclass(kw_only=True, slots=True)
+class Wrapping:
+    """What goes around the model's layers: checkpoints, DDP and FSDP. Equal ones give the strategy the same options."""
+
+    shards: tuple[str, ...] = field(default=(), compare=False)
+    """To read: what the strategy splits over the GPUs."""
+    blocks: tuple[str, ...] = field(default=(), compare=False)
+    """To read: the model's repeated blocks."""
+    recomputed: frozenset[str] = field(default=frozenset(), compare=False)
+    """Applied to the trace after the last event, so that what other methods add to these layers is recomputed too."""
+    bucket_mb: float | None = None
+    bucket_boundaries: frozenset[str] = frozenset()
+    shard_units: tuple[str, ...] | None = None
+
+
+@dataclass(kw_only=True, slots=True)
 class State:
     """One step of one epoch. Each epoch starts again from the unchanged workload and sees every event."""
 
@@ -48,16 +63,8 @@ class State:
     compress_gradients: bool = False
     """Gradients cross the links in 16 bits."""
     warnings: list[str] = field(default_factory=list)
-
-    _shards: tuple[str, ...] = ()
-    """What the strategy splits over the GPUs."""
-    _blocks: tuple[str, ...] = ()
-    """The model's repeated blocks."""
-    _recomputed: frozenset[str] = frozenset()
-    """Applied after the last event, so that what other methods add to these layers is recomputed too."""
-    _bucket_mb: float | None = None
-    _bucket_boundaries: frozenset[str] = frozenset()
-    _shard_units: tuple[str, ...] | None = None
+    wrapping: Wrapping = field(default_factory=Wrapping)
+    """For the built-in methods and schedules. It is not part of the public API."""
 
     def freeze(self, layers: str) -> None:
         """As `requires_grad_(False)` on the layers that a name or glob matches."""
@@ -67,7 +74,7 @@ class State:
 
     def recompute(self, layers: str) -> None:
         """As `torch.utils.checkpoint` around each of the layers that a name or glob matches."""
-        self._recomputed |= frozenset(matching_layers(self.trace, layers))
+        self.wrapping.recomputed |= frozenset(matching_layers(self.trace, layers))
 
     def scale_time(self, layers: str, factor: float) -> None:
         """Multiplies the device time of the layers that a name or glob matches, forward and backward."""

@@ -125,7 +125,7 @@ class SelectiveBackprop(_Builtin):
         if self.scale_factor != 1:
             _image_sides(state.trace)
         state.trace = with_selection(state.trace, self.keep, self.scale_factor**2)
-        if "weights" in state._shards and state.gpus > 1:
+        if "weights" in state.wrapping.shards and state.gpus > 1:
             state.warnings.append("FSDP's gathers for selective backprop's scoring pass are not counted.")
 
 
@@ -136,7 +136,7 @@ class Sam(_Builtin):
     event = Event.AFTER_BACKWARD
 
     def apply(self, event: Event, state: State) -> None:
-        shards = state.gpus if "gradients" in state._shards else 1
+        shards = state.gpus if "gradients" in state.wrapping.shards else 1
         state.trace, state.passes = with_perturbation(state.trace, shards), 2 * state.passes
 
 
@@ -150,12 +150,12 @@ class Checkpointing(_Builtin):
     ranges: ClassVar = {"every": (1, 10**6)}
 
     def apply(self, event: Event, state: State) -> None:
-        layers = matching_layers(state.trace, self.layers) if self.layers else state._blocks
+        layers = matching_layers(state.trace, self.layers) if self.layers else state.wrapping.blocks
         if not layers:
             raise InputError(
                 f"{state.trace.name} has no repeated blocks. Name the layers, as in checkpointing:layers=GLOB."
             )
-        state._recomputed |= frozenset(layers[:: self.every])
+        state.wrapping.recomputed |= frozenset(layers[:: self.every])
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Scheduled(Method):
     def apply(self, event: Event, state: State) -> None:
         assigned = assignments(state.trace, self.schedule)
         pairs = {name: frozenset(values.items()) for name, values in assigned.items()}
-        leaves = leaf_layers(state.trace)
+        leaves, wrapping = leaf_layers(state.trace), state.wrapping
         try:
             for step in ("precision", "layout", "time_scale", "shard_unit"):
                 need_layers(state.trace, assigned[step])
@@ -73,19 +73,19 @@ class Scheduled(Method):
             names = frozenset(p.name for p in trace.parameters if _nearest(assigned["freeze"], p.name))
             state.trace = with_frozen(trace, names)
             step = "recompute"
-            state._recomputed = _recomputed(state._recomputed, assigned["recompute"])
+            wrapping.recomputed = _recomputed(wrapping.recomputed, assigned["recompute"])
         except InputError as error:
             where = next(each.where for each in self.schedule.entries if step in dict(each.directives))
             raise InputError(f"{step}: {error.message}", where) from None
         if any(assigned["freeze"].values()) and not names:
             state.warnings.append("The layers that the schedule freezes have no parameters of their own.")
-        state._bucket_mb = self.schedule.bucket_mb
-        state._bucket_boundaries = frozenset(
+        wrapping.bucket_mb = self.schedule.bucket_mb
+        wrapping.bucket_boundaries = frozenset(
             key for key, value in assigned["bucket_boundary"].items() if value
         )
         if units := assigned["shard_unit"]:
-            left_out = [each for each in state._blocks if not inside(each, units)]
-            state._shard_units = (*left_out, *(key for key, value in units.items() if value))
+            left_out = [each for each in wrapping.blocks if not inside(each, units)]
+            wrapping.shard_units = (*left_out, *(key for key, value in units.items() if value))
 
 
 def _recomputed(already: frozenset[str], said: Mapping[str, bool]) -> frozenset[str]:

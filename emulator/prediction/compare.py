@@ -57,17 +57,7 @@ def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[Stage, ...], l
 
 def _same(one: State, other: State) -> bool:
     """Traces compare by identity, and users' methods may build an equal one for every epoch."""
-    ignored = (
-        "trace",
-        "epoch",
-        "progress",
-        "strategy",
-        "gpus",
-        "warnings",
-        "_shards",
-        "_blocks",
-        "_recomputed",
-    )
+    ignored = ("trace", "epoch", "progress", "strategy", "gpus", "warnings")
     return all(
         getattr(one, each.name) == getattr(other, each.name)
         for each in fields(one)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from emulator.common.errors import InputError
 from emulator.common.units import format_seconds
-from emulator.methods.base import State
+from emulator.methods.base import State, Wrapping
 from emulator.methods.schedule import Scheduled
 from emulator.methods.schedule_file import Schedule, read_schedule
 from emulator.methods.specs import make_methods, run_methods
@@ -44,12 +44,13 @@ class WhatIfs:
             strategy=s.strategy or "dp",
             gpus=s.gpus or 1,
             input_ratio=self.input_ratio,
-            _shards=STRATEGIES[s.strategy or "dp"].shards,
-            _blocks=repeated_blocks(self.trace),
+            wrapping=Wrapping(
+                shards=STRATEGIES[s.strategy or "dp"].shards, blocks=repeated_blocks(self.trace)
+            ),
         )
         run_methods(self.methods, state)
         try:
-            state.trace = with_recomputation(state.trace, state._recomputed)
+            state.trace = with_recomputation(state.trace, state.wrapping.recomputed)
         except InputError as error:
             raise InputError(f"recomputing {error.message}", "--method" if s.method else s.schedule) from None
         state.warnings += _without_effect(s, state)
@@ -63,25 +64,26 @@ def changed_loop(job: Job, state: State) -> Job:
         )
     if state.compress_gradients:
         job = replace(job, precision=replace(job.precision, reduction="fp16"))
-    if state._bucket_mb and not getattr(job.strategy, "bucket_mb", None):
-        job = job.with_strategy(bucket_mb=state._bucket_mb)
-    job = job.with_strategy(bucket_boundaries=state._bucket_boundaries, shard_units=state._shard_units)
+    wrapping = state.wrapping
+    if wrapping.bucket_mb and not getattr(job.strategy, "bucket_mb", None):
+        job = job.with_strategy(bucket_mb=wrapping.bucket_mb)
+    job = job.with_strategy(bucket_boundaries=wrapping.bucket_boundaries, shard_units=wrapping.shard_units)
     return job.with_batch(passes=state.passes)
 
 
 def _without_effect(s: Scenario, state: State) -> list[str]:
-    warnings = []
+    warnings, wrapping = [], state.wrapping
     for name, used, option in (
         ("Compressing gradients", state.compress_gradients, "backend"),
-        ("The schedule's bucket_mb", state._bucket_mb, "bucket_mb"),
-        ("bucket_boundary", state._bucket_boundaries, "bucket_boundaries"),
-        ("shard_unit", state._shard_units is not None, "shard_units"),
+        ("The schedule's bucket_mb", wrapping.bucket_mb, "bucket_mb"),
+        ("bucket_boundary", wrapping.bucket_boundaries, "bucket_boundaries"),
+        ("shard_unit", wrapping.shard_units is not None, "shard_units"),
     ):
         if used and s.strategy not in (strategies := with_option(option)):
             warnings.append(f"{name} has no effect under {s.strategy}; it is for {', '.join(strategies)}.")
-    if s.bucket_mb and state._bucket_mb not in (None, s.bucket_mb):
+    if s.bucket_mb and wrapping.bucket_mb not in (None, s.bucket_mb):
         warnings.append("--bucket-mb overrules the schedule's bucket_mb.")
-    if s.find_unused and state._bucket_boundaries:
+    if s.find_unused and wrapping.bucket_boundaries:
         warnings.append("bucket_boundary has no effect with --find-unused, which never rebuilds the buckets.")
     if state.loader_seconds and s.loader_ms_per_sample is None:
         warnings.append(

@@ -40,20 +40,6 @@ USERS = {
 }
 ONLY_WHEN_CALLED = {("api", "matplotlib")}
 """`.plot()` without axes opens a pyplot figure."""
-STILL_REACHED = {
-    "emulator.live.script": {"_scenario"},
-    "emulator.methods.builtin": {"_blocks", "_recomputed", "_shards"},
-    "emulator.methods.schedule": {
-        "_blocks",
-        "_bucket_boundaries",
-        "_bucket_mb",
-        "_recomputed",
-        "_shard_units",
-    },
-    "emulator.report.text.schedule": {"_recomputed"},
-    "emulator.scenario.what_if": {"_bucket_boundaries", "_bucket_mb", "_recomputed", "_shard_units"},
-}
-"""Private attributes that other modules still use, nearly all of a method's `State`. This may only shrink."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +130,7 @@ def test_no_module_touches_anothers_private_attribute():
     anyones = set().union(*(defined for defined, _ in found.values()))
     anyones -= {"_buffers", "_parameters", "_values"}  # torch's objects have these too
     foreign = {name: (used - defined) & anyones for name, (defined, used) in found.items()}
-    assert {name: each for name, each in foreign.items() if each - STILL_REACHED.get(name, set())} == {}
+    assert {name: each for name, each in foreign.items() if each} == {}
 
 
 def test_no_message_sends_users_to_the_makefile_or_the_docs():

@@ -39,7 +39,7 @@ def pytorch_settings(found: Found) -> str:
     """Python for the recomputed layers, buckets and shard units; empty if these are all PyTorch's defaults."""
     job, lines = found.job, []
     options, order = job.strategy, layer_names(job.workload.trace)
-    if layers := found.state._recomputed:
+    if layers := found.state.wrapping.recomputed:
         lines += [
             "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing",
             *_listed("recomputed", (each for each in order if outermost(each, layers) == each)),
