@@ -1,0 +1,191 @@
+"""The kinds of value that a scenario's fields take: how each is read, and how --help shows it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from emulator.common import units
+from emulator.common.errors import InputError
+from emulator.common.text import choose, fold
+from emulator.common.vocabulary import respell_link
+from emulator.hardware.names import MAX_GPUS, check_link, check_network
+from emulator.models.decoders.spec import Attention, Kernels
+from emulator.scenario.pace import parse_pace
+from emulator.scenario.versions import parse_version
+from emulator.strategies.job import Offload
+from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Framework, InputOn, Layout, Optimizer, Precision, Sync, ZeroGrad
+from emulator.transforms.recipe import Compile, Recompute, Tuning
+
+MAX_ACCUMULATION = 65_536
+_SYNONYMS = {
+    **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
+    **{"dataparallel": "dp", "distributeddataparallel": "ddp", "zero3": "fsdp"},
+    **{"adamw": "adam", "nchw": "contiguous", "nhwc": "channels-last"},
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a field's values are read, and how --help shows them."""
+
+    parse: Callable[[Any], Any]
+    metavar: str
+
+
+def count(low: int, high: int) -> Kind:
+    def parse(value: object) -> int:
+        number = units.parse_count(value)
+        if not low <= number <= high:
+            raise InputError(f"{number:,} is out of range. Give a number from {low:,} to {high:,}.")
+        return number
+
+    return Kind(parse, "N")
+
+
+def figure(read: Callable[[object], float], metavar: str, low: float, high: float) -> Kind:
+    def parse(value: object) -> float:
+        number = read(value)
+        if not low <= number <= high:
+            raise InputError(f"{number:g} is out of range. Give a figure from {low:g} to {high:g}.")
+        return number
+
+    return Kind(parse, metavar)
+
+
+def choice(noun: str, choices: Iterable[str], metavar: str | None = None) -> Kind:
+    names = tuple(choices)
+
+    def parse(value: object) -> str:
+        synonym = _SYNONYMS.get(fold(value).removeprefix("torch."))
+        return synonym if synonym and synonym in names else choose(noun, value, names)
+
+    return Kind(parse, metavar or "|".join(names))
+
+
+def file(holds: type) -> Kind:
+    def parse(value: object) -> object:
+        return value if isinstance(value, holds) else os.path.expanduser(str(value).strip())
+
+    return Kind(parse, "FILE")
+
+
+def _milliseconds(value: object) -> float:
+    text = str(value).strip()
+    return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() else units.parse_number(text)
+
+
+def _step_milliseconds(value: object) -> float:
+    pace = parse_pace(value)
+    if pace and pace.per != "step":
+        raise InputError(
+            f"takes the time of a step, not {pace.per}s a second. Write it like 410ms or 2.4 it/s."
+        )
+    return pace.seconds * 1e3 if pace else _milliseconds(value)
+
+
+def _step_or_rate(value: object) -> float | str:
+    """Milliseconds, or a rate that waits for the batch size: see `Scenario.__post_init__`."""
+    pace = parse_pace(value)
+    return str(pace) if pace and pace.per != "step" else float(MILLISECONDS.parse(value))
+
+
+def _throughput(value: object) -> float | str:
+    """Samples a second as a number, and any other rate with its unit."""
+    pace = parse_pace(value)
+    return (
+        str(pace)
+        if pace and pace.per != "sample"
+        else float(_RATE.parse(1 / pace.seconds if pace else value))
+    )
+
+
+def _node_sizes(value: object) -> int | str:
+    """One count for every node, or each node's own: `8+4`."""
+    sizes = [GPUS.parse(each) for each in str(value).split("+")]
+    return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
+
+
+def _gpu_name(value: object) -> str:
+    name = " ".join(str(value).split())
+    if name.isdigit() and len(name) < 3:
+        raise InputError(f"takes a GPU's name, like a100. For a count, use gpus (--gpus {name}).")
+    return name
+
+
+def _shape(value: object) -> str:
+    return str(parse_input("x".join(map(str, value)) if isinstance(value, list | tuple) else value))
+
+
+def _compilation(value: object) -> str:
+    if fold(value) in ("true", "false", "1", "0", "on", "off"):  # YAML reads `yes` as true
+        return "yes" if units.parse_yes_no(value) else "no"
+    return choose("kind of compilation", value, get_args(Compile))
+
+
+def _targets(value: object) -> str:
+    """In their usual order. PEFT's `q_proj` and `all-linear` will do too."""
+    words = re.split(
+        r"[\s,+]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+    )
+    names = ("all", "q", "k", "v", "o", "gate", "up", "down")
+    given = {choose("LoRA target", re.sub(r"_proj$|[-_]linear$", "", each), names) for each in words}
+    return "all" if "all" in given else " ".join(each for each in names if each in given)
+
+
+def _methods(value: object) -> tuple[object, ...] | None:
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = (part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each]))
+    return tuple(each for each in parts if not (isinstance(each, str) and fold(each) == "none")) or None
+
+
+def _method_specs(text: str) -> list[str]:
+    """Spaces separate methods, except around punctuation and in the path of a file that exists."""
+    if ".py" in text and os.path.isfile(os.path.expanduser(text.strip().partition(".py")[0] + ".py")):
+        return [os.path.expanduser(text.strip())]
+    return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()
+
+
+MILLISECONDS = figure(_step_milliseconds, "MS", 1e-3, 1e9)
+_RATE = figure(units.parse_number, "RATE", 1e-6, 1e12)
+DURATION = figure(
+    lambda value: units.parse_seconds(value, "s" if isinstance(value, int | float) else None),
+    "TIME",
+    1e-6,
+    1e10,
+)
+NAME = Kind(lambda value: " ".join(str(value).split()), "NAME")
+YES_NO = Kind(units.parse_yes_no, "yes|no")
+INPUT = Kind(_shape, "SHAPE")
+GPUS, BATCH, PARAMS = count(1, MAX_GPUS), count(1, 10**10), count(1, 10**14)
+PRECISION = choice("precision", get_args(Precision))
+LAYOUT = choice("layout", get_args(Layout))
+OPTIMIZER = choice("optimizer", get_args(Optimizer))
+INPUT_ON = choice("place for the input", get_args(InputOn))
+SYNC = choice("kind of sync", get_args(Sync))
+ZERO_GRAD = choice("kind of zero_grad", get_args(ZeroGrad))
+ACCUMULATION, WORKERS = count(1, MAX_ACCUMULATION), count(0, 1024)
+
+COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
+FRAMEWORK, TUNING = choice("framework", get_args(Framework)), choice("tuning", get_args(Tuning))
+RECOMPUTE, OFFLOAD = choice("recomputation", get_args(Recompute)), choice("offload", get_args(Offload))
+ATTENTION, KERNELS = (
+    choice("attention", get_args(Attention)),
+    choice("kind of kernels", get_args(Kernels)),
+)
+RANK, WIDTH, DEGREE, TARGETS = count(1, 8192), count(1, 10**7), count(1, 4096), Kind(_targets, "NAMES")
+METHODS = Kind(_methods, "NAME[:K=V,...]")
+VERSION = Kind(parse_version, "VERSION")
+GPU = Kind(_gpu_name, "NAME")
+LINK = Kind(lambda value: check_link(respell_link(str(value))), "NAME")
+NETWORK = Kind(lambda value: check_network(str(value)), "NAME")
+NODE_SIZES = Kind(_node_sizes, "N")
+STEP_OR_RATE = Kind(_step_or_rate, "MS")
+THROUGHPUT = Kind(_throughput, "RATE")
+LOADER_MILLISECONDS = figure(_milliseconds, "MS", 0, 1e7)
+SETUP = Kind(str, "FIELD=VALUE")
+"""Its values are other fields', so `fields.parse_field` checks them."""
