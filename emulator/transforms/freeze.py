@@ -50,8 +50,9 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
     shares = _trained_shares(trace, gradients, frozen)
     holders = _input_holders(backward, gone)
     gone = (gone | {each.id for each in backward if each.name == SAVED_INPUT}) - holders.keys()
+    changed = holders | _with_less_cover(trace, gone | holders.keys())
     primitives = []
-    for each in (holders.get(each.id, each) for each in trace.primitives if each.id not in gone):
+    for each in (changed.get(each.id, each) for each in trace.primitives if each.id not in gone):
         if each.phase == "optimizer":
             each = _shrunk(trace, each, frozen, *shares)
         elif each.phase == "backward" and not unwanted.isdisjoint(each.writes):
@@ -72,14 +73,25 @@ def _input_gradients(trace: Trace, results: set[int]) -> set[int]:
 
 
 def _leading_only_to(backward: list[Primitive], unwanted: set[int], unread: set[int]) -> set[int]:
-    """The collectives of a split model stay."""
-    own = (each for each in backward if not (each.collective and each.collective.axis))
-    gone = {each.id for each in own if each.writes and unwanted.issuperset(each.writes)}
+    gone = {each.id for each in backward if each.writes and unwanted.issuperset(each.writes)}
     working = {each.layer for each in backward if each.kind not in HOST_ONLY and each.id not in gone}
     views = (each for each in backward if each.kind == "view")
     return gone | {
         each.id for each in views if each.layer not in working or not unread.isdisjoint(each.reads)
     }
+
+
+def _with_less_cover(trace: Trace, gone: set[int]) -> dict[int, Primitive]:
+    """By id: a collective that ran beside a weight's gradient blocks without it, as in LinearWithFrozenWeight."""
+    stays = [each.id not in gone for each in trace.primitives if each.kind in ARITHMETIC]
+    changed, passed = {}, 0
+    for each in trace.primitives:
+        passed += each.kind in ARITHMETIC
+        if (sent := each.collective) and sent.beside:
+            after = sum(stays[passed : max(passed, passed + sent.beside)])
+            before = sum(stays[max(0, passed + sent.beside) : passed])
+            changed[each.id] = replace(each, collective=replace(sent, beside=after - before))
+    return changed
 
 
 def _input_holders(backward: list[Primitive], gone: set[int]) -> dict[int, Primitive]:

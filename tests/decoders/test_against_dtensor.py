@@ -1,5 +1,6 @@
 """Tensor parallelism's collectives against PyTorch's own, as rank 0 of a fake process group."""
 
+import re
 from collections import Counter
 from contextlib import nullcontext
 
@@ -15,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from emulator.capture.operators import tensors_in
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Implementation, Split
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.recipe import Recipe, prepared
 from tests.decoders.small import collectives, config_of, decoder_of, real_model
 from tests.oracles.fake_ranks import fake_ranks
 
@@ -50,9 +53,9 @@ def real_collectives(loss_of, context=nullcontext):
     return log.sent[:forward], log.sent[forward:]
 
 
-def our_collectives(framework, **split):
+def our_collectives(framework, change=lambda trace: trace, **split):
     implementation = Implementation(length=LENGTH, framework=framework, dtype="fp32")
-    trace = decoder_trace(decoder_of(CONFIG), implementation, Split(tensor=RANKS, **split))
+    trace = change(decoder_trace(decoder_of(CONFIG), implementation, Split(tensor=RANKS, **split)))
     assert {each.axis for each in collectives(trace)} == {"tensor"}
     forward, backward = (
         collectives(trace, "forward") + collectives(trace, "loss"),
@@ -61,7 +64,30 @@ def our_collectives(framework, **split):
     return tuple([(each.op, each.bytes, each.ranks) for each in sent] for sent in (forward, backward))
 
 
-def test_the_plan_of_transformers():
+def train_only(model, pattern):
+    for name, each in model.named_parameters():
+        each.requires_grad_(bool(re.search(pattern, name)))
+
+
+def training_only(pattern):
+    return lambda trace: with_frozen(
+        trace, frozenset(each.name for each in trace.parameters if not re.search(pattern, each.name))
+    )
+
+
+def with_lora(framework):
+    """Adapters on q and v need the gradients of the same activations as those layers' own weights."""
+    return lambda trace: prepared(trace, Recipe(framework=framework, tuning="lora"))
+
+
+@pytest.mark.parametrize(
+    ("trained", "change"),
+    [
+        *((each, training_only(each)) for each in ("", r"layers\.1\.", "lm_head", "embed", "0.mlp.up")),
+        ("[qv]_proj", with_lora("transformers")),
+    ],
+)
+def test_the_plan_of_transformers(trained, change):
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
     model = real_model(CONFIG, "cpu")
@@ -72,8 +98,9 @@ def test_the_plan_of_transformers():
             if style := ALL_PARALLEL_STYLES.get(model.tp_plan.get(pattern)):
                 style.shard_param(module, "weight", mesh, config=model.config)
                 style.install_forward(module, mesh, config=model.config)
+        train_only(model, trained)
         real = real_collectives(lambda ids: model(input_ids=ids, labels=ids).loss)
-    assert our_collectives("transformers") == real
+    assert our_collectives("transformers", change) == real
 
 
 class Attention(nn.Module):
@@ -122,17 +149,27 @@ def titan_like(mesh, sequence_parallel):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_dtensor_under_fsdp(sequence_parallel):
+@pytest.mark.parametrize(
+    ("trained", "change"),
+    [
+        ("", training_only("")),
+        (r"^1\.1\.", training_only(r"layers\.1\.")),
+        (r"attention\.[qv]", with_lora("torchtitan")),
+    ],
+)
+def test_dtensor_under_fsdp(sequence_parallel, trained, change):
     """FSDP sums the norms' partial gradients. Its own collectives do not go through the functional operators."""
     from torch.distributed.fsdp import fully_shard
 
     with fake_ranks(4 * RANKS):
         mesh = init_device_mesh("cpu", (4, RANKS), mesh_dim_names=("dp", "tp"))
-        model = fully_shard(titan_like(mesh["tp"], sequence_parallel), mesh=mesh["dp"])
+        model = titan_like(mesh["tp"], sequence_parallel)
+        train_only(model, trained)
+        fully_shard(model, mesh=mesh["dp"])
         real = real_collectives(
             lambda ids: functional.cross_entropy(model(ids)[0], ids[0]), styles.loss_parallel
         )
     real = [[each for each in sent if each[2] == RANKS] for sent in real]
-    forward, backward = our_collectives("torchtitan", sequence_parallel=sequence_parallel)
+    forward, backward = our_collectives("torchtitan", change, sequence_parallel=sequence_parallel)
     assert forward == real[0]
     assert Counter(backward) == Counter(real[1])

@@ -68,7 +68,7 @@ def chain(layers, width, wait_after=None):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("framework", TRACES)
-def test_every_tensor_is_written_before_it_is_read_and_collectives_stay(framework, recipe):
+def test_every_tensor_is_written_before_it_is_read_and_needed_collectives_stay(framework, recipe):
     plain = TRACES[framework]()
     trace = prepared(plain, replace(recipe, framework=framework))
     assert not unwritten(trace)
@@ -76,7 +76,17 @@ def test_every_tensor_is_written_before_it_is_read_and_collectives_stay(framewor
     ready = Counter(p.writes[0] for p in trace.primitives if p.kind == "accumulate")
     assert ready == Counter(p.gradient for p in trace.parameters if p.gradient is not None)
     assert collectives(trace, "forward") == collectives(plain, "forward")
-    assert Counter(collectives(trace, "backward")) >= Counter(collectives(plain, "backward"))
+    assert all(p.reads and p.writes for p in trace.primitives if p.collective)
+    if recipe.tuning == "full":
+        assert Counter(collectives(trace, "backward")) >= Counter(collectives(plain, "backward"))
+
+
+def test_megatron_neither_gathers_for_a_frozen_weights_gradient_nor_hides_traffic_behind_it():
+    """LinearWithFrozenWeight saves no input, and its input's gradient is needed by whatever runs next."""
+    plain = small(part=Part(1, False, False), framework="megatron", split=SPLIT)
+    trace = prepared(plain, Recipe(framework="megatron", tuning="lora"))
+    sent = [p.collective for p in trace.primitives if p.collective and p.phase == "backward"]
+    assert [(each.op, each.beside) for each in sent] == [("allgather", 0), ("reduce-scatter", 0)] * 2
 
 
 def test_bf16_mixed_is_amp_with_another_16_bit_type():
