@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Tensor, Trace
-from emulator.transforms.editor import swapped
+from emulator.transforms.editor import BULK_BYTES, swapped
 
 CAST = "aten::_to_copy"
 HALVES = frozenset({"fp16", "bf16"})
+_WHOLE_BYTES: dict[str | None, int] = {None: 4, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp64": 8}
+"""The precisions in which every float has one width."""
 
 
 def is_cast(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
@@ -22,18 +24,48 @@ def is_cast(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
 
 
 def settled(trace: Trace, before: Trace) -> Trace:
-    """`trace` is `before` with other types. Casts and the collectives of a split model follow those types."""
-    trace = _without_idle_casts(trace, before)
-    sent = {p.id: p.reads[0] for p in before.primitives if p.collective and p.collective.axis and p.reads}
+    """`trace` is `before` with other types. Casts and collectives follow those types."""
+    return with_resized_collectives(_without_idle_casts(trace, before), before)
 
-    def resized(primitive: Primitive) -> Primitive:
-        if primitive.collective is None or primitive.id not in sent:
-            return primitive
-        old, new = before.tensors[sent[primitive.id]].dtype, trace.tensors[primitive.reads[0]].dtype
-        size = primitive.collective.bytes * DTYPE_BYTES[new] // DTYPE_BYTES[old]
-        return replace(primitive, collective=replace(primitive.collective, bytes=size))
 
-    return replace(trace, primitives=tuple(map(resized, trace.primitives))) if sent else trace
+def with_resized_collectives(trace: Trace, before: Trace) -> Trace:
+    """Each sends the type that its tensor now has, and a recorded one takes as much more or less time."""
+    if not any(each.collective for each in before.primitives):
+        return trace
+    sent = _sent_tensors(before)
+    widths = [_WHOLE_BYTES.get(each.precision) for each in (before, trace)]
+
+    def resized(each: Primitive) -> Primitive:
+        if each.collective is None:
+            return each
+        if (tensor := sent.get(each.id)) is not None:
+            now = each.reads[-1] if each.reads else tensor
+            old, new = DTYPE_BYTES[before.tensors[tensor].dtype], DTYPE_BYTES[trace.tensors[now].dtype]
+        elif widths[0] and widths[1]:
+            old, new = widths[0], widths[1]
+        else:  # under autocast it could be of either type
+            return each
+        size = each.collective.bytes * new // old
+        factor = new / old if max(size, each.collective.bytes) >= BULK_BYTES else 1.0
+        seconds = tuple(factor * one for one in each.device_seconds)
+        return replace(each, collective=replace(each.collective, bytes=size), device_seconds=seconds)
+
+    return replace(trace, primitives=tuple(map(resized, trace.primitives)))
+
+
+def _sent_tensors(trace: Trace) -> dict[int, int]:
+    """By the collective's id. A profile does not name the tensor, so it is the latest result of that size."""
+    sent, latest = {}, dict[int, int]()
+    for each in trace.primitives:
+        if (message := each.collective) is None:
+            latest |= {trace.tensors[tensor].bytes: tensor for tensor in each.writes}
+        elif each.reads:  # c10d's operators take their outputs first
+            sent[each.id] = each.reads[-1]
+        else:
+            parts = max(1, message.ranks) if message.op == "allgather" else 1
+            if message.bytes // parts in latest:
+                sent[each.id] = latest[message.bytes // parts]
+    return sent
 
 
 def _without_idle_casts(trace: Trace, before: Trace) -> Trace:

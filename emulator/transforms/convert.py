@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
 from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace
+from emulator.transforms.casts import with_resized_collectives
 from emulator.transforms.editor import Editor, need_tensors
 from emulator.transforms.precision import AUTOCAST, CAST
 
@@ -33,7 +34,7 @@ def with_forms(trace: Trace, precision_of: Choice, layout_of: Choice) -> Trace:
             converter.run(each, precision_of(each), layout_of(each) or converter.inherited_layout(each))
         else:
             converter.run(each, None, None)
-    return converter.finish()
+    return with_resized_collectives(converter.finish(), trace)
 
 
 class _Converter(Editor):

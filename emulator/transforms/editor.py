@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
+from emulator.common.units import MIB
 from emulator.costs.constants import constant_entries
 from emulator.costs.table import HOST_ONLY
 from emulator.trace.paths import inside
@@ -17,6 +18,8 @@ from emulator.trace.schema import Kind, Primitive, Tensor, Trace
 
 Ids = tuple[int, ...]
 HELD = "held"
+BULK_BYTES = MIB
+"""From this size on, a recorded collective's time follows its bytes. Anything smaller is latency."""
 _LEAST_NAMED = 0.9
 
 

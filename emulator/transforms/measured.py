@@ -8,12 +8,12 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.costs.roofline import device_seconds, stream_rate
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, Floats, table_of
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
+from emulator.transforms.editor import BULK_BYTES
 from emulator.transforms.layout import with_reorders
 
 _SHARDED = ("zero1", "zero2", "fsdp")
@@ -96,7 +96,7 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
         strict=True,
     )
     for original, each, host_time, measured, estimated in rows:
-        if each.collective and each.collective.bytes >= MIB:  # activations; anything smaller is latency
+        if each.collective and each.collective.bytes >= BULK_BYTES:  # activations
             measured *= (batch / nearest) ** each.scale[0]
         if each.kind == "collective" or each.kind in HOST_ONLY or not estimated:
             each = replace(each, device_seconds=(measured,), time_scale=original.time_scale)

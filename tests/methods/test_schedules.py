@@ -207,3 +207,15 @@ def test_the_printed_settings_make_real_fsdp_send_the_same_bytes(write):
             model(x).sum().backward()
     spans = [each for each in simulate(found.job).spans if each.name in ("allgather", "reduce-scatter")]
     assert sorted((each.op, each.bytes) for each in log.sent) == sorted((s.name, s.bytes) for s in spans)
+
+
+def test_a_layers_precision_holds_for_what_it_sends(tmp_path):
+    (tmp_path / "half.yaml").write_text('"*.mlp": {precision: bf16}')
+    fields = {"model": "llama-3.1-8b", "layers": 2, "tp": 2, "framework": "transformers", "precision": "fp32"}
+    trace = job_of(**fields, seq_len=128, schedule=tmp_path / "half.yaml").workload.trace
+    sent = {
+        (each.layer.rpartition(".")[2], each.collective.bytes)
+        for each in trace.primitives
+        if each.collective and each.phase == "forward" and ".layers." in each.layer
+    }
+    assert sent == {("o_proj", 128 * 4096 * 4), ("down_proj", 128 * 4096 * 2)}

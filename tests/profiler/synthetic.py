@@ -40,7 +40,8 @@ class Loop:
     reducer: float = 0
     """DDP's host time for each gradient that it copies back."""
     sharding: str = ""
-    """`optimizer`, `weights`, or `layers` for tensor parallelism. Each gathers for `allgather` at a time."""
+    """`optimizer`, `weights`, or `layers` for tensor parallelism. Each gathers for `allgather` at a time.
+    `rows` is tensor parallelism that sums each layer's result."""
     allgather: float = 400
     stall: float = 0
     """Each step's first kernel starts this late, for no reason that the file shows."""
@@ -205,6 +206,9 @@ class _Run:
                 self.allocate(loop.scratch)
                 numbers.append(self.number)
                 self.operator("aten::linear", [rows, [loop.width] * 2], **{"Sequence number": self.number})
+                if loop.sharding == "rows":
+                    self.collective("allreduce", loop.batch * loop.width, loop.allreduce)
+                    self.wait_for_nccl()
             if loop.all_to_all:
                 self.collective("all_to_all", 1000, loop.all_to_all)
                 self.wait_for_nccl()
