@@ -24,6 +24,10 @@ _SYNONYMS = {
     **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
     **{"nchw": "contiguous", "nhwc": "channels-last"},
 }
+_WHOLE_MODEL = {
+    "tf32": "PyTorch has one switch for the whole process",
+    "fp8": "its layers are swapped in before the model is compiled or recomputed, and a schedule applies afterwards",
+}
 
 
 def _choice(noun: str, *names: str) -> Callable[[object], str]:
@@ -39,8 +43,14 @@ def _figure(low: float, high: float) -> Callable[[object], float]:
     return parse
 
 
+def _precision(value: object) -> str:
+    if cause := _WHOLE_MODEL.get(name := fold(value)):
+        raise InputError(f"{name} cannot be set for one layer: {cause}. Use --precision {name}.")
+    return _choice("precision", "fp32", "amp", "bf16-mixed", "fp16", "bf16", "fp64")(value)
+
+
 DIRECTIVES: dict[str, Callable[[object], Any]] = {
-    "precision": _choice("precision", "fp32", "amp", "fp16", "bf16", "fp64"),
+    "precision": _precision,
     "layout": _choice("layout", "contiguous", "channels-last"),
     **dict.fromkeys(("freeze", "recompute", "fuse", "bucket_boundary", "shard_unit"), units.parse_yes_no),
     "time_scale": _figure(0, 1e6),

@@ -153,6 +153,15 @@ def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
     }
 
 
+def refuse_pipeline(s: Scenario, asker: str) -> None:
+    if (s.pp or 1) > 1:
+        raise InputError(
+            f"{asker} changes a whole model, and under a pipeline each rank holds only some of its layers. "
+            "Leave out either. With --pp, use --recompute, --tuning, --precision or --bucket-mb instead.",
+            "--pp",
+        )
+
+
 def _pipeline(
     s: Scenario, decoder: Decoder, micro_batches: int, global_batch: int, warnings: list[str]
 ) -> dict[str, Any]:
@@ -162,10 +171,7 @@ def _pipeline(
             warnings.append("--pp-schedule and --virtual-stages have no effect without --pp.")
         return {"pp_schedule": None, "virtual_stages": None}
     if s.method or s.schedule:
-        raise InputError(
-            "cannot be applied to a pipeline's stages. Leave out either this or --pp.",
-            "--method" if s.method else "--schedule",
-        )
+        refuse_pipeline(s, "--method" if s.method else "--schedule")
     each = s.virtual_stages or (2 if s.pp_schedule == "interleaved" else 1)
     schedule = s.pp_schedule or "1f1b"
     if each > 1 and schedule == "1f1b":

@@ -219,3 +219,31 @@ def test_a_layers_precision_holds_for_what_it_sends(tmp_path):
         if each.collective and each.phase == "forward" and ".layers." in each.layer
     }
     assert sent == {("o_proj", 128 * 4096 * 4), ("down_proj", 128 * 4096 * 2)}
+
+
+def test_bf16_mixed_layers_compute_in_the_types_of_autocast(write):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    trace = capture(model, torch.ones(4, 8))
+    changed = job_of(trace=trace, schedule=write('"1": {precision: bf16-mixed}')).workload.trace
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (model[1](torch.ones(4, 8)).dtype, model[1].weight.dtype) == (torch.bfloat16, torch.float32)
+    products = [each for each in changed.primitives if each.kind == "matmul" and each.phase == "forward"]
+    assert [changed.tensors[each.writes[0]].dtype for each in products] == ["fp32", "bf16", "fp32"]
+    assert {changed.tensors[each.tensor].dtype for each in changed.parameters} == {"fp32"}
+
+
+@pytest.mark.parametrize("precision", ["fp8", "tf32"])
+def test_a_precision_of_the_whole_model_is_refused_with_its_flag(write, precision):
+    with pytest.raises(InputError, match=f"line 1.*for one layer: .* Use --precision {precision}"):
+        read_schedule(write(f"fc: {{precision: {precision}}}"))
+
+
+def test_a_pipeline_takes_no_what_if_and_is_not_searched_for_one(write):
+    fields = {"model": "llama-3.1-8b", "layers": 2, "gpus": 4, "pp": 2}
+    for ask in (
+        lambda: job_of(**fields, method="checkpointing"),
+        lambda: job_of(**fields, schedule=write("bucket_mb: 5")),
+        lambda: search_schedule(make_scenario(fields)),
+    ):
+        with pytest.raises(InputError, match=r"only some of its layers.*--recompute"):
+            ask()

@@ -24,6 +24,7 @@ from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import Setup
 from emulator.scenario.build import changed_job
 from emulator.scenario.fields import Scenario
+from emulator.scenario.language import refuse_pipeline
 from emulator.scenario.what_if import WhatIfs
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
@@ -61,6 +62,7 @@ class Found:
 
 
 def search_schedule(scenario: Scenario) -> Found:
+    refuse_pipeline(scenario, "a schedule")
     default = predict_scenario(scenario)
     setup = default.estimate.setup
     search, choice = _Search(setup), Choice()
