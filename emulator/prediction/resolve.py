@@ -17,6 +17,7 @@ from emulator.scenario.calibrated import applicable
 from emulator.scenario.cautions import cautions_about
 from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import SPLIT_FIELDS, Scenario, flag
+from emulator.scenario.recorded import crosses_devices
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
@@ -94,6 +95,8 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         basis["host"] = (
             "estimated" if calibration and calibration.runs and not trace.measurements else "measured"
         )
+    if crosses_devices(trace, full):
+        basis["host"] = "extrapolated"
 
     solution = None
     if scenario.has_baseline:

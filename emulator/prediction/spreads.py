@@ -9,6 +9,7 @@ from emulator.costs.rates import is_graphics_chip
 from emulator.hardware.calibration import Calibration
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
+from emulator.scenario.recorded import crosses_devices
 from emulator.scenario.sources import gpu_named, known_gpu
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
@@ -25,7 +26,9 @@ def prior_spreads(
     if trace.measurements:
         # The standard error of the median step, for a recording on a noisy machine.
         noise = max(1.25 * each.step_spread / math.sqrt(each.steps or 1) for each in trace.measurements)
-        return math.hypot(spread["measured_host"], noise), math.hypot(spread["measured_device"], noise)
+        # A CPU's operators launch nothing, evict Python from the cache, and step the optimizer tensor by tensor.
+        other = 2 * spread["host"] * crosses_devices(trace, s)
+        return math.hypot(spread["measured_host"], noise, other), math.hypot(spread["measured_device"], noise)
     host = spread["calibrated_host" if calibration and calibration.host.launch_seconds else "host"]
     if s.layers is not None and s.gpu != "cpu":
         return _decoder_spreads(s, calibration, spread)

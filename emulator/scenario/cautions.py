@@ -26,4 +26,9 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibra
         cautions.append(
             f"The trace's GPU, {trace.gpu!r}, is not in the catalogue, so its times are not rescaled."
         )
+    if (trace.origin, trace.gpu) == ("imported", "cpu") and not job.workload.gpu.is_cpu:
+        cautions.append(
+            "The profile was made on a CPU. Its times on a GPU are rough estimates, not measurements: profile it "
+            "on any GPU, or give --baseline-ms."
+        )
     return cautions + list(job.strategy.cautions(job) if gpus > 1 else ())

@@ -35,6 +35,11 @@ def recorded_strategy(trace: Trace) -> str:
     return trace.loop.strategy or ("dp" if one_process else "ddp")
 
 
+def crosses_devices(trace: Trace, s: Scenario) -> bool:
+    """Whether times that were measured on a CPU answer for a GPU, or the reverse. `s` must name its GPU."""
+    return bool(trace.measurements and trace.gpu) and (trace.gpu == "cpu") != (s.gpu == "cpu")
+
+
 def check_recorded_gpus(trace: Trace, gpus: int) -> None:
     if trace.shares_model and gpus != trace.world_size:
         raise InputError(
