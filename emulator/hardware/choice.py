@@ -46,6 +46,24 @@ def _preset_link(gpu: Gpu, link: str | None, backend: str) -> LinkChoice:
     return LinkChoice(name, _node(gpu, wiring, backend), warning)
 
 
+def is_loopback(link: str | None, calibration: Calibration | None) -> bool:
+    """Whether `link`, a checked spelling, asks for gloo's sockets between processes."""
+    return (calibration.link if calibration and link == CALIBRATED else link) == "loopback"
+
+
+def measured_only_gloo(calibration: Calibration | None) -> bool:
+    """By allreduce: without NCCL, DataParallel's copies are still stored as its broadcast and reduce."""
+    curves = calibration.curves if calibration else ()
+    return {each.backend for each in curves if each.op == "allreduce"} == {"gloo"}
+
+
+def usual_backend(gpu: Gpu, link: str | None, calibration: Calibration | None) -> str:
+    """GPUs that were calibrated on gloo alone have no NCCL. A host without GPUs says nothing about that."""
+    on_gpus = calibration is not None and calibration.link != "loopback" and calibration.gpu != "cpu"
+    gloo = gpu.is_cpu or is_loopback(link, calibration) or (on_gpus and measured_only_gloo(calibration))
+    return "gloo" if gloo else "nccl"
+
+
 def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibration | None) -> LinkChoice:
     """`link` is a checked spelling."""
     if calibration is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from emulator.common.units import format_count
 from emulator.hardware.calibration import Calibration
+from emulator.hardware.choice import measured_only_gloo
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.job import Job
@@ -30,5 +31,12 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibra
         cautions.append(
             "The profile was made on a CPU. Its times on a GPU are rough estimates, not measurements: profile it "
             "on any GPU, or give --baseline-ms."
+        )
+    links = job.machine.interconnect
+    calibrated = links.network_calibrated or (links.link_calibrated and gpus > 1)
+    if calibrated and getattr(job.strategy, "backend", None) == "nccl" and measured_only_gloo(calibration):
+        cautions.append(
+            "The calibration measured allreduce only on gloo, so NCCL's is an estimate. "
+            "For what was measured, use --backend gloo."
         )
     return cautions + list(job.strategy.cautions(job) if gpus > 1 else ())

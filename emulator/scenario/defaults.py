@@ -10,6 +10,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
+from emulator.hardware.choice import is_loopback, usual_backend
 from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import MAX_GPUS
 from emulator.models.decoders.counts import parameters
@@ -161,7 +162,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "accumulation": accumulation,
         "loss_in_model": _first(s.loss_in_model, loop.loss_in_model, otherwise=False),
         "slow_gpu": s.slow_gpu or 1.0,
-        "backend": "gloo" if gpu.is_cpu else s.backend or "nccl",
+        "backend": _backend(s, gpu, strategy, calibration, warnings),
         "drop_last": _first(s.drop_last, loop.drop_last, otherwise=False),
         "gpu": gpu.name,
         "gpus": gpus,
@@ -180,9 +181,6 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
             cause = "megatron" if strategy in strategies else f"{strategy}; it is for {', '.join(strategies)}"
             warnings.append(f"{flag(name)} has no effect under {cause}.")
         fields[name] = value if value is not None and name in own else own.get(name, default)
-    if s.backend == "gloo" and strategy not in with_option("backend") and not gpu.is_cpu:
-        warnings.append(f"--backend has no effect under {strategy}, which always uses NCCL.")
-        fields["backend"] = "nccl"
     if fields["mixed_precision"]:
         if s.precision not in (None, "fp16", "bf16", "amp", "bf16-mixed"):
             raise InputError(
@@ -255,6 +253,23 @@ def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: l
             f"Its memory, links and any rescaling are taken to be an {DEFAULT_GPU.upper()}'s."
         )
         return gpu_named(DEFAULT_GPU)
+
+
+def _backend(
+    s: Scenario, gpu: Gpu, strategy: str, calibration: Calibration | None, warnings: list[str]
+) -> str:
+    if gpu.is_cpu:
+        return "gloo"
+    if strategy not in with_option("backend"):
+        if s.backend == "gloo":
+            warnings.append(f"--backend has no effect under {strategy}, which always uses NCCL.")
+        return "nccl"
+    if s.backend == "nccl" and is_loopback(s.link, calibration):
+        warnings.append(
+            "This link is gloo between processes, so the backend is gloo. For NCCL, leave out --link."
+        )
+        return "gloo"
+    return s.backend or usual_backend(gpu, s.link, calibration)
 
 
 def _check_strategy(strategy: str, gpus: int, nodes: int) -> None:

@@ -142,7 +142,7 @@ class Scenario:
     find_unused: bool | None = _field(DISTRIBUTED, kinds.YES_NO, "find_unused_parameters. [no]")
     sync_batchnorm: bool | None = _field(DISTRIBUTED, kinds.YES_NO, "SyncBatchNorm. [no]")
     backend: str | None = _field(
-        DISTRIBUTED, kinds.choice("backend", ("nccl", "gloo")), "[nccl; gloo on CPUs]"
+        DISTRIBUTED, kinds.choice("backend", ("nccl", "gloo")), "[nccl; gloo on CPUs, or as calibrated]"
     )
     sharding: Sharding | None = _field(
         DISTRIBUTED,

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import to_builtins
 
+import emulator
 from emulator.common.errors import InputError
-from emulator.hardware.calibration import Calibration, Host, read_calibration, write_calibration
+from emulator.hardware.calibration import Calibration, Curve, Host, read_calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
 from emulator.hardware.interconnect import build_interconnect
 
@@ -69,3 +70,35 @@ def test_any_edit_gives_finite_costs_or_our_error(tmp_path_factory, data):
         machine = build_interconnect(find_gpu("a100"), None, sizes, None, backend, calibration)
         seconds = [machine.collective_seconds("allgather", 1e7), machine.peer_copy(0, 1, 1e7).seconds]
         assert all(0 < each < float("inf") for each in seconds)
+
+
+def curve(op, backend, nodes=1):
+    """Every size takes a second."""
+    return Curve(op, 2, (1, 2**30), (1.0, 1.0), nodes, backend)
+
+
+NO_GPUS = Calibration(gpu="cpu", link="loopback", curves=(curve("allreduce", "gloo"),))
+NO_NCCL = Calibration(gpu="a100", link="pcie4", curves=(*NO_GPUS.curves, curve("broadcast", "nccl")))
+TWO_HOSTS = Calibration(gpu="cpu", link="loopback", curves=(curve("allreduce", "gloo", 2),))
+
+
+@pytest.mark.parametrize(
+    ("calibration", "fields", "backend", "warning"),
+    [
+        (NO_GPUS, {}, "gloo", None),
+        (NO_GPUS, {"gpu": "a100"}, "nccl", "link is a preset"),
+        (NO_GPUS, {"gpu": "a100", "link": "calibrated"}, "gloo", None),
+        (NO_GPUS, {"gpu": "a100", "link": "loopback", "backend": "nccl"}, "gloo", "the backend is gloo"),
+        (TWO_HOSTS, {"gpu": "a100", "nodes": 2}, "nccl", "only on gloo"),
+        (NO_NCCL, {}, "gloo", None),
+        (NO_NCCL, {"backend": "nccl"}, "nccl", "only on gloo"),
+        (NO_NCCL, {"strategy": "dp"}, "nccl", None),
+    ],
+)
+def test_the_backend_is_the_one_whose_curves_are_used(calibration, fields, backend, warning):
+    p = emulator.predict(**{"calibration": calibration, "gpus": 2, "strategy": "ddp", **fields})
+    assert p.scenario["backend"] == backend
+    if backend == "gloo":
+        assert p.job.machine.interconnect.collective_seconds("allreduce", 2**20) == pytest.approx(1, rel=0.01)
+    about_gloo = [each for each in p.warnings if "gloo" in each]
+    assert [warning in each for each in about_gloo] == [True] * bool(warning)

@@ -50,7 +50,7 @@ def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints
     if gpus > 1 and inventory.versions.get("nccl") == "none":
         notes.append(
             "This torch has no NCCL. DataParallel's broadcast and reduce were measured as the copies that it "
-            "then makes, and DDP's collectives on gloo: predict DDP with --backend gloo."
+            "then makes, and DDP's collectives on gloo, so predictions default to --backend gloo."
         )
     if len(set(slots := inventory.slots[:gpus])) > 1:
         listed = ", ".join(f"PCIe {generation} x{lanes}" for generation, lanes in slots)
