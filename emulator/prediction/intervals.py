@@ -73,10 +73,13 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     if setup.baseline:
         best, other = setup.baseline.best, setup.baseline.others[sign > 0]
         yield "baseline", job.slowed(other.host / best.host, other.device / best.device)
-    if setup.host_spread:
-        yield "host", job.slowed(host=math.exp(sign * setup.host_spread))
-    if setup.device_spread:
-        yield "device", job.slowed(device=math.exp(sign * setup.device_spread))
+    host, device = math.exp(sign * setup.host_spread), math.exp(sign * setup.device_spread)
+    # From a CPU, both are off together. Moved one at a time, each would hide behind the other.
+    together = setup.basis["host"] == "extrapolated"
+    if setup.host_spread and not together:
+        yield "host", job.slowed(host=host)
+    if setup.device_spread or together:
+        yield "device", job.slowed(host if together else 1.0, device)
     if job.machine.gpus == 1:
         return
     machine, (link, network) = job.machine, link_spreads(setup)

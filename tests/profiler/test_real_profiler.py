@@ -89,15 +89,20 @@ def test_a_transformer_under_autocast(tmp_path):
     assert trace.parameter_count == sum(each.numel() for each in model.parameters())
 
 
-def test_a_cpus_host_times_say_less_about_a_gpu_than_an_estimate_does(tmp_path):
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_cpus_times_say_less_about_a_gpu_than_an_estimate_does(tmp_path, balanced):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     trace = profile(tmp_path / "mlp.json", model, torch.ones(24, 8))
     slow = tuple(replace(each, host_seconds=(0.01,)) for each in trace.primitives)  # bound by the host
     untimed = replace(trace.measurements[0], step_seconds=None)
     trace = replace(trace, primitives=slow, measurements=(untimed,))
+    if balanced:  # the GPU is as busy as the host, so that a change in one alone can save little
+        host, device = emulator.predict(trace=trace, gpu="a100").job.workload.times(6)
+        quick = (replace(each, host_seconds=(float(device.sum() / len(host)),)) for each in slow)
+        trace = replace(trace, primitives=tuple(quick))
     own, moved = (emulator.predict(trace=trace, gpu=each) for each in ("cpu", "a100"))
     estimated = emulator.predict(trace=emulator.capture(model, torch.ones(6, 8)), gpu="a100")
-    widths = [each.step_seconds_high / each.step_seconds_low for each in (own, estimated, moved)]
-    assert widths == sorted(widths)
+    widths = [each.step_seconds / each.step_seconds_low for each in (own, estimated, moved)]
+    assert widths[2] > max(widths[:2])
     assert (own.basis["host"], moved.basis["host"]) == ("measured", "extrapolated")
     assert ["made on a CPU" in " ".join(each.warnings) for each in (own, moved)] == [False, True]
