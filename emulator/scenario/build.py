@@ -18,7 +18,7 @@ from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.loop import job_of
 from emulator.scenario.machine import build_machine
-from emulator.scenario.recorded import plays_as_recorded
+from emulator.scenario.recorded import optimizer_shards, plays_as_recorded
 from emulator.scenario.sources import calibrated_card, decoder_of, gpu_named, known_gpu
 from emulator.scenario.stages import as_asked, decoder_stages
 from emulator.scenario.tuned import decoder_constants
@@ -121,7 +121,9 @@ def _model(
         trace = with_own_exchanges(trace) if plays_as_recorded(s, trace) else trace
         recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
         trace = with_precision(trace, default_precision(trace, recorded_on))
-        trace = anchored(trace, s.batch_per_gpu or trace.batch, recorded_on, constants.device)
+        trace = anchored(
+            trace, s.batch_per_gpu or trace.batch, recorded_on, constants.device, optimizer_shards(s, trace)
+        )
     if s.params and not trace.parameters:
         trace = with_even_parameters(trace, s.params)
     return as_asked(s, trace)

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from emulator.common.errors import InputError
 from emulator.scenario.fields import Scenario
+from emulator.strategies.registry import with_option
 from emulator.trace.schema import Trace
+from emulator.transforms.measured import is_hybrid, shard_ranks
 
 _UNSPLIT = "For other layouts, describe the model with --model, --tp and --pp instead of --trace."
 
@@ -20,6 +22,8 @@ def with_recorded_setup(s: Scenario, trace: Trace) -> Scenario:
                 "--compile",
             )
         s = replace(s, compile=compiled)
+    if is_hybrid(trace) and (s.strategy or recorded_strategy(trace)) in with_option("sharding"):
+        s = replace(s, sharding=s.sharding or "hybrid")
     if not trace.shares_model:
         return s
     if s.strategy not in (None, "ddp"):
@@ -33,6 +37,12 @@ def recorded_strategy(trace: Trace) -> str:
         "recorded under DataParallel" in each for each in trace.warnings
     )
     return trace.loop.strategy or ("dp" if one_process else "ddp")
+
+
+def optimizer_shards(s: Scenario, trace: Trace) -> int:
+    """A strategy shards over a whole node. Where one node stands for a hybrid run, ranks keep their recorded share."""
+    kept = is_hybrid(trace) and (s.sharding, s.nodes) == ("hybrid", 1)
+    return max(shard_ranks(trace), s.gpus or 1) if kept else shard_ranks(trace)
 
 
 def crosses_devices(trace: Trace, s: Scenario) -> bool:

@@ -50,6 +50,18 @@ def with_own_exchanges(trace: Trace) -> Trace:
     return replace(trace, primitives=primitives, loop=replace(trace.loop, strategy=None))
 
 
+@lru_cache(maxsize=64)
+def shard_ranks(trace: Trace) -> int:
+    """The recorded ranks that gathered weights from each other: under hybrid sharding, fewer than all."""
+    sent = (each.collective for each in trace.primitives if each.owner == "strategy" and each.collective)
+    groups = [each.ranks or trace.world_size for each in sent if each.op == "allgather"]
+    return max(groups) if groups and trace.loop.strategy in _SHARDED else trace.world_size
+
+
+def is_hybrid(trace: Trace) -> bool:
+    return shard_ranks(trace) < trace.world_size
+
+
 def batch_distance(trace: Trace, batch: float) -> float:
     """Doublings from the range of batch sizes that were measured."""
     low, high = trace.measurements[0].batch, trace.measurements[-1].batch
@@ -57,11 +69,12 @@ def batch_distance(trace: Trace, batch: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
+def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group, shards: int | None = None) -> Trace:
     """The model's own primitives, with measured device times turned into factors on the roofline.
 
     `gpu` is the one that they were measured on. The result reproduces the measurement at `batch`, and any
-    later change of shape, type or GPU moves each time as the roofline moves.
+    later change of shape, type or GPU moves each time as the roofline moves. A sharded optimizer's
+    recorded time is taken for one part in `shards`; by default, in as many as there were.
     """
     kept = [each for each in trace.primitives if each.owner == "model"] or list(trace.primitives)
     ids = {each.id for each in kept}
@@ -72,7 +85,7 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Trace:
         stepping = [
             each.phase == "optimizer" and each.kind not in ("collective", *HOST_ONLY) for each in kept
         ]
-        device = device * np.where(stepping, trace.world_size, 1)
+        device = device * np.where(stepping, shards or shard_ranks(trace), 1)
     own = device[batches.index(trace.batch)]
     described = [
         _described(replace(each, waits=tuple(w for w in each.waits if w in ids)), seconds, gpu, constants)

@@ -5,7 +5,7 @@ It keeps its own clocks for the host and each stream, and shares no code with th
 
 import json
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 MAIN, AUTOGRAD, COMPUTE, NCCL = 100, 101, 7, 20
@@ -43,6 +43,10 @@ class Loop:
     """`optimizer`, `weights`, or `layers` for tensor parallelism. Each gathers for `allgather` at a time.
     `rows` is tensor parallelism that sums each layer's result."""
     allgather: float = 400
+    shard_ranks: int = 0
+    """Hybrid sharding: so many ranks shard the weights, and an allreduce joins those groups."""
+    messages: bool = True
+    """False for the generations whose NCCL kernels do not say what they send."""
     stall: float = 0
     """Each step's first kernel starts this late, for no reason that the file shows."""
     start_up: float = 0
@@ -56,6 +60,10 @@ class Loop:
     gemm: str = "sgemm"
     region: str = ""
     """A span around forward."""
+    graphs: str = ""
+    """What replays CUDA graphs: `compiled` (mode="reduce-overhead"), `callables` (make_graphed_callables), or a
+    CUDAGraph of just the `optimizer` or of the whole `step`."""
+    graph_launch: str = "cudaGraphLaunch"
 
     @property
     def in_ddp(self):
@@ -150,8 +158,19 @@ class _Run:
             self.launch(kernel or self.loop.gemm, self.loop.kernel if length is None else length)
 
     def collective(self, name, elements, length):
+        loop = self.loop
         told = {"Collective name": name, "In msg nelems": elements, "dtype": "Float"}
-        with self.span(f"c10d::{name}_"), self.span(f"nccl:{name}", "user_annotation"):
+        call, buffers = f"c10d::{name}_", None
+        if loop.shard_ranks and name == "allreduce":
+            told["Group size"], buffers = loop.world_size // loop.shard_ranks, [[elements]]
+        elif loop.shard_ranks:
+            told["Group size"], buffers = loop.shard_ranks, [[elements], [elements // loop.shard_ranks]]
+            call, buffers = f"c10d::_{name}_base_", buffers if name == "allgather" else buffers[::-1]
+        with (
+            self.span(call, dims=buffers),
+            self.span(f"nccl:{name}", "user_annotation", dims=buffers and buffers[-1:]),
+        ):
+            told = told if loop.messages else {}
             self.launch("ncclDevKernel_Generic", length, NCCL, self.free[COMPUTE], **told)
 
     def wait_for_nccl(self):
@@ -180,14 +199,22 @@ class _Run:
                 self.now += loop.loader
             with self.span("aten::to", dims=[rows]):
                 self.blocking_copy("Memcpy HtoD (Pageable -> Device)", 40, 4 * loop.batch * loop.width)
+        if loop.graphs == "step":
+            self.replay([(loop.gemm, loop.kernel)] * 3 * loop.layers)
+            return
         for _ in range(loop.micro_batches):
+            if loop.graphs in ("compiled", "callables"):
+                self.graphed_passes(rows)
+                continue
             numbers = self.forward(rows)
             if not loop.backward:
                 return
             self.thread = AUTOGRAD
             self.backward(rows, numbers)
             self.thread = MAIN
-        if loop.optimizer:
+        if loop.graphs == "optimizer":
+            self.replay([("multi_tensor_apply", loop.optimizer)])
+        elif loop.optimizer:
             with self.span("Optimizer.step#SGD.step", "user_annotation"):
                 self.operator("aten::_foreach_add_", None, "multi_tensor_apply", loop.optimizer)
         if loop.sharding == "optimizer":
@@ -195,6 +222,39 @@ class _Run:
         if loop.item:
             with self.span("aten::item"):
                 self.blocking_copy("Memcpy DtoH (Device -> Pageable)", 2, 4)
+
+    def replay(self, kernels):
+        """CUDAGraph.replay is no operator. CUPTI gives all its kernels the correlation id of the one launch."""
+        self.now += self.loop.host
+        self.call(self.loop.graph_launch)
+        for node, (name, length) in enumerate(kernels, 1):
+            self.run(name, length, COMPUTE, self.now, **{"graph id": 2, "graph node id": node})
+
+    def graphed_passes(self, rows):
+        """The spans of _inductor/output_code.py around CUDAGraphNode.run, or those of cuda/graphs.py's Graphed."""
+        loop, weight, compiled = self.loop, [self.loop.width] * 2, self.loop.graphs == "compiled"
+        function, told = "CompiledFunction" if compiled else "Graphed", {"Sequence number": self.number}
+        layer = [(loop.gemm, loop.kernel * 0.75), ("triton_poi_fused_relu_0", loop.kernel * 0.25)]
+
+        def run(kernels):
+            with self.span("## Call CompiledFxGraph f3a ##") if compiled else nullcontext():
+                self.operator("aten::_foreach_copy_" if compiled else "aten::copy_", [rows] * 2, "copy", 2)
+                self.replay(kernels)
+
+        with (
+            self.span("Torch-Compiled Region: 0/0") if compiled else nullcontext(),
+            self.span(function, dims=[rows, *[weight] * loop.layers], **told),
+        ):
+            run(layer * loop.layers)
+        self.operator("aten::mse_loss", [rows, rows], "reduce", 10)
+        self.thread, node = AUTOGRAD, f"{function}Backward"
+        with self.span(EVALUATE + node, **told), self.span(node, dims=[rows], **told):
+            run(layer * 2 * loop.layers)
+        for _ in range(loop.layers):
+            name = "torch::autograd::AccumulateGrad"
+            with self.span(EVALUATE + name), self.span(name, dims=[weight]):
+                pass
+        self.thread = MAIN
 
     def forward(self, rows):
         loop, numbers = self.loop, []
@@ -230,6 +290,8 @@ class _Run:
                     pass
                 if loop.sharding == "weights":
                     self.collective("reduce_scatter", loop.width**2, loop.allreduce)
+                if 0 < loop.shard_ranks < loop.world_size:
+                    self.collective("allreduce", loop.width**2 // loop.shard_ranks, loop.allreduce)
                 if loop.in_ddp:
                     with self.span("torch::distributed::reducer::mul_out"):
                         self.operator("aten::mul", [weight], "elementwise", 10)

@@ -22,6 +22,7 @@ DDP = Loop(world_size=4, width=1024)
 SLOW_LINK = changed(DDP, allreduce=9000)
 ZERO = changed(DDP, sharding="optimizer", optimizer=2000, allgather=8000)
 FSDP = changed(DDP, sharding="weights", optimizer=500)
+HYBRID = changed(FSDP, world_size=8, shard_ranks=2, optimizer=2000)
 SPLIT = changed(DDP, sharding="layers", allgather=4000)
 LOOPS = {
     "gpu-bound": Loop(),
@@ -32,6 +33,7 @@ LOOPS = {
     "no parameters": changed(DDP, shapes=False, sharding="weights"),
     "zero": ZERO,
     "fsdp": FSDP,
+    "hybrid": HYBRID,
     "split": SPLIT,
     "all-to-all": changed(DDP, all_to_all=5000),
     "no optimizer": Loop(optimizer=0),
@@ -179,6 +181,31 @@ def test_one_gpu_gathers_nothing_and_steps_the_whole_of_a_sharded_optimizer(impo
     alone = true_step(Loop(optimizer=4 * loop.optimizer))
     assert predict(trace, gpus=1).step_seconds == pytest.approx(alone, rel=0.05)
     assert predict(trace, gpus=8).phases["optimizer"].seconds < 0.6 * p.phases["optimizer"].seconds + 1e-4
+
+
+@pytest.mark.parametrize("messages", [True, False])
+def test_hybrid_sharding_steps_a_groups_share_and_stays_the_default(imported, messages):
+    trace = imported(changed(HYBRID, messages=messages))
+    gathered = {p.collective.bytes for p in trace.primitives if p.name == "allgather"}
+    assert gathered == {4 * HYBRID.width**2}
+    alone = predict(trace, gpus=1)
+    assert alone.step_seconds == pytest.approx(true_step(Loop(optimizer=2 * HYBRID.optimizer)), rel=0.05)
+    assert says(predict(trace), "groups of 2 of its 8 ranks")
+    assert says(predict(trace), "--gpus-per-node 2")
+    nodes = {"gpus_per_node": 2, "network": "ib-200g"}
+    p = predict(trace, **nodes)
+    assert p.scenario["sharding"] == "hybrid"
+    for each in (p, predict(trace)):
+        assert each.phases["optimizer"].busy_seconds == pytest.approx(HYBRID.optimizer * 1e-6, rel=0.1)
+    assert predict(trace, sharding="full", **nodes).scenario["sharding"] == "full"
+    assert not says(predict(trace, strategy="ddp"), "no effect")
+
+
+@pytest.mark.parametrize("shapes", [True, False])
+def test_hybrid_sharding_is_told_from_full_even_without_sizes(imported, shapes):
+    hybrid = changed(HYBRID, messages=False, shapes=shapes)
+    assert says(predict(imported(hybrid)), "used hybrid sharding")
+    assert not says(predict(imported(changed(hybrid, shard_ranks=8))), "hybrid")
 
 
 def test_a_split_model_answers_for_its_own_gpus_and_gains_from_a_faster_link(imported):

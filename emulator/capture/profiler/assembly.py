@@ -16,7 +16,7 @@ from emulator.capture.profiler.events import KERNEL, Shape
 from emulator.capture.profiler.memory import find_memory
 from emulator.capture.profiler.operators import Operator, find_operators
 from emulator.capture.profiler.pace import Pace, find_pace
-from emulator.capture.profiler.parallelism import in_shard_units, mark_parallelism
+from emulator.capture.profiler.parallelism import hides_shard_groups, in_shard_units, mark_parallelism
 from emulator.capture.profiler.steps import MICROSECOND, Step, Training, transfer_times
 from emulator.capture.profiler.tensors import Description, Tensors
 from emulator.capture.profiler.timeline import Piece, cut_into_pieces
@@ -75,6 +75,11 @@ def build_trace(
     weights = find_parameters(operators, pieces, model, warnings)
     if parallelism in ("fsdp", "zero2"):
         weights = in_shard_units(operators, weights)
+        if hides_shard_groups(operators):
+            warnings.append(
+                "The run used hybrid sharding, but the file does not say over how many ranks. It is read as full "
+                "sharding, which overstates the optimizer on other GPU counts. Profile with record_shapes=True."
+            )
     layout = setting.layout_of(pieces)
     tensors = Tensors(shape[0] if shape else batch, layout == "channels-last")
     parameters = tuple(map(tensors.register, weights))

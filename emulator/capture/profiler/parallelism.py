@@ -81,6 +81,14 @@ def _mark_sharded_optimizer(operators: list[Operator]) -> bool:
     return True
 
 
+def hides_shard_groups(operators: list[Operator]) -> bool:
+    """Whether an allreduce follows each reduce-scatter, as under hybrid sharding, and no group's size is known."""
+    own = (each for each in operators if each.owner == "strategy" and each.phase == "backward")
+    sent = [(each.name, one) for each in own for one in each.exchanges]
+    ops = Counter("reduce-scatter" if "reduce_scatter" in name else one.op for name, one in sent)
+    return 0 < ops["reduce-scatter"] <= ops["allreduce"] and not any(one.ranks for _, one in sent)
+
+
 def in_shard_units(operators: list[Operator], weights: list[Weight]) -> list[Weight]:
     """Names layers and parameters after FSDP's units: each unit's backward ends in its reduce-scatter."""
     unit, units, begun = 0, dict[Operator | None, int](), False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.capture.profiler.events import CALL, NODE, Message, Recording, Table
+from emulator.capture.profiler.events import CALL, NODE, Inputs, Message, Recording, Table
 from emulator.capture.profiler.iterations import Iteration, covered, during, find_iterations
 from emulator.common.errors import InputError
 from emulator.common.text import fold
@@ -200,16 +200,25 @@ def _op(name: str) -> str:
     return next((op for op in _OPS if fold(op) in folded), other[0] if other else "collective")
 
 
+def _group_size(call: str, inputs: Inputs) -> int:
+    """Of a flat allgather or reduce-scatter, whose one buffer holds the other once for each rank; else 0."""
+    if call not in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_") or not inputs.shape(1):
+        return 0
+    part, whole = sorted(math.prod(inputs.shape(index)) for index in (0, 1))
+    return whole // part if part and not whole % part else 0
+
+
 def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[int]) -> tuple[Exchange, ...]:
     """One per `nccl:` or `gloo:` span, and one per NCCL kernel that was launched outside any."""
     found = []
-    queued: list[float] = []
+    queued: list[tuple[float, int]] = []
+    """When each call into c10d was made, and its group's size."""
     noted: tuple[float, object] = (0.0, None)
     waiting = dict.fromkeys(kernels)
     for start, length, _, name_id, _, detail, _ in talk.tolist():
         name = recording.names[name_id]
         if name.startswith("c10d::"):
-            queued.append(start)
+            queued.append((start, _group_size(name, recording.inputs(detail))))
         elif name == "record_param_comms":
             noted = (start + length, recording.details[detail])
         else:
@@ -227,12 +236,15 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
             if size is None and inputs.shapes:
                 size = math.prod(inputs.shapes[0]) * DTYPE_BYTES[inputs.dtype(0) or "fp32"]
             # gloo's span is on a worker thread, some time after the call that queued it.
-            issued = queued.pop(0) if name.startswith("gloo:") and queued else start
+            if name.startswith("gloo:") and queued:
+                issued, ranks = queued.pop(0)
+            else:
+                issued, ranks = start, queued.pop()[1] if queued else 0
             length = 0.0 if kernel is None else float(work.events["length"][kernel])
             if _op(name) == "collective" and kernel is not None:  # `nccl:coalesced` does not say what it ran
                 name = message.op if message else recording.names[work.events["name"][kernel]].split("(")[0]
-            parts = recording.world_size if _op(name) == "allgather" and not message else 1
-            ranks = message.ranks if message else 0
+            ranks = (message and message.ranks) or (ranks if ranks <= recording.world_size else 0)
+            parts = (ranks or recording.world_size) if _op(name) == "allgather" and not message else 1
             found.append(Exchange(_op(name), size, ranks, issued, kernel, length, parts))
     for kernel in waiting:
         _, length, _, name_id, _, detail, _ = work.events[kernel].tolist()
