@@ -18,7 +18,7 @@ def with_recorded_setup(s: Scenario, trace: Trace) -> Scenario:
         if s.compile not in (None, compiled):
             raise InputError(
                 f"the trace was recorded with --compile {compiled}, which cannot be undone or changed. "
-                "Leave this out, or profile the model without torch.compile.",
+                "Leave this out, or profile the model without torch.compile or CUDA graphs.",
                 "--compile",
             )
         s = replace(s, compile=compiled)

@@ -234,7 +234,7 @@ class _Run:
         """The spans of _inductor/output_code.py around CUDAGraphNode.run, or those of cuda/graphs.py's Graphed."""
         loop, weight, compiled = self.loop, [self.loop.width] * 2, self.loop.graphs == "compiled"
         function, told = "CompiledFunction" if compiled else "Graphed", {"Sequence number": self.number}
-        layer = [(loop.gemm, loop.kernel * 0.75), ("triton_poi_fused_relu_0", loop.kernel * 0.25)]
+        layer = [("triton_poi_fused__to_copy_0", loop.kernel * 0.25), (loop.gemm, loop.kernel * 0.75)]
 
         def run(kernels):
             with self.span("## Call CompiledFxGraph f3a ##") if compiled else nullcontext():

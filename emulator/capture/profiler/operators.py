@@ -23,6 +23,10 @@ COPY_OUT = "torch.distributed.ddp.reducer::copy_bucket_to_grad"
 
 # The first match wins. Names are without their namespace, leading or trailing underscores.
 _KINDS: tuple[tuple[Kind, str], ...] = (
+    # Inductor names a loop after every operator that it came from, also one whose own kernel runs apart.
+    ("elementwise", r"triton_(poi|for)"),
+    ("reduction", r"triton_(red|per)"),
+    ("matmul", r"triton_tem\w*mm_"),
     (
         "view",
         r"(unsafe_|reshape_)?(view(_as)?|alias)$|t$|(un)?(squeeze|flatten)$|(transpose|permute|expand(_as)?|select"
@@ -48,9 +52,9 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
         "elementwise",
         r"(add|r?sub|mul|div|neg|pow|r?sqrt|exp|log|log1p|abs|where|lerp|addcmul|addcdiv|sin|cos|erf|eq|ne|lt|le"
         r"|gt|ge|reciprocal|masked_fill|sign|maximum|minimum|softplus|nan_to_num|logical_\w+)$|.*(elu|silu|sigmoid|tanh|threshold"
-        r"|dropout|clamp|hardswish|mish|bernoulli)|triton_poi",
+        r"|dropout|clamp|hardswish|mish|bernoulli)",
     ),
-    ("reduction", r"triton_(red|per)|binary_cross_entropy"),
+    ("reduction", r"binary_cross_entropy"),
 )
 TALK = re.compile(r"c10d::|nccl:|record_param_comms")
 _LOSS = re.compile(r"aten::(\w*_loss|\w*cross_entropy|log_softmax|kl_div)")

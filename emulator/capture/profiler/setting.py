@@ -10,6 +10,7 @@ from emulator.capture.profiler.events import Shape
 from emulator.capture.profiler.operators import Operator
 from emulator.capture.profiler.pace import Pace
 from emulator.capture.profiler.parallelism import Parallelism
+from emulator.capture.profiler.steps import GRAPH_LAUNCH
 from emulator.capture.profiler.timeline import Piece
 from emulator.capture.profiler.weights import Weight
 from emulator.common.errors import InputError
@@ -52,7 +53,7 @@ def sample_of(shape: Shape, dtype: Dtype, family: Family) -> str | None:
 
 def family_of(pieces: list[Piece]) -> Family:
     operators = [each.operator for each in pieces if each.operator and each.phase == "forward"]
-    kinds = Counter(each.kind for each in operators)
+    kinds = Counter(each.kind for each in pieces if each.phase == "forward")
     products = any(each.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for each in operators)
     if kinds["attention"] or (products and kinds["softmax"] and kinds["convolution"] < kinds["matmul"]):
         return "transformer"
@@ -127,7 +128,8 @@ def loop_of(
         loading = pace.length * pace.workers
     clearing = [each for each in operators if "zero_grad" in each.scope.optimizer]
     keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)
-    graphs = any("GraphLaunch" in call.name for each in operators for call in each.calls)
+    passes = (each for each in operators if each.phase in ("forward", "backward"))
+    graphs = any(re.match(GRAPH_LAUNCH, call.name) for each in passes for call in each.calls)
     return Loop(
         optimizer=_optimizer(operators),
         input_on=input_on,

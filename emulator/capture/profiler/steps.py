@@ -18,6 +18,7 @@ from emulator.trace.schema import DTYPE_BYTES
 
 MICROSECOND = 1e-6
 NCCL_KERNEL = r"(?:void )?[nr]ccl(?:Dev)?(?:Kernel|[A-Z])"
+GRAPH_LAUNCH = r"(cu|cuda|hip)GraphLaunch"
 _COMPILES = r".*\(dynamo_timed\)"
 _BOTH = "Profile with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
 _OPS = ("allreduce", "allgather", "reduce-scatter", "all-to-all", "broadcast", "reduce", "gather", "scatter")
@@ -128,7 +129,7 @@ def find_training(recording: Recording) -> Training:
 def _why_no_training(recording: Recording, host: Table, gpu: Table) -> str:
     if recording.cut_off:
         return "is cut off before its first backward pass. Export it again, and let the profiler finish."
-    if recording.named("(cuda|hip)GraphLaunch", host).any():
+    if recording.named(GRAPH_LAUNCH, host).any():
         return (
             "has no backward pass outside its CUDA graphs. If it trains, profile it with graphs turned off."
         )

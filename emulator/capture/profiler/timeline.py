@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emulator.capture.profiler.events import KERNEL
-from emulator.capture.profiler.operators import Operator, Span
-from emulator.capture.profiler.steps import Exchange, Step, Training
+from emulator.capture.profiler.operators import Operator, Span, kind_of
+from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, Step, Training
 from emulator.trace.schema import Kind, Owner, Phase
 
 # All times here are in microseconds.
@@ -200,6 +200,7 @@ class _Timeline:
     def _launch(self, operator: Operator, call: Span, piece: Piece | None) -> Piece | None:
         works = self._work.pop(call.link)
         blocks = _blocks(call, works[0])
+        replays = re.match(GRAPH_LAUNCH, call.name)  # the kernels of many operators, under one launch
         issued = call.start if blocks else call.end
         if call.end - call.start > 3 * self._usual_call and not blocks and self._queue(call) >= _DEEP_QUEUE:
             issued = call.start + self._usual_call
@@ -213,8 +214,14 @@ class _Timeline:
                 piece = self._add(operator, "view")
                 piece.stream, piece.waits, piece.device, piece.unexplained = work.stream, waits, idle, True
                 piece = None
-            if piece is None or waits or alone or piece.stream != work.stream:
-                kind = _kind_of_work(work) if operator.kind in ("view", "other") else operator.kind
+            kind = _kind_of_work(work) if replays or operator.kind in ("view", "other") else operator.kind
+            if (
+                piece is None
+                or waits
+                or alone
+                or piece.stream != work.stream
+                or (replays and piece.kind != kind)
+            ):
                 piece = self._add(operator, "collective" if work.exchange else "copy" if alone else kind)
                 piece.stream, piece.waits, piece.exchange = work.stream, waits, work.exchange
                 self._streams[work.stream].append(piece)
@@ -301,6 +308,8 @@ class _Timeline:
 def _kind_of_work(work: Work) -> Kind:
     """For an operator that we do not know, such as a custom or compiled one."""
     name = work.name[:300].lower() if work.is_kernel else "copy"
+    if name.startswith("triton_"):
+        return kind_of(name)
     return next((kind for kind, pattern in _KERNEL_KINDS.items() if re.search(pattern, name)), "other")
 
 
