@@ -157,7 +157,7 @@ def refuse_pipeline(s: Scenario, asker: str) -> None:
     if (s.pp or 1) > 1:
         raise InputError(
             f"{asker} changes a whole model, and under a pipeline each rank holds only some of its layers. "
-            "Leave out either. With --pp, use --recompute, --tuning, --precision or --bucket-mb instead.",
+            "Leave one out. With --pp, use --recompute, --tuning, --precision or --bucket-mb instead.",
             "--pp",
         )
 
