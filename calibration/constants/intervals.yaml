@@ -127,7 +127,7 @@ latency:
 crowding:
   value: 0.15
   unit: log spread
-  meaning: how a link's bandwidth changes per doubling of GPUs, against its preset, before `calibrate --runs`
+  meaning: how a link's bandwidth changes per doubling of GPUs or nodes, against its preset, before `calibrate --runs`
   source: set from the residuals of the runs in calibration/runs
 slowdown:
   value: 0.25

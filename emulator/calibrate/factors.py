@@ -24,13 +24,14 @@ class Factors(NamedTuple):
     network_bandwidth: float = 0.0
     network_latency: float = 0.0
     network_crowding: float = 0.0
+    node_crowding: float = 0.0
     link_slowdown: float = 0.0
     network_slowdown: float = 0.0
     jitter: float = 0.0
 
 
-LOWEST = Factors(-2, -2, -4, -7, -2, -1.2, -7, -2, -0.7, 0, 0, 0)
-HIGHEST = Factors(2.5, 2.5, 4, 3, 7, 0.35, 3, 7, 0.35, 0.98, 0.98, 0.3)
+LOWEST = Factors(-2, -2, -4, -7, -2, -1.2, -7, -2, -0.7, -0.7, 0, 0, 0)
+HIGHEST = Factors(2.5, 2.5, 4, 3, 7, 0.35, 3, 7, 0.35, 0.35, 0.98, 0.98, 0.3)
 """A slowdown near 1 is a machine on which nothing overlaps."""
 TAILS = Factors(*[GAUSSIAN] * len(Factors._fields))._replace(
     host=4, python=4, device=4, link_bandwidth=3, link_latency=3, network_bandwidth=3, network_latency=3
@@ -69,6 +70,7 @@ class Presets(NamedTuple):
             network_bandwidth=_CORE * network,
             network_latency=s["latency"],
             network_crowding=s["crowding"],
+            node_crowding=s["crowding"],
             link_slowdown=s["slowdown"],
             network_slowdown=s["slowdown"],
             jitter=s["jitter"],

@@ -17,7 +17,7 @@ _INDEPENDENT_RUNS, _INDEPENDENT_MODELS = 12, 6
 """Runs share the model's errors, so more than these add no further weight against the priors."""
 _OUTLYING = 5
 """A run that is so many times its usual error off is an outlier, unless most runs are."""
-_REACH = np.array(Factors(0.7, 0.7, 1, 1.2, 2.5, 0.4, 1.2, 2.5, 0.4, 0.5, 0.5, 0.1))
+_REACH = np.array(Factors(0.7, 0.7, 1, 1.2, 2.5, 0.4, 1.2, 2.5, 0.4, 0.4, 0.5, 0.5, 0.1))
 """How far one step may go: further than this, the slopes say little."""
 _STEP = 0.02
 _STILL_TOO_FAST = 2

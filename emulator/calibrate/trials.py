@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from emulator.calibrate.factors import HIGHEST, Factors, Presets
 from emulator.hardware.calibration import Calibration
-from emulator.hardware.interconnect import crowding_power
+from emulator.hardware.interconnect import crowding_power, node_crowding_power
 from emulator.prediction.baseline import Speeds, with_python_kept
 from emulator.prediction.resolve import Setup
 from emulator.scenario.calibrated import calibrated_constants
@@ -84,6 +84,7 @@ class Trial:
                 slopes[f"{medium}_crowding"] = slopes[f"{medium}_bandwidth"] * power
                 if not job.one_process and job.pipeline.ranks == 1:
                     try_moving(f"{medium}_slowdown")
+        slopes["node_crowding"] = slopes["network_bandwidth"] * node_crowding_power(machine.node_count)
         if job.one_process and machine.gpus > 1:
             try_moving("python")
 

@@ -10,6 +10,7 @@ from emulator.cli.output import json_option, print_json, warn
 from emulator.common.errors import InputError
 from emulator.common.text import choose, plural, printable
 from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
+from emulator.hardware.choice import usual_backend
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import OPERATIONS, bus_factor
 from emulator.report.text.table import format_table
@@ -59,9 +60,8 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
     calibration, nodes = calibration_of(scenario), node_sizes(scenario)
     measured_on = known_gpu(calibration.gpu, calibration) if calibration and not scenario.gpu else None
     gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU, calibration=calibration), sum(nodes)
-    machine = build_interconnect(
-        gpu, scenario.link, nodes, scenario.network, scenario.backend or "nccl", calibration
-    )
+    backend = scenario.backend or usual_backend(gpu, scenario.link, calibration)
+    machine = build_interconnect(gpu, scenario.link, nodes, scenario.network, backend, calibration)
     times = [(size, machine.collective_seconds(op, size)) for size in counts]
     rows = [(size, each, size * bus_factor(op, ranks) / each if each else 0.0) for size, each in times]
     warn(machine_surprises(scenario, gpu))

@@ -164,6 +164,8 @@ class Adjust(Record, frozen=True):
     """A further factor on the link's bandwidth for each doubling of a collective's GPUs, from 2 up to 8."""
     network_crowding: Factor = 1.0
     """The same on the network's, for each doubling of the GPUs in a node, from 1 up to 8."""
+    node_crowding: Factor = 1.0
+    """And for each doubling of a collective's nodes, from 2 up to 16: its slowest flow sets its pace."""
 
 
 class Check(Record, frozen=True):

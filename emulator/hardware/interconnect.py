@@ -27,9 +27,13 @@ _PRESET_GPUS = (2, 8)
 _COPIES_TIMED = 64  # beyond so many GPUs, a scatter's further copies are like the first ones
 
 
-def crowding_power(gpus: int, fewest: int) -> float:
-    """How often a calibration's crowding factor applies to so many GPUs of one node."""
-    return math.log2(min(max(gpus, fewest), 8) / fewest)
+def crowding_power(count: int, fewest: int, most: int = 8) -> float:
+    """How often a calibration's crowding factor applies to so many GPUs of one node, or to so many nodes."""
+    return math.log2(min(max(count, fewest), most) / fewest)
+
+
+def node_crowding_power(nodes: int) -> float:
+    return crowding_power(nodes, 2, 16)
 
 
 class _Reach(NamedTuple):
@@ -158,6 +162,7 @@ class Interconnect:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
         cluster = Cluster(link.node, inside, network.network, network.model)
         crowded = network.adjust.network_crowding ** crowding_power(group.largest, 1)
+        crowded *= network.adjust.node_crowding ** node_crowding_power(group.nodes)
         adjust = replace(
             network.adjust,
             network_bandwidth=network.adjust.network_bandwidth * crowded / network_factor,

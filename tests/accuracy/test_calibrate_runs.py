@@ -61,6 +61,12 @@ PLANTED = {
         ({"gpus": 4, "nodes": 2}, {"gpus": 16, "nodes": 4, "batch_per_gpu": 64}),
         True,
     ),
+    "a network that slows as nodes join": (
+        {"calibration": planted(network="eth-25g", adjust=Adjust(node_crowding=0.75))},
+        {"network": "eth-25g"},
+        ({"gpus": 4, "nodes": 2}, {"gpus": 32, "nodes": 16}),
+        True,
+    ),
     "slow cards, no baselines": ({"calibration": planted(device=Device(speed=0.6))}, {}, ONE_NODE, False),
 }
 
@@ -82,7 +88,7 @@ def test_twelve_noisy_runs_teach_a_machine_well_enough_for_other_models(name):
     [
         {"strategy": "dp", "gpus": 4, "baseline_ms": 45},
         {"strategy": "dp", "gpus": 4},
-        {"gpus": 8, "nodes": 2, "network": "eth-100g", "baseline_ms": 70},
+        {"gpus": 16, "nodes": 4, "network": "eth-100g", "baseline_ms": 70},
     ],
 )
 def test_the_fits_shortcuts_agree_with_predicting_from_the_calibration(fields):
@@ -90,7 +96,7 @@ def test_the_fits_shortcuts_agree_with_predicting_from_the_calibration(fields):
     usual = resolve(run.scenario.but(baseline_ms=None))
     machines = trials.Trials(presets := Presets(usual, usual))
     trial = trials.Trial(run, resolve(run.scenario.but(calibration=machines.start)), machines)
-    factors = Factors(0.3, -0.2, 0.1, -0.5, 1.0, -0.2, -1.2, 1.0, -0.1, 0.6, 0.3, 0.03)
+    factors = Factors(0.3, -0.2, 0.1, -0.5, 1.0, -0.2, -1.2, 1.0, -0.1, -0.2, 0.6, 0.3, 0.03)
 
     def error(factors):
         return run.log_error(calibration=presets.calibration(factors))
