@@ -56,7 +56,7 @@ def _device(usual: Group, own: Group, s: Scenario, gpu: Gpu) -> dict[str, float]
     values = {
         name: usual[name] * own["streaming_share"] for name in usual if name.endswith("streaming_efficiency")
     }
-    values["foreach_share"] = own["foreach_share"]
+    values |= {name: own[name] for name in ("foreach_share", "tile_start_seconds", "last_wave_elements")}
     values |= {f"{kind}_bandwidth_share": own["row_kernel_share"] for kind in _ROW_KERNELS}
     early = family.startswith("cdna") and not libraries.hipblaslt
     if (sustained := "early_rocm_share" if early else f"{family}_sustained_share") in own:

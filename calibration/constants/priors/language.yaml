@@ -18,6 +18,18 @@ blackwell_sustained_share:
   unit: share
   meaning: the same
   source: the kernel table's large matmuls run at 1,100 TFLOP/s in a training benchmark, and at 1,460 in an inference one
+tile_start_seconds:
+  value: 1.5e-06
+  range: [3.0e-07, 7.0e-06]
+  unit: s
+  meaning: inside a step, what a tile of 128 by 128 results takes to fill its pipeline and to write them
+  source: a judgement; two or three round trips to memory
+last_wave_elements:
+  value: 8192
+  range: [1000, 50000]
+  unit: elements
+  meaning: inside a step, the further results per multiprocessor that a matmul's last wave could have computed
+  source: half of a tile of 128 by 128
 attention_share:
   value: 0.95
   range: [0.6, 1.3]
