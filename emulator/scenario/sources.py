@@ -10,7 +10,8 @@ from typing import get_args
 
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import files_of, rereadable, unreadable
-from emulator.common.text import fold
+from emulator.common.spelling import nearest
+from emulator.common.text import fold, printable
 from emulator.hardware.calibration import Calibration, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.models.builtin import builtin_names, load_builtin
@@ -112,6 +113,23 @@ def _described(decoder: Decoder) -> Trace:
     )
 
 
+def _unknown_model(name: str, known: list[str]) -> InputError:
+    """A list of the built-ins is no help to someone who typed a name on the Hub, a path or what `capture` takes."""
+    if name.startswith(("transformers:", "torchvision:")):
+        fix = f"Run `gpu-emulator trace capture {printable(name[:200])}`, and give the result as --trace."
+    elif os.path.isfile(name):
+        fix = "Give the model's config.json. A trace goes in --trace."
+    elif "/" in name:
+        near = nearest(name.rpartition("/")[2], known)
+        fix = f"Did you mean {near!r}? " * bool(near) + (
+            "It is not a local path, and nothing is downloaded. For a model on the Hugging Face Hub, give its "
+            "config.json, which `hf download OWNER/NAME config.json` fetches."
+        )
+    else:
+        return unknown_name("model", name, known)
+    return InputError(f"unknown model {name[:200]!r}. {fix}")
+
+
 def _model(scenario: Scenario) -> Trace:
     if decoder := decoder_of(scenario):
         return _described(decoder)
@@ -120,7 +138,7 @@ def _model(scenario: Scenario) -> Trace:
         if name not in get_args(Family):
             if name not in map(fold, builtin_names()):
                 known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]
-                raise unknown_name("model", scenario.model, known)
+                raise _unknown_model(scenario.model or DEFAULT_MODEL, known)
             return load_builtin(scenario.model or DEFAULT_MODEL)
         if scenario.params is None:
             raise InputError(f"the family {name!r} needs a size. Add one, like --params 1.3B.")

@@ -161,3 +161,34 @@ def test_what_is_not_modelled_is_named_in_a_warning(read, extra):
 def test_windows(read, config, window):
     decoder = read(config)
     assert (decoder.window, decoder.windowed_share) == window
+
+
+def test_a_cached_model_is_named_after_its_repository(tmp_path):
+    (snapshot := tmp_path / "models--someone--Small-1M" / "snapshots" / "2290a626").mkdir(parents=True)
+    notes = {"is_llama_config": True, "transformers.js_config": {"kv_cache_dtype": "float16"}}
+    (snapshot / "config.json").write_text(json.dumps({"model_type": "llama", **notes}))
+    decoder = find_decoder(str(snapshot), {})
+    assert (decoder.name, decoder.warnings) == ("Small-1M", ())
+    with pytest.raises(InputError, match="one of the folders in snapshots"):
+        find_decoder(str(snapshot.parents[1]), {})
+
+
+@pytest.mark.parametrize(
+    ("model", "fix"),
+    [
+        ("someone/Small-1M", "hf download OWNER/NAME config.json"),
+        ("microsoft/resnet-50", "Did you mean 'resnet50'?"),
+        ("my bert/model.safetensors", "Give the model's config.json"),
+        ("./my bert", "trace capture 'transformers:my bert/config.json'"),
+        ("transformers:bert", "trace capture transformers:bert"),
+        ("./adapter", "Give the base model's config.json"),
+        ("adapter/adapter_config.json", "Give the base model's config.json"),
+    ],
+)
+def test_what_hugging_face_calls_a_model_gets_a_fix_that_fits(cli, tmp_path, monkeypatch, model, fix):
+    monkeypatch.chdir(tmp_path)
+    for name in ("my bert/config.json", "my bert/model.safetensors", "adapter/adapter_config.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"model_type": "bert"}')
+    outcome = cli("predict", "--model", model)
+    assert outcome.status == 2 and fix in outcome.err

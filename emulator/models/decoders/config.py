@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,15 @@ from emulator.models.decoders.config_keys import (
 from emulator.models.decoders.shapes import GPT_BLOCK, check_size, checked, head_width
 from emulator.models.decoders.spec import Activation, Decoder
 
-_CAPTURE = "Capture the model instead: gpu-emulator trace capture transformers:config.json"
+_ANY_CONFIG = "transformers:config.json"
+_CAPTURE = f"Capture the model instead, and give that as --trace: gpu-emulator trace capture {_ANY_CONFIG}"
 _LONGEST = 2**31
 _MOST_POSITIONS = 2**24
 _KEYS_NAMED = 8
 
 
 def read_decoder(path: Path) -> Decoder:
+    check_is_model(path)
     text = read_text(path)
     try:
         config = json.loads(text)
@@ -37,11 +41,33 @@ def read_decoder(path: Path) -> Decoder:
         raise InputError(
             "has no model_type. Give the model's config.json; a trace goes in --trace.", str(path)
         )
-    name = path.absolute().parent.name if path.stem == "config" else path.stem
     try:
-        return from_config(printable(name or config["model_type"]), config)
+        return from_config(printable(_name(path) or config["model_type"]), config)
     except InputError as error:
-        raise error.at(str(path)) from None
+        message = error.message.replace(_ANY_CONFIG, shlex.quote(f"transformers:{path}"))
+        raise InputError(message, error.where).at(str(path)) from None
+
+
+def check_is_model(path: Path) -> None:
+    """Refuses the folders that look like a model's, and lack its config.json."""
+    folder, missing = path.parent, path.name == "config.json" and not os.path.exists(path)
+    if path.name == "adapter_config.json" or (missing and os.path.exists(folder / "adapter_config.json")):
+        raise InputError(
+            "describes a PEFT adapter, not a model. Give the base model's config.json, and predict with --tuning "
+            "lora.",
+            str(folder if missing else path),
+        )
+    if missing and os.path.isdir(folder / "snapshots"):
+        raise InputError("holds the revisions of a model. Give one of the folders in snapshots.", str(folder))
+
+
+def _name(path: Path) -> str:
+    """Hugging Face's cache keeps a config in models--OWNER--NAME/snapshots/COMMIT."""
+    if path.stem != "config":
+        return path.stem
+    folder = path.absolute().parent
+    cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.parent.parent.name.rpartition("--")[2] if cached else folder.name
 
 
 def from_config(name: str, config: Mapping[str, Any]) -> Decoder:

@@ -130,6 +130,6 @@ HARMLESS = re.compile(
     r"model_type|architectures|auto_map|quantization_config|(torch_)?dtype|use_cache|cache_implementation|"
     r"initializer_range|pretraining_tp|partial_rotary_factor|query_pre_attn_scalar|router_aux_loss_coef|"
     r"norm_topk_prob|max_window_layers|sliding_window_size|hidden_activation|n_ctx|scale_attn_.*|"
-    r"task_specific_params|id2label|label2id|return_dict|unsloth_fixed"
+    r"task_specific_params|id2label|label2id|return_dict|unsloth_fixed|is_llama_config|transformers\.js_config"
 )
 """Keys that change next to nothing, that a scenario states for itself, or that have a warning of their own."""
