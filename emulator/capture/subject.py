@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ from emulator.common.errors import InputError
 from emulator.trace.inputs import InputShape
 
 _MOST_STRETCHED = 2**22
+_BESIDE = re.compile("label|target|decoder_|_mask$")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -56,8 +58,12 @@ class Call:
 
     @property
     def main(self) -> torch.Tensor | None:
-        """The first tensor with a batch dimension and something after it, or else the first with any."""
-        tensors = [each for each in tensors_in([self.args, self.kwargs]) if each.dim() and each.numel()]
+        """The first tensor with a batch dimension and something after it, or else the first with any.
+
+        Keywords come in whatever order a collator made them, so labels and masks are put last.
+        """
+        named = [self.kwargs[key] for key in sorted(self.kwargs, key=lambda key: bool(_BESIDE.search(key)))]
+        tensors = [each for each in tensors_in([self.args, named]) if each.dim() and each.numel()]
         return next((each for each in tensors if each.dim() > 1), tensors[0] if tensors else None)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
@@ -115,6 +121,8 @@ class Subject:
     call: Callable[[int, InputShape], Call]
     input: InputShape | None = None
     batch: int | None = None
+    warnings: tuple[str, ...] = ()
+    """What the calls assume."""
 
 
 def shape_of(tensor: torch.Tensor, model: nn.Module) -> InputShape:
@@ -182,7 +190,16 @@ def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32
             # PyTorch's own hooks compute weights (weight_norm, prune); a user's would be fed empty tensors.
             own = {k: v for k, v in hooks.items() if _is_needed(v)}
             memo[id(hooks)] = type(hooks)(copy.deepcopy(own))
-    return copy.deepcopy(model, memo).train()
+    return _without_hub_kernels(copy.deepcopy(model, memo)).train()
+
+
+def _without_hub_kernels(model: nn.Module) -> nn.Module:
+    """`from_pretrained` turns them on. Then `train()` picks them anew for the device, and refuses the meta one."""
+    for each in model.modules():
+        if vars(each).get("_use_kernels"):
+            vars(each)["_kernels_device"] = torch.device("cpu")
+            each.use_kernels = False  # type: ignore[assignment]
+    return model
 
 
 def module_subject(model: nn.Module, example: object = None, name: str | None = None) -> Subject:

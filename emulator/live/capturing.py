@@ -9,7 +9,9 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
+from emulator.capture.layer_drop import keep_all_layers
 from emulator.capture.meta.capture import capture_subject
+from emulator.capture.meta.device import same_draws
 from emulator.capture.operators import tensors_in
 from emulator.capture.record.sizes import batch_of, listed_samples
 from emulator.capture.scaling import with_inferred_scales
@@ -38,7 +40,8 @@ def capture_call(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Tr
             "follow that one batch, and are rougher than usual."
         )
         try:
-            return replace(_on_cpu(module, call), warnings=(note,))
+            trace = _on_cpu(module, call)
+            return replace(trace, warnings=(note, *trace.warnings))
         except Exception as error:
             obstacle = _cause(error)
     raise InputError(
@@ -78,13 +81,14 @@ def _on_cpu(module: nn.Module, call: Call) -> Trace:
     """One real pass of a copy, which shows the shapes that this batch gives."""
     batch, shape = batch_of(module, call)
     with (
-        torch.random.fork_rng(devices=[]),
+        same_draws(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
     ):
         model = _with_backward(copy.deepcopy(module).float(), through=())
         model.zero_grad()
+        notes = keep_all_layers(model)
         call = call.map(lambda t: t.detach().float() if t.is_floating_point() else t)
         tracer = Tracer(model)
         tracer.mark([call.args, call.kwargs], "input")
@@ -99,4 +103,4 @@ def _on_cpu(module: nn.Module, call: Call) -> Trace:
                 torch.autograd.backward(losses)
     trace = with_inferred_scales(compacted(tracer.trace(type(module).__name__, batch)))
     in_model = all(each.numel() == 1 for each in tensors_in(output))
-    return replace(trace, input=str(shape), loop=Loop(loss_in_model=in_model))
+    return replace(trace, input=str(shape), loop=Loop(loss_in_model=in_model), warnings=notes)

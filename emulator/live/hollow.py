@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from emulator.capture.meta.device import MetaTracer
+from emulator.capture.meta.device import MetaTracer, same_draws
 from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Call, map_tensors, weightless_copy
 from emulator.live.replicas import gather, run_replicas, scatter
@@ -69,7 +69,7 @@ def shape_only(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.
 def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
     """What the wrapper would return, as meta tensors."""
     gradients = torch.is_grad_enabled()
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+    with same_draws(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
         with suppress(Exception):
             return _on_meta(weightless_copy(module, None), module, call, devices, dim)
         try:  # a model of mixed types may run only under autocast, which the meta device lacks

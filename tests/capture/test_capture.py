@@ -255,3 +255,22 @@ def test_any_config_gives_settings_or_a_message(tmp_path_factory, content):
         assert isinstance(read_config(str(path))[1]["model_type"], str)
     except InputError as error:
         assert error.where == str(path)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, mask: x[mask],
+        lambda x, mask: x.masked_select(mask[..., None]).view(-1, 4),
+        lambda x, mask: x.flatten(0, 1)[mask.flatten().nonzero()[:, 0]],
+    ],
+)
+def test_labels_decide_how_many_rows_are_picked(pick):
+    class Picking(nn.Sequential):
+        def forward(self, x, labels):
+            return self[1](pick(self[0](x), labels >= 0))
+
+    labels = torch.tensor([[1, -100, 2], [-100, -100, 0]])
+    trace = capture(Picking(nn.Linear(4, 4), nn.Linear(4, 7)), (torch.ones(2, 3, 4), labels))
+    assert flops(trace, "forward") == 2 * (6 * 4 * 4 + 3 * 4 * 7)
+    assert "picks elements by a mask" in trace.warnings[0]

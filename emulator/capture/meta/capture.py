@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional
 
 from emulator.capture import scaling
-from emulator.capture.meta.device import MetaTracer
-from emulator.capture.meta.specs import load_subject
+from emulator.capture.layer_drop import keep_all_layers
+from emulator.capture.meta.device import MetaTracer, same_draws
+from emulator.capture.meta.specs import load_subject, subject_of
 from emulator.capture.operators import tensors_in
 from emulator.capture.subject import Subject, module_subject, weightless_copy
 from emulator.capture.tracer import compacted
@@ -45,7 +46,10 @@ def capture(
     `loss` turns the model's output into a scalar. By default it is the loss that the model returns, else
     cross-entropy for class scores, else the mean squared error.
     """
-    subject = load_subject(model) if isinstance(model, str) else module_subject(model, example)
+    if isinstance(model, str):
+        subject = load_subject(model)
+    else:
+        subject = module_subject(model, example) if loss else subject_of(model, example)
     shape = input if input is None or isinstance(input, InputShape) else parse_input(input)
     return capture_subject(subject, shape, batch, loss, name)
 
@@ -121,8 +125,8 @@ def _fit_size(
     dims = shape.dims
     if shape.kind == "image":
         sizes = [(dims[0], *(2 * each for each in dims[1:]))]
-    else:
-        sizes = [(dims[0] // 2,), (2 * dims[0],)] if shape.kind == "sequence" else []
+    else:  # features may be a waveform
+        sizes = [(dims[0] // 2,), (2 * dims[0],)] if shape.kind == "sequence" else [(2 * dims[0],)]
     for other in (InputShape(shape.kind, each) for each in sizes if all(each)):
         try:
             return scaling.fit(trace, _step(subject, trace.batch, other, loss), other.size / shape.size)
@@ -133,8 +137,9 @@ def _fit_size(
 
 def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) -> Trace:
     # Leaving inference mode also turns gradients on, wherever the caller stands.
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+    with same_draws(), torch.inference_mode(False), torch.enable_grad():
         model = subject.build(shape)
+        notes = keep_all_layers(model)
         tracer = MetaTracer(model)
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -153,13 +158,23 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
     trace = compacted(tracer.trace(subject.name, batch))
     if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
+    return replace(trace, warnings=(*subject.warnings, *notes, *_doubts(tracer, shape)))
+
+
+def _doubts(tracer: MetaTracer, shape: InputShape) -> Iterator[str]:
     if tracer.guessed:
-        note = (
+        yield (
             "The model reads the value of a tensor, which was taken as 0. If it branches on that value, use "
             "`trace record`."
         )
-        trace = replace(trace, warnings=(note,))
-    return trace
+    if tracer.selects:
+        yield "The model picks elements by a mask. The share that it picks is taken from one batch."
+    if tracer.overrun:
+        layer, rows = tracer.overrun
+        yield (
+            f"At {shape} the model reads past the {rows:,} rows of {layer or 'its embedding'}, so a real run would "
+            "fail. Use a shorter --input, or a model with a larger table."
+        )
 
 
 def _usual_loss(output: object, shape: InputShape, tracer: MetaTracer) -> torch.Tensor:

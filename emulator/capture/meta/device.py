@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from emulator.capture.meta.values import Values, is_followed
 from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
 from emulator.capture.subject import to_meta
 from emulator.capture.tracer import Tracer, is_channels_last
 from emulator.common.errors import InputError
 
-_MAX_KNOWN_ELEMENTS = 2**22
+_TENSOR = torch.tensor
+_FILLS = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
+"""Their results are known whatever their argument holds."""
 _AUTOCAST = torch.autocast.__init__
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -31,7 +35,11 @@ class MetaTracer(Tracer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.guessed = False
-        self._values: dict[StorageWeakRef, torch.Tensor] = {}
+        self.selects = False
+        """Whether a mask has decided the size of a result."""
+        self.overrun: tuple[str, int] | None = None
+        """An embedding that was read past its end, and its rows."""
+        self._values = Values()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -45,7 +53,11 @@ class MetaTracer(Tracer):
                 warnings.simplefilter("ignore")
                 for name, kernel in kernels.items():
                     library.impl(name, kernel, "AutogradMeta")
-            with super().watching(), patch.object(torch.autocast, "__init__", _start_autocast):
+            with (
+                super().watching(),
+                patch.object(torch.autocast, "__init__", _start_autocast),
+                patch.object(torch, "tensor", self._from_data),
+            ):
                 yield
         finally:
             library._destroy()
@@ -55,64 +67,85 @@ class MetaTracer(Tracer):
         floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
         placed = to_meta(tensor, next(floats, torch.float32))
         if not tensor.is_meta:
-            self._know(placed, tensor)
+            self._values.remember(placed, tensor)
         return placed
 
-    def _know(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        """Remembers that the meta `tensor` holds `value`."""
-        if not tensor.is_floating_point() and tensor.numel() <= _MAX_KNOWN_ELEMENTS:
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            key = StorageWeakRef(tensor.untyped_storage())
-            self._values[key] = torch.zeros(size, dtype=tensor.dtype, device="cpu")
-            self._value(tensor).copy_(value)
-
-    def _value(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_meta:
-            return tensor
-        flat = self._values[StorageWeakRef(tensor.untyped_storage())]
-        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-    def _on_cpu(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self._value, (args, kwargs))
-        return operator(
-            *args, **{**kwargs, **({"device": torch.device("cpu")} if "device" in kwargs else {})}
-        )
+    def _from_data(self, data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """`torch.tensor`, which on the meta device drops its data before any operator runs."""
+        made = _TENSOR(data, *args, **kwargs)
+        if made.is_meta and is_followed(made) and not any(tensor.is_meta for tensor in tensors_in(data)):
+            with _disable_current_modes():
+                self._values.remember(made, _TENSOR(data, dtype=made.dtype, device="cpu"))
+        return made
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = list(tensors_in([args, kwargs]))
+        given, name = list(tensors_in([args, kwargs])), operator._schema.name.partition("::")[2]
         on_device = [each for each in given if each.is_meta]
         if not on_device and str(kwargs.get("device")) != "meta":
             return operator(*args, **kwargs)
-        if any(each.is_sparse for each in given) or "sparse" in operator._schema.name:
+        if any(each.is_sparse for each in given) or "sparse" in name:
             raise InputError("sparse gradients cannot be captured. Set sparse=False, or use `trace record`.")
-        known = all(StorageWeakRef(each.untyped_storage()) in self._values for each in on_device)
-        if operator is torch.ops.aten._local_scalar_dense.default:
+        known = self._values.knows(on_device) or name in _FILLS
+        if name == "_local_scalar_dense":
             self.add(Work("aten::item", "sync", (args[0],)))
             self.guessed |= not known
-            return (self._value(args[0]) if known else torch.zeros((), dtype=args[0].dtype)).item()
+            return self._values.of(args[0]).item()
+        if name == "_to_copy" and known and str(kwargs.get("device")) == "cpu":
+            self.add(Work("aten::_to_copy", "sync", (args[0],)))
+            return self._values.compute(operator, args, kwargs)
+        if name == "embedding" and self._values.knows(args[1:2]) and args[1].numel():
+            self._check_rows(len(args[0]), int(self._values.of(args[1]).max()))
         moved = tree_map_only(
             torch.Tensor,
             lambda t: t.to("meta") if t.dim() and t.is_floating_point() and on_device else t,
             args,
         )
-        grouped = operator._schema.name == "aten::_grouped_mm"
-        result = _grouped_product(*moved) if grouped else operator(*moved, **kwargs)
-        if operator is torch.ops.aten.convolution.default and is_channels_last(args[0]):
-            result = result.contiguous(memory_format=torch.channels_last)  # cuDNN keeps its input's layout
+        result = self._result(name, operator, moved, kwargs)
         works = describe(operator, moved, kwargs, result)
         for work in works:
             self.add(work)
         written = [each for work in works for each in work.writes]
-        small = all(not t.is_floating_point() and t.numel() <= _MAX_KNOWN_ELEMENTS for t in written)
-        if known and written and small:
-            values = self._on_cpu(operator, args, kwargs)
+        if known and written and all(map(is_followed, written)):
+            values = self._values.compute(operator, args, kwargs)
             if not operator._schema.is_mutable:
                 for tensor, value in zip(tensors_in(result), tensors_in(values), strict=True):
-                    self._know(tensor, value)
+                    self._values.remember(tensor, value)
         else:
             for each in written:
-                self._values.pop(StorageWeakRef(each.untyped_storage()), None)
+                self._values.forget(each)
         return result
+
+    def _result(self, name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the meta kernel gives, or CUDA's would where that differs or is missing."""
+        if name in _STAND_INS:
+            return _STAND_INS[name](*args)
+        masks = _masks(name, args)
+        if masks and self._values.knows(masks):
+            self.selects = True
+            return self._selected(name, operator, args)
+        result = operator(*args, **kwargs)
+        if name == "convolution" and is_channels_last(args[0]):  # cuDNN keeps its input's layout
+            return result.contiguous(memory_format=torch.channels_last)
+        return result
+
+    def _selected(self, name: str, operator: Any, args: tuple[Any, ...]) -> torch.Tensor:
+        """Only the masks are worked on: what they pick from may be gigabytes of logits."""
+        source, value = args[0], self._values.of
+        if name == "nonzero":
+            return to_meta(value(source).nonzero())
+        if name == "masked_select":
+            mask = value(args[1]).expand(torch.broadcast_shapes(source.shape, args[1].shape))
+            return torch.empty(int(mask.count_nonzero()), dtype=source.dtype, device="meta")
+        indices: list[torch.Tensor | None] = []
+        for each in args[1]:
+            is_mask = each is not None and each.dtype == torch.bool
+            indices += map(to_meta, value(each).nonzero(as_tuple=True)) if is_mask else [each]
+        return cast(torch.Tensor, operator(source, indices))
+
+    def _check_rows(self, rows: int, last: int) -> None:
+        """The meta kernel does not look at its indices."""
+        if last >= rows:
+            self.overrun = self._layers[-1] if self._layers else "", rows
 
     def _attention(
         self,
@@ -169,6 +202,18 @@ class MetaTracer(Tracer):
         return _Fused.apply(self, forward, backward, 1 + len(states), *reads)
 
 
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Leaves the host's generators as they were, so that every pass draws the same. SpecAugment uses numpy's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _start_autocast(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
     """Models turn autocast off for their tensors' device, and it refuses the meta device even for that."""
     _AUTOCAST(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
@@ -178,6 +223,27 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = Non
     """The meta kernel takes only bf16, though CUDA's falls back to a loop for other types."""
     groups = () if left.dim() != right.dim() else (len(offsets if left.dim() == 2 else left),)
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
+
+
+def _ctc_loss(scores: torch.Tensor, targets: torch.Tensor, *_: Any) -> Any:
+    """The losses, and the table of alignments that backward reads. Targets come padded, or end to end."""
+    frames, batch = scores.shape[:2]
+    longest = targets.shape[1] if targets.dim() > 1 else -(-len(targets) // batch)
+    return scores.new_empty(batch), scores.new_empty((batch, frames, 2 * longest + 1))
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_product,
+    "_ctc_loss": _ctc_loss,
+    "_ctc_loss_backward": lambda _, scores, *__: torch.empty_like(scores),
+}
+
+
+def _masks(name: str, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The arguments whose values decide the size of an operator's result."""
+    if name == "index":
+        return [each for each in tensors_in(args[1]) if each.is_meta and each.dtype == torch.bool]
+    return list(args[-1:]) if name in ("nonzero", "masked_select") else []
 
 
 def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,18 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from emulator.capture.subject import Call, Subject, module_subject, plain_call, weightless_copy
+from emulator.capture.subject import Call, Subject, module_subject, plain_call, unwrapped, weightless_copy
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import read_text
 from emulator.common.text import choose
+from emulator.models.decoders.config import check_is_model
 from emulator.trace.inputs import InputShape
 
 _FORMS = "Write torchvision:NAME, transformers:CONFIG (a config.json, or a model type) or file.py:factory."
+_TARGET_LENGTH = (
+    "The decoder's target is taken to be as long as the input. For another length, capture the model with an "
+    "example batch that has labels."
+)
 _MAX_LAYERS = 2000
 _IMAGE = InputShape("image", (3, 224, 224))
 
@@ -73,9 +79,11 @@ def read_config(text: str) -> tuple[str, dict[str, Any]]:
     if not os.path.exists(path) and not text.endswith(".json"):
         if "/" in text:
             raise InputError(
-                f"{text!r} is not a local file, and nothing is downloaded. Give its config.json."
+                f"{text!r} is not a local file, and nothing is downloaded. Give its config.json, which "
+                "`hf download OWNER/NAME config.json` fetches."
             )
         return text, {"model_type": text}
+    check_is_model(path)
     content = read_text(path)
     try:
         settings = json.loads(content, object_hook=_checked)
@@ -104,34 +112,73 @@ def _transformers(text: str, options: dict[str, Any]) -> Subject:
                 return _transformers_class(transformers, config)._from_config(config)
         except InputError:
             raise
+        except ImportError as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]
+            raise InputError(f"transformers lacks a package for it ({cause}). Install that.", text) from None
         except Exception as error:
             raise InputError(f"transformers cannot build it ({error}). Correct its settings.", text) from None
 
     model = build()
+    if model.main_input_name == "input_ids":
+        tokens = InputShape("sequence", (min(_longest_sequence(model), 1024),))
+        return _labelled(Subject(name, lambda _: weightless_copy(model, None), plain_call, tokens, 8), model)
+    if model.main_input_name != "pixel_values":
+        raise InputError(
+            f"{type(model).__name__} takes neither text nor images, so its config does not say how large a sample "
+            f"is. Write a file.py:factory that returns (model, {{{model.main_input_name!r}: ..., 'labels': ...}}), "
+            "or keep your script's trace with `run -o`."
+        )
+    side = getattr(model.config, "image_size", 224)
+    image = InputShape("image", (3, side, side)) if isinstance(side, int) else _IMAGE
+    return _labelled(
+        Subject(
+            name, lambda shape: weightless_copy(build(image_size=shape.dims[-1]), None), plain_call, image
+        ),
+        model,
+    )
+
+
+def _longest_sequence(model: Any) -> int:
+    """RoBERTa's positions start after its padding token."""
+    tables = (each for path, each in model.named_modules() if path.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return int(
+        getattr(model.config, "max_position_embeddings", 512) - (0 if padding is None else padding + 1)
+    )
+
+
+def subject_of(model: nn.Module, example: object = None, name: str | None = None) -> Subject:
+    """Without an example, a model of transformers is called as it would be from its config, also inside PEFT."""
+    subject = module_subject(model, example, name)
+    inner: Any = unwrapped(model)
+    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    ours = type(inner).__module__.startswith("transformers.") and hasattr(inner, "main_input_name")
+    return _labelled(subject, inner) if ours and example is None else subject
+
+
+def _labelled(subject: Subject, model: Any) -> Subject:
+    """With the labels that the head of this transformers model takes, so that it computes its own loss."""
     head, config = type(model).__name__, model.config
+    token = 2 if getattr(config, "pad_token_id", None) == 1 else 1  # not all padding
 
     def call(batch: int, shape: InputShape) -> Call:
-        def labels(*dims: int) -> torch.Tensor:
-            token = 2 if dims and getattr(config, "pad_token_id", None) == 1 else 1  # not all padding
-            return torch.full((), token, dtype=torch.int64).expand(batch, *dims)
+        def filled(value: int, *dims: int) -> torch.Tensor:
+            return torch.full((), value, dtype=torch.int64).expand(batch, *dims)
 
-        given = {model.main_input_name: plain_call(batch, shape).args[0]}
+        text = shape.kind == "sequence"
+        given = {
+            model.main_input_name: filled(token, *shape.dims) if text else plain_call(batch, shape).args[0]
+        }
         if head.endswith("QuestionAnswering"):
-            given |= {"start_positions": labels(), "end_positions": labels()}
-        elif head.endswith(("LM", "LMHeadModel", "Generation", "TokenClassification")):
-            given["labels"] = labels(*shape.dims)
+            given |= {"start_positions": filled(1), "end_positions": filled(1)}
+        elif text and head.endswith(("LM", "LMHeadModel", "Generation", "TokenClassification")):
+            given["labels"] = filled(token, *shape.dims)
         elif head.endswith("Classification"):
-            given["labels"] = labels()
+            given["labels"] = filled(1)
         return Call((), given)
 
-    if model.main_input_name == "input_ids":
-        tokens = InputShape("sequence", (min(getattr(config, "max_position_embeddings", 512), 1024),))
-        return Subject(name, lambda _: weightless_copy(model, None), call, tokens, 8)
-    if model.main_input_name != "pixel_values":
-        raise InputError(f"{head} takes neither text nor images. Give example inputs in a file.py:factory.")
-    side = getattr(config, "image_size", 224)
-    image = InputShape("image", (3, side, side)) if isinstance(side, int) else _IMAGE
-    return Subject(name, lambda shape: weightless_copy(build(image_size=shape.dims[-1]), None), call, image)
+    translates = getattr(config, "is_encoder_decoder", False) and head.endswith("Generation")
+    return replace(subject, call=call, warnings=(_TARGET_LENGTH,) if translates else ())
 
 
 def _transformers_class(transformers: Any, config: Any) -> Any:
@@ -179,7 +226,7 @@ def _file(path: str, factory: str, options: dict[str, Any]) -> Subject:
             f"{factory}() returned {type(model).__name__}. Return an nn.Module, or (module, example inputs).",
             path,
         )
-    return module_subject(model, example, factory)
+    return subject_of(model, example, factory)
 
 
 def _make(factory: Any, options: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
+from emulator.capture.layer_drop import recording_cautions
 from emulator.capture.record.agreement import held_to_measurement
 from emulator.capture.record.engines import Engine
 from emulator.capture.record.loader_watch import LoaderFacts
@@ -25,6 +26,10 @@ from emulator.trace.schema import FLOATS, Layout, Loop, Measurement, Precision, 
 ON_A_CPU = (
     "The trace was recorded on a CPU. Its times on a GPU are rough estimates, not measurements: record it on "
     "any GPU, or give --baseline-ms."
+)
+UNFUSED_DROPOUT = (
+    "A CPU fuses neither dropout nor attention that has dropout, so this trace's memory is too high for a GPU: up "
+    "to several times, for a transformer. `run -o` keeps a trace of CUDA's operators, and needs no GPU."
 )
 NOT_COMPILED = (
     "torch.compile was off while recording, so the times are the eager model's. Predict with --compile yes."
@@ -91,7 +96,10 @@ def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, 
             seen,
         )
     trace = held_to_measurement(trace)
-    return trace if engine.asynchronous else replace(trace, warnings=(*trace.warnings, ON_A_CPU))
+    if engine.asynchronous:
+        return trace
+    drops_out = any(each.name == "aten::bernoulli_" for each in trace.primitives)
+    return replace(trace, warnings=(*trace.warnings, ON_A_CPU, *[UNFUSED_DROPOUT] * drops_out))
 
 
 def _measurement(recording: Recording, timed: list[Step], trace: Trace, engine: Engine) -> Measurement:
@@ -147,6 +155,7 @@ def _warnings(
         ].micro_batches:
             yield several_batches(batches)
     yield from {each.caution for each in recording.steps if each.caution}
+    yield from recording_cautions(watch.roots)
     if watch.compiled:
         yield NOT_COMPILED
     if recording.loader and recording.loader.workers and recording.worker_seconds is None:
