@@ -29,7 +29,7 @@ from emulator.common.units import format_bytes
 from emulator.live import watch
 from emulator.live.clock import Clock
 from emulator.live.compiler import Compiler
-from emulator.live.iterations import Iterations
+from emulator.live.iterations import Iterations, Pattern
 from emulator.live.jobs import CallJob, check
 from emulator.live.model import Model
 from emulator.live.playback import Playback
@@ -93,6 +93,9 @@ class Emulation:
         self._gpus_given = self.gpus
         self._steps: Counter[int] = Counter()
         self._step_ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
+        self._step_patterns: deque[Pattern | None] = deque(maxlen=_STEPS_KEPT)
+        self.saved = False
+        """Whether the script has written a checkpoint since the last step."""
         self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
         for each in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
@@ -260,7 +263,9 @@ class Emulation:
     def _end_iteration(self, optimizer: stored.Optimizer) -> None:
         upkeep, ends = self.weights.take_upkeep(), self._step_ends
         self._copy_bytes = upkeep.copy_bytes
-        self.iterations.end(optimizer, upkeep)
+        pattern = self.iterations.end(optimizer, upkeep)
+        self._step_patterns.append(None if self.saved else pattern)
+        self.saved = False
         ends.append(self.playback.mark)
         # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
         for index in range(len(ends) - 1, -1, -1):
@@ -282,14 +287,23 @@ class Emulation:
             trace = replace(trace, warnings=(*trace.warnings, note))
         return trace
 
+    def _step_seconds(self, usual: Pattern | None) -> float | None:
+        """The median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""
+        ends = [each if isinstance(each, float) else latest(each).end for each in self._step_ends]
+        if not (steps := [later - earlier for earlier, later in pairwise(ends)]):
+            return None
+        if not usual or len(usual.shapes) < 2:
+            return statistics.median(steps)
+        patterns = list(self._step_patterns)[1:]
+        return statistics.fmean(
+            [s for s, each in zip(steps, patterns, strict=True) if each is usual] or steps
+        )
+
     def report(self) -> Report:
         """Steps are those of the model that has had the most. It waits for what is queued."""
         with self.clock, self.clock.stopped():
             self.playback.synchronize()
-            ends = [each if isinstance(each, float) else latest(each).end for each in self._step_ends]
-            steps = [later - earlier for earlier, later in pairwise(ends)]
             path, usual = self.playback.critical_path(), self.iterations.usual()
-            typical = statistics.fmean if usual and len(usual.shapes) > 1 else statistics.median
             asked = (
                 usual.scenario()
                 if usual
@@ -308,7 +322,7 @@ class Emulation:
                 seconds=self.playback.now,
                 steps=max(self._steps.values(), default=0),
                 samples=self.samples.count,
-                step_seconds=typical(steps) if steps else None,
+                step_seconds=self._step_seconds(usual),
                 phases=self.playback.phases(),
                 batches=self.batches,
                 stall_seconds=float(path["load", "loader"]),

@@ -24,6 +24,11 @@ from emulator.transforms.precision import with_precision
 _MOST_EVENTS = 4096
 _MOST_PATTERNS = 256
 _MOST_OUTSIDE = 0.25
+_HEAVIER = 1.05
+_SECOND_LENGTH = (
+    "A second length, such as that of a decoder's labels, varied between batches. The trace is for the commonest, "
+    "so the longest may need more memory."
+)
 
 
 class Event(NamedTuple):
@@ -46,7 +51,7 @@ class Pattern:
     """Batches taken from DataLoaders."""
     upkeep: Upkeep = field(default_factory=Upkeep)
     count: int = 0
-    batches: Counter[Hashable] = field(default_factory=Counter)
+    batches: Counter[tuple[Trace, int]] = field(default_factory=Counter)
     shapes: Counter[InputShape] = field(default_factory=Counter)
 
     @property
@@ -89,6 +94,10 @@ class Pattern:
             notes.append(SEVERAL_PASSES)
         if len(trained) > 1 and self.loaded > self.accumulation:
             notes.append(several_batches(self.loaded))
+        own = main.timed.trace
+        others = {other for other, batch in self.batches if batch == main.timed.job.device_batch} - {own}
+        if any(_flops(other, own) > _HEAVIER * _flops(own, own) for other in others):
+            notes.append(_SECOND_LENGTH)
         if not self.count:
             notes.append("No optimizer stepped, so the trace holds one forward and backward pass.")
         return replace(trace, loop=loop, warnings=(*trace.warnings, *notes))
@@ -100,6 +109,12 @@ def _main(events: Sequence[Event]) -> Event:
         (each for each in events if each.since_forward),
         key=lambda each: (not each.timed.fed, each.timed.input_bytes),
     )
+
+
+def _flops(trace: Trace, like: Trace) -> float:
+    """Of one sample, at the input size of `like`."""
+    size = parse_input(like.input).size / parse_input(trace.input).size
+    return sum(each.flops * size ** each.scale[1] for each in trace.primitives) / trace.batch
 
 
 def _as_called(timed: CallJob) -> Trace:
@@ -133,16 +148,17 @@ class Iterations:
             self._latest = self._events[place]
             self._events.append(self._latest._replace(since_forward=len(self._events) - place))
 
-    def end(self, optimizer: Optimizer, upkeep: Upkeep) -> None:
+    def end(self, optimizer: Optimizer, upkeep: Upkeep) -> Pattern | None:
+        """Returns the pattern that the iteration followed."""
         events, waits, loaded = self._events, self.waits, self.loaded
         self._restart()
         order = [(each.model, each.since_forward) for each in events]
         if not any(each.since_forward for each in events):
-            return
+            return None
         length = period(order)
         key = (*order[:length], len(events))
         if key not in self._patterns and len(self._patterns) >= _MOST_PATTERNS:
-            return
+            return None
         pattern = self._patterns.setdefault(key, Pattern(events[:length], len(events) // length))
         pattern.count += 1
         pattern.optimizer, pattern.upkeep, pattern.waits, pattern.loaded = optimizer, upkeep, waits, loaded
@@ -153,6 +169,7 @@ class Iterations:
                 pattern.events = events[start : start + length]
             if timed.own:
                 pattern.shapes[parse_input(timed.scenario.input)] += 1
+        return pattern
 
     def _restart(self) -> None:
         self._first, self._events = self._first + len(self._events), []

@@ -170,6 +170,7 @@ def _rescalable(call: Call, sample: InputShape) -> Hashable:
     others = {
         round(2 * math.log2(each.shape[1]))
         for each in tensors_in([call.args, call.kwargs])
-        if sample.kind == "sequence" and each.dim() > 1 and each.shape[1] not in (0, sample.size)
+        if each.dim() > 1 and each.shape[1] not in (0, *sample.dims)
+        if sample.kind == "sequence" or (each.dim() == 2 and not each.is_floating_point())
     }
     return sample.kind, len(sample.dims), sample.dims[0] if sample.kind != "sequence" else 0, *sorted(others)

@@ -93,7 +93,11 @@ class Model:
         if not torch.is_grad_enabled() and any(
             type(v).__name__.endswith("Cache") for v in call.kwargs.values()
         ):
-            raise NotEmulatedError("Generation", "Leave it out, or use `trace record`, which times it.")
+            raise NotEmulatedError(
+                "Generation",
+                "Leave it out (in Seq2SeqTrainer, set predict_with_generate=False), or use `trace record`, which "
+                "times it.",
+            )
         input_on, staged = self._route(given)
         call, jobs = call.map(plain), self.jobs
         self.parameters = list(module.parameters())

@@ -78,8 +78,11 @@ class _Script:
             (GradScaler, "_maybe_opt_step", self._scaled_step),
             (GradScaler, "_unscale_grads_", self._unscale),
             *((GradScaler, name, self._on_the_gpu) for name in ("scale", "step", "update")),
-            (nn.utils, "clip_grad_norm_", self._clip),
         ]
+        # Accelerate calls the two halves of clip_grad_norm_, which PyTorch has offered since 2.6.
+        clips = {"clip_grad_norm_": self._clip, "get_total_norm": self._clip}
+        clips |= {"clip_grads_with_norm_": self._on_gradients, "clip_grad_value_": self._on_gradients}
+        patches += [(nn.utils, name, around) for name, around in clips.items() if hasattr(nn.utils, name)]
         if self.placement.home.type == "cpu":
             patches += [
                 (torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False),
@@ -149,6 +152,7 @@ class _Script:
         if self.emulation.mode == "time" and self.emulation.playback.passes:
             self.emulation.warn(SAVED_WEIGHTS)
         self.emulation.synchronize()
+        self.emulation.saved = True
         return original(*args, **kwargs)
 
     def _new_scaler(
@@ -171,6 +175,10 @@ class _Script:
             torch.zeros(()) if self.emulation.mode == "time" else self._on_the_gpu(original, *args, **kwargs)
         )
         return on_gpu(norm, self.emulation)
+
+    def _on_gradients(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if self.emulation.mode != "time":
+            self._on_the_gpu(original, *args, **kwargs)
 
     def _scaled_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """GradScaler reads `found_inf` before it lets the optimizer step."""

@@ -235,3 +235,68 @@ def test_bad_input_is_refused_before_the_script_runs(cli, run, tmp_path):
     assert run("", "--timeline", tmp_path / "train.py").status == 2
     assert cli("run", "--", tmp_path / "absent.py").status == 2
     assert "No model ran" in run("").out
+
+
+SPEECH = """
+    class Speech(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = nn.Conv1d(4, 8, 3), nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 50000))
+        def forward(self, features, labels):
+            return (self.decoder(labels) + self.encoder(features).mean()).logsumexp(-1).mean()
+    model = Speech().cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for length in LENGTHS:
+        optimizer.zero_grad()
+        model(torch.ones(8, 4, 30).cuda(), torch.ones(8, length).long().cuda()).backward()
+        optimizer.step()
+"""
+
+
+def test_memory_follows_the_longest_labels_of_a_speech_model(run, tmp_path):
+    varied = run(SPEECH.replace("LENGTHS", "(10, 10, 200)"), "--json", "-o", tmp_path / "t.json")
+    assert (
+        varied.json["memory_bytes"]
+        == run(SPEECH.replace("LENGTHS", "(200, 200)"), "--json").json["memory_bytes"]
+    )
+    assert "the longest may need more memory" in varied.err
+
+
+@pytest.mark.parametrize(
+    "between", ["torch.save({}, io.BytesIO())", "torch.no_grad()(model)(torch.ones(8, 5).long().cuda())"]
+)
+def test_the_mean_step_leaves_out_checkpoints_and_evaluation(run, between):
+    text = f"""
+        import io
+        from emulator.live import clock
+        model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 3)).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for length in range(5, 10):
+            optimizer.zero_grad()
+            model(torch.ones(8, length).long().cuda()).mean().backward()
+            optimizer.step()
+            if length == 7:
+                clock.time.sleep(10)
+                {between}
+    """
+    report = run(text, "--json").json
+    assert report["seconds"] > 10 and report["step_seconds"] < 0.01
+
+
+@pytest.mark.parametrize("mode", ["time", "actual"])
+def test_clipping_in_two_halves_is_not_the_scripts_own_work(run, mode):
+    text = """
+        class Count(torch.utils._python_dispatch.TorchDispatchMode):
+            names = set()
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                self.names.add(func.__name__)
+                return func(*args, **(kwargs or {}))
+        model.cuda()(inputs.cuda()).sum().backward()
+        with Count():
+            norm = nn.utils.get_total_norm([each.grad for each in model.parameters()])
+            nn.utils.clip_grads_with_norm_(model.parameters(), 0.5, norm)
+        print("worked", any("norm" in each or "mul" in each for each in Count.names))
+        print("norm", round(nn.utils.clip_grad_norm_(model.parameters(), 9).item(), 2))
+    """
+    out = run(text, "--mode", mode).out
+    assert ("worked False\nnorm 0.0" if mode == "time" else "worked True\nnorm 0.5") in out
