@@ -65,7 +65,11 @@ class Scenario:
         WORKLOAD, kinds.COMPILE, "torch.compile, alone or with CUDA graphs. [no]"
     )
 
-    seq_len: int | None = _field(LANGUAGE, kinds.count(1, 10**7), "Tokens per sample: --input seq:N. [2048]")
+    seq_len: int | None = _field(
+        LANGUAGE,
+        kinds.count(1, 10**7),
+        "Tokens per sample: --input seq:N. [2048, or a model's fewer positions]",
+    )
     tokens: int | None = _field(LANGUAGE, kinds.count(1, 10**17), "The size of the job, such as 50M or 2T.")
     framework: Framework | None = _field(
         LANGUAGE, kinds.FRAMEWORK, "Whose habits to assume. [transformers, unless split]"

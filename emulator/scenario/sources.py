@@ -22,6 +22,7 @@ from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FORMAT, VERSION, Family, Trace
+from emulator.transforms.measured import unmeasured
 
 DEFAULT_MODEL = "resnet18"
 DEFAULT_GPU = "a100"
@@ -78,12 +79,15 @@ def _trace_file(reading: _Reading) -> Trace:
 
 def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
     """Beside a profiler's file, `model` supplies what the file lacks."""
-    if isinstance(scenario.trace, Trace):
-        return scenario.trace
-    if scenario.trace:
+    if not scenario.trace:
+        return _model(scenario)
+    if not isinstance(trace := scenario.trace, Trace):
         model = _model(scenario) if scenario.model else None
-        return _trace_file(_Reading(scenario.trace, _stamp(scenario.trace), model, progress))
-    return _model(scenario)
+        trace = _trace_file(_Reading(trace, _stamp(trace), model, progress))
+    if trace.gpu == "cpu" and trace.measurements and fold(scenario.gpu or "cpu") != "cpu":
+        # By the ratio of the rooflines, a CPU's times can come to 30 times what a GPU takes.
+        return unmeasured(trace) or trace
+    return trace
 
 
 def decoder_of(scenario: Scenario) -> Decoder | None:
@@ -107,7 +111,7 @@ def _described(decoder: Decoder) -> Trace:
         origin="captured",
         family="transformer",
         batch=1,
-        input=f"seq:{USUAL_LENGTH}",
+        input=f"seq:{min(decoder.positions or USUAL_LENGTH, USUAL_LENGTH)}",
         precision="bf16-mixed",
         warnings=decoder.warnings,
     )

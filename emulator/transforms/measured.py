@@ -44,6 +44,24 @@ def as_recorded(trace: Trace) -> Trace:
 
 
 @lru_cache(maxsize=16)
+def unmeasured(trace: Trace) -> Trace | None:
+    """Its model's passes without their times, as a capture has them. None if only the times tell of their work."""
+    passes = [
+        each
+        for each in trace.primitives
+        if each.owner == "model"
+        and each.phase not in ("load", "optimizer")
+        and not each.name.startswith(UNEXPLAINED)
+    ]
+    if not (trace.parameters and passes) or trace.shares_model:
+        return None
+    if any(each.kind == "collective" or (each.kind in ARITHMETIC and not each.flops) for each in passes):
+        return None
+    bare = {"host_seconds": (), "device_seconds": (), "gil_share": None, "waits": ()}
+    return replace(trace, primitives=tuple(replace(each, **bare) for each in passes), measurements=())
+
+
+@lru_cache(maxsize=16)
 def with_own_exchanges(trace: Trace) -> Trace:
     """With the strategy's work taken for the model's, for a job that cannot simulate the strategy."""
     primitives = tuple(replace(p, owner="model") if p.owner == "strategy" else p for p in trace.primitives)

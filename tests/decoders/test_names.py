@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import emulator
 from emulator.common.errors import InputError
 from emulator.models.decoders.counts import parameters
 from emulator.models.decoders.names import decoder_names, find_decoder
@@ -192,3 +193,17 @@ def test_what_hugging_face_calls_a_model_gets_a_fix_that_fits(cli, tmp_path, mon
         (tmp_path / name).write_text('{"model_type": "bert"}')
     outcome = cli("predict", "--model", model)
     assert outcome.status == 2 and fix in outcome.err
+
+
+def test_a_table_of_positions_bounds_the_default_length_and_warns_beyond_it(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gpt2", "n_layer": 2, "n_positions": 512})
+    )
+    usual, longer = (emulator.predict(model=str(tmp_path), seq_len=each) for each in (None, 1024))
+    assert usual.scenario["input"] == "seq:512"
+    assert ["512 learned positions" in " ".join(p.warnings) for p in (usual, longer)] == [False, True]
+
+
+def test_copies_of_key_heads_are_warned_about():
+    p = emulator.predict(model="llama-3.1-8b", layers=2, kv_heads=2, gpus=4, tp=4)
+    assert any("copy of one" in each for each in p.warnings)

@@ -95,7 +95,9 @@ def test_a_cpus_times_say_less_about_a_gpu_than_an_estimate_does(tmp_path, balan
     trace = profile(tmp_path / "mlp.json", model, torch.ones(24, 8))
     slow = tuple(replace(each, host_seconds=(0.01,)) for each in trace.primitives)  # bound by the host
     untimed = replace(trace.measurements[0], step_seconds=None)
-    trace = replace(trace, primitives=slow, measurements=(untimed,))
+    trace = replace(
+        trace, primitives=slow, measurements=(untimed,), parameters=()
+    )  # so only its times can be used
     if balanced:  # the GPU is as busy as the host, so that a change in one alone can save little
         host, device = emulator.predict(trace=trace, gpu="a100").job.workload.times(6)
         quick = (replace(each, host_seconds=(float(device.sum() / len(host)),)) for each in slow)
@@ -106,3 +108,16 @@ def test_a_cpus_times_say_less_about_a_gpu_than_an_estimate_does(tmp_path, balan
     assert widths[2] > max(widths[:2])
     assert (own.basis["host"], moved.basis["host"]) == ("measured", "extrapolated")
     assert ["made on a CPU" in " ".join(each.warnings) for each in (own, moved)] == [False, True]
+
+
+def test_on_a_gpu_a_cpus_profile_answers_as_a_capture_does(tmp_path):
+    model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512))
+    trace = profile(tmp_path / "mlp.json", model, torch.ones(24, 512))
+    slower = tuple(replace(each, device_seconds=(1.0,)) for each in trace.primitives)
+    fields = {"gpu": "a100", "batch_per_gpu": 2**16, "optimizer": "sgd", "input_on": "device"}
+    own, slow, captured = (
+        emulator.predict(trace=each, **fields, loader_ms_per_sample=1e-9)
+        for each in (trace, replace(trace, primitives=slower), emulator.capture(model, torch.ones(6, 512)))
+    )
+    assert own.step_seconds == slow.step_seconds == pytest.approx(captured.step_seconds, rel=0.1)
+    assert own.basis == captured.basis and "made on a CPU" in " ".join(own.warnings)
