@@ -52,6 +52,10 @@ _RARE = {
 
 
 class BriefCommand(click.Command):
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        """click keeps the option from a command's first use, which may not come through the program's context."""
+        return HELP_FLAGS
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[_ALL] = "--help-all" in args
         return super().parse_args(ctx, args)
