@@ -45,5 +45,7 @@ def write_group(group: str, values: Mapping[str, float], remarks: Mapping[str, s
             if value == entry.value:
                 line = f"# {name} is frozen at its prior"
             lines.append(f"{line}  # {remarks[name]}" if remarks[name] else line)
+    if all(line.startswith("#") for line in lines):
+        lines.append("{}")  # remarks alone would not be read as a mapping
     write_file(FOLDER / "fitted" / f"{group}.yaml", "\n".join(lines) + "\n")
     default_constants.cache_clear()

@@ -155,7 +155,7 @@ def device_constants_without(gpu: str = "", architecture: str = "", machine: str
 
 
 def fit_from_priors() -> tuple[Group, dict[str, str]]:
-    """The constants, and remarks on them. The result does not depend on the values that it replaces."""
+    """The constants, and remarks on them. Of the fitted values, only the host's bear on the result."""
     priors = {name: each.value for name, each in constant_entries("device").items()}
     values = _kernel_stage().solved(Group(priors | {_BURST: _BURST_PRIOR[0]}), 10)
     errors = RunErrors.simulated(one_gpu_runs(), _as_constants(values))

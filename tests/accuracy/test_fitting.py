@@ -1,11 +1,13 @@
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 
 from emulator.calibrate.least_error import Problem
+from emulator.costs import constants
 from emulator.costs.constants import Constants, constant_entries, default_constants
 from emulator.scenario.fields import Scenario
 from emulator.studies.runs import MeasuredRun
@@ -77,3 +79,14 @@ def test_remarks_name_a_bound_a_lone_machine_and_a_constant_that_no_run_moves():
         "rests on a alone",
         "the data say less than the prior",
     ]
+
+
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_a_written_group_reads_back_even_if_every_value_is_its_prior(factor, tmp_path, monkeypatch):
+    value = factor * constant_entries("spread")["multiplier"].value
+    (tmp_path / "fitted").mkdir()
+    monkeypatch.setattr(constant_files, "FOLDER", tmp_path)
+    monkeypatch.setattr(constant_files, "default_constants", cache(dict))
+    constant_files.write_group("spread", {"multiplier": value}, {"multiplier": ""})
+    monkeypatch.setattr(constants, "FOLDER", tmp_path)
+    assert constants._group("spread")["multiplier"] == value
