@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from emulator.costs import single
-from emulator.costs.constants import FOLDER, constant_entries, default_constants
+from emulator.costs.constants import FOLDER, Group, constant_entries, default_constants
 from emulator.costs.roofline import device_seconds, estimate
 from emulator.costs.table import Table
 from emulator.hardware.gpus import all_gpus, find_gpu
@@ -79,6 +79,31 @@ def test_fp8_needs_a_gpu_that_has_it():
         assert (
             low < tflops(matmul(8192, 8192, 8192, "fp8"), gpu) / tflops(matmul(8192, 8192, 8192), gpu) < high
         )
+
+
+def in_a_decoder(m, n, k, gpu):
+    """A matmul's seconds in a decoder's step, and in a loop over that one kernel."""
+    own = {name: default_constants().language[name] for name in ("tile_start_seconds", "last_wave_elements")}
+    table = matmul(m, n, k)
+    return [device_seconds(table, 1, 1, find_gpu(gpu), False, c)[0] for c in (Group(DEVICE | own), DEVICE)]
+
+
+@pytest.mark.parametrize("gpu", ["a100-80gb", "h100", "rtx-4090"])
+@pytest.mark.parametrize("side", range(3))
+def test_a_larger_matmul_of_a_decoder_is_never_faster(gpu, side):
+    shapes = [[2**power if at == side else 2048 for at in range(3)] for power in range(7, 17)]
+    in_a_step, alone = np.transpose([in_a_decoder(*shape, gpu) for shape in shapes])
+    assert (np.diff(in_a_step) > 0).all() and (in_a_step > alone).all()
+
+
+def test_short_sums_and_small_results_lose_most_in_a_decoders_step():
+    def loss(*shape, gpu="a100-80gb"):
+        in_a_step, alone = in_a_decoder(*shape, gpu)
+        return in_a_step / alone - 1
+
+    small_result, short_sum, large = (2048, 2048, 16384), (16384, 16384, 1024), (16384, 16384, 16384)
+    assert loss(*large) < 0.03 and min(loss(*small_result), loss(*short_sum)) > 0.1
+    assert loss(*small_result, gpu="rtx-4090") < 0.03
 
 
 def test_the_errors_on_the_kernel_table_stay_down():
