@@ -114,6 +114,19 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
         yield "python", job.with_machine(constants=Group(scaled))
 
 
+def _left_by_past_runs(setup: Setup) -> dict[str, tuple[float, float]]:
+    """What `calibrate --runs` could not explain. It has two names, so that it does not cancel in a speed-up."""
+    fitted = setup.calibration
+    if not fitted or not fitted.run_error:
+        return {}
+    effect = -fitted.run_error, fitted.run_error
+    if setup.job.machine.gpus > 1:
+        return {"past runs": effect}
+    # On several GPUs, only a decoder's runs leave errors in their compute. Other models' are in their traffic.
+    in_compute = fitted.link is None or setup.scenario.layers is not None
+    return {"past runs on one GPU": effect} if in_compute and setup.basis["compute"] == "estimated" else {}
+
+
 def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float]) -> Uncertainty:
     """`resources` is the step's critical path."""
     job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.layers is not None
@@ -133,8 +146,7 @@ def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float
         consumer = job.workload.gpu.clocks == "above"
         slowest = spread["consumer_jitter" if consumer else "jitter"] * expected_maximum(job.machine.gpus)
         effects["slowest GPU"] = -slowest, slowest
-        if setup.calibration and (unexplained := setup.calibration.run_error):
-            effects["past runs"] = -unexplained, unexplained
+    effects |= _left_by_past_runs(setup)
     if setup.unexplained_spread:
         effects["unexplained"] = -setup.unexplained_spread, setup.unexplained_spread
     if job.habits.loader:

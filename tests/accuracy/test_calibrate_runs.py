@@ -127,6 +127,34 @@ def test_a_baseline_does_not_rescale_python_costs_that_a_calibration_gives():
     assert cloning(50, None) > 1.5 * cloning(25, None)
 
 
+@pytest.mark.parametrize(
+    ("fields", "link", "wider"),
+    [
+        ({"model": "resnet50", "gpus": 4}, "pcie4", True),
+        ({"model": "resnet50", "gpus": 1}, None, True),
+        ({"model": "llama-3.2-1b", "gpus": 1, "batch_per_gpu": 1}, "pcie4", True),
+        ({"model": "resnet50", "gpus": 1}, "pcie4", False),
+        ({"model": "resnet50", "gpus": 1, "baseline_ms": 70}, None, False),
+    ],
+)
+def test_runs_that_the_fit_missed_widen_the_answers_that_rest_on_them(fields, link, wider):
+    def reach(run_error):
+        calibration = Calibration(gpu="rtx-a6000", link=link, runs=12, run_error=run_error)
+        p = emulator.predict(**MACHINE | fields, calibration=calibration)
+        return math.log(p.step_seconds_high / p.step_seconds)
+
+    if wider:  # 90% of a normal distribution lies within 1.645 deviations
+        assert reach(0.01) < 1.645 * 0.5 < reach(0.5)
+    else:
+        assert reach(0.5) == reach(0.01)
+
+
+def test_what_past_runs_left_does_not_cancel_in_a_decoders_speedup():
+    fields = MACHINE | {"model": "llama-3.2-1b", "gpus": 4, "batch_per_gpu": 1}
+    p = emulator.predict(**fields, calibration=planted(runs=12, run_error=0.2))
+    assert math.log(p.speedup / p.speedup_low) > 1.645 * 0.2
+
+
 def test_crowding_slows_each_doubling_of_gpus_up_to_eight():
     def seconds(gpus, adjust):
         job = resolve(Scenario(**MACHINE, gpus=gpus, calibration=planted(adjust=adjust))).job
