@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emulator.capture.profiler import stream as profiler_json
+from emulator.capture.profiler.events import read_recordings
 from emulator.capture.profiler.importer import import_profile
+from emulator.capture.profiler.pace import find_pace
+from emulator.capture.profiler.steps import find_training
 from emulator.common.errors import InputError
 from emulator.report.text.trace import format_trace
 from emulator.studies.trace_summary import summarize
@@ -82,6 +86,16 @@ def test_malformed_events_are_repaired_with_a_warning(read, fault):
 def test_an_event_with_a_negative_time_is_left_out_with_a_warning(read):
     trace = read(CLEAN.replace(b'"dur": 1000,', b'"dur": -1000,', 1))
     assert "Left out 1 damaged event of the profiler file." in trace.warnings
+
+
+@pytest.mark.parametrize("earlier", [0, 100])
+def test_steps_that_the_gpu_finishes_out_of_order_are_refused(tmp_path, earlier):
+    LOOP.write(tmp_path / "p.json")
+    training = find_training(read_recordings(tmp_path / "p.json")[0])
+    first, second, third = training.steps[:3]
+    steps = first, replace(second, done=first.done - earlier), replace(third, done=2 * third.done)
+    with pytest.raises(InputError, match="damaged times"):
+        find_pace(replace(training, steps=steps))
 
 
 @pytest.mark.parametrize("pack", [bytes, lambda content: gzip.compress(content, 0)])

@@ -52,6 +52,10 @@ def find_pace(training: Training) -> Pace:
     timed = [each for each in timed if each[1].optimizes] or timed
     lengths = [each for each, _ in timed]
     middle, length = statistics.median_low(lengths), statistics.median(lengths)
+    if middle <= 0:
+        raise InputError(
+            "has damaged times: the GPU finishes later steps no later than earlier ones. Profile it again."
+        )
     typical = next(step for each, step in timed if each == middle)
     # A step that is shorter than its GPU work only shows the host running ahead.
     spread = statistics.pstdev(max(each, min(step.busy, length)) for each, step in timed) / length
