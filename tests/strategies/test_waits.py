@@ -6,6 +6,7 @@ import pytest
 
 from emulator.strategies.simulate import simulate
 from tests.strategies.jobs import job_of
+from tests.strategies.test_pipelines import pipeline_job
 
 SPEEDS = {"links": {"links": 300, "host": 0.1}, "GPUs": {"device": 300, "host": 0.1}, "host": {"host": 300}}
 COMPUTE, ROUNDING = "GPU 0 compute", 1e-9
@@ -185,3 +186,48 @@ def test_a_sync_ends_the_hosts_head_start():
 def test_the_loop_waits_for_its_loader(spans_of):
     spans = spans_of(strategy="ddp", loader_ms_per_sample=1e6, workers=2)
     assert_after(named(spans, "forward", "main")[0], *named(spans, "next batch"))
+
+
+def test_an_offloaded_step_waits_for_its_gradients_and_the_gpu_for_its_weights(spans_of):
+    spans = spans_of(strategy="zero2", offload="optimizer", optimizer="adam", sync="none")
+    down, step, up = (named(spans, name)[0] for name in ("to host", "optimizer on the CPU", "from host"))
+    assert_after(down, *named(spans, "backward", COMPUTE), *named(spans, "reduce-scatter", "link"))
+    assert_after(step, down)
+    assert_after(up, step)
+
+
+def test_a_step_with_offload_lasts_until_its_weights_are_back():
+    run = simulate(job_of(model="vgg16", strategy="zero2", gpus=2, offload="optimizer", sync="none"))
+    up = named(run.spans, "from host")[0]
+    assert run.critical_path["offload", "link"] == pytest.approx(2 * (up.end - up.start))
+
+
+MEGATRON = {"model": "llama-3.2-1b", "framework": "megatron", "seq_len": 128, "batch_per_gpu": 1}
+
+
+def test_megatron_computes_on_gathered_weights(spans_of):
+    spans = spans_of(**MEGATRON, strategy="zero1", overlap=True)
+    gathers, passes = named(spans, "allgather", "link"), named(spans, "forward", COMPUTE)
+    assert len(gathers) > 1
+    for gather, forward in zip(gathers, passes, strict=True):
+        assert_after(forward, gather)
+
+
+def test_megatron_steps_on_gradients_that_every_replica_has_summed(spans_of):
+    spans = spans_of(**MEGATRON, strategy="zero1", sharding="hybrid", nodes=2, network="eth-10g")
+    across = named(spans, "allreduce", "link")[0]
+    assert_after(across, *named(spans, "reduce-scatter", "link"))
+    assert_after(named(spans, "fused-adam", COMPUTE)[0], across)
+
+
+def test_stages_step_after_every_backward_and_the_sum_of_tied_gradients(spans_of):
+    spans = spans_of(**MEGATRON, strategy="ddp", gpus=2, pp=2, accumulation=2)
+    assert_after(named(spans, "fused-adam", COMPUTE)[0], *named(spans, "allreduce", "link embeddings"))
+    assert_after(named(spans, "fused-adam", "GPU 1")[0], *named(spans, "backward", "GPU"))
+
+
+@pytest.mark.parametrize("exchange", ["synchronized", "overlapped"])
+def test_only_a_synchronized_exchange_holds_the_host(exchange):
+    spans = simulate(pipeline_job([1, 1], 2, 2, "gpipe", 10**9, exchange)).spans
+    launch, sent = named(spans, "forward", "main thread, stage 1")[0], named(spans, "send", "link forward")[0]
+    assert (launch.start >= sent.end) == (exchange == "synchronized")
