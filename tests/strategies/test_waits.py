@@ -214,8 +214,10 @@ def test_megatron_computes_on_gathered_weights(spans_of):
 
 
 def test_megatron_steps_on_gradients_that_every_replica_has_summed(spans_of):
-    spans = spans_of(**MEGATRON, strategy="zero1", sharding="hybrid", nodes=2, network="eth-10g")
-    across = named(spans, "allreduce", "link")[0]
+    spans = spans_of(
+        **MEGATRON, strategy="zero1", overlap=True, sharding="hybrid", nodes=2, network="eth-10g"
+    )
+    across = named(spans, "allreduce", "link")[-1]
     assert_after(across, *named(spans, "reduce-scatter", "link"))
     assert_after(named(spans, "fused-adam", COMPUTE)[0], across)
 
