@@ -38,8 +38,6 @@ class Constants(Struct, frozen=True):
     """Uncertainty: priors for a baseline, and the widths behind the intervals."""
     overhead: Group
     """Start-up and memory costs."""
-    language: Group
-    """What only decoders read."""
 
     def replaced(self, values: Mapping[str, float]) -> Constants:
         """A copy with other values, named `group.constant`. Untouched groups keep their identity."""

@@ -8,7 +8,6 @@ from emulator.costs.constants import Group
 from emulator.costs.kernels import Floats, Kernels
 from emulator.costs.rates import (
     arithmetic_rate,
-    is_graphics_chip,
     multiprocessors,
     stream_rate,
     tensor_core_flops,
@@ -17,22 +16,7 @@ from emulator.costs.rates import (
 from emulator.hardware.gpus import Gpu
 
 _USUAL_HEAD = 128
-_TILE_ELEMENTS = 128 * 128
 _WITH_MEASURED_ATTENTION = ("ampere", "ada", "hopper", "blackwell")
-
-
-def _lost_in_a_step(k: Kernels, arithmetic: Floats, gpu: Gpu, c: Group) -> Floats | float:
-    """Short sums and small results lose more in training than in a loop over one kernel: each up to its arithmetic.
-
-    Only decoders have the runs to tell how much.
-    """
-    if "tile_start_seconds" not in c:
-        return 0.0
-    each = k.spread / multiprocessors(gpu)
-    starts = np.minimum(c["tile_start_seconds"] * each / _TILE_ELEMENTS, arithmetic)
-    # A graphics chip's slower multiprocessors are kept busy by small tiles too, so its last wave stays full.
-    lost: Floats = starts + arithmetic / (1 + each / c["last_wave_elements"]) * (not is_graphics_chip(gpu))
-    return lost
 
 
 def matmul_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, c: Group) -> Floats:
@@ -43,7 +27,7 @@ def matmul_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, c: Group) -> Fl
     persistent = tensor_core_flops(gpu, width, tf32) and tensor_family(gpu) in ("hopper", "blackwell")
     idle = c["persistent_idle_elements" if persistent else "matmul_idle_elements"] * multiprocessors(gpu)
     rate = arithmetic_rate(gpu, "matmul", width, tf32, c)
-    arithmetic = (padded + 2 * idle * unsplit) / rate + _lost_in_a_step(k, k.flops / rate, gpu, c)
+    arithmetic = (padded + 2 * idle * unsplit) / rate
     memory = k.moved / (stream_rate(gpu, c) * c["matmul_bandwidth_share"])
     seconds: Floats = np.cbrt(arithmetic**3 + memory**3)  # the two overlap, but not wholly
     return seconds

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
 from emulator.costs import cudnn, products
 from emulator.costs.constants import Group
-from emulator.costs.kernels import CONVOLUTIONS, KERNEL, Floats, Kernels, by_kernel
+from emulator.costs.kernels import KERNEL, Floats, Kernels, by_kernel
 from emulator.costs.rates import arithmetic_rate, memory_seconds, tensor_core_flops
 from emulator.costs.rates import stream_rate as stream_rate
 from emulator.costs.table import Table
@@ -78,25 +76,3 @@ def device_seconds(
     own[table.transposes] = transposes[table.transposes + 1]
     seconds: Floats = np.where(np.isnan(table.device_seconds), own, table.device_seconds)
     return seconds * table.time_scale
-
-
-@lru_cache(maxsize=512)
-def host_seconds(table: Table, c: Group) -> tuple[Floats, Floats]:
-    """Per primitive: all its host time, and the part of it that holds the GIL."""
-    launches = dict.fromkeys(CONVOLUTIONS, c["convolution_launches"])
-    launches |= dict.fromkeys(("batch_norm", "normalization"), c["normalization_launches"])
-    launches |= dict.fromkeys(("matmul", "attention"), c["matmul_launches"])
-    launches |= dict.fromkeys(("view", "accumulate", "sync"), c["view_launches"])
-    launches |= {"recurrent": c["convolution_launches"], "reorder": 0.0}
-    dispatch = (
-        by_kernel(launches, 1.0)[table.kernel] + np.maximum(table.launches - 1, 0) * c["kernel_launches"]
-    )
-    dispatch *= np.where(table.backward, c["backward_factor"], 1.0)
-    # Autograd's own nodes run without the GIL, and cuDNN makes its reorders inside the convolution's call.
-    in_python = ~table.backward & (table.kernel != KERNEL["reorder"])
-    python = table.module_calls * c["module_call_launches"]
-    total = (dispatch + python) * c["launch_seconds"] * c.get("framework_factor", 1.0)
-    held = (np.minimum(dispatch, c["binding_launches"]) * in_python + python) * c["launch_seconds"]
-    share = np.where(np.isnan(table.gil_share), held / np.maximum(total, 1e-12), table.gil_share)
-    total = np.where(np.isnan(table.host_seconds), total, table.host_seconds)
-    return total, total * share

@@ -17,6 +17,7 @@ from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Tensor, 
 
 ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
+CUDNN = frozenset({"convolution", "recurrent"})
 HOST_ONLY = frozenset({"view", "accumulate", "sync"})
 TRANSPOSE = "cudnn::nchwToNhwc"
 """The reorder that is listed just before a convolution whose tensors are not in the tensor cores' layout."""

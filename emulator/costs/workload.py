@@ -9,7 +9,9 @@ import numpy as np
 
 from emulator.costs import roofline
 from emulator.costs.constants import Group
+from emulator.costs.host import host_seconds
 from emulator.costs.segments import Segment, cut_segments, even_segment
+from emulator.costs.software import CURRENT, Software
 from emulator.costs.split import Price, folded
 from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
 from emulator.costs.weights import Weights, weights_of
@@ -46,6 +48,7 @@ class Workload:
     parameter_ratio: float
     device_constants: Group
     host_constants: Group
+    software: Software = CURRENT
 
     @cached_property
     def table(self) -> Table:
@@ -79,16 +82,16 @@ class Workload:
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds per primitive."""
-        ratio, tf32 = batch / self.trace.batch, self.trace.precision == "tf32"
+        ratio, tf32 = batch / self.trace.batch, self.trace.precision in (None, "tf32")
         device = roofline.device_seconds(
             self.table, ratio, self.input_ratio, self.gpu, tf32, self.device_constants
         )
-        return roofline.host_seconds(self.table, self.host_constants)[0], device
+        return host_seconds(self.table, self.software, self.host_constants)[0], device
 
     @cached_property
     def forward_gil(self) -> tuple[float, float, int]:
         """Forward's host time with the GIL held, its host time without, and how often it lets go."""
-        total, held = roofline.host_seconds(self.table, self.host_constants)
+        total, held = host_seconds(self.table, self.software, self.host_constants)
         rows = ~self.table.backward & (held > 0) & (np.array(self.table.phases) == "forward")
         return float(held[rows].sum()), float((total - held)[rows].sum()), int(rows.sum())
 

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
+from emulator.costs.software import Software
 from emulator.costs.workload import workload_of
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
@@ -21,7 +22,7 @@ from emulator.scenario.machine import build_machine
 from emulator.scenario.recorded import optimizer_shards, plays_as_recorded
 from emulator.scenario.sources import calibrated_card, decoder_of, gpu_named, known_gpu
 from emulator.scenario.stages import as_asked, decoder_stages
-from emulator.scenario.tuned import decoder_constants
+from emulator.scenario.versions import CURRENT, version_numbers
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
@@ -54,8 +55,9 @@ def job_on(
     """The scenario's job on a machine that is already built, without any what-if."""
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     constants, decoder = _constants(constants, calibration), decoder_of(s)
-    device, own = _device(gpu, calibration, constants), decoder_constants(constants, s, gpu)
-    shared = own.device, own.host
+    device = _device(gpu, calibration, constants)
+    software = Software(version_numbers(s.torch_version or CURRENT), s.framework if decoder else None)
+    shared = constants.device, constants.host, software
     if decoder:
         return job_of(
             s, [workload_of(each, device, 1.0, 1.0, *shared) for each in decoder_stages(s, decoder)], machine
@@ -107,6 +109,7 @@ def changed_job(plain: Job, state: State) -> Job:
         old.parameter_ratio,
         old.device_constants,
         old.host_constants,
+        old.software,
     )
     return changed_loop(replace(plain, workload=workload), state)
 

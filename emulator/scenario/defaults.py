@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.costs.loader import DATASETS
+from emulator.costs.table import CUDNN
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.choice import is_loopback, usual_backend
 from emulator.hardware.gpus import Gpu, gpu_of
@@ -26,7 +27,7 @@ from emulator.scenario.language import (
 )
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
 from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, decoder_of, gpu_named, known_gpu
-from emulator.scenario.versions import default_version
+from emulator.scenario.versions import CURRENT, at_least, default_version
 from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace
@@ -125,11 +126,15 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
     return [each if keeps_its_own(each) else each.but(strategy="ddp") for each in scenarios]
 
 
-def default_precision(trace: Trace, gpu: Gpu) -> Precision:
-    """PyTorch lets cuDNN use TF32 where the GPU has it, but not matmuls."""
-    if trace.precision in (None, "tf32"):
-        return "tf32" if gpu.tf32_flops and (trace.precision or trace.family == "cnn") else "fp32"
-    return trace.precision or "fp32"
+def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precision:
+    """PyTorch lets cuDNN use TF32 where the GPU has it. Only releases 1.7 to 1.11 let matmuls use it too."""
+    if trace.precision not in (None, "default", "tf32"):
+        return trace.precision or "fp32"
+    if not gpu.tf32_flops:
+        return "fp32"
+    if trace.precision == "tf32" or not (at_least(version, 1, 12) or trace.measurements):
+        return "tf32"
+    return "default" if any(each.kind in CUDNN for each in trace.primitives) else "fp32"
 
 
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
@@ -147,13 +152,14 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     check_degrees(s, gpus)
     replicas = 1 if trace.shares_model else gpus // replica_gpus(s)
     accumulation = _accumulation(s, trace, replicas, decoder is not None)
+    version = s.torch_version or default_version(trace, calibration)
     fields: dict[str, Any] = {
         "model": s.model if s.trace else DEFAULT_MODEL if not s.model else s.model if decoder else trace.name,
         "params": _decoder_size(s, decoder) if decoder else s.params or trace.parameter_count or None,
         "input": _input(s, trace),
-        "precision": s.precision or default_precision(trace, gpu),
+        "precision": s.precision or default_precision(trace, gpu, version),
         "layout": s.layout or trace.layout,
-        "torch_version": s.torch_version or default_version(trace, calibration),
+        "torch_version": version,
         "strategy": strategy,
         "optimizer": s.optimizer or loop.optimizer or ("sgd" if trace.family == "cnn" else "adam"),
         "input_on": s.input_on or loop.input_on or "host",
@@ -161,6 +167,8 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "zero_grad": s.zero_grad or loop.zero_grad or "none",
         "accumulation": accumulation,
         "loss_in_model": _first(s.loss_in_model, loop.loss_in_model, otherwise=False),
+        "clip": _first(s.clip, otherwise=decoder is not None),
+        "cudnn_benchmark": bool(s.cudnn_benchmark),
         "slow_gpu": s.slow_gpu or 1.0,
         "backend": _backend(s, gpu, strategy, calibration, warnings),
         "drop_last": _first(s.drop_last, loop.drop_last, otherwise=False),

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         embedding_params: int | _Given[More]
         modules: int | _Given[More]
         input: object
+        media: object
         precision: Precision | _Given[More]
         layout: Layout | _Given[More]
         batch_per_gpu: int | _Given[More]
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
         attention: Attention | _Given[More]
         kernels: Kernels | _Given[More]
         fused_loss: bool | _Given[More]
+        padding: bool | _Given[More]
 
         layers: int | _Given[More]
         hidden: int | _Given[More]
@@ -85,6 +87,8 @@ if TYPE_CHECKING:
         zero_grad: ZeroGrad | _Given[More]
         accumulation: int | _Given[More]
         loss_in_model: bool | _Given[More]
+        clip: bool | _Given[More]
+        cudnn_benchmark: bool | _Given[More]
         jitter: float | _Given[More]
         slow_gpu: float | _Given[More]
 

@@ -31,7 +31,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
     habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
-    habits |= {"clips": decoder, "checks_loss": framework == "transformers" and (s.pp or 1) == 1}
+    habits |= {"clips": bool(s.clip), "checks_loss": framework == "transformers" and (s.pp or 1) == 1}
     habits["holds_gathers"] = libraries.records_streams and bool(s.sequence_parallel)
     habits["experts_per_copy"] = (s.top_k or 1) if libraries.deep_ep else 1
     if s.loader_ms_per_sample is not None:

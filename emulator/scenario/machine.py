@@ -13,7 +13,6 @@ from emulator.hardware.machine import BesideTraining, Machine
 from emulator.hardware.mesh import Nodes
 from emulator.scenario.defaults import node_sizes
 from emulator.scenario.fields import Scenario
-from emulator.scenario.tuned import decoder_constants
 from emulator.strategies.process import expected_maximum
 from emulator.trace.schema import Trace
 
@@ -23,7 +22,7 @@ _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
 def build_machine(
     s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> Machine:
-    sizes, constants = node_sizes(s), decoder_constants(constants, s, gpu)
+    sizes = node_sizes(s)
     try:
         interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
     except InputError as error:
@@ -38,7 +37,7 @@ def build_machine(
     measured = calibration.device.jitter if calibration else None
     jitter = usual_jitter if measured is None else measured
     if sizes[1:]:  # as much more jitter between all the GPUs as would give the wait for the slowest node
-        slowest_node = constants.parallel.get("node_jitter", 0.0) * expected_maximum(len(sizes))
+        slowest_node = constants.parallel["node_jitter"] * expected_maximum(len(sizes))
         jitter += slowest_node / expected_maximum(sum(sizes))
     link, network = _beside_training(interconnect, calibration, constants)
     return Machine(

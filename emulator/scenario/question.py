@@ -45,6 +45,9 @@ class Scenario:
     )
     modules: int | None = _field(WORKLOAD, kinds.count(1, 20_000), "A family's nn.Module count.")
     input: str | None = _field(WORKLOAD, kinds.INPUT, "One sample: 3x224x224, seq:384 or a feature count.")
+    media: str | None = _field(
+        WORKLOAD, kinds.INPUT, "The image or spectrogram beside each sample's tokens: 3x448x448. [none]"
+    )
     precision: Precision | None = _field(WORKLOAD, kinds.PRECISION, "[the trace's, else PyTorch's default]")
     layout: Layout | None = _field(WORKLOAD, kinds.LAYOUT, "Memory format. [the trace's]")
     batch_per_gpu: int | None = _field(
@@ -84,6 +87,9 @@ class Scenario:
         LANGUAGE, kinds.KERNELS, "Norms, rotations and activations. [the framework's]"
     )
     fused_loss: bool | None = _field(LANGUAGE, kinds.YES_NO, "The fp32 logits are never held whole. [no]")
+    padding: bool | None = _field(
+        LANGUAGE, kinds.YES_NO, "Batches hold padding, so attention gets a mask. [no]"
+    )
 
     layers: int | None = _field(SHAPE, kinds.count(1, 512), "These override a named model's.")
     hidden: int | None = _field(SHAPE, kinds.WIDTH, "The model's width.")
@@ -125,6 +131,8 @@ class Scenario:
     )
     accumulation: int | None = _field(LOOP, kinds.ACCUMULATION, "Micro-batches per step. [1]")
     loss_in_model: bool | None = _field(LOOP, kinds.YES_NO, "DataParallel gathers only a loss. [no]")
+    clip: bool | None = _field(LOOP, kinds.YES_NO, "The gradients' norm is clipped. [the framework's]")
+    cudnn_benchmark: bool | None = _field(LOOP, kinds.YES_NO, "torch.backends.cudnn.benchmark. [no]")
     jitter: float | None = _field(
         LOOP,
         kinds.figure(units.parse_fraction, "SHARE", 0, 1),

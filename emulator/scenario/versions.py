@@ -33,6 +33,10 @@ def default_version(trace: Trace, calibration: Calibration | None) -> str:
     return CURRENT
 
 
+def version_numbers(version: str) -> tuple[int, int]:
+    major, _, minor = version.partition(".")
+    return int(major), int(minor or 99)
+
+
 def at_least(version: str, major: int, minor: int) -> bool:
-    own_major, _, own_minor = version.partition(".")
-    return (int(own_major), int(own_minor or 99)) >= (major, minor)
+    return version_numbers(version) >= (major, minor)

@@ -204,7 +204,7 @@ class Rank(Calls):
         while self.spent:
             self.ledger.close(self.spent.pop())
         workload = self.job.workload
-        launches = len(workload.weights.parameters) * workload.host_constants["trainer_launches"]
+        launches = len(workload.weights.parameters) * workload.host_constants["trainer_tensor_launches"]
         yield self.main.spend("backward", LOSS_CHECK, launches * workload.launch_seconds)
 
     def forward(self, action: Action) -> Process:

@@ -21,7 +21,8 @@ Scale = tuple[Exponent, Exponent]
 FIXED: Scale = (0.0, 0.0)
 
 Dtype = Literal["fp64", "fp32", "fp16", "bf16", "fp8", "int64", "int32", "int16", "int8", "bool"]
-Precision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64", "bf16-mixed", "fp8"]
+Precision = Literal["default", "fp32", "tf32", "amp", "fp16", "bf16", "fp64", "bf16-mixed", "fp8"]
+"""`default` is PyTorch's own: fp32, with TF32 in cuDNN alone. A trace stores it as None."""
 Layout = Literal["contiguous", "channels-last"]
 Family = Literal["cnn", "transformer", "rnn", "mlp"]
 Optimizer = Literal["sgd", "adam", "fused-adam", "adam-8bit", "lamb", "none"]
@@ -130,6 +131,12 @@ class Primitive(Record, frozen=True):
     scale: Scale = (1.0, 1.0)
     """How `flops` and `elements` grow, and the measured time when nothing else describes the work."""
     convolution: Convolution | None = None
+    strided: bool = False
+    """Whether an operand is sliced, permuted or broadcast, so that the kernel works out each element's address."""
+    masked: bool = False
+    """Whether attention reads an explicit mask. It then computes every score, and `flops` counts them all."""
+    dropout: bool = False
+    """Whether attention drops weights."""
     launches: Count = 1
     """Kernels launched, for the kinds that launch any."""
     module_calls: Count = 0
@@ -170,6 +177,8 @@ class Parameter(Record, frozen=True):
 class Module(Record, frozen=True):
     path: str
     type: str = ""
+    repeats: Positive = 1
+    """It stands for so many like blocks, whose parameters and primitives the trace lists once."""
 
 
 class Measurement(Record, frozen=True):

@@ -29,7 +29,7 @@ def with_reorders(trace: Trace, gpu: Gpu) -> Trace:
     """Inserts the reorders that `gpu` needs around convolutions."""
     if gpu.is_cpu:
         return _with_blocked_reorders(trace)
-    tf32 = trace.precision == "tf32"
+    tf32 = trace.precision != "fp32"
     return _with_reorders(trace, tuple(width for width in (1, 2, 4) if tensor_core_flops(gpu, width, tf32)))
 
 

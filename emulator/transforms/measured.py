@@ -169,6 +169,6 @@ def _estimate(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Floats:
     reordered = with_reorders(trace, gpu)
     table = table_of(reordered)
     total = np.cumsum(
-        device_seconds(table, batch / trace.batch, 1.0, gpu, trace.precision == "tf32", constants)
+        device_seconds(table, batch / trace.batch, 1.0, gpu, trace.precision in (None, "tf32"), constants)
     )
     return np.diff(total[[table.row_of[each.id] for each in trace.primitives]], prepend=0.0)

@@ -23,6 +23,8 @@ STORED: dict[str | None, Dtype] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64
 def with_precision(trace: Trace, precision: Precision) -> Trace:
     """In its own precision, a trace keeps every type that it has, mixed ones included."""
     recorded = trace.precision or "fp32"
+    if precision == "default":
+        return replace(with_precision(trace, "fp32"), precision=None)
     if precision == recorded or {precision, recorded} == {"fp32", "tf32"}:
         return replace(trace, precision=precision)
     if precision == "fp8":

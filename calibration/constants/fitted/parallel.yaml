@@ -19,3 +19,5 @@ pcie_slowdown: 0.132
 host_memory_slowdown: 0.358
 network_slowdown: 0.234
 consumer_jitter: 0.0241
+adapter_unit_launches: 91.7  # the data say less than the prior
+node_jitter: 0.0148

@@ -61,3 +61,33 @@ optimizer_launches:
   unit: launches
   meaning: per parameter tensor and optimizer operator
   source: a judgement
+eager_host_factor:
+  value: 1.3
+  range: [0.7, 3]
+  unit: factor
+  meaning: host time under transformers and torchtitan, over that of the same operators in a plain module
+  source: a judgement
+megatron_host_factor:
+  value: 3.5
+  range: [1.4, 9]
+  unit: factor
+  meaning: the same for Megatron's forward, whose every layer is a long Python function
+  source: a judgement
+megatron_backward_share:
+  value: 0.8
+  range: [0.3, 1.5]
+  unit: share
+  meaning: of that factor, for its backward
+  source: a judgement
+core_host_factor:
+  value: 1.6
+  range: [0.9, 2.9]
+  unit: factor
+  meaning: 'from PyTorch 2.1 on: what Megatron Core and Transformer Engine put on top of both'
+  source: a judgement
+trainer_tensor_launches:
+  value: 3
+  range: [0.7, 12]
+  unit: launches
+  meaning: Trainer's own Python, per parameter tensor and micro-batch, while the GPU is idle
+  source: a judgement; model.train() and floating_point_ops each walk the whole model

@@ -155,3 +155,15 @@ host_optimizer_bandwidth:
   unit: bytes/s
   meaning: memory traffic of a one-GPU node's CPUs in an offloaded optimizer step; it grows as the root of the GPUs
   source: general knowledge, unchecked; 20e9 on a desktop to 100e9 on two server sockets
+adapter_unit_launches:
+  value: 90
+  range: [20, 400]
+  unit: launches
+  meaning: FSDP's hooks for each LoRA matrix and collective, since PEFT's wrapping policy makes each a unit
+  source: twice `shard_unit_launches`, as FSDP1's hooks are longer than fully_shard's
+node_jitter:
+  value: 0.012
+  range: [0.003, 0.05]
+  unit: share
+  meaning: standard deviation of compute time between a cluster's nodes; every step waits for the slowest
+  source: a judgement

@@ -104,7 +104,7 @@ def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
         yield [{"seq_len": each} if s.layers else {"input": f"seq:{each}"} for each in lengths]
     if s.precision == "bf16-mixed" and s.tuning != "qlora" and p.job.workload.gpu.fp8_flops:
         yield [{"precision": "fp8"}]
-    elif s.precision in ("fp32", "tf32") and p.job.workload.gpu.half_flops:
+    elif s.precision in ("default", "fp32", "tf32") and p.job.workload.gpu.half_flops:
         yield [{"precision": "bf16-mixed" if p.job.workload.gpu.bf16 else "amp"}]
 
 
