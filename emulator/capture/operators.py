@@ -80,6 +80,9 @@ class Work:
     elements: float | None = None
     convolution: Convolution | None = None
     launches: int = 1
+    strided: bool = False
+    masked: bool = False
+    dropout: bool = False
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -111,6 +111,9 @@ class Tracer(TorchDispatchMode):
                 flops=float(work.flops),
                 elements=float(moved) if partly and work.kind != "attention" else None,
                 convolution=work.convolution,
+                strided=work.strided,
+                masked=work.masked,
+                dropout=work.dropout,
                 launches=work.launches,
                 module_calls=self._module_calls,
             )
