@@ -16,6 +16,7 @@ from emulator.costs.split import Price, folded
 from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
 from emulator.costs.weights import Weights, weights_of
 from emulator.hardware.gpus import Gpu
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import FIXED, Role, Trace
 
 Passes = tuple[list[Segment], list[Segment]]
@@ -145,7 +146,21 @@ class Workload:
 
 
 _even = lru_cache(maxsize=2048)(even_segment)
-workload_of = lru_cache(maxsize=2048)(Workload)
+
+
+@lru_cache(maxsize=2048)
+def workload_of(
+    trace: Trace,
+    gpu: Gpu,
+    input_ratio: float,
+    parameter_ratio: float,
+    device_constants: Group,
+    host_constants: Group,
+    software: Software = CURRENT,
+) -> Workload:
+    return Workload(
+        unrolled(trace), gpu, input_ratio, parameter_ratio, device_constants, host_constants, software
+    )
 
 
 def _times(workload: Workload, batch: float, gradients: GradientWork) -> tuple[Floats, Floats]:

@@ -25,6 +25,7 @@ from emulator.scenario.stages import as_asked, decoder_stages
 from emulator.scenario.versions import CURRENT, version_numbers
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Trace
 from emulator.transforms.layout import with_reorders
 from emulator.transforms.measured import anchored, with_own_exchanges
@@ -94,7 +95,7 @@ def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, cons
 
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     model = _model(s, gpu, trace, calibration, _constants(constants, calibration))
-    return WhatIfs(s, model, _input_ratio(s, trace))
+    return WhatIfs(s, unrolled(model), _input_ratio(s, trace))
 
 
 def changed_job(plain: Job, state: State) -> Job:

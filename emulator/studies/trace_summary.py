@@ -8,6 +8,7 @@ from typing import get_args
 from msgspec import Struct
 
 from emulator.sim.replay import replay
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import UNEXPLAINED, Loop, Phase, Primitive, Trace
 from emulator.transforms.measured import as_recorded
 
@@ -77,6 +78,7 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
 
 def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     """`layers` is how many of the costliest to list."""
+    trace = unrolled(trace)
     measured = next((each for each in trace.measurements if each.batch == trace.batch), None)
     run = replay(trace) if measured else None
     primitives = (as_recorded(trace) if measured else trace).primitives

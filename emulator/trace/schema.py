@@ -178,7 +178,7 @@ class Module(Record, frozen=True):
     path: str
     type: str = ""
     repeats: Positive = 1
-    """It stands for so many like blocks, whose parameters and primitives the trace lists once."""
+    """It stands for so many like blocks, whose parameters and primitives the trace lists once. See repeats.py."""
 
 
 class Measurement(Record, frozen=True):
@@ -259,7 +259,22 @@ class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     def parameter_count(self) -> int:
         return _parameter_count(self)
 
+    def copies_of(self, path: str) -> int:
+        """How many the module, parameter or layer at `path` stands for."""
+        return math.prod(
+            times for block, times in repeats_of(self).items() if f"{path}.".startswith(f"{block}.")
+        )
+
 
 @lru_cache(maxsize=256)
 def _parameter_count(trace: Trace) -> int:
-    return sum(each.count or trace.tensors[each.tensor].elements for each in trace.parameters)
+    return sum(
+        (parameter.count or trace.tensors[parameter.tensor].elements) * trace.copies_of(parameter.name)
+        for parameter in trace.parameters
+    )
+
+
+@lru_cache(maxsize=256)
+def repeats_of(trace: Trace) -> dict[str, int]:
+    """The blocks that stand for several, by path."""
+    return {module.path: module.repeats for module in trace.modules if module.repeats > 1}
