@@ -19,6 +19,7 @@ from emulator.capture.operators import tensors_in
 from emulator.common.errors import InputError
 from emulator.trace.inputs import InputShape
 
+DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MOST_STRETCHED = 2**22
 _BESIDE = re.compile("label|target|decoder_|_mask$")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -123,6 +124,8 @@ class Subject:
     batch: int | None = None
     warnings: tuple[str, ...] = ()
     """What the calls assume."""
+    segments: bool = False
+    """Whether its output scores classes for each pixel."""
 
 
 def shape_of(tensor: torch.Tensor, model: nn.Module) -> InputShape:
@@ -155,6 +158,8 @@ def to_meta(tensor: torch.Tensor, floats: torch.dtype | None = torch.float32) ->
 def _is_needed(hook: object) -> bool:
     """transformers' `enable_input_require_grads` is what lets gradients into a frozen, checkpointed model."""
     tracks_inputs = "require_grad" in getattr(hook, "__name__", "")
+    if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":  # collects hidden_states
+        return True
     return tracks_inputs or type(hook).__module__.startswith("torch.nn.utils")
 
 

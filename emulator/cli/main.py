@@ -106,7 +106,7 @@ def run(arguments: list[str] | None = None) -> int:
         _fail(error)
         return 1
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "torchvision", "transformers"):
+        if error.name not in ("torch", "torchvision", "transformers", "diffusers"):
             raise
         _fail(f"this command needs {error.name}. Install it with: pip install {error.name}")
         return 1

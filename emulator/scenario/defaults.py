@@ -16,6 +16,7 @@ from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import MAX_GPUS
 from emulator.models.decoders.counts import parameters
 from emulator.models.decoders.spec import Decoder
+from emulator.scenario.captures import request_of
 from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario, flag
 from emulator.scenario.language import (
     check_degrees,
@@ -26,7 +27,7 @@ from emulator.scenario.language import (
     replica_gpus,
 )
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
-from emulator.scenario.sources import DEFAULT_GPU, DEFAULT_MODEL, decoder_of, gpu_named, known_gpu
+from emulator.scenario.sources import DEFAULT_GPU, decoder_of, gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least, default_version
 from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
 from emulator.trace.inputs import parse_input
@@ -154,7 +155,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     accumulation = _accumulation(s, trace, replicas, decoder is not None)
     version = s.torch_version or default_version(trace, calibration)
     fields: dict[str, Any] = {
-        "model": s.model if s.trace else DEFAULT_MODEL if not s.model else s.model if decoder else trace.name,
+        "model": s.model if s.trace or decoder or request_of(s) else trace.name,
         "params": _decoder_size(s, decoder) if decoder else s.params or trace.parameter_count or None,
         "input": _input(s, trace),
         "precision": s.precision or default_precision(trace, gpu, version),

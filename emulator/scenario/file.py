@@ -233,9 +233,9 @@ def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str]
             where, Scenario(), carried, InputError(error.message, f"{place(key) if place else where}, {key}")
         )
     for name in _PATHS:  # a path is taken from the file's own folder, if it is there
-        if "." in (path := fields.get(name) or "") and os.path.exists(
-            beside := os.path.join(Path(file).parent, path)
-        ):
+        path = fields.get(name) or ""
+        beside = os.path.join(Path(file).parent, path)
+        if ("." in path or "/" in path) and os.path.exists(re.sub(r"(?<=\.py):\w+$", "", beside)):
             fields[name] = beside
     return Row(where, Scenario(**fields), carried)
 

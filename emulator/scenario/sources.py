@@ -17,6 +17,7 @@ from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.models.builtin import builtin_names, load_builtin
 from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder
 from emulator.models.decoders.spec import Decoder
+from emulator.scenario.captures import request_of
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario
 from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.file import is_our_trace, read_trace
@@ -92,7 +93,7 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
 
 def decoder_of(scenario: Scenario) -> Decoder | None:
     """The language model that it names, if it names one."""
-    if scenario.trace or not scenario.model:
+    if scenario.trace or not scenario.model or request_of(scenario):
         return None
     shape = {name: value for name in SHAPE_FIELDS if (value := getattr(scenario, name)) is not None}
     try:
@@ -119,7 +120,7 @@ def _described(decoder: Decoder) -> Trace:
 
 def _unknown_model(name: str, known: list[str]) -> InputError:
     """A list of the built-ins is no help to someone who typed a name on the Hub, a path or what `capture` takes."""
-    if name.startswith(("transformers:", "torchvision:")):
+    if name.startswith("transformers:"):
         fix = f"Run `gpu-emulator trace capture {printable(name[:200])}`, and give the result as --trace."
     elif os.path.isfile(name):
         fix = "Give the model's config.json. A trace goes in --trace."
@@ -139,6 +140,12 @@ def _model(scenario: Scenario) -> Trace:
         return _described(decoder)
     name = fold(scenario.model or DEFAULT_MODEL)
     try:
+        if request := request_of(scenario):
+            if request.library == "torchvision" and fold(request.name) in map(fold, builtin_names()):
+                return load_builtin(request.name)
+            from emulator.capture.cache import captured
+
+            return captured(request)
         if name not in get_args(Family):
             if name not in map(fold, builtin_names()):
                 known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]

@@ -15,8 +15,9 @@ from torch.nn import functional
 from emulator.capture import scaling
 from emulator.capture.layer_drop import keep_all_layers
 from emulator.capture.meta.device import MetaTracer, same_draws
-from emulator.capture.meta.specs import load_subject, subject_of
+from emulator.capture.meta.specs import load_subject, requested_subject, subject_of
 from emulator.capture.operators import tensors_in
+from emulator.capture.request import Request
 from emulator.capture.subject import Subject, module_subject, weightless_copy
 from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
@@ -52,6 +53,13 @@ def capture(
         subject = module_subject(model, example) if loss else subject_of(model, example)
     shape = input if input is None or isinstance(input, InputShape) else parse_input(input)
     return capture_subject(subject, shape, batch, loss, name)
+
+
+def capture_request(request: Request) -> tuple[Trace, list[str]]:
+    """The trace, and the files that it must be made again after a change to."""
+    shape = parse_input(request.input) if request.input else None
+    trace = capture_subject(requested_subject(request), shape, None)
+    return trace, [request.source.rpartition(":")[0]] if request.library == "file" else []
 
 
 def capture_subject(
@@ -152,7 +160,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
             output = model(*call.args, **call.kwargs)
             tracer.mark(output, "output")
             tracer.phase = "loss"
-            value = loss(output) if loss else _usual_loss(output, shape, tracer)
+            value = loss(output) if loss else _usual_loss(output, shape, tracer, subject.segments)
             tracer.phase = "backward"
             value.backward()
     trace = compacted(tracer.trace(subject.name, batch))
@@ -177,22 +185,26 @@ def _doubts(tracer: MetaTracer, shape: InputShape) -> Iterator[str]:
         )
 
 
-def _usual_loss(output: object, shape: InputShape, tracer: MetaTracer) -> torch.Tensor:
+def _usual_loss(output: object, shape: InputShape, tracer: MetaTracer, segments: bool) -> torch.Tensor:
     if isinstance(output, Mapping) and output.get("loss") is not None:
         output = output["loss"]
     outputs = [each for each in tensors_in(output) if each.requires_grad]
     if not outputs:
         raise InputError("nothing that the model returns has a gradient. Leave some parameters unfrozen.")
     scalars = [each for each in outputs if not each.dim()]
-    losses = [each.mean() for each in scalars] or [_against_labels(each, shape, tracer) for each in outputs]
+    losses = [each.mean() for each in scalars] or [
+        _against_labels(each, shape, tracer, segments) for each in outputs
+    ]
     return sum(losses[1:], losses[0])
 
 
-def _against_labels(output: torch.Tensor, shape: InputShape, tracer: MetaTracer) -> torch.Tensor:
+def _against_labels(
+    output: torch.Tensor, shape: InputShape, tracer: MetaTracer, segments: bool
+) -> torch.Tensor:
     scores = output.dim() == 2 or (output.dim() == 3 and shape.kind == "sequence")
-    if scores and output.shape[-1] > 1:
-        output = output.flatten(0, -2)
-        labels = torch.empty(output.shape[0], dtype=torch.int64, device="meta")
+    if segments or (scores and output.shape[-1] > 1):
+        output = output if segments else output.flatten(0, -2)
+        labels = torch.empty((len(output), *output.shape[2:]), dtype=torch.int64, device="meta")
         tracer.mark(labels, "label")
         return functional.cross_entropy(output, labels)
     labels = torch.empty(output.shape, dtype=output.dtype, device="meta")

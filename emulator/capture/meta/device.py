@@ -6,6 +6,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from emulator.common.errors import InputError
 _TENSOR = torch.tensor
 _FILLS = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
 """Their results are known whatever their argument holds."""
+_SIZED_BY_VALUES = ("repeat_interleave", "unique_consecutive", "_unique2", "bincount")
 _AUTOCAST = torch.autocast.__init__
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -123,6 +125,8 @@ class MetaTracer(Tracer):
         if masks and self._values.knows(masks):
             self.selects = True
             return self._selected(name, operator, args)
+        if name in _SIZED_BY_VALUES and self._values.knows(tensors_in(args)):
+            return tree_map_only(torch.Tensor, to_meta, self._values.compute(operator, args, kwargs))
         result = operator(*args, **kwargs)
         if name == "convolution" and is_channels_last(args[0]):  # cuDNN keeps its input's layout
             return result.contiguous(memory_format=torch.channels_last)
@@ -157,7 +161,7 @@ class MetaTracer(Tracer):
         is_causal: bool = False,
         **_: object,
     ) -> Any:
-        """As _scaled_dot_product_efficient_attention: saves the output and a logsumexp, never the scores."""
+        """As every fused back end does, it saves the output and a logsumexp, never the scores."""
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = attn_mask.to(query.dtype)
         with _disable_current_modes():
@@ -165,13 +169,12 @@ class MetaTracer(Tracer):
             order = (0, 2, 1, 3) if query.dim() == 4 else tuple(range(query.dim()))
             output = torch.empty_permuted(shape, order, dtype=query.dtype, device="meta")
             logsumexp = torch.empty(shape[:-1], device="meta")
-        name = "aten::_scaled_dot_product_efficient_attention"
-        reads = tuple(tensors_in([query, key, value, attn_mask]))
-        flops = partial(attention_flops, query, value, is_causal)
-        forward = Work(name, "attention", reads, (output, logsumexp), flops(False))
-        backward = Work(
-            f"{name}_backward", "attention", (*reads, output, logsumexp), (), flops(True), launches=3
-        )
+        name = "aten::scaled_dot_product_attention"  # the costs pick the back end, as PyTorch would
+        reads, masked = tuple(tensors_in([query, key, value, attn_mask])), attn_mask is not None
+        flops = partial(attention_flops, query, value, is_causal and not masked)
+        work = partial(Work, kind="attention", masked=masked, dropout=dropout_p > 0)
+        forward = work(name, reads=reads, writes=(output, logsumexp), flops=flops(False))
+        backward = work(f"{name}_backward", reads=(*reads, output, logsumexp), flops=flops(True), launches=3)
         return _Fused.apply(self, forward, backward, 1, *reads)[0]
 
     def _packed(self, mode: str, rows: torch.Tensor, batch_sizes: torch.Tensor, *rest: Any) -> Any:
@@ -269,5 +272,5 @@ class _Fused(torch.autograd.Function):
             needed = zip(saved[: ctx.inputs], ctx.needs_input_grad[4:], strict=True)
             gradients = [torch.empty_like(each) if wanted else None for each, wanted in needed]
         reads, writes = tuple(tensors_in([incoming, saved])), tuple(tensors_in(gradients))
-        ctx.tracer.add(Work(work.name, work.kind, reads, writes, work.flops, launches=work.launches))
+        ctx.tracer.add(replace(work, reads=reads, writes=writes))
         return None, None, None, None, *gradients

@@ -1,0 +1,224 @@
+"""Builds a model of transformers from its config, and the batch that its head is trained on."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from emulator.capture.meta.device import MetaTracer
+from emulator.capture.request import Request
+from emulator.capture.subject import DTYPES, Call, Subject, plain_call, weightless_copy
+from emulator.common.errors import InputError
+from emulator.common.text import choose
+from emulator.trace.inputs import InputShape, parse_input
+
+_TARGET_LENGTH = (
+    "The decoder's target is taken to be as long as the input. For another length, capture the model with an "
+    "example batch that has labels."
+)
+_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "IMAGE_CLASSIFICATION")
+"""For a config that names no head, the first of these that its type has."""
+_USUAL_LENGTH = 1024
+_TEN_SECONDS = 160_000
+
+
+def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
+    import transformers
+
+    kind = choose("model type", settings["model_type"], transformers.CONFIG_MAPPING.keys())
+    settings = {key: value for key, value in settings.items() if key != "model_type"}
+
+    @cache
+    def build(**sized: int) -> Any:
+        try:
+            # Some configurations look their backbone up on the Hub.
+            with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
+                config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | sized))
+                config.use_cache = config.get_text_config().use_cache = False
+                options = {"dtype": DTYPES[request.dtype]} if request.dtype else {}
+                options |= {} if request.fused_attention else {"attn_implementation": "eager"}
+                return _head(transformers, config)._from_config(config, **options)
+        except InputError:
+            raise
+        except ImportError as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]
+            raise InputError(f"transformers lacks a package for it ({cause}). Install that.") from None
+        except Exception as error:
+            raise InputError(f"transformers cannot build it ({error}). Correct its settings.") from None
+
+    model = build()
+    usual = _usual_input(model)
+
+    def sized(shape: InputShape) -> Any:
+        return weightless_copy(build(image_size=shape.dims[-1]) if usual.kind == "image" else model, None)
+
+    subject = Subject(request.name, sized, plain_call, usual, None if usual.kind == "image" else 8)
+    return labelled(subject, model, parse_input(request.media) if request.media else None, request.padding)
+
+
+def _head(transformers: Any, config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+            raise InputError(
+                f"transformers has no model class {name!r}. Build it in a file.py:factory instead."
+            )
+        return found
+    for head in _HEADS:
+        if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    return transformers.MODEL_MAPPING[type(config)]
+
+
+def _arguments(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+def _takes_tokens(model: Any) -> bool:
+    return bool(_arguments(model) & {"input_ids", "decoder_input_ids"})
+
+
+def _usual_input(model: Any) -> InputShape:
+    if _takes_tokens(model):
+        return InputShape("sequence", (min(_longest_sequence(model), _USUAL_LENGTH),))
+    if model.main_input_name == "input_values":
+        return InputShape("features", (_TEN_SECONDS,))
+    if model.main_input_name == "pixel_values":
+        return _usual_media(model)
+    raise InputError(
+        f"{type(model).__name__} takes neither text nor images, so its config does not say how large a sample "
+        f"is. Write a file.py:factory that returns (model, {{{model.main_input_name!r}: ..., 'labels': ...}}), "
+        "or keep your script's trace with `run -o`."
+    )
+
+
+def _usual_media(model: Any) -> InputShape:
+    config = getattr(model.config, "vision_config", None) or model.config
+    if hasattr(config, "max_source_positions"):  # the second convolution halves the frames
+        return InputShape("image", (config.num_mel_bins, 2 * config.max_source_positions))
+    side = getattr(config, "image_size", None)
+    return InputShape("image", (3, side, side) if isinstance(side, int) else (3, 224, 224))
+
+
+def _longest_sequence(model: Any) -> int:
+    """RoBERTa's positions start after its padding token."""
+    config = model.config.get_text_config()
+    tables = (module for path, module in model.named_modules() if path.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    positions = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_target_positions", 512
+    )
+    return int(positions - (0 if padding is None else padding + 1))
+
+
+def labelled(subject: Subject, model: Any, media: InputShape | None = None, padding: bool = False) -> Subject:
+    """With the labels that the head of this transformers model takes, so that it computes its own loss."""
+    arguments, notes = _arguments(model), []
+    towers = arguments & {"pixel_values", "input_features"} if _takes_tokens(model) else set()
+    if media and not towers:
+        raise InputError(f"{subject.name} takes nothing beside its --input. Leave this out.", "--media")
+    if towers and not media:
+        if "return_loss" in arguments or "input_ids" not in arguments:
+            media = _usual_media(model)
+            notes.append(f"Each sample is taken to have --media {media}.")
+        else:
+            notes.append(
+                "The samples are text alone, so the model's other towers are idle: they hold weights, and do no "
+                f"work. To train on images, add one to each sample, as in --media {_usual_media(model)}."
+            )
+    if getattr(model.config, "is_encoder_decoder", False) and "input_ids" in arguments:
+        notes += [_TARGET_LENGTH] * type(model).__name__.endswith("Generation")
+    return replace(subject, call=_Batch(model, media, padding), warnings=(*subject.warnings, *notes))
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Makes the keywords that a collator would."""
+
+    model: Any
+    media: InputShape | None
+    padding: bool
+
+    def __call__(self, batch: int, shape: InputShape) -> Call:
+        head, arguments = type(self.model).__name__, _arguments(self.model)
+        token = 2 if getattr(self.model.config, "pad_token_id", None) == 1 else 1  # not all padding
+        tokens, one_each = _filled(token, batch, shape.dims[0]), _filled(1, batch)
+        given: dict[str, Any] = self._media(batch)
+        text = shape.kind == "sequence"
+        if not text:
+            given[self.model.main_input_name] = plain_call(batch, shape).args[0]
+        elif "input_ids" in arguments:
+            given |= self._text(tokens)
+        if head.endswith("QuestionAnswering"):
+            given |= {"start_positions": one_each, "end_positions": one_each}
+        elif text and head.endswith(("LM", "LMHeadModel", "Generation", "TokenClassification")):
+            given["labels"] = tokens
+        elif head.endswith("Classification"):
+            given["labels"] = one_each
+        elif "return_loss" in arguments:
+            given["return_loss"] = True
+        elif "decoder_input_ids" in arguments:
+            given["decoder_input_ids"] = tokens
+        return Call((), given)
+
+    def _text(self, tokens: torch.Tensor) -> dict[str, Any]:
+        given, config, arguments = {"input_ids": tokens}, self.model.config, _arguments(self.model)
+        if "attention_mask" in arguments and (self.padding or "return_loss" not in arguments):
+            given["attention_mask"] = torch.ones_like(tokens)
+            if self.padding:
+                given["attention_mask"][-1, -1] = 0
+        if self.media and (placeholder := getattr(config, "image_token_id", None)) is not None:
+            count = self._image_tokens()
+            if count + 2 > tokens.shape[1]:
+                raise InputError(
+                    f"an image of {self.media} takes {count:,} of a sample's {tokens.shape[1]:,} tokens, and "
+                    f"leaves none for text. Use --seq-len {count + 2} or more, or a smaller image.",
+                    "--media",
+                )
+            given["input_ids"] = tokens = tokens.clone()
+            tokens[:, 0] = getattr(config, "vision_start_token_id", tokens[0, 0])
+            tokens[:, 1 : 1 + count] = placeholder
+            for name in arguments & {"mm_token_type_ids", "token_type_ids"}:
+                given[name] = (tokens == placeholder).long()
+        elif "token_type_ids" in arguments and hasattr(config, "image_token_id"):
+            given["token_type_ids"] = torch.zeros_like(tokens)
+        return given
+
+    def _media(self, batch: int) -> dict[str, Any]:
+        if self.media is None:
+            return {}
+        dims, arguments = self.media.dims, _arguments(self.model)
+        name = "pixel_values" if len(dims) > 2 else "input_features"
+        if name not in arguments:
+            raise InputError(f"does not suit the model. Write it like {_usual_media(self.model)}.", "--media")
+        if "image_grid_thw" not in arguments:
+            return {name: torch.empty((batch, *dims), device="meta")}
+        vision = self.model.config.vision_config  # Qwen's processor cuts the image into a list of patches
+        step = vision.patch_size * vision.spatial_merge_size
+        rows, columns = (max(round(side / step), 1) * vision.spatial_merge_size for side in dims[-2:])
+        width = dims[0] * vision.temporal_patch_size * vision.patch_size**2
+        return {
+            name: torch.empty((batch * rows * columns, width), device="meta"),
+            "image_grid_thw": torch.tensor([[1, rows, columns]] * batch),
+        }
+
+    def _image_tokens(self) -> int:
+        """The tower itself says how many tokens it makes of one image."""
+        model: Any = weightless_copy(self.model, None)
+        tracer = MetaTracer(model)
+        image = Call((), self._media(1)).map(tracer.placed)
+        with tracer.watching():
+            features = model.base_model.get_image_features(**image.kwargs)
+        features = getattr(features, "pooler_output", features)
+        return int(sum(part.shape[:-1].numel() for part in features))
+
+
+def _filled(value: int, *shape: int) -> torch.Tensor:
+    return torch.full((), value, dtype=torch.int64).expand(shape)
