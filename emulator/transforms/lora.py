@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from emulator.common.errors import InputError, unknown_name
 from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
 from emulator.transforms.casts import CAST
@@ -59,6 +61,10 @@ def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Tr
     """Every gradient that the trace had is still computed: freezing comes afterwards."""
     editor = _Adapter(trace, adapters)
     for each in linears:
+        if each.parameter.unused:  # the loss does not depend on it, as on the last layer of LLaVA's tower
+            idle = (replace(factor, gradient=None, unused=True) for factor in editor.factors(each))
+            editor.weights[each.parameter.name] = list(idle)
+            continue
         merges = (each.experts > 1 or each.routes) and adapters.peft and not adapters.quantized
         if each.first_backward is None or (merges and each.weight_gradient is None):
             raise InputError(
