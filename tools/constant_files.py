@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from emulator.common.files import write_file
 from emulator.costs.constants import FOLDER, constant_entries, default_constants
 from emulator.costs.table import Floats
 
+TABLES = "calibration/gpu/"
+"""A constant whose source names a table in this folder is fitted to that table, and by no later stage."""
 _ONE_SOURCE = 0.9
 """A constant rests on one GPU or machine if that has this share of all that the data say about it."""
 
@@ -36,7 +39,9 @@ def remarks_on(
 
 
 def write_group(group: str, values: Mapping[str, float], remarks: Mapping[str, str]) -> None:
-    """Of the constants in `remarks`. One that equals its prior gets no value here, so the prior stands."""
+    """Of the constants in `remarks`; the others keep their lines. One that equals its prior gets no value here."""
+    path = FOLDER / "fitted" / f"{group}.yaml"
+    before = {re.split("[: ]", line.removeprefix("# "))[0]: line for line in path.read_text().splitlines()}
     lines = ["# Written by `make fit`. A remark marks each constant that deserves less trust."]
     for name, entry in constant_entries(group).items():
         if name in remarks:
@@ -45,7 +50,9 @@ def write_group(group: str, values: Mapping[str, float], remarks: Mapping[str, s
             if value == entry.value:
                 line = f"# {name} is frozen at its prior"
             lines.append(f"{line}  # {remarks[name]}" if remarks[name] else line)
+        elif name in before:
+            lines.append(before[name])
     if all(line.startswith("#") for line in lines):
         lines.append("{}")  # remarks alone would not be read as a mapping
-    write_file(FOLDER / "fitted" / f"{group}.yaml", "\n".join(lines) + "\n")
+    write_file(path, "\n".join(lines) + "\n")
     default_constants.cache_clear()

@@ -15,6 +15,7 @@ from emulator.costs.constants import Constants, Group, constant_entries, default
 from emulator.costs.table import Floats
 from emulator.studies.runs import MeasuredRun
 from emulator.studies.validation import MIN_ROWS
+from tools.constant_files import TABLES
 from tools.host_times import HostTime
 
 GROUPS = ("host", "parallel")
@@ -156,7 +157,7 @@ def start_fit(
         f"{group}.{name}": (getattr(start, group)[name] if start else entry.value, entry.value, *entry.range)
         for group in groups
         for name, entry in constant_entries(group).items()
-        if entry.range
+        if entry.range and TABLES not in entry.source
     }
     x, prior, low, high = np.log(list(fitted.values())).T
     used = thinned(runs, most)

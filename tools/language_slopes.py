@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from emulator.scenario.tuned import decoder_constants
 from msgspec import structs
 
 from emulator.costs.constants import Constants, Group
 from emulator.costs.table import Floats
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.build import build_job
-from emulator.scenario.tuned import decoder_constants
 from emulator.sim.timeline import Run
 from emulator.strategies.simulate import simulate
 from emulator.studies.runs import MeasuredRun

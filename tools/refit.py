@@ -10,13 +10,13 @@ from emulator.costs.constants import FOLDER
 from tools.constant_files import remarks_on, write_group
 from tools.cross_validation import Folds, fitted_runs, interval_factor, on_unseen_machines
 from tools.fit_device import write_device_constants
+from tools.fit_host import write_host_constants
 from tools.fit_language import write_language_constants
 from tools.fitting import Fit, collect_garbage_rarely, fit_from_priors, thinned
 from tools.published import published
 
 
 def write_fit(fit: Fit) -> None:
-    """Each of the fit's groups is written whole."""
     said = remarks_on(fit.problem, fit.x, fit.errors, fit.slopes, [run.machine for run in fit.runs])
     groups: dict[str, dict[str, str]] = {}
     for name, remark in zip(fit.names, said, strict=True):
@@ -38,10 +38,11 @@ def write_training_constants() -> None:
 
 STAGES: dict[str, Callable[[], None]] = {
     "device": write_device_constants,
+    "host": write_host_constants,
     "training": write_training_constants,
     "language": write_language_constants,
 }
-"""In order. Each writes groups of its own, and sees what the earlier ones wrote."""
+"""In order. Each writes constants of its own, and sees what the earlier ones wrote."""
 
 
 def main(names: list[str]) -> None:

@@ -48,7 +48,7 @@ replan:
   value: 0.4
   unit: log spread
   meaning: DataParallel's new convolution plans, unless a calibration measured them
-  source: a judgement; the one direct timing is well below what the two machines' runs ask for
+  source: a judgement; it was 0.4 to 3.4 ms on the machines measured
 nvlink:
   value: 0.3
   unit: log spread

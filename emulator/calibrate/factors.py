@@ -10,6 +10,7 @@ from emulator.hardware.calibration import Adjust, Calibration, Device, Host
 from emulator.prediction.intervals import link_spreads
 from emulator.prediction.resolve import Setup
 from emulator.scenario.calibrated import clone_seconds
+from emulator.strategies.data_parallel import replan_constant
 
 
 class Factors(NamedTuple):
@@ -92,7 +93,7 @@ class Presets(NamedTuple):
                 clone_seconds=clone_seconds(constants) * python,
                 thread_seconds=parallel["thread_seconds"] * python,
                 gil_handoff_seconds=parallel["gil_handoff_seconds"] * python,
-                plan_seconds=parallel["replan_seconds"] * python,
+                plan_seconds=parallel[replan_constant(self.inside.job.workload.gpu)] * python,
             ),
             device=Device(
                 overlap_slowdown=factors.link_slowdown if machine.gpus > 1 else None,

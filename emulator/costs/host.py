@@ -1,4 +1,7 @@
-"""The host's time to launch each primitive."""
+"""The host's time: to launch each primitive, and to step an optimizer.
+
+Both are sums of counts times constants, in units of `launch_seconds`, so a fit needs only the counts.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +10,110 @@ from functools import lru_cache
 import numpy as np
 
 from emulator.costs.constants import Group
-from emulator.costs.kernels import CONVOLUTIONS, KERNEL, Floats, by_kernel
+from emulator.costs.kernels import Flags
+from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.software import Software
-from emulator.costs.table import Table
+from emulator.costs.table import TRANSPOSE, Floats, table_of
+from emulator.trace.schema import Optimizer, Primitive, Trace
+
+CAST = "aten::_to_copy"
+REGION = "compiled region"
+"""The name of the primitive that enters compiled code."""
+_BY_KIND = {
+    **{name: f"{name}_launches" for name in ("convolution", "matmul", "attention", "normalization")},
+    **{"view": "view_launches", "sync": "view_launches", "accumulate": "accumulate_launches"},
+    "recurrent": "recurrent_launches",
+}
+_AUTOCAST_KINDS = ("convolution", "matmul", "attention", "recurrent")
+_PER_TENSOR = {
+    "sgd": "sgd_launches",
+    "adam": "adam_launches",
+    "fused-adam": "fused_adam_launches",
+    "lamb": "fused_adam_launches",
+    "adam-8bit": "adam_8bit_launches",
+}
+_MODERN = (2, 0)
+"""The release that made foreach optimizers and cuDNN's v8 API the defaults."""
 
 
-def _framework_factor(table: Table, software: Software, c: Group) -> Floats | float:
-    if software.framework != "megatron":
-        return c["eager_host_factor"] if software.framework else 1.0
-    factor = c["megatron_host_factor"] * (c["core_host_factor"] if software.torch >= (2, 1) else 1.0)
-    return factor * np.where(table.backward, c["megatron_backward_share"], 1.0)
+def _operator_constant(primitive: Primitive) -> str:
+    if primitive.name == CAST:
+        return "cast_launches"
+    if primitive.name.startswith("bitsandbytes::"):
+        return "bitsandbytes_launches"
+    if primitive.name == REGION:
+        return "region_launches"
+    return _BY_KIND.get(primitive.kind, "operator_launches")
 
 
 @lru_cache(maxsize=512)
-def host_seconds(table: Table, software: Software, c: Group) -> tuple[Floats, Floats]:
+def launch_counts(trace: Trace) -> dict[str, Floats]:
+    """For each constant, how many times each primitive pays it."""
+    table, primitives = table_of(trace), trace.primitives
+    constant = np.array([_operator_constant(primitive) for primitive in primitives], dtype=str)
+    # cuDNN makes its transposes inside the convolution's call.
+    called = np.array([primitive.name != TRANSPOSE for primitive in primitives], dtype=bool)
+    counts = {str(name): ((constant == name) & called) * 1.0 for name in np.unique(constant)}
+    partner = np.array([-1 if primitive.partner is None else primitive.partner for primitive in primitives])
+    starts_node = (partner >= 0) & (partner != np.roll(partner, 1)) & (constant != "accumulate_launches")
+    differentiated = np.isin([primitive.id for primitive in primitives], partner)
+    eager = "region_launches" not in counts
+    autocast = eager and trace.precision in ("amp", "bf16-mixed")
+    on_its_lists = np.array([primitive.kind in _AUTOCAST_KINDS for primitive in primitives], dtype=bool)
+    starts_pass = np.zeros(table.rows)
+    starts_pass[np.flatnonzero(table.backward)[:1]] = 1.0
+    return counts | {
+        "kernel_launches": np.maximum(table.launches - 1, 0),
+        "module_call_launches": table.module_calls,
+        "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,
+        "graph_node_launches": eager * differentiated * 1.0,
+        "autograd_node_launches": eager * starts_node * 1.0,
+        "backward_start_launches": starts_pass,
+    }
+
+
+def _software_factor(backward: Flags, software: Software, c: Group) -> Floats | float:
+    factor = c["old_torch_factor"] if software.torch < _MODERN else 1.0
+    if software.framework != "megatron":
+        return factor
+    factor *= c["megatron_host_factor"] * (c["core_host_factor"] if software.torch >= (2, 1) else 1.0)
+    return factor * np.where(backward, c["megatron_backward_share"], 1.0)
+
+
+@lru_cache(maxsize=512)
+def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Floats]:
     """Per primitive: all its host time, and the part of it that holds the GIL."""
-    launches = dict.fromkeys(CONVOLUTIONS, c["convolution_launches"])
-    launches |= dict.fromkeys(("batch_norm", "normalization"), c["normalization_launches"])
-    launches |= dict.fromkeys(("matmul", "attention"), c["matmul_launches"])
-    launches |= dict.fromkeys(("view", "accumulate", "sync"), c["view_launches"])
-    launches |= {"recurrent": c["convolution_launches"], "reorder": 0.0}
-    dispatch = (
-        by_kernel(launches, 1.0)[table.kernel] + np.maximum(table.launches - 1, 0) * c["kernel_launches"]
-    )
-    dispatch *= np.where(table.backward, c["backward_factor"], 1.0)
-    # Autograd's own nodes run without the GIL, and cuDNN makes its reorders inside the convolution's call.
-    in_python = ~table.backward & (table.kernel != KERNEL["reorder"])
+    table, counts = table_of(trace), launch_counts(trace)
+    launches = sum((count * c[name] for name, count in counts.items()), np.zeros(table.rows))
+    if software.torch < _MODERN:
+        launches += counts.get("convolution_launches", 0.0) * c["old_convolution_launches"]
     python = table.module_calls * c["module_call_launches"]
-    total = (dispatch + python) * c["launch_seconds"] * _framework_factor(table, software, c)
-    held = (np.minimum(dispatch, c["binding_launches"]) * in_python + python) * c["launch_seconds"]
-    share = np.where(np.isnan(table.gil_share), held / np.maximum(total, 1e-12), table.gil_share)
+    # Autograd's own nodes run without the GIL.
+    held = python + np.minimum(launches - python, c["binding_launches"]) * ~table.backward
+    share = np.where(np.isnan(table.gil_share), held / np.maximum(launches, 1e-12), table.gil_share)
+    total = launches * c["launch_seconds"] * _software_factor(table.backward, software, c)
     total = np.where(np.isnan(table.host_seconds), total, table.host_seconds)
     return total, total * share
+
+
+def step_counts(
+    optimizer: Optimizer, tensors: float, scaler: bool, clips: bool, software: Software
+) -> dict[str, float]:
+    """How many times an optimizer's step over so many tensors pays each constant, `zero_grad` included."""
+    operators = OPTIMIZERS[optimizer].operators
+    if software.torch < _MODERN and optimizer in ("sgd", "adam"):
+        own = {"looped_optimizer_launches": operators * tensors}
+    elif optimizer in _PER_TENSOR:
+        own = {_PER_TENSOR[optimizer]: tensors}
+    else:
+        own = {"adam_launches": tensors * operators / OPTIMIZERS["adam"].operators}
+    return own | {
+        "optimizer_step_launches": 1.0,
+        "scaler_step_launches": scaler,
+        "scaler_launches": scaler * tensors,
+        "clip_launches": clips * tensors,
+    }
+
+
+def step_seconds(counts: dict[str, float], c: Group) -> float:
+    return sum(count * c[name] for name, count in counts.items()) * c["launch_seconds"]

@@ -87,12 +87,12 @@ class Workload:
         device = roofline.device_seconds(
             self.table, ratio, self.input_ratio, self.gpu, tf32, self.device_constants
         )
-        return host_seconds(self.table, self.software, self.host_constants)[0], device
+        return host_seconds(self.trace, self.software, self.host_constants)[0], device
 
     @cached_property
     def forward_gil(self) -> tuple[float, float, int]:
         """Forward's host time with the GIL held, its host time without, and how often it lets go."""
-        total, held = host_seconds(self.table, self.software, self.host_constants)
+        total, held = host_seconds(self.trace, self.software, self.host_constants)
         rows = ~self.table.backward & (held > 0) & (np.array(self.table.phases) == "forward")
         return float(held[rows].sum()), float((total - held)[rows].sum()), int(rows.sum())
 
@@ -127,9 +127,8 @@ class Workload:
         """`work` done to every trained parameter, one after another."""
         return _each_parameter(self, phase, name, work)
 
-    def optimizer_step(self, operators: int, tensors: float, moved: float, name: str) -> Segment:
-        """So many operators, each over so many tensors, that move so many bytes between them."""
-        host = operators * tensors * self.host_constants["optimizer_launches"] * self.launch_seconds
+    def optimizer_step(self, operators: int, host: float, moved: float, name: str) -> Segment:
+        """So many operators, launched in `host` seconds, that move so many bytes between them."""
         moved /= self.device_constants.get("foreach_share", 1.0)
         return _even("optimizer", name, host, self.stream_seconds(moved, operators), operators)
 

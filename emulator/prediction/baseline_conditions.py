@@ -50,7 +50,10 @@ def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     gpus = asked.baseline_gpus or 1
     if full.layers or (asked.batch_per_gpu and asked.global_batch):
         there = _on_its_own_gpus(asked)
-        own |= {f"baseline_{name}": getattr(there, name) for name in ("accumulation", "framework", "kernels")}
+        own |= {
+            f"baseline_{name}": getattr(there, name)
+            for name in ("accumulation", "framework", "kernels", "clip")
+        }
     micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
     shared_out = asked.global_batch and not (asked.batch_per_gpu or full.layers)
     own["baseline_batch"] = (
@@ -118,6 +121,8 @@ def explain_baseline(
         "loader_ms_per_sample",
         "cpu_cores",
         "prefetch_factor",
+        "cudnn_benchmark",
+        "cudnn_v8",
     )
     conditions |= {name: getattr(full, name) for name in kept}
     if pinned.baseline_gpu and pinned.baseline_gpu != pinned.gpu:

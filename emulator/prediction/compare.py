@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from emulator.methods.base import State
 from emulator.prediction.comparison import Stage
+from emulator.prediction.epoch import plan_seconds
 from emulator.prediction.estimate import epoch_of
 from emulator.prediction.memory import memory_use
 from emulator.prediction.resolve import Setup
@@ -90,7 +91,7 @@ def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[Stage, ...]
         if (epoch := epoch_of(replace(setup, job=job), step)) is None:
             return ()
         shapes = _convolution_shapes(job)
-        plans = len(shapes - planned) * setup.constants.overhead["plan_seconds"] * (1 + epoch.ragged)
+        plans = len(shapes - planned) * plan_seconds(job, setup.constants.overhead) * (1 + epoch.ragged)
         planned |= shapes
         once = plans if first else epoch.seconds - epoch.later_seconds
         seconds = once + (stop - first) * epoch.later_seconds

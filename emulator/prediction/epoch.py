@@ -8,6 +8,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import distinct_convolutions
+from emulator.strategies.data_parallel import search_seconds
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 
@@ -52,12 +53,17 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
         handed = loader.finish_seconds(batches, batch.size, last_batch, step_seconds / batch.accumulation)
         later = workers * overhead["worker_start_seconds"] + handed + last_seconds / last_count
 
-    plans = distinct_convolutions(job.workload.table) * overhead["plan_seconds"]
+    plans = distinct_convolutions(job.workload.table) * plan_seconds(job, overhead)
     ragged = last_batch != batch.size and batches > 1
     once = max(plans, _measured_warm_up(job)) + plans * ragged
     if not job.one_process and steps > 1 and (first := job.with_strategy(first_step=True)) != job:
         once += max(0.0, simulate(first).step_seconds - step_seconds)
     return Epoch(steps, later + once, later, ragged)
+
+
+def plan_seconds(job: Job, overhead: Group) -> float:
+    """What the first convolution of a new shape costs, with `cudnn.benchmark`'s search."""
+    return overhead["plan_seconds"] + search_seconds(job) * job.machine.host_factor
 
 
 def _measured_warm_up(job: Job) -> float:

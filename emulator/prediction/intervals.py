@@ -10,6 +10,7 @@ from emulator.common.units import GIB
 from emulator.costs.constants import Group
 from emulator.prediction.nearby import along_path, nearby_seconds
 from emulator.prediction.resolve import Setup
+from emulator.strategies.data_parallel import replan_constant
 from emulator.strategies.job import Job
 from emulator.strategies.process import expected_maximum
 
@@ -108,9 +109,8 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
             for name, value in costs
         }
         if not (setup.calibration and setup.calibration.host.plan_seconds is not None):
-            scaled["replan_seconds"] = job.machine.constants["replan_seconds"] * math.exp(
-                sign * spread["replan"]
-            )
+            name = replan_constant(job.workload.gpu)
+            scaled[name] = job.machine.constants[name] * math.exp(sign * spread["replan"])
         yield "python", job.with_machine(constants=Group(scaled))
 
 

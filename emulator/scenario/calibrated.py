@@ -43,6 +43,7 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
         ("thread_seconds", host.thread_seconds),
         ("gil_handoff_seconds", host.gil_handoff_seconds),
         ("replan_seconds", host.plan_seconds),
+        ("hopper_replan_seconds", host.plan_seconds),
     ):
         values[f"parallel.{name}"] = constants.parallel[name] * usual if measured is None else measured
     return constants.replaced(values)

@@ -89,6 +89,7 @@ if TYPE_CHECKING:
         loss_in_model: bool | _Given[More]
         clip: bool | _Given[More]
         cudnn_benchmark: bool | _Given[More]
+        cudnn_v8: bool | _Given[More]
         jitter: float | _Given[More]
         slow_gpu: float | _Given[More]
 
@@ -133,6 +134,7 @@ if TYPE_CHECKING:
         baseline_input_on: InputOn | _Given[More]
         baseline_sync: Sync | _Given[More]
         baseline_zero_grad: ZeroGrad | _Given[More]
+        baseline_clip: bool | _Given[More]
         baseline_accumulation: int | _Given[More]
         baseline_workers: int | _Given[More]
         baseline_torch_version: float | _Given[More]

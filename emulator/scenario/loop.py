@@ -22,8 +22,8 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     framework, libraries = s.framework if decoder else None, libraries_of(s)
     kind = strategy_kind(s.strategy or "dp", framework or "")
     strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(
-        # pytorch/pytorch pull request 103939 made cuDNN's cache of plans thread_local.
-        replans=at_least(version, 2, 1) and not stages[0].gpu.is_cpu,
+        # pytorch/pytorch pull request 103939 made the cache of cuDNN's v8 plans thread_local.
+        replans=at_least(version, 2, 1) and bool(s.cudnn_v8) and not stages[0].gpu.is_cpu,
         fuses_accumulation=at_least(version, 2, 0),
         more_units=("tok_embeddings", "output") if decoder and libraries.wraps_ends and not s.tied else (),
         waits_for_gathers=decoder and libraries.waits_for_gathers,

@@ -133,6 +133,7 @@ class Scenario:
     loss_in_model: bool | None = _field(LOOP, kinds.YES_NO, "DataParallel gathers only a loss. [no]")
     clip: bool | None = _field(LOOP, kinds.YES_NO, "The gradients' norm is clipped. [the framework's]")
     cudnn_benchmark: bool | None = _field(LOOP, kinds.YES_NO, "torch.backends.cudnn.benchmark. [no]")
+    cudnn_v8: bool | None = _field(LOOP, kinds.YES_NO, "No stands for TORCH_CUDNN_V8_API_DISABLED=1. [yes]")
     jitter: float | None = _field(
         LOOP,
         kinds.figure(units.parse_fraction, "SHARE", 0, 1),
@@ -221,6 +222,7 @@ class Scenario:
     baseline_input_on: InputOn | None = _field(BASELINE, kinds.INPUT_ON, "")
     baseline_sync: Sync | None = _field(BASELINE, kinds.SYNC, "")
     baseline_zero_grad: ZeroGrad | None = _field(BASELINE, kinds.ZERO_GRAD, "")
+    baseline_clip: bool | None = _field(BASELINE, kinds.YES_NO, "")
     baseline_accumulation: int | None = _field(BASELINE, kinds.ACCUMULATION, "")
     baseline_workers: int | None = _field(BASELINE, kinds.WORKERS, "")
     baseline_torch_version: str | None = _field(BASELINE, kinds.VERSION, "")
@@ -283,7 +285,7 @@ class Scenario:
 FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
 BASELINE_CONDITIONS = (
     *("gpu", "precision", "input", "layout"),
-    *("optimizer", "input_on", "sync", "zero_grad", "accumulation", "workers"),
+    *("optimizer", "input_on", "sync", "zero_grad", "clip", "accumulation", "workers"),
     *("torch_version", "compile", "framework", "tuning", "lora_rank", "lora_targets", "recompute", "offload"),
     *("attention", "kernels", "fused_loss"),
 )
@@ -295,6 +297,7 @@ SHAPE_FIELDS, SPLIT_FIELDS = (
 BASELINE_SETUP = (
     *SPLIT_FIELDS,
     *("strategy", "link", "network", "gpus_per_node", "loss_in_model", "jitter", "slow_gpu"),
+    *("cudnn_benchmark", "cudnn_v8"),
     *(name for name, each in FIELDS.items() if each.metadata["group"] == DISTRIBUTED),
 )
 """The fields that matter to a baseline only if it ran on several GPUs. `baseline_setup` holds them."""

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+
 from emulator.common.units import MIB
 from emulator.costs.weights import Weight, pack_overshooting, pack_within, total_bytes
 from emulator.costs.workload import KEEP_GRADIENT, Workload, first_convolutions
+from emulator.hardware.gpus import Gpu
 from emulator.hardware.mesh import Placement
 from emulator.sim.gil import gil_stretch
 from emulator.sim.ledger import MicroBatch
@@ -21,7 +24,8 @@ from emulator.strategies.schedules import Action
 GROUP_BYTES = 10 * MIB
 """`buffer_size` of comm.broadcast_coalesced and comm.reduce_add_coalesced."""
 PYTHON_COSTS = tuple(
-    f"{name}_seconds" for name in ("walk", "clone", "attach", "thread", "gil_handoff", "replan")
+    f"{name}_seconds"
+    for name in ("walk", "clone", "attach", "thread", "gil_handoff", "replan", "hopper_replan")
 )
 """The constants for what DataParallel adds on the host."""
 _MOST_GPUS_CHECKED = 4
@@ -46,6 +50,38 @@ def _groups(workload: Workload) -> tuple[list[tuple[float, int]], list[tuple[flo
     return sized(out), sized(pack_within(parameters, GROUP_BYTES))
 
 
+def replan_constant(gpu: Gpu) -> str:
+    """cuDNN plans among the kernels of one generation, and was measured to take far longer on Hopper's."""
+    return "hopper_replan_seconds" if gpu.generation == "hopper" else "replan_seconds"
+
+
+def search_seconds(job: Job) -> float:
+    """What `cudnn.benchmark` adds to planning one convolution, on the usual host."""
+    workload, searches = job.workload, job.habits.cudnn_benchmark and not job.workload.gpu.is_cpu
+    return workload.host_constants["search_launches"] * workload.launch_seconds if searches else 0.0
+
+
+def plans_again(job: Job) -> bool:
+    """Whether every step plans its convolutions anew. A lone replica runs on the calling thread, and does not."""
+    strategy = job.strategy
+    if not (isinstance(strategy, DataParallel) and strategy.replans):
+        return False
+    return min(job.batch.size, job.machine.gpus) > 1 and len(first_convolutions(job.workload.trace)) > 0
+
+
+def _replan_seconds(job: Job, replicas: int) -> float:
+    """Per distinct convolution. The threads are new and the cache of plans is theirs (Conv_v8.cpp).
+
+    They plan side by side, but their searches take turns.
+    """
+    if not plans_again(job):
+        return 0.0
+    workload, c = job.workload, job.machine.constants
+    in_half = np.mean(workload.table.width[first_convolutions(workload.trace)] <= 2)
+    plan = c[replan_constant(workload.gpu)] * (1 + float(in_half) * (c["half_replan_factor"] - 1))
+    return plan + replicas * search_seconds(job)
+
+
 @dataclass(frozen=True)
 class DataParallel(Strategy):
     name, label, collectives = "dp", "DataParallel", ("broadcast", "reduce")
@@ -68,10 +104,10 @@ class DataParallel(Strategy):
         gpus, size = job.machine.gpus, job.batch.size
         if idle := gpus - len(chunk_sizes(size, gpus)):
             yield f"A batch of {size:,} leaves {idle} of the {gpus} GPUs idle."
-        if self.replans and len(first_convolutions(job.workload.trace)):
+        if job.habits.cudnn_benchmark and plans_again(job):
             yield (
-                "Keep cudnn.benchmark off: from PyTorch 2.1 on, DataParallel would repeat its search in every "
-                "step, at about 50 ms per distinct convolution."
+                "From PyTorch 2.1 on, DataParallel repeats cudnn.benchmark's search in every step. "
+                "Turn it off, or use DDP."
             )
         if gpus > _MOST_GPUS_CHECKED:
             yield f"Extrapolating: published DataParallel runs have at most {_MOST_GPUS_CHECKED} GPUs."
@@ -156,8 +192,7 @@ class _Replicated(_OneGpu):
         held, free, releases = self.workload.forward_gil
         handoffs = releases * self.constants["gil_handoff_seconds"]
         several = len(self.chunks) > 1  # a lone replica runs on the calling thread
-        # The threads are new and the cache of plans is theirs (Conv_v8.cpp), so each plans every shape again.
-        plan = self.constants["replan_seconds"] * (self.options.replans and several)
+        plan = _replan_seconds(self.job, len(self.chunks))
         free += plan * len(first_convolutions(self.workload.trace))
         stretch = gil_stretch(len(self.chunks), held, free, handoffs)
         phases = ("forward", "loss") if self.options.loss_in_model else ("forward",)

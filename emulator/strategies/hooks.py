@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from emulator.costs.host import step_counts, step_seconds
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.weights import StoredAs, Weights
 from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
@@ -106,7 +107,9 @@ class Hooks:
         # Unscaling reads and writes every gradient; clipping reads them for the norm, and then does the same.
         operators, traffic = cost.operators + scaler + 2 * clips, cost.traffic + 2 * scaler + 3 * clips
         tensors = len(self.weights.trained) * tensor_share
-        segment = self.workload.optimizer_step(operators, tensors, traffic * self.stepped_bytes, optimizer)
+        counts = step_counts(optimizer, tensors, scaler, clips, self.workload.software)
+        host = step_seconds(counts, self.workload.host_constants)
+        segment = self.workload.optimizer_step(operators, host, traffic * self.stepped_bytes, optimizer)
         yield from rank.device.play(rank.main, segment)
 
     def step_on_host(self, optimizer: Optimizer) -> Process:

@@ -47,6 +47,8 @@ class Habits:
     offload: Offload = "none"
     clips: bool = False
     """Whether it clips the gradients' norm, as the trainers of language models do."""
+    cudnn_benchmark: bool = False
+    """Whether cuDNN times its kernels to plan a convolution."""
     checks_loss: bool = False
     """Whether the host looks at every micro-batch's loss, as Hugging Face's Trainer does for NaNs."""
     holds_gathers: bool = False

@@ -42,8 +42,8 @@ def with_nf4(trace: Trace, linears: list[Linear], compute: Dtype, torchao: bool)
 
 def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:
     """dequantize_4bit: two small kernels for the scales, then the weights."""
-    name, calls = "bitsandbytes::dequantize_4bit", round(prior("dequantize_module_calls"))
-    work = {"flops": whole.elements * prior("dequantize_flops"), "launches": 3, "module_calls": calls}
+    name = "bitsandbytes::dequantize_4bit"
+    work = {"flops": whole.elements * prior("dequantize_flops"), "launches": 3}
     return editor.put(name, "elementwise", (packed,), editor.tensor(whole), **work)
 
 

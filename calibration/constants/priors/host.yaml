@@ -1,77 +1,201 @@
 # Launching operators on one device. Written by hand.
 # `value` is the prior of a constant that has a `range`: `make fit` starts there, and writes ../fitted/.
+# tools/fit_host.py fits those whose source is a table in calibration/gpu/. Their priors are half the times that
+# torch.profiler showed for the same operators, since profiling about doubles them.
 launch_seconds:
-  value: 7.0e-06
+  value: 9.5e-06
   unit: s
-  meaning: host time of one small element-wise operator on a current CPU and PyTorch; the unit `launches`
-  source: general knowledge, unchecked; it only sets the unit, as the fit scales everything that uses it
-yearly_slowdown:
-  value: 0.12
-  range: [0.04, 0.3]
-  unit: per year
-  meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
-  source: a judgement
+  meaning: host time of one small element-wise operator, as `make calibrate` measures it; the unit `launches`
+  source: 8.9 and 10.7 us on two of the four hosts of calibration/gpu/, whose usual speed is the default
+operator_launches:
+  value: 1
+  range: [0.4, 2.5]
+  unit: launches
+  meaning: an operator that launches one kernel, with the allocation of its result
+  source: calibration/gpu/steps.csv
+view_launches:
+  value: 0.2
+  range: [0.05, 0.8]
+  unit: launches
+  meaning: an operator that launches no kernel
+  source: calibration/gpu/steps.csv
+cast_launches:
+  value: 1
+  range: [0.4, 2.5]
+  unit: launches
+  meaning: a change of type, such as autocast's
+  source: calibration/gpu/steps.csv
+kernel_launches:
+  value: 0.6
+  range: [0.25, 1.5]
+  unit: launches
+  meaning: each further kernel of one operator
+  source: calibration/gpu/steps.csv
+convolution_launches:
+  value: 4
+  range: [1.5, 10]
+  unit: launches
+  meaning: a convolution whose plan is known, or one of its two gradients
+  source: calibration/gpu/steps.csv
+normalization_launches:
+  value: 2.5
+  range: [1, 6]
+  unit: launches
+  meaning: a batch, group or layer norm
+  source: calibration/gpu/steps.csv
+matmul_launches:
+  value: 2
+  range: [0.8, 5]
+  unit: launches
+  meaning: a matmul through cuBLAS
+  source: calibration/gpu/steps.csv
+attention_launches:
+  value: 6
+  range: [2, 18]
+  unit: launches
+  meaning: fused attention, with the choice of its back end
+  source: calibration/gpu/steps.csv
+recurrent_launches:
+  value: 30
+  range: [5, 180]
+  unit: launches
+  meaning: a whole cuDNN RNN layer, which launches kernels for every time step
+  source: calibration/gpu/steps.csv
+bitsandbytes_launches:
+  value: 6
+  range: [1.5, 24]
+  unit: launches
+  meaning: one of bitsandbytes' operators, which are Python functions that call through ctypes
+  source: calibration/gpu/steps.csv
+region_launches:
+  value: 10
+  range: [2.5, 40]
+  unit: launches
+  meaning: entering a compiled region in either pass; its guards, AOTAutograd's wrappers and the checks of its inputs
+  source: calibration/gpu/steps.csv
 module_call_launches:
   value: 0.6
-  range: [0.1, 3]
+  range: [0.15, 2.4]
   unit: launches
-  meaning: Python time of one nn.Module call
-  source: a judgement
+  meaning: Python time of one nn.Module call, its forward's own lines included
+  source: calibration/gpu/steps.csv
+autocast_launches:
+  value: 0.5
+  range: [0.1, 2.5]
+  unit: launches
+  meaning: autocast's dispatch of a convolution, a matmul or attention, without its casts
+  source: calibration/gpu/steps.csv
+graph_node_launches:
+  value: 0.2
+  range: [0.05, 0.8]
+  unit: launches
+  meaning: in forward, making an operator's autograd node and saving its tensors
+  source: calibration/gpu/steps.csv
+autograd_node_launches:
+  value: 0.4
+  range: [0.1, 1.6]
+  unit: launches
+  meaning: in backward, scheduling one autograd node and freeing what it saved
+  source: calibration/gpu/steps.csv
+accumulate_launches:
+  value: 0.4
+  range: [0.1, 1.6]
+  unit: launches
+  meaning: AccumulateGrad, when it takes over a gradient
+  source: calibration/gpu/steps.csv
+backward_start_launches:
+  value: 50
+  range: [12, 200]
+  unit: launches
+  meaning: handing backward to autograd's thread, and waking the caller afterwards
+  source: calibration/gpu/steps.csv
+optimizer_step_launches:
+  value: 40
+  range: [10, 160]
+  unit: launches
+  meaning: an optimizer's step and zero_grad, apart from their work on each tensor
+  source: calibration/gpu/steps.csv
+sgd_launches:
+  value: 1
+  range: [0.3, 3]
+  unit: launches
+  meaning: per tensor, SGD with momentum through foreach kernels
+  source: calibration/gpu/steps.csv
+adam_launches:
+  value: 2
+  range: [0.7, 6]
+  unit: launches
+  meaning: per tensor, Adam through foreach kernels
+  source: calibration/gpu/steps.csv
+fused_adam_launches:
+  value: 1
+  range: [0.3, 3]
+  unit: launches
+  meaning: per tensor, a fused optimizer
+  source: calibration/gpu/steps.csv
+adam_8bit_launches:
+  value: 10
+  unit: launches
+  meaning: per tensor, bitsandbytes' optimizer
+  source: a judgement from its Python, which steps one tensor at a time
+clip_launches:
+  value: 1
+  range: [0.3, 3]
+  unit: launches
+  meaning: per tensor, clip_grad_norm_
+  source: calibration/gpu/steps.csv
+scaler_step_launches:
+  value: 30
+  range: [8, 120]
+  unit: launches
+  meaning: GradScaler's step and update, apart from their work on each tensor
+  source: calibration/gpu/steps.csv
+scaler_launches:
+  value: 0.3
+  range: [0.08, 1.2]
+  unit: launches
+  meaning: per tensor, GradScaler's unscaling
+  source: calibration/gpu/steps.csv
+search_launches:
+  value: 5000
+  range: [1200, 20000]
+  unit: launches
+  meaning: cudnn.benchmark's search for one convolution's kernel
+  source: calibration/gpu/replicas.csv; the prior is about 50 ms on an L4 (pytorch/pytorch issue 191744)
 binding_launches:
   value: 0.3
   unit: launches
   meaning: the part of an operator's call that holds the GIL
-  source: a judgement; the runs say next to nothing about it
-view_launches:
-  value: 0.4
-  unit: launches
-  meaning: an operator that launches no kernel
-  source: a judgement; the runs say next to nothing about it
-kernel_launches:
-  value: 0.5
-  unit: launches
-  meaning: each further kernel of one operator
-  source: 'general knowledge, unchecked: cudaLaunchKernel takes 3 to 4 us'
-convolution_launches:
-  value: 6
-  range: [2, 20]
-  unit: launches
-  meaning: a convolution through cuDNN
+  source: a judgement; the runs cannot tell it from a hand-off
+yearly_slowdown:
+  value: 0.05
+  range: [0.01, 0.25]
+  unit: per year
+  meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
   source: a judgement
-normalization_launches:
-  value: 3
-  range: [1, 12]
+old_torch_factor:
+  value: 0.8
+  range: [0.4, 1.6]
+  unit: factor
+  meaning: before PyTorch 2.0, the host time of every operator against today's
+  source: a judgement; the dispatcher has gained layers since
+old_convolution_launches:
+  value: 4
+  range: [0.8, 20]
   unit: launches
-  meaning: a batch or layer norm
+  meaning: before PyTorch 2.0, what a convolution adds, as cuDNN's v7 API sets up descriptors in every call
   source: a judgement
-matmul_launches:
-  value: 2.5
-  unit: launches
-  meaning: a matmul or fused attention
-  source: a judgement; the runs say next to nothing about it
-backward_factor:
+looped_optimizer_launches:
   value: 1
-  range: [0.4, 3]
-  unit: factor
-  meaning: host time of a backward operator against a forward one
-  source: a judgement
-optimizer_launches:
-  value: 0.4
-  range: [0.05, 2]
+  range: [0.4, 2.5]
   unit: launches
-  meaning: per parameter tensor and optimizer operator
-  source: a judgement
-eager_host_factor:
-  value: 1.3
-  range: [0.7, 3]
-  unit: factor
-  meaning: host time under transformers and torchtitan, over that of the same operators in a plain module
+  meaning: before PyTorch 2.0, per tensor and operator of an optimizer, which was a Python loop
   source: a judgement
 megatron_host_factor:
   value: 3.5
   range: [1.4, 9]
   unit: factor
-  meaning: the same for Megatron's forward, whose every layer is a long Python function
+  meaning: host time of Megatron's forward, whose every layer is a long Python function, over that of its operators
   source: a judgement
 megatron_backward_share:
   value: 0.8

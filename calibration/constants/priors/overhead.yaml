@@ -3,7 +3,7 @@ plan_seconds:
   value: 0.001
   unit: s
   meaning: creating one convolution's plan, once per new shape
-  source: general knowledge, unchecked; cudnn.benchmark=True costs far more
+  source: general knowledge, unchecked
 worker_start_seconds:
   value: 0.015
   unit: s

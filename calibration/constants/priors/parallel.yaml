@@ -5,36 +5,48 @@ walk_seconds:
   range: [8.0e-06, 3.2e-05]
   unit: s
   meaning: 'DataParallel, per module: checking devices and walking the tree'
-  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+  source: calibration/gpu/replicas.csv; the prior was timed with PyTorch 2.14 on a 2.4 GHz EPYC
 clone_seconds:
   value: 1.3e-05
   range: [6.5e-06, 2.6e-05]
   unit: s
   meaning: 'DataParallel, per module and replica: the shallow copy'
-  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+  source: calibration/gpu/replicas.csv; the prior was timed with PyTorch 2.14 on a 2.4 GHz EPYC
 attach_seconds:
   value: 5.0e-06
   range: [2.5e-06, 1.0e-05]
   unit: s
   meaning: 'DataParallel, per parameter or buffer and replica: setting it on the copy'
-  source: timed with PyTorch 2.14 on a 2.4 GHz EPYC
+  source: calibration/gpu/replicas.csv; the prior was timed with PyTorch 2.14 on a 2.4 GHz EPYC
 thread_seconds:
-  value: 0.00015
+  value: 0.00028
   unit: s
   meaning: starting and joining one thread
-  source: general knowledge, unchecked; `make calibrate` measures it
-replan_seconds:
-  value: 0.00055
-  range: [0.0002, 0.002]
+  source: '`make calibrate` measured 0.23 and 0.35 ms on two hosts of about the usual speed'
+hopper_replan_seconds:
+  value: 0.0021
+  range: [0.0007, 0.006]
   unit: s
-  meaning: 'DataParallel from PyTorch 2.1 on, per replica and distinct convolution: planning it again in a new thread'
-  source: 0.4 to 0.7 ms on an L4 (pytorch/pytorch issue 191617)
+  meaning: 'DataParallel from PyTorch 2.1 on, per distinct convolution: planning it again in a new thread, on an H100 or H200'
+  source: calibration/gpu/replicas.csv; the prior is what `make calibrate` measured on two of those hosts
+replan_seconds:
+  value: 0.0011
+  range: [0.0004, 0.003]
+  unit: s
+  meaning: the same on any other GPU
+  source: a judgement, midway in logs between that prior and 0.4 to 0.7 ms on an L4 (pytorch/pytorch issue 191617)
+half_replan_factor:
+  value: 1.1
+  range: [0.7, 2]
+  unit: factor
+  meaning: planning a 16-bit convolution, which has more kernels to choose from, against a 32-bit one
+  source: calibration/gpu/replicas.csv
 gil_handoff_seconds:
   value: 8.0e-06
   range: [1.0e-06, 4.0e-05]
   unit: s
   meaning: passing the GIL from one thread to another
-  source: a judgement
+  source: calibration/gpu/replicas.csv
 backward_contention:
   value: 0.1
   range: [0.005, 1]

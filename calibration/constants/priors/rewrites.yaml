@@ -1,14 +1,9 @@
 # Compilation, adapters, 4-bit weights and fp8. Written by hand, and not fitted.
-# Host costs count in nn.Module calls (about 4.5 us, see host.yaml), so that they follow the host's speed.
-region_module_calls:
-  value: 25
-  unit: module calls
-  meaning: entering a compiled region in either pass; its guards, AOTAutograd's wrappers and the checks of its inputs
-  source: 'general knowledge, unchecked: a compiled function that does nothing takes about 0.1 ms'
+# Host costs count in nn.Module calls (see host.yaml), so that they follow the host's speed.
 replay_module_calls:
   value: 25
   unit: module calls
-  meaning: what replaying a CUDA graph adds to that; checking its static inputs, copying the others, and the launch
+  meaning: what replaying a CUDA graph adds to entering a compiled region; checking its static inputs, copying the others, and the launch
   source: a judgement
 fused_reduction_share:
   value: 0.8
@@ -25,11 +20,6 @@ adapter_module_calls:
   unit: module calls
   meaning: the Python, views and transposes around each of an adapter's matmuls
   source: PEFT's lora.Linear calls four more modules forward, and each nn.Linear makes three views in each product
-dequantize_module_calls:
-  value: 10
-  unit: module calls
-  meaning: the Python around one product with a 4-bit weight
-  source: a judgement from bitsandbytes' MatMul4Bit, a Python autograd function whose operators call through ctypes
 dequantize_flops:
   value: 50
   unit: FLOPs per weight

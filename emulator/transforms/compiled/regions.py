@@ -10,6 +10,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from emulator.common.units import MIB
+from emulator.costs.host import REGION
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
@@ -19,7 +20,6 @@ from emulator.transforms.compiled.partition import rematerialize
 from emulator.transforms.compiled.scheduler import scheduled
 from emulator.transforms.editor import need_tensors, prior
 
-REGION = "compiled region"
 _FIRST_BUCKET_BYTES = MIB
 
 
@@ -105,7 +105,7 @@ def _launch(
     for each in graph.trace.primitives:
         measured[each.kind] += each.host_seconds[:1]
     usual = {kind: (median(times),) for kind, times in measured.items() if times}
-    calls = round(prior("region_module_calls") + cuda_graphs * prior("replay_module_calls"))
+    calls = round(cuda_graphs * prior("replay_module_calls"))
     # Backward names its forward operator, and one that was fused away is stood in for by a kernel beside it.
     alive = {each.id for each, _ in kernels}
     in_layer = {(each.phase, each.layer): each.id for each, _ in kernels}

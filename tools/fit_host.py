@@ -1,0 +1,336 @@
+"""Fits the host's constants to the host times in calibration/gpu/. `python -m tools.fit_host` shows the errors.
+
+Launch costs come from the phases in which the host did not wait, with one speed for each machine. DataParallel's
+Python then comes from replicas.csv, at those speeds.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from emulator.calibrate.least_error import Problem
+from emulator.common.errors import InputError
+from emulator.common.files import data_folder
+from emulator.costs.constants import Constants, constant_entries, default_constants
+from emulator.costs.host import launch_counts, step_counts
+from emulator.costs.table import Floats
+from emulator.prediction.resolve import resolve
+from emulator.scenario.file import Row, read_scenarios
+from emulator.sim.device import LAUNCH_QUEUE_DEPTH
+from emulator.sim.world import World
+from emulator.strategies.job import Job
+from emulator.strategies.process import Host
+from emulator.strategies.schedules import Action
+from emulator.strategies.simulate import rank_of, simulate
+from tools.constant_files import TABLES, remarks_on, write_group
+
+_STEPS, _REPLICAS = "steps.csv", "replicas.csv"
+_LAUNCH_BOUND = 0.85
+"""A run whose kernels take less of its step than this is launch-bound."""
+_SPEED_SPREAD = 0.2
+_WEIGHT = 30.0
+"""One model's weight against the priors, in each phase: three independent times that are 10% off."""
+_STEP, _ROUNDS = 0.02, 5
+_CAUGHT_UP_SECONDS = 1.5e-3
+_LARGE_BYTES = 3e9
+"""An optimizer cuts larger weights into so many kernels that it may fill the queue itself."""
+
+
+def family_of(model: str | None) -> str:
+    """`llama` for configs/llama8b.json, and `resnet` for torchvision:resnet50 and the models built on it."""
+    name = Path((model or "").rpartition(":")[2]).name
+    return "resnet" if "resnet" in name else re.split(r"[^a-z]", name)[0]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A row of a table whose model is at hand."""
+
+    row: Row
+    job: Job
+
+    @property
+    def machine(self) -> str:
+        return self.row.carried["machine"]
+
+    @property
+    def family(self) -> str:
+        return family_of(self.row.scenario.model)
+
+    def belongs_to(self, name: str | None) -> bool:
+        """`name` is a family's or a model's."""
+        return name in (self.family, self.row.scenario.model)
+
+    def seconds(self, column: str) -> Floats:
+        return np.array(self.row.carried.get(column, "").split(), dtype=float) / 1e3
+
+
+@cache
+def _measured(table: str) -> tuple[Measured, ...]:
+    found, left_out = [], Counter[str]()
+    for row in read_scenarios(data_folder("calibration") / "gpu" / table):
+        try:
+            if row.error:
+                raise row.error
+            if "measured_host_ms" in row.carried:
+                found.append(Measured(row, resolve(row.scenario).job))
+        except InputError:
+            left_out[row.carried["source"].rpartition(".")[0]] += 1
+    if left_out:
+        print(f"Left out of {table}, as their models cannot be built: {', '.join(left_out)}.")
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Host time that holds no wait for the GPU."""
+
+    run: Measured
+    name: str
+    seconds: float
+    counts: dict[str, float]
+
+
+def _phases(run: Measured) -> Iterator[Phase]:
+    """The host waits when the launch queue is full, for a batch that it copies, and for GradScaler's check."""
+    job, host, device = run.job, run.seconds("measured_host_ms"), run.seconds("measured_device_ms")
+    table, counts = job.workload.table, launch_counts(job.workload.trace)
+    if job.batch.accumulation > 1 or job.habits.input_on != "device" or not len(device):
+        return
+    launched = np.cumsum([0, table.launches[~table.backward].sum(), table.launches[table.backward].sum()])
+    host_ends, device_ends = np.cumsum(host), np.cumsum([0, *device[:2]])
+    queued = launched[1:] - np.interp(host_ends[:2], device_ends, launched)
+    # A phase's kernels are taken to be alike, which is rough, so a queue counts as full from half way.
+    has_room = (queued < LAUNCH_QUEUE_DEPTH / 2) | (launched[1:] < LAUNCH_QUEUE_DEPTH)
+    for index, (name, rows) in enumerate((("forward", ~table.backward), ("backward", table.backward))):
+        if has_room[index]:
+            yield Phase(run, name, host[index], {key: count[rows].sum() for key, count in counts.items()})
+    habits, scaler = job.habits, job.precision.scaler
+    syncs = habits.optimizer == "adam-8bit" or (scaler and habits.optimizer != "fused-adam")
+    caught_up = device_ends[2] - host_ends[1] < _CAUGHT_UP_SECONDS
+    if has_room[1] and (caught_up or not syncs) and job.workload.weights.trained_bytes < _LARGE_BYTES:
+        tensors = len(job.workload.weights.trained)
+        own = step_counts(habits.optimizer, tensors, scaler, habits.clips, job.workload.software)
+        yield Phase(run, "optimizer", host[2], own)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some constants, and the measurements that decide them. After the constants, `x` may hold hosts' speeds."""
+
+    names: Sequence[str]
+    runs: Sequence[Measured]
+    errors_at: Callable[[Floats], Floats]
+    problem: Problem
+
+    def slopes(self, x: Floats) -> Floats:
+        here = self.errors_at(x)
+        return np.array([self.errors_at(x + step) - here for step in np.eye(len(x)) * _STEP]).T / _STEP
+
+    def solved(self, x: Floats, slopes: Floats | None = None) -> Floats:
+        """Gauss-Newton from `x`. Near a known fit, its `slopes` can serve throughout."""
+        errors = self.errors_at(x)
+        for _ in range(_ROUNDS):
+            x, errors = self.problem.improve(
+                x, errors, self.slopes(x) if slopes is None else slopes, self.errors_at
+            )
+        return x
+
+    def without(self, family: str | None) -> Stage:
+        kept = [not run.belongs_to(family) for run in self.runs]
+        return replace(self, problem=replace(self.problem, weights=self.problem.weights * kept))
+
+    def values(self, x: Floats) -> dict[str, float]:
+        return dict(zip(self.names, np.exp(x).tolist(), strict=False))
+
+    def remarks(self, x: Floats) -> dict[str, str]:
+        said = remarks_on(self.problem, x, self.errors_at(x), self.slopes(x), [r.family for r in self.runs])
+        return dict(zip(self.names, said, strict=False))
+
+
+def _names(table: str) -> list[str]:
+    return [
+        f"{group}.{name}"
+        for group in ("host", "parallel")
+        for name, entry in constant_entries(group).items()
+        if entry.range and TABLES + table in entry.source
+    ]
+
+
+def _problem(names: Sequence[str], alike: Sequence[object], speeds: int = 0) -> Problem:
+    """A prior's spread is a quarter of its range, in logs. Measurements that are `alike` share one weight."""
+    entries = [constant_entries(group)[key] for group, _, key in (name.partition(".") for name in names)]
+    edge = math.exp(2 * _SPEED_SPREAD)
+    priors = [(entry.value, *(entry.range or ())) for entry in entries] + [(1, 1 / edge, edge)] * speeds
+    prior, low, high = np.log(priors).T
+    rows = Counter(alike)
+    weights = np.array([_WEIGHT / math.sqrt(rows[key]) for key in alike])
+    return Problem(weights, prior, (high - low) / 4, low, high, outlying=0.15, smoothing=0.05)
+
+
+@cache
+def host_phases() -> tuple[Phase, ...]:
+    bare = [run for run in _measured(_REPLICAS) if run.job.machine.gpus == 1]
+    return tuple(phase for run in (*_measured(_STEPS), *bare) for phase in _phases(run))
+
+
+def _machines() -> list[str]:
+    return sorted({phase.run.machine for phase in host_phases()})
+
+
+def _log_speeds(x: Floats) -> Floats:
+    """Each machine's factor on host time. The usual host is that of the mean measurement."""
+    machines = _machines()
+    rows = Counter(phase.run.machine for phase in host_phases())
+    own = x[-len(machines) :]
+    return own - float(np.average(own, weights=[rows[machine] for machine in machines]))
+
+
+@cache
+def _launch_stage() -> Stage:
+    phases, names, machines = host_phases(), _names(_STEPS), _machines()
+    counts = np.array([[p.counts.get(name.removeprefix("host."), 0.0) for name in names] for p in phases])
+    machine = np.array([machines.index(phase.run.machine) for phase in phases])
+    launches = np.array([phase.seconds for phase in phases]) / default_constants().host["launch_seconds"]
+
+    def errors_at(x: Floats) -> Floats:
+        errors: Floats = np.log(counts @ np.exp(x[: len(names)]) / launches) + _log_speeds(x)[machine]
+        return errors
+
+    alike = [
+        (phase.run.row.scenario.model, phase.run.job.workload.table.rows, phase.name) for phase in phases
+    ]
+    return Stage(names, [phase.run for phase in phases], errors_at, _problem(names, alike, len(machines)))
+
+
+@cache
+def _launch_fit(family: str | None) -> Floats:
+    stage = _launch_stage().without(family)
+    return stage.solved(stage.problem.prior)
+
+
+def host_speeds(family: str | None = None) -> dict[str, float]:
+    """Each machine's host time over the usual host's."""
+    return dict(zip(_machines(), np.exp(_log_speeds(_launch_fit(family))).tolist(), strict=True))
+
+
+def _replicate_and_forward(job: Job) -> Floats:
+    """The host's seconds in DataParallel's `replicate` and in its `parallel_apply`."""
+    world = World()
+    world.run(rank_of(job, Host(world)).act(Action("forward", 0)))
+    spans = [span for span in world.spans if span.resource == "host"]
+    replicate, forward = ([span for span in spans if span.phase == name] for name in ("replicate", "forward"))
+    start, cloned = min(span.start for span in replicate), max(span.end for span in replicate)
+    return np.array([cloned - start, max(span.end for span in forward) - cloned])
+
+
+def _replicated() -> list[Measured]:
+    return [run for run in _measured(_REPLICAS) if run.job.machine.gpus > 1]
+
+
+@cache
+def _replica_stage(family: str | None) -> Stage:
+    """Each run gives two measurements. `family` is left out of the launch costs that they stand on."""
+    runs, names, speeds = _replicated(), _names(_REPLICAS), host_speeds(family)
+    launching = default_constants().replaced(_launch_stage().values(_launch_fit(family)))
+    searches = [name for name in names if name.startswith("host.")]
+
+    @cache
+    def jobs_at(*values: float) -> list[Job]:
+        constants = launching.replaced(dict(zip(searches, values, strict=True)))
+        return [resolve(run.row.scenario, constants).job.slowed(speeds[run.machine]) for run in runs]
+
+    def errors_at(x: Floats) -> Floats:
+        values = dict(zip(names, np.exp(x).tolist(), strict=True))
+        jobs, parallel = jobs_at(*(values[name] for name in searches)), launching.replaced(values).parallel
+        predicted = [_replicate_and_forward(job.with_machine(constants=parallel)) for job in jobs]
+        return np.log(np.ravel(predicted) / np.ravel([r.seconds("measured_dp_host_ms")[1:3] for r in runs]))
+
+    alike = [(run.row.carried["source"].partition("-")[2], part) for run in runs for part in range(2)]
+    return Stage(names, [run for run in runs for _ in range(2)], errors_at, _problem(names, alike))
+
+
+@cache
+def _replica_fit() -> tuple[Floats, Floats]:
+    """The constants' logs, and the errors' slopes there."""
+    stage = _replica_stage(None)
+    near = stage.solved(stage.problem.prior, stage.slopes(stage.problem.prior))
+    slopes = stage.slopes(near)
+    return stage.solved(near, slopes), slopes
+
+
+@cache
+def host_constants_without(family: str | None) -> Constants:
+    """The default constants, with this stage's as the other families of models alone would have them.
+
+    `family` is as `family_of` gives it. A model's whole name leaves out only that model, and None nothing.
+    """
+    values = _launch_stage().values(_launch_fit(family))
+    x, slopes = _replica_fit()
+    if any(run.belongs_to(family) for run in _replicated()):
+        x = _replica_stage(family).without(family).solved(x, slopes)
+    return default_constants().replaced(values | _replica_stage(None).values(x))
+
+
+def write_host_constants() -> None:
+    constants = host_constants_without(None)
+    said = _launch_stage().remarks(_launch_fit(None)) | _replica_stage(None).remarks(_replica_fit()[0])
+    for group in ("host", "parallel"):
+        own = {name.removeprefix(f"{group}."): text for name, text in said.items() if name.startswith(group)}
+        write_group(group, getattr(constants, group), own)
+
+
+def replica_errors() -> list[tuple[Measured, float]]:
+    """For each DataParallel run whose bare step was timed on the same machine: the relative error of replicate
+    plus forward, with that step as the baseline and the run's model left out."""
+
+    def conditions(run: Measured) -> tuple[object, ...]:
+        return run.machine, run.row.scenario.model, run.row.scenario.precision
+
+    bare = {conditions(run): run for run in _measured(_REPLICAS) if run.job.machine.gpus == 1}
+    errors = []
+    for run in _replicated():
+        if baseline := bare.get(conditions(run)):
+            asked = run.row.scenario.but(baseline_ms=float(baseline.row.carried["measured_ms"]))
+            predicted = _replicate_and_forward(resolve(asked, host_constants_without(asked.model)).job).sum()
+            errors.append((run, float(predicted / run.seconds("measured_dp_host_ms")[1:3].sum() - 1)))
+    return errors
+
+
+def launch_bound_errors() -> list[tuple[Measured, float]]:
+    """For each launch-bound step: the relative error from names alone, with the run's family left out.
+
+    The steps that were not profiled are launch-bound if the host hardly waited at their end.
+    """
+    errors = []
+    for run in (*_measured(_STEPS), *_measured(_REPLICAS)):
+        (step,), busy, host = map(run.seconds, ("measured_ms", "measured_busy_ms", "measured_host_ms"))
+        passes = {phase.name for phase in host_phases() if phase.run is run} >= {"forward", "backward"}
+        if busy[0] < _LAUNCH_BOUND * step if len(busy) else passes and host[-1] < (1 - _LAUNCH_BOUND) * step:
+            job = resolve(run.row.scenario, host_constants_without(run.family)).job
+            errors.append((run, float(simulate(job).step_seconds / step - 1)))
+    return errors
+
+
+def main() -> None:
+    print("Host time against the usual:", ", ".join(f"{m} {s:.2f}" for m, s in host_speeds().items()))
+    for title, errors in (
+        ("Launch-bound steps, from names alone", launch_bound_errors()),
+        ("Replicate plus forward, given the bare step", replica_errors()),
+    ):
+        median, tail = np.percentile([abs(error) for _, error in errors], (50, 90))
+        print(f"{title}: {len(errors)} runs, median {median:.1%}, 90th percentile {tail:.1%}")
+        for run, error in errors:
+            print(f"  {run.machine:7} {run.row.carried['source']:32} {error:+.0%}")
+
+
+if __name__ == "__main__":
+    main()
