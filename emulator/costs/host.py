@@ -39,8 +39,8 @@ _MODERN = (2, 0)
 def _operator_constant(primitive: Primitive) -> str:
     if primitive.name == CAST:
         return "cast_launches"
-    if primitive.name.startswith("bitsandbytes::"):
-        return "bitsandbytes_launches"
+    if primitive.name.startswith(("bitsandbytes::", "fused::")):
+        return "python_operator_launches"
     if primitive.name == REGION:
         return "region_launches"
     return _BY_KIND.get(primitive.kind, "operator_launches")
@@ -65,6 +65,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     return counts | {
         "kernel_launches": np.maximum(table.launches - 1, 0),
         "module_call_launches": table.module_calls,
+        "generated_launches": (not eager) * table.launches * called,
         "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,
         "graph_node_launches": eager * differentiated * 1.0,
         "autograd_node_launches": eager * starts_node * 1.0,

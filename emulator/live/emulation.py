@@ -96,6 +96,8 @@ class Emulation:
         self._step_patterns: deque[Pattern | None] = deque(maxlen=_STEPS_KEPT)
         self.saved = False
         """Whether the script has written a checkpoint since the last step."""
+        self.clipped = False
+        """Whether it has clipped the gradients' norm since the last optimizer's step."""
         self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
         for each in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
@@ -255,7 +257,8 @@ class Emulation:
                 raise NotEmulatedError(
                     f"{name} under --strategy {self.strategy.name}", "Use --strategy zero1."
                 )
-            stepped = [each.number for each in models if each.step(kind)]
+            stepped = [each.number for each in models if each.step(kind, self.clipped)]
+            self.clipped = False
             self._steps.update(stepped)
             if stepped and self._turns.ends_with(optimizer):
                 self._end_iteration(kind)

@@ -87,6 +87,9 @@ class Pattern:
             input_on=asked.input_on,
             sync=asked.sync or ("step" if self.waits else "none"),
             zero_grad=asked.zero_grad,
+            clip=asked.clip,
+            cudnn_benchmark=asked.cudnn_benchmark,
+            cudnn_v8=asked.cudnn_v8,
             accumulation=self.accumulation,
         )
         trained, notes = [each.model for each in self.events if each.since_forward], []

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from emulator.capture.operators import tensors_in
-from emulator.capture.record.engines import cuda_fp32_precision
+from emulator.capture.record.engines import cuda_fp32_precision, cudnn_switches
 from emulator.capture.record.sizes import batch_of, time_first_caution
 from emulator.capture.subject import Call
 from emulator.capture.tracer import is_channels_last
@@ -90,12 +90,13 @@ class AutocastWatch(TorchFunctionMode):
 def detect_loop(
     weights: Sequence[torch.Tensor], main: torch.Tensor, autocast: torch.dtype | None
 ) -> dict[str, Any]:
-    """The precision and layout of a call, from the model's parameters and its main input."""
+    """A call's precision and layout, from the model's parameters and its main input, and cuDNN's switches."""
     precision = _STORED.get(max(weights, key=torch.numel).dtype) if weights else None
     if autocast:
         precision = precision or ("bf16-mixed" if autocast == torch.bfloat16 else "amp")
     last = any(is_channels_last(each) for each in (main, *weights[:1]))
-    return {"precision": precision or cuda_fp32_precision(), "layout": "channels-last" if last else None}
+    layout = "channels-last" if last else None
+    return {"precision": precision or cuda_fp32_precision(), "layout": layout, **cudnn_switches()}
 
 
 class CallJobs:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -18,18 +18,33 @@ from emulator.capture.record.sizes import batch_of
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live import hollow, watch
+from emulator.live.compiler import Compiler
+from emulator.live.iterations import Iterations
 from emulator.live.jobs import AutocastWatch, CallJob, CallJobs, autocast_type, detect_loop
+from emulator.live.playback import Playback
 from emulator.live.replicas import run_replicas
+from emulator.live.samples import Samples
 from emulator.live.summary import NotEmulatedError
-from emulator.live.tensors import GpuTensor, on_gpu, plain
+from emulator.live.tensors import GpuTensor, Owner, on_gpu, plain
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import trace_of
 from emulator.strategies.loop import Rank
 from emulator.strategies.schedules import Action
 from emulator.trace.schema import Optimizer, ZeroGrad
 
-if TYPE_CHECKING:
-    from emulator.live.emulation import Emulation
+
+class Emulator(Owner, Protocol):
+    """What a model needs of the emulation that runs it."""
+
+    closed: bool
+    playback: Playback
+    iterations: Iterations
+    samples: Samples
+    compiler: Compiler
+
+    def warn(self, message: str) -> None: ...
+    def take_upload(self) -> str | None: ...
+    def admit(self, model: Model, timed: CallJob, training: bool) -> None: ...
 
 
 def _cached(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], limit: int = 512) -> Any:
@@ -62,9 +77,9 @@ _numbers = count()
 class Model:
     """It holds no module, so that it goes when its module does."""
 
-    def __init__(self, emulation: Emulation, scenario: Scenario, devices: int, dim: int) -> None:
+    def __init__(self, emulation: Emulator, scenario: Scenario, devices: int, dim: int) -> None:
         """`devices` is how many this process spreads a batch over."""
-        self.emulation: Emulation = weakref.proxy(emulation)
+        self.emulation: Emulator = weakref.proxy(emulation)
         self._owner = weakref.ref(emulation)
         self.number = next(_numbers)
         self.jobs = CallJobs(scenario, devices, dim)
@@ -77,6 +92,7 @@ class Model:
             scenario.optimizer or recorded or "none"
         )  # it has no state before its first step
         self._zero_grad: ZeroGrad = "none"
+        self._clip: bool | None = None
         self._backward_passes = 0
         self._to_step: Rank | None = None
         self._resolved_calls: dict[Hashable, CallJob] = {}
@@ -124,7 +140,7 @@ class Model:
             device = given.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
         loop = detect_loop(self.parameters, given, autocast) | {"input_on": input_on}
-        loop |= {"optimizer": self._optimizer, "zero_grad": self._zero_grad}
+        loop |= {"optimizer": self._optimizer, "zero_grad": self._zero_grad, "clip": self._clip}
         if compiled := emulation.compiler.setting(module):
             loop["compile"] = compiled
         timed: CallJob = _cached(
@@ -180,7 +196,7 @@ class Model:
             emulation.iterations.backward(event)
             emulation.samples.trained_on(self.number, batch, self._to_step.job.loaders)
 
-    def _give_gradients(self, emulation: Emulation) -> None:
+    def _give_gradients(self, emulation: Emulator) -> None:
         for index, each in enumerate(self.parameters):
             if each.requires_grad and each.grad is None:
                 like = (each.shape, each.dtype, each.device)
@@ -188,10 +204,11 @@ class Model:
                     self._gradients[index, like] = on_gpu(hollow.zeros(*like), emulation)
                 each.grad = self._gradients[index, like]
 
-    def step(self, optimizer: Optimizer) -> bool:
+    def step(self, optimizer: Optimizer, clipped: bool) -> bool:
         """Whether there was a backward pass to complete."""
         played, self._to_step, self._backward_passes = self._to_step, None, 0
         if played is not None:
             self._optimizer = self.jobs.given.optimizer or optimizer
+            self._clip = clipped or None
             self.emulation.playback.step(played, self._optimizer)
         return played is not None

@@ -171,6 +171,7 @@ class _Script:
         return self._on_the_gpu(original, *args, **kwargs)
 
     def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.emulation.clipped = True
         norm = (
             torch.zeros(()) if self.emulation.mode == "time" else self._on_the_gpu(original, *args, **kwargs)
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from emulator.prediction.predict import Prediction
 from emulator.report.rates import in_tokens, period_name
-from emulator.strategies.data_parallel import chunk_sizes
+from emulator.strategies.data_parallel import chunk_sizes, plans_again
 from emulator.studies.efficiency import efficiency_lost
 from emulator.trace.inputs import parse_input
 
@@ -76,6 +76,8 @@ def bottleneck_text(p: Prediction) -> str:
     python = "the GPU waits for Python to launch its work"
     if replicas > 1:
         python = f"one process clones the model, and {replicas} threads share one GIL"
+    if plans_again(p.job):
+        python += " and plan each convolution again in every step"
     for name, wait in _WAITS.items():
         if name in p.phases and p.phases[name].seconds > p.resources["host"] / 2:
             python = wait

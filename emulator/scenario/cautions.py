@@ -32,6 +32,11 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibra
             "The profile was made on a CPU. Its times on a GPU are rough estimates, not measurements: profile it "
             "on any GPU, or give --baseline-ms."
         )
+    if asked.cudnn_v8 is False and job.precision.compute == "bf16":
+        cautions.append(
+            "Without its v8 API cuDNN takes no bf16 convolutions, and PyTorch's own are slower than predicted here. "
+            "Use --precision amp, or leave out --cudnn-v8."
+        )
     links = job.machine.interconnect
     calibrated = links.network_calibrated or (links.link_calibrated and gpus > 1)
     if calibrated and getattr(job.strategy, "backend", None) == "nccl" and measured_only_gloo(calibration):

@@ -17,6 +17,7 @@ from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
 from emulator.scenario.language import replica_gpus
+from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
 from emulator.studies.sweep import PINNED_BY
@@ -189,6 +190,8 @@ def _most_promising(p: Prediction) -> list[_Changes]:
     for changes in _ways_to_gain(p):
         if name := next((each for each in ("link", "network") if each in changes), None):
             found.append((p.resources[name] / p.step_seconds / 2, changes))
+        elif "precision" in changes:
+            found.append((p.resources["compute"] / p.step_seconds / 2, changes))
         elif "workers" in changes:
             found.append((p.resources["loader"] / p.step_seconds, changes))
     ranked = [changes for gain, changes in sorted(found, key=lambda each: -each[0]) if gain >= WORTHWHILE]
@@ -215,6 +218,13 @@ def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
 
     if s["gpus"] > 1 and (job.strategy.one_process or "gradients" in job.strategy.shards):
         yield {"strategy": "ddp"}
+    if plans_again(job):
+        if s["cudnn_benchmark"]:
+            yield {"cudnn_benchmark": False}
+        if job.precision.compute != "bf16":  # PyTorch gives bf16 convolutions to the v8 API alone
+            yield {"cudnn_v8": False}
+    if matters("compute") and s["precision"] in ("default", "fp32") and job.workload.gpu.tf32_flops:
+        yield {"precision": "tf32"}
     if matters("link", "network"):
         yield from _faster_links(p)
     if matters("link") and s["input_on"] == "host":

@@ -61,17 +61,23 @@ recurrent_launches:
   unit: launches
   meaning: a whole cuDNN RNN layer, which launches kernels for every time step
   source: calibration/gpu/steps.csv
-bitsandbytes_launches:
+python_operator_launches:
   value: 6
   range: [1.5, 24]
   unit: launches
-  meaning: one of bitsandbytes' operators, which are Python functions that call through ctypes
+  meaning: an operator of bitsandbytes, Liger or Transformer Engine, which a Python autograd function launches
   source: calibration/gpu/steps.csv
 region_launches:
-  value: 10
-  range: [2.5, 40]
+  value: 20
+  range: [4, 100]
   unit: launches
   meaning: entering a compiled region in either pass; its guards, AOTAutograd's wrappers and the checks of its inputs
+  source: calibration/gpu/steps.csv
+generated_launches:
+  value: 1
+  range: [0.25, 4]
+  unit: launches
+  meaning: what each kernel adds in compiled code, whose Python wrapper allocates, checks sizes and calls Triton
   source: calibration/gpu/steps.csv
 module_call_launches:
   value: 0.6
@@ -192,8 +198,8 @@ looped_optimizer_launches:
   meaning: before PyTorch 2.0, per tensor and operator of an optimizer, which was a Python loop
   source: a judgement
 megatron_host_factor:
-  value: 3.5
-  range: [1.4, 9]
+  value: 1.2
+  range: [0.5, 4]
   unit: factor
   meaning: host time of Megatron's forward, whose every layer is a long Python function, over that of its operators
   source: a judgement
@@ -204,8 +210,8 @@ megatron_backward_share:
   meaning: of that factor, for its backward
   source: a judgement
 core_host_factor:
-  value: 1.6
-  range: [0.9, 2.9]
+  value: 1.3
+  range: [0.7, 2.6]
   unit: factor
   meaning: 'from PyTorch 2.1 on: what Megatron Core and Transformer Engine put on top of both'
   source: a judgement

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -110,6 +111,14 @@ def cuda_fp32_precision() -> Precision | None:
     except RuntimeError:  # once the newer setting has been used, the older one cannot be read
         return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
     return "tf32" if products else None if convolutions else "fp32"
+
+
+def cudnn_switches() -> dict[str, Any]:
+    """The fields `cudnn_benchmark` and `cudnn_v8`, each None if it is as by default. It needs no device."""
+    return {
+        "cudnn_benchmark": torch.backends.cudnn.benchmark or None,
+        "cudnn_v8": False if os.environ.get("TORCH_CUDNN_V8_API_DISABLED") == "1" else None,
+    }
 
 
 def kernels_by_span(events: Any) -> Kernels:

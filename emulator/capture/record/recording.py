@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer
 
 from emulator.capture.layer_drop import recording_cautions
 from emulator.capture.record.agreement import held_to_measurement
-from emulator.capture.record.engines import Engine
+from emulator.capture.record.engines import Engine, cudnn_switches
 from emulator.capture.record.loader_watch import LoaderFacts
 from emulator.capture.record.loop_watch import LoopWatch
 from emulator.capture.record.reconcile import Purpose, Step, reconcile, typical
@@ -54,6 +54,7 @@ class Recording:
     """Per batch."""
     peak: int | None = None
     world_size: int = 1
+    cudnn: dict[str, Any] = field(default_factory=dict)
 
     def of(self, purpose: Purpose) -> list[Step]:
         return [each for each in self.steps if each.purpose == purpose]
@@ -65,6 +66,7 @@ class Recording:
 
     def add(self, step: Step, watch: LoopWatch, engine: Engine) -> None:
         self.steps.append(step)
+        self.cudnn = cudnn_switches()
         self.peak, self.world_size = engine.peak_bytes(), step.devices
         for each in watch.roots:
             if isinstance(each, nn.parallel.DistributedDataParallel):
@@ -80,6 +82,7 @@ def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, 
     measurement = _measurement(recording, timed, trace, engine)
     strategy: Literal["dp"] | None = "dp" if timed[0].devices > 1 else None
     loop = replace(trace.loop, optimizer=optimizer_kind(watch.optimizers), strategy=strategy)
+    loop = replace(loop, clip=_clips(trace), **recording.cudnn)
     trace = replace(
         trace,
         precision=_precision(trace) or engine.fp32_precision(),
@@ -184,6 +187,12 @@ def optimizer_kind(optimizers: list[Optimizer]) -> stored.Optimizer:
         for k, state in optimizer.state.items()
     )
     return "adam" if max(kept, default=0) > 1 else "sgd"
+
+
+def _clips(trace: Trace) -> bool:
+    """clip_grad_norm_ takes the norm of the gradients' norms, and clamps the factor that follows from it."""
+    names = {primitive.name for primitive in trace.primitives if primitive.phase == "optimizer"}
+    return names >= {"aten::linalg_vector_norm", "aten::clamp"}
 
 
 def _precision(trace: Trace) -> Precision | None:

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 _SURELY_NOT_A_STEP = 20
 """Times the predicted step."""
+_HOW = {
+    ("cudnn_v8", False): "set TORCH_CUDNN_V8_API_DISABLED=1",
+    ("precision", "tf32"): 'torch.set_float32_matmul_precision("high"), which rounds more',
+}
+"""What a script does for a field's value, where the flag does not say."""
 
 
 def findings(p: Prediction, advice: Advice) -> list[str]:
@@ -101,11 +106,9 @@ def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
         change += f", {format_bytes(each.peak_memory_bytes)}"
     if each.global_batch != p.job.step_samples and "gpus" not in each.changes:
         change += "; may need retuning"
-    return [
-        wording.flags_text(each.changes),
-        result,
-        change + "; needs host memory" * (each.changes.get("offload", "none") != "none"),
-    ]
+    change += "; needs host memory" * (each.changes.get("offload", "none") != "none")
+    change += "".join(f"; {how}" for (name, value), how in _HOW.items() if each.changes.get(name) == value)
+    return [wording.flags_text(each.changes), result, change]
 
 
 def format_advice(p: Prediction, advice: Advice) -> str:
