@@ -27,7 +27,7 @@ def _lifetimes(table: Table) -> tuple[Indices, Indices]:
 
 
 class Footprint(NamedTuple):
-    """Bytes per row of a trace. The columns are activations (the batch and outputs too) and new gradients."""
+    """Bytes per row of the step. The columns are activations (the batch and outputs too) and new gradients."""
 
     during: Floats
     after: Floats
@@ -42,17 +42,21 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     gradient = table.role == ROLE["gradient"]
     freed = freed if hands_on else np.where(gradient, table.rows + 1, freed)
     weight = gradient | (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"])
-    made, gone = (
-        np.column_stack(
-            [
-                np.bincount(rows, each, table.rows + 2).cumsum()
-                for each in (sizes * ~weight, sizes * gradient * workload.parameter_ratio)
-            ]
-        )
-        for rows in (born, freed)
+    # A row outside a run of blocks lets go of the tensors of all its copies at once.
+    order, runs, copies = (
+        workload.rows.order,
+        np.pad(workload.rows.runs, (0, 2)),
+        np.pad(workload.rows.copies, (0, 2)),
     )
-    during = (made - gone)[: table.rows]
-    return Footprint(during, made[: table.rows] - gone[1:-1], during.sum(axis=1))
+    at_once = np.where(runs[born] == runs[freed - 1], 1, copies[born])
+    columns = sizes * ~weight * (born < freed), sizes * gradient * workload.parameter_ratio * (born < freed)
+    made, gone = (
+        np.column_stack([np.bincount(rows, column * times, table.rows + 2)[order] for column in columns])
+        for rows, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
+    )
+    after = (made - gone).cumsum(axis=0)
+    during = after + gone
+    return Footprint(during, after, during.sum(axis=1))
 
 
 @lru_cache(maxsize=512)

@@ -6,14 +6,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from emulator.costs.rows import Rows
+from emulator.costs.split import Price
 from emulator.costs.table import Floats, table_of
-from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
+from emulator.trace.schema import UNEXPLAINED, Primitive
 
-Traffic = tuple[tuple[tuple[str, str], float, float], ...]
-"""Folded collectives: their phase and resource, and the shares of the device time that they cost and run for."""
+
+class Folded(NamedTuple):
+    """The collectives of one kind inside a segment. The amounts are shares of its device time."""
+
+    price: Price
+    lost: float
+    """What the stream loses to them."""
+    running: float
+    spare: float
+    """How much longer they could run behind the kernels that they are beside."""
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +41,7 @@ class Segment:
     launches: float
     name: str
     primitives: Sequence[Primitive] = ()
+    first_row: int = 0
     last_row: int = -1
     stream: int = 0
     waits: tuple[int, ...] = ()
@@ -37,15 +49,11 @@ class Segment:
     syncs: tuple[int, ...] | None = None
     """The host then waits: for these rows, or if there are none, for the stream."""
     resource: str = "compute"
-    traffic: Traffic = ()
+    folded: tuple[Folded, ...] = ()
     shown_as: str = ""
     """If it is a wait and no work: the phase that reports give it."""
     exchanges: bool = False
     """Whether it is a recorded collective."""
-
-    @property
-    def first_row(self) -> int:
-        return self.last_row + 1 - len(self.primitives)
 
 
 def even_segment(phase: str, name: str, host_seconds: float, device_seconds: float, launches: int) -> Segment:
@@ -63,10 +71,10 @@ def pause(name: str, host_seconds: float, device_seconds: float) -> Segment:
 
 
 @lru_cache(maxsize=512)
-def _natural_cuts(trace: Trace) -> frozenset[int]:
+def _natural_cuts(rows: Rows) -> frozenset[int]:
     """Rows that must start a segment."""
-    table, primitives = table_of(trace), trace.primitives
-    cuts = {0, table.rows}
+    table, primitives = table_of(rows.trace), rows.trace.primitives
+    cuts = {0}
     for row, each in enumerate(primitives):
         if table.phases[row] != table.phases[row - 1] or each.stream != primitives[row - 1].stream:
             cuts.add(row)
@@ -77,35 +85,41 @@ def _natural_cuts(trace: Trace) -> frozenset[int]:
         elif each.waits:
             cuts.add(row)
         cuts.update(table.row_of[waited] + 1 for waited in each.waits if waited in table.row_of)
-    return frozenset(cuts)
+    return frozenset((*np.flatnonzero(np.isin(rows.order, list(cuts))).tolist(), len(rows.order)))
 
 
-def cut_segments(trace: Trace, host: Floats, device: Floats, after: Iterable[int]) -> tuple[Segment, ...]:
-    """The trace with these times, cut wherever it must be and after each row in `after`."""
-    table = table_of(trace)
-    launched, ended = np.cumsum(np.append(0.0, host)), np.cumsum(np.append(0.0, device))
-    launches = np.cumsum(np.append(0.0, table.launches))
+def cut_segments(rows: Rows, host: Floats, device: Floats, after: Iterable[int]) -> tuple[Segment, ...]:
+    """The step with these times, cut wherever it must be and after each row in `after`."""
+    table = table_of(rows.trace)
+    launched, ended, launches = (
+        np.append(0.0, each).cumsum() for each in (host, device, table.launches[rows.order])
+    )
 
-    def rows(primitive: Primitive) -> tuple[int, ...]:
+    def waited(primitive: Primitive) -> tuple[int, ...]:
         return tuple(table.row_of[each] for each in primitive.waits if each in table.row_of)
 
     segments = []
-    for start, stop in pairwise(sorted(_natural_cuts(trace).union(row + 1 for row in after))):
-        first, last = trace.primitives[start], trace.primitives[stop - 1]
+    for start, stop in pairwise(sorted(_natural_cuts(rows).union(row + 1 for row in after))):
+        first, last, phase = (
+            rows.primitives[start],
+            rows.primitives[stop - 1],
+            table.phases[rows.order[start]],
+        )
         segments.append(
             Segment(
-                table.phases[start],
+                phase,
                 launched[start + 1 : stop + 1] - launched[start],
                 ended[stop] - ended[start:stop],
                 float(launched[stop] - launched[start]),
                 float(ended[stop] - ended[start]),
                 float(launches[stop] - launches[start]),
-                table.phases[start],
-                trace.primitives[start:stop],
+                phase,
+                rows.primitives[start:stop],
+                start,
                 stop - 1,
                 first.stream,
-                () if first.kind == "sync" else rows(first),
-                rows(last) if last.kind == "sync" else None,
+                () if first.kind == "sync" else waited(first),
+                waited(last) if last.kind == "sync" else None,
                 _resource(first),
                 shown_as=UNEXPLAINED if first.name.startswith(UNEXPLAINED) else "",
                 exchanges=_recorded_collective(first),

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from emulator.costs.table import ARITHMETIC, Floats, Indices
+from emulator.costs.table import ARITHMETIC, Floats
 from emulator.trace.schema import Scale, Trace
 
+Loads = tuple[tuple[str, float], ...]
+"""The links that a transfer crosses, each with the share of it that the transfer takes when it runs alone."""
 
-class Exchange(NamedTuple):
+
+class Message(NamedTuple):
     """One kind and size of collective, at the trace's own batch and input."""
 
     op: str
     axis: str
     bytes: int
     scale: Scale
+    blocks: bool
 
 
 class Price(NamedTuple):
@@ -27,35 +32,28 @@ class Price(NamedTuple):
     slowdown: float
     phase: str
     resource: str
+    loads: Loads
 
 
-class Exchanges(NamedTuple):
-    distinct: tuple[Exchange, ...]
-    rows: Indices
-    kinds: Indices
-    """For each of the rows: its index in `distinct`."""
-    arithmetic: Indices
-    beside: Indices
-    """For each of the rows: the range of `arithmetic` that it runs beside."""
+class Messages(NamedTuple):
+    distinct: tuple[Message, ...]
+    sent: list[tuple[int, int, tuple[int, ...]]]
+    """For each collective: its row, its index in `distinct`, and the rows of the kernels that it runs beside."""
 
 
 @lru_cache(maxsize=1024)
-def exchanges_of(trace: Trace) -> Exchanges:
-    distinct: dict[Exchange, int] = {}
-    rows, kinds, beside = [], [], []
-    arithmetic: list[int] = []
-    for row, each in enumerate(trace.primitives):
-        if each.kind in ARITHMETIC:
-            arithmetic.append(row)
-        elif (sent := each.collective) and sent.axis:
-            rows.append(row)
-            kinds.append(
-                distinct.setdefault(Exchange(sent.op, sent.axis, sent.bytes, each.scale), len(distinct))
-            )
-            beside.append(sorted((len(arithmetic), len(arithmetic) + sent.beside)))
-    ranges = np.array(beside, np.intp).reshape(-1, 2).clip(0, len(arithmetic))
-    at, of, among = (np.array(each, np.intp) for each in (rows, kinds, arithmetic))
-    return Exchanges(tuple(distinct), at, of, among, ranges)
+def messages_of(trace: Trace) -> Messages:
+    distinct: dict[Message, int] = {}
+    found: list[tuple[int, int, list[int]]] = []
+    kernels: list[int] = []
+    for row, primitive in enumerate(trace.primitives):
+        if primitive.kind in ARITHMETIC:
+            kernels.append(row)
+        elif (sent := primitive.collective) and sent.axis:
+            message = Message(sent.op, sent.axis, sent.bytes, primitive.scale, not sent.beside)
+            ends = sorted((len(kernels), max(0, len(kernels) + sent.beside)))
+            found.append((row, distinct.setdefault(message, len(distinct)), ends))
+    return Messages(tuple(distinct), [(row, kind, tuple(kernels[a:b])) for row, kind, (a, b) in found])
 
 
 def copies_share(experts: int, places: int) -> float:
@@ -63,26 +61,25 @@ def copies_share(experts: int, places: int) -> float:
     return places * (1 - (1 - 1 / places) ** experts) / experts
 
 
-class Folded(NamedTuple):
-    host: Floats
-    device: Floats
-    traffic: dict[tuple[str, str], tuple[Floats, Floats]]
-    """By phase and resource, per row: the time that the stream loses to it, and how long it runs."""
+def folded(
+    trace: Trace, host: Floats, device: Floats, prices: Sequence[Price]
+) -> tuple[Floats, Floats, Floats]:
+    """Host and device time per row, with the collectives. Last, by price and row: the fields of `Folded`.
 
-
-def folded(trace: Trace, host: Floats, device: Floats, prices: Sequence[Price]) -> Folded:
-    """A collective that runs beside kernels costs what outlasts them, and what it slows them by."""
-    exchanges = exchanges_of(trace)
-    rows, kinds = exchanges.rows, exchanges.kinds
-    seconds, launching, slowdown = np.array([each[:3] for each in prices]).T[:, kinds]
-    done = np.append(0.0, device[exchanges.arithmetic].cumsum())
-    cover = done[exchanges.beside[:, 1]] - done[exchanges.beside[:, 0]]
-    lost = np.maximum(seconds - cover, seconds * slowdown)
-    host, device = host.copy(), device.copy()
-    host[rows], device[rows] = launching, lost
-    traffic: dict[tuple[str, str], tuple[Floats, Floats]] = {}
-    for index, price in enumerate(prices):
-        exposed, running = traffic.setdefault((price.phase, price.resource), (0 * device, 0 * device))
-        own = kinds == index
-        exposed[rows[own]], running[rows[own]] = lost[own], seconds[own]
-    return Folded(host, device, traffic)
+    One that runs beside kernels costs what outlasts them, or else what it slows them by. Those that run beside
+    the same kernels take turns on the links that they share.
+    """
+    host, device, traffic = host.copy(), device.copy(), np.zeros((len(prices), 3, len(host)))
+    taken: dict[tuple[tuple[int, ...], str], float] = defaultdict(float)
+    for row, kind, kernels in messages_of(trace).sent:
+        price, cover = prices[kind], sum(map(device.item, kernels))
+        for link, load in price.loads if kernels else ():
+            if before := taken[kernels, link]:
+                cover = min(
+                    cover, max(0.0, sum(map(device.item, kernels)) - before) + price.seconds * (1 - load)
+                )
+            taken[kernels, link] += price.seconds * load
+        lost = max(price.seconds - cover, price.seconds * price.slowdown)
+        host[row], device[row] = price.host_seconds, lost
+        traffic[kind, :, row] = lost, price.seconds, max(0.0, cover - price.seconds)
+    return host, device, traffic

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
+from itertools import groupby
+from typing import Literal, NamedTuple
 
-from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter, Trace
+from emulator.costs.rows import Rows
+from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter
 
 StoredAs = Dtype | Literal["own"]
 """A type for every tensor, or each one's own."""
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """One parameter or buffer."""
 
     name: str
@@ -26,6 +27,10 @@ class Weight:
     """The row of the primitive that completes its gradient; None if it gets none."""
     expert: bool = False
     unused: bool = False
+    needed: int = 0
+    """The first row that reads it."""
+    copy: int = 0
+    """Which of the blocks that bear its name it belongs to."""
 
     def bytes_as(self, dtype: StoredAs) -> float:
         return self.bytes if dtype == "own" else self.bytes * DTYPE_BYTES[dtype] / DTYPE_BYTES[self.dtype]
@@ -71,16 +76,18 @@ def total_bytes(weights: Iterable[Weight]) -> float:
 
 
 @lru_cache(maxsize=512)
-def weights_of(trace: Trace, parameter_ratio: float) -> Weights:
-    """In registration order; `parameter_ratio` scales the parameters' bytes."""
+def weights_of(rows: Rows, parameter_ratio: float) -> Weights:
+    """In registration order, with those of every copy of a block. `parameter_ratio` scales the parameters' bytes."""
+    trace, listed = rows.trace, list(enumerate(rows.trace.primitives))
     ready = {
         tensor: row
-        for row, each in enumerate(trace.primitives)
-        if each.kind == "accumulate"
-        for tensor in each.writes
+        for row, primitive in listed
+        if primitive.kind == "accumulate"
+        for tensor in primitive.writes
     }
+    needed = {tensor: row for row, primitive in reversed(listed) for tensor in primitive.reads}
 
-    def weight(parameter: Parameter, ratio: float) -> Weight:
+    def weight(parameter: Parameter, ratio: float, copy: int) -> Weight:
         tensor = trace.tensors[parameter.tensor]
         row = None if parameter.gradient is None else ready.get(parameter.gradient)
         return Weight(
@@ -88,14 +95,23 @@ def weights_of(trace: Trace, parameter_ratio: float) -> Weights:
             tensor.bytes * ratio,
             tensor.dtype,
             (*tensor.shape, 1)[0],
-            row,
+            None if row is None else rows.at(row, copy),
             parameter.expert,
             parameter.unused,
+            rows.at(needed.get(parameter.tensor, -1), copy),
+            copy,
         )
 
-    parameters = tuple(weight(each, parameter_ratio) for each in trace.parameters)
-    buffers = tuple(weight(each, 1.0) for each in trace.buffers)
-    return Weights.of(parameters, buffers)
+    def weights(parameters: tuple[Parameter, ...], ratio: float) -> tuple[Weight, ...]:
+        runs = [
+            (n, list(run))
+            for n, run in groupby(parameters, lambda parameter: trace.copies_of(parameter.name))
+        ]
+        return tuple(
+            weight(parameter, ratio, copy) for n, run in runs for copy in range(n) for parameter in run
+        )
+
+    return Weights.of(weights(trace.parameters, parameter_ratio), weights(trace.buffers, 1.0))
 
 
 def pack_overshooting(

@@ -10,13 +10,13 @@ import numpy as np
 from emulator.costs import roofline
 from emulator.costs.constants import Group
 from emulator.costs.host import host_seconds
-from emulator.costs.segments import Segment, cut_segments, even_segment
+from emulator.costs.rows import Rows, rows_of
+from emulator.costs.segments import Folded, Segment, cut_segments, even_segment
 from emulator.costs.software import CURRENT, Software
 from emulator.costs.split import Price, folded
 from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
 from emulator.costs.weights import Weights, weights_of
 from emulator.hardware.gpus import Gpu
-from emulator.trace.repeats import unrolled
 from emulator.trace.schema import FIXED, Role, Trace
 
 Passes = tuple[list[Segment], list[Segment]]
@@ -41,9 +41,12 @@ COPY_GRADIENT = GradientWork(launches=1.0, traffic=2.0)
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Build one with `workload_of`, so that equal workloads share their caches."""
+    """Build one with `workload_of`, so that equal workloads share their caches.
 
-    trace: Trace
+    `trace`, `table` and `sizes` have the listed rows. All else counts every copy of a repeated block.
+    """
+
+    rows: Rows
     gpu: Gpu
     input_ratio: float
     parameter_ratio: float
@@ -52,12 +55,16 @@ class Workload:
     software: Software = CURRENT
 
     @cached_property
+    def trace(self) -> Trace:
+        return self.rows.trace
+
+    @cached_property
     def table(self) -> Table:
         return table_of(self.trace)
 
     @cached_property
     def weights(self) -> Weights:
-        return weights_of(self.trace, self.parameter_ratio)
+        return weights_of(self.rows, self.parameter_ratio)
 
     @cached_property
     def phases(self) -> frozenset[str]:
@@ -82,7 +89,11 @@ class Workload:
         return moved_bytes / rate + kernels * self.device_constants["kernel_seconds"]
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
-        """Host and device seconds per primitive."""
+        """Host and device seconds for each row of the step."""
+        host, device = _listed_times(self, batch)
+        return host[self.rows.order], device[self.rows.order]
+
+    def listed_times(self, batch: float) -> tuple[Floats, Floats]:
         ratio, tf32 = batch / self.trace.batch, self.trace.precision in (None, "tf32")
         device = roofline.device_seconds(
             self.table, ratio, self.input_ratio, self.gpu, tf32, self.device_constants
@@ -94,7 +105,8 @@ class Workload:
         """Forward's host time with the GIL held, its host time without, and how often it lets go."""
         total, held = host_seconds(self.trace, self.software, self.host_constants)
         rows = ~self.table.backward & (held > 0) & (np.array(self.table.phases) == "forward")
-        return float(held[rows].sum()), float((total - held)[rows].sum()), int(rows.sum())
+        copies = self.rows.copies * rows
+        return float(held @ copies), float((total - held) @ copies), int(copies.sum())
 
     def segments(
         self,
@@ -119,7 +131,7 @@ class Workload:
     ) -> Passes:
         """The segments of forward with the loss, and those of backward.
 
-        `prices` are those of `exchanges_of(trace).distinct`. `defers` leaves the weight gradients out.
+        `prices` are those of `messages_of(trace).distinct`. `defers` leaves the weight gradients out.
         """
         return _passes(self, batch, after, gradients, prices, defers)
 
@@ -132,19 +144,13 @@ class Workload:
         moved /= self.device_constants.get("foreach_share", 1.0)
         return _even("optimizer", name, host, self.stream_seconds(moved, operators), operators)
 
-    @cached_property
-    def first_reads(self) -> dict[str, int]:
-        """The row that first touches each parameter."""
-        first = np.full(len(self.trace.tensors), self.table.rows - 1)
-        np.minimum.at(first, self.table.touch_tensor, self.table.touch_row)
-        return {each.name: int(first[each.tensor]) for each in self.trace.parameters}
-
     def weight_gradients(self, batch: float) -> tuple[Segment, float]:
         """The matmuls that a zero-bubble schedule puts off, and the bytes of activations that wait for them."""
         return _weight_gradients(self, batch)
 
 
 _even = lru_cache(maxsize=2048)(even_segment)
+_listed_times = lru_cache(maxsize=2048)(Workload.listed_times)
 
 
 @lru_cache(maxsize=2048)
@@ -158,12 +164,15 @@ def workload_of(
     software: Software = CURRENT,
 ) -> Workload:
     return Workload(
-        unrolled(trace), gpu, input_ratio, parameter_ratio, device_constants, host_constants, software
+        rows_of(trace), gpu, input_ratio, parameter_ratio, device_constants, host_constants, software
     )
 
 
-def _times(workload: Workload, batch: float, gradients: GradientWork) -> tuple[Floats, Floats]:
-    host, device = workload.times(batch)
+def _spread(
+    workload: Workload, host: Floats, device: Floats, gradients: GradientWork
+) -> tuple[Floats, Floats]:
+    """The listed rows' times over the whole step, with the work on its gradients."""
+    host, device = host[workload.rows.order], device[workload.rows.order]
     if gradients != KEEP_GRADIENT:
         rows, sizes = _gradient_rows(workload.weights)
         extra = workload.stream_seconds(0.0, gradients.launches) + sizes * workload.stream_seconds(
@@ -178,10 +187,10 @@ def _times(workload: Workload, batch: float, gradients: GradientWork) -> tuple[F
 def _segments(
     workload: Workload, batch: float, after: tuple[int, ...], gradients: GradientWork, plan_seconds: float
 ) -> tuple[Segment, ...]:
-    host, device = _times(workload, batch, gradients)
+    host, device = _listed_times(workload, batch)
     if plan_seconds:
         host = host + np.bincount(first_convolutions(workload.trace), minlength=len(host)) * plan_seconds
-    return cut_segments(workload.trace, host, device, after)
+    return cut_segments(workload.rows, *_spread(workload, host, device, gradients), after)
 
 
 @lru_cache(maxsize=2048)
@@ -193,19 +202,20 @@ def _passes(
     prices: tuple[Price, ...],
     defers: bool,
 ) -> Passes:
-    trace, (host, device) = workload.trace, _times(workload, batch, gradients)
+    trace, (host, device) = workload.trace, _listed_times(workload, batch)
     if defers:
         now = np.bincount(weight_gradient_rows(trace), minlength=len(host)) == 0
         host, device = host * now, device * now
-    host, device, traffic = folded(trace, host, device, prices) if prices else (host, device, {})
-    own = [
-        each for each in cut_segments(trace, host, device, after) if each.phase not in ("load", "optimizer")
-    ]
-    for each in own if traffic else ():
-        rows, whole = slice(each.first_row, each.last_row + 1), each.device_seconds or 1.0
-        each.traffic = tuple(
-            (key, float(lost[rows].sum()) / whole, float(runs[rows].sum()) / whole)
-            for key, (lost, runs) in traffic.items()
+    host, device, traffic = folded(trace, host, device, prices)
+    segments = cut_segments(workload.rows, *_spread(workload, host, device, gradients), after)
+    own = [segment for segment in segments if segment.phase not in ("load", "optimizer")]
+    for segment in own if prices else ():
+        listed = np.bincount(
+            workload.rows.order[segment.first_row : segment.last_row + 1], minlength=len(host)
+        )
+        shares = (traffic @ listed / (segment.device_seconds or 1.0)).tolist()
+        segment.folded = tuple(
+            Folded(price, *own) for price, own in zip(prices, shares, strict=True) if own[1]
         )
     first = next((index for index, each in enumerate(own) if each.phase == "backward"), len(own))
     return own[:first], own[first:]
@@ -254,7 +264,13 @@ def weight_gradient_rows(trace: Trace) -> Indices:
 @lru_cache(maxsize=512)
 def _weight_gradients(workload: Workload, batch: float) -> tuple[Segment, float]:
     trace, rows = workload.trace, weight_gradient_rows(workload.trace)
-    host, device = (float(each[rows].sum()) for each in workload.times(batch))
-    read = {i for row in rows for i in trace.primitives[row].reads if trace.tensors[i].scale != FIXED}
-    segment = even_segment("backward", "weight gradients", host, device, len(rows))
-    return segment, float(workload.sizes(batch)[2][list(read)].sum())
+    copies, sizes = workload.rows.copies[rows], workload.sizes(batch)[2]
+    host, device = (float(seconds[rows] @ copies) for seconds in _listed_times(workload, batch))
+    read = {
+        tensor: times
+        for row, times in zip(rows.tolist(), copies.tolist(), strict=True)
+        for tensor in trace.primitives[row].reads
+        if trace.tensors[tensor].scale != FIXED
+    }
+    segment = even_segment("backward", "weight gradients", host, device, int(copies.sum()))
+    return segment, float(sizes[list(read)] @ list(read.values()))

@@ -38,11 +38,17 @@ def model_size(setup: Setup) -> ModelSize:
     total = round(trace.parameter_count * ratio)
     trained = round(
         ratio
-        * sum(trace.tensors[each.tensor].elements for each in trace.parameters if each.gradient is not None)
+        * sum(
+            trace.tensors[each.tensor].elements * trace.copies_of(each.name)
+            for each in trace.parameters
+            if each.gradient is not None
+        )
     )
     # An attention kernel's result has, for each token, the attention's width.
     widths = [
-        trace.tensors[each.writes[0]].elements / (trace.batch * parse_input(trace.input).size)
+        trace.tensors[each.writes[0]].elements
+        * trace.copies_of(each.layer)
+        / (trace.batch * parse_input(trace.input).size)
         for each in trace.primitives
         if length and each.kind == "attention" and each.phase == "forward" and each.writes
     ]

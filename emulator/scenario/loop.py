@@ -12,7 +12,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.libraries import libraries_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
-from emulator.strategies.job import Batch, Degrees, Exchange, Habits, Job, Pipeline, Precision
+from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision, SendWait
 from emulator.strategies.registry import strategy_kind
 from emulator.trace.schema import DTYPE_BYTES
 
@@ -57,7 +57,7 @@ def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
     return bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) * width / tp
 
 
-def exchange_of(s: Scenario) -> Exchange:
+def exchange_of(s: Scenario) -> SendWait:
     """Megatron synchronises after each exchange (p2p_communication.py), but since 2023 not when it interleaves."""
     looped, megatron = s.pp_schedule in ("interleaved", "zero-bubble"), s.framework == "megatron"
     if looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0)):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable
 
 from emulator.costs.segments import Segment
-from emulator.sim.resources import Multiprocessors, Work
+from emulator.sim.resources import Burst, Claims, Multiprocessors, Work
 from emulator.sim.timeline import Launch, Span
 from emulator.sim.world import Mark, Process, Stream, Thread, World
 
@@ -18,7 +19,11 @@ _CLOSE = 1e-4
 class Device:
     """`factor` multiplies its kernels' times. A CPU is `synchronous`: the launching thread does the work itself."""
 
-    def __init__(self, world: World, name: str, factor: float = 1.0, synchronous: bool = False) -> None:
+    def __init__(
+        self, world: World, name: str, factor: float = 1.0, synchronous: bool = False, process: str = ""
+    ) -> None:
+        """The devices of one `process` share their links."""
+        self._process, self._bursts = process, dict[Segment, tuple[Claims, tuple[Burst, ...]]]()
         self.world, self.name, self.factor, self.synchronous = world, name, factor, synchronous
         self.exchange: tuple[float, str] | None = None
         """For recorded collectives on another link: the factor on their times, and the resource that they need."""
@@ -42,6 +47,17 @@ class Device:
         """All that has been queued, on any stream."""
         return tuple(span for stream in self.streams.values() for span in stream.mark)
 
+    def claims(self, loads: Iterable[tuple[str, float]]) -> Claims:
+        return tuple((self.world.links[link + self._process], load) for link, load in loads)
+
+    def _with_bursts(self, segment: Segment) -> tuple[Claims, tuple[Burst, ...]]:
+        """A segment loads its links only in bursts, so its own claims on them are of nothing."""
+        if segment not in self._bursts:
+            bursts = tuple(Burst(dict(self.claims(own.price.loads)), own) for own in segment.folded)
+            links = {link: 0.0 for burst in bursts for link in burst.loads}
+            self._bursts[segment] = (*self._computing, *links.items()), bursts
+        return self._bursts[segment]
+
     def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Span:
         return self.main.run(phase, "compute", name, seconds * self.factor, after, self._computing)
 
@@ -64,8 +80,9 @@ class Device:
             stream.wait(*self._marks(segment.waits))
         if seconds := segment.device_seconds * factor:
             after = (host if self.synchronous else before,)
-            work = stream.run(phase, needs, segment.name, seconds, after, self._computing)
-            work.launch, work.launcher = launch, host
+            claims, bursts = self._with_bursts(segment) if segment.folded else (self._computing, ())
+            work = stream.run(phase, needs, segment.name, seconds, after, claims)
+            work.launch, work.launcher, work.bursts = launch, host, bursts
             self._launched.append((work, segment.launches, seconds))
             self._launches += segment.launches
         self._after_row[segment.last_row] = stream.mark

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from emulator.common.errors import InputError
+from emulator.costs.rows import rows_of
 from emulator.costs.segments import cut_segments
 from emulator.costs.table import table_of
 from emulator.sim.device import Device
@@ -19,7 +20,9 @@ def replay(trace: Trace) -> Run:
         raise InputError("this trace holds no measured times. Record or import one to replay it.")
     recorded = as_recorded(trace)
     table = table_of(recorded)
-    segments = cut_segments(recorded, table.host_seconds, table.device_seconds * table.time_scale, ())
+    segments = cut_segments(
+        rows_of(recorded), table.host_seconds, table.device_seconds * table.time_scale, ()
+    )
     world = World()
     main = Thread(world, "main thread")
     device = Device(world, "GPU 0", synchronous=trace.gpu == "cpu")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import simpy
 
+from emulator.costs.segments import Folded
 from emulator.sim.timeline import Span
 
 
@@ -17,7 +19,15 @@ class Link:
         self.users: dict[Work, float] = {}
 
     def rate(self, work: Work) -> float:
-        return 1 / max(1.0, sum(self.users.values()))
+        """Where a segment's own collectives come and go, it is the mean over the time with and without them."""
+        total = sum(self.users.values())
+        rate = usual = 1 / max(1.0, total)
+        for user in self.users:
+            for burst in user.bursts:
+                if load := burst.loads.get(self):
+                    share = min(1.0, burst.folded.running * burst.crowding * user.present_rate())
+                    rate -= share * (usual - 1 / max(1.0, total + load))
+        return max(rate, 1 / (total + 1)) if rate < usual else usual
 
 
 class Multiprocessors(Link):
@@ -36,11 +46,24 @@ class Multiprocessors(Link):
 Claims = tuple[tuple[Link, float], ...]
 
 
+class Burst(NamedTuple):
+    """Collectives that are folded into a segment, and the links that they load while they run."""
+
+    loads: dict[Link, float]
+    folded: Folded
+
+    @property
+    def crowding(self) -> float:
+        """How many times as long they take beside the links' other users."""
+        return max([1.0, *(load + sum(link.users.values()) for link, load in self.loads.items())])
+
+
 class Work(Span):
     """A span that was put on a stream. Its start and end are not known until the clock reaches them."""
 
     __slots__ = (
         "after",
+        "bursts",
         "claims",
         "due",
         "left",
@@ -57,6 +80,7 @@ class Work(Span):
         self.seconds = self.left = seconds
         """At its full rate: since `start`, and still to do."""
         self.after, self.claims = after, claims
+        self.bursts: tuple[Burst, ...] = ()
         self.due = math.inf
         """When it will end, if no rate changes."""
         self.wakes = -math.inf
@@ -73,7 +97,7 @@ class Work(Span):
             resource.users[self] = load
         if shared:
             self._tell_others(now)
-            self.rate = self._rate()
+            self.rate = self.present_rate()
         self._plan(now)
         if self.started:
             self.started.succeed()
@@ -92,18 +116,32 @@ class Work(Span):
         if self.finished:
             self.finished.succeed()
 
-    def _rate(self) -> float:
+    def present_rate(self) -> float:
+        if self.bursts:
+            return 1 / self._stretch()
         rate = 1.0
         for resource, _ in self.claims:
             if len(resource.users) > 1:
                 rate = min(rate, resource.rate(self))
         return rate
 
+    def _stretch(self) -> float:
+        """A segment's kernels lose multiprocessors to other collectives, and its own collectives lose links."""
+        computing = 1 - sum(burst.folded.lost for burst in self.bursts)
+        stretch = 1 + computing * (1 / self.claims[0][0].rate(self) - 1)
+        for burst in self.bursts:
+            if (longer := (burst.crowding - 1) * burst.folded.running - burst.folded.spare) > 0:
+                stretch += longer
+                self.slowed_by = next(
+                    user for link in burst.loads for user, load in link.users.items() if load
+                )
+        return stretch
+
     def _tell_others(self, now: float) -> None:
         """Gives those that share a resource with it their new rates."""
         others = [each for resource, _ in self.claims for each in resource.users if each is not self]
         for each in others:
-            if (rate := each._rate()) != each.rate:
+            if (rate := each.present_rate()) != each.rate:
                 each._advance(now)
                 each.rate = rate
                 each._plan(now)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import simpy
 
-from emulator.costs.segments import Segment, Traffic
+from emulator.costs.segments import Folded, Segment
 from emulator.costs.table import Floats
 
 K = TypeVar("K")
@@ -63,9 +63,9 @@ class Span:
     """On a pass's launches, for timelines: the action's kind, micro-batch and stage among its rank's."""
 
     @property
-    def traffic(self) -> Traffic:
+    def folded(self) -> tuple[Folded, ...]:
         """The collectives that are folded into it."""
-        return self.launch.segment.traffic if self.launch and self.launcher else ()
+        return self.launch.segment.folded if self.launch and self.launcher else ()
 
     def pieces(self) -> Iterator[tuple[str, str, float, float]]:
         """Name, layer, start and end of each primitive in it, or else of the span itself."""
@@ -133,8 +133,8 @@ class Run:
                     (now - start) * span.slowed_seconds / (span.end - span.start) if span.slowed_by else 0.0
                 )
                 own = rest = now - start - lost
-                for key, share, _ in span.traffic:
-                    shares[key] += own * share
+                for price, share, _, _ in span.folded:
+                    shares[price.phase, price.resource] += own * share
                     rest -= own * share
                 shares[span.phase, span.resource] += rest
                 if span.slowed_by:
@@ -158,8 +158,8 @@ class Run:
                 busy[span.phase] += span.end - max(span.start, until)
                 covered[span.phase] = span.end
             if span.launcher:
-                for (phase, _), _, share in span.traffic:
-                    folded[span.track, phase] += share * (span.end - span.start)
+                for price, _, share, _ in span.folded:
+                    folded[span.track, price.phase] += share * (span.end - span.start)
         for (_, phase), seconds in folded.items():
             busy[phase] = max(busy[phase], seconds)
         return busy

@@ -181,7 +181,7 @@ class _Replicated(_OneGpu):
             ledger.allocate("weights", weights.parameter_bytes + weights.buffer_bytes)
         for size, tensors in self.broadcasts:
             self.send_group("replicate", "broadcast", size, tensors)
-        modules = len(self.workload.trace.modules) or len(weights.parameters)
+        modules = self.workload.rows.modules or len(weights.parameters)
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
         seconds = modules * c["walk_seconds"] + len(self.chunks) * per_replica
@@ -222,7 +222,7 @@ class _Replicated(_OneGpu):
 
     def reduce(self, action: Action) -> Process:
         """Broadcast.backward needs every gradient of every replica, so it never overlaps backward."""
-        weights, hooks = self.workload.weights, self.stages[0].hooks[0]
+        weights, hooks = self.workload.weights, self.hooks[0][0]
         for size, tensors in self.reduces:
             self.send_group("reduce", "reduce", size, tensors)
         self.ledger.allocate(

@@ -15,8 +15,8 @@ from emulator.costs.workload import COPY_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Stage
 from emulator.strategies.schedules import Action
+from emulator.strategies.stage import Stage
 from emulator.trace.schema import DTYPE_BYTES, Optimizer
 
 FIRST_BUCKET_BYTES = MIB
@@ -150,7 +150,7 @@ class Reducer(DistributedHooks):
             yield from self.replicas.run("forward", "broadcast", size)
             yield from self.copy_out("forward", "buffers", size, tensors)
         if self.options.find_unused:
-            seconds = self.workload.table.rows * self.rank.launches("graph_walk")
+            seconds = len(self.workload.rows.order) * self.rank.launches("graph_walk")
             yield self.rank.main.spend("forward", "find unused", seconds)
 
     def allreduce(self, bucket: Bucket, action: Action) -> Process:

@@ -7,22 +7,23 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Literal
 
+from emulator.costs.rows import Rows
 from emulator.costs.table import kernel_of
 from emulator.costs.weights import Weights
 from emulator.hardware.mesh import Placement
 from emulator.sim.world import Mark, Process
-from emulator.strategies.hooks import Hooks
-from emulator.strategies.job import Backend, Strategy
-from emulator.strategies.loop import Rank, Stage
+from emulator.strategies.hooks import Hooked, Hooks
+from emulator.strategies.job import Backend
+from emulator.strategies.process import Calls
 from emulator.strategies.schedules import Action
-from emulator.trace.schema import Trace
+from emulator.strategies.stage import Stage
 
 Sharding = Literal["full", "hybrid"]
 _FLOAT = 4
 
 
 @dataclass(frozen=True)
-class Distributed(Strategy):
+class Distributed(Hooked):
     overlap: bool = True
     sync_batchnorm: bool = False
     backend: Backend = "nccl"
@@ -32,7 +33,7 @@ class ProcessGroup:
     """Its collectives run one after another, on a stream of their own."""
 
     def __init__(
-        self, rank: Rank, placement: Placement, options: Distributed, name: str = "collectives"
+        self, rank: Calls, placement: Placement, options: Distributed, name: str = "collectives"
     ) -> None:
         self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
 
@@ -55,10 +56,10 @@ class ProcessGroup:
 
 
 @lru_cache(maxsize=256)
-def _batch_norm_exchanges(trace: Trace) -> dict[int, tuple[str, int]]:
+def _batch_norm_exchanges(rows: Rows) -> dict[int, tuple[str, int]]:
     """By row: its phase, and what SyncBatchNorm sends per rank (modules/_functions.py), for C channels."""
-    exchanges = {}
-    for row, each in enumerate(trace.primitives):
+    exchanges, trace = {}, rows.trace
+    for row, each in enumerate(rows.primitives):
         shapes = [trace.tensors[tensor].shape for tensor in each.reads]
         if kernel_of(each) == "batch_norm" and shapes:
             channels = next((shape[0] for shape in shapes if len(shape) == 1), (*shapes[0], 1, 1)[1])
@@ -84,7 +85,7 @@ class DistributedHooks(Hooks):
         self.copy_group = ProcessGroup(self.rank, copies, options, "between replicas")
         """Where shards are replicated: the ranks that hold the same one."""
         if options.sync_batchnorm and not weights.expert:
-            for row, exchange in _batch_norm_exchanges(self.workload.trace).items():
+            for row, exchange in _batch_norm_exchanges(self.workload.rows).items():
                 stage.after[row].append(partial(self.sync_batchnorm, *exchange))
 
     def sync_batchnorm(self, phase: str, size: int, action: Action) -> Process:

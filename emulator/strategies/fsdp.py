@@ -12,9 +12,9 @@ from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
-from emulator.strategies.loop import Stage
 from emulator.strategies.schedules import Action
 from emulator.strategies.shard_units import Unit, shard_units
+from emulator.strategies.stage import Stage
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import Optimizer
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from emulator.costs.host import step_counts, step_seconds
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.weights import StoredAs, Weights
 from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Process
+from emulator.strategies.job import Strategy
 from emulator.strategies.schedules import Action
+from emulator.strategies.stage import Stage
 from emulator.trace.schema import Optimizer
 
-if TYPE_CHECKING:
-    from emulator.strategies.loop import Stage
+
+@dataclass(frozen=True)
+class Hooked(Strategy):
+    """A strategy that hooks into the loop."""
+
+    def hooks(self, stage: Stage, weights: Weights) -> Hooks:
+        """Sets its hooks on a stage, for one group of that stage's weights."""
+        return Hooks(stage, weights)
 
 
 class Hooks:

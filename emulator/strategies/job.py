@@ -5,24 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from emulator.costs.loader import Loader
-from emulator.costs.weights import StoredAs, Weights
+from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.hardware.mesh import Mesh
 from emulator.strategies.schedules import Schedule
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
-if TYPE_CHECKING:
-    from emulator.strategies.hooks import Hooks
-    from emulator.strategies.loop import Rank, Stage
-    from emulator.strategies.process import Host
-
 S = TypeVar("S", bound="Strategy")
 Backend = Literal["nccl", "gloo"]
-Exchange = Literal["overlapped", "blocking", "synchronized"]
+SendWait = Literal["overlapped", "blocking", "synchronized"]
 Offload = Literal["none", "optimizer", "all"]
 
 
@@ -106,14 +101,6 @@ class Strategy:
         """What runs on one GPU: the bare model, as a baseline measures it."""
         return Strategy()
 
-    def hooks(self, stage: Stage, weights: Weights) -> Hooks | None:
-        """Sets its hooks on a stage of the loop, for one group of its weights. None leaves the loop's own."""
-        return None
-
-    def program(self, job: Job, host: Host) -> Rank | None:
-        """A program of its own, in place of the loop."""
-        return None
-
     def cautions(self, job: Job) -> Iterator[str]:
         """Warnings about a job on several GPUs."""
         yield from ()
@@ -141,7 +128,7 @@ class Pipeline:
     """In the model's order; rank r holds every `ranks`-th from the r-th. Empty without a pipeline."""
     ranks: int = 1
     schedule: Schedule = "1f1b"
-    exchange: Exchange = "blocking"
+    send_wait: SendWait = "blocking"
     """What waits for a send: nothing, the stream, or the host too."""
     tied_bytes: float = 0.0
     """The gradient of an embedding that the first and the last stage both hold."""

@@ -7,13 +7,13 @@ from functools import lru_cache, partial
 from typing import ClassVar
 
 from emulator.costs.weights import Weights, pack_overshooting
-from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork, Workload
+from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Strategy
-from emulator.strategies.loop import Stage
 from emulator.strategies.schedules import Action
+from emulator.strategies.stage import Stage
 from emulator.trace.schema import DTYPE_BYTES, Optimizer
 
 _BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
@@ -60,17 +60,16 @@ class _Bucket:
 
 
 @lru_cache(maxsize=1024)
-def _buckets(workload: Workload, weights: Weights, elements: float) -> tuple[_Bucket, ...]:
+def _buckets(weights: Weights, elements: float) -> tuple[_Bucket, ...]:
     """In the order in which they fill."""
     arriving = sorted(weights.trained, key=lambda each: each.ready or 0)
     groups = pack_overshooting(arriving, elements * DTYPE_BYTES[arriving[0].dtype]) if arriving else []
-    first_rows = workload.first_reads
     return tuple(
         _Bucket(
             sum(each.bytes_as("int8") for each in group),
             sum(each.bytes for each in group),
             group[-1].ready or 0,
-            min(first_rows.get(each.name, 0) for each in group),
+            min(each.needed for each in group),
         )
         for group in groups
     )
@@ -88,7 +87,7 @@ class GradientBuffer(DistributedHooks):
         # Later pipeline ranks finish early, so they send each stage's gradients in one piece.
         small = options.overlap and not self.rank.host.index
         size = max(_BUCKET_ELEMENTS, _PER_RANK * ranks) if small else float("inf")
-        self.buckets = _buckets(self.workload, weights, size) if self.replicas.placement.ranks > 1 else ()
+        self.buckets = _buckets(weights, size) if self.replicas.placement.ranks > 1 else ()
         self.sent, self.gathers = 0, dict[_Bucket, Mark]()
         for bucket in self.buckets if options.overlap else ():
             stage.after_last[bucket.ready].append(partial(self.send, bucket))

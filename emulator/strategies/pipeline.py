@@ -33,9 +33,7 @@ class PipelineRank(Rank):
             ).seconds
             self.size /= mesh.tensor
         self.sends = {
-            kind: self.machine.traffic(
-                "send", self.size, mesh.between_stages(index, (index + step) % pipeline.ranks)
-            )
+            kind: self.traffic("send", self.size, mesh.between_stages(index, (index + step) % pipeline.ranks))
             for kind, step in (("forward", 1), ("backward", -1))
         }
 
@@ -48,7 +46,7 @@ class PipelineRank(Rank):
             yield from self.wait_for(arriving)
         yield from super().act(action._replace(loads=not stage))
         if stage + step in others:
-            leaving, traffic = (
+            leaving, (traffic, loads) = (
                 self.mailbox[action.kind, stage + step, action.micro_batch],
                 self.sends[action.kind],
             )
@@ -60,14 +58,14 @@ class PipelineRank(Rank):
                 leaving,
                 traffic.seconds + self.gather_seconds,
                 (self.main.last, *self.device.main.mark),
-                self.claims(traffic)[:-1],
+                self.device.claims(loads),
             )
-            if self.pipeline.exchange != "overlapped":
+            if self.pipeline.send_wait != "overlapped":
                 yield from self.wait_for(leaving)
 
     def wait_for(self, transfer: Span) -> Process:
         self.device.main.wait(transfer)
-        if self.pipeline.exchange == "synchronized" or self.device.synchronous:
+        if self.pipeline.send_wait == "synchronized" or self.device.synchronous:
             yield from self.main.wait(transfer)
 
     def idle_seconds(self, own_end: Mark, all_end: float) -> float:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 
+import simpy
+
+from emulator.costs.split import Loads
 from emulator.hardware.interconnect import Interconnect
 from emulator.hardware.machine import Machine, Traffic
 from emulator.hardware.mesh import Placement
+from emulator.hardware.names import bus_factor
 from emulator.sim.device import Device, IdleDevice
 from emulator.sim.ledger import Account, Ledger
 from emulator.sim.resources import Claims
 from emulator.sim.timeline import Span
 from emulator.sim.world import IdleThread, Mark, Process, Stream, Thread, World
 from emulator.strategies.job import Job
+
+TO_HOST = "to host"
 
 
 def expected_maximum(count: int) -> float:
@@ -40,14 +47,13 @@ class Host:
         self.devices: list[Device] = []
         self.ledgers: list[Ledger] = []
         self._queues: dict[str, Stream] = {}
-        self.node_link, self.adapters = world.links[f"node{name}"], world.links[f"adapters{name}"]
 
     def use(self, job: Job, count: int, slowest: int) -> list[Device]:
         """The first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
         machine = job.machine
         for index in range(len(self.devices), count):
             self.devices.append(
-                self._device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu)
+                self._device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu, self.name)
             )
             self.ledgers.append(self._ledger())
         self.main.factor = machine.host_factor
@@ -91,8 +97,11 @@ class Calls:
     def synchronize(self) -> Process:
         yield from self.main.wait(*(span for device in self.devices for span in device.mark))
 
+    def end_phase(self) -> Iterable[simpy.Event]:
+        return self.synchronize() if self.job.habits.sync == "phase" else ()
+
     def links(self, route: tuple[str, ...]) -> Claims:
-        return tuple((self.world.links[f"{each}{self.host.name}"], 1.0) for each in route)
+        return self.device.claims((link, 1.0) for link in route)
 
     def upload(self, phase: str, device: int, size: float, pinned: bool) -> Process:
         """A pinned copy runs on a side stream. A pageable one queues behind the GPU's work and blocks."""
@@ -117,30 +126,34 @@ class Calls:
             return
         self.main.book(phase, f"launch {op}", self.launches("collective"))
         if (key := (phase, op, size, group)) not in self._priced:
-            traffic = self.machine.traffic(op, size, group)
+            traffic, loads = self.traffic(op, size, group)
             seconds = traffic.seconds * dict(self.machine.recorded.traffic).get(phase, 1.0)
-            self._priced[key] = traffic.resource, seconds, self.claims(traffic)
+            claims = (*self.device.claims(loads), (self.device.multiprocessors, traffic.slowdown))
+            self._priced[key] = traffic.resource, seconds, claims
         resource, seconds, claims = self._priced[key]
         queue.run(
             phase, resource, op, seconds, (self.main.last, *(after or self.device.main.mark)), claims, size
         )
 
-    def claims(self, traffic: Traffic) -> Claims:
-        """The links that it loads, and last the GPU's compute."""
-        link, compute = (
-            (self.host.node_link, traffic.link_load),
-            (self.device.multiprocessors, traffic.slowdown),
-        )
-        if not traffic.network_load:
-            return link, compute
-        adapters = self.host.adapters, traffic.network_load
-        return (link, adapters, compute) if traffic.link_load else (adapters, compute)
+    def traffic(self, op: str, size: float, group: Placement) -> tuple[Traffic, Loads]:
+        """A collective, and the links that it loads. The GPU's PCIe lanes count where offloading uses them too."""
+        machine, traffic = self.machine, self.machine.traffic(op, size, group)
+        loads = {"node": traffic.link_load, "adapters": traffic.network_load}
+        if self.job.habits.offload != "none" and traffic.seconds:
+            peer = machine.interconnect.peer_copy(0, machine.node_gpus - 1, size)
+            share = 1.0 if any("PCIe" in link for link in peer.route) else (group.nodes > 1) / group.largest
+            copy = machine.interconnect.host_copy(0, size * bus_factor(op, group.ranks), True)
+            loads |= dict.fromkeys((*copy.route, TO_HOST), min(1.0, share * copy.seconds / traffic.seconds))
+        return traffic, tuple((link, load) for link, load in loads.items() if load)
 
     def over_pcie(self, phase: str, name: str, size: float, *after: Span) -> Span:
-        """A pinned copy of offloaded state, on a side stream. Each direction has a lane of its own."""
-        seconds = self.machine.interconnect.host_copy(0, size, True).seconds * self._uplink_factor()
-        after = (self.main.last, *after)
-        return self.host.queue(name).run(phase, "link", name, seconds, after, (), size)
+        """A pinned copy of offloaded state, on a side stream. Each direction has lanes of its own."""
+        copy = self.machine.interconnect.host_copy(0, size, True)
+        seconds, claims = (
+            copy.seconds * self._uplink_factor(),
+            self.links((name,) if name == TO_HOST else copy.route),
+        )
+        return self.host.queue(name).run(phase, "link", name, seconds, (self.main.last, *after), claims, size)
 
     def _uplink_factor(self) -> float:
         """The other ranks behind this one's PCIe switch copy at the same moment."""

@@ -19,6 +19,7 @@ class Unit:
     """A wrapped module, with the first and last rows of its forward and of its backward."""
 
     path: str
+    copy: int
     weights: tuple[Weight, ...]
     ranks: int
     forward: tuple[int, int]
@@ -81,20 +82,32 @@ def shard_units(workload: Workload, own: Weights, paths: tuple[str, ...] | None,
     # The root's backward starts once the loss's is over, though autograd seeds the gradient before that.
     loss_ends = max(rows["", "loss"], default=-1)
     rows["", "backward"] = [row for row in rows["", "backward"] if row > loss_ends]
-    held: dict[str, list[Weight]] = {"": []}
+    held: dict[tuple[str, int], list[Weight]] = {("", 0): []}
+    owners: dict[str, str] = {}
     for weight in own.parameters:
-        # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
-        owner = next((path for path in lineage(weight.name) if rows.get((path, "forward"))), "")
-        held.setdefault(owner, []).append(weight)
-        for path in lineage(owner) if weight.ready is not None else ():
-            rows[path, "backward"].append(weight.ready or 0)
+        if weight.name not in owners:
+            # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
+            owners[weight.name] = next(
+                (path for path in lineage(weight.name) if rows.get((path, "forward"))), ""
+            )
+            for path in lineage(owners[weight.name]) if weight.ready is not None else ():
+                rows[path, "backward"].append(workload.rows.order.item(weight.ready or 0))
+        owner = owners[weight.name]
+        held.setdefault((owner, weight.copy if trace.copies_of(owner) > 1 else 0), []).append(weight)
+    ends = {key: (min(listed), max(listed)) for key, listed in rows.items() if listed}
 
-    def unit(path: str, weights: list[Weight]) -> Unit:
-        forward, backward = rows[path, "forward"] or [0], rows[path, "backward"]
-        span = (min(backward), max(backward)) if backward else None
-        return Unit(path, tuple(weights), ranks, (forward[0], forward[-1]), span)
+    def span(path: str, copy: int, phase: str) -> tuple[int, int] | None:
+        if (path, phase) not in ends:
+            return None
+        first, last = ends[path, phase]
+        if trace.copies_of(path) == 1:
+            return workload.rows.extent(first, last)
+        return workload.rows.at(first, copy), workload.rows.at(last, copy)
 
-    root, *wrapped = (unit(path, weights) for path, weights in held.items())
+    root, *wrapped = (
+        Unit(*key, tuple(weights), ranks, span(*key, "forward") or (0, 0), span(*key, "backward"))
+        for key, weights in held.items()
+    )
     wrapped.sort(key=lambda each: (each.forward[0], len(each.path)))
     ended = [*sorted(wrapped, key=lambda each: (each.forward[1], -len(each.path))), root]
     last_row = root.backward[1] if root.backward else -1

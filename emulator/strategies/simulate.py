@@ -12,6 +12,7 @@ from emulator.sim.ledger import Memory
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
+from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.job import Job
 from emulator.strategies.loop import LOSS_CHECK, Rank
 from emulator.strategies.pipeline import Pipelined
@@ -36,7 +37,7 @@ def _as_run(job: Job) -> Job:
 def rank_of(job: Job, host: Host) -> Rank:
     """The process of a job without a pipeline."""
     job = _as_run(job)
-    return job.strategy.program(job, host) or Rank(job, host)
+    return job.strategy.program(job, host) if isinstance(job.strategy, DataParallel) else Rank(job, host)
 
 
 def _actions(job: Job, rank: int = 0) -> tuple[Action, ...]:

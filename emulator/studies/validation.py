@@ -70,7 +70,7 @@ def _own_share_seconds(job: Job) -> float:
     """The kernels of a split model's average rank, in one step."""
     stages = job.pipeline.stages or (job.workload,)
     seconds = {
-        each: each.times(job.batch.size)[1][each.table.kernel != KERNEL["collective"]].sum()
+        each: each.times(job.batch.size)[1][each.table.kernel[each.rows.order] != KERNEL["collective"]].sum()
         for each in set(stages)
     }
     return float(sum(map(seconds.__getitem__, stages))) * job.batch.accumulation / job.pipeline.ranks

@@ -54,7 +54,7 @@ def regrouped(trace: Trace, groups: Mapping[str, Sequence[int]]) -> Trace:
 
 def _regrouped(trace: Trace, block: str, counts: Sequence[int]) -> Trace:
     paths, moved = _numbering(trace, block, counts)
-    spans = _spans(trace, block)
+    spans = spans_of(trace, block)
     wiring = _Wiring(trace, block, spans, len(counts))
 
     def listed(
@@ -116,7 +116,7 @@ def _numbering(trace: Trace, block: str, counts: Sequence[int]) -> tuple[list[st
     return paths, moved
 
 
-def _spans(trace: Trace, block: str) -> list[range]:
+def spans_of(trace: Trace, block: str) -> list[range]:
     """The block's rows in forward, and those in backward if it has any."""
     own = {layer for layer in {primitive.layer for primitive in trace.primitives} if _under(layer, block)}
     rows: dict[bool, list[int]] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from emulator.costs.lifetimes import footprint_of
-from emulator.costs.split import Price, exchanges_of, folded
+from emulator.costs.split import Price, folded, messages_of
 from emulator.costs.table import Floats, Indices
 from emulator.costs.weights import StoredAs, Weight
 from emulator.costs.workload import KEEP_GRADIENT, Workload, weight_gradient_rows
@@ -70,7 +70,7 @@ def _regions(trace: Trace) -> tuple[Indices, int, int]:
 def _times(job: Job, size: int, factor: float) -> tuple[Floats, Floats]:
     """Per row, with the collectives inside the layers. `factor` is what device times will be multiplied by."""
     workload, prices = job.workload, []
-    for each in exchanges_of(workload.trace).distinct:
+    for each in messages_of(workload.trace).distinct:
         expert = each.axis == "expert"
         group = (
             job.machine.nodes.place(job.degrees.expert)
@@ -78,7 +78,7 @@ def _times(job: Job, size: int, factor: float) -> tuple[Floats, Floats]:
             else job.mesh.placement(cast(Axis, each.axis))
         )
         traffic = job.machine.traffic(each.op, each.bytes * size ** each.scale[0], group)
-        prices.append(Price(traffic.seconds / factor, 0.0, traffic.slowdown, "", ""))
+        prices.append(Price(traffic.seconds / factor, 0.0, traffic.slowdown, "", "", ()))
     host, device = _own_times(workload, size)
     return folded(workload.trace, host, device, prices)[:2] if prices else (host, device)
 

@@ -1,0 +1,77 @@
+"""The rows of a step in the order in which they run, over a trace that lists a repeated block's only once."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from emulator.costs.kernels import Indices
+from emulator.trace.repeats import regrouped, spans_of, unrolled
+from emulator.trace.schema import Primitive, Trace, repeats_of
+
+
+class Block(NamedTuple):
+    """The like blocks between the first and the last of a run."""
+
+    path: str
+    copies: int
+    passes: tuple[range, ...]
+    """Its listed rows in forward, and those in backward if it has any."""
+
+
+class Rows:
+    """Costs are worked out for the *listed* rows of `trace`, and `order` spreads them over the whole step.
+
+    The first and the last block of each run are listed alone, since they meet what lies outside it.
+    """
+
+    def __init__(self, given: Trace) -> None:
+        repeats = repeats_of(given)
+        nested = any(given.copies_of(path) != times for path, times in repeats.items())
+        if nested or (repeats and any(primitive.waits for primitive in given.primitives)):
+            self.trace = unrolled(given)
+        else:
+            self.trace = regrouped(
+                given, {path: (1, n - 2, 1) if n > 2 else (1, 1) for path, n in repeats.items()}
+            )
+        self.blocks = [
+            Block(path, copies, tuple(spans_of(self.trace, path)))
+            for path, copies in repeats_of(self.trace).items()
+        ]
+        listed = np.arange(len(self.trace.primitives))
+        self.copies, self.runs = np.ones_like(listed), np.zeros_like(listed)
+        """For each listed row: how often it runs, and the number from 1 of the run of blocks that it is in."""
+        self._start, self._stride = listed.copy(), np.zeros_like(listed)
+        pieces, done = [], 0
+        spans = [(span, number) for number, block in enumerate(self.blocks) for span in block.passes]
+        for span, number in sorted(spans, key=lambda pair: pair[0].start):
+            own, copies, size = slice(span.start, span.stop), self.blocks[number].copies, len(span)
+            pieces += [listed[done : span.start], np.tile(listed[own], copies)]
+            backward, done = self.trace.primitives[span.start].phase == "backward", span.stop
+            self.copies[own], self._stride[own] = copies, -size if backward else size
+            self.runs[span.start - size : span.stop + size] = number + 1
+            self._start[span.start if backward else span.stop :] += (copies - 1) * size
+        self.order: Indices = np.concatenate([*pieces, listed[done:]])
+
+    def at(self, listed: int, copy: int = 0) -> int:
+        """The row of the step at which a listed row runs in one copy of its block."""
+        return int(self._start.item(listed) + copy * self._stride.item(listed))
+
+    def extent(self, first: int, last: int) -> tuple[int, int]:
+        """The rows of the step from where one listed row first runs to where another last does."""
+        ends = [self.at(row, copy) for row in (first, last) for copy in (0, self.copies.item(row) - 1)]
+        return min(ends), max(ends)
+
+    @cached_property
+    def modules(self) -> int:
+        return sum(self.trace.copies_of(module.path) for module in self.trace.modules)
+
+    @cached_property
+    def primitives(self) -> list[Primitive]:
+        """One for each row of the step. The copies of a block all bear its name."""
+        return list(map(self.trace.primitives.__getitem__, self.order.tolist()))
+
+
+rows_of = lru_cache(maxsize=512)(Rows)

@@ -1,0 +1,98 @@
+"""The layers that a rank holds, and the hooks that run before and after given rows of their step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from emulator.costs.segments import Segment
+from emulator.costs.split import Message, Price, copies_share, messages_of
+from emulator.costs.workload import GradientWork, Workload
+from emulator.hardware.mesh import Axis
+from emulator.sim.ledger import MicroBatch
+from emulator.sim.world import Process
+from emulator.strategies.process import Calls
+from emulator.strategies.schedules import Action
+
+Hook = Callable[[Action], Process]
+_Play = tuple[Sequence[Hook], Segment, Sequence[Hook]]
+
+
+def prices_of(calls: Calls, workload: Workload) -> tuple[Price, ...]:
+    """What each kind of collective inside the layers costs on this machine."""
+    job = calls.job
+
+    def price(message: Message) -> Price:
+        per_batch, per_input = message.scale
+        size = (
+            message.bytes
+            * (job.batch.size / workload.trace.batch) ** per_batch
+            * workload.input_ratio**per_input
+        )
+        if message.axis == "expert":
+            group = job.machine.nodes.place(job.degrees.expert)
+            size *= copies_share(job.habits.experts_per_copy, group.nodes if group.nodes > 1 else group.ranks)
+        else:
+            group = job.mesh.placement(cast(Axis, message.axis))
+        traffic, loads = calls.traffic(message.op, size, group)
+        seconds = traffic.seconds / calls.device.factor  # which the device will multiply it by
+        phase = f"{message.axis}-parallel"
+        return Price(seconds, calls.launches("collective"), traffic.slowdown, phase, traffic.resource, loads)
+
+    return tuple(map(price, messages_of(workload.trace).distinct))
+
+
+class Stage:
+    def __init__(self, rank: Calls, workload: Workload) -> None:
+        self.rank, self.workload = rank, workload
+        self.before: dict[int, list[Hook]] = defaultdict(list)
+        self.after: dict[int, list[Hook]] = defaultdict(list)
+        self.before_first: dict[int, list[Hook]] = defaultdict(list)
+        """These run only in the step's first forward."""
+        self.after_last: dict[int, list[Hook]] = defaultdict(list)
+        """These run only in the backward that reduces."""
+        self.tensors: dict[int, MicroBatch] = {}
+        """Those of each micro-batch whose backward is still to come."""
+        self.defers = rank.job.pipeline.schedule == "zero-bubble"
+        self._prices = prices_of(rank, workload)
+        self._plays: dict[tuple[bool, bool, GradientWork], list[_Play]] = {}
+
+    def _hooked(self, backward: bool, once: bool, work: GradientWork) -> list[_Play]:
+        """A pass's segments, cut only where it has hooks, each with those that come before and after it."""
+        before = _joined(self.before, self.before_first) if once and not backward else self.before
+        after = _joined(self.after, self.after_last) if once and backward else self.after
+        cuts = (*[row - 1 for row in before], *after)
+        passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices, self.defers)
+        return [
+            (before.get(segment.first_row, ()), segment, after.get(segment.last_row, ()))
+            for segment in passes[backward]
+        ]
+
+    def play(self, action: Action, work: GradientWork) -> Process:
+        """One forward or backward pass, with `work` done to each gradient."""
+        rank, tensors, phase = self.rank, self.tensors[action.micro_batch], None
+        backward, label = action.kind == "backward", (action.kind, action.micro_batch, action.stage)
+        key = backward, action.reduces if backward else not action.micro_batch, work
+        if key not in self._plays:
+            self._plays[key] = self._hooked(*key)
+        for before, segment, after in self._plays[key]:
+            for hook in before:
+                yield from hook(action)
+            if segment.phase != phase:
+                phase = segment.phase
+                yield from rank.end_phase()
+            rank.ledger.follow(tensors, segment)
+            yield from rank.device.play(rank.main, segment, label)
+            for hook in after:
+                yield from hook(action)
+
+    def play_recorded(self, phase: str, share: float = 1.0) -> Process:
+        """What the trace itself recorded for the input copy or the optimizer."""
+        for segment in self.workload.segments(self.rank.job.device_batch):
+            if segment.phase == phase:
+                yield from self.rank.device.play(self.rank.main, segment, share=share)
+
+
+def _joined(always: dict[int, list[Hook]], once: dict[int, list[Hook]]) -> dict[int, list[Hook]]:
+    return always | {row: always.get(row, []) + hooks for row, hooks in once.items()}
