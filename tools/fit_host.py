@@ -38,7 +38,7 @@ _LAUNCH_BOUND = 0.85
 _SPEED_SPREAD = 0.2
 _WEIGHT = 30.0
 """One model's weight against the priors, in each phase: three independent times that are 10% off."""
-_STEP, _ROUNDS = 0.02, 5
+_STEP, _ROUNDS = 0.02, 10
 _CAUGHT_UP_SECONDS = 1.5e-3
 _LARGE_BYTES = 3e9
 """An optimizer cuts larger weights into so many kernels that it may fill the queue itself."""

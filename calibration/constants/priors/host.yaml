@@ -1,27 +1,27 @@
 # Launching operators on one device. Written by hand.
 # `value` is the prior of a constant that has a `range`: `make fit` starts there, and writes ../fitted/.
-# tools/fit_host.py fits those whose source is a table in calibration/gpu/. Their priors are half the times that
-# torch.profiler showed for the same operators, since profiling about doubles them.
+# tools/fit_host.py fits those whose source is a table in calibration/gpu/. Operators' priors are 0.7 times what
+# torch.profiler showed for them, which is the ratio of ResNet-50's plain forward to its profiled one.
 launch_seconds:
   value: 9.5e-06
   unit: s
   meaning: host time of one small element-wise operator, as `make calibrate` measures it; the unit `launches`
   source: 8.9 and 10.7 us on two of the four hosts of calibration/gpu/, whose usual speed is the default
 operator_launches:
-  value: 1
-  range: [0.4, 2.5]
+  value: 1.3
+  range: [0.7, 2.6]
   unit: launches
   meaning: an operator that launches one kernel, with the allocation of its result
   source: calibration/gpu/steps.csv
 view_launches:
-  value: 0.2
-  range: [0.05, 0.8]
+  value: 0.25
+  range: [0.08, 0.8]
   unit: launches
   meaning: an operator that launches no kernel
   source: calibration/gpu/steps.csv
 cast_launches:
-  value: 1
-  range: [0.4, 2.5]
+  value: 1.5
+  range: [0.75, 3]
   unit: launches
   meaning: a change of type, such as autocast's
   source: calibration/gpu/steps.csv
@@ -32,26 +32,26 @@ kernel_launches:
   meaning: each further kernel of one operator
   source: calibration/gpu/steps.csv
 convolution_launches:
-  value: 4
-  range: [1.5, 10]
+  value: 6
+  range: [3, 12]
   unit: launches
   meaning: a convolution whose plan is known, or one of its two gradients
   source: calibration/gpu/steps.csv
 normalization_launches:
-  value: 2.5
-  range: [1, 6]
+  value: 3.5
+  range: [1.8, 7]
   unit: launches
   meaning: a batch, group or layer norm
   source: calibration/gpu/steps.csv
 matmul_launches:
-  value: 2
-  range: [0.8, 5]
+  value: 3
+  range: [1.8, 5]
   unit: launches
   meaning: a matmul through cuBLAS
   source: calibration/gpu/steps.csv
 attention_launches:
-  value: 6
-  range: [2, 18]
+  value: 10
+  range: [6, 17]
   unit: launches
   meaning: fused attention, with the choice of its back end
   source: calibration/gpu/steps.csv
@@ -92,26 +92,26 @@ autocast_launches:
   meaning: autocast's dispatch of a convolution, a matmul or attention, without its casts
   source: calibration/gpu/steps.csv
 graph_node_launches:
-  value: 0.2
-  range: [0.05, 0.8]
+  value: 0.3
+  range: [0.1, 0.9]
   unit: launches
   meaning: in forward, making an operator's autograd node and saving its tensors
   source: calibration/gpu/steps.csv
 autograd_node_launches:
-  value: 0.4
-  range: [0.1, 1.6]
+  value: 0.5
+  range: [0.2, 1.2]
   unit: launches
   meaning: in backward, scheduling one autograd node and freeing what it saved
   source: calibration/gpu/steps.csv
 accumulate_launches:
-  value: 0.4
-  range: [0.1, 1.6]
+  value: 0.5
+  range: [0.2, 1.2]
   unit: launches
   meaning: AccumulateGrad, when it takes over a gradient
   source: calibration/gpu/steps.csv
 backward_start_launches:
-  value: 50
-  range: [12, 200]
+  value: 100
+  range: [25, 400]
   unit: launches
   meaning: handing backward to autograd's thread, and waking the caller afterwards
   source: calibration/gpu/steps.csv
