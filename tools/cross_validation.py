@@ -60,7 +60,7 @@ def on_unseen_groups(fit: Fit, kind: Literal["gpu", "architecture"]) -> list[Out
 
     def judged(name: str, runs: list[MeasuredRun]) -> list[Outcome]:
         host = fit.without(lambda run: key(run) == name, steps=1)
-        constants = structs.replace(host, device=device_constants_without(**{kind: name}))
+        constants = structs.replace(host, device=device_constants_without(name))
         return [judge(run, constants) for run in runs]
 
     return [each for name, runs in _group(one_gpu_runs(), key).items() for each in judged(name, runs)]

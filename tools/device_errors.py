@@ -1,62 +1,50 @@
-"""Log errors as quick functions of the device constants: all measurements' kernels are timed in one pass."""
+"""One-GPU runs' log errors as quick functions of the device constants: all their kernels are timed in one pass."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from emulator.costs.constants import Constants, Group
 from emulator.costs.kernels import Floats, Kernels
-from emulator.costs.roofline import estimate
-from emulator.hardware.gpus import Gpu
+from emulator.costs.roofline import estimate, tensor_core_seconds, throttled
 from emulator.prediction.resolve import resolve
+from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.studies.runs import MeasuredRun
-from tools.kernel_table import Timing
 
 _SLOWDOWNS = np.log([0.5, 0.8, 1.0, 1.25, 2.0])
 
 
 class _Totals:
-    """The device time of several measurements, each given as its number, GPU, use of TF32 and kernels."""
+    """The device time of each job's passes."""
 
-    def __init__(self, parts: Iterable[tuple[int, Gpu, bool, Kernels]]) -> None:
-        groups, self.count = defaultdict(list), 0
-        for number, gpu, tf32, kernels in parts:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        groups, self.busy = defaultdict(list), np.zeros(len(jobs))
+        for number, job in enumerate(jobs):
+            work, table = job.workload, job.workload.table
+            kernels = table.kernels(job.device_batch / work.trace.batch, work.input_ratio)
+            self.busy[number] = tensor_core_seconds(kernels, work.gpu, table.precision) @ table.repeats
             # A model repeats its layers, so each distinct kernel is timed once.
-            busy = kernels.select(np.flatnonzero(kernels.launches))
-            columns = np.ascontiguousarray(np.array(busy, dtype=float).T)
+            launched = np.flatnonzero(kernels.launches)
+            columns = np.ascontiguousarray(np.array(kernels.select(launched), dtype=float).T)
             whole_rows = columns.view(f"V{columns.shape[1] * columns.itemsize}").ravel()
-            _, rows, repeats = np.unique(whole_rows, return_index=True, return_counts=True)
-            groups[gpu, tf32].append((np.full(len(rows), number), repeats, *busy.select(rows)))
-            self.count = max(self.count, number + 1)
+            _, rows, alike = np.unique(whole_rows, return_index=True, return_inverse=True)
+            part = np.full(len(rows), number), np.bincount(alike, table.repeats[launched])
+            groups[work.gpu, table.precision, work.software].append((*part, *kernels.select(launched[rows])))
         self.groups = {
-            key: list(map(np.concatenate, zip(*each, strict=True))) for key, each in groups.items()
+            key: list(map(np.concatenate, zip(*parts, strict=True))) for key, parts in groups.items()
         }
 
     def __call__(self, constants: Group) -> Floats:
-        totals = np.zeros(self.count)
-        for (gpu, tf32), (numbers, repeats, *columns) in self.groups.items():
-            own, transposes = estimate(Kernels(*columns), gpu, tf32, constants)
-            totals += np.bincount(numbers, (own + transposes) * repeats, self.count)
-        return totals
-
-
-class KernelErrors:
-    def __init__(self, timings: Sequence[Timing]) -> None:
-        self.measured = np.array([each.seconds for each in timings])
-        self.totals = _Totals(
-            (number, each.gpu, each.dtype == "tf32", kernel)
-            for number, each in enumerate(timings)
-            for kernel in each.kernels
-        )
-
-    def __call__(self, constants: Group) -> Floats:
-        errors: Floats = np.log(self.totals(constants) / self.measured)
-        return errors
+        totals = np.zeros(len(self.busy))
+        for conditions, (numbers, repeats, *columns) in self.groups.items():
+            own, transposes = estimate(Kernels(*columns), *conditions, constants)
+            totals += np.bincount(numbers, (own + transposes) * repeats, len(totals))
+        return throttled(totals, self.busy, self.busy / totals, constants)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +59,13 @@ class RunErrors:
 
     @staticmethod
     def simulated(runs: Sequence[MeasuredRun], constants: Constants) -> RunErrors:
-        parts, curves = [], []
-        for number, run in enumerate(runs):
-            job = resolve(run.scenario, constants).job
-            work = job.workload
-            kernels = work.table.kernels(job.device_batch / work.trace.batch, work.input_ratio)
-            parts.append((number, work.gpu, work.trace.precision == "tf32", kernels))
-            steps = [simulate(job.slowed(device=each)).step_seconds for each in np.exp(_SLOWDOWNS).tolist()]
-            curves.append(np.log(steps) - np.log(run.seconds))
-        totals = _Totals(parts)
-        return RunErrors(runs, totals, totals(constants.device), np.array(curves))
+        jobs = [resolve(run.scenario, constants).job for run in runs]
+        steps = [
+            [simulate(job.slowed(device=factor)).step_seconds for factor in np.exp(_SLOWDOWNS).tolist()]
+            for job in jobs
+        ]
+        totals, measured = _Totals(jobs), np.array([[run.seconds] for run in runs])
+        return RunErrors(runs, totals, totals(constants.device), np.log(np.array(steps) / measured))
 
     def anchored(self, constants: Constants) -> RunErrors:
         """With the curves shifted so that they agree with the simulator at `constants`."""

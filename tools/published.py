@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
-from emulator.hardware.gpus import find_gpu
+from emulator.hardware.gpus import Gpu, find_gpu
 from emulator.scenario.file import Row, read_scenarios
 from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
@@ -69,7 +69,10 @@ def architecture(run: MeasuredRun) -> str:
     return re.split(r"[^a-z]", name)[0]
 
 
-def chip(run: MeasuredRun) -> str:
+def chip_of(gpu: Gpu) -> str:
     """The GPU whatever its board and memory size: every A100 is `a100`."""
-    name = find_gpu(run.scenario.gpu or "").name
-    return re.sub(r"-(pcie|sxm\d?|dgxs|\d+gb)", "", name)
+    return re.sub(r"-(pcie|sxm\d?|dgxs|\d+gb)", "", gpu.name)
+
+
+def chip(run: MeasuredRun) -> str:
+    return chip_of(find_gpu(run.scenario.gpu or ""))

@@ -11,7 +11,7 @@ from tools.constant_files import remarks_on, write_group
 from tools.cross_validation import Folds, fitted_runs, interval_factor, on_unseen_machines
 from tools.fit_device import write_device_constants
 from tools.fit_host import write_host_constants
-from tools.fit_language import write_language_constants
+from tools.fit_kernels import write_kernel_constants
 from tools.fitting import Fit, collect_garbage_rarely, fit_from_priors, thinned
 from tools.published import published
 
@@ -37,10 +37,10 @@ def write_training_constants() -> None:
 
 
 STAGES: dict[str, Callable[[], None]] = {
-    "device": write_device_constants,
+    "kernels": write_kernel_constants,
     "host": write_host_constants,
+    "device": write_device_constants,
     "training": write_training_constants,
-    "language": write_language_constants,
 }
 """In order. Each writes constants of its own, and sees what the earlier ones wrote."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from emulator.costs.lifetimes import SAVED_INPUT
+from emulator.costs.routines import is_contiguous, is_strided, launches_of
 from emulator.trace.schema import Convolution, Kind
 
 _NAMES: dict[Kind, str] = {
@@ -60,12 +61,6 @@ _IGNORES_FIRST = frozenset(
     ]
 )
 """These overwrite their first argument, or take only its shape."""
-_LAUNCHES = {
-    **dict.fromkeys(("native_layer_norm_backward", "max_pool2d_with_indices_backward", "mse_loss"), 2),
-    **dict.fromkeys(("nll_loss_backward", "slice_backward", "select_backward", "constant_pad_nd"), 2),
-    **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), 3),
-    "embedding_dense_backward": 8,  # sorts the indices first
-}
 
 
 @dataclass(frozen=True)
@@ -114,7 +109,15 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     kind = _kind(operator, name)
     if kind == "view":
         return [Work(schema.name, kind, reads[:1])]
-    work = Work(schema.name, kind, reads, writes, launches=_LAUNCHES.get(name, 1))
+    work = Work(schema.name, kind, reads, writes, launches=launches_of(schema.name))
+    if kind in ("elementwise", "copy") and reads and "foreach" not in name:
+        dense = [tensor for tensor in reads + writes if tensor.layout == torch.strided]
+        if name in ("cat", "stack"):
+            return [
+                replace(work, strided=not all(is_contiguous(part.shape, part.stride()) for part in dense))
+            ]
+        strided = is_strided([tensor.shape for tensor in dense], [tensor.stride() for tensor in dense])
+        return [replace(work, strided=strided)]
     if kind == "matmul":
         left, right = (args[1], args[2]) if "add" in name else (args[0], args[1])
         flops = 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
@@ -123,7 +126,9 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
         return [replace(work, reads=(left, right, *reads), flops=flops)]
     if kind == "attention":
         causal, backward = bool(given.get("is_causal")), "backward" in name
-        return [replace(work, flops=attention_flops(given["query"], given["value"], causal, backward))]
+        masked = any(given.get(key) is not None for key in ("attn_bias", "attn_mask"))
+        flops = attention_flops(given["query"], given["value"], causal, backward)
+        return [replace(work, flops=flops, masked=masked, dropout=bool(given.get("dropout_p")))]
     if kind == "recurrent":
         weights = [v for k, v in given.items() if k.startswith("weight") and k != "weight_buf"]
         flops = recurrent_flops(given["input"], list(tensors_in(weights)))
@@ -179,7 +184,7 @@ def _convolution(given: dict[str, Any], output: torch.Tensor) -> list[Work]:
     if output.device.type == "cpu" or 1 < given["groups"] == given["input"].shape[1]:
         return [replace(work, reads=(*work.reads, bias))]
     # at::_convolution adds the bias after cuDNN has run; oneDNN and the depthwise kernel do it themselves.
-    return [work, Work("aten::add_", "elementwise", (output, bias), (output,))]
+    return [work, Work("aten::add_", "elementwise", (output, bias), (output,), strided=True)]
 
 
 def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ...]) -> list[Work]:

@@ -13,38 +13,102 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
 
+VECTOR_BYTES = 16
+"""What one thread can load at once."""
+
 KERNELS = (*get_args(Kind), "pointwise", "grouped", "depthwise", "batch_norm")
 """Kinds, with convolutions and normalisations told apart where their kernels differ."""
 CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
 KERNEL = {name: index for index, name in enumerate(KERNELS)}
 
+STREAMING = (
+    *(
+        "vector",
+        "function",
+        "converting",
+        "strided",
+        "strided_converting",
+        "transposing",
+        "concatenation",
+        "strided_concatenation",
+        "dropout",
+        "fused",
+    ),
+    *(
+        "gather",
+        "embedding_backward",
+        "index_put",
+        "sort",
+        "row_sum",
+        "column_sum",
+        "softmax",
+        "softmax_backward",
+    ),
+    *("layer_norm", "layer_norm_backward", "group_norm", "nhwc_batch_norm", "nhwc_batch_norm_backward"),
+    *("pool", "pool_backward", "adaptive_pool", "upsample", "interpolation_backward"),
+    *("foreach", "fused_optimizer", "8bit_optimizer", "dequantize"),
+)
+"""Routines that do little arithmetic. They share one formula, and each has constants of its own."""
+ROUTINES = (
+    *STREAMING,
+    *("batch_norm", "batch_norm_backward", "matmul", "grouped_matmul", "recurrent"),
+    *("attention", "flash_attention", "cudnn_attention", "efficient_attention"),
+    *(
+        "convolution",
+        "convolution_data",
+        "convolution_weight",
+        "depthwise",
+        "depthwise_data",
+        "depthwise_weight",
+    ),
+)
+"""The CUDA code that an operator runs. Plain `attention` leaves the choice to PyTorch."""
+ROUTINE = {name: index for index, name in enumerate(ROUTINES)}
+
 
 class Kernels(NamedTuple):
-    kernel: Indices
+    routine: Indices
     width: Indices
     """Bytes of the floats that it works in."""
     flops: Floats
     moved: Floats
     """Bytes read and written."""
+    zeroed: Floats
+    """Bytes that it fills with zeros first."""
     launches: Floats
-    depth: Floats
-    """The length of its sums: a matmul's k, or the keys that one query attends to, on average."""
-    side: Floats
-    """What a tile has to fill: the lesser of a matmul's m and n, a head's width, or a convolution's channels."""
+    elements: Floats
+    """The elements of its largest operand or result."""
     spread: Floats
-    """The elements that its tiles are spread over: the result, or a convolution's smaller activation."""
-    transposed: Floats
-    """Bytes that cuDNN moves if this convolution is to run on tensor cores."""
+    """The elements of its result."""
+    depth: Floats
+    """The length of its sums: a matmul's k, a norm's row, the keys per query, or the channels that go in."""
+    side: Floats
+    """What a tile has to fill: the lesser of a matmul's m and n, a head's width, or the channels that come out."""
+    alignment: Floats
+    """The bytes, up to 16, that a matmul's rows, or the channels of a convolution's image, are multiples of."""
+    taps: Floats
+    """The positions in a convolution's filter."""
+    stride: Floats
+    groups: Floats
     backward: Flags
-    strided: Flags
     channels_last: Flags
-    flash2: Flags
-    """Attention that asks for FlashAttention-2, and not for the GPU's best kernel."""
+    masked: Flags
+    dropout: Flags
 
     def select(self, rows: Indices) -> Kernels:
         return Kernels._make(column[rows] for column in self)
 
+    def are(self, routine: str) -> Flags:
+        flags: Flags = self.routine == ROUTINE[routine]
+        return flags
+
 
 def by_kernel(values: dict[str, float], default: float) -> Floats:
-    """An array to index with `Kernels.kernel`."""
+    """An array to index with `Table.kernel`."""
     return np.array([values.get(name, default) for name in KERNELS])
+
+
+def overlapped(first: Floats, second: Floats, power: float) -> Floats:
+    """The time of work that needs two resources at once. A higher `power` brings it nearer to the longer time."""
+    seconds: Floats = (first**power + second**power) ** (1 / power)
+    return seconds

@@ -3,16 +3,35 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
-from emulator.trace.schema import Dtype
+from emulator.costs import single
+from emulator.costs.constants import Group
+from emulator.costs.roofline import estimate
+from emulator.costs.software import CURRENT
+from emulator.hardware.gpus import Gpu
+from emulator.trace.schema import DTYPE_BYTES, Dtype, Tensor
+
+PASSES = {
+    **{
+        "_foreach_norm": 1,
+        "_foreach_mul_": 2,
+        "_foreach_div_": 2,
+        "_foreach_sqrt": 2,
+        "_foreach_add_.Scalar": 2,
+    },
+    **{"_foreach_add_.List": 3, "_foreach_lerp_": 3, "_foreach_addcmul_": 3, "_foreach_addcdiv_": 4},
+    "_amp_foreach_non_finite_check_and_unscale_": 2,
+    "_fused_adamw_": 7,
+    "optimizer_update_8bit_blockwise": 4,
+}
+"""For each operator over all weights: how many times their bytes it reads and writes."""
+_MANY_WEIGHTS = 2**30
 
 
 @dataclass(frozen=True)
 class OptimizerCost:
-    operators: int
-    """Operators applied to every parameter tensor."""
-    traffic: int
-    """Bytes read and written, per byte of parameters."""
+    passes: tuple[str, ...]
     state: int
     """Bytes kept, per byte of parameters."""
     scratch: int = 0
@@ -21,21 +40,51 @@ class OptimizerCost:
     """Where it is not the parameters' own."""
 
     @property
+    def operators(self) -> int:
+        return len(self.passes)
+
+    @property
+    def traffic(self) -> int:
+        """Bytes read and written, per byte of parameters."""
+        return sum(PASSES[name] for name in self.passes)
+
+    @property
     def fused_traffic(self) -> int:
-        """As `traffic`, in one pass, as on a CPU: it reads gradients, and reads and writes the rest."""
+        """Bytes moved per byte of parameters in one pass, as on a CPU."""
         return 3 + 2 * self.state
 
 
+_ADAM_W = ("mul_", "lerp_", "mul_", "addcmul_", "sqrt", "div_", "add_.Scalar", "addcdiv_")
 OPTIMIZERS = {
-    # _multi_tensor_sgd: mul_ and add_ on the momentum, add_ on the weights.
-    "sgd": OptimizerCost(operators=3, traffic=8, state=1),
-    # _multi_tensor_adam: lerp_, mul_, addcmul_, sqrt (the scratch), div_, add_, addcdiv_.
-    "adam": OptimizerCost(operators=7, traffic=18, state=2, scratch=1),
-    # One kernel reads weights, gradients and both moments, and writes all but the gradients.
-    "fused-adam": OptimizerCost(operators=1, traffic=7, state=2),
-    # bitsandbytes launches a kernel per tensor, and keeps each moment in a byte.
-    "adam-8bit": OptimizerCost(operators=10, traffic=4, state=2, state_dtype="int8"),
-    # Fused, in two stages, with norms of the gradients, weights and updates between them.
-    "lamb": OptimizerCost(operators=3, traffic=13, state=2),
-    "none": OptimizerCost(operators=0, traffic=0, state=0),
+    "sgd": OptimizerCost(("_foreach_mul_", "_foreach_add_.List", "_foreach_add_.List"), state=1),
+    # In _multi_tensor_adam, the square root is the scratch.
+    "adam": OptimizerCost(tuple(f"_foreach_{name}" for name in _ADAM_W), state=2, scratch=1),
+    "fused-adam": OptimizerCost(("_fused_adamw_",), state=2),
+    # bitsandbytes keeps each moment in a byte.
+    "adam-8bit": OptimizerCost(("optimizer_update_8bit_blockwise",), state=2, state_dtype="int8"),
+    # It is fused in two stages, with norms of the gradients, weights and updates between them.
+    "lamb": OptimizerCost(("_fused_adamw_", *["_foreach_norm"] * 3, "_foreach_add_.List"), state=2),
+    "none": OptimizerCost((), state=0),
 }
+
+
+def optimizer_pass(name: str, weights: int, dtype: Dtype) -> single.Call:
+    return single.call(
+        name, "elementwise", [Tensor((weights,), dtype)], [], elements=float(PASSES[name] * weights)
+    )
+
+
+def passes_of(optimizer: str, scaler: bool, clips: bool) -> tuple[str, ...]:
+    """A GradScaler unscales the gradients first. Clipping takes their norm, and then scales them."""
+    before = ("_amp_foreach_non_finite_check_and_unscale_",) * scaler + (
+        "_foreach_norm",
+        "_foreach_mul_",
+    ) * clips
+    return before + OPTIMIZERS[optimizer].passes
+
+
+@lru_cache(maxsize=256)
+def seconds_per_byte(passes: tuple[str, ...], dtype: Dtype, gpu: Gpu, c: Group) -> float:
+    """Device time, per byte of the weights that are stepped."""
+    kernels = single.kernels_of([optimizer_pass(name, _MANY_WEIGHTS, dtype) for name in passes])
+    return float(estimate(kernels, gpu, None, CURRENT, c)[0].sum()) / (_MANY_WEIGHTS * DTYPE_BYTES[dtype])

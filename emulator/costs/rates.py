@@ -9,7 +9,11 @@ from emulator.costs.kernels import Floats
 from emulator.hardware.gpus import Gpu
 
 _BEFORE_VOLTA = ("kepler", "maxwell", "pascal")
-_USUAL_CLOCK_HZ = 1.7e9
+_USUAL_CLOCK_HZ = {
+    **{"kepler": 0.875e9, "maxwell": 1.11e9, "pascal": 1.5e9, "volta": 1.5e9, "turing": 1.65e9},
+    **{"ampere": 1.7e9, "ada": 2.5e9, "hopper": 1.98e9, "blackwell": 2.6e9},
+}
+_COMPUTE_CLOCK_HZ = {"pascal": 1.35e9, "ampere": 1.41e9, "blackwell": 2.1e9}
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class MeasuredGpu(Gpu):
     """A GPU whose kernels were timed."""
 
     speeds: tuple[tuple[str, str, float], ...] = ()
-    """`matmul` or `convolution`, a number format, and the measured rate over the model's."""
+    """A kind of kernel, a number format, and the measured rate over the model's."""
 
 
 def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
@@ -57,7 +61,18 @@ def tensor_family(gpu: Gpu) -> str:
         return "halved"
     if gpu.generation == "blackwell" and is_graphics_chip(gpu):
         return "rtx_blackwell"
-    return "volta" if gpu.generation in (*_BEFORE_VOLTA, "turing") else gpu.generation
+    if gpu.generation in (*_BEFORE_VOLTA, "turing"):
+        return "volta"
+    return "cdna3" if gpu.generation == "cdna4" else gpu.generation
+
+
+def era(gpu: Gpu) -> str:
+    """GPUs of one era get the same kernels from cuDNN. Those of `hopper` are the ones that were measured."""
+    if gpu.generation in _BEFORE_VOLTA:
+        return "pascal"
+    return {"volta": "volta", "turing": "volta", "ampere": "ampere", "ada": "ampere"}.get(
+        gpu.generation, "hopper"
+    )
 
 
 def _lanes(gpu: Gpu) -> int:
@@ -68,9 +83,19 @@ def _lanes(gpu: Gpu) -> int:
     return 64 if narrow or gpu.generation in ("volta", "turing", "cdna2") else 128
 
 
+def clock(gpu: Gpu) -> float:
+    """The catalogue lists no clocks, so this is the usual boost of the GPU's generation."""
+    usual = _USUAL_CLOCK_HZ.get(gpu.generation, 2e9)
+    return usual if is_graphics_chip(gpu) else _COMPUTE_CLOCK_HZ.get(gpu.generation, usual)
+
+
 def multiprocessors(gpu: Gpu) -> float:
-    """Roughly: the catalogue does not list them."""
-    return gpu.fp32_flops / (2 * _lanes(gpu) * _USUAL_CLOCK_HZ)
+    return gpu.fp32_flops / (2 * _lanes(gpu) * clock(gpu))
+
+
+def cycle_rate(gpu: Gpu, c: Group) -> float:
+    """Cycles a second, summed over the multiprocessors. It bounds kernels that wait on instructions or latency."""
+    return gpu.fp32_flops / (2 * _lanes(gpu)) * c.get(f"clocks_{gpu.clocks}", 1.0)
 
 
 def _fp32_efficiency(gpu: Gpu, c: Group) -> float:
@@ -82,25 +107,34 @@ def _fp32_efficiency(gpu: Gpu, c: Group) -> float:
     return c["graphics_fp32_efficiency" if is_graphics_chip(gpu) else "wide_fp32_efficiency"]
 
 
-def arithmetic_rate(gpu: Gpu, kind: str, width: int, tf32: bool, c: Group) -> float:
-    """FLOP/s of a large matmul. `kind` chooses which of a measured GPU's speeds corrects it."""
+def arithmetic_rate(gpu: Gpu, width: int, tf32: bool, c: Group) -> float:
+    """FLOP/s of a large matmul, before the power limit acts."""
     form = number_format(gpu, width, tf32)
     if peak := tensor_core_flops(gpu, width, tf32):
-        rate = peak * c.get(f"{tensor_family(gpu)}_tensor_efficiency", c["ampere_tensor_efficiency"])
-        rate *= c["fp8_share"] if form == "fp8" else 1.0
+        rate = peak * c[f"{tensor_family(gpu)}_tensor_efficiency"]
+        rate *= c.get(f"{form}_share", 1.0) if tensor_family(gpu) != "halved" else 1.0
         rate *= c["pcie_card_share"] if _is_pcie_compute_card(gpu) else 1.0
     elif form == "fp64":
         rate = gpu.fp64_flops * c["fp64_efficiency"]
     else:
         rate = gpu.fp32_flops * _fp32_efficiency(gpu, c)
-    return rate * c.get(f"clocks_{gpu.clocks}", 1.0) * measured_speed(gpu, kind, form)
+    return rate * c.get(f"clocks_{gpu.clocks}", 1.0) * measured_speed(gpu, "matmul", form)
 
 
-def measured_speed(gpu: Gpu, kind: str, form: str) -> float:
-    """Convolutions that were not timed follow matmuls, and fp8 follows 16 bits."""
-    speeds = {each[:2]: each[2] for each in gpu.speeds} if isinstance(gpu, MeasuredGpu) else {}
-    form = "half" if form == "fp8" else form
-    return speeds.get((kind, form), speeds.get(("matmul", form), 1.0))
+def mma_share(gpu: Gpu, c: Group) -> float:
+    """Kernels that were written for Ampere's instructions reach only this share of later tensor cores' rate."""
+    return c.get(f"{tensor_family(gpu)}_mma_share", 1.0)
+
+
+def measured_speed(gpu: Gpu, kind: str, form: str = "", otherwise: float = 1.0) -> float:
+    """fp8 follows 16 bits."""
+    speeds = {speed[:2]: speed[2] for speed in gpu.speeds} if isinstance(gpu, MeasuredGpu) else {}
+    return speeds.get((kind, "half" if form == "fp8" else form), otherwise)
+
+
+def speed_of(gpu: Gpu, kind: str, c: Group, form: str = "") -> float:
+    """How fast this GPU runs a kind of kernel, against what its datasheet and the H100's kernels suggest."""
+    return measured_speed(gpu, kind, form, c.get(f"{era(gpu)}_{kind}_speed", 1.0))
 
 
 def stream_rate(gpu: Gpu, constants: Group) -> float:
@@ -112,7 +146,11 @@ def stream_rate(gpu: Gpu, constants: Group) -> float:
     return gpu.memory_bandwidth * constants["ecc_streaming_efficiency" if ecc else "streaming_efficiency"]
 
 
+def cached_share(moved: Floats, gpu: Gpu, c: Group) -> Floats:
+    """What the last kernel wrote is still in the L2 cache, if it fits."""
+    share: Floats = 1 / (1 + (moved / (gpu.cache_bytes * c["cache_reach"])) ** 2)
+    return share
+
+
 def memory_seconds(moved: Floats, gpu: Gpu, c: Group) -> Floats:
-    """At the streaming rate. What the last kernel wrote is still in the L2 cache, if it fits."""
-    cached = c["cache_saving"] / (1 + (moved / gpu.cache_bytes) ** 2)
-    return moved * (1 - cached) / stream_rate(gpu, c)
+    return moved * (1 - c["cache_saving"] * cached_share(moved, gpu, c)) / stream_rate(gpu, c)

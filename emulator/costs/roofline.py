@@ -1,78 +1,110 @@
-"""Estimates each primitive's device time from its FLOPs, bytes and shape, and its host time from its kind."""
+"""Estimates each primitive's device time from its routine, FLOPs, bytes and shape."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from emulator.costs import cudnn, products
+from emulator.costs import cudnn
+from emulator.costs.attention import attention_seconds
 from emulator.costs.constants import Group
-from emulator.costs.kernels import KERNEL, Floats, Kernels, by_kernel
-from emulator.costs.rates import arithmetic_rate, memory_seconds, tensor_core_flops
+from emulator.costs.kernels import ROUTINES, STREAMING, Floats, Kernels
+from emulator.costs.products import matmul_seconds, recurrent_seconds
+from emulator.costs.rates import has_halved_tensor_cores, tensor_core_flops
 from emulator.costs.rates import stream_rate as stream_rate
+from emulator.costs.software import Software
+from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
 from emulator.costs.table import Table
 from emulator.hardware.gpus import Gpu
 
-
-def _streaming_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, c: Group) -> Floats:
-    shares = {name: c[f"{name}_bandwidth_share"] for name in ("batch_norm", "pooling", "copy", "reduction")}
-    shares |= dict.fromkeys(("normalization", "softmax"), c["normalization_bandwidth_share"])
-    share = by_kernel(shares, 1.0)[k.kernel]
-    share[(k.kernel == KERNEL["batch_norm"]) & k.channels_last] = c[
-        "channels_last_batch_norm_bandwidth_share"
+_FORMULAS = ("streaming", "batch_norm", "convolution", "depthwise", "matmul", "attention", "recurrent")
+_FORMULA_OF = np.array(
+    [
+        0 if routine in STREAMING else next(index for index, name in enumerate(_FORMULAS) if name in routine)
+        for routine in ROUTINES
     ]
-    arithmetic = k.flops / arithmetic_rate(gpu, "matmul", max(width, 4), False, c)
-    return np.maximum(arithmetic, memory_seconds(k.moved, gpu, c) / share)
-
-
-_MODELS = (
-    _streaming_seconds,
-    cudnn.depthwise_seconds,
-    products.matmul_seconds,
-    products.attention_seconds,
-    cudnn.convolution_seconds,
-    cudnn.recurrent_seconds,
 )
-_FIRST_ON_TENSOR_CORES = 2
-_MODEL_OF = by_kernel(
-    {
-        "depthwise": 1,
-        "matmul": 2,
-        "attention": 3,
-        "convolution": 4,
-        "pointwise": 4,
-        "grouped": 4,
-        "recurrent": 5,
-    },
-    0,
-).astype(np.intp)
+_BY_WIDTH = {
+    "depthwise": cudnn.depthwise_seconds,
+    "matmul": matmul_seconds,
+    "attention": attention_seconds,
+    "recurrent": recurrent_seconds,
+}
+_ON_TENSOR_CORES = ("convolution", "matmul", "attention", "recurrent")
 _WIDTHS = 16
 
 
-def estimate(kernels: Kernels, gpu: Gpu, tf32: bool, c: Group) -> tuple[Floats, Floats]:
+def allows_tf32(precision: str | None, in_cudnn: bool) -> bool:
+    """PyTorch's default allows TF32 in cuDNN, and not in matmuls. Autocast leaves both switches as they are."""
+    return precision == "tf32" or (in_cudnn and precision != "fp32")
+
+
+def estimate(
+    kernels: Kernels, gpu: Gpu, precision: str | None, software: Software, c: Group
+) -> tuple[Floats, Floats]:
     """The seconds of each kernel, and of the transposes that come before it."""
-    seconds, transposes = np.zeros((2, len(kernels.kernel)))
-    groups = _MODEL_OF[kernels.kernel] * _WIDTHS + kernels.width
+    seconds, transposes = np.zeros((2, len(kernels.routine)))
+    formulas = _FORMULA_OF[kernels.routine]
+    groups = formulas * _WIDTHS + kernels.width * (formulas > 1)
     for group in np.flatnonzero(np.bincount(groups)).tolist():
-        model, width = divmod(group, _WIDTHS)
+        formula, width = _FORMULAS[group // _WIDTHS], group % _WIDTHS
         rows = np.flatnonzero(groups == group)
-        alike = kernels.select(rows)
-        own = _MODELS[model](alike, gpu, width, tf32, c)
-        if model >= _FIRST_ON_TENSOR_CORES and tensor_core_flops(gpu, width, tf32):
-            before = cudnn.transpose_seconds(alike, gpu, width, c)
-            if width == 4:  # allow_tf32 only adds kernels for the library to choose from
-                plain = _MODELS[model](alike, gpu, width, False, c)
-                faster = own + before < plain
-                own, before = np.where(faster, own, plain), before * faster
-            transposes[rows] = before
-        seconds[rows] = own
-    return seconds + kernels.launches * c["kernel_seconds"], transposes
+        alike, tf32 = kernels.select(rows), allows_tf32(precision, formula != "matmul")
+        if formula == "convolution":
+            seconds[rows], transposes[rows] = cudnn.convolution_seconds(alike, gpu, width, tf32, c)
+        elif formula in _BY_WIDTH:
+            seconds[rows] = _BY_WIDTH[formula](alike, gpu, width, tf32, software, c)
+        else:
+            seconds[rows] = (batch_norm_seconds if formula == "batch_norm" else streaming_seconds)(
+                alike, gpu, c
+            )
+    return seconds * (kernels.launches > 0) + kernels.launches * launch_seconds(c), transposes
+
+
+def tensor_core_seconds(kernels: Kernels, gpu: Gpu, precision: str | None) -> Floats:
+    """How long each kernel keeps the tensor cores busy, if that can bring this GPU to its power limit."""
+    formulas = _FORMULA_OF[kernels.routine]
+    if has_halved_tensor_cores(gpu):
+        return np.zeros(len(formulas))
+    peaks = [
+        [
+            (
+                name in _ON_TENSOR_CORES
+                and tensor_core_flops(gpu, width, allows_tf32(precision, name != "matmul"))
+            )
+            or np.inf
+            for width in range(9)
+        ]
+        for name in _FORMULAS
+    ]
+    busy: Floats = kernels.flops / np.array(peaks)[formulas, kernels.width]
+    return busy
+
+
+def throttled(seconds: Floats, busy: Floats, load: Floats | float, c: Group) -> Floats:
+    """The clock falls as the tensor cores' `load`, their busy share of the time, takes the GPU to its power limit."""
+    return seconds + busy * load * c["power_slowdown"]
+
+
+def running_seconds(
+    kernels: Kernels, repeats: Floats, gpu: Gpu, precision: str | None, software: Software, c: Group
+) -> tuple[Floats, Floats]:
+    """As `estimate`, for kernels that run over and over, each so many times in a round."""
+    own, transposes = estimate(kernels, gpu, precision, software, c)
+    busy = tensor_core_seconds(kernels, gpu, precision)
+    return throttled(own, busy, busy @ repeats / ((own + transposes) @ repeats or 1.0), c), transposes
+
+
+def launch_seconds(c: Group) -> float:
+    """The device time of a kernel that does nothing."""
+    return c["kernel_seconds"] + c["gap_seconds"]
 
 
 def device_seconds(
-    table: Table, batch_ratio: float, input_ratio: float, gpu: Gpu, tf32: bool, c: Group
+    table: Table, batch_ratio: float, input_ratio: float, gpu: Gpu, software: Software, c: Group
 ) -> Floats:
     """Measured times where the table has them, else the roofline; either way with what-ifs' time scales."""
-    own, transposes = estimate(table.kernels(batch_ratio, input_ratio), gpu, tf32, c)
+    kernels = table.kernels(batch_ratio, input_ratio)
+    own, transposes = running_seconds(kernels, table.repeats, gpu, table.precision, software, c)
     own[table.transposes] = transposes[table.transposes + 1]
     seconds: Floats = np.where(np.isnan(table.device_seconds), own, table.device_seconds)
     return seconds * table.time_scale

@@ -13,7 +13,9 @@ from emulator.costs.kernels import KERNEL as KERNEL
 from emulator.costs.kernels import Floats as Floats
 from emulator.costs.kernels import Indices as Indices
 from emulator.costs.kernels import Kernels
-from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Tensor, Trace
+from emulator.costs.shapes import Shapes
+from emulator.trace.paths import lineage
+from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Trace, repeats_of
 
 ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
@@ -21,7 +23,6 @@ CUDNN = frozenset({"convolution", "recurrent"})
 HOST_ONLY = frozenset({"view", "accumulate", "sync"})
 TRANSPOSE = "cudnn::nchwToNhwc"
 """The reorder that is listed just before a convolution whose tensors are not in the tensor cores' layout."""
-_USUAL_HEAD_WIDTH = 64
 
 
 def kernel_of(primitive: Primitive) -> str:
@@ -59,10 +60,8 @@ class Table:
         self.module_calls = _floats([each.module_calls for each in primitives])
         self.time_scale = _floats([each.time_scale for each in primitives])
         self.backward = np.array([each.phase == "backward" for each in primitives])
-        self.channels = _floats([_narrowest(each) for each in primitives])
-        self.strided = np.array(
-            [bool(each.convolution and each.convolution.stride > 1) for each in primitives]
-        )
+        self.precision = trace.precision
+        self.repeats = _repeats(trace)
         self.host_seconds = _floats(
             [each.host_seconds[0] if each.host_seconds else np.nan for each in primitives]
         )
@@ -87,67 +86,28 @@ class Table:
         usual = {"fp32": 4, "tf32": 4, "fp64": 8}.get(trace.precision or "fp32", 2)
         first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
         self.width = _floats([usual if each is None else width[each] for each in first])
-        elements = [each.elements for each in tensors]
-        batched = [count if each.scale[0] else 0 for each, count in zip(tensors, elements, strict=True)]
-        self._tensor_elements = _floats(elements)
-        # The tensors whose sizes give a kernel's shape: two factors and a result. -1 stands for an unknown one.
-        self._operands = np.full((3, self.rows), -1)
-        self._flash2 = np.zeros(self.rows, dtype=bool)
         for row, each in enumerate(primitives):
-            if each.kind not in ARITHMETIC:
-                continue
-            self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
-            if each.kind == "matmul":
-                if each.reads and each.writes:
-                    self._operands[:, row] = each.reads[0], each.reads[:2][-1], each.writes[0]
-            elif each.kind == "attention":
-                forward = primitives[self.row_of.get(-1 if each.partner is None else each.partner, row)]
-                self._operands[2, row] = forward.writes[0] if forward.writes else -1
-                self.channels[row] = _head_width([tensors[i] for i in forward.writes])
-                self._flash2[row] = "flash" in each.name.lower()
-            else:
-                activations = (i for i in touched[row] if batched[i])
-                self._operands[2, row] = min(activations, key=batched.__getitem__, default=-1)
+            if each.kind in ARITHMETIC:
+                self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
         self.transposes = _indices(
             [row for row, each in enumerate(primitives[:-1]) if each.name == TRANSPOSE]
         )
         self.channels_last = np.array(
             [each is not None and tensors[each].layout != "contiguous" for each in first]
         )
+        self._shapes = Shapes(trace, self.width, self.channels_last)
         self.sizes = lru_cache(maxsize=32)(self._sizes)
 
     def tensor_bytes(self, batch_ratio: float, input_ratio: float) -> Floats:
         return self._tensor_bytes * _growth(self._tensor_scales, batch_ratio, input_ratio)
 
     def kernels(self, batch_ratio: float, input_ratio: float) -> Kernels:
-        """The transposes' rows are empty: their bytes go with the convolutions that may need them."""
+        """The transposes' rows are empty: the convolutions that may need them give their time."""
         flops, moved, _ = self.sizes(batch_ratio, input_ratio)
-        elements = self._tensor_elements * _growth(self._tensor_scales, batch_ratio, input_ratio)
-        left, right, result = np.maximum(np.append(elements, np.nan)[self._operands], 1.0)
-        # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
-        matmul, products = self.kernel == KERNEL["matmul"], flops / 2
-        side = np.where(matmul, products / np.maximum(left, right), self.channels)
-        attention_products = np.where(self.backward, 5, 2)
-        depth = products / result / np.where(self.kernel == KERNEL["attention"], attention_products, 1)
-        # A kernel whose tensors are unknown is taken for a square one.
-        unknown, square = np.isnan(result), np.cbrt(products)
-        transposed, kept = np.zeros(self.rows), np.ones(self.rows)
-        transposed[self.transposes + 1], kept[self.transposes] = moved[self.transposes], 0.0
-        return Kernels(
-            self.kernel,
-            self.width.astype(np.intp),
-            flops,
-            moved * kept,
-            self.launches * kept,
-            np.maximum(np.where(unknown, square, depth), 1.0),
-            np.maximum(np.where(unknown & matmul, square, side), 1.0),
-            np.where(unknown, np.inf, result),
-            transposed,
-            self.backward,
-            self.strided,
-            self.channels_last,
-            self._flash2,
-        )
+        kept = np.ones(self.rows)
+        kept[self.transposes] = 0.0
+        growth = _growth(self._tensor_scales, batch_ratio, input_ratio)
+        return self._shapes.kernels(flops, moved * kept, self.launches * kept, growth, input_ratio)
 
     def _sizes(self, batch_ratio: float, input_ratio: float) -> tuple[Floats, Floats, Floats]:
         """FLOPs and bytes moved per primitive, and bytes per tensor."""
@@ -158,20 +118,12 @@ class Table:
         return self._flops * growth, np.where(self.launches > 0, moved, 0.0), tensor_bytes
 
 
-def _narrowest(primitive: Primitive) -> float:
-    """The channels that a convolution's tiles have to fill."""
-    if convolution := primitive.convolution:
-        return max(1.0, min(convolution.in_channels, convolution.out_channels) / convolution.groups)
-    return math.inf
-
-
-def _head_width(results: list[Tensor]) -> float:
-    """From attention's output, or where that has the heads side by side, from its one logsumexp per head."""
-    if results and len(results[0].shape) == 4 and results[0].shape[-1] > 1:
-        return results[0].shape[-1]
-    if len(results) > 1 and 0 < results[1].elements < results[0].elements:
-        return results[0].elements / results[1].elements
-    return _USUAL_HEAD_WIDTH
+def _repeats(trace: Trace) -> Floats:
+    """How many primitives of the whole step each one stands for."""
+    blocks = repeats_of(trace)
+    layers = {primitive.layer for primitive in trace.primitives} if blocks else set()
+    times = {layer: math.prod(blocks.get(path, 1) for path in lineage(layer)) for layer in layers}
+    return _floats([times.get(primitive.layer, 1) for primitive in trace.primitives])
 
 
 def _phases(trace: Trace) -> list[str]:

@@ -86,7 +86,7 @@ class Workload:
     def stream_seconds(self, moved_bytes: float, kernels: float = 1) -> float:
         """Device time of element-wise kernels that move this much between them."""
         rate = roofline.stream_rate(self.gpu, self.device_constants)
-        return moved_bytes / rate + kernels * self.device_constants["kernel_seconds"]
+        return moved_bytes / rate + kernels * roofline.launch_seconds(self.device_constants)
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds for each row of the step."""
@@ -94,9 +94,13 @@ class Workload:
         return host[self.rows.order], device[self.rows.order]
 
     def listed_times(self, batch: float) -> tuple[Floats, Floats]:
-        ratio, tf32 = batch / self.trace.batch, self.trace.precision in (None, "tf32")
         device = roofline.device_seconds(
-            self.table, ratio, self.input_ratio, self.gpu, tf32, self.device_constants
+            self.table,
+            batch / self.trace.batch,
+            self.input_ratio,
+            self.gpu,
+            self.software,
+            self.device_constants,
         )
         return host_seconds(self.trace, self.software, self.host_constants)[0], device
 

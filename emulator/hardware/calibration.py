@@ -151,6 +151,8 @@ class Device(Record, frozen=True):
     """A factor on the estimated compute rate."""
     network_overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """`overlap_slowdown` for traffic between nodes, if that differs."""
+    kernel_seconds: dict[str, Annotated[float, Meta(ge=1e-7, le=1e3)]] = {}
+    """By the names in costs/probed.py, which has their shapes."""
 
 
 class Adjust(Record, frozen=True):

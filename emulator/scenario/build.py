@@ -57,8 +57,7 @@ def job_on(
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     constants, decoder = _constants(constants, calibration), decoder_of(s)
     device = _device(gpu, calibration, constants)
-    software = Software(version_numbers(s.torch_version or CURRENT), s.framework if decoder else None)
-    shared = constants.device, constants.host, software
+    shared = constants.device, constants.host, _software(s)
     if decoder:
         return job_of(
             s, [workload_of(each, device, 1.0, 1.0, *shared) for each in decoder_stages(s, decoder)], machine
@@ -77,6 +76,10 @@ def job_on(
             "--trace",
         )
     return job_of(s, [workload], machine)
+
+
+def _software(s: Scenario) -> Software:
+    return Software(version_numbers(s.torch_version or CURRENT), s.framework if decoder_of(s) else None)
 
 
 def _constants(constants: Constants, calibration: Calibration | None) -> Constants:
@@ -126,7 +129,12 @@ def _model(
         recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
         trace = with_precision(trace, default_precision(trace, recorded_on))
         trace = anchored(
-            trace, s.batch_per_gpu or trace.batch, recorded_on, constants.device, optimizer_shards(s, trace)
+            trace,
+            s.batch_per_gpu or trace.batch,
+            recorded_on,
+            constants.device,
+            optimizer_shards(s, trace),
+            _software(s),
         )
     if s.params and not trace.parameters:
         trace = with_even_parameters(trace, s.params)

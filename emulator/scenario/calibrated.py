@@ -7,9 +7,11 @@ from functools import lru_cache
 from msgspec import structs
 
 from emulator.costs.constants import Constants
-from emulator.costs.probed import with_memory_rate, with_probed_rates
+from emulator.costs.probed import measured_gpu
+from emulator.costs.software import Software
 from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
+from emulator.scenario.versions import calibrated_version, version_numbers
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""
@@ -52,8 +54,5 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
 @lru_cache(maxsize=256)
 def calibrated_gpu(gpu: Gpu, constants: Constants, calibration: Calibration) -> Gpu:
     """The GPU on which the roofline gives the measured rates, for the kernels that they were measured on."""
-    device = calibration.device
-    if device.memory_bandwidth:
-        gpu = with_memory_rate(gpu, device.memory_bandwidth, constants.device)
-    gpu = with_probed_rates(gpu, "matmul", device.matmul_flops, constants.device)
-    return with_probed_rates(gpu, "convolution", device.convolution_flops, constants.device)
+    version = version_numbers(calibrated_version(calibration))
+    return measured_gpu(gpu, calibration.device, Software(version), constants.device)

@@ -24,12 +24,14 @@ def parse_version(value: object) -> str:
 
 def default_version(trace: Trace, calibration: Calibration | None) -> str:
     """A trace that was not timed has the version that it was captured with, which says nothing of the user's."""
-    for versions in (
-        trace.versions if trace.measurements else {},
-        calibration.versions if calibration else {},
-    ):
-        with suppress(InputError):
-            return parse_version(versions.get("torch"))
+    with suppress(InputError):
+        return parse_version(trace.versions.get("torch") if trace.measurements else None)
+    return calibrated_version(calibration)
+
+
+def calibrated_version(calibration: Calibration | None) -> str:
+    with suppress(InputError):
+        return parse_version(calibration.versions.get("torch") if calibration else None)
     return CURRENT
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from emulator.costs.constants import Group
-from emulator.costs.roofline import device_seconds, stream_rate
+from emulator.costs.roofline import device_seconds, launch_seconds, stream_rate
+from emulator.costs.software import CURRENT, Software
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, Floats, table_of
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
@@ -87,7 +88,14 @@ def batch_distance(trace: Trace, batch: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group, shards: int | None = None) -> Trace:
+def anchored(
+    trace: Trace,
+    batch: int,
+    gpu: Gpu,
+    constants: Group,
+    shards: int | None = None,
+    software: Software = CURRENT,
+) -> Trace:
     """The model's own primitives, with measured device times turned into factors on the roofline.
 
     `gpu` is the one that they were measured on. The result reproduces the measurement at `batch`, and any
@@ -112,10 +120,10 @@ def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group, shards: int |
     plain = replace(trace, primitives=tuple(described))
 
     nearest = min(max(batch, batches[0]), batches[-1])
-    estimate = _estimate(plain, batch, gpu, constants)
+    estimate = _estimate(plain, batch, gpu, software, constants)
     seconds = _between(batches, device, nearest)
     if nearest != batch:
-        before = _estimate(plain, nearest, gpu, constants)
+        before = _estimate(plain, nearest, gpu, software, constants)
         seconds = seconds * np.divide(estimate, before, out=np.ones_like(before), where=before > 0)
     primitives = []
     rows = zip(
@@ -154,7 +162,7 @@ def _between(batches: list[int], times: Floats, batch: int) -> Floats:
 def _described(primitive: Primitive, seconds: float, gpu: Gpu, constants: Group) -> Primitive:
     """Without its measured time, and with work that would take about that long if the trace gave none."""
     bare = replace(primitive, device_seconds=(), time_scale=1.0)
-    work = max(0.0, float(seconds) - primitive.launches * constants["kernel_seconds"])
+    work = max(0.0, float(seconds) - primitive.launches * launch_seconds(constants))
     if primitive.kind == "collective" or primitive.name.startswith(UNEXPLAINED):
         return replace(bare, flops=0.0, elements=0.0)
     if primitive.kind in ARITHMETIC and not primitive.flops:
@@ -164,11 +172,9 @@ def _described(primitive: Primitive, seconds: float, gpu: Gpu, constants: Group)
     return bare
 
 
-def _estimate(trace: Trace, batch: int, gpu: Gpu, constants: Group) -> Floats:
+def _estimate(trace: Trace, batch: int, gpu: Gpu, software: Software, constants: Group) -> Floats:
     """The roofline per primitive. A measured convolution includes its reorders, so they are added to it."""
     reordered = with_reorders(trace, gpu)
     table = table_of(reordered)
-    total = np.cumsum(
-        device_seconds(table, batch / trace.batch, 1.0, gpu, trace.precision in (None, "tf32"), constants)
-    )
+    total = np.cumsum(device_seconds(table, batch / trace.batch, 1.0, gpu, software, constants))
     return np.diff(total[[table.row_of[each.id] for each in trace.primitives]], prepend=0.0)

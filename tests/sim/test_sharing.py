@@ -130,7 +130,9 @@ def idle_seconds(job, *names):
     return sum(span.seconds for span in simulate_whole(job).spans if span.name in names)
 
 
-@pytest.mark.parametrize("split", [{"tp": 2}, {"cp": 2, "seq_len": 16384}, {"experts": 8, "top_k": 2, "ep": 4}])
+@pytest.mark.parametrize(
+    "split", [{"tp": 2}, {"cp": 2, "seq_len": 16384}, {"experts": 8, "top_k": 2, "ep": 4}]
+)
 def test_one_link_carries_a_split_layers_traffic_and_the_strategys_no_faster_than_its_rate(split):
     job = job_of(**SPLIT | split, batch_per_gpu=4).slowed(device=0.01, host=0.01)
     folded_seconds = sum(

@@ -123,8 +123,8 @@ def _figures(figures: Sequence[Figure]) -> tuple[Host, Device]:
     device: dict[str, Any] = {}
     for each in figures:
         fields = host if each.name in Host.__struct_fields__ else device
-        if each.precision:
-            fields.setdefault(each.name, {})[each.precision] = rounded(each.value, 4)
+        if each.key:
+            fields.setdefault(each.name, {})[each.key] = rounded(each.value, 4)
         elif each.value > 0 or (each.value == 0 and each.name in _MAY_BE_ZERO):
             fields[each.name] = rounded(each.value, 4)
     return Host(**host), Device(**device)

@@ -119,7 +119,7 @@ def _cloning(devices: Devices, effort: Effort, report: Report) -> None:
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def allowing_tf32(allowed: bool) -> Iterator[None]:
     products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
     before = products.allow_tf32, convolutions.allow_tf32
     products.allow_tf32 = convolutions.allow_tf32 = allowed
@@ -154,7 +154,7 @@ _KERNELS = {"matmul": _matmul, "convolution": _convolution}
 
 
 def _arithmetic(devices: Devices, effort: Effort, report: Report, kind: str, precision: Precision) -> None:
-    with _tf32(precision == "tf32"):
+    with allowing_tf32(precision == "tf32"):
         for size in SIZES[kind]:
             call, flops = _KERNELS[kind](devices, precision, size)
             seconds = take_sample(partial(devices.queued_seconds, call), effort).seconds

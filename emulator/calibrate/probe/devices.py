@@ -7,6 +7,7 @@ from time import perf_counter
 
 import torch
 
+from emulator.costs.probed import kernel_probes
 from emulator.hardware.calibration import Backend, Precision
 
 Call = Callable[[], object]
@@ -51,6 +52,10 @@ class Devices:
     def precisions(self) -> list[Precision]:
         return ["fp32", "fp64"]
 
+    def missing_kernels(self) -> set[str]:
+        """The probes of costs/probed.py that cannot run here."""
+        return set(kernel_probes())
+
     def wait(self) -> None:
         """Until every one of these devices is idle."""
 
@@ -92,6 +97,18 @@ class CudaDevices(Devices):
         if torch.cuda.get_device_capability(self.ids[0])[0] >= 8:
             precisions += ["bf16"] if torch.version.hip else ["bf16", "tf32"]
         return precisions
+
+    def missing_kernels(self) -> set[str]:
+        major = 0 if torch.version.hip else torch.cuda.get_device_capability(self.ids[0])[0]
+        has = {
+            "convolution_tf32": "tf32" in self.precisions(),
+            "grouped_matmul": major in (9, 10) and torch.__version__ >= "2.9",
+            **dict.fromkeys(
+                ("convolution_half", "transpose", "cudnn_depthwise", "unaligned_matmul"),
+                major >= 7 or bool(torch.version.hip),
+            ),
+        }
+        return {name for name, present in has.items() if not present}
 
     def wait(self) -> None:
         for each in self.ids:  # without an argument, only the current device is waited for

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from emulator.calibrate.findings import Access
-from emulator.hardware.calibration import Backend, Card, Operation, Precision, Sample
+from emulator.hardware.calibration import Backend, Card, Operation, Sample
 
 Stage = Literal["inventory", "local", "ranks"]
 RECORDED_TRACE, CAPTURED_TRACE = "recorded.json.gz", "captured.json.gz"
@@ -98,7 +98,8 @@ class Figure(_Reading, frozen=True):
 
     name: str
     value: float
-    precision: Precision | None = None
+    key: str | None = None
+    """The precision or the kernel, for a field that has a value for each."""
 
 
 class Trained(_Reading, frozen=True):

@@ -6,6 +6,7 @@ from emulator.calibrate.probe.check import check_probes
 from emulator.calibrate.probe.compute import compute_probes
 from emulator.calibrate.probe.devices import CudaDevices, Devices
 from emulator.calibrate.probe.inventory import first_kernel, take_inventory
+from emulator.calibrate.probe.kernels import kernel_probes
 from emulator.calibrate.probe.links import link_probes
 from emulator.calibrate.probe.plans import plan_probes
 from emulator.calibrate.probe.readings import Order, Report
@@ -16,6 +17,7 @@ def measure_locally(order: Order, devices: Devices, report: Report) -> None:
     """Everything that one process can measure."""
     probes = compute_probes(devices, order.effort, report)
     if devices.is_gpu:
+        probes += kernel_probes(devices, order.effort, report)
         probes += plan_probes(devices, order.effort, report)
         probes += link_probes(devices, order.effort, report)
     run_probes(probes + check_probes(devices, order.effort, order.folder, report), report)

@@ -37,7 +37,10 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ("convolution", r".*conv(olution|\dd|_)"),
     ("attention", r".*attention|.*flash_?att"),
     ("recurrent", r".*(lstm|gru|rnn)"),
-    ("matmul", r"(linear|matmul|einsum|addmv|mv|dot|tensordot|(add|badd)?b?mm|scaled_mm|bilinear)$"),
+    (
+        "matmul",
+        r"(linear|matmul|einsum|addmv|mv|dot|tensordot|(add|badd)?b?mm|(scaled|grouped)_mm|bilinear)$",
+    ),
     ("normalization", r".*(batch|layer|group|instance|rms)_?norm"),
     ("softmax", r".*(softmax|cross_entropy_loss)"),
     ("embedding", r".*(embedding|nll_loss)|index|gather|scatter|take"),

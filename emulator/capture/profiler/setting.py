@@ -89,7 +89,8 @@ def precision_of(
         return mixed if casts else dtype
     if dtype == "fp64":
         return dtype
-    kernels = [work for each in pieces if each.kind in ARITHMETIC for work in each.work]
+    # cuDNN uses TF32 by default, so only the matmuls show that it was asked for.
+    kernels = [work for each in pieces if each.kind == "matmul" for work in each.work]
     tf32 = sum(each.end - each.start for each in kernels if re.search("tf32|s1688", each.name))
     return "tf32" if tf32 > _TF32_SHARE * sum(each.end - each.start for each in kernels) else None
 

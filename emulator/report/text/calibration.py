@@ -77,6 +77,9 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
         rows += [(f"{name}, {precision}", f"{rate / 1e12:.3g} TFLOP/s") for precision, rate in rates.items()]
     if device.memory_bandwidth:
         rows.append(("memory", f"{device.memory_bandwidth / 1e9:,.1f} GB/s"))
+    rows += [
+        (name.replace("_", " "), format_seconds(seconds)) for name, seconds in device.kernel_seconds.items()
+    ]
     if device.overlap_slowdown is not None:
         rows.append(("compute lost under an allreduce", f"{device.overlap_slowdown:.0%}"))
     if peers := [

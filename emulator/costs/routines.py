@@ -1,0 +1,173 @@
+"""The operator table's last column: which CUDA routine PyTorch runs for a primitive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from emulator.trace.schema import Kind, Primitive, Tensor
+
+# Per kind, the first pattern that a primitive's name holds gives its routine. An empty pattern matches any name.
+_BY_NAME: dict[str, dict[str, str]] = {
+    "matmul": {"grouped": "grouped_matmul", "": "matmul"},
+    "attention": {
+        "cudnn": "cudnn_attention",
+        "flash": "flash_attention",
+        "::_efficient": "efficient_attention",
+        "": "attention",
+    },
+    "recurrent": {"": "recurrent"},
+    "normalization": {
+        "batch|instance": "batch_norm",
+        "group": "group_norm",
+        "^aten::": "layer_norm",
+        "": "fused",
+    },
+    "softmax": {"^aten::|^fused::scaled": "softmax", "": "fused"},
+    "pooling": {
+        "linear.*backward|cubic.*backward": "interpolation_backward",
+        "upsample": "upsample",
+        "adaptive": "adaptive_pool",
+        "": "pool",
+    },
+    "embedding": {
+        "nll_loss": "vector",
+        "^fused::": "fused",
+        "backward": "embedding_backward",
+        "index_put": "index_put",
+        "": "gather",
+    },
+    "reduction": {"foreach": "foreach", "sort|topk|histc": "sort", "^aten::": "row_sum", "": "fused"},
+    "copy": {
+        "::(cat|stack)": "concatenation",
+        "clone|contiguous|(slice|select)_backward|pad|repeat|roll|flip|shuffle|tri[lu]": "strided",
+        "": "vector",
+    },
+    "reorder": {"": "strided"},
+    "elementwise": {
+        "foreach": "foreach",
+        "fused_(adam|sgd)": "fused_optimizer",
+        "8bit": "8bit_optimizer",
+        "dequantize": "dequantize",
+        "^(?!aten::)": "fused",
+        "dropout$|bernoulli|uniform|normal|rand": "dropout",
+        "dropout_backward|where|masked_fill": "vector",
+        "gelu|silu|mish|tanh$|sigmoid$|softplus|erf|::(exp|log|sin|cos)": "function",
+        "": "vector",
+    },
+}
+_WITH_OWN_BACKWARD = frozenset({"softmax", "layer_norm", "batch_norm", "nhwc_batch_norm", "pool"})
+_PLACING = re.compile(r"(slice|select|as_strided|embedding_dense|embedding)_backward|pad_nd")
+_ZEROING = re.compile(rf"{_PLACING.pattern}|(max_pool|adaptive|linear|cubic)\w+_backward")
+_LAUNCHES = {
+    r"attention_backward": 3,
+    r"layer_norm_backward|mse_loss$|nll_loss_backward|topk|histc": 2,
+    r"group_norm": 3,
+    r"embedding_dense_backward|index_put|sort": 8,  # these sort their indices, in several passes
+}
+_HALVES = ("fp16", "bf16")
+
+
+@lru_cache(maxsize=4096)
+def _named(name: str, kind: Kind) -> str:
+    patterns = _BY_NAME.get(kind, {})
+    return next((routine for pattern, routine in patterns.items() if re.search(pattern, name)), "vector")
+
+
+@lru_cache(maxsize=4096)
+def zeroes_its_result(name: str) -> bool:
+    return bool(_ZEROING.search(name))
+
+
+@lru_cache(maxsize=4096)
+def places_its_operand(name: str) -> bool:
+    """Whether it only copies its operand into a part of those zeros."""
+    return bool(_PLACING.search(name))
+
+
+@lru_cache(maxsize=4096)
+def launches_of(name: str) -> int:
+    """The kernels that one call of an ATen operator launches."""
+    counts = (count for pattern, count in _LAUNCHES.items() if re.search(pattern, name))
+    return next(counts, 1 + zeroes_its_result(name))
+
+
+def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: bool) -> str:
+    if primitive.kind == "convolution":
+        return _convolution(primitive)
+    routine = _named(primitive.name, primitive.kind)
+    if routine in ("vector", "function", "strided") and primitive.kind != "embedding":
+        return _elementwise(routine, primitive, tensors)
+    if routine == "concatenation" and primitive.strided:
+        return "strided_concatenation"
+    if routine == "row_sum":
+        return _sum(primitive, tensors, channels_last)
+    if routine == "batch_norm" and channels_last:
+        routine = "nhwc_batch_norm"
+    return f"{routine}_backward" if routine in _WITH_OWN_BACKWARD and is_derivative(primitive) else routine
+
+
+def is_derivative(primitive: Primitive) -> bool:
+    """A checkpoint runs forward's operators in backward, so the name decides."""
+    return "backward" in primitive.name.lower()
+
+
+def _convolution(primitive: Primitive) -> str:
+    shape = primitive.convolution
+    routine = "depthwise" if shape and 1 < shape.groups == shape.in_channels else "convolution"
+    if not is_derivative(primitive):
+        return routine
+    return f"{routine}_weight" if primitive.name.endswith("_weight") else f"{routine}_data"
+
+
+def _elementwise(routine: str, primitive: Primitive, tensors: Sequence[Tensor]) -> str:
+    """gpu_kernel_impl (CUDALoops.cuh) loads vectors only from dense operands that have the kernel's own type."""
+    operands = [tensors[index] for index in primitive.reads + primitive.writes if tensors[index].shape]
+    if not primitive.reads or not operands:
+        return routine
+    dtypes = {operand.dtype for operand in operands} - {"bool"}
+    converts = len(dtypes) > 1
+    if converts and "copy" in primitive.name:  # direct_copy_kernel_cuda has vector kernels for narrowing fp32
+        converts = not (operands[0].dtype == "fp32" and operands[-1].dtype in _HALVES)
+    # Traces that were stored without the flag still show a broadcast, as an operand of a smaller size.
+    broadcasts = primitive.elements is None and len({operand.elements for operand in operands}) > 1
+    if routine == "strided" or primitive.strided or (broadcasts and primitive.name.startswith("aten::")):
+        whole = (operand for operand in operands if operand.shape == operands[-1].shape)
+        if len({operand.layout for operand in whole}) > 1:
+            return "transposing"
+        return "strided_converting" if len(dtypes) > 1 else "strided"
+    return "converting" if converts else routine
+
+
+def _sum(primitive: Primitive, tensors: Sequence[Tensor], channels_last: bool) -> str:
+    """A sum that keeps the innermost dimension, as a bias's gradient does, has few blocks to spread over."""
+    if not (primitive.reads and primitive.writes):
+        return "row_sum"
+    source, result = tensors[primitive.reads[0]], tensors[primitive.writes[0]]
+    keeps_last = source.shape[-1:] == result.shape[-1:] != (1,)
+    return "column_sum" if keeps_last or (channels_last and result.elements > 1) else "row_sum"
+
+
+def is_strided(shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]) -> bool:
+    """Whether TensorIterator fails to merge these operands' dimensions into one. Numbers are no operands."""
+    layouts = {
+        tuple((size, step) for size, step in zip(shape, steps, strict=True) if size > 1)
+        for shape, steps in zip(shapes, strides, strict=True)
+        if shape
+    }
+    if len(layouts) != 1:
+        return bool(layouts)
+    reached = 1
+    for size, step in sorted(layouts.pop(), key=lambda dimension: dimension[1]):
+        if step != reached:
+            return True
+        reached *= size
+    return False
+
+
+def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """In either memory format: cat has a vector kernel only for such operands."""
+    steps = [step for size, step in zip(shape, strides, strict=True) if size > 1]
+    channels_last = len(shape) == 4 and strides[1] == 1
+    return not is_strided([shape], [strides]) and (channels_last or steps == sorted(steps, reverse=True))

@@ -1,0 +1,178 @@
+"""The shape of each primitive's kernel, worked out from the sizes of its tensors at any batch and input."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from emulator.costs.kernels import ROUTINE, VECTOR_BYTES, Flags, Floats, Kernels
+from emulator.costs.routines import is_derivative, places_its_operand, routine_of, zeroes_its_result
+from emulator.trace.schema import DTYPE_BYTES, Primitive, Tensor, Trace
+
+_USUAL_HEAD_WIDTH, _USUAL_CHANNELS, _USUAL_ROW = 64, 256, 1024
+_UNKNOWN = -1
+"""Stands for a tensor that the trace does not name."""
+
+
+class _Shape(NamedTuple):
+    """What does not change with the batch. Tensors are known by their ids."""
+
+    routine: int = 0
+    largest: int = _UNKNOWN
+    left: int = _UNKNOWN
+    right: int = _UNKNOWN
+    result: int = _UNKNOWN
+    depth: float = math.nan
+    """Where it is not a number, it follows from the sizes."""
+    depth_exponent: float = 0.0
+    """How `depth` grows with the input."""
+    side: float = math.nan
+    alignment: float = VECTOR_BYTES
+    taps: float = 1
+    stride: float = 1
+    groups: float = 1
+    zeroes: bool = False
+    places: bool = False
+    sliced: bool = False
+    backward: bool = False
+    masked: bool = False
+    dropout: bool = False
+
+
+class Shapes:
+    def __init__(self, trace: Trace, width: Floats, channels_last: Flags) -> None:
+        self._trace, self._width, self._channels_last = trace, width.astype(np.intp), channels_last
+        self._elements = [tensor.elements for tensor in trace.tensors]
+        self._by_id = {primitive.id: primitive for primitive in trace.primitives}
+        nothing = _Shape()
+        shapes = [
+            nothing if primitive.kind in ("view", "accumulate") else self._shape(primitive, last)
+            for primitive, last in zip(trace.primitives, channels_last.tolist(), strict=True)
+        ]
+        table = np.array(shapes, dtype=np.float64).reshape(-1, len(_Shape._fields))
+        self._columns = dict(zip(_Shape._fields, table.T.copy(), strict=True))
+        self._routine = self._columns["routine"].astype(np.intp)
+        self._tensors = table[:, 1:5].T.astype(np.intp)
+        self._sizes = np.array(self._elements, dtype=np.float64)
+
+    def kernels(
+        self, flops: Floats, moved: Floats, launches: Floats, growth: Floats, input_ratio: float
+    ) -> Kernels:
+        """`growth` is that of each tensor."""
+        columns, routine = self._columns, self._routine
+        largest, left, right, result = np.maximum(np.append(self._sizes * growth, np.nan)[self._tensors], 1.0)
+        zeroed = np.nan_to_num(result) * self._width * columns["zeroes"]
+        placed = (columns["places"] > 0) & (moved > zeroed)
+        moved = np.where(placed, 2 * (moved - zeroed), moved)
+        # A slice is smaller than its tensor.
+        largest = np.fmax(
+            np.fmin(largest, moved / self._width / np.where(placed | columns["sliced"].astype(bool), 2, 1)),
+            1.0,
+        )
+        backward = columns["backward"] > 0
+        matmul = (routine == ROUTINE["matmul"]) | (routine == ROUTINE["grouped_matmul"])
+        attention = (ROUTINE["attention"] <= routine) & (routine <= ROUTINE["efficient_attention"])
+        # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
+        products = flops / 2 / np.where(attention, np.where(backward, 5, 2), 1)
+        side = np.where(matmul, products / np.maximum(left, right), columns["side"])
+        summed = np.where(
+            matmul | attention, products / result, largest / np.where(np.isnan(side), result, side)
+        )
+        depth = np.where(
+            np.isnan(columns["depth"]), summed, columns["depth"] * input_ratio ** columns["depth_exponent"]
+        )
+        # A kernel whose tensors are unknown is taken for a large, square one.
+        square = np.where(flops > 0, np.cbrt(products), _USUAL_ROW)
+        return Kernels(
+            routine,
+            self._width,
+            flops,
+            moved,
+            zeroed,
+            launches,
+            largest,
+            np.where(np.isnan(result), np.inf, result),
+            np.maximum(np.where(np.isnan(depth), square, depth), 1.0),
+            np.maximum(np.where(np.isnan(side), square, side), 1.0),
+            *(columns[name] for name in ("alignment", "taps", "stride", "groups")),
+            backward,
+            self._channels_last,
+            columns["masked"] > 0,
+            columns["dropout"] > 0,
+        )
+
+    def _shape(self, primitive: Primitive, channels_last: bool) -> _Shape:
+        tensors, reads, kind = self._trace.tensors, primitive.reads, primitive.kind
+        routine = routine_of(primitive, tensors, channels_last)
+        largest = max(reads + primitive.writes, key=self._elements.__getitem__, default=_UNKNOWN)
+        result = primitive.writes[0] if primitive.writes else _UNKNOWN
+        shape = _Shape(
+            ROUTINE[routine],
+            largest,
+            result=result,
+            zeroes=zeroes_its_result(primitive.name),
+            places=places_its_operand(primitive.name),
+            sliced=primitive.elements is not None and bool(reads and primitive.writes),
+        )
+        if kind in ("elementwise", "copy"):
+            return shape
+        shape = shape._replace(backward=is_derivative(primitive))
+        if kind == "matmul" and reads and primitive.writes:
+            left, right = reads[0], reads[:2][-1]
+            alignment = _alignment(primitive.flops, [tensors[left], tensors[right], tensors[result]])
+            return shape._replace(left=left, right=right, alignment=alignment)
+        if kind == "attention":
+            forward = self._by_id.get(-1 if primitive.partner is None else primitive.partner, primitive)
+            return shape._replace(
+                result=forward.writes[0] if forward.writes else _UNKNOWN,
+                side=_head_width([tensors[index] for index in forward.writes]),
+                masked=primitive.masked or forward.masked,
+                dropout=primitive.dropout or forward.dropout,
+            )
+        if convolution := primitive.convolution:
+            into, out = (
+                count / convolution.groups for count in (convolution.in_channels, convolution.out_channels)
+            )
+            return shape._replace(
+                depth=out if routine.endswith("_data") else into,
+                side=into if routine.endswith("_data") else out,
+                alignment=math.gcd(VECTOR_BYTES, *(_plane_bytes(tensors[index]) for index in reads[:1])),
+                taps=math.prod(convolution.kernel),
+                stride=convolution.stride,
+                groups=convolution.groups,
+            )
+        if "batch_norm" in routine:
+            sizes = (
+                self._elements[index] for index in reads + primitive.writes if len(tensors[index].shape) == 1
+            )
+            return shape._replace(side=max(sizes, default=_USUAL_CHANNELS))
+        if kind in ("softmax", "normalization") and result != _UNKNOWN and tensors[result].shape:
+            rows = tensors[result]  # only attention's scores have rows that grow with the input
+            return shape._replace(depth=rows.shape[-1], depth_exponent=max(rows.scale[1] - 1, 0))
+        return shape
+
+
+def _alignment(flops: float, tensors: list[Tensor]) -> float:
+    """A tensor's last dimension is the length of its rows, if it is one of the matmul's sides and not a view's."""
+    sides = {round(flops / 2 / tensor.elements) for tensor in tensors if tensor.elements}
+    rows = [
+        tensor.shape[-1] * DTYPE_BYTES[tensor.dtype]
+        for tensor in tensors
+        if tensor.shape and tensor.shape[-1] in sides and tensor.shape[-1] > 1
+    ]
+    return math.gcd(VECTOR_BYTES, *rows)
+
+
+def _plane_bytes(images: Tensor) -> int:
+    return math.prod(images.shape[2:]) * DTYPE_BYTES[images.dtype]
+
+
+def _head_width(results: list[Tensor]) -> float:
+    """From attention's output, or where that has the heads side by side, from its one logsumexp per head."""
+    if results and len(results[0].shape) == 4 and results[0].shape[-1] > 1:
+        return results[0].shape[-1]
+    if len(results) > 1 and 0 < results[1].elements < results[0].elements:
+        return results[0].elements / results[1].elements
+    return _USUAL_HEAD_WIDTH

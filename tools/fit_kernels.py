@@ -1,0 +1,151 @@
+"""The first stage of `make fit`: the device constants that measured operators and kernels decide."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from emulator.costs import single
+from emulator.costs.constants import Group, constant_entries, default_constants
+from emulator.costs.kernels import Floats
+from emulator.costs.roofline import estimate, tensor_core_seconds, throttled
+from emulator.costs.software import CURRENT
+from tools.constant_files import write_group
+from tools.kernel_table import Timing, family_of, published_timings, step_timings, sweep_timings
+from tools.published import chip_of
+from tools.stage import Stage, priors_from, stage_of
+
+_FAMILY_WEIGHT = 2500.0
+"""A model family's weight against the priors. Its operators share it by the time that they take."""
+_SWEEP_WEIGHTS = {"matmul": 1500.0, "convolution": 2500.0, "attention": 1200.0, "experts": 500.0}
+_PUBLISHED_WEIGHT = 40.0
+_NEGLIGIBLE = 0.02
+_BURST, _BURST_PRIOR = "burst_speedup", (1.1, 1.0, 1.4)
+"""It is fitted beside the constants, and not shipped: see `Timing.burst`."""
+
+
+class Estimates:
+    """The model's seconds for many timings, as a quick function of the constants."""
+
+    def __init__(self, timings: Sequence[Timing]) -> None:
+        alike = defaultdict(list)
+        for number, timing in enumerate(timings):
+            alike[timing.gpu, timing.precision if timing.precision in ("fp32", "tf32") else None].append(
+                number
+            )
+        self._batches, self._busy = [], np.zeros(len(timings))
+        for (gpu, precision), numbers in alike.items():
+            owners = np.array([number for number in numbers for _ in timings[number].calls], np.intp)
+            kernels = single.kernels_of([call for number in numbers for call in timings[number].calls])
+            # The profiler lists a result's fill as an operator of its own, and times no gap between kernels.
+            profiled = np.array([timings[number].origin == "step" for number in owners.tolist()])
+            kernels = kernels._replace(zeroed=kernels.zeroed * ~profiled)
+            self._batches.append((gpu, precision, kernels, owners, profiled))
+            self._busy += np.bincount(owners, tensor_core_seconds(kernels, gpu, precision), len(timings))
+        # The operators of one pass load the GPU together, and any other kernel loads it alone.
+        steps = [
+            f"{timing.run} {timing.phase == 'optimizer'}" if timing.run else number
+            for number, timing in enumerate(timings)
+        ]
+        self._steps = np.unique(list(map(str, steps)), return_inverse=True)[1]
+        self._counts = np.array([timing.weight for timing in timings])
+
+    def __call__(self, values: Group) -> Floats:
+        seconds = np.zeros(len(self._busy))
+        for gpu, precision, kernels, owners, profiled in self._batches:
+            own, transposes = estimate(kernels, gpu, precision, CURRENT, values)
+            gaps = kernels.launches * profiled * values["gap_seconds"]
+            seconds += np.bincount(owners, own + transposes - gaps, len(seconds))
+        busy, whole = (np.bincount(self._steps, part * self._counts) for part in (self._busy, seconds))
+        return throttled(seconds, self._busy, (busy / np.maximum(whole, 1e-12))[self._steps], values)
+
+
+def source_of(timing: Timing) -> str:
+    """What is left out together: a model family, our sweeps, or a published GPU."""
+    return {"step": family_of(timing.run), "sweep": "sweeps", "published": chip_of(timing.gpu)}[timing.origin]
+
+
+def _weights(timings: Sequence[Timing]) -> list[float]:
+    totals, swept = (
+        defaultdict[str, float](float),
+        Counter(timing.kind for timing in timings if timing.origin == "sweep"),
+    )
+    for timing in timings:
+        totals[timing.run] += timing.weight * timing.seconds
+    runs = Counter(family_of(run) for run in totals)
+
+    def weight(timing: Timing) -> float:
+        if timing.origin == "published":
+            return _PUBLISHED_WEIGHT * timing.weight
+        if timing.origin == "sweep":
+            return _SWEEP_WEIGHTS[timing.kind] / swept[timing.kind]
+        share = timing.weight * timing.seconds / totals[timing.run]
+        return float(_FAMILY_WEIGHT * share / runs[family_of(timing.run)] ** 0.5)
+
+    return list(map(weight, timings))
+
+
+@cache
+def fitted_timings() -> tuple[Timing, ...]:
+    timings = [timing for timing in (*step_timings(), *sweep_timings(), *published_timings()) if timing.calls]
+    return tuple(
+        timing for timing, weight in zip(timings, _weights(timings), strict=True) if weight > _NEGLIGIBLE
+    )
+
+
+@cache
+def kernel_stage() -> Stage:
+    timings = fitted_timings()
+    estimates, burst = Estimates(timings), np.array([timing.burst for timing in timings])
+    measured = np.array([timing.seconds for timing in timings])
+    return stage_of(
+        priors_from("kernels") | {_BURST: _BURST_PRIOR},
+        lambda values: np.log(estimates(values) / measured) - burst * np.log(values[_BURST]),
+        list(map(source_of, timings)),
+        _weights(timings),
+        smoothing=0.15,
+        outlying=0.7,
+    )
+
+
+def _with_burst(values: Group) -> Group:
+    return Group(values | {_BURST: _BURST_PRIOR[0]})
+
+
+def write_kernel_constants() -> None:
+    """From the priors, so that the result does not depend on the values that it replaces."""
+    priors = Group({name: entry.value for name, entry in constant_entries("device").items()})
+    values = kernel_stage().solved(_with_burst(priors), 8)
+    write_group("device", values, kernel_stage().remarks(values))
+
+
+@cache
+def _shipped_slopes() -> Floats:
+    return kernel_stage().slopes(_with_burst(default_constants().device))
+
+
+@cache
+def kernel_constants_without(source: str) -> Group:
+    """The `device` group as the other model families or published GPUs alone would have it."""
+    stage, values = kernel_stage(), _with_burst(default_constants().device)
+    if source not in stage.sources:
+        return values
+    return stage.without(own == source for own in stage.sources).solved(values, 3, _shipped_slopes())
+
+
+def summed_operator_errors() -> dict[str, float]:
+    """For each measured step: the relative error of its forward and backward kernels' sum, with its family left out."""
+    timings = [timing for timing in step_timings() if timing.phase != "optimizer"]
+    estimates, errors = Estimates(timings), {}
+    runs, counts, seconds = (
+        np.array([getattr(timing, name) for timing in timings]) for name in ("run", "weight", "seconds")
+    )
+    for run in dict.fromkeys(runs.tolist()):
+        predicted = estimates(kernel_constants_without(family_of(run)))
+        errors[run] = float(
+            (predicted * counts)[runs == run].sum() / (seconds * counts)[runs == run].sum() - 1
+        )
+    return errors
