@@ -18,14 +18,18 @@ nvlink_copy_share: 0.89
 # Hosts have lanes for this many GPUs; beyond it, two share each uplink. Unchecked; 2 to 8.
 gpus_with_own_uplink: 4
 
-# A ring's rate over a pinned copy's, for 2 GPUs and for more. Medians over the sweeps in presets/pcie*.yaml.
-pcie_ring_share: [0.69, 0.49]
-staged_ring_share: [0.41, 0.35]
-# From PCIe 4 x16 on, the CPU and its memory hold a ring back more than the lanes do. It keeps this much of those
-# shares, with P2P and without. Set from the DDP runs in runs/, whose hosts are slower than those of the sweeps.
-faster_pcie_share: [0.7, 0.55]
+# A ring's rate over a pinned copy's, for 2 GPUs and for more. Medians over the sweeps in presets/pcie.yaml.
+pcie_ring_share: [0.72, 0.49]
+# The same through host memory, at any count: 0.33, 0.35, 0.56 and 0.56 on the hosts in presets/pcie-nop2p.yaml.
+staged_ring_share: 0.44
+# The sweeps are of servers. A desktop's GPUs share this many lanes, by generation: mainstream boards split one
+# x16 slot, and the PCIe 3 boards that were sold for several cards (X99, X299, X399) had two. Unchecked.
+desktop_lanes: {3: 32, 4: 16, 5: 16}
+# Up to this many consumer cards, or cards without P2P, are taken to sit in a desktop.
+desktop_gpus: 2
 # A broadcast or reduce between 2 GPUs loads one direction only: 11.1 of 12.2 (Anthony-Hoo).
 # Without P2P it gets staged_peer_share instead, which is what the DataParallel runs on such hosts show.
+# So do rings over bridged pairs with P2P: 23.8 of 26.2 and 48.8 of 55.3 (microsoft/vidur).
 one_way_share: 0.91
 # A ring's rate through NVSwitch for 2 and 3 GPUs, over that for more (abhivijay96/nccl-tests).
 switch_ring_share: [0.89, 0.96]
@@ -36,6 +40,10 @@ in_switch_share: 0.75
 cube_mesh_share:
   1: [0.25, 0.5, 0.75, 0.25, 0.5, 0.5, 1]
   2: [0.1667, 0.3333, 0.6667, 0.3333, 0.3333, 0.5, 1]
+# The same for all-to-all, which has no ring to pick its links: the thinnest link or the narrowest cut decides.
+cube_mesh_all_to_all_share:
+  1: [0.25, 0.5, 0.75, 0.25, 0.3125, 0.375, 0.4375]
+  2: [0.1667, 0.3333, 0.5, 0.3333, 0.4167, 0.4167, 0.4375]
 
 # NCCL's low-latency ring (graph/tuning.cc). Only their ratios between GPU counts are used on one node.
 base_seconds: 6.6e-6

@@ -26,10 +26,10 @@ from emulator.hardware.calibration import (
 )
 from emulator.hardware.cost import Cost, completed
 from emulator.hardware.mesh import Placement
-from emulator.hardware.names import NETWORKS, bus_factor, parse_network
+from emulator.hardware.names import NETWORKS, RINGS, bus_factor, parse_network
 from emulator.hardware.network import Cluster, modelled_cost
 from emulator.hardware.node import Node, carried_over, distance, from_preset, preset_name
-from emulator.hardware.topology import Wiring, as_measured, faster_pcie_share, ring_terms
+from emulator.hardware.topology import Wiring, as_measured, ring_terms
 from tools.sweeps import Sweep, load_sweeps
 
 _SIZES = (KIB, 16 * KIB, 64 * KIB, *(2**power for power in (*range(18, 28), 29, 32)))
@@ -109,28 +109,15 @@ def _by_machine(figures: Iterable[tuple[Sweep, float]]) -> list[float]:
 def pcie_shares(sweeps: Sequence[Sweep]) -> dict[tuple[bool, bool], float]:
     """A ring's share of the copy rate, by (P2P, more than two GPUs).
 
-    Hosts differ far more than these classes do, so all machines inform every class, through the cost of
-    losing P2P on one and the same host. A class with several machines of its own goes halfway to those.
+    Through host memory the sweeps show no fall with the GPU count, so all of them give one share.
     """
-    rings = [each for each in sweeps if each.wiring.form == "pcie" and each.curve.op == "allreduce"]
-    paired = [
-        _share(a) / _share(b)
-        for a in rings
-        for b in rings
-        if a.machine == b.machine and b.wiring.p2p > a.wiring.p2p
-    ]
-    staged = _centre(paired) if paired else 1.0
-    shares: dict[tuple[bool, bool], float] = {}
+    rings = [sweep for sweep in sweeps if sweep.wiring.form == "pcie" and sweep.curve.op == "allreduce"]
+    staged = geometric_mean(_by_machine((sweep, _share(sweep)) for sweep in rings if not sweep.wiring.p2p))
+    shares = {}
     for many in (False, True):
-        alike = [each for each in rings if (each.curve.gpus > 2) == many]
-        pooled = _centre(
-            _by_machine((each, _share(each) / (1 if each.wiring.p2p else staged)) for each in alike)
-        )
-        for p2p in (True, False):
-            share = pooled * (1 if p2p else staged)
-            own = _by_machine((each, _share(each)) for each in alike if each.wiring.p2p == p2p)
-            share = geometric_mean([share, _centre(own)]) if len(own) > 1 else share
-            shares[p2p, many] = min(share, shares.get((True, many), 1.0), shares.get((p2p, False), 1.0))
+        direct = [sweep for sweep in rings if sweep.wiring.p2p and (sweep.curve.gpus > 2) == many]
+        shares[True, many] = _centre(_by_machine((sweep, _share(sweep)) for sweep in direct))
+        shares[False, many] = staged
     return shares
 
 
@@ -140,7 +127,7 @@ def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
     rings = [each for each in sweeps if each.wiring.form == "pcie" and each.curve.op == "allreduce"]
     curves = []
     for gpus in (2, 4, 8):
-        rate = shares[p2p, gpus > 2] * faster_pcie_share(wiring, gpus) * wiring.pcie_rate
+        rate = shares[p2p, gpus > 2] * wiring.pcie_rate
         slope = bus_factor("allreduce", gpus) / rate
         costs = []
         for machine in dict.fromkeys(each.machine for each in rings):
@@ -153,10 +140,7 @@ def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
             costs.append((sweep, carried_over(completed(sweep.curve), source, target)))
         curves.append(_curve("allreduce", gpus, costs))
     two, more = shares[p2p, False], shares[p2p, True]
-    note = (
-        f"The sweeps' rings run at {two:.2f} of a pinned copy on 2 GPUs, and {more:.2f} on more. "
-        f"These curves have {faster_pcie_share(wiring, 2):.2f} of that rate: see links.yaml."
-    )
+    note = f"The sweeps' rings run at {two:.2f} of a pinned copy on 2 GPUs, and {more:.2f} on more."
     return Calibration(
         notes=(note,), topology=Topology(form="pcie", pcie_generation=4, p2p=p2p), curves=tuple(curves)
     )
@@ -232,7 +216,7 @@ def _efficiencies(sweeps: Iterable[Sweep]) -> list[float]:
 
 
 def fit_presets(sweeps: Sequence[Sweep]) -> dict[str, Calibration]:
-    local = [each for each in sweeps if each.network is None]
+    local = [sweep for sweep in sweeps if sweep.network is None and sweep.curve.op in RINGS]
     presets = {name: _fast_preset(name, local) for name in _FAST_LINKS}
     presets |= {"pcie": _pcie_preset(True, local), "pcie-nop2p": _pcie_preset(False, local)}
     by_kind = {

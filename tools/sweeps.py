@@ -42,7 +42,7 @@ def load_sweeps(folder: Path) -> list[Sweep]:
     manifest = list(csv.DictReader(read_text(folder / "manifest.csv").splitlines()))
     sweeps = []
     for entry in read_yaml(data_folder("calibration") / "sweeps.yaml").convert(list[_Entry]):
-        wiring = resolve_link(find_gpu(entry.gpu), entry.link)[0]
+        wiring = resolve_link(find_gpu(entry.gpu), entry.link, gpus=8)[0]
         if entry.mesh:
             wiring = wiring._replace(form="mesh", gpus=entry.mesh)
         for row in manifest:

@@ -152,8 +152,8 @@ def not_modelled(term: str) -> str | None:
 
 
 def respell_link(text: str) -> str:
-    """`PCIe 4.0 x16` and `PCIe Gen4`, as datasheets have them, are `pcie4`."""
-    if not (match := _PCIE.fullmatch(_key(text))):
+    """`PCIe 4.0 x16` and `PCIe Gen4`, as datasheets have them, are `pcie4`. Our own `-x16` says more."""
+    if "-x16" in text.lower() or not (match := _PCIE.fullmatch(_key(text))):
         return text
     lanes = f"-x{match[2]}" if match[2] not in (None, "16") else ""
     return f"pcie{match[1]}{lanes}{'-nop2p' if match[3] else ''}"

@@ -40,9 +40,9 @@ def _node(gpu: Gpu, wiring: Wiring, backend: str, curves: tuple[Curve, ...] = ()
     return Node(wiring, "gloo" if gloo else backend, not gpu.is_cpu, curves)
 
 
-def _preset_link(gpu: Gpu, link: str | None, backend: str) -> LinkChoice:
+def _preset_link(gpu: Gpu, link: str | None, gpus: int, backend: str) -> LinkChoice:
     name = gpu.pcie_link if link == "pcie" else link or gpu.usual_link
-    wiring, warning = resolve_link(gpu, name)
+    wiring, warning = resolve_link(gpu, name, gpus)
     return LinkChoice(name, _node(gpu, wiring, backend), warning)
 
 
@@ -64,25 +64,30 @@ def usual_backend(gpu: Gpu, link: str | None, calibration: Calibration | None) -
     return "gloo" if gloo else "nccl"
 
 
-def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibration | None) -> LinkChoice:
-    """`link` is a checked spelling."""
+def choose_link(
+    gpu: Gpu, link: str | None, gpus: int, backend: str, calibration: Calibration | None
+) -> LinkChoice:
+    """`link` is a checked spelling, and `gpus` the count in the fullest node."""
     if calibration is None:
         if link == CALIBRATED:
             raise InputError("`calibrated` needs a calibration. Add --calibration FILE, or name a link.")
-        return _preset_link(gpu, link, backend)
+        return _preset_link(gpu, link, gpus, backend)
     measured_gpu = gpu_of(calibration) or gpu  # the topology and curves hold even if it is unknown
     name = check_link(calibration.link or CALIBRATED)
     name = measured_gpu.usual_link if name == CALIBRATED else name
-    named = resolve_link(measured_gpu, name)[0]
+    gpus = max(
+        gpus, calibration.topology.gpus or 0, *(curve.gpus // curve.nodes for curve in calibration.curves)
+    )
+    named = resolve_link(measured_gpu, name, gpus)[0]
     found = as_measured(named, calibration.topology)
     node = _node(gpu, found, backend, calibration.curves)
     if link is None and found.form == "loopback" and backend == "nccl" and not gpu.is_cpu:
         warning = f"The calibration measured gloo between processes, so the {gpu.label}'s link is a preset."
-        return _preset_link(gpu, None, backend)._replace(warning=warning)
-    if link is None or link in (CALIBRATED, name) or resolve_link(gpu, link)[0] in (named, found):
+        return _preset_link(gpu, None, gpus, backend)._replace(warning=warning)
+    if link is None or link in (CALIBRATED, name) or resolve_link(gpu, link, gpus)[0] in (named, found):
         name = link or (CALIBRATED if node.curves else name)
         return LinkChoice(name, node, None, calibration, calibration, node)
-    other = _preset_link(gpu, link, backend)
+    other = _preset_link(gpu, link, gpus, backend)
     asked = other.node.wiring
     same_slots = (asked.pcie_generation, asked.pcie_lanes) == (named.pcie_generation, named.pcie_lanes)
     if same_slots and found.measured_pcie_rate:
@@ -90,6 +95,7 @@ def choose_link(gpu: Gpu, link: str | None, backend: str, calibration: Calibrati
             pcie_generation=found.pcie_generation,
             pcie_lanes=found.pcie_lanes,
             measured_pcie_rate=found.measured_pcie_rate,
+            desktop=False,
         )
         other = other._replace(node=_node(gpu, slots, backend))
     return other._replace(host=calibration if same_slots else None, measured_node=node)

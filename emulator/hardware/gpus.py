@@ -73,6 +73,11 @@ class Gpu:
         return self.generation == "cpu"
 
     @property
+    def is_consumer(self) -> bool:
+        """Only GeForce and TITAN cards boost above their rated clocks."""
+        return self.clocks == "above"
+
+    @property
     def pcie_link(self) -> str:
         return Pcie(
             self.pcie_generation, self.pcie_lanes if self.pcie_lanes < 16 else None, not self.p2p

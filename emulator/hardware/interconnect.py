@@ -19,6 +19,7 @@ from emulator.hardware.gpus import Gpu
 from emulator.hardware.mesh import Placement
 from emulator.hardware.names import COLLECTIVES, MAX_GPUS, OPERATIONS, check_link, check_network
 from emulator.hardware.network import Cluster, measured_cost, modelled_cost
+from emulator.hardware.node import Node
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth, unused_bridge
 
@@ -66,13 +67,17 @@ class Interconnect:
         calibration: Calibration | None,
     ) -> None:
         self._group = group = Placement(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
-        self._link = choose_link(gpu, link, backend, calibration)
+        self._link = choose_link(gpu, link, group.largest, backend, calibration)
         node, local = self._link.node, group.largest
         self._network = choose_network(network, node.gloo, calibration) if group.nodes > 1 else None
         self._adjust = self._link.calibration.adjust if self._link.calibration else Adjust()
         self._copies = Copies(node.wiring, local, self._link.calibration, self._link.host)
         self.cost = lru_cache(maxsize=512)(self._cost)
-        self._inside: dict[tuple[str, int], Cost] = {}
+        self._inside: dict[tuple[Node, str, int], Cost] = {}
+        self._scattered = node.scattered() if node.wiring.form in ("pairs", "cube-mesh") else node
+        self._pair_unbridged = not all(
+            node.wiring.bridged(first, first + 1) for first in range(0, local - 1, 2)
+        )
 
         self.link = self._link.name
         self.network = self._network.name if self._network else None
@@ -83,6 +88,8 @@ class Interconnect:
         on_pcie = node.wiring.on_pcie(local)
         staged = node.gloo or (on_pcie and node.wiring.staged(local))
         self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
+        self.crowds_host = staged and not node.gloo and local > 2
+        """Whether more than two GPUs send their rings through the one host's memory."""
         self.as_given, self.on_cpus = node.wiring.form == "own", gpu.is_cpu
         self.link_calibrated = self._link.calibration is not None
         self.network_calibrated = self._network is not None and self._network.calibrated
@@ -99,7 +106,7 @@ class Interconnect:
         warnings = [self._link.warning if local > 1 else None, *(each.warning for each in reaches)]
         warnings.append(None if node.gloo else unused_bridge(node.wiring, local))
         if local > most_gpus(node.wiring) and not node.gloo:
-            wiring = describe(node.wiring, 2)
+            wiring = describe(node.wiring, 1)
             warnings.append(f"No machine is sold with {local:,} GPUs on {wiring}; this one is hypothetical.")
         self.warnings = tuple(filter(None, warnings))
 
@@ -150,9 +157,12 @@ class Interconnect:
     def _cost(self, op: str, group: Placement, link_factor: float = 1.0, network_factor: float = 1.0) -> Cost:
         """The factors multiply the time of the hops inside a node, and of those between nodes."""
         network, link = self._network, self._link
+        # A part of a node waits for the part that is joined worst.
+        scattered = group.scattered or (self._pair_unbridged and group.largest < self._group.largest)
+        node = self._scattered if scattered else link.node
 
         def inside(op: str, ranks: int) -> Cost:
-            return self._node_cost(op, ranks).adjusted(link_factor, 1 / link_factor)
+            return self._node_cost(node, op, ranks).adjusted(link_factor, 1 / link_factor)
 
         if op == "send" and group.nodes > 1:  # as in nccl-tests, each rank sends to the next
             group = Placement(2, 2, 1, 1, group.sharers)
@@ -160,7 +170,7 @@ class Interconnect:
             return inside(op, group.ranks) if group.ranks > 1 else line(0.0, 0.0)
         if op not in COLLECTIVES:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
-        cluster = Cluster(link.node, inside, network.network, network.model)
+        cluster = Cluster(node, inside, network.network, network.model)
         crowded = network.adjust.network_crowding ** crowding_power(group.largest, 1)
         crowded *= network.adjust.node_crowding ** node_crowding_power(group.nodes)
         adjust = replace(
@@ -170,15 +180,15 @@ class Interconnect:
         )
         if not network.curves:
             return modelled_cost(cluster._replace(adjust=adjust), op, group)
-        node = link.measured_node or link.node
-        measured_on = cluster._replace(node=node, inside=node.cost)
+        measured = link.measured_node or link.node
+        measured_on = cluster._replace(node=measured, inside=measured.cost)
         return measured_cost(cluster._replace(adjust=adjust), measured_on, network.curves, op, group)
 
-    def _node_cost(self, op: str, ranks: int) -> Cost:
-        if (op, ranks) not in self._inside:
-            cost = self._adjusted(self._link.node.cost(op, ranks), ranks) if op in COLLECTIVES else None
-            self._inside[op, ranks] = cost or self._serial_copies(op, ranks)
-        return self._inside[op, ranks]
+    def _node_cost(self, node: Node, op: str, ranks: int) -> Cost:
+        if (node, op, ranks) not in self._inside:
+            cost = self._adjusted(node.cost(op, ranks), ranks) if op in COLLECTIVES else None
+            self._inside[node, op, ranks] = cost or self._serial_copies(op, ranks)
+        return self._inside[node, op, ranks]
 
     def _adjusted(self, cost: Cost, ranks: int) -> Cost:
         adjust = self._adjust

@@ -93,7 +93,8 @@ class Machine:
         if group.nodes == 1:
             return Traffic(seconds, "link", 1.0, 0.0, link.slowdown)
         own_part = size * group.largest / group.ranks if op == "all-to-all" else size
-        inside = min(cost(op, Placement.in_one_node(group.largest), *factors).at(own_part) / seconds, 1.0)
+        local = Placement.in_one_node(group.largest, group.scattered)
+        inside = min(cost(op, local, *factors).at(own_part) / seconds, 1.0)
         across = min(cost(op, group, factors[0] * 1e-6, factors[1]).at(size) / seconds, 1.0)
         # The bytes that cross the node's own link cost compute as much as they would without a network.
         slowdown = max(network.slowdown * across, link.slowdown * inside)

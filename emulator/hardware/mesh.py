@@ -26,10 +26,12 @@ class Placement(NamedTuple):
     smallest: int
     """The most and the fewest of its ranks in any of its nodes."""
     sharers: int = 1
+    scattered: bool = False
+    """Whether its ranks in a node are other than neighbours, which bridges and a cube mesh join best."""
 
     @classmethod
-    def in_one_node(cls, ranks: int) -> Placement:
-        return cls(ranks, 1, ranks, ranks)
+    def in_one_node(cls, ranks: int, scattered: bool = False) -> Placement:
+        return cls(ranks, 1, ranks, ranks, scattered=scattered)
 
     @classmethod
     def of(cls, curve: Curve) -> Placement:
@@ -64,7 +66,10 @@ def _pair(nodes: Nodes, first: int, second: int, senders: int) -> Placement:
         np.cumsum(nodes.sizes), np.add.outer((first, second), np.arange(senders)), "right"
     )
     leaving = np.bincount(one[one != other], minlength=1).max()
-    return Placement(2, 2, 1, 1, int(leaving)) if leaving else Placement.in_one_node(2)
+    if leaving:
+        return Placement(2, 2, 1, 1, int(leaving))
+    start = sum(nodes.sizes[: one[0]])
+    return Placement.in_one_node(2, scattered=(first - start) // 2 != (second - start) // 2)
 
 
 @lru_cache(maxsize=256)
@@ -82,9 +87,11 @@ def _place(nodes: Nodes, size: int, stride: int) -> Placement:
     firsts = np.add.outer(blocks, np.arange(min(stride, everyone.largest, _TRIED))).reshape(-1, 1)
     homes = np.searchsorted(np.cumsum(nodes.sizes), firsts + stride * np.arange(size), side="right")
     counts = np.unique(homes[np.count_nonzero(np.diff(homes), axis=1).argmax()], return_counts=True)[1]
+    most = int(counts.max())
+    scattered = 1 < most < everyone.largest and (stride > 1 or most.bit_count() > 1)
     if len(counts) == 1:
-        return Placement.in_one_node(size)
-    return Placement(size, len(counts), int(counts.max()), int(counts.min()), min(stride, everyone.largest))
+        return Placement.in_one_node(size, scattered)
+    return Placement(size, len(counts), most, int(counts.min()), min(stride, everyone.largest), scattered)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ LINKS = {
     **{f"pcie{n}": f"PCIe {n} with peer-to-peer" for n in (3, 4, 5)},
     **{f"pcie{n}-nop2p": f"PCIe {n}, through host memory" for n in (3, 4, 5)},
     "pcie4-x8": "any of these on so many lanes: x1, x2, x4, x8 or x16, as in pcie3-x4-nop2p",
+    "pcie4-desktop": "any of these in a desktop, whose GPUs share its few lanes; usual for two without P2P",
+    "pcie4-server": "any of these in a server or workstation, with lanes for every GPU; usual otherwise",
     "nvlink": "the GPU's usual NVLink: bridged pairs, cube mesh, direct mesh or NVSwitch",
     "nvswitch": "NVLink through NVSwitch",
     "xgmi": "AMD's direct mesh",
@@ -43,7 +45,8 @@ ONE_WAY = ("broadcast", "reduce", "send")
 """Collectives that run along a chain, with no hop back to its start."""
 OPERATIONS = ("scatter", "gather", *COLLECTIVES)
 
-_PCIE = re.compile(r"pcie(?:(?:gen)?([0-9])(?:\.0)?)?(nop2p)?(?:[x×]([0-9]{1,3}))?(nop2p)?")
+_PCIE_SUFFIX = re.compile(r"nop2p|desktop|server|[x×][0-9]{1,3}")
+_PCIE = re.compile(rf"pcie(?:(?:gen)?([0-9])(?:\.0)?)?((?:{_PCIE_SUFFIX.pattern})*)")
 _NETWORK = re.compile(
     r"([a-z]+)-?(?:(\d{1,6})[x×])?(\d{1,9}(?:[.,]\d{1,2}|\.\d{3,6})?)([mgt])(?:bit|bps|be|bit/s)?"
 )
@@ -61,11 +64,13 @@ class Pcie(NamedTuple):
     generation: int | None = None
     lanes: int | None = None
     without_p2p: bool = False
+    host: str | None = None
+    """`desktop` or `server`."""
 
     @property
     def name(self) -> str:
-        lanes = f"-x{self.lanes}" if self.lanes else ""
-        return f"pcie{self.generation or ''}{lanes}{'-nop2p' if self.without_p2p else ''}"
+        suffixes = self.lanes and f"x{self.lanes}", self.without_p2p and "nop2p", self.host
+        return f"pcie{self.generation or ''}" + "".join(f"-{suffix}" for suffix in suffixes if suffix)
 
 
 class Network(NamedTuple):
@@ -106,18 +111,24 @@ def parse_own_link(text: str) -> OwnLink | None:
 
 
 def parse_pcie(text: str) -> Pcie | None:
-    """`pcie4-x8-nop2p`, with the suffixes in either order, or `PCIe 4.0 x16`. None for any other link."""
+    """`pcie4-x8-nop2p-server`, with the suffixes in any order, or `PCIe 4.0 x16`. None for any other link."""
     match = _PCIE.fullmatch(fold(text))
     if not match:
         return None
-    generation, lanes = (int(each) if each else None for each in (match[1], match[3]))
+    suffixes = set(_PCIE_SUFFIX.findall(match[2]))
+    hosts = suffixes & {"desktop", "server"}
+    widths = suffixes - hosts - {"nop2p"}
+    for rivals in (hosts, widths):
+        if len(rivals) > 1:
+            raise InputError(f"a link cannot be both {' and '.join(sorted(rivals)[:2])}. Give one of them.")
+    generation, lanes = int(match[1]) if match[1] else None, int(widths.pop()[1:]) if widths else None
     if generation not in (None, 3, 4, 5):
         raise InputError(
             f"PCIe {generation} is not modelled. Give pcie3, pcie4 or pcie5, or your own, like 40GB/s+5us."
         )
     if lanes not in (None, *get_args(Lanes)):
         raise InputError(f"no PCIe slot has {lanes} lanes. Give x1, x2, x4, x8 or x16.")
-    return Pcie(generation, lanes, bool(match[2] or match[4]))
+    return Pcie(generation, lanes, "nop2p" in suffixes, min(hosts, default=None))
 
 
 def check_link(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -66,40 +67,49 @@ class Node:
     """One node's collectives on one backend. `staged` is whether gloo has to copy from a GPU and back."""
 
     def __init__(self, wiring: Wiring, backend: str, staged: bool, curves: Sequence[Curve] = ()) -> None:
-        self.wiring = wiring
+        self.wiring = self._measured_on = wiring
         self.gloo = backend == "gloo"
         self.staging = 2 / wiring.pcie_rate if self.gloo and staged else 0.0
         self.curves = [
             each for each in curves if each.nodes == 1 and each.backend == backend and each.op in COLLECTIVES
         ]
 
+    def scattered(self) -> Node:
+        """The same node, for ranks that are not neighbours. The curves were measured among its first GPUs."""
+        node = copy.copy(self)
+        node.wiring = self.wiring._replace(scattered=True)
+        return node
+
     def guides(self, ranks: int) -> list[Curve]:
         """The measurements that bear on `ranks` GPUs: a bridge says nothing about the PCIe beyond it."""
-        on_pcie = self.wiring.on_pcie
-        return [each for each in self.curves if self.gloo or on_pcie(each.gpus) == on_pcie(ranks)]
+        on_pcie = self.wiring.on_pcie(ranks)
+        return [
+            curve for curve in self.curves if self.gloo or self._measured_on.on_pcie(curve.gpus) == on_pcie
+        ]
 
     def cost(self, op: str, ranks: int) -> Cost:
         if not (guides := self.guides(ranks)):
-            return self._typical(op, ranks)
+            return self._typical(self.wiring, op, ranks)
         curve = min(guides, key=lambda each: distance(each, op, ranks))
-        cost = completed(curve, self._typical(curve.op, curve.gpus))
-        cost = carried_over(cost, self._terms(curve.op, curve.gpus), self._terms(op, ranks))
+        measured = self._measured_on, curve.op, curve.gpus
+        cost = completed(curve, self._typical(*measured))
+        cost = carried_over(cost, self._terms(*measured), self._terms(self.wiring, op, ranks))
         if curve.op == op or self.gloo or self.wiring.form == "own" or self.wiring.on_pcie(ranks):
             return cost
         # Where PCIe would beat the fast link's preset at this operation, a derived curve gains as much.
         fast = from_preset(preset(preset_name(self.wiring, ranks)), self.wiring, op, ranks)
-        typical = self._typical(op, ranks)
+        typical = self._typical(self.wiring, op, ranks)
         return tabulate(lambda size: cost.at(size) * typical.at(size) / fast.at(size), cost.sizes)
 
-    def _typical(self, op: str, ranks: int) -> Cost:
-        return line(*self._terms(op, ranks)) if self.gloo else typical_cost(self.wiring, op, ranks)
+    def _typical(self, wiring: Wiring, op: str, ranks: int) -> Cost:
+        return line(*self._terms(wiring, op, ranks)) if self.gloo else typical_cost(wiring, op, ranks)
 
-    def _terms(self, op: str, ranks: int) -> tuple[float, float]:
+    def _terms(self, wiring: Wiring, op: str, ranks: int) -> tuple[float, float]:
         if not self.gloo:
-            return ring_terms(self.wiring, op, ranks)
+            return ring_terms(wiring, op, ranks)
         constants = link_constants()
-        if self.wiring.form == "own":
-            latency, slope = gloo_terms(op, ranks, self.wiring.latency, self.wiring.bandwidth)
+        if wiring.form == "own":
+            latency, slope = gloo_terms(op, ranks, wiring.latency, wiring.bandwidth)
         else:
             latency, slope = gloo_terms(op, ranks, constants.gloo_hop_seconds, constants.gloo_bandwidth)
         return latency, slope + self.staging

@@ -22,12 +22,14 @@ class LinkConstants(Struct, frozen=True, forbid_unknown_fields=True):
     nvlink_copy_share: float
     gpus_with_own_uplink: int
     pcie_ring_share: tuple[float, float]
-    staged_ring_share: tuple[float, float]
-    faster_pcie_share: tuple[float, float]
+    staged_ring_share: float
+    desktop_lanes: dict[int, int]
+    desktop_gpus: int
     one_way_share: float
     switch_ring_share: tuple[float, float]
     in_switch_share: float
     cube_mesh_share: dict[int, tuple[float, ...]]
+    cube_mesh_all_to_all_share: dict[int, tuple[float, ...]]
     base_seconds: float
     nvlink_hop_seconds: float
     pcie_hop_seconds: float

@@ -38,6 +38,10 @@ class Wiring(NamedTuple):
     """`p2p` is peer access, which copies use. NCCL uses it among at most so many GPUs; 0 rules out NVLink too."""
     nvlinks: tuple[tuple[int, ...], ...] = ()
     """The links between each two GPUs, where a calibration shows them."""
+    desktop: bool = False
+    """Whether the GPUs share a desktop's few lanes. A server has lanes for each."""
+    scattered: bool = False
+    """Whether the ranks are not the first GPUs, so that the fast links need not join them."""
 
     def nvlinks_between(self, source: int, target: int) -> int | None:
         return self.nvlinks[source][target] if max(source, target) < len(self.nvlinks) else None
@@ -55,12 +59,18 @@ class Wiring(NamedTuple):
 
     def on_pcie(self, ranks: int) -> bool:
         """Whether NCCL's ring crosses PCIe."""
-        unbridged = self.form == "pairs" and (ranks > 2 or (ranks == 2 and not self.bridged(0, 1)))
+        on_bridge = ranks < 2 or (ranks == 2 and self.bridged(0, 1) and not self.scattered)
+        unbridged = self.form == "pairs" and not on_bridge
         return self.form == "pcie" or unbridged or not self.nccl_p2p_gpus
 
     def staged(self, ranks: int) -> bool:
         """Whether NCCL's hops over PCIe go through host memory."""
         return not self.p2p or ranks > self.nccl_p2p_gpus
+
+    def ring_lanes(self, ranks: int) -> float:
+        """The lanes that each GPU has while all of them send."""
+        shared = link_constants().desktop_lanes[self.pcie_generation] / ranks
+        return min(shared, self.pcie_lanes) if self.desktop else self.pcie_lanes
 
     @property
     def pcie(self) -> Wiring:
@@ -79,19 +89,24 @@ class Wiring(NamedTuple):
         return link_constants().pcie_nominal[self.pcie_generation] * self.pcie_lanes / 16
 
 
-def resolve_link(gpu: Gpu, link: str) -> tuple[Wiring, str | None]:
-    """The wiring that a checked link name means on this GPU, and a warning if no such machine is sold."""
-    plain = Wiring("pcie", gpu.pcie_generation, gpu.p2p, pcie_lanes=gpu.pcie_lanes)
+def resolve_link(gpu: Gpu, link: str, gpus: int) -> tuple[Wiring, str | None]:
+    """The wiring that a checked link name means for a node of `gpus`, and a warning if none such is sold."""
+    few = gpus <= link_constants().desktop_gpus
+    plain = Wiring(
+        "pcie", gpu.pcie_generation, gpu.p2p, pcie_lanes=gpu.pcie_lanes, desktop=few and gpu.is_consumer
+    )
     unsold = f"No {gpu.label} machine is sold with {link}; this one is hypothetical."
     if own := parse_own_link(link):
         return plain._replace(form="own", bandwidth=own.bandwidth, latency=own.latency), None
     if link == "loopback":
         return plain._replace(form="loopback"), None
     if pcie := parse_pcie(link):
+        usual = "desktop" if few and (gpu.is_consumer or pcie.without_p2p) and pcie.lanes != 16 else "server"
         wiring = plain._replace(
             pcie_generation=pcie.generation or gpu.pcie_generation,
             pcie_lanes=pcie.lanes or gpu.pcie_lanes,
             p2p=not pcie.without_p2p and bool(pcie.generation or gpu.p2p),
+            desktop=(pcie.host or usual) == "desktop",
         )
         fits = wiring.pcie_generation <= gpu.pcie_generation and wiring.pcie_lanes <= gpu.pcie_lanes
         sold = fits and (gpu.p2p or not wiring.p2p)
@@ -139,6 +154,7 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
         measured_pcie_rate=topology.pcie_bandwidth,
         pcie_lanes=topology.pcie_lanes or wiring.pcie_lanes,
         p2p=wiring.p2p if topology.p2p is None else topology.p2p,
+        desktop=wiring.desktop and not (topology.pcie_lanes or topology.pcie_bandwidth),
     )
     if form in ("own", "loopback"):
         return wiring
@@ -171,13 +187,16 @@ def describe(wiring: Wiring, gpus: int) -> str:
         pcie += " without P2P"
     elif gpus > 1 and wiring.staged(gpus):
         pcie += " (NCCL through host memory)"
+    host = ", in a desktop" if wiring.desktop else ", in a server"
+    if (lanes := wiring.ring_lanes(gpus)) < wiring.pcie_lanes:
+        host += f" with {lanes:.2g} lanes each"
     nvlink = f"NVLink {wiring.generation}"
     if wiring.form == "pairs" and gpus > 2 and wiring.nccl_p2p_gpus and (count := wiring.bridges(gpus)):
         pairs, rest = _PAIRS.get(count, f"{count:,} bridged pairs"), gpus - 2 * count
         lone = "" if rest <= 0 else " and a lone GPU" if rest == 1 else f" and {rest:,} lone GPUs"
-        return f"{pairs}{lone}, {pcie} between them"
+        return f"{pairs}{lone}, {pcie} between them{host}"
     if wiring.on_pcie(gpus):
-        return pcie
+        return pcie + host * (gpus > 1)
     return {
         "pairs": f"{nvlink} bridge",
         "cube-mesh": f"{nvlink} cube mesh",
@@ -205,31 +224,20 @@ def nominal_bandwidth(wiring: Wiring, ranks: int) -> float:
     return wiring.pcie_nominal if wiring.on_pcie(ranks) else wiring.bandwidth
 
 
-def faster_pcie_share(wiring: Wiring, ranks: int) -> float:
-    """What a ring keeps of its share of the copy rate: all up to PCIe 3 x16, and less from PCIe 4 x16 on."""
-    constants = link_constants()
-    third, fourth = constants.pcie_copy[3], constants.pcie_copy[4]
-    way = min(max(math.log(wiring.pcie_rate / third) / math.log(fourth / third), 0.0), 1.0)
-    return float(constants.faster_pcie_share[wiring.staged(ranks)] ** way)
-
-
 def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
     constants, staged = link_constants(), wiring.staged(ranks)
-    bridged = wiring.form == "pairs" and wiring.nccl_p2p_gpus and 2 * wiring.bridges(ranks) == ranks
-    if op in ONE_WAY:
-        # A chain has no hop back to its start: two GPUs load one direction only, as a copy does, and longer
-        # chains load the links that GPUs share one way but those of the GPUs in the middle both ways.
-        share = constants.staged_peer_share if staged else constants.one_way_share
-        if ranks > 2 and not bridged:
-            share = min(share, math.sqrt(constants.pcie_ring_share[1] * constants.one_way_share))
+    if op in ONE_WAY and ranks == 2:  # the two load one direction only, as a copy does
+        return (constants.staged_peer_share if staged else constants.one_way_share) * wiring.pcie_rate
+    paired = wiring.form == "pairs" and not wiring.scattered and 2 * wiring.bridges(ranks) == ranks
+    if paired and not staged and op != "all-to-all":
+        # Every other hop is a bridge, so each GPU loads its lanes one way. Host memory is no faster for that.
+        share = constants.one_way_share
+    elif op in ONE_WAY:
+        # A chain has no hop back to its start. It loads shared links one way, and the middle GPUs' both ways.
+        share = math.sqrt(constants.pcie_ring_share[1] * constants.one_way_share)
     else:
-        shares = constants.staged_ring_share if staged else constants.pcie_ring_share
-        share = shares[ranks > 2]
-        # With bridges, only every other hop crosses the host.
-        share = (
-            min(2 * share, constants.one_way_share) if bridged else share * faster_pcie_share(wiring, ranks)
-        )
-    return share * wiring.pcie_rate
+        share = constants.staged_ring_share if staged else constants.pcie_ring_share[ranks > 2]
+    return share * wiring.pcie_rate * wiring.ring_lanes(ranks) / wiring.pcie_lanes
 
 
 def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
@@ -240,7 +248,8 @@ def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
     share = 1.0
     ranks = 2 if op == "send" else ranks  # it uses only the links to the next GPU
     if wiring.form == "cube-mesh":
-        share = constants.cube_mesh_share[min(wiring.generation, 2)][min(ranks, 8) - 2]
+        shares = constants.cube_mesh_all_to_all_share if op == "all-to-all" else constants.cube_mesh_share
+        share = shares[min(wiring.generation, 2)][0 if wiring.scattered else min(ranks, 8) - 2]
     elif wiring.form in ("mesh", "xgmi"):
         share = min(1.0, (ranks - 1) / (wiring.gpus - 1))  # links to absent GPUs lie idle
     elif wiring.form == "switch" and reduces_in_switch(wiring, op, ranks):

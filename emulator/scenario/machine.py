@@ -33,7 +33,7 @@ def build_machine(
             age = min(max(_CURRENT_HOSTS_SINCE - gpu.year, 0), _OLDEST_HOST_YEARS) * (not gpu.is_cpu)
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
         device_factor = 1 / ((calibration and calibration.device.speed) or 1.0)
-    usual_jitter = constants.parallel["consumer_jitter" if gpu.clocks == "above" else "jitter"]
+    usual_jitter = constants.parallel["consumer_jitter" if gpu.is_consumer else "jitter"]
     measured = calibration.device.jitter if calibration else None
     jitter = usual_jitter if measured is None else measured
     if sizes[1:]:  # as much more jitter between all the GPUs as would give the wait for the slowest node
@@ -62,6 +62,8 @@ def _beside_training(
     link_class = "nvlink" if medium == "nvlink" else "pcie"
     link = BesideTraining(usual[f"{link_class}_efficiency"], usual[f"{medium}_slowdown"])
     network = BesideTraining(usual["network_efficiency"], usual["network_slowdown"])
+    if interconnect.crowds_host:
+        link = link._replace(efficiency=link.efficiency * usual["crowded_host_efficiency"])
     if interconnect.as_given:  # a rate that the user states is the one that training gets
         link = link._replace(efficiency=1.0)
     if interconnect.on_cpus:  # no kernel takes multiprocessors from them

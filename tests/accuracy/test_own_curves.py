@@ -28,7 +28,7 @@ def assert_unchanged(calibration, strategies, **fields):
     ("preset", "gpu", "link"),
     [
         ("pcie", "a100-pcie", "pcie4"),
-        ("pcie-nop2p", "rtx-4090", "pcie4-nop2p"),
+        ("pcie-nop2p", "rtx-4090", "pcie4-nop2p-server"),
         ("nvlink2", "v100", "nvlink"),
         ("nvlink3", "a100", "nvswitch"),
         ("nvlink4", "h100", "nvswitch"),
@@ -65,12 +65,14 @@ def test_the_curves_that_collective_prints(machine, cli):
     assert_unchanged(Calibration(**names, curves=tuple(curves)), STRATEGIES["nodes" in machine :], **machine)
 
 
-def test_each_pcie_generation_is_faster_but_the_fourth_by_less_than_its_lanes(cli):
-    for suffix in ("", "-nop2p"):
-        third, fourth, fifth = (
-            cli(
-                "collective", "allreduce", "--size=1GiB", "--gpus=4", f"--link=pcie{each}{suffix}", "--json"
-            ).json[0]["seconds"]
-            for each in (3, 4, 5)
-        )
-        assert 1.1 < third / fourth < 1.7 and fifth < fourth
+def test_a_server_of_geforce_cards_is_near_its_published_sweep(cli):
+    """Eight RTX 4090s reach 15.0 GB/s of bus bandwidth (charlie0129/blog). No training run may slow the preset."""
+    (row,) = cli("collective", "allreduce", "--size=128MiB", "--gpus=8", "--gpu=rtx-4090", "--json").json
+    assert row["bus_bandwidth"] == pytest.approx(15e9, rel=0.3)
+
+
+def test_more_than_two_gpus_lose_more_through_host_memory():
+    def efficiency(link, gpus):
+        return resolve(Scenario(**WORK, gpu="l40s", link=link, gpus=gpus)).job.machine.link.efficiency
+
+    assert efficiency("pcie4-nop2p", 4) < efficiency("pcie4-nop2p", 2) == efficiency("pcie4", 4) <= 1

@@ -126,7 +126,7 @@ def test_the_shipped_presets_are_what_the_sweeps_give(sweeps):
                 to_builtins(fitted.network_model), rel=0.03
             )
     shares, constants = pcie_shares(sweeps), link_constants()
-    for p2p, shipped in ((True, constants.pcie_ring_share), (False, constants.staged_ring_share)):
+    for p2p, shipped in ((True, constants.pcie_ring_share), (False, (constants.staged_ring_share,) * 2)):
         assert shipped == approx((shares[p2p, False], shares[p2p, True]), abs=0.006)
 
 

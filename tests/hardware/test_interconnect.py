@@ -94,7 +94,8 @@ def test_bridged_pairs_match_figures_that_no_preset_was_fitted_to(gpu, gpus, pub
 
 
 def test_topologies_are_named_and_unsold_ones_flagged():
-    assert machine("rtx-a6000", "nvlink", 8).description == "four bridged pairs, PCIe 4 between them"
+    pairs = machine("rtx-a6000", "nvlink", 8)
+    assert pairs.description == "four bridged pairs, PCIe 4 between them, in a server"
     assert machine("v100").description == "NVLink 2 cube mesh"
     assert [machine("3090", "nvlink", n).transport for n in (2, 4)] == ["nvlink", "host-memory"]
     assert machine("rtx-4090", "pcie").link == "pcie4-nop2p"

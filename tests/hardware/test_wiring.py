@@ -37,6 +37,8 @@ def calibrated(gpu, link, gpus, curves=(), **topology):
         ("PCIe 4.0 x16", "pcie4-x16"),
         ("PCI-E Gen5", "pcie5"),
         ("pcie-x1", "pcie-x1"),
+        ("PCIe4 Desktop noP2P x8", "pcie4-x8-nop2p-desktop"),
+        ("pcie-server", "pcie-server"),
     ],
 )
 def test_spellings_of_pcie(text, name):
@@ -44,7 +46,14 @@ def test_spellings_of_pcie(text, name):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("pcie4-x3", "3 lanes"), ("pcie4-x0", "0 lanes"), ("pcie2", "PCIe 2")]
+    ("text", "cause"),
+    [
+        ("pcie4-x3", "3 lanes"),
+        ("pcie4-x0", "0 lanes"),
+        ("pcie2", "PCIe 2"),
+        ("pcie4-x8-x4", "both x4 and x8"),
+        ("pcie-server-desktop", "both desktop and server"),
+    ],
 )
 def test_slots_that_do_not_exist(text, cause):
     with pytest.raises(InputError, match=cause):
@@ -64,11 +73,49 @@ def test_fewer_lanes_are_slower(end):
     assert allreduce(slots[1]) == approx(allreduce(machine("l40s", f"pcie3{end}")), rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "link", "gpus", "host"),
+    [
+        ("rtx-4090", None, 2, "desktop with 8 lanes each"),
+        ("rtx-4090", "pcie4", 2, "desktop with 8 lanes each"),
+        ("rtx-4090", None, 3, "server"),
+        ("rtx-4090", "pcie-server", 2, "server"),
+        ("rtx-4090", "pcie4-x16-nop2p", 2, "server"),
+        ("rtx-4090", "pcie-desktop", 4, "desktop with 4 lanes each"),
+        ("rtx-4090", "pcie-x4", 2, "desktop"),
+        ("rtx-2080-ti", None, 2, "desktop"),
+        ("l40s", None, 2, "server"),
+        ("l40s", "pcie4-nop2p", 2, "desktop with 8 lanes each"),
+    ],
+)
+def test_the_host_follows_the_name_or_else_the_count(gpu, link, gpus, host, cli):
+    out = cli("collective", "allreduce", "--gpu", gpu, "--gpus", gpus, *["--link", link] * bool(link)).out
+    assert out.splitlines()[0].endswith(f", in a {host}")
+
+
+@pytest.mark.parametrize(("gpus", "lanes"), [(2, 8), (4, 4)])
+@pytest.mark.parametrize("end", ["", "-nop2p"])
+def test_a_desktops_ring_has_its_share_of_sixteen_lanes(gpus, lanes, end):
+    desktop, narrow, server = (
+        machine("rtx-4090", f"pcie4{end}-{host}", gpus) for host in ("desktop", f"x{lanes}-server", "server")
+    )
+    assert allreduce(desktop) == approx(allreduce(narrow))
+    assert_no_slower(server, desktop, OPERATIONS)
+
+
+@pytest.mark.parametrize("seen", [{"pcie_lanes": 16}, {"pcie_bandwidth": 26.2e9}, {"gpus": 8}])
+def test_what_a_calibration_saw_replaces_the_guess_of_a_desktop(seen):
+    found = machine(
+        "rtx-4090", gpus=2, calibration=Calibration(link="pcie4-nop2p", topology=Topology(**seen))
+    )
+    assert allreduce(found) == approx(allreduce(machine("rtx-4090", "pcie-server", 2)))
+
+
 def test_a_card_with_eight_lanes_keeps_them():
     assert machine("rtx-4060").link == "pcie4-x8-nop2p"
-    assert machine("rtx-4060", "pcie3-nop2p").description == "PCIe 3 x8 without P2P"
+    assert machine("rtx-4060", "pcie3-nop2p").description == "PCIe 3 x8 without P2P, in a server"
     assert "hypothetical" in machine("rtx-4060", "pcie4-x16-nop2p").warnings[0]
-    assert machine("rtx-4090", "pcie-x4").description == "PCIe 4 x4 without P2P"
+    assert machine("rtx-4090", "pcie-x4").description == "PCIe 4 x4 without P2P, in a server"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +141,7 @@ def test_bridges_are_where_the_calibration_saw_them(seen):
 def test_one_bridge_among_four_leaves_the_ring_on_pcie():
     paths = ("X NV4 SYS SYS", "NV4 X SYS SYS", "SYS SYS X SYS", "SYS SYS SYS X")
     four = calibrated("rtx-3090", "nvlink", 4, form="pairs", paths=paths)
-    assert four.description == "a bridged pair and 2 lone GPUs, PCIe 4 without P2P between them"
+    assert four.description == "a bridged pair and 2 lone GPUs, PCIe 4 without P2P between them, in a server"
     assert allreduce(four) == approx(allreduce(machine("rtx-3090", "pcie", 4)))
 
 
@@ -120,7 +167,7 @@ def test_a_sweep_on_an_unbridged_pair_guides_more_gpus():
 )
 def test_nccl_may_go_through_the_host_while_copies_do_not(gpus, seen, transport):
     found = calibrated("l40s", "pcie4", gpus, p2p=True, **seen)
-    like = machine("l40s", "pcie4" if transport == "pcie" else "pcie4-nop2p", gpus)
+    like = machine("l40s", "pcie4" if transport == "pcie" else "pcie4-nop2p-server", gpus)
     assert (found.transport, allreduce(found)) == (transport, allreduce(like))
     assert copy(found) == copy(machine("l40s", "pcie4", gpus))
 

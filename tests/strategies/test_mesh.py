@@ -40,4 +40,4 @@ def test_an_all_to_all_sends_each_nodes_outside_share_through_its_adapters(clust
 def test_a_send_gets_its_share_of_the_adapters(cluster):
     mesh = Mesh(cluster.nodes, tensor=8, pipeline=8)
     assert 1 <= cluster.idle_seconds("send", GIB, mesh.between_stages(0, 1)) / (8 * GIB / 25e9) < 1.25
-    assert Mesh(cluster.nodes, tensor=2, pipeline=32).between_stages(1, 2) == Placement.in_one_node(2)
+    assert Mesh(cluster.nodes, tensor=2, pipeline=32).between_stages(1, 2) == Placement.in_one_node(2, True)

@@ -14,11 +14,12 @@ shard_unit_launches: 47.9  # rests on l40s-pair alone
 shard_tensor_launches: 2.79  # rests on l40s-pair alone
 jitter: 0.00946
 nvlink_efficiency: 0.817
-pcie_efficiency: 0.858
+pcie_efficiency: 0.851
+crowded_host_efficiency: 0.84
 network_efficiency: 0.997  # ended on a bound; rests on skypilot-gcp-a100 alone
 nvlink_slowdown: 0.409
-pcie_slowdown: 0.132
-host_memory_slowdown: 0.358
+pcie_slowdown: 0.218
+host_memory_slowdown: 0.347
 network_slowdown: 0.234
 consumer_jitter: 0.0241
 adapter_unit_launches: 91.7  # the data say less than the prior

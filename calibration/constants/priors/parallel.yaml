@@ -116,11 +116,17 @@ nvlink_efficiency:
   meaning: of the curve's speed, that DDP's and FSDP's collectives reach over NVLink or xGMI beside training
   source: a judgement
 pcie_efficiency:
-  value: 0.9
-  range: [0.3, 1]
+  value: 0.88
+  range: [0.75, 1]
   unit: share
   meaning: the same over PCIe, with or without P2P
-  source: a judgement
+  source: FSDP steps on four L40Ss that are nearly all traffic reach 0.86. Overlapped runs cannot tell it from the slowdown
+crowded_host_efficiency:
+  value: 0.8
+  range: [0.3, 1]
+  unit: share
+  meaning: of `pcie_efficiency`, that is left when more than two GPUs send through host memory
+  source: a judgement; the runs of this kind are from three hosts, and none of them has a sweep
 network_efficiency:
   value: 0.9
   range: [0.3, 1]
