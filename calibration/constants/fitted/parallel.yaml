@@ -1,8 +1,8 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-walk_seconds: 2.01e-05
-clone_seconds: 7.37e-06
-attach_seconds: 4.0e-06  # rests on resnet alone
-hopper_replan_seconds: 0.00269  # rests on resnet alone
+walk_seconds: 1.97e-05
+clone_seconds: 7.19e-06
+attach_seconds: 3.84e-06  # rests on resnet alone
+hopper_replan_seconds: 0.00261  # rests on resnet alone
 replan_seconds: 0.00163  # rests on l4-x4 alone
 half_replan_factor: 1.28  # rests on resnet alone
 gil_handoff_seconds: 1.52e-05

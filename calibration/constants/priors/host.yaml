@@ -109,6 +109,12 @@ accumulate_launches:
   unit: launches
   meaning: AccumulateGrad, when it takes over a gradient
   source: calibration/gpu/steps.csv
+forward_start_launches:
+  value: 30
+  range: [6, 150]
+  unit: launches
+  meaning: the loop's own Python, and a forward pass's first operators, whose code has left the CPU's caches
+  source: calibration/gpu/steps.csv
 backward_start_launches:
   value: 100
   range: [25, 400]
