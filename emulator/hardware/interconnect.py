@@ -90,6 +90,8 @@ class Interconnect:
         self.transport = "host-memory" if staged else "pcie" if on_pcie else "nvlink"
         self.crowds_host = staged and not node.gloo and local > 2
         """Whether more than two GPUs send their rings through the one host's memory."""
+        self.in_desktop = on_pcie and not node.gloo and node.wiring.ring_lanes(local) < node.wiring.pcie_lanes
+        """Whether a desktop's few lanes hold the collectives back."""
         self.as_given, self.on_cpus = node.wiring.form == "own", gpu.is_cpu
         self.link_calibrated = self._link.calibration is not None
         self.network_calibrated = self._network is not None and self._network.calibrated

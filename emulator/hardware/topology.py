@@ -68,8 +68,8 @@ class Wiring(NamedTuple):
         return not self.p2p or ranks > self.nccl_p2p_gpus
 
     def ring_lanes(self, ranks: int) -> float:
-        """The lanes that each GPU has while all of them send."""
-        shared = link_constants().desktop_lanes[self.pcie_generation] / ranks
+        """The fewest lanes that a GPU has while all of them send. Boards split their lanes in halves."""
+        shared = link_constants().desktop_lanes[self.pcie_generation] / (1 << (ranks - 1).bit_length())
         return min(shared, self.pcie_lanes) if self.desktop else self.pcie_lanes
 
     @property
@@ -110,7 +110,8 @@ def resolve_link(gpu: Gpu, link: str, gpus: int) -> tuple[Wiring, str | None]:
         )
         fits = wiring.pcie_generation <= gpu.pcie_generation and wiring.pcie_lanes <= gpu.pcie_lanes
         sold = fits and (gpu.p2p or not wiring.p2p)
-        return wiring, None if sold else f"{unsold} Its own is {gpu.pcie_link}."
+        own_link = f"{gpu.pcie_link}-{pcie.host}" if pcie.host else gpu.pcie_link
+        return wiring, None if sold else f"{unsold} Its own is {own_link}."
     fast = gpu.nvlink
     forms = {"xgmi": ["xgmi"], "nvswitch": ["switch"], "nvlink": ["pairs", "cube-mesh", "mesh", "switch"]}
     sold = fast is not None and fast.form in forms[link]

@@ -125,6 +125,18 @@ def asked_value(prediction: Prediction, name: str) -> object:
     return asked if value is None or (asked is not None and name in STRATEGY_OPTIONS) else value
 
 
+def _desktop_sentences(predictions: Sequence[Prediction]) -> list[str]:
+    """A table has no room for the host, which can change from one GPU count to the next."""
+    for p in predictions:
+        pcie = parse_pcie(p.scenario["link"] or "")
+        if pcie and not pcie.host and p.job.machine.interconnect.in_desktop:
+            return [
+                "Two such cards are taken to share a desktop's PCIe lanes, and more to sit in a server. "
+                f"To choose, give --link {pcie.name}-server or {pcie.name}-desktop."
+            ]
+    return []
+
+
 def _borrows_p2p(p: Prediction) -> bool:
     """Whether the link is a PCIe with P2P, on a card that has none."""
     pcie, gpu = parse_pcie(p.scenario["link"] or ""), p.job.workload.gpu
@@ -257,7 +269,7 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         each.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
         for each in presets
     ):
-        sentences.append(PCIE_HOSTS_DIFFER)
+        sentences += [*_desktop_sentences(presets), PCIE_HOSTS_DIFFER]
     if any(each.epoch_seconds is None and each.batch_known for each in predictions):
         sentences.append(
             "For the whole job's time, add --tokens."

@@ -93,7 +93,7 @@ def test_the_host_follows_the_name_or_else_the_count(gpu, link, gpus, host, cli)
     assert out.splitlines()[0].endswith(f", in a {host}")
 
 
-@pytest.mark.parametrize(("gpus", "lanes"), [(2, 8), (4, 4)])
+@pytest.mark.parametrize(("gpus", "lanes"), [(2, 8), (3, 4), (4, 4)])
 @pytest.mark.parametrize("end", ["", "-nop2p"])
 def test_a_desktops_ring_has_its_share_of_sixteen_lanes(gpus, lanes, end):
     desktop, narrow, server = (
@@ -109,6 +109,13 @@ def test_what_a_calibration_saw_replaces_the_guess_of_a_desktop(seen):
         "rtx-4090", gpus=2, calibration=Calibration(link="pcie4-nop2p", topology=Topology(**seen))
     )
     assert allreduce(found) == approx(allreduce(machine("rtx-4090", "pcie-server", 2)))
+
+
+def test_a_sweep_says_that_the_host_changes_with_the_count(cli):
+    sweep = ("sweep", "--gpu", "rtx-4090", "--gpus", "2,4")
+    assert "pcie4-nop2p-server" in cli(*sweep).out
+    assert "desktop" not in cli(*sweep, "--link", "pcie-server").out
+    assert "Its own is pcie4-nop2p-server." in cli(*sweep, "--link", "pcie4-server").err
 
 
 def test_a_card_with_eight_lanes_keeps_them():
