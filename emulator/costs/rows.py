@@ -21,6 +21,15 @@ class Block(NamedTuple):
     """Its listed rows in forward, and those in backward if it has any."""
 
 
+class Gap(NamedTuple):
+    """Blocks that one pass leaves out."""
+
+    rows: range
+    blocks: int
+    ends: tuple[int, ...]
+    """The last rows of the blocks around them that are played, but for the run's last."""
+
+
 class Rows:
     """Costs are worked out for the *listed* rows of `trace`, and `order` spreads them over the whole step.
 
@@ -72,6 +81,24 @@ class Rows:
     def primitives(self) -> list[Primitive]:
         """One for each row of the step. The copies of a block all bear its name."""
         return list(map(self.trace.primitives.__getitem__, self.order.tolist()))
+
+
+@lru_cache(maxsize=1024)
+def gaps_of(rows: Rows, depth: float) -> tuple[Gap, ...]:
+    """What is left out of the step if only `depth` blocks of each run are played. It is at least 4."""
+    gaps = []
+    for block in (block for block in rows.blocks if block.copies + 2 > depth):
+        before, skipped = int(depth - 2) // 2, int(block.copies + 2 - depth)
+        for span in block.passes:
+            edges = sorted(rows.at(span.start, copy) for copy in (before, before + skipped - 1))
+            gap = range(edges[0], edges[1] + len(span))
+            first, last = rows.extent(span.start, span.stop - 1)
+            ends = (
+                *range(first - 1, gap.start, len(span)),
+                *range(gap.stop - 1 + len(span), last + 1, len(span)),
+            )
+            gaps.append(Gap(gap, skipped, ends))
+    return tuple(gaps)
 
 
 rows_of = lru_cache(maxsize=512)(Rows)

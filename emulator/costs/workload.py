@@ -54,6 +54,13 @@ class Workload:
     host_constants: Group
     software: Software = CURRENT
 
+    def of(self, trace: Trace, input_ratio: float | None = None) -> Workload:
+        """Another trace on the same device."""
+        ratios = input_ratio or self.input_ratio, self.parameter_ratio
+        return workload_of(
+            trace, self.gpu, *ratios, self.device_constants, self.host_constants, self.software
+        )
+
     @cached_property
     def trace(self) -> Trace:
         return self.rows.trace

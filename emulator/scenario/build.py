@@ -105,16 +105,7 @@ def changed_job(plain: Job, state: State) -> Job:
     """The job that has no what-if, changed as the methods and the schedule left `state`."""
     from emulator.scenario.what_if import changed_loop
 
-    old = plain.workload
-    workload = workload_of(
-        with_reorders(state.trace, old.gpu),
-        old.gpu,
-        state.input_ratio,
-        old.parameter_ratio,
-        old.device_constants,
-        old.host_constants,
-        old.software,
-    )
+    workload = plain.workload.of(with_reorders(state.trace, plain.workload.gpu), state.input_ratio)
     return changed_loop(replace(plain, workload=workload), state)
 
 

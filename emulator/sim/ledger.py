@@ -68,6 +68,9 @@ class Ledger:
     def follow(self, tensors: MicroBatch, segment: Segment) -> None:
         """What the segment's primitives allocate and free."""
 
+    def lap(self, tensors: MicroBatch, skipped: int) -> None:
+        """A block has run. So many that follow are left out, and each would have changed as much as it did."""
+
     def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
         """The most that these segments alone add, where the rest of their pass ran elsewhere."""
 
@@ -89,6 +92,7 @@ class Account(Ledger):
         self.held = dict.fromkeys(PARTS, 0.0)
         self.total = self.most = 0.0
         self._at_most: dict[str, float] = {}
+        self._at_lap = self.held, 0.0, 0.0
 
     def allocate(self, part: str, size: float) -> None:
         self.held[part] = self.held.get(part, 0.0) + size
@@ -110,6 +114,15 @@ class Account(Ledger):
             self.total += more_gradients
             self.allocate("activations", more_activations)
             tensors.activations, tensors.gradients = activations, gradients
+
+    def lap(self, tensors: MicroBatch, skipped: int) -> None:
+        if skipped:
+            held, activations, gradients = self._at_lap
+            self.held = {part: size + skipped * (size - held[part]) for part, size in self.held.items()}
+            self.total = sum(self.held.values())
+            tensors.activations += skipped * (tensors.activations - activations)
+            tensors.gradients += skipped * (tensors.gradients - gradients)
+        self._at_lap = self.held.copy(), tensors.activations, tensors.gradients
 
     def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
         if segments:

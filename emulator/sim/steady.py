@@ -10,6 +10,7 @@ from emulator.sim.timeline import Run, Span, latest
 from emulator.sim.world import Mark, Process, Thread, World
 
 MAX_STEPS = 12
+_SETTLED = 1e-6
 
 
 def run_steady(
@@ -31,7 +32,9 @@ def run_steady(
                 return
             gaps = host.end - ends[-1][0], last.end - ends[-1][1]
             # While the host uses up or builds a lead, the slower of the two sets the lasting pace.
-            runs.append(Run(max(gaps), spans, host if gaps[0] > gaps[1] else last, phase_names))
+            runs.append(
+                Run(max(gaps), spans, host if gaps[0] > gaps[1] * (1 + _SETTLED) else last, phase_names)
+            )
             ends.append((host.end, last.end))
 
     def loop() -> Process:
@@ -43,7 +46,7 @@ def run_steady(
             take_finished()
             drained = len(runs) == count  # so the next step starts exactly as this one did
             repeated = len(runs) > 2 and math.isclose(
-                runs[-1].step_seconds, runs[-2].step_seconds, rel_tol=1e-6
+                runs[-1].step_seconds, runs[-2].step_seconds, rel_tol=_SETTLED
             )
             if count >= min_steps and (drained or repeated):
                 break

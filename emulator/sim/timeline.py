@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import simpy
@@ -109,6 +110,28 @@ class PhaseTime:
     """How long it ran anywhere, hidden or not."""
 
 
+class Repeat(NamedTuple):
+    """A stretch of a played step that stands for so many more: when the GPU ran it, and when the host did."""
+
+    device: tuple[float, float]
+    host: tuple[float, float]
+    times: float
+
+
+def _clock(stretches: Sequence[tuple[tuple[float, float], float]]) -> Callable[[float], float]:
+    """From a moment of the played step to that of the whole one, in which each stretch comes so many more times."""
+    knots, lines = [], [(1.0, 0.0)]
+    for moment, change in sorted(edge for (a, b), times in stretches for edge in ((a, times), (b, -times))):
+        knots.append(moment)
+        lines.append((lines[-1][0] + change, lines[-1][1] - change * moment))
+
+    def clock(moment: float) -> float:
+        slope, offset = lines[bisect_right(knots, moment)]
+        return slope * moment + offset
+
+    return clock if knots else float
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One steady-state step."""
@@ -119,28 +142,42 @@ class Run:
     phase_names: tuple[str, ...]
     bubble_seconds: float = 0.0
     """In a pipeline: how long the busiest rank waits for the others."""
+    repeats: tuple[Repeat, ...] = ()
+    """`step_seconds` includes them, and `spans` does not."""
+
+    @property
+    def begin(self) -> float:
+        return self.last.end - self.step_seconds + sum((b - a) * times for (a, b), _, times in self.repeats)
+
+    @cached_property
+    def path(self) -> list[tuple[Span, float, float]]:
+        """What the step waited for, from when to when, walking back from its end for the length of one step."""
+        span: Span | None = self.last
+        path, now, begin = [], self.last.end, self.begin
+        while span is not None and now > begin:
+            start = span.start if span.cause and span.start > begin else begin
+            if start < now:
+                path.append((span, start, now))
+                now = start
+            span = span.cause
+        return path
 
     @cached_property
     def critical_path(self) -> dict[tuple[str, str], float]:
-        """Seconds by phase and resource, walking back from the step's end for the length of one step."""
+        """Seconds by phase and resource."""
         shares: dict[tuple[str, str], float] = defaultdict(float)
-        span: Span | None = self.last
-        now, begin = self.last.end, self.last.end - self.step_seconds
-        while span is not None and now > begin:
-            start = max(span.start, begin) if span.cause else begin
-            if start < now:
-                lost = (
-                    (now - start) * span.slowed_seconds / (span.end - span.start) if span.slowed_by else 0.0
-                )
-                own = rest = now - start - lost
-                for price, share, _, _ in span.folded:
-                    shares[price.phase, price.resource] += own * share
-                    rest -= own * share
-                shares[span.phase, span.resource] += rest
-                if span.slowed_by:
-                    shares[span.slowed_by.phase, span.slowed_by.resource] += lost
-                now = start
-            span = span.cause
+        clock = _clock([(repeat.device, repeat.times) for repeat in self.repeats])
+        now = clock(self.last.end)
+        for span, start, _ in self.path:
+            seconds = now - (now := clock(start))
+            if span.slowed_by:
+                lost = seconds * span.slowed_seconds / (span.end - span.start)
+                shares[span.slowed_by.phase, span.slowed_by.resource] += lost
+                seconds -= lost
+            shares[span.phase, span.resource] += seconds
+            for price, share, _, _ in span.folded if span.launcher else ():
+                shares[price.phase, price.resource] += seconds * share
+                shares[span.phase, span.resource] -= seconds * share
         return _with_bubble(shares, self.bubble_seconds) if self.bubble_seconds else shares
 
     @cached_property
@@ -150,18 +187,25 @@ class Run:
 
     @cached_property
     def busy(self) -> dict[str, float]:
+        """For each phase, the longer of the host's time in it and the devices'."""
         busy: dict[str, float] = defaultdict(float)
-        covered: dict[str, float] = defaultdict(float)
-        folded: dict[tuple[str, str], float] = defaultdict(float)
-        for span in sorted(self.spans, key=attrgetter("start")):
-            if (until := covered[span.phase]) < span.end:
-                busy[span.phase] += span.end - max(span.start, until)
-                covered[span.phase] = span.end
-            if span.launcher:
-                for price, _, share, _ in span.folded:
-                    folded[span.track, price.phase] += share * (span.end - span.start)
-        for (_, phase), seconds in folded.items():
-            busy[phase] = max(busy[phase], seconds)
+        for on_host in (False, True):
+            clock = _clock(
+                [(repeat.host if on_host else repeat.device, repeat.times) for repeat in self.repeats]
+            )
+            covered: dict[str, float] = defaultdict(float)
+            totals: dict[tuple[str, str], float] = defaultdict(float)
+            spans = [span for span in self.spans if (type(span) is Span) == on_host]
+            for span in sorted(spans, key=attrgetter("start")):
+                if (until := covered[span.phase]) < span.end:
+                    totals["", span.phase] += clock(span.end) - clock(
+                        span.start if span.start > until else until
+                    )
+                    covered[span.phase] = span.end
+                for price, _, share, _ in span.folded if span.launcher else ():
+                    totals[span.track, price.phase] += share * (clock(span.end) - clock(span.start))
+            for (_, phase), seconds in totals.items():
+                busy[phase] = max(busy[phase], seconds)
         return busy
 
     @cached_property
@@ -174,11 +218,17 @@ class Run:
             name: PhaseTime(critical[name], max(critical[name], self.busy.get(name, 0.0))) for name in names
         }
 
-    def repetition(self, name: str) -> Run:
-        """What lies between the ends of the first two spans of this name."""
-        first, second, *_ = (index for index, each in enumerate(self.spans) if each.name == name)
-        before, last = self.spans[first], self.spans[second]
-        return Run(last.end - before.end, self.spans[first + 1 : second + 1], last, self.phase_names)
+    def repeating(self, repeats: Sequence[Repeat]) -> Run:
+        """This run with more repeats. Those that it has already are repeated with any that hold them."""
+        own = [
+            Repeat(
+                *inner[:2], inner.times * (1 + sum(n for (a, b), _, n in repeats if a <= inner.device[0] < b))
+            )
+            for inner in self.repeats
+        ]
+        every = (*own, *repeats)
+        seconds = self.last.end - self.begin + sum((b - a) * times for (a, b), _, times in every)
+        return Run(seconds, self.spans, self.last, self.phase_names, self.bubble_seconds, every)
 
     def plus(self, others: Mapping[Run, float], floor: float = 0.0) -> Run:
         """This run, and so many times each of the others. A loader may hold it to `floor`."""

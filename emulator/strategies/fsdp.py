@@ -23,7 +23,7 @@ Prefetch = Literal["none", "backward", "both"]
 
 @dataclass(frozen=True)
 class Fsdp(Distributed):
-    name, label, python_heavy = "fsdp", "FSDP", True
+    name, label, python_heavy, by_block = "fsdp", "FSDP", True, True
     phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
     collectives = ("allgather", "reduce-scatter")
     shards: ClassVar[tuple[str, ...]] = ("optimizer", "gradients", "weights")
@@ -71,7 +71,7 @@ class FullyShard(DistributedHooks):
         paths = options.shard_units
         if paths is None and options.more_units:
             paths = (*repeated_blocks(self.workload.trace), *options.more_units)
-        self.units = units = shard_units(self.workload, weights, paths, self.ranks)
+        self.units = units = shard_units(self.workload, weights, paths, self.ranks, stage.gaps)
         before, after = (stage.before_first, stage.after_last) if self.once else (stage.before, stage.after)
         for unit in (units.root, *units.wrapped):  # where units are nested, the outer one starts first
             if unit is not units.root:

@@ -81,6 +81,8 @@ class Strategy:
     """Whether one process drives all the GPUs, which must then be in one node."""
     python_heavy: ClassVar[bool] = False
     """Whether its own Python is a large part of the step, which a baseline on one GPU cannot show."""
+    by_block: ClassVar[bool] = False
+    """Whether it has hooks on every block that do the same for all, so that a few blocks show their period."""
     shards: ClassVar[tuple[str, ...]] = ()
     """What it splits over the GPUs, of `optimizer`, `gradients` and `weights`."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -14,6 +15,7 @@ from emulator.hardware.mesh import Placement
 from emulator.hardware.names import bus_factor
 from emulator.sim.device import Device, IdleDevice
 from emulator.sim.ledger import Account, Ledger
+from emulator.sim.periods import Laps
 from emulator.sim.resources import Claims
 from emulator.sim.timeline import Span
 from emulator.sim.world import IdleThread, Mark, Process, Stream, Thread, World
@@ -40,7 +42,11 @@ def _exchange(machine: Machine) -> tuple[float, str] | None:
 class Host:
     """The threads, GPUs and queues of one process. They outlast any one job: a live run plays many on them."""
 
-    def __init__(self, world: World, index: int = 0, name: str = "", memory_only: bool = False) -> None:
+    def __init__(
+        self, world: World, index: int = 0, name: str = "", memory_only: bool = False, depth: float = math.inf
+    ) -> None:
+        """It plays only `depth` blocks of each run of like ones, and notes in `passes` when it got past each."""
+        self.depth, self.passes = depth, list[Laps]()
         self.world, self.index, self.name, self.memory_only = world, index, name, memory_only
         self._device, self._ledger = (IdleDevice, Account) if memory_only else (Device, Ledger)
         self.main = (IdleThread if memory_only else Thread)(world, f"main thread{name}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
+from emulator.costs.rows import Gap
 from emulator.costs.weights import StoredAs, Weight, Weights, total_bytes
 from emulator.costs.workload import Workload
 from emulator.trace.blocks import repeated_blocks
@@ -57,7 +58,8 @@ class Units:
     root: Unit
     """It holds the leftover parameters."""
     wrapped: tuple[Unit, ...]
-    """In the order in which their forwards start."""
+    """Those that are played, in the order in which their forwards start."""
+    every: tuple[Unit, ...]
     following: dict[Unit, Unit]
     """What each prefetches in forward, if asked to."""
     preceding: dict[Unit, Unit]
@@ -66,11 +68,18 @@ class Units:
     """Those whose inputs need no gradient, so that only _root_post_backward_final_callback reduces them."""
 
     def padded(self, dtype: StoredAs, trained: bool = False) -> float:
-        return sum(each.padded(dtype, trained) for each in (self.root, *self.wrapped))
+        return _all_padded(self, dtype, trained)
+
+
+@lru_cache(maxsize=1024)
+def _all_padded(units: Units, dtype: StoredAs, trained: bool) -> float:
+    return sum(unit.padded(dtype, trained) for unit in units.every)
 
 
 @lru_cache(maxsize=256)
-def shard_units(workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int) -> Units:
+def shard_units(
+    workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int, gaps: tuple[Gap, ...] = ()
+) -> Units:
     trace = workload.trace
     asked = {"", *(repeated_blocks(trace) if paths is None else paths)}
     layers = {each.layer for each in trace.primitives}
@@ -104,16 +113,18 @@ def shard_units(workload: Workload, own: Weights, paths: tuple[str, ...] | None,
             return workload.rows.extent(first, last)
         return workload.rows.at(first, copy), workload.rows.at(last, copy)
 
-    root, *wrapped = (
+    root, *every = (
         Unit(*key, tuple(weights), ranks, span(*key, "forward") or (0, 0), span(*key, "backward"))
         for key, weights in held.items()
     )
+    wrapped = [unit for unit in every if not any(unit.forward[0] in gap.rows for gap in gaps)]
     wrapped.sort(key=lambda each: (each.forward[0], len(each.path)))
     ended = [*sorted(wrapped, key=lambda each: (each.forward[1], -len(each.path))), root]
     last_row = root.backward[1] if root.backward else -1
     return Units(
         root,
         tuple(wrapped),
+        (root, *every),
         dict(pairwise(wrapped)),
         dict(pairwise(reversed(ended))),
         (root, *(each for each in wrapped if each.backward and each.backward[1] == last_row)),

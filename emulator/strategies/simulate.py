@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from emulator.costs.workload import workload_of
 from emulator.sim.ledger import Memory
+from emulator.sim.periods import with_skipped
 from emulator.sim.steady import run_steady
-from emulator.sim.timeline import Run
+from emulator.sim.timeline import Repeat, Run
 from emulator.sim.world import World
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.job import Job
@@ -18,9 +19,13 @@ from emulator.strategies.loop import LOSS_CHECK, Rank
 from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action, actions, round_size
+from emulator.trace.repeats import unrolled
 
 MOST_SHOWN = 64
 """Micro-batches in a timeline."""
+DEPTHS = (7, 16, 40)
+"""The blocks of each run that are played, in one attempt after another."""
+_LEDGER_DEPTH = 4
 _COSTLY_PASSES = 600
 _LONG_PIPELINE = 32
 """Stages. Beyond it, the short steps are as short as they can be."""
@@ -58,20 +63,40 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def _min_steps(job: Job) -> int:
+    return 3 if job.habits.loader and job.habits.loader.workers else 1
+
+
+def _one_rank(job: Job, host: Host) -> Run:
+    rank, order = rank_of(job, host), _actions(job)
+    return run_steady(
+        host.world, [rank.main], rank.devices, lambda: rank.step(order), job.phases, _min_steps(job)
+    )
+
+
+@_uncollected()
+def _by_periods(job: Job) -> Run:
+    """Every micro-batch is played, but like blocks only until their period shows. If none does, they all are."""
+    skips = job.pipeline.ranks == 1 and _as_run(job).strategy.by_block
+    longest = max((block.copies + 2 for block in job.workload.rows.blocks), default=0) * skips
+    for depth in (depth for depth in DEPTHS if 1.5 * depth <= longest):
+        host = Host(World(), depth=depth)
+        if run := with_skipped(_one_rank(job, host), host.passes):
+            return run
+    return simulate_whole(job)
+
+
 @_uncollected()
 def simulate_whole(job: Job) -> Run:
-    """One steady-state step, with every micro-batch played."""
-    min_steps, world = 3 if job.habits.loader and job.habits.loader.workers else 1, World()
+    """One steady-state step, with every micro-batch and every block played."""
+    world = World()
     if job.pipeline.ranks == 1:
-        rank = rank_of(job, Host(world))
-        return run_steady(
-            world, [rank.main], rank.devices, lambda: rank.step(_actions(job)), job.phases, min_steps
-        )
+        return _one_rank(job, Host(world))
     stride = job.mesh.stride("pipeline")
     hosts = [Host(world, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
     program = Pipelined(_as_run(job), hosts)
     threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
-    run = run_steady(world, threads, devices, program.step, job.phases, min_steps)
+    run = run_steady(world, threads, devices, program.step, job.phases, _min_steps(job))
     return replace(run, bubble_seconds=program.bubble_seconds)
 
 
@@ -98,21 +123,39 @@ def simulate(job: Job) -> Run:
     count, (fewer, more) = job.batch.accumulation, _short_steps(job)
     # A host that waits for each micro-batch's end starts the next afresh, so one step shows what each takes.
     afresh = job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
+    # Where gradients are sharded, the first is then like the others, if the step before has left nothing running.
+    alike = (
+        afresh
+        and _as_run(job).strategy.by_block
+        and job.habits.sync != "none"
+        and job.habits.zero_grad == "none"
+    )
+    more -= alike
     if count <= more + fewer * (not afresh):
-        return simulate_whole(job)
+        return _by_periods(job)
     loader, floor = job.habits.loader, 0.0
     if loader and loader.workers:  # they run beside the step, so they can only set a floor
         job, floor = job.with_habits(loader=None), count * loader.period_seconds(job.batch.size)
-    long, times = simulate_whole(job.with_batch(accumulation=more)), (count - more) / (more - fewer)
-    if afresh:
-        return long.plus({long.repetition(LOSS_CHECK): times}, floor)
-    return long.plus({long: times, simulate_whole(job.with_batch(accumulation=fewer)): -times}, floor)
+    long = _by_periods(job.with_batch(accumulation=more))
+    if not afresh:
+        times = (count - more) / (more - fewer)
+        return long.plus({long: times, _by_periods(job.with_batch(accumulation=fewer)): -times}, floor)
+    start, end, *_ = [long.begin] * alike + [span.end for span in long.spans if span.name == LOSS_CHECK]
+    whole = long.repeating([Repeat((start, end), (start, end), count - more)])
+    return whole.plus({}, floor) if floor else whole
+
+
+def unrolled_job(job: Job) -> Job:
+    """The same job, with a trace that lists every block."""
+    stages = tuple(stage.of(unrolled(stage.trace)) for stage in job.pipeline.stages)
+    workload = stages[0] if stages else job.workload.of(unrolled(job.workload.trace))
+    return replace(job, workload=workload, pipeline=replace(job.pipeline, stages=stages))
 
 
 def timeline(job: Job) -> Run:
     """A step to look at."""
     most = max(MOST_SHOWN // _period(job), 1) * _period(job)
-    return simulate_whole(job.with_batch(accumulation=min(job.batch.accumulation, most)))
+    return simulate_whole(unrolled_job(job).with_batch(accumulation=min(job.batch.accumulation, most)))
 
 
 def is_costly(job: Job) -> bool:
@@ -133,7 +176,8 @@ def peak_memory(job: Job) -> list[Memory]:
             grown = (own.extended(other, count - most) for own, other in zip(fewer, more, strict=True))
             return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
-    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True)
+    depth = _LEDGER_DEPTH if job.strategy.by_block else math.inf
+    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
     host.world.run(rank.step(_actions(job)))
@@ -143,12 +187,11 @@ def peak_memory(job: Job) -> list[Memory]:
 
 def _at_largest_input(job: Job) -> Job:
     """Where a loop's inputs varied, its time is the mean one's, and its memory the largest one's."""
-    w, ratio = job.workload, job.workload.trace.largest_input_ratio
-    if ratio == 1:
-        return job
-    constants = w.device_constants, w.host_constants
-    return replace(
-        job, workload=workload_of(w.trace, w.gpu, w.input_ratio * ratio, w.parameter_ratio, *constants)
+    workload, ratio = job.workload, job.workload.trace.largest_input_ratio
+    return (
+        job
+        if ratio == 1
+        else replace(job, workload=workload.of(workload.trace, workload.input_ratio * ratio))
     )
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
+from emulator.costs.rows import Gap, gaps_of
 from emulator.costs.segments import Segment
 from emulator.costs.split import Message, Price, copies_share, messages_of
 from emulator.costs.workload import GradientWork, Workload
 from emulator.hardware.mesh import Axis
 from emulator.sim.ledger import MicroBatch
+from emulator.sim.periods import Lap, Laps
 from emulator.sim.world import Process
 from emulator.strategies.process import Calls
 from emulator.strategies.schedules import Action
@@ -55,6 +58,7 @@ class Stage:
         self.tensors: dict[int, MicroBatch] = {}
         """Those of each micro-batch whose backward is still to come."""
         self.defers = rank.job.pipeline.schedule == "zero-bubble"
+        self.gaps = gaps_of(workload.rows, rank.host.depth)
         self._prices = prices_of(rank, workload)
         self._plays: dict[tuple[bool, bool, GradientWork], list[_Play]] = {}
 
@@ -62,12 +66,27 @@ class Stage:
         """A pass's segments, cut only where it has hooks, each with those that come before and after it."""
         before = _joined(self.before, self.before_first) if once and not backward else self.before
         after = _joined(self.after, self.after_last) if once and backward else self.after
-        cuts = (*[row - 1 for row in before], *after)
+        if self.gaps:
+            after = _joined(
+                after, {row: [partial(self._lap, gap, row)] for gap in self.gaps for row in gap.ends}
+            )
+        cuts = (*[row - 1 for row in before], *after, *[gap.rows[-1] for gap in self.gaps])
         passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices, self.defers)
+        segments = passes[backward]
+        for gap in self.gaps:
+            segments = [segment for segment in segments if segment.first_row not in gap.rows]
         return [
             (before.get(segment.first_row, ()), segment, after.get(segment.last_row, ()))
-            for segment in passes[backward]
+            for segment in segments
         ]
+
+    def _lap(self, gap: Gap, row: int, action: Action) -> Process:
+        rank, spans = self.rank, self.rank.world.spans
+        if row == gap.ends[0]:
+            rank.host.passes.append(Laps(spans, [], gap.blocks))
+        rank.host.passes[-1].laps.append(Lap(len(spans), rank.main.last, rank.device.main.mark[0]))
+        rank.ledger.lap(self.tensors[action.micro_batch], gap.blocks * (row + 1 == gap.rows.start))
+        yield from ()
 
     def play(self, action: Action, work: GradientWork) -> Process:
         """One forward or backward pass, with `work` done to each gradient."""

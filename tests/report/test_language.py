@@ -99,7 +99,7 @@ def test_offloading_keeps_sixteen_bytes_a_weight_on_the_host(fields, copies):
 
 
 def test_the_links_part_is_what_a_perfect_link_would_save():
-    p = emulator.predict(**SMALL | {"hidden": 4096}, gpus=2, tp=2, link="pcie3")
+    p = emulator.predict(**SMALL | {"hidden": 4096}, gpus=2, tp=2, link="pcie3", batch_per_gpu=8)
     saved = 1 - p.estimate.of(p.job.slowed(links=1e-6)).step_seconds / p.step_seconds
     waits, largest = causes.traffic_sentences(p)
     assert int(re.search(r"(\d+)%", waits)[1]) == pytest.approx(100 * saved, abs=5)
