@@ -23,8 +23,9 @@ _FAMILY_WEIGHT = 2500.0
 _SWEEP_WEIGHTS = {"matmul": 1500.0, "convolution": 2500.0, "attention": 1200.0, "experts": 500.0}
 _PUBLISHED_WEIGHT = 40.0
 _NEGLIGIBLE = 0.02
-_BURST, _BURST_PRIOR = "burst_speedup", (1.1, 1.0, 1.4)
-"""It is fitted beside the constants, and not shipped: see `Timing.burst`."""
+_CONDITIONS = {"burst_speedup": (1.1, 1.0, 1.4), "sweep_slowdown": (1.05, 1.0, 1.4)}
+"""These are fitted beside the constants, and not shipped. The first is for `Timing.burst`. The second is for our
+sweeps, whose lighter kernels ran at the clock that a queue of large matmuls had left."""
 
 
 class Estimates:
@@ -99,11 +100,16 @@ def fitted_timings() -> tuple[Timing, ...]:
 @cache
 def kernel_stage() -> Stage:
     timings = fitted_timings()
-    estimates, burst = Estimates(timings), np.array([timing.burst for timing in timings])
+    estimates = Estimates(timings)
+    conditions = np.array(
+        [(-timing.burst, timing.origin == "sweep" and timing.kind != "matmul") for timing in timings]
+    )
     measured = np.array([timing.seconds for timing in timings])
     return stage_of(
-        priors_from("kernels") | {_BURST: _BURST_PRIOR},
-        lambda values: np.log(estimates(values) / measured) - burst * np.log(values[_BURST]),
+        priors_from("kernels") | _CONDITIONS,
+        lambda values: (
+            np.log(estimates(values) / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
+        ),
         list(map(source_of, timings)),
         _weights(timings),
         smoothing=0.15,
@@ -111,26 +117,26 @@ def kernel_stage() -> Stage:
     )
 
 
-def _with_burst(values: Group) -> Group:
-    return Group(values | {_BURST: _BURST_PRIOR[0]})
+def _with_conditions(values: Group) -> Group:
+    return Group(values | {name: prior[0] for name, prior in _CONDITIONS.items()})
 
 
 def write_kernel_constants() -> None:
     """From the priors, so that the result does not depend on the values that it replaces."""
     priors = Group({name: entry.value for name, entry in constant_entries("device").items()})
-    values = kernel_stage().solved(_with_burst(priors), 8)
+    values = kernel_stage().solved(_with_conditions(priors), 8)
     write_group("device", values, kernel_stage().remarks(values))
 
 
 @cache
 def _shipped_slopes() -> Floats:
-    return kernel_stage().slopes(_with_burst(default_constants().device))
+    return kernel_stage().slopes(_with_conditions(default_constants().device))
 
 
 @cache
 def kernel_constants_without(source: str) -> Group:
     """The `device` group as the other model families or published GPUs alone would have it."""
-    stage, values = kernel_stage(), _with_burst(default_constants().device)
+    stage, values = kernel_stage(), _with_conditions(default_constants().device)
     if source not in stage.sources:
         return values
     return stage.without(own == source for own in stage.sources).solved(values, 3, _shipped_slopes())

@@ -20,6 +20,8 @@ from emulator.costs.software import Software
 from emulator.hardware.gpus import Gpu
 
 _IMAGE_CHANNELS = 4
+_PACKED_GROUPS = (2, 4, 8, 16, 32)
+_TILE_CHANNELS = 64
 _TRANSPOSES = 3
 _WIDEST_TILED_FILTER = 25
 
@@ -28,6 +30,11 @@ def _by_pass(k: Kernels, routine: str, name: str, c: Group) -> Floats:
     """The constant of the forward pass, of the input's gradient or of the weight's."""
     data, weight = k.are(f"{routine}_data"), k.are(f"{routine}_weight")
     return np.where(data, c[f"{name}_data"], np.where(weight, c[f"{name}_weight"], c[name]))
+
+
+def _padding(channels: Floats, tile: int) -> Floats:
+    ratio: Floats = np.ceil(channels / tile) * tile / channels
+    return ratio
 
 
 def _tiled_seconds(k: Kernels, flops: Floats, rate: float, cores: str, gpu: Gpu, c: Group) -> Floats:
@@ -42,13 +49,12 @@ def _tiled_seconds(k: Kernels, flops: Floats, rate: float, cores: str, gpu: Gpu,
     unsplit = summed / (1 + summed / np.where(weight, c["conv_weight_split_depth"], c["conv_split_depth"]))
     flops += 2 * c[f"{cores}_conv_idle_elements"] * multiprocessors(gpu) * unsplit
     arithmetic = flops / (rate * _by_pass(k, "convolution", f"{cores}_conv_share", c))
-    arithmetic /= np.where(k.groups > 1, c[f"{cores}_grouped_conv_share"], 1)
     memory = memory_seconds(k.moved, gpu, c) / c["conv_bandwidth_share"]
     return overlapped(arithmetic, memory, c["conv_overlap"]) + _by_pass(k, "convolution", "conv_seconds", c)
 
 
 def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
-    flops = k.flops
+    flops = k.flops / np.where(k.groups > 1, c["simt_grouped_conv_share"], 1)
     # Winograd and FFT algorithms need stride 1. cuDNN has none in fp64, and oneDNN does not choose them.
     if width < 8 and not gpu.is_cpu:
         saving = c["winograd_saving" if era(gpu) in ("ampere", "hopper") else "early_winograd_saving"]
@@ -61,8 +67,20 @@ def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
 def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> tuple[Floats, Floats]:
     """They read channels-last, so cuDNN transposes every contiguous operand and result."""
     form = number_format(gpu, width, True)
-    seconds = _tiled_seconds(k, k.flops, arithmetic_rate(gpu, width, True, c), "tensor", gpu, c)
-    seconds += np.where(k.groups > 1, np.minimum(k.groups, k.side) * c["group_seconds"], 0)
+    # cuDNN packs groups of a few widths into one tile, as a block-diagonal matrix. Others get kernels of their own.
+    packed = (k.groups > 1) & (k.side == k.depth) & np.isin(k.side, _PACKED_GROUPS)
+    tiles = k._replace(
+        side=np.where(packed, _PACKED_GROUPS[-1], k.side), depth=np.where(packed, _PACKED_GROUPS[-1], k.depth)
+    )
+    flops = k.flops * tiles.side / k.side / np.where(packed, c["packed_groups_share"], 1)
+    # The last tile of channels is computed whole.
+    flops *= (
+        np.where(k.depth > _IMAGE_CHANNELS, _padding(tiles.depth, _TILE_CHANNELS), 1)
+        ** c["conv_depth_padding_power"]
+    )
+    flops *= _padding(tiles.side, _TILE_CHANNELS) ** c["conv_side_padding_power"]
+    seconds = _tiled_seconds(tiles, flops, arithmetic_rate(gpu, width, True, c), "tensor", gpu, c)
+    seconds += np.where((k.groups > 1) & ~packed, k.groups * c["group_seconds"], 0)
     aligned, weights = k.alignment == VECTOR_BYTES, k.depth * k.side * k.groups * k.taps
     cycles = k.moved / width * np.where(aligned, c["transpose_cycles"], c["unaligned_transpose_cycles"])
     image = np.minimum(k.depth, k.side) <= _IMAGE_CHANNELS  # its three channels are padded to a vector

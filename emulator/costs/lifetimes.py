@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emulator.common.units import MIB
 from emulator.costs.table import CONVOLUTIONS, KERNEL, ROLE, Floats, Indices, Table
 from emulator.costs.workload import Workload
 
 SAVED_INPUT = "saved input"
 """A view that only keeps a tensor alive: ConvolutionBackward0 saves its input even if no kernel reads it."""
+_LARGE_BYTES, _UNSPLIT_BYTES = MIB, MIB / 4
+"""The allocator cuts large blocks from multiples of 2 MiB, and hands out a rest of under 1 MiB with the block."""
 
 
 @lru_cache(maxsize=512)
@@ -34,11 +37,21 @@ class Footprint(NamedTuple):
     total: Floats
 
 
+def _workspaces(workload: Workload, batch: float) -> Floats:
+    """cuDNN transposes a contiguous convolution's tensors into a workspace, which PyTorch allocates for the call."""
+    table = workload.table
+    convolutions, workspaces = table.transposes + 1, np.zeros(table.rows)
+    workspaces[convolutions] = workload.sizes(batch)[1][convolutions]
+    return workspaces * (table.kernel != KERNEL["pointwise"])
+
+
 @lru_cache(maxsize=256)
 def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     """If `hands_on`, each gradient is freed once it has been added in."""
     table = workload.table
     sizes, (born, freed) = workload.sizes(batch)[2], _lifetimes(table)
+    if not workload.gpu.is_cpu:
+        sizes = sizes + _UNSPLIT_BYTES * (sizes > _LARGE_BYTES)
     gradient = table.role == ROLE["gradient"]
     freed = freed if hands_on else np.where(gradient, table.rows + 1, freed)
     weight = gradient | (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"])
@@ -56,6 +69,7 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     )
     after = (made - gone).cumsum(axis=0)
     during = after + gone
+    during[:, 0] += _workspaces(workload, batch)[order]
     return Footprint(during, after, during.sum(axis=1))
 
 

@@ -89,6 +89,13 @@ def clock(gpu: Gpu) -> float:
     return usual if is_graphics_chip(gpu) else _COMPUTE_CLOCK_HZ.get(gpu.generation, usual)
 
 
+def shared_memory_bytes(gpu: Gpu) -> int:
+    """What one block can have, roughly."""
+    compute_chips = {"ampere": 164, "hopper": 228, "blackwell": 228}
+    kib = 48 if era(gpu) == "pascal" else 96
+    return 1024 * (kib if is_graphics_chip(gpu) else compute_chips.get(gpu.generation, kib))
+
+
 def multiprocessors(gpu: Gpu) -> float:
     return gpu.fp32_flops / (2 * _lanes(gpu) * clock(gpu))
 

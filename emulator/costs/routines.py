@@ -41,7 +41,7 @@ _BY_NAME: dict[str, dict[str, str]] = {
     "reduction": {"foreach": "foreach", "sort|topk|histc": "sort", "^aten::": "row_sum", "": "fused"},
     "copy": {
         "::(cat|stack)": "concatenation",
-        "clone|contiguous|(slice|select)_backward|pad|repeat|roll|flip|shuffle|tri[lu]": "strided",
+        "contiguous|(slice|select)_backward|pad|repeat|roll|flip|shuffle|tri[lu]": "strided",
         "": "vector",
     },
     "reorder": {"": "strided"},

@@ -36,6 +36,7 @@ class _Shape(NamedTuple):
     zeroes: bool = False
     places: bool = False
     sliced: bool = False
+    elementwise: bool = False
     backward: bool = False
     masked: bool = False
     dropout: bool = False
@@ -66,11 +67,11 @@ class Shapes:
         zeroed = np.nan_to_num(result) * self._width * columns["zeroes"]
         placed = (columns["places"] > 0) & (moved > zeroed)
         moved = np.where(placed, 2 * (moved - zeroed), moved)
-        # A slice is smaller than its tensor.
-        largest = np.fmax(
-            np.fmin(largest, moved / self._width / np.where(placed | columns["sliced"].astype(bool), 2, 1)),
-            1.0,
-        )
+        # Of a sliced operand, only what is moved counts. An element-wise kernel has a thread for each result.
+        touched = moved / self._width
+        read = np.where(placed | (columns["elementwise"] > 0), 0, touched - np.nan_to_num(result))
+        sliced = np.fmax(read, np.fmin(result, touched / 2))
+        largest = np.fmax(np.fmin(largest, np.where(placed | (columns["sliced"] > 0), sliced, touched)), 1.0)
         backward = columns["backward"] > 0
         matmul = (routine == ROUTINE["matmul"]) | (routine == ROUTINE["grouped_matmul"])
         attention = (ROUTINE["attention"] <= routine) & (routine <= ROUTINE["efficient_attention"])
@@ -117,7 +118,7 @@ class Shapes:
             sliced=primitive.elements is not None and bool(reads and primitive.writes),
         )
         if kind in ("elementwise", "copy"):
-            return shape
+            return shape._replace(elementwise=True)
         shape = shape._replace(backward=is_derivative(primitive))
         if kind == "matmul" and reads and primitive.writes:
             left, right = reads[0], reads[:2][-1]

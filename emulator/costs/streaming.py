@@ -15,6 +15,7 @@ from emulator.costs.rates import (
     cycle_rate,
     memory_seconds,
     multiprocessors,
+    shared_memory_bytes,
     speed_of,
     stream_rate,
 )
@@ -31,7 +32,7 @@ _KINDS = {
 }
 """The routines that one of a calibration's probes speaks for."""
 _ROW_IN_REGISTERS_BYTES = 48 * 1024
-_SHARED_MEMORY_BYTES = 100 * 1024
+_CHANNELS_FOR_A_BLOCK = 64
 _MOST_ROWS_FOR_A_BLOCK = 65536
 
 
@@ -52,6 +53,10 @@ def streaming_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
     passes = passes * np.where(
         long_rows & k.are("softmax"), 2, np.where(long_rows & k.are("softmax_backward"), 4 / 3, 1)
     )
+    ragged = (k.are("nhwc_batch_norm") | k.are("nhwc_batch_norm_backward")) & (
+        k.side % _CHANNELS_FOR_A_BLOCK > 0
+    )
+    passes = passes * np.where(ragged, c["ragged_channels_factor"], 1)
     # Additions to one address take turns.
     collisions = k.depth * (
         k.are("interpolation_backward") * c["atomic_cycles"] + k.are("index_put") * c["index_put_turn_cycles"]
@@ -74,7 +79,7 @@ def batch_norm_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
         return np.where(k.backward, c[f"batch_norm_backward_{name}"], c[f"batch_norm_{name}"])
 
     # A channel that fits in shared memory is read once (bn_fw_tr_1C11_singleread), and any other twice.
-    fits = k.depth * k.width * (1 + k.backward) <= _SHARED_MEMORY_BYTES
+    fits = k.depth * k.width * np.where(k.backward, 4, 1) <= shared_memory_bytes(gpu)
     chain = k.depth * own("chain_cycles") * multiprocessors(gpu)
     chain *= 1 - c["cached_latency_saving"] * cached_share(k.moved / 2, gpu, c)
     cycles = overlapped(chain, k.elements * own("cycles"), c["batch_norm_overlap"])

@@ -79,6 +79,7 @@ fused_optimizer_passes: {value: 1.05, range: [1, 3], unit: factor, source: kerne
 dequantize_cycles: {value: 0.3, range: [0.015, 6], unit: cycles, source: kernels, meaning: unpacking 4-bit weights}
 column_sum_walk_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: 'one thread''s time per row of such a sum'}
 index_put_turn_cycles: {value: 0.01, range: [5.0e-04, 0.2], unit: cycles, source: kernels, meaning: more for each other element that goes to the same address}
+ragged_channels_factor: {value: 1.2, range: [1, 2], unit: factor, source: kernels, meaning: 'on the passes of batch norm in channels-last, if the channels are no multiple of 64'}
 atomic_cycles: {value: 0.1, range: [0.005, 2], unit: cycles, source: kernels, meaning: 'an atomic addition, for each other one to the same address'}
 
 # Batch norm on contiguous tensors.
@@ -181,7 +182,6 @@ simt_conv_step_weight: {value: 4, range: [0.25, 64], unit: elements, source: ker
 simt_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernels, meaning: how the time per FLOP grows with the stride}
 simt_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 simt_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
-simt_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: runs, meaning: 'of that rate, for a grouped convolution'}
 tensor_conv_share: {value: 0.8, range: [0.1, 1], unit: share, source: kernels, meaning: 'of a matmul''s rate, on tensor cores'}
 tensor_conv_share_data: {value: 0.8, range: [0.1, 1], unit: share, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_share_weight: {value: 0.8, range: [0.1, 1], unit: share, source: kernels, meaning: 'the same for the weight''s'}
@@ -194,7 +194,10 @@ tensor_conv_step_weight: {value: 16, range: [1, 260], unit: elements, source: ke
 tensor_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernels, meaning: how the time per FLOP grows with the stride}
 tensor_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
-tensor_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: kernels, meaning: 'of that rate, for a grouped convolution'}
+simt_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: runs, meaning: 'of the rate on the ordinary cores, for a grouped convolution'}
+packed_groups_share: {value: 0.7, range: [0.1, 1], unit: share, source: runs, meaning: 'of the rate on tensor cores, for narrow groups that share a tile'}
+conv_depth_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels going in are rounded up to a tile}
+conv_side_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels coming out are rounded up to a tile}
 conv_split_depth: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: the length of a sum beyond which cuDNN splits it}
 conv_weight_split_depth: {value: 2048, range: [130, 33000], unit: elements, source: kernels, meaning: 'the same for the weight''s gradient'}
 conv_bandwidth_share: {value: 0.8, range: [0.2, 1], unit: share, source: kernels, meaning: 'of the streaming rate, for a convolution that memory bounds'}
@@ -202,7 +205,7 @@ conv_overlap: {value: 3, range: [1, 10], unit: power, source: kernels, meaning: 
 conv_seconds: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'a convolution''s helper kernels'}
 conv_seconds_data: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'the same for the input''s gradient'}
 conv_seconds_weight: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'the same for the weight''s'}
-group_seconds: {value: 3.0e-06, range: [1.0e-07, 3.0e-05], unit: s, source: kernels, meaning: 'each group''s own kernels, where groups are wide'}
+group_seconds: {value: 1.0e-05, range: [3.0e-07, 1.0e-04], unit: s, source: kernels, meaning: 'each group''s own kernels, where groups are not packed'}
 winograd_saving: {value: 0.3, range: [0.02, 0.75], unit: share, source: kernels, meaning: 'of a stride-1 convolution''s FLOPs on the ordinary cores; 3x3 tiles of 2x2 save 0.56'}
 early_winograd_saving: {value: 0.5, range: [0.2, 0.75], unit: share, source: runs, meaning: 'the same before Ampere, for which cuDNN has kernels tuned by hand'}
 transpose_cycles: {value: 0.4, range: [0.02, 8], unit: cycles, source: kernels, meaning: 'a transpose to or from channels-last, per element'}
