@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 
 from emulator.costs import roofline
 from emulator.costs.constants import Group
 from emulator.costs.host import host_seconds
+from emulator.costs.optimizers import seconds_per_byte
 from emulator.costs.rows import Rows, rows_of
 from emulator.costs.segments import Folded, Segment, cut_segments, even_segment
 from emulator.costs.software import CURRENT, Software
 from emulator.costs.split import Price, folded
 from emulator.costs.table import KERNEL, ROLE, Floats, Indices, Table, table_of
-from emulator.costs.weights import Weights, weights_of
+from emulator.costs.weights import StoredAs, Weights, weights_of
 from emulator.hardware.gpus import Gpu
-from emulator.trace.schema import FIXED, Role, Trace
+from emulator.trace.schema import FIXED, Dtype, Role, Trace
 
 Passes = tuple[list[Segment], list[Segment]]
 
@@ -150,10 +152,13 @@ class Workload:
         """`work` done to every trained parameter, one after another."""
         return _each_parameter(self, phase, name, work)
 
-    def optimizer_step(self, operators: int, host: float, moved: float, name: str) -> Segment:
-        """So many operators, launched in `host` seconds, that move so many bytes between them."""
-        moved /= self.device_constants.get("foreach_share", 1.0)
-        return _even("optimizer", name, host, self.stream_seconds(moved, operators), operators)
+    def optimizer_step(
+        self, passes: tuple[str, ...], host: float, size: float, dtype: StoredAs, name: str
+    ) -> Segment:
+        """These passes over `size` bytes of weights, launched in `host` seconds."""
+        own = cast(Dtype, self.weights.trained[0].dtype) if dtype == "own" else dtype
+        device = size * seconds_per_byte(passes, own, self.gpu, self.device_constants)
+        return _even("optimizer", name, host, device + self.stream_seconds(0, len(passes)), len(passes))
 
     def weight_gradients(self, batch: float) -> tuple[Segment, float]:
         """The matmuls that a zero-bubble schedule puts off, and the bytes of activations that wait for them."""

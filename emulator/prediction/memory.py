@@ -6,8 +6,11 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import footprint_of, saved_tensors
+from emulator.costs.rates import era
+from emulator.costs.workload import Workload
 from emulator.hardware.recorded import RecordedMemory
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
@@ -96,11 +99,19 @@ def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
     return MemoryUse(peaks_of(job), job, overhead)
 
 
+def _cublas_workspace(workload: Workload) -> float:
+    """PyTorch allocates one for the main thread and one for autograd's (CublasHandlePool.cpp), and cuBLASLt's."""
+    if workload.gpu.is_cpu or workload.software.torch < (2, 0):
+        return 0.0
+    return (2 * (32 if era(workload.gpu) == "hopper" else 8.125) + 1) * MIB
+
+
 def peaks_of(job: Job) -> list[Memory]:
     """The ledger's peaks, moved by as much as a recording's own peak differed from its ledger."""
     peaks, recorded = peak_memory(job), job.machine.recorded.memory
     if recorded is None:
-        return peaks
+        workspace = {"workspace": size} if (size := _cublas_workspace(job.workload)) else {}
+        return [Memory(peak.parts | workspace) if peak.parts else peak for peak in peaks]
     extra = recorded.fixed_bytes + recorded.sample_bytes * job.device_batch * job.workload.input_ratio
 
     def moved(parts: dict[str, float]) -> Memory:

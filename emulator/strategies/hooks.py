@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from emulator.costs.host import step_counts, step_seconds
-from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.optimizers import OPTIMIZERS, passes_of
 from emulator.costs.weights import StoredAs, Weights
 from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Process
@@ -112,12 +112,11 @@ class Hooks:
             return
         cost = OPTIMIZERS[optimizer]
         self.ledger.borrow("optimizer", self.stepped_bytes * cost.scratch)
-        # Unscaling reads and writes every gradient; clipping reads them for the norm, and then does the same.
-        operators, traffic = cost.operators + scaler + 2 * clips, cost.traffic + 2 * scaler + 3 * clips
         tensors = len(self.weights.trained) * tensor_share
         counts = step_counts(optimizer, tensors, scaler, clips, self.workload.software)
         host = step_seconds(counts, self.workload.host_constants)
-        segment = self.workload.optimizer_step(operators, host, traffic * self.stepped_bytes, optimizer)
+        passes, dtype = passes_of(optimizer, scaler, clips), self.job.precision.optimizer
+        segment = self.workload.optimizer_step(passes, host, self.stepped_bytes, dtype, optimizer)
         yield from rank.device.play(rank.main, segment)
 
     def step_on_host(self, optimizer: Optimizer) -> Process:
