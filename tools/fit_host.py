@@ -1,7 +1,7 @@
 """Fits the host's constants to the host times in calibration/gpu/. `python -m tools.fit_host` shows the errors.
 
 Launch costs come from the phases in which the host did not wait, with one speed for each machine. DataParallel's
-Python then comes from replicas.csv, at those speeds.
+Python then comes from replicas.csv.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from emulator.costs.constants import Constants, constant_entries, default_consta
 from emulator.costs.host import launch_counts, step_counts
 from emulator.costs.table import Floats
 from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import Scenario
 from emulator.scenario.file import Row, read_scenarios
 from emulator.sim.device import LAUNCH_QUEUE_DEPTH
 from emulator.sim.world import World
@@ -38,6 +40,10 @@ _LAUNCH_BOUND = 0.85
 _SPEED_SPREAD = 0.2
 _WEIGHT = 30.0
 """One model's weight against the priors, in each phase: three independent times that are 10% off."""
+_HIDDEN_SHARE = 0.3
+"""Of that weight, for launches that the GPU's work hides. They run slower, after the host's long waits."""
+_KEPT_UP = 0.3
+"""The GPU keeps up if it has less than this share of both passes left when the host has launched them."""
 _STEP, _ROUNDS = 0.02, 10
 _CAUGHT_UP_SECONDS = 1.5e-3
 _LARGE_BYTES = 3e9
@@ -97,29 +103,41 @@ class Phase:
     name: str
     seconds: float
     counts: dict[str, float]
+    shows: bool
+    """Whether the GPU kept up with the host, so that the step waited for these launches."""
 
 
 def _phases(run: Measured) -> Iterator[Phase]:
     """The host waits when the launch queue is full, for a batch that it copies, and for GradScaler's check."""
     job, host, device = run.job, run.seconds("measured_host_ms"), run.seconds("measured_device_ms")
-    table, counts = job.workload.table, launch_counts(job.workload.trace)
     if job.batch.accumulation > 1 or job.habits.input_on != "device" or not len(device):
         return
-    launched = np.cumsum([0, table.launches[~table.backward].sum(), table.launches[table.backward].sum()])
+    workload, habits, scaler = job.workload, job.habits, job.precision.scaler
+    table, counts = workload.table, launch_counts(workload.trace)
+    passes = {
+        "forward": workload.rows.copies * ~table.backward,
+        "backward": workload.rows.copies * table.backward,
+    }
+    launched = np.cumsum([0, *(table.launches @ copies for copies in passes.values())])
     host_ends, device_ends = np.cumsum(host), np.cumsum([0, *device[:2]])
     queued = launched[1:] - np.interp(host_ends[:2], device_ends, launched)
     # A phase's kernels are taken to be alike, which is rough, so a queue counts as full from half way.
     has_room = (queued < LAUNCH_QUEUE_DEPTH / 2) | (launched[1:] < LAUNCH_QUEUE_DEPTH)
-    for index, (name, rows) in enumerate((("forward", ~table.backward), ("backward", table.backward))):
+    behind = device_ends[2] - host_ends[1]
+    shows = bool(has_room[1] and behind < _KEPT_UP * device_ends[2])
+    for index, (name, copies) in enumerate(passes.items()):
         if has_room[index]:
-            yield Phase(run, name, host[index], {key: count[rows].sum() for key, count in counts.items()})
-    habits, scaler = job.habits, job.precision.scaler
+            yield Phase(run, name, host[index], {key: count @ copies for key, count in counts.items()}, shows)
     syncs = habits.optimizer == "adam-8bit" or (scaler and habits.optimizer != "fused-adam")
-    caught_up = device_ends[2] - host_ends[1] < _CAUGHT_UP_SECONDS
-    if has_room[1] and (caught_up or not syncs) and job.workload.weights.trained_bytes < _LARGE_BYTES:
-        tensors = len(job.workload.weights.trained)
-        own = step_counts(habits.optimizer, tensors, scaler, habits.clips, job.workload.software)
-        yield Phase(run, "optimizer", host[2], own)
+    if (
+        has_room[1]
+        and (behind < _CAUGHT_UP_SECONDS or not syncs)
+        and workload.weights.trained_bytes < _LARGE_BYTES
+    ):
+        own = step_counts(
+            habits.optimizer, len(workload.weights.trained), scaler, habits.clips, workload.software
+        )
+        yield Phase(run, "optimizer", host[2], own, shows)
 
 
 @dataclass(frozen=True)
@@ -165,14 +183,16 @@ def _names(table: str) -> list[str]:
     ]
 
 
-def _problem(names: Sequence[str], alike: Sequence[object], speeds: int = 0) -> Problem:
-    """A prior's spread is a quarter of its range, in logs. Measurements that are `alike` share one weight."""
+def _problem(
+    names: Sequence[str], alike: Sequence[object], shares: Floats | float = 1.0, speeds: int = 0
+) -> Problem:
+    """A prior's spread is a quarter of its range, in logs. Measurements that are `alike` each count for less."""
     entries = [constant_entries(group)[key] for group, _, key in (name.partition(".") for name in names)]
     edge = math.exp(2 * _SPEED_SPREAD)
     priors = [(entry.value, *(entry.range or ())) for entry in entries] + [(1, 1 / edge, edge)] * speeds
     prior, low, high = np.log(priors).T
     rows = Counter(alike)
-    weights = np.array([_WEIGHT / math.sqrt(rows[key]) for key in alike])
+    weights = shares * np.array([_WEIGHT / math.sqrt(rows[key]) for key in alike])
     return Problem(weights, prior, (high - low) / 4, low, high, outlying=0.15, smoothing=0.05)
 
 
@@ -205,10 +225,11 @@ def _launch_stage() -> Stage:
         errors: Floats = np.log(counts @ np.exp(x[: len(names)]) / launches) + _log_speeds(x)[machine]
         return errors
 
-    alike = [
-        (phase.run.row.scenario.model, phase.run.job.workload.table.rows, phase.name) for phase in phases
-    ]
-    return Stage(names, [phase.run for phase in phases], errors_at, _problem(names, alike, len(machines)))
+    alike = [(p.run.row.scenario.model, p.run.job.workload.table.rows, p.name, p.shows) for p in phases]
+    shares = np.array([1.0 if phase.shows else _HIDDEN_SHARE for phase in phases])
+    return Stage(
+        names, [phase.run for phase in phases], errors_at, _problem(names, alike, shares, len(machines))
+    )
 
 
 @cache
@@ -236,12 +257,27 @@ def _replicated() -> list[Measured]:
     return [run for run in _measured(_REPLICAS) if run.job.machine.gpus > 1]
 
 
+def _with_bare_step(run: Measured) -> Scenario:
+    """The run, with its model's bare step as the baseline if that was timed on the same machine."""
+    asked = run.row.scenario
+    for bare in _measured(_REPLICAS):
+        alike = (bare.row.scenario.model, bare.row.scenario.precision) == (asked.model, asked.precision)
+        if alike and bare.machine == run.machine and bare.job.machine.gpus == 1:
+            return asked.but(baseline_ms=float(bare.row.carried["measured_ms"]))
+    return asked
+
+
 @cache
 def _replica_stage(family: str | None) -> Stage:
-    """Each run gives two measurements. `family` is left out of the launch costs that they stand on."""
+    """Each run gives two measurements. A host's speed drifts, so the bare steps timed beside them give it."""
     runs, names, speeds = _replicated(), _names(_REPLICAS), host_speeds(family)
     launching = default_constants().replaced(_launch_stage().values(_launch_fit(family)))
     searches = [name for name in names if name.startswith("host.")]
+
+    for machine in speeds:
+        asked = [_with_bare_step(run) for run in runs if run.machine == machine]
+        if shown := {resolve(s, launching).job.machine.host_factor for s in asked if s.has_baseline}:
+            speeds[machine] = geometric_mean(shown)
 
     @cache
     def jobs_at(*values: float) -> list[Job]:
@@ -291,15 +327,9 @@ def write_host_constants() -> None:
 def replica_errors() -> list[tuple[Measured, float]]:
     """For each DataParallel run whose bare step was timed on the same machine: the relative error of replicate
     plus forward, with that step as the baseline and the run's model left out."""
-
-    def conditions(run: Measured) -> tuple[object, ...]:
-        return run.machine, run.row.scenario.model, run.row.scenario.precision
-
-    bare = {conditions(run): run for run in _measured(_REPLICAS) if run.job.machine.gpus == 1}
     errors = []
     for run in _replicated():
-        if baseline := bare.get(conditions(run)):
-            asked = run.row.scenario.but(baseline_ms=float(baseline.row.carried["measured_ms"]))
+        if (asked := _with_bare_step(run)).has_baseline:
             predicted = _replicate_and_forward(resolve(asked, host_constants_without(asked.model)).job).sum()
             errors.append((run, float(predicted / run.seconds("measured_dp_host_ms")[1:3].sum() - 1)))
     return errors
@@ -308,13 +338,13 @@ def replica_errors() -> list[tuple[Measured, float]]:
 def launch_bound_errors() -> list[tuple[Measured, float]]:
     """For each launch-bound step: the relative error from names alone, with the run's family left out.
 
-    The steps that were not profiled are launch-bound if the host hardly waited at their end.
+    The steps that were not profiled are launch-bound if the GPU kept up with the host.
     """
     errors = []
     for run in (*_measured(_STEPS), *_measured(_REPLICAS)):
-        (step,), busy, host = map(run.seconds, ("measured_ms", "measured_busy_ms", "measured_host_ms"))
-        passes = {phase.name for phase in host_phases() if phase.run is run} >= {"forward", "backward"}
-        if busy[0] < _LAUNCH_BOUND * step if len(busy) else passes and host[-1] < (1 - _LAUNCH_BOUND) * step:
+        (step,), busy = run.seconds("measured_ms"), run.seconds("measured_busy_ms")
+        shows = any(phase.shows for phase in host_phases() if phase.run is run)
+        if busy[0] < _LAUNCH_BOUND * step if len(busy) else shows:
             job = resolve(run.row.scenario, host_constants_without(run.family)).job
             errors.append((run, float(simulate(job).step_seconds / step - 1)))
     return errors

@@ -32,8 +32,6 @@ _PER_TENSOR = {
     "lamb": "fused_adam_launches",
     "adam-8bit": "adam_8bit_launches",
 }
-_MODERN = (2, 0)
-"""The release that made foreach optimizers and cuDNN's v8 API the defaults."""
 
 
 def _operator_constant(primitive: Primitive) -> str:
@@ -78,7 +76,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
 
 
 def _software_factor(backward: Flags, software: Software, c: Group) -> Floats | float:
-    factor = c["old_torch_factor"] if software.torch < _MODERN else 1.0
+    factor = c["old_torch_factor"] if software.is_old else 1.0
     if software.framework != "megatron":
         return factor
     factor *= c["megatron_host_factor"] * (c["core_host_factor"] if software.torch >= (2, 1) else 1.0)
@@ -90,7 +88,7 @@ def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Fl
     """Per primitive: all its host time, and the part of it that holds the GIL."""
     table, counts = table_of(trace), launch_counts(trace)
     launches = sum((count * c[name] for name, count in counts.items()), np.zeros(table.rows))
-    if software.torch < _MODERN:
+    if software.is_old:
         launches += counts.get("convolution_launches", 0.0) * c["old_convolution_launches"]
     python = table.module_calls * c["module_call_launches"]
     # Autograd's own nodes run without the GIL.
@@ -106,7 +104,7 @@ def step_counts(
 ) -> dict[str, float]:
     """How many times an optimizer's step over so many tensors pays each constant, `zero_grad` included."""
     operators = OPTIMIZERS[optimizer].operators
-    if software.torch < _MODERN and optimizer in ("sgd", "adam"):
+    if software.is_old and optimizer in ("sgd", "adam"):
         own = {"looped_optimizer_launches": operators * tensors}
     elif optimizer in _PER_TENSOR:
         own = {_PER_TENSOR[optimizer]: tensors}

@@ -13,5 +13,10 @@ class Software(NamedTuple):
     framework: Framework | None = None
     """None for a plain training script."""
 
+    @property
+    def is_old(self) -> bool:
+        """Whether it is from before 2.0, which made foreach optimizers and cuDNN's v8 API the defaults."""
+        return self.torch < (2, 0)
+
 
 CURRENT = Software()

@@ -185,12 +185,14 @@ class _Replicated(_OneGpu):
         attached = len(weights.parameters) + len(weights.buffers)
         per_replica = modules * c["clone_seconds"] + attached * c["attach_seconds"]
         seconds = modules * c["walk_seconds"] + len(self.chunks) * per_replica
+        seconds *= c["old_replicate_factor"] if self.workload.software.is_old else 1.0
         yield self.main.spend("replicate", "clone modules", seconds)
 
     def parallel_apply(self) -> Process:
         """A new thread per replica. They share the GIL, and main joins them all."""
         held, free, releases = self.workload.forward_gil
-        handoffs = releases * self.constants["gil_handoff_seconds"]
+        factor = self.constants["old_handoff_factor" if self.workload.software.is_old else "handoff_factor"]
+        handoffs = releases * self.constants["gil_handoff_seconds"] * factor
         several = len(self.chunks) > 1  # a lone replica runs on the calling thread
         plan = _replan_seconds(self.job, len(self.chunks))
         free += plan * len(first_convolutions(self.workload.trace))

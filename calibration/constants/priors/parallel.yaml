@@ -42,11 +42,28 @@ half_replan_factor:
   meaning: planning a 16-bit convolution, which has more kernels to choose from, against a 32-bit one
   source: calibration/gpu/replicas.csv
 gil_handoff_seconds:
-  value: 8.0e-06
-  range: [1.0e-06, 4.0e-05]
+  value: 6.7e-06
   unit: s
-  meaning: passing the GIL from one thread to another
+  meaning: passing the GIL from one thread to another, as `make calibrate` measures it on one small operator
+  source: 5.8 and 7.6 us on two hosts of about the usual speed
+handoff_factor:
+  value: 1.5
+  range: [0.5, 5]
+  unit: factor
+  meaning: a hand-off inside a real forward pass, against that
   source: calibration/gpu/replicas.csv
+old_handoff_factor:
+  value: 1.5
+  range: [0.5, 5]
+  unit: factor
+  meaning: the same before PyTorch 2.0
+  source: a judgement
+old_replicate_factor:
+  value: 1.2
+  range: [0.5, 3]
+  unit: factor
+  meaning: before PyTorch 2.0, replicate's Python against today's; those releases ran on slower interpreters
+  source: a judgement
 backward_contention:
   value: 0.1
   range: [0.005, 1]
