@@ -2,29 +2,29 @@
 operator_launches: 1.76
 view_launches: 0.189
 cast_launches: 1.52
-kernel_launches: 1.08  # rests on lstm alone
+kernel_launches: 1.07  # rests on lstm alone
 convolution_launches: 4.92
 normalization_launches: 2.77
 matmul_launches: 3.08
-attention_launches: 7.77
-recurrent_launches: 33.9  # the data say less than the prior
+attention_launches: 7.78
+recurrent_launches: 34.0  # rests on lstm alone
 python_operator_launches: 19.6  # rests on llama alone
 region_launches: 20.6  # the data say less than the prior
 generated_launches: 1.18  # rests on llama alone
-module_call_launches: 0.33
+module_call_launches: 0.329
 autocast_launches: 0.336
 graph_node_launches: 0.483
-autograd_node_launches: 0.626
-accumulate_launches: 0.552
-forward_start_launches: 66.1
-backward_start_launches: 117.0
-optimizer_step_launches: 32.2
+autograd_node_launches: 0.627
+accumulate_launches: 0.554
+forward_start_launches: 66.2
+backward_start_launches: 116.0
+optimizer_step_launches: 32.3
 sgd_launches: 1.25
 adam_launches: 2.42
 fused_adam_launches: 1.56
 clip_launches: 1.56
 scaler_step_launches: 18.0
 scaler_launches: 0.54
-search_launches: 3110.0  # rests on resnet alone
+search_launches: 3150.0  # rests on resnet alone
 yearly_slowdown: 0.0518
 trainer_tensor_launches: 2.13  # the data say less than the prior
