@@ -141,7 +141,7 @@ def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
 
 @pytest.fixture(scope="module")
 def job():
-    return SMALL | {"gpus": 4, "link": "pcie4", "global_batch": 8, "cp": 1, "batch_per_gpu": 1}
+    return SMALL | {"gpus": 4, "link": "pcie4-x8", "global_batch": 8, "cp": 1, "batch_per_gpu": 1}
 
 
 def flags(fields):
