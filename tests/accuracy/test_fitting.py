@@ -32,14 +32,14 @@ def test_the_solver_agrees_with_a_general_one_and_ignores_outliers():
 def test_a_machine_that_is_left_out_no_longer_moves_the_constants():
     def machine(name, link, constants):
         scenarios = [
-            Scenario(model="alexnet", strategy="ddp", link=link, gpus=2, batch_per_gpu=b)
+            Scenario(model="alexnet", strategy="ddp", link=link, gpus=4, batch_per_gpu=b)
             for b in range(8, 13)
         ]
         runs = [MeasuredRun(name, each, 1.0) for each in scenarios]
         return [replace(run, seconds=math.exp(run.log_error(constants))) for run in runs]
 
-    name, usual = "pcie_efficiency", default_constants()
-    runs = machine("slow", "pcie3", usual.replaced({f"parallel.{name}": 0.5})) + machine(
+    name, usual = "crowded_host_efficiency", default_constants()
+    runs = machine("slow", "pcie3-nop2p", usual.replaced({f"parallel.{name}": 0.5})) + machine(
         "other", "nvlink", usual
     )
     fit = start_fit(runs, usual).improved().improved().improved()
