@@ -18,7 +18,8 @@ from emulator.common.files import data_folder
 from emulator.costs.constants import default_constants
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.build import decoder_trace
-from emulator.models.decoders.spec import Decoder, Implementation
+from emulator.models.decoders.names import find_decoder
+from emulator.models.decoders.spec import Implementation
 from emulator.scenario.build import build_job
 from emulator.scenario.defaults import complete
 from emulator.scenario.fields import Scenario
@@ -88,14 +89,14 @@ def job_of(row: dict[str, str], folder: Path | None) -> tuple[Trace, str, Recipe
     if name in SUITE:
         return suite_trace(name, folder), "sgd", Recipe()
     if name == "gpt2":  # the author's own code, which is nearest to torchtitan's
-        decoder = Decoder(name=name, block="gpt", activation="gelu", tied=False, **GPT2)
+        decoder = find_decoder("gpt", GPT2 | {"tied": False})
         return (
             decoder_trace(decoder, Implementation(length=1024, framework="torchtitan")),
             "fused-adam",
             Recipe(),
         )
     if name == "meta-llama/Llama-3.2-3B":
-        decoder = Decoder(name=name, block="llama", tied=True, **LLAMA)
+        decoder = find_decoder("llama", LLAMA | {"tied": True})
         implementation = Implementation(length=4096, framework="torchtitan", fused_loss=True)
         return decoder_trace(decoder, implementation), "fused-adam", Recipe("torchtitan")
     return (load_builtin(name), "adam", Recipe()) if name in ("resnet50", "densenet121") else None

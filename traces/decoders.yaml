@@ -183,5 +183,6 @@
 - name: deepseek-v3
   hub: deepseek-ai/DeepSeek-V3
   source: ai-dynamo/aiconfigurator@095f58a5:aic-core/src/aiconfigurator_core/model_configs/deepseek-ai--DeepSeek-V3_config.json
-  config: {model_type: deepseek_v3, kv_lora_rank: 512, n_shared_experts: 1, first_k_dense_replace: 3,
-    num_nextn_predict_layers: 1}
+  config: {model_type: deepseek_v3, num_hidden_layers: 61, hidden_size: 7168, num_attention_heads: 128,
+    intermediate_size: 18432, vocab_size: 129280, n_routed_experts: 256, num_experts_per_tok: 8,
+    moe_intermediate_size: 2048, n_shared_experts: 1, first_k_dense_replace: 3, q_lora_rank: 1536, kv_lora_rank: 512}

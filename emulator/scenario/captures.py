@@ -9,14 +9,13 @@ from pathlib import Path
 
 from emulator.capture.request import Request
 from emulator.common.files import note_input, read_text
-from emulator.models.decoders.config import check_is_model
-from emulator.models.decoders.config_keys import DEFAULTS
+from emulator.models.decoders.config import check_is_model, is_written
 from emulator.scenario.fields import Scenario
 
 
 def request_of(s: Scenario) -> Request | None:
     """None for a model that is built in or written."""
-    request = None if s.model is None else _source(s.model)
+    request = None if s.model is None else _source(s.model, bool(s.media))
     if request is None:
         return None
     request = replace(request, input=s.input, media=s.media, padding=bool(s.padding))
@@ -26,7 +25,7 @@ def request_of(s: Scenario) -> Request | None:
     return replace(request, dtype=whole, fused_attention=s.attention != "unfused")
 
 
-def _source(model: str) -> Request | None:
+def _source(model: str, media: bool) -> Request | None:
     library, _, rest = model.partition(":")
     if library.strip().lower() == "torchvision":
         return Request(library="torchvision", source=rest.strip(), name=rest.strip())
@@ -47,6 +46,6 @@ def _source(model: str) -> Request | None:
         return None
     if isinstance(config.get("_class_name"), str):
         return Request(library="diffusers", source=json.dumps(config), name=name)
-    if isinstance(kind := config.get("model_type"), str) and kind not in DEFAULTS:
+    if isinstance(config.get("model_type"), str) and not is_written(config, media):
         return Request(library="transformers", source=json.dumps(config), name=name)
     return None

@@ -69,6 +69,7 @@ if TYPE_CHECKING:
         tied: bool | _Given[More]
         experts: int | _Given[More]
         top_k: int | _Given[More]
+        mtp: int | _Given[More]
 
         tp: int | _Given[More]
         pp: int | _Given[More]

@@ -8,6 +8,7 @@ from typing import Any
 from emulator.common.errors import InputError
 from emulator.models.decoders.spec import Decoder, Split
 from emulator.scenario.fields import SHAPE_FIELDS, SPLIT_FIELDS, Scenario, flag
+from emulator.scenario.libraries import libraries_of
 from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import round_size
 
@@ -113,12 +114,16 @@ def language_fields(
         warnings.append(
             "--prefetch has little effect in a pipeline, whose stages gather their weights once a step."
         )
+    if decoder.stored:
+        warnings.append(decoder.stored.note(fields["tuning"]))
+    if s.padding and framework != "transformers":
+        warnings.append(f"--padding has no effect under {framework}, whose attention takes no mask.")
     fields |= {name: getattr(decoder, name) for name in SHAPE_FIELDS}
     fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
     return fields | {
         **({} if decoder.experts else {"experts": None, "top_k": None}),
         "framework": framework,
-        "attention": s.attention or "flash",
+        "attention": s.attention or _usual_attention(s, decoder, framework),
         "kernels": s.kernels or ("fused" if framework == "megatron" else "eager"),
         "fused_loss": bool(s.fused_loss),
         "sequence_parallel": tensor
@@ -127,6 +132,12 @@ def language_fields(
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
         **_pipeline(s, decoder, accumulation, global_batch, warnings),
     }
+
+
+def _usual_attention(s: Scenario, decoder: Decoder, framework: str) -> str:
+    """Transformers stores the scores of a model that PyTorch's fused attention cannot run."""
+    lacking = decoder.unfused_since and libraries_of(s).transformers >= decoder.unfused_since
+    return "unfused" if lacking and framework == "transformers" and (s.cp or 1) == 1 else "flash"
 
 
 def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:

@@ -18,8 +18,8 @@ class Libraries(NamedTuple):
     stops_early: bool
     """Recomputation ends at the last saved tensor. Reentrant checkpoints do not, which Megatron's are, and those of
     transformers 4 were. torchtitan turned it off in 2025."""
-    shifts_logits: bool
-    """Up to transformers 4.46, each model copied its logits to shift them, where later ones shift the labels."""
+    transformers: tuple[int, int]
+    """The release of transformers, as far as written models tell releases apart."""
     waits_for_gathers: bool
     """Trainer's FSDP1 hid no gather: its checkpoints lay outside the units, and each attention made the host wait."""
     adapter_units: bool
@@ -47,7 +47,7 @@ def libraries_of(s: Scenario) -> Libraries:
         cudnn_attention=since(9),
         hipblaslt=since(3),
         stops_early={"transformers": since(10), "torchtitan": not since(9)}.get(framework, False),
-        shifts_logits=transformers4 and not since(5),
+        transformers=(5, 27) if since(13) else (5, 17) if since(10) else (4, 57) if since(5) else (4, 45),
         waits_for_gathers=transformers4,
         adapter_units=transformers4 and s.tuning != "full",
         reduces_in_fp32=framework == "megatron" or (framework == "torchtitan" and since(4)),

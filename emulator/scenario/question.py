@@ -101,6 +101,7 @@ class Scenario:
     tied: bool | None = _field(SHAPE, kinds.YES_NO, "The head shares the embedding's weight.")
     experts: int | None = _field(SHAPE, kinds.count(0, 10**5), "[dense]")
     top_k: int | None = _field(SHAPE, kinds.count(0, 10**5), "Experts per token.")
+    mtp: int | None = _field(SHAPE, kinds.count(0, 8), "Depth of multi-token prediction. [0]")
 
     tp: int | None = _field(SPLIT, kinds.DEGREE, "Tensor-parallel degree. [1]")
     pp: int | None = _field(SPLIT, kinds.count(1, 128), "Pipeline ranks. [1]")

@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
+from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import split_of
@@ -35,8 +36,9 @@ def types_of(s: Scenario, decoder: bool) -> Types:
     name, scaler = s.precision or "fp32", s.precision == "amp"
     if name not in _MIXED:
         whole = _WHOLE[name]
-        # Every QLoRA recipe for Trainer turns autocast on, so the fp32 adapters compute in 16 bits.
-        casts = s.tuning == "qlora" and s.framework == "transformers" and whole in _MIXED.values()
+        # Trainer's bf16=True turns autocast on, as does every QLoRA recipe, so fp32 adapters compute in 16 bits.
+        asked = s.tuning == "qlora" or (whole == "bf16" and (decoder or s.tuning == "lora"))
+        casts = asked and s.framework == "transformers" and whole in _MIXED.values()
         kept = Precision(whole, "fp32", "own", "fp32") if s.mixed_precision else Precision(whole)
         return Types(whole, whole if casts else None, kept)
     half = _MIXED[name]
@@ -91,32 +93,35 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
 
 def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     """In the model's order. Without a pipeline there is one."""
-    from emulator.models.decoders.build import decoder_trace  # slow to load, and most questions need none
-
     types, framework = types_of(s, decoder=True), s.framework or "transformers"
     implementation = Implementation(
         length=parse_input(s.input).size,
         framework=framework,
+        release=libraries_of(s).transformers,
         dtype=types.model,
+        autocast=types.autocast,
         attention=s.attention or "flash",
         kernels=s.kernels or "eager",
         fused_loss=bool(s.fused_loss),
-        shifts_logits=libraries_of(s).shifts_logits,
+        padding=bool(s.padding),
+        keeps_logits=STRATEGIES[s.strategy or "dp"].one_process and (s.gpus or 1) > 1,
     )
     counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
-    parts = [Part(layers, index == 0, index == len(counts) - 1) for index, layers in enumerate(counts)]
-    recipe, traces = _recipe(s, types.autocast, s.precision == "fp8"), {}
+    recipe, traces = _recipe(s, types.autocast, s.precision == "fp8"), []
+    if packed := decoder.stored and decoder.stored.packed_bytes(recipe.tuning):
+        recipe = replace(recipe, tuning="qlora", packed_bytes=packed)
     if 0 in counts and recipe.tuning != "full":
         raise InputError(
             f"{len(counts)} stages leave one with no layer, and so with no adapter to train. "
             "Use a smaller --pp, or fewer --virtual-stages.",
             "--tuning",
         )
-    for part in set(parts):
-        own = recipe if part.layers else replace(recipe, recompute="none", fp8=False)
+    for index, layers in enumerate(counts):
+        part = Part(layers, index == 0, index == len(counts) - 1, sum(counts[:index]))
+        own = recipe if layers else replace(recipe, recompute="none", fp8=False)
         trace = decoder_trace(decoder, implementation, split_of(s), part)
-        traces[part] = prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, own)
-    return [traces[part] for part in parts]
+        traces.append(prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, own))
+    return traces
 
 
 def as_asked(s: Scenario, trace: Trace) -> Trace:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
-from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Trace
+from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Scale, Trace
 from emulator.transforms.casts import CAST, is_cast, settled
 from emulator.transforms.editor import Editor
 
@@ -29,7 +29,9 @@ _SUMS = _operators("add add_")
 _UPCASTS_LOGITS = ("ForCausalLM", "LMHeadModel")
 """ForCausalLMLoss calls logits.float(), which leaves no operator in an fp32 trace."""
 _DECODER = ("Model", "DecoderLayer")
-"""Modules of the decoders that are written without torch. Their fused RMSNorm stands for a library's kernel."""
+"""Modules of the decoders that are written without torch."""
+_NAMES_TYPE = ("SinkAttention", "Router")
+"""Their modules that name the type of their softmax, which autocast then leaves alone."""
 
 
 @lru_cache(maxsize=128)
@@ -69,11 +71,15 @@ class _Autocast(Editor):
         """Per forward primitive: the cast copies that it used, and that its backward therefore reads."""
         self.kept: dict[int, int] = {}
         """Casts that are made once: of weights, which autocast caches, and of gradients."""
+        self.forwards: dict[int | None, Primitive] = {
+            p.id: p for p in trace.primitives if p.phase != "backward"
+        }
         self.written: dict[int, Phase] = {}
         # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
         losses = (each for each in trace.primitives if "nll_loss" in each.name)
         self.log_probabilities = {tensor for each in losses for tensor in each.reads}
         self.decoder = trace.origin == "family" and any(each.type in _DECODER for each in trace.modules)
+        self.typed = {module.path for module in trace.modules if self.decoder and module.type in _NAMES_TYPE}
         self.upcasts_logits = self.decoder or any(
             each.type.endswith(_UPCASTS_LOGITS) for each in trace.modules
         )
@@ -87,6 +93,16 @@ class _Autocast(Editor):
         dtypes = {each.dtype for each in tensors if each.shape} or {each.dtype for each in tensors}
         return dtypes.pop() if len(dtypes) == 1 else "fp32"
 
+    def size(self, tensor: int) -> tuple[int, Scale]:
+        return self.tensors[tensor].elements, self.tensors[tensor].scale
+
+    def belongs_to(self, primitive: Primitive) -> Dtype | None:
+        """The type of the tensor whose gradient this writes, if its partner read only one type of that size."""
+        size = self.size(primitive.writes[0]) if primitive.writes else None
+        read = self.operands(self.forwards[primitive.partner]) if primitive.partner in self.forwards else ()
+        dtypes = {self.tensors[tensor].dtype for tensor in read if self.size(tensor) == size}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
     def biased(self, primitive: Primitive) -> Primitive | None:
         """The convolution whose bias this adds: cuDNN leaves that to a second kernel, inside the same call."""
         last = self.primitives[-1] if self.primitives else primitive
@@ -97,7 +113,7 @@ class _Autocast(Editor):
         kernel, operands, copies = kernel_of(primitive), self.operands(primitive), {}
         dtype = result = self.widest(operands)
         own = primitive.name.startswith("aten::")  # autocast has no rules for other libraries' kernels
-        own &= not (self.decoder and "rms_norm" in primitive.name)
+        own &= not (kernel == "softmax" and primitive.layer in self.typed)
         of_loss = kernel == "softmax" and not self.log_probabilities.isdisjoint(primitive.writes)
         if (kernel == "batch_norm" or primitive.id in self.exempt) and operands:
             dtype = result = self.tensors[operands[0]].dtype
@@ -121,6 +137,8 @@ class _Autocast(Editor):
             self.unchanged.add(primitive.id)
             self.emit(primitive, {}, None)
             return
+        elif primitive.name.startswith("fused::"):
+            dtype = result = self.tensors[operands[0]].dtype
         elif is_cast(primitive, self.trace.tensors):
             result = self.tensors[primitive.writes[0]].dtype
         self.dtypes[primitive.id], self.copies[primitive.id] = (result, dtype), copies
@@ -139,7 +157,11 @@ class _Autocast(Editor):
             self.emit(primitive, casts, None)
             return
         if partner not in self.dtypes or summing:
-            self.emit(primitive, {}, self.widest(operands) if operands else None)
+            wanted = (
+                self.belongs_to(primitive) if summing or primitive.name == "aten::slice_backward" else None
+            )
+            casts = self.cast_operands(primitive, incoming, wanted) if wanted else {}
+            self.emit(primitive, casts, wanted or (self.widest(operands) if operands else None))
             return
         (result, dtype), copies = self.dtypes[partner], self.copies[partner]
         if primitive.name == CAST:
@@ -148,15 +170,15 @@ class _Autocast(Editor):
         casts = self.cast_operands(primitive, incoming, result)
         # Gradients go back through forward's casts, and are told apart by their sizes. Element-wise formulas take
         # several primitives, so their results are left for whatever reads them to cast.
-        sources = {self.tensors[each].elements: self.tensors[each].dtype for each in copies}
+        sources = {self.size(each): self.tensors[each].dtype for each in copies}
         narrow = {}
         for tensor in primitive.writes if sources else ():
             own = self.tensors[tensor]
             whole = primitive.kind in (*ARITHMETIC, "normalization") or own.role == "gradient"
-            if whole and own.dtype in FLOATS and own.elements in sources:
+            if whole and own.dtype in FLOATS and self.size(tensor) in sources:
                 narrow[tensor] = self.tensor(own, dtype=dtype)
-                if own.dtype != sources[own.elements]:
-                    self.tensors[tensor] = replace(own, dtype=sources[own.elements])
+                if own.dtype != sources[self.size(tensor)]:
+                    self.tensors[tensor] = replace(own, dtype=sources[self.size(tensor)])
         if narrow:
             primitive = replace(primitive, writes=tuple(narrow.get(each, each) for each in primitive.writes))
         self.emit(primitive, copies | casts, dtype)

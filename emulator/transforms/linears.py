@@ -40,7 +40,7 @@ class Linear:
     @property
     def routes(self) -> bool:
         """A router chooses among experts. It is not quantised."""
-        return self.name.endswith((".mlp.gate", "moe.gate", ".router", ".router.gate"))
+        return self.name.endswith((".mlp.gate", "moe.gate", ".mixer.gate", ".router", ".router.gate"))
 
 
 def inner_linears(trace: Trace) -> list[Linear]:

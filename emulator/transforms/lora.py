@@ -16,11 +16,12 @@ from emulator.transforms.linears import Linear
 from emulator.transforms.splice import Splicer
 
 _QKV = r"qkv_proj|c_attn|linear_qkv|query_key_value|w?qkv|in_proj_weight"
+_LATENT = r"kv_a_proj_with_mqa|kv_b_proj"
 _GATE_UP = r"gate_up_proj|linear_fc1|w13|experts\.weight1"
 _NAMES = {
-    "q": rf"q_proj|query|wq|q|q_lin|{_QKV}",
-    "k": rf"k_proj|key|wk|k|k_lin|{_QKV}",
-    "v": rf"v_proj|value|wv|v|v_lin|{_QKV}",
+    "q": rf"q_proj|q_[ab]_proj|query|wq|q|q_lin|{_QKV}",
+    "k": rf"k_proj|{_LATENT}|key|wk|k|k_lin|{_QKV}",
+    "v": rf"v_proj|{_LATENT}|value|wv|v|v_lin|{_QKV}",
     "o": r"o_proj|out_proj|linear_proj|out_lin|\w*att\w*\.(c_proj|proj|wo|o|dense|output\.dense)",
     "gate": rf"gate_proj|w1|wi_0|{_GATE_UP}",
     "up": rf"up_proj|w3|wi|wi_1|c_fc|fc1|lin1|linear1|dense_h_to_4h|intermediate\.dense|{_GATE_UP}",

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are stored as NF4, and dequantised for every product."""
+"""Linear layers whose weights are stored packed, as NF4 is, and dequantised for every product."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from emulator.transforms.editor import prior
 from emulator.transforms.linears import Linear
 from emulator.transforms.splice import Splicer
 
-NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 
-
-def with_nf4(trace: Trace, linears: list[Linear], compute: Dtype, torchao: bool) -> Trace:
+def with_packed(
+    trace: Trace, linears: list[Linear], bytes_per_weight: float, compute: Dtype, torchao: bool
+) -> Trace:
     """As bitsandbytes' Linear4bit, which returns the type that it is given, or as torchao's NF4Tensor."""
     editor = Splicer(trace)
     packed: dict[str, Parameter] = {}
     for linear in linears:
         own = linear.parameter
         whole = replace(trace.tensors[own.tensor], dtype=compute)
-        editor.tensors[own.tensor] = Tensor((math.ceil(whole.elements * NF4_BYTES),), "int8", "parameter")
+        editor.tensors[own.tensor] = Tensor(
+            (math.ceil(whole.elements * bytes_per_weight),), "int8", "parameter"
+        )
         packed[own.name] = replace(own, count=whole.elements)
         editor.drop(linear.weight_cast)
         for product, given in ((linear.forward, linear.input), (linear.input_gradient, linear.incoming)):

@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Literal
 
 from emulator.common.errors import InputError
+from emulator.models.quantized import NF4_BYTES
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Dtype, Framework, Trace
 from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
@@ -32,6 +34,8 @@ class Recipe:
     tuning: Tuning = "full"
     lora_rank: int = 16
     lora_targets: tuple[str, ...] = ("q", "v")
+    packed_bytes: float = NF4_BYTES
+    """Per quantised weight."""
     frozen_dtype: Dtype | None = None
     """The type that the model is loaded in, for LoRA and QLoRA. None is the trace's."""
     upcasts: bool = True
@@ -68,9 +72,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
     else:
         # gradient_checkpointing_enable calls enable_input_require_grads.
         to_embeddings = recipe.recompute == "full" and framework == "transformers"
-        options = Lora(
-            recipe.lora_rank, recipe.lora_targets, recipe.tuning == "qlora", to_embeddings, recipe.upcasts
-        )
+        packed = recipe.packed_bytes if recipe.tuning == "qlora" else None
+        options = Lora(recipe.lora_rank, recipe.lora_targets, packed, to_embeddings, recipe.upcasts)
         with _blaming("--tuning"):
             trace = with_lora(trace, options, framework, recipe.frozen_dtype, recipe.autocast)
     if recipe.fp8 and trace.precision != "fp8":
@@ -90,6 +93,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
             whole_blocks=recipe.recompute != "none"
             and (recipe.recompute == "full" or framework == "torchtitan"),
         )
+        if regions.cut_bytes or not regions.blocks:  # regions then reach from one block into the next
+            trace = unrolled(trace)
         with _blaming("--compile"):
             trace = with_compilation(trace, regions, recipe.compile == "cuda-graphs")
     return trace

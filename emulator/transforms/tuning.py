@@ -8,7 +8,9 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.trace.schema import Dtype, Framework, Precision, Trace
+from emulator.trace.paths import outermost
+from emulator.trace.repeats import regrouped
+from emulator.trace.schema import Dtype, Framework, Precision, Trace, repeats_of
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.casts import HALVES
 from emulator.transforms.editor import need_tensors
@@ -16,7 +18,7 @@ from emulator.transforms.freeze import with_frozen
 from emulator.transforms.linears import Linear, inner_linears
 from emulator.transforms.lora import Adapters, targeted, with_adapters
 from emulator.transforms.precision import AUTOCAST, under_autocast, with_precision
-from emulator.transforms.quantize import with_nf4
+from emulator.transforms.quantize import with_packed
 
 _MAX_RANK = 2**16
 _UPCASTING = ("RMSNorm", "ForCausalLM", "LMHeadModel")
@@ -35,10 +37,15 @@ _LOADED: dict[Dtype, Precision] = {"fp64": "fp64", "fp32": "fp32", "fp16": "fp16
 class Lora:
     rank: int
     targets: tuple[str, ...]
-    quantized: bool
+    packed_bytes: float | None
+    """Per weight of the frozen linear layers, if they are quantised."""
     to_embeddings: bool
     """Backward goes on down to the embeddings' output, though nothing there is trained."""
     upcasts: bool = True
+
+    @property
+    def quantized(self) -> bool:
+        return self.packed_bytes is not None
 
 
 @lru_cache(maxsize=64)
@@ -54,6 +61,7 @@ def with_lora(
             "the trace has adapters already, and trains just those. Leave this out, or use the base model."
         )
     need_tensors(trace)
+    trace = _with_first_apart(trace, lora.targets)
     autocast = autocast or AUTOCAST.get(trace.precision)
     stored = trace.tensors[_linears(trace)[0].parameter.tensor].dtype
     frozen, peft = frozen or stored, framework == "transformers"
@@ -71,12 +79,21 @@ def with_lora(
     chosen = targeted([each for each in inner_linears(trace) if peft or not each.routes], lora.targets)
     adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, lora.quantized)
     trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
-    if lora.quantized:
+    if lora.packed_bytes:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
-        trace = with_nf4(trace, linears, autocast or frozen, torchao=framework == "torchtitan")
+        trace = with_packed(
+            trace, linears, lora.packed_bytes, autocast or frozen, torchao=framework == "torchtitan"
+        )
         if peft and any(each.experts > 1 for each in linears):
             trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
     return trace
+
+
+def _with_first_apart(trace: Trace, targets: tuple[str, ...]) -> Trace:
+    """The first block with an adapter computes no gradient for its input, so it cannot stand for the others."""
+    repeats = repeats_of(trace)
+    block = outermost(targeted(_linears(trace), targets)[0].name, repeats) if repeats else None
+    return regrouped(trace, {block: (1, repeats[block] - 1)}) if block else trace
 
 
 def _linears(trace: Trace) -> list[Linear]:

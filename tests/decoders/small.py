@@ -1,6 +1,8 @@
 """Small models of every type, as transformers builds them and as we read them."""
 
+from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.config import from_config
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Primitive
 
 _SHAPE = {
@@ -33,6 +35,11 @@ def config_of(name, **changes):
 
 def decoder_of(config):
     return from_config("small", config)
+
+
+def listed_trace(*arguments, **options):
+    """With every block written out."""
+    return unrolled(decoder_trace(*arguments, **options))
 
 
 def real_model(config, device="meta", **options):

@@ -14,11 +14,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import tensors_in
-from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Implementation, Split
 from emulator.transforms.freeze import with_frozen
 from emulator.transforms.recipe import Recipe, prepared
-from tests.decoders.small import collectives, config_of, decoder_of, real_model
+from tests.decoders.small import collectives, config_of, decoder_of, listed_trace, real_model
 from tests.oracles.fake_ranks import fake_ranks
 
 RANKS, LENGTH = 2, 24
@@ -55,7 +54,7 @@ def real_collectives(loss_of, context=nullcontext):
 
 def our_collectives(framework, change=lambda trace: trace, **split):
     implementation = Implementation(length=LENGTH, framework=framework, dtype="fp32")
-    trace = change(decoder_trace(decoder_of(CONFIG), implementation, Split(tensor=RANKS, **split)))
+    trace = change(listed_trace(decoder_of(CONFIG), implementation, Split(tensor=RANKS, **split)))
     assert {each.axis for each in collectives(trace)} == {"tensor"}
     forward, backward = (
         collectives(trace, "forward") + collectives(trace, "loss"),

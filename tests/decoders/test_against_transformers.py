@@ -10,12 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from emulator.capture.meta.capture import capture
 from emulator.costs.table import table_of
 from emulator.models.decoders import counts
-from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.names import find_decoder
 from emulator.models.decoders.spec import Implementation
 from emulator.strategies.simulate import peak_memory
 from emulator.transforms.recipe import Recipe, prepared
-from tests.decoders.small import CONFIGS, DENSE, config_of, decoder_of, flops, real_model
+from tests.decoders.small import CONFIGS, DENSE, config_of, decoder_of, flops, listed_trace, real_model
 from tests.strategies.jobs import job_of
 
 LENGTH, BATCH = 96, 2
@@ -27,7 +26,7 @@ def test_parameters_have_the_real_names_shapes_and_order(name, tmp_path):
     model = real_model(config_of(name))
     model.config.save_pretrained(tmp_path)
     decoder = find_decoder(str(tmp_path), {})
-    trace = decoder_trace(decoder, Implementation(length=LENGTH))
+    trace = listed_trace(decoder, Implementation(length=LENGTH))
     assert [(each.name, trace.tensors[each.tensor].shape) for each in trace.parameters] == [
         (path, each.shape) for path, each in model.named_parameters()
     ]
@@ -62,7 +61,7 @@ def test_adapters_count_as_in_peft(name, ours, theirs):
 
     options = peft.LoraConfig(r=4, target_modules=theirs, fan_in_fan_out=name == "gpt2")
     real = peft.get_peft_model(real_model(config_of(name)), options).get_nb_trainable_parameters()[0]
-    assert counts.adapter_parameters(decoder_of(config_of(name)), 4, ours) == real
+    assert counts.adapter_parameters(decoder_of(config_of(name)), 4, tuple(ours.split())) == real
 
 
 def work_of(trace, batch, length):
@@ -85,7 +84,7 @@ def test_the_work_is_that_of_a_capture(name, attention):
     real = capture(
         real_model(config, attn_implementation=THEIRS[attention]), {"input_ids": ids, "labels": ids}
     )
-    ours = decoder_trace(decoder_of(config), Implementation(length=64, dtype="fp32", attention=attention))
+    ours = listed_trace(decoder_of(config), Implementation(length=64, dtype="fp32", attention=attention))
     (work, moved, *host), (real_work, real_moved, *real_host) = (
         work_of(each, BATCH, LENGTH) for each in (ours, real)
     )
@@ -100,7 +99,7 @@ def test_experts_do_the_real_flops(name):
     ids = torch.arange(LENGTH)[None]
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
-    ours = decoder_trace(decoder_of(config_of(name)), Implementation(length=LENGTH, attention="unfused"))
+    ours = listed_trace(decoder_of(config_of(name)), Implementation(length=LENGTH, attention="unfused"))
     assert flops(ours) == pytest.approx(counter.get_total_flops(), rel=1e-9)
 
 
@@ -116,8 +115,8 @@ def real_peak(model, autocast=False):
     tracker.track_external(model)
     with tracker:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            outputs = model(input_ids=ids, labels=ids)
-        outputs.loss.backward()
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
@@ -134,7 +133,7 @@ def test_peak_memory_is_the_real_one(name, attention):
     """Without dropout, for which a CPU saves floats. Gemma 2 has no fused attention on a CPU."""
     config = config_of(name, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
     model = real_model(config, "cpu", attn_implementation=THEIRS[attention], dtype=torch.bfloat16)
-    trace = decoder_trace(decoder_of(config), Implementation(length=LENGTH, attention=attention))
+    trace = listed_trace(decoder_of(config), Implementation(length=LENGTH, attention=attention))
     assert our_peak(trace) == pytest.approx(real_peak(model), rel=0.02)
 
 
@@ -161,5 +160,5 @@ def test_rewrites_keep_the_real_peak_memory(recipe, attention):
         targets = "all-linear" if "all" in recipe.lora_targets else None
         model = peft.get_peft_model(model, peft.LoraConfig(r=recipe.lora_rank, target_modules=targets))
     implementation = Implementation(length=LENGTH, attention=attention, dtype="fp32" if full else "bf16")
-    trace = prepared(decoder_trace(decoder_of(config), implementation), recipe)
+    trace = prepared(listed_trace(decoder_of(config), implementation), recipe)
     assert our_peak(trace) == pytest.approx(real_peak(model, full), rel=0.05)

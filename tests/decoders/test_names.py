@@ -96,7 +96,7 @@ def test_overrides_carry_along_what_followed_from_them():
         ("llama-3.1-8b", {"layers": 10**9}, "layers must be a whole number from 1 to 512"),
         ("llama-3.1-8b", {"top_k": 2}, "has none"),
         ("mixtral-8x7b", {"top_k": 9}, "from 1 to the number of experts"),
-        ("deepseek-ai/DeepSeek-V3", {}, r"latent attention \(kv_lora_rank\), shared experts"),
+        ("deepseek-ai/DeepSeek-V3", {"head_dim": 64}, "nothing beside the 64 rotated"),
         ("missing/config.json", {}, "cannot be read"),
     ],
 )
@@ -111,12 +111,9 @@ def test_impossible_models_are_refused(model, shape, message):
         ("{", "not valid JSON"),
         ("[" * 10**5, "not valid JSON"),
         ([], "no model_type"),
-        ({"model_type": "bert"}, "'bert' is not modelled"),
-        (config_of("qwen3_moe", mlp_only_layers=[0]), "mlp_only_layers"),
-        (config_of("qwen3_moe", decoder_sparse_step=2), "decoder_sparse_step"),
-        (config_of("mixtral", n_shared_experts=1), "shared experts"),
-        (config_of("gpt2", add_cross_attention=True), "cross-attention"),
-        (config_of("llama", hidden_act="xielu"), "hidden_act 'xielu'"),
+        (config_of("qwen3_moe", mlp_only_layers="0"), "mlp_only_layers must be a list"),
+        (config_of("phi3", partial_rotary_factor=2), "partial_rotary_factor must be"),
+        (config_of("llama", quantization_config="awq"), "quantization_config must hold"),
         (config_of("llama", hidden_size="64"), "hidden_size must be a whole number"),
         (config_of("llama", num_hidden_layers=True), "num_hidden_layers must be"),
         (config_of("llama", tie_word_embeddings="false"), "true or false"),
@@ -134,8 +131,6 @@ def test_bad_configs_are_refused_by_key(read, config, message):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"quantization_config": {"quant_method": "awq"}},
-        {"architectures": ["LlamaForSequenceClassification"]},
         {"auto_map": {"AutoModel": "mine.Model"}},
         {"sliding_window": 16},
         {"memory_layers": 3},
@@ -145,23 +140,44 @@ def test_bad_configs_are_refused_by_key(read, config, message):
 def test_what_is_not_modelled_is_named_in_a_warning(read, extra):
     decoder = read(config_of("llama", **extra))
     assert len(decoder.warnings) == 1 and next(iter(extra)) in decoder.warnings[0]
-    assert decoder.window == 0
+    assert windows(decoder) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "bert"},
+        config_of("gpt2", add_cross_attention=True),
+        config_of("llama", hidden_act="xielu"),
+        config_of("llama", architectures=["LlamaForSequenceClassification"]),
+        config_of("llama", num_key_value_heads=[2, 4]),
+        {"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}},
+    ],
+)
+def test_what_no_written_model_describes_is_left_to_a_capture(read, config):
+    assert read(config) is None
+
+
+def windows(decoder):
+    return [decoder.blocks[kind][0].core.window for kind in decoder.pattern]
 
 
 @pytest.mark.parametrize(
     ("config", "window"),
     [
-        (config_of("mistral"), (4096, 1.0)),
-        (config_of("mistral", sliding_window=None), (0, 1.0)),
-        (config_of("gemma2", sliding_window=16), (16, 0.5)),
-        (config_of("qwen2", sliding_window=16, max_window_layers=0), (0, 1.0)),
-        (config_of("qwen2", use_sliding_window=True, num_hidden_layers=4, max_window_layers=3), (4096, 0.25)),
-        (config_of("qwen3", use_sliding_window=True, layer_types=["sliding_attention"] * 2), (4096, 1.0)),
+        (config_of("mistral"), [4096, 4096]),
+        (config_of("mistral", sliding_window=None), [0, 0]),
+        (config_of("gemma2", sliding_window=16), [16, 0]),
+        (config_of("qwen2", sliding_window=16, max_window_layers=0), [0, 0]),
+        (
+            config_of("qwen2", use_sliding_window=True, num_hidden_layers=4, max_window_layers=3),
+            [0, 0, 0, 4096],
+        ),
+        (config_of("qwen3", use_sliding_window=True, layer_types=["sliding_attention"] * 2), [4096, 4096]),
     ],
 )
 def test_windows(read, config, window):
-    decoder = read(config)
-    assert (decoder.window, decoder.windowed_share) == window
+    assert windows(read(config)) == window
 
 
 def test_a_cached_model_is_named_after_its_repository(tmp_path):
@@ -180,7 +196,6 @@ def test_a_cached_model_is_named_after_its_repository(tmp_path):
         ("someone/Small-1M", "hf download OWNER/NAME config.json"),
         ("microsoft/resnet-50", "Did you mean 'resnet50'?"),
         ("my bert/model.safetensors", "Give the model's config.json"),
-        ("./my bert", "trace capture 'transformers:my bert/config.json'"),
         ("transformers:bert", "trace capture transformers:bert"),
         ("./adapter", "Give the base model's config.json"),
         ("adapter/adapter_config.json", "Give the base model's config.json"),

@@ -9,13 +9,13 @@ import pytest
 from emulator.common.errors import InputError
 from emulator.costs.table import table_of
 from emulator.models.decoders import counts
-from emulator.models.decoders.build import check_split, decoder_trace
+from emulator.models.decoders.build import check_split
 from emulator.models.decoders.names import find_decoder
 from emulator.models.decoders.spec import Implementation, Part, Split
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.file import check_trace
 from emulator.transforms.recipe import Recipe, prepared
-from tests.decoders.small import collectives, flops, saved_bytes
+from tests.decoders.small import collectives, config_of, decoder_of, flops, listed_trace, saved_bytes
 
 S, H, A, K, F, V = 512, 1024, 8, 512, 2816, 4096
 X = 2 * S * H
@@ -32,7 +32,7 @@ def saved_per_token(decoder, implementation, split, recompute="none"):
     """In one layer."""
     recipe = Recipe(framework=implementation.framework, recompute=recompute)
     one, two = (
-        saved_bytes(prepared(decoder_trace(decoder, implementation, split, Part(n)), recipe)) for n in (1, 2)
+        saved_bytes(prepared(listed_trace(decoder, implementation, split, Part(n)), recipe)) for n in (1, 2)
     )
     return (two - one) / S
 
@@ -67,14 +67,14 @@ def test_megatron_saves_what_its_paper_says(t, sequence_parallel):
     ],
 )
 def test_megatrons_collectives_in_each_half_of_a_layer(options, forward, backward):
-    trace = decoder_trace(GPT, MEGATRON, Split(tensor=4, **options), MIDDLE)
+    trace = listed_trace(GPT, MEGATRON, Split(tensor=4, **options), MIDDLE)
     for phase, expected in (("forward", forward), ("backward", backward)):
         assert [(each.op, each.beside) for each in collectives(trace, phase)] == 2 * expected
     assert {(each.bytes, each.ranks, each.axis) for each in collectives(trace)} == {(X, 4, "tensor")}
 
 
 def test_megatrons_loss_sums_three_floats_a_token_over_a_padded_vocabulary():
-    trace = decoder_trace(replace(GPT, vocab=50257), MEGATRON, Split(tensor=8))
+    trace = listed_trace(replace(GPT, vocab=50257), MEGATRON, Split(tensor=8))
     assert [(each.op, each.bytes) for each in collectives(trace, "loss")] == [("allreduce", 4 * S)] * 3
     assert trace.tensors[trace.parameters[0].tensor].shape == (51200 // 8, H)
 
@@ -97,9 +97,9 @@ def peak_activations(trace):
 @pytest.mark.parametrize(
     ("framework", "fused_loss", "t", "expected"),
     [
-        ("transformers", False, 1, 14),
-        ("transformers", False, 2, 14),
-        ("transformers", True, 1, 2 / 8),
+        ("transformers", False, 1, 12),
+        ("transformers", False, 2, 12),
+        ("transformers", True, 1, 0),
         ("torchtitan", False, 2, 12 / 2),
         ("torchtitan", True, 1, 12 / 8),
         ("megatron", False, 2, 6 / 2),
@@ -108,8 +108,8 @@ def peak_activations(trace):
 )
 def test_bytes_per_logit(framework, fused_loss, t, expected):
     implementation = Implementation(length=S, framework=framework, fused_loss=fused_loss)
-    trace = decoder_trace(replace(LLAMA, vocab=2**22), implementation, Split(tensor=t), Part(0, False, True))
-    assert peak_activations(trace) / (S * 2**22) == pytest.approx(expected, rel=0.02)
+    trace = listed_trace(replace(LLAMA, vocab=2**22), implementation, Split(tensor=t), Part(0, False, True))
+    assert peak_activations(trace) / (S * 2**22) == pytest.approx(expected, rel=0.02, abs=0.01)
     assert flops(trace) == 6 * S * H * 2**22 / t
 
 
@@ -127,7 +127,7 @@ def test_ranks_together_do_the_work_of_the_closed_form(decoder, framework):
         2 * H * H + 2 * H * 128 * decoder.kv_heads + (2 + decoder.gated) * H * decoder.ffn
     )
     for split, kernels in product(SPLITS, ("eager", "fused")):
-        trace = decoder_trace(decoder, Implementation(length=S, framework=framework, kernels=kernels), split)
+        trace = listed_trace(decoder, Implementation(length=S, framework=framework, kernels=kernels), split)
         ranks = split.tensor * split.context
         assert flops(trace, "matmul") * ranks == 6 * S * (weights + V * H)
         assert flops(trace, "attention") * ranks == decoder.layers * 3.5 * 4 * H * S * S / 2
@@ -162,11 +162,13 @@ def test_every_trace_flows_and_each_layer_differentiates_itself(name, framework)
             kernels=kernels,
             fused_loss=split.context > 1,
         )
-        trace = decoder_trace(decoder, implementation, split)
+        trace = listed_trace(decoder, implementation, split)
         check_data_flow(trace)
-        paths, steps = {each.path for each in trace.modules}, trace.primitives
-        assert all(each.layer in paths for each in steps)
-        assert all(steps[each.partner].layer == each.layer for each in steps if each.partner is not None)
+        paths, steps = {each.path for each in trace.modules}, {each.id: each for each in trace.primitives}
+        assert all(each.layer in paths for each in steps.values())
+        assert all(
+            steps[each.partner].layer == each.layer for each in steps.values() if each.partner is not None
+        )
         assert all(each.gradient is not None for each in trace.parameters)
 
 
@@ -185,7 +187,7 @@ def test_rewrites_take_every_split_and_stage(framework, options):
         (MOE, GPT, LLAMA), SPLITS, (Part(2), Part(2, False, True), Part(2, False, False)), strict=True
     ):
         implementation = Implementation(length=S, framework=framework, fused_loss=decoder is MOE)
-        trace = decoder_trace(decoder, implementation, split, part)
+        trace = listed_trace(decoder, implementation, split, part)
         # Freezing keeps every collective, even that of a frozen norm's gradient.
         check_data_flow(prepared(trace, Recipe(framework=framework, **options)), ("view", "collective"))
 
@@ -198,8 +200,8 @@ def test_stages_add_up_to_the_model(framework):
     )
     parts = [Part(0, True, False), Part(3, False, False), Part(1, False, True)]
     whole, stages = (
-        decoder_trace(GPT, implementation, split),
-        [decoder_trace(GPT, implementation, split, p) for p in parts],
+        listed_trace(GPT, implementation, split),
+        [listed_trace(GPT, implementation, split, p) for p in parts],
     )
     assert sum(map(flops, stages)) == flops(whole)
     assert sum(map(Counter, map(collectives, stages)), Counter()) == Counter(collectives(whole))
@@ -208,42 +210,48 @@ def test_stages_add_up_to_the_model(framework):
         check_data_flow(stage)
         for role in ["input"] * (not part.embedding) + ["output"] * (not part.head):
             assert [each.bytes for each in stage.tensors if each.role == role] == [X / 2]
-    assert decoder_trace(GPT, implementation, split, part=Part(3, False, False)) is stages[1]
+    assert listed_trace(GPT, implementation, split, part=Part(3, False, False)) is stages[1]
 
 
 def test_a_window_keeps_only_the_scores_that_it_shows():
-    def attention_flops(**window):
-        return flops(decoder_trace(replace(LLAMA, **window), MEGATRON), "attention")
+    def attention_flops(kind, window, implementation=MEGATRON):
+        decoder = decoder_of(config_of(kind, sliding_window=window))
+        return flops(listed_trace(decoder, implementation), "attention")
 
-    shown = sum(min(query, 64) + min(query + 1, 64) for query in range(S)) / S**2
-    assert attention_flops(window=64) == pytest.approx(attention_flops() * shown)
-    assert attention_flops(window=64, windowed_share=0.5) == pytest.approx(
-        attention_flops() * (1 + shown) / 2
+    causal, shown = (
+        attention_flops("mistral", None),
+        sum(min(q, 64) + min(q + 1, 64) for q in range(S)) / S**2,
     )
-    assert attention_flops(window=S) == attention_flops()
+    assert attention_flops("mistral", 64) == pytest.approx(causal * shown)
+    assert attention_flops("gemma2", 64) == pytest.approx(causal * (1 + shown) / 2)
+    assert attention_flops("mistral", S) == causal
+    # Transformers gives PyTorch a mask instead, unless the window is longer than the sequence.
+    own = Implementation(length=S)
+    assert [attention_flops("mistral", window, own) / causal for window in (64, S, S + 1)] == [2, 2, 1]
+    assert attention_flops("mistral", 64, replace(own, release=(4, 45))) == pytest.approx(causal * shown)
 
 
 def test_context_ranks_exchange_keys_and_values():
     keys, split = 4 * S * K, Split(context=4)
-    ring = decoder_trace(LLAMA, MEGATRON, split, MIDDLE)
+    ring = listed_trace(LLAMA, MEGATRON, split, MIDDLE)
     assert [(each.op, each.bytes, each.beside) for each in collectives(ring, "forward")] == [
         ("send", keys / 4, 1)
     ] * 3
     assert sum(each.bytes for each in collectives(ring, "backward")) == keys / 4 * (3 + 4)
-    gather = decoder_trace(LLAMA, replace(MEGATRON, framework="torchtitan"), split, MIDDLE)
+    gather = listed_trace(LLAMA, replace(MEGATRON, framework="torchtitan"), split, MIDDLE)
     assert [(each.op, each.bytes) for each in collectives(gather)] == [
         (op, keys / 2) for op in ("allgather", "allgather", "reduce-scatter", "reduce-scatter")
     ]
     assert {(each.axis, each.ranks) for each in collectives(ring) + collectives(gather)} == {("context", 4)}
     with pytest.raises(InputError, match="needs fused attention"):
-        decoder_trace(LLAMA, replace(MEGATRON, attention="unfused"), split)
+        listed_trace(LLAMA, replace(MEGATRON, attention="unfused"), split)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(("t", "imbalance"), [(1, 1.0), (1, 1.5), (2, 1.0)])
 def test_expert_ranks_exchange_rows_after_the_host_has_their_counts(framework, t, imbalance):
     split = Split(tensor=t, sequence_parallel=True, expert=4, imbalance=imbalance)
-    trace = decoder_trace(MOE, replace(MEGATRON, framework=framework), split, MIDDLE)
+    trace = listed_trace(MOE, replace(MEGATRON, framework=framework), split, MIDDLE)
     rows = 2 * S / t * imbalance
     waits = [
         each
@@ -260,7 +268,7 @@ def test_expert_ranks_exchange_rows_after_the_host_has_their_counts(framework, t
 
 
 def test_fewer_key_heads_than_ranks_are_copied_with_a_warning():
-    trace = decoder_trace(LLAMA, Implementation(length=S), Split(tensor=8), MIDDLE)
+    trace = listed_trace(LLAMA, Implementation(length=S), Split(tensor=8), MIDDLE)
     assert [trace.tensors[each.tensor].shape for each in trace.parameters if "k_proj" in each.name] == [
         (128, H)
     ]
@@ -289,8 +297,9 @@ def test_a_split_that_cannot_exist_names_the_nearest(decoder, length, split, mes
         check_split(decoder, length, split)
 
 
-def test_mfu_counts_active_weights_and_all_of_attention():
+def test_mfu_counts_the_active_matrices_and_the_scores_that_causality_leaves():
     mixtral = find_decoder("mixtral-8x7b", {})
-    attention = 12 * 32 * 4096 * 1000
-    assert counts.model_flops_per_token(mixtral, 1000, frozen=False) == 6 * 12_879_925_248 + attention
-    assert counts.model_flops_per_token(mixtral, 1000, frozen=True) == 4 * 12_879_925_248 + attention
+    assert counts.active_parameters(mixtral) == 12_879_925_248
+    matrices, attention = 12_879_925_248 - (32000 + 65) * 4096, 6 * 32 * 4096 * 1000
+    assert counts.model_flops_per_token(mixtral, 1000, frozen=False) == 6 * matrices + attention
+    assert counts.model_flops_per_token(mixtral, 1000, frozen=True) == 4 * matrices + attention

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 import emulator
-from emulator.costs.constants import default_constants
 from emulator.costs.split import copies_share
-from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
 from emulator.strategies.simulate import simulate
+from emulator.trace.repeats import unrolled
 
 SMALL = {"model": "llama-3.1-8b", "layers": 4, "gpu": "a100-80gb", "gpus": 1}
 
@@ -27,7 +25,10 @@ def test_the_first_flash_attention_matters_on_long_sequences_only():
 
 def test_a_reentrant_checkpoint_also_repeats_each_layers_last_matmul():
     old, new = (predict(recompute="full", precision="bf16", torch_version=v).job for v in ("2.6", "2.12"))
-    flops = [sum(p.flops for p in job.workload.trace.primitives if p.kind == "matmul") for job in (old, new)]
+    flops = [
+        sum(p.flops for p in unrolled(job.workload.trace).primitives if p.kind == "matmul")
+        for job in (old, new)
+    ]
     assert flops[0] - flops[1] == pytest.approx(4 * 2 * 2048 * 14336 * 4096)
 
 
@@ -94,17 +95,6 @@ def test_a_step_grows_a_little_with_the_cluster():
         for nodes in (2, 32)
     )
     assert 1.003 < many / few < 1.06
-
-
-def test_no_other_model_reads_the_decoders_constants():
-    usual = default_constants()
-    halved = usual.replaced({f"language.{name}": value / 2 for name, value in usual.language.items()})
-
-    def steps(**fields):
-        scenario = make_scenario({"gpu": "a100", "gpus": 4, "strategy": "fsdp", **fields})
-        return {simulate(resolve(scenario, each).job).step_seconds for each in (usual, halved)}
-
-    assert (len(steps(model="resnet18")), len(steps(model="llama-3.1-8b", layers=2))) == (1, 2)
 
 
 @pytest.mark.parametrize("offload", ["optimizer", "all"])

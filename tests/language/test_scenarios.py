@@ -54,7 +54,7 @@ def test_tokens_a_second_and_mfu_follow_the_step():
     p = predict(gpus=4, tp=2, batch_per_gpu=3, tokens="10M")
     assert p.tokens_per_second == pytest.approx(2 * 3 * 512 / p.step_seconds)
     assert p.epoch_seconds == pytest.approx(1e7 / p.tokens_per_second, rel=0.01)
-    flops = 6 * p.parameters + 12 * 8 * 1024 * 512
+    flops = 6 * (p.parameters - (p.scenario["vocab"] + 17) * 1024) + 6 * 8 * 1024 * 512
     assert p.mfu == pytest.approx(p.tokens_per_second * flops / (4 * 989e12))
     assert emulator.predict().tokens_per_second is emulator.predict().mfu is None
 

@@ -82,7 +82,7 @@ def test_peak_memory_is_that_of_a_real_step(theirs, ours, tuning, dtype, autocas
     model = language_model("llama", dtype, theirs)
     real = real_peak(with_peft(model) if tuning == "lora" else model, bool(autocast), recompute == "full")
     recipe = lora("all", tuning=tuning, autocast=autocast, recompute=recompute)
-    for trace in (captured("llama", dtype, theirs), small(dtype=dtype, attention=ours)):
+    for trace in (captured("llama", dtype, theirs), small(dtype=dtype, attention=ours, keeps_logits=True)):
         assert peak(prepared(trace, recipe)) == pytest.approx(real, rel=0.05)
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import cast
 
 from emulator.common.errors import InputError
-from emulator.models.decoders.loss import returns_logits
+from emulator.models.decoders.layers.loss import returns_logits
 from emulator.models.decoders.model import write_stage
 from emulator.models.decoders.rank import Rank
-from emulator.models.decoders.spec import Decoder, Implementation, Part, Split
+from emulator.models.decoders.spec import Decoder, Implementation, Part, Runs, Split
 from emulator.models.decoders.splits import check_split
-from emulator.models.decoders.tiling import tiled
-from emulator.trace.schema import FORMAT, VERSION, Loop, Precision, Trace
+from emulator.trace.schema import Loop, Precision, Trace
 
 __all__ = ["check_split", "decoder_trace"]
 _UNSPLIT = Split()
@@ -22,45 +20,40 @@ _UNSPLIT = Split()
 def decoder_trace(
     decoder: Decoder, implementation: Implementation, split: Split = _UNSPLIT, part: Part | None = None
 ) -> Trace:
-    """One sample's step; of the whole model if there is no `part`. Equal arguments give the same object.
+    """One sample's step, with one block of each kind; of the whole model if there is no `part`.
+
+    Equal arguments give the same object.
 
     A stage without the embedding has one input, the activation that it receives, and computes its gradient. One
     without the head has one output, from whose gradient its backward starts. The head's weight is the last
     parameter, unless the embedding that it is tied to is on the same stage.
     """
-    return _trace(decoder, implementation, split, part or Part(decoder.layers))
+    part = part or Part(decoder.layers)
+    if not (0 if part.embedding or part.head else 1) <= part.layers <= decoder.layers - part.first:
+        raise InputError(f"a stage cannot hold {part.layers} of {decoder.layers} layers. Use fewer stages.")
+    return _trace(
+        decoder, implementation, split, decoder.runs(part.first, part.layers), part.embedding, part.head
+    )
 
 
 @lru_cache(maxsize=256)
-def _trace(decoder: Decoder, implementation: Implementation, split: Split, part: Part) -> Trace:
+def _trace(
+    decoder: Decoder, implementation: Implementation, split: Split, runs: Runs, embedding: bool, head: bool
+) -> Trace:
     check_split(decoder, implementation.length, split)
     if split.context > 1 and implementation.attention == "unfused":
         raise InputError("context parallelism needs fused attention. Set attention to flash, or cp to 1.")
-    if not (0 if part.embedding or part.head else 1) <= part.layers <= decoder.layers:
-        raise InputError(f"a stage cannot hold {part.layers} of {decoder.layers} layers. Use fewer stages.")
-    windows = _windows(decoder, max(part.layers, 1))
-    ranks = {window: Rank(decoder, implementation, split) for window in windows}
-    stages = {window: write_stage(rank, part, window) for window, rank in ranks.items()}
-    rank = ranks[windows[0]]
-    return Trace(
-        format=FORMAT,
-        version=VERSION,
+    rank = Rank(decoder, implementation, split)
+    write_stage(rank, runs, embedding, head)
+    return rank.graph.trace(
         name=decoder.name,
-        origin="family",
         family="transformer",
         batch=1,
         input=f"seq:{implementation.length}",
         precision=cast(Precision, implementation.dtype),
-        loop=Loop(loss_in_model=True) if part.head and not returns_logits(rank) else Loop(),
-        warnings=decoder.warnings + _warnings(rank),
-        **tiled([stages[each] for each in windows]),
+        loop=Loop(loss_in_model=True) if head and not returns_logits(rank) else Loop(),
+        warnings=(*decoder.warnings, *rank.notes, *_warnings(rank)),
     )
-
-
-def _windows(decoder: Decoder, layers: int) -> list[int]:
-    """Layers with a window are spread evenly: their order costs nothing, and like stages stay equal."""
-    so_far = [math.ceil(round(layer * decoder.windowed_share, 9)) for layer in range(layers + 1)]
-    return [decoder.window * (so_far[layer + 1] - so_far[layer]) for layer in range(layers)]
 
 
 def _warnings(rank: Rank) -> tuple[str, ...]:
@@ -75,7 +68,7 @@ def _warnings(rank: Rank) -> tuple[str, ...]:
             f"With {d.kv_heads} key and value heads on {tensor} tensor ranks, each rank is taken to hold a copy of "
             "one. Keeping the copies equal is not counted, and not every framework can do it."
         )
-    if tensor > 1 and rank.framework == "transformers" and (d.fused_projections or d.experts):
+    if tensor > 1 and rank.transformers and (rank.name("qkv") or d.experts):
         notes.append(
             f"The tensor plan of transformers does not divide all of {d.name}'s layers, but they are taken to be "
             "divided like Llama's."

@@ -1,11 +1,10 @@
-"""Reads a Hugging Face config.json as transformers would, and accounts for every key in it."""
+"""Makes a decoder of a Hugging Face config.json, and accounts for every key in it."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
-import shlex
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,24 +12,55 @@ from typing import Any
 from emulator.common.errors import InputError
 from emulator.common.files import read_text
 from emulator.common.text import printable
-from emulator.models.decoders.config_keys import (
-    ACTIVATIONS,
-    DEFAULTS,
-    GPT2_ALIASES,
-    HARMLESS,
-    NOT_MODELLED,
-)
-from emulator.models.decoders.shapes import GPT_BLOCK, check_size, checked, head_width
-from emulator.models.decoders.spec import Activation, Decoder
+from emulator.models.decoders.architectures import TOWERS, TYPES
+from emulator.models.decoders.keys import ACTIVATIONS, Keys
+from emulator.models.decoders.shapes import checked, layered
+from emulator.models.decoders.spec import Decoder
+from emulator.models.quantized import stored_as
 
-_ANY_CONFIG = "transformers:config.json"
-_CAPTURE = f"Capture the model instead, and give that as --trace: gpu-emulator trace capture {_ANY_CONFIG}"
-_LONGEST = 2**31
-_MOST_POSITIONS = 2**24
+_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_UNWRITTEN = ("add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention", "per_layer_config")
+"""No written model does what these keys ask for."""
+_HARMLESS = re.compile(
+    r"_.*|.*_token_id|.*_(eps|epsilon|version)|(rope|summary|time_step|mtp|swiglu|topk)_.*|"
+    r"(original_)?max_position_embeddings|model_type|architectures|auto_map|quantization_config|.*dtype|use_cache|"
+    r"cache_implementation|initializer_range|pretraining_tp|partial_rotary_factor|query_pre_attn_scalar|"
+    r"router_aux_loss_coef|norm_topk_prob|max_window_layers|sliding_window_size|hidden_activation|n_ctx|"
+    r"scale_attn_.*|task_specific_params|id2label|label2id|return_dict|unsloth_fixed|is_llama_config|"
+    r"transformers\.js_config|num_(nextn_predict|mtp)_layers|n_group|n_shared_experts|routed_scaling_factor|"
+    r"scoring_func|moe_layer_freq|ep_size|seq_aux|aux_loss_alpha|qk_head_dim|experts_per_token|"
+    r"initial_context_length|attn_(output_gate|scale|temperature_tuning)|floor_scale|expand|mamba_hidden_act|"
+    r"num_logits_to_keep|rescale_prenorm_residual|use_mamba_kernels|moe_shared_expert_overlap"
+)
+"""Keys that change next to nothing, that a scenario states for itself, or that have a warning of their own."""
 _KEYS_NAMED = 8
 
 
-def read_decoder(path: Path) -> Decoder:
+def is_written(config: Mapping[str, Any], media: bool = False) -> bool:
+    """Whether a written model describes this config truly, with or without an image. Any other is captured."""
+    kind, heads = config.get("model_type"), config.get("architectures") or []
+    if (
+        not isinstance(kind, str)
+        or not isinstance(heads, list)
+        or not all(str(h).endswith(_HEADS) for h in heads)
+    ):
+        return False
+    if kind in TOWERS:
+        return (
+            not media
+            and isinstance(text := config.get("text_config") or {}, dict)
+            and is_written({"model_type": TOWERS[kind].text_type} | text)
+        )
+    if kind not in TYPES or any(map(config.get, _UNWRITTEN)) or config.get("is_causal") is False:
+        return False
+    keys = Keys(config, TYPES[kind].defaults, TYPES[kind].aliases).values
+    per_layer = any(isinstance(keys[key], list) for key in keys if key.endswith(("_heads", "_size", "_dim")))
+    activations = (keys[key] for key in keys if re.search("hidden_act|activation_function", key))
+    return not per_layer and all(name in ACTIVATIONS for name in activations if isinstance(name, str))
+
+
+def read_decoder(path: Path, media: bool = False) -> Decoder | None:
+    """None if the model is not written."""
     check_is_model(path)
     text = read_text(path)
     try:
@@ -42,10 +72,10 @@ def read_decoder(path: Path) -> Decoder:
             "has no model_type. Give the model's config.json; a trace goes in --trace.", str(path)
         )
     try:
-        return from_config(printable(_name(path) or config["model_type"]), config)
+        name = printable(_name(path) or config["model_type"])
+        return from_config(name, config) if is_written(config, media) else None
     except InputError as error:
-        message = error.message.replace(_ANY_CONFIG, shlex.quote(f"transformers:{path}"))
-        raise InputError(message, error.where).at(str(path)) from None
+        raise error.at(str(path)) from None
 
 
 def check_is_model(path: Path) -> None:
@@ -71,158 +101,35 @@ def _name(path: Path) -> str:
 
 
 def from_config(name: str, config: Mapping[str, Any]) -> Decoder:
-    kind = config["model_type"]
-    lacking = [f"{NOT_MODELLED[key]} ({key})" for key in NOT_MODELLED if config.get(key)]
-    if kind not in DEFAULTS:
-        reason = f": it has {', '.join(lacking)}" if lacking else ""
-        raise InputError(
-            f"the model type {kind!r:.60} is not modelled{reason}. The types are {', '.join(DEFAULTS)}. {_CAPTURE}"
-        )
-    if lacking:
-        raise InputError(f"has {', '.join(lacking)}, which is not modelled. {_CAPTURE}")
-    keys = _Keys(kind, config)
-    fields = _gpt2(keys) if kind == "gpt2" else _llama(keys, kind)
-    fields |= {"vocab": keys.size("vocab", "vocab_size"), "tied": keys.flag("tie_word_embeddings")}
-    return checked(Decoder(name=name, model_type=kind, warnings=_warnings(config, keys), **fields))
+    """The config must be one that `is_written`."""
+    text, tower = config, TOWERS.get(config["model_type"])
+    if tower:  # the outer config decides whether the head is tied
+        outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        text = {"model_type": tower.text_type} | (config.get("text_config") or {}) | outer
+    architecture = TYPES[text["model_type"]]
+    keys = Keys(text, architecture.defaults, architecture.aliases)
+    fields, notes = architecture.read(keys), _warnings(config, keys)
+    if tower and not any(str(head).endswith("ForCausalLM") for head in config.get("architectures") or ()):
+        if not isinstance(vision := config.get("vision_config") or {}, dict):
+            raise InputError(f"vision_config must hold keys and values, not {vision!r:.40}.")
+        fields["tower"] = tower.count(Keys(vision, tower.defaults, {}), fields["hidden"])
+        fields["names"] = f"{fields.get('names', '')} {tower.names}"
+        notes.append("The vision tower is idle, and only its weights count. To train it too, give --media.")
+    fields |= layered(fields.pop("layers"))
+    return checked(Decoder(name=name, stored=stored_as(config), warnings=tuple(notes), **fields))
 
 
-class _Keys:
-    """The values that a model type reads. Transformers ignores the keys of other types, and so does this."""
-
-    def __init__(self, kind: str, config: Mapping[str, Any]) -> None:
-        aliases = GPT2_ALIASES if kind == "gpt2" else {}
-        aliases = {"num_experts": "num_local_experts"} if kind == "mixtral" else aliases
-        aliases = {"num_local_experts": "num_experts"} if kind == "qwen3_moe" else aliases
-        given = {key: value for key, value in config.items() if key not in aliases}
-        given |= {ours: config[theirs] for theirs, ours in aliases.items() if theirs in config}
-        self.values = {key: given.get(key, default) for key, default in DEFAULTS[kind].items()}
-        self.unread = {key: value for key, value in given.items() if key not in self.values}
-
-    def size(self, field: str, key: str) -> int:
-        check_size(field, self.values[key], key)
-        return int(self.values[key])
-
-    def optional_size(self, field: str, key: str) -> int:
-        return 0 if self.values[key] is None else self.size(field, key)
-
-    def count(self, key: str, most: int = _LONGEST) -> int:
-        value = self.values.get(key)
-        if value is not None and (type(value) is not int or not 0 <= value <= most):
-            raise InputError(f"{key} must be a whole number up to {most:,}, not {value!r:.40}.")
-        return value or 0
-
-    def flag(self, key: str) -> bool:
-        value = self.values.get(key)
-        if value is not None and not isinstance(value, bool):
-            raise InputError(f"{key} must be true or false, not {value!r:.40}.")
-        return bool(value)
-
-    def positive(self, key: str) -> bool:
-        """Whether a rate or a cap is in use."""
-        value = self.values.get(key)
-        if value is not None and (type(value) not in (int, float) or not 0 <= value < math.inf):
-            raise InputError(f"{key} must be a number of 0 or more, not {value!r:.40}.")
-        return bool(value)
-
-    def activation(self, key: str) -> Activation:
-        value = self.values[key]
-        if not isinstance(value, str) or value not in ACTIVATIONS:
-            raise InputError(f"{key} {value!r:.40} is not modelled. Choose from {', '.join(ACTIVATIONS)}.")
-        return ACTIVATIONS[value]
-
-
-def _gpt2(keys: _Keys) -> dict[str, Any]:
-    hidden, heads = keys.size("hidden", "n_embd"), keys.size("heads", "n_head")
-    return GPT_BLOCK | {
-        "layers": keys.size("layers", "n_layer"),
-        "hidden": hidden,
-        "heads": heads,
-        "kv_heads": heads,
-        "head_dim": head_width(hidden, heads),
-        "ffn": keys.optional_size("ffn", "n_inner") or 4 * hidden,
-        "positions": keys.count("n_positions", _MOST_POSITIONS),
-        "activation": keys.activation("activation_function"),
-        "attention_dropout": keys.positive("attn_pdrop"),
-        "residual_dropout": keys.positive("resid_pdrop"),
-        "embedding_dropout": keys.positive("embd_pdrop"),
-    }
-
-
-def _llama(keys: _Keys, kind: str) -> dict[str, Any]:
-    layers = keys.size("layers", "num_hidden_layers")
-    hidden, heads = keys.size("hidden", "hidden_size"), keys.size("heads", "num_attention_heads")
-    return {
-        "block": "llama",
-        "layers": layers,
-        "hidden": hidden,
-        "heads": heads,
-        "kv_heads": keys.optional_size("kv_heads", "num_key_value_heads") or heads,
-        "head_dim": keys.optional_size("head_dim", "head_dim") or head_width(hidden, heads),
-        "activation": keys.activation("hidden_activation" if kind == "gemma2" else "hidden_act"),
-        "qkv_bias": kind == "qwen2" or keys.flag("attention_bias"),
-        "output_bias": keys.flag("attention_bias"),
-        "mlp_bias": keys.flag("mlp_bias"),
-        "qk_norm": kind.startswith("qwen3"),
-        "extra_norms": kind == "gemma2",
-        "attention_cap": keys.positive("attn_logit_softcapping"),
-        "logit_cap": keys.positive("final_logit_softcapping"),
-        "attention_dropout": keys.positive("attention_dropout"),
-        "residual_dropout": keys.positive("resid_pdrop"),
-        **_mlp(keys, kind),
-        **_window(keys, kind, layers),
-    }
-
-
-def _mlp(keys: _Keys, kind: str) -> dict[str, int]:
-    if kind not in ("mixtral", "qwen3_moe"):
-        return {"ffn": keys.size("ffn", "intermediate_size")}
-    if keys.values.get("decoder_sparse_step", 1) != 1:
-        raise InputError(
-            f"has dense layers among its experts (decoder_sparse_step), which is not modelled. {_CAPTURE}"
-        )
-    return {
-        "ffn": keys.size("ffn", "intermediate_size" if kind == "mixtral" else "moe_intermediate_size"),
-        "experts": keys.size("experts", "num_local_experts" if kind == "mixtral" else "num_experts"),
-        "top_k": keys.size("top_k", "num_experts_per_tok"),
-    }
-
-
-def _window(keys: _Keys, kind: str, layers: int) -> dict[str, float]:
-    window = keys.count("sliding_window") * (keys.flag("use_sliding_window") or not kind.startswith("qwen"))
-    share = 1.0
-    if (types := keys.values.get("layer_types")) is not None:
-        kinds = ("full_attention", "sliding_attention")
-        if not isinstance(types, list) or len(types) != layers or any(each not in kinds for each in types):
-            raise InputError(f"layer_types must list {' or '.join(kinds)} for each of the {layers} layers.")
-        share = types.count("sliding_attention") / layers
-    elif kind == "gemma2":
-        share = 0.5
-    elif "max_window_layers" in keys.values:
-        share = max(layers - keys.count("max_window_layers"), 0) / layers
-    return {"window": window, "windowed_share": share} if window and share else {}
-
-
-def _warnings(config: Mapping[str, Any], keys: _Keys) -> tuple[str, ...]:
+def _warnings(config: Mapping[str, Any], keys: Keys) -> list[str]:
     notes = []
-    if config.get("quantization_config"):
-        notes.append(
-            "The model's quantization_config is not modelled: its weights count at full size. For 4-bit weights "
-            "with adapters, use --tuning qlora."
-        )
     if config.get("auto_map"):
         notes.append(
             "The model's auto_map names code of its own. The code in transformers is assumed instead."
         )
-    heads = config.get("architectures") or []
-    if not isinstance(heads, list) or not all(
-        str(each).endswith(("CausalLM", "LMHeadModel")) for each in heads
-    ):
-        notes.append(f"The model's architectures are {heads!r:.80}, but a language-model head is assumed.")
-    unknown = [key for key, value in keys.unread.items() if value and not HARMLESS.fullmatch(key)]
+    unknown = [key for key, value in keys.unread.items() if value and not _HARMLESS.fullmatch(key)]
     if unknown:
         named = ", ".join(printable(key[:40]) for key in unknown[:_KEYS_NAMED])
         more = f" and {len(unknown) - _KEYS_NAMED} more" if len(unknown) > _KEYS_NAMED else ""
         notes.append(
             f"These keys of the model's config are not modelled, and may change its cost: {named}{more}."
         )
-    return tuple(notes)
+    return notes

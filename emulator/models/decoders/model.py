@@ -1,81 +1,85 @@
-"""Writes the step of a pipeline stage that has at most one block, which `tiling` then repeats."""
+"""Writes the step of a pipeline stage: its embedding, one block of each kind, and its head."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from emulator.models.decoders import operators as ops
-from emulator.models.decoders.attention import Positions, attention, positions
-from emulator.models.decoders.experts import mixture
-from emulator.models.decoders.graph import PER_POSITION, Graph, Value
-from emulator.models.decoders.loss import head_and_loss
-from emulator.models.decoders.mlp import mlp
-from emulator.models.decoders.norms import norm
-from emulator.models.decoders.parallel import reduce
+from emulator.models.decoders.layers.loss import head_and_loss
+from emulator.models.decoders.layers.norms import norm
+from emulator.models.decoders.layers.parallel import reduce, replicated
 from emulator.models.decoders.rank import Rank
-from emulator.models.decoders.spec import Part
+from emulator.models.decoders.spec import Block, Runs
+from emulator.trace import operators as ops
+from emulator.trace.graph import PER_POSITION, Graph, Value
 
 
-@dataclass(frozen=True)
-class Stage:
-    graph: Graph
-    entering: Value
-    """The residual stream before the block."""
-    leaving: Value
-
-
-def write_stage(rank: Rank, part: Part, window: int) -> Stage:
+def write_stage(rank: Rank, runs: Runs, embedding: bool, head: bool) -> None:
     g, d = rank.graph, rank.decoder
-    with g.module("body", "Model"):
-        if part.embedding:
-            entering, table = _embedding(rank)
+    predicts = d.mtp if head else 0
+    last, table, number = d.blocks[d.pattern[-1]], None, 0
+    if embedding and d.tower:
+        with g.module("vision_tower", "VisionTower", calls=0):
+            g.parameter("weights", (d.tower,), unused=True)
+    with rank.module("body", "Model"):
+        if embedding:
+            x, table = _embedding(rank, None)
         else:
-            entering, table = g.track(g.mark(g.new((1, rank.own_tokens, d.hidden)), "input")), None
-            g.views(entering, "view")
-        leaving = _block(rank, entering, positions(rank), window) if part.layers else entering
-        final = norm(rank, "final_norm", leaving) if part.head else None
-    if final:
-        g.backward(head_and_loss(rank, final, table if d.tied else None), received=False)
+            x = g.track(g.mark(g.new((1, rank.own_tokens, d.hidden)), "input"))
+            g.views(x, "view")
+        for block in (*(block for block, _ in runs), *[last] * predicts):
+            for layer in block:
+                layer.prepare(rank)
+        for block, repeats in runs:
+            with rank.module("blocks", "DecoderLayer", number=number, repeats=repeats):
+                x = _block(rank, block, x)
+            number += repeats
+        finals = [norm(rank, "final_norm", x)] if head else []
+        for depth in range(predicts):  # a stage without the embedding holds a copy of it for these
+            following, table = _embedding(rank, table)
+            with rank.module("blocks", "DecoderLayer", number=number + depth):
+                finals.append(_next_token(rank, last, following, finals[-1]))
+    if head:
+        g.backward(head_and_loss(rank, finals, table if d.tied else None))
     else:
-        g.backward(g.mark(leaving, "output"), received=True)
-    return Stage(g, entering, leaving)
+        g.backward(g.mark(x, "output"), received=True)
 
 
-def _embedding(rank: Rank) -> tuple[Value, Value]:
+def _embedding(rank: Rank, table: Value | None) -> tuple[Value, Value]:
     """The residual stream, and the table of tokens."""
     g, d = rank.graph, rank.decoder
-    ids = g.mark(g.new((1, rank.tokens), "int64"), "input")
-    with g.module("embedding", "LanguageModelEmbedding"):
-        with g.module("embed", "Embedding"):
-            table = g.parameter("embed", (rank.vocab, d.hidden))
-            x = _rows(g, table, ids)
+    ids, first = (
+        g.mark(g.new((1, rank.tokens), "int64"), "input" if table is None else "label"),
+        table is None,
+    )
+    with rank.module("embedding", "LanguageModelEmbedding"):
+        with rank.module("embed", "Embedding"):
+            table = table or g.parameter("weight", (rank.vocab, d.hidden))
+            x = ops.embedding(g, table, ids)
             if rank.split.tensor > 1:  # tokens of other ranks' vocabularies become zeros
                 x = reduce(rank, ops.scaled(g, x, "masked_fill"))
-            if d.model_type.startswith("gemma"):
+            if d.scaled_embedding:
                 x = ops.scaled(g, x)
-        if d.block == "gpt":
+        if d.positions and first:
             g.run("aten::arange", "copy", (), (places := g.new((1, rank.own_tokens), "int64", PER_POSITION),))
-            with g.module("positions", "Embedding"):
+            with rank.module("positions", "Embedding"):
                 rows = max(d.positions, rank.implementation.length)
-                learned = _rows(g, g.parameter("positions", (rows, d.hidden)), places)
+                learned = ops.embedding(g, g.parameter("weight", (rows, d.hidden)), places)
             x = ops.add(g, x, learned)
         if d.embedding_dropout and rank.drops:
-            with g.module("embed_drop", "Dropout"):
+            with rank.module("embed_drop", "Dropout"):
                 x = ops.dropout(g, x)
     return x, table
 
 
-def _rows(g: Graph, table: Value, ids: Value) -> Value:
-    result = g.new((*ids.shape, table.shape[1]), scale=ids.scale)
-    return ops.sorted_lookup(g, "aten::embedding", "aten::embedding_dense_backward", table, ids, result)
+def _next_token(rank: Rank, block: Block, following: Value, x: Value) -> Value:
+    """One depth of multi-token prediction joins the stream with the embeddings of the tokens that follow."""
+    joined = ops.cat(rank.graph, norm(rank, "enorm", following), norm(rank, "hnorm", x))
+    x = replicated(rank, "eh_proj", joined, rank.decoder.hidden)
+    return norm(rank, "head_norm", _block(rank, block, x))
 
 
-def _block(rank: Rank, x: Value, shared: Positions, window: int) -> Value:
-    with rank.graph.module("block", "DecoderLayer"):
-        x = _residual(rank, "attention", x, *attention(rank, norm(rank, "attention_norm", x), shared, window))
-        normal = norm(rank, "mlp_norm", x)
-        result, bias = (mixture(rank, normal), None) if rank.decoder.experts else mlp(rank, normal)
-        return _residual(rank, "mlp", x, result, bias)
+def _block(rank: Rank, block: Block, x: Value) -> Value:
+    for layer in block:
+        x = _residual(rank, layer.half, x, *layer(rank, norm(rank, f"{layer.half}_norm", x)))
+    return x
 
 
 def _residual(rank: Rank, half: str, x: Value, result: Value, bias: Value | None) -> Value:
@@ -88,7 +92,7 @@ def _residual(rank: Rank, half: str, x: Value, result: Value, bias: Value | None
     if d.extra_norms:
         result = norm(rank, f"after_{half}", result)
     if drops:
-        with g.module(f"{half}_drop", "Dropout"):
+        with rank.module(f"{half}_drop", "Dropout"):
             result = ops.dropout(g, result)
     return ops.add(g, x, result)
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
 from emulator.common.documents import read_yaml
-from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
-from emulator.models.decoders.config import from_config, read_decoder
-from emulator.models.decoders.config_keys import DEFAULTS
-from emulator.models.decoders.shapes import Shape, from_shape, reshaped
-from emulator.models.decoders.spec import Decoder
+from emulator.models.decoders.config import from_config, is_written, read_decoder
+from emulator.models.decoders.shapes import Shape, block_config, reshaped
+from emulator.models.decoders.spec import Decoder, Habits
 from emulator.trace.schema import Family, Record
 
 BLOCKS = ("llama", "gpt")
@@ -30,34 +29,44 @@ class NamedModel(Record, frozen=True):
     config: dict[str, Any]
     hub: str = ""
     aliases: tuple[str, ...] = ()
+    habits: Habits | None = None
 
 
-def find_decoder(model: str, shape: Shape) -> Decoder | None:
-    """None if `model` names no decoder. `shape` holds the scenario's fields, which override the model's.
+def find_decoder(model: str, shape: Shape, media: bool = False) -> Decoder | None:
+    """None if `model` names no written decoder. `shape` holds the scenario's fields, which override the model's.
 
     A name wins over a folder that is called the same, unless it has a slash in it.
     """
-    if fold(model) in BLOCKS:
-        return from_shape(fold(model), shape)
-    if fold(model) in _older_names():
+    if fold(model) in BLOCKS or named_config(model):
+        return _named(model, tuple(shape.items()), media)
+    is_folder = os.path.isdir(model) and fold(model) not in _older_names()
+    if not is_folder and not model.lower().endswith(".json"):
         return None
-    is_folder = os.path.isdir(model)
-    is_path = model.lower().endswith(".json") or ("/" in model and is_folder)
-    if not is_path and (named := _by_spelling().get(_spelling(model))):
-        try:
-            decoder = from_config(named.name, named.config)
-        except InputError as error:
-            raise error.at(named.name) from None
-    elif is_path or is_folder:
-        decoder = read_decoder(Path(model, "config.json") if is_folder else Path(model))
-    else:
+    decoder = read_decoder(Path(model, "config.json") if is_folder else Path(model), media)
+    return decoder and reshaped(decoder, shape)
+
+
+def named_config(model: str) -> dict[str, Any] | None:
+    """The config of the model that goes by this name."""
+    is_path = model.lower().endswith(".json") or ("/" in model and os.path.isdir(model))
+    named = None if is_path else _by_spelling().get(_spelling(model))
+    return named.config if named else None
+
+
+@lru_cache(maxsize=256)
+def _named(model: str, sizes: tuple[tuple[str, int | bool], ...], media: bool) -> Decoder | None:
+    shape = dict(sizes)
+    if (block := fold(model)) in BLOCKS:
+        return replace(reshaped(from_config(block, block_config(block, shape)), shape), name=block)
+    named = _by_spelling()[_spelling(model)]
+    if not is_written(named.config, media):
         return None
-    return reshaped(decoder, shape)
+    return reshaped(replace(from_config(named.name, named.config), habits=named.habits), shape)
 
 
 def decoder_names() -> list[str]:
     """The named models. `BLOCKS` holds the other names that `find_decoder` takes."""
-    return [each.name for each in named_models() if each.config["model_type"] in DEFAULTS]
+    return [named.name for named in named_models()]
 
 
 @cache

@@ -1,13 +1,18 @@
-"""Makes a decoder from a block type and a shape, or reshapes one, and refuses shapes that cannot exist."""
+"""Reshapes a decoder, and refuses shapes that cannot exist."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from emulator.common.errors import InputError, unknown_name
-from emulator.models.decoders.spec import Decoder
+from emulator.models.decoders.layers.attention import SelfAttention
+from emulator.models.decoders.layers.experts import Mixture
+from emulator.models.decoders.layers.mlp import Mlp
+from emulator.models.decoders.layers.rotary import Rotary
+from emulator.models.decoders.layers.routers import Router
+from emulator.models.decoders.spec import Block, Decoder, Layer, Split
 
 Shape = Mapping[str, int | bool]
 LIMITS = {
@@ -20,18 +25,25 @@ LIMITS = {
     "vocab": 2**22,
     "experts": 2**12,
     "top_k": 2**7,
+    "mtp": 8,
 }
 _USUAL_TOP_K = 2
-GPT_BLOCK: dict[str, Any] = {"block": "gpt", "qkv_bias": True, "output_bias": True, "mlp_bias": True}
 
 
-def check_size(field: str, value: object, name: str | None = None) -> None:
+def check_size(field: str, value: object, name: str | None = None, least: int = 0) -> None:
     """`name` is what the user called the field, if that differs."""
-    least = 0 if field in ("experts", "top_k") else 1
+    least = least or int(field not in ("experts", "top_k", "mtp"))
     if type(value) is not int or not least <= value <= LIMITS[field]:
         raise InputError(
             f"{name or field} must be a whole number from {least} to {LIMITS[field]:,}, not {value!r:.40}."
         )
+
+
+def layered(layers: Sequence[Block]) -> dict[str, Any]:
+    """A decoder's `blocks` and `pattern`, from the block of each layer."""
+    kinds: dict[Block, int] = {}
+    pattern = bytes(kinds.setdefault(block, len(kinds)) for block in layers)
+    return {"blocks": tuple(kinds), "pattern": pattern}
 
 
 def checked(decoder: Decoder) -> Decoder:
@@ -41,8 +53,11 @@ def checked(decoder: Decoder) -> Decoder:
     if d.heads % d.kv_heads:
         valid = ", ".join(str(each) for each in range(1, d.heads + 1) if d.heads % each == 0)
         raise InputError(f"{d.heads} heads cannot share {d.kv_heads} kv_heads equally. Choose from {valid}.")
-    if d.block == "llama" and d.head_dim % 2:
+    layers = [layer for block in d.blocks for layer in block]
+    if d.head_dim % 2 and any(isinstance(one, SelfAttention) and one.rotary == Rotary() for one in layers):
         raise InputError(f"rotary positions need an even head_dim, not {d.head_dim}. Change it or the heads.")
+    for fault in filter(None, (layer.fault(d, Split()) for layer in layers)):
+        raise InputError(f"{fault}. Give a larger one.")
     if d.top_k and not d.experts:
         raise InputError(f"top_k is for a mixture of experts, and {d.name} has none. Give experts too.")
     if d.experts and not 1 <= d.top_k <= d.experts:
@@ -58,31 +73,24 @@ def head_width(hidden: int, heads: int) -> int:
     return hidden // heads
 
 
-def from_shape(block: str, shape: Shape) -> Decoder:
-    """What is not given follows Llama 2 or GPT-3."""
+def block_config(block: str, shape: Shape) -> dict[str, Any]:
+    """The config of a block type, to be reshaped. What `shape` does not give follows Llama 2 or GPT-3."""
     _check_fields(shape)
-    if missing := [each for each in ("layers", "hidden") if each not in shape]:
+    if missing := [field for field in ("layers", "hidden") if field not in shape]:
         raise InputError(
             f"the block type {block!r} needs {' and '.join(missing)}. Give its shape, as in --layers 32 "
             "--hidden 4096, or name a model, like llama-3.1-8b."
         )
     hidden = shape["hidden"]
     widths = [shape["head_dim"]] if "head_dim" in shape else [128, 64]
-    heads = shape.get("heads") or next((hidden // each for each in widths if hidden % each == 0), 0)
+    heads = shape.get("heads") or next((hidden // width for width in widths if hidden % width == 0), 0)
     if not heads:
         raise InputError(f"a hidden size of {hidden} is no multiple of {widths[-1]}. Give the heads too.")
-    fields: dict[str, Any] = {"block": "llama", "ffn": -(-hidden // 96) * 256, "vocab": 32000, "tied": False}
+    config = {"num_hidden_layers": shape["layers"], "num_attention_heads": heads}
+    config["hidden_size"] = heads * (shape.get("head_dim") or head_width(hidden, heads))
     if block == "gpt":
-        fields = GPT_BLOCK | {"ffn": 4 * hidden, "vocab": 50257, "tied": True, "activation": "gelu"}
-        fields |= {"attention_dropout": True, "residual_dropout": True, "embedding_dropout": True}
-        fields |= {"positions": 2048}
-    fields |= {
-        "heads": heads,
-        "kv_heads": heads,
-        "head_dim": shape.get("head_dim") or head_width(hidden, heads),
-    }
-    fields |= {"top_k": min(_USUAL_TOP_K, shape.get("experts", 0)), **shape}
-    return checked(Decoder(name=block, **fields))
+        return config | {"model_type": "gpt2", "n_positions": 2048, "activation_function": "gelu"}
+    return config | {"model_type": "llama", "intermediate_size": -(-hidden // 96) * 256}
 
 
 def reshaped(decoder: Decoder, shape: Shape) -> Decoder:
@@ -100,12 +108,38 @@ def reshaped(decoder: Decoder, shape: Shape) -> Decoder:
         fields["head_dim"] = head_width(hidden, heads)
     if d.kv_heads == d.heads:
         fields["kv_heads"] = heads
-    if d.block == "gpt" and d.ffn == 4 * d.hidden:
+    if not d.gated and d.ffn == 4 * d.hidden:
         fields["ffn"] = 4 * hidden
     if "experts" in shape:
         fields["top_k"] = min(d.top_k or _USUAL_TOP_K, shape["experts"])
+    layers = [d.blocks[kind] for kind in _pattern(d.pattern, shape.get("layers", d.layers))]
+    if bool(shape.get("experts", d.experts)) != bool(d.experts):
+        layers = [tuple(map(_dense if d.experts else _sparse, block)) for block in layers]
+    fields |= {**shape, **layered(layers)}
+    fields.pop("layers", None)
+    if (
+        not any(isinstance(layer, Mixture) for block in layers for layer in block)
+        and d.experts
+        and "experts" not in changes
+    ):
+        fields |= {"experts": 0, "top_k": 0}  # only the leading dense layers are left
     name = f"{d.name} ({', '.join(f'{k}={v}'.lower() for k, v in changes.items())})"
-    return checked(replace(d, name=name, **{**fields, **shape}))
+    return checked(replace(d, name=name, **fields))
+
+
+def _pattern(pattern: bytes, layers: int) -> bytes:
+    """A deeper model repeats the pattern, but for leading blocks of a kind that does not come again."""
+    rest = pattern.lstrip(pattern[:1])
+    cycle = rest if rest and pattern[0] not in rest and len(rest) > 1 else pattern
+    return (pattern + cycle * layers)[:layers]
+
+
+def _dense(layer: Layer) -> Layer:
+    return Mlp() if isinstance(layer, Mixture) else layer
+
+
+def _sparse(layer: Layer) -> Layer:
+    return Mixture(router=Router(normalised=True)) if isinstance(layer, Mlp) else layer
 
 
 def _check_fields(shape: Shape) -> None:

@@ -1,23 +1,70 @@
-"""What decides a decoder's trace: its shape, whose code runs it, and the share of it that one rank holds."""
+"""What decides a decoder's trace: its blocks, whose code runs them, and the share of them that one rank holds."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from emulator.trace.schema import Dtype, Framework
+from emulator.models.quantized import Stored
+from emulator.trace.schema import Dtype, Framework, Precision
+
+if TYPE_CHECKING:
+    from emulator.models.decoders.rank import Rank
+    from emulator.trace.graph import Value
 
 Attention = Literal["flash", "unfused"]
 Kernels = Literal["eager", "fused"]
-Activation = Literal["silu", "gelu", "gelu_new", "relu"]
-"""`gelu_new` is GPT-2's, which transformers spells out in eight operators."""
+Activation = Literal["silu", "gelu", "gelu_new", "relu", "relu2", "clamped"]
+"""`gelu_new` is GPT-2's, which transformers spells out in eight operators. `clamped` is gpt-oss's SwiGLU."""
+Norm = Literal["layer", "rms", "wide", "centered"]
+"""An RMSNorm applies its weight in the model's type, or in fp32 (`wide`), or there as 1 + weight (`centered`)."""
+Release = tuple[int, int]
+LATEST: Release = (5, 27)
+"""The last release of transformers that the layers were held against."""
+
+
+class Layer:
+    """A branch of the residual stream, which follows a norm. Subclasses are frozen dataclasses."""
+
+    half: ClassVar[str] = "attention"
+    """It names the norms around the layer: `attention` or `mlp`."""
+    recurrent: ClassVar[bool] = False
+    """Whether it carries a state along the sequence."""
+
+    def prepare(self, rank: Rank) -> None:
+        """Makes what the model computes once for all such layers."""
+
+    def fault(self, decoder: Decoder, split: Split) -> str | None:
+        """Why the tensor degree cannot divide this layer, if it cannot."""
+        return None
+
+    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
+        """Its result, and any bias that is still to be added."""
+        raise NotImplementedError
+
+
+Block = tuple[Layer, ...]
+Runs = tuple[tuple[Block, int], ...]
+"""Blocks, each with its repeats."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a named model is trained by default, where that is not as language models are."""
+
+    batch: int
+    length: int
+    precision: Precision | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     name: str
-    block: Literal["llama", "gpt"]
-    layers: int
+    blocks: tuple[Block, ...]
+    """One of each kind."""
+    pattern: bytes
+    """For each layer of the model, which of `blocks` it is."""
     hidden: int
     heads: int
     kv_heads: int
@@ -28,40 +75,47 @@ class Decoder:
     tied: bool
     experts: int = 0
     top_k: int = 0
-    model_type: str = ""
-    """As in config.json. It decides which file of transformers is mirrored: Phi-3's fuses its projections."""
+    mtp: int = 0
+    """Further tokens that are predicted, each by one more block like the last."""
+    norm: Norm = "rms"
     activation: Activation = "silu"
-    qkv_bias: bool = False
-    output_bias: bool = False
-    """On the projection after attention."""
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    """Queries and keys are normalised, head by head."""
+    gated: bool = True
+    """Whether an MLP has three matrices, not two."""
     extra_norms: bool = False
-    """The results of attention and of the MLP are normalised too."""
-    attention_cap: bool = False
-    """Attention's scores go through a tanh."""
+    """The result of each layer is normalised too."""
+    scaled_embedding: bool = False
     logit_cap: bool = False
-    window: int = 0
-    """The keys that a query sees in a layer with a sliding window."""
-    windowed_share: float = 1.0
-    """Of the layers, if there is a window."""
     positions: int = 0
-    """Rows in the table of learned positions, which `gpt` blocks have."""
-    attention_dropout: bool = False
+    """Rows in the table of learned positions, if there is one."""
     residual_dropout: bool = False
     embedding_dropout: bool = False
+    names: str = ""
+    """What transformers calls the parts, where that is not as in Llama. See `paths`."""
+    unfused_since: Release | None = None
+    """From this release on, transformers runs the model with unfused attention by default."""
+    tower: int = 0
+    """The parameters of a vision tower, which is idle."""
+    stored: Stored | None = None
+    habits: Habits | None = None
     warnings: tuple[str, ...] = ()
 
     @property
-    def gated(self) -> bool:
-        """Whether the MLP has three matrices, not two."""
-        return self.block == "llama"
+    def layers(self) -> int:
+        return len(self.pattern)
 
-    @property
-    def fused_projections(self) -> bool:
-        """Whether transformers makes one matrix of q, k and v, and one of gate and up."""
-        return self.block == "gpt" or self.model_type == "phi3"
+    def runs(self, first: int, layers: int) -> Runs:
+        """Like blocks are listed together, since their order costs nothing and like stages then stay equal.
+
+        Blocks before the first attention are listed apart: backward stops short of them if only attention trains.
+        """
+        own = self.pattern[first : first + layers]
+        attends = [any(layer.half == "attention" and not layer.recurrent for layer in b) for b in self.blocks]
+        start = next((place for place, kind in enumerate(own) if attends[kind]), 0)
+        return tuple(
+            (self.blocks[kind], repeats)
+            for kinds in (own[:start], own[start:])
+            for kind, repeats in Counter(kinds).items()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,13 +123,18 @@ class Implementation:
     length: int
     """Tokens per sample."""
     framework: Framework = "transformers"
+    release: Release = LATEST
+    """Of transformers."""
     dtype: Dtype = "bf16"
     """Of the weights that the model computes with. Autocast is a later rewrite of the trace."""
+    autocast: Dtype | None = None
+    """The type of that rewrite, if it follows."""
     attention: Attention = "flash"
     kernels: Kernels = "eager"
     fused_loss: bool = False
-    shifts_logits: bool = False
-    """The loss as the models of transformers 4 wrote it, each for itself."""
+    padding: bool = False
+    keeps_logits: bool = False
+    """Whether the loop holds the logits through backward, and not only the loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,8 +154,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Part:
-    """One stage of a pipeline. Layers are numbered from 0 in every stage, so that like stages are equal."""
+    """One stage of a pipeline. Its trace numbers the layers from 0, so that like stages are equal."""
 
     layers: int
     embedding: bool = True
     head: bool = True
+    first: int = 0
+    """The number of its first layer in the whole model."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from emulator.common.errors import InputError
 from emulator.models.decoders.spec import Decoder, Split
@@ -13,13 +14,15 @@ MAX_CONTEXT = 128
 
 def check_split(decoder: Decoder, length: int, split: Split) -> None:
     """Refuses a split that cannot exist, naming the nearest degree that can."""
-    d = decoder
+    d, layers = decoder, [layer for block in decoder.blocks for layer in block]
     if not 1 <= length <= MAX_LENGTH:
         raise InputError(f"the sequence length must be from 1 to {MAX_LENGTH:,} tokens, not {length:,}.")
 
     def context_fault(degree: int) -> str | None:
         if degree > MAX_CONTEXT:
             return f"the limit is {MAX_CONTEXT}"
+        if degree > 1 and any(layer.recurrent for layer in layers):
+            return f"dividing the sequence is not modelled for {d.name}'s recurrent layers"
         if degree > 1 and length % (2 * degree):
             return f"each rank takes two equal slices of the sequence, and {length:,} tokens do not make {2 * degree}"
         return None
@@ -34,8 +37,8 @@ def check_split(decoder: Decoder, length: int, split: Split) -> None:
             return f"it does not divide the {d.heads} heads"
         if d.kv_heads % degree and degree % d.kv_heads:
             return f"the {d.kv_heads} key and value heads cannot be shared out equally"
-        if d.ffn % degree and split.expert == 1:
-            return f"it does not divide the MLP's width of {d.ffn:,}"
+        for fault in filter(None, (layer.fault(d, replace(split, tensor=degree)) for layer in layers)):
+            return fault
         if split.sequence_parallel and (tokens := length // split.context) % degree:
             return f"with sequence parallelism it must divide a rank's {tokens:,} tokens"
         return None

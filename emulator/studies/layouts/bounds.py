@@ -127,7 +127,7 @@ class Bounds:
         if not (self.layers and decoder):
             return pieces.whole(job, size)
         if (key := (job.workload, size)) not in self._of_workload:  # most strategies leave the trace as it is
-            windows_differ = bool(decoder.window) and decoder.windowed_share < 1
+            windows_differ = len(decoder.blocks) > 1
             self._of_workload[key] = pieces.layered(job, size, self.factor, windows_differ)
         return self._of_workload[key]
 

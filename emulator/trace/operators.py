@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from emulator.models.decoders.graph import Dims, Graph, Value
+from emulator.trace.graph import Dims, Graph, Value
 from emulator.trace.schema import Dtype, Kind
 
 
@@ -35,8 +35,8 @@ def kernel(
     g.run(name, kind, (*inputs, *biases), results, **fields)
 
     def derivative(gradient: Value) -> list[Value | None]:
-        made = [g.like(each) if g.tracks(each) else None for each in inputs]
-        reads, writes = (gradient, *saves, *biases), [each for each in made if each]
+        made = [g.like(value) if g.tracks(value) else None for value in inputs]
+        reads, writes = (gradient, *saves, *biases), [value for value in made if value]
         g.run(backward or f"{name}_backward", kind, reads, writes, launches=backward_launches)
         return made + made[: len(biases)]
 
@@ -53,31 +53,64 @@ def view(g: Graph, x: Value, shape: Dims, *names: str) -> Value:
     return g.record((x,), (x.viewed(shape),), derivative)
 
 
+def transpose(g: Graph, x: Value) -> Value:
+    """Exchanges heads and tokens."""
+
+    def turned(value: Value) -> Value:
+        g.views(value, "transpose")
+        batch, first, second, *rest = value.shape
+        return value.viewed((batch, second, first, *rest), transposed=1 not in (first, second))
+
+    return g.record((x,), (turned(x),), lambda gradient: [turned(gradient)])
+
+
+def reshape(g: Graph, x: Value, shape: Dims) -> Value:
+    """It copies a permuted tensor, in forward or in backward."""
+
+    def reshaped(value: Value, wanted: Dims) -> Value:
+        if value.permuted:
+            source, value = value, g.like(value, value.shape)
+            g.run("aten::clone", "copy", (source,), (value,))
+        g.views(value, "view")
+        return value.viewed(wanted)
+
+    return g.record((x,), (reshaped(x, shape),), lambda gradient: [reshaped(gradient, x.shape)])
+
+
+def expand(g: Graph, x: Value, shape: Dims) -> Value:
+    """Autograd sums its gradient."""
+    g.views(x, "expand")
+    return g.record((x,), (x.viewed(shape),), lambda gradient: [gradient])
+
+
 def narrow(g: Graph, x: Value, width: int) -> Value:
     """`x[..., :width]`, whose backward fills a whole tensor with zeros first."""
     g.views(x, "slice")
 
     def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x),), launches=2)
+        g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x, x.shape),), launches=2)
         return [whole]
 
     return g.record((x,), (x.viewed((*x.shape[:-1], width)),), derivative)
 
 
 def split(g: Graph, x: Value, *widths: int) -> list[Value]:
+    def derivative(*gradients: Value) -> list[Value]:
+        g.run("aten::cat", "copy", gradients, (whole := g.like(x, x.shape),))
+        return [whole]
+
     g.views(x, "split")
-    pieces = [x.viewed((*x.shape[:-1], each)) for each in widths]
-    g.record((x,), pieces, lambda *gradients: [plain(g, "cat", *gradients, like=x, kind="copy")])
+    g.record((x,), pieces := [x.viewed((*x.shape[:-1], width)) for width in widths], derivative)
     return pieces
 
 
 def cat(g: Graph, *pieces: Value) -> Value:
-    result = g.like(pieces[0], (*pieces[0].shape[:-1], sum(each.shape[-1] for each in pieces)))
+    result = g.like(pieces[0], (*pieces[0].shape[:-1], sum(piece.shape[-1] for piece in pieces)))
     g.run("aten::cat", "copy", pieces, (result,))
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, *["slice"] * len(pieces))
-        return [gradient.viewed(each.shape) for each in pieces]
+        return [gradient.viewed(piece.shape) for piece in pieces]
 
     return g.record(pieces, (result,), derivative)
 
@@ -94,8 +127,8 @@ def add(g: Graph, x: Value, *other: Value) -> Value:
 
 
 def clone(g: Graph, x: Value, shape: Dims | None = None) -> Value:
-    """With a `shape`, of `x` expanded to it."""
-    return passing(g, "clone", "copy", (x,), g.like(x, shape))
+    """A contiguous copy, of `x` expanded to `shape` if there is one."""
+    return passing(g, "clone", "copy", (x,), g.like(x, shape or x.shape))
 
 
 def cast(g: Graph, x: Value, dtype: Dtype) -> Value:
@@ -105,6 +138,47 @@ def cast(g: Graph, x: Value, dtype: Dtype) -> Value:
 def scaled(g: Graph, x: Value, name: str = "mul") -> Value:
     """Multiplied or divided by a number, or negated."""
     return kernel(g, f"aten::{name}", "elementwise", (x,), (g.like(x),), backward=f"aten::{name}")
+
+
+def sub(g: Graph, x: Value, other: Value) -> Value:
+    result = plain(g, "sub", x, other)
+    return g.record((x, other), (result,), lambda gradient: [gradient, plain(g, "neg", gradient)])
+
+
+def clamp(g: Graph, x: Value, *comparisons: str) -> Value:
+    """Backward compares the input with each limit again."""
+
+    def derivative(gradient: Value) -> list[Value]:
+        inside = [g.like(x, dtype="bool") for _ in comparisons]
+        for name, mask in zip(comparisons, inside, strict=True):
+            g.run(f"aten::{name}", "elementwise", (x,), (mask,))
+        if inside[1:]:
+            g.run("aten::logical_and_", "elementwise", inside, inside[:1])
+        return [plain(g, "where", gradient, inside[0])]
+
+    return g.record((x,), (plain(g, "clamp", x),), derivative)
+
+
+def masked_fill(g: Graph, x: Value, mask: Value, in_place: bool = False) -> Value:
+    """Unless it works `in_place`, it copies its operand first. Backward always does."""
+
+    def filled(value: Value, copies: bool) -> Value:
+        result = plain(g, "clone", value, kind="copy") if copies else value.viewed(value.shape)
+        g.run("aten::masked_fill_", "elementwise", (result, mask), (result,))
+        return result
+
+    return g.record((x,), (filled(x, not in_place),), lambda gradient: [filled(gradient, True)])
+
+
+def total(g: Graph, x: Value, shape: Dims) -> Value:
+    """`sum`, over the dimension that `shape` lacks."""
+    g.run("aten::sum", "reduction", (x,), (result := g.like(x, shape),))
+
+    def derivative(gradient: Value) -> list[Value]:
+        g.views(gradient, "unsqueeze", "expand")
+        return [gradient.viewed(x.shape)]
+
+    return g.record((x,), (result,), derivative)
 
 
 def mul(g: Graph, x: Value, other: Value) -> Value:
@@ -121,9 +195,10 @@ def mul(g: Graph, x: Value, other: Value) -> Value:
     return g.record((other, x), (result,), derivative)
 
 
-def power(g: Graph, x: Value) -> Value:
+def power(g: Graph, x: Value, exponent: int = 2) -> Value:
     def derivative(gradient: Value) -> list[Value]:
-        return [plain(g, "mul", gradient, plain(g, "mul", plain(g, "pow", x)))]
+        lower = plain(g, "pow", x) if exponent > 2 else plain(g, "clone", x, kind="copy")
+        return [plain(g, "mul", gradient, plain(g, "mul", lower))]
 
     return g.record((x,), (plain(g, "pow", x),), derivative)
 
@@ -143,15 +218,16 @@ def mean(g: Graph, x: Value) -> Value:
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, "expand")
-        return [plain(g, "div", gradient, like=x)]
+        g.run("aten::div", "elementwise", (gradient,), (whole := g.like(x, x.shape),))
+        return [whole]
 
     return g.record((x,), (result,), derivative)
 
 
 def function(g: Graph, name: str, x: Value) -> Value:
-    """`silu`, `gelu`, `relu` or `tanh`."""
+    """An activation, such as `silu` or `tanh`."""
     result = g.like(x)
-    saved = result if name in ("relu", "tanh") else x
+    saved = result if name in ("relu", "tanh", "sigmoid") else x
     backward = "aten::threshold_backward" if name == "relu" else ""
     return kernel(g, f"aten::{name}", "elementwise", (x,), (result,), (saved,), backward=backward)
 
@@ -161,7 +237,7 @@ def soft_cap(g: Graph, x: Value) -> Value:
 
 
 def softmax(g: Graph, x: Value, name: str = "aten::_softmax", python: bool = False) -> Value:
-    result = g.like(x)
+    result = g.like(x, x.shape)
     return kernel(
         g, name, "softmax", (x,), (result,), (result,), backward=f"{name}_backward_data", python=python
     )
@@ -178,6 +254,21 @@ def lookup(g: Graph, name: str, table: Value, indices: Value, result: Value, **o
     return kernel(g, name, "embedding", (table, indices), (result,), (indices,), elements=moved, **options)
 
 
-def sorted_lookup(g: Graph, name: str, backward: str, table: Value, indices: Value, result: Value) -> Value:
-    """A lookup whose backward sorts the indices before it adds up the rows, in some eight kernels."""
-    return lookup(g, name, table, indices, result, backward=backward, backward_launches=8)
+def embedding(g: Graph, table: Value, indices: Value) -> Value:
+    """Backward sorts the indices before it adds up the rows, in some eight kernels."""
+    result = g.new((*indices.shape, table.shape[1]), scale=indices.scale)
+    backward = "aten::embedding_dense_backward"
+    return lookup(g, "aten::embedding", table, indices, result, backward=backward, backward_launches=8)
+
+
+def index(g: Graph, table: Value, indices: Value, result: Value) -> Value:
+    """`table[indices]`. Backward sorts the indices, and adds the rows to zeros."""
+    g.run("aten::index", "embedding", (table, indices), (result,), elements=2.0 * result.elements)
+
+    def derivative(gradient: Value) -> list[Value]:
+        g.run("aten::new_zeros", "copy", (), (whole := g.like(table),))
+        reads, moved = (gradient, indices, whole), 3.0 * gradient.elements
+        g.run("aten::_index_put_impl_", "embedding", reads, (whole,), elements=moved, launches=9)
+        return [whole]
+
+    return g.record((table,), (result,), derivative)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from emulator.models.decoders import operators as ops
-from emulator.models.decoders.graph import PER_SCORE, Graph, Value
-from emulator.models.decoders.parallel import collective, exchange
+from emulator.models.decoders.layers.parallel import collective, exchange
 from emulator.models.decoders.rank import Rank
+from emulator.trace import operators as ops
+from emulator.trace.graph import Graph, Value
 from emulator.trace.schema import Scale
 
 _BACKWARD_FLOPS = 2.5
@@ -18,40 +19,52 @@ _BACKWARD_FLOPS = 2.5
 class _Kernel:
     graph: Graph
     name: str
+    width: int
+    """Of a head's values."""
     flops: float
     scale: Scale
+    dropout: bool
+    mask: tuple[Value, ...] = ()
 
     def forward(self, q: Value, *keys: Value) -> tuple[Value, Value]:
-        """The result, and the logsumexp of each query's scores."""
-        results = self.graph.like(q), self.graph.like(q, q.shape[:-1], "fp32")
-        self.graph.run(self.name, "attention", (q, *keys), results, flops=self.flops, scale=self.scale)
+        """The result, which lies in memory as the queries do, and the logsumexp of each query's scores."""
+        g, rows = self.graph, q.shape[:-1]
+        results = g.new((*rows, self.width), q.dtype, permuted=q.permuted), g.like(q, rows, "fp32")
+        self._run(self.name, (q, *keys, *self.mask), results, self.flops, 1)
         return results
 
     def backward(
         self, gradient: Value, inputs: tuple[Value, ...], results: tuple[Value, Value]
     ) -> list[Value]:
-        g, flops = self.graph, self.flops * _BACKWARD_FLOPS
-        reads, made = (gradient, *inputs, *results), [g.like(each) for each in inputs]
-        g.run(f"{self.name}_backward", "attention", reads, made, flops=flops, scale=self.scale, launches=3)
+        reads, made = (gradient, *inputs, *results, *self.mask), [self.graph.like(value) for value in inputs]
+        self._run(f"{self.name}_backward", reads, made, self.flops * _BACKWARD_FLOPS, 3)
         return made
 
+    def _run(
+        self, name: str, reads: Sequence[Value], writes: Sequence[Value], flops: float, launches: int
+    ) -> None:
+        flags = {"masked": bool(self.mask), "dropout": self.dropout}
+        self.graph.run(
+            name, "attention", reads, writes, flops=flops, scale=self.scale, launches=launches, **flags
+        )
 
-def flash_attention(rank: Rank, q: Value, k: Value, v: Value, window: int) -> Value:
-    g, ranks, length = rank.graph, rank.split.context, rank.implementation.length
-    scores, scale = length * length / 2, PER_SCORE
-    if 0 < window < length:
-        scores = window * (length - window / 2)
-        scale = (1.0, window * length / scores)
+
+def flash_attention(
+    rank: Rank, name: str, inputs: Sequence[Value], scores: tuple[float, Scale], dropout: bool, *mask: Value
+) -> Value:
+    """`scores` says how many a head computes for a whole sample, and how they grow."""
+    g, ranks, (q, k, v) = rank.graph, rank.split.context, inputs
     # Every context rank takes an early and a late slice, so all have the same share of the scores.
-    flops = 4 * rank.heads * rank.decoder.head_dim * scores / ranks
-    # Transformer Engine chooses cuDNN's kernel; the others run FlashAttention-2.
-    name = f"aten::_scaled_dot_product_{'cudnn' if rank.megatron else 'flash'}_attention"
+    flops = 2 * rank.heads * (q.shape[-1] + v.shape[-1]) * scores[0] / ranks
+    kernel = _Kernel(g, name, v.shape[-1], flops, scores[1], dropout, mask)
     if ranks > 1 and rank.megatron:
-        return _ring(rank, _Kernel(g, name, flops / ranks, scale), q, ops.cat(g, k, v))
+        return _ring(rank, replace(kernel, flops=flops / ranks), q, ops.cat(g, k, v))
     if ranks > 1:
-        whole = (*k.shape[:2], length, k.shape[3])
-        k, v = (exchange(rank, each, "allgather", "reduce-scatter", whole, "context") for each in (k, v))
-    kernel = _Kernel(g, name, flops, scale)
+        whole = (*k.shape[:2], rank.implementation.length)
+        k, v = (
+            exchange(rank, own, "allgather", "reduce-scatter", (*whole, own.shape[3]), "context")
+            for own in (k, v)
+        )
     results = kernel.forward(q, k, v)
     return g.record((q, k, v), results[:1], lambda gradient: kernel.backward(gradient, (q, k, v), results))
 

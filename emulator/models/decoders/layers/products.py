@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emulator.models.decoders.graph import Graph, Value
+from emulator.trace.graph import Graph, Value
 
 
 @dataclass(frozen=True)
 class Linear:
-    """The three matmuls of one call of `F.linear`, or of a grouped matmul if the weight has three dimensions."""
+    """The three matmuls of one call of `F.linear`, or of a stack of experts."""
 
     graph: Graph
     weight: Value
     width: int
     bias: Value | None = None
     launches: int = 1
+    name: str = ""
+    """Of the operator, if it is not that of a plain linear layer."""
 
     @property
     def parameters(self) -> tuple[Value, ...]:
@@ -36,7 +38,7 @@ class Linear:
         g = self.graph
         g.views(self.weight, "t")
         g.views(x, "view")
-        result = g.new((*x.shape[:-1], self.width), chunks=chunks)
+        result = g.new((*x.shape[:-1], self.width), x.dtype, x.scale, chunks)
         self._multiply("aten::addmm" if self.bias else "aten::mm", (x, *self.parameters), result, x)
         return result
 
@@ -56,9 +58,8 @@ class Linear:
         return result
 
     def _multiply(self, name: str, reads: tuple[Value, ...], result: Value, x: Value) -> None:
-        name = "aten::_grouped_mm" if len(self.weight.shape) == 3 else name
         flops = 2.0 * x.elements * self.width
-        self.graph.run(name, "matmul", reads, (result,), flops=flops, launches=self.launches)
+        self.graph.run(self.name or name, "matmul", reads, (result,), flops=flops, launches=self.launches)
 
 
 def bmm(g: Graph, left: Value, right: Value, result: Value, flops: float) -> Value:
@@ -71,7 +72,8 @@ def bmm(g: Graph, left: Value, right: Value, result: Value, flops: float) -> Val
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, "view", "view", "transpose")
-        return [multiply(left, gradient, g.like(right)), multiply(gradient, right, g.like(left))]
+        own = multiply(left, gradient, g.like(right, right.shape))
+        return [own, multiply(gradient, right, g.like(left, left.shape))]
 
     g.views(right, "expand", "expand", "view")
     return g.record((right, left), (multiply(left, right, result),), derivative)

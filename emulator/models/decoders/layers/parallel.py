@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from emulator.models.decoders.graph import Dims, Value
-from emulator.models.decoders.products import Linear
+from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
+from emulator.trace.graph import Dims, Value
 from emulator.trace.schema import DTYPE_BYTES, Collective
 
 Axis = Literal["tensor", "context", "expert"]
@@ -81,16 +81,16 @@ def reduce(rank: Rank, x: Value, overlap: bool = False) -> Value:
     return exchange(rank, x, "allreduce", "nothing") if rank.split.tensor > 1 else x
 
 
-def columns(rank: Rank, x: Value, widths: dict[str, int], bias: bool) -> list[Value]:
+def columns(rank: Rank, x: Value, widths: dict[str, int], bias: bool = False) -> list[Value]:
     """The projections of one input, with this rank's width for each part."""
-    g, overlap = rank.graph, rank.split.tensor_overlap
+    overlap = rank.split.tensor_overlap
     # torchtitan's PrepareModuleInput serves all of them. The plan of transformers leaves each to itself.
     shared = rank.framework == "torchtitan" or (rank.sequence_parallel and not rank.megatron)
     x = replicate(rank, x, overlap * len(widths)) if shared else x
     results = []
     for part, width in widths.items():
-        with g.module(part, _type(rank)):
-            linear = _linear(rank, part, x.shape[-1], width, bias)
+        with rank.module(part, _type(rank)):
+            linear = _linear(rank, x.shape[-1], width, bias)
             if rank.megatron:
                 results.append(megatron_column(rank, linear, x, overlap))
             else:
@@ -98,14 +98,20 @@ def columns(rank: Rank, x: Value, widths: dict[str, int], bias: bool) -> list[Va
     return results
 
 
-def row(rank: Rank, part: str, x: Value, bias: bool) -> tuple[Value, Value | None]:
+def row(rank: Rank, part: str, x: Value, bias: bool = False) -> tuple[Value, Value | None]:
     """The projection back to the residual stream, and its bias if that is still to be added (skip_bias_add)."""
-    g, width = rank.graph, rank.decoder.hidden
+    width = rank.decoder.hidden
     # Megatron's matmul is an autograd Function inside the module.
-    with g.module(part, _type(rank), calls=1 + rank.megatron):
-        linear = _linear(rank, part, x.shape[-1], width, bias and not rank.megatron)
+    with rank.module(part, _type(rank), calls=1 + rank.megatron):
+        linear = _linear(rank, x.shape[-1], width, bias and not rank.megatron)
         result = reduce(rank, linear(x), rank.split.tensor_overlap)
-    return result, g.parameter(part, (width,), ".bias") if bias and rank.megatron else None
+        return result, rank.graph.parameter("bias", (width,)) if bias and rank.megatron else None
+
+
+def replicated(rank: Rank, part: str, x: Value, width: int, bias: bool = False) -> Value:
+    """A projection of which every tensor rank holds the whole weight."""
+    with rank.module(part, _type(rank)):
+        return _linear(rank, x.shape[-1], width, bias)(x)
 
 
 def megatron_column(rank: Rank, linear: Linear, x: Value, overlap: bool) -> Value:
@@ -128,10 +134,11 @@ def megatron_column(rank: Rank, linear: Linear, x: Value, overlap: bool) -> Valu
 
 
 def _type(rank: Rank) -> str:
-    return "Conv1D" if rank.framework == "transformers" and rank.decoder.block == "gpt" else "Linear"
+    """GPT-2's modules hold their weights transposed."""
+    return "Conv1D" if rank.name("qkv") == "c_attn" else "Linear"
 
 
-def _linear(rank: Rank, part: str, inputs: int, width: int, bias: bool) -> Linear:
+def _linear(rank: Rank, inputs: int, width: int, bias: bool) -> Linear:
     g = rank.graph
-    weight = g.parameter(part, (inputs, width) if _type(rank) == "Conv1D" else (width, inputs))
-    return Linear(g, weight, width, g.parameter(part, (width,), ".bias") if bias else None)
+    weight = g.parameter("weight", (inputs, width) if _type(rank) == "Conv1D" else (width, inputs))
+    return Linear(g, weight, width, g.parameter("bias", (width,)) if bias else None)

@@ -1,0 +1,71 @@
+"""Llama 4: attention in chunks, with every fourth layer full and without positions, and a shared expert."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from emulator.common.errors import InputError
+from emulator.models.decoders.architectures.llama import attention
+from emulator.models.decoders.keys import COMMON, Architecture, Fields, Keys, Tower, encoder_parameters
+from emulator.models.decoders.layers.attention import SelfAttention
+from emulator.models.decoders.layers.experts import Mixture
+from emulator.models.decoders.layers.mlp import Mlp
+from emulator.models.decoders.layers.rotary import Rotary
+from emulator.models.decoders.layers.routers import Router
+
+
+def _llama4(keys: Keys) -> Fields:
+    period, step = keys.size("no_rope_layer_interval"), keys.size("interleave_moe_layer_step")
+    turned = keys.numbers("no_rope_layers") or [(layer + 1) % period for layer in keys.layers]
+    if len(turned) < len(keys.layers):
+        raise InputError(f"no_rope_layers must have an entry for each of the {len(keys.layers)} layers.")
+    chunked = keys.layers_of_type("chunked_attention", turned.__getitem__)
+    sparse = keys.numbers("moe_layers")
+    sparse = list(keys.layers[step - 1 :: step]) if sparse is None else sparse
+    shared, dense = Mlp(keys.size("intermediate_size")), Mlp(keys.size("intermediate_size_mlp"))
+    mixture = Mixture(router=Router(scores="chosen"), shared=shared, transposed=True, dense=True)
+
+    def mixer(layer: int) -> SelfAttention:
+        own = attention(keys, keys.count("attention_chunk_size") * chunked[layer])
+        return replace(
+            own,
+            core=replace(own.core, chunked=True),
+            rotary=Rotary("complex") if turned[layer] else None,
+            qk_norm="plain" if turned[layer] and keys.flag("use_qk_norm") else "",
+        )
+
+    return keys.shape(experts="num_local_experts") | {
+        "layers": [(mixer(layer), mixture if layer in sparse else dense) for layer in keys.layers],
+        "names": "mlp=feed_forward moe=feed_forward router=router shared=shared_expert act=activation_fn",
+    }
+
+
+def _tower(keys: Keys, hidden: int) -> int:
+    width, ffn, patch = keys.size("hidden_size"), keys.size("intermediate_size"), keys.size("patch_size")
+    ends = width * (keys.size("num_channels") * patch**2 + (keys.size("image_size") // patch) ** 2 + 6)
+    adapter = ffn * keys.size("projector_input_dim") + keys.size("projector_output_dim") ** 2
+    projector = keys.size("vision_output_dim") * hidden
+    return ends + adapter + projector + encoder_parameters(keys.size("num_hidden_layers"), width, ffn)
+
+
+_DEFAULTS = COMMON | {
+    **{"vocab_size": 202048, "hidden_size": 5120, "intermediate_size": 8192, "intermediate_size_mlp": 16384},
+    **{"num_hidden_layers": 48, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128},
+    **{"num_local_experts": 16, "num_experts_per_tok": 1, "moe_layers": None, "interleave_moe_layer_step": 1},
+    **{
+        "use_qk_norm": True,
+        "no_rope_layers": None,
+        "no_rope_layer_interval": 4,
+        "attention_chunk_size": 8192,
+    },
+    **{"layer_types": None, "attention_bias": False},
+}
+_VISION = {
+    **{"hidden_size": 768, "num_hidden_layers": 34, "num_channels": 3, "intermediate_size": 5632},
+    **{"image_size": 448, "patch_size": 14, "vision_output_dim": 7680},
+    **{"projector_input_dim": 4096, "projector_output_dim": 4096},
+}
+TYPES = {"llama4_text": Architecture(_llama4, _DEFAULTS)}
+TOWERS = {
+    "llama4": Tower("llama4_text", _tower, _VISION, "body=language_model.model head=language_model.lm_head")
+}

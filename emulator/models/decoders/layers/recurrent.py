@@ -1,0 +1,189 @@
+"""Layers that carry a state along the sequence, as their fast kernels run them: Gated DeltaNet and Mamba-2.
+
+The kernels work through chunks of tokens and hand whole tensors to each other, so memory traffic decides their time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emulator.models.decoders.layers.parallel import columns, row
+from emulator.models.decoders.rank import Rank
+from emulator.models.decoders.spec import Decoder, Layer, Split
+from emulator.trace import operators as ops
+from emulator.trace.graph import Graph, Value
+
+# Each line is a kernel: its name, what it reads, and after `>` what it writes. `dx` is the gradient of `x`.
+_DELTA_FORWARD = """
+    l2norm q k > qn kn
+    chunk_scaled_dot_kkt kn gates > wide
+    solve_tril wide > solved
+    recompute_w_u kn v gates solved > w u
+    chunk_delta_h kn w u gates > states new
+    chunk_o qn kn new states gates > out
+"""
+_DELTA_BACKWARD = """
+    recompute_w_u kn v gates solved > w u
+    chunk_delta_h kn w u gates > states new
+    chunk_dv_local qn kn gates dout > du
+    chunk_delta_dhu qn kn w gates dout du > dstates dnew
+    chunk_dqkwg qn kn new w gates states dout dnew dstates > dqn dkn dw
+    prepare_wy_repr_backward kn v gates solved dw dnew > dv dgates
+    l2norm_backward qn kn dqn dkn > dq dk
+"""
+"""chunk_gated_delta_rule in flash-linear-attention."""
+_MAMBA_FORWARD = """
+    causal_conv1d xbc weights > convolved
+    chunk_cumsum dt > decay
+    chunk_state convolved decay > wide
+    state_passing wide decay > states
+    bmm_chunk bc > scores
+    chunk_scan convolved scores states decay > out
+"""
+_MAMBA_BACKWARD = """
+    causal_conv1d xbc weights > convolved
+    chunk_cumsum dt > decay
+    bmm_chunk bc > scores
+    chunk_state convolved decay > wide
+    state_passing wide decay > states
+    chunk_scan_dstates bc decay dout > dwide
+    state_passing_backward states dwide decay > dstates
+    chunk_scan_dx convolved scores dstates dout decay > dconvolved
+    chunk_state_db convolved dstates decay > dbc
+    chunk_scan_dc states dout bc decay > dbc
+    chunk_scan_dcb convolved dout decay > dscores
+    bmm_chunk_backward bc dscores > dbc
+    chunk_scan_ddacs convolved dout scores decay > ddt
+    causal_conv1d_backward xbc weights dconvolved dbc > dxbc dweights
+"""
+"""mamba_split_conv1d_scan_combined in mamba-ssm, whose backward computes the convolution and the states again."""
+_DELTA_CHUNK = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Layer):
+    recurrent = True
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the convolution along the sequence."""
+    joined: bool
+    """Whether two matrices make its six projections, and not four."""
+
+    def fault(self, decoder: Decoder, split: Split) -> str | None:
+        divides = not self.key_heads % split.tensor and not self.value_heads % split.tensor
+        return None if divides else f"it does not divide the {self.key_heads} key heads of linear attention"
+
+    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
+        g, heads = rank.graph, self.value_heads // rank.split.tensor
+        keys, values = self.key_heads // rank.split.tensor * self.key_dim, heads * self.value_dim
+        mixed = 2 * keys + values
+        _assume(rank, "Linear attention", "flash-linear-attention")
+        with rank.module("linear_attention", "GatedDeltaNet"):
+            rates = [g.parameter(name, (heads,)) for name in ("dt_bias", "A_log")]
+            if self.joined:
+                both, gates = columns(rank, x, {"in_proj_qkvz": mixed + values, "in_proj_ba": 2 * heads})
+                qkv, z = (ops.clone(g, piece) for piece in ops.split(g, both, mixed, values))
+            else:
+                widths = {"in_proj_qkv": mixed, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+                qkv, z, *pair = columns(rank, x, widths)
+                gates = ops.cat(g, *pair)
+            with rank.module("conv1d", "Conv1d", calls=0):
+                inputs = qkv, g.parameter("weight", (mixed, 1, self.taps))
+                qkv = ops.kernel(
+                    g, "fused::causal_conv1d", "elementwise", inputs, (g.like(qkv),), inputs, python=True
+                )
+            q, k, v = (ops.clone(g, piece) for piece in ops.split(g, qkv, keys, keys, values))
+            for rate in rates:
+                gates = ops.function(g, "sigmoid", ops.add(g, gates, rate))
+            wide = heads * self.key_dim
+            widths = {"qn": keys, "kn": keys, "w": wide, "u": values, "new": values, "out": values}
+            widths |= dict.fromkeys(("wide", "solved"), heads * _DELTA_CHUNK)
+            widths["states"] = wide * self.value_dim // _DELTA_CHUNK
+            out = _scan(g, _DELTA_FORWARD, _DELTA_BACKWARD, {"q": q, "k": k, "v": v, "gates": gates}, widths)
+            return row(rank, "out_proj", _gated_norm(rank, out, z, self.value_dim))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba(Layer):
+    recurrent = True
+    heads: int
+    head_dim: int
+    groups: int
+    state: int
+    taps: int
+    chunk: int
+    bias: bool
+    conv_bias: bool
+
+    def fault(self, decoder: Decoder, split: Split) -> str | None:
+        divides = not self.groups % split.tensor and not self.heads % split.tensor
+        return None if divides else f"it does not divide Mamba's {self.groups} groups"
+
+    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
+        g, heads, groups = rank.graph, self.heads // rank.split.tensor, self.groups // rank.split.tensor
+        inner, shared = heads * self.head_dim, 2 * groups * self.state
+        _assume(rank, "Mamba", "mamba-ssm")
+        with rank.module("linear_attention", "Mamba2Mixer"):
+            (projected,) = columns(rank, x, {"in_proj": 2 * inner + shared + heads}, self.bias)
+            z, xbc, dt = ops.split(g, projected, inner, inner + shared, heads)
+            for name in ("dt_bias", "A_log", "D"):
+                dt = ops.add(g, dt, g.parameter(name, (heads,)))
+            with rank.module("conv1d", "Conv1d", calls=0):
+                weights = g.parameter("weight", (inner + shared, 1, self.taps))
+                if self.conv_bias:
+                    weights = ops.add(g, weights, g.parameter("bias", (inner + shared,)))
+            widths = {"convolved": inner + shared, "bc": shared, "decay": 4 * heads, "out": inner}
+            widths |= dict.fromkeys(("wide", "states"), max(inner * self.state // self.chunk, 1))
+            widths["scores"] = 2 * groups * self.chunk
+            out = _scan(
+                g, _MAMBA_FORWARD, _MAMBA_BACKWARD, {"xbc": xbc, "dt": dt, "weights": weights}, widths
+            )
+            return row(rank, "out_proj", _gated_norm(rank, out, z, inner), self.bias)
+
+
+def _assume(rank: Rank, layer: str, package: str) -> None:
+    rank.notes[
+        f"{layer} is assumed to run the fast kernels of {package} and causal-conv1d, and is timed by the bytes that "
+        "they move. Without those packages, transformers falls back to slower code that needs more memory."
+    ] = None
+
+
+def _gated_norm(rank: Rank, x: Value, gate: Value, width: int) -> Value:
+    g = rank.graph
+    with rank.module("norm", "RMSNormGated"):
+        inputs = x, gate, g.parameter("weight", (width,))
+        return ops.kernel(
+            g, "fused::gated_rms_norm", "elementwise", inputs, (g.like(x),), inputs, python=True
+        )
+
+
+def _scan(g: Graph, forward: str, backward: str, inputs: dict[str, Value], widths: dict[str, int]) -> Value:
+    """One autograd Function. Its temporaries have `widths` per token, and those called `wide` are in fp32."""
+    first, known = next(iter(inputs.values())), dict(inputs)
+
+    def fresh(name: str) -> Value:
+        name = name if name in widths else name.removeprefix("d")
+        if name in inputs:
+            return g.like(inputs[name], inputs[name].shape)
+        return g.like(first, (*first.shape[:-1], widths[name]), "fp32" if name == "wide" else None)
+
+    def operand(name: str) -> Value:
+        return known["convolved"].viewed((*first.shape[:-1], widths[name])) if name == "bc" else known[name]
+
+    def play(kernels: str) -> None:
+        for line in kernels.strip().splitlines():
+            (name, *reads), writes = (side.split() for side in line.split(">"))
+            operands = [operand(read) for read in reads]
+            known.update({written: fresh(written) for written in writes})
+            g.run(f"fused::{name}", "elementwise", operands, [known[w] for w in writes], strided=True)
+
+    def derivative(gradient: Value) -> list[Value]:
+        known["dout"] = gradient
+        play(backward)
+        return [known[f"d{name}"] for name in inputs]
+
+    play(forward)
+    return g.record(tuple(inputs.values()), (known["out"],), derivative, python=True)

@@ -1,0 +1,80 @@
+"""Rotary positions: the tables that all layers share, and the rotation of queries and keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from emulator.models.decoders.rank import Rank
+from emulator.trace import operators as ops
+from emulator.trace.graph import PER_POSITION, Graph, Value
+
+
+@dataclass(frozen=True)
+class Rotary:
+    form: Literal["whole", "halves", "pairs", "complex"] = "whole"
+    """How transformers spells it: on whole heads as Llama, on two halves or on alternate elements, or as complex
+    numbers."""
+    share: float | None = None
+    """Of each head that is turned, if the code slices that off and joins the rest to it again."""
+
+    def width(self, head: int) -> int:
+        return max(int(head * (self.share or 1)) // 2 * 2, 2)
+
+    def prepare(self, rank: Rank, head: int) -> None:
+        """Makes cosines and sines, or one table of complex numbers."""
+        if Rotary in rank.shared:
+            return
+        g, width = rank.graph, self.width(head)
+        if rank.framework == "torchtitan":
+            rank.shared[Rotary] = (g.buffer("freqs_cis", (rank.tokens, width)),)
+            return
+        with rank.module("rotary", "RotaryEmbedding"):
+            reads = [g.new((1, rank.tokens), "int64", PER_POSITION)]
+            g.run("aten::arange", "copy", (), reads)
+            if not rank.megatron:
+                reads += [g.buffer(name, (width // 2,)) for name in ("inv_freq", "original_inv_freq")]
+            half = g.new((1, rank.tokens, width // 2), "fp32", PER_POSITION)
+            g.run("aten::mul", "elementwise", reads[:2], (half,))
+            angles = ops.cat(g, half, half)
+            dtype = "fp32" if self.form == "complex" else g.dtype
+            rank.shared[Rotary] = tuple(
+                ops.cast(g, ops.scaled(g, ops.plain(g, name, angles)), dtype) for name in ("cos", "sin")
+            )
+
+    def __call__(self, rank: Rank, x: Value) -> Value:
+        g, tables, width = rank.graph, rank.shared[Rotary], self.width(x.shape[-1])
+        if rank.fused:
+            return ops.kernel(
+                g, "fused::rope", "elementwise", (x, *tables), (g.like(x),), tables, python=True
+            )
+        if self.share is None or (rank.framework == "torchtitan" and width == x.shape[-1]):
+            return self._turned(rank, x, tables)
+        if width == x.shape[-1]:
+            return ops.cat(g, self._turned(rank, x, tables))
+        part, rest = ops.narrow(g, x, width), ops.narrow(g, x, x.shape[-1] - width)
+        return ops.cat(g, self._turned(rank, part, tables), rest)
+
+    def _turned(self, rank: Rank, x: Value, tables: tuple[Value, ...]) -> Value:
+        g, half = rank.graph, x.shape[-1] // 2
+        if self.form == "complex" or rank.framework == "torchtitan":
+            pairs = ops.view(g, ops.cast(g, x, "fp32"), x.shape, "view", "view_as_complex")
+            turned = ops.view(g, ops.mul(g, pairs, tables[0]), x.shape, "view_as_real", "view")
+            return ops.cast(g, turned, x.dtype)
+        g.views(tables[0], "unsqueeze")
+        if self.form == "whole":
+            straight = ops.mul(g, x, tables[0])
+            first, second = ops.narrow(g, x, half), ops.narrow(g, x, half)
+            return ops.add(
+                g, straight, ops.mul(g, ops.cat(g, ops.scaled(g, second, "neg"), first), tables[1])
+            )
+        pieces = (
+            ops.split(g, x, half, half) if self.form == "halves" else [ops.narrow(g, x, half) for _ in "12"]
+        )
+        return _by_halves(g, *pieces, *(table.viewed((*table.shape[:-1], half)) for table in tables))
+
+
+def _by_halves(g: Graph, *operands: Value) -> Value:
+    first, second, cos, sin = operands
+    left = ops.sub(g, ops.mul(g, first, cos), ops.mul(g, second, sin))
+    return ops.cat(g, left, ops.add(g, ops.mul(g, second, cos), ops.mul(g, first, sin)))

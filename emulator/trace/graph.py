@@ -1,0 +1,274 @@
+"""A small autograd without arithmetic: operators write their forward primitives, and later their backward ones."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from emulator.trace.paths import lineage
+from emulator.trace.schema import (
+    FIXED,
+    FORMAT,
+    VERSION,
+    Dtype,
+    Kind,
+    Module,
+    Parameter,
+    Phase,
+    Primitive,
+    Role,
+    Scale,
+    Tensor,
+    Trace,
+)
+
+Dims = tuple[int, ...]
+PER_SAMPLE: Scale = (1.0, 0.0)
+PER_TOKEN: Scale = (1.0, 1.0)
+PER_SCORE: Scale = (1.0, 2.0)
+PER_POSITION: Scale = (0.0, 1.0)
+_WHOLE_TENSORS = ("matmul", "attention", "view")
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """What PyTorch calls a tensor: a view of one of the trace's."""
+
+    tensor: int
+    shape: Dims
+    dtype: Dtype
+    scale: Scale
+    chunks: int = 1
+    """It is worked through in so many pieces, of which memory holds one."""
+    permuted: bool = False
+    """Its dimensions lie in memory in another order. The results of element-wise kernels keep that order."""
+    sliced: bool = False
+    """It skips or repeats elements of its tensor."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def viewed(self, shape: Dims, transposed: bool = False) -> Value:
+        sliced = self.sliced or math.prod(shape) != self.elements
+        return Value(
+            self.tensor, shape, self.dtype, self.scale, self.chunks, self.permuted != transposed, sliced
+        )
+
+
+Derivative = Callable[..., Sequence[Value | None]]
+"""Takes the gradient of each output, writes the backward primitives, and returns that of each input."""
+
+
+@dataclass(frozen=True)
+class _Node:
+    primitive: Primitive
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    derivative: Derivative
+    python: bool
+
+
+class Graph:
+    """Call operators inside `module`s, then `backward`, then `trace`."""
+
+    def __init__(self, dtype: Dtype = "fp32", root: str = "") -> None:
+        self.dtype = dtype
+        self.phase: Phase = "forward"
+        self.layer = ""
+        self.tensors: list[Tensor] = []
+        self.primitives: list[Primitive] = []
+        self.partner: int | None = None
+        self._python_calls = 1
+        """Modules and autograd Functions entered since the last primitive."""
+        self._modules = {"": Module("", root)}
+        self._places: dict[str, Dims] = {"": ()}
+        """By module, what orders it among the others as registration does."""
+        self._buffers: list[Parameter] = []
+        self._parameters: dict[Value, tuple[str, Parameter]] = {}
+        self._gradients: dict[Value, Value] = {}
+        self._tracked: set[Value] = set()
+        self._tape: list[_Node] = []
+
+    def new(
+        self,
+        shape: Dims,
+        dtype: Dtype | None = None,
+        scale: Scale = PER_TOKEN,
+        chunks: int = 1,
+        permuted: bool = False,
+    ) -> Value:
+        held = shape if chunks == 1 else (shape[0], -(-shape[1] // chunks), *shape[2:])
+        self.tensors.append(Tensor(held, dtype or self.dtype, "activation", scale))
+        return Value(len(self.tensors) - 1, shape, dtype or self.dtype, scale, chunks, permuted)
+
+    def like(self, value: Value, shape: Dims | None = None, dtype: Dtype | None = None) -> Value:
+        """As `empty_like`. With a `shape` the result is contiguous."""
+        permuted = value.permuted and not shape
+        return self.new(shape or value.shape, dtype or value.dtype, value.scale, value.chunks, permuted)
+
+    def mark(self, value: Value, role: Role) -> Value:
+        self.tensors[value.tensor] = replace(self.tensors[value.tensor], role=role)
+        return value
+
+    def track(self, value: Value) -> Value:
+        """As `requires_grad_()`."""
+        self._tracked.add(value)
+        return value
+
+    def tracks(self, value: Value) -> bool:
+        return value in self._tracked
+
+    def parameter(self, name: str, shape: Dims, **fields: Any) -> Value:
+        """Registers one in the current module. `fields` are those of `Parameter`."""
+        value = self.track(self.mark(self.new(shape, scale=FIXED), "parameter"))
+        self._parameters[value] = self.layer, Parameter(self._path(name), value.tensor, **fields)
+        return value
+
+    def buffer(self, name: str, shape: Dims, dtype: Dtype = "fp32") -> Value:
+        value = self.mark(self.new(shape, dtype, FIXED), "buffer")
+        self._buffers.append(Parameter(self._path(name), value.tensor))
+        return value
+
+    def _path(self, name: str) -> str:
+        return f"{self.layer}.{name}" if self.layer else name
+
+    @contextmanager
+    def module(
+        self, name: str, kind: str = "", calls: int = 1, place: int = 0, repeats: int = 1
+    ) -> Iterator[None]:
+        """Calls a child of the current module. Siblings are registered by `place`, and then as they are called."""
+        outer, self.layer = self.layer, self._path(name)
+        for path in reversed(list(lineage(self.layer))):
+            if path not in self._modules:
+                own = path == self.layer
+                self._modules[path] = Module(path, kind, repeats) if own else Module(path, "ModuleList")
+                self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self._modules))
+        self._python_calls += calls
+        yield
+        self.layer = outer
+
+    def run(
+        self, name: str, kind: Kind, reads: Sequence[Value], writes: Sequence[Value] = (), **fields: Any
+    ) -> None:
+        """Appends a primitive. `fields` are those of `Primitive`."""
+        touched = (*reads, *writes)
+        if kind not in _WHOLE_TENSORS:
+            whole = [self.tensors[value.tensor].elements * value.chunks for value in touched]
+            parts = [min(value.elements, most) for value, most in zip(touched, whole, strict=True)]
+            if parts != whole or any(value.chunks > 1 for value in touched):
+                fields.setdefault("elements", float(sum(parts)))
+            fields.setdefault("strided", _strided(name, kind, reads, writes))
+        fields.setdefault("scale", max(value.scale for value in touched))
+        fields["launches"] = fields.get("launches", 1) * max(value.chunks for value in touched)
+        self.primitives.append(
+            Primitive(
+                len(self.primitives),
+                name,
+                kind,
+                self.phase,
+                self.layer,
+                tuple(dict.fromkeys(value.tensor for value in reads)),
+                tuple(value.tensor for value in writes),
+                self.partner,
+                module_calls=self._python_calls,
+                **fields,
+            )
+        )
+        self._python_calls = 0
+
+    def views(self, value: Value, *names: str) -> None:
+        for name in names:
+            self.run(f"aten::{name}", "view", (value,))
+
+    def record(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], derivative: Derivative, python: bool = False
+    ) -> Value:
+        """Makes the last primitive differentiable, and returns its first output.
+
+        With `python`, it is an autograd Function, which costs the host about a module's call each way.
+        """
+        last = self.primitives[-1]
+        if python:
+            last = self.primitives[-1] = replace(last, module_calls=last.module_calls + 1)
+        if any(map(self.tracks, inputs)):
+            self._tape.append(_Node(last, inputs, outputs, derivative, python))
+            self._tracked.update(outputs)
+        return outputs[0]
+
+    def backward(self, root: Value, received: bool = False) -> None:
+        """Latest operator first, as autograd. The gradient of `root` is 1, unless it is `received` from elsewhere."""
+        self.phase, self._gradients[root] = "backward", self.like(root)
+        name, launches = ("aten::empty", 0) if received else ("aten::ones_like", 1)
+        self.run(name, "copy", (), (self._gradients[root],), launches=launches)
+        uses = Counter(value for node in self._tape for value in node.inputs)
+        for node in reversed(self._tape):
+            self.layer, self.partner = node.primitive.layer, node.primitive.id
+            self._python_calls += node.python
+            made = node.derivative(*(self._gradients[value] for value in node.outputs))
+            for value, gradient in zip(node.inputs, made, strict=True):
+                if gradient and self.tracks(value):
+                    self._arrive(value, gradient)
+            uses.subtract(node.inputs)
+            for value in reversed(node.inputs):
+                if value in self._parameters and not uses[value]:
+                    self._accumulate(value)
+
+    def _arrive(self, value: Value, gradient: Value) -> None:
+        """As validate_outputs, which undoes broadcasts and promotions, and then InputBuffer::add."""
+        if (gradient.elements, gradient.scale) != (value.elements, value.scale):
+            whole, gradient = gradient, self.like(value, value.shape, gradient.dtype)
+            self.run("aten::sum", "reduction", (whole,), (gradient,))
+        if gradient.dtype != value.dtype:
+            promoted, gradient = gradient, self.like(gradient, dtype=value.dtype)
+            self.run("aten::_to_copy", "copy", (promoted,), (gradient,))
+        if earlier := self._gradients.get(value):
+            # The cast that autocast makes of a shared weight's gradient is no view, so the sum overwrites it.
+            in_place = value in self._parameters and value.dtype == "fp32"
+            later, gradient = gradient, earlier if in_place else self.like(earlier)
+            self.run("aten::add_" if in_place else "aten::add", "elementwise", (earlier, later), (gradient,))
+        self._gradients[value] = gradient
+
+    def _accumulate(self, parameter: Value) -> None:
+        gradient, (owner, entry) = (
+            self.mark(self._gradients[parameter], "gradient"),
+            self._parameters[parameter],
+        )
+        self._parameters[parameter] = owner, replace(entry, gradient=gradient.tensor)
+        self.layer, self.partner = owner, None
+        self.run("AccumulateGrad", "accumulate", (gradient,), (gradient,))
+
+    def trace(self, **fields: Any) -> Trace:
+        """`fields` are the rest of those of `Trace`."""
+        parameters = sorted(self._parameters.values(), key=lambda owned: self._places[owned[0]])
+        return Trace(
+            format=FORMAT,
+            version=VERSION,
+            origin="family",
+            modules=tuple(sorted(self._modules.values(), key=lambda module: self._places[module.path])),
+            parameters=tuple(entry for _, entry in parameters),
+            buffers=tuple(self._buffers),
+            tensors=tuple(self.tensors),
+            primitives=tuple(self.primitives),
+            **fields,
+        )
+
+
+def _strided(name: str, kind: Kind, reads: Sequence[Value], writes: Sequence[Value]) -> bool:
+    """The kernels of other libraries are written for the layouts that they get."""
+    if kind not in ("elementwise", "copy", "reduction") or not name.startswith("aten::") or not writes:
+        return False
+    size = writes[0].elements, writes[0].scale
+    broadcasts = kind != "reduction" and name != "aten::cat"
+    return any(
+        value.permuted
+        or value.sliced
+        or (broadcasts and value.shape and (value.elements, value.scale) != size)
+        for value in (*reads, *writes)
+    )
