@@ -86,12 +86,14 @@ def lacking(what: str) -> InputError:
 
 
 def need_tensors(trace: Trace) -> None:
-    """Backward must read some activation that forward made."""
+    """Backward must read some activation that forward made, or else the input of a stage that it recomputes."""
     seen: set[int] = set()
     for each in trace.primitives:
         if each.phase != "backward":
             seen.update(each.reads + each.writes)
-        elif any(i in seen and trace.tensors[i].role == "activation" for i in each.reads + each.writes):
+        elif any(
+            i in seen and trace.tensors[i].role in ("activation", "input") for i in each.reads + each.writes
+        ):
             return
     raise lacking("which tensors each operator reads and writes")
 
