@@ -18,7 +18,6 @@ from statistics import geometric_mean
 import numpy as np
 
 from emulator.calibrate.least_error import Problem
-from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.costs.constants import Constants, constant_entries, default_constants
 from emulator.costs.host import launch_counts, step_counts
@@ -58,7 +57,7 @@ def family_of(model: str | None) -> str:
 
 @dataclass(frozen=True)
 class Measured:
-    """A row of a table whose model is at hand."""
+    """A row of a table, and the job that it describes."""
 
     row: Row
     job: Job
@@ -81,18 +80,12 @@ class Measured:
 
 @cache
 def _measured(table: str) -> tuple[Measured, ...]:
-    found, left_out = [], Counter[str]()
-    for row in read_scenarios(data_folder("calibration") / "gpu" / table):
-        try:
-            if row.error:
-                raise row.error
-            if "measured_host_ms" in row.carried:
-                found.append(Measured(row, resolve(row.scenario).job))
-        except InputError:
-            left_out[row.carried["source"].rpartition(".")[0]] += 1
-    if left_out:
-        print(f"Left out of {table}, as their models cannot be built: {', '.join(left_out)}.")
-    return tuple(found)
+    rows = read_scenarios(data_folder("calibration") / "gpu" / table)
+    if error := next((row.error for row in rows if row.error), None):
+        raise error
+    return tuple(
+        Measured(row, resolve(row.scenario).job) for row in rows if "measured_host_ms" in row.carried
+    )
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,9 @@ class Hooks:
         return self.recorded_step(optimizer) if self.has_step(optimizer) else self.estimated_step(optimizer)
 
     def has_step(self, optimizer: Optimizer) -> bool:
-        """Whether the trace holds this optimizer's step."""
-        same = self.workload.trace.loop.optimizer in (None, optimizer)
+        """Whether the trace holds this optimizer's step, with clipping if and only if the job clips."""
+        loop = self.workload.trace.loop
+        same = loop.optimizer in (None, optimizer) and loop.clip in (None, self.job.habits.clips)
         return same and "optimizer" in self.workload.phases and self.job.habits.offload == "none"
 
     def recorded_step(self, optimizer: Optimizer, share: float = 1.0) -> Process:

@@ -185,3 +185,28 @@ def test_advice_costs_nothing_until_it_is_read(cli, monkeypatch, tmp_path):
     assert not calls
     assert p.advice is p.advice
     assert calls
+
+
+@pytest.mark.parametrize(
+    ("question", "remedy", "offered"),
+    [
+        ("--model vit_b_16 --gpu a100", "--precision tf32", True),
+        (
+            "--model vit_b_16 --gpu a100 --baseline-ms 700",
+            "--precision tf32 --baseline-precision default",
+            True,
+        ),
+        ("--model vit_b_16 --gpu v100", "--precision", False),
+        ("--model vgg16 --gpu a100 --precision amp", "--precision", False),
+        ("--model resnet50 --gpus 2 --batch-per-gpu 16 --cudnn-benchmark yes", "--cudnn-v8 no", True),
+        ("--gpus 2 --precision bf16-mixed --cudnn-benchmark yes", "--cudnn-benchmark no", True),
+        ("--model resnet50 --gpus 2 --batch-per-gpu 16 --precision bf16-mixed", "--cudnn-v8", False),
+    ],
+)
+def test_switches_of_pytorch_are_advised_where_they_help(cli, question, remedy, offered):
+    suggestions = ask(cli, pairs(question))["advice"]["suggestions"]
+    found = [suggestion for suggestion in suggestions if suggestion["flags"].startswith(remedy)]
+    assert bool(found) == offered
+    for suggestion in found:
+        followed = ask(cli, pairs(question) | pairs(suggestion["flags"]))
+        assert followed["step_seconds"] == pytest.approx(suggestion["step_seconds"])

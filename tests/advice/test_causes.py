@@ -110,7 +110,7 @@ def test_an_observation_does_not_ask_for_the_baseline_that_it_has(cli):
 def test_a_link_that_the_card_lacks_is_named_so(cli):
     swept = cli("sweep", "--gpu", "rtx-3090", "--gpus", 4, "--link", "pcie4,nvlink")
     assert "pcie4 (hypothetical P2P)" in swept.out and "use --link pcie." in swept.out
-    assert swept.err.count("cudnn.benchmark") == 1 and "cudnn" not in swept.out
+    assert swept.err.count("this one is hypothetical") == 1 and "cudnn" not in swept.err
     assert "P2P)" not in cli("sweep", "--gpus", 4, "--link", "pcie4,nvlink").out
 
 

@@ -283,3 +283,29 @@ def test_what_is_timed_roughly_or_not_at_all_is_said(cli, tmp_path, line, said):
         f"for _ in range(2):\n  update(optimizer, model(torch.ones(8, 1024).cuda()).mean())\n  {line}\n"
     )
     assert any(said in each for each in cli("run", "--gpus", 2, "--json", "--", script).json["warnings"])
+
+
+SWITCHED = """
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2)).to(device)
+    optimizer = sgd(model)
+    torch.backends.cudnn.benchmark = ON
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model(torch.ones(8, 3, 8, 8, device=device)).sum().backward()
+        if ON:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_the_trace_keeps_the_switches_that_the_script_set(traced, monkeypatch, on):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setenv("TORCH_CUDNN_V8_API_DISABLED", str(int(on)))
+    trace, report = traced(SWITCHED.replace("ON", str(on)))
+    assert trace.precision is None
+    answer = emulator.predict(trace=trace, gpu="a100")
+    for scenario in (answer.scenario, *([report["prediction"]["scenario"]] if report else ())):
+        assert (scenario["clip"], scenario["cudnn_benchmark"], scenario["cudnn_v8"]) == (on, on, not on)
+        assert scenario["precision"] == "default"
+    assert emulator.predict(trace=trace, gpu="a100", clip=not on).step_seconds != answer.step_seconds
