@@ -18,7 +18,8 @@ from emulator.studies.validation import Outcome, judge
 from tools.fit_device import device_constants_without
 from tools.fitting import Fit
 from tools.host_times import host_times
-from tools.published import architecture, as_described, chip, one_gpu_runs, published
+from tools.language_runs import language_runs
+from tools.published import architecture, as_described, chip, cluster_of, one_gpu_runs, published
 
 _COVERAGE = 0.9
 _ROWS_FOR_A_TAIL = 20
@@ -29,7 +30,7 @@ _MOST_TESTED = 40
 
 def fitted_runs() -> tuple[MeasuredRun, ...]:
     several = published("dp") + published("ddp") + published("sharded")
-    return (*one_gpu_runs(), *map(as_described, several), *host_times())
+    return (*one_gpu_runs(), *map(as_described, several), *host_times(), *language_runs())
 
 
 def _group(runs: Iterable[MeasuredRun], key: Callable[[MeasuredRun], str]) -> dict[str, list[MeasuredRun]]:
@@ -46,7 +47,9 @@ class Folds(dict[str, Constants]):
         self.fit = fit
 
     def __missing__(self, machine: str) -> Constants:
-        self[machine] = self.fit.without(lambda run: run.machine == machine)
+        if (cluster := cluster_of(machine)) != machine:
+            return self[cluster]
+        self[machine] = self.fit.without(lambda run: cluster_of(run.machine) == machine)
         return self[machine]
 
 

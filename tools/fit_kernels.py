@@ -22,6 +22,8 @@ _FAMILY_WEIGHT = 2500.0
 """A model family's weight against the priors. Its operators share it by the time that they take."""
 _SWEEP_WEIGHTS = {"matmul": 1500.0, "convolution": 2500.0, "attention": 1200.0, "experts": 500.0}
 _PUBLISHED_WEIGHT = 40.0
+_SUM_WEIGHT, _SUM_SCALE = 250.0, 3.0
+"""A sum is so many times as exact as one operator."""
 _NEGLIGIBLE = 0.02
 _CONDITIONS = {"burst_speedup": (1.1, 1.0, 1.4), "sweep_slowdown": (1.05, 1.0, 1.4)}
 """These are fitted beside the constants, and not shipped. The first is for `Timing.burst`. The second is for our
@@ -99,21 +101,25 @@ def fitted_timings() -> tuple[Timing, ...]:
 
 @cache
 def kernel_stage() -> Stage:
+    """Its rows are the timings, and then the sum of each step's operators, since errors that add up matter most."""
     timings = fitted_timings()
-    estimates = Estimates(timings)
+    estimates, measured = Estimates(timings), np.array([timing.seconds for timing in timings])
     conditions = np.array(
         [(-timing.burst, timing.origin == "sweep" and timing.kind != "matmul") for timing in timings]
     )
-    measured = np.array([timing.seconds for timing in timings])
+    (_, *runs), in_run = np.unique([timing.run for timing in timings], return_inverse=True)
+    counts, families = np.array([timing.weight for timing in timings]), list(map(family_of, runs))
+
+    def errors_at(values: Group) -> Floats:
+        seconds = estimates(values)
+        each = np.log(seconds / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
+        sums = np.log(np.bincount(in_run, seconds * counts) / np.bincount(in_run, measured * counts))
+        return np.append(each, _SUM_SCALE * sums[1:])
+
+    weights = [*_weights(timings), *(_SUM_WEIGHT / families.count(family) ** 0.5 for family in families)]
+    sources = [*map(source_of, timings), *families]
     return stage_of(
-        priors_from("kernels") | _CONDITIONS,
-        lambda values: (
-            np.log(estimates(values) / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
-        ),
-        list(map(source_of, timings)),
-        _weights(timings),
-        smoothing=0.15,
-        outlying=0.7,
+        priors_from("kernels") | _CONDITIONS, errors_at, sources, weights, smoothing=0.15, outlying=0.7
     )
 
 

@@ -1,8 +1,9 @@
-"""Fits the `host` and `parallel` constants to measured runs, on all machines or with some left out."""
+"""Fits what only whole published runs show, for every kind of model at once, on all machines or with some left out."""
 
 from __future__ import annotations
 
 import gc
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +18,16 @@ from emulator.studies.runs import MeasuredRun
 from emulator.studies.validation import MIN_ROWS
 from tools.constant_files import TABLES
 from tools.host_times import HostTime
+from tools.language_runs import Series
+from tools.published import cluster_of
 
-GROUPS = ("host", "parallel")
+GROUPS = ("host", "parallel", "device")
 _MIN_ONE_GPU_ROWS = 20
 """A machine with fewer counts for less: the host's costs take several architectures to learn from."""
 _FEW_ROWS, _MOST_ROWS = 12, 48
 """Rows used of each machine's one-GPU runs, and of its others; more only cost time."""
-_WEIGHT_SEVERAL, _WEIGHT_ONE = 250.0, 200.0
+_DEARNESS = {"language": 3, "series": 6}
+_WEIGHTS = {"several": 250.0, "one": 200.0, "language": 200.0, "series": 100.0}
 """A machine's weight against the priors: a dozen independent runs that are 5% off, or 20 that are 10% off."""
 _STEP = 0.08
 _HIDDEN_HOST = 0.01
@@ -38,27 +42,43 @@ def _several(run: MeasuredRun) -> bool:
     return (run.scenario.gpus or 1) > 1
 
 
+def _kind(run: MeasuredRun) -> tuple[str, str]:
+    """Rows of one kind share a weight. A host's time is not a run, and counts as a row on one GPU does."""
+    if isinstance(run, Series):
+        return run.machine, "series"
+    if run.scenario.framework:
+        return run.machine, "language"
+    return run.machine, "several" if _several(run) and not isinstance(run, HostTime) else "one"
+
+
 def thinned(runs: Iterable[MeasuredRun], most: int = _MOST_ROWS) -> list[MeasuredRun]:
-    """A fixed random choice of each large machine's rows."""
+    """A fixed random choice of each large machine's rows. Language models take longer, so there are fewer."""
     groups = defaultdict(list)
     for run in runs:
-        groups[run.machine, _several(run)].append(run)
-    random = np.random.default_rng(0)
-    return [rows[i] for rows in groups.values() for i in sorted(random.permutation(len(rows))[:most])]
+        groups[_kind(run)].append(run)
+    return [
+        rows[index]
+        for (_, kind), rows in groups.items()
+        for index in sorted(np.random.default_rng(0).permutation(len(rows))[: most // _DEARNESS.get(kind, 1)])
+    ]
 
 
 def _weights(runs: Sequence[MeasuredRun]) -> Floats:
-    """A host's time is not a run, and shows one model: it counts as a row on one GPU does."""
-    kinds = [(run.machine, _several(run) and not isinstance(run, HostTime)) for run in runs]
-    rows = Counter(kinds)
-    return np.array(
-        [
-            _WEIGHT_SEVERAL / max(rows[kind], MIN_ROWS)
-            if kind[1]
-            else _WEIGHT_ONE / max(rows[kind], _MIN_ONE_GPU_ROWS)
-            for kind in kinds
-        ]
+    """The machines of one cluster count as their number's square root."""
+    rows = Counter(map(_kind, runs))
+    siblings = Counter(
+        cluster_of(machine)
+        for (machine, kind), count in rows.items()
+        if kind == "language" and count >= MIN_ROWS
     )
+
+    def weight(machine: str, kind: str) -> float:
+        fewest = _MIN_ONE_GPU_ROWS if kind == "one" else MIN_ROWS
+        return (
+            _WEIGHTS[kind] / max(rows[machine, kind], fewest) / math.sqrt(siblings[cluster_of(machine)] or 1)
+        )
+
+    return np.array([weight(*_kind(run)) for run in runs])
 
 
 class Watched(Group):
@@ -75,12 +95,14 @@ class Watched(Group):
 
 def _error_and_causes(run: MeasuredRun, constants: Constants) -> tuple[float, set[str]]:
     """The causes are the constants that can move the run. Most runs have few, which saves most simulations."""
-    parallel = Watched(constants.parallel)
-    error, step = run.simulated(structs.replace(constants, parallel=parallel))
-    causes = {f"parallel.{name}" for name in parallel.read if _several(run)}
+    watched = {group: Watched(getattr(constants, group)) for group in GROUPS}
+    error, step = run.simulated(structs.replace(constants, **watched))
+    if not _several(run):
+        del watched["parallel"]
+    causes = {f"{group}.{name}" for group, values in watched.items() for name in values.read}
     if step.resources["host"] < _HIDDEN_HOST * step.step_seconds:
-        return error, {name for name in causes if not name.endswith("_launches")}
-    return error, causes | {f"host.{name}" for name in constants.host}
+        causes = {name for name in causes if not (name.startswith("host.") or name.endswith("_launches"))}
+    return error, causes
 
 
 @dataclass(frozen=True)
@@ -157,7 +179,8 @@ def start_fit(
         f"{group}.{name}": (getattr(start, group)[name] if start else entry.value, entry.value, *entry.range)
         for group in groups
         for name, entry in constant_entries(group).items()
-        if entry.range and TABLES not in entry.source
+        if entry.range
+        and (entry.source == "language runs" if group == "device" else TABLES not in entry.source)
     }
     x, prior, low, high = np.log(list(fitted.values())).T
     used = thinned(runs, most)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import TypeVar
@@ -76,3 +77,20 @@ def chip_of(gpu: Gpu) -> str:
 
 def chip(run: MeasuredRun) -> str:
     return chip_of(find_gpu(run.scenario.gpu or ""))
+
+
+def cluster_of(machine: str) -> str:
+    """Machines that are probably one cluster, or share their code, are left out together."""
+    if machine in ("ibm-a100-sxm", "fms-a100"):
+        return "ibm-fms"
+    prefix = machine.partition("-")[0]
+    return prefix if prefix in ("nv", "vtrain", "answerai", "torchtune") else machine
+
+
+def weak_scaling(runs: Iterable[MeasuredRun]) -> list[tuple[MeasuredRun, MeasuredRun]]:
+    """The two ends of each series that differs only in its replicas, if they grow at least fourfold."""
+    series = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.scenario.gpus or 1):
+        series[run.machine, run.scenario.but(gpus=None, nodes=None, network=None)].append(run)
+    ends = ((own[0], own[-1]) for own in series.values())
+    return [(few, many) for few, many in ends if (many.scenario.gpus or 1) >= 4 * (few.scenario.gpus or 1)]

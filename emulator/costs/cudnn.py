@@ -10,6 +10,7 @@ from emulator.costs.rates import (
     arithmetic_rate,
     cycle_rate,
     era,
+    launch_seconds,
     memory_seconds,
     multiprocessors,
     number_format,
@@ -47,10 +48,15 @@ def _tiled_seconds(k: Kernels, flops: Floats, rate: float, cores: str, gpu: Gpu,
     # The last wave leaves multiprocessors idle for the time of one tile. A weight's sum is split among them.
     summed = k.flops / (2 * k.spread)
     unsplit = summed / (1 + summed / np.where(weight, c["conv_weight_split_depth"], c["conv_split_depth"]))
-    flops += 2 * c[f"{cores}_conv_idle_elements"] * multiprocessors(gpu) * unsplit
+    # Older kernels split less, and have larger tiles.
+    flops += (
+        2 * c[f"{cores}_conv_idle_elements"] * multiprocessors(gpu) * unsplit / speed_of(gpu, "last_wave", c)
+    )
     arithmetic = flops / (rate * _by_pass(k, "convolution", f"{cores}_conv_share", c))
     memory = memory_seconds(k.moved, gpu, c) / c["conv_bandwidth_share"]
-    return overlapped(arithmetic, memory, c["conv_overlap"]) + _by_pass(k, "convolution", "conv_seconds", c)
+    return overlapped(arithmetic, memory, c["conv_overlap"]) + _by_pass(
+        k, "convolution", "conv_seconds", c
+    ) / speed_of(gpu, "launch", c)
 
 
 def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
@@ -90,7 +96,7 @@ def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> tuple[Floats
     transposes = overlapped(
         2 * memory_seconds(k.moved, gpu, c), cycles / cycle_rate(gpu, c), c["streaming_overlap"]
     )
-    transposes += _TRANSPOSES * (c["kernel_seconds"] + c["gap_seconds"])
+    transposes += _TRANSPOSES * launch_seconds(gpu, c)
     # A plain 1x1 convolution is a batch of matmuls as it stands, if its channels are aligned.
     plain = (k.taps == 1) & (k.stride == 1) & aligned
     speed = speed_of(gpu, "transpose", c)

@@ -122,7 +122,9 @@ def arithmetic_rate(gpu: Gpu, width: int, tf32: bool, c: Group) -> float:
         rate *= c.get(f"{form}_share", 1.0) if tensor_family(gpu) != "halved" else 1.0
         rate *= c["pcie_card_share"] if _is_pcie_compute_card(gpu) else 1.0
     elif form == "fp64":
-        rate = gpu.fp64_flops * c["fp64_efficiency"]
+        # Compute chips from the A100 on have tensor cores for fp64, at twice the rate.
+        doubled = gpu.generation in ("ampere", "hopper") and gpu.fp64_flops > gpu.fp32_flops / 8
+        rate = gpu.fp64_flops * (1 + doubled) * c["fp64_efficiency"]
     else:
         rate = gpu.fp32_flops * _fp32_efficiency(gpu, c)
     return rate * c.get(f"clocks_{gpu.clocks}", 1.0) * measured_speed(gpu, "matmul", form)
@@ -142,6 +144,11 @@ def measured_speed(gpu: Gpu, kind: str, form: str = "", otherwise: float = 1.0) 
 def speed_of(gpu: Gpu, kind: str, c: Group, form: str = "") -> float:
     """How fast this GPU runs a kind of kernel, against what its datasheet and the H100's kernels suggest."""
     return measured_speed(gpu, kind, form, c.get(f"{era(gpu)}_{kind}_speed", 1.0))
+
+
+def launch_seconds(gpu: Gpu, c: Group) -> float:
+    """The device time of a kernel that does nothing."""
+    return (c["kernel_seconds"] + c["gap_seconds"]) / speed_of(gpu, "launch", c)
 
 
 def stream_rate(gpu: Gpu, constants: Group) -> float:

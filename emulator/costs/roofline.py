@@ -9,7 +9,7 @@ from emulator.costs.attention import attention_seconds
 from emulator.costs.constants import Group
 from emulator.costs.kernels import ROUTINES, STREAMING, Floats, Kernels
 from emulator.costs.products import matmul_seconds, recurrent_seconds
-from emulator.costs.rates import has_halved_tensor_cores, tensor_core_flops
+from emulator.costs.rates import has_halved_tensor_cores, launch_seconds, tensor_core_flops
 from emulator.costs.rates import stream_rate as stream_rate
 from emulator.costs.software import Software
 from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
@@ -57,7 +57,7 @@ def estimate(
             seconds[rows] = (batch_norm_seconds if formula == "batch_norm" else streaming_seconds)(
                 alike, gpu, c
             )
-    return seconds * (kernels.launches > 0) + kernels.launches * launch_seconds(c), transposes
+    return seconds * (kernels.launches > 0) + kernels.launches * launch_seconds(gpu, c), transposes
 
 
 def tensor_core_seconds(kernels: Kernels, gpu: Gpu, precision: str | None) -> Floats:
@@ -92,11 +92,6 @@ def running_seconds(
     own, transposes = estimate(kernels, gpu, precision, software, c)
     busy = tensor_core_seconds(kernels, gpu, precision)
     return throttled(own, busy, busy @ repeats / ((own + transposes) @ repeats or 1.0), c), transposes
-
-
-def launch_seconds(c: Group) -> float:
-    """The device time of a kernel that does nothing."""
-    return c["kernel_seconds"] + c["gap_seconds"]
 
 
 def device_seconds(

@@ -12,6 +12,7 @@ from emulator.costs import roofline
 from emulator.costs.constants import Group
 from emulator.costs.host import host_seconds
 from emulator.costs.optimizers import seconds_per_byte
+from emulator.costs.rates import launch_seconds
 from emulator.costs.rows import Rows, rows_of
 from emulator.costs.segments import Folded, Segment, cut_segments, even_segment
 from emulator.costs.software import CURRENT, Software
@@ -95,7 +96,7 @@ class Workload:
     def stream_seconds(self, moved_bytes: float, kernels: float = 1) -> float:
         """Device time of element-wise kernels that move this much between them."""
         rate = roofline.stream_rate(self.gpu, self.device_constants)
-        return moved_bytes / rate + kernels * roofline.launch_seconds(self.device_constants)
+        return moved_bytes / rate + kernels * launch_seconds(self.gpu, self.device_constants)
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds for each row of the step."""

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from emulator.costs.constants import Group
-from emulator.costs.roofline import device_seconds, launch_seconds, stream_rate
+from emulator.costs.rates import launch_seconds, stream_rate
+from emulator.costs.roofline import device_seconds
 from emulator.costs.software import CURRENT, Software
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, Floats, table_of
 from emulator.hardware.gpus import Gpu
@@ -162,7 +163,7 @@ def _between(batches: list[int], times: Floats, batch: int) -> Floats:
 def _described(primitive: Primitive, seconds: float, gpu: Gpu, constants: Group) -> Primitive:
     """Without its measured time, and with work that would take about that long if the trace gave none."""
     bare = replace(primitive, device_seconds=(), time_scale=1.0)
-    work = max(0.0, float(seconds) - primitive.launches * launch_seconds(constants))
+    work = max(0.0, float(seconds) - primitive.launches * launch_seconds(gpu, constants))
     if primitive.kind == "collective" or primitive.name.startswith(UNEXPLAINED):
         return replace(bare, flops=0.0, elements=0.0)
     if primitive.kind in ARITHMETIC and not primitive.flops:

@@ -1,11 +1,11 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-walk_seconds: 1.94e-05
-clone_seconds: 7.08e-06
-attach_seconds: 4.07e-06  # rests on resnet alone
-hopper_replan_seconds: 0.0026  # rests on resnet alone
+walk_seconds: 1.92e-05
+clone_seconds: 7.01e-06
+attach_seconds: 4.06e-06  # rests on resnet alone
+hopper_replan_seconds: 0.00258  # rests on resnet alone
 replan_seconds: 0.00163  # rests on l4-x4 alone
 half_replan_factor: 1.3  # rests on resnet alone
-handoff_factor: 2.4
+handoff_factor: 2.41
 backward_contention: 0.0904
 group_launches: 1.9
 reduce_tensor_launches: 0.432

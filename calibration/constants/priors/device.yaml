@@ -97,7 +97,7 @@ wide_fp32_efficiency: {value: 0.8, range: [0.5, 1], unit: share, source: kernels
 graphics_fp32_efficiency: {value: 0.7, range: [0.4, 1], unit: share, source: kernels, meaning: 'fp32 on graphics chips from Ampere on, where half of the lanes also do the integer work'}
 maxwell_fp32_efficiency: {value: 0.8, range: [0.4, 1], unit: share, source: runs, meaning: 'fp32 on Maxwell and on Pascal''s graphics chips'}
 kepler_fp32_efficiency: {value: 0.6, range: [0.2, 1], unit: share, source: runs, meaning: 'fp32 on Kepler, whose schedulers seldom fill a third of the lanes'}
-fp64_efficiency: {value: 0.7, range: [0.3, 1], unit: share, source: runs, meaning: of the peak in fp64}
+fp64_efficiency: {value: 0.8, range: [0.3, 1], unit: share, source: runs, meaning: of the peak in fp64}
 halved_tensor_efficiency: {value: 0.9, range: [0.7, 1], unit: share, source: kernels, meaning: 'of the peak: tensor cores that are sold at half of their chip''s rate or less'}
 volta_tensor_efficiency: {value: 0.75, range: [0.4, 1], unit: share, source: kernels, meaning: the tensor cores of Volta and Turing}
 ampere_tensor_efficiency: {value: 0.75, range: [0.4, 1], unit: share, source: kernels, meaning: the tensor cores of Ampere}
@@ -237,6 +237,8 @@ pascal_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source
 pascal_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors before Volta, against the H100''s formula'}
 pascal_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel before Volta, against the H100''s formula'}
 pascal_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling before Volta, against the H100''s formula'}
+pascal_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing before Volta, against the H100''s formula'}
+pascal_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave before Volta, against the H100''s formula'}
 volta_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Volta and Turing, against the H100''s formula'}
 volta_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Volta and Turing, against the H100''s formula'}
 volta_transpose_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of their transposes on Volta and Turing, against the H100''s formula'}
@@ -244,6 +246,8 @@ volta_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs,
 volta_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel on Volta and Turing, against the H100''s formula'}
 volta_cudnn_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of cuDNN''s depthwise kernels on Volta and Turing, against the H100''s formula'}
 volta_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling on Volta and Turing, against the H100''s formula'}
+volta_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing on Volta and Turing, against the H100''s formula'}
+volta_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave on Volta and Turing, against the H100''s formula'}
 ampere_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Ampere and Ada, against the H100''s formula'}
 ampere_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Ampere and Ada, against the H100''s formula'}
 ampere_transpose_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of their transposes on Ampere and Ada, against the H100''s formula'}
@@ -252,3 +256,5 @@ ampere_nhwc_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source:
 ampere_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel on Ampere and Ada, against the H100''s formula'}
 ampere_cudnn_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of cuDNN''s depthwise kernels on Ampere and Ada, against the H100''s formula'}
 ampere_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling on Ampere and Ada, against the H100''s formula'}
+ampere_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing on Ampere and Ada, against the H100''s formula'}
+ampere_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave on Ampere and Ada, against the H100''s formula'}
