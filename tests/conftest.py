@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,14 @@ def own_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_cudnn():
+    """Scripts that a test runs in this process may turn cudnn.benchmark on, which later answers would follow."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.backends.cudnn.benchmark = False
 
 
 @dataclass

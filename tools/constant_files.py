@@ -41,7 +41,8 @@ def remarks_on(
 def write_group(group: str, values: Mapping[str, float], remarks: Mapping[str, str]) -> None:
     """Of the constants in `remarks`; the others keep their lines. One that equals its prior gets no value here."""
     path = FOLDER / "fitted" / f"{group}.yaml"
-    before = {re.split("[: ]", line.removeprefix("# "))[0]: line for line in path.read_text().splitlines()}
+    written = path.read_text().splitlines() if path.exists() else []
+    before = {re.split("[: ]", line.removeprefix("# "))[0]: line for line in written}
     lines = ["# Written by `make fit`. A remark marks each constant that deserves less trust."]
     for name, entry in constant_entries(group).items():
         if name in remarks:

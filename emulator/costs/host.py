@@ -44,8 +44,9 @@ def _operator_constant(primitive: Primitive) -> str:
     return _BY_KIND.get(primitive.kind, "operator_launches")
 
 
-def _first_of(rows: Flags) -> Floats:
-    return (rows & (np.cumsum(rows) == 1)) * 1.0
+def _starts_of(rows: Flags) -> Floats:
+    """1 at the first of each run of them."""
+    return np.maximum(np.diff(rows * 1.0, prepend=0.0), 0.0)
 
 
 @lru_cache(maxsize=512)
@@ -62,7 +63,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     eager = "region_launches" not in counts
     autocast = eager and trace.precision in ("amp", "bf16-mixed")
     on_its_lists = np.array([primitive.kind in _AUTOCAST_KINDS for primitive in primitives], dtype=bool)
-    forward = np.array([primitive.phase == "forward" for primitive in primitives], dtype=bool)
+    forward = np.array([primitive.phase in ("forward", "loss") for primitive in primitives], dtype=bool)
     return counts | {
         "kernel_launches": np.maximum(table.launches - 1, 0),
         "module_call_launches": table.module_calls,
@@ -70,8 +71,8 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
         "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,
         "graph_node_launches": eager * differentiated * 1.0,
         "autograd_node_launches": eager * starts_node * 1.0,
-        "forward_start_launches": _first_of(forward),
-        "backward_start_launches": _first_of(table.backward),
+        "forward_start_launches": _starts_of(forward),
+        "backward_start_launches": _starts_of(table.backward),
     }
 
 

@@ -6,8 +6,12 @@ It drives the very loop that `predict` runs, so the two cannot drift apart.
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
+from functools import lru_cache
 
+from emulator.costs.constants import Group
 from emulator.costs.segments import even_segment
+from emulator.costs.workload import Workload
 from emulator.sim.timeline import Run, Span
 from emulator.sim.world import Mark, World
 from emulator.strategies.job import Job
@@ -19,6 +23,12 @@ from emulator.trace.schema import Optimizer
 
 TIMELINE_PASSES = 20
 _WINDOW_SPANS = 4000
+
+
+@lru_cache(maxsize=512)
+def _without_starts(workload: Workload, started: frozenset[str]) -> Workload:
+    free = {f"{phase}_start_launches": 0.0 for phase in started}
+    return replace(workload, host_constants=Group(workload.host_constants | free)) if free else workload
 
 
 class Playback:
@@ -34,6 +44,8 @@ class Playback:
         self._settled_until = 0.0
         self._timeline: list[Span] = []
         self._job: Job | None = None
+        self._started = frozenset[str]()
+        """The passes whose start a call since the last backward has been charged. Later calls join them."""
         self._launches = self._moved_bytes = 0
 
     @property
@@ -46,7 +58,7 @@ class Playback:
         """All that has been queued."""
         return (self.main.last, *(span for device in self.host.devices for span in device.mark))
 
-    def forward(self, job: Job, action: Action) -> Rank:
+    def forward(self, job: Job, action: Action, trains: bool) -> Rank:
         """Plays the input's copy, forward and the loss. The rank that it returns plays the rest."""
         if self.passes == TIMELINE_PASSES:
             self._timeline = list(self.world.spans)
@@ -54,12 +66,15 @@ class Playback:
         if len(self.world.spans) > _WINDOW_SPANS and self.passes > TIMELINE_PASSES:
             self._settle()
         self._phase_names |= dict.fromkeys(job.strategy.phases)
+        job = replace(job, workload=_without_starts(job.workload, self._started))
+        self._started |= {"forward", "backward"} if trains else {"forward"}
         rank, self._job = rank_of(job, self.host), job
         self.world.run(rank.begin())
         self.world.run(rank.act(action))
         return rank
 
     def backward(self, rank: Rank, action: Action) -> None:
+        self._started = frozenset()
         self.world.run(rank.act(action._replace(kind="backward")))
 
     def step(self, rank: Rank, optimizer: Optimizer) -> None:

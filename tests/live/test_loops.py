@@ -300,7 +300,6 @@ SWITCHED = """
 
 @pytest.mark.parametrize("on", [False, True])
 def test_the_trace_keeps_the_switches_that_the_script_set(traced, monkeypatch, on):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setenv("TORCH_CUDNN_V8_API_DISABLED", str(int(on)))
     trace, report = traced(SWITCHED.replace("ON", str(on)))
     assert trace.precision is None

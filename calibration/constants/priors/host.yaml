@@ -211,7 +211,7 @@ megatron_host_factor:
   source: a judgement
 megatron_backward_share:
   value: 0.8
-  range: [0.3, 1.5]
+  range: [0.3, 1]
   unit: share
   meaning: of that factor, for its backward
   source: a judgement
