@@ -153,8 +153,7 @@ class Model:
         index = self._backward_passes if self._has_gradients() else 0
         job = timed.job.with_habits(zero_grad="none") if index or not tracked else timed.job
         action = Action("forward", index, reduces=synchronized)
-        job = job.with_strategy(staged=True) if staged else job
-        rank = emulation.playback.forward(job, action, bool(tracked))
+        rank = emulation.playback.forward(job.with_strategy(staged=True) if staged else job, action)
         if tracked:
             backward = partial(self._backward, [rank], action, event, batch_of(module, call, jobs.dim)[0])
             register_multi_grad_hook(tracked, backward, mode="any")

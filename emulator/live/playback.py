@@ -26,9 +26,9 @@ _WINDOW_SPANS = 4000
 
 
 @lru_cache(maxsize=512)
-def _without_starts(workload: Workload, started: frozenset[str]) -> Workload:
-    free = {f"{phase}_start_launches": 0.0 for phase in started}
-    return replace(workload, host_constants=Group(workload.host_constants | free)) if free else workload
+def _without_starts(workload: Workload) -> Workload:
+    free = {"forward_start_launches": 0.0, "backward_start_launches": 0.0}
+    return replace(workload, host_constants=Group(workload.host_constants | free))
 
 
 class Playback:
@@ -44,8 +44,9 @@ class Playback:
         self._settled_until = 0.0
         self._timeline: list[Span] = []
         self._job: Job | None = None
-        self._started = frozenset[str]()
-        """The passes whose start a call since the last backward has been charged. Later calls join them."""
+        self._pass = ""
+        self._start_seconds: dict[str, float] = {}
+        """Once two calls have shared a pass, its start is charged here, and no longer by each call's job."""
         self._launches = self._moved_bytes = 0
 
     @property
@@ -58,7 +59,7 @@ class Playback:
         """All that has been queued."""
         return (self.main.last, *(span for device in self.host.devices for span in device.mark))
 
-    def forward(self, job: Job, action: Action, trains: bool) -> Rank:
+    def forward(self, job: Job, action: Action) -> Rank:
         """Plays the input's copy, forward and the loss. The rank that it returns plays the rest."""
         if self.passes == TIMELINE_PASSES:
             self._timeline = list(self.world.spans)
@@ -66,16 +67,26 @@ class Playback:
         if len(self.world.spans) > _WINDOW_SPANS and self.passes > TIMELINE_PASSES:
             self._settle()
         self._phase_names |= dict.fromkeys(job.strategy.phases)
-        job = replace(job, workload=_without_starts(job.workload, self._started))
-        self._started |= {"forward", "backward"} if trains else {"forward"}
+        if (self._start_seconds or self._pass == "forward") and not job.workload.trace.measurements:
+            c = job.workload.host_constants
+            self._start_seconds = {
+                name: c[f"{name}_start_launches"] * c["launch_seconds"] for name in ("forward", "backward")
+            }
+            job = replace(job, workload=_without_starts(job.workload))
+        self._enter("forward")
         rank, self._job = rank_of(job, self.host), job
         self.world.run(rank.begin())
         self.world.run(rank.act(action))
         return rank
 
     def backward(self, rank: Rank, action: Action) -> None:
-        self._started = frozenset()
+        self._enter("backward")
         self.world.run(rank.act(action._replace(kind="backward")))
+
+    def _enter(self, name: str) -> None:
+        if name != self._pass and self._start_seconds:
+            self.world.env.run(self.main.spend(name, f"start {name}", self._start_seconds[name]))
+        self._pass = name
 
     def step(self, rank: Rank, optimizer: Optimizer) -> None:
         self.world.run(rank.finish(optimizer))
