@@ -43,8 +43,3 @@
 - {name: resnet18-cifar, family: cnn, parameter_count: 11173962, input: 3x32x32, batch: 128}
 - {name: bert-base, family: transformer, parameter_count: 108893186, input: 'seq:384', batch: 32}
 - {name: bert-large, family: transformer, parameter_count: 334094338, input: 'seq:384', batch: 16}
-- {name: gpt2, family: transformer, parameter_count: 124439808, input: 'seq:1024', batch: 8}
-- {name: gpt2-medium, family: transformer, parameter_count: 354823168, input: 'seq:1024', batch: 4}
-- {name: gpt2-large, family: transformer, parameter_count: 774030080, input: 'seq:1024', batch: 2}
-- {name: llama-1b, family: transformer, parameter_count: 1235814400, input: 'seq:2048', batch: 1}
-- {name: llama-8b, family: transformer, parameter_count: 8030261248, input: 'seq:2048', batch: 1}

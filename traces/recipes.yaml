@@ -65,35 +65,3 @@ bert-large:
     intermediate_size: 4096
     num_hidden_layers: 24
     num_attention_heads: 16
-
-# Language models compute their own loss, and return their logits too.
-gpt2: {model: "transformers:gpt2", input: "seq:1024", batch: 8}
-gpt2-medium:
-  {model: "transformers:gpt2", input: "seq:1024", batch: 4, options: {n_embd: 1024, n_layer: 24, n_head: 16}}
-gpt2-large:
-  {model: "transformers:gpt2", input: "seq:1024", batch: 2, options: {n_embd: 1280, n_layer: 36, n_head: 20}}
-
-# The shapes of Llama 3.2 1B and Llama 3.1 8B. The latter fits an A100 only when sharded.
-llama-1b:
-  model: transformers:llama
-  input: seq:2048
-  batch: 1
-  options:
-    vocab_size: 128256
-    hidden_size: 2048
-    intermediate_size: 8192
-    num_hidden_layers: 16
-    num_attention_heads: 32
-    num_key_value_heads: 8
-    tie_word_embeddings: true
-llama-8b:
-  model: transformers:llama
-  input: seq:2048
-  batch: 1
-  options:
-    vocab_size: 128256
-    hidden_size: 4096
-    intermediate_size: 14336
-    num_hidden_layers: 32
-    num_attention_heads: 32
-    num_key_value_heads: 8

@@ -15,9 +15,8 @@ from emulator.hardware.gpus import all_gpus
 from emulator.hardware.names import LINKS, NETWORKS
 from emulator.models.builtin import builtin_index
 from emulator.models.decoders.counts import parameters
-from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder
+from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder, usual_length
 from emulator.report.text.table import format_table
-from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.schema import Family
 
 Records = list[dict[str, Any]]
@@ -41,8 +40,8 @@ def _models() -> Records:
             "name": name,
             "family": "decoder",
             "params": parameters(decoder),
-            "input": f"seq:{USUAL_LENGTH}",
-            "batch_per_gpu": 1,
+            "input": f"seq:{usual_length(decoder)}",
+            "batch_per_gpu": decoder.habits.batch if decoder.habits else 1,
         }
         for name in decoder_names()
         if (decoder := find_decoder(name, {}))

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from emulator.common.errors import InputError
+from emulator.transforms.quantize import NF4_BYTES
 
-NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 _FLOATS = ("fp8", "mxfp4")
 """Formats that models are published in, and that transformers turns into 16 bits with `dequantize=True`."""
 
@@ -33,7 +32,7 @@ class Stored:
                 "--tuning",
             )
         raise InputError(
-            f"the model's weights are quantised with {self.method!r:.40}, which is not modelled. Give the "
+            f"the model's weights are quantised with {self.method:.40}, which is not modelled. Give the "
             "config.json of the unquantised model. For 4-bit weights with adapters, add --tuning qlora.",
             "--model",
         )
@@ -57,7 +56,7 @@ def stored_as(config: Mapping[str, Any]) -> Stored | None:
     if not isinstance(given, dict):
         raise InputError(f"quantization_config must hold keys and values, not {given!r:.40}.")
     method, bits, group = (
-        str(given.get("quant_method", "bitsandbytes")),
+        str(given.get("quant_method", "bitsandbytes" if "load_in_4bit" in given else "an unnamed method")),
         given.get("bits"),
         given.get("group_size"),
     )

@@ -26,7 +26,7 @@ def model_size(setup: Setup) -> ModelSize:
     shape = parse_input(s.input) if s.input else None
     length = shape.size if shape and shape.kind == "sequence" and setup.trace.batch_known else None
     if length and (decoder := decoder_of(s)):
-        total, frozen = counts.parameters(decoder), s.tuning != "full"
+        total, frozen = s.params or counts.parameters(decoder), s.tuning != "full"
         trained = (
             counts.adapter_parameters(decoder, s.lora_rank or 0, tuple((s.lora_targets or "").split()))
             if frozen

@@ -14,6 +14,7 @@ from emulator.costs.workload import workload_of
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.machine import Machine
+from emulator.models.decoders.counts import parameters
 from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
@@ -59,9 +60,9 @@ def job_on(
     device = _device(gpu, calibration, constants)
     shared = constants.device, constants.host, _software(s)
     if decoder:
-        return job_of(
-            s, [workload_of(each, device, 1.0, 1.0, *shared) for each in decoder_stages(s, decoder)], machine
-        )
+        ratio = s.params / parameters(decoder) if s.params and decoder.habits else 1.0
+        stages = decoder_stages(s, decoder)
+        return job_of(s, [workload_of(stage, device, 1.0, ratio, *shared) for stage in stages], machine)
     model = _model(s, gpu, trace, calibration, constants)
     # Adapters add parameters of their own, so --params is held against the model as it was given.
     ratio = s.params / (trace.parameter_count or model.parameter_count) if s.params else 1.0

@@ -118,7 +118,7 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
 
     def keeps_its_own(scenario: Scenario) -> bool:
         try:
-            return bool(scenario.strategy or decoder_of(scenario))
+            return bool(scenario.strategy or _as_language_model(scenario, decoder_of(scenario)))
         except InputError:
             return True
 
@@ -148,11 +148,12 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     usual = "ddp" if usual == "dp" and nodes > 1 else usual
     check_recorded_gpus(trace, gpus)
     decoder = decoder_of(s)
-    strategy = s.strategy or (default_strategy(s) if decoder else usual)
+    language = _as_language_model(s, decoder)
+    strategy = s.strategy or (default_strategy(s) if language else usual)
     _check_strategy(strategy, gpus, nodes)
     check_degrees(s, gpus)
     replicas = 1 if trace.shares_model else gpus // replica_gpus(s)
-    accumulation = _accumulation(s, trace, replicas, decoder is not None)
+    accumulation = _accumulation(s, trace, replicas, language)
     version = s.torch_version or default_version(trace, calibration)
     fields: dict[str, Any] = {
         "model": s.model if s.trace or decoder or request_of(s) else trace.name,
@@ -168,7 +169,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "zero_grad": s.zero_grad or loop.zero_grad or "none",
         "accumulation": accumulation,
         "loss_in_model": _first(s.loss_in_model, loop.loss_in_model, otherwise=False),
-        "clip": _first(s.clip, loop.clip, otherwise=decoder is not None),
+        "clip": _first(s.clip, loop.clip, otherwise=language),
         "cudnn_benchmark": _first(s.cudnn_benchmark, loop.cudnn_benchmark, otherwise=False),
         "cudnn_v8": _first(s.cudnn_v8, loop.cudnn_v8, otherwise=True),
         "slow_gpu": s.slow_gpu or 1.0,
@@ -310,7 +311,14 @@ def _input(s: Scenario, trace: Trace) -> str | None:
     return s.input
 
 
+def _as_language_model(s: Scenario, decoder: Decoder | None) -> bool:
+    """Whether the defaults are a language model's. A name with habits of its own keeps them until it is split."""
+    return decoder is not None and (not decoder.habits or is_split(s))
+
+
 def _decoder_size(s: Scenario, decoder: Decoder) -> int:
+    if s.params and not _as_language_model(s, decoder):
+        return s.params
     if s.params not in (None, parameters(decoder)):
         raise InputError(
             "a language model's size follows from its shape. Use --layers, --hidden and --ffn.", "--params"

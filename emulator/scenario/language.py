@@ -12,7 +12,6 @@ from emulator.scenario.libraries import libraries_of
 from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import round_size
 
-USUAL_LENGTH = 2048
 _USUAL_IMBALANCE = 1.15
 """Real routing was 9 to 24% slower than forced even routing, in NVIDIA's published Megatron runs."""
 _MICRO_BATCHES_PER_STAGE = 4

@@ -15,11 +15,10 @@ from emulator.common.text import fold, printable
 from emulator.hardware.calibration import Calibration, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.models.builtin import builtin_names, load_builtin
-from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder
+from emulator.models.decoders.names import BLOCKS, decoder_names, find_decoder, named_trace, usual_length
 from emulator.models.decoders.spec import Decoder
 from emulator.scenario.captures import request_of
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario
-from emulator.scenario.language import USUAL_LENGTH
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FORMAT, VERSION, Family, Trace
@@ -111,9 +110,9 @@ def _described(decoder: Decoder) -> Trace:
         name=decoder.name,
         origin="captured",
         family="transformer",
-        batch=1,
-        input=f"seq:{min(decoder.positions or USUAL_LENGTH, USUAL_LENGTH)}",
-        precision="bf16-mixed",
+        batch=decoder.habits.batch if decoder.habits else 1,
+        input=f"seq:{usual_length(decoder)}",
+        precision=None if decoder.habits else "bf16-mixed",
         warnings=decoder.warnings,
     )
 
@@ -146,6 +145,8 @@ def _model(scenario: Scenario) -> Trace:
             from emulator.capture.cache import captured
 
             return captured(request)
+        if scenario.trace and (written := named_trace(scenario.model or "")):
+            return written
         if name not in get_args(Family):
             if name not in map(fold, builtin_names()):
                 known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
 from emulator.transforms.casts import CAST
-from emulator.transforms.editor import prior
 from emulator.transforms.linears import Linear
 from emulator.transforms.splice import Splicer
+
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 
 
 def with_packed(
@@ -43,9 +45,9 @@ def with_packed(
 
 def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:
     """dequantize_4bit: two small kernels for the scales, then the weights."""
-    name = "bitsandbytes::dequantize_4bit"
-    work = {"flops": whole.elements * prior("dequantize_flops"), "launches": 3}
-    return editor.put(name, "elementwise", (packed,), editor.tensor(whole), **work)
+    return editor.put(
+        "bitsandbytes::dequantize_4bit", "elementwise", (packed,), editor.tensor(whole), launches=3
+    )
 
 
 def _unpacked(editor: Splicer, packed: int, whole: Tensor) -> int:

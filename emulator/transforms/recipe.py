@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Literal
 
 from emulator.common.errors import InputError
-from emulator.models.quantized import NF4_BYTES
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Dtype, Framework, Trace
 from emulator.transforms.casts import HALVES
@@ -17,6 +16,7 @@ from emulator.transforms.checkpointing import with_checkpointing
 from emulator.transforms.compiled.regions import Regions, with_compilation
 from emulator.transforms.fp8 import Scaling, with_fp8
 from emulator.transforms.precision import under_autocast
+from emulator.transforms.quantize import NF4_BYTES
 from emulator.transforms.tuning import Lora, with_lora
 
 Tuning = Literal["full", "lora", "qlora"]

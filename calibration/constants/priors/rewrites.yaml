@@ -20,11 +20,6 @@ adapter_module_calls:
   unit: module calls
   meaning: the Python, views and transposes around each of an adapter's matmuls
   source: PEFT's lora.Linear calls four more modules forward, and each nn.Linear makes three views in each product
-dequantize_flops:
-  value: 50
-  unit: FLOPs per weight
-  meaning: the ordinary cores' time for one 4-bit weight, which outlasts its bytes on an A100
-  source: dDequantizeNF4 is a tree of branches that a warp takes all of; sized on Hugging Face's QLoRA runs
 fp8_operators:
   value: 12
   unit: operators

@@ -15,6 +15,7 @@ from emulator.trace.schema import Trace
 
 def _open(files: tuple[str, ...], lacking: dict[str, str | None]) -> Trace:
     from emulator.models.builtin import load_builtin
+    from emulator.models.decoders.names import named_trace
     from emulator.trace.file import is_our_trace, read_trace
 
     files = tuple(map(rereadable, files))
@@ -25,7 +26,7 @@ def _open(files: tuple[str, ...], lacking: dict[str, str | None]) -> Trace:
     for name, value in lacking.items():
         if value is not None:
             raise InputError("only applies to profiler files. Leave it out.", f"--{name.replace('_', '-')}")
-    return load_builtin(path) if is_name else read_trace(path)
+    return named_trace(path) or load_builtin(path) if is_name else read_trace(path)
 
 
 @click.command("show")

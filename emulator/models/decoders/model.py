@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.loss import head_and_loss
 from emulator.models.decoders.layers.norms import norm
 from emulator.models.decoders.layers.parallel import reduce, replicated
 from emulator.models.decoders.rank import Rank
 from emulator.models.decoders.spec import Block, Runs
-from emulator.trace import operators as ops
-from emulator.trace.graph import PER_POSITION, Graph, Value
+from emulator.models.graph import PER_POSITION, Graph, Value
 
 
 def write_stage(rank: Rank, runs: Runs, embedding: bool, head: bool) -> None:

@@ -9,15 +9,20 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
+from msgspec import structs
+
 from emulator.common.documents import read_yaml
 from emulator.common.files import data_folder
 from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
+from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.config import from_config, is_written, read_decoder
 from emulator.models.decoders.shapes import Shape, block_config, reshaped
-from emulator.models.decoders.spec import Decoder, Habits
-from emulator.trace.schema import Family, Record
+from emulator.models.decoders.spec import Decoder, Habits, Implementation
+from emulator.trace.repeats import unrolled
+from emulator.trace.schema import Family, Record, Trace
 
+USUAL_LENGTH = 2048
 BLOCKS = ("llama", "gpt")
 _SAME_SHAPE = re.compile(r"instruct|chat|(hf|it)$|(?<![^/])meta(?=llama[^/]*$)")
 """Parts of a folded name that say nothing about the shape."""
@@ -62,6 +67,20 @@ def _named(model: str, sizes: tuple[tuple[str, int | bool], ...], media: bool) -
     if not is_written(named.config, media):
         return None
     return reshaped(replace(from_config(named.name, named.config), habits=named.habits), shape)
+
+
+def usual_length(decoder: Decoder) -> int:
+    return min(decoder.positions or USUAL_LENGTH, USUAL_LENGTH)
+
+
+def named_trace(model: str) -> Trace | None:
+    """A decoder's step in fp32 with every block listed, for what takes any model's trace."""
+    if not (decoder := find_decoder(model, {})):
+        return None
+    trace = decoder_trace(
+        decoder, Implementation(length=usual_length(decoder), dtype="fp32", keeps_logits=True)
+    )
+    return structs.replace(unrolled(trace), precision=None)
 
 
 def decoder_names() -> list[str]:

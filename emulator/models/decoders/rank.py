@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from emulator.models.decoders.paths import names_of
 from emulator.models.decoders.spec import Decoder, Implementation, Split
-from emulator.trace.graph import Graph, Value
+from emulator.models.graph import Graph, Value
 
 _VOCAB_MULTIPLE = 128
 """Megatron's make_vocab_size_divisible_by, for each tensor rank."""

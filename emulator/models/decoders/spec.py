@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from emulator.models.quantized import Stored
-from emulator.trace.schema import Dtype, Framework, Precision
+from emulator.trace.schema import Dtype, Framework
 
 if TYPE_CHECKING:
     from emulator.models.decoders.rank import Rank
-    from emulator.trace.graph import Value
+    from emulator.models.graph import Value
 
 Attention = Literal["flash", "unfused"]
 Kernels = Literal["eager", "fused"]
@@ -51,11 +51,9 @@ Runs = tuple[tuple[Block, int], ...]
 
 @dataclass(frozen=True)
 class Habits:
-    """How a named model is trained by default, where that is not as language models are."""
+    """The default batch of a named model that is trained as any other module is: in fp32, under DataParallel."""
 
     batch: int
-    length: int
-    precision: Precision | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.core import Core
 from emulator.models.decoders.layers.norms import norm
 from emulator.models.decoders.layers.parallel import columns, replicate, replicated, row
 from emulator.models.decoders.layers.rotary import Rotary
 from emulator.models.decoders.rank import Rank
 from emulator.models.decoders.spec import Decoder, Layer, Split
-from emulator.trace import operators as ops
-from emulator.trace.graph import Value
+from emulator.models.graph import Value
 
 
 @dataclass(frozen=True, kw_only=True)

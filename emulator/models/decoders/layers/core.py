@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.flash import flash_attention
 from emulator.models.decoders.layers.products import bmm
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import PER_SCORE, Graph, Value
+from emulator.models.graph import PER_SCORE, Graph, Value
 from emulator.trace.schema import Scale
 
 _PYTORCH = "aten::scaled_dot_product_attention"
@@ -33,7 +33,8 @@ class Core:
         recipes chose it anyway until 2024."""
         release = rank.implementation.release
         lacking = self.sinks or (self.cap and release >= (5, 27)) or release < (4, 47)
-        return _CUDNN if rank.megatron else _FLASH if rank.transformers and lacking else _PYTORCH
+        halves = rank.implementation.autocast or rank.graph.dtype in ("fp16", "bf16")
+        return _CUDNN if rank.megatron else _FLASH if rank.transformers and lacking and halves else _PYTORCH
 
     def masked(self, rank: Rank) -> bool:
         """Whether it reads a mask. Only transformers gives one to a fused kernel (_ignore_causal_mask_sdpa)."""

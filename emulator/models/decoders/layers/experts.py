@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.mlp import Mlp, activate, widening
 from emulator.models.decoders.layers.parallel import (
     collective,
@@ -17,8 +18,7 @@ from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.layers.routers import Router
 from emulator.models.decoders.rank import Rank
 from emulator.models.decoders.spec import Decoder, Layer, Split
-from emulator.trace import operators as ops
-from emulator.trace.graph import Value
+from emulator.models.graph import Value
 from emulator.trace.schema import FIXED
 
 
@@ -134,8 +134,8 @@ def _sort(rank: Rank, chosen: Value) -> Value:
     """The order that groups the rows by expert."""
     g = rank.graph
     order, counts = g.like(chosen), g.new((rank.decoder.experts,), "int64", FIXED)
-    g.run("aten::sort", "reduction", (chosen,), (order,), launches=4)
-    g.run("aten::histc", "reduction", (chosen,), (counts,), launches=2)
+    g.run("aten::sort", "reduction", (chosen,), (order,))
+    g.run("aten::histc", "reduction", (chosen,), (counts,))
     if rank.split.expert > 1:
         counts = collective(rank, "all-to-all", counts, axis="expert")
     # The host needs the counts to size the all-to-all, and in Megatron to launch a matmul for each expert.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.parallel import collective, exchange
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import Graph, Value
+from emulator.models.graph import Graph, Value
 from emulator.trace.schema import Scale
 
 _BACKWARD_FLOPS = 2.5
@@ -30,23 +30,19 @@ class _Kernel:
         """The result, which lies in memory as the queries do, and the logsumexp of each query's scores."""
         g, rows = self.graph, q.shape[:-1]
         results = g.new((*rows, self.width), q.dtype, permuted=q.permuted), g.like(q, rows, "fp32")
-        self._run(self.name, (q, *keys, *self.mask), results, self.flops, 1)
+        self._run(self.name, (q, *keys, *self.mask), results, self.flops)
         return results
 
     def backward(
         self, gradient: Value, inputs: tuple[Value, ...], results: tuple[Value, Value]
     ) -> list[Value]:
         reads, made = (gradient, *inputs, *results, *self.mask), [self.graph.like(value) for value in inputs]
-        self._run(f"{self.name}_backward", reads, made, self.flops * _BACKWARD_FLOPS, 3)
+        self._run(f"{self.name}_backward", reads, made, self.flops * _BACKWARD_FLOPS)
         return made
 
-    def _run(
-        self, name: str, reads: Sequence[Value], writes: Sequence[Value], flops: float, launches: int
-    ) -> None:
+    def _run(self, name: str, reads: Sequence[Value], writes: Sequence[Value], flops: float) -> None:
         flags = {"masked": bool(self.mask), "dropout": self.dropout}
-        self.graph.run(
-            name, "attention", reads, writes, flops=flops, scale=self.scale, launches=launches, **flags
-        )
+        self.graph.run(name, "attention", reads, writes, flops=flops, scale=self.scale, **flags)
 
 
 def flash_attention(

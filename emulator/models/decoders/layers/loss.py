@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.parallel import (
     collective,
     exchange,
@@ -11,8 +12,7 @@ from emulator.models.decoders.layers.parallel import (
 )
 from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import Value
+from emulator.models.graph import Value
 from emulator.trace.schema import FIXED, Dtype
 
 _CHUNKS = 8
@@ -131,7 +131,6 @@ def _cross_entropy(rank: Rank, logits: Value, labels: Value, dtype: Dtype = "fp3
             (gradient, logs, labels),
             (result,),
             elements=moved,
-            launches=2,
         )
         return [result]
 

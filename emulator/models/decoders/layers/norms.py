@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.parallel import exchange
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import Value
+from emulator.models.graph import Value
 
 
 def norm(rank: Rank, part: str, x: Value, weighted: bool = True) -> Value:
@@ -22,9 +22,7 @@ def norm(rank: Rank, part: str, x: Value, weighted: bool = True) -> Value:
         name = "aten::native_layer_norm" if layer_norm else "fused::rms_norm"
         statistics = [g.like(x, (*x.shape[:-1], 1), "fp32") for _ in range(1 + layer_norm)]
         results, saves = (g.like(x), *statistics), (x, *statistics, *weights)
-        return ops.kernel(
-            g, name, "normalization", (x, *weights), results, saves, backward_launches=2, python=rank.fused
-        )
+        return ops.kernel(g, name, "normalization", (x, *weights), results, saves, python=rank.fused)
 
 
 def _spelled_out(rank: Rank, x: Value, weight: Value | None = None) -> Value:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
-from emulator.trace.graph import Dims, Value
+from emulator.models.graph import Dims, Value
 from emulator.trace.schema import DTYPE_BYTES, Collective
 
 Axis = Literal["tensor", "context", "expert"]

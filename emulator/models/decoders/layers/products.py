@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emulator.trace.graph import Graph, Value
+from emulator.models.graph import Graph, Value
 
 
 @dataclass(frozen=True)

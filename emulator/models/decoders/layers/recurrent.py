@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.parallel import columns, row
 from emulator.models.decoders.rank import Rank
 from emulator.models.decoders.spec import Decoder, Layer, Split
-from emulator.trace import operators as ops
-from emulator.trace.graph import Graph, Value
+from emulator.models.graph import Graph, Value
 
 # Each line is a kernel: its name, what it reads, and after `>` what it writes. `dx` is the gradient of `x`.
 _DELTA_FORWARD = """

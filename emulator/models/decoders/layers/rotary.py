@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from emulator.models import operators as ops
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import PER_POSITION, Graph, Value
+from emulator.models.graph import PER_POSITION, Graph, Value
 
 
 @dataclass(frozen=True)

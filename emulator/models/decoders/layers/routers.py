@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from emulator.models import operators as ops
 from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
-from emulator.trace import operators as ops
-from emulator.trace.graph import Graph, Value
+from emulator.models.graph import Value
 
 _GROUP_CHOICE = (
     "add",
@@ -54,16 +54,9 @@ class Router:
                     ops.plain(g, name, scores)
             shape = (*x.shape[:-1], d.top_k)
             best, chosen = g.like(scores, shape), g.like(scores, shape, "int64")
-            ops.kernel(
-                g, "aten::topk", "reduction", (scores,), (best, chosen), (chosen,), backward_launches=2
-            )
+            ops.kernel(g, "aten::topk", "reduction", (scores,), (best, chosen), (chosen,))
             if self.scores == "chosen":
                 best = ops.softmax(g, best)
             if self.normalised:
-                best = _normalised(g, best)
+                best = ops.divide(g, best, ops.mean(g, best))
             return best if self.wide_weights else ops.cast(g, best, g.dtype), chosen
-
-
-def _normalised(g: Graph, weights: Value) -> Value:
-    inputs = weights, ops.mean(g, weights)
-    return ops.kernel(g, "aten::div", "elementwise", inputs, (g.like(weights),), inputs, backward_launches=6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from emulator.trace.graph import Dims, Graph, Value
+from emulator.models.graph import Dims, Graph, Value
 from emulator.trace.schema import Dtype, Kind
 
 
@@ -25,7 +25,6 @@ def kernel(
     saves: Sequence[Value] = (),
     *,
     backward: str = "",
-    backward_launches: int = 1,
     bias: Value | None = None,
     python: bool = False,
     **fields: Any,
@@ -37,7 +36,7 @@ def kernel(
     def derivative(gradient: Value) -> list[Value | None]:
         made = [g.like(value) if g.tracks(value) else None for value in inputs]
         reads, writes = (gradient, *saves, *biases), [value for value in made if value]
-        g.run(backward or f"{name}_backward", kind, reads, writes, launches=backward_launches)
+        g.run(backward or f"{name}_backward", kind, reads, writes)
         return made + made[: len(biases)]
 
     return g.record((*inputs, *biases), results[:1], derivative, python)
@@ -88,7 +87,7 @@ def narrow(g: Graph, x: Value, width: int) -> Value:
     g.views(x, "slice")
 
     def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x, x.shape),), launches=2)
+        g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x, x.shape),))
         return [whole]
 
     return g.record((x,), (x.viewed((*x.shape[:-1], width)),), derivative)
@@ -195,6 +194,14 @@ def mul(g: Graph, x: Value, other: Value) -> Value:
     return g.record((other, x), (result,), derivative)
 
 
+def divide(g: Graph, x: Value, divisor: Value) -> Value:
+    def derivative(gradient: Value) -> list[Value]:
+        twice = plain(g, "div", plain(g, "div", x, divisor), divisor)
+        return [plain(g, "mul", plain(g, "neg", gradient), twice), plain(g, "div", gradient, divisor)]
+
+    return g.record((divisor, x), (plain(g, "div", x, divisor),), derivative)
+
+
 def power(g: Graph, x: Value, exponent: int = 2) -> Value:
     def derivative(gradient: Value) -> list[Value]:
         lower = plain(g, "pow", x) if exponent > 2 else plain(g, "clone", x, kind="copy")
@@ -255,10 +262,9 @@ def lookup(g: Graph, name: str, table: Value, indices: Value, result: Value, **o
 
 
 def embedding(g: Graph, table: Value, indices: Value) -> Value:
-    """Backward sorts the indices before it adds up the rows, in some eight kernels."""
     result = g.new((*indices.shape, table.shape[1]), scale=indices.scale)
     backward = "aten::embedding_dense_backward"
-    return lookup(g, "aten::embedding", table, indices, result, backward=backward, backward_launches=8)
+    return lookup(g, "aten::embedding", table, indices, result, backward=backward)
 
 
 def index(g: Graph, table: Value, indices: Value, result: Value) -> Value:
@@ -268,7 +274,7 @@ def index(g: Graph, table: Value, indices: Value, result: Value) -> Value:
     def derivative(gradient: Value) -> list[Value]:
         g.run("aten::new_zeros", "copy", (), (whole := g.like(table),))
         reads, moved = (gradient, indices, whole), 3.0 * gradient.elements
-        g.run("aten::_index_put_impl_", "embedding", reads, (whole,), elements=moved, launches=9)
+        g.run("aten::_index_put_impl_", "embedding", reads, (whole,), elements=moved)
         return [whole]
 
     return g.record((table,), (result,), derivative)

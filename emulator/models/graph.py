@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from emulator.costs.routines import launches_of
 from emulator.trace.paths import lineage
 from emulator.trace.schema import (
     FIXED,
@@ -166,7 +167,9 @@ class Graph:
                 fields.setdefault("elements", float(sum(parts)))
             fields.setdefault("strided", _strided(name, kind, reads, writes))
         fields.setdefault("scale", max(value.scale for value in touched))
-        fields["launches"] = fields.get("launches", 1) * max(value.chunks for value in touched)
+        fields["launches"] = fields.get("launches", launches_of(name)) * max(
+            value.chunks for value in touched
+        )
         self.primitives.append(
             Primitive(
                 len(self.primitives),
@@ -261,14 +264,11 @@ class Graph:
 
 
 def _strided(name: str, kind: Kind, reads: Sequence[Value], writes: Sequence[Value]) -> bool:
-    """The kernels of other libraries are written for the layouts that they get."""
-    if kind not in ("elementwise", "copy", "reduction") or not name.startswith("aten::") or not writes:
+    """As `routines.is_strided`. The kernels of other libraries are written for the layouts that they get."""
+    if kind not in ("elementwise", "copy") or not name.startswith("aten::"):
         return False
-    size = writes[0].elements, writes[0].scale
-    broadcasts = kind != "reduction" and name != "aten::cat"
-    return any(
-        value.permuted
-        or value.sliced
-        or (broadcasts and value.shape and (value.elements, value.scale) != size)
-        for value in (*reads, *writes)
-    )
+    operands = [value for value in (*reads, *writes) if value.shape]
+    layouts = {
+        (value.permuted, None if name == "aten::cat" else (value.elements, value.scale)) for value in operands
+    }
+    return len(layouts) > 1 or any(value.sliced for value in operands)
