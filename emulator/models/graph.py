@@ -88,7 +88,7 @@ class Graph:
         self.partner: int | None = None
         self._python_calls = 1
         """Modules and autograd Functions entered since the last primitive."""
-        self._modules = {"": Module("", root)}
+        self._listed = {"": Module("", root)}
         self._places: dict[str, Dims] = {"": ()}
         """By module, what orders it among the others as registration does."""
         self._buffers: list[Parameter] = []
@@ -147,10 +147,10 @@ class Graph:
         """Calls a child of the current module. Siblings are registered by `place`, and then as they are called."""
         outer, self.layer = self.layer, self._path(name)
         for path in reversed(list(lineage(self.layer))):
-            if path not in self._modules:
+            if path not in self._listed:
                 own = path == self.layer
-                self._modules[path] = Module(path, kind, repeats) if own else Module(path, "ModuleList")
-                self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self._modules))
+                self._listed[path] = Module(path, kind, repeats) if own else Module(path, "ModuleList")
+                self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self._listed))
         self._python_calls += calls
         yield
         self.layer = outer
@@ -254,7 +254,7 @@ class Graph:
             format=FORMAT,
             version=VERSION,
             origin="family",
-            modules=tuple(sorted(self._modules.values(), key=lambda module: self._places[module.path])),
+            modules=tuple(sorted(self._listed.values(), key=lambda module: self._places[module.path])),
             parameters=tuple(entry for _, entry in parameters),
             buffers=tuple(self._buffers),
             tensors=tuple(self.tensors),

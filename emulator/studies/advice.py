@@ -74,7 +74,7 @@ def advise(p: Prediction) -> Advice:
         return _advise_on_memory(p)
     fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None))[:1]
     fewer = [each for each in fewer if each.time_saved >= _SLOWER]
-    found = _tried(p, _most_promising(p) if p.scenario["layers"] else _ways_to_gain(p)) + fewer
+    found = _tried(p, _most_promising(p) if _splittable(p) else _ways_to_gain(p)) + fewer
     found = [each for each in found if each.time_saved >= WORTHWHILE]
     return Advice(
         suggestions=_best_few(found),
@@ -84,12 +84,17 @@ def advise(p: Prediction) -> Advice:
     )
 
 
+def _splittable(p: Prediction) -> bool:
+    """A language model under DataParallel gets the advice that any other module gets."""
+    return bool(p.scenario["layers"]) and not p.job.strategy.one_process
+
+
 def _advise_on_memory(p: Prediction) -> Advice:
     from emulator.studies.layouts import fit  # the search is slow to load, and most answers need none
 
     s, remedies = p.scenario, fit.ways_to_fit(p)
     found = [_suggestion(p, *each) for each in remedies]
-    if not s["layers"]:
+    if not _splittable(p):
         found += _tried(p, (each for each in _single_remedies(p) if all(each != r.changes for r in remedies)))
     best = remedies[0].estimate if remedies else None
     stuck = not best or best.setup.scenario.offload != s["offload"]

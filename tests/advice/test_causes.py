@@ -87,7 +87,7 @@ def test_ddps_interval_stops_at_the_gpu_count():
 
 
 def test_there_is_no_speedup_over_a_gpu_that_cannot_hold_the_model():
-    points = emulator.sweep(model="gpt2-medium", params="5B", strategy="fsdp", gpus=[1, 8], batch_per_gpu=1)
+    points = emulator.sweep(model="transformer", params="5B", strategy="fsdp", gpus=[1, 8], batch_per_gpu=1)
     assert points[1].fits_memory
     for p in points:
         assert [p.to_dict()[key] for key in ("speedup", "speedup_low", "speedup_high", "efficiency")] == [

@@ -113,7 +113,7 @@ def steps_that_fit(fields, axes):
             | {"recompute": ["none", "full"], "fused_loss": [False, True]},
         ),
         (
-            {"model": "gpt2", "gpu": "t4", "gpus": 2, "global_batch": 32},
+            {"model": "bert-large", "gpu": "t4", "gpus": 2, "global_batch": 32},
             {"strategy": ["dp", "ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2, 4, 8, 16]},
         ),
     ],

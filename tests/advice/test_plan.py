@@ -117,7 +117,7 @@ def test_sharding_is_searched_only_where_memory_is_short(prices):
         return {each.asked.strategy for each in emulator.plan(prices, **job).options}
 
     assert strategies(batch_per_gpu=8) == {"ddp", "dp"}
-    assert "fsdp" in strategies(model="llama-1b", samples=999, gpu="t4", input="seq:128")
+    assert "fsdp" in strategies(model="transformer", params="1.2B", samples=999, gpu="t4", input="seq:128")
 
 
 def test_the_default_batches_keep_under_the_cap(prices):
@@ -172,7 +172,7 @@ def test_the_example_is_marked_and_gives_every_output(cli, tmp_path):
         ("--deadline 18", "--deadline: '18' has no unit"),
         ("--budget -5", "--budget: '-5' is negative"),
         ("--max-global-batch 0", "--max-global-batch: 0 is out of range"),
-        ("--model gpt2", "Add --samples or --dataset"),
+        ("--model bert-base", "Add --samples or --dataset"),
         ("--baseline-ms 100", "--baseline-gpu: say which GPU"),
         ("--baseline-ms 100 --gpu t4 --batch-per-gpu 8,16", "add --baseline-batch"),
         ("--gpu h100", "no machine in it matches --gpu"),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from emulator.common.errors import InputError
 from emulator.models.builtin import builtin_index, builtin_names, load_builtin
+from emulator.models.decoders.names import named_trace
 from emulator.models.families import FAMILIES, family_trace
 from emulator.trace.file import check_trace
 from emulator.trace.inputs import parse_input
@@ -25,10 +26,8 @@ def test_resnet50_has_its_known_figures(make):
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        ("gpt2", 124_439_808),
         ("bert-base", 108_893_186),
         ("resnet18-cifar", 11_173_962),
-        ("llama-8b", 8_030_261_248),
     ],
 )
 def test_parameter_counts_are_the_published_ones(name, count):
@@ -79,7 +78,7 @@ def test_a_recipe_rebuilds_its_trace():
 
 
 def test_the_transformer_family_costs_what_gpt2_does_and_finishes_with_its_embedding():
-    gpt2 = load_builtin("gpt2")
+    gpt2 = named_trace("gpt2")
     trace = family_trace("transformer", gpt2.parameter_count, None, None, parse_input(gpt2.input))
     assert flops(trace) / trace.batch == pytest.approx(flops(gpt2) / gpt2.batch, rel=0.03)
     assert [p.layer for p in trace.primitives if p.kind == "accumulate"][-1] == "embedding"

@@ -28,6 +28,12 @@ def read(tmp_path):
             8_030_261_248,
         ),
         ("llama-2-7b meta-llama/Llama-2-7b-chat-hf", 6_738_415_616),
+        ("gpt2 openai-community/gpt2", 124_439_808),
+        ("gpt2-large", 774_030_080),
+        ("llama-8b Llama_8B", 8_030_261_248),
+        ("deepseek-v3 deepseek-ai/DeepSeek-R1", 671_026_404_352),
+        ("gpt-oss-20b openai/gpt-oss-20b", 20_914_757_184),
+        ("gemma-3-4b google/gemma-3-4b-it", 4_300_079_472),
         ("llama-3.1-405b", 405_853_388_800),
         ("qwen2.5-7b Qwen/Qwen2.5-7B-Instruct", 7_615_616_512),
         ("qwen3-235b-a22b", 235_093_634_560),
@@ -43,29 +49,39 @@ def test_named_models_have_their_published_sizes(spellings, published):
 
 def test_every_listed_name_finds_itself_without_warnings():
     found = [find_decoder(name, {}) for name in decoder_names()]
-    assert [(each.name, each.warnings) for each in found] == [(name, ()) for name in decoder_names()]
+    assert [decoder.name for decoder in found] == decoder_names()
+    assert all(len(decoder.warnings) == bool(decoder.tower) for decoder in found)
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt2", "llama-8b", "Llama_1B", "transformer", "llama-3.1-9b", "x/llama-3.1-8b", "", "\0"]
-)
+@pytest.mark.parametrize("name", ["bert-base", "transformer", "llama-3.1-9b", "x/llama-3.1-8b", "", "\0"])
 def test_other_names_are_no_decoders(name):
     assert find_decoder(name, {"layers": 2}) is None
 
 
 def test_a_folder_takes_a_name_only_if_it_is_written_as_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("gpt2", "qwen3-8b", "mine"):
+    for name in ("alexnet", "qwen3-8b", "mine"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config_of("llama")))
-    assert find_decoder("gpt2", {}) is None
-    assert [find_decoder(name, {}).layers for name in ("qwen3-8b", "./qwen3-8b", "gpt2/", "mine")] == [
+    assert find_decoder("alexnet", {}) is None
+    assert [find_decoder(name, {}).layers for name in ("qwen3-8b", "./qwen3-8b", "alexnet/", "mine")] == [
         36,
         2,
         2,
         2,
     ]
     assert find_decoder("mine", {}).name == "mine"
+
+
+def test_an_older_name_is_its_config_with_defaults_of_its_own():
+    old = emulator.predict(model="llama-1b", gpus=2)
+    fields = {name: old.scenario[name] for name in ("precision", "strategy", "optimizer", "clip", "input")}
+    assert list(fields.values()) == ["default", "dp", "adam", False, "seq:2048"]
+    assert emulator.predict(model="llama-3.2-1b", gpus=2, **fields).step_seconds == old.step_seconds
+    whole = emulator.predict(model="gpt2", gpus=2, global_batch=12).scenario
+    assert (whole["batch_per_gpu"], whole["accumulation"]) == (6, 1)
+    assert emulator.predict(model="gpt2").scenario["batch_per_gpu"] == 8
+    assert emulator.predict(model="gpt2", params="130M").parameters == 130e6
 
 
 def test_a_shape_alone_gives_llama_2_and_gpt_3():

@@ -98,7 +98,7 @@ def test_a_layer_can_leave_autocast(scheduled):
     assert not inner
 
 
-@pytest.mark.parametrize("model", ["resnet18", "gpt2"])
+@pytest.mark.parametrize("model", ["resnet18", "bert-base"])
 def test_fusion_saves_launches_and_traffic_but_no_arithmetic(model):
     plain, fused = (job_of(model=model, method=each).workload for each in (None, "fuse"))
     check_trace(fused.trace)

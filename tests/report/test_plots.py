@@ -67,8 +67,8 @@ def grey(colour):
             ["dp", "ddp"],
         ),
         ({"gpu": ["t4", "a100"]}, "GPU", "epoch", ["predicted"]),
-        ({"model": "gpt2", "gpus": [1, 2]}, "GPUs", "samples per second", ["predicted"]),
-        ({"model": "gpt2", "gpus": [1, 2], "global_batch": 4}, "GPUs", "step", ["predicted"]),
+        ({"model": "bert-base", "gpus": [1, 2]}, "GPUs", "samples per second", ["predicted"]),
+        ({"model": "bert-base", "gpus": [1, 2], "global_batch": 4}, "GPUs", "step", ["predicted"]),
         (
             {"nodes": [1, 64], "gpus_per_node": 2, "network": ["eth-1g", "ib-200g"]},
             "GPUs",

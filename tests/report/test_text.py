@@ -33,7 +33,10 @@ def test_the_answer_comes_first_then_why_then_what_it_rests_on(cli):
 
 
 def test_without_an_epoch_it_names_the_flag(cli):
-    for text in (cli("predict", "--model", "gpt2").out, cli("sweep", "--model", "gpt2", "--gpus", "1,2").out):
+    for text in (
+        cli("predict", "--model", "bert-base").out,
+        cli("sweep", "--model", "bert-base", "--gpus", "1,2").out,
+    ):
         assert text.count("epoch") == 1
         assert "For an epoch time, add --samples or --dataset." in text
 

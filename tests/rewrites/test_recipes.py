@@ -10,6 +10,7 @@ from msgspec import structs
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
 from emulator.models.builtin import load_builtin
+from emulator.models.decoders.names import named_trace
 from emulator.models.decoders.spec import Part, Split
 from emulator.trace.builder import Builder
 from emulator.trace.schema import DTYPE_BYTES
@@ -204,7 +205,7 @@ def test_compiling_keeps_the_arithmetic_and_moves_fewer_bytes(model):
         light = (p for p in trace.primitives if p.kind not in ("matmul", "convolution", "attention", "view"))
         return sum(trace.tensors[i].bytes for p in light for i in p.reads + p.writes)
 
-    plain = with_precision(load_builtin(model), "amp")
+    plain = with_precision(named_trace(model) or load_builtin(model), "amp")
     trace = prepared(plain, Recipe(compile="yes"))
     assert flops(trace) == flops(plain) and not unwritten(trace)
     assert moved(trace) < 0.9 * moved(plain) and peak(trace) < 1.01 * peak(plain)

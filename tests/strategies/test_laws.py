@@ -32,7 +32,11 @@ LOOP = {
     "zero_grad": one_of("none", "keep"),
     "accumulation": one_of(1, 2),
 }
-WORKLOAD = {"model": one_of("resnet18", "alexnet", "gpt2"), "batch_per_gpu": one_of(1, 6, 32, 128), **LOOP}
+WORKLOAD = {
+    "model": one_of("resnet18", "alexnet", "bert-base"),
+    "batch_per_gpu": one_of(1, 6, 32, 128),
+    **LOOP,
+}
 DISTRIBUTED = {"overlap": st.booleans(), "sync_batchnorm": st.booleans(), "backend": one_of("nccl", "gloo")}
 DDP = {"bucket_mb": one_of(None, 1, 200), "bucket_view": st.booleans(), "find_unused": st.booleans()}
 FSDP = {

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from emulator.models.builtin import load_builtin
+from emulator.models.decoders.names import named_trace
 from emulator.trace.blocks import repeated_blocks
 from tests.oracles.fake_ranks import CollectiveLog, fake_ranks, synchronised_batch_norms
 from tests.strategies.models import Cnn, Transformer, frozen_cnn, job_of, loss_of, sharded, trace_of
@@ -79,13 +80,13 @@ def test_other_units(units):
         ("efficientnet_b0", "MBConv"),
         ("swin_t", "SwinTransformerBlock"),
         ("vit_b_16", "EncoderBlock"),
-        ("gpt2", "GPT2Block"),
+        ("gpt2", "DecoderLayer"),
         ("bert-base", "BertLayer"),
-        ("llama-1b", "LlamaDecoderLayer"),
+        ("llama-1b", "DecoderLayer"),
     ],
 )
 def test_every_block_of_a_built_in_model_is_a_unit(model, block):
-    trace = load_builtin(model)
+    trace = named_trace(model) or load_builtin(model)
     blocks, units = {each.path for each in trace.modules if each.type == block}, set(repeated_blocks(trace))
     assert blocks and blocks <= units
     assert len(units - blocks) <= 4  # a stem, and what lies between stages

@@ -18,6 +18,7 @@ from emulator.capture.operators import describe
 from emulator.costs.lifetimes import saved_tensors
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, table_of
 from emulator.models.builtin import load_builtin
+from emulator.models.decoders.names import named_trace
 from emulator.trace.schema import DTYPE_BYTES, FLOATS
 from emulator.transforms.precision import CAST, with_precision
 from tests.strategies.models import Cnn, Transformer, loss_of, trace_of
@@ -130,7 +131,7 @@ def test_backward_has_the_types_and_casts_of_real_autocast(build):
 
 @pytest.mark.parametrize("model", ["resnet18", "convnext_tiny", "bert-base", "gpt2", "llama-1b"])
 def test_products_see_only_16_bits_and_weights_keep_32(model):
-    trace = with_precision(load_builtin(model), "amp")
+    trace = with_precision(named_trace(model) or load_builtin(model), "amp")
     read = {
         trace.tensors[i].dtype for each in trace.primitives if each.kind in ARITHMETIC for i in each.reads
     }
