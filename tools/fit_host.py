@@ -10,16 +10,15 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
-from emulator.calibrate.least_error import Problem
 from emulator.common.files import data_folder
-from emulator.costs.constants import Constants, constant_entries, default_constants
+from emulator.costs.constants import Constants, Group, constant_entries, default_constants
 from emulator.costs.host import launch_counts, step_counts
 from emulator.costs.table import Floats
 from emulator.prediction.resolve import resolve
@@ -31,19 +30,20 @@ from emulator.strategies.job import Job
 from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action
 from emulator.strategies.simulate import rank_of, simulate
-from tools.constant_files import TABLES, remarks_on, write_group
+from tools.constant_files import TABLES, write_group
+from tools.stage import Priors, Stage, stage_of
 
 _STEPS, _REPLICAS = "steps.csv", "replicas.csv"
 _LAUNCH_BOUND = 0.85
 """A run whose kernels take less of its step than this is launch-bound."""
-_SPEED_SPREAD = 0.2
+_SPEED_PRIOR = (1.0, 1 / 1.5, 1.5)
 _WEIGHT = 30.0
 """One model's weight against the priors, in each phase: three independent times that are 10% off."""
 _HIDDEN_SHARE = 0.3
 """Of that weight, for launches that the GPU's work hides. They run slower, after the host's long waits."""
 _KEPT_UP = 0.3
 """The GPU keeps up if it has less than this share of both passes left when the host has launched them."""
-_STEP, _ROUNDS = 0.02, 10
+_ROUNDS = 10
 _CAUGHT_UP_SECONDS = 1.5e-3
 _LARGE_BYTES = 3e9
 """An optimizer cuts larger weights into so many kernels that it may fill the queue itself."""
@@ -75,7 +75,7 @@ class Measured:
         return name in (self.family, self.row.scenario.model)
 
     def seconds(self, column: str) -> Floats:
-        return np.array(self.row.carried.get(column, "").split(), dtype=float) / 1e3
+        return np.array([float(cell) / 1e3 for cell in self.row.carried.get(column, "").split()])
 
 
 @cache
@@ -133,60 +133,30 @@ def _phases(run: Measured) -> Iterator[Phase]:
         yield Phase(run, "optimizer", host[2], own, shows)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """Some constants, and the measurements that decide them. After the constants, `x` may hold hosts' speeds."""
-
-    names: Sequence[str]
-    runs: Sequence[Measured]
-    errors_at: Callable[[Floats], Floats]
-    problem: Problem
-
-    def slopes(self, x: Floats) -> Floats:
-        here = self.errors_at(x)
-        return np.array([self.errors_at(x + step) - here for step in np.eye(len(x)) * _STEP]).T / _STEP
-
-    def solved(self, x: Floats, slopes: Floats | None = None) -> Floats:
-        """Gauss-Newton from `x`. Near a known fit, its `slopes` can serve throughout."""
-        errors = self.errors_at(x)
-        for _ in range(_ROUNDS):
-            x, errors = self.problem.improve(
-                x, errors, self.slopes(x) if slopes is None else slopes, self.errors_at
-            )
-        return x
-
-    def without(self, family: str | None) -> Stage:
-        kept = [not run.belongs_to(family) for run in self.runs]
-        return replace(self, problem=replace(self.problem, weights=self.problem.weights * kept))
-
-    def values(self, x: Floats) -> dict[str, float]:
-        return dict(zip(self.names, np.exp(x).tolist(), strict=False))
-
-    def remarks(self, x: Floats) -> dict[str, str]:
-        said = remarks_on(self.problem, x, self.errors_at(x), self.slopes(x), [r.family for r in self.runs])
-        return dict(zip(self.names, said, strict=False))
-
-
-def _names(table: str) -> list[str]:
-    return [
-        f"{group}.{name}"
+def _priors(table: str) -> Priors:
+    return {
+        f"{group}.{name}": (entry.value, *entry.range)
         for group in ("host", "parallel")
         for name, entry in constant_entries(group).items()
         if entry.range and TABLES + table in entry.source
-    ]
+    }
 
 
-def _problem(
-    names: Sequence[str], alike: Sequence[object], shares: Floats | float = 1.0, speeds: int = 0
-) -> Problem:
-    """A prior's spread is a quarter of its range, in logs. Measurements that are `alike` each count for less."""
-    entries = [constant_entries(group)[key] for group, _, key in (name.partition(".") for name in names)]
-    edge = math.exp(2 * _SPEED_SPREAD)
-    priors = [(entry.value, *(entry.range or ())) for entry in entries] + [(1, 1 / edge, edge)] * speeds
-    prior, low, high = np.log(priors).T
+def _stage(
+    priors: Priors,
+    errors_at: Callable[[Group], Floats],
+    runs: Sequence[Measured],
+    alike: Sequence[object],
+    shares: Floats | float = 1.0,
+) -> Stage:
+    """Measurements that are `alike` each count for less. A host's times repeat to about 5%."""
     rows = Counter(alike)
     weights = shares * np.array([_WEIGHT / math.sqrt(rows[key]) for key in alike])
-    return Problem(weights, prior, (high - low) / 4, low, high, outlying=0.15, smoothing=0.05)
+    return stage_of(priors, errors_at, [run.family for run in runs], weights.tolist(), 0.05, 0.15)
+
+
+def _at_priors(stage: Stage) -> Group:
+    return stage.moved(Group(), stage.problem.prior)
 
 
 @cache
@@ -195,45 +165,40 @@ def host_phases() -> tuple[Phase, ...]:
     return tuple(phase for run in (*_measured(_STEPS), *bare) for phase in _phases(run))
 
 
-def _machines() -> list[str]:
-    return sorted({phase.run.machine for phase in host_phases()})
-
-
-def _log_speeds(x: Floats) -> Floats:
+def _speeds(values: Group) -> dict[str, float]:
     """Each machine's factor on host time. The usual host is that of the mean measurement."""
-    machines = _machines()
-    rows = Counter(phase.run.machine for phase in host_phases())
-    own = x[-len(machines) :]
-    return own - float(np.average(own, weights=[rows[machine] for machine in machines]))
+    machines = [phase.run.machine for phase in host_phases()]
+    usual = geometric_mean(values[machine] for machine in machines)
+    return {machine: values[machine] / usual for machine in sorted(set(machines))}
 
 
 @cache
 def _launch_stage() -> Stage:
-    phases, names, machines = host_phases(), _names(_STEPS), _machines()
-    counts = np.array([[p.counts.get(name.removeprefix("host."), 0.0) for name in names] for p in phases])
-    machine = np.array([machines.index(phase.run.machine) for phase in phases])
+    """Its values are the constants, and a speed under each machine's name."""
+    phases, priors = host_phases(), _priors(_STEPS)
+    runs = [phase.run for phase in phases]
+    counts = np.array([[p.counts.get(name.removeprefix("host."), 0.0) for name in priors] for p in phases])
     launches = np.array([phase.seconds for phase in phases]) / default_constants().host["launch_seconds"]
 
-    def errors_at(x: Floats) -> Floats:
-        errors: Floats = np.log(counts @ np.exp(x[: len(names)]) / launches) + _log_speeds(x)[machine]
+    def errors_at(values: Group) -> Floats:
+        speeds = _speeds(values)
+        predicted = counts @ [values[name] for name in priors] * [speeds[run.machine] for run in runs]
+        errors: Floats = np.log(predicted / launches)
         return errors
 
     alike = [(p.run.row.scenario.model, p.run.job.workload.table.rows, p.name, p.shows) for p in phases]
     shares = np.array([1.0 if phase.shows else _HIDDEN_SHARE for phase in phases])
-    return Stage(
-        names, [phase.run for phase in phases], errors_at, _problem(names, alike, shares, len(machines))
-    )
+    return _stage(priors | {run.machine: _SPEED_PRIOR for run in runs}, errors_at, runs, alike, shares)
 
 
 @cache
-def _launch_fit(family: str | None) -> Floats:
-    stage = _launch_stage().without(family)
-    return stage.solved(stage.problem.prior)
+def _launch_fit(family: str | None) -> Group:
+    stage = _launch_stage().without(phase.run.belongs_to(family) for phase in host_phases())
+    return stage.solved(_at_priors(stage), _ROUNDS)
 
 
-def host_speeds(family: str | None = None) -> dict[str, float]:
-    """Each machine's host time over the usual host's."""
-    return dict(zip(_machines(), np.exp(_log_speeds(_launch_fit(family))).tolist(), strict=True))
+def _launching(family: str | None) -> Constants:
+    return default_constants().replaced({name: _launch_fit(family)[name] for name in _priors(_STEPS)})
 
 
 def _replicate_and_forward(job: Job) -> Floats:
@@ -263,10 +228,9 @@ def _with_bare_step(run: Measured) -> Scenario:
 @cache
 def _replica_stage(family: str | None) -> Stage:
     """Each run gives two measurements. A host's speed drifts, so the bare steps timed beside them give it."""
-    runs, names, speeds = _replicated(), _names(_REPLICAS), host_speeds(family)
-    launching = default_constants().replaced(_launch_stage().values(_launch_fit(family)))
-    searches = [name for name in names if name.startswith("host.")]
-
+    runs, priors = _replicated(), _priors(_REPLICAS)
+    speeds, launching = _speeds(_launch_fit(family)), _launching(family)
+    searches = [name for name in priors if name.startswith("host.")]
     for machine in speeds:
         asked = [_with_bare_step(run) for run in runs if run.machine == machine]
         if shown := {resolve(s, launching).job.machine.host_factor for s in asked if s.has_baseline}:
@@ -277,23 +241,25 @@ def _replica_stage(family: str | None) -> Stage:
         constants = launching.replaced(dict(zip(searches, values, strict=True)))
         return [resolve(run.row.scenario, constants).job.slowed(speeds[run.machine]) for run in runs]
 
-    def errors_at(x: Floats) -> Floats:
-        values = dict(zip(names, np.exp(x).tolist(), strict=True))
+    def errors_at(values: Group) -> Floats:
         jobs, parallel = jobs_at(*(values[name] for name in searches)), launching.replaced(values).parallel
         predicted = [_replicate_and_forward(job.with_machine(constants=parallel)) for job in jobs]
-        return np.log(np.ravel(predicted) / np.ravel([r.seconds("measured_dp_host_ms")[1:3] for r in runs]))
+        errors: Floats = np.log(np.ravel(predicted) / measured)
+        return errors
 
+    measured = np.ravel([run.seconds("measured_dp_host_ms")[1:3] for run in runs])
     alike = [(run.row.carried["source"].partition("-")[2], part) for run in runs for part in range(2)]
-    return Stage(names, [run for run in runs for _ in range(2)], errors_at, _problem(names, alike))
+    twice = [run for run in runs for _ in range(2)]
+    return _stage(priors, errors_at, twice, alike).without(run.belongs_to(family) for run in twice)
 
 
 @cache
-def _replica_fit() -> tuple[Floats, Floats]:
-    """The constants' logs, and the errors' slopes there."""
+def _replica_fit() -> tuple[Group, Floats]:
+    """The constants, and the errors' slopes there."""
     stage = _replica_stage(None)
-    near = stage.solved(stage.problem.prior, stage.slopes(stage.problem.prior))
+    near = stage.solved(_at_priors(stage), _ROUNDS, stage.slopes(_at_priors(stage)))
     slopes = stage.slopes(near)
-    return stage.solved(near, slopes), slopes
+    return stage.solved(near, _ROUNDS, slopes), slopes
 
 
 @cache
@@ -302,18 +268,21 @@ def host_constants_without(family: str | None) -> Constants:
 
     `family` is as `family_of` gives it. A model's whole name leaves out only that model, and None nothing.
     """
-    values = _launch_stage().values(_launch_fit(family))
-    x, slopes = _replica_fit()
+    values, slopes = _replica_fit()
     if any(run.belongs_to(family) for run in _replicated()):
-        x = _replica_stage(family).without(family).solved(x, slopes)
-    return default_constants().replaced(values | _replica_stage(None).values(x))
+        values = _replica_stage(family).solved(values, _ROUNDS, slopes)
+    return _launching(family).replaced(values)
 
 
 def write_host_constants() -> None:
     constants = host_constants_without(None)
     said = _launch_stage().remarks(_launch_fit(None)) | _replica_stage(None).remarks(_replica_fit()[0])
     for group in ("host", "parallel"):
-        own = {name.removeprefix(f"{group}."): text for name, text in said.items() if name.startswith(group)}
+        own = {
+            name.removeprefix(f"{group}."): text
+            for name, text in said.items()
+            if name.startswith(f"{group}.")
+        }
         write_group(group, getattr(constants, group), own)
 
 
@@ -344,7 +313,8 @@ def launch_bound_errors() -> list[tuple[Measured, float]]:
 
 
 def main() -> None:
-    print("Host time against the usual:", ", ".join(f"{m} {s:.2f}" for m, s in host_speeds().items()))
+    speeds = _speeds(_launch_fit(None))
+    print("Host time against the usual:", ", ".join(f"{name} {speed:.2f}" for name, speed in speeds.items()))
     for title, errors in (
         ("Launch-bound steps, from names alone", launch_bound_errors()),
         ("Replicate plus forward, given the bare step", replica_errors()),

@@ -67,7 +67,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     return counts | {
         "kernel_launches": np.maximum(table.launches - 1, 0),
         "module_call_launches": table.module_calls,
-        "generated_launches": (not eager) * table.launches * called,
+        "generated_launches": np.where(called & (not eager), table.launches, 0.0),
         "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,
         "graph_node_launches": eager * differentiated * 1.0,
         "autograd_node_launches": eager * starts_node * 1.0,
