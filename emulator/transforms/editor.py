@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from itertools import count
@@ -17,6 +18,8 @@ from emulator.trace.paths import inside
 from emulator.trace.schema import Kind, Primitive, Tensor, Trace
 
 Ids = tuple[int, ...]
+_ROUNDING = 0.003
+"""The share of its elements by which a grown tensor may be off."""
 HELD = "held"
 BULK_BYTES = MIB
 """From this size on, a recorded collective's time follows its bytes. Anything smaller is latency."""
@@ -67,10 +70,18 @@ def prior(name: str) -> float:
 
 
 def grown_tensor(tensor: Tensor, factor: float) -> Tensor:
-    """With `factor` times the elements. Whole sides cannot grow by any factor, so only its rank is kept."""
-    if factor == 1 or not tensor.shape:
+    """With `factor` times the elements. Kernels' times depend on the last sides, so the first one grows.
+
+    It takes in as many of the next sides as it needs to grow by that factor and stay whole.
+    """
+    shape = tensor.shape
+    if factor == 1 or not shape:
         return tensor
-    return replace(tensor, shape=(max(1, round(tensor.elements * factor)), *[1] * (len(tensor.shape) - 1)))
+    for merged in range(1, len(shape) + 1):
+        first = math.prod(shape[:merged]) * factor
+        if abs(round(first) - first) <= _ROUNDING * first:
+            break
+    return replace(tensor, shape=(max(1, round(first)), *[1] * (merged - 1), *shape[merged:]))
 
 
 def grown_work(primitive: Primitive, factor: float) -> Primitive:

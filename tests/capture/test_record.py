@@ -13,11 +13,15 @@ from torch.optim import optimizer as optimizer_hooks
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+import emulator
 from emulator.capture.meta.capture import capture
 from emulator.capture.record import session, timed_tracer
 from emulator.capture.record.recorder import record
+from emulator.capture.record.sizes import over_shapes
 from emulator.common.errors import InputError
+from emulator.models.builtin import load_builtin
 from emulator.trace.file import check_trace, read_trace
+from emulator.trace.inputs import parse_input
 from tests.capture.models import Text, flops, saved_bytes, scaled, small_cnn, train
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "train_small.py"
@@ -253,3 +257,13 @@ def test_a_script_that_does_not_train_leaves_no_file(cli, tmp_path, source, mess
     (tmp_path / "s.py").write_text(source)
     outcome = cli("trace", "record", "-o", tmp_path / "t.json", "--", "python", tmp_path / "s.py")
     assert outcome.status == 2 and message in outcome.err and not (tmp_path / "t.json").exists()
+
+
+@pytest.mark.parametrize(("model", "size"), [("bert-base", "seq:480"), ("resnet18", "3x250x250")])
+def test_a_trace_moved_to_the_mean_input_takes_what_predicting_at_that_input_does(model, size):
+    trace, mean = load_builtin(model), parse_input(size)
+    fields = {"gpu": "a100", "batch_per_gpu": 64, "input_on": "device"}
+    moved = emulator.predict(trace=over_shapes(trace, mean, [mean]), **fields)
+    assert moved.step_seconds == pytest.approx(
+        emulator.predict(trace=trace, input=size, **fields).step_seconds, rel=0.03
+    )

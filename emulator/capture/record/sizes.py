@@ -11,7 +11,7 @@ from torch import nn
 
 from emulator.capture.subject import Call, shape_of
 from emulator.trace.inputs import InputShape, parse_input
-from emulator.trace.schema import Scale, Tensor, Trace
+from emulator.trace.schema import Scale, Trace
 from emulator.transforms.editor import grown_tensor, grown_work
 
 
@@ -69,17 +69,9 @@ def rescaled(trace: Trace, batch: float, size: float) -> Trace:
     return replace(
         trace,
         batch=max(1, round(trace.batch * batch)),
-        tensors=tuple(_grown(each, growth(each.scale)) for each in trace.tensors),
+        tensors=tuple(grown_tensor(each, growth(each.scale)) for each in trace.tensors),
         primitives=tuple(grown_work(each, growth(each.scale)) for each in trace.primitives),
     )
-
-
-def _grown(tensor: Tensor, factor: float) -> Tensor:
-    """Four-dimensional ones keep their last side, from which attention's head width is read."""
-    if len(tensor.shape) != 4:
-        return grown_tensor(tensor, factor)
-    rows = grown_tensor(replace(tensor, shape=tensor.shape[:-1]), factor)
-    return replace(tensor, shape=(*rows.shape, tensor.shape[-1]))
 
 
 def variation(seen: Sequence[InputShape], mean: InputShape | None = None) -> str:
