@@ -26,11 +26,70 @@ CONFIGS = {
     "phi3": _SHAPE | {"pad_token_id": 0, "eos_token_id": 1, "resid_pdrop": 0.1},
     "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 384, "n_positions": 128},
 }
+_LATENT = _SHAPE | {
+    **{"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32, "v_head_dim": 16},
+    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8},
+}
+_ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_DEEP = {"num_hidden_layers": 4, "head_dim": 32}
+_LINEAR = _SHAPE | _DEEP | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+_SHARED = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 40,
+}
+MIXED = {
+    "deepseek_v2": _LATENT | _ROUTED | {"q_lora_rank": None, "first_k_dense_replace": 1},
+    "deepseek_v3": _LATENT | _ROUTED | {"first_k_dense_replace": 1, "num_hidden_layers": 3},
+    "glm4_moe": _SHAPE | _ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": _SHAPE
+    | {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+    "gemma3_text": _SHAPE | _DEEP | {"sliding_window": 16, "sliding_window_pattern": 2},
+    "llama4_text": _SHAPE
+    | _DEEP
+    | {
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 96,
+        "interleave_moe_layer_step": 2,
+        "attention_chunk_size": 32,
+    },
+    "qwen3_moe with a dense layer": CONFIGS["qwen3_moe"] | {"mlp_only_layers": [0]},
+}
+"""Models whose blocks differ."""
+RECURRENT = {
+    "qwen3_next": _LINEAR | _SHARED,
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": _LINEAR | _SHARED,
+    "nemotron_h": _SHAPE
+    | _ROUTED
+    | {
+        "hybrid_override_pattern": "MEM*-E",
+        "num_hidden_layers": 6,
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "n_groups": 2,
+    }
+    | {
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "moe_shared_expert_intermediate_size": 40,
+        "moe_latent_size": 32,
+    },
+}
+EVERY = CONFIGS | MIXED | RECURRENT
 DENSE = [name for name in CONFIGS if name not in ("mixtral", "qwen3_moe")]
 
 
 def config_of(name, **changes):
-    return {"model_type": name.split()[0], **CONFIGS[name], **changes}
+    return {"model_type": name.split()[0], **EVERY[name], **changes}
 
 
 def decoder_of(config):

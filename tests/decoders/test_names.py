@@ -76,7 +76,7 @@ def test_a_folder_takes_a_name_only_if_it_is_written_as_a_path(tmp_path, monkeyp
 def test_an_older_name_is_its_config_with_defaults_of_its_own():
     old = emulator.predict(model="llama-1b", gpus=2)
     fields = {name: old.scenario[name] for name in ("precision", "strategy", "optimizer", "clip", "input")}
-    assert list(fields.values()) == ["default", "dp", "adam", False, "seq:2048"]
+    assert list(fields.values()) == ["fp32", "dp", "adam", False, "seq:2048"]
     assert emulator.predict(model="llama-3.2-1b", gpus=2, **fields).step_seconds == old.step_seconds
     whole = emulator.predict(model="gpt2", gpus=2, global_batch=12).scenario
     assert (whole["batch_per_gpu"], whole["accumulation"]) == (6, 1)

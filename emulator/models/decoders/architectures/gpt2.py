@@ -13,7 +13,7 @@ _MOST_POSITIONS = 2**24
 
 def _gpt2(keys: Keys) -> Fields:
     hidden, heads = keys.size("n_embd", "hidden"), keys.size("n_head", "heads")
-    core = Core(dropout=keys.positive("attn_pdrop"))
+    core = Core(dropout=keys.positive("attn_pdrop"), wide=False)
     block = SelfAttention(core=core, rotary=None, bias=True, output_bias=True), Mlp(bias=True)
     return {
         "layers": [block] * keys.size("n_layer", "layers"),

@@ -29,7 +29,7 @@ def _llama4(keys: Keys) -> Fields:
         own = attention(keys, keys.count("attention_chunk_size") * chunked[layer])
         return replace(
             own,
-            core=replace(own.core, chunked=True),
+            core=replace(own.core, chunked=True, wide=False),
             rotary=Rotary("complex") if turned[layer] else None,
             qk_norm="plain" if turned[layer] and keys.flag("use_qk_norm") else "",
         )

@@ -27,6 +27,8 @@ class Core:
     sinks: bool = False
     """Whether each head has one more score, a learned one, whose weight is dropped."""
     dropout: bool = False
+    wide: bool = True
+    """Whether an unfused softmax is in fp32."""
 
     def kernel(self, rank: Rank) -> str:
         """Transformer Engine calls cuDNN. Transformers needs FlashAttention for what PyTorch's function lacks, and
@@ -103,7 +105,7 @@ class Core:
         elif sinks:
             weights = _with_sinks(g, ops.add(g, scores, mask), sinks)
         else:
-            scores = ops.cast(g, ops.add(g, scores, mask), g.dtype if rank.decoder.positions else "fp32")
+            scores = ops.cast(g, ops.add(g, scores, mask), "fp32" if self.wide else g.dtype)
             weights = ops.cast(g, ops.softmax(g, scores), g.dtype)
         if self.dropout and rank.drops:
             weights = ops.dropout(g, weights)

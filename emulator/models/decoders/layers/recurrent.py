@@ -50,9 +50,9 @@ _MAMBA_BACKWARD = """
     state_passing_backward states dwide decay > dstates
     chunk_scan_dx convolved scores dstates dout decay > dconvolved
     chunk_state_db convolved dstates decay > dbc
-    chunk_scan_dc states dout bc decay > dbc
+    chunk_scan_dc states dout bc decay dbc > dbc
     chunk_scan_dcb convolved dout decay > dscores
-    bmm_chunk_backward bc dscores > dbc
+    bmm_chunk_backward bc dscores dbc > dbc
     chunk_scan_ddacs convolved dout scores decay > ddt
     causal_conv1d_backward xbc weights dconvolved dbc > dxbc dweights
 """
