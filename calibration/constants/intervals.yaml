@@ -5,9 +5,9 @@ host:
   meaning: host speed between machines
   source: set from the residuals of the runs in calibration/runs
 device:
-  value: 0.19
+  value: 0.16
   unit: log spread
-  meaning: the roofline's error
+  meaning: the roofline's error, on a GPU whose convolutions and norms were not measured
   source: set from the residuals of the runs in calibration/runs
 family_device:
   value: 0.45
@@ -154,20 +154,30 @@ consumer_jitter:
   unit: log spread
   meaning: the same for consumer cards
   source: set from the residuals of the runs in calibration/runs
-decoder_host:
-  value: 0.25
+current_host:
+  value: 0.2
   unit: log spread
-  meaning: a decoder's host time, between machines and between the frameworks that one name stands for
-  source: published language-model runs, each cluster left out
-decoder_device:
-  value: 0.07
+  meaning: host speed between machines with a Hopper or a later GPU
+  source: the four hosts of calibration/gpu/steps.csv
+measured_kernels:
+  value: 0.04
   unit: log spread
-  meaning: a decoder's device time on a V100, an A100 or an H100 and their kin
+  meaning: the roofline's error on Hopper, or on a card whose kernels `calibrate` has timed
+  source: calibration/gpu/steps.csv, each model family left out; a judgement for a calibrated card
+common_matmuls:
+  value: 0.05
+  unit: log spread
+  meaning: the same for a transformer on a V100, an A100 and their kin
   source: published language-model runs, each cluster left out
-rare_decoder_device:
-  value: 0.12
+rare_matmuls:
+  value: 0.11
   unit: log spread
   meaning: the same on any other GPU
+  source: published language-model runs, each cluster left out
+framework:
+  value: 0.06
+  unit: log spread
+  meaning: added for a language model, since one framework's name stands for many programs
   source: published language-model runs, each cluster left out
 experts:
   value: 0.1
@@ -179,13 +189,8 @@ trainer:
   unit: log spread
   meaning: added under transformers, for what no field states, such as the adapters' dropout and types
   source: published language-model runs, each cluster left out
-fitted_decoder_device:
+fitted_framework:
   value: 0.025
   unit: log spread
-  meaning: the same after `calibrate --runs`
+  meaning: the roofline's error and the framework's together, after `calibrate --runs`
   source: a judgement
-decoder_multiplier:
-  value: 2
-  unit: factor
-  meaning: from one standard deviation to a decoder's 90% interval
-  source: '`make accuracy` prints the factor that the runs of clusters left out ask for'

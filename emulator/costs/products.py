@@ -34,6 +34,16 @@ def _cores(gpu: Gpu, width: int, tf32: bool) -> str:
 
 
 def matmul_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
+    """allow_tf32 only adds kernels for cuBLAS to choose from."""
+    seconds = _tiled_seconds(k, gpu, width, tf32, software, c)
+    return (
+        np.minimum(seconds, _tiled_seconds(k, gpu, width, False, software, c))
+        if tf32 and width == 4
+        else seconds
+    )
+
+
+def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
     """Tiles of the result go to the multiprocessors in waves. A skinny matmul is bound by its operands' bytes."""
     cores, grouped = _cores(gpu, width, tf32), k.are("grouped_matmul")
     tile = np.where(grouped, c["grouped_tile_side"], c[f"{cores}_tile_side"])

@@ -118,7 +118,9 @@ def _convolution(primitive: Primitive) -> str:
     routine = "depthwise" if shape and 1 < shape.groups == shape.in_channels else "convolution"
     if not is_derivative(primitive):
         return routine
-    return f"{routine}_weight" if primitive.name.endswith("_weight") else f"{routine}_data"
+    # A profile has one primitive for both gradients. In a depthwise layer, the weight's takes the longer.
+    whole = routine == "depthwise" and not primitive.name.endswith("_data")
+    return f"{routine}_weight" if whole or primitive.name.endswith("_weight") else f"{routine}_data"
 
 
 def _elementwise(routine: str, primitive: Primitive, tensors: Sequence[Tensor]) -> str:

@@ -155,4 +155,4 @@ def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float
             job.habits.loader.period_seconds(job.batch.size * job.batch.accumulation) / step_seconds,
         )
         effects["loader"] = -spread["loader"] * share**2, spread["loader"] * share**2
-    return Uncertainty(effects, spread["floor"], spread["decoder_multiplier" if decoder else "multiplier"])
+    return Uncertainty(effects, spread["floor"], spread["multiplier"])

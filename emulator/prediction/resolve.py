@@ -85,7 +85,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         gpu = known_gpu(trace.gpu, calibration) or gpu
         precision = default_precision(trace, gpu)
         recorded = Scenario(gpu=gpu.name, precision=precision, input=trace.input, layout=trace.layout)
-        changed = transfer_spread(recorded, full, constants)
+        changed = transfer_spread(recorded, full, trace, constants)
         changed = math.hypot(changed, spread["batch_doubling"] * batch_distance(trace, job.device_batch))
         basis["compute"], device_spread = (
             "extrapolated" if changed else "measured",
@@ -111,7 +111,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         doublings = math.log2(job.device_batch / base.device_batch)
         host_spread = 0.0
         device_spread = math.hypot(
-            transfer_spread(measured, full, constants),
+            transfer_spread(measured, full, trace, constants),
             spread["batch_doubling"] * doublings,
             # A step on several GPUs does not say how much of it was compute.
             spread["device"] * (base.machine.gpus > 1 and _parallel(measured) != _parallel(full)),

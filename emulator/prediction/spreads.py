@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from emulator.costs.constants import Constants, Group
-from emulator.costs.rates import is_graphics_chip
+from emulator.costs.rates import era, is_graphics_chip, tensor_family
 from emulator.hardware.calibration import Calibration
+from emulator.hardware.gpus import Gpu
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.recorded import crosses_devices
@@ -14,7 +15,7 @@ from emulator.scenario.sources import gpu_named, known_gpu
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 
-_WELL_MEASURED = ("volta", "ampere", "hopper")
+_WELL_MEASURED = ("volta", "ampere")
 """Generations whose data-centre cards have language-model runs from several clusters."""
 
 
@@ -29,22 +30,31 @@ def prior_spreads(
         # A CPU's operators launch nothing, evict Python from the cache, and step the optimizer tensor by tensor.
         other = 2 * spread["host"] * crosses_devices(trace, s)
         return math.hypot(spread["measured_host"], noise, other), math.hypot(spread["measured_device"], noise)
-    host = spread["calibrated_host" if calibration and calibration.host.launch_seconds else "host"]
-    if s.layers is not None and s.gpu != "cpu":
-        return _decoder_spreads(s, calibration, spread)
-    rough = trace.origin == "family" or s.gpu == "cpu"
-    return host, spread["family_device" if rough else "device"]
-
-
-def _decoder_spreads(s: Scenario, calibration: Calibration | None, spread: Group) -> tuple[float, float]:
-    """A decoder's kernels are few and large, so they are known far better than a CNN's."""
-    trainer = spread["trainer"] * (s.framework == "transformers")
-    if calibration and calibration.runs and calibration.gpu == s.gpu:  # past runs show some of those settings
-        return spread["calibrated_host"], math.hypot(spread["fitted_decoder_device"], 2 / 3 * trainer)
     gpu = known_gpu(s.gpu, calibration)
+    own = calibration if calibration and calibration.gpu == s.gpu else None
+    host = spread["current_host" if gpu and era(gpu) == "hopper" and not gpu.is_cpu else "host"]
+    if calibration and (calibration.host.launch_seconds or (own and own.runs)):
+        host = min(host, spread["calibrated_host"])
+    if trace.origin == "family" or s.gpu == "cpu":
+        return host, spread["family_device"]
+    if s.layers is None:
+        return host, _kernel_spread(gpu, own, trace, spread)
+    # One framework's name stands for many programs, and past runs show some of their settings.
+    trainer = spread["trainer"] * (s.framework == "transformers")
+    if own and own.runs:
+        return host, math.hypot(spread["fitted_framework"], 2 / 3 * trainer)
+    program = spread["framework"], trainer, spread["experts"] * bool(s.experts)
+    return host, math.hypot(_kernel_spread(gpu, own, trace, spread), *program)
+
+
+def _kernel_spread(gpu: Gpu | None, calibration: Calibration | None, trace: Trace, spread: Group) -> float:
+    """By how much of this GPU's kernels was measured. For most GPUs that is only matmuls and attention."""
+    if (calibration and calibration.device.kernel_seconds) or (gpu and tensor_family(gpu) == "hopper"):
+        return spread["measured_kernels"]
+    if trace.family != "transformer":
+        return spread["device"]
     common = gpu and gpu.generation in _WELL_MEASURED and not is_graphics_chip(gpu)
-    device = spread["decoder_device" if common else "rare_decoder_device"]
-    return spread["decoder_host"], math.hypot(device, spread["experts"] * bool(s.experts), trainer)
+    return spread["common_matmuls" if common else "rare_matmuls"]
 
 
 def as_measured(trace: Trace, s: Scenario) -> Scenario:
@@ -54,15 +64,17 @@ def as_measured(trace: Trace, s: Scenario) -> Scenario:
     )
 
 
-def transfer_spread(measured: Scenario, asked: Scenario, constants: Constants) -> float:
+def transfer_spread(measured: Scenario, asked: Scenario, trace: Trace, constants: Constants) -> float:
     """The log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
     spread = constants.spread
-    device = spread["device" if asked.layers is None else "rare_decoder_device"]
+    gpus = [known_gpu(scenario.gpu) for scenario in (measured, asked)]
+    device = max(_kernel_spread(gpu, None, trace, spread) for gpu in gpus)
+    device = math.hypot(device, spread["framework"] * (asked.layers is not None))
     inputs = [parse_input(each.input).size if each.input else 1 for each in (measured, asked)]
     return math.hypot(
         device * (measured.gpu != asked.gpu),
         spread["device"] * (measured.gpu != asked.gpu and "cpu" in (measured.gpu, asked.gpu)) * 3,
         device * (measured.precision != asked.precision),
-        spread["device"] * (measured.layout != asked.layout) / 2,
+        min(device, spread["device"] / 2) * (measured.layout != asked.layout),
         spread["batch_doubling"] * math.log2(inputs[0] / inputs[1]),
     )

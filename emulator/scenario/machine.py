@@ -16,7 +16,7 @@ from emulator.scenario.fields import Scenario
 from emulator.strategies.process import expected_maximum
 from emulator.trace.schema import Trace
 
-_CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2023, 4
+_CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2022, 8
 
 
 def build_machine(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
@@ -126,6 +127,7 @@ def anchored(
     if nearest != batch:
         before = _estimate(plain, nearest, gpu, software, constants)
         seconds = seconds * np.divide(estimate, before, out=np.ones_like(before), where=before > 0)
+    seconds = _shared_within_calls(kept, seconds, estimate)
     primitives = []
     rows = zip(
         kept,
@@ -146,6 +148,25 @@ def anchored(
     return replace(
         trace, primitives=tuple(primitives), measurements=(trace.measurements[batches.index(trace.batch)],)
     )
+
+
+def _shared_within_calls(primitives: list[Primitive], seconds: Floats, estimate: Floats) -> Floats:
+    """A convolution's gradients and its bias come from one call, which was timed whole. The roofline divides that time."""
+    calls = list(range(len(primitives)))
+    for row, (before, own) in enumerate(pairwise(primitives), start=1):
+        gradient = (
+            own.partner is not None
+            and own.partner == before.partner
+            and own.kind in ("convolution", "reduction")
+        )
+        bias = own.name == "aten::add_" and own.writes == before.writes != ()
+        if before.kind == "convolution" and (gradient or bias) and estimate[row] and estimate[row - 1]:
+            calls[row] = calls[row - 1]
+    measured, estimated = (np.bincount(calls, times)[calls] for times in (seconds, estimate))
+    shared: Floats = measured * np.divide(
+        estimate, estimated, out=np.ones_like(estimate), where=estimated > 0
+    )
+    return shared
 
 
 def _matrix(times: list[tuple[float, ...]], measurements: int) -> Floats:

@@ -85,6 +85,7 @@ def test_remarks_name_a_bound_a_lone_machine_and_a_constant_that_no_run_moves():
 def test_a_written_group_reads_back_even_if_every_value_is_its_prior(factor, tmp_path, monkeypatch):
     value = factor * constant_entries("spread")["multiplier"].value
     (tmp_path / "fitted").mkdir()
+    (tmp_path / "fitted" / "spread.yaml").write_text("{}")
     monkeypatch.setattr(constant_files, "FOLDER", tmp_path)
     monkeypatch.setattr(constant_files, "default_constants", cache(dict))
     constant_files.write_group("spread", {"multiplier": value}, {"multiplier": ""})

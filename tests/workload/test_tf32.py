@@ -1,6 +1,7 @@
 """TF32 is a permission: the libraries may still choose their fp32 kernels."""
 
 import random
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +43,30 @@ def test_tf32_is_never_slower_than_fp32(seed):
 
 def test_tf32_pays_where_its_peak_is_far_higher():
     assert speedup(model="resnet50", gpu="a100", batch_per_gpu=256, input_on="device") > 1.5
+
+
+def on_an_h100(**fields):
+    return emulator.predict(**{"gpu": "h100", "batch_per_gpu": 128, "input_on": "device"} | fields)
+
+
+def test_by_default_only_convolutions_use_it():
+    """ConvNeXt's step took 195 ms on an H100, since its linear layers ran in fp32."""
+    plain, allowed, denied = (
+        on_an_h100(model="convnext_tiny", precision=name) for name in (None, "tf32", "fp32")
+    )
+    assert plain.scenario["precision"] == "default" and plain.step_seconds == pytest.approx(0.195, rel=0.08)
+    assert allowed.step_seconds < 0.8 * plain.step_seconds < 0.8 * denied.step_seconds
+
+
+def test_matmuls_used_it_by_default_before_pytorch_1_12():
+    precisions = [
+        on_an_h100(model="bert-base", torch_version=version).scenario["precision"]
+        for version in ("1.10", "1.12")
+    ]
+    assert precisions == ["tf32", "fp32"]
+
+
+def test_a_real_recording_moves_to_amp():
+    recording = Path(__file__).parents[1] / "fixtures" / "h100" / "convnext_tiny.json.gz"
+    moved = on_an_h100(trace=recording, precision="amp", batch_per_gpu=256)
+    assert moved.step_seconds == pytest.approx(0.09915, rel=0.12)

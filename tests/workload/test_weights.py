@@ -59,7 +59,7 @@ class Traffic(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     ("name", "build", "options"),
-    [("sgd", torch.optim.SGD, {"momentum": 0.9}), ("adam", torch.optim.Adam, {})],
+    [("sgd", torch.optim.SGD, {"momentum": 0.9}), ("adam", torch.optim.AdamW, {})],
 )
 def test_optimizer_costs_are_those_of_the_foreach_paths(name, build, options):
     weight = torch.zeros(100, requires_grad=True)

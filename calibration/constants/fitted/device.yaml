@@ -100,6 +100,7 @@ fp8_share: 0.75
 tf32_share: 0.769
 hopper_mma_share: 0.48
 blackwell_mma_share: 0.218  # rests on b200 alone
+rocblas_share: 0.588  # rests on lumi-mi250x alone
 simt_tile_side: 25.2
 simt_pipeline_depth: 39.3
 simt_idle_elements: 2270.0
@@ -149,6 +150,7 @@ wide_head_backward_power: 0.677  # rests on gemma alone
 cudnn_mask_factor: 1.56
 attention_idle_elements: 8220.0
 attention_backward_passes: 1.85
+first_flash_share: 0.466  # rests on mosaic-a100-80gb alone
 simt_conv_share: 0.687
 simt_conv_share_data: 0.832
 simt_conv_share_weight: 1.0  # ended on a bound

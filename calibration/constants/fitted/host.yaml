@@ -26,5 +26,11 @@ clip_launches: 1.57
 scaler_step_launches: 18.1
 scaler_launches: 0.545
 search_launches: 3140.0  # rests on resnet alone
-yearly_slowdown: 0.0518
-trainer_tensor_launches: 2.13  # the data say less than the prior
+yearly_slowdown: 0.0428
+old_torch_factor: 0.895
+old_convolution_launches: 5.14
+looped_optimizer_launches: 1.96
+megatron_host_factor: 1.29
+megatron_backward_share: 0.512
+core_host_factor: 1.29
+trainer_tensor_launches: 2.42  # rests on hf-dgx-a100 alone

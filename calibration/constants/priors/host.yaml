@@ -183,7 +183,7 @@ yearly_slowdown:
   value: 0.05
   range: [0.01, 0.25]
   unit: per year
-  meaning: 'log of host time, per year that the GPU predates 2023 (up to 4): older GPUs sit in older hosts'
+  meaning: 'log of host time, per year that the GPU predates 2022 (up to 8): older GPUs sit in older hosts'
   source: a judgement
 old_torch_factor:
   value: 0.8

@@ -218,6 +218,8 @@ def _primitives(
                 work.elements,
                 work.scale,
                 work.convolution,
+                # gpu_kernel_impl's other kernels are named vectorized_ and unrolled_.
+                strided=any("native::elementwise_kernel<" in kernel.name for kernel in piece.work),
                 launches=len(piece.work) or int(device > 0 and not piece.unexplained),
                 module_calls=calls,
                 host_seconds=(_seconds(piece.host),),
