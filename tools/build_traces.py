@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -10,12 +11,12 @@ from torch import nn
 
 from emulator.capture.meta.capture import capture_subject
 from emulator.capture.meta.specs import load_subject
-from emulator.capture.subject import module_subject
+from emulator.capture.subject import Subject, module_subject
 from emulator.common.documents import dump_yaml, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder, write_file
 from emulator.common.text import choose
-from emulator.models.builtin import Builtin
+from emulator.models.builtin import Builtin, Traits
 from emulator.trace.file import read_trace, write_trace
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
@@ -27,17 +28,26 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     input: str = "3x224x224"
     options: dict[str, Any] = {}
     small_stem: bool = False
+    segments: bool = False
+    repeats: bool = False
+    language: bool = False
 
 
 def read_recipes() -> dict[str, Recipe]:
     return read_yaml(data_folder("traces") / "recipes.yaml").convert(dict[str, Recipe])
 
 
+def _subject(name: str, recipe: Recipe) -> Subject:
+    subject = load_subject(recipe.model or f"torchvision:{name}", recipe.options)
+    return replace(subject, segments=recipe.segments, repeats=recipe.repeats, warnings=())
+
+
+def _traits(name: str, recipe: Recipe) -> Traits | None:
+    return _subject(name, recipe).traits(parse_input(recipe.input)) if recipe.language else None
+
+
 def build(name: str, recipe: Recipe) -> Trace:
-    subject, shape = (
-        load_subject(recipe.model or f"torchvision:{name}", recipe.options),
-        parse_input(recipe.input),
-    )
+    subject, shape = _subject(name, recipe), parse_input(recipe.input)
     if recipe.small_stem:
         model = subject.build(shape)
         model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False, device="meta"), nn.Identity()
@@ -51,7 +61,10 @@ def main(names: list[str]) -> None:
         write_trace(build(name, recipes[name]), folder / f"{name}.json.gz", overwrite=True)
         print(name, flush=True)
     traces = (read_trace(path) for name in recipes if (path := folder / f"{name}.json.gz").exists())
-    index = [Builtin(t.name, t.family, t.parameter_count, str(t.input), t.batch) for t in traces]
+    index = [
+        Builtin(t.name, t.family, t.parameter_count, str(t.input), t.batch, _traits(t.name, recipes[t.name]))
+        for t in traces
+    ]
     write_file(folder / "index.yaml", "# Written by `make traces`.\n" + dump_yaml(index))
 
 

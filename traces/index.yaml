@@ -1,4 +1,15 @@
 # Written by `make traces`.
+- {name: unet, family: cnn, parameter_count: 31037698, input: 3x256x256, batch: 16}
+- {name: sd15-unet, family: transformer, parameter_count: 859520964, input: 4x64x64, batch: 8}
+- name: whisper-small
+  family: transformer
+  parameter_count: 241734912
+  input: seq:448
+  batch: 2
+  traits:
+    shape: {layers: 12, hidden: 768, heads: 12, kv_heads: 12, vocab: 51865, tied: true}
+    media: 80x3000
+    masked_share: 0.5
 - {name: alexnet, family: cnn, parameter_count: 61100840, input: 3x224x224, batch: 256}
 - {name: convnext_tiny, family: cnn, parameter_count: 28589128, input: 3x224x224, batch: 128}
 - {name: convnext_base, family: cnn, parameter_count: 88591464, input: 3x224x224, batch: 64}

@@ -4,6 +4,30 @@
 #   batch       the default batch per GPU
 #   options     arguments of the constructor, or settings of the configuration
 #   small_stem  a ResNet for 32x32 images: a 3x3 first convolution with stride 1, and no first pooling
+#   segments    its output scores classes for each pixel
+#   repeats     one block of each kind is listed
+#   language    it gets a language model's defaults
+
+unet: {model: "tools/unet.py:UNet", input: 3x256x256, batch: 16, segments: true}
+sd15-unet: # Stable Diffusion 1.5's, on the latents of 512x512 images
+  model: '{"_class_name": "UNet2DConditionModel", "cross_attention_dim": 768}'
+  input: 4x64x64
+  batch: 8
+whisper-small:
+  model: transformers:whisper
+  input: seq:448
+  batch: 2
+  repeats: true
+  language: true
+  options:
+    d_model: 768
+    encoder_layers: 12
+    decoder_layers: 12
+    encoder_attention_heads: 12
+    decoder_attention_heads: 12
+    encoder_ffn_dim: 3072
+    decoder_ffn_dim: 3072
+    architectures: [WhisperForConditionalGeneration]
 
 alexnet: {batch: 256}
 convnext_tiny: {batch: 128}

@@ -6,25 +6,33 @@ import gzip
 import hashlib
 import os
 import sys
+import sysconfig
 import zlib
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib import metadata
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from emulator.capture.request import Request
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
+from emulator.common.units import MIB
+from emulator.models.builtin import Traits
 from emulator.trace.schema import Trace
 
 _LIBRARIES = ("torch", "torchvision", "transformers", "diffusers")
-_CODE = ("capture/*.py", "capture/meta/*.py", "trace/schema.py")
+_PACKAGE = Path(__file__).parents[1]
+_CODE = ("capture/*.py", "capture/meta/*.py", "costs/routines.py", "trace/schema.py")
 
 
 class _Entry(msgspec.Struct):
     trace: Trace
+    traits: Traits
     files: dict[str, str]
     """The digest of each of the user's files that the model was made from."""
 
@@ -35,13 +43,13 @@ class _Entry(msgspec.Struct):
 _entries: dict[Request, _Entry] = {}
 
 
-def captured(request: Request) -> Trace:
+def captured(request: Request) -> tuple[Trace, Traits]:
     """The same object on every call, until one of the model's files changes."""
     entry = _entries.get(request) or _read(request)
     if entry is None or not entry.is_fresh():
         entry = _capture(request)
     _entries[request] = entry
-    return entry.trace
+    return entry.trace, entry.traits
 
 
 def _digest(path: str | Path) -> str:
@@ -54,9 +62,8 @@ def _digest(path: str | Path) -> str:
 @cache
 def _software() -> tuple[str, ...]:
     """The libraries' versions, and the digests of our own code that captures."""
-    package = Path(__file__).parents[1]
     versions = (found.version for name in _LIBRARIES for found in metadata.distributions(name=name))
-    return (*versions, *(_digest(path) for pattern in _CODE for path in sorted(package.glob(pattern))))
+    return (*versions, *(_digest(path) for pattern in _CODE for path in sorted(_PACKAGE.glob(pattern))))
 
 
 def _path(request: Request) -> Path:
@@ -72,12 +79,49 @@ def _read(request: Request) -> _Entry | None:
         return None
 
 
+@contextmanager
+def _files_read(request: Request) -> Iterator[set[str]]:
+    """What a factory opens and imports, outside the installed packages. The modules beside it are forgotten
+    afterwards, so that the next capture sees an edit to them."""
+    files: set[str] = set()
+    if request.library != "file":
+        yield files
+        return
+    watching, known = True, set(sys.modules)
+
+    def note(event: str, details: tuple[Any, ...]) -> None:
+        if watching and event == "open" and isinstance(details[0], str) and not details[0].endswith(".pyc"):
+            files.add(os.path.abspath(details[0]))
+
+    sys.addaudithook(note)
+    try:
+        yield files
+    finally:
+        watching = False
+        factory = request.source.rpartition(":")[0]
+        for name, module in list(sys.modules.items()):
+            if _is_users(file := getattr(module, "__dict__", {}).get("__file__") or ""):
+                beside = file.startswith(os.path.dirname(factory))
+                files.update([file] * (beside or name not in known))
+                if beside and name not in known:
+                    del sys.modules[name]
+        files -= set(filterfalse(_is_users, files))
+        files.add(factory)
+
+
+def _is_users(path: str) -> bool:
+    """A large file is left out: a checkpoint decides no shape, and would take long to digest."""
+    others = (sysconfig.get_path("stdlib"), str(_PACKAGE), "/proc", "/sys")
+    installed = path.startswith(others) or "site-packages" in path or "dist-packages" in path
+    return not installed and os.path.isfile(path) and os.path.getsize(path) < MIB
+
+
 def _capture(request: Request) -> _Entry:
     try:
         from emulator.capture.meta.capture import capture_request
 
-        with redirect_stdout(sys.stderr):
-            trace, files = capture_request(request)
+        with redirect_stdout(sys.stderr), _files_read(request) as files:
+            trace, traits = capture_request(request)
     except ModuleNotFoundError as error:
         if error.name not in _LIBRARIES:
             raise
@@ -86,7 +130,7 @@ def _capture(request: Request) -> _Entry:
             f"{request.name} is captured from its code, which needs {error.name}. "
             f"Install it with: pip install 'gpu-emulator[{extra}]'"
         ) from None
-    entry, path = _Entry(trace, {file: _digest(file) for file in files}), _path(request)
+    entry, path = _Entry(trace, traits, {file: _digest(file) for file in files}), _path(request)
     with suppress(OSError, InputError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, gzip.compress(msgspec.json.encode(entry), 1))

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 
 from emulator.capture.operators import tensors_in
 from emulator.common.errors import InputError
+from emulator.models.builtin import Traits
 from emulator.trace.inputs import InputShape
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -124,6 +125,12 @@ class Subject:
     batch: int | None = None
     warnings: tuple[str, ...] = ()
     """What the calls assume."""
+    traits: Callable[[InputShape], Traits] = lambda _: Traits()
+    repeats: bool = False
+    """Whether one block may stand for those like it. A user's own block could do more than its arguments show."""
+    autocast: torch.dtype | None = None
+    knows_masks: bool = False
+    """Whether every batch has masks like those of the calls."""
     segments: bool = False
     """Whether its output scores classes for each pixel."""
 
@@ -189,7 +196,10 @@ def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32
             )
         memo[id(each)] = nn.Parameter(to_meta(each, floats), each.requires_grad)
     for module in model.modules():
-        for tensor in tensors_in([module._buffers, [v for k, v in vars(module).items() if k[0] != "_"]]):
+        held = [
+            value for name, value in vars(module).items() if name[0] != "_" and not name.endswith("config")
+        ]
+        for tensor in tensors_in([module._buffers, held]):
             memo.setdefault(id(tensor), to_meta(tensor, floats))
         for hooks in (getattr(module, name) for name in _HOOKS):
             # PyTorch's own hooks compute weights (weight_norm, prune); a user's would be fed empty tensors.

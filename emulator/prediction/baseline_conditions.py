@@ -115,6 +115,8 @@ def explain_baseline(
         "model",
         "trace",
         "params",
+        "media",
+        "padding",
         *SHAPE_FIELDS,
         "samples",
         "drop_last",

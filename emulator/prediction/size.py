@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from emulator.costs.optimizers import OPTIMIZERS
+from emulator.costs.table import ARITHMETIC
 from emulator.costs.weights import Weights
 from emulator.models.decoders import counts
 from emulator.prediction.resolve import Setup
-from emulator.scenario.sources import decoder_of
+from emulator.scenario.language import is_split
+from emulator.scenario.model import model_of
+from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
 from emulator.trace.inputs import parse_input
 
@@ -22,11 +25,11 @@ class ModelSize(NamedTuple):
 
 
 def model_size(setup: Setup) -> ModelSize:
-    s, trace = setup.scenario, setup.job.workload.trace
+    s, model = setup.scenario, model_of(setup.scenario)
     shape = parse_input(s.input) if s.input else None
     length = shape.size if shape and shape.kind == "sequence" and setup.trace.batch_known else None
-    if length and (decoder := decoder_of(s)):
-        total, frozen = s.params or counts.parameters(decoder), s.tuning != "full"
+    if length and (decoder := model.decoder):
+        total, frozen = s.params or model.parameters, s.tuning != "full"
         trained = (
             counts.adapter_parameters(decoder, s.lora_rank or 0, tuple((s.lora_targets or "").split()))
             if frozen
@@ -34,6 +37,7 @@ def model_size(setup: Setup) -> ModelSize:
         )
         flops = counts.model_flops_per_token(decoder, length, frozen)
         return ModelSize(total + trained * frozen, trained, length, flops)
+    trace = whole_model(s, model, setup.trace) if is_split(s) else setup.job.workload.trace
     ratio = setup.job.workload.parameter_ratio
     total = round(trace.parameter_count * ratio)
     trained = round(
@@ -44,16 +48,20 @@ def model_size(setup: Setup) -> ModelSize:
             if each.gradient is not None
         )
     )
-    # An attention kernel's result has, for each token, the attention's width.
-    widths = [
-        trace.tensors[each.writes[0]].elements
-        * trace.copies_of(each.layer)
-        / (trace.batch * parse_input(trace.input).size)
-        for each in trace.primitives
-        if length and each.kind == "attention" and each.phase == "forward" and each.writes
-    ]
-    counted = 4 * total + 2 * trained + 12 * sum(widths) * length if length and widths else None
-    return ModelSize(total or None, trained or None, length, counted)
+    forward = [primitive for primitive in trace.primitives if primitive.phase == "forward"]
+    if not (length and (model.is_language or any(primitive.kind == "attention" for primitive in forward))):
+        return ModelSize(total or None, trained or None, length, None)
+    weighted, stretch = 2 + trained / (total or 1), length / parse_input(trace.input).size
+    flops = sum(
+        (3 if one.kind == "attention" else weighted)
+        * (model.traits.masked_share if one.masked else 1)
+        * one.flops
+        * stretch ** one.scale[1]
+        * trace.copies_of(one.layer)
+        for one in forward
+        if one.kind in ARITHMETIC
+    )
+    return ModelSize(total or None, trained or None, length, flops / (trace.batch * length))
 
 
 def offloaded_bytes(job: Job) -> int | None:

@@ -14,15 +14,15 @@ from emulator.costs.workload import workload_of
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.machine import Machine
-from emulator.models.decoders.counts import parameters
 from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
 from emulator.scenario.defaults import default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.loop import job_of
 from emulator.scenario.machine import build_machine
+from emulator.scenario.model import model_of
 from emulator.scenario.recorded import optimizer_shards, plays_as_recorded
-from emulator.scenario.sources import calibrated_card, decoder_of, gpu_named, known_gpu
-from emulator.scenario.stages import as_asked, decoder_stages
+from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
+from emulator.scenario.stages import decoder_stages, traced_stages
 from emulator.scenario.versions import CURRENT, version_numbers
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
@@ -56,31 +56,31 @@ def job_on(
 ) -> Job:
     """The scenario's job on a machine that is already built, without any what-if."""
     gpu = gpu_named(s.gpu or "", calibration=calibration)
-    constants, decoder = _constants(constants, calibration), decoder_of(s)
+    constants = _constants(constants, calibration)
     device = _device(gpu, calibration, constants)
     shared = constants.device, constants.host, _software(s)
-    if decoder:
-        ratio = s.params / parameters(decoder) if s.params and decoder.habits else 1.0
-        stages = decoder_stages(s, decoder)
-        return job_of(s, [workload_of(stage, device, 1.0, ratio, *shared) for stage in stages], machine)
-    model = _model(s, gpu, trace, calibration, constants)
+    stages = _stages(s, gpu, trace, calibration, constants)
     # Adapters add parameters of their own, so --params is held against the model as it was given.
-    ratio = s.params / (trace.parameter_count or model.parameter_count) if s.params else 1.0
-    workload = workload_of(with_reorders(model, gpu), device, _input_ratio(s, trace), ratio, *shared)
+    own = model_of(s).parameters or trace.parameter_count or stages[0].parameter_count
+    ratio = s.params / own if s.params else 1.0
+    workloads = [
+        workload_of(with_reorders(stage, gpu), device, _input_ratio(s, stage), ratio, *shared)
+        for stage in stages
+    ]
     if plays_as_recorded(s, trace):
         degrees = Degrees(tensor=machine.gpus if trace.shares_model else 1)
-        return replace(job_of(s, [workload], machine), strategy=AsRecorded(), degrees=degrees)
-    if machine.gpus > 1 and not workload.weights.trained:
+        return replace(job_of(s, workloads, machine), strategy=AsRecorded(), degrees=degrees)
+    if machine.gpus > 1 and s.trace and not workloads[0].weights.trained:
         raise InputError(
             "the trace has no parameters that get gradients, and several GPUs need their sizes. "
             "Add --model or --params, or profile again with record_shapes=True.",
             "--trace",
         )
-    return job_of(s, [workload], machine)
+    return job_of(s, workloads, machine)
 
 
 def _software(s: Scenario) -> Software:
-    return Software(version_numbers(s.torch_version or CURRENT), s.framework if decoder_of(s) else None)
+    return Software(version_numbers(s.torch_version or CURRENT), s.framework if s.is_language else None)
 
 
 def _constants(constants: Constants, calibration: Calibration | None) -> Constants:
@@ -98,8 +98,8 @@ def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, cons
     from emulator.scenario.what_if import WhatIfs
 
     gpu = gpu_named(s.gpu or "", calibration=calibration)
-    model = _model(s, gpu, trace, calibration, _constants(constants, calibration))
-    return WhatIfs(s, unrolled(model), _input_ratio(s, trace))
+    model = _stages(s, gpu, trace, calibration, _constants(constants, calibration))[0]
+    return WhatIfs(s, unrolled(model), _input_ratio(s, model))
 
 
 def changed_job(plain: Job, state: State) -> Job:
@@ -110,12 +110,13 @@ def changed_job(plain: Job, state: State) -> Job:
     return changed_loop(replace(plain, workload=workload), state)
 
 
-def _model(
+def _stages(
     s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> Trace:
-    """The trace in the scenario's precision and layout, before any what-if or reorder."""
-    if decoder := decoder_of(s):
-        return decoder_stages(s, decoder)[0]
+) -> list[Trace]:
+    """The trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
+    model = model_of(s)
+    if model.decoder:
+        return decoder_stages(s, model.decoder)
     if trace.measurements:
         trace = with_own_exchanges(trace) if plays_as_recorded(s, trace) else trace
         recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
@@ -128,12 +129,11 @@ def _model(
             optimizer_shards(s, trace),
             _software(s),
         )
-    if s.params and not trace.parameters:
+    if s.params and not (trace.parameters or s.is_language):
         trace = with_even_parameters(trace, s.params)
-    return as_asked(s, trace)
+    return traced_stages(s, model, trace)
 
 
 def _input_ratio(s: Scenario, trace: Trace) -> float:
-    """A decoder's trace is built at the length that is asked for."""
-    rescaled = s.input and trace.input and trace.primitives
+    rescaled = s.input and trace.input and s.input != trace.input
     return parse_input(s.input).size / parse_input(trace.input).size if rescaled else 1.0

@@ -14,9 +14,6 @@ from emulator.hardware.calibration import Calibration
 from emulator.hardware.choice import is_loopback, usual_backend
 from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import MAX_GPUS
-from emulator.models.decoders.counts import parameters
-from emulator.models.decoders.spec import Decoder
-from emulator.scenario.captures import request_of
 from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario, flag
 from emulator.scenario.language import (
     check_degrees,
@@ -26,8 +23,9 @@ from emulator.scenario.language import (
     language_fields,
     replica_gpus,
 )
+from emulator.scenario.model import Model, model_of
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
-from emulator.scenario.sources import DEFAULT_GPU, decoder_of, gpu_named, known_gpu
+from emulator.scenario.sources import DEFAULT_GPU, gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least, default_version
 from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
 from emulator.trace.inputs import parse_input
@@ -118,7 +116,9 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
 
     def keeps_its_own(scenario: Scenario) -> bool:
         try:
-            return bool(scenario.strategy or _as_language_model(scenario, decoder_of(scenario)))
+            return bool(
+                scenario.strategy or is_split(scenario) or _as_language_model(scenario, model_of(scenario))
+            )
         except InputError:
             return True
 
@@ -147,17 +147,17 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     usual = recorded_strategy(trace)
     usual = "ddp" if usual == "dp" and nodes > 1 else usual
     check_recorded_gpus(trace, gpus)
-    decoder = decoder_of(s)
-    language = _as_language_model(s, decoder)
-    strategy = s.strategy or (default_strategy(s) if language else usual)
+    model = model_of(s)
+    language = _as_language_model(s, model)
+    strategy = s.strategy or (default_strategy(s) if language or is_split(s) else usual)
     _check_strategy(strategy, gpus, nodes)
     check_degrees(s, gpus)
     replicas = 1 if trace.shares_model else gpus // replica_gpus(s)
     accumulation = _accumulation(s, trace, replicas, language)
     version = s.torch_version or default_version(trace, calibration)
     fields: dict[str, Any] = {
-        "model": s.model if s.trace or decoder or request_of(s) else trace.name,
-        "params": _decoder_size(s, decoder) if decoder else s.params or trace.parameter_count or None,
+        "model": s.model if s.trace or model.decoder or model.request else trace.name,
+        "params": _size(s, model, trace),
         "input": _input(s, trace),
         "precision": s.precision or default_precision(trace, gpu, version),
         "layout": s.layout or trace.layout,
@@ -184,8 +184,8 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         s, trace, strategy, replicas, accumulation, warnings
     )
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
-    fields |= language_fields(s, decoder, strategy, accumulation, fields["global_batch"], warnings)
-    own = strategy_kind(strategy, fields["framework"] if decoder else "").options()
+    fields |= language_fields(s, model, strategy, accumulation, fields["global_batch"], warnings)
+    own = strategy_kind(strategy, fields["framework"] if model.is_language else "").options()
     for name, default in STRATEGY_OPTIONS.items():
         value, strategies = getattr(s, name), with_option(name)
         if value not in (None, default) and name not in own:
@@ -311,24 +311,22 @@ def _input(s: Scenario, trace: Trace) -> str | None:
     return s.input
 
 
-def _as_language_model(s: Scenario, decoder: Decoder | None) -> bool:
+def _as_language_model(s: Scenario, model: Model) -> bool:
     """Whether the defaults are a language model's. A name with habits of its own keeps them until it is split."""
-    return decoder is not None and (not decoder.habits or is_split(s))
+    return model.is_language and (is_split(s) or not (model.decoder and model.decoder.habits))
 
 
-def _decoder_size(s: Scenario, decoder: Decoder) -> int:
-    if s.params and not _as_language_model(s, decoder):
-        return s.params
-    if s.params not in (None, parameters(decoder)):
+def _size(s: Scenario, model: Model, trace: Trace) -> int | None:
+    if _as_language_model(s, model) and s.params not in (None, model.parameters):
         raise InputError(
             "a language model's size follows from its shape. Use --layers, --hidden and --ffn.", "--params"
         )
-    return parameters(decoder)
+    return s.params or model.parameters or trace.parameter_count or None
 
 
-def _accumulation(s: Scenario, trace: Trace, replicas: int, decoder: bool) -> int:
-    """Given a micro-batch and a global batch, it follows. A decoder's micro-batch is 1 unless it is given."""
-    usual, micro_batch = trace.loop.accumulation or default_accumulation(s), s.batch_per_gpu or int(decoder)
+def _accumulation(s: Scenario, trace: Trace, replicas: int, language: bool) -> int:
+    """Given a micro-batch and a global batch, it follows. A language model's micro-batch is 1 unless it is given."""
+    usual, micro_batch = trace.loop.accumulation or default_accumulation(s), s.batch_per_gpu or int(language)
     if s.accumulation or not (s.global_batch and micro_batch):
         return s.accumulation or usual
     count = -(-s.global_batch // (micro_batch * replicas))

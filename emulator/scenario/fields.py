@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.text import fold
@@ -99,6 +100,10 @@ def plain_value(value: object) -> object:
 def parse_field(name: str, value: object) -> Any:
     """None for an empty value, which means the default."""
     value = plain_value(value)
+    if name == "model" and (isinstance(value, Mapping) or hasattr(value, "to_json_string")):  # a config
+        return json.dumps(
+            dict(value if isinstance(value, Mapping) else cast(Any, value).to_dict()), default=str
+        )
     if value is None or (
         isinstance(value, str | tuple | list) and not (value.strip() if isinstance(value, str) else value)
     ):

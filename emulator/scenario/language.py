@@ -7,15 +7,16 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.models.decoders.spec import Decoder, Split
-from emulator.scenario.fields import SHAPE_FIELDS, SPLIT_FIELDS, Scenario, flag
+from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
 from emulator.scenario.libraries import libraries_of
+from emulator.scenario.model import Model
 from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import round_size
 
 _USUAL_IMBALANCE = 1.15
 """Real routing was 9 to 24% slower than forced even routing, in NVIDIA's published Megatron runs."""
 _MICRO_BATCHES_PER_STAGE = 4
-_DECODERS = "a language model: a config.json, a name from `list models` like llama-3.1-8b, or llama or gpt with a shape"
+_WRITTEN = "the language models that are written without torch, which `list models` names"
 
 
 def replica_gpus(s: Scenario) -> int:
@@ -66,36 +67,24 @@ def _nearest_divisor(number: int, near: int) -> int:
 
 def language_fields(
     s: Scenario,
-    decoder: Decoder | None,
+    model: Model,
     strategy: str,
     accumulation: int,
     global_batch: int,
     warnings: list[str],
 ) -> dict[str, Any]:
-    """Each of them spelled out. Those that only a decoder has stay empty for any other model."""
+    """Spells them all out. A model that is neither a language model nor split keeps most of them empty."""
     fields = _tuning(s, strategy, warnings)
-    if decoder is None:
-        for name in (*SHAPE_FIELDS, *SPLIT_FIELDS):
-            if (
-                getattr(s, name) not in (None, 1 if name in SPLIT_FIELDS else None)
-                and getattr(s, name) is not False
-            ):
-                raise InputError(f"is for {_DECODERS}. Use one, or leave this out.", flag(name))
-        for name in ("attention", "kernels", "fused_loss"):
-            if getattr(s, name) is not None:
-                warnings.append(
-                    f"{flag(name)} has no effect: this model's trace has its own. It is for {_DECODERS}."
-                )
-        if s.framework == "megatron":
-            warnings.append(
-                f"--framework megatron changes only fp8 and recomputation here. The rest is for {_DECODERS}."
-            )
-        return fields | {"framework": s.framework or "transformers"}
+    _check_model_has(s, model, warnings)
+    if model.stored:
+        warnings.append(model.stored.note(fields["tuning"]))
+    if not (model.is_language or is_split(s)):
+        return fields | {"framework": s.framework or "transformers", "attention": s.attention}
     if is_split(s) and STRATEGIES[strategy].one_process:
         raise InputError(f"{strategy} cannot split a model. Use --strategy ddp, zero1 or fsdp.", "--strategy")
     sharded = "weights" in STRATEGIES[strategy].shards
     framework = s.framework or (
-        "transformers" if not is_split(s) else "torchtitan" if sharded else "megatron"
+        "transformers" if not is_split(s) else "torchtitan" if sharded or not model.decoder else "megatron"
     )
     tensor = (s.tp or 1) > 1
     for name, needs, there in (
@@ -113,30 +102,55 @@ def language_fields(
         warnings.append(
             "--prefetch has little effect in a pipeline, whose stages gather their weights once a step."
         )
-    if decoder.stored:
-        warnings.append(decoder.stored.note(fields["tuning"]))
-    if s.padding and framework != "transformers":
+    if s.padding and model.decoder and framework != "transformers":
         warnings.append(f"--padding has no effect under {framework}, whose attention takes no mask.")
-    fields |= {name: getattr(decoder, name) for name in SHAPE_FIELDS}
+    fields |= {name: model.traits.shape.get(name) for name in SHAPE_FIELDS}
     fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
     return fields | {
-        **({} if decoder.experts else {"experts": None, "top_k": None}),
         "framework": framework,
-        "attention": s.attention or _usual_attention(s, decoder, framework),
-        "kernels": s.kernels or ("fused" if framework == "megatron" else "eager"),
+        "attention": s.attention or _usual_attention(s, model.decoder, framework),
+        "kernels": s.kernels or ("fused" if framework == "megatron" and model.decoder else "eager"),
         "fused_loss": bool(s.fused_loss),
         "sequence_parallel": tensor
+        and model.decoder is not None
         and (framework != "transformers" if s.sequence_parallel is None else s.sequence_parallel),
         "tp_overlap": tensor and bool(s.tp_overlap),
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
-        **_pipeline(s, decoder, accumulation, global_batch, warnings),
+        **_pipeline(s, model.decoder, accumulation, global_batch, warnings),
     }
 
 
-def _usual_attention(s: Scenario, decoder: Decoder, framework: str) -> str:
+def _usual_attention(s: Scenario, decoder: Decoder | None, framework: str) -> str:
     """Transformers stores the scores of a model that PyTorch's fused attention cannot run."""
-    lacking = decoder.unfused_since and libraries_of(s).transformers >= decoder.unfused_since
+    lacking = decoder and decoder.unfused_since and libraries_of(s).transformers >= decoder.unfused_since
     return "unfused" if lacking and framework == "transformers" and (s.cp or 1) == 1 else "flash"
+
+
+def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
+    """Refuses the fields that this model cannot follow, and warns of those that change nothing."""
+    if s.media and not model.has_config and s.media != model.traits.media:
+        raise InputError("is for a vision-language or speech model's config.json. Leave this out.", "--media")
+    if model.decoder:
+        return
+    for name in SHAPE_FIELDS:
+        if getattr(s, name) not in (None, False, model.traits.shape.get(name)):
+            raise InputError(f"is for {_WRITTEN}, and llama and gpt. Use one, or leave this out.", flag(name))
+    for name in ("cp", "sequence_parallel", "tp_overlap"):
+        if getattr(s, name) not in (None, 1 if name == "cp" else False):
+            raise InputError(
+                f"is only for {_WRITTEN}. Leave this out; --tp, --pp and --ep split any model.", flag(name)
+            )
+    idle = {"kernels": s.kernels == "fused", "fused_loss": s.fused_loss}
+    idle |= {} if model.has_config else {"attention": s.attention, "padding": s.padding}
+    warnings += [
+        f"{flag(name)} has no effect: this model runs the operators that its own code has."
+        for name, given in idle.items()
+        if given
+    ]
+    if s.framework == "megatron":
+        warnings.append(
+            "The model's own code is timed, and not the fused kernels that Megatron would run it with."
+        )
 
 
 def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
@@ -173,7 +187,7 @@ def refuse_pipeline(s: Scenario, asker: str) -> None:
 
 
 def _pipeline(
-    s: Scenario, decoder: Decoder, micro_batches: int, global_batch: int, warnings: list[str]
+    s: Scenario, decoder: Decoder | None, micro_batches: int, global_batch: int, warnings: list[str]
 ) -> dict[str, Any]:
     ranks = s.pp or 1
     if ranks == 1:
@@ -191,7 +205,9 @@ def _pipeline(
             "gpipe has one stage per rank. Use --pp-schedule interleaved, or leave this out.",
             "--virtual-stages",
         )
-    if ranks * each > (room := decoder.layers + 2):  # the embedding and the head can each be a stage
+    if decoder and ranks * each > (
+        room := decoder.layers + 2
+    ):  # the embedding and the head can each be a stage
         fix = f"--virtual-stages {room // ranks}" if ranks <= room else f"--pp {room} or less"
         raise InputError(
             f"{ranks * each:,} stages are too many for {decoder.layers} layers. Use {fix}.",

@@ -18,7 +18,7 @@ from emulator.trace.schema import DTYPE_BYTES
 
 
 def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
-    decoder, version, accumulation = s.layers is not None, s.torch_version or CURRENT, s.accumulation or 1
+    decoder, version, accumulation = s.is_language, s.torch_version or CURRENT, s.accumulation or 1
     framework, libraries = s.framework if decoder else None, libraries_of(s)
     kind = strategy_kind(s.strategy or "dp", framework or "")
     strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(

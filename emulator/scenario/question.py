@@ -34,7 +34,9 @@ class Scenario:
     """None means the default. Build one from users' values with `make_scenario`, which checks them."""
 
     model: str | None = _field(
-        WORKLOAD, kinds.NAME, "A name from `list models`, a Hugging Face config.json, or a family. [resnet18]"
+        WORKLOAD,
+        kinds.NAME,
+        "From `list models`; a config.json or Hub name; torchvision:NAME; file.py:factory. [resnet18]",
     )
     trace: str | Trace | None = _field(
         WORKLOAD, kinds.file(Trace), "A trace of ours or a torch.profiler file."
@@ -252,6 +254,11 @@ class Scenario:
                 )
             object.__setattr__(self, "baseline_ms", None)
             object.__setattr__(self, "baseline_throughput", kinds.THROUGHPUT.parse(rate))
+
+    @property
+    def is_language(self) -> bool:
+        """Whether a completed scenario is about a language model, which is the only kind that has a shape."""
+        return self.layers is not None
 
     @property
     def has_baseline(self) -> bool:

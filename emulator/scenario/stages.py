@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple, get_args
+
+from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
+from emulator.models.quantized import Stored
+from emulator.parallel.stages import cut_into_stages, stage_layers
 from emulator.scenario.fields import Scenario
-from emulator.scenario.language import split_of
+from emulator.scenario.language import is_split, split_of
 from emulator.scenario.libraries import libraries_of
+from emulator.scenario.model import Model
 from emulator.strategies.job import Precision
 from emulator.strategies.registry import STRATEGIES
 from emulator.trace.inputs import parse_input
@@ -63,17 +69,10 @@ def types_of(s: Scenario, decoder: bool) -> Types:
     return Types("fp32", half, Precision(half, scaler=scaler))
 
 
-def stage_layers(layers: int, stages: int, framework: str) -> list[int]:
-    """Megatron splits the layers alone, if they divide. torchtitan counts the embedding and the head as one each."""
-    if stages == 1 or (framework == "megatron" and layers % stages == 0):
-        return [layers // stages] * stages
-    each, extra = divmod(layers + 2, stages)
-    return [each + (index < extra) - (index == 0) - (index == stages - 1) for index in range(stages)]
-
-
-def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
+def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | None = None) -> Recipe:
+    packed = stored and stored.packed_bytes(s.tuning or "full")
     cut = (s.gpus or 1) > 1 and "bucket_mb" in STRATEGIES[s.strategy or "dp"].options() and s.compile != "no"
-    return Recipe(
+    recipe = Recipe(
         framework=s.framework or "transformers",
         autocast=autocast,
         fp8=fp8,
@@ -89,6 +88,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool) -> Recipe:
         and "shard_units" in STRATEGIES[s.strategy or "dp"].options(),
         compile_cut_bytes=(s.bucket_mb or 25) * MIB if cut else None,
     )
+    return replace(recipe, tuning="qlora", packed_bytes=packed) if packed else recipe
 
 
 def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
@@ -107,9 +107,7 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
         keeps_logits=STRATEGIES[s.strategy or "dp"].one_process and (s.gpus or 1) > 1,
     )
     counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
-    recipe, traces = _recipe(s, types.autocast, s.precision == "fp8"), []
-    if packed := decoder.stored and decoder.stored.packed_bytes(recipe.tuning):
-        recipe = replace(recipe, tuning="qlora", packed_bytes=packed)
+    recipe, traces = _recipe(s, types.autocast, s.precision == "fp8", decoder.stored), []
     if 0 in counts and recipe.tuning != "full":
         raise InputError(
             f"{len(counts)} stages leave one with no layer, and so with no adapter to train. "
@@ -124,16 +122,61 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     return traces
 
 
-def as_asked(s: Scenario, trace: Trace) -> Trace:
-    """Any other model's trace, in the scenario's precision, layout and way of training."""
-    types, name = types_of(s, decoder=False), s.precision or "fp32"
-    if name in _MIXED and types.model != "fp32" and name != trace.precision:
-        cast, recipe = (
-            with_precision(trace, "fp16" if name == "amp" else "bf16"),
-            _recipe(s, types.autocast, name == "fp8"),
+def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
+    """The same for a model that is not written. `trace` stands in if the model has none of its own."""
+    from emulator.parallel.layers import Shares, with_shares
+
+    if is_split(s) and (trace.measurements or trace.origin == "imported"):
+        degree = next(name for name in ("tp", "pp", "ep") if getattr(s, name) > 1)
+        raise InputError(
+            "a recording's times are those of the whole model. Split it as a --model.", f"--{degree}"
         )
+    shares = Shares(
+        tensor=s.tp or 1,
+        expert=s.ep or 1,
+        imbalance=s.expert_imbalance or 1.0,
+        declared=tuple(model.traits.plan.items()),
+        vocab=s.vocab or 0,
+        kv_heads=s.kv_heads or 0,
+        as_transformers=s.framework == "transformers",
+    )
+    typed, recipe = _typed(s, model, model.trace or trace)
+    whole = prepared(with_shares(typed, shares), recipe)
+    return list(cut_into_stages(whole, (s.pp or 1) * (s.virtual_stages or 1), s.framework or ""))
+
+
+def whole_model(s: Scenario, model: Model, trace: Trace) -> Trace:
+    """A model that is not written, in the scenario's precision, layout and way of training, before any split."""
+    return prepared(*_typed(s, model, model.trace or trace))
+
+
+def _typed(s: Scenario, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
+    """The trace in the scenario's types and layout, and what remains to be done to it."""
+    types, name = types_of(s, s.is_language), s.precision or "fp32"
+    recipe = _recipe(s, types.autocast, name == "fp8", model.stored)
+    # Adapters are added under autocast, so a model that gets them is captured without it.
+    autocast = types.autocast if s.tuning == "full" else None
+    if model.request and (model.has_config or (autocast and types.model == "fp32" and not trace.precision)):
+        trace = model.captured_in(types.model, autocast)
+        trace = with_precision(trace, name) if name in ("default", "fp32", "tf32") else trace
+    elif name in _MIXED and types.model != "fp32" and name != trace.precision:
+        trace = with_precision(trace, "fp16" if name == "amp" else "bf16")
     else:
-        autocast = None if name in _MIXED else types.autocast
-        cast, recipe = with_precision(trace, name), _recipe(s, autocast, False)
+        trace, recipe = (
+            with_precision(trace, name),
+            _recipe(s, None if name in _MIXED else types.autocast, False),
+        )
+    if model.request and not (s.strategy == "dp" and (s.gpus or 1) > 1):
+        trace = with_only_a_loss(trace)
     recipe = replace(recipe, compile="no") if trace.loop.compile else recipe
-    return prepared(with_layout(cast, s.layout or trace.layout), recipe)
+    return with_layout(trace, s.layout or trace.layout), recipe
+
+
+@lru_cache(maxsize=64)
+def with_only_a_loss(trace: Trace) -> Trace:
+    """A loop keeps the loss and lets go of the model's outputs, unless DataParallel has to gather them."""
+    tensors = (
+        structs.replace(tensor, role="activation") if tensor.role == "output" and tensor.shape else tensor
+        for tensor in trace.tensors
+    )
+    return structs.replace(trace, tensors=tuple(tensors))

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
+from emulator.costs.split import Loads
+from emulator.hardware.machine import Traffic
 from emulator.sim.resources import Work
 from emulator.sim.timeline import Span, latest
 from emulator.sim.world import Mark, Process
@@ -25,17 +28,18 @@ class PipelineRank(Rank):
         self.index, self.mailbox, self.pipeline = index, mailbox, pipeline
         self.waits: list[tuple[Mark, Span]] = []
         """Each time that it needed another stage's result: its own work until then, and that result's transfer."""
-        sizes = pipeline.stages[0].role_bytes("output", job.batch.size)
-        self.size, mesh, self.gather_seconds = sum(sizes), job.mesh, 0.0
+        self.send_of = cache(self._send_of)
+
+    def _send_of(self, stage: int, step: int) -> tuple[float, float, Traffic, Loads]:
+        """Its bytes, its seconds, and how it travels. A gradient is as large as what the earlier stage sent."""
+        pipeline, mesh, gather_seconds = self.pipeline, self.job.mesh, 0.0
+        size = sum(pipeline.stages[min(stage, stage + step)].role_bytes("output", self.job.batch.size))
         if pipeline.scatters and mesh.tensor > 1:
-            self.gather_seconds = self.machine.traffic(
-                "allgather", self.size, mesh.placement("tensor")
-            ).seconds
-            self.size /= mesh.tensor
-        self.sends = {
-            kind: self.traffic("send", self.size, mesh.between_stages(index, (index + step) % pipeline.ranks))
-            for kind, step in (("forward", 1), ("backward", -1))
-        }
+            gather_seconds = self.machine.traffic("allgather", size, mesh.placement("tensor")).seconds
+            size /= mesh.tensor
+        ends = mesh.between_stages(self.index, (self.index + step) % pipeline.ranks)
+        traffic, loads = self.traffic("send", size, ends)
+        return size, traffic.seconds + gather_seconds, traffic, loads
 
     def act(self, action: Action) -> Process:
         stage, step = self.index + action.stage * self.pipeline.ranks, 1 if action.kind == "forward" else -1
@@ -46,17 +50,15 @@ class PipelineRank(Rank):
             yield from self.wait_for(arriving)
         yield from super().act(action._replace(loads=not stage))
         if stage + step in others:
-            leaving, (traffic, loads) = (
-                self.mailbox[action.kind, stage + step, action.micro_batch],
-                self.sends[action.kind],
-            )
+            leaving = self.mailbox[action.kind, stage + step, action.micro_batch]
+            size, seconds, traffic, loads = self.send_of(stage, step)
             yield self.main.spend("send", "launch send", self.launches("collective"))
             queue = self.host.queue(f"{action.kind} sends")
-            leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, self.size
+            leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, size
             # A send takes few multiprocessors, so it claims the links alone.
             queue.put(
                 leaving,
-                traffic.seconds + self.gather_seconds,
+                seconds,
                 (self.main.last, *self.device.main.mark),
                 self.device.claims(loads),
             )

@@ -9,7 +9,8 @@ from statistics import fmean
 from emulator.common.errors import InputError
 from emulator.common.units import GIB, format_bytes
 from emulator.scenario.fields import BASELINE, DISTRIBUTED, EPOCH, FIELDS, LOOP, MACHINE, Scenario
-from emulator.scenario.sources import decoder_of, trace_of
+from emulator.scenario.model import model_of
+from emulator.scenario.sources import trace_of
 
 MAX_HELD_BYTES = 4 * GIB
 # Measured as the growth of the process over long sweeps. Time grows with the operators too, so this bounds both.
@@ -27,8 +28,8 @@ def check_size(scenarios: Sequence[Scenario]) -> None:
     sizes = []
     for scenario in Random(0).sample(scenarios, _SAMPLED):
         with suppress(InputError):  # it is reported when its turn comes
-            decoder = decoder_of(scenario)
-            sizes.append(decoder.layers * _PER_LAYER if decoder else len(trace_of(scenario).primitives))
+            layers = model_of(scenario).traits.shape.get("layers", 0)
+            sizes.append(layers * _PER_LAYER or len(trace_of(scenario).primitives))
     operators = fmean(sizes or [0])
     shaping = [
         name

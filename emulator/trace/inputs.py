@@ -9,6 +9,9 @@ from typing import Literal
 
 from emulator.common.errors import InputError
 
+USUAL_LENGTH = 2048
+"""A language model's tokens per sample, unless it has fewer positions."""
+
 
 @dataclass(frozen=True)
 class InputShape:

@@ -45,6 +45,13 @@ class Linear:
 
 def inner_linears(trace: Trace) -> list[Linear]:
     """In forward order, without the head: the last one, unless that lies in a repeated block."""
+    found = all_linears(trace)
+    if found and not inside(found[-1].name, repeated_blocks(trace)):
+        found = [each for each in found if each.parameter is not found[-1].parameter]
+    return found
+
+
+def all_linears(trace: Trace) -> list[Linear]:
     tensors = trace.tensors
     weights = {each.tensor: each for each in trace.parameters if len(tensors[each.tensor].shape) in (2, 3)}
     made_by: dict[int, Primitive] = {}
@@ -73,8 +80,6 @@ def inner_linears(trace: Trace) -> list[Linear]:
         linear = Linear(name, parameter, call, weight, given, source, *shape, cast)
         _find_backward(linear, behind[call.id], cast_by)
         found.append(linear)
-    if found and not inside(found[-1].name, repeated_blocks(trace)):
-        found = [each for each in found if each.parameter is not found[-1].parameter]
     return found
 
 

@@ -38,7 +38,7 @@ def test_the_index_describes_every_trace():
     assert sorted(each.name for each in builtin_index()) == builtin_names()
     for each in builtin_index():
         trace = load_builtin(each.name)
-        assert msgspec.structs.astuple(each) == (
+        assert msgspec.structs.astuple(each)[:5] == (
             trace.name,
             trace.family,
             trace.parameter_count,
@@ -46,7 +46,10 @@ def test_the_index_describes_every_trace():
             trace.batch,
         )
         assert not trace.warnings
-        assert sum(p.kind == "accumulate" for p in trace.primitives) == len(trace.parameters)
+        assert sum(p.kind == "accumulate" for p in trace.primitives) == sum(
+            weight.gradient is not None for weight in trace.parameters
+        )
+        assert not any(weight.unused for weight in trace.parameters)
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("resnet5", "resnet50"), ("transfomer", "transformer")])

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from emulator.capture.meta.capture import capture
-from emulator.capture.meta.specs import read_config
 from emulator.common.errors import InputError
+from emulator.models.configs import local_config
 from emulator.trace.file import check_trace, read_trace
 from emulator.transforms.freeze import with_frozen
 from emulator.transforms.precision import with_precision
@@ -217,7 +217,7 @@ def test_the_command_captures_a_factory_and_keeps_an_existing_file(cli, factorie
         (["m.py:conv"], "--input"),
         (["m.py:conv", "--input", "5x9x9"], "failed on inputs of 5x9x9"),
         (["m.py:conv", "--input", "big"], "--input: "),
-        (["transformers:someone/model"], "nothing is downloaded"),
+        (["transformers:someone/model"], "Check the name and the connection"),
     ],
 )
 def test_bad_models_get_a_message(cli, factories, arguments, message):
@@ -252,7 +252,7 @@ def test_any_config_gives_settings_or_a_message(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "config.json"
     path.write_bytes(content)
     try:
-        assert isinstance(read_config(str(path))[1]["model_type"], str)
+        assert isinstance(local_config(str(path)).settings["model_type"], str)
     except InputError as error:
         assert error.where == str(path)
 

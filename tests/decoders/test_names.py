@@ -209,10 +209,9 @@ def test_a_cached_model_is_named_after_its_repository(tmp_path):
 @pytest.mark.parametrize(
     ("model", "fix"),
     [
-        ("someone/Small-1M", "hf download OWNER/NAME config.json"),
+        ("someone/Small-1M", "Check the name and the connection"),
         ("microsoft/resnet-50", "Did you mean 'resnet50'?"),
         ("my bert/model.safetensors", "Give the model's config.json"),
-        ("transformers:bert", "trace capture transformers:bert"),
         ("./adapter", "Give the base model's config.json"),
         ("adapter/adapter_config.json", "Give the base model's config.json"),
     ],

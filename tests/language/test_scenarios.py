@@ -156,11 +156,6 @@ def test_a_layout_that_cannot_exist_is_refused_with_one_that_can(fields):
         assert predict(**fields | {name.replace("-", "_"): value}).step_seconds > 0
 
 
-def test_other_models_cannot_be_split():
-    with pytest.raises(emulator.InputError, match="is for a language model"):
-        emulator.predict(model="resnet50", gpus=2, tp=2)
-
-
 def test_fsdps_own_collectives_under_tensor_parallelism_are_pytorchs(tmp_path):
     import torch
     from torch.distributed.device_mesh import init_device_mesh

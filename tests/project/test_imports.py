@@ -17,7 +17,7 @@ LAYERS = [
     ["trace"],
     ["costs"],
     ["transforms"],
-    ["models"],
+    ["models", "parallel"],
     ["sim"],
     ["methods"],
     ["strategies"],
@@ -36,6 +36,7 @@ USERS = {
     "torch": {"capture", "calibrate", "live"},
     "torchvision": {"capture"},
     "transformers": {"capture"},
+    "diffusers": {"capture"},
     "matplotlib": {"report"},
 }
 ONLY_WHEN_CALLED = {("api", "matplotlib")}

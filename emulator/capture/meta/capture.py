@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +15,17 @@ from torch.nn import functional
 
 from emulator.capture import scaling
 from emulator.capture.layer_drop import keep_all_layers
+from emulator.capture.meta.autocast import autocasting
+from emulator.capture.meta.blocks import Repeats
 from emulator.capture.meta.device import MetaTracer, same_draws
+from emulator.capture.meta.huggingface import as_on_a_gpu
 from emulator.capture.meta.specs import load_subject, requested_subject, subject_of
 from emulator.capture.operators import tensors_in
 from emulator.capture.request import Request
-from emulator.capture.subject import Subject, module_subject, weightless_copy
+from emulator.capture.subject import DTYPES, Subject, module_subject, weightless_copy
 from emulator.capture.tracer import compacted
 from emulator.common.errors import InputError
+from emulator.models.builtin import Traits
 from emulator.trace.inputs import InputShape, parse_input
 from emulator.trace.schema import Loop, Precision, Trace
 
@@ -55,11 +60,23 @@ def capture(
     return capture_subject(subject, shape, batch, loss, name)
 
 
-def capture_request(request: Request) -> tuple[Trace, list[str]]:
-    """The trace, and the files that it must be made again after a change to."""
-    shape = parse_input(request.input) if request.input else None
-    trace = capture_subject(requested_subject(request), shape, None)
-    return trace, [request.source.rpartition(":")[0]] if request.library == "file" else []
+def capture_request(request: Request) -> tuple[Trace, Traits]:
+    library = as_on_a_gpu(request) if request.library == "transformers" else nullcontext(list[str]())
+    with library as notes:
+        subject = requested_subject(request)
+        shape = parse_input(request.input) if request.input else subject.input
+        if shape and subject.input and request.library != "file" and shape.kind != subject.input.kind:
+            raise InputError(
+                f"{shape} does not suit {subject.name}. Write it like {subject.input}.", "--input"
+            )
+        autocast = DTYPES[request.autocast] if request.autocast else None
+        trace = capture_subject(
+            dataclasses.replace(subject, autocast=autocast), shape, request.batch, scales=request.scales
+        )
+    trace = replace(trace, warnings=(*trace.warnings, *notes))
+    if request.autocast:
+        trace = replace(trace, precision="amp" if request.autocast == "fp16" else "bf16-mixed")
+    return trace, subject.traits(parse_input(trace.input))
 
 
 def capture_subject(
@@ -68,6 +85,7 @@ def capture_subject(
     batch: int | None,
     loss: Loss | None = None,
     name: str | None = None,
+    scales: bool = True,
 ) -> Trace:
     shape = shape or subject.input
     batch = (subject.batch or DEFAULT_BATCH) if batch is None else batch
@@ -79,6 +97,9 @@ def capture_subject(
         raise InputError(f"the batch must be from 1 to {MAX_BATCH:,}, not {batch:,}.")
     try:
         subject, trace = _first_step(subject, batch, shape, loss)
+        trace = replace(trace, name=name or subject.name, input=str(shape), precision=_precision(trace))
+        if not scales:
+            return trace
         by_batch = scaling.fit(trace, _step(subject, 2 * batch, shape, loss), 2)
     except InputError:
         raise
@@ -96,13 +117,7 @@ def capture_subject(
             notes.append(
                 f"The model accepts only inputs of {shape}; at other sizes, work is scaled in proportion."
             )
-    return replace(
-        scaling.with_scales(trace, by_batch, by_size),
-        name=name or subject.name,
-        input=str(shape),
-        precision=_precision(trace),
-        warnings=tuple(notes),
-    )
+    return replace(scaling.with_scales(trace, by_batch, by_size), warnings=tuple(notes))
 
 
 def _first_step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) -> tuple[Subject, Trace]:
@@ -149,6 +164,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
         model = subject.build(shape)
         notes = keep_all_layers(model)
         tracer = MetaTracer(model)
+        repeats = Repeats(model if subject.repeats else nn.Module(), tracer.passed_over)
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
             placed = tracer.placed(tensor)
@@ -157,25 +173,28 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
 
         call = subject.call(batch, shape).map(place)
         with tracer.watching():
-            output = model(*call.args, **call.kwargs)
-            tracer.mark(output, "output")
-            tracer.phase = "loss"
-            value = loss(output) if loss else _usual_loss(output, shape, tracer, subject.segments)
+            with autocasting(subject.autocast):
+                output = model(*call.args, **call.kwargs)
+                tracer.mark(output, "output")
+                tracer.phase = "loss"
+                value = loss(output) if loss else _usual_loss(output, shape, tracer, subject.segments)
             tracer.phase = "backward"
             value.backward()
-    trace = compacted(tracer.trace(subject.name, batch))
+    if not repeats.hold:
+        return _step(dataclasses.replace(subject, repeats=False), batch, shape, loss)
+    trace = compacted(repeats.counted(tracer.trace(subject.name, batch)))
     if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
-    return replace(trace, warnings=(*subject.warnings, *notes, *_doubts(tracer, shape)))
+    return replace(trace, warnings=(*subject.warnings, *notes, *_doubts(tracer, subject, shape)))
 
 
-def _doubts(tracer: MetaTracer, shape: InputShape) -> Iterator[str]:
+def _doubts(tracer: MetaTracer, subject: Subject, shape: InputShape) -> Iterator[str]:
     if tracer.guessed:
         yield (
             "The model reads the value of a tensor, which was taken as 0. If it branches on that value, use "
             "`trace record`."
         )
-    if tracer.selects:
+    if tracer.selects and not subject.knows_masks:
         yield "The model picks elements by a mask. The share that it picks is taken from one batch."
     if tracer.overrun:
         layer, rows = tracer.overrun

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from emulator.capture.meta import autocast
 from emulator.capture.meta.values import Values, is_followed
 from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
 from emulator.capture.subject import to_meta
@@ -27,7 +29,6 @@ _TENSOR = torch.tensor
 _FILLS = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
 """Their results are known whatever their argument holds."""
 _SIZED_BY_VALUES = ("repeat_interleave", "unique_consecutive", "_unique2", "bincount")
-_AUTOCAST = torch.autocast.__init__
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
@@ -55,14 +56,19 @@ class MetaTracer(Tracer):
                 warnings.simplefilter("ignore")
                 for name, kernel in kernels.items():
                     library.impl(name, kernel, "AutogradMeta")
+                for name, kernel in autocast.kernels().items():
+                    library.impl(name, kernel, autocast.KEY)
             with (
                 super().watching(),
-                patch.object(torch.autocast, "__init__", _start_autocast),
                 patch.object(torch, "tensor", self._from_data),
             ):
                 yield
         finally:
             library._destroy()
+
+    def passed_over(self) -> None:
+        """The module that was just entered does not count, since it will not run."""
+        self._module_calls -= 1
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
         """A model's argument on the meta device. Floats get the type of the model's first weight."""
@@ -159,15 +165,24 @@ class MetaTracer(Tracer):
         attn_mask: torch.Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
-        **_: object,
+        **options: Any,
     ) -> Any:
         """As every fused back end does, it saves the output and a logsumexp, never the scores."""
         if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = attn_mask.to(query.dtype)
+            bounds = (
+                torch.scalar_tensor(bound, dtype=query.dtype, device="meta") for bound in (0, -math.inf)
+            )
+            attn_mask = torch.where(attn_mask, *bounds)
+        operands = tensors_in([query, key, value, attn_mask])
+        if query.dim() != 4 or any(tensor.stride(-1) != 1 and tensor.shape[-1] > 1 for tensor in operands):
+            # No fused kernel takes these (sdp_utils_cpp.h), so the scores are stored, in fp32.
+            given = query, key, value, attn_mask, dropout_p, is_causal
+            return torch.ops.aten._scaled_dot_product_attention_math(*given, **options)[0]
+        if attn_mask is not None and attn_mask.requires_grad:  # the kernel writes a gradient for every score
+            attn_mask = attn_mask.expand(*query.shape[:-1], key.shape[-2])
         with _disable_current_modes():
             shape = (*query.shape[:-1], value.shape[-1])
-            order = (0, 2, 1, 3) if query.dim() == 4 else tuple(range(query.dim()))
-            output = torch.empty_permuted(shape, order, dtype=query.dtype, device="meta")
+            output = torch.empty_permuted(shape, (0, 2, 1, 3), dtype=query.dtype, device="meta")
             logsumexp = torch.empty(shape[:-1], device="meta")
         name = "aten::scaled_dot_product_attention"  # the costs pick the back end, as PyTorch would
         reads, masked = tuple(tensors_in([query, key, value, attn_mask])), attn_mask is not None
@@ -182,12 +197,18 @@ class MetaTracer(Tracer):
 
     def _recurrent(self, mode: str, sequence: torch.Tensor, *rest: Any) -> Any:
         *options, batch_first = rest
-        return self._cudnn_rnn(mode, sequence, sequence.shape[int(batch_first)], *options)
+        sequence = sequence.transpose(0, 1).contiguous() if batch_first else sequence
+        output, *finals = self._cudnn_rnn(mode, sequence, len(sequence), *options)
+        return output.transpose(0, 1) if batch_first else output, *finals
 
     def _cudnn_rnn(self, mode: str, sequence: torch.Tensor, length: int, state: Any, *options: Any) -> Any:
         """Its reserve holds the gates and the state of every token."""
         weights, _, layers, _, _, bidirectional = options
         states = list(tensors_in(state))
+        if torch.is_autocast_enabled("cpu"):  # AutocastRNN.cpp casts to fp16, whichever type autocast has
+            sequence, states, weights = tree_map_only(
+                torch.Tensor, torch.Tensor.half, (sequence, states, weights)
+            )
         tokens, directions = sequence.shape[:-1].numel(), 1 + bidirectional
         with _disable_current_modes():
             output = sequence.new_empty((*sequence.shape[:-1], directions * states[0].shape[-1]))
@@ -215,11 +236,6 @@ def same_draws() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-
-
-def _start_autocast(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
-    """Models turn autocast off for their tensors' device, and it refuses the meta device even for that."""
-    _AUTOCAST(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> torch.Tensor:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from logging.handlers import BufferingHandler
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from emulator.capture.meta.autocast import autocasting
 from emulator.capture.meta.device import MetaTracer
 from emulator.capture.request import Request
 from emulator.capture.subject import DTYPES, Call, Subject, plain_call, weightless_copy
 from emulator.common.errors import InputError
-from emulator.common.text import choose
-from emulator.trace.inputs import InputShape, parse_input
+from emulator.common.spelling import nearest
+from emulator.models.builtin import Traits
+from emulator.trace.inputs import USUAL_LENGTH, InputShape, parse_input
 
 _TARGET_LENGTH = (
     "The decoder's target is taken to be as long as the input. For another length, capture the model with an "
@@ -24,15 +30,34 @@ _TARGET_LENGTH = (
 )
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "IMAGE_CLASSIFICATION")
 """For a config that names no head, the first of these that its type has."""
-_USUAL_LENGTH = 1024
+_SHAPE = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "vocab": "vocab_size",
+    "experts": "num_experts num_local_experts n_routed_experts",
+    "top_k": "num_experts_per_tok top_k_experts",
+}
+"""The keys that hold each field of a shape."""
+_FALLS_BACK = re.compile(r"reference PyTorch implementation because `([^`]+)`")
 _TEN_SECONDS = 160_000
 
 
 def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
     import transformers
 
-    kind = choose("model type", settings["model_type"], transformers.CONFIG_MAPPING.keys())
-    settings = {key: value for key, value in settings.items() if key != "model_type"}
+    kind, version = settings["model_type"], f"transformers {transformers.__version__}"
+    if kind not in transformers.CONFIG_MAPPING:
+        near = nearest(kind, list(transformers.CONFIG_MAPPING))
+        raise InputError(
+            f"{version} has no model type {kind!r:.60}. {f'Did you mean {near!r}? ' * bool(near)}Upgrade "
+            "transformers, or build the model in a file.py:factory. Code that a config names is never run."
+        )
+    # What a quantised model costs is worked out from its plain form.
+    settings = {
+        key: value for key, value in settings.items() if key not in ("model_type", "quantization_config")
+    }
 
     @cache
     def build(**sized: int) -> Any:
@@ -41,25 +66,69 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
             with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
                 config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | sized))
                 config.use_cache = config.get_text_config().use_cache = False
-                options = {"dtype": DTYPES[request.dtype]} if request.dtype else {}
-                options |= {} if request.fused_attention else {"attn_implementation": "eager"}
-                return _head(transformers, config)._from_config(config, **options)
+                options = {} if request.fused_attention else {"attn_implementation": "eager"}
+                return _head(transformers, config)._from_config(
+                    config, dtype=DTYPES[request.dtype], **options
+                )
         except InputError:
             raise
         except ImportError as error:
             cause = " ".join(str(error).split()).partition(". ")[0]
             raise InputError(f"transformers lacks a package for it ({cause}). Install that.") from None
         except Exception as error:
-            raise InputError(f"transformers cannot build it ({error}). Correct its settings.") from None
+            raise InputError(f"{version} cannot build it ({error}). Correct its settings.") from None
 
     model = build()
     usual = _usual_input(model)
 
     def sized(shape: InputShape) -> Any:
-        return weightless_copy(build(image_size=shape.dims[-1]) if usual.kind == "image" else model, None)
+        resized = usual.kind == "image" and shape.dims[-1] != usual.dims[-1]
+        return weightless_copy(build(image_size=shape.dims[-1]) if resized else model, None)
 
-    subject = Subject(request.name, sized, plain_call, usual, None if usual.kind == "image" else 8)
+    batch = None if usual.kind == "image" else 8
+    subject = Subject(request.name, sized, plain_call, usual, batch, traits=partial(_traits, model))
     return labelled(subject, model, parse_input(request.media) if request.media else None, request.padding)
+
+
+@contextmanager
+def as_on_a_gpu(request: Request) -> Iterator[list[str]]:
+    """Keeps transformers quiet and off its short cuts for the meta device. The list gets notes on what it said."""
+    import transformers
+    from transformers.integrations import sdpa_attention
+
+    notes, said = list[str](), BufferingHandler(10_000)
+    transformers.logging.warning_once.cache_clear()
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(transformers.logging.get_logger(), "handlers", [said]))
+        off = partial(torch.autocast, "cpu", enabled=False)  # which `maybe_autocast` skips on the meta device
+        patches.enter_context(patch("transformers.utils.generic.nullcontext", off, create=True))
+        if request.strided_bias and (making := getattr(sdpa_attention, "create_position_bias_mask", None)):
+            strided = patch.object(torch.Tensor, "contiguous", lambda tensor: tensor)(making)
+            patches.enter_context(patch.object(sdpa_attention, "create_position_bias_mask", strided))
+        yield notes
+    if slow := {name for record in said.buffer for name in _FALLS_BACK.findall(record.getMessage())}:
+        notes.append(
+            "The model is timed with the plain PyTorch code that transformers runs without "
+            f"{' and '.join(sorted(slow))}. With those kernels, it may be several times faster, and smaller."
+        )
+
+
+def _traits(model: Any, sample: InputShape) -> Traits:
+    plan = dict(getattr(model, "_tp_plan", None) or {})
+    if not _takes_tokens(model):
+        return Traits(plan=plan)
+    text = model.config.get_text_config().to_dict()
+    text |= {alias: text.get(key) for alias, key in model.config.get_text_config().attribute_map.items()}
+    shape: dict[str, int | bool] = {"layers": 1}
+    for name, keys in _SHAPE.items():
+        if sizes := [text[key] for key in keys.split() if type(text.get(key)) is int and text[key]]:
+            shape[name] = sizes[0]
+    head = model.get_output_embeddings()
+    shape["tied"] = head is not None and head.weight is model.get_input_embeddings().weight
+    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    window = text.get("sliding_window") or sample.size
+    media = str(_usual_media(model)) if _needs_media(model) else None
+    return Traits(shape, plan, media, masked_share=min(window / sample.size, 0.5 if causal else 1.0))
 
 
 def _head(transformers: Any, config: Any) -> Any:
@@ -67,7 +136,8 @@ def _head(transformers: Any, config: Any) -> Any:
         found = getattr(transformers, name, None)
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             raise InputError(
-                f"transformers has no model class {name!r}. Build it in a file.py:factory instead."
+                f"transformers {transformers.__version__} has no model class {name!r}. Upgrade it, correct "
+                "`architectures`, or build the model in a file.py:factory."
             )
         return found
     for head in _HEADS:
@@ -85,9 +155,16 @@ def _takes_tokens(model: Any) -> bool:
     return bool(_arguments(model) & {"input_ids", "decoder_input_ids"})
 
 
+def _needs_media(model: Any) -> bool:
+    """A speech or contrastive model cannot run on text alone."""
+    arguments = inspect.signature(model.forward).parameters
+    required = "pixel_values" in arguments and arguments["pixel_values"].default is inspect.Parameter.empty
+    return required or "return_loss" in arguments or "input_ids" not in arguments
+
+
 def _usual_input(model: Any) -> InputShape:
     if _takes_tokens(model):
-        return InputShape("sequence", (min(_longest_sequence(model), _USUAL_LENGTH),))
+        return InputShape("sequence", (min(_longest_sequence(model), USUAL_LENGTH),))
     if model.main_input_name == "input_values":
         return InputShape("features", (_TEN_SECONDS,))
     if model.main_input_name == "pixel_values":
@@ -125,7 +202,7 @@ def labelled(subject: Subject, model: Any, media: InputShape | None = None, padd
     if media and not towers:
         raise InputError(f"{subject.name} takes nothing beside its --input. Leave this out.", "--media")
     if towers and not media:
-        if "return_loss" in arguments or "input_ids" not in arguments:
+        if _needs_media(model):
             media = _usual_media(model)
             notes.append(f"Each sample is taken to have --media {media}.")
         else:
@@ -135,7 +212,9 @@ def labelled(subject: Subject, model: Any, media: InputShape | None = None, padd
             )
     if getattr(model.config, "is_encoder_decoder", False) and "input_ids" in arguments:
         notes += [_TARGET_LENGTH] * type(model).__name__.endswith("Generation")
-    return replace(subject, call=_Batch(model, media, padding), warnings=(*subject.warnings, *notes))
+    return replace(
+        subject, call=_Batch(model, media, padding), knows_masks=True, warnings=(*subject.warnings, *notes)
+    )
 
 
 @dataclass(frozen=True)
@@ -214,7 +293,7 @@ class _Batch:
         model: Any = weightless_copy(self.model, None)
         tracer = MetaTracer(model)
         image = Call((), self._media(1)).map(tracer.placed)
-        with tracer.watching():
+        with tracer.watching(), autocasting(None):
             features = model.base_model.get_image_features(**image.kwargs)
         features = getattr(features, "pooler_output", features)
         return int(sum(part.shape[:-1].numel() for part in features))

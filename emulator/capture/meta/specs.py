@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,15 @@ from torch import nn
 
 from emulator.capture.meta.diffusion import diffusers_subject
 from emulator.capture.meta.huggingface import labelled, transformers_subject
-from emulator.capture.request import Request
+from emulator.capture.request import Request, request_for
 from emulator.capture.subject import Subject, module_subject, plain_call, unwrapped, weightless_copy
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import read_text
 from emulator.common.text import choose
-from emulator.models.decoders.config import check_is_model
+from emulator.models.configs import hub_config, local_config
 from emulator.trace.inputs import InputShape
 
-_FORMS = "Write torchvision:NAME, transformers:CONFIG (a config.json, or a model type) or file.py:factory."
+_FORMS = "Give a config.json, transformers:TYPE, torchvision:NAME or file.py:factory."
 _MAX_LAYERS = 2000
 _IMAGE = InputShape("image", (3, 224, 224))
 
@@ -34,10 +35,13 @@ def load_subject(spec: str, options: Mapping[str, Any] | None = None) -> Subject
     source, _, rest = spec.partition(":")
     if source.strip().lower() == "torchvision":
         return _torchvision(rest.strip(), dict(options or {}))
-    if source.strip().lower() == "transformers":
-        name, settings = read_config(rest.strip())
-        request = Request(library="transformers", source=spec, name=name)
-        return transformers_subject(request, settings | dict(options or {}))
+    if not spec.rpartition(":")[0].endswith(".py") and (config := local_config(spec) or hub_config(spec)):
+        if os.path.basename(config.where or "") == "config.json":
+            config = config._replace(name=config.settings.get("model_type", config.name))
+        try:
+            return requested_subject(request_for(config, options))
+        except InputError as error:
+            raise error.at(config.where or config.name) from None
     path, _, factory = spec.rpartition(":")
     if not path.endswith(".py") or not factory:
         raise InputError(f"{spec[:80]!r} does not name a model. {_FORMS}")
@@ -50,7 +54,8 @@ def requested_subject(request: Request) -> Subject:
     if request.library == "file":
         return load_subject(request.source)
     make = transformers_subject if request.library == "transformers" else diffusers_subject
-    return make(request, json.loads(request.source, object_hook=_checked))
+    subject = make(request, json.loads(request.source, object_hook=_checked))
+    return replace(subject, repeats=request.repeats)
 
 
 def _torchvision(name: str, options: dict[str, Any]) -> Subject:
@@ -88,29 +93,6 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"{key} is past the limit of {_MAX_LAYERS:,}. Correct it.")
     # An implementation may name a kernel on the Hub, which transformers would fetch and run.
     return {key: value for key, value in settings.items() if "_implementation" not in key}
-
-
-def read_config(text: str) -> tuple[str, dict[str, Any]]:
-    """A name for the trace, and the settings. Nothing is downloaded, and no code named in the file runs."""
-    path = Path(text, "config.json") if os.path.isdir(text) else Path(text)
-    if not os.path.exists(path) and not text.endswith(".json"):
-        if "/" in text:
-            raise InputError(
-                f"{text!r} is not a local file, and nothing is downloaded. Give its config.json, which "
-                "`hf download OWNER/NAME config.json` fetches."
-            )
-        return text, {"model_type": text}
-    check_is_model(path)
-    content = read_text(path)
-    try:
-        settings = json.loads(content, object_hook=_checked)
-    except InputError as error:
-        raise error.at(str(path)) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is not valid JSON ({error}). Give the model's config.json.", str(path)) from None
-    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-        raise InputError("has no model_type. Give the model's config.json.", str(path))
-    return settings["model_type"] if path.stem == "config" else path.stem, settings
 
 
 def subject_of(model: nn.Module, example: object = None, name: str | None = None) -> Subject:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from emulator.common.errors import InputError
-from emulator.common.files import read_text
 from emulator.common.text import printable
 from emulator.models.decoders.architectures import TOWERS, TYPES
 from emulator.models.decoders.keys import ACTIVATIONS, Keys
@@ -57,47 +53,6 @@ def is_written(config: Mapping[str, Any], media: bool = False) -> bool:
     per_layer = any(isinstance(keys[key], list) for key in keys if key.endswith(("_heads", "_size", "_dim")))
     activations = (keys[key] for key in keys if re.search("hidden_act|activation_function", key))
     return not per_layer and all(name in ACTIVATIONS for name in activations if isinstance(name, str))
-
-
-def read_decoder(path: Path, media: bool = False) -> Decoder | None:
-    """None if the model is not written."""
-    check_is_model(path)
-    text = read_text(path)
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is not valid JSON ({error}). Give the model's config.json.", str(path)) from None
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise InputError(
-            "has no model_type. Give the model's config.json; a trace goes in --trace.", str(path)
-        )
-    try:
-        name = printable(_name(path) or config["model_type"])
-        return from_config(name, config) if is_written(config, media) else None
-    except InputError as error:
-        raise error.at(str(path)) from None
-
-
-def check_is_model(path: Path) -> None:
-    """Refuses the folders that look like a model's, and lack its config.json."""
-    folder, missing = path.parent, path.name == "config.json" and not os.path.exists(path)
-    if path.name == "adapter_config.json" or (missing and os.path.exists(folder / "adapter_config.json")):
-        raise InputError(
-            "describes a PEFT adapter, not a model. Give the base model's config.json, and predict with --tuning "
-            "lora.",
-            str(folder if missing else path),
-        )
-    if missing and os.path.isdir(folder / "snapshots"):
-        raise InputError("holds the revisions of a model. Give one of the folders in snapshots.", str(folder))
-
-
-def _name(path: Path) -> str:
-    """Hugging Face's cache keeps a config in models--OWNER--NAME/snapshots/COMMIT."""
-    if path.stem != "config":
-        return path.stem
-    folder = path.absolute().parent
-    cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.parent.parent.name.rpartition("--")[2] if cached else folder.name
 
 
 def from_config(name: str, config: Mapping[str, Any]) -> Decoder:

@@ -6,23 +6,24 @@ import os
 import re
 from dataclasses import replace
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any, get_args
 
 from msgspec import structs
 
 from emulator.common.documents import read_yaml
+from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
+from emulator.models.configs import Config, local_config
 from emulator.models.decoders.build import decoder_trace
-from emulator.models.decoders.config import from_config, is_written, read_decoder
+from emulator.models.decoders.config import from_config, is_written
 from emulator.models.decoders.shapes import Shape, block_config, reshaped
 from emulator.models.decoders.spec import Decoder, Habits, Implementation
+from emulator.trace.inputs import USUAL_LENGTH
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Family, Record, Trace
 
-USUAL_LENGTH = 2048
 BLOCKS = ("llama", "gpt")
 _SAME_SHAPE = re.compile(r"instruct|chat|(hf|it)$|(?<![^/])meta(?=llama[^/]*$)")
 """Parts of a folded name that say nothing about the shape."""
@@ -44,11 +45,18 @@ def find_decoder(model: str, shape: Shape, media: bool = False) -> Decoder | Non
     """
     if fold(model) in BLOCKS or named_config(model):
         return _named(model, tuple(shape.items()), media)
-    is_folder = os.path.isdir(model) and fold(model) not in _older_names()
-    if not is_folder and not model.lower().endswith(".json"):
+    config = None if fold(model) in _older_names() else local_config(model)
+    return config and written_decoder(config, shape, media)
+
+
+def written_decoder(config: Config, shape: Shape, media: bool) -> Decoder | None:
+    if not is_written(config.settings, media):
         return None
-    decoder = read_decoder(Path(model, "config.json") if is_folder else Path(model), media)
-    return decoder and reshaped(decoder, shape)
+    try:
+        decoder = from_config(config.name, config.settings)
+    except InputError as error:
+        raise error.at(config.where or "--model") from None
+    return reshaped(decoder, shape)
 
 
 def named_config(model: str) -> dict[str, Any] | None:
@@ -74,9 +82,12 @@ def usual_length(decoder: Decoder) -> int:
 
 
 def named_trace(model: str) -> Trace | None:
+    decoder = find_decoder(model, {})
+    return decoder and whole_trace(decoder)
+
+
+def whole_trace(decoder: Decoder) -> Trace:
     """A decoder's step in fp32 with every block listed, for what takes any model's trace."""
-    if not (decoder := find_decoder(model, {})):
-        return None
     trace = decoder_trace(
         decoder, Implementation(length=usual_length(decoder), dtype="fp32", keeps_logits=True)
     )

@@ -17,7 +17,7 @@ from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.defaults import STRATEGY_OPTIONS, complete
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.scenario.language import is_split
-from emulator.scenario.sources import decoder_of
+from emulator.scenario.model import model_of
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.strategies.schedules import round_size
 from emulator.studies.layouts.layout import Layout
@@ -54,7 +54,7 @@ class Space:
         if asked.pp_schedule == "1f1b" and (asked.virtual_stages or 1) > 1:
             given["pp_schedule"] = ("interleaved",)
         self.choices = {name: each for name, each in {**given, **(choices or {})}.items() if each}
-        self.decoder, self._heeds_options = decoder_of(asked), cache(self._has_options)
+        self.decoder, self._heeds_options = model_of(asked).decoder, cache(self._has_options)
         # What the question says of these may only make sense with a split or strategy that is still to be found.
         pending = ["pp_schedule", "virtual_stages", "global_batch"] * bool(self.decoder)
         plain = replace(asked, offload=None, **dict.fromkeys(pending))

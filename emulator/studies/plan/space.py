@@ -10,7 +10,8 @@ from emulator.common.errors import InputError
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario, flag
-from emulator.scenario.sources import calibration_of, decoder_of, gpu_named, trace_of
+from emulator.scenario.model import model_of
+from emulator.scenario.sources import calibration_of, gpu_named, trace_of
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Offer
 from emulator.studies.sweep import MAX_SWEEP, expand
@@ -55,7 +56,7 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
                 machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
                 machine |= {"nodes": nodes, "network": offer.network} if nodes > 1 else {}
                 batches = _batches(job, gpus, max_global_batch)
-                if decoder_of(job):
+                if model_of(job).is_language:
                     sized = _with_global_batch(replace(job, **machine), max_global_batch)
                     for strategy in strategies if "strategy" in axes else [None]:
                         found.append(Candidate(offer, replace(sized, strategy=strategy), (None,), (), True))
@@ -91,7 +92,7 @@ def _jobs(axes: Axes) -> list[Scenario]:
             raise InputError(
                 "say how the baseline's GPUs were joined, like 'strategy=ddp link=pcie4'.", "--baseline-setup"
             )
-        if decoder_of(job):
+        if model_of(job).is_language:
             if not (job.tokens or job.samples or job.dataset):
                 raise InputError("a plan needs the size of the job. Add --tokens, or --samples and --epochs.")
         elif resolve(job).scenario.samples is None:

@@ -1,0 +1,74 @@
+"""Which linear layers tensor parallelism divides, and how. A plan maps a layer's path to its style."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.paths import outermost
+from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.linears import Linear, all_linears
+
+Style = Literal["column", "row", "gathered column", "sliced row"]
+"""A column divides its outputs, and a row its inputs. The last two return and take a whole tensor."""
+_TRANSFORMERS: dict[str, Style] = {
+    "colwise": "column",
+    "rowwise": "row",
+    "colwise_gather_output": "gathered column",
+    "rowwise_split_input": "sliced row",
+}
+
+
+def tensor_plan(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]:
+    """`declared` is a plan of transformers. In a module that it says nothing of, the dataflow decides."""
+    blocks, linears = frozenset(repeated_blocks(trace)), defaultdict(list)
+    for linear in all_linears(trace):
+        linears[outermost(linear.name, blocks)].append(linear)
+    plan: dict[str, Style] = {}
+    for block, members in linears.items():
+        if block is None:
+            continue
+        styles = {each.name: declared.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", each.name)) for each in members}
+        given = {name: _TRANSFORMERS[style] for name, style in styles.items() if style in _TRANSFORMERS}
+        covered = {name.rpartition(".")[0] for name in given}
+        for group in _Flow(trace, block, members).groups():
+            if covered.isdisjoint(name.rpartition(".")[0] for name in group):
+                plan |= group
+        plan |= given
+    return plan
+
+
+class _Flow:
+    """The forward pass of one block."""
+
+    def __init__(self, trace: Trace, block: str, linears: list[Linear]) -> None:
+        forward = [primitive for primitive in trace.primitives if primitive.phase in ("forward", "loss")]
+        own = [row for row, primitive in enumerate(forward) if outermost(primitive.layer, {block})]
+        self.rows: list[Primitive] = forward[own[0] : own[-1] + 1] if own else []
+        self.read_later = {tensor for primitive in forward[own[-1] + 1 :] for tensor in primitive.reads}
+        self.read_later |= {index for index, tensor in enumerate(trace.tensors) if tensor.role == "output"}
+        self.linears = {linear.forward.id: linear for linear in linears}
+
+    def groups(self) -> Iterator[dict[str, Style]]:
+        """Megatron's pairs: a row, and the columns whose results reach it and nothing else."""
+        ends = {linear: self._ends(linear) for linear in self.linears.values()}
+        taken: set[str] = set()
+        for row in reversed(self.linears.values()):
+            columns = {linear.name for linear, reached in ends.items() if reached == {row}}
+            if columns and row.name not in taken:
+                taken |= columns
+                yield {**dict.fromkeys(columns, "column"), row.name: "row"}
+
+    def _ends(self, start: Linear) -> set[Linear | None]:
+        """The linear layers that its result flows into first. None stands for the rest of the model."""
+        carried, ends = set(start.forward.writes), set[Linear | None]()
+        for primitive in self.rows:
+            if not carried.isdisjoint(primitive.reads):
+                if primitive.id in self.linears:
+                    ends.add(self.linears[primitive.id])
+                else:
+                    carried.update(primitive.writes)
+        return ends if carried.isdisjoint(self.read_later) else ends | {None}

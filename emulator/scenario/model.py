@@ -1,0 +1,205 @@
+"""What a scenario's `model` names, and all that the other fields' defaults need to know of it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import get_args
+
+from msgspec import structs
+
+from emulator.capture.request import Request, request_for
+from emulator.common.errors import InputError, unknown_name
+from emulator.common.files import note_input
+from emulator.common.spelling import nearest
+from emulator.common.text import fold
+from emulator.models.builtin import Traits, builtin_names, builtin_traits, load_builtin
+from emulator.models.configs import Config, hub_config, local_config
+from emulator.models.decoders.counts import parameters
+from emulator.models.decoders.names import (
+    BLOCKS,
+    decoder_names,
+    find_decoder,
+    named_config,
+    usual_length,
+    whole_trace,
+    written_decoder,
+)
+from emulator.models.decoders.spec import Decoder
+from emulator.models.quantized import Stored, stored_as
+from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
+from emulator.scenario.libraries import libraries_of
+from emulator.trace.inputs import parse_input
+from emulator.trace.repeats import unrolled
+from emulator.trace.schema import FORMAT, VERSION, Dtype, Family, Trace
+
+DEFAULT_MODEL = "resnet18"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A trace that a scenario gives has none of these."""
+
+    trace: Trace | None = None
+    """The step of a model that is stored or captured."""
+    decoder: Decoder | None = None
+    """A model that is written, whose step depends on the rest of the scenario."""
+    request: Request | None = None
+    """How the model was captured. One that has a config is captured again in other types."""
+    traits: Traits = field(default_factory=Traits)
+    stored: Stored | None = None
+
+    @property
+    def is_language(self) -> bool:
+        return bool(self.traits.shape)
+
+    @property
+    def has_config(self) -> bool:
+        return self.request is not None and self.request.has_config
+
+    @property
+    def parameters(self) -> int:
+        return parameters(self.decoder) if self.decoder else self.trace.parameter_count if self.trace else 0
+
+    @property
+    def description(self) -> Trace:
+        """What gives the scenario its defaults. A language model's has no primitives, which `stages` makes."""
+        if decoder := self.decoder:
+            batch = decoder.habits.batch if decoder.habits else None
+            return _described(decoder.name, f"seq:{usual_length(decoder)}", decoder.warnings, batch)
+        assert self.trace
+        trace = self.trace
+        return _described(trace.name, trace.input, trace.warnings, None) if self.is_language else trace
+
+    @property
+    def listed(self) -> Trace:
+        """The whole step with every block listed, as a profile of the model would have it."""
+        if self.decoder:
+            return whole_trace(self.decoder)
+        assert self.trace
+        return (
+            _capture(replace(self.request, scales=True, repeats=False))[0]
+            if self.request
+            else unrolled(self.trace)
+        )
+
+    def captured_in(self, dtype: Dtype, autocast: Dtype | None) -> Trace:
+        assert self.request
+        return _capture(replace(self.request, dtype=dtype, autocast=autocast, scales=True))[0]
+
+
+@lru_cache(maxsize=256)
+def _described(name: str, sample: str, warnings: tuple[str, ...], own_batch: int | None) -> Trace:
+    """A name that has a batch of its own also keeps PyTorch's default precision."""
+    blank = Trace(format=FORMAT, version=VERSION, name=name, origin="captured", family="transformer", batch=1)
+    usual = (
+        structs.replace(blank, batch=own_batch)
+        if own_batch
+        else structs.replace(blank, precision="bf16-mixed")
+    )
+    return structs.replace(usual, input=sample, warnings=warnings)
+
+
+def model_of(s: Scenario) -> Model:
+    return Model() if s.trace else named_model(s)
+
+
+def named_model(s: Scenario) -> Model:
+    try:
+        return _find(s, s.model or DEFAULT_MODEL)
+    except InputError as error:
+        raise error.at("--model") from None
+
+
+def _find(s: Scenario, name: str) -> Model:
+    """A name wins over a folder that is called the same, unless it has a slash in it."""
+    library, _, rest = (part.strip() for part in name.partition(":"))
+    file, _, factory = name.rpartition(":")
+    if library.lower() == "torchvision" and not _is_built_in(name := rest):
+        return _captured(s, Request(library="torchvision", source=name, name=name))
+    if file.endswith(".py"):
+        note_input(file)
+        return _captured(
+            s, Request(library="file", source=f"{os.path.abspath(file)}:{factory}", name=factory)
+        )
+    if _is_built_in(name):
+        return Model(load_builtin(name), traits=builtin_traits(name))
+    if fold(name) in get_args(Family):
+        return Model(_family(s, fold(name)))
+    shape = {key: value for key in SHAPE_FIELDS if (value := getattr(s, key)) is not None}
+    named = named_config(name)
+    if (named or fold(name) in BLOCKS) and (decoder := find_decoder(name, shape, bool(s.media))):
+        return _written(decoder)
+    config = Config(name, named) if named else local_config(name) or _from_hub(name)
+    if decoder := written_decoder(config, shape, bool(s.media)):
+        return _written(decoder)
+    try:
+        return _configured(s, config)
+    except InputError as error:
+        raise error.at(config.where or "--model") from None
+
+
+def _is_built_in(name: str) -> bool:
+    return fold(name) in map(fold, builtin_names())
+
+
+def _from_hub(name: str) -> Config:
+    known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]
+    if os.path.isfile(name):
+        raise InputError(
+            f"{name[:200]!r} is no model. Give the model's config.json, or file.py:factory; a trace goes in --trace."
+        )
+    if "/" not in name:
+        raise unknown_name("model", name, known)
+    try:
+        if config := hub_config(name):
+            return config
+        raise InputError(f"unknown model {name[:200]!r}: there is no such file or folder. Check the path.")
+    except InputError as error:
+        near = nearest(name.rpartition("/")[2], known)
+        raise InputError(error.message + f" Did you mean {near!r}?" * bool(near), error.where) from None
+
+
+def _family(s: Scenario, name: str) -> Trace:
+    if s.params is None:
+        raise InputError(f"the family {name!r} needs a size. Add one, like --params 1.3B.")
+    from emulator.models.families import family_trace
+
+    # A family is shaped once, around the baseline's input, and rescaled from there like any trace.
+    sample = s.baseline_input or s.input
+    shape = parse_input(sample) if sample else None
+    return family_trace(name, s.params, s.embedding_params or None, s.modules, shape)
+
+
+def _written(decoder: Decoder) -> Model:
+    shape = {name: value for name in SHAPE_FIELDS if (value := getattr(decoder, name)) or name == "tied"}
+    return Model(decoder=decoder, traits=Traits(shape), stored=decoder.stored)
+
+
+def _configured(s: Scenario, config: Config) -> Model:
+    request = replace(
+        request_for(config), fused_attention=s.attention != "unfused", repeats=True, scales=False
+    )
+    model = replace(_captured(s, request), stored=stored_as(config.settings))
+    for name in SHAPE_FIELDS:
+        if getattr(s, name) not in (None, model.traits.shape.get(name)):
+            raise InputError(
+                f"{config.name} is captured from its config. Change the config instead.", flag(name)
+            )
+    return model
+
+
+def _capture(request: Request) -> tuple[Trace, Traits]:
+    from emulator.capture.cache import captured  # slow to load, and most questions need none
+
+    return captured(request)
+
+
+def _captured(s: Scenario, request: Request) -> Model:
+    # Towers may run each image by itself, so that the batch changes the operators and not only their sizes.
+    batch = s.batch_per_gpu or 1 if s.media and request.library == "transformers" else None
+    request = replace(request, strided_bias=libraries_of(s).transformers < (5, 27))
+    request = replace(request, input=s.input, media=s.media, padding=bool(s.padding), batch=batch)
+    trace, traits = _capture(request)
+    return Model(trace, request=request, traits=traits)
