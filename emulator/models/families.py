@@ -12,7 +12,9 @@ from typing import get_args
 
 from emulator.common.errors import InputError
 from emulator.common.text import choose
+from emulator.models import operators as ops
 from emulator.models.family_layers import Layers
+from emulator.models.graph import Value
 from emulator.trace.inputs import InputShape
 from emulator.trace.schema import Family, Trace
 
@@ -64,9 +66,10 @@ def family_trace(
         fix = "Raise params, or give fewer modules." if modules else "Raise params (25M is 25 million)."
         raise InputError(f"{params:,} parameters are too few for this {kind}. {fix}")
     for index in range(len(net.modules), modules or 0):
-        net.module(f"head.{index}", "Identity")
+        with net.inside(f"head.{index}", "Identity"):
+            pass
     net.backward(net.cross_entropy(scores))
-    return net.build(kind, kind, batch, str(shape))
+    return net.trace(name=kind, family=kind, batch=batch, input=str(shape))
 
 
 def _widest(count: Callable[[int], float], budget: float, multiple: int = 8) -> int:
@@ -77,7 +80,7 @@ def _widest(count: Callable[[int], float], budget: float, multiple: int = 8) -> 
     return width - width % multiple
 
 
-def _cnn(net: Layers, request: _Request) -> int:
+def _cnn(net: Layers, request: _Request) -> Value:
     """Bottleneck blocks in four stages. At 25.6M parameters it has the shape of ResNet-50."""
     blocks = request.depth(min(50, 16 * (request.params / 25.6e6) ** 0.6), 23, 8, least=4)
     outer = max(1, min(3, blocks // 5))
@@ -98,7 +101,7 @@ def _cnn(net: Layers, request: _Request) -> int:
 
     width = _widest(lambda each: count(each, 7 * each), request.params, 4)
     last = _widest(lambda each: count(width, each), request.params)
-    x = net.tensor((request.batch, *request.input.dims), role="input")
+    x = net.mark(net.new((request.batch, *request.input.dims)), "input")
     x = net.relu("relu", net.batch_norm("bn1", net.convolution("conv1", x, width, stem, 1 + large)))
     if large:
         x = net.max_pool("maxpool", x)
@@ -113,8 +116,8 @@ def _cnn(net: Layers, request: _Request) -> int:
             if not index:
                 x = net.convolution(f"{path}.downsample.0", x, out, 1, stride)
                 x = net.batch_norm(f"{path}.downsample.1", x)
-            x = net.relu(f"{path}.relu", net.forward("aten::add_", "elementwise", path, (y, x), (y,)))
-    return net.head(net.mean("avgpool", x, net.shape(x)[1]), classes, request.params)
+            x = net.relu(f"{path}.relu", net.add(path, y, x, in_place=True))
+    return net.head(net.mean("avgpool", x, x.shape[1]), classes, request.params)
 
 
 def _vocabulary(request: _Request, width: int, usual: int, share: float) -> int:
@@ -122,7 +125,7 @@ def _vocabulary(request: _Request, width: int, usual: int, share: float) -> int:
     return max(1, int((request.embedding_params or min(usual * width, share * request.params)) // width))
 
 
-def _transformer(net: Layers, request: _Request) -> int:
+def _transformer(net: Layers, request: _Request) -> Value:
     """A GPT whose head is its embedding; for images, a vision transformer."""
     dims, text = request.input.dims, request.input.kind == "sequence"
     body = request.params - (request.embedding_params or 0)
@@ -139,14 +142,16 @@ def _transformer(net: Layers, request: _Request) -> int:
 
     width = _widest(lambda each: count(each, 7 * each // 2), request.params, 64)
     hidden = _widest(lambda each: count(width, each), request.params)
-    x, table = net.tensor((request.batch, *dims), dtype="int64" if text else "fp32", role="input"), None
+    x, table = net.mark(net.new((request.batch, *dims), "int64" if text else "fp32"), "input"), None
     if text:
         classes = _vocabulary(request, width, 50_304, 1 / 3)
         x, table = net.embedding("embedding", x, classes, width)
     else:
         x = net.convolution("embedding", x, width, _PATCH, _PATCH)
-        tokens = net.tensor((request.batch, math.prod(net.shape(x)[2:]), width))
-        x = net.forward("aten::clone", "copy", "embedding", (x,), (tokens,))
+        with net.inside("embedding"):
+            x = ops.kernel(
+                net, "aten::clone", "copy", (x,), (net.new((request.batch, math.prod(x.shape[2:]), width)),)
+            )
     x = net.dropout("dropout", x)
     for index in range(depth):
         path = f"blocks.{index}"
@@ -161,7 +166,7 @@ def _transformer(net: Layers, request: _Request) -> int:
     return net.head(x if text else net.mean("pool", x, width), classes, request.params, table)
 
 
-def _rnn(net: Layers, request: _Request) -> int:
+def _rnn(net: Layers, request: _Request) -> Value:
     """Residual LSTM layers between an embedding and a projection onto the vocabulary, as in GNMT."""
     depth = request.depth(min(12, 10 * (request.params / 160e6) ** 0.4), 4, 3)
     tied = 2.5 * (request.embedding_params or 0) > request.params
@@ -175,7 +180,7 @@ def _rnn(net: Layers, request: _Request) -> int:
     vocabulary = _vocabulary(request, width, 32_320, 0.21)
     if not request.embedding_params:
         vocabulary += max(0, request.params - count(width)) // (2 * width)
-    x = net.tensor((request.batch, request.input.size), dtype="int64", role="input")
+    x = net.mark(net.new((request.batch, request.input.size), "int64"), "input")
     x, table = net.embedding("embedding", x, vocabulary, width)
     for index in range(depth):
         path = f"layers.{index}"
@@ -184,7 +189,7 @@ def _rnn(net: Layers, request: _Request) -> int:
     return net.head(x, vocabulary, request.params, table if tied else None)
 
 
-def _mlp(net: Layers, request: _Request) -> int:
+def _mlp(net: Layers, request: _Request) -> Value:
     depth, features = request.depth(4 if request.params > 1e4 else 1, 3, 2), math.prod(request.input.dims)
     classes = 10 if request.params > 1e3 else 1
 
@@ -194,14 +199,14 @@ def _mlp(net: Layers, request: _Request) -> int:
 
     width = _widest(lambda each: count(each, each), request.params)
     last = _widest(lambda each: count(width, each), request.params)
-    x = net.tensor((request.batch, features), role="input")
+    x = net.mark(net.new((request.batch, features)), "input")
     for index in range(depth):
         x = net.linear(f"layers.{2 * index}", x, last if index == depth - 1 else width)
         x = net.relu(f"layers.{2 * index + 1}", x)
     return net.head(x, classes, request.params)
 
 
-_RECIPES: dict[Family, tuple[Callable[[Layers, _Request], int], InputShape, int, tuple[str, ...]]] = {
+_RECIPES: dict[Family, tuple[Callable[[Layers, _Request], Value], InputShape, int, tuple[str, ...]]] = {
     # How to make it, its usual input and batch, and the kinds of input that it takes.
     "cnn": (_cnn, InputShape("image", (3, 224, 224)), 64, ("image",)),
     "transformer": (_transformer, InputShape("sequence", (512,)), 8, ("sequence", "image")),

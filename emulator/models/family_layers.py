@@ -3,143 +3,142 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
+from typing import Any
 
-from emulator.trace.builder import PER_ELEMENT, PER_SAMPLE, Builder, Ids
+from emulator.models import operators as ops
+from emulator.models.graph import PER_SAMPLE, PER_SCORE, Dims, Graph, Value
+from emulator.models.products import Linear
+from emulator.trace.paths import lineage
 from emulator.trace.schema import FIXED, Convolution, Scale
 
 _HEAD_WIDTH = 64
 
 
-class Layers(Builder):
+class Layers(Graph):
     """Each method takes a module's path and its input, and returns its output."""
 
-    def shape(self, tensor: int) -> Ids:
-        return self.tensors[tensor].shape
+    def inside(self, path: str, kind: str = "") -> AbstractContextManager[None]:
+        """A module of a `kind` is called. The containers around it are called when they are first entered."""
+        new = sum(outer not in self.modules for outer in lineage(path.rpartition(".")[0] if kind else path))
+        return self.module(path, kind, calls=new + bool(kind))
 
-    def linear(self, path: str, x: int, width: int, tied: int | None = None, total: int | None = None) -> int:
+    def linear(self, path: str, x: Value, width: int, tied: Value | None = None, total: int = 0) -> Value:
         """With `total`, the bias takes whatever is missing from that many parameters."""
-        self.module(path, "Linear")
-        *rows, inner = self.shape(x)
-        parameters: Ids = (self.parameter(f"{path}.weight", width, inner) if tied is None else tied,)
-        if (bias := width if total is None else total - self.parameter_count) > 0:
-            parameters += (self.parameter(f"{path}.bias", bias),)
-        flat, flops = len(rows) == 1, 2.0 * math.prod(rows) * inner * width
-        y = self.tensor((*rows, width), PER_SAMPLE if flat else PER_ELEMENT)
-        return self.forward(
-            "aten::addmm", "matmul", path, (x,), (y,), parameters, (), 1 if flat else 3, flops=flops
-        )
+        with self.inside(path, "Linear"):
+            weight = tied or self.parameter("weight", (width, x.shape[-1]))
+            rest = total - self.parameter_count if total else width
+            return Linear(self, weight, width, self.parameter("bias", (rest,)) if rest > 0 else None)(x)
 
-    def head(self, x: int, width: int, total: int, tied: int | None = None) -> int:
-        scores = self.linear("head", x, width, tied, total)
-        self.mark(scores, "output")
-        return scores
+    def head(self, x: Value, width: int, total: int, tied: Value | None = None) -> Value:
+        return self.mark(self.linear("head", x, width, tied, total), "output")
 
-    def convolution(self, path: str, x: int, channels: int, kernel: int, stride: int = 1) -> int:
-        self.module(path, "Conv2d")
-        batch, inner, *sides = self.shape(x)
-        weight = self.parameter(f"{path}.weight", channels, inner, *[kernel] * len(sides))
-        y = self.like(x, shape=(batch, channels, *(math.ceil(each / stride) for each in sides)))
-        work = {
-            "flops": 2.0 * self.tensors[y].elements * inner * kernel ** len(sides),
+    def convolution(self, path: str, x: Value, channels: int, kernel: int, stride: int = 1) -> Value:
+        batch, inner, *sides = x.shape
+        y = self.like(x, (batch, channels, *(math.ceil(side / stride) for side in sides)))
+        work: dict[str, Any] = {
+            "flops": 2.0 * y.elements * inner * kernel ** len(sides),
             "convolution": Convolution(inner, channels, (kernel,) * len(sides), stride),
         }
-        return self.forward("aten::convolution", "convolution", path, (x,), (y,), (weight,), (), 0, **work)
 
-    def batch_norm(self, path: str, x: int) -> int:
-        self.module(path, "BatchNorm2d")
-        channels = self.shape(x)[1]
-        running = tuple(self.buffer(f"{path}.running_{each}", channels) for each in ("mean", "var"))
-        count = (self.buffer(f"{path}.num_batches_tracked", dtype="int64"),)
-        self.primitive("aten::add_", "elementwise", path, reads=count, writes=count, scale=FIXED)
-        return self._norm("aten::native_batch_norm", path, (x, *running), channels, (channels,), FIXED)
+        def backward(part: str, reads: tuple[Value, Value], of: Value) -> Value:
+            self.run(
+                f"aten::convolution_backward_{part}", "convolution", reads, (made := self.like(of),), **work
+            )
+            return made
 
-    def layer_norm(self, path: str, x: int) -> int:
-        self.module(path, "LayerNorm")
-        *rows, width = self.shape(x)
-        return self._norm("aten::native_layer_norm", path, (x,), width, tuple(rows), self.tensors[x].scale)
+        def derivative(gradient: Value) -> list[Value | None]:
+            own = backward("data", (gradient, weight), x) if self.tracks(x) else None
+            return [own, backward("weight", (x, gradient), weight)]
 
-    def _norm(self, name: str, path: str, inputs: Ids, width: int, statistics: Ids, scale: Scale) -> int:
-        parameters = tuple(self.parameter(f"{path}.{each}", width) for each in ("weight", "bias"))
-        kept = (self.tensor(statistics, scale), self.tensor(statistics, scale))
-        outputs = (self.like(inputs[0]), *kept)
-        return self.forward(name, "normalization", path, inputs, outputs, parameters, (inputs[0], *kept))
+        with self.inside(path, "Conv2d"):
+            weight = self.parameter("weight", (channels, inner, *[kernel] * len(sides)))
+            self.run("aten::convolution", "convolution", (x, weight), (y,), **work)
+            return self.record((x, weight), (y,), derivative)
 
-    def relu(self, path: str, x: int) -> int:
-        self.module(path, "ReLU")
-        return self.forward("aten::relu_", "elementwise", path, (x,), (x,), saves=(x,))
+    def batch_norm(self, path: str, x: Value) -> Value:
+        with self.inside(path, "BatchNorm2d"):
+            running = [self.buffer(f"running_{name}", x.shape[1:2]) for name in ("mean", "var")]
+            count = (self.buffer("num_batches_tracked", (), "int64"),)
+            self.run("aten::add_", "elementwise", count, count)
+            return self._norm("aten::native_batch_norm", x, x.shape[1], x.shape[1:2], FIXED, *running)
 
-    def gelu(self, path: str, x: int) -> int:
-        self.module(path, "GELU")
-        return self.forward("aten::gelu", "elementwise", path, (x,), (self.like(x),), saves=(x,))
+    def layer_norm(self, path: str, x: Value) -> Value:
+        with self.inside(path, "LayerNorm"):
+            return self._norm("aten::native_layer_norm", x, x.shape[-1], x.shape[:-1], x.scale)
 
-    def dropout(self, path: str, x: int) -> int:
-        self.module(path, "Dropout")
-        y, mask = self.like(x), self.like(x, dtype="bool")
-        return self.forward("aten::native_dropout", "elementwise", path, (x,), (y, mask), saves=(mask,))
+    def _norm(
+        self, name: str, x: Value, width: int, statistics: Dims, scale: Scale, *running: Value
+    ) -> Value:
+        weights = [self.parameter(leaf, (width,)) for leaf in ("weight", "bias")]
+        kept = [self.new(statistics, scale=scale) for _ in weights]
+        inputs, saves = (x, *running, *weights), (x, *kept, *weights)
+        return ops.kernel(self, name, "normalization", inputs, (self.like(x), *kept), saves)
 
-    def add(self, path: str, x: int, other: int) -> int:
-        return self.forward("aten::add", "elementwise", path, (x, other), (self.like(x),))
+    def relu(self, path: str, x: Value) -> Value:
+        with self.inside(path, "ReLU"):
+            y = x.viewed(x.shape)
+            return ops.kernel(
+                self, "aten::relu_", "elementwise", (x,), (y,), (y,), backward="aten::threshold_backward"
+            )
 
-    def max_pool(self, path: str, x: int) -> int:
-        self.module(path, "MaxPool2d")
-        shape = (*self.shape(x)[:2], *(math.ceil(each / 2) for each in self.shape(x)[2:]))
-        y, places = self.like(x, shape=shape), self.like(x, shape=shape, dtype="int64")
-        return self.forward(
-            "aten::max_pool2d_with_indices", "pooling", path, (x,), (y, places), saves=(x, places)
-        )
+    def gelu(self, path: str, x: Value) -> Value:
+        with self.inside(path, "GELU"):
+            return ops.function(self, "gelu", x)
 
-    def mean(self, path: str, x: int, width: int) -> int:
-        self.module(path, "AdaptiveAvgPool")
-        y = self.tensor((self.shape(x)[0], width), PER_SAMPLE)
-        return self.forward("aten::mean", "reduction", path, (x,), (y,))
+    def dropout(self, path: str, x: Value) -> Value:
+        with self.inside(path, "Dropout"):
+            return ops.dropout(self, x)
 
-    def embedding(self, path: str, tokens: int, vocabulary: int, width: int) -> tuple[int, int]:
+    def add(self, path: str, x: Value, other: Value, in_place: bool = False) -> Value:
+        with self.inside(path):
+            if in_place:
+                return ops.passing(self, "add_", "elementwise", (x, other), x.viewed(x.shape))
+            return ops.add(self, x, other)
+
+    def max_pool(self, path: str, x: Value) -> Value:
+        shape = (*x.shape[:2], *(math.ceil(side / 2) for side in x.shape[2:]))
+        y, places = self.like(x, shape), self.like(x, shape, "int64")
+        with self.inside(path, "MaxPool2d"):
+            return ops.kernel(
+                self, "aten::max_pool2d_with_indices", "pooling", (x,), (y, places), (x, places)
+            )
+
+    def mean(self, path: str, x: Value, width: int) -> Value:
+        with self.inside(path, "AdaptiveAvgPool"):
+            y = self.new((x.shape[0], width), scale=PER_SAMPLE)
+            return ops.kernel(self, "aten::mean", "reduction", (x,), (y,))
+
+    def embedding(self, path: str, tokens: Value, vocabulary: int, width: int) -> tuple[Value, Value]:
         """The output, and the table."""
-        self.module(path, "Embedding")
-        table, y = (
-            self.parameter(f"{path}.weight", vocabulary, width),
-            self.tensor((*self.shape(tokens), width)),
-        )
-        moved = 2.0 * self.tensors[y].elements
-        self.forward(
-            "aten::embedding", "embedding", path, (tokens,), (y,), (table,), (tokens,), elements=moved
-        )
-        return y, table
+        with self.inside(path, "Embedding"):
+            table = self.parameter("weight", (vocabulary, width))
+            return ops.embedding(self, table, tokens), table
 
-    def attention(self, path: str, packed: int, causal: bool) -> int:
+    def attention(self, path: str, packed: Value, causal: bool) -> Value:
         """`packed` holds the queries, keys and values side by side."""
-        batch, tokens, width = *self.shape(packed)[:2], self.shape(packed)[2] // 3
-        y, logsumexp = (
-            self.tensor((batch, tokens, width)),
-            self.tensor((batch, tokens, -(-width // _HEAD_WIDTH))),
-        )
+        batch, tokens, width = *packed.shape[:2], packed.shape[2] // 3
+        results = self.new((batch, tokens, width)), self.new((batch, tokens, -(-width // _HEAD_WIDTH)))
         name, flops = (
             "aten::_scaled_dot_product_efficient_attention",
             4.0 * batch * tokens**2 * width / (1 + causal),
         )
-        saves = (packed, y, logsumexp)
-        return self.forward(
-            name, "attention", path, (packed,), saves[1:], (), saves, 6, flops=flops, scale=(1.0, 2.0)
-        )
+        with self.inside(path):
+            heads = ops.view(self, packed, packed.shape, "split", "view", "view", "view", "transpose", "view")
+            work: dict[str, Any] = {"flops": flops, "scale": PER_SCORE, "backward_flops": 2.5}
+            return ops.kernel(self, name, "attention", (heads,), results, (heads, *results), **work)
 
-    def lstm(self, path: str, x: int) -> int:
-        self.module(path, "LSTM")
-        batch, tokens, width = self.shape(x)
-        weights = [self.parameter(f"{path}.weight_{each}_l0", 4 * width, width) for each in ("ih", "hh")]
-        biases = [self.parameter(f"{path}.bias_{each}_l0", 4 * width) for each in ("ih", "hh")]
-        outputs = (self.like(x), self.tensor((batch, tokens, 5, width)))  # cuDNN keeps the gates and the cell
-        work = {"flops": 16.0 * batch * tokens * width**2, "launches": 2 * tokens}
-        parameters = (*weights, *biases)
-        return self.forward(
-            "aten::_cudnn_rnn", "recurrent", path, (x,), outputs, parameters, (x, *outputs), 0, **work
-        )
+    def lstm(self, path: str, x: Value) -> Value:
+        batch, tokens, width = x.shape
+        with self.inside(path, "LSTM"):
+            weights = [self.parameter(f"weight_{side}_l0", (4 * width, width)) for side in ("ih", "hh")]
+            weights += [self.parameter(f"bias_{side}_l0", (4 * width,)) for side in ("ih", "hh")]
+            results = self.like(x), self.new((batch, tokens, 5, width))  # cuDNN keeps the gates and the cell
+            work: dict[str, Any] = {"flops": 16.0 * batch * tokens * width**2, "launches": 2 * tokens}
+            saves = x, *results, *weights
+            return ops.kernel(self, "aten::_cudnn_rnn", "recurrent", (x, *weights), results, saves, **work)
 
-    def cross_entropy(self, scores: int) -> int:
+    def cross_entropy(self, scores: Value) -> Value:
         self.phase = "loss"
-        labels = self.like(scores, shape=self.shape(scores)[:-1], dtype="int64", role="label")
-        logs, loss = self.like(scores), self.tensor((), FIXED)
-        self.forward("aten::_log_softmax", "softmax", "", (scores,), (logs,), saves=(logs,))
-        moved = 2.0 * self.tensors[labels].elements
-        return self.forward(
-            "aten::nll_loss", "embedding", "", (logs, labels), (loss,), (), (labels,), elements=moved
-        )
+        labels = self.mark(self.like(scores, scores.shape[:-1], "int64"), "label")
+        return ops.cross_entropy(self, scores, labels)

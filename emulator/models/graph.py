@@ -88,7 +88,7 @@ class Graph:
         self.partner: int | None = None
         self._python_calls = 1
         """Modules and autograd Functions entered since the last primitive."""
-        self._listed = {"": Module("", root)}
+        self.modules = {"": Module("", root)}
         self._places: dict[str, Dims] = {"": ()}
         """By module, what orders it among the others as registration does."""
         self._buffers: list[Parameter] = []
@@ -96,6 +96,10 @@ class Graph:
         self._gradients: dict[Value, Value] = {}
         self._tracked: set[Value] = set()
         self._tape: list[_Node] = []
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(value.elements for value in self._parameters)
 
     def new(
         self,
@@ -147,10 +151,10 @@ class Graph:
         """Calls a child of the current module. Siblings are registered by `place`, and then as they are called."""
         outer, self.layer = self.layer, self._path(name)
         for path in reversed(list(lineage(self.layer))):
-            if path not in self._listed:
+            if path not in self.modules:
                 own = path == self.layer
-                self._listed[path] = Module(path, kind, repeats) if own else Module(path, "ModuleList")
-                self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self._listed))
+                self.modules[path] = Module(path, kind, repeats) if own else Module(path, "Sequential")
+                self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self.modules))
         self._python_calls += calls
         yield
         self.layer = outer
@@ -166,9 +170,9 @@ class Graph:
             if parts != whole or any(value.chunks > 1 for value in touched):
                 fields.setdefault("elements", float(sum(parts)))
             fields.setdefault("strided", _strided(name, kind, reads, writes))
-        fields.setdefault("scale", max(value.scale for value in touched))
+        fields.setdefault("scale", max((value.scale for value in touched), default=FIXED))
         fields["launches"] = fields.get("launches", launches_of(name)) * max(
-            value.chunks for value in touched
+            (value.chunks for value in touched), default=1
         )
         self.primitives.append(
             Primitive(
@@ -254,7 +258,7 @@ class Graph:
             format=FORMAT,
             version=VERSION,
             origin="family",
-            modules=tuple(sorted(self._listed.values(), key=lambda module: self._places[module.path])),
+            modules=tuple(sorted(self.modules.values(), key=lambda module: self._places[module.path])),
             parameters=tuple(entry for _, entry in parameters),
             buffers=tuple(self._buffers),
             tensors=tuple(self.tensors),

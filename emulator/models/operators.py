@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from emulator.models.graph import Dims, Graph, Value
-from emulator.trace.schema import Dtype, Kind
+from emulator.trace.schema import FIXED, Dtype, Kind
 
 
 def plain(g: Graph, name: str, *reads: Value, like: Value | None = None, kind: Kind = "elementwise") -> Value:
@@ -25,18 +25,23 @@ def kernel(
     saves: Sequence[Value] = (),
     *,
     backward: str = "",
+    backward_flops: float = 2.0,
     bias: Value | None = None,
     python: bool = False,
     **fields: Any,
 ) -> Value:
-    """One primitive each way. Only the first result has a gradient. `bias` is added to the first input."""
+    """One primitive each way. Only the first result has a gradient. `bias` is added to the first input.
+
+    Backward does `backward_flops` times the arithmetic of forward.
+    """
     biases = (bias,) if bias else ()
     g.run(name, kind, (*inputs, *biases), results, **fields)
 
     def derivative(gradient: Value) -> list[Value | None]:
         made = [g.like(value) if g.tracks(value) else None for value in inputs]
         reads, writes = (gradient, *saves, *biases), [value for value in made if value]
-        g.run(backward or f"{name}_backward", kind, reads, writes)
+        work = fields | {"flops": backward_flops * fields["flops"]} if "flops" in fields else {}
+        g.run(backward or f"{name}_backward", kind, reads, writes, **work)
         return made + made[: len(biases)]
 
     return g.record((*inputs, *biases), results[:1], derivative, python)
@@ -248,6 +253,19 @@ def softmax(g: Graph, x: Value, name: str = "aten::_softmax", python: bool = Fal
     return kernel(
         g, name, "softmax", (x,), (result,), (result,), backward=f"{name}_backward_data", python=python
     )
+
+
+def cross_entropy(g: Graph, logits: Value, labels: Value) -> Value:
+    """Backward holds the log-probabilities and two gradients of their size."""
+    logs, loss = softmax(g, logits, "aten::_log_softmax"), g.new((), "fp32", FIXED)
+    g.run("aten::nll_loss_forward", "embedding", (logs, labels), (loss,), elements=2.0 * labels.elements)
+
+    def derivative(gradient: Value) -> list[Value]:
+        reads, result = (gradient, logs, labels), g.like(logs)
+        g.run("aten::nll_loss_backward", "embedding", reads, (result,), elements=float(logs.elements))
+        return [result]
+
+    return g.record((logs,), (loss,), derivative)
 
 
 def dropout(g: Graph, x: Value) -> Value:

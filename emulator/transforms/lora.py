@@ -38,7 +38,8 @@ class Adapters:
     dtype: Dtype
     autocast: Dtype | None
     peft: bool
-    quantized: bool
+    quantized: frozenset[int]
+    """The forward matmuls of the layers that are."""
 
 
 def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
@@ -66,7 +67,9 @@ def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Tr
             idle = (replace(factor, gradient=None, unused=True) for factor in editor.factors(each))
             editor.weights[each.parameter.name] = list(idle)
             continue
-        merges = (each.experts > 1 or each.routes) and adapters.peft and not adapters.quantized
+        merges = (
+            (each.experts > 1 or each.routes) and adapters.peft and each.forward.id not in adapters.quantized
+        )
         if each.first_backward is None or (merges and each.weight_gradient is None):
             raise InputError(
                 f"the trace has no backward through {each.name!r}, so an adapter's cannot be worked out. "
@@ -144,7 +147,7 @@ class _Adapter(Splicer):
         compute = autocast or self.adapters.dtype
         summed: Dtype = returned if returned == compute else "fp32"
         # Linear4bit copies the base layer's result, and under autocast leaves the input's type alone.
-        four_bits = self.adapters.peft and self.adapters.quantized
+        four_bits = self.adapters.peft and linear.forward.id in self.adapters.quantized
         through = given if four_bits and autocast else self.adapters.dtype
         (a, b), rank = self.factors(linear), self.rank(linear)
         wide_in, wide_out = linear.in_features, linear.out_features

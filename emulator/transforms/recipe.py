@@ -36,6 +36,8 @@ class Recipe:
     lora_targets: tuple[str, ...] = ("q", "v")
     packed_bytes: float = NF4_BYTES
     """Per quantised weight."""
+    packs_stacks: bool = True
+    """Whether stacked experts are quantised too."""
     frozen_dtype: Dtype | None = None
     """The type that the model is loaded in, for LoRA and QLoRA. None is the trace's."""
     upcasts: bool = True
@@ -73,7 +75,9 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         # gradient_checkpointing_enable calls enable_input_require_grads.
         to_embeddings = recipe.recompute == "full" and framework == "transformers"
         packed = recipe.packed_bytes if recipe.tuning == "qlora" else None
-        options = Lora(recipe.lora_rank, recipe.lora_targets, packed, to_embeddings, recipe.upcasts)
+        options = Lora(
+            recipe.lora_rank, recipe.lora_targets, packed, to_embeddings, recipe.upcasts, recipe.packs_stacks
+        )
         with _blaming("--tuning"):
             trace = with_lora(trace, options, framework, recipe.frozen_dtype, recipe.autocast)
     if recipe.fp8 and trace.precision != "fp8":

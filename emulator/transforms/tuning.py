@@ -27,8 +27,8 @@ _HIDDEN_UPCASTS = (
     "and memory may come out too low. Capture the model in 16 bits, or give its config.json as --model."
 )
 _STACKED_EXPERTS = (
-    "The experts are taken to be quantised. bitsandbytes alone quantises only nn.Linear layers, and leaves the "
-    "stacked experts of transformers 5 in 16 bits or more."
+    "The experts are not quantised: bitsandbytes takes only nn.Linear layers, and transformers 5 stacks them. "
+    "For a library that quantises them too, use --framework torchtitan."
 )
 _LOADED: dict[Dtype, Precision] = {"fp64": "fp64", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
 
@@ -42,6 +42,8 @@ class Lora:
     to_embeddings: bool
     """Backward goes on down to the embeddings' output, though nothing there is trained."""
     upcasts: bool = True
+    packs_stacks: bool = True
+    """Whether stacked experts are quantised too."""
 
     @property
     def quantized(self) -> bool:
@@ -72,19 +74,22 @@ def with_lora(
     if stored == "fp32" and loaded in HALVES and any(m.type.endswith(_UPCASTING) for m in trace.modules):
         trace = replace(trace, warnings=(*trace.warnings, _HIDDEN_UPCASTS))
     names = frozenset(each.name for each in trace.parameters)
-    quantized = frozenset(each.forward.id for each in _linears(trace) if lora.quantized)
+    packed = [
+        linear for linear in _linears(trace) if lora.quantized and (linear.experts == 1 or lora.packs_stacks)
+    ]
+    quantized = frozenset(linear.forward.id for linear in packed)
     if quantized and autocast:
         trace = with_autocast(trace, autocast, quantized)
     trace = under_autocast(trace, autocast)
     chosen = targeted([each for each in inner_linears(trace) if peft or not each.routes], lora.targets)
-    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, lora.quantized)
+    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, quantized)
     trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
     if lora.packed_bytes:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
         trace = with_packed(
             trace, linears, lora.packed_bytes, autocast or frozen, torchao=framework == "torchtitan"
         )
-        if peft and any(each.experts > 1 for each in linears):
+        if len(packed) < len(_linears(trace)):
             trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
     return trace
 

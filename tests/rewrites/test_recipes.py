@@ -9,10 +9,12 @@ from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
+from emulator.models import operators as ops
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.names import named_trace
 from emulator.models.decoders.spec import Part, Split
-from emulator.trace.builder import Builder
+from emulator.models.graph import Graph
+from emulator.models.products import Linear
 from emulator.trace.schema import DTYPE_BYTES
 from emulator.transforms.compiled.regions import REGION
 from emulator.transforms.precision import with_precision
@@ -52,19 +54,15 @@ def recomputed(trace):
 
 def chain(layers, width, wait_after=None):
     """Linear layers with a ReLU after each."""
-    builder = Builder()
-    x = builder.tensor((8, width), role="input")
+    g = Graph()
+    x = g.mark(g.new((8, width)), "input")
     for layer in map(str, range(layers)):
-        weight = builder.parameter(f"{layer}.weight", width, width)
-        x = builder.forward(
-            "aten::mm", "matmul", layer, (x,), (builder.like(x),), (weight,), flops=16.0 * width**2
-        )
-        result = builder.like(x)
-        x = builder.forward("aten::relu", "elementwise", layer, (x,), (result,), saves=(result,))
-        if layer == wait_after:
-            builder.primitive("aten::item", "sync", layer)
-    builder.backward(x)
-    return builder.build("chain", "mlp", 8)
+        with g.module(layer, calls=0):
+            x = ops.function(g, "relu", Linear(g, g.parameter("weight", (width, width)), width)(x))
+            if layer == wait_after:
+                g.run("aten::item", "sync", ())
+    g.backward(x)
+    return g.trace(name="chain", family="mlp", batch=8)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

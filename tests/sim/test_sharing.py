@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from emulator.costs.segments import Folded, even_segment
 from emulator.costs.split import Price, folded
+from emulator.models.graph import Graph
 from emulator.sim.device import Device
 from emulator.sim.world import Stream, Thread, World
 from emulator.strategies.simulate import simulate_whole
-from emulator.trace.builder import Builder
 from emulator.trace.schema import Collective
 from tests.strategies.jobs import job_of
 
@@ -103,15 +103,14 @@ def test_a_transfer_beside_every_layer_doubles_their_collectives():
 
 @pytest.mark.parametrize(("second_link", "seconds"), [("node", 12), ("adapters", 10)])
 def test_two_sends_beside_one_kernel_take_turns_on_a_link(second_link, seconds):
-    builder = Builder()
+    g = Graph()
     for size in (1, 2):
-        builder.primitive(
-            "send", "collective", collective=Collective("send", size, 2, axis="context", beside=1)
-        )
-    builder.primitive("attention", "attention")
+        g.run("send", "collective", (), collective=Collective("send", size, 2, axis="context", beside=1))
+    g.run("attention", "attention", ())
     prices = [Price(6.0, 0.0, 0.0, "", "", ((link, 1.0),)) for link in ("node", second_link)]
     assert (
-        folded(builder.build("", "mlp", 1), np.zeros(3), np.array([0, 0, 10.0]), prices)[1].sum() == seconds
+        folded(g.trace(name="", family="mlp", batch=1), np.zeros(3), np.array([0, 0, 10.0]), prices)[1].sum()
+        == seconds
     )
 
 

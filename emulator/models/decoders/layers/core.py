@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from emulator.models import operators as ops
 from emulator.models.decoders.layers.flash import flash_attention
-from emulator.models.decoders.layers.products import bmm
 from emulator.models.decoders.rank import Rank
 from emulator.models.graph import PER_SCORE, Graph, Value
+from emulator.models.products import bmm
 from emulator.trace.schema import Scale
 
 _PYTORCH = "aten::scaled_dot_product_attention"

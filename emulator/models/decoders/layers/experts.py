@@ -14,11 +14,11 @@ from emulator.models.decoders.layers.parallel import (
     replicated,
     with_tokens,
 )
-from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.layers.routers import Router
 from emulator.models.decoders.rank import Rank
 from emulator.models.decoders.spec import Decoder, Layer, Split
 from emulator.models.graph import Value
+from emulator.models.products import Linear
 from emulator.trace.schema import FIXED
 
 

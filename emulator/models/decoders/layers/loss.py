@@ -10,9 +10,9 @@ from emulator.models.decoders.layers.parallel import (
     replicate,
     with_tokens,
 )
-from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
 from emulator.models.graph import Value
+from emulator.models.products import Linear
 from emulator.trace.schema import FIXED, Dtype
 
 _CHUNKS = 8
@@ -112,7 +112,7 @@ def _across_vocabulary(rank: Rank, per_token: Value, times: int) -> Value:
 
 
 def _cross_entropy(rank: Rank, logits: Value, labels: Value, dtype: Dtype = "fp32") -> Value:
-    """`F.cross_entropy` on fp32 logits. Backward holds the log-probabilities and two gradients of their size."""
+    """`F.cross_entropy` on fp32 logits."""
     g = rank.graph
     wide = ops.view(g, ops.cast(g, logits, dtype), logits.shape, "view")
     if returns_logits(rank):
@@ -120,21 +120,7 @@ def _cross_entropy(rank: Rank, logits: Value, labels: Value, dtype: Dtype = "fp3
     elif rank.split.tensor > 1:  # loss_parallel
         g.run("aten::amax", "reduction", (wide,), (largest := g.new(labels.shape, "fp32"),))
         _across_vocabulary(rank, largest, 3)
-    logs, loss = ops.softmax(g, wide, "aten::_log_softmax"), g.new((), "fp32", FIXED)
-    g.run("aten::nll_loss_forward", "embedding", (logs, labels), (loss,), elements=2.0 * labels.elements)
-
-    def derivative(gradient: Value) -> list[Value]:
-        result, moved = g.like(logs), float(logs.elements)
-        g.run(
-            "aten::nll_loss_backward",
-            "embedding",
-            (gradient, logs, labels),
-            (result,),
-            elements=moved,
-        )
-        return [result]
-
-    return g.record((logs,), (loss,), derivative)
+    return ops.cross_entropy(g, wide, labels)
 
 
 def _vocab_parallel(rank: Rank, logits: Value, labels: Value) -> Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
 from emulator.models.graph import Dims, Value
+from emulator.models.products import Linear
 from emulator.trace.schema import DTYPE_BYTES, Collective
 
 Axis = Literal["tensor", "context", "expert"]

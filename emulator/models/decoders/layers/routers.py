@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emulator.models import operators as ops
-from emulator.models.decoders.layers.products import Linear
 from emulator.models.decoders.rank import Rank
 from emulator.models.graph import Value
+from emulator.models.products import Linear
 
 _GROUP_CHOICE = (
     "add",

@@ -24,11 +24,11 @@ class Linear:
         return (self.weight, self.bias) if self.bias else (self.weight,)
 
     def __call__(self, x: Value, chunks: int = 1) -> Value:
-        def derivative(gradient: Value) -> list[Value]:
-            if self.bias:  # AddmmBackward0 starts with the input, and MmBackward0 with the weight
-                return [self.input_gradient(gradient, x), self.weight_gradient(gradient, x), gradient]
-            own = self.weight_gradient(gradient, x)
-            return [self.input_gradient(gradient, x), own]
+        def derivative(gradient: Value) -> list[Value | None]:
+            # AddmmBackward0 starts with the input, and MmBackward0 with the weight.
+            own = None if self.bias else self.weight_gradient(gradient, x)
+            given = self.input_gradient(gradient, x) if self.graph.tracks(x) else None
+            return [given, own] if own else [given, self.weight_gradient(gradient, x), gradient]
 
         result = self.graph.record((x, *self.parameters), (self.forward(x, chunks),), derivative)
         self.graph.views(result, "_unsafe_view")
