@@ -24,6 +24,8 @@ class Libraries(NamedTuple):
     """Trainer's FSDP1 hid no gather: its checkpoints lay outside the units, and each attention made the host wait."""
     adapter_units: bool
     """PEFT's fsdp_auto_wrap_policy makes a unit of each adapter matrix."""
+    packs_stacks: bool
+    """QLoRA quantises the experts too. Transformers 5 stacks them, and bitsandbytes takes only nn.Linear layers."""
     reduces_in_fp32: bool
     """torchtitan does. FSDP1's mixed precision, which came before it, reduced in the type that it gathered."""
     megatron_core: bool
@@ -51,6 +53,7 @@ def libraries_of(s: Scenario) -> Libraries:
         waits_for_gathers=transformers4,
         adapter_units=transformers4 and s.tuning != "full",
         reduces_in_fp32=framework == "megatron" or (framework == "torchtitan" and since(4)),
+        packs_stacks=transformers4 or framework != "transformers",
         megatron_core=since(1),
         records_streams=not since(8) and not s.tp_overlap,
         wraps_ends=framework == "torchtitan" and since(5),

@@ -82,6 +82,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
         recompute=s.recompute or "none",
         stops_early=libraries_of(s).stops_early,
         upcasts=s.precision in _MIXED,
+        packs_stacks=libraries_of(s).packs_stacks or bool(stored and stored.method == "fp8"),
         compile=s.compile or "no",
         compile_blocks=s.compile != "no"
         and (s.gpus or 1) > 1

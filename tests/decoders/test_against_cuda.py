@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from emulator.models.decoders import config
 from emulator.prediction.resolve import resolve
 from emulator.scenario.file import read_scenarios
-from emulator.scenario.sources import decoder_of
 from emulator.strategies.simulate import peak_memory
 
 MEASURED = Path(__file__).parents[2] / "calibration" / "gpu"
@@ -52,6 +52,11 @@ def operators():
             if row["machine"] != "h200" and row["phase"] != "optimizer":
                 found[row["run"]].append(row)
     return found
+
+
+def is_written(row):
+    """It is read from the config, so that no other model is captured for this."""
+    return config.is_written(json.loads(Path(row.scenario.model).read_text()), bool(row.scenario.media))
 
 
 def short(name):
@@ -164,7 +169,7 @@ def test_peak_memory_is_what_cuda_allocated():
     errors = [
         abs(peak_memory(resolve(row.scenario).job)[0].total / 2**20 / float(measured) - 1)
         for run, row in steps().items()
-        if (measured := row.carried.get("measured_memory_mib")) and decoder_of(row.scenario)
+        if (measured := row.carried.get("measured_memory_mib")) and is_written(row)
         if not run.startswith(("llama1b-compiled", "qwen3-next"))
     ]
     assert len(errors) >= 39

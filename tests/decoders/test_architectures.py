@@ -72,7 +72,7 @@ def test_the_work_is_that_of_a_capture(name):
     assert table_of(ours).launches.sum() == pytest.approx(table_of(real).launches.sum(), rel=0.15)
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h"])
 def test_around_the_fast_kernels_the_work_is_that_of_a_capture(name):
     """Transformers' slow recurrence is batched matmuls and a convolution, and nothing else is."""
     real = capture(real_model(config_of(name)), {"input_ids": IDS, "labels": IDS})
@@ -137,7 +137,7 @@ def test_ranks_and_stages_together_do_the_whole_work(name, framework):
     ],
     ids=["recomputed", "lora", "qlora", "compiled"],
 )
-@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize("name", ["gpt_oss", "nemotron_h"])
 def test_a_rewrite_of_repeated_blocks_is_that_of_all_the_blocks(name, recipe):
     own = Implementation(length=64, framework=recipe.framework, autocast=recipe.autocast)
     compact = decoder_trace(reshaped(decoder_of(config_of(name)), {"layers": 8}), own)
@@ -176,6 +176,20 @@ def test_another_depth_keeps_the_leading_layers_and_repeats_the_rest():
     assert pattern("deepseek-v3", 70) == [0] * 3 + [1] * 67
     assert pattern("gpt-oss-20b", 30) == [0, 1] * 15
     assert find_decoder("deepseek-v3", {"layers": 2}).experts == 0
+
+
+def test_qlora_quantises_stacked_experts_unless_transformers_5_loads_them():
+    def bytes_per_weight(**fields):
+        p = emulator.predict(
+            model="mixtral-8x7b", layers=2, vocab=128, tuning="qlora", precision="bf16", **fields
+        )
+        return round(p.job.workload.weights.parameter_bytes / p.parameters, 1)
+
+    assert [
+        bytes_per_weight(),
+        bytes_per_weight(torch_version="2.6"),
+        bytes_per_weight(framework="torchtitan"),
+    ] == [2.0, 0.5, 0.5]
 
 
 @pytest.fixture

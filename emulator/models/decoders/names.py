@@ -83,7 +83,7 @@ def usual_length(decoder: Decoder) -> int:
 
 def named_trace(model: str) -> Trace | None:
     decoder = find_decoder(model, {})
-    return decoder and whole_trace(decoder)
+    return whole_trace(decoder) if decoder else None
 
 
 def whole_trace(decoder: Decoder) -> Trace:
