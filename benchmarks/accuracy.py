@@ -6,48 +6,48 @@ import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from functools import cache
 from io import StringIO
 
 from benchmarks import language_accuracy
 from benchmarks.accuracy_pages import LANGUAGE_PAGE, write_tables
 from benchmarks.language_accuracy import Tables
+from benchmarks.measured_accuracy import measured_table
 from emulator.common.text import choose
-from emulator.costs.constants import default_constants
 from emulator.report.text.validation import format_scores
 from emulator.studies.validation import Score, mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
-from tools.fitting import collect_garbage_rarely, start_fit
+from tools.fitting import collect_garbage_rarely
 from tools.pages import write_block
 from tools.published import published
 
 Scores = tuple[dict[str, Score], dict[str, Score], dict[str, dict[str, Score]]]
 
 
-@cache
-def folds() -> unseen.Folds:
-    return unseen.Folds(start_fit(unseen.fitted_runs(), default_constants()))
-
-
 def with_a_baseline() -> Tables:
-    both = unseen.on_unseen_machines(published("dp") + published("ddp"), folds())
+    both = unseen.on_unseen_machines(published("dp") + published("ddp"), unseen.shipped_folds())
     print(f"These errors ask for {unseen.interval_factor(both):.2f} times the shipped multiplier.\n")
     both = unseen.with_unseen_intervals(both)
     yield "DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"]
     yield "DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"]
-    yield "FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), folds())
+    yield "FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), unseen.shipped_folds())
 
 
 def with_past_runs() -> Tables:
     for name, file in (("DataParallel", "dp"), ("DDP", "ddp"), ("off-nominal DDP", "off-nominal")):
-        yield f"{name}, --runs of any models", unseen.after_calibrating(published(file), folds(), False)
-        yield f"{name}, --runs of other models", unseen.after_calibrating(published(file), folds(), True)
+        yield (
+            f"{name}, --runs of any models",
+            unseen.after_calibrating(published(file), unseen.shipped_folds(), False),
+        )
+        yield (
+            f"{name}, --runs of other models",
+            unseen.after_calibrating(published(file), unseen.shipped_folds(), True),
+        )
 
 
 def from_names() -> Tables:
     listed = set(published("single-gpu"))
     for name in ("gpu", "architecture"):
-        outcomes = unseen.on_unseen_groups(folds().fit, name)
+        outcomes = unseen.on_unseen_groups(unseen.shipped_folds().fit, name)
         yield f"1 GPU, {name} left out: single-gpu.csv", [each for each in outcomes if each.run in listed]
         yield f"1 GPU, {name} left out: with the baselines", outcomes
 
@@ -84,14 +84,20 @@ def _quietly(sections: Iterable[str]) -> tuple[str, Scores]:
 
 
 def main(names: list[str]) -> None:
-    """The language models share nothing with the other sections, so they get a core of their own."""
+    """The language models take as long as the rest, so they get a core of their own."""
+    sections = [choose("section", name, ["measured", *SECTIONS]) for name in names]
+    if "measured" in sections:
+        print(measured_table(), end="\n\n")
+        sections.remove("measured")
     if names:
-        report([choose("section", each, SECTIONS) for each in names])
+        if sections:
+            report(sections)
         return
-    language = [each for each in SECTIONS if each.startswith("language")]
+    language = [name for name in SECTIONS if name.startswith("language")]
     with ProcessPoolExecutor(1) as pool:
         later = pool.submit(_quietly, language)
-        own = report(each for each in SECTIONS if each not in language)
+        print(measured_table(), end="\n\n")
+        own = report(name for name in SECTIONS if name not in language)
         text, theirs = later.result()
         checks = pool.submit(language_accuracy.other_checks).result()
     print(f"\n{text}", end="")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from benchmarks.measured_accuracy import measured_rows, measured_table
 from emulator.studies.validation import Score
 from tools.pages import DOCS, README, markdown_table, write_block
 
@@ -17,11 +18,15 @@ HEADLINES = {
     "DDP, baseline": (_BASELINE, "DDP"),
     "DataParallel, --runs of any models": (_RUNS, "DataParallel"),
     "DDP, --runs of any models": (_RUNS, "DDP"),
-    "1 GPU, gpu left out: single-gpu.csv": ("names alone", "one GPU"),
+    "1 GPU, gpu left out: single-gpu.csv": ("names alone", "one older GPU"),
     "fine-tuning": ("names alone", "fine-tuning language models"),
     "pre-training": ("names alone", "pre-training language models"),
 }
 """The tables that the README shows, and its words for them."""
+MEASURED_HEADLINES = {
+    "All models: step, GPU-bound": "one H100 or H200, bound by the GPU",
+    "All models: step, launch-bound": "one H100 or H200, bound by the host",
+}
 GOALS = {
     "DataParallel, baseline": "6%",
     "DDP, baseline": "3%",
@@ -30,7 +35,7 @@ GOALS = {
         for runs, goal in (("DataParallel", "3.5%"), ("DDP", "1.8%"), ("off-nominal DDP", "9%"))
         for which in ("any", "other")
     },
-    "1 GPU, gpu left out: single-gpu.csv": "20%",
+    "1 GPU, gpu left out: single-gpu.csv": "10%",
     "1 GPU, architecture left out: single-gpu.csv": "12%",
     "fine-tuning": "8%",
     "pre-training": "10%",
@@ -46,10 +51,14 @@ def _errors(s: Score) -> list[str]:
 def write_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores]) -> None:
     """Each is by a table's name: the mean over its machines, all its rows together, and each machine's score."""
     rows = [["You give", "Runs", "Median error", "Inside the 90% interval"]]
+    for title, _, median, _, _, covered in measured_rows():
+        if title in MEASURED_HEADLINES:
+            rows.append(["names alone", MEASURED_HEADLINES[title], median, covered])
     for name in (each for each in HEADLINES if each in means):
         rows.append([*HEADLINES[name], f"{means[name].median_error:.1%}", f"{pooled[name].coverage:.0%}"])
     write_block(README, "accuracy", markdown_table(rows, "llrr"))
 
+    write_block(PAGE, "measured", measured_table())
     write_block(PAGE, "summary", _summary([each for each in means if not _of_language(each)], means, pooled))
     write_block(PAGE, "machines", _by_machine("DataParallel, baseline", pooled, machines))
     write_language_tables(means, pooled, machines)

@@ -10,28 +10,16 @@ from functools import cache
 import numpy as np
 
 from emulator.calibrate.runs import fit_machine
-from emulator.costs.constants import Constants, default_constants
 from emulator.report.text.table import format_table
 from emulator.report.text.validation import format_memory_scores
 from emulator.scenario.language import replica_gpus
 from emulator.studies.memory_validation import MemoryOutcome, judge_memory
 from emulator.studies.validation import MIN_ROWS, Outcome, judge
-from tools.cross_validation import interval_factor
-from tools.fit_language import LanguageFit, cluster_of, weak_scaling
-from tools.published import published, published_memory
+from tools.cross_validation import interval_factor, shipped_folds
+from tools.published import published, published_memory, weak_scaling
 
 Tables = Iterator[tuple[str, list[Outcome]]]
 _CALIBRATION_RUNS, _MOST_TESTED = 12, 24
-
-
-@cache
-def _fit() -> LanguageFit:
-    return LanguageFit.at(default_constants())
-
-
-@cache
-def _without(cluster: str) -> Constants:
-    return _fit().without(cluster)
 
 
 def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
@@ -86,7 +74,7 @@ def _judged() -> tuple[list[Outcome], list[Outcome], list[MemoryOutcome]]:
         runs = {run.where: run for run in published(name)} if name in ("pretrain", "finetune") else {}
         for row in published_memory(name):
             if row.where in runs:
-                timed.setdefault(name, []).append(judge(runs[row.where], _without(cluster_of(row.machine))))
+                timed.setdefault(name, []).append(judge(runs[row.where], shipped_folds()[row.machine]))
             peaks.append(judge_memory(row))
     return timed["pretrain"], timed["finetune"], list(filter(None, peaks))
 
@@ -107,9 +95,7 @@ def other_checks() -> str:
 def from_names() -> Tables:
     pretrain, finetune, _ = _judged()
     print(other_checks(), end="\n\n")
-    print(
-        f"These errors ask for {interval_factor(pretrain + finetune):.2f} times the decoders' multiplier.\n"
-    )
+    print(f"These errors ask for {interval_factor(pretrain + finetune):.2f} times the shipped multiplier.\n")
     yield "pre-training", pretrain
     yield "pre-training with FSDP", [each for each in pretrain if each.run.scenario.strategy == "fsdp"]
     yield "fine-tuning", finetune
@@ -123,7 +109,7 @@ def with_past_runs() -> Tables:
             own = [run for run in published(file) if run.machine == machine]
             drawn = [own[index] for index in np.random.default_rng(1).permutation(len(own))]
             if len(tested := drawn[_CALIBRATION_RUNS:][:_MOST_TESTED]) >= MIN_ROWS:
-                constants = _without(cluster_of(machine))
+                constants = shipped_folds()[machine]
                 calibration = fit_machine(drawn[:_CALIBRATION_RUNS], constants)[0]
                 for run in tested:
                     outcomes.append(

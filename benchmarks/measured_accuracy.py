@@ -48,6 +48,7 @@ def _step_rows(title: str, runs: list[Measured], goals: tuple[str, str, str]) ->
     yield _row(f"{title}: peak memory", memory, goals[2])
 
 
+@cache
 def measured_rows() -> list[list[str]]:
     runs = list(measured_steps())
     vision = [run for run in runs if (run.row.scenario.model or "").startswith("torchvision:")]
@@ -59,7 +60,7 @@ def measured_rows() -> list[list[str]]:
     ]
 
 
-def measured_table(rows: list[list[str]]) -> str:
+def measured_table() -> str:
     return markdown_table(
-        [["What is predicted", "Rows", "Median", "90th", "Goal", "Covered"], *rows], "lrrrrr"
+        [["What is predicted", "Rows", "Median", "90th", "Goal", "Covered"], *measured_rows()], "lrrrrr"
     )

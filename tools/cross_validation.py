@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import filterfalse
 from typing import Literal
 
@@ -12,11 +13,11 @@ import numpy as np
 from msgspec import structs
 
 from emulator.calibrate.runs import fit_machine
-from emulator.costs.constants import Constants
+from emulator.costs.constants import Constants, default_constants
 from emulator.studies.runs import MeasuredRun
 from emulator.studies.validation import Outcome, judge
 from tools.fit_device import device_constants_without
-from tools.fitting import Fit
+from tools.fitting import Fit, start_fit
 from tools.host_times import host_times
 from tools.language_runs import language_runs
 from tools.published import architecture, as_described, chip, cluster_of, one_gpu_runs, published
@@ -51,6 +52,11 @@ class Folds(dict[str, Constants]):
             return self[cluster]
         self[machine] = self.fit.without(lambda run: cluster_of(run.machine) == machine)
         return self[machine]
+
+
+@cache
+def shipped_folds() -> Folds:
+    return Folds(start_fit(fitted_runs(), default_constants()))
 
 
 def on_unseen_machines(runs: Iterable[MeasuredRun], folds: Folds) -> list[Outcome]:

@@ -1,4 +1,4 @@
-"""Fits the host's constants to the host times in calibration/gpu/. `python -m tools.fit_host` shows the errors.
+"""Fits the host's constants to the host times in calibration/gpu/.
 
 Launch costs come from the phases in which the host did not wait, with one speed for each machine. DataParallel's
 Python then comes from replicas.csv.
@@ -7,12 +7,10 @@ Python then comes from replicas.csv.
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
@@ -29,8 +27,9 @@ from emulator.sim.world import World
 from emulator.strategies.job import Job
 from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action
-from emulator.strategies.simulate import rank_of, simulate
+from emulator.strategies.simulate import rank_of
 from tools.constant_files import TABLES, write_group
+from tools.published import family_of
 from tools.stage import Priors, Stage, stage_of
 
 _STEPS, _REPLICAS = "steps.csv", "replicas.csv"
@@ -49,13 +48,7 @@ _LARGE_BYTES = 3e9
 """An optimizer cuts larger weights into so many kernels that it may fill the queue itself."""
 
 
-def family_of(model: str | None) -> str:
-    """`llama` for configs/llama8b.json, and `resnet` for torchvision:resnet50 and the models built on it."""
-    name = Path((model or "").rpartition(":")[2]).name
-    return "resnet" if "resnet" in name else re.split(r"[^a-z]", name)[0]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measured:
     """A row of a table, and the job that it describes."""
 
@@ -68,7 +61,7 @@ class Measured:
 
     @property
     def family(self) -> str:
-        return family_of(self.row.scenario.model)
+        return family_of(self.row.carried["source"])
 
     def belongs_to(self, name: str | None) -> bool:
         """`name` is a family's or a model's."""
@@ -297,33 +290,12 @@ def replica_errors() -> list[tuple[Measured, float]]:
     return errors
 
 
-def launch_bound_errors() -> list[tuple[Measured, float]]:
-    """For each launch-bound step: the relative error from names alone, with the run's family left out.
-
-    The steps that were not profiled are launch-bound if the GPU kept up with the host.
-    """
-    errors = []
-    for run in (*_measured(_STEPS), *_measured(_REPLICAS)):
-        (step,), busy = run.seconds("measured_ms"), run.seconds("measured_busy_ms")
-        shows = any(phase.shows for phase in host_phases() if phase.run is run)
-        if busy[0] < _LAUNCH_BOUND * step if len(busy) else shows:
-            job = resolve(run.row.scenario, host_constants_without(run.family)).job
-            errors.append((run, float(simulate(job).step_seconds / step - 1)))
-    return errors
+def measured_steps() -> tuple[Measured, ...]:
+    return _measured(_STEPS)
 
 
-def main() -> None:
-    speeds = _speeds(_launch_fit(None))
-    print("Host time against the usual:", ", ".join(f"{name} {speed:.2f}" for name, speed in speeds.items()))
-    for title, errors in (
-        ("Launch-bound steps, from names alone", launch_bound_errors()),
-        ("Replicate plus forward, given the bare step", replica_errors()),
-    ):
-        median, tail = np.percentile([abs(error) for _, error in errors], (50, 90))
-        print(f"{title}: {len(errors)} runs, median {median:.1%}, 90th percentile {tail:.1%}")
-        for run, error in errors:
-            print(f"  {run.machine:7} {run.row.carried['source']:32} {error:+.0%}")
-
-
-if __name__ == "__main__":
-    main()
+def is_launch_bound(run: Measured) -> bool:
+    """A step that was not profiled is launch-bound if the GPU kept up with the host."""
+    if len(busy := run.seconds("measured_busy_ms")):
+        return bool(busy[0] < _LAUNCH_BOUND * run.seconds("measured_ms")[0])
+    return any(phase.shows for phase in host_phases() if phase.run is run)

@@ -14,8 +14,8 @@ from emulator.costs.kernels import Floats
 from emulator.costs.roofline import estimate, tensor_core_seconds, throttled
 from emulator.costs.software import CURRENT
 from tools.constant_files import write_group
-from tools.kernel_table import Timing, family_of, published_timings, step_timings, sweep_timings
-from tools.published import chip_of
+from tools.kernel_table import Timing, published_timings, step_timings, sweep_timings
+from tools.published import chip_of, family_of
 from tools.stage import Stage, priors_from, stage_of
 
 _FAMILY_WEIGHT = 2500.0

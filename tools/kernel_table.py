@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import gzip
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,16 +44,6 @@ class Timing:
     """The best of many short trials, which end before the power limit acts."""
     run: str = ""
     phase: str = ""
-
-
-def family_of(run: str) -> str:
-    """`llama` for `fsdp8-llama8b.0`, and `qwen` for every Qwen. A run is named as in the `source` of steps.csv."""
-    name = (
-        re.sub(r"^(\S+ )?((fsdp|ddp|dp)\d+-)?", "", run)
-        .replace("llava", "llama")
-        .replace("modernbert", "bert")
-    )
-    return re.split(r"[^a-z]", name.replace("gpt-oss", "gptoss").replace("deeplab", "resnet-"))[0]
 
 
 def _rows(name: str) -> Iterator[dict[str, str]]:

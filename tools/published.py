@@ -17,6 +17,7 @@ from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
 
 _Run = TypeVar("_Run")
+_BUILT_ON = {"llava": "llama", "modernbert": "bert", "deeplabv": "resnet"}
 
 
 def _read(name: str, runs_of: Callable[[list[Row], str], tuple[list[_Run], list[InputError]]]) -> list[_Run]:
@@ -68,6 +69,13 @@ def architecture(run: MeasuredRun) -> str:
     """`vgg` for vgg16_bn. ResNeXt and Wide ResNet count as ResNets."""
     name = (run.scenario.model or "").replace("wide_", "").replace("resnext", "resnet")
     return re.split(r"[^a-z]", name)[0]
+
+
+def family_of(run: str) -> str:
+    """`llama` for `fsdp8-llama8b.0`. A run of calibration/gpu/ is named by its `source`, perhaps after its machine."""
+    name = re.sub(r"^(\S+ )?((fsdp|ddp|dp)\d+-)?", "", run)
+    family = re.split(r"[^a-z]", name)[0]
+    return _BUILT_ON.get(family, family)
 
 
 def chip_of(gpu: Gpu) -> str:

@@ -151,7 +151,7 @@ def anchored(
 
 
 def _shared_within_calls(primitives: list[Primitive], seconds: Floats, estimate: Floats) -> Floats:
-    """A convolution's gradients and its bias come from one call, which was timed whole. The roofline divides that time."""
+    """A convolution's gradients and bias come from one call, which was timed whole. The roofline divides its time."""
     calls = list(range(len(primitives)))
     for row, (before, own) in enumerate(pairwise(primitives), start=1):
         gradient = (
