@@ -7,7 +7,7 @@ predicting alone loads no matplotlib.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -32,9 +32,6 @@ from emulator.studies.sweep import parse_axes, predict_all, predict_best, predic
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from typing_extensions import Unpack
-
-    from emulator.scenario.keywords import Keywords
 
 __all__ = ["Plan", "Prediction", "Sweep", "Versus", "plan", "predict", "sweep", "versus"]
 T = TypeVar("T")
@@ -65,7 +62,7 @@ class Prediction(predicting.Prediction):
         """Whether a time that you measured (seconds, or `82s`, `410ms/step`) is expected, and if not, why."""
         return explain(self, observed)
 
-    def versus(self, **changes: Unpack[Keywords[None]]) -> Versus:
+    def versus(self, **changes: object) -> Versus:
         """This beside the same with `changes`, as `--versus` does: `p.versus(gpus=1)`. None is the default."""
         if not changes:
             raise InputError("there is nothing to compare with. Change a field, as in versus(gpus=1).")
@@ -230,7 +227,7 @@ def _with_captures(given: Mapping[str, object], lists: bool = False) -> dict[str
     return values | {"model": None, "trace": traces if lists else traces[0]}
 
 
-def predict(**fields: Unpack[Keywords[None]]) -> Prediction:
+def predict(**fields: object) -> Prediction:
     """Answers one scenario: `predict(model="resnet50", gpus=4, link="nvlink")`. Bad input raises InputError.
 
     `model` may be your own nn.Module, with `input` as one sample's shape (`"3x224x224"`) or an example batch.
@@ -238,7 +235,7 @@ def predict(**fields: Unpack[Keywords[None]]) -> Prediction:
     return _as(Prediction, predicting.predict_scenario(make_scenario(_with_captures(fields))))
 
 
-def sweep(*, best: bool = False, **fields: Unpack[Keywords[Iterable[object]]]) -> Sweep:
+def sweep(*, best: bool = False, **fields: object) -> Sweep:
     """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`.
 
     With `best`, each point has the layout that `plan` would recommend for it.
@@ -263,7 +260,7 @@ def plan(
     deadline: str | float | None = None,
     budget: str | float | None = None,
     max_global_batch: int | None = None,
-    **fields: Unpack[Keywords[Iterable[object]]],
+    **fields: object,
 ) -> Plan:
     """Searches a price file's machines: `plan("prices.yaml", model="resnet50", epochs=90, deadline="18h")`.
 
@@ -277,7 +274,7 @@ def plan(
 
 
 def _spell_out_keywords(function: Callable[..., object]) -> None:
-    """Notebooks and `help` read the signature at run time, and know nothing of `Unpack`."""
+    """Puts the scenario's fields in the signature, which notebooks and `help` read."""
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
     keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in FIELDS]

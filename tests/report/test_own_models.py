@@ -1,22 +1,16 @@
-"""Python's side of the interface: modules as models, comparisons, and keywords that editors know."""
+"""Python's side of the interface: modules as models, comparisons, and keywords that notebooks know."""
 
-import ast
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import emulator
-from emulator.scenario import keywords
 from emulator.scenario.fields import FIELDS
 
 
 def test_keywords_are_the_fields():
-    tree = ast.parse(Path(keywords.__file__).read_text(encoding="utf-8"))
-    (typed,) = (each for each in ast.walk(tree) if isinstance(each, ast.ClassDef))
-    assert {each.target.id for each in typed.body} == set(FIELDS)
     for function in (emulator.predict, emulator.sweep, emulator.plan, emulator.Prediction.versus):
         assert set(FIELDS) <= inspect.signature(function).parameters.keys()
 
