@@ -169,6 +169,11 @@ def test_each_further_token_costs_a_block_a_projection_and_the_head():
     assert twice.parameter_count == plain.parameter_count + 2 * extra
 
 
+def test_a_model_whose_default_attention_is_unfused_is_advised_to_fuse_it(cli):
+    answer = cli("predict", "--model", "gpt-oss-20b", "--layers", 4, "--gpu", "h100", "--seq-len", 4096).out
+    assert "unfused attention" in answer and "--attention flash" in answer
+
+
 def test_another_depth_keeps_the_leading_layers_and_repeats_the_rest():
     def pattern(model, layers):
         return list(find_decoder(model, {"layers": layers}).pattern)

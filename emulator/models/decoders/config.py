@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from emulator.common.errors import InputError
@@ -56,7 +58,13 @@ def is_written(config: Mapping[str, Any], media: bool = False) -> bool:
 
 
 def from_config(name: str, config: Mapping[str, Any]) -> Decoder:
-    """The config must be one that `is_written`."""
+    """The config must be one that `is_written`. Equal ones give the same object, which later caches rely on."""
+    return _from_text(name, json.dumps(config))
+
+
+@lru_cache(maxsize=64)
+def _from_text(name: str, source: str) -> Decoder:
+    config = json.loads(source)
     text, tower = config, TOWERS.get(config["model_type"])
     if tower:  # the outer config decides whether the head is tied
         outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}

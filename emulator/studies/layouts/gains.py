@@ -58,5 +58,10 @@ def promises(p: Prediction) -> Iterator[Promise]:
         # The plainest comes first, and a later one must add something to be worth it.
         if layout := next((each for each in plain if plain[each] > 0.8 * max(plain.values())), None):
             yield plain[layout], bounds.space.changes(layout)
+    if s.attention == "unfused" and not p.asked.attention:  # transformers' default for this model
+        yield (
+            gain(own, Bounds(Space(replace(p.asked, attention="flash"), setup=setup))),
+            {"attention": "flash"},
+        )
     if s.compile == "no":
         yield gain(own, Bounds(Space(replace(p.asked, compile="yes"), setup=setup))), {"compile": "yes"}
