@@ -170,7 +170,7 @@ def test_each_further_token_costs_a_block_a_projection_and_the_head():
 
 
 def test_a_model_whose_default_attention_is_unfused_is_advised_to_fuse_it(cli):
-    answer = cli("predict", "--model", "gpt-oss-20b", "--layers", 4, "--gpu", "h100", "--seq-len", 4096).out
+    answer = cli("predict", "--model", "gpt-oss-20b", "--layers", 2, "--gpu", "h100", "--seq-len", 4096).out
     assert "unfused attention" in answer and "--attention flash" in answer
 
 
