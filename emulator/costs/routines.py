@@ -120,7 +120,7 @@ def _convolution(primitive: Primitive) -> str:
         return routine
     # A profile has one primitive for both gradients. In a depthwise layer, the weight's takes the longer.
     whole = routine == "depthwise" and not primitive.name.endswith("_data")
-    return f"{routine}_weight" if whole or primitive.name.endswith("_weight") else f"{routine}_data"
+    return f"{routine}_weight" if whole or "_weight" in primitive.name else f"{routine}_data"
 
 
 def _elementwise(routine: str, primitive: Primitive, tensors: Sequence[Tensor]) -> str:

@@ -89,6 +89,8 @@ def _merged(group: list[Primitive], unwritten: set[int], kernel: Mapping[int, in
     for each in group[1:]:
         reads += [tensor for tensor in each.reads if tensor not in reads + writes]
         writes += [tensor for tensor in each.writes if tensor not in writes]
+    # The costs take a kernel's shape from its first result, so that is not one of a norm's statistics.
+    writes.sort(key=lambda tensor: tensor in first.writes[1:])
     return replace(
         first,
         name=" + ".join(each.name for each in group),

@@ -6,6 +6,7 @@ from torch import nn
 
 import emulator
 from emulator.capture.meta.capture import capture
+from emulator.strategies.simulate import simulate
 from emulator.trace.file import check_trace
 from tests.methods.networks import Residual, flops, job_of, plain_cnn, saved_bytes
 
@@ -125,3 +126,9 @@ def test_the_top_layer_of_a_fused_set_schedules_the_set(scheduled):
         "features.0.weight",
         "features.0.bias",
     ]
+
+
+@pytest.mark.parametrize("model", ["resnet50", "gpt2"])
+def test_a_fused_kernel_is_timed_as_the_operator_that_leads_it(model):
+    plain, fused = (job_of(model=model, precision="amp", method=name) for name in (None, "fuse"))
+    assert 0.5 < simulate(fused).step_seconds / simulate(plain).step_seconds < 1
