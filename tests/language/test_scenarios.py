@@ -74,9 +74,8 @@ def test_tokens_a_second_and_mfu_follow_the_step():
     ids=str,
 )
 def test_bytes_per_parameter_are_those_that_the_frameworks_document(fields, per_parameter):
-    p = predict(**{"gpus": 8, "seq_len": 8, "layers": 32} | fields)
-    held = p.peak_memory_bytes - p.memory_parts[0]["workspace"]
-    assert held / p.parameters == pytest.approx(per_parameter, rel=0.02)
+    p = predict(**{"gpus": 8, "seq_len": 8, "layers": 32, "hidden": 4096, "ffn": 11008} | fields)
+    assert p.peak_memory_bytes / p.parameters == pytest.approx(per_parameter, rel=0.02)
 
 
 def sent(p, name):
