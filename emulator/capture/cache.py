@@ -10,9 +10,9 @@ import sysconfig
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,8 @@ def captured(request: Request) -> tuple[Trace, Traits]:
     entry = _entries.get(request) or _read(request)
     if entry is None or not entry.is_fresh():
         entry = _capture(request)
-    _entries[request] = entry
+    # A completed scenario spells out the input that was left to the model.
+    _entries[request] = _entries[replace(request, input=entry.trace.input)] = entry
     return entry.trace, entry.traits
 
 
@@ -105,7 +106,7 @@ def _files_read(request: Request) -> Iterator[set[str]]:
                 files.update([file] * (beside or name not in known))
                 if beside and name not in known:
                     del sys.modules[name]
-        files -= set(filterfalse(_is_users, files))
+        files -= {file for file in files if not _is_users(file)}
         files.add(factory)
 
 

@@ -129,6 +129,8 @@ class Subject:
     repeats: bool = False
     """Whether one block may stand for those like it. A user's own block could do more than its arguments show."""
     autocast: torch.dtype | None = None
+    fix: str = "Check --input. If its shapes depend on its data, use `trace record`."
+    """What to tell the user if a call fails."""
     knows_masks: bool = False
     """Whether every batch has masks like those of the calls."""
     segments: bool = False

@@ -241,8 +241,8 @@ class _Sharder(Splicer):
         for parameter in self.trace.parameters:
             if parameter.name.startswith(f"{layer}."):
                 self.experts.add(parameter.name)
-                for tensor in {parameter.tensor, parameter.gradient or parameter.tensor}:
-                    self.tensors[tensor] = _part(self.tensors[tensor], shares.expert, 0)
+                for index in {parameter.tensor, parameter.gradient or parameter.tensor}:
+                    self.tensors[index] = _part(self.tensors[index], shares.expert, 0)
         tokens, outside = (
             shares.imbalance / shares.tensor,
             [p for p in self.trace.primitives if p.layer != layer],

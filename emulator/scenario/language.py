@@ -140,7 +140,7 @@ def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
             raise InputError(
                 f"is only for {_WRITTEN}. Leave this out; --tp, --pp and --ep split any model.", flag(name)
             )
-    idle = {"kernels": s.kernels == "fused", "fused_loss": s.fused_loss}
+    idle: dict[str, object] = {"kernels": s.kernels == "fused", "fused_loss": s.fused_loss}
     idle |= {} if model.has_config else {"attention": s.attention, "padding": s.padding}
     warnings += [
         f"{flag(name)} has no effect: this model runs the operators that its own code has."

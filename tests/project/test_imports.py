@@ -106,7 +106,7 @@ def test_packages_import_only_from_lower_layers():
 def test_modules_have_no_cycle_even_through_imports_inside_functions():
     needs = {name: set() for name in modules()}
     for each in ours():
-        if not each.only_for_types or each.package == "strategies":
+        if not each.only_for_types or each.package in ("strategies", "live"):
             needs[each.module] |= {each.name, each.name.rpartition(".")[0]} & needs.keys()
     assert set(TopologicalSorter(needs).static_order()) == set(needs)
 

@@ -49,12 +49,13 @@ def _start(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any
 def kernels() -> dict[str, Callable[..., Any]]:
     """By operator, to be registered under `KEY`. They share the casts of weights, as autocast's cache does."""
     casts: dict[torch.Tensor, torch.Tensor] = {}
-    return {name: partial(_run, operator, casts) for name, operator in _operators().items()}
+    ours = {name: partial(_run, operator, casts) for name, operator in _operators("AutocastCUDA").items()}
+    return dict.fromkeys(_operators(KEY), torch.library.fallthrough_kernel) | ours
 
 
 @cache
-def _operators() -> dict[str, Any]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+def _operators(key: str) -> dict[str, Any]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     found = [name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::")]
     return {
         name + dot + overload: getattr(getattr(torch.ops.aten, name), overload or "default")

@@ -95,7 +95,9 @@ def _outline(value: object) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.requires_grad
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
-    return value if isinstance(value, int | str) else bool(value) if isinstance(value, float) else type(value)
+    if isinstance(value, int | str | float):
+        return bool(value) if isinstance(value, float) else value
+    return type(value).__name__
 
 
 def _recipe(given: list[Any], result: Any) -> _Recipe | None:

@@ -107,7 +107,7 @@ def capture_subject(
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         raise InputError(
             f"{subject.name} failed on inputs of {shape}, at a batch of {batch} or {2 * batch} ({cause}). "
-            "Check --input. If its shapes depend on its data, use `trace record`."
+            f"{subject.fix}"
         ) from error
     notes = list(trace.warnings)
     by_size = _fit_size(subject, trace, shape, loss)
@@ -163,7 +163,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
     with same_draws(), torch.inference_mode(False), torch.enable_grad():
         model = subject.build(shape)
         notes = keep_all_layers(model)
-        tracer = MetaTracer(model)
+        tracer = MetaTracer(model, subject.knows_masks)
         repeats = Repeats(model if subject.repeats else nn.Module(), tracer.passed_over)
 
         def place(tensor: torch.Tensor) -> torch.Tensor:

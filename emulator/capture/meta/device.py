@@ -35,8 +35,10 @@ _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 class MetaTracer(Tracer):
     """Also follows the values of small integer tensors, as models branch on their masks and positions."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, unpadded: bool = False) -> None:
+        """With `unpadded`, a mask that is made from floats picks everything, as one that drops padding would."""
         super().__init__(model)
+        self._unpadded = unpadded
         self.guessed = False
         self.selects = False
         """Whether a mask has decided the size of a result."""
@@ -128,6 +130,9 @@ class MetaTracer(Tracer):
         if name in _STAND_INS:
             return _STAND_INS[name](*args)
         masks = _masks(name, args)
+        for mask in masks if self._unpadded else ():
+            if not self._values.knows([mask]):
+                self._values.remember(mask, torch.ones((), dtype=mask.dtype, device="cpu"))
         if masks and self._values.knows(masks):
             self.selects = True
             return self._selected(name, operator, args)
@@ -169,10 +174,8 @@ class MetaTracer(Tracer):
     ) -> Any:
         """As every fused back end does, it saves the output and a logsumexp, never the scores."""
         if attn_mask is not None and attn_mask.dtype == torch.bool:
-            bounds = (
-                torch.scalar_tensor(bound, dtype=query.dtype, device="meta") for bound in (0, -math.inf)
-            )
-            attn_mask = torch.where(attn_mask, *bounds)
+            kept, dropped = (torch.scalar_tensor(n, dtype=query.dtype, device="meta") for n in (0, -math.inf))
+            attn_mask = torch.where(attn_mask, kept, dropped)
         operands = tensors_in([query, key, value, attn_mask])
         if query.dim() != 4 or any(tensor.stride(-1) != 1 and tensor.shape[-1] > 1 for tensor in operands):
             # No fused kernel takes these (sdp_utils_cpp.h), so the scores are stored, in fp32.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -37,12 +37,12 @@ def diffusers_subject(request: Request, settings: dict[str, Any]) -> Subject:
     import diffusers
 
     name, version = settings["_class_name"], f"diffusers {diffusers.__version__}"
-    kind = getattr(diffusers, name, None)
+    kind: Any = getattr(diffusers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
         raise InputError(f"{version} has no model class {name!r:.60}. Upgrade it, or use a file.py:factory.")
     try:
         with torch.device("meta"):
-            model = kind.from_config(settings)
+            model = cast(Any, kind).from_config(settings)
     except Exception as error:
         raise InputError(f"{version} cannot build it ({error}). Correct its settings.") from None
     arguments = list(inspect.signature(model.forward).parameters)

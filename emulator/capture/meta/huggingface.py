@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,7 +42,8 @@ _SHAPE = {
 }
 """The keys that hold each field of a shape."""
 _FALLS_BACK = re.compile(r"reference PyTorch implementation because `([^`]+)`")
-_TEN_SECONDS = 160_000
+_TEN_SECONDS, _SAMPLES_A_LETTER = 160_000, 1_000
+"""Of speech at 16 kHz."""
 
 
 def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
@@ -66,6 +68,9 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
             with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
                 config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | sized))
                 config.use_cache = config.get_text_config().use_cache = False
+                text = config.get_text_config()
+                if getattr(text, "pad_token_id", 0) is None and "Classification" in str(config.architectures):
+                    text.pad_token_id = 0  # which finds each sample's last token, so a script has to set it
                 options = {} if request.fused_attention else {"attn_implementation": "eager"}
                 return _head(transformers, config)._from_config(
                     config, dtype=DTYPES[request.dtype], **options
@@ -82,7 +87,11 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
     usual = _usual_input(model)
 
     def sized(shape: InputShape) -> Any:
-        resized = usual.kind == "image" and shape.dims[-1] != usual.dims[-1]
+        resized = (
+            model.main_input_name == "pixel_values"
+            and usual.kind == "image"
+            and shape.dims[-1] != usual.dims[-1]
+        )
         return weightless_copy(build(image_size=shape.dims[-1]) if resized else model, None)
 
     batch = None if usual.kind == "image" else 8
@@ -165,6 +174,8 @@ def _needs_media(model: Any) -> bool:
 def _usual_input(model: Any) -> InputShape:
     if _takes_tokens(model):
         return InputShape("sequence", (min(_longest_sequence(model), USUAL_LENGTH),))
+    if model.main_input_name == "input_values" and hasattr(model.config, "num_mel_bins"):
+        return InputShape("image", (model.config.max_length, model.config.num_mel_bins))
     if model.main_input_name == "input_values":
         return InputShape("features", (_TEN_SECONDS,))
     if model.main_input_name == "pixel_values":
@@ -180,8 +191,10 @@ def _usual_media(model: Any) -> InputShape:
     config = getattr(model.config, "vision_config", None) or model.config
     if hasattr(config, "max_source_positions"):  # the second convolution halves the frames
         return InputShape("image", (config.num_mel_bins, 2 * config.max_source_positions))
-    side = getattr(config, "image_size", None)
-    return InputShape("image", (3, side, side) if isinstance(side, int) else (3, 224, 224))
+    side = getattr(config, "image_size", None) or 224
+    frames = [config.num_frames] if getattr(config, "num_frames", None) else []
+    sides = (side, side) if isinstance(side, int) else side
+    return InputShape("image", (getattr(config, "num_channels", 3), *frames, *sides))
 
 
 def _longest_sequence(model: Any) -> int:
@@ -231,8 +244,9 @@ class _Batch:
         tokens, one_each = _filled(token, batch, shape.dims[0]), _filled(1, batch)
         given: dict[str, Any] = self._media(batch)
         text = shape.kind == "sequence"
-        if not text:
-            given[self.model.main_input_name] = plain_call(batch, shape).args[0]
+        if not text:  # a video's frames come before its channels
+            dims = (shape.dims[1], shape.dims[0], *shape.dims[2:]) if len(shape.dims) == 4 else shape.dims
+            given[self.model.main_input_name] = torch.empty((batch, *dims), device="meta")
         elif "input_ids" in arguments:
             given |= self._text(tokens)
         if head.endswith("QuestionAnswering"):
@@ -241,6 +255,10 @@ class _Batch:
             given["labels"] = tokens
         elif head.endswith("Classification"):
             given["labels"] = one_each
+        elif head.endswith("SemanticSegmentation"):
+            given["labels"] = _filled(1, batch, *shape.dims[1:])
+        elif head.endswith("CTC"):
+            given["labels"] = _filled(1, batch, max(shape.size // _SAMPLES_A_LETTER, 1))
         elif "return_loss" in arguments:
             given["return_loss"] = True
         elif "decoder_input_ids" in arguments:
@@ -277,26 +295,46 @@ class _Batch:
         name = "pixel_values" if len(dims) > 2 else "input_features"
         if name not in arguments:
             raise InputError(f"does not suit the model. Write it like {_usual_media(self.model)}.", "--media")
-        if "image_grid_thw" not in arguments:
-            return {name: torch.empty((batch, *dims), device="meta")}
-        vision = self.model.config.vision_config  # Qwen's processor cuts the image into a list of patches
-        step = vision.patch_size * vision.spatial_merge_size
-        rows, columns = (max(round(side / step), 1) * vision.spatial_merge_size for side in dims[-2:])
-        width = dims[0] * vision.temporal_patch_size * vision.patch_size**2
-        return {
-            name: torch.empty((batch * rows * columns, width), device="meta"),
-            "image_grid_thw": torch.tensor([[1, rows, columns]] * batch),
-        }
+        vision = getattr(self.model.config, "vision_config", None)
+        if vision and arguments & {"image_grid_thw", "image_position_ids"}:
+            return _patches(vision, batch, dims, "image_grid_thw" in arguments)
+        # These types take a list of tiles for each sample. LLaVA-NeXT's first is a thumbnail of the rest.
+        kind, given = self.model.config.model_type, {}
+        tiles = (1,) if kind in ("idefics2", "idefics3", "smolvlm") else ()
+        if "image_sizes" in arguments and kind != "llava":
+            given["image_sizes"] = torch.tensor([dims[-2:]] * batch)
+        if vision and (grids := getattr(self.model.config, "image_grid_pinpoints", None)):
+            from transformers.image_processing_utils import select_best_resolution
+
+            side = vision.image_size
+            tiles = (1 + math.prod(select_best_resolution(dims[-2:], grids)) // side**2,)
+            dims = (dims[0], side, side)
+        return given | {name: torch.empty((batch, *tiles, *dims), device="meta")}
 
     def _image_tokens(self) -> int:
         """The tower itself says how many tokens it makes of one image."""
         model: Any = weightless_copy(self.model, None)
-        tracer = MetaTracer(model)
+        tracer = MetaTracer(model, unpadded=True)
         image = Call((), self._media(1)).map(tracer.placed)
         with tracer.watching(), autocasting(None):
             features = model.base_model.get_image_features(**image.kwargs)
         features = getattr(features, "pooler_output", features)
         return int(sum(part.shape[:-1].numel() for part in features))
+
+
+def _patches(vision: Any, batch: int, dims: tuple[int, ...], in_one_list: bool) -> dict[str, Any]:
+    """The processors of Qwen and Gemma 4 cut an image into patches, in whole groups that make one token each."""
+    group = vision.spatial_merge_size if in_one_list else vision.pooling_kernel_size
+    rows, columns = (max(round(side / vision.patch_size / group), 1) * group for side in dims[-2:])
+    width = dims[0] * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
+    pixels = torch.empty((batch, rows * columns, width), device="meta")
+    if in_one_list:
+        return {
+            "pixel_values": pixels.flatten(0, 1),
+            "image_grid_thw": torch.tensor([[1, rows, columns]] * batch),
+        }
+    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
+    return {"pixel_values": pixels, "image_position_ids": places.repeat(batch, 1, 1)}
 
 
 def _filled(value: int, *shape: int) -> torch.Tensor:

@@ -26,6 +26,10 @@ from emulator.models.configs import hub_config, local_config
 from emulator.trace.inputs import InputShape
 
 _FORMS = "Give a config.json, transformers:TYPE, torchvision:NAME or file.py:factory."
+_BEYOND_ITS_CONFIG = (
+    "If that is the right size, the model needs a batch that its config does not describe. Write a file.py:factory "
+    "that returns (model, batch), and give that as the model."
+)
 _MAX_LAYERS = 2000
 _IMAGE = InputShape("image", (3, 224, 224))
 
@@ -55,7 +59,7 @@ def requested_subject(request: Request) -> Subject:
         return load_subject(request.source)
     make = transformers_subject if request.library == "transformers" else diffusers_subject
     subject = make(request, json.loads(request.source, object_hook=_checked))
-    return replace(subject, repeats=request.repeats)
+    return replace(subject, repeats=request.repeats, fix=_BEYOND_ITS_CONFIG)
 
 
 def _torchvision(name: str, options: dict[str, Any]) -> Subject:
@@ -63,6 +67,10 @@ def _torchvision(name: str, options: dict[str, Any]) -> Subject:
 
     models = torchvision.models
     segmenters, videos = models.list_models(models.segmentation), models.list_models(models.video)
+    if name in (*models.list_models(models.detection), *models.list_models(models.optical_flow)):
+        raise InputError(
+            f"{name} is not trained on one tensor of a fixed shape. Record its script with `trace record`."
+        )
     name = choose("torchvision model", name, [*models.list_models(models), *segmenters, *videos])
     if name in segmenters:  # whose backbone would be downloaded
         options = {"weights_backbone": None, **options}

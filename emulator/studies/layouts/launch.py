@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from emulator.parallel.stages import stage_layers
 from emulator.prediction.predict import Prediction
 from emulator.scenario.fields import Scenario
-from emulator.scenario.stages import stage_layers
 from emulator.strategies.job import Job
 from emulator.trace.inputs import parse_input
 
