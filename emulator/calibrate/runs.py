@@ -77,7 +77,7 @@ def fit_machine(
     )
     left = min(float(np.sqrt(np.mean(np.square(errors)))), 10.0)
     if all(
-        each.scenario.layers for each in setups
+        each.scenario.is_language for each in setups
     ):  # a sweep of layouts has a few wild runs, as near a full GPU
         left = min(left, float(np.percentile(np.abs(errors), 80)) / _DEVIATIONS_OF_80)
     fitted = replace(fitted, runs=len(runs), run_error=left, notes=notes)

@@ -75,7 +75,9 @@ class Trial:
 
         for medium, used, fewest in (("link", machine.node_gpus, 2), ("network", machine.node_count, 1)):
             if used > 1:
-                if self.setup.scenario.layers:  # a decoder is long to simulate, and its messages are large
+                if (
+                    self.setup.scenario.is_language
+                ):  # a decoder is long to simulate, and its messages are large
                     slopes[f"{medium}_bandwidth"] = -step.resources[medium] / step.step_seconds
                 else:
                     try_moving(f"{medium}_bandwidth", -_STEP)

@@ -48,14 +48,14 @@ def pin_baseline(scenario: Scenario) -> Scenario:
 def with_conditions(asked: Scenario, full: Scenario) -> Scenario:
     own = {f"baseline_{name}": getattr(full, name) for name in BASELINE_CONDITIONS}
     gpus = asked.baseline_gpus or 1
-    if full.layers or (asked.batch_per_gpu and asked.global_batch):
+    if full.is_language or (asked.batch_per_gpu and asked.global_batch):
         there = _on_its_own_gpus(asked)
         own |= {
             f"baseline_{name}": getattr(there, name)
             for name in ("accumulation", "framework", "kernels", "clip")
         }
     micro_batches = (asked.baseline_accumulation or full.accumulation or 1) * gpus
-    shared_out = asked.global_batch and not (asked.batch_per_gpu or full.layers)
+    shared_out = asked.global_batch and not (asked.batch_per_gpu or full.is_language)
     own["baseline_batch"] = (
         -(-(asked.global_batch or 0) // micro_batches) if shared_out else full.batch_per_gpu
     )

@@ -89,7 +89,7 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
     if machine.node_count > 1:
         network = network if sign > 0 else -min(network, _headroom(job) / spread["multiplier"])
         yield "network", job.with_machine(network_factor=machine.network_factor * math.exp(network))
-    if setup.scenario.layers is not None:  # a decoder's own spreads include the rest
+    if setup.scenario.is_language:  # a decoder's own spreads include the rest
         return
     if not job.one_process:
         odds = math.exp(sign * spread["overlap"] * (0.5 if machine.interconnect.as_calibrated else 1.0))
@@ -123,13 +123,13 @@ def _left_by_past_runs(setup: Setup) -> dict[str, tuple[float, float]]:
     if setup.job.machine.gpus > 1:
         return {"past runs": effect}
     # On several GPUs, only a decoder's runs leave errors in their compute. Other models' are in their traffic.
-    in_compute = fitted.link is None or setup.scenario.layers is not None
+    in_compute = fitted.link is None or setup.scenario.is_language
     return {"past runs on one GPU": effect} if in_compute and setup.basis["compute"] == "estimated" else {}
 
 
 def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float]) -> Uncertainty:
     """`resources` is the step's critical path."""
-    job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.layers is not None
+    job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.is_language
 
     def effect(cause: str, other: Job) -> float:
         # A decoder's step is long to simulate, and only a slower host is likely to change its path much.

@@ -265,7 +265,7 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
     s = setup.scenario
     if setup.trace.shares_model:
         return None
-    if s.layers:  # a decoder's whole trace is costly to build, and often plainly too large
+    if s.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
         least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (
             size.trained_parameters or 0
         ) * 2

@@ -133,7 +133,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         *cautions_about(scenario, job, trace, calibration),
     ]
     warnings += interconnect.warnings if start.link_basis != "measured" else ()
-    warnings += [*start.warnings, *trace.warnings, *(job.workload.trace.warnings if full.layers else ())]
+    warnings += [*start.warnings, *trace.warnings, *(job.workload.trace.warnings if full.is_language else ())]
     full = Scenario(**{**vars(full), **resolved})
     unique = tuple(dict.fromkeys(warnings))
     return Setup(

@@ -37,7 +37,7 @@ def prior_spreads(
         host = min(host, spread["calibrated_host"])
     if trace.origin == "family" or s.gpu == "cpu":
         return host, spread["family_device"]
-    if s.layers is None:
+    if not s.is_language:
         return host, _kernel_spread(gpu, own, trace, spread)
     # One framework's name stands for many programs, and past runs show some of their settings.
     trainer = spread["trainer"] * (s.framework == "transformers")
@@ -69,7 +69,7 @@ def transfer_spread(measured: Scenario, asked: Scenario, trace: Trace, constants
     spread = constants.spread
     gpus = [known_gpu(scenario.gpu) for scenario in (measured, asked)]
     device = max(_kernel_spread(gpu, None, trace, spread) for gpu in gpus)
-    device = math.hypot(device, spread["framework"] * (asked.layers is not None))
+    device = math.hypot(device, spread["framework"] * asked.is_language)
     inputs = [parse_input(each.input).size if each.input else 1 for each in (measured, asked)]
     return math.hypot(
         device * (measured.gpu != asked.gpu),

@@ -210,7 +210,7 @@ def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
         s = p.estimate.setup.scenario
         least = math.lcm(replica_gpus(s), (s.pp or 1) * (s.ep or 1))
-        counts = {half, sizes[0], least} if not s.layers or p.efficiency else {half}
+        counts = {half, sizes[0], least} if not s.is_language or p.efficiency else {half}
         for count in sorted({max(1, each // least) * least for each in counts} - {gpus}, reverse=True):
             yield resized(p, count)
 

@@ -77,8 +77,8 @@ def title(plan: Plan, layouts: Layouts) -> str:
         return printable(f"{s.model or 'The trace'} · {s.gpus:,} × {s.gpu}")
     p = plan.recommended.prediction
     machine = f"{s.gpus:,} × {plan.recommended.machine}" + f", {p.topology}" * (s.gpus != 1)
-    length = f" of {(s.input or '').removeprefix('seq:')} tokens" * bool(s.layers)
-    batch = f"steps of {plural(s.global_batch or 1, 'sequence' if s.layers else 'sample')}{length}"
+    length = f" of {(s.input or '').removeprefix('seq:')} tokens" * s.is_language
+    batch = f"steps of {plural(s.global_batch or 1, 'sequence' if s.is_language else 'sample')}{length}"
     tuning = s.tuning * (s.tuning != "full") if s.tuning else ""
     return printable(
         " · ".join(filter(None, (p.model_name, machine, batch * p.batch_known, s.precision, tuning)))

@@ -36,7 +36,7 @@ class Remedy(NamedTuple):
 def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = True) -> Search:
     """Among the settings that hold no more than those of `s`, the completed question, and every strategy."""
     own = Layout.of(s)
-    strategies = STRATEGIES_OF[own.framework if s.layers else "transformers"]
+    strategies = STRATEGIES_OF[own.framework if s.is_language else "transformers"]
     offload = OFFLOAD[OFFLOAD.index(own.offload) :]
     choices: dict[str, Any] = {name: (value,) for name, value in own.decided().items()} | {
         "strategy": list(
@@ -101,7 +101,7 @@ def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
         yield [{"tuning": each} for each in ("lora", "qlora")[s.tuning == "lora" :]]
     if s.input and (shape := parse_input(s.input)).kind == "sequence":
         lengths = [shape.size // each for each in (2, 4) if shape.size // each >= _SHORTEST_SEQUENCE]
-        yield [{"seq_len": each} if s.layers else {"input": f"seq:{each}"} for each in lengths]
+        yield [{"seq_len": each} if s.is_language else {"input": f"seq:{each}"} for each in lengths]
     if s.precision == "bf16-mixed" and s.tuning != "qlora" and p.job.workload.gpu.fp8_flops:
         yield [{"precision": "fp8"}]
     elif s.precision in ("default", "fp32", "tf32") and p.job.workload.gpu.half_flops:

@@ -22,7 +22,7 @@ _TORCH_SCHEDULES = {
 def launch_of(p: Prediction) -> dict[str, Any] | None:
     """`flags` has an option with its value in each item. `notes` say what has no flag."""
     s = p.estimate.setup.scenario
-    if not s.layers:
+    if not s.is_language:
         return None
     name, write = {
         "megatron": ("Megatron-LM", _megatron),
