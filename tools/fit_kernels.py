@@ -18,13 +18,13 @@ from tools.kernel_table import Timing, published_timings, step_timings, sweep_ti
 from tools.published import chip_of, family_of
 from tools.stage import Stage, priors_from, stage_of
 
-_FAMILY_WEIGHT = 2500.0
+_FAMILY_WEIGHT = 500.0
 """A model family's weight against the priors. Its operators share it by the time that they take."""
-_SWEEP_WEIGHTS = {"matmul": 1500.0, "convolution": 2500.0, "attention": 1200.0, "experts": 500.0}
-_PUBLISHED_WEIGHT = 40.0
-_SUM_WEIGHT, _SUM_SCALE = 250.0, 3.0
+_SWEEP_WEIGHTS = {"matmul": 400.0, "convolution": 500.0, "attention": 300.0, "experts": 120.0}
+_PUBLISHED_WEIGHT = 20.0
+_SUM_WEIGHT, _SUM_SCALE = 60.0, 3.0
 """A sum is so many times as exact as one operator."""
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.005
 _CONDITIONS = {"burst_speedup": (1.1, 1.0, 1.4), "sweep_slowdown": (1.05, 1.0, 1.4)}
 """These are fitted beside the constants, and not shipped. The first is for `Timing.burst`. The second is for our
 sweeps, whose lighter kernels ran at the clock that a queue of large matmuls had left."""

@@ -93,7 +93,7 @@ def _elementwise(row: Row, kind: Kind) -> list[Call]:
         widest = max(reads, key=lambda t: (bool(t.shape), t.dtype in FLOATS, DTYPE_BYTES[t.dtype]))
         sizes = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
         shape = tuple(map(max, sizes))[::-1] if kind == "elementwise" else widest.shape
-        result = Tensor(shape, widest.dtype, layout=widest.layout)
+        result = Tensor(shape, widest.dtype, layout=max(reads, key=lambda tensor: tensor.elements).layout)
     mask = [Tensor(result.shape, "bool")] * (row.name == "aten::native_dropout")
     return [call(row.name, kind, reads, [result, *mask], strided=is_strided(shapes, strides))]
 

@@ -48,11 +48,8 @@ def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Softw
     cores, grouped = _cores(gpu, width, tf32), k.are("grouped_matmul")
     tile = np.where(grouped, c["grouped_tile_side"], c[f"{cores}_tile_side"])
     # A tile fills its pipeline before its first product, and writes its results after the last.
-    padded = (
-        k.flops
-        * np.hypot(1, tile / k.side)
-        * (1 + np.where(grouped, c["grouped_pipeline_depth"], c[f"{cores}_pipeline_depth"]) / k.depth)
-    )
+    pipeline = np.where(grouped, c["grouped_pipeline_depth"], c[f"{cores}_pipeline_depth"]) * 2 / width
+    padded = k.flops * np.hypot(1, tile / k.side) * (1 + pipeline / k.depth)
     # The last wave leaves multiprocessors idle for the time of one tile. cuBLAS splits a long sum among them.
     unsplit = k.depth / (1 + k.depth / c["matmul_split_depth"])
     flops = padded + 2 * c[f"{cores}_idle_elements"] * multiprocessors(gpu) * unsplit

@@ -53,8 +53,7 @@ softmax_backward_cycles: {value: 0.3, range: [0.015, 6], unit: cycles, source: k
 softmax_backward_row_cycles: {value: 50, range: [2.5, 1000], unit: cycles, source: kernels, meaning: the same routine}
 layer_norm_cycles: {value: 0.3, range: [0.015, 6], unit: cycles, source: kernels, meaning: layer norm}
 layer_norm_row_cycles: {value: 300, range: [15, 6000], unit: cycles, source: kernels, meaning: the same routine}
-layer_norm_backward_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'its backward, which reads twice'}
-layer_norm_backward_row_cycles: {value: 200, range: [10, 4000], unit: cycles, source: kernels, meaning: the same routine}
+layer_norm_backward_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: 'its backward, which reads twice'}
 layer_norm_backward_passes: {value: 1.6, range: [1, 3], unit: factor, source: kernels, meaning: the same routine}
 layer_norm_backward_seconds: {value: 5.0e-06, range: [2.0e-07, 5.0e-05], unit: s, source: kernels, meaning: the same routine}
 group_norm_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: 'group norm, either way'}
@@ -115,13 +114,13 @@ hopper_mma_share: {value: 0.65, range: [0.3, 1], unit: share, source: kernels, m
 blackwell_mma_share: {value: 0.35, range: [0.1, 1], unit: share, source: kernels, meaning: the same on the B200 and its kin}
 rocblas_share: {value: 0.7, range: [0.45, 1], unit: share, source: language runs, meaning: 'of hipBLASLt''s rate, that AMD''s matmuls reached on a model''s shapes before PyTorch 2.3'}
 simt_tile_side: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: the side to which a thinner result is padded}
-simt_pipeline_depth: {value: 16, range: [1, 260], unit: elements, source: kernels, meaning: 'the further depth that a tile''s start and end are worth'}
+simt_pipeline_depth: {value: 16, range: [1, 260], unit: elements, source: kernels, meaning: 'the further depth in 16 bits that a tile''s start and end are worth'}
 simt_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
 tensor_tile_side: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: the side to which a thinner result is padded}
-tensor_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth that a tile''s start and end are worth'}
+tensor_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth in 16 bits that a tile''s start and end are worth'}
 tensor_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
 persistent_tile_side: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: the side to which a thinner result is padded}
-persistent_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth that a tile''s start and end are worth'}
+persistent_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth in 16 bits that a tile''s start and end are worth'}
 persistent_idle_elements: {value: 4096, range: [260, 66000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
 matmul_split_depth: {value: 2048, range: [130, 33000], unit: elements, source: kernels, meaning: the length of a sum beyond which cuBLAS splits it among idle multiprocessors}
 matmul_bandwidth_share: {value: 0.8, range: [0.4, 1], unit: share, source: kernels, meaning: 'of the streaming rate, for a matmul that memory bounds'}
@@ -176,9 +175,10 @@ simt_conv_share_weight: {value: 0.8, range: [0.1, 1], unit: share, source: kerne
 simt_conv_tile: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: the channels to which fewer coming out are padded}
 simt_conv_tile_data: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the same for the input''s gradient'}
 simt_conv_tile_weight: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the same for the weight''s'}
-simt_conv_step: {value: 4, range: [0.25, 64], unit: elements, source: kernels, meaning: the channels to which fewer going in are padded}
-simt_conv_step_data: {value: 4, range: [0.25, 64], unit: elements, source: kernels, meaning: 'the same for the input''s gradient'}
-simt_conv_step_weight: {value: 4, range: [0.25, 64], unit: elements, source: kernels, meaning: 'the same for the weight''s'}
+simt_conv_step_bytes: {value: 16, range: [1, 512], unit: bytes, source: kernels, meaning: to which fewer channels going in are padded}
+simt_conv_step_bytes_data: {value: 16, range: [1, 512], unit: bytes, source: kernels, meaning: 'the same for the input''s gradient'}
+simt_conv_step_bytes_weight: {value: 16, range: [1, 512], unit: bytes, source: kernels, meaning: 'the same for the weight''s'}
+simt_conv_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth in 16 bits that a tile''s start and end are worth'}
 simt_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernels, meaning: how the time per FLOP grows with the stride}
 simt_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 simt_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
@@ -188,9 +188,10 @@ tensor_conv_share_weight: {value: 0.8, range: [0.1, 1], unit: share, source: ker
 tensor_conv_tile: {value: 64, range: [4, 1000], unit: elements, source: kernels, meaning: the channels to which fewer coming out are padded}
 tensor_conv_tile_data: {value: 64, range: [4, 1000], unit: elements, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_tile_weight: {value: 64, range: [4, 1000], unit: elements, source: kernels, meaning: 'the same for the weight''s'}
-tensor_conv_step: {value: 16, range: [1, 260], unit: elements, source: kernels, meaning: the channels to which fewer going in are padded}
-tensor_conv_step_data: {value: 16, range: [1, 260], unit: elements, source: kernels, meaning: 'the same for the input''s gradient'}
-tensor_conv_step_weight: {value: 16, range: [1, 260], unit: elements, source: kernels, meaning: 'the same for the weight''s'}
+tensor_conv_step_bytes: {value: 32, range: [1, 512], unit: bytes, source: kernels, meaning: to which fewer channels going in are padded}
+tensor_conv_step_bytes_data: {value: 32, range: [1, 512], unit: bytes, source: kernels, meaning: 'the same for the input''s gradient'}
+tensor_conv_step_bytes_weight: {value: 32, range: [1, 512], unit: bytes, source: kernels, meaning: 'the same for the weight''s'}
+tensor_conv_pipeline_depth: {value: 32, range: [2, 510], unit: elements, source: kernels, meaning: 'the further depth in 16 bits that a tile''s start and end are worth'}
 tensor_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernels, meaning: how the time per FLOP grows with the stride}
 tensor_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
@@ -198,20 +199,28 @@ simt_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: run
 packed_groups_share: {value: 0.7, range: [0.1, 1], unit: share, source: runs, meaning: 'of the rate on tensor cores, for narrow groups that share a tile'}
 conv_depth_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels going in are rounded up to a tile}
 conv_side_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels coming out are rounded up to a tile}
-conv_split_depth: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: the length of a sum beyond which cuDNN splits it}
-conv_weight_split_depth: {value: 2048, range: [130, 33000], unit: elements, source: kernels, meaning: 'the same for the weight''s gradient'}
+conv_split_depth: {value: 4096, range: [260, 66000], unit: elements, source: kernels, meaning: 'the length of a weight''s sum beyond which cuDNN splits it'}
+wide_conv_factor: {value: 1.5, range: [1, 5], unit: factor, source: kernels, meaning: 'on the time of tensor cores, beyond 5x5'}
+first_layer_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'an image''s first layer, per element that it gathers for a tile of 64 channels'}
+first_layer_cycles_data: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'the same for the input''s gradient'}
+first_layer_cycles_weight: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'the same for the weight''s'}
+simt_first_layer_factor: {value: 1, range: [0.3, 3], unit: factor, source: kernels, meaning: 'on the time of the ordinary cores, on an image'}
+simt_first_layer_stride_power: {value: 0.4, range: [0.05, 1.5], unit: power, source: kernels, meaning: how that grows with the stride}
+ragged_conv_factor: {value: 1.1, range: [1, 2], unit: factor, source: kernels, meaning: 'on the time of tensor cores, where the channels are no multiple of 64'}
+ragged_conv_backward_factor: {value: 1.2, range: [1, 2], unit: factor, source: kernels, meaning: the same in backward}
+stem_factor: {value: 0.5, range: [0.1, 1.5], unit: factor, source: kernels, meaning: 'on that, at stride 2 in 16 bits'}
+tf32_stem_factor: {value: 0.7, range: [0.1, 1.5], unit: factor, source: kernels, meaning: the same in TF32}
+tf32_forward_factor: {value: 0.9, range: [0.6, 1.2], unit: factor, source: kernels, meaning: on the time of a forward convolution in TF32}
 conv_bandwidth_share: {value: 0.8, range: [0.2, 1], unit: share, source: kernels, meaning: 'of the streaming rate, for a convolution that memory bounds'}
 conv_overlap: {value: 3, range: [1, 10], unit: power, source: kernels, meaning: of the norm that joins arithmetic and memory time}
-conv_seconds: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'a convolution''s helper kernels'}
-conv_seconds_data: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'the same for the input''s gradient'}
-conv_seconds_weight: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'the same for the weight''s'}
+conv_seconds: {value: 3.0e-06, range: [1.0e-07, 3.0e-05], unit: s, source: kernels, meaning: 'a convolution''s helper kernels'}
 group_seconds: {value: 1.0e-05, range: [3.0e-07, 1.0e-04], unit: s, source: kernels, meaning: 'each group''s own kernels, where groups are not packed'}
 winograd_saving: {value: 0.3, range: [0.02, 0.75], unit: share, source: kernels, meaning: 'of a stride-1 convolution''s FLOPs on the ordinary cores; 3x3 tiles of 2x2 save 0.56'}
 early_winograd_saving: {value: 0.5, range: [0.2, 0.75], unit: share, source: runs, meaning: 'the same before Ampere, for which cuDNN has kernels tuned by hand'}
 transpose_cycles: {value: 0.4, range: [0.02, 8], unit: cycles, source: kernels, meaning: 'a transpose to or from channels-last, per element'}
 unaligned_transpose_cycles: {value: 0.6, range: [0.03, 12], unit: cycles, source: kernels, meaning: the same where a channel is no multiple of 16 bytes}
 filter_transpose_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: more for each element of the weight}
-image_padding_cycles: {value: 0.3, range: [0.015, 6], unit: cycles, source: kernels, meaning: 'padding an image''s channels, per element of the larger tensor'}
+image_padding_cycles: {value: 5, range: [0.25, 100], unit: cycles, source: kernels, meaning: 'padding an image''s channels, per pixel'}
 
 # Depthwise convolutions: PyTorch's own kernel, and cuDNN's for either layout.
 native_depthwise_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: per element of the result}
