@@ -13,7 +13,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import choose, fold
 from emulator.common.vocabulary import respell_link
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
-from emulator.models.decoders.spec import Attention, Kernels
+from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
 from emulator.strategies.job import Offload
@@ -24,7 +24,7 @@ from emulator.transforms.recipe import Compile, Recompute, Tuning
 MAX_ACCUMULATION = 65_536
 _SYNONYMS = {
     **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float64": "fp64"},
-    **{"dataparallel": "dp", "distributeddataparallel": "ddp", "zero3": "fsdp"},
+    **{"dataparallel": "dp", "distributeddataparallel": "ddp"},
     **{"adamw": "adam", "nchw": "contiguous", "nhwc": "channels-last"},
 }
 
@@ -110,6 +110,13 @@ def _node_sizes(value: object) -> int | str:
     return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
 
 
+def _offload(value: object) -> str:
+    """One kind of state, the activations, or both: `optimizer+activations`."""
+    parts = {choose("offload", part, (*get_args(Offload), "activations")) for part in str(value).split("+")}
+    state = next((part for part in ("all", "optimizer") if part in parts), None)
+    return "+".join(part for part in (state, "activations") if part in parts) or "none"
+
+
 def _gpu_name(value: object) -> str:
     name = " ".join(str(value).split())
     if name.isdigit() and len(name) < 3:
@@ -172,7 +179,8 @@ ACCUMULATION, WORKERS = count(1, MAX_ACCUMULATION), count(0, 1024)
 
 COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
 FRAMEWORK, TUNING = choice("framework", get_args(Framework)), choice("tuning", get_args(Tuning))
-RECOMPUTE, OFFLOAD = choice("recomputation", get_args(Recompute)), choice("offload", get_args(Offload))
+RECOMPUTE, OBJECTIVE = choice("recomputation", get_args(Recompute)), choice("objective", get_args(Objective))
+OFFLOAD = Kind(_offload, "none|optimizer|all|activations")
 ATTENTION, KERNELS = (
     choice("attention", get_args(Attention)),
     choice("kind of kernels", get_args(Kernels)),

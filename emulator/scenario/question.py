@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from emulator.common import units
 from emulator.common.errors import InputError
 from emulator.costs.loader import DATASETS
 from emulator.hardware.calibration import Calibration
-from emulator.models.decoders.spec import Attention, Kernels
+from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario import kinds
 from emulator.strategies.distributed import Sharding
 from emulator.strategies.fsdp import Prefetch
@@ -82,13 +82,27 @@ class Scenario:
     tuning: Tuning | None = _field(LANGUAGE, kinds.TUNING, "[full]")
     lora_rank: int | None = _field(LANGUAGE, kinds.RANK, "[16]")
     lora_targets: str | None = _field(LANGUAGE, kinds.TARGETS, "all, or some of: q k v o gate up down. [q v]")
-    recompute: Recompute | None = _field(LANGUAGE, kinds.RECOMPUTE, "Activation checkpointing. [none]")
-    offload: Offload | None = _field(LANGUAGE, kinds.OFFLOAD, "What lives in host memory. [none]")
+    recompute: Recompute | None = _field(
+        LANGUAGE, kinds.RECOMPUTE, "Activation checkpointing. [none; full under trl]"
+    )
+    offload: str | None = _field(
+        LANGUAGE, kinds.OFFLOAD, "What lives in host memory; also optimizer+activations. [none]"
+    )
+    objective: Objective | None = _field(
+        LANGUAGE, kinds.OBJECTIVE, "A DPO sample is a pair of sequences. [lm]"
+    )
+    document_len: int | None = _field(
+        LANGUAGE,
+        kinds.count(1, 10**7),
+        "The mean length of packed documents, where attention stops. [seq_len]",
+    )
     attention: Attention | None = _field(LANGUAGE, kinds.ATTENTION, "[flash]")
     kernels: Kernels | None = _field(
         LANGUAGE, kinds.KERNELS, "Norms, rotations and activations. [the framework's]"
     )
-    fused_loss: bool | None = _field(LANGUAGE, kinds.YES_NO, "The fp32 logits are never held whole. [no]")
+    fused_loss: bool | None = _field(
+        LANGUAGE, kinds.YES_NO, "The fp32 logits are never held whole. [no; yes under trl]"
+    )
     padding: bool | None = _field(
         LANGUAGE, kinds.YES_NO, "Batches hold padding, so attention gets a mask. [no]"
     )
@@ -113,6 +127,11 @@ class Scenario:
     tp_overlap: bool | None = _field(
         SPLIT, kinds.YES_NO, "Tensor-parallel traffic runs beside its matmuls. [no]"
     )
+    dispatcher: str | None = _field(
+        SPLIT,
+        kinds.choice("dispatcher", ("alltoall", "deepep")),
+        "How tokens reach their experts. [the framework's]",
+    )
     pp_schedule: Schedule | None = _field(
         SPLIT, kinds.choice("pipeline schedule", get_args(Schedule)), "[1f1b]"
     )
@@ -126,7 +145,7 @@ class Scenario:
     strategy: str | None = _field(
         LOOP, kinds.choice("strategy", STRATEGIES), "[dp; ddp on several nodes; fsdp for language models]"
     )
-    optimizer: Optimizer | None = _field(LOOP, kinds.OPTIMIZER, "[sgd for CNNs, else adam]")
+    optimizer: Optimizer | None = _field(LOOP, kinds.OPTIMIZER, "[the framework's; sgd for CNNs, else adam]")
     input_on: InputOn | None = _field(LOOP, kinds.INPUT_ON, "Where each batch starts. [host]")
     sync: Sync | None = _field(LOOP, kinds.SYNC, "When the host waits for the GPUs. [step]")
     zero_grad: ZeroGrad | None = _field(
@@ -169,6 +188,9 @@ class Scenario:
         DISTRIBUTED,
         kinds.choice("prefetch", get_args(Prefetch)),
         "When FSDP gathers a unit early. [backward]",
+    )
+    sync_each_batch: bool | None = _field(
+        DISTRIBUTED, kinds.YES_NO, "FSDP reduces gradients after every micro-batch. [the framework's]"
     )
     mixed_precision: bool | None = _field(
         DISTRIBUTED, kinds.YES_NO, "FSDP keeps fp32 shards, and gathers and computes in 16 bits. [no]"
@@ -235,7 +257,7 @@ class Scenario:
     baseline_lora_rank: int | None = _field(BASELINE, kinds.RANK, "")
     baseline_lora_targets: str | None = _field(BASELINE, kinds.TARGETS, "")
     baseline_recompute: Recompute | None = _field(BASELINE, kinds.RECOMPUTE, "")
-    baseline_offload: Offload | None = _field(BASELINE, kinds.OFFLOAD, "")
+    baseline_offload: str | None = _field(BASELINE, kinds.OFFLOAD, "")
     baseline_attention: Attention | None = _field(BASELINE, kinds.ATTENTION, "")
     baseline_kernels: Kernels | None = _field(BASELINE, kinds.KERNELS, "")
     baseline_fused_loss: bool | None = _field(BASELINE, kinds.YES_NO, "")
@@ -259,6 +281,11 @@ class Scenario:
     def is_language(self) -> bool:
         """Whether a completed scenario is about a language model, which is the only kind that has a shape."""
         return self.layers is not None
+
+    @property
+    def offloaded_state(self) -> Offload:
+        """`offload`, apart from the activations."""
+        return cast(Offload, (self.offload or "none").removesuffix("activations").rstrip("+") or "none")
 
     @property
     def has_baseline(self) -> bool:

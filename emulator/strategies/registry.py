@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp, Zero1
+from emulator.strategies.deepspeed import Stage3
 from emulator.strategies.fsdp import Fsdp, Zero2
 from emulator.strategies.job import Strategy
 from emulator.strategies.megatron import DistributedOptimizer, MegatronDdp
 
-STRATEGIES: dict[str, type[Strategy]] = {each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2)}
+STRATEGIES: dict[str, type[Strategy]] = {
+    each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2, Stage3)
+}
 
 
 def with_option(option: str) -> list[str]:

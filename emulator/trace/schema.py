@@ -25,12 +25,12 @@ Precision = Literal["default", "fp32", "tf32", "amp", "fp16", "bf16", "fp64", "b
 """`default` is PyTorch's own: fp32, with TF32 in cuDNN alone. A trace stores it as None."""
 Layout = Literal["contiguous", "channels-last"]
 Family = Literal["cnn", "transformer", "rnn", "mlp"]
-Optimizer = Literal["sgd", "adam", "fused-adam", "adam-8bit", "lamb", "none"]
+Optimizer = Literal["sgd", "adam", "fused-adam", "adam-8bit", "lamb", "muon", "none"]
 InputOn = Literal["host", "pinned", "device"]
 Sync = Literal["none", "step", "phase"]
 ZeroGrad = Literal["none", "keep"]
 Phase = Literal["load", "forward", "loss", "backward", "optimizer"]
-Framework = Literal["transformers", "torchtitan", "megatron"]
+Framework = Literal["transformers", "trl", "deepspeed", "torchtitan", "megatron"]
 Owner = Literal["model", "strategy", "loader"]
 Role = Literal["activation", "input", "label", "output", "parameter", "gradient", "buffer"]
 Kind = Literal[

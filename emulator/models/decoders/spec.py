@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from emulator.models.decoders.rank import Rank
     from emulator.models.graph import Value
 
+Objective = Literal["lm", "dpo"]
 Attention = Literal["flash", "unfused"]
 Kernels = Literal["eager", "fused"]
 Activation = Literal["silu", "gelu", "gelu_new", "relu", "relu2", "clamped"]
