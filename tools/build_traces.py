@@ -65,7 +65,7 @@ def main(names: list[str]) -> None:
         Builtin(t.name, t.family, t.parameter_count, str(t.input), t.batch, _traits(t.name, recipes[t.name]))
         for t in traces
     ]
-    write_file(folder / "index.yaml", "# Written by `make traces`.\n" + dump_yaml(index))
+    write_file(folder / "index.yaml", "# Written by `make traces`.\n" + dump_yaml(index), force=True)
 
 
 if __name__ == "__main__":

@@ -55,5 +55,5 @@ def write_group(group: str, values: Mapping[str, float], remarks: Mapping[str, s
             lines.append(before[name])
     if all(line.startswith("#") for line in lines):
         lines.append("{}")  # remarks alone would not be read as a mapping
-    write_file(path, "\n".join(lines) + "\n")
+    write_file(path, "\n".join(lines) + "\n", force=True)
     default_constants.cache_clear()

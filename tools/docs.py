@@ -123,9 +123,9 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             fresh = refreshed(text, Path(folder))
             if page == README:
-                write_file(DOCS / PLOT, Path(folder, PLOT).read_bytes())
+                write_file(DOCS / PLOT, Path(folder, PLOT).read_bytes(), force=True)
         if fresh != text:
-            write_file(page, fresh)
+            write_file(page, fresh, force=True)
         print(f"{page.relative_to(ROOT)}: {'unchanged' if fresh == text else 'rewritten'}", flush=True)
 
 

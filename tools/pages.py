@@ -20,7 +20,7 @@ def with_block(text: str, name: str, body: str) -> str:
 
 
 def write_block(page: Path, name: str, body: str) -> None:
-    write_file(page, with_block(page.read_text(encoding="utf-8"), name, body))
+    write_file(page, with_block(page.read_text(encoding="utf-8"), name, body), force=True)
 
 
 def markdown_table(rows: Sequence[Sequence[str]], align: str) -> str:

@@ -20,7 +20,7 @@ from emulator.common.text import plural
 from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import Calibration
 from emulator.prediction.resolve import Setup, resolve
-from emulator.scenario.file import read_scenarios
+from emulator.scenario.file import read_scenarios, refusing_blanks
 from emulator.studies.runs import MeasuredRun, measured_runs
 
 _MOST_RUNS = 60
@@ -119,7 +119,7 @@ def _warnings(fitted: Calibration, setups: Sequence[Setup], error: float) -> lis
 def calibrate_from_runs(
     path: PathLike, progress: Callable[[float, float], None] | None = None
 ) -> tuple[Calibration, list[str]]:
-    runs, errors = measured_runs(read_scenarios(path), str(path))
+    runs, errors = measured_runs(list(map(refusing_blanks, read_scenarios(path))), str(path))
     if errors:
         raise errors[0]
     if len(machines := {run.machine for run in runs}) > 1:

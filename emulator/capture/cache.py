@@ -134,5 +134,5 @@ def _capture(request: Request) -> _Entry:
     entry, path = _Entry(trace, traits, {file: _digest(file) for file in files}), _path(request)
     with suppress(OSError, InputError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, gzip.compress(msgspec.json.encode(entry), 1))
+        write_file(path, gzip.compress(msgspec.json.encode(entry), 1), force=True)
     return entry

@@ -191,10 +191,10 @@ def command(
 
 
 def _check_targets(inputs: Sequence[str], output: str, plot: str | None, force: bool) -> None:
-    check_writable(output, force, content="calibration")
+    check_writable(output, force, "calibration")
     if plot:
         plot_format(plot)
-        check_writable(plot)
+        check_writable(plot, force, "plot")
     paths = [os.path.realpath(each) for each in (*inputs, output, plot) if each]
     for target in filter(None, (output, plot)):
         if paths.count(os.path.realpath(target)) > 1:
@@ -219,7 +219,7 @@ def _finish(
     write_calibration(calibration, output, force)
     warn(warnings)
     if plot and calibration.curves:
-        write_calibration_plot(calibration, plot)
+        write_calibration_plot(calibration, plot, force)
     elif plot:
         warn([f"The calibration has no curves to draw, so {plot} was not written."])
     if as_json:

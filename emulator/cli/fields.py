@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterable
 from typing import Any
@@ -11,9 +12,8 @@ import click
 from emulator.cli.help import BriefCommand
 from emulator.cli.output import progress
 from emulator.common.errors import InputError
-from emulator.common.files import reserve_report
-from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, is_field, parse_changes
-from emulator.scenario.file import PATH_FIELDS, note_named_file
+from emulator.common.files import check_writable, is_stream
+from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_changes
 from emulator.scenario.sources import trace_of
 from emulator.studies.sweep import method_choices
 
@@ -66,28 +66,29 @@ def command_line() -> str:
     return str(click.get_current_context().meta["command_line"])
 
 
-def check_outputs(*paths: str | None, plot: str | None = None) -> list[str]:
-    """Refuses bad output paths before the work is done. Returns those that were given."""
-    given = [each for each in (plot, *paths) if each]
+def check_outputs(
+    force: bool,
+    *,
+    timeline: str | None = None,
+    csv: str | None = None,
+    html: str | None = None,
+    plot: str | None = None,
+) -> list[str]:
+    """Refuses bad paths for reports before the work is done. Returns those that were given."""
+    kinds = {"plot": plot, "timeline": timeline, "table of answers": csv, "page": html}
+    given = {kind: path for kind, path in kinds.items() if path}
     if plot:
         from emulator.report.plots.pictures import plot_format
 
         plot_format(plot)
-    parameters = click.get_current_context().params
-    if "-" in given and parameters.get("as_json"):
+    if "-" in given.values() and click.get_current_context().params.get("as_json"):
         raise InputError("needs standard output to itself. Write the other output to a file.", "--json")
-    for name in ("scenarios", "paths", "prices", *PATH_FIELDS):
-        value = parameters.get(name) or ()
-        for text in [value] if isinstance(value, str) else value:
-            for each in {text, *text.split(",")}:
-                note_named_file(name, each)
-    for each in (*parameters.get("overrides", ()), *parameters.get("versus", ())):
-        name, _, text = each.partition("=")
-        if is_field(name) and field_name(name) in PATH_FIELDS:
-            note_named_file(field_name(name), text)
-    for path in given:
-        reserve_report(path)
-    return given
+    files = [os.path.realpath(path) for path in given.values() if path == "-" or not is_stream(path)]
+    for kind, path in given.items():
+        if files.count(os.path.realpath(path)) > 1:
+            raise InputError("is named for two outputs. Give each its own file.", path)
+        check_writable(path, force, kind)
+    return list(given.values())
 
 
 def read_traces(scenarios: Iterable[Scenario]) -> None:

@@ -12,7 +12,7 @@ import click
 from emulator import __version__
 from emulator.cli.group import LazyGroup
 from emulator.cli.help import HELP_FLAGS
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, nearest
 from emulator.common.files import guarding_inputs
 from emulator.common.text import printable
 
@@ -57,8 +57,7 @@ def _fail(message: object) -> None:
 
 
 def _unknown_flag(error: click.NoSuchOption) -> str:
-    """In place of click's guess, which goes by letters alone."""
-    from emulator.common.spelling import nearest
+    """Another tool's term comes before a near spelling."""
     from emulator.scenario.fields import FIELDS, flag
     from emulator.scenario.mistakes import term_advice
 
@@ -71,8 +70,8 @@ def _unknown_flag(error: click.NoSuchOption) -> str:
     ]
     typed = error.option_name[:80]
     advice = term_advice(typed, {name: each for name, each in FIELDS.items() if flag(name) in flags})
-    if not advice and (near := nearest(typed, flags)):
-        advice = f"Did you mean {near}?"
+    if not advice and (near := nearest(typed.lstrip("-"), [name.lstrip("-") for name in flags])):
+        advice = f"Did you mean --{near}?"
     return f"No such option {typed!r}. {advice or '--help-all lists the options.'}"
 
 

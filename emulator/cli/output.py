@@ -12,7 +12,7 @@ import msgspec
 from emulator.common.text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only JSON, in seconds and bytes.")
-force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+force_option = click.option("--force", is_flag=True, help="Let the outputs replace existing files.")
 
 
 def print_json(data: object) -> None:

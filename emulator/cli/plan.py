@@ -12,7 +12,7 @@ from emulator.cli.fields import (
     html_option,
     read_traces,
 )
-from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.text.plan import format_plan, plan_records
 from emulator.report.text.sweep import format_records
@@ -32,6 +32,7 @@ from emulator.studies.sweep import parse_axes
 @click.option("--plot", metavar="FILE", help="Draw the options: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the frontier as CSV.")
 @html_option
+@force_option
 @json_option
 def command(
     prices: str | None,
@@ -41,6 +42,7 @@ def command(
     plot: str | None,
     csv_path: str | None,
     html: str | None,
+    force: bool,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> None:
@@ -71,7 +73,7 @@ def command(
         parse_limits(deadline, budget, max_global_batch),
         parse_axes(flag_values(flags, lists=True)),
     )
-    written = check_outputs(csv_path, html, plot=plot)
+    written = check_outputs(force, csv=csv_path, html=html, plot=plot)
     offers = read_prices(prices) if prices else None
     read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
     with progress("Searching") as update:
@@ -80,16 +82,16 @@ def command(
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.plan import frontier_figure
 
-        save_figure(frontier_figure(plan), plot)
+        save_figure(frontier_figure(plan), plot, force)
     elif plot:
         written.remove(plot)
         warn([f"Nothing can run, so {plot} is not drawn."])
     if csv_path:
-        write_file(csv_path, format_records(plan_records(plan)))
+        write_file(csv_path, format_records(plan_records(plan)), force)
     if html:
         from emulator.report.html.pages import plan_page
 
-        write_file(html, plan_page(plan, command_line()))
+        write_file(html, plan_page(plan, command_line()), force)
     if as_json:
         print_json(plan.to_dict())
     else:

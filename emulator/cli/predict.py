@@ -15,7 +15,7 @@ from emulator.cli.fields import (
     parse_assignments,
     read_traces,
 )
-from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.files import write_file
 from emulator.prediction.predict import Prediction, predict_scenario
@@ -43,6 +43,7 @@ from emulator.studies.sweep import predict_rows, predict_versus
 @click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
 @html_option
+@force_option
 @json_option
 def command(
     scenarios: str | None,
@@ -52,6 +53,7 @@ def command(
     timeline: str | None,
     csv_path: str | None,
     html: str | None,
+    force: bool,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> int:
@@ -67,14 +69,14 @@ def command(
           --network ib-8x400g --tp 8 --pp 4 --timeline step.json
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
-    written = check_outputs(timeline, csv_path, html)
+    written = check_outputs(force, timeline=timeline, csv=csv_path, html=html)
     if scenarios is not None:
         if versus or timeline or observed or html:
             raise InputError(
                 "answers many rows, so it cannot go with --versus, --timeline, --observed or --html.",
                 "--scenarios",
             )
-        return _predict_file(scenarios, fields, changes, csv_path, as_json)
+        return _predict_file(scenarios, fields, changes, csv_path, force, as_json)
     other = parse_assignments(versus, "--versus")
     scenario, warnings = overridden(Scenario(**fields), changes)
     read_traces([scenario, scenario.but(**other)])
@@ -89,14 +91,14 @@ def command(
         from emulator.report.chrome_trace import chrome_trace
 
         events, cut = chrome_trace(first)
-        write_file(timeline, events)
+        write_file(timeline, events, force)
         warnings += [f"The timeline's step is {cut}."] * bool(cut)
     if csv_path:
-        write_file(csv_path, format_csv_rows(predictions))
+        write_file(csv_path, format_csv_rows(predictions), force)
     if html:
         from emulator.report.html.pages import prediction_page
 
-        write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()))
+        write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()), force)
     if as_json:
         extra = {
             "advice": advice_record(advice),
@@ -117,14 +119,19 @@ def command(
 
 
 def _predict_file(
-    path: str, fields: dict[str, Any], changes: dict[str, Any], csv_path: str | None, as_json: bool
+    path: str,
+    fields: dict[str, Any],
+    changes: dict[str, Any],
+    csv_path: str | None,
+    force: bool,
+    as_json: bool,
 ) -> int:
     rows, warnings = combine(read_scenarios(path), fields, changes)
     with progress("Predicting") as update:
         answers = predict_rows(rows, update)
     carried = [row.carried for row in rows]
     if csv_path:
-        write_file(csv_path, format_csv_rows(answers, carried))
+        write_file(csv_path, format_csv_rows(answers, carried), force)
     if as_json:
         print_json(
             [each.to_dict() if isinstance(each, Prediction) else {"error": str(each)} for each in answers]

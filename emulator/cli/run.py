@@ -91,7 +91,7 @@ def command(
         if path and os.path.realpath(path) == os.path.realpath(script):
             raise InputError("is the script itself. Choose another name.", name)
     if timeline:
-        check_writable(timeline)
+        check_writable(timeline, force, "timeline")
     if output:
         if scenario.model or scenario.trace:
             raise InputError("keeps the script's own model. Leave out --model and --trace.", "-o")
@@ -114,7 +114,7 @@ def command(
         status = _run(script, arguments)
     report = emulation.report()
     if timeline and report.prediction:
-        write_file(timeline, spans_trace(emulation.playback.timeline(), live_title(report)))
+        write_file(timeline, spans_trace(emulation.playback.timeline(), live_title(report)), force)
         note(f"Wrote {timeline}. Open it at https://ui.perfetto.dev.")
     if as_json:
         print_json(report.to_dict())

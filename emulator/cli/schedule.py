@@ -29,7 +29,7 @@ def command(output: str | None, force: bool, as_json: bool, **flags: tuple[str, 
 
     scenario = make_scenario(flag_values(flags))
     if output:
-        check_writable(output, force, content="report")
+        check_writable(output, force)
     found = search_schedule(scenario)
     if output:
         write_file(output, schedule_yaml(found), force)

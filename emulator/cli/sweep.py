@@ -12,7 +12,7 @@ from emulator.cli.fields import (
     html_option,
     read_traces,
 )
-from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.text.sweep import format_csv_rows, format_sweep
 from emulator.report.wording import named_warnings
@@ -24,12 +24,14 @@ from emulator.studies.sweep import predict_all, predict_best, sweep_scenarios
 @click.option("--plot", metavar="FILE", help="Draw the scaling curves: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
 @html_option
+@force_option
 @json_option
 def command(
     best: bool,
     plot: str | None,
     csv_path: str | None,
     html: str | None,
+    force: bool,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> None:
@@ -43,7 +45,7 @@ def command(
       gpu-emulator sweep --model llama-3.1-70b --gpus 32,64,128 --network ib-8x200g --global-batch 512 --best
     """
     scenarios = sweep_scenarios(flag_values(flags, lists=True), best)
-    written = check_outputs(csv_path, html, plot=plot)
+    written = check_outputs(force, csv=csv_path, html=html, plot=plot)
     read_traces(scenarios)
     with progress("Predicting") as update:
         predictions = (predict_best if best else predict_all)(scenarios, update)
@@ -51,13 +53,13 @@ def command(
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.scaling import scaling_figure
 
-        save_figure(scaling_figure(predictions), plot)
+        save_figure(scaling_figure(predictions), plot, force)
     if csv_path:
-        write_file(csv_path, format_csv_rows(predictions))
+        write_file(csv_path, format_csv_rows(predictions), force)
     if html:
         from emulator.report.html.pages import sweep_page
 
-        write_file(html, sweep_page(predictions, command_line()))
+        write_file(html, sweep_page(predictions, command_line()), force)
     if as_json:
         print_json([each.to_dict() for each in predictions])
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from emulator.cli.fields import ScenarioCommand, check_outputs, flag_values, parse_assignments
-from emulator.cli.output import json_option, note, print_json, progress, warn
+from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.errors import InputError
 from emulator.report.text.validation import format_validation, validation_record
 from emulator.scenario.fields import parse_fields
@@ -21,11 +21,13 @@ from emulator.studies.validation import judge
     "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the files. Repeatable."
 )
 @click.option("--plot", metavar="FILE", help="Draw predicted against measured: .png, .svg or .pdf.")
+@force_option
 @json_option
 def command(
     paths: tuple[str, ...],
     overrides: tuple[str, ...],
     plot: str | None,
+    force: bool,
     as_json: bool,
     **flags: tuple[str, ...],
 ) -> int:
@@ -39,7 +41,7 @@ def command(
       gpu-emulator validate runs.csv --calibration box.yaml
     """
     fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
-    check_outputs(plot=plot)
+    check_outputs(force, plot=plot)
     runs: list[MeasuredRun | MemoryRun] = []
     errors, outcomes, peaks = [], [], []
     for path in paths:
@@ -77,6 +79,6 @@ def command(
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.validation import validation_figure
 
-        save_figure(validation_figure(outcomes), plot)
+        save_figure(validation_figure(outcomes), plot, force)
         note(f"Wrote {plot}.")
     return 2 if errors else 0

@@ -1,18 +1,17 @@
 """Keeps users' text as text, and compares names as people type them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 
 from emulator.common.errors import unknown_name
 
-_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def strip_ansi(text: str) -> str:
-    return _ANSI.sub("", text)
+def plain_lines(text: str) -> str:
+    """Gives plain newlines and spaces, without a BOM, colour codes or DOS's end mark."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
 def printable(text: object) -> str:

@@ -219,7 +219,7 @@ def read_calibration(path: PathLike) -> Calibration:
 def write_calibration(calibration: Calibration, path: PathLike, overwrite: bool = False) -> None:
     """Refuses a calibration that could not be read back."""
     entries = {key: value for key, value in to_builtins(calibration).items() if value not in ({}, ())}
-    _checked(Document(entries, str(path), {}))
+    _checked(Document(entries, str(path)))
     write_file(path, dump_yaml({"format": FORMAT, "version": VERSION, **entries}), overwrite)
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from emulator.common.documents import parse_yaml, read_yaml
-from emulator.common.errors import InputError, unknown_name
+from emulator.common.errors import InputError, nearest
 from emulator.common.files import data_folder, read_text
 from emulator.common.text import fold
 from emulator.common.units import GIB, MIB
@@ -165,6 +165,11 @@ def all_gpus() -> list[Gpu]:
     ]
 
 
+def _digits(name: str) -> list[str]:
+    """They are those of the first number, in any order."""
+    return sorted("".join(re.findall(r"\d+", name)[:1]))
+
+
 @cache
 def _look_up(name: str) -> Gpu:
     lines = _catalogue()[1]
@@ -178,10 +183,11 @@ def _look_up(name: str) -> Gpu:
                 return _parse(line)
     if fold(text) == "radeongraphics":
         raise InputError(f"ROCm calls many GPUs {name!r}. Name the model, such as mi250 or mi300x.")
-    error = unknown_name("GPU", "-".join(text.split()), [each.name for each in all_gpus()])
-    hint = re.search(r" Did you mean .*?\?", error.message)
+    # Another number is another product: an rtx-4070 is no misspelt rtx-4090.
+    alike = [gpu.name for gpu in all_gpus() if _digits(gpu.name) == _digits(text)]
+    hint = f" Did you mean {near!r}?" if (near := nearest("-".join(text.split()), alike)) else ""
     raise InputError(
-        f"unknown GPU {name[:80]!r}.{hint[0] if hint else ''} `list gpus` shows the catalogue; "
+        f"unknown GPU {name[:80]!r}.{hint} `list gpus` shows the catalogue; "
         "for any other, run `gpu-emulator calibrate` on it, or give the path of a YAML file with its "
         f"{_NEEDED}."
     )

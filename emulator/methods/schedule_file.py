@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from emulator.common import units
 from emulator.common.documents import Document, Key, parse_yaml
-from emulator.common.errors import InputError, unknown_name
+from emulator.common.errors import InputError, nearest, unknown_name
 from emulator.common.files import read_text
 from emulator.common.text import choose, fold
 
@@ -108,7 +107,7 @@ def _misspelt_section(key: str, value: object) -> bool:
     layer = value is None or (
         isinstance(value, dict) and (not value or not known.isdisjoint(map(fold, value)))
     )
-    return not layer and bool(get_close_matches(key.lower()[:80], _SECTIONS, cutoff=0.75))
+    return not layer and bool(nearest(key, _SECTIONS))
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ class _Reader:
         if value is None:
             raise self.fault(f"{str(path[-1])[:80]!r} has no value. Give one, or remove the line.", path)
         try:
-            return parse(value)
+            return parse(units.plain_figure(str(value), False, self.document.marks))
         except InputError as error:
             raise error.at(self.document.where(*path)) from None
 

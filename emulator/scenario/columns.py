@@ -44,9 +44,13 @@ class Column:
         return f"{cell} {self.unit}" if self.unit and re.fullmatch(r"[\d.,+eE -]+", cell) else cell
 
 
+def is_carried(name: str) -> bool:
+    return fold(name) in _CARRIED or fold(name).startswith("measured")
+
+
 def key_name(name: str) -> str:
     """The field, or the label that is carried along, that `name` spells."""
-    if fold(name) in _CARRIED or fold(name).startswith("measured"):
+    if is_carried(name):
         return _CARRIED.get(fold(name), name)
     if fold(name) in _REMARKS:
         raise InputError(f"unknown field {name!r}. Text of your own goes under 'note'.")

@@ -14,13 +14,14 @@ from typing import Any
 
 from emulator.common.documents import parse_yaml
 from emulator.common.errors import InputError
-from emulator.common.figures import Notation
-from emulator.common.files import MAX_TEXT_BYTES, PathLike, note_input, read_text
+from emulator.common.files import MAX_TEXT_BYTES, PathLike, read_text
 from emulator.common.tables import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Line, parse_table
 from emulator.common.text import fold
+from emulator.common.units import decimal_marks, plain_figure
 from emulator.scenario.columns import (
     Column,
     has_split_cell,
+    is_carried,
     is_numbered,
     key_name,
     known_column,
@@ -47,10 +48,13 @@ from emulator.scenario.pace import parse_pace
 from emulator.scenario.sources import calibration_of, trace_of
 
 VERSION = 1
+_Settle = Callable[[str, bool], str]
+"""Rewrites a figure whose one mark could be for decimals or thousands, given whether it is a count."""
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
 _SUMMARIES = ("total", "totals", "subtotal", "grandtotal", "sum", "mean", "median", "average")
 _PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu", "model")
-PATH_FIELDS = (*_PATHS, "method")
+_STANDS_FOR = {"model": ("model", "trace"), "gpu": ("gpu", "trace", "calibration")}
+"""A table that names a model or a GPU for some rows must give every row one of these fields."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Row:
     carried: dict[str, str] = field(default_factory=dict)
     """`machine`, `source`, `note` and `measured_*`, which never influence a prediction."""
     error: InputError | None = None
+    named: tuple[str, ...] = ()
+    """Which of `model` and `gpu` some row of its table names."""
 
     @property
     def timed(self) -> bool:
@@ -81,15 +87,6 @@ class Row:
         except InputError as error:
             raise error.at(f"{self.where}, {name}") from None
         return figure / 1e3 if name == "measured_ms" else figure
-
-
-def note_named_file(name: str, text: str) -> None:
-    """Keeps outputs off a file that a field names, before it is read and even if it never is."""
-    path = os.path.expanduser(text.strip())
-    if name == "method":
-        path = "".join(path.partition(".py")[:2])
-    if "." in path or name not in ("gpu", "baseline_gpu", "model", "method"):
-        note_input(path)
 
 
 def read_scenarios(path: PathLike) -> list[Row]:
@@ -144,35 +141,26 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
         for column, cell in zip(columns, line.cells, strict=False)
         if column.holds_figures and not cause
     )
-    notation = Notation.of(table.delimiter, figures)
+    settle = partial(plain_figure, marks=decimal_marks(figures), delimiter=table.delimiter)
+    named = {column.name for line in lines for column, cell in zip(columns, line.cells, strict=False) if cell}
     for line, cause in zip(lines, faults, strict=True):
         where = f"{name}, line {line.number}"
         if cause:
             yield Row(where, Scenario(), error=InputError(cause, where))
         else:
-            yield _table_row(zip(columns, line.cells, strict=False), notation, where, name)
+            row = _table_row(zip(columns, line.cells, strict=False), settle, where, name)
+            yield replace(row, named=tuple(key for key in _STANDS_FOR if key in named))
 
 
 def _is_summary(line: Line) -> bool:
     return fold(line.cells[0]).rstrip(":") in _SUMMARIES
 
 
-def _table_row(cells: Iterable[tuple[Column, str]], notation: Notation, where: str, file: str) -> Row:
-    values, fault = {}, None
-    for column, cell in cells:
-        if not cell or column.name == "index":
-            continue
-        values[column.name] = cell = column.with_unit(cell)
-        try:
-            if column.holds_figures:
-                values[column.name] = notation.plain(cell, column.whole)
-            elif column.name.endswith("torch_version"):
-                values[column.name] = cell.replace(",", ".")
-        except InputError as error:
-            if column.name != "measured_memory_mib":
-                fault = fault or error.at(f"{where}, {column.name}")
-    row = _row(values, where, file)
-    return Row(where, Scenario(), row.carried, fault) if fault else row
+def _table_row(cells: Iterable[tuple[Column, str]], settle: _Settle, where: str, file: str) -> Row:
+    values = {
+        column.name: column.with_unit(cell) for column, cell in cells if cell and column.name != "index"
+    }
+    return _row(values, settle, where, file)
 
 
 def _yaml_rows(text: str, name: str) -> Iterator[Row]:
@@ -186,7 +174,8 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
         entries = shared.pop(path[0]) if path else [{}]
     if not isinstance(entries, list) or len(entries) > MAX_ROWS:
         raise InputError(f"must hold a list of up to {MAX_ROWS:,} scenarios, like `- gpus: 4`.", name)
-    common = _row(shared, name, name, document.where)
+    settle = partial(plain_figure, marks=document.marks)
+    common = _row(shared, settle, name, name, document.where)
     if common.error and path:  # it would be the same error in every row
         raise common.error
     keys = {key for entry in (shared, *entries) if isinstance(entry, dict) for key in entry}
@@ -201,26 +190,36 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
         if not isinstance(entry, dict):
             yield Row(where, Scenario(), error=InputError("a scenario needs fields, like `gpus: 4`.", where))
             continue
-        own = _row(entry, where, name, partial(document.where, *path, index))
+        own = _row(entry, settle, where, name, partial(document.where, *path, index))
         given = own.scenario.given()
         emptied = {field_name(key): None for key in entry if is_field(key)}
         scenario = common.scenario.but(**{**emptied, **given})
         yield Row(where, scenario, common.carried | own.carried, common.error or own.error)
 
 
-def _row(values: Mapping[str, Any], where: str, file: str, place: Callable[[str], str] | None = None) -> Row:
-    """`place` gives a key's own line."""
-    fields, carried, key = {}, {}, ""
-    for key, value in values.items():
-        if isinstance(value, str) and value and is_field(key) and field_name(key) in _PATHS:
-            note_named_file(field_name(key), value)
-            if "." in value:
-                note_named_file(field_name(key), os.path.join(os.path.dirname(file), value))
+def _row(
+    values: Mapping[str, Any],
+    settle: _Settle,
+    where: str,
+    file: str,
+    place: Callable[[str], str] | None = None,
+) -> Row:
+    """`place` gives a key's own line, in YAML."""
+    fields, key = {}, ""
+    carried = {
+        key_name(key): str(value) for key, value in values.items() if is_carried(key) and value is not None
+    }
     try:
         for key, value in values.items():
-            name = key_name(key)
+            column = Column(name := key_name(key))
             if name in fields:
                 raise InputError("is given twice. Keep one.")
+            if column.holds_figures and type(value) in (str, float) and name != "measured_memory_mib":
+                value = settle(str(value), column.whole)
+            if name.endswith("torch_version") and isinstance(value, str):
+                value = value.replace(",", ".")
+            if name == "baseline_epoch" and place and re.fullmatch(r"[\d.]+", str(value)):
+                value = f"{value}s"  # in YAML, as in Python, a bare number is seconds
             if name in FIELDS:
                 fields[name] = parse_field(name, value)
             elif value is not None:
@@ -261,8 +260,18 @@ def combine(
                 )
         scenario, moved = overridden(Scenario(**own, **filled), overrides)
         warnings.update(moved)
-        combined.append(replace(row, scenario=scenario))
+        combined.append(refusing_blanks(replace(row, scenario=scenario)))
     return combined, sorted(warnings)
+
+
+def refusing_blanks(row: Row) -> Row:
+    """A spreadsheet saves merged cells as one value and blanks, which must not become the default model or GPU."""
+    for name in () if row.error else row.named:
+        if row.scenario.given().keys().isdisjoint(_STANDS_FOR[name]):
+            cause = f"other rows name a {name}, and this one does not. Were cells merged?"
+            fix = f"Fill in every row, or give the {name} of the empty ones with {flag(name)}."
+            return replace(row, error=InputError(f"{cause} {fix}", row.where))
+    return row
 
 
 def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:

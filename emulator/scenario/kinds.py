@@ -76,7 +76,7 @@ def file(holds: type) -> Kind:
 
 def _milliseconds(value: object) -> float:
     text = str(value).strip()
-    return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() else units.parse_number(text)
+    return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() or ":" in text else units.parse_number(text)
 
 
 def _step_milliseconds(value: object) -> float:

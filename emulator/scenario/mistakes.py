@@ -17,6 +17,7 @@ from emulator.trace.schema import Trace
 MAX_CHARACTERS = 4096
 MAX_ITEMS = 64
 _OBJECTS: dict[str, type] = {"trace": Trace, "calibration": Calibration}
+_PLAIN_WORDS = ("yes", "no", "none", "all", "full")
 Fields = Mapping[str, Field[Any]]
 
 
@@ -69,7 +70,10 @@ def term_advice(term: str, fields: Fields) -> str | None:
         except InputError:
             return False
 
-    if not (found := our_spelling(term, exists)):
+    # A term such as `bf16` may be one field's own value.
+    choices = ((name, value) for name in fields for value in fields[name].metadata["kind"].metavar.split("|"))
+    own = (choice for choice in choices if fold(choice[1]) == fold(term) and choice[1] not in _PLAIN_WORDS)
+    if not (found := our_spelling(term, exists) or next((choice for choice in own if exists(*choice)), None)):
         return not_modelled(term)
     name, value = found
     flag = f"--{name.replace('_', '-')}"

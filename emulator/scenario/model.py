@@ -10,9 +10,8 @@ from typing import get_args
 from msgspec import structs
 
 from emulator.capture.request import Request, request_for
-from emulator.common.errors import InputError, unknown_name
+from emulator.common.errors import InputError, nearest, unknown_name
 from emulator.common.files import note_input
-from emulator.common.spelling import nearest
 from emulator.common.text import fold
 from emulator.models.builtin import Traits, builtin_names, builtin_traits, load_builtin
 from emulator.models.configs import Config, hub_config, local_config

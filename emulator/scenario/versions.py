@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
+
+from packaging.version import InvalidVersion, Version
 
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import Calibration
@@ -14,12 +15,11 @@ CURRENT = "2.14"
 
 def parse_version(value: object) -> str:
     """`2.8` from `2.8.0+cu126`. A major version alone stands for its last release."""
-    match = re.fullmatch(r"v?([1-9])(?:\.x|\.(\d{1,2})(?:[.+a-z][\w.+]*)?)?", str(value).strip().lower()[:60])
-    if not match:
-        raise InputError(
-            f"{str(value)[:40]!r} is not a PyTorch version. Write it like 2.8, or 1 for any 1.x."
-        )
-    return f"{match[1]}.{int(match[2])}" if match[2] else match[1]
+    text = str(value).strip().lower()[:60]
+    with suppress(InvalidVersion):
+        if 1 <= (version := Version(text.removesuffix(".x"))).major <= 9 and version.minor < 100:
+            return ".".join(map(str, version.release[:2]))
+    raise InputError(f"{text[:40]!r} is not a PyTorch version. Write it like 2.8, or 1 for any 1.x.")
 
 
 def default_version(trace: Trace, calibration: Calibration | None) -> str:

@@ -69,7 +69,7 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, mon
 
     monkeypatch.setattr(os, "replace", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        write_file(target, "new")
+        write_file(target, "new", force=True)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("out", "old")]
 
 

@@ -14,6 +14,8 @@ from emulator.common.errors import InputError
 from emulator.common.files import write_file
 from emulator.hardware.calibration import Calibration, write_calibration
 from emulator.models.families import family_trace
+from emulator.report.plots.pictures import save_figure
+from emulator.report.plots.style import new_figure
 from emulator.trace.file import read_trace, write_trace
 from tests.project.checkout import ROOT
 
@@ -29,9 +31,6 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "s.yaml").write_text("fc: {freeze: true}\n")
     (tmp_path / "m.py").write_text(METHOD)
     (tmp_path / "rows.csv").write_text("gpus,schedule\n2,s.yaml\n")
-    (tmp_path / "bad.csv").write_text("gpus,schedule\nmany,s.yaml\n")
-    (tmp_path / "logs").mkdir()
-    (tmp_path / "logs" / "rank0.json").write_text("[]")
     (tmp_path / "soft").symlink_to("s.yaml")
     (tmp_path / "hard").hardlink_to("s.yaml")
     write_trace(TRACE, "t.json.gz")
@@ -47,14 +46,12 @@ def folder(tmp_path, monkeypatch):
         ("predict --set schedule=s.yaml --html soft", "also an input"),
         ("predict --schedule soft --csv hard", "also an input"),
         ("predict --scenarios rows.csv --csv s.yaml", "also an input"),
-        ("predict --scenarios bad.csv --csv s.yaml", "also an input"),
-        ("predict --trace logs --timeline logs/rank0.json", "also an input"),
         ("sweep --method none,m.py:M --csv m.py", "also an input"),
-        ("schedule --schedule s.yaml -o hard --force", "also an input"),
+        ("schedule --schedule s.yaml -o hard", "also an input"),
         ("predict --csv t.json.gz", "holds a trace"),
         ("predict --timeline p.json", "holds a profiler trace"),
         ("sweep --html c.yaml", "holds a calibration"),
-        ("predict --csv soft --html hard", "two outputs"),
+        ("predict --csv soft --html s.yaml", "two outputs"),
         ("predict --csv - --json", "standard output"),
     ],
 )
@@ -62,9 +59,68 @@ def test_nothing_is_lost(folder, cli, line, cause):
     def contents():
         return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
 
-    before, outcome = contents(), cli(*line.split())
+    before, outcome = contents(), cli(*line.split(), "--force")
     assert (outcome.status, contents()) == (2, before)
     assert cause in outcome.err
+
+
+OTHER_WORK = {
+    "runs.csv": b"model,gpus,measured_ms,step_seconds\nresnet50,4,97,0.097\n",
+    "config.json": b'{"model_type": "llama"}',
+    "viewer.json": b'{"traceEvents":[{"ph":"M","name":"thread_name","pid":1}]}',
+    "index.html": b"<!doctype html>\n<p>About gpu-emulator</p>",
+    "photo.png": b"\x89PNG\r\n\x1a\n Software Matplotlib",
+}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict --csv runs.csv",
+        "predict --scenarios rows.csv --csv runs.csv",
+        "predict --timeline config.json",
+        "predict --timeline viewer.json",
+        "predict --html index.html",
+        "sweep --gpus 1,2 --csv runs.csv",
+        "sweep --gpus 1,2 --html config.json",
+        "sweep --gpus 1,2 --plot photo.png",
+        "plan --gpus 2 --csv runs.csv",
+        "plan --gpus 2 --plot photo.png",
+        "validate runs.csv --plot photo.png",
+        "schedule -o config.json",
+        "calibrate --runs runs.csv -o config.json",
+        "calibrate --runs runs.csv -o new.yaml --plot photo.png",
+        "run --timeline config.json -- m.py",
+        "run -o config.json -- m.py",
+        "trace capture torchvision:alexnet -o config.json",
+        "trace import p.json -o config.json",
+        "trace record -o config.json -- m.py",
+    ],
+)
+def test_other_work_is_not_replaced_without_force(folder, cli, line):
+    for name, content in OTHER_WORK.items():
+        (folder / name).write_bytes(content)
+    outcome = cli(*line.split())
+    assert outcome.status == 2 and "add --force" in outcome.err
+    assert {name: (folder / name).read_bytes() for name in OTHER_WORK} == OTHER_WORK
+
+
+def test_a_report_replaces_its_own_kind_and_no_other(folder, cli):
+    (folder / "bad.csv").write_text("gpus\nmany\n")
+    (folder / "out.json").touch()
+    for _ in range(2):
+        assert cli("predict", "--csv", "out.csv", "--timeline", "out.json", "--html", "out.html").status == 0
+        assert "--force" not in cli("predict", "--scenarios", "bad.csv", "--csv", "out.csv").err
+    for flag, name in (("--csv", "out.json"), ("--timeline", "out.html"), ("--html", "out.csv")):
+        assert "add --force" in cli("predict", flag, name).err
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.svg", "a.pdf"])
+def test_a_plot_replaces_a_plot_of_ours(folder, name):
+    save_figure(new_figure(1, 1), name)
+    first = (folder / name).read_bytes()
+    save_figure(new_figure(2, 1), name)
+    assert (folder / name).read_bytes() != first
 
 
 def test_a_trace_and_a_calibration_replace_only_their_own_kind(folder):
@@ -78,7 +134,7 @@ def test_a_trace_and_a_calibration_replace_only_their_own_kind(folder):
 def test_what_one_command_read_the_next_may_replace(folder, cli):
     assert cli("predict", "--schedule", "s.yaml").status == 0
     for _ in range(2):
-        assert cli("predict", "--csv", "s.yaml", "--timeline", "out.json").status == 0
+        assert cli("predict", "--csv", "s.yaml", "--timeline", "out.json", "--force").status == 0
     assert "step_seconds" in (folder / "s.yaml").read_text()
 
 
@@ -93,7 +149,7 @@ def test_a_session_sees_a_file_replaced_by_one_of_the_same_size_and_date(folder)
 @pytest.mark.parametrize("mode", [0o600, 0o664])
 def test_a_replaced_file_keeps_its_mode(folder, mode):
     (folder / "s.yaml").chmod(mode)
-    write_file("soft", "new")
+    write_file("soft", "new", force=True)
     assert ((folder / "s.yaml").stat().st_mode & 0o777, (folder / "s.yaml").read_text()) == (mode, "new")
 
 

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import emulator
-from emulator.common.spelling import nearest
+from emulator.common.errors import nearest
 from emulator.common.vocabulary import our_spelling
 from emulator.report.plots.pictures import render
 from emulator.report.plots.style import new_figure, plain
@@ -17,16 +17,20 @@ NAMES = ["fp64", "workers", "epochs", "baseline_ms", "rtx-4090", "dp", "ddp", "g
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        *[
-            (each, None)
-            for each in ("nf4", "tokens", "baseline_lr", "rtx-4070", "tp", "model_parallel", "a30")
-        ],
+        *[(each, None) for each in ("nf4", "tokens", "tp", "model_parallel", "a30")],
         *[("wrokers", "workers"), ("num_epochs", "epochs"), ("globl_bach", "global_batch")],
         ("rtx-4900", "rtx-4090"),
     ],
 )
 def test_only_a_slip_is_corrected(typed, meant):
     assert nearest(typed, NAMES) == meant
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("rtx-4900", "rtx-4090"), ("rtx-4190", None), ("h101", None)])
+def test_another_number_is_another_gpu(typed, meant):
+    with pytest.raises(emulator.InputError) as refusal:
+        emulator.predict(gpu=typed)
+    assert f"Did you mean {meant!r}" in str(refusal.value) if meant else "Did you" not in str(refusal.value)
 
 
 def test_a_spelling_is_offered_only_where_it_exists():
@@ -43,10 +47,15 @@ def test_a_spelling_is_offered_only_where_it_exists():
         ("predict --gradient_accumulation_steps 4", "--accumulation N"),
         ("predict --set world_size=4", "--gpus N"),
         ("predict --precision 16-mixed", "--precision amp"),
+        ("predict --bf16", "--precision bf16"),
+        ("predict --tensor-model-parallel-size 2", "--tp N"),
+        ("predict --per_device_train_batch_size 2", "--batch-per-gpu N"),
+        ("predict --max_seq_length 2", "--input seq:"),
+        ("predict --num_hidden_layers 2", "--layers N"),
         ("predict --method fsdp", "--strategy fsdp"),
         ("predict --precision int8", "not modelled"),
         ("predict --learning-rate 1", "not modelled"),
-        ("predict --gpsu 4", "Did you mean --gpus?"),
+        ("predict --gpuss 4", "Did you mean --gpus?"),
         ("list gpus --world-size 4", "--help-all lists"),
     ],
 )

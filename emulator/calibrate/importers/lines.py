@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 
 from emulator.common.errors import InputError
-from emulator.common.files import decode_text
+from emulator.common.text import plain_lines
 
 MAX_LINE = 4000
 
@@ -16,17 +15,9 @@ _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 FIGURE = re.compile(r"\d{1,20}(\.\d{0,20})?(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 
 
-def decode_log(content: bytes, name: str) -> str:
-    """A job that is killed leaves NULs or half a character behind. Only ASCII matters in these logs."""
-    content = content.rstrip(b"\0")
-    start, encoding = content.lstrip(b"\0")[:200], "utf-8"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.count(0) > len(start) // 3:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    content += b"\0" * (len(content) % 2)  # UTF-16's last byte may have been among the NULs
-    text = content.decode(encoding, errors="replace").replace("\0", "").replace("\ufffd", " ")
-    return decode_text(text.encode(), name)
+def decode_log(content: bytes) -> str:
+    """Keeps the ASCII, which is all that matters in a log. A job that is killed leaves NULs or half a character."""
+    return plain_lines(content.replace(b"\0", b"").decode("ascii", errors="replace").replace("\ufffd", " "))
 
 
 class Lines:

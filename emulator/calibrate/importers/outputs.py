@@ -59,7 +59,7 @@ def import_calibration(paths: Sequence[PathLike], hints: Hints) -> Calibration:
         raise InputError(f"{len(paths):,} files are past the limit of {MAX_FILES:,}. Give fewer.")
     texts, size, lines = {}, 0, 0
     for path in dict.fromkeys(map(str, paths)):
-        texts[path] = text = decode_log(content := read_bytes(path, MAX_TEXT_BYTES), path)
+        texts[path] = text = decode_log(content := read_bytes(path, MAX_TEXT_BYTES))
         size, lines = size + len(content), lines + text.count("\n")
         if size > MAX_BYTES or lines > MAX_LINES:
             raise InputError(

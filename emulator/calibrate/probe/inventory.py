@@ -20,7 +20,7 @@ from emulator.calibrate.importers.topo import read_topology
 from emulator.calibrate.probe.devices import Devices, has_nccl
 from emulator.calibrate.probe.readings import Inventory, Note, failure
 from emulator.common.errors import InputError
-from emulator.common.text import strip_ansi
+from emulator.common.text import plain_lines
 from emulator.hardware.calibration import Card
 from emulator.hardware.names import Generation
 
@@ -44,7 +44,7 @@ def nvidia_smi(*arguments: str) -> str:
         done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
-    return strip_ansi(done.stdout.decode(errors="replace"))
+    return plain_lines(done.stdout.decode(errors="replace"))
 
 
 def _rows(uuids: list[str]) -> list[tuple[str, ...]]:

@@ -20,8 +20,7 @@ from emulator.capture.meta.autocast import autocasting
 from emulator.capture.meta.device import MetaTracer
 from emulator.capture.request import Request
 from emulator.capture.subject import DTYPES, Call, Subject, plain_call, weightless_copy
-from emulator.common.errors import InputError
-from emulator.common.spelling import nearest
+from emulator.common.errors import InputError, nearest
 from emulator.models.builtin import Traits
 from emulator.trace.inputs import USUAL_LENGTH, InputShape, parse_input
 

@@ -45,7 +45,7 @@ def command(
     except InputError as error:
         raise error.at("--input") from None
     if output is not None:
-        check_writable(output, force, content="trace")
+        check_writable(output, force, "trace")
 
     from emulator.capture.meta.capture import capture_subject
     from emulator.capture.meta.specs import load_subject
@@ -54,7 +54,7 @@ def command(
     with redirect_stdout(sys.stderr):
         subject = load_subject(model)
         output = output or re.sub(r"[^\w.-]", "_", subject.name) + ".json.gz"
-        check_writable(output, force, content="trace")
+        check_writable(output, force, "trace")
         trace = capture_subject(subject, shape, batch_per_gpu)
     write_trace(trace, output, force)
     announce(trace, output, as_json)

@@ -103,7 +103,7 @@ def command(files: tuple[str, ...], output: str, force: bool, as_json: bool, **l
         os.path.exists(each) and os.path.samefile(each, output) for each in files
     ):
         raise InputError("is the profiler file itself. Choose another name with -o.", output)
-    check_writable(output, force, content="trace")
+    check_writable(output, force, "trace")
     trace = import_files(files, **lacking)
     write_trace(trace, output, force)
     announce(trace, output, as_json)

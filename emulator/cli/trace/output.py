@@ -9,7 +9,7 @@ import click
 
 from emulator.cli.output import note, print_json, warn
 from emulator.common.errors import InputError
-from emulator.common.streams import is_stream
+from emulator.common.files import is_stream
 from emulator.scenario.fields import flag, make_scenario
 from emulator.trace.schema import Trace
 

@@ -61,7 +61,7 @@ def command(
     )
     if os.path.realpath(output) == os.path.realpath(script):
         raise InputError("is the script itself. Choose another name with -o.", output)
-    check_writable(output, force or add)
+    check_writable(output, force or add, "trace")
     earlier = read_trace(output) if add and os.path.exists(output) else None
     if earlier and (earlier.origin != "recorded" or not earlier.measurements):
         raise InputError(

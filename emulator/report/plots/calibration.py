@@ -15,7 +15,7 @@ from emulator.report.text.calibration import bus_bandwidth, machine_title, place
 _POINTS = 200
 
 
-def write_calibration_plot(calibration: Calibration, path: PathLike) -> None:
+def write_calibration_plot(calibration: Calibration, path: PathLike, force: bool = False) -> None:
     from matplotlib.figure import Figure
 
     ops = list(dict.fromkeys(each.op for each in calibration.curves))
@@ -28,7 +28,7 @@ def write_calibration_plot(calibration: Calibration, path: PathLike) -> None:
             if curve.op == op:
                 _draw(curve, time, rate, colours[placement(curve)])
         _label(op, time, rate)
-    save_figure(figure, path)
+    save_figure(figure, path, force)
 
 
 def _draw(curve: Curve, time: Any, rate: Any, colour: str) -> None:

@@ -28,12 +28,15 @@ def render(figure: Figure, kind: str) -> bytes:
 
     add_fallbacks(figure)
     picture = io.BytesIO()
-    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    creator = "Drawn by gpu-emulator"  # by which a later run knows that it may replace the file
+    metadata: dict[str, str | None] = {"Creator": creator}
+    if kind != "png":
+        metadata["Date" if kind == "svg" else "CreationDate"] = None
     with matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
-        figure.savefig(picture, format=kind, dpi=120, metadata=undated)
+        figure.savefig(picture, format=kind, dpi=120, metadata=metadata)
     return picture.getvalue()
 
 
-def save_figure(figure: Figure, path: PathLike) -> None:
+def save_figure(figure: Figure, path: PathLike, force: bool = False) -> None:
     """As PNG, SVG or PDF, by the path's ending."""
-    write_file(path, render(figure, plot_format(path)))
+    write_file(path, render(figure, plot_format(path)), force)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,10 +16,10 @@ from msgspec import Meta, Struct
 from emulator.common.documents import Document, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
-from emulator.common.text import fold
-from emulator.common.units import parse_fraction, parse_number, split_money
+from emulator.common.units import parse_fraction, parse_number, plain_figure, split_money
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import parse_field
+from emulator.scenario.kinds import GPUS
 from emulator.scenario.sources import gpu_named
 
 VERSION = 1
@@ -106,7 +108,7 @@ def read_prices(path: PathLike) -> Prices:
         if offers.setdefault(offer.name, offer) is not offer:
             raise InputError(
                 f"two machines are called {offer.name!r}. Give each its own name.",
-                _where(document, index, "name"),
+                document.where("machines", index, "name"),
             )
     return Prices(tuple(offers.values()), _currency(file, document), " ".join((file.note or "").split()))
 
@@ -115,11 +117,11 @@ def _currency(file: _File, document: Document) -> str:
     """As stated, or as the prices show it. Prices in two currencies cannot be compared."""
     currency = (file.currency or "").strip()
     for (index, entry), key in product(enumerate(file.machines), _PRICES):
-        own = split_money(getattr(entry, key) or 0)[1]
+        own = split_money(_settled(getattr(entry, key) or 0, key, document))[1]
         if not same_currency(own, currency):
             raise InputError(
                 f"this price is in {own}, and others are in {currency}. Give them all in one currency.",
-                _where(document, index, key),
+                document.where("machines", index, key),
             )
         currency = currency or own
     return currency
@@ -134,48 +136,46 @@ def _codes(currency: str) -> set[str]:
     return set(_SYMBOLS.get(currency, currency.upper()).split())
 
 
-def _where(document: Document, index: int, key: str) -> str:
-    """The key's line, however the file spells it."""
-    machines = next(each for each in document.data if fold(each) == "machines")
-    spelt = next((each for each in document.data[machines][index] if fold(each) == fold(key)), key)
-    return document.where(machines, index, spelt)
+def _settled(value: object, key: str, document: Document) -> str:
+    """Nobody gives a purchase price to three decimals, so `7.000 €` is never taken for 7."""
+    if key != "purchase_price":
+        return plain_figure(str(value), key in ("gpus", "max_nodes"), document.marks)
+    marks = document.marks if "," in str(value) else document.marks - {"."}
+    return re.sub(r"[\d.,]+(e\S+)?", lambda amount: plain_figure(amount[0], True, marks), str(value))
 
 
 def _offer(entry: _Entry, document: Document, index: int) -> Offer:
     def refuse(key: str, message: str) -> InputError:
-        return InputError(message, f"{_where(document, index, key)}, {key}")
+        return InputError(message, f"{document.where('machines', index, key)}, {key}")
 
-    def read(key: str, field: str | None = None) -> Any:
+    def read(key: str, parse: Callable[[str], Any]) -> Any:
         value = getattr(entry, key)
         try:
-            return None if value is None else parse_field(field, value) if field else split_money(value)[0]
+            return None if value is None else parse(_settled(value, key, document))
         except InputError as error:
             raise refuse(key, error.message) from None
 
     def within(key: str, parse: Callable[[object], float], usual: float, most: float) -> float:
-        if (value := getattr(entry, key)) is None:
+        if getattr(entry, key) is None:
             return usual
         if entry.purchase_price is None:
             raise refuse(key, "is for a machine that you buy. Add purchase_price, or leave this out.")
-        try:
-            number = parse(value)
-        except InputError as error:
-            raise refuse(key, error.message) from None
+        number: float = read(key, parse)
         if not 0.001 <= number <= most:
             raise refuse(key, f"{number:g} is out of range. Give a figure from 0.001 to {most:g}.")
         return number
 
-    gpu, gpus, nodes = entry.gpu.strip(), read("gpus", "gpus"), read("max_nodes", "nodes") or 1
+    gpu, gpus, nodes = entry.gpu.strip(), read("gpus", GPUS.parse), read("max_nodes", GPUS.parse) or 1
     if os.path.isfile(beside := Path(document.name).parent / gpu) and "." in gpu:
         gpu = str(beside)
-    label = gpu_named(gpu, f"{_where(document, index, 'gpu')}, gpu").label
-    link, network = read("link", "link"), read("network", "network")
-    whole, each = read("price_per_hour"), read("price_per_gpu_hour")
+    label = gpu_named(gpu, f"{document.where('machines', index, 'gpu')}, gpu").label
+    link, network = (read(key, partial(parse_field, key)) for key in ("link", "network"))
+    whole, each, bought = (read(key, lambda text: split_money(text)[0]) for key in _PRICES)
     life = (
         within("lifetime_years", parse_number, USUAL_LIFETIME_YEARS, 100),
         within("utilization", parse_fraction, 1.0, 1),
     )
-    purchase = None if entry.purchase_price is None else Purchase(read("purchase_price"), *life)
+    purchase = None if bought is None else Purchase(bought, *life)
     if (whole is None) == (each is None) and not (purchase and whole is None):
         raise refuse(
             "price_per_hour",

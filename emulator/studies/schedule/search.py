@@ -104,7 +104,7 @@ class _Search:
     def __init__(self, setup: Setup) -> None:
         self.scenario, self.plain, self.what_ifs = setup.scenario, plain_job(setup), what_ifs_behind(setup)
         self.usable = usable_bytes(setup.job, setup.constants.overhead)
-        own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "", {})
+        own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "")
         self.own, self.schedule = own.data or {}, parse_schedule(own)
         self.said = assignments(self.what_ifs.trace, self.schedule)
         self.state, self.step, self.memory = cache(self._state), cache(self._step), cache(self._memory)
@@ -121,7 +121,7 @@ class _Search:
         return content
 
     def _state(self, choice: Choice) -> State:
-        schedule = parse_schedule(Document(self.content(choice), "the searched schedule", {}))
+        schedule = parse_schedule(Document(self.content(choice), "the searched schedule"))
         return WhatIfs(self.scenario, self.what_ifs.trace, self.what_ifs.input_ratio, schedule).headline()
 
     def job(self, choice: Choice) -> Job:
