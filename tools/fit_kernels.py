@@ -43,9 +43,9 @@ class Estimates:
         for (gpu, precision), numbers in alike.items():
             owners = np.array([number for number in numbers for _ in timings[number].calls], np.intp)
             kernels = single.kernels_of([call for number in numbers for call in timings[number].calls])
-            # The profiler lists a result's fill as an operator of its own, and times no gap between kernels.
+            # The profiler lists a prelude as an operator of its own, and times no gap between kernels.
             profiled = np.array([timings[number].origin == "step" for number in owners.tolist()])
-            kernels = kernels._replace(zeroed=kernels.zeroed * ~profiled)
+            kernels = kernels._replace(prelude=kernels.prelude * ~profiled)
             self._batches.append((gpu, precision, kernels, owners, profiled))
             self._busy += np.bincount(owners, tensor_core_seconds(kernels, gpu, precision), len(timings))
         # The operators of one pass load the GPU together, and any other kernel loads it alone.

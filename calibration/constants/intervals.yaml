@@ -160,10 +160,15 @@ current_host:
   meaning: host speed between machines with a Hopper or a later GPU
   source: the four hosts of calibration/gpu/steps.csv
 measured_kernels:
-  value: 0.04
+  value: 0.06
   unit: log spread
   meaning: the roofline's error on Hopper, or on a card whose kernels `calibrate` has timed
   source: calibration/gpu/steps.csv, each model family left out; a judgement for a calibrated card
+measured_matmuls:
+  value: 0.03
+  unit: log spread
+  meaning: the same for a transformer
+  source: calibration/gpu/steps.csv, each model family left out
 common_matmuls:
   value: 0.05
   unit: log spread

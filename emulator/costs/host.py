@@ -49,6 +49,12 @@ def _starts_of(rows: Flags) -> Floats:
     return np.maximum(np.diff(rows * 1.0, prepend=0.0), 0.0)
 
 
+def _further_kernels(launches: Floats) -> Floats:
+    """An operator starts to run with its first kernel, so launching the others only delays the next operator."""
+    further = np.maximum(launches - 1, 0)
+    return np.bincount(np.minimum(np.arange(len(further)) + 1, len(further) - 1), further, len(further))
+
+
 @lru_cache(maxsize=512)
 def launch_counts(trace: Trace) -> dict[str, Floats]:
     """For each constant, how many times each primitive pays it."""
@@ -65,7 +71,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     on_its_lists = np.array([primitive.kind in _AUTOCAST_KINDS for primitive in primitives], dtype=bool)
     forward = np.array([primitive.phase in ("forward", "loss") for primitive in primitives], dtype=bool)
     return counts | {
-        "kernel_launches": np.maximum(table.launches - 1, 0),
+        "kernel_launches": _further_kernels(table.launches),
         "module_call_launches": table.module_calls,
         "generated_launches": np.where(called & (not eager), table.launches, 0.0),
         "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,

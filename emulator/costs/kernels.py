@@ -73,8 +73,8 @@ class Kernels(NamedTuple):
     flops: Floats
     moved: Floats
     """Bytes read and written."""
-    zeroed: Floats
-    """Bytes that it fills with zeros first."""
+    prelude: Floats
+    """Bytes that a plain kernel moves first, such as the zeros that it fills its result with."""
     launches: Floats
     elements: Floats
     """The elements of its largest operand or result."""

@@ -76,13 +76,17 @@ def _named(name: str, kind: Kind) -> str:
 
 
 @lru_cache(maxsize=4096)
-def zeroes_its_result(name: str) -> bool:
-    return bool(_ZEROING.search(name))
+def prelude_of(name: str) -> int:
+    """How many times its result's bytes an operator first moves in a plain kernel.
+
+    Some fill the result with zeros. softmax_backward_cuda_out multiplies its two operands.
+    """
+    return 3 if name == "aten::_softmax_backward_data" else bool(_ZEROING.search(name))
 
 
 @lru_cache(maxsize=4096)
 def places_its_operand(name: str) -> bool:
-    """Whether it only copies its operand into a part of those zeros."""
+    """Whether it only copies its operand into a part of such zeros."""
     return bool(_PLACING.search(name))
 
 
@@ -90,7 +94,7 @@ def places_its_operand(name: str) -> bool:
 def launches_of(name: str) -> int:
     """The kernels that one call of an ATen operator launches."""
     counts = (count for pattern, count in _LAUNCHES.items() if re.search(pattern, name))
-    return next(counts, 1 + zeroes_its_result(name))
+    return next(counts, 1 + bool(prelude_of(name)))
 
 
 def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: bool) -> str:
@@ -147,8 +151,15 @@ def _sum(primitive: Primitive, tensors: Sequence[Tensor], channels_last: bool) -
     if not (primitive.reads and primitive.writes):
         return "row_sum"
     source, result = tensors[primitive.reads[0]], tensors[primitive.writes[0]]
+    # The source may have been viewed in another shape, so it is the result's that tells.
+    per_channel = len(source.shape) > 3 and (result.elements,) == source.shape[1:2] != source.shape[-1:]
+    innermost = (
+        result.shape[-1:] in ((), (1,)) or result.shape == source.shape[: len(result.shape)] or per_channel
+    )
     keeps_last = source.shape[-1:] == result.shape[-1:] != (1,)
-    return "column_sum" if keeps_last or (channels_last and result.elements > 1) else "row_sum"
+    return (
+        "column_sum" if keeps_last or not innermost or (channels_last and result.elements > 1) else "row_sum"
+    )
 
 
 def is_strided(shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]) -> bool:

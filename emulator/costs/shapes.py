@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulator.costs.kernels import ROUTINE, VECTOR_BYTES, Flags, Floats, Kernels
-from emulator.costs.routines import is_derivative, places_its_operand, routine_of, zeroes_its_result
+from emulator.costs.routines import is_derivative, places_its_operand, routine_of, prelude_of
 from emulator.trace.schema import DTYPE_BYTES, Primitive, Tensor, Trace
 
 _USUAL_HEAD_WIDTH, _USUAL_CHANNELS, _USUAL_ROW = 64, 256, 1024
@@ -33,7 +33,7 @@ class _Shape(NamedTuple):
     taps: float = 1
     stride: float = 1
     groups: float = 1
-    zeroes: bool = False
+    prelude: int = 0
     places: bool = False
     sliced: bool = False
     elementwise: bool = False
@@ -64,9 +64,9 @@ class Shapes:
         """`growth` is that of each tensor."""
         columns, routine = self._columns, self._routine
         largest, left, right, result = np.maximum(np.append(self._sizes * growth, np.nan)[self._tensors], 1.0)
-        zeroed = np.nan_to_num(result) * self._width * columns["zeroes"]
-        placed = (columns["places"] > 0) & (moved > zeroed)
-        moved = np.where(placed, 2 * (moved - zeroed), moved)
+        prelude = np.nan_to_num(result) * self._width * columns["prelude"]
+        placed = (columns["places"] > 0) & (moved > prelude)
+        moved = np.where(placed, 2 * (moved - prelude), moved)
         # Of a sliced operand, only what is moved counts. An element-wise kernel has a thread for each result.
         touched = moved / self._width
         read = np.where(placed | (columns["elementwise"] > 0), 0, touched - np.nan_to_num(result))
@@ -91,7 +91,7 @@ class Shapes:
             self._width,
             flops,
             moved,
-            zeroed,
+            prelude,
             launches,
             largest,
             np.where(np.isnan(result), np.inf, result),
@@ -113,7 +113,7 @@ class Shapes:
             ROUTINE[routine],
             largest,
             result=result,
-            zeroes=zeroes_its_result(primitive.name),
+            prelude=prelude_of(primitive.name),
             places=places_its_operand(primitive.name),
             sliced=primitive.elements is not None and bool(reads and primitive.writes),
         )

@@ -68,7 +68,7 @@ def streaming_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
     walk = np.minimum(k.depth, _MOST_ROWS_FOR_A_BLOCK) * c["column_sum_walk_cycles"] / clock(gpu)
     issue = np.where(k.are("column_sum"), np.maximum(issue, walk), issue)
     seconds = overlapped(memory_seconds(k.moved, gpu, c) * passes, issue, c["streaming_overlap"])
-    total: Floats = seconds / speed + k.zeroed / stream_rate(gpu, c) + start * (k.launches > 0)
+    total: Floats = seconds / speed + k.prelude / stream_rate(gpu, c) + start * (k.launches > 0)
     return total
 
 

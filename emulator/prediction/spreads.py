@@ -50,7 +50,7 @@ def prior_spreads(
 def _kernel_spread(gpu: Gpu | None, calibration: Calibration | None, trace: Trace, spread: Group) -> float:
     """By how much of this GPU's kernels was measured. For most GPUs that is only matmuls and attention."""
     if (calibration and calibration.device.kernel_seconds) or (gpu and tensor_family(gpu) == "hopper"):
-        return spread["measured_kernels"]
+        return spread["measured_matmuls" if trace.family == "transformer" else "measured_kernels"]
     if trace.family != "transformer":
         return spread["device"]
     common = gpu and gpu.generation in _WELL_MEASURED and not is_graphics_chip(gpu)

@@ -22,6 +22,8 @@ _HABITS = {
     ("offload", "all"): "weights and optimizer offloaded",
 }
 
+_SPELLED = {"default": "fp32 with TF32 convolutions"}
+
 
 def named_parts(p: Prediction) -> dict[str, str]:
     """In the order in which they are shown, without those that say nothing."""
@@ -36,7 +38,7 @@ def named_parts(p: Prediction) -> dict[str, str]:
         "strategy": p.job.strategy.label + " inside each node" * (s["sharding"] == "hybrid"),
         "layout": _layout(p),
         "machine": f"{machine}, {p.topology}" if s["gpus"] > 1 else machine,
-        "batch": _batch(p) + f", {s['precision']}" * (not exact),
+        "batch": _batch(p) + f", {_SPELLED.get(s['precision'], s['precision'])}" * (not exact),
         "length": f"{sequence_length(p):,} tokens a sequence" if language else "",
         "precision": _precision(p) if exact else "",
         "tuning": _tuning(p) if exact else "",

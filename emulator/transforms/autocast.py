@@ -104,10 +104,13 @@ class _Autocast(Editor):
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def biased(self, primitive: Primitive) -> Primitive | None:
-        """The convolution whose bias this adds: cuDNN leaves that to a second kernel, inside the same call."""
-        last = self.primitives[-1] if self.primitives else primitive
-        in_place = primitive.name == "aten::add_" and primitive.writes == last.writes
-        return last if in_place and last.kind == "convolution" and last.id in self.copies else None
+        """The convolution or linear layer whose bias this adds, in a second kernel inside the same call."""
+        if primitive.name not in _SUMS or len(primitive.reads) != 2:
+            return None
+        last = next((own for own in reversed(self.primitives) if own.kind != "view"), primitive)
+        bias = self.tensors[primitive.reads[1]].role == "parameter" and last.writes == primitive.reads[:1]
+        in_one_call = last.kind in ("convolution", "matmul") and last.layer == primitive.layer
+        return last if bias and in_one_call and last.id in self.copies else None
 
     def forward(self, primitive: Primitive) -> None:
         kernel, operands, copies = kernel_of(primitive), self.operands(primitive), {}
@@ -127,10 +130,10 @@ class _Autocast(Editor):
         ):
             dtype = result = "fp32"
             copies = self.cast_operands(primitive, operands, dtype)
-        elif (convolution := self.biased(primitive)) is not None:
+        elif (product := self.biased(primitive)) is not None:
             dtype = result = self.low
             copies = self.cast_operands(primitive, operands, dtype)
-            self.copies[convolution.id] |= copies
+            self.copies[product.id] |= copies
         elif own and ((kernel == "softmax" and not of_loss) or primitive.name in _TO_FP32):
             result = "fp32"
         elif all(self.tensors[each] is self.trace.tensors[each] for each in operands):

@@ -163,10 +163,7 @@ def _shared_within_calls(primitives: list[Primitive], seconds: Floats, estimate:
         if before.kind == "convolution" and (gradient or bias) and estimate[row] and estimate[row - 1]:
             calls[row] = calls[row - 1]
     measured, estimated = (np.bincount(calls, times)[calls] for times in (seconds, estimate))
-    shared: Floats = measured * np.divide(
-        estimate, estimated, out=np.ones_like(estimate), where=estimated > 0
-    )
-    return shared
+    return np.where(estimated > 0, measured * estimate / np.maximum(estimated, 1e-30), seconds)
 
 
 def _matrix(times: list[tuple[float, ...]], measurements: int) -> Floats:
