@@ -107,6 +107,11 @@ class FullyShard(DistributedHooks):
         if self.job.habits.zero_grad == "keep" and here:
             self.ledger.allocate("gradients", self.own_bytes(stored))
 
+    def gathered_bytes(self, accumulating: bool) -> float:
+        weights = self.units.padded("own") * (self.once or "weights" not in self.options.shards)
+        shards = self.own_bytes(self.job.precision.weights)
+        return weights + (self.weights.trained_bytes - shards) * (self.once and accumulating)
+
     def hands_on(self, action: Action) -> bool:
         """Whole gradients are new each time that they are reduced: only their shards are added up."""
         return self.once and action.micro_batch > 0

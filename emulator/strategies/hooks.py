@@ -54,6 +54,10 @@ class Hooks:
     def stepped_bytes(self) -> float:
         return self.own_bytes(self.job.precision.optimizer)
 
+    def gathered_bytes(self, accumulating: bool) -> float:
+        """What it holds at the end of a forward beyond what `allocate` does, at the least."""
+        return 0.0
+
     def hands_on(self, action: Action) -> bool:
         """Whether each new gradient is freed once it has been added or copied to where it stays."""
         return self.accumulates(action)

@@ -28,6 +28,14 @@ def round_size(ranks: int, micro_batches: int) -> int | None:
     return None if left else size
 
 
+def warm_up(schedule: Schedule, rank: int, ranks: int, stages: int, micro_batches: int) -> int:
+    """The forwards that a rank runs before it alternates them with backwards."""
+    total, later = stages * micro_batches, ranks - 1 - rank
+    looped = (stages - 1) * (round_size(ranks, micro_batches) or micro_batches)
+    ahead = {"gpipe": total, "1f1b": later, "interleaved": looped + 2 * later, "zero-bubble": looped + later}
+    return min(ahead[schedule], total)
+
+
 @lru_cache(maxsize=1024)
 def actions(
     schedule: Schedule, rank: int, ranks: int, stages: int, micro_batches: int, passes: int = 1
@@ -36,16 +44,8 @@ def actions(
 
     `stages` is per rank. `passes` repeats each micro-batch, and is only for a loop without a pipeline.
     """
-    total, later = stages * micro_batches, ranks - 1 - rank
-    size = round_size(ranks, micro_batches) or micro_batches
-    looped = (stages - 1) * size
-    warm_up = {
-        "gpipe": total,
-        "1f1b": later,
-        "interleaved": looped + 2 * later,
-        "zero-bubble": looped + later,
-    }
-    ahead, deferred = min(warm_up[schedule], total), schedule == "zero-bubble"
+    total, size = stages * micro_batches, round_size(ranks, micro_batches) or micro_batches
+    ahead, deferred = warm_up(schedule, rank, ranks, stages, micro_batches), schedule == "zero-bubble"
 
     def nth(kind: Kind, index: int) -> Action:
         rounds, place = divmod(index, size)

@@ -25,13 +25,13 @@ MOST_SHOWN = 64
 """Micro-batches in a timeline."""
 DEPTHS = (7, 16, 40)
 """The blocks of each run that are played, in one attempt after another."""
-_LEDGER_DEPTH = 4
+LEAST_DEPTH = 4
 _COSTLY_PASSES = 600
 _LONG_PIPELINE = 32
 """Stages. Beyond it, the short steps are as short as they can be."""
 
 
-def _as_run(job: Job) -> Job:
+def as_run(job: Job) -> Job:
     """With nothing to join, the bare model runs, unless the strategy is what keeps its weights."""
     keeps = job.precision.weights != "own" and job.machine.gpus > 1
     if job.replicas * job.degrees.context == 1 and not keeps and job.habits.offload != "all":
@@ -41,7 +41,7 @@ def _as_run(job: Job) -> Job:
 
 def rank_of(job: Job, host: Host) -> Rank:
     """The process of a job without a pipeline."""
-    job = _as_run(job)
+    job = as_run(job)
     return job.strategy.program(job, host) if isinstance(job.strategy, DataParallel) else Rank(job, host)
 
 
@@ -77,7 +77,7 @@ def _one_rank(job: Job, host: Host) -> Run:
 @_uncollected()
 def _by_periods(job: Job) -> Run:
     """Every micro-batch is played, but like blocks only until their period shows. If none does, they all are."""
-    skips = job.pipeline.ranks == 1 and _as_run(job).strategy.by_block
+    skips = job.pipeline.ranks == 1 and as_run(job).strategy.by_block
     longest = max((block.copies + 2 for block in job.workload.rows.blocks), default=0) * skips
     for depth in (depth for depth in DEPTHS if 1.5 * depth <= longest):
         host = Host(World(), depth=depth)
@@ -94,7 +94,7 @@ def simulate_whole(job: Job) -> Run:
         return _one_rank(job, Host(world))
     stride = job.mesh.stride("pipeline")
     hosts = [Host(world, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
-    program = Pipelined(_as_run(job), hosts)
+    program = Pipelined(as_run(job), hosts)
     threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
     run = run_steady(world, threads, devices, program.step, job.phases, _min_steps(job))
     return replace(run, bubble_seconds=program.bubble_seconds)
@@ -126,7 +126,7 @@ def simulate(job: Job) -> Run:
     # Where gradients are sharded, the first is then like the others, if the step before has left nothing running.
     alike = (
         afresh
-        and _as_run(job).strategy.by_block
+        and as_run(job).strategy.by_block
         and job.habits.sync != "none"
         and job.habits.zero_grad == "none"
     )
@@ -176,7 +176,7 @@ def peak_memory(job: Job) -> list[Memory]:
             grown = (own.extended(other, count - most) for own, other in zip(fewer, more, strict=True))
             return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
-    depth = _LEDGER_DEPTH if job.strategy.by_block else math.inf
+    depth = LEAST_DEPTH if job.strategy.by_block else math.inf
     job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
@@ -200,7 +200,7 @@ def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
 
     `only` stops it after so many.
     """
-    job, peaks, ranks = _as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
+    job, peaks, ranks = as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
     for index in range(ranks):
         host = Host(World(), index, memory_only=True)
         rank = Rank(job, host, workloads=job.pipeline.stages[index::ranks])

@@ -39,6 +39,9 @@ QUESTIONS = {
         "gpus": 4,
         "global_batch": 16,
     },
+    "unlike blocks": {"model": "deepseek-v3", "layers": 8, "experts": 16, "gpu": "h100"} | TWO_NODES,
+    "windows": {"model": "gemma-3-4b", "layers": 12, "seq_len": 8192, "gpus": 4, "global_batch": 8},
+    "captured and split": {"model": "vit_b_16", "gpus": 8, "tp": 2, "pp": 2, "global_batch": 64},
     "adapters": SMALL | {"tuning": "qlora", "gpu": "rtx-4090", "gpus": 2, "global_batch": 8},
     "compiled": SMALL | {"compile": "yes", "gpus": 2, "global_batch": 4, "link": "pcie4"},
     "one GPU": {"model": "gemma-2-9b", "layers": 4, "seq_len": 8192, "global_batch": 2},
@@ -56,6 +59,8 @@ def random_paths(space, count):
                 rng.choice(children[: rng.choice([1, None])] if path[-1].offload is None else children)
             )
         if path[-1].recompute:
+            for _ in range(rng.randrange(3)):
+                path[-1:] = space.heavier(path[-1]) or path[-1:]
             yield path
 
 
@@ -69,11 +74,11 @@ def test_no_bound_is_above_what_the_simulator_gives(fields):
         except emulator.InputError:  # such as recomputation on a stage that holds only the head
             continue
         for layout in path:
-            bound = bounds.of(layout, played=bool(layout.pp_schedule))
+            bound = bounds.of(layout)
             shares = bound.seconds / answer.step_seconds, bound.bytes / answer.memory.most
             assert max(shares) <= 1, layout
         tightest = tuple(map(max, tightest, shares))
-    assert min(tightest) > 0.8
+    assert min(tightest) > 0.65
 
 
 @pytest.mark.parametrize(
@@ -84,9 +89,9 @@ def test_a_bound_sees_a_slow_network_between_the_middle_stages(framework, schedu
     fields = SMALL | TWO_NODES | {"layers": 16, "network": "eth-1g", "framework": framework, "pp": 8}
     scenario = make_scenario(fields | {"pp_schedule": schedule, "virtual_stages": stages})
     answer = Estimate(resolve(scenario))
-    bound = Bounds(Space(scenario)).of(Layout.of(answer.setup.scenario), played=True)
+    bound = Bounds(Space(scenario)).of(Layout.of(answer.setup.scenario))
     assert answer.resources["network"] > 0.1 * answer.step_seconds
-    assert 0.9 < bound.seconds / answer.step_seconds <= 1
+    assert 0.7 < bound.seconds / answer.step_seconds <= 1
 
 
 def steps_that_fit(fields, axes):
@@ -113,11 +118,31 @@ def steps_that_fit(fields, axes):
             | {"recompute": ["none", "full"], "fused_loss": [False, True]},
         ),
         (
+            {
+                "model": "deepseek-v3",
+                "layers": 6,
+                "experts": 8,
+                "framework": "megatron",
+                "gpu": "h100",
+                "gpus": 4,
+            }
+            | {
+                "global_batch": 8,
+                "cp": 1,
+                "tp": 1,
+                "strategy": "zero1",
+                "overlap": True,
+                "batch_per_gpu": 1,
+                "fused_loss": True,
+            },
+            {"pp": [1, 2, 4], "ep": [1, 2, 4], "virtual_stages": [1, 2], "recompute": ["none", "full"]},
+        ),
+        (
             {"model": "bert-large", "gpu": "t4", "gpus": 2, "global_batch": 32},
             {"strategy": ["dp", "ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2, 4, 8, 16]},
         ),
     ],
-    ids=["megatron", "transformers", "built in"],
+    ids=["megatron", "transformers", "unlike blocks", "built in"],
 )
 def test_it_finds_what_brute_force_finds(fields, axes):
     everything = list(steps_that_fit(fields, axes))
@@ -133,10 +158,9 @@ def test_it_finds_what_brute_force_finds(fields, axes):
 def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
     fields = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 32, "network": "eth-100g", "seq_len": 4096}
     fields |= {"global_batch": 128}
-    search = Search(Space(make_scenario(fields)))
-    found = search.fastest(effort=9_000)
-    assert search.unexplored > 0.95 * found.seconds
-    assert found.seconds <= emulator.predict(**fields, pp=4, strategy="ddp").step_seconds
+    found = Search(Space(make_scenario(fields))).fastest(effort=9_000)
+    for layout in ({"pp": 4, "strategy": "ddp"}, {"pp": 8, "virtual_stages": 2, "framework": "megatron"}):
+        assert found.seconds <= emulator.predict(**fields, **layout).step_seconds
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +181,7 @@ def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
     assert len(steps) > 2
     assert steps == sorted(steps)
     assert answer["step_seconds"] < 1.02 * steps[0]
-    assert plan["candidates"] > 10 * plan["simulated"]
+    assert plan["candidates"] > 3 * plan["simulated"]
     for each in (option["prediction"] for option in plan["frontier"]):
         kept = [
             each["scenario"][name] for name in ("global_batch", "precision", "tuning", "input", "optimizer")

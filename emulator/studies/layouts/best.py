@@ -28,7 +28,7 @@ _COMPLEXITY = attrgetter("complexity")
 
 
 def _in_doubt(search: Search, found: Found) -> bool:
-    return search.unexplored < (1 - _DOUBT) * found.seconds
+    return search.promised < (1 - _DOUBT) * found.seconds
 
 
 def _fastest(search: Search, limit: float = math.inf) -> Found | None:

@@ -13,32 +13,39 @@ from emulator.common.errors import InputError
 from emulator.common.units import GIB
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
-from emulator.studies.layouts.bounds import Bounds, shape_of
+from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space
+from emulator.studies.layouts.space import OFFLOAD, Space
 
 HOST_BYTES_PER_GPU = 256 * GIB
 """The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
 _ROOMY = 0.9
 """A bound on memory below this share of what is usable nearly always means a fit."""
-_MOST_PLAYED = 50_000
-"""Passes. A longer schedule takes as long to follow as its first rounds do to simulate."""
+_LONG_SHOTS = 0.3
+"""The share of the effort after which it leaves those layouts that their kin show to be unlikely to win."""
 _PATIENCE = 4
 """While nothing has been found to fit, the effort may be this many times what was allowed."""
 _NO_LAYOUT = (
     "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
 )
-_Node = tuple[float, int, Layout]
+_Node = tuple[float, int, float, Layout]
+"""The step that it is expected to take, which is at first its bound; a tie-breaker; its bound; and the layout."""
 
 
 def effort_of(layout: Layout, layers: int) -> int:
     """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
     stages = layout.pp * (layout.virtual_stages or 1)
-    return stages * min(layout.accumulation, 4 * layout.pp) + (20 * layers // layout.pp if layers else 100)
+    return stages * min(layout.accumulation, 4 * layout.pp) + 5 * layers // layout.pp + 50
 
 
 def _without_activations(layout: Layout) -> Layout:
     return layout._replace(recompute=None)
+
+
+def _kin(layout: Layout) -> Layout:
+    """Layouts that differ only in these lose about as much to what their bounds leave out."""
+    details = ("sequence_parallel", "tp_overlap", "overlap", "recompute", "fused_loss")
+    return layout._replace(**dict.fromkeys(details))
 
 
 @dataclass(frozen=True)
@@ -59,13 +66,14 @@ class Search:
     ) -> None:
         self.space, self.bounds, self.tolerance, self.on_effort = space, Bounds(space), tolerance, on_effort
         self.spent = self._ruled_out = 0
-        self.unexplored = math.inf
-        """The least bound that the last question had no effort left to simulate."""
+        self.unexplored = self.promised = math.inf
+        """Of the layouts that the last question had no effort left for: the least bound, and the best guess."""
+        self._excess: dict[Layout, float] = {}
+        """For each kin, the least by which a simulated step was above its bound."""
         self.left_out = Counter[str]()
         self.simulated: dict[Layout, Estimate] = {}
         self._timed, self._too_large = set[Layout](), set[Layout]()
         self._errors: list[InputError] = []
-        self._played: dict[Layout, float] = {}
         self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
         self._roots = self._bounded(space.roots(), 0.0)
 
@@ -84,7 +92,7 @@ class Search:
 
     def _bounded(self, layouts: Iterable[Layout], least: float) -> list[_Node]:
         nodes, chosen = [], len(self.space.choices.get("offload", OFFLOAD)) > 1
-        for layout in layouts:
+        for layout in (pending := list(layouts)):
             try:
                 bound = self.bounds.of(layout)
             except InputError as error:  # such as recomputation in a model without repeated blocks
@@ -94,11 +102,13 @@ class Search:
                 if bound.bytes <= self.bounds.usable and not (
                     chosen and bound.host_bytes > HOST_BYTES_PER_GPU
                 ):
-                    nodes.append((max(least, bound.seconds), next(self._order), layout))
+                    seconds = max(least, bound.seconds)
+                    nodes.append((seconds, next(self._order), seconds, layout))
                     continue
                 cause = "memory"
             self.left_out[cause] += 1
             self._ruled_out += 1
+            pending += self.space.heavier(layout)
         return nodes
 
     def fastest(
@@ -113,58 +123,62 @@ class Search:
         To `insist` is to go on if only memory has stood in the way, with the layouts that leave more room.
         What `among` refuses while it is partly undecided, it must refuse however it is completed.
         """
-        heap = [node for node in self._roots if node[0] < limit and (not among or among(node[2]))]
+        heap = [node for node in self._roots if node[0] < limit and (not among or among(node[3]))]
         heapq.heapify(heap)
-        best, started, self.unexplored, room = None, self.spent, math.inf, 0.0
-        while heap and heap[0][0] < limit * (1 - self.tolerance * bool(best)):
-            bound, order, layout = heapq.heappop(heap)
-            if (tighter := self._tighter(layout)) > bound:
-                heapq.heappush(heap, (tighter, order, layout))
+        best, started, room = None, self.spent, 0.0
+        self.unexplored = self.promised = math.inf
+
+        def divide(layout: Layout, bound: float) -> None:
+            if layout not in self._children:
+                below = self.space.heavier(layout) if layout.recompute else self.space.children(layout)
+                self._children[layout] = self._bounded(below, bound)
+            for node in self._children[layout]:
+                if node[0] < limit and (not among or among(node[3])):
+                    heapq.heappush(heap, node)
+
+        while heap:
+            guess, order, bound, layout = heapq.heappop(heap)
+            if bound >= limit * (1 - self.tolerance * bool(best)):
                 continue
             if layout.recompute is None:
-                if layout not in self._children:
-                    self._children[layout] = self._bounded(self.space.children(layout), bound)
-                for node in self._children[layout]:
-                    if node[0] < limit and (not among or among(node[2])):
-                        heapq.heappush(heap, node)
+                divide(layout, bound)
                 continue
             if self._outdone(layout, limit):
                 continue
+            if (later := bound + self._excess.get(_kin(layout), 0.0)) > guess and layout not in self._timed:
+                heapq.heappush(heap, (later, order, bound, layout))
+                continue
             least, spent = self.bounds.of(layout).bytes, self.spent - started
-            if spent > effort and layout not in self.simulated:
-                self.unexplored = min(self.unexplored, bound)
+            if spent > effort * (1 if guess < limit else _LONG_SHOTS) and layout not in self.simulated:
+                self.unexplored, self.promised = min(self.unexplored, bound), min(self.promised, guess)
                 patience = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
                 if best or not (insist and room) or spent > patience:
+                    self.unexplored = min([self.unexplored, *(node[2] for node in heap)])
                     break
                 if least > room:
+                    divide(layout, bound)
                     continue
             if not (estimate := self._estimate(layout)):
+                divide(layout, bound)
                 continue
             # Memory is the quicker to simulate, so it goes first where it is in doubt.
             if least < _ROOMY * self.bounds.usable and (best or not room) and self._seconds(layout) >= limit:
                 continue
             if not self._fits(layout):
                 room = least * self.bounds.usable / estimate.memory.most if estimate.memory else 0.0
+                divide(layout, bound)
             elif self._seconds(layout) < limit:
                 best, limit = Found(layout, estimate), estimate.step_seconds
         return best
 
-    def _tighter(self, layout: Layout) -> float:
-        """A pipeline's bound with all its waits for other stages, which decide it on a slow network."""
-        if layout not in self._played and layout.pp_schedule and shape_of(layout).passes <= _MOST_PLAYED:
-            self._played[layout] = self.bounds.of(layout, played=True).seconds
-        return self._played.get(layout, 0.0)
-
     def _outdone(self, layout: Layout, limit: float) -> bool:
-        """More recomputation or offloading only adds time to a layout that was already too slow.
+        """Offloading only adds time to a layout that was already too slow.
 
         And saving activations does not help one that is too large without any.
         """
-        if _without_activations(layout) in self._too_large:
-            return True
-        lighter = [layout._replace(recompute=each) for each in RECOMPUTE[: RECOMPUTE.index(layout.recompute)]]
-        lighter += [layout._replace(offload="none")] * (layout.offload != "none")
-        return any(each in self._timed and self._seconds(each) >= limit for each in lighter)
+        lighter = layout._replace(offload="none")
+        slow = lighter != layout and lighter in self._timed and self._seconds(lighter) >= limit
+        return slow or _without_activations(layout) in self._too_large
 
     def _estimate(self, layout: Layout) -> Estimate | None:
         if layout not in self.simulated:
@@ -185,8 +199,11 @@ class Search:
         return True
 
     def _seconds(self, layout: Layout) -> float:
-        self._spend(layout, self._timed, 1.0)
-        return self.simulated[layout].step_seconds
+        seconds = self.simulated[layout].step_seconds
+        if self._spend(layout, self._timed, 1.0):
+            excess, kin = seconds - self.bounds.of(layout).seconds, _kin(layout)
+            self._excess[kin] = min(excess, self._excess.get(kin, excess))
+        return seconds
 
     def _fits(self, layout: Layout) -> bool:
         estimate = self.simulated[layout]

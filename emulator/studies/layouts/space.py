@@ -31,8 +31,10 @@ STRATEGIES_OF = {
     "megatron": ("ddp", "zero1"),
 }
 Choices = Mapping[str, Sequence[Any] | None]
+_DEGREES = ("tp", "pp", "cp", "ep")
 _MOST_VIRTUAL_STAGES = 8
-_LEAST_CONTEXT_TOKENS = 512
+_LEAST_CONTEXT_TOKENS, _LEAST_WITH_EXPERTS = 512, 2048
+"""On one context rank. A model with experts has far more splits to try, so it has fewer of these."""
 _LARGEST_ACTIVATION = 2**27
 """Tokens times width on one rank. Kernels are as efficient as they get well before that."""
 
@@ -110,14 +112,21 @@ class Space:
 
     def _splits(self, framework: str) -> Iterator[Layout]:
         unsplit, d = Layout(framework, "", 1, 1), self.decoder
-        if d is None:
-            yield unsplit
+        if d is None:  # any other model is split only as the question says
+            for tp, pp, ep in product(*(self._open(name, 1) for name in ("tp", "pp", "ep"))):
+                if not (self.gpus % (tp * pp) or self.gpus // pp % ep):
+                    yield unsplit._replace(tp=tp, pp=pp, ep=ep)
             return
         what_if = self.asked.method or self.asked.schedule
         counts = [1] if framework == "transformers" or what_if else divisors(self.gpus)
         widest = min(self.setup.job.machine.node_gpus, d.kv_heads)
         deepest = 1 if d.tied and framework == "torchtitan" else min(d.layers, 256)  # which refuses that
-        longest = max(1, self.length // _LEAST_CONTEXT_TOKENS * (self.full.attention == "flash"))
+        longest = max(
+            1,
+            self.length
+            // (_LEAST_WITH_EXPERTS if d.experts else _LEAST_CONTEXT_TOKENS)
+            * (self.full.attention == "flash"),
+        )
         most = {"tp": widest, "pp": deepest, "cp": longest, "ep": max(d.experts, 1)}
         schedule = self.asked.pp_schedule or (self.asked.virtual_stages or 1) > 1
         needs_pipeline = schedule and "pp" not in self.choices
@@ -126,7 +135,10 @@ class Space:
         ):
             if self.gpus % (tp * pp * cp) or self.gpus // pp % ep or (pp == 1 and needs_pipeline):
                 continue
-            sequences = self._open("sequence_parallel", True, False) if tp > 1 else [False]
+            # Megatron refuses to train experts on tensor ranks without sequence parallelism (moe_layer.py).
+            sequences = (
+                self._open("sequence_parallel", True, *[False] * (not d.experts)) if tp > 1 else [False]
+            )
             overlaps = self._open("tp_overlap", False, True) if tp > 1 else [False]
             for sequence, overlap in product(sequences, overlaps):
                 split = Split(
@@ -179,14 +191,18 @@ class Space:
         if layout.pp > 1 and layout.pp_schedule is None:
             return self._schedules(layout)
         losses = self._open("fused_loss", False, True) if self.decoder else [None]
-        return (
-            layout._replace(recompute=recompute, fused_loss=fused)
-            for recompute, fused in product(self.recomputations, losses)
-        )
+        return (layout._replace(recompute=self.recomputations[0], fused_loss=fused) for fused in losses)
 
-    @property
+    def heavier(self, layout: Layout) -> list[Layout]:
+        """The same with the next more recomputation. That only adds time, so it is for a layout that does not fit."""
+        later = (
+            self.recomputations[self.recomputations.index(layout.recompute) + 1 :] if layout.recompute else ()
+        )
+        return [layout._replace(recompute=recompute) for recompute in later[:1]]
+
+    @cached_property
     def recomputations(self) -> Sequence[str]:
-        return self._open("recompute", *RECOMPUTE)
+        return sorted(self._open("recompute", *RECOMPUTE), key=RECOMPUTE.index)
 
     def _joinings(self, layout: Layout) -> Iterator[Layout]:
         options = strategy_kind(layout.strategy, layout.framework if self.decoder else "").options()
@@ -237,7 +253,9 @@ class Space:
         if self.asked.global_batch:
             fields["global_batch"] = self.global_batch
         if not self.decoder:
-            fields = {name: each for name, each in fields.items() if name not in ("tp", "pp", "cp", "ep")}
+            fields = {
+                name: each for name, each in fields.items() if name in self.choices or name not in _DEGREES
+            }
         return replace(self.asked, **fields)
 
     def changes(self, layout: Layout) -> dict[str, Any]:

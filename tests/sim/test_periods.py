@@ -1,0 +1,86 @@
+"""A compact model, simulated until its period shows, against the same model with every block listed and played."""
+
+import random
+
+import pytest
+
+from emulator.strategies.simulate import peak_memory, simulate, simulate_whole, timeline, unrolled_job
+from tests.strategies.jobs import job_of
+
+EXPERTS = {"experts": 8, "top_k": 2, "ep": 4}
+SHARDED = [
+    {},
+    {"framework": "torchtitan"},
+    {"strategy": "zero2"},
+    {"prefetch": "both"},
+    {"prefetch": "none", "overlap": False},
+    {"offload": "all"},
+    {"tuning": "lora"},
+    {"sharding": "hybrid", "gpus": 16, "network": "eth-100g"},
+    {"framework": "torchtitan", "tp": 2},
+    {"framework": "torchtitan", **EXPERTS},
+]
+OTHERS = [
+    {"strategy": "ddp"},
+    {"strategy": "ddp", "precision": "amp", "bucket_mb": 100},
+    {"strategy": "zero1", "offload": "optimizer"},
+    {"strategy": "dp", "batch_per_gpu": 2},
+    {"gpus": 1},
+    {"framework": "megatron", "tp": 2, "overlap": True, "strategy": "zero1"},
+    {"framework": "megatron", "pp": 2, "virtual_stages": 2, "accumulation": 4, "sync": "step"},
+    {"framework": "torchtitan", "pp": 2, "pp_schedule": "zero-bubble", "accumulation": 2, "sync": "step"},
+]
+
+
+def decoder(hidden=2048, **fields):
+    shape = {"model": "llama", "layers": 24, "hidden": hidden, "heads": hidden // 128, "vocab": 32000}
+    return job_of(**shape | {"gpu": "h100", "gpus": 8} | fields)
+
+
+def assert_as_unrolled(job):
+    whole = unrolled_job(job)
+    assert job.workload.rows.blocks and not whole.workload.rows.blocks
+    run, oracle = simulate(job), simulate_whole(whole)
+    assert run.step_seconds == pytest.approx(oracle.step_seconds, rel=1e-6)
+    for name, phase in oracle.phases.items():
+        assert vars(run.phases[name]) == pytest.approx(vars(phase), abs=0.005 * oracle.step_seconds), name
+    for own, other in zip(peak_memory(job), peak_memory(whole), strict=True):
+        assert own.parts == pytest.approx(other.parts, rel=1e-9, abs=1)
+    return len(run.spans) / len(oracle.spans)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("fields", SHARDED + OTHERS, ids=lambda fields: " ".join(map(str, fields.values())))
+def test_seeded_scenarios(fields, seed):
+    choose = random.Random(f"{fields} {seed}").choice
+    habits = {"recompute": choose(["none", "full"]), "sync": choose(["step", "none", "phase"])}
+    sizes = {
+        "hidden": choose([512, 4096]),
+        "seq_len": choose([256, 2048, 8192]),
+        "accumulation": choose([1, 2, 3]),
+    }
+    job = decoder(**habits | sizes | {"link": choose(["nvlink", "pcie4"])} | fields)
+    assert_as_unrolled(job.slowed(host=choose([0.5, 1, 3])))
+
+
+@pytest.mark.parametrize("fields", [{}, {"framework": "torchtitan", "sync": "none"}])
+def test_from_a_host_that_fills_the_launch_queue_to_one_that_starves_the_gpu(fields):
+    """In between, the host uses up in one pass the lead that it gained in another."""
+    job = decoder(layers=48, seq_len=4096, vocab=256000, **fields)
+    played = [assert_as_unrolled(job.slowed(host=0.1 * 1.5**power)) for power in range(14)]
+    assert max(played[0], played[-1]) < 0.25
+
+
+def test_from_links_that_hide_behind_compute_to_links_that_set_the_pace():
+    job = decoder(layers=48, seq_len=8192, framework="torchtitan")
+    played = [assert_as_unrolled(job.slowed(links=0.5 * 1.5**power)) for power in range(12)]
+    assert max(played[0], played[-1]) < 0.25
+
+
+def test_a_deeper_model_takes_no_more_events():
+    assert len(simulate(decoder(layers=16)).spans) == len(simulate(decoder(layers=160)).spans)
+
+
+def test_a_timeline_shows_every_block_under_its_own_name():
+    layers = {layer for span in timeline(decoder()).spans for _, layer, _, _ in span.pieces()}
+    assert {f"model.layers.{number}.mlp.up_proj" for number in range(24)} <= layers
