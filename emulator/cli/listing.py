@@ -90,9 +90,8 @@ def _methods() -> Records:
 _LISTS: dict[str, tuple[Callable[[], Records], str]] = {
     "models": (
         _models,
-        "Decoders are language models: they can be split (--tp, --pp), and so can a Hugging Face config.json.\n"
         "llama and gpt take a shape (--layers, --hidden, --heads), and a family its size from --params.\n"
-        "`trace capture` and `trace record` add your own.",
+        "--model also takes a config.json or a name on the Hugging Face Hub, torchvision:NAME and file.py:factory.",
     ),
     "gpus": (_gpus, "Rates are dense datasheet peaks. Figures under `unchecked` are general knowledge."),
     "links": (_links, "A network's rate is in bits a second, per adapter: eth-25g, ib-8x200g."),

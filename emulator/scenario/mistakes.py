@@ -33,9 +33,7 @@ def check_type(name: str, value: object, metavar: str) -> None:
             raise InputError("is out of range. Give a smaller number.")
         if not (isinstance(item, (str, os.PathLike, _OBJECTS.get(name, str))) or _fits(name, item, metavar)):
             wanted = {"FILE": "a path", "N": "a whole number", "NAME": "a name"}.get(metavar, metavar)
-            fix = (
-                " For a model of your own, give an nn.Module as `model`, or use `gpu-emulator trace capture`."
-            )
+            fix = " For a model of your own, give an nn.Module or a config as `model`."
             raise InputError(
                 f"cannot be of type {type(item).__name__}. Give {wanted}."
                 + fix * (name in ("model", "trace") and callable(item))

@@ -197,7 +197,7 @@ def _capture(request: Request) -> tuple[Trace, Traits]:
 
 def _captured(s: Scenario, request: Request) -> Model:
     # Towers may run each image by itself, so that the batch changes the operators and not only their sizes.
-    batch = s.batch_per_gpu or 1 if s.media and request.library == "transformers" else None
+    batch = s.batch_per_gpu or 1 if s.media and "x" in s.media else None
     request = replace(request, strided_bias=libraries_of(s).transformers < (5, 27))
     request = replace(request, input=s.input, media=s.media, padding=bool(s.padding), batch=batch)
     trace, traits = _capture(request)

@@ -36,7 +36,7 @@ class Scenario:
     model: str | None = _field(
         WORKLOAD,
         kinds.NAME,
-        "From `list models`; a config.json or Hub name; torchvision:NAME; file.py:factory. [resnet18]",
+        "See `list models`. Also a config.json, torchvision:NAME, file.py:factory. [resnet18]",
     )
     trace: str | Trace | None = _field(
         WORKLOAD, kinds.file(Trace), "A trace of ours or a torch.profiler file."
@@ -48,7 +48,9 @@ class Scenario:
     modules: int | None = _field(WORKLOAD, kinds.count(1, 20_000), "A family's nn.Module count.")
     input: str | None = _field(WORKLOAD, kinds.INPUT, "One sample: 3x224x224, seq:384 or a feature count.")
     media: str | None = _field(
-        WORKLOAD, kinds.INPUT, "The image or spectrogram beside each sample's tokens: 3x448x448. [none]"
+        WORKLOAD,
+        kinds.INPUT,
+        "What goes with each sample: an image (3x448x448), a spectrogram, or a prompt (seq:77).",
     )
     precision: Precision | None = _field(WORKLOAD, kinds.PRECISION, "[the trace's, else PyTorch's default]")
     layout: Layout | None = _field(WORKLOAD, kinds.LAYOUT, "Memory format. [the trace's]")

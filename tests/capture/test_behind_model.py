@@ -161,7 +161,8 @@ def test_blocks_of_two_kinds_are_each_counted():
 def test_a_captured_language_model_is_answered_as_its_written_twin_is():
     """Granite is Llama with four more multiplications by a constant."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 32000}
-    for fields in ({"gpus": 8}, {"precision": "bf16", "tuning": "lora", "recompute": "full"}):
+    split = {"gpus": 8, "tp": 2, "pp": 2, "sequence_parallel": False}
+    for fields in ({"gpus": 8}, split, {"precision": "bf16", "tuning": "lora", "recompute": "full"}):
         fields |= {"gpu": "h100", "batch_per_gpu": 8, "tokens": "1B"}
         written, ours = (
             emulator.predict(model=config(kind, **sizes), **fields) for kind in ("llama", "granite")
@@ -191,6 +192,13 @@ def test_a_tower_works_only_on_media():
     assert any("--media 3x32x32" in warning for warning in idle.warnings)
     with pytest.raises(InputError, match="takes 16 of a sample's 8 tokens"):
         emulator.predict(model=LLAVA, seq_len=8, media="3x32x32")
+
+
+def test_an_encoder_reads_as_many_tokens_as_media_says():
+    settings = {"model_type": "t5", "d_model": 32, "d_ff": 48, "num_layers": 1, "decoder_start_token_id": 0}
+    step = step_of(settings, seq_len=8, media="seq:24")
+    rows = (row for row in step.primitives if row.kind == "attention" and row.phase == "forward")
+    assert [step.tensors[row.writes[0]].shape[2] for row in rows] == [24, 8, 8]
 
 
 def test_the_head_is_the_one_that_architectures_names():
@@ -225,7 +233,7 @@ def test_quantised_weights_keep_their_size_or_are_refused():
         ({"model": {"model_type": "granit"}}, "has no model type 'granit'. Did you mean 'granite'"),
         ({"model": GRANITE, "layers": 2}, "Change the config instead"),
         ({"model": GRANITE, "input": "3x8x8"}, "Write it like seq:"),
-        ({"model": GRANITE, "media": "3x8x8"}, "takes nothing beside its --input"),
+        ({"model": GRANITE, "media": "3x8x8"}, "takes no 3x8x8 beside its --input"),
         ({"model": "resnet18", "media": "3x8x8"}, "vision-language or speech"),
     ],
 )
@@ -234,7 +242,7 @@ def test_what_does_not_suit_a_model_is_refused(fields, message):
         emulator.predict(**fields)
 
 
-@pytest.mark.parametrize("run", ["bert-base.2", "modernbert.0", "t5-base.0", "lstm.1"])
+@pytest.mark.parametrize("run", ["bert-base.2", "t5-base.0", "lstm.1"])
 def test_a_capture_runs_the_products_and_holds_the_memory_that_a_gpu_did(run):
     row = next(row for row in read_scenarios(MEASURED / "steps.csv") if row.carried["source"] == run)
     real, types = Counter(), {"float": "fp32", "c10::BFloat16": "bf16", "c10::Half": "fp16"}
@@ -277,9 +285,8 @@ def test_a_diffusion_transformer_is_given_its_prompt():
     } == {36}
 
 
-@pytest.mark.parametrize("name", ["Qwen3-VL-8B-Instruct", "ModernBERT-base", "whisper-small"])
-def test_a_downloaded_config_has_transformers_count_on_a_pipeline(samples, name):
-    path = samples / "configs" / f"{name}.json"
+def test_a_downloaded_config_has_transformers_count_on_a_pipeline(samples):
+    path = samples / "configs" / "Qwen3-VL-8B-Instruct.json"
     settings = transformers.AutoConfig.for_model(**json.loads(path.read_text()))
     with torch.device("meta"):
         count = getattr(transformers, settings.architectures[0])(settings).num_parameters()

@@ -69,7 +69,7 @@ def test_a_loaded_model_and_its_config_give_the_same_trace(pretrained, tmp_path,
     )
     assert loaded.parameter_count == described.parameter_count == model.num_parameters()
     assert flops(loaded) == flops(described) and not flops(loaded, "loss")
-    assert any("as long as the input" in each for each in loaded.warnings) == (kind == "t5")
+    assert any("as many tokens as the decoder" in each for each in loaded.warnings) == (kind == "t5")
     assert (model.training, getattr(model, "use_kernels", None)) == (False, kernels)
 
 

@@ -24,9 +24,8 @@ from emulator.common.errors import InputError, nearest
 from emulator.models.builtin import Traits
 from emulator.trace.inputs import USUAL_LENGTH, InputShape, parse_input
 
-_TARGET_LENGTH = (
-    "The decoder's target is taken to be as long as the input. For another length, capture the model with an "
-    "example batch that has labels."
+_SOURCE_LENGTH = (
+    "The encoder is taken to read as many tokens as the decoder. For another length, add --media seq:N."
 )
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "IMAGE_CLASSIFICATION")
 """For a config that names no head, the first of these that its type has."""
@@ -211,8 +210,10 @@ def labelled(subject: Subject, model: Any, media: InputShape | None = None, padd
     """With the labels that the head of this transformers model takes, so that it computes its own loss."""
     arguments, notes = _arguments(model), []
     towers = arguments & {"pixel_values", "input_features"} if _takes_tokens(model) else set()
-    if media and not towers:
-        raise InputError(f"{subject.name} takes nothing beside its --input. Leave this out.", "--media")
+    translates = getattr(model.config, "is_encoder_decoder", False) and "input_ids" in arguments
+    if media and not (translates if media.kind == "sequence" else towers):
+        fix = f"Write it like {_usual_media(model)}." if towers else "Leave this out."
+        raise InputError(f"{subject.name} takes no {media} beside its --input. {fix}", "--media")
     if towers and not media:
         if _needs_media(model):
             media = _usual_media(model)
@@ -222,8 +223,8 @@ def labelled(subject: Subject, model: Any, media: InputShape | None = None, padd
                 "The samples are text alone, so the model's other towers are idle: they hold weights, and do no "
                 f"work. To train on images, add one to each sample, as in --media {_usual_media(model)}."
             )
-    if getattr(model.config, "is_encoder_decoder", False) and "input_ids" in arguments:
-        notes += [_TARGET_LENGTH] * type(model).__name__.endswith("Generation")
+    if translates and not media and type(model).__name__.endswith("Generation"):
+        notes.append(_SOURCE_LENGTH)
     return replace(
         subject, call=_Batch(model, media, padding), knows_masks=True, warnings=(*subject.warnings, *notes)
     )
@@ -247,7 +248,8 @@ class _Batch:
             dims = (shape.dims[1], shape.dims[0], *shape.dims[2:]) if len(shape.dims) == 4 else shape.dims
             given[self.model.main_input_name] = torch.empty((batch, *dims), device="meta")
         elif "input_ids" in arguments:
-            given |= self._text(tokens)
+            source = self.media if self.media and self.media.kind == "sequence" else shape
+            given |= self._text(_filled(token, batch, source.size))
         if head.endswith("QuestionAnswering"):
             given |= {"start_positions": one_each, "end_positions": one_each}
         elif text and head.endswith(("LM", "LMHeadModel", "Generation", "TokenClassification")):
@@ -288,7 +290,7 @@ class _Batch:
         return given
 
     def _media(self, batch: int) -> dict[str, Any]:
-        if self.media is None:
+        if self.media is None or self.media.kind == "sequence":
             return {}
         dims, arguments = self.media.dims, _arguments(self.model)
         name = "pixel_values" if len(dims) > 2 else "input_features"

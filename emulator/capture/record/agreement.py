@@ -22,8 +22,8 @@ def held_to_measurement(trace: Trace) -> Trace:
     if trace.gpu != "cpu" and not any(each.device_seconds[0] for each in trace.primitives):
         raise InputError(
             f"steps took {format_seconds(measured)}, but torch.profiler reported no GPU kernel in them. Its CUPTI "
-            "library failed, or another profiler holds it. Look for a CUPTI message above, or use "
-            "`trace capture` and predict with --baseline-ms."
+            "library failed, or another profiler holds it. Look for a CUPTI message above, or predict "
+            "with --model file.py:factory and --baseline-ms."
         )
     replayed = replay(trace).step_seconds
     if abs(replayed - measured) <= _CLOSE * measured:

@@ -29,10 +29,10 @@ def command(
 ) -> None:
     """Make a trace from a model's code, with no GPU and no weights.
 
-    MODEL is torchvision:NAME, transformers:CONFIG (a config.json, its folder, or a model type), or
-    file.py:factory, where factory() returns an nn.Module or (module, example inputs). Nothing is timed: the
-    trace holds operators and shapes, and rescales to any batch and input size. It keeps the model's own
-    types, mixed ones included, and its frozen parameters.
+    `predict --model MODEL` does this by itself. Use this command to keep the trace, as for a machine without
+    torch. MODEL is a config.json, transformers:TYPE, torchvision:NAME or file.py:factory, where factory()
+    returns an nn.Module or (module, example inputs). The trace rescales to any batch and input size, and keeps
+    the model's own types and frozen parameters.
 
     \b
     Examples:
