@@ -44,8 +44,8 @@ _COMMON_FIELDS = {
 }
 _COMMON_FIELDS["sweep"] = _COMMON_FIELDS["predict"]
 _RARE = {
-    "predict": "--set --csv",
-    "plan": "--max-global-batch --csv",
+    "predict": "--set --csv --force",
+    "plan": "--max-global-batch --csv --force",
     "calibrate": "--timeout --allow-busy --collective --nodes --gpu --link --force --json",
 }
 """A command's own flags are all shown, but for these."""

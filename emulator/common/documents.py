@@ -34,7 +34,9 @@ class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """Keys are text as written, and none is given twice."""
         first: dict[str, object] = {}
-        for key, _ in node.value:
+        for key, value in node.value:
+            if node.flow_style and value.value == "" and str(key.value)[:1].isdigit():
+                raise InputError(f"the comma before {key.value} ends a value. Quote the figure.", _line(key))
             if key.id != "scalar" or first.setdefault(key.value, key) is not key:
                 cause = (
                     f"{key.value!r} is given twice. Keep one" if key.id == "scalar" else "a key must be text"
@@ -126,7 +128,7 @@ class Document:
                 return units.parse_count(text) if whole else units.parse_number(text)
             return units.parse_yes_no(value) if "BoolType" in types else str(value)
         except InputError as error:
-            raise error.at(self.where(*path)) from None
+            raise error.at(f"{self.where(*path)}, {path[-1]}" if path else self.name) from None
 
     def check_format(self, kind: str, newest: int) -> None:
         entries = self.data.items() if isinstance(self.data, dict) else ()

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable
 
-from emulator.common.text import fold
-
 # Each key is ours, as `field` or `field=value`. Its pattern matches their terms without separators or fillers.
 _SPELLINGS = {
     "tuning=qlora": "qlora|nf4|(bnb|loadin)?4bit|bitsandbytes|quantization(bit)?",
@@ -55,7 +53,7 @@ _SPELLINGS = {
     "link": "interconnect",
     "network=ib-8x200g": "ib|infiniband|eth|ethernet|roce|efa",
 }
-_FILLERS = r"\b(num|n|max|use|enable|size|degree|type|model|parallel(ism)?)\b"
+_FILLERS = "num|n|max|use|enable|size|degree|type|model|parallel(ism)?"
 _NOT_MODELLED = {
     "int[48]|(mx|nv)?fp4|(loadin)?8bit|gptq|awq": "Training in integer or 4-bit arithmetic is not modelled. "
     "For frozen 4-bit weights, use --tuning qlora.",
@@ -68,20 +66,26 @@ _NOT_MODELLED = {
 }
 
 
+def _bare(term: str) -> str:
+    return "".join(
+        word for word in re.split(r"[\W_]+", term[:80].lower()) if not re.fullmatch(_FILLERS, word)
+    )
+
+
 def our_spelling(term: str, exists: Callable[[str, str], bool]) -> tuple[str, str] | None:
     """Finds the first field and value, which may be empty, that mean `term` and for which `exists` holds."""
-    bare = fold(re.sub(_FILLERS, "", re.sub(r"[_.]", " ", term[:80].lower())))
-    meant = (ours.partition("=")[::2] for ours, theirs in _SPELLINGS.items() if re.fullmatch(theirs, bare))
+    meant = (
+        ours.partition("=")[::2] for ours, theirs in _SPELLINGS.items() if re.fullmatch(theirs, _bare(term))
+    )
     return next((pair for pair in meant if exists(*pair)), None)
 
 
 def not_modelled(term: str) -> str | None:
-    return next((reason for terms, reason in _NOT_MODELLED.items() if re.fullmatch(terms, fold(term))), None)
+    return next((reason for terms, reason in _NOT_MODELLED.items() if re.fullmatch(terms, _bare(term))), None)
 
 
 def respell_link(text: str) -> str:
     """Turns a datasheet's `PCIe 4.0 x16` or `PCIe Gen4` into `pcie4`. Our own `-x16` says more, and stays."""
-    match = re.fullmatch(r"pci(?:e|express)(?:gen)?(\d)(?:\.0)?(?:[x×]16|[x×](\d\d?))?(nop2p)?", fold(text))
-    if not match or "-x16" in text.lower():
-        return text
-    return "-".join(filter(None, (f"pcie{match[1]}", match[2] and f"x{match[2]}", match[3])))
+    form = r"pci(?:e|express)(?:gen)?(\d)0?(?:x16|(x\d\d?))?(nop2p)?"
+    match = None if "-x16" in text.lower() else re.fullmatch(form, _bare(text.replace("×", "x")))
+    return "pcie" + "-".join(filter(None, match.groups())) if match else text

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
@@ -235,6 +236,9 @@ def _checked(document: Document) -> Calibration:
                 calibration = replace(calibration, **{key: check(name)})
         except InputError as error:
             raise refuse(error.message, key) from None
+    for path, figure, low, high, unit in _hardware_figures(calibration):
+        if figure and not low <= figure <= high:
+            raise refuse(f"{figure:g} is not plausible for {path[1]}, which is in {unit}. Convert it.", *path)
     seen = set()
     for index, curve in enumerate(calibration.curves):
         key_of_curve = curve.op, curve.gpus, curve.nodes, curve.backend
@@ -251,6 +255,22 @@ def _checked(document: Document) -> Calibration:
         if any(len(row) != len(rows) for row in rows):
             raise refuse(f"{key} must have a row and a column for each GPU.", "topology", key)
     return calibration
+
+
+def _hardware_figures(calibration: Calibration) -> Iterator[tuple[tuple[str, ...], Any, float, float, str]]:
+    """Yields the figures that people copy from a datasheet, with a range that no figure in GB or µs falls in."""
+    for section, key, low, high, unit in (
+        ("card", "memory_bytes", 2**24, 2**44, "bytes"),
+        ("card", "cache_bytes", 2**14, 2**34, "bytes"),
+        ("device", "memory_bandwidth", 1e6, 1e15, "bytes a second"),
+        ("topology", "nvlink_bandwidth", 1e6, 1e15, "bytes a second"),
+        ("topology", "pcie_bandwidth", 1e6, 1e15, "bytes a second"),
+        ("host", "launch_seconds", 0, 0.1, "seconds"),
+    ):
+        yield (section, key), getattr(getattr(calibration, section), key, None), low, high, unit
+    for key in ("matmul_flops", "convolution_flops"):
+        for precision, rate in getattr(calibration.device, key).items():
+            yield ("device", key, precision), rate, 1e5, 1e18, "FLOP/s"
 
 
 def _fault(curve: Curve) -> str | None:

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from emulator.common.documents import parse_yaml, read_yaml
+from emulator.common.documents import Document, parse_yaml, read_yaml
 from emulator.common.errors import InputError, nearest
 from emulator.common.files import data_folder, read_text
 from emulator.common.text import fold
@@ -193,6 +193,35 @@ def _look_up(name: str) -> Gpu:
     )
 
 
+def _check_plausible(entry: _Entry, document: Document) -> None:
+    """Refuses a figure that is far from any card's, or from the card's other figures, and names the likely unit."""
+    fp32, half = entry.fp32_tflops, entry.half_tflops or entry.fp32_tflops
+    slow_half = entry.generation in ("kepler", "maxwell", "pascal", "cpu")
+    # Real cards have from 4 to 200 GB/s for each fp32 TFLOP/s, and tensor cores up to 35 times as fast.
+    ranges = {
+        "fp32_tflops": (0.01, 1000, "TFLOP/s", "GFLOP/s", "PFLOP/s"),
+        "memory_gib": (0.25, 2000, "GiB", "MiB", "TiB"),
+        "memory_gb_per_s": (max(fp32, 5), max(fp32 * 1000, 2000), "GB/s", "MB/s", "TB/s"),
+        "half_tflops": (0 if slow_half else fp32 / 2, fp32 * 200, "TFLOP/s", "GFLOP/s", "PFLOP/s"),
+        "tf32_tflops": (fp32 / 4, fp32 * 100, "TFLOP/s", "GFLOP/s", "PFLOP/s"),
+        "fp8_tflops": (half / 2, max(half * 16, fp32 * 200), "TFLOP/s", "GFLOP/s", "PFLOP/s"),
+        "fp64_tflops": (0, fp32 * 4, "TFLOP/s", "GFLOP/s", "PFLOP/s"),
+        "cache_mib": (0.1, 1200, "MiB", "KiB", "GiB"),
+        "nvlink": (5, 20_000, "GB/s", "MB/s", "TB/s"),
+    }
+    for key, (low, high, unit, smaller, larger) in ranges.items():
+        figure = entry.nvlink and entry.nvlink.gb_per_s if key == "nvlink" else getattr(entry, key)
+        if figure and not low <= figure <= high:
+            step = 1024 if unit.endswith("iB") else 1000
+            likely, meant = (smaller, figure / step) if figure > high else (larger, figure * step)
+            point = ", or has it a point for thousands" * (figure < low)
+            raise InputError(
+                f"{figure:g} {unit} is not plausible for this card. Is the figure in {likely}{point}? "
+                f"Then write {meant:.5g}.",
+                f"{document.where(key)}, {key}",
+            )
+
+
 def find_gpu(name: str) -> Gpu:
     """A GPU by short name, by what nvidia-smi prints, or from the user's own YAML file.
 
@@ -204,6 +233,7 @@ def find_gpu(name: str) -> Gpu:
         if not isinstance(document.data, dict):
             raise InputError(f"does not describe a GPU. Give its {_NEEDED}, as `key: value` lines.", name)
         entry = document.convert(_Entry)
+        _check_plausible(entry, document)
         return _gpu(entry, name, entry.source or name)
     return _look_up(name[:200])
 

@@ -294,3 +294,44 @@ def test_a_topology_may_have_been_made_a_table(separator):
 def test_wrong_results_are_told_from_rounding_errors(wrong, warned):
     text = "all_reduce_perf\n" + sweep().replace("7.50    0", f"7.50 {wrong}")
     assert any("wrong results" in note for note in imported(text).notes) == warned
+
+
+def read_log(tmp_path, text):
+    (tmp_path / "log.txt").write_text(text)
+    return import_calibration([tmp_path / "log.txt"], Hints())
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_rows_that_end_at_the_bus_bandwidth_are_whole(tmp_path, header, ending):
+    whole = sweep(gpus=8)
+    lines = [
+        " ".join(line.split()[: 8 + ("#" in line)]) if "float" in line or "busbw" in line else line
+        for line in whole.splitlines()
+        if header or "busbw" not in line
+    ]
+    half = read_log(tmp_path, "\n".join(lines) + ending)
+    assert half.curves == read_log(tmp_path, whole).curves and len(half.curves[0].samples) == 10
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nodes", "shown", "found"),
+    [
+        (16, 2, (0, 7, 8, 15), 2),
+        (32, 4, (0, 1, 30, 31), 4),
+        (64, 16, (0, 1, 2, 3, 4, 63), 16),
+        (16, 2, range(9), 2),
+        (16, 2, range(8), None),
+    ],
+)
+def test_a_device_list_with_ranks_left_out_shows_the_nodes(tmp_path, gpus, nodes, shown, found):
+    size = gpus // nodes
+    ranks = [
+        f"# Rank {r} Group 0 Pid 7 on host{r // size} device {r % size} [0x1{r % size}] H100\n" for r in shown
+    ]
+    text = "".join(ranks) + sweep("allgather", gpus, nodes, devices=False)
+    if found:
+        assert [(curve.gpus, curve.nodes) for curve in read_log(tmp_path, text).curves] == [(gpus, found)]
+    else:
+        with pytest.raises(InputError, match="how many nodes"):
+            read_log(tmp_path, text)

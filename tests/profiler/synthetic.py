@@ -53,6 +53,8 @@ class Loop:
     start_up_span: str = "set up"
     workers: int = 0
     """With any, `loader` is one worker's time per batch."""
+    lags: tuple[float, ...] = ()
+    """How long after the others each worker started."""
     scratch: int = 0
     """Bytes that each layer's forward allocates and its backward frees, in memory events."""
     resident: int | None = 2**30
@@ -193,7 +195,8 @@ class _Run:
             with self.span(
                 "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", "user_annotation"
             ):
-                self.now = max(self.now, self.started + (self.index // loop.workers + 1) * loop.loader)
+                lag = loop.lags[self.index % loop.workers] if loop.lags else 0
+                self.now = max(self.now, self.started + lag + (self.index // loop.workers + 1) * loop.loader)
         elif loop.loader:
             with self.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "user_annotation"):
                 self.now += loop.loader

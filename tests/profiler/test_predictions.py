@@ -256,6 +256,15 @@ def test_the_loaders_waits_give_its_rate_and_workers(imported):
     assert predict(trace, workers=32).step_seconds == pytest.approx(true_step(Loop()), rel=0.02)
 
 
+@pytest.mark.parametrize("lags", [(0, 0, 140, 270), (0, 90, 200), (0, 0, 110, 110, 110, 300)])
+def test_workers_that_have_drifted_apart_are_counted_by_the_waits_period(imported, lags):
+    workers = len(lags)
+    loop = Loop(workers=workers, loader=100_000 * workers, lags=tuple(1000 * lag for lag in lags), steps=15)
+    trace = imported(loop)
+    assert trace.loop.workers == workers
+    assert predict(trace, workers=workers).step_seconds == pytest.approx(0.1, rel=0.02)
+
+
 def test_one_wait_for_the_loader_is_reported_and_not_extrapolated(imported):
     p = predict(imported(Loop(workers=8, loader=200_000)))
     assert p.step_seconds == pytest.approx(true_step(Loop()), rel=0.01)

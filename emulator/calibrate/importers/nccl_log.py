@@ -15,6 +15,7 @@ from emulator.common.errors import InputError
 _WIDTHS = {"int8": 1, "uint8": 1, "half": 2, "bfloat16": 2, "float": 4, "int32": 4, "uint32": 4}
 _WIDTHS |= {"double": 8, "int64": 8, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _REDUCTIONS = "sum|prod|max|min|avg|mulsum"
+_LARGEST_NODE = 72
 _FLAGS = re.IGNORECASE | re.ASCII
 
 _ROW = re.compile(
@@ -64,6 +65,19 @@ class Listing(NamedTuple):
     ranks: int = 0
     nodes: int = 0
     twice: str | None = None
+    places: tuple[tuple[int, str, int], ...] = ()  # rank, host, device
+
+    def nodes_of(self, ranks: int) -> int | None:
+        """Counts the nodes of a list that leaves ranks out, if only one size of node agrees with those it shows."""
+        sizes = []
+        for size in (size for size in range(1, min(ranks, _LARGEST_NODE) + 1) if ranks % size == 0):
+            pairs = {(rank // size, host) for rank, host, _ in self.places}
+            if len(pairs) == len(dict(pairs)) == self.nodes:
+                sizes.append(size)
+        # A launcher that shows each rank only its own GPU makes every device number 0.
+        if len(sizes) > 1 and any(device for _, _, device in self.places):
+            sizes = [size for size in sizes if all(rank % size == device for rank, _, device in self.places)]
+        return ranks // sizes[0] if len(sizes) == 1 and self.listed > 1 else None
 
 
 @dataclass
@@ -79,9 +93,9 @@ class _Devices:
             if (host, device, bus) in seen and not re.fullmatch(r"0x0?[01]|[0:.]*", bus, re.IGNORECASE):
                 twice = twice or where
             seen.add((host, device, bus))
-        return Listing(
-            len(self.places), max(self.places, default=-1) + 1, len({each[0] for each in seen}), twice
-        )
+        places = tuple((rank, host, int(device)) for rank, (host, device, _, _) in self.places.items())
+        nodes = len({host for _, host, _ in places})
+        return Listing(len(places), max(self.places, default=-1) + 1, nodes, twice, places)
 
 
 @dataclass
@@ -159,7 +173,7 @@ class Log:
         self._findings.count_row(where)
         if not int(match[1]):
             return
-        row = _row(match, self._columns, where)
+        row = _row(match, self._columns, where, self._lines.ends_in_figure(index))
         if row is None:
             self._findings.warn(f"{where}: skipped a row that is cut short.")
             return
@@ -182,7 +196,7 @@ class Log:
         run.factor = factor
 
 
-def _row(match: re.Match[str], columns: list[str], where: str) -> Row | None:
+def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Row | None:
     """By the header's columns. Without a header that fits, the time comes first, after the root if any."""
     cells = _LOGGED.split(match.string[match.end() :])[0].lower().split()
     size, count = int(match[1]), int(match[2])
@@ -192,9 +206,11 @@ def _row(match: re.Match[str], columns: list[str], where: str) -> Row | None:
         del layouts[0]
     if {"time", "algbw", "busbw"} <= set(columns):
         layouts.insert(0, (columns.index("time"), columns.index("algbw"), columns.index("busbw")))
+    # The last figure may be cut if the file ends inside it, or if the header promises more.
+    whole_cells = len(cells) - (cut or len(cells) < len(columns))
     faults = []
     for places in layouts:
-        texts = [cells[each] for each in places if each + 1 < len(cells)]  # the file's last figure may be cut
+        texts = [cells[each] for each in places if each < whole_cells]
         if len(texts) < 3 or not all(FIGURE.fullmatch(each) or _NOT_FINITE.fullmatch(each) for each in texts):
             continue
         try:

@@ -125,6 +125,8 @@ def _nodes(run: Run, ranks: int, hints: Hints, findings: Findings) -> int:
         return 1
     if hints.nodes and hints.gpus and hints.gpus != ranks:
         return math.ceil(ranks * min(hints.nodes, hints.gpus) / hints.gpus)  # as many GPUs to a node
+    if not hints.nodes and (nodes := listing.nodes_of(ranks)):
+        return nodes
     findings.unplaced.add(ranks)
     if len(findings.unplaced) > 1 and hints.nodes != 1:
         *fewer, most = sorted(findings.unplaced)
@@ -148,7 +150,9 @@ def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
     findings.unplaced |= {
         ranks
         for run, _, ranks in runs
-        if ranks and ranks not in (1, run.listing.listed, run.local_gpus) and not hints.gpus
+        if ranks
+        and ranks not in (1, run.listing.listed, run.local_gpus)
+        and not (hints.gpus or run.listing.nodes_of(ranks))
     }
     for run, tests, ranks in runs:
         op = next((TESTS[test].op for test in tests if test in TESTS and TESTS[test].op), None)

@@ -13,6 +13,10 @@ from emulator.common.units import format_seconds
 
 _NOTICED = 0.05
 """A smaller share of a step is not worth acting on."""
+_PAIRS = 4
+"""A period must show in at least this many pairs of steps."""
+_REPEATING = 0.5
+"""Waits that are a period apart differ by less than this share of what other waits do."""
 _WARMING = 2.0
 """Leading steps that are this many times as long as the later ones are still warming up."""
 
@@ -104,12 +108,34 @@ def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step
     return steps[first:]
 
 
+def _period(steps: tuple[Step, ...]) -> int | None:
+    """Finds after how many steps the waits for the loader repeat, if they vary and do repeat."""
+    cap = sorted(step.loading for step in steps)[-2:][0]  # an epoch's first batch takes longer than any other
+    waits = [min(step.loading, cap) for step in steps]
+    lags = range(1, min(len(waits) - _PAIRS, len(waits) * 2 // 3) + 1)
+    change = {
+        lag: statistics.fmean(abs(a - b) for a, b in zip(waits, waits[lag:], strict=False)) for lag in lags
+    }
+    if len(change) < 2:
+        return None
+    # Multiples of the period repeat about as well, so the first lag that is near the best is taken.
+    usual = statistics.fmean(change.values())
+    period = next(lag for lag in lags if change[lag] <= min(change.values()) + 0.15 * usual)
+    varies = usual > _NOTICED * statistics.fmean(step.length for step in steps)
+    return period if varies and period > 1 and change[period] < _REPEATING * usual else None
+
+
 def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
-    """Workers start together, so they deliver together: a loop that outruns them waits once per worker."""
+    """Workers deliver in turn, so the waits of a loop that outruns them repeat with their number.
+
+    They start together, and until they drift apart the loop waits only once in each round.
+    """
     steps, longest = pace.steps, max(each.loading for each in pace.steps)
     if sum(each.loading for each in steps) <= _NOTICED * sum(each.length for each in steps):
         return pace
     stalls = [index for index, each in enumerate(steps) if each.loading > longest / 2]
+    if period := _period(steps):
+        stalls = list(range((len(steps) - 1) % period, len(steps), period))
     if len(steps) > 1 and len(stalls) == 1:
         warnings.append(
             f"One step waited {_text(longest)} for the DataLoader. If that recurs, the loader sets the pace; "
@@ -126,7 +152,7 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
     else:
         length = statistics.fmean(each.length for each in rounds)
         wait = statistics.fmean(each.loading for each in rounds)
-    bursts = f"every {workers} steps, so it is taken to have {workers} workers"
+    bursts = f"in a pattern that repeats every {workers} steps, so it is taken to have {workers} workers"
     warnings.append(
         f"The DataLoader sets the pace, at a batch every {_text(length)} on average. The loop waits for it "
         f"{bursts if workers > 1 else 'at most steps, so its workers count as one'}. Try more with --workers."
