@@ -31,8 +31,9 @@ def _back_ends(k: Kernels, gpu: Gpu, width: int, software: Software) -> np.ndarr
     if width > 2:
         return np.full(len(k.flops), _EFFICIENT_FP32)
     family = tensor_family(gpu)
-    # torchtitan asked for cuDNN's kernel on Blackwell before PyTorch chose it.
-    prefers_cudnn = software.torch >= (2, 9) or (family, software.framework) == ("blackwell", "torchtitan")
+    prefers_cudnn = software.torch >= (2, 9) or (
+        family == "blackwell" and software.stack.prefers_cudnn_on_blackwell
+    )
     cudnn = k.are("cudnn_attention") | (k.are("attention") & prefers_cudnn)
     cudnn &= family in ("hopper", "blackwell") and software.torch >= (2, 1)
     efficient = k.are("efficient_attention") | k.masked

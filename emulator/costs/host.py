@@ -84,7 +84,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
 
 def _software_factor(backward: Flags, software: Software, c: Group) -> Floats | float:
     factor = c["old_torch_factor"] if software.is_old else 1.0
-    if software.framework != "megatron":
+    if not software.stack.layers.parallel_functions:
         return factor
     factor *= c["megatron_host_factor"] * (c["core_host_factor"] if software.torch >= (2, 1) else 1.0)
     return factor * np.where(backward, c["megatron_backward_share"], 1.0)

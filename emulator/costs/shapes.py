@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulator.costs.kernels import ROUTINE, VECTOR_BYTES, Flags, Floats, Kernels
-from emulator.costs.routines import is_derivative, places_its_operand, routine_of, prelude_of
+from emulator.costs.routines import is_derivative, places_its_operand, prelude_of, routine_of
 from emulator.trace.schema import DTYPE_BYTES, Primitive, Tensor, Trace
 
 _USUAL_HEAD_WIDTH, _USUAL_CHANNELS, _USUAL_ROW = 64, 256, 1024

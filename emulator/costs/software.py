@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from emulator.trace.schema import Framework
+from emulator.frameworks import CURRENT_TORCH, Framework, Version, framework_of
 
 
 class Software(NamedTuple):
-    torch: tuple[int, int] = (2, 14)
+    torch: Version = CURRENT_TORCH
     """PyTorch's version. It also stands for the libraries of its day."""
-    framework: Framework | None = None
+    framework: str | None = None
     """None for a plain training script."""
+
+    @property
+    def stack(self) -> Framework:
+        return framework_of(self.framework, self.torch)
 
     @property
     def is_old(self) -> bool:

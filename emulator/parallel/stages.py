@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
+from emulator.frameworks import framework_of
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import inside, lineage, outermost
 from emulator.trace.repeats import with_repeats
@@ -18,16 +19,16 @@ from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace, repeat
 from emulator.transforms.editor import Editor, swapped
 
 
-def stage_layers(layers: int, stages: int, framework: str) -> list[int]:
+def stage_layers(layers: int, stages: int, framework: str | None) -> list[int]:
     """Megatron splits the layers alone, if they divide. torchtitan counts the embedding and the head as one each."""
-    if stages == 1 or (framework == "megatron" and layers % stages == 0):
+    if stages == 1 or (not framework_of(framework).counts_ends and layers % stages == 0):
         return [layers // stages] * stages
     each, extra = divmod(layers + 2, stages)
     return [each + (index < extra) - (index == 0) - (index == stages - 1) for index in range(stages)]
 
 
 @lru_cache(maxsize=64)
-def cut_into_stages(trace: Trace, count: int, framework: str) -> tuple[Trace, ...]:
+def cut_into_stages(trace: Trace, count: int, framework: str | None) -> tuple[Trace, ...]:
     """A stage's inputs are what it receives, and its outputs are what it sends on."""
     if count == 1:
         return (trace,)

@@ -132,7 +132,7 @@ def explain_baseline(
     elif pinned.baseline_gpu or not pinned.gpu:
         conditions["gpu"] = full.gpu
     conditions["link"] = full.link if conditions["gpu"] == full.gpu else None
-    conditions["strategy"] = "fsdp" if conditions["offload"] == "all" else None
+    conditions["strategy"] = "fsdp" if str(conditions["offload"]).startswith("all") else None
     several = (pinned.baseline_gpus or 1) > 1
     if several:
         conditions |= parse_setup(pinned.baseline_setup)

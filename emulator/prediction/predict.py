@@ -269,7 +269,7 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
         least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (
             size.trained_parameters or 0
         ) * 2
-        too_large = least > setup.job.workload.gpu.memory_bytes and s.offload != "all"
+        too_large = least > setup.job.workload.gpu.memory_bytes and s.offloaded_state != "all"
         if too_large or (s.global_batch or 0) > MAX_ACCUMULATION:
             return None
         micro_batches = None if asked.global_batch else s.accumulation

@@ -40,7 +40,7 @@ def prior_spreads(
     if not s.is_language:
         return host, _kernel_spread(gpu, own, trace, spread)
     # One framework's name stands for many programs, and past runs show some of their settings.
-    trainer = spread["trainer"] * (s.framework == "transformers")
+    trainer = spread["trainer"] * s.stack.trainer
     if own and own.runs:
         return host, math.hypot(spread["fitted_framework"], 2 / 3 * trainer)
     program = spread["framework"], trainer, spread["experts"] * bool(s.experts)

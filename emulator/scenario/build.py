@@ -23,7 +23,6 @@ from emulator.scenario.model import model_of
 from emulator.scenario.recorded import optimizer_shards, plays_as_recorded
 from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
 from emulator.scenario.stages import decoder_stages, traced_stages
-from emulator.scenario.versions import CURRENT, version_numbers
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
 from emulator.trace.repeats import unrolled
@@ -80,7 +79,7 @@ def job_on(
 
 
 def _software(s: Scenario) -> Software:
-    return Software(version_numbers(s.torch_version or CURRENT), s.framework if s.is_language else None)
+    return Software(s.torch, s.framework if s.is_language else None)
 
 
 def _constants(constants: Constants, calibration: Calibration | None) -> Constants:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from emulator.common.errors import InputError
@@ -18,16 +19,18 @@ from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario, flag
 from emulator.scenario.language import (
     check_degrees,
     default_accumulation,
-    default_strategy,
     is_split,
+    kind_of,
     language_fields,
     replica_gpus,
+    strategy_of,
+    under_trainer,
 )
 from emulator.scenario.model import Model, model_of
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
 from emulator.scenario.sources import DEFAULT_GPU, gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least, default_version
-from emulator.strategies.registry import STRATEGIES, strategy_kind, with_option
+from emulator.strategies.registry import STRATEGIES, with_option
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace
 
@@ -138,6 +141,12 @@ def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precisi
     return "default" if any(each.kind in CUDNN for each in trace.primitives) else "fp32"
 
 
+def _usual_precision(trace: Trace, gpu: Gpu, version: str, language: bool) -> Precision:
+    """Trainers fall back on fp16 where the GPU has no bf16."""
+    usual = default_precision(trace, gpu, version)
+    return "amp" if language and usual == "bf16-mixed" and not (gpu.bf16 or gpu.is_cpu) else usual
+
+
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
     """The scenario with its workload, loop and machine spelled out, and warnings about it."""
     s, loop, warnings = with_recorded_setup(scenario, trace), trace.loop, list[str]()
@@ -149,7 +158,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     check_recorded_gpus(trace, gpus)
     model = model_of(s)
     language = _as_language_model(s, model)
-    strategy = s.strategy or (default_strategy(s) if language or is_split(s) else usual)
+    strategy = strategy_of(s, None if language or is_split(s) else usual)
     _check_strategy(strategy, gpus, nodes)
     check_degrees(s, gpus)
     replicas = 1 if trace.shares_model else gpus // replica_gpus(s)
@@ -159,11 +168,10 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "model": s.model if s.trace or model.decoder or model.request else trace.name,
         "params": _size(s, model, trace),
         "input": _input(s, trace),
-        "precision": s.precision or default_precision(trace, gpu, version),
+        "precision": s.precision or _usual_precision(trace, gpu, version, language),
         "layout": s.layout or trace.layout,
         "torch_version": version,
         "strategy": strategy,
-        "optimizer": s.optimizer or loop.optimizer or ("sgd" if trace.family == "cnn" else "adam"),
         "input_on": s.input_on or loop.input_on or "host",
         "sync": s.sync or loop.sync or "step",
         "zero_grad": s.zero_grad or loop.zero_grad or "none",
@@ -184,12 +192,28 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         s, trace, strategy, replicas, accumulation, warnings
     )
     fields |= _epoch(s, trace, fields["input"]) | _loader(s, trace, calibration, warnings)
-    fields |= language_fields(s, model, strategy, accumulation, fields["global_batch"], warnings)
-    own = strategy_kind(strategy, fields["framework"] if model.is_language else "").options()
+    dated = replace(s, torch_version=version)
+    fields |= language_fields(
+        dated, model, strategy, accumulation, fields["global_batch"], language, warnings
+    )
+    spelled = replace(s, **fields)
+    follows = language or (model.is_language and s.framework)
+    optimizer = spelled.stack.defaults.optimizer if follows else "sgd" if trace.family == "cnn" else "adam"
+    fields["optimizer"] = s.optimizer or loop.optimizer or optimizer
+    own = kind_of(spelled).options()
+    if follows and under_trainer(spelled):
+        # Trainer leaves find_unused_parameters off only for a plain model with checkpoints.
+        searches = spelled.recompute == "none" or spelled.tuning != "full"
+        usual_options = {"find_unused": searches, "sync_each_batch": spelled.stack.defaults.sync_each_batch}
+        own |= {name: value for name, value in usual_options.items() if name in own}
     for name, default in STRATEGY_OPTIONS.items():
         value, strategies = getattr(s, name), with_option(name)
         if value not in (None, default) and name not in own:
-            cause = "megatron" if strategy in strategies else f"{strategy}; it is for {', '.join(strategies)}"
+            cause = (
+                spelled.framework
+                if strategy in strategies
+                else f"{strategy}; it is for {', '.join(strategies)}"
+            )
             warnings.append(f"{flag(name)} has no effect under {cause}.")
         fields[name] = value if value is not None and name in own else own.get(name, default)
     if fields["mixed_precision"]:

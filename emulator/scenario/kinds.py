@@ -12,13 +12,14 @@ from emulator.common import units
 from emulator.common.errors import InputError
 from emulator.common.text import choose, fold
 from emulator.common.vocabulary import respell_link
+from emulator.frameworks import FRAMEWORKS
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
 from emulator.strategies.job import Offload
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import Framework, InputOn, Layout, Optimizer, Precision, Sync, ZeroGrad
+from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, ZeroGrad
 from emulator.transforms.recipe import Compile, Recompute, Tuning
 
 MAX_ACCUMULATION = 65_536
@@ -178,7 +179,7 @@ ZERO_GRAD = choice("kind of zero_grad", get_args(ZeroGrad))
 ACCUMULATION, WORKERS = count(1, MAX_ACCUMULATION), count(0, 1024)
 
 COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
-FRAMEWORK, TUNING = choice("framework", get_args(Framework)), choice("tuning", get_args(Tuning))
+FRAMEWORK, TUNING = choice("framework", FRAMEWORKS), choice("tuning", get_args(Tuning))
 RECOMPUTE, OBJECTIVE = choice("recomputation", get_args(Recompute)), choice("objective", get_args(Objective))
 OFFLOAD = Kind(_offload, "none|optimizer|all|activations")
 ATTENTION, KERNELS = (

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from emulator.common.errors import InputError
+from emulator.frameworks import usual_framework
+from emulator.frameworks.record import Defaults, transformers_release
 from emulator.models.decoders.spec import Decoder, Split
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
-from emulator.scenario.libraries import libraries_of
 from emulator.scenario.model import Model
-from emulator.strategies.registry import STRATEGIES
+from emulator.strategies.job import Strategy
+from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.strategies.schedules import round_size
 
 _USUAL_IMBALANCE = 1.15
@@ -28,8 +31,23 @@ def is_split(s: Scenario) -> bool:
     return replica_gpus(s) * (s.ep or 1) > 1
 
 
-def default_strategy(s: Scenario) -> str:
-    return "zero1" if s.framework == "megatron" else "fsdp"
+def strategy_of(s: Scenario, usual: str | None) -> str:
+    """`usual` is for a model that follows no framework. What PyTorch calls FSDP, DeepSpeed calls stage 3."""
+    zero = s.stack.engine == "zero"
+    strategy = s.strategy or (usual if usual and not zero else s.stack.defaults.strategy)
+    return ("zero3" if zero else "fsdp") if strategy in ("fsdp", "zero3") else strategy
+
+
+def kind_of(s: Scenario) -> type[Strategy]:
+    """DeepSpeed's engine takes any model, and Megatron's only a language model."""
+    return strategy_kind(
+        s.strategy or "dp", s.framework if s.is_language or s.stack.engine == "zero" else None
+    )
+
+
+def under_trainer(s: Scenario) -> bool:
+    """Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own."""
+    return s.is_language and s.stack.trainer and s.input_on != "device"
 
 
 def default_accumulation(s: Scenario) -> int:
@@ -71,26 +89,34 @@ def language_fields(
     strategy: str,
     accumulation: int,
     global_batch: int,
+    follows: bool,
     warnings: list[str],
 ) -> dict[str, Any]:
-    """Spells them all out. A model that is neither a language model nor split keeps most of them empty."""
+    """Spells them all out. A model that is neither a language model nor split keeps most of them empty.
+
+    Unless the model `follows` its framework, the defaults are those of a plain program.
+    """
     fields = _tuning(s, strategy, warnings)
     _check_model_has(s, model, warnings)
     if model.stored:
         warnings.append(model.stored.note(fields["tuning"]))
     if not (model.is_language or is_split(s)):
-        return fields | {"framework": s.framework or "transformers", "attention": s.attention}
+        return fields | {"framework": s.stack.name, "attention": s.attention}
     if is_split(s) and STRATEGIES[strategy].one_process:
         raise InputError(f"{strategy} cannot split a model. Use --strategy ddp, zero1 or fsdp.", "--strategy")
     sharded = "weights" in STRATEGIES[strategy].shards
-    framework = s.framework or (
-        "transformers" if not is_split(s) else "torchtitan" if sharded or not model.decoder else "megatron"
-    )
+    named = bool(s.framework)
+    s = replace(s, framework=s.framework or usual_framework(is_split(s), sharded or not model.decoder))
+    usual = s.stack.defaults if follows or named else Defaults()
+    if s.stack.compiles == "nothing" and model.decoder and fields["compile"] != "no":
+        warnings.append(f"--compile has no effect under {s.framework}, whose kernels are fused already.")
+        fields["compile"] = "no"
     tensor = (s.tp or 1) > 1
     for name, needs, there in (
         ("sequence_parallel", "--tp", tensor),
         ("tp_overlap", "--tp", tensor),
         ("expert_imbalance", "--ep", (s.ep or 1) > 1),
+        ("dispatcher", "--ep", (s.ep or 1) > 1),
     ):
         if getattr(s, name) and not there:
             warnings.append(f"{flag(name)} has no effect without {needs}.")
@@ -102,28 +128,80 @@ def language_fields(
         warnings.append(
             "--prefetch has little effect in a pipeline, whose stages gather their weights once a step."
         )
-    if s.padding and model.decoder and framework != "transformers":
-        warnings.append(f"--padding has no effect under {framework}, whose attention takes no mask.")
+    if s.padding and model.decoder and not s.stack.layers.hub_code:
+        warnings.append(f"--padding has no effect under {s.framework}, whose attention takes no mask.")
     fields |= {name: model.traits.shape.get(name) for name in SHAPE_FIELDS}
     fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
-    return fields | {
-        "framework": framework,
-        "attention": s.attention or _usual_attention(s, model.decoder, framework),
-        "kernels": s.kernels or ("fused" if framework == "megatron" and model.decoder else "eager"),
-        "fused_loss": bool(s.fused_loss),
+    written = model.decoder is not None
+    fields |= {
+        "framework": s.framework,
+        "recompute": s.recompute or usual.recompute,
+        "objective": s.objective or "lm",
+        "dispatcher": s.dispatcher or usual.dispatcher if fields["ep"] > 1 else None,
+        "attention": s.attention or _usual_attention(s, model.decoder),
+        # A compiler fuses eager kernels better than they come fused.
+        "kernels": s.kernels or (usual.kernels if written and fields["compile"] == "no" else "eager"),
+        "fused_loss": written and usual.fused_loss if s.fused_loss is None else s.fused_loss,
         "sequence_parallel": tensor
-        and model.decoder is not None
-        and (framework != "transformers" if s.sequence_parallel is None else s.sequence_parallel),
+        and written
+        and (usual.sequence_parallel if s.sequence_parallel is None else s.sequence_parallel),
         "tp_overlap": tensor and bool(s.tp_overlap),
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
         **_pipeline(s, model.decoder, accumulation, global_batch, warnings),
     }
+    if refused := refusal(replace(s, **fields, accumulation=accumulation)):
+        if named:
+            raise refused
+        warnings.append(f"This layout is hypothetical: {refused.message}")
+    return fields
 
 
-def _usual_attention(s: Scenario, decoder: Decoder | None, framework: str) -> str:
+def refusal(s: Scenario) -> InputError | None:
+    """Why the framework would not run this layout, which must be spelled out."""
+    limits, tp, pp, ep = s.stack.limits, s.tp or 1, s.pp or 1, s.ep or 1
+    rules = (
+        (
+            not limits.splits and pp * ep > 1,
+            "pp" if pp > 1 else "ep",
+            "--pp or --ep",
+            "--framework torchtitan",
+        ),
+        (
+            not limits.tied_pipeline and s.tied and pp > 1,
+            "pp",
+            "a tied head in a pipeline",
+            "--framework megatron",
+        ),
+        (
+            not limits.copies_kv_heads and tp > (s.kv_heads or tp),
+            "tp",
+            "more tensor ranks than key and value heads",
+            f"--tp {s.kv_heads}",
+        ),
+        (not limits.ep_below_tp and 1 < ep < tp, "ep", "fewer expert ranks than tensor ranks", f"--ep {tp}"),
+        (
+            limits.experts_need_sequence_parallel and s.experts and tp > 1 and not s.sequence_parallel,
+            "sequence_parallel",
+            "experts under --tp without sequence parallelism",
+            "--sequence-parallel yes",
+        ),
+        (
+            limits.whole_rounds and s.pp_schedule == "interleaved" and (s.accumulation or 1) % pp,
+            "accumulation",
+            "interleaving with micro-batches that --pp does not divide",
+            f"--accumulation {-(-(s.accumulation or 1) // pp) * pp}",
+        ),
+    )
+    for broken, name, what, fix in rules:
+        if broken:
+            return InputError(f"{s.framework} does not run {what}. Use {fix}.", flag(name))
+    return None
+
+
+def _usual_attention(s: Scenario, decoder: Decoder | None) -> str:
     """Transformers stores the scores of a model that PyTorch's fused attention cannot run."""
-    lacking = decoder and decoder.unfused_since and libraries_of(s).transformers >= decoder.unfused_since
-    return "unfused" if lacking and framework == "transformers" and (s.cp or 1) == 1 else "flash"
+    lacking = decoder and decoder.unfused_since and transformers_release(s.torch) >= decoder.unfused_since
+    return "unfused" if lacking and s.stack.layers.hub_code and (s.cp or 1) == 1 else "flash"
 
 
 def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
@@ -147,7 +225,7 @@ def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
         for name, given in idle.items()
         if given
     ]
-    if s.framework == "megatron":
+    if s.stack.layers.transformer_engine:
         warnings.append(
             "The model's own code is timed, and not the fused kernels that Megatron would run it with."
         )
@@ -163,7 +241,7 @@ def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
             if getattr(s, name)
         ]
         adapters = dict.fromkeys(adapters)
-    if offload == "all" and "weights" not in STRATEGIES[strategy].shards:
+    if s.offloaded_state == "all" and "weights" not in STRATEGIES[strategy].shards:
         raise InputError(
             "only FSDP can keep weights on the host. Use --strategy fsdp, or --offload optimizer.",
             "--offload",

@@ -9,31 +9,33 @@ from emulator.costs.loader import Loader
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.scenario.fields import Scenario
-from emulator.scenario.libraries import libraries_of
+from emulator.scenario.language import kind_of, under_trainer
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision, SendWait
-from emulator.strategies.registry import strategy_kind
 from emulator.trace.schema import DTYPE_BYTES
 
 
 def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     decoder, version, accumulation = s.is_language, s.torch_version or CURRENT, s.accumulation or 1
-    framework, libraries = s.framework if decoder else None, libraries_of(s)
-    kind = strategy_kind(s.strategy or "dp", framework or "")
+    stack = s.stack
+    kind = kind_of(s)
     strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(
         # pytorch/pytorch pull request 103939 made the cache of cuDNN's v8 plans thread_local.
         replans=at_least(version, 2, 1) and bool(s.cudnn_v8) and not stages[0].gpu.is_cpu,
         fuses_accumulation=at_least(version, 2, 0),
-        more_units=("tok_embeddings", "output") if decoder and libraries.wraps_ends and not s.tied else (),
-        waits_for_gathers=decoder and libraries.waits_for_gathers,
-        adapter_units=decoder and libraries.adapter_units,
+        more_units=stack.more_units if decoder and not s.tied else (),
+        waits_for_gathers=decoder and stack.waits_for_gathers,
+        adapter_units=decoder and stack.waits_for_gathers and s.tuning != "full",
+        sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
     habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
-    habits |= {"clips": bool(s.clip), "checks_loss": framework == "transformers" and (s.pp or 1) == 1}
-    habits["holds_gathers"] = libraries.records_streams and bool(s.sequence_parallel)
-    habits["experts_per_copy"] = (s.top_k or 1) if libraries.deep_ep else 1
+    habits |= {"clips": bool(s.clip), "checks_loss": under_trainer(s) and (s.pp or 1) == 1}
+    habits["offload"] = s.offloaded_state
+    # ProcessGroupNCCL called record_stream on its tensors. Overlapped collectives have buffers of their own.
+    habits["holds_gathers"] = s.torch < (2, 8) and not s.tp_overlap and bool(s.sequence_parallel)
+    habits["experts_per_copy"] = (s.top_k or 1) if s.dispatcher == "deepep" else 1
     if s.loader_ms_per_sample is not None:
         cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.node_gpus)
         habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
@@ -58,14 +60,12 @@ def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
 
 
 def exchange_of(s: Scenario) -> SendWait:
-    """Megatron synchronises after each exchange (p2p_communication.py), but since 2023 not when it interleaves."""
-    looped, megatron = s.pp_schedule in ("interleaved", "zero-bubble"), s.framework == "megatron"
-    if looped and (not megatron or at_least(s.torch_version or CURRENT, 2, 0)):
+    if s.pp_schedule in ("interleaved", "zero-bubble") and s.stack.overlaps_looped_sends:
         return "overlapped"
-    return "synchronized" if megatron else "blocking"
+    return "synchronized" if s.stack.synchronizes_sends else "blocking"
 
 
 def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
     tied, exchange = tied_bytes(s, s.tp or 1, precision), exchange_of(s)
-    scatters = s.framework == "megatron" and not (libraries_of(s).megatron_core or s.sequence_parallel)
+    scatters = s.stack.scatters_sends and not s.sequence_parallel
     return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)

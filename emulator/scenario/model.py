@@ -13,6 +13,7 @@ from emulator.capture.request import Request, request_for
 from emulator.common.errors import InputError, nearest, unknown_name
 from emulator.common.files import note_input
 from emulator.common.text import fold
+from emulator.frameworks.record import transformers_release
 from emulator.models.builtin import Traits, builtin_names, builtin_traits, load_builtin
 from emulator.models.configs import Config, hub_config, local_config
 from emulator.models.decoders.counts import parameters
@@ -28,7 +29,6 @@ from emulator.models.decoders.names import (
 from emulator.models.decoders.spec import Decoder
 from emulator.models.quantized import Stored, stored_as
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
-from emulator.scenario.libraries import libraries_of
 from emulator.trace.inputs import parse_input
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import FORMAT, VERSION, Dtype, Family, Trace
@@ -198,7 +198,7 @@ def _capture(request: Request) -> tuple[Trace, Traits]:
 def _captured(s: Scenario, request: Request) -> Model:
     # Towers may run each image by itself, so that the batch changes the operators and not only their sizes.
     batch = s.batch_per_gpu or 1 if s.media and "x" in s.media else None
-    request = replace(request, strided_bias=libraries_of(s).transformers < (5, 27))
+    request = replace(request, strided_bias=transformers_release(s.torch) < (5, 27))
     request = replace(request, input=s.input, media=s.media, padding=bool(s.padding), batch=batch)
     trace, traits = _capture(request)
     return Model(trace, request=request, traits=traits)

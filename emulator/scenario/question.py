@@ -9,15 +9,17 @@ from typing import Any, cast, get_args
 from emulator.common import units
 from emulator.common.errors import InputError
 from emulator.costs.loader import DATASETS
+from emulator.frameworks import CURRENT_TORCH, Framework, Version, framework_of
 from emulator.hardware.calibration import Calibration
 from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario import kinds
+from emulator.scenario.versions import version_numbers
 from emulator.strategies.distributed import Sharding
 from emulator.strategies.fsdp import Prefetch
 from emulator.strategies.job import Offload
 from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import Schedule
-from emulator.trace.schema import Framework, InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
+from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
 from emulator.transforms.recipe import Compile, Recompute, Tuning
 
 LANGUAGE, SHAPE, SPLIT = "Language models and fine-tuning", "A language model's shape", "Splitting the model"
@@ -78,7 +80,7 @@ class Scenario:
         "Tokens per sample: --input seq:N. [2048, or a model's fewer positions]",
     )
     tokens: int | None = _field(LANGUAGE, kinds.count(1, 10**17), "The size of the job, such as 50M or 2T.")
-    framework: Framework | None = _field(
+    framework: str | None = _field(
         LANGUAGE, kinds.FRAMEWORK, "Whose habits to assume. [transformers, unless split]"
     )
     tuning: Tuning | None = _field(LANGUAGE, kinds.TUNING, "[full]")
@@ -254,7 +256,7 @@ class Scenario:
     baseline_workers: int | None = _field(BASELINE, kinds.WORKERS, "")
     baseline_torch_version: str | None = _field(BASELINE, kinds.VERSION, "")
     baseline_compile: Compile | None = _field(BASELINE, kinds.COMPILE, "")
-    baseline_framework: Framework | None = _field(BASELINE, kinds.FRAMEWORK, "")
+    baseline_framework: str | None = _field(BASELINE, kinds.FRAMEWORK, "")
     baseline_tuning: Tuning | None = _field(BASELINE, kinds.TUNING, "")
     baseline_lora_rank: int | None = _field(BASELINE, kinds.RANK, "")
     baseline_lora_targets: str | None = _field(BASELINE, kinds.TARGETS, "")
@@ -285,9 +287,22 @@ class Scenario:
         return self.layers is not None
 
     @property
+    def torch(self) -> Version:
+        return version_numbers(self.torch_version) if self.torch_version else CURRENT_TORCH
+
+    @property
+    def stack(self) -> Framework:
+        """The record of its framework, as released beside its version of PyTorch."""
+        return framework_of(self.framework, self.torch)
+
+    @property
     def offloaded_state(self) -> Offload:
         """`offload`, apart from the activations."""
         return cast(Offload, (self.offload or "none").removesuffix("activations").rstrip("+") or "none")
+
+    @property
+    def offloads_activations(self) -> bool:
+        return (self.offload or "").endswith("activations")
 
     @property
     def has_baseline(self) -> bool:

@@ -10,13 +10,13 @@ from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
+from emulator.frameworks.record import transformers_release
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
 from emulator.models.quantized import Stored
 from emulator.parallel.stages import cut_into_stages, stage_layers
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import is_split, split_of
-from emulator.scenario.libraries import libraries_of
 from emulator.scenario.model import Model
 from emulator.strategies.job import Precision
 from emulator.strategies.registry import STRATEGIES
@@ -39,29 +39,31 @@ class Types(NamedTuple):
 
 def types_of(s: Scenario, decoder: bool) -> Types:
     """How each framework carries out mixed precision."""
-    name, scaler = s.precision or "fp32", s.precision == "amp"
+    name, scaler, stack = s.precision or "fp32", s.precision == "amp", s.stack
     if name not in _MIXED:
         whole = _WHOLE[name]
         # Trainer's bf16=True turns autocast on, as does every QLoRA recipe, so fp32 adapters compute in 16 bits.
         asked = s.tuning == "qlora" or (whole == "bf16" and (decoder or s.tuning == "lora"))
-        casts = asked and s.framework == "transformers" and whole in _MIXED.values()
+        casts = asked and stack.autocast and whole in _MIXED.values()
         kept = Precision(whole, "fp32", "own", "fp32") if s.mixed_precision else Precision(whole)
         return Types(whole, whole if casts else None, kept)
-    half = _MIXED[name]
-    autocast = half if s.framework == "transformers" else None
+    half, offload = _MIXED[name], s.offloaded_state
+    autocast = half if stack.autocast else None
+    sharded = "gradients" in STRATEGIES[s.strategy or "dp"].shards and ((s.gpus or 1) > 1 or offload == "all")
+    if s.tuning == "lora" and stack.loads_fp32 and not sharded:
+        return Types("fp32", half, Precision(half, scaler=scaler))
     if s.tuning != "full":  # frozen weights have no master copy
         return Types(half, autocast, Precision(half, scaler=scaler))
-    sharded = "gradients" in STRATEGIES[s.strategy or "dp"].shards and (
-        (s.gpus or 1) > 1 or s.offload == "all"
-    )
-    if (sharded and (decoder or not scaler)) or (decoder and s.framework == "megatron"):
+    if stack.engine == "zero":  # it casts the model, and accelerate then leaves autocast off
+        return Types(half, None, Precision(half, optimizer="fp32", scaler=scaler))
+    if (sharded and (decoder or not scaler)) or (decoder and stack.engine != "torch"):
         return Types(
             half,
             autocast,
             Precision(
                 half,
-                weights="fp32" if sharded and s.offload != "optimizer" else "own",
-                reduction="own" if not libraries_of(s).reduces_in_fp32 else "fp16" if scaler else "fp32",
+                weights="fp32" if sharded and offload != "optimizer" else "own",
+                reduction="own" if not stack.reduces_in_fp32 else "fp16" if scaler else "fp32",
                 optimizer="fp32",
                 scaler=scaler,
             ),
@@ -73,16 +75,16 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
     packed = stored and stored.packed_bytes(s.tuning or "full")
     cut = (s.gpus or 1) > 1 and "bucket_mb" in STRATEGIES[s.strategy or "dp"].options() and s.compile != "no"
     recipe = Recipe(
-        framework=s.framework or "transformers",
+        framework=s.framework,
+        torch=s.torch,
         autocast=autocast,
         fp8=fp8,
         tuning=s.tuning or "full",
         lora_rank=s.lora_rank or 16,
         lora_targets=tuple((s.lora_targets or "q v").split()),
         recompute=s.recompute or "none",
-        stops_early=libraries_of(s).stops_early,
-        upcasts=s.precision in _MIXED,
-        packs_stacks=libraries_of(s).packs_stacks or bool(stored and stored.method == "fp8"),
+        upcasts=s.precision in _MIXED and s.stack.upcasts_quantized,
+        packs_stacks=s.stack.packs_stacks or bool(stored and stored.method == "fp8"),
         compile=s.compile or "no",
         compile_blocks=s.compile != "no"
         and (s.gpus or 1) > 1
@@ -94,11 +96,12 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
 
 def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     """In the model's order. Without a pipeline there is one."""
-    types, framework = types_of(s, decoder=True), s.framework or "transformers"
+    types, framework = types_of(s, decoder=True), s.framework
     implementation = Implementation(
         length=parse_input(s.input).size,
         framework=framework,
-        release=libraries_of(s).transformers,
+        torch=s.torch,
+        release=transformers_release(s.torch),
         dtype=types.model,
         autocast=types.autocast,
         attention=s.attention or "flash",
@@ -139,11 +142,11 @@ def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
         declared=tuple(model.traits.plan.items()),
         vocab=s.vocab or 0,
         kv_heads=s.kv_heads or 0,
-        as_transformers=s.framework == "transformers",
+        as_transformers=s.stack.layers.hub_code,
     )
     typed, recipe = _typed(s, model, model.trace or trace)
     whole = prepared(with_shares(typed, shares), recipe)
-    return list(cut_into_stages(whole, (s.pp or 1) * (s.virtual_stages or 1), s.framework or ""))
+    return list(cut_into_stages(whole, (s.pp or 1) * (s.virtual_stages or 1), s.framework))
 
 
 def whole_model(s: Scenario, model: Model, trace: Trace) -> Trace:

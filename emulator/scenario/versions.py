@@ -7,10 +7,11 @@ from contextlib import suppress
 from packaging.version import InvalidVersion, Version
 
 from emulator.common.errors import InputError
+from emulator.frameworks import CURRENT_TORCH
 from emulator.hardware.calibration import Calibration
 from emulator.trace.schema import Trace
 
-CURRENT = "2.14"
+CURRENT = ".".join(map(str, CURRENT_TORCH))
 
 
 def parse_version(value: object) -> str:

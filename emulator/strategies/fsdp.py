@@ -37,6 +37,10 @@ class Fsdp(Distributed):
     """What it wraps beside the repeated blocks."""
     waits_for_gathers: bool = False
     """Whether a gather starts only when its unit is due, unless `prefetch` is `both`."""
+    sync_each_batch: bool = True
+    """Without it, each rank keeps whole gradients until the last micro-batch (set_requires_gradient_sync)."""
+    sums_copies_once: bool = False
+    """Whether replicas of a shard are summed only after the last micro-batch (set_requires_all_reduce)."""
     adapter_units: bool = False
     """Whether each trained matrix has hooks of its own."""
 
@@ -65,6 +69,7 @@ class FullyShard(DistributedHooks):
         self.shards, self.copies = self.shard_group, self.copy_group
         self.once = self.job.pipeline.ranks > 1
         """In a pipeline it gathers once a step, keeps whole weights and gradients, and reduces once (stage.py)."""
+        self.reduces_once = self.once or not options.sync_each_batch
         self.gathers_late = options.waits_for_gathers and options.prefetch != "both"
         self.offloaded = self.job.habits.offload == "all"
         self.ranks = self.shards.placement.ranks
@@ -110,11 +115,11 @@ class FullyShard(DistributedHooks):
     def gathered_bytes(self, accumulating: bool) -> float:
         weights = self.units.padded("own") * (self.once or "weights" not in self.options.shards)
         shards = self.own_bytes(self.job.precision.weights)
-        return weights + (self.weights.trained_bytes - shards) * (self.once and accumulating)
+        return weights + (self.weights.trained_bytes - shards) * (self.reduces_once and accumulating)
 
     def hands_on(self, action: Action) -> bool:
         """Whole gradients are new each time that they are reduced: only their shards are added up."""
-        return self.once and action.micro_batch > 0
+        return self.reduces_once and action.micro_batch > 0
 
     def gradient_work(self, action: Action) -> GradientWork:
         return ADD_GRADIENT if self.hands_on(action) else KEEP_GRADIENT
@@ -187,7 +192,8 @@ class FullyShard(DistributedHooks):
             self.gathers_late and not self.once and unit not in self.units.final
         ):  # ahead of the reduce-scatter
             self.prefetch_backward(unit)
-        if not (size := unit.padded(self.job.precision.reduction, trained=True)):
+        size = unit.padded(self.job.precision.reduction, trained=True)
+        if not size or (self.reduces_once and not action.reduces):
             return
         rank, ledger = self.rank, self.ledger
         rank.main.book("reduce-scatter", "copy in", self.hook_seconds(unit))
@@ -196,7 +202,10 @@ class FullyShard(DistributedHooks):
         ledger.allocate("gradients", size - self.reduce_buffer)
         ledger.free("gradients", unit.gradient_bytes)
         self.reduce_buffer = size
-        if (self.once or not self.accumulates(action)) and not self.offloaded:
+        first = self.once or not self.accumulates(
+            action._replace(micro_batch=0) if self.reduces_once else action
+        )
+        if first and not self.offloaded:
             ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
         self.shards.start("reduce-scatter", "reduce-scatter", size)
         self.reduced = self.shards.queue.mark
@@ -204,7 +213,8 @@ class FullyShard(DistributedHooks):
             rank.over_pcie(
                 "offload", "to host", self.shard_bytes(unit, True), *self.reduced, *rank.device.main.mark
             )
-        self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+        if action.reduces or not self.options.sums_copies_once:
+            self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
 
     def after_backward(self, action: Action) -> Process:
         """_root_post_backward_final_callback."""

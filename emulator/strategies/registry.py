@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from emulator.frameworks import framework_of
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.deepspeed import Stage3
@@ -12,6 +13,11 @@ from emulator.strategies.megatron import DistributedOptimizer, MegatronDdp
 STRATEGIES: dict[str, type[Strategy]] = {
     each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2, Stage3)
 }
+_ENGINES: dict[str, tuple[type[Strategy], ...]] = {
+    "torch": (),
+    "gradient-buffer": (MegatronDdp, DistributedOptimizer),
+    "zero": (),
+}
 
 
 def with_option(option: str) -> list[str]:
@@ -19,7 +25,7 @@ def with_option(option: str) -> list[str]:
     return [name for name, each in STRATEGIES.items() if option in each.options()]
 
 
-def strategy_kind(name: str, framework: str = "") -> type[Strategy]:
-    """Megatron has its own versions of two."""
-    own = {each.name: each for each in (MegatronDdp, DistributedOptimizer) if framework == "megatron"}
+def strategy_kind(name: str, framework: str | None = None) -> type[Strategy]:
+    """A framework's engine has its own versions of some."""
+    own = {kind.name: kind for kind in _ENGINES[framework_of(framework).engine]}
     return own.get(name) or STRATEGIES[name]

@@ -30,7 +30,6 @@ InputOn = Literal["host", "pinned", "device"]
 Sync = Literal["none", "step", "phase"]
 ZeroGrad = Literal["none", "keep"]
 Phase = Literal["load", "forward", "loss", "backward", "optimizer"]
-Framework = Literal["transformers", "trl", "deepspeed", "torchtitan", "megatron"]
 Owner = Literal["model", "strategy", "loader"]
 Role = Literal["activation", "input", "label", "output", "parameter", "gradient", "buffer"]
 Kind = Literal[

@@ -8,15 +8,15 @@ from functools import lru_cache
 from emulator.common.errors import InputError
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.layers import layer_names
-from emulator.trace.schema import Framework, Trace
+from emulator.trace.schema import Trace
 from emulator.transforms.editor import need_layers, need_tensors
 from emulator.transforms.recompute import layer_regions, recomputed
 
 
 @lru_cache(maxsize=128)
-def with_checkpointing(trace: Trace, selective: bool, framework: Framework, early_stop: bool) -> Trace:
+def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_stop: bool) -> Trace:
     need_tensors(trace)
-    if selective and framework != "torchtitan":
+    if selective and not by_operator:
         cores = frozenset(each for each in layer_names(trace) if each.endswith(".core_attention"))
         return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
     if not (blocks := frozenset(repeated_blocks(trace))):
@@ -48,12 +48,14 @@ def _attention(trace: Trace) -> dict[int, str]:
 
 
 def _kept(trace: Trace, regions: dict[int, str]) -> frozenset[int]:
-    """torchtitan's policy saves the results of attention and of a block's first, third, fifth... matmul."""
+    """torchtitan's policy saves the results of attention, of reduce-scatters and all-to-alls, and of a block's
+    first, third, fifth... matmul."""
     kept, products = set(), Counter[str]()
     for each in trace.primitives:
         if each.id in regions:
             counted = each.kind == "matmul" and not each.name.endswith(("bmm", "grouped_mm"))
             products[regions[each.id]] += counted
-            if each.kind == "attention" or (counted and products[regions[each.id]] % 2):
+            sent = each.collective and each.collective.op in ("reduce-scatter", "all-to-all")
+            if each.kind == "attention" or sent or (counted and products[regions[each.id]] % 2):
                 kept.add(each.id)
     return frozenset(kept)

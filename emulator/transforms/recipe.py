@@ -9,8 +9,9 @@ from functools import lru_cache
 from typing import Literal
 
 from emulator.common.errors import InputError
+from emulator.frameworks import CURRENT_TORCH, Version, framework_of
 from emulator.trace.repeats import unrolled
-from emulator.trace.schema import Dtype, Framework, Trace
+from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
 from emulator.transforms.compiled.regions import Regions, with_compilation
@@ -26,7 +27,8 @@ Compile = Literal["no", "yes", "cuda-graphs"]
 
 @dataclass(frozen=True)
 class Recipe:
-    framework: Framework = "transformers"
+    framework: str | None = None
+    torch: Version = CURRENT_TORCH
     autocast: Dtype | None = None
     """Over whatever types the trace's tensors have. None leaves a trace's own autocast as it is."""
     fp8: bool = False
@@ -43,14 +45,12 @@ class Recipe:
     upcasts: bool = True
     """Whether PEFT's prepare_model_for_kbit_training turns all that is not quantised into fp32."""
     recompute: Recompute = "none"
-    stops_early: bool | None = None
-    """Whether recomputation ends at the last saved tensor. By default, as the framework does today."""
     compile: Compile = "no"
     compile_cut_bytes: float | None = None
     """DDP's bucket size, at which Dynamo cuts the graph."""
     compile_blocks: bool = False
-    """Each repeated block is compiled alone. Set it under FSDP, whose hooks break the graph there. It always
-    holds under torchtitan and megatron."""
+    """Each repeated block is compiled alone. Set it under FSDP, whose hooks break the graph there. Some
+    frameworks always do."""
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def _blaming(flag: str) -> Iterator[None]:
 @lru_cache(maxsize=128)
 def prepared(trace: Trace, recipe: Recipe) -> Trace:
     """Types and adapters, then fp8, recomputation and compilation. Each stage has a cache of its own."""
-    framework, compiled = recipe.framework, recipe.compile != "no"
+    framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
     if recipe.autocast and recipe.autocast not in HALVES:
         raise InputError(f"autocast cannot compute in {recipe.autocast}. Use bf16 or fp16.", "--precision")
     if recipe.fp8 and recipe.tuning == "qlora":
@@ -73,29 +73,30 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         trace = under_autocast(trace, recipe.autocast)
     else:
         # gradient_checkpointing_enable calls enable_input_require_grads.
-        to_embeddings = recipe.recompute == "full" and framework == "transformers"
+        to_embeddings = recipe.recompute == "full" and framework.adapters == "peft"
         packed = recipe.packed_bytes if recipe.tuning == "qlora" else None
         options = Lora(
             recipe.lora_rank, recipe.lora_targets, packed, to_embeddings, recipe.upcasts, recipe.packs_stacks
         )
         with _blaming("--tuning"):
-            trace = with_lora(trace, options, framework, recipe.frozen_dtype, recipe.autocast)
+            trace = with_lora(trace, options, framework.adapters, recipe.frozen_dtype, recipe.autocast)
     if recipe.fp8 and trace.precision != "fp8":
         with _blaming("--precision"):
             own: Scaling = "compiled" if compiled else "eager"
-            trace = with_fp8(trace, "transformer-engine" if framework == "megatron" else own)
+            trace = with_fp8(trace, "transformer-engine" if framework.layers.transformer_engine else own)
     if recipe.recompute != "none":
-        # torchtitan and Megatron run a region to its end. A compiler removes what backward does not use.
-        early = framework == "transformers" if recipe.stops_early is None else recipe.stops_early
+        early = framework.stops_early or compiled  # a compiler removes what backward does not use
         with _blaming("--recompute"):
-            trace = with_checkpointing(trace, recipe.recompute == "selective", framework, early or compiled)
+            trace = with_checkpointing(
+                trace, recipe.recompute == "selective", framework.selects_operators, early
+            )
     if compiled:
         regions = Regions(
-            blocks=recipe.compile_blocks or framework != "transformers",
-            loss=framework != "megatron",  # its loss is an autograd Function that works in place
+            blocks=recipe.compile_blocks or framework.compiles != "model",
+            loss=not framework.layers.parallel_functions,  # such a loss works in place
             cut_bytes=recipe.compile_cut_bytes,
             whole_blocks=recipe.recompute != "none"
-            and (recipe.recompute == "full" or framework == "torchtitan"),
+            and (recipe.recompute == "full" or framework.selects_operators),
         )
         if regions.cut_bytes or not regions.blocks:  # regions then reach from one block into the next
             trace = unrolled(trace)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.trace.paths import outermost
 from emulator.trace.repeats import regrouped
-from emulator.trace.schema import Dtype, Framework, Precision, Trace, repeats_of
+from emulator.trace.schema import Dtype, Precision, Trace, repeats_of
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.casts import HALVES
 from emulator.transforms.editor import need_tensors
@@ -51,9 +51,7 @@ class Lora:
 
 
 @lru_cache(maxsize=64)
-def with_lora(
-    trace: Trace, lora: Lora, framework: Framework, frozen: Dtype | None, autocast: Dtype | None
-) -> Trace:
+def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, autocast: Dtype | None) -> Trace:
     if not 1 <= lora.rank <= _MAX_RANK:
         raise InputError(f"a rank of {lora.rank} is out of range. Give 1 to {_MAX_RANK:,}.", "--lora-rank")
     if frozen and frozen not in _LOADED:
@@ -66,7 +64,7 @@ def with_lora(
     trace = _with_first_apart(trace, lora.targets)
     autocast = autocast or AUTOCAST.get(trace.precision)
     stored = trace.tensors[_linears(trace)[0].parameter.tensor].dtype
-    frozen, peft = frozen or stored, framework == "transformers"
+    frozen, peft = frozen or stored, library == "peft"
     # prepare_model_for_kbit_training upcasts whatever is not quantised.
     loaded: Dtype = "fp32" if lora.quantized and peft and lora.upcasts else frozen
     if loaded != stored or (lora.quantized and trace.precision in AUTOCAST):
@@ -87,7 +85,7 @@ def with_lora(
     if lora.packed_bytes:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
         trace = with_packed(
-            trace, linears, lora.packed_bytes, autocast or frozen, torchao=framework == "torchtitan"
+            trace, linears, lora.packed_bytes, autocast or frozen, torchao=library == "torchao"
         )
         if len(packed) < len(_linears(trace)):
             trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))

@@ -26,7 +26,7 @@ def predict(**fields):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({}, {"precision": "bf16-mixed", "strategy": "fsdp", "optimizer": "adam", "batch_per_gpu": 1}),
+        ({}, {"precision": "bf16-mixed", "strategy": "fsdp", "optimizer": "fused-adam", "batch_per_gpu": 1}),
         ({"gpus": 16, "network": "ib-200g"}, {"strategy": "fsdp", "framework": "transformers", "nodes": 2}),
         ({"tp": 2, "pp": 2}, {"gpus": 4, "framework": "torchtitan", "pp_schedule": "1f1b"}),
         ({"tp": 2, "strategy": "zero1"}, {"framework": "megatron", "overlap": False, "kernels": "fused"}),

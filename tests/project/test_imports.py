@@ -13,7 +13,7 @@ from tests.project.checkout import ROOT, python
 
 LAYERS = [
     ["common"],
-    ["hardware"],
+    ["hardware", "frameworks"],
     ["trace"],
     ["costs"],
     ["transforms"],

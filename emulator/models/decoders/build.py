@@ -68,7 +68,7 @@ def _warnings(rank: Rank) -> tuple[str, ...]:
             f"With {d.kv_heads} key and value heads on {tensor} tensor ranks, each rank is taken to hold a copy of "
             "one. Keeping the copies equal is not counted, and not every framework can do it."
         )
-    if tensor > 1 and rank.transformers and (rank.name("qkv") or d.experts):
+    if tensor > 1 and rank.code.hub_code and (rank.name("qkv") or d.experts):
         notes.append(
             f"The tensor plan of transformers does not divide all of {d.name}'s layers, but they are taken to be "
             "divided like Llama's."

@@ -63,7 +63,7 @@ def _embedding(rank: Rank, table: Value | None) -> tuple[Value, Value]:
                 rows = max(d.positions, rank.implementation.length)
                 learned = ops.embedding(g, g.parameter("weight", (rows, d.hidden)), places)
             x = ops.add(g, x, learned)
-        if d.embedding_dropout and rank.drops:
+        if d.embedding_dropout and rank.code.dropout:
             with rank.module("embed_drop", "Dropout"):
                 x = ops.dropout(g, x)
     return x, table
@@ -84,8 +84,8 @@ def _block(rank: Rank, block: Block, x: Value) -> Value:
 
 def _residual(rank: Rank, half: str, x: Value, result: Value, bias: Value | None) -> Value:
     g, d = rank.graph, rank.decoder
-    drops = d.residual_dropout and rank.drops
-    if rank.megatron and rank.fused and (bias or drops) and not d.extra_norms:
+    drops = d.residual_dropout and rank.code.dropout
+    if rank.code.parallel_functions and rank.fused and (bias or drops) and not d.extra_norms:
         return _bias_dropout_add(g, x, result, bias, drops)
     if bias:
         result = ops.add(g, result, bias)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 
+from emulator.frameworks import framework_of
 from emulator.models.decoders.paths import names_of
 from emulator.models.decoders.spec import Decoder, Implementation, Split
 from emulator.models.graph import Graph, Value
 
-_VOCAB_MULTIPLE = 128
-"""Megatron's make_vocab_size_divisible_by, for each tensor rank."""
 _LAST = 1000
 """The place of a part that its framework does not list."""
 
@@ -18,18 +17,15 @@ _LAST = 1000
 class Rank:
     def __init__(self, decoder: Decoder, implementation: Implementation, split: Split) -> None:
         self.decoder, self.implementation, self.split = decoder, implementation, split
-        self.framework = implementation.framework
-        self._names = names_of(self.framework, decoder.names)
+        self.code = framework_of(implementation.framework, implementation.torch).layers
+        self.fused = implementation.kernels == "fused"
+        self._names = names_of(self.code, self.fused, decoder.names)
         # Autocast's rewrite knows by the root's type that the loss upcasts the logits.
         self.graph = Graph(implementation.dtype, "DecoderForCausalLM")
         self.shared: dict[Hashable, tuple[Value, ...]] = {}
         """What the model computes once for all of its blocks: masks and rotary tables."""
         self.notes: dict[str, None] = {}
         """What the layers assume, as warnings."""
-        self.megatron, self.transformers = self.framework == "megatron", self.framework == "transformers"
-        self.fused = implementation.kernels == "fused"
-        self.drops = self.framework != "torchtitan"
-        """Whether it applies the model's dropout; torchtitan's models have none."""
         self.sequence_parallel = split.sequence_parallel and split.tensor > 1
         self.tokens = implementation.length // split.context
         """Per sample, in attention and the MLP. Activations are (1, tokens, width)."""
@@ -37,7 +33,7 @@ class Rank:
         """Per sample, in the residual stream."""
         self.heads = decoder.heads // split.tensor
         self.kv_heads = max(decoder.kv_heads // split.tensor, 1)
-        multiple = _VOCAB_MULTIPLE if self.megatron else 1
+        multiple = self.code.vocab_multiple
         self.vocab = -(-decoder.vocab // (multiple * split.tensor)) * multiple
 
     def name(self, part: str) -> str:

@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from emulator.frameworks import CURRENT_TORCH, Version
 from emulator.models.quantized import Stored
-from emulator.trace.schema import Dtype, Framework
+from emulator.trace.schema import Dtype
 
 if TYPE_CHECKING:
     from emulator.models.decoders.rank import Rank
@@ -121,7 +122,8 @@ class Decoder:
 class Implementation:
     length: int
     """Tokens per sample."""
-    framework: Framework = "transformers"
+    framework: str | None = None
+    torch: Version = CURRENT_TORCH
     release: Release = LATEST
     """Of transformers."""
     dtype: Dtype = "bf16"

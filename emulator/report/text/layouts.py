@@ -7,6 +7,7 @@ from typing import Any
 
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
+from emulator.frameworks import framework_of
 from emulator.prediction.estimate import Estimate
 from emulator.report import wording
 from emulator.studies.layouts.launch import launch_of
@@ -34,7 +35,7 @@ _NOTICEABLE = 0.003
 def layout_name(s: Mapping[str, Any]) -> str:
     """From a resolved scenario's fields, in the words of the flags that set them."""
     degrees = " × ".join(f"{name} {s[name]}" for name in ("tp", "cp", "pp") if (s[name] or 1) > 1)
-    megatron, several = s["framework"] == "megatron", s["gpus"] > 1
+    late, several = framework_of(s["framework"]).engine != "torch", s["gpus"] > 1
     parts = [
         s["framework"] if s["layers"] and several else "",
         degrees,
@@ -43,7 +44,7 @@ def layout_name(s: Mapping[str, Any]) -> str:
         if s["pp_schedule"]
         else "",
         ("hybrid " * (s["sharding"] == "hybrid") + s["strategy"]) * several,
-        "overlap" * bool(megatron and s["overlap"]),
+        "overlap" * bool(late and s["overlap"]),
         "tp overlap" * bool(s["tp_overlap"]),
         "no sequence parallel" * ((s["tp"] or 1) > 1 and not s["sequence_parallel"]),
         f"micro-batch {s['batch_per_gpu']:,}",

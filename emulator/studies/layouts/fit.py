@@ -18,7 +18,7 @@ from emulator.scenario.fields import Scenario
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Found, Search
-from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, STRATEGIES_OF, Space, divisors
+from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space, divisors, strategies_of
 from emulator.trace.inputs import parse_input
 
 _EFFORT, _TOLERANCE = 1_500, 0.02
@@ -36,7 +36,7 @@ class Remedy(NamedTuple):
 def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = True) -> Search:
     """Among the settings that hold no more than those of `s`, the completed question, and every strategy."""
     own = Layout.of(s)
-    strategies = STRATEGIES_OF[own.framework if s.is_language else "transformers"]
+    strategies = strategies_of(own.framework, s.is_language)
     offload = OFFLOAD[OFFLOAD.index(own.offload) :]
     choices: dict[str, Any] = {name: (value,) for name, value in own.decided().items()} | {
         "strategy": list(
@@ -97,7 +97,7 @@ def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
     s, trace = p.estimate.setup.scenario, p.estimate.setup.trace
     if s.tuning == "full" and s.optimizer in ("adam", "fused-adam"):
         yield [{"optimizer": "adam-8bit"}]
-    if s.tuning != "qlora" and trace.family == "transformer" and s.framework != "megatron":
+    if s.tuning != "qlora" and trace.family == "transformer" and s.stack.adapters != "own":
         yield [{"tuning": each} for each in ("lora", "qlora")[s.tuning == "lora" :]]
     if s.input and (shape := parse_input(s.input)).kind == "sequence":
         lengths = [shape.size // each for each in (2, 4) if shape.size // each >= _SHORTEST_SEQUENCE]

@@ -11,7 +11,7 @@ from emulator.common.errors import InputError
 from emulator.prediction.predict import Prediction
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.space import RECOMPUTE, STRATEGIES_OF, Space, divisors
+from emulator.studies.layouts.space import RECOMPUTE, Space, divisors, strategies_of
 
 Promise = tuple[float, dict[str, Any]]
 """The share of the step that some changes may save."""
@@ -19,7 +19,7 @@ Promise = tuple[float, dict[str, Any]]
 
 def _neighbours(own: Layout, layers: int) -> Iterator[list[Layout]]:
     """For each kind of change, the forms that it can take. All keep the global batch."""
-    yield [own._replace(strategy=each) for each in STRATEGIES_OF[own.framework]]
+    yield [own._replace(strategy=each) for each in strategies_of(own.framework, True)]
     yield [own._replace(sharding="hybrid")]
     lighter = [own._replace(recompute=each) for each in RECOMPUTE[: RECOMPUTE.index(own.recompute)]]
     yield lighter + [each._replace(fused_loss=True) for each in lighter]

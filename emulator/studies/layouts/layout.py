@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from emulator.frameworks import framework_of
 from emulator.scenario.fields import Scenario
 
 _RULES: dict[str, dict[object, int]] = {
-    "framework": {"torchtitan": 1, "megatron": 1},
-    "strategy": {"dp": 1, "zero1": 1, "zero2": 2, "fsdp": 2},
+    "strategy": {"dp": 1, "zero1": 1, "zero2": 2, "zero3": 2, "fsdp": 2},
     "sharding": {"hybrid": 1},
     "offload": {"optimizer": 3, "all": 4},
     "pp_schedule": {"interleaved": 1, "zero-bubble": 2},
@@ -43,7 +43,8 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, full: Scenario) -> Layout:
         """That of a completed scenario."""
-        return cls(**{name: value for name in cls._fields if (value := getattr(full, name)) is not None})
+        given = {name: value for name in cls._fields if (value := getattr(full, name)) is not None}
+        return cls(**given | {"offload": full.offloaded_state})
 
     def decided(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -58,6 +59,7 @@ class Layout(NamedTuple):
     def complexity(self) -> int:
         """A rough count of what must be set up and can go wrong. Deciding more never lowers it."""
         degrees = sum(points for name, points in _DEGREES.items() if getattr(self, name) > 1)
-        overlap = self.framework == "megatron" and bool(self.overlap)
+        stack = framework_of(self.framework)
+        overlap = stack.engine != "torch" and bool(self.overlap)
         others = sum(points.get(getattr(self, name), 0) for name, points in _RULES.items())
-        return degrees + others + overlap + (self.accumulation > 1)
+        return degrees + others + (not stack.trainer) + overlap + (self.accumulation > 1)

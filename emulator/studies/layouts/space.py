@@ -10,13 +10,14 @@ from itertools import product
 from typing import Any
 
 from emulator.common.errors import InputError
+from emulator.frameworks import FRAMEWORKS, Framework, framework_of
 from emulator.models.decoders.spec import Split
 from emulator.models.decoders.splits import check_split
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.defaults import STRATEGY_OPTIONS, complete
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
-from emulator.scenario.language import is_split
+from emulator.scenario.language import is_split, refusal
 from emulator.scenario.model import model_of
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.strategies.schedules import round_size
@@ -25,11 +26,6 @@ from emulator.trace.inputs import parse_input
 
 RECOMPUTE, OFFLOAD = ("none", "selective", "full"), ("none", "optimizer", "all")
 """Each saves more memory than the one before, and takes longer."""
-STRATEGIES_OF = {
-    "transformers": ("ddp", "zero1", "zero2", "fsdp"),
-    "torchtitan": ("fsdp", "zero2", "ddp"),
-    "megatron": ("ddp", "zero1"),
-}
 Choices = Mapping[str, Sequence[Any] | None]
 _DEGREES = ("tp", "pp", "cp", "ep")
 _MOST_VIRTUAL_STAGES = 8
@@ -44,6 +40,11 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
+def strategies_of(framework: str, language: bool) -> tuple[str, ...]:
+    stack = framework_of(framework)
+    return (stack if language or stack.engine == "zero" else framework_of()).strategies
+
+
 class Space:
     """A field that the question gives stays as it is, unless `choices` lists values for it, or None to open it.
 
@@ -53,6 +54,8 @@ class Space:
     def __init__(self, asked: Scenario, choices: Choices | None = None, setup: Setup | None = None) -> None:
         self.asked = asked = pin_baseline(asked)
         given = {name: (value,) for name, value in asked.given().items()}
+        if asked.offload:  # offloaded activations stay as they are, whatever else is offloaded
+            given["offload"] = (asked.offloaded_state,)
         if asked.pp_schedule == "1f1b" and (asked.virtual_stages or 1) > 1:
             given["pp_schedule"] = ("interleaved",)
         self.choices = {name: each for name, each in {**given, **(choices or {})}.items() if each}
@@ -66,6 +69,9 @@ class Space:
 
     def _open(self, name: str, *usual: Any) -> Sequence[Any]:
         return self.choices.get(name, usual)
+
+    def _stack(self, framework: str) -> Framework:
+        return framework_of(framework, self.full.torch)
 
     def completed(self, scenario: Scenario) -> Scenario:
         return complete(scenario, self.setup.trace, self.setup.calibration)[0]
@@ -108,7 +114,9 @@ class Space:
         """Adapters are trained with PEFT. Of the others, each framework is tried with what it offers."""
         if not self.decoder or self.full.tuning != "full" or self.gpus == 1:
             return self._open("framework", self.full.framework)
-        return self._open("framework", *list(STRATEGIES_OF)[is_split(self.asked) :])
+        stacks = [stack for stack in map(self._stack, FRAMEWORKS) if stack.searched]
+        splits = is_split(self.asked)
+        return self._open("framework", *(stack.name for stack in stacks if not (splits and stack.trainer)))
 
     def _splits(self, framework: str) -> Iterator[Layout]:
         unsplit, d = Layout(framework, "", 1, 1), self.decoder
@@ -118,16 +126,15 @@ class Space:
                     yield unsplit._replace(tp=tp, pp=pp, ep=ep)
             return
         what_if = self.asked.method or self.asked.schedule
-        counts = [1] if framework == "transformers" or what_if else divisors(self.gpus)
+        counts = [1] if self._stack(framework).trainer or what_if else divisors(self.gpus)
         widest = min(self.setup.job.machine.node_gpus, d.kv_heads)
-        deepest = 1 if d.tied and framework == "torchtitan" else min(d.layers, 256)  # which refuses that
         longest = max(
             1,
             self.length
             // (_LEAST_WITH_EXPERTS if d.experts else _LEAST_CONTEXT_TOKENS)
             * (self.full.attention == "flash"),
         )
-        most = {"tp": widest, "pp": deepest, "cp": longest, "ep": max(d.experts, 1)}
+        most = {"tp": widest, "pp": min(d.layers, 256), "cp": longest, "ep": max(d.experts, 1)}
         schedule = self.asked.pp_schedule or (self.asked.virtual_stages or 1) > 1
         needs_pipeline = schedule and "pp" not in self.choices
         for tp, pp, cp, ep in product(
@@ -135,7 +142,6 @@ class Space:
         ):
             if self.gpus % (tp * pp * cp) or self.gpus // pp % ep or (pp == 1 and needs_pipeline):
                 continue
-            # Megatron refuses to train experts on tensor ranks without sequence parallelism (moe_layer.py).
             sequences = (
                 self._open("sequence_parallel", True, *[False] * (not d.experts)) if tp > 1 else [False]
             )
@@ -148,12 +154,18 @@ class Space:
                     check_split(d, self.length, split)
                 except InputError:
                     continue
-                yield unsplit._replace(
-                    tp=tp, pp=pp, cp=cp, ep=ep, sequence_parallel=sequence, tp_overlap=overlap
-                )
+                degrees: dict[str, Any] = {
+                    "tp": tp,
+                    "pp": pp,
+                    "cp": cp,
+                    "ep": ep,
+                    "sequence_parallel": sequence,
+                }
+                if not refusal(replace(self.full, framework=framework, pp_schedule=None, **degrees)):
+                    yield unsplit._replace(tp_overlap=overlap, **degrees)
 
     def _strategies(self, split: Layout) -> Sequence[str]:
-        usual = STRATEGIES_OF[split.framework if self.decoder else "transformers"]
+        usual = strategies_of(split.framework, bool(self.decoder))
         if self.gpus == 1:  # only FSDP's offload makes a difference
             return self._open("strategy", *dict.fromkeys((self.full.strategy, *{"fsdp"} & {*usual})))
         if "strategy" in self.choices:
@@ -163,7 +175,7 @@ class Space:
             return (*usual, *["dp"] * (self.full.nodes == 1))
         if split.tp * split.pp == self.gpus:  # there is nothing to join
             return usual[:1]
-        if split.framework == "torchtitan" and split.tp * split.pp * split.cp * split.ep > 1:
+        if "weights" in STRATEGIES[usual[0]].shards and split.tp * split.pp * split.cp * split.ep > 1:
             return usual[: 1 if split.pp > 1 else 2]  # a pipeline keeps its weights gathered either way
         return usual
 
@@ -223,11 +235,10 @@ class Space:
 
     def _schedules(self, layout: Layout) -> Iterator[Layout]:
         """GPipe has 1F1B's bubble and needs more memory. Megatron-LM has no zero-bubble schedule."""
-        usual = ["1f1b", "interleaved"] + ["zero-bubble"] * (layout.framework == "torchtitan")
+        usual = ["1f1b", "interleaved"] + ["zero-bubble"] * self._stack(layout.framework).zero_bubble
         rounds = round_size(layout.pp, layout.accumulation) or 0
-        # Megatron's interleaving takes micro-batches in whole rounds of the ranks.
-        loops = rounds == layout.pp or (rounds > layout.pp and layout.framework != "megatron")
-        loops = loops or (rounds > 0 and "pp_schedule" in self.choices)
+        loops = rounds >= layout.pp or (rounds > 0 and "pp_schedule" in self.choices)
+        loops &= rounds == layout.pp or not self._stack(layout.framework).limits.whole_rounds
         for schedule, stages in product(
             self._open("pp_schedule", *usual),
             self._open("virtual_stages", *range(1, _MOST_VIRTUAL_STAGES + 1)),
@@ -250,6 +261,8 @@ class Space:
 
     def scenario(self, layout: Layout) -> Scenario:
         fields = layout.decided()
+        if self.asked.offloads_activations:
+            fields["offload"] = f"{layout.offload or 'none'}+activations".removeprefix("none+")
         if self.asked.global_batch:
             fields["global_batch"] = self.global_batch
         if not self.decoder:

@@ -46,7 +46,7 @@ class SelfAttention(Layer):
                 q, k = norm(rank, "q_norm", q), norm(rank, "k_norm", k)
             if self.rotary:
                 q, k = self.rotary(rank, q), self.rotary(rank, k)
-                if rank.megatron:  # get_qkv_layout copies the values once they no longer lie beside the keys
+                if rank.code.transformer_engine:  # get_qkv_layout copies values that lie apart from the keys
                     v = ops.transpose(g, ops.clone(g, ops.transpose(g, v)))
             heads = self.core(rank, q, k, v)
             for gate in gates:
@@ -121,7 +121,7 @@ class LatentAttention(Layer):
             q, k_turned = ops.cat(g, q_plain, self.rotary(rank, q_turned)), self.rotary(rank, k_turned)
             k_plain, v = heads("kv_b_proj", latent, plain, self.value_dim)
             k = ops.cat(g, k_plain, ops.expand(g, k_turned, q_turned.shape))
-            return row(rank, "o_proj" if rank.transformers else "o", self.core(rank, q, k, v), self.bias)
+            return row(rank, "o_proj" if rank.code.hub_code else "o", self.core(rank, q, k, v), self.bias)
 
 
 def _by_head(rank: Rank, x: Value, width: int) -> Value:

@@ -36,14 +36,20 @@ class Core:
         release = rank.implementation.release
         lacking = self.sinks or (self.cap and release >= (5, 27)) or release < (4, 47)
         halves = rank.implementation.autocast or rank.graph.dtype in ("fp16", "bf16")
-        return _CUDNN if rank.megatron else _FLASH if rank.transformers and lacking and halves else _PYTORCH
+        return (
+            _CUDNN
+            if rank.code.transformer_engine
+            else _FLASH
+            if rank.code.hub_code and lacking and halves
+            else _PYTORCH
+        )
 
     def masked(self, rank: Rank) -> bool:
         """Whether it reads a mask. Only transformers gives one to a fused kernel (_ignore_causal_mask_sdpa)."""
         if rank.implementation.attention == "unfused":
             return not rank.fused or self.sinks
         needed = rank.implementation.padding or 0 < self.window <= rank.implementation.length
-        return needed and rank.transformers and self.kernel(rank) == _PYTORCH and rank.split.context == 1
+        return needed and rank.code.hub_code and self.kernel(rank) == _PYTORCH and rank.split.context == 1
 
     def prepare(self, rank: Rank) -> None:
         g, flash = rank.graph, rank.implementation.attention == "flash"
@@ -56,7 +62,7 @@ class Core:
         """Operands are (1, heads, tokens, width). The result is (1, tokens, heads x width)."""
         g, mask = rank.graph, rank.shared[Core, self.window] if self.masked(rank) else ()
         sinks = g.parameter("sinks", (rank.heads,)) if self.sinks else None
-        with rank.module("core", "SinkAttention" if sinks else "CoreAttention", calls=not rank.transformers):
+        with rank.module("core", "SinkAttention" if sinks else "CoreAttention", calls=not rank.code.hub_code):
             if rank.implementation.attention == "flash":
                 heads = self._fused(rank, q, k, v, mask)
                 if sinks:  # the kernel takes them, and their gradient is a sum over its result
@@ -73,7 +79,9 @@ class Core:
             k, v, scores = _repeated(g, k, q), _repeated(g, v, q), (length * length, PER_SCORE)
             numbers = g.like(mask[0], dtype=rank.implementation.autocast or q.dtype)
             g.run("aten::where", "elementwise", mask, mask := (numbers,), strided=True)
-        return flash_attention(rank, self.kernel(rank), (q, k, v), scores, self.dropout and rank.drops, *mask)
+        return flash_attention(
+            rank, self.kernel(rank), (q, k, v), scores, self.dropout and rank.code.dropout, *mask
+        )
 
     def _visible(self, length: int) -> tuple[float, Scale]:
         """The scores that causality and the window leave to a head, and how they grow."""
@@ -90,13 +98,15 @@ class Core:
         """Every score is computed and stored, whatever the mask or window hides."""
         g, pairs = rank.graph, rank.heads * rank.tokens**2
         q, k, v = (_repeated(g, value, q) for value in (q, k, v))
-        if not rank.megatron:  # matmul copies its operands, unless heads follow the batch in memory
+        if (
+            not rank.code.parallel_functions
+        ):  # matmul copies its operands, unless heads follow the batch in memory
             q, k, v = (
                 ops.clone(g, value) if value.permuted or value.sliced else value for value in (q, k, v)
             )
         shape = (1, rank.heads, rank.tokens, rank.tokens)
         scores = bmm(g, q, k, g.new(shape, scale=PER_SCORE), 2.0 * pairs * q.shape[-1])
-        if mask and not rank.megatron:  # Megatron's baddbmm scales as it multiplies
+        if mask and not rank.code.parallel_functions:  # Megatron's baddbmm scales as it multiplies
             scores = ops.scaled(g, scores)
         if self.cap:
             scores = ops.soft_cap(g, scores)
@@ -107,7 +117,7 @@ class Core:
         else:
             scores = ops.cast(g, ops.add(g, scores, mask), "fp32" if self.wide else g.dtype)
             weights = ops.cast(g, ops.softmax(g, scores), g.dtype)
-        if self.dropout and rank.drops:
+        if self.dropout and rank.code.dropout:
             weights = ops.dropout(g, weights)
         result = g.new((*q.shape[:-1], v.shape[-1]))
         return bmm(g, weights, v, result, 2.0 * pairs * v.shape[-1])

@@ -67,7 +67,7 @@ class Mixture(Layer):
         if self.latent:
             x = replicated(rank, "fc1_latent_proj", x, self.latent)
         with rank.module("experts", "Experts"):
-            if self.dense and rank.transformers and rank.split.expert == 1:
+            if self.dense and rank.code.hub_code and rank.split.expert == 1:
                 x = self._through_all(rank, x, weights)
             else:
                 x = self._through_chosen(rank, x, weights, chosen)
@@ -109,10 +109,12 @@ class Mixture(Layer):
             rows = ops.masked_fill(g, rows, mask, in_place=True)
 
         def grouped(part: str, x: Value, width: int) -> Value:
-            sides = (x.shape[-1], width) if self.transposed and rank.transformers else (width, x.shape[-1])
+            sides = (x.shape[-1], width) if self.transposed and rank.code.hub_code else (width, x.shape[-1])
             weight = g.parameter(rank.name(part), (count, *sides), expert=shared_out)
             # Transformer Engine's GroupedLinear calls cuBLAS once for each expert.
-            result = Linear(g, weight, width, launches=count if rank.megatron else 1, name=name)(x)
+            result = Linear(
+                g, weight, width, launches=count if rank.code.transformer_engine else 1, name=name
+            )(x)
             if order and self.bias:
                 biases = g.parameter(f"{rank.name(part)}_bias", (count, width), expert=shared_out)
                 result = ops.add(
@@ -127,7 +129,7 @@ class Mixture(Layer):
 
 def _masks_rows(rank: Rank) -> bool:
     """Transformers clears the rows that belong to other ranks' experts. It used to, even if there were none."""
-    return rank.transformers and not rank.fused and (5, 0) <= rank.implementation.release < (5, 27)
+    return rank.code.hub_code and not rank.fused and (5, 0) <= rank.implementation.release < (5, 27)
 
 
 def _sort(rank: Rank, chosen: Value) -> Value:
@@ -139,7 +141,7 @@ def _sort(rank: Rank, chosen: Value) -> Value:
     if rank.split.expert > 1:
         counts = collective(rank, "all-to-all", counts, axis="expert")
     # The host needs the counts to size the all-to-all, and in Megatron to launch a matmul for each expert.
-    if rank.split.expert > 1 or rank.megatron:
+    if rank.split.expert > 1 or rank.code.transformer_engine:
         g.run("aten::item", "sync", (counts,))
     ops.plain(g, "cumsum", counts, kind="reduction")
     return order

@@ -53,7 +53,7 @@ def flash_attention(
     # Every context rank takes an early and a late slice, so all have the same share of the scores.
     flops = 2 * rank.heads * (q.shape[-1] + v.shape[-1]) * scores[0] / ranks
     kernel = _Kernel(g, name, v.shape[-1], flops, scores[1], dropout, mask)
-    if ranks > 1 and rank.megatron:
+    if ranks > 1 and rank.code.transformer_engine:
         return _ring(rank, replace(kernel, flops=flops / ranks), q, ops.cat(g, k, v))
     if ranks > 1:
         whole = (*k.shape[:2], rank.implementation.length)

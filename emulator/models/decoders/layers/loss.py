@@ -21,7 +21,7 @@ _CHUNKS = 8
 
 def returns_logits(rank: Rank) -> bool:
     """Transformers computes the loss inside the model, and returns the logits beside it."""
-    return rank.transformers and not rank.implementation.fused_loss
+    return rank.code.hub_code and not rank.implementation.fused_loss
 
 
 def head_and_loss(rank: Rank, finals: list[Value], embedding: Value | None) -> Value:
@@ -30,16 +30,22 @@ def head_and_loss(rank: Rank, finals: list[Value], embedding: Value | None) -> V
     labels = g.mark(g.new((1, rank.tokens), "int64"), "label")
     with rank.module("head", "Linear"):
         linear = Linear(g, embedding or g.parameter("weight", (rank.vocab, d.hidden)), rank.vocab)
-        if rank.transformers and rank.implementation.fused_loss:
+        if rank.code.hub_code and rank.implementation.fused_loss:
             losses = [_liger(rank, linear, replicate(rank, x), labels) for x in finals]
         else:
             logits = [_head(rank, linear, x) for x in finals]
     if returns_logits(rank):
         losses = [_own_loss(rank, _capped(rank, one), labels) for one in logits]
-    elif not rank.transformers:
+    elif not rank.code.hub_code:
         logits, g.phase = [_capped(rank, one) for one in logits], "loss"
-        in_place = rank.implementation.fused_loss and (rank.fused or rank.megatron)
-        loss_of = _in_place_kernel if in_place else _vocab_parallel if rank.megatron else _cross_entropy
+        in_place = rank.implementation.fused_loss and (rank.fused or rank.code.parallel_functions)
+        loss_of = (
+            _in_place_kernel
+            if in_place
+            else _vocab_parallel
+            if rank.code.parallel_functions
+            else _cross_entropy
+        )
         losses = [loss_of(rank, one, labels) for one in logits]
     g.phase = "loss"
     total = g.mark(g.new((), "fp32", FIXED), "output")
@@ -47,10 +53,10 @@ def head_and_loss(rank: Rank, finals: list[Value], embedding: Value | None) -> V
 
 
 def _head(rank: Rank, linear: Linear, x: Value) -> Value:
-    if rank.megatron:
+    if rank.code.parallel_functions:
         return megatron_column(rank, linear, x, overlap=False)
     logits = linear(replicate(rank, x), _CHUNKS if rank.implementation.fused_loss else 1)
-    if rank.transformers and rank.split.tensor > 1:
+    if rank.code.hub_code and rank.split.tensor > 1:
         whole = (1, rank.tokens, rank.vocab * rank.split.tensor)
         return ops.cat(rank.graph, exchange(rank, logits, "allgather", "slice", whole))
     return logits

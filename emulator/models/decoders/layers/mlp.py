@@ -25,8 +25,8 @@ class Mlp(Layer):
     def __call__(self, rank: Rank, x: Value, part: str = "mlp") -> tuple[Value, Value | None]:
         widths, bias = widening(rank, (self.width or rank.decoder.ffn) // rank.split.tensor), None
         with rank.module(part, "MLP"):
-            widened = columns(rank, x, widths, self.bias and not rank.megatron)
-            if self.bias and rank.megatron:
+            widened = columns(rank, x, widths, self.bias and not rank.code.parallel_functions)
+            if self.bias and rank.code.parallel_functions:
                 with rank.module(next(iter(widths)), "Linear", calls=0):
                     bias = rank.graph.parameter("bias", widened[0].shape[-1:])
             return row(rank, "down", activate(rank, widened, bias), self.bias)
@@ -55,7 +55,7 @@ def activate(rank: Rank, widened: list[Value], bias: Value | None = None) -> Val
     if d.gated and len(widened) == 1:
         widened = ops.split(g, widened[0], width, width)
     with rank.module("act", "Activation"):
-        if d.activation == "gelu_new" and rank.transformers:
+        if d.activation == "gelu_new" and rank.code.hub_code:
             active = _gelu_new(g, widened[0])
         else:
             active = ops.function(g, d.activation.removesuffix("_new").removesuffix("2"), widened[0])

@@ -15,9 +15,9 @@ def norm(rank: Rank, part: str, x: Value, weighted: bool = True) -> Value:
         weights = [g.parameter(name, x.shape[-1:]) for name in ("weight", "bias")[: weighted + layer_norm]]
         # A rank that sees only some tokens or heads has a partial gradient. Megatron sums them once a step.
         partial = rank.sequence_parallel or (rank.split.tensor > 1 and len(x.shape) == 4)
-        if partial and not rank.megatron:
+        if partial and not rank.code.parallel_functions:
             weights = [exchange(rank, weight, "nothing", "allreduce") for weight in weights]
-        if not layer_norm and not rank.fused:
+        if not (layer_norm or rank.fused or rank.code.fused_norms):
             return _spelled_out(rank, x, *weights)
         name = "aten::native_layer_norm" if layer_norm else "fused::rms_norm"
         statistics = [g.like(x, (*x.shape[:-1], 1), "fp32") for _ in range(1 + layer_norm)]

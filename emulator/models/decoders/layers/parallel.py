@@ -85,13 +85,13 @@ def columns(rank: Rank, x: Value, widths: dict[str, int], bias: bool = False) ->
     """The projections of one input, with this rank's width for each part."""
     overlap = rank.split.tensor_overlap
     # torchtitan's PrepareModuleInput serves all of them. The plan of transformers leaves each to itself.
-    shared = rank.framework == "torchtitan" or (rank.sequence_parallel and not rank.megatron)
+    shared = rank.code.gathers_once or (rank.sequence_parallel and not rank.code.parallel_functions)
     x = replicate(rank, x, overlap * len(widths)) if shared else x
     results = []
     for part, width in widths.items():
         with rank.module(part, _type(rank)):
             linear = _linear(rank, x.shape[-1], width, bias)
-            if rank.megatron:
+            if rank.code.parallel_functions:
                 results.append(megatron_column(rank, linear, x, overlap))
             else:
                 results.append(linear(x if shared else replicate(rank, x)))
@@ -102,10 +102,12 @@ def row(rank: Rank, part: str, x: Value, bias: bool = False) -> tuple[Value, Val
     """The projection back to the residual stream, and its bias if that is still to be added (skip_bias_add)."""
     width = rank.decoder.hidden
     # Megatron's matmul is an autograd Function inside the module.
-    with rank.module(part, _type(rank), calls=1 + rank.megatron):
-        linear = _linear(rank, x.shape[-1], width, bias and not rank.megatron)
+    with rank.module(part, _type(rank), calls=1 + rank.code.parallel_functions):
+        linear = _linear(rank, x.shape[-1], width, bias and not rank.code.parallel_functions)
         result = reduce(rank, linear(x), rank.split.tensor_overlap)
-        return result, rank.graph.parameter("bias", (width,)) if bias and rank.megatron else None
+        return result, rank.graph.parameter(
+            "bias", (width,)
+        ) if bias and rank.code.parallel_functions else None
 
 
 def replicated(rank: Rank, part: str, x: Value, width: int, bias: bool = False) -> Value:

@@ -26,13 +26,13 @@ class Rotary:
         if Rotary in rank.shared:
             return
         g, width = rank.graph, self.width(head)
-        if rank.framework == "torchtitan":
+        if rank.code.complex_rotary:
             rank.shared[Rotary] = (g.buffer("freqs_cis", (rank.tokens, width)),)
             return
         with rank.module("rotary", "RotaryEmbedding"):
             reads = [g.new((1, rank.tokens), "int64", PER_POSITION)]
             g.run("aten::arange", "copy", (), reads)
-            if not rank.megatron:
+            if not rank.code.parallel_functions:
                 reads += [g.buffer(name, (width // 2,)) for name in ("inv_freq", "original_inv_freq")]
             half = g.new((1, rank.tokens, width // 2), "fp32", PER_POSITION)
             g.run("aten::mul", "elementwise", reads[:2], (half,))
@@ -48,7 +48,7 @@ class Rotary:
             return ops.kernel(
                 g, "fused::rope", "elementwise", (x, *tables), (g.like(x),), tables, python=True
             )
-        if self.share is None or (rank.framework == "torchtitan" and width == x.shape[-1]):
+        if self.share is None or (rank.code.complex_rotary and width == x.shape[-1]):
             return self._turned(rank, x, tables)
         if width == x.shape[-1]:
             return ops.cat(g, self._turned(rank, x, tables))
@@ -57,7 +57,7 @@ class Rotary:
 
     def _turned(self, rank: Rank, x: Value, tables: tuple[Value, ...]) -> Value:
         g, half = rank.graph, x.shape[-1] // 2
-        if self.form == "complex" or rank.framework == "torchtitan":
+        if self.form == "complex" or rank.code.complex_rotary:
             pairs = ops.view(g, ops.cast(g, x, "fp32"), x.shape, "view", "view_as_complex")
             turned = ops.view(g, ops.mul(g, pairs, tables[0]), x.shape, "view_as_real", "view")
             return ops.cast(g, turned, x.dtype)

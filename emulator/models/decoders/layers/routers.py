@@ -42,7 +42,7 @@ class Router:
         with rank.module("router", "Router"):
             weight = g.parameter("weight", (d.experts, d.hidden))
             bias = g.parameter("bias", (d.experts,)) if self.bias else None
-            if self.wide_product and rank.transformers:
+            if self.wide_product and rank.code.hub_code:
                 x, weight = ops.cast(g, x, "fp32"), ops.cast(g, weight, "fp32")
             scores = Linear(g, weight, d.experts, bias)(x)
             if self.scores == "softmax":
