@@ -95,8 +95,14 @@ class Workload:
 
     def stream_seconds(self, moved_bytes: float, kernels: float = 1) -> float:
         """Device time of element-wise kernels that move this much between them."""
-        rate = roofline.stream_rate(self.gpu, self.device_constants)
-        return moved_bytes / rate + kernels * launch_seconds(self.gpu, self.device_constants)
+        rate, each = self._streaming
+        return moved_bytes / rate + kernels * each
+
+    @cached_property
+    def _streaming(self) -> tuple[float, float]:
+        return roofline.stream_rate(self.gpu, self.device_constants), launch_seconds(
+            self.gpu, self.device_constants
+        )
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds for each row of the step."""

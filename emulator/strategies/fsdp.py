@@ -91,6 +91,7 @@ class FullyShard(DistributedHooks):
             if unit.backward and unit not in units.final:
                 after[unit.backward[1]].append(partial(self.post_backward, unit))
         stage.after[units.root.forward[1]].append(self.drop_buffer)
+        self.hook_seconds = {unit: self._hook_seconds(unit) for unit in (units.root, *units.wrapped)}
         self.unreduced: dict[Unit, None] = {}
         self.gathering: dict[Unit, Mark] = {}
         self.unsharded: set[Unit] = set()
@@ -152,7 +153,7 @@ class FullyShard(DistributedHooks):
 
     def allgather(self, unit: Unit) -> None:
         if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
-            self.rank.main.book("allgather", "copy in", self.hook_seconds(unit))
+            self.rank.main.book("allgather", "copy in", self.hook_seconds[unit])
             self.ledger.allocate("buckets", unit.bytes)
             ready = self.buffer_free * (self.options.overlap and not self.gathers_late)
             if self.offloaded:
@@ -196,7 +197,7 @@ class FullyShard(DistributedHooks):
         if not size or (self.reduces_once and not action.reduces):
             return
         rank, ledger = self.rank, self.ledger
-        rank.main.book("reduce-scatter", "copy in", self.hook_seconds(unit))
+        rank.main.book("reduce-scatter", "copy in", self.hook_seconds[unit])
         seconds = self.workload.stream_seconds(unit.gradient_bytes + size)
         rank.device.kernel("reduce-scatter", "copy in", seconds, rank.main.last, *self.reduced)
         ledger.allocate("gradients", size - self.reduce_buffer)
@@ -235,7 +236,7 @@ class FullyShard(DistributedHooks):
         yield from self.shards.wait()
         yield from self.copies.wait()
 
-    def hook_seconds(self, unit: Unit) -> float:
+    def _hook_seconds(self, unit: Unit) -> float:
         launches = self.rank.launches
         seconds = launches("shard_unit") + len(unit.weights) * launches("shard_tensor")
         if self.options.adapter_units:

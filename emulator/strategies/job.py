@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
 
 from emulator.costs.loader import Loader
@@ -87,7 +88,8 @@ class Strategy:
     """What it splits over the GPUs, of `optimizer`, `gradients` and `weights`."""
 
     @classmethod
-    def options(cls) -> dict[str, Any]:
+    @cache
+    def options(cls) -> Mapping[str, Any]:
         """Each with its default."""
         return {each.name: each.default for each in fields(cls)}
 

@@ -23,7 +23,7 @@ from emulator.trace.repeats import unrolled
 
 MOST_SHOWN = 64
 """Micro-batches in a timeline."""
-DEPTHS = (7, 16, 40)
+DEPTHS = (5, 10, 24)
 """The blocks of each run that are played, in one attempt after another."""
 LEAST_DEPTH = 4
 _COSTLY_PASSES = 600
@@ -177,7 +177,9 @@ def peak_memory(job: Job) -> list[Memory]:
             return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
     depth = LEAST_DEPTH if job.strategy.by_block else math.inf
-    job, host = job.with_batch(accumulation=min(count, 2)), Host(World(), memory_only=True, depth=depth)
+    # A micro-batch after the first meets the gradients just as one does that keeps those of the last step.
+    job = job.with_batch(accumulation=1).with_habits(zero_grad="keep") if count > 1 else job
+    host = Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
     host.world.run(rank.step(_actions(job)))

@@ -12,6 +12,7 @@ _SHORT = Implementation(length=1)
 """No table of positions has to grow for it."""
 
 
+@lru_cache(maxsize=256)
 def parameters(decoder: Decoder) -> int:
     return decoder_trace(decoder, _SHORT).parameter_count
 
