@@ -38,11 +38,11 @@ docs: .venv-dev/ready
 traces: .venv-dev/ready
 	$(DEV) -m tools.build_traces $(ARGS)
 
-fit: .venv/ready
-	$(RUN) -m tools.refit $(ARGS)
+fit: .venv-dev/ready
+	$(DEV) -m tools.refit $(ARGS)
 
-accuracy: .venv/ready
-	$(RUN) -m benchmarks.accuracy $(ARGS)
+accuracy: .venv-dev/ready
+	$(DEV) -m benchmarks.accuracy $(ARGS)
 
 bench: .venv/ready .venv-peer/ready
 	$(RUN) -m benchmarks.speed

@@ -13,7 +13,7 @@ from tools.fit_kernels import kernel_constants_without
 from tools.published import architecture, chip, one_gpu_runs
 from tools.stage import Stage, priors_from, stage_of
 
-_RUN_WEIGHT, _FEW_RUNS = 200.0, 20
+_RUN_WEIGHT, _FEW_RUNS = 400.0, 20
 """A machine's weight against the priors. One with fewer runs counts for less: it shows few architectures."""
 _UNFUSED = "bert", "gpt"
 """Their published runs stored the attention scores, which the traces do not. They are judged but teach nothing."""
@@ -23,7 +23,7 @@ def _run_stage(errors: RunErrors) -> Stage:
     machines = [run.machine for run in errors.runs]
     rows = Counter(machines)
     weights = [_RUN_WEIGHT / max(rows[machine], _FEW_RUNS) for machine in machines]
-    stage = stage_of(priors_from("runs"), errors, machines, weights)
+    stage = stage_of(priors_from("runs"), errors, machines, weights, smoothing=0.05, outlying=0.3)
     return stage.without(architecture(run) in _UNFUSED for run in errors.runs)
 
 

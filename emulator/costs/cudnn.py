@@ -46,8 +46,9 @@ def _tiled_flops(k: Kernels, cores: str, width: int, gpu: Gpu, c: Group) -> Floa
     """A convolution is a matmul whose left factor is gathered as the kernel goes. This is what it costs as one."""
     data, weight = k.are("convolution_data"), k.are("convolution_weight")
     summed = k.flops / (2 * k.spread)
-    flops = k.flops * np.hypot(1, _by_pass(k, f"{cores}_conv_tile", c) / k.side)
-    flops *= np.hypot(1, _by_pass(k, f"{cores}_conv_step_bytes", c) / (k.depth * width))
+    tile = c.get(f"{era(gpu)}_{cores}_tile_factor", 1.0)
+    flops = k.flops * np.hypot(1, tile * _by_pass(k, f"{cores}_conv_tile", c) / k.side)
+    flops *= np.hypot(1, tile * _by_pass(k, f"{cores}_conv_step_bytes", c) / (k.depth * width))
     flops *= 1 + c[f"{cores}_conv_pipeline_depth"] / summed * 2 / width
     # A strided input's gradient multiplies zeros, and a strided gather skips part of each line that it loads.
     flops *= k.stride ** np.where(data, c[f"{cores}_stride_data_power"], c[f"{cores}_stride_power"])
@@ -58,7 +59,7 @@ def _tiled_flops(k: Kernels, cores: str, width: int, gpu: Gpu, c: Group) -> Floa
 
 
 def _with_memory(k: Kernels, arithmetic: Floats, gpu: Gpu, c: Group) -> Floats:
-    memory = memory_seconds(k.moved, gpu, c) / c["conv_bandwidth_share"]
+    memory = memory_seconds(k.moved, gpu, c) / (c["conv_bandwidth_share"] * speed_of(gpu, "conv_memory", c))
     return overlapped(arithmetic, memory, c["conv_overlap"]) + c["conv_seconds"] / speed_of(gpu, "launch", c)
 
 
@@ -67,13 +68,14 @@ def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     flops *= np.where(
         _on_image(k), c["simt_first_layer_factor"] * k.stride ** c["simt_first_layer_stride_power"], 1
     )
+    flops /= np.where(k.stride > 1, speed_of(gpu, "strided_convolution", c), 1)
     # Winograd and FFT algorithms need stride 1. cuDNN has none in fp64, and oneDNN does not choose them.
     if width < 8 and not gpu.is_cpu:
         saving = c["winograd_saving" if era(gpu) in ("ampere", "hopper") else "early_winograd_saving"]
         fast = (k.taps > 1) & (k.stride == 1) & (k.groups == 1) & (k.depth > _IMAGE_CHANNELS)
         flops *= np.where(fast, 1 - saving, 1)
-    seconds = _with_memory(k, flops / arithmetic_rate(gpu, width, False, c), gpu, c)
-    return seconds / speed_of(gpu, "simt_convolution", c, number_format(gpu, width, False))
+    speed = speed_of(gpu, "simt_convolution", c, number_format(gpu, width, False))
+    return _with_memory(k, flops / (arithmetic_rate(gpu, width, False, c) * speed), gpu, c)
 
 
 def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
@@ -121,7 +123,8 @@ def _transposes(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
         2 * memory_seconds(k.moved, gpu, c), cycles / cycle_rate(gpu, c), c["streaming_overlap"]
     )
     # A plain 1x1 convolution is a batch of matmuls as it stands, if its channels are aligned.
-    needed = ~k.channels_last & ~((k.taps == 1) & (k.stride == 1) & aligned)
+    plain = (k.taps == 1) & (k.stride == 1) & aligned
+    needed = ~k.channels_last * np.where(plain, c.get(f"{era(gpu)}_pointwise_transposes", 0.0), 1)
     total: Floats = (seconds + _TRANSPOSES * launch_seconds(gpu, c)) * needed / speed_of(gpu, "transpose", c)
     return total
 

@@ -31,7 +31,7 @@ CHANNELS, IMAGE_SIDE = 256, 28
 STREAMED_BYTES = 256 * MIB
 """Read once and written once: beyond any cache."""
 
-_ROUNDS = 6
+_ROUNDS = 8
 """Launches and memory take part of a kernel's time, so a rate has to be corrected several times."""
 _WIDEST_SPEED = 20.0
 """A time that no speed within this factor explains belongs to some other part of its probe."""

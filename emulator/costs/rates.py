@@ -102,7 +102,7 @@ def multiprocessors(gpu: Gpu) -> float:
 
 def cycle_rate(gpu: Gpu, c: Group) -> float:
     """Cycles a second, summed over the multiprocessors. It bounds kernels that wait on instructions or latency."""
-    return gpu.fp32_flops / (2 * _lanes(gpu)) * c.get(f"clocks_{gpu.clocks}", 1.0)
+    return multiprocessors(gpu) * clock(gpu) * c.get(f"clocks_{gpu.clocks}", 1.0)
 
 
 def _fp32_efficiency(gpu: Gpu, c: Group) -> float:

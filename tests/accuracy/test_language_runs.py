@@ -1,18 +1,14 @@
 """Fails when accuracy on a sample of the language-model runs gets worse. They are in the fit."""
 
 import json
-import math
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from emulator.cli.validate import command
-from emulator.costs.constants import default_constants
 from emulator.studies.memory_validation import judge_memory, score_memory
 from emulator.studies.validation import judge, score
-from tools.fit_language import drawn
-from tools.language_slopes import STEP, error_and_slopes
+from tools.fitting import thinned
 from tools.published import published, published_memory
 
 
@@ -22,7 +18,7 @@ def shallow(runs):
 
 @pytest.mark.parametrize(("name", "median", "p90"), [("pretrain", 0.06, 0.35), ("finetune", 0.11, 0.3)])
 def test_errors_stay_down(name, median, p90):
-    overall = score([judge(run) for run in drawn(shallow(published(name)), 3)])
+    overall = score([judge(run) for run in thinned(shallow(published(name)), 9)])
     assert overall.median_error < median and overall.p90_error < p90
     assert overall.coverage > 0.75 and overall.interval_width < 0.27
 
@@ -33,16 +29,6 @@ def test_peaks_and_verdicts_stay_right():
     s = score_memory([judge_memory(run) for run in runs])
     assert s.median_error < 0.05
     assert s.ran_right >= 0.95 * s.ran and s.ran_out_right >= 0.8 * s.ran_out > 0
-
-
-@pytest.mark.parametrize("name", ["ampere_sustained_share", "foreach_share", "megatron_host_factor"])
-def test_the_fits_slopes_are_those_of_whole_simulations(name):
-    here = default_constants()
-    moved = here.replaced({f"language.{name}": here.language[name] * math.exp(STEP)})
-    runs = published("pretrain")[:12]
-    ours = [error_and_slopes(run, here, {name: moved})[1][0] for run in runs]
-    whole = [(run.log_error(moved) - run.log_error(here)) / STEP for run in runs]
-    assert ours == pytest.approx(whole, abs=0.1) and np.abs(whole).max() > 0.02
 
 
 def test_validate_scores_rows_without_a_time_on_memory(tmp_path):

@@ -81,9 +81,9 @@ batch_norm_overlap: 2.12
 fp32_efficiency: 0.907
 wide_fp32_efficiency: 0.753
 graphics_fp32_efficiency: 0.622
-maxwell_fp32_efficiency: 0.777
-kepler_fp32_efficiency: 0.42  # rests on gpemu-k80 alone
-fp64_efficiency: 0.977
+maxwell_fp32_efficiency: 0.763
+kepler_fp32_efficiency: 0.457  # rests on gpemu-k80 alone
+fp64_efficiency: 1.0  # ended on a bound
 halved_tensor_efficiency: 0.971
 volta_tensor_efficiency: 0.743
 ampere_tensor_efficiency: 0.905  # rests on a100 alone
@@ -176,8 +176,8 @@ tensor_conv_pipeline_depth: 28.8
 tensor_stride_power: 0.0875  # the data say less than the prior
 tensor_stride_data_power: 0.726
 tensor_conv_idle_elements: 6020.0
-simt_grouped_conv_share: 0.388
-packed_groups_share: 0.656
+simt_grouped_conv_share: 0.408
+packed_groups_share: 0.668
 conv_depth_padding_power: 0.209
 conv_side_padding_power: 0.188
 conv_split_depth: 3300.0
@@ -197,7 +197,7 @@ conv_overlap: 2.2
 conv_seconds: 2.17e-06
 group_seconds: 2.68e-05  # rests on regnet alone
 winograd_saving: 0.224
-early_winograd_saving: 0.537
+early_winograd_saving: 0.468
 transpose_cycles: 0.325
 unaligned_transpose_cycles: 0.43
 filter_transpose_cycles: 1.06
@@ -218,28 +218,28 @@ nhwc_depthwise_weight_factor: 1.15  # rests on convnext alone
 nhwc_depthwise_seconds: 4.69e-06
 wide_filter_factor: 1.86  # rests on convnext alone
 wide_filter_fp32_factor: 16.9  # rests on convnext alone
-pascal_simt_convolution_speed: 1.19
-pascal_batch_norm_speed: 0.706
-pascal_depthwise_speed: 0.63
-pascal_pooling_speed: 0.788
-pascal_launch_speed: 0.842
-pascal_last_wave_speed: 0.464
-volta_simt_convolution_speed: 0.896  # rests on 2080ti-ira alone
-volta_convolution_speed: 0.748  # rests on 2080ti-ira alone
-volta_transpose_speed: 0.904  # rests on 2080ti-ira alone
-volta_batch_norm_speed: 0.77
-volta_depthwise_speed: 0.969  # the data say less than the prior
-volta_cudnn_depthwise_speed: 1.01  # the data say less than the prior
-volta_pooling_speed: 0.954  # the data say less than the prior
-volta_launch_speed: 0.715  # the data say less than the prior
-volta_last_wave_speed: 3.0  # ended on a bound; rests on 2080ti-ira alone
-ampere_simt_convolution_speed: 1.24
-ampere_convolution_speed: 1.26
-ampere_transpose_speed: 0.942
-ampere_batch_norm_speed: 0.885
-ampere_nhwc_batch_norm_speed: 1.14  # rests on timm-3090 alone
-ampere_depthwise_speed: 0.833  # rests on gpemu-a100 alone
-ampere_cudnn_depthwise_speed: 1.09  # rests on timm-3090 alone
-ampere_pooling_speed: 0.962
-ampere_launch_speed: 0.428
-ampere_last_wave_speed: 2.34  # rests on 3090-x4 alone
+pascal_simt_convolution_speed: 1.48
+pascal_conv_memory_speed: 0.692
+pascal_batch_norm_speed: 0.753
+pascal_depthwise_speed: 0.821
+pascal_pooling_speed: 0.886
+pascal_strided_speed: 0.673
+pascal_sum_speed: 0.962  # the data say less than the prior
+pascal_launch_speed: 0.991  # the data say less than the prior
+pascal_last_wave_speed: 0.227
+pascal_strided_convolution_speed: 1.16
+volta_simt_convolution_speed: 1.14  # rests on 2080ti-ira alone
+volta_conv_memory_speed: 1.1  # the data say less than the prior
+volta_convolution_speed: 0.915
+volta_batch_norm_speed: 1.41
+volta_tensor_tile_factor: 1.8  # rests on 2080ti-ira alone
+volta_pointwise_transposes: 0.287  # the data say less than the prior
+ampere_simt_convolution_speed: 1.47
+ampere_conv_memory_speed: 1.05
+ampere_convolution_speed: 1.06
+ampere_transpose_speed: 0.911
+ampere_batch_norm_speed: 1.12
+ampere_depthwise_speed: 0.748  # rests on gpemu-a100 alone
+ampere_launch_speed: 0.918
+ampere_tensor_tile_factor: 0.351
+ampere_pointwise_transposes: 0.384

@@ -242,28 +242,28 @@ wide_filter_factor: {value: 1.5, range: [0.5, 30], unit: factor, source: kernels
 wide_filter_fp32_factor: {value: 4, range: [0.5, 60], unit: factor, source: kernels, meaning: the same in 32 bits}
 
 # Older GPUs get other kernels than the H100. No operator shows their speed, so the published one-GPU runs do.
-pascal_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores before Volta, against the H100''s formula'}
-pascal_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors before Volta, against the H100''s formula'}
-pascal_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel before Volta, against the H100''s formula'}
-pascal_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling before Volta, against the H100''s formula'}
-pascal_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing before Volta, against the H100''s formula'}
+pascal_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores before Volta, against the H100''s formula'}
+pascal_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds before Volta, against the H100''s formula'}
+pascal_batch_norm_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors before Volta, against the H100''s formula'}
+pascal_depthwise_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel before Volta, against the H100''s formula'}
+pascal_pooling_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of pooling before Volta, against the H100''s formula'}
+pascal_strided_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of strided kernels before Volta, against the H100''s formula'}
+pascal_sum_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of sums before Volta, against the H100''s formula'}
+pascal_launch_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing before Volta, against the H100''s formula'}
 pascal_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave before Volta, against the H100''s formula'}
-volta_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Volta and Turing, against the H100''s formula'}
-volta_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Volta and Turing, against the H100''s formula'}
-volta_transpose_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of their transposes on Volta and Turing, against the H100''s formula'}
-volta_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors on Volta and Turing, against the H100''s formula'}
-volta_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel on Volta and Turing, against the H100''s formula'}
-volta_cudnn_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of cuDNN''s depthwise kernels on Volta and Turing, against the H100''s formula'}
-volta_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling on Volta and Turing, against the H100''s formula'}
-volta_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing on Volta and Turing, against the H100''s formula'}
-volta_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave on Volta and Turing, against the H100''s formula'}
-ampere_simt_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Ampere and Ada, against the H100''s formula'}
-ampere_convolution_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Ampere and Ada, against the H100''s formula'}
-ampere_transpose_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of their transposes on Ampere and Ada, against the H100''s formula'}
-ampere_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors on Ampere and Ada, against the H100''s formula'}
-ampere_nhwc_batch_norm_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of batch norm in channels-last on Ampere and Ada, against the H100''s formula'}
-ampere_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel on Ampere and Ada, against the H100''s formula'}
-ampere_cudnn_depthwise_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of cuDNN''s depthwise kernels on Ampere and Ada, against the H100''s formula'}
-ampere_pooling_speed: {value: 1, range: [0.33, 3], unit: factor, source: runs, meaning: 'the speed of pooling on Ampere and Ada, against the H100''s formula'}
-ampere_launch_speed: {value: 1, range: [0.2, 2], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing on Ampere and Ada, against the H100''s formula'}
-ampere_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave on Ampere and Ada, against the H100''s formula'}
+pascal_strided_convolution_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of strided convolutions before Volta, against the H100''s formula'}
+volta_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Volta and Turing, against the H100''s formula'}
+volta_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds on Volta and Turing, against the H100''s formula'}
+volta_convolution_speed: {value: 1, range: [0.5, 1.1], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Volta and Turing, against the H100''s formula'}
+volta_batch_norm_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors on Volta and Turing, against the H100''s formula'}
+volta_tensor_tile_factor: {value: 0.6, range: [0.1, 2.5], unit: factor, source: runs, meaning: 'on the padding of channels, on tensor cores on Volta and Turing'}
+volta_pointwise_transposes: {value: 0.4, range: [0.05, 1], unit: share, source: runs, meaning: 'of a 1x1 convolution''s transposes, that cuDNN makes on Volta and Turing'}
+ampere_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Ampere and Ada, against the H100''s formula'}
+ampere_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds on Ampere and Ada, against the H100''s formula'}
+ampere_convolution_speed: {value: 1, range: [0.5, 1.1], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Ampere and Ada, against the H100''s formula'}
+ampere_transpose_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of their transposes on Ampere and Ada, against the H100''s formula'}
+ampere_batch_norm_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors on Ampere and Ada, against the H100''s formula'}
+ampere_depthwise_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of PyTorch''s depthwise kernel on Ampere and Ada, against the H100''s formula'}
+ampere_launch_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing on Ampere and Ada, against the H100''s formula'}
+ampere_tensor_tile_factor: {value: 0.6, range: [0.1, 2.5], unit: factor, source: runs, meaning: 'on the padding of channels, on tensor cores on Ampere and Ada'}
+ampere_pointwise_transposes: {value: 0.4, range: [0.05, 1], unit: share, source: runs, meaning: 'of a 1x1 convolution''s transposes, that cuDNN makes on Ampere and Ada'}
