@@ -68,7 +68,6 @@ def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     flops *= np.where(
         _on_image(k), c["simt_first_layer_factor"] * k.stride ** c["simt_first_layer_stride_power"], 1
     )
-    flops /= np.where(k.stride > 1, speed_of(gpu, "strided_convolution", c), 1)
     # Winograd and FFT algorithms need stride 1. cuDNN has none in fp64, and oneDNN does not choose them.
     if width < 8 and not gpu.is_cpu:
         saving = c["winograd_saving" if era(gpu) in ("ampere", "hopper") else "early_winograd_saving"]

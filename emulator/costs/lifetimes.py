@@ -68,8 +68,7 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
         for rows, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
     )
     after = (made - gone).cumsum(axis=0)
-    during = after + gone
-    during[:, 0] += _workspaces(workload, batch)[order]
+    during = after + gone + np.outer(_workspaces(workload, batch)[order], (1, 0))
     return Footprint(during, after, during.sum(axis=1))
 
 

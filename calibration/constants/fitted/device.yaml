@@ -227,7 +227,6 @@ pascal_strided_speed: 0.673
 pascal_sum_speed: 0.962  # the data say less than the prior
 pascal_launch_speed: 0.991  # the data say less than the prior
 pascal_last_wave_speed: 0.227
-pascal_strided_convolution_speed: 1.16
 volta_simt_convolution_speed: 1.14  # rests on 2080ti-ira alone
 volta_conv_memory_speed: 1.1  # the data say less than the prior
 volta_convolution_speed: 0.915

@@ -251,7 +251,6 @@ pascal_strided_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, me
 pascal_sum_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of sums before Volta, against the H100''s formula'}
 pascal_launch_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of a kernel that does nothing before Volta, against the H100''s formula'}
 pascal_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs, meaning: 'the speed of a convolution''s last wave before Volta, against the H100''s formula'}
-pascal_strided_convolution_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of strided convolutions before Volta, against the H100''s formula'}
 volta_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Volta and Turing, against the H100''s formula'}
 volta_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds on Volta and Turing, against the H100''s formula'}
 volta_convolution_speed: {value: 1, range: [0.5, 1.1], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Volta and Turing, against the H100''s formula'}
