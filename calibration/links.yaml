@@ -59,3 +59,13 @@ measured_nodes: 32
 # Unchecked; 20 to 200 us, and 0.5e9 to 3e9.
 gloo_hop_seconds: 60e-6
 gloo_bandwidth: 1.3e9
+
+# The rest says how GPUs are usually sold, from the makers' reference designs. All of it is unchecked.
+# A rack's hosts hold this many GPUs each (NVL72's compute trays).
+tray_gpus: 4
+# The usual node, where it is smaller than the largest that gpus.yaml gives.
+node_gpus: {a100: 8, a100-80gb: 8}
+# One adapter, by the GPU's name or else its generation. The last two are for cards without a fast link.
+adapters: {pascal: ib-50g, volta: ib-50g, ampere: ib-200g, hopper: ib-400g, blackwell: ib-400g,
+  cdna2: slingshot-100g, cdna3: roce-400g, cdna4: roce-400g, gh200: slingshot-200g, b300: ib-800g, gb300: ib-800g,
+  pcie: eth-100g, consumer: eth-25g}

@@ -15,9 +15,11 @@ from emulator.calibrate.findings import Access
 from emulator.common.units import MIB
 from emulator.hardware.calibration import Curve, Form, P2pLevel, Topology
 from emulator.hardware.gpus import Gpu, find_gpu
+from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import COLLECTIVES, Lanes, Pcie, bus_factor
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import nvlinks
+from emulator.hardware.usual import host_gpus, is_rack, usual_network, usual_node_gpus
 
 T = TypeVar("T")
 
@@ -60,6 +62,22 @@ def likely_gpu(topology: Topology, curves: Sequence[Curve]) -> Gpu | None:
         if gpu.nvlink and fastest <= gpu.nvlink.gb_per_s * 1e9:
             break
     return None if gpu.name == "a100" else gpu
+
+
+def in_racks(gpu: Gpu | None, curve: Curve) -> Curve:
+    """A log counts hosts. If their pace is nearer to a rack's NVLink than to a network's, a node is the rack."""
+    local = -(-curve.gpus // curve.nodes)
+    if not gpu or not is_rack(gpu) or curve.nodes == 1 or local > host_gpus(gpu, local):
+        return curve
+
+    def misfit(nodes: int) -> float:
+        size = -(-curve.gpus // nodes)
+        machine = build_interconnect(gpu, None, (size,) * nodes, usual_network(gpu, size).name)
+        return abs(math.log(machine.collective_seconds(curve.op, curve.bytes[-1]) / curve.seconds[-1]))
+
+    return replace(
+        curve, nodes=min(curve.nodes, -(-curve.gpus // usual_node_gpus(gpu, curve.gpus)), key=misfit)
+    )
 
 
 def identify_link(

@@ -12,15 +12,27 @@ from emulator.common.text import choose, plural, printable
 from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
 from emulator.hardware.choice import usual_backend
 from emulator.hardware.interconnect import build_interconnect
-from emulator.hardware.names import OPERATIONS, bus_factor
+from emulator.hardware.names import COLLECTIVES, OPERATIONS, bus_factor
 from emulator.report.text.table import format_table
 from emulator.report.wording import PCIE_HOSTS_DIFFER
-from emulator.scenario.defaults import machine_surprises, node_sizes
+from emulator.scenario.defaults import machine_surprises
 from emulator.scenario.fields import make_scenario
+from emulator.scenario.nodes import in_nodes, nodes_of
 from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
 
 _DEFAULT_SIZES = [KIB * 16**step for step in range(6)]
-_MACHINE = ("gpu", "gpus", "link", "nodes", "gpus_per_node", "network", "backend", "calibration")
+_MACHINE = (
+    "gpu",
+    "gpus",
+    "link",
+    "nodes",
+    "gpus_per_node",
+    "network",
+    "oversubscription",
+    "nodes_per_switch",
+    "backend",
+    "calibration",
+)
 _BASES = {
     "measured": "From the calibration's measurements.",
     "extrapolated": "Derived from the calibration's nearest measurement and the topology.",
@@ -57,21 +69,29 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
     except InputError as error:
         raise error.at("--size") from None
     scenario = make_scenario(flag_values(flags))
-    calibration, nodes = calibration_of(scenario), node_sizes(scenario)
+    calibration = calibration_of(scenario)
     measured_on = known_gpu(calibration.gpu, calibration) if calibration and not scenario.gpu else None
-    gpu, ranks = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU, calibration=calibration), sum(nodes)
+    gpu = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU, calibration=calibration)
+    # DataParallel's copies are one process's, so they ask for one node.
+    scenario, assumed = in_nodes(
+        scenario if op in COLLECTIVES else scenario.but(strategy="dp"), gpu, calibration
+    )
+    nodes = nodes_of(scenario)
+    ranks = nodes.everyone.ranks
     backend = scenario.backend or usual_backend(gpu, scenario.link, calibration)
-    machine = build_interconnect(gpu, scenario.link, nodes, scenario.network, backend, calibration)
-    times = [(size, machine.collective_seconds(op, size)) for size in counts]
+    machine = build_interconnect(gpu, scenario.link, nodes.sizes, scenario.network, backend, calibration)
+    times = [(size, machine.collective_seconds(op, size, nodes.everyone)) for size in counts]
     rows = [(size, each, size * bus_factor(op, ranks) / each if each else 0.0) for size, each in times]
-    warn(machine_surprises(scenario, gpu))
+    warn([*assumed, *machine_surprises(scenario, gpu)])
     warn(machine.warnings if ranks > 1 else ["One GPU moves nothing. Add --gpus N."])
     if as_json:
         print_json([{"bytes": size, "seconds": each, "bus_bandwidth": rate} for size, each, rate in rows])
         return
     title = f"{op} · {ranks:,} × {gpu.label}, {machine.description}"
     if machine.network_description:
-        title += f" · {plural(len(nodes), 'node')}, {machine.network_description}"
+        title += (
+            f" · {plural(len(nodes.sizes), machine.node_noun)}, {machine.network_description}{nodes.fabric}"
+        )
     table = [
         (format_bytes(size), format_seconds(each), f"{rate / 1e9:,.2f} GB/s") for size, each, rate in rows
     ]

@@ -101,13 +101,15 @@ def choose_link(
     return other._replace(host=calibration if same_slots else None, measured_node=node)
 
 
-def choose_network(network: str | None, gloo: bool, calibration: Calibration | None) -> NetworkChoice:
-    """`network` is a checked spelling."""
+def choose_network(
+    network: str | None, gloo: bool, calibration: Calibration | None, noun: str
+) -> NetworkChoice:
+    """`network` is a checked spelling, and `noun` is what a node is called."""
     known = calibration or Calibration()
     own = check_network(known.network or CALIBRATED)
     if network is not None and network not in (CALIBRATED, own):
         other = parse_network(network)
-        return NetworkChoice(network, other.description, other, network_model(other.kind, gloo))
+        return NetworkChoice(network, other.described(noun), other, network_model(other.kind, gloo))
     curves = [each for each in known.curves if each.nodes > 1 and each.op in COLLECTIVES]
     if own == CALIBRATED and not curves:
         cause = ", and the calibration has none" if calibration else ""
@@ -117,7 +119,7 @@ def choose_network(network: str | None, gloo: bool, calibration: Calibration | N
     resolved = apparent_network(curves) if own == CALIBRATED else parse_network(own)
     return NetworkChoice(
         own,
-        "the network as calibrated" if own == CALIBRATED else resolved.description,
+        "the network as calibrated" if own == CALIBRATED else resolved.described(noun),
         resolved,
         known.network_model or network_model(resolved.kind, gloo),
         tuple(each for each in curves if (each.backend == "gloo") == gloo),

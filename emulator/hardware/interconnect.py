@@ -22,6 +22,7 @@ from emulator.hardware.network import Cluster, measured_cost, modelled_cost
 from emulator.hardware.node import Node
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth, unused_bridge
+from emulator.hardware.usual import host_gpus, usual_network
 
 _BASES = ("measured", "extrapolated", "preset", "estimated")
 _PRESET_GPUS = (2, 8)
@@ -69,9 +70,23 @@ class Interconnect:
         self._group = group = Placement(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
         self._link = choose_link(gpu, link, group.largest, backend, calibration)
         node, local = self._link.node, group.largest
-        self._network = choose_network(network, node.gloo, calibration) if group.nodes > 1 else None
+        self.host_gpus, self.node_noun = (
+            host_gpus(gpu, local),
+            "rack" if host_gpus(gpu, local) < local else "node",
+        )
+        self._network = (
+            choose_network(network, node.gloo, calibration, self.node_noun) if group.nodes > 1 else None
+        )
+        if (
+            self._network and gpu.nvlink and self.node_noun == "rack"
+        ):  # idle trays take their adapters with them
+            whole = self._network.network
+            nics = min(whole.nics, max(local, whole.nics * local // gpu.nvlink.gpus))
+            self._network = self._network._replace(network=whole._replace(nics=nics))
+        # The newest GPUs reach their own adapter by a faster port than the one to their host.
+        self._port_rate = usual_network(gpu, 1).rate if node.wiring.form == "switch" else 0.0
         self._adjust = self._link.calibration.adjust if self._link.calibration else Adjust()
-        self._copies = Copies(node.wiring, local, self._link.calibration, self._link.host)
+        self._copies = Copies(node.wiring, self.host_gpus, self._link.calibration, self._link.host)
         self.cost = lru_cache(maxsize=512)(self._cost)
         self._inside: dict[tuple[Node, str, int], Cost] = {}
         self._scattered = node.scattered() if node.wiring.form in ("pairs", "cube-mesh") else node
@@ -167,12 +182,12 @@ class Interconnect:
             return self._node_cost(node, op, ranks).adjusted(link_factor, 1 / link_factor)
 
         if op == "send" and group.nodes > 1:  # as in nccl-tests, each rank sends to the next
-            group = Placement(2, 2, 1, 1, group.sharers)
+            group = group._replace(ranks=2, nodes=2, largest=1, smallest=1, scattered=False)
         if network is None or group.nodes == 1:
             return inside(op, group.ranks) if group.ranks > 1 else line(0.0, 0.0)
         if op not in COLLECTIVES:
             raise InputError(f"{op} is DataParallel's, which runs on one node. Leave out the other nodes.")
-        cluster = Cluster(node, inside, network.network, network.model)
+        cluster = Cluster(node, inside, network.network, network.model, port_rate=self._port_rate)
         crowded = network.adjust.network_crowding ** crowding_power(group.largest, 1)
         crowded *= network.adjust.node_crowding ** node_crowding_power(group.nodes)
         adjust = replace(

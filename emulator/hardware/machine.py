@@ -39,6 +39,8 @@ class Traffic(NamedTuple):
     network_load: float
     """The shares of its time for which it keeps the node's link and the adapters busy."""
     slowdown: float
+    uplink_load: float = 0.0
+    """The share of its time for which it keeps the leaf switch's uplinks busy."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,12 @@ class Machine:
 
     @property
     def host_optimizer_bandwidth(self) -> float:
-        """Nodes with more GPUs have more CPUs, though not in proportion."""
-        return self.constants["host_optimizer_bandwidth"] * math.sqrt(self.node_gpus)
+        """This is a whole node's. Hosts with more GPUs have more CPUs, though not in proportion."""
+        return (
+            self.constants["host_optimizer_bandwidth"]
+            * self.node_gpus
+            / math.sqrt(self.interconnect.host_gpus)
+        )
 
     def idle_seconds(self, op: str, size: float, group: Placement) -> float:
         """A collective that has the GPUs to itself, as DataParallel's do and a sweep's did."""
@@ -95,7 +101,11 @@ class Machine:
         own_part = size * group.largest / group.ranks if op == "all-to-all" else size
         local = Placement.in_one_node(group.largest, group.scattered)
         inside = min(cost(op, local, *factors).at(own_part) / seconds, 1.0)
-        across = min(cost(op, group, factors[0] * 1e-6, factors[1]).at(size) / seconds, 1.0)
+        unhindered = group._replace(ring_uplinks=0.0, direct_uplinks=0.0)
+        across = min(cost(op, unhindered, factors[0] * 1e-6, factors[1]).at(size) / seconds, 1.0)
+        uplinks = min(across * group.uplink_demand(op), 1.0)
         # The bytes that cross the node's own link cost compute as much as they would without a network.
         slowdown = max(network.slowdown * across, link.slowdown * inside)
-        return Traffic(seconds, "link" if inside > across else "network", inside, across, slowdown)
+        return Traffic(
+            seconds, "link" if inside > max(across, uplinks) else "network", inside, across, slowdown, uplinks
+        )

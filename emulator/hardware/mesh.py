@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ Axis = Literal["tensor", "context", "shard", "replica", "pipeline"]
 AXES: tuple[Axis, ...] = ("tensor", "context", "shard", "replica", "pipeline")
 """The fastest first, as in Megatron's parallel_state.py and torchtitan's parallel_dims.py."""
 _TRIED = 32
+_Ranks = np.ndarray[Any, Any]
 
 
 class Placement(NamedTuple):
@@ -28,6 +29,12 @@ class Placement(NamedTuple):
     sharers: int = 1
     scattered: bool = False
     """Whether its ranks in a node are other than neighbours, which bridges and a cube mesh join best."""
+    ring_uplinks: float = 0.0
+    direct_uplinks: float = 0.0
+    """The load on the busiest leaf switch's uplinks if the adapters ran at full rate, in a ring and in all-to-all."""
+
+    def uplink_demand(self, op: str) -> float:
+        return self.direct_uplinks if op == "all-to-all" else self.ring_uplinks
 
     @classmethod
     def in_one_node(cls, ranks: int, scattered: bool = False) -> Placement:
@@ -43,9 +50,22 @@ class Nodes:
     """The GPUs in each node. Hashing takes the same time for any number of nodes."""
 
     sizes: tuple[int, ...]
+    per_switch: int = 1
+    oversubscription: float = 1.0
+    """A leaf switch's uplinks carry the rate of `per_switch` nodes, divided by this."""
 
     def __hash__(self) -> int:
         return hash((len(self.sizes), self.sizes[:1], self.sizes[-1:]))
+
+    @property
+    def has_narrow_uplinks(self) -> bool:
+        return self.oversubscription > 1 and len(self.sizes) > self.per_switch
+
+    @property
+    def fabric(self) -> str:
+        """These words follow the network's description."""
+        where = f"above each {self.per_switch:,} nodes" if self.per_switch > 1 else "between all nodes"
+        return f", oversubscribed {self.oversubscription:g}:1 {where}" * self.has_narrow_uplinks
 
     @property
     def everyone(self) -> Placement:
@@ -60,6 +80,35 @@ class Nodes:
         return _pair(self, first, second, senders)
 
 
+def _uplink_demand(nodes: Nodes, homes: _Ranks, off_node: _Ranks, off_switch: _Ranks) -> float:
+    """The arrays give each sender's node, and how much it sends beyond that node and beyond its switch."""
+    busiest_node = np.bincount(homes.ravel(), off_node.ravel()).max()
+    busiest_switch = np.bincount(homes.ravel() // nodes.per_switch, off_switch.ravel()).max()
+    return float(nodes.oversubscription * busiest_switch / (nodes.per_switch * max(busiest_node, 1)))
+
+
+def _strangers(places: _Ranks) -> _Ranks:
+    """Counts, for each rank, the ranks of its row that are in another place."""
+    keys = places + (places.max() + 1) * np.arange(len(places))[:, None]
+    _, place_of_rank, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.asarray(places.shape[1] - counts[place_of_rank].reshape(places.shape))
+
+
+def _with_uplinks(nodes: Nodes, group: Placement, stride: int) -> Placement:
+    """All groups of one kind communicate at the same time, so a switch carries the traffic of them all."""
+    if not nodes.has_narrow_uplinks:
+        return group
+    homes = np.repeat(np.arange(len(nodes.sizes)), nodes.sizes)
+    homes = np.resize(homes, max(len(homes) // (group.ranks * stride), 1) * group.ranks * stride)
+    homes = homes.reshape(-1, group.ranks, stride).swapaxes(1, 2).reshape(-1, group.ranks)
+    switches = homes // nodes.per_switch
+    hops = homes != np.roll(homes, -1, axis=1), switches != np.roll(switches, -1, axis=1)
+    return group._replace(
+        ring_uplinks=_uplink_demand(nodes, homes, *hops),
+        direct_uplinks=_uplink_demand(nodes, homes, _strangers(homes), _strangers(switches)),
+    )
+
+
 @lru_cache(maxsize=4096)
 def _pair(nodes: Nodes, first: int, second: int, senders: int) -> Placement:
     one, other = np.searchsorted(
@@ -67,14 +116,18 @@ def _pair(nodes: Nodes, first: int, second: int, senders: int) -> Placement:
     )
     leaving = np.bincount(one[one != other], minlength=1).max()
     if leaving:
-        return Placement(2, 2, 1, 1, int(leaving))
+        crossing = one // nodes.per_switch != other // nodes.per_switch
+        demand = _uplink_demand(nodes, one, one != other, crossing) if nodes.has_narrow_uplinks else 0.0
+        return Placement(2, 2, 1, 1, int(leaving), ring_uplinks=demand)
     start = sum(nodes.sizes[: one[0]])
     return Placement.in_one_node(2, scattered=(first - start) // 2 != (second - start) // 2)
 
 
 @lru_cache(maxsize=256)
 def _everyone(nodes: Nodes) -> Placement:
-    return Placement(sum(nodes.sizes), len(nodes.sizes), max(nodes.sizes), min(nodes.sizes))
+    return _with_uplinks(
+        nodes, Placement(sum(nodes.sizes), len(nodes.sizes), max(nodes.sizes), min(nodes.sizes)), 1
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -91,7 +144,8 @@ def _place(nodes: Nodes, size: int, stride: int) -> Placement:
     scattered = 1 < most < everyone.largest and (stride > 1 or most.bit_count() > 1)
     if len(counts) == 1:
         return Placement.in_one_node(size, scattered)
-    return Placement(size, len(counts), most, int(counts.min()), min(stride, everyone.largest), scattered)
+    group = Placement(size, len(counts), most, int(counts.min()), min(stride, everyone.largest), scattered)
+    return _with_uplinks(nodes, group, stride)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from emulator.common.text import choose, fold
 from emulator.common.units import parse_bandwidth, parse_seconds
 
 MAX_GPUS = 2**20
-MAX_NICS = 64
+MAX_NICS = 144
 CALIBRATED = "calibrated"
 
 Generation = Literal[
@@ -85,11 +85,10 @@ class Network(NamedTuple):
         figure, unit = self._figure
         return f"{self.kind}-{f'{self.nics}x' if self.nics > 1 else ''}{figure}{unit.lower()}"
 
-    @property
-    def description(self) -> str:
+    def described(self, noun: str = "node") -> str:
         figure, unit = self._figure
         count = f"{self.nics} × " if self.nics > 1 else ""
-        return f"{NETWORKS[self.kind]}, {count}{figure} {unit}bit/s per node"
+        return f"{NETWORKS[self.kind]}, {count}{figure} {unit}bit/s per {noun}"
 
     @property
     def _figure(self) -> tuple[str, str]:

@@ -23,14 +23,18 @@ class Cluster(NamedTuple):
     network: Network
     model: NetworkModel
     adjust: Adjust = Adjust()
+    port_rate: float = 0.0
+    """A GPU's rate to its adapter, where that is above its rate to the host."""
 
-    def node_rate(self, group: Placement) -> float:
+    def node_rate(self, op: str, group: Placement) -> float:
         """Payload bytes a second in and out of one node, for this group."""
         # A GPU drives one adapter, or several slow ones up to the rate of its own PCIe link.
         gpus = group.smallest * group.sharers
-        rate = self.network.nics * self.network.rate * self.model.efficiency
+        rate = (
+            self.network.nics * self.network.rate * self.model.efficiency / max(1.0, group.uplink_demand(op))
+        )
         if not self.node.gloo:
-            rate = min(rate, gpus * self.node.wiring.pcie_rate)
+            rate = min(rate, gpus * max(self.node.wiring.pcie_rate, self.port_rate * self.model.efficiency))
         if self.model.host_bandwidth:
             rate = 1 / (1 / rate + 1 / self.model.host_bandwidth)
         return rate * self.adjust.network_bandwidth / group.sharers
@@ -51,7 +55,7 @@ def modelled_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
         return _direct_cost(cluster, op, group)
     ranks, nodes, local = group.ranks, group.nodes, group.largest
     model, wiring, base = cluster.model, cluster.node.wiring, link_constants().base_seconds
-    wire, slower = 1 / cluster.node_rate(group), cluster.adjust.network_latency
+    wire, slower = 1 / cluster.node_rate(op, group), cluster.adjust.network_latency
     inside, local_hop, local_wire, local_tree = line(0.0, 0.0), 0.0, 0.0, 0.0
     if local > 1:
         inside = cluster.inside(op, local)
@@ -98,7 +102,7 @@ def _direct_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
     leaving = 1.0 if op == "send" else local * (group.ranks - local) / group.ranks
     hops = math.log2(group.nodes) * model.hop_seconds
     wire = line(
-        (model.start_seconds + hops) * cluster.adjust.network_latency, leaving / cluster.node_rate(group)
+        (model.start_seconds + hops) * cluster.adjust.network_latency, leaving / cluster.node_rate(op, group)
     )
     if local == 1:
         return wire
@@ -108,7 +112,7 @@ def _direct_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
 
 def _gloo_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
     constants = link_constants()
-    rate = min(cluster.node_rate(group), constants.gloo_bandwidth * cluster.adjust.network_bandwidth)
+    rate = min(cluster.node_rate(op, group), constants.gloo_bandwidth * cluster.adjust.network_bandwidth)
     hop = max(cluster.model.hop_seconds, constants.gloo_hop_seconds) * cluster.adjust.network_latency
     latency, slope = gloo_terms(op, group.ranks, hop, rate)
     inside = cluster.inside(op, group.largest) if group.largest > 1 else line(0.0, 0.0)

@@ -37,6 +37,9 @@ class LinkConstants(Struct, frozen=True, forbid_unknown_fields=True):
     measured_nodes: int
     gloo_hop_seconds: float
     gloo_bandwidth: float
+    tray_gpus: int
+    node_gpus: dict[str, int]
+    adapters: dict[str, str]
 
 
 @cache

@@ -16,7 +16,7 @@ from emulator.hardware.presets import link_constants
 _LENDERS = dict.fromkeys(("kepler", "maxwell", "pascal", "volta", "turing"), "v100-sxm3")
 _LENDERS |= {"ampere": "a100", "cdna2": "a100", "cpu": "a100", "blackwell": "b200"}
 _PAIRS = {1: "a bridged pair", 2: "two bridged pairs", 3: "three bridged pairs", 4: "four bridged pairs"}
-_MOST_ON_PCIE = 10
+MOST_ON_PCIE = 10
 _NVLINK = re.compile(r"NV[0-9]{1,2}")
 # NCCL's path types, nearest first. nvidia-smi's NODE is NCCL's PHB, and SOC is an old name of SYS.
 _DISTANCES = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 4, "NODE": 4, "SYS": 5, "SOC": 5}
@@ -30,7 +30,7 @@ class Wiring(NamedTuple):
     p2p: bool
     generation: int = 0
     bandwidth: float = 0.0
-    gpus: int = _MOST_ON_PCIE
+    gpus: int = MOST_ON_PCIE
     latency: float = 0.0
     measured_pcie_rate: float | None = None
     pcie_lanes: int = 16
@@ -76,7 +76,7 @@ class Wiring(NamedTuple):
     def pcie(self) -> Wiring:
         """The same machine without its fast link."""
         return self._replace(
-            form="pcie", generation=0, bandwidth=0.0, gpus=_MOST_ON_PCIE, latency=0.0, nvlinks=()
+            form="pcie", generation=0, bandwidth=0.0, gpus=MOST_ON_PCIE, latency=0.0, nvlinks=()
         )
 
     @property
@@ -161,7 +161,7 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
         return wiring
     wiring = wiring._replace(nccl_p2p_gpus=nccl_p2p_gpus(topology))
     if form == "pcie":
-        return wiring.pcie._replace(gpus=max(topology.gpus or 0, _MOST_ON_PCIE))
+        return wiring.pcie._replace(gpus=max(topology.gpus or 0, MOST_ON_PCIE))
     bandwidth = topology.nvlink_bandwidth or wiring.bandwidth
     if not bandwidth:
         return wiring
@@ -179,7 +179,7 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
 
 def most_gpus(wiring: Wiring) -> float:
     """The most GPUs in any such machine that is sold."""
-    return {"own": math.inf, "loopback": math.inf, "pairs": _MOST_ON_PCIE}.get(wiring.form, wiring.gpus)
+    return {"own": math.inf, "loopback": math.inf, "pairs": MOST_ON_PCIE}.get(wiring.form, wiring.gpus)
 
 
 def describe(wiring: Wiring, gpus: int) -> str:

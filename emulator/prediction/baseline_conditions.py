@@ -16,7 +16,7 @@ from emulator.prediction.epoch import simulate_epoch
 from emulator.prediction.recorded import start_from_recording
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job
-from emulator.scenario.defaults import complete, default_precision, node_sizes
+from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
@@ -28,6 +28,7 @@ from emulator.scenario.fields import (
     parse_setup,
     setup_text,
 )
+from emulator.scenario.nodes import node_sizes
 from emulator.scenario.pace import Pace, parse_pace
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
 from emulator.strategies.job import Job

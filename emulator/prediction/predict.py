@@ -65,7 +65,7 @@ class Prediction:
     stage_memory_bytes: tuple[int, ...] | None
     """In a pipeline: the peak on each of its ranks."""
     host_memory_bytes: int | None
-    """With `offload`: what it keeps in one node's memory."""
+    """With `offload`: what it keeps in one host's memory."""
     memory_capacity_bytes: int
     parameters: int | None
     trained_parameters: int | None
@@ -231,7 +231,8 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         if tokens and size.flops_per_token and peak
         else None,
         fits_memory=memory.fits if memory else None,
-        topology=", ".join(filter(None, (interconnect.description, interconnect.network_description))),
+        topology=", ".join(filter(None, (interconnect.description, interconnect.network_description)))
+        + job.machine.nodes.fabric,
         scenario={name: _described(value) for name, value in vars(s).items()},
         basis=setup.basis,
         warnings=tuple(warnings),

@@ -12,12 +12,13 @@ from msgspec import structs
 from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.recorded import PEERS, WRAPPER, Recorded
+from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction import recorded_notes as notes
 from emulator.prediction.memory import fit_memory
 from emulator.prediction.recorded_fit import Recording
 from emulator.scenario.build import build_job
-from emulator.scenario.defaults import USUAL_NODE_GPUS, complete
+from emulator.scenario.defaults import complete
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.job import AsRecorded, Job
@@ -95,7 +96,7 @@ def _recording(
     """A recording does not say what its nodes were, so all its GPUs are taken for one node."""
 
     def built(batch: int, gpus: int = trace.world_size) -> tuple[Scenario, Job]:
-        asked = Scenario(trace=trace, gpu=gpu, params=params, gpus=gpus)
+        asked = Scenario(trace=trace, gpu=gpu, params=params, gpus=gpus, nodes=1)
         full = complete(
             replace(asked, batch_per_gpu=batch) if trace.batch_known else asked, trace, calibration
         )[0]

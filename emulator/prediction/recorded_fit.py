@@ -16,7 +16,7 @@ from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.hardware.names import bus_factor
 from emulator.hardware.recorded import RecordedMemory, Reference
-from emulator.scenario.defaults import USUAL_NODE_GPUS
+from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.scenario.fields import Scenario
 from emulator.sim.replay import replay
 from emulator.sim.timeline import Run

@@ -8,9 +8,9 @@ from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.costs.lifetimes import saved_tensors
 from emulator.hardware.recorded import PEERS, WRAPPER
+from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction.recorded_fit import Recording
-from emulator.scenario.defaults import USUAL_NODE_GPUS
 from emulator.scenario.fields import Scenario
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace

@@ -65,7 +65,7 @@ def model_size(setup: Setup) -> ModelSize:
 
 
 def offloaded_bytes(job: Job) -> int | None:
-    """What the first node's ranks keep on the host: the weights that it steps, their gradients and their state."""
+    """What the first host's ranks keep on the host: the weights that it steps, their gradients and their state."""
     if job.habits.offload == "none":
         return None
     cost, stepped, mesh = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer, job.mesh
@@ -83,5 +83,8 @@ def offloaded_bytes(job: Job) -> int | None:
     ranks = job.pipeline.ranks
     held = [sum(share(w) for each in stages[r::ranks] for w in each.weights.by_group) for r in range(ranks)]
     return round(
-        sum(held[gpu // stage_gpus] for gpu in range(1 if job.one_process else job.machine.node_gpus))
+        sum(
+            held[gpu // stage_gpus]
+            for gpu in range(1 if job.one_process else job.machine.interconnect.host_gpus)
+        )
     )

@@ -67,5 +67,5 @@ def host_text(p: Prediction) -> str:
     """Empty without offloading."""
     if not p.host_memory_bytes:
         return ""
-    where = " in each node" * (p.scenario["nodes"] > 1)
+    where = " in each host" * (p.job.machine.gpus > p.job.machine.interconnect.host_gpus)
     return f"offloading takes about {format_bytes(p.host_memory_bytes)} of host memory{where}"

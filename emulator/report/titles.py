@@ -30,7 +30,7 @@ def named_parts(p: Prediction) -> dict[str, str]:
     s, language = p.scenario, in_tokens(p)
     machine = f"{s['gpus']:,} × {p.job.workload.gpu.label}"
     if s["nodes"] > 1:
-        machine += f" in {s['nodes']:,} nodes"
+        machine += f" in {s['nodes']:,} {p.job.machine.interconnect.node_noun}s"
     exact = language or s["tuning"] != "full"
     habits = [text for (name, value), text in _HABITS.items() if s[name] == value]
     parts = {

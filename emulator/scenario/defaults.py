@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from emulator.common.errors import InputError
-from emulator.common.text import plural
 from emulator.costs.loader import DATASETS
 from emulator.costs.table import CUDNN
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.choice import is_loopback, usual_backend
 from emulator.hardware.gpus import Gpu, gpu_of
-from emulator.hardware.names import MAX_GPUS
+from emulator.hardware.usual import host_count
 from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario, flag
 from emulator.scenario.language import (
     check_degrees,
@@ -27,6 +25,7 @@ from emulator.scenario.language import (
     under_trainer,
 )
 from emulator.scenario.model import Model, model_of
+from emulator.scenario.nodes import hosts_and_nodes, in_nodes, node_sizes
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
 from emulator.scenario.sources import DEFAULT_GPU, gpu_named, known_gpu
 from emulator.scenario.versions import CURRENT, at_least, default_version
@@ -36,7 +35,6 @@ from emulator.trace.schema import Precision, Trace
 
 T = TypeVar("T")
 MAX_DATA_PARALLEL_GPUS = 256
-USUAL_NODE_GPUS = 8
 
 _SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
 """Pixels a side, where that is far from what the built-in models take."""
@@ -54,53 +52,10 @@ def _first(*values: T | None, otherwise: T) -> T:
     return next((each for each in values if each is not None), otherwise)
 
 
-def _gpus(s: Scenario) -> int | None:
-    """A split model needs the GPUs of one copy, at least."""
-    if s.gpus or not is_split(s) or isinstance(s.gpus_per_node, str) or (s.gpus_per_node and s.nodes):
-        return s.gpus
-    return math.lcm((s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1), s.gpus_per_node or 1)
-
-
-def _gpus_per_node(s: Scenario) -> int | str | None:
-    """A named network implies several nodes, once the GPUs are more than a usual node holds."""
-    implied = s.network and not s.nodes and (_gpus(s) or 1) > USUAL_NODE_GPUS
-    return s.gpus_per_node or (USUAL_NODE_GPUS if implied else None)
-
-
-def node_sizes(scenario: Scenario) -> tuple[int, ...]:
-    """The GPUs in each node, the fullest first."""
-    gpus, nodes, per_node = _gpus(scenario), scenario.nodes, _gpus_per_node(scenario)
-    if isinstance(per_node, str):
-        sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
-    elif per_node:
-        gpus = gpus or per_node * (nodes or 1)
-        if gpus > MAX_GPUS:
-            raise InputError(f"{gpus:,} GPUs are past the limit of {MAX_GPUS:,}. Use fewer.", "--nodes")
-        full, rest = divmod(gpus, per_node)
-        sizes = (per_node,) * full + (rest,) * bool(rest)
-    else:
-        gpus, nodes = gpus or 1, nodes or 1
-        if nodes > gpus:
-            raise InputError(
-                f"{nodes:,} nodes are more than {plural(gpus, 'GPU')}. --gpus is the total over all nodes: "
-                f"give at least {nodes:,}.",
-                "--nodes",
-            )
-        size, larger = divmod(gpus, nodes)
-        return (size + 1,) * larger + (size,) * (nodes - larger)
-    if (gpus or sum(sizes)) != sum(sizes) or (nodes or len(sizes)) != len(sizes):
-        raise InputError(
-            f"{per_node} per node makes {plural(sum(sizes), 'GPU')} in {plural(len(sizes), 'node')}, "
-            "which --gpus or --nodes contradicts. Leave one out.",
-            "--gpus-per-node",
-        )
-    return sizes
-
-
 def impossible_shape(scenario: Scenario) -> InputError | None:
     """Why the scenario's GPUs, nodes and strategy cannot go together, if they cannot."""
     try:
-        sizes = node_sizes(scenario)
+        sizes = hosts_and_nodes(scenario)[1]
         _check_strategy(scenario.strategy or "ddp", sum(sizes), len(sizes))
         check_degrees(scenario, sum(sizes))
     except InputError as error:
@@ -109,11 +64,11 @@ def impossible_shape(scenario: Scenario) -> InputError | None:
 
 
 def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
-    """If any scenario of a request has several nodes, DDP is the default for all, so that they compare."""
+    """If any scenario of a request has several hosts, DDP is the default for all, so that they compare."""
 
-    def several_nodes(scenario: Scenario) -> bool:
+    def several_hosts(scenario: Scenario) -> bool:
         try:
-            return len(node_sizes(scenario)) > 1
+            return hosts_and_nodes(scenario)[0] > 1
         except InputError:
             return False
 
@@ -125,7 +80,7 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
         except InputError:
             return True
 
-    if not any(map(several_nodes, scenarios)):
+    if not any(map(several_hosts, scenarios)):
         return list(scenarios)
     return [each if keeps_its_own(each) else each.but(strategy="ddp") for each in scenarios]
 
@@ -151,10 +106,11 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     """The scenario with its workload, loop and machine spelled out, and warnings about it."""
     s, loop, warnings = with_recorded_setup(scenario, trace), trace.loop, list[str]()
     gpu = _gpu(s, trace, calibration, warnings)
+    s, assumed = in_nodes(s, gpu, calibration, trace.world_size)
     sizes = node_sizes(s)
     gpus, nodes = sum(sizes), len(sizes)
     usual = recorded_strategy(trace)
-    usual = "ddp" if usual == "dp" and nodes > 1 else usual
+    usual = "ddp" if usual == "dp" and host_count(gpu, sizes) > 1 else usual
     check_recorded_gpus(trace, gpus)
     model = model_of(s)
     language = _as_language_model(s, model)
@@ -186,7 +142,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "gpu": gpu.name,
         "gpus": gpus,
         "nodes": nodes,
-        "gpus_per_node": _gpus_per_node(s) or (sizes[0] if sizes[0] == sizes[-1] else None),
+        "gpus_per_node": s.gpus_per_node or (sizes[0] if sizes[0] == sizes[-1] else None),
     }
     fields["batch_per_gpu"], fields["global_batch"] = _batch(
         s, trace, strategy, replicas, accumulation, warnings
@@ -235,13 +191,11 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
             f"The {gpu.label} has no bf16 arithmetic. It is timed as fp16; real bf16 would be slower."
         )
     full = Scenario(**{**vars(s), **fields})
-    return full, [*warnings, *machine_surprises(s, gpu), *_surprises(s, full, trace)]
+    return full, [*warnings, *assumed, *machine_surprises(s, gpu), *_surprises(s, full, trace)]
 
 
 def machine_surprises(s: Scenario, gpu: Gpu) -> Iterator[str]:
     """Warnings where a field does less than its name suggests."""
-    if s.network and (s.gpus or 1) > 1 and not (s.nodes or _gpus_per_node(s)):
-        yield "--network has no effect on one node. Add --nodes or --gpus-per-node."
     if gpu.is_cpu and s.backend == "nccl":
         yield "NCCL does not run on CPUs, so the backend is gloo."
 

@@ -37,7 +37,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     habits["holds_gathers"] = s.torch < (2, 8) and not s.tp_overlap and bool(s.sequence_parallel)
     habits["experts_per_copy"] = (s.top_k or 1) if s.dispatcher == "deepep" else 1
     if s.loader_ms_per_sample is not None:
-        cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.node_gpus)
+        cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.interconnect.host_gpus)
         habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
     precision, degrees = types_of(s, decoder).precision, Degrees(s.tp or 1, s.cp or 1, s.ep or 1)
     pipeline = _pipeline(s, stages, precision) if stages[1:] else Pipeline()

@@ -10,9 +10,9 @@ from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.interconnect import Interconnect, build_interconnect
 from emulator.hardware.machine import BesideTraining, Machine
-from emulator.hardware.mesh import Nodes
-from emulator.scenario.defaults import node_sizes
+from emulator.hardware.usual import host_count
 from emulator.scenario.fields import Scenario
+from emulator.scenario.nodes import nodes_of
 from emulator.strategies.process import expected_maximum
 from emulator.trace.schema import Trace
 
@@ -22,7 +22,8 @@ _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2022, 8
 def build_machine(
     s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> Machine:
-    sizes = node_sizes(s)
+    nodes = nodes_of(s)
+    sizes = nodes.sizes
     try:
         interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
     except InputError as error:
@@ -36,13 +37,14 @@ def build_machine(
     usual_jitter = constants.parallel["consumer_jitter" if gpu.is_consumer else "jitter"]
     measured = calibration.device.jitter if calibration else None
     jitter = usual_jitter if measured is None else measured
-    if sizes[1:]:  # as much more jitter between all the GPUs as would give the wait for the slowest node
-        slowest_node = constants.parallel["node_jitter"] * expected_maximum(len(sizes))
+    if (hosts := host_count(gpu, sizes)) > 1:
+        # This is as much more jitter between all the GPUs as would give the wait for the slowest host.
+        slowest_node = constants.parallel["node_jitter"] * expected_maximum(hosts)
         jitter += slowest_node / expected_maximum(sum(sizes))
     link, network = _beside_training(interconnect, calibration, constants)
     return Machine(
         interconnect,
-        Nodes(sizes),
+        nodes,
         constants.parallel,
         host_factor,
         device_factor,

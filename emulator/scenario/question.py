@@ -211,7 +211,7 @@ class Scenario:
     )
     workers: int | None = _field(EPOCH, kinds.WORKERS, "num_workers of each loader. [0]")
     prefetch_factor: int | None = _field(EPOCH, kinds.count(1, 64), "Batches queued per worker. [2]")
-    cpu_cores: int | None = _field(EPOCH, kinds.count(1, 10**5), "CPU cores per node. [enough]")
+    cpu_cores: int | None = _field(EPOCH, kinds.count(1, 10**5), "CPU cores per host. [enough]")
 
     gpu: str | None = _field(MACHINE, kinds.GPU, "`list gpus`, nvidia-smi's name, or a YAML file. [a100]")
     gpus: int | None = _field(MACHINE, kinds.GPUS, "GPUs in all. [1]")
@@ -220,9 +220,17 @@ class Scenario:
         kinds.LINK,
         "`list links`, or 40GB/s+5us. [the GPU's usual]",
     )
-    nodes: int | None = _field(MACHINE, kinds.GPUS, "[1]")
+    nodes: int | None = _field(
+        MACHINE, kinds.GPUS, "NVLink domains: servers, or racks. [as few as hold the GPUs]"
+    )
     gpus_per_node: int | str | None = _field(MACHINE, kinds.NODE_SIZES, "Or each node's count: 8+4.")
-    network: str | None = _field(MACHINE, kinds.NETWORK, "Per node: eth-25g, ib-8x200g, ...")
+    network: str | None = _field(
+        MACHINE, kinds.NETWORK, "Per node: eth-25g, ib-8x200g, ... [the GPU's usual]"
+    )
+    oversubscription: float | None = _field(
+        MACHINE, kinds.OVERSUBSCRIPTION, "Of the fabric above the leaf switches: 2 for 2:1. [1]"
+    )
+    nodes_per_switch: int | None = _field(MACHINE, kinds.GPUS, "Nodes under each leaf switch. [1]")
     calibration: str | Calibration | None = _field(
         MACHINE, kinds.file(Calibration), "From `calibrate`. [presets]"
     )
@@ -348,7 +356,8 @@ SHAPE_FIELDS, SPLIT_FIELDS = (
 )
 BASELINE_SETUP = (
     *SPLIT_FIELDS,
-    *("strategy", "link", "network", "gpus_per_node", "loss_in_model", "jitter", "slow_gpu"),
+    *("strategy", "link", "network", "gpus_per_node", "oversubscription", "nodes_per_switch"),
+    *("loss_in_model", "jitter", "slow_gpu"),
     *("cudnn_benchmark", "cudnn_v8"),
     *(name for name, each in FIELDS.items() if each.metadata["group"] == DISTRIBUTED),
 )

@@ -14,7 +14,7 @@ from emulator.calibrate.importers import nvidia_tools
 from emulator.calibrate.importers.lines import Lines, decode_log
 from emulator.calibrate.importers.nccl_tests import read_nccl_tests
 from emulator.calibrate.importers.topo import read_topology
-from emulator.calibrate.machine import identify_link, likely_gpu, p2p_level
+from emulator.calibrate.machine import identify_link, in_racks, likely_gpu, p2p_level
 from emulator.common.errors import InputError
 from emulator.common.files import MAX_TEXT_BYTES, PathLike, read_bytes
 from emulator.common.text import plural
@@ -101,6 +101,11 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
         notes.append(
             f"The output names no GPU. Its NVLink is like the {gpu.label}'s, so that is assumed; "
             "if it is another, add --gpu."
+        )
+    on_hosts, curves = curves, tuple(in_racks(gpu, curve) for curve in curves)
+    if curves != on_hosts:
+        notes.append(
+            "The hosts exchange data as fast as only NVLink can, so a node is taken to be a whole rack."
         )
     link, topology = identify_link(gpu, read, curves, findings.access)
     if hints.link:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.hardware.names import MAX_GPUS
+from emulator.hardware.usual import usual_network, usual_node_gpus
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import Setup
-from emulator.scenario.defaults import USUAL_NODE_GPUS, node_sizes
 from emulator.scenario.fields import Scenario
+from emulator.scenario.nodes import node_sizes
+from emulator.scenario.sources import calibration_of, gpu_named
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Found, Search
@@ -25,7 +27,6 @@ _EFFORT, _TOLERANCE = 1_500, 0.02
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
 _SHORTEST_SEQUENCE = 256
 _MOST_DOUBLINGS = 7
-_USUAL_NETWORK = "ib-8x200g"
 
 
 class Remedy(NamedTuple):
@@ -125,14 +126,19 @@ def compromises(p: Prediction, to_beat: float) -> Iterator[Remedy]:
 
 def on_more_gpus(asked: Scenario, s: Scenario, any_layout: bool = False) -> Remedy | None:
     """The fewest GPUs, by doubling, that hold it without more offloading. `s` is the completed question."""
-    gpus = s.gpus or 1
-    node = node_sizes(s)[0] if s.nodes != 1 else max(gpus, USUAL_NODE_GPUS)
+    gpus, gpu = s.gpus or 1, gpu_named(s.gpu or "", calibration=calibration_of(s))
     for count in (gpus << each for each in range(1, _MOST_DOUBLINGS + 1) if gpus << each <= MAX_GPUS):
+        usual = usual_node_gpus(gpu, count)
+        node = (
+            node_sizes(s)[0]
+            if s.nodes != 1 and (asked.nodes or asked.gpus_per_node)
+            else max(gpus * (s.nodes == 1), usual)
+        )
         sizes: dict[str, Any] = {"gpus": count}
         if count > node:
-            sizes |= {"network": _USUAL_NETWORK} if s.nodes == 1 and not asked.network else {}
+            sizes |= {"network": usual_network(gpu, node).name} if s.nodes == 1 and not asked.network else {}
             sizes |= {"nodes": -(-count // node)} if asked.nodes else {}
-        implied = asked.gpus_per_node or (USUAL_NODE_GPUS if count > node and not asked.nodes else None)
+        implied = asked.gpus_per_node or (usual if count > node and not asked.nodes else None)
         if implied not in (None, min(node, count)):
             sizes["gpus_per_node"] = min(node, count)
         with suppress(InputError):  # such as a global batch that is too small for so many

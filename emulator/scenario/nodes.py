@@ -1,0 +1,125 @@
+"""Puts a scenario's GPUs into nodes, and names the network between them if the user did not."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from emulator.common.errors import InputError
+from emulator.common.text import plural
+from emulator.hardware.calibration import Calibration
+from emulator.hardware.gpus import Gpu
+from emulator.hardware.mesh import Nodes
+from emulator.hardware.names import CALIBRATED, MAX_GPUS, parse_network
+from emulator.hardware.topology import MOST_ON_PCIE
+from emulator.hardware.usual import host_count, host_gpus, is_rack, usual_network, usual_node_gpus
+from emulator.scenario.fields import Scenario
+from emulator.scenario.language import is_split
+from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu, trace_of
+
+
+def _gpus(s: Scenario) -> int | None:
+    """A split model needs the GPUs of one copy, at least."""
+    if s.gpus or not is_split(s) or isinstance(s.gpus_per_node, str) or (s.gpus_per_node and s.nodes):
+        return s.gpus
+    return math.lcm((s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1), s.gpus_per_node or 1)
+
+
+def node_sizes(scenario: Scenario) -> tuple[int, ...]:
+    """Gives the GPUs in each node, the fullest first, for a scenario that went through `in_nodes`."""
+    gpus, nodes, per_node = _gpus(scenario), scenario.nodes, scenario.gpus_per_node
+    if isinstance(per_node, str):
+        sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
+    elif per_node:
+        gpus = gpus or per_node * (nodes or 1)
+        if gpus > MAX_GPUS:
+            raise InputError(f"{gpus:,} GPUs are past the limit of {MAX_GPUS:,}. Use fewer.", "--nodes")
+        full, rest = divmod(gpus, per_node)
+        sizes = (per_node,) * full + (rest,) * bool(rest)
+    else:
+        gpus, nodes = gpus or 1, nodes or 1
+        if nodes > gpus:
+            raise InputError(
+                f"{nodes:,} nodes are more than {plural(gpus, 'GPU')}. --gpus is the total over all nodes: "
+                f"give at least {nodes:,}.",
+                "--nodes",
+            )
+        size, larger = divmod(gpus, nodes)
+        return (size + 1,) * larger + (size,) * (nodes - larger)
+    if (gpus or sum(sizes)) != sum(sizes) or (nodes or len(sizes)) != len(sizes):
+        raise InputError(
+            f"{per_node} per node makes {plural(sum(sizes), 'GPU')} in {plural(len(sizes), 'node')}, "
+            "which --gpus or --nodes contradicts. Leave one out.",
+            "--gpus-per-node",
+        )
+    return sizes
+
+
+def nodes_of(s: Scenario) -> Nodes:
+    return Nodes(node_sizes(s), s.nodes_per_switch or 1, s.oversubscription or 1.0)
+
+
+def in_nodes(
+    s: Scenario, gpu: Gpu, calibration: Calibration | None, recorded_gpus: int = 1
+) -> tuple[Scenario, list[str]]:
+    """Spreads more GPUs than a usual node holds over several, and says what was assumed."""
+    known, notes, sizes = calibration or Calibration(), [], node_sizes(s)
+    has_network = s.network or known.network or any(curve.nodes > 1 for curve in known.curves)
+    gpus, noun = sum(sizes), "rack" if is_rack(gpu) else "node"
+    if sizes[1:] and is_rack(gpu) and sizes[0] == host_gpus(gpu, sizes[0]) and not has_network:
+        notes.append(
+            f"NVLink joins the {gpu.label}'s hosts, so these {len(sizes):,} are taken to be trays of a rack, and a "
+            "node is the rack. If a network joins them instead, add --network."
+        )
+        s = replace(s, gpus=gpus, nodes=None, gpus_per_node=None)
+    if not (s.nodes or s.gpus_per_node):
+        measured = max([known.topology.gpus or 0, *(curve.gpus // curve.nodes for curve in known.curves)])
+        size = usual_node_gpus(gpu, gpus) if is_rack(gpu) else max(usual_node_gpus(gpu), measured)
+        asked_for_one = not s.network and gpus <= _most_in_one_node(s, gpu, known, recorded_gpus)
+        if gpus > size and not asked_for_one:
+            s = replace(s, gpus_per_node=size)
+            if not has_network:
+                network = usual_network(gpu, size)
+                s = replace(s, network=network.name)
+                notes.append(
+                    f"{gpus:,} GPUs are taken to be {-(-gpus // size):,} {noun}s of {size} on "
+                    f"{network.described(noun)}, as is usual for the {gpu.label}. "
+                    "If yours differ, give --network and --gpus-per-node."
+                )
+    return s, notes + _surprises(s, gpu)
+
+
+def _most_in_one_node(s: Scenario, gpu: Gpu, calibration: Calibration, recorded_gpus: int) -> float:
+    """One process, or a link that no cluster's nodes have, asks for one node of any size."""
+    other_link = s.link not in (None, "nvlink", "nvswitch", "xgmi", CALIBRATED)
+    on_sockets = gpu.is_cpu or (calibration.link == "loopback" and s.backend != "nccl")
+    # A recording does not say what its nodes were, and its link is whatever joined all its GPUs.
+    if s.strategy == "dp" or other_link or on_sockets or recorded_gpus > usual_node_gpus(gpu):
+        return math.inf
+    if s.link == "nvswitch" and gpu.nvlink:
+        return gpu.nvlink.gpus
+    return MOST_ON_PCIE if gpu.usual_link.startswith("pcie") else 0
+
+
+def _surprises(s: Scenario, gpu: Gpu) -> list[str]:
+    sizes, notes = node_sizes(s), []
+    if s.network and not sizes[1:] and sizes[0] > 1 and not (s.nodes or s.gpus_per_node):
+        notes.append("--network has no effect on one node. Add --nodes or --gpus-per-node.")
+    if (s.oversubscription or 1) > 1 and len(sizes) <= (s.nodes_per_switch or 1):
+        notes.append("--oversubscription has no effect here, because all the GPUs are under one switch.")
+    trays = sizes[0] / host_gpus(gpu, sizes[0])
+    if sizes[1:] and s.network and s.network != CALIBRATED and parse_network(s.network).nics < trays:
+        notes.append(
+            f"--network counts the adapters of a whole rack, and {s.network} has fewer than one a tray. "
+            f"The usual is {usual_network(gpu, sizes[0]).name}."
+        )
+    return notes
+
+
+def hosts_and_nodes(scenario: Scenario) -> tuple[int, tuple[int, ...]]:
+    """Counts the hosts and gives the node sizes of a scenario as it was asked."""
+    calibration, trace = calibration_of(scenario), trace_of(scenario) if scenario.trace else None
+    name = scenario.gpu or (trace and trace.gpu) or (calibration and calibration.gpu) or None
+    gpu = known_gpu(name, calibration) or gpu_named(DEFAULT_GPU)
+    sizes = node_sizes(in_nodes(scenario, gpu, calibration, trace.world_size if trace else 1)[0])
+    return host_count(gpu, sizes), sizes
