@@ -48,7 +48,7 @@ def their_seconds(python):
 def our_seconds(read):
     """Each call has a jitter of its own, so that none is answered from an earlier one's simulation."""
     jitters = (0.01 + index * 1e-9 for index in itertools.count())
-    return median_seconds(lambda: read(emulator.predict(**FIELDS, jitter=next(jitters))), 15)
+    return median_seconds(lambda: read(emulator.predict(**FIELDS, jitter=next(jitters))), 200)
 
 
 def cold(flags):
@@ -60,7 +60,7 @@ def cold(flags):
 def main():
     theirs, rows = their_seconds(sys.argv[1]), []
     for name, read, most in (
-        ("step and memory", lambda p: (p.step_seconds, p.peak_memory_bytes), 10),
+        ("step and memory", lambda p: (p.step_seconds, p.peak_memory_bytes), 6),
         ("with intervals", lambda p: p.step_seconds_high, 60),
     ):
         ours = our_seconds(read)

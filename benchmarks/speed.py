@@ -96,8 +96,10 @@ def warm() -> list[Row]:
         for gpus in (256, 16384)
     )
     few, many = (prediction_seconds(model="gpt2", gpus=8, strategy="fsdp", accumulation=n) for n in (4, 1024))
+    shallow, deep = (prediction_seconds(model="llama-3.1-8b", gpu="h100", gpus=8, layers=n) for n in (8, 80))
     return [
         *rows,
+        ("80 layers over 8, under FSDP", f"{deep / shallow:.2f}×", "at most 1.5×", deep <= 1.5 * shallow),
         ("1,024 micro-batches over 4", f"{many / few:.2f}×", "at most 3×", many <= 3 * few),
         ("DDP simulation of 256 ranks", f"{small * 1e3:.2f} ms", "under 20 ms", small < 0.02),
         ("16,384 ranks over 256", f"{large / small:.2f}×", "at most 3×", large <= 3 * small),

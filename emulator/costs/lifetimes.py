@@ -50,9 +50,9 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     """If `hands_on`, each gradient is freed once it has been added in."""
     table = workload.table
     sizes, (born, freed) = workload.sizes(batch)[2], _lifetimes(table)
-    if not workload.gpu.is_cpu:
-        sizes = sizes + _UNSPLIT_BYTES * (sizes > _LARGE_BYTES)
     gradient = table.role == ROLE["gradient"]
+    if not workload.gpu.is_cpu:  # strategies free gradients by their own size
+        sizes = sizes + _UNSPLIT_BYTES * (sizes > _LARGE_BYTES) * ~gradient
     freed = freed if hands_on else np.where(gradient, table.rows + 1, freed)
     weight = gradient | (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"])
     # A row outside a run of blocks lets go of the tensors of all its copies at once.

@@ -15,9 +15,8 @@ from emulator.trace.schema import Primitive, Trace, repeats_of
 class Block(NamedTuple):
     """The like blocks between the first and the last of a run."""
 
-    path: str
     copies: int
-    passes: tuple[range, ...]
+    passes: list[range]
     """Its listed rows in forward, and those in backward if it has any."""
 
 
@@ -45,10 +44,8 @@ class Rows:
             self.trace = regrouped(
                 given, {path: (1, n - 2, 1) if n > 2 else (1, 1) for path, n in repeats.items()}
             )
-        self.blocks = [
-            Block(path, copies, tuple(spans_of(self.trace, path)))
-            for path, copies in repeats_of(self.trace).items()
-        ]
+        repeats = repeats_of(self.trace)
+        self.blocks = [Block(repeats[path], spans) for path, spans in spans_of(self.trace, repeats).items()]
         listed = np.arange(len(self.trace.primitives))
         self.copies, self.runs = np.ones_like(listed), np.zeros_like(listed)
         """For each listed row: how often it runs, and the number from 1 of the run of blocks that it is in."""

@@ -24,7 +24,9 @@ def transformers(torch: Version) -> Framework:
         # under no_sync, which the published runs of release 4 do not show.
         defaults=Defaults(optimizer="fused-adam" if torch >= (2, 8) else "adam", sync_each_batch=not fifth),
         layers=Layers(names=_NAMES, hub_code=True),
-        strategies=("ddp", "zero1", "zero2", "fsdp"),
+        strategies=("ddp", "zero2", "fsdp"),
+        recomputations=("none", "full"),
+        offloads=("none", "all"),
         autocast=True,
         adapters="peft",
         upcasts_quantized=True,
@@ -60,6 +62,7 @@ def deepspeed(torch: Version) -> Framework:
         defaults=Defaults(strategy="zero2", optimizer=base.defaults.optimizer),
         limits=Limits(splits=False),
         strategies=("zero2", "zero1", "zero3"),
+        offloads=("none", "optimizer", "all"),
         engine="zero",
         searched=False,
         upcasts_quantized=False,

@@ -29,6 +29,7 @@ def megatron(torch: Version) -> Framework:
         layers=Layers(names=_NAMES, transformer_engine=True, parallel_functions=True, vocab_multiple=128),
         limits=Limits(experts_need_sequence_parallel=True, whole_rounds=torch >= (2, 14)),
         strategies=("ddp", "zero1"),
+        fused_losses=(False,),
         engine="gradient-buffer",
         reduces_in_fp32=True,
         compiles="nothing",

@@ -19,7 +19,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.language import is_split, split_of
 from emulator.scenario.model import Model
 from emulator.strategies.job import Precision
-from emulator.strategies.registry import STRATEGIES
+from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.layout import with_layout
@@ -73,7 +73,8 @@ def types_of(s: Scenario, decoder: bool) -> Types:
 
 def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | None = None) -> Recipe:
     packed = stored and stored.packed_bytes(s.tuning or "full")
-    cut = (s.gpus or 1) > 1 and "bucket_mb" in STRATEGIES[s.strategy or "dp"].options() and s.compile != "no"
+    options = strategy_kind(s.strategy or "dp", s.framework or "").options()
+    cut = (s.gpus or 1) > 1 and "bucket_mb" in options and s.compile != "no"
     recipe = Recipe(
         framework=s.framework,
         torch=s.torch,

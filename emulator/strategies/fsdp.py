@@ -44,6 +44,10 @@ class Fsdp(Distributed):
     adapter_units: bool = False
     """Whether each trained matrix has hooks of its own."""
 
+    @property
+    def reduces_each_batch(self) -> bool:
+        return self.sync_each_batch and not (self.sums_copies_once and self.sharding == "hybrid")
+
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         return in_node if self.sharding == "hybrid" else replicas
 

@@ -97,6 +97,11 @@ class Strategy:
         """Options that it lacks are passed over."""
         return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
 
+    @property
+    def reduces_each_batch(self) -> bool:
+        """Whether every micro-batch sends all that the step's last one does."""
+        return False
+
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         """Of all the replicas, of which a node holds `in_node`: how many share one copy of what it shards."""
         return 1

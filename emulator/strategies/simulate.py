@@ -110,8 +110,8 @@ def _period(job: Job) -> int:
 def _short_steps(job: Job) -> tuple[int, int]:
     """Micro-batches in the two steps that a longer one is worked out from."""
     period, stages = _period(job), len(job.pipeline.stages)
-    if not stages:  # where gradients are sharded, the last micro-batch sends no more than the others
-        return (1, 2) if "gradients" in job.strategy.shards else (2, 3)
+    if not stages:
+        return (1, 2) if job.strategy.reduces_each_batch else (2, 3)
     if stages <= _LONG_PIPELINE:
         return 2 * period, 4 * period
     # A looped schedule is still warming up throughout its first round.
@@ -123,13 +123,9 @@ def simulate(job: Job) -> Run:
     count, (fewer, more) = job.batch.accumulation, _short_steps(job)
     # A host that waits for each micro-batch's end starts the next afresh, so one step shows what each takes.
     afresh = job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
-    # Where gradients are sharded, the first is then like the others, if the step before has left nothing running.
-    alike = (
-        afresh
-        and as_run(job).strategy.by_block
-        and job.habits.sync != "none"
-        and job.habits.zero_grad == "none"
-    )
+    # Where each one reduces, the first is then like the others, if the step before has left nothing behind.
+    clean = job.habits.sync != "none" and job.habits.zero_grad == "none"
+    alike = afresh and clean and as_run(job).strategy.reduces_each_batch
     more -= alike
     if count <= more + fewer * (not afresh):
         return _by_periods(job)
@@ -177,8 +173,9 @@ def peak_memory(job: Job) -> list[Memory]:
             return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
     depth = LEAST_DEPTH if job.strategy.by_block else math.inf
-    # A micro-batch after the first meets the gradients just as one does that keeps those of the last step.
-    job = job.with_batch(accumulation=1).with_habits(zero_grad="keep") if count > 1 else job
+    if count > 1 and (job.strategy.reduces_each_batch or "gradients" not in job.strategy.shards):
+        job, count = job.with_habits(zero_grad="keep"), 1  # as any micro-batch after the first finds them
+    job = job.with_batch(accumulation=min(count, 2))
     host = Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)

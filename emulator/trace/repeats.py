@@ -19,7 +19,7 @@ module with `repeats` above 1 must meet this contract:
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, groupby, pairwise
 from typing import TypeVar
@@ -27,6 +27,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
+from emulator.trace.paths import outermost
 from emulator.trace.schema import WEIGHT_ROLES, Module, Parameter, Primitive, Tensor, Trace, repeats_of
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def regrouped(trace: Trace, groups: Mapping[str, Sequence[int]]) -> Trace:
 
 def _regrouped(trace: Trace, block: str, counts: Sequence[int]) -> Trace:
     paths, moved = _numbering(trace, block, counts)
-    spans = spans_of(trace, block)
+    spans = spans_of(trace, {block})[block]
     wiring = _Wiring(trace, block, spans, len(counts))
 
     def listed(
@@ -116,14 +117,16 @@ def _numbering(trace: Trace, block: str, counts: Sequence[int]) -> tuple[list[st
     return paths, moved
 
 
-def spans_of(trace: Trace, block: str) -> list[range]:
-    """The block's rows in forward, and those in backward if it has any."""
-    own = {layer for layer in {primitive.layer for primitive in trace.primitives} if _under(layer, block)}
-    rows: dict[bool, list[int]] = {}
+def spans_of(trace: Trace, blocks: Collection[str]) -> dict[str, list[range]]:
+    """Each block's rows in forward, and those in backward if it has any."""
+    owners = {
+        layer: outermost(layer, blocks) for layer in {primitive.layer for primitive in trace.primitives}
+    }
+    rows: dict[str, dict[bool, list[int]]] = {block: {} for block in blocks}
     for row, primitive in enumerate(trace.primitives):
-        if primitive.layer in own and primitive.phase != "optimizer":
-            rows.setdefault(primitive.phase == "backward", []).append(row)
-    return [range(run[0], run[-1] + 1) for run in rows.values()]
+        if (block := owners[primitive.layer]) and primitive.phase != "optimizer":
+            rows[block].setdefault(primitive.phase == "backward", []).append(row)
+    return {block: [range(run[0], run[-1] + 1) for run in own.values()] for block, own in rows.items()}
 
 
 class _Wiring:

@@ -186,7 +186,10 @@ def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
         kept = [
             each["scenario"][name] for name in ("global_batch", "precision", "tuning", "input", "optimizer")
         ]
-        assert (each["fits_memory"], kept) == (True, [8, "bf16-mixed", "full", "seq:2048", "adam"])
+        assert (each["fits_memory"], kept) == (
+            True,
+            [8, "bf16-mixed", "full", "seq:2048", answer["scenario"]["optimizer"]],
+        )
     assert "each step saves" in text
 
 

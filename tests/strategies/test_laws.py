@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import emulator
 from emulator.costs.constants import default_constants
 from emulator.prediction import epoch
-from emulator.prediction.memory import memory_use, usable_bytes
-from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
+from emulator.prediction.memory import memory_use, peaks_of, usable_bytes
+from emulator.strategies.simulate import simulate, simulate_whole
 from tests.strategies.jobs import job_of
 
 STRATEGIES = ("dp", "ddp", "zero1", "zero2", "fsdp")
@@ -202,7 +202,7 @@ def test_the_largest_batch_fits_and_one_more_does_not(fields, model):
 
     def fits(batch):
         job = job_of(**fields | {"batch_per_gpu": batch})
-        return max(each.total for each in peak_memory(job)) <= usable_bytes(job, overhead)
+        return max(each.total for each in peaks_of(job)) <= usable_bytes(job, overhead)
 
     use = memory_use(job_of(**fields), overhead)
     assert use.fits == fits(fields["batch_per_gpu"])

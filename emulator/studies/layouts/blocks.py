@@ -27,7 +27,7 @@ from emulator.trace.schema import UNEXPLAINED, Trace
 @lru_cache(maxsize=1024)
 def _blocks(trace: Trace, layers: int) -> list[tuple[str, list[range]]]:
     """The path and the listed rows of each block."""
-    spans = [(path, spans_of(trace, path)) for path in repeated_blocks(trace)] if layers else []
+    spans = spans_of(trace, dict.fromkeys(repeated_blocks(trace) if layers else ())).items()
     return [block for block in spans for _ in range(trace.copies_of(block[0]))][:layers]
 
 

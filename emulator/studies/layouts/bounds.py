@@ -48,6 +48,15 @@ class Bound(NamedTuple):
     """What offloading keeps in host memory, for each GPU."""
 
 
+class _Joined(NamedTuple):
+    """What a strategy does with the whole model's weights, whatever the batch."""
+
+    costs: Floats
+    step_seconds: float
+    host_bytes: float
+    reduces_each_batch: bool
+
+
 @lru_cache(maxsize=1024)
 def _membership(layers: int, framework: str, ranks: int, stages: int) -> Floats:
     """For each rank and each of its stages: the share that it has of each row of a table of costs.
@@ -91,7 +100,7 @@ class Bounds:
         self._probe, self._passes, self._sends = map(
             cache, (self._make_probe, self._make_passes, self._make_sends)
         )
-        self._joined: dict[Layout, tuple[Floats, float, float]] = {}
+        self._joined: dict[Layout, _Joined] = {}
 
     def _make_probe(self, layout: Layout) -> Job:
         """The job of the whole model, without a pipeline."""
@@ -106,7 +115,7 @@ class Bounds:
         """Only what decides the trace, so that layouts share their probes."""
         return layout._replace(
             batch_per_gpu=1 if self.layers else layout.batch_per_gpu,
-            recompute=layout.recompute or self.space.recomputations[0],
+            recompute=layout.recompute or self.space.recomputations(layout.framework)[0],
             offload=offload,
             **_UNTRACED,
         )
@@ -124,8 +133,7 @@ class Bounds:
             costs[-2:] -= costs[-2]
         return costs * (device, device, host, 1.0)
 
-    def _weights(self, layout: Layout) -> tuple[Floats, float, float]:
-        """Their costs, the seconds of the optimizer's step, and the bytes on the host; all for the whole model."""
+    def _weights(self, layout: Layout) -> _Joined:
         options = {
             name: own for name in ("sharding", "overlap") if (own := getattr(layout, name)) is not None
         }
@@ -142,11 +150,9 @@ class Bounds:
         path = Run(rank.main.last.end, [], rank.main.last, ()).critical_path
         # The host may have launched the step long before, unless it takes the step itself.
         step = sum(seconds for (phase, on), seconds in path.items() if on != "host" or phase == "offload")
-        return (
-            costs,
-            step * (not job.workload.trace.measurements),
-            (offloaded_bytes(job) or 0) / job.machine.node_gpus,
-        )
+        step *= not job.workload.trace.measurements
+        on_host = (offloaded_bytes(job) or 0) / job.machine.node_gpus
+        return _Joined(costs, step, on_host, job.strategy.reduces_each_batch)
 
     def _make_sends(self, tp: int, cp: int, ranks: int, size: int) -> Floats:
         """How long a micro-batch keeps the link before each rank busy, and last that after the last one."""
@@ -177,16 +183,15 @@ class Bounds:
             pp=ranks, sharding=layout.sharding, overlap=layout.overlap, offload=layout.offload
         )
         key = key._replace(sequence_parallel=None, tp_overlap=None, recompute=None, fused_loss=None)
-        costs, step, on_host = self._joined[key] = self._joined.get(key) or self._weights(layout)
+        costs, step, on_host, each_batch = self._joined[key] = self._joined.get(key) or self._weights(layout)
         first, later, at_step, gather, reduce, slowing, exposed = (member @ costs).transpose(2, 0, 1)
         # The first stage's traffic can hide only behind the step's first pass and its last.
         before, after = max(0.0, gather[0, 0] - forward[0, 0]), reduce[0, 0] - backward[0, 0]
         seconds, steady = count * busy[0], count >= 3 * ranks - 1 and schedule != "gpipe"
         if ranks == 1:
-            kind = STRATEGIES[layout.strategy]
-            if "weights" in kind.shards and layout.sharding != "hybrid":  # the blocks are gathered again
-                after += costs[:-2, 3].sum()
-            seconds += (count if kind.by_block else 1) * (
+            if "weights" in STRATEGIES[layout.strategy].shards and layout.sharding != "hybrid":
+                after += costs[:-2, 3].sum()  # the blocks are gathered again
+            seconds += (count if each_batch else 1) * (
                 max(before + max(0.0, after), slowing.item()) + exposed.item()
             )
         elif stages:

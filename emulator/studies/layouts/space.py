@@ -42,7 +42,7 @@ def divisors(number: int) -> list[int]:
 
 def strategies_of(framework: str, language: bool) -> tuple[str, ...]:
     stack = framework_of(framework)
-    return (stack if language or stack.engine == "zero" else framework_of()).strategies
+    return stack.strategies if language or stack.engine == "zero" else ("ddp", "zero1", "zero2", "fsdp")
 
 
 class Space:
@@ -60,6 +60,7 @@ class Space:
             given["pp_schedule"] = ("interleaved",)
         self.choices = {name: each for name, each in {**given, **(choices or {})}.items() if each}
         self.decoder, self._heeds_options = model_of(asked).decoder, cache(self._has_options)
+        self.recomputations = cache(self._recomputations)
         # What the question says of these may only make sense with a split or strategy that is still to be found.
         pending = ["pp_schedule", "virtual_stages", "global_batch"] * bool(self.decoder)
         plain = replace(asked, offload=None, **dict.fromkeys(pending))
@@ -202,19 +203,21 @@ class Space:
             return self._joinings(layout)
         if layout.pp > 1 and layout.pp_schedule is None:
             return self._schedules(layout)
-        losses = self._open("fused_loss", False, True) if self.decoder else [None]
-        return (layout._replace(recompute=self.recomputations[0], fused_loss=fused) for fused in losses)
+        losses = (
+            self._open("fused_loss", *self._stack(layout.framework).fused_losses) if self.decoder else [None]
+        )
+        least = self.recomputations(layout.framework)[0]
+        return (layout._replace(recompute=least, fused_loss=fused) for fused in losses)
 
     def heavier(self, layout: Layout) -> list[Layout]:
         """The same with the next more recomputation. That only adds time, so it is for a layout that does not fit."""
-        later = (
-            self.recomputations[self.recomputations.index(layout.recompute) + 1 :] if layout.recompute else ()
-        )
+        kinds = self.recomputations(layout.framework)
+        later = kinds[kinds.index(layout.recompute) + 1 :] if layout.recompute else ()
         return [layout._replace(recompute=recompute) for recompute in later[:1]]
 
-    @cached_property
-    def recomputations(self) -> Sequence[str]:
-        return sorted(self._open("recompute", *RECOMPUTE), key=RECOMPUTE.index)
+    def _recomputations(self, framework: str) -> Sequence[str]:
+        usual = self._stack(framework).recomputations if self.full.is_language else RECOMPUTE
+        return sorted(self._open("recompute", *usual), key=RECOMPUTE.index)
 
     def _joinings(self, layout: Layout) -> Iterator[Layout]:
         options = strategy_kind(layout.strategy, layout.framework if self.decoder else "").options()
@@ -225,7 +228,8 @@ class Space:
         late = [False] * (options.get("overlap") is False)
         early = [True] * (stage > layout.tp or not late)
         overlaps = self._open("overlap", *late, *early) if "overlap" in options else [None]
-        offloads = self._open("offload", *OFFLOAD)
+        usual = self._stack(layout.framework).offloads if STRATEGIES[layout.strategy].shards else OFFLOAD[:1]
+        offloads = self._open("offload", *(usual if self.full.is_language else OFFLOAD))
         if "weights" not in STRATEGIES[layout.strategy].shards:
             offloads = [each for each in offloads if each != "all"]
         elif self.gpus == 1 and layout.strategy != self.full.strategy:
