@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,18 +19,31 @@ T = TypeVar("T")
 Key = str | int
 MAX_DEPTH, MAX_VALUES = 32, 1_000_000
 _PROSE = re.compile(r"note|comment|remark|description|name|label|source|machine$|version|torch")
+_PLAIN = {"scalar": "str", "sequence": "seq", "mapping": "map"}
+_TOO_LARGE = f"is past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
 # YAML 1.1 reads `010` as 8, `1:30` as 90 and `1e9` as text. `2.10` and `7.000` stay text, to keep their zeros.
-_SCALARS = {
-    "null": r"(?i:|~|null)",
-    "bool": r"(?i:true|yes|false|no)",
-    "int": r"[+-]?(0|[1-9][0-9]{0,17})",
-    "float": r"(?![1-9]\d*\.\d+0$|[+-]?\d+$)[+-]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0*[0-9]{1,2})?",
-    "merge": r"<<",
+_FLOAT = r"(?![1-9]\d*\.\d+0$|[+-]?\d+$)[+-]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0*[0-9]{1,2})?$"
+_SCALARS: dict[str, tuple[str, Any, Any]] = {  # by tag: the form, its first characters, and the constructor
+    "null": (r"(?i)(|~|null)$", ["", *"~nN"], lambda _, node: None),
+    "bool": (r"(?i)(true|yes|false|no)$", "tTyYfFnN", lambda _, node: units.parse_yes_no(node.value)),
+    "int": (r"[+-]?(0|[1-9][0-9]{0,17})$", "+-0123456789", lambda _, node: int(node.value)),
+    "float": (_FLOAT, "+-.0123456789", lambda _, node: float(node.value)),
+    "tag:yaml.org,2002:merge": ("<<$", "<", lambda _, node: node.value),
 }
 
 
 class _Loader(yaml.CSafeLoader):
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+    depth = values = 0
+
+    def descend_resolver(self, parent: Any, index: Any) -> None:
+        """The C loader calls this on entering a node. Left alone, it would recurse until the stack overflows."""
+        self.depth, self.values = self.depth + 1, self.values + 1
+        if self.depth > MAX_DEPTH + 1 or self.values > MAX_VALUES:
+            raise InputError(_TOO_LARGE, _line(parent))
+
+    def ascend_resolver(self) -> None:
+        self.depth -= 1
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """Keys are text as written, and none is given twice."""
@@ -38,10 +52,8 @@ class _Loader(yaml.CSafeLoader):
             if node.flow_style and value.value == "" and str(key.value)[:1].isdigit():
                 raise InputError(f"the comma before {key.value} ends a value. Quote the figure.", _line(key))
             if key.id != "scalar" or first.setdefault(key.value, key) is not key:
-                cause = (
-                    f"{key.value!r} is given twice. Keep one" if key.id == "scalar" else "a key must be text"
-                )
-                raise InputError(f"{cause}.", _line(key))
+                cause = f"{key.value!r} is given twice. Keep one." if key.id == "scalar" else ""
+                raise InputError(cause or "a key must be plain text. Put quotes around it.", _line(key))
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value) for key, value in node.value}
 
@@ -50,10 +62,9 @@ class _Dumper(yaml.SafeDumper):
     """Quotes whatever we or YAML 1.1 would read back as something other than text."""
 
 
-for _tag, _form in _SCALARS.items():
-    yaml.add_implicit_resolver(
-        f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_form})$"), None, _Loader, _Dumper
-    )
+for _tag, (_form, _first, _constructor) in _SCALARS.items():
+    yaml.add_implicit_resolver(_tag, re.compile(_form), _first, _Loader, _Dumper)
+    _Loader.add_constructor(_tag, _constructor)
 
 
 def _line(node: Any) -> str:
@@ -63,8 +74,10 @@ def _line(node: Any) -> str:
 def _figures(value: Any) -> Iterator[tuple[str, bool]]:
     if isinstance(value, dict):
         value = [item for key, item in value.items() if not _PROSE.search(fold(key))]
-    for item in value if isinstance(value, list) else ():
-        yield from _figures(item) if isinstance(item, dict | list) else [(str(item), False)]
+    if isinstance(value, list):
+        yield from chain.from_iterable(map(_figures, value))
+    else:
+        yield str(value).removesuffix(".0"), False  # it may have been written as 1e9
 
 
 @dataclass(frozen=True)
@@ -143,37 +156,26 @@ def check_version(kind: str, version: object, newest: int, where: str) -> None:
         raise InputError(f"{cause} Upgrade gpu-emulator to open it.", where)
 
 
-def _check_limits(text: str) -> None:
-    """Goes before the loader, which recurses. An alias counts as all it repeats, and 64 characters as a value."""
-    values, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
-    for event in yaml.parse(text, Loader=_Loader):
-        if isinstance(event, yaml.AliasEvent):
-            values += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.NodeEvent):
-            opened.append((event.anchor, values))
-            sizes[event.anchor] = MAX_VALUES  # an alias inside it would never end
-            values += 1 + len(getattr(event, "value", "")) // 64
-        if getattr(event, "tag", None) not in (None, "!"):
-            raise InputError("YAML tags are not allowed. Write plain values.", _line(event))
-        if values > MAX_VALUES or len(opened) > MAX_DEPTH + 1:
-            raise InputError(
-                f"is past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.", _line(event)
-            )
-        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
+def _size(node: Any, room: int = MAX_VALUES, depth: int = 0) -> int:
+    """Counts an alias as all that it repeats, and 64 characters as a value. It also refuses tags."""
+    if node.tag not in (f"tag:yaml.org,2002:{_PLAIN[node.id]}", *(_SCALARS if node.id == "scalar" else ())):
+        raise InputError("YAML tags are not allowed. Write plain values.", _line(node))
+    size = 1 + len(node.value) // 64
+    for child in () if node.id == "scalar" else chain(*node.value) if node.id == "mapping" else node.value:
+        if depth >= MAX_DEPTH or (size := size + _size(child, room - size, depth + 1)) > room:
+            raise InputError(_TOO_LARGE, _line(node))
+    return size
 
 
 def parse_yaml(text: str, name: str) -> Document:
     try:
-        _check_limits(text)
-        root, *more = [node for node in yaml.compose_all(text, _Loader) if node.value != ""] or [None]
-        if more:
-            raise InputError("a second YAML document starts here. Keep one per file.", _line(more[0]))
-        return Document(root and _Loader("").construct_object(root, deep=True), name, root)
+        roots = [root for root in yaml.compose_all(text, _Loader) if root.value != "" and _size(root)]
+        if roots[1:]:
+            raise InputError("a second YAML document starts here. Keep one per file.", _line(roots[1]))
+        return Document(_Loader("").construct_object(roots[0], deep=True) if roots else None, name, *roots)
     except InputError as error:
         raise InputError(error.message, f"{name}, {error.where}") from None
-    except (yaml.YAMLError, UnicodeError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
         fix = "Indent with spaces, and put quotes around text with : * or #."
         where = f"{name}, line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else name

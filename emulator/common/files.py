@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -48,11 +48,10 @@ def data_folder(name: str) -> Path:
     return package / f"_{name}" if (package / f"_{name}").is_dir() else package.parent / name
 
 
-def files_of(path: PathLike) -> list[PathLike]:
+def files_of(path: PathLike) -> Sequence[PathLike]:
     """Lists the file itself, or the JSON files of a folder."""
-    return (
-        sorted([*Path(path).glob("*.json"), *Path(path).glob("*.json.gz")]) if os.path.isdir(path) else [path]
-    )
+    folder = Path(path)
+    return sorted([*folder.glob("*.json"), *folder.glob("*.json.gz")]) if os.path.isdir(path) else [path]
 
 
 def is_stream(path: PathLike) -> bool:

@@ -65,10 +65,8 @@ def _find_header(lines: list[str], name: str, is_column: Callable[[str], bool]) 
 
 
 def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table:
-    limits = (
-        f"{MAX_COLUMNS} columns, {MAX_ROWS:,} rows, {MAX_CELLS:,} cells or {_MAX_LINE:,} characters a line"
-    )
-    too_large = InputError(f"is past the limit of {limits}. Split it.", name)
+    limits = f"{MAX_COLUMNS} columns, {MAX_ROWS:,} rows, {MAX_CELLS:,} cells or lines of {_MAX_LINE:,}"
+    too_large = InputError(f"is past the limit of {limits} characters. Split it.", name)
     if text.count("\n") > 10 * MAX_ROWS or max(map(text.count, ",;\t|")) > MAX_CELLS:
         raise too_large
     lines = re.sub(r'(?m)\A"?sep=."?$', "", text).split("\n")

@@ -10,10 +10,9 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 LARGEST = 1e18  # so that products of a few quantities stay finite
 _QUANTITY = re.compile(r"([+-]?[\d.][\d.,_' ]*(?:[eE][+-]?\d+)?)\s*(\D*)", re.ASCII)
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?=[.,])(\1\d{3})*((?!\1)[.,]\d+)?")
-_DOUBTFUL = re.compile(
-    r"((?:US\$|[+$€£¥₹]|[A-Z]{3})? ?)([1-9]\d{0,2})([.,])(\d{3})(?![\d.,]|[eE][+-]?\d)(.*)"
-)
-_DECIMAL = re.compile(r"(?:US\$|[+$€£¥₹]|[A-Z]{3})? ?[\d.,' ]*\d([.,])\d+(?![\d.,])")
+_SIGN = r"US\$|[+$€£¥₹]|[A-Z]{3}"
+_DOUBTFUL = re.compile(rf"((?:{_SIGN})? ?)([1-9]\d{{0,2}})([.,])(\d{{3}})(?![\d.,]|[eE][+-]?\d)(.*)")
+_DECIMAL = re.compile(rf"(?:{_SIGN})? ?[\d.,' ]*\d([.,])\d+(?![\d.,])")
 _CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)", re.ASCII)
 _MONEY = re.compile(r"(US\$|[$€£¥₹]|[A-Z]{3})? ?([\d.][\d.,' ]*?) ?([$€£¥₹]|[A-Z]{3})?( ?/ ?h(r|our)?)?")
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": KIB, "mi": MIB, "gi": GIB, "ti": 2**40}
@@ -54,10 +53,10 @@ def plain_figure(text: str, whole: bool, marks: set[str], delimiter: str = "") -
         is_decimal = None if counted and mark in marks else mark in marks
     else:
         is_decimal = False if counted and delimiter != ";" and not marks else None
-    decimal = f"{front}.{back}0" if back[-1] != "0" else f"{front}.{back}".rstrip("0").rstrip(".")
+    decimal = f"{front}.{back}".rstrip("0").rstrip(".")
     if is_decimal is None:
-        cause = f"its {'point' if mark == '.' else 'comma'} could mark decimals or thousands"
-        raise InputError(f"{text!r} is ambiguous: {cause}. Write {decimal}{unit} or {front}{back}{unit}.")
+        fix = f"Write {decimal}{'0' * (back[-1] != '0')}{unit} or {front}{back}{unit}."
+        raise InputError(f"{text!r} is ambiguous: its {mark!r} could mark decimals or thousands. {fix}")
     return sign + (decimal if is_decimal else front + back) + unit
 
 
@@ -118,9 +117,7 @@ def parse_seconds(value: object, bare_unit: str | None = None) -> float:
     if clock := _CLOCK.fullmatch(text):
         text = f"{clock[1] or 0}d{clock[2]}h{clock[3]}m{clock[4].replace(',', '.')}s"
     elif re.match(r"\d+:\d", text):
-        raise InputError(
-            f"{str(value)[:40]!r} is ambiguous. Write hours:minutes:seconds, like 0:01:30, or 90s."
-        )
+        raise InputError(f"{text[:40]!r} is ambiguous. Write hours:minutes:seconds, like 0:01:30, or 90s.")
     parts = re.split(r"(?<=[hdnm])\s*(?=\d)", text, maxsplit=3)
     units = {**_SECONDS, "": _SECONDS[bare_unit]} if bare_unit and len(parts) == 1 else _SECONDS
     return sum(_scaled(part, units, "82s, 16min or 0:01:30") for part in parts)
@@ -132,9 +129,7 @@ def _bytes(value: object, per: str, doubtful: str, example: str) -> float:
     if re.fullmatch(doubtful, unit):
         raise InputError(f"{str(value)!r} could be bits or bytes. Write it like {example}.")
     if not (match := re.fullmatch(rf"((?i:[kmgt]i?)?)(B|b|(?i:bytes?|bits?)){per or '?'}", unit)):
-        raise InputError(
-            f"{str(value)!r} has no unit of {'rate' if per else 'size'}. Write it like {example}."
-        )
+        raise InputError(f"{str(value)!r} is not a {'rate' if per else 'size'}. Write it like {example}.")
     prefix, base = match[1].lower(), match[2] or ""
     prefix += "i" * (not base and len(prefix) == 1)  # nccl-tests reads 64M as 64 MiB
     in_bits = base.lower().startswith("bit") or (base == "b" and not prefix.endswith("i"))
@@ -175,14 +170,10 @@ def format_seconds(seconds: float, like: float | None = None, unit: bool = True)
 
 
 def format_bytes(size: float) -> str:
-    for name, length in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-        if size >= length:
-            return f"{_figure(size / length).removesuffix('.0')} {name}"
-    return f"{size:.0f} B"
+    name = next((name for name in ("Ti", "Gi", "Mi", "Ki") if size >= _PREFIXES[name.lower()]), "")
+    return f"{_figure(size / _PREFIXES[name.lower()]).removesuffix('.0') if name else round(size)} {name}B"
 
 
 def format_count(count: float) -> str:
-    for name, length in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= length:
-            return f"{_figure(count / length)}{name}"
-    return f"{count:.0f}"
+    name = next((name for name in "TBMk" if count >= _COUNTS[name.lower()]), "")
+    return f"{_figure(count / _COUNTS[name.lower()])}{name}" if name else f"{count:.0f}"

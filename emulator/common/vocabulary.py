@@ -67,17 +67,14 @@ _NOT_MODELLED = {
 
 
 def _bare(term: str) -> str:
-    return "".join(
-        word for word in re.split(r"[\W_]+", term[:80].lower()) if not re.fullmatch(_FILLERS, word)
-    )
+    words = re.split(r"[\W_]+", term[:80].lower())
+    return "".join(word for word in words if not re.fullmatch(_FILLERS, word))
 
 
 def our_spelling(term: str, exists: Callable[[str, str], bool]) -> tuple[str, str] | None:
     """Finds the first field and value, which may be empty, that mean `term` and for which `exists` holds."""
-    meant = (
-        ours.partition("=")[::2] for ours, theirs in _SPELLINGS.items() if re.fullmatch(theirs, _bare(term))
-    )
-    return next((pair for pair in meant if exists(*pair)), None)
+    meant = (ours for ours, theirs in _SPELLINGS.items() if re.fullmatch(theirs, _bare(term)))
+    return next((pair for ours in meant if exists(*(pair := ours.partition("=")[::2]))), None)
 
 
 def not_modelled(term: str) -> str | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
-
-from packaging.version import InvalidVersion, Version
 
 from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH
@@ -16,6 +15,8 @@ CURRENT = ".".join(map(str, CURRENT_TORCH))
 
 def parse_version(value: object) -> str:
     """`2.8` from `2.8.0+cu126`. A major version alone stands for its last release."""
+    from packaging.version import InvalidVersion, Version
+
     text = str(value).strip().lower()[:60]
     with suppress(InvalidVersion):
         if 1 <= (version := Version(text.removesuffix(".x"))).major <= 9 and version.minor < 100:
@@ -25,15 +26,17 @@ def parse_version(value: object) -> str:
 
 def default_version(trace: Trace, calibration: Calibration | None) -> str:
     """A trace that was not timed has the version that it was captured with, which says nothing of the user's."""
-    with suppress(InputError):
-        return parse_version(trace.versions.get("torch") if trace.measurements else None)
-    return calibrated_version(calibration)
+    return _stated(trace.versions if trace.measurements else {}) or calibrated_version(calibration)
 
 
 def calibrated_version(calibration: Calibration | None) -> str:
-    with suppress(InputError):
-        return parse_version(calibration.versions.get("torch") if calibration else None)
-    return CURRENT
+    return _stated(calibration.versions if calibration else {}) or CURRENT
+
+
+def _stated(versions: Mapping[str, str]) -> str | None:
+    with suppress(KeyError, InputError):
+        return parse_version(versions["torch"])
+    return None
 
 
 def version_numbers(version: str) -> tuple[int, int]:

@@ -44,11 +44,14 @@ def test_any_text_gives_plain_data_or_our_error(text):
     [
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "line 2: YAML tags"),
         ("a: 1\na: 2", "line 2: 'a' is given twice"),
-        ("[" * 5000, "levels|nesting"),
+        ("[" * 500_000, "levels|nesting"),
         ("[" * 40 + "]" * 40, "levels"),
         ("a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 12)), "values"),
+        ("a: &a [*a]", "levels"),
+        ("a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}]\n" for i in range(1, 999)), "levels"),
+        ("a: !!float nan", "YAML tags"),
     ],
-    ids=["tag", "repeat", "very deep", "deep", "aliases"],
+    ids=["tag", "repeat", "very deep", "deep", "aliases", "loop", "chain", "plain tag"],
 )
 def test_unsafe_yaml_is_refused(text, cause):
     with pytest.raises(InputError, match=cause):

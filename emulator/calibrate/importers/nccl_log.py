@@ -207,7 +207,7 @@ def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Row
     if {"time", "algbw", "busbw"} <= set(columns):
         layouts.insert(0, (columns.index("time"), columns.index("algbw"), columns.index("busbw")))
     # The last figure may be cut if the file ends inside it, or if the header promises more.
-    whole_cells = len(cells) - (cut or len(cells) < len(columns))
+    whole_cells = len(cells) - (cut or not {"#wrong", "error", "time"}.isdisjoint(columns[len(cells) :]))
     faults = []
     for places in layouts:
         texts = [cells[each] for each in places if each < whole_cells]
