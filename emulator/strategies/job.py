@@ -88,10 +88,9 @@ class Strategy:
     """What it splits over the GPUs, of `optimizer`, `gradients` and `weights`."""
 
     @classmethod
-    @cache
-    def options(cls) -> Mapping[str, Any]:
+    def options(cls) -> dict[str, Any]:
         """Each with its default."""
-        return {each.name: each.default for each in fields(cls)}
+        return dict(_defaults(cls))
 
     def with_options(self: S, **changes: Any) -> S:
         """Options that it lacks are passed over."""
@@ -113,6 +112,11 @@ class Strategy:
     def cautions(self, job: Job) -> Iterator[str]:
         """Warnings about a job on several GPUs."""
         yield from ()
+
+
+@cache
+def _defaults(kind: type[Strategy]) -> Mapping[str, Any]:
+    return {option.name: option.default for option in fields(kind)}
 
 
 @dataclass(frozen=True)

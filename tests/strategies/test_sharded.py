@@ -90,3 +90,9 @@ def test_every_block_of_a_built_in_model_is_a_unit(model, block):
     blocks, units = {each.path for each in trace.modules if each.type == block}, set(repeated_blocks(trace))
     assert blocks and blocks <= units
     assert len(units - blocks) <= 4  # a stem, and what lies between stages
+
+
+def test_one_questions_defaults_do_not_reach_the_next():
+    fields = {"model": "llama-3.2-1b", "gpus": 2, "strategy": "fsdp"}
+    assert not job_of(**fields, framework="transformers").strategy.sync_each_batch
+    assert job_of(**fields, framework="torchtitan").strategy.sync_each_batch
