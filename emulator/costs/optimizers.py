@@ -64,6 +64,10 @@ OPTIMIZERS = {
     "adam-8bit": OptimizerCost(("optimizer_update_8bit_blockwise",), state=2, state_dtype="int8"),
     # It is fused in two stages, with norms of the gradients, weights and updates between them.
     "lamb": OptimizerCost(("_fused_adamw_", *["_foreach_norm"] * 3, "_foreach_add_.List"), state=2),
+    # Its momentum and its update; costs/muon.py has the rest.
+    "muon": OptimizerCost(
+        ("_foreach_lerp_", "_foreach_lerp_", "_foreach_mul_", "_foreach_add_.List"), state=1
+    ),
     "none": OptimizerCost((), state=0),
 }
 

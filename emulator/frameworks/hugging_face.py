@@ -31,6 +31,7 @@ def transformers(torch: Version) -> Framework:
         adapters="peft",
         upcasts_quantized=True,
         packs_stacks=not fifth,  # release 5 stacks the experts, and bitsandbytes takes only nn.Linear layers
+        loops_experts=not fifth,
         stops_early=fifth,
         trainer=True,
         # Release 4 ran FSDP1 with its checkpoints outside the units, and each attention made the host wait.
@@ -39,14 +40,14 @@ def transformers(torch: Version) -> Framework:
 
 
 def trl(torch: Version) -> Framework:
-    """SFTConfig turns checkpointing on and takes chunked_nll. A model is loaded in fp32 unless `dtype` is given."""
+    """SFTConfig turns checkpointing on and never holds the logits. It loads fp32 unless `dtype` is given."""
     base = transformers(torch)
     fifth = transformers_release(torch) >= (5, 0)
     return replace(
         base,
         name="trl",
         defaults=replace(base.defaults, recompute="full" if torch >= (2, 8) else "none", fused_loss=fifth),
-        layers=replace(base.layers, loss_chunk_tokens=256 * fifth),
+        layers=replace(base.layers, tiled_loss=fifth),
         limits=Limits(splits=False),
         searched=False,
         loads_fp32=fifth,

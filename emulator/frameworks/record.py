@@ -45,8 +45,8 @@ class Layers:
     dropout: bool = True
     vocab_multiple: int = 1
     """Each tensor rank's share of the vocabulary is padded to a multiple of this."""
-    loss_chunk_tokens: int = 0
-    """Without fused kernels, a fused loss recomputes the head for so many tokens at a time."""
+    tiled_loss: bool = False
+    """Without fused kernels, its fused loss computes the head tile by tile, and again in backward."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +96,8 @@ class Framework:
     """prepare_model_for_kbit_training turns all that is not quantised into fp32."""
     packs_stacks: bool = True
     """QLoRA quantises the experts too."""
+    loops_experts: bool = False
+    """Each expert is a module of its own, and a Python loop calls them."""
     stops_early: bool = False
     """Recomputation ends at the last saved tensor, which reentrant checkpoints do not."""
     selects_operators: bool = False

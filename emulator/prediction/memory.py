@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,11 +10,13 @@ from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import footprint_of, saved_tensors
 from emulator.costs.rates import era
+from emulator.costs.table import ROLE
 from emulator.costs.workload import Workload
 from emulator.hardware.recorded import RecordedMemory
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import peak_memory
+from emulator.strategies.shard_units import shard_units
+from emulator.strategies.simulate import as_run, peak_memory
 from emulator.trace.schema import UNEXPLAINED, Measurement
 
 _MAX_BATCH = 10**9
@@ -36,6 +38,13 @@ class MemoryUse:
     @cached_property
     def needed(self) -> float:
         return _needed(self.job, self.peaks, self.overhead)
+
+    @cached_property
+    def reserved(self) -> float:
+        """What the allocator holds. It returns its spare blocks when the GPU has no more, if that is enough."""
+        share = 1 + self.overhead["allocator_share"]
+        wanted = self.needed * share + _spare_bytes(self.job, self.overhead)
+        return min(wanted, max(self.usable, self.needed) * share)
 
     @cached_property
     def per_gpu(self) -> list[Memory]:
@@ -70,19 +79,44 @@ class MemoryUse:
         return _largest_batch(self.job, self.needed, self.usable, self.overhead)
 
 
+def _largest_tensor(stages: Sequence[Workload], batch: int) -> float:
+    """Of those that a step allocates and frees again."""
+    passing = (stage.sizes(batch)[2][stage.table.role != ROLE["parameter"]] for stage in stages)
+    return max(float(sizes.max(initial=0.0)) for sizes in passing)
+
+
 def _needed(job: Job, peaks: list[Memory], overhead: Group) -> float:
-    """The peak, and what the allocator cannot reuse yet. The host is never more than one pass ahead of its GPU."""
-    if not job.habits.holds_gathers:
-        return max(each.total for each in peaks)
+    """The peak, and what the allocator can neither reuse nor return at that moment."""
 
-    def held(rank: int, peak: Memory) -> float:
-        stages = job.pipeline.stages[rank :: job.pipeline.ranks]
-        passes = [footprint_of(each, job.batch.size, True).during[:, 0].max() for each in stages]
-        return min(peak.parts.get("activations", 0.0), float(max(passes, default=math.inf)))
+    def needed(rank: int, peak: Memory) -> float:
+        stages = job.pipeline.stages[rank :: job.pipeline.ranks] or (job.workload,)
+        size = peak.total + overhead["split_block_share"] * _largest_tensor(stages, job.device_batch)
+        if not job.habits.holds_gathers:
+            return size
+        # The host is never more than one pass ahead of its GPU.
+        one_pass = max(
+            float(footprint_of(stage, job.batch.size, True).during[:, 0].max()) for stage in stages
+        )
+        return size + overhead["held_gathers_share"] * min(peak.parts.get("activations", 0.0), one_pass)
 
-    return max(
-        each.total + overhead["held_gathers_share"] * held(rank, each) for rank, each in enumerate(peaks)
-    )
+    return max(needed(rank, peak) for rank, peak in enumerate(peaks))
+
+
+def _spare_bytes(job: Job, overhead: Group) -> float:
+    """Blocks that lie unused at the peak: cuDNN's workspaces, and those of FSDP's streams, which each have a pool."""
+    workload, strategy = job.workload, as_run(job).strategy
+    largest = _largest_tensor([workload], job.device_batch)
+    convolves = any(row.kind == "convolution" for row in workload.trace.primitives)
+    spare = overhead["convolution_spare_tensors"] * largest * convolves
+    if not strategy.by_block:
+        return spare
+    ranks = job.mesh.placement("context", "shard").ranks
+    units = shard_units(workload, workload.weights, None, ranks)
+    gathers = max(units.root.bytes, 2 * max((unit.bytes for unit in units.wrapped), default=0.0))
+    shards = units.padded(job.precision.weights, trained=True) / ranks * (job.habits.offload != "all")
+    # A reduce-scatter's input and the gradients that fill it can take the place of a large activation.
+    inputs = max(unit.gradient_bytes + unit.padded(job.precision.reduction, True) for unit in units.every)
+    return spare + gathers + shards + max(0.0, inputs - overhead["split_block_share"] * largest)
 
 
 def usable_bytes(job: Job, overhead: Group) -> float:

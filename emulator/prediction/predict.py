@@ -32,6 +32,7 @@ KEYS = (
     "memory_close_call",
     *(
         "peak_memory_bytes",
+        "reserved_memory_bytes",
         "stage_memory_bytes",
         "host_memory_bytes",
         "parameters",
@@ -62,6 +63,8 @@ class Prediction:
     memory_bytes: tuple[int, ...] | None
     memory_parts: tuple[Mapping[str, int], ...] | None
     peak_memory_bytes: int | None
+    reserved_memory_bytes: int | None
+    """What the allocator holds on the fullest GPU, as `torch.cuda.max_memory_reserved`."""
     stage_memory_bytes: tuple[int, ...] | None
     """In a pipeline: the peak on each of its ranks."""
     host_memory_bytes: int | None
@@ -219,6 +222,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         if memory
         else None,
         peak_memory_bytes=round(memory.fullest.total) if memory else None,
+        reserved_memory_bytes=round(memory.reserved) if memory else None,
         stage_memory_bytes=tuple(round(each.total) for each in memory.stages)
         if memory and memory.stages
         else None,

@@ -13,6 +13,7 @@ from emulator.scenario.language import is_split
 from emulator.scenario.model import model_of
 from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
+from emulator.strategies.offload import saved_by_block
 from emulator.trace.inputs import parse_input
 
 
@@ -35,8 +36,8 @@ def model_size(setup: Setup) -> ModelSize:
             if frozen
             else total
         )
-        flops = counts.model_flops_per_token(decoder, length, frozen)
-        return ModelSize(total + trained * frozen, trained, length, flops)
+        flops = counts.model_flops_per_token(decoder, length, frozen, s.document_len or 0)
+        return ModelSize(total + trained * frozen, trained, length * s.sequences, flops)
     trace = whole_model(s, model, setup.trace) if is_split(s) else setup.job.workload.trace
     ratio = setup.job.workload.parameter_ratio
     total = round(trace.parameter_count * ratio)
@@ -65,8 +66,8 @@ def model_size(setup: Setup) -> ModelSize:
 
 
 def offloaded_bytes(job: Job) -> int | None:
-    """What the first host's ranks keep on the host: the weights that it steps, their gradients and their state."""
-    if job.habits.offload == "none":
+    """What the first host's ranks keep there: the weights that it steps with their state, and activations."""
+    if not job.habits.offloads:
         return None
     cost, stepped, mesh = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer, job.mesh
     stage_gpus, stages = mesh.stride("pipeline"), job.pipeline.stages or (job.workload,)
@@ -81,7 +82,13 @@ def offloaded_bytes(job: Job) -> int | None:
         return size / (stage_gpus // job.degrees.expert if weights.expert else sharers)
 
     ranks = job.pipeline.ranks
-    held = [sum(share(w) for each in stages[r::ranks] for w in each.weights.by_group) for r in range(ranks)]
+    held = [0.0] * ranks
+    for index, stage in enumerate(stages):
+        if job.habits.offload != "none":
+            held[index % ranks] += sum(map(share, stage.weights.by_group))
+        if job.habits.offloads_activations:
+            in_flight = min(ranks - index % ranks, job.batch.accumulation)
+            held[index % ranks] += in_flight * sum(saved_by_block(stage, job.device_batch).values())
     return round(
         sum(
             held[gpu // stage_gpus]

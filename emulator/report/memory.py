@@ -35,6 +35,13 @@ def memory_text(p: Prediction) -> str:
     return f"{text} of {capacity}: does not fit" + " beside CUDA's own overhead" * narrowly + doubt
 
 
+def reserved_text(p: Prediction) -> str:
+    """Empty for a job that would not get so far."""
+    if not (p.fits_memory and p.reserved_memory_bytes):
+        return ""
+    return f"that is allocated; the allocator reserves about {format_bytes(p.reserved_memory_bytes)}"
+
+
 def memory_groups(p: Prediction) -> list[Group]:
     """Each run of GPUs, or of a pipeline's stages, that hold the same: its name, and its parts by theirs."""
     stages = [each.parts for each in p.estimate.memory.stages] if p.estimate.memory else []

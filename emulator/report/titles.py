@@ -19,6 +19,10 @@ _HABITS = {
     ("compile", "cuda-graphs"): "compiled with CUDA graphs",
     ("optimizer", "adam-8bit"): "8-bit Adam",
     ("offload", "optimizer"): "optimizer offloaded",
+    ("offload", "activations"): "activations offloaded",
+    ("offload", "optimizer+activations"): "optimizer and activations offloaded",
+    ("offload", "all+activations"): "weights, optimizer and activations offloaded",
+    ("objective", "dpo"): "DPO on pairs",
     ("offload", "all"): "weights and optimizer offloaded",
 }
 

@@ -365,7 +365,7 @@ def _epoch(s: Scenario, trace: Trace, sample: str | None) -> dict[str, Any]:
     if s.tokens:
         if not sample or parse_input(sample).kind != "sequence":
             raise InputError("needs a model that takes tokens. Use --samples for this one.", "--tokens")
-        count = -(-s.tokens // parse_input(sample).size)
+        count = -(-s.tokens // (parse_input(sample).size * s.sequences))
         if s.dataset or s.samples not in (None, count):
             raise InputError("give either this, --samples or --dataset: they disagree.", "--tokens")
         return {"dataset": None, "samples": count}

@@ -128,6 +128,8 @@ def language_fields(
         warnings.append(
             "--prefetch has little effect in a pipeline, whose stages gather their weights once a step."
         )
+    if s.document_len and s.attention == "unfused":
+        warnings.append("--document-len has no effect on unfused attention, which computes every score.")
     if s.padding and model.decoder and not s.stack.layers.hub_code:
         warnings.append(f"--padding has no effect under {s.framework}, whose attention takes no mask.")
     fields |= {name: model.traits.shape.get(name) for name in SHAPE_FIELDS}
@@ -213,6 +215,9 @@ def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
     for name in SHAPE_FIELDS:
         if getattr(s, name) not in (None, False, model.traits.shape.get(name)):
             raise InputError(f"is for {_WRITTEN}, and llama and gpt. Use one, or leave this out.", flag(name))
+    if s.objective == "dpo" or s.document_len:
+        name = "--document-len" if s.document_len else "--objective"
+        raise InputError(f"is only for {_WRITTEN}. Leave this out.", name)
     for name in ("cp", "sequence_parallel", "tp_overlap"):
         if getattr(s, name) not in (None, 1 if name == "cp" else False):
             raise InputError(

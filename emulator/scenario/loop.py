@@ -27,6 +27,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         more_units=stack.more_units if decoder and not s.tied else (),
         waits_for_gathers=decoder and stack.waits_for_gathers,
         adapter_units=decoder and stack.waits_for_gathers and s.tuning != "full",
+        modules_per_stack=(s.experts or 1) if stack.loops_experts else 1,
         sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1

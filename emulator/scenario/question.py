@@ -313,6 +313,11 @@ class Scenario:
         return (self.offload or "").endswith("activations")
 
     @property
+    def sequences(self) -> int:
+        """In one sample."""
+        return 2 if self.objective == "dpo" else 1
+
+    @property
     def has_baseline(self) -> bool:
         return bool(self.baseline_ms or self.baseline_epoch or self.baseline_throughput)
 

@@ -24,6 +24,7 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.layout import with_layout
 from emulator.transforms.precision import with_precision
+from emulator.transforms.preference import with_preferences
 from emulator.transforms.recipe import Recipe, prepared
 
 _MIXED: dict[str, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16"}
@@ -109,6 +110,7 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
         kernels=s.kernels or "eager",
         fused_loss=bool(s.fused_loss),
         padding=bool(s.padding),
+        document=s.document_len or 0,
         keeps_logits=STRATEGIES[s.strategy or "dp"].one_process and (s.gpus or 1) > 1,
     )
     counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
@@ -123,7 +125,8 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
         part = Part(layers, index == 0, index == len(counts) - 1, sum(counts[:index]))
         own = recipe if layers else replace(recipe, recompute="none", fp8=False)
         trace = decoder_trace(decoder, implementation, split_of(s), part)
-        traces.append(prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, own))
+        trace = prepared(with_precision(trace, "tf32") if s.precision == "tf32" else trace, own)
+        traces.append(with_preferences(trace) if s.objective == "dpo" else trace)
     return traces
 
 

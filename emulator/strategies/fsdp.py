@@ -214,12 +214,14 @@ class FullyShard(DistributedHooks):
             ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
         self.shards.start("reduce-scatter", "reduce-scatter", size)
         self.reduced = self.shards.queue.mark
-        if self.offloaded:
-            rank.over_pcie(
-                "offload", "to host", self.shard_bytes(unit, True), *self.reduced, *rank.device.main.mark
-            )
+        if self.gradients_on_host:
+            yield from self.to_host(self.shard_bytes(unit, trained=True), action)
         if action.reduces or not self.options.sums_copies_once:
             self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+
+    def to_host(self, size: float, action: Action) -> Process:
+        self.rank.over_pcie("offload", "to host", size, *self.reduced, *self.rank.device.main.mark)
+        yield from ()
 
     def after_backward(self, action: Action) -> Process:
         """_root_post_backward_final_callback."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from emulator.costs.host import step_counts, step_seconds
+from emulator.costs.muon import muon_of
 from emulator.costs.optimizers import OPTIMIZERS, passes_of
+from emulator.costs.segments import even_segment
 from emulator.costs.weights import StoredAs, Weights
 from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Process
@@ -40,10 +42,12 @@ class Hooks:
 
     def allocate_state(self, masters: float = 0.0) -> None:
         cost = OPTIMIZERS[self.job.habits.optimizer]
+        muon = self.job.habits.optimizer == "muon"
+        state = cost.state + (muon_of(self.workload, self.weights.expert).adam_share if muon else 0)
         if self.job.habits.offload == "none":
             self.ledger.allocate(
                 "optimizer",
-                masters + cost.state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer),
+                masters + state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer),
             )
 
     def own_bytes(self, dtype: StoredAs) -> float:
@@ -123,13 +127,27 @@ class Hooks:
         passes, dtype = passes_of(optimizer, scaler, clips), self.job.precision.optimizer
         segment = self.workload.optimizer_step(passes, host, self.stepped_bytes, dtype, optimizer)
         yield from rank.device.play(rank.main, segment)
+        if optimizer == "muon":  # ranks that share the state share out its matrices too
+            muon, share = (
+                muon_of(self.workload, self.weights.expert),
+                self.own_bytes("own") / self.weights.trained_bytes,
+            )
+            launches = round(muon.launches * share)
+            host = launches * self.workload.host_constants["matmul_launches"] * self.workload.launch_seconds
+            segment = even_segment("optimizer", "Newton-Schulz", host, muon.seconds * share, launches)
+            yield from rank.device.play(rank.main, segment)
+
+    @property
+    def gradients_on_host(self) -> bool:
+        """Whether backward has already sent them there."""
+        return self.job.habits.offload == "all"
 
     def step_on_host(self, optimizer: Optimizer) -> Process:
         """Gradients go down, the CPU takes a fused step, and the weights come back, unless they live there too."""
         rank, machine, size = self.rank, self.job.machine, self.own_bytes("own")
         travels = self.job.habits.offload == "optimizer"
         yield from rank.main.wait(*rank.device.mark, *rank.host.queue("to host").mark)
-        if travels:
+        if not self.gradients_on_host:
             yield from rank.main.wait(rank.over_pcie("offload", "to host", size))
         processes = 1 if self.job.one_process else machine.node_gpus
         moved = OPTIMIZERS[optimizer].fused_traffic * self.stepped_bytes * processes

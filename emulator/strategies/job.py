@@ -41,6 +41,7 @@ class Habits:
     zero_grad: ZeroGrad = "none"
     loader: Loader | None = None
     offload: Offload = "none"
+    offloads_activations: bool = False
     clips: bool = False
     """Whether it clips the gradients' norm, as the trainers of language models do."""
     cudnn_benchmark: bool = False
@@ -51,6 +52,10 @@ class Habits:
     """Whether the allocator cannot reuse a gathered activation's memory until the GPU has caught up."""
     experts_per_copy: int = 1
     """The most experts that one copy of a token serves, if they share a node or a rank."""
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload != "none" or self.offloads_activations
 
 
 @dataclass(frozen=True)
@@ -92,14 +97,14 @@ class Strategy:
         """Each with its default."""
         return dict(_defaults(cls))
 
-    def with_options(self: S, **changes: Any) -> S:
-        """Options that it lacks are passed over."""
-        return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
-
     @property
     def reduces_each_batch(self) -> bool:
         """Whether every micro-batch sends all that the step's last one does."""
-        return False
+        return "gradients" in self.shards
+
+    def with_options(self: S, **changes: Any) -> S:
+        """Options that it lacks are passed over."""
+        return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         """Of all the replicas, of which a node holds `in_node`: how many share one copy of what it shards."""
@@ -202,7 +207,7 @@ class Job:
         split = [] if self.workload.trace.shares_model else split  # its collectives are in its passes
         split += ["send", "bubble"] * (self.pipeline.ranks > 1)
         after = own.index("backward") + 1
-        return (*own[:after], *split, *own[after:], *["offload"] * (self.habits.offload != "none"))
+        return (*own[:after], *split, *own[after:], *["offload"] * self.habits.offloads)
 
     @property
     def one_process(self) -> bool:

@@ -12,6 +12,7 @@ from emulator.sim.timeline import Span
 from emulator.sim.world import Process
 from emulator.strategies.hooks import Hooked, Hooks
 from emulator.strategies.job import Job
+from emulator.strategies.offload import ActivationOffload
 from emulator.strategies.process import Calls, Host
 from emulator.strategies.schedules import Action
 from emulator.strategies.stage import Stage
@@ -36,6 +37,8 @@ class Rank(Calls):
             [hooks(stage, group) for group in stage.workload.weights.by_group] for stage in self.stages
         ]
         """For each stage, those of each group of its weights."""
+        for stage in self.stages if job.habits.offloads_activations else ():
+            ActivationOffload(stage)
         self.spent: list[MicroBatch] = []
         """Micro-batches whose inputs and outputs the loop still refers to."""
         self._loaded = self.world.origin

@@ -145,7 +145,7 @@ class Calls:
         """A collective, and the links that it loads. The GPU's PCIe lanes count where offloading uses them too."""
         machine, traffic = self.machine, self.machine.traffic(op, size, group)
         loads = {"node": traffic.link_load, "adapters": traffic.network_load, "uplinks": traffic.uplink_load}
-        if self.job.habits.offload != "none" and traffic.seconds:
+        if self.job.habits.offloads and traffic.seconds:
             peer = machine.interconnect.peer_copy(0, machine.node_gpus - 1, size)
             share = 1.0 if any("PCIe" in link for link in peer.route) else (group.nodes > 1) / group.largest
             copy = machine.interconnect.host_copy(0, size * bus_factor(op, group.ranks), True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from emulator.frameworks import framework_of
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp, Zero1
-from emulator.strategies.deepspeed import Stage3
+from emulator.strategies.deepspeed import Stage0, Stage1, Stage2, Stage3
 from emulator.strategies.fsdp import Fsdp, Zero2
 from emulator.strategies.job import Strategy
 from emulator.strategies.megatron import DistributedOptimizer, MegatronDdp
@@ -16,7 +16,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
 _ENGINES: dict[str, tuple[type[Strategy], ...]] = {
     "torch": (),
     "gradient-buffer": (MegatronDdp, DistributedOptimizer),
-    "zero": (),
+    "zero": (Stage0, Stage1, Stage2),
 }
 
 

@@ -40,6 +40,7 @@ class Adapters:
     peft: bool
     quantized: frozenset[int]
     """The forward matmuls of the layers that are."""
+    merges: bool = True
 
 
 def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
@@ -68,7 +69,10 @@ def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Tr
             editor.weights[each.parameter.name] = list(idle)
             continue
         merges = (
-            (each.experts > 1 or each.routes) and adapters.peft and each.forward.id not in adapters.quantized
+            (each.experts > 1 or each.routes)
+            and adapters.peft
+            and adapters.merges
+            and each.forward.id not in adapters.quantized
         )
         if each.first_backward is None or (merges and each.weight_gradient is None):
             raise InputError(

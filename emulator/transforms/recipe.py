@@ -15,6 +15,7 @@ from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
 from emulator.transforms.compiled.regions import Regions, with_compilation
+from emulator.transforms.expert_loop import with_expert_loop
 from emulator.transforms.fp8 import Scaling, with_fp8
 from emulator.transforms.precision import under_autocast
 from emulator.transforms.quantize import NF4_BYTES
@@ -76,7 +77,13 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         to_embeddings = recipe.recompute == "full" and framework.adapters == "peft"
         packed = recipe.packed_bytes if recipe.tuning == "qlora" else None
         options = Lora(
-            recipe.lora_rank, recipe.lora_targets, packed, to_embeddings, recipe.upcasts, recipe.packs_stacks
+            recipe.lora_rank,
+            recipe.lora_targets,
+            packed,
+            to_embeddings,
+            recipe.upcasts,
+            recipe.packs_stacks,
+            not framework.loops_experts,
         )
         with _blaming("--tuning"):
             trace = with_lora(trace, options, framework.adapters, recipe.frozen_dtype, recipe.autocast)
@@ -84,6 +91,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         with _blaming("--precision"):
             own: Scaling = "compiled" if compiled else "eager"
             trace = with_fp8(trace, "transformer-engine" if framework.layers.transformer_engine else own)
+    if framework.loops_experts:
+        trace = with_expert_loop(trace)
     if recipe.recompute != "none":
         early = framework.stops_early or compiled  # a compiler removes what backward does not use
         with _blaming("--recompute"):

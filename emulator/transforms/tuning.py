@@ -44,6 +44,8 @@ class Lora:
     upcasts: bool = True
     packs_stacks: bool = True
     """Whether stacked experts are quantised too."""
+    merges: bool = True
+    """Whether PEFT sees routers and experts as bare parameters, and so adds each adapter to its weight."""
 
     @property
     def quantized(self) -> bool:
@@ -80,7 +82,7 @@ def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, auto
         trace = with_autocast(trace, autocast, quantized)
     trace = under_autocast(trace, autocast)
     chosen = targeted([each for each in inner_linears(trace) if peft or not each.routes], lora.targets)
-    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, quantized)
+    adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, quantized, lora.merges)
     trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
     if lora.packed_bytes:
         linears = [each for each in inner_linears(trace) if each.forward.id in quantized]

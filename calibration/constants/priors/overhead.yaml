@@ -20,10 +20,20 @@ communicator_bytes:
   meaning: NCCL's buffers
   source: general knowledge, unchecked
 allocator_share:
-  value: 0.05
+  value: 0.02
   unit: share
-  meaning: memory that the caching allocator reserves but cannot use
-  source: general knowledge, unchecked
+  meaning: of the peak, that the caching allocator reserves but cannot use
+  source: with split_block_share, the least error in the reserved memory of the H100 and H200 steps without convolutions
+split_block_share:
+  value: 0.5
+  unit: share
+  meaning: of the largest tensor that a step makes, that lies free inside a block and so cannot be returned
+  source: as allocator_share. The 16-bit logits leave such a hole beside the 32-bit ones
+convolution_spare_tensors:
+  value: 2.5
+  unit: count
+  meaning: cuDNN's workspaces stay cached, and come to this many times the largest tensor
+  source: the least error in the reserved memory of the H100 and H200 steps with convolutions
 held_gathers_share:
   value: 1
   unit: share

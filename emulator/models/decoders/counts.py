@@ -38,9 +38,9 @@ def adapter_parameters(decoder: Decoder, rank: int, targets: tuple[str, ...]) ->
 
 
 @lru_cache(maxsize=64)
-def model_flops_per_token(decoder: Decoder, length: int, frozen: bool) -> float:
+def model_flops_per_token(decoder: Decoder, length: int, frozen: bool, document: int = 0) -> float:
     """What MFU counts: no recomputation, no experts but the chosen, and only the scores that a mask leaves."""
-    trace = decoder_trace(decoder, Implementation(length=length, framework="torchtitan"))
+    trace = decoder_trace(decoder, Implementation(length=length, document=document, framework="torchtitan"))
     passes = {"matmul": 2 if frozen else 3, "attention": 3}
     forward = (primitive for primitive in trace.primitives if primitive.phase == "forward")
     return sum(passes.get(one.kind, 0) * one.flops * trace.copies_of(one.layer) for one in forward) / length

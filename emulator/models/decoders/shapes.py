@@ -89,7 +89,9 @@ def block_config(block: str, shape: Shape) -> dict[str, Any]:
     config = {"num_hidden_layers": shape["layers"], "num_attention_heads": heads}
     config["hidden_size"] = heads * (shape.get("head_dim") or head_width(hidden, heads))
     if block == "gpt":
-        return config | {"model_type": "gpt2", "n_positions": 2048, "activation_function": "gelu"}
+        # GPT-2's code spells its GELU out. Fewer key and value heads need BigCode's, where it is one kernel.
+        activation = "gelu_new" if (shape.get("kv_heads") or heads) == heads else "gelu"
+        return config | {"model_type": "gpt2", "n_positions": 2048, "activation_function": activation}
     return config | {"model_type": "llama", "intermediate_size": -(-hidden // 96) * 256}
 
 

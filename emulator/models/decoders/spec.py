@@ -134,6 +134,8 @@ class Implementation:
     kernels: Kernels = "eager"
     fused_loss: bool = False
     padding: bool = False
+    document: int = 0
+    """The length of packed documents, at whose ends fused attention stops."""
     keeps_logits: bool = False
     """Whether the loop holds the logits through backward, and not only the loss."""
 

@@ -53,7 +53,7 @@ def result_rows(p: Prediction) -> list[list[str]]:
 
 
 def _memory(p: Prediction) -> str:
-    lines = [memory.memory_text(p)]
+    lines = [memory.memory_text(p), memory.reserved_text(p)]
     groups = [each for each in memory.telling_groups(p, _MOST_STAGES) if each[1]]
     if p.stage_memory_bytes:
         parts = [name for name in groups[0][1] if any(each.get(name) for _, each in groups)]

@@ -131,7 +131,7 @@ class Bounds:
         costs = pass_costs(job.workload, self.layers, size, prices_of(calls, job.workload))[self._order]
         if traced.fused_loss is None:  # which decides what the head costs
             costs[-2:] -= costs[-2]
-        return costs * (device, device, host, 1.0)
+        return costs * (device, device, host, not job.habits.offloads_activations)
 
     def _weights(self, layout: Layout) -> _Joined:
         options = {
@@ -189,7 +189,8 @@ class Bounds:
         before, after = max(0.0, gather[0, 0] - forward[0, 0]), reduce[0, 0] - backward[0, 0]
         seconds, steady = count * busy[0], count >= 3 * ranks - 1 and schedule != "gpipe"
         if ranks == 1:
-            if "weights" in STRATEGIES[layout.strategy].shards and layout.sharding != "hybrid":
+            kind = STRATEGIES[layout.strategy]
+            if kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid":
                 after += costs[:-2, 3].sum()  # the blocks are gathered again
             seconds += (count if each_batch else 1) * (
                 max(before + max(0.0, after), slowing.item()) + exposed.item()

@@ -40,7 +40,7 @@ class Core:
             _CUDNN
             if rank.code.transformer_engine
             else _FLASH
-            if rank.code.hub_code and lacking and halves
+            if (_packed(rank) or (rank.code.hub_code and lacking)) and halves
             else _PYTORCH
         )
 
@@ -75,6 +75,9 @@ class Core:
     def _fused(self, rank: Rank, q: Value, k: Value, v: Value, mask: tuple[Value, ...]) -> Value:
         g, length = rank.graph, rank.implementation.length
         scores = self._visible(length)
+        if _packed(rank):
+            document = rank.implementation.document
+            scores = self._visible(document)[0] * length / document, (1.0, 1.0)
         if mask:  # PyTorch turns the mask into numbers in every call, and backward reads those
             k, v, scores = _repeated(g, k, q), _repeated(g, v, q), (length * length, PER_SCORE)
             numbers = g.like(mask[0], dtype=rank.implementation.autocast or q.dtype)
@@ -121,6 +124,11 @@ class Core:
             weights = ops.dropout(g, weights)
         result = g.new((*q.shape[:-1], v.shape[-1]))
         return bmm(g, weights, v, result, 2.0 * pairs * v.shape[-1])
+
+
+def _packed(rank: Rank) -> bool:
+    """Documents need FlashAttention's kernel for sequences of varied lengths."""
+    return 0 < rank.implementation.document < rank.implementation.length
 
 
 def _repeated(g: Graph, x: Value, q: Value) -> Value:

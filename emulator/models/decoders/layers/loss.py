@@ -17,6 +17,7 @@ from emulator.trace.schema import FIXED, Dtype
 
 _CHUNKS = 8
 """As in torchtitan's and torchtune's chunked losses."""
+_TILE_WORDS = 32768
 
 
 def returns_logits(rank: Rank) -> bool:
@@ -31,7 +32,8 @@ def head_and_loss(rank: Rank, finals: list[Value], embedding: Value | None) -> V
     with rank.module("head", "Linear"):
         linear = Linear(g, embedding or g.parameter("weight", (rank.vocab, d.hidden)), rank.vocab)
         if rank.code.hub_code and rank.implementation.fused_loss:
-            losses = [_liger(rank, linear, replicate(rank, x), labels) for x in finals]
+            fused = _tiled if rank.code.tiled_loss and not rank.fused else _liger
+            losses = [fused(rank, linear, replicate(rank, x), labels) for x in finals]
         else:
             logits = [_head(rank, linear, x) for x in finals]
     if returns_logits(rank):
@@ -105,6 +107,30 @@ def _liger(rank: Rank, linear: Linear, x: Value, labels: Value) -> Value:
             g.run("aten::mm", "matmul", (logits, weight), (part,), flops=flops)
             g.run("aten::copy_", "copy", (part,), (whole.viewed(part.shape),), strided=False)
             g.run("aten::addmm", "matmul", (logits, piece, own), (own,), flops=flops)
+        return [whole, own]
+
+    return g.record((x, weight), (loss,), derivative, python=True)
+
+
+def _tiled(rank: Rank, linear: Linear, x: Value, labels: Value) -> Value:
+    """TRL's ChunkedLogProbFunction holds one tile of the logits at a time, and computes it again in backward."""
+    g, weight = rank.graph, linear.weight
+    tiles = -(-rank.vocab // _TILE_WORDS)
+    tile, loss = g.like(x, (*x.shape[:-1], -(-rank.vocab // tiles))), g.new(labels.shape, "fp32")
+    flops = 2.0 * x.elements * rank.vocab / tiles
+    for _ in range(tiles):
+        g.run("aten::mm", "matmul", (x, weight), (tile,), flops=flops)
+        g.run("fused::online_softmax", "reduction", (tile, labels), (loss,))
+    _across_vocabulary(rank, loss, 3)
+
+    def derivative(gradient: Value) -> list[Value]:
+        g.run("aten::zeros_like", "copy", (), (own := g.like(weight),))
+        again, whole = g.like(tile), g.like(x)
+        for _ in range(tiles):
+            g.run("aten::mm", "matmul", (x, weight), (again,), flops=flops)
+            g.run("fused::cross_entropy", "elementwise", (again, labels, gradient), (again,))
+            g.run("aten::mm", "matmul", (again, weight), (whole,), flops=flops)
+            g.run("aten::addmm", "matmul", (again, x, own), (own,), flops=flops)
         return [whole, own]
 
     return g.record((x, weight), (loss,), derivative, python=True)

@@ -1,0 +1,60 @@
+"""DPO: a sample is a pair of sequences, and a frozen reference model scores both without gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.paths import outermost
+from emulator.trace.schema import Parameter, Primitive, Trace
+from emulator.transforms.editor import Editor, grown_tensor, grown_work, swapped
+
+
+@lru_cache(maxsize=64)
+def with_preferences(trace: Trace) -> Trace:
+    """The reference is a second copy of the weights, or the same ones with their adapters turned off.
+
+    Each of its blocks is listed beside the trained one, so that like blocks stay alike.
+    """
+    editor, blocks = Editor(trace), frozenset(repeated_blocks(trace))
+    adapted = {weight.name.partition(".lora_")[0] for weight in trace.parameters if ".lora_" in weight.name}
+    copies = {
+        weight.tensor: editor.tensor(trace.tensors[weight.tensor], role="parameter")
+        for weight in (() if adapted else trace.parameters)
+    }
+    for (phase, _), run in groupby(trace.primitives, lambda row: (row.phase, outermost(row.layer, blocks))):
+        rows = list(run)
+        scoring = list(_without_adapters(rows, adapted)) if phase in ("forward", "loss") else []
+        made = {tensor: editor.tensor(trace.tensors[tensor]) for row in scoring for tensor in row.writes}
+        editor.primitives += [swapped(row, made | copies, id=next(editor.ids), waits=()) for row in scoring]
+        editor.primitives += rows
+    editor.tensors = [grown_tensor(tensor, 2 ** tensor.scale[0]) for tensor in editor.tensors]
+    editor.primitives = [_for_pairs(row) for row in editor.primitives]
+    parameters = []
+    for weight in trace.parameters:
+        parameters.append(weight)
+        if copies:
+            parameters.append(
+                Parameter(f"{weight.name}_reference", copies[weight.tensor], expert=weight.expert)
+            )
+    return editor.finish(parameters=tuple(parameters))
+
+
+def _without_adapters(rows: list[Primitive], adapted: set[str]) -> Iterator[Primitive]:
+    """An adapter's operators follow its layer's own matmul."""
+    for layer, run in groupby(rows, lambda row: row.layer):
+        multiplied = False
+        for row in run:
+            if not multiplied or row.collective:
+                yield row
+            multiplied |= layer in adapted and row.kind == "matmul"
+
+
+def _for_pairs(row: Primitive) -> Primitive:
+    factor = 2 ** row.scale[0]
+    sent = row.collective and replace(row.collective, bytes=round(row.collective.bytes * factor))
+    return replace(grown_work(row, factor), collective=sent)
