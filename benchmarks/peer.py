@@ -45,10 +45,14 @@ def their_seconds(python):
     return float(done.stdout.split()[-1])
 
 
-def our_seconds(read):
+def our_seconds(read, **fields):
     """Each call has a jitter of its own, so that none is answered from an earlier one's simulation."""
     jitters = (0.01 + index * 1e-9 for index in itertools.count())
-    return median_seconds(lambda: read(emulator.predict(**FIELDS, jitter=next(jitters))), 200)
+    return median_seconds(lambda: read(emulator.predict(**FIELDS, **fields, jitter=next(jitters))), 200)
+
+
+def step_and_memory(prediction):
+    return prediction.step_seconds, prediction.peak_memory_bytes
 
 
 def cold(flags):
@@ -59,11 +63,13 @@ def cold(flags):
 
 def main():
     theirs, rows = their_seconds(sys.argv[1]), []
-    for name, read, most in (
-        ("step and memory", lambda p: (p.step_seconds, p.peak_memory_bytes), 6),
-        ("with intervals", lambda p: p.step_seconds_high, 60),
+    # llm-analysis reduces after every micro-batch. Trainer does not, so three unlike ones must then be played.
+    for name, read, fields, most in (
+        ("step and memory", step_and_memory, {"sync_each_batch": True}, 6),
+        ("the same under no_sync", step_and_memory, {"sync_each_batch": False}, 6),
+        ("with intervals", lambda p: p.step_seconds_high, {"sync_each_batch": True}, 60),
     ):
-        ours = our_seconds(read)
+        ours = our_seconds(read, **fields)
         figure = f"{ours / theirs:.0f}× ({ours * 1e3:.1f} against {theirs * 1e3:.2f} ms)"
         rows.append((f"warm over llm-analysis: {name}", figure, f"at most {most}×", ours <= most * theirs))
     ratio, _ = cold([f"--{name.replace('_', '-')}={value}" for name, value in FIELDS.items()])

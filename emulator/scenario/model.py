@@ -139,6 +139,7 @@ def _find(s: Scenario, name: str) -> Model:
         raise error.at(config.where or "--model") from None
 
 
+@lru_cache(maxsize=256)
 def _is_built_in(name: str) -> bool:
     return fold(name) in map(fold, builtin_names())
 

@@ -100,6 +100,20 @@ def test_from_links_that_hide_behind_compute_to_links_that_set_the_pace():
     assert max(played[0], played[-1]) < 0.25
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": "deepseek-v3", "layers": 16, "experts": 16, "ep": 4, "framework": "torchtitan"},
+        {"model": "gemma-3-4b", "recompute": "full"},
+        {"model": "gpt-oss-20b", "tuning": "lora", "accumulation": 4},
+        {"model": "qwen3-4b", "precision": "amp", "recompute": "full", "strategy": "ddp"},
+    ],
+    ids=lambda fields: fields["model"],
+)
+def test_unlike_blocks(fields):
+    assert_as_unrolled(job_of(**fields, gpu="h100", gpus=8))
+
+
 def test_a_deeper_model_takes_no_more_events():
     assert len(simulate(decoder(layers=16)).spans) == len(simulate(decoder(layers=160)).spans)
 
