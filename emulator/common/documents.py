@@ -141,7 +141,8 @@ class Document:
                 return units.parse_count(text) if whole else units.parse_number(text)
             return units.parse_yes_no(value) if "BoolType" in types else str(value)
         except InputError as error:
-            raise error.at(f"{self.where(*path)}, {path[-1]}" if path else self.name) from None
+            named = f", {path[-1]}" if path and not isinstance(value, dict) else ""
+            raise error.at(self.where(*path) + named) from None
 
     def check_format(self, kind: str, newest: int) -> None:
         entries = self.data.items() if isinstance(self.data, dict) else ()

@@ -10,7 +10,6 @@ from emulator.costs.constants import Group
 from emulator.costs.kernels import ROUTINES, STREAMING, Floats, Kernels
 from emulator.costs.products import matmul_seconds, recurrent_seconds
 from emulator.costs.rates import has_halved_tensor_cores, launch_seconds, tensor_core_flops
-from emulator.costs.rates import stream_rate as stream_rate
 from emulator.costs.software import Software
 from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
 from emulator.costs.table import Table

@@ -12,7 +12,7 @@ from emulator.costs import roofline
 from emulator.costs.constants import Group
 from emulator.costs.host import host_seconds
 from emulator.costs.optimizers import seconds_per_byte
-from emulator.costs.rates import launch_seconds
+from emulator.costs.rates import launch_seconds, stream_rate
 from emulator.costs.rows import Rows, rows_of
 from emulator.costs.segments import Folded, Segment, cut_segments, even_segment
 from emulator.costs.software import CURRENT, Software
@@ -100,9 +100,7 @@ class Workload:
 
     @cached_property
     def _streaming(self) -> tuple[float, float]:
-        return roofline.stream_rate(self.gpu, self.device_constants), launch_seconds(
-            self.gpu, self.device_constants
-        )
+        return stream_rate(self.gpu, self.device_constants), launch_seconds(self.gpu, self.device_constants)
 
     def times(self, batch: float) -> tuple[Floats, Floats]:
         """Host and device seconds for each row of the step."""

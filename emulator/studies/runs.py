@@ -10,7 +10,7 @@ from pathlib import Path
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
-from emulator.prediction.predict import epoch_of
+from emulator.prediction.estimate import epoch_of
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.defaults import with_shared_strategy
 from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
 from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace
-from emulator.transforms.casts import with_resized_collectives
+from emulator.transforms.casts import CAST, with_resized_collectives
 from emulator.transforms.editor import Editor, need_tensors
-from emulator.transforms.precision import AUTOCAST, CAST
+from emulator.transforms.precision import AUTOCAST
 
 Form = tuple[str, str]
 """A type and a layout."""

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from emulator.trace.schema import FLOATS, Dtype, Precision, Trace
 from emulator.transforms.autocast import with_autocast
-from emulator.transforms.casts import CAST as CAST
 from emulator.transforms.casts import HALVES, settled
 from emulator.transforms.fp8 import with_fp8
 

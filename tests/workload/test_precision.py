@@ -20,7 +20,8 @@ from emulator.costs.table import ARITHMETIC, HOST_ONLY, table_of
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.names import named_trace
 from emulator.trace.schema import DTYPE_BYTES, FLOATS
-from emulator.transforms.precision import CAST, with_precision
+from emulator.transforms.casts import CAST
+from emulator.transforms.precision import with_precision
 from tests.strategies.models import Cnn, Transformer, loss_of, trace_of
 
 
