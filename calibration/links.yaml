@@ -63,8 +63,8 @@ gloo_bandwidth: 1.3e9
 # The rest says how GPUs are usually sold, from the makers' reference designs. All of it is unchecked.
 # A rack's hosts hold this many GPUs each (NVL72's compute trays).
 tray_gpus: 4
-# The usual node, where it is smaller than the largest that gpus.yaml gives.
-node_gpus: {a100: 8, a100-80gb: 8}
+# The usual node, where it is not the largest NVLink domain that gpus.yaml gives. Workstations are not clustered.
+node_gpus: {a100: 8, a100-80gb: 8, h200-nvl: 8, v100-dgxs: 8, v100-dgxs-32gb: 8}
 # One adapter, by the GPU's name or else its generation. The last two are for cards without a fast link.
 adapters: {pascal: ib-50g, volta: ib-50g, ampere: ib-200g, hopper: ib-400g, blackwell: ib-400g,
   cdna2: slingshot-100g, cdna3: roce-400g, cdna4: roce-400g, gh200: slingshot-200g, b300: ib-800g, gb300: ib-800g,

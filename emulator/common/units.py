@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from emulator.common.errors import InputError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+YEAR = 365.25 * 86400
 LARGEST = 1e18  # so that products of a few quantities stay finite
 _QUANTITY = re.compile(r"([+-]?[\d.][\d.,_' ]*(?:[eE][+-]?\d+)?)\s*(\D*)", re.ASCII)
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?=[.,])(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -22,6 +23,7 @@ _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("y", "yr", "year", "years"), YEAR),
 }
 _OTHER = {".": ",", ",": "."}
 

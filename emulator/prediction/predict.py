@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from emulator.common.units import format_bytes
+from emulator.common.units import format_bytes, split_money
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.bottleneck import find_bottleneck, slower_link
 from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.estimate import epoch_of as epoch_of
+from emulator.prediction.failures import Failures, failure_warnings, failures_of
 from emulator.prediction.memory import MemoryUse
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
 from emulator.prediction.size import ModelSize, model_size, offloaded_bytes
@@ -26,6 +27,8 @@ MOST_PARTS = 1024
 KEYS = (
     *("step_seconds", "step_seconds_low", "step_seconds_high"),
     *("epoch_seconds", "epoch_seconds_low", "epoch_seconds_high", "total_seconds", "steps_per_epoch"),
+    *("real_seconds", "goodput", "checkpoint_interval_seconds", "checkpoint_seconds", "expected_failures"),
+    *("cost", "step_cost"),
     *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
     *("phases", "resources", "bottleneck"),
     *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
@@ -117,6 +120,43 @@ class Prediction:
     def epoch_seconds_high(self) -> float | None:
         return self.epoch_seconds and self.estimate.uncertainty.interval(self.epoch_seconds)[1]
 
+    @cached_property
+    def failures(self) -> Failures | None:
+        return failures_of(self._setup, self.total_seconds, self.step_seconds)
+
+    @property
+    def goodput(self) -> float | None:
+        """With `mtbf`, this is the share of the real duration that failures and checkpoints leave."""
+        return self.failures.goodput if self.failures else None
+
+    @property
+    def real_seconds(self) -> float | None:
+        """This is `total_seconds`, with failures and checkpoints if they are counted."""
+        return self.total_seconds and self.total_seconds / (self.goodput or 1.0)
+
+    @property
+    def checkpoint_interval_seconds(self) -> float | None:
+        return self.failures.interval_seconds if self.failures else None
+
+    @property
+    def checkpoint_seconds(self) -> float | None:
+        return self.failures.checkpoint_seconds if self.failures else None
+
+    @property
+    def expected_failures(self) -> float | None:
+        return (
+            self.real_seconds / self.failures.apart_seconds if self.failures and self.real_seconds else None
+        )
+
+    @property
+    def cost(self) -> float | None:
+        """With `price`, this is what the GPUs cost for the real duration."""
+        return self.real_seconds and rent(self._setup.scenario, self.real_seconds)
+
+    @property
+    def step_cost(self) -> float | None:
+        return rent(self._setup.scenario, self.step_seconds / (self.goodput or 1.0))
+
     @property
     def speedup(self) -> float | None:
         """None if one GPU cannot hold the model, whatever the batch."""
@@ -177,6 +217,11 @@ class Prediction:
         scenario = replace(self.asked, trace=self.asked.trace and setup.trace, calibration=setup.calibration)
         del values["estimate"], values["one_gpu"]
         return _unpickled, (type(self), values, scenario, setup.constants)
+
+
+def rent(s: Scenario, seconds: float) -> float | None:
+    """Gives what a completed scenario's GPUs cost for so long, if it has a price."""
+    return None if s.price is None else split_money(s.price)[0] * (s.gpus or 1) * seconds / 3600
 
 
 def _unpickled(
@@ -251,7 +296,9 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     if s.has_baseline and (prediction.mfu or 0) > 1 + (s.precision == "fp8"):
         doubt = "This is faster than the GPUs' peak rate allows. Check what the baseline was measured with."
         prediction = replace(prediction, warnings=(*prediction.warnings, doubt))
-    return _with_what_if(prediction, setup) if s.method or s.schedule else prediction
+    prediction = _with_what_if(prediction, setup) if s.method or s.schedule else prediction
+    uncounted = failure_warnings(setup, prediction.total_seconds, prediction.failures)
+    return replace(prediction, warnings=(*prediction.warnings, *uncounted))
 
 
 def _does_not_fit(memory: MemoryUse, capacity: int) -> str:

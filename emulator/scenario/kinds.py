@@ -118,6 +118,24 @@ def _offload(value: object) -> str:
     return "+".join(part for part in (state, "activations") if part in parts) or "none"
 
 
+def _as_written(read: Callable[[object], float], unit: str, metavar: str, low: float, high: float) -> Kind:
+    """A quantity keeps its own unit, so that tables and commands show `5y`. A number from Python is in `unit`."""
+
+    def parse(value: object) -> str:
+        text = f"{value}{unit}" if isinstance(value, int | float) else "".join(str(value).split())
+        if not low <= read(text) <= high:
+            raise InputError(f"{text} is out of range. Give a figure from {low:g}{unit} to {high:g}{unit}.")
+        return text
+
+    return Kind(parse, metavar)
+
+
+def _price(value: object) -> float | str:
+    """A price is a number, unless it names its currency."""
+    amount, currency = units.split_money(value)
+    return f"{amount:.12g}{currency}" if currency else amount
+
+
 def _gpu_name(value: object) -> str:
     name = " ".join(str(value).split())
     if name.isdigit() and len(name) < 3:
@@ -193,6 +211,10 @@ GPU = Kind(_gpu_name, "NAME")
 LINK = Kind(lambda value: check_link(respell_link(str(value))), "NAME")
 NETWORK = Kind(lambda value: check_network(str(value)), "NAME")
 OVERSUBSCRIPTION = figure(lambda value: units.parse_number(str(value).removesuffix(":1")), "RATIO", 1, 1e3)
+PRICE = Kind(_price, "AMOUNT")
+MTBF = _as_written(units.parse_seconds, "s", "TIME", 60, 1e12)
+RESTART = _as_written(units.parse_seconds, "s", "TIME", 0, 1e7)
+STORAGE_RATE = _as_written(units.parse_bandwidth, "B/s", "RATE", 1e3, 1e16)
 NODE_SIZES = Kind(_node_sizes, "N")
 STEP_OR_RATE = Kind(_step_or_rate, "MS")
 THROUGHPUT = Kind(_throughput, "RATE")

@@ -24,7 +24,7 @@ from emulator.transforms.recipe import Compile, Recompute, Tuning
 
 LANGUAGE, SHAPE, SPLIT = "Language models and fine-tuning", "A language model's shape", "Splitting the model"
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
-MACHINE, BASELINE = "Machine", "Baseline: what you measured"
+MACHINE, COST, BASELINE = "Machine", "Cost and failures", "Baseline: what you measured"
 
 
 def _field(group: str, kind: kinds.Kind, description: str) -> Any:
@@ -233,6 +233,15 @@ class Scenario:
     nodes_per_switch: int | None = _field(MACHINE, kinds.GPUS, "Nodes under each leaf switch. [1]")
     calibration: str | Calibration | None = _field(
         MACHINE, kinds.file(Calibration), "From `calibrate`. [presets]"
+    )
+
+    price: float | str | None = _field(COST, kinds.PRICE, "Of one GPU for an hour: 2.50 or '$2.50'.")
+    mtbf: str | None = _field(COST, kinds.MTBF, "One GPU's mean time between failures: 5y. [not counted]")
+    checkpoint_write: str | None = _field(
+        COST, kinds.STORAGE_RATE, "The storage's rate for the whole job: 20GB/s."
+    )
+    restart: str | None = _field(
+        COST, kinds.RESTART, "From a failure until the checkpoint is being read. [10min]"
     )
 
     baseline_ms: float | None = _field(

@@ -23,19 +23,28 @@ _STYLE = """
 .gpu-emulator .cards b { display: block; font-size: 1.6em; line-height: 1.25 }
 .gpu-emulator small { display: block; opacity: .75; font-size: .87em }
 .gpu-emulator .scroll { overflow-x: auto; margin: .6em 0 }
-.gpu-emulator table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
+.gpu-emulator table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.gpu-emulator td, .gpu-emulator th { overflow-wrap: normal; vertical-align: top }
 .gpu-emulator td, .gpu-emulator th { padding: .25em .9em .25em 0; text-align: left; border-bottom: 1px solid #8883 }
 .gpu-emulator td.r, .gpu-emulator th.r { text-align: right }
+.gpu-emulator td.r { white-space: nowrap }
 .gpu-emulator code { font: .9em ui-monospace, monospace; background: #8882; padding: .15em .35em; border-radius: 4px }
 .gpu-emulator pre { font: .9em/1.45 ui-monospace, monospace; background: #8882; padding: .7em; border-radius: 6px;
-  overflow-x: auto }
-.gpu-emulator pre.command { white-space: pre-wrap; user-select: all }
+  white-space: pre-wrap }
+.gpu-emulator pre.command { user-select: all }
 .gpu-emulator li { margin: .3em 0 }
 .gpu-emulator .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(min(26em, 100%), 1fr));
   align-items: start }
 .gpu-emulator img { width: 100%; max-width: 36em }
 .gpu-emulator .wide img { max-width: none }
-@media (max-width: 40em) { .gpu-emulator table { font-size: .87em } }
+@media (max-width: 50em) {
+  .gpu-emulator .many thead, .gpu-emulator .many td:empty { display: none }
+  .gpu-emulator .many table, .gpu-emulator .many tbody { display: block }
+  .gpu-emulator .many tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #8886; padding: .4em 0 }
+  .gpu-emulator .many td { border: 0; padding-block: 0; overflow-wrap: anywhere }
+  .gpu-emulator .many td:first-child { font-weight: 600 }
+  .gpu-emulator .many td::before { content: attr(data-column) " "; opacity: .6; font-weight: 400 }
+}
 """
 _PAGE_STYLE = "body { max-width: 66em; margin: 0 auto; padding: 1.5em 1em; color: #1b1f24; background: #fff }"
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -53,9 +62,9 @@ def join(children: Iterable[object]) -> Markup:
     return Markup("".join(map(_escaped, children)))
 
 
-def tag(name: str, *children: object, kind: str = "") -> Markup:
-    """`name` and `kind` (its class) are ours, never a user's."""
-    attribute = f' class="{kind}"' if kind else ""
+def tag(name: str, *children: object, kind: str = "", column: object = "") -> Markup:
+    """`name` and `kind` (its class) are ours, never a user's. `column` labels a cell on a narrow screen."""
+    attribute = f' class="{kind}"' * bool(kind) + f' data-column="{_escaped(column)}"' * bool(column)
     return Markup(f"<{name}{attribute}>{join(children)}</{name}>")
 
 
@@ -68,14 +77,20 @@ def preformatted(text: str, kind: str = "") -> Markup:
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> Markup:
-    """Like `format_table`. The first row is the header."""
+    """Like `format_table`. The first row is the header. On a narrow screen, a row of many cells wraps."""
 
     def row(cells: Sequence[object], name: str) -> Markup:
-        sided = zip(cells, align, strict=True)
-        return tag("tr", *(tag(name, cell, kind="r" * (side == "r")) for cell, side in sided))
+        sided = zip(cells, align, rows[0], strict=True)
+        return tag(
+            "tr", *(tag(name, cell, kind="r" * (side == "r"), column=column) for cell, side, column in sided)
+        )
 
     body = tag("tbody", *(row(each, "td") for each in rows[1:] if any(each)))
-    return tag("div", tag("table", tag("thead", row(rows[0], "th")), body), kind="scroll")
+    return tag(
+        "div",
+        tag("table", tag("thead", row(rows[0], "th")), body),
+        kind="scroll" + " many" * (len(align) > 4),
+    )
 
 
 def cards(figures: Iterable[Sequence[str]]) -> Markup:

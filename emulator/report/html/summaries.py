@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from emulator.common.units import format_bytes
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, memory, wording
+from emulator.report import causes, memory, money, wording
 from emulator.report.html.markup import Markup, cards, join, paragraphs, preformatted, table, tag
+from emulator.report.html.overview import heading, overview
 from emulator.report.text import advice as advice_text
 from emulator.report.text import layouts as layouts_text
+from emulator.report.text import machines as machines_text
 from emulator.report.text import plan as plan_text
 from emulator.report.text.prediction import result_rows, versus_rows, versus_sentence
 from emulator.report.text.sweep import answer_rows
@@ -20,6 +22,9 @@ from emulator.studies.advice import Advice
 if TYPE_CHECKING:
     from emulator.studies.observed import Observation
     from emulator.studies.plan.result import Plan
+
+
+_DETAILS = "For the engineers"
 
 
 def warnings_of(predictions: Sequence[Prediction]) -> Markup:
@@ -47,10 +52,18 @@ def figures(p: Prediction) -> Markup:
 
 
 def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None = None) -> Markup:
+    top = [tag("h1", wording.title(p))]
+    if p.real_seconds and (p.cost is not None or p.goodput):
+        top = [
+            heading(p),
+            overview(p, p.cost, money.currency_of(p)),
+            tag("h2", _DETAILS),
+            tag("p", wording.title(p)),
+        ]
     parts = [
-        tag("h1", wording.title(p)),
+        *top,
         figures(p),
-        paragraphs(causes.speedup_sentences([p])),
+        paragraphs([*money.failure_sentences(p), *causes.speedup_sentences([p])]),
         warnings_of([p]),
     ]
     if seen:
@@ -78,23 +91,32 @@ def versus_summary(first: Prediction, second: Prediction, changed: Sequence[str]
 
 def sweep_summary(predictions: Sequence[Prediction]) -> Markup:
     best = paragraphs([wording.fastest_text(predictions)], "lead")
-    heading = tag("h1", wording.shared_title(predictions) or "Sweep")
+    title = tag("h1", wording.shared_title(predictions) or "Sweep")
     notes = paragraphs([*wording.p2p_sentences(predictions), *causes.speedup_sentences(predictions)])
     return join(
-        [heading, best, table(*answer_rows(predictions, numbered=False)), notes, warnings_of(predictions)]
+        [title, best, table(*answer_rows(predictions, numbered=False)), notes, warnings_of(predictions)]
     )
 
 
 def plan_summary(plan: Plan) -> Markup:
-    parts = [tag("h1", plan_text.plan_title(plan)), paragraphs([plan_text.headline(plan)], "lead")]
-    parts.append(
-        tag("div", paragraphs(cautions), kind="warning")
-        if (cautions := plan_text.cautions(plan))
-        else Markup()
+    best, cautions = plan.recommended, plan_text.cautions(plan)
+    warning = tag("div", paragraphs(cautions), kind="warning") if cautions else Markup()
+    parts, details = (
+        [tag("h1", plan_text.plan_title(plan)), paragraphs([plan_text.headline(plan)], "lead")],
+        [],
     )
+    if best and best.prediction.real_seconds:
+        cost, offer = best.cost if plan.is_priced else None, "" if plan.layouts else best.machine
+        parts = [heading(best.prediction), overview(best.prediction, cost, plan.currency, offer)]
+        parts += [paragraphs(plan_text.risks(plan), "warning")]
+        details = [tag("h2", _DETAILS), paragraphs([plan_text.plan_title(plan), plan_text.headline(plan)])]
+    if plan.machines:
+        parts += [tag("h2", "The machines on offer"), table(machines_text.rows(plan), machines_text.ALIGN)]
+        parts.append(paragraphs(machines_text.purchases(plan)))
+    parts += [*details, warning, paragraphs(money.failure_sentences(best.prediction)[1:] if best else [])]
     if plan.frontier:
-        heading, rows, align = plan_text.frontier_table(plan)
-        parts += [paragraphs([heading]), table(rows, align)]
+        caption, rows, align = plan_text.frontier_table(plan)
+        parts += [paragraphs([caption]), table(rows, align)]
     if plan.layouts:
         parts.append(paragraphs(layouts_text.reasons(plan)))
     if plan.recommended and (launch := layouts_text.launch_text(plan.recommended)):

@@ -10,6 +10,7 @@ from emulator.common.units import format_bytes, format_seconds
 from emulator.frameworks import framework_of
 from emulator.prediction.estimate import Estimate
 from emulator.report import wording
+from emulator.report.money import cost_text
 from emulator.studies.layouts.launch import launch_of
 from emulator.studies.plan.result import Layouts, Option, Plan
 
@@ -100,7 +101,9 @@ def headline(plan: Plan, layouts: Layouts) -> str:
     )
     figures += [f"MFU {p.mfu:.0%}"] if p.mfu else []
     figures += [f"and the whole job {format_seconds(best.seconds)}"] if p.epoch_seconds else []
-    return f"Use {option_name(best)}. {', '.join(figures)}."
+    failures = " with its failures" * bool(p.epoch_seconds and p.goodput)
+    cost = f" {'It' if p.cost else 'A run of 1,000 steps'} costs {cost_text(p)}." * plan.is_priced
+    return f"Use {option_name(best)}. {', '.join(figures)}{failures}.{cost}"
 
 
 def _number(plan: Plan, option: Option) -> int:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from emulator.common.text import plural, printable
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import wording
+from emulator.report.money import failure_sentences, money
 from emulator.report.text import layouts as layouts_text
+from emulator.report.text import machines as machines_text
 from emulator.report.text.sweep import flat_record
 from emulator.report.text.table import format_table
 from emulator.strategies.registry import STRATEGIES
@@ -25,11 +26,6 @@ _LEFT_OUT = {
     "beaten": "were ruled out by faster and cheaper ones",
 }
 _OWN_COLUMNS = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu", "global_batch")
-
-
-def money(amount: float, currency: str = "") -> str:
-    figure = f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 1 else f"{amount:.3g}"
-    return f"{figure} {printable(currency)}".rstrip()
 
 
 def plan_title(plan: Plan) -> str:
@@ -93,6 +89,20 @@ def headline(plan: Plan) -> str:
     )
 
 
+def risks(plan: Plan) -> list[str]:
+    """Says without jargon what a buyer should know: that a limit may be missed, or that another machine may win."""
+    if plan.layouts or not (best := plan.recommended):
+        return []
+    seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
+    missed = {"miss the deadline": (seconds, 0.0), "pass the budget": (0.0, cost)}
+    sentences = [f"It could {risk}." for risk, worst in missed.items() if not plan.limits.allow(*worst)]
+    if rivals := dict.fromkeys(other.machine for other in plan.too_close if other.machine != best.machine):
+        sentences.append(
+            f"It is too close to call against {', '.join(rivals)}. Time a short run on each before you sign."
+        )
+    return sentences
+
+
 def cautions(plan: Plan) -> list[str]:
     if plan.layouts:
         return layouts_text.cautions(plan, plan.layouts)
@@ -140,19 +150,6 @@ def frontier_table(plan: Plan) -> tuple[str, list[list[str]], str]:
     return FRONTIER_HEADING, frontier_rows(plan), FRONTIER_ALIGN
 
 
-def _purchases(plan: Plan) -> Iterator[str]:
-    for offer in plan.purchases:
-        if bought := offer.purchase:
-            running = f", plus {money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour)} to run it" * bool(
-                offer.price
-            )
-            yield (
-                f"{printable(offer.name)} is bought: {money(bought.price, plan.currency)} a node over {bought.years:g} "
-                f"year{'s' * (bought.years != 1)}, busy {bought.utilization:.0%} of the time, is "
-                f"{money(bought.per_hour)} for each hour of work{running}."
-            )
-
-
 def assumptions(plan: Plan) -> list[str]:
     if plan.layouts:
         return layouts_text.assumptions(plan, plan.layouts)
@@ -170,7 +167,6 @@ def assumptions(plan: Plan) -> list[str]:
             and not plan.limits.max_global_batch
         ):
             sentences.append("To compare like with like, give yours with --global-batch.")
-        sentences += _purchases(plan)
         if any(each.fits_memory is None for each in _shown(plan)):
             sentences.append("Memory is not checked: the trace does not say what backward keeps.")
         sentences += wording.basis_sentences(_shown(plan))
@@ -183,11 +179,11 @@ def predict_command(option: Option) -> str:
 
 def plan_records(plan: Plan) -> list[dict[str, Any]]:
     """The frontier, as flat records."""
-    dropped = ["prediction", *["cost", "cost_low", "cost_high"] * bool(plan.layouts)]
+    dropped = ["prediction", *["cost", "cost_low", "cost_high"] * (not plan.is_priced)]
     return [
         {key: value for key, value in each.to_dict().items() if key not in dropped}
-        | {"currency": None if plan.layouts else plan.currency, "recommended": each is plan.recommended}
-        | flat_record(each.prediction)
+        | {"currency": plan.currency if plan.is_priced else None, "recommended": each is plan.recommended}
+        | {key: value for key, value in flat_record(each.prediction).items() if key != "cost"}
         for each in plan.frontier
     ]
 
@@ -199,7 +195,13 @@ def format_plan(plan: Plan) -> str:
         blocks.append(f"{heading}\n{format_table(rows, align)}")
     if plan.layouts:
         blocks.append("\n".join(layouts_text.reasons(plan)))
+    else:
+        blocks.append(
+            f"{machines_text.HEADING}\n{format_table(machines_text.rows(plan), machines_text.ALIGN)}"
+        )
+        blocks.append("\n".join(machines_text.purchases(plan)))
     if plan.recommended:
+        blocks.append("\n".join(failure_sentences(plan.recommended.prediction)))
         blocks.append(layouts_text.launch_text(plan.recommended))
         blocks.append(f"For the details:\n  {predict_command(plan.recommended)}")
     return "\n\n".join(filter(None, [*blocks, "\n".join(assumptions(plan))]))

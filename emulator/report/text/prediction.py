@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, memory, rates, titles, wording
+from emulator.report import causes, memory, money, rates, titles, wording
 from emulator.report.text.advice import format_advice, format_observation
 from emulator.report.text.table import bar, format_table
 from emulator.report.text.what_if import format_what_if
@@ -30,6 +30,10 @@ def result_rows(p: Prediction) -> list[list[str]]:
         return [name, format_seconds(seconds), f"({wording.range_text(low, high, seconds)})", note]
 
     rows = []
+    if p.goodput and p.real_seconds:
+        rows.append(row("with failures", p.real_seconds, f"goodput {p.goodput:.1%}"))
+    if p.step_cost is not None:
+        rows.append(money.cost_row(p))
     if p.total_seconds and (p.scenario["epochs"] or 1) > 1:
         rows.append(row("total", p.total_seconds, plural(p.scenario["epochs"], "epoch")))
     language, gpus = rates.in_tokens(p), p.scenario["gpus"]
@@ -93,7 +97,13 @@ def _phases(p: Prediction) -> str:
 def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
     blocks = [
         titles.title_lines(p),
-        "\n".join([format_table(result_rows(p), "lrll"), *causes.speedup_sentences([p])]),
+        "\n".join(
+            [
+                format_table(result_rows(p), "lrll"),
+                *money.failure_sentences(p),
+                *causes.speedup_sentences([p]),
+            ]
+        ),
         format_observation(p, seen) if seen else "",
         format_what_if(p),
         _phases(p),
@@ -133,6 +143,10 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
     totals = first.total_seconds, second.total_seconds
     if totals[0] and totals[1] and totals != (first.epoch_seconds, second.epoch_seconds):
         rows.append(row("total", totals[0], totals[1], totals[0]))
+    if first.real_seconds and second.real_seconds and (first.goodput or second.goodput):
+        rows.append(row("with failures", first.real_seconds, second.real_seconds, first.real_seconds))
+    if any(p.step_cost is not None for p in pair):
+        rows.append([money.cost_name(*pair), *map(money.cost_text, pair), ""])
     unit = rates.work_unit(pair)
     if all(each.batch_known for each in pair):
         one, two = (rates.throughput(each, unit) for each in pair)

@@ -10,14 +10,14 @@ from emulator.common.tables import format_csv
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, memory, rates, wording
+from emulator.report import causes, memory, money, rates, wording
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
 _ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
 
 
-def _cells(p: Prediction, unit: str) -> list[str]:
+def _cells(p: Prediction, unit: str, cost_name: str) -> list[str]:
     return [
         format_seconds(p.total_seconds) if p.total_seconds else "-",
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
@@ -27,6 +27,9 @@ def _cells(p: Prediction, unit: str) -> list[str]:
         rates.mfu_text(p),
         f"{p.speedup:,.2f}×" if p.speedup else "-",
         f"{p.efficiency:.0%}" if p.efficiency else "-",
+        f"{p.goodput:.1%}" if p.goodput else "-",
+        format_seconds(p.real_seconds) if p.goodput and p.real_seconds else "-",
+        money.cost_text(p) if p.cost is not None or cost_name != "cost" else "-",
         memory.peak_text(p),
         causes.bound_by(p),
     ]
@@ -43,14 +46,17 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
         varied = [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT)]
     unit = rates.work_unit(predictions) if predictions else "samples"
     times = ["total", rates.period_name(*predictions), "step", ""]
-    rows = [["row", *varied, *times, f"{unit}/s", "MFU", "speedup", "efficiency", "memory", "bound by"]]
+    extras = ["goodput", "with failures", money.cost_name(*predictions)]
+    rows = [
+        ["row", *varied, *times, f"{unit}/s", "MFU", "speedup", "efficiency", *extras, "memory", "bound by"]
+    ]
     for number, each in enumerate(answers, 1):
         if isinstance(each, Prediction):
             values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
-            rows.append([str(number), *values, *_cells(each, unit)])
+            rows.append([str(number), *values, *_cells(each, unit, extras[-1])])
         else:
             rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
-    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrrl", set() if numbered else {0}
+    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrrrrrl", set() if numbered else {0}
     if all(each.total_seconds == each.epoch_seconds for each in predictions):
         hidden.add(1 + len(varied))
     if not any(each.epoch_seconds for each in predictions):
@@ -59,6 +65,9 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
         hidden.add(rows[0].index("MFU"))
     if not any(each.speedup for each in predictions):
         hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
+    hidden |= {
+        column for column in map(rows[0].index, extras) if all(row[column] in ("", "-") for row in rows[1:])
+    }
     kept = [column for column in range(len(align)) if column not in hidden]
     rows, align = (
         [[row[column] for column in kept] for row in rows],

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from emulator.common.errors import InputError
+from emulator.common.units import split_money
+from emulator.prediction.predict import rent
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import Progress
 from emulator.studies.layouts import best, fit
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Found, Search
 from emulator.studies.layouts.space import Space
-from emulator.studies.plan.result import Layouts, Limits, Option, Plan, total_seconds
+from emulator.studies.plan.result import Layouts, Limits, Option, Plan, real_seconds
 from emulator.studies.plan.space import Axes
 
 _EFFORT = best.FASTEST_EFFORT + best.SIMPLER_EFFORT + best.MOST_OTHERS * best.OTHER_EFFORT
@@ -54,8 +56,9 @@ def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None)
 
     def option(found: Found) -> Option:
         scenario = replace(space.asked, **space.changes(found.layout))
+        seconds = real_seconds(scenario, found.estimate)
         return Option(
-            machine, space.gpus, total_seconds(scenario, found.estimate), 0.0, scenario, found.estimate
+            machine, space.gpus, seconds, rent(space.full, seconds) or 0.0, scenario, found.estimate
         )
 
     options = {each.layout: option(each) for each in ranked}
@@ -67,7 +70,7 @@ def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None)
         options=tuple(options.values()),
         left_out=dict(+search.left_out),
         limits=limits,
-        currency="",
+        currency=split_money(space.full.price or 0)[1],
         note="",
         varied=(),
         layouts=Layouts(

@@ -27,6 +27,7 @@ MAX_MACHINES = 500
 USUAL_LIFETIME_YEARS = 3.0
 _HOURS_A_YEAR = 8766
 _PRICES = ("price_per_hour", "price_per_gpu_hour", "purchase_price")
+_FABRIC = ("oversubscription", "nodes_per_switch")
 _SYMBOLS = {"$": "USD CAD AUD NZD SGD HKD", "US$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY CNY", "₹": "INR"}
 _Text = Annotated[str, Meta(min_length=1, max_length=200)]
 _Figure = float | _Text
@@ -44,6 +45,8 @@ class _Entry(Struct, forbid_unknown_fields=True):
     utilization: _Figure | None = None
     max_nodes: _Figure | None = None
     network: _Text | None = None
+    oversubscription: _Figure | None = None
+    nodes_per_switch: _Figure | None = None
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -81,6 +84,8 @@ class Offer:
     by_the_gpu: bool
     purchase: Purchase | None = None
     """`price` is then what running it costs, if anything."""
+    fabric: tuple[tuple[str, float], ...] = ()
+    """The fields that it gives for the fabric above the leaf switches."""
 
     def cost(self, gpus: int, nodes: int, seconds: float) -> float:
         owning = self.purchase.per_hour * nodes if self.purchase else 0.0
@@ -189,4 +194,5 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
         raise refuse("network", "is for several nodes. Say how many you can get, like `max_nodes: 4`.")
     details = ", ".join(filter(None, (f"{gpus:,} per node", link, network)))
     name = (entry.name or "").strip() or f"{label} ({details})"
-    return Offer(name, gpu, gpus, link, nodes, network, whole or each or 0.0, whole is None, purchase)
+    fabric = tuple((key, value) for key in _FABRIC if (value := read(key, partial(parse_field, key))))
+    return Offer(name, gpu, gpus, link, nodes, network, whole or each or 0.0, whole is None, purchase, fabric)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.common.units import split_money
 from emulator.prediction.estimate import Estimate
+from emulator.prediction.failures import failures_of
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
 from emulator.studies.layouts.launch import launch_of
@@ -27,6 +28,9 @@ class Limits:
     @property
     def goal(self) -> str:
         return "fastest" if self.budget is not None and self.deadline_seconds is None else "cheapest"
+
+    def rank(self, option: Option) -> tuple[float, float]:
+        return (option.seconds, option.cost) if self.goal == "fastest" else (option.cost, option.seconds)
 
     def allow(self, seconds: float, cost: float) -> bool:
         late = self.deadline_seconds is not None and seconds > self.deadline_seconds
@@ -100,7 +104,33 @@ class Option:
             "peak_memory_bytes": own.memory and round(own.memory.most),
             "scenario": {name: each for name, each in fields if isinstance(each, str | int | float | None)},
         }
-        return {"machine": self.machine, "seconds": self.seconds, "prediction": prediction}
+        return {"machine": self.machine, "seconds": self.seconds, "cost": self.cost, "prediction": prediction}
+
+
+class BreakEven(NamedTuple):
+    hours: float | None
+    """After so many hours of such work, buying has cost less than renting. None means never."""
+    rented: str
+
+
+class Verdict(NamedTuple):
+    """How one machine of the price file fared. `best` is its option that comes nearest to the goal."""
+
+    offer: Offer
+    cause: str
+    best: Option | None = None
+    break_even: BreakEven | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: getattr(self.best, name, None) for name in ("gpus", "seconds", "cost")}
+        hours, rented = self.break_even or (None, None)
+        return {
+            "machine": self.offer.name,
+            "verdict": self.cause,
+            **figures,
+            "break_even_hours": hours,
+            "against": rented,
+        }
 
 
 @dataclass(frozen=True)
@@ -141,9 +171,14 @@ class Plan:
     note: str
     varied: tuple[str, ...] = field(repr=False)
     """The fields that were given several values."""
-    purchases: tuple[Offer, ...] = field(default=(), repr=False)
+    machines: tuple[Verdict, ...] = field(default=(), repr=False)
+    """Every machine of the price file, the best first."""
     layouts: Layouts | None = field(default=None, repr=False)
     """Only without prices."""
+
+    @property
+    def is_priced(self) -> bool:
+        return not self.layouts or self.layouts.asked.price is not None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
@@ -159,6 +194,7 @@ class Plan:
             "safe": self.safe and self.safe.to_dict(),
             "too_close": [each.to_dict() for each in self.too_close],
             "frontier": [each.to_dict() for each in self.frontier],
+            "machines": [verdict.to_dict() for verdict in self.machines],
             "candidates": len(self.options) + sum(self.left_out.values()),
             "left_out": self.left_out,
         }
@@ -166,7 +202,8 @@ class Plan:
     def _layouts_dict(self, layouts: Layouts) -> dict[str, Any]:
         def record(option: Option) -> dict[str, Any]:
             figures = option.to_dict() if option is self.recommended else option.brief()
-            return {k: v for k, v in figures.items() if "cost" not in k} | {"layout": option.layout.decided()}
+            figures = {k: v for k, v in figures.items() if "cost" not in k or self.is_priced}
+            return figures | {"layout": option.layout.decided()}
 
         return {
             "goal": "fastest",
@@ -182,9 +219,10 @@ class Plan:
         }
 
 
-def total_seconds(scenario: Scenario, answer: Estimate) -> float:
-    if not answer.epoch:
-        return answer.step_seconds
-    if scenario.method or scenario.schedule:  # a what-if can change from epoch to epoch
-        return predict_scenario(scenario).total_seconds or 0.0
-    return answer.epoch.seconds + ((scenario.epochs or 1) - 1) * answer.epoch.later_seconds
+def real_seconds(scenario: Scenario, answer: Estimate) -> float:
+    """Gives the time of all epochs, with failures if they are counted; or of one step, if there are no epochs."""
+    total = answer.epoch and answer.epoch.seconds + ((scenario.epochs or 1) - 1) * answer.epoch.later_seconds
+    if total and (scenario.method or scenario.schedule):  # a what-if can change from epoch to epoch
+        total = predict_scenario(scenario).total_seconds
+    failures = failures_of(answer.setup, total, answer.step_seconds)
+    return (total or answer.step_seconds) / (failures.goodput if failures else 1.0)

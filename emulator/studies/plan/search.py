@@ -16,8 +16,9 @@ from emulator.strategies.registry import STRATEGIES
 from emulator.studies.layouts.best import recommended
 from emulator.studies.layouts.search import Search
 from emulator.studies.layouts.space import Space
+from emulator.studies.plan.machines import break_even, verdict
 from emulator.studies.plan.prices import Prices, same_currency
-from emulator.studies.plan.result import Limits, Option, Plan, total_seconds
+from emulator.studies.plan.result import Limits, Option, Plan, real_seconds
 from emulator.studies.plan.space import BATCHES_TRIED, Axes, Candidate, candidates
 from emulator.studies.variations import time_ratio
 
@@ -35,11 +36,12 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
             f"is in {limits.currency}, and the prices are in {prices.currency}. Convert it.", "--budget"
         )
     space = candidates(prices.offers, axes, limits.max_global_batch)
-    if space[0].searched:  # the largest machines set a pace that rules out most others unsimulated
+    if space[0].searched:  # a machine's largest size sets a pace that rules out most others unsimulated
         space.sort(key=lambda each: -(each.scenario.gpus or 1))
     options: list[Option] = []
-    left_out, errors = Counter[str](), []
+    by_machine, errors = {offer.name: Counter[str]() for offer in prices.offers}, []
     for done, candidate in enumerate(space, 1):
+        left_out = by_machine[candidate.offer.name]
         try:
             if candidate.searched:
                 options += list(_searched(candidate, options, limits, left_out))
@@ -52,22 +54,36 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
             progress(done, len(space))
     if len(errors) == len(space):
         raise errors[0]
+    left_out = sum(by_machine.values(), Counter[str]())
     for candidate in _cramped(space, options, axes) if left_out["memory"] else ():
         with suppress(InputError):
             options += list(_searched(candidate, options, limits, Counter()))
 
-    def rank(option: Option) -> tuple[float, float]:
-        return (option.seconds, option.cost) if limits.goal == "fastest" else (option.cost, option.seconds)
-
-    allowed = sorted((each for each in options if limits.allow(each.seconds, each.cost)), key=rank)
+    allowed = sorted((each for each in options if limits.allow(each.seconds, each.cost)), key=limits.rank)
     frontier = _frontier(options)
     sure = (
         each
-        for each in sorted(frontier, key=rank)
+        for each in sorted(frontier, key=limits.rank)
         if limits.allow(each.seconds * each.spread[1], each.cost * each.spread[1])
     )
+    winner, rented = (
+        allowed[0] if allowed else None,
+        {offer.name for offer in prices.offers if not offer.purchase},
+    )
+    verdicts = [
+        verdict(offer, options, winner, limits, by_machine[offer.name])._replace(
+            break_even=break_even(offer, options, rented, limits)
+        )
+        for offer in prices.offers
+    ]
+    verdicts.sort(
+        key=lambda judged: (
+            judged.best not in allowed,
+            limits.rank(judged.best) if judged.best else (math.inf,),
+        )
+    )
     return Plan(
-        recommended=allowed[0] if allowed else None,
+        recommended=winner,
         safe=next(sure, None),
         too_close=tuple(_too_close(allowed, limits)),
         frontier=frontier,
@@ -77,7 +93,7 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         currency=prices.currency or limits.currency,
         note=prices.note,
         varied=tuple(name for name, values in axes.items() if len(values) > 1),
-        purchases=tuple(each for each in prices.offers if each.purchase),
+        machines=tuple(verdicts),
     )
 
 
@@ -95,7 +111,7 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
         elif limits.max_global_batch and answer.setup.job.step_samples > limits.max_global_batch:
             left_out["batch"] += 1
         else:
-            machine, seconds = answer.setup.job.machine, total_seconds(scenario, answer)
+            machine, seconds = answer.setup.job.machine, real_seconds(scenario, answer)
             cost = candidate.offer.cost(machine.gpus, machine.node_count, seconds)
             yield Option(candidate.offer.name, machine.gpus, seconds, cost, scenario)
             if (found := found + 1) == BATCHES_TRIED:
@@ -108,7 +124,7 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
 def _searched(
     candidate: Candidate, others: Sequence[Option], limits: Limits, left_out: Counter[str]
 ) -> Iterator[Option]:
-    """The best layout on this machine, unless its bounds show that the others leave it far behind."""
+    """The best layout on this machine, unless its bounds show that the machine's other sizes leave it far behind."""
     offer, space = candidate.offer, Space(candidate.scenario)
     if space.global_batch > (limits.max_global_batch or math.inf):
         left_out["batch"] += 1
@@ -118,11 +134,12 @@ def _searched(
         offer.cost(machine.gpus, machine.node_count, 1.0),
         (full.samples or 0) * (full.epochs or 1) / space.global_batch,
     )
+    others = [option for option in others if option.machine == offer.name]  # each machine gets its own best
     beaten = min((max(each.seconds, each.cost / rate) for each in others if rate), default=math.inf)
     search = Search(space, _TOLERANCE)
     if found := recommended(search, _NEAR * beaten / steps):
         scenario = replace(space.asked, **space.changes(found.layout))
-        seconds = total_seconds(scenario, found.estimate)
+        seconds = real_seconds(scenario, found.estimate)
         yield Option(offer.name, machine.gpus, seconds, rate * seconds, scenario, found.estimate)
     elif beaten < math.inf:
         left_out["beaten"] += 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emulator.common.errors import InputError
+from emulator.hardware.usual import usual_node_gpus
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario, flag
@@ -44,6 +45,8 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
         raise InputError(
             "comes from the price file. Use --gpus or --nodes to narrow the search.", "--gpus-per-node"
         )
+    if "price" in axes:
+        raise InputError("comes from the price file. Leave out this or --prices.", "--price")
     found: list[Candidate] = []
     for job in _jobs(axes):
         for offer in (each for each in offers if _is_wanted(each, axes)):
@@ -54,7 +57,10 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
                     if nodes == 1 or not STRATEGIES[each].one_process
                 ]
                 machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
-                machine |= {"nodes": nodes, "network": offer.network} if nodes > 1 else {}
+                if nodes > 1:
+                    machine |= {"nodes": nodes, "network": offer.network, **dict(offer.fabric)}
+                elif gpus > usual_node_gpus(gpu_named(offer.gpu), gpus):
+                    machine["nodes"] = 1
                 batches = _batches(job, gpus, max_global_batch)
                 if model_of(job).is_language:
                     sized = _with_global_batch(replace(job, **machine), max_global_batch)
