@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -23,6 +23,7 @@ from emulator.report.text.prediction import format_prediction, format_versus, wo
 from emulator.report.text.sweep import flat_record, format_sweep
 from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
+from emulator.studies.launches import Paths, launched, with_files
 from emulator.studies.observed import Observation, explain
 from emulator.studies.plan import result as planning
 from emulator.studies.plan.one_machine import search_layouts
@@ -227,21 +228,24 @@ def _with_captures(given: Mapping[str, object], lists: bool = False) -> dict[str
     return values | {"model": None, "trace": traces if lists else traces[0]}
 
 
-def predict(**fields: object) -> Prediction:
+def predict(*, launch: Paths = None, **fields: object) -> Prediction:
     """Answers one scenario: `predict(model="resnet50", gpus=4, link="nvlink")`. Bad input raises InputError.
 
     `model` may be your own nn.Module, with `input` as one sample's shape (`"3x224x224"`) or an example batch.
+    `launch` is your training tool's own configuration file, or several, which the other keywords override.
     """
-    return _as(Prediction, predicting.predict_scenario(make_scenario(_with_captures(fields))))
+    values, files = with_files(launch, _with_captures(fields))
+    return _as(Prediction, launched(predicting.predict_scenario(make_scenario(values)), files))
 
 
-def sweep(*, best: bool = False, **fields: object) -> Sweep:
+def sweep(*, best: bool = False, launch: Paths = None, **fields: object) -> Sweep:
     """Answers every combination; any field may be a list: `sweep(gpus=[1, 2, 4], link=["pcie4", "nvlink"])`.
 
     With `best`, each point has the layout that `plan` would recommend for it.
     """
-    scenarios = sweep_scenarios(_with_captures(fields, lists=True), best)
-    return Sweep(_as(Prediction, each) for each in (predict_best if best else predict_all)(scenarios))
+    values, files = with_files(launch, _with_captures(fields, lists=True), searched=best)
+    answers = (predict_best if best else predict_all)(sweep_scenarios(values, best))
+    return Sweep(_as(Prediction, launched(answer, files)) for answer in answers)
 
 
 def versus(first: Prediction, second: Prediction) -> Versus:
@@ -260,6 +264,7 @@ def plan(
     deadline: str | float | None = None,
     budget: str | float | None = None,
     max_global_batch: int | None = None,
+    launch: Paths = None,
     **fields: object,
 ) -> Plan:
     """Searches a price file's machines: `plan("prices.yaml", model="resnet50", epochs=90, deadline="18h")`.
@@ -267,10 +272,10 @@ def plan(
     Without prices, it searches for the fastest way to run the job on the machine that the fields name.
     """
     limits = planning.parse_limits(deadline, budget, max_global_batch)
-    axes = parse_axes(_with_captures(fields, lists=True))
-    return _as(
-        Plan, search_layouts(axes, limits) if prices is None else search(read_prices(prices), axes, limits)
-    )
+    values, files = with_files(launch, _with_captures(fields, lists=True), searched=True, priced=bool(prices))
+    axes = parse_axes(values)
+    found = search_layouts(axes, limits) if prices is None else search(read_prices(prices), axes, limits)
+    return _as(Plan, replace(found, launch=files))
 
 
 def _spell_out_keywords(function: Callable[..., object]) -> None:

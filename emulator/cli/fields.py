@@ -19,6 +19,10 @@ from emulator.studies.sweep import method_choices
 
 html_option = click.option("--html", metavar="FILE", help="Write a self-contained page to share.")
 
+launch_option = click.option(
+    "--launch", multiple=True, metavar="FILE", help="Your training tool's own configuration. Repeatable."
+)
+
 
 class FieldOption(click.Option):
     """Gathers every use, so that a flag given twice is noticed."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import click
 
 from emulator.cli.fields import (
@@ -10,6 +12,7 @@ from emulator.cli.fields import (
     command_line,
     flag_values,
     html_option,
+    launch_option,
     read_traces,
 )
 from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
@@ -17,6 +20,7 @@ from emulator.common.files import write_file
 from emulator.report.text.plan import format_plan, plan_records
 from emulator.report.text.sweep import format_records
 from emulator.scenario.fields import Scenario
+from emulator.studies.launches import with_files
 from emulator.studies.plan.one_machine import search_layouts
 from emulator.studies.plan.prices import read_prices
 from emulator.studies.plan.result import parse_limits
@@ -25,6 +29,7 @@ from emulator.studies.sweep import parse_axes
 
 
 @click.command("plan", cls=ScenarioCommand)
+@launch_option
 @click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML.")
 @click.option("--deadline", metavar="TIME", help="Find the cheapest way to finish in this time: 18h.")
 @click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost: 500, '$500'.")
@@ -35,6 +40,7 @@ from emulator.studies.sweep import parse_axes
 @force_option
 @json_option
 def command(
+    launch: tuple[str, ...],
     prices: str | None,
     deadline: str | None,
     budget: str | None,
@@ -69,15 +75,14 @@ def command(
       gpu-emulator plan --prices prices.yaml --model llama-3.1-8b --tuning lora --tokens 50M --budget '$20'
       gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
     """
-    limits, axes = (
-        parse_limits(deadline, budget, max_global_batch),
-        parse_axes(flag_values(flags, lists=True)),
-    )
+    values, files = with_files(launch, flag_values(flags, lists=True), searched=True, priced=bool(prices))
+    limits, axes = parse_limits(deadline, budget, max_global_batch), parse_axes(values)
     written = check_outputs(force, csv=csv_path, html=html, plot=plot)
     offers = read_prices(prices) if prices else None
     read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
     with progress("Searching") as update:
         plan = search(offers, axes, limits, update) if offers else search_layouts(axes, limits, update)
+    plan = replace(plan, launch=files)
     if plot and plan.frontier:
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.plan import frontier_figure
@@ -96,6 +101,6 @@ def command(
         print_json(plan.to_dict())
     else:
         click.echo(format_plan(plan))
-        warn(plan.recommended.prediction.warnings if plan.recommended else ())
+        warn(plan.answer.warnings if plan.answer else ())
     for path in written:
         note(f"Wrote {path}.")

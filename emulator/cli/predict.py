@@ -12,6 +12,7 @@ from emulator.cli.fields import (
     command_line,
     flag_values,
     html_option,
+    launch_option,
     parse_assignments,
     read_traces,
 )
@@ -26,10 +27,12 @@ from emulator.report.wording import named_warnings
 from emulator.scenario.fields import Scenario, parse_fields
 from emulator.scenario.file import combine, overridden, read_scenarios
 from emulator.studies.advice import advise
+from emulator.studies.launches import launched, with_files
 from emulator.studies.sweep import predict_rows, predict_versus
 
 
 @click.command("predict", cls=ScenarioCommand)
+@launch_option
 @click.option("--scenarios", metavar="FILE", help="Answer every row of a CSV or YAML file.")
 @click.option(
     "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the file. Repeatable."
@@ -46,6 +49,7 @@ from emulator.studies.sweep import predict_rows, predict_versus
 @force_option
 @json_option
 def command(
+    launch: tuple[str, ...],
     scenarios: str | None,
     overrides: tuple[str, ...],
     versus: tuple[str, ...],
@@ -64,11 +68,12 @@ def command(
       gpu-emulator predict --gpus 4 --link nvlink
       gpu-emulator predict --model vgg16 --gpu v100 --gpus 4 --versus link=pcie3
       gpu-emulator predict --model resnet50 --gpus 4 --observed 82s
-      gpu-emulator predict --model llama-3.1-8b --tuning qlora --tokens 50M
+      gpu-emulator predict --launch examples/qlora.yaml --gpu h100 --tokens 50M
       gpu-emulator predict --model llama-3.1-70b --gpu h100 --gpus 64 \\
           --network ib-8x400g --tp 8 --pp 4 --timeline step.json
     """
-    fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
+    values, files = with_files(launch, flag_values(flags))
+    fields, changes = parse_fields(values), parse_assignments(overrides, "--set")
     written = check_outputs(force, timeline=timeline, csv=csv_path, html=html)
     if scenarios is not None:
         if versus or timeline or observed or html:
@@ -76,11 +81,13 @@ def command(
                 "answers many rows, so it cannot go with --versus, --timeline, --observed or --html.",
                 "--scenarios",
             )
+        warn(files.warnings() if files else ())
         return _predict_file(scenarios, fields, changes, csv_path, force, as_json)
     other = parse_assignments(versus, "--versus")
     scenario, warnings = overridden(Scenario(**fields), changes)
     read_traces([scenario, scenario.but(**other)])
     predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
+    predictions = [launched(prediction, files) for prediction in predictions]
     first, seen = predictions[0], None
     if observed is not None:
         from emulator.studies.observed import explain
@@ -101,7 +108,7 @@ def command(
         write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()), force)
     if as_json:
         extra = {
-            "advice": advice_record(advice),
+            "advice": advice_record(first, advice),
             "observed": seen,
             "versus": other and predictions[1].to_dict(),
         }

@@ -10,16 +10,19 @@ from emulator.cli.fields import (
     command_line,
     flag_values,
     html_option,
+    launch_option,
     read_traces,
 )
 from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.files import write_file
 from emulator.report.text.sweep import format_csv_rows, format_sweep
 from emulator.report.wording import named_warnings
+from emulator.studies.launches import launched, with_files
 from emulator.studies.sweep import predict_all, predict_best, sweep_scenarios
 
 
 @click.command("sweep", cls=ScenarioCommand)
+@launch_option
 @click.option("--best", is_flag=True, help="At each point, take the layout that `plan` would recommend.")
 @click.option("--plot", metavar="FILE", help="Draw the scaling curves: .png, .svg or .pdf.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
@@ -27,6 +30,7 @@ from emulator.studies.sweep import predict_all, predict_best, sweep_scenarios
 @force_option
 @json_option
 def command(
+    launch: tuple[str, ...],
     best: bool,
     plot: str | None,
     csv_path: str | None,
@@ -44,11 +48,13 @@ def command(
       gpu-emulator sweep --gpus 4 --method none,colout,blurpool
       gpu-emulator sweep --model llama-3.1-70b --gpus 32,64,128 --network ib-8x200g --global-batch 512 --best
     """
-    scenarios = sweep_scenarios(flag_values(flags, lists=True), best)
+    values, files = with_files(launch, flag_values(flags, lists=True), searched=best)
+    scenarios = sweep_scenarios(values, best)
     written = check_outputs(force, csv=csv_path, html=html, plot=plot)
     read_traces(scenarios)
     with progress("Predicting") as update:
         predictions = (predict_best if best else predict_all)(scenarios, update)
+    predictions = [launched(prediction, files) for prediction in predictions]
     if plot:
         from emulator.report.plots.pictures import save_figure
         from emulator.report.plots.scaling import scaling_figure

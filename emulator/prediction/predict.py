@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emulator.common.units import format_bytes, split_money
 from emulator.costs.constants import Constants
@@ -21,6 +21,9 @@ from emulator.prediction.size import ModelSize, model_size, offloaded_bytes
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
+
+if TYPE_CHECKING:
+    from emulator.launch.reader import Launch
 
 MOST_PARTS = 1024
 """GPUs whose memory is listed part by part. Only a hypothetical node has more, and they are all alike."""
@@ -85,6 +88,8 @@ class Prediction:
     what_if: WhatIf | None = None
     """With a method or a schedule: the same scenario without it, and the gain."""
 
+    launch: Launch | None = field(default=None, repr=False, compare=False)
+    """The launch files that the question came from."""
     model_name: str = field(repr=False, compare=False)
     batch_known: bool = field(repr=False, compare=False)
     """False for a trace that does not say how many samples its step had."""
@@ -209,7 +214,8 @@ class Prediction:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
-        return {name: _plain(getattr(self, name)) for name in KEYS}
+        read = {"launch": self.launch.to_dict()} if self.launch else {}
+        return {name: _plain(getattr(self, name)) for name in KEYS} | read
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""

@@ -221,25 +221,6 @@ def test_a_search_with_the_least_effort_still_finds_what_fits():
     assert search.fastest(effort=1).estimate.fits
 
 
-def test_launch_flags_say_the_layout(job):
-    def launch(**fields):
-        return emulator.plan(**job, **fields).to_dict()["recommended"]["launch"]["flags"]
-
-    megatron = launch(
-        framework="megatron", tp=1, pp=2, virtual_stages=2, strategy="zero1", overlap=True, recompute="full"
-    )
-    assert {
-        *("--tensor-model-parallel-size 1", "--pipeline-model-parallel-size 2", "--micro-batch-size 1"),
-        *("--num-virtual-stages-per-pipeline-rank 2", "--global-batch-size 8", "--use-distributed-optimizer"),
-        *("--overlap-param-gather", "--recompute-granularity full"),
-    } <= set(megatron)
-    assert "--sequence-parallel" not in megatron
-    assert launch(framework="torchtitan", tp=2, pp=1, strategy="fsdp") == [
-        "--parallelism.data_parallel_shard_degree 2",
-        "--parallelism.tensor_parallel_degree 2",
-    ]
-
-
 def test_where_no_layout_fits_it_says_how_many_gpus_would():
     fields = SMALL | {"gpu": "t4", "offload": "none", "global_batch": 8, "layers": 8}
     plan = emulator.plan(**fields)

@@ -23,6 +23,7 @@ LAYERS = [
     ["strategies"],
     ["capture"],
     ["scenario"],
+    ["launch"],
     ["prediction"],
     ["studies"],
     ["calibrate", "live"],

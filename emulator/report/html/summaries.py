@@ -14,6 +14,7 @@ from emulator.report.text import advice as advice_text
 from emulator.report.text import layouts as layouts_text
 from emulator.report.text import machines as machines_text
 from emulator.report.text import plan as plan_text
+from emulator.report.text.launch import format_launch
 from emulator.report.text.prediction import result_rows, versus_rows, versus_sentence
 from emulator.report.text.sweep import answer_rows
 from emulator.report.text.what_if import format_what_if
@@ -119,6 +120,6 @@ def plan_summary(plan: Plan) -> Markup:
         parts += [paragraphs([caption]), table(rows, align)]
     if plan.layouts:
         parts.append(paragraphs(layouts_text.reasons(plan)))
-    if plan.recommended and (launch := layouts_text.launch_text(plan.recommended)):
+    if launch := format_launch(plan.answer):
         parts.append(preformatted(launch))
     return join(parts)

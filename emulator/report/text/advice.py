@@ -11,6 +11,7 @@ from emulator.report import causes, wording
 from emulator.report.text.table import format_table
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.advice import WORTHWHILE, Advice, Suggestion
+from emulator.studies.launches import keys_for
 from emulator.trace.inputs import parse_input
 
 if TYPE_CHECKING:
@@ -118,9 +119,9 @@ def format_advice(p: Prediction, advice: Advice) -> str:
     return "\n".join(filter(None, lines))
 
 
-def advice_record(advice: Advice) -> dict[str, object]:
+def advice_record(p: Prediction, advice: Advice) -> dict[str, object]:
     def record(each: Suggestion) -> dict[str, object]:
-        return {"flags": wording.flags_text(each.changes), **vars(each)}
+        return {"flags": wording.flags_text(each.changes), **vars(each), "launch": keys_for(p, each.changes)}
 
     return {
         **vars(advice),

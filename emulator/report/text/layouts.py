@@ -11,7 +11,6 @@ from emulator.frameworks import framework_of
 from emulator.prediction.estimate import Estimate
 from emulator.report import wording
 from emulator.report.money import cost_text
-from emulator.studies.layouts.launch import launch_of
 from emulator.studies.plan.result import Layouts, Option, Plan
 
 HEADING = "The fastest layouts that fit, leaving out minor variants:"
@@ -169,23 +168,6 @@ def rows(plan: Plan) -> list[list[str]]:
             ]
         )
     return table
-
-
-def launch_text(option: Option) -> str:
-    if not (launch := launch_of(option.prediction)):
-        return ""
-    lines = [""]
-    for each in launch["flags"]:
-        if lines[-1] and len(lines[-1]) + len(each) > 100:
-            lines[-1:] = [f"{lines[-1]} \\", ""]
-        lines[-1] = f"{lines[-1]} {each}".strip()
-    return "\n  ".join(
-        [
-            f"To launch it with {launch['framework']}, beside your model's own settings:",
-            *lines,
-            *launch["notes"],
-        ]
-    )
 
 
 def assumptions(plan: Plan, layouts: Layouts) -> list[str]:

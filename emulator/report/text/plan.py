@@ -11,6 +11,7 @@ from emulator.report import wording
 from emulator.report.money import failure_sentences, money
 from emulator.report.text import layouts as layouts_text
 from emulator.report.text import machines as machines_text
+from emulator.report.text.launch import format_launch, format_reading
 from emulator.report.text.sweep import flat_record
 from emulator.report.text.table import format_table
 from emulator.strategies.registry import STRATEGIES
@@ -202,6 +203,6 @@ def format_plan(plan: Plan) -> str:
         blocks.append("\n".join(machines_text.purchases(plan)))
     if plan.recommended:
         blocks.append("\n".join(failure_sentences(plan.recommended.prediction)))
-        blocks.append(layouts_text.launch_text(plan.recommended))
+        blocks.append(format_launch(plan.answer))
         blocks.append(f"For the details:\n  {predict_command(plan.recommended)}")
-    return "\n\n".join(filter(None, [*blocks, "\n".join(assumptions(plan))]))
+    return "\n\n".join(filter(None, [*blocks, format_reading(plan.launch), "\n".join(assumptions(plan))]))

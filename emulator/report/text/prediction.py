@@ -10,6 +10,7 @@ from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, money, rates, titles, wording
 from emulator.report.text.advice import format_advice, format_observation
+from emulator.report.text.launch import format_advice_keys, format_reading
 from emulator.report.text.table import bar, format_table
 from emulator.report.text.what_if import format_what_if
 from emulator.studies.advice import Advice
@@ -108,7 +109,10 @@ def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observa
         format_what_if(p),
         _phases(p),
         _memory(p),
-        format_advice(p, advice) if advice else causes.bottleneck_text(p),
+        "\n".join(filter(None, (format_advice(p, advice), format_advice_keys(p, advice))))
+        if advice
+        else causes.bottleneck_text(p),
+        format_reading(p.launch),
         "\n".join(wording.basis_sentences([p])),
     ]
     return "\n\n".join(filter(None, blocks))
@@ -196,6 +200,7 @@ def format_versus(
         "\n".join([versus_sentence(first, second, changed), *wording.p2p_sentences(pair)]),
         format_observation(first, seen) if seen else "",
         format_what_if(first),
+        format_reading(first.launch),
         "\n".join(wording.basis_sentences(pair)),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -11,6 +11,7 @@ from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, money, rates, wording
+from emulator.report.text.launch import format_reading
 from emulator.report.text.table import format_table
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
@@ -112,7 +113,8 @@ def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
 
 
 def format_sweep(predictions: Sequence[Prediction]) -> str:
-    return format_rows(predictions, numbered=False)
+    blocks = format_rows(predictions, numbered=False), format_reading(predictions[0].launch)
+    return "\n\n".join(filter(None, blocks))
 
 
 def flat_record(prediction: Prediction) -> dict[str, Any]:
@@ -121,6 +123,7 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     record: dict[str, Any] = answer.pop("scenario")
     phases, basis, stages = answer.pop("phases"), answer.pop("basis"), answer["stage_memory_bytes"]
     del answer["memory_parts"], answer["resources"]
+    answer.pop("launch", None)
     what_if = answer.pop("what_if") or {}
     if record["baseline_epoch"]:  # in a file, a duration needs its unit
         record["baseline_epoch"] = f"{record['baseline_epoch']:.12g}s"

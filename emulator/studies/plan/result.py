@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.common.units import split_money
@@ -12,9 +12,12 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import failures_of
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
-from emulator.studies.layouts.launch import launch_of
+from emulator.studies.launches import launch_of, launched
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.plan.prices import Offer
+
+if TYPE_CHECKING:
+    from emulator.launch.reader import Launch
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,17 @@ class Plan:
     """Every machine of the price file, the best first."""
     layouts: Layouts | None = field(default=None, repr=False)
     """Only without prices."""
+    launch: Launch | None = field(default=None, repr=False)
+    """The launch files that the question came from."""
+
+    @property
+    def answer(self) -> Prediction | None:
+        """The recommended option's prediction, with what the launch files add to it."""
+        return self.recommended and launched(self.recommended.prediction, self.launch)
+
+    def _with_launch(self, record: dict[str, Any]) -> dict[str, Any]:
+        assert self.answer
+        return record | {"prediction": self.answer.to_dict(), "launch": launch_of(self.answer)}
 
     @property
     def is_priced(self) -> bool:
@@ -189,8 +203,7 @@ class Plan:
             **vars(self.limits),
             "currency": self.currency,
             "note": self.note,
-            "recommended": self.recommended
-            and self.recommended.to_dict() | {"launch": launch_of(self.recommended.prediction)},
+            "recommended": self.recommended and self._with_launch(self.recommended.to_dict()),
             "safe": self.safe and self.safe.to_dict(),
             "too_close": [each.to_dict() for each in self.too_close],
             "frontier": [each.to_dict() for each in self.frontier],
@@ -207,8 +220,7 @@ class Plan:
 
         return {
             "goal": "fastest",
-            "recommended": self.recommended
-            and record(self.recommended) | {"launch": launch_of(self.recommended.prediction)},
+            "recommended": self.recommended and self._with_launch(record(self.recommended)),
             "too_close": [record(each) for each in self.too_close],
             "frontier": [record(each) for each in self.frontier],
             "candidates": layouts.considered,

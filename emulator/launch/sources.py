@@ -1,0 +1,155 @@
+"""Turns a launch file of any format into flat keys. Nothing in it is run."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from emulator.common.documents import Document, parse_yaml
+from emulator.common.errors import InputError
+from emulator.launch.shell import Script, split
+from emulator.launch.tables import TOOLS, naming_keys, tool_named
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+COMMENT = "# gpu-emulator:"
+"""A line that starts so holds flags of ours, for what the tool has no key for."""
+_FIRST_LINES = {
+    "toml": r"\[[\w.]+\]\s*(#.*)?$",
+    "yaml": r"""\{\s*("|$)|["']?\w[\w.-]*["']?\s*:(\s|$)""",
+    "py": r"config(\.\w+)+ = ",
+}
+_SUFFIXES = {"toml": "toml", "yaml": "yaml", "yml": "yaml", "json": "yaml", "py": "py", "sh": "flags"}
+
+
+@dataclass
+class Source:
+    name: str
+    style: str
+    """One of toml, yaml (which covers JSON), py and flags."""
+    entries: dict[str, Any] = field(default_factory=dict)
+    """The values by key as it is spelled, with dots between sections."""
+    places: dict[str, str] = field(default_factory=dict)
+    own_flags: dict[str, Any] = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+
+
+def normal(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def marked_tools(entries: Mapping[str, Any]) -> tuple[str, ...]:
+    pairs = [(normal(key), value) for key, value in entries.items()]
+    return tuple(name for name in TOOLS if any(tool_named(name).is_marked(*pair) for pair in pairs))
+
+
+def parse_source(text: str, name: str, section: str = "") -> Source:
+    """`section` is the key under which another file named this one."""
+    guesses = (
+        style for style, start in _FIRST_LINES.items() if re.search(rf"^\s*({start})", text, re.MULTILINE)
+    )
+    style = _SUFFIXES.get(name.rpartition(".")[2].lower()) or (
+        "flags" if re.search(r"^[^#\n]*(?<!\S)--\w", text, re.MULTILINE) else next(guesses, "flags")
+    )
+    source = Source(name, style)
+    try:
+        own = re.findall(rf"^\s*{COMMENT}(.*)", text, re.MULTILINE)
+        source.own_flags = _flags(split(" ".join(own)))
+        if style == "flags":
+            data, source.left_out = _script(Script(text))
+            document = Document(data, name)
+        elif style == "yaml":
+            document = parse_yaml(text.replace("\t", " ") if text.lstrip().startswith("{") else text, name)
+        else:
+            document = Document(tomllib.loads(text) if style == "toml" else _assignments(text), name)
+    except InputError as error:
+        raise error.at(name) from None
+    except (ValueError, SyntaxError, RecursionError) as error:
+        raise InputError(f"cannot be read ({error}). Correct that.", name) from None
+    for path, value in _flat(document.data if isinstance(document.data, dict) else {}):
+        key = ".".join(filter(None, (section, *path)))
+        source.entries[key], source.places[key] = value, document.where(*path)
+    source.tools = marked_tools(source.entries)
+    return source
+
+
+def _flat(data: Mapping[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in data.items():
+        if isinstance(value, str) and re.fullmatch(r"""\{\s*["'].*\}""", value, re.DOTALL):  # JSON in a flag
+            value = parse_yaml(value, key).data
+        if not isinstance(value, dict) or key in naming_keys():
+            yield (*path, key), bool(value) if isinstance(value, dict) else value
+        yield from _flat(value, *path, key) if isinstance(value, dict) else ()
+
+
+def _flags(words: list[str]) -> dict[str, Any]:
+    """A flag takes the words up to the next one, or up to a program. The other words make up `command`."""
+    values: dict[str, list[str]] = {"command": []}
+    taking = values["command"]
+    for word in words:
+        named = re.fullmatch(r"(?:--([A-Za-z][\w.-]*)|([a-z][\w.]*)(?==))(?:=(.*))?", word, re.DOTALL)
+        if named:
+            taking = values[named[1] or named[2]] = [] if named[3] is None else [named[3]]
+        elif re.fullmatch(r"\S+\.(py|sh)|-[A-Za-z]|\d?[<>|&].*|python[\d.]*|torchrun|accelerate|trl", word):
+            (taking := values["command"]).append(word)
+        elif not taking or taking is values["command"] or not re.search(r"[$/.]", word) or word[0].isdigit():
+            taking.append(word)
+        else:
+            (taking := values["command"]).append(word)
+    files = [word for word in values["command"] if word.endswith((".yaml", ".yml", ".toml"))]
+    values |= {"config": files[-1:]} if files and "config" not in values else {}
+    return {
+        key: " ".join(value) if value else True for key, value in values.items() if value or key != "command"
+    }
+
+
+def _script(script: Script) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The command with the most flags is the one that trains. A script with none may hold them in variables."""
+    commands = [_flags(words) for words in script.commands]
+    best = max(
+        commands, key=lambda flags: (bool(marked_tools(flags)), "config" in flags, len(flags)), default={}
+    )
+    if not marked_tools(best) and "config" not in best:
+        best = _flags(split(" ".join(value for value in script.variables.values() if "--" in value)))
+    batch = {f"sbatch.{key}": value for key, value in _flags(script.batch).items()}
+    environment = {f"env.{name}": value for name, value in script.variables.items() if "{" not in value}
+    return batch | environment | best, tuple(dict.fromkeys(script.left_out))
+
+
+def _assignments(text: str) -> dict[str, Any]:
+    """Reads `config.a.b = 1`, and the keywords of a recipe's `Trainer.Config(...)`. A call stands for its name."""
+    found: dict[str, Any] = {}
+    variables: dict[str, ast.expr] = {}
+
+    def take(key: str, node: ast.expr) -> None:
+        node = variables.get(ast.unparse(node), node)
+        if not isinstance(node, ast.Call):
+            is_literal = re.fullmatch(r"-?[\d.e-]+|True|False|None|'[^']*'", ast.unparse(node))
+            found[key] = ast.literal_eval(node) if is_literal else f"${ast.unparse(node)}"
+            return
+        found[key or "command"] = ast.unparse(node.func)
+        for keyword in node.keywords if key.count(".") < 4 else ():
+            take(f"{key}.{keyword.arg}".lstrip("."), keyword.value)
+
+    tree = ast.parse(text)
+    recipes = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+    if len(recipes) > 1:
+        raise InputError("holds several recipes. Give a file with only the one that you run.")
+    for node in recipes[0].body if recipes else tree.body:
+        if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Attribute):
+            take(ast.unparse(target).partition(".")[2], node.value)
+        elif isinstance(node, ast.Assign):
+            variables[ast.unparse(node.targets[0])] = node.value
+        elif isinstance(node, ast.Return) and node.value:
+            found, later = {}, found
+            take("", node.value)
+            found |= later
+    return found

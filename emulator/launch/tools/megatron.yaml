@@ -1,0 +1,126 @@
+# The flags of Megatron-LM's pretrain_gpt.py.
+label: Megatron-LM
+marks: (tensor|pipeline|expert)_model_parallel_size=|num_layers=|global_batch_size=|use_distributed_optimizer=
+extends: [torchrun]
+synonyms:
+  padded_vocab_size: vocab_size
+  fp8: fp8_format
+  num_moe_experts: num_experts
+  tensor_parallel_size: tensor_model_parallel_size
+  pipeline_parallel_size: pipeline_model_parallel_size
+defaults:
+  bf16: false
+  swiglu: false
+  untie_embeddings_and_output_weights: false
+  hidden_dropout: 0.1
+  attention_dropout: 0.1
+  use_distributed_optimizer: false
+  overlap_grad_reduce: false
+  sequence_parallel: false
+  moe_token_dispatcher_type: allgather
+  recompute_granularity: none
+  optimizer_cpu_offload: false
+  optimizer: adam
+rows:
+  - -> framework=megatron
+  - swiglu=no num_layers=yes -> model=gpt
+  - swiglu=yes num_layers=yes -> model=llama
+  - multi_latent_attention=yes -> model=deepseek-v3
+  - num_layers=* -> layers=*
+  - hidden_size=* -> hidden=*
+  - num_attention_heads=* -> heads=* kv_heads=*
+  - group_query_attention=yes num_query_groups=* -> kv_heads=*
+  - kv_channels=* multi_latent_attention=no -> head_dim=*
+  - ffn_hidden_size=* -> ffn=*
+  - untie_embeddings_and_output_weights=no -> tied=yes if layers=yes
+  - untie_embeddings_and_output_weights=yes -> tied=no if layers=yes
+  - tokenizer_type=GPT2BPETokenizer -> vocab=50257
+  - vocab_file=.*gpt2.* -> vocab=50257
+  - tokenizer_type=Llama2Tokenizer -> vocab=32000
+  - tokenizer_model=.*llama-?_?3.* -> vocab=128256
+  - tokenizer_model=.*qwen.* -> vocab=151936
+  - vocab_size=* -> vocab=*
+  - num_experts=* -> experts=*
+  - moe_router_topk=* -> top_k=* if experts=yes
+  - moe_ffn_hidden_size=* -> ffn=* if experts=yes
+  - mtp_num_layers=* <-> mtp=* if mtp!=0
+  - seq_length=* <-> seq_len=*
+  - micro_batch_size=* <-> batch_per_gpu=*
+  - global_batch_size=* <-> global_batch=*
+  - micro_batch_size=yes global_batch_size=no -> accumulation=1
+  - train_samples=* -> samples=*
+  - train_iters=* -> steps=*
+  - bf16=no fp16=no <-> precision=fp32
+  - fp16=yes bf16=no <-> precision=amp
+  - bf16=yes fp8_format=none|no <-> precision=bf16-mixed
+  - bf16=yes fp8_format=hybrid|e4m3 <-> precision=fp8
+  - tensor_model_parallel_size=* <-> tp=*
+  - pipeline_model_parallel_size=* <-> pp=*
+  - context_parallel_size=* <-> cp=*
+  - expert_model_parallel_size=* <-> ep=* if ep!=1
+  - expert_tensor_parallel_size=* <-> etp=* if ep!=no|1
+  - expert_tensor_parallel_size=no num_experts=yes tensor_model_parallel_size=* -> etp=* if ep!=no|1
+  - sequence_parallel=no <-> sequence_parallel=no
+  - sequence_parallel=yes <-> sequence_parallel=yes if tp!=no|1
+  - tp_comm_overlap=no <-> tp_overlap=no
+  - tp_comm_overlap=yes <-> tp_overlap=yes if tp!=no|1
+  - pipeline_model_parallel_layout=* <-> stage_layout=* if pp!=no|1
+  - num_layers_per_virtual_pipeline_stage=* -> layers_per_stage=* if pp!=no|1
+  - num_virtual_stages_per_pipeline_rank=* <-> virtual_stages=* if pp!=no|1 virtual_stages!=1
+  - num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no pipeline_model_parallel_layout=none|no <-> virtual_stages=1 if virtual_stages=1
+  - moe_token_dispatcher_type=alltoall <-> dispatcher=alltoall if ep!=no|1
+  - moe_token_dispatcher_type=allgather|alltoall_seq -> dispatcher=alltoall if ep!=no|1
+  - moe_token_dispatcher_type=flex <-> dispatcher=deepep if ep!=no|1
+  - moe_router_force_load_balancing=yes -> expert_imbalance=1 if ep!=no|1
+  - overlap_moe_expert_parallel_comm=yes <-> ep_overlap=yes if ep!=no|1
+  - use_distributed_optimizer=no <-> strategy=ddp
+  - use_distributed_optimizer=yes <-> strategy=zero1
+  - use_megatron_fsdp=yes -> strategy=fsdp
+  - use_torch_fsdp2=yes -> strategy=fsdp
+  - num_distributed_optimizer_instances=* <-> copies=* if strategy=zero1 copies!=1
+  - -> sharding=hybrid if copies!=no|1
+  - overlap_grad_reduce=no overlap_param_gather=no <-> overlap=no if strategy=ddp|zero1
+  - overlap_grad_reduce=yes <-> overlap=yes if strategy=ddp|zero1
+  - optimizer=adam <-> optimizer=fused-adam
+  - optimizer=sgd <-> optimizer=sgd
+  - optimizer=muon|dist_muon <-> optimizer=muon
+  - clip_grad=0 <-> clip=no
+  - clip_grad=yes -> clip=yes
+  - optimizer_cpu_offload=no <-> offload=none
+  - optimizer_cpu_offload=yes <-> offload=optimizer
+  - recompute_granularity=none|no recompute_method=none|no recompute_num_layers=none|no <-> recompute=none
+  - recompute_activations=yes -> recompute=selective
+  - recompute_granularity=selective <-> recompute=selective
+  - recompute_granularity=full <-> recompute=full
+  - attention_backend=unfused|local <-> attention=unfused
+  - attention_backend=flash|fused -> attention=flash
+  - cross_entropy_loss_fusion=yes cross_entropy_fusion_impl=te -> fused_loss=yes
+assumes:
+  - recompute_method=uniform recompute_num_layers=1 if recompute=full
+  - overlap_param_gather=yes if overlap=yes strategy=zero1
+  - fp8_param_gather=yes if precision=fp8 strategy=zero1
+  - moe_grouped_gemm=yes moe_permute_fusion=yes if experts=yes
+  - moe_token_dispatcher_type!=allgather if ep!=no|1
+  - hidden_dropout=0|no attention_dropout=0|no if model!=gpt.*
+  - normalization=RMSNorm disable_bias_linear=yes if model=llama
+  - use_precision_aware_optimizer=yes if offload=optimizer
+  - moe_layer_freq=1|no if model!=deepseek.*|kimi.*
+  - moe_shared_expert_intermediate_size=no if model=llama|gpt
+adds:
+  - env.cuda_device_max_connections=1 if tp!=no|1
+  - env.cuda_device_max_connections=1 if cp!=no|1
+  - expert_tensor_parallel_size=1 if ep!=no|1 tp!=no|1 etp=no
+  - moe_router_dtype=fp32 if dispatcher=deepep ep!=no|1
+  - transformer_impl=transformer_engine if kernels=fused
+notes:
+  num_layers=yes if vocab=no model=llama|gpt given.model=no: >-
+    The vocabulary's size comes from your tokenizer, so a usual one is assumed. Give yours as --vocab.
+harmless: "max_position|position_embedding_type|use_rotary|no_position|rotary_|use_mcore|use_flash_attn|distributed_backend|seq_length|\
+  no_(load|save|masked_softmax|create_attention|mmap|check|async|one_logger)|manual_gc|mock|finetune|num_workers|vocab_|merge|norm_eps|\
+  moe_(router_(load|pre_softmax|score|enable|bias|topk_sc|fusion)|aux|z_loss|enable_deepep|flex_dispatcher_backend=deepep|per_layer)|\
+  fp8_(amax|margin|interval|recipe=(delayed|tensorwise))|cross_entropy_(loss_fusion|fusion_impl)|attention_softmax|apply_(layernorm|query)|\
+  accumulate_allreduce|calculate_per_token|make_vocab|timing_|async_save|auto_detect|dist_ckpt|cp_comm_type=p2p|\
+  recompute_modules=core_attn$|account_for|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|mtp_loss"
+writes: (?!nproc|nnodes|node_rank|master)
+command: torchrun {torchrun} pretrain_gpt.py "${MODEL_ARGS[@]}" "${DATA_ARGS[@]}" {megatron}
+switches: true

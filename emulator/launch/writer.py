@@ -1,0 +1,249 @@
+"""From a scenario to a tool's keys: a whole launch, or the changes to the user's own files.
+
+Keys are added until the reader finds the scenario in them. What no key can say goes into a comment that it reads too.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, built_in, launch_of, shown
+from emulator.launch.sizes import solved, with_quantities
+from emulator.launch.sources import COMMENT, Source
+from emulator.launch.tables import Term, Tool, all_hold, carried, is_off, text_of, tool_named
+from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario, flag
+from emulator.trace.inputs import parse_input
+
+_TOOL_OF = {"transformers": "trainer", "deepspeed": "trainer"}
+_JOB = ("samples", "tokens", "dataset", "epochs")
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Written:
+    launch: Launch
+    """The user's own, or a blank one."""
+    keys: Mapping[str, str]
+    others: Mapping[str, Any]
+    """These fields have no key."""
+    framework: str | None
+    is_whole: bool
+
+    def changed_to(self, asked: Scenario, full: Scenario) -> Written:
+        """Gives the keys that turn this launch, once it is written, into that of another question."""
+        holders = {key: _file_for(self.launch, key) for key in self.keys}
+        settings = {key: Setting(value, "", holders[key]) for key, value in self.keys.items()}
+        launch = replace(self.launch, settings={**self.launch.settings, **settings})
+        changed = write_launch(asked, full, launch if full.framework == self.framework else None)
+        others = {name: value for name, value in changed.others.items() if self.others.get(name) != value}
+        return replace(changed, others=others, is_whole=False)
+
+    def by_file(self) -> dict[str, list[str]]:
+        """Gives the lines to set in each of the user's files, as that file spells them."""
+        files: dict[str, list[str]] = {}
+        for key, value in self.keys.items():
+            source = _file_for(self.launch, key)
+            assert source
+            files.setdefault(source.name, []).append(_line(self.launch, source, key, value))
+        return files
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: what `--json` prints. `flags` are those of the training program itself."""
+        launch, lines = self.launch, self.by_file()
+        own = " ".join(f"{flag(name)} {shlex.quote(text_of(value))}" for name, value in self.others.items())
+        record: dict[str, Any] = {"framework": tool_named(launch.name).label, "without_key": own}
+        if not self.is_whole:
+            return record | {"changes": lines}
+        flags, separator = _with_json(lines.get(launch.name, [])), " \\\n    "
+        parts = {source.name: lines.get(source.name, []) for source in launch.sources} | {launch.name: flags}
+        if launch.sources[-1].style == "py":
+            text = "\n".join(flags)
+        else:
+            words = re.split(r"\{(.*?)\}", launch.tool.command)
+            items = [
+                item
+                for index, word in enumerate(words)
+                for item in (parts[word] if index % 2 else [word.strip()])
+            ]
+            text = separator.join(_wrapped([*parts["environment"], *filter(None, items)]))
+        return record | {
+            "script": f"{COMMENT} {own}\n" * bool(own) + text,
+            "flags": flags,
+            "environment": parts["environment"],
+            "notes": [f"The tool has no key for {own}."] * bool(own),
+        }
+
+
+def _wrapped(items: list[str]) -> list[str]:
+    lines = [""]
+    for item in items:
+        lines += [""] * bool(lines[-1] and len(lines[-1]) + len(item) > _WIDTH)
+        lines[-1] = f"{lines[-1]} {item}".strip()
+    return lines
+
+
+def _with_json(flags: list[str]) -> list[str]:
+    """Trainer takes the keys of a section together, as JSON."""
+    sections: dict[str, Any] = {}
+    for name, path, value in re.findall(r"^(--\w+)\.(\S+) (\S+)$", "\n".join(flags), re.MULTILINE):
+        section, (*parents, last) = sections.setdefault(name, {}), path.split(".")
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[last] = json.loads(value)
+    plain = [line for line in flags if line.partition(".")[0] not in sections]
+    return plain + [f"{name} {shlex.quote(json.dumps(section))}" for name, section in sections.items()]
+
+
+def _blank(name: str) -> Launch:
+    """Its sources are the parts of the tool's command."""
+    command = tool_named(name).command
+    parts = [part for part in re.findall(r"\{(.*?)\}", command) if part != name]
+    sources = [Source(part, "flags", tools=(part,)) for part in parts]
+    sources += [Source("environment", "flags"), Source(name, "flags" if command else "py", tools=(name,))]
+    return launch_of(sources, {})
+
+
+def _speakers(source: Source) -> list[Tool]:
+    """Gives the tool that a file is for. A script also speaks to its launcher."""
+    tools = [tool_named(name) for name in source.tools]
+    return tools[:1] + [tool for tool in tools[1:] if source.style == "flags" and tool.launches]
+
+
+def _file_for(launch: Launch, key: str) -> Source | None:
+    """Gives None where none of these files can hold the key."""
+    if key.startswith("env."):
+        return Source("environment", "flags")
+    if (setting := launch.settings.get(key)) and setting.source:
+        return setting.source
+    served = tool_named(launch.name).serves
+    unseen = [Source(f"the arguments of {launch.tool.label}", "flags", tools=(served,))] * bool(served)
+    holders = (
+        one for one in (*launch.sources, *unseen) for tool in _speakers(one) if re.match(tool.writes, key)
+    )
+    return next(holders, None)
+
+
+def _line(launch: Launch, source: Source, key: str, value: str) -> str:
+    if key.startswith("env."):
+        return f"{key.removeprefix('env.').upper()}={value}"
+    is_command = source.style == "flags"
+    spellings = [
+        pair for tool in _speakers(source) for pair in (tool.flags if is_command else tool.aliases).items()
+    ]
+    if switch := next((own for own, meant in spellings if meant == f"{key}={value}"), None):
+        return f"--{switch}"
+    setting = launch.settings.get(key)
+    usual = (
+        own + key.removeprefix(meant)
+        for own, meant in spellings
+        if key == meant or (meant.endswith(".") and key.startswith(meant))
+    )
+    name = setting.spelled if setting and setting.source and setting.spelled else next(usual, key)
+    if is_command:
+        name = "--" + (name.replace("_", "-") if launch.tool.switches else name)
+        if value == "none" or (launch.tool.switches and value in ("yes", "no")):
+            return name if value == "yes" else f"leave out {name}"
+        return " ".join([name, *map(shlex.quote, shown(value).split())])
+    words = {"yes": True, "no": False, "none": None if source.style != "toml" else value}
+    data = words.get(value, value.split() if " " in value else value)
+    is_bare = re.fullmatch(r"-?[\d.]+|[\w.]+\(\)", value) or (
+        source.style == "yaml" and isinstance(data, str)
+    )
+    if source.style == "py":
+        return f"config.{name} = {value if is_bare else repr(data)}"
+    return f"{name}{':' if source.style == 'yaml' else ' ='} {value if is_bare else json.dumps(data)}"
+
+
+def _read(launch: Launch, keys: Mapping[str, str], gpus: int) -> tuple[dict[str, Any], set[str]]:
+    """Gives what the files would say with these keys, and which of it rests on the tool's defaults."""
+    found, origins = _with(launch, keys).stated()
+    if not found.keys() & {"gpus", "gpus_per_node", "shards"}:
+        found["gpus"] = gpus
+    assumed = {name for name, origin in origins.items() if not origin.source}
+    return solved(found), assumed | found.keys() - origins.keys()
+
+
+def _with(launch: Launch, keys: Mapping[str, str]) -> Launch:
+    written = Source("", "flags")
+    settings = {key: Setting(value, key, written) for key, value in keys.items()}
+    return replace(launch, settings={**launch.settings, **settings})
+
+
+def _wanted(full: Scenario) -> dict[str, Any]:
+    fields = {name: value for name, value in full.given().items() if isinstance(value, str | int | float)}
+    fields["seq_len"] = parse_input(fields.pop("input")).size
+    if named := built_in(fields.get("model", "")):
+        fields["model"] = named.name
+    if full.gpus == 1 and full.offloaded_state == "none" and full.stack.engine == "torch":
+        fields["strategy"] = "ddp"  # one GPU runs the bare model
+    return with_quantities(fields)
+
+
+def _as_tools_say(wanted: Mapping[str, Any]) -> dict[str, Any]:
+    named = built_in(wanted.get("model", ""))
+    modules = re.sub(r"\b(?!all)\w+", r"\g<0>_proj", wanted.get("lora_targets", ""))
+    return {**wanted, "lora_targets": modules} | ({"model": named.hub} if named and named.hub else {})
+
+
+def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> Written:
+    """`full` is `asked`, completed. Without `own` files, the launch is written whole."""
+    wanted, gpus = _wanted(full), full.gpus or 1
+    launch = _blank(_TOOL_OF.get(wanted["framework"], wanted["framework"]))
+    if own:
+        launch = replace(own, overrides={name: wanted[name] for name in _unset(own) if name in wanted})
+    given = {"seq_len" if name == "input" else name for name in asked.given()}
+
+    def wrong(keys: Mapping[str, str], names: Iterable[str] = ()) -> set[str]:
+        found = _read(launch, keys, gpus)[0]
+        names = {*names} or given | (found.keys() & FIELDS.keys() - {*_JOB})
+        return {name for name in names & wanted.keys() if text_of(found.get(name)) != text_of(wanted[name])}
+
+    keys: dict[str, str] = {}
+    for row in launch.tool.all_rows:
+        about = {term.name for term in row.fields}
+        applies = row.written and all_hold((*row.fields, *row.conditions), wanted)
+        if applies and (wrong(keys, about) or (not own and about & _read(launch, keys, gpus)[1])):
+            keys |= _keys(launch, row.keys, carried(row.fields, _as_tools_say(wanted)))
+    for key in [key for key, value in keys.items() if own or is_off(value)]:
+        fewer = {other: value for other, value in keys.items() if other != key}
+        if wrong(fewer) <= wrong(keys) and (own or is_off(launch.values.get(key))):
+            keys = fewer
+    before = _read(launch, {}, gpus)[0]
+    for row in launch.tool.listed("assumes") + launch.tool.listed("adds"):
+        if all_hold(row.conditions, wanted) and not (own and all_hold(row.conditions, before)):
+            values = _with(launch, keys).values
+            keys |= _keys(launch, [term for term in row.keys if not term.holds(values)], None)
+    left = wrong(keys) - {*NEVER_FROM_FILES, *["samples"] * bool(full.tokens or full.dataset)}
+    others = {
+        name: wanted[name]
+        for name, about in FIELDS.items()
+        if name in left
+        and about.metadata["group"] not in ((BASELINE, MACHINE, EPOCH) if own else (BASELINE,))
+    }
+    sections = {key.partition(".")[0] for key in keys if "." in key}
+    return Written(
+        launch,
+        {key: value for key, value in keys.items() if key not in sections},
+        others,
+        full.framework,
+        not own,
+    )
+
+
+def _unset(launch: Launch) -> list[str]:
+    """Gives the flags that the files may not be readable without, which stand in for a model or a variable."""
+    used = {term.name for row in launch.tool.all_rows for term in row.keys}
+    unknown = [key for key in used if "$" in text_of(launch.values.get(key))]
+    return ["model", "tokens", *(name for key in unknown for name in launch.flags_for(key))]
+
+
+def _keys(launch: Launch, wanted: Iterable[Term], value: object) -> dict[str, str]:
+    """Gives nothing for a row that needs a key which these files cannot hold."""
+    keys = {term.name: term.value(value) for term in wanted if not term.negated}
+    placed = {key: text for key, text in keys.items() if _file_for(launch, key)}
+    return placed if all(is_off(text) for key, text in keys.items() if key not in placed) else {}

@@ -1,0 +1,61 @@
+"""Launch files in words: what was read from them, and what to write into them."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from emulator.common.text import printable
+from emulator.prediction.predict import Prediction
+from emulator.report import wording
+from emulator.report.text.table import format_table
+from emulator.studies.advice import Advice
+from emulator.studies.launches import keys_for, launch_of
+
+if TYPE_CHECKING:
+    from emulator.launch.reader import Launch
+
+
+def format_reading(launch: Launch | None) -> str:
+    if not launch:
+        return ""
+    record, lines = launch.to_dict(), []
+    headings = {
+        "taken": f"Taken from {', '.join(record['files'])}, for {record['tool']}:",
+        "assumed": "Assumed, as that tool does by default:",
+    }
+    for part, heading in headings.items():
+        flags = " ".join(
+            wording.flags_text({name: entry["value"]}).replace(" ", "\0")
+            for name, entry in record[part].items()
+        )
+        wrapped = textwrap.wrap(flags, 110, break_long_words=False, break_on_hyphens=False)
+        lines += [heading, *("  " + line.replace("\0", " ") for line in wrapped)] * bool(flags)
+    return "\n".join(map(printable, lines))
+
+
+def format_advice_keys(p: Prediction, advice: Advice) -> str:
+    """Gives each suggestion that the tool has keys for. A file is named where there are several."""
+    rows, tool, own = [], "", [source.name for source in p.launch.sources] if p.launch else []
+    for suggestion in filter(None, (*advice.suggestions, *advice.changing_result, advice.more_gpus)):
+        if (record := keys_for(p, suggestion.changes)) and record["changes"]:
+            lines = [
+                printable("; ".join(keys) + f"  (in {name})" * (own not in ([], [name])))
+                for name, keys in record["changes"].items()
+            ]
+            lines += [f"no key for {record['without_key']}"] * bool(record["without_key"])
+            tool, flags = record["framework"], wording.flags_text(suggestion.changes)
+            rows += [["", flags * (index == 0), line] for index, line in enumerate(lines)]
+    return f"In the keys of {tool}:\n{format_table(rows, 'lll')}" if rows else ""
+
+
+def format_launch(p: Prediction | None) -> str:
+    if not (record := p and launch_of(p)):
+        return ""
+    if "script" in record:
+        heading = f"To launch it with {record['framework']}. The comment holds what that has no key for:"
+        return "\n  ".join([heading, *record["script"].split("\n")])
+    lines = [f"{record['framework']} has no key for {record['without_key']}."] * bool(record["without_key"])
+    for name, changes in record["changes"].items():
+        lines.append("\n  ".join(map(printable, [f"In {name}, set:", *changes])))
+    return "\n".join(lines) or "Your files say this already."

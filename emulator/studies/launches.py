@@ -1,0 +1,60 @@
+"""Joins launch files to questions, and words a prediction or a suggestion as its tool's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from emulator.common.files import PathLike
+from emulator.prediction.predict import Prediction
+from emulator.scenario.defaults import complete
+from emulator.studies.layouts.layout import Layout
+
+if TYPE_CHECKING:
+    from emulator.launch.reader import Launch
+
+Paths = PathLike | Iterable[PathLike] | None
+
+
+def with_files(
+    paths: Paths, flags: Mapping[str, object], searched: bool = False, priced: bool = False
+) -> tuple[dict[str, object], Launch | None]:
+    """Adds the files' fields to the flags. A search keeps their tool and global batch, and not their layout."""
+    if not paths:
+        return dict(flags), None
+    from emulator.launch.reader import read_launch
+
+    launch = read_launch(paths, flags)
+    if searched:
+        machine = ("gpus", "nodes", "gpus_per_node") * priced
+        launch = replace(launch, searched=frozenset({*Layout._fields, *machine} - {"framework"}))
+    return launch.fields() | {name: value for name, value in flags.items() if value is not None}, launch
+
+
+def launched(p: Prediction, launch: Launch | None) -> Prediction:
+    return replace(p, launch=launch, warnings=(*p.warnings, *launch.warnings())) if launch else p
+
+
+def launch_of(p: Prediction) -> dict[str, Any] | None:
+    """Gives a whole launch, or if the question came from files, the keys to change in them."""
+    from emulator.launch.writer import write_launch
+
+    full = p.estimate.setup.scenario
+    return write_launch(p.asked, full, p.launch).to_dict() if _has_tool(p) else None
+
+
+def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Gives the keys that carry out a suggestion."""
+    from emulator.launch.writer import write_launch
+
+    if not _has_tool(p):
+        return None
+    setup, asked = p.estimate.setup, replace(p.asked, **changes)
+    after = complete(asked, setup.trace, setup.calibration)[0]
+    before = write_launch(p.asked, setup.scenario, p.launch)
+    return before.changed_to(asked, after).to_dict()
+
+
+def _has_tool(p: Prediction) -> bool:
+    return p.estimate.setup.scenario.is_language and not p.job.strategy.one_process
