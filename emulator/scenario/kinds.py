@@ -133,7 +133,7 @@ def _as_written(read: Callable[[object], float], unit: str, metavar: str, low: f
 def _price(value: object) -> float | str:
     """A price is a number, unless it names its currency."""
     amount, currency = units.split_money(value)
-    return f"{amount:.12g}{currency}" if currency else amount
+    return f"{currency}{amount:.12g}" if currency else amount
 
 
 def _gpu_name(value: object) -> str:
