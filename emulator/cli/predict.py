@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -45,6 +46,7 @@ from emulator.studies.sweep import predict_rows, predict_versus
 )
 @click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
+@click.option("--check", is_flag=True, help="Exit with status 3 if the job, or any row, does not fit.")
 @html_option
 @force_option
 @json_option
@@ -56,6 +58,7 @@ def command(
     observed: str | None,
     timeline: str | None,
     csv_path: str | None,
+    check: bool,
     html: str | None,
     force: bool,
     as_json: bool,
@@ -82,7 +85,7 @@ def command(
                 "--scenarios",
             )
         warn(files.warnings() if files else ())
-        return _predict_file(scenarios, fields, changes, csv_path, force, as_json)
+        return _predict_file(scenarios, fields, changes, csv_path, force, as_json, check)
     other = parse_assignments(versus, "--versus")
     scenario, warnings = overridden(Scenario(**fields), changes)
     read_traces([scenario, scenario.but(**other)])
@@ -122,7 +125,7 @@ def command(
     warn(warnings)
     for path in written:
         note(f"Wrote {path}." + " Open it at https://ui.perfetto.dev." * (path == timeline))
-    return 0
+    return _status([first], check)
 
 
 def _predict_file(
@@ -132,6 +135,7 @@ def _predict_file(
     csv_path: str | None,
     force: bool,
     as_json: bool,
+    check: bool,
 ) -> int:
     rows, warnings = combine(read_scenarios(path), fields, changes)
     with progress("Predicting") as update:
@@ -150,4 +154,11 @@ def _predict_file(
     errors = [each for each in answers if isinstance(each, InputError)]
     for error in errors:
         note(f"error: {error}")
-    return 2 if errors else 0
+    return 2 if errors else _status(answers, check)
+
+
+def _status(answers: Sequence[Prediction | InputError], check: bool) -> int:
+    verdicts = [answer.fits_memory for answer in answers if isinstance(answer, Prediction) and check]
+    if None in verdicts:
+        raise InputError("the trace does not say what backward keeps, so its memory is unknown.", "--check")
+    return 0 if all(verdicts) else 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, usual_dispatcher
+from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, is_tuned
 
 _NAMES = """
     embedding=embedding embed=word_embeddings positions=position_embeddings embed_drop=embedding_dropout
@@ -16,7 +16,8 @@ _NAMES = """
 
 
 def megatron(torch: Version) -> Framework:
-    """Megatron Core came with torch 2.1."""
+    """Megatron Core came with torch 2.1. What earlier releases refused is not known."""
+    current = torch >= (2, 14)
     return Framework(
         name="megatron",
         defaults=Defaults(
@@ -24,10 +25,11 @@ def megatron(torch: Version) -> Framework:
             optimizer="fused-adam",
             kernels="fused",
             sequence_parallel=True,
-            dispatcher=usual_dispatcher(torch),
+            dispatcher="deepep" if is_tuned(torch) else "alltoall",
+            fp8_param_gather=is_tuned(torch),
         ),
         layers=Layers(names=_NAMES, transformer_engine=True, parallel_functions=True, vocab_multiple=128),
-        limits=Limits(experts_need_sequence_parallel=True, whole_rounds=torch >= (2, 14)),
+        limits=Limits(experts_need_sequence_parallel=current, whole_rounds=current),
         strategies=("ddp", "zero1"),
         fused_losses=(False,),
         engine="gradient-buffer",

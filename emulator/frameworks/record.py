@@ -21,6 +21,7 @@ class Defaults:
     sequence_parallel: bool = False
     dispatcher: str = "alltoall"
     sync_each_batch: bool = True
+    fp8_param_gather: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,6 @@ def transformers_release(torch: Version) -> Version:
     return next((release for since, release in releases.items() if torch >= since), (4, 45))
 
 
-def usual_dispatcher(torch: Version) -> str:
-    """No framework takes DeepEP unless it is asked to, but the tuned recipes of earlier releases did ask."""
-    return "deepep" if (2, 7) <= torch < CURRENT_TORCH else "alltoall"
+def is_tuned(torch: Version) -> bool:
+    """DeepEP and fp8 gathers are off by default, but the published recipes of these releases turned them on."""
+    return (2, 7) <= torch < CURRENT_TORCH

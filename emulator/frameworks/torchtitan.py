@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, usual_dispatcher
+from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, is_tuned
 
 _NAMES = """
     embed=tok_embeddings positions=pos_embeddings blocks=layers final_norm=norm head=output
@@ -24,7 +24,7 @@ def torchtitan(torch: Version) -> Framework:
             kernels="fused" if lean else "eager",
             fused_loss=lean,
             sequence_parallel=True,
-            dispatcher=usual_dispatcher(torch),
+            dispatcher="deepep" if is_tuned(torch) else "alltoall",
         ),
         layers=Layers(
             names=_NAMES,

@@ -13,7 +13,6 @@ from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.bottleneck import find_bottleneck, slower_link
 from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
-from emulator.prediction.estimate import epoch_of as epoch_of
 from emulator.prediction.failures import Failures, failure_warnings, failures_of
 from emulator.prediction.memory import MemoryUse
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve

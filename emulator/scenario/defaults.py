@@ -22,7 +22,6 @@ from emulator.scenario.language import (
     language_fields,
     replica_gpus,
     strategy_of,
-    under_trainer,
 )
 from emulator.scenario.model import Model, model_of
 from emulator.scenario.nodes import hosts_and_nodes, in_nodes, node_sizes
@@ -157,7 +156,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
     optimizer = spelled.stack.defaults.optimizer if follows else "sgd" if trace.family == "cnn" else "adam"
     fields["optimizer"] = s.optimizer or loop.optimizer or optimizer
     own = kind_of(spelled).options()
-    if follows and under_trainer(spelled):
+    if follows and spelled.stack.trainer:
         # Trainer leaves find_unused_parameters off only for a plain model with checkpoints.
         searches = spelled.recompute == "none" or spelled.tuning != "full"
         usual_options = {"find_unused": searches, "sync_each_batch": spelled.stack.defaults.sync_each_batch}

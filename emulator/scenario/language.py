@@ -45,11 +45,6 @@ def kind_of(s: Scenario) -> type[Strategy]:
     )
 
 
-def under_trainer(s: Scenario) -> bool:
-    """Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own."""
-    return s.is_language and s.stack.trainer and s.input_on != "device"
-
-
 def default_accumulation(s: Scenario) -> int:
     """One micro-batch would leave all but one stage of a pipeline idle."""
     return _MICRO_BATCHES_PER_STAGE * s.pp if s.pp and s.pp > 1 else 1
@@ -134,19 +129,25 @@ def language_fields(
         warnings.append(f"--padding has no effect under {s.framework}, whose attention takes no mask.")
     fields |= {name: model.traits.shape.get(name) for name in SHAPE_FIELDS}
     fields |= {name: getattr(s, name) or 1 for name in ("tp", "pp", "cp", "ep")}
+
+    def chosen(name: str) -> Any:
+        return getattr(usual if getattr(s, name) is None else s, name)
+
     written = model.decoder is not None
+    keeps_fp8 = s.precision == "fp8" and s.stack.layers.transformer_engine
+    if s.fp8_param_gather and not keeps_fp8:
+        warnings.append("--fp8-param-gather has no effect without --precision fp8 and --framework megatron.")
     fields |= {
         "framework": s.framework,
-        "recompute": s.recompute or usual.recompute,
+        "recompute": chosen("recompute"),
+        "fp8_param_gather": keeps_fp8 and chosen("fp8_param_gather"),
         "objective": s.objective or "lm",
-        "dispatcher": s.dispatcher or usual.dispatcher if fields["ep"] > 1 else None,
+        "dispatcher": chosen("dispatcher") if fields["ep"] > 1 else None,
         "attention": s.attention or _usual_attention(s, model.decoder),
         # A compiler fuses eager kernels better than they come fused.
         "kernels": s.kernels or (usual.kernels if written and fields["compile"] == "no" else "eager"),
-        "fused_loss": written and usual.fused_loss if s.fused_loss is None else s.fused_loss,
-        "sequence_parallel": tensor
-        and written
-        and (usual.sequence_parallel if s.sequence_parallel is None else s.sequence_parallel),
+        "fused_loss": chosen("fused_loss") if written else bool(s.fused_loss),
+        "sequence_parallel": tensor and written and chosen("sequence_parallel"),
         "tp_overlap": tensor and bool(s.tp_overlap),
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
         **_pipeline(s, model.decoder, accumulation, global_batch, warnings),

@@ -9,7 +9,7 @@ from emulator.costs.loader import Loader
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.scenario.fields import Scenario
-from emulator.scenario.language import kind_of, under_trainer
+from emulator.scenario.language import kind_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision, SendWait
@@ -28,11 +28,14 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         waits_for_gathers=decoder and stack.waits_for_gathers,
         adapter_units=decoder and stack.waits_for_gathers and s.tuning != "full",
         modules_per_stack=(s.experts or 1) if stack.loops_experts else 1,
+        fp8_weights=s.precision == "fp8",
         sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
     habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
-    habits |= {"clips": bool(s.clip), "checks_loss": under_trainer(s) and (s.pp or 1) == 1}
+    habits |= {"clips": bool(s.clip), "checks_loss": decoder and stack.trainer and (s.pp or 1) == 1}
+    # Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own.
+    habits["checks_loss"] &= s.input_on != "device"
     habits["offload"] = s.offloaded_state
     # ProcessGroupNCCL called record_stream on its tensors. Overlapped collectives have buffers of their own.
     habits["holds_gathers"] = s.torch < (2, 8) and not s.tp_overlap and bool(s.sequence_parallel)

@@ -127,7 +127,7 @@ class Scenario:
     pp: int | None = _field(SPLIT, kinds.count(1, 128), "Pipeline ranks. [1]")
     cp: int | None = _field(SPLIT, kinds.DEGREE, "Context-parallel degree. [1]")
     ep: int | None = _field(SPLIT, kinds.DEGREE, "Expert-parallel degree, over a stage's GPUs. [1]")
-    sequence_parallel: bool | None = _field(SPLIT, kinds.YES_NO, "[yes, except under transformers]")
+    sequence_parallel: bool | None = _field(SPLIT, kinds.YES_NO, "[yes under torchtitan and megatron]")
     tp_overlap: bool | None = _field(
         SPLIT, kinds.YES_NO, "Tensor-parallel traffic runs beside its matmuls. [no]"
     )
@@ -178,7 +178,9 @@ class Scenario:
         "bucket_cap_mb. [25, after a first of 1]",
     )
     bucket_view: bool | None = _field(DISTRIBUTED, kinds.YES_NO, "gradient_as_bucket_view. [no]")
-    find_unused: bool | None = _field(DISTRIBUTED, kinds.YES_NO, "find_unused_parameters. [no]")
+    find_unused: bool | None = _field(
+        DISTRIBUTED, kinds.YES_NO, "find_unused_parameters. [no; Trainer's own]"
+    )
     sync_batchnorm: bool | None = _field(DISTRIBUTED, kinds.YES_NO, "SyncBatchNorm. [no]")
     backend: str | None = _field(
         DISTRIBUTED, kinds.choice("backend", ("nccl", "gloo")), "[nccl; gloo on CPUs, or as calibrated]"
@@ -195,6 +197,9 @@ class Scenario:
     )
     sync_each_batch: bool | None = _field(
         DISTRIBUTED, kinds.YES_NO, "FSDP reduces gradients after every micro-batch. [the framework's]"
+    )
+    fp8_param_gather: bool | None = _field(
+        DISTRIBUTED, kinds.YES_NO, "Megatron keeps and gathers its linear weights in fp8. [no]"
     )
     mixed_precision: bool | None = _field(
         DISTRIBUTED, kinds.YES_NO, "FSDP keeps fp32 shards, and gathers and computes in 16 bits. [no]"

@@ -55,6 +55,10 @@ class Stage1(Stage0):
 class Stage2(Stage1):
     name, label, shards = "zero2", "DeepSpeed ZeRO-2", Zero2.shards
 
+    @property
+    def reduces_each_batch(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Stage3(Fsdp):
@@ -111,9 +115,10 @@ class ZeroOptimizer(DistributedHooks):
     def allocate(self) -> None:
         self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
         self.allocate_state(_master_bytes(self))
-
-    def accumulates(self, action: Action) -> bool:
-        return action.micro_batch > 0
+        if self.job.habits.zero_grad == "keep" and not self.offloads:
+            self.ledger.allocate(
+                "gradients", self.own_bytes("own") if self.partitions else self.weights.trained_bytes
+            )
 
     def hands_on(self, action: Action) -> bool:
         return self.partitions or self.accumulates(action)

@@ -100,7 +100,7 @@ class Strategy:
     @property
     def reduces_each_batch(self) -> bool:
         """Whether every micro-batch sends all that the step's last one does."""
-        return "gradients" in self.shards
+        return False
 
     def with_options(self: S, **changes: Any) -> S:
         """Options that it lacks are passed over."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import ClassVar
 
-from emulator.costs.weights import Weights, pack_overshooting
+from emulator.costs.weights import Weights, pack_overshooting, total_bytes
 from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.ddp import Ddp, Zero1
@@ -14,7 +14,8 @@ from emulator.strategies.distributed import Distributed, DistributedHooks, Shard
 from emulator.strategies.job import Strategy
 from emulator.strategies.schedules import Action
 from emulator.strategies.stage import Stage
-from emulator.trace.schema import DTYPE_BYTES, Optimizer
+from emulator.trace.schema import DTYPE_BYTES, Optimizer, Trace
+from emulator.transforms.linears import inner_linears
 
 _BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
 """With overlap, a bucket holds the larger of the first, and the second times the ranks."""
@@ -29,6 +30,10 @@ class MegatronDdp(Distributed):
     overlap: bool = False
     fuses_accumulation: bool = True
     """Whether weight gradients are added up inside their matmul."""
+    fp8_weights: bool = False
+    """Whether Transformer Engine keeps an fp8 copy of each linear weight, and its transpose."""
+    fp8_param_gather: bool = False
+    """Whether those two replace the 16-bit weights, so that half as much is gathered."""
 
     def alone(self) -> Strategy:
         return self
@@ -75,6 +80,12 @@ def _buckets(weights: Weights, elements: float) -> tuple[_Bucket, ...]:
     )
 
 
+@lru_cache(maxsize=256)
+def _linear_bytes(trace: Trace, weights: Weights) -> float:
+    names = {linear.parameter.name for linear in inner_linears(trace) if not linear.routes}
+    return total_bytes(weight for weight in weights.parameters if weight.name in names)
+
+
 class GradientBuffer(DistributedHooks):
     """Gradients add up in one lasting buffer, which is reduced once a step. The optimizer has fp32 master weights."""
 
@@ -84,10 +95,12 @@ class GradientBuffer(DistributedHooks):
         self.group = self.shard_group if self.sharded else self.replicas
         ranks = self.group.placement.ranks
         self.optimizer_share = 1 / ranks if self.sharded else 1.0
-        # Later pipeline ranks finish early, so they send each stage's gradients in one piece.
-        small = options.overlap and not self.rank.host.index
+        # Only the model's first stage has buckets. The others finish early, and send their gradients in one piece.
+        small = options.overlap and not self.rank.host.index and self.workload is self.job.workload
         size = max(_BUCKET_ELEMENTS, _PER_RANK * ranks) if small else float("inf")
         self.buckets = _buckets(weights, size) if self.replicas.placement.ranks > 1 else ()
+        linear = _linear_bytes(self.workload.trace, weights) if options.fp8_param_gather else 0.0
+        self.gathered_share = 1 - linear / 2 / (weights.parameter_bytes or 1)
         self.sent, self.gathers = 0, dict[_Bucket, Mark]()
         for bucket in self.buckets if options.overlap else ():
             stage.after_last[bucket.ready].append(partial(self.send, bucket))
@@ -102,6 +115,8 @@ class GradientBuffer(DistributedHooks):
 
     def allocate(self) -> None:
         self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
+        if self.options.fp8_weights and not self.options.fp8_param_gather:
+            self.ledger.allocate("weights", _linear_bytes(self.workload.trace, self.weights))
         self.ledger.allocate("gradients", self.weights.trained_bytes_as(self.job.precision.reduction))
         self.allocate_state(self.master_bytes)
         self.sent = 0
@@ -115,7 +130,7 @@ class GradientBuffer(DistributedHooks):
     def begin(self) -> Process:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
         for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
-            self.group.start("allgather", "allgather", bucket.weight_bytes)
+            self.group.start("allgather", "allgather", bucket.weight_bytes * self.gathered_share)
             self.gathers[bucket] = self.group.queue.mark
         yield from ()
 
@@ -150,4 +165,4 @@ class GradientBuffer(DistributedHooks):
             "optimizer", "copy weights", self.workload.stream_seconds(moved, 2), rank.main.last
         )
         for bucket in self.buckets if self.sharded and not self.options.overlap else ():
-            yield from self.group.run("allgather", "allgather", bucket.weight_bytes)
+            yield from self.group.run("allgather", "allgather", bucket.weight_bytes * self.gathered_share)

@@ -14,6 +14,7 @@ from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Repeat, Run
 from emulator.sim.world import World
 from emulator.strategies.data_parallel import DataParallel
+from emulator.strategies.ddp import Ddp
 from emulator.strategies.job import Job
 from emulator.strategies.loop import LOSS_CHECK, Rank
 from emulator.strategies.pipeline import Pipelined
@@ -178,7 +179,11 @@ def peak_memory(job: Job) -> list[Memory]:
     job = job.with_batch(accumulation=min(count, 2))
     host = Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
-    rank = rank_of(job, host) if job.precision.weights == "own" else Rank(job, host)
+    # And a script's own DDP has its buckets there, though the trainers of language models leave it out.
+    wraps = job.precision.weights != "own" or (
+        isinstance(job.strategy, Ddp) and not job.workload.software.framework
+    )
+    rank = Rank(job, host) if wraps else rank_of(job, host)
     host.world.run(rank.step(_actions(job)))
     idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
     return [each.peak for each in host.ledgers] + [Memory()] * idle

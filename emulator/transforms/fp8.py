@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Literal
 
+from msgspec.structs import replace
+
 from emulator.common.errors import InputError
 from emulator.trace.schema import DTYPE_BYTES, Tensor, Trace
 from emulator.transforms.editor import need_tensors, prior
@@ -40,7 +42,23 @@ def with_fp8(trace: Trace, scaling: Scaling) -> Trace:
             _cast_for_each_product(editor, each)
         else:
             _cast_once(editor, each, scaling)
-    return editor.finish(precision="fp8")
+    done = editor.finish(precision="fp8")
+    return (
+        _with_fp8_gathers(done, {each.name for each in linears}) if scaling == "transformer-engine" else done
+    )
+
+
+def _with_fp8_gathers(trace: Trace, layers: set[str]) -> Trace:
+    """Under sequence parallelism, Transformer Engine quantises a rank's tokens before it gathers them."""
+    rows = (
+        replace(row, collective=replace(sent, bytes=sent.bytes // 2))
+        if (sent := row.collective)
+        and (sent.op, sent.axis) == ("allgather", "tensor")
+        and row.layer in layers
+        else row
+        for row in trace.primitives
+    )
+    return replace(trace, primitives=tuple(rows))
 
 
 def _cast_for_each_product(editor: Splicer, linear: Linear) -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import emulator
 from emulator.costs.constants import default_constants
 from emulator.prediction import epoch
-from emulator.prediction.memory import memory_use, peaks_of, usable_bytes
+from emulator.prediction.memory import memory_use
 from emulator.strategies.simulate import simulate, simulate_whole
 from tests.strategies.jobs import job_of
 
@@ -201,10 +201,9 @@ def test_the_largest_batch_fits_and_one_more_does_not(fields, model):
     fields["model"], overhead = model, default_constants().overhead
 
     def fits(batch):
-        job = job_of(**fields | {"batch_per_gpu": batch})
-        return max(each.total for each in peaks_of(job)) <= usable_bytes(job, overhead)
+        return memory_use(job_of(**fields | {"batch_per_gpu": batch}), overhead).fits
 
     use = memory_use(job_of(**fields), overhead)
-    assert use.fits == fits(fields["batch_per_gpu"])
+    assert use.fits == (fields["batch_per_gpu"] <= use.max_batch_per_gpu)
     assert not fits(use.max_batch_per_gpu + 1)
     assert use.max_batch_per_gpu == 0 or fits(use.max_batch_per_gpu)

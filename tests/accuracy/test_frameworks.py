@@ -1,0 +1,46 @@
+"""Real runs of the frameworks, with no field beyond their files' columns. No constant is fitted to their times."""
+
+import numpy as np
+import pytest
+
+from benchmarks.framework_accuracy import errors_of
+from emulator.common.files import data_folder
+from emulator.scenario.file import read_scenarios
+from emulator.studies.memory_validation import judge_memory, memory_runs
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "rows", "most"),
+    [
+        ("gpu/trainers.csv", "step", 5, 0.07),
+        ("gpu/trainers.csv", "allocated", 5, 0.04),
+        ("gpu/trainers.csv", "reserved", 5, 0.08),
+        ("gpu/one-rank.csv", "reserved", 8, 0.08),
+        ("runs/deepspeed.csv", "allocated", 8, 0.08),
+    ],
+)
+def test_every_row_is_close(name, figure, rows, most):
+    if "one-rank" in name:
+        pytest.importorskip("torchvision")
+    errors = errors_of(name)[figure]
+    assert len(errors) == rows and np.abs(errors).max() < most
+
+
+def test_deepspeed_is_close_where_no_link_is_crossed():
+    """That machine's link was not measured, and its steps on two and on three GPUs fit no one speed."""
+    path = str(data_folder("calibration") / "runs" / "deepspeed.csv")
+    errors = zip(read_scenarios(path), errors_of("runs/deepspeed.csv")["step"], strict=True)
+    alone = [abs(error) for row, error in errors if row.scenario.gpus == 1]
+    assert len(alone) == 2 and max(alone) < 0.1
+
+
+def test_every_verdict_at_the_edge_of_a_real_gpu_is_right():
+    path = str(data_folder("calibration") / "gpu" / "steps.csv")
+    rows = [
+        row
+        for row in read_scenarios(path)
+        if "edge" in row.carried["source"] or "measured_oom" in row.carried
+    ]
+    runs = [run for run in memory_runs(rows, path)[0] if "llama" in run.scenario.model]
+    assert sum(run.ran_out for run in runs) == 5
+    assert [judge_memory(run).fits for run in runs] == [not run.ran_out for run in runs]
