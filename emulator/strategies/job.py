@@ -95,7 +95,7 @@ class Strategy:
     @classmethod
     def options(cls) -> dict[str, Any]:
         """Each with its default."""
-        return dict(_defaults(cls))
+        return dict(_defaults(cls))  # type: ignore[arg-type]  # mypy takes the class for unhashable
 
     @property
     def reduces_each_batch(self) -> bool:

@@ -6,6 +6,7 @@ Each table has a row for each of the first `layers` blocks, then one for all tha
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from emulator.hardware.mesh import Placement
 from emulator.sim.ledger import Account
 from emulator.strategies.distributed import DistributedHooks
 from emulator.strategies.hooks import Hooks
+from emulator.strategies.schedules import Action
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.repeats import spans_of
@@ -54,7 +56,7 @@ def pass_costs(workload: Workload, layers: int, size: int, prices: tuple[Price, 
     held, peak = footprint.after[:, 0], footprint.during[:, 0].max()
     costs = {
         path: (
-            *sum(seconds[span.start : span.stop].sum(axis=0) for span in spans),
+            *seconds[list(chain(*spans))].sum(axis=0),
             held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1],
         )
         for path, spans in dict(blocks).items()
@@ -75,14 +77,21 @@ def _shares(trace: Trace, layers: int, weights: Weights) -> list[float]:
 
 
 def weight_costs(hooks: Hooks, layers: int) -> Floats:
-    """Bytes held in the first forward, in a later one and at the optimizer's step; then as in `_traffic_seconds`."""
+    """Bytes held in the first forward, in a later one and at the optimizer's step.
+
+    Then the seconds of adding up a later micro-batch's gradients, and those of `_traffic_seconds`.
+    """
+    added = hooks.gradient_work(Action("backward", 1, reduces=False)).traffic * hooks.weights.trained_bytes
+    adding = hooks.workload.stream_seconds(added, 0) * hooks.job.machine.device_factor
     kept = []
     for zero_grad in (hooks.job.habits.zero_grad, "keep"):
         hooks.job, hooks.ledger = hooks.job.with_habits(zero_grad=zero_grad), Account()
         hooks.allocate()
         kept.append(hooks.ledger.total)
     held = kept[0] + hooks.gathered_bytes(False), kept[1] + hooks.gathered_bytes(True), kept[1]
-    return np.outer(_shares(hooks.workload.trace, layers, hooks.weights), (*held, *_traffic_seconds(hooks)))
+    return np.outer(
+        _shares(hooks.workload.trace, layers, hooks.weights), (*held, adding, *_traffic_seconds(hooks))
+    )
 
 
 def _traffic_seconds(hooks: Hooks) -> tuple[float, ...]:

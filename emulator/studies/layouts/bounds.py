@@ -97,9 +97,8 @@ class Bounds:
             listed[block].append(place)
         self._order = [listed[decoder.blocks[kind]].pop(0) for kind in decoder.pattern] if decoder else []
         self._order += [-2, -1]
-        self._probe, self._passes, self._sends = map(
-            cache, (self._make_probe, self._make_passes, self._make_sends)
-        )
+        self._probe, self._passes = cache(self._make_probe), cache(self._make_passes)
+        self._sends = cache(self._make_sends)
         self._joined: dict[Layout, _Joined] = {}
 
     def _make_probe(self, layout: Layout) -> Job:
@@ -184,14 +183,15 @@ class Bounds:
         )
         key = key._replace(sequence_parallel=None, tp_overlap=None, recompute=None, fused_loss=None)
         costs, step, on_host, each_batch = self._joined[key] = self._joined.get(key) or self._weights(layout)
-        first, later, at_step, gather, reduce, slowing, exposed = (member @ costs).transpose(2, 0, 1)
+        first, later, at_step, adding, gather, reduce, slowing, exposed = (member @ costs).transpose(2, 0, 1)
+        busy += adding.sum(axis=1) * (1 - 1 / count)
         # The first stage's traffic can hide only behind the step's first pass and its last.
         before, after = max(0.0, gather[0, 0] - forward[0, 0]), reduce[0, 0] - backward[0, 0]
         seconds, steady = count * busy[0], count >= 3 * ranks - 1 and schedule != "gpipe"
         if ranks == 1:
             kind = STRATEGIES[layout.strategy]
             if kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid":
-                after += costs[:-2, 3].sum()  # the blocks are gathered again
+                after += costs[:-2, 4].sum()  # the blocks are gathered again
             seconds += (count if each_batch else 1) * (
                 max(before + max(0.0, after), slowing.item()) + exposed.item()
             )

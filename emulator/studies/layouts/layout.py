@@ -43,7 +43,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, full: Scenario) -> Layout:
         """That of a completed scenario."""
-        given = {name: value for name in cls._fields if (value := getattr(full, name)) is not None}
+        given: dict[str, Any] = {
+            name: value for name in cls._fields if (value := getattr(full, name)) is not None
+        }
         return cls(**given | {"offload": full.offloaded_state})
 
     def decided(self) -> dict[str, Any]:

@@ -44,8 +44,9 @@ def _without_activations(layout: Layout) -> Layout:
 
 def _kin(layout: Layout) -> Layout:
     """Layouts that differ only in these lose about as much to what their bounds leave out."""
-    details = ("sequence_parallel", "tp_overlap", "overlap", "recompute", "fused_loss")
-    return layout._replace(**dict.fromkeys(details))
+    return layout._replace(
+        sequence_parallel=None, tp_overlap=None, overlap=None, recompute=None, fused_loss=None
+    )
 
 
 @dataclass(frozen=True)
