@@ -11,6 +11,8 @@ from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.mesh import Nodes
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
+from emulator.sim.world import World
+from emulator.strategies.process import Calls, Host
 from emulator.strategies.simulate import simulate
 
 SMALL = {"model": "llama", "layers": 4, "hidden": 2048, "heads": 16, "ffn": 8192, "vocab": 32000}
@@ -159,11 +161,15 @@ def test_only_the_traffic_that_leaves_a_switch_pays():
 
 
 def test_collectives_that_overlap_share_the_uplinks():
+    """Each of the two needs only a quarter of the adapters' rate, but all of the uplinks'."""
     job = setup_of(gpu="h100", gpus=64, oversubscription=8, nodes_per_switch=2).job
-    traffic = job.machine.traffic("allgather", GIB, job.machine.nodes.everyone)
-    assert traffic.uplink_load > 0.9 > 0.3 > traffic.network_load
-    run = simulate(job)
-    busy = sum(run.phases[name].busy_seconds for name in ("allgather", "reduce-scatter"))
-    weights = job.workload.trace.parameter_count
-    # Two gathers of bf16 and a reduction of at least as much cross uplinks that carry a quarter of a node's rate.
-    assert min(busy, run.step_seconds) > 3 * 2 * weights * (63 / 64) / (2 * 400e9 / 8)
+
+    def seconds(queues):
+        host = Host(World())
+        calls = Calls(job, host)
+        for name in queues:
+            calls.collective("allgather", "allgather", 16 * GIB, job.machine.nodes.everyone, host.queue(name))
+        host.world.run(host.main.wait(*(span for name in queues for span in host.queue(name).mark)))
+        return host.world.env.now
+
+    assert seconds("ab") == pytest.approx(2 * seconds("a"), rel=0.01)

@@ -95,7 +95,9 @@ def test_a_page_works_offline_in_a_browser(browser, pages, kind, width):
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
     assert browser.evaluate("[...document.images].filter(each => each.naturalWidth > 0).length") >= 5
     assert browser.evaluate("[...document.images].every(each => each.naturalWidth > 0)")
-    assert browser.evaluate("document.querySelector('h1').textContent").startswith(printable(NAME))
+    assert printable(NAME) in browser.evaluate("document.querySelector('h1').textContent")
+    boxes = "[...document.querySelectorAll('.scroll, pre, .cards > div')]"
+    assert browser.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)")
     assert browser.evaluate("document.getElementById('theirs') === null")
 
 

@@ -17,10 +17,10 @@ _STYLE = """
 .gpu-emulator p { margin: .4em 0 }
 .gpu-emulator .lead { font-size: 1.15em; font-weight: 600 }
 .gpu-emulator .warning { border-left: 4px solid #e69f00; padding: .2em .7em; background: #e69f0018 }
-.gpu-emulator .cards { display: grid; gap: .7em; grid-template-columns: repeat(auto-fit, minmax(9.5em, 1fr));
-  margin: .8em 0 }
-.gpu-emulator .cards > div { border: 1px solid #8884; border-radius: 8px; padding: .6em .9em }
-.gpu-emulator .cards b { display: block; font-size: 1.6em; line-height: 1.25 }
+.gpu-emulator .cards { display: flex; flex-wrap: wrap; gap: .7em; margin: .8em 0 }
+.gpu-emulator .cards > div { flex: 1 1 8em; min-width: min-content; border: 1px solid #8884; border-radius: 8px;
+  padding: .6em .9em }
+.gpu-emulator .cards b { display: block; font-size: 1.6em; line-height: 1.25; white-space: nowrap }
 .gpu-emulator small { display: block; opacity: .75; font-size: .87em }
 .gpu-emulator .scroll { overflow-x: auto; margin: .6em 0 }
 .gpu-emulator table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -37,7 +37,7 @@ _STYLE = """
   align-items: start }
 .gpu-emulator img { width: 100%; max-width: 36em }
 .gpu-emulator .wide img { max-width: none }
-@media (max-width: 50em) {
+@media (max-width: 64em) {
   .gpu-emulator .many thead, .gpu-emulator .many td:empty { display: none }
   .gpu-emulator .many table, .gpu-emulator .many tbody { display: block }
   .gpu-emulator .many tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #8886; padding: .4em 0 }

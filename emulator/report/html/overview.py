@@ -5,7 +5,7 @@ from __future__ import annotations
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import titles, wording
+from emulator.report import titles
 from emulator.report.html.markup import Markup, cards, join, paragraphs, tag
 from emulator.report.money import failure_sentences, money
 
@@ -28,16 +28,24 @@ def overview(p: Prediction, cost: float | None, currency: str, offer: str = "") 
         [
             "Time",
             format_seconds(seconds),
-            f"likely {wording.range_text(seconds * low, seconds * high, seconds)}",
+            f"likely {format_seconds(seconds * low)} to {format_seconds(seconds * high)}",
         ]
     ]
     lead = f"On {gpus}, it takes about {format_seconds(seconds)}"
     if cost is not None:
         lead += f" and costs about {money(cost, currency)}"
-        figures.append(["Cost", money(cost, currency), f"likely {money(cost * low)} to {money(cost * high)}"])
+        figures.append(
+            [
+                "Cost",
+                money(cost, currency),
+                f"likely {money(cost * low, currency)} to {money(cost * high, currency)}",
+            ]
+        )
     figures.append(["Machine", plural(machine.gpus, "GPU"), f"in {nodes}", offer])
     if p.goodput:
-        figures.append(["Lost to failures", format_seconds(seconds * (1 - p.goodput)), "counted in the time"])
+        figures.append(
+            ["Failures and checkpoints", format_seconds(seconds * (1 - p.goodput)), "counted in the time"]
+        )
     left_out = (
         "test runs, evaluation, storage and staff"
         if p.goodput
