@@ -55,8 +55,8 @@ def command(
     """Find the cheapest or fastest set-up for a job.
 
     Without --prices: the fastest way to run it on the machine that the flags name. Every setting that you leave
-    out and that does not change what is learned is searched: the split (tp, pp, cp, ep), the schedule, the
-    micro-batch, recomputation, a fused loss, the strategy, overlap and offload.
+    out and that does not change what is learned is searched. --price, --mtbf and --checkpoint-write add the
+    job's cost and its failures.
 
     With --prices: the file's machines and GPU counts are searched too. Any field may then be a list with
     commas, which narrows the search (--gpu a100,h100) or adds to it (--precision tf32,amp).

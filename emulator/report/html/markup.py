@@ -38,10 +38,12 @@ _STYLE = """
 .gpu-emulator img { width: 100%; max-width: 36em }
 .gpu-emulator .wide img { max-width: none }
 @media (max-width: 64em) {
+  .gpu-emulator table { font-size: .9em }
+  .gpu-emulator td:not(.r) { overflow-wrap: anywhere }
   .gpu-emulator .many thead, .gpu-emulator .many td:empty { display: none }
   .gpu-emulator .many table, .gpu-emulator .many tbody { display: block }
   .gpu-emulator .many tr { display: flex; flex-wrap: wrap; border-bottom: 1px solid #8886; padding: .4em 0 }
-  .gpu-emulator .many td { border: 0; padding-block: 0; overflow-wrap: anywhere }
+  .gpu-emulator .many td { border: 0; padding-block: 0; }
   .gpu-emulator .many td:first-child { font-weight: 600 }
   .gpu-emulator .many td::before { content: attr(data-column) " "; opacity: .6; font-weight: 400 }
 }
