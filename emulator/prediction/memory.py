@@ -8,7 +8,7 @@ from functools import cached_property
 
 from emulator.common.units import MIB
 from emulator.costs.constants import Group
-from emulator.costs.lifetimes import footprint_of, saved_tensors
+from emulator.costs.lifetimes import distinct_convolutions, footprint_of, saved_tensors
 from emulator.costs.rates import era
 from emulator.costs.table import ROLE
 from emulator.costs.workload import Workload
@@ -106,7 +106,7 @@ def _spare_bytes(job: Job, overhead: Group) -> float:
     """Blocks that lie unused at the peak: cuDNN's workspaces, and those of FSDP's streams, which each have a pool."""
     workload, strategy = job.workload, as_run(job).strategy
     largest = _largest_tensor([workload], job.device_batch)
-    convolves = any(row.kind == "convolution" for row in workload.trace.primitives)
+    convolves = distinct_convolutions(workload.table) > 0
     spare = overhead["convolution_spare_tensors"] * largest * convolves
     if not strategy.by_block:
         return spare
