@@ -25,6 +25,8 @@ class Request:
     media: str | None = None
     padding: bool = False
     fused_attention: bool = True
+    fused_kernels: bool = False
+    fused_loss: bool = False
     strided_bias: bool = False
     """As in transformers 5.17, whose position bias kept T5 off the fused attention kernels."""
     batch: int | None = None

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -132,7 +133,9 @@ class Subject:
     fix: str = "Check --input. If its shapes depend on its data, use `trace record`."
     """What to tell the user if a call fails."""
     knows_masks: bool = False
-    """Whether every batch has masks like those of the calls."""
+    """Whether the calls hold images without padding, so that their masks are those of every batch."""
+    patched: Callable[[nn.Module, Any], AbstractContextManager[None]] = lambda *_: nullcontext()
+    """Changes the model that `build` gave, for the tracer that is about to watch it."""
     segments: bool = False
     """Whether its output scores classes for each pixel."""
 

@@ -137,6 +137,11 @@ def language_fields(
     keeps_fp8 = s.precision == "fp8" and s.stack.layers.transformer_engine
     if s.fp8_param_gather and not keeps_fp8:
         warnings.append("--fp8-param-gather has no effect without --precision fp8 and --framework megatron.")
+    if usual.kernels == "fused" and model.is_language and not (written or s.kernels):
+        warnings.append(
+            f"The code of transformers is timed, though {s.framework} would fuse its kernels. For Liger's, which are "
+            "like those, add --kernels fused."
+        )
     fields |= {
         "framework": s.framework,
         "recompute": chosen("recompute"),
@@ -224,17 +229,18 @@ def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
             raise InputError(
                 f"is only for {_WRITTEN}. Leave this out; --tp, --pp and --ep split any model.", flag(name)
             )
-    idle: dict[str, object] = {"kernels": s.kernels == "fused", "fused_loss": s.fused_loss}
-    idle |= {} if model.has_config else {"attention": s.attention, "padding": s.padding}
+    idle: dict[str, object] = {} if model.has_config else {"attention": s.attention, "padding": s.padding}
+    if not (model.has_config and model.is_language):
+        idle |= {"kernels": s.kernels == "fused", "fused_loss": s.fused_loss}
+    elif s.fused_loss and (s.tp or 1) > 1:
+        raise InputError(
+            "is Liger's here, which does not divide the vocabulary. Leave out this or --tp.", "--fused-loss"
+        )
     warnings += [
         f"{flag(name)} has no effect: this model runs the operators that its own code has."
         for name, given in idle.items()
         if given
     ]
-    if s.stack.layers.transformer_engine:
-        warnings.append(
-            "The model's own code is timed, and not the fused kernels that Megatron would run it with."
-        )
 
 
 def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:

@@ -179,8 +179,9 @@ def _written(decoder: Decoder) -> Model:
 
 def _configured(s: Scenario, config: Config) -> Model:
     request = replace(
-        request_for(config), fused_attention=s.attention != "unfused", repeats=True, scales=False
+        request_for(config), repeats=True, scales=False, fused_attention=s.attention != "unfused"
     )
+    request = replace(request, fused_kernels=s.kernels == "fused", fused_loss=bool(s.fused_loss))
     model = replace(_captured(s, request), stored=stored_as(config.settings))
     for name in SHAPE_FIELDS:
         if getattr(s, name) not in (None, model.traits.shape.get(name)):

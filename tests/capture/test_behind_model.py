@@ -11,12 +11,15 @@ import torch
 
 import emulator
 from emulator.capture import cache
+from emulator.capture.meta.capture import capture_subject
+from emulator.capture.subject import module_subject
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.file import read_scenarios
 from emulator.scenario.model import model_of
+from emulator.trace.inputs import parse_input
 from emulator.trace.repeats import unrolled
 from tests.parallel.small import config
 from tests.project.checkout import python
@@ -161,8 +164,15 @@ def test_blocks_of_two_kinds_are_each_counted():
 def test_a_captured_language_model_is_answered_as_its_written_twin_is():
     """Granite is Llama with four more multiplications by a constant."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 32000}
-    split = {"gpus": 8, "tp": 2, "pp": 2, "sequence_parallel": False}
-    for fields in ({"gpus": 8}, split, {"precision": "bf16", "tuning": "lora", "recompute": "full"}):
+    split = {"gpus": 8, "tp": 2, "pp": 2, "framework": "transformers"}
+    adapters = {
+        "precision": "bf16",
+        "tuning": "lora",
+        "recompute": "full",
+        "kernels": "fused",
+        "fused_loss": True,
+    }
+    for fields in ({"gpus": 8}, split, adapters):
         fields |= {"gpu": "h100", "batch_per_gpu": 8, "tokens": "1B"}
         written, ours = (
             emulator.predict(model=config(kind, **sizes), **fields) for kind in ("llama", "granite")
@@ -231,6 +241,20 @@ def test_quantised_weights_keep_their_size_or_are_refused():
     ("fields", "message"),
     [
         ({"model": {"model_type": "granit"}}, "has no model type 'granit'. Did you mean 'granite'"),
+        (
+            {
+                "model": config(
+                    "switch_transformers",
+                    num_layers=2,
+                    num_decoder_layers=2,
+                    num_sparse_encoder_layers=1,
+                    num_sparse_decoder_layers=1,
+                    decoder_start_token_id=0,
+                )
+            },
+            "shapes that depend on its data",
+        ),
+        ({"model": config("bert"), "fused_loss": True}, "no loss that Liger can fuse"),
         ({"model": GRANITE, "layers": 2}, "Change the config instead"),
         ({"model": GRANITE, "input": "3x8x8"}, "Write it like seq:"),
         ({"model": GRANITE, "media": "3x8x8"}, "takes no 3x8x8 beside its --input"),
@@ -291,3 +315,25 @@ def test_a_downloaded_config_has_transformers_count_on_a_pipeline(samples):
     with torch.device("meta"):
         count = getattr(transformers, settings.architectures[0])(settings).num_parameters()
     assert emulator.predict(model=path, gpus=64, pp=4, network="ib-8x400g", seq_len=256).parameters == count
+
+
+def test_a_layer_that_loops_over_its_tokens_is_pointed_out():
+    class Scan(torch.nn.Embedding):
+        def forward(self, tokens):
+            return sum(super().forward(tokens).tanh().unbind(1))
+
+    for length in (8, 600):
+        trace = capture_subject(module_subject(Scan(4, 4)), parse_input(f"seq:{length}"), 2, scales=False)
+        assert any("loops over its tokens" in warning for warning in trace.warnings) == (length == 600)
+
+
+def test_a_capture_with_ligers_kernels_holds_the_memory_that_a_gpu_did(monkeypatch):
+    monkeypatch.setattr("emulator.scenario.model.written_decoder", lambda *_: None)
+    row = next(
+        row for row in read_scenarios(MEASURED / "steps.csv") if row.carried["source"] == "llama1b-liger.0"
+    )
+    assert model_of(row.scenario).request
+    answer = emulator.predict(**row.scenario.given())
+    assert answer.peak_memory_bytes / 2**20 == pytest.approx(
+        float(row.carried["measured_memory_mib"]), rel=0.03
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -30,6 +31,8 @@ from emulator.trace.inputs import InputShape, parse_input
 from emulator.trace.schema import Loop, Precision, Trace
 
 DEFAULT_BATCH = 32
+_LONG_LOOP = 500
+"""No layer runs so many operators without a loop."""
 MAX_BATCH = 2**24
 _WHOLE_MODEL: dict[str, Precision] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64"}
 
@@ -104,6 +107,11 @@ def capture_subject(
     except InputError:
         raise
     except Exception as error:
+        if isinstance(error, NotImplementedError) and re.search("nonzero|copy out of meta", str(error)):
+            raise InputError(
+                f"{subject.name} has shapes that depend on its data, as a detector has, or a mixture that loops over "
+                "its experts. Record its script with `trace record`."
+            ) from error
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         raise InputError(
             f"{subject.name} failed on inputs of {shape}, at a batch of {batch} or {2 * batch} ({cause}). "
@@ -172,7 +180,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
             return placed
 
         call = subject.call(batch, shape).map(place)
-        with tracer.watching():
+        with subject.patched(model, tracer), tracer.watching():
             with autocasting(subject.autocast):
                 output = model(*call.args, **call.kwargs)
                 tracer.mark(output, "output")
@@ -196,6 +204,16 @@ def _doubts(tracer: MetaTracer, subject: Subject, shape: InputShape) -> Iterator
         )
     if tracer.selects and not subject.knows_masks:
         yield "The model picks elements by a mask. The share that it picks is taken from one batch."
+    layers = Counter(row.layer for row in tracer.primitives if row.phase == "forward" and row.kind != "view")
+    if (
+        shape.kind == "sequence"
+        and not subject.knows_masks
+        and max(layers.values(), default=0) > max(shape.size, _LONG_LOOP)
+    ):
+        yield (
+            f"The layer {layers.most_common(1)[0][0]!r} loops over its tokens in Python, and is timed so. If it runs a "
+            "kernel of its own on a GPU, it is much faster: use `trace record` there."
+        )
     if tracer.overrun:
         layer, rows = tracer.overrun
         yield (

@@ -36,7 +36,7 @@ class MetaTracer(Tracer):
     """Also follows the values of small integer tensors, as models branch on their masks and positions."""
 
     def __init__(self, model: nn.Module, unpadded: bool = False) -> None:
-        """With `unpadded`, a mask that is made from floats picks everything, as one that drops padding would."""
+        """With `unpadded`, indexing by a mask that is made from floats keeps all, as when a tower drops padding."""
         super().__init__(model)
         self._unpadded = unpadded
         self.guessed = False
@@ -130,7 +130,7 @@ class MetaTracer(Tracer):
         if name in _STAND_INS:
             return _STAND_INS[name](*args)
         masks = _masks(name, args)
-        for mask in masks if self._unpadded else ():
+        for mask in masks if self._unpadded and name == "index" else ():
             if not self._values.knows([mask]):
                 self._values.remember(mask, torch.ones((), dtype=mask.dtype, device="cpu"))
         if masks and self._values.knows(masks):
@@ -193,7 +193,7 @@ class MetaTracer(Tracer):
         work = partial(Work, kind="attention", masked=masked, dropout=dropout_p > 0)
         forward = work(name, reads=reads, writes=(output, logsumexp), flops=flops(False))
         backward = work(f"{name}_backward", reads=(*reads, output, logsumexp), flops=flops(True), launches=3)
-        return _Fused.apply(self, forward, backward, 1, *reads)[0]
+        return Fused.apply(self, forward, backward, 1, *reads)[0]
 
     def _packed(self, mode: str, rows: torch.Tensor, batch_sizes: torch.Tensor, *rest: Any) -> Any:
         return self._cudnn_rnn(mode, rows, len(batch_sizes), *rest)
@@ -226,7 +226,7 @@ class MetaTracer(Tracer):
         )
         saved = (*reads, output, reserve)
         backward = Work("aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches)
-        return _Fused.apply(self, forward, backward, 1 + len(states), *reads)
+        return Fused.apply(self, forward, backward, 1 + len(states), *reads)
 
 
 @contextmanager
@@ -273,13 +273,15 @@ def _dropout(source: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.native_dropout(source, p, True)[0] if train and p > 0 else source
 
 
-class _Fused(torch.autograd.Function):
+class Fused(torch.autograd.Function):
     """One primitive each way. Its results are the first `returned` tensors that forward writes."""
 
     @staticmethod
     def forward(ctx: Any, tracer: Tracer, forward: Work, backward: Work, returned: int, *inputs: Any) -> Any:
         tracer.add(forward)
-        ctx.tracer, ctx.work, ctx.inputs = tracer, backward, len(inputs)
+        ctx.tracer, ctx.work = tracer, backward
+        with _disable_current_modes():
+            ctx.like = [torch.empty_like(tensor) for tensor in inputs]
         ctx.save_for_backward(*backward.reads)
         ctx.set_materialize_grads(False)
         return forward.writes[:returned]
@@ -287,9 +289,9 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         saved, work = ctx.saved_tensors, ctx.work
-        with _disable_current_modes():
-            needed = zip(saved[: ctx.inputs], ctx.needs_input_grad[4:], strict=True)
-            gradients = [torch.empty_like(each) if wanted else None for each, wanted in needed]
+        needed = zip(ctx.like, ctx.needs_input_grad[4:], strict=True)
+        gradients = [like if wanted else None for like, wanted in needed]
+        del ctx.like, needed  # autograd copies a gradient that anything else still holds
         reads, writes = tuple(tensors_in([incoming, saved])), tuple(tensors_in(gradients))
         ctx.tracer.add(replace(work, reads=reads, writes=writes))
         return None, None, None, None, *gradients

@@ -18,6 +18,7 @@ import torch
 
 from emulator.capture.meta.autocast import autocasting
 from emulator.capture.meta.device import MetaTracer
+from emulator.capture.meta.liger import with_liger
 from emulator.capture.request import Request
 from emulator.capture.subject import DTYPES, Call, Subject, plain_call, weightless_copy
 from emulator.common.errors import InputError, nearest
@@ -94,6 +95,7 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
 
     batch = None if usual.kind == "image" else 8
     subject = Subject(request.name, sized, plain_call, usual, batch, traits=partial(_traits, model))
+    subject = replace(subject, patched=partial(with_liger, request.fused_kernels, request.fused_loss))
     return labelled(subject, model, parse_input(request.media) if request.media else None, request.padding)
 
 
@@ -226,7 +228,10 @@ def labelled(subject: Subject, model: Any, media: InputShape | None = None, padd
     if translates and not media and type(model).__name__.endswith("Generation"):
         notes.append(_SOURCE_LENGTH)
     return replace(
-        subject, call=_Batch(model, media, padding), knows_masks=True, warnings=(*subject.warnings, *notes)
+        subject,
+        call=_Batch(model, media, padding),
+        knows_masks=bool(media and towers),
+        warnings=(*subject.warnings, *notes),
     )
 
 
