@@ -89,7 +89,7 @@ def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, auto
         trace = with_packed(
             trace, linears, lora.packed_bytes, autocast or frozen, torchao=library == "torchao"
         )
-        if len(packed) < len(_linears(trace)):
+        if not lora.packs_stacks and any(linear.experts > 1 for linear in _linears(trace)):
             trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
     return trace
 

@@ -337,3 +337,7 @@ def test_a_capture_with_ligers_kernels_holds_the_memory_that_a_gpu_did(monkeypat
     assert answer.peak_memory_bytes / 2**20 == pytest.approx(
         float(row.carried["measured_memory_mib"]), rel=0.03
     )
+
+
+def test_qlora_says_nothing_of_experts_where_there_are_none():
+    assert not emulator.predict(model=GRANITE, seq_len=16, tuning="qlora", precision="bf16").warnings
