@@ -26,17 +26,7 @@ _NO_CUDA = re.compile(
     "no NVIDIA driver|CUDA driver version is insufficient|not compiled with CUDA|No CUDA GPUs are available"
     "|without ATen_cuda library|not linked with support for cuda"
 )
-_NOT_IN_A_TRACE = (
-    "gpu",
-    "strategy",
-    "compile",
-    "recompute",
-    "tuning",
-    "find_unused",
-    "bucket_mb",
-    "bucket_view",
-    "sync_batchnorm",
-)
+_NOT_IN_A_TRACE = ("gpu", "strategy", "recompute", "tuning")
 _RANK_VARIABLES = [(name,) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
 
 

@@ -54,6 +54,8 @@ from emulator.trace.schema import Trace
 _WARM_UP_PASSES = 3
 _BEHIND_SHARE, _BEHIND_SECONDS = 0.03, 0.1
 _STEPS_KEPT = 10_000
+_NOTICED_BYTES = 2**10
+"""A smaller collective carries a loss or a metric."""
 _TRAINING_WEIGHT = 1000
 """The report describes the commonest training pass, and an evaluation only if there was no training."""
 _inside = threading.local()
@@ -89,7 +91,7 @@ class Emulation:
         self.compiler, self.weights = Compiler(), Weights()
         self._turns = Turns()
         self._in_optimizer = self._ran_out = False
-        self._copy_bytes = self._gpus_used = 0
+        self._copy_bytes = self._gpus_used = self._exchanged_bytes = 0
         self._gpus_given = self.gpus
         self._steps: Counter[int] = Counter()
         self._step_ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
@@ -109,6 +111,7 @@ class Emulation:
         setup, cautions = check(scenario)
         self.scenario, self.gpu, self.gpus = scenario, setup.job.workload.gpu, setup.job.machine.gpus
         self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.strategy
+        self._machine = setup.job.machine
         return cautions
 
     def scenario_on(self, gpus: int) -> Scenario:
@@ -175,6 +178,16 @@ class Emulation:
                 self.clock.charge_script()
                 self.playback.synchronize(mark)
                 self.iterations.waits = True
+
+    def collective(self, op: str, size: int, ranks: int) -> None:
+        """Those before the first forward pass set the job up, and the clock has not started."""
+        if not self.playback.passes:
+            return
+        with self.clock:
+            self.clock.charge_script()
+            self.playback.collective(self._machine, op, size, ranks)
+        self._gpus_used = max(self._gpus_used, ranks * (size > _NOTICED_BYTES))
+        self._exchanged_bytes += size * (ranks > 1)
 
     def loaded(self, iterator: _BaseDataLoaderIter) -> None:
         self.batches += 1
@@ -287,6 +300,9 @@ class Emulation:
             )
         if self.iterations.leaves_much_out(usual):
             note = "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
+            trace = replace(trace, warnings=(*trace.warnings, note))
+        if self._exchanged_bytes > _NOTICED_BYTES * self.playback.passes:
+            note = "The script's own collectives are not in the trace. Gradients are exchanged as --strategy says."
             trace = replace(trace, warnings=(*trace.warnings, note))
         return trace
 

@@ -16,6 +16,7 @@ from emulator.live.jobs import CallJob
 from emulator.live.joining import Part, joined
 from emulator.live.weights import Upkeep
 from emulator.scenario.fields import Scenario
+from emulator.scenario.recorded import DDP_OPTIONS
 from emulator.trace.inputs import InputShape, parse_input
 from emulator.trace.schema import Optimizer, Trace
 from emulator.transforms.layout import with_layout
@@ -91,6 +92,9 @@ class Pattern:
             cudnn_benchmark=asked.cudnn_benchmark,
             cudnn_v8=asked.cudnn_v8,
             accumulation=self.accumulation,
+            strategy=trace.loop.strategy or ("ddp" if asked.strategy == "ddp" else None),
+            to_compile=None if asked.compile == "no" else asked.compile,
+            **{name: getattr(asked, name) for name in DDP_OPTIONS},
         )
         trained, notes = [each.model for each in self.events if each.since_forward], []
         if len(set(trained)) < len(trained):

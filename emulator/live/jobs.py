@@ -31,6 +31,7 @@ from emulator.trace.schema import Precision, Trace
 
 _STORED: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 _PRODUCTS = ("linear", "conv", "matmul", "addmm", "bmm", "einsum", "multi_head_attention", "lstm", "gru")
+_ANY_STEP_MS = 1e5
 _FROM_THE_LOOP = ("accumulation", "workers", "loader_ms_per_sample", "prefetch_factor", "cpu_cores")
 
 
@@ -67,6 +68,10 @@ def check(scenario: Scenario) -> tuple[Setup, list[str]]:
     ]
     if not (scenario.model or scenario.trace):
         scenario = scenario.but(input=None, baseline_input=None, method=None, schedule=None)
+        if (
+            scenario.has_baseline
+        ):  # it describes the script's model, so it must not be held against the default one
+            scenario = scenario.but(baseline_ms=_ANY_STEP_MS, baseline_epoch=None, baseline_throughput=None)
     return resolve(scenario), idle
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
@@ -72,6 +73,20 @@ def _shapes(module: nn.Module, call: Call, devices: int, dim: int) -> tuple[Any,
 
 
 _numbers = count()
+
+
+@dataclass
+class _Forward:
+    """A forward pass that has been played, and that backward may go through any number of times."""
+
+    rank: Rank
+    action: Action
+    timed: CallJob
+    event: int
+    batch: int
+    backward_passes: int = 0
+    played_ahead: bool = False
+    """Whether its next backward pass has been played already, as part of a backward through a gradient."""
 
 
 class Model:
@@ -155,8 +170,8 @@ class Model:
         action = Action("forward", index, reduces=synchronized)
         rank = emulation.playback.forward(job.with_strategy(staged=True) if staged else job, action)
         if tracked:
-            backward = partial(self._backward, [rank], action, event, batch_of(module, call, jobs.dim)[0])
-            register_multi_grad_hook(tracked, backward, mode="any")
+            played = _Forward(rank, action, timed, event, batch_of(module, call, jobs.dim)[0])
+            register_multi_grad_hook(tracked, partial(self._backward, played), mode="any")
         return on_gpu(output, emulation)
 
     def _route(self, main: torch.Tensor) -> tuple[str, bool]:
@@ -171,14 +186,12 @@ class Model:
     def _has_gradients(self) -> bool:
         return any(each.grad is not None for each in self.parameters)
 
-    def _backward(self, waiting: list[Rank], action: Action, event: int, batch: int, _: object) -> None:
+    def _backward(self, forward: _Forward, _: object) -> None:
         emulation = self._owner()
         if emulation is None or emulation.closed:
             return
         with emulation.clock:
             emulation.clock.charge_script()
-            if torch.is_grad_enabled():
-                emulation.warn("Backward through a gradient, as for a gradient penalty, is not timed.")
             if not (kept := self._has_gradients()):
                 self._backward_passes = 0
             if not self._backward_passes:
@@ -188,13 +201,31 @@ class Model:
                 self._give_gradients(emulation)
             else:  # from here to the optimizer, the CPU does work that belongs to the GPUs, such as clipping
                 emulation.clock.counts_script = False
-            if not waiting:
-                emulation.warn("A second backward pass through the same forward pass is not timed.")
+            if forward.played_ahead:
+                forward.played_ahead = False
                 return
-            self._to_step = waiting.pop()
-            emulation.playback.backward(self._to_step, action)
-            emulation.iterations.backward(event)
-            emulation.samples.trained_on(self.number, batch, self._to_step.job.loaders)
+            if torch.is_grad_enabled():
+                self._through_gradient(emulation, forward)
+            # DDP's reducer works once for each forward pass, and DataParallel's in every backward pass.
+            reduces = forward.action.reduces and (not forward.backward_passes or forward.rank.job.one_process)
+            emulation.playback.backward(forward.rank, forward.action._replace(reduces=reduces))
+            emulation.iterations.backward(forward.event)
+            if not forward.backward_passes:
+                emulation.samples.trained_on(self.number, forward.batch, forward.rank.job.loaders)
+            self._to_step = forward.rank
+            forward.backward_passes += 1
+
+    def _through_gradient(self, emulation: Emulator, forward: _Forward) -> None:
+        """An input's gradient takes the arithmetic of a forward pass, and has a backward pass of its own."""
+        emulation.warn(
+            "Backward through a gradient is timed as one more forward and backward pass, as for a gradient "
+            "penalty. Through the weights' gradients, as in meta-learning, it takes longer."
+        )
+        action = Action("forward", self._backward_passes, reduces=False, loads=False)
+        event = emulation.iterations.forward(self.number, forward.timed)
+        emulation.playback.backward(emulation.playback.forward(forward.rank.job, action), action)
+        emulation.iterations.backward(event)
+        forward.played_ahead = True
 
     def _give_gradients(self, emulation: Emulator) -> None:
         for index, each in enumerate(self.parameters):

@@ -12,11 +12,13 @@ from functools import lru_cache
 from emulator.costs.constants import Group
 from emulator.costs.segments import even_segment
 from emulator.costs.workload import Workload
+from emulator.hardware.machine import Machine
+from emulator.sim.ledger import MicroBatch
 from emulator.sim.timeline import Run, Span
 from emulator.sim.world import Mark, World
 from emulator.strategies.job import Job
 from emulator.strategies.loop import Rank
-from emulator.strategies.process import Host
+from emulator.strategies.process import Calls, Host
 from emulator.strategies.schedules import Action
 from emulator.strategies.simulate import rank_of
 from emulator.trace.schema import Optimizer
@@ -80,7 +82,10 @@ class Playback:
         return rank
 
     def backward(self, rank: Rank, action: Action) -> None:
+        """Plays a backward pass. A later one through the same forward pass finds its graph retained."""
         self._enter("backward")
+        stage = rank.stages[0]
+        stage.tensors.setdefault(action.micro_batch, MicroBatch(stage.workload, rank.job.batch.size, False))
         self.world.run(rank.act(action._replace(kind="backward")))
 
     def _enter(self, name: str) -> None:
@@ -90,6 +95,16 @@ class Playback:
 
     def step(self, rank: Rank, optimizer: Optimizer) -> None:
         self.world.run(rank.finish(optimizer))
+
+    def collective(self, machine: Machine, op: str, size: int, ranks: int) -> None:
+        """Plays a collective that the script calls itself. The GPU's later work waits for it."""
+        if self._job is None or ranks == 1:
+            return
+        own, queue = self._job.machine, self.host.queue("collectives")
+        machine = replace(machine, host_factor=own.host_factor, device_factor=own.device_factor)
+        calls = Calls(replace(self._job, machine=machine), self.host)
+        calls.collective(op, op, size, machine.nodes.place(ranks, 1), queue)
+        calls.device.main.wait(*queue.mark)
 
     def launch(self, moved_bytes: int) -> None:
         """An element-wise kernel of the script's own. Those in a row are played together, by `spend`."""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import distributed, nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
@@ -26,25 +28,20 @@ from emulator.live.summary import NotEmulatedError, refusal
 from emulator.live.wrappers import ddp_fields, has_sync_batchnorm
 from emulator.scenario.fields import Scenario, parse_fields
 
-_COLLECTIVES = (
-    *(
-        "all_reduce",
-        "reduce",
-        "all_gather",
-        "all_gather_into_tensor",
-        "reduce_scatter",
-        "reduce_scatter_tensor",
-    ),
-    *("all_to_all", "all_to_all_single", "broadcast"),
-)
-_NOTICED_BYTES = 2**20
+_COLLECTIVES = {
+    "all_reduce": "allreduce",
+    "reduce": "reduce",
+    "broadcast": "broadcast",
+    **dict.fromkeys(("all_gather", "all_gather_into_tensor", "all_gather_single"), "allgather"),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"), "reduce-scatter"),
+    **dict.fromkeys(("all_to_all", "all_to_all_single"), "all-to-all"),
+}
 _SHARDED = "Wrap the model in DistributedDataParallel, and give --strategy fsdp."
 
 
 class Ranks:
     def __init__(self, emulation: Emulation) -> None:
         self.emulation = emulation
-        self._exchanged = self._exchanged_by = 0
 
     def install(self, stack: ExitStack) -> None:
         stack.enter_context(patch.dict(os.environ))
@@ -75,7 +72,7 @@ class Ranks:
             (fsdp, "fully_shard", refusal("fully_shard", _SHARDED)),
             (DeviceMesh, "__init__", refusal("DeviceMesh", f"{split} For FSDP: {_SHARDED}")),
             *((distributed, name, refusal(f"torch.distributed.{name}", split)) for name in ("send", "recv")),
-            *((distributed, name, self._collective) for name in _COLLECTIVES),
+            *((distributed, name, partial(self._collective, op)) for name, op in _COLLECTIVES.items()),
         ]
         for owner, name, around in patches:
             if hasattr(owner, name):
@@ -140,19 +137,21 @@ class Ranks:
         own = parse_fields({"sync_batchnorm": has_sync_batchnorm(module), **ddp_fields(options)})
         wrapper.emulated_scenario = Scenario(**{**own, **self.emulation.scenario.given()})
 
-    def _communication_hook(self, *_: object, **__: object) -> None:
-        self.emulation.warn("DDP's communication hook is left out: gradients are exchanged whole.")
-
-    def _collective(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        passes = self.emulation.playback.passes
-        self._exchanged *= passes == self._exchanged_by
-        self._exchanged += sum(each.nbytes for each in tensors_in([args, kwargs]))
-        self._exchanged_by = passes
-        if passes and self._exchanged > _NOTICED_BYTES:
-            self.emulation.warn(
-                "The script exchanges large tensors through torch.distributed itself, and that is not timed. "
-                "`gpu-emulator collective` tells what to add."
+    def _communication_hook(self, _: Any, wrapper: Any, state: object, hook: Callable[..., object]) -> None:
+        asked = wrapper.emulated_scenario
+        if hook in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):
+            wrapper.emulated_scenario = asked.but(method=(*(asked.method or ()), "compress-gradients"))
+        elif hook is not default_hooks.allreduce_hook:
+            raise NotEmulatedError(
+                "This communication hook", "Leave it out, or use fp16_compress_hook or bf16_compress_hook."
             )
+
+    def _collective(self, op: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its size is that of the largest argument, as nccl-tests counts."""
+        arguments = (*args, *kwargs.values())
+        size = max(sum(tensor.nbytes for tensor in tensors_in([argument])) for argument in arguments)
+        group = next((one for one in arguments if isinstance(one, distributed.ProcessGroup)), None)
+        self.emulation.collective(op, size, distributed.get_world_size(group))
         with self.emulation.clock:
             return original(*args, **kwargs)
 

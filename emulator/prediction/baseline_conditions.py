@@ -14,6 +14,7 @@ from emulator.hardware.machine import UNHINDERED
 from emulator.prediction.baseline import Solution, solve
 from emulator.prediction.epoch import simulate_epoch
 from emulator.prediction.recorded import start_from_recording
+from emulator.prediction.size import model_size, utilization
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job
 from emulator.scenario.defaults import complete, default_precision
@@ -30,12 +31,12 @@ from emulator.scenario.fields import (
 )
 from emulator.scenario.nodes import node_sizes
 from emulator.scenario.pace import Pace, parse_pace
-from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
+from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of, unknown_gpu
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.trace.schema import Trace
 
-_PLAUSIBLE_DEVICE = 3.0
+_PLAUSIBLE_DEVICE, _LOADER_BOUND = 3.0, 0.95
 _NO_CONSTANTS = Group()
 
 
@@ -159,22 +160,22 @@ def explain_baseline(
     if not named:  # the device could be anything, so it explains the baseline and the host is left alone
         host_spread, device_spread = 0.02, 2.0
 
-    loader = job.habits.loader
-    step = _baseline_step(pinned, measured, job, (host_spread, device_spread), constants)
-    solution = solve(_without_workers(job), step, host_spread, device_spread)
-    if loader and loader.period_seconds(job.step_samples // job.loaders) > 0.95 * step:
+    spreads, loader = (host_spread, device_spread), job.habits.loader
+    step = _baseline_step(pinned, measured, job, spreads, constants)
+    loading = loader.period_seconds(job.step_samples // job.loaders) if loader else 0.0
+    if loading > step:
+        job = job.with_habits(loader=None)
+        step = _baseline_step(pinned, measured, job, spreads, constants)
+    if not unknown_gpu(replace(pinned, gpu=pinned.baseline_gpu), trace, calibration):
+        _check_peak(pinned, measured, trace, job, step, flag(given[0]))
+    solution = solve(_without_workers(job), step, *spreads)
+    if not solution.reproduced:
+        raise InputError(_unmatched(job, step, solution), flag(given[0]))
+    if loading > _LOADER_BOUND * step:
         warnings.append(
             "The loader alone takes about as long as the baseline, so the baseline says little about compute."
-        )
-    elif several and not solution.reproduced:
-        warnings.append(
-            "The baseline is shorter than its transfers would take on this link, so it could not be matched. "
-            "Check --link and --network, or give a baseline from one GPU."
-        )
-    elif not solution.reproduced:
-        warnings.append(
-            "The baseline is shorter than its own input copy, so it could not be matched. "
-            "If the batch was already on the GPU, add --input-on device."
+            if loading < step / _LOADER_BOUND
+            else "The baseline is faster than this loader, so it is taken to have been measured without it."
         )
     elif named and abs(math.log(solution.best.device)) > math.log(_PLAUSIBLE_DEVICE):
         expected = format_seconds(simulate(job).step_seconds)
@@ -184,6 +185,39 @@ def explain_baseline(
             f"Was it {cause} another GPU, batch size or precision?"
         )
     return measured, job, solution
+
+
+def _check_peak(
+    pinned: Scenario, measured: Scenario, trace: Trace, job: Job, step: float, where: str
+) -> None:
+    share = utilization(model_size(measured, trace, job), job, step) or 0.0
+    if share <= (4 if measured.precision == "nvfp4" else 2 if measured.precision == "fp8" else 1):
+        return
+    fix = (
+        "Check --baseline-gpu, --baseline-gpus and --baseline-batch, and that the timing waited for the GPU."
+    )
+    if isinstance(rate := pinned.baseline_throughput, float):
+        fix = f"A bare number counts samples a second. For tokens, write {rate:.12g}tokens/s."
+    raise InputError(
+        f"a step of {format_seconds(step)} takes {share:,.1f} times the peak rate of the "
+        f"{job.workload.gpu.label}. {fix}",
+        where,
+    )
+
+
+def _unmatched(job: Job, step: float, solution: Solution) -> str:
+    if job.machine.gpus > 1:
+        cause, fix = "its transfers", "Check --link and --network, or give a baseline from one GPU."
+    elif job.habits.offloads:
+        cause, fix = "offloading", "If it ran without that, add --baseline-offload none."
+    elif job.habits.loader and not job.habits.loader.workers:
+        cause, fix = "loading its batch", "If it ran with workers, add --baseline-workers N."
+    else:
+        cause, fix = "its input copy", "If the batch was already on the GPU, add --baseline-input-on device."
+    return (
+        f"a step of {format_seconds(step)} leaves no time for the model, since {cause} would take "
+        f"{format_seconds(solution.equation.fixed_seconds)}. {fix}"
+    )
 
 
 def _without_workers(job: Job) -> Job:

@@ -61,7 +61,7 @@ class Estimate:
     @property
     def fits(self) -> bool:
         """Memory that cannot be known counts as fitting."""
-        return not self.memory or self.memory.fits
+        return not self.memory or self.memory.fits or bool(self.setup.unknown_gpu)
 
     @cached_property
     def uncertainty(self) -> Uncertainty:

@@ -15,7 +15,6 @@ from emulator.common.errors import InputError
 from emulator.common.units import YEAR, parse_bandwidth, parse_seconds
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.prediction.resolve import Setup
-from emulator.prediction.size import model_size
 
 USUAL_RESTART = "10min"
 _GRID = 10**12
@@ -58,7 +57,7 @@ def checkpoint_bytes(setup: Setup) -> float:
     held = weights.trained_bytes_as(stepped) + cost.state * weights.trained_bytes_as(
         cost.state_dtype or stepped
     )
-    return (model_size(setup).trained_parameters or 0) * 4 * held / max(weights.trained_bytes_as("fp32"), 1)
+    return (setup.size.trained_parameters or 0) * 4 * held / max(weights.trained_bytes_as("fp32"), 1)
 
 
 def failures_of(setup: Setup, work_seconds: float | None, step_seconds: float) -> Failures | None:

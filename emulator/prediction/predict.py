@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from emulator.common.errors import InputError
 from emulator.common.units import format_bytes, split_money
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
@@ -16,8 +17,9 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import Failures, failure_warnings, failures_of
 from emulator.prediction.memory import MemoryUse
 from emulator.prediction.resolve import Setup, on_one_gpu, resolve
-from emulator.prediction.size import ModelSize, model_size, offloaded_bytes
+from emulator.prediction.size import ModelSize, offloaded_bytes, utilization
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
+from emulator.scenario.recorded import holds_one_count
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
 
@@ -74,7 +76,8 @@ class Prediction:
     """In a pipeline: the peak on each of its ranks."""
     host_memory_bytes: int | None
     """With `offload`: what it keeps in one host's memory."""
-    memory_capacity_bytes: int
+    memory_capacity_bytes: int | None
+    """None for a GPU that neither the catalogue nor a calibration describes."""
     parameters: int | None
     trained_parameters: int | None
     tokens_per_second: float | None
@@ -164,7 +167,7 @@ class Prediction:
     @property
     def speedup(self) -> float | None:
         """None if one GPU cannot hold the model, whatever the batch."""
-        memory = self.one_gpu and self.one_gpu.memory
+        memory = self.one_gpu and self.memory_capacity_bytes and self.one_gpu.memory
         if not self.one_gpu or (memory and not (memory.fits or memory.max_batch_per_gpu)):
             return None
         return self.one_gpu.seconds_per_sample / self.estimate.seconds_per_sample
@@ -203,13 +206,15 @@ class Prediction:
     @property
     def max_batch_per_gpu(self) -> int | None:
         memory = self.estimate.memory
-        return memory.max_batch_per_gpu if memory and self.batch_known else None
+        return (
+            memory.max_batch_per_gpu if memory and self.batch_known and self.memory_capacity_bytes else None
+        )
 
     @property
     def memory_close_call(self) -> bool | None:
         """Whether the need is so near the GPU's memory that `fits_memory` may be wrong."""
         memory = self.estimate.memory
-        return memory.close_call if memory else None
+        return memory.close_call if memory and self.memory_capacity_bytes else None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
@@ -248,14 +253,14 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     asked = pin_baseline(scenario)
     setup = resolve(asked, constants)
     job, s, warnings = setup.job, setup.scenario, list(setup.warnings)
-    own, size = Estimate(setup), model_size(setup)
+    own, size = Estimate(setup), setup.size
     alone = own if job.machine.gpus == 1 else _on_one_gpu(asked, setup, size)
     epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
-    if memory and not memory.fits:
+    if memory and not own.fits:
         warnings.append(_does_not_fit(memory, capacity))
     if s.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
-    interconnect, peak = job.machine.interconnect, job.workload.gpu.half_flops
+    interconnect = job.machine.interconnect
     tokens = size.tokens_per_sample and size.tokens_per_sample * job.step_samples / own.step_seconds
     prediction = Prediction(
         step_seconds=own.step_seconds,
@@ -277,14 +282,12 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         if memory and memory.stages
         else None,
         host_memory_bytes=offloaded_bytes(job),
-        memory_capacity_bytes=capacity,
+        memory_capacity_bytes=None if setup.unknown_gpu else capacity,
         parameters=size.parameters,
         trained_parameters=size.trained_parameters,
         tokens_per_second=tokens,
-        mfu=tokens * size.flops_per_token / (peak * job.machine.gpus)
-        if tokens and size.flops_per_token and peak
-        else None,
-        fits_memory=memory.fits if memory else None,
+        mfu=_mfu(setup, size, own.step_seconds),
+        fits_memory=memory.fits if memory and not setup.unknown_gpu else None,
         topology=", ".join(filter(None, (interconnect.description, interconnect.network_description)))
         + job.machine.nodes.fabric,
         scenario={name: _described(value) for name, value in vars(s).items()},
@@ -298,12 +301,22 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         estimate=own,
         one_gpu=alone,
     )
-    if s.has_baseline and (prediction.mfu or 0) > 1 + (s.precision == "fp8"):
-        doubt = "This is faster than the GPUs' peak rate allows. Check what the baseline was measured with."
-        prediction = replace(prediction, warnings=(*prediction.warnings, doubt))
     prediction = _with_what_if(prediction, setup) if s.method or s.schedule else prediction
     uncounted = failure_warnings(setup, prediction.total_seconds, prediction.failures)
     return replace(prediction, warnings=(*prediction.warnings, *uncounted))
+
+
+def _mfu(setup: Setup, size: ModelSize, step_seconds: float) -> float | None:
+    """Narrower arithmetic, or a what-if that skips work, can outrun the 16-bit peak. No share of it is then given."""
+    s, share = setup.scenario, None if setup.unknown_gpu else utilization(size, setup.job, step_seconds)
+    if (share or 0) > 1 and (s.precision in ("fp8", "nvfp4") or s.method or s.schedule):
+        return None
+    if share and share > 1 and s.has_baseline:
+        raise InputError(
+            f"carried over to this scenario, the baseline gives {share:,.1f} times the GPUs' peak rate. "
+            "Check --baseline-gpu, --baseline-batch and --baseline-precision."
+        )
+    return share
 
 
 def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
@@ -320,7 +333,7 @@ def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
 def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
     """It is resolved at once, since its files may be gone by the time that it is read."""
     s = setup.scenario
-    if setup.trace.shares_model:
+    if holds_one_count(setup.trace):
         return None
     if s.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
         least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (

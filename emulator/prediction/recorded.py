@@ -27,7 +27,7 @@ from emulator.transforms.measured import batch_distance
 
 _UNKNOWN_SPREAD = 0.5
 """Time without a known cause may be gone under other conditions, or twice as long."""
-_CONDITIONS = ("gpu", "precision", "input")
+_CONDITIONS = ("gpu", "precision", "input", "compile")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,9 @@ def _recording(
     """A recording does not say what its nodes were, so all its GPUs are taken for one node."""
 
     def built(batch: int, gpus: int = trace.world_size) -> tuple[Scenario, Job]:
-        asked = Scenario(trace=trace, gpu=gpu, params=params, gpus=gpus, nodes=1)
+        asked = Scenario(
+            trace=trace, gpu=gpu, params=params, gpus=gpus, nodes=1, compile=trace.loop.compile or "no"
+        )
         full = complete(
             replace(asked, batch_per_gpu=batch) if trace.batch_known else asked, trace, calibration
         )[0]

@@ -23,7 +23,7 @@ from emulator.sim.timeline import Run
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate, simulate_whole
 from emulator.trace.schema import UNEXPLAINED, Owner, Primitive, Trace
-from emulator.transforms.measured import at_own_batch, is_hybrid
+from emulator.transforms.measured import at_own_batch
 
 _ROLES = {"allreduce": "gradients", "reduce-scatter": "gradients", "allgather": "weights"}
 """What the collectives of each phase carry."""
@@ -132,8 +132,7 @@ def fit_links(job: Job, trace: Trace) -> Links:
         seconds = sum(each.end - each.start for each in spans)
         size = sum(each.bytes * bus_factor(each.name, job.machine.gpus) for each in spans)
         if sent and seconds and size:
-            # The job shards over all its GPUs, so what a hybrid run sent says nothing about its volume.
-            volumes[role] = sum(sizes) / size if all(sizes) and not is_hybrid(trace) else 1.0
+            volumes[role] = sum(sizes) / size if all(sizes) else 1.0
             speeds[role] = sum(each.device_seconds[0] for each in sent) / (seconds * volumes[role])
     if not (slowness := speeds.get("gradients") or speeds.get("weights")):
         return Links(True, None, (), (), *totals)

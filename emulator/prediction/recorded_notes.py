@@ -14,7 +14,7 @@ from emulator.prediction.recorded_fit import Recording
 from emulator.scenario.fields import Scenario
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace
-from emulator.transforms.measured import at_own_batch, is_hybrid, shard_ranks
+from emulator.transforms.measured import at_own_batch
 
 _NOTICED = 0.05
 """A smaller share of the step is not worth a warning."""
@@ -105,14 +105,6 @@ def about_the_rest(recording: Recording, job: Job, trace: Trace) -> Iterator[str
     if isinstance(job.strategy, AsRecorded):
         cause = "The ranks share one model" if trace.shares_model else "The parameters' sizes are unknown"
         yield f"{cause}, so the step is played with its recorded collectives, and DDP's options have no effect."
-    if is_hybrid(trace) and job.machine.gpus > 1 and not isinstance(job.strategy, AsRecorded):
-        group = shard_ranks(trace)
-        yield (
-            f"The run used hybrid sharding, in groups of {group} of its {trace.world_size:,} ranks. Its traffic and "
-            "memory are matched as if it had sharded over all of them, so other layouts are rough."
-            + f" To shard as it did, give --gpus-per-node {group} and a --network."
-            * (job.machine.node_gpus > group)
-        )
     unmeasured = not any(each.peak_memory_bytes for each in trace.measurements)
     if trace.origin == "imported" and unmeasured:
         if job.machine.recorded.memory and not job.workload.weights.trained:

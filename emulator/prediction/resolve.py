@@ -11,6 +11,7 @@ from emulator.hardware.calibration import Calibration
 from emulator.prediction.baseline import Solution, with_python_kept
 from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
 from emulator.prediction.recorded import start_from_recording
+from emulator.prediction.size import ModelSize, model_size
 from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.build import build_job
 from emulator.scenario.calibrated import applicable
@@ -18,7 +19,7 @@ from emulator.scenario.cautions import cautions_about
 from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import SPLIT_FIELDS, Scenario, flag
 from emulator.scenario.recorded import crosses_devices
-from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of
+from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of, unknown_gpu
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import batch_distance
@@ -42,6 +43,12 @@ class Setup:
     unexplained_spread: float = 0.0
     """Of the step's log, where a recording's unexplained time is carried over to other conditions."""
     link_recorded: bool = False
+    unknown_gpu: str | None = None
+    """The GPU's name, if nothing says what memory and peak rate it has."""
+
+    @property
+    def size(self) -> ModelSize:
+        return model_size(self.scenario, self.trace, self.job)
 
     @property
     def fitted_to_runs(self) -> bool:
@@ -149,4 +156,5 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
         calibration,
         start.spread,
         bool(start.link_basis),
+        unknown_gpu(scenario, trace, calibration),
     )

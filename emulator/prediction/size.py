@@ -8,13 +8,14 @@ from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.table import ARITHMETIC
 from emulator.costs.weights import Weights
 from emulator.models.decoders import counts
-from emulator.prediction.resolve import Setup
+from emulator.scenario.fields import Scenario
 from emulator.scenario.language import is_split
 from emulator.scenario.model import model_of
 from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
 from emulator.strategies.offload import saved_by_block
 from emulator.trace.inputs import parse_input
+from emulator.trace.schema import Trace
 
 
 class ModelSize(NamedTuple):
@@ -22,13 +23,13 @@ class ModelSize(NamedTuple):
     trained_parameters: int | None
     tokens_per_sample: int | None
     flops_per_token: float | None
-    """As MFU counts them: 6 per active weight (4 if frozen), and 12 x layers x attention width x length."""
+    """As MFU counts them: 6 per active weight (4 if frozen), and the attention that a mask leaves."""
 
 
-def model_size(setup: Setup) -> ModelSize:
-    s, model = setup.scenario, model_of(setup.scenario)
+def model_size(s: Scenario, given: Trace, job: Job) -> ModelSize:
+    model = model_of(s)
     shape = parse_input(s.input) if s.input else None
-    length = shape.size if shape and shape.kind == "sequence" and setup.trace.batch_known else None
+    length = shape.size if shape and shape.kind == "sequence" and given.batch_known else None
     if length and (decoder := model.decoder):
         total, frozen = s.params or model.parameters, s.tuning != "full"
         trained = (
@@ -38,8 +39,8 @@ def model_size(setup: Setup) -> ModelSize:
         )
         flops = counts.model_flops_per_token(decoder, length, frozen, s.document_len or 0)
         return ModelSize(total + trained * frozen, trained, length * s.sequences, flops)
-    trace = whole_model(s, model, setup.trace) if is_split(s) else setup.job.workload.trace
-    ratio = setup.job.workload.parameter_ratio
+    trace = whole_model(s, model, given) if is_split(s) else job.workload.trace
+    ratio = job.workload.parameter_ratio
     total = round(trace.parameter_count * ratio)
     trained = round(
         ratio
@@ -63,6 +64,15 @@ def model_size(setup: Setup) -> ModelSize:
         if one.kind in ARITHMETIC
     )
     return ModelSize(total or None, trained or None, length, flops / (trace.batch * length))
+
+
+def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
+    """The model's FLOPs a second, over the dense 16-bit peak of all the GPUs."""
+    peak = job.workload.gpu.half_flops
+    if not (size.tokens_per_sample and size.flops_per_token and peak):
+        return None
+    flops = size.flops_per_token * size.tokens_per_sample * job.step_samples
+    return flops / (step_seconds * peak * job.machine.gpus)
 
 
 def offloaded_bytes(job: Job) -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from emulator.prediction.predict import Prediction
 from emulator.report.rates import in_tokens, period_name
+from emulator.scenario.recorded import holds_one_count
 from emulator.strategies.data_parallel import chunk_sizes, plans_again
 from emulator.studies.efficiency import efficiency_lost
 from emulator.trace.inputs import parse_input
@@ -136,7 +137,7 @@ def _gain(p: Prediction, lost: Mapping[str, float]) -> str:
 def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """What a reader must know beside a speedup, or in place of one."""
     several, sentences = [p for p in predictions if p.job.machine.gpus > 1], []
-    if any(p.job.workload.trace.shares_model for p in several):
+    if any(holds_one_count(p.job.workload.trace) for p in several):
         sentences.append("There is no speedup: the recording holds only one rank's part of the model.")
     # Few language models fit on one GPU, and MFU says how well theirs are used.
     elif any(p.speedup is None for p in several) and (

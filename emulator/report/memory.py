@@ -14,12 +14,26 @@ Group = tuple[str, Mapping[str, float]]
 def peak_text(p: Prediction) -> str:
     if not p.peak_memory_bytes:
         return "unknown"
-    remark = " (a close call)" * bool(p.memory_close_call) if p.fits_memory else " (does not fit)"
+    remark = (
+        " (a close call)" * bool(p.memory_close_call) if p.fits_memory is not False else " (does not fit)"
+    )
     return format_bytes(p.peak_memory_bytes) + remark
 
 
+def verdict_text(p: Prediction) -> str:
+    """What leads the answer for a job that does not fit. It is empty for any other."""
+    if p.fits_memory or not (p.peak_memory_bytes and (capacity := p.memory_capacity_bytes)):
+        return ""
+    verdict = "Probably does not fit" if p.memory_close_call else "Does not fit"
+    beside = " beside CUDA's own overhead" * (p.peak_memory_bytes < capacity)
+    return (
+        f"{verdict}: a GPU needs {format_bytes(p.peak_memory_bytes)}{beside}, and has {format_bytes(capacity)}. "
+        "The times are for GPUs with enough memory."
+    )
+
+
 def memory_text(p: Prediction) -> str:
-    used, capacity = p.memory_bytes, format_bytes(p.memory_capacity_bytes)
+    used = p.memory_bytes
     if used is None or p.peak_memory_bytes is None:
         return "unknown: the trace does not say what backward keeps"
     text = format_bytes(used[0])
@@ -28,6 +42,9 @@ def memory_text(p: Prediction) -> str:
     elif len(used) > 1:
         others = format_bytes(max(used[1:]))
         text += " per GPU" if others == text else f" on GPU 0, {others} on the others,"
+    if p.memory_capacity_bytes is None:
+        return f"{text.rstrip(',')}; what this GPU holds is unknown"
+    capacity = format_bytes(p.memory_capacity_bytes)
     doubt = ", but it is a close call" * bool(p.memory_close_call)
     if p.fits_memory:
         return f"{text} of {capacity}" + f": fits{doubt}" * bool(doubt)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from emulator.common.text import plural, printable
 from emulator.common.units import format_count
 from emulator.prediction.predict import Prediction
@@ -32,14 +34,16 @@ _SPELLED = {"default": "fp32 with TF32 convolutions"}
 def named_parts(p: Prediction) -> dict[str, str]:
     """In the order in which they are shown, without those that say nothing."""
     s, language = p.scenario, in_tokens(p)
-    machine = f"{s['gpus']:,} × {p.job.workload.gpu.label}"
+    machine = f"{s['gpus']:,} × {gpu_label(p)}"
     if s["nodes"] > 1:
         machine += f" in {s['nodes']:,} {p.job.machine.interconnect.node_noun}s"
+        if len(counts := Counter(p.job.machine.nodes.sizes)) > 1:
+            machine += f" ({' and '.join(f'{count:,} of {size}' for size, count in counts.items())})"
     exact = language or s["tuning"] != "full"
     habits = [text for (name, value), text in _HABITS.items() if s[name] == value]
     parts = {
         "model": p.model_name,
-        "strategy": p.job.strategy.label + " inside each node" * (s["sharding"] == "hybrid"),
+        "strategy": _strategy(p),
         "layout": _layout(p),
         "machine": f"{machine}, {p.topology}" if s["gpus"] > 1 else machine,
         "batch": _batch(p) + f", {_SPELLED.get(s['precision'], s['precision'])}" * (not exact),
@@ -65,6 +69,21 @@ def title_lines(p: Prediction) -> str:
 def schedule_name(p: Prediction) -> str:
     name, each = p.job.pipeline.schedule, len(p.job.pipeline.stages) // p.job.pipeline.ranks
     return _SCHEDULES.get(name, name) + f" with {each} chunks a stage" * (each > 1)
+
+
+def gpu_label(p: Prediction) -> str:
+    return p.estimate.setup.unknown_gpu or p.job.workload.gpu.label
+
+
+def _strategy(p: Prediction) -> str:
+    """One GPU has no others to join, so no strategy is named for it."""
+    job = p.job
+    if job.machine.gpus == 1:
+        return ""
+    if p.scenario["sharding"] != "hybrid":
+        return job.strategy.label
+    group = getattr(job.strategy, "shard_group", 0)
+    return job.strategy.label + (f" in groups of {group}" if group == job.mesh.shard else " inside each node")
 
 
 def _layout(p: Prediction) -> str:

@@ -11,7 +11,7 @@ from emulator.hardware.names import parse_pcie
 from emulator.prediction.predict import Prediction
 from emulator.report import causes
 from emulator.report.rates import in_tokens, period_name, rate_figure, sequence_length, throughput, work_unit
-from emulator.report.titles import named_parts
+from emulator.report.titles import gpu_label, named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag
 
@@ -38,9 +38,11 @@ def title(prediction: Prediction) -> str:
 
 def shared_title(predictions: Sequence[Prediction]) -> str:
     """What all of them have in common."""
-    first, *others = map(named_parts, predictions)
+    # One GPU names no strategy, which does not make the others' any less common.
+    first, *others = sorted(map(named_parts, predictions), key=lambda parts: "strategy" not in parts)
+    others = [{"strategy": first.get("strategy", ""), **parts} for parts in others]
     shared = {name: text for name, text in first.items() if all(each.get(name) == text for each in others)}
-    gpus = {each.job.workload.gpu.label for each in predictions}
+    gpus = set(map(gpu_label, predictions))
     if len(gpus) == 1 and "machine" not in shared:
         counts = {each.scenario["gpus"] for each in predictions}
         shared["machine"] = f"{min(counts):,} × " * (len(counts) == 1) + printable(*gpus)

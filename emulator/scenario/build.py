@@ -20,7 +20,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.loop import job_of
 from emulator.scenario.machine import build_machine
 from emulator.scenario.model import model_of
-from emulator.scenario.recorded import optimizer_shards, plays_as_recorded
+from emulator.scenario.recorded import plays_as_recorded
 from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
 from emulator.scenario.stages import decoder_stages, traced_stages
 from emulator.strategies.job import AsRecorded, Degrees, Job
@@ -28,7 +28,7 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Trace
 from emulator.transforms.layout import with_reorders
-from emulator.transforms.measured import anchored, with_own_exchanges
+from emulator.transforms.measured import anchored, is_hybrid, shard_ranks, with_own_exchanges
 from emulator.transforms.parameters import with_even_parameters
 from emulator.transforms.precision import with_precision
 
@@ -75,7 +75,8 @@ def job_on(
             "Add --model or --params, or profile again with record_shapes=True.",
             "--trace",
         )
-    return job_of(s, workloads, machine)
+    job = job_of(s, workloads, machine)
+    return job.with_strategy(shard_group=shard_ranks(trace)) if is_hybrid(trace) else job
 
 
 def _software(s: Scenario) -> Software:
@@ -125,7 +126,6 @@ def _stages(
             s.batch_per_gpu or trace.batch,
             recorded_on,
             constants.device,
-            optimizer_shards(s, trace),
             _software(s),
         )
     if s.params and not (trace.parameters or s.is_language):

@@ -227,8 +227,8 @@ def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: l
     if gpu := known_gpu(name, calibration):
         if calibration and gpu.name == calibration.gpu and not gpu_of(calibration):
             warnings.append(
-                f"The catalogue lacks the calibration's GPU, {gpu.name!r}. Its memory, and any rate that "
-                f"was not measured, are taken to be an {DEFAULT_GPU.upper()}'s."
+                f"The catalogue lacks the calibration's GPU, {gpu.name!r}. Its memory is unknown, and any rate "
+                f"that was not measured is taken to be an {DEFAULT_GPU.upper()}'s."
             )
         return gpu
     if s.gpu and (not measured or name.lower().endswith((".yaml", ".yml"))):
@@ -238,7 +238,7 @@ def _gpu(s: Scenario, trace: Trace, calibration: Calibration | None, warnings: l
     except InputError as error:
         warnings.append(
             f"{error.message[0].upper()}{error.message[1:]} "
-            f"Its memory, links and any rescaling are taken to be an {DEFAULT_GPU.upper()}'s."
+            f"Its memory is unknown. Its usual link and any rescaling are taken to be an {DEFAULT_GPU.upper()}'s."
         )
         return gpu_named(DEFAULT_GPU)
 

@@ -18,7 +18,7 @@ from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
 from emulator.strategies.job import Offload
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import parse_input, parse_length
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, ZeroGrad
 from emulator.transforms.recipe import Compile, Recompute, Tuning
 
@@ -187,6 +187,7 @@ DURATION = figure(
 NAME = Kind(lambda value: " ".join(str(value).split()), "NAME")
 YES_NO = Kind(units.parse_yes_no, "yes|no")
 INPUT = Kind(_shape, "SHAPE")
+LENGTH = Kind(lambda value: count(1, 10**7).parse(parse_length(value)), "N")
 GPUS, BATCH, PARAMS = count(1, MAX_GPUS), count(1, 10**10), count(1, 10**14)
 PRECISION = choice("precision", get_args(Precision))
 LAYOUT = choice("layout", get_args(Layout))

@@ -76,7 +76,7 @@ class Scenario:
 
     seq_len: int | None = _field(
         LANGUAGE,
-        kinds.count(1, 10**7),
+        kinds.LENGTH,
         "Tokens per sample: --input seq:N. [2048, or a model's fewer positions]",
     )
     tokens: int | None = _field(LANGUAGE, kinds.count(1, 10**17), "The size of the job, such as 50M or 2T.")
@@ -97,7 +97,7 @@ class Scenario:
     )
     document_len: int | None = _field(
         LANGUAGE,
-        kinds.count(1, 10**7),
+        kinds.LENGTH,
         "The mean length of packed documents, where attention stops. [seq_len]",
     )
     attention: Attention | None = _field(LANGUAGE, kinds.ATTENTION, "[flash]")

@@ -105,3 +105,10 @@ def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu |
         return find_gpu(name) if name else None
     except InputError:
         return calibrated_card(calibration) if calibration and fold(name) == fold(calibration.gpu) else None
+
+
+def unknown_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None) -> str | None:
+    """The name of the scenario's GPU, if neither the catalogue nor a calibration describes it."""
+    name = asked.gpu or trace.gpu or (calibration and calibration.gpu) or asked.baseline_gpu
+    described = known_gpu(name) or (calibration and known_gpu(name, calibration) and gpu_of(calibration))
+    return None if described else name

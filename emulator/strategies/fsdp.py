@@ -29,6 +29,8 @@ class Fsdp(Distributed):
     shards: ClassVar[tuple[str, ...]] = ("optimizer", "gradients", "weights")
 
     sharding: Sharding = "full"
+    shard_group: int = 0
+    """The ranks that hybrid sharding shards over, where a recording says so. Otherwise they are a node's."""
     prefetch: Prefetch = "backward"
     mixed_precision: bool = False
     shard_units: tuple[str, ...] | None = None
@@ -49,7 +51,9 @@ class Fsdp(Distributed):
         return self.sync_each_batch and not (self.sums_copies_once and self.sharding == "hybrid")
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
-        return in_node if self.sharding == "hybrid" else replicas
+        if self.sharding != "hybrid":
+            return replicas
+        return self.shard_group if self.shard_group and replicas % self.shard_group == 0 else in_node
 
     def hooks(self, stage: Stage, weights: Weights) -> FullyShard:
         return FullyShard(stage, weights, self)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emulator.common.errors import InputError
+from emulator.common.units import parse_count, parse_number
 
 USUAL_LENGTH = 2048
 """A language model's tokens per sample, unless it has fewer positions."""
@@ -27,8 +28,16 @@ class InputShape:
         return ("seq:" if self.kind == "sequence" else "") + "x".join(map(str, self.dims))
 
 
+def parse_length(value: object) -> int:
+    """A context length is named in powers of two: 128k is 131,072 tokens, and 1M is 1,048,576."""
+    match = re.fullmatch(r"([\d.]{1,9}) ?([kKM])", str(value).strip())
+    return round(parse_number(match[1]) * 1024 ** (1 + (match[2] == "M"))) if match else parse_count(value)
+
+
 def parse_input(value: object) -> InputShape:
     text = re.sub(r"\s+", "", str(value)).lower().replace("×", "x").replace("*", "x")
+    if thousands := re.fullmatch(r"seq[:=](.*k)", text):
+        text = f"seq:{parse_length(thousands[1])}"
     match = re.fullmatch(r"(seq[:=])([1-9][0-9]{0,7})|([1-9][0-9]{0,7}(?:x[1-9][0-9]{0,4}){0,3})", text)
     if not match:
         raise InputError(

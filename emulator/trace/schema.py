@@ -215,6 +215,15 @@ class Loop(Record, frozen=True):
     strategy: Literal["dp", "ddp", "zero1", "zero2", "fsdp"] | None = None
     """Under the last three, the optimizer's times are those of one rank's shard."""
     compile: Literal["yes", "cuda-graphs"] | None = None
+    """The primitives are those of compiled code."""
+    to_compile: Literal["yes", "cuda-graphs"] | None = None
+    """The loop compiles the model, but the primitives are the eager ones. It is the default for `compile`."""
+    bucket_mb: Amount | None = None
+    bucket_view: bool | None = None
+    find_unused: bool | None = None
+    sync_batchnorm: bool | None = None
+    unknown: tuple[Literal["workers", "shard group"], ...] = ()
+    """Counts that a profile does not show. No answer that depends on one is given."""
 
 
 class Trace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True, eq=False):

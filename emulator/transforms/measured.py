@@ -95,14 +95,13 @@ def anchored(
     batch: int,
     gpu: Gpu,
     constants: Group,
-    shards: int | None = None,
     software: Software = CURRENT,
 ) -> Trace:
     """The model's own primitives, with measured device times turned into factors on the roofline.
 
     `gpu` is the one that they were measured on. The result reproduces the measurement at `batch`, and any
     later change of shape, type or GPU moves each time as the roofline moves. A sharded optimizer's
-    recorded time is taken for one part in `shards`; by default, in as many as there were.
+    recorded time is taken for one part in as many as there were shards.
     """
     kept = [each for each in trace.primitives if each.owner == "model"] or list(trace.primitives)
     ids = {each.id for each in kept}
@@ -113,7 +112,7 @@ def anchored(
         stepping = [
             each.phase == "optimizer" and each.kind not in ("collective", *HOST_ONLY) for each in kept
         ]
-        device = device * np.where(stepping, shards or shard_ranks(trace), 1)
+        device = device * np.where(stepping, shard_ranks(trace), 1)
     own = device[batches.index(trace.batch)]
     described = [
         _described(replace(each, waits=tuple(w for w in each.waits if w in ids)), seconds, gpu, constants)

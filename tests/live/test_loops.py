@@ -193,7 +193,7 @@ def test_checkpointing_under_autocast_costs_one_more_forward_pass(cli, tmp_path,
     assert repeated["memory_bytes"][0] < plain["memory_bytes"][0]
 
 
-def test_a_compiled_model_is_traced_eagerly_and_the_hint_compiles_it(cli, tmp_path):
+def test_a_compiled_model_is_traced_eagerly_and_predicted_compiled(cli, tmp_path):
     text = """
         model = mlp(24, 64, 4)
         compiled, optimizer = torch.compile(model), sgd(model)
@@ -202,8 +202,13 @@ def test_a_compiled_model_is_traced_eagerly_and_the_hint_compiles_it(cli, tmp_pa
     """
     (script := tmp_path / "train.py").write_text(f"{PRELUDE}STEPS = 16\n{textwrap.dedent(text)}")
     for command in (["run"], ["trace", "record"]):
-        outcome = cli(*command, "-o", tmp_path / "t.json", "--force", "--", script)
-        assert "--compile yes" in outcome.err.partition("Next:")[2]
+        assert cli(*command, "-o", tmp_path / "t.json", "--force", "--", script).status == 0
+        kept, eager = (
+            emulator.predict(trace=str(tmp_path / "t.json"), gpu="a100", **said)
+            for said in ({}, {"compile": "no"})
+        )
+        assert (kept.scenario["compile"], eager.scenario["compile"]) == ("yes", "no")
+        assert kept.step_seconds != eager.step_seconds
         assert flops(read_trace(tmp_path / "t.json")) == counted(text.replace("torch.compile", ""))[0]
 
 
@@ -253,7 +258,7 @@ def test_a_kept_trace_answers_for_other_machines_as_running_the_script_does(cli,
     assert cli("run", "--gpus", 2, "-o", path, "--", script).status == 0
     assert "--force" in cli("run", "-o", path, "--", script).err
     report = cli("run", "--gpus", 4, "--gpu", "l40s", "--json", "--", script).json
-    kept = emulator.predict(trace=str(path), gpus=4, gpu="l40s", strategy="ddp", sync_batchnorm=True)
+    kept = emulator.predict(trace=str(path), gpus=4, gpu="l40s")
     assert kept.step_seconds == pytest.approx(report["step_seconds"], rel=0.02)
     assert [kept.scenario[name] for name in ("precision", "accumulation", "samples")] == [
         "bf16-mixed",
@@ -266,7 +271,6 @@ def test_a_kept_trace_answers_for_other_machines_as_running_the_script_does(cli,
     ("line", "said"),
     [
         ("pass", "ran on 1 of the 2 GPUs"),
-        ("torch.distributed.all_reduce(model[0].weight.grad)", "that is not timed"),
         (
             "x = torch.ones(8, 1024).cuda().requires_grad_(); "
             "torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].norm().backward()",
@@ -283,6 +287,92 @@ def test_what_is_timed_roughly_or_not_at_all_is_said(cli, tmp_path, line, said):
         f"for _ in range(2):\n  update(optimizer, model(torch.ones(8, 1024).cuda()).mean())\n  {line}\n"
     )
     assert any(said in each for each in cli("run", "--gpus", 2, "--json", "--", script).json["warnings"])
+
+
+def ran(cli, tmp_path, text, *flags):
+    (script := tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(text))
+    return cli("run", *flags, "--json", "-o", tmp_path / "t.json", "--force", "--", script)
+
+
+WRAPPED = """
+    torch.distributed.init_process_group("nccl")
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+    model = nn.parallel.DistributedDataParallel(mlp(2048, 2048), OPTIONS)
+    optimizer = sgd(model)
+    HOOK
+    for _ in range(3):
+        update(optimizer, model(torch.ones(8, 2048).cuda()).mean())
+"""
+
+
+def test_a_kept_trace_remembers_ddp_and_its_options(cli, tmp_path):
+    options = "bucket_cap_mb=5, find_unused_parameters=True, gradient_as_bucket_view=True"
+    report = ran(cli, tmp_path, WRAPPED.replace("OPTIONS", options).replace("HOOK", ""), "--gpus", 2).json
+    kept = emulator.predict(trace=str(tmp_path / "t.json"), gpus=2)
+    names = ("strategy", "bucket_mb", "find_unused", "bucket_view")
+    assert [kept.scenario[name] for name in names] == ["ddp", 5, True, True]
+    assert kept.step_seconds == pytest.approx(report["prediction"]["step_seconds"], rel=0.02)
+    other = emulator.predict(trace=str(tmp_path / "t.json"), gpus=2, strategy="fsdp")
+    assert not any("no effect" in warning for warning in other.warnings)
+
+
+def test_a_hook_that_compresses_halves_the_traffic_and_an_unknown_one_is_refused(cli, tmp_path):
+    def outcome(hook):
+        text = WRAPPED.replace("OPTIONS", "").replace("HOOK", f"model.register_comm_hook(None, {hook})")
+        return ran(cli, tmp_path, text, "--gpus", 2, "--link", "1GB/s")
+
+    whole, half = (outcome(f"default_hooks.{name}_hook").json for name in ("allreduce", "fp16_compress"))
+    assert half["phases"]["allreduce"] == pytest.approx(whole["phases"]["allreduce"] / 2, rel=0.05)
+    assert "communication hook" in outcome("lambda state, bucket: None").err
+
+
+def test_the_scripts_own_collectives_take_the_links_time(cli, tmp_path):
+    text = """
+        torch.distributed.init_process_group("nccl")
+        model = mlp(2048, 2048)
+        optimizer = sgd(model)
+        for _ in range(4):
+            model(torch.ones(8, 2048).cuda()).mean().backward()
+            torch.distributed.all_reduce(model[0].weight.grad)
+            optimizer.step()
+    """
+    report = ran(cli, tmp_path, text, "--gpus", 4, "--link", "1GB/s").json
+    ring = 2 * 3 / 4 * 4 * 2048**2 / 1e9
+    assert ring < report["step_seconds"] < 1.3 * ring
+    assert not any("ran on" in warning for warning in report["warnings"])
+
+
+PASSES = {
+    "retained": "y.sum().backward(retain_graph=True); y.square().sum().backward()",
+    "penalty": "torch.autograd.grad(y.sum(), x, create_graph=True)[0].norm().backward()",
+    "penalty and loss": "(torch.autograd.grad(y.sum(), x, create_graph=True)[0].norm() + y.sum()).backward()",
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_further_backward_passes_are_timed_and_kept(cli, tmp_path, name):
+    text = """
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(8))).to(device)
+        optimizer = sgd(model)
+        for _ in range(STEPS):
+            x = torch.ones(ROWS, 512, device=device).requires_grad_().clone()
+            y = model(x)
+            PASSES
+            optimizer.step()
+    """
+
+    def measured(passes):
+        loop = text.replace("PASSES", passes)
+        report = ran(cli, tmp_path, loop.replace("STEPS", "2").replace("ROWS", "8192"), "--gpu", "t4").json
+        gpu_seconds = report["phases"]["forward"] + report["phases"]["backward"]
+        real = counted(loop.replace("ROWS", "2"))[0]
+        return gpu_seconds, flops(read_trace(tmp_path / "t.json")), real
+
+    seconds, kept, real = (
+        a / b for a, b in zip(measured(PASSES[name]), measured("y.sum().backward()"), strict=True)
+    )
+    assert kept == pytest.approx(real, rel=0.1)
+    assert seconds == pytest.approx(real, rel=0.15)
 
 
 SWITCHED = """

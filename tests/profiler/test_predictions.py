@@ -190,8 +190,11 @@ def test_hybrid_sharding_steps_a_groups_share_and_stays_the_default(imported, me
     assert gathered == {4 * HYBRID.width**2}
     alone = predict(trace, gpus=1)
     assert alone.step_seconds == pytest.approx(true_step(Loop(optimizer=2 * HYBRID.optimizer)), rel=0.05)
-    assert says(predict(trace), "groups of 2 of its 8 ranks")
-    assert says(predict(trace), "--gpus-per-node 2")
+    own, whole = predict(trace), predict(trace, sharding="full")
+    assert (own.job.mesh.shard, own.job.mesh.replica, whole.job.mesh.shard) == (2, 4, 8)
+    assert own.step_seconds == pytest.approx(trace.measurements[0].step_seconds, rel=1e-3)
+    assert own.memory_parts[0]["optimizer"] == pytest.approx(4 * whole.memory_parts[0]["optimizer"], rel=0.01)
+    assert own.phases["allreduce"].busy_seconds > 0
     nodes = {"gpus_per_node": 2, "network": "ib-200g"}
     p = predict(trace, **nodes)
     assert p.scenario["sharding"] == "hybrid"
@@ -201,11 +204,14 @@ def test_hybrid_sharding_steps_a_groups_share_and_stays_the_default(imported, me
     assert not says(predict(trace, strategy="ddp"), "no effect")
 
 
-@pytest.mark.parametrize("shapes", [True, False])
-def test_hybrid_sharding_is_told_from_full_even_without_sizes(imported, shapes):
-    hybrid = changed(HYBRID, messages=False, shapes=shapes)
-    assert says(predict(imported(hybrid)), "used hybrid sharding")
-    assert not says(predict(imported(changed(hybrid, shard_ranks=8))), "hybrid")
+def test_hybrid_sharding_over_an_unknown_group_answers_only_for_its_own_gpus(imported):
+    hybrid = changed(HYBRID, messages=False, shapes=False)
+    trace = imported(hybrid)
+    p = predict_scenario(Scenario(trace=trace))
+    assert (p.scenario["gpus"], p.speedup) == (8, None)
+    with pytest.raises(InputError, match="hybrid sharding.*--gpus 8.*record_shapes"):
+        predict(trace, gpus=1)
+    assert predict(imported(changed(hybrid, shard_ranks=8)), gpus=1).step_seconds
 
 
 def test_a_split_model_answers_for_its_own_gpus_and_gains_from_a_faster_link(imported):
@@ -263,6 +269,15 @@ def test_workers_that_have_drifted_apart_are_counted_by_the_waits_period(importe
     trace = imported(loop)
     assert trace.loop.workers == workers
     assert predict(trace, workers=workers).step_seconds == pytest.approx(0.1, rel=0.02)
+
+
+def test_evenly_staggered_workers_are_not_counted_as_one(imported):
+    trace = imported(Loop(workers=4, loader=400_000, lags=(0, 100_000, 200_000, 300_000), steps=15))
+    assert predict(trace).step_seconds == pytest.approx(0.1, rel=0.02)
+    with pytest.raises(InputError, match="how many workers.*--loader-ms-per-sample"):
+        predict(trace, workers=4)
+    told = predict(trace, workers=4, loader_ms_per_sample=400 / trace.batch)
+    assert told.step_seconds == pytest.approx(0.1, rel=0.02)
 
 
 def test_one_wait_for_the_loader_is_reported_and_not_extrapolated(imported):

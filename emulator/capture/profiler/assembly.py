@@ -73,12 +73,14 @@ def build_trace(
 
     modules = find_modules(operators, model, [] if parallelism == "shared" else warnings)
     weights = find_parameters(operators, pieces, model, warnings)
+    loop = setting.loop_of(pieces, operators, pace, batch, parallelism)
     if parallelism in ("fsdp", "zero2"):
         weights = in_shard_units(operators, weights)
         if hides_shard_groups(operators):
+            loop = replace(loop, unknown=(*loop.unknown, "shard group"))
             warnings.append(
-                "The run used hybrid sharding, but the file does not say over how many ranks. It is read as full "
-                "sharding, which overstates the optimizer on other GPU counts. Profile with record_shapes=True."
+                "The run used hybrid sharding, but the file does not say over how many ranks, so it answers only "
+                "for the recorded GPU count. Profile with record_shapes=True."
             )
     layout = setting.layout_of(pieces)
     tensors = Tensors(shape[0] if shape else batch, layout == "channels-last")
@@ -111,7 +113,7 @@ def build_trace(
         gpu=gpu or _device(training),
         world_size=recording.world_size,
         shares_model=parallelism == "shared",
-        loop=setting.loop_of(pieces, operators, pace, batch, parallelism),
+        loop=loop,
         measurements=(_measurement(training, pace, batch),),
         modules=modules,
         parameters=parameters,

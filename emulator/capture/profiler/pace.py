@@ -155,7 +155,11 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
     bursts = f"in a pattern that repeats every {workers} steps, so it is taken to have {workers} workers"
     warnings.append(
         f"The DataLoader sets the pace, at a batch every {_text(length)} on average. The loop waits for it "
-        f"{bursts if workers > 1 else 'at most steps, so its workers count as one'}. Try more with --workers."
+        + (
+            f"{bursts}. Try more with --workers."
+            if workers > 1
+            else "at most steps, so its workers cannot be counted."
+        )
     )
     times = [sum(s.length for s in steps[a + 1 : b + 1]) / (b - a) for a, b in pairwise(stalls)] or [length]
     return replace(

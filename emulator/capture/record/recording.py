@@ -19,6 +19,7 @@ from emulator.capture.record.loader_watch import LoaderFacts
 from emulator.capture.record.loop_watch import LoopWatch
 from emulator.capture.record.reconcile import Purpose, Step, reconcile, typical
 from emulator.capture.record.sizes import mean_shape, over_shapes, several_batches
+from emulator.common.units import MIB
 from emulator.trace import schema as stored
 from emulator.trace.inputs import InputShape
 from emulator.trace.schema import FLOATS, Layout, Loop, Measurement, Precision, Trace
@@ -32,7 +33,8 @@ UNFUSED_DROPOUT = (
     "to several times, for a transformer. `run -o` keeps a trace of CUDA's operators, and needs no GPU."
 )
 NOT_COMPILED = (
-    "torch.compile was off while recording, so the times are the eager model's. Predict with --compile yes."
+    "torch.compile was off while recording, so the times are the eager model's, and what compiling gains is "
+    "estimated. To measure it, import a profile of the compiled run."
 )
 SEVERAL_PASSES = (
     "An iteration has several different backward passes, and the trace holds them all. On several GPUs each "
@@ -54,7 +56,8 @@ class Recording:
     """Per batch."""
     peak: int | None = None
     world_size: int = 1
-    cudnn: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The fields of `Loop` that cuDNN's switches and DDP's options give."""
 
     def of(self, purpose: Purpose) -> list[Step]:
         return [each for each in self.steps if each.purpose == purpose]
@@ -66,14 +69,26 @@ class Recording:
 
     def add(self, step: Step, watch: LoopWatch, engine: Engine) -> None:
         self.steps.append(step)
-        self.cudnn = cudnn_switches()
+        self.settings = cudnn_switches()
         self.peak, self.world_size = engine.peak_bytes(), step.devices
         for each in watch.roots:
             if isinstance(each, nn.parallel.DistributedDataParallel):
                 self.world_size = torch.distributed.get_world_size(each.process_group)
+                self.settings |= _ddp_settings(each)
         self.loader = watch.loader
         if self.loader and self.loader.timer:
             self.worker_seconds = self.loader.timer.batch_seconds() or self.worker_seconds
+
+
+def _ddp_settings(wrapper: nn.parallel.DistributedDataParallel) -> dict[str, Any]:
+    megabytes = wrapper.bucket_bytes_cap / MIB
+    return {
+        "strategy": "ddp",
+        "bucket_mb": None if megabytes == 25 else megabytes,
+        "bucket_view": wrapper.gradient_as_bucket_view or None,
+        "find_unused": wrapper.find_unused_parameters or None,
+        "sync_batchnorm": any(isinstance(layer, nn.SyncBatchNorm) for layer in wrapper.modules()) or None,
+    }
 
 
 def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, planned: int) -> Trace:
@@ -82,7 +97,9 @@ def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, 
     measurement = _measurement(recording, timed, trace, engine)
     strategy: Literal["dp"] | None = "dp" if timed[0].devices > 1 else None
     loop = replace(trace.loop, optimizer=optimizer_kind(watch.optimizers), strategy=strategy)
-    loop = replace(loop, clip=_clips(trace), **recording.cudnn)
+    loop = replace(
+        loop, clip=_clips(trace), to_compile="yes" if watch.compiled else None, **recording.settings
+    )
     trace = replace(
         trace,
         precision=_precision(trace) or engine.fp32_precision(),

@@ -31,8 +31,6 @@ def written(trace: Trace, output: str, **fields: object) -> str:
     """With a command to try next. `fields` are what the trace itself does not say."""
     if is_stream(output):
         return f"Wrote {output}."
-    if any("--compile yes" in each for each in trace.warnings):
-        fields = {"compile": "yes", **fields}
     if trace.gpu == "cpu":
         fields = {"gpu": "a100", **fields}
     if trace.world_size == 1:

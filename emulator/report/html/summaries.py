@@ -37,7 +37,9 @@ def figures(p: Prediction) -> Markup:
         [name, figure, f"90%: {interval.strip('()')}", note]
         for name, figure, interval, note in result_rows(p)
     ]
-    if p.peak_memory_bytes:
+    if p.peak_memory_bytes and not p.memory_capacity_bytes:
+        rows.append(["memory", format_bytes(p.peak_memory_bytes), "", memory.host_text(p)])
+    elif p.peak_memory_bytes and p.memory_capacity_bytes:
         verdict = "fits" if p.fits_memory else "does not fit"
         rows.append(
             [
@@ -62,7 +64,9 @@ def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None =
             tag("p", wording.title(p)),
         ]
     parts = [
-        *top,
+        top[0],
+        paragraphs(list(filter(None, [memory.verdict_text(p)])), "warning"),
+        *top[1:],
         figures(p),
         paragraphs([*money.failure_sentences(p), *causes.speedup_sentences([p])]),
         warnings_of([p]),

@@ -78,13 +78,13 @@ def draw_memory(axes: Axes, p: Prediction) -> None:
         )
         for name, parts in groups
     ]
-    capacity = p.memory_capacity_bytes / GIB
+    capacity = (p.memory_capacity_bytes or 0) / GIB
     longest = _stacked(axes, bars, list({part: None for _, parts in groups for part in parts}))
-    if capacity < 4 * longest:  # further out, the line would squeeze the bars to nothing
+    if 0 < capacity < 4 * longest:  # further out, the line would squeeze the bars to nothing
         axes.axvline(capacity, color=style.INK, linestyle="--", linewidth=1.2, label="capacity", zorder=3)
         longest = max(longest, capacity)
     axes.set(xlim=(0, longest * 1.05), xlabel="peak allocated (GiB)")
-    style.tidy(axes, f"Memory, of {format_bytes(p.memory_capacity_bytes)} per GPU", grid="x")
+    style.tidy(axes, "Memory" + f", of {format_bytes(capacity * GIB)} per GPU" * bool(capacity), grid="x")
     style.legend_below(axes, 2)
 
 

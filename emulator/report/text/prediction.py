@@ -98,6 +98,7 @@ def _phases(p: Prediction) -> str:
 def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
     blocks = [
         titles.title_lines(p),
+        memory.verdict_text(p),
         "\n".join(
             [
                 format_table(result_rows(p), "lrll"),
@@ -196,6 +197,7 @@ def format_versus(
         table += f"\n\nThat also changes {before} to {after}."
     blocks = [
         titles.title_lines(first),
+        memory.verdict_text(first),
         table,
         "\n".join([versus_sentence(first, second, changed), *wording.p2p_sentences(pair)]),
         format_observation(first, seen) if seen else "",
