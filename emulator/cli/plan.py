@@ -55,8 +55,7 @@ def command(
     """Find the cheapest or fastest set-up for a job.
 
     Without --prices: the fastest way to run it on the machine that the flags name. Every setting that you leave
-    out and that does not change what is learned is searched. --price, --mtbf and --checkpoint-write add the
-    job's cost and its failures.
+    out and that does not change what is learned is searched. --price adds its cost, and --mtbf its failures.
 
     With --prices: the file's machines and GPU counts are searched too. Any field may then be a list with
     commas, which narrows the search (--gpu a100,h100) or adds to it (--precision tf32,amp).

@@ -22,7 +22,7 @@ from emulator.hardware.network import Cluster, measured_cost, modelled_cost
 from emulator.hardware.node import Node
 from emulator.hardware.presets import link_constants
 from emulator.hardware.topology import describe, most_gpus, nominal_bandwidth, unused_bridge
-from emulator.hardware.usual import host_gpus, usual_network
+from emulator.hardware.usual import host_count, host_gpus, usual_network
 
 _BASES = ("measured", "extrapolated", "preset", "estimated")
 _PRESET_GPUS = (2, 8)
@@ -70,6 +70,7 @@ class Interconnect:
         self._group = group = Placement(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
         self._link = choose_link(gpu, link, group.largest, backend, calibration)
         node, local = self._link.node, group.largest
+        self.hosts = host_count(gpu, node_sizes)
         self.host_gpus, self.node_noun = (
             host_gpus(gpu, local),
             "rack" if host_gpus(gpu, local) < local else "node",

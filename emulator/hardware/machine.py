@@ -74,6 +74,10 @@ class Machine:
         return len(self.nodes.sizes)
 
     @property
+    def hosts(self) -> int:
+        return self.interconnect.hosts
+
+    @property
     def node_gpus(self) -> int:
         """In the fullest node."""
         return self.nodes.everyone.largest

@@ -91,5 +91,5 @@ def host_text(p: Prediction) -> str:
     """Empty without offloading."""
     if not p.host_memory_bytes:
         return ""
-    where = " in each host" * (p.job.machine.gpus > p.job.machine.interconnect.host_gpus)
+    where = " in each host" * (p.job.machine.hosts > 1)
     return f"offloading takes about {format_bytes(p.host_memory_bytes)} of host memory{where}"

@@ -47,7 +47,7 @@ def failure_sentences(p: Prediction) -> list[str]:
     if not (failures := p.failures):
         return []
     in_all = (
-        f", so expect about {plural(round(p.expected_failures), 'failure')}"
+        f", so expect about {plural(round(p.expected_failures or 0), 'failure')}"
         if (p.expected_failures or 0) >= 1
         else ""
     )

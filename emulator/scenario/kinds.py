@@ -122,7 +122,7 @@ def _as_written(read: Callable[[object], float], unit: str, metavar: str, low: f
     """A quantity keeps its own unit, so that tables and commands show `5y`. A number from Python is in `unit`."""
 
     def parse(value: object) -> str:
-        text = f"{value}{unit}" if isinstance(value, int | float) else "".join(str(value).split())
+        text = f"{value:.12g}{unit}" if isinstance(value, int | float) else "".join(str(value).split())
         if not low <= read(text) <= high:
             raise InputError(f"{text} is out of range. Give a figure from {low:g}{unit} to {high:g}{unit}.")
         return text

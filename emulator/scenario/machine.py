@@ -10,7 +10,6 @@ from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.interconnect import Interconnect, build_interconnect
 from emulator.hardware.machine import BesideTraining, Machine
-from emulator.hardware.usual import host_count
 from emulator.scenario.fields import Scenario
 from emulator.scenario.nodes import nodes_of
 from emulator.strategies.process import expected_maximum
@@ -37,9 +36,9 @@ def build_machine(
     usual_jitter = constants.parallel["consumer_jitter" if gpu.is_consumer else "jitter"]
     measured = calibration.device.jitter if calibration else None
     jitter = usual_jitter if measured is None else measured
-    if (hosts := host_count(gpu, sizes)) > 1:
+    if interconnect.hosts > 1:
         # This is as much more jitter between all the GPUs as would give the wait for the slowest host.
-        slowest_node = constants.parallel["node_jitter"] * expected_maximum(hosts)
+        slowest_node = constants.parallel["node_jitter"] * expected_maximum(interconnect.hosts)
         jitter += slowest_node / expected_maximum(sum(sizes))
     link, network = _beside_training(interconnect, calibration, constants)
     return Machine(

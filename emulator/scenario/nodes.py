@@ -108,6 +108,10 @@ def _surprises(s: Scenario, gpu: Gpu) -> list[str]:
     if (s.oversubscription or 1) > 1 and len(sizes) <= (s.nodes_per_switch or 1):
         notes.append("--oversubscription has no effect here, because all the GPUs are under one switch.")
     trays = sizes[0] / host_gpus(gpu, sizes[0])
+    if trays > 1 and s.strategy == "dp":
+        notes.append(
+            "One process cannot reach the GPUs of other trays, so this is hypothetical. Use --strategy ddp."
+        )
     if sizes[1:] and s.network and s.network != CALIBRATED and parse_network(s.network).nics < trays:
         notes.append(
             f"--network counts the adapters of a whole rack, and {s.network} has fewer than one a tray. "

@@ -233,7 +233,8 @@ class Plan:
 
 def real_seconds(scenario: Scenario, answer: Estimate) -> float:
     """Gives the time of all epochs, with failures if they are counted; or of one step, if there are no epochs."""
-    total = answer.epoch and answer.epoch.seconds + ((scenario.epochs or 1) - 1) * answer.epoch.later_seconds
+    epoch = answer.epoch
+    total = epoch.seconds + ((scenario.epochs or 1) - 1) * epoch.later_seconds if epoch else None
     if total and (scenario.method or scenario.schedule):  # a what-if can change from epoch to epoch
         total = predict_scenario(scenario).total_seconds
     failures = failures_of(answer.setup, total, answer.step_seconds)
