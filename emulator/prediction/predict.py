@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from emulator.common.errors import InputError
 from emulator.common.units import format_bytes, split_money
 from emulator.costs.constants import Constants
+from emulator.costs.optimizers import OPTIMIZERS
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.bottleneck import find_bottleneck, slower_link
 from emulator.prediction.comparison import Figures, WhatIf
@@ -22,6 +23,7 @@ from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
 from emulator.scenario.recorded import holds_one_count
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
+from emulator.trace.schema import DTYPE_BYTES
 
 if TYPE_CHECKING:
     from emulator.launch.reader import Launch
@@ -101,7 +103,7 @@ class Prediction:
     """As it was asked, with the baseline's conditions pinned: the thing to vary."""
     estimate: Estimate = field(repr=False, compare=False)
     one_gpu: Estimate | None = field(repr=False, compare=False)
-    """What the speedup is against. None if its weights alone are too many for one GPU."""
+    """What the speedup is against. None if the weights and their state alone overfill one GPU."""
 
     @property
     def _setup(self) -> Setup:
@@ -336,9 +338,11 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
     if holds_one_count(setup.trace):
         return None
     if s.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
-        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2) + (
-            size.trained_parameters or 0
-        ) * 2
+        cost, stepped = OPTIMIZERS[setup.job.habits.optimizer], setup.job.precision.optimizer
+        width = 2 if stepped == "own" else DTYPE_BYTES[stepped]
+        state = width - 2 + cost.state * (DTYPE_BYTES[cost.state_dtype] if cost.state_dtype else width)
+        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2)
+        least += (size.trained_parameters or 0) * (2 + state * (s.offloaded_state == "none"))
         too_large = least > setup.job.workload.gpu.memory_bytes and s.offloaded_state != "all"
         if too_large or (s.global_batch or 0) > MAX_ACCUMULATION:
             return None
