@@ -54,7 +54,7 @@ class Setting(NamedTuple):
     """None for the tool's default."""
 
     def __str__(self) -> str:
-        return f"{self.spelled}={shown(self.value)}"
+        return f"no {self.spelled}" if self.value is None else f"{self.spelled}={shown(self.value)}"
 
     @property
     def where(self) -> str:
@@ -161,26 +161,30 @@ class Launch:
             names = (names | {"global_batch"}) - self.searched
         return {name: known[name] for name in FIELDS if name in names & known.keys() - self.overrides.keys()}
 
-    def unmodelled(self) -> list[Setting]:
+    def unmodelled(self) -> list[str]:
         """Gives the settings that may change time or memory, and that the prediction does not follow."""
         values, found, tool = self.values, solved(self.stated()[0]), self.tool
         assumptions = tool.listed("assumes")
-        rows = (*tool.all_rows, *map(row_of, tool.merged("notes")))
+        rows = (*tool.all_rows, *assumptions, *map(row_of, tool.merged("notes")))
         known = {term.name for row in rows for term in row.keys if term.holds(values) and not term.negated}
-        known |= {term.name for row in assumptions + tool.listed("adds") for term in row.keys}
         listed = {term.name for row in tool.all_rows for term in row.keys}
+        known |= {term.name for row in assumptions + tool.listed("adds") for term in row.keys} - listed
+        unset = {key for key in listed if "$" in text_of(values.get(key))}
         named = [
             setting
             for key, setting in self.settings.items()
-            if setting.source and not is_off(setting.value)
-            if (key in listed and "$" in text_of(setting.value) and not self.flags_for(key))
-            or (key not in known and (key in listed or not tool.is_harmless(key, setting.value)))
+            if setting.source and not is_off(setting.value) and not tool.is_harmless(key, setting.value)
+            if (not self.flags_for(key) if key in unset else key not in known)
         ]
         origins = self.stated()[1]
         named += [origins[name] for name in (*_JOB, "lora_targets") if name in origins and name not in found]
         broken = (term for row in assumptions if all_hold(row.conditions, found) for term in row.keys)
-        keys = dict.fromkeys(term.name for term in broken if not term.holds(values))
-        return named + [self.settings.get(key, Setting(False, key.removeprefix("env."))) for key in keys]
+        named += [
+            self.settings.get(term.name, Setting(None, term.name))
+            for term in broken
+            if not term.holds(values)
+        ]
+        return list(dict.fromkeys(map(str, named)))
 
     def flags_for(self, key: str) -> set[str]:
         """Gives those of the flags that stand in for this key."""
@@ -209,11 +213,11 @@ class Launch:
             "tool": tool_named(self.name).label,
             "files": [source.name for source in self.sources],
             **sorted_out,
-            "not_modelled": [str(setting) for setting in self.unmodelled()],
+            "not_modelled": self.unmodelled(),
         }
 
     def warnings(self) -> list[str]:
-        keys = ", ".join(dict.fromkeys(printable(setting)[:80] for setting in self.unmodelled()))
+        keys = ", ".join(printable(setting)[:80] for setting in self.unmodelled())
         left_out = ", ".join(name for source in self.sources for name in source.left_out)
         return [
             *[f"These may change time or memory, and are not modelled: {keys}."] * bool(keys),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ _FIRST_LINES = {
     "yaml": r"""\{\s*("|$)|["']?\w[\w.-]*["']?\s*:(\s|$)""",
     "py": r"config(\.\w+)+ = ",
 }
+_PROGRAMS = r"(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli)"
 _SUFFIXES = {"toml": "toml", "yaml": "yaml", "yml": "yaml", "json": "yaml", "py": "py", "sh": "flags"}
 
 
@@ -98,7 +100,7 @@ def _flags(words: list[str]) -> dict[str, Any]:
         named = re.fullmatch(r"(?:--([A-Za-z][\w.-]*)|([a-z][\w.]*)(?==))(?:=(.*))?", word, re.DOTALL)
         if named:
             taking = values[named[1] or named[2]] = [] if named[3] is None else [named[3]]
-        elif re.fullmatch(r"\S+\.(py|sh)|-[A-Za-z]|\d?[<>|&].*|python[\d.]*|torchrun|accelerate|trl", word):
+        elif re.fullmatch(rf"\S+\.(py|sh)|-[A-Za-z]|\d?[<>|&].*|{_PROGRAMS}", word):
             (taking := values["command"]).append(word)
         elif not taking or taking is values["command"] or not re.search(r"[$/.]", word) or word[0].isdigit():
             taking.append(word)
@@ -111,9 +113,17 @@ def _flags(words: list[str]) -> dict[str, Any]:
     }
 
 
+def _command(words: list[str]) -> dict[str, Any]:
+    """The flags ahead of the launcher are those of srun, or of a container."""
+    start = next((index for index, word in enumerate(words) if re.fullmatch(_PROGRAMS, word)), 0)
+    if not start or words[0].startswith("-") or words[0].endswith((".py", ".sh")):
+        return _flags(words)
+    return {f"sbatch.{key}": value for key, value in _flags(words[:start]).items()} | _flags(words[start:])
+
+
 def _script(script: Script) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The command with the most flags is the one that trains. A script with none may hold them in variables."""
-    commands = [_flags(words) for words in script.commands]
+    commands = [_command(words) for words in script.commands]
     best = max(
         commands, key=lambda flags: (bool(marked_tools(flags)), "config" in flags, len(flags)), default={}
     )
@@ -133,13 +143,13 @@ def _assignments(text: str) -> dict[str, Any]:
         node = variables.get(ast.unparse(node), node)
         if not isinstance(node, ast.Call):
             is_literal = re.fullmatch(r"-?[\d.e-]+|True|False|None|'[^']*'", ast.unparse(node))
-            found[key] = ast.literal_eval(node) if is_literal else f"${ast.unparse(node)}"
+            found[key] = ast.unparse(node).strip("'") if is_literal else f"${ast.unparse(node)}"
             return
         found[key or "command"] = ast.unparse(node.func)
         for keyword in node.keywords if key.count(".") < 4 else ():
             take(f"{key}.{keyword.arg}".lstrip("."), keyword.value)
 
-    tree = ast.parse(text)
+    tree = ast.parse(textwrap.dedent(re.sub(r"(?m)^\s*#.*", "", text)))
     recipes = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     if len(recipes) > 1:
         raise InputError("holds several recipes. Give a file with only the one that you run.")

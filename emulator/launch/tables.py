@@ -127,6 +127,8 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     harmless: str = "$^"
     writes: str = "$^"
     """These keys may be added to one of its files."""
+    not_flags: str = "$^"
+    """Its parser takes these keys only from a file."""
     command: str = ""
     """A whole launch, with a place for each tool's flags. Without one, the keys are assignments in Python."""
     switches: bool = False

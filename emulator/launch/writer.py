@@ -64,7 +64,7 @@ class Written:
         if launch.sources[-1].style == "py":
             text = "\n".join(flags)
         else:
-            words = re.split(r"\{(.*?)\}", launch.tool.command)
+            words = re.split(r"\{(\w+)\}", launch.tool.command)
             items = [
                 item
                 for index, word in enumerate(words)
@@ -102,7 +102,7 @@ def _with_json(flags: list[str]) -> list[str]:
 def _blank(name: str) -> Launch:
     """Its sources are the parts of the tool's command."""
     command = tool_named(name).command
-    parts = [part for part in re.findall(r"\{(.*?)\}", command) if part != name]
+    parts = [part for part in re.findall(r"\{(\w+)\}", command) if part != name]
     sources = [Source(part, "flags", tools=(part,)) for part in parts]
     sources += [Source("environment", "flags"), Source(name, "flags" if command else "py", tools=(name,))]
     return launch_of(sources, {})
@@ -122,10 +122,16 @@ def _file_for(launch: Launch, key: str) -> Source | None:
         return setting.source
     served = tool_named(launch.name).serves
     unseen = [Source(f"the arguments of {launch.tool.label}", "flags", tools=(served,))] * bool(served)
-    holders = (
-        one for one in (*launch.sources, *unseen) for tool in _speakers(one) if re.match(tool.writes, key)
+    is_flag = not any(re.match(tool.not_flags, key) for tool in launch.tool.lineage)
+    files = (source for source in (*launch.sources, *unseen) if is_flag or source.style != "flags")
+    return next(
+        (source for source in files for tool in _speakers(source) if re.match(tool.writes, key)), None
     )
-    return next(holders, None)
+
+
+def _is_left_out(launch: Launch, value: str) -> bool:
+    """Tells whether a command line says this value by not having the flag."""
+    return value == "none" or (launch.tool.switches and value == "no")
 
 
 def _line(launch: Launch, source: Source, key: str, value: str) -> str:
@@ -146,9 +152,13 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
     name = setting.spelled if setting and setting.source and setting.spelled else next(usual, key)
     if is_command:
         name = "--" + (name.replace("_", "-") if launch.tool.switches else name)
-        if value == "none" or (launch.tool.switches and value in ("yes", "no")):
-            return name if value == "yes" else f"leave out {name}"
-        return " ".join([name, *map(shlex.quote, shown(value).split())])
+        if _is_left_out(launch, value):
+            return f"leave out {name}"
+        if launch.tool.switches and value == "yes":
+            return name
+        return " ".join(
+            [name, *(word if word[0] == "$" else shlex.quote(word) for word in shown(value).split())]
+        )
     words = {"yes": True, "no": False, "none": None if source.style != "toml" else value}
     data = words.get(value, value.split() if " " in value else value)
     is_bare = re.fullmatch(r"-?[\d.]+|[\w.]+\(\)", value) or (
@@ -160,12 +170,11 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
 
 
 def _read(launch: Launch, keys: Mapping[str, str], gpus: int) -> tuple[dict[str, Any], set[str]]:
-    """Gives what the files would say with these keys, and which of it rests on the tool's defaults."""
+    """Gives what the files would say with these keys, and which of it they state themselves."""
     found, origins = _with(launch, keys).stated()
     if not found.keys() & {"gpus", "gpus_per_node", "shards"}:
         found["gpus"] = gpus
-    assumed = {name for name, origin in origins.items() if not origin.source}
-    return solved(found), assumed | found.keys() - origins.keys()
+    return solved(found), {name for name, origin in origins.items() if origin.source}
 
 
 def _with(launch: Launch, keys: Mapping[str, str]) -> Launch:
@@ -190,49 +199,59 @@ def _as_tools_say(wanted: Mapping[str, Any]) -> dict[str, Any]:
     return {**wanted, "lora_targets": modules} | ({"model": named.hub} if named and named.hub else {})
 
 
+def _keys_of_rows(launch: Launch, wanted: Mapping[str, Any], is_whole: bool) -> dict[str, str]:
+    """Gives the keys of each row that is true of `wanted`, and that the launch does not say yet."""
+    keys: dict[str, str] = {}
+    found, stated = _read(launch, keys, wanted["gpus"])
+    for row in launch.tool.all_rows:
+        if row.written and all_hold((*row.fields, *row.conditions), wanted):
+            said = all_hold(row.fields, found) and carried(row.fields, found) == carried(row.fields, wanted)
+            if not said or (is_whole and not stated >= {term.name for term in row.fields}):
+                keys |= _keys(launch, row.keys, carried(row.fields, _as_tools_say(wanted)))
+                found, stated = _read(launch, keys, wanted["gpus"])
+    return keys
+
+
 def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> Written:
     """`full` is `asked`, completed. Without `own` files, the launch is written whole."""
-    wanted, gpus = _wanted(full), full.gpus or 1
-    launch = _blank(_TOOL_OF.get(wanted["framework"], wanted["framework"]))
+    wanted = _wanted(full)
     if own:
         launch = replace(own, overrides={name: wanted[name] for name in _unset(own) if name in wanted})
+    else:
+        launch = _blank(_TOOL_OF.get(wanted["framework"], wanted["framework"]))
     given = {"seq_len" if name == "input" else name for name in asked.given()}
 
-    def wrong(keys: Mapping[str, str], names: Iterable[str] = ()) -> set[str]:
-        found = _read(launch, keys, gpus)[0]
-        names = {*names} or given | (found.keys() & FIELDS.keys() - {*_JOB})
-        return {name for name in names & wanted.keys() if text_of(found.get(name)) != text_of(wanted[name])}
+    def wrong(keys: Mapping[str, str], settled: Iterable[str] = ()) -> set[str]:
+        overrides = {**launch.overrides, **{name: wanted[name] for name in settled}}
+        found = _read(replace(launch, overrides=overrides), keys, wanted["gpus"])[0]
+        names = (given | found.keys() & FIELDS.keys() - {*_JOB}) & wanted.keys()
+        return {name for name in names if text_of(found.get(name)) != text_of(wanted[name])}
 
-    keys: dict[str, str] = {}
-    for row in launch.tool.all_rows:
-        about = {term.name for term in row.fields}
-        applies = row.written and all_hold((*row.fields, *row.conditions), wanted)
-        if applies and (wrong(keys, about) or (not own and about & _read(launch, keys, gpus)[1])):
-            keys |= _keys(launch, row.keys, carried(row.fields, _as_tools_say(wanted)))
-    for key in [key for key, value in keys.items() if own or is_off(value)]:
+    keys = _keys_of_rows(launch, wanted, not own)
+    if not own and launch.sources[-1].style == "flags":
+        keys = {key: value for key, value in keys.items() if not _is_left_out(launch, value)}
+    left = wrong(keys)
+    for key in [
+        key for key, value in keys.items() if own or (is_off(value) and is_off(launch.values.get(key)))
+    ]:
         fewer = {other: value for other, value in keys.items() if other != key}
-        if wrong(fewer) <= wrong(keys) and (own or is_off(launch.values.get(key))):
-            keys = fewer
-    before = _read(launch, {}, gpus)[0]
+        keys = fewer if wrong(fewer) <= left else keys
+    before = _read(launch, {}, wanted["gpus"])[0]
     for row in launch.tool.listed("assumes") + launch.tool.listed("adds"):
         if all_hold(row.conditions, wanted) and not (own and all_hold(row.conditions, before)):
             values = _with(launch, keys).values
             keys |= _keys(launch, [term for term in row.keys if not term.holds(values)], None)
-    left = wrong(keys) - {*NEVER_FROM_FILES, *["samples"] * bool(full.tokens or full.dataset)}
+    left |= wrong(keys, left)
+    for name in sorted(left, key=lambda name: name in ("model", "seq_len")):
+        left -= set() if name in wrong(keys, left - {name}) else {name}
+    left -= {*NEVER_FROM_FILES, *["samples"] * bool(full.tokens or full.dataset)}
+    beside = (BASELINE, MACHINE, EPOCH) if own else (BASELINE,)
     others = {
-        name: wanted[name]
-        for name, about in FIELDS.items()
-        if name in left
-        and about.metadata["group"] not in ((BASELINE, MACHINE, EPOCH) if own else (BASELINE,))
+        name: wanted[name] for name in FIELDS if name in left and FIELDS[name].metadata["group"] not in beside
     }
-    sections = {key.partition(".")[0] for key in keys if "." in key}
-    return Written(
-        launch,
-        {key: value for key, value in keys.items() if key not in sections},
-        others,
-        full.framework,
-        not own,
-    )
+    sections = {key.partition(".")[0] for key in keys if "." in key} - {"parallelism_config"}
+    keys = {key: value for key, value in keys.items() if key not in sections}
+    return Written(launch, keys, others, full.framework, not own)
 
 
 def _unset(launch: Launch) -> list[str]:

@@ -46,6 +46,8 @@ rows:
   - distributed_type=DEEPSPEED -> strategy=zero2
   - parallelism_config.tp_size=* <-> tp=* if tp!=1
   - parallelism_config.cp_size=* <-> cp=* if cp!=1
+  - parallelism_config.tp_size=none|no <-> tp=1
+  - parallelism_config.cp_size=none|no <-> cp=1
   - dynamo_backend=inductor -> compile=yes
   - dynamo_backend=inductor dynamo_mode=reduce-overhead|max-autotune -> compile=cuda-graphs
 last_rows:
@@ -72,6 +74,7 @@ assumes:
   - fsdp_config.cpu_offload=no if strategy=zero2 framework!=deepspeed
 adds:
   - fsdp_config.version=2 fsdp_config.auto_wrap_policy=TRANSFORMER_BASED_WRAP if strategy=fsdp|zero2 framework!=deepspeed
+  - zero_optimization.stage=2 if framework=deepspeed strategy=zero2
   - parallelism_config=yes if sharding=hybrid strategy=fsdp|zero2
   - machine_rank=$NODE_RANK main_process_ip=$MASTER_ADDR main_process_port=29500 if nodes!=1|no
 harmless: "compute_environment|downcast|gpu_ids|main_|same_network|tpu_|enable_cpu_aff|num_cpu_threads|zero3_|deepspeed_(multi|host)|\

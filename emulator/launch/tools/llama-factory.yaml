@@ -32,7 +32,7 @@ assumes:
   - quantization_bit=4|no pref_loss!=orpo|simpo
 refuses:
   stage=ppo: generates samples as it trains, which takes most of the time and is not modelled.
-harmless: "max_samples|plot_loss|pref_(beta|ftx)|quantization_(method=(bnb|bitsandbytes)|type)|double_quant|mask_history|train_on|\
+harmless: "max_samples|plot_loss|pref_(beta|ftx|loss)|quantization_(method=(bnb|bitsandbytes)|type)|double_quant|mask_history|train_on|\
   (image|video)_max|freeze_(vision|multi)|resize_vocab|enable_thinking|mix_strategy|interleave|buffer_size|rope_scaling|ray_"
 writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|torch_compile|use_liger|fsdp$|ddp_|\
   fsdp_config\\.(?!sharding)|accelerator_config|max_length|stage|finetuning_type|quantization_bit|lora_(r|target)$|pure_bf16|disable_gradient|\

@@ -17,6 +17,7 @@ defaults:
   use_distributed_optimizer: false
   overlap_grad_reduce: false
   sequence_parallel: false
+  tp_comm_overlap: false
   moe_token_dispatcher_type: allgather
   recompute_granularity: none
   optimizer_cpu_offload: false
@@ -57,17 +58,18 @@ rows:
   - tensor_model_parallel_size=* <-> tp=*
   - pipeline_model_parallel_size=* <-> pp=*
   - context_parallel_size=* <-> cp=*
-  - expert_model_parallel_size=* <-> ep=* if ep!=1
+  - expert_model_parallel_size=* <-> ep=*
   - expert_tensor_parallel_size=* <-> etp=* if ep!=no|1
   - expert_tensor_parallel_size=no num_experts=yes tensor_model_parallel_size=* -> etp=* if ep!=no|1
   - sequence_parallel=no <-> sequence_parallel=no
   - sequence_parallel=yes <-> sequence_parallel=yes if tp!=no|1
   - tp_comm_overlap=no <-> tp_overlap=no
   - tp_comm_overlap=yes <-> tp_overlap=yes if tp!=no|1
-  - pipeline_model_parallel_layout=* <-> stage_layout=* if pp!=no|1
+  # It takes only one of these three.
   - num_layers_per_virtual_pipeline_stage=* -> layers_per_stage=* if pp!=no|1
-  - num_virtual_stages_per_pipeline_rank=* <-> virtual_stages=* if pp!=no|1 virtual_stages!=1
-  - num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no pipeline_model_parallel_layout=none|no <-> virtual_stages=1 if virtual_stages=1
+  - pipeline_model_parallel_layout=* num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no <-> stage_layout=* if pp!=no|1
+  - num_virtual_stages_per_pipeline_rank=* pipeline_model_parallel_layout=none|no num_layers_per_virtual_pipeline_stage=none|no <-> virtual_stages=* if pp!=no|1 virtual_stages!=1 stage_layout=no
+  - num_virtual_stages_per_pipeline_rank=none|no pipeline_model_parallel_layout=none|no num_layers_per_virtual_pipeline_stage=none|no <-> virtual_stages=1 if virtual_stages=1 stage_layout=no
   - moe_token_dispatcher_type=alltoall <-> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=allgather|alltoall_seq -> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=flex <-> dispatcher=deepep if ep!=no|1
@@ -97,6 +99,10 @@ rows:
   - cross_entropy_loss_fusion=yes cross_entropy_fusion_impl=te -> fused_loss=yes
 assumes:
   - recompute_method=uniform recompute_num_layers=1 if recompute=full
+  - recompute_method=none|no recompute_num_layers=none|no if recompute=selective
+  - overlap_param_gather=no fp8_param_gather=no if strategy=ddp
+  - tp_comm_overlap=no if tp=no|1
+  - num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no pipeline_model_parallel_layout=none|no if pp=no|1
   - overlap_param_gather=yes if overlap=yes strategy=zero1
   - fp8_param_gather=yes if precision=fp8 strategy=zero1
   - moe_grouped_gemm=yes moe_permute_fusion=yes if experts=yes
@@ -106,10 +112,10 @@ assumes:
   - use_precision_aware_optimizer=yes if offload=optimizer
   - moe_layer_freq=1|no if model!=deepseek.*|kimi.*
   - moe_shared_expert_intermediate_size=no if model=llama|gpt
+  - expert_tensor_parallel_size=1 if ep!=no|1 tp!=no|1 etp=no
 adds:
   - env.cuda_device_max_connections=1 if tp!=no|1
   - env.cuda_device_max_connections=1 if cp!=no|1
-  - expert_tensor_parallel_size=1 if ep!=no|1 tp!=no|1 etp=no
   - moe_router_dtype=fp32 if dispatcher=deepep ep!=no|1
   - transformer_impl=transformer_engine if kernels=fused
 notes:

@@ -16,7 +16,7 @@ rows:
   - parallelism.tensor_parallel_degree=* <-> tp=*
   - parallelism.pipeline_parallel_degree=* <-> pp=*
   - parallelism.context_parallel_degree=* <-> cp=*
-  - parallelism.expert_parallel_degree=* <-> ep=* if ep!=1
+  - parallelism.expert_parallel_degree=* <-> ep=*
   - parallelism.expert_tensor_parallel_degree=* -> etp=* if ep!=no|1
   - parallelism.data_parallel_shard_degree=* <-> shards=*
   - parallelism.data_parallel_replicate_degree=* <-> copies=*
@@ -45,7 +45,7 @@ rows:
   - precision.param_dtype=float32 <-> precision=fp32
   - precision.dtype=bfloat16 <-> precision=bf16
   - loss=CrossEntropyLoss.Config()|CrossEntropy.* <-> fused_loss=no
-  - loss=Chunked.* -> fused_loss=yes
+  - loss=ChunkedLossWrapper.Config()|Chunked.* <-> fused_loss=yes
 last_rows:
   - -> rounds=1 if step_tokens=no global_batch=no
   - -> pipeline_batches=1 if pipeline_batches=no local_batch=no

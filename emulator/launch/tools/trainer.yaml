@@ -29,6 +29,10 @@ defaults:
   mixed_precision: false
   activation_checkpointing: false
   use_liger_kernel: false
+  liger_kernel_config.fused_linear_cross_entropy: true
+  liger_kernel_config.rms_norm: true
+  liger_kernel_config.rope: true
+  liger_kernel_config.swiglu: true
   fsdp: false
   lora_r: 8
 rows:
@@ -66,8 +70,8 @@ rows:
   - torch_compile_mode=reduce-overhead|max-autotune <-> compile=cuda-graphs
   - use_liger_kernel=no <-> kernels=eager fused_loss=no
   - use_liger_kernel=yes <-> kernels=fused fused_loss=yes
-  - use_liger_kernel=yes liger_kernel_config.fused_linear_cross_entropy=no liger_kernel_config.fused_linear_cross_entropy!= <-> kernels=fused fused_loss=no
-  - use_liger_kernel=yes liger_kernel_config.rms_norm=no liger_kernel_config.rope=no liger_kernel_config.swiglu=no liger_kernel_config.rms_norm!= <-> kernels=eager fused_loss=yes if framework!=trl
+  - use_liger_kernel=yes liger_kernel_config.fused_linear_cross_entropy=no <-> kernels=fused fused_loss=no
+  - use_liger_kernel=yes liger_kernel_config.rms_norm=no liger_kernel_config.rope=no liger_kernel_config.swiglu=no <-> kernels=eager fused_loss=yes if framework!=trl
   - attn_implementation=eager <-> attention=unfused
   - attn_implementation=sdpa|.*(flash|flex|xformers).* -> attention=flash
   - use_flash_attn=yes -> attention=flash
@@ -84,7 +88,8 @@ rows:
   - fsdp=.*offload.* -> offload=all
   - fsdp=full_shard <-> strategy=fsdp if strategy=fsdp framework!=deepspeed
 last_rows:
-  - ddp_find_unused_parameters=* <-> find_unused=* if strategy=ddp
+  - ddp_find_unused_parameters=no <-> find_unused=no if strategy=ddp
+  - ddp_find_unused_parameters=yes -> find_unused=yes if strategy=ddp
   - ddp_bucket_cap_mb=* <-> bucket_mb=* if strategy=ddp framework!=deepspeed
   - ddp_backend=nccl -> backend=nccl if strategy=ddp
   - ddp_backend=gloo <-> backend=gloo if strategy=ddp
@@ -100,7 +105,7 @@ last_rows:
 assumes:
   - load_in_4bit=no if tuning=no|full
   - optim!=paged_adamw_32bit
-  - lora_dropout=no if tuning=lora|qlora
+  - lora_dropout=0|no lora_target_modules!=.*(lm_head|embed).* if tuning=lora|qlora
 notes:
   max_length=yes packing=no if given.seq_len=no: >-
     Without packing the length is only a cap, and every sample is taken to reach it. That is right for the peak memory.
@@ -119,4 +124,5 @@ harmless: ".*use_reentrant|.*every_n_layers=1$|liger_kernel_config|average_token
   _n_gpu|trackio|train_batch_size|.*_only_loss|truncation|pad_to|padding_free|fsdp_min_num|push_to|streaming|mp_param"
 writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|activation_checkpointing|torch_compile|\
   use_liger|liger_kernel_config|fsdp$|fsdp_config\\.(?!sharding)|ddp_|accelerator_config"
+not_flags: liger_kernel_config
 command: accelerate launch {accelerate} train.py {trainer}
