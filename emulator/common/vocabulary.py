@@ -57,7 +57,7 @@ _FILLERS = "num|n|max|use|enable|size|degree|type|model|parallel(ism)?"
 _NOT_MODELLED = {
     "int[48]|(mx|nv)?fp4|(loadin)?8bit|gptq|awq": "Training in integer or 4-bit arithmetic is not modelled. "
     "For frozen 4-bit weights, use --tuning qlora.",
-    "ada(factor|grad|delta)|rmsprop|lion|lars|muon|shampoo|sophia|galore": "That optimizer is not modelled. "
+    "ada(factor|grad|delta)|rmsprop|lion|lars|shampoo|sophia|galore": "That optimizer is not modelled. "
     "Take the one with as much state: sgd keeps one value a weight, and adam two.",
     "inference|serving|generate|kvcache|vllm": "Only training is modelled, not inference.",
     "nvme(offload)?|zeroinfinity|dora|ia3|(prefix|prompt)tuning|tpu|xla|trainium": "That is not modelled.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import fields
 
+from emulator.common.errors import InputError
 from emulator.costs.loader import Loader
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
@@ -13,6 +14,7 @@ from emulator.scenario.language import kind_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision, SendWait
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import DTYPE_BYTES
 
 
@@ -20,6 +22,13 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     decoder, version, accumulation = s.is_language, s.torch_version or CURRENT, s.accumulation or 1
     stack = s.stack
     kind = kind_of(s)
+    if stack.engine == "zero" and kind.one_process:
+        raise InputError(f"{stack.name} runs a process for each GPU. Use --strategy zero2.", "--strategy")
+    if s.offloads_activations and not any(repeated_blocks(stage.trace) for stage in stages):
+        raise InputError(
+            "activations leave block by block, and this model has no repeated blocks. Leave them out.",
+            "--offload",
+        )
     strategy = kind(**{name: getattr(s, name) for name in kind.options() if hasattr(s, name)}).with_options(
         # pytorch/pytorch pull request 103939 made the cache of cuDNN's v8 plans thread_local.
         replans=at_least(version, 2, 1) and bool(s.cudnn_v8) and not stages[0].gpu.is_cpu,

@@ -45,7 +45,8 @@ class Stage0(Distributed):
 
 @dataclass(frozen=True)
 class Stage1(Stage0):
-    name, label, shards = "zero1", "DeepSpeed ZeRO-1", Zero1.shards
+    name, label = "zero1", "DeepSpeed ZeRO-1"
+    shards: ClassVar[tuple[str, ...]] = Zero1.shards
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         return replicas
@@ -199,7 +200,7 @@ class Partitioned(FullyShard):
         if action.reduces:
             yield from rank.main.wait(rank.over_pcie("offload", "to host", 2 * size, up))
 
-    def hook_seconds(self, unit: Unit) -> float:
+    def _hook_seconds(self, unit: Unit) -> float:
         """A module's hooks are taken to cost what FSDP1's do on an adapter matrix."""
         modules = sum(
             self.options.modules_per_stack if ".experts." in weight.name else 1 for weight in unit.weights

@@ -121,6 +121,29 @@ def test_deepspeeds_second_stage_all_reduces_every_micro_batch(strategy, times):
     assert (sent("allreduce", **job), sent("allgather", **job)) == pytest.approx((times * size, size))
 
 
+def test_deepspeeds_third_stage_pays_for_the_hooks_of_every_expert_in_transformers_4():
+    def hooks(experts):
+        job = {"model": "qwen3-30b-a3b", "experts": experts, "hidden": 256, "torch_version": "2.6", "gpus": 2}
+        spans = simulate_whole(predict(**job, framework="deepspeed", strategy="zero3").job).spans
+        return sum(
+            span.end - span.start for span in spans if (span.resource, span.name) == ("host", "copy in")
+        )
+
+    assert hooks(128) > 4 * hooks(16)
+
+
+@pytest.mark.parametrize(("model", "warns"), [("llama-3.1-8b", False), ("mixtral-8x7b", True)])
+def test_qlora_warns_only_of_experts_that_are_there(model, warns):
+    answer = predict(model=model, tuning="qlora", fused_loss=True)
+    assert any("experts are not quantised" in warning for warning in answer.warnings) == warns
+
+
+@pytest.mark.parametrize("fields", [{"framework": "deepspeed", "strategy": "dp"}, {"offload": "activations"}])
+def test_what_would_change_nothing_is_refused(fields):
+    with pytest.raises(InputError, match=r"process for each GPU|no repeated blocks"):
+        emulator.predict(model="vgg16", **fields)
+
+
 def test_fsdp_and_zero3_are_one_anothers_names():
     assert predict(strategy="zero3").scenario["strategy"] == "fsdp"
     assert predict(strategy="fsdp", framework="deepspeed").scenario["strategy"] == "zero3"

@@ -27,7 +27,8 @@ CAUSES = {
         "gather",
         "reduce",
     ),
-    "the optimizer": ("optimizer", "offload"),
+    "the optimizer": ("optimizer",),
+    "offloading": ("offload",),
 }
 _NOTICEABLE = 0.003
 

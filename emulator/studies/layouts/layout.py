@@ -46,7 +46,7 @@ class Layout(NamedTuple):
         given: dict[str, Any] = {
             name: value for name in cls._fields if (value := getattr(full, name)) is not None
         }
-        return cls(**given | {"offload": full.offloaded_state})
+        return cls(**given)._replace(offload=full.offloaded_state)
 
     def decided(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
