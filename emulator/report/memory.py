@@ -56,7 +56,7 @@ def reserved_text(p: Prediction) -> str:
     """Empty for a job that would not get so far."""
     if not (p.fits_memory and p.reserved_memory_bytes):
         return ""
-    return f"that is allocated; the allocator reserves about {format_bytes(p.reserved_memory_bytes)}"
+    return f"the allocator reserves about {format_bytes(p.reserved_memory_bytes)}"
 
 
 def memory_groups(p: Prediction) -> list[Group]:

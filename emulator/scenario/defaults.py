@@ -86,6 +86,8 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
 
 def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precision:
     """PyTorch lets cuDNN use TF32 where the GPU has it. Only releases 1.7 to 1.11 let matmuls use it too."""
+    if trace.precision == "bf16-mixed" and not (trace.measurements or gpu.bf16 or gpu.is_cpu):
+        return "amp"  # trainers fall back on fp16
     if trace.precision not in (None, "default", "tf32"):
         return trace.precision or "fp32"
     if not gpu.tf32_flops:
@@ -93,12 +95,6 @@ def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precisi
     if trace.precision == "tf32" or not (at_least(version, 1, 12) or trace.measurements):
         return "tf32"
     return "default" if any(each.kind in CUDNN for each in trace.primitives) else "fp32"
-
-
-def _usual_precision(trace: Trace, gpu: Gpu, version: str, language: bool) -> Precision:
-    """Trainers fall back on fp16 where the GPU has no bf16."""
-    usual = default_precision(trace, gpu, version)
-    return "amp" if language and usual == "bf16-mixed" and not (gpu.bf16 or gpu.is_cpu) else usual
 
 
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
@@ -123,7 +119,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         "model": s.model if s.trace or model.decoder or model.request else trace.name,
         "params": _size(s, model, trace),
         "input": _input(s, trace),
-        "precision": s.precision or _usual_precision(trace, gpu, version, language),
+        "precision": s.precision or default_precision(trace, gpu, version),
         "layout": s.layout or trace.layout,
         "torch_version": version,
         "strategy": strategy,

@@ -91,6 +91,7 @@ def language_fields(
 
     Unless the model `follows` its framework, the defaults are those of a plain program.
     """
+    told = len(warnings)
     fields = _tuning(s, strategy, warnings)
     _check_model_has(s, model, warnings)
     if model.stored:
@@ -157,10 +158,14 @@ def language_fields(
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
         **_pipeline(s, model.decoder, accumulation, global_batch, warnings),
     }
-    if refused := refusal(replace(s, **fields, accumulation=accumulation)):
+    if (written or not s.stack.limits.splits) and (
+        refused := refusal(replace(s, **fields, accumulation=accumulation))
+    ):
         if named:
             raise refused
-        warnings.append(f"This layout is hypothetical: {refused.message}")
+        other = replace(s, framework=usual_framework(split=True, sharded=not sharded))
+        warnings[told:] = [f"{refused.message.partition('. Use')[0]}, so this assumes {other.framework}."]
+        return language_fields(other, model, strategy, accumulation, global_batch, follows, warnings)
     return fields
 
 

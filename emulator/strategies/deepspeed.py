@@ -23,6 +23,8 @@ from emulator.trace.schema import Optimizer
 
 _BUCKET_BYTES = 2 * 5e8
 """reduce_bucket_size, in 16 bits."""
+_PERSISTENT_BYTES = 2 * 1e5
+"""stage3_param_persistence_threshold, in 16 bits."""
 _LIVE_BYTES, _SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9
 """stage3_max_live_parameters in 16 bits, and sub_group_size in 32."""
 
@@ -201,11 +203,12 @@ class Partitioned(FullyShard):
             yield from rank.main.wait(rank.over_pcie("offload", "to host", 2 * size, up))
 
     def _hook_seconds(self, unit: Unit) -> float:
-        """A module's hooks are taken to cost what FSDP1's do on an adapter matrix."""
+        """A gathered matrix is taken to cost what one of FSDP1's does. Small ones are never gathered."""
+        matrices = (weight for weight in unit.weights if weight.bytes > _PERSISTENT_BYTES and self.ranks > 1)
         modules = sum(
-            self.options.modules_per_stack if ".experts." in weight.name else 1 for weight in unit.weights
+            self.options.modules_per_stack if ".experts." in weight.name else 1 for weight in matrices
         )
-        return modules * self.rank.launches("adapter_unit")
+        return super()._hook_seconds(unit) + modules * self.rank.launches("adapter_unit")
 
     def step(self, optimizer: Optimizer) -> Process:
         return _step_masters(self, optimizer, _SUB_GROUP_BYTES)

@@ -98,6 +98,24 @@ def test_a_layout_that_the_framework_refuses_is_refused_with_a_fix_that_works(fi
     assert predict(gpus=16, **fields | fix).step_seconds > 0
 
 
+def test_where_none_is_named_a_framework_is_assumed_that_runs_the_layout():
+    answer = predict(gpus=2, pp=2, tied=True)
+    assert answer.scenario["framework"] == "megatron" and "so this assumes megatron" in answer.warnings[0]
+    assert "step" in str(answer)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"objective": "dpo"}, {"document_len": 256, "seq_len": 16384}, {"gpu": "t4", "baseline_gpu": "t4"}],
+)
+def test_a_baseline_is_taken_to_train_in_the_same_way(fields):
+    measured = (
+        1.2
+        * predict(**{name: value for name, value in fields.items() if name != "baseline_gpu"}).step_seconds
+    )
+    assert predict(**fields, baseline_ms=1e3 * measured).step_seconds == pytest.approx(measured, rel=1e-3)
+
+
 def test_a_card_without_bf16_defaults_to_fp16():
     assert [predict(gpu=gpu).scenario["precision"] for gpu in ("t4", "a100")] == ["amp", "bf16-mixed"]
 

@@ -60,7 +60,7 @@ def test_a_token_goes_once_to_each_place_that_holds_one_of_its_experts(experts, 
 
 def test_held_gathers_change_the_verdict_and_not_the_peak():
     old, new = (
-        predict(gpus=8, tp=8, batch_per_gpu=200, framework="megatron", torch_version=v)
+        predict(gpus=8, tp=8, batch_per_gpu=150, framework="megatron", torch_version=v)
         for v in ("2.4", "2.8")
     )
     assert old.peak_memory_bytes == new.peak_memory_bytes

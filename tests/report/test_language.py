@@ -70,7 +70,7 @@ def test_a_sweep_is_in_tokens_everywhere():
 
 
 def test_memory_is_that_of_the_fullest_stage_even_in_another_node(cli):
-    fields = flags(pp=2, gpus=2, nodes=2, network="ib-200g", vocab=200_000, seq_len=8192)
+    fields = flags(pp=2, gpus=2, nodes=2, network="ib-200g", vocab=200_000, seq_len=8192, fused_loss="no")
     answer, text = cli("predict", *fields, "--json").json, cli("predict", *fields).out
     first, last = answer["stage_memory_bytes"]
     assert last > 1.2 * first == 1.2 * answer["memory_bytes"][0]
