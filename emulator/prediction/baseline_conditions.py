@@ -38,6 +38,11 @@ from emulator.trace.schema import Trace
 
 _PLAUSIBLE_DEVICE, _LOADER_BOUND = 3.0, 0.95
 _NO_CONSTANTS = Group()
+MODEL_FIELDS = (
+    *("model", "trace", "params", "embedding_params", "modules"),
+    *("media", "padding", "objective", "document_len", *SHAPE_FIELDS),
+)
+"""A baseline shares these with its scenario, and says nothing about other values of them."""
 
 
 def pin_baseline(scenario: Scenario) -> Scenario:
@@ -113,21 +118,8 @@ def explain_baseline(
     if len(given) > 1:
         raise InputError(f"give one baseline. Leave out either this or {flag(given[1])}.", flag(given[0]))
     conditions = {name: getattr(pinned, f"baseline_{name}") for name in BASELINE_CONDITIONS}
-    kept = (
-        "model",
-        "trace",
-        "params",
-        "media",
-        "padding",
-        *SHAPE_FIELDS,
-        "samples",
-        "drop_last",
-        "loader_ms_per_sample",
-        "cpu_cores",
-        "prefetch_factor",
-        "cudnn_benchmark",
-        "cudnn_v8",
-    )
+    kept = (*MODEL_FIELDS, "samples", "drop_last", "loader_ms_per_sample", "cpu_cores", "prefetch_factor")
+    kept += ("cudnn_benchmark", "cudnn_v8", "expert_imbalance")
     conditions |= {name: getattr(full, name) for name in kept}
     if pinned.baseline_gpu and pinned.baseline_gpu != pinned.gpu:
         conditions["gpu"] = gpu_named(pinned.baseline_gpu, "--baseline-gpu", calibration).name
@@ -135,6 +127,10 @@ def explain_baseline(
         conditions["gpu"] = full.gpu
     conditions["link"] = full.link if conditions["gpu"] == full.gpu else None
     conditions["strategy"] = "fsdp" if str(conditions["offload"]).startswith("all") else None
+    # A strategy joins nothing on one GPU, but it can decide the types that the weights are kept in.
+    mixed = full.mixed_precision and conditions["precision"] == full.precision
+    if mixed or (full.gpus == 1 and full.is_language and conditions["framework"] == full.framework):
+        conditions |= {"strategy": conditions["strategy"] or full.strategy, "mixed_precision": mixed}
     several = (pinned.baseline_gpus or 1) > 1
     if several:
         conditions |= parse_setup(pinned.baseline_setup)

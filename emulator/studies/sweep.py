@@ -11,14 +11,13 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.common.text import plural
-from emulator.prediction.baseline_conditions import pin_baseline
+from emulator.prediction.baseline_conditions import MODEL_FIELDS, pin_baseline
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import impossible_shape, with_shared_strategy
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
-    SHAPE_FIELDS,
     Scenario,
     field_name,
     flag,
@@ -36,7 +35,6 @@ PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
 """For each field, the one that says what the baseline was measured with."""
 PINNED_BY |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
 PINNED_BY |= {"mixed_precision": "baseline_precision", "seq_len": "baseline_input"}
-_MODEL_FIELDS = ("model", "trace", "params", "embedding_params", "modules", *SHAPE_FIELDS)
 _EPOCH_FIELDS = ("samples", "tokens", "dataset", "drop_last")
 _MACHINE_SHAPE = ("strategy", "gpus", "nodes", "gpus_per_node", "tp", "pp", "cp", "ep")
 _LARGE_COUNTS = ("samples", "tokens", "params", "embedding_params")
@@ -122,7 +120,7 @@ def _alone(scenario: Scenario) -> Scenario:
 
 def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
     """Refuses to vary a field that gives the baseline its meaning, and has no `baseline_` field to pin it with."""
-    if name in _MODEL_FIELDS:
+    if name in MODEL_FIELDS:
         raise InputError(f"the baseline belongs to one value of {name}. Use --scenarios, a row each.", where)
     if name in _EPOCH_FIELDS and scenario.baseline_epoch:
         raise InputError(

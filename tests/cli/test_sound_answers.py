@@ -16,12 +16,15 @@ CHOICES = {
     "document_len": (None, None, 16, 1024),
     "tuning": (None, None, "lora", "qlora"),
     "precision": (None, None, "bf16", "fp8"),
-    "framework": (None, "torchtitan", "megatron", "trl"),
+    "framework": (None, "torchtitan", "megatron", "trl", "deepspeed"),
     "compile": (None, None, "yes"),
     "objective": (None, None, None, "dpo"),
     "recompute": (None, "none", "full"),
     "batch_per_gpu": (1, 8),
     "padding": (None, None, True),
+    "strategy": (None, "ddp", "fsdp"),
+    "mixed_precision": (None, None, None, True),
+    "offload": (None, None, None, "optimizer"),
 }
 
 
@@ -114,21 +117,6 @@ def test_titles_name_uneven_nodes_and_no_strategy_on_one_gpu(cli):
 
 
 def test_a_speedup_above_the_gpu_count_names_its_cause(cli):
-    flags = (
-        "--model",
-        "mobilenet_v2",
-        "--gpu",
-        "l40s",
-        "--strategy",
-        "ddp",
-        "--gpus",
-        4,
-        "--link",
-        "nvswitch",
-    )
-    said = []
-    for batch in (128, 256, 512):
-        above = cli("predict", *flags, "--global-batch", batch, "--json").json["speedup"] > 4.02
-        said.append("passes the GPU count because" in cli("predict", *flags, "--global-batch", batch).out)
-        assert said[-1] == above
-    assert any(said)
+    flags = (*SMALL, "--gpus", 4, "--seq-len", 4096)
+    assert cli("predict", *flags, "--json").json["speedup"] > 4.1
+    assert "passes the GPU count because each GPU updates only its share" in cli("predict", *flags).out

@@ -209,7 +209,7 @@ def test_hybrid_sharding_over_an_unknown_group_answers_only_for_its_own_gpus(imp
     trace = imported(hybrid)
     p = predict_scenario(Scenario(trace=trace))
     assert (p.scenario["gpus"], p.speedup) == (8, None)
-    with pytest.raises(InputError, match="hybrid sharding.*--gpus 8.*record_shapes"):
+    with pytest.raises(InputError, match=r"hybrid sharding.*--gpus 8.*record_shapes"):
         predict(trace, gpus=1)
     assert predict(imported(changed(hybrid, shard_ranks=8)), gpus=1).step_seconds
 
@@ -274,7 +274,7 @@ def test_workers_that_have_drifted_apart_are_counted_by_the_waits_period(importe
 def test_evenly_staggered_workers_are_not_counted_as_one(imported):
     trace = imported(Loop(workers=4, loader=400_000, lags=(0, 100_000, 200_000, 300_000), steps=15))
     assert predict(trace).step_seconds == pytest.approx(0.1, rel=0.02)
-    with pytest.raises(InputError, match="how many workers.*--loader-ms-per-sample"):
+    with pytest.raises(InputError, match=r"how many workers.*--loader-ms-per-sample"):
         predict(trace, workers=4)
     told = predict(trace, workers=4, loader_ms_per_sample=400 / trace.batch)
     assert told.step_seconds == pytest.approx(0.1, rel=0.02)

@@ -133,7 +133,10 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
     steps, longest = pace.steps, max(each.loading for each in pace.steps)
     if sum(each.loading for each in steps) <= _NOTICED * sum(each.length for each in steps):
         return pace
-    stalls = [index for index, each in enumerate(steps) if each.loading > longest / 2]
+    # An epoch's first batch takes longer than any other, which must not hide the waits that recur.
+    others = sorted(step.loading for step in steps)[:-1]
+    usual = others[-1] if sum(others) > _NOTICED * sum(step.length for step in steps) else longest
+    stalls = [index for index, step in enumerate(steps) if step.loading > usual / 2]
     if period := _period(steps):
         stalls = list(range((len(steps) - 1) % period, len(steps), period))
     if len(steps) > 1 and len(stalls) == 1:
