@@ -12,6 +12,8 @@ from tools.published import published, weak_scaling
 
 _MOST_STAGES = 40
 """Longer pipelines take most of the time to simulate, and teach nothing that shorter ones do not."""
+_POWER_LIMITED = ("torchao-b200",)
+"""Their source says that the cards ran below their rating. They are judged, but not learned from."""
 _SERIES_SCALE = 4.0
 """A machine's own error cancels in a series, so that is several times as exact as a run."""
 
@@ -32,8 +34,9 @@ class Series(MeasuredRun):
 def language_runs() -> tuple[MeasuredRun, ...]:
     runs = [
         run
-        for run in published("pretrain") + published("finetune")
+        for run in published("pretrain") + published("finetune") + published("frontier")
         if (run.scenario.pp or 1) * (run.scenario.virtual_stages or 1) <= _MOST_STAGES
+        and run.machine not in _POWER_LIMITED
     ]
     series = [
         Series(many.machine, many.scenario, many.seconds, few=few)

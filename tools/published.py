@@ -30,12 +30,12 @@ def _read(name: str, runs_of: Callable[[list[Row], str], tuple[list[_Run], list[
 
 @cache
 def published(name: str) -> tuple[MeasuredRun, ...]:
-    """`dp`, `ddp`, `sharded`, `off-nominal`, `single-gpu`, `pretrain` or `finetune`."""
+    """`dp`, `ddp`, `sharded`, `off-nominal`, `single-gpu`, `pretrain`, `finetune` or `frontier`."""
     return tuple(_read(name, measured_runs))
 
 
 def published_memory(name: str) -> list[MemoryRun]:
-    """Of `pretrain`, `finetune`, `pretrain-memory` or `finetune-oom`."""
+    """Of `pretrain`, `finetune`, `frontier`, `pretrain-memory` or `finetune-oom`."""
     return _read(name, memory_runs)
 
 

@@ -33,6 +33,7 @@ STREAMING = (
         "strided_concatenation",
         "dropout",
         "fused",
+        "scan",
     ),
     *(
         "gather",

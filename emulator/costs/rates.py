@@ -31,6 +31,10 @@ def tensor_core_flops(gpu: Gpu, width: int, tf32: bool) -> float | None:
     return gpu.half_flops if width == 2 else gpu.tf32_flops if width == 4 and tf32 else None
 
 
+def has_fp4(gpu: Gpu) -> bool:
+    return gpu.generation in ("blackwell", "cdna4")
+
+
 def number_format(gpu: Gpu, width: int, tf32: bool) -> str:
     """What arithmetic on such floats runs as. Without tensor cores, 16 bits are widened to 32."""
     if width == 8:

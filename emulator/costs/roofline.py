@@ -9,7 +9,7 @@ from emulator.costs.attention import attention_seconds
 from emulator.costs.constants import Group
 from emulator.costs.kernels import ROUTINES, STREAMING, Floats, Kernels
 from emulator.costs.products import matmul_seconds, recurrent_seconds
-from emulator.costs.rates import has_halved_tensor_cores, launch_seconds, tensor_core_flops
+from emulator.costs.rates import has_fp4, has_halved_tensor_cores, launch_seconds, tensor_core_flops
 from emulator.costs.software import Software
 from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
 from emulator.costs.table import Table
@@ -88,6 +88,8 @@ def running_seconds(
     kernels: Kernels, repeats: Floats, gpu: Gpu, precision: str | None, software: Software, c: Group
 ) -> tuple[Floats, Floats]:
     """As `estimate`, for kernels that run over and over, each so many times in a round."""
+    if precision == "nvfp4" and has_fp4(gpu):  # its operands are listed as packed bytes
+        kernels = kernels._replace(flops=kernels.flops / np.where(kernels.width == 1, c["fp4_speed"], 1))
     own, transposes = estimate(kernels, gpu, precision, software, c)
     busy = tensor_core_seconds(kernels, gpu, precision)
     return throttled(own, busy, busy @ repeats / ((own + transposes) @ repeats or 1.0), c), transposes

@@ -50,6 +50,7 @@ _BY_NAME: dict[str, dict[str, str]] = {
         "fused_(adam|sgd)": "fused_optimizer",
         "8bit": "8bit_optimizer",
         "dequantize": "dequantize",
+        "^fused::scan": "scan",
         "^(?!aten::)": "fused",
         "dropout$|bernoulli|uniform|normal|rand": "dropout",
         "dropout_backward|where|masked_fill": "vector",

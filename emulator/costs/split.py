@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from emulator.costs.table import ARITHMETIC, Floats
-from emulator.trace.schema import Scale, Trace
+from emulator.trace.blocks import repeated_blocks
+from emulator.trace.paths import outermost
+from emulator.trace.schema import FIXED, Scale, Trace
 
 Loads = tuple[tuple[str, float], ...]
 """The links that a transfer crosses, each with the share of it that the transfer takes when it runs alone."""
+Beside = Literal["", "shared", "pair"]
+"""What hides the exchange of tokens with experts: the shared expert, or the other micro-batch of a pair."""
 
 
 class Message(NamedTuple):
@@ -33,6 +38,7 @@ class Price(NamedTuple):
     phase: str
     resource: str
     loads: Loads
+    beside: Beside = ""
 
 
 class Messages(NamedTuple):
@@ -56,9 +62,44 @@ def messages_of(trace: Trace) -> Messages:
     return Messages(tuple(distinct), [(row, kind, tuple(kernels[a:b])) for row, kind, (a, b) in found])
 
 
-def copies_share(experts: int, places: int) -> float:
-    """The places that hold any of a token's experts, over its experts, if each is in any place alike."""
-    return places * (1 - (1 - 1 / places) ** experts) / experts
+@lru_cache(maxsize=256)
+def _hiding_rows(trace: Trace, beside: Beside) -> dict[int, tuple[int, ...]]:
+    """By the row of each exchange of tokens: the kernels that it runs beside.
+
+    In Megatron's model_chunk_schedule_plan.py, a dispatch has the other pass's experts, and a combine has the
+    rest of that pass's block. A shared expert gives one half of its matmuls to each.
+    """
+    blocks, passes = frozenset(repeated_blocks(trace)), defaultdict(list)
+    for row, primitive in enumerate(trace.primitives):
+        passes[outermost(primitive.layer, blocks), primitive.phase == "backward"].append((row, primitive))
+    hiding = {}
+    for (block, backward), own in passes.items():
+        sends = [
+            (row, primitive.layer)
+            for row, primitive in own
+            if (sent := primitive.collective) and (sent.op, sent.axis) == ("all-to-all", "expert")
+            if trace.tensors[primitive.writes[0]].scale != FIXED  # the host waits for the counts
+        ]
+        shared = [
+            row for row, primitive in own if primitive.kind == "matmul" and "shared_expert" in primitive.layer
+        ]
+        other = [pair for pair in passes.get((block, not backward), ()) if pair[1].kind != "collective"]
+        for turn, (row, experts) in enumerate(sends):
+            dispatches = turn % 2 == backward
+            paired = [at for at, primitive in other if (primitive.layer == experts) == dispatches]
+            hiding[row] = tuple(shared[turn % 2 :: 2] if beside == "shared" else paired)
+    return hiding
+
+
+def copies_share(experts: int, places: int, groups: tuple[int, int] = (1, 1)) -> float:
+    """The places that hold any of a token's experts, over its experts, if each is in any open place alike.
+
+    The router first chooses so many of so many `groups`, and a place is open if it holds a part of one.
+    """
+    chosen, count = groups
+    closed = math.comb(count - max(count // places, 1), chosen) / math.comb(count, chosen)
+    reached = max(places * (1 - closed), 1.0)
+    return reached * (1 - (1 - 1 / reached) ** experts) / experts
 
 
 def folded(
@@ -72,7 +113,9 @@ def folded(
     host, device, traffic = host.copy(), device.copy(), np.zeros((len(prices), 3, len(host)))
     taken: dict[tuple[tuple[int, ...], str], float] = defaultdict(float)
     for row, kind, kernels in messages_of(trace).sent:
-        price, cover = prices[kind], sum(map(device.item, kernels))
+        if (price := prices[kind]).beside:
+            kernels = _hiding_rows(trace, price.beside).get(row, ())
+        cover = sum(map(device.item, kernels))
         for link, load in price.loads if kernels else ():
             if before := taken[kernels, link]:
                 cover = min(

@@ -19,8 +19,16 @@ from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace, repeat
 from emulator.transforms.editor import Editor, swapped
 
 
-def stage_layers(layers: int, stages: int, framework: str | None) -> list[int]:
-    """Megatron splits the layers alone, if they divide. torchtitan counts the embedding and the head as one each."""
+def stage_layers(layers: int, stages: int, framework: str | None, mtp: int = 0) -> list[int]:
+    """Megatron splits the layers alone, if they divide. torchtitan counts the embedding and the head as one each.
+
+    Each depth of multi-token prediction adds a layer and a head to the last stage, which Megatron's recipes
+    then give fewer layers.
+    """
+    if mtp and 1 < stages <= layers:
+        last = max((layers + 1 + 2 * mtp) // stages - 1 - 2 * mtp, 0)
+        each, extra = divmod(layers - last, stages - 1)
+        return [each + (0 < index <= extra) for index in range(stages - 1)] + [last]
     if stages == 1 or (not framework_of(framework).counts_ends and layers % stages == 0):
         return [layers // stages] * stages
     each, extra = divmod(layers + 2, stages)

@@ -89,7 +89,7 @@ def offloaded_bytes(job: Job) -> int | None:
         if "optimizer" not in job.strategy.shards:
             return size
         sharers = mesh.placement("context", "shard").ranks
-        return size / (stage_gpus // job.degrees.expert if weights.expert else sharers)
+        return size / (stage_gpus // job.expert_ranks if weights.expert else sharers)
 
     ranks = job.pipeline.ranks
     held = [0.0] * ranks

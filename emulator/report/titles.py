@@ -116,7 +116,9 @@ def _precision(p: Prediction) -> str:
     s, kept = p.scenario, p.job.precision
     own = types_of(p.estimate.setup.scenario, decoder=bool(s["layers"])).model
     weights = "nf4" if s["tuning"] == "qlora" else own if kept.weights == "own" else kept.weights
-    compute = {"fp8": "fp8 and bf16", "tf32": "tf32"}.get(s["precision"], kept.compute)
+    compute = {"fp8": "fp8 and bf16", "nvfp4": "nvfp4 and bf16", "tf32": "tf32"}.get(
+        s["precision"], kept.compute
+    )
     pieces = [f"{compute} compute", f"{weights} weights"]
     if s["tuning"] != "full":
         pieces += [f"{each.dtype} adapters" for each in p.job.workload.weights.trained[:1]]

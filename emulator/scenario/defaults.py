@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from emulator.common.errors import InputError
 from emulator.costs.loader import DATASETS
+from emulator.costs.rates import has_fp4
 from emulator.costs.table import CUDNN
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.choice import is_loopback, usual_backend
@@ -177,6 +178,10 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         )
     if (fields["precision"], bool(gpu.tf32_flops)) == ("tf32", False):
         warnings.append(f"The {gpu.label} has no TF32, so this runs as fp32.")
+    if fields["precision"] == "nvfp4" and not has_fp4(gpu):
+        warnings.append(
+            f"The {gpu.label} cannot compute in nvfp4, so this is hypothetical. Use fp8 or bf16-mixed."
+        )
     if fields["precision"] == "fp8" and not gpu.fp8_flops:
         warnings.append(
             f"The {gpu.label} has no fp8 arithmetic, so this pays for the casts and gains nothing."

@@ -71,6 +71,12 @@ def check_degrees(s: Scenario, gpus: int) -> None:
             f"Use --ep {math.gcd(stage, s.ep)}.",
             "--ep",
         )
+    if s.ep and s.ep > 1 and s.etp and stage // s.ep % s.etp:
+        raise InputError(
+            f"ep {s.ep} × etp {s.etp} does not divide a stage's {stage:,} GPUs. "
+            f"Use --etp {math.gcd(stage // s.ep, s.etp)}.",
+            "--etp",
+        )
 
 
 def _nearest_divisor(number: int, near: int) -> int:
@@ -112,13 +118,20 @@ def language_fields(
         ("sequence_parallel", "--tp", tensor),
         ("tp_overlap", "--tp", tensor),
         ("expert_imbalance", "--ep", (s.ep or 1) > 1),
-        ("dispatcher", "--ep", (s.ep or 1) > 1),
+        *((name, "--ep", (s.ep or 1) > 1) for name in ("dispatcher", "ep_overlap", "shared_overlap")),
     ):
         if getattr(s, name) and not there:
             warnings.append(f"{flag(name)} has no effect without {needs}.")
-    if tensor and (s.ep or 1) > 1:
+    if (s.etp or 1) > 1 and (s.ep or 1) == 1 and s.etp != s.tp:
+        warnings.append("--etp has no effect without --ep, since --tp then divides the experts.")
+    if s.ep_overlap and s.shared_overlap:
+        raise InputError(
+            "cannot go with --ep-overlap, which hides the same traffic. Leave one out.", "--shared-overlap"
+        )
+    if tensor and (s.ep or 1) > 1 and not s.etp:
         warnings.append(
-            "With --ep, each expert stays whole on its GPU, and --tp splits only the rest of a layer."
+            "With --ep, each expert stays whole on its GPU, and --tp splits only the rest of a layer. "
+            "--etp divides the experts."
         )
     if s.prefetch and (s.pp or 1) > 1:
         warnings.append(
@@ -135,7 +148,7 @@ def language_fields(
         return getattr(usual if getattr(s, name) is None else s, name)
 
     written = model.decoder is not None
-    keeps_fp8 = s.precision == "fp8" and s.stack.layers.transformer_engine
+    keeps_fp8 = s.precision in ("fp8", "nvfp4") and s.stack.layers.transformer_engine
     if s.fp8_param_gather and not keeps_fp8:
         warnings.append("--fp8-param-gather has no effect without --precision fp8 and --framework megatron.")
     if usual.kernels == "fused" and model.is_language and not (written or s.kernels):
@@ -149,6 +162,9 @@ def language_fields(
         "fp8_param_gather": keeps_fp8 and chosen("fp8_param_gather"),
         "objective": s.objective or "lm",
         "dispatcher": chosen("dispatcher") if fields["ep"] > 1 else None,
+        "etp": s.etp or 1 if fields["ep"] > 1 else None,
+        "ep_overlap": bool(s.ep_overlap) if fields["ep"] > 1 else None,
+        "shared_overlap": bool(s.shared_overlap) if fields["ep"] > 1 else None,
         "attention": s.attention or _usual_attention(s, model.decoder),
         # A compiler fuses eager kernels better than they come fused.
         "kernels": s.kernels or (usual.kernels if written and fields["compile"] == "no" else "eager"),
@@ -229,8 +245,8 @@ def _check_model_has(s: Scenario, model: Model, warnings: list[str]) -> None:
     if s.objective == "dpo" or s.document_len:
         name = "--document-len" if s.document_len else "--objective"
         raise InputError(f"is only for {_WRITTEN}. Leave this out.", name)
-    for name in ("cp", "sequence_parallel", "tp_overlap"):
-        if getattr(s, name) not in (None, 1 if name == "cp" else False):
+    for name in ("cp", "etp", "sequence_parallel", "tp_overlap"):
+        if getattr(s, name) not in (None, 1 if name in ("cp", "etp") else False):
             raise InputError(
                 f"is only for {_WRITTEN}. Leave this out; --tp, --pp and --ep split any model.", flag(name)
             )
@@ -291,7 +307,7 @@ def _pipeline(
         return {"pp_schedule": None, "virtual_stages": None}
     if s.method or s.schedule:
         refuse_pipeline(s, "--method" if s.method else "--schedule")
-    each = s.virtual_stages or (2 if s.pp_schedule == "interleaved" else 1)
+    each = s.virtual_stages or (2 if s.pp_schedule in ("interleaved", "dualpipe-v") else 1)
     schedule = s.pp_schedule or "1f1b"
     if each > 1 and schedule == "1f1b":
         schedule = "interleaved"
@@ -299,6 +315,13 @@ def _pipeline(
         raise InputError(
             "gpipe has one stage per rank. Use --pp-schedule interleaved, or leave this out.",
             "--virtual-stages",
+        )
+    if schedule == "dualpipe-v" and each != 2:
+        raise InputError("dualpipe-v has two stages per rank. Leave this out.", "--virtual-stages")
+    if schedule == "dualpipe-v" and micro_batches < 2 * ranks:
+        raise InputError(
+            f"dualpipe-v needs two micro-batches for each rank, and has {micro_batches}. Use {2 * ranks} or more.",
+            "--accumulation",
         )
     if decoder and ranks * each > (
         room := decoder.layers + 2
@@ -325,5 +348,7 @@ def split_of(s: Scenario) -> Split:
         tensor_overlap=bool(s.tp_overlap),
         context=s.cp or 1,
         expert=s.ep or 1,
+        expert_tensor=s.etp or 1,
+        deepep=s.dispatcher == "deepep",
         imbalance=s.expert_imbalance or 1.0,
     )

@@ -11,9 +11,10 @@ from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import kind_of
+from emulator.scenario.model import model_of
 from emulator.scenario.stages import types_of
 from emulator.scenario.versions import CURRENT, at_least
-from emulator.strategies.job import Batch, Degrees, Habits, Job, Pipeline, Precision, SendWait
+from emulator.strategies.job import Batch, Degrees, Experts, Habits, Job, Pipeline, Precision, SendWait
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import DTYPE_BYTES
 
@@ -37,7 +38,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         waits_for_gathers=decoder and stack.waits_for_gathers,
         adapter_units=decoder and stack.waits_for_gathers and s.tuning != "full",
         modules_per_stack=(s.experts or 1) if stack.loops_experts else 1,
-        fp8_weights=s.precision == "fp8",
+        fp8_weights=s.precision in ("fp8", "nvfp4"),
         sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
@@ -48,7 +49,6 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
     habits["offload"] = s.offloaded_state
     # ProcessGroupNCCL called record_stream on its tensors. Overlapped collectives have buffers of their own.
     habits["holds_gathers"] = s.torch < (2, 8) and not s.tp_overlap and bool(s.sequence_parallel)
-    habits["experts_per_copy"] = (s.top_k or 1) if s.dispatcher == "deepep" else 1
     if s.loader_ms_per_sample is not None:
         cores = s.cpu_cores and s.cpu_cores / (1 if kind.one_process else machine.interconnect.host_gpus)
         habits["loader"] = Loader(s.loader_ms_per_sample / 1e3, s.workers or 0, s.prefetch_factor or 2, cores)
@@ -63,6 +63,12 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         precision,
         degrees,
         pipeline,
+        Experts(
+            tensor=s.etp or 1,
+            per_copy=(s.top_k or 1) if s.dispatcher == "deepep" else 1,
+            groups=written.expert_groups if (written := model_of(s).decoder) else (1, 1),
+            beside="pair" if s.ep_overlap else "shared" if s.shared_overlap else "",
+        ),
     )
 
 
@@ -73,12 +79,13 @@ def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
 
 
 def exchange_of(s: Scenario) -> SendWait:
-    if s.pp_schedule in ("interleaved", "zero-bubble") and s.stack.overlaps_looped_sends:
+    if s.pp_schedule in ("interleaved", "zero-bubble", "dualpipe-v") and s.stack.overlaps_looped_sends:
         return "overlapped"
     return "synchronized" if s.stack.synchronizes_sends else "blocking"
 
 
 def _pipeline(s: Scenario, stages: Sequence[Workload], precision: Precision) -> Pipeline:
     tied, exchange = tied_bytes(s, s.tp or 1, precision), exchange_of(s)
+    tied *= s.pp_schedule != "dualpipe-v"  # one rank holds both ends
     scatters = s.stack.scatters_sends and not s.sequence_parallel
     return Pipeline(tuple(stages), s.pp or 1, s.pp_schedule or "1f1b", exchange, tied, scatters)

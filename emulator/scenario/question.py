@@ -127,6 +127,9 @@ class Scenario:
     pp: int | None = _field(SPLIT, kinds.count(1, 128), "Pipeline ranks. [1]")
     cp: int | None = _field(SPLIT, kinds.DEGREE, "Context-parallel degree. [1]")
     ep: int | None = _field(SPLIT, kinds.DEGREE, "Expert-parallel degree, over a stage's GPUs. [1]")
+    etp: int | None = _field(
+        SPLIT, kinds.DEGREE, "Under ep, the ranks that each expert is divided among. [1]"
+    )
     sequence_parallel: bool | None = _field(SPLIT, kinds.YES_NO, "[yes under torchtitan and megatron]")
     tp_overlap: bool | None = _field(
         SPLIT, kinds.YES_NO, "Tensor-parallel traffic runs beside its matmuls. [no]"
@@ -135,6 +138,12 @@ class Scenario:
         SPLIT,
         kinds.choice("dispatcher", ("alltoall", "deepep")),
         "How tokens reach their experts. [the framework's]",
+    )
+    ep_overlap: bool | None = _field(
+        SPLIT, kinds.YES_NO, "Expert traffic runs beside another micro-batch. [no]"
+    )
+    shared_overlap: bool | None = _field(
+        SPLIT, kinds.YES_NO, "Expert traffic runs beside the shared expert. [no]"
     )
     pp_schedule: Schedule | None = _field(
         SPLIT, kinds.choice("pipeline schedule", get_args(Schedule)), "[1f1b]"

@@ -22,12 +22,13 @@ from emulator.strategies.job import Precision
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Trace
+from emulator.transforms.fp8 import NARROW
 from emulator.transforms.layout import with_layout
 from emulator.transforms.precision import with_precision
 from emulator.transforms.preference import with_preferences
 from emulator.transforms.recipe import Recipe, prepared
 
-_MIXED: dict[str, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16"}
+_MIXED: dict[str, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
 _WHOLE: dict[str, Dtype] = {"default": "fp32", "tf32": "fp32", **{each: each for each in get_args(Dtype)}}
 
 
@@ -81,6 +82,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
         torch=s.torch,
         autocast=autocast,
         fp8=fp8,
+        fp4=s.precision == "nvfp4",
         tuning=s.tuning or "full",
         lora_rank=s.lora_rank or 16,
         lora_targets=tuple((s.lora_targets or "q v").split()),
@@ -113,8 +115,8 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
         document=s.document_len or 0,
         keeps_logits=STRATEGIES[s.strategy or "dp"].one_process and (s.gpus or 1) > 1,
     )
-    counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework)
-    recipe, traces = _recipe(s, types.autocast, s.precision == "fp8", decoder.stored), []
+    counts = stage_layers(decoder.layers, (s.pp or 1) * (s.virtual_stages or 1), framework, decoder.mtp)
+    recipe, traces = _recipe(s, types.autocast, s.precision in NARROW, decoder.stored), []
     if 0 in counts and recipe.tuning != "full":
         raise InputError(
             f"{len(counts)} stages leave one with no layer, and so with no adapter to train. "
@@ -161,7 +163,7 @@ def whole_model(s: Scenario, model: Model, trace: Trace) -> Trace:
 def _typed(s: Scenario, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
     """The trace in the scenario's types and layout, and what remains to be done to it."""
     types, name = types_of(s, s.is_language), s.precision or "fp32"
-    recipe = _recipe(s, types.autocast, name == "fp8", model.stored)
+    recipe = _recipe(s, types.autocast, name in NARROW, model.stored)
     # Adapters are added under autocast, so a model that gets them is captured without it.
     autocast = types.autocast if s.tuning == "full" else None
     if model.request and (model.has_config or (autocast and types.model == "fp32" and not trace.precision)):

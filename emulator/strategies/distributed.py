@@ -74,7 +74,7 @@ class DistributedHooks(Hooks):
         everyone, shards = mesh.placement("context", "shard", "replica"), mesh.placement("context", "shard")
         copies = mesh.placement("replica")
         if weights.expert:  # the ranks of a stage that hold the same experts
-            spread = self.job.degrees.expert
+            spread = self.job.expert_ranks
             holders = mesh.stride("pipeline") // spread
             sharing = math.gcd(holders, max(1, mesh.stride("replica") // spread))
             everyone, shards = mesh.nodes.place(holders, spread), mesh.nodes.place(sharing, spread)

@@ -9,11 +9,12 @@ from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
 
 from emulator.costs.loader import Loader
+from emulator.costs.split import Beside
 from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.hardware.mesh import Mesh
-from emulator.strategies.schedules import Schedule
+from emulator.strategies.schedules import Schedule, stages_of
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
 S = TypeVar("S", bound="Strategy")
@@ -50,8 +51,6 @@ class Habits:
     """Whether the host looks at every micro-batch's loss, as Hugging Face's Trainer does for NaNs."""
     holds_gathers: bool = False
     """Whether the allocator cannot reuse a gathered activation's memory until the GPU has caught up."""
-    experts_per_copy: int = 1
-    """The most experts that one copy of a token serves, if they share a node or a rank."""
 
     @property
     def offloads(self) -> bool:
@@ -141,9 +140,22 @@ class Degrees:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """How tokens reach the experts of other ranks."""
+
+    tensor: int = 1
+    """The neighbouring ranks that each expert is divided among."""
+    per_copy: int = 1
+    """The most experts that one copy of a token serves, if they share a node or a rank."""
+    groups: tuple[int, int] = (1, 1)
+    """The groups of experts that a token may use, and how many there are."""
+    beside: Beside = ""
+
+
+@dataclass(frozen=True)
 class Pipeline:
     stages: tuple[Workload, ...] = ()
-    """In the model's order; rank r holds every `ranks`-th from the r-th. Empty without a pipeline."""
+    """In the model's order. Empty without a pipeline."""
     ranks: int = 1
     schedule: Schedule = "1f1b"
     send_wait: SendWait = "blocking"
@@ -152,6 +164,10 @@ class Pipeline:
     """The gradient of an embedding that the first and the last stage both hold."""
     scatters: bool = False
     """Whether each tensor rank sends only its slice, which the next stage gathers."""
+
+    def places(self, rank: int) -> tuple[int, ...]:
+        """Of the stages that a rank holds."""
+        return stages_of(self.schedule, rank, self.ranks, len(self.stages) // self.ranks)
 
 
 @dataclass(frozen=True)
@@ -165,6 +181,7 @@ class Job:
     precision: Precision
     degrees: Degrees = field(default_factory=Degrees)
     pipeline: Pipeline = field(default_factory=Pipeline)
+    experts: Experts = field(default_factory=Experts)
 
     def with_batch(self, **changes: Any) -> Job:
         return replace(self, batch=replace(self.batch, **changes))
@@ -199,6 +216,11 @@ class Job:
     @property
     def replicas(self) -> int:
         return self.machine.gpus // (self.degrees.tensor * self.degrees.context * self.pipeline.ranks)
+
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks that hold one copy of the experts between them."""
+        return self.degrees.expert * self.experts.tensor
 
     @property
     def phases(self) -> tuple[str, ...]:

@@ -107,7 +107,7 @@ class Rank(Calls):
         else:
             yield from stage.play(action, own[0].gradient_work(action))
             self.spent.append(stage.tensors.pop(action.micro_batch))
-            if stage.defers:
+            if action.defers:
                 self.ledger.allocate("activations", stage.workload.weight_gradients(size)[1])
         yield from self.end_phase()
         for hooks in own:

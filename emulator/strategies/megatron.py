@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import ClassVar
 
 from emulator.costs.weights import Weights, pack_overshooting, total_bytes
-from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
+from emulator.costs.workload import ADD_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
@@ -125,7 +125,16 @@ class GradientBuffer(DistributedHooks):
         return True
 
     def gradient_work(self, action: Action) -> GradientWork:
-        return KEEP_GRADIENT if self.options.fuses_accumulation else ADD_GRADIENT
+        if not self.options.fuses_accumulation:
+            return ADD_GRADIENT
+        # The matmul reads and writes the buffer, where it would have written one 16-bit gradient.
+        further = (
+            2
+            * self.weights.trained_bytes_as(self.job.precision.reduction)
+            / (self.weights.trained_bytes or 1)
+            - 1
+        )
+        return GradientWork(traffic=further * self.job.machine.constants["accumulation_share"])
 
     def begin(self) -> Process:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""

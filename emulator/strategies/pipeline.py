@@ -24,7 +24,8 @@ _Mailbox = dict[tuple[str, int, int], Work]
 class PipelineRank(Rank):
     def __init__(self, job: Job, host: Host, index: int, mailbox: _Mailbox) -> None:
         pipeline = job.pipeline
-        super().__init__(job, host, workloads=pipeline.stages[index :: pipeline.ranks])
+        self.places = pipeline.places(index)
+        super().__init__(job, host, workloads=[pipeline.stages[place] for place in self.places])
         self.index, self.mailbox, self.pipeline = index, mailbox, pipeline
         self.waits: list[tuple[Mark, Span]] = []
         """Each time that it needed another stage's result: its own work until then, and that result's transfer."""
@@ -37,12 +38,13 @@ class PipelineRank(Rank):
         if pipeline.scatters and mesh.tensor > 1:
             gather_seconds = self.machine.traffic("allgather", size, mesh.placement("tensor")).seconds
             size /= mesh.tensor
-        ends = mesh.between_stages(self.index, (self.index + step) % pipeline.ranks)
+        target = next(rank for rank in range(pipeline.ranks) if stage + step in pipeline.places(rank))
+        ends = mesh.between_stages(self.index, target)
         traffic, loads = self.traffic("send", size, ends)
-        return size, traffic.seconds + gather_seconds, traffic, loads
+        return size, (traffic.seconds + gather_seconds) * (target != self.index), traffic, loads
 
     def act(self, action: Action) -> Process:
-        stage, step = self.index + action.stage * self.pipeline.ranks, 1 if action.kind == "forward" else -1
+        stage, step = self.places[action.stage], 1 if action.kind == "forward" else -1
         others = range(len(self.pipeline.stages) * (action.kind != "weights"))
         if stage - step in others:
             arriving = self.mailbox[action.kind, stage, action.micro_batch]

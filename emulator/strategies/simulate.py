@@ -104,6 +104,8 @@ def simulate_whole(job: Job) -> Run:
 def _period(job: Job) -> int:
     """Micro-batches after which a schedule repeats."""
     pipeline = job.pipeline
+    if pipeline.schedule == "dualpipe-v":
+        return pipeline.ranks
     looped = len(pipeline.stages) > pipeline.ranks or pipeline.schedule in ("interleaved", "zero-bubble")
     return (looped and round_size(pipeline.ranks, job.batch.accumulation)) or pipeline.ranks
 
@@ -207,7 +209,7 @@ def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
     job, peaks, ranks = as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
     for index in range(ranks):
         host = Host(World(), index, memory_only=True)
-        rank = Rank(job, host, workloads=job.pipeline.stages[index::ranks])
+        rank = Rank(job, host, workloads=[job.pipeline.stages[place] for place in job.pipeline.places(index)])
         order = _actions(job, index)
         for part in (rank.begin(), *map(rank.act, order[:only])) if only else [rank.step(order)]:
             host.world.run(part)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 from emulator.costs.rows import Gap, gaps_of
 from emulator.costs.segments import Segment
-from emulator.costs.split import Message, Price, copies_share, messages_of
+from emulator.costs.split import Beside, Loads, Message, Price, copies_share, messages_of
 from emulator.costs.workload import GradientWork, Workload
-from emulator.hardware.mesh import Axis
+from emulator.hardware.machine import Traffic
+from emulator.hardware.mesh import Axis, Placement
 from emulator.sim.ledger import MicroBatch
 from emulator.sim.periods import Lap, Laps
 from emulator.sim.world import Process
@@ -22,9 +23,9 @@ Hook = Callable[[Action], Process]
 _Play = tuple[Sequence[Hook], Segment, Sequence[Hook]]
 
 
-def prices_of(calls: Calls, workload: Workload) -> tuple[Price, ...]:
-    """What each kind of collective inside the layers costs on this machine."""
-    job = calls.job
+def prices_of(calls: Calls, workload: Workload, paired: bool = True) -> tuple[Price, ...]:
+    """What each kind of collective inside the layers costs on this machine, in a pass that is `paired` or not."""
+    job, experts = calls.job, calls.job.experts
 
     def price(message: Message) -> Price:
         per_batch, per_input = message.scale
@@ -33,17 +34,33 @@ def prices_of(calls: Calls, workload: Workload) -> tuple[Price, ...]:
             * (job.batch.size / workload.trace.batch) ** per_batch
             * workload.input_ratio**per_input
         )
-        if message.axis == "expert":
-            group = job.machine.nodes.place(job.degrees.expert)
-            size *= copies_share(job.habits.experts_per_copy, group.nodes if group.nodes > 1 else group.ranks)
+        beside: Beside = ""
+        if message.axis != "expert":
+            traffic, loads = calls.traffic(message.op, size, job.mesh.placement(cast(Axis, message.axis)))
+        elif message.op != "all-to-all":
+            traffic, loads = calls.traffic(message.op, size, job.machine.nodes.place(experts.tensor))
         else:
-            group = job.mesh.placement(cast(Axis, message.axis))
-        traffic, loads = calls.traffic(message.op, size, group)
+            traffic, loads = _dispatch(calls, size)
+            beside = experts.beside if paired or experts.beside == "shared" else ""
         seconds = traffic.seconds / calls.device.factor  # which the device will multiply it by
-        phase = f"{message.axis}-parallel"
-        return Price(seconds, calls.launches("collective"), traffic.slowdown, phase, traffic.resource, loads)
+        phase, host = f"{message.axis}-parallel", calls.launches("collective")
+        return Price(seconds, host, traffic.slowdown, phase, traffic.resource, loads, beside)
 
     return tuple(map(price, messages_of(workload.trace).distinct))
+
+
+def _dispatch(calls: Calls, size: float) -> tuple[Traffic, Loads]:
+    """DeepEP sends a token once to each node, and from there once to each rank. The two legs run together."""
+    job, served, groups = calls.job, calls.job.experts.per_copy, calls.job.experts.groups
+    group = job.machine.nodes.place(job.degrees.expert, job.experts.tensor)
+    to_ranks = size * copies_share(served, group.ranks, groups)
+    if served == 1 or group.nodes == 1:
+        return calls.traffic("all-to-all", to_ranks, group)
+    legs = (
+        calls.traffic("all-to-all", size * copies_share(served, group.nodes, groups), group),
+        calls.traffic("all-to-all", to_ranks, Placement.in_one_node(group.largest, group.scattered)),
+    )
+    return max(legs, key=lambda leg: leg[0].seconds)
 
 
 class Stage:
@@ -57,12 +74,13 @@ class Stage:
         """These run only in the backward that reduces."""
         self.tensors: dict[int, MicroBatch] = {}
         """Those of each micro-batch whose backward is still to come."""
-        self.defers = rank.job.pipeline.schedule == "zero-bubble"
         self.gaps = gaps_of(workload.rows, rank.host.depth)
-        self._prices = prices_of(rank, workload)
-        self._plays: dict[tuple[bool, bool, GradientWork], list[_Play]] = {}
+        self._prices = cache(partial(prices_of, rank, workload))
+        self._plays: dict[tuple[bool, bool, GradientWork, bool, bool], list[_Play]] = {}
 
-    def _hooked(self, backward: bool, once: bool, work: GradientWork) -> list[_Play]:
+    def _hooked(
+        self, backward: bool, once: bool, work: GradientWork, defers: bool, paired: bool
+    ) -> list[_Play]:
         """A pass's segments, cut only where it has hooks, each with those that come before and after it."""
         before = _joined(self.before, self.before_first) if once and not backward else self.before
         after = _joined(self.after, self.after_last) if once and backward else self.after
@@ -71,7 +89,7 @@ class Stage:
                 after, {row: [partial(self._lap, gap, row)] for gap in self.gaps for row in gap.ends}
             )
         cuts = (*[row - 1 for row in before], *after, *[gap.rows[-1] for gap in self.gaps])
-        passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices, self.defers)
+        passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices(paired), defers)
         segments = passes[backward]
         for gap in self.gaps:
             segments = [segment for segment in segments if segment.first_row not in gap.rows]
@@ -92,7 +110,8 @@ class Stage:
         """One forward or backward pass, with `work` done to each gradient."""
         rank, tensors, phase = self.rank, self.tensors[action.micro_batch], None
         backward, label = action.kind == "backward", (action.kind, action.micro_batch, action.stage)
-        key = backward, action.reduces if backward else not action.micro_batch, work
+        once = action.reduces if backward else not action.micro_batch
+        key = backward, once, work, action.defers, action.paired and rank.job.experts.beside == "pair"
         if key not in self._plays:
             self._plays[key] = self._hooked(*key)
         for before, segment, after in self._plays[key]:

@@ -21,7 +21,7 @@ Scale = tuple[Exponent, Exponent]
 FIXED: Scale = (0.0, 0.0)
 
 Dtype = Literal["fp64", "fp32", "fp16", "bf16", "fp8", "int64", "int32", "int16", "int8", "bool"]
-Precision = Literal["default", "fp32", "tf32", "amp", "fp16", "bf16", "fp64", "bf16-mixed", "fp8"]
+Precision = Literal["default", "fp32", "tf32", "amp", "fp16", "bf16", "fp64", "bf16-mixed", "fp8", "nvfp4"]
 """`default` is PyTorch's own: fp32, with TF32 in cuDNN alone. A trace stores it as None."""
 Layout = Literal["contiguous", "channels-last"]
 Family = Literal["cnn", "transformer", "rnn", "mlp"]

@@ -72,7 +72,7 @@ def _without_idle_casts(trace: Trace, before: Trace) -> Trace:
     """A cast of `before` whose two tensors now have one type returns its input, and costs only its call."""
     old = {each.id for each in before.primitives if each.name == CAST and is_cast(each, before.tensors)}
     # A profile without shapes does not say what a cast converts. Under autocast nearly all are autocast's.
-    blind = before.precision in ("amp", "bf16-mixed", "fp8") and trace.precision != before.precision
+    blind = before.precision in ("amp", "bf16-mixed", "fp8", "nvfp4") and trace.precision != before.precision
     idle, same = set(), dict[int, int]()
     for each in trace.primitives if old or blind else ():
         if each.id in old:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from functools import lru_cache
 
@@ -12,10 +13,14 @@ from emulator.trace.schema import Trace
 from emulator.transforms.editor import need_layers, need_tensors
 from emulator.transforms.recompute import layer_regions, recomputed
 
+_CHEAP = re.compile(r"experts fused::(glu|bias_gelu)|(input|pre_mlp)_layernorm |_b_proj |fused::mla_rope")
+
 
 @lru_cache(maxsize=128)
 def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_stop: bool) -> Trace:
     need_tensors(trace)
+    if selective and not by_operator and (cheap := _cheap_modules(trace)):
+        return recomputed(trace, cheap, early_stop, discards=True)
     if selective and not by_operator:
         cores = frozenset(each for each in layer_names(trace) if each.endswith(".core_attention"))
         return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
@@ -26,6 +31,20 @@ def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_s
     need_layers(trace, blocks)
     regions = layer_regions(trace, blocks)
     return recomputed(trace, regions, early_stop, _kept(trace, regions) if selective else frozenset())
+
+
+def _cheap_modules(trace: Trace) -> dict[int, str]:
+    """Megatron's recipes for experts recompute moe_act, layernorm and mla_up_proj, and not fused attention."""
+    forward = [row for row in trace.primitives if row.phase == "forward"]
+    if not any(row.name == "fused::unpermute" for row in forward) or any(
+        row.name == "aten::bmm" for row in forward
+    ):
+        return {}
+    regions, cheap = {}, False
+    for row in forward:
+        cheap = bool(_CHEAP.search(f"{row.layer} {row.name}")) or (cheap and row.kind == "view")
+        regions |= {row.id: "cheap"} if cheap else {}
+    return regions
 
 
 def _attention(trace: Trace) -> dict[int, str]:

@@ -8,12 +8,14 @@ from typing import Literal
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.trace.schema import DTYPE_BYTES, Tensor, Trace
+from emulator.trace.schema import DTYPE_BYTES, Precision, Tensor, Trace
 from emulator.transforms.editor import need_tensors, prior
 from emulator.transforms.linears import Linear, inner_linears
 from emulator.transforms.splice import Splicer
 
 Scaling = Literal["eager", "compiled", "transformer-engine"]
+NARROW: dict[str | None, float] = {"fp8": 1.0, "nvfp4": 0.5625}
+"""Bytes per element. Two of nvfp4's share a byte, and every 16 have a scale in fp8."""
 _ALIGNMENT = 16
 """_scaled_mm takes only widths that are multiples of this."""
 _EAGER_CAST_BYTES = 4 + 8 + 8 + 5
@@ -21,7 +23,7 @@ _EAGER_CAST_BYTES = 4 + 8 + 8 + 5
 
 
 @lru_cache(maxsize=64)
-def with_fp8(trace: Trace, scaling: Scaling) -> Trace:
+def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Trace:
     """All linears but the head. Eager torchao saves 16-bit inputs and casts them again; the others save fp8."""
     need_tensors(trace)
     linears = [
@@ -42,7 +44,10 @@ def with_fp8(trace: Trace, scaling: Scaling) -> Trace:
             _cast_for_each_product(editor, each)
         else:
             _cast_once(editor, each, scaling)
-    done = editor.finish(precision="fp8")
+    for index, tensor in enumerate(editor.tensors):
+        if precision != "fp8" and tensor.dtype == "fp8":
+            editor.tensors[index] = replace(tensor, shape=(round(tensor.elements * NARROW[precision]),))
+    done = editor.finish(precision=precision)
     return (
         _with_fp8_gathers(done, {each.name for each in linears}) if scaling == "transformer-engine" else done
     )
@@ -51,7 +56,7 @@ def with_fp8(trace: Trace, scaling: Scaling) -> Trace:
 def _with_fp8_gathers(trace: Trace, layers: set[str]) -> Trace:
     """Under sequence parallelism, Transformer Engine quantises a rank's tokens before it gathers them."""
     rows = (
-        replace(row, collective=replace(sent, bytes=sent.bytes // 2))
+        replace(row, collective=replace(sent, bytes=round(sent.bytes * NARROW[trace.precision] / 2)))
         if (sent := row.collective)
         and (sent.op, sent.axis) == ("allgather", "tensor")
         and row.layer in layers
@@ -81,6 +86,7 @@ def _cast_for_each_product(editor: Splicer, linear: Linear) -> None:
 def _cast_once(editor: Splicer, linear: Linear, scaling: Scaling) -> None:
     """Backward's products want the transposes, which the same kernel writes."""
     data, weights = linear.input_gradient, linear.weight_gradient
+    launches = linear.forward.launches  # GroupedLinear scales each expert's rows apart
 
     def cast(tensor: int, copies: int) -> list[int]:
         made, reads = [editor.like(tensor, "fp8") for _ in range(copies)], [tensor]
@@ -88,7 +94,9 @@ def _cast_once(editor: Splicer, linear: Linear, scaling: Scaling) -> None:
         if scaling == "compiled":  # Transformer Engine's delayed scaling uses earlier steps' maxima instead
             name, amax = "torchao::to_fp8", editor.tensor(Tensor(()))
             reads.append(editor.put("torchao::amax", "reduction", (tensor,), amax, scale=scale))
-        editor.add(editor.beside, name, "elementwise", tuple(reads), tuple(made), scale=scale)
+        editor.add(
+            editor.beside, name, "elementwise", tuple(reads), tuple(made), scale=scale, launches=launches
+        )
         return made
 
     # Sequence parallelism gathers the input again for the weight's gradient.

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from emulator.trace.schema import FLOATS, Dtype, Precision, Trace
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.casts import HALVES, settled
-from emulator.transforms.fp8 import with_fp8
+from emulator.transforms.fp8 import NARROW, with_fp8
 
-AUTOCAST: dict[str | None, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16"}
+AUTOCAST: dict[str | None, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
 """The precisions that keep fp32 weights, and the type that each computes in."""
 STORED: dict[str | None, Dtype] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64"}
 """The precisions that cast the whole model."""
@@ -26,8 +26,8 @@ def with_precision(trace: Trace, precision: Precision) -> Trace:
         return replace(with_precision(trace, "fp32"), precision=None)
     if precision == recorded or {precision, recorded} == {"fp32", "tf32"}:
         return replace(trace, precision=precision)
-    if precision == "fp8":
-        return with_fp8(with_precision(trace, "bf16-mixed"), "eager")
+    if precision in NARROW:
+        return with_fp8(with_precision(trace, "bf16-mixed"), "eager", precision)
     if {precision, recorded} == {"amp", "bf16-mixed"}:
         return _retyped(trace, HALVES, AUTOCAST[precision], precision)
     if {precision, recorded} == HALVES:  # what the model upcasts stays in fp32

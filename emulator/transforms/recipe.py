@@ -16,7 +16,7 @@ from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
 from emulator.transforms.compiled.regions import Regions, with_compilation
 from emulator.transforms.expert_loop import with_expert_loop
-from emulator.transforms.fp8 import Scaling, with_fp8
+from emulator.transforms.fp8 import NARROW, Scaling, with_fp8
 from emulator.transforms.precision import under_autocast
 from emulator.transforms.quantize import NF4_BYTES
 from emulator.transforms.tuning import Lora, with_lora
@@ -34,6 +34,8 @@ class Recipe:
     """Over whatever types the trace's tensors have. None leaves a trace's own autocast as it is."""
     fp8: bool = False
     """Linear layers in fp8. Give the trace in 16 bits or with `autocast`, not already in fp8."""
+    fp4: bool = False
+    """They are in nvfp4 instead."""
     tuning: Tuning = "full"
     lora_rank: int = 16
     lora_targets: tuple[str, ...] = ("q", "v")
@@ -87,10 +89,11 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
         )
         with _blaming("--tuning"):
             trace = with_lora(trace, options, framework.adapters, recipe.frozen_dtype, recipe.autocast)
-    if recipe.fp8 and trace.precision != "fp8":
+    if recipe.fp8 and trace.precision not in NARROW:
         with _blaming("--precision"):
             own: Scaling = "compiled" if compiled else "eager"
-            trace = with_fp8(trace, "transformer-engine" if framework.layers.transformer_engine else own)
+            own = "transformer-engine" if framework.layers.transformer_engine else own
+            trace = with_fp8(trace, own, "nvfp4" if recipe.fp4 else "fp8")
     if framework.loops_experts:
         trace = with_expert_loop(trace)
     if recipe.recompute != "none":

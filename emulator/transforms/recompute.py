@@ -43,7 +43,7 @@ def layer_regions(trace: Trace, layers: frozenset[str]) -> dict[int, str]:
 
 
 def _plan(
-    trace: Trace, owners: Mapping[int, str], kept: frozenset[int]
+    trace: Trace, owners: Mapping[int, str], kept: frozenset[int], discards: bool = False
 ) -> tuple[list[Region], dict[int, dict[int, Region]]]:
     forward = [each for each in trace.primitives if each.phase in ("load", "forward", "loss")]
     regions: list[Region] = []
@@ -55,7 +55,7 @@ def _plan(
         region = Region(layer, primitives) if layer else None
         regions += [region] if region else []
         for index, each in enumerate(primitives):
-            if each.kind != "view":
+            if each.kind != "view" and not discards:
                 shared.update(tensor for tensor in each.reads if home.setdefault(tensor, None) is not region)
             for tensor in each.writes:
                 own = home.setdefault(tensor, None if each.id in kept else region) is region
@@ -89,10 +89,17 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
 
 
 def recomputed(
-    trace: Trace, owners: Mapping[int, str], early_stop: bool = True, kept: frozenset[int] = frozenset()
+    trace: Trace,
+    owners: Mapping[int, str],
+    early_stop: bool = True,
+    kept: frozenset[int] = frozenset(),
+    discards: bool = False,
 ) -> Trace:
-    """A region is a run of primitives with one owner. Those in `kept` save their results, and run only once."""
-    regions, unpacked = _plan(trace, owners, kept)
+    """A region is a run of primitives with one owner. Those in `kept` save their results, and run only once.
+
+    One that `discards` frees its outputs too, as Megatron's CheckpointWithoutOutput does.
+    """
+    regions, unpacked = _plan(trace, owners, kept, discards)
     for region in () if early_stop else regions:
         region.repeated = len(region.primitives)
     saving = {each.partner for each in trace.primitives if each.id in unpacked}

@@ -33,6 +33,7 @@ transposing_byte_cycles: {value: 0.05, range: [0.0025, 1], unit: cycles, source:
 concatenation_cycles: {value: 0.2, range: [0.01, 4], unit: cycles, source: kernels, meaning: cat and stack}
 strided_concatenation_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: the same on sliced or permuted tensors}
 dropout_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: drawing random numbers}
+scan_passes: {value: 2.5, range: [1, 6], unit: factor, source: language runs, meaning: 'a kernel of Mamba or of linear attention, whose small matmuls and dependent chunks keep it below the memory''s rate'}
 fused_passes: {value: 1.1, range: [1, 3], unit: factor, source: kernels, meaning: a kernel that was generated or written for its layer}
 gather_cycles: {value: 0.2, range: [0.01, 4], unit: cycles, source: kernels, meaning: looking up rows}
 embedding_backward_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: 'adding up an embedding''s gradient, after sorting the indices'}
@@ -109,6 +110,7 @@ cdna3_tensor_efficiency: {value: 0.75, range: [0.4, 1], unit: share, source: ker
 power_slowdown: {value: 0.2, range: [0.02, 1], unit: factor, source: kernels, meaning: 'the further time of tensor cores that are never idle, over their time at the datasheet''s peak'}
 pcie_card_share: {value: 0.9, range: [0.6, 1], unit: share, source: kernels, meaning: 'of that, which a compute chip keeps on a PCIe card, with half of an SXM module''s power'}
 fp8_share: {value: 0.85, range: [0.5, 1], unit: share, source: kernels, meaning: 'of the efficiency in 16 bits, that fp8 reaches of its own peak, without its casts'}
+fp4_speed: {value: 1.6, range: [1, 2], unit: factor, source: language runs, meaning: 'the rate of a matmul in nvfp4 over that in fp8, whose peak is half as high'}
 tf32_share: {value: 0.9, range: [0.5, 1], unit: share, source: kernels, meaning: the same for TF32}
 hopper_mma_share: {value: 0.65, range: [0.3, 1], unit: share, source: kernels, meaning: 'of Hopper''s rate, that kernels with Ampere''s instructions can reach'}
 blackwell_mma_share: {value: 0.35, range: [0.1, 1], unit: share, source: kernels, meaning: the same on the B200 and its kin}

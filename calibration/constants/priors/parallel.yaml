@@ -202,3 +202,9 @@ node_jitter:
   unit: share
   meaning: standard deviation of compute time between a cluster's nodes; every step waits for the slowest
   source: a judgement
+accumulation_share:
+  value: 0.7
+  range: [0.1, 1.5]
+  unit: share
+  meaning: of its time as a kernel alone, that adding to Megatron's gradient buffer costs inside a matmul
+  source: a judgement

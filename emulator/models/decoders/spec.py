@@ -75,6 +75,8 @@ class Decoder:
     tied: bool
     experts: int = 0
     top_k: int = 0
+    expert_groups: tuple[int, int] = (1, 1)
+    """The groups of neighbouring experts that a token may use, and how many there are."""
     mtp: int = 0
     """Further tokens that are predicted, each by one more block like the last."""
     norm: Norm = "rms"
@@ -149,8 +151,11 @@ class Split:
     tensor_overlap: bool = False
     context: int = 1
     expert: int = 1
-    """Above 1, experts stay whole, and every tensor rank routes its own share of the tokens. Of a stage's ranks,
-    one in `expert` then holds a given expert. At 1, tensor parallelism divides each expert like any MLP."""
+    """Above 1, every tensor rank routes its own share of the tokens, and only `expert_tensor` divides an expert.
+    At 1, tensor parallelism divides each expert like any MLP."""
+    expert_tensor: int = 1
+    deepep: bool = False
+    """Whether tokens travel as they are, and are copied for their experts on arrival."""
     imbalance: float = 1.0
     """Tokens on the fullest expert rank, over the mean."""
 

@@ -32,6 +32,9 @@ def check_split(decoder: Decoder, length: int, split: Split) -> None:
             return f"{d.name} has no experts"
         return f"it does not divide the {d.experts} experts" if d.experts % degree else None
 
+    def expert_tensor_fault(degree: int) -> str | None:
+        return f"it does not divide an expert's width of {d.ffn:,}" if d.ffn % degree else None
+
     def tensor_fault(degree: int) -> str | None:
         if d.heads % degree:
             return f"it does not divide the {d.heads} heads"
@@ -45,6 +48,7 @@ def check_split(decoder: Decoder, length: int, split: Split) -> None:
 
     _check_degree("cp", split.context, MAX_CONTEXT, context_fault)
     _check_degree("ep", split.expert, max(d.experts, 1), expert_fault)
+    _check_degree("etp", split.expert_tensor, d.ffn, expert_tensor_fault)
     _check_degree("tp", split.tensor, d.heads, tensor_fault)
     if split.tensor > 1 and split.tensor_overlap and not split.sequence_parallel:
         raise InputError(

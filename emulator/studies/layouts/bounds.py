@@ -168,9 +168,11 @@ class Bounds:
 
     def of(self, layout: Layout) -> Bound:
         count, ranks, size = layout.accumulation, layout.pp, layout.batch_per_gpu
+        # Where the stages lie otherwise than `_membership` has them, the mean rank gives the floor.
+        even = layout.pp_schedule != "dualpipe-v" and not (self.space.full.mtp and ranks > 1)
         schedule, stages = (
             cast(Schedule, layout.pp_schedule),
-            bool(self.layers) * (layout.virtual_stages or 0),
+            bool(self.layers and even) * (layout.virtual_stages or 0),
         )
         traced = self._traced(layout, "all" if layout.offload == "all" and self.space.gpus == 1 else "none")
         member = _membership(self.layers, layout.framework, ranks, stages)

@@ -28,8 +28,10 @@ def _with_experts(keys: Keys, mixer: Layer, router: Router) -> Fields:
         Mlp(keys.size("intermediate_size"), keys.flag("mlp_bias")),
         keys.count("first_k_dense_replace"),
     )
+    groups = keys.count("n_group") or 1
     return keys.shape("moe_intermediate_size", "n_routed_experts") | {
         "layers": [(mixer, dense if layer < leading else mixture) for layer in keys.layers],
+        "expert_groups": (min(keys.count("topk_group") or groups, groups), groups),
         "names": "router=gate shared=shared_experts",
     }
 
@@ -87,6 +89,8 @@ _V3 = _LATENT | {
         "moe_intermediate_size": 2048,
         "norm_topk_prob": True,
         "rope_interleave": True,
+        "n_group": 8,
+        "topk_group": 4,
     },
 }
 _GLM = COMMON | {

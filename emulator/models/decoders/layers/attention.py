@@ -100,28 +100,48 @@ class LatentAttention(Layer):
     def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
         """Tensor ranks each hold the whole of the first projections, and exchange the latents."""
         g, width = rank.graph, rank.decoder.head_dim
-        plain = width - self.rotated
+        plain, fuses = width - self.rotated, rank.fused and rank.code.transformer_engine
 
         def heads(part: str, source: Value, *widths: int) -> list[Value]:
             (flat,) = columns(rank, source, {part: rank.heads * sum(widths)})
-            return ops.split(g, ops.transpose(g, _by_head(rank, flat, sum(widths))), *widths)
+            whole = ops.transpose(g, _by_head(rank, flat, sum(widths)))
+            return [whole] if fuses else ops.split(g, whole, *widths)
 
         with rank.module("attention", "Attention"):
+            part, source = "q_proj", x
             if self.query_rank:
-                latent = norm(
-                    rank, "q_a_layernorm", replicated(rank, "q_a_proj", x, self.query_rank, self.bias)
-                )
-                q_plain, q_turned = heads("q_b_proj", latent, plain, self.rotated)
-            else:
-                q_plain, q_turned = heads("q_proj", x, plain, self.rotated)
+                source = replicated(rank, "q_a_proj", x, self.query_rank, self.bias)
+                part, source = "q_b_proj", norm(rank, "q_a_layernorm", source)
+            queries = [] if fuses else heads(part, source, plain, self.rotated)
             both = replicated(rank, "kv_a_proj_with_mqa", x, self.key_rank + self.rotated, self.bias)
             latent, k_turned = ops.split(g, both, self.key_rank, self.rotated)
             latent = norm(rank, "kv_a_layernorm", latent)
             k_turned = ops.view(g, replicate(rank, k_turned), (1, 1, rank.tokens, self.rotated), "view")
-            q, k_turned = ops.cat(g, q_plain, self.rotary(rank, q_turned)), self.rotary(rank, k_turned)
-            k_plain, v = heads("kv_b_proj", latent, plain, self.value_dim)
-            k = ops.cat(g, k_plain, ops.expand(g, k_turned, q_turned.shape))
+            if fuses:
+                both_heads = *heads(part, source, width), *heads("kv_b_proj", latent, plain, self.value_dim)
+                q, k, v = self._fused_heads(rank, *both_heads, k_turned)
+            else:
+                q, k_turned = (
+                    ops.cat(g, queries[0], self.rotary(rank, queries[1])),
+                    self.rotary(rank, k_turned),
+                )
+                k_plain, v = heads("kv_b_proj", latent, plain, self.value_dim)
+                k = ops.cat(g, k_plain, ops.expand(g, k_turned, queries[1].shape))
             return row(rank, "o_proj" if rank.code.hub_code else "o", self.core(rank, q, k, v), self.bias)
+
+    def _fused_heads(self, rank: Rank, *inputs: Value) -> list[Value]:
+        """Megatron's fused_mla_yarn_rope_apply.py turns queries and keys as it puts the heads together."""
+        g, q = rank.graph, inputs[0]
+        results = [g.like(q), g.like(q), g.like(q, (*q.shape[:-1], self.value_dim))]
+        g.run("fused::mla_rope", "elementwise", inputs, results, launches=2)
+
+        def derivative(*gradients: Value) -> list[Value]:
+            made = [g.like(value) for value in inputs]
+            g.run("fused::mla_rope_backward", "elementwise", gradients, made, launches=2)
+            return made
+
+        g.record(inputs, results, derivative, python=True)
+        return results
 
 
 def _by_head(rank: Rank, x: Value, width: int) -> Value:

@@ -21,6 +21,9 @@ from emulator.models.graph import Value
 from emulator.models.products import Linear
 from emulator.trace.schema import FIXED
 
+_DISPATCHER_OPERATORS = ("sum", "clone") * 4 + ("copy_",) * 5
+"""MoEAlltoAllTokenDispatcher.preprocess, and the copies of its results to the host."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture(Layer):
@@ -94,8 +97,15 @@ class Mixture(Layer):
             return _combine(rank, self._experts(rank, rows, order=order), weights, order, x)
         # The fullest rank sets the pace, and it cannot get more than every rank sends.
         fullest = with_tokens(x, round(chosen.elements * min(split.imbalance, split.expert)))
+        if rank.code.transformer_engine and not split.deepep:
+            _send_weights(rank, weights)
         arrived = exchange(rank, rows, "all-to-all", "all-to-all", fullest, "expert")
+        if split.expert_tensor > 1:  # every part of an expert needs all of its tokens
+            together = with_tokens(x, fullest[1] * split.expert_tensor)
+            arrived = exchange(rank, arrived, "allgather", "reduce-scatter", together, "expert")
         done = _regroup(rank, self._experts(rank, _regroup(rank, arrived), order=order))
+        if split.expert_tensor > 1:
+            done = exchange(rank, done, "reduce-scatter", "allgather", fullest, "expert")
         back = exchange(rank, done, "all-to-all", "all-to-all", rows.shape, "expert")
         return _combine(rank, back, weights, order, x)
 
@@ -122,7 +132,9 @@ class Mixture(Layer):
                 )
             return ops.masked_fill(g, result, mask) if mask else result
 
-        widths = widening(rank, d.ffn if shared_out else d.ffn // rank.split.tensor, "expert_")
+        widths = widening(
+            rank, d.ffn // (rank.split.expert_tensor if shared_out else rank.split.tensor), "expert_"
+        )
         active = activate(rank, [grouped(part, rows, width) for part, width in widths.items()])
         return grouped("expert_down", active, rows.shape[-1])
 
@@ -147,9 +159,16 @@ def _sort(rank: Rank, chosen: Value) -> Value:
     return order
 
 
+def _send_weights(rank: Rank, weights: Value) -> None:
+    """Megatron's all-to-all dispatcher works out the sizes in small operators, and sends the weights apart."""
+    for name in _DISPATCHER_OPERATORS:
+        ops.plain(rank.graph, name, weights)
+    collective(rank, "all-to-all", weights, axis="expert")
+
+
 def _regroup(rank: Rank, rows: Value) -> Value:
     """Between the order by sender and the order by expert, which differ if a rank has several experts."""
-    if rank.decoder.experts == rank.split.expert:
+    if rank.decoder.experts == rank.split.expert or rank.split.deepep:
         return rows
     return ops.kernel(
         rank.graph, "fused::sort_chunks", "embedding", (rows,), (rank.graph.like(rows),), python=True

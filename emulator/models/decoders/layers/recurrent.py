@@ -178,7 +178,7 @@ def _scan(g: Graph, forward: str, backward: str, inputs: dict[str, Value], width
             (name, *reads), writes = (side.split() for side in line.split(">"))
             operands = [operand(read) for read in reads]
             known.update({written: fresh(written) for written in writes})
-            g.run(f"fused::{name}", "elementwise", operands, [known[w] for w in writes], strided=True)
+            g.run(f"fused::scan_{name}", "elementwise", operands, [known[w] for w in writes], strided=True)
 
     def derivative(gradient: Value) -> list[Value]:
         known["dout"] = gradient
