@@ -48,12 +48,11 @@ def purchases(plan: Plan) -> Iterator[str]:
         if not (bought := offer.purchase):
             continue
         name, life = printable(offer.name), f"{bought.years:g} year{'s' * (bought.years != 1)}"
-        running = money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour)
+        running = money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour, plan.currency)
         yield (
             f"{name} is bought: {money(bought.price, plan.currency)} a node over {life}, "
-            f"busy {bought.utilization:.0%} of the time, is {money(bought.per_hour)} for each hour of work"
-            + f", plus {running} to run it" * bool(offer.price)
-            + "."
+            f"busy {bought.utilization:.0%} of the time, is {money(bought.per_hour, plan.currency)} "
+            "for each hour of work" + f", plus {running} to run it" * bool(offer.price) + "."
         )
         if even and even.hours is None:
             yield f"Buying it never beats renting {printable(even.rented)}: running it already costs more."
