@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,6 +160,17 @@ class Launch:
         if self.searched:
             names = (names | {"global_batch"}) - self.searched
         return {name: known[name] for name in FIELDS if name in names & known.keys() - self.overrides.keys()}
+
+    def opened(self, names: Iterable[str]) -> Launch:
+        """Leaves these fields to a search. The strategy stays where it decides the precision."""
+        readings = (replace(self, overrides={**self.overrides, "strategy": name}) for name in ("ddp", "fsdp"))
+        follows = len({launch.stated()[0].get("precision") for launch in readings}) > 1
+        kept = {
+            "framework",
+            *self.tool.fixed,
+            *["strategy"] * (follows and self.fields().get("framework") != "deepspeed"),
+        }
+        return replace(self, searched=frozenset(names) - kept)
 
     def unmodelled(self) -> list[str]:
         """Gives the settings that may change time or memory, and that the prediction does not follow."""
@@ -334,7 +345,12 @@ def read_launch(paths: PathLike | Iterable[PathLike], flags: Mapping[str, object
                 overrides[name] = None
     if (overrides.get("input") or "").startswith("seq:"):
         overrides["seq_len"] = int(overrides["input"].removeprefix("seq:"))
-    launch = launch_of([one for source in given for one in _with_named_files(source, seen)], overrides)
+    sources = [one for source in given for one in _with_named_files(source, seen)]
+    for source in sources:  # TRL's files and Trainer's can look alike, so --framework decides
+        meant = {"trl": "trl", "transformers": "trainer"}.get(overrides.get("framework", ""))
+        if meant and source.tools[:1] in (("trl",), ("trainer",)):
+            source.tools = (meant, *source.tools[1:])
+    launch = launch_of(sources, overrides)
     for sentence in launch.sentences("refuses"):
         raise InputError(sentence, launch.sources[-1].name)
     if not (launch.fields().keys() | overrides.keys()) & {"model", "trace"}:

@@ -47,7 +47,7 @@ class Script:
         self.commands: list[list[str]] = []
         self.left_out: list[str] = []
         """These variables hold flags that the script does not settle."""
-        self._branches: list[tuple[bool | None, bool | None, str]] = []
+        self._branches: list[tuple[bool | None, bool | None, str | None]] = []
         """Whether each open branch runs, whether an earlier one did, and a `case`'s word. None is unknown."""
         self.batch = split(" ".join(re.findall(r"^#SBATCH\s+([^#\n]*)", text, re.MULTILINE)))
         for words in _statements(re.sub(r"\\[ \t]*\n", "", _HERE_DOCUMENT.sub("", text))):
@@ -69,24 +69,28 @@ class Script:
                 self._next_branch(True)
         first = words[0] if words else ":"
         if first in ("if", "case"):
-            self._branches.append((False, False, self._word(words[1]) if words[1:] else ""))
+            self._branches.append(
+                (False, False, self._word("".join(words[1:2])) if first == "case" else None)
+            )
         if first in ("if", "elif"):
             self._next_branch(self._test(words[1:]))
         elif first in ("fi", "esac"):
             del self._branches[-1:]
-        elif words[-1:] == [")"] and "(" not in words and self._branches:
-            word = self._branches[-1][2]
+        elif words[-1:] == [")"] and "(" not in words and (word := self._case_word()) is not None:
             self._next_branch(
                 None if "$" in word else any(fnmatchcase(word, self._word(one)) for one in words)
             )
         elif first in ("[", "[[") and (then := next((one for one in words[::-1] if one in ("&&", "||")), "")):
             at, outcome = len(words) - words[::-1].index(then), self._test
             passed = outcome(words[: at - 1])
-            self._branches.append((passed if passed is None else passed == (then == "&&"), True, ""))
+            self._branches.append((passed if passed is None else passed == (then == "&&"), True, None))
             self._run(words[at:])
             self._branches.pop()
         elif all(runs is not False for runs, _, _ in self._branches):
             self._command(words)
+
+    def _case_word(self) -> str | None:
+        return self._branches[-1][2] if self._branches else None
 
     def _next_branch(self, passed: bool | None) -> None:
         if self._branches:

@@ -48,9 +48,10 @@ def normal(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def marked_tools(entries: Mapping[str, Any]) -> tuple[str, ...]:
+def marked_tools(entries: Mapping[str, Any], name: str = "") -> tuple[str, ...]:
     pairs = [(normal(key), value) for key, value in entries.items()]
-    return tuple(name for name in TOOLS if any(tool_named(name).is_marked(*pair) for pair in pairs))
+    pairs += [(f"yaml:{key}", value) for key, value in pairs if name.endswith((".yaml", ".yml"))]
+    return tuple(tool for tool in TOOLS if any(tool_named(tool).is_marked(*pair) for pair in pairs))
 
 
 def parse_source(text: str, name: str, section: str = "") -> Source:
@@ -79,7 +80,7 @@ def parse_source(text: str, name: str, section: str = "") -> Source:
     for path, value in _flat(document.data if isinstance(document.data, dict) else {}):
         key = ".".join(filter(None, (section, *path)))
         source.entries[key], source.places[key] = value, document.where(*path)
-    source.tools = marked_tools(source.entries)
+    source.tools = marked_tools(source.entries, name)
     return source
 
 

@@ -35,6 +35,7 @@ _HARMLESS = re.compile(
     r"|token$|special_tokens|^tokens|^env|^command)([_.]|$)"
 )
 """Keys with one of these words change neither a step's time nor its memory, unless a row says so."""
+_EXCEPTIONS = re.compile(r"load_in_|to_save|data_(parallel|type)|ref_log|split_points|output_gate")
 
 
 def text_of(value: object) -> str:
@@ -99,7 +100,10 @@ def row_of(text: str) -> Row:
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     label: str
     marks: str
-    """This is searched for at the start of each KEY=VALUE of a file, to tell whose file it is."""
+    """This is searched for at the start of each KEY=VALUE of a file, to tell whose file it is.
+
+    In a file that is named as YAML, each is also tried with `yaml:` in front.
+    """
     extends: tuple[str, ...] = ()
     """It takes these tools' spellings, defaults and rows too."""
     launches: bool = False
@@ -129,6 +133,8 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """These keys may be added to one of its files."""
     not_flags: str = "$^"
     """Its parser takes these keys only from a file."""
+    fixed: tuple[str, ...] = ()
+    """A search leaves these fields as they are, since this release has no key for them."""
     command: str = ""
     """A whole launch, with a place for each tool's flags. Without one, the keys are assignments in Python."""
     switches: bool = False
@@ -156,8 +162,9 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return bool(re.match(self.marks, f"{key}={text_of(value)}"))
 
     def is_harmless(self, key: str, value: object) -> bool:
-        entry = f"{key}={text_of(value)}"
-        return bool(_HARMLESS.search(key)) or any(re.match(tool.harmless, entry) for tool in self.lineage)
+        if any(re.match(tool.harmless, f"{key}={text_of(value)}") for tool in self.lineage):
+            return True
+        return bool(_HARMLESS.search(key)) and not _EXCEPTIONS.search(key)
 
     def canonical(self, key: str, value: object) -> tuple[str, object]:
         """Gives a key and its value as the rows spell them."""

@@ -161,7 +161,7 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
         )
     words = {"yes": True, "no": False, "none": None if source.style != "toml" else value}
     data = words.get(value, value.split() if " " in value else value)
-    is_bare = re.fullmatch(r"-?[\d.]+|[\w.]+\(\)", value) or (
+    is_bare = re.fullmatch(r"-?[\d.]+|[\w.]+\(.*\)", value) or (
         source.style == "yaml" and isinstance(data, str)
     )
     if source.style == "py":
@@ -186,7 +186,7 @@ def _with(launch: Launch, keys: Mapping[str, str]) -> Launch:
 def _wanted(full: Scenario) -> dict[str, Any]:
     fields = {name: value for name, value in full.given().items() if isinstance(value, str | int | float)}
     fields["seq_len"] = parse_input(fields.pop("input")).size
-    if named := built_in(fields.get("model", "")):
+    if named := built_in(full.model or ""):
         fields["model"] = named.name
     if full.gpus == 1 and full.offloaded_state == "none" and full.stack.engine == "torch":
         fields["strategy"] = "ddp"  # one GPU runs the bare model
@@ -258,7 +258,10 @@ def _unset(launch: Launch) -> list[str]:
     """Gives the flags that the files may not be readable without, which stand in for a model or a variable."""
     used = {term.name for row in launch.tool.all_rows for term in row.keys}
     unknown = [key for key in used if "$" in text_of(launch.values.get(key))]
-    return ["model", "tokens", *(name for key in unknown for name in launch.flags_for(key))]
+    return [
+        *launch.overrides.keys() & {"model"},
+        *(name for key in unknown for name in launch.flags_for(key)),
+    ]
 
 
 def _keys(launch: Launch, wanted: Iterable[Term], value: object) -> dict[str, str]:

@@ -28,7 +28,7 @@ def with_files(
     launch = read_launch(paths, flags)
     if searched:
         machine = ("gpus", "nodes", "gpus_per_node") * priced
-        launch = replace(launch, searched=frozenset({*Layout._fields, *machine} - {"framework"}))
+        launch = launch.opened([*Layout._fields, *machine])
     return launch.fields() | {name: value for name, value in flags.items() if value is not None}, launch
 
 

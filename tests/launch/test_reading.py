@@ -330,3 +330,22 @@ def test_real_files_give_answers(samples, name, expected):
     p = emulator.predict(launch=samples / "launch" / name, gpu="h100", **flags)
     assert p.scenario.items() >= expected.items()
     assert set(p.to_dict()["launch"]["not_modelled"]) <= {"lora_dropout=0.05"}
+
+
+def test_heavy_keys_with_harmless_words_are_named(write):
+    text = (
+        "base_model: gpt2\nadapter: lora\nload_in_8bit: true\nlora_modules_to_save: [lm_head]\nsave_steps: 5"
+    )
+    assert named(write("a.yaml", text)) == ["load_in_8bit=true", "lora_modules_to_save=lm_head"]
+
+
+def test_the_framework_flag_tells_trls_file_from_trainers(write):
+    path = write("a.json", '{"model_name_or_path": "gpt2", "per_device_train_batch_size": 1}')
+    assert (fields(path)["recompute"], fields(path, framework="trl")["recompute"]) == ("none", "full")
+
+
+def test_sharding_upcasts_a_bf16_model_so_a_search_keeps_the_strategy(write):
+    path = write("a.yaml", "base_model: gpt2")
+    assert (fields(path)["precision"], fields(path, strategy="fsdp")["precision"]) == ("bf16", "bf16-mixed")
+    assert "strategy" in read_launch(path, {}).opened(["strategy"]).fields()
+    assert "strategy" not in read_launch(path, {"tuning": "lora"}).opened(["strategy"]).fields()

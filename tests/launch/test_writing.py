@@ -155,7 +155,8 @@ MEGATRON = """--num-layers 8\n--hidden-size 256\n--num-attention-heads 4\n--seq-
 --tensor-model-parallel-size 2\n--sequence-parallel\n--tp-comm-overlap\n--use-distributed-optimizer
 --overlap-grad-reduce\n--overlap-param-gather\n--recompute-granularity full\n--recompute-method uniform
 --recompute-num-layers 1"""
-FSDP = "distributed_type: FSDP\nnum_processes: 4\nfsdp_config: {fsdp_sharding_strategy: FULL_SHARD, fsdp_offload_params: true}"
+FSDP = "distributed_type: FSDP\nnum_processes: 4\n"
+FSDP += "fsdp_config: {fsdp_sharding_strategy: FULL_SHARD, fsdp_offload_params: true}"
 OWN_FILES = {
     "axolotl": {
         "a.yaml": "base_model: Qwen/Qwen3-0.6B\nadapter: lora\nmicro_batch_size: 2\ngradient_checkpointing: true"
@@ -185,13 +186,14 @@ def test_the_keys_to_change_turn_the_users_files_into_the_layout(tmp_path, tool)
     values, launch = with_files(written(), {"gpus": 4}, searched=True)
     for space, asked, full in cases(values, 15):
         paths, record = written(), write_launch(asked, full, launch).to_dict()
-        assert record["without_key"] == "", record
+        assert record["without_key"] in ("", "--kernels eager" * (tool == "llama-factory")), record
         for name, lines in record["changes"].items():
             if name != "environment":
                 {".yaml": edit_yaml, ".toml": edit_toml, ".txt": edit_flags}[Path(name).suffix](
                     Path(name), lines
                 )
-        same_job(space, full, with_files(paths, {"gpus": 4})[0])
+        kernels = {"kernels": "eager"} if record["without_key"] else {}  # its Liger switch fuses them too
+        same_job(space, full, with_files(paths, {"gpus": 4, **kernels})[0])
 
 
 def test_advice_speaks_the_users_tool(cli, tmp_path):

@@ -41,7 +41,7 @@ rows:
   - plugins=.*CutCrossEntropy.* -> fused_loss=yes
   - plugins=(\S*(Liger|CutCrossEntropy)\S*\s?)+ -> framework=transformers if framework=no
   - fsdp=none|no fsdp_config=none|no <-> strategy=ddp if strategy=ddp framework!=deepspeed
-  - fsdp_config=yes <-> strategy=fsdp|zero2 if strategy!=zero2 framework!=deepspeed
+  - fsdp_config=yes <-> strategy=fsdp|zero2 if framework!=deepspeed
 adds:
   - plugins=axolotl.integrations.liger.LigerPlugin if kernels=fused
 refuses:

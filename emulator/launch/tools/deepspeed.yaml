@@ -11,7 +11,7 @@ synonyms:
 names_files: [deepspeed, deepspeed_config_file]
 defaults: {zero_optimization.stage: 0}
 rows:
-  - train_batch_size=* -> global_batch=* if batch_per_gpu=no
+  - train_batch_size=* -> global_batch=*
   - bf16.enabled=no fp16.enabled=no -> precision=fp32
   - bf16.enabled=yes -> precision=bf16-mixed
   - fp16.enabled=yes -> precision=amp
@@ -28,7 +28,7 @@ last_rows:
   - zero_optimization.stage=1 <-> strategy=zero1 if framework=deepspeed
   - zero_optimization.stage=2 <-> strategy=zero2 if framework=deepspeed
   - zero_optimization.stage=3 <-> strategy=zero3 if framework=deepspeed
-  - zero_optimization.offload_optimizer.device=none <-> offload=none|activations if framework=deepspeed offload=no
+  - zero_optimization.offload_optimizer.device=none zero_optimization.offload_param.device=none|no <-> offload=none|activations if framework=deepspeed offload=no
   - zero_optimization.cpu_offload=yes -> offload=optimizer
   - zero_optimization.offload_optimizer.device=cpu|nvme <-> offload=optimizer|optimizer\+activations if framework=deepspeed
   - zero_optimization.offload_param.device=none zero_optimization.offload_optimizer.device=cpu <-> offload=optimizer if framework=deepspeed

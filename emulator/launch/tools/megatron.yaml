@@ -91,6 +91,7 @@ rows:
   - optimizer_cpu_offload=no <-> offload=none
   - optimizer_cpu_offload=yes <-> offload=optimizer
   - recompute_granularity=none|no recompute_method=none|no recompute_num_layers=none|no <-> recompute=none
+  - checkpoint_activations=yes -> recompute=full
   - recompute_activations=yes -> recompute=selective
   - recompute_granularity=selective <-> recompute=selective
   - recompute_granularity=full <-> recompute=full

@@ -23,7 +23,7 @@ defaults:
   activation_checkpoint.selective_ac_option: 2
   parallelism.pipeline_parallel_microbatch_size: 1
 rows:
-  - -> torch_version=2.10
+  - -> torch_version=2.10 fused_loss=no
   - model.name=yes model.flavor=yes -> model={model.name}-{model.flavor}
   - model.name=llama3 model.flavor=405B -> model=llama-3.1-405b
   - model.name=llama3 model.flavor=[13]B -> model=llama-3.2-{model.flavor}
@@ -46,4 +46,5 @@ rows:
 assumes:
   - activation_checkpoint.selective_ac_option=op if recompute=selective
 harmless: optimizer\.(name=Adam|implementation=fused)|compile\.components|(quantize|float8)\..*filter_fqns|checkpoint\.
+fixed: [fused_loss]
 writes: "parallelism\\.(?!num_pp|enable_sequence|fsdp_defer)|training\\.(local|global|seq)|activation_checkpoint\\.|compile\\.|precision\\.|optimizer\\."

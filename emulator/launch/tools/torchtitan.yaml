@@ -44,8 +44,8 @@ rows:
   - precision.param_dtype=bfloat16 <-> precision=bf16-mixed
   - precision.param_dtype=float32 <-> precision=fp32
   - precision.dtype=bfloat16 <-> precision=bf16
-  - loss=CrossEntropyLoss.Config()|CrossEntropy.* <-> fused_loss=no
-  - loss=ChunkedLossWrapper.Config()|Chunked.* <-> fused_loss=yes
+  - loss=CrossEntropyLoss.Config(global_vocab_size=decoder_vocab_size(config.model))|CrossEntropy.* <-> fused_loss=no
+  - loss=ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(global_vocab_size=decoder_vocab_size(config.model)))|Chunked.* <-> fused_loss=yes
 last_rows:
   - -> rounds=1 if step_tokens=no global_batch=no
   - -> pipeline_batches=1 if pipeline_batches=no local_batch=no

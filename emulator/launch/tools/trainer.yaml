@@ -41,7 +41,6 @@ rows:
   - max_length=* <-> seq_len=*
   - per_device_train_batch_size=* <-> batch_per_gpu=*
   - gradient_accumulation_steps=* <-> accumulation=*
-  - train_batch_size=* zero_optimization.stage=* gradient_accumulation_steps=no -> global_batch=*
   - samples=* -> samples=*
   - max_steps=* -> steps=* if samples=no
   - num_train_epochs=* -> epochs=*
@@ -82,12 +81,12 @@ rows:
   - lora_target_modules=* <-> lora_targets=* if tuning=lora|qlora
   - fsdp=none|no <-> strategy=ddp if strategy=no|ddp framework!=deepspeed
   - fsdp=yes <-> strategy=fsdp|zero2 if framework!=deepspeed
+last_rows:
   - fsdp=.*(shard_grad_op|hybrid_shard_zero2).* -> strategy=zero2
   - fsdp=.*hybrid_shard.* -> sharding=hybrid
   - fsdp=.*no_shard.* -> strategy=ddp
   - fsdp=.*offload.* -> offload=all
   - fsdp=full_shard <-> strategy=fsdp if strategy=fsdp framework!=deepspeed
-last_rows:
   - ddp_find_unused_parameters=no <-> find_unused=no if strategy=ddp
   - ddp_find_unused_parameters=yes -> find_unused=yes if strategy=ddp
   - ddp_bucket_cap_mb=* <-> bucket_mb=* if strategy=ddp framework!=deepspeed
@@ -107,7 +106,7 @@ assumes:
   - optim!=paged_adamw_32bit
   - lora_dropout=0|no lora_target_modules!=.*(lm_head|embed).* if tuning=lora|qlora
 notes:
-  max_length=yes packing=no if given.seq_len=no: >-
+  max_length=yes packing=no stage!=pt if given.seq_len=no: >-
     Without packing the length is only a cap, and every sample is taken to reach it. That is right for the peak memory.
     For the time, give your samples' mean length as --seq-len.
   packing=yes if document_len=no: >-

@@ -1,7 +1,8 @@
 # TRL's SFTConfig, DPOConfig and ModelConfig.
 label: TRL
 marks: "(use_peft|packing|packing_strategy|padding_free|dataset_text_field|dataset_num_proc|loss_type|max_length|beta|\
-  dataset_(train|test)_split|max_prompt_length|assistant_only_loss|completion_only_loss|num_generations)=|command=.*\\btrl\\b"
+  dataset_(train|test)_split|max_prompt_length|assistant_only_loss|completion_only_loss|num_generations)=|\
+  yaml:dataset(_name|_mix\\w+|s)=|command=.*\\btrl\\b"
 extends: [trainer]
 defaults:
   bf16: true
@@ -19,6 +20,7 @@ rows:
   - loss_type=(sigmoid|hinge|ipo|robust|.*_pair|.*_hard|aot|apo_|discopop).* -> objective=dpo
   - loss_type=chunked_nll <-> fused_loss=yes if kernels=eager objective!=dpo
   - loss_type=nll|dft <-> fused_loss=no if kernels=eager objective!=dpo
+  - -> fused_loss=yes if kernels=eager objective=dpo
 adds:
   - packing=yes if objective!=dpo
 refuses:
