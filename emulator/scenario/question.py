@@ -293,7 +293,6 @@ class Scenario:
     baseline_lora_targets: str | None = _field(BASELINE, kinds.TARGETS, "")
     baseline_recompute: Recompute | None = _field(BASELINE, kinds.RECOMPUTE, "")
     baseline_offload: str | None = _field(BASELINE, kinds.OFFLOAD, "")
-    baseline_objective: Objective | None = _field(BASELINE, kinds.OBJECTIVE, "")
     baseline_attention: Attention | None = _field(BASELINE, kinds.ATTENTION, "")
     baseline_kernels: Kernels | None = _field(BASELINE, kinds.KERNELS, "")
     baseline_fused_loss: bool | None = _field(BASELINE, kinds.YES_NO, "")
@@ -376,7 +375,7 @@ BASELINE_CONDITIONS = (
     *("gpu", "precision", "input", "layout"),
     *("optimizer", "input_on", "sync", "zero_grad", "clip", "accumulation", "workers"),
     *("torch_version", "compile", "framework", "tuning", "lora_rank", "lora_targets", "recompute", "offload"),
-    *("objective", "attention", "kernels", "fused_loss"),
+    *("attention", "kernels", "fused_loss"),
 )
 """With the batch size: the fields that have a `baseline_` twin."""
 SHAPE_FIELDS, SPLIT_FIELDS = (

@@ -74,8 +74,14 @@ def test_lost_efficiency_is_put_down_to_what_was_planted(fields, cause):
 
 
 def test_a_speedup_above_the_gpu_count_comes_with_its_cause():
-    fields = {"model": "gpt2-medium", "input": "seq:256", "strategy": "zero2", "link": "9000GB/s+1us"}
-    points = emulator.sweep(**fields, gpus=[1, 2], batch_per_gpu=2, jitter=0, gpu="t4", precision="amp")
+    fields = {
+        "model": "llama-3.2-1b",
+        "layers": 4,
+        "seq_len": 512,
+        "strategy": "zero2",
+        "link": "9000GB/s+1us",
+    }
+    points = emulator.sweep(**fields, gpus=[1, 2], optimizer="adam", jitter=0, gpu="t4")
     assert points[1].speedup > 2
     for each in (points, points[1]):
         assert "because each GPU updates only its share" in str(each)

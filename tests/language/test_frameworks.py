@@ -105,15 +105,12 @@ def test_where_none_is_named_a_framework_is_assumed_that_runs_the_layout():
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [{"objective": "dpo"}, {"document_len": 256, "seq_len": 16384}, {"gpu": "t4", "baseline_gpu": "t4"}],
+    "fields", [{"objective": "dpo"}, {"document_len": 256, "seq_len": 16384}, {"gpu": "t4"}]
 )
 def test_a_baseline_is_taken_to_train_in_the_same_way(fields):
-    measured = (
-        1.2
-        * predict(**{name: value for name, value in fields.items() if name != "baseline_gpu"}).step_seconds
-    )
-    assert predict(**fields, baseline_ms=1e3 * measured).step_seconds == pytest.approx(measured, rel=1e-3)
+    measured = 1.2 * predict(**fields).step_seconds
+    answer = predict(**fields, baseline_ms=1e3 * measured, baseline_gpu=fields.get("gpu"))
+    assert answer.step_seconds == pytest.approx(measured, rel=1e-3)
 
 
 def test_a_card_without_bf16_defaults_to_fp16():
