@@ -66,6 +66,7 @@ class Space:
         plain = replace(asked, offload=None, **dict.fromkeys(pending))
         self.setup = setup or resolve(plain)
         self.full, self.gpus = self.completed(plain), self.setup.job.machine.gpus
+        self._refused = self.full.is_language and refusal(self.full)
         self.length = parse_input(self.full.input).size if self.decoder else 1
 
     def _open(self, name: str, *usual: Any) -> Sequence[Any]:
@@ -265,6 +266,11 @@ class Space:
 
     def scenario(self, layout: Layout) -> Scenario:
         fields = layout.decided()
+        # A split that its framework refuses is still answered as hypothetical, so long as none is named.
+        if self._refused and all(
+            getattr(self.full, name) == fields[name] for name in ("framework", *_DEGREES)
+        ):
+            fields["framework"] = self.asked.framework
         if self.asked.offloads_activations:
             fields["offload"] = f"{layout.offload or 'none'}+activations".removeprefix("none+")
         if self.asked.global_batch:
