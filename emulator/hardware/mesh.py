@@ -98,7 +98,7 @@ def _with_uplinks(nodes: Nodes, group: Placement, stride: int) -> Placement:
     """All groups of one kind communicate at the same time, so a switch carries the traffic of them all."""
     if not nodes.has_narrow_uplinks:
         return group
-    homes = np.repeat(np.arange(len(nodes.sizes)), nodes.sizes)
+    homes: _Ranks = np.repeat(np.arange(len(nodes.sizes)), nodes.sizes)
     homes = np.resize(homes, max(len(homes) // (group.ranks * stride), 1) * group.ranks * stride)
     homes = homes.reshape(-1, group.ranks, stride).swapaxes(1, 2).reshape(-1, group.ranks)
     switches = homes // nodes.per_switch

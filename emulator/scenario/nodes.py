@@ -66,10 +66,19 @@ def in_nodes(
     known, notes, sizes = calibration or Calibration(), [], node_sizes(s)
     has_network = s.network or known.network or any(curve.nodes > 1 for curve in known.curves)
     gpus, noun = sum(sizes), "rack" if is_rack(gpu) else "node"
-    if sizes[1:] and is_rack(gpu) and sizes[0] == host_gpus(gpu, sizes[0]) and not has_network:
+    # A launch file counts a rack's trays as nodes. No tray has more than two adapters for each GPU.
+    racks_network = (
+        s.network and s.network != CALIBRATED and parse_network(s.network).nics > 2 * host_gpus(gpu, gpus)
+    )
+    if (
+        sizes[1:]
+        and is_rack(gpu)
+        and sizes[0] == host_gpus(gpu, sizes[0])
+        and (racks_network or not has_network)
+    ):
         notes.append(
             f"NVLink joins the {gpu.label}'s hosts, so these {len(sizes):,} are taken to be trays of a rack, and a "
-            "node is the rack. If a network joins them instead, add --network."
+            "node is the rack. If a network joins them instead, give one tray's adapters as --network."
         )
         s = replace(s, gpus=gpus, nodes=None, gpus_per_node=None)
     if not (s.nodes or s.gpus_per_node):

@@ -60,6 +60,8 @@ def test_a_racks_network_counts_all_its_adapters(cli):
     named = setup_of(gpu="gb200", gpus=144, network="ib-72x400g")
     assert named.job.machine.nodes.sizes == (72, 72)
     assert not any("usual" in warning for warning in named.warnings)
+    as_trays = setup_of(gpu="gb200", nodes=36, gpus_per_node=4, network="ib-72x400g")
+    assert as_trays.job.machine.nodes.sizes == (72, 72)
     per_tray = setup_of(gpu="gb200", gpus=144, network="ib-4x400g")
     assert any("ib-72x400g" in warning for warning in per_tray.warnings)
     partly_used = ("all-to-all", "--gpu", "gb200", "--gpus", 256, "--network")

@@ -33,7 +33,8 @@ def render(figure: Figure, kind: str) -> bytes:
     if kind != "png":
         metadata["Date" if kind == "svg" else "CreationDate"] = None
     with matplotlib.rc_context({"svg.hashsalt": "", "hatch.linewidth": 0.5}):
-        figure.savefig(picture, format=kind, dpi=120, metadata=metadata)
+        box = "tight" if kind == "svg" else None  # a page's narrow chart grows to hold its title and legend
+        figure.savefig(picture, format=kind, dpi=120, metadata=metadata, bbox_inches=box)
     return picture.getvalue()
 
 

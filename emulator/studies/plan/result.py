@@ -184,7 +184,7 @@ class Plan:
     @property
     def answer(self) -> Prediction | None:
         """The recommended option's prediction, with what the launch files add to it."""
-        return self.recommended and launched(self.recommended.prediction, self.launch)
+        return launched(self.recommended.prediction, self.launch) if self.recommended else None
 
     def _with_launch(self, record: dict[str, Any]) -> dict[str, Any]:
         assert self.answer
