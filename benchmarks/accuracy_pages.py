@@ -10,7 +10,7 @@ from tools.pages import DOCS, README, markdown_table, write_block
 
 PAGE = DOCS / "maintainers" / "accuracy.md"
 LANGUAGE_PAGE = PAGE.with_name("language-accuracy.md")
-_LANGUAGE = ("pre-training", "fine-tuning")
+_LANGUAGE = ("pre-training", "fine-tuning", "frontier")
 Scores = Mapping[str, Score]
 _BASELINE, _RUNS = "a one-GPU step time and the link's name", "that, and 3 to 12 past runs"
 HEADLINES = {
@@ -21,6 +21,7 @@ HEADLINES = {
     "1 GPU, gpu left out: single-gpu.csv": ("names alone", "one older GPU"),
     "fine-tuning": ("names alone", "fine-tuning language models"),
     "pre-training": ("names alone", "pre-training language models"),
+    "frontier": ("names alone", "mixtures of experts, Blackwell and racks"),
 }
 """The tables that the README shows, and its words for them."""
 MEASURED_HEADLINES = {
@@ -41,6 +42,8 @@ GOALS = {
     "pre-training": "10%",
     "pre-training with FSDP": "8%",
     "pre-training, --runs": "4%",
+    "frontier": "12%",
+    "frontier, --runs": "5%",
 }
 
 

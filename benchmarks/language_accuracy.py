@@ -16,7 +16,7 @@ from emulator.scenario.language import replica_gpus
 from emulator.studies.memory_validation import MemoryOutcome, judge_memory
 from emulator.studies.validation import MIN_ROWS, Outcome, judge
 from tools.cross_validation import interval_factor, shipped_folds
-from tools.published import published, published_memory, weak_scaling
+from tools.published import cluster_of, published, published_memory, weak_scaling
 
 Tables = Iterator[tuple[str, list[Outcome]]]
 _CALIBRATION_RUNS, _MOST_TESTED = 12, 24
@@ -79,6 +79,35 @@ def _judged() -> tuple[list[Outcome], list[Outcome], list[MemoryOutcome]]:
     return timed["pretrain"], timed["finetune"], list(filter(None, peaks))
 
 
+@cache
+def _frontier() -> tuple[list[Outcome], list[MemoryOutcome]]:
+    """Rows that differ only in their container are one scenario, which is worked out once."""
+    timed, peaks, known = [], [], dict[object, tuple[Outcome, MemoryOutcome | None]]()
+    for run, row in zip(published("frontier"), published_memory("frontier"), strict=True):
+        if (key := (run.machine, run.scenario)) not in known:
+            known[key] = judge(run, shipped_folds()[run.machine]), judge_memory(row)
+        outcome, peak = known[key]
+        timed.append(replace(outcome, run=run))
+        peaks += [replace(peak, run=row)] if peak else []
+    return timed, peaks
+
+
+def fits_with_open_settings(peak: MemoryOutcome) -> bool:
+    """NVIDIA's tables do not say, row by row, what was recomputed or offloaded."""
+    if peak.fits or cluster_of(peak.run.machine) != "nv":
+        return peak.fits
+    lean = peak.run.scenario.but(recompute="full", fused_loss=True)
+    return bool((other := judge_memory(replace(peak.run, scenario=lean))) and other.fits)
+
+
+def _format_frontier_memory(peaks: list[MemoryOutcome]) -> str:
+    fitting = sum(map(fits_with_open_settings, peaks))
+    return (
+        f"frontier.csv\n{format_memory_scores(peaks)}\n"
+        f"With full recomputation and a fused loss where the source leaves them open: {fitting} of {len(peaks)}."
+    )
+
+
 def other_checks() -> str:
     """Of memory, of the ranking of layouts, and of weak scaling."""
     pretrain, _, peaks = _judged()
@@ -86,6 +115,7 @@ def other_checks() -> str:
         (
             format_memory_scores(peaks),
             _format_verdicts(peaks),
+            _format_frontier_memory(_frontier()[1]),
             _format_regrets(pretrain),
             _format_weak_scaling(pretrain),
         )
@@ -99,11 +129,12 @@ def from_names() -> Tables:
     yield "pre-training", pretrain
     yield "pre-training with FSDP", [each for each in pretrain if each.run.scenario.strategy == "fsdp"]
     yield "fine-tuning", finetune
+    yield "frontier", _frontier()[0]
 
 
 def with_past_runs() -> Tables:
     """On each machine with rows to spare: `calibrate --runs` on a draw of 12, and then a draw of the others."""
-    for name, file in (("pre-training", "pretrain"), ("fine-tuning", "finetune")):
+    for name, file in (("pre-training", "pretrain"), ("fine-tuning", "finetune"), ("frontier", "frontier")):
         outcomes = []
         for machine in dict.fromkeys(run.machine for run in published(file)):
             own = [run for run in published(file) if run.machine == machine]

@@ -127,6 +127,8 @@ class Mixture(Layer):
             )(x)
             if order and self.bias:
                 biases = g.parameter(f"{rank.name(part)}_bias", (count, width), expert=shared_out)
+                if rank.code.transformer_engine and part == "expert_down":
+                    return _weighted_bias(rank, result, biases)
                 result = ops.add(
                     g, result, biases if rank.fused else ops.index(g, biases, order, g.like(result))
                 )
@@ -137,6 +139,16 @@ class Mixture(Layer):
         )
         active = activate(rank, [grouped(part, rows, width) for part, width in widths.items()])
         return grouped("expert_down", active, rows.shape[-1])
+
+
+def _weighted_bias(rank: Rank, rows: Value, biases: Value) -> Value:
+    """TEGroupedMLP._apply_bias multiplies each expert's bias by its tokens' fp32 weights, and joins the sums."""
+    g = rank.graph
+    spread = ops.kernel(
+        g, "aten::mul", "elementwise", (biases,), (g.like(rows, dtype="fp32"),), backward="aten::sum"
+    )
+    total = ops.add(g, spread, rows)
+    return ops.cast(g, ops.clone(g, total), rows.dtype)
 
 
 def _masks_rows(rank: Rank) -> bool:

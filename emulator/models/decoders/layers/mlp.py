@@ -44,6 +44,10 @@ def widening(rank: Rank, width: int, prefix: str = "") -> dict[str, int]:
 def activate(rank: Rank, widened: list[Value], bias: Value | None = None) -> Value:
     g, d = rank.graph, rank.decoder
     width = sum(value.shape[-1] for value in widened) // (1 + d.gated)
+    if rank.fused and d.activation == "clamped" and rank.code.transformer_engine:
+        # weighted_bias_quick_geglu_impl clamps the two halves before its fused kernel.
+        gate, up = ops.split(g, widened[0], width, width)
+        widened = [ops.cat(g, ops.clamp(g, gate, "le"), ops.clamp(g, up, "ge", "le"))]
     if rank.fused:
         name = "fused::glu" if d.gated else "fused::bias_gelu"
         result = g.like(widened[0], (*widened[0].shape[:-1], width))
