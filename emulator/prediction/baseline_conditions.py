@@ -32,6 +32,7 @@ from emulator.scenario.fields import (
 from emulator.scenario.nodes import node_sizes
 from emulator.scenario.pace import Pace, parse_pace
 from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of, unknown_gpu
+from emulator.strategies.hooks import Hooked
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.trace.schema import Trace
@@ -146,7 +147,7 @@ def explain_baseline(
         raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None
     job = build_job(measured, trace, calibration, constants)
     job = start_from_recording(job, measured, trace, calibration, constants).job
-    if not several and job.habits.offload == "none":
+    if not several and job.habits.offload == "none" and not isinstance(job.strategy.alone(), Hooked):
         # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
         job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
     host_spread, device_spread = prior_spreads(measured, trace, calibration, constants)

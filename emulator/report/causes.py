@@ -159,13 +159,13 @@ def loader_sentences(predictions: Sequence[Prediction]) -> list[str]:
     assuming = [p for p in predictions if p.scenario["loader_ms_per_sample"] is None and p.batch_known]
     if not assuming or in_tokens(*assuming):  # reading tokens takes next to nothing
         return []
-    p = max(assuming, key=lambda each: each.samples_per_second / each.job.machine.node_count)
-    rate = p.samples_per_second / p.job.machine.node_count
+    p = max(assuming, key=lambda each: each.samples_per_second / each.job.machine.hosts)
+    rate = p.samples_per_second / p.job.machine.hosts
     shape = parse_input(p.scenario["input"] or 1)
     noun = "image" if len(shape.dims) == 3 else "sample"  # a spectrogram has two sides, and a video four
     each_ms = _JPEG_MS if noun == "image" and shape.size >= _JPEG_PIXELS else 1
     text = f"That takes {'up to ' * (len(assuming) > 1)}{rate:,.{0 if rate >= 10 else 1}f} {noun}s a second"
-    text += " per node" * (p.job.machine.node_count > 1)
+    text += " per host" * (p.job.machine.hosts > 1)
     if (cores := math.ceil(rate * each_ms / 1e3)) > 1:
         text += f": about {cores:,} CPU cores if each {noun} takes {each_ms} ms (--loader-ms-per-sample)"
     return [f"{text}."]

@@ -57,6 +57,8 @@ def job_on(
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     constants = _constants(constants, calibration)
     device = _device(gpu, calibration, constants)
+    if s.precision in ("bf16", "bf16-mixed", "fp8") and gpu.half_flops and not (gpu.bf16 or gpu.is_cpu):
+        device = replace(device, half_flops=None)  # its tensor cores take only fp16
     shared = constants.device, constants.host, _software(s)
     stages = _stages(s, gpu, trace, calibration, constants)
     # Adapters add parameters of their own, so --params is held against the model as it was given.

@@ -1,7 +1,8 @@
-"""Warnings about a job that can be answered, but perhaps not as its asker expects."""
+"""Warnings about a job that can be answered, but perhaps not as its asker expects, and refusals of some."""
 
 from __future__ import annotations
 
+from emulator.common.errors import InputError
 from emulator.common.units import format_count
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.choice import measured_only_gloo
@@ -24,18 +25,26 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibra
                 "--modules and --embedding-params shape a family only, so they have no effect here."
             )
     if trace.measurements and asked.gpu and trace.gpu and not known_gpu(trace.gpu, calibration):
+        if known_gpu(asked.gpu) and not (asked.has_baseline or asked.gpu.lower().endswith((".yaml", ".yml"))):
+            raise InputError(
+                f"the trace's GPU, {trace.gpu!r}, is not in the catalogue, so its times cannot be rescaled. Give a "
+                "--calibration that was made on it, or name a GPU that is like it in `trace import --gpu`.",
+                "--gpu",
+            )
         cautions.append(
-            f"The trace's GPU, {trace.gpu!r}, is not in the catalogue, so its times are not rescaled."
+            f"The trace's GPU, {trace.gpu!r}, is not in the catalogue, and is taken to be this one."
         )
     if (trace.origin, trace.gpu) == ("imported", "cpu") and not job.workload.gpu.is_cpu:
         cautions.append(
             "The profile was made on a CPU. Its times on a GPU are rough estimates, not measurements: profile it "
             "on any GPU, or give --baseline-ms."
         )
-    if asked.cudnn_v8 is False and job.precision.compute == "bf16":
-        cautions.append(
-            "Without its v8 API cuDNN takes no bf16 convolutions, and PyTorch's own are slower than predicted here. "
-            "Use --precision amp, or leave out --cudnn-v8."
+    convolves = any(primitive.convolution for primitive in trace.primitives)
+    if asked.cudnn_v8 is False and job.precision.compute == "bf16" and convolves:
+        raise InputError(
+            "without its v8 API cuDNN takes no bf16 convolutions, and PyTorch's own slow ones are not modelled. "
+            "Use --precision amp, or leave this out.",
+            "--cudnn-v8",
         )
     links = job.machine.interconnect
     calibrated = links.network_calibrated or (links.link_calibrated and gpus > 1)

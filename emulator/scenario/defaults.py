@@ -188,7 +188,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
         )
     if fields["precision"] in ("bf16", "bf16-mixed") and not gpu.bf16:
         warnings.append(
-            f"The {gpu.label} has no bf16 arithmetic. It is timed as fp16; real bf16 would be slower."
+            f"The {gpu.label} has no bf16 arithmetic. It computes at the rate of fp32; --precision amp uses fp16."
         )
     full = Scenario(**{**vars(s), **fields})
     return full, [*warnings, *assumed, *machine_surprises(s, gpu), *_surprises(s, full, trace)]

@@ -12,7 +12,7 @@ from emulator.models.decoders.names import named_models
 SMALL = ("--model", "llama-3.2-1b", "--gpu", "h100")
 CHOICES = {
     "seq_len": (512, 4096, "64k", "256k"),
-    "gpu": ("a100", "h100", "rtx-4090", "b200", "mi300x", "t4"),
+    "gpu": ("a100", "h100", "rtx-4090", "b200", "mi300x", "l4"),
     "document_len": (None, None, 16, 1024),
     "tuning": (None, None, "lora", "qlora"),
     "precision": (None, None, "bf16", "fp8"),
@@ -120,3 +120,18 @@ def test_a_speedup_above_the_gpu_count_names_its_cause(cli):
     flags = (*SMALL, "--gpus", 4, "--seq-len", 4096)
     assert cli("predict", *flags, "--json").json["speedup"] > 4.1
     assert "passes the GPU count because each GPU updates only its share" in cli("predict", *flags).out
+
+
+def test_bf16_does_not_use_tensor_cores_that_take_only_fp16():
+    step = {
+        (gpu, precision): emulator.predict(model="bert-large", gpu=gpu, precision=precision).step_seconds
+        for gpu in ("v100", "a100")
+        for precision in ("fp16", "bf16")
+    }
+    assert step["v100", "bf16"] > 2.5 * step["v100", "fp16"]
+    assert step["a100", "bf16"] == pytest.approx(step["a100", "fp16"], rel=0.05)
+
+
+def test_bf16_convolutions_without_cudnn_are_refused():
+    with pytest.raises(InputError, match="--precision amp"):
+        emulator.predict(model="resnet18", precision="bf16-mixed", cudnn_v8=False)

@@ -7,6 +7,7 @@ import json
 from dataclasses import replace as changed
 
 import pytest
+from msgspec import structs
 from msgspec.structs import replace
 
 from emulator.capture.profiler.importer import import_profile
@@ -278,6 +279,14 @@ def test_evenly_staggered_workers_are_not_counted_as_one(imported):
         predict(trace, workers=4)
     told = predict(trace, workers=4, loader_ms_per_sample=400 / trace.batch)
     assert told.step_seconds == pytest.approx(0.1, rel=0.02)
+
+
+def test_times_from_an_unknown_gpu_are_not_passed_off_as_those_of_another(imported):
+    trace = structs.replace(imported(Loop()), gpu="Acme 9")
+    own = predict_scenario(Scenario(trace=trace))
+    assert (own.step_seconds, own.fits_memory) == (pytest.approx(true_step(Loop()), rel=0.01), None)
+    with pytest.raises(InputError, match="cannot be rescaled"):
+        predict_scenario(Scenario(trace=trace, gpu="h100"))
 
 
 def test_one_wait_for_the_loader_is_reported_and_not_extrapolated(imported):
