@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from itertools import cycle
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
     steps = [layouts.seconds_by_cause(each) for each in plan.frontier]
     unit, length = time_unit(sum(steps[0].values()))
     ends = [0.0] * len(steps)
-    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, ("", "//", "..", "xx", "\\\\"), strict=True)):
+    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, cycle(("", "//", "..", "xx", "\\\\", "--")))):
         if any(widths := [each[cause] / length for each in steps]):
             colour = style.line_style(index, joined=False)["color"]
             label = cause.removeprefix("the ")
