@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from emulator.common import units
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import PathLike, read_text
 from emulator.common.text import printable
 from emulator.launch.sizes import QUANTITIES, solved
@@ -316,14 +316,19 @@ def launch_of(sources: Iterable[Source], overrides: Mapping[str, Any]) -> Launch
         pair for base in own.lineage if base is own or not base.launches for pair in base.defaults.items()
     )
     settings = {key: Setting(value, spelled.get(key, key)) for key, value in defaults}
+    choices = tool.merged("choices")
     reads_auto = {
         term.name for row in tool.all_rows for term in row.keys if "auto" in term.pattern.split("|")
     }
     for source in ranked:
         for written, given in source.entries.items():
             key, value = tool.canonical(normal(written), given)
-            if text_of(value) not in ("", "-1") and (text_of(value) != "auto" or key in reads_auto):
-                settings[key] = Setting(value, written, source)
+            text, setting = text_of(value).lower(), Setting(value, written, source)
+            if text in ("", "-1") or (text == "auto" and key not in reads_auto):
+                continue
+            if (valid := choices.get(key)) and text not in valid and "$" not in text and not is_off(text):
+                raise unknown_name(f"value of {written}", text, map(shown, valid), setting.where)
+            settings[key] = setting
     return Launch(name, tuple(ranked), settings, overrides)
 
 

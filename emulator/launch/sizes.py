@@ -46,11 +46,13 @@ def solved(given: Mapping[str, Any]) -> dict[str, Any]:
         known.setdefault("bucket_mb", known["bucket_elements"] / _ELEMENTS_PER_MIB)
     if layers := known.get("layers") or (named_config(known.get("model", "")) or {}).get("num_hidden_layers"):
         known |= {"layers": layers, "slots": layers + 2}
-    for product, *factors in _PRODUCTS * len(_PRODUCTS):
-        missing = [name for name in (product, *factors) if not isinstance(known.get(name), int)]
-        if len(missing) == 1 and missing[0] not in known:
-            rest = math.prod(known[name] for name in factors if name not in missing)
-            known[missing[0]] = rest if missing[0] == product else -(-known[product] // rest)
+    count = 0
+    while count < (count := len(known)):
+        for product, *factors in _PRODUCTS:
+            missing = [name for name in (product, *factors) if not isinstance(known.get(name), int)]
+            if len(missing) == 1 and missing[0] not in known:
+                rest = math.prod(known[name] for name in factors if name not in missing)
+                known[missing[0]] = rest if missing[0] == product else -(-known[product] // rest)
     return known
 
 

@@ -118,6 +118,8 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """These spellings are only read."""
     names_files: tuple[str, ...] = ()
     defaults: dict[str, Any] = {}
+    choices: dict[str, tuple[str, ...]] = {}
+    """Another value for one of these keys is refused, since a guess would be far off."""
     rows: tuple[str, ...] = ()
     last_rows: tuple[str, ...] = ()
     """These come after the rows of the tools that extend it."""

@@ -50,7 +50,8 @@ def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None
 
     if not _has_tool(p):
         return None
-    setup, asked = p.estimate.setup, replace(p.asked, **changes)
+    setup = p.estimate.setup
+    asked = replace(p.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
     after = complete(asked, setup.trace, setup.calibration)[0]
     before = write_launch(p.asked, setup.scenario, p.launch)
     return before.changed_to(asked, after).to_dict()

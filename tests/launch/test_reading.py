@@ -271,6 +271,8 @@ def test_flags_override_the_files_and_what_they_contradict_gives_way():
         ("a.yaml", "num_processes: 2", "names no model. Add --model"),
         ("a.yaml", "base_model: gpt2\nmicro_batch_size: many", "a.yaml, line 2: micro_batch_size"),
         ("a.yaml", "base_model: gpt2\nrl: grpo", "generates samples"),
+        ("a.yaml", "base_model: gpt2\nadapter: qlora.", "line 2: unknown value of adapter 'qlora.'"),
+        ("a.json", '{"zero_optimization": {"stage": "n/a"}}', "Choose from 0, 1, 2, 3"),
         ("a.toml", "[training\n", "cannot be read"),
     ],
 )

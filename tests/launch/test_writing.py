@@ -207,3 +207,10 @@ def test_advice_speaks_the_users_tool(cli, tmp_path):
     }
     assert keys["--recompute none"] == {str(path): ["disable_gradient_checkpointing: true"]}
     assert re.search(r"--recompute none +disable_gradient_checkpointing: true\n", cli(*flags).out)
+
+
+def test_advice_that_changes_the_result_has_keys_too(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "base_model: Qwen/Qwen3-1.7B\nsequence_len: 65536\nadapter: lora"
+    )
+    assert re.search(r"--seq-len (\d+).* sequence_len: \1", str(emulator.predict(launch=path, gpu="t4")))

@@ -33,6 +33,7 @@ synonyms:
   deepspeed_config.gradient_clipping: max_grad_norm
   deepspeed_config.: ""
   dynamo_config.: ""
+choices: {mixed_precision: ["no", fp16, bf16, fp8]}
 rows:
   - num_processes=* <-> gpus=*
   - num_machines=* <-> nodes=*

@@ -17,6 +17,7 @@ aliases:
   dp_replicate_size: parallelism_config.dp_replicate_size
 synonyms: {sequence_parallel_degree: parallelism_config.cp_size, bfloat16: bf16, float16: fp16}
 defaults: {per_device_train_batch_size: 1, num_train_epochs: 1, max_length: 512, bf16: true}
+choices: {adapter: [lora, qlora]}
 rows:
   - batch_size=* -> global_batch=* if accumulation=no
   - bf16=yes fp16=no <-> precision=bf16 # it loads the model in the type that it computes in

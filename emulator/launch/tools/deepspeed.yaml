@@ -10,6 +10,10 @@ synonyms:
   bfloat16.enabled: bf16.enabled
 names_files: [deepspeed, deepspeed_config_file]
 defaults: {zero_optimization.stage: 0}
+choices:
+  zero_optimization.stage: ["0", "1", "2", "3"]
+  bf16.enabled: ["yes", "no"]
+  fp16.enabled: ["yes", "no"]
 rows:
   - train_batch_size=* -> global_batch=*
   - bf16.enabled=no fp16.enabled=no -> precision=fp32
