@@ -12,11 +12,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from emulator.hardware.usual import host_gpus, is_rack
 from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, built_in, launch_of, shown
 from emulator.launch.sizes import solved, with_quantities
 from emulator.launch.sources import COMMENT, Source
 from emulator.launch.tables import Term, Tool, all_hold, carried, is_off, text_of, tool_named
 from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario, flag
+from emulator.scenario.sources import known_gpu
 from emulator.trace.inputs import parse_input
 
 _TOOL_OF = {"transformers": "trainer", "deepspeed": "trainer"}
@@ -190,7 +192,12 @@ def _wanted(full: Scenario) -> dict[str, Any]:
         fields["model"] = named.name
     if full.gpus == 1 and full.offloaded_state == "none" and full.stack.engine == "torch":
         fields["strategy"] = "ddp"  # one GPU runs the bare model
-    return with_quantities(fields)
+    fields, gpu, gpus = with_quantities(fields), known_gpu(full.gpu), full.gpus or 1
+    if (
+        gpu and is_rack(gpu) and gpus % (tray := host_gpus(gpu, gpus)) == 0
+    ):  # launchers count hosts, not racks
+        fields |= {"nodes": gpus // tray, "gpus_per_node": tray}
+    return fields
 
 
 def _as_tools_say(wanted: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,6 +68,12 @@ def test_a_racks_network_counts_all_its_adapters(cli):
     assert bus_rate(cli, *partly_used, "ib-72x400g") == bus_rate(cli, *partly_used, "ib-64x400g")
 
 
+def test_a_racks_launch_starts_a_process_on_each_tray(cli):
+    fixed = ("--framework", "megatron", "--tp", 1, "--pp", 1, "--cp", 1)
+    plan = cli("plan", "--model", "llama-3.2-1b", "--gpu", "gb200", "--gpus", 128, *fixed).out
+    assert "--nproc-per-node 4 --nnodes 32" in plan
+
+
 def test_an_800_gbit_adapter_is_not_held_to_the_hosts_pcie(cli):
     slow, fast = (
         bus_rate(cli, "all-to-all", "--gpu", "b300", "--gpus", 64, "--network", f"ib-8x{rate}g")
