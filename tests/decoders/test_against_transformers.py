@@ -121,7 +121,7 @@ def real_peak(model, autocast=False):
 
 
 def our_peak(trace):
-    return peak_memory(job_of(trace=trace, batch_per_gpu=BATCH, optimizer="none", strategy="ddp", gpus=1))[
+    return peak_memory(job_of(trace=trace, batch_per_gpu=BATCH, optimizer="none", strategy="dp", gpus=1))[
         0
     ].total
 
