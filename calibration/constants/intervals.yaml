@@ -184,6 +184,11 @@ framework:
   unit: log spread
   meaning: added for a language model, since one framework's name stands for many programs
   source: published language-model runs, each cluster left out
+rocm_experts:
+  value: 0.15
+  unit: log spread
+  meaning: added for a mixture of experts on AMD's GPUs, whose grouped matmuls and dispatch were never timed
+  source: published runs of one cluster
 experts:
   value: 0.1
   unit: log spread

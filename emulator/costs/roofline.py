@@ -9,7 +9,13 @@ from emulator.costs.attention import attention_seconds
 from emulator.costs.constants import Group
 from emulator.costs.kernels import ROUTINES, STREAMING, Floats, Kernels
 from emulator.costs.products import matmul_seconds, recurrent_seconds
-from emulator.costs.rates import has_fp4, has_halved_tensor_cores, launch_seconds, tensor_core_flops
+from emulator.costs.rates import (
+    has_fp4,
+    has_halved_tensor_cores,
+    launch_seconds,
+    tensor_core_flops,
+    tensor_family,
+)
 from emulator.costs.software import Software
 from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
 from emulator.costs.table import Table
@@ -84,12 +90,18 @@ def throttled(seconds: Floats, busy: Floats, load: Floats | float, c: Group) -> 
     return seconds + busy * load * c["power_slowdown"]
 
 
+def _as_timed(kernels: Kernels, gpu: Gpu, precision: str | None, software: Software, c: Group) -> Kernels:
+    """Only PyTorch's own fp8 matmuls were timed. Faster narrow ones count as fewer FLOPs of those."""
+    speed = c["engine_fp8_speed"] if software.stack.layers.transformer_engine and gpu.fp8_flops else 1.0
+    speed *= c["fp4_speed"] if precision == "nvfp4" and has_fp4(gpu) else 1.0
+    return kernels._replace(flops=kernels.flops / np.where(kernels.width == 1, speed, 1))
+
+
 def running_seconds(
     kernels: Kernels, repeats: Floats, gpu: Gpu, precision: str | None, software: Software, c: Group
 ) -> tuple[Floats, Floats]:
     """As `estimate`, for kernels that run over and over, each so many times in a round."""
-    if precision == "nvfp4" and has_fp4(gpu):  # its operands are listed as packed bytes
-        kernels = kernels._replace(flops=kernels.flops / np.where(kernels.width == 1, c["fp4_speed"], 1))
+    kernels = _as_timed(kernels, gpu, precision, software, c)
     own, transposes = estimate(kernels, gpu, precision, software, c)
     busy = tensor_core_seconds(kernels, gpu, precision)
     return throttled(own, busy, busy @ repeats / ((own + transposes) @ repeats or 1.0), c), transposes
@@ -101,6 +113,11 @@ def device_seconds(
     """Measured times where the table has them, else the roofline; either way with what-ifs' time scales."""
     kernels = table.kernels(batch_ratio, input_ratio)
     own, transposes = running_seconds(kernels, table.repeats, gpu, table.precision, software, c)
+    if tensor_family(gpu) == "blackwell":  # its kernels were only timed in short bursts
+        busy = tensor_core_seconds(
+            _as_timed(kernels, gpu, table.precision, software, c), gpu, table.precision
+        )
+        own += busy * c["blackwell_step_slowdown"]
     own[table.transposes] = transposes[table.transposes + 1]
     seconds: Floats = np.where(np.isnan(table.device_seconds), own, table.device_seconds)
     return seconds * table.time_scale

@@ -43,7 +43,9 @@ def prior_spreads(
     trainer = spread["trainer"] * s.stack.trainer
     if own and own.runs:
         return host, math.hypot(spread["fitted_framework"], 2 / 3 * trainer)
-    program = spread["framework"], trainer, spread["experts"] * bool(s.experts)
+    program: tuple[float, ...] = spread["framework"], trainer, spread["experts"] * bool(s.experts)
+    if s.experts and gpu and gpu.generation.startswith("cdna"):
+        program += (spread["rocm_experts"],)
     return host, math.hypot(_kernel_spread(gpu, own, trace, spread), *program)
 
 

@@ -148,7 +148,7 @@ def language_fields(
         return getattr(usual if getattr(s, name) is None else s, name)
 
     written = model.decoder is not None
-    keeps_fp8 = s.precision in ("fp8", "nvfp4") and s.stack.layers.transformer_engine
+    keeps_fp8 = s.precision == "fp8" and s.stack.layers.transformer_engine
     if s.fp8_param_gather and not keeps_fp8:
         warnings.append("--fp8-param-gather has no effect without --precision fp8 and --framework megatron.")
     if usual.kernels == "fused" and model.is_language and not (written or s.kernels):
@@ -174,6 +174,11 @@ def language_fields(
         "expert_imbalance": s.expert_imbalance or _USUAL_IMBALANCE if fields["ep"] > 1 else None,
         **_pipeline(s, model.decoder, accumulation, global_batch, warnings),
     }
+    if fields["ep_overlap"] and (fields["recompute"] == "full" or fields["pp_schedule"] in ("1f1b", "gpipe")):
+        warnings.append(
+            "This overlap is hypothetical: frameworks pair micro-batches only without --recompute full, and "
+            "under --pp only with --pp-schedule interleaved or dualpipe-v."
+        )
     if (written or not s.stack.limits.splits) and (
         refused := refusal(replace(s, **fields, accumulation=accumulation))
     ):

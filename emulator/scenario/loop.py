@@ -17,6 +17,7 @@ from emulator.scenario.versions import CURRENT, at_least
 from emulator.strategies.job import Batch, Degrees, Experts, Habits, Job, Pipeline, Precision, SendWait
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import DTYPE_BYTES
+from emulator.transforms.fp8 import NARROW
 
 
 def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
@@ -38,7 +39,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         waits_for_gathers=decoder and stack.waits_for_gathers,
         adapter_units=decoder and stack.waits_for_gathers and s.tuning != "full",
         modules_per_stack=(s.experts or 1) if stack.loops_experts else 1,
-        fp8_weights=s.precision in ("fp8", "nvfp4"),
+        narrow_bytes=NARROW.get(s.precision, 0.0),
         sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1

@@ -30,8 +30,8 @@ class MegatronDdp(Distributed):
     overlap: bool = False
     fuses_accumulation: bool = True
     """Whether weight gradients are added up inside their matmul."""
-    fp8_weights: bool = False
-    """Whether Transformer Engine keeps an fp8 copy of each linear weight, and its transpose."""
+    narrow_bytes: float = 0.0
+    """Per element of the narrow copy that Transformer Engine keeps of each linear weight, and of its transpose."""
     fp8_param_gather: bool = False
     """Whether those two replace the 16-bit weights, so that half as much is gathered."""
 
@@ -115,8 +115,10 @@ class GradientBuffer(DistributedHooks):
 
     def allocate(self) -> None:
         self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        if self.options.fp8_weights and not self.options.fp8_param_gather:
-            self.ledger.allocate("weights", _linear_bytes(self.workload.trace, self.weights))
+        if self.options.narrow_bytes and not self.options.fp8_param_gather:
+            self.ledger.allocate(
+                "weights", self.options.narrow_bytes * _linear_bytes(self.workload.trace, self.weights)
+            )
         self.ledger.allocate("gradients", self.weights.trained_bytes_as(self.job.precision.reduction))
         self.allocate_state(self.master_bytes)
         self.sent = 0

@@ -1,6 +1,7 @@
 """Fails when accuracy on a sample of the language-model runs gets worse. They are in the fit."""
 
 import json
+import random
 
 import pytest
 from click.testing import CliRunner
@@ -21,6 +22,23 @@ def test_errors_stay_down(name, median, p90):
     overall = score([judge(run) for run in thinned(shallow(published(name)), 9)])
     assert overall.median_error < median and overall.p90_error < p90
     assert overall.coverage > 0.75 and overall.interval_width < 0.27
+
+
+def test_frontier_runs_stay_right():
+    assert len(published("frontier")) == 192
+    quick = [run for run in published("frontier") if (run.scenario.pp or 1) <= 4]
+    overall = score([judge(run) for run in random.Random(0).sample(quick, 20)])
+    assert overall.median_error < 0.15 and overall.coverage >= 0.75 and overall.interval_width < 0.45
+    allocated = [run for run in published_memory("frontier") if run.allocated][:4]
+    assert score_memory([judge_memory(run) for run in allocated]).median_error < 0.03
+
+
+def test_deepep_gains_what_it_did_on_one_published_layout():
+    plain, deepep = (
+        run for run in published("frontier") if run.machine == "xtuner-h800" and run.scenario.ep == 32
+    )
+    assert deepep.scenario == plain.scenario.but(dispatcher="deepep")
+    assert abs(deepep.log_error() - plain.log_error()) < 0.1
 
 
 def test_peaks_and_verdicts_stay_right():

@@ -30,6 +30,10 @@ QUESTIONS = {
     "two nodes": SMALL | TWO_NODES | {"layers": 6},
     "slow network": SMALL | TWO_NODES | {"layers": 8, "network": "eth-10g", "tied": True, "pp": 4},
     "experts": SMALL | TWO_NODES | {"experts": 4, "top_k": 2, "ffn": 4096},
+    "paired experts": SMALL
+    | TWO_NODES
+    | {"experts": 4, "top_k": 2, "ffn": 4096, "ep": 4, "ep_overlap": True},
+    "a V": SMALL | TWO_NODES | {"layers": 6, "pp": 2, "pp_schedule": "dualpipe-v"},
     "gpt": {
         "model": "gpt",
         "layers": 5,

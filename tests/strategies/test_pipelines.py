@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from emulator.costs.workload import workload_of
 from emulator.strategies.job import Pipeline
-from emulator.strategies.schedules import actions
+from emulator.strategies.schedules import actions, stages_of
 from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
 from emulator.trace.schema import FORMAT, Parameter, Primitive, Tensor, Trace
 from tests.strategies.jobs import job_of
@@ -53,6 +53,43 @@ def pipeline_job(seconds, ranks, micro_batches, schedule, sent=1, exchange="over
     return replace(job, workload=stages[0], pipeline=Pipeline(stages, ranks, schedule, exchange))
 
 
+def hollow_stages(places, ranks):
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    hollow = type(
+        "Hollow", (_PipelineStageBase,), {"__init__": lambda self, **given: vars(self).update(given)}
+    )
+    hollow.__abstractmethods__ = frozenset()
+    place = {
+        "num_stages": ranks * len(places),
+        "group_size": ranks,
+        "group_rank": 0,
+        "group": None,
+        "submod": None,
+    }
+    return [hollow(stage_index=index, **place) for index in places]
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 4), (3, 7), (4, 8), (5, 13), (8, 20)])
+def test_dualpipe_v_is_pytorchs(ranks, micro_batches):
+    from torch.distributed.pipelining.schedules import ScheduleDualPipeV
+
+    real = ScheduleDualPipeV(hollow_stages((0, 2 * ranks - 1), ranks), micro_batches, loss_fn=max)
+    for rank, order in real.pipeline_order.items():
+        theirs = [
+            (part.computation_type.value, part.stage_index, part.microbatch_index, bool(step.sub_actions))
+            for step in filter(None, order)
+            for part in step.sub_actions or [step]
+        ]
+        places = stages_of("dualpipe-v", rank, ranks, 2)
+        letters = {"forward": "FF", "backward": "BI", "weights": "WW"}
+        ours = [
+            (letters[action.kind][action.defers], places[action.stage], action.micro_batch, action.paired)
+            for action in actions("dualpipe-v", rank, ranks, 2, micro_batches)
+        ]
+        assert ours == theirs
+
+
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 2), (4, 8), (3, 8), (4, 5)])
 @pytest.mark.parametrize(
     ("schedule", "name", "stages"),
@@ -67,20 +104,8 @@ def pipeline_job(seconds, ranks, micro_batches, schedule, sent=1, exchange="over
 )
 def test_action_lists_are_pytorchs(schedule, name, stages, ranks, micro_batches):
     from torch.distributed.pipelining import schedules
-    from torch.distributed.pipelining.stage import _PipelineStageBase
 
-    hollow = type(
-        "Hollow", (_PipelineStageBase,), {"__init__": lambda self, **given: vars(self).update(given)}
-    )
-    hollow.__abstractmethods__ = frozenset()
-    place = {
-        "num_stages": ranks * stages,
-        "group_size": ranks,
-        "group_rank": 0,
-        "group": None,
-        "submod": None,
-    }
-    own = [hollow(stage_index=index * ranks, **place) for index in range(stages)]
+    own = hollow_stages(range(0, ranks * stages, ranks), ranks)
     real = getattr(schedules, name)(own if "Interleaved" in name else own[0], micro_batches, loss_fn=max)
     kinds = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
     for rank, order in real.pipeline_order.items():
@@ -94,7 +119,7 @@ def test_action_lists_are_pytorchs(schedule, name, stages, ranks, micro_batches)
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 4), (4, 8), (8, 32), (4, 4000)])
 @pytest.mark.parametrize(
     ("schedule", "stages", "over"),
-    [("gpipe", 1, 1), ("1f1b", 1, 1), ("interleaved", 3, 3), ("zero-bubble", 2, 6)],
+    [("gpipe", 1, 1), ("1f1b", 1, 1), ("interleaved", 3, 3), ("zero-bubble", 2, 6), ("dualpipe-v", 2, 6)],
 )
 def test_bubbles_equal_the_formulas(schedule, stages, over, ranks, micro_batches):
     run = simulate(pipeline_job([1] * ranks * stages, ranks, micro_batches, schedule))

@@ -110,6 +110,8 @@ cdna3_tensor_efficiency: {value: 0.75, range: [0.4, 1], unit: share, source: ker
 power_slowdown: {value: 0.2, range: [0.02, 1], unit: factor, source: kernels, meaning: 'the further time of tensor cores that are never idle, over their time at the datasheet''s peak'}
 pcie_card_share: {value: 0.9, range: [0.6, 1], unit: share, source: kernels, meaning: 'of that, which a compute chip keeps on a PCIe card, with half of an SXM module''s power'}
 fp8_share: {value: 0.85, range: [0.5, 1], unit: share, source: kernels, meaning: 'of the efficiency in 16 bits, that fp8 reaches of its own peak, without its casts'}
+blackwell_step_slowdown: {value: 0.15, range: [0.02, 0.6], unit: factor, source: language runs, meaning: 'the further time of a B200''s tensor cores in long steps, over their time at the datasheet''s peak'}
+engine_fp8_speed: {value: 1.2, range: [0.9, 1.4], unit: factor, source: language runs, meaning: 'Transformer Engine''s fp8 matmuls, over the ones that PyTorch calls'}
 fp4_speed: {value: 1.6, range: [1, 2], unit: factor, source: language runs, meaning: 'the rate of a matmul in nvfp4 over that in fp8, whose peak is half as high'}
 tf32_share: {value: 0.9, range: [0.5, 1], unit: share, source: kernels, meaning: the same for TF32}
 hopper_mma_share: {value: 0.65, range: [0.3, 1], unit: share, source: kernels, meaning: 'of Hopper''s rate, that kernels with Ampere''s instructions can reach'}
