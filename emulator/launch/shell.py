@@ -74,7 +74,9 @@ class Script:
             )
         if first in ("if", "elif"):
             self._next_branch(self._test(words[1:]))
-        elif first in ("fi", "esac"):
+        elif first in ("for", "while", "until"):  # one that reads the script's arguments finds none
+            self._branches.append((not re.search(r"\$\{?[1#@]|getopts", " ".join(words)), True, None))
+        elif first in ("fi", "esac", "done"):
             del self._branches[-1:]
         elif words[-1:] == [")"] and "(" not in words and (word := self._case_word()) is not None:
             self._next_branch(

@@ -62,9 +62,10 @@ def with_quantities(fields: Mapping[str, Any]) -> dict[str, Any]:
     replicas = fields["gpus"] // (fields["tp"] * fields["pp"] * fields["cp"])
     nodes = max(1, fields["nodes"] // fields["pp"]) if fields.get("sharding") == "hybrid" else 1
     known["copies"] = replicas if fields["strategy"] == "ddp" else min(nodes, replicas)
-    counts = stage_layers(fields["layers"], fields["pp"] * fields.get("virtual_stages", 1), "megatron")
+    mtp = fields.get("mtp", 0)
+    counts = stage_layers(fields["layers"], fields["pp"] * fields.get("virtual_stages", 1), "megatron", mtp)
     if len(set(counts)) > 1:
-        known["stage_layout"] = f"E{'|'.join('t' * count for count in counts)}L"
+        known["stage_layout"] = f"E{'|'.join('t' * count for count in counts)}{'m' * mtp}L"
     if "bucket_mb" in fields:
         known["bucket_elements"] = round(fields["bucket_mb"] * _ELEMENTS_PER_MIB)
     return solved(known) | {"offloads_activations": "activations" in fields["offload"]}

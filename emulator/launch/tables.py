@@ -2,8 +2,8 @@
 
 A row reads `KEYS <-> FIELDS if CONDITIONS`, or has `->` if it is only read. Later rows overrule earlier ones.
 Each part is a list of terms, NAME=PATTERN or NAME!=PATTERN. A pattern is a regular expression, and its first
-alternative is what gets written. `no` matches whatever is off or absent, `yes` all else, and `*` carries a value
-across. A row about a field that the scenario does not have is left out.
+alternative is what gets written, with commas for spaces. `no` matches whatever is off or absent, `yes` all else,
+and `*` carries a value across.
 """
 
 from __future__ import annotations
@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from emulator.common.documents import read_yaml
-from emulator.launch.sizes import QUANTITIES
-from emulator.scenario.fields import FIELDS
 
 TOOLS = (
     *("megatron", "torchtitan-toml", "torchtitan", "axolotl", "llama-factory", "trl", "trainer"),
@@ -65,7 +63,7 @@ class Term(NamedTuple):
         return self.negated != any(re.fullmatch(self.pattern, one, re.IGNORECASE) for one in spellings)
 
     def value(self, carried: object) -> str:
-        return text_of(carried) if self.pattern == "*" else self.pattern.partition("|")[0]
+        return text_of(carried) if self.pattern == "*" else self.pattern.partition("|")[0].replace(",", " ")
 
 
 @cache
@@ -150,9 +148,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def all_rows(self) -> tuple[Row, ...]:
-        rows = self.listed("rows") + self.listed("last_rows")
-        known = {*FIELDS, *QUANTITIES}
-        return tuple(row for row in rows if {term.name for term in row.fields} <= known)
+        return (*self.listed("rows"), *self.listed("last_rows"))
 
     def listed(self, part: str) -> list[Row]:
         return [row_of(text) for tool in self.lineage for text in getattr(tool, part)]

@@ -12,12 +12,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from emulator.hardware.usual import host_gpus, is_rack
+from emulator.hardware.usual import host_count, host_gpus, is_rack
 from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, built_in, launch_of, shown
 from emulator.launch.sizes import solved, with_quantities
 from emulator.launch.sources import COMMENT, Source
 from emulator.launch.tables import Term, Tool, all_hold, carried, is_off, text_of, tool_named
 from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario, flag
+from emulator.scenario.nodes import node_sizes
 from emulator.scenario.sources import known_gpu
 from emulator.trace.inputs import parse_input
 
@@ -143,9 +144,10 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
     spellings = [
         pair for tool in _speakers(source) for pair in (tool.flags if is_command else tool.aliases).items()
     ]
-    if switch := next((own for own, meant in spellings if meant == f"{key}={value}"), None):
-        return f"--{switch}"
-    setting = launch.settings.get(key)
+    switches, setting = {meant: f"--{own}" for own, meant in spellings}, launch.settings.get(key)
+    if switch := switches.get(f"{key}={value}"):
+        old = setting and switches.get(f"{key}={setting.value}")
+        return switch + f" in place of {old}" * bool(old)
     usual = (
         own + key.removeprefix(meant)
         for own, meant in spellings
@@ -198,6 +200,11 @@ def _wanted(full: Scenario) -> dict[str, Any]:
     ):  # launchers count hosts, not racks
         fields |= {"nodes": gpus // tray, "gpus_per_node": tray}
     return fields
+    wanted = with_quantities(fields)
+    if (gpu := known_gpu(full.gpu or "", None)) and is_rack(gpu):  # a launcher counts a rack's trays as nodes
+        sizes = node_sizes(full)
+        wanted |= {"nodes": host_count(gpu, sizes), "gpus_per_node": host_gpus(gpu, sizes[0])}
+    return wanted
 
 
 def _as_tools_say(wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -252,6 +259,7 @@ def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> 
     for name in sorted(left, key=lambda name: name in ("model", "seq_len")):
         left -= set() if name in wrong(keys, left - {name}) else {name}
     left -= {*NEVER_FROM_FILES, *["samples"] * bool(full.tokens or full.dataset)}
+    left -= {*_JOB} if own else set()
     beside = (BASELINE, MACHINE, EPOCH) if own else (BASELINE,)
     others = {
         name: wanted[name] for name in FIELDS if name in left and FIELDS[name].metadata["group"] not in beside

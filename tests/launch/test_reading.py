@@ -107,6 +107,7 @@ def test_megatron_in_strings_under_slurm_and_a_variable_without_a_value():
         'N=7\nif [ $N -lt 5 ]; then V=a; elif [[ $N == 7 && -z "$U" ]]; then V=b; else V=c; fi\nshow --v $V',
         "S=13B\ncase $S in\n 7B) V=1;;\n 1*|x) V=2\n ;;\n *) V=3;;\nesac\nshow --v $V",
         'O="--a 1"\nO="$O \\\n --b 2"\n[ -n "$O" ] && O+=" --c"\ncat > /dev/null <<END\nit\'s --no\nEND\nshow $O',
+        'M=a\nwhile [[ "$1" != "" ]]; do\n case $1 in\n -m | --m ) shift; M=$1;;\n esac\n shift\ndone\nshow --m $M',
         "export A=1 B=2\n: ${C:=3}\nif [ $A = 1 ]; then\n if [ $B != 2 ]; then C=9; fi\nfi\nshow --s $((A+B+C))",
     ],
 )
@@ -301,10 +302,10 @@ def test_the_answer_is_that_of_the_same_fields_and_says_what_was_read(cli, write
     assert pickle.loads(pickle.dumps(swept[1])).to_dict()["launch"] == answer["launch"]
 
 
-def test_rows_name_only_fields_that_exist_or_are_awaited():
+def test_rows_name_only_fields_that_exist():
     rows = [row for name in TOOLS for part in ("rows", "last_rows") for row in tool_named(name).listed(part)]
     names = {term.name for row in rows for term in (*row.fields, *row.conditions)}
-    assert names - FIELDS.keys() - QUANTITIES <= {"etp", "ep_overlap"}
+    assert names <= {*FIELDS, *QUANTITIES}
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,15 @@ def same_job(space, full, values):
         {"framework": "deepspeed"},
         {"framework": "megatron", "precision": "fp8"},
         {"framework": "megatron", **EXPERTS, "dispatcher": "deepep"},
+        {
+            "framework": "megatron",
+            **EXPERTS,
+            "mtp": 1,
+            "gpu": "gb200",
+            "gpus": 128,
+            "network": None,
+            "global_batch": 128,
+        },
         {"framework": "torchtitan"},
         {"framework": "torchtitan", **EXPERTS},
     ],
@@ -214,3 +223,8 @@ def test_advice_that_changes_the_result_has_keys_too(tmp_path):
         "base_model: Qwen/Qwen3-1.7B\nsequence_len: 65536\nadapter: lora"
     )
     assert re.search(r"--seq-len (\d+).* sequence_len: \1", str(emulator.predict(launch=path, gpu="t4")))
+
+
+def test_a_rack_is_launched_by_its_trays():
+    asked = make_scenario(SMALL | {"framework": "megatron", "gpu": "gb200", "gpus": 32})
+    assert "--nproc-per-node 4 --nnodes 8" in write_launch(asked, resolve(asked).scenario).to_dict()["script"]

@@ -18,6 +18,8 @@ defaults:
   overlap_grad_reduce: false
   sequence_parallel: false
   tp_comm_overlap: false
+  overlap_moe_expert_parallel_comm: false
+  moe_shared_expert_overlap: false
   moe_token_dispatcher_type: allgather
   recompute_granularity: none
   optimizer_cpu_offload: false
@@ -55,12 +57,13 @@ rows:
   - fp16=yes bf16=no <-> precision=amp
   - bf16=yes fp8_format=none|no <-> precision=bf16-mixed
   - bf16=yes fp8_format=hybrid|e4m3 <-> precision=fp8
+  - bf16=yes fp4_format=e2m1 <-> precision=nvfp4
   - tensor_model_parallel_size=* <-> tp=*
   - pipeline_model_parallel_size=* <-> pp=*
   - context_parallel_size=* <-> cp=*
   - expert_model_parallel_size=* <-> ep=*
   - expert_tensor_parallel_size=* <-> etp=* if ep!=no|1
-  - expert_tensor_parallel_size=no num_experts=yes tensor_model_parallel_size=* -> etp=* if ep!=no|1
+  - expert_tensor_parallel_size=no tensor_model_parallel_size=* -> etp=* if ep!=no|1
   - sequence_parallel=no <-> sequence_parallel=no
   - sequence_parallel=yes <-> sequence_parallel=yes if tp!=no|1
   - tp_comm_overlap=no <-> tp_overlap=no
@@ -74,7 +77,8 @@ rows:
   - moe_token_dispatcher_type=allgather|alltoall_seq -> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=flex <-> dispatcher=deepep if ep!=no|1
   - moe_router_force_load_balancing=yes -> expert_imbalance=1 if ep!=no|1
-  - overlap_moe_expert_parallel_comm=yes <-> ep_overlap=yes if ep!=no|1
+  - overlap_moe_expert_parallel_comm=* <-> ep_overlap=* if ep!=no|1
+  - moe_shared_expert_overlap=* <-> shared_overlap=* if ep!=no|1
   - use_distributed_optimizer=no <-> strategy=ddp
   - use_distributed_optimizer=yes <-> strategy=zero1
   - use_megatron_fsdp=yes -> strategy=fsdp
@@ -99,6 +103,7 @@ rows:
   - attention_backend=flash|fused -> attention=flash
   - cross_entropy_loss_fusion=yes cross_entropy_fusion_impl=te -> fused_loss=yes
 assumes:
+  - recompute_modules=core_attn|no if recompute=selective experts=no
   - recompute_method=uniform recompute_num_layers=1 if recompute=full
   - recompute_method=none|no recompute_num_layers=none|no if recompute=selective
   - overlap_param_gather=no fp8_param_gather=no if strategy=ddp
@@ -113,7 +118,8 @@ assumes:
   - use_precision_aware_optimizer=yes if offload=optimizer
   - moe_layer_freq=1|no if model!=deepseek.*|kimi.*
   - moe_shared_expert_intermediate_size=no if model=llama|gpt
-  - expert_tensor_parallel_size=1 if ep!=no|1 tp!=no|1 etp=no
+  - recompute_modules=mla_up_proj,moe_act,layernorm|.*mla_up.* if recompute=selective experts=yes attention!=unfused model=deepseek.*|kimi.*
+  - recompute_modules=moe_act,layernorm|(?!.*(mlp|moe\b)).*moe_act.* if recompute=selective experts=yes attention!=unfused
 adds:
   - env.cuda_device_max_connections=1 if tp!=no|1
   - env.cuda_device_max_connections=1 if cp!=no|1
@@ -127,7 +133,7 @@ harmless: "max_position|position_embedding_type|use_rotary|no_position|rotary_|u
   moe_(router_(load|pre_softmax|score|enable|bias|topk_sc|fusion)|aux|z_loss|enable_deepep|flex_dispatcher_backend=deepep|per_layer)|\
   fp8_(amax|margin|interval|recipe=(delayed|tensorwise))|cross_entropy_(loss_fusion|fusion_impl)|attention_softmax|apply_(layernorm|query)|\
   accumulate_allreduce|calculate_per_token|make_vocab|timing_|async_save|auto_detect|dist_ckpt|cp_comm_type=p2p|\
-  recompute_modules=core_attn$|account_for|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|mtp_loss"
+  account_for|fp4_recipe=nvfp4|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|mtp_loss"
 writes: (?!nproc|nnodes|node_rank|master)
 command: torchrun {torchrun} pretrain_gpt.py "${MODEL_ARGS[@]}" "${DATA_ARGS[@]}" {megatron}
 switches: true
