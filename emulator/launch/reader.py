@@ -291,8 +291,12 @@ def _with_named_files(source: Source, seen: set[str]) -> Iterator[Source]:
         if path and path.is_file() and os.path.realpath(path) not in seen:
             seen.add(os.path.realpath(path))
             section = last if last in ("fsdp_config", "accelerator_config") else ""
-            yield from _with_named_files(parse_source(read_text(path), os.path.relpath(path), section), seen)
+            shown_path = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+            named = parse_source(read_text(path), shown_path, section)
+            yield from _with_named_files(named, seen)
             source.entries[key] = True
+            if last == "config":  # the script's flags are then those of that file's tool
+                source.tools = tuple(name for name in TOOLS if name in source.tools + named.tools)
     yield source
 
 

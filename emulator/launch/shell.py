@@ -22,7 +22,7 @@ _TOKEN = re.compile(
 )
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?.*\n(?s:.*?)^\s*\1$", re.MULTILINE)
-_FLAG_LIST = re.compile(r"args?$|opts$|options$|flags$|params$|^extra", re.IGNORECASE)
+_FLAG_LIST = re.compile(r"args$|opts$|options$|flags$|params$|^extra", re.IGNORECASE)
 _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
     **{ast.Div: operator.floordiv, ast.Mod: operator.mod},
@@ -150,10 +150,10 @@ class Script:
             try:
                 return str(_arithmetic(ast.parse(text.strip(), mode="eval").body))
             except (SyntaxError, ValueError, ArithmeticError, RecursionError):
-                return next(iter(re.findall(r"\$\w+", text)), "$...")
+                return next(iter(re.findall(r"\$\w+", text)), "$(...)")
         parts = re.fullmatch(r"\$\{?([\w@*#]+)(\[[@*]\])?(?::?([-=+?])(.*?))?\}?", expansion, re.DOTALL)
         if not parts:
-            return "$..."
+            return "$(...)"
         name, array, sign, other = parts.groups()
         value = self.variables.get(name)
         if sign == "+":

@@ -12,13 +12,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from emulator.hardware.usual import host_count, host_gpus, is_rack
+from emulator.hardware.usual import host_gpus, is_rack
 from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, built_in, launch_of, shown
 from emulator.launch.sizes import solved, with_quantities
 from emulator.launch.sources import COMMENT, Source
 from emulator.launch.tables import Term, Tool, all_hold, carried, is_off, text_of, tool_named
 from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario, flag
-from emulator.scenario.nodes import node_sizes
 from emulator.scenario.sources import known_gpu
 from emulator.trace.inputs import parse_input
 
@@ -194,17 +193,9 @@ def _wanted(full: Scenario) -> dict[str, Any]:
         fields["model"] = named.name
     if full.gpus == 1 and full.offloaded_state == "none" and full.stack.engine == "torch":
         fields["strategy"] = "ddp"  # one GPU runs the bare model
-    fields, gpu, gpus = with_quantities(fields), known_gpu(full.gpu), full.gpus or 1
-    if (
-        gpu and is_rack(gpu) and gpus % (tray := host_gpus(gpu, gpus)) == 0
-    ):  # launchers count hosts, not racks
-        fields |= {"nodes": gpus // tray, "gpus_per_node": tray}
-    return fields
-    wanted = with_quantities(fields)
-    if (gpu := known_gpu(full.gpu or "", None)) and is_rack(gpu):  # a launcher counts a rack's trays as nodes
-        sizes = node_sizes(full)
-        wanted |= {"nodes": host_count(gpu, sizes), "gpus_per_node": host_gpus(gpu, sizes[0])}
-    return wanted
+    wanted, gpu, gpus = with_quantities(fields), known_gpu(full.gpu), full.gpus or 1
+    tray = host_gpus(gpu, gpus) if gpu and is_rack(gpu) else 0  # a launcher counts hosts, and not racks
+    return wanted | ({"nodes": gpus // tray, "gpus_per_node": tray} if tray and gpus % tray == 0 else {})
 
 
 def _as_tools_say(wanted: Mapping[str, Any]) -> dict[str, Any]:

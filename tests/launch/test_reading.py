@@ -352,3 +352,13 @@ def test_sharding_upcasts_a_bf16_model_so_a_search_keeps_the_strategy(write):
     assert (fields(path)["precision"], fields(path, strategy="fsdp")["precision"]) == ("bf16", "bf16-mixed")
     assert "strategy" in read_launch(path, {}).opened(["strategy"]).fields()
     assert "strategy" not in read_launch(path, {"tuning": "lora"}).opened(["strategy"]).fields()
+
+
+def test_a_commands_own_values_overrule_the_file_that_it_names(write):
+    write("a.yaml", "model_name_or_path: gpt2\nlora_rank: 8\ncutoff_len: 512\nper_device_train_batch_size: 2")
+    script = write(
+        "run.sh", "CUDA_VISIBLE_DEVICES=0,1 llamafactory-cli train a.yaml lora_rank=64 max_steps=10"
+    )
+    found = fields(script)
+    assert (found["lora_rank"], found["seq_len"], found["gpus"], found["samples"]) == (64, 512, 2, 10 * 2 * 2)
+    assert read_launch(script, {"gpus": 4}).opened(["batch_per_gpu"]).fields()["global_batch"] == 2 * 4

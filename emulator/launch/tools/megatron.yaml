@@ -11,6 +11,7 @@ synonyms:
 defaults:
   bf16: false
   swiglu: false
+  normalization: LayerNorm
   untie_embeddings_and_output_weights: false
   hidden_dropout: 0.1
   attention_dropout: 0.1
@@ -133,7 +134,7 @@ harmless: "max_position|position_embedding_type|use_rotary|no_position|rotary_|u
   moe_(router_(load|pre_softmax|score|enable|bias|topk_sc|fusion)|aux|z_loss|enable_deepep|flex_dispatcher_backend=deepep|per_layer)|\
   fp8_(amax|margin|interval|recipe=(delayed|tensorwise))|cross_entropy_(loss_fusion|fusion_impl)|attention_softmax|apply_(layernorm|query)|\
   accumulate_allreduce|calculate_per_token|make_vocab|timing_|async_save|auto_detect|dist_ckpt|cp_comm_type=p2p|\
-  account_for|fp4_recipe=nvfp4|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|mtp_loss"
+  account_for|fp4_recipe=nvfp4|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|tiktoken|mtp_loss"
 writes: (?!nproc|nnodes|node_rank|master)
 command: torchrun {torchrun} pretrain_gpt.py "${MODEL_ARGS[@]}" "${DATA_ARGS[@]}" {megatron}
 switches: true

@@ -3,7 +3,7 @@ label: torchrun
 marks: nproc[_-]per[_-]node=|nnodes=
 launches: true
 serves: trainer
-synonyms: {num_nodes: nnodes, num_gpus: nproc_per_node, nproc: nproc_per_node}
+synonyms: {num_nodes: nnodes, num_gpus: nproc_per_node, env.ngpu: env.nproc_per_node, nproc: nproc_per_node}
 names_files: [config, config_file]
 rows:
   - env.cuda_visible_devices=* env.cuda_visible_devices!=.*\$.* -> devices=* nodes=1

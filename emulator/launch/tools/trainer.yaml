@@ -87,6 +87,7 @@ last_rows:
   - fsdp=.*no_shard.* -> strategy=ddp
   - fsdp=.*offload.* -> offload=all
   - fsdp=full_shard <-> strategy=fsdp if strategy=fsdp framework!=deepspeed
+  - -> accumulation=1 if accumulation=no global_batch=no
   - ddp_find_unused_parameters=no <-> find_unused=no if strategy=ddp
   - ddp_find_unused_parameters=yes -> find_unused=yes if strategy=ddp
   - ddp_bucket_cap_mb=* <-> bucket_mb=* if strategy=ddp framework!=deepspeed
@@ -120,7 +121,7 @@ harmless: ".*use_reentrant|.*every_n_layers=1$|liger_kernel_config|average_token
   greater_is|ignore_data|restore_|overwrite|ddp_(broadcast|static)|.*sampling_strategy=(random|sequential)|use_rslora|bnb_4bit|\
   (use_)?(bnb_)?nested|use_bnb_nested|lora_(task|bias)|accelerator_config\\.(even|use_seed|non_block|dispatch|use_config)|\
   max_(prompt|completion|source|target)_length|packing|use_fast|low_cpu_mem|ray_scope|half_precision_backend|fp16_(opt|backend)|\
-  _n_gpu|trackio|train_batch_size|.*_only_loss|truncation|pad_to|padding_free|fsdp_min_num|push_to|streaming|mp_param"
+  _n_gpu|trackio|train_batch_size|.*_only_loss|truncation|pad_to|padding_free|fsdp_min_num|push_to|streaming|mp_param|lazy_pre"
 writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|activation_checkpointing|torch_compile|\
   use_liger|liger_kernel_config|fsdp$|fsdp_config\\.(?!sharding)|ddp_|accelerator_config"
 not_flags: liger_kernel_config
