@@ -138,7 +138,7 @@ def loop_of(
         zero_grad="keep" if keeps else "none",
         workers=0 if inline else pace.workers,
         loader_ms_per_sample=loading / 1000 / batch if inline or pace.workers else None,
-        unknown=("workers",) * (pace.workers == 1 and not inline),
+        unknown=("workers",) if pace.workers == 1 and not inline else (),
         strategy=None if parallelism == "shared" else parallelism,
         compile="cuda-graphs"
         if graphs
