@@ -72,7 +72,9 @@ def check(scenario: Scenario) -> tuple[Setup, list[str]]:
             scenario.has_baseline
         ):  # it describes the script's model, so it must not be held against the default one
             scenario = scenario.but(baseline_ms=_ANY_STEP_MS, baseline_epoch=None, baseline_throughput=None)
-    return resolve(scenario), idle
+    setup = resolve(scenario)
+    setup.require_memory()
+    return setup, idle
 
 
 def autocast_type() -> torch.dtype | None:

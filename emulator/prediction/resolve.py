@@ -46,6 +46,15 @@ class Setup:
     unknown_gpu: str | None = None
     """The GPU's name, if nothing says what memory and peak rate it has."""
 
+    def require_memory(self) -> None:
+        """Refuses a question whose answer is chosen by what fits, if the GPU's memory is unknown."""
+        if self.unknown_gpu:
+            raise InputError(
+                f"this needs the memory of {self.unknown_gpu!r}, which is not in the catalogue. Give a "
+                "--calibration that was made on it, or the path of a YAML file that describes it.",
+                "--gpu",
+            )
+
     @property
     def size(self) -> ModelSize:
         return model_size(self.scenario, self.trace, self.job)

@@ -341,3 +341,13 @@ def test_a_capture_with_ligers_kernels_holds_the_memory_that_a_gpu_did(monkeypat
 
 def test_qlora_says_nothing_of_experts_where_there_are_none():
     assert not emulator.predict(model=GRANITE, seq_len=16, tuning="qlora", precision="bf16").warnings
+
+
+@pytest.mark.parametrize("fields", [{}, {"tuning": "lora"}, {"precision": "fp8"}])
+def test_a_captured_models_mfu_is_at_most_one_and_its_baseline_is_reproduced(fields):
+    config = {"model_type": "starcoder2", "num_hidden_layers": 2, "sliding_window": 256}
+    fields = {"model": config, "gpu": "h100", "seq_len": "64k", **fields}
+    plain = emulator.predict(**fields)
+    assert 0 < plain.mfu <= 1
+    answer = emulator.predict(**fields, baseline_ms=1200 * plain.step_seconds)
+    assert answer.step_seconds == pytest.approx(1.2 * plain.step_seconds, rel=1e-4)

@@ -97,6 +97,7 @@ def test_an_unknown_gpu_has_no_memory_or_peak_rate_of_another(cli, tmp_path):
     text = cli("predict", *flags, "--html", tmp_path / "page.html").out
     assert "1 × acme-9" in text
     assert "A100" not in text
+    assert "needs the memory of 'acme-9'" in cli("plan", *flags, "--gpus", 2).err
 
 
 @pytest.mark.parametrize("fields", [{"seq_len": "128k"}, {"seq_len": "128K"}, {"input": "seq:128k"}])

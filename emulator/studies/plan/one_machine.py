@@ -46,6 +46,7 @@ def _space(axes: Axes, limits: Limits) -> Space:
 
 def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None) -> Plan:
     space = _space(axes, limits)
+    space.setup.require_memory()
     search = Search(space, on_effort=progress and (lambda spent: progress(min(spent, _EFFORT), _EFFORT)))
     ranked, chosen, least = best.ranking(search)
     larger = None

@@ -103,6 +103,7 @@ def search_schedule(scenario: Scenario) -> Found:
 class _Search:
     def __init__(self, setup: Setup) -> None:
         self.scenario, self.plain, self.what_ifs = setup.scenario, plain_job(setup), what_ifs_behind(setup)
+        setup.require_memory()
         self.usable = usable_bytes(setup.job, setup.constants.overhead)
         own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "")
         self.own, self.schedule = own.data or {}, parse_schedule(own)
