@@ -13,7 +13,7 @@ import numpy as np
 from emulator.costs.table import ARITHMETIC, Floats
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
-from emulator.trace.schema import FIXED, Scale, Trace
+from emulator.trace.schema import Scale, Trace
 
 Loads = tuple[tuple[str, float], ...]
 """The links that a transfer crosses, each with the share of it that the transfer takes when it runs alone."""
@@ -74,12 +74,13 @@ def _hiding_rows(trace: Trace, beside: Beside) -> dict[int, tuple[int, ...]]:
         passes[outermost(primitive.layer, blocks), primitive.phase == "backward"].append((row, primitive))
     hiding = {}
     for (block, backward), own in passes.items():
-        sends = [
-            (row, primitive.layer)
+        sizes = {
+            row: sent.bytes
             for row, primitive in own
             if (sent := primitive.collective) and (sent.op, sent.axis) == ("all-to-all", "expert")
-            if trace.tensors[primitive.writes[0]].scale != FIXED  # the host waits for the counts
-        ]
+        }
+        # The smaller ones carry the counts and the weights.
+        sends = [(row, trace.primitives[row].layer) for row in sizes if sizes[row] == max(sizes.values())]
         shared = [
             row for row, primitive in own if primitive.kind == "matmul" and "shared_expert" in primitive.layer
         ]

@@ -258,7 +258,9 @@ def test_expert_ranks_exchange_rows_after_the_host_has_their_counts(framework, t
         for each in trace.primitives
         if each.kind == "sync" or (each.collective and each.collective.axis == "expert")
     ]
-    assert [each.collective and each.collective.bytes for each in waits] == [8 * 8, None, *[2 * H * rows] * 4]
+    weights = [2 * 2 * S / t] * (framework == "megatron")  # it sends the router's weights apart
+    sizes = [8 * 8, None, *weights, *[2 * H * rows] * 4]
+    assert [each.collective and each.collective.bytes for each in waits] == sizes
     assert (
         sum(trace.tensors[each.tensor].elements for each in trace.parameters if each.expert) == 2 * 3 * H * F
     )
