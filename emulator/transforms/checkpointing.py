@@ -40,7 +40,7 @@ def _cheap_modules(trace: Trace) -> dict[int, str]:
         row.name == "aten::bmm" for row in forward
     ):
         return {}
-    regions, cheap = {}, False
+    regions, cheap = dict[int, str](), False
     for row in forward:
         cheap = bool(_CHEAP.search(f"{row.layer} {row.name}")) or (cheap and row.kind == "view")
         regions |= {row.id: "cheap"} if cheap else {}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from emulator import InputError
-from emulator.costs.split import copies_share
+from emulator.costs.split import _hiding_rows, copies_share
 from emulator.parallel.stages import stage_layers
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
@@ -65,6 +65,14 @@ def test_overlap_hides_traffic_without_shortening_it():
     )
     assert paired.seconds < 0.9 * shared.seconds and shared.seconds < 0.995 * plain.seconds
     assert paired.busy_seconds == pytest.approx(plain.busy_seconds, rel=0.01)
+
+
+def test_a_dispatch_runs_beside_the_other_passes_experts():
+    trace = job().workload.trace
+    hiding = sorted(_hiding_rows(trace, "pair").items())
+    beside = [{(trace.primitives[at].phase, trace.primitives[at].kind) for at in rows} for _, rows in hiding]
+    assert [{phase for phase, _ in own} for own in beside] == [{"backward"}] * 2 + [{"forward"}] * 2
+    assert ["attention" in {kind for _, kind in own} for own in beside] == [False, True, True, False]
 
 
 def test_one_micro_batch_has_no_other_to_hide_behind():
