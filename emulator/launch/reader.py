@@ -13,6 +13,7 @@ from emulator.common import units
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import PathLike, read_text
 from emulator.common.text import printable
+from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.launch.sizes import QUANTITIES, solved
 from emulator.launch.sources import Source, normal, parse_source
 from emulator.launch.tables import (
@@ -155,7 +156,12 @@ class Launch:
         )
         if "steps" in names or not (known.keys() | self.overrides.keys()) & {"samples", "tokens", "dataset"}:
             names -= {"epochs"}
-        if known.get("nodes") == 1 or known.get("gpus_per_node") == known.get("gpus"):
+        # Nodes of the usual size get the usual network, where none is named.
+        is_usual = known.get("gpus_per_node") == USUAL_NODE_GPUS and not self.overrides.keys() & {
+            "network",
+            "nodes",
+        }
+        if is_usual or known.get("nodes") == 1 or known.get("gpus_per_node") == known.get("gpus"):
             names -= {"nodes", "gpus_per_node"}
         if self.searched:
             names = (names | {"global_batch"}) - self.searched

@@ -133,7 +133,7 @@ def _file_for(launch: Launch, key: str) -> Source | None:
 
 def _is_left_out(launch: Launch, value: str) -> bool:
     """Tells whether a command line says this value by not having the flag."""
-    return value == "none" or (launch.tool.switches and value == "no")
+    return value == "null" or (launch.tool.switches and value == "no")
 
 
 def _line(launch: Launch, source: Source, key: str, value: str) -> str:
@@ -162,7 +162,7 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
         return " ".join(
             [name, *(word if word[0] == "$" else shlex.quote(word) for word in shown(value).split())]
         )
-    words = {"yes": True, "no": False, "none": None if source.style != "toml" else value}
+    words = {"yes": True, "no": False, "null": None}
     data = words.get(value, value.split() if " " in value else value)
     is_bare = re.fullmatch(r"-?[\d.]+|[\w.]+\(.*\)", value) or (
         source.style == "yaml" and isinstance(data, str)
@@ -225,6 +225,7 @@ def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> 
     else:
         launch = _blank(_TOOL_OF.get(wanted["framework"], wanted["framework"]))
     given = {"seq_len" if name == "input" else name for name in asked.given()}
+    given |= set() if own else {"seq_len"}
 
     def wrong(keys: Mapping[str, str], settled: Iterable[str] = ()) -> set[str]:
         overrides = {**launch.overrides, **{name: wanted[name] for name in settled}}

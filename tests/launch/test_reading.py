@@ -38,7 +38,7 @@ def named(*paths, **flags):
 def test_megatron_arrays_with_variables_and_branches():
     path = FILES / "megatron_arrays.sh"
     assert (
-        fields(path).items()
+        fields(path, network="ib-8x400g").items()
         >= {
             **{
                 "model": "llama",
@@ -76,7 +76,7 @@ def test_megatron_in_strings_under_slurm_and_a_variable_without_a_value():
     with pytest.raises(InputError, match=r"tensor-model-parallel-size is \$1, .* Give --tp"):
         fields(path)
     assert (
-        fields(path, tp=2).items()
+        fields(path, tp=2, network="eth-25g").items()
         >= {
             **{
                 "model": "gpt",
@@ -149,8 +149,8 @@ def test_trl_takes_its_own_defaults_and_accelerates_file(write):
         "distributed_type: FSDP\nnum_processes: 16\nnum_machines: 2\nfsdp_config:\n"
         "  fsdp_sharding_strategy: HYBRID_SHARD_ZERO2\n  fsdp_forward_prefetch: true\n",
     )
-    both = fields(path, launcher, tokens="1M")
-    assert both == fields(launcher, path, tokens="1M")
+    both = fields(path, launcher, tokens="1M", network="eth-25g")
+    assert both == fields(launcher, path, tokens="1M", network="eth-25g")
     assert (
         both.items()
         >= {
@@ -258,7 +258,7 @@ def test_copies_of_built_in_models_need_no_network(write, name, model):
 
 def test_flags_override_the_files_and_what_they_contradict_gives_way():
     megatron, trl = FILES / "megatron_arrays.sh", FILES / "trl_sft.yaml"
-    larger = fields(megatron, gpus=64, model="mixtral-8x7b", accumulation=16, tokens="1B")
+    larger = fields(megatron, gpus=64, model="mixtral-8x7b", accumulation=16, tokens="1B", network="eth-25g")
     assert (larger["gpus_per_node"], larger["virtual_stages"]) == (8, 32 // 4 // 2)
     assert not larger.keys() & {"nodes", "layers", "global_batch", "samples"}
     assert fields(megatron, nodes=2)["gpus"] == 16
@@ -362,3 +362,8 @@ def test_a_commands_own_values_overrule_the_file_that_it_names(write):
     found = fields(script)
     assert (found["lora_rank"], found["seq_len"], found["gpus"], found["samples"]) == (64, 512, 2, 10 * 2 * 2)
     assert read_launch(script, {"gpus": 4}).opened(["batch_per_gpu"]).fields()["global_batch"] == 2 * 4
+
+
+def test_several_nodes_without_a_network_get_the_usual_one():
+    p = emulator.predict(launch=FILES / "megatron_arrays.sh", gpu="h100")
+    assert (p.scenario["nodes"], p.scenario["gpus_per_node"], p.scenario["network"]) == (4, 8, "ib-8x400g")

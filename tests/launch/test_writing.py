@@ -202,6 +202,11 @@ def test_the_keys_to_change_turn_the_users_files_into_the_layout(tmp_path, tool)
                     Path(name), lines
                 )
         kernels = {"kernels": "eager"} if record["without_key"] else {}  # its Liger switch fuses them too
+        flags = paths[0].read_text()
+        assert (
+            "--overlap-param-gather" not in flags or "--overlap-grad-reduce" in flags
+        )  # Megatron asserts it
+        assert "device: null" not in str(record)  # DeepSpeed wants the word none
         same_job(space, full, with_files(paths, {"gpus": 4, **kernels})[0])
 
 

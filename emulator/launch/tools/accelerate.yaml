@@ -47,8 +47,8 @@ rows:
   - distributed_type=DEEPSPEED -> strategy=zero2
   - parallelism_config.tp_size=* <-> tp=* if tp!=1
   - parallelism_config.cp_size=* <-> cp=* if cp!=1
-  - parallelism_config.tp_size=none|no <-> tp=1
-  - parallelism_config.cp_size=none|no <-> cp=1
+  - parallelism_config.tp_size=null|no <-> tp=1
+  - parallelism_config.cp_size=null|no <-> cp=1
   - dynamo_backend=inductor -> compile=yes
   - dynamo_backend=inductor dynamo_mode=reduce-overhead|max-autotune -> compile=cuda-graphs
 last_rows:

@@ -22,7 +22,7 @@ rows:
   - batch_size=* -> global_batch=* if accumulation=no
   - bf16=yes fp16=no <-> precision=bf16 # it loads the model in the type that it computes in
   - fp8=yes <-> precision=fp8
-  - adapter=none|no <-> tuning=full
+  - adapter=null|no <-> tuning=full
   - adapter=lora load_in_4bit=no <-> tuning=lora
   - adapter=qlora load_in_4bit=yes <-> tuning=qlora
   - adapter=qlora -> tuning=qlora
@@ -41,7 +41,7 @@ rows:
   - cut_cross_entropy=yes -> fused_loss=yes
   - plugins=.*CutCrossEntropy.* -> fused_loss=yes
   - plugins=(\S*(Liger|CutCrossEntropy)\S*\s?)+ -> framework=transformers if framework=no
-  - fsdp=none|no fsdp_config=none|no <-> strategy=ddp if strategy=ddp framework!=deepspeed
+  - fsdp=null|no fsdp_config=null|no <-> strategy=ddp if strategy=ddp framework!=deepspeed
   - fsdp_config=yes <-> strategy=fsdp|zero2 if framework!=deepspeed
 adds:
   - plugins=axolotl.integrations.liger.LigerPlugin if kernels=fused

@@ -16,7 +16,7 @@ rows:
   - stage=sft|pt -> objective=lm
   - stage=dpo pref_loss!=orpo|simpo <-> objective=dpo
   - finetuning_type=full <-> tuning=full
-  - finetuning_type=lora quantization_bit=none|no <-> tuning=lora
+  - finetuning_type=lora quantization_bit=null|no <-> tuning=lora
   - finetuning_type=lora quantization_bit=yes -> tuning=lora
   - finetuning_type=lora quantization_bit=4 <-> tuning=qlora
   - lora_r=* <-> lora_rank=* if tuning=lora|qlora

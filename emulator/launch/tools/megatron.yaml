@@ -56,7 +56,7 @@ rows:
   - train_iters=* -> steps=*
   - bf16=no fp16=no <-> precision=fp32
   - fp16=yes bf16=no <-> precision=amp
-  - bf16=yes fp8_format=none|no <-> precision=bf16-mixed
+  - bf16=yes fp8_format=null|no <-> precision=bf16-mixed
   - bf16=yes fp8_format=hybrid|e4m3 <-> precision=fp8
   - bf16=yes fp4_format=e2m1 <-> precision=nvfp4
   - tensor_model_parallel_size=* <-> tp=*
@@ -71,9 +71,9 @@ rows:
   - tp_comm_overlap=yes <-> tp_overlap=yes if tp!=no|1
   # It takes only one of these three.
   - num_layers_per_virtual_pipeline_stage=* -> layers_per_stage=* if pp!=no|1
-  - pipeline_model_parallel_layout=* num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no <-> stage_layout=* if pp!=no|1
-  - num_virtual_stages_per_pipeline_rank=* pipeline_model_parallel_layout=none|no num_layers_per_virtual_pipeline_stage=none|no <-> virtual_stages=* if pp!=no|1 virtual_stages!=1 stage_layout=no
-  - num_virtual_stages_per_pipeline_rank=none|no pipeline_model_parallel_layout=none|no num_layers_per_virtual_pipeline_stage=none|no <-> virtual_stages=1 if virtual_stages=1 stage_layout=no
+  - pipeline_model_parallel_layout=* num_virtual_stages_per_pipeline_rank=null|no num_layers_per_virtual_pipeline_stage=null|no <-> stage_layout=* if pp!=no|1
+  - num_virtual_stages_per_pipeline_rank=* pipeline_model_parallel_layout=null|no num_layers_per_virtual_pipeline_stage=null|no <-> virtual_stages=* if pp!=no|1 virtual_stages!=1 stage_layout=no
+  - num_virtual_stages_per_pipeline_rank=null|no pipeline_model_parallel_layout=null|no num_layers_per_virtual_pipeline_stage=null|no <-> virtual_stages=1 if virtual_stages=1 stage_layout=no
   - moe_token_dispatcher_type=alltoall <-> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=allgather|alltoall_seq -> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=flex <-> dispatcher=deepep if ep!=no|1
@@ -95,7 +95,7 @@ rows:
   - clip_grad=yes -> clip=yes
   - optimizer_cpu_offload=no <-> offload=none
   - optimizer_cpu_offload=yes <-> offload=optimizer
-  - recompute_granularity=none|no recompute_method=none|no recompute_num_layers=none|no <-> recompute=none
+  - recompute_granularity=null|no recompute_method=null|no recompute_num_layers=null|no <-> recompute=none
   - checkpoint_activations=yes -> recompute=full
   - recompute_activations=yes -> recompute=selective
   - recompute_granularity=selective <-> recompute=selective
@@ -106,10 +106,11 @@ rows:
 assumes:
   - recompute_modules=core_attn|no if recompute=selective experts=no
   - recompute_method=uniform recompute_num_layers=1 if recompute=full
-  - recompute_method=none|no recompute_num_layers=none|no if recompute=selective
+  - recompute_method=null|no recompute_num_layers=null|no if recompute=selective
   - overlap_param_gather=no fp8_param_gather=no if strategy=ddp
+  - overlap_param_gather=no if overlap=no
   - tp_comm_overlap=no if tp=no|1
-  - num_virtual_stages_per_pipeline_rank=none|no num_layers_per_virtual_pipeline_stage=none|no pipeline_model_parallel_layout=none|no if pp=no|1
+  - num_virtual_stages_per_pipeline_rank=null|no num_layers_per_virtual_pipeline_stage=null|no pipeline_model_parallel_layout=null|no if pp=no|1
   - overlap_param_gather=yes if overlap=yes strategy=zero1
   - fp8_param_gather=yes if precision=fp8 strategy=zero1
   - moe_grouped_gemm=yes moe_permute_fusion=yes if experts=yes
@@ -125,7 +126,7 @@ adds:
   - env.cuda_device_max_connections=1 if tp!=no|1
   - env.cuda_device_max_connections=1 if cp!=no|1
   - moe_router_dtype=fp32 if dispatcher=deepep ep!=no|1
-  - transformer_impl=transformer_engine if kernels=fused
+  - transformer_impl=transformer_engine
 notes:
   num_layers=yes if vocab=no model=llama|gpt given.model=no: >-
     The vocabulary's size comes from your tokenizer, so a usual one is assumed. Give yours as --vocab.

@@ -38,7 +38,7 @@ rows:
   - training.num_tokens_per_microbatch_per_dp_rank=* <-> micro_tokens=*
   - training.num_tokens_per_train_step=* <-> step_tokens=*
   - training.steps=* -> steps=*
-  - activation_remat=none|no <-> recompute=none
+  - activation_remat=null|no <-> recompute=none
   - activation_remat=DefaultActivationRematConfig()|Default.* <-> recompute=selective
   - activation_remat=FullActivationRematConfig()|Full.* <-> recompute=full
   - precision.param_dtype=bfloat16 <-> precision=bf16-mixed

@@ -79,7 +79,7 @@ rows:
   - lora_r=* <-> lora_rank=* if tuning=lora|qlora
   - lora_target_modules=all-linear <-> lora_targets=all if tuning=lora|qlora
   - lora_target_modules=* <-> lora_targets=* if tuning=lora|qlora
-  - fsdp=none|no <-> strategy=ddp if strategy=no|ddp framework!=deepspeed
+  - fsdp=null|no <-> strategy=ddp if strategy=no|ddp framework!=deepspeed
   - fsdp=yes <-> strategy=fsdp|zero2 if framework!=deepspeed
 last_rows:
   - fsdp=.*(shard_grad_op|hybrid_shard_zero2).* -> strategy=zero2
