@@ -23,7 +23,7 @@ from emulator.report.text.prediction import format_prediction, format_versus, wo
 from emulator.report.text.sweep import flat_record, format_sweep
 from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
-from emulator.studies.launches import Paths, launched, with_files
+from emulator.studies.launches import Paths, launched, swept, with_files
 from emulator.studies.observed import Observation, explain
 from emulator.studies.plan import result as planning
 from emulator.studies.plan.one_machine import search_layouts
@@ -243,8 +243,8 @@ def sweep(*, best: bool = False, launch: Paths = None, **fields: object) -> Swee
 
     With `best`, each point has the layout that `plan` would recommend for it.
     """
-    values, files = with_files(launch, _with_captures(fields, lists=True), searched=best)
-    answers = (predict_best if best else predict_all)(sweep_scenarios(values, best))
+    scenarios, files = swept(launch, _with_captures(fields, lists=True), best)
+    answers = (predict_best if best else predict_all)(scenarios)
     return Sweep(_as(Prediction, launched(answer, files)) for answer in answers)
 
 

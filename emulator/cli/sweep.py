@@ -17,8 +17,8 @@ from emulator.cli.output import force_option, json_option, note, print_json, pro
 from emulator.common.files import write_file
 from emulator.report.text.sweep import format_csv_rows, format_sweep
 from emulator.report.wording import named_warnings
-from emulator.studies.launches import launched, with_files
-from emulator.studies.sweep import predict_all, predict_best, sweep_scenarios
+from emulator.studies.launches import launched, swept
+from emulator.studies.sweep import predict_all, predict_best
 
 
 @click.command("sweep", cls=ScenarioCommand)
@@ -48,8 +48,7 @@ def command(
       gpu-emulator sweep --gpus 4 --method none,colout,blurpool
       gpu-emulator sweep --model llama-3.1-70b --gpus 32,64,128 --network ib-8x200g --global-batch 512 --best
     """
-    values, files = with_files(launch, flag_values(flags, lists=True), searched=best)
-    scenarios = sweep_scenarios(values, best)
+    scenarios, files = swept(launch, flag_values(flags, lists=True), best)
     written = check_outputs(force, csv=csv_path, html=html, plot=plot)
     read_traces(scenarios)
     with progress("Predicting") as update:

@@ -29,8 +29,17 @@ from emulator.launch.tables import (
     tool_named,
 )
 from emulator.models.decoders.names import NamedModel, named_config, named_models
-from emulator.scenario.fields import FIELDS, SHAPE_FIELDS, alternatives, field_name, flag, parse_field
+from emulator.scenario.fields import (
+    FIELDS,
+    SHAPE_FIELDS,
+    Scenario,
+    alternatives,
+    field_name,
+    flag,
+    parse_field,
+)
 from emulator.scenario.kinds import count
+from emulator.trace.inputs import parse_input
 
 NEVER_FROM_FILES = ("method", "schedule", "trace", "calibration")
 _JOB = ("steps", "samples", "epochs")
@@ -124,8 +133,8 @@ class Launch:
                 unset.where,
             )
 
-    def sizes(self) -> dict[str, Any]:
-        """Gives all that is stated and all that follows from it, on one copy of the model if no GPUs are counted."""
+    def _overridden(self) -> dict[str, Any]:
+        """Gives what is stated, without what the flags would contradict."""
         found, given = self.stated()[0], self.overrides.keys()
         if machine := given & {*_MACHINE}:  # the files then only say how large a node is
             own, found = solved(found), _without(found, _MACHINE)
@@ -140,16 +149,14 @@ class Launch:
             found = _without(found, {"accumulation", "rounds"} - given)
         if "accumulation" in given:
             found = _without(found, {"global_batch", "step_tokens"} - given)
-        found = _without(found, {"steps"} if given & {"tokens", "dataset"} else set())
-        known = solved(found)
-        if "gpus" not in {*known, *given}:
-            known = _without(solved(found | {"replicas": 1}), set(_MACHINE) - found.keys())
-        return known | {"stated": found.keys()}
+        return _without(found, {"steps"} if given & {"tokens", "dataset"} else set())
 
     def fields(self) -> dict[str, Any]:
         """Gives the fields that the files set, and that no flag does."""
-        known = self.sizes()
-        names = {*known["stated"], "gpus", "batch_per_gpu", "samples", "bucket_mb"}
+        known = solved(found := self._overridden())
+        if "gpus" not in {*known, *self.overrides}:  # the job then runs on one copy of the model
+            known = _without(solved(found | {"replicas": 1}), set(_MACHINE) - found.keys())
+        names = {*found, "gpus", "batch_per_gpu", "samples", "bucket_mb"}
         names |= {"virtual_stages"} if known["pp"] > 1 else set()
         names |= (
             {"global_batch"} if "step_tokens" in names else {"accumulation"} if "rounds" in names else set()
@@ -157,15 +164,21 @@ class Launch:
         if "steps" in names or not (known.keys() | self.overrides.keys()) & {"samples", "tokens", "dataset"}:
             names -= {"epochs"}
         # Nodes of the usual size get the usual network, where none is named.
-        is_usual = known.get("gpus_per_node") == USUAL_NODE_GPUS and not self.overrides.keys() & {
-            "network",
-            "nodes",
-        }
+        is_named = "network" in self.overrides or "nodes" in self.overrides
+        is_usual = known.get("gpus_per_node") == USUAL_NODE_GPUS and not is_named
         if is_usual or known.get("nodes") == 1 or known.get("gpus_per_node") == known.get("gpus"):
             names -= {"nodes", "gpus_per_node"}
         if self.searched:
             names = (names | {"global_batch"}) - self.searched
         return {name: known[name] for name in FIELDS if name in names & known.keys() - self.overrides.keys()}
+
+    def at(self, point: Scenario) -> Scenario:
+        """Reads the files again for one point of a sweep, since what they say can depend on the varied fields."""
+        values = vars(point) | {"seq_len": point.input and parse_input(point.input).size}
+        varied = {name: values[name] for name in self.overrides if name not in _MACHINE}
+        own = replace(self, overrides={**self.overrides, **varied}).fields()
+        changes = _without(dict.fromkeys(self.fields()) | own, {*_MACHINE, "seq_len"})
+        return replace(point, **changes)
 
     def opened(self, names: Iterable[str]) -> Launch:
         """Leaves these fields to a search. The strategy stays where it decides the precision."""
@@ -195,7 +208,9 @@ class Launch:
         ]
         origins = self.stated()[1]
         named += [origins[name] for name in (*_JOB, "lora_targets") if name in origins and name not in found]
-        broken = (term for row in assumptions if all_hold(row.conditions, found) for term in row.keys)
+        varied = {name for name, value in self.overrides.items() if value is None}
+        settled = (row for row in assumptions if not varied & {term.name for term in row.conditions})
+        broken = (term for row in settled if all_hold(row.conditions, found) for term in row.keys)
         named += [
             self.settings.get(term.name, Setting(None, term.name))
             for term in broken

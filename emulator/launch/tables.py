@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     r"|dir|paths?|file|folder|cache|data(sets?|loader)?|split|shuffle|columns?|template|prompt|tokenizer|preprocessing"
     r"|lr|learning|scheduler|warmup|decay|beta\d?|eps(ilon)?|alpha|momentum|seed|init|std|scale|scaling|hysteresis|coeff?"
     r"|timeout|exit|port|addr|ip|rdzv|trust|revision|profil(e|er|ing)|patience|watchdog|neftune|smoothing"
-    r"|token$|special_tokens|^tokens|^env|^command)([_.]|$)"
+    r"|token$|key$|secret|password|special_tokens|^tokens|^env|^command)([_.]|$)"
 )
 """Keys with one of these words change neither a step's time nor its memory, unless a row says so."""
 _EXCEPTIONS = re.compile(r"load_in_|to_save|data_(parallel|type)|ref_log|split_points|output_gate")

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from emulator.common.files import PathLike
 from emulator.prediction.predict import Prediction
 from emulator.scenario.defaults import complete
+from emulator.scenario.fields import Scenario
 from emulator.studies.layouts.layout import Layout
+from emulator.studies.sweep import sweep_scenarios
 
 if TYPE_CHECKING:
     from emulator.launch.reader import Launch
@@ -30,6 +32,11 @@ def with_files(
         machine = ("gpus", "nodes", "gpus_per_node") * priced
         launch = launch.opened([*Layout._fields, *machine])
     return launch.fields() | {name: value for name, value in flags.items() if value is not None}, launch
+
+
+def swept(paths: Paths, flags: Mapping[str, object], best: bool) -> tuple[list[Scenario], Launch | None]:
+    values, launch = with_files(paths, flags, searched=best)
+    return [launch.at(point) if launch else point for point in sweep_scenarios(values, best)], launch
 
 
 def launched(p: Prediction, launch: Launch | None) -> Prediction:

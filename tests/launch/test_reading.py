@@ -68,7 +68,7 @@ def test_megatron_arrays_with_variables_and_branches():
             },
         }.items()
     )
-    assert named(path) == ["moe-expert-capacity-factor=1.25"]
+    assert named(path) == named(path, pp=[2, 4]) == ["moe-expert-capacity-factor=1.25"]
 
 
 def test_megatron_in_strings_under_slurm_and_a_variable_without_a_value():
@@ -367,3 +367,15 @@ def test_a_commands_own_values_overrule_the_file_that_it_names(write):
 def test_several_nodes_without_a_network_get_the_usual_one():
     p = emulator.predict(launch=FILES / "megatron_arrays.sh", gpu="h100")
     assert (p.scenario["nodes"], p.scenario["gpus_per_node"], p.scenario["network"]) == (4, 8, "ib-8x400g")
+
+
+@pytest.mark.parametrize(
+    "varied", [{"tuning": ["full", "lora"]}, {"strategy": ["ddp", "fsdp"]}, {"seq_len": [64, 128]}]
+)
+def test_each_point_of_a_sweep_is_what_predict_gives(write, varied):
+    path = write("a.yaml", "base_model: Qwen/Qwen3-0.6B\nlora_r: 64\nmax_steps: 10")
+    ((name, values),) = varied.items()
+    points = emulator.sweep(launch=path, gpus=2, **varied)
+    assert [p.scenario for p in points] == [
+        emulator.predict(launch=path, gpus=2, **{name: v}).scenario for v in values
+    ]
