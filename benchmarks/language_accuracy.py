@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from emulator.calibrate.runs import fit_machine
+from emulator.prediction.estimate import Estimate
+from emulator.prediction.resolve import resolve
 from emulator.report.text.table import format_table
 from emulator.report.text.validation import format_memory_scores
 from emulator.scenario.language import replica_gpus
+from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.preference import Merits, preferred
 from emulator.studies.memory_validation import MemoryOutcome, judge_memory
 from emulator.studies.validation import MIN_ROWS, Outcome, judge
 from tools.cross_validation import interval_factor, shipped_folds
@@ -22,8 +26,15 @@ Tables = Iterator[tuple[str, list[Outcome]]]
 _CALIBRATION_RUNS, _MOST_TESTED = 12, 24
 
 
+def _merits(row: Outcome, estimates: dict[Outcome, Estimate]) -> Merits:
+    """The time is the held-out fit's. No fitted constant bears on memory."""
+    return Merits(
+        row.predicted, Layout.of(estimates[row].setup.scenario).complexity, estimates[row].close_call
+    )
+
+
 def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
-    """In each sweep of layouts: how much longer the one that we rank first took than the fastest."""
+    """In each sweep of layouts: how much longer the one that `plan` would choose took than the fastest."""
     sweeps = defaultdict(list)
     for each in (each for each in outcomes if each.run.machine.startswith(("vtrain", "hf-nanotron"))):
         s = each.run.scenario
@@ -32,7 +43,10 @@ def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
     found = defaultdict(list)
     for (machine, *_), rows in sweeps.items():
         if rows[1:]:
-            chosen = min(rows, key=lambda each: each.predicted)
+            estimates = {row: Estimate(resolve(row.run.scenario)) for row in rows}
+            chosen = preferred(
+                [row for row in rows if estimates[row].fits] or rows, partial(_merits, estimates=estimates)
+            )
             found[machine].append(chosen.run.seconds / min(each.run.seconds for each in rows) - 1)
     return found
 

@@ -26,10 +26,15 @@ class Estimate:
         return Estimate(replace(self.setup, job=job))
 
     @cached_property
-    def _step(self) -> tuple[float, Mapping[str, PhaseTime], Mapping[str, float]]:
+    def _step(self) -> tuple[float, Mapping[str, PhaseTime], Mapping[str, float], float]:
         """The run itself is not kept: a sweep would hold every span of every point."""
         run = simulate(self.setup.job)
-        return run.step_seconds, run.phases, run.resources
+        traffic = sum(
+            seconds
+            for (phase, resource), seconds in run.critical_path.items()
+            if resource in ("link", "network") and phase not in ("load", "offload")
+        )
+        return run.step_seconds, run.phases, run.resources, traffic
 
     @property
     def step_seconds(self) -> float:
@@ -42,6 +47,11 @@ class Estimate:
     @property
     def resources(self) -> Mapping[str, float]:
         return self._step[2]
+
+    @property
+    def traffic_share(self) -> float:
+        """The share of the step that waits for transfers between the GPUs, without the copies from the host."""
+        return self._step[3] / self.step_seconds * (self.setup.job.machine.gpus > 1)
 
     @cached_property
     def epoch(self) -> Epoch | None:
@@ -62,6 +72,10 @@ class Estimate:
     def fits(self) -> bool:
         """Memory that cannot be known counts as fitting."""
         return not self.memory or self.memory.fits or bool(self.setup.unknown_gpu)
+
+    @property
+    def close_call(self) -> bool:
+        return bool(self.memory and self.memory.close_call and not self.setup.unknown_gpu)
 
     @cached_property
     def uncertainty(self) -> Uncertainty:

@@ -98,8 +98,7 @@ def traffic_sentences(p: Prediction) -> list[str]:
     phases = {name: each for name, each in p.phases.items() if name in _TRAFFIC and each.busy_seconds}
     if not phases or not in_tokens(p) or p.job.machine.gpus == 1:
         return []
-    # Part of such a phase can be Python or a cast, which no link would shorten.
-    waited = min(sum(each.seconds for each in phases.values()), p.resources["link"] + p.resources["network"])
+    waited = p.estimate.traffic_share * p.step_seconds
     share = f"{waited / p.step_seconds:.0%}" if waited >= 0.01 * p.step_seconds else "under 1%"
     text = f"The step waits for traffic between the GPUs for {share} of its time"
     if (network := min(waited, p.resources["network"]) / p.step_seconds) >= 0.01:

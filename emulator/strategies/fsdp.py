@@ -19,6 +19,7 @@ from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import Optimizer
 
 Prefetch = Literal["none", "backward", "both"]
+_MUCH_PADDING = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,15 @@ class Fsdp(Distributed):
     def cautions(self, job: Job) -> Iterator[str]:
         if self.shard_units is None and job.pipeline.ranks == 1 and not repeated_blocks(job.workload.trace):
             yield "The model has no repeated blocks, so it is one shard unit: gathered whole, with no overlap."
+        weights, ranks = job.workload.weights, job.mesh.placement("context", "shard").ranks
+        short = [weight for weight in weights.parameters if weight.rows < ranks and not weight.expert]
+        padding = sum(weight.bytes * (ranks / max(weight.rows, 1) - 1) for weight in short) * self.by_block
+        if padding > _MUCH_PADDING * weights.parameter_bytes:
+            yield (
+                f"{self.label} cuts a tensor along its first dimension, padded to the {ranks:,} GPUs. Large ones "
+                f"here are shorter, so the weights take {1 + padding / weights.parameter_bytes:.1f} times the memory "
+                "and traffic, and more GPUs make it worse. Use --sharding hybrid, or for stacked experts --ep."
+            )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -20,6 +20,7 @@ from emulator.scenario.language import replica_gpus
 from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
+from emulator.studies.layouts.layout import Layout
 from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
 from emulator.trace.inputs import parse_input
@@ -31,7 +32,6 @@ WORTHWHILE = 0.03
 _FASTER_NETWORKS = ("eth-100g", "ib-200g", "ib-8x200g", "ib-8x400g")
 _MOST_WORKERS = 32
 _SLOWER = 0.01
-_NOT_BETWEEN_GPUS = ("load", "offload")
 _Changes = dict[str, Any]
 
 
@@ -48,6 +48,8 @@ class Suggestion:
     peak_memory_bytes: int | None
     link_share: float
     """The share of its step that waits for transfers between the GPUs."""
+    estimate: Estimate = field(repr=False, compare=False)
+    """That of the job with the changes made, which is what any words about it must be drawn from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,12 @@ def advise(p: Prediction) -> Advice:
     fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None))[:1]
     fewer = [each for each in fewer if each.time_saved >= _SLOWER]
     found = _tried(p, _most_promising(p) if _splittable(p) else _ways_to_gain(p)) + fewer
+    if _splittable(p) and p.estimate.traffic_share > WORTHWHILE:
+        from emulator.studies.layouts import fit
+
+        same = [way.estimate for way in found if way.changes.keys() <= {*Layout._fields}]
+        now = min([p.estimate, *same], key=lambda way: way.seconds_per_sample)
+        found += [_suggestion(p, *way) for way in fit.split_anew(p, now)]
     found = [each for each in found if each.time_saved >= WORTHWHILE]
     return Advice(
         suggestions=_best_few(found),
@@ -93,6 +101,8 @@ def _advise_on_memory(p: Prediction) -> Advice:
     from emulator.studies.layouts import fit  # the search is slow to load, and most answers need none
 
     s, remedies = p.scenario, fit.ways_to_fit(p)
+    if s["gpus"] > 1:
+        remedies[:0] = fit.split_anew(p, remedies[0].estimate if remedies else None)
     found = [_suggestion(p, *each) for each in remedies]
     if not _splittable(p):
         found += _tried(p, (each for each in _single_remedies(p) if all(each != r.changes for r in remedies)))
@@ -163,16 +173,9 @@ def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestio
         time_saved=1 - answer.seconds_per_sample / shorter / p.estimate.seconds_per_sample,
         global_batch=job.step_samples,
         peak_memory_bytes=round(answer.memory.most) if answer.memory else None,
-        link_share=link_share(answer),
+        link_share=answer.traffic_share,
+        estimate=answer,
     )
-
-
-def link_share(answer: Estimate) -> float:
-    """Copies from the host count among the critical path's `link`, and are taken out."""
-    if answer.setup.job.machine.gpus == 1:
-        return 0.0
-    copies = sum(each.seconds for name, each in answer.phases.items() if name in _NOT_BETWEEN_GPUS)
-    return max(0.0, answer.resources["link"] + answer.resources["network"] - copies) / answer.step_seconds
 
 
 def _most_promising(p: Prediction) -> list[_Changes]:

@@ -60,6 +60,8 @@ def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None
     setup = p.estimate.setup
     asked = replace(p.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
     after = complete(asked, setup.trace, setup.calibration)[0]
+    if after.framework != setup.scenario.framework:  # another tool needs a whole launch, which `plan` gives
+        return None
     before = write_launch(p.asked, setup.scenario, p.launch)
     return before.changed_to(asked, after).to_dict()
 

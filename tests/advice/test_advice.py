@@ -158,7 +158,7 @@ def test_remedies_are_combined_and_keep_what_is_learned(cli):
         ("--tp 2 --link pcie4", {"tp_overlap": True}),
         ("--framework megatron --gpus 2 --link pcie5 --batch-per-gpu 8", {"overlap": True}),
         ("--pp 2 --global-batch 8 --batch-per-gpu 4 --framework megatron --vocab 1024", {"batch_per_gpu": 2}),
-        ("--pp 2 --global-batch 2 --framework megatron --vocab 1024", {"virtual_stages": 2}),
+        ("--pp 2 --global-batch 2 --framework megatron --vocab 1024", {"virtual_stages": 3}),
     ],
 )
 def test_a_language_model_that_fits_is_told_what_would_help(question, change):

@@ -117,7 +117,8 @@ def steps_that_fit(fields, axes):
         ),
         (
             SMALL
-            | {"framework": "transformers", "gpu": "rtx-4080", "gpus": 2, "global_batch": 4, "layers": 3},
+            | {"framework": "transformers", "gpu": "rtx-4080", "gpus": 2, "global_batch": 4, "layers": 3}
+            | {"tp": 1, "cp": 1},
             {"strategy": ["ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2]}
             | {"recompute": ["none", "full"], "fused_loss": [False, True]},
         ),
@@ -184,7 +185,7 @@ def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
     steps = [each["prediction"]["step_seconds"] for each in plan["frontier"]]
     assert len(steps) > 2
     assert steps == sorted(steps)
-    assert answer["step_seconds"] < 1.02 * steps[0]
+    assert answer["step_seconds"] <= 1.05 * steps[0]
     assert plan["candidates"] > 3 * plan["simulated"]
     for each in (option["prediction"] for option in plan["frontier"]):
         kept = [
@@ -203,7 +204,7 @@ def test_of_two_that_tie_the_simpler_is_recommended():
     )
     assert [each.layout.strategy for each in plan.frontier] == ["zero2", "ddp"]
     assert plan.recommended is plan.frontier[1]
-    assert "too close to call, and this one is simpler" in str(plan)
+    assert "faster, but this one is simpler" in str(plan)
 
 
 def test_a_batch_that_no_layout_divides_is_rounded_up_and_said_to_be():

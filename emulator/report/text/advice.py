@@ -9,7 +9,7 @@ from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, wording
 from emulator.report.text.table import format_table
-from emulator.strategies.registry import STRATEGIES
+from emulator.scenario.language import is_split
 from emulator.studies.advice import WORTHWHILE, Advice, Suggestion
 from emulator.studies.launches import keys_for
 from emulator.trace.inputs import parse_input
@@ -61,7 +61,7 @@ def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]
         heading = "What would fit and learn the same, the fastest first:"
     found = [(heading, rows(*advice.suggestions))]
     if advice.suggestions and p.scenario["gpus"] > 1:
-        found.append((_link_part(p, advice.suggestions[0]), []))
+        found.append((_link_part(advice.suggestions[0]), []))
     if advice.changing_result:
         found.append(("What would fit, but changes the result:", rows(*advice.changing_result)))
     if larger := advice.more_gpus:
@@ -77,17 +77,23 @@ def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]
     return found
 
 
-def _link_part(p: Prediction, best: Suggestion) -> str:
-    what = "the link and the network take" if p.scenario["nodes"] > 1 else "the link between the GPUs takes"
-    strategy = STRATEGIES[best.changes.get("strategy", p.scenario["strategy"])]
-    if "gradients" in strategy.shards:
-        cause = f"{strategy.label} gathers the weights for every micro-batch"
-    elif p.scenario["tuning"] != "full":
-        cause = "each GPU keeps the frozen weights, and only the adapters' gradients cross, once a step"
+def _link_part(best: Suggestion) -> str:
+    job, s = best.estimate.setup.job, best.estimate.setup.scenario
+    what = (
+        "the link and the network take" if job.machine.node_count > 1 else "the link between the GPUs takes"
+    )
+    if "weights" in job.strategy.shards:
+        cause = f"{job.strategy.label} gathers the weights for every micro-batch"
+    elif s.tuning != "full":
+        cause = "each GPU keeps the frozen weights, and only the adapters' gradients cross"
     else:
-        cause = "gradients cross once a step"
-    plain = not strategy.one_process and p.job.replicas == p.scenario["gpus"]
+        cause = "the replicas sum their gradients"
+    plain = not (job.strategy.one_process or is_split(s))
     verdict = " A faster link would buy next to nothing." * (best.link_share < WORTHWHILE)
+    if offload := best.estimate.phases.get("offload"):
+        verdict = (
+            f" Offloading, over PCIe and on the CPU, takes {_share(offload.seconds / best.step_seconds)}."
+        )
     return f"With the first, {what} {_share(best.link_share)} of the step{f': {cause}' * plain}.{verdict}"
 
 
@@ -108,6 +114,9 @@ def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
     if each.global_batch != p.job.step_samples and "gpus" not in each.changes:
         change += "; may need retuning"
     change += "; needs host memory" * (each.changes.get("offload", "none") != "none")
+    change += "; a close call for memory" * each.estimate.close_call
+    after = each.estimate.setup.scenario.framework
+    change += f"; under {after}" * (after != p.scenario["framework"] and "framework" not in each.changes)
     change += "".join(f"; {how}" for (name, value), how in _HOW.items() if each.changes.get(name) == value)
     return [wording.flags_text(each.changes), result, change]
 
@@ -121,7 +130,8 @@ def format_advice(p: Prediction, advice: Advice) -> str:
 
 def advice_record(p: Prediction, advice: Advice) -> dict[str, object]:
     def record(each: Suggestion) -> dict[str, object]:
-        return {"flags": wording.flags_text(each.changes), **vars(each), "launch": keys_for(p, each.changes)}
+        figures = {name: value for name, value in vars(each).items() if name != "estimate"}
+        return {"flags": wording.flags_text(each.changes), **figures, "launch": keys_for(p, each.changes)}
 
     return {
         **vars(advice),

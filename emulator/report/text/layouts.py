@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +48,8 @@ def layout_name(s: Mapping[str, Any]) -> str:
         ("hybrid " * (s["sharding"] == "hybrid") + s["strategy"]) * several,
         "overlap" * bool(late and s["overlap"]),
         "tp overlap" * bool(s["tp_overlap"]),
-        "no sequence parallel" * ((s["tp"] or 1) > 1 and not s["sequence_parallel"]),
+        "no sequence parallel"
+        * ((s["tp"] or 1) > 1 and s["sequence_parallel"] is False and bool(s["layers"])),
         f"micro-batch {s['batch_per_gpu']:,}",
         f"recompute {s['recompute']}" * (s["recompute"] != "none"),
         "fused loss" * bool(s["fused_loss"]),
@@ -118,16 +120,23 @@ def cautions(plan: Plan, layouts: Layouts) -> list[str]:
     if best is not plan.frontier[0]:
         gain = 1 - fastest / step
         share = "under 0.1%" if gain < 0.001 else f"{gain:.1%}"
-        sentences.append(f"Layout 1 is {share} faster, which is too close to call, and this one is simpler.")
+        cramped = _estimate(plan.frontier[0]).close_call and not _estimate(best).close_call
+        why = "it is a close call for memory" if cramped else "this one is simpler"
+        sentences.append(f"Layout 1 is {share} faster, but {why}.")
     if others := [str(_number(plan, each)) for each in plan.too_close if each is not plan.frontier[0]]:
         sentences.append(
             f"Too close to call: the intervals cannot separate it from layout{'s' * (len(others) > 1)} "
             f"{', '.join(others)}. If that much matters, time a few steps of each."
         )
-    memory = _estimate(best).memory
-    if memory and memory.close_call:
+    if _estimate(best).close_call:
         sentences.append(
             "It fits, but it is a close call: what is left is within the error of the memory estimate."
+        )
+    s = _estimate(best).setup.scenario
+    if s.tuning != "full" and s.stack.adapters == "own":
+        sentences.append(
+            "Megatron-LM has no adapters of its own: NeMo and Megatron Bridge add them. "
+            "To stay with PEFT, give --framework transformers."
         )
     return sentences
 
@@ -175,15 +184,18 @@ def assumptions(plan: Plan, layouts: Layouts) -> list[str]:
     sentences = [
         f"Bounded {plural(layouts.considered, 'layout')} or groups of them, "
         f"of which {plan.left_out.get('memory', 0):,} did not fit in memory, "
-        f"and simulated the {layouts.simulated:,} that could win."
+        f"and simulated the {layouts.simulated:,} most promising."
     ]
     if not (best := plan.recommended):
         return sentences
-    gap = 1 - (layouts.least_step_seconds or 0.0) / _estimate(plan.frontier[0]).step_seconds
-    if gap >= 0.005:
-        sentences.append(
-            f"The search stopped early: a layout that it left could be at most {gap:.1%} faster than layout 1."
-        )
+    early = ", since the search stopped early" * (
+        layouts.least_step_seconds != _estimate(plan.frontier[0]).step_seconds
+    )
+    margin = math.ceil(1000 * (1 - (layouts.least_step_seconds or 0.0) / _estimate(best).step_seconds)) / 1000
+    sentences.append(
+        f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}{early}. "
+        "Kernels, compilation, the experts' dispatch and what you gave were not varied."
+    )
     if layouts.rounded:
         sentences.append(f"No layout divides the global batch, so it is {layouts.asked.global_batch:,}.")
     if not best.asked.global_batch and best.prediction.batch_known:

@@ -12,6 +12,7 @@ from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.fields import Scenario
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.preference import preferred
 from emulator.studies.layouts.search import Found, Search
 from emulator.studies.layouts.space import Space
 
@@ -24,7 +25,6 @@ _DOUBT = 0.1
 _STOPPED_EARLY = (
     "The search stopped early, and a faster layout may exist. Give --framework or --tp to narrow it."
 )
-_COMPLEXITY = attrgetter("complexity")
 
 
 def _in_doubt(search: Search, found: Found) -> bool:
@@ -40,9 +40,8 @@ def _fastest(search: Search, limit: float = math.inf) -> Found | None:
 
 
 def recommended(search: Search, limit: float = math.inf) -> Found | None:
-    """The simplest of those that tie with the fastest."""
     fastest = _fastest(search, limit)
-    return fastest and search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT)
+    return fastest and search.choice(fastest, SIMPLER_EFFORT)[0]
 
 
 def best_prediction(scenario: Scenario) -> Prediction:
@@ -50,7 +49,7 @@ def best_prediction(scenario: Scenario) -> Prediction:
     search = Search(space := Space(scenario))
     if fastest := _fastest(search):
         doubts = (_STOPPED_EARLY,) * _in_doubt(search, fastest)
-        found = search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT)
+        found = search.choice(fastest, SIMPLER_EFFORT)[0]
         p = predict_scenario(replace(space.asked, **space.changes(found.layout)))
         p = replace(p, warnings=(*p.warnings, *doubts))
     else:
@@ -62,11 +61,11 @@ def best_prediction(scenario: Scenario) -> Prediction:
 
 
 def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
-    """Layouts, the fastest first; the one to recommend; and a step that no layout at all can beat."""
+    """Layouts, the fastest first; the one to recommend; and a step that no layout of the space can beat."""
     if (fastest := _fastest(search)) is None:
         return [], None, math.inf
     floor = min(search.unexplored, fastest.seconds)
-    found = {each.layout: each for each in (fastest, search.simplest(fastest, _COMPLEXITY, SIMPLER_EFFORT))}
+    found = {own.layout: own for own in (fastest, search.choice(fastest, SIMPLER_EFFORT)[0])}
 
     def is_new(layout: Layout) -> bool:
         if layout.offload not in (None, fastest.layout.offload):  # it is no use to what fits without
@@ -78,8 +77,7 @@ def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
             break
         found[other.layout] = other
     ranked = sorted(found.values(), key=attrgetter("seconds"))
-    tied = [each for each in ranked if each.seconds < search.tied_with(ranked[0])]
-    return ranked, min(tied, key=attrgetter("layout.complexity")), min(floor, ranked[0].seconds)
+    return ranked, preferred(ranked, attrgetter("merits")), min(floor, ranked[0].seconds)
 
 
 def rough_uncertainty(estimate: Estimate) -> Uncertainty:

@@ -88,10 +88,11 @@ def weight_costs(hooks: Hooks, layers: int) -> Floats:
         hooks.job, hooks.ledger = hooks.job.with_habits(zero_grad=zero_grad), Account()
         hooks.allocate()
         kept.append(hooks.ledger.total)
-    held = kept[0] + hooks.gathered_bytes(False), kept[1] + hooks.gathered_bytes(True), kept[1]
-    return np.outer(
-        _shares(hooks.workload.trace, layers, hooks.weights), (*held, adding, *_traffic_seconds(hooks))
-    )
+    shares = _shares(hooks.workload.trace, layers, hooks.weights)
+    # A frozen embedding has no backward to stay gathered for, so then only the blocks are sure to count.
+    stays = 1.0 if hooks.weights.trained_bytes > hooks.weights.parameter_bytes / 2 else sum(shares[:-1])
+    first, later = (stays * hooks.gathered_bytes(accumulating) for accumulating in (False, True))
+    return np.outer(shares, (kept[0] + first, kept[1] + later, kept[1], adding, *_traffic_seconds(hooks)))
 
 
 def _traffic_seconds(hooks: Hooks) -> tuple[float, ...]:

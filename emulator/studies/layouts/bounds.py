@@ -210,6 +210,8 @@ class Bounds:
             # Both directions leave a rank by one link, which is known to be the same if they take as long.
             sending = count * stages * (sends[1:] * (1 + (sends[1:] == sends[:-1]))).max()
             seconds, saved = max(path, rounds, sending), saved * _in_flight(schedule, ranks, stages, count)
+        elif schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take
+            seconds = ranks * busy[0] / (1 - (1 - 1 / count) ** ranks)
         seconds = max(
             seconds + step / ranks, count * host.sum(axis=1).max(), (gather + reduce).sum(axis=1).max()
         )

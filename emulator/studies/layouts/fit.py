@@ -1,4 +1,4 @@
-"""What would make a job fit in memory, with its framework and its split left as they are."""
+"""What would make a job fit in memory: first with its framework and split as they are, and then with others."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from operator import ne
 from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
@@ -20,11 +21,13 @@ from emulator.scenario.sources import calibration_of, gpu_named
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import Found, Search
-from emulator.studies.layouts.space import OFFLOAD, RECOMPUTE, Space, divisors, strategies_of
+from emulator.studies.layouts.space import Space, around
 from emulator.trace.inputs import parse_input
 
 _EFFORT, _TOLERANCE = 1_500, 0.02
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
+_MUCH_TRAFFIC, _WORTH_A_SPLIT = 0.25, 0.1
+"""Shares of the step."""
 _SHORTEST_SEQUENCE = 256
 _MOST_DOUBLINGS = 7
 
@@ -35,22 +38,17 @@ class Remedy(NamedTuple):
 
 
 def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = True) -> Search:
-    """Among the settings that hold no more than those of `s`, the completed question, and every strategy."""
+    """Keeps the framework and the split of `s`, the completed question."""
     own = Layout.of(s)
-    strategies = strategies_of(own.framework, s.is_language)
-    offload = OFFLOAD[OFFLOAD.index(own.offload) :]
-    choices: dict[str, Any] = {name: (value,) for name, value in own.decided().items()} | {
-        "strategy": list(
-            dict.fromkeys((own.strategy, *(strategies if (asked.gpus or s.gpus) != 1 else ["fsdp"])))
-        ),
-        "batch_per_gpu": divisors(own.batch_per_gpu),
-        "accumulation": None,
-        "sharding": list(dict.fromkeys((own.sharding, "full"))),
-        "recompute": RECOMPUTE[RECOMPUTE.index(own.recompute) :],
-        "fused_loss": list(dict.fromkeys((bool(own.fused_loss), True))),
-        "offload": offload if offloads else offload[:1],
-    }
-    return Search(Space(asked, choices, setup), _TOLERANCE)
+    kept = {"offload": not offloads, "fused_loss": own.fused_loss}
+    opened = [name for name in (*_REMEDIES, "accumulation") if not kept.get(name)]
+    return Search(around(asked, own, opened, setup), _TOLERANCE)
+
+
+def _whole_search(asked: Scenario, s: Scenario, setup: Setup | None = None) -> Search:
+    """This is `plan`'s, but it may change the question's own batch, strategy and recomputation too."""
+    opened = dict.fromkeys(("strategy", "batch_per_gpu", "accumulation", "recompute"))
+    return Search(Space(asked, {**opened, "offload": (s.offloaded_state,)}, setup), _TOLERANCE)
 
 
 def _distance(layout: Layout, own: Layout) -> int:
@@ -62,7 +60,7 @@ def _best(search: Search, own: Layout, limit: float = math.inf) -> Found | None:
     fastest = search.fastest(_EFFORT, limit)
     if not fastest or is_costly(fastest.estimate.setup.job):
         return fastest
-    return search.simplest(fastest, lambda each: 10 * _distance(each, own) + each.complexity, _EFFORT)
+    return search.choice(fastest, _EFFORT, lambda layout: _distance(layout, own) + layout.complexity)[0]
 
 
 def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -> Remedy:
@@ -88,9 +86,36 @@ def ways_to_fit(p: Prediction) -> list[Remedy]:
 
     if not is_costly(setup.job) and (modest := search.fastest(_EFFORT, among=is_modest)):
         found.append(
-            search.simplest(modest, lambda each: _distance(each, own) + 9 * (not is_modest(each)), _EFFORT)
+            search.choice(modest, _EFFORT, lambda way: _distance(way, own) + 9 * (not is_modest(way)))[0]
         )
     return [_remedy(search, each) for each in found]
+
+
+def split_anew(p: Prediction, now: Estimate | None) -> list[Remedy]:
+    """The best of all layouts, and the best that changes one degree, if they clearly beat `now`, the best so far.
+
+    The search is slow, so it is made only where `now` offloads, waits long for traffic, or is None.
+    """
+    setup, limit = p.estimate.setup, math.inf
+    if now:
+        offloads = now.setup.scenario.offload != setup.scenario.offload
+        if not offloads and (now.traffic_share < _MUCH_TRAFFIC or is_costly(now.setup.job)):
+            return []
+        limit = now.step_seconds * (1 - _WORTH_A_SPLIT)
+    own, search = Layout.of(setup.scenario), _whole_search(p.asked, setup.scenario, setup)
+
+    def is_modest(layout: Layout) -> bool:
+        return sum(map(ne, layout.degrees, own.degrees)) == 1
+
+    found = [best] if (best := _best(search, own, limit)) else []
+    drastic = (
+        best and best.layout.degrees != own.degrees and not (is_modest(best.layout) or is_costly(setup.job))
+    )
+    if drastic and (modest := search.fastest(_EFFORT, limit, is_modest, insist=False)):
+        found.append(
+            search.choice(modest, _EFFORT, lambda way: way.complexity + 99 * (not is_modest(way)))[0]
+        )
+    return [_remedy(search, way) for way in found]
 
 
 def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
@@ -145,6 +170,8 @@ def on_more_gpus(asked: Scenario, s: Scenario, any_layout: bool = False) -> Reme
             larger = replace(asked, **sizes)
             if any_layout:
                 search = Search(Space(larger, {"offload": (s.offload,)}), _TOLERANCE)
+            elif s.experts:  # which more GPUs do not hold unless they are spread
+                search = _whole_search(larger, s)
             else:
                 search = _search(larger, s, None, offloads=False)
             if found := _best(search, Layout.of(s)):

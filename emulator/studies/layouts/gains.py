@@ -11,32 +11,29 @@ from emulator.common.errors import InputError
 from emulator.prediction.predict import Prediction
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.space import RECOMPUTE, Space, divisors, strategies_of
+from emulator.studies.layouts.space import Space, around
 
 Promise = tuple[float, dict[str, Any]]
 """The share of the step that some changes may save."""
+_KINDS = (
+    "strategy",
+    "sharding",
+    "recompute fused_loss",
+    "offload recompute",
+    "batch_per_gpu accumulation",
+    "overlap",
+    "fused_loss",
+    "tp_overlap sequence_parallel",
+    "virtual_stages pp_schedule",
+)
+"""The field that a kind of change is about, and then another that may have to follow."""
 
 
-def _neighbours(own: Layout, layers: int) -> Iterator[list[Layout]]:
-    """For each kind of change, the forms that it can take. All keep the global batch."""
-    yield [own._replace(strategy=each) for each in strategies_of(own.framework, True)]
-    yield [own._replace(sharding="hybrid")]
-    lighter = [own._replace(recompute=each) for each in RECOMPUTE[: RECOMPUTE.index(own.recompute)]]
-    yield lighter + [each._replace(fused_loss=True) for each in lighter]
-    yield [own._replace(offload="none"), own._replace(offload="none", recompute="full")]
-    share = own.batch_per_gpu * own.accumulation
-    sizes = [each for each in divisors(share) if each <= 8 * own.batch_per_gpu]
-    # Only the next smaller one: the bounds do not see where small micro-batches wait for the host.
-    sizes = sizes[max(sizes.index(own.batch_per_gpu) - 1, 0) :]
-    yield [own._replace(batch_per_gpu=each, accumulation=share // each) for each in sizes]
-    yield [own._replace(overlap=True)]
-    yield [own._replace(fused_loss=True)]
-    if own.tp > 1:
-        yield [own._replace(tp_overlap=True, sequence_parallel=True)]
-    if own.pp > 1 and own.accumulation % own.pp == 0:
-        schedule = "zero-bubble" if own.pp_schedule == "zero-bubble" else "interleaved"
-        counts = [each for each in (2, 3, 4) if (own.virtual_stages or 1) < each <= layers // own.pp]
-        yield [own._replace(pp_schedule=schedule, virtual_stages=each) for each in counts]
+def _forms(p: Prediction, own: Layout, fields: list[str]) -> list[Layout]:
+    space = around(p.asked, own, fields, p.estimate.setup)
+    # The bounds do not see where small micro-batches wait for the host.
+    roots = (root for root in space.roots() if 0.5 <= root.batch_per_gpu / own.batch_per_gpu <= 8)
+    return [form for form in space.leaves(roots) if getattr(form, fields[0]) != getattr(own, fields[0])]
 
 
 def promises(p: Prediction) -> Iterator[Promise]:
@@ -51,8 +48,8 @@ def promises(p: Prediction) -> Iterator[Promise]:
                 return (now - bound.seconds) / p.step_seconds
         return 0.0
 
-    for forms in _neighbours(own, s.layers or 0):
-        gains = {each: saved for each in forms if each != own and (saved := gain(each)) > 0}
+    for kind in _KINDS:
+        gains = {form: saved for form in _forms(p, own, kind.split()) if (saved := gain(form)) > 0}
         # A form that needs a second change is only for where the others do not fit.
         plain = {each: saved for each, saved in gains.items() if each.fused_loss == own.fused_loss} or gains
         # The plainest comes first, and a later one must add something to be worth it.

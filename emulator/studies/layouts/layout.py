@@ -52,10 +52,13 @@ class Layout(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value is not None}
 
     @property
+    def degrees(self) -> tuple[int, ...]:
+        return self.tp, self.pp, self.cp, self.ep
+
+    @property
     def family(self) -> tuple[object, ...]:
         """Layouts of one family differ only in details, so a list of alternatives shows one of each."""
-        degrees = self.tp, self.pp, self.cp, self.ep
-        return self.framework, degrees, self.strategy if max(degrees) == 1 else None
+        return self.framework, self.degrees, self.strategy if max(self.degrees) == 1 else None
 
     @property
     def complexity(self) -> int:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 
 from emulator.common.errors import InputError
 from emulator.common.units import GIB
@@ -15,6 +16,7 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
+from emulator.studies.layouts.preference import FOR_ROOM, FOR_SIMPLICITY, Merits, preferred
 from emulator.studies.layouts.space import OFFLOAD, Space
 
 HOST_BYTES_PER_GPU = 256 * GIB
@@ -57,6 +59,10 @@ class Found:
     @property
     def seconds(self) -> float:
         return self.estimate.step_seconds
+
+    @property
+    def merits(self) -> Merits:
+        return Merits(self.seconds, self.layout.complexity, self.estimate.close_call)
 
 
 class Search:
@@ -118,10 +124,12 @@ class Search:
         limit: float = math.inf,
         among: Callable[[Layout], bool] | None = None,
         insist: bool = True,
+        roomy: bool = False,
     ) -> Found | None:
         """Of those that fit and take under `limit` seconds a step. It simulates no more once `effort` is spent.
 
         To `insist` is to go on if only memory has stood in the way, with the layouts that leave more room.
+        With `roomy`, a close call counts as too large.
         What `among` refuses while it is partly undecided, it must refuse however it is completed.
         """
         heap = [node for node in self._roots if node[0] < limit and (not among or among(node[3]))]
@@ -167,6 +175,8 @@ class Search:
                 continue
             if not self._fits(layout):
                 room = least * self.bounds.usable / estimate.memory.most if estimate.memory else 0.0
+                divide(layout, bound)
+            elif roomy and estimate.close_call:
                 divide(layout, bound)
             elif self._seconds(layout) < limit:
                 best, limit = Found(layout, estimate), estimate.step_seconds
@@ -214,22 +224,20 @@ class Search:
                 self._too_large.add(_without_activations(layout))
         return estimate.fits
 
-    def tied_with(self, found: Found) -> float:
-        """The step up to which a layout cannot be told from this one: two runs of one job differ by as much."""
-        spread = self.space.setup.constants.spread
-        return found.seconds * math.exp(spread["floor"] * spread["multiplier"])
-
-    def simplest(
-        self, fastest: Found, complexity: Callable[[Layout], int], effort: float = math.inf
-    ) -> Found:
-        """Of those that tie with the fastest. Of equally simple ones, the faster."""
-        best, last = fastest, self.spent + effort
+    def choice(
+        self, fastest: Found, effort: float, complexity: Callable[[Layout], int] = attrgetter("complexity")
+    ) -> list[Found]:
+        """Looks for safer and simpler layouts near the fastest, and gives them all with the preferred one first."""
+        found, last = [fastest], self.spent + effort
+        if fastest.estimate.close_call:
+            found += filter(None, [self.fastest(effort / 2, FOR_ROOM * fastest.seconds, None, False, True)])
+        limit = min(FOR_SIMPLICITY * found[-1].seconds, FOR_ROOM * fastest.seconds)
+        roomy = not found[-1].estimate.close_call
 
         def is_simpler(layout: Layout) -> bool:
-            return complexity(layout) < complexity(best.layout)
+            return complexity(layout) < complexity(found[-1].layout)
 
-        while simpler := self.fastest(
-            min(effort / 3, last - self.spent), self.tied_with(fastest), is_simpler, False
-        ):
-            best = simpler
-        return best
+        while simpler := self.fastest(min(effort / 3, last - self.spent), limit, is_simpler, False, roomy):
+            found.append(simpler)
+        first = preferred(found, lambda own: own.merits._replace(complexity=complexity(own.layout)))
+        return sorted(found, key=lambda own: own is not first)

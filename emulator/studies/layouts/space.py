@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import product
@@ -22,13 +22,15 @@ from emulator.scenario.model import model_of
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.strategies.schedules import round_size
 from emulator.studies.layouts.layout import Layout
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
 
 RECOMPUTE, OFFLOAD = ("none", "selective", "full"), ("none", "optimizer", "all")
 """Each saves more memory than the one before, and takes longer."""
 Choices = Mapping[str, Sequence[Any] | None]
 _DEGREES = ("tp", "pp", "cp", "ep")
-_MOST_VIRTUAL_STAGES = 8
+_PLAIN_STRATEGIES = ("ddp", "zero1", "zero2", "fsdp")
+_MOST_VIRTUAL_STAGES = _MOST_TENSOR_RANKS = 8
 _LEAST_CONTEXT_TOKENS, _LEAST_WITH_EXPERTS = 512, 2048
 """On one context rank. A model with experts has far more splits to try, so it has fewer of these."""
 _LARGEST_ACTIVATION = 2**27
@@ -38,11 +40,6 @@ _LARGEST_ACTIVATION = 2**27
 def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
-
-
-def strategies_of(framework: str, language: bool) -> tuple[str, ...]:
-    stack = framework_of(framework)
-    return stack.strategies if language or stack.engine == "zero" else ("ddp", "zero1", "zero2", "fsdp")
 
 
 class Space:
@@ -113,36 +110,42 @@ class Space:
         return all(getattr(self.asked, name) in (None, each) for name, each in usual.items())
 
     def _frameworks(self) -> Sequence[str]:
-        """Adapters are trained with PEFT. Of the others, each framework is tried with what it offers."""
-        if not self.decoder or self.full.tuning != "full" or self.gpus == 1:
+        """Each is tried with what it offers. Only PEFT and torchao train adapters on quantised weights."""
+        if not self.decoder or self.gpus == 1:
             return self._open("framework", self.full.framework)
-        stacks = [stack for stack in map(self._stack, FRAMEWORKS) if stack.searched]
-        splits = is_split(self.asked)
-        return self._open("framework", *(stack.name for stack in stacks if not (splits and stack.trainer)))
+        packed = self.full.tuning == "qlora" or self.decoder.stored
+        stacks = [stack for stack in map(self._stack, FRAMEWORKS) if not (packed and stack.adapters == "own")]
+        stacks = [
+            stack for stack in stacks if stack.searched and not (is_split(self.asked) and stack.trainer)
+        ]
+        return self._open("framework", *(stack.name for stack in stacks))
 
     def _splits(self, framework: str) -> Iterator[Layout]:
-        unsplit, d = Layout(framework, "", 1, 1), self.decoder
-        if d is None:  # any other model is split only as the question says
-            for tp, pp, ep in product(*(self._open(name, 1) for name in ("tp", "pp", "ep"))):
-                if not (self.gpus % (tp * pp) or self.gpus // pp % ep):
-                    yield unsplit._replace(tp=tp, pp=pp, ep=ep)
-            return
-        what_if = self.asked.method or self.asked.schedule
-        counts = [1] if self._stack(framework).trainer or what_if else divisors(self.gpus)
-        widest = min(self.setup.job.machine.node_gpus, d.kv_heads)
-        longest = max(
-            1,
-            self.length
-            // (_LEAST_WITH_EXPERTS if d.experts else _LEAST_CONTEXT_TOKENS)
-            * (self.full.attention == "flash"),
-        )
-        most = {"tp": widest, "pp": min(d.layers, 256), "cp": longest, "ep": max(d.experts, 1)}
+        unsplit, d, s, stack = Layout(framework, "", 1, 1), self.decoder, self.full, self._stack(framework)
+        trace = self.setup.trace
+        # Trainer is split only where no framework that is made for it can take its place.
+        whole = not stack.limits.splits or (stack.trainer and len(self._frameworks()) > 1)
+        whole |= trace.family != "transformer" or trace.origin == "imported" or bool(trace.measurements)
+        counts = [1] if whole or s.method or s.schedule else divisors(self.gpus)
+        tokens = _LEAST_WITH_EXPERTS if s.experts else _LEAST_CONTEXT_TOKENS
+        stages = s.layers or len(repeated_blocks(trace)) or 1
+        most = {
+            "tp": min(self.setup.job.machine.node_gpus, s.kv_heads or _MOST_TENSOR_RANKS),
+            "pp": 1
+            if stack.trainer and (d or self.asked.framework)
+            else min(stages, 256),  # it has no pipeline
+            "cp": max(1, self.length // tokens * (s.attention == "flash")),
+            "ep": s.experts or 1,
+        }
         schedule = self.asked.pp_schedule or (self.asked.virtual_stages or 1) > 1
         needs_pipeline = schedule and "pp" not in self.choices
         for tp, pp, cp, ep in product(
             *(self._open(name, *(each for each in counts if each <= most[name])) for name in most)
         ):
             if self.gpus % (tp * pp * cp) or self.gpus // pp % ep or (pp == 1 and needs_pipeline):
+                continue
+            if d is None:  # a trace that cannot be split so is refused when it is bounded
+                yield unsplit._replace(tp=tp, pp=pp, ep=ep)
                 continue
             sequences = (
                 self._open("sequence_parallel", True, *[False] * (not d.experts)) if tp > 1 else [False]
@@ -167,14 +170,15 @@ class Space:
                     yield unsplit._replace(tp_overlap=overlap, **degrees)
 
     def _strategies(self, split: Layout) -> Sequence[str]:
-        usual = strategies_of(split.framework, bool(self.decoder))
+        stack = self._stack(split.framework)
+        usual = stack.strategies if self.full.is_language or stack.engine == "zero" else _PLAIN_STRATEGIES
         if self.gpus == 1:  # only FSDP's offload makes a difference
             return self._open("strategy", *dict.fromkeys((self.full.strategy, *{"fsdp"} & {*usual})))
         if "strategy" in self.choices:
             any_framework = len(self._frameworks()) == 1
             return [each for each in self.choices["strategy"] if any_framework or each in usual]
         if not self.decoder:
-            return (*usual, *["dp"] * (self.full.nodes == 1))
+            return (*usual, *["dp"] * (self.full.nodes == 1 and split.tp * split.pp * split.ep == 1))
         if split.tp * split.pp == self.gpus:  # there is nothing to join
             return usual[:1]
         if "weights" in STRATEGIES[usual[0]].shards and split.tp * split.pp * split.cp * split.ep > 1:
@@ -210,6 +214,12 @@ class Space:
         least = self.recomputations(layout.framework)[0]
         return (layout._replace(recompute=least, fused_loss=fused) for fused in losses)
 
+    def leaves(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
+        """Every whole layout under these."""
+        for layout in layouts:
+            yield from [layout] * bool(layout.recompute)
+            yield from self.leaves(self.heavier(layout) if layout.recompute else self.children(layout))
+
     def heavier(self, layout: Layout) -> list[Layout]:
         """The same with the next more recomputation. That only adds time, so it is for a layout that does not fit."""
         kinds = self.recomputations(layout.framework)
@@ -239,8 +249,9 @@ class Space:
             yield layout._replace(sharding=sharding, overlap=overlap, offload=offload)
 
     def _schedules(self, layout: Layout) -> Iterator[Layout]:
-        """GPipe has 1F1B's bubble and needs more memory. Megatron-LM has no zero-bubble schedule."""
-        usual = ["1f1b", "interleaved"] + ["zero-bubble"] * self._stack(layout.framework).zero_bubble
+        """GPipe has 1F1B's bubble and needs more memory. The floors cannot rank a trace's looped schedules."""
+        looped = ["interleaved"] + ["zero-bubble"] * self._stack(layout.framework).zero_bubble
+        usual = ["1f1b", *looped * bool(self.decoder or self.asked.virtual_stages)]
         rounds = round_size(layout.pp, layout.accumulation) or 0
         loops = rounds >= layout.pp or (rounds > 0 and "pp_schedule" in self.choices)
         loops &= rounds == layout.pp or not self._stack(layout.framework).limits.whole_rounds
@@ -251,9 +262,7 @@ class Space:
             if schedule in ("1f1b", "gpipe"):
                 possible = stages == 1
             else:
-                possible = loops and (
-                    stages > 1 or schedule == "zero-bubble" or "pp_schedule" in self.choices
-                )
+                possible = loops and (stages > 1 or "pp_schedule" in self.choices)
             if possible and self._divides_layers(layout.pp * stages, stages):
                 yield layout._replace(pp_schedule=schedule, virtual_stages=stages)
 
@@ -276,9 +285,9 @@ class Space:
         if self.asked.global_batch:
             fields["global_batch"] = self.global_batch
         if not self.decoder:
-            fields = {
-                name: each for name, each in fields.items() if name in self.choices or name not in _DEGREES
-            }
+            fields |= {name: None for name in _DEGREES if fields[name] == 1 and name not in self.choices}
+            if len(self._frameworks()) == 1:  # unless it is named, a plain program runs the model
+                fields["framework"] = self.asked.framework
         return replace(self.asked, **fields)
 
     def changes(self, layout: Layout) -> dict[str, Any]:
@@ -293,3 +302,9 @@ class Space:
             except InputError:
                 continue
         return changes
+
+
+def around(asked: Scenario, own: Layout, opened: Iterable[str], setup: Setup | None = None) -> Space:
+    """The part of the space in which only the `opened` fields differ from a layout."""
+    pinned: Choices = {name: (value,) for name, value in own.decided().items()}
+    return Space(asked, {**pinned, **dict.fromkeys(opened)}, setup)

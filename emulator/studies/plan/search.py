@@ -14,6 +14,7 @@ from emulator.prediction.resolve import resolve
 from emulator.scenario.sources import Progress
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.layouts.best import recommended
+from emulator.studies.layouts.preference import FOR_SIMPLICITY
 from emulator.studies.layouts.search import Search
 from emulator.studies.layouts.space import Space
 from emulator.studies.plan.machines import break_even, verdict
@@ -98,14 +99,14 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
 
 
 def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> Iterator[Option]:
-    """The largest few batches that fit."""
-    found, cramped = 0, False
+    """The largest few batches that fit with room to spare. Sharding is offered only where it is clearly faster."""
+    found, cramped, pace = 0, False, math.inf
     if not candidate.batches:
         left_out["batch"] += 1
     for batch in candidate.batches:
         scenario = replace(candidate.scenario, batch_per_gpu=batch) if batch else candidate.scenario
         answer = Estimate(resolve(scenario))
-        if not answer.fits:
+        if not answer.fits or (answer.close_call and batch != candidate.batches[-1]):
             left_out["memory"] += 1
             cramped = True
         elif limits.max_global_batch and answer.setup.job.step_samples > limits.max_global_batch:
@@ -114,11 +115,12 @@ def _options(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> It
             machine, seconds = answer.setup.job.machine, real_seconds(scenario, answer)
             cost = candidate.offer.cost(machine.gpus, machine.node_count, seconds)
             yield Option(candidate.offer.name, machine.gpus, seconds, cost, scenario)
+            pace = min(pace, seconds)
             if (found := found + 1) == BATCHES_TRIED:
                 break
     for strategy in candidate.fallbacks if cramped else ():
         sharded = replace(candidate, scenario=replace(candidate.scenario, strategy=strategy), fallbacks=())
-        yield from _options(sharded, limits, left_out)
+        yield from (own for own in _options(sharded, limits, left_out) if own.seconds * FOR_SIMPLICITY < pace)
 
 
 def _searched(
