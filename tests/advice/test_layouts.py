@@ -117,8 +117,7 @@ def steps_that_fit(fields, axes):
         ),
         (
             SMALL
-            | {"framework": "transformers", "gpu": "rtx-4080", "gpus": 2, "global_batch": 4, "layers": 3}
-            | {"tp": 1, "cp": 1},
+            | {"framework": "transformers", "gpu": "rtx-4080", "gpus": 2, "global_batch": 4, "layers": 3},
             {"strategy": ["ddp", "zero1", "zero2", "fsdp"], "batch_per_gpu": [1, 2]}
             | {"recompute": ["none", "full"], "fused_loss": [False, True]},
         ),

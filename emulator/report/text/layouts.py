@@ -196,6 +196,10 @@ def assumptions(plan: Plan, layouts: Layouts) -> list[str]:
         f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}{early}. "
         "Kernels, compilation, the experts' dispatch and what you gave were not varied."
     )
+    if best.asked.framework and best.gpus > 1 and best.asked.stack.trainer:
+        sentences.append(
+            "Under Trainer the model was not split. Without --framework, the search tries that too."
+        )
     if layouts.rounded:
         sentences.append(f"No layout divides the global batch, so it is {layouts.asked.global_batch:,}.")
     if not best.asked.global_batch and best.prediction.batch_known:

@@ -123,17 +123,14 @@ class Space:
     def _splits(self, framework: str) -> Iterator[Layout]:
         unsplit, d, s, stack = Layout(framework, "", 1, 1), self.decoder, self.full, self._stack(framework)
         trace = self.setup.trace
-        # Trainer is split only where no framework that is made for it can take its place.
-        whole = not stack.limits.splits or (stack.trainer and len(self._frameworks()) > 1)
+        # Trainer has no keys for most splits. A model that is not written follows it only if it is named.
+        whole = bool(stack.trainer and (d or self.asked.framework))
         whole |= trace.family != "transformer" or trace.origin == "imported" or bool(trace.measurements)
         counts = [1] if whole or s.method or s.schedule else divisors(self.gpus)
         tokens = _LEAST_WITH_EXPERTS if s.experts else _LEAST_CONTEXT_TOKENS
-        stages = s.layers or len(repeated_blocks(trace)) or 1
         most = {
             "tp": min(self.setup.job.machine.node_gpus, s.kv_heads or _MOST_TENSOR_RANKS),
-            "pp": 1
-            if stack.trainer and (d or self.asked.framework)
-            else min(stages, 256),  # it has no pipeline
+            "pp": min(s.layers or len(repeated_blocks(trace)) or 1, 256),
             "cp": max(1, self.length // tokens * (s.attention == "flash")),
             "ep": s.experts or 1,
         }
@@ -263,15 +260,16 @@ class Space:
                 possible = stages == 1
             else:
                 possible = loops and (stages > 1 or "pp_schedule" in self.choices)
-            if possible and self._divides_layers(layout.pp * stages, stages):
+            if possible and self._divides_layers(layout, stages):
                 yield layout._replace(pp_schedule=schedule, virtual_stages=stages)
 
-    def _divides_layers(self, stages: int, per_rank: int) -> bool:
+    def _divides_layers(self, layout: Layout, per_rank: int) -> bool:
         """Many small stages only pay if they are equal. The embedding and the head may each count as a layer."""
-        layers = self.full.layers or 0
+        layers, stages = self.full.layers or 0, layout.pp * per_rank
         if "virtual_stages" in self.choices:
             return stages <= layers + 2
-        return layers % stages == 0 or (layers + 2) % stages == 0 or (per_rank <= 2 and stages < layers)
+        even = layers % stages == 0 and not self._stack(layout.framework).counts_ends
+        return even or (layers + 2) % stages == 0 or (per_rank <= 2 and not 0 < layers < stages)
 
     def scenario(self, layout: Layout) -> Scenario:
         fields = layout.decided()
