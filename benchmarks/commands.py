@@ -29,7 +29,8 @@ class Case(NamedTuple):
         """Gives the same question as Python's arguments, if the API has a function for it."""
         command, *flags = self.line.split(" --")
         keywords = {
-            name.replace("-", "_"): value or True for name, _, value in (flag.partition(" ") for flag in flags)
+            name.replace("-", "_"): value or True
+            for name, _, value in (flag.partition(" ") for flag in flags)
         }
         call = f"import emulator; print(emulator.{command}(**{keywords}))"
         return ["-c", call] if command in ("predict", "sweep", "plan") else None

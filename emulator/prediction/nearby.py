@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import is_costly, simulate
+from emulator.strategies.simulate import is_costly, simulate, uncollected
 
 _FACTORS = {
     "compute": "device_factor",
@@ -15,6 +15,7 @@ _FACTORS = {
 }
 
 
+@uncollected()
 def nearby_seconds(job: Job, resources: Mapping[str, float], other: Job) -> float:
     """`resources` is the critical path of `job`. For a long pipeline, the path is taken to stay where it is."""
     return along_path(job, resources, other) if is_costly(job) else simulate(other).step_seconds

@@ -65,6 +65,13 @@ class Device:
         self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0
     ) -> Process:
         """Launches a segment, and ends when the thread may go on. `share` is the part of its compute to run."""
+        yield from self.launch(thread, segment, label, share)
+        yield from thread.wait(thread.last)
+
+    def launch(
+        self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0
+    ) -> Process:
+        """As `play`, but the thread only books its time, which is enough where no other one uses its streams."""
         stream, before = self.stream(segment.stream) if segment.stream else self.main, thread.last
         resource = "loader" if segment.resource == "loader" else "host"
         phase, factor, needs = segment.phase, self.factor * share, segment.resource
@@ -72,7 +79,7 @@ class Device:
             phase, factor, needs = segment.shown_as, thread.factor, "host"
         elif segment.exchanges and self.exchange:
             factor, needs = self.exchange
-        launched = thread.spend(phase, segment.name, segment.host_seconds, resource)
+        thread.book(phase, segment.name, segment.host_seconds, resource)
         host = thread.last
         host.label = label
         host.launch = launch = Launch(segment, host.start, host.end, (thread.factor, factor))
@@ -81,12 +88,11 @@ class Device:
         if seconds := segment.device_seconds * factor:
             after = (host if self.synchronous else before,)
             claims, bursts = self._with_bursts(segment) if segment.folded else (self._computing, ())
-            work = stream.run(phase, needs, segment.name, seconds, after, claims)
-            work.launch, work.launcher, work.bursts = launch, host, bursts
+            work = Work(stream.name, phase, needs, segment.name, math.inf, math.inf, None, 0.0, launch, host)
+            stream.put(work, seconds, after, claims, bursts)
             self._launched.append((work, segment.launches, seconds))
             self._launches += segment.launches
         self._after_row[segment.last_row] = stream.mark
-        yield launched
         if self.synchronous and seconds:
             yield from thread.wait(work)
         if self._launches > LAUNCH_QUEUE_DEPTH:
@@ -124,7 +130,7 @@ class IdleDevice(Device):
     def kernel(self, phase: str, name: str, seconds: float, *after: Span) -> Span:
         return self.world.origin
 
-    def play(
+    def launch(
         self, thread: Thread, segment: Segment, label: tuple[str, int, int] | None = None, share: float = 1.0
     ) -> Process:
         yield from ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -69,27 +70,28 @@ class Work(Span):
         "left",
         "rate",
         "seconds",
+        "set_alarm",
         "since",
-        "sleeper",
         "started",
         "starved",
         "wakes",
     )
 
-    def queue(self, seconds: float, after: tuple[Span, ...], claims: Claims) -> None:
+    def queue(
+        self, seconds: float, after: tuple[Span, ...], claims: Claims, bursts: tuple[Burst, ...]
+    ) -> None:
         self.seconds = self.left = seconds
         """At its full rate: since `start`, and still to do."""
-        self.after, self.claims = after, claims
-        self.bursts: tuple[Burst, ...] = ()
+        self.after, self.claims, self.bursts = after, claims, bursts
         self.due = math.inf
         """When it will end, if no rate changes."""
         self.wakes = -math.inf
-        """When its stream's process next looks at it."""
+        """When its stream next looks at it."""
         self.started: simpy.Event | None = None
 
-    def begin(self, now: float, sleeper: simpy.Process) -> None:
+    def begin(self, now: float, set_alarm: Callable[[float], None]) -> None:
         self.start = self.since = now
-        self.sleeper, self.rate, shared = sleeper, 1.0, False
+        self.set_alarm, self.rate, shared = set_alarm, 1.0, False
         self.starved: int | None = None
         """The primitive whose launch decides its end, if one does."""
         for resource, load in self.claims:
@@ -99,6 +101,7 @@ class Work(Span):
             self._tell_others(now)
             self.rate = self.present_rate()
         self._plan(now)
+        set_alarm(now)
         if self.started:
             self.started.succeed()
 
@@ -113,8 +116,7 @@ class Work(Span):
             shared = shared or bool(resource.users)
         if shared:
             self._tell_others(now)
-        if self.finished:
-            self.finished.succeed()
+        del self.set_alarm  # or the stream and its work would keep each other alive
 
     def present_rate(self) -> float:
         if self.bursts:
@@ -145,30 +147,21 @@ class Work(Span):
                 each._advance(now)
                 each.rate = rate
                 each._plan(now)
-                if each.due < each.wakes:  # if it is due later instead, its process finds out on waking
-                    each.wakes = -math.inf
-                    each.sleeper.interrupt()
+                if each.due < each.wakes:  # if it is due later instead, its stream finds out on waking
+                    each.set_alarm(now)
 
     def _plan(self, now: float) -> None:
+        """It cannot end before what is yet to be launched has."""
         self.due = now + self.left / self.rate
-        if (
-            launch := self.launch
-        ) and launch.ends > now:  # it cannot end before what is yet to be launched has
-            times, remaining = launch.arrays()
-            first = times.searchsorted(now) if now > launch.began else 0
-            if first < len(times):
-                ends = times[first:] + (
-                    remaining[first:] if self.rate == 1 else remaining[first:] / self.rate
-                )
-                row = ends.argmax()
-                if (end := ends.item(row)) > self.due:
-                    self.due, self.starved = end, int(first + row)
+        if (launch := self.launch) and launch.ends > now:
+            end, row = launch.earliest_end(now, self.rate, self.due)
+            if end > self.due:
+                self.due, self.starved = end, row
 
     def _restart(self, row: int) -> None:
         """The stream ran dry until this primitive was launched, so nothing before that delays its end."""
         assert self.launch
-        times, remaining = self.launch.arrays()
-        self.start, self.seconds, self.cause = times.item(row), remaining.item(row), self.launcher
+        (self.start, self.seconds), self.cause = self.launch.at(row), self.launcher
 
     def _advance(self, now: float) -> None:
         """Takes off what was done since the rate last changed."""

@@ -6,12 +6,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import simpy
 
 from emulator.costs.segments import Folded, Segment
 from emulator.costs.table import Floats
@@ -39,6 +38,29 @@ class Launch:
             self._arrays = self.segment.launched * host + self.began, self.segment.remaining * device
         return self._arrays
 
+    def at(self, row: int) -> tuple[float, float]:
+        """Gives one row of `arrays`."""
+        segment, (host, device) = self.segment, self._factors
+        return segment.launched.item(row) * host + self.began, segment.remaining.item(row) * device
+
+    def earliest_end(self, now: float, rate: float, due: float) -> tuple[float, int]:
+        """Gives the end that the launches from `now` on allow, and the row that decides it, if it is past `due`."""
+        if rate == 1:
+            launched, remaining = self.at(row := _deciding_row(self.segment, self._factors))
+            if launched >= now or launched + remaining <= due:
+                return launched + remaining, row
+        times, left = self.arrays()
+        first = int(times.searchsorted(now))
+        if first == len(times):
+            return due, 0
+        ends = times[first:] + left[first:] / rate
+        return ends.item(row := int(ends.argmax())), first + row
+
+
+@lru_cache(maxsize=1024)
+def _deciding_row(segment: Segment, factors: tuple[float, float]) -> int:
+    return int((segment.launched * factors[0] + segment.remaining * factors[1]).argmax())
+
 
 @dataclass(slots=True, eq=False)
 class Span:
@@ -58,8 +80,8 @@ class Span:
     slowed_by: Span | None = field(default=None, repr=False)
     slowed_seconds: float = 0.0
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
-    finished: simpy.Event | None = None
-    """Made only if something waits for it."""
+    waiting: tuple[Callable[[], object], ...] = field(default=(), repr=False)
+    """These are called when it ends."""
     label: tuple[str, int, int] | None = None
     """On a pass's launches, for timelines: the action's kind, micro-batch and stage among its rank's."""
 
@@ -195,15 +217,18 @@ class Run:
             )
             covered: dict[str, float] = defaultdict(float)
             totals: dict[tuple[str, str], float] = defaultdict(float)
+            folding: dict[tuple[str, Segment], float] = defaultdict(float)
             spans = [span for span in self.spans if (type(span) is Span) == on_host]
             for span in sorted(spans, key=attrgetter("start")):
-                if (until := covered[span.phase]) < span.end:
-                    totals["", span.phase] += clock(span.end) - clock(
-                        span.start if span.start > until else until
-                    )
-                    covered[span.phase] = span.end
-                for price, _, share, _ in span.folded if span.launcher else ():
-                    totals[span.track, price.phase] += share * (clock(span.end) - clock(span.start))
+                phase, start, end = span.phase, span.start, span.end
+                if (until := covered[phase]) < end:
+                    totals["", phase] += clock(end) - clock(start if start > until else until)
+                    covered[phase] = end
+                if span.launcher and span.launch and span.launch.segment.folded:
+                    folding[span.track, span.launch.segment] += clock(end) - clock(start)
+            for (track, segment), seconds in folding.items():
+                for price, _, share, _ in segment.folded:
+                    totals[track, price.phase] += share * seconds
             for (_, phase), seconds in totals.items():
                 busy[phase] = max(busy[phase], seconds)
         return busy
@@ -229,6 +254,13 @@ class Run:
         every = (*own, *repeats)
         seconds = self.last.end - self.begin + sum((b - a) * times for (a, b), _, times in every)
         return Run(seconds, self.spans, self.last, self.phase_names, self.bubble_seconds, every)
+
+    def summary(self) -> Run:
+        """Gives the same figures without the spans, so that they can be kept."""
+        end = Span("", self.last.phase, self.last.resource, "end", self.last.end, self.last.end, None)
+        run = Run(self.step_seconds, [], end, self.phase_names, self.bubble_seconds)
+        vars(run).update(critical_path=self.critical_path, busy=self.busy)
+        return run
 
     def plus(self, others: Mapping[Run, float], floor: float = 0.0) -> Run:
         """This run, and so many times each of the others. A loader may hold it to `floor`."""

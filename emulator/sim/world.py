@@ -1,4 +1,4 @@
-"""The clock, and the two kinds of SimPy process that run on it: host threads and device streams."""
+"""The clock, and what runs on it: host threads, which are SimPy processes, and device streams."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import simpy
 
-from emulator.sim.resources import Claims, Link, Work
+from emulator.sim.resources import Burst, Claims, Link, Work
 from emulator.sim.timeline import Span
 
 Process = Generator[simpy.Event, Any, None]
@@ -32,8 +32,9 @@ class World:
         """An event at the end of a span that has not ended yet."""
         if span.end < math.inf:
             return self.env.timeout(span.end - self.env.now)
-        span.finished = span.finished or self.env.event()
-        return span.finished
+        event = simpy.Event(self.env)
+        span.waiting += (event.succeed,)
+        return event
 
 
 class Thread:
@@ -57,16 +58,16 @@ class Thread:
         What it queues until then must wait for `last`.
         """
         world, before = self.world, self.last
-        start = max(world.env.now, before.end)
+        start = now if (now := world.env.now) > before.end else before.end
         self.last = Span(self.name, phase, resource, name, start, start + seconds * self.factor, before)
         world.spans.append(self.last)
 
     def wait(self, *spans: Span) -> Process:
-        for each in spans:
-            if each.end > self.world.env.now:
-                yield self.world.ending(each)
-            if each.end >= self.last.end:
-                self.last = each
+        for span in spans:
+            if span.end > self.world.env.now:
+                yield self.world.ending(span)
+            if span.end >= self.last.end:
+                self.last = span
 
 
 class IdleThread(Thread):
@@ -80,15 +81,17 @@ class IdleThread(Thread):
 
 
 class Stream:
-    """An in-order queue of device work, served by a process of its own."""
+    """An in-order queue of device work, which moves on as SimPy's timeouts go off.
+
+    It is no process, since waking one would double the events of a step.
+    """
 
     def __init__(self, world: World, name: str) -> None:
         self.world, self.name = world, name
         self.mark: Mark = (world.origin,)
         """All that the next piece of work must wait for."""
         self._queue: deque[Work] = deque()
-        self._idle: simpy.Event | None = None
-        self._process: simpy.Process | None = None
+        """Its first entry is running, or is the next to."""
 
     def wait(self, *spans: Span) -> None:
         """cudaStreamWaitEvent."""
@@ -109,43 +112,51 @@ class Stream:
         work = Work(track or self.name, phase, resource, name, math.inf, math.inf, None, size)
         return self.put(work, seconds, after, claims)
 
-    def put(self, work: Work, seconds: float, after: Mark, claims: Claims) -> Work:
+    def put(
+        self, work: Work, seconds: float, after: Mark, claims: Claims, bursts: tuple[Burst, ...] = ()
+    ) -> Work:
         """The same, for work that others may be waiting for already."""
-        work.queue(seconds, self.mark + after, claims)
+        work.queue(seconds, self.mark + after, claims, bursts)
         self.world.spans.append(work)
         self._queue.append(work)
         self.mark = (work,)
-        if self._process is None:
-            self._process = self.world.env.process(self._serve())
-        elif self._idle:
-            self._idle.succeed()
-            self._idle = None
+        if len(self._queue) == 1:
+            self._start_next()
         return work
 
-    def _serve(self) -> Process:
-        world, env = self.world, self.world.env
-        assert self._process
-        while True:
-            if not self._queue:
-                self._idle = env.event()
-                yield self._idle
-            work = self._queue.popleft()
-            cause, now = work.after[0], env.now
-            for each in work.after:
-                if each.end > now:
-                    yield world.ending(each)
-                    now = env.now
-                if each.end > cause.end:
-                    cause = each
-            work.cause, work.after = cause, ()
-            if work.launch:
-                work.launch.stream_free = now
-            work.begin(now, self._process)
-            while work.due > work.wakes:
-                work.wakes = work.due
-                try:  # noqa: SIM105, as `suppress` costs more than the event does
-                    yield simpy.Timeout(env, max(work.due - now, 0.0))
-                except simpy.Interrupt:  # its rate went up
-                    pass
-                now = env.now
-            work.finish(now)
+    def _start_next(self, _: object = None) -> None:
+        work, env = self._queue[0], self.world.env
+        cause, now = work.after[0], env.now
+        for span in work.after:
+            if span.end == math.inf:
+                span.waiting += (self._start_next,)
+                return
+            if span.end > cause.end:
+                cause = span
+        if cause.end > now:
+            simpy.Timeout(env, cause.end - now).callbacks.append(self._start_next)
+            return
+        work.cause, work.after = cause, ()
+        if work.launch:
+            work.launch.stream_free = now
+        work.begin(now, self._set_alarm)
+
+    def _set_alarm(self, now: float) -> None:
+        work = self._queue[0]
+        work.wakes = work.due
+        self._alarm = simpy.Timeout(self.world.env, work.due - now if work.due > now else 0.0)
+        self._alarm.callbacks.append(self._wake)
+
+    def _wake(self, alarm: simpy.Event) -> None:
+        if alarm is not self._alarm:  # the rate went up, and an earlier alarm was set
+            return
+        work, now = self._queue[0], self.world.env.now
+        if work.due > work.wakes:
+            self._set_alarm(now)
+            return
+        self._queue.popleft().finish(now)
+        if self._queue:
+            self._start_next()
+        waiting, work.waiting = work.waiting, ()
+        for tell in waiting:
+            tell()

@@ -125,6 +125,12 @@ class Rank(Calls):
                 yield from hooks.step(optimizer)
         if self.job.habits.sync != "none":
             yield from self.synchronize()
+        yield from self.main.wait(self.main.last)
+
+    def close(self) -> None:
+        """A rank, its stages and their hooks refer to each other, and would keep every span of a step alive."""
+        for part in (*self.stages, self):
+            vars(part).clear()
 
     def next_batch(self) -> Process:
         if (loader := self.job.habits.loader) is None:

@@ -54,7 +54,7 @@ class PipelineRank(Rank):
         if stage + step in others:
             leaving = self.mailbox[action.kind, stage + step, action.micro_batch]
             size, seconds, traffic, loads = self.send_of(stage, step)
-            yield self.main.spend("send", "launch send", self.launches("collective"))
+            self.main.book("send", "launch send", self.launches("collective"))
             queue = self.host.queue(f"{action.kind} sends")
             leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, size
             # A send takes few multiprocessors, so it claims the links alone.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from emulator.sim.ledger import Memory
 from emulator.sim.periods import with_skipped
@@ -53,7 +54,7 @@ def _actions(job: Job, rank: int = 0) -> tuple[Action, ...]:
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """A step makes thousands of objects that all stay alive, and the collector would walk them again and again."""
     enabled = gc.isenabled()
     gc.disable()
@@ -69,13 +70,12 @@ def _min_steps(job: Job) -> int:
 
 
 def _one_rank(job: Job, host: Host) -> Run:
-    rank, order = rank_of(job, host), _actions(job)
-    return run_steady(
-        host.world, [rank.main], rank.devices, lambda: rank.step(order), job.phases, _min_steps(job)
-    )
+    with closing(rank_of(job, host)) as rank:
+        step = partial(rank.step, _actions(job))
+        return run_steady(host.world, [rank.main], rank.devices, step, job.phases, _min_steps(job))
 
 
-@_uncollected()
+@uncollected()
 def _by_periods(job: Job) -> Run:
     """Every micro-batch is played, but like blocks only until their period shows. If none does, they all are."""
     skips = job.pipeline.ranks == 1 and as_run(job).strategy.by_block
@@ -87,7 +87,7 @@ def _by_periods(job: Job) -> Run:
     return simulate_whole(job)
 
 
-@_uncollected()
+@uncollected()
 def simulate_whole(job: Job) -> Run:
     """One steady-state step, with every micro-batch and every block played."""
     world = World()
@@ -98,7 +98,16 @@ def simulate_whole(job: Job) -> Run:
     program = Pipelined(as_run(job), hosts)
     threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
     run = run_steady(world, threads, devices, program.step, job.phases, _min_steps(job))
+    for rank in program.ranks:
+        rank.close()
     return replace(run, bubble_seconds=program.bubble_seconds)
+
+
+@lru_cache(maxsize=32)
+@uncollected()
+def _short_step(job: Job) -> Run:
+    """Jobs that differ only in their number of micro-batches share these, so they are kept."""
+    return _by_periods(job).summary()
 
 
 def _period(job: Job) -> int:
@@ -135,10 +144,12 @@ def simulate(job: Job) -> Run:
     loader, floor = job.habits.loader, 0.0
     if loader and loader.workers:  # they run beside the step, so they can only set a floor
         job, floor = job.with_habits(loader=None), count * loader.period_seconds(job.batch.size)
-    long = _by_periods(job.with_batch(accumulation=more))
     if not afresh:
+        play = _short_step if job.pipeline.ranks > 1 else _by_periods
+        short, long = (play(job.with_batch(accumulation=played)) for played in (fewer, more))
         times = (count - more) / (more - fewer)
-        return long.plus({long: times, _by_periods(job.with_batch(accumulation=fewer)): -times}, floor)
+        return long.plus({long: times, short: -times}, floor)
+    long = _by_periods(job.with_batch(accumulation=more))
     start, end, *_ = [long.begin] * alike + [span.end for span in long.spans if span.name == LOSS_CHECK]
     whole = long.repeating([Repeat((start, end), (start, end), count - more)])
     return whole.plus({}, floor) if floor else whole
@@ -163,7 +174,7 @@ def is_costly(job: Job) -> bool:
     return played * len(job.pipeline.stages) > _COSTLY_PASSES
 
 
-@_uncollected()
+@uncollected()
 def peak_memory(job: Job) -> list[Memory]:
     """Per GPU of the process, or in a pipeline per rank. Once gradients are there, micro-batches add nothing."""
     job, count = _at_largest_input(job).with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
@@ -210,8 +221,11 @@ def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
     for index in range(ranks):
         host = Host(World(), index, memory_only=True)
         rank = Rank(job, host, workloads=[job.pipeline.stages[place] for place in job.pipeline.places(index)])
-        order = _actions(job, index)
+        # Under 1F1B, a rank holds no more once it has warmed up and run a backward and a forward.
+        enough = ranks - index + 1 if job.pipeline.schedule == "1f1b" else job.batch.accumulation
+        order = _actions(job.with_batch(accumulation=min(job.batch.accumulation, enough)), index)
         for part in (rank.begin(), *map(rank.act, order[:only])) if only else [rank.step(order)]:
             host.world.run(part)
         peaks.append(rank.ledger.peak)
+        rank.close()
     return peaks

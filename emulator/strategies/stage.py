@@ -121,7 +121,7 @@ class Stage:
                 phase = segment.phase
                 yield from rank.end_phase()
             rank.ledger.follow(tensors, segment)
-            yield from rank.device.play(rank.main, segment, label)
+            yield from rank.device.launch(rank.main, segment, label)
             for hook in after:
                 yield from hook(action)
 
