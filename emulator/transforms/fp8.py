@@ -34,7 +34,7 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
     ]
     if not linears:
         raise InputError(
-            f"fp8 applies to linear layers whose widths are multiples of {_ALIGNMENT}, other than the head, "
+            f"{precision} applies to linear layers whose widths are multiples of {_ALIGNMENT}, other than the head, "
             f"and {trace.name} has none. Use bf16-mixed."
         )
     editor = Splicer(trace)

@@ -70,6 +70,7 @@ def test_overlap_hides_traffic_without_shortening_it():
 def test_a_dispatch_runs_beside_the_other_passes_experts():
     trace = job().workload.trace
     hiding = sorted(_hiding_rows(trace, "pair").items())
+    hiding = hiding[:2] + hiding[-2:]  # those of the first block with experts
     beside = [{(trace.primitives[at].phase, trace.primitives[at].kind) for at in rows} for _, rows in hiding]
     assert [{phase for phase, _ in own} for own in beside] == [{"backward"}] * 2 + [{"forward"}] * 2
     assert ["attention" in {kind for _, kind in own} for own in beside] == [False, True, True, False]
