@@ -1,4 +1,4 @@
-"""`make accuracy`: the tables of the accuracy pages in docs/maintainers. Name sections to only print those."""
+"""`make accuracy`: the tables of docs/maintainers/accuracy.md. Name sections to only print those."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 
 from benchmarks import language_accuracy
-from benchmarks.accuracy_pages import LANGUAGE_PAGE, write_tables
+from benchmarks.accuracy_pages import write_tables
 from benchmarks.language_accuracy import Tables
 from benchmarks.measured_accuracy import measured_table
 from emulator.common.text import choose
@@ -17,7 +17,6 @@ from emulator.report.text.validation import format_scores
 from emulator.studies.validation import Score, mean_over_machines, score, score_by_machine
 from tools import cross_validation as unseen
 from tools.fitting import collect_garbage_rarely
-from tools.pages import write_block
 from tools.published import published
 
 Scores = tuple[dict[str, Score], dict[str, Score], dict[str, dict[str, Score]]]
@@ -101,8 +100,7 @@ def main(names: list[str]) -> None:
         text, theirs = later.result()
         checks = pool.submit(language_accuracy.other_checks).result()
     print(f"\n{text}", end="")
-    write_tables(own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2])
-    write_block(LANGUAGE_PAGE, "checks", f"```text\n{checks}\n```")
+    write_tables(own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2], checks)
 
 
 if __name__ == "__main__":

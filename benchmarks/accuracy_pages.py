@@ -1,16 +1,17 @@
-"""Writes the scores of `make accuracy` into the README and the two accuracy pages."""
+"""Writes the scores of `make accuracy` into the README and the accuracy page."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+from benchmarks.framework_accuracy import framework_table
 from benchmarks.measured_accuracy import measured_rows, measured_table
-from emulator.studies.validation import Score
+from emulator.report.text.table import format_table
+from emulator.studies.validation import MIN_ROWS, Score
 from tools.pages import DOCS, README, markdown_table, write_block
 
 PAGE = DOCS / "maintainers" / "accuracy.md"
-LANGUAGE_PAGE = PAGE.with_name("language-accuracy.md")
-_LANGUAGE = ("pre-training", "fine-tuning", "frontier")
+_BY_MACHINE = ("DataParallel, baseline", "pre-training", "fine-tuning", "frontier")
 Scores = Mapping[str, Score]
 _BASELINE, _RUNS = "a one-GPU step time and the link's name", "that, and 3 to 12 past runs"
 HEADLINES = {
@@ -51,44 +52,39 @@ def _errors(s: Score) -> list[str]:
     return [f"{s.rows:,}", f"{s.median_error:.1%}", f"{s.p90_error:.1%}"]
 
 
-def write_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores]) -> None:
-    """Each is by a table's name: the mean over its machines, all its rows together, and each machine's score."""
+def write_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores], checks: str) -> None:
+    """The scores are keyed by a table's name: the mean over its machines, all its rows, and each machine."""
     rows = [["You give", "Runs", "Median error", "Inside the 90% interval"]]
     for title, _, median, _, _, covered in measured_rows():
         if title in MEASURED_HEADLINES:
             rows.append(["names alone", MEASURED_HEADLINES[title], median, covered])
-    for name in (each for each in HEADLINES if each in means):
+    for name in (name for name in HEADLINES if name in means):
         rows.append([*HEADLINES[name], f"{means[name].median_error:.1%}", f"{pooled[name].coverage:.0%}"])
     write_block(README, "accuracy", markdown_table(rows, "llrr"))
 
     write_block(PAGE, "measured", measured_table())
-    write_block(PAGE, "summary", _summary([each for each in means if not _of_language(each)], means, pooled))
-    write_block(PAGE, "machines", _by_machine("DataParallel, baseline", pooled, machines))
-    write_language_tables(means, pooled, machines)
+    write_block(PAGE, "frameworks", framework_table())
+    write_block(PAGE, "summary", _summary(means, pooled))
+    write_block(PAGE, "machines", _by_machine(machines))
+    write_block(PAGE, "checks", f"```text\n{checks}\n```")
 
 
-def write_language_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores]) -> None:
-    write_block(LANGUAGE_PAGE, "summary", _summary(filter(_of_language, means), means, pooled))
-    tables = (f"{name.capitalize()}:\n\n{_by_machine(name, pooled, machines)}" for name in _LANGUAGE)
-    write_block(LANGUAGE_PAGE, "machines", "\n\n".join(tables))
-
-
-def _of_language(table: str) -> bool:
-    return table.startswith(_LANGUAGE)
-
-
-def _summary(tables: Iterable[str], means: Scores, pooled: Scores) -> str:
+def _summary(means: Scores, pooled: Scores) -> str:
     rows = [["Runs, and what you give", "Rows", "Median", "90th", "Goal", "Covered", "No overhead", "Ring"]]
-    for name in tables:
-        s = means[name]
-        covered = f"{s.coverage:.0%}; {pooled[name].coverage:.0%}"
-        naive = [f"{each:.1%}" for each in (s.no_overhead_error, s.ring_error)]
-        rows.append([name, *_errors(s), GOALS.get(name, ""), covered, *naive])
+    for name, score in means.items():
+        covered = f"{score.coverage:.0%}; {pooled[name].coverage:.0%}"
+        naive = [f"{error:.1%}" for error in (score.no_overhead_error, score.ring_error)]
+        rows.append([name, *_errors(score), GOALS.get(name, ""), covered, *naive])
     return markdown_table(rows, "lrrrrrrr")
 
 
-def _by_machine(table: str, pooled: Scores, machines: Mapping[str, Scores]) -> str:
-    rows = [["Machine", "Rows", "Median", "90th", "Bias", "Covered", "Interval"]]
-    for name, s in {**machines[table], "all rows together": pooled[table]}.items():
-        rows.append([name, *_errors(s), f"{s.bias:+.1%}", f"{s.coverage:.0%}", f"±{s.interval_width:.0%}"])
-    return markdown_table(rows, "lrrrrrr")
+def _by_machine(machines: Mapping[str, Scores]) -> str:
+    """Lists the machines that the summary averages over. `make accuracy` prints the others too."""
+    tables = []
+    for name in _BY_MACHINE:
+        rows = [[name, "rows", "median", "90th", "bias", "covered"]]
+        for machine, score in machines[name].items():
+            if score.rows >= MIN_ROWS:
+                rows.append([machine, *_errors(score), f"{score.bias:+.1%}", f"{score.coverage:.0%}"])
+        tables.append(format_table(rows, "lrrrrr"))
+    return "```text\n" + "\n\n".join(tables) + "\n```"

@@ -1,4 +1,4 @@
-"""The tables of docs/maintainers/language-accuracy.md. Each row is predicted with its cluster left out of the fit."""
+"""The language models' part of `make accuracy`. Each row is predicted with its cluster left out of the fit."""
 
 from __future__ import annotations
 
@@ -114,11 +114,17 @@ def fits_with_open_settings(peak: MemoryOutcome) -> bool:
     return bool((other := judge_memory(replace(peak.run, scenario=lean))) and other.fits)
 
 
-def _format_frontier_memory(peaks: list[MemoryOutcome]) -> str:
-    fitting = sum(map(fits_with_open_settings, peaks))
+def _format_memory(others: list[MemoryOutcome], frontier: list[MemoryOutcome]) -> str:
+    """Scores the two sets as wholes. `gpu-emulator validate` scores a file's machines."""
+    pooled = [
+        replace(peak, run=replace(peak.run, machine=name))
+        for name, peaks in (("pre-training, fine-tuning", others), ("frontier", frontier))
+        for peak in peaks
+    ]
+    fitting = sum(map(fits_with_open_settings, frontier))
     return (
-        f"frontier.csv\n{format_memory_scores(peaks)}\n"
-        f"With full recomputation and a fused loss where the source leaves them open: {fitting} of {len(peaks)}."
+        f"{format_memory_scores(pooled)}\nWith full recomputation and a fused loss where the source "
+        f"leaves them open, {fitting} of {len(frontier)} frontier runs fit."
     )
 
 
@@ -127,9 +133,8 @@ def other_checks() -> str:
     pretrain, _, peaks = _judged()
     return "\n\n".join(
         (
-            format_memory_scores(peaks),
+            _format_memory(peaks, _frontier()[1]),
             _format_verdicts(peaks),
-            _format_frontier_memory(_frontier()[1]),
             _format_regrets(pretrain),
             _format_weak_scaling(pretrain),
         )

@@ -49,7 +49,10 @@ def _reach(basis: str, count: int, measured: Sequence[int], noun: str) -> _Reach
     nearest = min(max(count, min(measured)), max(measured))
     if count in (1, nearest) or basis == "estimated":
         return _Reach(basis)
-    warning = f"Extrapolating to {count:,} {noun}: the nearest measurement has {nearest:,}."
+    warning = (
+        f"Extrapolating to {count:,} {noun}: collectives were timed on their own on "
+        f"{'at most' if count > nearest else 'at least'} {nearest:,}, so the range is wider."
+    )
     if nearest == 2:
         warning += " Two are often far faster than more; measure at least four."
     return _Reach("extrapolated" if basis == "measured" else basis, abs(math.log2(count / nearest)), warning)

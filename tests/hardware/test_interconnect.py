@@ -104,7 +104,7 @@ def test_topologies_are_named_and_unsold_ones_flagged():
     assert any("hypothetical" in each for each in machine("l40s", gpus=16).warnings)
     far = machine("h100", gpus=8, nodes=2048, network="ib-8x400g")
     assert far.extrapolation == 6
-    assert "Extrapolating" in far.warnings[0]
+    assert "2,048 nodes: collectives were timed on their own on at most 32" in far.warnings[0]
 
 
 def test_copies_name_the_links_that_they_share():

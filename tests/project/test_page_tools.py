@@ -63,16 +63,22 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
         copied(accuracy_pages, "PAGE"),
         copied(speed, "PAGE"),
     )
-    language = copied(accuracy_pages, "LANGUAGE_PAGE")
+    monkeypatch.setattr(accuracy_pages, "measured_rows", list)  # these three predict hundreds of runs
+    monkeypatch.setattr(accuracy_pages, "measured_table", lambda: "our steps")
+    monkeypatch.setattr(accuracy_pages, "framework_table", lambda: "our trainers")
     name, mean = "DataParallel, baseline", Score(9, 0.123, 0.2, -0.01, 0.5, 0.3, 0.4, 0.6)
     pooled = Score(9, 0.321, 0.2, -0.01, 0.7, 0.3, 0.4, 0.6)
-    names = name, "pre-training", "fine-tuning"
-    accuracy_pages.write_tables(*(dict.fromkeys(names, each) for each in (mean, pooled, {"box": mean})))
-    assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in language.read_text("utf-8")
+    names = name, "pre-training", "fine-tuning", "frontier"
+    accuracy_pages.write_tables(
+        *(dict.fromkeys(names, scores) for scores in (mean, pooled, {"box": mean})), "the verdicts"
+    )
+    page = " ".join(accuracy.read_text("utf-8").split())
+    assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in page
+    assert page.index("our steps") < page.index("our trainers") < page.index("the verdicts")
     speed.report("speed", [("cold", "9×", "at most 2×", False)])
     speed.report("peer", [("warm", "1×", "at most 2×", True)])
     assert "| DataParallel | 12.3% | 70% |" in readme.read_text("utf-8")
     assert "| 9 | 12.3% | 20.0% | 6% | 50%; 70% | 40.0% | 60.0% |" in accuracy.read_text("utf-8")
-    assert "| box | 9 | 12.3% | 20.0% | -1.0% | 50% | ±30% |" in accuracy.read_text("utf-8")
+    assert page.count("box 9 12.3% 20.0% -1.0% 50%") == len(names)
     assert "| cold | 9× | at most 2× | MISSED |" in timings.read_text("utf-8")
     assert "| warm | 1× | at most 2× | met |" in timings.read_text("utf-8")
