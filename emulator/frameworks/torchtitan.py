@@ -37,6 +37,7 @@ def torchtitan(torch: Version) -> Framework:
         limits=Limits(tied_pipeline=not lean, copies_kv_heads=not lean, ep_below_tp=not lean),
         strategies=("fsdp", "zero2", "ddp"),
         offloads=("none", "all"),
+        sequence_parallels=(True, False) if lean else (True,),
         zero_bubble=True,
         reduces_in_fp32=torch >= (2, 4),  # FSDP1, which came before, reduced in the type that it gathered
         adapters="torchao",

@@ -195,6 +195,13 @@ def _most_promising(p: Prediction) -> list[_Changes]:
             "accumulation"
         ]
         found.append((halved if s["pp"] > 1 else WORTHWHILE, {name: 2 * s[name] for name in doubled}))
+    if experts := p.phases.get("expert-parallel"):
+        share = experts.seconds / p.step_seconds / 2
+        found += [(share, {"dispatcher": "deepep"})] * (s["dispatcher"] == "alltoall" and s["nodes"] > 1)
+        pairs = s["accumulation"] > 1 and not (s["ep_overlap"] or s["shared_overlap"])
+        found += [(share, {"ep_overlap": True})] * (
+            pairs and p.estimate.setup.scenario.stack.layers.transformer_engine
+        )
     for changes in _ways_to_gain(p):
         if name := next((each for each in ("link", "network") if each in changes), None):
             found.append((p.resources[name] / p.step_seconds / 2, changes))

@@ -47,6 +47,7 @@ def recommended(search: Search, limit: float = math.inf) -> Found | None:
 def best_prediction(scenario: Scenario) -> Prediction:
     """If no layout fits, that of the scenario as it is."""
     search = Search(space := Space(scenario))
+    space.setup.require_memory()
     if fastest := _fastest(search):
         doubts = (_STOPPED_EARLY,) * _in_doubt(search, fastest)
         found = search.choice(fastest, SIMPLER_EFFORT)[0]
@@ -72,7 +73,7 @@ def ranking(search: Search) -> tuple[list[Found], Found | None, float]:
             return False
         return all(layout.family != each.family for each in found)
 
-    for _ in range(MOST_OTHERS - is_costly(fastest.estimate.setup.job)):
+    for _ in range(MOST_OTHERS - 2 * is_costly(fastest.estimate.setup.job)):
         if (other := search.fastest(OTHER_EFFORT, _REACH * fastest.seconds, is_new)) is None:
             break
         found[other.layout] = other

@@ -28,7 +28,7 @@ _EFFORT, _TOLERANCE = 1_500, 0.02
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
 _MUCH_TRAFFIC, _WORTH_A_SPLIT = 0.25, 0.1
 """Shares of the step."""
-_SHORTEST_SEQUENCE = 256
+_SHORTEST_SEQUENCE, _LONG_SEQUENCE = 256, 16_384
 _MOST_DOUBLINGS = 7
 
 
@@ -46,9 +46,18 @@ def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = 
 
 
 def _whole_search(asked: Scenario, s: Scenario, setup: Setup | None = None) -> Search:
-    """This is `plan`'s, but it may change the question's own batch, strategy and recomputation too."""
-    opened = dict.fromkeys(("strategy", "batch_per_gpu", "accumulation", "recompute"))
-    return Search(Space(asked, {**opened, "offload": (s.offloaded_state,)}, setup), _TOLERANCE)
+    """This is `plan`'s, but it may change the question's own batch, strategy and recomputation too.
+
+    Each split has to be traced, so it leaves out those that seldom decide whether a job runs well.
+    """
+    choices: dict[str, Any] = dict.fromkeys(("strategy", "batch_per_gpu", "accumulation", "recompute"))
+    choices |= {"offload": (s.offloaded_state,), "tp_overlap": (bool(s.tp_overlap),)}
+    choices |= {"tp": (s.tp,)} if s.experts else {}
+    if s.is_language and asked.sequence_parallel is None:
+        choices["sequence_parallel"] = (True,)
+    if s.is_language and parse_input(s.input).size < _LONG_SEQUENCE:
+        choices["cp"] = (s.cp,)
+    return Search(Space(asked, choices, setup), _TOLERANCE)
 
 
 def _distance(layout: Layout, own: Layout) -> int:

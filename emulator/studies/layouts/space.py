@@ -144,9 +144,8 @@ class Space:
             if d is None:  # a trace that cannot be split so is refused when it is bounded
                 yield unsplit._replace(tp=tp, pp=pp, ep=ep)
                 continue
-            sequences = (
-                self._open("sequence_parallel", True, *[False] * (not d.experts)) if tp > 1 else [False]
-            )
+            usual = stack.sequence_parallels[: 1 if d.experts else None]
+            sequences = self._open("sequence_parallel", *usual) if tp > 1 else [False]
             overlaps = self._open("tp_overlap", False, True) if tp > 1 else [False]
             for sequence, overlap in product(sequences, overlaps):
                 split = Split(
