@@ -128,7 +128,7 @@ def _convolution(row: Row, kind: Kind) -> list[Call]:
     result = [source[0], weight[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides)]
     shape = Convolution(source[1], weight[0], tuple(weight[2:]), max(stride), source[1] // weight[1])
     image = row.tensor(int(backward))
-    forward, *gradients = single.convolution(shape, source, result, image.dtype, image.layout)
+    forward, *gradients = single.convolution(shape, source, result, image.dtype, row.layout(int(backward)))
     return (
         [part for part, needed in zip(gradients, row.argument(10), strict=False) if needed]
         if backward

@@ -39,7 +39,8 @@ def _padding(channels: Floats) -> Floats:
 
 
 def _on_image(k: Kernels) -> Flags:
-    return (np.minimum(k.depth, k.side) <= _IMAGE_CHANNELS) & (k.groups == 1)
+    few: Flags = (np.minimum(k.depth, k.side) <= _IMAGE_CHANNELS) & (k.groups == 1)
+    return few
 
 
 def _tiled_flops(k: Kernels, cores: str, width: int, gpu: Gpu, c: Group) -> Floats:

@@ -52,7 +52,9 @@ def _starts_of(rows: Flags) -> Floats:
 def _further_kernels(launches: Floats) -> Floats:
     """An operator starts to run with its first kernel, so launching the others only delays the next operator."""
     further = np.maximum(launches - 1, 0)
-    return np.bincount(np.minimum(np.arange(len(further)) + 1, len(further) - 1), further, len(further))
+    return np.bincount(
+        np.minimum(np.arange(len(further)) + 1, len(further) - 1), further, len(further)
+    ).astype(float)
 
 
 @lru_cache(maxsize=512)
@@ -73,10 +75,10 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     return counts | {
         "kernel_launches": _further_kernels(table.launches),
         "module_call_launches": table.module_calls,
-        "generated_launches": np.where(called & (not eager), table.launches, 0.0),
-        "autocast_launches": autocast * (on_its_lists & ~table.backward) * 1.0,
-        "graph_node_launches": eager * differentiated * 1.0,
-        "autograd_node_launches": eager * starts_node * 1.0,
+        "generated_launches": table.launches * called * (not eager),
+        "autocast_launches": (on_its_lists & ~table.backward & autocast).astype(float),
+        "graph_node_launches": (differentiated & eager).astype(float),
+        "autograd_node_launches": (starts_node & eager).astype(float),
         "forward_start_launches": _starts_of(forward),
         "backward_start_launches": _starts_of(table.backward),
     }

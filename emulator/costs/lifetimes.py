@@ -42,7 +42,8 @@ def _workspaces(workload: Workload, batch: float) -> Floats:
     table = workload.table
     convolutions, workspaces = table.transposes + 1, np.zeros(table.rows)
     workspaces[convolutions] = workload.sizes(batch)[1][convolutions]
-    return workspaces * (table.kernel != KERNEL["pointwise"])
+    workspaces[table.kernel == KERNEL["pointwise"]] = 0
+    return workspaces
 
 
 @lru_cache(maxsize=256)

@@ -144,8 +144,8 @@ def _with_speed(gpu: Gpu, kind: str, form: str, speed: float) -> Gpu:
 def _solved(gpu: Gpu, probe: Probe, seconds: float, software: Software, c: Group) -> float:
     """The speed at which the roofline gives the probe so many seconds."""
     kernels, speed = single.kernels_of(probe.calls), speed_of(gpu, probe.kind, c, probe.form)
-    # Transposes are only a part of their probe, so each round corrects less of their error.
-    for _ in range(_ROUNDS * (3 if probe.kind == "transpose" else 1)):
+    # These speeds decide only a part of their probes, so each round corrects less of their error.
+    for _ in range(_ROUNDS * (3 if probe.kind in ("transpose", "simt_convolution") else 1)):
         speed *= (
             _seconds(kernels, _with_speed(gpu, probe.kind, probe.form, speed), probe.form, software, c)
             / seconds

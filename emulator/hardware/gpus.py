@@ -183,8 +183,10 @@ def _look_up(name: str) -> Gpu:
                 return _parse(line)
     if fold(text) == "radeongraphics":
         raise InputError(f"ROCm calls many GPUs {name!r}. Name the model, such as mi250 or mi300x.")
-    # Another number is another product: an rtx-4070 is no misspelt rtx-4090.
-    alike = [gpu.name for gpu in all_gpus() if _digits(gpu.name) == _digits(text)]
+    # Another number is another product: an rtx-4070 is no misspelt rtx-4090. One zero too many is a slip.
+    alike = [
+        gpu.name for gpu in all_gpus() if _digits(text) in (_digits(gpu.name), ["0", *_digits(gpu.name)])
+    ]
     hint = f" Did you mean {near!r}?" if (near := nearest("-".join(text.split()), alike)) else ""
     raise InputError(
         f"unknown GPU {name[:80]!r}.{hint} `list gpus` shows the catalogue; "

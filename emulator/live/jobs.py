@@ -165,6 +165,7 @@ class CallJobs:
         if job.one_process and batch % self.devices:
             scenario = scenario.but(global_batch=batch)
         usable, own = usable_bytes(job, setup.constants.overhead), not (given.model or given.trace)
+        usable -= memory.needed - memory.most if memory else 0
         return CallJob(
             scenario, job, memory.per_gpu if memory else None, usable, tuple(warnings), setup.trace, own
         )

@@ -146,7 +146,7 @@ class Ranks:
                 "This communication hook", "Leave it out, or use fp16_compress_hook or bf16_compress_hook."
             )
 
-    def _collective(self, op: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _collective(self, op: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Its size is that of the largest argument, as nccl-tests counts."""
         arguments = (*args, *kwargs.values())
         size = max(sum(tensor.nbytes for tensor in tensors_in([argument])) for argument in arguments)

@@ -236,7 +236,7 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
 
     several = [each for each in predictions if each.scenario["gpus"] > 1]
     compute = {
-        "estimated": "estimated from the datasheet",
+        "estimated": "estimated from measured operators and the datasheet",
         "measured": "as measured",
         "extrapolated": "scaled from a measurement",
     }

@@ -43,7 +43,12 @@ def test_a_bare_step_gives_replicate_and_forward_of_a_model_left_out():
 
 
 def test_launch_bound_steps_of_a_family_left_out_follow_from_names():
-    errors = [error for _, error in fit_host.launch_bound_errors()]
+    errors = [
+        MeasuredRun(run.machine, run.row.scenario, run.seconds("measured_ms")[0]).log_error(
+            fit_host.host_constants_without(run.family)
+        )
+        for run in filter(fit_host.is_launch_bound, fit_host.measured_steps())
+    ]
     assert len(errors) > 15
     assert np.median(np.abs(errors)) < 0.15
 

@@ -121,9 +121,9 @@ def real_peak(model, autocast=False):
 
 
 def our_peak(trace):
-    return peak_memory(job_of(trace=trace, batch_per_gpu=BATCH, optimizer="none", strategy="dp", gpus=1))[
-        0
-    ].total
+    """On a CPU, as the real one is: CUDA's allocator rounds blocks up."""
+    job = job_of(trace=trace, batch_per_gpu=BATCH, optimizer="none", strategy="dp", gpus=1, gpu="cpu")
+    return peak_memory(job)[0].total
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_a_search_that_is_remembered_is_paid_once(fields):
 def test_only_a_search_in_every_step_is_warned_of():
     assert not any("cudnn" in warning for warning in answer(gpus=4).warnings)
     assert any("cudnn.benchmark" in warning for warning in answer(gpus=4, cudnn_benchmark=True).warnings)
-    assert any("bf16" in warning for warning in answer(cudnn_v8=False, precision="bf16-mixed").warnings)
+    with pytest.raises(emulator.InputError, match="no bf16 convolutions"):
+        answer(cudnn_v8=False, precision="bf16-mixed")
 
 
 @pytest.mark.parametrize("searches", [False, True])

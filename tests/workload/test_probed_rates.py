@@ -91,9 +91,10 @@ def test_the_calibrated_gpu_gives_the_measured_rates(name, matmul, convolution, 
 def test_the_calibrated_gpu_gives_each_kernels_measured_time(name):
     gpu, random = find_gpu(name), np.random.default_rng(0)
     measured = {kernel: seconds * random.uniform(0.9, 1.6) for kernel, seconds in kernel_times(gpu).items()}
+    measured["convolution_tf32"] = kernel_times(gpu)["convolution_tf32"]  # or else cuDNN might choose fp32
     measured["transpose"] = 2 * measured["convolution_half"]
     again = kernel_times(measured_gpu(gpu, Device(kernel_seconds=measured), CURRENT, DEVICE))
-    assert again == pytest.approx(measured, rel=0.03)
+    assert again == pytest.approx(measured, rel=0.02)
 
 
 def test_a_slow_kind_of_kernel_leaves_the_others_alone():

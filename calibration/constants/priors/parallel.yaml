@@ -204,7 +204,7 @@ node_jitter:
   source: a judgement
 accumulation_share:
   value: 0.7
-  range: [0.1, 1.5]
+  range: [0.1, 1]
   unit: share
   meaning: of its time as a kernel alone, that adding to Megatron's gradient buffer costs inside a matmul
   source: a judgement
