@@ -89,14 +89,16 @@ def command(
     other = parse_assignments(versus, "--versus")
     scenario, warnings = overridden(Scenario(**fields), changes)
     read_traces([scenario, scenario.but(**other)])
-    predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
+    with progress("Predicting"):
+        predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
     predictions = [launched(prediction, files) for prediction in predictions]
     first, seen = predictions[0], None
     if observed is not None:
         from emulator.studies.observed import explain
 
         seen = explain(first, observed)
-    advice = advise(first)
+    with progress("Looking for what to change"):
+        advice = advise(first)
     if timeline:
         from emulator.report.chrome_trace import chrome_trace
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from emulator.cli.fields import ScenarioCommand, flag_values
-from emulator.cli.output import force_option, json_option, note, print_json, warn
+from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
 from emulator.common.files import check_writable, write_file
 from emulator.scenario.fields import make_scenario
 
@@ -30,7 +30,8 @@ def command(output: str | None, force: bool, as_json: bool, **flags: tuple[str, 
     scenario = make_scenario(flag_values(flags))
     if output:
         check_writable(output, force)
-    found = search_schedule(scenario)
+    with progress("Searching"):
+        found = search_schedule(scenario)
     if output:
         write_file(output, schedule_yaml(found), force)
     if as_json:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 import numpy as np
@@ -95,8 +95,11 @@ class Table:
         self.channels_last = np.array(
             [each is not None and tensors[each].layout != "contiguous" for each in first]
         )
-        self._shapes = Shapes(trace, self.width, self.channels_last)
-        self.sizes = lru_cache(maxsize=32)(self._sizes)
+        self._trace, self.sizes = trace, lru_cache(maxsize=32)(self._sizes)
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self._trace, self.width, self.channels_last)
 
     def tensor_bytes(self, batch_ratio: float, input_ratio: float) -> Floats:
         return self._tensor_bytes * _growth(self._tensor_scales, batch_ratio, input_ratio)

@@ -228,9 +228,10 @@ def _passes(
         now = np.bincount(weight_gradient_rows(trace), minlength=len(host)) == 0
         host, device = host * now, device * now
     host, device, traffic = folded(trace, host, device, prices)
-    segments = cut_segments(workload.rows, *_spread(workload, host, device, gradients), after)
-    own = [segment for segment in segments if segment.phase not in ("load", "optimizer")]
-    for segment in own if prices else ():
+    forward, backward = _by_pass(
+        cut_segments(workload.rows, *_spread(workload, host, device, gradients), after)
+    )
+    for segment in forward + backward if prices else ():
         listed = np.bincount(
             workload.rows.order[segment.first_row : segment.last_row + 1], minlength=len(host)
         )
@@ -238,7 +239,19 @@ def _passes(
         segment.folded = tuple(
             Folded(price, *own) for price, own in zip(prices, shares, strict=True) if own[1]
         )
-    first = next((index for index, each in enumerate(own) if each.phase == "backward"), len(own))
+    return forward, backward
+
+
+@lru_cache(maxsize=512)
+def untimed_passes(rows: Rows, after: tuple[int, ...]) -> Passes:
+    """Gives the same cuts as `Workload.passes` without any costs, which the memory ledger does not need."""
+    nothing = np.zeros(len(rows.order))
+    return _by_pass(cut_segments(rows, nothing, nothing, after))
+
+
+def _by_pass(segments: tuple[Segment, ...]) -> Passes:
+    own = [segment for segment in segments if segment.phase not in ("load", "optimizer")]
+    first = next((index for index, segment in enumerate(own) if segment.phase == "backward"), len(own))
     return own[:first], own[first:]
 
 

@@ -10,9 +10,9 @@ from emulator.prediction.epoch import Epoch, simulate_epoch
 from emulator.prediction.intervals import Uncertainty, uncertainty
 from emulator.prediction.memory import MemoryUse, memory_use
 from emulator.prediction.resolve import Setup
-from emulator.sim.timeline import PhaseTime
+from emulator.sim.timeline import PhaseTime, Run
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import simulate, uncollected
 
 
 @dataclass(frozen=True)
@@ -26,32 +26,32 @@ class Estimate:
         return Estimate(replace(self.setup, job=job))
 
     @cached_property
-    def _step(self) -> tuple[float, Mapping[str, PhaseTime], Mapping[str, float], float]:
-        """The run itself is not kept: a sweep would hold every span of every point."""
-        run = simulate(self.setup.job)
-        traffic = sum(
-            seconds
-            for (phase, resource), seconds in run.critical_path.items()
-            if resource in ("link", "network") and phase not in ("load", "offload")
-        )
-        return run.step_seconds, run.phases, run.resources, traffic
+    @uncollected()
+    def _run(self) -> Run:
+        """Its spans are not kept: a sweep would hold every span of every point."""
+        return simulate(self.setup.job).summary()
 
     @property
     def step_seconds(self) -> float:
-        return self._step[0]
+        return self._run.step_seconds
 
     @property
     def phases(self) -> Mapping[str, PhaseTime]:
-        return self._step[1]
+        return self._run.phases
 
     @property
     def resources(self) -> Mapping[str, float]:
-        return self._step[2]
+        return self._run.resources
 
     @property
     def traffic_share(self) -> float:
         """The share of the step that waits for transfers between the GPUs, without the copies from the host."""
-        return self._step[3] / self.step_seconds * (self.setup.job.machine.gpus > 1)
+        traffic = sum(
+            seconds
+            for (phase, resource), seconds in self._run.critical_path.items()
+            if resource in ("link", "network") and phase not in ("load", "offload")
+        )
+        return traffic / self.step_seconds * (self.setup.job.machine.gpus > 1)
 
     @cached_property
     def epoch(self) -> Epoch | None:
@@ -79,7 +79,7 @@ class Estimate:
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        return uncertainty(self.setup, self.step_seconds, self.resources)
+        return uncertainty(self.setup, self.step_seconds, self.resources, self._run.host_load)
 
 
 def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:

@@ -16,6 +16,8 @@ from emulator.strategies.process import expected_maximum
 
 _HARDLY = 0.01
 """A host with no more of the critical path than this cannot save more by being faster."""
+_SLACK = 0.6
+"""A host that works for less of the step than this stays ahead of its GPU, so the critical path stays where it is."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,10 @@ def _left_by_past_runs(setup: Setup) -> dict[str, tuple[float, float]]:
     return {"past runs on one GPU": effect} if in_compute and setup.basis["compute"] == "estimated" else {}
 
 
-def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float]) -> Uncertainty:
-    """`resources` is the step's critical path."""
+def uncertainty(
+    setup: Setup, step_seconds: float, resources: Mapping[str, float], host_load: float
+) -> Uncertainty:
+    """`resources` is the step's critical path, and `host_load` the share of it for which the host works."""
     job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.is_language
 
     def effect(cause: str, other: Job) -> float:
@@ -136,6 +140,8 @@ def uncertainty(setup: Setup, step_seconds: float, resources: Mapping[str, float
         straight = decoder and cause in ("device", "link", "network")
         if decoder and cause == "host" and other.machine.host_factor < job.machine.host_factor:
             straight = resources["host"] < _HARDLY * step_seconds
+        if cause == "host" and host_load * math.exp(setup.host_spread) < _SLACK and not job.one_process:
+            straight = True
         return math.log((along_path if straight else nearby_seconds)(job, resources, other) / step_seconds)
 
     effects = {

@@ -25,7 +25,6 @@ from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
 from emulator.scenario.stages import decoder_stages, traced_stages
 from emulator.strategies.job import AsRecorded, Degrees, Job
 from emulator.trace.inputs import parse_input
-from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Trace
 from emulator.transforms.layout import with_reorders
 from emulator.transforms.measured import anchored, is_hybrid, shard_ranks, with_own_exchanges
@@ -101,7 +100,7 @@ def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, cons
 
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     model = _stages(s, gpu, trace, calibration, _constants(constants, calibration))[0]
-    return WhatIfs(s, unrolled(model), _input_ratio(s, model))
+    return WhatIfs(s, model, _input_ratio(s, model))
 
 
 def changed_job(plain: Job, state: State) -> Job:

@@ -14,6 +14,7 @@ from emulator.scenario.fields import Scenario
 from emulator.strategies.job import Job
 from emulator.strategies.registry import STRATEGIES, with_option
 from emulator.trace.blocks import repeated_blocks
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Trace
 from emulator.transforms.recompute import with_recomputation
 
@@ -24,29 +25,29 @@ PROGRESS_WITHOUT_EPOCHS = 0.75
 class WhatIfs:
     """The methods and the schedule of a completed scenario, ready to be run on any epoch."""
 
-    def __init__(self, s: Scenario, trace: Trace, input_ratio: float, schedule: Schedule | None = None):
-        """`trace` is in the scenario's precision and layout. `schedule` stands in for the scenario's file."""
-        self.scenario, self.trace, self.input_ratio = s, trace, input_ratio
+    def __init__(self, s: Scenario, model: Trace, input_ratio: float, schedule: Schedule | None = None):
+        """`model` is in the scenario's precision and layout. `schedule` stands in for the scenario's file."""
+        self.scenario, self.model, self.input_ratio = s, model, input_ratio
+        self.trace = unrolled(model)
+        """This is what the methods and the schedule change."""
         self.methods = make_methods(s.method or ())
         if schedule := schedule or (read_schedule(s.schedule) if s.schedule else None):
             self.methods.append(Scheduled(schedule))
 
-    def headline(self) -> State:
-        """What a prediction's step, epoch and memory describe."""
-        return self.state(0, 0.0 if self.scenario.epochs else PROGRESS_WITHOUT_EPOCHS)
+    def headline(self, trace: Trace | None = None) -> State:
+        """What a prediction's step, epoch and memory describe. `trace` stands in for the unrolled model."""
+        return self.state(0, 0.0 if self.scenario.epochs else PROGRESS_WITHOUT_EPOCHS, trace)
 
-    def state(self, epoch: int, progress: float) -> State:
-        s = self.scenario
+    def state(self, epoch: int, progress: float, trace: Trace | None = None) -> State:
+        s, trace = self.scenario, trace or self.trace
         state = State(
-            trace=self.trace,
+            trace=trace,
             epoch=epoch,
             progress=progress,
             strategy=s.strategy or "dp",
             gpus=s.gpus or 1,
             input_ratio=self.input_ratio,
-            wrapping=Wrapping(
-                shards=STRATEGIES[s.strategy or "dp"].shards, blocks=repeated_blocks(self.trace)
-            ),
+            wrapping=Wrapping(shards=STRATEGIES[s.strategy or "dp"].shards, blocks=repeated_blocks(trace)),
         )
         run_methods(self.methods, state)
         try:

@@ -234,6 +234,16 @@ class Run:
         return busy
 
     @cached_property
+    def thread_seconds(self) -> dict[str, float]:
+        """How long each host thread works, on the critical path or off it."""
+        clock = _clock([(repeat.host, repeat.times) for repeat in self.repeats])
+        seconds: dict[str, float] = defaultdict(float)
+        for span in self.spans:
+            if type(span) is Span and span.resource == "host":
+                seconds[span.track] += clock(span.end) - clock(span.start)
+        return seconds
+
+    @cached_property
     def phases(self) -> dict[str, PhaseTime]:
         critical: dict[str, float] = defaultdict(float)
         for (phase, _), seconds in self.critical_path.items():
@@ -242,6 +252,11 @@ class Run:
         return {
             name: PhaseTime(critical[name], max(critical[name], self.busy.get(name, 0.0))) for name in names
         }
+
+    @property
+    def host_load(self) -> float:
+        """The share of the step for which the busiest thread works."""
+        return max(self.thread_seconds.values(), default=0.0) / (self.step_seconds or 1.0)
 
     def repeating(self, repeats: Sequence[Repeat]) -> Run:
         """This run with more repeats. Those that it has already are repeated with any that hold them."""
@@ -259,7 +274,7 @@ class Run:
         """Gives the same figures without the spans, so that they can be kept."""
         end = Span("", self.last.phase, self.last.resource, "end", self.last.end, self.last.end, None)
         run = Run(self.step_seconds, [], end, self.phase_names, self.bubble_seconds)
-        vars(run).update(critical_path=self.critical_path, busy=self.busy)
+        vars(run).update(critical_path=self.critical_path, busy=self.busy, thread_seconds=self.thread_seconds)
         return run
 
     def plus(self, others: Mapping[Run, float], floor: float = 0.0) -> Run:
@@ -293,3 +308,7 @@ class _Sum(Run):
     @cached_property
     def busy(self) -> dict[str, float]:
         return self._summed(attrgetter("busy"))
+
+    @cached_property
+    def thread_seconds(self) -> dict[str, float]:
+        return self._summed(attrgetter("thread_seconds"))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
-from emulator.costs.rows import Gap
+from emulator.costs.rows import Gap, Rows
+from emulator.costs.table import table_of
 from emulator.costs.weights import StoredAs, Weight, Weights, total_bytes
 from emulator.costs.workload import Workload
 from emulator.trace.blocks import repeated_blocks
@@ -22,9 +23,9 @@ class Unit:
     path: str
     copy: int
     weights: tuple[Weight, ...]
-    ranks: int
     forward: tuple[int, int]
     backward: tuple[int, int] | None
+    ranks: int
 
     @cached_property
     def bytes(self) -> float:
@@ -77,15 +78,16 @@ def _all_padded(units: Units, dtype: StoredAs, trained: bool) -> float:
 
 
 @lru_cache(maxsize=256)
-def shard_units(
-    workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int, gaps: tuple[Gap, ...] = ()
-) -> Units:
-    trace = workload.trace
+def _modules(
+    step: Rows, own: Weights, paths: tuple[str, ...] | None
+) -> list[tuple[str, int, tuple[Weight, ...], tuple[int, int], tuple[int, int] | None]]:
+    """Gives the fields of each unit but its ranks, with the root first."""
+    trace = step.trace
     asked = {"", *(repeated_blocks(trace) if paths is None else paths)}
     layers = {each.layer for each in trace.primitives}
     around = {layer: [path for path in lineage(layer) if path in asked] for layer in layers}
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for row, (each, phase) in enumerate(zip(trace.primitives, workload.table.phases, strict=True)):
+    for row, (each, phase) in enumerate(zip(trace.primitives, table_of(trace).phases, strict=True)):
         for path in around[each.layer] if each.kind != "accumulate" else ():
             rows[path, phase].append(row)
     # The root's backward starts once the loss's is over, though autograd seeds the gradient before that.
@@ -93,6 +95,7 @@ def shard_units(
     rows["", "backward"] = [row for row in rows["", "backward"] if row > loss_ends]
     held: dict[tuple[str, int], list[Weight]] = {("", 0): []}
     owners: dict[str, str] = {}
+    copies_of = cache(trace.copies_of)
     for weight in own.parameters:
         if weight.name not in owners:
             # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
@@ -100,23 +103,35 @@ def shard_units(
                 (path for path in lineage(weight.name) if rows.get((path, "forward"))), ""
             )
             for path in lineage(owners[weight.name]) if weight.ready is not None else ():
-                rows[path, "backward"].append(workload.rows.order.item(weight.ready or 0))
+                rows[path, "backward"].append(step.order.item(weight.ready or 0))
         owner = owners[weight.name]
-        held.setdefault((owner, weight.copy if trace.copies_of(owner) > 1 else 0), []).append(weight)
+        held.setdefault((owner, weight.copy if copies_of(owner) > 1 else 0), []).append(weight)
     ends = {key: (min(listed), max(listed)) for key, listed in rows.items() if listed}
 
     def span(path: str, copy: int, phase: str) -> tuple[int, int] | None:
         if (path, phase) not in ends:
             return None
         first, last = ends[path, phase]
-        if trace.copies_of(path) == 1:
-            return workload.rows.extent(first, last)
-        return workload.rows.at(first, copy), workload.rows.at(last, copy)
+        if copies_of(path) == 1:
+            return step.extent(first, last)
+        return step.at(first, copy), step.at(last, copy)
 
-    root, *every = (
-        Unit(*key, tuple(weights), ranks, span(*key, "forward") or (0, 0), span(*key, "backward"))
+    return [
+        (*key, tuple(weights), span(*key, "forward") or (0, 0), span(*key, "backward"))
         for key, weights in held.items()
-    )
+    ]
+
+
+@lru_cache(maxsize=256)
+def _every_unit(step: Rows, own: Weights, paths: tuple[str, ...] | None, ranks: int) -> list[Unit]:
+    return [Unit(*module, ranks) for module in _modules(step, own, paths)]
+
+
+@lru_cache(maxsize=256)
+def shard_units(
+    workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int, gaps: tuple[Gap, ...] = ()
+) -> Units:
+    root, *every = _every_unit(workload.rows, own, paths, ranks)
     wrapped = [unit for unit in every if not any(unit.forward[0] in gap.rows for gap in gaps)]
     wrapped.sort(key=lambda each: (each.forward[0], len(each.path)))
     ended = [*sorted(wrapped, key=lambda each: (each.forward[1], -len(each.path))), root]

@@ -10,7 +10,7 @@ from typing import cast
 from emulator.costs.rows import Gap, gaps_of
 from emulator.costs.segments import Segment
 from emulator.costs.split import Beside, Loads, Message, Price, copies_share, messages_of
-from emulator.costs.workload import GradientWork, Workload
+from emulator.costs.workload import GradientWork, Workload, untimed_passes
 from emulator.hardware.machine import Traffic
 from emulator.hardware.mesh import Axis, Placement
 from emulator.sim.ledger import MicroBatch
@@ -89,7 +89,10 @@ class Stage:
                 after, {row: [partial(self._lap, gap, row)] for gap in self.gaps for row in gap.ends}
             )
         cuts = (*[row - 1 for row in before], *after, *[gap.rows[-1] for gap in self.gaps])
-        passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices(paired), defers)
+        if self.rank.host.memory_only:
+            passes = untimed_passes(self.workload.rows, cuts)
+        else:
+            passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices(paired), defers)
         segments = passes[backward]
         for gap in self.gaps:
             segments = [segment for segment in segments if segment.first_row not in gap.rows]

@@ -163,9 +163,14 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
     for scenario in possible:
         predictions.append(_warned(predict_scenario(scenario), warnings))
         if progress:
-            predictions[-1].to_dict()  # most of the work waits until the figures are read
+            _work_out(predictions[-1])
             progress(len(predictions), len(possible))
     return predictions
+
+
+def _work_out(prediction: Prediction) -> tuple[object, ...]:
+    """Reads the figures of a table that wait until they are read, so that a progress bar counts their time."""
+    return prediction.step_seconds_high, prediction.speedup, prediction.bottleneck
 
 
 def predict_best(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
@@ -237,6 +242,6 @@ def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[
             answers.append(row.fault(error))
         if progress:
             if isinstance(answers[-1], Prediction):
-                answers[-1].to_dict()
+                _work_out(answers[-1])
             progress(len(answers), len(rows))
     return answers

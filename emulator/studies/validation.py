@@ -94,7 +94,7 @@ def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
     ring_bytes = bus_factor("allreduce", gpus) * job.workload.weights.trained_bytes
     ring = ring_bytes / job.machine.interconnect.nominal_bandwidth
     label = f"{setup.trace.name}, {s.precision}, {s.strategy}, {gpus} × {job.workload.gpu.label}, {s.link}"
-    low, high = uncertainty(setup, step, played.resources).interval(predicted)
+    low, high = uncertainty(setup, step, played.resources, played.host_load).interval(predicted)
     steps = predicted / step
     return Outcome(run, label, predicted, low, high, compute * steps, (compute + ring) * steps)
 

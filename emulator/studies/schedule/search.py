@@ -6,7 +6,7 @@ Each candidate is written out as a schedule, read back and simulated, so the fil
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -29,7 +29,9 @@ from emulator.scenario.what_if import WhatIfs
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.studies.schedule import options
+from emulator.studies.schedule.runs import Entries, Runs
 from emulator.trace.paths import inside, lineage
+from emulator.trace.schema import Trace
 
 LEAST_GAIN = 0.002
 """A setting must shorten the step by this share to be worth a line."""
@@ -44,6 +46,10 @@ class Choice:
     bucket_boundary: tuple[str, ...] = ()
     recompute: tuple[str, ...] = ()
     shard_unit: tuple[tuple[str, bool], ...] = ()
+
+    @property
+    def entries(self) -> Entries:
+        return (*((layer, "recompute") for layer in self.recompute), *self.shard_unit)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ def search_schedule(scenario: Scenario) -> Found:
         search.usable = float("inf")
     choice = search.prune(search.tune(choice))
 
-    found = default.estimate.of(job := search.job(choice))
+    found, job = default.estimate.of(search.quick_job(choice)), search.job(choice)
     step, epoch, memory = found.step_seconds, found.epoch, found.memory
     gain = default.step_seconds / step
     figures = Figures(
@@ -108,7 +114,8 @@ class _Search:
         own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "")
         self.own, self.schedule = own.data or {}, parse_schedule(own)
         self.said = assignments(self.what_ifs.trace, self.schedule)
-        self.state, self.step, self.memory = cache(self._state), cache(self._step), cache(self._memory)
+        self.state, self.memory = cache(self._state), cache(self._memory)
+        self.runs, self._steps = Runs(self.what_ifs.model), dict[Hashable, float]()
 
     def content(self, choice: Choice) -> dict[str, Any]:
         own = {key: value for key, value in self.own.items() if (fold(key), type(value)) != ("version", int)}
@@ -121,18 +128,46 @@ class _Search:
             content[layer] = {**(content.get(layer) or {}), directive: value}
         return content
 
-    def _state(self, choice: Choice) -> State:
+    def _state(self, choice: Choice, trace: Trace | None = None) -> State:
         schedule = parse_schedule(Document(self.content(choice), "the searched schedule"))
-        return WhatIfs(self.scenario, self.what_ifs.trace, self.what_ifs.input_ratio, schedule).headline()
+        return WhatIfs(self.scenario, self.what_ifs.model, self.what_ifs.input_ratio, schedule).headline(
+            trace
+        )
 
     def job(self, choice: Choice) -> Job:
         return changed_job(self.plain, self.state(choice))
 
-    def _step(self, choice: Choice) -> float:
-        return simulate(self.job(choice)).step_seconds
+    def _folds(self, choice: Choice) -> bool:
+        """The user's entries, methods and bucket boundaries may single out any block."""
+        return not (self.own or self.scenario.method or choice.bucket_boundary) and self.runs.allow(
+            choice.entries
+        )
+
+    def quick_job(self, choice: Choice) -> Job:
+        """Gives a job with the same step and memory, in which neighbours that are treated alike stay repeats."""
+        if not self._folds(choice):
+            return self.job(choice)
+        trace, folded = self.runs.fold(choice.entries)
+        firsts = replace(
+            choice,
+            recompute=tuple(layer for layer in choice.recompute if not inside(layer, folded)),
+            shard_unit=tuple(pair for pair in choice.shard_unit if not inside(pair[0], folded)),
+        )
+        state = self.state(firsts, trace)
+        job = changed_job(self.plain, state)
+        if (units := state.wrapping.shard_units) is None:
+            return job
+        # Costs list the ends of a stretch under their own names, so those must be units too.
+        return job.with_strategy(shard_units=(*units, *(copy for copy in folded if folded[copy] in units)))
+
+    def step(self, choice: Choice) -> float:
+        key = (choice.bucket_mb, self.runs.pattern(choice.entries)) if self._folds(choice) else choice
+        if key not in self._steps:
+            self._steps[key] = simulate(self.quick_job(choice)).step_seconds
+        return self._steps[key]
 
     def _memory(self, choice: Choice) -> float:
-        return peaks_of(self.job(choice))[0].total
+        return peaks_of(self.quick_job(choice))[0].total
 
     def fits(self, choice: Choice) -> bool:
         return self.memory(choice) <= self.usable
@@ -207,8 +242,14 @@ class _Search:
 
     def prune(self, choice: Choice) -> Choice:
         """Drops the recomputed layers that memory turns out not to need, the least useful first."""
+        order, needed = options.model_order(self.what_ifs.trace), dict[Hashable, int]()
         for layer in choice.recompute[::-1][: options.MOST_TRIES // 2]:
-            fewer = replace(choice, recompute=tuple(each for each in choice.recompute if each != layer))
-            choice = fewer if self.fits(fewer) and self.step(fewer) <= self.step(choice) else choice
-        order = options.model_order(self.what_ifs.trace)
+            # What an earlier copy of a needed layer saves is held for even longer, so that is needed too.
+            if order[layer] < needed.get(kind := self.runs.kind(layer), -1):
+                continue
+            fewer = replace(choice, recompute=tuple(other for other in choice.recompute if other != layer))
+            if not self.fits(fewer):
+                needed[kind] = order[layer]
+            elif self.step(fewer) <= self.step(choice):
+                choice = fewer
         return replace(choice, recompute=tuple(sorted(choice.recompute, key=order.__getitem__)))
