@@ -13,8 +13,7 @@ from emulator.common import units
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.files import PathLike, read_text
 from emulator.common.text import printable
-from emulator.costs.software import CURRENT
-from emulator.frameworks import FRAMEWORKS
+from emulator.frameworks import framework_of
 from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.launch.sizes import QUANTITIES, solved
 from emulator.launch.sources import Source, normal, parse_source
@@ -189,11 +188,7 @@ class Launch:
         kept = {
             "framework",
             *self.tool.fixed,
-            *["strategy"]
-            * (
-                follows
-                and FRAMEWORKS[self.fields().get("framework", "transformers")](CURRENT.torch).engine != "zero"
-            ),
+            *["strategy"] * (follows and framework_of(self.fields().get("framework")).engine != "zero"),
         }
         return replace(self, searched=frozenset(names) - kept)
 
