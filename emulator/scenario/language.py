@@ -106,7 +106,8 @@ def language_fields(
         return fields | {"framework": s.stack.name, "attention": s.attention}
     if is_split(s) and STRATEGIES[strategy].one_process:
         raise InputError(f"{strategy} cannot split a model. Use --strategy ddp, zero1 or fsdp.", "--strategy")
-    sharded = "weights" in STRATEGIES[strategy].shards
+    # Megatron has no quantised weights, so QLoRA is assumed to run where FSDP would.
+    sharded = "weights" in STRATEGIES[strategy].shards or fields["tuning"] == "qlora"
     named = bool(s.framework)
     s = replace(s, framework=s.framework or usual_framework(is_split(s), sharded or not model.decoder))
     usual = s.stack.defaults if follows or named else Defaults()

@@ -106,12 +106,14 @@ def _advise_on_memory(p: Prediction) -> Advice:
     found = [_suggestion(p, *each) for each in remedies]
     if not _splittable(p):
         found += _tried(p, (each for each in _single_remedies(p) if all(each != r.changes for r in remedies)))
-    best = remedies[0].estimate if remedies else None
-    stuck = not best or best.setup.scenario.offload != s["offload"]
+    best = next(
+        (way.estimate for way in remedies if way.estimate.setup.scenario.offload == s["offload"]), None
+    )
+    stuck = not best
     dear = bool(best and s["layers"] and best.setup.scenario.recompute != s["recompute"])
     compromises: Iterable[fit.Remedy] = ()
     if stuck or (dear and not is_costly(p.job)):
-        to_beat = best.step_seconds * (1 - WORTHWHILE) if best and not stuck else math.inf
+        to_beat = best.step_seconds * (1 - WORTHWHILE) if best else math.inf
         compromises = islice(fit.compromises(p, to_beat), MOST_SUGGESTIONS if stuck else 2)
     larger = fit.on_more_gpus(p.asked, p.estimate.setup.scenario) if stuck else None
     return Advice(

@@ -25,6 +25,7 @@ JOBS = {
     "dense": DENSE | {"gpu": "l4"},
     "adapters": DENSE | {"gpu": "t4", "layers": 24, "tuning": "lora", "seq_len": 1024},
     "experts": DENSE | {"gpu": "a100", "experts": 8, "top_k": 2, "layers": 2},
+    "quantised": DENSE | {"gpu": "l4", "tuning": "qlora"},
     "not written": {"model": "bert-large", "gpu": "a100", "precision": "bf16-mixed"},
 }
 
@@ -87,6 +88,12 @@ def test_offloading_is_not_said_to_leave_the_links_idle():
     share = followed.phases["offload"].seconds / followed.step_seconds
     assert f"on the CPU, takes {share:.0%}." in str(p)
     assert "next to nothing" not in str(p)
+
+
+def test_recomputation_is_offered_beside_offloading_and_more_gpus_are_not():
+    advice = emulator.predict(model="gemma-3-4b", tuning="lora", gpu="l4").advice
+    assert any("offload" not in suggestion.changes for suggestion in advice.suggestions)
+    assert advice.more_gpus is None
 
 
 def test_experts_that_sharding_pads_are_explained_and_spread():

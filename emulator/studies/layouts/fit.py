@@ -77,7 +77,7 @@ def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -
 
 
 def ways_to_fit(p: Prediction) -> list[Remedy]:
-    """The fastest that learns the same, and the fastest that changes less or keeps the strategy."""
+    """The fastest that learns the same, and the fastest that offloads less, keeps the strategy or changes less."""
     setup = p.estimate.setup
     own, search = Layout.of(setup.scenario), _search(p.asked, setup.scenario, setup)
     if (best := _best(search, own)) is None:
@@ -87,6 +87,8 @@ def ways_to_fit(p: Prediction) -> list[Remedy]:
     def is_modest(layout: Layout) -> bool:
         if layout.offload not in (None, own.offload):  # it is far slower than anything that needs none
             return False
+        if best.layout.offload != own.offload:
+            return True
         return (
             layout.strategy == own.strategy
             if best.layout.strategy != own.strategy
