@@ -78,7 +78,8 @@ class Framework:
     offloads: tuple[str, ...] = ("none", "optimizer", "all")
     fused_losses: tuple[bool, ...] = (False, True)
     sequence_parallels: tuple[bool, ...] = (True, False)
-    """The values of these four fields that a search tries, which are those that its launch has settings for."""
+    tp_overlaps: tuple[bool, ...] = (False, True)
+    """The values of these five fields that a search tries, which are those that its launch has settings for."""
     engine: Literal["torch", "gradient-buffer", "zero"] = "torch"
     """What joins replicas: PyTorch's wrappers, or an engine that keeps a 16-bit model beside fp32 masters."""
     searched: bool = True

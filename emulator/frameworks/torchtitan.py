@@ -38,6 +38,7 @@ def torchtitan(torch: Version) -> Framework:
         strategies=("fsdp", "zero2", "ddp"),
         offloads=("none", "all"),
         sequence_parallels=(True, False) if lean else (True,),
+        tp_overlaps=(False,) if lean else (False, True),
         zero_bubble=True,
         reduces_in_fp32=torch >= (2, 4),  # FSDP1, which came before, reduced in the type that it gathered
         adapters="torchao",

@@ -133,9 +133,9 @@ def cautions(plan: Plan, layouts: Layouts) -> list[str]:
             "It fits, but it is a close call: what is left is within the error of the memory estimate."
         )
     s = _estimate(best).setup.scenario
-    if s.tuning != "full" and s.stack.adapters == "own":
+    if s.tuning != "full" and s.stack.adapters != "peft":
         sentences.append(
-            "Megatron-LM has no adapters of its own: NeMo and Megatron Bridge add them. "
+            f"The launch does not add the adapters: under {s.framework} that is left to you. "
             "To stay with PEFT, give --framework transformers."
         )
     return sentences

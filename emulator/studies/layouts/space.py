@@ -146,7 +146,7 @@ class Space:
                 continue
             usual = stack.sequence_parallels[: 1 if d.experts else None]
             sequences = self._open("sequence_parallel", *usual) if tp > 1 else [False]
-            overlaps = self._open("tp_overlap", False, True) if tp > 1 else [False]
+            overlaps = self._open("tp_overlap", *stack.tp_overlaps) if tp > 1 else [False]
             for sequence, overlap in product(sequences, overlaps):
                 split = Split(
                     tensor=tp, sequence_parallel=sequence, tensor_overlap=overlap, context=cp, expert=ep
