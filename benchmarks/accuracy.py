@@ -10,8 +10,9 @@ from io import StringIO
 
 from benchmarks import language_accuracy
 from benchmarks.accuracy_pages import write_tables
+from benchmarks.framework_accuracy import framework_table
 from benchmarks.language_accuracy import Tables
-from benchmarks.measured_accuracy import measured_table
+from benchmarks.measured_accuracy import measured_rows, measured_table
 from emulator.common.text import choose
 from emulator.report.text.validation import format_scores
 from emulator.studies.validation import Score, mean_over_machines, score, score_by_machine
@@ -95,12 +96,14 @@ def main(names: list[str]) -> None:
     language = [name for name in SECTIONS if name.startswith("language")]
     with ProcessPoolExecutor(1) as pool:
         later = pool.submit(_quietly, language)
-        print(measured_table(), end="\n\n")
+        blocks = {"measured": measured_table(), "frameworks": framework_table()}
+        print(*blocks.values(), sep="\n\n", end="\n\n")
         own = report(name for name in SECTIONS if name not in language)
         text, theirs = later.result()
         checks = pool.submit(language_accuracy.other_checks).result()
     print(f"\n{text}", end="")
-    write_tables(own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2], checks)
+    blocks["checks"] = f"```text\n{checks}\n```"
+    write_tables(measured_rows(), own[0] | theirs[0], own[1] | theirs[1], own[2] | theirs[2], **blocks)
 
 
 if __name__ == "__main__":

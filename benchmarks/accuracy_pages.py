@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from benchmarks.framework_accuracy import framework_table
-from benchmarks.measured_accuracy import measured_rows, measured_table
 from emulator.report.text.table import format_table
 from emulator.studies.validation import MIN_ROWS, Score
 from tools.pages import DOCS, README, markdown_table, write_block
@@ -52,21 +50,29 @@ def _errors(s: Score) -> list[str]:
     return [f"{s.rows:,}", f"{s.median_error:.1%}", f"{s.p90_error:.1%}"]
 
 
-def write_tables(means: Scores, pooled: Scores, machines: Mapping[str, Scores], checks: str) -> None:
-    """The scores are keyed by a table's name: the mean over its machines, all its rows, and each machine."""
+def write_tables(
+    measured: Sequence[Sequence[str]],
+    means: Scores,
+    pooled: Scores,
+    machines: Mapping[str, Scores],
+    **blocks: str,
+) -> None:
+    """Writes the README's headlines and the page's blocks, of which `blocks` are given as text.
+
+    `measured` holds the rows for our own GPUs. The scores are keyed by a table's name, and are the mean over its
+    machines, that of all its rows, and each machine's.
+    """
     rows = [["You give", "Runs", "Median error", "Inside the 90% interval"]]
-    for title, _, median, _, _, covered in measured_rows():
+    for title, _, median, _, _, covered in measured:
         if title in MEASURED_HEADLINES:
             rows.append(["names alone", MEASURED_HEADLINES[title], median, covered])
     for name in (name for name in HEADLINES if name in means):
         rows.append([*HEADLINES[name], f"{means[name].median_error:.1%}", f"{pooled[name].coverage:.0%}"])
     write_block(README, "accuracy", markdown_table(rows, "llrr"))
 
-    write_block(PAGE, "measured", measured_table())
-    write_block(PAGE, "frameworks", framework_table())
-    write_block(PAGE, "summary", _summary(means, pooled))
-    write_block(PAGE, "machines", _by_machine(machines))
-    write_block(PAGE, "checks", f"```text\n{checks}\n```")
+    blocks |= {"summary": _summary(means, pooled), "machines": _by_machine(machines)}
+    for name, text in blocks.items():
+        write_block(PAGE, name, text)
 
 
 def _summary(means: Scores, pooled: Scores) -> str:

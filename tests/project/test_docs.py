@@ -65,7 +65,7 @@ def test_the_commands_that_need_a_gpu_are_well_formed():
 def test_the_flags_that_users_are_told_of_exist():
     users = [each for each in pages() if each.parent.name != "maintainers"]
     named = {flag for each in users for flag in re.findall(r"[` ](--[a-z][\w-]*)", prose_of(each))}
-    assert named - flags_of(program) == {"--help", "--help-all", "--nproc-per-node"}  # the last is torchrun's
+    assert named - flags_of(program) == {"--help", "--help-all"}
 
 
 @each_page

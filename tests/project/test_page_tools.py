@@ -63,15 +63,18 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
         copied(accuracy_pages, "PAGE"),
         copied(speed, "PAGE"),
     )
-    monkeypatch.setattr(accuracy_pages, "measured_rows", list)  # these three predict hundreds of runs
-    monkeypatch.setattr(accuracy_pages, "measured_table", lambda: "our steps")
-    monkeypatch.setattr(accuracy_pages, "framework_table", lambda: "our trainers")
+    ours = [["All models: step, GPU-bound", "9", "4.5%", "9.9%", "", "88%"]]
     name, mean = "DataParallel, baseline", Score(9, 0.123, 0.2, -0.01, 0.5, 0.3, 0.4, 0.6)
     pooled = Score(9, 0.321, 0.2, -0.01, 0.7, 0.3, 0.4, 0.6)
     names = name, "pre-training", "fine-tuning", "frontier"
     accuracy_pages.write_tables(
-        *(dict.fromkeys(names, scores) for scores in (mean, pooled, {"box": mean})), "the verdicts"
+        ours,
+        *(dict.fromkeys(names, scores) for scores in (mean, pooled, {"box": mean})),
+        measured="our steps",
+        frameworks="our trainers",
+        checks="the verdicts",
     )
+    assert "bound by the GPU | 4.5% | 88% |" in readme.read_text("utf-8")
     page = " ".join(accuracy.read_text("utf-8").split())
     assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in page
     assert page.index("our steps") < page.index("our trainers") < page.index("the verdicts")
