@@ -18,7 +18,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import plural
 from emulator.costs.constants import Constants, default_constants
-from emulator.hardware.calibration import Calibration
+from emulator.hardware.calibration import COSTS_EDITION, Calibration
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.file import read_scenarios, refusing_blanks
 from emulator.studies.runs import MeasuredRun, measured_runs
@@ -137,4 +137,5 @@ def calibrate_from_runs(
             f"{_MOST_RUNS} of the {len(runs):,} runs were drawn for the fit; more would add nothing."
         )
     today = datetime.date.today().isoformat()
-    return replace(calibration, date=today, versions={"gpu-emulator": __version__}), warnings
+    versions = {"gpu-emulator": __version__, "costs": COSTS_EDITION}
+    return replace(calibration, date=today, versions=versions), warnings

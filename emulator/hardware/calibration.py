@@ -18,6 +18,8 @@ from emulator.hardware.names import MAX_GPUS, Generation, Lanes, check_link, che
 FORMAT = "gpu-emulator-calibration"
 VERSION = 1
 MAX_POINTS = 4096
+COSTS_EDITION = "2"
+"""A fit to past runs corrects one edition of the costs. Raise this when the costs are rebuilt."""
 
 Seconds = Annotated[float, Meta(ge=1e-12, le=1e7)]
 Rate = Annotated[float, Meta(ge=1, le=1e20)]
@@ -202,6 +204,12 @@ class Calibration(Record, frozen=True, eq=False):
     checks: tuple[Check, ...] = ()
     curves: Annotated[tuple[Curve, ...], Meta(max_length=MAX_POINTS)] = ()
     card: Card | None = None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Tells whether `calibrate --runs` fitted it to other costs than today's."""
+        is_fitted = bool(self.runs) and "gpu-emulator" in self.versions
+        return is_fitted and self.versions.get("costs") != COSTS_EDITION
 
 
 def read_calibration(path: PathLike) -> Calibration:

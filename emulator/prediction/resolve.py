@@ -12,14 +12,14 @@ from emulator.prediction.baseline import Solution, with_python_kept
 from emulator.prediction.baseline_conditions import explain_baseline, with_conditions
 from emulator.prediction.recorded import start_from_recording
 from emulator.prediction.size import ModelSize, model_size
-from emulator.prediction.spreads import prior_spreads, transfer_spread
+from emulator.prediction.spreads import prior_spreads, recorded_conditions, transfer_spread
 from emulator.scenario.build import build_job
 from emulator.scenario.calibrated import applicable
 from emulator.scenario.cautions import cautions_about
-from emulator.scenario.defaults import complete, default_precision
+from emulator.scenario.defaults import complete
 from emulator.scenario.fields import SPLIT_FIELDS, Scenario, flag
 from emulator.scenario.recorded import crosses_devices
-from emulator.scenario.sources import calibration_of, gpu_named, known_gpu, trace_of, unknown_gpu
+from emulator.scenario.sources import calibration_of, gpu_named, trace_of, unknown_gpu
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import batch_distance
@@ -41,7 +41,7 @@ class Setup:
     baseline: Solution | None
     calibration: Calibration | None
     unexplained_spread: float = 0.0
-    """Of the step's log, where a recording's unexplained time is carried over to other conditions."""
+    """A log spread of the whole step, for what a recording or an outdated calibration leaves unexplained."""
     link_recorded: bool = False
     unknown_gpu: str | None = None
     """The GPU's name, if nothing says what memory and peak rate it has."""
@@ -98,10 +98,7 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
     }
     host_spread, device_spread = prior_spreads(full, trace, calibration, constants)
     if trace.measurements:
-        gpu = known_gpu(trace.gpu, calibration) or gpu
-        precision = default_precision(trace, gpu)
-        recorded = Scenario(gpu=gpu.name, precision=precision, input=trace.input, layout=trace.layout)
-        changed = transfer_spread(recorded, full, trace, constants)
+        changed = transfer_spread(recorded_conditions(trace, full, calibration), full, trace, constants)
         changed = math.hypot(changed, spread["batch_doubling"] * batch_distance(trace, job.device_batch))
         basis["compute"], device_spread = (
             "extrapolated" if changed else "measured",
@@ -145,25 +142,23 @@ def resolve(scenario: Scenario, constants: Constants | None = None) -> Setup:
 
     resolved = {"link": interconnect.link, "network": interconnect.network, "jitter": job.machine.jitter}
     resolved |= {name: value for name, value in scenario.given().items() if name.startswith("baseline_")}
-    warnings += [
-        *cautions_about(scenario, job, trace, calibration),
-    ]
+    warnings += cautions_about(scenario, job, trace, calibration)
     warnings += interconnect.warnings if start.link_basis != "measured" else ()
     warnings += [*start.warnings, *trace.warnings, *(job.workload.trace.warnings if full.is_language else ())]
     full = Scenario(**{**vars(full), **resolved})
-    unique = tuple(dict.fromkeys(warnings))
+    outdated_spread = spread["device"] / 2 if calibration and calibration.is_outdated else 0.0
     return Setup(
-        full,
-        job,
-        trace,
-        constants,
-        basis,
-        unique,
-        host_spread,
-        device_spread,
-        solution,
-        calibration,
-        start.spread,
-        bool(start.link_basis),
-        unknown_gpu(scenario, trace, calibration),
+        scenario=full,
+        job=job,
+        trace=trace,
+        constants=constants,
+        basis=basis,
+        warnings=tuple(dict.fromkeys(warnings)),
+        host_spread=host_spread,
+        device_spread=device_spread,
+        baseline=solution,
+        calibration=calibration,
+        unexplained_spread=math.hypot(start.spread, outdated_spread),
+        link_recorded=bool(start.link_basis),
+        unknown_gpu=unknown_gpu(scenario, trace, calibration),
     )

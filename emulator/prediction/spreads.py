@@ -59,8 +59,9 @@ def _kernel_spread(gpu: Gpu | None, calibration: Calibration | None, trace: Trac
     return spread["common_matmuls" if common else "rare_matmuls"]
 
 
-def as_measured(trace: Trace, s: Scenario) -> Scenario:
-    gpu = known_gpu(trace.gpu) or gpu_named(s.gpu or "")
+def recorded_conditions(trace: Trace, s: Scenario, calibration: Calibration | None) -> Scenario:
+    """Gives the conditions under which the trace was timed. An unknown GPU is taken to be the question's."""
+    gpu = known_gpu(trace.gpu, calibration) or gpu_named(s.gpu or "", calibration=calibration)
     return Scenario(
         gpu=gpu.name, precision=default_precision(trace, gpu), input=trace.input, layout=trace.layout
     )

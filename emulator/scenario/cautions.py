@@ -46,6 +46,11 @@ def cautions_about(asked: Scenario, job: Job, trace: Trace, calibration: Calibra
             "Use --precision amp, or leave this out.",
             "--cudnn-v8",
         )
+    if calibration and calibration.is_outdated:
+        cautions.append(
+            "The calibration was fitted by an earlier release, whose costs differ, so the range is wider. "
+            "Run `calibrate --runs` again on the same runs."
+        )
     links = job.machine.interconnect
     calibrated = links.network_calibrated or (links.link_calibrated and gpus > 1)
     if calibrated and getattr(job.strategy, "backend", None) == "nccl" and measured_only_gloo(calibration):

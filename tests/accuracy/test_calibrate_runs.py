@@ -1,6 +1,7 @@
 """`calibrate --runs` on planted machines, whose runs are simulated with faults that we choose."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -203,3 +204,12 @@ def test_runs_of_several_machines_are_refused(tmp_path):
     (path := tmp_path / "runs.csv").write_text("machine,gpus,measured_ms\na,2,70\nb,2,80\n")
     with pytest.raises(emulator.InputError, match="2 machines"):
         calibrate_from_runs(path)
+
+
+def test_a_fit_to_an_earlier_releases_costs_is_trusted_less(tmp_path):
+    fresh = calibrate_from_runs(runs_file(tmp_path, 1.0, ["squeezenet1_0"]))[0]
+    write_calibration(fresh, path := tmp_path / "box.yaml")
+    (older := tmp_path / "older.yaml").write_text(re.sub(r", costs: '\d+'", "", path.read_text()))
+    new, old = (emulator.predict(**MACHINE, gpus=4, calibration=str(file)) for file in (path, older))
+    assert old.step_seconds == new.step_seconds and old.step_seconds_high > 1.05 * new.step_seconds_high
+    assert ["earlier release" in " ".join(answer.warnings) for answer in (new, old)] == [False, True]
