@@ -17,19 +17,6 @@ def parameters(decoder: Decoder) -> int:
     return decoder_trace(decoder, _SHORT).parameter_count
 
 
-def active_parameters(decoder: Decoder) -> int:
-    """Without an idle tower, or the experts that a token is not sent to."""
-    trace = decoder_trace(decoder, _SHORT)
-    experts = sum(
-        trace.tensors[weight.tensor].elements * trace.copies_of(weight.name)
-        for weight in trace.parameters
-        if ".experts." in weight.name
-    )
-    return (
-        trace.parameter_count - decoder.tower - experts + experts * decoder.top_k // max(decoder.experts, 1)
-    )
-
-
 @lru_cache(maxsize=64)
 def adapter_parameters(decoder: Decoder, rank: int, targets: tuple[str, ...]) -> int:
     trace = decoder_trace(decoder, _SHORT)
