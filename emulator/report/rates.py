@@ -16,8 +16,8 @@ def in_tokens(*predictions: Prediction) -> bool:
     )
 
 
-def sequence_length(p: Prediction) -> int:
-    """1 for a model that takes no tokens."""
+def tokens_per_sample(p: Prediction) -> int:
+    """Gives 1 for a model that takes no tokens. A sample of DPO is a pair of sequences."""
     return round((p.tokens_per_second or p.samples_per_second) / p.samples_per_second)
 
 
@@ -26,7 +26,7 @@ def work_unit(predictions: Sequence[Prediction]) -> str:
 
 
 def throughput(p: Prediction, unit: str) -> float:
-    return p.samples_per_second * (sequence_length(p) if unit == "tokens" else 1)
+    return p.samples_per_second * (tokens_per_sample(p) if unit == "tokens" else 1)
 
 
 def period_name(*predictions: Prediction) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from emulator.common.text import plural, printable
 from emulator.common.units import format_count
 from emulator.prediction.predict import Prediction
-from emulator.report.rates import in_tokens, sequence_length
+from emulator.report.rates import in_tokens, tokens_per_sample
 from emulator.scenario.stages import types_of
 
 _SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B"}
@@ -20,6 +20,7 @@ _HABITS = {
     ("compile", "yes"): "compiled",
     ("compile", "cuda-graphs"): "compiled with CUDA graphs",
     ("optimizer", "adam-8bit"): "8-bit Adam",
+    ("optimizer", "muon"): "Muon",
     ("offload", "optimizer"): "optimizer offloaded",
     ("offload", "activations"): "activations offloaded",
     ("offload", "optimizer+activations"): "optimizer and activations offloaded",
@@ -28,7 +29,9 @@ _HABITS = {
     ("offload", "all"): "weights and optimizer offloaded",
 }
 
-_SPELLED = {"default": "fp32 with TF32 convolutions"}
+
+def precision_name(precision: str | None) -> str | None:
+    return "fp32 with TF32 convolutions" if precision == "default" else precision
 
 
 def named_parts(p: Prediction) -> dict[str, str]:
@@ -39,6 +42,7 @@ def named_parts(p: Prediction) -> dict[str, str]:
         machine += f" in {s['nodes']:,} {p.job.machine.interconnect.node_noun}s"
         if len(counts := Counter(p.job.machine.nodes.sizes)) > 1:
             machine += f" ({' and '.join(f'{count:,} of {size}' for size, count in counts.items())})"
+    sequences = p.estimate.setup.scenario.sequences
     exact = language or s["tuning"] != "full"
     habits = [text for (name, value), text in _HABITS.items() if s[name] == value]
     parts = {
@@ -46,8 +50,8 @@ def named_parts(p: Prediction) -> dict[str, str]:
         "strategy": _strategy(p),
         "layout": _layout(p),
         "machine": f"{machine}, {p.topology}" if s["gpus"] > 1 else machine,
-        "batch": _batch(p) + f", {_SPELLED.get(s['precision'], s['precision'])}" * (not exact),
-        "length": f"{sequence_length(p):,} tokens a sequence" if language else "",
+        "batch": _batch(p) + f", {precision_name(s['precision'])}" * (not exact),
+        "length": f"{tokens_per_sample(p) // sequences:,} tokens a sequence" if language else "",
         "precision": _precision(p) if exact else "",
         "tuning": _tuning(p) if exact else "",
         "recompute": "no recomputation" * (language and s["recompute"] == "none"),
@@ -104,9 +108,14 @@ def batch_holder(p: Prediction) -> str:
     return "GPU" if p.job.replicas == p.job.machine.gpus else "replica"
 
 
+def batch_size_text(p: Prediction, samples: int) -> str:
+    noun = "pair" if p.scenario["objective"] == "dpo" else "sequence"
+    return plural(samples, noun) if in_tokens(p) else f"{samples:,}"
+
+
 def _batch(p: Prediction) -> str:
     s = p.scenario
-    size = plural(s["batch_per_gpu"], "sequence") if in_tokens(p) else f"{s['batch_per_gpu']:,}"
+    size = batch_size_text(p, s["batch_per_gpu"])
     text = f"{size} per {batch_holder(p)}" if p.batch_known else "batch as recorded"
     return text + f" × {s['accumulation']:,} micro-batches" * (p.job.batch.accumulation > 1)
 

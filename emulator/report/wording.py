@@ -10,7 +10,14 @@ from emulator.common.units import LARGEST, format_count, format_seconds, parse_c
 from emulator.hardware.names import parse_pcie
 from emulator.prediction.predict import Prediction
 from emulator.report import causes
-from emulator.report.rates import in_tokens, period_name, rate_figure, sequence_length, throughput, work_unit
+from emulator.report.rates import (
+    in_tokens,
+    period_name,
+    rate_figure,
+    throughput,
+    tokens_per_sample,
+    work_unit,
+)
 from emulator.report.titles import gpu_label, named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import FIELDS, flag
@@ -176,7 +183,7 @@ def fastest(predictions: Sequence[Prediction]) -> Prediction | None:
     per_token = in_tokens(*predictions)
     return min(
         fitting,
-        key=lambda p: p.estimate.seconds_per_sample / (sequence_length(p) if per_token else 1),
+        key=lambda p: p.estimate.seconds_per_sample / (tokens_per_sample(p) if per_token else 1),
         default=None,
     )
 

@@ -285,6 +285,11 @@ def _tuning(s: Scenario, strategy: str, warnings: list[str]) -> dict[str, Any]:
             "only FSDP can keep weights on the host. Use --strategy fsdp, or --offload optimizer.",
             "--offload",
         )
+    if s.optimizer == "muon" and s.offloaded_state in ("optimizer", "all"):
+        raise InputError(
+            "Muon's matmuls on a CPU are not modelled. Keep it on the GPU, or use --optimizer adam.",
+            "--offload",
+        )
     return {
         "tuning": tuning,
         "offload": offload,

@@ -151,7 +151,9 @@ def _from_hub(name: str) -> Config:
             f"{name[:200]!r} is no model. Give the model's config.json, or file.py:factory; a trace goes in --trace."
         )
     if "/" not in name:
-        raise unknown_name("model", name, known)
+        error = unknown_name("model", name, known)
+        others = " `list models` shows all. For any other, give its config.json or file.py:factory."
+        raise InputError(error.message + others * (not nearest(name, known)))
     try:
         if config := hub_config(name):
             return config

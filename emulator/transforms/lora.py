@@ -19,14 +19,14 @@ _QKV = r"qkv_proj|c_attn|linear_qkv|query_key_value|w?qkv|in_proj_weight"
 _LATENT = r"kv_a_proj_with_mqa|kv_b_proj"
 _GATE_UP = r"gate_up_proj|linear_fc1|w13|experts\.weight1"
 _NAMES = {
-    "q": rf"q_proj|q_[ab]_proj|query|wq|q|q_lin|{_QKV}",
-    "k": rf"k_proj|{_LATENT}|key|wk|k|k_lin|{_QKV}",
-    "v": rf"v_proj|{_LATENT}|value|wv|v|v_lin|{_QKV}",
-    "o": r"o_proj|out_proj|linear_proj|out_lin|\w*att\w*\.(c_proj|proj|wo|o|dense|output\.dense)",
+    "q": rf"q_proj|q_[ab]_proj|query|wq|q|q_lin|to_q|{_QKV}",
+    "k": rf"k_proj|{_LATENT}|key|wk|k|k_lin|to_k|{_QKV}",
+    "v": rf"v_proj|{_LATENT}|value|wv|v|v_lin|to_v|{_QKV}",
+    "o": r"o_proj|out_proj|linear_proj|out_lin|to_out\.0|\w*att\w*\.(c_proj|proj|wo|o|dense|output\.dense)",
     "gate": rf"gate_proj|w1|wi_0|{_GATE_UP}",
-    "up": rf"up_proj|w3|wi|wi_1|c_fc|fc1|lin1|linear1|dense_h_to_4h|intermediate\.dense|{_GATE_UP}",
+    "up": rf"up_proj|w3|wi|wi_1|c_fc|fc1|lin1|linear1|dense_h_to_4h|intermediate\.dense|net\.0\.proj|{_GATE_UP}",
     "down": r"down_proj|w2|weight2|linear_fc2|fc2|lin2|linear2|dense_4h_to_h|"
-    r"mlp\.c_proj|\w*dense\.wo|\d+\.output\.dense",
+    r"mlp\.c_proj|ff\.net\.2|\w*dense\.wo|\d+\.output\.dense",
 }
 """The ends of the usual module paths. A fused projection gets one adapter, whichever of its parts is named."""
 TARGETS = (*_NAMES, "all")

@@ -228,3 +228,29 @@ def test_the_allocator_reserves_more_than_it_allocates_and_no_more_than_there_is
 @pytest.mark.parametrize(("flags", "status"), [(("--layers", "2", "--check"), 0), (("--check",), 3), ((), 0)])
 def test_check_exits_with_3_if_the_job_does_not_fit(cli, flags, status):
     assert cli("predict", "--model", "llama-3.1-8b", "--gpu", "a100", *flags).status == status
+
+
+def test_a_dpo_answer_counts_pairs_and_its_advice_counts_both_sequences():
+    answer = predict(objective="dpo", recompute="full")
+    assert "1 pair per GPU · 2,048 tokens a sequence" in str(answer)
+    faster = predict(objective="dpo", recompute="none")
+    assert re.search(rf"--recompute none +{faster.tokens_per_second:,.0f} tokens/s", str(answer))
+
+
+def test_muon_is_never_moved_to_the_host_where_its_matmuls_would_be_free():
+    with pytest.raises(InputError, match="Muon's matmuls on a CPU"):
+        predict(optimizer="muon", strategy="fsdp", offload="all")
+    crowded = predict(optimizer="muon", gpu="rtx-3060")
+    assert not crowded.fits_memory and "Muon" in str(crowded)
+    assert not any("offload" in way.changes for way in crowded.advice.suggestions)
+
+
+def test_lora_finds_the_projections_of_diffusers():
+    """peft's usual adapter for Stable Diffusion 1.5, of rank 4 on attention, has 797,184 weights."""
+    answer = emulator.predict(model="sd15-unet", tuning="lora", lora_rank=4, lora_targets="q k v o")
+    assert answer.trained_parameters == 797_184
+
+
+def test_an_unknown_model_is_told_how_to_bring_its_own():
+    with pytest.raises(InputError, match=r"config\.json or file\.py:factory"):
+        emulator.predict(model="yolov8")

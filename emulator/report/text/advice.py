@@ -105,7 +105,8 @@ def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
         result = f"{'job' if whole else 'epoch'} {format_seconds(each.epoch_seconds)}"
     elif p.scenario["layers"]:
         length = each.changes.get("seq_len") or parse_input(p.scenario["input"]).size
-        result = f"{each.samples_per_second * length:,.0f} tokens/s"
+        tokens = length * each.estimate.setup.scenario.sequences
+        result = f"{each.samples_per_second * tokens:,.0f} tokens/s"
     change = f"{abs(each.time_saved):.0%} {'less' if each.time_saved >= 0 else 'more'} time"
     if each.time_saved <= -1:
         change = f"{1 - each.time_saved:,.1f}× the time"

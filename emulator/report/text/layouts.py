@@ -12,6 +12,7 @@ from emulator.frameworks import framework_of
 from emulator.prediction.estimate import Estimate
 from emulator.report import wording
 from emulator.report.money import cost_text
+from emulator.report.titles import precision_name
 from emulator.studies.plan.result import Layouts, Option, Plan
 
 HEADING = "The fastest layouts that fit, leaving out minor variants:"
@@ -82,10 +83,13 @@ def title(plan: Plan, layouts: Layouts) -> str:
     p = plan.recommended.prediction
     machine = f"{s.gpus:,} × {plan.recommended.machine}" + f", {p.topology}" * (s.gpus != 1)
     length = f" of {(s.input or '').removeprefix('seq:')} tokens" * s.is_language
-    batch = f"steps of {plural(s.global_batch or 1, 'sequence' if s.is_language else 'sample')}{length}"
+    noun = "pair" if s.objective == "dpo" else "sequence" if s.is_language else "sample"
+    batch = f"steps of {plural(s.global_batch or 1, noun)}{length}"
     tuning = s.tuning * (s.tuning != "full") if s.tuning else ""
     return printable(
-        " · ".join(filter(None, (p.model_name, machine, batch * p.batch_known, s.precision, tuning)))
+        " · ".join(
+            filter(None, (p.model_name, machine, batch * p.batch_known, precision_name(s.precision), tuning))
+        )
     )
 
 

@@ -43,7 +43,7 @@ def result_rows(p: Prediction) -> list[list[str]]:
         rows.append(row(rates.period_name(p), p.epoch_seconds, plural(p.steps_per_epoch, "step") + hours))
     note = wording.rate_text(p.samples_per_second) if p.batch_known else ""
     if language:
-        note = plural(p.job.step_samples * rates.sequence_length(p), "token")
+        note = plural(p.job.step_samples * rates.tokens_per_sample(p), "token")
     rows.append(row("step", p.step_seconds, note))
     if (tokens := p.tokens_per_second) and (language or p.mfu):
         slow, fast = (tokens * p.step_seconds / each for each in (p.step_seconds_high, p.step_seconds_low))
@@ -76,7 +76,7 @@ def _memory(p: Prediction) -> str:
             ]
             lines.append(f"{name}: " * (not alike) + ", ".join(shown))
     if most := p.max_batch_per_gpu:
-        size = plural(most, "sequence") if rates.in_tokens(p) else f"{most:,}"
+        size = titles.batch_size_text(p, most)
         lines.append(f"the largest batch that fits is {size} per {titles.batch_holder(p)}")
     return "memory  " + "\n        ".join(filter(None, [*lines, memory.host_text(p)]))
 
@@ -166,7 +166,7 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
 
 def work_ratio(first: Prediction, second: Prediction) -> tuple[float, float, float]:
     """The second's time for the same samples or tokens over the first's, with its 90% interval."""
-    lengths = rates.sequence_length(first) / rates.sequence_length(second)
+    lengths = rates.tokens_per_sample(first) / rates.tokens_per_sample(second)
     scale = lengths if rates.in_tokens(first, second) else 1.0
     ratio, low, high = time_ratio(second, first)
     return ratio * scale, low * scale, high * scale
