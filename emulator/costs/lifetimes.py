@@ -46,7 +46,7 @@ def _workspaces(workload: Workload, batch: float) -> Floats:
     return workspaces
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     """If `hands_on`, each gradient is freed once it has been added in."""
     table = workload.table
@@ -59,18 +59,19 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     # A row outside a run of blocks lets go of the tensors of all its copies at once.
     order, runs, copies = (
         workload.rows.order,
-        np.pad(workload.rows.runs, (0, 2)),
-        np.pad(workload.rows.copies, (0, 2)),
+        np.append(workload.rows.runs, (0, 0)),
+        np.append(workload.rows.copies, (0, 0)),
     )
     at_once = np.where(runs[born] == runs[freed - 1], 1, copies[born])
     columns = sizes * ~weight * (born < freed), sizes * gradient * workload.parameter_ratio * (born < freed)
     made, gone = (
-        np.column_stack([np.bincount(rows, column * times, table.rows + 2)[order] for column in columns])
+        np.array([np.bincount(rows, column * times, table.rows + 2) for column in columns])
         for rows, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
     )
-    after = (made - gone).cumsum(axis=0)
-    during = after + gone + np.outer(_workspaces(workload, batch)[order], (1, 0))
-    return Footprint(during, after, during.sum(axis=1))
+    after = (made - gone).take(order, axis=1).cumsum(axis=1)
+    gone[0, : table.rows] += _workspaces(workload, batch)
+    during = after + gone.take(order, axis=1)
+    return Footprint(during.T, after.T, during[0] + during[1])
 
 
 @lru_cache(maxsize=512)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulator.costs.kernels import Indices
 from emulator.trace.repeats import regrouped, spans_of, unrolled
 from emulator.trace.schema import Primitive, Trace, repeats_of
 
@@ -59,7 +58,7 @@ class Rows:
             self.copies[own], self._stride[own] = copies, -size if backward else size
             self.runs[span.start - size : span.stop + size] = number + 1
             self._start[span.start if backward else span.stop :] += (copies - 1) * size
-        self.order: Indices = np.concatenate([*pieces, listed[done:]])
+        self.order = np.concatenate([*pieces, listed[done:]]).astype(np.min_scalar_type(-len(listed) - 1))
 
     def at(self, listed: int, copy: int = 0) -> int:
         """The row of the step at which a listed row runs in one copy of its block."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,15 +25,14 @@ from emulator.trace.schema import FIXED, Dtype, Role, Trace
 Passes = tuple[list[Segment], list[Segment]]
 
 
-@dataclass(frozen=True)
-class GradientWork:
+class GradientWork(NamedTuple):
     """What is done to each gradient as it becomes ready, beyond AccumulateGrad keeping it."""
 
     launches: float = 0.0
     traffic: float = 0.0
     """Bytes moved, per byte of gradient."""
 
-    def __add__(self, other: GradientWork) -> GradientWork:
+    def plus(self, other: GradientWork) -> GradientWork:
         return GradientWork(self.launches + other.launches, self.traffic + other.traffic)
 
 
@@ -90,8 +89,7 @@ class Workload:
 
     def role_bytes(self, role: Role, batch: float) -> list[float]:
         """The size of each input, label or output tensor."""
-        sizes: list[float] = self.sizes(batch)[2][self.table.role == ROLE[role]].tolist()
-        return sizes
+        return _role_bytes(self, role, batch)
 
     def stream_seconds(self, moved_bytes: float, kernels: float = 1) -> float:
         """Device time of element-wise kernels that move this much between them."""
@@ -108,15 +106,7 @@ class Workload:
         return host[self.rows.order], device[self.rows.order]
 
     def listed_times(self, batch: float) -> tuple[Floats, Floats]:
-        device = roofline.device_seconds(
-            self.table,
-            batch / self.trace.batch,
-            self.input_ratio,
-            self.gpu,
-            self.software,
-            self.device_constants,
-        )
-        return host_seconds(self.trace, self.software, self.host_constants)[0], device
+        return _listed_times(self, batch)
 
     @cached_property
     def forward_gil(self) -> tuple[float, float, int]:
@@ -171,7 +161,19 @@ class Workload:
 
 
 _even = lru_cache(maxsize=2048)(even_segment)
-_listed_times = lru_cache(maxsize=2048)(Workload.listed_times)
+
+
+@lru_cache(maxsize=2048)
+def _listed_times(workload: Workload, batch: float) -> tuple[Floats, Floats]:
+    device = roofline.device_seconds(
+        workload.table,
+        batch / workload.trace.batch,
+        workload.input_ratio,
+        workload.gpu,
+        workload.software,
+        workload.device_constants,
+    )
+    return host_seconds(workload.trace, workload.software, workload.host_constants)[0], device
 
 
 @lru_cache(maxsize=2048)
@@ -253,6 +255,12 @@ def _by_pass(segments: tuple[Segment, ...]) -> Passes:
     own = [segment for segment in segments if segment.phase not in ("load", "optimizer")]
     first = next((index for index, segment in enumerate(own) if segment.phase == "backward"), len(own))
     return own[:first], own[first:]
+
+
+@lru_cache(maxsize=512)
+def _role_bytes(workload: Workload, role: Role, batch: float) -> list[float]:
+    sizes: list[float] = workload.sizes(batch)[2][workload.table.role == ROLE[role]].tolist()
+    return sizes
 
 
 @lru_cache(maxsize=512)

@@ -141,7 +141,7 @@ class Reducer(DistributedHooks):
 
     def gradient_work(self, action: Action) -> GradientWork:
         work = super().gradient_work(action)
-        return work + COPY_GRADIENT if action.reduces else work
+        return work.plus(COPY_GRADIENT) if action.reduces else work
 
     def before_forward(self, action: Action) -> Process:
         self.sent = []

@@ -60,7 +60,7 @@ class Rank(Calls):
                     self.main, stage.workload.each_parameter("optimizer", "zero_grad", _ZERO)
                 )
 
-    def act(self, action: Action) -> Process:
+    def act(self, action: Action, loads: bool = True) -> Process:
         while self.spent:
             self.ledger.close(self.spent.pop())
         if action.kind != "forward":
@@ -68,7 +68,7 @@ class Rank(Calls):
             if self.job.habits.checks_loss:
                 yield from self.check_loss()
             return
-        if action.loads:
+        if loads and action.loads:
             yield from self.next_batch()
             yield from self.move_input()
         recorded = self.machine.recorded

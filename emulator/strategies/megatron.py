@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import ClassVar
 
 from emulator.costs.weights import Weights, pack_overshooting, total_bytes
@@ -127,6 +127,10 @@ class GradientBuffer(DistributedHooks):
         return True
 
     def gradient_work(self, action: Action) -> GradientWork:
+        return self._adding
+
+    @cached_property
+    def _adding(self) -> GradientWork:
         if not self.options.fuses_accumulation:
             return ADD_GRADIENT
         # The matmul reads and writes the buffer, where it would have written one 16-bit gradient.

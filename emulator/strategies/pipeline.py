@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
-from emulator.costs.split import Loads
 from emulator.hardware.machine import Traffic
-from emulator.sim.resources import Work
+from emulator.sim.resources import Claims, Work
 from emulator.sim.timeline import Span, latest
 from emulator.sim.world import Mark, Process
 from emulator.strategies.job import Job
@@ -31,7 +30,7 @@ class PipelineRank(Rank):
         """Each time that it needed another stage's result: its own work until then, and that result's transfer."""
         self.send_of = cache(self._send_of)
 
-    def _send_of(self, stage: int, step: int) -> tuple[float, float, Traffic, Loads]:
+    def _send_of(self, stage: int, step: int) -> tuple[float, float, Traffic, Claims]:
         """Its bytes, its seconds, and how it travels. A gradient is as large as what the earlier stage sent."""
         pipeline, mesh, gather_seconds = self.pipeline, self.job.mesh, 0.0
         size = sum(pipeline.stages[min(stage, stage + step)].role_bytes("output", self.job.batch.size))
@@ -41,29 +40,29 @@ class PipelineRank(Rank):
         target = next(rank for rank in range(pipeline.ranks) if stage + step in pipeline.places(rank))
         ends = mesh.between_stages(self.index, target)
         traffic, loads = self.traffic("send", size, ends)
-        return size, (traffic.seconds + gather_seconds) * (target != self.index), traffic, loads
+        return (
+            size,
+            (traffic.seconds + gather_seconds) * (target != self.index),
+            traffic,
+            self.device.claims(loads),
+        )
 
-    def act(self, action: Action) -> Process:
+    def act(self, action: Action, loads: bool = True) -> Process:
         stage, step = self.places[action.stage], 1 if action.kind == "forward" else -1
         others = range(len(self.pipeline.stages) * (action.kind != "weights"))
         if stage - step in others:
             arriving = self.mailbox[action.kind, stage, action.micro_batch]
             self.waits.append((self.device.main.mark, arriving))
             yield from self.wait_for(arriving)
-        yield from super().act(action._replace(loads=not stage))
+        yield from super().act(action, loads and not stage)
         if stage + step in others:
             leaving = self.mailbox[action.kind, stage + step, action.micro_batch]
-            size, seconds, traffic, loads = self.send_of(stage, step)
+            size, seconds, traffic, claims = self.send_of(stage, step)
             self.main.book("send", "launch send", self.launches("collective"))
             queue = self.host.queue(f"{action.kind} sends")
             leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, size
             # A send takes few multiprocessors, so it claims the links alone.
-            queue.put(
-                leaving,
-                seconds,
-                (self.main.last, *self.device.main.mark),
-                self.device.claims(loads),
-            )
+            queue.put(leaving, seconds, (self.main.last, *self.device.main.mark), claims)
             if self.pipeline.send_wait != "overlapped":
                 yield from self.wait_for(leaving)
 

@@ -64,7 +64,7 @@ def _blaming(flag: str) -> Iterator[None]:
         raise error.at(flag) from None
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def prepared(trace: Trace, recipe: Recipe) -> Trace:
     """Types and adapters, then fp8, recomputation and compilation. Each stage has a cache of its own."""
     framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"

@@ -6,10 +6,10 @@ Each table has a row for each of the first `layers` blocks, then one for all tha
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import chain
 
 import numpy as np
 
+from emulator.costs.kernels import Flags
 from emulator.costs.lifetimes import footprint_of
 from emulator.costs.split import Price, folded
 from emulator.costs.table import Floats
@@ -34,14 +34,16 @@ def _blocks(trace: Trace, layers: int) -> list[tuple[str, list[range]]]:
 
 
 @lru_cache(maxsize=1024)
-def _on_main_stream(trace: Trace) -> list[bool]:
+def _on_main_stream(trace: Trace) -> Flags:
     """A recording's other streams, its own collectives and its waits may all hide behind these rows."""
-    return [
-        row.phase not in ("load", "optimizer")
-        and not (row.stream or row.owner != "model" or row.name.startswith(UNEXPLAINED))
-        and (row.collective is None or row.collective.axis is not None)
-        for row in trace.primitives
-    ]
+    return np.array(
+        [
+            row.phase not in ("load", "optimizer")
+            and not (row.stream or row.owner != "model" or row.name.startswith(UNEXPLAINED))
+            and (row.collective is None or row.collective.axis is not None)
+            for row in trace.primitives
+        ]
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -50,21 +52,33 @@ def pass_costs(workload: Workload, layers: int, size: int, prices: tuple[Price, 
     rows, backward, blocks = workload.rows, workload.table.backward, _blocks(workload.trace, layers)
     host, device, _ = folded(workload.trace, *workload.listed_times(size), prices)
     seconds = (
-        np.array([device * ~backward, device * backward, host]).T * np.c_[_on_main_stream(workload.trace)]
+        np.array([device * ~backward, device * backward, host]).T * _on_main_stream(workload.trace)[:, None]
     )
-    footprint = footprint_of(workload, size, True)
-    held, peak = footprint.after[:, 0], footprint.during[:, 0].max()
     costs = {
-        path: (
-            *seconds[list(chain(*spans))].sum(axis=0),
-            held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1],
-        )
+        path: sum(seconds[span.start : span.stop].sum(axis=0) for span in spans)
         for path, spans in dict(blocks).items()
     }
-    head = (0.0, 0.0, 0.0, 0.0)
+    head = np.zeros(3)
     if blocks and len(last := blocks[-1][1]) == 2:
-        head = (*seconds[last[0].stop : last[1].start].sum(axis=0), peak - held[rows.at(last[0][-1])])
-    return np.array([*(costs[path] for path, _ in blocks), head, (*rows.copies @ seconds, peak)])
+        head = seconds[last[0].stop : last[1].start].sum(axis=0)
+    times = [*(costs[path] for path, _ in blocks), head, rows.copies @ seconds]
+    return np.column_stack([times, _activation_bytes(workload, layers, size)])
+
+
+@lru_cache(maxsize=4096)
+def _activation_bytes(workload: Workload, layers: int, size: int) -> list[float]:
+    rows, blocks, footprint = (
+        workload.rows,
+        _blocks(workload.trace, layers),
+        footprint_of(workload, size, True),
+    )
+    held, peak = footprint.after[:, 0], footprint.during[:, 0].max()
+    saved = {
+        path: held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1]
+        for path, spans in dict(blocks).items()
+    }
+    head = peak - held[rows.at(last[0][-1])] if blocks and len(last := blocks[-1][1]) == 2 else 0.0
+    return [*(saved[path] for path, _ in blocks), head, peak]
 
 
 @lru_cache(maxsize=1024)
