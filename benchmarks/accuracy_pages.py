@@ -51,7 +51,7 @@ def _errors(s: Score) -> list[str]:
 
 
 def write_tables(
-    measured: Sequence[Sequence[str]],
+    own_rows: Sequence[Sequence[str]],
     means: Scores,
     pooled: Scores,
     machines: Mapping[str, Scores],
@@ -59,11 +59,11 @@ def write_tables(
 ) -> None:
     """Writes the README's headlines and the page's blocks, of which `blocks` are given as text.
 
-    `measured` holds the rows for our own GPUs. The scores are keyed by a table's name, and are the mean over its
+    `own_rows` holds the rows for our own GPUs. The scores are keyed by a table's name, and are the mean over its
     machines, that of all its rows, and each machine's.
     """
     rows = [["You give", "Runs", "Median error", "Inside the 90% interval"]]
-    for title, _, median, _, _, covered in measured:
+    for title, _, median, _, _, covered in own_rows:
         if title in MEASURED_HEADLINES:
             rows.append(["names alone", MEASURED_HEADLINES[title], median, covered])
     for name in (name for name in HEADLINES if name in means):
