@@ -12,15 +12,7 @@ from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.studies.layouts.preference import Merits, preferred
 
-DENSE = {
-    "model": "llama",
-    "layers": 4,
-    "hidden": 4096,
-    "heads": 32,
-    "kv_heads": 8,
-    "ffn": 14336,
-    "vocab": 32000,
-}
+DENSE = {"model": "mistral-7b", "layers": 4}
 JOBS = {
     "dense": DENSE | {"gpu": "l4"},
     "adapters": DENSE | {"gpu": "t4", "layers": 24, "tuning": "lora", "seq_len": 1024},
@@ -96,6 +88,11 @@ def test_recomputation_is_offered_beside_offloading_and_more_gpus_are_not():
     assert advice.more_gpus is None
 
 
+def test_a_suggestion_names_no_degree_that_it_leaves_alone():
+    advice = emulator.predict(model="resnet50", gpu="rtx-3060", batch_per_gpu=256).advice
+    assert advice.suggestions[0].changes.keys() == {"batch_per_gpu", "accumulation"}
+
+
 def test_experts_that_sharding_pads_are_explained_and_spread():
     fields = {"model": "mixtral-8x7b", "layers": 16, "gpu": "h100"}
     few, many = (emulator.predict(**fields, gpus=gpus) for gpus in (8, 64))
@@ -107,7 +104,8 @@ def test_experts_that_sharding_pads_are_explained_and_spread():
 
 def test_a_model_that_is_not_written_is_split_where_that_pays():
     fields = JOBS["not written"] | {"gpus": 2, "nodes": 2, "network": "eth-1g", "global_batch": 16}
-    best = emulator.plan(**fields).recommended
+    best = (plan := emulator.plan(**fields)).recommended
+    assert "you would have to write it" in str(plan)
     assert best.layout.pp == 2
     assert best.prediction.step_seconds < emulator.predict(**fields, strategy="ddp").step_seconds / 2
 

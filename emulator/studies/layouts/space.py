@@ -282,7 +282,9 @@ class Space:
         if self.asked.global_batch:
             fields["global_batch"] = self.global_batch
         if not self.decoder:
-            fields |= {name: None for name in _DEGREES if fields[name] == 1 and name not in self.choices}
+            fields |= {
+                name: None for name in _DEGREES if fields[name] == 1 and getattr(self.asked, name) is None
+            }
             if len(self._frameworks()) == 1:  # unless it is named, a plain program runs the model
                 fields["framework"] = self.asked.framework
         return replace(self.asked, **fields)
