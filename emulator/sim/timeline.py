@@ -190,8 +190,11 @@ class Run:
         shares: dict[tuple[str, str], float] = defaultdict(float)
         clock = _clock([(repeat.device, repeat.times) for repeat in self.repeats])
         now = clock(self.last.end)
+        once: dict[str, dict[str, float]] = {phase: defaultdict(float) for phase in _ONCE_A_STEP}
         for span, start, _ in self.path:
             seconds = now - (now := clock(start))
+            if span.phase in once:
+                once[span.phase][span.track] += seconds
             if span.slowed_by:
                 lost = seconds * span.slowed_seconds / (span.end - span.start)
                 shares[span.slowed_by.phase, span.slowed_by.resource] += lost
@@ -200,7 +203,9 @@ class Run:
             for price, share, _, _ in span.folded if span.launcher else ():
                 shares[price.phase, price.resource] += seconds * share
                 shares[span.phase, span.resource] -= seconds * share
-        return _with_bubble(shares, self.bubble_seconds) if self.bubble_seconds else shares
+        # Stages gather and reduce one after another. A rank's wait for the others' turns stays with that phase.
+        turns = sum(sum(tracks.values()) - max(tracks.values()) for tracks in once.values() if tracks)
+        return _with_bubble(shares, self.bubble_seconds - turns) if self.bubble_seconds > turns else shares
 
     @cached_property
     def resources(self) -> dict[str, float]:

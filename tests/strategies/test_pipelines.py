@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import emulator
 from emulator.costs.workload import workload_of
 from emulator.strategies.job import Pipeline
 from emulator.strategies.schedules import actions, stages_of
@@ -159,3 +160,11 @@ def test_a_send_delays_its_receiver_and_unless_overlapped_its_sender(exchange):
 def test_many_micro_batches_take_what_playing_each_one_would(kind, seconds, sent, count):
     job = pipeline_job(seconds[: 4 * kind[1]], 4, count, kind[0], sent)
     assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.015)
+
+
+def test_a_slow_network_takes_nothing_from_the_passes():
+    job = {"model": "llama-3.1-8b", "layers": 8, "gpu": "h100", "gpus": 32, "gpus_per_node": 2, "pp": 4}
+    job |= {"framework": "torchtitan", "accumulation": 8, "seq_len": 4096}
+    fast, slow = (emulator.predict(**job, network=name).phases for name in ("ib-8x400g", "eth-100g"))
+    assert slow["reduce-scatter"].seconds > 3 * fast["reduce-scatter"].seconds
+    assert slow["backward"].seconds == pytest.approx(fast["backward"].seconds, rel=0.2)
