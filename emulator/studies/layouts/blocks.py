@@ -62,7 +62,7 @@ def pass_costs(workload: Workload, layers: int, size: int, prices: tuple[Price, 
     if blocks and len(last := blocks[-1][1]) == 2:
         head = seconds[last[0].stop : last[1].start].sum(axis=0)
     times = [*(costs[path] for path, _ in blocks), head, rows.copies @ seconds]
-    return np.column_stack([times, _activation_bytes(workload, layers, size)])
+    return np.column_stack([np.array(times), np.array(_activation_bytes(workload, layers, size))])
 
 
 @lru_cache(maxsize=4096)
