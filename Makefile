@@ -45,6 +45,7 @@ accuracy: .venv-dev/ready
 	$(DEV) -m benchmarks.accuracy $(ARGS)
 
 bench: .venv/ready .venv-peer/ready
+	$(RUN) -m benchmarks.commands $(ARGS)
 	$(RUN) -m benchmarks.speed
 	$(RUN) -m benchmarks.peer .venv-peer/bin/python
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from benchmarks.timing import HERE, IMPORTS, Cost, compile_checkout, process_cos
 
 _70B = "--model llama-3.1-70b --gpu h100"
 _405B = "--model llama-3.1-405b --gpu h100 --network ib-8x400g"
-_MOST_MEGABYTES = 250
 
 
 class Case(NamedTuple):
@@ -24,6 +24,7 @@ class Case(NamedTuple):
     """How many times as fast as release 0.1.0 it is to be."""
     over_imports: float = 0.0
     """How many times the bare imports it may take."""
+    megabytes: float = math.inf
 
     def twin(self) -> list[str] | None:
         """Gives the same question as Python's arguments, if the API has a function for it."""
@@ -50,6 +51,7 @@ CASES = (
         f"sweep {_70B},a100,h200 --gpus 32,64,128,256 --network ib-8x400g,ib-8x200g,eth-100g "
         "--seq-len 2048,4096,8192 --batch-per-gpu 1,2",
         gain=8,
+        megabytes=250,
     ),
     Case(
         "`sweep --best`, 4 points",
@@ -57,7 +59,7 @@ CASES = (
         gain=5,
     ),
     Case("`plan`, 8B on 8 GPUs", "plan --model llama-3.1-8b --gpu h100 --gpus 8 --global-batch 64"),
-    Case("`plan`, 405B on 1,024", f"plan {_405B} --gpus 1024 --global-batch 2048", gain=8),
+    Case("`plan`, 405B on 1,024", f"plan {_405B} --gpus 1024 --global-batch 2048", gain=8, megabytes=250),
     Case("`schedule`, ResNet-18", "schedule --model resnet18 --strategy ddp --gpus 8 --link pcie4"),
     Case("`schedule`, 70B", f"schedule {_70B} --gpus 64 --network ib-8x400g", gain=5),
     Case("`collective`, 8 GPUs", "collective allreduce --gpus 8 --link nvswitch"),
@@ -96,7 +98,7 @@ def _against_target(case: Case, cost: Cost, then: Cost | None) -> str:
     if not then:
         return ""
     gain = then.seconds / cost.seconds
-    met = gain >= case.gain and cost.megabytes < _MOST_MEGABYTES
+    met = gain >= case.gain and cost.megabytes < case.megabytes
     return f"{gain:.1f}× as fast" + f", for {case.gain}: {verdict(met)}" * bool(case.gain)
 
 

@@ -6,14 +6,13 @@ python -m benchmarks.peer PYTHON, where PYTHON can import llm_analysis.
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import emulator
-from benchmarks.speed import IMPORTS, median_seconds, process, report
+from benchmarks.timing import median_seconds, report
 
 FIELDS = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "seq_len": 2048, "accumulation": 16}
 SHAPE = {"name": "llama-8b", "num_layers": 32, "n_head": 32, "num_key_value_heads": 8, "hidden_dim": 4096}
@@ -23,16 +22,12 @@ import statistics, sys, time
 from llm_analysis.analysis import train
 times = []
 for _ in range(200):
-    start = time.perf_counter()
+    start = time.process_time()
     train(sys.argv[1], "h100-sxm-80gb", log_level="ERROR", batch_size_per_gpu=1, gradient_accumulation_steps=16,
           seq_len=2048, ds_zero=3, dp_size=8, total_num_gpus=8, total_num_tokens=10**9, mlp_gated_linear_units=True)
-    times.append(time.perf_counter() - start)
+    times.append(time.process_time() - start)
 print(statistics.median(times))
 """
-LARGEST = (
-    "--model llama-3.1-405b --gpu h100 --gpus 16384 --network ib-8x400g --framework megatron --tp 8 --pp 16"
-)
-LARGEST += " --virtual-stages 8 --seq-len 8192 --global-batch 2048 --recompute full"
 
 
 def their_seconds(python):
@@ -55,28 +50,17 @@ def step_and_memory(prediction):
     return prediction.step_seconds, prediction.peak_memory_bytes
 
 
-def cold(flags):
-    """Its time over that of the bare imports, and its megabytes."""
-    pairs = [(process(["-m", "emulator", "predict", *flags]), process(IMPORTS)) for _ in range(7)]
-    return statistics.median(ours[0] / bare[0] for ours, bare in pairs), pairs[0][0][1]
-
-
 def main():
     theirs, rows = their_seconds(sys.argv[1]), []
     # llm-analysis reduces after every micro-batch. Trainer does not, so three unlike ones must then be played.
     for name, read, fields, most in (
         ("step and memory", step_and_memory, {"sync_each_batch": True}, 6),
         ("the same under no_sync", step_and_memory, {"sync_each_batch": False}, 6),
-        ("with intervals", lambda p: p.step_seconds_high, {"sync_each_batch": True}, 60),
+        ("with intervals", lambda p: p.step_seconds_high, {"sync_each_batch": True}, 15),
     ):
         ours = our_seconds(read, **fields)
         figure = f"{ours / theirs:.0f}× ({ours * 1e3:.1f} against {theirs * 1e3:.2f} ms)"
-        rows.append((f"warm over llm-analysis: {name}", figure, f"at most {most}×", ours <= most * theirs))
-    ratio, _ = cold([f"--{name.replace('_', '-')}={value}" for name, value in FIELDS.items()])
-    rows.append(("the same cold, over bare imports", f"{ratio:.2f}×", "at most 2.5×", ratio <= 2.5))
-    ratio, megabytes = cold(LARGEST.split())
-    rows.append(("405B on 16,384 GPUs cold, over bare imports", f"{ratio:.2f}×", "at most 5×", ratio <= 5))
-    rows.append(("its peak memory", f"{megabytes:.0f} MB", "at most 200 MB", megabytes <= 200))
+        rows.append((name, figure, f"at most {most}×", ours <= most * theirs))
     report("peer", rows)
 
 

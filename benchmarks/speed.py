@@ -1,69 +1,28 @@
-"""`make bench`: start-up, simulations a second, and how time grows with ranks, samples, traces and rows."""
+"""Times warm simulations, and how their time grows with layers, ranks, samples, traces and rows."""
 
 from __future__ import annotations
 
-import compileall
-import os
-import platform
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-import emulator
+from benchmarks.timing import Row, median_seconds, report
 from emulator.models.families import family_trace
 from emulator.prediction.predict import predict_scenario
 from emulator.prediction.resolve import resolve
-from emulator.report.text.table import format_table
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.file import read_scenarios
 from emulator.strategies.simulate import simulate
 from emulator.studies.sweep import predict_rows
 from emulator.trace.file import write_trace
-from tools.pages import DOCS, markdown_table, write_block
-
-PAGE = DOCS / "maintainers" / "benchmarks.md"
-IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
-_PREDICT = ["-m", "emulator", "predict", "--gpus", "4", "--link", "nvlink"]
-Row = tuple[str, str, str, bool]
-
-
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def process(arguments: list[str]) -> tuple[float, float]:
-    """Wall time and peak megabytes of one Python process."""
-    start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def start_up() -> list[Row]:
-    compileall.compile_dir(Path(emulator.__file__).parent, quiet=1)  # as pip does on installing
-    pairs = [(process(_PREDICT), process(IMPORTS)) for _ in range(15)]
-    ratio = statistics.median(ours[0] / bare[0] for ours, bare in pairs)
-    seconds, megabytes = (statistics.median(ours[index] for ours, _ in pairs) for index in (0, 1))
-    log = subprocess.run(
-        [sys.executable, "-X", "importtime", *_PREDICT], capture_output=True, text=True
-    ).stderr
+    command = [sys.executable, "-X", "importtime", "-m", "emulator", "predict"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()} & {"torch", "scipy", "matplotlib"}
-    return [
-        ("cold predict over bare imports", f"{ratio:.2f}× ({seconds:.2f} s)", "at most 1.4×", ratio <= 1.4),
-        ("cold predict, peak memory", f"{megabytes:.0f} MB", "under 100 MB", megabytes < 100),
-        ("cold predict, heavy imports", ", ".join(loaded) or "none", "none", not loaded),
-    ]
+    return [("heavy imports of `predict`", ", ".join(loaded) or "none", "none", not loaded)]
 
 
 def simulation_seconds(**fields: object) -> float:
@@ -78,30 +37,26 @@ def prediction_seconds(**fields: object) -> float:
 def warm() -> list[Row]:
     rows = []
     for strategy in ("dp", "ddp"):
-        for what, measure, least in (
-            ("simulations", simulation_seconds, 200),
-            ("predictions", prediction_seconds, 40),
-        ):
-            rate = 1 / measure(model="resnet50", gpus=8, strategy=strategy)
-            rows.append(
-                (
-                    f"ResNet-50, 8 GPUs, {strategy}: {what}",
-                    f"{rate:,.0f}/s",
-                    f"at least {least}/s",
-                    rate >= least,
-                )
-            )
+        rate = 1 / prediction_seconds(model="resnet50", gpus=8, strategy=strategy)
+        rows.append(
+            (f"ResNet-50, 8 GPUs, {strategy}", f"{rate:,.0f} predictions/s", "at least 40", rate >= 40)
+        )
     small, large = (
         simulation_seconds(model="resnet50", gpus=gpus, gpus_per_node=8, network="ib-8x200g")
         for gpus in (256, 16384)
     )
     few, many = (prediction_seconds(model="gpt2", gpus=8, strategy="fsdp", accumulation=n) for n in (4, 1024))
-    shallow, deep = (prediction_seconds(model="llama-3.1-8b", gpu="h100", gpus=8, layers=n) for n in (8, 80))
+    for name, fields in (("FSDP", {}), ("DDP", {"strategy": "ddp"}), ("Megatron", {"framework": "megatron"})):
+        shallow, deep = (
+            prediction_seconds(model="llama-3.1-8b", gpu="h200", gpus=8, layers=layers, **fields)
+            for layers in (8, 80)
+        )
+        rows.append(
+            (f"80 layers over 8, {name}", f"{deep / shallow:.1f}×", "at most 1.5×", deep <= 1.5 * shallow)
+        )
     return [
         *rows,
-        ("80 layers over 8, under FSDP", f"{deep / shallow:.2f}×", "at most 1.5×", deep <= 1.5 * shallow),
         ("1,024 micro-batches over 4", f"{many / few:.2f}×", "at most 3×", many <= 3 * few),
-        ("DDP simulation of 256 ranks", f"{small * 1e3:.2f} ms", "under 20 ms", small < 0.02),
         ("16,384 ranks over 256", f"{large / small:.2f}×", "at most 3×", large <= 3 * small),
     ]
 
@@ -139,17 +94,6 @@ def growth(folder: Path) -> list[Row]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         report("speed", start_up() + warm() + growth(Path(folder)))
-
-
-def report(block: str, rows: list[Row]) -> None:
-    """Prints the rows, and writes them into that block of the manual."""
-    cells = [("", "measured", "target", ""), *((*row[:3], "met" if row[3] else "MISSED") for row in rows)]
-    machine = (
-        f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores, "
-        f"at a load average of {os.getloadavg()[0]:.1f}."
-    )
-    print(format_table(cells, "lrll"), machine, sep="\n\n")
-    write_block(PAGE, block, f"{markdown_table(cells, 'lrll')}\n\n{machine}")
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 
+import yaml
 from msgspec import Struct
 
 from emulator.common.documents import read_yaml
-from emulator.common.files import data_folder
+from emulator.common.files import data_folder, read_text
 
 
 class Entry(Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,19 +54,28 @@ class Constants(Struct, frozen=True):
 FOLDER = data_folder("calibration") / "constants"
 
 
+def _priors(group: str) -> Path:
+    return FOLDER / ("intervals.yaml" if group == "spread" else f"priors/{group}.yaml")
+
+
 @cache
 def constant_entries(group: str) -> dict[str, Entry]:
     """What was written by hand."""
-    path = FOLDER / ("intervals.yaml" if group == "spread" else f"priors/{group}.yaml")
-    return read_yaml(path).convert(dict[str, Entry])
+    return read_yaml(_priors(group)).convert(dict[str, Entry])
+
+
+def _values(path: Path) -> dict[str, float]:
+    """Reads the figures alone, from YAML's own tree. Checking every entry would take a tenth of a cold start."""
+    values = {}
+    for name, node in yaml.compose(read_text(path), yaml.CBaseLoader).value:
+        own = node if node.id == "scalar" else next(item for key, item in node.value if key.value == "value")
+        values[name.value] = float(own.value)
+    return values
 
 
 def _group(name: str) -> Group:
-    values, fitted = (
-        {key: each.value for key, each in constant_entries(name).items()},
-        FOLDER / f"fitted/{name}.yaml",
-    )
-    return Group(values | (read_yaml(fitted).convert(dict[str, float]) if fitted.exists() else {}))
+    fitted = FOLDER / f"fitted/{name}.yaml"
+    return Group(_values(_priors(name)) | (_values(fitted) if fitted.exists() else {}))
 
 
 @cache

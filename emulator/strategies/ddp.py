@@ -127,7 +127,7 @@ class Reducer(DistributedHooks):
         super().__init__(stage, weights, options)
         self.options, self.buckets = options, options.buckets(self.weights)
         self.sent: list[Mark] = []
-        for bucket in self.buckets if options.overlap else ():
+        for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():
             stage.after_last[bucket.ready].append(partial(self.allreduce, bucket))
 
     def allocate(self) -> None:

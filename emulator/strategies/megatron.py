@@ -102,10 +102,8 @@ class GradientBuffer(DistributedHooks):
         linear = _linear_bytes(self.workload.trace, weights) if options.fp8_param_gather else 0.0
         self.gathered_share = 1 - linear / 2 / (weights.parameter_bytes or 1)
         self.sent, self.gathers = 0, dict[_Bucket, Mark]()
-        for bucket in self.buckets if options.overlap else ():
-            stage.after_last[bucket.ready].append(partial(self.send, bucket))
-            if self.sharded:
-                stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
+        self._unhooked = self.buckets if options.overlap and not self.rank.host.memory_only else ()
+        """Their hooks are set when the first step begins, since a search builds many ranks that play none."""
 
     @property
     def master_bytes(self) -> float:
@@ -144,6 +142,11 @@ class GradientBuffer(DistributedHooks):
 
     def begin(self) -> Process:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
+        for bucket in self._unhooked:
+            self.stage.after_last[bucket.ready].append(partial(self.send, bucket))
+            if self.sharded:
+                self.stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
+        self._unhooked = ()
         for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
             self.group.start("allgather", "allgather", bucket.weight_bytes * self.gathered_share)
             self.gathers[bucket] = self.group.queue.mark

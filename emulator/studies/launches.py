@@ -53,10 +53,10 @@ def launch_of(p: Prediction) -> dict[str, Any] | None:
 
 def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None:
     """Gives the keys that carry out a suggestion."""
-    from emulator.launch.writer import write_launch
-
     if not _has_tool(p):
         return None
+    from emulator.launch.writer import write_launch
+
     setup = p.estimate.setup
     asked = replace(p.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
     after = complete(asked, setup.trace, setup.calibration)[0]

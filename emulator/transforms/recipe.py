@@ -14,7 +14,6 @@ from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
-from emulator.transforms.compiled.regions import Regions, with_compilation
 from emulator.transforms.expert_loop import with_expert_loop
 from emulator.transforms.fp8 import NARROW, Scaling, with_fp8
 from emulator.transforms.precision import under_autocast
@@ -103,6 +102,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
                 trace, recipe.recompute == "selective", framework.selects_operators, early
             )
     if compiled:
+        from emulator.transforms.compiled.regions import Regions, with_compilation
+
         regions = Regions(
             blocks=recipe.compile_blocks or framework.compiles != "model",
             loss=not framework.layers.parallel_functions,  # such a loss works in place

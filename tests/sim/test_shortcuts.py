@@ -9,6 +9,8 @@ import pytest
 
 import emulator
 from emulator.cli import output
+from emulator.common.documents import read_yaml
+from emulator.costs.constants import FOLDER, Constants, constant_entries, default_constants
 from emulator.prediction import intervals
 from emulator.prediction.memory import peaks_of
 from emulator.prediction.predict import predict_scenario
@@ -84,3 +86,11 @@ def test_only_slow_work_on_a_terminal_shows_progress(monkeypatch, capsys, termin
             if "50%" in (shown := shown + printed.err):
                 break
     assert ("Working" in shown and "50%" in shown) if drawn else not shown
+
+
+def test_the_quick_reading_of_constants_gives_what_the_checked_one_does():
+    for group in Constants.__struct_fields__:
+        fitted = FOLDER / "fitted" / f"{group}.yaml"
+        values = {name: entry.value for name, entry in constant_entries(group).items()}
+        values |= read_yaml(fitted).convert(dict[str, float]) if fitted.exists() else {}
+        assert getattr(default_constants(), group) == values

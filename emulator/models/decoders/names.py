@@ -17,7 +17,6 @@ from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
 from emulator.models.configs import Config, local_config
 from emulator.models.decoders.build import decoder_trace
-from emulator.models.decoders.config import from_config, is_written
 from emulator.models.decoders.shapes import Shape, block_config, reshaped
 from emulator.models.decoders.spec import Decoder, Habits, Implementation
 from emulator.trace.inputs import USUAL_LENGTH
@@ -50,6 +49,8 @@ def find_decoder(model: str, shape: Shape, media: bool = False) -> Decoder | Non
 
 
 def written_decoder(config: Config, shape: Shape, media: bool) -> Decoder | None:
+    from emulator.models.decoders.config import from_config, is_written
+
     if not is_written(config.settings, media):
         return None
     try:
@@ -68,6 +69,8 @@ def named_config(model: str) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=256)
 def _named(model: str, sizes: tuple[tuple[str, int | bool], ...], media: bool) -> Decoder | None:
+    from emulator.models.decoders.config import from_config, is_written  # which loads every architecture
+
     shape = dict(sizes)
     if (block := fold(model)) in BLOCKS:
         return replace(reshaped(from_config(block, block_config(block, shape)), shape), name=block)

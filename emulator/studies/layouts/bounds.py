@@ -147,6 +147,7 @@ class Bounds:
         costs = np.sum([weight_costs(hooks, self.layers) for hooks in rank.hooks[0]], axis=0)[self._order]
         rank.world.run(rank.finish(job.habits.optimizer))
         path = Run(rank.main.last.end, [], rank.main.last, ()).critical_path
+        rank.close()
         # The host may have launched the step long before, unless it takes the step itself.
         step = sum(seconds for (phase, on), seconds in path.items() if on != "host" or phase == "offload")
         step *= not job.workload.trace.measurements
