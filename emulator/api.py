@@ -47,7 +47,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _as(kind: type[T], result: Any) -> T:
-    return kind(**{each.name: getattr(result, each.name) for each in fields(result)})
+    return kind(**{field.name: getattr(result, field.name) for field in fields(result)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +71,8 @@ class Prediction(predicting.Prediction):
         if _is_module(changes.get("model")) and not changes.keys() & {"input", "seq_len"}:
             values["input"] = self.scenario["input"]
         parsed = parse_changes(_with_captures(values).items())
-        first, second = (_as(Prediction, each) for each in predict_versus(self.asked, parsed))
-        names = ("model" if each == "trace" else each for each in parsed)
+        first, second = (_as(Prediction, answer) for answer in predict_versus(self.asked, parsed))
+        names = ("model" if name == "trace" else name for name in parsed)
         return Versus(first, second, tuple(dict.fromkeys(names)))
 
     def plot(
@@ -160,9 +160,11 @@ class Sweep(list[Prediction]):
 
     def to_records(self) -> list[dict[str, Any]]:
         """Flat dicts, ready for `pandas.DataFrame` or `csv.DictWriter`."""
-        records = [flat_record(each) for each in self]
-        blank = dict.fromkeys(key for each in records for key in each)  # strategies differ in their phases
-        return [blank | each for each in records]
+        records = [flat_record(prediction) for prediction in self]
+        blank = dict.fromkeys(
+            key for record in records for key in record
+        )  # strategies differ in their phases
+        return [blank | record for record in records]
 
     def __str__(self) -> str:
         return format_sweep(self) if self else "[]"
@@ -224,7 +226,7 @@ def _with_captures(given: Mapping[str, object], lists: bool = False) -> dict[str
     example = values.pop("input") if _holds_tensors(values.get("input")) else None
     sizes = {name: values.get(name) for name in ("input", "seq_len")}
     shape = (sweep_scenarios(sizes)[0] if lists else make_scenario(sizes)).input
-    traces = [capture(each, example, input=shape) for each in models]
+    traces = [capture(model, example, input=shape) for model in models]
     return values | {"model": None, "trace": traces if lists else traces[0]}
 
 
@@ -254,7 +256,7 @@ def versus(first: Prediction, second: Prediction) -> Versus:
         raise InputError("versus takes two predictions. To change fields, write prediction.versus(gpus=1).")
     pair = first, second
     named = ["model", "trace"] if first.model_name != second.model_name else []
-    varied = [each for each in wording.varied_fields(pair) if each not in named]
+    varied = [name for name in wording.varied_fields(pair) if name not in named]
     return Versus(first, second, (*named[:1], *varied) or ("model",))
 
 

@@ -31,7 +31,7 @@ _SOLD_WITH = {("cube-mesh", 4): "p100", ("cube-mesh", 6): "v100", ("switch", 6):
 _SOLD_WITH |= {("switch", 8): "a800", ("switch", 18): "h100", ("mesh", 18): "h100", ("pairs", 18): "h100"}
 _SOLD_WITH |= {("pairs", 1): "rtx-2080", ("pairs", 2): "rtx-2080-ti", ("pairs", 4): "rtx-3090"}
 # NCCL_P2P_LEVEL's spellings, as in ncclGetLevel. The numbers are its old ones.
-_LEVELS: dict[str, P2pLevel] = {each: each for each in get_args(P2pLevel)}
+_LEVELS: dict[str, P2pLevel] = {name: name for name in get_args(P2pLevel)}
 _LEVELS |= {
     "NVB": "NVL",
     "PXN": "PXB",
@@ -101,7 +101,7 @@ def identify_link(
     granted = [access[i][j] for i, j in permutations(range(len(access)), 2) if on_pcie(i, j)]
     p2p = all(granted) if granted and form in ("pcie", "pairs", None) else None
     form = form or ("pcie" if p2p is False else None)
-    pcie = next((_rate(each) for each in _local(curves) if each.op == "copy-pinned"), None)
+    pcie = next((_rate(curve) for curve in _local(curves) if curve.op == "copy-pinned"), None)
     hops = [rate for (i, j), rate in peers.items() if j == i + 1 and on_pcie(i, j)]
     if pcie is None and hops and form == "pcie":
         pcie = min(hops) / (constants.staged_peer_share if p2p is False else 1.0)
@@ -123,7 +123,7 @@ def identify_link(
     # The catalogue's rate stands beside measured collectives, which need it only for ratios.
     if form in ("switch", "pairs") and fast and not (gpu and gpu.nvlink and _bus_rate(curves)):
         topology = replace(topology, nvlink_bandwidth=rounded(median(fast) / constants.nvlink_copy_share, 4))
-    if form == "pairs" and _bus_rate([each for each in curves if each.gpus == 2]) > limit:
+    if form == "pairs" and _bus_rate([curve for curve in curves if curve.gpus == 2]) > limit:
         topology = _with_bridge_first(topology, links)
     if form != "pcie":
         return ("xgmi" if form == "xgmi" else "nvlink") if form else None, topology
@@ -139,14 +139,16 @@ def _rate(curve: Curve) -> float:
 
 def _local(curves: Sequence[Curve]) -> list[Curve]:
     return [
-        each for each in curves if each.nodes == 1 and each.backend == "nccl" and each.bytes[-1] >= _LARGE
+        curve
+        for curve in curves
+        if curve.nodes == 1 and curve.backend == "nccl" and curve.bytes[-1] >= _LARGE
     ]
 
 
 def _bus_rate(curves: Sequence[Curve]) -> float:
     """The best of any collective inside a node; 0 if there is none."""
     rates = (
-        _rate(each) * bus_factor(each.op, each.gpus) for each in _local(curves) if each.op in COLLECTIVES
+        _rate(curve) * bus_factor(curve.op, curve.gpus) for curve in _local(curves) if curve.op in COLLECTIVES
     )
     return max(rates, default=0.0)
 
@@ -164,16 +166,16 @@ def _slot(rate: float | None, read: Topology, gpu: Gpu | None) -> tuple[int | No
         return generation, lanes
     # Half the lanes give the rate of the generation before. Either name would do, so the lanes fall last.
     widest: Lanes = gpu.pcie_lanes if gpu else 16
-    slots: list[tuple[int, Lanes]] = [(3, each) for each in get_args(Lanes) if each < widest]
-    slots += [(each, widest) for each in constants.pcie_copy]
+    slots: list[tuple[int, Lanes]] = [(3, lanes) for lanes in get_args(Lanes) if lanes < widest]
+    slots += [(name, widest) for name in constants.pcie_copy]
     return min(slots, key=lambda slot: abs(math.log(constants.pcie_copy[slot[0]] * slot[1] / 16 / rate)))
 
 
 def _with_bridge_first(topology: Topology, links: Sequence[Sequence[int]]) -> Topology:
     """A sweep on two GPUs used a bridge, so a job on two gets that pair: it is renumbered as 0 and 1."""
     count = len(links)
-    pair = next((each for each in permutations(range(count), 2) if links[each[0]][each[1]]), ())
-    order = [*pair, *(each for each in range(count) if each not in pair)]
+    pair = next((pair for pair in permutations(range(count), 2) if links[pair[0]][pair[1]]), ())
+    order = [*pair, *(index for index in range(count) if index not in pair)]
 
     def moved(rows: Sequence[Sequence[T]]) -> tuple[tuple[T, ...], ...]:
         places = order if len(rows) == count else range(len(rows))

@@ -47,12 +47,12 @@ def _usual(run: MeasuredRun, constants: Constants) -> Setup:
 
 def _one_machine(setups: Sequence[Setup]) -> Presets:
     """A run on the commonest link, in one node if there is one, and a run on the commonest network."""
-    if len(gpus := {each.scenario.gpu for each in setups}) > 1:
+    if len(gpus := {setup.scenario.gpu for setup in setups}) > 1:
         names = ", ".join(sorted(map(str, gpus)))
         raise InputError(f"these runs are from several GPUs ({names}). Keep one machine's.")
-    several = [each for each in setups if each.job.machine.gpus > 1] or setups
-    links = Counter(each.scenario.link for each in several)
-    networks = Counter(each.scenario.network for each in several if each.scenario.network)
+    several = [setup for setup in setups if setup.job.machine.gpus > 1] or setups
+    links = Counter(setup.scenario.link for setup in several)
+    networks = Counter(setup.scenario.network for setup in several if setup.scenario.network)
     inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.node_count))
     return Presets(inside, max(several, key=lambda each: networks[each.scenario.network or ""]))
 
@@ -65,10 +65,10 @@ def fit_machine(
     presets = _one_machine(setups)
     machines = Trials(presets)
     trials = [Trial(run, _resolved(run, constants, calibration=machines.start), machines) for run in runs]
-    before = [each.log_error(presets.prior) for each in trials]
+    before = [trial.log_error(presets.prior) for trial in trials]
     factors = best_factors(trials, presets, progress)
-    errors = [each.log_error(factors) for each in trials]
-    first, last = (float(np.median(np.abs(np.expm1(each)))) for each in (before, errors))
+    errors = [trial.log_error(factors) for trial in trials]
+    first, last = (float(np.median(np.abs(np.expm1(log_errors)))) for log_errors in (before, errors))
     fitted = presets.calibration(factors)
     notes = (
         f"Fitted to {plural(len(runs), 'run')}, not measured directly.",
@@ -77,7 +77,7 @@ def fit_machine(
     )
     left = min(float(np.sqrt(np.mean(np.square(errors)))), 10.0)
     if all(
-        each.scenario.is_language for each in setups
+        setup.scenario.is_language for setup in setups
     ):  # a sweep of layouts has a few wild runs, as near a full GPU
         left = min(left, float(np.percentile(np.abs(errors), 80)) / _DEVIATIONS_OF_80)
     fitted = replace(fitted, runs=len(runs), run_error=left, notes=notes)
@@ -91,7 +91,7 @@ def _changes(factors: Factors, fitted: Calibration) -> str:
         "host time": factors.host,
         "compute time": -factors.device,
     }
-    listed = (f"{name} × {math.exp(each):.2f}" for name, each in logs.items() if each is not None)
+    listed = (f"{name} × {math.exp(log):.2f}" for name, log in logs.items() if log is not None)
     return f"Against the presets: {', '.join(listed)}."
 
 
@@ -103,10 +103,10 @@ def _warnings(fitted: Calibration, setups: Sequence[Setup], error: float) -> lis
         for name, speed in speeds.items()
         if speed < _FAR_BELOW
     ]
-    several = [each.scenario for each in setups if each.job.machine.gpus > 1]
+    several = [setup.scenario for setup in setups if setup.job.machine.gpus > 1]
     if not several:
         warnings.append("Every run is on one GPU, so the link stays a preset.")
-    if any(each.link != fitted.link or each.network not in (None, fitted.network) for each in several):
+    if any(setup.link != fitted.link or setup.network not in (None, fitted.network) for setup in several):
         names = " and ".join(filter(None, (fitted.link, fitted.network)))
         warnings.append(f"The runs use several links or networks. Only {names} is fitted.")
     if error > 0.15:

@@ -84,8 +84,8 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
+        for item in value:
+            yield from tensors_in(item)
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
     elif hasattr(value, "__dataclass_fields__"):
@@ -96,16 +96,18 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     """The primitives of one call; more than one where cuDNN makes several calls of it."""
     schema = operator._schema
     name = schema.name.partition("::")[2]
-    given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
+    given = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
     if name == "convolution":
         return _convolution(given, result)
     if name == "convolution_backward":
         return _convolution_backward(given, result)
     changed = [
-        given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
+        given.get(argument.name)
+        for argument in schema.arguments
+        if argument.alias_info and argument.alias_info.is_write
     ]
     reads = tuple(tensors_in([v for k, v in given.items() if k != "out"][name in _IGNORES_FIRST :]))
-    writes = tuple({id(each): each for each in tensors_in([result, changed])}.values())
+    writes = tuple({id(tensor): tensor for tensor in tensors_in([result, changed])}.values())
     kind = _kind(operator, name)
     if kind == "view":
         return [Work(schema.name, kind, reads[:1])]
@@ -164,7 +166,11 @@ def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, back
 
 def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> float:
     """Every weight matrix meets every token once."""
-    return 2.0 * math.prod(sequence.shape[:-1]) * sum(each.numel() for each in weights if each.dim() > 1)
+    return (
+        2.0
+        * math.prod(sequence.shape[:-1])
+        * sum(parameter.numel() for parameter in weights if parameter.dim() > 1)
+    )
 
 
 def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> Work:

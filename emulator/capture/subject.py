@@ -66,8 +66,8 @@ class Call:
         Keywords come in whatever order a collator made them, so labels and masks are put last.
         """
         named = [self.kwargs[key] for key in sorted(self.kwargs, key=lambda key: bool(_BESIDE.search(key)))]
-        tensors = [each for each in tensors_in([self.args, named]) if each.dim() and each.numel()]
-        return next((each for each in tensors if each.dim() > 1), tensors[0] if tensors else None)
+        tensors = [tensor for tensor in tensors_in([self.args, named]) if tensor.dim() and tensor.numel()]
+        return next((tensor for tensor in tensors if tensor.dim() > 1), tensors[0] if tensors else None)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
         return Call(*map_tensors(change, (self.args, self.kwargs)))
@@ -151,7 +151,7 @@ def shape_of(tensor: torch.Tensor, model: nn.Module) -> InputShape:
 
 
 def _first_layer(model: nn.Module) -> nn.Module | None:
-    return next((each for each in model.modules() if each._parameters and not each._modules), None)
+    return next((module for module in model.modules() if module._parameters and not module._modules), None)
 
 
 def plain_call(batch: int, shape: InputShape) -> Call:
@@ -188,18 +188,18 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32) -> nn.Module:
     """A copy on the meta device, in training mode. No weight is read, and `model` is left as it was."""
-    if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError("a TorchScript module cannot be captured. Give the module that it was made from.")
     memo: dict[int, Any] = {}
-    for name, each in model.named_parameters():
-        if nn.parameter.is_lazy(each):
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
             raise InputError(f"the lazy parameter {name!r} has no shape yet. Run the model once first.")
-        if type(each).__module__.startswith("bitsandbytes"):
+        if type(parameter).__module__.startswith("bitsandbytes"):
             raise InputError(
                 f"{name!r} is quantised. Capture the model unquantised and without adapters, and predict with "
                 "--tuning qlora."
             )
-        memo[id(each)] = nn.Parameter(to_meta(each, floats), each.requires_grad)
+        memo[id(parameter)] = nn.Parameter(to_meta(parameter, floats), parameter.requires_grad)
     for module in model.modules():
         held = [
             value for name, value in vars(module).items() if name[0] != "_" and not name.endswith("config")
@@ -215,10 +215,10 @@ def weightless_copy(model: nn.Module, floats: torch.dtype | None = torch.float32
 
 def _without_hub_kernels(model: nn.Module) -> nn.Module:
     """`from_pretrained` turns them on. Then `train()` picks them anew for the device, and refuses the meta one."""
-    for each in model.modules():
-        if vars(each).get("_use_kernels"):
-            vars(each)["_kernels_device"] = torch.device("cpu")
-            each.use_kernels = False  # type: ignore[assignment]
+    for module in model.modules():
+        if vars(module).get("_use_kernels"):
+            vars(module)["_kernels_device"] = torch.device("cpu")
+            module.use_kernels = False  # type: ignore[assignment]
     return model
 
 

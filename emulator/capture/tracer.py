@@ -60,8 +60,10 @@ class Tracer(TorchDispatchMode):
         self._forward: dict[Hashable, int] = {}
         self._gradients: dict[str, int] = {}
         self._same: dict[int, int] = {}
-        self._parameters = {name: self._own(each, "parameter") for name, each in model.named_parameters()}
-        self._buffers = {name: self._own(each, "buffer") for name, each in model.named_buffers()}
+        self._parameters = {
+            name: self._own(parameter, "parameter") for name, parameter in model.named_parameters()
+        }
+        self._buffers = {name: self._own(buffer, "buffer") for name, buffer in model.named_buffers()}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -69,10 +71,10 @@ class Tracer(TorchDispatchMode):
             # Global hooks, as those on a module would be copied and pickled with it.
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            for name, each in self.model.named_parameters():
-                if each.requires_grad:
+            for name, parameter in self.model.named_parameters():
+                if parameter.requires_grad:
                     hook = partial(self._accumulated, name)
-                    hooks.enter_context(each.register_post_accumulate_grad_hook(hook))
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             with self:
                 yield
 
@@ -89,7 +91,7 @@ class Tracer(TorchDispatchMode):
 
     def add(self, work: Work, layer: str | None = None) -> None:
         reads, writes = self._touched(work.reads, work.kind), self._touched(work.writes)
-        whole = sum(self.tensors[each].elements for each in (*reads, *writes))
+        whole = sum(self.tensors[tensor].elements for tensor in (*reads, *writes))
         moved = sum(reads.values()) + sum(writes.values()) if work.elements is None else work.elements
         # FLOPs and elements share one scale, so arithmetic keeps to whole tensors unless that is far off.
         partly = work.kind != "view" and (moved < whole / 2 if work.flops else moved != whole)
@@ -122,16 +124,16 @@ class Tracer(TorchDispatchMode):
 
     def mark(self, value: object, role: Role) -> None:
         """Gives a role to the tensors in `value`, unless they have one."""
-        for each in tensors_in(value):
-            index = self._index(each, whole=False)
+        for tensor in tensors_in(value):
+            index = self._index(tensor, whole=False)
             known = self.tensors[index]
             if known.role == "activation":
-                shape = tuple(each.shape) if each.numel() == known.elements else known.shape
+                shape = tuple(tensor.shape) if tensor.numel() == known.elements else known.shape
                 self.tensors[index] = replace(known, role=role, shape=shape)
 
     def trace(self, name: str, batch: int) -> Trace:
         def merged(tensors: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(self._same.get(each, each) for each in tensors)
+            return tuple(self._same.get(tensor, tensor) for tensor in tensors)
 
         unused = {k for k, v in self.model.named_parameters() if v.requires_grad and k not in self._gradients}
         return Trace(
@@ -141,7 +143,7 @@ class Tracer(TorchDispatchMode):
             origin="captured",
             family=self._family(),
             batch=batch,
-            modules=tuple(Module(path, type(each).__name__) for path, each in self.model.named_modules()),
+            modules=tuple(Module(path, type(module).__name__) for path, module in self.model.named_modules()),
             parameters=tuple(
                 Parameter(k, v, self._gradients.get(k), unused=k in unused)
                 for k, v in self._parameters.items()
@@ -155,13 +157,17 @@ class Tracer(TorchDispatchMode):
         )
 
     def _family(self) -> Family:
-        kinds = {each.kind for each in self.primitives}
+        kinds = {primitive.kind for primitive in self.primitives}
         if "recurrent" in kinds or any(
             isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in self.model.modules()
         ):
             return "rnn"
-        scores = any(each.kind == "softmax" and "log" not in each.name for each in self.primitives)
-        if "attention" in kinds or (scores and any(each.name == "aten::bmm" for each in self.primitives)):
+        scores = any(
+            primitive.kind == "softmax" and "log" not in primitive.name for primitive in self.primitives
+        )
+        if "attention" in kinds or (
+            scores and any(primitive.name == "aten::bmm" for primitive in self.primitives)
+        ):
             return "transformer"
         return "cnn" if "convolution" in kinds else "mlp"
 
@@ -193,7 +199,7 @@ class Tracer(TorchDispatchMode):
 
     def _original(self, work: Work, layer: str | None, tensors: tuple[int, ...]) -> int | None:
         """The forward primitive that a checkpoint is repeating."""
-        like = (work.name, work.flops, *(self.tensors[each].elements for each in tensors))
+        like = (work.name, work.flops, *(self.tensors[tensor].elements for tensor in tensors))
         keys = ((like, layer or tuple(self._layers[-1:])), like, work.name)
         if torch._C._current_autograd_node() is None:
             self._forward.update(dict.fromkeys(keys, len(self.primitives)))
@@ -244,14 +250,14 @@ class Tracer(TorchDispatchMode):
     def _touched(self, tensors: tuple[torch.Tensor, ...], read_by: Kind | None = None) -> dict[int, int]:
         """Elements touched in each storage; a broadcast dimension counts once."""
         touched: dict[int, int] = {}
-        for each in {id(each): each for each in tensors}.values():
-            if each.numel() and each.layout == torch.strided:
-                if read_by == "view" and StorageWeakRef(each.untyped_storage()) not in self._storages:
+        for tensor in {id(tensor): tensor for tensor in tensors}.values():
+            if tensor.numel() and tensor.layout == torch.strided:
+                if read_by == "view" and StorageWeakRef(tensor.untyped_storage()) not in self._storages:
                     continue
-                index = self._index(each, whole=read_by is None)
-                if read_by == "convolution" and is_channels_last(each):  # perhaps a view of NHWC rows
+                index = self._index(tensor, whole=read_by is None)
+                if read_by == "convolution" and is_channels_last(tensor):  # perhaps a view of NHWC rows
                     self.tensors[index] = replace(self.tensors[index], layout="channels-last")
-                count = math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
+                count = math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
                 touched[index] = min(touched.get(index, 0) + count, self.tensors[index].elements)
         return touched
 
@@ -262,11 +268,14 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 def compacted(trace: Trace) -> Trace:
     """Without the tensors that nothing refers to."""
-    used = {i for each in trace.primitives for i in each.reads + each.writes}
+    used = {i for primitive in trace.primitives for i in primitive.reads + primitive.writes}
     used |= {
-        i for each in trace.parameters + trace.buffers for i in (each.tensor, each.gradient) if i is not None
+        i
+        for parameter in trace.parameters + trace.buffers
+        for i in (parameter.tensor, parameter.gradient)
+        if i is not None
     }
-    used |= {i for i, each in enumerate(trace.tensors) if each.role == "input"}
+    used |= {i for i, tensor in enumerate(trace.tensors) if tensor.role == "input"}
     new = {old: index for index, old in enumerate(sorted(used))}
 
     def listed(entries: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
@@ -281,7 +290,11 @@ def compacted(trace: Trace) -> Trace:
         parameters=listed(trace.parameters),
         buffers=listed(trace.buffers),
         primitives=tuple(
-            replace(each, reads=tuple(new[i] for i in each.reads), writes=tuple(new[i] for i in each.writes))
-            for each in trace.primitives
+            replace(
+                primitive,
+                reads=tuple(new[i] for i in primitive.reads),
+                writes=tuple(new[i] for i in primitive.writes),
+            )
+            for primitive in trace.primitives
         ),
     )

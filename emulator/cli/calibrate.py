@@ -195,7 +195,7 @@ def _check_targets(inputs: Sequence[str], output: str, plot: str | None, force: 
     if plot:
         plot_format(plot)
         check_writable(plot, force, "plot")
-    paths = [os.path.realpath(each) for each in (*inputs, output, plot) if each]
+    paths = [os.path.realpath(path) for path in (*inputs, output, plot) if path]
     for target in filter(None, (output, plot)):
         if paths.count(os.path.realpath(target)) > 1:
             raise InputError("would overwrite another file of this command. Choose another name.", target)

@@ -65,7 +65,7 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
     """
     op = choose("collective", op, OPERATIONS)
     try:
-        counts = [parse_bytes(each) for each in sizes] or _DEFAULT_SIZES
+        counts = [parse_bytes(size) for size in sizes] or _DEFAULT_SIZES
     except InputError as error:
         raise error.at("--size") from None
     scenario = make_scenario(flag_values(flags))
@@ -81,11 +81,15 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
     backend = scenario.backend or usual_backend(gpu, scenario.link, calibration)
     machine = build_interconnect(gpu, scenario.link, nodes.sizes, scenario.network, backend, calibration)
     times = [(size, machine.collective_seconds(op, size, nodes.everyone)) for size in counts]
-    rows = [(size, each, size * bus_factor(op, ranks) / each if each else 0.0) for size, each in times]
+    rows = [
+        (size, seconds, size * bus_factor(op, ranks) / seconds if seconds else 0.0) for size, seconds in times
+    ]
     warn([*assumed, *machine_surprises(scenario, gpu)])
     warn(machine.warnings if ranks > 1 else ["One GPU moves nothing. Add --gpus N."])
     if as_json:
-        print_json([{"bytes": size, "seconds": each, "bus_bandwidth": rate} for size, each, rate in rows])
+        print_json(
+            [{"bytes": size, "seconds": seconds, "bus_bandwidth": rate} for size, seconds, rate in rows]
+        )
         return
     title = f"{op} · {ranks:,} × {gpu.label}, {machine.description}"
     if machine.network_description:
@@ -93,7 +97,8 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
             f" · {plural(len(nodes.sizes), machine.node_noun)}, {machine.network_description}{nodes.fabric}"
         )
     table = [
-        (format_bytes(size), format_seconds(each), f"{rate / 1e9:,.2f} GB/s") for size, each, rate in rows
+        (format_bytes(size), format_seconds(seconds), f"{rate / 1e9:,.2f} GB/s")
+        for size, seconds, rate in rows
     ]
     basis = _BASES[machine.basis_of(op)]
     if machine.basis == "preset" and machine.transport != "nvlink" and not gpu.is_cpu:

@@ -52,7 +52,7 @@ class ScenarioCommand(BriefCommand):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        taken = {each.name for each in self.params}
+        taken = {option.name for option in self.params}
         self.params += [FieldOption(name) for name in FIELDS if name not in taken]
         self.params.append(
             click.Option(
@@ -97,7 +97,9 @@ def check_outputs(
 
 def read_traces(scenarios: Iterable[Scenario]) -> None:
     """Reads their trace files now, under a progress bar: a profiler's can take minutes. They stay cached."""
-    for scenario in {each.trace: each for each in scenarios if isinstance(each.trace, str)}.values():
+    for scenario in {
+        scenario.trace: scenario for scenario in scenarios if isinstance(scenario.trace, str)
+    }.values():
         with progress(f"Reading {scenario.trace}") as update:
             trace_of(scenario, update)
 

@@ -62,16 +62,16 @@ class BriefCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        records = {each: record for each in self.params if (record := _record(each, ctx))}
+        records = {option: record for option in self.params if (record := _record(option, ctx))}
         if ctx.meta.get(_ALL):
             for option, record in records.items():
                 groups[getattr(option, "group", "Options")].append(record)
         else:
             name = self.name or ""
-            flags = {each.opts[-1]: record for each, record in records.items()}
-            own = [each.opts[-1] for each in records if not hasattr(each, "group")]
+            flags = {option.opts[-1]: record for option, record in records.items()}
+            own = [option.opts[-1] for option in records if not hasattr(option, "group")]
             shown = _COMMON_FIELDS.get(name, "").split() + own
-            shown = [each for each in dict.fromkeys(shown) if each not in _RARE.get(name, "").split()]
+            shown = [option for option in dict.fromkeys(shown) if option not in _RARE.get(name, "").split()]
             for each in shown:
                 metavar, text = _BRIEF.get(each, ("", ""))
                 brief = text and name != "calibrate"  # whose --gpus means another thing

@@ -46,9 +46,9 @@ def _models() -> Records:
         for name in decoder_names()
         if (decoder := find_decoder(name, {}))
     ]
-    blocks = [blank | {"name": each, "family": "decoder"} for each in BLOCKS]
+    blocks = [blank | {"name": name, "family": "decoder"} for name in BLOCKS]
     return (
-        built_in + decoders + blocks + [blank | {"name": each, "family": each} for each in get_args(Family)]
+        built_in + decoders + blocks + [blank | {"name": name, "family": name} for name in get_args(Family)]
     )
 
 
@@ -114,8 +114,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def names_of(what: str) -> list[str]:
     """Those that can be typed as they stand."""
-    names = (each["name"] for each in _LISTS[what][0]() if each.get("flag") != "--network")
-    return [each for each in names if "/" not in each]
+    names = (row["name"] for row in _LISTS[what][0]() if row.get("flag") != "--network")
+    return [name for name in names if "/" not in name]
 
 
 def _cell(key: str, value: Any) -> str:
@@ -123,7 +123,7 @@ def _cell(key: str, value: Any) -> str:
         return "-"
     if isinstance(value, dict):
         words = {"True": "yes", "False": "no"}
-        return ",".join(f"{name}={words.get(str(each), each)}" for name, each in value.items())
+        return ",".join(f"{name}={words.get(str(item), item)}" for name, item in value.items())
     return (
         _COLUMNS[key][1](value)
         if key in _COLUMNS

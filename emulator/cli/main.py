@@ -64,12 +64,12 @@ def _unknown_flag(error: click.NoSuchOption) -> str:
     options = error.ctx.command.get_params(error.ctx) if error.ctx else []
     flags = [
         name
-        for each in options
-        if isinstance(each, click.Option) and not each.hidden
-        for name in each.opts + each.secondary_opts
+        for option in options
+        if isinstance(option, click.Option) and not option.hidden
+        for name in option.opts + option.secondary_opts
     ]
     typed = error.option_name[:80]
-    advice = term_advice(typed, {name: each for name, each in FIELDS.items() if flag(name) in flags})
+    advice = term_advice(typed, {name: field for name, field in FIELDS.items() if flag(name) in flags})
     if not advice and (near := nearest(typed.lstrip("-"), [name.lstrip("-") for name in flags])):
         advice = f"Did you mean --{near}?"
     return f"No such option {typed!r}. {advice or '--help-all lists the options.'}"

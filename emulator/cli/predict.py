@@ -147,13 +147,16 @@ def _predict_file(
         write_file(csv_path, format_csv_rows(answers, carried), force)
     if as_json:
         print_json(
-            [each.to_dict() if isinstance(each, Prediction) else {"error": str(each)} for each in answers]
+            [
+                answer.to_dict() if isinstance(answer, Prediction) else {"error": str(answer)}
+                for answer in answers
+            ]
         )
     else:
         click.echo(format_rows(answers))
         warnings += numbered_warnings(answers)
     warn(warnings)
-    errors = [each for each in answers if isinstance(each, InputError)]
+    errors = [answer for answer in answers if isinstance(answer, InputError)]
     for error in errors:
         note(f"error: {error}")
     return 2 if errors else _status(answers, check)

@@ -124,7 +124,7 @@ def _keep(emulation: Emulation, output: str, force: bool, said: tuple[str, ...])
         return False
     write_trace(trace, output, force)
     ran = usual.main.timed.scenario.given()
-    warn(each for each in trace.warnings if each not in said)
+    warn(warning for warning in trace.warnings if warning not in said)
     note(written(trace, output, **{name: ran[name] for name in _NOT_IN_A_TRACE if name in ran}))
     return True
 
@@ -146,7 +146,7 @@ def _run(script: str, arguments: list[str]) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == script]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]
         if frames and _NO_CUDA.search(str(error)):  # it went past the stand-ins, to a GPU that is not there
             error = NotEmulatedError(f"The CUDA call in `{_innermost_line(error)}`")
         if frames and isinstance(error, KeyError) and error.args in _RANK_VARIABLES:

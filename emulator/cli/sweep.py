@@ -66,7 +66,7 @@ def command(
 
         write_file(html, sweep_page(predictions, command_line()), force)
     if as_json:
-        print_json([each.to_dict() for each in predictions])
+        print_json([prediction.to_dict() for prediction in predictions])
     else:
         click.echo(format_sweep(predictions))
         warn(named_warnings(predictions))

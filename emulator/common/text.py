@@ -26,7 +26,7 @@ def fold(name: object) -> str:
 
 def choose(kind: str, name: object, valid: Iterable[str]) -> str:
     """The valid name that `name` spells, whatever its case and spacing."""
-    by_fold = {fold(each): each for each in valid}
+    by_fold = {fold(name): name for name in valid}
     if fold(name) not in by_fold:
         raise unknown_name(kind, name, by_fold.values())
     return by_fold[fold(name)]

@@ -54,7 +54,7 @@ def is_loopback(link: str | None, calibration: Calibration | None) -> bool:
 def measured_only_gloo(calibration: Calibration | None) -> bool:
     """By allreduce: without NCCL, DataParallel's copies are still stored as its broadcast and reduce."""
     curves = calibration.curves if calibration else ()
-    return {each.backend for each in curves if each.op == "allreduce"} == {"gloo"}
+    return {curve.backend for curve in curves if curve.op == "allreduce"} == {"gloo"}
 
 
 def usual_backend(gpu: Gpu, link: str | None, calibration: Calibration | None) -> str:
@@ -110,7 +110,7 @@ def choose_network(
     if network is not None and network not in (CALIBRATED, own):
         other = parse_network(network)
         return NetworkChoice(network, other.described(noun), other, network_model(other.kind, gloo))
-    curves = [each for each in known.curves if each.nodes > 1 and each.op in COLLECTIVES]
+    curves = [curve for curve in known.curves if curve.nodes > 1 and curve.op in COLLECTIVES]
     if own == CALIBRATED and not curves:
         cause = ", and the calibration has none" if calibration else ""
         raise InputError(
@@ -122,7 +122,7 @@ def choose_network(
         "the network as calibrated" if own == CALIBRATED else resolved.described(noun),
         resolved,
         known.network_model or network_model(resolved.kind, gloo),
-        tuple(each for each in curves if (each.backend == "gloo") == gloo),
+        tuple(curve for curve in curves if (curve.backend == "gloo") == gloo),
         known.adjust,
         calibrated=True,
     )

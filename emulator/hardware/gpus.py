@@ -121,7 +121,7 @@ def _gpu(entry: _Entry, name: str, source: str) -> Gpu:
         name=name,
         label=entry.label or entry.name,
         generation=entry.generation,
-        year=entry.year or min(each.year for each in all_gpus() if each.generation == entry.generation),
+        year=entry.year or min(gpu.year for gpu in all_gpus() if gpu.generation == entry.generation),
         fp64_flops=(entry.fp64_tflops or entry.fp32_tflops / 64) * 1e12,
         fp32_flops=entry.fp32_tflops * 1e12,
         tf32_flops=entry.tf32_tflops and entry.tf32_tflops * 1e12,
@@ -160,9 +160,7 @@ def _parse(line: str) -> Gpu:
 
 
 def all_gpus() -> list[Gpu]:
-    return [
-        _parse(line) for line in dict.fromkeys(line for each in _catalogue()[1].values() for line in each)
-    ]
+    return [_parse(line) for line in dict.fromkeys(line for gpu in _catalogue()[1].values() for line in gpu)]
 
 
 def _digits(name: str) -> list[str]:

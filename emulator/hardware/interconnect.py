@@ -120,11 +120,11 @@ class Interconnect:
             self.nominal_bandwidth = min(rate, self.nominal_bandwidth) if local > 1 else rate
 
         reaches = self._reaches()
-        self.basis = max((each.basis for each in reaches), key=_BASES.index)
+        self.basis = max((reach.basis for reach in reaches), key=_BASES.index)
         self.link_basis = reaches[0].basis
         """That of the link inside a node, whatever the network's is."""
-        self.extrapolation = max(each.doublings for each in reaches)
-        warnings = [self._link.warning if local > 1 else None, *(each.warning for each in reaches)]
+        self.extrapolation = max(reach.doublings for reach in reaches)
+        warnings = [self._link.warning if local > 1 else None, *(reach.warning for reach in reaches)]
         warnings.append(None if node.gloo else unused_bridge(node.wiring, local))
         if local > most_gpus(node.wiring) and not node.gloo:
             wiring = describe(node.wiring, 1)
@@ -134,14 +134,14 @@ class Interconnect:
     def _reaches(self) -> list[_Reach]:
         group, node, network = self._group, self._link.node, self._network
         if network and network.curves:  # these include the link inside each node
-            across = _reach("measured", group.nodes, [each.nodes for each in network.curves], "nodes")
-            sizes = [Placement.of(each).largest for each in network.curves]
+            across = _reach("measured", group.nodes, [curve.nodes for curve in network.curves], "nodes")
+            sizes = [Placement.of(curve).largest for curve in network.curves]
             within = _reach("measured", group.largest, sizes, "GPUs in a node")
             unlike = group.largest not in sizes or (self._link.calibration is None and group.largest > 1)
             return [across, within, _Reach("extrapolated" if unlike else "measured")]
         reaches = []
         if group.largest > 1 or network is None:
-            counts = [each.gpus for each in node.guides(group.largest)]
+            counts = [guide.gpus for guide in node.guides(group.largest)]
             basis = "measured" if counts else "estimated" if node.wiring.form == "own" else "preset"
             reaches.append(_reach(basis, group.largest, counts or _PRESET_GPUS, "GPUs in a node"))
         if network:
@@ -157,9 +157,9 @@ class Interconnect:
         """`basis`, but `extrapolated` if one of these collectives is derived from another's measurements."""
         group, calibration = self._group, self._link.calibration
         curves = self._network.curves if self._network else self._link.node.guides(group.largest)
-        measured: set[str] = {each.op for each in curves}
+        measured: set[str] = {curve.op for curve in curves}
         if calibration and self._network is None:
-            copied = {each.op for each in calibration.curves}
+            copied = {curve.op for curve in calibration.curves}
             peers = calibration.topology.peer_bandwidth or "copy-peer" in copied
             measured |= {op for op in ("scatter", "gather") if peers or op in copied}
         derived = group.ranks > 1 and not measured.issuperset(ops)

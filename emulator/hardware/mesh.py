@@ -165,7 +165,7 @@ class Mesh:
 
     def placement(self, *axes: Axis) -> Placement:
         """Of a group over neighbouring axes, the fastest first."""
-        return self.nodes.place(math.prod(getattr(self, each) for each in axes), self.stride(axes[0]))
+        return self.nodes.place(math.prod(getattr(self, axis) for axis in axes), self.stride(axes[0]))
 
     def between_stages(self, source: int, target: int) -> Placement:
         """Of a send from one pipeline rank to another."""

@@ -71,7 +71,9 @@ class Node:
         self.gloo = backend == "gloo"
         self.staging = 2 / wiring.pcie_rate if self.gloo and staged else 0.0
         self.curves = [
-            each for each in curves if each.nodes == 1 and each.backend == backend and each.op in COLLECTIVES
+            curve
+            for curve in curves
+            if curve.nodes == 1 and curve.backend == backend and curve.op in COLLECTIVES
         ]
 
     def scattered(self) -> Node:

@@ -102,8 +102,8 @@ class Emulation:
         """Whether it has clipped the gradients' norm since the last optimizer's step."""
         self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
-        for each in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
-            self.warn(each)
+        for warning in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
+            self.warn(warning)
         self._stop_listening = watch.listen(self)
 
     def adopt(self, scenario: Scenario) -> list[str]:
@@ -205,8 +205,8 @@ class Emulation:
 
     def admit(self, model: Model, timed: CallJob, training: bool) -> None:
         """Activations are known only for passes that keep them for backward. Any model holds its weights."""
-        for each in timed.warnings:
-            self.warn(each)
+        for warning in timed.warnings:
+            self.warn(warning)
         if training and timed.memory:
             self._allocate(model, timed, timed.memory)
         elif not any(model.memory):
@@ -231,23 +231,23 @@ class Emulation:
                 self._ran_out = True
                 self.warn(message)
         model.memory = _larger(model.memory, [each.total for each in memory])
-        model.resident = sum(memory[0].parts.get(each, 0.0) for each in ("weights", "optimizer", "buckets"))
+        model.resident = sum(memory[0].parts.get(name, 0.0) for name in ("weights", "optimizer", "buckets"))
         self._peaks = _larger(self._peaks, self.peak_bytes())
 
     def peak_bytes(self) -> list[float]:
         """Per GPU, over all models."""
-        held = [[float(self._copy_bytes)], *(each.memory for each in self.models.values())]
-        peaks = [sum(each) for each in zip_longest(*held, fillvalue=0.0)]
+        held = [[float(self._copy_bytes)], *(model.memory for model in self.models.values())]
+        peaks = [sum(column) for column in zip_longest(*held, fillvalue=0.0)]
         return peaks if self.strategy.one_process else peaks[:1] * len(peaks)  # every rank has every model
 
     def _stepped_by(self, optimizer: Optimizer) -> list[Model]:
-        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         return [model for model in self.models.values() if not own.isdisjoint(map(id, model.parameters))]
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
         with self.clock:
             if self.mode == "time":  # every optimizer passes over parameters that have no gradient
-                own = (each for model in self._stepped_by(optimizer) for each in model.parameters)
+                own = (parameter for model in self._stepped_by(optimizer) for parameter in model.parameters)
                 self._hidden += [(each, each.grad) for each in own if each.grad is not None]
                 for parameter, _ in self._hidden:
                     parameter.grad = None
@@ -270,7 +270,7 @@ class Emulation:
                 raise NotEmulatedError(
                     f"{name} under --strategy {self.strategy.name}", "Use --strategy zero1."
                 )
-            stepped = [each.number for each in models if each.step(kind, self.clipped)]
+            stepped = [model.number for model in models if model.step(kind, self.clipped)]
             self.clipped = False
             self._steps.update(stepped)
             if stepped and self._turns.ends_with(optimizer):
@@ -315,7 +315,7 @@ class Emulation:
             return statistics.median(steps)
         patterns = list(self._step_patterns)[1:]
         return statistics.fmean(
-            [s for s, each in zip(steps, patterns, strict=True) if each is usual] or steps
+            [s for s, pattern in zip(steps, patterns, strict=True) if pattern is usual] or steps
         )
 
     def report(self) -> Report:
@@ -355,4 +355,4 @@ class Emulation:
 
 
 def _larger(one: list[float], other: list[float]) -> list[float]:
-    return [max(each) for each in zip_longest(one, other, fillvalue=0.0)]
+    return [max(column) for column in zip_longest(one, other, fillvalue=0.0)]

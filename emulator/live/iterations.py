@@ -63,7 +63,7 @@ class Pattern:
     def is_one_call(self) -> bool:
         """Whether the job of its one pass says all there is to say."""
         simple = len(self.events) == 2 and len(self.shapes) < 2 and not self.upkeep.launches
-        return simple or not all(each.timed.own for each in self.events)
+        return simple or not all(event.timed.own for event in self.events)
 
     def scenario(self) -> Scenario:
         """The question for `predict`, about one micro-batch."""
@@ -75,8 +75,8 @@ class Pattern:
 
     def trace(self) -> Trace:
         main, asked = self.main, self.main.timed.scenario
-        traces = {each.timed: _as_called(each.timed) for each in self.events}
-        parts = [Part(each.model, traces[each.timed], each.since_forward) for each in self.events]
+        traces = {event.timed: _as_called(event.timed) for event in self.events}
+        parts = [Part(event.model, traces[event.timed], event.since_forward) for event in self.events]
         place = self.events.index(main) - main.since_forward
         trace = joined(parts, place, self.upkeep, self.accumulation)
         if len(self.shapes) > 1:
@@ -96,7 +96,7 @@ class Pattern:
             to_compile=None if asked.compile == "no" else asked.compile,
             **{name: getattr(asked, name) for name in DDP_OPTIONS},
         )
-        trained, notes = [each.model for each in self.events if each.since_forward], []
+        trained, notes = [event.model for event in self.events if event.since_forward], []
         if len(set(trained)) < len(trained):
             notes.append(SEVERAL_PASSES)
         if len(trained) > 1 and self.loaded > self.accumulation:
@@ -113,7 +113,7 @@ class Pattern:
 def _main(events: Sequence[Event]) -> Event:
     """The trained pass with the largest input of its own, which is where the data goes."""
     return max(
-        (each for each in events if each.since_forward),
+        (event for event in events if event.since_forward),
         key=lambda each: (not each.timed.fed, each.timed.input_bytes),
     )
 
@@ -121,7 +121,7 @@ def _main(events: Sequence[Event]) -> Event:
 def _flops(trace: Trace, like: Trace) -> float:
     """Of one sample, at the input size of `like`."""
     size = parse_input(like.input).size / parse_input(trace.input).size
-    return sum(each.flops * size ** each.scale[1] for each in trace.primitives) / trace.batch
+    return sum(primitive.flops * size ** primitive.scale[1] for primitive in trace.primitives) / trace.batch
 
 
 def _as_called(timed: CallJob) -> Trace:
@@ -159,8 +159,8 @@ class Iterations:
         """Returns the pattern that the iteration followed."""
         events, waits, loaded = self._events, self.waits, self.loaded
         self._restart()
-        order = [(each.model, each.since_forward) for each in events]
-        if not any(each.since_forward for each in events):
+        order = [(event.model, event.since_forward) for event in events]
+        if not any(event.since_forward for event in events):
             return None
         length = period(order)
         key = (*order[:length], len(events))
@@ -192,6 +192,6 @@ class Iterations:
 
     def leaves_much_out(self, pattern: Pattern) -> bool:
         """Whether many calls of a model were not part of an iteration like that."""
-        iterations = sum(each.count for each in self._patterns.values())
-        inside = iterations * pattern.accumulation * sum(not each.since_forward for each in pattern.events)
+        iterations = sum(pattern.count for pattern in self._patterns.values())
+        inside = iterations * pattern.accumulation * sum(not event.since_forward for event in pattern.events)
         return 0 < inside < (1 - _MOST_OUTSIDE) * self._forwards

@@ -121,8 +121,8 @@ class CallJobs:
         if given.model or given.trace:
             trace = trace_of(given)
         else:
-            sample, trained = shape, tuple(each.requires_grad for each in module.parameters())
-            through = tuple(each.requires_grad for each in tensors_in([call.args, call.kwargs]))
+            sample, trained = shape, tuple(parameter.requires_grad for parameter in module.parameters())
+            through = tuple(tensor.requires_grad for tensor in tensors_in([call.args, call.kwargs]))
             if not any(trained) and (given.gpus or 1) > 1:  # several GPUs need gradients to exchange
                 through = ()
             sizes = (per_gpu, batch_of(module, pieces[0])) if self.dim else _rescalable(call, sample)
@@ -139,7 +139,7 @@ class CallJobs:
             trace=trace, batch_per_gpu=per_gpu, accumulation=1
         )
         timed, caution = self._resolved(scenario, batch), not self.dim and time_first_caution(module, call)
-        fed = any(each.grad_fn for each in tensors_in([call.args, call.kwargs]) if each.requires_grad)
+        fed = any(tensor.grad_fn for tensor in tensors_in([call.args, call.kwargs]) if tensor.requires_grad)
         return replace(timed, warnings=(*timed.warnings, caution) if caution else timed.warnings, fed=fed)
 
     def _resolved(self, scenario: Scenario, batch: int) -> CallJob:
@@ -154,7 +154,9 @@ class CallJobs:
         irrelevant = ["--loader-ms-per-sample", "Give --precision"] + ["accepts only inputs of"] * (
             setup.scenario.input == setup.trace.input
         )
-        warnings = [each for each in setup.warnings if not any(words in each for words in irrelevant)]
+        warnings = [
+            warning for warning in setup.warnings if not any(words in warning for words in irrelevant)
+        ]
         asked = {"batch_per_gpu": job.device_batch, "global_batch": job.step_samples}
         for name, real in asked.items():
             if first and getattr(given, name) not in (None, real):
@@ -177,9 +179,9 @@ def _rescalable(call: Call, sample: InputShape) -> Hashable:
     A second length, such as a decoder's, needs a new trace once it differs by a factor of 1.4.
     """
     others = {
-        round(2 * math.log2(each.shape[1]))
-        for each in tensors_in([call.args, call.kwargs])
-        if each.dim() > 1 and each.shape[1] not in (0, *sample.dims)
-        if sample.kind == "sequence" or (each.dim() == 2 and not each.is_floating_point())
+        round(2 * math.log2(tensor.shape[1]))
+        for tensor in tensors_in([call.args, call.kwargs])
+        if tensor.dim() > 1 and tensor.shape[1] not in (0, *sample.dims)
+        if sample.kind == "sequence" or (tensor.dim() == 2 and not tensor.is_floating_point())
     }
     return sample.kind, len(sample.dims), sample.dims[0] if sample.kind != "sequence" else 0, *sorted(others)

@@ -133,7 +133,7 @@ class Model:
         call, jobs = call.map(plain), self.jobs
         self.parameters = list(module.parameters())
         weight = self.parameters[0] if self.parameters else None
-        key = (_signature(call), tuple(each.requires_grad for each in self.parameters))
+        key = (_signature(call), tuple(parameter.requires_grad for parameter in self.parameters))
 
         def once(make: Any, *arguments: object) -> Any:
             with emulation.clock.stopped():
@@ -161,7 +161,9 @@ class Model:
         timed: CallJob = _cached(
             self._resolved_calls, (key, *loop.values()), partial(once, jobs.job_for, loop)
         )
-        tracked = [each for each in tensors_in(output) if each.requires_grad and torch.is_grad_enabled()]
+        tracked = [
+            tensor for tensor in tensors_in(output) if tensor.requires_grad and torch.is_grad_enabled()
+        ]
         emulation.admit(self, timed, bool(tracked))
         event = emulation.iterations.forward(self.number, timed)
 
@@ -184,7 +186,7 @@ class Model:
         return "pinned" if main in watch.pinned else "host", False
 
     def _has_gradients(self) -> bool:
-        return any(each.grad is not None for each in self.parameters)
+        return any(parameter.grad is not None for parameter in self.parameters)
 
     def _backward(self, forward: _Forward, _: object) -> None:
         emulation = self._owner()
@@ -228,12 +230,12 @@ class Model:
         forward.played_ahead = True
 
     def _give_gradients(self, emulation: Emulator) -> None:
-        for index, each in enumerate(self.parameters):
-            if each.requires_grad and each.grad is None:
-                like = (each.shape, each.dtype, each.device)
+        for index, parameter in enumerate(self.parameters):
+            if parameter.requires_grad and parameter.grad is None:
+                like = (parameter.shape, parameter.dtype, parameter.device)
                 if (index, like) not in self._gradients:
                     self._gradients[index, like] = on_gpu(hollow.zeros(*like), emulation)
-                each.grad = self._gradients[index, like]
+                parameter.grad = self._gradients[index, like]
 
     def step(self, optimizer: Optimizer, clipped: bool) -> bool:
         """Whether there was a backward pass to complete."""

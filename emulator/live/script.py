@@ -106,7 +106,9 @@ class _Script:
             )
         nn.Module.__init__(wrapper)
         wrapper.module, wrapper.dim, wrapper.src_device_obj = module, dim, self.placement.home
-        wrapper.device_ids = [device_index(emulation, each) for each in device_ids or range(emulation.gpus)]
+        wrapper.device_ids = [
+            device_index(emulation, device) for device in device_ids or range(emulation.gpus)
+        ]
         wrapper.output_device = wrapper.device_ids[0] if output_device is None else output_device
 
     def _data_parallel(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +143,7 @@ class _Script:
             or any(isinstance(m, _WRAPPERS) for m in module.modules())
         ):
             return original(module, *args, **kwargs)
-        if self._within and any(each.requires_grad for each in module.parameters()):
+        if self._within and any(parameter.requires_grad for parameter in module.parameters()):
             return self.emulation.forward(module, call, self._within[0], 1, sync=self._within[1])
         return self.emulation.forward(module, call, self.emulation.scenario_on(1), 1)
 

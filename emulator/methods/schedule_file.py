@@ -103,7 +103,7 @@ def parse_schedule(document: Document) -> Schedule:
 
 def _misspelt_section(key: str, value: object) -> bool:
     """Nearly one of the top level's own keys, and not holding directives as a layer of that name would."""
-    known = {fold(each) for each in (*DIRECTIVES, "pattern")}
+    known = {fold(name) for name in (*DIRECTIVES, "pattern")}
     layer = value is None or (
         isinstance(value, dict) and (not value or not known.isdisjoint(map(fold, value)))
     )
@@ -161,7 +161,7 @@ class _Reader:
 
     def directives(self, body: object, path: Path) -> dict[str, Any]:
         given = self.group(body, path, ())
-        return {name: self.value(DIRECTIVES[name], each.value, each.path) for name, each in given.items()}
+        return {name: self.value(DIRECTIVES[name], value.value, value.path) for name, value in given.items()}
 
     def group(self, body: object, path: Path, chain: tuple[str, ...]) -> dict[str, _Given]:
         """Its pattern's directives with the parameters filled in, then its own."""
@@ -186,13 +186,13 @@ class _Reader:
     def pattern(self, name: str, chain: tuple[str, ...]) -> dict[str, _Given]:
         if name not in self.expanded:
             self.expanded[name] = self.group(*self.patterns[name], (*chain, name))
-            for directive, each in self.expanded[name].items():
-                if not _is_parameter(directive, each.value):
-                    self.value(DIRECTIVES[directive], each.value, each.path)
+            for directive, value in self.expanded[name].items():
+                if not _is_parameter(directive, value.value):
+                    self.value(DIRECTIVES[directive], value.value, value.path)
         return self.expanded[name]
 
     def filled(self, name: str, body: dict[str, _Given], params: _Given) -> dict[str, _Given]:
-        holes = {key: str(each.value) for key, each in body.items() if _is_parameter(key, each.value)}
+        holes = {key: str(value.value) for key, value in body.items() if _is_parameter(key, value.value)}
         values = {}
         for key, value in self.mapping(params.value, params.path, "factor: 0.5").items():
             path = (*params.path, key)

@@ -63,7 +63,7 @@ def load_builtin(name: str) -> Trace:
 @cache
 def _names() -> dict[str, str]:
     names = (path.name.removesuffix(_SUFFIX) for path in data_folder("traces").glob(f"*{_SUFFIX}"))
-    return {fold(each): each for each in names}
+    return {fold(name): name for name in names}
 
 
 @cache

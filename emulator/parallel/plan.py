@@ -31,7 +31,9 @@ def tensor_plan(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]:
     for block, members in linears.items():
         if block is None:
             continue
-        styles = {each.name: declared.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", each.name)) for each in members}
+        styles = {
+            member.name: declared.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", member.name)) for member in members
+        }
         given = {name: _TRANSFORMERS[style] for name, style in styles.items() if style in _TRANSFORMERS}
         covered = {name.rpartition(".")[0] for name in given}
         for group in _Flow(trace, block, members).groups():

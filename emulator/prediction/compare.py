@@ -60,9 +60,9 @@ def _same(one: State, other: State) -> bool:
     """Traces compare by identity, and users' methods may build an equal one for every epoch."""
     ignored = ("trace", "epoch", "progress", "strategy", "gpus", "warnings")
     return all(
-        getattr(one, each.name) == getattr(other, each.name)
-        for each in fields(one)
-        if each.name not in ignored
+        getattr(one, field.name) == getattr(other, field.name)
+        for field in fields(one)
+        if field.name not in ignored
     ) and (
         one.trace is other.trace
         or all(getattr(one.trace, name) == getattr(other.trace, name) for name in one.trace.__struct_fields__)
@@ -103,7 +103,12 @@ def _convolution_shapes(job: Job) -> set[object]:
     """An engine creates a plan for each of these the first time that it meets it."""
     trace, ratio = job.workload.trace, job.workload.input_ratio
     return {
-        (each.name, each.convolution, trace.tensors[each.reads[0]].shape if each.reads else each.flops, ratio)
-        for each in trace.primitives
-        if each.convolution
+        (
+            primitive.name,
+            primitive.convolution,
+            trace.tensors[primitive.reads[0]].shape if primitive.reads else primitive.flops,
+            ratio,
+        )
+        for primitive in trace.primitives
+        if primitive.convolution
     }

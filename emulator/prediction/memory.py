@@ -153,7 +153,7 @@ def peaks_of(job: Job) -> list[Memory]:
         own["activations"] = parts.get("activations", 0.0) * recorded.activation_factor
         return Memory(own | {UNEXPLAINED: extra} if extra else own)
 
-    return [moved(each.parts) if each.parts or not index else each for index, each in enumerate(peaks)]
+    return [moved(peak.parts) if peak.parts or not index else peak for index, peak in enumerate(peaks)]
 
 
 def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:

@@ -23,6 +23,7 @@ def nearby_seconds(job: Job, resources: Mapping[str, float], other: Job) -> floa
 
 def along_path(job: Job, resources: Mapping[str, float], other: Job) -> float:
     ratios = {
-        name: getattr(other.machine, each) / getattr(job.machine, each) for name, each in _FACTORS.items()
+        name: getattr(other.machine, factor) / getattr(job.machine, factor)
+        for name, factor in _FACTORS.items()
     }
     return sum(seconds * ratios.get(name, 1.0) for name, seconds in resources.items())

@@ -225,7 +225,7 @@ class Prediction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
-        setup, values = self._setup, {each.name: getattr(self, each.name) for each in fields(self)}
+        setup, values = self._setup, {field.name: getattr(self, field.name) for field in fields(self)}
         scenario = replace(self.asked, trace=self.asked.trace and setup.trace, calibration=setup.calibration)
         del values["estimate"], values["one_gpu"]
         return _unpickled, (type(self), values, scenario, setup.constants)
@@ -245,9 +245,9 @@ def _unpickled(
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     return _plain(vars(value)) if is_dataclass(value) else value
 
 
@@ -272,15 +272,13 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
         samples_per_second=job.step_samples / own.step_seconds,
         phases=own.phases,
         resources=own.resources,
-        memory_bytes=tuple(round(each.total) for each in memory.per_gpu) if memory else None,
-        memory_parts=tuple(
-            {k: round(v) for k, v in each.parts.items()} for each in memory.per_gpu[:MOST_PARTS]
-        )
+        memory_bytes=tuple(round(gpu.total) for gpu in memory.per_gpu) if memory else None,
+        memory_parts=tuple({k: round(v) for k, v in gpu.parts.items()} for gpu in memory.per_gpu[:MOST_PARTS])
         if memory
         else None,
         peak_memory_bytes=round(memory.fullest.total) if memory else None,
         reserved_memory_bytes=round(memory.reserved) if memory else None,
-        stage_memory_bytes=tuple(round(each.total) for each in memory.stages)
+        stage_memory_bytes=tuple(round(stage.total) for stage in memory.stages)
         if memory and memory.stages
         else None,
         host_memory_bytes=offloaded_bytes(job),
@@ -361,7 +359,7 @@ def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
     low, high = without.estimate.uncertainty.relative_to(p.estimate.uncertainty).interval(gain)
     stages, warnings = over_training(setup, bool(p.fits_memory))
     what_if = WhatIf(
-        without=Figures(**{each.name: getattr(without, each.name) for each in fields(Figures)}),
+        without=Figures(**{field.name: getattr(without, field.name) for field in fields(Figures)}),
         gain=gain,
         gain_low=low,
         gain_high=high,
@@ -370,7 +368,7 @@ def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
         else gain,
         stages=stages,
     )
-    total = sum(each.seconds for each in stages) if stages else p.total_seconds
+    total = sum(stage.seconds for stage in stages) if stages else p.total_seconds
     return replace(
         p, total_seconds=total, warnings=tuple(dict.fromkeys((*p.warnings, *warnings))), what_if=what_if
     )

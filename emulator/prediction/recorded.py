@@ -146,10 +146,10 @@ def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strateg
 
 def _gap_at(recording: Recording, trace: Trace, batch: int) -> fit.Gap:
     batches, columns = (
-        [each.batch for each in trace.measurements],
+        [measurement.batch for measurement in trace.measurements],
         zip(*map(astuple, recording.gaps), strict=True),
     )
-    return fit.Gap(*(float(np.interp(batch, batches, each)) for each in columns))
+    return fit.Gap(*(float(np.interp(batch, batches, column)) for column in columns))
 
 
 def _with_gap(job: Job, recording: Recording, gap: fit.Gap) -> Job:

@@ -109,7 +109,11 @@ def _priced(each: Primitive) -> str:
 
 
 def _timed_collectives(trace: Trace) -> list[Primitive]:
-    return [each for each in at_own_batch(trace).primitives if each.collective and each.device_seconds[0]]
+    return [
+        primitive
+        for primitive in at_own_batch(trace).primitives
+        if primitive.collective and primitive.device_seconds[0]
+    ]
 
 
 def fit_links(job: Job, trace: Trace) -> Links:
@@ -120,7 +124,7 @@ def fit_links(job: Job, trace: Trace) -> Links:
         for each in timed
         if (preset := _preset_seconds(job, each))
     ]
-    totals = [sum(each) for each in zip(*sized, strict=True)]
+    totals = [sum(column) for column in zip(*sized, strict=True)]
     simulated = defaultdict(list)
     for span in simulate_whole(job).spans:
         if span.phase in _ROLES and span.track.startswith("link "):
@@ -129,8 +133,8 @@ def fit_links(job: Job, trace: Trace) -> Links:
     for role, spans in simulated.items():
         sent = [each for each in timed if each.owner == "strategy" and _role(each) == role]
         sizes = [_bus_bytes(job, each) for each in sent]
-        seconds = sum(each.end - each.start for each in spans)
-        size = sum(each.bytes * bus_factor(each.name, job.machine.gpus) for each in spans)
+        seconds = sum(span.end - span.start for span in spans)
+        size = sum(span.bytes * bus_factor(span.name, job.machine.gpus) for span in spans)
         if sent and seconds and size:
             volumes[role] = sum(sizes) / size if all(sizes) else 1.0
             speeds[role] = sum(each.device_seconds[0] for each in sent) / (seconds * volumes[role])
@@ -155,7 +159,11 @@ def _role(each: Primitive) -> str | None:
 
 def reference_of(job: Job) -> Reference | None:
     """The longest of the collectives that the job plays from its trace."""
-    kept = [each for each in job.workload.trace.primitives if each.collective and sum(each.device_seconds)]
+    kept = [
+        primitive
+        for primitive in job.workload.trace.primitives
+        if primitive.collective and sum(primitive.device_seconds)
+    ]
     longest = max(kept, key=lambda each: sum(each.device_seconds), default=None)
     if job.machine.gpus == 1 or not (longest and longest.collective):
         return None
@@ -175,7 +183,9 @@ def with_host_cost(job: Job, trace: Trace, factor: float) -> Job:
 def fit_host_cost(job: Job, trace: Trace) -> float:
     """`job` must have several GPUs. On CPUs and in `trace record`, the host's time includes the exchange."""
     recorded = sum(
-        each.host_seconds[0] for each in at_own_batch(trace).primitives if each.owner == "strategy"
+        primitive.host_seconds[0]
+        for primitive in at_own_batch(trace).primitives
+        if primitive.owner == "strategy"
     )
     if not recorded or trace.origin != "imported" or trace.gpu == "cpu":
         return 1.0
@@ -185,14 +195,18 @@ def fit_host_cost(job: Job, trace: Trace) -> float:
 
 
 def _host_seconds(run: Run) -> float:
-    own = (each for each in run.spans if each.track.startswith("main thread") and each.resource == "host")
+    own = (span for span in run.spans if span.track.startswith("main thread") and span.resource == "host")
     return sum(each.end - each.start for each in own)
 
 
 def fit_loader(job: Job, trace: Trace) -> float | None:
     """If the steps waited for the loader's workers, its period is their length: the factor that makes it so."""
     loader, step = job.habits.loader, measured_step(trace)
-    waited = sum(each.host_seconds[0] for each in at_own_batch(trace).primitives if each.owner == "loader")
+    waited = sum(
+        primitive.host_seconds[0]
+        for primitive in at_own_batch(trace).primitives
+        if primitive.owner == "loader"
+    )
     if not (loader and loader.workers and loader.sample_seconds and step and waited > _LOADER_BOUND * step):
         return None
     return step / (loader.period_seconds(job.batch.size) * job.batch.accumulation)
@@ -218,7 +232,7 @@ def fit_gap(job: Job, trace: Trace) -> Gap:
         pause += (target - step) / count
         if math.isclose(step := simulate(with_pause(job, pause)).step_seconds, target, rel_tol=_CLOSE):
             break
-    if trace.world_size == 1 and all(each.owner != "strategy" for each in trace.primitives):
+    if trace.world_size == 1 and all(primitive.owner != "strategy" for primitive in trace.primitives):
         return Gap(pause, pause)
     replayed = replay(trace).step_seconds
     alone = min(max(0.0, target - replayed) / count, pause)
@@ -233,7 +247,7 @@ def fit_gap(job: Job, trace: Trace) -> Gap:
 def unexplained_seconds(trace: Trace, owner: Owner) -> float:
     """Those that the trace itself holds as primitives."""
     waits = (p for p in at_own_batch(trace).primitives if p.owner == owner and p.name.startswith(UNEXPLAINED))
-    return sum(each.host_seconds[0] + each.device_seconds[0] for each in waits)
+    return sum(wait.host_seconds[0] + wait.device_seconds[0] for wait in waits)
 
 
 def _shrinking(job: Job, step: float, target: float) -> float:
@@ -250,9 +264,9 @@ def _shrinking(job: Job, step: float, target: float) -> float:
 
 def _without_peer_waits(trace: Trace) -> Trace:
     primitives = tuple(
-        structs.replace(each, collective=structs.replace(each.collective, peer_wait_seconds=0.0))
-        if each.collective
-        else each
-        for each in trace.primitives
+        structs.replace(primitive, collective=structs.replace(primitive.collective, peer_wait_seconds=0.0))
+        if primitive.collective
+        else primitive
+        for primitive in trace.primitives
     )
     return structs.replace(trace, primitives=primitives)

@@ -105,7 +105,7 @@ def about_the_rest(recording: Recording, job: Job, trace: Trace) -> Iterator[str
     if isinstance(job.strategy, AsRecorded):
         cause = "The ranks share one model" if trace.shares_model else "The parameters' sizes are unknown"
         yield f"{cause}, so the step is played with its recorded collectives, and DDP's options have no effect."
-    unmeasured = not any(each.peak_memory_bytes for each in trace.measurements)
+    unmeasured = not any(measurement.peak_memory_bytes for measurement in trace.measurements)
     if trace.origin == "imported" and unmeasured:
         if job.machine.recorded.memory and not job.workload.weights.trained:
             yield "Memory is a lower bound: the profile shows what a step allocates, but not the weights."

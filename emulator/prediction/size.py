@@ -45,9 +45,9 @@ def model_size(s: Scenario, given: Trace, job: Job) -> ModelSize:
     trained = round(
         ratio
         * sum(
-            trace.tensors[each.tensor].elements * trace.copies_of(each.name)
-            for each in trace.parameters
-            if each.gradient is not None
+            trace.tensors[parameter.tensor].elements * trace.copies_of(parameter.name)
+            for parameter in trace.parameters
+            if parameter.gradient is not None
         )
     )
     forward = [primitive for primitive in trace.primitives if primitive.phase == "forward"]

@@ -26,7 +26,10 @@ def prior_spreads(
     spread = constants.spread
     if trace.measurements:
         # The standard error of the median step, for a recording on a noisy machine.
-        noise = max(1.25 * each.step_spread / math.sqrt(each.steps or 1) for each in trace.measurements)
+        noise = max(
+            1.25 * measurement.step_spread / math.sqrt(measurement.steps or 1)
+            for measurement in trace.measurements
+        )
         # A CPU's operators launch nothing, evict Python from the cache, and step the optimizer tensor by tensor.
         other = 2 * spread["host"] * crosses_devices(trace, s)
         return math.hypot(spread["measured_host"], noise, other), math.hypot(spread["measured_device"], noise)
@@ -73,7 +76,7 @@ def transfer_spread(measured: Scenario, asked: Scenario, trace: Trace, constants
     gpus = [known_gpu(scenario.gpu) for scenario in (measured, asked)]
     device = max(_kernel_spread(gpu, None, trace, spread) for gpu in gpus)
     device = math.hypot(device, spread["framework"] * asked.is_language)
-    inputs = [parse_input(each.input).size if each.input else 1 for each in (measured, asked)]
+    inputs = [parse_input(gpu.input).size if gpu.input else 1 for gpu in (measured, asked)]
     return math.hypot(
         device * (measured.gpu != asked.gpu),
         spread["device"] * (measured.gpu != asked.gpu and "cpu" in (measured.gpu, asked.gpu)) * 3,

@@ -95,7 +95,7 @@ def bottleneck_text(p: Prediction) -> str:
 
 def traffic_sentences(p: Prediction) -> list[str]:
     """The links' part in a language model's step, and the traffic that is most of it."""
-    phases = {name: each for name, each in p.phases.items() if name in _TRAFFIC and each.busy_seconds}
+    phases = {name: phase for name, phase in p.phases.items() if name in _TRAFFIC and phase.busy_seconds}
     if not phases or not in_tokens(p) or p.job.machine.gpus == 1:
         return []
     waited = p.estimate.traffic_share * p.step_seconds
@@ -120,7 +120,7 @@ def loss_sentences(p: Prediction, lost: Mapping[str, float] | None) -> list[str]
     undivided = "compute that more GPUs do not shorten"
     shown = [each for each in lost.items() if each[1] >= 0.01][:_MOST_CAUSES]
     parts = ", ".join(f"{share:.0%} to {_LOSSES.get(cause, undivided)}" for cause, share in shown)
-    gained = -sum(each for each in lost.values() if each < 0)
+    gained = -sum(share for share in lost.values() if share < 0)
     parts = parts.replace("the epoch's", f"the {period_name(p)}'s")
     back = f"; {gained:.0%} is won back, as {_gain(p, lost)}" if gained >= 0.02 else ""
     return [f"Against one GPU, {sum(lost.values()):.0%} of the time is lost: {parts}{back}."]
@@ -150,7 +150,7 @@ def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
         )
     above = {p.job.strategy.shards: p for p in several if (p.efficiency or 0) > _SUPERLINEAR}
     gains = dict.fromkeys(_gain(p, efficiency_lost(p) or {}) for p in above.values())
-    return sentences + [f"The speedup passes the GPU count because {each}." for each in gains]
+    return sentences + [f"The speedup passes the GPU count because {gain}." for gain in gains]
 
 
 def loader_sentences(predictions: Sequence[Prediction]) -> list[str]:

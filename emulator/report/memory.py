@@ -61,7 +61,7 @@ def reserved_text(p: Prediction) -> str:
 
 def memory_groups(p: Prediction) -> list[Group]:
     """Each run of GPUs, or of a pipeline's stages, that hold the same: its name, and its parts by theirs."""
-    stages = [each.parts for each in p.estimate.memory.stages] if p.estimate.memory else []
+    stages = [stage.parts for stage in p.estimate.memory.stages] if p.estimate.memory else []
     renamed = {"buckets": "gathered weights"} if "gradients" in p.job.strategy.shards else {}
     held: list[Mapping[str, float]] = [*(stages or p.memory_parts or ())]
     parts = [{renamed.get(name, name): size for name, size in each.items()} for each in held]

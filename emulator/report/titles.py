@@ -55,7 +55,7 @@ def named_parts(p: Prediction) -> dict[str, str]:
         "precision": _precision(p) if exact else "",
         "tuning": _tuning(p) if exact else "",
         "recompute": "no recomputation" * (language and s["recompute"] == "none"),
-        **{each: each for each in habits},
+        **{name: name for name in habits},
         "framework": s["framework"] if s["layers"] else "",
         "data": _data(p),
     }
@@ -130,7 +130,7 @@ def _precision(p: Prediction) -> str:
     )
     pieces = [f"{compute} compute", f"{weights} weights"]
     if s["tuning"] != "full":
-        pieces += [f"{each.dtype} adapters" for each in p.job.workload.weights.trained[:1]]
+        pieces += [f"{weight.dtype} adapters" for weight in p.job.workload.weights.trained[:1]]
     elif kept.optimizer not in ("own", weights):
         pieces.append(f"{kept.optimizer} master copy")
     return ", ".join(pieces)

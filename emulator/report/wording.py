@@ -48,27 +48,45 @@ def shared_title(predictions: Sequence[Prediction]) -> str:
     # One GPU names no strategy, which does not make the others' any less common.
     first, *others = sorted(map(named_parts, predictions), key=lambda parts: "strategy" not in parts)
     others = [{"strategy": first.get("strategy", ""), **parts} for parts in others]
-    shared = {name: text for name, text in first.items() if all(each.get(name) == text for each in others)}
+    shared = {
+        name: text
+        for name, text in first.items()
+        if all(prediction.get(name) == text for prediction in others)
+    }
     gpus = set(map(gpu_label, predictions))
     if len(gpus) == 1 and "machine" not in shared:
-        counts = {each.scenario["gpus"] for each in predictions}
+        counts = {prediction.scenario["gpus"] for prediction in predictions}
         shared["machine"] = f"{min(counts):,} × " * (len(counts) == 1) + printable(*gpus)
     parts = [shared[name] for name in first if name in shared]
-    if len({each.scenario["global_batch"] for each in predictions}) == 1 and "batch" not in shared:
+    if (
+        len({prediction.scenario["global_batch"] for prediction in predictions}) == 1
+        and "batch" not in shared
+    ):
         parts.append(f"global batch {predictions[0].scenario['global_batch']:,}")
     for name in ("method", "schedule"):
-        if len(values := {each.scenario[name] for each in predictions}) == 1 and None not in values:
+        if (
+            len(values := {prediction.scenario[name] for prediction in predictions}) == 1
+            and None not in values
+        ):
             parts.append(field_text(name, *values))
     return " · ".join(parts)
 
 
 def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
     """The fields that were asked differently, in the order of --help."""
-    asked = [name for name in FIELDS if len({repr(getattr(each.asked, name)) for each in predictions}) > 1]
+    asked = [
+        name
+        for name in FIELDS
+        if len({repr(getattr(prediction.asked, name)) for prediction in predictions}) > 1
+    ]
     asked = [name for name in asked if name not in _searched(predictions)]
-    names = [name for name in asked if len({repr(asked_value(each, name)) for each in predictions}) > 1]
+    names = [
+        name for name in asked if len({repr(asked_value(prediction, name)) for prediction in predictions}) > 1
+    ]
     # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
-    spread = [each.asked for each in predictions if each.asked.gpus != 1 or each.asked.nodes]
+    spread = [
+        prediction.asked for prediction in predictions if prediction.asked.gpus != 1 or prediction.asked.nodes
+    ]
     for name in ("nodes", "gpus_per_node"):
         if name in names and "gpus" in names and len({getattr(each, name) for each in spread}) == 1:
             names.remove(name)
@@ -80,20 +98,22 @@ def varied_fields(predictions: Sequence[Prediction]) -> list[str]:
 
 def _searched(predictions: Sequence[Prediction]) -> list[str]:
     """Fields that `sweep --best` chose for each point. They are named together, as its layout."""
-    return [name for each in predictions for name in each.basis.get("searched", "").split()]
+    return [name for prediction in predictions for name in prediction.basis.get("searched", "").split()]
 
 
 def _follows(predictions: Sequence[Prediction], name: str, others: Sequence[str]) -> bool:
     """Whether points that agree in `others` always agree in `name`."""
-    points = {(repr([asked_value(p, each) for each in others]), p.scenario[name]) for p in predictions}
+    points = {
+        (repr([asked_value(p, prediction) for prediction in others]), p.scenario[name]) for p in predictions
+    }
     return len(points) == len(dict(points))
 
 
 def knock_on_fields(predictions: Sequence[Prediction], varied: Sequence[str]) -> list[str]:
     """Defaults that differ because something else does: another GPU brings another precision."""
     names = ["input", "precision", "strategy", "gpu", "gpus"]
-    names += ["framework"] * all(each.scenario["layers"] for each in predictions)
-    names += [] if any(each.asked.global_batch for each in predictions) else ["batch_per_gpu"]
+    names += ["framework"] * all(prediction.scenario["layers"] for prediction in predictions)
+    names += [] if any(prediction.asked.global_batch for prediction in predictions) else ["batch_per_gpu"]
     names = [name for name in names if name not in _searched(predictions)]
     return [name for name in names if name not in varied and len({p.scenario[name] for p in predictions}) > 1]
 
@@ -164,9 +184,9 @@ def flags_text(fields: Mapping[str, object]) -> str:
         return shlex.quote(value_text(value if isinstance(value, str | int) else type(value).__name__))
 
     return " ".join(
-        f"{flag(name)} {typed(name, each)}"
+        f"{flag(name)} {typed(name, item)}"
         for name, value in fields.items()
-        for each in (value if isinstance(value, tuple) else [value])
+        for item in (value if isinstance(value, tuple) else [value])
     )
 
 
@@ -179,7 +199,7 @@ def in_step_order(phases: Iterable[str]) -> list[str]:
 
 def fastest(predictions: Sequence[Prediction]) -> Prediction | None:
     """Of those that fit in memory."""
-    fitting = (each for each in predictions if each.fits_memory is not False)
+    fitting = (prediction for prediction in predictions if prediction.fits_memory is not False)
     per_token = in_tokens(*predictions)
     return min(
         fitting,
@@ -194,7 +214,7 @@ def fastest_text(predictions: Sequence[Prediction]) -> str:
         return "None of these fits in memory."
     period, unit = "the job" if period_name(best) == "job" else "an epoch", work_unit(predictions)
     result = f"{period} in {format_seconds(best.epoch_seconds)}" if best.epoch_seconds else None
-    fitting = " that fits" * any(each.fits_memory is False for each in predictions)
+    fitting = " that fits" * any(prediction.fits_memory is False for prediction in predictions)
     name = point_name(best, varied or ["gpus"])
     return f"Fastest{fitting}: {name}, with {result or rate_text(throughput(best, unit), unit)}."
 
@@ -202,9 +222,9 @@ def fastest_text(predictions: Sequence[Prediction]) -> str:
 def named_warnings(predictions: Sequence[Prediction]) -> list[str]:
     """Each warning once, after the points that it is about unless it is about them all."""
     about: dict[str, list[Prediction]] = {}
-    for each in predictions:
-        for warning in dict.fromkeys(each.warnings):
-            about.setdefault(warning, []).append(each)
+    for prediction in predictions:
+        for warning in dict.fromkeys(prediction.warnings):
+            about.setdefault(warning, []).append(prediction)
     varied = varied_fields(predictions) if about else []
 
     def named(warning: str, points: list[Prediction]) -> str:
@@ -231,7 +251,7 @@ def p2p_sentences(predictions: Sequence[Prediction]) -> list[str]:
         f"{p.scenario['link']} here has peer-to-peer copies (P2P), which no {printable(label)} has. "
         f"For the real card over PCIe, use --link pcie."
         for label, p in lacking.items()
-        if len({each.scenario["link"] for each in predictions}) > 1
+        if len({prediction.scenario["link"] for prediction in predictions}) > 1
     ]
 
 
@@ -239,9 +259,9 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """What the answers rest on, and how to narrow their range."""
 
     def kinds(key: str, of: Sequence[Prediction] = predictions) -> list[str]:
-        return list(dict.fromkeys(each.basis[key] for each in of))
+        return list(dict.fromkeys(prediction.basis[key] for prediction in of))
 
-    several = [each for each in predictions if each.scenario["gpus"] > 1]
+    several = [prediction for prediction in predictions if prediction.scenario["gpus"] > 1]
     compute = {
         "estimated": "estimated from measured operators and the datasheet",
         "measured": "as measured",
@@ -253,39 +273,43 @@ def basis_sentences(predictions: Sequence[Prediction]) -> list[str]:
         "extrapolated": "extrapolated from the calibration",
         "estimated": "as you gave it",
     }
-    if any(each.rates_calibrated for each in predictions):
+    if any(prediction.rates_calibrated for prediction in predictions):
         compute["estimated"] = "estimated from the model's shapes"
-    if any(each.fitted_to_runs for each in several):
+    if any(prediction.fitted_to_runs for prediction in several):
         link["preset"] = "a preset fitted to your runs"
-    if any(each.estimate.setup.link_recorded for each in several):
+    if any(prediction.estimate.setup.link_recorded for prediction in several):
         link |= {"measured": "as measured", "extrapolated": "extrapolated from a measurement"}
-    clauses = [f"Compute is {' or '.join(compute[each] for each in kinds('compute'))}"]
+    clauses = [f"Compute is {' or '.join(compute[kind] for kind in kinds('compute'))}"]
     if several:
-        clauses.append(f"the link is {' or '.join(link[each] for each in kinds('link', several))}")
-    if any(each.scenario["loader_ms_per_sample"] is None for each in predictions):
+        clauses.append(f"the link is {' or '.join(link[kind] for kind in kinds('link', several))}")
+    if any(prediction.scenario["loader_ms_per_sample"] is None for prediction in predictions):
         clauses.append("the loader is assumed to keep up")
     sentences = [(", ".join(clauses[:-1]) + ", and " if clauses[1:] else "") + clauses[-1] + "."]
     sentences += causes.loader_sentences(predictions)
     ways = ["--baseline-ms", "a recorded trace"] if "estimated" in kinds("compute") else []
     if ways and in_tokens(*predictions):
         ways = ["a rate that you measured (--baseline-throughput 3200tokens/s)"]
-    presets = [each for each in several if each.basis["link"] == "preset" and not each.fitted_to_runs]
+    presets = [
+        prediction
+        for prediction in several
+        if prediction.basis["link"] == "preset" and not prediction.fitted_to_runs
+    ]
     ways += ["`gpu-emulator calibrate`"] if presets else []
     if ways:
         joined = ", ".join(ways[:-1]) + (", or " if ways[2:] else " or " if ways[1:] else "") + ways[-1]
         sentences.append(f"Ranges are 90% intervals. Narrow them with {joined}.")
     if any(
-        each.job.machine.interconnect.transport != "nvlink" and each.scenario["gpu"] != "cpu"
-        for each in presets
+        prediction.job.machine.interconnect.transport != "nvlink" and prediction.scenario["gpu"] != "cpu"
+        for prediction in presets
     ):
         sentences += [*_desktop_sentences(presets), PCIE_HOSTS_DIFFER]
-    if any(each.epoch_seconds is None and each.batch_known for each in predictions):
+    if any(prediction.epoch_seconds is None and prediction.batch_known for prediction in predictions):
         sentences.append(
             "For the whole job's time, add --tokens."
             if in_tokens(*predictions)
             else "For an epoch time, add --samples or --dataset."
         )
-    elif any(each.epoch_seconds is None for each in predictions):
+    elif any(prediction.epoch_seconds is None for prediction in predictions):
         sentences.append(
             "For an epoch time, give the batch size to `trace import --batch-per-gpu`, and add --samples."
         )

@@ -85,12 +85,12 @@ def read_columns(header: Sequence[str], rows: Sequence[Line]) -> list[Column]:
         )
     columns = [
         Column("index")
-        if position == 0 and _is_index(each, rows)
-        else known_column(each) or Column(each and key_name(each))
-        for position, each in enumerate(header)
+        if position == 0 and _is_index(cell, rows)
+        else known_column(cell) or Column(cell and key_name(cell))
+        for position, cell in enumerate(header)
     ]
-    names = [each.name for each in columns if each.name]
-    if repeated := next((each for each in names if names.count(each) > 1), None):
+    names = [column.name for column in columns if column.name]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"the column {repeated!r} appears twice. Keep one.")
     return columns
 
@@ -100,7 +100,7 @@ def _is_index(header: str, rows: Sequence[Line]) -> bool:
     cells = [row.cells[0] for row in rows if not row.commented]
     if fold(header) not in ("", "unnamed:0", "index", "#") or not all(map(str.isdecimal, cells)):
         return False
-    return bool(header) or "0" in cells or cells == [str(each + 1) for each in range(len(cells))]
+    return bool(header) or "0" in cells or cells == [str(index + 1) for index in range(len(cells))]
 
 
 def _fits(column: Column, cell: str) -> bool:
@@ -112,7 +112,7 @@ def _fits(column: Column, cell: str) -> bool:
 
 def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     """Whether it has a cell for every field, and most of them are values of their fields."""
-    fields = [index for index, each in enumerate(columns) if each.name in FIELDS]
+    fields = [index for index, column in enumerate(columns) if column.name in FIELDS]
     if len(cells) <= max([1, *fields]):
         return False
     filled = [index for index in fields if cells[index]]
@@ -121,9 +121,9 @@ def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
 
 def _could_be_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     """Also one with mistakes in it, if it is wide enough and has a figure where one belongs."""
-    needed = max((index + 1 for index, each in enumerate(columns) if each.name in FIELDS), default=0)
+    needed = max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
     figure = any(
-        each.holds_figures and cell[:1].isdigit() for each, cell in zip(columns, cells, strict=False)
+        column.holds_figures and cell[:1].isdigit() for column, cell in zip(columns, cells, strict=False)
     )
     shifted = len(cells) > len(columns) and any(map(str.isdecimal, cells))
     return (len(cells) >= needed and figure) or shifted or _looks_like_row(cells, columns)
@@ -154,10 +154,10 @@ def row_lines(table: Table, columns: Sequence[Column], name: str) -> list[Line]:
     # Under a column of free text, `#` may start a label as well as a comment.
     labelled = columns[0].name not in (*FIELDS, "index")
     return [
-        each
-        for each in table.rows
-        if not each.commented
-        or (labelled and any(each.cells[1:]) and (is_numbered(each) or _could_be_row(each.cells, columns)))
+        row
+        for row in table.rows
+        if not row.commented
+        or (labelled and any(row.cells[1:]) and (is_numbered(row) or _could_be_row(row.cells, columns)))
     ]
 
 
@@ -166,7 +166,7 @@ def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) ->
     for line in lines:
         if line.commented:
             continue
-        cells, where = [each for each in line.cells if each], f"{name}, line {line.number}"
+        cells, where = [cell for cell in line.cells if cell], f"{name}, line {line.number}"
         # A lone word just above the header has no value after it.
         parts = re.findall(r"[^,;\t| ][^,;\t|]*", ",".join(cells))
         named = parts[:-1] if line is lines[-1] else parts
@@ -179,7 +179,7 @@ def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) ->
                 "or start the line with # if it is only a remark.",
                 where,
             )
-        unquoted = [each.strip('"') for each in parts]
+        unquoted = [part.strip('"') for part in parts]
         if len(parts) > 1 and (_could_be_row(line.cells, columns) or _could_be_row(unquoted, columns)):
             raise InputError("this row is above the header. Move the header to the top.", where)
 

@@ -41,15 +41,15 @@ _SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32
 
 STRATEGY_OPTIONS = {
     name: default
-    for each in STRATEGIES.values()
-    for name, default in each.options().items()
+    for kind in STRATEGIES.values()
+    for name, default in kind.options().items()
     if name in FIELDS and name not in ("backend", "loss_in_model")
 }
 """The fields that only some strategies have, with their defaults."""
 
 
 def _first(*values: T | None, otherwise: T) -> T:
-    return next((each for each in values if each is not None), otherwise)
+    return next((value for value in values if value is not None), otherwise)
 
 
 def impossible_shape(scenario: Scenario) -> InputError | None:
@@ -82,7 +82,7 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
 
     if not any(map(several_hosts, scenarios)):
         return list(scenarios)
-    return [each if keeps_its_own(each) else each.but(strategy="ddp") for each in scenarios]
+    return [scenario if keeps_its_own(scenario) else scenario.but(strategy="ddp") for scenario in scenarios]
 
 
 def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precision:
@@ -95,7 +95,7 @@ def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precisi
         return "fp32"
     if trace.precision == "tf32" or not (at_least(version, 1, 12) or trace.measurements):
         return "tf32"
-    return "default" if any(each.kind in CUDNN for each in trace.primitives) else "fp32"
+    return "default" if any(primitive.kind in CUDNN for primitive in trace.primitives) else "fp32"
 
 
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:

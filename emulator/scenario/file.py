@@ -114,9 +114,9 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
     except InputError as error:
         raise error.at(f"{name}, line {table.header.number}") from None
     lines = row_lines(table, columns, name)
-    needed = max((index + 1 for index, each in enumerate(columns) if each.name in FIELDS), default=0)
-    ragged = len(lines) == 1 or len({len(each.cells) for each in lines}) > 1
-    summaries = {each.number for each in takewhile(_is_summary, reversed(lines))}
+    needed = max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
+    ragged = len(lines) == 1 or len({len(line.cells) for line in lines}) > 1
+    summaries = {line.number for line in takewhile(_is_summary, reversed(lines))}
 
     def fault(line: Line) -> str | None:
         cells = line.cells
@@ -225,7 +225,7 @@ def _row(
             elif value is not None:
                 carried[name] = str(value)
         key = "method"
-        if any(not isinstance(each, str) or ".py" in each.lower() for each in fields.get(key) or ()):
+        if any(not isinstance(item, str) or ".py" in item.lower() for item in fields.get(key) or ()):
             raise InputError("a file may name only built-in methods. Give your own with --method.")
     except InputError as error:
         return Row(

@@ -107,7 +107,7 @@ def _throughput(value: object) -> float | str:
 
 def _node_sizes(value: object) -> int | str:
     """One count for every node, or each node's own: `8+4`."""
-    sizes = [GPUS.parse(each) for each in str(value).split("+")]
+    sizes = [GPUS.parse(part) for part in str(value).split("+")]
     return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
 
 
@@ -159,14 +159,14 @@ def _targets(value: object) -> str:
         r"[\s,+]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
     )
     names = ("all", "q", "k", "v", "o", "gate", "up", "down")
-    given = {choose("LoRA target", re.sub(r"_proj$|[-_]linear$", "", each), names) for each in words}
-    return "all" if "all" in given else " ".join(each for each in names if each in given)
+    given = {choose("LoRA target", re.sub(r"_proj$|[-_]linear$", "", name), names) for name in words}
+    return "all" if "all" in given else " ".join(name for name in names if name in given)
 
 
 def _methods(value: object) -> tuple[object, ...] | None:
     items = value if isinstance(value, list | tuple) else [value]
-    parts = (part for each in items for part in (_method_specs(each) if isinstance(each, str) else [each]))
-    return tuple(each for each in parts if not (isinstance(each, str) and fold(each) == "none")) or None
+    parts = (part for item in items for part in (_method_specs(item) if isinstance(item, str) else [item]))
+    return tuple(part for part in parts if not (isinstance(part, str) and fold(part) == "none")) or None
 
 
 def _method_specs(text: str) -> list[str]:

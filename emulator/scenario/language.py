@@ -80,7 +80,7 @@ def check_degrees(s: Scenario, gpus: int) -> None:
 
 
 def _nearest_divisor(number: int, near: int) -> int:
-    divisors = (each for each in range(1, min(number, 2 * near) + 1) if number % each == 0)
+    divisors = (count for count in range(1, min(number, 2 * near) + 1) if number % count == 0)
     return min(divisors, key=lambda each: abs(each - near))
 
 

@@ -43,7 +43,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
         sums_copies_once=decoder and stack.sums_copies_once,
     )
     size = (s.global_batch or 1) // accumulation if kind.one_process else s.batch_per_gpu or 1
-    habits = {each.name: getattr(s, each.name) for each in fields(Habits) if hasattr(s, each.name)}
+    habits = {field.name: getattr(s, field.name) for field in fields(Habits) if hasattr(s, field.name)}
     habits |= {"clips": bool(s.clip), "checks_loss": decoder and stack.trainer and (s.pp or 1) == 1}
     # Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own.
     habits["checks_loss"] &= s.input_on != "device"

@@ -93,7 +93,7 @@ def parse_value(name: str, value: object, fields: Fields) -> Any:
             raise InputError(f"{value!r} is not one of its values. {advice}") from None
         raise
     if name == "method":  # methods are looked up later, where the other fields are out of sight
-        for term in (each.partition(":")[0] for each in parsed or () if isinstance(each, str)):
+        for term in (item.partition(":")[0] for item in parsed or () if isinstance(item, str)):
             known = _is_method(term) or fold(term).endswith("checkpointing")
             if not known and (advice := term_advice(term, fields)):
                 raise InputError(f"unknown method {term!r}. {advice}")

@@ -370,7 +370,7 @@ class Scenario:
         return copy
 
 
-FIELDS = {each.name: each for each in dataclasses.fields(Scenario)}
+FIELDS = {field.name: field for field in dataclasses.fields(Scenario)}
 BASELINE_CONDITIONS = (
     *("gpu", "precision", "input", "layout"),
     *("optimizer", "input_on", "sync", "zero_grad", "clip", "accumulation", "workers"),
@@ -379,7 +379,7 @@ BASELINE_CONDITIONS = (
 )
 """With the batch size: the fields that have a `baseline_` twin."""
 SHAPE_FIELDS, SPLIT_FIELDS = (
-    tuple(name for name, each in FIELDS.items() if each.metadata["group"] == group)
+    tuple(name for name, field in FIELDS.items() if field.metadata["group"] == group)
     for group in (SHAPE, SPLIT)
 )
 BASELINE_SETUP = (
@@ -387,7 +387,7 @@ BASELINE_SETUP = (
     *("strategy", "link", "network", "gpus_per_node", "oversubscription", "nodes_per_switch"),
     *("loss_in_model", "jitter", "slow_gpu"),
     *("cudnn_benchmark", "cudnn_v8"),
-    *(name for name, each in FIELDS.items() if each.metadata["group"] == DISTRIBUTED),
+    *(name for name, field in FIELDS.items() if field.metadata["group"] == DISTRIBUTED),
 )
 """The fields that matter to a baseline only if it ran on several GPUs. `baseline_setup` holds them."""
 _ALTERNATIVES = (

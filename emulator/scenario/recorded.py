@@ -53,7 +53,7 @@ def _check_workers(s: Scenario, trace: Trace) -> None:
 def recorded_strategy(trace: Trace) -> str:
     """Several ranks had a process each, unless the recorder noted otherwise."""
     one_process = trace.world_size == 1 or any(
-        "recorded under DataParallel" in each for each in trace.warnings
+        "recorded under DataParallel" in warning for warning in trace.warnings
     )
     return trace.loop.strategy or ("dp" if one_process else "ddp")
 
@@ -85,7 +85,7 @@ def check_recorded_gpus(trace: Trace, gpus: int) -> None:
 
 def plays_as_recorded(s: Scenario, trace: Trace) -> bool:
     """Whether the trace's own collectives must stand in for a strategy that cannot be simulated on it."""
-    sizeless = not s.params and all(each.gradient is None for each in trace.parameters)
+    sizeless = not s.params and all(parameter.gradient is None for parameter in trace.parameters)
     same = s.gpus == trace.world_size > 1 and s.strategy == recorded_strategy(trace)
     return trace.shares_model or (sizeless and same)
 

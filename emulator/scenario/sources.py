@@ -27,9 +27,9 @@ def _stamp(path: str) -> tuple[object, ...]:
     source = rereadable(path)
     try:
         return tuple(
-            (os.path.abspath(each), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-            for each in files_of(source)
-            for status in [os.stat(each)]
+            (os.path.abspath(path), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+            for path in files_of(source)
+            for status in [os.stat(path)]
         )
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None

@@ -29,7 +29,7 @@ from emulator.transforms.preference import with_preferences
 from emulator.transforms.recipe import Recipe, prepared
 
 _MIXED: dict[str, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
-_WHOLE: dict[str, Dtype] = {"default": "fp32", "tf32": "fp32", **{each: each for each in get_args(Dtype)}}
+_WHOLE: dict[str, Dtype] = {"default": "fp32", "tf32": "fp32", **{name: name for name in get_args(Dtype)}}
 
 
 class Types(NamedTuple):

@@ -33,10 +33,11 @@ def check_size(scenarios: Sequence[Scenario]) -> None:
     operators = fmean(sizes or [0])
     shaping = [
         name
-        for name, each in FIELDS.items()
-        if each.metadata["group"] not in (LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE) and "batch" not in name
+        for name, field in FIELDS.items()
+        if field.metadata["group"] not in (LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE)
+        and "batch" not in name
     ]
-    traces = len({tuple(_key(getattr(each, name)) for name in shaping) for each in scenarios})
+    traces = len({tuple(_key(getattr(scenario, name)) for name in shaping) for scenario in scenarios})
     held = len(scenarios) * (_ANSWER_BYTES + _ANSWER_BYTES_PER_OPERATOR * operators)
     held += traces * _TRACE_BYTES_PER_OPERATOR * operators
     if held > MAX_HELD_BYTES:

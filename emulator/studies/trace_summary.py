@@ -79,13 +79,15 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
 def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     """`layers` is how many of the costliest to list."""
     trace = unrolled(trace)
-    measured = next((each for each in trace.measurements if each.batch == trace.batch), None)
+    measured = next(
+        (measurement for measurement in trace.measurements if measurement.batch == trace.batch), None
+    )
     run = replay(trace) if measured else None
     primitives = (as_recorded(trace) if measured else trace).primitives
     phases = {}
-    working = tuple(each for each in primitives if not each.name.startswith(UNEXPLAINED))
+    working = tuple(primitive for primitive in primitives if not primitive.name.startswith(UNEXPLAINED))
     for name in get_args(Phase):
-        if own := [each for each in working if each.phase == name]:
+        if own := [primitive for primitive in working if primitive.phase == name]:
             phases[name] = PhaseCost(
                 run.phases[name].seconds if run else None,
                 run.phases[name].busy_seconds if run else None,
@@ -103,14 +105,14 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
         world_size=trace.world_size,
         shares_model=trace.shares_model,
         batch=trace.batch if trace.batch_known else None,
-        batches=[each.batch for each in trace.measurements if trace.batch_known],
+        batches=[measurement.batch for measurement in trace.measurements if trace.batch_known],
         input=trace.input,
         precision=trace.precision,
         layout=trace.layout,
         parameters=trace.parameter_count or None,
         modules=len(trace.modules),
         primitives=len(primitives),
-        flops=sum(each.flops for each in primitives) or None,
+        flops=sum(primitive.flops for primitive in primitives) or None,
         loop=trace.loop,
         steps=measured.steps if measured else None,
         measured_step_seconds=measured.step_seconds if measured else None,
@@ -132,10 +134,14 @@ def _layers(primitives: tuple[Primitive, ...], timed: bool) -> list[LayerCost]:
     """Work outside any layer is listed by its operator's name."""
     seconds: dict[str, float] = defaultdict(float)
     flops: dict[str, float] = defaultdict(float)
-    for each in primitives:
-        if each.owner == "model" and each.kind != "collective" and each.phase not in ("load", "optimizer"):
-            seconds[each.layer or each.name] += sum(each.device_seconds)
-            flops[each.layer or each.name] += each.flops
+    for primitive in primitives:
+        if (
+            primitive.owner == "model"
+            and primitive.kind != "collective"
+            and primitive.phase not in ("load", "optimizer")
+        ):
+            seconds[primitive.layer or primitive.name] += sum(primitive.device_seconds)
+            flops[primitive.layer or primitive.name] += primitive.flops
     cost = seconds if timed else flops
     total = sum(cost.values())
     return [
@@ -147,10 +153,10 @@ def _layers(primitives: tuple[Primitive, ...], timed: bool) -> list[LayerCost]:
 
 def _collectives(primitives: tuple[Primitive, ...]) -> list[CollectiveCost]:
     groups = defaultdict(list)
-    for each in primitives:
-        if each.collective:
-            groups[each.collective.op, each.owner == "model"].append(
-                (each.collective, sum(each.device_seconds))
+    for primitive in primitives:
+        if primitive.collective:
+            groups[primitive.collective.op, primitive.owner == "model"].append(
+                (primitive.collective, sum(primitive.device_seconds))
             )
     costs = []
     for (op, kept), group in groups.items():

@@ -70,8 +70,10 @@ def _own_share_seconds(job: Job) -> float:
     """The kernels of a split model's average rank, in one step."""
     stages = job.pipeline.stages or (job.workload,)
     seconds = {
-        each: each.times(job.batch.size)[1][each.table.kernel[each.rows.order] != KERNEL["collective"]].sum()
-        for each in set(stages)
+        stage: stage.times(job.batch.size)[1][
+            stage.table.kernel[stage.rows.order] != KERNEL["collective"]
+        ].sum()
+        for stage in set(stages)
     }
     return float(sum(map(seconds.__getitem__, stages))) * job.batch.accumulation / job.pipeline.ranks
 
@@ -100,9 +102,12 @@ def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
 
 
 def score(outcomes: Sequence[Outcome]) -> Score:
-    measured = np.array([each.run.seconds for each in outcomes])
+    measured = np.array([outcome.run.seconds for outcome in outcomes])
     predicted, low, high, no_overhead, ring = np.array(
-        [(each.predicted, each.low, each.high, each.no_overhead, each.ring) for each in outcomes]
+        [
+            (outcome.predicted, outcome.low, outcome.high, outcome.no_overhead, outcome.ring)
+            for outcome in outcomes
+        ]
     ).T
     errors = predicted / measured - 1
     return Score(
@@ -119,14 +124,14 @@ def score(outcomes: Sequence[Outcome]) -> Score:
 
 def score_by_machine(outcomes: Iterable[Outcome]) -> dict[str, Score]:
     groups = defaultdict(list)
-    for each in outcomes:
-        groups[each.run.machine].append(each)
+    for outcome in outcomes:
+        groups[outcome.run.machine].append(outcome)
     return {machine: score(rows) for machine, rows in groups.items()}
 
 
 def mean_over_machines(scores: Iterable[Score]) -> Score | None:
     """Each machine with enough rows counts once, however many it has."""
-    counted = [list(vars(each).values()) for each in scores if each.rows >= MIN_ROWS]
+    counted = [list(vars(score).values()) for score in scores if score.rows >= MIN_ROWS]
     if not counted:
         return None
     return Score(sum(each[0] for each in counted), *np.mean(counted, axis=0)[1:].tolist())

@@ -43,5 +43,5 @@ def parse_input(value: object) -> InputShape:
         raise InputError(
             f"{str(value)[:40]!r} is not the shape of one sample. Write 3x224x224, seq:384 or a feature count."
         )
-    dims = tuple(int(each) for each in (match[2] or match[3]).split("x"))
+    dims = tuple(int(size) for size in (match[2] or match[3]).split("x"))
     return InputShape("sequence" if match[1] else "image" if len(dims) > 1 else "features", dims)

@@ -54,7 +54,7 @@ def with_autocast(trace: Trace, dtype: Dtype, exempt: frozenset[int] = frozenset
 def _reading(primitive: Primitive, copies: dict[int, int] | None) -> Primitive:
     if not copies:
         return primitive
-    return replace(primitive, reads=tuple([copies.get(each, each) for each in primitive.reads]))
+    return replace(primitive, reads=tuple([copies.get(tensor, tensor) for tensor in primitive.reads]))
 
 
 class _Autocast(Editor):
@@ -76,21 +76,21 @@ class _Autocast(Editor):
         }
         self.written: dict[int, Phase] = {}
         # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
-        losses = (each for each in trace.primitives if "nll_loss" in each.name)
-        self.log_probabilities = {tensor for each in losses for tensor in each.reads}
-        self.decoder = trace.origin == "family" and any(each.type in _DECODER for each in trace.modules)
+        losses = (primitive for primitive in trace.primitives if "nll_loss" in primitive.name)
+        self.log_probabilities = {tensor for loss in losses for tensor in loss.reads}
+        self.decoder = trace.origin == "family" and any(module.type in _DECODER for module in trace.modules)
         self.typed = {module.path for module in trace.modules if self.decoder and module.type in _NAMES_TYPE}
         self.upcasts_logits = self.decoder or any(
-            each.type.endswith(_UPCASTS_LOGITS) for each in trace.modules
+            module.type.endswith(_UPCASTS_LOGITS) for module in trace.modules
         )
 
     def operands(self, primitive: Primitive) -> list[int]:
-        return [each for each in dict.fromkeys(primitive.reads) if self.tensors[each].dtype in FLOATS]
+        return [tensor for tensor in dict.fromkeys(primitive.reads) if self.tensors[tensor].dtype in FLOATS]
 
     def widest(self, operands: list[int]) -> Dtype:
         """Type promotion, in which a tensor without dimensions gives way."""
-        tensors = [self.tensors[each] for each in operands]
-        dtypes = {each.dtype for each in tensors if each.shape} or {each.dtype for each in tensors}
+        tensors = [self.tensors[tensor] for tensor in operands]
+        dtypes = {tensor.dtype for tensor in tensors if tensor.shape} or {tensor.dtype for tensor in tensors}
         return dtypes.pop() if len(dtypes) == 1 else "fp32"
 
     def size(self, tensor: int) -> tuple[int, Scale]:
@@ -136,7 +136,7 @@ class _Autocast(Editor):
             self.copies[product.id] |= copies
         elif own and ((kernel == "softmax" and not of_loss) or primitive.name in _TO_FP32):
             result = "fp32"
-        elif all(self.tensors[each] is self.trace.tensors[each] for each in operands):
+        elif all(self.tensors[tensor] is self.trace.tensors[tensor] for tensor in operands):
             self.unchanged.add(primitive.id)
             self.emit(primitive, {}, None)
             return
@@ -150,7 +150,7 @@ class _Autocast(Editor):
     def backward(self, primitive: Primitive) -> None:
         """Autograd gives each gradient the type of the tensor that it belongs to (validate_outputs)."""
         operands, partner = self.operands(primitive), primitive.partner
-        arriving = [each for each in operands if self.written.get(each) == "backward"]
+        arriving = [tensor for tensor in operands if self.written.get(tensor) == "backward"]
         incoming = [each for each in arriving if self.tensors[each].shape and each not in primitive.writes]
         summing = primitive.name in _SUMS and len(arriving) > 1
         if partner in self.unchanged and not summing:
@@ -173,7 +173,7 @@ class _Autocast(Editor):
         casts = self.cast_operands(primitive, incoming, result)
         # Gradients go back through forward's casts, and are told apart by their sizes. Element-wise formulas take
         # several primitives, so their results are left for whatever reads them to cast.
-        sources = {self.size(each): self.tensors[each].dtype for each in copies}
+        sources = {self.size(copy): self.tensors[copy].dtype for copy in copies}
         narrow = {}
         for tensor in primitive.writes if sources else ():
             own = self.tensors[tensor]
@@ -183,7 +183,9 @@ class _Autocast(Editor):
                 if own.dtype != sources[self.size(tensor)]:
                     self.tensors[tensor] = replace(own, dtype=sources[self.size(tensor)])
         if narrow:
-            primitive = replace(primitive, writes=tuple(narrow.get(each, each) for each in primitive.writes))
+            primitive = replace(
+                primitive, writes=tuple(narrow.get(tensor, tensor) for tensor in primitive.writes)
+            )
         self.emit(primitive, copies | casts, dtype)
         for tensor, twin in narrow.items():
             self.cast(primitive, twin, tensor)

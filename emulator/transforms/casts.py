@@ -30,10 +30,10 @@ def settled(trace: Trace, before: Trace) -> Trace:
 
 def with_resized_collectives(trace: Trace, before: Trace) -> Trace:
     """Each sends the type that its tensor now has, and a recorded one takes as much more or less time."""
-    if not any(each.collective for each in before.primitives):
+    if not any(primitive.collective for primitive in before.primitives):
         return trace
     sent = _sent_tensors(before)
-    widths = [_WHOLE_BYTES.get(each.precision) for each in (before, trace)]
+    widths = [_WHOLE_BYTES.get(version.precision) for version in (before, trace)]
 
     def resized(each: Primitive) -> Primitive:
         if each.collective is None:
@@ -56,38 +56,49 @@ def with_resized_collectives(trace: Trace, before: Trace) -> Trace:
 def _sent_tensors(trace: Trace) -> dict[int, int]:
     """By the collective's id. A profile does not name the tensor, so it is the latest result of that size."""
     sent, latest = {}, dict[int, int]()
-    for each in trace.primitives:
-        if (message := each.collective) is None:
-            latest |= {trace.tensors[tensor].bytes: tensor for tensor in each.writes}
-        elif each.reads:  # c10d's operators take their outputs first
-            sent[each.id] = each.reads[-1]
+    for primitive in trace.primitives:
+        if (message := primitive.collective) is None:
+            latest |= {trace.tensors[tensor].bytes: tensor for tensor in primitive.writes}
+        elif primitive.reads:  # c10d's operators take their outputs first
+            sent[primitive.id] = primitive.reads[-1]
         else:
             parts = max(1, message.ranks) if message.op == "allgather" else 1
             if message.bytes // parts in latest:
-                sent[each.id] = latest[message.bytes // parts]
+                sent[primitive.id] = latest[message.bytes // parts]
     return sent
 
 
 def _without_idle_casts(trace: Trace, before: Trace) -> Trace:
     """A cast of `before` whose two tensors now have one type returns its input, and costs only its call."""
-    old = {each.id for each in before.primitives if each.name == CAST and is_cast(each, before.tensors)}
+    old = {
+        primitive.id
+        for primitive in before.primitives
+        if primitive.name == CAST and is_cast(primitive, before.tensors)
+    }
     # A profile without shapes does not say what a cast converts. Under autocast nearly all are autocast's.
     blind = before.precision in ("amp", "bf16-mixed", "fp8", "nvfp4") and trace.precision != before.precision
     idle, same = set(), dict[int, int]()
-    for each in trace.primitives if old or blind else ():
-        if each.id in old:
-            source, target = same.get(each.reads[0], each.reads[0]), each.writes[0]
+    for primitive in trace.primitives if old or blind else ():
+        if primitive.id in old:
+            source, target = same.get(primitive.reads[0], primitive.reads[0]), primitive.writes[0]
             given, made = trace.tensors[source], trace.tensors[target]
             if given.dtype == made.dtype and "activation" in (given.role, made.role):
-                idle.add(each.id)
+                idle.add(primitive.id)
                 same |= {target: source} if made.role == "activation" else {source: target}
-        elif blind and each.name == CAST and each.phase != "load" and not (each.reads and each.writes):
-            idle.add(each.id)
+        elif (
+            blind
+            and primitive.name == CAST
+            and primitive.phase != "load"
+            and not (primitive.reads and primitive.writes)
+        ):
+            idle.add(primitive.id)
     if not idle:
         return trace
     same = {tensor: same.get(other, other) for tensor, other in same.items()}
     primitives = tuple(
-        replace(each, kind="view", reads=(), writes=()) if each.id in idle else swapped(each, same)
-        for each in trace.primitives
+        replace(primitive, kind="view", reads=(), writes=())
+        if primitive.id in idle
+        else swapped(primitive, same)
+        for primitive in trace.primitives
     )
     return replace(trace, primitives=primitives)

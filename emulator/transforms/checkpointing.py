@@ -22,7 +22,7 @@ def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_s
     if selective and not by_operator and (cheap := _cheap_modules(trace)):
         return recomputed(trace, cheap, early_stop, discards=True)
     if selective and not by_operator:
-        cores = frozenset(each for each in layer_names(trace) if each.endswith(".core_attention"))
+        cores = frozenset(layer for layer in layer_names(trace) if layer.endswith(".core_attention"))
         return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
     if not (blocks := frozenset(repeated_blocks(trace))):
         raise InputError(
@@ -49,18 +49,20 @@ def _cheap_modules(trace: Trace) -> dict[int, str]:
 
 def _attention(trace: Trace) -> dict[int, str]:
     """A fused kernel, or everything from the product before a softmax to the product after it."""
-    forward = [each for each in trace.primitives if each.phase == "forward"]
+    forward = [primitive for primitive in trace.primitives if primitive.phase == "forward"]
     regions, start, weighted = {}, None, False
-    for row, each in enumerate(forward):
-        if each.kind == "attention":
-            regions[each.id] = each.layer or each.name
-        elif each.kind == "softmax":
+    for row, primitive in enumerate(forward):
+        if primitive.kind == "attention":
+            regions[primitive.id] = primitive.layer or primitive.name
+        elif primitive.kind == "softmax":
             weighted = True
-        elif each.kind == "matmul":
-            batched = "bmm" in each.name
+        elif primitive.kind == "matmul":
+            batched = "bmm" in primitive.name
             if batched and weighted and start is not None:
-                regions |= dict.fromkeys((p.id for p in forward[start : row + 1]), each.layer or each.name)
-            start, weighted = row if batched and each.id not in regions else None, False
+                regions |= dict.fromkeys(
+                    (p.id for p in forward[start : row + 1]), primitive.layer or primitive.name
+                )
+            start, weighted = row if batched and primitive.id not in regions else None, False
     if not regions:
         raise InputError(f"`selective` recomputes attention, and {trace.name} has none. Use `full`.")
     return regions
@@ -70,11 +72,11 @@ def _kept(trace: Trace, regions: dict[int, str]) -> frozenset[int]:
     """torchtitan's policy saves the results of attention, of reduce-scatters and all-to-alls, and of a block's
     first, third, fifth... matmul."""
     kept, products = set(), Counter[str]()
-    for each in trace.primitives:
-        if each.id in regions:
-            counted = each.kind == "matmul" and not each.name.endswith(("bmm", "grouped_mm"))
-            products[regions[each.id]] += counted
-            sent = each.collective and each.collective.op in ("reduce-scatter", "all-to-all")
-            if each.kind == "attention" or sent or (counted and products[regions[each.id]] % 2):
-                kept.add(each.id)
+    for primitive in trace.primitives:
+        if primitive.id in regions:
+            counted = primitive.kind == "matmul" and not primitive.name.endswith(("bmm", "grouped_mm"))
+            products[regions[primitive.id]] += counted
+            sent = primitive.collective and primitive.collective.op in ("reduce-scatter", "all-to-all")
+            if primitive.kind == "attention" or sent or (counted and products[regions[primitive.id]] % 2):
+                kept.add(primitive.id)
     return frozenset(kept)

@@ -22,18 +22,27 @@ def with_forms(trace: Trace, precision_of: Choice, layout_of: Choice) -> Trace:
     need_tensors(trace)
     converter = _Converter(trace)
     # Weights are converted once and for all, as by `layer.to(memory_format=...)`.
-    owners = {tensor: each for each in trace.primitives if each.phase == "forward" for tensor in each.reads}
+    owners = {
+        tensor: primitive
+        for primitive in trace.primitives
+        if primitive.phase == "forward"
+        for tensor in primitive.reads
+    }
     for weight in trace.parameters:
         if weight.tensor in owners and (layout := layout_of(owners[weight.tensor])):
             for index in (weight.tensor, weight.gradient):
                 if index is not None and len(trace.tensors[index].shape) == 4:
                     converter.tensors[index] = replace(trace.tensors[index], layout=layout)
-    for each in trace.primitives:
-        computes = each.kind not in HOST_ONLY and each.phase not in ("load", "optimizer")
+    for primitive in trace.primitives:
+        computes = primitive.kind not in HOST_ONLY and primitive.phase not in ("load", "optimizer")
         if computes:
-            converter.run(each, precision_of(each), layout_of(each) or converter.inherited_layout(each))
+            converter.run(
+                primitive,
+                precision_of(primitive),
+                layout_of(primitive) or converter.inherited_layout(primitive),
+            )
         else:
-            converter.run(each, None, None)
+            converter.run(primitive, None, None)
     return with_resized_collectives(converter.finish(), trace)
 
 
@@ -65,7 +74,7 @@ class _Converter(Editor):
         if precision in AUTOCAST:
             in_fp32 = kernel_of(primitive) in ("normalization", "softmax")
             precision = "fp32" if in_fp32 else AUTOCAST[precision]
-        floats = [self.tensors[each].dtype in FLOATS for each in primitive.reads + primitive.writes]
+        floats = [self.tensors[tensor].dtype in FLOATS for tensor in primitive.reads + primitive.writes]
         if precision and primitive.name == CAST and floats == [True, True] and len(primitive.reads) == 1:
             self.held[primitive.writes[0]] = self.copies(primitive.reads[0])  # autocast's, now unwanted
             return
@@ -78,10 +87,10 @@ class _Converter(Editor):
             return (cast and precision) or tensor.dtype, (len(tensor.shape) == 4 and layout) or tensor.layout
 
         if primitive.kind == "view":
-            reads = tuple(next(iter(self.copies(each).values())) for each in primitive.reads)
+            reads = tuple(next(iter(self.copies(tensor).values())) for tensor in primitive.reads)
         else:
-            reads = tuple(self.read(primitive, each, wanted(each)) for each in primitive.reads)
-        writes = tuple(self.slot(each, wanted(each)) for each in primitive.writes)
+            reads = tuple(self.read(primitive, tensor, wanted(tensor)) for tensor in primitive.reads)
+        writes = tuple(self.slot(tensor, wanted(tensor)) for tensor in primitive.writes)
         self.held |= {old: {self.form(new): new} for old, new in zip(primitive.writes, writes, strict=True)}
         self.primitives.append(replace(primitive, reads=reads, writes=writes))
 

@@ -33,7 +33,7 @@ class Editor:
         self.trace = trace
         self.tensors = list(trace.tensors)
         self.primitives: list[Primitive] = []
-        self.ids = count(max(each.id for each in trace.primitives) + 1)
+        self.ids = count(max(primitive.id for primitive in trace.primitives) + 1)
 
     def tensor(self, like: Tensor, **changes: Any) -> int:
         self.tensors.append(replace(like, **{"role": "activation", **changes}))
@@ -99,11 +99,12 @@ def lacking(what: str) -> InputError:
 def need_tensors(trace: Trace) -> None:
     """Backward must read some activation that forward made, or else the input of a stage that it recomputes."""
     seen: set[int] = set()
-    for each in trace.primitives:
-        if each.phase != "backward":
-            seen.update(each.reads + each.writes)
+    for primitive in trace.primitives:
+        if primitive.phase != "backward":
+            seen.update(primitive.reads + primitive.writes)
         elif any(
-            i in seen and trace.tensors[i].role in ("activation", "input") for i in each.reads + each.writes
+            i in seen and trace.tensors[i].role in ("activation", "input")
+            for i in primitive.reads + primitive.writes
         ):
             return
     raise lacking("which tensors each operator reads and writes")
@@ -114,7 +115,9 @@ def need_layers(trace: Trace, layers: Collection[str]) -> None:
     named = [bool(p.layer) for p in trace.primitives if p.phase == "forward" and p.kind not in HOST_ONLY]
     if any(layers) and sum(named) <= (_LEAST_NAMED * len(named) if trace.origin == "imported" else 0):
         raise lacking("which layer each operator belongs to")
-    running = [each.layer for each in trace.primitives if each.phase == "forward" and each.layer]
+    running = [
+        primitive.layer for primitive in trace.primitives if primitive.phase == "forward" and primitive.layer
+    ]
     if any(layers) and not any(inside(each, layers) for each in set(running)):
         raise InputError(
             f"finds no operator in {min(layers)!r}. Name layers that run in this trace, "
@@ -128,9 +131,9 @@ def with_time_scale(trace: Trace, layers: frozenset[str], factor: float) -> Trac
     if not 0 <= factor <= 1e6:
         raise InputError(f"a time scale of {factor} is out of range. Give a factor from 0 to 1e6.")
     primitives = tuple(
-        replace(each, time_scale=each.time_scale * factor)
-        if each.phase not in ("load", "optimizer") and inside(each.layer, layers)
-        else each
-        for each in trace.primitives
+        replace(primitive, time_scale=primitive.time_scale * factor)
+        if primitive.phase not in ("load", "optimizer") and inside(primitive.layer, layers)
+        else primitive
+        for primitive in trace.primitives
     )
     return replace(trace, primitives=primitives)

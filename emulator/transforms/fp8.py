@@ -27,10 +27,12 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
     """All linears but the head. Eager torchao saves 16-bit inputs and casts them again; the others save fp8."""
     need_tensors(trace)
     linears = [
-        each
-        for each in inner_linears(trace)
-        if not (each.in_features % _ALIGNMENT or each.out_features % _ALIGNMENT or ".lora_" in each.name)
-        and not each.routes
+        linear
+        for linear in inner_linears(trace)
+        if not (
+            linear.in_features % _ALIGNMENT or linear.out_features % _ALIGNMENT or ".lora_" in linear.name
+        )
+        and not linear.routes
     ]
     if not linears:
         raise InputError(
@@ -38,18 +40,20 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
             f"and {trace.name} has none. Use bf16-mixed."
         )
     editor = Splicer(trace)
-    for each in linears:
-        editor.drop(each.weight_cast)
+    for linear in linears:
+        editor.drop(linear.weight_cast)
         if scaling == "eager":
-            _cast_for_each_product(editor, each)
+            _cast_for_each_product(editor, linear)
         else:
-            _cast_once(editor, each, scaling)
+            _cast_once(editor, linear, scaling)
     for index, tensor in enumerate(editor.tensors):
         if precision != "fp8" and tensor.dtype == "fp8":
             editor.tensors[index] = replace(tensor, shape=(round(tensor.elements * NARROW[precision]),))
     done = editor.finish(precision=precision)
     return (
-        _with_fp8_gathers(done, {each.name for each in linears}) if scaling == "transformer-engine" else done
+        _with_fp8_gathers(done, {linear.name for linear in linears})
+        if scaling == "transformer-engine"
+        else done
     )
 
 

@@ -30,43 +30,45 @@ def with_fusion(trace: Trace, choices: frozenset[tuple[str, bool]]) -> tuple[Tra
         return trace, {}
     users: dict[int, set[int]] = defaultdict(set)
     for group in groups:
-        for tensor in (tensor for each in group if each.kind != "view" for tensor in each.reads):
+        for tensor in (tensor for member in group if member.kind != "view" for tensor in member.reads):
             users[tensor].add(group[0].id)
-    kernel = {each.id: group[0].id for group in groups for each in group}
+    kernel = {member.id: group[0].id for group in groups for member in group}
     # A result that only its own kernel reads never reaches memory.
     unwritten = {
         tensor
         for group in groups
-        for each in group[:-1]
-        for tensor in each.writes
+        for member in group[:-1]
+        for tensor in member.writes
         if users[tensor] == {group[0].id} and trace.tensors[tensor].role == "activation"
     }
     primitives = tuple(_merged(group, unwritten, kernel) for group in groups)
-    layers = {group[0].id: [each.layer for each in group] for group in groups if len(group) > 1}
+    layers = {group[0].id: [member.layer for member in group] for group in groups if len(group) > 1}
     return replace(trace, primitives=primitives), layers
 
 
 def _groups(trace: Trace, choices: Mapping[str, bool]) -> list[list[Primitive]]:
     """An operator moves up to the last kernel that wrote one of its inputs, unless that would overwrite data."""
     said = {
-        layer: next((choices[each] for each in lineage(layer) if each in choices), None)
-        for layer in {each.layer for each in trace.primitives}
+        layer: next((choices[ancestor] for ancestor in lineage(layer) if ancestor in choices), None)
+        for layer in {primitive.layer for primitive in trace.primitives}
     }
     groups: list[list[Primitive]] = []
     written: dict[int, int] = {}
     touched: dict[int, int] = {}
-    for each in trace.primitives:
-        index = max((written.get(tensor, -1) for tensor in each.reads), default=-1)
-        answers = {said[each.layer], said[groups[index][0].layer]} if index >= 0 else set()
-        free = all(touched.get(tensor, -1) <= index for tensor in each.writes)
-        if free and answers - {None} == {True} and _fits(trace, groups[index][0], each):
-            groups[index].append(each)
+    for primitive in trace.primitives:
+        index = max((written.get(tensor, -1) for tensor in primitive.reads), default=-1)
+        answers = {said[primitive.layer], said[groups[index][0].layer]} if index >= 0 else set()
+        free = all(touched.get(tensor, -1) <= index for tensor in primitive.writes)
+        if free and answers - {None} == {True} and _fits(trace, groups[index][0], primitive):
+            groups[index].append(primitive)
         else:
             index = len(groups)
-            groups.append([each])
-        written |= dict.fromkeys(each.writes, index)
-        if each.kind != "view":
-            touched |= {tensor: max(index, touched.get(tensor, 0)) for tensor in each.reads + each.writes}
+            groups.append([primitive])
+        written |= dict.fromkeys(primitive.writes, index)
+        if primitive.kind != "view":
+            touched |= {
+                tensor: max(index, touched.get(tensor, 0)) for tensor in primitive.reads + primitive.writes
+            }
     return groups
 
 
@@ -86,16 +88,16 @@ def _fits(trace: Trace, producer: Primitive, follower: Primitive) -> bool:
 def _merged(group: list[Primitive], unwritten: set[int], kernel: Mapping[int, int]) -> Primitive:
     first = group[0]
     reads, writes = list(first.reads), list(first.writes)
-    for each in group[1:]:
-        reads += [tensor for tensor in each.reads if tensor not in reads + writes]
-        writes += [tensor for tensor in each.writes if tensor not in writes]
+    for member in group[1:]:
+        reads += [tensor for tensor in member.reads if tensor not in reads + writes]
+        writes += [tensor for tensor in member.writes if tensor not in writes]
     # The costs take a kernel's shape from its first result, so that is not one of a norm's statistics.
     writes.sort(key=lambda tensor: tensor in first.writes[1:])
     return replace(
         first,
-        name=" + ".join(each.name for each in group),
+        name=" + ".join(member.name for member in group),
         reads=tuple(tensor for tensor in reads if tensor not in unwritten),
         writes=tuple(tensor for tensor in writes if tensor not in unwritten),
         partner=None if first.partner is None else kernel.get(first.partner, first.partner),
-        waits=tuple(kernel.get(each, each) for each in first.waits),
+        waits=tuple(kernel.get(wait, wait) for wait in first.waits),
     )

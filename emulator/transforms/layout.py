@@ -21,7 +21,9 @@ def with_layout(trace: Trace, layout: Layout) -> Trace:
     """As `model.to(memory_format=...)`: every operator passes the format of its input on."""
     if layout == trace.layout:
         return trace
-    tensors = tuple(replace(each, layout=layout) if len(each.shape) == 4 else each for each in trace.tensors)
+    tensors = tuple(
+        replace(tensor, layout=layout) if len(tensor.shape) == 4 else tensor for tensor in trace.tensors
+    )
     return replace(trace, layout=layout, tensors=tensors)
 
 
@@ -39,15 +41,15 @@ def _with_reorders(trace: Trace, tensor_core_widths: tuple[int, ...]) -> Trace:
 
     In TF32 the roofline gives the reorder no time where the fp32 kernel, which needs none, is faster.
     """
-    ids = count(max(each.id for each in trace.primitives) + 1)
+    ids = count(max(primitive.id for primitive in trace.primitives) + 1)
     primitives = []
-    for each in trace.primitives:
-        if each.convolution and each.reads and kernel_of(each) != "depthwise":
-            first = trace.tensors[each.reads[0]]
+    for primitive in trace.primitives:
+        if primitive.convolution and primitive.reads and kernel_of(primitive) != "depthwise":
+            first = trace.tensors[primitive.reads[0]]
             if first.layout == "contiguous" and DTYPE_BYTES[first.dtype] in tensor_core_widths:
-                operands = each.reads + each.writes
-                primitives.append(_reorder(next(ids), TRANSPOSE, each, operands, operands))
-        primitives.append(each)
+                operands = primitive.reads + primitive.writes
+                primitives.append(_reorder(next(ids), TRANSPOSE, primitive, operands, operands))
+        primitives.append(primitive)
     return trace if len(primitives) == len(trace.primitives) else replace(trace, primitives=tuple(primitives))
 
 
@@ -58,17 +60,19 @@ def _with_blocked_reorders(trace: Trace) -> Trace:
     So every call reorders its weight, and its activations unless they are channels-last (mkldnn_convolution).
     A result's reorder is listed before its operator too: a measured time includes all that is listed before.
     """
-    ids = count(max(each.id for each in trace.primitives) + 1)
-    convolutions = {each.id for each in trace.primitives if each.convolution}
+    ids = count(max(primitive.id for primitive in trace.primitives) + 1)
+    convolutions = {primitive.id for primitive in trace.primitives if primitive.convolution}
     tensors, primitives = list(trace.tensors), []
-    for each in trace.primitives:
-        operands = [i for i in each.reads + each.writes if _is_blocked(each, trace.tensors[i])]
-        if each.kind == "reduction" and each.partner in convolutions:  # the gradient of a bias
-            operands = list(each.writes)
+    for primitive in trace.primitives:
+        operands = [i for i in primitive.reads + primitive.writes if _is_blocked(primitive, trace.tensors[i])]
+        if primitive.kind == "reduction" and primitive.partner in convolutions:  # the gradient of a bias
+            operands = list(primitive.writes)
         for operand in operands:
             tensors.append(replace(tensors[operand], role="activation", layout="blocked"))
-            primitives.append(_reorder(next(ids), "dnnl::reorder", each, (operand,), (len(tensors) - 1,)))
-        primitives.append(each)
+            primitives.append(
+                _reorder(next(ids), "dnnl::reorder", primitive, (operand,), (len(tensors) - 1,))
+            )
+        primitives.append(primitive)
     if len(primitives) == len(trace.primitives):
         return trace
     return replace(trace, tensors=tuple(tensors), primitives=tuple(primitives))

@@ -53,16 +53,20 @@ def inner_linears(trace: Trace) -> list[Linear]:
 
 def all_linears(trace: Trace) -> list[Linear]:
     tensors = trace.tensors
-    weights = {each.tensor: each for each in trace.parameters if len(tensors[each.tensor].shape) in (2, 3)}
+    weights = {
+        parameter.tensor: parameter
+        for parameter in trace.parameters
+        if len(tensors[parameter.tensor].shape) in (2, 3)
+    }
     made_by: dict[int, Primitive] = {}
     cast_by: dict[int, Primitive] = {}
     behind: dict[int | None, list[Primitive]] = defaultdict(list)
     calls: list[Primitive] = []
-    for each in trace.primitives:
-        if each.kind == "matmul" and each.writes and len(each.reads) > 1:
-            (behind[each.partner] if each.phase == "backward" else calls).append(each)
-        elif is_cast(each, tensors):
-            made_by[each.writes[0]] = cast_by[each.reads[0]] = each
+    for primitive in trace.primitives:
+        if primitive.kind == "matmul" and primitive.writes and len(primitive.reads) > 1:
+            (behind[primitive.partner] if primitive.phase == "backward" else calls).append(primitive)
+        elif is_cast(primitive, tensors):
+            made_by[primitive.writes[0]] = cast_by[primitive.reads[0]] = primitive
     found = []
     for call in calls:
         given, weight = call.reads[:2]
@@ -84,14 +88,14 @@ def all_linears(trace: Trace) -> list[Linear]:
 
 
 def _find_backward(linear: Linear, products: list[Primitive], cast_by: dict[int, Primitive]) -> None:
-    for each in products:
-        if linear.weight in each.reads:
-            linear.input_gradient = each
-            linear.incoming = next(tensor for tensor in each.reads if tensor != linear.weight)
+    for product in products:
+        if linear.weight in product.reads:
+            linear.input_gradient = product
+            linear.incoming = next(tensor for tensor in product.reads if tensor != linear.weight)
             if linear.source != linear.input:
-                linear.input_gradient_cast = cast_by.get(each.writes[0])
+                linear.input_gradient_cast = cast_by.get(product.writes[0])
         else:
-            linear.weight_gradient = each
+            linear.weight_gradient = product
     if products:
         linear.first_backward = products[0]
         if linear.input_gradient is None:

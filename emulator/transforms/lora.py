@@ -45,13 +45,13 @@ class Adapters:
 
 def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
     targets = list(targets)
-    for each in targets:
-        if each not in TARGETS:
-            raise unknown_name("target", each, TARGETS, "--lora-targets")
+    for target in targets:
+        if target not in TARGETS:
+            raise unknown_name("target", target, TARGETS, "--lora-targets")
     if "all" in targets:
         return linears
-    pattern = re.compile(rf"(^|\.)({'|'.join(_NAMES[each] for each in targets)})$", re.IGNORECASE)
-    if not (found := [each for each in linears if targets and pattern.search(each.name)]):
+    pattern = re.compile(rf"(^|\.)({'|'.join(_NAMES[target] for target in targets)})$", re.IGNORECASE)
+    if not (found := [linear for linear in linears if targets and pattern.search(linear.name)]):
         raise InputError(
             f"no linear layer has a usual name for {' or '.join(targets) or 'a target'}; one of this model's is "
             f"{linears[0].name!r}. Give `all`, for every linear layer but the head.",
@@ -63,23 +63,23 @@ def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
 def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Trace:
     """Every gradient that the trace had is still computed: freezing comes afterwards."""
     editor = _Adapter(trace, adapters)
-    for each in linears:
-        if each.parameter.unused:  # the loss does not depend on it, as on the last layer of LLaVA's tower
-            idle = (replace(factor, gradient=None, unused=True) for factor in editor.factors(each))
-            editor.weights[each.parameter.name] = list(idle)
+    for linear in linears:
+        if linear.parameter.unused:  # the loss does not depend on it, as on the last layer of LLaVA's tower
+            idle = (replace(factor, gradient=None, unused=True) for factor in editor.factors(linear))
+            editor.weights[linear.parameter.name] = list(idle)
             continue
         merges = (
-            (each.experts > 1 or each.routes)
+            (linear.experts > 1 or linear.routes)
             and adapters.peft
             and adapters.merges
-            and each.forward.id not in adapters.quantized
+            and linear.forward.id not in adapters.quantized
         )
-        if each.first_backward is None or (merges and each.weight_gradient is None):
+        if linear.first_backward is None or (merges and linear.weight_gradient is None):
             raise InputError(
-                f"the trace has no backward through {each.name!r}, so an adapter's cannot be worked out. "
+                f"the trace has no backward through {linear.name!r}, so an adapter's cannot be worked out. "
                 "Make the trace with every parameter trainable."
             )
-        (editor.merge if merges else editor.adapt)(each)
+        (editor.merge if merges else editor.adapt)(linear)
     parameters = [new for old in trace.parameters for new in (old, *editor.weights.get(old.name, ()))]
     return editor.finish(parameters=tuple(parameters))
 
@@ -130,13 +130,13 @@ class _Adapter(Splicer):
         assert linear.weight_gradient
         (a, b), area = self.factors(linear), linear.in_features * linear.out_features
         self.before(linear.forward)
-        a_used, b_used = (self.cast(each.tensor, self.tensors[linear.weight].dtype) for each in (a, b))
+        a_used, b_used = (self.cast(factor.tensor, self.tensors[linear.weight].dtype) for factor in (a, b))
         for _ in range(2):  # register_parametrization tries it out first
             merged = self.product(
                 (b_used, a_used, linear.weight), self.like(linear.weight), linear, area, True
             )
-        for each in filter(None, (linear.forward, linear.input_gradient)):
-            self.swap(each, {linear.weight: merged})
+        for matmul in filter(None, (linear.forward, linear.input_gradient)):
+            self.swap(matmul, {linear.weight: merged})
         gradient = self.like(linear.weight)
         self.swap(linear.weight_gradient, {linear.weight_gradient.writes[0]: gradient})
         self.after(linear.weight_gradient)

@@ -25,12 +25,12 @@ _SHARDED = ("zero1", "zero2", "fsdp")
 @lru_cache(maxsize=64)
 def at_own_batch(trace: Trace) -> Trace:
     """Every primitive with the one time that was measured at the trace's own batch."""
-    index = [each.batch for each in trace.measurements].index(trace.batch)
+    index = [measurement.batch for measurement in trace.measurements].index(trace.batch)
     primitives = []
-    for each in trace.primitives:
-        host = each.host_seconds[index] if each.host_seconds else 0.0
-        device = each.device_seconds[index] if each.device_seconds else 0.0
-        primitives.append(replace(each, host_seconds=(host,), device_seconds=(device,)))
+    for primitive in trace.primitives:
+        host = primitive.host_seconds[index] if primitive.host_seconds else 0.0
+        device = primitive.device_seconds[index] if primitive.device_seconds else 0.0
+        primitives.append(replace(primitive, host_seconds=(host,), device_seconds=(device,)))
     return replace(trace, primitives=tuple(primitives), measurements=(trace.measurements[index],))
 
 
@@ -38,10 +38,12 @@ def as_recorded(trace: Trace) -> Trace:
     """The same, with the waits for peers in the collectives' times."""
     trace = at_own_batch(trace)
     primitives = tuple(
-        replace(each, device_seconds=(each.device_seconds[0] + each.collective.peer_wait_seconds,))
-        if each.collective
-        else each
-        for each in trace.primitives
+        replace(
+            primitive, device_seconds=(primitive.device_seconds[0] + primitive.collective.peer_wait_seconds,)
+        )
+        if primitive.collective
+        else primitive
+        for primitive in trace.primitives
     )
     return replace(trace, primitives=primitives)
 
@@ -50,11 +52,11 @@ def as_recorded(trace: Trace) -> Trace:
 def unmeasured(trace: Trace) -> Trace | None:
     """Its model's passes without their times, as a capture has them. None if only the times tell of their work."""
     passes = [
-        each
-        for each in trace.primitives
-        if each.owner == "model"
-        and each.phase not in ("load", "optimizer")
-        and not each.name.startswith(UNEXPLAINED)
+        primitive
+        for primitive in trace.primitives
+        if primitive.owner == "model"
+        and primitive.phase not in ("load", "optimizer")
+        and not primitive.name.startswith(UNEXPLAINED)
     ]
     if not (trace.parameters and passes) or trace.shares_model:
         return None
@@ -74,7 +76,11 @@ def with_own_exchanges(trace: Trace) -> Trace:
 @lru_cache(maxsize=64)
 def shard_ranks(trace: Trace) -> int:
     """The recorded ranks that gathered weights from each other: under hybrid sharding, fewer than all."""
-    sent = (each.collective for each in trace.primitives if each.owner == "strategy" and each.collective)
+    sent = (
+        primitive.collective
+        for primitive in trace.primitives
+        if primitive.owner == "strategy" and primitive.collective
+    )
     groups = [each.ranks or trace.world_size for each in sent if each.op == "allgather"]
     return max(groups) if groups and trace.loop.strategy in _SHARDED else trace.world_size
 
@@ -103,20 +109,25 @@ def anchored(
     later change of shape, type or GPU moves each time as the roofline moves. A sharded optimizer's
     recorded time is taken for one part in as many as there were shards.
     """
-    kept = [each for each in trace.primitives if each.owner == "model"] or list(trace.primitives)
-    ids = {each.id for each in kept}
-    batches = [each.batch for each in trace.measurements]
-    host = _matrix([each.host_seconds for each in kept], len(batches))
-    device = _matrix([each.device_seconds for each in kept], len(batches))
+    kept = [primitive for primitive in trace.primitives if primitive.owner == "model"] or list(
+        trace.primitives
+    )
+    ids = {primitive.id for primitive in kept}
+    batches = [measurement.batch for measurement in trace.measurements]
+    host = _matrix([primitive.host_seconds for primitive in kept], len(batches))
+    device = _matrix([primitive.device_seconds for primitive in kept], len(batches))
     if trace.loop.strategy in _SHARDED:  # one rank stepped only its share of the weights
         stepping = [
-            each.phase == "optimizer" and each.kind not in ("collective", *HOST_ONLY) for each in kept
+            primitive.phase == "optimizer" and primitive.kind not in ("collective", *HOST_ONLY)
+            for primitive in kept
         ]
         device = device * np.where(stepping, shard_ranks(trace), 1)
     own = device[batches.index(trace.batch)]
     described = [
-        _described(replace(each, waits=tuple(w for w in each.waits if w in ids)), seconds, gpu, constants)
-        for each, seconds in zip(kept, own, strict=True)
+        _described(
+            replace(primitive, waits=tuple(w for w in primitive.waits if w in ids)), seconds, gpu, constants
+        )
+        for primitive, seconds in zip(kept, own, strict=True)
     ]
     plain = replace(trace, primitives=tuple(described))
 
@@ -136,14 +147,14 @@ def anchored(
         estimate.tolist(),
         strict=True,
     )
-    for original, each, host_time, measured, estimated in rows:
-        if each.collective and each.collective.bytes >= BULK_BYTES:  # activations
-            measured *= (batch / nearest) ** each.scale[0]
-        if each.kind == "collective" or each.kind in HOST_ONLY or not estimated:
-            each = replace(each, device_seconds=(measured,), time_scale=original.time_scale)
+    for original, primitive, host_time, measured, estimated in rows:
+        if primitive.collective and primitive.collective.bytes >= BULK_BYTES:  # activations
+            measured *= (batch / nearest) ** primitive.scale[0]
+        if primitive.kind == "collective" or primitive.kind in HOST_ONLY or not estimated:
+            primitive = replace(primitive, device_seconds=(measured,), time_scale=original.time_scale)
         else:
-            each = replace(each, time_scale=original.time_scale * measured / estimated)
-        primitives.append(replace(each, host_seconds=(host_time,)))
+            primitive = replace(primitive, time_scale=original.time_scale * measured / estimated)
+        primitives.append(replace(primitive, host_seconds=(host_time,)))
     return replace(
         trace, primitives=tuple(primitives), measurements=(trace.measurements[batches.index(trace.batch)],)
     )
@@ -195,4 +206,4 @@ def _estimate(trace: Trace, batch: int, gpu: Gpu, software: Software, constants:
     reordered = with_reorders(trace, gpu)
     table = table_of(reordered)
     total = np.cumsum(device_seconds(table, batch / trace.batch, 1.0, gpu, software, constants))
-    return np.diff(total[[table.row_of[each.id] for each in trace.primitives]], prepend=0.0)
+    return np.diff(total[[table.row_of[primitive.id] for primitive in trace.primitives]], prepend=0.0)

@@ -46,5 +46,5 @@ def under_autocast(trace: Trace, dtype: Dtype | None) -> Trace:
 
 
 def _retyped(trace: Trace, old: Container[str], new: Dtype, precision: Precision) -> Trace:
-    tensors = tuple(replace(each, dtype=new) if each.dtype in old else each for each in trace.tensors)
+    tensors = tuple(replace(tensor, dtype=new) if tensor.dtype in old else tensor for tensor in trace.tensors)
     return replace(trace, precision=precision, tensors=tensors)

@@ -40,7 +40,9 @@ def with_packed(
                 editor.swap(product, {result: narrow})
                 editor.after(product)
                 editor.put(CAST, "elementwise", (narrow,), result)
-    return editor.finish(parameters=tuple(packed.get(each.name, each) for each in trace.parameters))
+    return editor.finish(
+        parameters=tuple(packed.get(parameter.name, parameter) for parameter in trace.parameters)
+    )
 
 
 def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:

@@ -38,14 +38,16 @@ def plan_regions(trace: Trace, layers: frozenset[str]) -> tuple[list[Region], di
 
 def layer_regions(trace: Trace, layers: frozenset[str]) -> dict[int, str]:
     """By the id of each forward primitive that lies in one of `layers`, the outermost such layer."""
-    owners = {layer: outermost(layer, layers) for layer in {each.layer for each in trace.primitives}}
+    owners = {
+        layer: outermost(layer, layers) for layer in {primitive.layer for primitive in trace.primitives}
+    }
     return {p.id: owner for p in trace.primitives if p.phase == "forward" and (owner := owners[p.layer])}
 
 
 def _plan(
     trace: Trace, owners: Mapping[int, str], kept: frozenset[int], discards: bool = False
 ) -> tuple[list[Region], dict[int, dict[int, Region]]]:
-    forward = [each for each in trace.primitives if each.phase in ("load", "forward", "loss")]
+    forward = [primitive for primitive in trace.primitives if primitive.phase in ("load", "forward", "loss")]
     regions: list[Region] = []
     home: dict[int, Region | None] = {}
     place: dict[int | None, tuple[Region, int]] = {}
@@ -65,14 +67,14 @@ def _plan(
                 place[each.id] = region, index
 
     unpacked: dict[int, dict[int, Region]] = defaultdict(dict)
-    for each in (each for each in trace.primitives if each.phase == "backward"):
-        region, index = place.get(each.partner, (None, 0))
-        if region and not set(each.reads).isdisjoint(region.primitives[index].reads):
+    for primitive in (primitive for primitive in trace.primitives if primitive.phase == "backward"):
+        region, index = place.get(primitive.partner, (None, 0))
+        if region and not set(primitive.reads).isdisjoint(region.primitives[index].reads):
             region.repeated = max(region.repeated, index)  # inputs are saved before their operator runs
-        for tensor in each.reads:
+        for tensor in primitive.reads:
             maker = home.get(tensor)
             if maker and tensor in maker.made and (maker is region or tensor not in shared):
-                unpacked[each.id][tensor] = maker
+                unpacked[primitive.id][tensor] = maker
                 maker.repeated = max(maker.repeated, maker.made[tensor])
                 maker.freed |= {tensor} - shared
     return regions, unpacked
@@ -102,27 +104,33 @@ def recomputed(
     regions, unpacked = _plan(trace, owners, kept, discards)
     for region in () if early_stop else regions:
         region.repeated = len(region.primitives)
-    saving = {each.partner for each in trace.primitives if each.id in unpacked}
-    hooked = saving & {each.id for region in regions for each in region.primitives}
+    saving = {primitive.partner for primitive in trace.primitives if primitive.id in unpacked}
+    hooked = saving & {primitive.id for region in regions for primitive in region.primitives}
     editor, copies = Editor(trace), dict[Region, dict[int, int]]()
     cached = _cached_casts(trace, owners)
     releases = _releases(trace, unpacked)
-    for each in trace.primitives:
-        if cached and each.phase == "backward":
+    for primitive in trace.primitives:
+        if cached and primitive.phase == "backward":
             editor.hold(editor.primitives[-1], cached, layer="")
             cached = ()
-        wanted = unpacked.get(each.id, {})
+        wanted = unpacked.get(primitive.id, {})
         for region in wanted.values():
             if region not in copies:
                 copies[region] = _repeat(editor, region, hooked, kept)
         if wanted:
-            each = swapped(each, {tensor: copies[region][tensor] for tensor, region in wanted.items()})
+            primitive = swapped(
+                primitive, {tensor: copies[region][tensor] for tensor, region in wanted.items()}
+            )
         # The pack and unpack hooks are Python, and are taken to cost as much as a module's call.
-        python = bool(wanted) or each.id in hooked
-        editor.primitives.append(replace(each, module_calls=each.module_calls + 1) if python else each)
-        if each.id in releases:
-            held = releases[each.id].items()
-            editor.hold(each, tuple(copies[region][tensor] if region else tensor for tensor, region in held))
+        python = bool(wanted) or primitive.id in hooked
+        editor.primitives.append(
+            replace(primitive, module_calls=primitive.module_calls + 1) if python else primitive
+        )
+        if primitive.id in releases:
+            held = releases[primitive.id].items()
+            editor.hold(
+                primitive, tuple(copies[region][tensor] if region else tensor for tensor, region in held)
+            )
     return editor.finish()
 
 
@@ -135,11 +143,11 @@ def _releases(trace: Trace, unpacked: dict[int, dict[int, Region]]) -> dict[int,
     ends: dict[Region, int] = {}
     last_read: dict[int, int] = {}
     rows = trace.primitives
-    for row, each in enumerate(rows):
-        last_read |= dict.fromkeys(each.reads, row)
-        if each.id in unpacked:
-            nodes[each.partner].append(row)
-            ends |= dict.fromkeys(unpacked[each.id].values(), row)
+    for row, primitive in enumerate(rows):
+        last_read |= dict.fromkeys(primitive.reads, row)
+        if primitive.id in unpacked:
+            nodes[primitive.partner].append(row)
+            ends |= dict.fromkeys(unpacked[primitive.id].values(), row)
     releases: dict[int, dict[int, Region | None]] = defaultdict(dict)
 
     def keep(tensors: Iterable[int], until: int, makers: Mapping[int, Region]) -> None:
@@ -151,23 +159,26 @@ def _releases(trace: Trace, unpacked: dict[int, dict[int, Region]]) -> dict[int,
         for row in earlier:
             keep(rows[row].reads, last, unpacked[rows[row].id])
     for region, end in ends.items():
-        inputs = {tensor for each in region.primitives for tensor in each.reads}
-        keep(inputs.difference(*(each.writes for each in region.primitives)), end, {})
+        inputs = {tensor for primitive in region.primitives for tensor in primitive.reads}
+        keep(inputs.difference(*(primitive.writes for primitive in region.primitives)), end, {})
     return releases
 
 
 def _cached_casts(trace: Trace, owners: Mapping[int, str]) -> tuple[int, ...]:
     """Autocast keeps its copies of trained weights until forward ends, though no region saves them."""
-    trained = {each.tensor for each in trace.parameters if each.gradient is not None}
-    casts = (each for each in trace.primitives if each.name == CAST and each.id in owners)
-    return tuple(tensor for each in casts if not trained.isdisjoint(each.reads) for tensor in each.writes)
+    trained = {parameter.tensor for parameter in trace.parameters if parameter.gradient is not None}
+    casts = (primitive for primitive in trace.primitives if primitive.name == CAST and primitive.id in owners)
+    return tuple(tensor for cast in casts if not trained.isdisjoint(cast.reads) for tensor in cast.writes)
 
 
 def _repeat(editor: Editor, region: Region, hooked: set[int | None], kept: frozenset[int]) -> dict[int, int]:
     copies = {tensor: editor.tensor(editor.tensors[tensor]) for tensor in region.made}
-    for each in region.primitives[: region.repeated]:
-        if each.id not in kept:
-            fields = {"id": next(editor.ids), "module_calls": each.module_calls + (each.id in hooked)}
-            again = swapped(each, copies, phase="backward", partner=each.id, waits=(), **fields)
+    for primitive in region.primitives[: region.repeated]:
+        if primitive.id not in kept:
+            fields = {
+                "id": next(editor.ids),
+                "module_calls": primitive.module_calls + (primitive.id in hooked),
+            }
+            again = swapped(primitive, copies, phase="backward", partner=primitive.id, waits=(), **fields)
             editor.primitives.append(again)
     return copies

@@ -58,7 +58,7 @@ def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, auto
         raise InputError(f"a rank of {lora.rank} is out of range. Give 1 to {_MAX_RANK:,}.", "--lora-rank")
     if frozen and frozen not in _LOADED:
         raise InputError(f"a model cannot be loaded in {frozen}. Use bf16, fp16 or fp32.", "--precision")
-    if any(".lora_" in each.name for each in trace.parameters):
+    if any(".lora_" in parameter.name for parameter in trace.parameters):
         raise InputError(
             "the trace has adapters already, and trains just those. Leave this out, or use the base model."
         )
@@ -73,7 +73,7 @@ def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, auto
         trace = with_precision(trace, _LOADED[loaded])
     if stored == "fp32" and loaded in HALVES and any(m.type.endswith(_UPCASTING) for m in trace.modules):
         trace = replace(trace, warnings=(*trace.warnings, _HIDDEN_UPCASTS))
-    names = frozenset(each.name for each in trace.parameters)
+    names = frozenset(parameter.name for parameter in trace.parameters)
     packed = [
         linear for linear in _linears(trace) if lora.quantized and (linear.experts == 1 or lora.packs_stacks)
     ]
@@ -81,11 +81,11 @@ def with_lora(trace: Trace, lora: Lora, library: str, frozen: Dtype | None, auto
     if quantized and autocast:
         trace = with_autocast(trace, autocast, quantized)
     trace = under_autocast(trace, autocast)
-    chosen = targeted([each for each in inner_linears(trace) if peft or not each.routes], lora.targets)
+    chosen = targeted([linear for linear in inner_linears(trace) if peft or not linear.routes], lora.targets)
     adapters = Adapters(lora.rank, "fp32" if peft else frozen, autocast, peft, quantized, lora.merges)
     trace = with_frozen(with_adapters(trace, chosen, adapters), names, lora.to_embeddings)
     if lora.packed_bytes:
-        linears = [each for each in inner_linears(trace) if each.forward.id in quantized]
+        linears = [linear for linear in inner_linears(trace) if linear.forward.id in quantized]
         trace = with_packed(
             trace, linears, lora.packed_bytes, autocast or frozen, torchao=library == "torchao"
         )
@@ -102,7 +102,7 @@ def _with_first_apart(trace: Trace, targets: tuple[str, ...]) -> Trace:
 
 
 def _linears(trace: Trace) -> list[Linear]:
-    if not (found := [each for each in inner_linears(trace) if not each.routes]):
+    if not (found := [linear for linear in inner_linears(trace) if not linear.routes]):
         raise InputError(
             f"adapters go on linear layers other than the head, and {trace.name} shows none. Use `full`."
         )

@@ -25,7 +25,7 @@ class Lines:
 
     def __init__(self, text: str, name: str) -> None:
         self.name = name
-        self.lines = [" ".join(_DECIMAL_COMMA.sub(".", each[:MAX_LINE]).split()) for each in text.split("\n")]
+        self.lines = [" ".join(_DECIMAL_COMMA.sub(".", line[:MAX_LINE]).split()) for line in text.split("\n")]
 
     def where(self, index: int) -> str:
         return f"{self.name}, line {index + 1}"

@@ -145,7 +145,7 @@ class Log:
         where, findings = self._lines.where(index), self._findings
         if version := _VERSION.search(line):
             findings.versions[(version[1] or version[3]).lower()] = version[2] or version[4]
-        names = {each.lower() for each in _NAMED.findall(line)}
+        names = {match.lower() for match in _NAMED.findall(line)}
         for name, how, value in _SETTING.findall(line):
             if names or how != "=":  # a command or NCCL's own log, not advice in passing
                 findings.versions[name] = value
@@ -210,11 +210,11 @@ def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Row
     whole_cells = len(cells) - (cut or not {"#wrong", "error", "time"}.isdisjoint(columns[len(cells) :]))
     faults = []
     for places in layouts:
-        texts = [cells[each] for each in places if each < whole_cells]
-        if len(texts) < 3 or not all(FIGURE.fullmatch(each) or _NOT_FINITE.fullmatch(each) for each in texts):
+        texts = [cells[place] for place in places if place < whole_cells]
+        if len(texts) < 3 or not all(FIGURE.fullmatch(text) or _NOT_FINITE.fullmatch(text) for text in texts):
             continue
         try:
-            time, algbw, busbw = (figure(each, where) for each in texts)
+            time, algbw, busbw = (figure(text, where) for text in texts)
         except InputError as error:
             faults.append(error)
             continue

@@ -194,7 +194,7 @@ def _merged(runs: list[Run]) -> list[Run]:
             run.listing[:3],
             run.local_gpus,
             row.looks,
-            tuple(each == "n/a" for each in row.checks),
+            tuple(check == "n/a" for check in row.checks),
         )
         earlier = latest.get(key)
         if earlier and (factor := overlap(earlier.factor, run.factor)):

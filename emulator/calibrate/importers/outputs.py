@@ -125,7 +125,11 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
 
 def _check_one_machine(findings: Findings, curves: Sequence[Curve], notes: list[str]) -> None:
     """The matrices may cover fewer GPUs than `nvidia-smi` shows, but nothing can have used more."""
-    used = [len(findings.peer_bandwidth), len(findings.access), *(each.gpus // each.nodes for each in curves)]
+    used = [
+        len(findings.peer_bandwidth),
+        len(findings.access),
+        *(curve.gpus // curve.nodes for curve in curves),
+    ]
     if 0 < (shown := len(findings.paths)) < max(used):
         raise InputError(
             f"the topology shows {plural(shown, 'GPU')}, but a measurement used {max(used)} in one node. "
@@ -180,7 +184,7 @@ def _doubts(curve: Curve) -> list[str]:
         )
     if (curve.median_error or 0) > _NOISY:
         doubts.append(f"{title} is noisy. Run it again on an idle machine, with more iterations (-n 50).")
-    largest = [each.seconds for each in curve.samples if each.bytes == curve.samples[-1].bytes]
+    largest = [sample.seconds for sample in curve.samples if sample.bytes == curve.samples[-1].bytes]
     if max(largest) > _DISAGREE * min(largest):
         doubts.append(
             f"The runs of {title} differ {max(largest) / min(largest):.1f}-fold. Were the settings the same?"

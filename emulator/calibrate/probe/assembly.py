@@ -42,7 +42,7 @@ _MAY_BE_ZERO = ("gil_handoff_seconds", "overlap_slowdown", "plan_seconds")
 
 def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints: Hints) -> Calibration:
     """From however many readings there are. `gpus` is how many of the inventory's were used."""
-    notes = [each.text for each in readings if isinstance(each, Note)]
+    notes = [reading.text for reading in readings if isinstance(reading, Note)]
     names = list(dict.fromkeys(inventory.names[:gpus])) or ["cpu"]
     gpu = known_gpu(hints.gpu or names[0])
     if len(names) > 1:
@@ -55,16 +55,16 @@ def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints
     if len(set(slots := inventory.slots[:gpus])) > 1:
         listed = ", ".join(f"PCIe {generation} x{lanes}" for generation, lanes in slots)
         notes.append(f"The GPUs' slots differ ({listed}); the slowest in use sets the pace of a collective.")
-    curves = _curves([each for each in readings if isinstance(each, Point)])
+    curves = _curves([reading for reading in readings if isinstance(reading, Point)])
     link: str | None = "loopback"
     topology = Topology()
     if gpus:
-        read = _topology(inventory, [each for each in readings if isinstance(each, Pair)], gpus)
+        read = _topology(inventory, [reading for reading in readings if isinstance(reading, Pair)], gpus)
         access = tuple(row[:gpus] for row in inventory.peer_access[:gpus] if gpus > 1)
         link, topology = identify_link(gpu, read, curves, access)
     if hints.link:
         link, topology = hints.link, replace(topology, form=topology.form if topology.paths else None)
-    host, device = _figures([each for each in readings if isinstance(each, Figure)])
+    host, device = _figures([reading for reading in readings if isinstance(reading, Figure)])
     calibration = Calibration(
         date=datetime.date.today().isoformat(),
         gpu=gpu.name if gpu else names[0],
@@ -103,8 +103,8 @@ def _topology(inventory: Inventory, pairs: Sequence[Pair], gpus: int) -> Topolog
 def _curves(points: Sequence[Point]) -> tuple[Curve, ...]:
     """Sorted, which also puts a lone peer copy, the one that predictions use, before those made together."""
     series = defaultdict(list)
-    for each in points:
-        series[each.op, each.gpus, each.nodes, each.backend, each.source].append(each.sample)
+    for point in points:
+        series[point.op, point.gpus, point.nodes, point.backend, point.source].append(point.sample)
     return tuple(
         fit_curve(op, gpus, samples, nodes, backend, source)
         for (op, gpus, nodes, backend, source), samples in sorted(series.items())
@@ -112,7 +112,7 @@ def _curves(points: Sequence[Point]) -> tuple[Curve, ...]:
 
 
 def _matrix(pairs: Sequence[Pair], gpus: int, name: str) -> Matrix:
-    cells = {(each.source, each.target): getattr(each, name) for each in pairs}
+    cells = {(pair.source, pair.target): getattr(pair, name) for pair in pairs}
     rows = range(gpus if cells else 0)
     return tuple(tuple(cells.get((row, column), 0.0) for column in rows) for row in rows)
 
@@ -121,12 +121,12 @@ def _figures(figures: Sequence[Figure]) -> tuple[Host, Device]:
     """A difference that noise has made negative is left to the presets."""
     host: dict[str, Any] = {}
     device: dict[str, Any] = {}
-    for each in figures:
-        fields = host if each.name in Host.__struct_fields__ else device
-        if each.key:
-            fields.setdefault(each.name, {})[each.key] = rounded(each.value, 4)
-        elif each.value > 0 or (each.value == 0 and each.name in _MAY_BE_ZERO):
-            fields[each.name] = rounded(each.value, 4)
+    for figure in figures:
+        fields = host if figure.name in Host.__struct_fields__ else device
+        if figure.key:
+            fields.setdefault(figure.name, {})[figure.key] = rounded(figure.value, 4)
+        elif figure.value > 0 or (figure.value == 0 and figure.name in _MAY_BE_ZERO):
+            fields[figure.name] = rounded(figure.value, 4)
     return Host(**host), Device(**device)
 
 
@@ -145,7 +145,9 @@ def _doubts(curves: Sequence[Curve]) -> Iterator[str]:
 def self_checked(calibration: Calibration, readings: Sequence[Reading], folder: str) -> Calibration:
     """Each run, predicted as a user would: from a recorded trace, and from the model's shapes alone."""
     checks, notes = [], []
-    runs = sorted((each for each in readings if isinstance(each, Trained)), key=lambda r: sum(r.node_sizes))
+    runs = sorted(
+        (reading for reading in readings if isinstance(reading, Trained)), key=lambda r: sum(r.node_sizes)
+    )
     for name, basis in ((RECORDED_TRACE, "recorded"), (CAPTURED_TRACE, "shapes only")):
         for run in runs if Path(folder, name).exists() else ():
             devices = sum(run.node_sizes)

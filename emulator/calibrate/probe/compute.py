@@ -103,7 +103,7 @@ def _cloning(devices: Devices, effort: Effort, report: Report) -> None:
     """replicate's own Python. The broadcast is timed elsewhere, and without it this needs no second GPU."""
 
     def no_broadcast(tensors: Sequence[torch.Tensor], ids: Sequence[int]) -> list[list[torch.Tensor]]:
-        return [[each.detach() for each in tensors]] * len(ids)
+        return [[tensor.detach() for tensor in tensors]] * len(ids)
 
     def layer() -> list[nn.Module]:
         return [nn.Conv2d(4, 4, 3, bias=False), nn.BatchNorm2d(4)]

@@ -111,15 +111,15 @@ class CudaDevices(Devices):
         return {name for name, present in has.items() if not present}
 
     def wait(self) -> None:
-        for each in self.ids:  # without an argument, only the current device is waited for
-            torch.cuda.synchronize(each)
+        for index in self.ids:  # without an argument, only the current device is waited for
+            torch.cuda.synchronize(index)
 
     def queued_seconds(self, call: Call, calls: int, before: Call = nothing, launching: float = 0.0) -> float:
         """The streams are held while the calls are launched, since the simulator charges for launches itself.
 
         Events of different devices cannot be subtracted, so the first stream starts the others and joins them.
         """
-        first, *others = (torch.cuda.current_stream(each) for each in self.ids)
+        first, *others = (torch.cuda.current_stream(index) for index in self.ids)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.wait()
         hold = max(_LAUNCH_SECONDS * (calls + 2) * len(self.ids), 2 * launching)

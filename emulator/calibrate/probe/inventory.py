@@ -53,8 +53,8 @@ def _rows(uuids: list[str]) -> list[tuple[str, ...]]:
         "--query-gpu=index,uuid,utilization.gpu,driver_version", "--format=csv,noheader,nounits"
     )
     rows = {match[2]: match.groups() for line in text.splitlines() if (match := _GPU_ROW.fullmatch(line))}
-    if all(each in rows for each in uuids):
-        return [rows[each] for each in uuids]
+    if all(uuid in rows for uuid in uuids):
+        return [rows[uuid] for uuid in uuids]
     # Older releases of torch give no UUID, and nvidia-smi ignores CUDA_VISIBLE_DEVICES.
     return list(rows.values()) if len(rows) == len(uuids) and "CUDA_VISIBLE_DEVICES" not in os.environ else []
 
@@ -68,14 +68,14 @@ def _utilization(uuids: list[str], rows: list[tuple[str, ...]]) -> tuple[float, 
     shares = [
         [int(row[2]) / 100 if re.fullmatch("[0-9]{1,3}", row[2]) else 0.0 for row in look] for look in looks
     ]
-    return tuple(sorted(each)[_LOOKS // 2] for each in zip(*shares, strict=True))
+    return tuple(sorted(column)[_LOOKS // 2] for column in zip(*shares, strict=True))
 
 
 def _paths(indices: list[int]) -> tuple[str, ...]:
     findings = Findings()
     with suppress(InputError, IndexError):
         read_topology(Lines(nvidia_smi("topo", "-m"), "nvidia-smi"), findings)
-        return tuple(" ".join(findings.paths[row].split()[each] for each in indices) for row in indices)
+        return tuple(" ".join(findings.paths[row].split()[index] for index in indices) for row in indices)
     return ()
 
 
@@ -85,7 +85,7 @@ def _slots(indices: list[int]) -> tuple[tuple[int, int], ...]:
     slots = {
         int(index): (int(generation), int(lanes)) for index, generation, lanes in _SLOT_ROW.findall(text)
     }
-    return tuple(slots[each] for each in indices) if slots.keys() >= set(indices) else ()
+    return tuple(slots[index] for index in indices) if slots.keys() >= set(indices) else ()
 
 
 def _card(properties: Any) -> Card:
@@ -152,8 +152,8 @@ def take_inventory() -> Inventory | Note:
                 failed=True,
             )
         return Inventory((), cores, versions | {"threads": str(torch.get_num_threads())})
-    gpus = [torch.cuda.get_device_properties(each) for each in range(torch.cuda.device_count())]
-    uuids = [str(getattr(each, "uuid", "")).removeprefix("GPU-") for each in gpus]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    uuids = [str(getattr(gpu, "uuid", "")).removeprefix("GPU-") for gpu in gpus]
     rows = _rows(uuids)
     versions["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
     versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl() else "none"
@@ -161,7 +161,7 @@ def take_inventory() -> Inventory | Note:
     versions |= {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")}
     ids, indices = range(len(gpus)), [int(row[0]) for row in rows]
     return Inventory(
-        tuple(each.name for each in gpus),
+        tuple(gpu.name for gpu in gpus),
         cores,
         versions,
         _paths(indices),

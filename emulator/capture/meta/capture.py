@@ -133,7 +133,7 @@ def _first_step(subject: Subject, batch: int, shape: InputShape, loss: Loss | No
     try:
         return subject, _step(subject, batch, shape, loss)
     except RuntimeError:
-        if all(each.dtype == torch.float32 for each in subject.build(shape).parameters()):
+        if all(parameter.dtype == torch.float32 for parameter in subject.build(shape).parameters()):
             raise
     in_fp32 = dataclasses.replace(subject, build=lambda size: weightless_copy(subject.build(size)))
     trace = _step(in_fp32, batch, shape, loss)
@@ -144,8 +144,8 @@ def _first_step(subject: Subject, batch: int, shape: InputShape, loss: Loss | No
 def _precision(trace: Trace) -> Precision | None:
     """By the type of most weights."""
     elements = Counter[str]()
-    for each in trace.parameters:
-        elements[trace.tensors[each.tensor].dtype] += trace.tensors[each.tensor].elements
+    for parameter in trace.parameters:
+        elements[trace.tensors[parameter.tensor].dtype] += trace.tensors[parameter.tensor].elements
     return _WHOLE_MODEL.get(max(elements, key=elements.__getitem__, default="fp32"))
 
 
@@ -155,10 +155,10 @@ def _fit_size(
     """Doubling keeps strides and windows whole. Sequences are halved first, as position tables end."""
     dims = shape.dims
     if shape.kind == "image":
-        sizes = [(dims[0], *(2 * each for each in dims[1:]))]
+        sizes = [(dims[0], *(2 * size for size in dims[1:]))]
     else:  # features may be a waveform
         sizes = [(dims[0] // 2,), (2 * dims[0],)] if shape.kind == "sequence" else [(2 * dims[0],)]
-    for other in (InputShape(shape.kind, each) for each in sizes if all(each)):
+    for other in (InputShape(shape.kind, size) for size in sizes if all(size)):
         try:
             return scaling.fit(trace, _step(subject, trace.batch, other, loss), other.size / shape.size)
         except Exception:  # a model may refuse a size in any way that it likes
@@ -191,7 +191,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
     if not repeats.hold:
         return _step(dataclasses.replace(subject, repeats=False), batch, shape, loss)
     trace = compacted(repeats.counted(tracer.trace(subject.name, batch)))
-    if all(each.numel() == 1 for each in tensors_in(output)) and batch > 1:
+    if all(tensor.numel() == 1 for tensor in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
     return replace(trace, warnings=(*subject.warnings, *notes, *_doubts(tracer, subject, shape)))
 
@@ -225,12 +225,12 @@ def _doubts(tracer: MetaTracer, subject: Subject, shape: InputShape) -> Iterator
 def _usual_loss(output: object, shape: InputShape, tracer: MetaTracer, segments: bool) -> torch.Tensor:
     if isinstance(output, Mapping) and output.get("loss") is not None:
         output = output["loss"]
-    outputs = [each for each in tensors_in(output) if each.requires_grad]
+    outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
     if not outputs:
         raise InputError("nothing that the model returns has a gradient. Leave some parameters unfrozen.")
-    scalars = [each for each in outputs if not each.dim()]
-    losses = [each.mean() for each in scalars] or [
-        _against_labels(each, shape, tracer, segments) for each in outputs
+    scalars = [tensor for tensor in outputs if not tensor.dim()]
+    losses = [tensor.mean() for tensor in scalars] or [
+        _against_labels(tensor, shape, tracer, segments) for tensor in outputs
     ]
     return sum(losses[1:], losses[0])
 

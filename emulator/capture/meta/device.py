@@ -74,7 +74,7 @@ class MetaTracer(Tracer):
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
         """A model's argument on the meta device. Floats get the type of the model's first weight."""
-        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
         placed = to_meta(tensor, next(floats, torch.float32))
         if not tensor.is_meta:
             self._values.remember(placed, tensor)
@@ -152,9 +152,9 @@ class MetaTracer(Tracer):
             mask = value(args[1]).expand(torch.broadcast_shapes(source.shape, args[1].shape))
             return torch.empty(int(mask.count_nonzero()), dtype=source.dtype, device="meta")
         indices: list[torch.Tensor | None] = []
-        for each in args[1]:
-            is_mask = each is not None and each.dtype == torch.bool
-            indices += map(to_meta, value(each).nonzero(as_tuple=True)) if is_mask else [each]
+        for tensor in args[1]:
+            is_mask = tensor is not None and tensor.dtype == torch.bool
+            indices += map(to_meta, value(tensor).nonzero(as_tuple=True)) if is_mask else [tensor]
         return cast(torch.Tensor, operator(source, indices))
 
     def _check_rows(self, rows: int, last: int) -> None:
@@ -215,7 +215,7 @@ class MetaTracer(Tracer):
         tokens, directions = sequence.shape[:-1].numel(), 1 + bidirectional
         with _disable_current_modes():
             output = sequence.new_empty((*sequence.shape[:-1], directions * states[0].shape[-1]))
-            finals = [torch.empty_like(each) for each in states]
+            finals = [torch.empty_like(tensor) for tensor in states]
             reserve = sequence.new_empty(
                 (tokens, layers * directions, _GATES[mode] + 1, states[-1].shape[-1])
             )
@@ -264,7 +264,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 def _masks(name: str, args: tuple[Any, ...]) -> list[torch.Tensor]:
     """The arguments whose values decide the size of an operator's result."""
     if name == "index":
-        return [each for each in tensors_in(args[1]) if each.is_meta and each.dtype == torch.bool]
+        return [tensor for tensor in tensors_in(args[1]) if tensor.is_meta and tensor.dtype == torch.bool]
     return list(args[-1:]) if name in ("nonzero", "masked_select") else []
 
 

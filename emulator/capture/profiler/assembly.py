@@ -90,12 +90,12 @@ def build_trace(
     if not shape and model:
         _borrow_ends(tensors, model, batch if known else model.batch)
 
-    same_step = [each for each in peers if each.name == step.name]
+    same_step = [peer for peer in peers if peer.name == step.name]
     transfers = dict(zip(step.exchanges, transfer_times(step, same_step or pace.steps), strict=True))
     primitives = _primitives(
         pieces,
         described,
-        [transfers.get(each.exchange, 0.0) if each.exchange else 0.0 for each in pieces],
+        [transfers.get(piece.exchange, 0.0) if piece.exchange else 0.0 for piece in pieces],
         recording.world_size,
     )
     trace = Trace(
@@ -128,15 +128,15 @@ def build_trace(
 def _settle_loader(pieces: list[Piece], pace: Pace) -> None:
     """Workers that set the pace are waited for as in the mean step. Taking over a ready batch is host work."""
     fetches = [
-        each
-        for each in pieces
-        if each.owner == "loader" and not (each.operator and "SingleProcess" in each.operator.name)
+        piece
+        for piece in pieces
+        if piece.owner == "loader" and not (piece.operator and "SingleProcess" in piece.operator.name)
     ]
-    for each in fetches:
+    for fetch in fetches:
         if pace.workers:
-            each.host = pace.loader_wait / len(fetches)
-        elif each.operator:
-            each.owner = "model"
+            fetch.host = pace.loader_wait / len(fetches)
+        elif fetch.operator:
+            fetch.owner = "model"
 
 
 def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype) -> dict[Piece, Description]:
@@ -178,11 +178,11 @@ def _uploaded(piece: Piece) -> tuple[Shape, Dtype]:
 
 def _borrow_ends(tensors: Tensors, model: Trace, batch: int) -> None:
     """The sizes of what DataParallel scatters and gathers, for a file without shapes."""
-    present = {each.role for each in tensors.all}
-    for each in model.tensors:
-        if each.role in ("input", "output") and each.role not in present and each.shape:
-            rows = max(1, each.shape[0] * batch // model.batch)
-            tensors.given((rows, *each.shape[1:]), each.dtype, each.role)
+    present = {tensor.role for tensor in tensors.all}
+    for tensor in model.tensors:
+        if tensor.role in ("input", "output") and tensor.role not in present and tensor.shape:
+            rows = max(1, tensor.shape[0] * batch // model.batch)
+            tensors.given((rows, *tensor.shape[1:]), tensor.dtype, tensor.role)
 
 
 def _primitives(
@@ -228,7 +228,7 @@ def _primitives(
                 device_seconds=(_seconds(device),),
                 thread=int(bool(operator and not operator.on_main_thread)),
                 stream=piece.stream,
-                waits=tuple(ids[each] for each in piece.waits),
+                waits=tuple(ids[wait] for wait in piece.waits),
                 owner=piece.owner,
                 collective=collective,
             )
@@ -249,7 +249,7 @@ def _name(piece: Piece) -> str:
     if piece.owner == "loader" or (piece.operator and piece.operator.owner == "loader"):
         return "DataLoader"
     name = piece.operator.name if piece.operator else "host"
-    if name == "aten::to" and piece.kind == "copy" and not any(each.crosses_bus for each in piece.work):
+    if name == "aten::to" and piece.kind == "copy" and not any(work.crosses_bus for work in piece.work):
         return "aten::_to_copy"  # a cast, under the name that a captured trace has for it
     return (
         name if re.fullmatch(r"[\w.]*(::\w+)+|\w+", name[:121], re.ASCII) and len(name) <= 120 else piece.kind
@@ -268,9 +268,9 @@ def _device(training: Training) -> str | None:
 
 def _measurement(training: Training, pace: Pace, batch: int) -> Measurement:
     steps = pace.steps
-    busy = statistics.median(each.busy for each in steps)
+    busy = statistics.median(step.busy for step in steps)
     peak, growth = find_memory(training.recording, steps, on_cpu=not len(training.work.events))
-    sizes = [each.collective_bytes for each in steps if each.collective_bytes is not None]
+    sizes = [step.collective_bytes for step in steps if step.collective_bytes is not None]
     return Measurement(
         batch,
         len(steps),

@@ -161,8 +161,8 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
             span, scope = Span(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane), inner
         inside = [span, *span.descendants()]
         kind = kind_of(span.name) if span.what == OPERATOR else "view"
-        calls = [each for each in inside if each.what == CALL]
-        sequences = [each.link for each in inside if each.what == OPERATOR and each.link >= 0]
+        calls = [operator for operator in inside if operator.what == CALL]
+        sequences = [operator.link for operator in inside if operator.what == OPERATOR and operator.link >= 0]
         if span.name == ACCUMULATE:
             kind, scope = "accumulate", _enter(span, scope)
         given, on_main = inputs(span.detail), span.lane == root.lane
@@ -172,12 +172,12 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
 
     for span in root.children:
         visit(span, Scope())
-    starts = np.array([each.start for each in operators])
+    starts = np.array([operator.start for operator in operators])
     for exchange in step.exchanges if operators else ():
         operators[max(0, int(np.searchsorted(starts, exchange.issued, "right")) - 1)].exchanges.append(
             exchange
         )
-    if not any(each.scope.node for each in operators):
+    if not any(operator.scope.node for operator in operators):
         raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
     _pair(operators, gradients)
     _mark_phases(operators, training)
@@ -217,18 +217,18 @@ def _nest(training: Training, step: Step) -> Span:
 
 def _is_whole(span: Span) -> bool:
     """Whether a span counts as one operator, rather than as a container of others."""
-    if span.what == OPERATOR and all(each.what == CALL for each in span.children):
+    if span.what == OPERATOR and all(child.what == CALL for child in span.children):
         return True
     if span.name == ACCUMULATE:
         # Older releases record DDP's hook inside it.
-        return not any(TALK.match(each.name) for each in span.descendants())
+        return not any(TALK.match(child.name) for child in span.descendants())
     if span.what == CALL or span.name.startswith("enumerate(DataLoader)"):
         return True
     if TALK.match(span.name) or span.name == COPY_OUT:
         return True
     if span.what != OPERATOR:
         return False
-    inner = [each.name for each in span.children if each.what != CALL]
+    inner = [child.name for child in span.children if child.what != CALL]
     if not span.name.startswith("aten::"):
         return not inner or (len(inner) < len(span.children) and all(kind_of(n) == "view" for n in inner))
     autocast = span.name in inner and "aten::to" in inner and span.name != "aten::to"
@@ -258,19 +258,21 @@ def _enter(span: Span, scope: Scope) -> Scope:
 
 def _pair(operators: list[Operator], gradients: dict[int, Inputs]) -> None:
     """Operators carry the next free sequence number, so the last one with a number made its node."""
-    makers = {number: each for each in operators if not each.scope.node for number in each.sequences}
+    makers = {
+        number: operator for operator in operators if not operator.scope.node for number in operator.sequences
+    }
     for number in sorted(gradients.keys() & makers.keys()):
         makers[number].result = gradients[number]
-    for each in operators:
-        maker = makers.get(each.scope.node.link) if each.scope.node else None
-        each.partner = maker if maker and maker.start < each.start else None
+    for operator in operators:
+        maker = makers.get(operator.scope.node.link) if operator.scope.node else None
+        operator.partner = maker if maker and maker.start < operator.start else None
 
 
 def _mark_phases(operators: list[Operator], training: Training) -> None:
     work = training.work
     events = work.events[work.between(operators[0].start, operators[-1].end + 1)]
     uploads = set(events["link"][training.recording.named("Memcpy HtoD", events)].tolist())
-    differentiated = {each.partner for each in operators}
+    differentiated = {operator.partner for operator in operators}
 
     def starts_forward(each: Operator) -> bool:
         if each.scope.node or each.scope.optimizer or each.name.startswith("enumerate("):
@@ -318,16 +320,22 @@ def _mark_passes(operators: list[Operator]) -> None:
     for index, run in enumerate(runs):
         if run[0].phase == "backward":
             continue
-        stepped = max((i + 1 for i, each in enumerate(run) if "step" in each.scope.optimizer), default=0)
-        rest = [each for each in run[stepped:] if each.owner == "model" and not each.scope.optimizer]
+        stepped = max(
+            (i + 1 for i, operator in enumerate(run) if "step" in operator.scope.optimizer), default=0
+        )
+        rest = [
+            operator
+            for operator in run[stepped:]
+            if operator.owner == "model" and not operator.scope.optimizer
+        ]
         if index == len(runs) - 1:
-            if not stepped and not any("Launch" in call.name for each in run for call in each.calls):
+            if not stepped and not any("Launch" in call.name for operator in run for call in operator.calls):
                 for each in rest if all(one.kind == "view" for one in rest) else ():
                     each.phase = "backward"  # only the wait for its kernels
         elif index:
             for each in rest if any(one.kind in _HEAVY or one.scope.compiled for one in rest) else ():
                 each.phase = "forward" if each.phase == "optimizer" else each.phase
-        elif all(each.phase != "forward" for each in run):
+        elif all(operator.phase != "forward" for operator in run):
             for each in rest:
                 copies = each.kind == "copy" and not each.scope.compiled
                 each.phase = each.phase if copies else "forward"

@@ -44,7 +44,7 @@ class Pace:
 def find_pace(training: Training) -> Pace:
     warnings: list[str] = []
     steps = _without_warm_up(_without_compilation(training.steps, warnings), warnings)
-    lengths = [each.length for each in steps]
+    lengths = [step.length for step in steps]
     periods = [later.done - earlier.done for earlier, later in pairwise(steps)] or [steps[0].busy]
     if statistics.median(periods) > (1 + _NOTICED) * statistics.median(lengths) and _falls_behind(steps):
         warnings.append(
@@ -53,8 +53,8 @@ def find_pace(training: Training) -> Pace:
         )
         lengths = periods[:1] * (len(steps) - len(periods)) + periods
     timed = list(zip(lengths, steps, strict=True))
-    timed = [each for each in timed if each[1].optimizes] or timed
-    lengths = [each for each, _ in timed]
+    timed = [step for step in timed if step[1].optimizes] or timed
+    lengths = [step for step, _ in timed]
     middle, length = statistics.median_low(lengths), statistics.median(lengths)
     if middle <= 0:
         raise InputError(
@@ -73,13 +73,13 @@ def _text(microseconds: float) -> str:
 
 def _falls_behind(steps: tuple[Step, ...]) -> bool:
     """Whether the GPU's backlog grows, rather than coming and going with the host's stalls."""
-    lags = [each.done - each.end for each in steps]
+    lags = [step.done - step.end for step in steps]
     return len(steps) == 1 or lags[-1] - lags[0] > _NOTICED * (steps[-1].end - steps[0].end)
 
 
 def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
     """The rest of such a step is no use either: it tunes kernels and fills caches."""
-    kept = tuple(each for each in steps if each.compiling <= _NOTICED * each.length)
+    kept = tuple(step for step in steps if step.compiling <= _NOTICED * step.length)
     if not kept:
         raise InputError(
             f"has no step without compilation: torch.compile took {_text(sum(s.compiling for s in steps))} of "
@@ -96,8 +96,8 @@ def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step
         return max(step.length - step.loading, step.busy)
 
     # With gradient accumulation, the first step may simply be the one that runs the optimizer.
-    first, usual = 0, statistics.fmean(each.length for each in steps[1:] or steps)
-    while later := [own(each) for each in steps[first + 1 :] if each.optimizes == steps[first].optimizes]:
+    first, usual = 0, statistics.fmean(step.length for step in steps[1:] or steps)
+    while later := [own(step) for step in steps[first + 1 :] if step.optimizes == steps[first].optimizes]:
         if own(steps[first]) <= max(_WARMING * statistics.median_high(later), usual):
             break
         first += 1
@@ -130,8 +130,8 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
 
     They start together, and until they drift apart the loop waits only once in each round.
     """
-    steps, longest = pace.steps, max(each.loading for each in pace.steps)
-    if sum(each.loading for each in steps) <= _NOTICED * sum(each.length for each in steps):
+    steps, longest = pace.steps, max(step.loading for step in pace.steps)
+    if sum(step.loading for step in steps) <= _NOTICED * sum(step.length for step in steps):
         return pace
     # An epoch's first batch takes longer than any other, which must not hide the waits that recur.
     others = sorted(step.loading for step in steps)[:-1]
@@ -145,8 +145,8 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
             "to see it, profile at least twice as many steps as the loader has workers."
         )
         # The batch that starts an epoch always has to be waited for.
-        calm = tuple(each for each in steps if each.loading <= longest / 2)
-        length = statistics.median(each.length for each in calm)
+        calm = tuple(step for step in steps if step.loading <= longest / 2)
+        length = statistics.median(step.length for step in calm)
         return replace(pace, typical=calm[0], length=length) if len(calm) == 1 else pace
     workers = statistics.median_low([later - earlier for earlier, later in pairwise(stalls)] or [1])
     rounds = steps if workers == 1 else steps[stalls[0] + 1 : stalls[-1] + 1]

@@ -32,12 +32,14 @@ _KERNEL_TYPES: dict[Dtype, str] = {
 
 def first_input(operators: list[Operator]) -> tuple[Shape, Dtype]:
     """What the first layer was given; an empty shape if none was recorded."""
-    for each in operators:
-        index = int(each.name in ("aten::embedding", "aten::addmm"))
-        if each.phase == "forward" and (index or each.kind in ARITHMETIC):
-            shape = each.inputs.shape(index)
+    for operator in operators:
+        index = int(operator.name in ("aten::embedding", "aten::addmm"))
+        if operator.phase == "forward" and (index or operator.kind in ARITHMETIC):
+            shape = operator.inputs.shape(index)
             if len(shape) > 1 and all(0 < size < 2**31 for size in shape):
-                dtype = each.inputs.dtype(index) or ("int64" if each.name == "aten::embedding" else "fp32")
+                dtype = operator.inputs.dtype(index) or (
+                    "int64" if operator.name == "aten::embedding" else "fp32"
+                )
                 return shape, dtype
     return (), "fp32"
 
@@ -52,9 +54,9 @@ def sample_of(shape: Shape, dtype: Dtype, family: Family) -> str | None:
 
 
 def family_of(pieces: list[Piece]) -> Family:
-    operators = [each.operator for each in pieces if each.operator and each.phase == "forward"]
-    kinds = Counter(each.kind for each in pieces if each.phase == "forward")
-    products = any(each.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for each in operators)
+    operators = [piece.operator for piece in pieces if piece.operator and piece.phase == "forward"]
+    kinds = Counter(piece.kind for piece in pieces if piece.phase == "forward")
+    products = any(operator.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for operator in operators)
     if kinds["attention"] or (products and kinds["softmax"] and kinds["convolution"] < kinds["matmul"]):
         return "transformer"
     return "rnn" if kinds["recurrent"] else "cnn" if kinds["convolution"] else "mlp"
@@ -79,20 +81,22 @@ def precision_of(
     dtype = seconds.most_common(1)[0][0] if seconds else "fp32"
     if dtype == "fp16" or dtype == "bf16":
         mixed: Precision = "amp" if dtype == "fp16" else "bf16-mixed"
-        if any(each.ready and each.ready.inputs.dtype(0) for each in parameters):
+        if any(parameter.ready and parameter.ready.inputs.dtype(0) for parameter in parameters):
             return (
                 mixed
                 if max(parameters, key=lambda each: each.tensor.elements).tensor.dtype == "fp32"
                 else dtype
             )
-        casts = any(each.scope.node and "ToCopyBackward" in each.scope.node.name for each in operators)
+        casts = any(
+            operator.scope.node and "ToCopyBackward" in operator.scope.node.name for operator in operators
+        )
         return mixed if casts else dtype
     if dtype == "fp64":
         return dtype
     # cuDNN uses TF32 by default, so only the matmuls show that it was asked for.
-    kernels = [work for each in pieces if each.kind == "matmul" for work in each.work]
-    tf32 = sum(each.end - each.start for each in kernels if re.search("tf32|s1688", each.name))
-    return "tf32" if tf32 > _TF32_SHARE * sum(each.end - each.start for each in kernels) else None
+    kernels = [work for piece in pieces if piece.kind == "matmul" for work in piece.work]
+    tf32 = sum(kernel.end - kernel.start for kernel in kernels if re.search("tf32|s1688", kernel.name))
+    return "tf32" if tf32 > _TF32_SHARE * sum(kernel.end - kernel.start for kernel in kernels) else None
 
 
 def layout_of(pieces: list[Piece]) -> Layout:
@@ -109,7 +113,7 @@ def layout_of(pieces: list[Piece]) -> Layout:
 
 def uploads(pieces: list[Piece]) -> list[Piece]:
     """The copies that bring the batch to the GPU."""
-    loading = (each for each in pieces if each.phase == "load" and each.work)
+    loading = (piece for piece in pieces if piece.phase == "load" and piece.work)
     return [each for each in loading if "HtoD" in each.work[0].name]
 
 
@@ -120,16 +124,16 @@ def loop_of(
     input_on: InputOn = "device"
     if copies:
         name = max(copies, key=lambda each: each.device).work[0].name
-        pageable = "Pageable" in name or ("Pinned" not in name and any(each.blocks for each in copies))
+        pageable = "Pageable" in name or ("Pinned" not in name and any(copy.blocks for copy in copies))
         input_on = "host" if pageable else "pinned"
-    loaders = [each for each in operators if each.owner == "loader"]
-    loading = sum(each.end - each.start for each in loaders)
-    inline = bool(loaders) and all("SingleProcess" in each.name for each in loaders)
+    loaders = [operator for operator in operators if operator.owner == "loader"]
+    loading = sum(loader.end - loader.start for loader in loaders)
+    inline = bool(loaders) and all("SingleProcess" in loader.name for loader in loaders)
     if pace.workers and not inline:
         loading = pace.length * pace.workers
-    clearing = [each for each in operators if "zero_grad" in each.scope.optimizer]
+    clearing = [operator for operator in operators if "zero_grad" in operator.scope.optimizer]
     keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)
-    passes = (each for each in operators if each.phase in ("forward", "backward"))
+    passes = (operator for operator in operators if operator.phase in ("forward", "backward"))
     graphs = any(re.match(GRAPH_LAUNCH, call.name) for each in passes for call in each.calls)
     return Loop(
         optimizer=_optimizer(operators),
@@ -143,15 +147,18 @@ def loop_of(
         compile="cuda-graphs"
         if graphs
         else "yes"
-        if any(each.scope.compiled for each in operators)
+        if any(operator.scope.compiled for operator in operators)
         else None,
     )
 
 
 def _optimizer(operators: list[Operator]) -> Optimizer | None:
-    stepping = [each for each in operators if each.scope.optimizer.startswith("Optimizer.step")]
+    stepping = [operator for operator in operators if operator.scope.optimizer.startswith("Optimizer.step")]
     name = stepping[0].scope.optimizer.lower() if stepping else ""
-    if not any(each.phase == "optimizer" and not each.scope.optimizer for each in operators) and not name:
+    if (
+        not any(operator.phase == "optimizer" and not operator.scope.optimizer for operator in operators)
+        and not name
+    ):
         return "none"
     if "adam" in name:
         return "fused-adam" if "fused" in name or any("_fused_" in each.name for each in stepping) else "adam"
@@ -165,21 +172,25 @@ def _waits_between_steps(pieces: list[Piece]) -> bool:
     """
     stepped = [
         index
-        for index, each in enumerate(pieces)
-        if each.work
-        and (each.phase == "backward" or (each.operator and "step" in each.operator.scope.optimizer))
+        for index, piece in enumerate(pieces)
+        if piece.work
+        and (piece.phase == "backward" or (piece.operator and "step" in piece.operator.scope.optimizer))
     ]
-    for each in pieces[stepped[-1] + 1 :] + pieces if stepped else ():
-        if each.kind == "sync" and each.stream == 0:
+    for piece in pieces[stepped[-1] + 1 :] + pieces if stepped else ():
+        if piece.kind == "sync" and piece.stream == 0:
             return True
-        if each.owner == "loader" or each.phase == "forward" or (each.work and "HtoD" in each.work[0].name):
+        if (
+            piece.owner == "loader"
+            or piece.phase == "forward"
+            or (piece.work and "HtoD" in piece.work[0].name)
+        ):
             break
     return False
 
 
 def batch_from_copy(pieces: list[Piece], sample: str | None) -> int | None:
     """Where shapes are missing but the size of a sample is known, the input copy's bytes give the batch."""
-    size = max((each.work[0].bytes for each in uploads(pieces)), default=0)
+    size = max((upload.work[0].bytes for upload in uploads(pieces)), default=0)
     if not sample or not size or (shape := parse_input(sample)).kind == "sequence":
         return None
     batch, left_over = divmod(size, 4 * math.prod(shape.dims))

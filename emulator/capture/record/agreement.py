@@ -19,7 +19,7 @@ _HALVINGS = 12
 def held_to_measurement(trace: Trace) -> Trace:
     """Time that no operator accounts for stays in the step under its own name."""
     measured = trace.measurements[0].step_seconds or 0.0
-    if trace.gpu != "cpu" and not any(each.device_seconds[0] for each in trace.primitives):
+    if trace.gpu != "cpu" and not any(primitive.device_seconds[0] for primitive in trace.primitives):
         raise InputError(
             f"steps took {format_seconds(measured)}, but torch.profiler reported no GPU kernel in them. Its CUPTI "
             "library failed, or another profiler holds it. Look for a CUPTI message above, or predict "
@@ -58,7 +58,7 @@ def _matching(changed: Callable[[float], Trace], measured: float) -> Trace:
 def _with_wait(trace: Trace, seconds: float) -> Trace:
     """On several GPUs it is taken for the exchange of gradients, which a prediction simulates itself."""
     wait = Primitive(
-        max(each.id for each in trace.primitives) + 1,
+        max(primitive.id for primitive in trace.primitives) + 1,
         f"{UNEXPLAINED} time",
         "view",
         "forward",
@@ -67,7 +67,7 @@ def _with_wait(trace: Trace, seconds: float) -> Trace:
         device_seconds=(0.0,),
         owner="strategy" if trace.world_size > 1 else "model",
     )
-    first = next(i for i, each in enumerate(trace.primitives) if each.phase != "load")
+    first = next(i for i, primitive in enumerate(trace.primitives) if primitive.phase != "load")
     return replace(trace, primitives=(*trace.primitives[:first], wait, *trace.primitives[first:]))
 
 

@@ -125,12 +125,12 @@ def kernels_by_span(events: Any) -> Kernels:
     """From torch.profiler's tree of host events, each of which lists the kernels that it launched itself."""
 
     def below(event: Any) -> Iterator[float]:
-        yield from (each.duration / 1e6 for each in event.kernels if not each.name.startswith(_SPAN))
+        yield from (kernel.duration / 1e6 for kernel in event.kernels if not kernel.name.startswith(_SPAN))
         for child in event.cpu_children:
             yield from below(child)
 
     spans = (e for e in events if e.name.startswith(_SPAN) and e.device_type.name == "CPU")
-    return {int(each.name.removeprefix(_SPAN)): list(below(each)) for each in spans}
+    return {int(span.name.removeprefix(_SPAN)): list(below(span)) for span in spans}
 
 
 def engine_for(device: torch.device) -> Engine:

@@ -60,7 +60,7 @@ class Recording:
     """The fields of `Loop` that cuDNN's switches and DDP's options give."""
 
     def of(self, purpose: Purpose) -> list[Step]:
-        return [each for each in self.steps if each.purpose == purpose]
+        return [step for step in self.steps if step.purpose == purpose]
 
     @property
     def shapes(self) -> list[InputShape]:
@@ -71,10 +71,10 @@ class Recording:
         self.steps.append(step)
         self.settings = cudnn_switches()
         self.peak, self.world_size = engine.peak_bytes(), step.devices
-        for each in watch.roots:
-            if isinstance(each, nn.parallel.DistributedDataParallel):
-                self.world_size = torch.distributed.get_world_size(each.process_group)
-                self.settings |= _ddp_settings(each)
+        for root in watch.roots:
+            if isinstance(root, nn.parallel.DistributedDataParallel):
+                self.world_size = torch.distributed.get_world_size(root.process_group)
+                self.settings |= _ddp_settings(root)
         self.loader = watch.loader
         if self.loader and self.loader.timer:
             self.worker_seconds = self.loader.timer.batch_seconds() or self.worker_seconds
@@ -118,7 +118,7 @@ def trace_of(recording: Recording, watch: LoopWatch, engine: Engine, name: str, 
     trace = held_to_measurement(trace)
     if engine.asynchronous:
         return trace
-    drops_out = any(each.name == "aten::bernoulli_" for each in trace.primitives)
+    drops_out = any(primitive.name == "aten::bernoulli_" for primitive in trace.primitives)
     return replace(trace, warnings=(*trace.warnings, ON_A_CPU, *[UNFUSED_DROPOUT] * drops_out))
 
 
@@ -134,8 +134,8 @@ def _measurement(recording: Recording, timed: list[Step], trace: Trace, engine: 
         if recording.first and not recording.late
         else None,
         device_busy_seconds=sum(
-            each.device_seconds[0] * (1 if each.phase == "optimizer" else repeats)
-            for each in trace.primitives
+            primitive.device_seconds[0] * (1 if primitive.phase == "optimizer" else repeats)
+            for primitive in trace.primitives
         ),
         # The peak is the process's, and is not ours to reset, so it holds only for the first batch size.
         peak_memory_bytes=recording.peak if recording.first and recording.world_size == 1 else None,
@@ -174,13 +174,13 @@ def _warnings(
             0
         ].micro_batches:
             yield several_batches(batches)
-    yield from {each.caution for each in recording.steps if each.caution}
+    yield from {step.caution for step in recording.steps if step.caution}
     yield from recording_cautions(watch.roots)
     if watch.compiled:
         yield NOT_COMPILED
     if recording.loader and recording.loader.workers and recording.worker_seconds is None:
         yield "The loader's workers were not timed. Start iterating over it inside the `with` block."
-    if any(each.tracer and each.tracer.side_streams for each in recording.steps):
+    if any(step.tracer and step.tracer.side_streams for step in recording.steps):
         yield "The step uses several CUDA streams; their kernels are played one after another."
     if recording.steps[0].devices > 1:
         yield (
@@ -215,20 +215,24 @@ def _clips(trace: Trace) -> bool:
 def _precision(trace: Trace) -> Precision | None:
     weights = max(
         (
-            trace.tensors[each.tensor]
-            for each in trace.parameters
-            if trace.tensors[each.tensor].dtype in FLOATS
+            trace.tensors[parameter.tensor]
+            for parameter in trace.parameters
+            if trace.tensors[parameter.tensor].dtype in FLOATS
         ),
         key=lambda t: t.elements,
     )
     if weights.dtype in ("fp16", "bf16", "fp64"):
         return weights.dtype
-    arithmetic = {trace.tensors[i].dtype for each in trace.primitives if each.flops for i in each.reads}
+    arithmetic = {
+        trace.tensors[i].dtype for primitive in trace.primitives if primitive.flops for i in primitive.reads
+    }
     return "amp" if "fp16" in arithmetic else "bf16-mixed" if "bf16" in arithmetic else None
 
 
 def _layout(trace: Trace) -> Layout:
     layouts = [
-        trace.tensors[each.reads[0]].layout for each in trace.primitives if each.convolution and each.reads
+        trace.tensors[primitive.reads[0]].layout
+        for primitive in trace.primitives
+        if primitive.convolution and primitive.reads
     ]
     return "channels-last" if 2 * layouts.count("channels-last") > len(layouts) else "contiguous"

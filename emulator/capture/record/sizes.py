@@ -27,7 +27,7 @@ def listed_samples(module: nn.Module, call: Call) -> Sequence[torch.Tensor]:
 def batch_of(module: nn.Module, call: Call, dim: int = 0) -> tuple[int, InputShape]:
     """How many samples a call has, and the shape of one. Those of a list are padded to the largest."""
     if samples := listed_samples(module, call):
-        sides = zip(*(each.shape for each in samples), strict=True)
+        sides = zip(*(sample.shape for sample in samples), strict=True)
         return len(samples), InputShape("image", tuple(map(max, sides)))
     main = call.main
     assert main is not None
@@ -54,9 +54,9 @@ def several_batches(count: int) -> str:
 
 
 def mean_shape(shapes: Sequence[InputShape]) -> InputShape:
-    alike = [each.dims for each in shapes if len(each.dims) == len(shapes[0].dims)]
+    alike = [shape.dims for shape in shapes if len(shape.dims) == len(shapes[0].dims)]
     return InputShape(
-        shapes[0].kind, tuple(round(statistics.mean(each)) for each in zip(*alike, strict=True))
+        shapes[0].kind, tuple(round(statistics.mean(column)) for column in zip(*alike, strict=True))
     )
 
 
@@ -69,8 +69,8 @@ def rescaled(trace: Trace, batch: float, size: float) -> Trace:
     return replace(
         trace,
         batch=max(1, round(trace.batch * batch)),
-        tensors=tuple(grown_tensor(each, growth(each.scale)) for each in trace.tensors),
-        primitives=tuple(grown_work(each, growth(each.scale)) for each in trace.primitives),
+        tensors=tuple(grown_tensor(tensor, growth(tensor.scale)) for tensor in trace.tensors),
+        primitives=tuple(grown_work(primitive, growth(primitive.scale)) for primitive in trace.primitives),
     )
 
 

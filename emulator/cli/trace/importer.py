@@ -100,7 +100,7 @@ def command(files: tuple[str, ...], output: str, force: bool, as_json: bool, **l
     from emulator.trace.file import write_trace
 
     if os.path.exists(output) and any(
-        os.path.exists(each) and os.path.samefile(each, output) for each in files
+        os.path.exists(path) and os.path.samefile(path, output) for path in files
     ):
         raise InputError("is the profiler file itself. Choose another name with -o.", output)
     check_writable(output, force, "trace")

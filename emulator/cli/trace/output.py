@@ -36,7 +36,7 @@ def written(trace: Trace, output: str, **fields: object) -> str:
     if trace.world_size == 1:
         fields.setdefault("strategy", "ddp")
     path = shlex.quote(f"./{output}" if output.startswith("-") else output)
-    more = next((each for each in (4, 8) if each > trace.world_size), trace.world_size)
+    more = next((count for count in (4, 8) if count > trace.world_size), trace.world_size)
     for asked in ({**fields, "gpus": more}, {"gpus": trace.world_size}):
         if _is_answered(trace, asked):
             flags = " ".join(f"{flag(name)} {_spelled(value)}" for name, value in asked.items())

@@ -51,7 +51,7 @@ def checked(decoder: Decoder) -> Decoder:
     for field in LIMITS:
         check_size(field, getattr(d, field))
     if d.heads % d.kv_heads:
-        valid = ", ".join(str(each) for each in range(1, d.heads + 1) if d.heads % each == 0)
+        valid = ", ".join(str(count) for count in range(1, d.heads + 1) if d.heads % count == 0)
         raise InputError(f"{d.heads} heads cannot share {d.kv_heads} kv_heads equally. Choose from {valid}.")
     layers = [layer for block in d.blocks for layer in block]
     if d.head_dim % 2 and any(isinstance(one, SelfAttention) and one.rotary == Rotary() for one in layers):

@@ -63,7 +63,7 @@ def check_split(decoder: Decoder, length: int, split: Split) -> None:
 def _check_degree(field: str, degree: int, most: int, fault: Callable[[int], str | None]) -> None:
     if cause := fault(degree) if degree >= 1 else "a degree is at least 1":
         nearest = min(
-            (each for each in range(1, most + 1) if not fault(each)), key=lambda each: abs(each - degree)
+            (count for count in range(1, most + 1) if not fault(count)), key=lambda each: abs(each - degree)
         )
         raise InputError(
             f"{field}={degree} cannot exist: {cause}. The nearest that can is {field}={nearest}."

@@ -71,7 +71,7 @@ def tag(name: str, *children: object, kind: str = "", column: object = "") -> Ma
 
 
 def paragraphs(sentences: Iterable[str], kind: str = "") -> Markup:
-    return join(tag("p", each, kind=kind) for each in sentences if each)
+    return join(tag("p", sentence, kind=kind) for sentence in sentences if sentence)
 
 
 def preformatted(text: str, kind: str = "") -> Markup:
@@ -98,7 +98,7 @@ def table(rows: Sequence[Sequence[object]], align: str) -> Markup:
 def cards(figures: Iterable[Sequence[str]]) -> Markup:
     """Each is a name, a figure, and lines of small print."""
     boxes = (
-        tag("div", name, tag("b", figure), *(tag("small", each) for each in notes if each))
+        tag("div", name, tag("b", figure), *(tag("small", note) for note in notes if note))
         for name, figure, *notes in figures
     )
     return tag("div", *boxes, kind="cards")

@@ -72,7 +72,7 @@ def prediction_summary(p: Prediction, advice: Advice, seen: Observation | None =
         warnings_of([p]),
     ]
     if seen:
-        listed = (tag("li", advice_text.cause_text(p, each)) for each in seen.causes)
+        listed = (tag("li", advice_text.cause_text(p, cause)) for cause in seen.causes)
         parts += [paragraphs(advice_text.verdict(p, seen)), tag("ul", *listed)]
     if what_if := format_what_if(p):
         parts.append(preformatted(what_if))

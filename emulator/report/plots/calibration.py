@@ -18,7 +18,7 @@ _POINTS = 200
 def write_calibration_plot(calibration: Calibration, path: PathLike, force: bool = False) -> None:
     from matplotlib.figure import Figure
 
-    ops = list(dict.fromkeys(each.op for each in calibration.curves))
+    ops = list(dict.fromkeys(curve.op for curve in calibration.curves))
     places = sorted(calibration.curves, key=lambda each: (each.gpus, each.nodes))
     colours = {place: f"C{index}" for index, place in enumerate(dict.fromkeys(map(placement, places)))}
     figure = Figure(figsize=(11, 0.8 + 3.2 * len(ops)), layout="constrained")
@@ -38,12 +38,15 @@ def _draw(curve: Curve, time: Any, rate: Any, colour: str) -> None:
     rate.plot(sizes, [bus_bandwidth(curve, size, cost.at(size)) / 1e9 for size in sizes], color=colour)
     samples = curve.samples
     sizes, spreads = (
-        [each.bytes for each in samples],
-        [each.seconds * min(each.spread, 1) / 2 for each in samples],
+        [sample.bytes for sample in samples],
+        [sample.seconds * min(sample.spread, 1) / 2 for sample in samples],
     )
-    time.errorbar(sizes, [each.seconds for each in samples], spreads, fmt=".", color=colour)
+    time.errorbar(sizes, [sample.seconds for sample in samples], spreads, fmt=".", color=colour)
     rate.plot(
-        sizes, [bus_bandwidth(curve, each.bytes, each.seconds) / 1e9 for each in samples], ".", color=colour
+        sizes,
+        [bus_bandwidth(curve, sample.bytes, sample.seconds) / 1e9 for sample in samples],
+        ".",
+        color=colour,
     )
 
 

@@ -26,11 +26,11 @@ def frontier_figure(plan: Plan) -> Figure:
 
 
 def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
-    steps = [layouts.seconds_by_cause(each) for each in plan.frontier]
+    steps = [layouts.seconds_by_cause(option) for option in plan.frontier]
     unit, length = time_unit(sum(steps[0].values()))
     ends = [0.0] * len(steps)
     for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, cycle(("", "//", "..", "xx", "\\\\", "--")))):
-        if any(widths := [each[cause] / length for each in steps]):
+        if any(widths := [step[cause] / length for step in steps]):
             colour = style.line_style(index, joined=False)["color"]
             label = cause.removeprefix("the ")
             axes.barh(
@@ -46,9 +46,9 @@ def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
             ends = [end + width for end, width in zip(ends, widths, strict=True)]
     names = [
         textwrap.fill(
-            f"{number}. {layouts.option_name(each)}" + " (recommended)" * (each is plan.recommended), 36
+            f"{number}. {layouts.option_name(option)}" + " (recommended)" * (option is plan.recommended), 36
         )
-        for number, each in enumerate(plan.frontier, 1)
+        for number, option in enumerate(plan.frontier, 1)
     ]
     axes.set_yticks(range(len(steps)), names, fontsize="small")
     axes.invert_yaxis()
@@ -68,25 +68,30 @@ def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
     unit, length = time_unit((plan.recommended or frontier[0]).seconds)
     slowest, dearest = _REACH * frontier[-1].seconds, _REACH * frontier[0].cost
     near = [
-        each for each in plan.options if each.seconds <= slowest and (each.cost <= dearest or not dearest)
+        option
+        for option in plan.options
+        if option.seconds <= slowest and (option.cost <= dearest or not dearest)
     ]
-    times, costs = [each.seconds / length for each in near], [each.cost for each in near]
+    times, costs = [option.seconds / length for option in near], [option.cost for option in near]
     axes.plot(times, costs, ".", color="#b8bec5", markersize=4, label="other options")
-    x, y = [each.seconds / length for each in frontier], [each.cost for each in frontier]
+    x, y = [option.seconds / length for option in frontier], [option.cost for option in frontier]
     axes.plot(x, y, color=style.GREY, linewidth=1, drawstyle="steps-post")
-    machines = list(dict.fromkeys(each.machine for each in frontier))
-    for number, (each, seconds) in enumerate(zip(frontier, x, strict=True), 1):
-        index = machines.index(each.machine)
+    machines = list(dict.fromkeys(option.machine for option in frontier))
+    for number, (option, seconds) in enumerate(zip(frontier, x, strict=True), 1):
+        index = machines.index(option.machine)
         look, first = (
             style.line_style(index, joined=False),
-            each is next(o for o in frontier if o.machine == each.machine),
+            option is next(o for o in frontier if o.machine == option.machine),
         )
         # A slower run costs more in proportion, so the interval is a slanted line.
-        ends = [seconds * factor for factor in each.spread], [each.cost * factor for factor in each.spread]
+        ends = (
+            [seconds * factor for factor in option.spread],
+            [option.cost * factor for factor in option.spread],
+        )
         axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
-        label = style.plain(each.machine, 28) if first and index < style.MOST_SERIES else None
-        axes.plot(seconds, each.cost, label=label, markersize=7, **look)
-        axes.annotate(str(number), (seconds, each.cost), (-7, -13), textcoords="offset points", ha="right")
+        label = style.plain(option.machine, 28) if first and index < style.MOST_SERIES else None
+        axes.plot(seconds, option.cost, label=label, markersize=7, **look)
+        axes.annotate(str(number), (seconds, option.cost), (-7, -13), textcoords="offset points", ha="right")
         times, costs = times + ends[0], costs + ends[1]
     axes.plot([], [], color=style.GREY, linewidth=1, alpha=0.6, label="90% interval (slanted)")
     if best := plan.recommended:

@@ -50,7 +50,7 @@ def draw_phases(axes: Axes, predictions: Sequence[Prediction], legend_columns: i
     bars = [
         (
             wording.point_name(p, varied),
-            {name: each.seconds / length for name, each in p.phases.items()},
+            {name: phase.seconds / length for name, phase in p.phases.items()},
             format_seconds(p.step_seconds, slowest) + (", does not fit" if p.fits_memory is False else ""),
         )
         for p in shown
@@ -111,7 +111,7 @@ def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
             boxes = [((start - origin) / length, (end - start) / length) for start, end in runs]
             axes.broken_barh(boxes, (row - 0.36, 0.72), **style.fill_style(phase))
             seen[phase] = None
-    axes.set_yticks(range(len(tracks)), [style.plain(each, 28) for each in tracks], fontsize=9)
+    axes.set_yticks(range(len(tracks)), [style.plain(track, 28) for track in tracks], fontsize=9)
     axes.tick_params(axis="y", length=0)
     axes.set(ylim=(len(tracks) - 0.4, -0.6), xlabel=f"time ({unit})")
     axes.set_xlim(left=0)
@@ -119,7 +119,7 @@ def draw_timeline(axes: Axes, p: Prediction, legend_columns: int = 5) -> None:
     cut = shortened_text(p, spans)
     style.tidy(axes, f"One simulated step{left_out}" + f"\n{cut}" * bool(cut), grid="x")
     patches = [
-        Patch(label=style.plain(each), **style.fill_style(each)) for each in wording.in_step_order(seen)
+        Patch(label=style.plain(name), **style.fill_style(name)) for name in wording.in_step_order(seen)
     ]
     style.legend_below(axes, legend_columns, patches)
 

@@ -50,7 +50,7 @@ def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]
     """Sentences, each with the rows that it introduces, if any."""
 
     def rows(*suggestions: Suggestion) -> list[list[str]]:
-        return [suggestion_row(p, each) for each in suggestions]
+        return [suggestion_row(p, suggestion) for suggestion in suggestions]
 
     if p.fits_memory is not False:
         return [("Each of these, on its own, would help:", rows(*advice.suggestions))] * bool(
@@ -136,8 +136,8 @@ def advice_record(p: Prediction, advice: Advice) -> dict[str, object]:
 
     return {
         **vars(advice),
-        "suggestions": [record(each) for each in advice.suggestions],
-        "changing_result": [record(each) for each in advice.changing_result],
+        "suggestions": [record(suggestion) for suggestion in advice.suggestions],
+        "changing_result": [record(suggestion) for suggestion in advice.changing_result],
         "more_gpus": advice.more_gpus and record(advice.more_gpus),
     }
 
@@ -165,7 +165,7 @@ def cause_text(p: Prediction, cause: Cause) -> str:
 def verdict(p: Prediction, seen: Observation) -> list[str]:
     """Whether it is expected. The causes, if any, follow the last sentence."""
     like, ratio = seen.predicted_seconds, seen.seconds / seen.predicted_seconds
-    low, high = (like * each / p.step_seconds for each in (p.step_seconds_low, p.step_seconds_high))
+    low, high = (like * bound / p.step_seconds for bound in (p.step_seconds_low, p.step_seconds_high))
     yours = f"Your {seen.period} of {format_seconds(seen.seconds)}"
     predicted = f"{format_seconds(like)} predicted ({wording.range_text(low, high, like)})"
     if seen.expected:
@@ -186,4 +186,4 @@ def verdict(p: Prediction, seen: Observation) -> list[str]:
 
 
 def format_observation(p: Prediction, seen: Observation) -> str:
-    return "\n".join([*verdict(p, seen), *(f"  {cause_text(p, each)}" for each in seen.causes)])
+    return "\n".join([*verdict(p, seen), *(f"  {cause_text(p, cause)}" for cause in seen.causes)])

@@ -26,7 +26,7 @@ def bus_bandwidth(curve: Curve, size: float, seconds: float) -> float:
 
 def _largest(calibration: Calibration) -> tuple[int, int]:
     """The (GPUs, nodes) of the largest set-up that was seen."""
-    seen = [(each.gpus, each.nodes) for each in calibration.curves]
+    seen = [(curve.gpus, curve.nodes) for curve in calibration.curves]
     return max([*seen, (calibration.topology.gpus or 1, 1)])
 
 
@@ -47,7 +47,7 @@ def machine_title(calibration: Calibration) -> str:
 def _curve_table(calibration: Calibration) -> str:
     rows = [("measured", "on", "sizes", "shortest", "best rate", "left-out error, median", "worst")]
     for curve in calibration.curves:
-        sizes = [each.bytes for each in curve.samples] or curve.bytes
+        sizes = [sample.bytes for sample in curve.samples] or curve.bytes
         best = max(bus_bandwidth(curve, *point) for point in zip(curve.bytes, curve.seconds, strict=True))
         rows.append(
             (
@@ -72,7 +72,7 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
         "GIL hand-off": host.gil_handoff_seconds,
         "a new thread's convolution plan": host.plan_seconds,
     }
-    rows = [(name, format_seconds(each)) for name, each in times.items() if each is not None]
+    rows = [(name, format_seconds(text)) for name, text in times.items() if text is not None]
     for name, rates in (("matmul", device.matmul_flops), ("convolution", device.convolution_flops)):
         rows += [(f"{name}, {precision}", f"{rate / 1e12:.3g} TFLOP/s") for precision, rate in rates.items()]
     if device.memory_bandwidth:
@@ -95,15 +95,15 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
 
 def _check_table(calibration: Calibration) -> str:
     rows = [("self-check", "devices", "predicted", "measured", "error")]
-    for each in calibration.checks:
-        times = format_seconds(each.predicted_seconds), format_seconds(each.measured_seconds)
-        error = each.predicted_seconds / each.measured_seconds - 1
-        rows.append((each.strategy, str(each.devices), *times, f"{error:+.1%}"))
+    for check in calibration.checks:
+        times = format_seconds(check.predicted_seconds), format_seconds(check.measured_seconds)
+        error = check.predicted_seconds / check.measured_seconds - 1
+        rows.append((check.strategy, str(check.devices), *times, f"{error:+.1%}"))
     return format_table(rows, "lrrrr")
 
 
 def _derived(calibration: Calibration) -> str:
-    measured = {each.op for each in calibration.curves}
+    measured = {curve.op for curve in calibration.curves}
     missing = [op for op in COLLECTIVES if op not in measured]
     if len(missing) == len(COLLECTIVES):
         fitted = f", adjusted to {plural(calibration.runs, 'run')}" if calibration.runs else ""

@@ -56,7 +56,7 @@ def _settings(plan: Plan, option: Option) -> str:
 
 
 def _shown(plan: Plan) -> list[Prediction]:
-    return [each.prediction for each in plan.frontier]
+    return [option.prediction for option in plan.frontier]
 
 
 def _figures(plan: Plan, option: Option) -> str:
@@ -70,7 +70,7 @@ def _limits_text(plan: Plan) -> str:
         limits.budget is not None and f"for at most {money(limits.budget, plan.currency)}",
         limits.max_global_batch and f"with a global batch of at most {limits.max_global_batch:,}",
     ]
-    return "".join(f" {each}" for each in clauses if each)
+    return "".join(f" {clause}" for clause in clauses if clause)
 
 
 def headline(plan: Plan) -> str:
@@ -126,21 +126,21 @@ def cautions(plan: Plan) -> list[str]:
 def frontier_rows(plan: Plan) -> list[list[str]]:
     cost = f"cost {plan.currency}".strip()
     rows = [["", "machine", "GPUs", "time", cost, "time's range", "settings", "global batch", ""]]
-    for number, each in enumerate(plan.frontier, 1):
-        low, high = (each.seconds * factor for factor in each.spread)
-        if each is plan.recommended:
+    for number, option in enumerate(plan.frontier, 1):
+        low, high = (option.seconds * factor for factor in option.spread)
+        if option is plan.recommended:
             remark = "recommended"
-        elif not plan.limits.allow(each.seconds, 0.0):
+        elif not plan.limits.allow(option.seconds, 0.0):
             remark = "too slow"
         else:
-            remark = "" if plan.limits.allow(0.0, each.cost) else "over budget"
+            remark = "" if plan.limits.allow(0.0, option.cost) else "over budget"
         figures = (
-            format_seconds(each.seconds),
-            money(each.cost),
-            f"({wording.range_text(low, high, each.seconds)})",
+            format_seconds(option.seconds),
+            money(option.cost),
+            f"({wording.range_text(low, high, option.seconds)})",
         )
-        settings = _settings(plan, each) or "-", f"{each.prediction.scenario['global_batch']:,}"
-        rows.append([str(number), each.machine, f"{each.gpus:,}", *figures, *settings, remark])
+        settings = _settings(plan, option) or "-", f"{option.prediction.scenario['global_batch']:,}"
+        rows.append([str(number), option.machine, f"{option.gpus:,}", *figures, *settings, remark])
     return rows
 
 
@@ -164,11 +164,11 @@ def assumptions(plan: Plan) -> list[str]:
         if not plan.limits.max_global_batch and not plan.frontier[0].asked.global_batch:
             sentences.append("A very large one rarely does: cap it with --max-global-batch.")
         elif (
-            len({each.scenario["global_batch"] for each in _shown(plan)}) > 1
+            len({option.scenario["global_batch"] for option in _shown(plan)}) > 1
             and not plan.limits.max_global_batch
         ):
             sentences.append("To compare like with like, give yours with --global-batch.")
-        if any(each.fits_memory is None for each in _shown(plan)):
+        if any(option.fits_memory is None for option in _shown(plan)):
             sentences.append("Memory is not checked: the trace does not say what backward keeps.")
         sentences += wording.basis_sentences(_shown(plan))
     return sentences + ([f"The price file says: {printable(plan.note)}"] if plan.note else [])
@@ -182,10 +182,10 @@ def plan_records(plan: Plan) -> list[dict[str, Any]]:
     """The frontier, as flat records."""
     dropped = ["prediction", *["cost", "cost_low", "cost_high"] * (not plan.is_priced)]
     return [
-        {key: value for key, value in each.to_dict().items() if key not in dropped}
-        | {"currency": plan.currency if plan.is_priced else None, "recommended": each is plan.recommended}
-        | {key: value for key, value in flat_record(each.prediction).items() if key != "cost"}
-        for each in plan.frontier
+        {key: value for key, value in option.to_dict().items() if key not in dropped}
+        | {"currency": plan.currency if plan.is_priced else None, "recommended": option is plan.recommended}
+        | {key: value for key, value in flat_record(option.prediction).items() if key != "cost"}
+        for option in plan.frontier
     ]
 
 

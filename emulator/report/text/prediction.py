@@ -27,7 +27,7 @@ def result_rows(p: Prediction) -> list[list[str]]:
     """Each figure's name, value and interval, and a note."""
 
     def row(name: str, seconds: float, note: str) -> list[str]:
-        low, high = (seconds * each / p.step_seconds for each in (p.step_seconds_low, p.step_seconds_high))
+        low, high = (seconds * bound / p.step_seconds for bound in (p.step_seconds_low, p.step_seconds_high))
         return [name, format_seconds(seconds), f"({wording.range_text(low, high, seconds)})", note]
 
     rows = []
@@ -46,7 +46,7 @@ def result_rows(p: Prediction) -> list[list[str]]:
         note = plural(p.job.step_samples * rates.tokens_per_sample(p), "token")
     rows.append(row("step", p.step_seconds, note))
     if (tokens := p.tokens_per_second) and (language or p.mfu):
-        slow, fast = (tokens * p.step_seconds / each for each in (p.step_seconds_high, p.step_seconds_low))
+        slow, fast = (tokens * p.step_seconds / bound for bound in (p.step_seconds_high, p.step_seconds_low))
         notes = [f"{rates.rate_figure(tokens / gpus)} per GPU"] * (gpus > 1)
         notes += [f"MFU {rates.mfu_text(p)}"] * bool(p.mfu)
         interval = f"({rates.rate_figure(slow)} to {rates.rate_figure(fast)})"
@@ -63,7 +63,7 @@ def _memory(p: Prediction) -> str:
     if p.stage_memory_bytes:
         parts = [name for name in groups[0][1] if any(each.get(name) for _, each in groups)]
         rows = [
-            [name, *map(format_bytes, [sum(held.values()), *(held[each] for each in parts)])]
+            [name, *map(format_bytes, [sum(held.values()), *(held[part] for part in parts)])]
             for name, held in groups
         ]
         lines += format_table([["", "peak", *parts], *rows], "l" + "r" * (len(parts) + 1)).split("\n")
@@ -82,7 +82,7 @@ def _memory(p: Prediction) -> str:
 
 
 def _phases(p: Prediction) -> str:
-    longest, rows, like = max(each.seconds for each in p.phases.values()), [], p.step_seconds
+    longest, rows, like = max(phase.seconds for phase in p.phases.values()), [], p.step_seconds
     # In a pipeline, some stage or other is nearly always in a pass.
     plain = ("loss", "optimizer", *("forward", "backward") * (p.job.pipeline.ranks > 1))
     for name in wording.in_step_order(p.phases) if p.job.pipeline.ranks > 1 else p.phases:
@@ -127,9 +127,11 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
         same = abs(two - one) < 1e-4 * like
         return [name, format_seconds(one, like), format_seconds(two, like), "" if same else difference]
 
-    rows = [["", *(wording.point_name(each, changed) for each in pair), "change"]]
+    rows = [["", *(wording.point_name(prediction, changed) for prediction in pair), "change"]]
     for phase in wording.in_step_order({**first.phases, **second.phases}):
-        one, two = (each.phases[phase].seconds if phase in each.phases else 0.0 for each in pair)
+        one, two = (
+            prediction.phases[phase].seconds if phase in prediction.phases else 0.0 for prediction in pair
+        )
         if max(one, two) > 1e-5 * like:
             rows.append(row(phase, one, two, like))
     rows += [[""] * 4, row("step", first.step_seconds, second.step_seconds, like)]
@@ -153,14 +155,16 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
     if any(p.step_cost is not None for p in pair):
         rows.append([money.cost_name(*pair), *map(money.cost_text, pair), ""])
     unit = rates.work_unit(pair)
-    if all(each.batch_known for each in pair):
-        one, two = (rates.throughput(each, unit) for each in pair)
+    if all(prediction.batch_known for prediction in pair):
+        one, two = (rates.throughput(prediction, unit) for prediction in pair)
         rows.append([f"{unit}/s", rates.rate_figure(one), rates.rate_figure(two), f"{two / one - 1:+.0%}"])
     if unit == "tokens":
         rows.append(["MFU", *map(rates.mfu_text, pair), ""])
     rows.append(["memory", *map(memory.peak_text, pair), ""])
-    if any(each.host_memory_bytes for each in pair):
-        rows.append(["host memory", *(format_bytes(each.host_memory_bytes or 0) for each in pair), ""])
+    if any(prediction.host_memory_bytes for prediction in pair):
+        rows.append(
+            ["host memory", *(format_bytes(prediction.host_memory_bytes or 0) for prediction in pair), ""]
+        )
     return [*rows, ["bound by", *map(causes.bound_by, pair), ""]]
 
 
@@ -193,7 +197,7 @@ def format_versus(
     if any(e.busy_seconds - e.seconds > 0.1 * p.step_seconds for p in pair for e in p.phases.values()):
         table += "\n\nWhere phases overlap, the time counts for the one that the step waits for."
     if moved := wording.knock_on_fields(pair, changed):
-        before, after = (wording.point_name(each, moved) for each in pair)
+        before, after = (wording.point_name(prediction, moved) for prediction in pair)
         table += f"\n\nThat also changes {before} to {after}."
     blocks = [
         titles.title_lines(first),

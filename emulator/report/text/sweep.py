@@ -38,10 +38,14 @@ def _cells(p: Prediction, unit: str, cost_name: str) -> list[str]:
 
 def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> tuple[list[list[str]], str]:
     """A header and a row for each, and the columns' alignment."""
-    predictions = [each for each in answers if isinstance(each, Prediction)]
+    predictions = [answer for answer in answers if isinstance(answer, Prediction)]
     varied = wording.varied_fields(predictions) or ["gpus"]
     varied += wording.knock_on_fields(predictions, varied)
-    if "gpus" in varied and "nodes" not in varied and any(each.scenario["nodes"] > 1 for each in predictions):
+    if (
+        "gpus" in varied
+        and "nodes" not in varied
+        and any(prediction.scenario["nodes"] > 1 for prediction in predictions)
+    ):
         varied.append("nodes")
     if len(varied) > len(_MAIN_FIELDS):
         varied = [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT)]
@@ -51,20 +55,20 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
     rows = [
         ["row", *varied, *times, f"{unit}/s", "MFU", "speedup", "efficiency", *extras, "memory", "bound by"]
     ]
-    for number, each in enumerate(answers, 1):
-        if isinstance(each, Prediction):
-            values = [wording.value_text(wording.asked_value(each, name)) for name in varied]
-            rows.append([str(number), *values, *_cells(each, unit, extras[-1])])
+    for number, answer in enumerate(answers, 1):
+        if isinstance(answer, Prediction):
+            values = [wording.value_text(wording.asked_value(answer, name)) for name in varied]
+            rows.append([str(number), *values, *_cells(answer, unit, extras[-1])])
         else:
             rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
     align, hidden = "r" + "l" * len(varied) + "rrrlrrrrrrrrl", set() if numbered else {0}
-    if all(each.total_seconds == each.epoch_seconds for each in predictions):
+    if all(prediction.total_seconds == prediction.epoch_seconds for prediction in predictions):
         hidden.add(1 + len(varied))
-    if not any(each.epoch_seconds for each in predictions):
+    if not any(prediction.epoch_seconds for prediction in predictions):
         hidden.add(2 + len(varied))
-    if not any(each.mfu and rates.in_tokens(each) for each in predictions):
+    if not any(prediction.mfu and rates.in_tokens(prediction) for prediction in predictions):
         hidden.add(rows[0].index("MFU"))
-    if not any(each.speedup for each in predictions):
+    if not any(prediction.speedup for prediction in predictions):
         hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
     hidden |= {
         column for column in map(rows[0].index, extras) if all(row[column] in ("", "-") for row in rows[1:])
@@ -74,16 +78,16 @@ def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> t
         [[row[column] for column in kept] for row in rows],
         "".join(align[column] for column in kept),
     )
-    if predictions and all("searched" in each.basis for each in predictions):
+    if predictions and all("searched" in prediction.basis for prediction in predictions):
         from emulator.report.text.layouts import layout_name
 
-        names = ["best layout", *(layout_name(each.scenario) for each in predictions)]
+        names = ["best layout", *(layout_name(prediction.scenario) for prediction in predictions)]
         return [[*row, name] for row, name in zip(rows, names, strict=True)], align + "l"
     return rows, align
 
 
 def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
-    predictions = [each for each in answers if isinstance(each, Prediction)]
+    predictions = [answer for answer in answers if isinstance(answer, Prediction)]
     table = format_table(*answer_rows(answers, numbered))
     if not predictions:
         return table
@@ -101,8 +105,8 @@ def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = Tru
 def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
     """Each warning once, after the rows that it is about unless it is about them all."""
     about: dict[str, list[int]] = {}
-    for number, each in enumerate(answers, 1):
-        for warning in dict.fromkeys(each.warnings if isinstance(each, Prediction) else ()):
+    for number, answer in enumerate(answers, 1):
+        for warning in dict.fromkeys(answer.warnings if isinstance(answer, Prediction) else ()):
             about.setdefault(warning, []).append(number)
 
     def named(warning: str, rows: list[int]) -> str:
@@ -130,16 +134,19 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     record["method"] = record["method"] and " ".join(record["method"])
     record |= answer | {"memory_bytes": answer["peak_memory_bytes"], "warnings": " ".join(answer["warnings"])}
     record["stage_memory_bytes"] = stages and " ".join(map(str, stages))
-    record |= {f"what_if_{name}": each for name, each in what_if.items() if isinstance(each, int | float)}
-    record |= {f"{name.replace('-', '_')}_seconds": each["seconds"] for name, each in phases.items()}
-    return record | {f"{name}_basis": each for name, each in basis.items()}
+    record |= {
+        f"what_if_{name}": effect for name, effect in what_if.items() if isinstance(effect, int | float)
+    }
+    record |= {f"{name.replace('-', '_')}_seconds": phase["seconds"] for name, phase in phases.items()}
+    return record | {f"{name}_basis": basis_of_part for name, basis_of_part in basis.items()}
 
 
 def format_csv_rows(
     answers: Sequence[Prediction | InputError], carried: Sequence[Mapping[str, str]] = ()
 ) -> str:
     records = [
-        flat_record(each) if isinstance(each, Prediction) else {"error": str(each)} for each in answers
+        flat_record(answer) if isinstance(answer, Prediction) else {"error": str(answer)}
+        for answer in answers
     ]
     for record, extra in zip(records, carried, strict=False):
         record.update(extra)
@@ -150,5 +157,5 @@ def format_records(records: Sequence[Mapping[str, Any]]) -> str:
     """CSV, without the columns that are empty throughout."""
     used = {key: None for record in records for key, value in record.items() if value is not None}
     return format_csv(
-        records, [key for key in dict.fromkeys(k for each in records for k in each) if key in used]
+        records, [key for key in dict.fromkeys(k for record in records for k in record) if key in used]
     )

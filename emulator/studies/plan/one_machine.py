@@ -32,7 +32,7 @@ def _space(axes: Axes, limits: Limits) -> Space:
             "--max-global-batch",
         )
     lists = {
-        name: [each for each in values if each is not None]
+        name: [value for value in values if value is not None]
         for name, values in axes.items()
         if len(values) > 1
     }
@@ -66,7 +66,7 @@ def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None)
     return Plan(
         recommended=options[chosen.layout] if chosen else None,
         safe=None,
-        too_close=tuple(options[each.layout] for each in ranked if chosen and _too_close(each, chosen)),
+        too_close=tuple(options[option.layout] for option in ranked if chosen and _too_close(option, chosen)),
         frontier=tuple(options.values()),
         options=tuple(options.values()),
         left_out=dict(+search.left_out),

@@ -60,12 +60,14 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         with suppress(InputError):
             options += list(_searched(candidate, options, limits, Counter()))
 
-    allowed = sorted((each for each in options if limits.allow(each.seconds, each.cost)), key=limits.rank)
+    allowed = sorted(
+        (option for option in options if limits.allow(option.seconds, option.cost)), key=limits.rank
+    )
     frontier = _frontier(options)
     sure = (
-        each
-        for each in sorted(frontier, key=limits.rank)
-        if limits.allow(each.seconds * each.spread[1], each.cost * each.spread[1])
+        option
+        for option in sorted(frontier, key=limits.rank)
+        if limits.allow(option.seconds * option.spread[1], option.cost * option.spread[1])
     )
     winner, rented = (
         allowed[0] if allowed else None,
@@ -152,7 +154,7 @@ def _searched(
 
 def _cramped(space: Sequence[Candidate], options: Sequence[Option], axes: Axes) -> list[Candidate]:
     """For each machine and GPU count on which nothing fitted: its smallest batch, with every remedy left open."""
-    served = {(each.machine, each.gpus) for each in options}
+    served = {(option.machine, option.gpus) for option in options}
     return [
         replace(
             each,

@@ -49,12 +49,12 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
         raise InputError("comes from the price file. Leave out this or --prices.", "--price")
     found: list[Candidate] = []
     for job in _jobs(axes):
-        for offer in (each for each in offers if _is_wanted(each, axes)):
+        for offer in (offer for offer in offers if _is_wanted(offer, axes)):
             for gpus, nodes in _sizes(offer, axes):
                 strategies = [
-                    each
-                    for each in axes.get("strategy", _STRATEGIES)
-                    if nodes == 1 or not STRATEGIES[each].one_process
+                    name
+                    for name in axes.get("strategy", _STRATEGIES)
+                    if nodes == 1 or not STRATEGIES[name].one_process
                 ]
                 machine: dict[str, Any] = {"gpu": offer.gpu, "gpus": gpus, "link": offer.link}
                 if nodes > 1:
@@ -113,7 +113,7 @@ def _is_wanted(offer: Offer, axes: Axes) -> bool:
     links = {link, gpu.pcie_link} if link == "pcie" else {link, "pcie"} if link.startswith("pcie") else {link}
     links |= {"nvlink", "nvswitch"} if links & {"nvlink", "nvswitch"} else set()
     return (
-        gpu in [gpu_named(each) for each in axes.get("gpu", [offer.gpu])]
+        gpu in [gpu_named(name) for name in axes.get("gpu", [offer.gpu])]
         and bool(links.intersection(axes.get("link", links)))
         and offer.network in axes.get("network", [offer.network])
     )

@@ -47,24 +47,24 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
     outside: set[int] = set()
     """The primitives that run as they did."""
     stretch, region, place, waiting = 0, -1, None, list[Primitive]()
-    eager = {each.id for each in trace.primitives if each.phase == "loss" and not regions.loss}
-    for each in trace.primitives:
-        compiled = each.phase in ("forward", "loss", "backward") and each.kind != "sync"
-        compiled &= each.id not in eager and each.partner not in eager
-        if each.kind == "accumulate":  # a region returns all its gradients at once
-            waiting.append(each)
-        if each.kind == "accumulate" or (compiled and each.kind == "view" and not each.writes):
+    eager = {primitive.id for primitive in trace.primitives if primitive.phase == "loss" and not regions.loss}
+    for primitive in trace.primitives:
+        compiled = primitive.phase in ("forward", "loss", "backward") and primitive.kind != "sync"
+        compiled &= primitive.id not in eager and primitive.partner not in eager
+        if primitive.kind == "accumulate":  # a region returns all its gradients at once
+            waiting.append(primitive)
+        if primitive.kind == "accumulate" or (compiled and primitive.kind == "view" and not primitive.writes):
             continue
-        region = region_of.get(each.partner if each.phase == "backward" else each.id, region)
-        if place != (place := (compiled and region, each.phase == "backward", compiled)):
+        region = region_of.get(primitive.partner if primitive.phase == "backward" else primitive.id, region)
+        if place != (place := (compiled and region, primitive.phase == "backward", compiled)):
             for gradient in waiting:
                 graph.lower(gradient, stretch, False)
             stretch, waiting = stretch + 1, []
             starts.update([stretch] * compiled)
         if not compiled:
-            outside.add(each.id)
-        graph.lower(each, stretch, compiled)
-        stretch += each.kind == "collective"
+            outside.add(primitive.id)
+        graph.lower(primitive, stretch, compiled)
+        stretch += primitive.kind == "collective"
     for gradient in waiting:
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
@@ -74,22 +74,22 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
     """By id. Under DDP, regions are filled with parameters from the last operator back (DDPOptimizer)."""
-    forward = [each for each in trace.primitives if each.phase in ("forward", "loss")]
+    forward = [primitive for primitive in trace.primitives if primitive.phase in ("forward", "loss")]
     blocks = frozenset(repeated_blocks(trace) if regions.blocks or regions.whole_blocks else ())
-    block_of = {layer: outermost(layer, blocks) for layer in {each.layer for each in forward}}
+    block_of = {layer: outermost(layer, blocks) for layer in {primitive.layer for primitive in forward}}
     left = {p.tensor: trace.tensors[p.tensor].bytes for p in trace.parameters if p.gradient is not None}
     found: dict[int | None, int] = {}
     region, filled, limit, later = 0, 0, float(_FIRST_BUCKET_BYTES), forward[-1]
-    for each in reversed(forward):
-        block = block_of[each.layer]
+    for primitive in reversed(forward):
+        block = block_of[primitive.layer]
         leaves = block != block_of[later.layer]
-        may_cut = each.layer != later.layer and (leaves or not (regions.whole_blocks and block))
+        may_cut = primitive.layer != later.layer and (leaves or not (regions.whole_blocks and block))
         if regions.cut_bytes and filled >= limit and may_cut:
             region, filled, limit = region + 1, 0, regions.cut_bytes
-        elif (regions.blocks and leaves) or each.kind == "sync":
+        elif (regions.blocks and leaves) or primitive.kind == "sync":
             region += 1
-        filled += sum(left.pop(tensor, 0) for tensor in each.reads)
-        found[each.id], later = region, each
+        filled += sum(left.pop(tensor, 0) for tensor in primitive.reads)
+        found[primitive.id], later = region, primitive
     return found
 
 
@@ -102,16 +102,18 @@ def _launch(
 ) -> None:
     """The generated code calls kernels with no modules, views or autograd between them. A graph replays them."""
     measured: dict[str, list[float]] = defaultdict(list)
-    for each in graph.trace.primitives:
-        measured[each.kind] += each.host_seconds[:1]
+    for primitive in graph.trace.primitives:
+        measured[primitive.kind] += primitive.host_seconds[:1]
     usual = {kind: (median(times),) for kind, times in measured.items() if times}
     calls = round(cuda_graphs * prior("replay_module_calls"))
     # Backward names its forward operator, and one that was fused away is stood in for by a kernel beside it.
     alive = {each.id for each, _ in kernels}
     in_layer = {(each.phase, each.layer): each.id for each, _ in kernels}
     stand_in = {
-        each.id: each.id if each.id in alive else in_layer.get((each.phase, each.layer))
-        for each in graph.trace.primitives
+        primitive.id: primitive.id
+        if primitive.id in alive
+        else in_layer.get((primitive.phase, primitive.layer))
+        for primitive in graph.trace.primitives
     }
     for each, stretch in kernels:
         partner = None if each.partner is None else stand_in.get(each.partner)
