@@ -66,8 +66,8 @@ def constant_entries(group: str) -> dict[str, Entry]:
 
 def _values(path: Path) -> dict[str, float]:
     """Reads the figures alone, from YAML's own tree. Checking every entry would take a tenth of a cold start."""
-    values = {}
-    for name, node in yaml.compose(read_text(path), yaml.CBaseLoader).value:
+    values, tree = {}, yaml.compose(read_text(path), yaml.CBaseLoader)
+    for name, node in tree.value if tree else ():
         own = node if node.id == "scalar" else next(item for key, item in node.value if key.value == "value")
         values[name.value] = float(own.value)
     return values

@@ -65,7 +65,7 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     at_once = np.where(runs[born] == runs[freed - 1], 1, copies[born])
     columns = sizes * ~weight * (born < freed), sizes * gradient * workload.parameter_ratio * (born < freed)
     made, gone = (
-        np.array([np.bincount(rows, column * times, table.rows + 2) for column in columns])
+        np.array([np.bincount(rows, column * times, table.rows + 2) for column in columns], np.float64)
         for rows, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
     )
     after = (made - gone).take(order, axis=1).cumsum(axis=1)
