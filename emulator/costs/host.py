@@ -64,7 +64,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     constant = np.array([_operator_constant(primitive) for primitive in primitives], dtype=str)
     # cuDNN makes its transposes inside the convolution's call.
     called = np.array([primitive.name != TRANSPOSE for primitive in primitives], dtype=bool)
-    counts = {str(name): ((constant == name) & called) * 1.0 for name in np.unique(constant)}
+    counts = {str(name): ((constant == name) & called) * 1.0 for name in sorted(set(constant.tolist()))}
     partner = np.array([-1 if primitive.partner is None else primitive.partner for primitive in primitives])
     starts_node = (partner >= 0) & (partner != np.roll(partner, 1)) & (constant != "accumulate_launches")
     differentiated = np.isin([primitive.id for primitive in primitives], partner)
