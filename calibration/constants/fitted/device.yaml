@@ -1,6 +1,6 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
 kernel_seconds: 1.69e-06
-gap_seconds: 8.16e-07
+gap_seconds: 8.17e-07
 clocks_above: 1.11
 clocks_capped: 0.778
 streaming_efficiency: 0.925
@@ -10,7 +10,7 @@ cache_saving: 0.458
 cache_reach: 0.519
 cached_latency_saving: 0.131
 streaming_overlap: 2.73
-vector_cycles: 0.0936
+vector_cycles: 0.0937
 function_cycles: 0.207
 converting_cycles: 0.424
 converting_byte_cycles: 0.0495
@@ -24,6 +24,7 @@ transposing_byte_cycles: 0.0273
 concatenation_cycles: 0.148  # the data say less than the prior
 strided_concatenation_cycles: 1.13
 dropout_cycles: 0.417
+# scan_passes is frozen at its prior  # the data say less than the prior
 fused_passes: 1.17  # rests on llama alone
 gather_cycles: 0.226
 embedding_backward_cycles: 3.14
@@ -33,15 +34,15 @@ index_put_seconds: 1.2e-05
 sort_cycles: 11.9  # rests on qwen alone
 sort_seconds: 2.46e-05
 row_sum_cycles: 0.376
-row_sum_row_cycles: 35.6
-row_sum_seconds: 2.67e-06
+row_sum_row_cycles: 35.5
+row_sum_seconds: 2.68e-06
 column_sum_cycles: 0.124
 column_sum_passes: 1.19
 column_sum_seconds: 8.66e-06
 softmax_cycles: 0.409
 softmax_row_cycles: 32.5  # the data say less than the prior
-softmax_backward_cycles: 0.476
-softmax_backward_row_cycles: 35.4  # the data say less than the prior
+softmax_backward_cycles: 0.472
+softmax_backward_row_cycles: 35.0  # the data say less than the prior
 layer_norm_cycles: 0.436
 layer_norm_row_cycles: 366.0
 layer_norm_backward_cycles: 1.98
@@ -68,7 +69,7 @@ fused_optimizer_passes: 1.13
 8bit_optimizer_cycles: 7.42  # rests on llama alone
 dequantize_cycles: 0.217  # rests on llama alone
 column_sum_walk_cycles: 2.64
-index_put_turn_cycles: 0.00884  # rests on gpt alone
+index_put_turn_cycles: 0.00885  # rests on gpt alone
 # ragged_channels_factor is frozen at its prior  # rests on efficientnet alone
 atomic_cycles: 0.136  # rests on resnet alone
 batch_norm_chain_cycles: 1.3
@@ -81,8 +82,8 @@ batch_norm_overlap: 2.12
 fp32_efficiency: 0.907
 wide_fp32_efficiency: 0.753
 graphics_fp32_efficiency: 0.622
-maxwell_fp32_efficiency: 0.763
-kepler_fp32_efficiency: 0.457  # rests on gpemu-k80 alone
+maxwell_fp32_efficiency: 0.77
+kepler_fp32_efficiency: 0.46  # rests on gpemu-k80 alone
 fp64_efficiency: 1.0  # ended on a bound
 halved_tensor_efficiency: 0.971
 volta_tensor_efficiency: 0.743
@@ -96,14 +97,17 @@ cdna3_tensor_efficiency: 0.598
 power_slowdown: 0.214
 pcie_card_share: 0.919
 fp8_share: 0.771
+blackwell_step_slowdown: 0.411
+engine_fp8_speed: 1.26
+# fp4_speed is frozen at its prior  # the data say less than the prior
 tf32_share: 0.696
 hopper_mma_share: 0.476
 blackwell_mma_share: 0.221  # rests on b200 alone
-rocblas_share: 0.588  # rests on lumi-mi250x alone
+rocblas_share: 0.611  # rests on lumi-mi250x alone
 simt_tile_side: 22.9
 simt_pipeline_depth: 78.8
 simt_idle_elements: 3550.0
-tensor_tile_side: 48.2  # rests on a100 alone
+tensor_tile_side: 48.1  # rests on a100 alone
 tensor_pipeline_depth: 103.0
 tensor_idle_elements: 7630.0  # rests on a100 alone
 persistent_tile_side: 61.3
@@ -112,7 +116,7 @@ persistent_idle_elements: 6900.0
 matmul_split_depth: 3950.0
 matmul_bandwidth_share: 0.866
 matmul_overlap: 3.08
-matmul_seconds: 8.97e-07
+matmul_seconds: 8.98e-07
 unaligned_share: 0.303
 alignment_power: 0.432  # rests on qwen alone
 tf32_unaligned_factor: 1.8  # rests on sweeps alone
@@ -145,11 +149,11 @@ dropout_score_cycles: 0.135
 wide_head_power: 0.807
 attention_backward_seconds: 2.56e-06
 dropout_score_backward_cycles: 0.0272
-wide_head_backward_power: 0.668  # rests on gemma alone
+wide_head_backward_power: 0.669  # rests on gemma alone
 cudnn_mask_factor: 1.59
 attention_idle_elements: 8200.0
 attention_backward_passes: 1.62
-first_flash_share: 0.466  # rests on mosaic-a100-80gb alone
+first_flash_share: 0.479  # rests on mosaic-a100-80gb alone
 simt_conv_share: 0.667
 simt_conv_share_data: 0.856
 simt_conv_share_weight: 0.736
@@ -176,8 +180,8 @@ tensor_conv_pipeline_depth: 28.8
 tensor_stride_power: 0.0875  # the data say less than the prior
 tensor_stride_data_power: 0.726
 tensor_conv_idle_elements: 6020.0
-simt_grouped_conv_share: 0.408
-packed_groups_share: 0.668
+simt_grouped_conv_share: 0.405
+packed_groups_share: 0.666
 conv_depth_padding_power: 0.209
 conv_side_padding_power: 0.188
 conv_split_depth: 3300.0
@@ -197,7 +201,7 @@ conv_overlap: 2.2
 conv_seconds: 2.17e-06
 group_seconds: 2.68e-05  # rests on regnet alone
 winograd_saving: 0.224
-early_winograd_saving: 0.468
+early_winograd_saving: 0.462
 transpose_cycles: 0.325
 unaligned_transpose_cycles: 0.43
 filter_transpose_cycles: 1.06
@@ -211,23 +215,23 @@ nchw_depthwise_cycles: 0.315
 nchw_depthwise_tap_cycles: 0.0605
 nchw_depthwise_weight_factor: 1.49
 nchw_depthwise_seconds: 3.61e-06  # rests on sweeps alone
-nhwc_depthwise_cycles: 0.0915
+nhwc_depthwise_cycles: 0.0916
 nhwc_depthwise_tap_cycles: 0.0379
 nhwc_depthwise_strided_data_factor: 1.94  # rests on efficientnet alone
 nhwc_depthwise_weight_factor: 1.15  # rests on convnext alone
 nhwc_depthwise_seconds: 4.69e-06
 wide_filter_factor: 1.86  # rests on convnext alone
 wide_filter_fp32_factor: 16.9  # rests on convnext alone
-pascal_simt_convolution_speed: 1.48
-pascal_conv_memory_speed: 0.692
-pascal_batch_norm_speed: 0.753
-pascal_depthwise_speed: 0.821
-pascal_pooling_speed: 0.886
-pascal_strided_speed: 0.673
-pascal_sum_speed: 0.962  # the data say less than the prior
-pascal_launch_speed: 0.991  # the data say less than the prior
-pascal_last_wave_speed: 0.227
-volta_simt_convolution_speed: 1.14  # rests on 2080ti-ira alone
+pascal_simt_convolution_speed: 1.5
+pascal_conv_memory_speed: 0.685
+pascal_batch_norm_speed: 0.757
+pascal_depthwise_speed: 0.812
+pascal_pooling_speed: 0.888
+pascal_strided_speed: 0.634
+pascal_sum_speed: 0.954  # the data say less than the prior
+pascal_launch_speed: 0.99  # the data say less than the prior
+pascal_last_wave_speed: 0.231
+volta_simt_convolution_speed: 1.15
 volta_conv_memory_speed: 1.1  # the data say less than the prior
 volta_convolution_speed: 0.915
 volta_batch_norm_speed: 1.41
@@ -236,9 +240,9 @@ volta_pointwise_transposes: 0.287  # the data say less than the prior
 ampere_simt_convolution_speed: 1.47
 ampere_conv_memory_speed: 1.05
 ampere_convolution_speed: 1.06
-ampere_transpose_speed: 0.911
+ampere_transpose_speed: 0.915
 ampere_batch_norm_speed: 1.12
-ampere_depthwise_speed: 0.748  # rests on gpemu-a100 alone
-ampere_launch_speed: 0.918
-ampere_tensor_tile_factor: 0.351
-ampere_pointwise_transposes: 0.384
+ampere_depthwise_speed: 0.75  # rests on gpemu-a100 alone
+ampere_launch_speed: 0.94
+ampere_tensor_tile_factor: 0.352
+ampere_pointwise_transposes: 0.389
