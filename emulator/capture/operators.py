@@ -64,7 +64,7 @@ _IGNORES_FIRST = frozenset(
 
 
 @dataclass(frozen=True)
-class Work:
+class OperatorWork:
     """A primitive whose tensors are still PyTorch's."""
 
     name: str
@@ -92,7 +92,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
 
 
-def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Work]:
+def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[OperatorWork]:
     """The primitives of one call; more than one where cuDNN makes several calls of it."""
     schema = operator._schema
     name = schema.name.partition("::")[2]
@@ -110,8 +110,8 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     writes = tuple({id(tensor): tensor for tensor in tensors_in([result, changed])}.values())
     kind = _kind(operator, name)
     if kind == "view":
-        return [Work(schema.name, kind, reads[:1])]
-    work = Work(schema.name, kind, reads, writes, launches=launches_of(schema.name))
+        return [OperatorWork(schema.name, kind, reads[:1])]
+    work = OperatorWork(schema.name, kind, reads, writes, launches=launches_of(schema.name))
     if kind in ("elementwise", "copy") and reads and "foreach" not in name:
         dense = [tensor for tensor in reads + writes if tensor.layout == torch.strided]
         if name in ("cat", "stack"):
@@ -173,33 +173,37 @@ def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> floa
     )
 
 
-def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> Work:
+def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> OperatorWork:
     source, weight = given["input"], given["weight"]
     positions = source if given["transposed"] else output
     descriptor = Convolution(
         source.shape[1], output.shape[1], tuple(weight.shape[2:]), max(given["stride"]), given["groups"]
     )
     flops = 2 * positions.numel() * math.prod(weight.shape[1:])
-    return Work("aten::convolution", "convolution", (source, weight), (output,), flops, None, descriptor)
+    return OperatorWork(
+        "aten::convolution", "convolution", (source, weight), (output,), flops, None, descriptor
+    )
 
 
-def _convolution(given: dict[str, Any], output: torch.Tensor) -> list[Work]:
+def _convolution(given: dict[str, Any], output: torch.Tensor) -> list[OperatorWork]:
     work, bias = _convolution_work(given, output), given["bias"]
     if bias is None:
         return [work]
     if output.device.type == "cpu" or 1 < given["groups"] == given["input"].shape[1]:
         return [replace(work, reads=(*work.reads, bias))]
     # at::_convolution adds the bias after cuDNN has run; oneDNN and the depthwise kernel do it themselves.
-    return [work, Work("aten::add_", "elementwise", (output, bias), (output,), strided=True)]
+    return [work, OperatorWork("aten::add_", "elementwise", (output, bias), (output,), strided=True)]
 
 
-def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ...]) -> list[Work]:
+def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ...]) -> list[OperatorWork]:
     gradient, name = given["grad_output"], "aten::convolution_backward"
     work = _convolution_work(given, gradient)
     parts = (
         replace(work, name=f"{name}_data", reads=(gradient, given["weight"]), writes=results[:1]),
         replace(work, name=f"{name}_weight", reads=(given["input"], gradient), writes=results[1:2]),
-        Work("aten::sum", "reduction", (gradient,), results[2:]),
+        OperatorWork("aten::sum", "reduction", (gradient,), results[2:]),
     )
     works = [part for part, needed in zip(parts, given["output_mask"], strict=True) if needed]
-    return works if given["output_mask"][1] else [*works, Work(SAVED_INPUT, "view", (given["input"],))]
+    return (
+        works if given["output_mask"][1] else [*works, OperatorWork(SAVED_INPUT, "view", (given["input"],))]
+    )

@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from emulator.capture.operators import Work, describe, tensors_in
+from emulator.capture.operators import OperatorWork, describe, tensors_in
 from emulator.trace.schema import (
     FORMAT,
     VERSION,
@@ -89,7 +89,7 @@ class Tracer(TorchDispatchMode):
             self.add(work)
         return result
 
-    def add(self, work: Work, layer: str | None = None) -> None:
+    def add(self, work: OperatorWork, layer: str | None = None) -> None:
         reads, writes = self._touched(work.reads, work.kind), self._touched(work.writes)
         whole = sum(self.tensors[tensor].elements for tensor in (*reads, *writes))
         moved = sum(reads.values()) + sum(writes.values()) if work.elements is None else work.elements
@@ -183,7 +183,7 @@ class Tracer(TorchDispatchMode):
     def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:
             self.is_gradient(name, parameter.grad)
-            self.add(Work("AccumulateGrad", "accumulate"), name.rpartition(".")[0])
+            self.add(OperatorWork("AccumulateGrad", "accumulate"), name.rpartition(".")[0])
             gradient = (self._gradients[name],)
             self.primitives[-1] = replace(self.primitives[-1], reads=gradient, writes=gradient)
 
@@ -197,7 +197,7 @@ class Tracer(TorchDispatchMode):
         if self.tensors[index].role == "activation" and self.tensors[index].elements == parameter.elements:
             self._same.setdefault(index, self._gradients[name])
 
-    def _original(self, work: Work, layer: str | None, tensors: tuple[int, ...]) -> int | None:
+    def _original(self, work: OperatorWork, layer: str | None, tensors: tuple[int, ...]) -> int | None:
         """The forward primitive that a checkpoint is repeating."""
         like = (work.name, work.flops, *(self.tensors[tensor].elements for tensor in tensors))
         keys = ((like, layer or tuple(self._layers[-1:])), like, work.name)

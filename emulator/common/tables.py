@@ -23,7 +23,7 @@ class Line(NamedTuple):
     spanned: Sequence[str] = ()  # its lines in the file, if a quoted cell runs over several
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     title: list[Line]
     header: Line
     rows: list[Line]  # without blank lines and repeats of the header
@@ -64,7 +64,7 @@ def _find_header(lines: list[str], name: str, is_column: Callable[[str], bool]) 
     return next(entry[1:] for entry in found if (entry[1].cells, entry[3]) == (best.cells, delimiter))
 
 
-def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table:
+def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> TextTable:
     limits = f"{MAX_COLUMNS} columns, {MAX_ROWS:,} rows, {MAX_CELLS:,} cells or lines of {_MAX_LINE:,}"
     too_large = InputError(f"is past the limit of {limits} characters. Split it.", name)
     if text.count("\n") > 10 * MAX_ROWS or max(map(text.count, ",;\t|")) > MAX_CELLS:
@@ -87,7 +87,7 @@ def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> Table
         rows.append(row)
     if len(rows) > MAX_ROWS or len(header.cells) > MAX_COLUMNS or max(map(len, lines)) > _MAX_LINE:
         raise too_large
-    return Table([line for line in title if any(line.cells)], header, rows, delimiter)
+    return TextTable([line for line in title if any(line.cells)], header, rows, delimiter)
 
 
 def _cell(value: object) -> object:

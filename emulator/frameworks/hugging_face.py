@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, transformers_release
+from emulator.frameworks.record import (
+    Defaults,
+    Framework,
+    Layers,
+    LayoutLimits,
+    Version,
+    transformers_release,
+)
 
 _NAMES = """
     body=model embed=embed_tokens blocks=layers final_norm=norm rotary=rotary_emb head=lm_head
@@ -48,7 +55,7 @@ def trl(torch: Version) -> Framework:
         name="trl",
         defaults=replace(base.defaults, recompute="full" if torch >= (2, 8) else "none", fused_loss=fifth),
         layers=replace(base.layers, tiled_loss=fifth),
-        limits=Limits(splits=False),
+        limits=LayoutLimits(splits=False),
         searched=False,
         loads_fp32=fifth,
         upcasts_quantized=not fifth,
@@ -61,7 +68,7 @@ def deepspeed(torch: Version) -> Framework:
         base,
         name="deepspeed",
         defaults=Defaults(strategy="zero2", optimizer=base.defaults.optimizer),
-        limits=Limits(splits=False),
+        limits=LayoutLimits(splits=False),
         strategies=("zero2", "zero1", "zero3"),
         offloads=("none", "optimizer", "all"),
         engine="zero",

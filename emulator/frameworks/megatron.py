@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, is_tuned
+from emulator.frameworks.record import Defaults, Framework, Layers, LayoutLimits, Version, is_tuned
 
 _NAMES = """
     embedding=embedding embed=word_embeddings positions=position_embeddings embed_drop=embedding_dropout
@@ -29,7 +29,7 @@ def megatron(torch: Version) -> Framework:
             fp8_param_gather=is_tuned(torch),
         ),
         layers=Layers(names=_NAMES, transformer_engine=True, parallel_functions=True, vocab_multiple=128),
-        limits=Limits(experts_need_sequence_parallel=current, whole_rounds=current),
+        limits=LayoutLimits(experts_need_sequence_parallel=current, whole_rounds=current),
         strategies=("ddp", "zero1"),
         fused_losses=(False,),
         engine="gradient-buffer",

@@ -51,7 +51,7 @@ class Layers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class LayoutLimits:
     """What it refuses to run."""
 
     splits: bool = True
@@ -71,7 +71,7 @@ class Framework:
     name: str
     defaults: Defaults
     layers: Layers
-    limits: Limits = Limits()
+    limits: LayoutLimits = LayoutLimits()
     strategies: tuple[str, ...]
     """Those that a search tries, the usual one for a split model first."""
     recomputations: tuple[str, ...] = ("none", "selective", "full")

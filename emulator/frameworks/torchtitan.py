@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.frameworks.record import Defaults, Framework, Layers, Limits, Version, is_tuned
+from emulator.frameworks.record import Defaults, Framework, Layers, LayoutLimits, Version, is_tuned
 
 _NAMES = """
     embed=tok_embeddings positions=pos_embeddings blocks=layers final_norm=norm head=output
@@ -34,7 +34,7 @@ def torchtitan(torch: Version) -> Framework:
             fused_norms=torch >= (2, 9),  # nn.RMSNorm got a CUDA kernel
             dropout=False,
         ),
-        limits=Limits(tied_pipeline=not lean, copies_kv_heads=not lean, ep_below_tp=not lean),
+        limits=LayoutLimits(tied_pipeline=not lean, copies_kv_heads=not lean, ep_below_tp=not lean),
         strategies=("fsdp", "zero2", "ddp"),
         offloads=("none", "all"),
         sequence_parallels=(True, False) if lean else (True,),

@@ -31,7 +31,7 @@ from emulator.live.clock import Clock
 from emulator.live.compiler import Compiler
 from emulator.live.iterations import Iterations, Pattern
 from emulator.live.jobs import CallJob, check
-from emulator.live.model import Model
+from emulator.live.model import EmulatedModel
 from emulator.live.playback import Playback
 from emulator.live.samples import Samples
 from emulator.live.summary import (
@@ -83,7 +83,7 @@ class Emulation:
         self.playback = Playback()
         self.clock = Clock(self.playback, paced=self.mode == "time")
         self.closed, self.batches = False, 0
-        self.models: WeakKeyDictionary[nn.Module, Model] = WeakKeyDictionary()
+        self.models: WeakKeyDictionary[nn.Module, EmulatedModel] = WeakKeyDictionary()
         self._warnings: dict[str, None] = {}
         self._upload: tuple[int, str | None] = (0, None)
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -153,7 +153,7 @@ class Emulation:
                 self._keep_up()
                 model = self.models.get(module)
                 if not model or (model.jobs.given, model.jobs.devices) != (scenario, devices):
-                    model = self.models[module] = Model(self, scenario, devices, dim)
+                    model = self.models[module] = EmulatedModel(self, scenario, devices, dim)
                     self.weights.add([*module.parameters(), *module.buffers()])
                     if len(self.models) > 1 and (scenario.model or scenario.trace or scenario.has_baseline):
                         self.warn(
@@ -203,7 +203,7 @@ class Emulation:
         (_, route), self._upload = self._upload, (0, None)
         return route
 
-    def admit(self, model: Model, timed: CallJob, training: bool) -> None:
+    def admit(self, model: EmulatedModel, timed: CallJob, training: bool) -> None:
         """Activations are known only for passes that keep them for backward. Any model holds its weights."""
         for warning in timed.warnings:
             self.warn(warning)
@@ -215,7 +215,7 @@ class Emulation:
         self._uses[timed] += _TRAINING_WEIGHT if training else 1
         self._gpus_used = max(self._gpus_used, timed.job.machine.gpus)
 
-    def _allocate(self, model: Model, timed: CallJob, memory: list[Memory]) -> None:
+    def _allocate(self, model: EmulatedModel, timed: CallJob, memory: list[Memory]) -> None:
         others = self._copy_bytes + sum(
             m.memory[0] for m in self.models.values() if m.memory and m is not model
         )
@@ -240,7 +240,7 @@ class Emulation:
         peaks = [sum(column) for column in zip_longest(*held, fillvalue=0.0)]
         return peaks if self.strategy.one_process else peaks[:1] * len(peaks)  # every rank has every model
 
-    def _stepped_by(self, optimizer: Optimizer) -> list[Model]:
+    def _stepped_by(self, optimizer: Optimizer) -> list[EmulatedModel]:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         return [model for model in self.models.values() if not own.isdisjoint(map(id, model.parameters))]
 

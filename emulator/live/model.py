@@ -45,7 +45,7 @@ class Emulator(Owner, Protocol):
 
     def warn(self, message: str) -> None: ...
     def take_upload(self) -> str | None: ...
-    def admit(self, model: Model, timed: CallJob, training: bool) -> None: ...
+    def admit(self, model: EmulatedModel, timed: CallJob, training: bool) -> None: ...
 
 
 def _cached(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], limit: int = 512) -> Any:
@@ -89,7 +89,7 @@ class _Forward:
     """Whether its next backward pass has been played already, as part of a backward through a gradient."""
 
 
-class Model:
+class EmulatedModel:
     """It holds no module, so that it goes when its module does."""
 
     def __init__(self, emulation: Emulator, scenario: Scenario, devices: int, dim: int) -> None:

@@ -35,7 +35,7 @@ def _leaves_gpu(device: object) -> bool:
     return isinstance(device, str) and device == "cpu"
 
 
-class Placement(TorchFunctionMode):
+class PlacementMode(TorchFunctionMode):
     """The mode sees `device=` in any function, on the script's thread. The patched methods work on every thread."""
 
     def __init__(self, emulation: Emulation) -> None:

@@ -21,7 +21,7 @@ from emulator.live import watch
 from emulator.live.cuda_api import device_index, emulated_cuda
 from emulator.live.emulation import Emulation
 from emulator.live.jobs import autocast_type
-from emulator.live.placement import Placement
+from emulator.live.placement import PlacementMode
 from emulator.live.ranks import Ranks
 from emulator.live.summary import NotEmulatedError, refusal
 from emulator.live.tensors import GpuTensor, on_gpu
@@ -40,7 +40,7 @@ def emulating(emulation: Emulation) -> Iterator[None]:
         importlib.import_module("torch._dynamo")
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
-        placement = Placement(emulation)
+        placement = PlacementMode(emulation)
         placement.install(stack)
         script = _Script(emulation, placement)
         for owner, name, around in script.patches():
@@ -61,7 +61,7 @@ def _asks_accelerate_for_autocast() -> bool:
 
 
 class _Script:
-    def __init__(self, emulation: Emulation, placement: Placement) -> None:
+    def __init__(self, emulation: Emulation, placement: PlacementMode) -> None:
         self.emulation, self.placement = emulation, placement
         self._within: tuple[Scenario, bool] | None = None
         """The scenario of the DDP wrapper whose step is running, and whether it exchanges gradients."""

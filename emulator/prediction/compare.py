@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from itertools import pairwise
 
 from emulator.methods.base import State
-from emulator.prediction.comparison import Stage
+from emulator.prediction.comparison import TrainingStage
 from emulator.prediction.epoch import plan_seconds
 from emulator.prediction.estimate import epoch_of
 from emulator.prediction.memory import memory_use
@@ -31,7 +31,7 @@ def plain_job(setup: Setup) -> Job:
     return job_on(setup.job.machine, s, setup.trace, calibration_of(s), setup.constants)
 
 
-def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[Stage, ...], list[str]]:
+def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[TrainingStage, ...], list[str]]:
     """The stretches of like epochs, and warnings about them."""
     what_ifs = what_ifs_behind(setup)
     spans = _spans(what_ifs)
@@ -84,7 +84,7 @@ def _spans(what_ifs: WhatIfs) -> list[tuple[int, int, State]]:
     return spans
 
 
-def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[Stage, ...]:
+def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[TrainingStage, ...]:
     stages, planned = [], set[object]()
     for first, stop, job in jobs:
         step = simulate(job).step_seconds
@@ -95,7 +95,9 @@ def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[Stage, ...]
         planned |= shapes
         once = plans if first else epoch.seconds - epoch.later_seconds
         seconds = once + (stop - first) * epoch.later_seconds
-        stages.append(Stage(first_epoch=first + 1, last_epoch=stop, step_seconds=step, seconds=seconds))
+        stages.append(
+            TrainingStage(first_epoch=first + 1, last_epoch=stop, step_seconds=step, seconds=seconds)
+        )
     return tuple(stages)
 
 

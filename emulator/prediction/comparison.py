@@ -18,7 +18,7 @@ class Figures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
+class TrainingStage:
     """Consecutive epochs, counted from 1, in which the methods do the same thing."""
 
     first_epoch: int
@@ -36,5 +36,5 @@ class WhatIf:
     gain_low: float
     gain_high: float
     one_gpu_gain: float
-    stages: tuple[Stage, ...]
+    stages: tuple[TrainingStage, ...]
     """Empty unless the number of epochs and their size are known."""

@@ -16,7 +16,7 @@ from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction import recorded_notes as notes
 from emulator.prediction.memory import fit_memory
-from emulator.prediction.recorded_fit import Recording
+from emulator.prediction.recorded_fit import RecordedStep
 from emulator.scenario.build import build_job
 from emulator.scenario.defaults import complete
 from emulator.scenario.fields import Scenario
@@ -92,7 +92,7 @@ def start_from_recording(
 @lru_cache(maxsize=64)
 def _recording(
     trace: Trace, gpu: str | None, params: int | None, calibration: Calibration | None, constants: Constants
-) -> Recording:
+) -> RecordedStep:
     """A recording does not say what its nodes were, so all its GPUs are taken for one node."""
 
     def built(batch: int, gpus: int = trace.world_size) -> tuple[Scenario, Job]:
@@ -119,7 +119,7 @@ def _recording(
         gaps.append(fit.fit_gap(job, own))
         memory = fit_memory(job, measured) or memory
     loader_factor = fit.fit_loader(plain, trace) or 1.0
-    return Recording(scenario, plain, links, reference, host_cost, loader_factor, tuple(gaps), memory)
+    return RecordedStep(scenario, plain, links, reference, host_cost, loader_factor, tuple(gaps), memory)
 
 
 def _same_link(job: Job, recorded: Job, calibration: Calibration | None) -> bool:
@@ -144,15 +144,15 @@ def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strateg
     return job.with_machine(recorded=replace(job.machine.recorded, traffic=tuple(traffic.items())))
 
 
-def _gap_at(recording: Recording, trace: Trace, batch: int) -> fit.Gap:
+def _gap_at(recording: RecordedStep, trace: Trace, batch: int) -> fit.UnexplainedTime:
     batches, columns = (
         [measurement.batch for measurement in trace.measurements],
         zip(*map(astuple, recording.gaps), strict=True),
     )
-    return fit.Gap(*(float(np.interp(batch, batches, column)) for column in columns))
+    return fit.UnexplainedTime(*(float(np.interp(batch, batches, column)) for column in columns))
 
 
-def _with_gap(job: Job, recording: Recording, gap: fit.Gap) -> Job:
+def _with_gap(job: Job, recording: RecordedStep, gap: fit.UnexplainedTime) -> Job:
     machine, reference = job.machine, recording.reference
     if reference and recording.shares_network(job):
         seconds = machine.traffic(reference.op, reference.bytes, machine.nodes.everyone).seconds

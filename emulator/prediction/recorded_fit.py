@@ -52,7 +52,7 @@ class Links:
 
 
 @dataclass(frozen=True)
-class Gap:
+class UnexplainedTime:
     """Between the measured step and the simulated one. Seconds are per micro-batch."""
 
     unexplained: float = 0.0
@@ -66,7 +66,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedStep:
     """The recorded set-up, and what makes its job take the measured step and memory."""
 
     scenario: Scenario
@@ -75,7 +75,7 @@ class Recording:
     reference: Reference | None
     host_cost: float
     loader_factor: float
-    gaps: tuple[Gap, ...]
+    gaps: tuple[UnexplainedTime, ...]
     """One per measurement."""
     memory: RecordedMemory | None
 
@@ -216,7 +216,7 @@ def with_pause(job: Job, seconds: float) -> Job:
     return job.with_machine(recorded=replace(job.machine.recorded, pauses=((UNEXPLAINED, seconds),)))
 
 
-def fit_gap(job: Job, trace: Trace) -> Gap:
+def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
     """At the trace's own batch, which must be the job's."""
     target, count = measured_step(trace), job.batch.accumulation
     waits_for_loader = fit_loader(job, trace) is not None
@@ -224,24 +224,24 @@ def fit_gap(job: Job, trace: Trace) -> Gap:
         job = job.with_habits(loader=None)
     step = simulate(job).step_seconds
     if not target or math.isclose(step, target, rel_tol=_CLOSE) or (waits_for_loader and step < target):
-        return Gap()
+        return UnexplainedTime()
     if step > target:
-        return Gap(factor=_shrinking(job, step, target))
+        return UnexplainedTime(factor=_shrinking(job, step, target))
     pause, first = 0.0, step
     for _ in range(_TRIES):
         pause += (target - step) / count
         if math.isclose(step := simulate(with_pause(job, pause)).step_seconds, target, rel_tol=_CLOSE):
             break
     if trace.world_size == 1 and all(primitive.owner != "strategy" for primitive in trace.primitives):
-        return Gap(pause, pause)
+        return UnexplainedTime(pause, pause)
     replayed = replay(trace).step_seconds
     alone = min(max(0.0, target - replayed) / count, pause)
     if trace.world_size == 1:
-        return Gap(alone, alone, wrapper=pause - alone)
+        return UnexplainedTime(alone, alone, wrapper=pause - alone)
     waited = replayed - max(first, replay(_without_peer_waits(trace)).step_seconds)
     peers = min(max(0.0, waited) / count, pause - alone)
     hidden = min(unexplained_seconds(trace, "strategy"), pause - alone - peers)
-    return Gap(alone + hidden, alone, peers, pause - alone - peers - hidden)
+    return UnexplainedTime(alone + hidden, alone, peers, pause - alone - peers - hidden)
 
 
 def unexplained_seconds(trace: Trace, owner: Owner) -> float:

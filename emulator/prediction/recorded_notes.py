@@ -10,7 +10,7 @@ from emulator.costs.lifetimes import saved_tensors
 from emulator.hardware.recorded import PEERS, WRAPPER
 from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.prediction import recorded_fit as fit
-from emulator.prediction.recorded_fit import Recording
+from emulator.prediction.recorded_fit import RecordedStep
 from emulator.scenario.fields import Scenario
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace
@@ -40,7 +40,7 @@ def about_gap(trace: Trace, waits: Mapping[str, float], factor: float) -> Iterat
         )
 
 
-def about_links(recording: Recording, job: Job, same_link: bool) -> Iterator[str]:
+def about_links(recording: RecordedStep, job: Job, same_link: bool) -> Iterator[str]:
     links, then = recording.links, recording.job.machine
     if job.machine.gpus == 1:
         return
@@ -67,7 +67,9 @@ def about_links(recording: Recording, job: Job, same_link: bool) -> Iterator[str
         )
 
 
-def replaced(recording: Recording, job: Job, full: Scenario, trace: Trace, same_link: bool) -> Iterator[str]:
+def replaced(
+    recording: RecordedStep, job: Job, full: Scenario, trace: Trace, same_link: bool
+) -> Iterator[str]:
     """The parts of the recording that this job estimates instead."""
     then, own, parts = recording.scenario, at_own_batch(trace).primitives, []
 
@@ -101,7 +103,7 @@ def replaced(recording: Recording, job: Job, full: Scenario, trace: Trace, same_
         )
 
 
-def about_the_rest(recording: Recording, job: Job, trace: Trace) -> Iterator[str]:
+def about_the_rest(recording: RecordedStep, job: Job, trace: Trace) -> Iterator[str]:
     if isinstance(job.strategy, AsRecorded):
         cause = "The ranks share one model" if trace.shares_model else "The parameters' sizes are unknown"
         yield f"{cause}, so the step is played with its recorded collectives, and DDP's options have no effect."

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from emulator.common.errors import InputError
-from emulator.common.tables import OPEN_QUOTE, Line, Table
+from emulator.common.tables import OPEN_QUOTE, Line, TextTable
 from emulator.common.text import fold
 from emulator.scenario.fields import FIELDS, field_name, is_field, parse_field
 
@@ -145,7 +145,7 @@ def is_numbered(line: Line) -> bool:
     return bool(re.match(r"#\d", line.cells[0]))
 
 
-def row_lines(table: Table, columns: Sequence[Column], name: str) -> list[Line]:
+def row_lines(table: TextTable, columns: Sequence[Column], name: str) -> list[Line]:
     """The lines that are no comments. Refuses a table whose title or quotes hide something."""
     _check_title(table.title, columns, name)
     for line in table.rows:

@@ -47,7 +47,7 @@ class Looks(NamedTuple):
     shares: int  # size over count x element width: the rank count for a test that counts per rank, else 1
 
 
-class Row(NamedTuple):
+class SweepRow(NamedTuple):
     """The out-of-place half of a line. `checks` are the error columns of both halves."""
 
     size: int
@@ -99,7 +99,7 @@ class _Devices:
 
 
 @dataclass
-class Run:
+class LoggedRun:
     """Rows of one test on one set of ranks. `own_list` is false if the device list was an earlier run's."""
 
     where: str
@@ -107,7 +107,7 @@ class Run:
     listing: Listing
     local_gpus: int | None
     own_list: bool
-    rows: list[Row]
+    rows: list[SweepRow]
     factor: tuple[float, float] = (0.0, math.inf)
 
 
@@ -120,11 +120,11 @@ class Log:
     """`runs` holds a run for each rising series of sizes. `started` is whether the tool showed up at all."""
 
     def __init__(self, lines: Lines, findings: Findings) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[LoggedRun] = []
         self._lines, self._findings = lines, findings
         self._devices, self._columns = _Devices(), list[str]()
         self._named: str | None = None
-        self._open: Run | None = None
+        self._open: LoggedRun | None = None
         self._begun: int | None = None  # where a run began that has no row yet
         self._used = False  # whether the device list has had rows
         failure = ""
@@ -181,7 +181,7 @@ class Log:
         if run is None or row.size <= run.rows[-1].size or row.looks != run.rows[-1].looks:
             devices = self._devices
             where = where if self._begun is None else self._lines.where(self._begun)
-            run = self._open = Run(
+            run = self._open = LoggedRun(
                 where, self._named, devices.listing, devices.local_gpus, not self._used, []
             )
             self.runs.append(run)
@@ -196,7 +196,7 @@ class Log:
         run.factor = factor
 
 
-def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Row | None:
+def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> SweepRow | None:
     """By the header's columns. Without a header that fits, the time comes first, after the root if any."""
     cells = _LOGGED.split(match.string[match.end() :])[0].lower().split()
     size, count = int(match[1]), int(match[2])
@@ -238,7 +238,7 @@ def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Row
         looks = Looks(bool(match[4]), None if root is None else int(root) >= 0, round(shares))
         highest = (busbw + on_busbw) / (algbw - on_algbw) if algbw > on_algbw else math.inf
         factor = (busbw - on_busbw) / (algbw + on_algbw) * (1 - 1e-6), highest * (1 + 1e-6)
-        return Row(size, time / 1e6, looks, factor, _checks(cells, columns, places[0]), not whole)
+        return SweepRow(size, time / 1e6, looks, factor, _checks(cells, columns, places[0]), not whole)
     if faults:
         raise faults[0]
     return None

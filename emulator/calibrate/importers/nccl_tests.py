@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emulator.calibrate.curves import rounded
 from emulator.calibrate.findings import Findings, Hints, Series
 from emulator.calibrate.importers.lines import FIGURE, Lines
-from emulator.calibrate.importers.nccl_log import Log, Run, overlap
+from emulator.calibrate.importers.nccl_log import Log, LoggedRun, overlap
 from emulator.common.errors import InputError
 from emulator.common.text import fold, plural
 from emulator.hardware.calibration import Operation, Sample
@@ -39,7 +39,7 @@ TESTS = {
 }
 
 
-def _has_columns(test: str, ranks: int | None, run: Run) -> bool:
+def _has_columns(test: str, ranks: int | None, run: LoggedRun) -> bool:
     """Whether this test on so many ranks could have printed the run's sizes and rates."""
     kind, looks = TESTS[test], run.rows[0].looks
     # Before 2.13, sendrecv has no redop.
@@ -56,7 +56,7 @@ def _has_columns(test: str, ranks: int | None, run: Run) -> bool:
     return run.factor[0] <= factor <= run.factor[1]
 
 
-def _has_checks(test: str, run: Run) -> bool:
+def _has_checks(test: str, run: LoggedRun) -> bool:
     """A test without an in-place form prints N/A there, or before 2.13 an error."""
     row = max(run.rows, key=lambda each: (len(each.checks), each.size))
     if len(row.checks) < 2 or row.checks[0] == "n/a":
@@ -65,7 +65,7 @@ def _has_checks(test: str, run: Run) -> bool:
     return (wrong or row.checks[1].startswith("n")) != TESTS[test].checks_in_place
 
 
-def _ranks(run: Run, hints: Hints) -> int | None:
+def _ranks(run: LoggedRun, hints: Hints) -> int | None:
     """From the device list, else from the columns where only one count fits them, else from the flag."""
     listed, shares = run.listing.ranks, run.rows[0].looks.shares
     if listed and any(_has_columns(test, listed, run) for test in TESTS):
@@ -81,7 +81,7 @@ def _ranks(run: Run, hints: Hints) -> int | None:
     return hints.gpus
 
 
-def _identify(run: Run, hints: Hints) -> tuple[list[str], int | None]:
+def _identify(run: LoggedRun, hints: Hints) -> tuple[list[str], int | None]:
     """The tests that it may be, and its ranks. A name in the log holds unless the columns rule it out."""
     if any(row.counts_received for row in run.rows):
         if run.rows[0].looks.rooted is not None or run.named == "hypercube":
@@ -111,7 +111,7 @@ def _identify(run: Run, hints: Hints) -> tuple[list[str], int | None]:
     return [hints.collective] if hints.collective and hints.collective in tests else tests, ranks
 
 
-def _nodes(run: Run, ranks: int, hints: Hints, findings: Findings) -> int:
+def _nodes(run: LoggedRun, ranks: int, hints: Hints, findings: Findings) -> int:
     listing = run.listing
     if listing.twice and (hints.nodes or 1) <= listing.nodes:
         raise InputError(
@@ -183,10 +183,10 @@ def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
     return log.started
 
 
-def _merged(runs: list[Run]) -> list[Run]:
+def _merged(runs: list[LoggedRun]) -> list[LoggedRun]:
     """Joins runs of one test that were started once per size: a small size alone cannot be identified."""
-    merged: list[Run] = []
-    latest: dict[object, Run] = {}
+    merged: list[LoggedRun] = []
+    latest: dict[object, LoggedRun] = {}
     for run in runs:
         row = max(run.rows, key=lambda each: len(each.checks))
         key = (

@@ -28,7 +28,7 @@ _LONGEST_ON_LOOPBACK = 0.15  # seconds; its rate has long been level by then
 _CPU_RANKS, _MAX_CPU_RANKS = (2, 4), 64
 
 
-class Launch(NamedTuple):
+class ProbeLaunch(NamedTuple):
     """This process's place under torchrun."""
 
     rank: int
@@ -48,11 +48,11 @@ class Measured:
     complete: bool
 
 
-def torchrun_launch() -> Launch | None:
+def torchrun_launch() -> ProbeLaunch | None:
     values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
     if not all(each.isdecimal() and len(each) < 9 for each in values):
         return None
-    launch = Launch(*map(int, values))
+    launch = ProbeLaunch(*map(int, values))
     return launch if launch.ranks > 1 else None
 
 
@@ -123,7 +123,7 @@ def _where_logs_are(folder: str) -> str:
     return f"\nThe workers' logs are in {path}." if path else ""
 
 
-def _counts(inventory: Inventory, asked: int | None, launch: Launch | None) -> tuple[int, int]:
+def _counts(inventory: Inventory, asked: int | None, launch: ProbeLaunch | None) -> tuple[int, int]:
     """The GPUs to use on this node, and the ranks on it."""
     visible = len(inventory.names)
     if launch and asked:
@@ -153,7 +153,7 @@ def _check_idle(utilization: tuple[float, ...], allowed: bool) -> list[Note]:
     return [Note(f"Another job was running ({busy}), so the figures are probably too slow.")] if busy else []
 
 
-def _scope(inventory: Inventory, gpus: int, ranks: int, launch: Launch | None) -> str:
+def _scope(inventory: Inventory, gpus: int, ranks: int, launch: ProbeLaunch | None) -> str:
     between = f"{launch.ranks} ranks under torchrun" if launch else f"{ranks} local processes"
     if not gpus:
         links = f", and gloo between {between}" if launch or ranks > 1 else ""
@@ -164,7 +164,7 @@ def _scope(inventory: Inventory, gpus: int, ranks: int, launch: Launch | None) -
     return f"{found}. Measuring the host, compute, copies, and collectives between {between}."
 
 
-def _stages(order: Order, ranks: int, launch: Launch | None) -> list[list[Order]]:
+def _stages(order: Order, ranks: int, launch: ProbeLaunch | None) -> list[list[Order]]:
     local = [replace(order, stage="local")]
     if launch:  # the ranks meet first, so that none has to wait for rank 0
         place = {"rank": launch.rank, "ranks": launch.ranks, "local_rank": launch.local_rank}

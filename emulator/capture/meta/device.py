@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from emulator.capture.meta import autocast
 from emulator.capture.meta.values import Values, is_followed
-from emulator.capture.operators import Work, attention_flops, describe, recurrent_flops, tensors_in
+from emulator.capture.operators import OperatorWork, attention_flops, describe, recurrent_flops, tensors_in
 from emulator.capture.subject import to_meta
 from emulator.capture.tracer import Tracer, is_channels_last
 from emulator.common.errors import InputError
@@ -97,11 +97,11 @@ class MetaTracer(Tracer):
             raise InputError("sparse gradients cannot be captured. Set sparse=False, or use `trace record`.")
         known = self._values.knows(on_device) or name in _FILLS
         if name == "_local_scalar_dense":
-            self.add(Work("aten::item", "sync", (args[0],)))
+            self.add(OperatorWork("aten::item", "sync", (args[0],)))
             self.guessed |= not known
             return self._values.of(args[0]).item()
         if name == "_to_copy" and known and str(kwargs.get("device")) == "cpu":
-            self.add(Work("aten::_to_copy", "sync", (args[0],)))
+            self.add(OperatorWork("aten::_to_copy", "sync", (args[0],)))
             return self._values.compute(operator, args, kwargs)
         if name == "embedding" and self._values.knows(args[1:2]) and args[1].numel():
             self._check_rows(len(args[0]), int(self._values.of(args[1]).max()))
@@ -190,7 +190,7 @@ class MetaTracer(Tracer):
         name = "aten::scaled_dot_product_attention"  # the costs pick the back end, as PyTorch would
         reads, masked = tuple(tensors_in([query, key, value, attn_mask])), attn_mask is not None
         flops = partial(attention_flops, query, value, is_causal and not masked)
-        work = partial(Work, kind="attention", masked=masked, dropout=dropout_p > 0)
+        work = partial(OperatorWork, kind="attention", masked=masked, dropout=dropout_p > 0)
         forward = work(name, reads=reads, writes=(output, logsumexp), flops=flops(False))
         backward = work(f"{name}_backward", reads=(*reads, output, logsumexp), flops=flops(True), launches=3)
         return Fused.apply(self, forward, backward, 1, *reads)[0]
@@ -221,11 +221,13 @@ class MetaTracer(Tracer):
             )
         reads, flops = (sequence, *states, *weights), recurrent_flops(sequence, weights)
         launches = 2 * length * layers * directions  # a product and the gates
-        forward = Work(
+        forward = OperatorWork(
             "aten::_cudnn_rnn", "recurrent", reads, (output, *finals, reserve), flops, launches=launches
         )
         saved = (*reads, output, reserve)
-        backward = Work("aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches)
+        backward = OperatorWork(
+            "aten::_cudnn_rnn_backward", "recurrent", saved, (), 2 * flops, launches=launches
+        )
         return Fused.apply(self, forward, backward, 1 + len(states), *reads)
 
 
@@ -277,7 +279,9 @@ class Fused(torch.autograd.Function):
     """One primitive each way. Its results are the first `returned` tensors that forward writes."""
 
     @staticmethod
-    def forward(ctx: Any, tracer: Tracer, forward: Work, backward: Work, returned: int, *inputs: Any) -> Any:
+    def forward(
+        ctx: Any, tracer: Tracer, forward: OperatorWork, backward: OperatorWork, returned: int, *inputs: Any
+    ) -> Any:
         tracer.add(forward)
         ctx.tracer, ctx.work = tracer, backward
         with _disable_current_modes():

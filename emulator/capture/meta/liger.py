@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from emulator.capture.meta.device import Fused
-from emulator.capture.operators import Work, tensors_in
+from emulator.capture.operators import OperatorWork, tensors_in
 from emulator.capture.tracer import Tracer
 from emulator.common.errors import InputError
 from emulator.trace.schema import Kind
@@ -49,7 +49,11 @@ def _kernel(tracer: Tracer, name: str, kind: Kind, inputs: tuple[Any, ...], save
     with _disable_current_modes():
         result = torch.empty_like(inputs[0])
     return Fused.apply(
-        tracer, Work(name, kind, inputs, (result,)), Work(f"{name}_backward", kind, saves), 1, *inputs
+        tracer,
+        OperatorWork(name, kind, inputs, (result,)),
+        OperatorWork(f"{name}_backward", kind, saves),
+        1,
+        *inputs,
     )[0]
 
 
@@ -80,13 +84,13 @@ class _LinearLoss(torch.autograd.Function):
     def forward(ctx: Any, tracer: Tracer, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.chunks, ctx.shape = 1 << (-(-len(weight) // x.shape[-1])).bit_length() - 1, x.shape
         piece = x.new_empty((-(-x.shape[:-1].numel() // ctx.chunks), x.shape[-1]))
-        tracer.add(Work("aten::clone", "copy", (x,), (piece,), elements=0, launches=0))
+        tracer.add(OperatorWork("aten::clone", "copy", (x,), (piece,), elements=0, launches=0))
         cast = weight.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else weight
         piece, loss = piece.to(cast.dtype), x.new_empty((), dtype=torch.float32)
         logits = piece.new_empty((len(piece), len(weight)))
         for _ in range(ctx.chunks):
             torch.mm(piece, cast.t(), out=logits)
-            tracer.add(Work("fused::cross_entropy", "softmax", (logits,), (logits, loss)))
+            tracer.add(OperatorWork("fused::cross_entropy", "softmax", (logits,), (logits, loss)))
         ctx.save_for_backward(piece, cast, logits)
         return loss
 

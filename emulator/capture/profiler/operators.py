@@ -73,7 +73,7 @@ def kind_of(name: str) -> Kind:
 
 
 @dataclass(slots=True)
-class Span:
+class OperatorSpan:
     name: str
     what: int
     start: float
@@ -81,9 +81,9 @@ class Span:
     link: int = -1
     detail: int = 0
     lane: int = 0
-    children: list[Span] = field(default_factory=list)
+    children: list[OperatorSpan] = field(default_factory=list)
 
-    def descendants(self) -> Iterator[Span]:
+    def descendants(self) -> Iterator[OperatorSpan]:
         pending = self.children[::-1]
         while pending:
             span = pending.pop()
@@ -96,7 +96,7 @@ class Scope:
     """What encloses an operator."""
 
     modules: tuple[str, ...] = ()
-    node: Span | None = None
+    node: OperatorSpan | None = None
     """The autograd node; with its hooks, in the generations that record them."""
     optimizer: str = ""
     in_ddp: bool = False
@@ -118,7 +118,7 @@ class Operator:
     kind: Kind
     scope: Scope
     inputs: Inputs
-    calls: list[Span]
+    calls: list[OperatorSpan]
     sequences: list[int]
     on_main_thread: bool
     exchanges: list[Exchange] = field(default_factory=list)
@@ -136,7 +136,7 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
     operators: list[Operator] = []
     gradients: dict[int, Inputs] = {}
 
-    def visit(span: Span, scope: Scope) -> None:
+    def visit(span: OperatorSpan, scope: Scope) -> None:
         if span.what == NODE and span.detail:
             gradients[span.link] = inputs(span.detail)
         if not _is_whole(span):
@@ -149,7 +149,7 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
                     and not span.name.startswith(EVALUATE)
                 ):
                     # A custom operator's own launch goes under its name.
-                    child = Span(
+                    child = OperatorSpan(
                         span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
                     )
                 visit(child, inner)
@@ -158,7 +158,10 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
             if span.what != NODE or (len(operators) > before and span.name != ACCUMULATE):
                 return
             start = span.end if len(operators) > before else span.start
-            span, scope = Span(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane), inner
+            span, scope = (
+                OperatorSpan(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane),
+                inner,
+            )
         inside = [span, *span.descendants()]
         kind = kind_of(span.name) if span.what == OPERATOR else "view"
         calls = [operator for operator in inside if operator.what == CALL]
@@ -185,7 +188,7 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
     return operators
 
 
-def _nest(training: Training, step: Step) -> Span:
+def _nest(training: Training, step: Step) -> OperatorSpan:
     """One tree for the main thread and autograd's: the one sleeps while the other runs."""
     names, events = training.recording.names, during(training.recording.host, step.start, step.end)
     if len(events) > MAX_STEP_EVENTS:
@@ -198,7 +201,7 @@ def _nest(training: Training, step: Step) -> Span:
     launches = set(training.work.events["link"][training.work.between(step.start, step.end)].tolist())
     # Some releases number a thread one way for its operators and another for its CUDA calls.
     renumbered = threads.isdisjoint(events["lane"][events["what"] == CALL].tolist())
-    stack = [Span("", ANNOTATION, step.start, np.inf, lane=main)]
+    stack = [OperatorSpan("", ANNOTATION, step.start, np.inf, lane=main)]
     for start, length, link, name, lane, detail, what in events.tolist():
         if what == CALL and renumbered:
             lane = main
@@ -208,14 +211,14 @@ def _nest(training: Training, step: Step) -> Span:
         while start + length / 2 > stack[-1].end or (length > 0 and start >= stack[-1].end):
             stack.pop()
         end = min(start + length, step.end) if lane in threads else start  # the rest is the next step's
-        span = Span(names[name], what, start, end, link, detail, lane)
+        span = OperatorSpan(names[name], what, start, end, link, detail, lane)
         stack[-1].children.append(span)
         if what != CALL and len(stack) < MAX_DEPTH:
             stack.append(span)
     return stack[0]
 
 
-def _is_whole(span: Span) -> bool:
+def _is_whole(span: OperatorSpan) -> bool:
     """Whether a span counts as one operator, rather than as a container of others."""
     if span.what == OPERATOR and all(child.what == CALL for child in span.children):
         return True
@@ -235,7 +238,7 @@ def _is_whole(span: Span) -> bool:
     return not autocast and not any(name.endswith("attention_math") for name in [span.name, *inner])
 
 
-def _enter(span: Span, scope: Scope) -> Scope:
+def _enter(span: OperatorSpan, scope: Scope) -> Scope:
     modules, node, optimizer = scope.modules, scope.node, scope.optimizer
     if span.what == MODULE:
         modules += (re.sub(r"\W", "_", span.name.removeprefix("nn.Module: "))[:60],)

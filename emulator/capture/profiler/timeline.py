@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emulator.capture.profiler.events import KERNEL
-from emulator.capture.profiler.operators import Operator, Span, kind_of
+from emulator.capture.profiler.operators import Operator, OperatorSpan, kind_of
 from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, Step, Training
 from emulator.trace.schema import Kind, Owner, Phase
 
@@ -39,7 +39,7 @@ _DEVICE_SYNC = re.compile(r"(cuda|hip|cu)(DeviceSynchronize|CtxSynchronize|Free)
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class DeviceWork:
     """A kernel, copy or fill."""
 
     name: str
@@ -68,7 +68,7 @@ class Piece:
     device: float = 0.0
     stream: int = 0
     waits: list[Piece] = field(default_factory=list)
-    work: list[Work] = field(default_factory=list)
+    work: list[DeviceWork] = field(default_factory=list)
     exchange: Exchange | None = None
     blocks: bool = False
     """A copy that holds the host until it is done."""
@@ -87,7 +87,7 @@ def cut_into_pieces(training: Training, step: Step, operators: list[Operator]) -
     return timeline.finish(step.end)
 
 
-def _work_by_call(training: Training, step: Step) -> dict[int, list[Work]]:
+def _work_by_call(training: Training, step: Step) -> dict[int, list[DeviceWork]]:
     recording, launches = training.recording, training.work.between(step.start, step.end)
     events = training.work.events[launches]
     exchanges = {each.kernel: each for each in step.exchanges}
@@ -102,7 +102,7 @@ def _work_by_call(training: Training, step: Step) -> dict[int, list[Work]]:
         size = size if isinstance(size, int) else 0
         exchange = exchanges.get(index)
         found[link].append(
-            Work(
+            DeviceWork(
                 recording.names[name],
                 start,
                 start + length,
@@ -197,7 +197,7 @@ class _Timeline:
         self._pieces.append(Piece(operator, kind, operator.phase, operator.owner, host))
         return self._pieces[-1]
 
-    def _launch(self, operator: Operator, call: Span, piece: Piece | None) -> Piece | None:
+    def _launch(self, operator: Operator, call: OperatorSpan, piece: Piece | None) -> Piece | None:
         works = self._work.pop(call.link)
         blocks = _blocks(call, works[0])
         replays = re.match(GRAPH_LAUNCH, call.name)  # the kernels of many operators, under one launch
@@ -244,20 +244,20 @@ class _Timeline:
             self._clock = max(self._clock, call.end)
         return piece
 
-    def _idle_before(self, work: Work, ready: float) -> float:
+    def _idle_before(self, work: DeviceWork, ready: float) -> float:
         """How long it could have run, while nothing that it might have waited for came to an end."""
         if work.start - ready <= self._long_idle:
             return 0.0
         ended = self._ended[: np.searchsorted(self._ended, min(work.start + _SLACK, work.end))]
         return work.start - max(ready + self._offset, float(ended[-1]) if len(ended) else 0.0)
 
-    def _queue(self, call: Span) -> int:
+    def _queue(self, call: OperatorSpan) -> int:
         return int(np.searchsorted(self._launched, call.start) - np.searchsorted(self._ended, call.start))
 
     def _last_done(self, stream: int, time: float) -> Piece | None:
         return next((each for each in reversed(self._streams[stream]) if each.end <= time + _SLACK), None)
 
-    def _awaited(self, work: Work, ready: float) -> list[Piece]:
+    def _awaited(self, work: DeviceWork, ready: float) -> list[Piece]:
         """cudaStreamWaitEvent does not say what it waits for, so that is inferred from what had ended."""
         held_up = work.start - ready > _HAND_OVER
         if not (held_up or work.exchange or self._told_to_wait):
@@ -274,7 +274,7 @@ class _Timeline:
             waits += [each for each in done if work.stream == 0 or each.exchange]
         return list(dict.fromkeys(waits))
 
-    def _synchronize(self, operator: Operator, call: Span) -> None:
+    def _synchronize(self, operator: Operator, call: OperatorSpan) -> None:
         lasts = [pieces[-1] for pieces in self._streams.values() if pieces]
         if "Event" in call.name:
             lasts = [piece for stream in self._streams if (piece := self._last_done(stream, call.end))]
@@ -296,7 +296,9 @@ class _Timeline:
         elif idle > call.start + _HAND_OVER:
             self._wait(operator, call, 0, [], idle)
 
-    def _wait(self, operator: Operator, call: Span, stream: int, waits: list[Piece], until: float) -> None:
+    def _wait(
+        self, operator: Operator, call: OperatorSpan, stream: int, waits: list[Piece], until: float
+    ) -> None:
         self._spend(call.start, operator.owner)
         last = self._pieces[-1] if self._pieces else None
         if not (last and last.kind == "sync" and last.stream == stream and not waits and not last.waits):
@@ -305,7 +307,7 @@ class _Timeline:
         self._clock = max(self._clock, min(until, call.end))
 
 
-def _kind_of_work(work: Work) -> Kind:
+def _kind_of_work(work: DeviceWork) -> Kind:
     """For an operator that we do not know, such as a custom or compiled one."""
     name = work.name[:300].lower() if work.is_kernel else "copy"
     if name.startswith("triton_"):
@@ -313,7 +315,7 @@ def _kind_of_work(work: Work) -> Kind:
     return next((kind for kind, pattern in _KERNEL_KINDS.items() if re.search(pattern, name)), "other")
 
 
-def _blocks(call: Span, work: Work) -> bool:
+def _blocks(call: OperatorSpan, work: DeviceWork) -> bool:
     """CUDA's "API synchronization behavior": copies that are not Async, and most with pageable memory."""
     if not work.crosses_bus or "Memcpy" not in call.name:
         return False

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
-from emulator.capture.operators import Work, tensors_in
+from emulator.capture.operators import OperatorWork, tensors_in
 from emulator.capture.record.engines import Engine, engine_for
 from emulator.capture.record.loop_watch import LoopWatch, Section
 from emulator.capture.record.merge import merge
@@ -164,7 +164,7 @@ class Session:
 
     def synchronized(self) -> None:
         if self.step.tracer:
-            self.step.tracer.note(Work("synchronize", "sync"))
+            self.step.tracer.note(OperatorWork("synchronize", "sync"))
 
     def needs_one_thread(self) -> bool:
         return self.step.purpose in ("traced", "drained")

@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from emulator.capture.operators import Work, describe, tensors_in
+from emulator.capture.operators import OperatorWork, describe, tensors_in
 from emulator.capture.record.engines import Engine
 from emulator.capture.record.loop_watch import Section
 from emulator.capture.tracer import UNSEEN, Tracer
@@ -88,11 +88,11 @@ class TimedTracer(Tracer):
 
     def enter_section(self, index: int, section: Section) -> None:
         """Python that ran after a section's last operator becomes a primitive of its own."""
-        self.note(Work("zero_grad" if self._section[1] == "zero_grad" else "python", "view"))
+        self.note(OperatorWork("zero_grad" if self._section[1] == "zero_grad" else "python", "view"))
         self._section = (index, section)
         self.wrapped |= section == "strategy"
 
-    def note(self, work: Work) -> None:
+    def note(self, work: OperatorWork) -> None:
         """Adds a primitive that is not an operator."""
         with self.paused():
             self.add(work)
@@ -118,7 +118,7 @@ class TimedTracer(Tracer):
                 self._add_call([self._on_device(each, args) for each in works], call, number, node)
             except (RuntimeError, LookupError, AttributeError, TypeError):
                 # Nested tensors and some subclasses have no shape or storage. Training must go on.
-                self._add_call([Work(func._schema.name, "other")], call, number, None)
+                self._add_call([OperatorWork(func._schema.name, "other")], call, number, None)
             return result
         finally:
             self._left = perf_counter()
@@ -127,7 +127,7 @@ class TimedTracer(Tracer):
         tensors = [each for each in tensors_in(arguments) if each.device.type != "cpu"]
         return not tensors or any(map(self.engine.holds, tensors))
 
-    def _on_device(self, work: Work, args: tuple[Any, ...]) -> Work:
+    def _on_device(self, work: OperatorWork, args: tuple[Any, ...]) -> OperatorWork:
         reads, writes = (tuple(filter(self.engine.holds, each)) for each in (work.reads, work.writes))
         if work.kind == "copy" and writes and work.reads and not reads:
             work = dataclasses.replace(work, name=UPLOAD)
@@ -144,7 +144,7 @@ class TimedTracer(Tracer):
         """Optimizers keep their step counts on the host, whatever the model's device."""
         return not self.engine.asynchronous and self.tensors[self._index(tensor)].role == "buffer"
 
-    def _add_call(self, works: list[Work], call: float, number: int, node: Any) -> None:
+    def _add_call(self, works: list[OperatorWork], call: float, number: int, node: Any) -> None:
         moved = [0 if each.kind == "view" else sum(t.numel() for t in each.reads) for each in works]
         sizes = [
             each.flops or _FLOPS_PER_ELEMENT * count or 1 for each, count in zip(works, moved, strict=True)
@@ -166,7 +166,7 @@ class TimedTracer(Tracer):
                 made = replace(made, owner="strategy")
             self.primitives[-1] = made
 
-    def add(self, work: Work, layer: str | None = None) -> None:
+    def add(self, work: OperatorWork, layer: str | None = None) -> None:
         python = self._python - self._module_calls * self.overhead.module
         super().add(work, layer)
         self.timings.append(Timing(self._section[0], max(0.0, python)))

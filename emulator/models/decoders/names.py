@@ -18,7 +18,7 @@ from emulator.models.builtin import builtin_names
 from emulator.models.configs import Config, local_config
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.shapes import Shape, block_config, reshaped
-from emulator.models.decoders.spec import Decoder, Habits, Implementation
+from emulator.models.decoders.spec import Decoder, Implementation, ModelDefaults
 from emulator.trace.inputs import USUAL_LENGTH
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Family, Record, Trace
@@ -34,7 +34,7 @@ class NamedModel(Record, frozen=True):
     config: dict[str, Any]
     hub: str = ""
     aliases: tuple[str, ...] = ()
-    habits: Habits | None = None
+    habits: ModelDefaults | None = None
 
 
 def find_decoder(model: str, shape: Shape, media: bool = False) -> Decoder | None:

@@ -52,7 +52,7 @@ Runs = tuple[tuple[Block, int], ...]
 
 
 @dataclass(frozen=True)
-class Habits:
+class ModelDefaults:
     """The default batch of a named model that is trained as any other module is: in fp32, under DataParallel."""
 
     batch: int
@@ -98,7 +98,7 @@ class Decoder:
     tower: int = 0
     """The parameters of a vision tower, which is idle."""
     stored: Stored | None = None
-    habits: Habits | None = None
+    habits: ModelDefaults | None = None
     warnings: tuple[str, ...] = ()
 
     @property

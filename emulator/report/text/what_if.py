@@ -12,7 +12,7 @@ from emulator.report.rates import period_name
 from emulator.report.text.table import format_table
 
 if TYPE_CHECKING:
-    from emulator.prediction.comparison import Figures, Stage
+    from emulator.prediction.comparison import Figures, TrainingStage
 
 _MOST_STAGES = 6
 
@@ -55,7 +55,7 @@ def format_change(
     return format_table(rows, "lrrr")
 
 
-def _stages(stages: Sequence[Stage]) -> str:
+def _stages(stages: Sequence[TrainingStage]) -> str:
     """After the first, neighbours share a row when there are many."""
     size = -(-(len(stages) - 1) // (_MOST_STAGES - 1))
     like, rows = stages[0].step_seconds, [["epochs", "step", "time"]]

@@ -24,7 +24,7 @@ _SHARED = frozenset({CAST, "torchao::amax", "torchao::to_fp8"})
 
 
 @dataclass(slots=True, eq=False)
-class Loop:
+class LoopNest:
     primitive: Primitive
     form: Form
     reads: Ids
@@ -46,7 +46,7 @@ class Lowering(Editor):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self.sizes = [each.elements for each in trace.tensors]
-        self.loops: list[Loop] = []
+        self.loops: list[LoopNest] = []
         self.rematerialized: set[int] = set()
         """What backward used to read, and now works out again."""
         self._latest: dict[int, int] = {}
@@ -62,14 +62,14 @@ class Lowering(Editor):
         fusible = primitive.kind in _FUSIBLE and primitive.name not in _LEFT_ALONE
         known = primitive.writes and primitive.name.startswith(_TRACED) and not primitive.waits
         if not (compiled and known and (fusible or primitive.name in _GATHERS)):
-            self.loops.append(Loop(primitive, "opaque", primitive.reads, primitive.writes, stretch))
+            self.loops.append(LoopNest(primitive, "opaque", primitive.reads, primitive.writes, stretch))
         elif not self._repeats(primitive, stretch):
             chunks = 1.0
             if primitive.elements and primitive.name.startswith("aten::"):
                 whole = sum(self.sizes[each] for each in primitive.reads + primitive.writes)
                 chunks = max(chunks, primitive.elements / max(whole, 1))
             for form, reads, writes, size in self._decomposed(primitive, self._functional(primitive)):
-                self.loops.append(Loop(primitive, form, reads, writes, stretch, size, chunks))
+                self.loops.append(LoopNest(primitive, form, reads, writes, stretch, size, chunks))
 
     def _repeats(self, primitive: Primitive, stretch: int) -> bool:
         """Common subexpressions: autocast casts one input for each of the query, key and value."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive
-from emulator.transforms.compiled.lowering import Form, Loop, Lowering
+from emulator.transforms.compiled.lowering import Form, LoopNest, Lowering
 from emulator.transforms.editor import prior, swapped
 
 _MOST_READS = 4
@@ -18,7 +18,7 @@ _NAMES = {"point": "triton_poi_fused", "row": "triton_per_fused", "column": "tri
 
 @dataclass(slots=True, eq=False)
 class _Kernel:
-    first: Loop
+    first: LoopNest
     form: Form
     reads: dict[int, None]
     writes: list[int]
@@ -97,7 +97,7 @@ def _stored(graph: Lowering) -> set[int]:
 def _host(
     graph: Lowering,
     kernels: list[_Kernel],
-    loop: Loop,
+    loop: LoopNest,
     reads: dict[int, None],
     written: dict[int, int],
     touched: dict[int, int],
