@@ -179,3 +179,9 @@ def format_bytes(size: float) -> str:
 def format_count(count: float) -> str:
     name = next((name for name in "TBMk" if count >= _COUNTS[name.lower()]), "")
     return f"{_figure(count / _COUNTS[name.lower()])}{name}" if name else f"{count:.0f}"
+
+
+def within(number: float, low: float, high: float) -> float:
+    if not low <= number <= high:
+        raise InputError(f"{number:g} is out of range. Give a figure from {low:g} to {high:g}.")
+    return number

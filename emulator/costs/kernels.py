@@ -104,11 +104,6 @@ class Kernels(NamedTuple):
         return flags
 
 
-def by_kernel(values: dict[str, float], default: float) -> Floats:
-    """An array to index with `Table.kernel`."""
-    return np.array([values.get(name, default) for name in KERNELS])
-
-
 def overlapped(first: Floats, second: Floats, power: float) -> Floats:
     """The time of work that needs two resources at once. A higher `power` brings it nearer to the longer time."""
     seconds: Floats = (first**power + second**power) ** (1 / power)

@@ -33,15 +33,6 @@ def _choice(noun: str, *names: str) -> Callable[[object], str]:
     return lambda value: choose(noun, _SYNONYMS.get(fold(value), value), names)
 
 
-def _figure(low: float, high: float) -> Callable[[object], float]:
-    def parse(value: object) -> float:
-        if not low <= (number := units.parse_number(value)) <= high:
-            raise InputError(f"{number:g} is out of range. Give a figure from {low:g} to {high:g}.")
-        return number
-
-    return parse
-
-
 def _precision(value: object) -> str:
     if cause := _WHOLE_MODEL.get(name := fold(value)):
         raise InputError(f"{name} cannot be set for one layer: {cause}. Use --precision {name}.")
@@ -52,7 +43,7 @@ DIRECTIVES: dict[str, Callable[[object], Any]] = {
     "precision": _precision,
     "layout": _choice("layout", "contiguous", "channels-last"),
     **dict.fromkeys(("freeze", "recompute", "fuse", "bucket_boundary", "shard_unit"), units.parse_yes_no),
-    "time_scale": _figure(0, 1e6),
+    "time_scale": lambda value: units.within(units.parse_number(value), 0, 1e6),
 }
 
 
@@ -93,7 +84,9 @@ def parse_schedule(document: Document) -> Schedule:
         if fold(key) == "patterns" or (fold(key) == "version" and not isinstance(value, dict)):
             continue
         if fold(key) == "bucketmb":
-            bucket_mb = reader.value(_figure(1e-6, 1e9), value, (key,))
+            bucket_mb = reader.value(
+                lambda size: units.within(units.parse_number(size), 1e-6, 1e9), value, (key,)
+            )
         elif _misspelt_section(key, value):
             raise unknown_name("key", key, _SECTIONS, document.where(key))
         else:

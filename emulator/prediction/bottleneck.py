@@ -45,7 +45,7 @@ def find_bottleneck(job: Job, resources: Mapping[str, float]) -> str:
 
 
 def slower_link(job: Job) -> str:
-    """Of `LINKS`, the one whose speed-up helps more."""
+    """Names the one of `LINKS` whose speed-up helps more."""
     if job.machine.gpus == 1:
         return "upload"
     if is_costly(job):  # a pipeline uploads only tokens

@@ -62,7 +62,7 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
 
 
 def plan_seconds(job: Job, overhead: Group) -> float:
-    """What the first convolution of a new shape costs, with `cudnn.benchmark`'s search."""
+    """Gives what the first convolution of a new shape costs, with `cudnn.benchmark`'s search."""
     return overhead["plan_seconds"] + search_seconds(job) * job.machine.host_factor
 
 

@@ -41,14 +41,14 @@ class MemoryUse:
 
     @cached_property
     def reserved(self) -> float:
-        """What the allocator holds. It returns its spare blocks when the GPU has no more, if that is enough."""
+        """This is what the allocator holds. It returns its spare blocks when the GPU has no more, if that is enough."""
         share = 1 + self.overhead["allocator_share"]
         wanted = self.needed * share + _spare_bytes(self.job, self.overhead)
         return min(wanted, max(self.usable, self.needed) * share)
 
     @cached_property
     def per_gpu(self) -> list[Memory]:
-        """Of the first node."""
+        """This covers the first node."""
         stride = 1 if self.job.one_process else self.job.mesh.stride("pipeline")
         return [self.peaks[gpu // stride] for gpu in range(self.job.machine.node_gpus)]
 
@@ -70,23 +70,23 @@ class MemoryUse:
 
     @property
     def close_call(self) -> bool:
-        """Whether the verdict could as well be the other one."""
+        """Tells whether the need is within the estimate's error of the GPU's memory."""
         return abs(self.needed / self.usable - 1) < self.overhead["close_call_share"]
 
     @cached_property
     def max_batch_per_gpu(self) -> int:
-        """0 if not even one sample fits."""
+        """This is 0 if not even one sample fits."""
         return _largest_batch(self.job, self.needed, self.usable, self.overhead)
 
 
 def _largest_tensor(stages: Sequence[Workload], batch: int) -> float:
-    """Of those that a step allocates and frees again."""
+    """Only tensors that a step allocates and frees again count."""
     passing = (stage.sizes(batch)[2][stage.table.role != ROLE["parameter"]] for stage in stages)
     return max(float(sizes.max(initial=0.0)) for sizes in passing)
 
 
 def _needed(job: Job, peaks: list[Memory], overhead: Group) -> float:
-    """The peak, and what the allocator can neither reuse nor return at that moment."""
+    """Adds to the peak what the allocator can neither reuse nor return at that moment."""
 
     def needed(rank: int, peak: Memory) -> float:
         stages = job.pipeline.stages[rank :: job.pipeline.ranks] or (job.workload,)
@@ -103,7 +103,7 @@ def _needed(job: Job, peaks: list[Memory], overhead: Group) -> float:
 
 
 def _spare_bytes(job: Job, overhead: Group) -> float:
-    """Blocks that lie unused at the peak: cuDNN's workspaces, and those of FSDP's streams, which each have a pool."""
+    """Counts the blocks that lie unused at the peak: cuDNN's workspaces, and the pools of FSDP's streams."""
     workload, strategy = job.workload, as_run(job).strategy
     largest = _largest_tensor([workload], job.device_batch)
     convolves = distinct_convolutions(workload.table) > 0
@@ -120,13 +120,13 @@ def _spare_bytes(job: Job, overhead: Group) -> float:
 
 
 def usable_bytes(job: Job, overhead: Group) -> float:
-    """The most that can be allocated, once the context, NCCL and the allocator have had their share."""
+    """Gives the most that can be allocated, once the context, NCCL and the allocator have had their share."""
     taken = overhead["context_bytes"] + overhead["communicator_bytes"] * (job.machine.gpus > 1)
     return (job.workload.gpu.memory_bytes - taken) / (1 + overhead["allocator_share"])
 
 
 def memory_use(job: Job, overhead: Group) -> MemoryUse | None:
-    """None for a measured trace that shows neither its peak nor which tensors backward needs."""
+    """Gives None for a measured trace that shows neither its peak nor which tensors backward needs."""
     known = job.machine.recorded.memory or len(saved_tensors(job.workload.table))
     if job.workload.trace.measurements and not known:
         return None
@@ -141,7 +141,7 @@ def _cublas_workspace(workload: Workload) -> float:
 
 
 def peaks_of(job: Job) -> list[Memory]:
-    """The ledger's peaks, moved by as much as a recording's own peak differed from its ledger."""
+    """Moves the ledger's peaks by as much as a recording's own peak differed from its ledger."""
     peaks, recorded = peak_memory(job), job.machine.recorded.memory
     if recorded is None:
         workspace = {"workspace": size} if (size := _cublas_workspace(job.workload)) else {}

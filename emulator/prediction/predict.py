@@ -56,7 +56,7 @@ KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """Seconds and bytes. `_low` and `_high` bound a 90% interval.
+    """Its figures are in seconds and bytes. `_low` and `_high` bound a 90% interval.
 
     Intervals, the speedup, the bottleneck and the largest batch each take more simulations, so they are worked
     out when first read.
@@ -168,7 +168,7 @@ class Prediction:
 
     @property
     def speedup(self) -> float | None:
-        """None if one GPU cannot hold the model, whatever the batch."""
+        """This is None if one GPU cannot hold the model, whatever the batch."""
         memory = self.one_gpu and self.memory_capacity_bytes and self.one_gpu.memory
         if not self.one_gpu or (memory and not (memory.fits or memory.max_batch_per_gpu)):
             return None
@@ -197,12 +197,12 @@ class Prediction:
 
     @cached_property
     def bottleneck(self) -> str:
-        """The resource that would shorten the step most if it were twice as fast."""
+        """Names the resource that would shorten the step most if it were twice as fast."""
         return find_bottleneck(self.job, self.resources)
 
     @cached_property
     def limited_by(self) -> str:
-        """As `bottleneck`, but `upload` where its `link` means the copies from the host."""
+        """This is `bottleneck`, but says `upload` where the link's time goes to copies from the host."""
         return slower_link(self.job) if self.bottleneck == "link" else self.bottleneck
 
     @property
@@ -214,12 +214,12 @@ class Prediction:
 
     @property
     def memory_close_call(self) -> bool | None:
-        """Whether the need is so near the GPU's memory that `fits_memory` may be wrong."""
+        """Tells whether the need is so near the GPU's memory that `fits_memory` may be wrong."""
         memory = self.estimate.memory
         return memory.close_call if memory and self.memory_capacity_bytes else None
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data: what `--json` prints."""
+        """Gives the plain data that `--json` prints."""
         read = {"launch": self.launch.to_dict()} if self.launch else {}
         return {name: _plain(getattr(self, name)) for name in KEYS} | read
 
@@ -331,7 +331,7 @@ def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
 
 
 def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
-    """It is resolved at once, since its files may be gone by the time that it is read."""
+    """Resolves the one-GPU job now, since the question's files may be gone when the speed-up is read."""
     s = setup.scenario
     if holds_one_count(setup.trace):
         return None

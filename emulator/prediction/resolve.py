@@ -28,16 +28,16 @@ from emulator.transforms.measured import batch_distance
 @dataclass(frozen=True)
 class Setup:
     scenario: Scenario
-    """Every field as resolved."""
+    """Every field has its final value."""
     job: Job
     trace: Trace
-    """As it was given, before any rescaling."""
+    """This is the trace as it was given, before any rescaling."""
     constants: Constants
     basis: dict[str, str]
     warnings: tuple[str, ...]
     host_spread: float
     device_spread: float
-    """Log spreads of what no measurement has pinned down."""
+    """These two are log spreads of what no measurement has pinned down."""
     baseline: Solution | None
     calibration: Calibration | None
     unexplained_spread: float = 0.0
@@ -61,7 +61,7 @@ class Setup:
 
     @property
     def fitted_to_runs(self) -> bool:
-        """Whether past runs on several GPUs have tuned the links that this job uses."""
+        """Tells whether past runs on several GPUs have tuned the links that this job uses."""
         calibration = self.calibration
         return (
             bool(calibration and calibration.runs and calibration.link)
@@ -70,7 +70,7 @@ class Setup:
 
 
 def on_one_gpu(scenario: Scenario) -> Scenario:
-    """The same question on one GPU, for a speed-up."""
+    """Gives the same question on one GPU, for a speed-up."""
     per_gpu = None if scenario.global_batch and scenario.accumulation else scenario.batch_per_gpu
     changes = {"gpus": 1, "nodes": None, "gpus_per_node": None, "network": None, "batch_per_gpu": per_gpu}
     return Scenario(**{**vars(scenario), **dict.fromkeys(SPLIT_FIELDS), **changes})

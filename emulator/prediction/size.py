@@ -67,7 +67,7 @@ def model_size(s: Scenario, given: Trace, job: Job) -> ModelSize:
 
 
 def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
-    """The model's FLOPs a second, over the dense 16-bit peak of all the GPUs."""
+    """Divides the model's FLOPs a second by the dense 16-bit peak of all the GPUs."""
     peak = job.workload.gpu.half_flops
     if not (size.tokens_per_sample and size.flops_per_token and peak):
         return None
@@ -76,7 +76,7 @@ def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
 
 
 def offloaded_bytes(job: Job) -> int | None:
-    """What the first host's ranks keep there: the weights that it steps with their state, and activations."""
+    """Gives the bytes that the first host's ranks keep in its memory: weights, optimizer state and activations."""
     if not job.habits.offloads:
         return None
     cost, stepped, mesh = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer, job.mesh

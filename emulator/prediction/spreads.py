@@ -22,7 +22,7 @@ _WELL_MEASURED = ("volta", "ampere")
 def prior_spreads(
     s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> tuple[float, float]:
-    """Of host and of device time, before any baseline."""
+    """Gives the spreads of host time and of device time, before any baseline."""
     spread = constants.spread
     if trace.measurements:
         # The standard error of the median step, for a recording on a noisy machine.
@@ -53,7 +53,7 @@ def prior_spreads(
 
 
 def _kernel_spread(gpu: Gpu | None, calibration: Calibration | None, trace: Trace, spread: Group) -> float:
-    """By how much of this GPU's kernels was measured. For most GPUs that is only matmuls and attention."""
+    """The spread is narrower the more of this GPU's kernels were measured: for most, only matmuls and attention."""
     if (calibration and calibration.device.kernel_seconds) or (gpu and tensor_family(gpu) == "hopper"):
         return spread["measured_matmuls" if trace.family == "transformer" else "measured_kernels"]
     if trace.family != "transformer":
@@ -71,7 +71,7 @@ def recorded_conditions(trace: Trace, s: Scenario, calibration: Calibration | No
 
 
 def transfer_spread(measured: Scenario, asked: Scenario, trace: Trace, constants: Constants) -> float:
-    """The log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
+    """Gives the log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
     spread = constants.spread
     gpus = [known_gpu(scenario.gpu) for scenario in (measured, asked)]
     device = max(_kernel_spread(gpu, None, trace, spread) for gpu in gpus)

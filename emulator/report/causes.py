@@ -58,7 +58,7 @@ def _offload_binds(p: Prediction) -> bool:
 
 
 def bound_by(p: Prediction) -> str:
-    """For a table's cell."""
+    """The text is short enough for a table's cell."""
     if _offload_binds(p):
         return "offload"
     return "host copies" if p.limited_by == "upload" else p.bottleneck
@@ -94,7 +94,7 @@ def bottleneck_text(p: Prediction) -> str:
 
 
 def traffic_sentences(p: Prediction) -> list[str]:
-    """The links' part in a language model's step, and the traffic that is most of it."""
+    """Words the links' part in a language model's step, and the traffic that is most of it."""
     phases = {name: phase for name, phase in p.phases.items() if name in _TRAFFIC and phase.busy_seconds}
     if not phases or not in_tokens(p) or p.job.machine.gpus == 1:
         return []
@@ -134,7 +134,7 @@ def _gain(p: Prediction, lost: Mapping[str, float]) -> str:
 
 
 def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
-    """What a reader must know beside a speedup, or in place of one."""
+    """Says what a reader must know beside a speedup, or in place of one."""
     several, sentences = [p for p in predictions if p.job.machine.gpus > 1], []
     if any(holds_one_count(p.job.workload.trace) for p in several):
         sentences.append("There is no speedup: the recording holds only one rank's part of the model.")
@@ -154,7 +154,7 @@ def speedup_sentences(predictions: Sequence[Prediction]) -> list[str]:
 
 
 def loader_sentences(predictions: Sequence[Prediction]) -> list[str]:
-    """What it takes to keep up with the fastest of those that assume so."""
+    """Says what a loader must deliver to keep up with the fastest answer that assumes it does."""
     assuming = [p for p in predictions if p.scenario["loader_ms_per_sample"] is None and p.batch_known]
     if not assuming or in_tokens(*assuming):  # reading tokens takes next to nothing
         return []

@@ -21,7 +21,7 @@ def peak_text(p: Prediction) -> str:
 
 
 def verdict_text(p: Prediction) -> str:
-    """What leads the answer for a job that does not fit. It is empty for any other."""
+    """This leads the answer for a job that does not fit, and is empty for any other."""
     if p.fits_memory or not (p.peak_memory_bytes and (capacity := p.memory_capacity_bytes)):
         return ""
     verdict = "Probably does not fit" if p.memory_close_call else "Does not fit"
@@ -53,14 +53,14 @@ def memory_text(p: Prediction) -> str:
 
 
 def reserved_text(p: Prediction) -> str:
-    """Empty for a job that would not get so far."""
+    """This is empty for a job that would not get so far."""
     if not (p.fits_memory and p.reserved_memory_bytes):
         return ""
     return f"the allocator reserves about {format_bytes(p.reserved_memory_bytes)}"
 
 
 def memory_groups(p: Prediction) -> list[Group]:
-    """Each run of GPUs, or of a pipeline's stages, that hold the same: its name, and its parts by theirs."""
+    """Groups neighbouring GPUs or stages that hold the same, and gives each group's name and parts."""
     stages = [stage.parts for stage in p.estimate.memory.stages] if p.estimate.memory else []
     renamed = {"buckets": "gathered weights"} if "gradients" in p.job.strategy.shards else {}
     held: list[Mapping[str, float]] = [*(stages or p.memory_parts or ())]
@@ -79,7 +79,7 @@ def total(group: Group) -> float:
 
 
 def telling_groups(p: Prediction, most: int) -> list[Group]:
-    """If there are more than `most`: the first ones, the fullest and the last."""
+    """Of more than `most` groups, this keeps the first ones, the fullest and the last."""
     groups = memory_groups(p)
     if len(groups) <= most:
         return groups
@@ -88,7 +88,7 @@ def telling_groups(p: Prediction, most: int) -> list[Group]:
 
 
 def host_text(p: Prediction) -> str:
-    """Empty without offloading."""
+    """This is empty without offloading."""
     if not p.host_memory_bytes:
         return ""
     where = " in each host" * (p.job.machine.hosts > 1)

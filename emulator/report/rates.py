@@ -8,7 +8,7 @@ from emulator.prediction.predict import Prediction
 
 
 def in_tokens(*predictions: Prediction) -> bool:
-    """Whether all are decoders, or other models that were asked about as language models are."""
+    """Tells whether all are decoders, or other models that were asked about as language models are."""
     return all(
         p.tokens_per_second and (s["layers"] or s["tokens"] or s["tuning"] != "full")
         for p in predictions
@@ -30,7 +30,7 @@ def throughput(p: Prediction, unit: str) -> float:
 
 
 def period_name(*predictions: Prediction) -> str:
-    """What `epoch_seconds` is the time of."""
+    """Names the period that `epoch_seconds` is the time of."""
     whole = all(p.scenario["tokens"] and (p.scenario["epochs"] or 1) == 1 for p in predictions)
     return "job" if whole else "epoch"
 

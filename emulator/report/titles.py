@@ -35,7 +35,7 @@ def precision_name(precision: str | None) -> str | None:
 
 
 def named_parts(p: Prediction) -> dict[str, str]:
-    """In the order in which they are shown, without those that say nothing."""
+    """Gives the title's parts in the order in which they are shown, without the empty ones."""
     s, language = p.scenario, in_tokens(p)
     machine = f"{s['gpus']:,} × {gpu_label(p)}"
     if s["nodes"] > 1:
@@ -63,7 +63,7 @@ def named_parts(p: Prediction) -> dict[str, str]:
 
 
 def title_lines(p: Prediction) -> str:
-    """For the terminal. A language model's is too long for one line: the machine, then the training."""
+    """Gives the terminal's title. A language model's takes three lines: the machine, the batch and the training."""
     parts = named_parts(p)
     texts, cut = list(parts.values()), list(parts).index("batch")
     lines = [texts[:cut], texts[cut : cut + 3], texts[cut + 3 :]] if in_tokens(p) else [texts]
@@ -104,7 +104,7 @@ def _layout(p: Prediction) -> str:
 
 
 def batch_holder(p: Prediction) -> str:
-    """What gets a micro-batch of its own."""
+    """Names what gets a micro-batch of its own."""
     return "GPU" if p.job.replicas == p.job.machine.gpus else "replica"
 
 

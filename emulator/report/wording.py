@@ -244,6 +244,10 @@ def range_text(low: float, high: float, like: float) -> str:
     return f"{format_seconds(low, like, unit=False)} to {format_seconds(high, like, unit=False)}"
 
 
+def step_range_text(p: Prediction) -> str:
+    return range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)
+
+
 def p2p_sentences(predictions: Sequence[Prediction]) -> list[str]:
     """Where links are compared, one that the card cannot have would otherwise pass for its own PCIe."""
     lacking = {p.job.workload.gpu.label: p for p in predictions if _borrows_p2p(p) and p.scenario["gpus"] > 1}

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def build_job(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> Job:
-    """`s` must have been through `defaults.complete`. No baseline is applied yet."""
+    """Builds the job of a scenario that has been through `defaults.complete`. No baseline is applied yet."""
     gpu, measured = gpu_named(s.gpu or "", calibration=calibration), calibration
     if measured and measured.gpu and not known_gpu(measured.gpu) and gpu != calibrated_card(measured):
         # Without a datasheet, the factor on compute describes that card and not the user's code.
@@ -52,7 +52,7 @@ def build_job(s: Scenario, trace: Trace, calibration: Calibration | None, consta
 def job_on(
     machine: Machine, s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> Job:
-    """The scenario's job on a machine that is already built, without any what-if."""
+    """Builds the scenario's job on a machine that is already built, without any what-if."""
     gpu = gpu_named(s.gpu or "", calibration=calibration)
     constants = _constants(constants, calibration)
     device = _device(gpu, calibration, constants)
@@ -104,7 +104,7 @@ def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, cons
 
 
 def changed_job(plain: Job, state: State) -> Job:
-    """The job that has no what-if, changed as the methods and the schedule left `state`."""
+    """Applies to a job without what-ifs whatever the methods and the schedule did to `state`."""
     from emulator.scenario.what_if import changed_loop
 
     workload = plain.workload.of(with_reorders(state.trace, plain.workload.gpu), state.input_ratio)
@@ -114,7 +114,7 @@ def changed_job(plain: Job, state: State) -> Job:
 def _stages(
     s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
 ) -> list[Trace]:
-    """The trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
+    """Gives the trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
     model = model_of(s)
     if model.decoder:
         return decoder_stages(s, model.decoder)

@@ -119,14 +119,18 @@ def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     return 2 * sum(_fits(columns[index], cells[index]) for index in filled) > len(filled) or not filled
 
 
+def cells_needed(columns: Sequence[Column]) -> int:
+    """Counts the cells up to the last one that holds a field."""
+    return max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
+
+
 def _could_be_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     """Also one with mistakes in it, if it is wide enough and has a figure where one belongs."""
-    needed = max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
     figure = any(
         column.holds_figures and cell[:1].isdigit() for column, cell in zip(columns, cells, strict=False)
     )
     shifted = len(cells) > len(columns) and any(map(str.isdecimal, cells))
-    return (len(cells) >= needed and figure) or shifted or _looks_like_row(cells, columns)
+    return (len(cells) >= cells_needed(columns) and figure) or shifted or _looks_like_row(cells, columns)
 
 
 def _hides_rows(line: Line, columns: Sequence[Column], delimiter: str) -> bool:

@@ -53,7 +53,7 @@ def _first(*values: T | None, otherwise: T) -> T:
 
 
 def impossible_shape(scenario: Scenario) -> InputError | None:
-    """Why the scenario's GPUs, nodes and strategy cannot go together, if they cannot."""
+    """Gives the error for GPUs, nodes and a strategy that cannot go together, or None."""
     try:
         sizes = hosts_and_nodes(scenario)[1]
         _check_strategy(scenario.strategy or "ddp", sum(sizes), len(sizes))
@@ -99,7 +99,7 @@ def default_precision(trace: Trace, gpu: Gpu, version: str = CURRENT) -> Precisi
 
 
 def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) -> tuple[Scenario, list[str]]:
-    """The scenario with its workload, loop and machine spelled out, and warnings about it."""
+    """Fills in every default of the workload, the loop and the machine, and gives the warnings too."""
     s, loop, warnings = with_recorded_setup(scenario, trace), trace.loop, list[str]()
     gpu = _gpu(s, trace, calibration, warnings)
     s, assumed = in_nodes(s, gpu, calibration, trace.world_size)
@@ -195,7 +195,7 @@ def complete(scenario: Scenario, trace: Trace, calibration: Calibration | None) 
 
 
 def machine_surprises(s: Scenario, gpu: Gpu) -> Iterator[str]:
-    """Warnings where a field does less than its name suggests."""
+    """Yields a warning where a field does less than its name suggests."""
     if gpu.is_cpu and s.backend == "nccl":
         yield "NCCL does not run on CPUs, so the backend is gloo."
 
@@ -290,7 +290,7 @@ def _input(s: Scenario, trace: Trace) -> str | None:
 
 
 def _as_language_model(s: Scenario, model: Model) -> bool:
-    """Whether the defaults are a language model's. A name with habits of its own keeps them until it is split."""
+    """Tells whether a language model's defaults apply. A name with its own keeps them until it is split."""
     return model.is_language and (is_split(s) or not (model.decoder and model.decoder.habits))
 
 
@@ -303,7 +303,7 @@ def _size(s: Scenario, model: Model, trace: Trace) -> int | None:
 
 
 def _accumulation(s: Scenario, trace: Trace, replicas: int, language: bool) -> int:
-    """Given a micro-batch and a global batch, it follows. A language model's micro-batch is 1 unless it is given."""
+    """Counts a step's micro-batches. A language model's micro-batch is 1 unless it is given."""
     usual, micro_batch = trace.loop.accumulation or default_accumulation(s), s.batch_per_gpu or int(language)
     if s.accumulation or not (s.global_batch and micro_batch):
         return s.accumulation or usual
@@ -320,7 +320,7 @@ def _accumulation(s: Scenario, trace: Trace, replicas: int, language: bool) -> i
 def _batch(
     s: Scenario, trace: Trace, strategy: str, replicas: int, accumulation: int, warnings: list[str]
 ) -> tuple[int, int]:
-    """Samples per GPU and micro-batch, and per step over all GPUs."""
+    """Gives the samples of one GPU's micro-batch, and those of a step over all GPUs."""
     if not trace.batch_known and (s.global_batch or s.batch_per_gpu not in (None, trace.batch)):
         raise InputError(
             "the trace does not say what its batch size was, so it cannot be rescaled. "

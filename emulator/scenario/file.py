@@ -20,6 +20,7 @@ from emulator.common.text import fold
 from emulator.common.units import decimal_marks, plain_figure
 from emulator.scenario.columns import (
     Column,
+    cells_needed,
     has_split_cell,
     is_carried,
     is_numbered,
@@ -114,7 +115,7 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
     except InputError as error:
         raise error.at(f"{name}, line {table.header.number}") from None
     lines = row_lines(table, columns, name)
-    needed = max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
+    needed = cells_needed(columns)
     ragged = len(lines) == 1 or len({len(line.cells) for line in lines}) > 1
     summaries = {line.number for line in takewhile(_is_summary, reversed(lines))}
 

@@ -49,13 +49,7 @@ def count(low: int, high: int) -> Kind:
 
 
 def figure(read: Callable[[object], float], metavar: str, low: float, high: float) -> Kind:
-    def parse(value: object) -> float:
-        number = read(value)
-        if not low <= number <= high:
-            raise InputError(f"{number:g} is out of range. Give a figure from {low:g} to {high:g}.")
-        return number
-
-    return Kind(parse, metavar)
+    return Kind(lambda value: units.within(read(value), low, high), metavar)
 
 
 def choice(noun: str, choices: Iterable[str], metavar: str | None = None) -> Kind:

@@ -23,7 +23,7 @@ _WRITTEN = "the language models that are written without torch, which `list mode
 
 
 def replica_gpus(s: Scenario) -> int:
-    """The GPUs that hold one copy of the model."""
+    """Counts the GPUs that hold one copy of the model."""
     return (s.tp or 1) * (s.pp or 1) * (s.cp or 1)
 
 
@@ -93,7 +93,7 @@ def language_fields(
     follows: bool,
     warnings: list[str],
 ) -> dict[str, Any]:
-    """Spells them all out. A model that is neither a language model nor split keeps most of them empty.
+    """Fills in the fields of splitting and tuning. Most stay empty unless the model is a language model or split.
 
     Unless the model `follows` its framework, the defaults are those of a plain program.
     """
@@ -192,7 +192,7 @@ def language_fields(
 
 
 def refusal(s: Scenario) -> InputError | None:
-    """Why the framework would not run this layout, which must be spelled out."""
+    """Gives the error for a completed layout that the framework would not run, or None."""
     limits, tp, pp, ep = s.stack.limits, s.tp or 1, s.pp or 1, s.ep or 1
     rules = (
         (

@@ -74,7 +74,7 @@ def job_of(s: Scenario, stages: Sequence[Workload], machine: Machine) -> Job:
 
 
 def tied_bytes(s: Scenario, tp: int, precision: Precision) -> float:
-    """Of the gradient that the two ends of a pipeline must sum."""
+    """Gives the size of the gradient that the two ends of a pipeline must sum."""
     width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
     return bool(s.tied and s.tuning == "full") * (s.vocab or 0) * (s.hidden or 0) * width / tp
 

@@ -57,7 +57,7 @@ def build_machine(
 def _beside_training(
     interconnect: Interconnect, calibration: Calibration | None, constants: Constants
 ) -> tuple[BesideTraining, BesideTraining]:
-    """Of the link inside a node, and of the network."""
+    """The first is for the link inside a node, and the second for the network."""
     usual, medium = constants.parallel, interconnect.transport.replace("-", "_")
     # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
     link_class = "nvlink" if medium == "nvlink" else "pcie"

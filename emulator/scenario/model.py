@@ -63,7 +63,7 @@ class Model:
 
     @property
     def description(self) -> Trace:
-        """What gives the scenario its defaults. A language model's has no primitives, which `stages` makes."""
+        """The scenario's defaults come from this trace. A decoder's is empty: `stages` makes its primitives."""
         if decoder := self.decoder:
             batch = decoder.habits.batch if decoder.habits else None
             return _described(decoder.name, f"seq:{usual_length(decoder)}", decoder.warnings, batch)
@@ -73,7 +73,7 @@ class Model:
 
     @property
     def listed(self) -> Trace:
-        """The whole step with every block listed, as a profile of the model would have it."""
+        """Gives the whole step with every block listed, as a profile of the model would have it."""
         if self.decoder:
             return whole_trace(self.decoder)
         assert self.trace

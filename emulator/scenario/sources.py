@@ -47,7 +47,7 @@ def calibration_of(scenario: Scenario) -> Calibration | None:
 
 @dataclass(frozen=True)
 class _Reading:
-    """What a trace is cached by. Who watches it being read is no part of that."""
+    """Traces are cached by this, which leaves out the progress callback."""
 
     path: str
     stamp: object
@@ -85,7 +85,7 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
 
 @lru_cache(maxsize=16)
 def calibrated_card(calibration: Calibration) -> Gpu | None:
-    """The GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
+    """Gives the GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
     if not calibration.gpu:
         return None
     return gpu_of(calibration) or replace(find_gpu(DEFAULT_GPU), name=calibration.gpu, label=calibration.gpu)
@@ -100,7 +100,7 @@ def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None =
 
 
 def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu | None:
-    """The catalogue's entry, or the calibration's own card, for a name that a file gives."""
+    """Gives the catalogue's entry, or the calibration's own card, for a name that a file gives."""
     try:
         return find_gpu(name) if name else None
     except InputError:
@@ -108,7 +108,7 @@ def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu |
 
 
 def unknown_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None) -> str | None:
-    """The name of the scenario's GPU, if neither the catalogue nor a calibration describes it."""
+    """Gives the name of the scenario's GPU, if neither the catalogue nor a calibration describes it."""
     name = asked.gpu or trace.gpu or (calibration and calibration.gpu) or asked.baseline_gpu
     described = known_gpu(name) or (calibration and known_gpu(name, calibration) and gpu_of(calibration))
     return None if described else name

@@ -24,11 +24,10 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.fp8 import NARROW
 from emulator.transforms.layout import with_layout
-from emulator.transforms.precision import with_precision
+from emulator.transforms.precision import AUTOCAST, with_precision
 from emulator.transforms.preference import with_preferences
 from emulator.transforms.recipe import Recipe, prepared
 
-_MIXED: dict[str, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
 _WHOLE: dict[str, Dtype] = {"default": "fp32", "tf32": "fp32", **{name: name for name in get_args(Dtype)}}
 
 
@@ -40,16 +39,16 @@ class Types(NamedTuple):
 
 
 def types_of(s: Scenario, decoder: bool) -> Types:
-    """How each framework carries out mixed precision."""
+    """Gives the types in which the scenario's framework stores, computes and reduces."""
     name, scaler, stack = s.precision or "fp32", s.precision == "amp", s.stack
-    if name not in _MIXED:
+    if name not in AUTOCAST:
         whole = _WHOLE[name]
         # Trainer's bf16=True turns autocast on, as does every QLoRA recipe, so fp32 adapters compute in 16 bits.
         asked = s.tuning == "qlora" or (whole == "bf16" and (decoder or s.tuning == "lora"))
-        casts = asked and stack.autocast and whole in _MIXED.values()
+        casts = asked and stack.autocast and whole in AUTOCAST.values()
         kept = Precision(whole, "fp32", "own", "fp32") if s.mixed_precision else Precision(whole)
         return Types(whole, whole if casts else None, kept)
-    half, offload = _MIXED[name], s.offloaded_state
+    half, offload = AUTOCAST[name], s.offloaded_state
     autocast = half if stack.autocast else None
     sharded = "gradients" in STRATEGIES[s.strategy or "dp"].shards and ((s.gpus or 1) > 1 or offload == "all")
     if s.tuning == "lora" and stack.loads_fp32 and not sharded:
@@ -87,7 +86,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
         lora_rank=s.lora_rank or 16,
         lora_targets=tuple((s.lora_targets or "q v").split()),
         recompute=s.recompute or "none",
-        upcasts=s.precision in _MIXED and s.stack.upcasts_quantized,
+        upcasts=s.precision in AUTOCAST and s.stack.upcasts_quantized,
         packs_stacks=s.stack.packs_stacks or bool(stored and stored.method == "fp8"),
         compile=s.compile or "no",
         compile_blocks=s.compile != "no"
@@ -99,7 +98,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
 
 
 def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
-    """In the model's order. Without a pipeline there is one."""
+    """Gives a trace for each stage, in the model's order. Without a pipeline there is one."""
     types, framework = types_of(s, decoder=True), s.framework
     implementation = Implementation(
         length=parse_input(s.input).size,
@@ -133,7 +132,7 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
 
 
 def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
-    """The same for a model that is not written. `trace` stands in if the model has none of its own."""
+    """Gives the stages of a captured or recorded model. `trace` stands in if the model has none of its own."""
     from emulator.parallel.layers import Shares, with_shares
 
     if is_split(s) and (trace.measurements or trace.origin == "imported"):
@@ -156,12 +155,12 @@ def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
 
 
 def whole_model(s: Scenario, model: Model, trace: Trace) -> Trace:
-    """A model that is not written, in the scenario's precision, layout and way of training, before any split."""
+    """Gives a captured or recorded model in the scenario's precision, layout and tuning, before any split."""
     return prepared(*_typed(s, model, model.trace or trace))
 
 
 def _typed(s: Scenario, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
-    """The trace in the scenario's types and layout, and what remains to be done to it."""
+    """Gives the trace in the scenario's types and layout, and what remains to be done to it."""
     types, name = types_of(s, s.is_language), s.precision or "fp32"
     recipe = _recipe(s, types.autocast, name in NARROW, model.stored)
     # Adapters are added under autocast, so a model that gets them is captured without it.
@@ -169,12 +168,12 @@ def _typed(s: Scenario, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
     if model.request and (model.has_config or (autocast and types.model == "fp32" and not trace.precision)):
         trace = model.captured_in(types.model, autocast)
         trace = with_precision(trace, name) if name in ("default", "fp32", "tf32") else trace
-    elif name in _MIXED and types.model != "fp32" and name != trace.precision:
+    elif name in AUTOCAST and types.model != "fp32" and name != trace.precision:
         trace = with_precision(trace, "fp16" if name == "amp" else "bf16")
     else:
         trace, recipe = (
             with_precision(trace, name),
-            _recipe(s, None if name in _MIXED else types.autocast, False),
+            _recipe(s, None if name in AUTOCAST else types.autocast, False),
         )
     if model.request and not (s.strategy == "dp" and (s.gpus or 1) > 1):
         trace = with_only_a_loss(trace)

@@ -27,7 +27,7 @@ _HOW = {
 
 
 def findings(p: Prediction, advice: Advice) -> list[str]:
-    """The bottleneck, and what follows from it."""
+    """Names the bottleneck, and what follows from it."""
     if p.fits_memory is False:  # where its time would go matters less than what would run
         return [causes.bottleneck_text(p)]
     sentences = [causes.bottleneck_text(p), *causes.loss_sentences(p, advice.efficiency_lost)]
@@ -47,7 +47,7 @@ def _share(share: float) -> str:
 
 
 def sections(p: Prediction, advice: Advice) -> list[tuple[str, list[list[str]]]]:
-    """Sentences, each with the rows that it introduces, if any."""
+    """Gives sentences, each with the rows that it introduces, if any."""
 
     def rows(*suggestions: Suggestion) -> list[list[str]]:
         return [suggestion_row(p, suggestion) for suggestion in suggestions]
@@ -98,7 +98,7 @@ def _link_part(best: Suggestion) -> str:
 
 
 def suggestion_row(p: Prediction, each: Suggestion) -> list[str]:
-    """The flags, the result, and the change in time."""
+    """Gives the flags, the result, and the change in time."""
     result = wording.rate_text(each.samples_per_second)
     if each.epoch_seconds:
         whole = p.scenario["tokens"] and (p.scenario["epochs"] or 1) == 1
@@ -163,7 +163,7 @@ def cause_text(p: Prediction, cause: Cause) -> str:
 
 
 def verdict(p: Prediction, seen: Observation) -> list[str]:
-    """Whether it is expected. The causes, if any, follow the last sentence."""
+    """Says whether the time is expected. The causes, if any, follow the last sentence."""
     like, ratio = seen.predicted_seconds, seen.seconds / seen.predicted_seconds
     low, high = (like * bound / p.step_seconds for bound in (p.step_seconds_low, p.step_seconds_high))
     yours = f"Your {seen.period} of {format_seconds(seen.seconds)}"

@@ -102,7 +102,7 @@ def headline(plan: Plan, layouts: Layouts) -> str:
             fix = f"{layouts.more_gpus['gpus']:,} GPUs would hold it: {wording.flags_text(layouts.more_gpus)}"
         return f"No layout fits in memory. {fix}"
     best, p = plan.recommended, plan.recommended.prediction
-    interval = wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)
+    interval = wording.step_range_text(p)
     figures = [f"A step takes {format_seconds(p.step_seconds)} ({interval})"]
     figures += (
         [f"{p.tokens_per_second:,.0f} tokens/s"] if p.tokens_per_second and p.scenario["layers"] else []

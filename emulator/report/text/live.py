@@ -22,7 +22,7 @@ def _result(r: Report) -> str:
     rate = f", {r.samples / r.seconds:,.0f} samples/s" if r.samples else ""
     rows = [["emulated", format_seconds(r.seconds), plural(r.steps, "step") + rate]]
     if r.step_seconds and (p := r.prediction):
-        interval = wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)
+        interval = wording.step_range_text(p)
         alone = f"predict gives {format_seconds(p.step_seconds)} ({interval}) per micro-batch, for the models alone"
         rows.append(["step", format_seconds(r.step_seconds), alone])
     if r.batches:

@@ -24,7 +24,7 @@ _MOST_STAGES = 8
 
 
 def result_rows(p: Prediction) -> list[list[str]]:
-    """Each figure's name, value and interval, and a note."""
+    """Gives each figure's name, value and interval, and a note."""
 
     def row(name: str, seconds: float, note: str) -> list[str]:
         low, high = (seconds * bound / p.step_seconds for bound in (p.step_seconds_low, p.step_seconds_high))
@@ -169,7 +169,7 @@ def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -
 
 
 def work_ratio(first: Prediction, second: Prediction) -> tuple[float, float, float]:
-    """The second's time for the same samples or tokens over the first's, with its 90% interval."""
+    """Divides the second's time for the same samples or tokens by the first's, with its 90% interval."""
     lengths = rates.tokens_per_sample(first) / rates.tokens_per_sample(second)
     scale = lengths if rates.in_tokens(first, second) else 1.0
     ratio, low, high = time_ratio(second, first)

@@ -23,7 +23,7 @@ def _cells(p: Prediction, unit: str, cost_name: str) -> list[str]:
         format_seconds(p.total_seconds) if p.total_seconds else "-",
         format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
         format_seconds(p.step_seconds),
-        f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, p.step_seconds)})",
+        f"({wording.step_range_text(p)})",
         rates.rate_figure(rates.throughput(p, unit)) if p.batch_known else "-",
         rates.mfu_text(p),
         f"{p.speedup:,.2f}×" if p.speedup else "-",
