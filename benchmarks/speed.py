@@ -14,9 +14,15 @@ from emulator.prediction.predict import predict_scenario
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.file import read_scenarios
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import peak_memory, simulate
 from emulator.studies.sweep import predict_rows
 from emulator.trace.file import write_trace
+
+_STRATEGIES = {
+    "FSDP": {"strategy": "fsdp"},
+    "DDP": {"strategy": "ddp"},
+    "Megatron": {"framework": "megatron", "strategy": "zero1", "overlap": True, "tp": 1, "pp": 1},
+}
 
 
 def start_up() -> list[Row]:
@@ -28,7 +34,7 @@ def start_up() -> list[Row]:
 
 def simulation_seconds(**fields: object) -> float:
     job = resolve(make_scenario(fields)).job
-    return median_seconds(lambda: simulate(job), 200)
+    return median_seconds(lambda: (simulate(job), peak_memory(job)), 50)
 
 
 def prediction_seconds(**fields: object) -> float:
@@ -47,9 +53,11 @@ def warm() -> list[Row]:
         for gpus in (256, 16384)
     )
     few, many = (prediction_seconds(model="gpt2", gpus=8, strategy="fsdp", accumulation=n) for n in (4, 1024))
-    for name, fields in (("FSDP", {}), ("DDP", {"strategy": "ddp"}), ("Megatron", {"framework": "megatron"})):
+    for name, fields in _STRATEGIES.items():
         shallow, deep = (
-            prediction_seconds(model="llama-3.1-8b", gpu="h200", gpus=8, layers=layers, **fields)
+            simulation_seconds(
+                model="llama-3.1-8b", gpu="h200", gpus=8, recompute="none", layers=layers, **fields
+            )
             for layers in (8, 80)
         )
         rows.append(

@@ -16,7 +16,7 @@ from emulator.strategies.process import expected_maximum
 
 _HARDLY = 0.01
 """A host with no more of the critical path than this cannot save more by being faster."""
-_SLACK = 0.6
+_SLACK = 0.75
 """A host that works for less of the step than this stays ahead of its GPU, so the critical path stays where it is."""
 
 

@@ -203,13 +203,20 @@ class _Search:
         for coarse, fine in zip(levels, [*levels[1:], []], strict=False):
             # More and more of the coarse layers: alone, and with all the finer ones that lie outside them.
             for rest in ([], fine):
-                ladder = [
-                    replace(tried[0], recompute=(*(f for f in rest if not inside(f, taken)), *taken))
-                    for taken in (coarse[:count] for count in range(len(coarse) + 1))
-                ]
-                tried.append(ladder[bisect_left(ladder, True, hi=len(coarse), key=self.fits)])
+                tried.append(self.fewest_recomputed(tried[0], coarse, rest))
         fitting = [each for each in tried if self.fits(each)]
         return min(fitting, key=self.step) if fitting else min(tried, key=self.memory)
+
+    def fewest_recomputed(self, start: Choice, coarse: list[str], fine: list[str]) -> Choice:
+        """Gives the choice with the fewest of the coarse layers that fits, or else with them all."""
+
+        def with_first(count: int) -> Choice:
+            taken = dict.fromkeys(coarse[:count])
+            return replace(start, recompute=(*(layer for layer in fine if not inside(layer, taken)), *taken))
+
+        return with_first(
+            bisect_left(range(len(coarse)), True, key=lambda count: self.fits(with_first(count)))
+        )
 
     def tune(self, choice: Choice) -> Choice:
         if self.uses("bucket_mb"):
