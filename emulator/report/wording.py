@@ -230,6 +230,8 @@ def named_warnings(predictions: Sequence[Prediction]) -> list[str]:
     def named(warning: str, points: list[Prediction]) -> str:
         if len(points) == len(predictions) or not varied:
             return warning
+        if not points[1:] and warning.startswith(f"{point_name(points[0], varied)} "):
+            return warning
         others = f" (and {plural(len(points) - 1, 'other point')})" if points[1:] else ""
         return f"{point_name(points[0], varied)}{others}: {warning}"
 

@@ -254,3 +254,21 @@ def test_lora_finds_the_projections_of_diffusers():
 def test_an_unknown_model_is_told_how_to_bring_its_own():
     with pytest.raises(InputError, match=r"config\.json or file\.py:factory"):
         emulator.predict(model="yolov8")
+
+
+def test_a_plan_for_dpo_stays_with_a_framework_that_has_it():
+    plan = emulator.plan(**SMALL | {"gpus": 2}, objective="dpo")
+    assert {option.prediction.scenario["framework"] for option in plan.frontier} == {"transformers"}
+
+
+def test_a_plan_for_one_gpu_names_no_traffic_between_replicas():
+    text = str(emulator.plan(**SMALL, strategy="fsdp", offload="all"))
+    assert "offloading" in text and "between replicas" not in text
+
+
+def test_a_plan_spells_out_the_default_precision():
+    assert "fp32 with TF32 convolutions" in str(emulator.plan(model="resnet18", gpu="a100", gpus=2))
+
+
+def test_a_sweeps_warning_names_its_point_once(cli):
+    assert "warning: 16 GPUs are taken" in cli("sweep", "--gpu", "h100", "--gpus", "8,16").err

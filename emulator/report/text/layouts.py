@@ -72,6 +72,8 @@ def option_name(option: Option) -> str:
 def seconds_by_cause(option: Option) -> dict[str, float]:
     """Whatever phase has no cause of its own counts as compute."""
     cause_of = {name: cause for cause, names in CAUSES.items() for name in names}
+    if _estimate(option).setup.job.machine.gpus == 1:  # FSDP then gathers only from the host
+        cause_of |= dict.fromkeys(CAUSES["traffic between replicas"], "offloading")
     seconds = dict.fromkeys(CAUSES, 0.0)
     for name, phase in _estimate(option).phases.items():
         seconds[cause_of.get(name, "compute")] += phase.seconds

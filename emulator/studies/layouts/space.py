@@ -118,6 +118,8 @@ class Space:
         stacks = [
             stack for stack in stacks if stack.searched and not (is_split(self.asked) and stack.trainer)
         ]
+        if self.full.objective == "dpo" and not is_split(self.asked):  # only Trainer's family has its loop
+            stacks = [stack for stack in stacks if stack.trainer]
         return self._open("framework", *(stack.name for stack in stacks))
 
     def _splits(self, framework: str) -> Iterator[Layout]:
