@@ -88,18 +88,18 @@ def release_costs(checkout: Path, kept: Path | None) -> dict[str, Cost]:
 
 
 def _shown(cost: Cost | None) -> str:
-    return f"{cost.seconds:.2f} s, {cost.megabytes:,.0f} MB" if cost else ""
+    return f"{cost.seconds:.2f} ({cost.megabytes:,.0f})" if cost else ""
 
 
 def _against_target(case: Case, cost: Cost, then: Cost | None) -> str:
     if case.over_imports:
         ratio = cost.seconds / process_cost(IMPORTS).seconds
-        return f"{ratio:.1f}× the imports, for {case.over_imports}: {verdict(ratio <= case.over_imports)}"
+        return f"{ratio:.1f}× imports, target {case.over_imports}: {verdict(ratio <= case.over_imports)}"
     if not then:
         return ""
     gain = then.seconds / cost.seconds
     met = gain >= case.gain and cost.megabytes < case.megabytes
-    return f"{gain:.1f}× as fast" + f", for {case.gain}: {verdict(met)}" * bool(case.gain)
+    return f"{gain:.1f}×" + f", target {case.gain}: {verdict(met)}" * bool(case.gain)
 
 
 def main() -> None:
@@ -109,7 +109,7 @@ def main() -> None:
     arguments = parser.parse_args()
     release = release_costs(arguments.release.resolve(), arguments.keep) if arguments.release else {}
     compile_checkout(HERE)
-    cells = [("", "0.1.0", "command", "from Python", "")]
+    cells = [("", "0.1.0", "command", "from Python", "gain")]
     for case in CASES:
         cost, then, twin = command_cost(case, HERE), release.get(case.line), case.twin()
         figures = then, cost, process_cost(twin) if twin else None
