@@ -24,6 +24,8 @@ _BY_KIND = {
     **{"view": "view_launches", "sync": "view_launches", "accumulate": "accumulate_launches"},
     "recurrent": "recurrent_launches",
 }
+_CUSTOM_OPERATORS = (2, 4)
+"""From this release on, libraries register their kernels with torch.library, whose dispatch is in Python."""
 _AUTOCAST_KINDS = ("convolution", "matmul", "attention", "recurrent")
 _PER_TENSOR = {
     "sgd": "sgd_launches",
@@ -99,6 +101,9 @@ def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Fl
     launches = sum((count * c[name] for name, count in counts.items()), np.zeros(table.rows))
     if software.is_old:
         launches += counts.get("convolution_launches", 0.0) * c["old_convolution_launches"]
+    if software.torch < _CUSTOM_OPERATORS and not software.stack.layers.parallel_functions:
+        saved = c["python_operator_launches"] - c["python_function_launches"]
+        launches -= counts.get("python_operator_launches", 0.0) * max(saved, 0.0)
     python = table.module_calls * c["module_call_launches"]
     # Autograd's own nodes run without the GIL.
     held = python + np.minimum(launches - python, c["binding_launches"]) * ~table.backward

@@ -19,6 +19,9 @@ from emulator.costs.rates import (
 from emulator.costs.software import Software
 from emulator.hardware.gpus import Gpu
 
+_GATES = 4
+"""Of an LSTM. Backward sums over all of them."""
+
 
 def _rate(gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> float:
     rate = arithmetic_rate(gpu, width, tf32, c)
@@ -31,6 +34,12 @@ def _cores(gpu: Gpu, width: int, tf32: bool) -> str:
     if not tensor_core_flops(gpu, width, tf32):
         return "simt"
     return "persistent" if tensor_family(gpu) in ("hopper", "blackwell") else "tensor"
+
+
+def _idle_flops(depth: Floats, cores: str, gpu: Gpu, c: Group) -> Floats:
+    """The last wave leaves multiprocessors idle for the time of one tile. cuBLAS splits a long sum among them."""
+    unsplit = depth / (1 + depth / c["matmul_split_depth"])
+    return 2 * c[f"{cores}_idle_elements"] * multiprocessors(gpu) * unsplit
 
 
 def matmul_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
@@ -50,10 +59,7 @@ def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Softw
     # A tile fills its pipeline before its first product, and writes its results after the last.
     pipeline = np.where(grouped, c["grouped_pipeline_depth"], c[f"{cores}_pipeline_depth"]) * 2 / width
     padded = k.flops * np.hypot(1, tile / k.side) * (1 + pipeline / k.depth)
-    # The last wave leaves multiprocessors idle for the time of one tile. cuBLAS splits a long sum among them.
-    unsplit = k.depth / (1 + k.depth / c["matmul_split_depth"])
-    flops = padded + 2 * c[f"{cores}_idle_elements"] * multiprocessors(gpu) * unsplit
-    arithmetic = flops / _rate(gpu, width, tf32, software, c)
+    arithmetic = (padded + _idle_flops(k.depth, cores, gpu, c)) / _rate(gpu, width, tf32, software, c)
     arithmetic /= np.where(grouped, c["grouped_matmul_share"] * speed_of(gpu, "grouped_matmul", c), 1)
     if (
         cores != "simt"
@@ -71,6 +77,12 @@ def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Softw
 
 
 def recurrent_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
-    """Each time step launches a thin matmul, and a kernel for the gates."""
-    arithmetic = k.flops / (arithmetic_rate(gpu, width, tf32, c) * c["recurrent_share"])
-    return arithmetic + memory_seconds(k.moved, gpu, c) + k.launches * c["recurrent_step_seconds"]
+    """The state's product is a thin matmul for each time step, which a kernel for the gates follows.
+
+    The input's product, and the weights' gradients, are large matmuls over all time steps.
+    """
+    stepped = k.flops / np.where(k.backward, 4, 2)
+    idle = _idle_flops(k.depth * np.where(k.backward, _GATES, 1), _cores(gpu, width, tf32), gpu, c)
+    flops = k.flops - stepped + np.hypot(stepped, k.launches / 2 * idle * c["recurrent_idle_factor"])
+    seconds: Floats = flops / arithmetic_rate(gpu, width, tf32, c) + memory_seconds(k.moved, gpu, c)
+    return seconds + k.launches * c["recurrent_step_seconds"]

@@ -76,7 +76,7 @@ class Shapes:
         matmul = (routine == ROUTINE["matmul"]) | (routine == ROUTINE["grouped_matmul"])
         attention = (ROUTINE["attention"] <= routine) & (routine <= ROUTINE["efficient_attention"])
         # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
-        products = flops / 2 / np.where(attention, np.where(backward, 5, 2), 1)
+        products = np.maximum(flops / 2 / np.where(attention, np.where(backward, 5, 2), 1), 1)
         side = np.where(matmul, products / np.maximum(left, right), columns["side"])
         summed = np.where(
             matmul | attention, products / result, largest / np.where(np.isnan(side), result, side)
@@ -147,6 +147,8 @@ class Shapes:
                 stride=convolution.stride,
                 groups=convolution.groups,
             )
+        if kind == "recurrent" and reads and tensors[reads[0]].shape:
+            return shape._replace(depth=tensors[reads[0]].shape[-1])
         if "batch_norm" in routine:
             sizes = (
                 self._elements[index] for index in reads + primitive.writes if len(tensors[index].shape) == 1

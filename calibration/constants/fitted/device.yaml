@@ -125,8 +125,8 @@ grouped_pipeline_depth: 193.0
 grouped_matmul_seconds: 1.29e-05  # rests on sweeps alone
 grouped_matmul_share: 0.832
 grouped_bandwidth_share: 0.952
-recurrent_share: 0.21  # rests on lstm alone
-recurrent_step_seconds: 6.56e-07  # rests on lstm alone
+recurrent_idle_factor: 2.0  # rests on lstm alone
+recurrent_step_seconds: 3.0e-06  # rests on lstm alone
 cudnn_attention_share: 1.0  # ended on a bound
 cudnn_edge_keys: 205.0
 cudnn_backward_attention_share: 0.665
@@ -222,6 +222,8 @@ nhwc_depthwise_weight_factor: 1.15  # rests on convnext alone
 nhwc_depthwise_seconds: 4.69e-06
 wide_filter_factor: 1.86  # rests on convnext alone
 wide_filter_fp32_factor: 16.9  # rests on convnext alone
+fp64_conv_speed: 0.75
+graphics_fp64_conv_speed: 2.0
 pascal_simt_convolution_speed: 1.5
 pascal_conv_memory_speed: 0.685
 pascal_batch_norm_speed: 0.757

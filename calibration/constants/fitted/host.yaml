@@ -30,6 +30,7 @@ yearly_slowdown: 0.0709
 old_torch_factor: 0.978
 old_convolution_launches: 3.26
 looped_optimizer_launches: 1.02
+python_function_launches: 6.0
 megatron_host_factor: 1.28
 megatron_backward_share: 0.58
 core_host_factor: 1.33

@@ -138,7 +138,7 @@ grouped_pipeline_depth: {value: 64, range: [4, 1000], unit: elements, source: ke
 grouped_matmul_seconds: {value: 1.0e-05, range: [3.0e-07, 1.0e-04], unit: s, source: kernels, meaning: what it takes however small it is}
 grouped_matmul_share: {value: 0.85, range: [0.4, 1], unit: share, source: kernels, meaning: 'of a matmul''s rate, that a grouped one reaches'}
 grouped_bandwidth_share: {value: 0.8, range: [0.3, 1], unit: share, source: kernels, meaning: 'of the streaming rate, for a grouped matmul that memory bounds'}
-recurrent_share: {value: 0.5, range: [0.1, 1], unit: share, source: kernels, meaning: 'of a matmul''s rate, that a recurrent layer''s products reach'}
+recurrent_idle_factor: {value: 1, range: [0.25, 4], unit: factor, source: kernels, meaning: 'idle work in a recurrent layer''s time step, over that in a matmul''s last wave'}
 recurrent_step_seconds: {value: 4.0e-06, range: [1.0e-07, 4.0e-05], unit: s, source: kernels, meaning: 'each kernel of a recurrent layer''s time step'}
 
 # Fused attention, by back end and pass. Shares are of the rate that the back end's instructions can reach.
@@ -246,6 +246,8 @@ wide_filter_factor: {value: 1.5, range: [0.5, 30], unit: factor, source: kernels
 wide_filter_fp32_factor: {value: 4, range: [0.5, 60], unit: factor, source: kernels, meaning: the same in 32 bits}
 
 # Older GPUs get other kernels than the H100. No operator shows their speed, so the published one-GPU runs do.
+fp64_conv_speed: {value: 1, range: [0.25, 2], unit: factor, source: runs, meaning: 'the speed of fp64 convolutions on compute chips, against the formula for fp32'}
+graphics_fp64_conv_speed: {value: 1.5, range: [0.5, 4], unit: factor, source: runs, meaning: 'the same on graphics chips'}
 pascal_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores before Volta, against the H100''s formula'}
 pascal_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds before Volta, against the H100''s formula'}
 pascal_batch_norm_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors before Volta, against the H100''s formula'}

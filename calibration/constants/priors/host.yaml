@@ -203,6 +203,12 @@ looped_optimizer_launches:
   unit: launches
   meaning: before PyTorch 2.0, per tensor and operator of an optimizer, which was a Python loop
   source: a judgement
+python_function_launches:
+  value: 6
+  range: [1.5, 24]
+  unit: launches
+  meaning: an operator of bitsandbytes or Liger before PyTorch 2.4, which Python calls without the dispatcher
+  source: a judgement
 megatron_host_factor:
   value: 1.2
   range: [0.5, 4]
