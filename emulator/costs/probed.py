@@ -128,11 +128,7 @@ def kernel_probes() -> dict[str, Probe]:
     return {f"{probe.kind}_{probe.form}".strip("_"): probe for probe in probes}
 
 
-def probe_seconds(probe: Probe, gpu: Gpu, software: Software, c: Group) -> float:
-    return _seconds(single.kernels_of(probe.calls), gpu, probe.form, software, c)
-
-
-def _seconds(kernels: Kernels, gpu: Gpu, form: str, software: Software, c: Group) -> float:
+def probed_seconds(kernels: Kernels, gpu: Gpu, form: str, software: Software, c: Group) -> float:
     precision = form if form in ("fp32", "tf32") else None
     return float(np.sum(running_seconds(kernels, np.ones(len(kernels.flops)), gpu, precision, software, c)))
 
@@ -148,7 +144,7 @@ def _solved(gpu: Gpu, probe: Probe, seconds: float, software: Software, c: Group
     # These speeds decide only a part of their probes, so each round corrects less of their error.
     for _ in range(_ROUNDS * (3 if probe.kind in ("transpose", "simt_convolution") else 1)):
         speed *= (
-            _seconds(kernels, _with_speed(gpu, probe.kind, probe.form, speed), probe.form, software, c)
+            probed_seconds(kernels, _with_speed(gpu, probe.kind, probe.form, speed), probe.form, software, c)
             / seconds
         )
     return speed
@@ -157,7 +153,7 @@ def _solved(gpu: Gpu, probe: Probe, seconds: float, software: Software, c: Group
 def _with_memory_rate(gpu: Gpu, rate: float, software: Software, c: Group) -> Gpu:
     kernels = single.kernels_of([single.elementwise(STREAMED_BYTES // 4)])
     for _ in range(_ROUNDS):
-        speed = _seconds(kernels, gpu, "", software, c) * rate / (2 * STREAMED_BYTES)
+        speed = probed_seconds(kernels, gpu, "", software, c) * rate / (2 * STREAMED_BYTES)
         gpu = replace(gpu, memory_bandwidth=gpu.memory_bandwidth * speed)
     return gpu
 

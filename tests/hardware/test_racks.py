@@ -98,7 +98,8 @@ def test_each_tray_of_a_rack_is_a_host_of_its_own():
 def test_a_log_shows_by_its_pace_whether_nvlink_joins_its_hosts(cli, tmp_path, rate, nodes):
     lines = ["# Collective test starting: all_reduce_perf", "# Using devices"]
     lines += [
-        f"#  Rank {rank} Group  0 Pid {rank + 9} on host{rank // 4} device  {rank % 4} [000{rank % 4}:01:00] NVIDIA GB200"
+        f"#  Rank {rank} Group  0 Pid {rank + 9} on host{rank // 4} "
+        f"device  {rank % 4} [000{rank % 4}:01:00] NVIDIA GB200"
         for rank in range(72)
     ]
     for size in (2**power for power in range(20, 34)):

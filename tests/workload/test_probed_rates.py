@@ -12,7 +12,7 @@ from emulator.calibrate.probe.kernels import layer_call
 from emulator.capture.meta.device import MetaTracer
 from emulator.costs import single
 from emulator.costs.constants import default_constants
-from emulator.costs.probed import Probe, kernel_probes, measured_gpu, probe_seconds
+from emulator.costs.probed import Probe, kernel_probes, measured_gpu, probed_seconds
 from emulator.costs.roofline import device_seconds
 from emulator.costs.software import CURRENT
 from emulator.costs.table import KERNEL, Table
@@ -26,10 +26,14 @@ DEVICE = default_constants().device
 H100 = Path(__file__).parents[1] / "fixtures" / "h100"
 
 
+def probe_seconds(probe, gpu):
+    return probed_seconds(single.kernels_of(probe.calls), gpu, probe.form, CURRENT, DEVICE)
+
+
 def rate(gpu, precision, calls):
     """Of the first call that takes 20 ms, or else of the last."""
     for call in calls:
-        if (seconds := probe_seconds(Probe("", [[call]], precision), gpu, CURRENT, DEVICE)) >= 0.02:
+        if (seconds := probe_seconds(Probe("", [[call]], precision), gpu)) >= 0.02:
             break
     return call.fields["flops"] / seconds
 
@@ -47,12 +51,12 @@ def probe(gpu, matmul=1.0, convolution=1.0, memory=1.0):
         matmuls[precision] = matmul * rate(gpu, precision, squares)
         if precision != "fp64":
             convolutions[precision] = convolution * rate(gpu, precision, images)
-    streamed = probe_seconds(Probe("", [[single.elementwise(2**26)]]), gpu, CURRENT, DEVICE)
+    streamed = probe_seconds(Probe("", [[single.elementwise(2**26)]]), gpu)
     return Device(matmuls, convolutions, memory * 2**29 / streamed)
 
 
 def kernel_times(gpu):
-    return {name: probe_seconds(own, gpu, CURRENT, DEVICE) for name, own in kernel_probes().items()}
+    return {name: probe_seconds(own, gpu) for name, own in kernel_probes().items()}
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200", "rtx-3090", "v100", "l4", "k80", "cpu"])
@@ -124,7 +128,7 @@ def test_a_probe_runs_the_operators_that_its_time_is_held_against(name):
     assert set(single.kernels_of(own.calls).routine) <= set(kernels.routine)
     if name != "transpose":  # a trace lists those apart
         assert device_seconds(table, 1, 1, gpu, CURRENT, DEVICE).sum() == pytest.approx(
-            probe_seconds(own, gpu, CURRENT, DEVICE), rel=0.1
+            probe_seconds(own, gpu), rel=0.1
         )
 
 
