@@ -17,6 +17,7 @@ from emulator.report.text.table import format_table
 from tools.pages import DOCS, markdown_table, write_block
 
 HERE = DOCS.parent
+PAGE = DOCS / "maintainers" / "benchmarks.md"
 IMPORTS = ["-c", "import numpy, simpy, yaml, click, rich.console"]
 _BYTECODE = tempfile.TemporaryDirectory()
 _MOST_RUNS, _ENOUGH_SECONDS = 7, 2.0
@@ -87,5 +88,4 @@ def report_table(block: str, cells: Sequence[Sequence[str]], alignment: str) -> 
         f"at a load average of {os.getloadavg()[0]:.1f}."
     )
     print(format_table(cells, alignment), machine, sep="\n\n")
-    page = DOCS / "maintainers" / "benchmarks.md"
-    write_block(page, block, f"{markdown_table(cells, alignment)}\n\n{machine}")
+    write_block(PAGE, block, f"{markdown_table(cells, alignment)}\n\n{machine}")

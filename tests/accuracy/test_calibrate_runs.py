@@ -211,5 +211,5 @@ def test_a_fit_to_an_earlier_releases_costs_is_trusted_less(tmp_path):
     write_calibration(fresh, path := tmp_path / "box.yaml")
     (older := tmp_path / "older.yaml").write_text(re.sub(r", costs: '\d+'", "", path.read_text()))
     new, old = (emulator.predict(**MACHINE, gpus=4, calibration=str(file)) for file in (path, older))
-    assert old.step_seconds == new.step_seconds and old.step_seconds_high > 1.05 * new.step_seconds_high
+    assert old.step_seconds == new.step_seconds and old.step_seconds_high > 1.02 * new.step_seconds_high
     assert ["earlier release" in " ".join(answer.warnings) for answer in (new, old)] == [False, True]

@@ -1,4 +1,5 @@
 import math
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -89,5 +90,6 @@ def test_a_written_group_reads_back_even_if_every_value_is_its_prior(factor, tmp
     monkeypatch.setattr(constant_files, "FOLDER", tmp_path)
     monkeypatch.setattr(constant_files, "default_constants", cache(dict))
     constant_files.write_group("spread", {"multiplier": value}, {"multiplier": ""})
+    shutil.copy(constants.FOLDER / "intervals.yaml", tmp_path)
     monkeypatch.setattr(constants, "FOLDER", tmp_path)
     assert constants._group("spread")["multiplier"] == value

@@ -155,7 +155,7 @@ def test_remedies_are_combined_and_keep_what_is_learned(cli):
         ("--tuning lora --gpus 2 --link pcie3", {"strategy": "ddp"}),
         ("--recompute full", {"recompute": "none"}),
         ("--seq-len 256 --global-batch 8", {"batch_per_gpu": 8}),
-        ("--tp 2 --link pcie4 --framework megatron", {"tp_overlap": True}),
+        ("--tp 2 --link pcie4 --framework megatron --batch-per-gpu 8", {"tp_overlap": True}),
         ("--framework megatron --gpus 2 --link pcie5 --batch-per-gpu 8", {"overlap": True}),
         ("--pp 2 --global-batch 8 --batch-per-gpu 4 --framework megatron --vocab 1024", {"batch_per_gpu": 2}),
         ("--pp 2 --global-batch 2 --framework megatron --vocab 1024", {"virtual_stages": 3}),

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from benchmarks import accuracy_pages, speed
+from benchmarks import accuracy_pages, timing
 from emulator.studies.validation import Score
 from tools.docs import agrees, refreshed
 from tools.pages import markdown_table, with_block
@@ -61,7 +61,7 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
     readme, accuracy, timings = (
         copied(accuracy_pages, "README"),
         copied(accuracy_pages, "PAGE"),
-        copied(speed, "PAGE"),
+        copied(timing, "PAGE"),
     )
     ours = [["All models: step, GPU-bound", "9", "4.5%", "9.9%", "", "88%"]]
     name, mean = "DataParallel, baseline", Score(9, 0.123, 0.2, -0.01, 0.5, 0.3, 0.4, 0.6)
@@ -78,8 +78,8 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
     page = " ".join(accuracy.read_text("utf-8").split())
     assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in page
     assert page.index("our steps") < page.index("our trainers") < page.index("the verdicts")
-    speed.report("speed", [("cold", "9×", "at most 2×", False)])
-    speed.report("peer", [("warm", "1×", "at most 2×", True)])
+    timing.report("speed", [("cold", "9×", "at most 2×", False)])
+    timing.report("peer", [("warm", "1×", "at most 2×", True)])
     assert "| DataParallel | 12.3% | 70% |" in readme.read_text("utf-8")
     assert "| 9 | 12.3% | 20.0% | 6% | 50%; 70% | 40.0% | 60.0% |" in accuracy.read_text("utf-8")
     assert page.count("box 9 12.3% 20.0% -1.0% 50%") == len(names)
