@@ -26,12 +26,11 @@ clip_launches: 1.59
 scaler_step_launches: 18.0
 scaler_launches: 0.54
 search_launches: 3300.0  # rests on resnet alone
-yearly_slowdown: 0.0709
-old_torch_factor: 0.978
-old_convolution_launches: 3.26
-looped_optimizer_launches: 1.02
-python_function_launches: 6.0
-megatron_host_factor: 1.28
-megatron_backward_share: 0.58
-core_host_factor: 1.33
-trainer_tensor_launches: 6.04
+yearly_slowdown: 0.0395
+old_torch_factor: 0.928
+old_convolution_launches: 5.96
+looped_optimizer_launches: 1.23
+python_function_launches: 4.45  # rests on hf-dgx-a100 alone
+megatron_host_factor: 1.27
+megatron_backward_share: 0.569
+core_host_factor: 1.37

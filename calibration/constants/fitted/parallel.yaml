@@ -1,29 +1,29 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-walk_seconds: 2.06e-05
-clone_seconds: 7.65e-06
+walk_seconds: 2.1e-05
+clone_seconds: 8.02e-06
 attach_seconds: 4.43e-06  # rests on resnet alone
 hopper_replan_seconds: 0.00273  # rests on resnet alone
-replan_seconds: 0.00137
+replan_seconds: 0.00133
 half_replan_factor: 1.3  # rests on resnet alone
 handoff_factor: 2.58
-old_handoff_factor: 2.13
-old_replicate_factor: 1.39
-backward_contention: 0.193
-group_launches: 0.976
-reduce_tensor_launches: 0.376
-bucket_copy_launches: 0.265
-shard_unit_launches: 33.1  # rests on l40s-pair alone
-shard_tensor_launches: 2.22  # rests on l40s-pair alone
-jitter: 0.0125
-nvlink_efficiency: 0.719
-pcie_efficiency: 0.876
-crowded_host_efficiency: 0.844
-network_efficiency: 0.984
-nvlink_slowdown: 0.325
+old_handoff_factor: 2.51
+old_replicate_factor: 1.43
+backward_contention: 0.173
+group_launches: 1.71
+reduce_tensor_launches: 0.365
+bucket_copy_launches: 0.315
+shard_unit_launches: 32.0  # rests on l40s-pair alone
+shard_tensor_launches: 2.11  # rests on l40s-pair alone
+jitter: 0.0126
+nvlink_efficiency: 0.694
+pcie_efficiency: 0.855
+crowded_host_efficiency: 0.851
+network_efficiency: 0.985
+nvlink_slowdown: 0.308
 pcie_slowdown: 0.206
-host_memory_slowdown: 0.368
-network_slowdown: 0.0281
-consumer_jitter: 0.0321
+host_memory_slowdown: 0.346
+network_slowdown: 0.0516  # rests on ibm-a100 alone
+consumer_jitter: 0.0295
 # adapter_unit_launches is frozen at its prior  # the data say less than the prior
-node_jitter: 0.0147
+node_jitter: 0.0139
 accumulation_share: 1.0  # ended on a bound

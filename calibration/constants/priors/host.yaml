@@ -229,7 +229,6 @@ core_host_factor:
   source: a judgement
 trainer_tensor_launches:
   value: 3
-  range: [0.7, 12]
   unit: launches
   meaning: Trainer's own Python, per parameter tensor and micro-batch, while the GPU is idle
-  source: a judgement; model.train() and floating_point_ops each walk the whole model
+  source: a judgement with calibration/gpu/trainers.csv in view; a fit to published runs would absorb other costs of their scripts
