@@ -97,13 +97,13 @@ cdna3_tensor_efficiency: 0.602
 power_slowdown: 0.212
 pcie_card_share: 0.91
 fp8_share: 0.772
-blackwell_step_slowdown: 0.345
-engine_fp8_speed: 1.24
-fp4_speed: 1.63  # the data say less than the prior
+blackwell_step_slowdown: 0.391
+engine_fp8_speed: 1.25
+fp4_speed: 1.62  # the data say less than the prior
 tf32_share: 0.747
 hopper_mma_share: 0.476
 blackwell_mma_share: 0.221  # rests on b200 alone
-rocblas_share: 0.605  # rests on lumi-mi250x alone
+rocblas_share: 0.604  # rests on lumi-mi250x alone
 simt_tile_side: 24.8
 simt_pipeline_depth: 81.5
 simt_idle_elements: 3020.0
@@ -153,7 +153,7 @@ wide_head_backward_power: 0.668  # rests on gemma alone
 cudnn_mask_factor: 1.59
 attention_idle_elements: 8210.0
 attention_backward_passes: 1.64
-first_flash_share: 0.477  # rests on mosaic-a100-80gb alone
+first_flash_share: 0.476  # rests on mosaic-a100-80gb alone
 simt_conv_share: 0.661
 simt_conv_share_data: 0.857
 simt_conv_share_weight: 0.724

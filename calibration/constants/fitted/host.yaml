@@ -26,11 +26,11 @@ clip_launches: 1.59
 scaler_step_launches: 18.0
 scaler_launches: 0.54
 search_launches: 3300.0  # rests on resnet alone
-yearly_slowdown: 0.0395
-old_torch_factor: 0.928
-old_convolution_launches: 5.96
-looped_optimizer_launches: 1.23
-python_function_launches: 4.45  # rests on hf-dgx-a100 alone
-megatron_host_factor: 1.27
-megatron_backward_share: 0.569
-core_host_factor: 1.37
+yearly_slowdown: 0.0504
+old_torch_factor: 0.978
+old_convolution_launches: 4.57
+looped_optimizer_launches: 1.34
+python_function_launches: 3.78  # the data say less than the prior
+megatron_host_factor: 1.26
+megatron_backward_share: 0.553
+core_host_factor: 1.39

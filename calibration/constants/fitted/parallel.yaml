@@ -6,24 +6,24 @@ hopper_replan_seconds: 0.00273  # rests on resnet alone
 replan_seconds: 0.00133
 half_replan_factor: 1.3  # rests on resnet alone
 handoff_factor: 2.58
-old_handoff_factor: 2.51
-old_replicate_factor: 1.43
-backward_contention: 0.173
-group_launches: 1.71
-reduce_tensor_launches: 0.365
-bucket_copy_launches: 0.315
-shard_unit_launches: 32.0  # rests on l40s-pair alone
-shard_tensor_launches: 2.11  # rests on l40s-pair alone
-jitter: 0.0126
-nvlink_efficiency: 0.694
-pcie_efficiency: 0.855
-crowded_host_efficiency: 0.851
+old_handoff_factor: 1.92
+old_replicate_factor: 1.5
+backward_contention: 0.237
+group_launches: 1.6
+reduce_tensor_launches: 0.358
+bucket_copy_launches: 0.31
+shard_unit_launches: 32.4  # rests on l40s-pair alone
+shard_tensor_launches: 2.15  # rests on l40s-pair alone
+jitter: 0.0128
+nvlink_efficiency: 0.739
+pcie_efficiency: 0.857
+crowded_host_efficiency: 0.85
 network_efficiency: 0.985
-nvlink_slowdown: 0.308
-pcie_slowdown: 0.206
-host_memory_slowdown: 0.346
-network_slowdown: 0.0516  # rests on ibm-a100 alone
-consumer_jitter: 0.0295
+nvlink_slowdown: 0.345
+pcie_slowdown: 0.204
+host_memory_slowdown: 0.353
+network_slowdown: 0.0431  # rests on ibm-a100 alone
+consumer_jitter: 0.0297
 # adapter_unit_launches is frozen at its prior  # the data say less than the prior
-node_jitter: 0.0139
+node_jitter: 0.0141
 accumulation_share: 1.0  # ended on a bound
