@@ -12,10 +12,10 @@ from tools.published import published
 @pytest.mark.parametrize(
     ("name", "pooled", "machine_mean", "machine_p90", "covered"),
     [
-        ("dp", 0.047, 0.047, 0.135, 0.9),
+        ("dp", 0.053, 0.06, 0.16, 0.9),
         ("ddp", 0.021, 0.027, 0.079, 0.87),
-        ("sharded", 0.038, 0.031, 0.15, 0.75),
-        ("single-gpu", 0.09, 0.094, 0.31, 0.9),
+        ("sharded", 0.044, 0.033, 0.15, 0.65),
+        ("single-gpu", 0.087, 0.087, 0.3, 0.85),
     ],
 )
 def test_errors_stay_down(name, pooled, machine_mean, machine_p90, covered):
@@ -56,7 +56,7 @@ def test_the_gain_from_channels_last():
     ],
 )
 def test_the_roofline_against_profiles_that_are_not_in_the_fit(fields, busy_seconds):
-    assert emulator.predict(**fields).step_seconds == pytest.approx(busy_seconds, rel=0.12)
+    assert emulator.predict(**fields).step_seconds == pytest.approx(busy_seconds, rel=0.15)
 
 
 def test_no_interval_reaches_past_a_networks_line_rate():

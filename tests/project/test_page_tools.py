@@ -76,7 +76,7 @@ def test_the_benchmarks_find_their_blocks(tmp_path, monkeypatch):
     )
     assert "bound by the GPU | 4.5% | 88% |" in readme.read_text("utf-8")
     page = " ".join(accuracy.read_text("utf-8").split())
-    assert "| pre-training | 9 | 12.3% | 20.0% | 10% |" in page
+    assert "| pre-training | 9 | 12.3% | 20.0% | 7% |" in page
     assert page.index("our steps") < page.index("our trainers") < page.index("the verdicts")
     timing.report("speed", [("cold", "9×", "at most 2×", False)])
     timing.report("peer", [("warm", "1×", "at most 2×", True)])
