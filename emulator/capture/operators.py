@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from emulator.costs.lifetimes import SAVED_INPUT
-from emulator.costs.routines import is_contiguous, is_strided, launches_of
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS, is_contiguous, is_strided, launches_of
 from emulator.trace.schema import Convolution, Kind
 
 _NAMES: dict[Kind, str] = {
@@ -161,7 +161,13 @@ def _kind(operator: Any, name: str) -> Kind:
 def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, backward: bool) -> float:
     """Two products forward, five backward (the scores are computed again). Causal kernels skip half."""
     scores = math.prod(query.shape[:-1]) * value.shape[-2]
-    return 2 * scores * (query.shape[-1] + value.shape[-1]) * (2.5 if backward else 1) / (2 if causal else 1)
+    return (
+        2
+        * scores
+        * (query.shape[-1] + value.shape[-1])
+        * (ATTENTION_BACKWARD_FLOPS if backward else 1)
+        / (2 if causal else 1)
+    )
 
 
 def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> float:

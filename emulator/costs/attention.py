@@ -16,6 +16,7 @@ from emulator.costs.rates import (
     tensor_core_flops,
     tensor_family,
 )
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
 from emulator.costs.software import Software
 from emulator.hardware.gpus import Gpu
 
@@ -23,7 +24,6 @@ _BACK_ENDS = ("cudnn", "flash", "efficient", "efficient_fp32")
 _CUDNN, _FLASH, _EFFICIENT, _EFFICIENT_FP32 = range(len(_BACK_ENDS))
 _WITH_MEASURED_ATTENTION = ("ampere", "ada", "hopper", "blackwell")
 _USUAL_HEAD, _HEAD_STEP = 128, 32
-_BACKWARD_FLOPS = 2.5
 
 
 def _back_ends(k: Kernels, gpu: Gpu, width: int, software: Software) -> np.ndarray:
@@ -62,7 +62,7 @@ def attention_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: So
             rate = rate * c["other_attention_share"]
     # The blocks at the end of a row of scores, or on the diagonal, are computed whole.
     whole = 1 + own("edge_keys") / k.depth
-    scores = whole * k.flops / (4 * k.side) / np.where(k.backward, _BACKWARD_FLOPS, 1)
+    scores = whole * k.flops / (4 * k.side) / np.where(k.backward, ATTENTION_BACKWARD_FLOPS, 1)
     padded = np.ceil(k.side / _HEAD_STEP) * _HEAD_STEP / k.side
     # A wide head leaves fewer registers, and so smaller blocks.
     spills = np.maximum(k.side / _USUAL_HEAD, 1) ** np.where(

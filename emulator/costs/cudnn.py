@@ -10,9 +10,7 @@ from emulator.costs.rates import (
     arithmetic_rate,
     cycle_rate,
     era,
-    is_graphics_chip,
     launch_seconds,
-    measured_speed,
     memory_seconds,
     multiprocessors,
     number_format,
@@ -66,14 +64,6 @@ def _with_memory(k: Kernels, arithmetic: Floats, gpu: Gpu, c: Group) -> Floats:
     return overlapped(arithmetic, memory, c["conv_overlap"]) + c["conv_seconds"] / speed_of(gpu, "launch", c)
 
 
-def simt_speed(gpu: Gpu, form: str, c: Group) -> float:
-    """Of convolutions on the ordinary cores. In fp64, a graphics chip's few units hide every load."""
-    if form != "fp64" or gpu.is_cpu:
-        return speed_of(gpu, "simt_convolution", c, form)
-    usual = c["graphics_fp64_conv_speed" if is_graphics_chip(gpu) else "fp64_conv_speed"]
-    return measured_speed(gpu, "simt_convolution", form, usual)
-
-
 def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     flops = _tiled_flops(k, "simt", 4, gpu, c) / np.where(k.groups > 1, c["simt_grouped_conv_share"], 1)
     flops *= np.where(
@@ -84,7 +74,7 @@ def _on_ordinary_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
         saving = c["winograd_saving" if era(gpu) in ("ampere", "hopper") else "early_winograd_saving"]
         fast = (k.taps > 1) & (k.stride == 1) & (k.groups == 1) & (k.depth > _IMAGE_CHANNELS)
         flops *= np.where(fast, 1 - saving, 1)
-    speed = simt_speed(gpu, number_format(gpu, width, False), c)
+    speed = speed_of(gpu, "simt_convolution", c, number_format(gpu, width, False))
     return _with_memory(k, flops / (arithmetic_rate(gpu, width, False, c) * speed), gpu, c)
 
 

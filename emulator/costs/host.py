@@ -13,7 +13,7 @@ from emulator.costs.constants import Group
 from emulator.costs.kernels import Flags
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.software import Software
-from emulator.costs.table import TRANSPOSE, Floats, table_of
+from emulator.costs.table import ARITHMETIC, TRANSPOSE, Floats, table_of
 from emulator.trace.schema import Optimizer, Primitive, Trace
 
 CAST = "aten::_to_copy"
@@ -26,7 +26,6 @@ _BY_KIND = {
 }
 _CUSTOM_OPERATORS = (2, 4)
 """From this release on, libraries register their kernels with torch.library, whose dispatch is in Python."""
-_AUTOCAST_KINDS = ("convolution", "matmul", "attention", "recurrent")
 _PER_TENSOR = {
     "sgd": "sgd_launches",
     "adam": "adam_launches",
@@ -72,7 +71,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     differentiated = np.isin([primitive.id for primitive in primitives], partner)
     eager = "region_launches" not in counts
     autocast = eager and trace.precision in ("amp", "bf16-mixed")
-    on_its_lists = np.array([primitive.kind in _AUTOCAST_KINDS for primitive in primitives], dtype=bool)
+    on_its_lists = np.array([primitive.kind in ARITHMETIC for primitive in primitives], dtype=bool)
     forward = np.array([primitive.phase in ("forward", "loss") for primitive in primitives], dtype=bool)
     return counts | {
         "kernel_launches": _further_kernels(table.launches),
@@ -98,12 +97,12 @@ def _software_factor(backward: Flags, software: Software, c: Group) -> Floats | 
 def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Floats]:
     """Per primitive: all its host time, and the part of it that holds the GIL."""
     table, counts = table_of(trace), launch_counts(trace)
-    launches = sum((count * c[name] for name, count in counts.items()), np.zeros(table.rows))
+    prices = dict(c)
+    if software.torch < _CUSTOM_OPERATORS and not software.stack.layers.parallel_functions:
+        prices["python_operator_launches"] = min(c["python_operator_launches"], c["python_function_launches"])
+    launches = sum((count * prices[name] for name, count in counts.items()), np.zeros(table.rows))
     if software.is_old:
         launches += counts.get("convolution_launches", 0.0) * c["old_convolution_launches"]
-    if software.torch < _CUSTOM_OPERATORS and not software.stack.layers.parallel_functions:
-        saved = c["python_operator_launches"] - c["python_function_launches"]
-        launches -= counts.get("python_operator_launches", 0.0) * max(saved, 0.0)
     python = table.module_calls * c["module_call_launches"]
     # Autograd's own nodes run without the GIL.
     held = python + np.minimum(launches - python, c["binding_launches"]) * ~table.backward

@@ -13,7 +13,6 @@ import numpy as np
 from emulator.common.units import MIB
 from emulator.costs import single
 from emulator.costs.constants import Group
-from emulator.costs.cudnn import simt_speed
 from emulator.costs.kernels import Kernels
 from emulator.costs.optimizers import optimizer_pass
 from emulator.costs.rates import MeasuredGpu, number_format, speed_of
@@ -185,7 +184,7 @@ def _with_peak_rates(
         if (
             kind == "convolution" and not gpu.is_cpu
         ):  # cuDNN is at its best on this shape, so it only sets a limit
-            speed = min(speed, simt_speed(gpu, form, c) if own != kind else speed_of(gpu, own, c, form))
+            speed = min(speed, speed_of(gpu, own, c, form))
         gpu = _with_speed(gpu, own, form, speed)
     return gpu
 

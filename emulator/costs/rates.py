@@ -147,7 +147,11 @@ def measured_speed(gpu: Gpu, kind: str, form: str = "", otherwise: float = 1.0) 
 
 def speed_of(gpu: Gpu, kind: str, c: Group, form: str = "") -> float:
     """How fast this GPU runs a kind of kernel, against what its datasheet and the H100's kernels suggest."""
-    return measured_speed(gpu, kind, form, c.get(f"{era(gpu)}_{kind}_speed", 1.0))
+    usual = c.get(f"{era(gpu)}_{kind}_speed", 1.0)
+    if (kind, form) == ("simt_convolution", "fp64") and not gpu.is_cpu:
+        # A graphics chip's few fp64 units hide every load.
+        usual = c["graphics_fp64_conv_speed" if is_graphics_chip(gpu) else "fp64_conv_speed"]
+    return measured_speed(gpu, kind, form, usual)
 
 
 def launch_seconds(gpu: Gpu, c: Group) -> float:

@@ -18,7 +18,7 @@ from emulator.costs.rates import (
 )
 from emulator.costs.software import Software
 from emulator.costs.streaming import batch_norm_seconds, streaming_seconds
-from emulator.costs.table import Table
+from emulator.costs.table import ARITHMETIC, Table
 from emulator.hardware.gpus import Gpu
 
 _FORMULAS = ("streaming", "batch_norm", "convolution", "depthwise", "matmul", "attention", "recurrent")
@@ -34,7 +34,6 @@ _BY_WIDTH = {
     "attention": attention_seconds,
     "recurrent": recurrent_seconds,
 }
-_ON_TENSOR_CORES = ("convolution", "matmul", "attention", "recurrent")
 _WIDTHS = 16
 
 
@@ -72,10 +71,7 @@ def tensor_core_seconds(kernels: Kernels, gpu: Gpu, precision: str | None) -> Fl
         return np.zeros(len(formulas))
     peaks = [
         [
-            (
-                name in _ON_TENSOR_CORES
-                and tensor_core_flops(gpu, width, allows_tf32(precision, name != "matmul"))
-            )
+            (name in ARITHMETIC and tensor_core_flops(gpu, width, allows_tf32(precision, name != "matmul")))
             or np.inf
             for width in range(9)
         ]

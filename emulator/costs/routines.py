@@ -68,6 +68,8 @@ _LAUNCHES = {
     r"embedding_dense_backward|index_put|sort": 8,  # these sort their indices, in several passes
 }
 _HALVES = ("fp16", "bf16")
+ATTENTION_BACKWARD_FLOPS = 2.5
+"""Over those of forward: five products against two, since the scores are computed again."""
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from emulator.costs.kernels import Kernels
-from emulator.costs.routines import launches_of
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS, launches_of
 from emulator.costs.table import Table
 from emulator.trace.schema import FORMAT, VERSION, Convolution, Dtype, Kind, Layout, Primitive, Tensor, Trace
 
@@ -120,5 +120,7 @@ def attention(
     saved = [result, *inputs, *mask, result]
     return (
         call(name, "attention", inputs + mask, [result], flops=flops, **traits),
-        call(f"{name}_backward", "attention", saved, inputs, flops=2.5 * flops, **traits),
+        call(
+            f"{name}_backward", "attention", saved, inputs, flops=ATTENTION_BACKWARD_FLOPS * flops, **traits
+        ),
     )

@@ -194,7 +194,8 @@ class Launch:
 
     def unmodelled(self) -> list[str]:
         """Gives the settings that may change time or memory, and that the prediction does not follow."""
-        values, found, tool = self.values, solved(self.stated()[0]), self.tool
+        stated, origins = self.stated()
+        values, found, tool = self.values, solved(stated), self.tool
         assumptions = tool.listed("assumes")
         rows = (*tool.all_rows, *assumptions, *map(row_of, tool.merged("notes")))
         known = {term.name for row in rows for term in row.keys if term.holds(values) and not term.negated}
@@ -207,7 +208,6 @@ class Launch:
             if setting.source and not is_off(setting.value) and not tool.is_harmless(key, setting.value)
             if (not self.flags_for(key) if key in unset else key not in known)
         ]
-        origins = self.stated()[1]
         named += [origins[name] for name in (*_JOB, "lora_targets") if name in origins and name not in found]
         varied = {name for name, value in self.overrides.items() if value is None}
         settled = (row for row in assumptions if not varied & {term.name for term in row.conditions})

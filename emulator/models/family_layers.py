@@ -6,6 +6,7 @@ import math
 from contextlib import AbstractContextManager
 from typing import Any
 
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
 from emulator.models import operators as ops
 from emulator.models.graph import PER_SAMPLE, PER_SCORE, Dims, Graph, Value
 from emulator.models.products import Linear
@@ -125,7 +126,11 @@ class Layers(Graph):
         )
         with self.inside(path):
             heads = ops.view(self, packed, packed.shape, "split", "view", "view", "view", "transpose", "view")
-            work: dict[str, Any] = {"flops": flops, "scale": PER_SCORE, "backward_flops": 2.5}
+            work: dict[str, Any] = {
+                "flops": flops,
+                "scale": PER_SCORE,
+                "backward_flops": ATTENTION_BACKWARD_FLOPS,
+            }
             return ops.kernel(self, name, "attention", (heads,), results, (heads, *results), **work)
 
     def lstm(self, path: str, x: Value) -> Value:

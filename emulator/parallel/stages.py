@@ -161,7 +161,7 @@ class _Stage(Editor):
 
     def _list_rows(self, gradients: set[int]) -> None:
         """A row of backward goes with its partner, and one that has none goes with the row before it."""
-        kept, touched, keep = set(self.own), set[int](), False
+        kept, touched = set(self.own), set[int]()
         forward = [row for row in self.trace.primitives if row.phase != "backward"]
         keep = forward[-1].id in kept
         for row in self.trace.primitives:

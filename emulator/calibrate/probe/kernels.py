@@ -12,15 +12,15 @@ from emulator.calibrate.probe.compute import allowing_tf32
 from emulator.calibrate.probe.devices import Call, Devices
 from emulator.calibrate.probe.readings import Effort, Figure, Report
 from emulator.calibrate.probe.timing import Probe, take_sample
+from emulator.capture.subject import DTYPES
 from emulator.costs import probed, single
 from emulator.trace.schema import Tensor
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 Operator = Callable[..., torch.Tensor]
 
 
 def _random(tensor: Tensor, place: torch.device) -> torch.Tensor:
-    made = torch.randn(tensor.shape, dtype=_DTYPES[tensor.dtype], device=place)
+    made = torch.randn(tensor.shape, dtype=DTYPES[tensor.dtype], device=place)
     return made.contiguous(memory_format=torch.channels_last) if tensor.layout == "channels-last" else made
 
 

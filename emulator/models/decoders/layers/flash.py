@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
 from emulator.models import operators as ops
 from emulator.models.decoders.layers.parallel import collective, exchange
 from emulator.models.decoders.rank import Rank
 from emulator.models.graph import Graph, Value
 from emulator.trace.schema import Scale
-
-_BACKWARD_FLOPS = 2.5
-"""Five products against forward's two: the scores are computed again."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class _Kernel:
         self, gradient: Value, inputs: tuple[Value, ...], results: tuple[Value, Value]
     ) -> list[Value]:
         reads, made = (gradient, *inputs, *results, *self.mask), [self.graph.like(value) for value in inputs]
-        self._run(f"{self.name}_backward", reads, made, self.flops * _BACKWARD_FLOPS)
+        self._run(f"{self.name}_backward", reads, made, self.flops * ATTENTION_BACKWARD_FLOPS)
         return made
 
     def _run(self, name: str, reads: Sequence[Value], writes: Sequence[Value], flops: float) -> None:
