@@ -1,13 +1,9 @@
 """`collective`: what one collective costs on a machine."""
 
-from __future__ import annotations
-
 import click
 
-from emulator.cli.fields import FieldOption, flag_values
-from emulator.cli.help import BriefCommand
-from emulator.cli.output import json_option, print_json, warn
-from emulator.common.errors import InputError
+from emulator.cli import options
+from emulator.cli.output import Output, warn
 from emulator.common.text import choose, plural, printable
 from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
 from emulator.hardware.choice import usual_backend
@@ -22,16 +18,8 @@ from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, kn
 
 _DEFAULT_SIZES = [KIB * 16**step for step in range(6)]
 _MACHINE = (
-    "gpu",
-    "gpus",
-    "link",
-    "nodes",
-    "gpus_per_node",
-    "network",
-    "oversubscription",
-    "nodes_per_switch",
-    "backend",
-    "calibration",
+    *("gpu", "gpus", "link", "nodes", "gpus_per_node", "network"),
+    *("oversubscription", "nodes_per_switch", "backend", "calibration"),
 )
 _BASES = {
     "measured": "From the calibration's measurements.",
@@ -41,17 +29,16 @@ _BASES = {
 }
 
 
-@click.command("collective", cls=BriefCommand, params=[FieldOption(name) for name in _MACHINE])
+@click.command("collective", cls=options.Command, params=list(map(options.FieldOption, _MACHINE)))
 @click.argument("op")
 @click.option(
     "--size",
-    "sizes",
     multiple=True,
     metavar="BYTES",
+    callback=options.checked(lambda sizes: list(map(parse_bytes, sizes)) or _DEFAULT_SIZES),
     help="As nccl-tests counts it. Repeatable. [1KiB to 1GiB]",
 )
-@json_option
-def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, ...]) -> None:
+def command(out: Output, op: str, size: list[int], **flags: options.Flags) -> None:
     """Print what one collective costs.
 
     OP is allreduce, allgather, reduce-scatter, broadcast, reduce, all-to-all or send (each rank to the
@@ -63,46 +50,29 @@ def command(op: str, sizes: tuple[str, ...], as_json: bool, **flags: tuple[str, 
       gpu-emulator collective broadcast --size 1MiB --size 10MiB --gpu rtx-4090 --gpus 4
       gpu-emulator collective allgather --gpu h100 --gpus 64 --nodes 8 --network ib-8x400g
     """
-    op = choose("collective", op, OPERATIONS)
-    try:
-        counts = [parse_bytes(size) for size in sizes] or _DEFAULT_SIZES
-    except InputError as error:
-        raise error.at("--size") from None
-    scenario = make_scenario(flag_values(flags))
+    op, scenario = choose("collective", op, OPERATIONS), make_scenario(options.flag_values(flags))
+    if op not in COLLECTIVES:  # DataParallel's copies are one process's, so they ask for one node
+        scenario = scenario.but(strategy="dp")
     calibration = calibration_of(scenario)
     measured_on = known_gpu(calibration.gpu, calibration) if calibration and not scenario.gpu else None
     gpu = measured_on or gpu_named(scenario.gpu or DEFAULT_GPU, calibration=calibration)
-    # DataParallel's copies are one process's, so they ask for one node.
-    scenario, assumed = in_nodes(
-        scenario if op in COLLECTIVES else scenario.but(strategy="dp"), gpu, calibration
-    )
+    scenario, assumed = in_nodes(scenario, gpu, calibration)
     nodes = nodes_of(scenario)
     ranks = nodes.everyone.ranks
     backend = scenario.backend or usual_backend(gpu, scenario.link, calibration)
     machine = build_interconnect(gpu, scenario.link, nodes.sizes, scenario.network, backend, calibration)
-    times = [(size, machine.collective_seconds(op, size, nodes.everyone)) for size in counts]
-    rows = [
-        (size, seconds, size * bus_factor(op, ranks) / seconds if seconds else 0.0) for size, seconds in times
-    ]
+    records, rows = [], [("size", "time", "bus bandwidth")]
+    for count in size:
+        seconds = machine.collective_seconds(op, count, nodes.everyone)
+        rate = count * bus_factor(op, ranks) / seconds if seconds else 0.0
+        records.append({"bytes": count, "seconds": seconds, "bus_bandwidth": rate})
+        rows.append((format_bytes(count), format_seconds(seconds), f"{rate / 1e9:,.2f} GB/s"))
     warn([*assumed, *machine_surprises(scenario, gpu)])
     warn(machine.warnings if ranks > 1 else ["One GPU moves nothing. Add --gpus N."])
-    if as_json:
-        print_json(
-            [{"bytes": size, "seconds": seconds, "bus_bandwidth": rate} for size, seconds, rate in rows]
-        )
-        return
     title = f"{op} · {ranks:,} × {gpu.label}, {machine.description}"
-    if machine.network_description:
-        title += (
-            f" · {plural(len(nodes.sizes), machine.node_noun)}, {machine.network_description}{nodes.fabric}"
-        )
-    table = [
-        (format_bytes(size), format_seconds(seconds), f"{rate / 1e9:,.2f} GB/s")
-        for size, seconds, rate in rows
-    ]
+    if network := machine.network_description:
+        title += f" · {plural(len(nodes.sizes), machine.node_noun)}, {network}{nodes.fabric}"
     basis = _BASES[machine.basis_of(op)]
     if machine.basis == "preset" and machine.transport != "nvlink" and not gpu.is_cpu:
         basis += f" {PCIE_HOSTS_DIFFER}"
-    click.echo(
-        f"{printable(title)}\n\n{format_table([('size', 'time', 'bus bandwidth'), *table], 'rrr')}\n\n{basis}"
-    )
+    out.answer(lambda: records, lambda: f"{printable(title)}\n\n{format_table(rows, 'rrr')}\n\n{basis}")

@@ -1,13 +1,10 @@
 """`--help` fits one screen, with the flags that most people need. `--help-all` has every flag, grouped."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import click
 
 HELP_FLAGS = ["-h", "--help", "--help-all"]
-_ALL = "shows_all_help"
 _BRIEF = {
     "--model": ("NAME", "From `list models`, or a config.json. [resnet18]"),
     "--trace": ("FILE", "Your own model: a trace or a torch.profiler file."),
@@ -31,24 +28,23 @@ _BRIEF = {
     "--versus": ("FIELD=VALUE", "Compare with this change."),
     "--observed": ("TIME", "Explain what you measured: 82s, 3200tokens/s."),
 }
-"""One line each, where the full description takes several."""
+"""These flags get one line, where their full description takes several."""
 _MACHINE = "--gpu --gpus --link --network"
-_COMMON_FIELDS = {
-    "predict": f"--model --trace {_MACHINE} --strategy --batch-per-gpu --precision --dataset --tokens --seq-len "
-    "--tuning --recompute --tp --pp --baseline-ms --calibration",
-    "plan": "--model --gpu --gpus --global-batch --dataset --tokens",
-    "schedule": f"--model --trace {_MACHINE} --strategy --batch-per-gpu --precision --schedule",
-    "run": f"{_MACHINE} --strategy --calibration",
-    "validate": "--calibration",
-    "collective": f"{_MACHINE} --nodes --calibration",
+_SCENARIO = (
+    f"--model --trace {_MACHINE} --strategy --batch-per-gpu --precision --dataset --tokens --seq-len "
+    "--tuning --recompute --tp --pp --baseline-ms --calibration"
+)
+_SCREENS = {
+    "predict": (_SCENARIO, "--set --csv --force"),
+    "sweep": (_SCENARIO, ""),
+    "plan": ("--model --gpu --gpus --global-batch --dataset --tokens", "--max-global-batch --csv --force"),
+    "schedule": (f"--model --trace {_MACHINE} --strategy --batch-per-gpu --precision --schedule", ""),
+    "run": (f"{_MACHINE} --strategy --calibration", ""),
+    "validate": ("--calibration", ""),
+    "collective": (f"{_MACHINE} --nodes --calibration", ""),
+    "calibrate": ("", "--timeout --allow-busy --collective --nodes --gpu --link --force --json"),
 }
-_COMMON_FIELDS["sweep"] = _COMMON_FIELDS["predict"]
-_RARE = {
-    "predict": "--set --csv --force",
-    "plan": "--max-global-batch --csv --force",
-    "calibrate": "--timeout --allow-busy --collective --nodes --gpu --link --force --json",
-}
-"""A command's own flags are all shown, but for these."""
+"""For each command with many flags: the fields that --help shows, and its own flags that --help leaves out."""
 
 
 class BriefCommand(click.Command):
@@ -57,31 +53,29 @@ class BriefCommand(click.Command):
         return HELP_FLAGS
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_ALL] = "--help-all" in args
+        ctx.meta["arguments"] = tuple(args)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        records = {option: record for option in self.params if (record := _record(option, ctx))}
-        if ctx.meta.get(_ALL):
-            for option, record in records.items():
-                groups[getattr(option, "group", "Options")].append(record)
-        else:
-            name = self.name or ""
-            flags = {option.opts[-1]: record for option, record in records.items()}
-            own = [option.opts[-1] for option in records if not hasattr(option, "group")]
-            shown = _COMMON_FIELDS.get(name, "").split() + own
-            shown = [option for option in dict.fromkeys(shown) if option not in _RARE.get(name, "").split()]
-            for each in shown:
-                metavar, text = _BRIEF.get(each, ("", ""))
-                brief = text and name != "calibrate"  # whose --gpus means another thing
-                text = text.partition(" [")[0] if name == "plan" else text  # it searches what is left out
-                groups["Options"].append((f"{each} {metavar}", text) if brief else flags[each])
-            groups["Options"].append(("--help-all", f"All {len(records)} options."))
-        for title, rows in groups.items():
+        if self.name not in _SCREENS:
+            return super().format_options(ctx, formatter)
+        groups: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+        for option in self.params:
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                groups[getattr(option, "group", "Options")][option.opts[-1]] = record
+        if not (whole := "--help-all" in ctx.meta.get("arguments", ())):
+            records = {flag: record for group in groups.values() for flag, record in group.items()}
+            fields, rare = map(str.split, _SCREENS[self.name])
+            shown = [flag for flag in (*fields, *groups["Options"]) if flag not in rare]
+            groups = {"Options": {flag: self._brief(flag) or records[flag] for flag in shown}}
+            groups["Options"]["--help-all"] = "--help-all", f"All {len(records)} options."
+        for title, group in groups.items():
             with formatter.section(title):
-                formatter.write_dl(rows, col_max=34 if ctx.meta.get(_ALL) else 22)
+                formatter.write_dl(list(group.values()), col_max=34 if whole else 22)
 
-
-def _record(parameter: click.Parameter, ctx: click.Context) -> tuple[str, str] | None:
-    return parameter.get_help_record(ctx) if isinstance(parameter, click.Option) else None
+    def _brief(self, flag: str) -> tuple[str, str] | None:
+        """`calibrate` means other things by these flags. `plan` has no defaults: it searches what is left out."""
+        if flag not in _BRIEF or self.name == "calibrate":
+            return None
+        metavar, text = _BRIEF[flag]
+        return f"{flag} {metavar}", text.partition(" [")[0] if self.name == "plan" else text

@@ -1,13 +1,12 @@
 """`list`: what is built in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
-from emulator.cli.output import json_option, print_json
+from emulator.cli.options import Command
+from emulator.cli.output import Output
 from emulator.common.text import choose
 from emulator.common.units import format_bytes, format_count
 from emulator.costs.loader import DATASETS
@@ -23,46 +22,20 @@ Records = list[dict[str, Any]]
 
 
 def _models() -> Records:
-    built_in: Records = [
-        {
-            "name": m.name,
-            "family": m.family,
-            "params": m.parameter_count,
-            "input": m.input,
-            "batch_per_gpu": m.batch,
-        }
-        for m in builtin_index()
-    ]
-    blank = dict.fromkeys(built_in[0])
-    decoders = [
-        blank
-        | {
-            "name": name,
-            "family": "decoder",
-            "params": parameters(decoder),
-            "input": f"seq:{usual_length(decoder)}",
-            "batch_per_gpu": decoder.habits.batch if decoder.habits else 1,
-        }
-        for name in decoder_names()
-        if (decoder := find_decoder(name, {}))
-    ]
-    blocks = [blank | {"name": name, "family": "decoder"} for name in BLOCKS]
-    return (
-        built_in + decoders + blocks + [blank | {"name": name, "family": name} for name in get_args(Family)]
-    )
+    def row(name: str, family: str, params: object = None, input: object = None, batch: object = None) -> Any:
+        return {"name": name, "family": family, "params": params, "input": input, "batch_per_gpu": batch}
+
+    rows = [row(one.name, one.family, one.parameter_count, one.input, one.batch) for one in builtin_index()]
+    for name in decoder_names():
+        if decoder := find_decoder(name, {}):
+            batch = decoder.habits.batch if decoder.habits else 1
+            rows.append(row(name, "decoder", parameters(decoder), f"seq:{usual_length(decoder)}", batch))
+    return rows + [row(name, "decoder") for name in BLOCKS] + [row(name, name) for name in get_args(Family)]
 
 
 def _gpus() -> Records:
-    keys = (
-        "name",
-        "label",
-        "memory_bytes",
-        "fp32_flops",
-        "half_flops",
-        "memory_bandwidth",
-        "usual_link",
-        "unchecked",
-    )
+    figures = "memory_bytes", "fp32_flops", "half_flops", "memory_bandwidth"
+    keys = "name", "label", *figures, "usual_link", "unchecked"
     return [{key: getattr(gpu, key) for key in keys} for gpu in all_gpus()]
 
 
@@ -87,7 +60,7 @@ def _methods() -> Records:
     ]
 
 
-_LISTS: dict[str, tuple[Callable[[], Records], str]] = {
+LISTS: dict[str, tuple[Callable[[], Records], str]] = {
     "models": (
         _models,
         "llama and gpt take a shape (--layers, --hidden, --heads), and a family its size from --params.\n"
@@ -112,31 +85,20 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def names_of(what: str) -> list[str]:
-    """Those that can be typed as they stand."""
-    names = (row["name"] for row in _LISTS[what][0]() if row.get("flag") != "--network")
-    return [name for name in names if "/" not in name]
-
-
 def _cell(key: str, value: Any) -> str:
     if not value:
         return "-"
+    if key in _COLUMNS:
+        return _COLUMNS[key][1](value)
     if isinstance(value, dict):
         words = {"True": "yes", "False": "no"}
         return ",".join(f"{name}={words.get(str(item), item)}" for name, item in value.items())
-    return (
-        _COLUMNS[key][1](value)
-        if key in _COLUMNS
-        else ", ".join(value)
-        if isinstance(value, tuple)
-        else value
-    )
+    return ", ".join(value) if isinstance(value, tuple) else str(value)
 
 
-@click.command("list")
-@click.argument("what", metavar="|".join(_LISTS))
-@json_option
-def command(what: str, as_json: bool) -> None:
+@click.command("list", cls=Command)
+@click.argument("what", metavar="|".join(LISTS))
+def command(out: Output, what: str) -> None:
     """Show what is built in.
 
     \b
@@ -144,12 +106,9 @@ def command(what: str, as_json: bool) -> None:
       gpu-emulator list models
       gpu-emulator list gpus --json
     """
-    make, footer = _LISTS[choose("list", what, _LISTS)]
+    make, footer = LISTS[choose("list", what, LISTS)]
     records = make()
-    if as_json:
-        print_json(records)
-        return
     header = [_COLUMNS[key][0] if key in _COLUMNS else key.replace("_", " ") for key in records[0]]
     rows = [[_cell(key, value) for key, value in record.items()] for record in records]
     align = "".join("r" if key in _COLUMNS else "l" for key in records[0])
-    click.echo(f"{format_table([header, *rows], align)}\n\n{footer}")
+    out.answer(lambda: records, lambda: f"{format_table([header, *rows], align)}\n\n{footer}")

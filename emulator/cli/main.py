@@ -1,41 +1,63 @@
 """The entry point: finds the command, and turns failures into messages and exit codes."""
 
-from __future__ import annotations
-
 import gc
+import importlib
 import io
 import os
 import sys
+from typing import Any
 
 import click
 
 from emulator import __version__
-from emulator.cli.group import LazyGroup
 from emulator.cli.help import HELP_FLAGS
-from emulator.common.errors import InputError, nearest
+from emulator.common.errors import InputError, nearest, unknown_name
 from emulator.common.files import guarding_inputs
 from emulator.common.text import printable
 
-_MODULES = {
-    "predict": "predict",
-    "sweep": "sweep",
-    "plan": "plan",
-    "collective": "collective",
-    "trace": "trace.group",
-    "calibrate": "calibrate",
-    "validate": "validate",
-    "schedule": "schedule",
-    "run": "run",
-    "list": "listing",
+
+class _LazyGroup(click.Group):
+    """Imports a command only when it is asked for. `places` has each one's `module:name` in this package."""
+
+    def __init__(self, places: dict[str, str], noun: str, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.places, self.noun = places, noun
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.places)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.places:
+            if ctx.resilient_parsing:  # the shell is completing the line
+                return None
+            raise unknown_name(self.noun, cmd_name, self.places)
+        module, name = self.places[cmd_name].split(":")
+        command: click.Command = getattr(importlib.import_module(f"emulator.cli.{module}"), name)
+        if ctx.resilient_parsing:
+            from emulator.cli.completion import add_completions
+
+            add_completions(command)
+        return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        """Offers the names without their descriptions, for which every command would be imported."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(name) for name in self.places if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+
+_COMMANDS = {
+    **{name: f"{name}:command" for name in ("predict", "sweep", "plan", "collective")},
+    "trace": "main:trace",
+    **{name: f"{name}:command" for name in ("calibrate", "validate", "schedule", "run")},
+    "list": "listing:command",
 }
+_TRACE_COMMANDS = {name: f"trace:{name}_command" for name in ("record", "capture", "import", "show")}
+_SETTINGS = {"help_option_names": HELP_FLAGS, "max_content_width": 110}
 
 
-@click.group(
-    cls=LazyGroup,
-    modules=_MODULES,
-    noun="command",
-    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 110},
-)
+@click.group(cls=_LazyGroup, places=_COMMANDS, noun="command", context_settings=_SETTINGS)
 @click.version_option(__version__, prog_name="gpu-emulator")
 def cli() -> None:
     """Predict PyTorch training time on GPUs and interconnects that you do not have.
@@ -52,22 +74,33 @@ def cli() -> None:
     """
 
 
-def _fail(message: object) -> None:
+@click.group(cls=_LazyGroup, places=_TRACE_COMMANDS, noun="trace command")
+def trace() -> None:
+    """Make and inspect traces of your own training step.
+
+    One trace from one device answers for any GPU count: give it to `predict --trace`.
+
+    \b
+    Examples:
+      gpu-emulator trace record -o mine.json.gz -- train.py --epochs 1
+      gpu-emulator trace import profile.pt.trace.json -o mine.json.gz
+      gpu-emulator trace show mine.json.gz
+    """
+
+
+def _fail(message: object, status: int) -> int:
     click.echo("error: " + "\n".join(map(printable, str(message).split("\n"))), err=True)
+    return status
 
 
 def _unknown_flag(error: click.NoSuchOption) -> str:
-    """Another tool's term comes before a near spelling."""
+    """Offers our flag for another tool's term, or else the nearest spelling."""
     from emulator.scenario.fields import FIELDS, flag
     from emulator.scenario.mistakes import term_advice
 
     options = error.ctx.command.get_params(error.ctx) if error.ctx else []
-    flags = [
-        name
-        for option in options
-        if isinstance(option, click.Option) and not option.hidden
-        for name in option.opts + option.secondary_opts
-    ]
+    shown = [option for option in options if isinstance(option, click.Option) and not option.hidden]
+    flags = [name for option in shown for name in option.opts]
     typed = error.option_name[:80]
     advice = term_advice(typed, {name: field for name, field in FIELDS.items() if flag(name) in flags})
     if not advice and (near := nearest(typed.lstrip("-"), [name.lstrip("-") for name in flags])):
@@ -83,32 +116,26 @@ def run(arguments: list[str] | None = None) -> int:
         if sys.stdout:  # None if it was closed before we started
             sys.stdout.flush()
     except InputError as error:
-        _fail(error)
-        return 2
+        return _fail(error, 2)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         return 0
     except click.NoSuchOption as error:
-        _fail(_unknown_flag(error))
-        return 2
+        return _fail(_unknown_flag(error), 2)
     except click.ClickException as error:
-        _fail(error.format_message())
-        return error.exit_code
+        return _fail(error.format_message(), error.exit_code)
     except (click.Abort, KeyboardInterrupt):
-        _fail("interrupted.")
-        return 1
+        return _fail("interrupted.", 1)
     except BrokenPipeError:
         # Python flushes stdout once more on exit; give it somewhere to go.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        _fail(error)
-        return 1
+        return _fail(error, 1)
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "torchvision", "transformers", "diffusers"):
             raise
-        _fail(f"this command needs {error.name}. Install it with: pip install {error.name}")
-        return 1
+        return _fail(f"this command needs {error.name}. Install it with: pip install {error.name}", 1)
     return status if isinstance(status, int) else 0
 
 

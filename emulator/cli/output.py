@@ -1,29 +1,26 @@
 """What every command prints with."""
 
-from __future__ import annotations
-
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 import msgspec
 
+from emulator.common.errors import InputError
+from emulator.common.files import check_writable, is_stream, note_input, write_file
 from emulator.common.text import printable
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Write only JSON, in seconds and bytes.")
-force_option = click.option("--force", is_flag=True, help="Let the outputs replace existing files.")
-
-
-def print_json(data: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(data), indent=2).decode())
+_NOUNS = {"csv": "table of answers", "html": "page"}
+_HINTS = {"timeline": " Open it at https://ui.perfetto.dev.", "schedule": " Use it with --schedule."}
 
 
 def note(message: str) -> None:
-    """A line on stderr, so that stdout stays fit for a pipe."""
+    """Writes a line on stderr, so that stdout stays fit for a pipe."""
     click.echo(printable(message), err=True)
 
 
@@ -69,3 +66,52 @@ def progress(description: str) -> Iterator[Callable[[float, float], None]]:
         bar.over.set()
         if bar.is_alive():
             bar.join()
+
+
+class Output:
+    """Where a command's answer goes: stdout, as text or JSON, and the files in `paths`, by their kind."""
+
+    def __init__(self, paths: dict[str, str], as_json: bool, force: bool, command_line: str) -> None:
+        self.paths, self.as_json, self.force, self.command_line = paths, as_json, force, command_line
+        self._written: list[str] = []
+
+    def check(self, *inputs: str) -> None:
+        """Refuses bad paths before the work is done. `inputs` are files that the command has yet to read."""
+        for path in inputs:
+            note_input(path)
+        if "plot" in self.paths:
+            from emulator.report.plots.pictures import plot_format
+
+            plot_format(self.paths["plot"])
+        if self.as_json and "-" in self.paths.values():
+            raise InputError("needs standard output to itself. Write the other output to a file.", "--json")
+        files = [os.path.realpath(path) for path in self.paths.values() if path == "-" or not is_stream(path)]
+        for kind, path in self.paths.items():
+            if files.count(os.path.realpath(path)) > 1:
+                raise InputError("is named for two outputs. Give each its own file.", path)
+            check_writable(path, self.force, _NOUNS.get(kind, kind))
+
+    def write(self, kind: str, make: Callable[[], str | bytes]) -> None:
+        """Makes and writes the file of this kind, if one was asked for."""
+        if path := self.paths.get(kind):
+            with progress(f"Writing {path}"):
+                content = make()
+            write_file(path, content, self.force)
+            self._written.append(f"Wrote {path}.{_HINTS.get(kind, '')}")
+
+    def draw(self, make: Callable[[], Any]) -> None:
+        """Writes the plot. `make` gives its figure."""
+        from emulator.report.plots.pictures import plot_format, render
+
+        self.write("plot", lambda: render(make(), plot_format(self.paths["plot"])))
+
+    def answer(
+        self, data: Callable[[], object], text: Callable[[], str], warnings: Iterable[str] = ()
+    ) -> None:
+        """Prints the data as JSON, or else the text and the warnings. Then it names the files that were written."""
+        with progress("Working out the details"):  # some figures are only simulated when they are read
+            shown = msgspec.json.format(msgspec.json.encode(data())).decode() if self.as_json else text()
+        click.echo(shown)
+        warn(() if self.as_json else warnings)
+        for line in self._written:
+            note(line)

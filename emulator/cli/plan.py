@@ -1,22 +1,11 @@
 """`plan`: how to run a job, and what to rent."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import click
 
-from emulator.cli.fields import (
-    ScenarioCommand,
-    check_outputs,
-    command_line,
-    flag_values,
-    html_option,
-    launch_option,
-    read_traces,
-)
-from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
-from emulator.common.files import write_file
+from emulator.cli import options
+from emulator.cli.output import Output, progress, warn
 from emulator.report.text.plan import format_plan, plan_records
 from emulator.report.text.sweep import format_records
 from emulator.scenario.fields import Scenario
@@ -28,29 +17,23 @@ from emulator.studies.plan.search import search
 from emulator.studies.sweep import parse_axes
 
 
-@click.command("plan", cls=ScenarioCommand)
-@launch_option
+@click.command("plan", cls=options.ScenarioCommand)
+@options.launch_option
 @click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML.")
 @click.option("--deadline", metavar="TIME", help="Find the cheapest way to finish in this time: 18h.")
 @click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost: 500, '$500'.")
 @click.option("--max-global-batch", metavar="N", help="The most samples per optimizer step.")
-@click.option("--plot", metavar="FILE", help="Draw the options: .png, .svg or .pdf.")
-@click.option("--csv", "csv_path", metavar="FILE", help="Write the frontier as CSV.")
-@html_option
-@force_option
-@json_option
+@options.file_option("--plot", help="Draw the options: .png, .svg or .pdf.")
+@options.file_option("--csv", help="Write the frontier as CSV.")
+@options.html_option
 def command(
-    launch: tuple[str, ...],
+    out: Output,
+    launch: options.Flags,
     prices: str | None,
     deadline: str | None,
     budget: str | None,
     max_global_batch: str | None,
-    plot: str | None,
-    csv_path: str | None,
-    html: str | None,
-    force: bool,
-    as_json: bool,
-    **flags: tuple[str, ...],
+    **flags: options.Flags,
 ) -> None:
     """Find the cheapest or fastest set-up for a job.
 
@@ -74,32 +57,25 @@ def command(
       gpu-emulator plan --prices prices.yaml --model llama-3.1-8b --tuning lora --tokens 50M --budget '$20'
       gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
     """
-    values, files = with_files(launch, flag_values(flags, lists=True), searched=True, priced=bool(prices))
+    given = options.flag_values(flags, lists=True)
+    values, files = with_files(launch, given, searched=True, priced=bool(prices))
     limits, axes = parse_limits(deadline, budget, max_global_batch), parse_axes(values)
-    written = check_outputs(force, csv=csv_path, html=html, plot=plot)
+    out.check()
     offers = read_prices(prices) if prices else None
-    read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
+    options.read_traces([Scenario(**{name: values[0] for name, values in axes.items()})])
     with progress("Searching") as update:
         plan = search(offers, axes, limits, update) if offers else search_layouts(axes, limits, update)
-    plan = replace(plan, launch=files)
-    if plot and plan.frontier:
-        from emulator.report.plots.pictures import save_figure
+        plan = replace(plan, launch=files)
+        warnings = plan.answer.warnings if plan.answer else ()
+    if "plot" in out.paths and plan.frontier:
         from emulator.report.plots.plan import frontier_figure
 
-        save_figure(frontier_figure(plan), plot, force)
-    elif plot:
-        written.remove(plot)
-        warn([f"Nothing can run, so {plot} is not drawn."])
-    if csv_path:
-        write_file(csv_path, format_records(plan_records(plan)), force)
-    if html:
+        out.draw(lambda: frontier_figure(plan))
+    elif "plot" in out.paths:
+        warn([f"Nothing can run, so {out.paths['plot']} is not drawn."])
+    out.write("csv", lambda: format_records(plan_records(plan)))
+    if "html" in out.paths:
         from emulator.report.html.pages import plan_page
 
-        write_file(html, plan_page(plan, command_line()), force)
-    if as_json:
-        print_json(plan.to_dict())
-    else:
-        click.echo(format_plan(plan))
-        warn(plan.answer.warnings if plan.answer else ())
-    for path in written:
-        note(f"Wrote {path}.")
+        out.write("html", lambda: plan_page(plan, out.command_line))
+    out.answer(plan.to_dict, lambda: format_plan(plan), warnings)

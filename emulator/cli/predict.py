@@ -1,25 +1,13 @@
 """`predict`: one scenario, two side by side, or a file of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from emulator.cli.fields import (
-    ScenarioCommand,
-    check_outputs,
-    command_line,
-    flag_values,
-    html_option,
-    launch_option,
-    parse_assignments,
-    read_traces,
-)
-from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
+from emulator.cli import options
+from emulator.cli.output import Output, note, progress, warn
 from emulator.common.errors import InputError
-from emulator.common.files import write_file
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.report.text.advice import advice_record
 from emulator.report.text.prediction import format_prediction, format_versus
@@ -32,37 +20,29 @@ from emulator.studies.launches import launched, with_files
 from emulator.studies.sweep import predict_rows, predict_versus
 
 
-@click.command("predict", cls=ScenarioCommand)
-@launch_option
+@click.command("predict", cls=options.ScenarioCommand)
+@options.launch_option
 @click.option("--scenarios", metavar="FILE", help="Answer every row of a CSV or YAML file.")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the file. Repeatable."
-)
-@click.option("--versus", multiple=True, metavar="FIELD=VALUE", help="Compare with this change. Repeatable.")
+@options.changes_option("--set", "overrides", help="Override the file. Repeatable.")
+@options.changes_option("--versus", help="Compare with this change. Repeatable.")
 @click.option(
     "--observed",
     metavar="TIME",
     help="What you measured, to explain: 82s, 410ms/step, 2.4it/s, 3200tokens/s.",
 )
-@click.option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
-@click.option("--csv", "csv_path", metavar="FILE", help="Write the answers as CSV.")
+@options.file_option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
+@options.file_option("--csv", help="Write the answers as CSV.")
 @click.option("--check", is_flag=True, help="Exit with status 3 if the job, or any row, does not fit.")
-@html_option
-@force_option
-@json_option
+@options.html_option
 def command(
-    launch: tuple[str, ...],
+    out: Output,
+    launch: options.Flags,
     scenarios: str | None,
-    overrides: tuple[str, ...],
-    versus: tuple[str, ...],
+    overrides: dict[str, Any],
+    versus: dict[str, Any],
     observed: str | None,
-    timeline: str | None,
-    csv_path: str | None,
     check: bool,
-    html: str | None,
-    force: bool,
-    as_json: bool,
-    **flags: tuple[str, ...],
+    **flags: options.Flags,
 ) -> int:
     """Predict step and epoch time, where it goes, memory, and what to change.
 
@@ -75,95 +55,75 @@ def command(
       gpu-emulator predict --model llama-3.1-70b --gpu h100 --gpus 64 \\
           --network ib-8x400g --tp 8 --pp 4 --timeline step.json
     """
-    values, files = with_files(launch, flag_values(flags))
-    fields, changes = parse_fields(values), parse_assignments(overrides, "--set")
-    written = check_outputs(force, timeline=timeline, csv=csv_path, html=html)
+    values, files = with_files(launch, options.flag_values(flags))
+    fields = parse_fields(values)
+    out.check()
     if scenarios is not None:
-        if versus or timeline or observed or html:
-            raise InputError(
-                "answers many rows, so it cannot go with --versus, --timeline, --observed or --html.",
-                "--scenarios",
-            )
+        if versus or observed or out.paths.keys() & {"timeline", "html"}:
+            others = "--versus, --timeline, --observed or --html"
+            raise InputError(f"answers many rows, so it cannot go with {others}.", "--scenarios")
         warn(files.warnings() if files else ())
-        return _predict_file(scenarios, fields, changes, csv_path, force, as_json, check)
-    other = parse_assignments(versus, "--versus")
-    scenario, warnings = overridden(Scenario(**fields), changes)
-    read_traces([scenario, scenario.but(**other)])
+        return _predict_file(out, scenarios, fields, overrides, check)
+    scenario, warnings = overridden(Scenario(**fields), overrides)
+    options.read_traces([scenario, scenario.but(**versus)])
     with progress("Predicting"):
-        predictions = predict_versus(scenario, other) if other else [predict_scenario(scenario)]
-    predictions = [launched(prediction, files) for prediction in predictions]
-    first, seen = predictions[0], None
-    if observed is not None:
-        from emulator.studies.observed import explain
+        answers = predict_versus(scenario, versus) if versus else [predict_scenario(scenario)]
+        answers = [launched(answer, files) for answer in answers]
+        first, seen = answers[0], None
+        if observed is not None:
+            from emulator.studies.observed import explain
 
-        seen = explain(first, observed)
-    with progress("Looking for what to change"):
-        advice = advise(first)
-    if timeline:
+            seen = explain(first, observed)
+        advice = advise(first) if not versus or out.as_json or "html" in out.paths else None
+    if "timeline" in out.paths:
         from emulator.report.chrome_trace import chrome_trace
 
-        events, cut = chrome_trace(first)
-        write_file(timeline, events, force)
+        with progress("Playing the whole step"):
+            events, cut = chrome_trace(first)
+        out.write("timeline", lambda: events)
         warnings += [f"The timeline's step is {cut}."] * bool(cut)
-    if csv_path:
-        write_file(csv_path, format_csv_rows(predictions), force)
-    if html:
+    out.write("csv", lambda: format_csv_rows(answers))
+    if advice and "html" in out.paths:
         from emulator.report.html.pages import prediction_page
 
-        write_file(html, prediction_page(predictions, list(other), advice, seen, command_line()), force)
-    if as_json:
-        extra = {
-            "advice": advice_record(first, advice),
-            "observed": seen,
-            "versus": other and predictions[1].to_dict(),
-        }
-        print_json(first.to_dict() | {key: value for key, value in extra.items() if value})
-    else:
-        if other:
-            click.echo(format_versus(first, predictions[1], list(other), seen))
-        else:
-            click.echo(format_prediction(first, advice, seen))
-        warnings += named_warnings(predictions)
+        out.write("html", lambda: prediction_page(answers, list(versus), advice, seen, out.command_line))
+
+    def data() -> dict[str, Any]:
+        extra = {"advice": advice and advice_record(first, advice), "observed": seen}
+        extra["versus"] = versus and answers[1].to_dict()
+        return first.to_dict() | {key: value for key, value in extra.items() if value}
+
+    def text() -> str:
+        if versus:
+            return format_versus(first, answers[1], list(versus), seen)
+        return format_prediction(first, advice, seen)
+
     warn(warnings)
-    for path in written:
-        note(f"Wrote {path}." + " Open it at https://ui.perfetto.dev." * (path == timeline))
-    return _status([first], check)
+    out.answer(data, text, named_warnings(answers))
+    return _verdict([first]) if check else 0
 
 
 def _predict_file(
-    path: str,
-    fields: dict[str, Any],
-    changes: dict[str, Any],
-    csv_path: str | None,
-    force: bool,
-    as_json: bool,
-    check: bool,
+    out: Output, path: str, fields: dict[str, Any], changes: dict[str, Any], check: bool
 ) -> int:
     rows, warnings = combine(read_scenarios(path), fields, changes)
+    warn(warnings)
     with progress("Predicting") as update:
         answers = predict_rows(rows, update)
-    carried = [row.carried for row in rows]
-    if csv_path:
-        write_file(csv_path, format_csv_rows(answers, carried), force)
-    if as_json:
-        print_json(
-            [
-                answer.to_dict() if isinstance(answer, Prediction) else {"error": str(answer)}
-                for answer in answers
-            ]
-        )
-    else:
-        click.echo(format_rows(answers))
-        warnings += numbered_warnings(answers)
-    warn(warnings)
+    out.write("csv", lambda: format_csv_rows(answers, [row.carried for row in rows]))
+    out.answer(
+        lambda: [row.to_dict() if isinstance(row, Prediction) else {"error": str(row)} for row in answers],
+        lambda: format_rows(answers),
+        numbered_warnings(answers),
+    )
     errors = [answer for answer in answers if isinstance(answer, InputError)]
     for error in errors:
         note(f"error: {error}")
-    return 2 if errors else _status(answers, check)
+    return 2 if errors else _verdict(answers) if check else 0
 
 
-def _status(answers: Sequence[Prediction | InputError], check: bool) -> int:
-    verdicts = [answer.fits_memory for answer in answers if isinstance(answer, Prediction) and check]
+def _verdict(answers: Sequence[Prediction | InputError]) -> int:
+    verdicts = [answer.fits_memory for answer in answers if isinstance(answer, Prediction)]
     if None in verdicts:
         raise InputError("the trace does not say what backward keeps, so its memory is unknown.", "--check")
     return 0 if all(verdicts) else 3

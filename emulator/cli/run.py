@@ -1,26 +1,20 @@
 """`run`: an unmodified training script, on emulated GPUs."""
 
-from __future__ import annotations
-
 import linecache
-import os
 import re
 import traceback
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import click
 
-from emulator.cli.fields import ScenarioCommand, flag_values
-from emulator.cli.output import force_option, json_option, note, print_json, warn
+from emulator.cli.options import Flags, ScenarioCommand, file_option, flag_values
+from emulator.cli.output import Output, note, warn
 from emulator.cli.script_line import printing_to_stderr, split_script
-from emulator.cli.trace.output import written
+from emulator.cli.trace import next_step
 from emulator.common.errors import InputError
-from emulator.common.files import check_writable, read_text, write_file
+from emulator.common.files import read_text
 from emulator.scenario.fields import make_scenario
-
-if TYPE_CHECKING:
-    from emulator.live.emulation import Emulation
+from emulator.trace.file import write_trace
 
 _NO_CUDA = re.compile(
     "no NVIDIA driver|CUDA driver version is insufficient|not compiled with CUDA|No CUDA GPUs are available"
@@ -44,24 +38,15 @@ _RANK_VARIABLES = [(name,) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOC
     metavar="warn|raise",
     help="When an emulated GPU would run out: warn, or raise PyTorch's error. [warn]",
 )
-@click.option(
-    "--timeline", metavar="OUT.json", help="Write the first passes as a Chrome trace, for Perfetto."
+@file_option("--timeline", metavar="OUT.json", help="Write the first passes as a Chrome trace, for Perfetto.")
+@file_option(
+    "-o",
+    "--output",
+    kind="trace",
+    metavar="TRACE",
+    help="Keep the script's usual iteration, for `predict --trace`.",
 )
-@click.option(
-    "-o", "--output", metavar="TRACE", help="Keep the script's usual iteration, for `predict --trace`."
-)
-@force_option
-@json_option
-def command(
-    words: tuple[str, ...],
-    mode: str,
-    out_of_memory: str,
-    timeline: str | None,
-    output: str | None,
-    force: bool,
-    as_json: bool,
-    **flags: tuple[str, ...],
-) -> int:
+def command(out: Output, words: Flags, mode: str, out_of_memory: str, **flags: Flags) -> int:
     """Run a training script unchanged, as if this machine had the GPUs.
 
     The model, batch size, precision, optimizer and loader are the script's own. At its end comes a report of
@@ -77,17 +62,9 @@ def command(
     script, arguments = split_script(words, "with --strategy ddp it stands for rank 0.")
     scenario = make_scenario(flag_values(flags))
     read_text(script)
-    for name, path in (("--timeline", timeline), ("-o", output)):
-        if path and os.path.realpath(path) == os.path.realpath(script):
-            raise InputError("is the script itself. Choose another name.", name)
-    if timeline:
-        check_writable(timeline, force, "timeline")
-    if output:
-        if scenario.model or scenario.trace:
-            raise InputError("keeps the script's own model. Leave out --model and --trace.", "-o")
-        if timeline and os.path.realpath(timeline) == os.path.realpath(output):
-            raise InputError("is named for two outputs. Give each its own file.", output)
-        check_writable(output, force, "trace")
+    out.check()
+    if "trace" in out.paths and (scenario.model or scenario.trace):
+        raise InputError("keeps the script's own model. Leave out --model and --trace.", "-o")
 
     from emulator.capture.record.children import ending_children
     from emulator.live.emulation import Emulation
@@ -97,40 +74,28 @@ def command(
 
     emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
     click.get_current_context().with_resource(ending_children())
-    with (
-        printing_to_stderr() if as_json or "-" in (output, timeline) else nullcontext(),
-        emulating(emulation),
-    ):
+    quiet = printing_to_stderr() if out.as_json or "-" in out.paths.values() else nullcontext()
+    with quiet, emulating(emulation):
         status = _run(script, arguments)
     report = emulation.report()
-    if timeline and report.prediction:
-        write_file(timeline, spans_trace(emulation.playback.timeline(), live_title(report)), force)
-        note(f"Wrote {timeline}. Open it at https://ui.perfetto.dev.")
-    if as_json:
-        print_json(report.to_dict())
-    elif report.prediction or not status:
-        click.echo("\n" + format_report(report))
-    if output and not _keep(emulation, output, force, report.warnings):
-        note(f"error: no model was trained on an emulated GPU, so {output} was not written.")
+    if report.prediction:
+        out.write("timeline", lambda: spans_trace(emulation.playback.timeline(), live_title(report)))
+    if out.as_json or report.prediction or not status:
+        out.answer(report.to_dict, lambda: "\n" + format_report(report))
+    if not (path := out.paths.get("trace")):
+        return status
+    if (trace := emulation.trace()) is None or (usual := emulation.iterations.usual()) is None:
+        note(f"error: no model was trained on an emulated GPU, so {path} was not written.")
         return status or 2
+    write_trace(trace, path, out.force)
+    ran = usual.main.timed.scenario.given()
+    warn(warning for warning in trace.warnings if warning not in report.warnings)
+    note(next_step(trace, path, {name: ran[name] for name in _NOT_IN_A_TRACE if name in ran}))
     return status
 
 
-def _keep(emulation: Emulation, output: str, force: bool, said: tuple[str, ...]) -> bool:
-    """Whether there was a trace to write."""
-    from emulator.trace.file import write_trace
-
-    if (trace := emulation.trace()) is None or (usual := emulation.iterations.usual()) is None:
-        return False
-    write_trace(trace, output, force)
-    ran = usual.main.timed.scenario.given()
-    warn(warning for warning in trace.warnings if warning not in said)
-    note(written(trace, output, **{name: ran[name] for name in _NOT_IN_A_TRACE if name in ran}))
-    return True
-
-
 def _run(script: str, arguments: list[str]) -> int:
-    """The exit status. However the script ends, what it did until then is still reported."""
+    """Gives the exit status. However the script ends, what it did until then is still reported."""
     from emulator.capture.record.script import run_as_main
     from emulator.live import NotEmulatedError
 
@@ -163,7 +128,7 @@ def _run(script: str, arguments: list[str]) -> int:
 
 
 def _innermost_line(error: Exception) -> str | None:
-    """The last line that ran outside PyTorch and this package."""
+    """Finds the last line that ran outside PyTorch and this package."""
     lines = [
         linecache.getline(frame.f_code.co_filename, number).strip()
         for frame, number in traceback.walk_tb(error.__traceback__)

@@ -1,7 +1,5 @@
 """The `-- SCRIPT [ARGS]...` that `run` and `trace record` end with, and what that script prints."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import re
@@ -15,7 +13,7 @@ _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 
 
 def split_script(words: Sequence[str], for_ranks: str) -> tuple[str, list[str]]:
-    """The script and its arguments, after any `python`. `for_ranks` says what to do instead of a launcher."""
+    """Gives the script and its arguments, after any `python`. `for_ranks` says what to do instead of a launcher."""
     interpreter = len(words) > 1 and re.fullmatch(r"python[\d.]*", os.path.basename(words[0]))
     script, *arguments = words[1:] if interpreter else words
     if script.startswith("-") or os.path.basename(script) in _LAUNCHERS:
@@ -25,7 +23,7 @@ def split_script(words: Sequence[str], for_ranks: str) -> tuple[str, list[str]]:
 
 @contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """Also what child processes and C libraries print, and what the script's exit handlers will."""
+    """Diverts stdout, with what child processes and C libraries print, and what the script's exit handlers will."""
     with ExitStack() as stack:
         with suppress(OSError):  # stdout may be closed
             stack.callback(os.close, saved := os.dup(1))

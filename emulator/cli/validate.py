@@ -1,11 +1,11 @@
 """`validate`: our error against runs that were really measured."""
 
-from __future__ import annotations
+from typing import Any
 
 import click
 
-from emulator.cli.fields import ScenarioCommand, check_outputs, flag_values, parse_assignments
-from emulator.cli.output import force_option, json_option, note, print_json, progress, warn
+from emulator.cli import options
+from emulator.cli.output import Output, note, progress, warn
 from emulator.common.errors import InputError
 from emulator.report.text.validation import format_validation, validation_record
 from emulator.scenario.fields import parse_fields
@@ -15,22 +15,11 @@ from emulator.studies.runs import MeasuredRun, measured_runs
 from emulator.studies.validation import judge
 
 
-@click.command("validate", cls=ScenarioCommand)
+@click.command("validate", cls=options.ScenarioCommand)
 @click.argument("paths", nargs=-1, required=True, metavar="RUNS.csv...")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override the files. Repeatable."
-)
-@click.option("--plot", metavar="FILE", help="Draw predicted against measured: .png, .svg or .pdf.")
-@force_option
-@json_option
-def command(
-    paths: tuple[str, ...],
-    overrides: tuple[str, ...],
-    plot: str | None,
-    force: bool,
-    as_json: bool,
-    **flags: tuple[str, ...],
-) -> int:
+@options.changes_option("--set", "overrides", help="Override the files. Repeatable.")
+@options.file_option("--plot", help="Draw predicted against measured: .png, .svg or .pdf.")
+def command(out: Output, paths: options.Flags, overrides: dict[str, Any], **flags: options.Flags) -> int:
     """Compare predictions with measured runs: scenario files with measured_ms or measured_epoch.
 
     Columns measured_memory_mib and measured_oom (yes or no) are held against our peak and our verdict.
@@ -40,12 +29,12 @@ def command(
       gpu-emulator validate runs.csv --plot errors.png
       gpu-emulator validate runs.csv --calibration box.yaml
     """
-    fields, changes = parse_fields(flag_values(flags)), parse_assignments(overrides, "--set")
-    check_outputs(force, plot=plot)
+    fields = parse_fields(options.flag_values(flags))
+    out.check()
     runs: list[MeasuredRun | MemoryRun] = []
     errors, outcomes, peaks = [], [], []
     for path in paths:
-        rows, warnings = combine(read_scenarios(path), fields, changes)
+        rows, warnings = combine(read_scenarios(path), fields, overrides)
         sized, faults = memory_runs(rows, path)
         only_memory = all(tells_of_memory(row) and not (row.timed or row.error) for row in rows)
         timed, others = ([], []) if only_memory else measured_runs(rows, path)
@@ -64,21 +53,19 @@ def command(
             except InputError as error:
                 errors.append(error)
             update(done, len(runs))
-    faults_said = list(dict.fromkeys(map(str, errors)))
-    for fault in faults_said:
+    said = list(dict.fromkeys(map(str, errors)))
+    for fault in said:
         note(f"error: {fault}")
     if not (outcomes or peaks):
         return 2
-    if as_json:
-        print_json(validation_record(outcomes, peaks) | {"errors": faults_said})
-    else:
-        click.echo(format_validation(outcomes, peaks))
-    if plot and not outcomes:
-        warn([f"No row has a time, so {plot} was not drawn."])
-    elif plot:
-        from emulator.report.plots.pictures import save_figure
+    if "plot" in out.paths and outcomes:
         from emulator.report.plots.validation import validation_figure
 
-        save_figure(validation_figure(outcomes), plot, force)
-        note(f"Wrote {plot}.")
+        out.draw(lambda: validation_figure(outcomes))
+    elif "plot" in out.paths:
+        warn([f"No row has a time, so {out.paths['plot']} was not drawn."])
+    out.answer(
+        lambda: validation_record(outcomes, peaks) | {"errors": said},
+        lambda: format_validation(outcomes, peaks),
+    )
     return 2 if errors else 0

@@ -152,7 +152,7 @@ def test_a_profile_is_read_once_under_a_progress_bar(cli, tmp_path, monkeypatch)
         progress(1, 1)
         return load_builtin("alexnet")
 
-    monkeypatch.setattr("emulator.cli.fields.progress", bar)
+    monkeypatch.setattr("emulator.cli.options.progress", bar)
     monkeypatch.setattr("emulator.capture.profiler.importer.import_profile", importer)
     (path := tmp_path / "profile.json").write_text('{"traceEvents": []}')
     assert cli("predict", "--trace", path, "--gpus", 2).status == 0

@@ -129,9 +129,17 @@ def test_a_busy_gpu_can_be_left_out_or_put_up_with(cli, monkeypatch):
         ("--from a.txt --quick", "--quick"),
         ("--from a.txt --runs b.csv", "--runs"),
         ("--runs b.csv --gpus 2", "--gpus"),
-        ("--runs b.csv -o b.csv --force", "overwrite"),
+        ("--runs b.csv -o b.png --plot b.png", "two outputs"),
     ],
 )
 def test_flags_that_do_not_apply_are_refused(cli, folder, arguments, cause):
     outcome = cli("calibrate", *arguments.split())
     assert (outcome.status, cause in outcome.err, list(folder.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("mode", ["--runs", "--from"])
+def test_the_output_never_replaces_the_input(cli, tmp_path, mode):
+    (path := tmp_path / "mine.csv").write_text("gpus,measured_ms\n2,50\n")
+    outcome = cli("calibrate", mode, path, "-o", path, "--force")
+    assert (outcome.status, "is also an input" in outcome.err) == (2, True)
+    assert path.read_text() == "gpus,measured_ms\n2,50\n"

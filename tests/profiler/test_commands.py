@@ -59,7 +59,7 @@ def test_nothing_is_overwritten(cli, profile, tmp_path):
     output.write_text("precious")
     assert "--force" in cli("trace", "import", profile, "-o", output).err
     assert output.read_text() == "precious"
-    assert "profiler file itself" in cli("trace", "import", profile, "-o", profile, "--force").err
+    assert "is also an input" in cli("trace", "import", profile, "-o", profile, "--force").err
     assert cli("trace", "import", profile, "-o", output, "--force", "--gpu", "H100").status == 0
     assert read_trace(output).gpu == "h100"
 

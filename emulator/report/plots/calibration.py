@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from emulator.common.files import PathLike
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
 from emulator.common.units import format_bytes, format_seconds
 from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.cost import completed
 from emulator.hardware.names import OPERATIONS
-from emulator.report.plots.pictures import save_figure
 from emulator.report.text.calibration import bus_bandwidth, machine_title, placement
 
 _POINTS = 200
 
 
-def write_calibration_plot(calibration: Calibration, path: PathLike, force: bool = False) -> None:
-    from matplotlib.figure import Figure
-
+def calibration_figure(calibration: Calibration) -> Figure:
     ops = list(dict.fromkeys(curve.op for curve in calibration.curves))
     places = sorted(calibration.curves, key=lambda each: (each.gpus, each.nodes))
     colours = {place: f"C{index}" for index, place in enumerate(dict.fromkeys(map(placement, places)))}
@@ -28,7 +27,7 @@ def write_calibration_plot(calibration: Calibration, path: PathLike, force: bool
             if curve.op == op:
                 _draw(curve, time, rate, colours[placement(curve)])
         _label(op, time, rate)
-    save_figure(figure, path, force)
+    return figure
 
 
 def _draw(curve: Curve, time: Any, rate: Any, colour: str) -> None:
@@ -51,8 +50,6 @@ def _draw(curve: Curve, time: Any, rate: Any, colour: str) -> None:
 
 
 def _label(op: str, time: Any, rate: Any) -> None:
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-
     time.set(yscale="log", ylabel="time", title=f"{op}: time")
     kind = "bus bandwidth" if op in OPERATIONS else "bandwidth"
     rate.set(ylim=(0, 1.1 * rate.dataLim.ymax), ylabel="GB/s", title=f"{op}: {kind}")

@@ -101,3 +101,15 @@ def format_found(found: Found, with_yaml: bool) -> str:
     if settings := pytorch_settings(found):
         blocks.append("In PyTorch:\n\n" + textwrap.indent(settings, "    "))
     return "\n\n".join([*blocks, "\n".join(wording.basis_sentences([default]))])
+
+
+def found_record(found: Found) -> dict[str, object]:
+    return {
+        "default": {name: getattr(found.default, name) for name in vars(found.searched)},
+        "searched": found.searched,
+        **dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True)),
+        "schedule": found.schedule,
+        "pytorch": pytorch_settings(found),
+        "scenario": found.default.to_dict()["scenario"],
+        "warnings": found.warnings,
+    }

@@ -1,0 +1,113 @@
+"""The flags that commands share, and the kinds of command that add and gather them."""
+
+import shlex
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import click
+
+from emulator.cli.help import BriefCommand
+from emulator.cli.output import Output, progress
+from emulator.common.errors import InputError
+from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_changes
+from emulator.scenario.sources import trace_of
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+Flags = tuple[str, ...]
+"""These are the values of a flag that may be repeated."""
+
+
+def checked(read: Callable[[Any], object]) -> Callable[[click.Context, click.Parameter, object], object]:
+    """Makes a callback that reads a flag's value with `read`, and names the flag if the value is bad."""
+
+    def callback(context: click.Context, option: click.Parameter, value: object) -> object:
+        try:
+            return None if value is None else read(value)
+        except InputError as error:
+            raise error.at(option.opts[-1]) from None
+
+    return callback
+
+
+def _assignments(texts: Flags) -> dict[str, Any]:
+    """Reads `FIELD=VALUE` pairs. An empty value goes back to the default."""
+    if bare := [text for text in texts if "=" not in text]:
+        raise InputError(f"{bare[0]!r} has no value. Write FIELD=VALUE, like gpus=1.")
+    return parse_changes(text.partition("=")[::2] for text in texts)
+
+
+class FileOption(click.Option):
+    """Names a file that the command writes. Its `kind` is the flag's name, unless another is given."""
+
+    def __init__(self, *arguments: Any, kind: str = "", metavar: str = "FILE", **keywords: Any) -> None:
+        super().__init__(*arguments, metavar=metavar, **keywords)
+        self.kind = kind or str(self.name)
+
+
+class FieldOption(click.Option):
+    """Sets a scenario's field. It gathers every use, so that a flag given twice is noticed."""
+
+    def __init__(self, name: str) -> None:
+        about = FIELDS[name].metadata
+        metavar, self.group = about["kind"].metavar, about["group"]
+        bare: dict[str, Any] = {"is_flag": False, "flag_value": "yes"} if metavar == "yes|no" else {}
+        super().__init__([flag(name)], metavar=metavar, help=about["help"], multiple=True, **bare)
+
+
+file_option = partial(click.option, cls=FileOption)
+changes_option = partial(click.option, multiple=True, metavar="FIELD=VALUE", callback=checked(_assignments))
+html_option = file_option("--html", help="Write a self-contained page to share.")
+launch_option = click.option(
+    "--launch", multiple=True, metavar="FILE", help="Your training tool's own configuration. Repeatable."
+)
+
+
+class Command(BriefCommand):
+    """Adds --json, and --force if it writes files. Its function gets those and the files as one `out`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.files = [option for option in self.params if isinstance(option, FileOption)]
+        if self.files:
+            click.option("--force", is_flag=True, help="Let the outputs replace existing files.")(self)
+        click.option("--json", is_flag=True, help="Write only JSON, in seconds and bytes.")(self)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        given, typed = ctx.params, shlex.join(["gpu-emulator", str(self.name), *ctx.meta["arguments"]])
+        paths = {option.kind: path for option in self.files if (path := given.pop(str(option.name)))}
+        given["out"] = Output(paths, given.pop("json"), given.pop("force", False), typed)
+        return super().invoke(ctx)
+
+
+class ScenarioCommand(Command):
+    """Also takes every field of a scenario. `--batch-size` is there to be refused as ambiguous."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.params += map(FieldOption, FIELDS)
+        refuse = checked(lambda _: field_name("batch_size"))
+        click.option("--batch", "--batch-size", hidden=True, expose_value=False, callback=refuse)(self)
+
+
+def flag_values(flags: dict[str, Flags], lists: bool = False) -> dict[str, object]:
+    """Gives the flags that were used, as text. With `lists`, repeating a flag adds to its list."""
+    values: dict[str, object] = {}
+    for name, uses in flags.items():
+        if name == "method" and uses:
+            from emulator.studies.sweep import method_choices
+
+            values[name] = method_choices(uses) if lists else uses
+        elif len(set(uses)) > 1 and not lists:
+            raise InputError("is given twice, with different values. Keep one.", flag(name))
+        elif uses:
+            values[name] = ", ".join(dict.fromkeys(uses))
+    return values
+
+
+def read_traces(scenarios: Iterable[Scenario]) -> None:
+    """Reads their trace files now, under a progress bar: a profiler's can take minutes. They stay cached."""
+    by_path = {scenario.trace: scenario for scenario in scenarios if isinstance(scenario.trace, str)}
+    for path, scenario in by_path.items():
+        with progress(f"Reading {path}") as update:
+            trace_of(scenario, update)
