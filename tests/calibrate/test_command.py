@@ -33,7 +33,7 @@ def test_the_default_name_is_always_new(cli):
     ("arguments", "cause"),
     [
         ("--from sweep.txt -o copy.txt", "--force"),
-        ("--from sweep.txt -o sweep.txt --force", "overwrite"),
+        ("--from sweep.txt -o sweep.txt --force", "is also an input"),
         ("--from sweep.txt --plot box.jpeg", ".png"),
         ("--from sweep.txt missing.txt", "missing.txt"),
         ("--from sweep.txt --collective allredce", "--collective"),
