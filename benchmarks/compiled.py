@@ -105,8 +105,8 @@ def job_of(row: dict[str, str], folder: Path | None) -> tuple[Trace, str, Recipe
 def step_ms(row: dict[str, str], trace: Trace, optimizer: str, recipe: Recipe) -> float:
     trace = prepared(with_precision(trace, row["precision"]), recipe)
     given = {"gpu": row["gpu"], "batch_per_gpu": int(row["batch_per_gpu"]), "input": row["input"] or None}
-    scenario = Scenario(**given, gpus=1, strategy="ddp", optimizer=optimizer, input_on="device")
-    job = build_job(complete(scenario, trace, None)[0], trace, None, default_constants())
+    scenario = Scenario(**given, trace=trace, gpus=1, strategy="ddp", optimizer=optimizer, input_on="device")
+    job = build_job(complete(scenario), default_constants())
     return simulate(job).step_seconds * 1e3
 
 

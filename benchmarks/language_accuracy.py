@@ -14,7 +14,6 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.report.text.table import format_table
 from emulator.report.text.validation import format_memory_scores
-from emulator.scenario.language import replica_gpus
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.preference import Merits, preferred
 from emulator.studies.memory_validation import MemoryOutcome, judge_memory
@@ -38,7 +37,7 @@ def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
     sweeps = defaultdict(list)
     for each in (each for each in outcomes if each.run.machine.startswith(("vtrain", "hf-nanotron"))):
         s = each.run.scenario
-        samples = (s.batch_per_gpu or 1) * (s.accumulation or 1) * (s.gpus or 1) // replica_gpus(s)
+        samples = (s.batch_per_gpu or 1) * (s.accumulation or 1) * (s.gpus or 1) // s.replica_gpus
         sweeps[each.run.machine, s.layers, s.hidden, s.gpus, samples].append(each)
     found = defaultdict(list)
     for (machine, *_), rows in sweeps.items():

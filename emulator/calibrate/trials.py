@@ -54,7 +54,7 @@ class Trial:
     def _step(self, factors: Factors) -> Run:
         setup, calibration, speeds = self.setup, self.trials.calibration(factors), self._speeds(factors)
         constants = calibrated_constants(setup.constants, calibration)
-        machine = build_machine(self._scenario, setup.job.workload.gpu, setup.trace, calibration, constants)
+        machine = build_machine(self._scenario, calibration, constants)
         job = replace(setup.job, machine=machine).slowed(speeds.host, speeds.device)
         return simulate(with_python_kept(job, speeds.host / self.usual_speeds(factors).host))
 

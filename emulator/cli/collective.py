@@ -11,7 +11,7 @@ from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import COLLECTIVES, OPERATIONS, bus_factor
 from emulator.report.text.table import format_table
 from emulator.report.wording import PCIE_HOSTS_DIFFER
-from emulator.scenario.defaults import machine_surprises
+from emulator.scenario.cautions import machine_surprises
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.nodes import in_nodes, nodes_of
 from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu

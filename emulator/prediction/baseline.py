@@ -8,11 +8,12 @@ of the pairs goes into the interval.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct, structs
 
 from emulator.costs.constants import Group
 from emulator.costs.table import Floats
@@ -31,16 +32,14 @@ _LEAST_COMPUTE = 0.05
 _TOLERANCE, _MOST_HALVINGS = 0.01, 4
 
 
-@dataclass(frozen=True)
-class Speeds:
+class Speeds(NamedTuple):
     """Factors on host and device time."""
 
     host: float
     device: float
 
 
-@dataclass(frozen=True, eq=False)
-class Equation:
+class Equation(Struct, frozen=True, eq=False):
     """step = fixed + device factor x response(balance). Nothing here simulates."""
 
     step_seconds: float
@@ -57,7 +56,7 @@ class Equation:
         return math.log(rest * self.correction) - self.log_response
 
     def balance(self, usual: Speeds) -> tuple[float, float]:
-        """Its mean and standard deviation, on a machine where these factors are the usual ones."""
+        """Gives its mean and standard deviation, on a machine where these factors are the usual ones."""
         device = self._log_device()
         host, device = device + _BALANCES - math.log(usual.host), device - math.log(usual.device)
         outside = np.maximum(0, np.maximum(host - math.log(HOST_RANGE[1]), math.log(HOST_RANGE[0]) - host))
@@ -73,18 +72,17 @@ class Equation:
         return Speeds(factor * math.exp(balance), factor)
 
     def log_error(self, speeds: Speeds) -> float:
-        """Of the step at these speeds over the measured one."""
+        """Gives the log of the step at these speeds over the measured one."""
         response = math.exp(np.interp(math.log(speeds.host / speeds.device), _BALANCES, self.log_response))
         return math.log((self.fixed_seconds + speeds.device * response) / self.step_seconds)
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(Struct, frozen=True):
     best: Speeds
     others: tuple[Speeds, Speeds]
     """Pairs that fit as well, one standard deviation to either side."""
     reproduced: bool
-    equation: Equation = field(compare=False)
+    equation: Equation
 
 
 def with_python_kept(job: Job, host: float) -> Job:
@@ -94,6 +92,11 @@ def with_python_kept(job: Job, host: float) -> Job:
     """
     costs = job.machine.constants
     return job.with_machine(constants=Group({**costs, **{name: costs[name] / host for name in PYTHON_COSTS}}))
+
+
+def without_workers(job: Job) -> Job:
+    """Workers load beside the step, so they explain none of it. Without any, loading is part of the step."""
+    return job.with_habits(loader=None) if job.habits.loader and job.habits.loader.workers else job
 
 
 class _Tangent(NamedTuple):
@@ -129,7 +132,7 @@ def _between(job: Job, left: _Tangent, right: _Tangent, halvings: int = _MOST_HA
 
 @lru_cache(maxsize=4096)
 def _response(job: Job) -> tuple[float, Floats]:
-    """The fixed time, and the log of the rest at each balance."""
+    """Gives the fixed time, and the log of the rest at each balance."""
     run, hosts = simulate(job), np.exp(_BALANCES)
     fixed = run.step_seconds - run.resources["host"] - run.resources["compute"]
     usual = _Tangent(1.0, run.step_seconds, run.resources["host"])
@@ -144,23 +147,30 @@ def solve(job: Job, step_seconds: float, host_spread: float, device_spread: floa
     """The spreads are those of the logs of the two factors, before the baseline was known."""
     equation = Equation(step_seconds, *_response(job), host_spread, device_spread)
     mean, deviation = equation.balance(Speeds(1.0, 1.0))
-    correction, reproduced = _correction(job, equation.speeds(mean), step_seconds, equation.fixed_seconds)
-    equation = replace(equation, correction=correction)
+    reproduced, (host, device), fixed = False, equation.speeds(mean), equation.fixed_seconds
+    if step_seconds * (1 - _LEAST_COMPUTE) > fixed:
+        factor, reproduced = matching_factor(
+            lambda by: job.slowed(host * by, device * by), step_seconds, fixed
+        )
+        equation = structs.replace(equation, correction=factor if reproduced else 1.0)
     others = equation.speeds(mean - deviation), equation.speeds(mean + deviation)
     return Solution(equation.speeds(mean), others, reproduced, equation)
 
 
-def _correction(job: Job, speeds: Speeds, target: float, fixed: float) -> tuple[float, bool]:
-    """The common factor on both speeds that makes the simulated step equal the target, by secants."""
-    if target * (1 - _LEAST_COMPUTE) <= fixed:
-        return 1.0, False
-    factor, previous = 1.0, (0.0, fixed)
+def matching_factor(
+    job_at: Callable[[float], Job], target: float, fixed: float, tolerance: float = 1e-7
+) -> tuple[float, bool]:
+    """Looks by secants for the factor at which a job's step takes `target`, and tells whether it was found.
+
+    The search starts at 1, and takes `fixed` for the step at 0.
+    """
+    factor, (last_factor, last_step) = 1.0, (0.0, fixed)
     for _ in range(12):
-        step = simulate(job.slowed(speeds.host * factor, speeds.device * factor)).step_seconds
-        if math.isclose(step, target, rel_tol=1e-7):
+        step = simulate(job_at(factor)).step_seconds
+        if math.isclose(step, target, rel_tol=tolerance):
             return factor, True
-        if step == previous[1]:
+        if step == last_step:
             break
-        slope = (step - previous[1]) / (factor - previous[0])
-        previous, factor = (factor, step), min(max(factor + (target - step) / slope, factor / 4), factor * 4)
-    return 1.0, False
+        guess = factor + (target - step) * (factor - last_factor) / (step - last_step)
+        last_factor, last_step, factor = factor, step, min(max(guess, factor / 4), factor * 4)
+    return factor, False

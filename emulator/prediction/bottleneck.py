@@ -25,7 +25,7 @@ def sped_up(job: Job, *parts: str, times: float = _SPEEDUP) -> Job:
     """`parts` are `compute`, `host`, `link`, `upload`, `network` or `loader`."""
     if "loader" in parts and (loader := job.habits.loader):
         job = job.with_habits(loader=replace(loader, sample_seconds=loader.sample_seconds / times))
-    factors = [_FACTORS[each] for each in parts if each != "loader"]
+    factors = [_FACTORS[part] for part in parts if part != "loader"]
     return job.with_machine(**{name: getattr(job.machine, name) / times for name in factors})
 
 
@@ -38,9 +38,8 @@ def find_bottleneck(job: Job, resources: Mapping[str, float]) -> str:
     saved: dict[str, float] = {}
     for name in ranked:
         if most[name] > max(saved.values(), default=0.0):
-            saved[name] = step - nearby_seconds(
-                job, resources, sped_up(job, *(LINKS if name == "link" else [name]))
-            )
+            faster = sped_up(job, *(LINKS if name == "link" else [name]))
+            saved[name] = step - nearby_seconds(job, resources, faster)
     return max(saved, key=saved.__getitem__)
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import pairwise
+
+from msgspec import structs
 
 from emulator.methods.base import State
 from emulator.prediction.comparison import TrainingStage
 from emulator.prediction.epoch import plan_seconds
 from emulator.prediction.estimate import epoch_of
 from emulator.prediction.memory import memory_use
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.scenario.build import changed_job, job_on, what_ifs_of
-from emulator.scenario.sources import calibration_of
 from emulator.scenario.what_if import PROGRESS_WITHOUT_EPOCHS, WhatIfs
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
@@ -22,21 +23,20 @@ MAX_SAMPLED_EPOCHS = 100
 
 
 def what_ifs_behind(setup: Setup) -> WhatIfs:
-    return what_ifs_of(setup.scenario, setup.trace, calibration_of(setup.scenario), setup.constants)
+    return what_ifs_of(setup.scenario, setup.constants)
 
 
 def plain_job(setup: Setup) -> Job:
-    """Without the what-if, on the same machine at the same speeds."""
-    s = setup.scenario
-    return job_on(setup.job.machine, s, setup.trace, calibration_of(s), setup.constants)
+    """Gives the job without the what-if, on the same machine at the same speeds."""
+    return job_on(setup.job.machine, setup.scenario, setup.constants)
 
 
-def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[TrainingStage, ...], list[str]]:
-    """The stretches of like epochs, and warnings about them."""
+def over_training(setup: Setup, fits_memory: bool, warnings: list[str]) -> tuple[TrainingStage, ...]:
+    """Gives the stretches of like epochs, and adds warnings about them."""
     what_ifs = what_ifs_behind(setup)
     spans = _spans(what_ifs)
     states = [state for _, _, state in spans]
-    warnings = [warning for state in states for warning in state.warnings]
+    warnings += [warning for state in states for warning in state.warnings]
     if len(states) == 1 and _same(states[0], State(trace=what_ifs.trace, input_ratio=what_ifs.input_ratio)):
         warnings.append("The what-if changes nothing in this scenario.")
     if len(states) > 1 and not setup.scenario.epochs:
@@ -46,35 +46,27 @@ def over_training(setup: Setup, fits_memory: bool) -> tuple[tuple[TrainingStage,
         )
     plain = plain_job(setup)
     jobs = [(first, stop, changed_job(plain, state)) for first, stop, state in spans]
-    if len(jobs) > 1 and fits_memory:
-        for first, _, job in jobs:
-            if (memory := memory_use(job, setup.constants.overhead)) and not memory.fits:
-                warnings.append(
-                    f"In epoch {first + 1:,} this does not fit in memory, so it would stop there."
-                )
-                break
-    return _stages(setup, jobs) if setup.scenario.epochs else (), warnings
+    for first, _, job in jobs if len(jobs) > 1 and fits_memory else ():
+        if (memory := memory_use(job, setup.constants.overhead)) and not memory.fits:
+            warnings.append(f"In epoch {first + 1:,} this does not fit in memory, so it would stop there.")
+            break
+    return _stages(setup, jobs) if setup.scenario.epochs else ()
 
 
 def _same(one: State, other: State) -> bool:
     """Traces compare by identity, and users' methods may build an equal one for every epoch."""
     ignored = ("trace", "epoch", "progress", "strategy", "gpus", "warnings")
-    return all(
-        getattr(one, field.name) == getattr(other, field.name)
-        for field in fields(one)
-        if field.name not in ignored
-    ) and (
-        one.trace is other.trace
-        or all(getattr(one.trace, name) == getattr(other.trace, name) for name in one.trace.__struct_fields__)
-    )
+    names = [field.name for field in fields(one) if field.name not in ignored]
+    same_trace = one.trace is other.trace or structs.astuple(one.trace) == structs.astuple(other.trace)
+    return same_trace and all(getattr(one, name) == getattr(other, name) for name in names)
 
 
 def _spans(what_ifs: WhatIfs) -> list[tuple[int, int, State]]:
-    """Each stretch of like epochs: its first, the one after its last, and what the methods make of it."""
+    """Lists each stretch of like epochs: its first, the one after its last, and what the methods make of it."""
     epochs = what_ifs.scenario.epochs
     if not epochs:
         start, shown = what_ifs.state(0, 0.0), what_ifs.headline()
-        return [(0, 1, each) for each in ([shown] if _same(start, shown) else [start, shown])]
+        return [(0, 1, state) for state in ([shown] if _same(start, shown) else [start, shown])]
     count, spans = min(epochs, MAX_SAMPLED_EPOCHS), list[tuple[int, int, State]]()
     for first, stop in pairwise(epochs * index // count for index in range(count + 1)):
         state = what_ifs.state(first, first / epochs)
@@ -88,29 +80,20 @@ def _stages(setup: Setup, jobs: list[tuple[int, int, Job]]) -> tuple[TrainingSta
     stages, planned = [], set[object]()
     for first, stop, job in jobs:
         step = simulate(job).step_seconds
-        if (epoch := epoch_of(replace(setup, job=job), step)) is None:
+        if (epoch := epoch_of(setup.with_job(job), step)) is None:
             return ()
         shapes = _convolution_shapes(job)
         plans = len(shapes - planned) * plan_seconds(job, setup.constants.overhead) * (1 + epoch.ragged)
         planned |= shapes
         once = plans if first else epoch.seconds - epoch.later_seconds
-        seconds = once + (stop - first) * epoch.later_seconds
-        stages.append(
-            TrainingStage(first_epoch=first + 1, last_epoch=stop, step_seconds=step, seconds=seconds)
-        )
+        stages.append(TrainingStage(first + 1, stop, step, once + (stop - first) * epoch.later_seconds))
     return tuple(stages)
 
 
 def _convolution_shapes(job: Job) -> set[object]:
     """An engine creates a plan for each of these the first time that it meets it."""
-    trace, ratio = job.workload.trace, job.workload.input_ratio
-    return {
-        (
-            primitive.name,
-            primitive.convolution,
-            trace.tensors[primitive.reads[0]].shape if primitive.reads else primitive.flops,
-            ratio,
-        )
-        for primitive in trace.primitives
-        if primitive.convolution
-    }
+    trace, shapes = job.workload.trace, set[object]()
+    for primitive in (primitive for primitive in trace.primitives if primitive.convolution):
+        size = trace.tensors[primitive.reads[0]].shape if primitive.reads else primitive.flops
+        shapes.add((primitive.name, primitive.convolution, size, job.workload.input_ratio))
+    return shapes

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True, kw_only=True)
-class Figures:
+class Figures(Struct, frozen=True):
     """The keys of the same names in a prediction."""
 
     step_seconds: float
@@ -17,8 +16,7 @@ class Figures:
     max_batch_per_gpu: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingStage:
+class TrainingStage(Struct, frozen=True):
     """Consecutive epochs, counted from 1, in which the methods do the same thing."""
 
     first_epoch: int
@@ -28,8 +26,7 @@ class TrainingStage:
     """All these epochs together, with the plans that their new shapes need."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class WhatIf:
+class WhatIf(Struct, frozen=True):
     without: Figures
     gain: float
     """The step without the what-if over the step with it: above 1 is faster."""

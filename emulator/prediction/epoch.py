@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.text import plural
@@ -13,8 +13,7 @@ from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 
 
-@dataclass(frozen=True)
-class Epoch:
+class Epoch(Struct, frozen=True):
     steps: int
     seconds: float
     """The first epoch of a run."""
@@ -30,10 +29,8 @@ def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool,
     own = -(-samples // job.loaders)
     batches = own // batch.size if drop_last else -(-own // batch.size)
     if not batches:
-        raise InputError(
-            f"an epoch of {plural(samples, 'sample')} does not fill one batch. Use a smaller batch.",
-            "--drop-last",
-        )
+        cause = f"an epoch of {plural(samples, 'sample')} does not fill one batch."
+        raise InputError(f"{cause} Use a smaller batch.", "--drop-last")
     last_batch = batch.size if drop_last else own - (batches - 1) * batch.size
     steps = -(-batches // batch.accumulation)
     last_count = batches - (steps - 1) * batch.accumulation

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from emulator.prediction.epoch import Epoch, simulate_epoch
@@ -23,7 +23,7 @@ class Estimate:
 
     def of(self, job: Job) -> Estimate:
         """That of a changed job, over the same epoch."""
-        return Estimate(replace(self.setup, job=job))
+        return Estimate(self.setup.with_job(job))
 
     @cached_property
     @uncollected()

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.units import YEAR, parse_bandwidth, parse_seconds
-from emulator.costs.optimizers import OPTIMIZERS
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
+from emulator.prediction.size import stepped_bytes
 
 USUAL_RESTART = "10min"
 _GRID = 10**12
@@ -22,7 +23,7 @@ _HOPELESS = 30.0
 """An exponent is cut off here, where the job would already never end."""
 
 
-class Failures(NamedTuple):
+class Failures(Struct, frozen=True):
     """The figures are for the best checkpoint interval."""
 
     goodput: float
@@ -50,37 +51,36 @@ def with_failures(work: float, step: float, apart: float, checkpoint: float, res
     return Failures(work / real_seconds(parts), work / parts, checkpoint, apart)
 
 
-def checkpoint_bytes(setup: Setup) -> float:
+def _checkpoint_bytes(setup: Setup) -> float:
     """A checkpoint holds one copy of the trained weights as the optimizer steps them, and the optimizer's state."""
-    job = setup.job
-    weights, cost, stepped = job.workload.weights, OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
-    held = weights.trained_bytes_as(stepped) + cost.state * weights.trained_bytes_as(
-        cost.state_dtype or stepped
-    )
+    weights = setup.job.workload.weights
+    held = sum(stepped_bytes(setup.job, weights))
     return (setup.size.trained_parameters or 0) * 4 * held / max(weights.trained_bytes_as("fp32"), 1)
 
 
 def failures_of(setup: Setup, work_seconds: float | None, step_seconds: float) -> Failures | None:
     """Gives None without `mtbf`. A job of unknown size is taken to be a year's work."""
-    s = setup.scenario
-    if not s.mtbf:
+    scenario = setup.scenario
+    if not scenario.mtbf:
         return None
-    if not s.checkpoint_write:
+    if not scenario.checkpoint_write:
         raise InputError("needs the storage's rate too. Add it, like --checkpoint-write 20GB/s.", "--mtbf")
-    checkpoint = checkpoint_bytes(setup) / parse_bandwidth(s.checkpoint_write)
-    restart = parse_seconds(s.restart or USUAL_RESTART) + checkpoint  # reading is as fast as writing
-    apart = parse_seconds(s.mtbf) / setup.job.machine.gpus
+    checkpoint = _checkpoint_bytes(setup) / parse_bandwidth(scenario.checkpoint_write)
+    restart = parse_seconds(scenario.restart or USUAL_RESTART) + checkpoint  # reading is as fast as writing
+    apart = parse_seconds(scenario.mtbf) / setup.job.machine.gpus
     return with_failures(work_seconds or YEAR, step_seconds, apart, checkpoint, restart)
 
 
-def failure_warnings(setup: Setup, work_seconds: float | None, failures: Failures | None) -> list[str]:
+def failure_warning(setup: Setup, work_seconds: float | None, failures: Failures | None) -> str | None:
     if failures:
         fix = "Use faster storage, fewer GPUs or more reliable ones."
-        return [f"Failures come so often that the job would hardly advance. {fix}"] * (failures.goodput < 0.1)
-    s, fix = setup.scenario, "add --mtbf 5y --checkpoint-write 20GB/s, with your own figures"
-    if s.checkpoint_write or s.restart:
-        return ["Failures and checkpoints are not counted without --mtbf. Add it, like --mtbf 5y."]
-    long = (work_seconds or 0) >= 2 * 86400
-    return [
-        f"This job takes days, and failures and checkpoints are not counted. To count them, {fix}."
-    ] * long
+        return (
+            f"Failures come so often that the job would hardly advance. {fix}"
+            if failures.goodput < 0.1
+            else None
+        )
+    if setup.scenario.checkpoint_write or setup.scenario.restart:
+        return "Failures and checkpoints are not counted without --mtbf. Add it, like --mtbf 5y."
+    fix = "To count them, add --mtbf 5y --checkpoint-write 20GB/s, with your own figures."
+    is_long = (work_seconds or 0) >= 2 * 86400
+    return f"This job takes days, and failures and checkpoints are not counted. {fix}" if is_long else None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from emulator.common.errors import InputError
 from emulator.common.units import format_bytes, split_money
@@ -15,12 +17,15 @@ from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.bottleneck import find_bottleneck, slower_link
 from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
-from emulator.prediction.failures import Failures, failure_warnings, failures_of
+from emulator.prediction.failures import Failures, failure_warning, failures_of
 from emulator.prediction.memory import MemoryUse
-from emulator.prediction.resolve import Setup, on_one_gpu, resolve
+from emulator.prediction.resolve import on_one_gpu, resolve
+from emulator.prediction.setup import Setup
 from emulator.prediction.size import ModelSize, offloaded_bytes, utilization
-from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
+from emulator.scenario.completed import Completed
+from emulator.scenario.fields import MAX_ACCUMULATION, Scenario, plain_value
 from emulator.scenario.recorded import holds_one_count
+from emulator.sim.ledger import Memory
 from emulator.sim.timeline import PhaseTime
 from emulator.strategies.job import Job
 from emulator.trace.schema import DTYPE_BYTES
@@ -34,21 +39,11 @@ KEYS = (
     *("step_seconds", "step_seconds_low", "step_seconds_high"),
     *("epoch_seconds", "epoch_seconds_low", "epoch_seconds_high", "total_seconds", "steps_per_epoch"),
     *("real_seconds", "goodput", "checkpoint_interval_seconds", "checkpoint_seconds", "expected_failures"),
-    *("cost", "step_cost"),
-    *("samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
+    *("cost", "step_cost", "samples_per_second", "speedup", "speedup_low", "speedup_high", "efficiency"),
     *("phases", "resources", "bottleneck"),
     *("memory_bytes", "memory_parts", "memory_capacity_bytes", "fits_memory", "max_batch_per_gpu"),
-    "memory_close_call",
-    *(
-        "peak_memory_bytes",
-        "reserved_memory_bytes",
-        "stage_memory_bytes",
-        "host_memory_bytes",
-        "parameters",
-        "trained_parameters",
-        "tokens_per_second",
-        "mfu",
-    ),
+    *("memory_close_call", "peak_memory_bytes", "reserved_memory_bytes", "stage_memory_bytes"),
+    *("host_memory_bytes", "parameters", "trained_parameters", "tokens_per_second", "mfu"),
     *("topology", "scenario", "basis", "warnings", "what_if"),
 )
 """The attributes that `--json` prints, in order."""
@@ -66,6 +61,16 @@ class Prediction:
     epoch_seconds: float | None
     total_seconds: float | None
     steps_per_epoch: int | None
+    real_seconds: float | None
+    """`total_seconds`, with failures and checkpoints if they are counted."""
+    goodput: float | None
+    """With `mtbf`: the share of the real duration that failures and checkpoints leave."""
+    checkpoint_interval_seconds: float | None
+    checkpoint_seconds: float | None
+    expected_failures: float | None
+    cost: float | None
+    """With `price`: what the GPUs cost for the real duration."""
+    step_cost: float | None
     samples_per_second: float
     phases: Mapping[str, PhaseTime]
     resources: Mapping[str, float]
@@ -89,7 +94,7 @@ class Prediction:
     scenario: Mapping[str, Any]
     basis: Mapping[str, str]
     warnings: tuple[str, ...]
-    what_if: WhatIf | None = None
+    what_if: WhatIf | None
     """With a method or a schedule: the same scenario without it, and the gain."""
 
     launch: Launch | None = field(default=None, repr=False, compare=False)
@@ -99,6 +104,7 @@ class Prediction:
     """False for a trace that does not say how many samples its step had."""
     rates_calibrated: bool = field(repr=False, compare=False)
     fitted_to_runs: bool = field(repr=False, compare=False)
+    failures: Failures | None = field(repr=False, compare=False)
     asked: Scenario = field(repr=False, compare=False)
     """As it was asked, with the baseline's conditions pinned: the thing to vary."""
     estimate: Estimate = field(repr=False, compare=False)
@@ -106,12 +112,8 @@ class Prediction:
     """What the speedup is against. None if the weights and their state alone overfill one GPU."""
 
     @property
-    def _setup(self) -> Setup:
-        return self.estimate.setup
-
-    @property
     def job(self) -> Job:
-        return self._setup.job
+        return self.estimate.setup.job
 
     @property
     def step_seconds_low(self) -> float:
@@ -128,43 +130,6 @@ class Prediction:
     @property
     def epoch_seconds_high(self) -> float | None:
         return self.epoch_seconds and self.estimate.uncertainty.interval(self.epoch_seconds)[1]
-
-    @cached_property
-    def failures(self) -> Failures | None:
-        return failures_of(self._setup, self.total_seconds, self.step_seconds)
-
-    @property
-    def goodput(self) -> float | None:
-        """With `mtbf`, this is the share of the real duration that failures and checkpoints leave."""
-        return self.failures.goodput if self.failures else None
-
-    @property
-    def real_seconds(self) -> float | None:
-        """This is `total_seconds`, with failures and checkpoints if they are counted."""
-        return self.total_seconds and self.total_seconds / (self.goodput or 1.0)
-
-    @property
-    def checkpoint_interval_seconds(self) -> float | None:
-        return self.failures.interval_seconds if self.failures else None
-
-    @property
-    def checkpoint_seconds(self) -> float | None:
-        return self.failures.checkpoint_seconds if self.failures else None
-
-    @property
-    def expected_failures(self) -> float | None:
-        return (
-            self.real_seconds / self.failures.apart_seconds if self.failures and self.real_seconds else None
-        )
-
-    @property
-    def cost(self) -> float | None:
-        """With `price`, this is what the GPUs cost for the real duration."""
-        return self.real_seconds and rent(self._setup.scenario, self.real_seconds)
-
-    @property
-    def step_cost(self) -> float | None:
-        return rent(self._setup.scenario, self.step_seconds / (self.goodput or 1.0))
 
     @property
     def speedup(self) -> float | None:
@@ -207,10 +172,8 @@ class Prediction:
 
     @property
     def max_batch_per_gpu(self) -> int | None:
-        memory = self.estimate.memory
-        return (
-            memory.max_batch_per_gpu if memory and self.batch_known and self.memory_capacity_bytes else None
-        )
+        known = self.batch_known and self.memory_capacity_bytes
+        return self.estimate.memory.max_batch_per_gpu if known and self.estimate.memory else None
 
     @property
     def memory_close_call(self) -> bool | None:
@@ -221,101 +184,105 @@ class Prediction:
     def to_dict(self) -> dict[str, Any]:
         """Gives the plain data that `--json` prints."""
         read = {"launch": self.launch.to_dict()} if self.launch else {}
-        return {name: _plain(getattr(self, name)) for name in KEYS} | read
+        encoded = msgspec.json.encode({name: getattr(self, name) for name in KEYS}, enc_hook=plain_value)
+        return msgspec.json.decode(encoded, type=dict[str, Any]) | read
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
-        setup, values = self._setup, {field.name: getattr(self, field.name) for field in fields(self)}
+        setup, values = self.estimate.setup, {field.name: getattr(self, field.name) for field in fields(self)}
         scenario = replace(self.asked, trace=self.asked.trace and setup.trace, calibration=setup.calibration)
         del values["estimate"], values["one_gpu"]
         return _unpickled, (type(self), values, scenario, setup.constants)
 
 
-def rent(s: Scenario, seconds: float) -> float | None:
-    """Gives what a completed scenario's GPUs cost for so long, if it has a price."""
-    return None if s.price is None else split_money(s.price)[0] * (s.gpus or 1) * seconds / 3600
+def rent(scenario: Completed, seconds: float) -> float | None:
+    """Gives what the scenario's GPUs cost for so long, if it has a price."""
+    return None if scenario.price is None else split_money(scenario.price)[0] * scenario.gpus * seconds / 3600
 
 
-def _unpickled(
-    kind: type[Prediction], values: dict[str, Any], asked: Scenario, constants: Constants
-) -> Prediction:
+def _unpickled(kind: type[Prediction], values: dict[str, Any], asked: Scenario, constants: Constants) -> Any:
     again = predict_scenario(asked, constants)
     return kind(**values, estimate=again.estimate, one_gpu=again.one_gpu)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return _plain(vars(value)) if is_dataclass(value) else value
 
 
 def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> Prediction:
     asked = pin_baseline(scenario)
     setup = resolve(asked, constants)
-    job, s, warnings = setup.job, setup.scenario, list(setup.warnings)
-    own, size = Estimate(setup), setup.size
-    alone = own if job.machine.gpus == 1 else _on_one_gpu(asked, setup, size)
-    epoch, memory, capacity = own.epoch, own.memory, job.workload.gpu.memory_bytes
+    job, full, own, size = setup.job, setup.scenario, Estimate(setup), setup.size
+    alone = own if full.gpus == 1 else _on_one_gpu(asked, setup, size)
+    step, epoch, memory, warnings = own.step_seconds, own.epoch, own.memory, list(setup.warnings)
     if memory and not own.fits:
-        warnings.append(_does_not_fit(memory, capacity))
-    if s.epochs and not epoch:
+        warnings.append(_does_not_fit(memory, job.workload.gpu.memory_bytes))
+    if full.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
-    interconnect = job.machine.interconnect
-    tokens = size.tokens_per_sample and size.tokens_per_sample * job.step_samples / own.step_seconds
-    prediction = Prediction(
-        step_seconds=own.step_seconds,
+    fits = memory.fits if memory and not setup.unknown_gpu else None
+    total = epoch.seconds + ((full.epochs or 1) - 1) * epoch.later_seconds if epoch else None
+    what_if = _what_if(asked, own, alone, bool(fits), warnings) if full.method or full.schedule else None
+    if what_if and what_if.stages:
+        total = sum(stage.seconds for stage in what_if.stages)
+    failures = failures_of(setup, total, step)
+    if warning := failure_warning(setup, total, failures):
+        warnings.append(warning)
+    goodput, links = failures.goodput if failures else 1.0, job.machine.interconnect
+    real, wirings = total and total / goodput, filter(None, (links.description, links.network_description))
+    return Prediction(
+        step_seconds=step,
         epoch_seconds=epoch.seconds if epoch else None,
-        total_seconds=epoch.seconds + ((s.epochs or 1) - 1) * epoch.later_seconds if epoch else None,
+        total_seconds=total,
         steps_per_epoch=epoch.steps if epoch else None,
-        samples_per_second=job.step_samples / own.step_seconds,
+        real_seconds=real,
+        goodput=goodput if failures else None,
+        checkpoint_interval_seconds=failures.interval_seconds if failures else None,
+        checkpoint_seconds=failures.checkpoint_seconds if failures else None,
+        expected_failures=real / failures.apart_seconds if failures and real else None,
+        cost=real and rent(full, real),
+        step_cost=rent(full, step / goodput),
+        samples_per_second=job.step_samples / step,
         phases=own.phases,
         resources=own.resources,
         memory_bytes=tuple(round(gpu.total) for gpu in memory.per_gpu) if memory else None,
-        memory_parts=tuple({k: round(v) for k, v in gpu.parts.items()} for gpu in memory.per_gpu[:MOST_PARTS])
-        if memory
-        else None,
+        memory_parts=tuple(map(_rounded_parts, memory.per_gpu[:MOST_PARTS])) if memory else None,
         peak_memory_bytes=round(memory.fullest.total) if memory else None,
         reserved_memory_bytes=round(memory.reserved) if memory else None,
-        stage_memory_bytes=tuple(round(stage.total) for stage in memory.stages)
-        if memory and memory.stages
-        else None,
+        stage_memory_bytes=tuple(round(rank.total) for rank in (memory.stages if memory else ())) or None,
         host_memory_bytes=offloaded_bytes(job),
-        memory_capacity_bytes=None if setup.unknown_gpu else capacity,
+        memory_capacity_bytes=None if setup.unknown_gpu else job.workload.gpu.memory_bytes,
         parameters=size.parameters,
         trained_parameters=size.trained_parameters,
-        tokens_per_second=tokens,
-        mfu=_mfu(setup, size, own.step_seconds),
-        fits_memory=memory.fits if memory and not setup.unknown_gpu else None,
-        topology=", ".join(filter(None, (interconnect.description, interconnect.network_description)))
-        + job.machine.nodes.fabric,
-        scenario={name: _described(value) for name, value in vars(s).items()},
+        tokens_per_second=size.tokens_per_sample and size.tokens_per_sample * job.step_samples / step,
+        mfu=None if setup.unknown_gpu else _mfu(full, utilization(size, job, step)),
+        fits_memory=fits,
+        topology=", ".join(wirings) + job.machine.nodes.fabric,
+        scenario=full.shown(),
         basis=setup.basis,
-        warnings=tuple(warnings),
+        warnings=tuple(dict.fromkeys(warnings)),
+        what_if=what_if,
         model_name=setup.trace.name,
         batch_known=setup.trace.batch_known,
         rates_calibrated=bool(setup.calibration and setup.calibration.device.matmul_flops),
         fitted_to_runs=setup.fitted_to_runs,
+        failures=failures,
         asked=asked,
         estimate=own,
         one_gpu=alone,
     )
-    prediction = _with_what_if(prediction, setup) if s.method or s.schedule else prediction
-    uncounted = failure_warnings(setup, prediction.total_seconds, prediction.failures)
-    return replace(prediction, warnings=(*prediction.warnings, *uncounted))
 
 
-def _mfu(setup: Setup, size: ModelSize, step_seconds: float) -> float | None:
+def _rounded_parts(memory: Memory) -> dict[str, int]:
+    return {name: round(size) for name, size in memory.parts.items()}
+
+
+def _mfu(scenario: Completed, share: float | None) -> float | None:
     """Narrower arithmetic, or a what-if that skips work, can outrun the 16-bit peak. No share of it is then given."""
-    s, share = setup.scenario, None if setup.unknown_gpu else utilization(size, setup.job, step_seconds)
-    if (share or 0) > 1 and (s.precision in ("fp8", "nvfp4") or s.method or s.schedule):
+    if (
+        share
+        and share > 1
+        and (scenario.precision in ("fp8", "nvfp4") or scenario.method or scenario.schedule)
+    ):
         return None
-    if share and share > 1 and s.has_baseline:
-        raise InputError(
-            f"carried over to this scenario, the baseline gives {share:,.1f} times the GPUs' peak rate. "
-            "Check --baseline-gpu, --baseline-batch and --baseline-precision."
-        )
+    if share and share > 1 and scenario.has_baseline:
+        cause = f"carried over to this scenario, the baseline gives {share:,.1f} times the GPUs' peak rate."
+        raise InputError(f"{cause} Check --baseline-gpu, --baseline-batch and --baseline-precision.")
     return share
 
 
@@ -332,52 +299,31 @@ def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
 
 def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
     """Resolves the one-GPU job now, since the question's files may be gone when the speed-up is read."""
-    s = setup.scenario
+    full = setup.scenario
     if holds_one_count(setup.trace):
         return None
-    if s.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
+    if full.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
         cost, stepped = OPTIMIZERS[setup.job.habits.optimizer], setup.job.precision.optimizer
         width = 2 if stepped == "own" else DTYPE_BYTES[stepped]
         state = width - 2 + cost.state * (DTYPE_BYTES[cost.state_dtype] if cost.state_dtype else width)
-        least = (size.parameters or 0) * (0.5 if s.tuning == "qlora" else 2)
-        least += (size.trained_parameters or 0) * (2 + state * (s.offloaded_state == "none"))
-        too_large = least > setup.job.workload.gpu.memory_bytes and s.offloaded_state != "all"
-        if too_large or (s.global_batch or 0) > MAX_ACCUMULATION:
+        least = (size.parameters or 0) * (0.5 if full.tuning == "qlora" else 2)
+        least += (size.trained_parameters or 0) * (2 + state * (full.offloaded_state == "none"))
+        too_large = least > setup.job.workload.gpu.memory_bytes and full.offloaded_state != "all"
+        if too_large or full.global_batch > MAX_ACCUMULATION:
             return None
-        micro_batches = None if asked.global_batch else s.accumulation
-        asked = replace(
-            asked, framework=s.framework, batch_per_gpu=s.batch_per_gpu, accumulation=micro_batches
-        )
-    return Estimate(resolve(on_one_gpu(asked).but(strategy=s.strategy), setup.constants))
+        count = None if asked.global_batch else full.accumulation
+        asked = replace(asked, framework=full.framework, batch_per_gpu=full.batch_per_gpu, accumulation=count)
+    return Estimate(resolve(on_one_gpu(asked).but(strategy=full.strategy), setup.constants))
 
 
-def _with_what_if(p: Prediction, setup: Setup) -> Prediction:
+def _what_if(
+    asked: Scenario, own: Estimate, alone: Estimate | None, fits: bool, warnings: list[str]
+) -> WhatIf:
     from emulator.prediction.compare import over_training
 
-    without = predict_scenario(p.asked.but(method=None, schedule=None), setup.constants)
-    gain = without.step_seconds / p.step_seconds
-    low, high = without.estimate.uncertainty.relative_to(p.estimate.uncertainty).interval(gain)
-    stages, warnings = over_training(setup, bool(p.fits_memory))
-    what_if = WhatIf(
-        without=Figures(**{field.name: getattr(without, field.name) for field in fields(Figures)}),
-        gain=gain,
-        gain_low=low,
-        gain_high=high,
-        one_gpu_gain=without.one_gpu.step_seconds / p.one_gpu.step_seconds
-        if p.one_gpu and without.one_gpu
-        else gain,
-        stages=stages,
-    )
-    total = sum(stage.seconds for stage in stages) if stages else p.total_seconds
-    return replace(
-        p, total_seconds=total, warnings=tuple(dict.fromkeys((*p.warnings, *warnings))), what_if=what_if
-    )
-
-
-def _described(value: Any) -> Any:
-    """Objects that were given from Python appear by name."""
-    if isinstance(value, tuple):
-        return tuple(map(_described, value))
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return str(getattr(value, "name", type(value).__name__))
+    without = predict_scenario(asked.but(method=None, schedule=None), own.setup.constants)
+    gain = without.step_seconds / own.step_seconds
+    low, high = without.estimate.uncertainty.relative_to(own.uncertainty).interval(gain)
+    one_gpu_gain = without.one_gpu.step_seconds / alone.step_seconds if alone and without.one_gpu else gain
+    figures = Figures(*(getattr(without, name) for name in Figures.__struct_fields__))
+    return WhatIf(figures, gain, low, high, one_gpu_gain, over_training(own.setup, fits, warnings))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -17,8 +17,11 @@ from emulator.prediction import recorded_fit as fit
 from emulator.prediction import recorded_notes as notes
 from emulator.prediction.memory import fit_memory
 from emulator.prediction.recorded_fit import RecordedStep
+from emulator.prediction.setup import Setup
+from emulator.prediction.spreads import transfer_spread
 from emulator.scenario.build import build_job
-from emulator.scenario.defaults import complete
+from emulator.scenario.completed import Completed
+from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import Scenario
 from emulator.scenario.sources import known_gpu
 from emulator.strategies.job import AsRecorded, Job
@@ -30,34 +33,17 @@ _UNKNOWN_SPREAD = 0.5
 _CONDITIONS = ("gpu", "precision", "input", "compile")
 
 
-@dataclass(frozen=True)
-class Start:
-    job: Job
-    link_basis: str | None = None
-    """If the recording gives the link's speed."""
-    spread: float = 0.0
-    """Of the step's log: from carrying time that has no known cause over to other conditions."""
-    warnings: tuple[str, ...] = ()
-
-
-def start_from_recording(
-    job: Job, full: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> Start:
+def with_recording(setup: Setup) -> Setup:
+    """Corrects a setup by what its trace measured, if anything."""
+    full, trace, calibration, spread = setup.scenario, setup.trace, setup.calibration, setup.constants.spread
     if not trace.measurements:
-        return Start(job)
-    gpu = known_gpu(trace.gpu, calibration)
-    recording = _recording(
-        trace,
-        gpu.name if gpu else full.gpu,
-        None if trace.parameters else full.params,
-        None if known_gpu(trace.gpu or full.gpu) else calibration,  # only to know its card
-        constants,
-    )
-    same_link, same_strategy = (
-        _same_link(job, recording.job, calibration),
-        full.strategy == recording.scenario.strategy,
-    )
-    job = fit.with_host_cost(job, trace, recording.host_cost)
+        return setup
+    gpu = known_gpu(trace.gpu, calibration) or full.sources.gpu
+    card = None if known_gpu(trace.gpu or full.gpu) else calibration  # only to know its card
+    recording = _recording(trace, gpu.name, None if trace.parameters else full.params, card, setup.constants)
+    same_link = _same_link(setup.job, recording.job, calibration)
+    same_strategy = full.strategy == recording.scenario.strategy
+    job = fit.with_host_cost(setup.job, trace, recording.host_cost)
     job = _with_links(job, recording.links, same_link, same_strategy)
     if (loader := job.habits.loader) and full.loader_ms_per_sample == trace.loop.loader_ms_per_sample:
         job = job.with_habits(
@@ -66,24 +52,34 @@ def start_from_recording(
     gap = _gap_at(recording, trace, job.device_batch)
     job = _with_gap(job, recording, gap)
 
-    several, step, recorded = job.machine.gpus > 1, fit.measured_step(trace), job.machine.recorded
+    step, recorded = fit.measured_step(trace), job.machine.recorded
     waits = {UNEXPLAINED: 0.0, **dict(recorded.pauses), PEERS: recorded.peer_seconds}
     waits[UNEXPLAINED] += fit.unexplained_seconds(trace, "model")
     waits = {name: seconds * recording.job.batch.accumulation for name, seconds in waits.items()}
-    doublings = abs(math.log2(job.machine.gpus / trace.world_size))
+    doublings, batches = abs(math.log2(full.gpus / trace.world_size)), batch_distance(trace, job.device_batch)
     changed = any(getattr(full, name) != getattr(recording.scenario, name) for name in _CONDITIONS)
-    changed |= several and not same_strategy
-    distance = min(1.0, changed + doublings + batch_distance(trace, job.device_batch))
+    distance = min(1.0, (changed or (full.gpus > 1 and not same_strategy)) + doublings + batches)
     unsure = min(1.0, sum(waits.values()) / step + 1 - gap.factor) if step else 0.0
-    measured_link = same_link and several and job.machine.node_count == 1 and recording.links.timed
-    return Start(
-        job,
-        ("extrapolated" if doublings else "measured") if measured_link else None,
-        _UNKNOWN_SPREAD * unsure * distance,
-        (
+
+    timed = Scenario(
+        gpu=gpu.name, precision=default_precision(trace, gpu), input=trace.input, layout=trace.layout
+    )
+    carried = math.hypot(transfer_spread(timed, full, spread), spread["batch_doubling"] * batches)
+    is_beyond = {"compute": bool(carried), "host": full.sources.crosses_devices}
+    if same_link and full.gpus > 1 and full.nodes == 1 and recording.links.timed:
+        is_beyond["link"] = bool(doublings)
+    return structs.replace(
+        setup,
+        job=job,
+        basis=setup.basis
+        | {part: "extrapolated" if beyond else "measured" for part, beyond in is_beyond.items()},
+        link_recorded="link" in is_beyond,
+        device_spread=math.hypot(setup.device_spread, carried),
+        unexplained_spread=math.hypot(_UNKNOWN_SPREAD * unsure * distance, setup.unexplained_spread),
+        warnings=(
             *notes.about_gap(trace, waits, gap.factor),
             *notes.about_links(recording, job, same_link),
-            *notes.replaced(recording, job, full, trace, same_link),
+            *notes.replaced(recording, job, full, same_link),
             *notes.about_the_rest(recording, job, trace),
         ),
     )
@@ -91,18 +87,15 @@ def start_from_recording(
 
 @lru_cache(maxsize=64)
 def _recording(
-    trace: Trace, gpu: str | None, params: int | None, calibration: Calibration | None, constants: Constants
+    trace: Trace, gpu: str, params: int | None, calibration: Calibration | None, constants: Constants
 ) -> RecordedStep:
     """A recording does not say what its nodes were, so all its GPUs are taken for one node."""
+    fields = {"trace": trace, "gpu": gpu, "params": params, "calibration": calibration, "nodes": 1}
 
-    def built(batch: int, gpus: int = trace.world_size) -> tuple[Scenario, Job]:
-        asked = Scenario(
-            trace=trace, gpu=gpu, params=params, gpus=gpus, nodes=1, compile=trace.loop.compile or "no"
-        )
-        full = complete(
-            replace(asked, batch_per_gpu=batch) if trace.batch_known else asked, trace, calibration
-        )[0]
-        return full, build_job(full, trace, calibration, constants)
+    def built(batch: int, gpus: int = trace.world_size) -> tuple[Completed, Job]:
+        size, compiled = batch if trace.batch_known else None, trace.loop.compile or "no"
+        full = complete(Scenario(**fields, gpus=gpus, batch_per_gpu=size, compile=compiled))
+        return full, build_job(full, constants)
 
     scenario, plain = built(trace.batch)
     links, host_cost = fit.fit_links(plain, trace), 1.0
@@ -123,32 +116,27 @@ def _recording(
 
 
 def _same_link(job: Job, recorded: Job, calibration: Calibration | None) -> bool:
-    """Whether the job runs on the link that the recording measured, as far as that can be told."""
+    """Tells whether the job runs on the link that the recording measured, as far as that can be told."""
     if recorded.machine.gpus > USUAL_NODE_GPUS >= job.machine.node_gpus:
         return False  # what it measured was most likely a network
     own, then = job.machine.interconnect, recorded.machine.interconnect
-    backends = {getattr(each.strategy, "backend", "nccl") for each in (job, recorded)}
+    backends = {getattr(strategy, "backend", "nccl") for strategy in (job.strategy, recorded.strategy)}
     same = own.link == then.link or own.description == then.description
     # A calibration that only adjusts the preset adjusts the recorded link instead.
-    remeasured = own.link_calibrated and (
-        own.link_basis != "preset" or bool(calibration and calibration.runs)
-    )
-    return same and not remeasured and (len(backends) == 1 or own.on_cpus)
+    more_than_adjusts = own.link_basis != "preset" or (calibration and calibration.runs)
+    return same and not (own.link_calibrated and more_than_adjusts) and (len(backends) == 1 or own.on_cpus)
 
 
 def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strategy: bool = True) -> Job:
-    traffic = dict(links.volumes if same_strategy else ())
+    traffic = links.volumes if same_strategy else {}
     if same_link and links.slowness:
-        traffic = {phase: speed * traffic.get(phase, 1.0) for phase, speed in links.speeds}
+        traffic = {phase: speed * traffic.get(phase, 1.0) for phase, speed in links.speeds.items()}
         job = job.with_machine(link_factor=job.machine.link_factor * links.slowness)
     return job.with_machine(recorded=replace(job.machine.recorded, traffic=tuple(traffic.items())))
 
 
 def _gap_at(recording: RecordedStep, trace: Trace, batch: int) -> fit.UnexplainedTime:
-    batches, columns = (
-        [measurement.batch for measurement in trace.measurements],
-        zip(*map(astuple, recording.gaps), strict=True),
-    )
+    batches, columns = [measured.batch for measured in trace.measurements], zip(*recording.gaps, strict=True)
     return fit.UnexplainedTime(*(float(np.interp(batch, batches, column)) for column in columns))
 
 
@@ -163,7 +151,7 @@ def _with_gap(job: Job, recording: RecordedStep, gap: fit.UnexplainedTime) -> Jo
         WRAPPER: gap.wrapper * (several == (recording.job.machine.gpus > 1)),
     }
     recorded = Recorded(
-        tuple(each for each in pauses.items() if each[1]),
+        tuple((name, seconds) for name, seconds in pauses.items() if seconds),
         gap.peers * several,
         machine.recorded.traffic,
         reference,

@@ -7,19 +7,20 @@ waits for the loader its rate. What is left after those is kept as a pause with 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, field, structs
 
 from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.hardware.names import bus_factor
 from emulator.hardware.recorded import RecordedMemory, Reference
 from emulator.hardware.usual import USUAL_NODE_GPUS
-from emulator.scenario.fields import Scenario
+from emulator.prediction.baseline import matching_factor, without_workers
+from emulator.scenario.completed import Completed
 from emulator.sim.replay import replay
-from emulator.sim.timeline import Run
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate, simulate_whole
 from emulator.trace.schema import UNEXPLAINED, Owner, Primitive, Trace
@@ -33,17 +34,16 @@ _DDP_CALLS: tuple[str, ...] = ("bucket_copy",)
 _SHARD_CALLS: tuple[str, ...] = ("shard_unit", "shard_tensor")
 _USUAL_BYTES = 25 * MIB
 _LOADER_BOUND = _BEHIND = 0.05
-_TRIES, _CLOSE = 12, 1e-4
+_TRIES, _CLOSE, _MOST_SHRUNK = 12, 1e-4, 0.01
 
 
-@dataclass(frozen=True)
-class Links:
+class Links(Struct, frozen=True):
     timed: bool = False
-    slowness: float | None = None
-    """The recorded time of the gradients' exchange over the preset's; None if there was none."""
-    speeds: tuple[tuple[str, float], ...] = ()
+    slowness: float = 0.0
+    """The recorded time of the gradients' exchange over the preset's, or 0 if there was none."""
+    speeds: dict[str, float] = field(default_factory=dict)
     """By phase: how much slower again its collectives ran."""
-    volumes: tuple[tuple[str, float], ...] = ()
+    volumes: dict[str, float] = field(default_factory=dict)
     """By phase: what the recording sent, over what the simulated strategy would."""
     seconds: float = 0.0
     preset_seconds: float = 0.0
@@ -51,9 +51,8 @@ class Links:
     """Of all the recorded collectives whose sizes are known."""
 
 
-@dataclass(frozen=True)
-class UnexplainedTime:
-    """Between the measured step and the simulated one. Seconds are per micro-batch."""
+class UnexplainedTime(NamedTuple):
+    """What lies between the measured step and the simulated one. Seconds are per micro-batch."""
 
     unexplained: float = 0.0
     alone: float = 0.0
@@ -65,11 +64,10 @@ class UnexplainedTime:
     """On all times, where the simulated step is the longer one."""
 
 
-@dataclass(frozen=True)
-class RecordedStep:
+class RecordedStep(Struct, frozen=True):
     """The recorded set-up, and what makes its job take the measured step and memory."""
 
-    scenario: Scenario
+    scenario: Completed
     job: Job
     links: Links
     reference: Reference | None
@@ -80,12 +78,12 @@ class RecordedStep:
     memory: RecordedMemory | None
 
     def shares_network(self, job: Job) -> bool:
-        """Whether both span nodes. Nothing says which of the trace's collectives did, or on what network."""
+        """Tells whether both span nodes. Nothing says which of the trace's collectives did, or on what network."""
         return self.job.machine.gpus > USUAL_NODE_GPUS and job.machine.node_count > 1
 
 
 def measured_step(trace: Trace) -> float:
-    """At the trace's own batch; 0 if no whole step was timed."""
+    """Gives the step at the trace's own batch, or 0 if no whole step was timed."""
     measured = at_own_batch(trace).measurements[0]
     step = measured.step_seconds or 0.0
     # Earlier releases stored the host's step, also where the GPU fell ever further behind it.
@@ -93,86 +91,75 @@ def measured_step(trace: Trace) -> float:
     return replay(trace).step_seconds if behind else step
 
 
-def _preset_seconds(job: Job, each: Primitive) -> float | None:
-    if not (each.collective and each.collective.bytes):
-        return None
-    return job.machine.traffic(_priced(each), each.collective.bytes, job.machine.nodes.everyone).seconds
+def own_primitives(trace: Trace, owner: Owner) -> list[Primitive]:
+    """Lists the owner's primitives, with their times at the trace's own batch."""
+    return [primitive for primitive in at_own_batch(trace).primitives if primitive.owner == owner]
 
 
-def _bus_bytes(job: Job, each: Primitive) -> float:
-    return each.collective.bytes * bus_factor(_priced(each), job.machine.gpus) if each.collective else 0.0
+class _Sent(NamedTuple):
+    """A collective of a trace, as the operation that prices it."""
+
+    op: str
+    bytes: float
+    seconds: float
+    role: str | None
+    """What it carries, if it is the strategy's."""
 
 
-def _priced(each: Primitive) -> str:
-    op = each.collective.op if each.collective else ""
-    return _PRICED_AS.get(op, op if op in _PRICED else "allreduce")
+def _sent(primitives: Iterable[Primitive]) -> Iterator[_Sent]:
+    for primitive in primitives:
+        if collective := primitive.collective:
+            op = _PRICED_AS.get(collective.op, collective.op if collective.op in _PRICED else "allreduce")
+            weights = op == "allgather" or (op == "broadcast" and primitive.phase == "optimizer")
+            role = "weights" if weights else "gradients" if "reduce" in op else None
+            seconds = sum(primitive.device_seconds)
+            yield _Sent(op, collective.bytes, seconds, role if primitive.owner == "strategy" else None)
 
 
-def _timed_collectives(trace: Trace) -> list[Primitive]:
-    return [
-        primitive
-        for primitive in at_own_batch(trace).primitives
-        if primitive.collective and primitive.device_seconds[0]
-    ]
+def _preset_seconds(job: Job, op: str, size: float) -> float:
+    return job.machine.traffic(op, size, job.machine.nodes.everyone).seconds
 
 
 def fit_links(job: Job, trace: Trace) -> Links:
-    if job.machine.gpus == 1 or not (timed := _timed_collectives(trace)):
+    gpus, timed = job.machine.gpus, [sent for sent in _sent(at_own_batch(trace).primitives) if sent.seconds]
+    if gpus == 1 or not timed:
         return Links()
     sized = [
-        (each.device_seconds[0], preset, _bus_bytes(job, each))
-        for each in timed
-        if (preset := _preset_seconds(job, each))
+        (sent.seconds, preset, sent.bytes * bus_factor(sent.op, gpus))
+        for sent in timed
+        if sent.bytes and (preset := _preset_seconds(job, sent.op, sent.bytes))
     ]
     totals = [sum(column) for column in zip(*sized, strict=True)]
-    simulated = defaultdict(list)
-    for span in simulate_whole(job).spans:
-        if span.phase in _ROLES and span.track.startswith("link "):
-            simulated[_ROLES[span.phase]].append(span)
+    on_links = [span for span in simulate_whole(job).spans if span.track.startswith("link ")]
     speeds, volumes = {}, {}
-    for role, spans in simulated.items():
-        sent = [each for each in timed if each.owner == "strategy" and _role(each) == role]
-        sizes = [_bus_bytes(job, each) for each in sent]
+    for role in ("gradients", "weights"):
+        spans = [span for span in on_links if _ROLES.get(span.phase) == role]
+        recorded = [sent for sent in timed if sent.role == role]
+        sizes = [sent.bytes * bus_factor(sent.op, gpus) for sent in recorded]
         seconds = sum(span.end - span.start for span in spans)
-        size = sum(span.bytes * bus_factor(span.name, job.machine.gpus) for span in spans)
-        if sent and seconds and size:
+        size = sum(span.bytes * bus_factor(span.name, gpus) for span in spans)
+        if recorded and seconds and size:
             volumes[role] = sum(sizes) / size if all(sizes) else 1.0
-            speeds[role] = sum(each.device_seconds[0] for each in sent) / (seconds * volumes[role])
-    if not (slowness := speeds.get("gradients") or speeds.get("weights")):
-        return Links(True, None, (), (), *totals)
-    phases = [(phase, role) for phase, role in _ROLES.items() if role in speeds]
-    return Links(
-        True,
-        slowness,
-        tuple((phase, speeds[role] / slowness) for phase, role in phases),
-        tuple((phase, volumes[role]) for phase, role in phases),
-        *totals,
+            speeds[role] = sum(sent.seconds for sent in recorded) / (seconds * volumes[role])
+    slowness, phases = (
+        next(iter(speeds.values()), 0.0),
+        [phase for phase in _ROLES if _ROLES[phase] in speeds],
     )
-
-
-def _role(each: Primitive) -> str | None:
-    op = _priced(each)
-    if op == "allgather" or (op == "broadcast" and each.phase == "optimizer"):
-        return "weights"
-    return "gradients" if "reduce" in op else None
+    relative = {phase: speeds[_ROLES[phase]] / slowness for phase in phases}
+    return Links(True, slowness, relative, {phase: volumes[_ROLES[phase]] for phase in phases}, *totals)
 
 
 def reference_of(job: Job) -> Reference | None:
-    """The longest of the collectives that the job plays from its trace."""
-    kept = [
-        primitive
-        for primitive in job.workload.trace.primitives
-        if primitive.collective and sum(primitive.device_seconds)
-    ]
-    longest = max(kept, key=lambda each: sum(each.device_seconds), default=None)
-    if job.machine.gpus == 1 or not (longest and longest.collective):
+    """Gives the longest of the collectives that the job plays from its trace."""
+    longest = max(_sent(job.workload.trace.primitives), key=lambda sent: sent.seconds, default=None)
+    if job.machine.gpus == 1 or not (longest and longest.seconds):
         return None
-    op, size = _priced(longest), longest.collective.bytes or _USUAL_BYTES
-    return Reference(op, size, job.machine.traffic(op, size, job.machine.nodes.everyone).seconds)
+    size = longest.bytes or _USUAL_BYTES
+    return Reference(longest.op, size, _preset_seconds(job, longest.op, size))
 
 
 def with_host_cost(job: Job, trace: Trace, factor: float) -> Job:
-    """With the host time of the recorded strategy's calls multiplied. A slow host is slow for the others too."""
+    """Multiplies the host time of the recorded strategy's calls. A slow host is slow for the others too."""
     own = _SHARD_CALLS if trace.loop.strategy in ("fsdp", "zero2") else _DDP_CALLS
     names = ("collective", *(_SHARD_CALLS + _DDP_CALLS if factor > 1 else own))
     costs = job.machine.constants
@@ -182,57 +169,45 @@ def with_host_cost(job: Job, trace: Trace, factor: float) -> Job:
 
 def fit_host_cost(job: Job, trace: Trace) -> float:
     """`job` must have several GPUs. On CPUs and in `trace record`, the host's time includes the exchange."""
-    recorded = sum(
-        primitive.host_seconds[0]
-        for primitive in at_own_batch(trace).primitives
-        if primitive.owner == "strategy"
-    )
+    recorded = sum(primitive.host_seconds[0] for primitive in own_primitives(trace, "strategy"))
     if not recorded or trace.origin != "imported" or trace.gpu == "cpu":
         return 1.0
     model = float(job.workload.times(job.batch.size)[0].sum())
-    free, usual = (_host_seconds(simulate_whole(with_host_cost(job, trace, each))) for each in (0.0, 1.0))
+    free, usual = (_host_seconds(with_host_cost(job, trace, factor)) for factor in (0.0, 1.0))
     return max(0.0, (model + recorded - free) / (usual - free)) if usual > free else 1.0
 
 
-def _host_seconds(run: Run) -> float:
-    own = (span for span in run.spans if span.track.startswith("main thread") and span.resource == "host")
-    return sum(each.end - each.start for each in own)
+def _host_seconds(job: Job) -> float:
+    spans = (span for span in simulate_whole(job).spans if span.track.startswith("main thread"))
+    return sum(span.end - span.start for span in spans if span.resource == "host")
 
 
 def fit_loader(job: Job, trace: Trace) -> float | None:
-    """If the steps waited for the loader's workers, its period is their length: the factor that makes it so."""
+    """If the steps waited for the loader's workers, its period is their length. This factor makes it so."""
     loader, step = job.habits.loader, measured_step(trace)
-    waited = sum(
-        primitive.host_seconds[0]
-        for primitive in at_own_batch(trace).primitives
-        if primitive.owner == "loader"
-    )
+    waited = sum(primitive.host_seconds[0] for primitive in own_primitives(trace, "loader"))
     if not (loader and loader.workers and loader.sample_seconds and step and waited > _LOADER_BOUND * step):
         return None
     return step / (loader.period_seconds(job.batch.size) * job.batch.accumulation)
 
 
-def with_pause(job: Job, seconds: float) -> Job:
-    return job.with_machine(recorded=replace(job.machine.recorded, pauses=((UNEXPLAINED, seconds),)))
-
-
 def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
-    """At the trace's own batch, which must be the job's."""
+    """The trace's own batch must be the job's."""
     target, count = measured_step(trace), job.batch.accumulation
-    waits_for_loader = fit_loader(job, trace) is not None
-    if job.habits.loader and job.habits.loader.workers:  # they run beside the step, and explain none of it
-        job = job.with_habits(loader=None)
+    waits_for_loader, job = fit_loader(job, trace) is not None, without_workers(job)
     step = simulate(job).step_seconds
     if not target or math.isclose(step, target, rel_tol=_CLOSE) or (waits_for_loader and step < target):
         return UnexplainedTime()
-    if step > target:
-        return UnexplainedTime(factor=_shrinking(job, step, target))
+    if step > target:  # copies from the host and a loader without workers do not shrink
+        factor = matching_factor(lambda by: job.slowed(by, by, by), target, 0.0, _CLOSE)[0]
+        return UnexplainedTime(factor=min(max(factor, _MOST_SHRUNK), 1.0))
     pause, first = 0.0, step
     for _ in range(_TRIES):
         pause += (target - step) / count
-        if math.isclose(step := simulate(with_pause(job, pause)).step_seconds, target, rel_tol=_CLOSE):
+        paused = job.with_machine(recorded=replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),)))
+        if math.isclose(step := simulate(paused).step_seconds, target, rel_tol=_CLOSE):
             break
-    if trace.world_size == 1 and all(primitive.owner != "strategy" for primitive in trace.primitives):
+    if trace.world_size == 1 and not own_primitives(trace, "strategy"):
         return UnexplainedTime(pause, pause)
     replayed = replay(trace).step_seconds
     alone = min(max(0.0, target - replayed) / count, pause)
@@ -245,21 +220,11 @@ def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
 
 
 def unexplained_seconds(trace: Trace, owner: Owner) -> float:
-    """Those that the trace itself holds as primitives."""
-    waits = (p for p in at_own_batch(trace).primitives if p.owner == owner and p.name.startswith(UNEXPLAINED))
+    """Adds up the unexplained time that the trace itself holds as primitives."""
+    waits = (
+        primitive for primitive in own_primitives(trace, owner) if primitive.name.startswith(UNEXPLAINED)
+    )
     return sum(wait.host_seconds[0] + wait.device_seconds[0] for wait in waits)
-
-
-def _shrinking(job: Job, step: float, target: float) -> float:
-    """By secants. Copies from the host and a loader without workers do not shrink."""
-    factor, before = 1.0, (0.0, 0.0)
-    for _ in range(_TRIES):
-        if math.isclose(step, target, rel_tol=_CLOSE) or step == before[1] or factor == before[0]:
-            break
-        slope = (step - before[1]) / (factor - before[0])
-        before, factor = (factor, step), min(max(factor + (target - step) / slope, factor / 4, 0.01), 1.0)
-        step = simulate(job.slowed(factor, factor, factor)).step_seconds
-    return factor
 
 
 def _without_peer_waits(trace: Trace) -> Trace:

@@ -11,7 +11,7 @@ from emulator.hardware.recorded import PEERS, WRAPPER
 from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.prediction import recorded_fit as fit
 from emulator.prediction.recorded_fit import RecordedStep
-from emulator.scenario.fields import Scenario
+from emulator.scenario.completed import Completed
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace
 from emulator.transforms.measured import at_own_batch
@@ -67,21 +67,19 @@ def about_links(recording: RecordedStep, job: Job, same_link: bool) -> Iterator[
         )
 
 
-def replaced(
-    recording: RecordedStep, job: Job, full: Scenario, trace: Trace, same_link: bool
-) -> Iterator[str]:
-    """The parts of the recording that this job estimates instead."""
-    then, own, parts = recording.scenario, at_own_batch(trace).primitives, []
+def replaced(recording: RecordedStep, job: Job, full: Completed, same_link: bool) -> Iterator[str]:
+    """Names the parts of the recording that this job estimates instead."""
+    then, trace, parts = recording.scenario, full.sources.trace, []
 
     def note(name: str, seconds: float, by: str) -> None:
         if seconds > _NOTICED / 5 * fit.measured_step(trace):
             parts.append(f"its {name} ({format_seconds(seconds)}) by {by}")
 
-    sent = [each for each in own if each.collective]
+    sent = [row for row in at_own_batch(trace).primitives if row.collective]
     if recording.shares_network(job):
-        sent = [each for each in sent if each.owner != "model" and not isinstance(job.strategy, AsRecorded)]
+        sent = [row for row in sent if row.owner != "model" and not isinstance(job.strategy, AsRecorded)]
     if job.machine.gpus > 1:
-        seconds = sum(each.device_seconds[0] for each in sent)
+        seconds = sum(row.device_seconds[0] for row in sent)
         if not same_link:
             note("collectives", seconds, "this link's")
         elif (full.gpus, full.nodes, full.strategy) != (then.gpus, then.nodes, then.strategy):
@@ -91,9 +89,10 @@ def replaced(
         ("load", "input copy", "input_on"),
     ):
         if getattr(trace.loop, field) not in (None, getattr(full, field)):
-            rows = [each for each in own if each.phase == phase and each.owner == "model"]
+            rows = [row for row in fit.own_primitives(trace, "model") if row.phase == phase]
             host, device = (
-                sum(getattr(p, side)[0] for p in rows) for side in ("host_seconds", "device_seconds")
+                sum(row.host_seconds[0] for row in rows),
+                sum(row.device_seconds[0] for row in rows),
             )
             note(name, max(host, device), "an estimate")
     if parts:

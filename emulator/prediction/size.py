@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.table import ARITHMETIC
 from emulator.costs.weights import Weights
 from emulator.models.decoders import counts
-from emulator.scenario.fields import Scenario
-from emulator.scenario.language import is_split
-from emulator.scenario.model import model_of
+from emulator.scenario.completed import Completed
 from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
 from emulator.strategies.offload import saved_by_block
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import Trace
 
 
-class ModelSize(NamedTuple):
+class ModelSize(Struct, frozen=True):
     parameters: int | None
     trained_parameters: int | None
     tokens_per_sample: int | None
@@ -26,42 +23,40 @@ class ModelSize(NamedTuple):
     """As MFU counts them: 6 per active weight (4 if frozen), and the attention that a mask leaves."""
 
 
-def model_size(s: Scenario, given: Trace, job: Job) -> ModelSize:
-    model = model_of(s)
-    shape = parse_input(s.input) if s.input else None
+def model_size(scenario: Completed, job: Job) -> ModelSize:
+    model, given = scenario.sources.model, scenario.sources.trace
+    shape = parse_input(scenario.input) if scenario.input else None
     length = shape.size if shape and shape.kind == "sequence" and given.batch_known else None
     if length and (decoder := model.decoder):
-        total, frozen = s.params or model.parameters, s.tuning != "full"
-        trained = (
-            counts.adapter_parameters(decoder, s.lora_rank or 0, tuple((s.lora_targets or "").split()))
-            if frozen
-            else total
+        total, frozen, targets = (
+            scenario.params or model.parameters,
+            scenario.tuning != "full",
+            (scenario.lora_targets or "").split(),
         )
-        flops = counts.model_flops_per_token(decoder, length, frozen, s.document_len or 0)
-        return ModelSize(total + trained * frozen, trained, length * s.sequences, flops)
-    trace = whole_model(s, model, given) if is_split(s) else job.workload.trace
-    ratio = job.workload.parameter_ratio
-    total = round(trace.parameter_count * ratio)
-    trained = round(
-        ratio
-        * sum(
-            trace.tensors[parameter.tensor].elements * trace.copies_of(parameter.name)
-            for parameter in trace.parameters
-            if parameter.gradient is not None
+        adapters = (
+            counts.adapter_parameters(decoder, scenario.lora_rank or 0, tuple(targets)) if frozen else 0
         )
+        flops = counts.model_flops_per_token(decoder, length, frozen, scenario.document_len or 0)
+        return ModelSize(total + adapters, adapters if frozen else total, length * scenario.sequences, flops)
+    trace, ratio = (
+        whole_model(scenario, model, given) if scenario.is_split else job.workload.trace,
+        job.workload.parameter_ratio,
     )
+    weights = (weight for weight in trace.parameters if weight.gradient is not None)
+    elements = sum(trace.tensors[weight.tensor].elements * trace.copies_of(weight.name) for weight in weights)
+    total, trained = round(ratio * trace.parameter_count), round(ratio * elements)
     forward = [primitive for primitive in trace.primitives if primitive.phase == "forward"]
     if not (length and (model.is_language or any(primitive.kind == "attention" for primitive in forward))):
         return ModelSize(total or None, trained or None, length, None)
     weighted, stretch = 2 + trained / (total or 1), length / parse_input(trace.input).size
     flops = sum(
-        (3 if one.kind == "attention" else weighted)
-        * (model.traits.masked_share if one.masked else 1)
-        * one.flops
-        * stretch ** one.scale[1]
-        * trace.copies_of(one.layer)
-        for one in forward
-        if one.kind in ARITHMETIC
+        (3 if primitive.kind == "attention" else weighted)
+        * (model.traits.masked_share if primitive.masked else 1)
+        * primitive.flops
+        * stretch ** primitive.scale[1]
+        * trace.copies_of(primitive.layer)
+        for primitive in forward
+        if primitive.kind in ARITHMETIC
     )
     return ModelSize(total or None, trained or None, length, flops / (trace.batch * length))
 
@@ -75,33 +70,38 @@ def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
     return flops / (step_seconds * peak * job.machine.gpus)
 
 
+def stepped_bytes(job: Job, weights: Weights) -> tuple[float, float]:
+    """Gives the bytes of the trained weights as the optimizer steps them, and those of its state."""
+    cost, stepped = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
+    return weights.trained_bytes_as(stepped), cost.state * weights.trained_bytes_as(
+        cost.state_dtype or stepped
+    )
+
+
 def offloaded_bytes(job: Job) -> int | None:
     """Gives the bytes that the first host's ranks keep in its memory: weights, optimizer state and activations."""
     if not job.habits.offloads:
         return None
-    cost, stepped, mesh = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer, job.mesh
-    stage_gpus, stages = mesh.stride("pipeline"), job.pipeline.stages or (job.workload,)
+    ranks, stage_gpus = job.pipeline.ranks, job.mesh.stride("pipeline")
 
     def share(weights: Weights) -> float:
-        size = 2 * weights.trained_bytes_as(stepped)
-        size += cost.state * weights.trained_bytes_as(cost.state_dtype or stepped)
-        size += (weights.parameter_bytes - weights.trained_bytes) * (job.habits.offload == "all")
+        stepped, state = stepped_bytes(job, weights)
+        size = (
+            2 * stepped
+            + state
+            + (weights.parameter_bytes - weights.trained_bytes) * (job.habits.offload == "all")
+        )
         if "optimizer" not in job.strategy.shards:
             return size
-        sharers = mesh.placement("context", "shard").ranks
+        sharers = job.mesh.placement("context", "shard").ranks
         return size / (stage_gpus // job.expert_ranks if weights.expert else sharers)
 
-    ranks = job.pipeline.ranks
     held = [0.0] * ranks
-    for index, stage in enumerate(stages):
+    for index, stage in enumerate(job.pipeline.stages or (job.workload,)):
         if job.habits.offload != "none":
             held[index % ranks] += sum(map(share, stage.weights.by_group))
         if job.habits.offloads_activations:
             in_flight = min(ranks - index % ranks, job.batch.accumulation)
             held[index % ranks] += in_flight * sum(saved_by_block(stage, job.device_batch).values())
-    return round(
-        sum(
-            held[gpu // stage_gpus]
-            for gpu in range(1 if job.one_process else job.machine.interconnect.host_gpus)
-        )
-    )
+    processes = 1 if job.one_process else job.machine.interconnect.host_gpus
+    return round(sum(held[gpu // stage_gpus] for gpu in range(processes)))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from emulator.costs.constants import Constants, Group
+from emulator.costs.constants import Group
 from emulator.costs.rates import era, is_graphics_chip, tensor_family
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
-from emulator.scenario.defaults import default_precision
+from emulator.scenario.completed import Completed
 from emulator.scenario.fields import Scenario
-from emulator.scenario.recorded import crosses_devices
-from emulator.scenario.sources import gpu_named, known_gpu
+from emulator.scenario.sources import known_gpu
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 
@@ -19,35 +18,29 @@ _WELL_MEASURED = ("volta", "ampere")
 """Generations whose data-centre cards have language-model runs from several clusters."""
 
 
-def prior_spreads(
-    s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> tuple[float, float]:
+def prior_spreads(scenario: Completed, spread: Group) -> tuple[float, float]:
     """Gives the spreads of host time and of device time, before any baseline."""
-    spread = constants.spread
+    trace, gpu, calibration = scenario.sources.trace, scenario.sources.gpu, scenario.sources.calibration
     if trace.measurements:
         # The standard error of the median step, for a recording on a noisy machine.
-        noise = max(
-            1.25 * measurement.step_spread / math.sqrt(measurement.steps or 1)
-            for measurement in trace.measurements
-        )
+        noise = max(1.25 * timed.step_spread / math.sqrt(timed.steps or 1) for timed in trace.measurements)
         # A CPU's operators launch nothing, evict Python from the cache, and step the optimizer tensor by tensor.
-        other = 2 * spread["host"] * crosses_devices(trace, s)
+        other = 2 * spread["host"] * scenario.sources.crosses_devices
         return math.hypot(spread["measured_host"], noise, other), math.hypot(spread["measured_device"], noise)
-    gpu = known_gpu(s.gpu, calibration)
-    own = calibration if calibration and calibration.gpu == s.gpu else None
-    host = spread["current_host" if gpu and era(gpu) == "hopper" and not gpu.is_cpu else "host"]
+    own = calibration if calibration and calibration.gpu == scenario.gpu else None
+    host = spread["current_host" if era(gpu) == "hopper" and not gpu.is_cpu else "host"]
     if calibration and (calibration.host.launch_seconds or (own and own.runs)):
         host = min(host, spread["calibrated_host"])
-    if trace.origin == "family" or s.gpu == "cpu":
+    if trace.origin == "family" or scenario.gpu == "cpu":
         return host, spread["family_device"]
-    if not s.is_language:
+    if not scenario.is_language:
         return host, _kernel_spread(gpu, own, trace, spread)
     # One framework's name stands for many programs, and past runs show some of their settings.
-    trainer = spread["trainer"] * s.stack.trainer
+    trainer = spread["trainer"] * scenario.stack.trainer
     if own and own.runs:
         return host, math.hypot(spread["fitted_framework"], 2 / 3 * trainer)
-    program: tuple[float, ...] = spread["framework"], trainer, spread["experts"] * bool(s.experts)
-    if s.experts and gpu and gpu.generation.startswith("cdna"):
+    program: tuple[float, ...] = spread["framework"], trainer, spread["experts"] * bool(scenario.experts)
+    if scenario.experts and gpu.generation.startswith("cdna"):
         program += (spread["rocm_experts"],)
     return host, math.hypot(_kernel_spread(gpu, own, trace, spread), *program)
 
@@ -62,25 +55,16 @@ def _kernel_spread(gpu: Gpu | None, calibration: Calibration | None, trace: Trac
     return spread["common_matmuls" if common else "rare_matmuls"]
 
 
-def recorded_conditions(trace: Trace, s: Scenario, calibration: Calibration | None) -> Scenario:
-    """Gives the conditions under which the trace was timed. An unknown GPU is taken to be the question's."""
-    gpu = known_gpu(trace.gpu, calibration) or gpu_named(s.gpu or "", calibration=calibration)
-    return Scenario(
-        gpu=gpu.name, precision=default_precision(trace, gpu), input=trace.input, layout=trace.layout
-    )
-
-
-def transfer_spread(measured: Scenario, asked: Scenario, trace: Trace, constants: Constants) -> float:
+def transfer_spread(measured: Scenario, asked: Completed, spread: Group) -> float:
     """Gives the log spread that carrying a measured compute time over to other conditions adds, batch size aside."""
-    spread = constants.spread
-    gpus = [known_gpu(scenario.gpu) for scenario in (measured, asked)]
-    device = max(_kernel_spread(gpu, None, trace, spread) for gpu in gpus)
+    gpus = measured.gpu, asked.gpu
+    device = max(_kernel_spread(known_gpu(gpu), None, asked.sources.trace, spread) for gpu in gpus)
     device = math.hypot(device, spread["framework"] * asked.is_language)
-    inputs = [parse_input(gpu.input).size if gpu.input else 1 for gpu in (measured, asked)]
+    sizes = [parse_input(sample).size if sample else 1 for sample in (measured.input, asked.input)]
     return math.hypot(
         device * (measured.gpu != asked.gpu),
-        spread["device"] * (measured.gpu != asked.gpu and "cpu" in (measured.gpu, asked.gpu)) * 3,
+        spread["device"] * (measured.gpu != asked.gpu and "cpu" in gpus) * 3,
         device * (measured.precision != asked.precision),
         min(device, spread["device"] / 2) * (measured.layout != asked.layout),
-        spread["batch_doubling"] * math.log2(inputs[0] / inputs[1]),
+        spread["batch_doubling"] * math.log2(sizes[0] / sizes[1]),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,23 +10,33 @@ from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
+from emulator.costs.loader import Loader
 from emulator.costs.software import Software
-from emulator.costs.workload import workload_of
-from emulator.hardware.calibration import Calibration
-from emulator.hardware.gpus import Gpu
+from emulator.costs.workload import Workload, workload_of
 from emulator.hardware.machine import Machine
 from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
+from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import default_precision
-from emulator.scenario.fields import Scenario
-from emulator.scenario.loop import job_of
 from emulator.scenario.machine import build_machine
-from emulator.scenario.model import model_of
 from emulator.scenario.recorded import plays_as_recorded
-from emulator.scenario.sources import calibrated_card, gpu_named, known_gpu
-from emulator.scenario.stages import decoder_stages, traced_stages
-from emulator.strategies.job import AsRecorded, Degrees, Job
+from emulator.scenario.sources import calibrated_card, known_gpu
+from emulator.scenario.stages import decoder_stages, traced_stages, types_of
+from emulator.strategies.job import (
+    AsRecorded,
+    Batch,
+    Degrees,
+    Experts,
+    Habits,
+    Job,
+    Pipeline,
+    Precision,
+    SendWait,
+    Strategy,
+)
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import Trace
+from emulator.trace.schema import DTYPE_BYTES, Trace
+from emulator.transforms.fp8 import NARROW
 from emulator.transforms.layout import with_reorders
 from emulator.transforms.measured import anchored, is_hybrid, shard_ranks, with_own_exchanges
 from emulator.transforms.parameters import with_even_parameters
@@ -36,71 +47,59 @@ if TYPE_CHECKING:
     from emulator.scenario.what_if import WhatIfs
 
 
-def build_job(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> Job:
-    """Builds the job of a scenario that has been through `defaults.complete`. No baseline is applied yet."""
-    gpu, measured = gpu_named(s.gpu or "", calibration=calibration), calibration
-    if measured and measured.gpu and not known_gpu(measured.gpu) and gpu != calibrated_card(measured):
+def build_job(scenario: Completed, constants: Constants) -> Job:
+    """No baseline or recording has corrected this job yet."""
+    measured = calibration = scenario.sources.calibration
+    if (
+        measured
+        and measured.gpu
+        and not known_gpu(measured.gpu)
+        and scenario.sources.gpu != calibrated_card(measured)
+    ):
         # Without a datasheet, the factor on compute describes that card and not the user's code.
         measured = structs.replace(measured, device=structs.replace(measured.device, speed=None))
-    machine = build_machine(s, gpu, trace, measured, _constants(constants, calibration))
-    job = job_on(machine, s, trace, calibration, constants)
-    if s.method or s.schedule:
-        return changed_job(job, what_ifs_of(s, trace, calibration, constants).headline())
+    machine = build_machine(scenario, measured, calibrated_constants(constants, calibration))
+    job = job_on(machine, scenario, constants)
+    if scenario.method or scenario.schedule:
+        return changed_job(job, what_ifs_of(scenario, constants).headline())
     return job
 
 
-def job_on(
-    machine: Machine, s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> Job:
+def job_on(machine: Machine, scenario: Completed, constants: Constants) -> Job:
     """Builds the scenario's job on a machine that is already built, without any what-if."""
-    gpu = gpu_named(s.gpu or "", calibration=calibration)
-    constants = _constants(constants, calibration)
-    device = _device(gpu, calibration, constants)
-    if s.precision in ("bf16", "bf16-mixed", "fp8") and gpu.half_flops and not (gpu.bf16 or gpu.is_cpu):
-        device = replace(device, half_flops=None)  # its tensor cores take only fp16
-    shared = constants.device, constants.host, _software(s)
-    stages = _stages(s, gpu, trace, calibration, constants)
-    # Adapters add parameters of their own, so --params is held against the model as it was given.
-    own = model_of(s).parameters or trace.parameter_count or stages[0].parameter_count
-    ratio = s.params / own if s.params else 1.0
-    workloads = [
-        workload_of(with_reorders(stage, gpu), device, _input_ratio(s, stage), ratio, *shared)
-        for stage in stages
-    ]
-    if plays_as_recorded(s, trace):
-        degrees = Degrees(tensor=machine.gpus if trace.shares_model else 1)
-        return replace(job_of(s, workloads, machine), strategy=AsRecorded(), degrees=degrees)
-    if machine.gpus > 1 and s.trace and not workloads[0].weights.trained:
+    trace, decoder = scenario.sources.trace, scenario.sources.model.decoder
+    stages = _workloads(scenario, calibrated_constants(constants, scenario.sources.calibration))
+    strategy, degrees = _strategy(scenario), Degrees(scenario.tp, scenario.cp, scenario.ep)
+    size = scenario.global_batch // scenario.accumulation if strategy.one_process else scenario.batch_per_gpu
+    if plays_as_recorded(scenario, trace):
+        strategy, degrees = AsRecorded(), Degrees(tensor=machine.gpus if trace.shares_model else 1)
+    elif machine.gpus > 1 and scenario.trace and not stages[0].weights.trained:
+        cause = "the trace has no parameters that get gradients, and several GPUs need their sizes."
         raise InputError(
-            "the trace has no parameters that get gradients, and several GPUs need their sizes. "
-            "Add --model or --params, or profile again with record_shapes=True.",
-            "--trace",
+            f"{cause} Add --model or --params, or profile again with record_shapes=True.", "--trace"
         )
-    job = job_of(s, workloads, machine)
-    return job.with_strategy(shard_group=shard_ranks(trace)) if is_hybrid(trace) else job
+    elif is_hybrid(trace):
+        strategy = strategy.with_options(shard_group=shard_ranks(trace))
+    if scenario.offloads_activations and not any(repeated_blocks(stage.trace) for stage in stages):
+        cause = "activations leave block by block, and this model has no repeated blocks."
+        raise InputError(f"{cause} Leave them out.", "--offload")
+    experts = Experts(
+        tensor=scenario.etp or 1,
+        per_copy=(scenario.top_k or 1) if scenario.dispatcher == "deepep" else 1,
+        groups=decoder.expert_groups if decoder else (1, 1),
+        beside="pair" if scenario.ep_overlap else "shared" if scenario.shared_overlap else "",
+    )
+    precision = types_of(scenario, scenario.is_language).precision
+    pipeline = _pipeline(scenario, stages, precision) if stages[1:] else Pipeline()
+    batch, habits = Batch(size, scenario.accumulation), _habits(scenario, machine)
+    return Job(stages[0], machine, strategy, batch, habits, precision, degrees, pipeline, experts)
 
 
-def _software(s: Scenario) -> Software:
-    return Software(s.torch, s.framework if s.is_language else None)
-
-
-def _constants(constants: Constants, calibration: Calibration | None) -> Constants:
-    return constants if calibration is None else calibrated_constants(constants, calibration)
-
-
-def _device(gpu: Gpu, calibration: Calibration | None, constants: Constants) -> Gpu:
-    """Measured rates describe only the GPU that they were measured on."""
-    if calibration is None or calibrated_card(calibration) != gpu:
-        return gpu
-    return calibrated_gpu(gpu, constants, calibration)
-
-
-def what_ifs_of(s: Scenario, trace: Trace, calibration: Calibration | None, constants: Constants) -> WhatIfs:
+def what_ifs_of(scenario: Completed, constants: Constants) -> WhatIfs:
     from emulator.scenario.what_if import WhatIfs
 
-    gpu = gpu_named(s.gpu or "", calibration=calibration)
-    model = _stages(s, gpu, trace, calibration, _constants(constants, calibration))[0]
-    return WhatIfs(s, model, _input_ratio(s, model))
+    model = _stages(scenario, calibrated_constants(constants, scenario.sources.calibration))[0]
+    return WhatIfs(scenario, model, _input_ratio(scenario, model))
 
 
 def changed_job(plain: Job, state: State) -> Job:
@@ -111,29 +110,108 @@ def changed_job(plain: Job, state: State) -> Job:
     return changed_loop(replace(plain, workload=workload), state)
 
 
-def _stages(
-    s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> list[Trace]:
+def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
+    sources, gpu = scenario.sources, scenario.sources.gpu
+    device, stages = calibrated_gpu(gpu, constants, sources.calibration), _stages(scenario, constants)
+    if (
+        scenario.precision in ("bf16", "bf16-mixed", "fp8")
+        and gpu.half_flops
+        and not (gpu.bf16 or gpu.is_cpu)
+    ):
+        device = replace(device, half_flops=None)  # its tensor cores take only fp16
+    # Adapters add parameters of their own, so --params is held against the model as it was given.
+    own = sources.model.parameters or sources.trace.parameter_count or stages[0].parameter_count
+    shared = (
+        scenario.params / own if scenario.params else 1.0,
+        constants.device,
+        constants.host,
+        _software(scenario),
+    )
+    return [
+        workload_of(with_reorders(stage, gpu), device, _input_ratio(scenario, stage), *shared)
+        for stage in stages
+    ]
+
+
+def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
     """Gives the trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
-    model = model_of(s)
+    model, trace, calibration = scenario.sources.model, scenario.sources.trace, scenario.sources.calibration
     if model.decoder:
-        return decoder_stages(s, model.decoder)
+        return decoder_stages(scenario, model.decoder)
     if trace.measurements:
-        trace = with_own_exchanges(trace) if plays_as_recorded(s, trace) else trace
-        recorded_on = _device(known_gpu(trace.gpu, calibration) or gpu, calibration, constants)
-        trace = with_precision(trace, default_precision(trace, recorded_on))
-        trace = anchored(
-            trace,
-            s.batch_per_gpu or trace.batch,
-            recorded_on,
-            constants.device,
-            _software(s),
+        trace = with_own_exchanges(trace) if plays_as_recorded(scenario, trace) else trace
+        gpu = calibrated_gpu(
+            known_gpu(trace.gpu, calibration) or scenario.sources.gpu, constants, calibration
         )
-    if s.params and not (trace.parameters or s.is_language):
-        trace = with_even_parameters(trace, s.params)
-    return traced_stages(s, model, trace)
+        trace = with_precision(trace, default_precision(trace, gpu))
+        trace = anchored(trace, scenario.batch_per_gpu, gpu, constants.device, _software(scenario))
+    if scenario.params and not (trace.parameters or scenario.is_language):
+        trace = with_even_parameters(trace, scenario.params)
+    return traced_stages(scenario, model, trace)
 
 
-def _input_ratio(s: Scenario, trace: Trace) -> float:
-    rescaled = s.input and trace.input and s.input != trace.input
-    return parse_input(s.input).size / parse_input(trace.input).size if rescaled else 1.0
+def _software(scenario: Completed) -> Software:
+    return Software(scenario.torch, scenario.framework if scenario.is_language else None)
+
+
+def _input_ratio(scenario: Completed, trace: Trace) -> float:
+    rescaled = scenario.input and trace.input and scenario.input != trace.input
+    return parse_input(scenario.input).size / parse_input(trace.input).size if rescaled else 1.0
+
+
+def _strategy(scenario: Completed) -> Strategy:
+    kind, stack, language = scenario.kind, scenario.stack, scenario.is_language
+    if stack.engine == "zero" and kind.one_process:
+        raise InputError(f"{stack.name} runs a process for each GPU. Use --strategy zero2.", "--strategy")
+    options = vars(scenario) | {
+        # pytorch/pytorch pull request 103939 made the cache of cuDNN's v8 plans thread_local.
+        "replans": scenario.torch >= (2, 1) and scenario.cudnn_v8 and not scenario.sources.gpu.is_cpu,
+        "fuses_accumulation": scenario.torch >= (2, 0),
+        "more_units": stack.more_units if language and not scenario.tied else (),
+        "waits_for_gathers": language and stack.waits_for_gathers,
+        "adapter_units": language and stack.waits_for_gathers and scenario.tuning != "full",
+        "modules_per_stack": (scenario.experts or 1) if stack.loops_experts else 1,
+        "narrow_bytes": NARROW.get(scenario.precision, 0.0),
+        "sums_copies_once": language and stack.sums_copies_once,
+    }
+    return kind(**{name: options[name] for name in kind.options() if name in options})
+
+
+def _habits(scenario: Completed, machine: Machine) -> Habits:
+    loader = None
+    if (milliseconds := scenario.loader_ms_per_sample) is not None:
+        processes = 1 if scenario.kind.one_process else machine.interconnect.host_gpus
+        cores = scenario.cpu_cores and scenario.cpu_cores / processes
+        loader = Loader(milliseconds / 1e3, scenario.workers or 0, scenario.prefetch_factor or 2, cores)
+    # Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own.
+    trainer = scenario.is_language and scenario.stack.trainer and scenario.input_on != "device"
+    return Habits(
+        optimizer=scenario.optimizer,
+        input_on=scenario.input_on,
+        sync=scenario.sync,
+        zero_grad=scenario.zero_grad,
+        loader=loader,
+        offload=scenario.offloaded_state,
+        offloads_activations=scenario.offloads_activations,
+        clips=scenario.clip,
+        cudnn_benchmark=scenario.cudnn_benchmark,
+        checks_loss=trainer and scenario.pp == 1,
+        # ProcessGroupNCCL called record_stream on its tensors. Overlapped collectives have buffers of their own.
+        holds_gathers=scenario.torch < (2, 8)
+        and not scenario.tp_overlap
+        and bool(scenario.sequence_parallel),
+    )
+
+
+def _pipeline(scenario: Completed, stages: Sequence[Workload], precision: Precision) -> Pipeline:
+    stack, schedule, tied_bytes = scenario.stack, scenario.pp_schedule or "1f1b", 0.0
+    if (
+        scenario.tied and scenario.tuning == "full" and schedule != "dualpipe-v"
+    ):  # there, one rank holds both ends
+        width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
+        tied_bytes = (scenario.vocab or 0) * (scenario.hidden or 0) * width / scenario.tp
+    wait: SendWait = "synchronized" if stack.synchronizes_sends else "blocking"
+    if schedule not in ("1f1b", "gpipe") and stack.overlaps_looped_sends:
+        wait = "overlapped"
+    scatters = stack.scatters_sends and not scenario.sequence_parallel
+    return Pipeline(tuple(stages), scenario.pp, schedule, wait, tied_bytes, scatters)

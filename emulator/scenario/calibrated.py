@@ -4,35 +4,27 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from msgspec import structs
-
 from emulator.costs.constants import Constants
 from emulator.costs.probed import measured_gpu
 from emulator.costs.software import Software
-from emulator.hardware.calibration import Calibration, Device
+from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
-from emulator.scenario.versions import calibrated_version, version_numbers
+from emulator.scenario.sources import calibrated_card
+from emulator.scenario.versions import measured_version, version_numbers
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""
 
 
-@lru_cache(maxsize=256)
-def applicable(calibration: Calibration, on_cpu: bool) -> Calibration:
-    """Between a CPU and a GPU only Python's own costs carry over: a CPU's operators launch no kernels."""
-    if calibration.gpu is None or (calibration.gpu == "cpu") == on_cpu:
-        return calibration
-    host = structs.replace(calibration.host, launch_seconds=None, gil_handoff_seconds=None)
-    return structs.replace(calibration, host=host, device=Device())
-
-
 def clone_seconds(constants: Constants) -> float:
-    """The constants' counterpart of `Host.clone_seconds`."""
+    """Gives the constants' counterpart of `Host.clone_seconds`."""
     return constants.parallel["clone_seconds"] + TENSORS_PER_MODULE * constants.parallel["attach_seconds"]
 
 
 @lru_cache(maxsize=256)
-def calibrated_constants(constants: Constants, calibration: Calibration) -> Constants:
+def calibrated_constants(constants: Constants, calibration: Calibration | None) -> Constants:
+    if calibration is None:
+        return constants
     host, values = calibration.host, {}
     if host.launch_seconds:
         values["host.launch_seconds"] = host.launch_seconds
@@ -52,7 +44,9 @@ def calibrated_constants(constants: Constants, calibration: Calibration) -> Cons
 
 
 @lru_cache(maxsize=256)
-def calibrated_gpu(gpu: Gpu, constants: Constants, calibration: Calibration) -> Gpu:
-    """The GPU on which the roofline gives the measured rates, for the kernels that they were measured on."""
-    version = version_numbers(calibrated_version(calibration))
+def calibrated_gpu(gpu: Gpu, constants: Constants, calibration: Calibration | None) -> Gpu:
+    """Gives the GPU on which the roofline gives the measured rates, for the kernels that they were measured on."""
+    if calibration is None or calibrated_card(calibration) != gpu:  # they describe only their own GPU
+        return gpu
+    version = version_numbers(measured_version(calibration))
     return measured_gpu(gpu, calibration.device, Software(version), constants.device)

@@ -46,7 +46,6 @@ from emulator.scenario.fields import (
     setup_text,
 )
 from emulator.scenario.pace import parse_pace
-from emulator.scenario.sources import calibration_of, trace_of
 
 VERSION = 1
 _Settle = Callable[[str, bool], str]
@@ -82,8 +81,8 @@ class Row:
             return None
         try:
             if name == "measured_ms" and (pace := parse_pace(self.carried[name])) and pace.per != "step":
-                full = complete(self.scenario, trace_of(self.scenario), calibration_of(self.scenario))[0]
-                return pace.step_seconds(full.global_batch or 1, full.input)
+                full = complete(self.scenario)
+                return pace.step_seconds(full.global_batch, full.input)
             figure: float = _MEASURED[name].parse(self.carried[name])
         except InputError as error:
             raise error.at(f"{self.where}, {name}") from None

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
+
+from msgspec import Struct
 
 from emulator.common import units
 from emulator.common.errors import InputError
 from emulator.common.text import choose, fold
 from emulator.common.vocabulary import respell_link
+from emulator.costs.loader import DATASETS
 from emulator.frameworks import FRAMEWORKS
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
 from emulator.scenario.versions import parse_version
+from emulator.strategies.distributed import Sharding
+from emulator.strategies.fsdp import Prefetch
 from emulator.strategies.job import Offload
+from emulator.strategies.registry import STRATEGIES
+from emulator.strategies.schedules import Schedule
 from emulator.trace.inputs import parse_input, parse_length
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, ZeroGrad
 from emulator.transforms.recipe import Compile, Recompute, Tuning
@@ -30,12 +36,13 @@ _SYNONYMS = {
 }
 
 
-@dataclass(frozen=True)
-class Kind:
-    """How a field's values are read, and how --help shows them."""
-
+class Kind(Struct, frozen=True):
     parse: Callable[[Any], Any]
     metavar: str
+
+
+def listed(value: object) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def count(low: int, high: int) -> Kind:
@@ -52,8 +59,13 @@ def figure(read: Callable[[object], float], metavar: str, low: float, high: floa
     return Kind(lambda value: units.within(read(value), low, high), metavar)
 
 
-def choice(noun: str, choices: Iterable[str], metavar: str | None = None) -> Kind:
-    names = tuple(choices)
+def factor(most: float) -> Kind:
+    return figure(units.parse_number, "FACTOR", 1, most)
+
+
+def choice(noun: str, choices: Any, metavar: str | None = None) -> Kind:
+    """`choices` is a Literal type, or a collection of names."""
+    names: tuple[str, ...] = get_args(choices) or tuple(choices)
 
     def parse(value: object) -> str:
         synonym = _SYNONYMS.get(fold(value).removeprefix("torch."))
@@ -74,6 +86,10 @@ def _milliseconds(value: object) -> float:
     return units.parse_seconds(text) * 1e3 if text[-1:].isalpha() or ":" in text else units.parse_number(text)
 
 
+def _duration(value: object) -> float:
+    return units.parse_seconds(value, "s" if isinstance(value, int | float) else None)
+
+
 def _step_milliseconds(value: object) -> float:
     pace = parse_pace(value)
     if pace and pace.per != "step":
@@ -84,29 +100,27 @@ def _step_milliseconds(value: object) -> float:
 
 
 def _step_or_rate(value: object) -> float | str:
-    """Milliseconds, or a rate that waits for the batch size: see `Scenario.__post_init__`."""
+    """Gives milliseconds, or as text a rate that needs the batch size, which a scenario keeps as a throughput."""
     pace = parse_pace(value)
     return str(pace) if pace and pace.per != "step" else float(MILLISECONDS.parse(value))
 
 
 def _throughput(value: object) -> float | str:
-    """Samples a second as a number, and any other rate with its unit."""
+    """Gives samples a second as a number, and any other rate with its unit."""
     pace = parse_pace(value)
-    return (
-        str(pace)
-        if pace and pace.per != "sample"
-        else float(_RATE.parse(1 / pace.seconds if pace else value))
-    )
+    if pace and pace.per != "sample":
+        return str(pace)
+    return units.within(units.parse_number(1 / pace.seconds if pace else value), 1e-6, 1e12)
 
 
 def _node_sizes(value: object) -> int | str:
-    """One count for every node, or each node's own: `8+4`."""
+    """Reads one count for every node, or each node's own: `8+4`."""
     sizes = [GPUS.parse(part) for part in str(value).split("+")]
     return sizes[0] if len(sizes) == 1 else "+".join(map(str, sizes))
 
 
 def _offload(value: object) -> str:
-    """One kind of state, the activations, or both: `optimizer+activations`."""
+    """Reads one kind of state, the activations, or both: `optimizer+activations`."""
     parts = {choose("offload", part, (*get_args(Offload), "activations")) for part in str(value).split("+")}
     state = next((part for part in ("all", "optimizer") if part in parts), None)
     return "+".join(part for part in (state, "activations") if part in parts) or "none"
@@ -138,7 +152,7 @@ def _gpu_name(value: object) -> str:
 
 
 def _shape(value: object) -> str:
-    return str(parse_input("x".join(map(str, value)) if isinstance(value, list | tuple) else value))
+    return str(parse_input("x".join(map(str, listed(value)))))
 
 
 def _compilation(value: object) -> str:
@@ -148,18 +162,17 @@ def _compilation(value: object) -> str:
 
 
 def _targets(value: object) -> str:
-    """In their usual order. PEFT's `q_proj` and `all-linear` will do too."""
-    words = re.split(
-        r"[\s,+]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
-    )
+    """Puts LoRA's targets in their usual order. PEFT's `q_proj` and `all-linear` will do too."""
+    words = re.split(r"[\s,+]+", " ".join(map(str, listed(value))).strip())
     names = ("all", "q", "k", "v", "o", "gate", "up", "down")
     given = {choose("LoRA target", re.sub(r"_proj$|[-_]linear$", "", name), names) for name in words}
     return "all" if "all" in given else " ".join(name for name in names if name in given)
 
 
 def _methods(value: object) -> tuple[object, ...] | None:
-    items = value if isinstance(value, list | tuple) else [value]
-    parts = (part for item in items for part in (_method_specs(item) if isinstance(item, str) else [item]))
+    parts = (
+        part for item in listed(value) for part in (_method_specs(item) if isinstance(item, str) else [item])
+    )
     return tuple(part for part in parts if not (isinstance(part, str) and fold(part) == "none")) or None
 
 
@@ -170,49 +183,36 @@ def _method_specs(text: str) -> list[str]:
     return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()
 
 
-MILLISECONDS = figure(_step_milliseconds, "MS", 1e-3, 1e9)
-_RATE = figure(units.parse_number, "RATE", 1e-6, 1e12)
-DURATION = figure(
-    lambda value: units.parse_seconds(value, "s" if isinstance(value, int | float) else None),
-    "TIME",
-    1e-6,
-    1e10,
-)
-NAME = Kind(lambda value: " ".join(str(value).split()), "NAME")
-YES_NO = Kind(units.parse_yes_no, "yes|no")
-INPUT = Kind(_shape, "SHAPE")
-LENGTH = Kind(lambda value: count(1, 10**7).parse(parse_length(value)), "N")
-GPUS, BATCH, PARAMS = count(1, MAX_GPUS), count(1, 10**10), count(1, 10**14)
-PRECISION = choice("precision", get_args(Precision))
-LAYOUT = choice("layout", get_args(Layout))
-OPTIMIZER = choice("optimizer", get_args(Optimizer))
-INPUT_ON = choice("place for the input", get_args(InputOn))
-SYNC = choice("kind of sync", get_args(Sync))
-ZERO_GRAD = choice("kind of zero_grad", get_args(ZeroGrad))
-ACCUMULATION, WORKERS = count(1, MAX_ACCUMULATION), count(0, 1024)
-
-COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
-FRAMEWORK, TUNING = choice("framework", FRAMEWORKS), choice("tuning", get_args(Tuning))
-RECOMPUTE, OBJECTIVE = choice("recomputation", get_args(Recompute)), choice("objective", get_args(Objective))
-OFFLOAD = Kind(_offload, "none|optimizer|all|activations")
-ATTENTION, KERNELS = (
-    choice("attention", get_args(Attention)),
-    choice("kind of kernels", get_args(Kernels)),
-)
-RANK, WIDTH, DEGREE, TARGETS = count(1, 8192), count(1, 10**7), count(1, 4096), Kind(_targets, "NAMES")
-METHODS = Kind(_methods, "NAME[:K=V,...]")
-VERSION = Kind(parse_version, "VERSION")
-GPU = Kind(_gpu_name, "NAME")
+NAME, GPU = Kind(lambda value: " ".join(str(value).split()), "NAME"), Kind(_gpu_name, "NAME")
+YES_NO, VERSION = Kind(units.parse_yes_no, "yes|no"), Kind(parse_version, "VERSION")
+INPUT, TARGETS, METHODS = Kind(_shape, "SHAPE"), Kind(_targets, "NAMES"), Kind(_methods, "NAME[:K=V,...]")
 LINK = Kind(lambda value: check_link(respell_link(str(value))), "NAME")
 NETWORK = Kind(lambda value: check_network(str(value)), "NAME")
+SETUP = Kind(str, "FIELD=VALUE")  # its values are other fields', so `fields.parse_field` checks them
+
+GPUS, BATCH, PARAMS = count(1, MAX_GPUS), count(1, 10**10), count(1, 10**14)
+RANK, WIDTH, DEGREE = count(1, 8192), count(1, 10**7), count(1, 4096)
+ACCUMULATION, WORKERS, NODE_SIZES = count(1, MAX_ACCUMULATION), count(0, 1024), Kind(_node_sizes, "N")
+LENGTH = Kind(lambda value: WIDTH.parse(parse_length(value)), "N")
+
+MILLISECONDS, DURATION = figure(_step_milliseconds, "MS", 1e-3, 1e9), figure(_duration, "TIME", 1e-6, 1e10)
+LOADER_MILLISECONDS = figure(_milliseconds, "MS", 0, 1e7)
+STEP_OR_RATE, THROUGHPUT, PRICE = Kind(_step_or_rate, "MS"), Kind(_throughput, "RATE"), Kind(_price, "AMOUNT")
+SHARE, MEBIBYTES = figure(units.parse_fraction, "SHARE", 0, 1), figure(units.parse_number, "MIB", 1e-6, 1e9)
 OVERSUBSCRIPTION = figure(lambda value: units.parse_number(str(value).removesuffix(":1")), "RATIO", 1, 1e3)
-PRICE = Kind(_price, "AMOUNT")
 MTBF = _as_written(units.parse_seconds, "s", "TIME", 60, 1e12)
 RESTART = _as_written(units.parse_seconds, "s", "TIME", 0, 1e7)
 STORAGE_RATE = _as_written(units.parse_bandwidth, "B/s", "RATE", 1e3, 1e16)
-NODE_SIZES = Kind(_node_sizes, "N")
-STEP_OR_RATE = Kind(_step_or_rate, "MS")
-THROUGHPUT = Kind(_throughput, "RATE")
-LOADER_MILLISECONDS = figure(_milliseconds, "MS", 0, 1e7)
-SETUP = Kind(str, "FIELD=VALUE")
-"""Its values are other fields', so `fields.parse_field` checks them."""
+
+PRECISION, LAYOUT = choice("precision", Precision), choice("layout", Layout)
+STRATEGY, OPTIMIZER = choice("strategy", STRATEGIES), choice("optimizer", Optimizer)
+INPUT_ON, SYNC = choice("place for the input", InputOn), choice("kind of sync", Sync)
+ZERO_GRAD, BACKEND = choice("kind of zero_grad", ZeroGrad), choice("backend", ("nccl", "gloo"))
+SHARDING, PREFETCH = choice("sharding", Sharding), choice("prefetch", Prefetch)
+FRAMEWORK, TUNING = choice("framework", FRAMEWORKS), choice("tuning", Tuning)
+RECOMPUTE, OBJECTIVE = choice("recomputation", Recompute), choice("objective", Objective)
+ATTENTION, KERNELS = choice("attention", Attention), choice("kind of kernels", Kernels)
+DISPATCHER, PP_SCHEDULE = choice("dispatcher", ("alltoall", "deepep")), choice("pipeline schedule", Schedule)
+DATASET = choice("data set", DATASETS, "NAME")
+COMPILE = Kind(_compilation, "|".join(get_args(Compile)))
+OFFLOAD = Kind(_offload, "none|optimizer|all|activations")

@@ -7,28 +7,24 @@ import math
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration, Device
-from emulator.hardware.gpus import Gpu
 from emulator.hardware.interconnect import Interconnect, build_interconnect
 from emulator.hardware.machine import BesideTraining, Machine
-from emulator.scenario.fields import Scenario
+from emulator.scenario.completed import Completed
 from emulator.scenario.nodes import nodes_of
 from emulator.strategies.process import expected_maximum
-from emulator.trace.schema import Trace
 
 _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2022, 8
 
 
-def build_machine(
-    s: Scenario, gpu: Gpu, trace: Trace, calibration: Calibration | None, constants: Constants
-) -> Machine:
-    nodes = nodes_of(s)
-    sizes = nodes.sizes
+def build_machine(scenario: Completed, calibration: Calibration | None, constants: Constants) -> Machine:
+    """`calibration` stands in for the scenario's own, and `constants` already hold what it measured."""
+    gpu, nodes, backend = scenario.sources.gpu, nodes_of(scenario), scenario.backend
     try:
-        interconnect = build_interconnect(gpu, s.link, sizes, s.network, s.backend or "nccl", calibration)
+        links = build_interconnect(gpu, scenario.link, nodes.sizes, scenario.network, backend, calibration)
     except InputError as error:
-        raise error.at("--network" if len(sizes) > 1 else "--link") from None
+        raise error.at("--network" if scenario.nodes > 1 else "--link") from None
     host_factor = device_factor = 1.0
-    if not trace.measurements:
+    if not scenario.sources.trace.measurements:
         if not (calibration and calibration.host.launch_seconds):
             age = min(max(_CURRENT_HOSTS_SINCE - gpu.year, 0), _OLDEST_HOST_YEARS) * (not gpu.is_cpu)
             host_factor = math.exp(constants.host["yearly_slowdown"] * age)
@@ -36,19 +32,19 @@ def build_machine(
     usual_jitter = constants.parallel["consumer_jitter" if gpu.is_consumer else "jitter"]
     measured = calibration.device.jitter if calibration else None
     jitter = usual_jitter if measured is None else measured
-    if interconnect.hosts > 1:
+    if links.hosts > 1:
         # This is as much more jitter between all the GPUs as would give the wait for the slowest host.
-        slowest_node = constants.parallel["node_jitter"] * expected_maximum(interconnect.hosts)
-        jitter += slowest_node / expected_maximum(sum(sizes))
-    link, network = _beside_training(interconnect, calibration, constants)
+        slowest_node = constants.parallel["node_jitter"] * expected_maximum(links.hosts)
+        jitter += slowest_node / expected_maximum(scenario.gpus)
+    link, network = _beside_training(links, calibration, constants)
     return Machine(
-        interconnect,
+        links,
         nodes,
         constants.parallel,
         host_factor,
         device_factor,
-        jitter=jitter if s.jitter is None else s.jitter,
-        slow_gpu=s.slow_gpu or 1.0,
+        jitter=jitter if scenario.jitter is None else scenario.jitter,
+        slow_gpu=scenario.slow_gpu,
         link=link,
         network=network,
     )
@@ -57,7 +53,7 @@ def build_machine(
 def _beside_training(
     interconnect: Interconnect, calibration: Calibration | None, constants: Constants
 ) -> tuple[BesideTraining, BesideTraining]:
-    """The first is for the link inside a node, and the second for the network."""
+    """Gives how the link inside a node, and then the network, run beside training."""
     usual, medium = constants.parallel, interconnect.transport.replace("-", "_")
     # PCIe has one efficiency with and without P2P, so that P2P can never come out slower.
     link_class = "nvlink" if medium == "nvlink" else "pcie"

@@ -12,18 +12,21 @@ from emulator.common.errors import InputError
 from emulator.common.text import fold
 from emulator.common.vocabulary import not_modelled, our_spelling
 from emulator.hardware.calibration import Calibration
+from emulator.scenario import kinds
 from emulator.trace.schema import Trace
 
-MAX_CHARACTERS = 4096
-MAX_ITEMS = 64
+MAX_CHARACTERS, MAX_ITEMS = 4096, 64
 _OBJECTS: dict[str, type] = {"trace": Trace, "calibration": Calibration}
 _PLAIN_WORDS = ("yes", "no", "none", "all", "full")
 Fields = Mapping[str, Field[Any]]
 
 
-def check_type(name: str, value: object, metavar: str) -> None:
+def _check_type(name: str, value: object, kind: kinds.Kind) -> None:
     """Parsers read `str(value)`, which must be short and say what the value is."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items, metavar = kinds.listed(value), kind.metavar
+    is_shape = kind in (kinds.INPUT, kinds.TARGETS) and items is value
+    if isinstance(value, list | tuple | dict | set | range) and name != "method" and not is_shape:
+        raise InputError("takes one value here. To compare several, use `sweep`.")
     if len(items) > MAX_ITEMS:
         raise InputError(f"is past the limit of {MAX_ITEMS} items. Give fewer.")
     for item in items:
@@ -58,7 +61,7 @@ def _is_method(name: str) -> bool:
 
 
 def term_advice(term: str, fields: Fields) -> str | None:
-    """A sentence on another tool's term: how `fields` spell it, or that it is not modelled."""
+    """Gives a sentence on another tool's term: how `fields` spell it, or that it is not modelled."""
 
     def exists(name: str, value: str) -> bool:
         if name not in fields or (name == "method" and not _is_method(value)):
@@ -77,19 +80,17 @@ def term_advice(term: str, fields: Fields) -> str | None:
     flag = f"--{name.replace('_', '-')}"
     if value and name in ("input", "network"):
         return f"Use {flag}, as in {flag} {value}."
-    metavar = fields[name].metadata["kind"].metavar
-    return f"Use {flag} {value or metavar}."
+    return f"Use {flag} {value or fields[name].metadata['kind'].metavar}."
 
 
 def parse_value(name: str, value: object, fields: Fields) -> Any:
-    """What the field's kind reads, with the best account that we have of a value that it refuses."""
+    """Reads a value by its field's kind. If the kind refuses another tool's term, the error names ours."""
     kind = fields[name].metadata["kind"]
-    check_type(name, value, kind.metavar)
+    _check_type(name, value, kind)
     try:
         parsed = kind.parse(value)
     except InputError:
-        advice = term_advice(value, fields) if isinstance(value, str) else None
-        if advice:
+        if isinstance(value, str) and (advice := term_advice(value, fields)):
             raise InputError(f"{value!r} is not one of its values. {advice}") from None
         raise
     if name == "method":  # methods are looked up later, where the other fields are out of sight

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import get_args
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from emulator.capture.request import Request, request_for
 from emulator.common.errors import InputError, nearest, unknown_name
@@ -36,9 +36,8 @@ from emulator.trace.schema import FORMAT, VERSION, Dtype, Family, Trace
 DEFAULT_MODEL = "resnet18"
 
 
-@dataclass(frozen=True)
-class Model:
-    """A trace that a scenario gives has none of these."""
+class Model(Struct, frozen=True):
+    """A scenario that gives a trace has a model with none of these."""
 
     trace: Trace | None = None
     """The step of a model that is stored or captured."""
@@ -46,7 +45,7 @@ class Model:
     """A model that is written, whose step depends on the rest of the scenario."""
     request: Request | None = None
     """How the model was captured. One that has a config is captured again in other types."""
-    traits: Traits = field(default_factory=Traits)
+    traits: Traits = Traits()
     stored: Stored | None = None
 
     @property
@@ -77,11 +76,9 @@ class Model:
         if self.decoder:
             return whole_trace(self.decoder)
         assert self.trace
-        return (
-            _capture(replace(self.request, scales=True, repeats=False))[0]
-            if self.request
-            else unrolled(self.trace)
-        )
+        if self.request:
+            return _capture(replace(self.request, scales=True, repeats=False))[0]
+        return unrolled(self.trace)
 
     def captured_in(self, dtype: Dtype, autocast: Dtype | None) -> Trace:
         assert self.request
@@ -92,49 +89,45 @@ class Model:
 def _described(name: str, sample: str, warnings: tuple[str, ...], own_batch: int | None) -> Trace:
     """A name that has a batch of its own also keeps PyTorch's default precision."""
     blank = Trace(format=FORMAT, version=VERSION, name=name, origin="captured", family="transformer", batch=1)
-    usual = (
-        structs.replace(blank, batch=own_batch)
-        if own_batch
-        else structs.replace(blank, precision="bf16-mixed")
-    )
-    return structs.replace(usual, input=sample, warnings=warnings)
+    usual = {"batch": own_batch} if own_batch else {"precision": "bf16-mixed"}
+    return structs.replace(blank, input=sample, warnings=warnings, **usual)
 
 
-def model_of(s: Scenario) -> Model:
-    return Model() if s.trace else named_model(s)
+def model_of(asked: Scenario) -> Model:
+    return Model() if asked.trace else named_model(asked)
 
 
-def named_model(s: Scenario) -> Model:
+def named_model(asked: Scenario) -> Model:
     try:
-        return _find(s, s.model or DEFAULT_MODEL)
+        return _find(asked, asked.model or DEFAULT_MODEL)
     except InputError as error:
         raise error.at("--model") from None
 
 
-def _find(s: Scenario, name: str) -> Model:
+def _find(asked: Scenario, name: str) -> Model:
     """A name wins over a folder that is called the same, unless it has a slash in it."""
     library, _, rest = (part.strip() for part in name.partition(":"))
     file, _, factory = name.rpartition(":")
     if library.lower() == "torchvision" and not _is_built_in(name := rest):
-        return _captured(s, Request(library="torchvision", source=name, name=name))
+        return _captured(asked, Request(library="torchvision", source=name, name=name))
     if file.endswith(".py"):
         note_input(file)
         return _captured(
-            s, Request(library="file", source=f"{os.path.abspath(file)}:{factory}", name=factory)
+            asked, Request(library="file", source=f"{os.path.abspath(file)}:{factory}", name=factory)
         )
     if _is_built_in(name):
         return Model(load_builtin(name), traits=builtin_traits(name))
     if fold(name) in get_args(Family):
-        return Model(_family(s, fold(name)))
-    shape = {key: value for key in SHAPE_FIELDS if (value := getattr(s, key)) is not None}
+        return Model(_family(asked, fold(name)))
+    shape = {key: value for key in SHAPE_FIELDS if (value := getattr(asked, key)) is not None}
     named = named_config(name)
-    if (named or fold(name) in BLOCKS) and (decoder := find_decoder(name, shape, bool(s.media))):
+    if (named or fold(name) in BLOCKS) and (decoder := find_decoder(name, shape, bool(asked.media))):
         return _written(decoder)
     config = Config(name, named) if named else local_config(name) or _from_hub(name)
-    if decoder := written_decoder(config, shape, bool(s.media)):
+    if decoder := written_decoder(config, shape, bool(asked.media)):
         return _written(decoder)
     try:
-        return _configured(s, config)
+        return _configured(asked, config)
     except InputError as error:
         raise error.at(config.where or "--model") from None
 
@@ -163,15 +156,15 @@ def _from_hub(name: str) -> Config:
         raise InputError(error.message + f" Did you mean {near!r}?" * bool(near), error.where) from None
 
 
-def _family(s: Scenario, name: str) -> Trace:
-    if s.params is None:
+def _family(asked: Scenario, name: str) -> Trace:
+    if asked.params is None:
         raise InputError(f"the family {name!r} needs a size. Add one, like --params 1.3B.")
     from emulator.models.families import family_trace
 
     # A family is shaped once, around the baseline's input, and rescaled from there like any trace.
-    sample = s.baseline_input or s.input
+    sample = asked.baseline_input or asked.input
     shape = parse_input(sample) if sample else None
-    return family_trace(name, s.params, s.embedding_params or None, s.modules, shape)
+    return family_trace(name, asked.params, asked.embedding_params or None, asked.modules, shape)
 
 
 def _written(decoder: Decoder) -> Model:
@@ -179,14 +172,14 @@ def _written(decoder: Decoder) -> Model:
     return Model(decoder=decoder, traits=Traits(shape), stored=decoder.stored)
 
 
-def _configured(s: Scenario, config: Config) -> Model:
+def _configured(asked: Scenario, config: Config) -> Model:
     request = replace(
-        request_for(config), repeats=True, scales=False, fused_attention=s.attention != "unfused"
+        request_for(config), repeats=True, scales=False, fused_attention=asked.attention != "unfused"
     )
-    request = replace(request, fused_kernels=s.kernels == "fused", fused_loss=bool(s.fused_loss))
-    model = replace(_captured(s, request), stored=stored_as(config.settings))
+    request = replace(request, fused_kernels=asked.kernels == "fused", fused_loss=bool(asked.fused_loss))
+    model = structs.replace(_captured(asked, request), stored=stored_as(config.settings))
     for name in SHAPE_FIELDS:
-        if getattr(s, name) not in (None, model.traits.shape.get(name)):
+        if getattr(asked, name) not in (None, model.traits.shape.get(name)):
             raise InputError(
                 f"{config.name} is captured from its config. Change the config instead.", flag(name)
             )
@@ -199,10 +192,10 @@ def _capture(request: Request) -> tuple[Trace, Traits]:
     return captured(request)
 
 
-def _captured(s: Scenario, request: Request) -> Model:
+def _captured(asked: Scenario, request: Request) -> Model:
     # Towers may run each image by itself, so that the batch changes the operators and not only their sizes.
-    batch = s.batch_per_gpu or 1 if s.media and "x" in s.media else None
-    request = replace(request, strided_bias=transformers_release(s.torch) < (5, 27))
-    request = replace(request, input=s.input, media=s.media, padding=bool(s.padding), batch=batch)
+    batch = asked.batch_per_gpu or 1 if asked.media and "x" in asked.media else None
+    request = replace(request, strided_bias=transformers_release(asked.torch) < (5, 27))
+    request = replace(request, input=asked.input, media=asked.media, padding=bool(asked.padding), batch=batch)
     trace, traits = _capture(request)
     return Model(trace, request=request, traits=traits)

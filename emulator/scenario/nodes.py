@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from emulator.common.errors import InputError
@@ -14,20 +15,20 @@ from emulator.hardware.names import CALIBRATED, MAX_GPUS, parse_network
 from emulator.hardware.topology import MOST_ON_PCIE
 from emulator.hardware.usual import host_count, host_gpus, is_rack, usual_network, usual_node_gpus
 from emulator.scenario.fields import Scenario
-from emulator.scenario.language import is_split
 from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu, trace_of
 
 
-def _gpus(s: Scenario) -> int | None:
+def _gpus(asked: Scenario) -> int | None:
     """A split model needs the GPUs of one copy, at least."""
-    if s.gpus or not is_split(s) or isinstance(s.gpus_per_node, str) or (s.gpus_per_node and s.nodes):
-        return s.gpus
-    return math.lcm((s.pp or 1) * math.lcm((s.tp or 1) * (s.cp or 1), s.ep or 1), s.gpus_per_node or 1)
+    per_node = asked.gpus_per_node
+    if asked.gpus or not asked.is_split or isinstance(per_node, str) or (per_node and asked.nodes):
+        return asked.gpus
+    return math.lcm(asked.replica_gpus, (asked.pp or 1) * (asked.ep or 1), per_node or 1)
 
 
-def node_sizes(scenario: Scenario) -> tuple[int, ...]:
+def node_sizes(asked: Scenario) -> tuple[int, ...]:
     """Gives the GPUs in each node, the fullest first, for a scenario that went through `in_nodes`."""
-    gpus, nodes, per_node = _gpus(scenario), scenario.nodes, scenario.gpus_per_node
+    gpus, nodes, per_node = _gpus(asked), asked.nodes, asked.gpus_per_node
     if isinstance(per_node, str):
         sizes = tuple(sorted(map(int, per_node.split("+")), reverse=True))
     elif per_node:
@@ -55,84 +56,77 @@ def node_sizes(scenario: Scenario) -> tuple[int, ...]:
     return sizes
 
 
-def nodes_of(s: Scenario) -> Nodes:
-    return Nodes(node_sizes(s), s.nodes_per_switch or 1, s.oversubscription or 1.0)
+def nodes_of(asked: Scenario) -> Nodes:
+    return Nodes(node_sizes(asked), asked.nodes_per_switch or 1, asked.oversubscription or 1.0)
 
 
 def in_nodes(
-    s: Scenario, gpu: Gpu, calibration: Calibration | None, recorded_gpus: int = 1
+    asked: Scenario, gpu: Gpu, calibration: Calibration | None, recorded_gpus: int = 1
 ) -> tuple[Scenario, list[str]]:
     """Spreads more GPUs than a usual node holds over several, and says what was assumed."""
-    known, notes, sizes = calibration or Calibration(), [], node_sizes(s)
-    has_network = s.network or known.network or any(curve.nodes > 1 for curve in known.curves)
+    known, notes, sizes = calibration or Calibration(), [], node_sizes(asked)
+    has_network = asked.network or known.network or any(curve.nodes > 1 for curve in known.curves)
     gpus, noun = sum(sizes), "rack" if is_rack(gpu) else "node"
     # A launch file counts a rack's trays as nodes. No tray has more than two adapters for each GPU.
-    racks_network = (
-        s.network and s.network != CALIBRATED and parse_network(s.network).nics > 2 * host_gpus(gpu, gpus)
-    )
-    if (
-        sizes[1:]
-        and is_rack(gpu)
-        and sizes[0] == host_gpus(gpu, sizes[0])
-        and (racks_network or not has_network)
-    ):
+    like_trays = sizes[1:] and is_rack(gpu) and sizes[0] == host_gpus(gpu, sizes[0])
+    if like_trays and (not has_network or (_adapters(asked) or 0) > 2 * host_gpus(gpu, gpus)):
         notes.append(
             f"NVLink joins the {gpu.label}'s hosts, so these {len(sizes):,} are taken to be trays of a rack, and a "
             "node is the rack. If a network joins them instead, give one tray's adapters as --network."
         )
-        s = replace(s, gpus=gpus, nodes=None, gpus_per_node=None)
-    if not (s.nodes or s.gpus_per_node):
+        asked = replace(asked, gpus=gpus, nodes=None, gpus_per_node=None)
+    if gpus > 1 and not (asked.nodes or asked.gpus_per_node):
         measured = max([known.topology.gpus or 0, *(curve.gpus // curve.nodes for curve in known.curves)])
         size = usual_node_gpus(gpu, gpus) if is_rack(gpu) else max(usual_node_gpus(gpu), measured)
-        asked_for_one = not s.network and gpus <= _most_in_one_node(s, gpu, known, recorded_gpus)
-        if gpus > size and not asked_for_one:
-            s = replace(s, gpus_per_node=size)
+        if gpus > size and (asked.network or gpus > _most_in_one_node(asked, gpu, known, recorded_gpus)):
+            asked = replace(asked, gpus_per_node=size)
             if not has_network:
                 network = usual_network(gpu, size)
-                s = replace(s, network=network.name)
+                asked = replace(asked, network=network.name)
                 notes.append(
                     f"{gpus:,} GPUs are taken to be {-(-gpus // size):,} {noun}s of {size} on "
                     f"{network.described(noun)}, as is usual for the {gpu.label}. "
                     "If yours differ, give --network and --gpus-per-node."
                 )
-    return s, notes + _surprises(s, gpu)
+    return asked, [*notes, *_surprises(asked, gpu)]
 
 
-def _most_in_one_node(s: Scenario, gpu: Gpu, calibration: Calibration, recorded_gpus: int) -> float:
+def _adapters(asked: Scenario) -> int | None:
+    return parse_network(asked.network).nics if asked.network and asked.network != CALIBRATED else None
+
+
+def _most_in_one_node(asked: Scenario, gpu: Gpu, calibration: Calibration, recorded_gpus: int) -> float:
     """One process, or a link that no cluster's nodes have, asks for one node of any size."""
-    other_link = s.link not in (None, "nvlink", "nvswitch", "xgmi", CALIBRATED)
-    on_sockets = gpu.is_cpu or (calibration.link == "loopback" and s.backend != "nccl")
+    other_link = asked.link not in (None, "nvlink", "nvswitch", "xgmi", CALIBRATED)
+    on_sockets = gpu.is_cpu or (calibration.link == "loopback" and asked.backend != "nccl")
     # A recording does not say what its nodes were, and its link is whatever joined all its GPUs.
-    if s.strategy == "dp" or other_link or on_sockets or recorded_gpus > usual_node_gpus(gpu):
+    if asked.strategy == "dp" or other_link or on_sockets or recorded_gpus > usual_node_gpus(gpu):
         return math.inf
-    if s.link == "nvswitch" and gpu.nvlink:
+    if asked.link == "nvswitch" and gpu.nvlink:
         return gpu.nvlink.gpus
     return MOST_ON_PCIE if gpu.usual_link.startswith("pcie") else 0
 
 
-def _surprises(s: Scenario, gpu: Gpu) -> list[str]:
-    sizes, notes = node_sizes(s), []
-    if s.network and not sizes[1:] and sizes[0] > 1 and not (s.nodes or s.gpus_per_node):
-        notes.append("--network has no effect on one node. Add --nodes or --gpus-per-node.")
-    if (s.oversubscription or 1) > 1 and len(sizes) <= (s.nodes_per_switch or 1):
-        notes.append("--oversubscription has no effect here, because all the GPUs are under one switch.")
+def _surprises(asked: Scenario, gpu: Gpu) -> Iterator[str]:
+    sizes = node_sizes(asked)
+    if asked.network and not sizes[1:] and sizes[0] > 1 and not (asked.nodes or asked.gpus_per_node):
+        yield "--network has no effect on one node. Add --nodes or --gpus-per-node."
+    if (asked.oversubscription or 1) > 1 and len(sizes) <= (asked.nodes_per_switch or 1):
+        yield "--oversubscription has no effect here, because all the GPUs are under one switch."
     trays = sizes[0] / host_gpus(gpu, sizes[0])
-    if trays > 1 and s.strategy == "dp":
-        notes.append(
-            "One process cannot reach the GPUs of other trays, so this is hypothetical. Use --strategy ddp."
-        )
-    if sizes[1:] and s.network and s.network != CALIBRATED and parse_network(s.network).nics < trays:
-        notes.append(
-            f"--network counts the adapters of a whole rack, and {s.network} has fewer than one a tray. "
+    if trays > 1 and asked.strategy == "dp":
+        yield "One process cannot reach the GPUs of other trays, so this is hypothetical. Use --strategy ddp."
+    if sizes[1:] and (_adapters(asked) or trays) < trays:
+        yield (
+            f"--network counts the adapters of a whole rack, and {asked.network} has fewer than one a tray. "
             f"The usual is {usual_network(gpu, sizes[0]).name}."
         )
-    return notes
 
 
-def hosts_and_nodes(scenario: Scenario) -> tuple[int, tuple[int, ...]]:
+def hosts_and_nodes(asked: Scenario) -> tuple[int, tuple[int, ...]]:
     """Counts the hosts and gives the node sizes of a scenario as it was asked."""
-    calibration, trace = calibration_of(scenario), trace_of(scenario) if scenario.trace else None
-    name = scenario.gpu or (trace and trace.gpu) or (calibration and calibration.gpu) or None
+    calibration, trace = calibration_of(asked), trace_of(asked) if asked.trace else None
+    name = asked.gpu or (trace and trace.gpu) or (calibration and calibration.gpu) or None
     gpu = known_gpu(name, calibration) or gpu_named(DEFAULT_GPU)
-    sizes = node_sizes(in_nodes(scenario, gpu, calibration, trace.world_size if trace else 1)[0])
+    sizes = node_sizes(in_nodes(asked, gpu, calibration, trace.world_size if trace else 1)[0])
     return host_count(gpu, sizes), sizes

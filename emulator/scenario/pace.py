@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.units import parse_number, parse_seconds
@@ -15,13 +16,11 @@ _NOUNS = {
     **dict.fromkeys(("token", "tok"), "token"),
 }
 _NOUN, _PER = f"({'|'.join(_NOUNS)})s?", r"(?: ?/ ?| per )"
-_RATE = re.compile(rf"(.*?[\d.]) ?([km]?) ?{_NOUN}{_PER}(?:s|sec|second)")
-_TIME = re.compile(rf"(.*?){_PER}{_NOUN}")
+_RATE, _TIME = rf"(.*?[\d.]) ?([km]?) ?{_NOUN}{_PER}(?:s|sec|second)", rf"(.*?){_PER}{_NOUN}"
 _LEAST, _MOST = 1e-12, 1e9
 
 
-@dataclass(frozen=True)
-class Pace:
+class Pace(Struct, frozen=True):
     seconds: float
     per: str
     """`step` (an optimizer step, which is an `it`), `sample` or `token`. The last two count all GPUs."""
@@ -30,7 +29,7 @@ class Pace:
         return f"{1 / self.seconds:.12g} {self.per}s/s"
 
     def step_seconds(self, step_samples: int, sample: str | None) -> float:
-        """For a step of so many samples, each of the shape `sample`."""
+        """Gives the time of a step of so many samples, each of the shape `sample`."""
         if self.per != "token":
             return self.seconds * (step_samples if self.per == "sample" else 1)
         if not sample or (shape := parse_input(sample)).kind != "sequence":
@@ -39,12 +38,12 @@ class Pace:
 
 
 def parse_pace(value: object) -> Pace | None:
-    """None if `value` does not say what it is per."""
+    """Gives None if `value` does not say what it is per."""
     text = " ".join(str(value)[:200].lower().split())
-    if rate := _RATE.fullmatch(text):
+    if rate := re.fullmatch(_RATE, text):
         count = parse_number(rate[1]) * {"": 1, "k": 1e3, "m": 1e6}[rate[2]]
         pace = Pace(1 / count if count else 0.0, _NOUNS[rate[3]])
-    elif time := _TIME.fullmatch(text):
+    elif time := re.fullmatch(_TIME, text):
         pace = Pace(parse_seconds(time[1]), _NOUNS[time[2]])
     else:
         return None

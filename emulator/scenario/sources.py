@@ -1,36 +1,92 @@
-"""Finds the trace, calibration and GPU that a scenario names."""
+"""Finds the model, trace, calibration and GPU that a scenario names."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
+
+from msgspec import Struct, structs
 
 from emulator.common.errors import InputError
 from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.text import fold
-from emulator.hardware.calibration import Calibration, read_calibration
+from emulator.hardware.calibration import Calibration, Device, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.scenario.fields import Scenario
-from emulator.scenario.model import named_model
+from emulator.scenario.model import Model, model_of, named_model
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import unmeasured
 
 DEFAULT_GPU = "a100"
+_IDENTITY = attrgetter("st_ino", "st_mtime_ns", "st_ctime_ns", "st_size")
 Progress = Callable[[float, float], None]
+
+
+class Sources(Struct, frozen=True):
+    """What the scenario's fields of the same names stand for."""
+
+    model: Model
+    trace: Trace
+    """The trace as it was given, or the model's description, before any rescaling."""
+    gpu: Gpu
+    calibration: Calibration | None
+
+    @property
+    def crosses_devices(self) -> bool:
+        """Whether times that were measured on a CPU answer for a GPU, or the reverse."""
+        trace = self.trace
+        return bool(trace.measurements and trace.gpu) and (trace.gpu == "cpu") != (self.gpu.name == "cpu")
+
+
+def find_sources(asked: Scenario, known: Sources | None, warnings: list[str]) -> Sources:
+    model = model_of(asked)
+    trace = known.trace if known else trace_of(asked) if asked.trace else model.description
+    calibration = known.calibration if known else calibration_of(asked)
+    gpu = _find_gpu(asked, trace, calibration, warnings)
+    return Sources(model, trace, gpu, calibration and _applicable(calibration, gpu.is_cpu))
+
+
+def _find_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]) -> Gpu:
+    """A GPU that the catalogue lacks will do if its speed was measured. The default then stands in for it."""
+    stated = asked.gpu or trace.gpu or (calibration.gpu if calibration else None)
+    name, default = stated or asked.baseline_gpu or DEFAULT_GPU, DEFAULT_GPU.upper()
+    try:
+        gpu = gpu_named(name, calibration=calibration)
+    except InputError as error:
+        measured = trace.measurements or (asked.has_baseline and asked.baseline_gpu in (None, name))
+        if asked.gpu and (not measured or name.lower().endswith((".yaml", ".yml"))):
+            raise
+        warnings.append(
+            f"{error.message[0].upper()}{error.message[1:]} "
+            f"Its memory is unknown. Its usual link and any rescaling are taken to be an {default}'s."
+        )
+        return gpu_named(DEFAULT_GPU)
+    if calibration and gpu.name == calibration.gpu and not gpu_of(calibration):
+        warnings.append(
+            f"The catalogue lacks the calibration's GPU, {gpu.name!r}. Its memory is unknown, and any rate "
+            f"that was not measured is taken to be an {default}'s."
+        )
+    return gpu
+
+
+@lru_cache(maxsize=256)
+def _applicable(calibration: Calibration, on_cpu: bool) -> Calibration:
+    """Between a CPU and a GPU only Python's own costs carry over: a CPU's operators launch no kernels."""
+    if calibration.gpu is None or (calibration.gpu == "cpu") == on_cpu:
+        return calibration
+    host = structs.replace(calibration.host, launch_seconds=None, gil_handoff_seconds=None)
+    return structs.replace(calibration, host=host, device=Device())
 
 
 def _stamp(path: str) -> tuple[object, ...]:
     """Files are cached by this, so that one that has changed is read again. It also marks them as inputs."""
     source = rereadable(path)
     try:
-        return tuple(
-            (os.path.abspath(path), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-            for path in files_of(source)
-            for status in [os.stat(path)]
-        )
+        return tuple((os.path.abspath(file), _IDENTITY(os.stat(file))) for file in files_of(source))
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
 
@@ -45,29 +101,24 @@ def calibration_of(scenario: Scenario) -> Calibration | None:
     return _calibration_file(given, _stamp(given)) if isinstance(given, str) else given
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """Traces are cached by this, which leaves out the progress callback."""
-
-    path: str
-    stamp: object
-    model: Trace | None
-    progress: Progress | None = field(compare=False)
-
-
 @lru_cache(maxsize=16)
-def _trace_file(reading: _Reading) -> Trace:
-    if os.path.isdir(reading.path) or not is_our_trace(reading.path):
-        from emulator.capture.profiler.importer import import_profile
+def _kept_trace(path: str, stamp: object, model: Trace | None) -> list[Trace]:
+    """Gives the place for a file's trace, which is empty until it is read. A progress callback is no key."""
+    return []
 
-        source = rereadable(reading.path)
-        try:
-            return import_profile([source], model=reading.model, progress=reading.progress)
-        except InputError as error:
-            raise InputError(error.message, reading.path if error.where == source else error.where) from None
-    if reading.model is not None:
-        raise InputError("give a model or a trace, not both. Leave one out.", "--model")
-    return read_trace(reading.path)
+
+def _read_any_trace(path: str, model: Trace | None, progress: Progress | None) -> Trace:
+    if not os.path.isdir(path) and is_our_trace(path):
+        if model is not None:
+            raise InputError("give a model or a trace, not both. Leave one out.", "--model")
+        return read_trace(path)
+    from emulator.capture.profiler.importer import import_profile
+
+    source = rereadable(path)
+    try:
+        return import_profile([source], model=model, progress=progress)
+    except InputError as error:
+        raise InputError(error.message, path if error.where == source else error.where) from None
 
 
 def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
@@ -76,7 +127,9 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
         return named_model(scenario).description
     if not isinstance(trace := scenario.trace, Trace):
         model = named_model(scenario).listed if scenario.model else None
-        trace = _trace_file(_Reading(trace, _stamp(trace), model, progress))
+        if not (kept := _kept_trace(trace, _stamp(trace), model)):
+            kept.append(_read_any_trace(trace, model, progress))
+        trace = kept[0]
     if trace.gpu == "cpu" and trace.measurements and fold(scenario.gpu or "cpu") != "cpu":
         # By the ratio of the rooflines, a CPU's times can come to 30 times what a GPU takes.
         return unmeasured(trace) or trace
@@ -107,8 +160,9 @@ def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu |
         return calibrated_card(calibration) if calibration and fold(name) == fold(calibration.gpu) else None
 
 
-def unknown_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None) -> str | None:
+def unknown_gpu(asked: Scenario, sources: Sources) -> str | None:
     """Gives the name of the scenario's GPU, if neither the catalogue nor a calibration describes it."""
-    name = asked.gpu or trace.gpu or (calibration and calibration.gpu) or asked.baseline_gpu
+    calibration = sources.calibration
+    name = asked.gpu or sources.trace.gpu or (calibration and calibration.gpu) or asked.baseline_gpu
     described = known_gpu(name) or (calibration and known_gpu(name, calibration) and gpu_of(calibration))
     return None if described else name

@@ -15,8 +15,8 @@ from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.spec import Decoder, Implementation, Part
 from emulator.models.quantized import Stored
 from emulator.parallel.stages import cut_into_stages, stage_layers
-from emulator.scenario.fields import Scenario
-from emulator.scenario.language import is_split, split_of
+from emulator.scenario.completed import Completed
+from emulator.scenario.language import split_of
 from emulator.scenario.model import Model
 from emulator.strategies.job import Precision
 from emulator.strategies.registry import STRATEGIES, strategy_kind
@@ -38,7 +38,7 @@ class Types(NamedTuple):
     precision: Precision
 
 
-def types_of(s: Scenario, decoder: bool) -> Types:
+def types_of(s: Completed, decoder: bool) -> Types:
     """Gives the types in which the scenario's framework stores, computes and reduces."""
     name, scaler, stack = s.precision or "fp32", s.precision == "amp", s.stack
     if name not in AUTOCAST:
@@ -72,7 +72,7 @@ def types_of(s: Scenario, decoder: bool) -> Types:
     return Types("fp32", half, Precision(half, scaler=scaler))
 
 
-def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | None = None) -> Recipe:
+def _recipe(s: Completed, autocast: Dtype | None, fp8: bool, stored: Stored | None = None) -> Recipe:
     packed = stored and stored.packed_bytes(s.tuning or "full")
     options = strategy_kind(s.strategy or "dp", s.framework or "").options()
     cut = (s.gpus or 1) > 1 and "bucket_mb" in options and s.compile != "no"
@@ -97,7 +97,7 @@ def _recipe(s: Scenario, autocast: Dtype | None, fp8: bool, stored: Stored | Non
     return replace(recipe, tuning="qlora", packed_bytes=packed) if packed else recipe
 
 
-def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
+def decoder_stages(s: Completed, decoder: Decoder) -> list[Trace]:
     """Gives a trace for each stage, in the model's order. Without a pipeline there is one."""
     types, framework = types_of(s, decoder=True), s.framework
     implementation = Implementation(
@@ -131,11 +131,11 @@ def decoder_stages(s: Scenario, decoder: Decoder) -> list[Trace]:
     return traces
 
 
-def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
+def traced_stages(s: Completed, model: Model, trace: Trace) -> list[Trace]:
     """Gives the stages of a captured or recorded model. `trace` stands in if the model has none of its own."""
     from emulator.parallel.layers import Shares, with_shares
 
-    if is_split(s) and (trace.measurements or trace.origin == "imported"):
+    if s.is_split and (trace.measurements or trace.origin == "imported"):
         degree = next(name for name in ("tp", "pp", "ep") if getattr(s, name) > 1)
         raise InputError(
             "a recording's times are those of the whole model. Split it as a --model.", f"--{degree}"
@@ -154,12 +154,12 @@ def traced_stages(s: Scenario, model: Model, trace: Trace) -> list[Trace]:
     return list(cut_into_stages(whole, (s.pp or 1) * (s.virtual_stages or 1), s.framework))
 
 
-def whole_model(s: Scenario, model: Model, trace: Trace) -> Trace:
+def whole_model(s: Completed, model: Model, trace: Trace) -> Trace:
     """Gives a captured or recorded model in the scenario's precision, layout and tuning, before any split."""
     return prepared(*_typed(s, model, model.trace or trace))
 
 
-def _typed(s: Scenario, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
+def _typed(s: Completed, model: Model, trace: Trace) -> tuple[Trace, Recipe]:
     """Gives the trace in the scenario's types and layout, and what remains to be done to it."""
     types, name = types_of(s, s.is_language), s.precision or "fp32"
     recipe = _recipe(s, types.autocast, name in NARROW, model.stored)

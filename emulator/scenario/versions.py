@@ -1,8 +1,7 @@
-"""PyTorch's versions, and what changed between them."""
+"""Reads PyTorch's versions, and finds the one that a trace or a calibration was measured with."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 
 from emulator.common.errors import InputError
@@ -14,7 +13,7 @@ CURRENT = ".".join(map(str, CURRENT_TORCH))
 
 
 def parse_version(value: object) -> str:
-    """`2.8` from `2.8.0+cu126`. A major version alone stands for its last release."""
+    """Gives `2.8` for `2.8.0+cu126`. A major version alone stands for its last release."""
     from packaging.version import InvalidVersion, Version
 
     text = str(value).strip().lower()[:60]
@@ -24,25 +23,14 @@ def parse_version(value: object) -> str:
     raise InputError(f"{text[:40]!r} is not a PyTorch version. Write it like 2.8, or 1 for any 1.x.")
 
 
-def default_version(trace: Trace, calibration: Calibration | None) -> str:
-    """A trace that was not timed has the version that it was captured with, which says nothing of the user's."""
-    return _stated(trace.versions if trace.measurements else {}) or calibrated_version(calibration)
-
-
-def calibrated_version(calibration: Calibration | None) -> str:
-    return _stated(calibration.versions if calibration else {}) or CURRENT
-
-
-def _stated(versions: Mapping[str, str]) -> str | None:
-    with suppress(KeyError, InputError):
-        return parse_version(versions["torch"])
-    return None
+def measured_version(*measurements: Trace | Calibration | None) -> str:
+    """Gives the version that the first of these states, or else the current one."""
+    for measured in filter(None, measurements):
+        with suppress(KeyError, InputError):
+            return parse_version(measured.versions["torch"])
+    return CURRENT
 
 
 def version_numbers(version: str) -> tuple[int, int]:
     major, _, minor = version.partition(".")
     return int(major), int(minor or 99)
-
-
-def at_least(version: str, major: int, minor: int) -> bool:
-    return version_numbers(version) >= (major, minor)

@@ -16,7 +16,6 @@ from emulator.prediction.nearby import nearby_seconds
 from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
-from emulator.scenario.language import replica_gpus
 from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
@@ -221,7 +220,7 @@ def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
     if gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
         s = p.estimate.setup.scenario
-        least = math.lcm(replica_gpus(s), (s.pp or 1) * (s.ep or 1))
+        least = math.lcm(s.replica_gpus, (s.pp or 1) * (s.ep or 1))
         counts = {half, sizes[0], least} if not s.is_language or p.efficiency else {half}
         for count in sorted({max(1, each // least) * least for each in counts} - {gpus}, reverse=True):
             yield resized(p, count)

@@ -59,7 +59,7 @@ def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None
 
     setup = p.estimate.setup
     asked = replace(p.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
-    after = complete(asked, setup.trace, setup.calibration)[0]
+    after = complete(asked, setup.scenario.sources)
     if after.framework != setup.scenario.framework:  # another tool needs a whole launch, which `plan` gives
         return None
     before = write_launch(p.asked, setup.scenario, p.launch)

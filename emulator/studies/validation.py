@@ -16,7 +16,6 @@ from emulator.hardware.names import bus_factor
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.intervals import uncertainty
 from emulator.prediction.resolve import on_one_gpu, resolve
-from emulator.scenario.language import is_split
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 from emulator.studies.runs import MeasuredRun
@@ -85,7 +84,7 @@ def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
         job, s = setup.job, setup.scenario
         played = simulate(job)
         step, predicted = played.step_seconds, run.predicted(setup, played.step_seconds)
-        if is_split(s):
+        if s.is_split:
             compute = _own_share_seconds(job)
         else:
             alone = on_one_gpu(asked.but(batch_per_gpu=s.batch_per_gpu, strategy=s.strategy))

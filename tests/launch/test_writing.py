@@ -45,7 +45,7 @@ def cases(fields, most):
 
 def same_job(space, full, values):
     again = make_scenario(values)
-    read = complete(again, space.setup.trace, space.setup.calibration)[0]
+    read = complete(again, space.setup.scenario.sources)
     assert replace(read, epochs=None) == replace(full, epochs=None)
 
 

@@ -9,7 +9,6 @@ from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, wording
 from emulator.report.text.table import format_table
-from emulator.scenario.language import is_split
 from emulator.studies.advice import WORTHWHILE, Advice, Suggestion
 from emulator.studies.launches import keys_for
 from emulator.trace.inputs import parse_input
@@ -88,7 +87,7 @@ def _link_part(best: Suggestion) -> str:
         cause = "each GPU keeps the frozen weights, and only the adapters' gradients cross"
     else:
         cause = "the replicas sum their gradients"
-    plain = not (job.strategy.one_process or is_split(s))
+    plain = not (job.strategy.one_process or s.is_split)
     verdict = " A faster link would buy next to nothing." * (best.link_share < WORTHWHILE)
     if offload := best.estimate.phases.get("offload"):
         verdict = (

@@ -13,7 +13,6 @@ from emulator.prediction.estimate import Estimate
 from emulator.report import wording
 from emulator.report.money import cost_text
 from emulator.report.titles import precision_name
-from emulator.scenario.language import is_split
 from emulator.scenario.model import model_of
 from emulator.studies.plan.result import Layouts, Option, Plan
 
@@ -141,7 +140,7 @@ def cautions(plan: Plan, layouts: Layouts) -> list[str]:
             "It fits, but it is a close call: what is left is within the error of the memory estimate."
         )
     s = _estimate(best).setup.scenario
-    if is_split(s) and not model_of(s).decoder:
+    if s.is_split and not model_of(s).decoder:
         sentences.append(
             "This split is inferred from the model's trace, and you would have to write it. "
             "For the best without one, give --tp 1 --pp 1 --ep 1."

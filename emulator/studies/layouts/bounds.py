@@ -108,7 +108,7 @@ class Bounds:
         if not self.layers:
             return resolve(scenario).job
         full = space.completed(replace(scenario, gpus=space.gpus))
-        return job_on(setup.job.machine, full, setup.trace, setup.calibration, setup.constants)
+        return job_on(setup.job.machine, full, setup.constants)
 
     def _traced(self, layout: Layout, offload: str | None) -> Layout:
         """Only what decides the trace, so that layouts share their probes."""

@@ -15,6 +15,7 @@ from emulator.hardware.usual import usual_network, usual_node_gpus
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import Setup
+from emulator.scenario.completed import Completed
 from emulator.scenario.fields import Scenario
 from emulator.scenario.nodes import node_sizes
 from emulator.scenario.sources import calibration_of, gpu_named
@@ -37,7 +38,7 @@ class Remedy(NamedTuple):
     estimate: Estimate
 
 
-def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = True) -> Search:
+def _search(asked: Scenario, s: Completed, setup: Setup | None, offloads: bool = True) -> Search:
     """Keeps the framework and the split of `s`, the completed question."""
     own = Layout.of(s)
     kept = {"offload": not offloads, "fused_loss": own.fused_loss}
@@ -45,7 +46,7 @@ def _search(asked: Scenario, s: Scenario, setup: Setup | None, offloads: bool = 
     return Search(around(asked, own, opened, setup), _TOLERANCE)
 
 
-def _whole_search(asked: Scenario, s: Scenario, setup: Setup | None = None) -> Search:
+def _whole_search(asked: Scenario, s: Completed, setup: Setup | None = None) -> Search:
     """This is `plan`'s, but it may change the question's own batch, strategy and recomputation too.
 
     Each split has to be traced, so it leaves out those that seldom decide whether a job runs well.
@@ -160,7 +161,7 @@ def compromises(p: Prediction, to_beat: float) -> Iterator[Remedy]:
                     break
 
 
-def on_more_gpus(asked: Scenario, s: Scenario, any_layout: bool = False) -> Remedy | None:
+def on_more_gpus(asked: Scenario, s: Completed, any_layout: bool = False) -> Remedy | None:
     """The fewest GPUs, by doubling, that hold it without more offloading. `s` is the completed question."""
     gpus, gpu = s.gpus or 1, gpu_named(s.gpu or "", calibration=calibration_of(s))
     for count in (gpus << each for each in range(1, _MOST_DOUBLINGS + 1) if gpus << each <= MAX_GPUS):

@@ -15,9 +15,10 @@ from emulator.models.decoders.spec import Split
 from emulator.models.decoders.splits import check_split
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import Setup, resolve
+from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import STRATEGY_OPTIONS, complete
 from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
-from emulator.scenario.language import is_split, refusal
+from emulator.scenario.language import refusal
 from emulator.scenario.model import model_of
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.strategies.schedules import round_size
@@ -72,8 +73,8 @@ class Space:
     def _stack(self, framework: str) -> Framework:
         return framework_of(framework, self.full.torch)
 
-    def completed(self, scenario: Scenario) -> Scenario:
-        return complete(scenario, self.setup.trace, self.setup.calibration)[0]
+    def completed(self, scenario: Scenario) -> Completed:
+        return complete(scenario, self.setup.scenario.sources)
 
     @cached_property
     def global_batch(self) -> int:
@@ -115,10 +116,8 @@ class Space:
             return self._open("framework", self.full.framework)
         packed = self.full.tuning == "qlora" or self.decoder.stored
         stacks = [stack for stack in map(self._stack, FRAMEWORKS) if not (packed and stack.adapters == "own")]
-        stacks = [
-            stack for stack in stacks if stack.searched and not (is_split(self.asked) and stack.trainer)
-        ]
-        if self.full.objective == "dpo" and not is_split(self.asked):  # only Trainer's family has its loop
+        stacks = [stack for stack in stacks if stack.searched and not (self.asked.is_split and stack.trainer)]
+        if self.full.objective == "dpo" and not self.asked.is_split:  # only Trainer's family has its loop
             stacks = [stack for stack in stacks if stack.trainer]
         return self._open("framework", *(stack.name for stack in stacks))
 

@@ -11,6 +11,7 @@ from emulator.common.units import split_money
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import failures_of
 from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.scenario.completed import Completed
 from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
 from emulator.studies.launches import launch_of, launched
 from emulator.studies.layouts.layout import Layout
@@ -98,14 +99,13 @@ class Option:
     def brief(self) -> dict[str, Any]:
         """Only the figures that the search has already worked out: the others take many more simulations."""
         own = self.estimate or self.prediction.estimate
-        fields = vars(own.setup.scenario).items()
         prediction = {
             "step_seconds": own.step_seconds,
             "samples_per_second": own.setup.job.step_samples / own.step_seconds,
             "phases": {name: dict(vars(phase)) for name, phase in own.phases.items()},
             "fits_memory": own.memory and own.fits,
             "peak_memory_bytes": own.memory and round(own.memory.most),
-            "scenario": {name: each for name, each in fields if isinstance(each, str | int | float | None)},
+            "scenario": own.setup.scenario.shown(),
         }
         return {"machine": self.machine, "seconds": self.seconds, "cost": self.cost, "prediction": prediction}
 
@@ -140,7 +140,7 @@ class Verdict(NamedTuple):
 class Layouts:
     """How a search without prices went."""
 
-    asked: Scenario
+    asked: Completed
     """Completed, but for its layout."""
     rounded: bool
     """Whether the global batch that was asked for had to grow."""
