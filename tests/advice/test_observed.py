@@ -47,7 +47,7 @@ def test_it_recovers_a_slow_loader():
 
 def test_it_recovers_a_slow_host():
     p = emulator.predict(model="densenet121", gpus=4, global_batch=8)
-    seconds = simulate(p._setup.job.slowed(host=3)).step_seconds
+    seconds = simulate(p.job.slowed(host=3)).step_seconds
     assert causes(p.explain(f"{seconds}s/step"))["host"].slowdown == pytest.approx(3, rel=0.01)
 
 
