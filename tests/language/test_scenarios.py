@@ -249,7 +249,7 @@ def test_a_stage_with_nothing_to_train_is_refused():
 @pytest.mark.parametrize("model", ["resnet18", "alexnet"])
 @pytest.mark.parametrize("idle", [{"virtual_stages": 3}, {"pp_schedule": "gpipe"}, {"ep_overlap": True}])
 def test_options_of_a_split_change_nothing_in_any_model_that_is_not_split(model, idle):
-    plain, other = (predict(model=model, **fields) for fields in ({}, idle))
+    plain, other = (emulator.predict(model=model, **fields) for fields in ({}, idle))
     assert (other.step_seconds, other.parameters) == (plain.step_seconds, plain.parameters)
     assert other.scenario == plain.scenario
     assert any("no effect without" in warning for warning in other.warnings)

@@ -48,7 +48,7 @@ def without_tensors():
 @pytest.mark.parametrize("strategy", ["dp", "ddp", "fsdp", "zero1", "zero2"])
 def test_all_methods_together_work_under_every_strategy(strategy):
     p = emulator.predict(gpus=4, strategy=strategy, precision="amp", method=list(METHODS))
-    check_trace(p._setup.job.workload.trace)
+    check_trace(p.job.workload.trace)
     assert sum(each.seconds for each in p.phases.values()) == pytest.approx(p.step_seconds)
 
 
@@ -74,8 +74,8 @@ def test_a_baseline_does_not_follow_the_what_if():
 def test_measured_times_are_carried_into_copies():
     trace = measured(load_builtin("resnet18"))
     plain, p = (emulator.predict(trace=trace, method=each) for each in (None, "checkpointing"))
-    again = [each for each in p._setup.job.workload.trace.primitives if each.phase == "backward"]
-    before = [each for each in plain._setup.job.workload.trace.primitives if each.phase == "backward"]
+    again = [each for each in p.job.workload.trace.primitives if each.phase == "backward"]
+    before = [each for each in plain.job.workload.trace.primitives if each.phase == "backward"]
     kernels = [sum(each.kind != "reorder" for each in rows) for rows in (again, before)]
     assert p.step_seconds - plain.step_seconds == pytest.approx((kernels[0] - kernels[1]) * 1e-3, rel=0.02)
 
