@@ -27,6 +27,7 @@ def transformers(torch: Version) -> Framework:
     fifth = transformers_release(torch) >= (5, 0)
     return Framework(
         name="transformers",
+        launch_tool="trainer",
         # TrainingArguments picks the fused optimizer from torch 2.8. Trainer runs all but the last micro-batch
         # under no_sync, which the published runs of release 4 do not show.
         defaults=Defaults(optimizer="fused-adam" if torch >= (2, 8) else "adam", sync_each_batch=not fifth),
@@ -53,6 +54,8 @@ def trl(torch: Version) -> Framework:
     return replace(
         base,
         name="trl",
+        launch_tool="trl",
+        fused_losses=(True,) if fifth else (False, True),
         defaults=replace(base.defaults, recompute="full" if torch >= (2, 8) else "none", fused_loss=fifth),
         layers=replace(base.layers, tiled_loss=fifth),
         limits=LayoutLimits(splits=False),

@@ -20,6 +20,7 @@ def megatron(torch: Version) -> Framework:
     current = torch >= (2, 14)
     return Framework(
         name="megatron",
+        launch_tool="megatron",
         defaults=Defaults(
             strategy="zero1",
             optimizer="fused-adam",

@@ -69,6 +69,8 @@ class LayoutLimits:
 @dataclass(frozen=True, kw_only=True)
 class Framework:
     name: str
+    launch_tool: str
+    """The table in launch/tools/ that its launch is written from."""
     defaults: Defaults
     layers: Layers
     limits: LayoutLimits = LayoutLimits()

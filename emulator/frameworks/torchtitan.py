@@ -19,6 +19,7 @@ def torchtitan(torch: Version) -> Framework:
     lean = torch >= (2, 14)
     return Framework(
         name="torchtitan",
+        launch_tool="torchtitan" if lean else "torchtitan-toml",
         defaults=Defaults(
             optimizer="fused-adam" if torch >= (2, 7) else "adam",
             kernels="fused" if lean else "eager",

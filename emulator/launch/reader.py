@@ -108,7 +108,7 @@ class Launch:
                     found[name], origins[name] = _parsed(name, value, setting), setting
         fixed = {*found, *(other for name in found for other in alternatives(name))}
         fixed -= {"batch_per_gpu", "global_batch", "nodes", "gpus_per_node"} - found.keys()
-        fixed |= {*SHAPE_FIELDS} if "model" in fixed else set()
+        fixed |= {*SHAPE_FIELDS} - {"mtp"} if "model" in fixed else set()
         for row in self.tool.all_rows:
             given = [self.settings[term.name] for term in row.keys if term.name in self.settings]
             open_fields = [term for term in row.fields if term.name not in fixed]
@@ -196,27 +196,29 @@ class Launch:
         """Gives the settings that may change time or memory, and that the prediction does not follow."""
         stated, origins = self.stated()
         values, found, tool = self.values, solved(stated), self.tool
-        assumptions = tool.listed("assumes")
-        rows = (*tool.all_rows, *assumptions, *map(row_of, tool.merged("notes")))
-        known = {term.name for row in rows for term in row.keys if term.holds(values) and not term.negated}
-        listed = {term.name for row in tool.all_rows for term in row.keys}
-        known |= {term.name for row in assumptions + tool.listed("adds") for term in row.keys} - listed
-        unset = {key for key in listed if "$" in text_of(values.get(key))}
+        read = [
+            row for row in (*tool.all_rows, *map(row_of, tool.merged("notes"))) if all_hold(row.keys, values)
+        ]
+        followed = {term.name for row in read for term in row.keys if not term.negated}
+        varied = {name for name, value in self.overrides.items() if value is None}
+        broken: list[str] = []
+        for row in (*(assumptions := tool.listed("assumes")), *tool.listed("adds")):
+            depends, applies = {term.name for term in row.conditions}, all_hold(row.conditions, found)
+            if applies or depends & self.overrides.keys():
+                held = (term for term in row.keys if term.holds(values))
+                followed |= {term.name for term in held if not (term.negated and term.name in tool.row_keys)}
+            if applies and row in assumptions and not depends & varied:
+                broken += [term.name for term in row.keys if not term.holds(values)]
+        unset = {key for key in tool.row_keys if "$" in text_of(values.get(key))}
+        followed = followed - unset | {key for key in unset if self.flags_for(key)}
         named = [
             setting
             for key, setting in self.settings.items()
-            if setting.source and not is_off(setting.value) and not tool.is_harmless(key, setting.value)
-            if (not self.flags_for(key) if key in unset else key not in known)
+            if setting.source and key not in followed
+            if not is_off(setting.value) and not tool.is_harmless(key, setting.value)
         ]
         named += [origins[name] for name in (*_JOB, "lora_targets") if name in origins and name not in found]
-        varied = {name for name, value in self.overrides.items() if value is None}
-        settled = (row for row in assumptions if not varied & {term.name for term in row.conditions})
-        broken = (term for row in settled if all_hold(row.conditions, found) for term in row.keys)
-        named += [
-            self.settings.get(term.name, Setting(None, term.name))
-            for term in broken
-            if not term.holds(values)
-        ]
+        named += [self.settings.get(key, Setting(None, key)) for key in broken]
         return list(dict.fromkeys(map(str, named)))
 
     def flags_for(self, key: str) -> set[str]:
@@ -227,9 +229,8 @@ class Launch:
 
     def sentences(self, part: str) -> list[str]:
         """Gives those of the tool's `notes` or `refuses` that apply."""
-        values, found = self.values, self.stated()[0] | {f"given.{name}": True for name in self.overrides}
-        rows = ((row_of(text), sentence) for text, sentence in self.tool.merged(part).items())
-        return [text for row, text in rows if all_hold(row.keys, values) and all_hold(row.conditions, found)]
+        found = self.stated()[0] | {f"given.{name}": True for name in self.overrides}
+        return self.tool.sentences(part, self.values, found)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints as `launch`."""

@@ -27,6 +27,7 @@ _FIRST_LINES = {
     "yaml": r"""\{\s*("|$)|["']?\w[\w.-]*["']?\s*:(\s|$)""",
     "py": r"config(\.\w+)+ = ",
 }
+_JSON_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*")|(?<![^\s,{])(?://.*|#.*|/\*(?s:.*?)\*/)""")
 _PROGRAMS = r"(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli)"
 _SUFFIXES = {"toml": "toml", "yaml": "yaml", "yml": "yaml", "json": "yaml", "py": "py", "sh": "flags"}
 
@@ -70,7 +71,7 @@ def parse_source(text: str, name: str, section: str = "") -> Source:
             data, source.left_out = _script(Script(text))
             document = Document(data, name)
         elif style == "yaml":
-            document = parse_yaml(text.replace("\t", " ") if text.lstrip().startswith("{") else text, name)
+            document = parse_yaml(_as_yaml(text), name)
         else:
             document = Document(tomllib.loads(text) if style == "toml" else _assignments(text), name)
     except InputError as error:
@@ -82,6 +83,12 @@ def parse_source(text: str, name: str, section: str = "") -> Source:
         source.entries[key], source.places[key] = value, document.where(*path)
     source.tools = marked_tools(source.entries, name)
     return source
+
+
+def _as_yaml(text: str) -> str:
+    """JSON is YAML, but for its tabs and for the comments that DeepSpeed's reader allows."""
+    bare = _JSON_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    return bare.replace("\t", " ") if bare.lstrip().startswith("{") else text
 
 
 def _flat(data: Mapping[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -163,4 +170,5 @@ def _assignments(text: str) -> dict[str, Any]:
             found, later = {}, found
             take("", node.value)
             found |= later
-    return found
+    calls = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return found | {name: True for name in calls if name.lower().endswith("transform")}

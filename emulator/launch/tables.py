@@ -3,7 +3,7 @@
 A row reads `KEYS <-> FIELDS if CONDITIONS`, or has `->` if it is only read. Later rows overrule earlier ones.
 Each part is a list of terms, NAME=PATTERN or NAME!=PATTERN. A pattern is a regular expression, and its first
 alternative is what gets written, with commas for spaces. `no` matches whatever is off or absent, `yes` all else,
-and `*` carries a value across.
+an empty alternative what is absent, and `*` carries a value across.
 """
 
 from __future__ import annotations
@@ -33,7 +33,14 @@ _HARMLESS = re.compile(
     r"|token$|key$|secret|password|special_tokens|^tokens|^env|^command)([_.]|$)"
 )
 """Keys with one of these words change neither a step's time nor its memory, unless a row says so."""
-_EXCEPTIONS = re.compile(r"load_in_|to_save|data_(parallel|type)|ref_log|split_points|output_gate")
+_WEIGHTY = re.compile(
+    r"^(?!env|.*(eval|ckpt|seed|folder|nvme_path)).*(load_in_|to_save|ref_log|logit|parallel|overlap|comm(unicator)?_|fus(ed|ion)"
+    r"|dtype|data_type|precision|fp[48]|upcast|recompute|offload|empty_|packing_sch|varlen|document_mask|split_points"
+    r"|output_(gate|proj)|virtual_expert|heterogeneous|checkpoint_args|scaling_softmax|smoothing_factor|sms_"
+    r"|deterministic|anomaly|invariant|memory_budget)"
+    r"|^env\.(pytorch\w*_alloc_conf|cuda_launch_blocking|nccl_(p2p|ib|shm)_disable|nccl_(algo|proto)|nvte_f\w+_attn)"
+)
+"""These words outweigh those, since they are about how a step is run."""
 
 
 def text_of(value: object) -> str:
@@ -122,11 +129,16 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     last_rows: tuple[str, ...] = ()
     """These come after the rows of the tools that extend it."""
     assumes: tuple[str, ...] = ()
-    """Each is `KEYS if CONDITIONS`, which a prediction takes for granted. They are written, and others are named."""
+    """Each is `KEYS if CONDITIONS`, which a prediction takes for granted. They are written, and others are named.
+
+    A key that only these mention is also named where none of their conditions hold.
+    """
     adds: tuple[str, ...] = ()
     """These are written in the same way, and a file may do without them."""
     notes: dict[str, str] = {}
     """Each sentence is shown where its `KEYS if CONDITIONS` hold."""
+    remarks: dict[str, str] = {}
+    """The same, for comments in a launch that is written."""
     refuses: dict[str, str] = {}
     harmless: str = "$^"
     writes: str = "$^"
@@ -150,11 +162,20 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def all_rows(self) -> tuple[Row, ...]:
         return (*self.listed("rows"), *self.listed("last_rows"))
 
+    @cached_property
+    def row_keys(self) -> frozenset[str]:
+        return frozenset(term.name for row in self.all_rows for term in row.keys)
+
     def listed(self, part: str) -> list[Row]:
         return [row_of(text) for tool in self.lineage for text in getattr(tool, part)]
 
     def merged(self, part: str) -> dict[str, Any]:
         return {key: value for tool in self.lineage for key, value in getattr(tool, part).items()}
+
+    def sentences(self, part: str, keys: Mapping[str, Any], fields: Mapping[str, Any]) -> list[str]:
+        """Gives those of its `notes`, `remarks` or `refuses` that apply."""
+        rows = ((row_of(text), sentence) for text, sentence in self.merged(part).items())
+        return [text for row, text in rows if all_hold(row.keys, keys) and all_hold(row.conditions, fields)]
 
     def is_marked(self, key: str, value: object) -> bool:
         return bool(re.match(self.marks, f"{key}={text_of(value)}"))
@@ -162,7 +183,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def is_harmless(self, key: str, value: object) -> bool:
         if any(re.match(tool.harmless, f"{key}={text_of(value)}") for tool in self.lineage):
             return True
-        return bool(_HARMLESS.search(key)) and not _EXCEPTIONS.search(key)
+        return bool(_HARMLESS.search(key)) and not _WEIGHTY.search(key)
 
     def canonical(self, key: str, value: object) -> tuple[str, object]:
         """Gives a key and its value as the rows spell them."""

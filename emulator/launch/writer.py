@@ -21,7 +21,6 @@ from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario,
 from emulator.scenario.sources import known_gpu
 from emulator.trace.inputs import parse_input
 
-_TOOL_OF = {"transformers": "trainer", "deepspeed": "trainer"}
 _JOB = ("samples", "tokens", "dataset", "epochs")
 _WIDTH = 100
 
@@ -35,6 +34,7 @@ class Written:
     """These fields have no key."""
     framework: str | None
     is_whole: bool
+    remarks: tuple[str, ...] = ()
 
     def changed_to(self, asked: Scenario, full: Scenario) -> Written:
         """Gives the keys that turn this launch, once it is written, into that of another question."""
@@ -61,12 +61,13 @@ class Written:
         record: dict[str, Any] = {"framework": tool_named(launch.name).label, "without_key": own}
         if not self.is_whole:
             return record | {"changes": lines}
-        flags, separator = _with_json(lines.get(launch.name, [])), " \\\n    "
+        flags, separator = lines.get(launch.name, []), " \\\n    "
+        flags = flags if launch.tool.switches else _with_json(flags)
         parts = {source.name: lines.get(source.name, []) for source in launch.sources} | {launch.name: flags}
         if launch.sources[-1].style == "py":
             text = "\n".join(flags)
         else:
-            words = re.split(r"\{(\w+)\}", launch.tool.command)
+            words = re.split(r"\{([\w-]+)\}", launch.tool.command)
             items = [
                 item
                 for index, word in enumerate(words)
@@ -74,10 +75,12 @@ class Written:
             ]
             text = separator.join(_wrapped([*parts["environment"], *filter(None, items)]))
         return record | {
-            "script": f"{COMMENT} {own}\n" * bool(own) + text,
+            "script": f"{COMMENT} {own}\n" * bool(own)
+            + "".join(f"# {remark}\n" for remark in self.remarks)
+            + text,
             "flags": flags,
             "environment": parts["environment"],
-            "notes": [f"The tool has no key for {own}."] * bool(own),
+            "notes": [f"The tool has no key for {own}."] * bool(own) + list(self.remarks),
         }
 
 
@@ -104,7 +107,7 @@ def _with_json(flags: list[str]) -> list[str]:
 def _blank(name: str) -> Launch:
     """Its sources are the parts of the tool's command."""
     command = tool_named(name).command
-    parts = [part for part in re.findall(r"\{(\w+)\}", command) if part != name]
+    parts = [part for part in re.findall(r"\{([\w-]+)\}", command) if part != name]
     sources = [Source(part, "flags", tools=(part,)) for part in parts]
     sources += [Source("environment", "flags"), Source(name, "flags" if command else "py", tools=(name,))]
     return launch_of(sources, {})
@@ -141,7 +144,7 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
         return f"{key.removeprefix('env.').upper()}={value}"
     is_command = source.style == "flags"
     spellings = [
-        pair for tool in _speakers(source) for pair in (tool.flags if is_command else tool.aliases).items()
+        pair for tool in _speakers(source) for pair in (is_command and tool.flags or tool.aliases).items()
     ]
     switches, setting = {meant: f"--{own}" for own, meant in spellings}, launch.settings.get(key)
     if switch := switches.get(f"{key}={value}"):
@@ -223,7 +226,7 @@ def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> 
     if own:
         launch = replace(own, overrides={name: wanted[name] for name in _unset(own) if name in wanted})
     else:
-        launch = _blank(_TOOL_OF.get(wanted["framework"], wanted["framework"]))
+        launch = _blank(full.stack.launch_tool)
     given = {"seq_len" if name == "input" else name for name in asked.given()}
     given |= set() if own else {"seq_len"}
 
@@ -258,7 +261,8 @@ def write_launch(asked: Scenario, full: Scenario, own: Launch | None = None) -> 
     }
     sections = {key.partition(".")[0] for key in keys if "." in key} - {"parallelism_config"}
     keys = {key: value for key, value in keys.items() if key not in sections}
-    return Written(launch, keys, others, full.framework, not own)
+    remarks = launch.tool.sentences("remarks", _with(launch, keys).values, wanted)
+    return Written(launch, keys, others, full.framework, not own, tuple(remarks))
 
 
 def _unset(launch: Launch) -> list[str]:
@@ -273,6 +277,6 @@ def _unset(launch: Launch) -> list[str]:
 
 def _keys(launch: Launch, wanted: Iterable[Term], value: object) -> dict[str, str]:
     """Gives nothing for a row that needs a key which these files cannot hold."""
-    keys = {term.name: term.value(value) for term in wanted if not term.negated}
+    keys = {term.name: term.value(value) for term in wanted if not term.negated and term.value(value)}
     placed = {key: text for key, text in keys.items() if _file_for(launch, key)}
     return placed if all(is_off(text) for key, text in keys.items() if key not in placed) else {}

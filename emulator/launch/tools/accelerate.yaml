@@ -14,6 +14,7 @@ flags:
   fsdp_sharding_strategy: fsdp_config.sharding_strategy
   fsdp_reshard_after_forward: fsdp_config.reshard_after_forward
   fsdp_auto_wrap_policy: fsdp_config.auto_wrap_policy
+  fsdp_backward_prefetch: fsdp_config.backward_prefetch
   fsdp_forward_prefetch: fsdp_config.forward_prefetch
   fsdp_activation_checkpointing: fsdp_config.activation_checkpointing
   zero_stage: zero_optimization.stage
@@ -73,13 +74,22 @@ last_rows:
 assumes:
   - fsdp_config.auto_wrap_policy!=NO_WRAP|SIZE_BASED_WRAP if strategy=fsdp|zero2
   - fsdp_config.cpu_offload=no if strategy=zero2 framework!=deepspeed
+  - fsdp_config.limit_all_gathers=|yes if strategy=fsdp
 adds:
-  - fsdp_config.version=2 fsdp_config.auto_wrap_policy=TRANSFORMER_BASED_WRAP if strategy=fsdp|zero2 framework!=deepspeed
+  # The libraries beside torch 2.9 and earlier are modelled with FSDP1, and later ones with FSDP2.
+  - fsdp_config.version=1 if strategy=fsdp sharding!=hybrid framework!=deepspeed torch_version=1.*|2\.\d
+  - fsdp_config.version=2|1 if strategy=zero2 framework!=deepspeed torch_version=1.*|2\.\d
+  - fsdp_config.version=2|1 if sharding=hybrid framework!=deepspeed torch_version=1.*|2\.\d
+  - fsdp_config.version=2 if strategy=fsdp|zero2 framework!=deepspeed torch_version!=1.*|2\.\d
+  - fsdp_config.auto_wrap_policy=TRANSFORMER_BASED_WRAP if strategy=fsdp|zero2 framework!=deepspeed
   - zero_optimization.stage=2 if framework=deepspeed strategy=zero2
   - parallelism_config=yes if sharding=hybrid strategy=fsdp|zero2
   - machine_rank=$NODE_RANK main_process_ip=$MASTER_ADDR main_process_port=29500 if nodes!=1|no
+notes:
+  distributed_type=FSDP fsdp_config.version=no if torch_version!=1.*|2\.\d: >-
+    Without fsdp_version, accelerate runs FSDP1, and FSDP2 is modelled. Set fsdp_version to 2, or give --torch-version 2.9.
 harmless: "compute_environment|downcast|gpu_ids|main_|same_network|tpu_|enable_cpu_aff|num_cpu_threads|zero3_|deepspeed_(multi|host)|\
-  dynamo_(use|mode=default)|fp8_|parallelism_config\\.(cp_|sp_(size=1$|[^s]|seq)|\\w+=1$)|accelerator_config=|fsdp_config=yes|\
+  dynamo_(use|mode=default)|fp8_(config.)?(amax|margin|interval|use_auto|(fp8_)?format|backend=TE)|parallelism_config(=yes|\\.(cp_(backend|comm_strategy=allgather)|sp_(size=1$|[^s]|seq)|\\w+=1$))|accelerator_config=|fsdp_config=yes|\
   fsdp_(config\\.)?(cpu_ram|state_dict|final_state|sync_module|use_orig|limit_all|transformer_layer|offload_pin|cpu_offload_pin)"
 writes: "num_(processes|machines)|distributed_type|mixed_precision|machine_rank|main_process|parallelism_config|\
   fsdp_config\\.(?!sharding)|zero_optimization\\.(stage|offload)"

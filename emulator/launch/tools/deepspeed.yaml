@@ -38,7 +38,7 @@ last_rows:
   - zero_optimization.offload_param.device=none zero_optimization.offload_optimizer.device=cpu <-> offload=optimizer if framework=deepspeed
   - zero_optimization.offload_param.device=cpu|nvme <-> offload=all|all\+activations if strategy=zero3
   - zero_optimization.overlap_comm=* <-> overlap=* if framework=deepspeed
-  - zero_optimization.reduce_bucket_size=* <-> bucket_elements=* if framework=deepspeed strategy=zero1|zero2
+  - zero_optimization.reduce_bucket_size=* <-> bucket_elements=* if framework=deepspeed
   - optimizer.type=AdamW|Adam|FusedAdam|CPUAdam -> optimizer=fused-adam
   - optimizer.type=Lamb|FusedLamb -> optimizer=lamb
   - optimizer.type=Muon -> optimizer=muon
@@ -46,6 +46,11 @@ last_rows:
 assumes:
   - zero_optimization.offload_optimizer.device!=nvme zero_optimization.offload_param.device!=nvme
   - zero_optimization.offload_optimizer.device=cpu|nvme if strategy=zero3 offload=all.*
+  - zero_optimization.offload_optimizer.pin_memory=|yes if offload=optimizer.*|all.*
+  - zero_optimization.offload_param.pin_memory=|yes if offload=all.*
+  - zero_optimization.contiguous_gradients=|yes if strategy=zero2|zero3
+  - zero_optimization.use_multi_rank_bucket_allreduce=|yes if strategy=zero1|zero2
+  - zero_optimization.reduce_scatter=|yes if strategy=zero3
 notes:
   deepspeed=.*\W.*: >-
     The DeepSpeed file was not found, so its stage and offload are taken from its name. Give it with another --launch.
@@ -54,7 +59,7 @@ refuses:
     names a DeepSpeed file that is not there. Give it with another --launch, or give --strategy.
   deepspeed_config_file=.*\W.* zero_optimization.stage!=\d if given.strategy=no: >-
     names a DeepSpeed file that is not there. Give it with another --launch, or give --strategy.
-harmless: "optimizer\\.params|steps_per_print|wall_clock|zero_allow|zero_force|fp16\\.|dump_state|deepspeed_config_file|\
-  zero_optimization\\.(contiguous|allgather_partitions|reduce_scatter|round_robin|stage3_gather|gather_16|ignore_unused|\
+harmless: "optimizer\\.params|steps_per_print|wall_clock|zero_allow|zero_force|fp16\\.(?!fp16_master)|dump_state|deepspeed_config_file|\
+  zero_optimization\\.(contiguous|use_multi_rank|allgather_partitions|reduce_scatter|round_robin|stage3_gather|gather_16|ignore_unused|\
   .*pin_memory|.*ratio=1$|(sub_group_size|stage3_max_.*)=1000000000$|allgather_bucket_size=[25]00000000$)"
 writes: zero_optimization\.

@@ -21,7 +21,8 @@ defaults:
   tp_comm_overlap: false
   overlap_moe_expert_parallel_comm: false
   moe_shared_expert_overlap: false
-  moe_token_dispatcher_type: allgather
+  fp8_param_gather: false
+  num_workers: 2
   recompute_granularity: none
   optimizer_cpu_offload: false
   optimizer: adam
@@ -74,6 +75,7 @@ rows:
   - pipeline_model_parallel_layout=* num_virtual_stages_per_pipeline_rank=null|no num_layers_per_virtual_pipeline_stage=null|no <-> stage_layout=* if pp!=no|1
   - num_virtual_stages_per_pipeline_rank=* pipeline_model_parallel_layout=null|no num_layers_per_virtual_pipeline_stage=null|no <-> virtual_stages=* if pp!=no|1 virtual_stages!=1 stage_layout=no
   - num_virtual_stages_per_pipeline_rank=null|no pipeline_model_parallel_layout=null|no num_layers_per_virtual_pipeline_stage=null|no <-> virtual_stages=1 if virtual_stages=1 stage_layout=no
+  - -> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=alltoall <-> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=allgather|alltoall_seq -> dispatcher=alltoall if ep!=no|1
   - moe_token_dispatcher_type=flex <-> dispatcher=deepep if ep!=no|1
@@ -84,6 +86,9 @@ rows:
   - use_distributed_optimizer=yes <-> strategy=zero1
   - use_megatron_fsdp=yes -> strategy=fsdp
   - use_torch_fsdp2=yes -> strategy=fsdp
+  - fp8_param_gather=* <-> fp8_param_gather=* if precision=fp8
+  - distributed_backend=* <-> backend=* if backend!=nccl
+  - num_workers=* <-> workers=* if loader_ms_per_sample=yes
   - num_distributed_optimizer_instances=* <-> copies=* if strategy=zero1 copies!=1
   - -> sharding=hybrid if copies!=no|1
   - overlap_grad_reduce=no overlap_param_gather=no <-> overlap=no if strategy=ddp|zero1
@@ -112,30 +117,41 @@ assumes:
   - tp_comm_overlap=no if tp=no|1
   - num_virtual_stages_per_pipeline_rank=null|no num_layers_per_virtual_pipeline_stage=null|no pipeline_model_parallel_layout=null|no if pp=no|1
   - overlap_param_gather=yes if overlap=yes strategy=zero1
-  - fp8_param_gather=yes if precision=fp8 strategy=zero1
-  - moe_grouped_gemm=yes moe_permute_fusion=yes if experts=yes
+  - accumulate_allreduce_grads_in_fp32=no if precision=amp
+  - moe_permute_fusion=yes if experts=yes
+  - expert_tensor_parallel_size=null|no if experts=yes ep=no|1 tp!=no|1
   - moe_token_dispatcher_type!=allgather if ep!=no|1
-  - hidden_dropout=0|no attention_dropout=0|no if model!=gpt.*
+  - hidden_dropout=0|no attention_dropout=0|no if model!=gpt(?!-oss).*
+  - hidden_dropout=0.1|yes attention_dropout=0.1|yes if model=gpt(?!-oss).*
+  - normalization=LayerNorm disable_bias_linear=no if model=gpt
   - normalization=RMSNorm disable_bias_linear=yes if model=llama
   - use_precision_aware_optimizer=yes if offload=optimizer
   - moe_layer_freq=1|no if model!=deepseek.*|kimi.*
   - moe_shared_expert_intermediate_size=no if model=llama|gpt
+  - ffn_hidden_size=|18432 moe_shared_expert_intermediate_size=|2048 moe_layer_freq=|\W*0\]\*3\+.* if model=deepseek-v3
+  - q_lora_rank=|1536 kv_lora_rank=|512 qk_head_dim=|128 qk_pos_emb_head_dim=|64 v_head_dim=|128 if model=deepseek-v3
   - recompute_modules=mla_up_proj,moe_act,layernorm|.*mla_up.* if recompute=selective experts=yes attention!=unfused model=deepseek.*|kimi.*
   - recompute_modules=moe_act,layernorm|(?!.*(mlp|moe\b)).*moe_act.* if recompute=selective experts=yes attention!=unfused
 adds:
   - env.cuda_device_max_connections=1 if tp!=no|1
   - env.cuda_device_max_connections=1 if cp!=no|1
   - moe_router_dtype=fp32 if dispatcher=deepep ep!=no|1
+  - moe_grouped_gemm=yes if experts=yes
   - transformer_impl=transformer_engine
 notes:
+  moe_token_dispatcher_type=no if ep!=no|1 given.dispatcher=no: >-
+    Tokens are taken to travel by all-to-all, as in Megatron Core 0.21. Release 0.16 gathers them by default, which is not modelled.
+  moe_grouped_gemm=no if experts=yes: >-
+    The experts' matmuls are taken to be grouped, as in Megatron Core 0.21. Release 0.16 needs --moe-grouped-gemm for that.
   num_layers=yes if vocab=no model=llama|gpt given.model=no: >-
     The vocabulary's size comes from your tokenizer, so a usual one is assumed. Give yours as --vocab.
-harmless: "max_position|position_embedding_type|use_rotary|no_position|rotary_|use_mcore|use_flash_attn|distributed_backend|seq_length|\
-  no_(load|save|masked_softmax|create_attention|mmap|check|async|one_logger)|manual_gc|mock|finetune|num_workers|vocab_|merge|norm_eps|\
-  moe_(router_(load|pre_softmax|score|enable|bias|topk_sc|fusion)|aux|z_loss|enable_deepep|flex_dispatcher_backend=deepep|per_layer)|\
-  fp8_(amax|margin|interval|recipe=(delayed|tensorwise))|cross_entropy_(loss_fusion|fusion_impl)|attention_softmax|apply_(layernorm|query)|\
-  accumulate_allreduce|calculate_per_token|make_vocab|timing_|async_save|auto_detect|dist_ckpt|cp_comm_type=p2p|\
-  account_for|fp4_recipe=nvfp4|(q|kv)_lora_rank|qk_(pos_emb_)?head_dim|v_head_dim|mscale|num_query_groups|group_query|eod_|tiktoken|mtp_loss"
+harmless: "max_position|position_embedding_type|use_rotary|no_position|rotary_|use_mcore|use_flash_attn|seq_length|\
+  no_(load|save|create_attention|mmap|check|async|one_logger)|manual_gc|mock|finetune|vocab_|merge|norm_eps|\
+  moe_(router_(load|pre_softmax|score|enable|bias|topk_sc|dtype=fp32)|aux|z_loss|enable_deepep|flex_dispatcher_backend=deepep|per_layer)|\
+  fp8_(amax|margin|interval|recipe=(delayed|tensorwise))|attention_softmax|apply_(layernorm|query)|\
+  accumulate_allreduce|calculate_per_token|make_vocab|timing_|async_save|auto_detect|dist_ckpt|cp_comm_type=p2p$|\
+  account_for|fp4_recipe=nvfp4|mscale|num_query_groups|group_query|eod_|tiktoken|mtp_loss_scal|normalization=RMSNorm|\
+  disable_bias_linear|(no_)?data_(parallel_random|sharding)|exit_|adlr_|rerun_mode|override_opt|use_checkpoint_opt"
 writes: (?!nproc|nnodes|node_rank|master)
 command: torchrun {torchrun} pretrain_gpt.py "${MODEL_ARGS[@]}" "${DATA_ARGS[@]}" {megatron}
 switches: true

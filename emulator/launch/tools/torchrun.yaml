@@ -16,5 +16,5 @@ rows:
   - nnodes=* <-> nodes=*
 adds:
   - node_rank=$NODE_RANK master_addr=$MASTER_ADDR if nodes!=1|no
-harmless: sbatch\.|env\.|config(_file)?=yes|standalone|(local_ranks?|machine_rank|role|tee|max_restarts|hostfile|module)|local_rank
+harmless: sbatch\.|config(_file)?=yes|standalone|local_rank|machine_rank|node_rank|role=|tee=|max_restarts|hostfile|module=
 writes: nproc_per_node|nnodes|node_rank|master_addr

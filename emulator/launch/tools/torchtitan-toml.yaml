@@ -22,6 +22,8 @@ defaults:
   activation_checkpoint.mode: selective
   activation_checkpoint.selective_ac_option: 2
   parallelism.pipeline_parallel_microbatch_size: 1
+  parallelism.expert_parallel_comm_backend: standard
+  parallelism.context_parallel_load_balancer: headtail
 rows:
   - -> torch_version=2.10 fused_loss=no
   - model.name=yes model.flavor=yes -> model={model.name}-{model.flavor}
@@ -38,13 +40,19 @@ rows:
   - activation_checkpoint.mode=none <-> recompute=none
   - activation_checkpoint.mode=selective <-> recompute=selective
   - activation_checkpoint.mode=full <-> recompute=full
-  - compile.enable=yes <-> compile=yes
-  - model.converters=.*float8.* -> precision=fp8
+  - compile.enable=yes compile.components=|.*model.* <-> compile=yes
+  - parallelism.expert_parallel_comm_backend=standard <-> dispatcher=alltoall if ep!=no|1
+  - parallelism.expert_parallel_comm_backend=deepep <-> dispatcher=deepep if ep!=no|1
+  - parallelism.expert_tensor_parallel_degree=* <-> etp=* if ep!=no|1
+  - debug.moe_force_load_balance=yes -> expert_imbalance=1 if ep!=no|1
+  - model.converters=quantize.linear.float8|.*float8.* <-> precision=fp8
   - float8=yes -> precision=fp8
   - parallelism.enable_async_tensor_parallel=yes <-> tp_overlap=yes if tp!=no|1
   - optimizer.implementation=foreach|for-loop <-> optimizer=adam
 assumes:
   - activation_checkpoint.selective_ac_option=op if recompute=selective
-harmless: optimizer\.(name=Adam|implementation=fused)|compile\.components|(quantize|float8)\..*filter_fqns|checkpoint\.
+harmless: optimizer\.(name=Adam|implementation=fused)|compile\.(components=.*model|backend=inductor)|(quantize|float8)\..*filter_fqns|checkpoint\.
 fixed: [fused_loss]
-writes: "parallelism\\.(?!num_pp|enable_sequence|fsdp_defer)|training\\.(local|global|seq)|activation_checkpoint\\.|compile\\.|precision\\.|optimizer\\."
+writes: "parallelism\\.(?!num_pp|enable_sequence|fsdp_defer)|training\\.(local|global|seq)|activation_checkpoint\\.|compile\\.|precision\\.|optimizer\\.|model\\.conv"
+command: torchrun {torchrun} -m torchtitan.train --job.config-file "$CONFIG_FILE" {torchtitan-toml}
+switches: true

@@ -6,6 +6,7 @@ defaults:
   parallelism.fsdp_reshard_after_forward: default
   parallelism.data_parallel_replicate_degree: 1
   parallelism.enable_sequence_parallel: true
+  parallelism.fsdp_defer_gradient_reduction: false
   training.num_tokens_per_microbatch_per_dp_rank: 16384
   activation_remat: DefaultActivationRematConfig()
   precision.param_dtype: bfloat16
@@ -18,6 +19,8 @@ rows:
   - parallelism.context_parallel_degree=* <-> cp=*
   - parallelism.expert_parallel_degree=* <-> ep=*
   - parallelism.expert_tensor_parallel_degree=* -> etp=* if ep!=no|1
+  - -> dispatcher=alltoall if ep!=no|1
+  - asynctensorparalleltransform=yes -> tp_overlap=yes if tp!=no|1
   - parallelism.data_parallel_shard_degree=* <-> shards=*
   - parallelism.data_parallel_replicate_degree=* <-> copies=*
   - -> sharding=hybrid if copies!=no|1 shards!=1
@@ -25,6 +28,7 @@ rows:
   - parallelism.fsdp_reshard_after_forward=default|always <-> strategy=fsdp if strategy=fsdp
   - parallelism.fsdp_reshard_after_forward=never <-> strategy=zero2 if strategy!=ddp
   - parallelism.fsdp_enable_cpu_offloading=yes <-> offload=all
+  - parallelism.fsdp_defer_gradient_reduction=no <-> sync_each_batch=yes if strategy=fsdp|zero2
   - parallelism.fsdp_defer_gradient_reduction=yes <-> sync_each_batch=no if strategy=fsdp|zero2
   - parallelism.enable_sequence_parallel=* <-> sequence_parallel=* if tp!=no|1
   - parallelism.num_pp_microbatches=* <-> pipeline_batches=* if pp!=no|1
@@ -53,7 +57,14 @@ assumes:
   - precision.reduce_dtype=no|float32
 adds:
   - training.disable_accelerator_graphs=yes if ep!=no|1
+remarks:
+  parallelism.context_parallel_degree!=1 training.seq_len=no: >-
+    Context parallelism also needs a ContextParallelTransform, and a context_parallel_load_balancer.
 notes:
+  parallelism.context_parallel_load_balancer=no if cp!=no|1: >-
+    Each context rank is taken to have the same work. That needs a context_parallel_load_balancer.
   activation_remat=* if seq_len=no: The length is the model's max_context_length, and ours is assumed. Give yours as --seq-len.
-harmless: (job|comm|memory_estimation|fault_tolerance|garbage_collector|loss|model)\b|training(=|\.(gc_|max_norm))|parallelism=|precision=|optim\b
+harmless: "(job|memory_estimation|fault_tolerance|garbage_collector|loss)\\b|(comm|model|training|parallelism|precision|optim)=|\
+  comm\\.(?!mode|backend)|model\\.(parallelism|print)|training\\.(gc_|max_norm)|optim\\.(optimizer=|.*=\\$\\[AdamW\\.[^,]*(, \\w+=[^,]*)*$|max_norm)|\
+  contextparalleltransform|parallelism\\.context_parallel_load"
 writes: parallelism\.|training\.|activation_remat|precision\.|loss$

@@ -3,8 +3,9 @@ label: Hugging Face's Trainer
 marks: per_device_train_batch_size=|model_name_or_path=|num_train_epochs=|optim=\w+$|gradient_checkpointing=
 extends: [accelerate]
 synonyms:
-  gradient_checkpointing: activation_checkpointing
-  gradient_checkpointing_kwargs.: activation_checkpointing_kwargs.
+  # Only the latest releases take these two. All take the older names, which are written.
+  activation_checkpointing: gradient_checkpointing
+  activation_checkpointing_kwargs.: gradient_checkpointing_kwargs.
   model_name: model_name_or_path
   model_id: model_name_or_path
   max_seq_length: max_length
@@ -27,7 +28,7 @@ defaults:
   num_train_epochs: 3
   optim: adamw_torch_fused
   mixed_precision: false
-  activation_checkpointing: false
+  gradient_checkpointing: false
   use_liger_kernel: false
   liger_kernel_config.fused_linear_cross_entropy: true
   liger_kernel_config.rms_norm: true
@@ -44,7 +45,9 @@ rows:
   - samples=* -> samples=*
   - max_steps=* -> steps=* if samples=no
   - num_train_epochs=* -> epochs=*
-  - dataloader_drop_last=yes -> drop_last=yes
+  - dataloader_drop_last=yes <-> drop_last=yes
+  - dataloader_num_workers=* <-> workers=* if loader_ms_per_sample=yes
+  - dataloader_prefetch_factor=* <-> prefetch_factor=* if loader_ms_per_sample=yes workers=yes
   - tf32=yes <-> precision=tf32 if precision=no|fp32|tf32
   - bf16=no fp16=no tf32=no <-> precision=fp32 if precision=no|fp32
   - fp16=yes bf16=no <-> precision=amp
@@ -61,8 +64,8 @@ rows:
   - optim=muon -> optimizer=muon
   - max_grad_norm=0 <-> clip=no
   - max_grad_norm=yes -> clip=yes
-  - activation_checkpointing=no <-> recompute=none
-  - activation_checkpointing=yes <-> recompute=full
+  - gradient_checkpointing=no <-> recompute=none
+  - gradient_checkpointing=yes <-> recompute=full
   - torch_compile=yes <-> compile=yes
   - torch_compile_backend=inductor -> compile=yes
   - torch_compile_mode=default|max-autotune-no-cudagraphs -> compile=yes
@@ -87,16 +90,16 @@ last_rows:
   - fsdp=.*no_shard.* -> strategy=ddp
   - fsdp=.*offload.* -> offload=all
   - fsdp=full_shard <-> strategy=fsdp if strategy=fsdp framework!=deepspeed
-  - -> accumulation=1 if accumulation=no global_batch=no
+  - -> accumulation=1 if accumulation=no global_batch=no local_batch=no
   - ddp_find_unused_parameters=no <-> find_unused=no if strategy=ddp
-  - ddp_find_unused_parameters=yes -> find_unused=yes if strategy=ddp
+  - ddp_find_unused_parameters=yes <-> find_unused=yes if strategy=ddp
   - ddp_bucket_cap_mb=* <-> bucket_mb=* if strategy=ddp framework!=deepspeed
   - ddp_backend=nccl -> backend=nccl if strategy=ddp
   - ddp_backend=gloo <-> backend=gloo if strategy=ddp
   - accelerator_config.gradient_accumulation_kwargs.sync_each_batch=yes <-> sync_each_batch=yes if strategy=fsdp|zero2 framework!=deepspeed
-  - activation_checkpointing_kwargs.offload=yes -> offloads_activations=yes if recompute=full
+  - gradient_checkpointing_kwargs.offload=yes -> offloads_activations=yes if recompute=full
   - activation_offloading=yes <-> offloads_activations=yes
-  - activation_checkpointing_kwargs.offload=yes <-> offloads_activations=yes if recompute=full
+  - gradient_checkpointing_kwargs.offload=yes <-> offloads_activations=yes if recompute=full
   - -> offload=optimizer+activations if offloads_activations=yes offload=optimizer
   - -> offload=all+activations if offloads_activations=yes offload=all
   - -> offload=activations if offloads_activations=yes offload=no
@@ -105,6 +108,11 @@ last_rows:
 assumes:
   - load_in_4bit=no if tuning=no|full
   - optim!=paged_adamw_32bit
+  - dtype!=(torch.)?(b?float16|bf16|fp16) if precision=amp tuning=no|full
+  - bnb_4bit_compute_dtype!=(torch.)?(float|fp)32 if tuning=qlora
+  - liger_kernel_config.rms_norm=yes liger_kernel_config.rope=yes liger_kernel_config.swiglu=yes if kernels=fused
+  - accelerator_config.gradient_accumulation_kwargs.sync_each_batch=no if strategy=ddp
+  - ddp_backend=|nccl if strategy!=ddp
   - lora_dropout=0|no lora_target_modules!=.*(lm_head|embed).* if tuning=lora|qlora
 notes:
   max_length=yes packing=no stage!=pt if given.seq_len=no: >-
@@ -115,14 +123,19 @@ notes:
   max_length=no if seq_len=no: The files give no sequence length, so ours is assumed. Give yours as --seq-len.
   dtype=no if framework=transformers precision=bf16-mixed tuning=no|full strategy=ddp given.precision=no: >-
     The weights are taken to be fp32. If your script loads them in bf16, add --precision bf16.
+remarks:
+  use_liger_kernel=yes if kernels=eager: >-
+    Liger also fuses norms and activations. For the loss alone, as predicted, set liger_kernel_config=dict(rms_norm=False, rope=False, swiglu=False).
+  use_liger_kernel=yes if fused_loss=no: >-
+    Liger also fuses the loss. To leave it, as predicted, set liger_kernel_config=dict(fused_linear_cross_entropy=False).
 refuses:
   num_generations=yes: generates samples as it trains, which takes most of the time and is not modelled.
-harmless: ".*use_reentrant|.*every_n_layers=1$|liger_kernel_config|average_tokens|remove_unused|skip_memory|include_|label_names|\
+harmless: ".*every_n_layers=1$|liger_kernel_config.(rms_norm|rope|swiglu|fused_linear)|average_tokens|remove_unused|skip_memory|include_|label_names|\
   greater_is|ignore_data|restore_|overwrite|ddp_(broadcast|static)|.*sampling_strategy=(random|sequential)|use_rslora|bnb_4bit|\
-  (use_)?(bnb_)?nested|use_bnb_nested|lora_(task|bias)|accelerator_config\\.(even|use_seed|non_block|dispatch|use_config)|\
+  (use_)?(bnb_)?nested|use_bnb_nested|lora_(task|bias)|use_cache|accelerator_config\\.(even|use_seed|non_block|dispatch|use_config)|\
   max_(prompt|completion|source|target)_length|packing|use_fast|low_cpu_mem|ray_scope|half_precision_backend|fp16_(opt|backend)|\
   _n_gpu|trackio|train_batch_size|.*_only_loss|truncation|pad_to|padding_free|fsdp_min_num|push_to|streaming|mp_param|lazy_pre"
-writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|activation_checkpointing|torch_compile|\
-  use_liger|liger_kernel_config|fsdp$|fsdp_config\\.(?!sharding)|ddp_|accelerator_config"
+writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|gradient_checkpointing|torch_compile|\
+  use_liger|liger_kernel_config|fsdp$|fsdp_config\\.(?!sharding)|ddp_|accelerator_config|dataloader_"
 not_flags: liger_kernel_config
 command: accelerate launch {accelerate} train.py {trainer}

@@ -7,9 +7,8 @@ extends: [trainer]
 defaults:
   bf16: true
   dtype: float32
-  activation_checkpointing: true
+  gradient_checkpointing: true
   max_length: 1024
-  loss_type: chunked_nll
   lora_r: 16
   lora_dropout: 0.05
 rows:
@@ -18,15 +17,17 @@ rows:
   - beta=0.1|yes <-> objective=dpo
   - max_prompt_length=yes -> objective=dpo
   - loss_type=(sigmoid|hinge|ipo|robust|.*_pair|.*_hard|aot|apo_|discopop).* -> objective=dpo
-  - loss_type=chunked_nll <-> fused_loss=yes if kernels=eager objective!=dpo
-  - loss_type=nll|dft <-> fused_loss=no if kernels=eager objective!=dpo
-  - -> fused_loss=yes if kernels=eager objective=dpo
+  # The releases beside torch 2.10 and later never hold the logits, whatever the loss is called.
+  - -> fused_loss=yes if torch_version!=1.*|2\.\d
+  - loss_type=chunked_nll -> fused_loss=yes
+assumes:
+  - use_bnb_nested_quant=yes if tuning=qlora
 adds:
   - packing=yes if objective!=dpo
 refuses:
   command=.*(\b|_)(grpo|ppo|rloo|online_dpo)(\b|_).*: generates samples as it trains, which takes most of the time and is not modelled.
-harmless: eos_token|disable_dropout|f_divergence_type=reverse_kl|ref_model_|discopop_tau|loss_weights
-writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|activation_|torch_compile|use_liger|\
+harmless: loss_type=(nll|dft)|eos_token|disable_dropout|f_divergence_type=reverse_kl|ref_model_(mixup|sync)|discopop_tau|loss_weights
+writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|tf32|optim$|max_grad_norm|activation_offloading|gradient_checkpointing|torch_compile|use_liger|\
   liger_kernel_config|fsdp$|fsdp_config\\.(?!sharding)|ddp_|accelerator_config|model_name|max_length|dtype|attn_impl|use_peft|\
-  lora_|load_in_4bit|loss_type|packing|beta"
+  lora_|use_bnb_nested|load_in_4bit|dataloader_|packing|beta"
 command: accelerate launch {accelerate} train.py {trl}
