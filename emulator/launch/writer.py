@@ -144,7 +144,7 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
         return f"{key.removeprefix('env.').upper()}={value}"
     is_command = source.style == "flags"
     spellings = [
-        pair for tool in _speakers(source) for pair in (is_command and tool.flags or tool.aliases).items()
+        pair for tool in _speakers(source) for pair in ((is_command and tool.flags) or tool.aliases).items()
     ]
     switches, setting = {meant: f"--{own}" for own, meant in spellings}, launch.settings.get(key)
     if switch := switches.get(f"{key}={value}"):

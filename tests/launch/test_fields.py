@@ -9,7 +9,6 @@ from emulator.launch.reader import read_launch
 from emulator.launch.writer import write_launch
 from emulator.scenario.defaults import complete
 from emulator.scenario.fields import BASELINE, FIELDS, flag, make_scenario
-from emulator.scenario.sources import trace_of
 from emulator.studies.launches import with_files
 
 BASE = {"model": "qwen3-0.6b", "layers": 4, "tied": False, "gpu": "h100", "gpus": 8, "seq_len": 256}
@@ -71,7 +70,7 @@ WITH_KEYS = {
 
 def completed(values):
     asked = make_scenario(values)
-    return asked, complete(asked, trace_of(asked), None)[0]
+    return asked, complete(asked)
 
 
 def test_every_field_has_a_case():

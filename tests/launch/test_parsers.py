@@ -9,11 +9,11 @@ import typing
 import pytest
 import typing_extensions
 import yaml
-from tests.launch.test_writing import EXPERTS, NODES, SMALL, cases, edit_yaml
 
 from emulator.launch.tables import is_off, text_of, tool_named
 from emulator.launch.writer import write_launch
 from emulator.studies.launches import with_files
+from tests.launch.test_writing import EXPERTS, NODES, SMALL, cases, edit_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
