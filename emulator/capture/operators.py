@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,26 +40,9 @@ _FRAGMENTS: dict[str, Kind] = {
     **dict.fromkeys(("pool", "upsample"), "pooling"),
     "softmax": "softmax",
 }
-_IGNORES_FIRST = frozenset(
-    [
-        "copy_",
-        "fill_",
-        "zero_",
-        "bernoulli_",
-        "uniform_",
-        "normal_",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "empty_like",
-        "rand_like",
-        "randn_like",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "new_empty_strided",
-    ]
+_IGNORES_FIRST = re.compile(
+    "(copy|fill|zero|bernoulli|uniform|normal)_|(zeros|ones|full|empty|rand|randn)_like"
+    "|new_(zeros|ones|full|empty|empty_strided)"
 )
 """These overwrite their first argument, or take only its shape."""
 
@@ -101,12 +85,9 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
         return _convolution(given, result)
     if name == "convolution_backward":
         return _convolution_backward(given, result)
-    changed = [
-        given.get(argument.name)
-        for argument in schema.arguments
-        if argument.alias_info and argument.alias_info.is_write
-    ]
-    reads = tuple(tensors_in([v for k, v in given.items() if k != "out"][name in _IGNORES_FIRST :]))
+    changed = [given.get(arg.name) for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
+    operands = [value for key, value in given.items() if key != "out"]
+    reads = tuple(tensors_in(operands[1:] if _IGNORES_FIRST.fullmatch(name) else operands))
     writes = tuple({id(tensor): tensor for tensor in tensors_in([result, changed])}.values())
     kind = _kind(operator, name)
     if kind == "view":
@@ -115,10 +96,9 @@ def describe(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     if kind in ("elementwise", "copy") and reads and "foreach" not in name:
         dense = [tensor for tensor in reads + writes if tensor.layout == torch.strided]
         if name in ("cat", "stack"):
-            return [
-                replace(work, strided=not all(is_contiguous(part.shape, part.stride()) for part in dense))
-            ]
-        strided = is_strided([tensor.shape for tensor in dense], [tensor.stride() for tensor in dense])
+            strided = not all(is_contiguous(part.shape, part.stride()) for part in dense)
+        else:
+            strided = is_strided([tensor.shape for tensor in dense], [tensor.stride() for tensor in dense])
         return [replace(work, strided=strided)]
     if kind == "matmul":
         left, right = (args[1], args[2]) if "add" in name else (args[0], args[1])
@@ -161,34 +141,24 @@ def _kind(operator: Any, name: str) -> Kind:
 def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, backward: bool) -> float:
     """Two products forward, five backward (the scores are computed again). Causal kernels skip half."""
     scores = math.prod(query.shape[:-1]) * value.shape[-2]
-    return (
-        2
-        * scores
-        * (query.shape[-1] + value.shape[-1])
-        * (ATTENTION_BACKWARD_FLOPS if backward else 1)
-        / (2 if causal else 1)
-    )
+    flops = 2 * scores * (query.shape[-1] + value.shape[-1])
+    return flops * (ATTENTION_BACKWARD_FLOPS if backward else 1) / (2 if causal else 1)
 
 
 def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> float:
     """Every weight matrix meets every token once."""
     return (
-        2.0
-        * math.prod(sequence.shape[:-1])
-        * sum(parameter.numel() for parameter in weights if parameter.dim() > 1)
+        2.0 * math.prod(sequence.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() > 1)
     )
 
 
 def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> OperatorWork:
     source, weight = given["input"], given["weight"]
     positions = source if given["transposed"] else output
-    descriptor = Convolution(
-        source.shape[1], output.shape[1], tuple(weight.shape[2:]), max(given["stride"]), given["groups"]
-    )
+    sides, stride = tuple(weight.shape[2:]), max(given["stride"])
+    shape = Convolution(source.shape[1], output.shape[1], sides, stride, given["groups"])
     flops = 2 * positions.numel() * math.prod(weight.shape[1:])
-    return OperatorWork(
-        "aten::convolution", "convolution", (source, weight), (output,), flops, None, descriptor
-    )
+    return OperatorWork("aten::convolution", "convolution", (source, weight), (output,), flops, None, shape)
 
 
 def _convolution(given: dict[str, Any], output: torch.Tensor) -> list[OperatorWork]:
@@ -210,6 +180,6 @@ def _convolution_backward(given: dict[str, Any], results: tuple[torch.Tensor, ..
         OperatorWork("aten::sum", "reduction", (gradient,), results[2:]),
     )
     works = [part for part, needed in zip(parts, given["output_mask"], strict=True) if needed]
-    return (
-        works if given["output_mask"][1] else [*works, OperatorWork(SAVED_INPUT, "view", (given["input"],))]
-    )
+    if not given["output_mask"][1]:
+        works.append(OperatorWork(SAVED_INPUT, "view", (given["input"],)))
+    return works

@@ -17,9 +17,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import OperatorWork, describe, tensors_in
+from emulator.trace import schema
 from emulator.trace.schema import (
-    FORMAT,
-    VERSION,
     Dtype,
     Family,
     Kind,
@@ -31,6 +30,7 @@ from emulator.trace.schema import (
     Tensor,
     Trace,
 )
+from emulator.transforms.editor import swapped
 
 _FLOATS: dict[torch.dtype, Dtype] = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
@@ -60,9 +60,7 @@ class Tracer(TorchDispatchMode):
         self._forward: dict[Hashable, int] = {}
         self._gradients: dict[str, int] = {}
         self._same: dict[int, int] = {}
-        self._parameters = {
-            name: self._own(parameter, "parameter") for name, parameter in model.named_parameters()
-        }
+        self._parameters = {name: self._own(weight, "parameter") for name, weight in model.named_parameters()}
         self._buffers = {name: self._own(buffer, "buffer") for name, buffer in model.named_buffers()}
 
     @contextmanager
@@ -132,42 +130,34 @@ class Tracer(TorchDispatchMode):
                 self.tensors[index] = replace(known, role=role, shape=shape)
 
     def trace(self, name: str, batch: int) -> Trace:
-        def merged(tensors: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(self._same.get(tensor, tensor) for tensor in tensors)
-
-        unused = {k for k, v in self.model.named_parameters() if v.requires_grad and k not in self._gradients}
+        trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        unused = trained - self._gradients.keys()
+        parameters = (
+            Parameter(path, tensor, self._gradients.get(path), unused=path in unused)
+            for path, tensor in self._parameters.items()
+        )
         return Trace(
-            format=FORMAT,
-            version=VERSION,
+            format=schema.FORMAT,
+            version=schema.VERSION,
             name=name,
             origin="captured",
             family=self._family(),
             batch=batch,
             modules=tuple(Module(path, type(module).__name__) for path, module in self.model.named_modules()),
-            parameters=tuple(
-                Parameter(k, v, self._gradients.get(k), unused=k in unused)
-                for k, v in self._parameters.items()
-            ),
-            buffers=tuple(Parameter(k, v) for k, v in self._buffers.items()),
+            parameters=tuple(parameters),
+            buffers=tuple(Parameter(path, tensor) for path, tensor in self._buffers.items()),
             tensors=tuple(self.tensors),
-            primitives=tuple(
-                replace(p, reads=merged(p.reads), writes=merged(p.writes)) for p in self.primitives
-            ),
+            primitives=tuple(swapped(primitive, self._same) for primitive in self.primitives),
             versions={"torch": str(torch.__version__).partition("+")[0]},
         )
 
     def _family(self) -> Family:
         kinds = {primitive.kind for primitive in self.primitives}
-        if "recurrent" in kinds or any(
-            isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in self.model.modules()
-        ):
+        cells = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in self.model.modules())
+        if "recurrent" in kinds or cells:
             return "rnn"
-        scores = any(
-            primitive.kind == "softmax" and "log" not in primitive.name for primitive in self.primitives
-        )
-        if "attention" in kinds or (
-            scores and any(primitive.name == "aten::bmm" for primitive in self.primitives)
-        ):
+        scores = any(p.kind == "softmax" and "log" not in p.name for p in self.primitives)
+        if "attention" in kinds or (scores and any(p.name == "aten::bmm" for p in self.primitives)):
             return "transformer"
         return "cnn" if "convolution" in kinds else "mlp"
 
@@ -187,8 +177,10 @@ class Tracer(TorchDispatchMode):
             gradient = (self._gradients[name],)
             self.primitives[-1] = replace(self.primitives[-1], reads=gradient, writes=gradient)
 
-    def is_gradient(self, name: str, tensor: torch.Tensor) -> None:
+    def is_gradient(self, name: str, tensor: torch.Tensor | None) -> None:
         """A parameter has one gradient in the trace, however many tensors hold it in turn."""
+        if tensor is None:
+            return
         parameter = self.tensors[self._parameters[name]]
         if name not in self._gradients:
             self._gradients[name] = len(self.tensors)
@@ -238,13 +230,10 @@ class Tracer(TorchDispatchMode):
         if index == len(self.tensors):
             elements = storage.nbytes() // tensor.element_size()
             elements = elements if whole else min(elements, tensor.numel())
-            self.tensors.append(
-                Tensor(
-                    shape=tuple(tensor.shape) if elements == tensor.numel() else (elements,),
-                    dtype=_FLOATS.get(tensor.dtype) or _BY_SIZE.get(tensor.element_size(), "int64"),
-                    layout="channels-last" if is_channels_last(tensor) else "contiguous",
-                )
-            )
+            shape = tuple(tensor.shape) if elements == tensor.numel() else (elements,)
+            dtype = _FLOATS.get(tensor.dtype) or _BY_SIZE.get(tensor.element_size(), "int64")
+            last = is_channels_last(tensor)
+            self.tensors.append(Tensor(shape, dtype, layout="channels-last" if last else "contiguous"))
         return index
 
     def _touched(self, tensors: tuple[torch.Tensor, ...], read_by: Kind | None = None) -> dict[int, int]:
@@ -267,34 +256,20 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 
 def compacted(trace: Trace) -> Trace:
-    """Without the tensors that nothing refers to."""
+    """Drops the tensors that nothing refers to."""
     used = {i for primitive in trace.primitives for i in primitive.reads + primitive.writes}
-    used |= {
-        i
-        for parameter in trace.parameters + trace.buffers
-        for i in (parameter.tensor, parameter.gradient)
-        if i is not None
-    }
+    used |= {i for p in trace.parameters + trace.buffers for i in (p.tensor, p.gradient) if i is not None}
     used |= {i for i, tensor in enumerate(trace.tensors) if tensor.role == "input"}
     new = {old: index for index, old in enumerate(sorted(used))}
 
-    def listed(entries: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
-        return tuple(
-            replace(p, tensor=new[p.tensor], gradient=None if p.gradient is None else new[p.gradient])
-            for p in entries
-        )
+    def moved(entry: Parameter) -> Parameter:
+        gradient = None if entry.gradient is None else new[entry.gradient]
+        return replace(entry, tensor=new[entry.tensor], gradient=gradient)
 
     return replace(
         trace,
         tensors=tuple(trace.tensors[old] for old in new),
-        parameters=listed(trace.parameters),
-        buffers=listed(trace.buffers),
-        primitives=tuple(
-            replace(
-                primitive,
-                reads=tuple(new[i] for i in primitive.reads),
-                writes=tuple(new[i] for i in primitive.writes),
-            )
-            for primitive in trace.primitives
-        ),
+        parameters=tuple(map(moved, trace.parameters)),
+        buffers=tuple(map(moved, trace.buffers)),
+        primitives=tuple(swapped(primitive, new) for primitive in trace.primitives),
     )

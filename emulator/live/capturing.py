@@ -18,8 +18,7 @@ from emulator.capture.scaling import with_inferred_scales
 from emulator.capture.subject import Call, module_subject
 from emulator.capture.tracer import Tracer, compacted
 from emulator.common.errors import InputError
-from emulator.live.hollow import shape_only
-from emulator.trace.inputs import InputShape
+from emulator.live.hollow import without_floats
 from emulator.trace.schema import Loop, Trace
 
 _MOST_ON_CPU = 10**9
@@ -34,7 +33,7 @@ def capture_call(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Tr
             return _on_meta(module, call, through)
         except InputError as error:  # its shapes may depend on its data
             obstacle = _cause(error.__cause__ or error)
-    if sum(each.numel() for each in module.parameters()) <= _MOST_ON_CPU:
+    if sum(map(torch.numel, module.parameters())) <= _MOST_ON_CPU:
         note = (
             f"{name} cannot be captured without data ({obstacle}), so it was run once on the CPU. Its times "
             "follow that one batch, and are rougher than usual."
@@ -58,34 +57,26 @@ def _with_backward(model: nn.Module, through: tuple[bool, ...]) -> nn.Module:
     """A capture needs a backward pass. That of a frozen model is made up, and never played."""
 
     def inputs_require_grad(_: nn.Module, *arguments: object) -> None:
-        for each, tracked in zip(tensors_in(arguments), through, strict=False):
-            each.requires_grad_(tracked or each.requires_grad)
+        for tensor, tracked in zip(tensors_in(arguments), through, strict=False):
+            tensor.requires_grad_(tracked or tensor.requires_grad)
 
     if any(through):
         model.register_forward_pre_hook(inputs_require_grad, with_kwargs=True)
-    elif not any(each.requires_grad for each in model.parameters()):
+    elif not any(parameter.requires_grad for parameter in model.parameters()):
         model.requires_grad_()
     return model
 
 
 def _on_meta(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
-    subject = module_subject(module, call.map(lambda t: shape_only(t) if t.is_floating_point() else t))
-
-    def build(shape: InputShape) -> nn.Module:
-        return _with_backward(subject.build(shape), through)
-
-    return capture_subject(dataclasses.replace(subject, build=build), None, None)
+    subject = module_subject(module, without_floats(call))
+    tracked = dataclasses.replace(subject, build=lambda shape: _with_backward(subject.build(shape), through))
+    return capture_subject(tracked, None, None)
 
 
 def _on_cpu(module: nn.Module, call: Call) -> Trace:
     """One real pass of a copy, which shows the shapes that this batch gives."""
     batch, shape = batch_of(module, call)
-    with (
-        same_draws(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
+    with same_draws(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         model = _with_backward(copy.deepcopy(module).float(), through=())
         model.zero_grad()
         notes = keep_all_layers(model)
@@ -96,11 +87,12 @@ def _on_cpu(module: nn.Module, call: Call) -> Trace:
             output = model(*call.args, **call.kwargs)
             tracer.mark(output, "output")
             tracer.phase = "loss"
-            tracked = [each for each in tensors_in(output) if each.requires_grad]
-            losses = [each.mean() for each in [t for t in tracked if not t.dim()] or tracked]
+            tracked = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+            scalars = [tensor for tensor in tracked if not tensor.dim()]
+            losses = [tensor.mean() for tensor in scalars or tracked]
             tracer.phase = "backward"
             if losses:
                 torch.autograd.backward(losses)
     trace = with_inferred_scales(compacted(tracer.trace(type(module).__name__, batch)))
-    in_model = all(each.numel() == 1 for each in tensors_in(output))
+    in_model = all(tensor.numel() == 1 for tensor in tensors_in(output))
     return replace(trace, input=str(shape), loop=Loop(loss_in_model=in_model), warnings=notes)

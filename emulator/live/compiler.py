@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from emulator.capture.subject import unwrapped
@@ -18,9 +19,9 @@ class Compiler:
         self._running: str | None = None
         """How the function that is running was compiled."""
 
-    def compile(self, model: Any = None, **options: Any) -> Any:
+    def compile(self, _original: Any, model: Any = None, **options: Any) -> Any:
         if model is None:
-            return partial(self.compile, **options)
+            return partial(self.compile, _original, **options)
         if options.get("disable") or options.get("backend") in ("eager", "aot_eager"):
             return model
         how = "cuda-graphs" if options.get("mode") in ("reduce-overhead", "max-autotune") else "yes"
@@ -40,7 +41,7 @@ class Compiler:
         """The field `compile` for a call. A model whose blocks were compiled one by one counts as compiled."""
         if self._running or not self._compiled:
             return self._running
-        parts = [each for each in module.modules() if each in self._compiled]
-        inside = {id(p): p.numel() for each in parts for p in each.parameters()}
-        most = parts and 3 * sum(inside.values()) >= sum(each.numel() for each in module.parameters())
+        parts = [part for part in module.modules() if part in self._compiled]
+        inside = {id(p): p.numel() for part in parts for p in part.parameters()}
+        most = parts and 3 * sum(inside.values()) >= sum(map(torch.numel, module.parameters()))
         return self._compiled[parts[0]] if most else None

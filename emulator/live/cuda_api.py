@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from emulator.live.clock import Clock
 from emulator.live.emulation import Emulation
-from emulator.live.summary import NotEmulatedError
+from emulator.live.summary import NotEmulatedError, refusal
 from emulator.sim.timeline import latest
 from emulator.sim.world import Mark
 
 _CAPABILITIES = {
     **{"kepler": (3, 7), "maxwell": (5, 2), "pascal": (6, 0), "volta": (7, 0), "turing": (7, 5)},
-    **{
-        "ampere": (8, 0),
-        "ada": (8, 9),
-        "hopper": (9, 0),
-        "blackwell": (10, 0),
-        "cdna2": (9, 0),
-        "cdna3": (9, 4),
-        "cdna4": (9, 5),
-    },
+    **{"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)},
+    **{"cdna2": (9, 0), "cdna3": (9, 4), "cdna4": (9, 5)},
 }
-"""Of each generation's data-centre part."""
+"""Each is that of its generation's data-centre part."""
 _WITHOUT_EFFECT = (
     *("init", "empty_cache", "ipc_collect", "manual_seed", "manual_seed_all", "seed", "seed_all"),
     *("set_rng_state", "set_rng_state_all", "set_stream", "reset_accumulated_memory_stats"),
@@ -44,40 +38,26 @@ def _no_context(*_: object, **__: object) -> Iterator[None]:
     yield
 
 
-def device_index(emulation: Emulation, device: Any) -> int:
-    index = (
-        device if isinstance(device, int) else torch.device(device).index or 0 if device is not None else 0
-    )
-    if not 0 <= index < emulation.local_gpus:
-        raise RuntimeError(
-            f"CUDA error: invalid device ordinal. GPU {index} was asked for, and the emulated machine has "
-            f"{emulation.local_gpus}. Raise --gpus."
-        )
-    return index
-
-
-def _streams(emulation: Emulation) -> dict[str, Any]:
+def _streams(clock: Clock) -> dict[str, Any]:
     """There is one queue of work, which every stream stands for."""
 
     class Event:
         def __init__(self, *_: object, **__: object) -> None:
-            self._mark: Mark = (emulation.playback.world.origin,)
+            self._mark: Mark = (clock.playback.world.origin,)
 
         def record(self, stream: object = None) -> None:
-            with emulation.clock:
-                emulation.clock.charge_script()
-                self._mark = emulation.playback.mark
+            with clock.playing():
+                self._mark = clock.playback.mark
 
         def synchronize(self) -> None:
-            emulation.synchronize(self._mark)
+            clock.synchronize(self._mark)
 
         def query(self) -> bool:
-            with emulation.clock:
-                emulation.clock.charge_script()
-                return latest(self._mark).end <= emulation.playback.now
+            with clock.playing():
+                return latest(self._mark).end <= clock.playback.now
 
         def elapsed_time(self, end_event: Event) -> float:
-            emulation.synchronize(self._mark + end_event._mark)
+            clock.synchronize(self._mark + end_event._mark)
             return (latest(end_event._mark).end - latest(self._mark).end) * 1e3
 
         wait = _nothing
@@ -87,7 +67,7 @@ def _streams(emulation: Emulation) -> dict[str, Any]:
             super().__init__()
 
         def synchronize(self) -> None:
-            emulation.synchronize()
+            clock.synchronize()
 
         def record_event(self, event: Event | None = None) -> Event:
             event = event or Event()
@@ -101,18 +81,18 @@ def _streams(emulation: Emulation) -> dict[str, Any]:
 
 def _memory(emulation: Emulation) -> dict[str, Any]:
     def allocated(device: Any = None) -> int:
-        """Between steps. DataParallel keeps nothing on the other GPUs."""
-        holds = device_index(emulation, device) == 0 or not emulation.strategy.one_process
-        return round(sum(each.resident for each in emulation.models.values())) * holds
+        """Counts what is held between steps. DataParallel keeps nothing on the other GPUs."""
+        holds = emulation.device_index(device) == 0 or not emulation.strategy.one_process
+        return round(sum(model.resident for model in emulation.models.values())) * holds
 
     def peak(device: Any = None) -> int:
-        index = device_index(emulation, device)
+        index = emulation.device_index(device)
         return max([allocated(device), *map(round, emulation.peak_bytes()[index : index + 1])])
 
     def reset(device: Any = None) -> None:
-        index = device_index(emulation, device)
+        index = emulation.device_index(device)
         for model in emulation.models.values():
-            model.memory = [0.0 if at == index else each for at, each in enumerate(model.memory)]
+            model.memory = [0.0 if at == index else held for at, held in enumerate(model.memory)]
 
     total = emulation.gpu.memory_bytes
     return {
@@ -133,15 +113,14 @@ class _Properties(SimpleNamespace):
 def _stand_ins(emulation: Emulation) -> dict[str, Any]:
     gpu, current = emulation.gpu, [0]
     major, minor = _CAPABILITIES.get(gpu.generation, (0, 0))
-    properties = _Properties(
-        name=f"{gpu.label} (emulated)", total_memory=gpu.memory_bytes, major=major, minor=minor
-    )
+    name = f"{gpu.label} (emulated)"
+    properties = _Properties(name=name, total_memory=gpu.memory_bytes, major=major, minor=minor)
 
     def set_device(device: Any) -> None:
-        current[0] = device_index(emulation, device)
+        current[0] = emulation.device_index(device)
 
     def about(value: object) -> Callable[..., object]:
-        return lambda device=None: (device_index(emulation, device), value)[1]
+        return lambda device=None: (emulation.device_index(device), value)[1]
 
     return {
         **dict.fromkeys(_WITHOUT_EFFECT, _nothing),
@@ -153,15 +132,15 @@ def _stand_ins(emulation: Emulation) -> dict[str, Any]:
         "device_count": lambda: emulation.local_gpus,
         "current_device": lambda: current[0],
         "set_device": set_device,
-        "get_device_name": about(properties.name),
+        "get_device_name": about(name),
         "get_device_capability": about((major, minor)),
         "get_device_properties": about(properties),
-        "synchronize": lambda device=None: emulation.synchronize(),
+        "synchronize": lambda device=None: emulation.clock.synchronize(),
         "initial_seed": torch.initial_seed,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()] * emulation.local_gpus,
         "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=_no_context),
-        **_streams(emulation),
+        **_streams(emulation.clock),
         **_memory(emulation),
     }
 
@@ -182,21 +161,12 @@ def _seen(home: str, name: str, real: Any, stand_ins: dict[str, Any]) -> Any:
         return stand_ins[name]
     if isinstance(real, ModuleType):
         return _Submodule(real, stand_ins if name in ("memory", "random", "streams") else {})
-
-    def refuse(*_: object, **__: object) -> None:
-        raise NotEmulatedError(f"{home}.{name}")
-
-    return (
-        type(name, (), {"__init__": refuse, "__module__": home})
-        if isinstance(real, type)
-        else refuse
-        if callable(real)
-        else real
-    )
+    if isinstance(real, type):
+        return type(name, (), {"__init__": refusal(f"{home}.{name}"), "__module__": home})
+    return refusal(f"{home}.{name}") if callable(real) else real
 
 
-@contextmanager
-def _disguised(module: ModuleType | None, stand_ins: dict[str, Any]) -> Iterator[None]:
+def _disguise(stack: ExitStack, module: ModuleType, stand_ins: dict[str, Any]) -> None:
     class Disguise(ModuleType):
         def __getattribute__(self, name: str) -> Any:
             real = super().__getattribute__(name)
@@ -206,18 +176,11 @@ def _disguised(module: ModuleType | None, stand_ins: dict[str, Any]) -> Iterator
                 return real
             return _seen(super().__getattribute__("__name__"), name, real, stand_ins)
 
-    if module is None:
-        yield
-        return
-    kind, module.__class__ = type(module), Disguise
-    try:
-        yield
-    finally:
-        module.__class__ = kind
+    stack.callback(setattr, module, "__class__", type(module))
+    module.__class__ = Disguise
 
 
-@contextmanager
-def emulated_cuda(emulation: Emulation) -> Iterator[None]:
+def emulate_cuda(stack: ExitStack, emulation: Emulation) -> None:
     cuda = _stand_ins(emulation)
     accelerator = cuda | {
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
@@ -225,5 +188,6 @@ def emulated_cuda(emulation: Emulation) -> Iterator[None]:
         **dict.fromkeys(("current_device_index", "current_device_idx"), cuda["current_device"]),
         **dict.fromkeys(("set_device_index", "set_device_idx"), cuda["set_device"]),
     }
-    with _disguised(torch.cuda, cuda), _disguised(getattr(torch, "accelerator", None), accelerator):
-        yield
+    _disguise(stack, torch.cuda, cuda)
+    if hasattr(torch, "accelerator"):
+        _disguise(stack, torch.accelerator, accelerator)

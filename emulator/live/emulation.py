@@ -2,109 +2,74 @@
 
 from __future__ import annotations
 
-import statistics
-import sys
-import threading
-import warnings
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from itertools import pairwise, zip_longest
-from traceback import walk_stack
+from itertools import zip_longest
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from emulator.capture.record.iterations import Turns
-from emulator.capture.record.recording import optimizer_kind
-from emulator.capture.record.sizes import variation
+from emulator.capture.operators import tensors_in
+from emulator.capture.record.loop import Turns, optimizer_kind, parameter_ids
+from emulator.capture.record.sizes import batch_of, variation
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.common.units import format_bytes
-from emulator.live import watch
+from emulator.live import summary, watch
 from emulator.live.clock import Clock
 from emulator.live.compiler import Compiler
-from emulator.live.iterations import Iterations, Pattern
-from emulator.live.jobs import CallJob, check
+from emulator.live.iterations import Iterations
+from emulator.live.jobs import CallJob, CallJobs, check
 from emulator.live.model import EmulatedModel
 from emulator.live.playback import Playback
-from emulator.live.samples import Samples
-from emulator.live.summary import (
-    NOTHING_COMPUTED,
-    EmulationWarning,
-    Mode,
-    NotEmulatedError,
-    OutOfMemory,
-    Report,
-)
+from emulator.live.summary import Mode, NotEmulatedError, OutOfMemory, Report, python_warning
+from emulator.live.tensors import GpuTensor, on_gpu, plain
 from emulator.live.weights import Weights
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import Scenario
 from emulator.sim.ledger import Memory
-from emulator.sim.timeline import latest
-from emulator.sim.world import Mark
-from emulator.trace import schema as stored
 from emulator.trace.schema import Trace
 
 _WARM_UP_PASSES = 3
 _BEHIND_SHARE, _BEHIND_SECONDS = 0.03, 0.1
-_STEPS_KEPT = 10_000
 _NOTICED_BYTES = 2**10
 """A smaller collective carries a loss or a metric."""
 _TRAINING_WEIGHT = 1000
 """The report describes the commonest training pass, and an evaluation only if there was no training."""
-_inside = threading.local()
-
-
-def _python_warning(message: str) -> None:
-    """It points at the user's own line."""
-    packages = (
-        str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walk_stack(sys._getframe())
-    )
-    level = next((at for at, name in enumerate(packages, 1) if name not in ("emulator", "torch")), 1)
-    warnings.warn(message, EmulationWarning, stacklevel=level)
 
 
 class Emulation:
     def __init__(
-        self, scenario: Scenario, mode: str, out_of_memory: str, tell: Callable[[str], None] = _python_warning
+        self, scenario: Scenario, mode: str, out_of_memory: str, tell: Callable[[str], None] = python_warning
     ) -> None:
         self.mode: Any = choose("mode", mode, get_args(Mode))
         self.out_of_memory = choose("answer to running out of memory", out_of_memory, get_args(OutOfMemory))
-        self._tell = tell
+        self.warn = summary.WarnOnce(tell)
         cautions = self.adopt(scenario)
         if self.mode == "actual" and not self.strategy.one_process:
             raise InputError(f"actual is for DataParallel only. Use time for {self.strategy.name}.", "--mode")
         self.playback = Playback()
         self.clock = Clock(self.playback, paced=self.mode == "time")
-        self.closed, self.batches = False, 0
         self.models: WeakKeyDictionary[nn.Module, EmulatedModel] = WeakKeyDictionary()
-        self._warnings: dict[str, None] = {}
+        self.iterations, self.compiler, self.weights = Iterations(self.clock), Compiler(), Weights()
+        self.clipped = False
+        """Whether the script has clipped the gradients' norm since the last optimizer's step."""
         self._upload: tuple[int, str | None] = (0, None)
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.iterations, self.samples = Iterations(), Samples()
-        self.compiler, self.weights = Compiler(), Weights()
-        self._turns = Turns()
-        self._in_optimizer = self._ran_out = False
+        self._turns, self._ran_out = Turns(), False
         self._copy_bytes = self._gpus_used = self._exchanged_bytes = 0
         self._gpus_given = self.gpus
         self._steps: Counter[int] = Counter()
-        self._step_ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
-        self._step_patterns: deque[Pattern | None] = deque(maxlen=_STEPS_KEPT)
-        self.saved = False
-        """Whether the script has written a checkpoint since the last step."""
-        self.clipped = False
-        """Whether it has clipped the gradients' norm since the last optimizer's step."""
         self._uses: Counter[CallJob] = Counter()
         self._peaks: list[float] = []
-        for warning in [NOTHING_COMPUTED] * (self.mode == "time") + cautions:
+        for warning in [summary.NOTHING_COMPUTED] * self.clock.paced + cautions:
             self.warn(warning)
-        self._stop_listening = watch.listen(self)
+        self.close = watch.listen(self)
 
     def adopt(self, scenario: Scenario) -> list[str]:
         """Returns warnings about it."""
@@ -119,50 +84,54 @@ class Emulation:
             return self.scenario
         return self.scenario.but(gpus=gpus, nodes=None, gpus_per_node=None, network=None)
 
-    def close(self) -> None:
-        self.closed = True
-        self.clock.running = False
-        self._stop_listening()
-
-    def warn(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings[message] = None
-            self._tell(message)
-
-    @property
-    def in_model(self) -> bool:
-        """Inside a forward pass, whose whole time comes from the simulation."""
-        return self.closed or getattr(_inside, "model", False)
-
-    @property
-    def in_script(self) -> bool:
-        """Whether the training loop's own code is running, and not a part that is timed as a whole."""
-        return self.clock.ours and not (self.in_model or self.clock.inside or self._in_optimizer)
+    def device_index(self, device: Any) -> int:
+        index = (
+            device if isinstance(device, int) else 0 if device is None else torch.device(device).index or 0
+        )
+        if not 0 <= index < self.local_gpus:
+            raise RuntimeError(
+                f"CUDA error: invalid device ordinal. GPU {index} was asked for, and the emulated machine has "
+                f"{self.local_gpus}. Raise --gpus."
+            )
+        return index
 
     def forward(
         self, module: nn.Module, call: Call, scenario: Scenario, devices: int, dim: int = 0, sync: bool = True
     ) -> Any:
-        if self.in_model:
+        """`devices` is how many this process spreads the batch over, and `sync` whether it exchanges gradients."""
+        if self.clock.in_model:
             return module(*call.args, **call.kwargs)
-        self.clock.follow_this_thread()
-        _inside.model = True
-        with self.clock:
-            try:
-                self.clock.charge_script()
-                self.clock.counts_script = True
-                self._keep_up()
-                model = self.models.get(module)
-                if not model or (model.jobs.given, model.jobs.devices) != (scenario, devices):
-                    model = self.models[module] = EmulatedModel(self, scenario, devices, dim)
-                    self.weights.add([*module.parameters(), *module.buffers()])
-                    if len(self.models) > 1 and (scenario.model or scenario.trace or scenario.has_baseline):
-                        self.warn(
-                            "Several models run, and --model, --trace or a baseline is applied to each of them. "
-                            "Leave it out, or keep the whole iteration with -o and give it to `predict`."
-                        )
-                return model.forward(module, call, sync)
-            finally:
-                _inside.model = False
+        with self.clock.forward():
+            self._keep_up()
+            _check_call(module, call)
+            model = self._model_for(module, scenario, devices, dim)
+            (_, upload), self._upload = self._upload, (0, None)
+            if isinstance(call.main, GpuTensor):
+                input_on = upload or "device"
+            else:
+                input_on, upload = "pinned" if call.main in watch.pinned else "host", None
+            call = call.map(plain)
+            output, timed = model.run(
+                module, call, {"input_on": input_on, "compile": self.compiler.setting(module)}
+            )
+            tracked = [made for made in tensors_in(output) if made.requires_grad and torch.is_grad_enabled()]
+            self._admit(model, timed, bool(tracked))
+            by_way_of_gpu_0 = upload == "pinned" and devices > 1 and not scenario.input_on
+            model.play(timed, tracked, batch_of(module, call, dim)[0], sync, by_way_of_gpu_0)
+            return on_gpu(output, self.clock)
+
+    def _model_for(self, module: nn.Module, scenario: Scenario, devices: int, dim: int) -> EmulatedModel:
+        model = self.models.get(module)
+        if not model or (model.jobs.given, model.jobs.devices) != (scenario, devices):
+            jobs = CallJobs(scenario, devices, dim)
+            model = self.models[module] = EmulatedModel(jobs, self.clock, self.iterations, self.warn)
+            self.weights.add([*module.parameters(), *module.buffers()])
+            if len(self.models) > 1 and (scenario.model or scenario.trace or scenario.has_baseline):
+                self.warn(
+                    "Several models run, and --model, --trace or a baseline is applied to each of them. "
+                    "Leave it out, or keep the whole iteration with -o and give it to `predict`."
+                )
+        return model
 
     def _keep_up(self) -> None:
         self.clock.write_off_lag(warming_up=self.playback.passes < _WARM_UP_PASSES)
@@ -172,38 +141,24 @@ class Emulation:
                 "and its loader gets more time. Free some cores, or use a larger batch."
             )
 
-    def synchronize(self, mark: Mark = ()) -> None:
-        if self.clock.ours and not self.in_model:
-            with self.clock:
-                self.clock.charge_script()
-                self.playback.synchronize(mark)
-                self.iterations.waits = True
-
     def collective(self, op: str, size: int, ranks: int) -> None:
         """Those before the first forward pass set the job up, and the clock has not started."""
         if not self.playback.passes:
             return
-        with self.clock:
-            self.clock.charge_script()
-            self.playback.collective(self._machine, op, size, ranks)
+        with self.clock.playing() as playback:
+            playback.collective(self._machine, op, size, ranks)
         self._gpus_used = max(self._gpus_used, ranks * (size > _NOTICED_BYTES))
         self._exchanged_bytes += size * (ranks > 1)
 
     def loaded(self, iterator: _BaseDataLoaderIter) -> None:
-        self.batches += 1
-        self.iterations.loaded += 1
-        self.samples.loaded(iterator)
+        self.iterations.samples.loaded(iterator)
 
     def uploaded(self, size: int, pinned: bool) -> None:
         """The largest copy to the GPU since the last forward pass is taken to be the next one's input."""
         if size >= self._upload[0]:
             self._upload = (size, "pinned" if pinned else "host")
 
-    def take_upload(self) -> str | None:
-        (_, route), self._upload = self._upload, (0, None)
-        return route
-
-    def admit(self, model: EmulatedModel, timed: CallJob, training: bool) -> None:
+    def _admit(self, model: EmulatedModel, timed: CallJob, training: bool) -> None:
         """Activations are known only for passes that keep them for backward. Any model holds its weights."""
         for warning in timed.warnings:
             self.warn(warning)
@@ -216,10 +171,9 @@ class Emulation:
         self._gpus_used = max(self._gpus_used, timed.job.machine.gpus)
 
     def _allocate(self, model: EmulatedModel, timed: CallJob, memory: list[Memory]) -> None:
-        others = self._copy_bytes + sum(
-            m.memory[0] for m in self.models.values() if m.memory and m is not model
-        )
-        if (needed := others + max(each.total for each in memory)) > timed.usable_bytes:
+        held = sum(other.memory[0] for other in self.models.values() if other.memory and other is not model)
+        totals = [gpu.total for gpu in memory]
+        if (needed := self._copy_bytes + held + max(totals)) > timed.usable_bytes:
             message = (
                 f"CUDA out of memory. {timed.job.device_batch:,} samples per GPU need "
                 f"{format_bytes(needed)} on GPU 0, besides CUDA's own share, and the emulated "
@@ -230,7 +184,7 @@ class Emulation:
             if not self._ran_out:  # once, though every input length has a figure of its own
                 self._ran_out = True
                 self.warn(message)
-        model.memory = _larger(model.memory, [each.total for each in memory])
+        model.memory = _larger(model.memory, totals)
         model.resident = sum(memory[0].parts.get(name, 0.0) for name in ("weights", "optimizer", "buckets"))
         self._peaks = _larger(self._peaks, self.peak_bytes())
 
@@ -241,117 +195,88 @@ class Emulation:
         return peaks if self.strategy.one_process else peaks[:1] * len(peaks)  # every rank has every model
 
     def _stepped_by(self, optimizer: Optimizer) -> list[EmulatedModel]:
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        own = parameter_ids(optimizer)
         return [model for model in self.models.values() if not own.isdisjoint(map(id, model.parameters))]
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
         with self.clock:
-            if self.mode == "time":  # every optimizer passes over parameters that have no gradient
-                own = (parameter for model in self._stepped_by(optimizer) for parameter in model.parameters)
-                self._hidden += [(each, each.grad) for each in own if each.grad is not None]
-                for parameter, _ in self._hidden:
-                    parameter.grad = None
-            if self._stepped_by(optimizer):
-                self.clock.counts_script, self._in_optimizer = False, True
+            for model in self._stepped_by(optimizer):
+                self.clock.counts_script, self.clock.in_optimizer = False, True
+                for parameter in model.parameters if self.clock.paced else ():
+                    if parameter.grad is not None:  # every optimizer passes over parameters that have none
+                        self._hidden.append((parameter, parameter.grad))
+                        parameter.grad = None
 
     def optimizer_ends(self, optimizer: Optimizer) -> None:
         with self.clock:
-            self.clock.counts_script, self._in_optimizer = True, False
+            self.clock.counts_script, self.clock.in_optimizer = True, False
             for parameter, gradient in self._hidden:
                 parameter.grad = gradient
             self._hidden = []
-            if not (models := self._stepped_by(optimizer)):
-                return
-            self.clock.charge_script()
-            kind, name = self.scenario.optimizer or optimizer_kind([optimizer]), type(optimizer).__name__
-            if not (self.scenario.optimizer or kind.removeprefix("fused-") in name.lower()):
-                self.warn(f"{name} is timed as {kind}, whose work and state may differ.")
-            if name == "ZeroRedundancyOptimizer" and not self.strategy.shards:
-                raise NotEmulatedError(
-                    f"{name} under --strategy {self.strategy.name}", "Use --strategy zero1."
-                )
-            stepped = [model.number for model in models if model.step(kind, self.clipped)]
-            self.clipped = False
-            self._steps.update(stepped)
-            if stepped and self._turns.ends_with(optimizer):
-                self._end_iteration(kind)
+            if models := self._stepped_by(optimizer):
+                with self.clock.playing():
+                    self._step(optimizer, models)
 
-    def _end_iteration(self, optimizer: stored.Optimizer) -> None:
-        upkeep, ends = self.weights.take_upkeep(), self._step_ends
-        self._copy_bytes = upkeep.copy_bytes
-        pattern = self.iterations.end(optimizer, upkeep)
-        self._step_patterns.append(None if self.saved else pattern)
-        self.saved = False
-        ends.append(self.playback.mark)
-        # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
-        for index in range(len(ends) - 1, -1, -1):
-            if isinstance(mark := ends[index], float):
-                break
-            ends[index] = mark if latest(mark).end > self.playback.now else latest(mark).end
+    def _step(self, optimizer: Optimizer, models: list[EmulatedModel]) -> None:
+        kind, name = self.scenario.optimizer or optimizer_kind(optimizer), type(optimizer).__name__
+        if not (self.scenario.optimizer or kind.removeprefix("fused-") in name.lower()):
+            self.warn(f"{name} is timed as {kind}, whose work and state may differ.")
+        if name == "ZeroRedundancyOptimizer" and not self.strategy.shards:
+            raise NotEmulatedError(f"{name} under --strategy {self.strategy.name}", "Use --strategy zero1.")
+        stepped = [model.number for model in models if model.step(kind, self.clipped)]
+        self.clipped = False
+        self._steps.update(stepped)
+        if stepped and self._turns.ends_with(optimizer):
+            upkeep = self.weights.take_upkeep()
+            self._copy_bytes = upkeep.copy_bytes
+            self.iterations.end(kind, upkeep)
 
     def trace(self) -> Trace | None:
         """The usual iteration, if a model has been trained."""
-        if (usual := self.iterations.usual()) is None:
-            return None
-        trace, loader = usual.trace(), self.samples.loader
-        if loader:
-            trace = replace(
-                trace, loop=replace(trace.loop, samples=loader.samples, drop_last=loader.drop_last)
-            )
-        if self.iterations.leaves_much_out(usual):
-            note = "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
-            trace = replace(trace, warnings=(*trace.warnings, note))
-        if self._exchanged_bytes > _NOTICED_BYTES * self.playback.passes:
-            note = "The script's own collectives are not in the trace. Gradients are exchanged as --strategy says."
-            trace = replace(trace, warnings=(*trace.warnings, note))
-        return trace
-
-    def _step_seconds(self, usual: Pattern | None) -> float | None:
-        """The median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""
-        ends = [each if isinstance(each, float) else latest(each).end for each in self._step_ends]
-        if not (steps := [later - earlier for earlier, later in pairwise(ends)]):
-            return None
-        if not usual or len(usual.shapes) < 2:
-            return statistics.median(steps)
-        patterns = list(self._step_patterns)[1:]
-        return statistics.fmean(
-            [s for s, pattern in zip(steps, patterns, strict=True) if pattern is usual] or steps
-        )
+        return self.iterations.trace(self._exchanged_bytes > _NOTICED_BYTES * self.playback.passes)
 
     def report(self) -> Report:
         """Steps are those of the model that has had the most. It waits for what is queued."""
         with self.clock, self.clock.stopped():
             self.playback.synchronize()
-            path, usual = self.playback.critical_path(), self.iterations.usual()
-            asked = (
-                usual.scenario()
-                if usual
-                else next((job.scenario for job, _ in self._uses.most_common(1)), None)
-            )
-            prediction = predict_scenario(asked) if asked else None
+            usual, commonest = self.iterations.usual(), self._uses.most_common(1)
+            asked = usual.scenario() if usual else commonest[0][0].scenario if commonest else None
             if usual and len(usual.shapes) > 1:
                 self.warn(variation(list(usual.shapes.elements())))
             if 0 < self._gpus_used < self._gpus_given:
-                launcher = " If it expects torchrun, add --strategy ddp." * self.strategy.one_process
+                fix = " If it expects torchrun, add --strategy ddp." * self.strategy.one_process
                 self.warn(
-                    f"The script's models ran on {self._gpus_used} of the {self._gpus_given} GPUs.{launcher}"
+                    f"The script's models ran on {self._gpus_used} of the {self._gpus_given} GPUs.{fix}"
                 )
             return Report(
                 mode=self.mode,
                 seconds=self.playback.now,
                 steps=max(self._steps.values(), default=0),
-                samples=self.samples.count,
-                step_seconds=self._step_seconds(usual),
+                samples=self.iterations.samples.count,
+                step_seconds=self.iterations.step_seconds(),
                 phases=self.playback.phases(),
-                batches=self.batches,
-                stall_seconds=float(path["load", "loader"]),
+                batches=self.iterations.samples.batches,
+                stall_seconds=float(self.playback.critical_path()["load", "loader"]),
                 behind_seconds=self.clock.behind_seconds,
                 setup_seconds=self.clock.setup_seconds,
                 memory_bytes=tuple(map(round, self._peaks)) or None,
                 memory_capacity_bytes=self.gpu.memory_bytes,
-                warnings=tuple(self._warnings),
-                prediction=prediction,
+                warnings=tuple(self.warn.said),
+                prediction=predict_scenario(asked) if asked else None,
             )
+
+
+def _check_call(module: nn.Module, call: Call) -> None:
+    if call.main is None:
+        name = type(module).__name__
+        raise InputError(f"{name} was called without a batch, so it cannot be timed. Pass it a tensor.")
+    caches = any(type(value).__name__.endswith("Cache") for value in call.kwargs.values())
+    if caches and not torch.is_grad_enabled():
+        raise NotEmulatedError(
+            "Generation",
+            "Leave it out (in Seq2SeqTrainer, set predict_with_generate=False), or use `trace record`, which "
+            "times it.",
+        )
 
 
 def _larger(one: list[float], other: list[float]) -> list[float]:

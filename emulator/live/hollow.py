@@ -41,29 +41,35 @@ class _FromNothing(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shapes: list[torch.Tensor], device: torch.device, *sources: torch.Tensor) -> Any:
-        ctx.sources = [(each.shape, each.dtype, each.device) for each in sources]
+        ctx.sources = [(source.shape, source.dtype, source.device) for source in sources]
         ctx.set_materialize_grads(False)
-        return tuple(zeros(each.shape, each.dtype, device) for each in shapes)
+        return tuple(zeros(like.shape, like.dtype, device) for like in shapes)
 
     @staticmethod
     def backward(ctx: Any, *_: object) -> Any:
         tracked = torch.is_grad_enabled()  # under create_graph, a penalty on them will call backward
-        return None, None, *(zeros(*each).requires_grad_(tracked) for each in ctx.sources)
+        return None, None, *(zeros(*source).requires_grad_(tracked) for source in ctx.sources)
 
 
 def zeros_like(template: Any, sources: Sequence[torch.Tensor], device: torch.device) -> Any:
     """`template` with zeros in place of its tensors. Backward through them reaches `sources`."""
-    tracked = [each for each in tensors_in(template) if each.requires_grad]
+    tracked = [tensor for tensor in tensors_in(template) if tensor.requires_grad]
     made = {}
     if tracked:
-        sources = [each for each in sources if each.requires_grad] or [torch.zeros((), requires_grad=True)]
-        made = dict(zip(map(id, tracked), _FromNothing.apply(tracked, device, *sources), strict=True))
+        sources = [source for source in sources if source.requires_grad]
+        hollow = _FromNothing.apply(tracked, device, *(sources or [torch.zeros((), requires_grad=True)]))
+        made = dict(zip(map(id, tracked), hollow, strict=True))
     return map_tensors(lambda t: made[id(t)] if id(t) in made else zeros(t.shape, t.dtype, device), template)
 
 
 def shape_only(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     empty = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
     return empty.requires_grad_(tensor.requires_grad)
+
+
+def without_floats(call: Call) -> Call:
+    """Integers keep their values, which may steer the model."""
+    return call.map(lambda tensor: shape_only(tensor) if tensor.is_floating_point() else tensor)
 
 
 def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
@@ -76,7 +82,7 @@ def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
             output = _on_meta(weightless_copy(module), module, call, devices, dim)
         except Exception:  # its shapes may depend on its data; if the fault is the caller's, it shows again
             return map_tensors(shape_only, run_replicas(module, call, devices, dim))
-        own = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+        own = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
         return map_tensors(lambda t: shape_only(t, own if t.dtype == torch.float32 else None), output)
 
 
@@ -89,8 +95,7 @@ def _on_meta(model: nn.Module, module: nn.Module, call: Call, devices: int, dim:
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return tracer.placed(tensor).requires_grad_(tensor.requires_grad)
 
-    light = call.map(lambda each: shape_only(each) if each.is_floating_point() else each)
-    pieces = [each.map(place) for each in scatter(light, devices, dim)]
+    pieces = [piece.map(place) for piece in scatter(without_floats(call), devices, dim)]
     with tracer.watching():  # all pieces but the last are alike
-        ends = [model(*each.args, **each.kwargs) for each in (pieces[0], *pieces[1:][-1:])]
+        ends = [model(*piece.args, **piece.kwargs) for piece in (pieces[0], *pieces[1:][-1:])]
     return gather(ends[:1] * (len(pieces) - 1) + ends[-1:], devices, dim)

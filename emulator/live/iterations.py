@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import statistics
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import pairwise
 
 from msgspec.structs import replace
 
-from emulator.capture.record.iterations import period
-from emulator.capture.record.recording import SEVERAL_PASSES
-from emulator.capture.record.sizes import mean_shape, over_shapes, rescaled, several_batches
+from emulator.capture.record.loop import SEVERAL_BATCHES, SEVERAL_PASSES, period
+from emulator.capture.record.sizes import mean_shape, over_shapes
+from emulator.live.clock import Clock
 from emulator.live.jobs import CallJob
-from emulator.live.joining import Part, joined
+from emulator.live.joining import Event, joined
+from emulator.live.samples import Samples
 from emulator.live.weights import Upkeep
 from emulator.scenario.fields import Scenario
 from emulator.scenario.recorded import DDP_OPTIONS
+from emulator.sim.timeline import latest
+from emulator.sim.world import Mark
 from emulator.trace.inputs import InputShape, parse_input
 from emulator.trace.schema import Optimizer, Trace
-from emulator.transforms.layout import with_layout
-from emulator.transforms.precision import with_precision
 
 _MOST_EVENTS = 4096
 _MOST_PATTERNS = 256
+_STEPS_KEPT = 10_000
 _MOST_OUTSIDE = 0.25
 _HEAVIER = 1.05
+_AS_ASKED = ("input_on", "zero_grad", "clip", "cudnn_benchmark", "cudnn_v8", *DDP_OPTIONS)
+_MUCH_OUTSIDE = (
+    "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
+)
+_OWN_COLLECTIVES = (
+    "The script's own collectives are not in the trace. Gradients are exchanged as --strategy says."
+)
 _SECOND_LENGTH = (
     "A second length, such as that of a decoder's labels, varied between batches. The trace is for the commonest, "
     "so the longest may need more memory."
 )
-
-
-class Event(NamedTuple):
-    model: int
-    timed: CallJob
-    since_forward: int = 0
-    """For a backward pass: how many events ago its forward was."""
 
 
 @dataclass
@@ -59,48 +62,37 @@ class Pattern:
     def main(self) -> Event:
         return _main(self.events)
 
-    @property
-    def is_one_call(self) -> bool:
-        """Whether the job of its one pass says all there is to say."""
-        simple = len(self.events) == 2 and len(self.shapes) < 2 and not self.upkeep.launches
-        return simple or not all(event.timed.own for event in self.events)
-
     def scenario(self) -> Scenario:
         """The question for `predict`, about one micro-batch."""
         asked = self.main.timed.scenario.but(optimizer=self.optimizer)
-        if self.is_one_call:
+        one_call = len(self.events) == 2 and len(self.shapes) < 2 and not self.upkeep.launches
+        if one_call or not all(event.timed.own for event in self.events):
             return asked
         trace = self.trace()
         return asked.but(trace=trace, input=trace.input)
 
     def trace(self) -> Trace:
         main, asked = self.main, self.main.timed.scenario
-        traces = {event.timed: _as_called(event.timed) for event in self.events}
-        parts = [Part(event.model, traces[event.timed], event.since_forward) for event in self.events]
-        place = self.events.index(main) - main.since_forward
-        trace = joined(parts, place, self.upkeep, self.accumulation)
+        trace = joined(
+            self.events, self.events.index(main) - main.since_forward, self.upkeep, self.accumulation
+        )
         if len(self.shapes) > 1:
             seen = list(self.shapes.elements())
             trace = over_shapes(trace, mean_shape(seen), seen)
         loop = replace(
             trace.loop,
             optimizer=self.optimizer,
-            input_on=asked.input_on,
             sync=asked.sync or ("step" if self.waits else "none"),
-            zero_grad=asked.zero_grad,
-            clip=asked.clip,
-            cudnn_benchmark=asked.cudnn_benchmark,
-            cudnn_v8=asked.cudnn_v8,
             accumulation=self.accumulation,
             strategy=trace.loop.strategy or ("ddp" if asked.strategy == "ddp" else None),
             to_compile=None if asked.compile == "no" else asked.compile,
-            **{name: getattr(asked, name) for name in DDP_OPTIONS},
+            **{name: getattr(asked, name) for name in _AS_ASKED},
         )
         trained, notes = [event.model for event in self.events if event.since_forward], []
         if len(set(trained)) < len(trained):
             notes.append(SEVERAL_PASSES)
         if len(trained) > 1 and self.loaded > self.accumulation:
-            notes.append(several_batches(self.loaded))
+            notes.append(SEVERAL_BATCHES.format(self.loaded))
         own = main.timed.trace
         others = {other for other, batch in self.batches if batch == main.timed.job.device_batch} - {own}
         if any(_flops(other, own) > _HEAVIER * _flops(own, own) for other in others):
@@ -112,10 +104,8 @@ class Pattern:
 
 def _main(events: Sequence[Event]) -> Event:
     """The trained pass with the largest input of its own, which is where the data goes."""
-    return max(
-        (event for event in events if event.since_forward),
-        key=lambda each: (not each.timed.fed, each.timed.input_bytes),
-    )
+    trained = (event for event in events if event.since_forward)
+    return max(trained, key=lambda event: (not event.timed.fed, event.timed.input_bytes))
 
 
 def _flops(trace: Trace, like: Trace) -> float:
@@ -124,23 +114,17 @@ def _flops(trace: Trace, like: Trace) -> float:
     return sum(primitive.flops * size ** primitive.scale[1] for primitive in trace.primitives) / trace.batch
 
 
-def _as_called(timed: CallJob) -> Trace:
-    asked, trace = timed.scenario, timed.trace
-    trace = with_precision(trace, asked.precision) if asked.precision else trace
-    trace = with_layout(trace, asked.layout) if asked.layout else trace
-    size = parse_input(asked.input).size / parse_input(trace.input).size
-    return replace(rescaled(trace, timed.job.device_batch / trace.batch, size), input=asked.input)
-
-
 class Iterations:
-    def __init__(self) -> None:
-        self.waits = False
-        """Whether the host has waited for the GPUs since the last iteration."""
-        self.loaded = 0
+    def __init__(self, clock: Clock) -> None:
+        self.samples, self._clock = Samples(), clock
+        self.saved = False
+        """Whether the script has written a checkpoint in this iteration."""
         self._events: list[Event] = []
         self._latest: Event | None = None
-        self._first = self._forwards = 0
+        self._first = self._forwards = self._batches_before = 0
         self._patterns: dict[Hashable, Pattern] = {}
+        self._ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
+        self._followed: deque[Pattern | None] = deque(maxlen=_STEPS_KEPT)
 
     def forward(self, model: int, timed: CallJob) -> int:
         """Returns the event's number, for `backward`."""
@@ -155,20 +139,31 @@ class Iterations:
             self._latest = self._events[place]
             self._events.append(self._latest._replace(since_forward=len(self._events) - place))
 
-    def end(self, optimizer: Optimizer, upkeep: Upkeep) -> Pattern | None:
-        """Returns the pattern that the iteration followed."""
-        events, waits, loaded = self._events, self.waits, self.loaded
+    def end(self, optimizer: Optimizer, upkeep: Upkeep) -> None:
+        if pattern := self._counted(self._events):
+            pattern.optimizer, pattern.upkeep, pattern.waits = optimizer, upkeep, self._clock.waited
+            pattern.loaded = self.samples.batches - self._batches_before
         self._restart()
-        order = [(event.model, event.since_forward) for event in events]
+        self._followed.append(None if self.saved else pattern)
+        self.saved, ends, playback = False, self._ends, self._clock.playback
+        ends.append(playback.mark)
+        # A mark keeps its spans alive, so each becomes a time once the GPUs have got there.
+        for index in reversed(range(len(ends))):
+            if isinstance(mark := ends[index], float):
+                break
+            ends[index] = mark if latest(mark).end > playback.now else latest(mark).end
+
+    def _counted(self, events: list[Event]) -> Pattern | None:
+        """Counts an iteration in with those like it, and returns their pattern."""
         if not any(event.since_forward for event in events):
             return None
+        order = [(event.model, event.since_forward) for event in events]
         length = period(order)
         key = (*order[:length], len(events))
         if key not in self._patterns and len(self._patterns) >= _MOST_PATTERNS:
             return None
         pattern = self._patterns.setdefault(key, Pattern(events[:length], len(events) // length))
         pattern.count += 1
-        pattern.optimizer, pattern.upkeep, pattern.waits, pattern.loaded = optimizer, upkeep, waits, loaded
         for start in range(0, len(events), length):
             timed = _main(events[start : start + length]).timed
             pattern.batches[batch := (timed.trace, timed.job.device_batch)] += 1
@@ -180,18 +175,37 @@ class Iterations:
 
     def _restart(self) -> None:
         self._first, self._events = self._first + len(self._events), []
-        self.waits, self.loaded = False, 0
+        self._clock.waited, self._batches_before = False, self.samples.batches
 
     def usual(self) -> Pattern | None:
         """The commonest. In a short run that may be the one with the most work."""
         if not self._patterns and self._latest:  # no optimizer has stepped, so one pass must do
-            return Pattern([self._latest, self._latest._replace(since_forward=1)], 1, waits=self.waits)
-        return max(
-            self._patterns.values(), key=lambda p: (p.count, len(p.events) * p.accumulation), default=None
-        )
+            return Pattern(
+                [self._latest, self._latest._replace(since_forward=1)], 1, waits=self._clock.waited
+            )
+        patterns = self._patterns.values()
+        return max(patterns, key=lambda p: (p.count, len(p.events) * p.accumulation), default=None)
 
-    def leaves_much_out(self, pattern: Pattern) -> bool:
-        """Whether many calls of a model were not part of an iteration like that."""
+    def step_seconds(self) -> float | None:
+        """The median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""
+        usual, ends = self.usual(), [end if isinstance(end, float) else latest(end).end for end in self._ends]
+        if not (steps := [later - earlier for earlier, later in pairwise(ends)]):
+            return None
+        if not usual or len(usual.shapes) < 2:
+            return statistics.median(steps)
+        followed = zip(steps, list(self._followed)[1:], strict=True)
+        return statistics.fmean([seconds for seconds, pattern in followed if pattern is usual] or steps)
+
+    def trace(self, own_collectives: bool) -> Trace | None:
+        if (usual := self.usual()) is None:
+            return None
+        trace, notes = usual.trace(), []
+        if loader := self.samples.loader:
+            trace = replace(
+                trace, loop=replace(trace.loop, samples=loader.samples, drop_last=loader.drop_last)
+            )
         iterations = sum(pattern.count for pattern in self._patterns.values())
-        inside = iterations * pattern.accumulation * sum(not event.since_forward for event in pattern.events)
-        return 0 < inside < (1 - _MOST_OUTSIDE) * self._forwards
+        inside = iterations * usual.accumulation * sum(not event.since_forward for event in usual.events)
+        if 0 < inside < (1 - _MOST_OUTSIDE) * self._forwards:
+            notes.append(_MUCH_OUTSIDE)
+        return replace(trace, warnings=(*trace.warnings, *notes, *[_OWN_COLLECTIVES] * own_collectives))

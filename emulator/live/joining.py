@@ -7,96 +7,111 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from emulator.capture.record.sizes import rescaled
 from emulator.capture.tracer import compacted
+from emulator.live.jobs import CallJob
 from emulator.live.weights import Upkeep
+from emulator.trace.inputs import parse_input
 from emulator.trace.schema import FIXED, Module, Parameter, Primitive, Tensor, Trace
 from emulator.transforms.editor import swapped
+from emulator.transforms.layout import with_layout
+from emulator.transforms.precision import with_precision
 
 
-class Part(NamedTuple):
+class Event(NamedTuple):
     model: int
-    trace: Trace
-    since_forward: int
-    """0 for a forward pass. For a backward pass, how many parts ago its forward was."""
+    timed: CallJob
+    since_forward: int = 0
+    """For a backward pass: how many events ago its forward was."""
 
 
-def joined(parts: Sequence[Part], main: int, upkeep: Upkeep, accumulation: int) -> Trace:
+def joined(events: Sequence[Event], main: int, upkeep: Upkeep, accumulation: int) -> Trace:
     """`main` is the place of the forward pass whose batch and input become the whole's."""
-    whole = _Whole(parts)
-    trained = {place - each.since_forward for place, each in enumerate(parts) if each.since_forward}
-    for place, part in enumerate(parts):
-        if part.since_forward:
-            whole.play(part, place - part.since_forward, ("backward",))
+    traces = {timed: _as_called(timed) for timed in dict.fromkeys(event.timed for event in events)}
+    names = {event.model: traces[event.timed].name for event in events}
+    prefixes = {
+        model: f"{name.lower()}{i}" * (len(names) > 1) for i, (model, name) in enumerate(names.items())
+    }
+    trained = {place - event.since_forward for place, event in enumerate(events) if event.since_forward}
+    whole, calls = _Whole(several=len(names) > 1), dict[int, _Call]()
+    for place, event in enumerate(events):
+        if event.since_forward:
+            whole.play(calls[place - event.since_forward], "backward")
         else:
-            whole.adopt(part, place, place == main, place in trained)
-            whole.play(part, place, ("forward", "loss") if place in trained else ("forward",))
+            calls[place] = whole.adopt(
+                traces[event.timed], prefixes[event.model], place == main, place in trained
+            )
+            whole.play(calls[place], "forward", *["loss"] * (place in trained))
     whole.add_upkeep(upkeep, accumulation)
-    return compacted(
-        replace(
-            parts[main].trace,
-            name=" + ".join({each.model: each.trace.name for each in parts}.values()),
-            modules=tuple(whole.modules.values()),
-            parameters=tuple(whole.parameters.values()),
-            buffers=tuple(whole.buffers.values()),
-            tensors=tuple(whole.tensors),
-            primitives=tuple(whole.primitives),
-            warnings=tuple(dict.fromkeys(note for each in parts for note in each.trace.warnings)),
-        )
+    trace = replace(
+        traces[events[main].timed],
+        name=" + ".join(names.values()),
+        modules=tuple(whole.modules.values()),
+        parameters=tuple(whole.parameters.values()),
+        buffers=tuple(whole.buffers.values()),
+        tensors=tuple(whole.tensors),
+        primitives=tuple(whole.primitives),
+        warnings=tuple(dict.fromkeys(note for part in traces.values() for note in part.warnings)),
     )
+    return compacted(trace)
+
+
+def _as_called(timed: CallJob) -> Trace:
+    asked, trace = timed.scenario, timed.trace
+    trace = with_precision(trace, asked.precision) if asked.precision else trace
+    trace = with_layout(trace, asked.layout) if asked.layout else trace
+    size = parse_input(asked.input).size / parse_input(trace.input).size
+    return replace(rescaled(trace, timed.job.device_batch / trace.batch, size), input=asked.input)
+
+
+_Call = tuple[list[Primitive], dict[int | None, int]]
+"""One call's primitives, on the whole's tensors, and the ids in the whole of those that have been played."""
 
 
 class _Whole:
-    def __init__(self, parts: Sequence[Part]) -> None:
-        names = {each.model: each.trace.name.lower() for each in parts}
-        self.prefixes = {key: f"{name}{i}" * (len(names) > 1) for i, (key, name) in enumerate(names.items())}
-        self.modules = {"": Module("", "ModuleDict")} if len(names) > 1 else {}
+    def __init__(self, several: bool) -> None:
+        self.modules = {"": Module("", "ModuleDict")} if several else {}
         self.parameters: dict[str, Parameter] = {}
         self.buffers: dict[str, Parameter] = {}
         self.tensors: list[Tensor] = []
         self.primitives: list[Primitive] = []
-        self._tensors: dict[int, dict[int, int]] = {}
-        self._ids: dict[tuple[int, int], int] = {}
-        """By the place of a forward pass: what its trace's tensors and primitives have become."""
         self._accumulated: set[int] = set()
 
-    def _path(self, part: Part, path: str) -> str:
-        return f"{self.prefixes[part.model]}.{path}".strip(".")
-
-    def adopt(self, part: Part, place: int, main: bool, trained: bool) -> None:
+    def adopt(self, trace: Trace, prefix: str, main: bool, trained: bool) -> _Call:
         """Calls of one model share its weights and gradients. Only the main call's input comes from the host."""
-        trace = part.trace
-        new = self._tensors[place] = {i: len(self.tensors) + i for i in range(len(trace.tensors))}
-        self.tensors += [
-            replace(each, role="activation")
-            if each.role in ("input", "label", "output") and not main
-            else each
-            for each in trace.tensors
-        ]
-        for module in trace.modules:
-            path = self._path(part, module.path)
-            self.modules[path] = replace(module, path=path)
-        for known, entries in ((self.parameters, trace.parameters), (self.buffers, trace.buffers)):
-            for each in entries:
-                name = self._path(part, each.name)
-                first = replace(each, name=name, tensor=new[each.tensor], gradient=None)
-                entry = known.setdefault(name, replace(first, unused=each.unused and trained))
-                new[each.tensor] = entry.tensor
-                if trained and each.gradient is not None:
-                    gradient = new[each.gradient] if entry.gradient is None else entry.gradient
-                    new[each.gradient] = gradient
-                    known[name] = replace(entry, gradient=gradient, unused=False)
 
-    def play(self, part: Part, place: int, phases: tuple[str, ...]) -> None:
-        for each in part.trace.primitives:
-            if each.phase not in phases:
-                continue
-            partner = None if each.partner is None else self._ids.get((place, each.partner))
-            moved = swapped(each, self._tensors[place], layer=self._path(part, each.layer), partner=partner)
-            if each.kind == "accumulate" and not self._accumulated.isdisjoint(moved.writes):
-                self._add(replace(moved, name="aten::add_", kind="elementwise", scale=FIXED))
-            self._accumulated.update(moved.writes if each.kind == "accumulate" else ())
-            self._ids[place, each.id] = len(self.primitives)
-            self._add(moved)
+        def path(inner: str) -> str:
+            return f"{prefix}.{inner}".strip(".")
+
+        new = {i: len(self.tensors) + i for i in range(len(trace.tensors))}
+        for tensor in trace.tensors:
+            inner = tensor.role in ("input", "label", "output") and not main
+            self.tensors.append(replace(tensor, role="activation") if inner else tensor)
+        for module in trace.modules:
+            self.modules[path(module.path)] = replace(module, path=path(module.path))
+        for known, weights in ((self.parameters, trace.parameters), (self.buffers, trace.buffers)):
+            for weight in weights:
+                name, unused = path(weight.name), weight.unused and trained
+                first = replace(weight, name=name, tensor=new[weight.tensor], gradient=None, unused=unused)
+                entry = known.setdefault(name, first)
+                new[weight.tensor] = entry.tensor
+                if trained and weight.gradient is not None:
+                    if entry.gradient is not None:
+                        new[weight.gradient] = entry.gradient
+                    known[name] = replace(entry, gradient=new[weight.gradient], unused=False)
+        return [swapped(primitive, new, layer=path(primitive.layer)) for primitive in trace.primitives], {}
+
+    def play(self, call: _Call, *phases: str) -> None:
+        primitives, ids = call
+        for primitive in primitives:
+            if primitive.phase in phases:
+                primitive = replace(primitive, partner=ids.get(primitive.partner))
+                if primitive.kind == "accumulate":
+                    if not self._accumulated.isdisjoint(primitive.writes):
+                        self._add(replace(primitive, name="aten::add_", kind="elementwise", scale=FIXED))
+                    self._accumulated.update(primitive.writes)
+                ids[primitive.id] = len(self.primitives)
+                self._add(primitive)
 
     def _add(self, primitive: Primitive) -> None:
         self.primitives.append(replace(primitive, id=len(self.primitives)))

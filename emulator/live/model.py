@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,45 +14,21 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.utils._pytree import tree_leaves
 
 from emulator.capture.operators import tensors_in
-from emulator.capture.record.sizes import batch_of
 from emulator.capture.subject import Call
-from emulator.common.errors import InputError
-from emulator.live import hollow, watch
-from emulator.live.compiler import Compiler
+from emulator.live import hollow
+from emulator.live.clock import Clock
 from emulator.live.iterations import Iterations
 from emulator.live.jobs import AutocastWatch, CallJob, CallJobs, autocast_type, detect_loop
-from emulator.live.playback import Playback
 from emulator.live.replicas import run_replicas
-from emulator.live.samples import Samples
-from emulator.live.summary import NotEmulatedError
-from emulator.live.tensors import GpuTensor, Owner, on_gpu, plain
-from emulator.scenario.fields import Scenario
+from emulator.live.summary import WarnOnce
+from emulator.live.tensors import on_gpu
 from emulator.scenario.sources import trace_of
 from emulator.strategies.loop import Rank
 from emulator.strategies.schedules import Action
-from emulator.trace.schema import Optimizer, ZeroGrad
+from emulator.trace.schema import Optimizer
 
-
-class Emulator(Owner, Protocol):
-    """What a model needs of the emulation that runs it."""
-
-    closed: bool
-    playback: Playback
-    iterations: Iterations
-    samples: Samples
-    compiler: Compiler
-
-    def warn(self, message: str) -> None: ...
-    def take_upload(self) -> str | None: ...
-    def admit(self, model: EmulatedModel, timed: CallJob, training: bool) -> None: ...
-
-
-def _cached(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], limit: int = 512) -> Any:
-    if key not in cache:
-        if len(cache) >= limit:
-            del cache[next(iter(cache))]
-        cache[key] = make()
-    return cache[key]
+_MOST_CACHED = 512
+_numbers = count()
 
 
 def _signature(call: Call) -> Hashable:
@@ -65,14 +40,6 @@ def _signature(call: Call) -> Hashable:
         return value if isinstance(value, int | str) else (type(value), *map(of, tensors_in(value)))
 
     return (*call.kwargs, *map(of, tree_leaves((call.args, call.kwargs))))
-
-
-def _shapes(module: nn.Module, call: Call, devices: int, dim: int) -> tuple[Any, torch.dtype | None]:
-    with (autocast := AutocastWatch()):
-        return hollow.output_shapes(module, call, devices, dim), autocast.dtype
-
-
-_numbers = count()
 
 
 @dataclass
@@ -90,158 +57,131 @@ class _Forward:
 
 
 class EmulatedModel:
-    """It holds no module, so that it goes when its module does."""
+    """It holds neither its module nor its emulation, so that they go when the script lets go of them."""
 
-    def __init__(self, emulation: Emulator, scenario: Scenario, devices: int, dim: int) -> None:
-        """`devices` is how many this process spreads a batch over."""
-        self.emulation: Emulator = weakref.proxy(emulation)
-        self._owner = weakref.ref(emulation)
+    def __init__(self, jobs: CallJobs, clock: Clock, iterations: Iterations, warn: WarnOnce) -> None:
+        self.jobs, self._clock, self._iterations, self._warn = jobs, clock, iterations, warn
         self.number = next(_numbers)
-        self.jobs = CallJobs(scenario, devices, dim)
         self.parameters: list[nn.Parameter] = []
         self.memory: list[float] = []
         """The peak on each GPU, since the script last reset it."""
         self.resident: float = 0.0
-        recorded = trace_of(scenario).loop.optimizer if scenario.trace else None
-        self._optimizer: Optimizer = (
-            scenario.optimizer or recorded or "none"
-        )  # it has no state before its first step
-        self._zero_grad: ZeroGrad = "none"
-        self._clip: bool | None = None
+        optimizer = jobs.given.optimizer or (jobs.given.trace and trace_of(jobs.given).loop.optimizer)
+        self._habits: dict[str, Any] = {"optimizer": optimizer or "none", "zero_grad": "none", "clip": None}
+        """The fields that the loop has shown so far. An optimizer has no state before its first step."""
         self._backward_passes = 0
         self._to_step: Rank | None = None
-        self._resolved_calls: dict[Hashable, CallJob] = {}
+        self._jobs: dict[Hashable, CallJob] = {}
         self._shapes: dict[Hashable, Any] = {}
         self._gradients: dict[Hashable, torch.Tensor] = {}
 
-    def forward(self, module: nn.Module, call: Call, synchronized: bool = True) -> Any:
-        emulation, given = self._owner(), call.main
-        assert emulation is not None
-        if given is None:
-            raise InputError(
-                f"{type(module).__name__} was called without a batch, so it cannot be timed. Pass it a tensor."
-            )
-        if not torch.is_grad_enabled() and any(
-            type(v).__name__.endswith("Cache") for v in call.kwargs.values()
-        ):
-            raise NotEmulatedError(
-                "Generation",
-                "Leave it out (in Seq2SeqTrainer, set predict_with_generate=False), or use `trace record`, which "
-                "times it.",
-            )
-        input_on, staged = self._route(given)
-        call, jobs = call.map(plain), self.jobs
+    def run(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> tuple[Any, CallJob]:
+        """Returns the call's output, which is hollow in `time` mode, and the job that times it."""
+        main, devices, dim = call.main, self.jobs.devices, self.jobs.dim
+        assert main is not None
         self.parameters = list(module.parameters())
         weight = self.parameters[0] if self.parameters else None
         key = (_signature(call), tuple(parameter.requires_grad for parameter in self.parameters))
-
-        def once(make: Any, *arguments: object) -> Any:
-            with emulation.clock.stopped():
-                return make(module, call, *arguments)
-
-        if emulation.mode == "actual":
-            with (watching := AutocastWatch()):
-                output = run_replicas(module, call, jobs.devices, jobs.dim)
-            autocast = watching.dtype
-        else:
+        if self._clock.paced:
             state = (
-                key,
                 module.training,
                 torch.is_grad_enabled(),
                 weight is None or weight.dtype,
                 autocast_type(),
             )
-            shapes, autocast = _cached(self._shapes, state, partial(once, _shapes, jobs.devices, jobs.dim))
-            device = given.device if weight is None or weight.is_meta else weight.device
+            find_shapes = partial(_with_autocast, hollow.output_shapes, module, call, devices, dim)
+            shapes, autocast = self._once(self._shapes, (key, state), find_shapes)
+            device = main.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
-        loop = detect_loop(self.parameters, given, autocast) | {"input_on": input_on}
-        loop |= {"optimizer": self._optimizer, "zero_grad": self._zero_grad, "clip": self._clip}
-        if compiled := emulation.compiler.setting(module):
-            loop["compile"] = compiled
-        timed: CallJob = _cached(
-            self._resolved_calls, (key, *loop.values()), partial(once, jobs.job_for, loop)
+        else:
+            output, autocast = _with_autocast(run_replicas, module, call, devices, dim)
+        loop = detect_loop(self.parameters, main, autocast) | detected | self._habits
+        return output, self._once(
+            self._jobs, (key, *loop.values()), partial(self.jobs.job_for, module, call, loop)
         )
-        tracked = [
-            tensor for tensor in tensors_in(output) if tensor.requires_grad and torch.is_grad_enabled()
-        ]
-        emulation.admit(self, timed, bool(tracked))
-        event = emulation.iterations.forward(self.number, timed)
 
+    def _once(self, cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in cache:
+            if len(cache) >= _MOST_CACHED:
+                del cache[next(iter(cache))]
+            with self._clock.stopped():
+                cache[key] = make()
+        return cache[key]
+
+    def play(
+        self, timed: CallJob, tracked: list[torch.Tensor], batch: int, reduces: bool, staged: bool
+    ) -> None:
+        """Plays the forward pass now, and its backward whenever autograd reaches one of the `tracked` outputs."""
+        event = self._iterations.forward(self.number, timed)
         index = self._backward_passes if self._has_gradients() else 0
         job = timed.job.with_habits(zero_grad="none") if index or not tracked else timed.job
-        action = Action("forward", index, reduces=synchronized)
-        rank = emulation.playback.forward(job.with_strategy(staged=True) if staged else job, action)
+        action = Action("forward", index, reduces=reduces)
+        rank = self._clock.playback.forward(job.with_strategy(staged=True) if staged else job, action)
         if tracked:
-            played = _Forward(rank, action, timed, event, batch_of(module, call, jobs.dim)[0])
+            played = _Forward(rank, action, timed, event, batch)
             register_multi_grad_hook(tracked, partial(self._backward, played), mode="any")
-        return on_gpu(output, emulation)
-
-    def _route(self, main: torch.Tensor) -> tuple[str, bool]:
-        """The field `input_on`, and whether a pinned batch went by way of GPU 0."""
-        upload = self.emulation.take_upload()
-        if self.jobs.given.input_on:
-            return self.jobs.given.input_on, False
-        if isinstance(main, GpuTensor):
-            return upload or "device", upload == "pinned" and self.jobs.devices > 1
-        return "pinned" if main in watch.pinned else "host", False
 
     def _has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self.parameters)
 
     def _backward(self, forward: _Forward, _: object) -> None:
-        emulation = self._owner()
-        if emulation is None or emulation.closed:
+        if self._clock.closed:
             return
-        with emulation.clock:
-            emulation.clock.charge_script()
+        with self._clock.playing() as playback:
             if not (kept := self._has_gradients()):
                 self._backward_passes = 0
             if not self._backward_passes:
-                self._zero_grad = "keep" if kept else "none"
+                self._habits["zero_grad"] = "keep" if kept else "none"
             self._backward_passes += 1
-            if emulation.mode == "time":
-                self._give_gradients(emulation)
+            if self._clock.paced:
+                self._give_gradients()
             else:  # from here to the optimizer, the CPU does work that belongs to the GPUs, such as clipping
-                emulation.clock.counts_script = False
+                self._clock.counts_script = False
             if forward.played_ahead:
                 forward.played_ahead = False
                 return
             if torch.is_grad_enabled():
-                self._through_gradient(emulation, forward)
+                self._through_gradient(forward)
             # DDP's reducer works once for each forward pass, and DataParallel's in every backward pass.
             reduces = forward.action.reduces and (not forward.backward_passes or forward.rank.job.one_process)
-            emulation.playback.backward(forward.rank, forward.action._replace(reduces=reduces))
-            emulation.iterations.backward(forward.event)
+            playback.backward(forward.rank, forward.action._replace(reduces=reduces))
+            self._iterations.backward(forward.event)
             if not forward.backward_passes:
-                emulation.samples.trained_on(self.number, forward.batch, forward.rank.job.loaders)
+                self._iterations.samples.trained_on(self.number, forward.batch, forward.rank.job.loaders)
             self._to_step = forward.rank
             forward.backward_passes += 1
 
-    def _through_gradient(self, emulation: Emulator, forward: _Forward) -> None:
+    def _through_gradient(self, forward: _Forward) -> None:
         """An input's gradient takes the arithmetic of a forward pass, and has a backward pass of its own."""
-        emulation.warn(
+        self._warn(
             "Backward through a gradient is timed as one more forward and backward pass, as for a gradient "
             "penalty. Through the weights' gradients, as in meta-learning, it takes longer."
         )
-        action = Action("forward", self._backward_passes, reduces=False, loads=False)
-        event = emulation.iterations.forward(self.number, forward.timed)
-        emulation.playback.backward(emulation.playback.forward(forward.rank.job, action), action)
-        emulation.iterations.backward(event)
+        playback, action = (
+            self._clock.playback,
+            Action("forward", self._backward_passes, reduces=False, loads=False),
+        )
+        playback.backward(playback.forward(forward.rank.job, action), action)
+        self._iterations.backward(self._iterations.forward(self.number, forward.timed))
         forward.played_ahead = True
 
-    def _give_gradients(self, emulation: Emulator) -> None:
+    def _give_gradients(self) -> None:
         for index, parameter in enumerate(self.parameters):
             if parameter.requires_grad and parameter.grad is None:
                 like = (parameter.shape, parameter.dtype, parameter.device)
                 if (index, like) not in self._gradients:
-                    self._gradients[index, like] = on_gpu(hollow.zeros(*like), emulation)
+                    self._gradients[index, like] = on_gpu(hollow.zeros(*like), self._clock)
                 parameter.grad = self._gradients[index, like]
 
     def step(self, optimizer: Optimizer, clipped: bool) -> bool:
-        """Whether there was a backward pass to complete."""
+        """Returns whether there was a backward pass to complete."""
         played, self._to_step, self._backward_passes = self._to_step, None, 0
         if played is not None:
-            self._optimizer = self.jobs.given.optimizer or optimizer
-            self._clip = clipped or None
-            self.emulation.playback.step(played, self._optimizer)
+            self._habits.update(optimizer=self.jobs.given.optimizer or optimizer, clip=clipped or None)
+            self._clock.playback.step(played, self._habits["optimizer"])
         return played is not None
+
+
+def _with_autocast(run: Callable[..., Any], *arguments: object) -> tuple[Any, torch.dtype | None]:
+    with (autocast := AutocastWatch()):
+        return run(*arguments), autocast.dtype

@@ -21,12 +21,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from emulator.capture.operators import tensors_in
+from emulator.capture.record.loop import Patch, install
 from emulator.common.errors import InputError
-from emulator.live import watch
 from emulator.live.emulation import Emulation
+from emulator.live.jobs import with_defaults
 from emulator.live.summary import NotEmulatedError, refusal
-from emulator.live.wrappers import ddp_fields, has_sync_batchnorm
-from emulator.scenario.fields import Scenario, parse_fields
+from emulator.live.wrappers import ddp_fields
+from emulator.scenario.fields import parse_fields
 
 _COLLECTIVES = {
     "all_reduce": "allreduce",
@@ -36,6 +37,7 @@ _COLLECTIVES = {
     **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"), "reduce-scatter"),
     **dict.fromkeys(("all_to_all", "all_to_all_single"), "all-to-all"),
 }
+_ON_IN_DDP = ("require_backward_grad_sync", "require_forward_param_sync", "broadcast_buffers")
 _SHARDED = "Wrap the model in DistributedDataParallel, and give --strategy fsdp."
 
 
@@ -50,9 +52,9 @@ class Ranks:
             self._set_variables()
         ddp = DistributedDataParallel
         split = "Ask `predict` about a model that is split over GPUs."
-        patches: list[tuple[object, str, Any]] = [
+        patches: list[Patch] = [
             (distributed, "init_process_group", self._process_group),
-            (torch.multiprocessing, "spawn", self._spawn),
+            (torch.multiprocessing, "spawn", _spawn),
             (
                 torch.multiprocessing,
                 "start_processes",
@@ -74,12 +76,10 @@ class Ranks:
             *((distributed, name, refusal(f"torch.distributed.{name}", split)) for name in ("send", "recv")),
             *((distributed, name, partial(self._collective, op)) for name, op in _COLLECTIVES.items()),
         ]
-        for owner, name, around in patches:
-            if hasattr(owner, name):
-                stack.enter_context(watch.patched(owner, name, around))
+        install(stack, patches)
 
     def _set_variables(self) -> None:
-        """What torchrun would have set."""
+        """Sets what torchrun would have set."""
         sizes = {"WORLD_SIZE": str(self.emulation.gpus), "LOCAL_WORLD_SIZE": str(self.emulation.local_gpus)}
         os.environ.update(sizes, RANK="0", LOCAL_RANK="0")
 
@@ -98,26 +98,13 @@ class Ranks:
             emulation.adopt(emulation.scenario_on(ranks))
         self._set_variables()
 
-    def _process_group(
-        self,
-        original: Any,
-        backend: object = None,
-        init_method: object = None,
-        timeout: object = None,
-        world_size: int = -1,
-        *_: object,
-        **__: object,
-    ) -> None:
-        """PyTorch's `fake` back end, whose collectives return at once and open no connection."""
+    def _process_group(self, original: Any, /, *args: Any, **options: Any) -> None:
+        """Uses PyTorch's `fake` back end, whose collectives return at once and open no connection."""
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
+        world_size = args[3] if len(args) > 3 else options.get("world_size", -1)
         self._need_ranks("torch.distributed.init_process_group", world_size)
         original("fake", store=FakeStore(), rank=0, world_size=self.emulation.gpus)
-
-    def _spawn(
-        self, _: Any, fn: Callable[..., object], args: tuple[Any, ...] = (), *__: Any, **___: Any
-    ) -> None:
-        fn(0, *args)
 
     def _new_ddp(
         self, _: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *__: Any, **options: Any
@@ -127,33 +114,34 @@ class Ranks:
         wrapper.module = module
         vars(wrapper).update(  # what libraries read from it
             dict.fromkeys(("static_graph", "find_unused_parameters", "gradient_as_bucket_view"), False),
-            **dict.fromkeys(
-                ("require_backward_grad_sync", "require_forward_param_sync", "broadcast_buffers"), True
-            ),
+            **dict.fromkeys(_ON_IN_DDP, True),
             device_ids=device_ids,
             process_group=distributed.group.WORLD,
             reducer=SimpleNamespace(prepare_for_backward=len, _rebuild_buckets=bool),
         )
-        own = parse_fields({"sync_batchnorm": has_sync_batchnorm(module), **ddp_fields(options)})
-        wrapper.emulated_scenario = Scenario(**{**own, **self.emulation.scenario.given()})
+        own = parse_fields(ddp_fields(module, options))
+        wrapper.emulated_scenario = with_defaults(self.emulation.scenario, own)
 
     def _communication_hook(self, _: Any, wrapper: Any, state: object, hook: Callable[..., object]) -> None:
         asked = wrapper.emulated_scenario
         if hook in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):
             wrapper.emulated_scenario = asked.but(method=(*(asked.method or ()), "compress-gradients"))
         elif hook is not default_hooks.allreduce_hook:
-            raise NotEmulatedError(
-                "This communication hook", "Leave it out, or use fp16_compress_hook or bf16_compress_hook."
-            )
+            fix = "Leave it out, or use fp16_compress_hook or bf16_compress_hook."
+            raise NotEmulatedError("This communication hook", fix)
 
     def _collective(self, op: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Its size is that of the largest argument, as nccl-tests counts."""
         arguments = (*args, *kwargs.values())
         size = max(sum(tensor.nbytes for tensor in tensors_in([argument])) for argument in arguments)
-        group = next((one for one in arguments if isinstance(one, distributed.ProcessGroup)), None)
+        group = next((given for given in arguments if isinstance(given, distributed.ProcessGroup)), None)
         self.emulation.collective(op, size, distributed.get_world_size(group))
         with self.emulation.clock:
             return original(*args, **kwargs)
+
+
+def _spawn(_: Any, fn: Callable[..., object], args: tuple[Any, ...] = (), *__: Any, **___: Any) -> None:
+    fn(0, *args)
 
 
 def _leave_process_group() -> None:

@@ -25,11 +25,11 @@ def _seeing(function: Any, **names: object) -> Callable[..., Any]:
 
 
 def _chunks(devices: Sequence[int], _: None, dim: int, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(each.clone() for each in tensor.chunk(len(devices), dim))
+    return tuple(piece.clone() for piece in tensor.chunk(len(devices), dim))
 
 
 def _concatenated(_: int, dim: int, *pieces: torch.Tensor) -> torch.Tensor:
-    if dim == 0 and not any(each.dim() for each in pieces):
+    if dim == 0 and not any(piece.dim() for piece in pieces):
         warnings.warn(  # in the words of Gather.forward, which scripts filter by
             "Was asked to gather along dimension 0, but all input tensors were scalars; "
             "will instead unsqueeze and return a vector.",
@@ -41,7 +41,7 @@ def _concatenated(_: int, dim: int, *pieces: torch.Tensor) -> torch.Tensor:
 
 def _copies(tensors: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
     """comm.broadcast_coalesced: device 0 keeps the originals, so only its BatchNorm statistics survive."""
-    return [*tensors, *(each.detach().clone() for _ in range(1, count) for each in tensors)]
+    return [*tensors, *(tensor.detach().clone() for _ in range(1, count) for tensor in tensors)]
 
 
 class _Broadcast(torch.autograd.Function):
@@ -51,7 +51,7 @@ class _Broadcast(torch.autograd.Function):
     def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies, needed = _copies(tensors, count), ctx.needs_input_grad[1:] * count
         ctx.mark_non_differentiable(
-            *(each for each, wanted in zip(copies, needed, strict=True) if not wanted)
+            *(copy for copy, wanted in zip(copies, needed, strict=True) if not wanted)
         )
         ctx.size = len(tensors)
         return tuple(copies)
@@ -80,7 +80,7 @@ def scatter(call: Call, devices: int, dim: int) -> list[Call]:
     if devices == 1:
         return [call]
     pieces = zip(*_scatter_kwargs(call.args, call.kwargs, range(devices), dim), strict=False)
-    return [Call(*each) for each in pieces] or [Call()]
+    return [Call(*piece) for piece in pieces] or [Call()]
 
 
 def gather(outputs: Sequence[Any], devices: int, dim: int) -> Any:
@@ -88,10 +88,10 @@ def gather(outputs: Sequence[Any], devices: int, dim: int) -> Any:
 
 
 def run_replicas(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
-    """DataParallel.forward."""
+    """Mirrors DataParallel.forward."""
+    if devices == 1:
+        return module(*call.args, **call.kwargs)
     pieces = scatter(call, devices, dim)
-    replicas = (
-        [module] if devices == 1 else _replicate(module, range(len(pieces)), not torch.is_grad_enabled())
-    )
-    outputs = [replica(*each.args, **each.kwargs) for replica, each in zip(replicas, pieces, strict=True)]
+    replicas = _replicate(module, range(len(pieces)), not torch.is_grad_enabled())
+    outputs = [replica(*piece.args, **piece.kwargs) for replica, piece in zip(replicas, pieces, strict=True)]
     return gather(outputs, devices, dim)

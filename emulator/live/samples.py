@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from emulator.capture.record.loader_watch import LoaderFacts, facts_of
+from emulator.capture.record.loop import LoaderFacts, facts_of
 
 
 @dataclass
@@ -25,12 +25,11 @@ class Samples:
         self._by_model: Counter[int] = Counter()
         self._epochs: WeakKeyDictionary[_BaseDataLoaderIter, _Epoch] = WeakKeyDictionary()
         self._latest: _Epoch | None = None
-        self._loaded = 0
+        self._loaded = self.batches = 0
 
     def loaded(self, iterator: _BaseDataLoaderIter) -> None:
-        if iterator not in self._epochs:
-            self._epochs[iterator] = _Epoch(facts_of(iterator))
-        epoch = self._latest = self._epochs[iterator]
+        self.batches += 1
+        epoch = self._latest = self._epochs.setdefault(iterator, _Epoch(facts_of(iterator)))
         size = epoch.facts.batch or 0
         size = max(0, min(size, epoch.facts.samples - epoch.taken)) if epoch.facts.samples else size
         epoch.uncounted, epoch.taken = epoch.uncounted + size, epoch.taken + size

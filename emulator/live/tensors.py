@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -35,22 +34,11 @@ _BOOKKEEPING = {
     "__get__", "__set__", "__delete__", "backward", "grad", "register_hook", "retain_grad", "requires_grad_",
     "detach", "detach_",
 }  # fmt: skip
-_IN_PLACE_OPERATORS = frozenset(
-    {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
-)
-
-
-class Owner(Protocol):
-    clock: Clock
-    mode: Any
-
-    @property
-    def in_model(self) -> bool: ...
-    def synchronize(self) -> None: ...
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 
 
 class GpuTensor(torch.Tensor):
-    """Each holds a weak reference to its emulation, as `_owner`."""
+    """Each holds its emulation's clock, as `_clock`."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,17 +49,17 @@ class GpuTensor(torch.Tensor):
             ):
                 return func(*args, **kwargs)
             given = list(tensors_in([args, kwargs]))
-            owner = next((vars(each)["_owner"]() for each in given if "_owner" in vars(each)), None)
-            if owner is None or owner.in_model:
-                return (_read if name in _READS else _run)(func, args, kwargs)
-            with owner.clock:
+            clock = next((vars(tensor)["_clock"] for tensor in given if "_clock" in vars(tensor)), None)
+            if clock is None or clock.in_model:
+                return _read(func, args, kwargs) if name in _READS else func(*args, **kwargs)
+            with clock:
                 if name in _READS or name in _SIZED_BY_VALUES:
-                    owner.synchronize()
+                    clock.synchronize()
                 if name in _READS:
                     return _read(func, args, kwargs)
-                skips = owner.mode == "time" and name not in _BOOKKEEPING and any(map(is_large, given))
-                result = skipped(func, args, kwargs, given) if skips else func(*args, **kwargs)
-                on_gpu([each for each in tensors_in(result) if all(each is not one for one in given)], owner)
+                skips = clock.paced and name not in _BOOKKEEPING
+                result = skipped_if_large(func, args, kwargs, given) if skips else func(*args, **kwargs)
+                on_gpu([made for made in tensors_in(result) if id(made) not in map(id, given)], clock)
                 return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -82,12 +70,12 @@ class GpuTensor(torch.Tensor):
         return copy.deepcopy(_stored(self), memo)
 
 
-def on_gpu(value: T, owner: Owner) -> T:
+def on_gpu(value: T, clock: Clock) -> T:
     """Marks the tensors in `value`, in place, which leaves autograd's graph as it is."""
-    for each in tensors_in(value):
-        if type(each) is torch.Tensor:
-            each.__class__ = GpuTensor
-            vars(each)["_owner"] = weakref.ref(owner)
+    for tensor in tensors_in(value):
+        if type(tensor) is torch.Tensor:
+            tensor.__class__ = GpuTensor
+            vars(tensor)["_clock"] = clock
     return value
 
 
@@ -104,25 +92,24 @@ def _stored(tensor: GpuTensor) -> torch.Tensor:
     return kind(bare, tensor.requires_grad)
 
 
-def _run(func: Any, args: Any, kwargs: Any) -> Any:
-    return func(*args, **kwargs)
-
-
 def _read(func: Any, args: Any, kwargs: Any) -> Any:
-    return _run(func, *map_tensors(plain, (args, kwargs)))
+    args, kwargs = map_tensors(plain, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def in_place(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def skipped(func: Any, args: Any, kwargs: Any, given: Sequence[torch.Tensor]) -> Any:
+def skipped_if_large(func: Any, args: Any, kwargs: Any, given: Sequence[torch.Tensor]) -> Any:
     """A loss over a large output would take the CPU longer than the whole emulated step."""
+    if not any(map(is_large, given)):
+        return func(*args, **kwargs)
     if in_place(getattr(func, "__name__", "")):
         return args[0] if args and isinstance(args[0], torch.Tensor) else None
     with suppress(Exception):  # an operator that needs values runs for real, as does one that was misused
         meta_args, meta_kwargs = map_tensors(shape_only, (args, kwargs))
         template = func(*meta_args, **meta_kwargs)
-        if any(each.is_meta for each in tensors_in(template)):
+        if any(tensor.is_meta for tensor in tensors_in(template)):
             return zeros_like(template, given, given[0].device)
     return func(*args, **kwargs)

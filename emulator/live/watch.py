@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any, Protocol
-from unittest.mock import patch
+from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
 from torch.optim.optimizer import (
     Optimizer,
@@ -18,7 +17,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from emulator.capture.operators import tensors_in
-from emulator.capture.record.loader_watch import WorkerTimer, facts_of
+from emulator.capture.record.loop import facts_of, install, timing_workers
 from emulator.live.clock import Clock
 
 
@@ -36,8 +35,8 @@ class _Workers:
     As `Loader.finish_seconds`: worker k mod W prepares batch k, once batch k - W x prefetch_factor has been taken.
     """
 
-    def __init__(self, loader: DataLoader[Any], started: float | None) -> None:
-        self.count, self.started = loader.num_workers, started
+    def __init__(self, loader: DataLoader[Any], clock: Clock) -> None:
+        self.count, self.started = loader.num_workers, clock.playback.now if clock.running else None
         self.free: deque[float] = deque()
         self.taken: deque[float] = deque(maxlen=self.count * (loader.prefetch_factor or 2))
 
@@ -52,43 +51,33 @@ class _Workers:
         return self.taken[-1] - now
 
 
-_listeners: dict[object, Callable[[], Listener | None]] = {}
+_listeners: dict[Clock, Callable[[], Listener | None]] = {}
 _patches = ExitStack()
-_pinning: weakref.WeakSet[_BaseDataLoaderIter] = weakref.WeakSet()
-_workers: weakref.WeakKeyDictionary[_BaseDataLoaderIter, dict[int, _Workers]] = weakref.WeakKeyDictionary()
+_pinning: WeakSet[_BaseDataLoaderIter] = WeakSet()
+_workers: WeakKeyDictionary[_BaseDataLoaderIter, dict[Clock, _Workers]] = WeakKeyDictionary()
 pinned: Any = WeakIdKeyDictionary()
 """The tensors that would be in pinned memory."""
 
 
 def listen(listener: Listener) -> Callable[[], object]:
-    """Returns the function that stops it. So does losing the listener, or the end of the process."""
+    """Returns the function that stops it and closes its clock. So does losing the listener, or exiting."""
     if not _listeners:
         _patches.enter_context(register_optimizer_step_pre_hook(_before_optimizer))
         _patches.enter_context(register_optimizer_step_post_hook(_after_optimizer))
-        for owner, name, around in (
-            (DataLoader, "__iter__", _iterate),
-            (_BaseDataLoaderIter, "__next__", _next),
-        ):
-            _patches.enter_context(patched(owner, name, around))
-    key = object()
-    _listeners[key] = weakref.ref(listener)
-    return weakref.finalize(listener, _leave, key)
+        install(_patches, [(DataLoader, "__iter__", _iterate), (_BaseDataLoaderIter, "__next__", _next)])
+    _listeners[listener.clock] = ref(listener)
+    return finalize(listener, _leave, listener.clock)
 
 
-def patched(owner: object, name: str, around: Callable[..., Any]) -> Any:
-    """A context in which `owner.name(...)` calls `around(the original, ...)`."""
-    original = getattr(owner, name)
-    return patch.object(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
-
-
-def _leave(key: object) -> None:
-    del _listeners[key]
+def _leave(clock: Clock) -> None:
+    clock.closed, clock.running = True, False
+    del _listeners[clock]
     if not _listeners:
         _patches.close()
 
 
 def _open() -> list[Listener]:
-    return [each for reference in list(_listeners.values()) if (each := reference())]
+    return [listener for reference in list(_listeners.values()) if (listener := reference())]
 
 
 def _before_optimizer(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,8 +86,8 @@ def _before_optimizer(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
 
     def start() -> Any:
         loss = closure() if closure else None
-        for each in _open():
-            each.optimizer_starts(optimizer)
+        for listener in _open():
+            listener.optimizer_starts(optimizer)
         return loss
 
     if not callable(closure):
@@ -108,17 +97,16 @@ def _before_optimizer(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
 
 
 def _after_optimizer(optimizer: Optimizer, *_: object) -> None:
-    for each in _open():
-        each.optimizer_ends(optimizer)
+    for listener in _open():
+        listener.optimizer_ends(optimizer)
 
 
 def _timed(name: str, work: Callable[[], Any], iterator: _BaseDataLoaderIter | None = None) -> Any:
     """The wait for a loader passes on the emulated clock too. A loader inside a loader is part of that one."""
-    clocks = [each.clock for each in _open() if each.clock.ours and not each.clock.inside]
+    clocks = [clock for clock in list(_listeners) if clock.ours and not clock.inside]
     with ExitStack() as stack:
         for clock in clocks:
-            stack.enter_context(clock)
-            clock.charge_script()
+            stack.enter_context(clock.playing())
             clock.counts_script = True
         start, result = clocks[0].wall() if clocks else 0.0, None
         try:
@@ -127,40 +115,36 @@ def _timed(name: str, work: Callable[[], Any], iterator: _BaseDataLoaderIter | N
         finally:
             for clock in clocks:
                 seconds = clock.wall() - start
-                if iterator is not None and result is not None and not clock.paced:
+                if iterator is not None and result is not None:
                     seconds = _emulated_wait(iterator, clock, seconds)
                 clock.playback.spend("load", "loader", name, seconds)
 
 
 def _emulated_wait(iterator: _BaseDataLoaderIter, clock: Clock, real_seconds: float) -> float:
-    workers, timer = _workers.get(iterator, {}).get(id(clock)), facts_of(iterator).timer
-    batch_seconds = timer and timer.batch_seconds()
-    return (
-        workers.wait_seconds(clock.playback.now, batch_seconds) if workers and batch_seconds else real_seconds
-    )
+    workers, timer = _workers.get(iterator, {}).get(clock), facts_of(iterator).timer
+    if workers and timer and (batch_seconds := timer.batch_seconds()):
+        return workers.wait_seconds(clock.playback.now, batch_seconds)
+    return real_seconds
 
 
 def _iterate(original: Any, loader: DataLoader[Any]) -> Any:
-    clocks = [each.clock for each in _open() if not each.clock.paced and loader.num_workers]
-    timing = patch.object(loader, "worker_init_fn", WorkerTimer(loader)) if clocks else nullcontext()
-    with timing:
+    clocks = [clock for clock in list(_listeners) if not clock.paced and loader.num_workers]
+    with timing_workers(loader) if clocks else nullcontext():
         iterator = _timed("start the loader", lambda: original(loader))
     if isinstance(iterator, _BaseDataLoaderIter):
-        _workers[iterator] = {
-            id(each): _Workers(loader, each.playback.now if each.running else None) for each in clocks
-        }
+        _workers[iterator] = {clock: _Workers(loader, clock) for clock in clocks}
         if loader.pin_memory:
             _pinning.add(iterator)
     return iterator
 
 
 def _next(original: Any, iterator: _BaseDataLoaderIter) -> Any:
-    counting = [each for each in _open() if not each.clock.inside]
+    counting = [listener for listener in _open() if not listener.clock.inside]
     batch = _timed("next batch", lambda: original(iterator), iterator)
-    for each in counting:
-        each.loaded(iterator)
-        if not each.clock.running and not each.clock.paced:
-            _emulated_wait(iterator, each.clock, 0.0)
+    for listener in counting:
+        listener.loaded(iterator)
+        if not listener.clock.running:
+            _emulated_wait(iterator, listener.clock, 0.0)
     if iterator in _pinning:
-        pinned.update((each, True) for each in tensors_in(batch))
+        pinned.update((tensor, True) for tensor in tensors_in(batch))
     return batch

@@ -21,7 +21,7 @@ class Upkeep:
     launches: int = 0
     moved_bytes: int = 0
     copy_bytes: int = 0
-    """Of tensors that are kept up from the weights, and belong to no model that has run."""
+    """The size of the tensors that are kept up from the weights, and belong to no model that has run."""
 
 
 class Weights:
@@ -36,24 +36,26 @@ class Weights:
         self._storages.update(map(_storage, tensors))
 
     def among(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(each.layout == torch.strided for each in tensors) and any(
-            "_from_weights" in vars(each) or (key := _storage(each)) in self._storages or key in self._copies
-            for each in tensors
+        return all(tensor.layout == torch.strided for tensor in tensors) and any(
+            "_from_weights" in vars(tensor)
+            or (key := _storage(tensor)) in self._storages
+            or key in self._copies
+            for tensor in tensors
         )
 
     def worked(self, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor], in_place: bool) -> int:
         """Returns the bytes moved."""
-        for each in written:
+        for tensor in written:
             if not in_place:
-                vars(each)["_from_weights"] = True
-            elif "_from_weights" not in vars(each):
-                self._copies[_storage(each)] = each.nbytes
-        moved = sum(each.nbytes for each in (*given, *written))
+                vars(tensor)["_from_weights"] = True
+            elif "_from_weights" not in vars(tensor):
+                self._copies[_storage(tensor)] = tensor.nbytes
+        moved = sum(tensor.nbytes for tensor in (*given, *written))
         self._launches, self._moved_bytes = self._launches + 1, self._moved_bytes + moved
         return moved
 
     def replaced(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        """`old.data = new`."""
+        """Follows `old.data = new`."""
         if "_from_weights" in vars(new):
             if _storage(old) in self._storages:
                 self._storages.remove(_storage(old))
@@ -61,14 +63,10 @@ class Weights:
             else:
                 self._copies[_storage(new)] = new.nbytes
 
-    @property
-    def copy_bytes(self) -> int:
-        self._copies = {k: v for k, v in self._copies.items() if not k.expired() and k not in self._storages}
-        return sum(self._copies.values())
-
     def take_upkeep(self) -> Upkeep:
-        """Since the last call."""
-        upkeep = Upkeep(self._launches, self._moved_bytes, self.copy_bytes)
+        """Returns the work since the last call."""
+        self._copies = {k: v for k, v in self._copies.items() if not k.expired() and k not in self._storages}
+        upkeep = Upkeep(self._launches, self._moved_bytes, sum(self._copies.values()))
         self._launches = self._moved_bytes = 0
         return upkeep
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import nn
 
+from emulator.capture.record.loop import has_sync_batchnorm
 from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live.emulation import Emulation
@@ -24,17 +26,17 @@ class Emulated(nn.Module):
 
     def _open(self, scenario: Scenario, mode: str, out_of_memory: str) -> None:
         self._settings = (scenario, mode, out_of_memory)
-        self._emulation: Emulation | None = Emulation(*self._settings)
+        self._machine = Emulation(*self._settings)
 
-    @property
+    @cached_property
     def _machine(self) -> Emulation:
-        if self._emulation is None:
-            self._emulation = Emulation(*self._settings)
-        return self._emulation
+        """A copy gets a machine and a clock of its own."""
+        return Emulation(*self._settings)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy gets a machine and a clock of its own."""
-        return {**super().__getstate__(), "_emulation": None}  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_machine", None)
+        return state
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         if self._machine.mode == "time" and self._machine.playback.passes:
@@ -46,7 +48,7 @@ class Emulated(nn.Module):
 
     def synchronize(self) -> None:
         """Waits for the emulated GPUs, as torch.cuda.synchronize would."""
-        self._machine.synchronize()
+        self._machine.clock.synchronize()
 
     def close(self) -> None:
         """Removes the hooks on optimizers and loaders. From then on this is the bare module."""
@@ -86,9 +88,8 @@ class DataParallel(Emulated, nn.DataParallel):  # type: ignore[type-arg]
             )
         if device_ids and scenario.gpus not in (None, len(device_ids)):
             raise InputError(f"disagrees with the {len(device_ids)} device_ids. Leave one out.", "--gpus")
-        self._open(
-            scenario.but(strategy="dp", gpus=len(device_ids or ()) or scenario.gpus), mode, out_of_memory
-        )
+        gpus = len(device_ids or ()) or scenario.gpus
+        self._open(scenario.but(strategy="dp", gpus=gpus), mode, out_of_memory)
         self.module, self.dim = module, dim
         self.device_ids = list(device_ids or range(self._machine.gpus))
         self.output_device = self.device_ids[0] if output_device is None else output_device
@@ -98,17 +99,14 @@ class DataParallel(Emulated, nn.DataParallel):  # type: ignore[type-arg]
         return machine.forward(self.module, Call(args, kwargs), machine.scenario, machine.gpus, self.dim)
 
 
-def ddp_fields(options: dict[str, Any]) -> dict[str, object]:
+def ddp_fields(module: nn.Module, options: dict[str, Any]) -> dict[str, object]:
     """Takes DistributedDataParallel's own keywords out of `options`, and returns them as scenario fields."""
     names = {"bucket_cap_mb": "bucket_mb", "find_unused_parameters": "find_unused"}
     names["gradient_as_bucket_view"] = "bucket_view"
     for untimed in ("output_device", "dim", "broadcast_buffers", "process_group", "static_graph"):
         options.pop(untimed, None)
-    return {field: value for name, field in names.items() if (value := options.pop(name, None))}
-
-
-def has_sync_batchnorm(module: nn.Module) -> bool | None:
-    return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()) or None
+    given = {field: value for name, field in names.items() if (value := options.pop(name, None))}
+    return {"sync_batchnorm": has_sync_batchnorm(module), **given}
 
 
 class DistributedDataParallel(Emulated):
@@ -125,10 +123,8 @@ class DistributedDataParallel(Emulated):
         **fields: object,
     ) -> None:
         super().__init__()
-        own = ddp_fields(fields)
-        scenario = make_scenario(
-            {"strategy": "ddp", "sync_batchnorm": has_sync_batchnorm(module), **own, **fields}
-        )
+        own = ddp_fields(module, fields)
+        scenario = make_scenario({"strategy": "ddp", **own, **fields})
         if scenario.strategy == "dp":
             raise InputError("dp needs emulator.live.DataParallel.", "--strategy")
         self._open(scenario, mode, out_of_memory)

@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import emulator
 from emulator.capture.meta.capture import capture
-from emulator.capture.record import session, timed_tracer
+from emulator.capture.record import engines, step, timed_tracer
 from emulator.capture.record.recorder import record
 from emulator.capture.record.sizes import over_shapes
 from emulator.common.errors import InputError
@@ -122,10 +122,10 @@ def test_a_model_that_is_saved_meanwhile_carries_nothing_of_ours():
 
 def test_times_come_from_unwatched_steps_and_land_where_they_were_spent(monkeypatch):
     now = [1.0]
-    for module in (session, timed_tracer):
+    for module in (step, timed_tracer):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(session.Engine, "stamp", lambda _: now[0])
-    monkeypatch.setattr(session, "measure_overhead", timed_tracer.Overhead)
+    monkeypatch.setattr(engines.Engine, "stamp", lambda _: now[0])
+    monkeypatch.setattr("emulator.capture.record.recorder.measure_overhead", timed_tracer.Overhead)
 
     def spend(seconds):
         now[0] += seconds * (5 if torch._C._len_torch_dispatch_stack() else 1)

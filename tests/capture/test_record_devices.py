@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import emulator
-from emulator.capture.record import engines, session
+from emulator.capture.record import engines
 from emulator.capture.record.recorder import record
 from emulator.common.errors import InputError
 from emulator.sim.replay import replay
@@ -136,7 +136,7 @@ def cuda(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(engines, "kernels_by_span", with_kernels)
-    monkeypatch.setattr(session, "engine_for", engines.CudaEngine)
+    monkeypatch.setattr("emulator.capture.record.recorder.engine_for", engines.CudaEngine)
     return given
 
 

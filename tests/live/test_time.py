@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import emulator
 from emulator import InputError, live
 from emulator.capture.meta.capture import capture
-from emulator.live import watch
+from emulator.capture.record.loop import WorkerTimer
 
 pytestmark = pytest.mark.filterwarnings("ignore:In time mode")
 
@@ -143,7 +143,7 @@ def test_a_loader_that_hides_behind_the_gpus_is_no_stall(wall):
 
 def test_actual_mode_queues_workers_on_the_emulated_clock(wall, monkeypatch):
     step = emulator.predict(**MACHINE, batch_per_gpu=32).step_seconds
-    monkeypatch.setattr(watch.WorkerTimer, "batch_seconds", lambda _: 3 * step)
+    monkeypatch.setattr(WorkerTimer, "batch_seconds", lambda _: 3 * step)
     with live.DataParallel(small(), **MACHINE, mode="actual") as wrapper:
         train(wrapper, DataLoader(Slow(wall, 0, 128), None, num_workers=1), wall)
         assert wrapper.report().stall_seconds == pytest.approx(9 * 2 * step)

@@ -14,6 +14,7 @@ from emulator.trace.schema import UNEXPLAINED, Primitive, Trace
 _CLOSE = 0.02
 _NOTICED = 0.15
 _HALVINGS = 12
+_KEPT = f"The rest is kept as {UNEXPLAINED} time on the host, which no other GPU or batch size changes."
 
 
 def held_to_measurement(trace: Trace) -> Trace:
@@ -30,9 +31,7 @@ def held_to_measurement(trace: Trace) -> Trace:
         return trace
     if replayed < measured:
         held = _matching(lambda share: _with_wait(trace, share * measured), measured)
-        treatment = (
-            f"The rest is kept as {UNEXPLAINED} time on the host, which no other GPU or batch size changes."
-        )
+        treatment = _KEPT
     else:  # watching slows the host, so its times are the first to doubt
         device = replay(_scaled(trace, 0.0, 1.0)).step_seconds > measured
         held = _matching(lambda share: _scaled(trace, share, share if device else 1.0), measured)

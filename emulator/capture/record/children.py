@@ -38,24 +38,24 @@ def _family(roots: Collection[int], spared: Collection[int] = ()) -> set[int]:
     """Those of `roots` that still run, and their descendants."""
     parents = _parents()
     found = parents.keys() & set(roots)
-    while more := {each for each in parents.keys() - found - set(spared) if parents[each] in found}:
+    while more := {pid for pid in parents.keys() - found - set(spared) if parents[pid] in found}:
         found |= more
     return found
 
 
 def _end(processes: set[int]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for each in processes:
+        for pid in processes:
             with suppress(OSError):
-                os.kill(each, number)
+                os.kill(pid, number)
         deadline = time.monotonic() + _GRACE_SECONDS
         while processes and time.monotonic() < deadline:
             time.sleep(0.01)
             running = _family(processes)
             multiprocessing.active_children()  # it collects its own
-            for each in processes - running:
+            for pid in processes - running:
                 with suppress(OSError):
-                    os.waitpid(each, os.WNOHANG)
+                    os.waitpid(pid, os.WNOHANG)
             processes = running
 
 
@@ -63,7 +63,7 @@ def _helpers_of_multiprocessing() -> set[int]:
     """They leave with this process, and first remove its semaphores."""
     homes = {"resource_tracker": "_pid", "forkserver": "_forkserver_pid"}
     helpers = {name: getattr(sys.modules.get(f"multiprocessing.{name}"), f"_{name}", None) for name in homes}
-    return {pid for name, each in helpers.items() if (pid := getattr(each, homes[name], None))}
+    return {pid for name, helper in helpers.items() if (pid := getattr(helper, homes[name], None))}
 
 
 @contextmanager

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from emulator.common.errors import InputError
-from emulator.trace.schema import Precision
-
-Kernels = dict[int, list[float]]
-"""The seconds that each kernel took, by the number of the operator call that launched it."""
 
 _SPAN = "emulator#"
 
@@ -28,14 +23,15 @@ class Engine:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.kernels: Kernels = {}
+        self.kernels: dict[int, list[float]] = {}
+        """The seconds that each kernel took, by the number of the operator call that launched it."""
         self.call_numbers = itertools.count()
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
 
     def wait(self) -> None:
-        """Until the device is idle."""
+        """Returns once the device is idle."""
 
     def stamp(self) -> Any:
         """The moment at which the device finishes the work launched so far."""
@@ -44,9 +40,8 @@ class Engine:
     def between(self, start: Any, end: Any) -> float:
         return float(end - start)
 
-    def profiling(self) -> AbstractContextManager[object]:
-        """Fills in `kernels` on leaving."""
-        return nullcontext()
+    def profile(self, wanted: bool) -> None:
+        """Starts or stops timing kernels. Stopping fills in `kernels`."""
 
     def span(self, number: int) -> AbstractContextManager[object]:
         return nullcontext()
@@ -57,10 +52,6 @@ class Engine:
     def peak_bytes(self) -> int | None:
         return None
 
-    def fp32_precision(self) -> Precision | None:
-        """None if fp32 arithmetic is as PyTorch has it by default."""
-        return None
-
 
 class CudaEngine(Engine):
     asynchronous = True
@@ -68,6 +59,7 @@ class CudaEngine(Engine):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.name = torch.cuda.get_device_name(device)
+        self._profiler: Any = None
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
@@ -81,15 +73,19 @@ class CudaEngine(Engine):
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
-    @contextmanager
-    def profiling(self) -> Iterator[None]:
-        if torch._C._autograd._profiler_enabled():
-            raise InputError(
-                "torch.profiler is already running. Turn it off, or give its file to `trace import`."
-            )
-        with torch.profiler.profile() as profile:
-            yield
-        self.kernels.update(kernels_by_span(profile.events()))
+    def profile(self, wanted: bool) -> None:
+        # One profiler spans the traced steps. They end inside the range that Optimizer.step opens, and a
+        # range that opens under one profiler and closes under the next writes to freed memory.
+        if wanted and self._profiler is None:
+            if torch._C._autograd._profiler_enabled():
+                raise InputError(
+                    "torch.profiler is already running. Turn it off, or give its file to `trace import`."
+                )
+            self._profiler = torch.profiler.profile().__enter__()
+        elif not wanted and self._profiler is not None:
+            profiler, self._profiler = self._profiler, None
+            profiler.__exit__(None, None, None)
+            self.kernels.update(kernels_by_span(profiler.events()))
 
     def span(self, number: int) -> AbstractContextManager[object]:
         return torch.profiler.record_function(f"{_SPAN}{number}")
@@ -100,36 +96,16 @@ class CudaEngine(Engine):
     def peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated(self.device)
 
-    def fp32_precision(self) -> Precision | None:
-        return cuda_fp32_precision()
 
-
-def cuda_fp32_precision() -> Precision | None:
-    """What PyTorch's TF32 switches ask of a GPU; None if they are as by default. It needs no device."""
-    try:
-        products, convolutions = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # once the newer setting has been used, the older one cannot be read
-        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
-    return "tf32" if products else None if convolutions else "fp32"
-
-
-def cudnn_switches() -> dict[str, Any]:
-    """The fields `cudnn_benchmark` and `cudnn_v8`, each None if it is as by default. It needs no device."""
-    return {
-        "cudnn_benchmark": torch.backends.cudnn.benchmark or None,
-        "cudnn_v8": False if os.environ.get("TORCH_CUDNN_V8_API_DISABLED") == "1" else None,
-    }
-
-
-def kernels_by_span(events: Any) -> Kernels:
-    """From torch.profiler's tree of host events, each of which lists the kernels that it launched itself."""
+def kernels_by_span(events: Any) -> dict[int, list[float]]:
+    """Reads torch.profiler's tree of host events, each of which lists the kernels that it launched itself."""
 
     def below(event: Any) -> Iterator[float]:
         yield from (kernel.duration / 1e6 for kernel in event.kernels if not kernel.name.startswith(_SPAN))
         for child in event.cpu_children:
             yield from below(child)
 
-    spans = (e for e in events if e.name.startswith(_SPAN) and e.device_type.name == "CPU")
+    spans = (event for event in events if event.name.startswith(_SPAN) and event.device_type.name == "CPU")
     return {int(span.name.removeprefix(_SPAN)): list(below(span)) for span in spans}
 
 

@@ -1,130 +1,112 @@
-"""Follows an unmodified training loop: finds its model, optimizer and loader, and marks its sections.
-
-Classes are patched, not instances, so a model that is copied or saved meanwhile carries nothing of ours.
-"""
+"""Follows an unmodified training loop: finds its model, optimizer and loader, and marks its sections."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from traceback import walk_stack
-from typing import Any, Literal, Protocol
-from unittest.mock import patch
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import optimizer as hooks
+from torch.optim.optimizer import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from emulator.capture.operators import tensors_in
-from emulator.capture.record.iterations import Turns
-from emulator.capture.record.loader_watch import LoaderFacts, WorkerTimer, facts_of
+from emulator.capture.operators import OperatorWork, tensors_in
+from emulator.capture.record.engines import Engine
+from emulator.capture.record.loop import LoaderFacts, Patch, Turns, facts_of, install, timing_workers
+from emulator.capture.record.step import Step
+from emulator.capture.record.timed_tracer import Section
 from emulator.capture.subject import Call, unwrapped
 from emulator.common.errors import InputError
 
-Section = Literal[
-    "between", "loader", "load", "strategy", "forward", "loss", "backward", "optimizer", "zero_grad"
-]
-"""`between` follows the optimizer; `loader` is inside a DataLoader; `strategy` is the wrapper's own work."""
-
-
-class Listener(Protocol):
-    def section_starts(self, section: Section) -> None: ...
-    def model_called(self, module: nn.Module, call: Call, devices: int) -> None: ...
-    def forward_starts(self, module: nn.Module, call: Call) -> None: ...
-    def forward_ends(self, output: object) -> None: ...
-    def synchronized(self) -> None: ...
-    def optimizer_stepped(self) -> None: ...
-    def step_ends(self) -> None: ...
-    def needs_one_thread(self) -> bool: ...
+_MAX_EVALUATION_PRIMITIVES = 50_000
 
 
 def check_recordable(model: nn.Module) -> None:
     if _is_compiled(model) and not hasattr(torch.compiler, "set_stance"):
         raise InputError("a compiled model hides its operators. Record it with TORCHDYNAMO_DISABLE=1 set.")
-    for module in model.modules():
-        if any("fsdp" in each.__module__ for each in type(module).__mro__):
-            raise InputError(
-                "a sharded model cannot be recorded. Record it bare, and predict with --strategy fsdp."
-            )
+    if any("fsdp" in base.__module__ for module in model.modules() for base in type(module).__mro__):
+        raise InputError(
+            "a sharded model cannot be recorded. Record it bare, and predict with --strategy fsdp."
+        )
 
 
 def _is_compiled(model: nn.Module) -> bool:
     """Whether torch.compile was given the model, a part of it, or a function that is now calling it."""
     return any(
-        "_orig_mod" in each._modules or getattr(each, "_compiled_call_impl", None) is not None
-        for each in model.modules()
+        "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+        for module in model.modules()
     ) or any(frame.f_code.co_name == "compile_wrapper" for frame, _ in walk_stack(sys._getframe()))
 
 
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
 class LoopWatch:
-    def __init__(self, listener: Listener, model: nn.Module | None, optimizer: Optimizer | None) -> None:
-        self.listener = listener
-        self.model = model
+    """Tells `step` what the loop does. Whenever that step has ended, `step_ends` must put the next in its place."""
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        optimizer: Optimizer | None,
+        batch: int | None,
+        step_ends: Callable[[], None],
+    ) -> None:
+        self.model, self.batch, self._step_ends = model, batch, step_ends
+        self.step = self._first_step = Step("warm-up", Engine(torch.device("cpu")))
         self.roots: list[nn.Module] = []
         """The outermost modules with weights that the loop calls: one, as a rule."""
         self.turns = Turns()
-        self.compiled = False
+        self.compiled = self._settled = False
         self.optimizers = [optimizer] if optimizer else []
-        self.expects_optimizer = optimizer is not None
+        self._expects_optimizer = optimizer is not None
         self.loader: LoaderFacts | None = None
-        self.section: Section = "between"
-        self.backward_passes = 0
-        self._loaders: WeakKeyDictionary[_BaseDataLoaderIter, LoaderFacts] = WeakKeyDictionary()
         self._latest_loader: LoaderFacts | None = None
-        self._settled = False
+        self._section: Section = "between"
         self._called: list[nn.Module] = []
-        self._depth = 0
-        self._thread = 0
+        self._backward_passes = self._depth = self._thread = 0
         self._calls = ExitStack()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watch(self, stack: ExitStack) -> None:
+        """Watches this thread until `stack` closes. After that, a patched function that was kept does nothing more."""
         self._thread = threading.get_ident()
-        with ExitStack() as patches:
-            patches.callback(
-                setattr, self, "_thread", 0
-            )  # whoever kept a patched function gets the plain one
-            patches.callback(self._calls.close)
-            if hasattr(torch.compiler, "set_stance"):  # compiled code hides its operators and modules
-                patches.enter_context(torch.compiler.set_stance("force_eager"))
-            patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-            patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
-            for owner, name, around in (
-                (torch.autograd, "backward", self._backward),
-                (torch.cuda, "synchronize", self._synchronize),
-                (Optimizer, "__init__", self._new_optimizer),
-                (Optimizer, "zero_grad", self._zero_grad),
-                (nn.Module, "zero_grad", self._zero_grad),
-                (DataLoader, "__iter__", self._iterate),
-                (_BaseDataLoaderIter, "__next__", self._next_batch),
-                (nn.DataParallel, "parallel_apply", self._apply_replicas),
-            ):
-                patches.enter_context(self._patched(owner, name, around))
-            self._patch_calls()
-            yield
+        stack.callback(setattr, self, "_thread", 0)
+        stack.callback(self._calls.close)
+        if hasattr(torch.compiler, "set_stance"):  # compiled code hides its operators and modules
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(hooks.register_optimizer_step_pre_hook(self._before_optimizer))
+        stack.enter_context(hooks.register_optimizer_step_post_hook(self._after_optimizer))
+        self._install(
+            stack,
+            (torch.autograd, "backward", self._backward),
+            (torch.cuda, "synchronize", self._synchronize),
+            (Optimizer, "__init__", self._new_optimizer),
+            (Optimizer, "zero_grad", self._zero_grad),
+            (nn.Module, "zero_grad", self._zero_grad),
+            (DataLoader, "__iter__", self._iterate),
+            (_BaseDataLoaderIter, "__next__", self._next_batch),
+            (nn.DataParallel, "parallel_apply", self._apply_replicas),
+        )
+        self._patch_calls()
 
-    def _patched(self, owner: object, name: str, around: Callable[..., Any], plain: Any = None) -> Any:
-        plain = plain or getattr(owner, name)
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            ours = threading.get_ident() == self._thread and self.section not in ("backward", "loader")
+    def _install(self, stack: ExitStack, *patches: Patch) -> None:
+        def if_ours(around: Callable[..., Any], plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+            ours = threading.get_ident() == self._thread and self._section not in ("backward", "loader")
             return around(plain, *args, **kwargs) if ours else plain(*args, **kwargs)
 
-        return patch.object(owner, name, patched)
+        install(stack, [(owner, name, partial(if_ours, around)) for owner, name, around in patches])
 
     def settle(self, settled: bool) -> None:
         """Call between steps. Unless settled, every module is watched; after that the others run at full speed."""
         if settled and not self._settled:  # a frozen model that ran only before training is no part of it
-            self.roots = [each for each in self.roots if each in self._called or self._is_trained(each)]
+            self.roots = [root for root in self.roots if root in self._called or _is_trained(root)]
         self._called = []
         if settled != self._settled:
             self._settled = settled
@@ -132,18 +114,30 @@ class LoopWatch:
 
     def _patch_calls(self) -> None:
         self._calls.close()
-        kinds = {type(each) for root in self.roots for each in (root, unwrapped(root))}
-        for kind, plain in [(each, each.__call__) for each in (kinds if self._settled else {nn.Module})]:
-            self._calls.enter_context(self._patched(kind, "__call__", self._call, plain))
+        kinds = {type(module) for root in self.roots for module in (root, unwrapped(root))}
+        watched = kinds if self._settled else {nn.Module}
+        self._install(self._calls, *((kind, "__call__", self._call) for kind in watched))
+
+    def whole_model(self) -> nn.Module:
+        """The model that was given, or else all that the loop calls."""
+        if self.model is not None:
+            return unwrapped(self.model)
+        called = dict.fromkeys(map(unwrapped, self.roots))
+        parts = {part for model in called for part in model.modules() if part is not model}
+        models = [model for model in called if model not in parts]
+        if len(models) == 1:
+            return models[0]
+        return nn.ModuleDict({f"{type(model).__name__.lower()}{i}": model for i, model in enumerate(models)})
 
     def _enter(self, section: Section) -> None:
-        self.section = section
-        self.listener.section_starts(section)
+        self._section = section
+        self.step.enter(section)
 
     def _call(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._depth:
-            inner = self.section == "strategy" and any(module is unwrapped(each) for each in self.roots)
-            return (self._forward if inner else _run)(plain, module, Call(args, kwargs))
+            if self._section == "strategy" and any(module is unwrapped(root) for root in self.roots):
+                return self._forward(plain, module, *args, **kwargs)
+            return plain(module, *args, **kwargs)
         if not self._settled and module not in self._called and self._is_root(module):
             check_recordable(module)
             self.compiled |= _is_compiled(module)
@@ -153,13 +147,16 @@ class LoopWatch:
         try:
             if module not in self.roots:
                 return plain(module, *args, **kwargs)
-            if torch.is_grad_enabled() and self._is_trained(module):
-                self.loader = self._latest_loader
-                devices = len(module.device_ids) if isinstance(module, nn.DataParallel) else 1
-                self.listener.model_called(module, Call(args, kwargs), max(1, devices))
+            if torch.is_grad_enabled() and _is_trained(module):
+                self.loader = loader = self._latest_loader
+                if self.step is self._first_step and not self.step.batch:
+                    self.step.forget_setup()
+                self.step.model_called(
+                    module, Call(args, kwargs), self.batch, loader.batch if loader else None
+                )
             try:
                 if unwrapped(module) is module:
-                    return self._forward(plain, module, Call(args, kwargs))
+                    return self._forward(plain, module, *args, **kwargs)
                 self._enter("strategy")
                 return plain(module, *args, **kwargs)
             finally:
@@ -167,49 +164,50 @@ class LoopWatch:
         finally:
             self._depth -= 1
 
-    def _is_trained(self, module: nn.Module) -> bool:
-        return any(each.requires_grad for each in module.parameters())
-
     def _is_root(self, module: nn.Module) -> bool:
-        own = {id(each) for each in module.parameters()}
-        return bool(own) and (self.model is None or any(id(each) in own for each in self.model.parameters()))
+        own = set(map(id, module.parameters()))
+        return bool(own) and (self.model is None or not own.isdisjoint(map(id, self.model.parameters())))
 
-    def _forward(self, plain: Any, module: nn.Module, call: Call) -> Any:
-        wrapped = self.section == "strategy"
+    def _forward(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        wrapped, step = self._section == "strategy", self.step
         self._enter("forward")
-        self.listener.forward_starts(module, call)
-        output = _run(plain, module, call)
-        self.listener.forward_ends(output)
+        if (
+            step.tracer
+            and not torch.is_grad_enabled()
+            and len(step.tracer.primitives) > _MAX_EVALUATION_PRIMITIVES
+        ):
+            step.abandon()
+        if step.tracer:
+            step.tracer.called(module, [args, kwargs])
+        output = plain(module, *args, **kwargs)
+        if step.tracer:
+            step.tracer.returned(output)
         if wrapped:
             self._enter("strategy")
         return output
 
     def _apply_replicas(self, plain: Any, wrapper: nn.DataParallel[Any], *work: Any) -> Any:
         """Runs the replicas in turn, which gives the same results, so that the first can be watched alone."""
-        if not self.listener.needs_one_thread():
+        if self.step.purpose not in ("traced", "drained"):
             return plain(wrapper, *work)
         outputs: list[Any] = []
         for replica, args, kwargs, device in zip(*work, wrapper.device_ids, strict=False):
             with torch.cuda.device(device) if torch.cuda.is_available() else nullcontext():
-                run = _run if outputs else self._forward
-                outputs.append(run(type(replica).__call__, replica, Call(tuple(args), kwargs)))
+                run = replica if outputs else partial(self._forward, type(replica).__call__, replica)
+                outputs.append(run(*args, **kwargs))
         return outputs
 
     def _backward(self, plain: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not self.roots:
             plain(tensors, *args, **kwargs)
             return
-        with ExitStack() as hooks:
-            if any(unwrapped(each) is not each for each in self.roots):
-                for loss in [each for each in tensors_in(tensors) if each.requires_grad][:1]:
-                    hooks.enter_context(loss.register_hook(self._before_finalizing))
-            self._enter("backward")
-            try:
-                plain(tensors, *args, **kwargs)
-            finally:
-                self._enter("optimizer")
-        self.backward_passes += 1
-        if not self.expects_optimizer:
+        with ExitStack() as stack:
+            if any(unwrapped(root) is not root for root in self.roots):
+                for loss in [tensor for tensor in tensors_in(tensors) if tensor.requires_grad][:1]:
+                    stack.enter_context(loss.register_hook(self._before_finalizing))
+            self._aside("backward", "optimizer", plain, tensors, *args, **kwargs)
+        self._backward_passes += 1
+        if not self._expects_optimizer:
             self._end_step()
 
     def _before_finalizing(self, _: torch.Tensor) -> None:
@@ -217,32 +215,30 @@ class LoopWatch:
         torch.autograd.Variable._execution_engine.queue_callback(lambda: self._enter("strategy"))
 
     def _new_optimizer(self, plain: Any, *args: Any, **kwargs: Any) -> None:
-        self.expects_optimizer = True
+        self._expects_optimizer = True
         plain(*args, **kwargs)
 
     def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if threading.get_ident() == self._thread and self.section != "backward":
-            self.expects_optimizer = True
+        if threading.get_ident() == self._thread and self._section != "backward":
+            self._expects_optimizer = True
             if optimizer not in self.optimizers:
                 self.optimizers.append(optimizer)
             self._enter("optimizer")
 
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if threading.get_ident() != self._thread or self.section == "backward":
+        if threading.get_ident() != self._thread or self._section == "backward":
             return
-        if not self.backward_passes:
+        if not self._backward_passes:
             self._enter("between")
         elif self.turns.ends_with(optimizer):
             self._end_step()
         else:
-            self.listener.optimizer_stepped()
+            self.step.optimizer_steps.append(self.step.sections.count("backward"))
 
     def _end_step(self) -> None:
-        self.section, self.backward_passes = "between", 0
-        self.listener.step_ends()
-
-    def _zero_grad(self, plain: Any, *args: Any, **kwargs: Any) -> None:
-        self._aside("zero_grad", self.section, plain, *args, **kwargs)
+        self._section, self._backward_passes = "between", 0
+        self.step.finish()
+        self._step_ends()
 
     def _aside(self, section: Section, then: Section, plain: Any, *args: Any, **kwargs: Any) -> Any:
         self._enter(section)
@@ -252,24 +248,18 @@ class LoopWatch:
         finally:
             self._enter(then)
 
+    def _zero_grad(self, plain: Any, *args: Any, **kwargs: Any) -> None:
+        self._aside("zero_grad", self._section, plain, *args, **kwargs)
+
     def _synchronize(self, plain: Any, *args: Any, **kwargs: Any) -> None:
-        self.listener.synchronized()
+        if self.step.tracer:
+            self.step.tracer.note(OperatorWork("synchronize", "sync"))
         plain(*args, **kwargs)
 
     def _iterate(self, plain: Any, loader: DataLoader[Any]) -> Any:
-        with (
-            patch.object(loader, "worker_init_fn", WorkerTimer(loader))
-            if loader.num_workers
-            else nullcontext()
-        ):
-            return self._aside("loader", self.section, plain, loader)
+        with timing_workers(loader):
+            return self._aside("loader", self._section, plain, loader)
 
     def _next_batch(self, plain: Any, iterator: _BaseDataLoaderIter) -> Any:
-        if iterator not in self._loaders:
-            self._loaders[iterator] = facts_of(iterator)
-        self._latest_loader = self._loaders[iterator]
+        self._latest_loader = facts_of(iterator)
         return self._aside("loader", "load", plain, iterator)
-
-
-def _run(plain: Any, module: nn.Module, call: Call) -> Any:
-    return plain(module, *call.args, **call.kwargs)

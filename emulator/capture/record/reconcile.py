@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from emulator.capture.record.iterations import period
-from emulator.capture.record.loop_watch import Section
-from emulator.capture.record.timed_tracer import UPLOAD, TimedTracer
+from emulator.capture.record.loop import period
+from emulator.capture.record.step import Step
+from emulator.capture.record.timed_tracer import UPLOAD, Section, TimedTracer
 from emulator.capture.scaling import with_inferred_scales
 from emulator.capture.tracer import compacted
 from emulator.costs.table import HOST_ONLY
-from emulator.trace.inputs import InputShape
-from emulator.trace.schema import Loop, Phase, Primitive, Trace
+from emulator.trace.schema import Loop, Phase, Primitive, Role, Trace
 
-Purpose = Literal["warm-up", "traced", "drained", "timed"]
-"""A drained step waits for the GPU between its sections, so that their times are the host's alone."""
+Floats = NDArray[np.float64]
+Sections = list[Section | None]
+"""The section of each traced primitive, by its id; None in the later micro-batches."""
 
 _ALIKE = 0.7
 _QUEUE_DEPTH = 1000
@@ -33,88 +32,28 @@ _PHASES: dict[Section, Phase] = {
 }
 
 
-@dataclass
-class Step:
-    """From the end of one optimizer step to the end of the next."""
-
-    purpose: Purpose
-    start: object = None
-    end: object = None
-    sections: list[Section] = field(default_factory=lambda: ["between"])
-    seconds: list[float] = field(default_factory=list)
-    tracer: TimedTracer | None = None
-    batch: int = 0
-    devices: int = 1
-    main_model: object = None
-    inputs: list[InputShape] = field(default_factory=list)
-    """Of the main model: one for each backward pass, at most."""
-    caution: str | None = None
-    keeps_gradients: bool = False
-    optimizer_steps: list[int] = field(default_factory=list)
-    """For each optimizer that stepped before the last: the backward passes until then."""
-    passes: int = 1
-    """Backward passes per micro-batch; a GAN has several. Only a traced step can tell."""
-
-    @property
-    def micro_batches(self) -> int:
-        return max(1, self.sections.count("backward") // self.passes)
-
-    def kept(self) -> list[Section | None]:
-        """The sections of the first micro-batch and of the optimizer; None for the later micro-batches."""
-        kept: list[Section | None] = list(self.sections)
-        passes = [i for i, each in enumerate(kept) if each == "backward"]
-        end = passes[: self.passes][-1]
-        kept[end + 1 : passes[-1] + 1] = [None] * (passes[-1] - end)
-        last = max((i for i, each in enumerate(kept) if each == "forward"), default=0)
-        return ["forward" if each == "loss" and i < last else each for i, each in enumerate(kept)]
-
-    def total(self, *sections: Section) -> float:
-        return sum(time for each, time in zip(self.kept(), self.seconds, strict=True) if each in sections)
-
-
 def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name: str) -> Trace:
     """Times are per primitive; the caller adds the measurement that they belong to."""
-    tracers = [each.tracer for each in traced if each.tracer]
-    names = [tuple(each.name for each in tracer.primitives) for tracer in tracers]
+    by_operators = defaultdict(list)
+    for step in traced:
+        if step.tracer:
+            by_operators[tuple(p.name for p in step.tracer.primitives)].append((step, step.tracer))
     # Steps that also log or evaluate are the odd ones out, and the longer.
-    usual = min(names, key=lambda each: (-names.count(each), len(each)))
-    step, tracer = traced[names.index(usual)], tracers[names.index(usual)]
+    alike = by_operators[min(by_operators, key=lambda names: (-len(by_operators[names]), len(names)))]
+    step, tracer = alike[0]
     passes = _passes(step, tracer)
-    for one in (*traced, *untraced, *timed):
-        one.passes = passes
-    alike = [i for i, own in enumerate(names) if own == usual]
-    times = np.median([_times(tracers[i]) for i in alike], axis=0)
-    kept = step.kept()
-    sections = [kept[each.section] for each in tracer.timings]
-    trace = tracer.trace(name, step.batch)
-    ours = _own_work(trace, sections)
+    for other in (*traced, *untraced, *timed):
+        other.passes = passes
+    kept, trace = step.kept(), tracer.trace(name, step.batch)
+    sections = [kept[timing.section] for timing in tracer.timings]
+    times = np.median([_times(other) for _, other in alike], axis=0)
     _rescale(times, trace, sections, untraced, tracer.engine.asynchronous)
 
-    primitives = []
-    for each, section, timing, row in zip(
-        trace.primitives, sections, tracer.timings, times.tolist(), strict=True
-    ):
-        if section is None or each.id not in ours:
-            continue
-        python, dispatch, device = row
-        share = round(python / (python + dispatch), 2) if python + dispatch else None
-        launches = len(tracer.engine.kernels.get(timing.number, ()))
-        primitives.append(
-            replace(
-                each,
-                phase=_PHASES[section],
-                partner=each.partner if each.partner in ours else None,
-                host_seconds=(round(python + dispatch, 9),),
-                gil_share=share if section in ("forward", "loss") else None,
-                device_seconds=(round(device, 9),),
-                launches=max(1, round(launches * timing.share)) if launches else each.launches,
-            )
-        )
+    primitives, left_out = _own_work(trace, tracer, sections, times)
     primitives, synchronizes = _in_step_order(trace, primitives, sections)
     if step.devices > 1:
         primitives = _ready_when_written(primitives)
-    left_out = sum(times[i].sum() for i, each in enumerate(sections) if each in _PHASES and i not in ours)
-    primitives = _with_waits(primitives, untraced, float(left_out), len(sections))
+    primitives = _with_waits(primitives, untraced, left_out, len(sections))
     outputs = [index for index, section in tracer.outputs.items() if kept[section]]
     later = [index for index, section in tracer.inputs.items() if not kept[section]]
     trace = _with_roles(replace(trace, primitives=tuple(primitives)), outputs, later)
@@ -126,7 +65,7 @@ def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name:
         accumulation=step.micro_batches,
     )
     trace = with_inferred_scales(compacted(trace))
-    ratio = statistics.fmean(_sizes(timed)) / statistics.median(_sizes([traced[i] for i in alike]))
+    ratio = statistics.fmean(_sizes(timed)) / statistics.median(_sizes([other for other, _ in alike]))
     if tracer.engine.asynchronous and ratio != 1:  # kernels were timed on other inputs than the steps
         grown = (
             replace(p, device_seconds=(p.device_seconds[0] * ratio ** p.scale[1],)) for p in trace.primitives
@@ -138,164 +77,166 @@ def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name:
 
 def _passes(step: Step, tracer: TimedTracer) -> int:
     """Several backward passes are gradient accumulation only if they do the same, and no optimizer comes between."""
-    reached: dict[int, set[int]] = {i: set() for i, each in enumerate(step.sections) if each == "backward"}
-    for each, timing in zip(tracer.primitives, tracer.timings, strict=True):
-        if each.kind == "accumulate" and timing.section in reached:
-            reached[timing.section].update(each.writes)
-    if any(each < len(reached) for each in step.optimizer_steps):
+    reached = {i: set[int]() for i, section in enumerate(step.sections) if section == "backward"}
+    for primitive, timing in zip(tracer.primitives, tracer.timings, strict=True):
+        if primitive.kind == "accumulate" and timing.section in reached:
+            reached[timing.section].update(primitive.writes)
+    if any(passes < len(reached) for passes in step.optimizer_steps):
         return len(reached)
-    # A mixture of experts, or a model that drops layers, reaches a few other parameters each time.
-    passes = list(reached.values())
-    return period(
-        [
-            next(i for i, one in enumerate(passes) if len(one & each) >= _ALIKE * len(one | each))
-            for each in passes
-        ]
-    )
+
+    def first_alike(own: set[int]) -> int:
+        """A mixture of experts, or a model that drops layers, reaches a few other parameters each time."""
+        return next(i for i, other in reached.items() if len(own & other) >= _ALIKE * len(own | other))
+
+    return period([first_alike(gradients) for gradients in reached.values()])
 
 
 def typical(steps: list[Step]) -> Callable[[list[float]], float]:
     """The median leaves out disturbed steps. Where inputs vary, long steps are no disturbance, and all count."""
-    return (
-        statistics.fmean if len({step.inputs[0] for step in steps if step.inputs}) > 1 else statistics.median
-    )
+    varies = len({step.inputs[0] for step in steps if step.inputs}) > 1
+    return statistics.fmean if varies else statistics.median
 
 
 def _sizes(steps: list[Step]) -> list[int]:
-    """Of the inputs of their first micro-batches."""
-    return [each.inputs[0].size for each in steps if each.inputs] or [1]
+    return [step.inputs[0].size for step in steps if step.inputs] or [1]
 
 
-def _times(tracer: TimedTracer) -> NDArray[np.float64]:
-    """Per primitive: seconds in Python, in dispatch and on the device."""
+def _blocks(primitive: Primitive) -> bool:
+    return primitive.kind == "sync" or primitive.name == UPLOAD
+
+
+def _times(tracer: TimedTracer) -> list[tuple[float, float, float]]:
+    """Each primitive's seconds in Python, in dispatch and on the device."""
     rows = []
-    for each, timing in zip(tracer.primitives, tracer.timings, strict=True):
-        call, least = timing.call * timing.share, tracer.overhead.dispatch * timing.share
+    for primitive, timing in zip(tracer.primitives, tracer.timings, strict=True):
+        call, least = timing.call * timing.share, min(timing.call, tracer.overhead.dispatch) * timing.share
         if tracer.engine.asynchronous:
-            waits = each.kind == "sync" or each.name == UPLOAD
             device = sum(tracer.engine.kernels.get(timing.number, ())) * timing.share
-            rows.append((timing.python, min(call, least) if waits else call, device))
+            rows.append((timing.python, least if _blocks(primitive) else call, device))
         else:
-            dispatch = call if each.kind in HOST_ONLY else min(call, least)
+            dispatch = call if primitive.kind in HOST_ONLY else least
             rows.append((timing.python, dispatch, call - dispatch))
-    return np.array(rows)
+    return rows
 
 
-def _own_work(trace: Trace, sections: list[Section | None]) -> set[int]:
-    """Leaves out the loader, the wrapper and the other replicas, and the backward of all of them."""
-    return {
-        each.id
-        for each, section in zip(trace.primitives, sections, strict=True)
-        if section in _PHASES
-        and each.owner == "model"
-        and (each.partner is None or sections[each.partner] != "strategy")
-    }
-
-
-def _rescale(
-    times: NDArray[np.float64],
-    trace: Trace,
-    sections: list[Section | None],
-    steps: list[Step],
-    asynchronous: bool,
-) -> None:
+def _rescale(times: Floats, trace: Trace, sections: Sections, steps: list[Step], asynchronous: bool) -> None:
     """Makes each section take as long as it does when nothing watches it."""
     usual = typical(steps)
-    totals = {each: usual([step.total(each) for step in steps]) for each in _PHASES}
+    totals = {section: usual([step.total(section) for step in steps]) for section in _PHASES}
     to_usual = usual([step.total(*_PHASES) for step in steps]) / sum(totals.values())
     scaled = slice(2 if asynchronous else 3)  # a kernel takes as long whoever watches
     for section, seconds in totals.items():
-        rows = [i for i, each in enumerate(sections) if each == section]
-        if not rows:
+        if not (primitives := [p for p in trace.primitives if sections[p.id] == section]):
             continue
+        rows = [primitive.id for primitive in primitives]
         times[rows[-1], 0] += 1e-9
         factor = seconds * to_usual / times[rows, scaled].sum()
-        primitives = [trace.primitives[i] for i in rows]
-        launches = sum(each.kind not in HOST_ONLY for each in primitives)
-        if asynchronous and (
-            launches > _QUEUE_DEPTH or any(p.kind == "sync" or p.name == UPLOAD for p in primitives)
-        ):
+        launches = sum(primitive.kind not in HOST_ONLY for primitive in primitives)
+        if asynchronous and (launches > _QUEUE_DEPTH or any(map(_blocks, primitives))):
             factor = min(factor, 1.0)  # the section's time includes waiting for the GPU
         times[rows, scaled] *= factor
 
 
+def _own_work(
+    trace: Trace, tracer: TimedTracer, sections: Sections, times: Floats
+) -> tuple[list[Primitive], float]:
+    """The model's primitives with their times, and the seconds that the wrapper's took among them.
+
+    It leaves out the loader, the wrapper and the other replicas, and the backward of all of them.
+    """
+    own: dict[int | None, Primitive] = {}
+    left_out = 0.0
+    for primitive, section, timing, row in zip(
+        trace.primitives, sections, tracer.timings, times, strict=True
+    ):
+        if section not in _PHASES:
+            continue
+        python, dispatch, device = row.tolist()
+        host, partner = python + dispatch, primitive.partner
+        if primitive.owner != "model" or (partner is not None and sections[partner] == "strategy"):
+            left_out += host + device
+            continue
+        launches = len(tracer.engine.kernels.get(timing.number, ()))
+        own[primitive.id] = replace(
+            primitive,
+            phase=_PHASES[section],
+            partner=partner if partner in own else None,
+            host_seconds=(round(host, 9),),
+            gil_share=round(python / host, 2) if host and section in ("forward", "loss") else None,
+            device_seconds=(round(device, 9),),
+            launches=max(1, round(launches * timing.share)) if launches else primitive.launches,
+        )
+    return list(own.values()), left_out
+
+
 def _in_step_order(
-    trace: Trace, primitives: list[Primitive], sections: list[Section | None]
+    trace: Trace, primitives: list[Primitive], sections: Sections
 ) -> tuple[list[Primitive], bool]:
     """Moves what finishes the previous step to the end, and says whether the host waits there."""
-    before = [each for each in primitives if each.phase == "load"]
-    finishing = [
-        each.id
-        for each in before
-        if sections[each.id] == "between"
-        and (each.kind == "sync" or any(trace.tensors[i].role == "parameter" for i in each.writes))
-    ]
-    last = max(finishing, default=-1)
-    first = min((each.id for each in primitives if each.phase == "backward"), default=0)
-    head, tail = [], []
-    for each in primitives:
-        if each.phase == "load" and each.kind == "sync":
-            each = replace(each, kind="view")
-        if each.id <= last or (each.phase == "optimizer" and each.id < first):
-            tail.append(replace(each, phase="optimizer"))
-        else:
-            head.append(each)
-    if any(each.name == UPLOAD and sections[each.id] == "strategy" for each in trace.primitives):
-        head = [
-            each for each in head if each.phase != "load"
-        ]  # the wrapper copied the input, so it is estimated
-    return head + tail, any(each.kind == "sync" for each in before)
+
+    def finishes(primitive: Primitive) -> bool:
+        return primitive.kind == "sync" or any(trace.tensors[i].role == "parameter" for i in primitive.writes)
+
+    last = max((p.id for p in primitives if sections[p.id] == "between" and finishes(p)), default=-1)
+    first = min((p.id for p in primitives if p.phase == "backward"), default=0)
+    # If the wrapper copied the input, loading is left to be estimated.
+    wrapper_loads = any(p.name == UPLOAD and sections[p.id] == "strategy" for p in trace.primitives)
+    head, tail, synchronizes = [], [], False
+    for primitive in primitives:
+        if primitive.phase == "load" and primitive.kind == "sync":
+            primitive, synchronizes = replace(primitive, kind="view"), True
+        if primitive.id <= last or (primitive.phase == "optimizer" and primitive.id < first):
+            tail.append(replace(primitive, phase="optimizer"))
+        elif not (wrapper_loads and primitive.phase == "load"):
+            head.append(primitive)
+    return head + tail, synchronizes
 
 
 def _ready_when_written(primitives: list[Primitive]) -> list[Primitive]:
     """Under DataParallel, AccumulateGrad runs only after the reduce; on one device it would run at once."""
     written: dict[int, int] = {}
-    places = []
-    for place, each in enumerate(primitives):
-        if each.kind == "accumulate":
-            places.append(written.get(each.reads[0], place) + 0.5)
-        else:
-            places.append(place)
-            written.update(dict.fromkeys(each.writes if each.phase == "backward" else (), place))
-    return [primitives[i] for i in sorted(range(len(primitives)), key=places.__getitem__)]
+    places: dict[int, float] = {}
+    for place, primitive in enumerate(primitives):
+        ready = primitive.kind == "accumulate"
+        places[primitive.id] = written.get(primitive.reads[0], place) + 0.5 if ready else place
+        if primitive.phase == "backward" and not ready:
+            written.update(dict.fromkeys(primitive.writes, place))
+    return sorted(primitives, key=lambda primitive: places[primitive.id])
 
 
 def _with_waits(
-    primitives: list[Primitive], steps: list[Step], left_out: float, free_id: int
+    primitives: list[Primitive], steps: list[Step], left_out: float, free: int
 ) -> list[Primitive]:
-    """The loader's time and the wrapper's, one primitive each. A replay needs them; predictions skip them."""
-    loading = statistics.median(each.total("loader") for each in steps)
-    wrapping = statistics.median(each.total("strategy") for each in steps) + left_out
-    loader = Primitive(free_id, "DataLoader", "view", "load", owner="loader", host_seconds=(loading,))
-    wrapper = Primitive(
-        free_id + 1, "wrapper", "view", "backward", owner="strategy", host_seconds=(wrapping,)
-    )
-    end = max(i for i, each in enumerate(primitives) if each.phase == "backward") + 1
-    before, after = (
-        [replace(each, device_seconds=(0.0,))] if each.host_seconds[0] else [] for each in (loader, wrapper)
-    )
-    return before + primitives[:end] + after + primitives[end:]
+    """Adds the loader's time and the wrapper's, from id `free` on. A replay needs them; predictions skip them."""
+    wait = partial(Primitive, kind="view", device_seconds=(0.0,))
+    whole = list(primitives)
+    if seconds := statistics.median(step.total("strategy") for step in steps) + left_out:
+        end = max(i for i, primitive in enumerate(whole) if primitive.phase == "backward") + 1
+        whole.insert(
+            end, wait(free + 1, "wrapper", phase="backward", owner="strategy", host_seconds=(seconds,))
+        )
+    if seconds := statistics.median(step.total("loader") for step in steps):
+        whole.insert(0, wait(free, "DataLoader", phase="load", owner="loader", host_seconds=(seconds,)))
+    return whole
 
 
 def _with_roles(trace: Trace, outputs: list[int], later: list[int]) -> Trace:
     """Labels are what the loss reads, per sample, that the model did not make. `later` are other micro-batches'."""
-    touched: dict[Phase, set[int]] = defaultdict(set)
-    made: set[int] = set()
-    for each in trace.primitives:
-        touched[each.phase].update(each.reads)
-        made.update(each.writes if each.phase != "load" else ())
     tensors = list(trace.tensors)
-    for index in touched["loss"] - touched["forward"] - made:
-        if (
-            tensors[index].role == "activation"
-            and tensors[index].shape
-            and not tensors[index].elements % trace.batch
-        ):
-            tensors[index] = replace(tensors[index], role="label")
-    for index in later:
-        if tensors[index].role == "input":
-            tensors[index] = replace(tensors[index], role="activation")
-    for index in outputs:
-        if tensors[index].role == "activation":
-            tensors[index] = replace(tensors[index], role="output")
+
+    def change(indices: Iterable[int], old: Role, new: Role) -> None:
+        for index in indices:
+            if tensors[index].role == old:
+                tensors[index] = replace(tensors[index], role=new)
+
+    labels = {i for p in trace.primitives if p.phase == "loss" for i in p.reads}
+    labels -= {i for p in trace.primitives if p.phase == "forward" for i in p.reads}
+    labels -= {i for p in trace.primitives if p.phase != "load" for i in p.writes}
+    change(
+        (i for i in labels if tensors[i].shape and not tensors[i].elements % trace.batch),
+        "activation",
+        "label",
+    )
+    change(later, "input", "activation")
+    change(outputs, "activation", "output")
     return replace(trace, tensors=tuple(tensors))

@@ -7,9 +7,10 @@ import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from unittest.mock import patch
 
-from emulator.capture.record.session import Session
+from emulator.capture.record.recorder import Recorder
 from emulator.common.errors import InputError
 from emulator.common.files import read_text
 from emulator.trace.schema import Trace
@@ -19,9 +20,9 @@ class _Recorded(BaseException):
     """Not an Exception, so that the script's own handlers let it pass."""
 
 
-class _StoppingSession(Session):
-    def step_ends(self) -> None:
-        super().step_ends()
+class _StoppingRecorder(Recorder):
+    def _step_ends(self) -> None:
+        super()._step_ends()
         if self.done:
             raise _Recorded
 
@@ -37,26 +38,26 @@ def run_as_main(script: str, arguments: Sequence[str]) -> None:
 
 def record_script(script: str, arguments: Sequence[str], steps: int, warmup: int, batch: int | None) -> Trace:
     read_text(script)
-    session = _StoppingSession(None, None, steps, warmup, batch)
+    recorder = _StoppingRecorder(None, None, steps, warmup, batch, None)
     try:
-        with session.open():
-            run_as_main(script, arguments)
-    except _Recorded:
-        pass
+        _run_recorded(recorder, script, arguments)
+        return recorder.trace
     except InputError as error:
-        raise error.at(script) from None
+        raise error.at(script) from error.__cause__
+
+
+def _run_recorded(recorder: Recorder, script: str, arguments: Sequence[str]) -> None:
+    try:
+        with suppress(_Recorded), recorder:
+            run_as_main(script, arguments)
+    except InputError:
+        raise
     except SystemExit as stop:
         if stop.code:
-            raise InputError(
-                f"the script stopped ({stop.code}). Check that it runs by itself.", script
-            ) from None
+            raise InputError(f"the script stopped ({stop.code}). Check that it runs by itself.") from None
     except Exception as error:
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == script]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]
         raise InputError(
             f"the script failed with {type(error).__name__}: {error}. Check that it runs by itself.",
             f"{script}, line {frames[-1].lineno}" if frames else script,
         ) from error
-    try:
-        return session.trace(None)
-    except InputError as error:
-        raise error.at(script) from None

@@ -18,10 +18,10 @@ from emulator.transforms.editor import grown_tensor, grown_work
 def listed_samples(module: nn.Module, call: Call) -> Sequence[torch.Tensor]:
     """A batch that is a list of images, as detectors take. Each lacks the batch dimension that convolutions want."""
     first = next(iter((*call.args, *call.kwargs.values())), None)
-    if not isinstance(first, list | tuple) or not all(isinstance(each, torch.Tensor) for each in first):
+    if not isinstance(first, list | tuple) or not all(isinstance(item, torch.Tensor) for item in first):
         return ()
-    layer = next((each for each in module.modules() if isinstance(each, nn.modules.conv._ConvNd)), None)
-    return first if layer and all(each.dim() == layer.weight.dim() - 1 for each in first) else ()
+    layer = next((part for part in module.modules() if isinstance(part, nn.modules.conv._ConvNd)), None)
+    return first if layer and all(sample.dim() == layer.weight.dim() - 1 for sample in first) else ()
 
 
 def batch_of(module: nn.Module, call: Call, dim: int = 0) -> tuple[int, InputShape]:
@@ -39,7 +39,7 @@ def time_first_caution(module: nn.Module, call: Call) -> str | None:
     main = call.main
     if main is None or main.dim() not in (2, 3):
         return None
-    if not any(isinstance(each, nn.RNNBase) and not each.batch_first for each in module.modules()):
+    if not any(isinstance(layer, nn.RNNBase) and not layer.batch_first for layer in module.modules()):
         return None
     return (
         f"The batch is taken to be the input's first dimension, but {type(module).__name__} has recurrent layers "
@@ -47,21 +47,14 @@ def time_first_caution(module: nn.Module, call: Call) -> str | None:
     )
 
 
-def several_batches(count: int) -> str:
-    return (
-        f"An iteration takes {count} batches from DataLoaders, but the trace's samples and epochs count one."
-    )
-
-
 def mean_shape(shapes: Sequence[InputShape]) -> InputShape:
     alike = [shape.dims for shape in shapes if len(shape.dims) == len(shapes[0].dims)]
-    return InputShape(
-        shapes[0].kind, tuple(round(statistics.mean(column)) for column in zip(*alike, strict=True))
-    )
+    means = (round(statistics.mean(column)) for column in zip(*alike, strict=True))
+    return InputShape(shapes[0].kind, tuple(means))
 
 
 def rescaled(trace: Trace, batch: float, size: float) -> Trace:
-    """With the batch and the input so many times as large."""
+    """Makes the batch and the input so many times as large."""
 
     def growth(scale: Scale) -> float:
         return float(batch ** scale[0] * size ** scale[1])
@@ -75,7 +68,7 @@ def rescaled(trace: Trace, batch: float, size: float) -> Trace:
 
 
 def variation(seen: Sequence[InputShape], mean: InputShape | None = None) -> str:
-    least, most = (pick(seen, key=lambda each: each.size) for pick in (min, max))
+    least, most = (pick(seen, key=lambda shape: shape.size) for pick in (min, max))
     return (
         f"Inputs varied from {least} to {most}. The step is for their mean, {mean or mean_shape(seen)}, "
         "and memory for the largest."
@@ -83,10 +76,10 @@ def variation(seen: Sequence[InputShape], mean: InputShape | None = None) -> str
 
 
 def over_shapes(trace: Trace, mean: InputShape, seen: Sequence[InputShape]) -> Trace:
-    """For inputs that vary. The mean one sets the time, and the largest the memory."""
+    """Where inputs vary, the mean one sets the time, and the largest the memory."""
     return replace(
         rescaled(trace, 1.0, mean.size / parse_input(trace.input).size),
         input=str(mean),
-        largest_input_ratio=max(1.0, max(each.size for each in seen) / mean.size),
+        largest_input_ratio=max(1.0, max(shape.size for shape in seen) / mean.size),
         warnings=(*trace.warnings, variation(seen, mean)),
     )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import statistics
 import threading
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -18,10 +19,14 @@ from torch import nn
 
 from emulator.capture.operators import OperatorWork, describe, tensors_in
 from emulator.capture.record.engines import Engine
-from emulator.capture.record.loop_watch import Section
 from emulator.capture.tracer import UNSEEN, Tracer
 from emulator.common.text import fold
 from emulator.trace.schema import Collective, InputOn
+
+Section = Literal[
+    "between", "loader", "load", "strategy", "forward", "loss", "backward", "optimizer", "zero_grad"
+]
+"""`between` follows the optimizer; `loader` is inside a DataLoader; `strategy` is the wrapper's own work."""
 
 UPLOAD = "copy to device"
 _FLOPS_PER_ELEMENT = 20
@@ -39,7 +44,7 @@ class Overhead:
     """An operator with nothing to compute, called from the mode."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timing:
     section: int
     python: float
@@ -63,13 +68,12 @@ class TimedTracer(Tracer):
         """What the loop's models were given, and in which section that first happened."""
         self.outputs: dict[int, int] = {}
         """What they returned, likewise."""
-        self._names = {id(each): name for name, each in model.named_parameters()}
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._thread = threading.get_ident()
         self._section: tuple[int, Section] = (0, "between")
         self._python, self._left = 0.0, perf_counter()
-        for name, each in model.named_parameters():
-            if each.grad is not None:
-                self._held_before(name, each.grad)
+        for name, parameter in model.named_parameters():
+            self.is_gradient(name, parameter.grad)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -115,7 +119,7 @@ class TimedTracer(Tracer):
             self.side_streams |= self.engine.on_side_stream()
             try:
                 works = describe(func, args, kwargs, result)
-                self._add_call([self._on_device(each, args) for each in works], call, number, node)
+                self._add_call([self._on_device(work) for work in works], call, number, node)
             except (RuntimeError, LookupError, AttributeError, TypeError):
                 # Nested tensors and some subclasses have no shape or storage. Training must go on.
                 self._add_call([OperatorWork(func._schema.name, "other")], call, number, None)
@@ -124,11 +128,11 @@ class TimedTracer(Tracer):
             self._left = perf_counter()
 
     def _is_ours(self, arguments: object) -> bool:
-        tensors = [each for each in tensors_in(arguments) if each.device.type != "cpu"]
+        tensors = [tensor for tensor in tensors_in(arguments) if tensor.device.type != "cpu"]
         return not tensors or any(map(self.engine.holds, tensors))
 
-    def _on_device(self, work: OperatorWork, args: tuple[Any, ...]) -> OperatorWork:
-        reads, writes = (tuple(filter(self.engine.holds, each)) for each in (work.reads, work.writes))
+    def _on_device(self, work: OperatorWork) -> OperatorWork:
+        reads, writes = (tuple(filter(self.engine.holds, side)) for side in (work.reads, work.writes))
         if work.kind == "copy" and writes and work.reads and not reads:
             work = dataclasses.replace(work, name=UPLOAD)
             if self._section[1] in ("between", "load", "strategy") and work.reads[0].dim():
@@ -145,21 +149,19 @@ class TimedTracer(Tracer):
         return not self.engine.asynchronous and self.tensors[self._index(tensor)].role == "buffer"
 
     def _add_call(self, works: list[OperatorWork], call: float, number: int, node: Any) -> None:
-        moved = [0 if each.kind == "view" else sum(t.numel() for t in each.reads) for each in works]
+        moved = [0 if work.kind == "view" else sum(map(torch.numel, work.reads)) for work in works]
         sizes = [
-            each.flops or _FLOPS_PER_ELEMENT * count or 1 for each, count in zip(works, moved, strict=True)
+            work.flops or _FLOPS_PER_ELEMENT * count or 1 for work, count in zip(works, moved, strict=True)
         ]
         accumulating = node is not None and "AccumulateGrad" in node.name()
         for work, size in zip(works, sizes, strict=True):
             self.add(work)
-            self.timings[-1] = Timing(
-                self._section[0], self.timings[-1].python, call, number, size / sum(sizes)
-            )
-            made = self.primitives[-1]
+            timing, made = self.timings[-1], self.primitives[-1]
+            timing.call, timing.number, timing.share = call, number, size / sum(sizes)
             if work.kind == "collective":
-                op = next((each for each in _COLLECTIVES if fold(each) in fold(work.name)), work.name)
-                size = max((each.nbytes for each in work.reads), default=0)
-                made = replace(made, collective=Collective(op, size, torch.distributed.get_world_size()))
+                op = next((op for op in _COLLECTIVES if fold(op) in fold(work.name)), work.name)
+                sent = max((tensor.nbytes for tensor in work.reads), default=0)
+                made = replace(made, collective=Collective(op, sent, torch.distributed.get_world_size()))
             if accumulating and work.name == "aten::add_" and id(node.variable) in self._names:
                 self.is_gradient(self._names[id(node.variable)], work.reads[-1])
             elif accumulating and self.wrapped:  # Reducer::mark_variable_ready copies it into a bucket
@@ -172,35 +174,37 @@ class TimedTracer(Tracer):
         self.timings.append(Timing(self._section[0], max(0.0, python)))
         self._python = 0.0
 
-    def watch_replica(self, replica: nn.Module) -> None:
+    def _watch_replica(self, replica: nn.Module) -> None:
         """DataParallel's copy of the model, whose gradients reach the parameters only once reduced."""
         for path, module in replica.named_modules():
             self.paths[id(module)] = path
             for key, tensor in getattr(module, "_former_parameters", {}).items():
                 name = f"{path}.{key}".lstrip(".")
                 if tensor.requires_grad and name in self._parameters:
-                    tensor.register_hook(partial(self._held_before, name))
+                    tensor.register_hook(partial(self.is_gradient, name))
 
-    def _held_before(self, name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            self.is_gradient(name, gradient)
-
-    def called(self, arguments: list[torch.Tensor]) -> None:
-        """What one model returns and another takes is not an input."""
-        for each in arguments:
-            index = self._index(each, whole=False)
-            if index not in self.outputs and not (self.outputs and each.grad_fn):
-                self.mark(each, "input")
-                self.inputs.setdefault(index, self._section[0])
+    def called(self, model: nn.Module, arguments: object) -> None:
+        """Marks the inputs. What one model returns and another takes is not one."""
+        with self.paused():
+            if getattr(model, "_is_replica", False):
+                self._watch_replica(model)
+            for tensor in _dense(arguments):
+                index = self._index(tensor, whole=False)
+                if index not in self.outputs and not (self.outputs and tensor.grad_fn):
+                    self.mark(tensor, "input")
+                    self.inputs.setdefault(index, self._section[0])
 
     def returned(self, output: object) -> None:
-        for each in tensors_in(output):
-            if each.layout == torch.strided:
-                self.outputs.setdefault(self._index(each), self._section[0])
+        for tensor in _dense(output):
+            self.outputs.setdefault(self._index(tensor), self._section[0])
 
     def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
         with self.paused():
             super()._accumulated(name, parameter)
+
+
+def _dense(value: object) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.layout == torch.strided]
 
 
 @cache
@@ -208,21 +212,15 @@ def measure_overhead() -> Overhead:
     """Times a module that does nothing and an operator that does next to nothing, watched and not."""
     module, value, repeats = nn.Identity(), torch.zeros(1, device="cpu"), 200
 
-    def bare(action: Callable[[], object]) -> float:
-        def once() -> float:
-            start = perf_counter()
-            action()
-            return perf_counter() - start
-
-        return statistics.median(once() for _ in range(repeats))
+    def seconds(action: Callable[[], object]) -> float:
+        return statistics.median(timeit.repeat(action, timer=perf_counter, repeat=repeats, number=1))
 
     tracer = TimedTracer(module, Engine(value.device), Overhead())
     with tracer.watching():
         for _ in range(repeats):
             value.neg()
-        hooked = bare(lambda: module(value))
-    between = statistics.median(each.python for each in tracer.timings)
-    call = statistics.median(each.call for each in tracer.timings)
-    return Overhead(
-        max(0.0, between + call - bare(value.neg)), max(0.0, hooked - bare(lambda: module(value))), call
-    )
+        hooked = seconds(partial(module, value))
+    between = statistics.median(timing.python for timing in tracer.timings)
+    call = statistics.median(timing.call for timing in tracer.timings)
+    operator, hooks = between + call - seconds(value.neg), hooked - seconds(partial(module, value))
+    return Overhead(max(0.0, operator), max(0.0, hooks), call)
