@@ -27,8 +27,8 @@ def with_a_baseline() -> Tables:
     both = unseen.on_unseen_machines(published("dp") + published("ddp"), unseen.shipped_folds())
     print(f"These errors ask for {unseen.interval_factor(both):.2f} times the shipped multiplier.\n")
     both = unseen.with_unseen_intervals(both)
-    yield "DataParallel, baseline", [each for each in both if each.run.scenario.strategy == "dp"]
-    yield "DDP, baseline", [each for each in both if each.run.scenario.strategy == "ddp"]
+    yield "DataParallel, baseline", [outcome for outcome in both if outcome.run.scenario.strategy == "dp"]
+    yield "DDP, baseline", [outcome for outcome in both if outcome.run.scenario.strategy == "ddp"]
     yield "FSDP and ZeRO, baseline", unseen.on_unseen_machines(published("sharded"), unseen.shipped_folds())
 
 
@@ -48,7 +48,10 @@ def from_names() -> Tables:
     listed = set(published("single-gpu"))
     for name in ("gpu", "architecture"):
         outcomes = unseen.on_unseen_groups(unseen.shipped_folds().fit, name)
-        yield f"1 GPU, {name} left out: single-gpu.csv", [each for each in outcomes if each.run in listed]
+        yield (
+            f"1 GPU, {name} left out: single-gpu.csv",
+            [outcome for outcome in outcomes if outcome.run in listed],
+        )
         yield f"1 GPU, {name} left out: with the baselines", outcomes
 
 

@@ -35,10 +35,12 @@ def _merits(row: Outcome, estimates: dict[Outcome, Estimate]) -> Merits:
 def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
     """In each sweep of layouts: how much longer the one that `plan` would choose took than the fastest."""
     sweeps = defaultdict(list)
-    for each in (each for each in outcomes if each.run.machine.startswith(("vtrain", "hf-nanotron"))):
-        s = each.run.scenario
+    for outcome in (
+        outcome for outcome in outcomes if outcome.run.machine.startswith(("vtrain", "hf-nanotron"))
+    ):
+        s = outcome.run.scenario
         samples = (s.batch_per_gpu or 1) * (s.accumulation or 1) * (s.gpus or 1) // s.replica_gpus
-        sweeps[each.run.machine, s.layers, s.hidden, s.gpus, samples].append(each)
+        sweeps[outcome.run.machine, s.layers, s.hidden, s.gpus, samples].append(outcome)
     found = defaultdict(list)
     for (machine, *_), rows in sweeps.items():
         if rows[1:]:
@@ -46,7 +48,7 @@ def regrets(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
             chosen = preferred(
                 [row for row in rows if estimates[row].fits] or rows, partial(_merits, estimates=estimates)
             )
-            found[machine].append(chosen.run.seconds / min(each.run.seconds for each in rows) - 1)
+            found[machine].append(chosen.run.seconds / min(outcome.run.seconds for outcome in rows) - 1)
     return found
 
 
@@ -59,7 +61,7 @@ def _format_regrets(outcomes: list[Outcome]) -> str:
 
 
 def _format_verdicts(peaks: list[MemoryOutcome]) -> str:
-    counts = Counter((each.fits, each.close_call, each.run.ran_out) for each in peaks)
+    counts = Counter((peak.fits, peak.close_call, peak.run.ran_out) for peak in peaks)
     names = {"fits": (True, False), "fits, a close call": (True, True)}
     names |= {"does not fit, a close call": (False, True), "does not fit": (False, False)}
     rows = [[name, *(str(counts[(*key, out)]) for out in (False, True))] for name, key in names.items()]
@@ -67,11 +69,11 @@ def _format_verdicts(peaks: list[MemoryOutcome]) -> str:
 
 
 def _format_weak_scaling(outcomes: list[Outcome]) -> str:
-    predicted, growth = {each.run: each.predicted for each in outcomes}, defaultdict(list)
+    predicted, growth = {outcome.run: outcome.predicted for outcome in outcomes}, defaultdict(list)
     for few, many in weak_scaling(predicted):
         growth[few.machine].append((many.seconds / few.seconds - 1, predicted[many] / predicted[few] - 1))
     rows = [
-        [machine, str(len(own)), *(f"{each:+.1%}" for each in np.median(own, axis=0))]
+        [machine, str(len(own)), *(f"{figure:+.1%}" for figure in np.median(own, axis=0))]
         for machine, own in growth.items()
     ]
     return format_table(
@@ -145,7 +147,10 @@ def from_names() -> Tables:
     print(other_checks(), end="\n\n")
     print(f"These errors ask for {interval_factor(pretrain + finetune):.2f} times the shipped multiplier.\n")
     yield "pre-training", pretrain
-    yield "pre-training with FSDP", [each for each in pretrain if each.run.scenario.strategy == "fsdp"]
+    yield (
+        "pre-training with FSDP",
+        [outcome for outcome in pretrain if outcome.run.scenario.strategy == "fsdp"],
+    )
     yield "fine-tuning", finetune
     yield "frontier", _frontier()[0]
 

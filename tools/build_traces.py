@@ -57,7 +57,7 @@ def build(name: str, recipe: Recipe) -> Trace:
 
 def main(names: list[str]) -> None:
     folder, recipes = data_folder("traces"), read_recipes()
-    for name in [choose("model", each, recipes) for each in names] or recipes:
+    for name in [choose("model", given, recipes) for given in names] or recipes:
         write_trace(build(name, recipes[name]), folder / f"{name}.json.gz", overwrite=True)
         print(name, flush=True)
     traces = (read_trace(path) for name in recipes if (path := folder / f"{name}.json.gz").exists())

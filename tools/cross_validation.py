@@ -72,7 +72,7 @@ def on_unseen_groups(fit: Fit, kind: Literal["gpu", "architecture"]) -> list[Out
         constants = structs.replace(host, device=device_constants_without(name))
         return [judge(run, constants) for run in runs]
 
-    return [each for name, runs in _group(one_gpu_runs(), key).items() for each in judged(name, runs)]
+    return [outcome for name, runs in _group(one_gpu_runs(), key).items() for outcome in judged(name, runs)]
 
 
 def after_calibrating(runs: Iterable[MeasuredRun], folds: Folds, other_models: bool) -> list[Outcome]:
@@ -97,20 +97,23 @@ def after_calibrating(runs: Iterable[MeasuredRun], folds: Folds, other_models: b
 
 def interval_factor(outcomes: Sequence[Outcome]) -> float:
     """By how much the intervals must widen to cover 90% of the runs, machines counting equally."""
-    rows = Counter(each.run.machine for each in outcomes)
-    ranked = sorted(outcomes, key=lambda each: each.interval_needed)
-    share = np.cumsum([1 / max(rows[each.run.machine], _ROWS_FOR_A_TAIL) for each in ranked])
+    rows = Counter(outcome.run.machine for outcome in outcomes)
+    ranked = sorted(outcomes, key=lambda outcome: outcome.interval_needed)
+    share = np.cumsum([1 / max(rows[outcome.run.machine], _ROWS_FOR_A_TAIL) for outcome in ranked])
     return ranked[int(np.searchsorted(share, _COVERAGE * share[-1]))].interval_needed
 
 
 def with_unseen_intervals(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """With each machine's intervals sized on the other machines alone."""
+    """With outcome machine's intervals sized on the other machines alone."""
     factors = {
-        machine: interval_factor([each for each in outcomes if each.run.machine != machine])
-        for machine in {each.run.machine for each in outcomes}
+        machine: interval_factor([outcome for outcome in outcomes if outcome.run.machine != machine])
+        for machine in {outcome.run.machine for outcome in outcomes}
     }
 
-    def widened(each: Outcome, edge: float) -> float:
-        return float(each.predicted * (edge / each.predicted) ** factors[each.run.machine])
+    def widened(outcome: Outcome, edge: float) -> float:
+        return float(outcome.predicted * (edge / outcome.predicted) ** factors[outcome.run.machine])
 
-    return [replace(each, low=widened(each, each.low), high=widened(each, each.high)) for each in outcomes]
+    return [
+        replace(outcome, low=widened(outcome, outcome.low), high=widened(outcome, outcome.high))
+        for outcome in outcomes
+    ]

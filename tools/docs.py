@@ -59,8 +59,8 @@ def _printed(language: str, code: str) -> str:
 
 def _excerpt(printed: str, slices: list[str]) -> str:
     paragraphs, chosen = printed.strip("\n").split("\n\n"), []
-    for each in slices or [":"]:
-        chosen += paragraphs[slice(*(int(end) if end else None for end in each.split(":")))]
+    for bounds in slices or [":"]:
+        chosen += paragraphs[slice(*(int(end) if end else None for end in bounds.split(":")))]
     if not any(chosen):
         raise ValueError(f"nothing is left of {printed!r} to show.")
     return "\n\n".join(chosen) + "\n"
@@ -105,20 +105,20 @@ def refreshed(text: str, folder: Path) -> str:
 def _rounds_alike(one: str, other: str) -> bool:
     if one.isdigit() and len(one) == 1:  # a count, such as a degree of parallelism
         return one == other
-    first, second = (float(each.replace(",", "").rstrip("%")) for each in (one, other))
+    first, second = (float(figure.replace(",", "").rstrip("%")) for figure in (one, other))
     last_digit = 10.0 ** -len(one.rstrip("%").partition(".")[2])
     return abs(first - second) <= max(1.01 * last_digit, 1e-4 * first)
 
 
 def agrees(line: str, other: str) -> bool:
     """But for last digits, which differ between machines, and the bars and padding that follow from them."""
-    ours, theirs = (_FIGURE.split(_PADDING.sub(" ", each).strip()) for each in (line, other))
+    ours, theirs = (_FIGURE.split(_PADDING.sub(" ", text).strip()) for text in (line, other))
     return ours[::2] == theirs[::2] and all(map(_rounds_alike, ours[1::2], theirs[1::2]))
 
 
 def main(names: list[str]) -> None:
     os.environ["MPLBACKEND"] = "agg"
-    for page in [Path(each).resolve() for each in names] or pages():
+    for page in [Path(name).resolve() for name in names] or pages():
         text = page.read_text(encoding="utf-8")
         with tempfile.TemporaryDirectory() as folder:
             fresh = refreshed(text, Path(folder))

@@ -112,9 +112,9 @@ def kernel_stage() -> Stage:
 
     def errors_at(values: Group) -> Floats:
         seconds = estimates(values)
-        each = np.log(seconds / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
+        singly = np.log(seconds / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
         sums = np.log(np.bincount(in_run, seconds * counts) / np.bincount(in_run, measured * counts))
-        return np.append(each, _SUM_SCALE * sums[1:])
+        return np.append(singly, _SUM_SCALE * sums[1:])
 
     weights = [*_weights(timings), *(_SUM_WEIGHT / families.count(family) ** 0.5 for family in families)]
     sources = [*map(source_of, timings), *families]

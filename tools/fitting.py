@@ -153,7 +153,7 @@ class Fit:
         hessian, _ = self.problem.curvature(self.errors, self.slopes)
         vague = np.sqrt(np.diag(np.linalg.inv(hessian))) > _UNINFORMED * self.problem.spread
         x = np.where(vague, self.problem.prior, self.x)
-        frozen = tuple(name for name, each in zip(self.names, vague, strict=True) if each)
+        frozen = tuple(name for name, is_vague in zip(self.names, vague, strict=True) if is_vague)
         errors = self._errors_at(x, list(range(len(self.runs))))
         return replace(self, x=x, errors=errors, slopes=self.slopes * ~vague, frozen=frozen)
 

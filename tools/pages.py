@@ -26,4 +26,4 @@ def write_block(page: Path, name: str, body: str) -> None:
 def markdown_table(rows: Sequence[Sequence[str]], align: str) -> str:
     """The first row is the header. `align` has an l or an r for each column."""
     header, *body = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
-    return "\n".join([header, "|" + "".join({"l": "---|", "r": "--:|"}[each] for each in align), *body])
+    return "\n".join([header, "|" + "".join({"l": "---|", "r": "--:|"}[side] for side in align), *body])

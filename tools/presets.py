@@ -58,7 +58,7 @@ def _centre(figures: Iterable[float]) -> float:
 
 
 def _credit(sweeps: Iterable[Sweep]) -> str:
-    return ", ".join(dict.fromkeys(each.curve.source for each in sweeps))
+    return ", ".join(dict.fromkeys(sweep.curve.source for sweep in sweeps))
 
 
 def _curve(op: Operation, gpus: int, costs: Sequence[tuple[Sweep, Cost]]) -> Curve:
@@ -66,27 +66,31 @@ def _curve(op: Operation, gpus: int, costs: Sequence[tuple[Sweep, Cost]]) -> Cur
     seconds = []
     for size in _SIZES:
         reaching = [cost for sweep, cost in costs if sweep.curve.bytes[0] <= size]
-        seconds.append(rounded(_centre(cost.at(size) for cost in reaching or [each for _, each in costs]), 3))
-    return Curve(op, gpus, _SIZES, tuple(accumulate(seconds, max)), source=_credit(each for each, _ in costs))
+        seconds.append(
+            rounded(_centre(cost.at(size) for cost in reaching or [known for _, known in costs]), 3)
+        )
+    return Curve(
+        op, gpus, _SIZES, tuple(accumulate(seconds, max)), source=_credit(sweep for sweep, _ in costs)
+    )
 
 
 def _fast_preset(name: str, sweeps: Sequence[Sweep]) -> Calibration:
     topology = _FAST_LINKS[name]
     wiring = as_measured(Wiring("pcie", 4, True), topology)
-    fast = [each for each in sweeps if each.wiring.form != "pcie"]
-    own = [each for each in fast if preset_name(each.wiring, 2) == name]
+    fast = [sweep for sweep in sweeps if sweep.wiring.form != "pcie"]
+    own = [sweep for sweep in fast if preset_name(sweep.wiring, 2) == name]
     if not own:  # only when its one machine is left out
-        nearest = min(fast, key=lambda each: abs(math.log(each.wiring.bandwidth / wiring.bandwidth)))
-        own = [each for each in fast if preset_name(each.wiring, 2) == preset_name(nearest.wiring, 2)]
+        nearest = min(fast, key=lambda sweep: abs(math.log(sweep.wiring.bandwidth / wiring.bandwidth)))
+        own = [sweep for sweep in fast if preset_name(sweep.wiring, 2) == preset_name(nearest.wiring, 2)]
     curves = []
     for op, gpus in sorted(
-        {(each.curve.op, each.curve.gpus) for each in own if each.curve.gpus in (2, 4, 8)}
+        {(sweep.curve.op, sweep.curve.gpus) for sweep in own if sweep.curve.gpus in (2, 4, 8)}
     ):
         target = ring_terms(wiring, op, gpus)
         costs = [
-            (each, carried_over(completed(each.curve), ring_terms(each.wiring, op, gpus), target))
-            for each in own
-            if (each.curve.op, each.curve.gpus) == (op, gpus)
+            (sweep, carried_over(completed(sweep.curve), ring_terms(sweep.wiring, op, gpus), target))
+            for sweep in own
+            if (sweep.curve.op, sweep.curve.gpus) == (op, gpus)
         ]
         curves.append(_curve(op, gpus, costs))
     return Calibration(topology=topology, curves=tuple(curves))
@@ -95,7 +99,7 @@ def _fast_preset(name: str, sweeps: Sequence[Sweep]) -> Calibration:
 def _share(sweep: Sweep) -> float:
     """Bus bandwidth of large messages over the rate of a pinned copy on that PCIe generation."""
     curve = sweep.curve
-    rates = [each.bytes / each.seconds for each in curve.samples if each.bytes >= 32 * MIB]
+    rates = [sample.bytes / sample.seconds for sample in curve.samples if sample.bytes >= 32 * MIB]
     return median(rates) * bus_factor(curve.op, curve.gpus) / sweep.wiring.pcie_rate
 
 
@@ -103,7 +107,7 @@ def _by_machine(figures: Iterable[tuple[Sweep, float]]) -> list[float]:
     machines: dict[str, list[float]] = {}
     for sweep, value in figures:
         machines.setdefault(sweep.machine, []).append(value)
-    return [_centre(each) for each in machines.values()]
+    return [_centre(rates) for rates in machines.values()]
 
 
 def pcie_shares(sweeps: Sequence[Sweep]) -> dict[tuple[bool, bool], float]:
@@ -124,15 +128,15 @@ def pcie_shares(sweeps: Sequence[Sweep]) -> dict[tuple[bool, bool], float]:
 def _pcie_preset(p2p: bool, sweeps: Sequence[Sweep]) -> Calibration:
     """Every host gives its latency and the shape of its curve; `pcie_shares` gives the rate."""
     wiring, shares = Wiring("pcie", 4, p2p), pcie_shares(sweeps)
-    rings = [each for each in sweeps if each.wiring.form == "pcie" and each.curve.op == "allreduce"]
+    rings = [ring for ring in sweeps if ring.wiring.form == "pcie" and ring.curve.op == "allreduce"]
     curves = []
     for gpus in (2, 4, 8):
         rate = shares[p2p, gpus > 2] * wiring.pcie_rate
         slope = bus_factor("allreduce", gpus) / rate
         costs = []
-        for machine in dict.fromkeys(each.machine for each in rings):
-            own = [each for each in rings if each.machine == machine]
-            sweep = min(own, key=lambda each: distance(each.curve, "allreduce", gpus))
+        for machine in dict.fromkeys(ring.machine for ring in rings):
+            own = [ring for ring in rings if ring.machine == machine]
+            sweep = min(own, key=lambda ring: distance(ring.curve, "allreduce", gpus))
             measured = sweep.curve.gpus
             own_slope = bus_factor("allreduce", measured) / (_share(sweep) * sweep.wiring.pcie_rate)
             source = ring_terms(wiring, "allreduce", measured)[0], own_slope
@@ -190,9 +194,9 @@ def _fit_network(
         ]
         for sweep in sweeps:
             cost = predicted_cost(presets, sweep, model(logs))
-            weight = sum(each.machine == sweep.machine for each in sweeps) ** -0.5
-            samples = [each for each in sweep.curve.samples if each.bytes >= 64 * KIB]
-            errors += [weight * math.log(cost.at(each.bytes) / each.seconds) for each in samples]
+            weight = sum(other.machine == sweep.machine for other in sweeps) ** -0.5
+            samples = [sample for sample in sweep.curve.samples if sample.bytes >= 64 * KIB]
+            errors += [weight * math.log(cost.at(sample.bytes) / sample.seconds) for sample in samples]
         return errors
 
     def loss(squares: Any) -> Any:
@@ -220,11 +224,11 @@ def fit_presets(sweeps: Sequence[Sweep]) -> dict[str, Calibration]:
     presets = {name: _fast_preset(name, local) for name in _FAST_LINKS}
     presets |= {"pcie": _pcie_preset(True, local), "pcie-nop2p": _pcie_preset(False, local)}
     by_kind = {
-        kind: [each for each in sweeps if each.network and parse_network(each.network).kind == kind]
+        kind: [sweep for sweep in sweeps if sweep.network and parse_network(sweep.network).kind == kind]
         for kind in NETWORKS
     }
-    # A kind has few machines, so each starts from all RDMA together, which also settles the tree's figures.
-    rdma = [each for kind, own in by_kind.items() if kind != "eth" for each in own]
+    # A kind has few machines, so sweep starts from all RDMA together, which also settles the tree's figures.
+    rdma = [sweep for kind, own in by_kind.items() if kind != "eth" for sweep in own]
     pooled = replace(_RDMA, efficiency=rounded(_centre(_efficiencies(rdma)), 3))
     pooled = _fit_network(presets, rdma, pooled, [*_DELAYS, "tree_share", "pipeline_fill"])
     tcp = replace(_TCP, tree_share=pooled.tree_share, pipeline_fill=pooled.pipeline_fill)

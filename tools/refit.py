@@ -47,7 +47,7 @@ STAGES: dict[str, Callable[[], None]] = {
 
 def main(names: list[str]) -> None:
     collect_garbage_rarely()
-    for name in [choose("stage", each, STAGES) for each in names] or STAGES:
+    for name in [choose("stage", given, STAGES) for given in names] or STAGES:
         print(f"Fitting the {name} constants.", flush=True)
         STAGES[name]()
     print(f"Wrote {FOLDER / 'fitted'}. Now run `make accuracy` and `make docs`.")

@@ -148,10 +148,7 @@ def depthwise_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: So
     engine = np.where(k.channels_last, 2, tiled.astype(np.intp))
 
     def own(name: str) -> Floats:
-        chosen: Floats = np.array([c[f"{each}_depthwise_{name}"] for each in ("native", "nchw", "nhwc")])[
-            engine
-        ]
-        return chosen
+        return np.take([c[f"{prefix}_depthwise_{name}"] for prefix in ("native", "nchw", "nhwc")], engine)
 
     # A thread makes one element of the result. For the input's gradient it tries every tap, hit or miss.
     outputs = k.flops / (2 * k.taps)

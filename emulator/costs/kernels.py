@@ -22,30 +22,11 @@ CONVOLUTIONS = ("convolution", "pointwise", "grouped", "depthwise")
 KERNEL = {name: index for index, name in enumerate(KERNELS)}
 
 STREAMING = (
-    *(
-        "vector",
-        "function",
-        "converting",
-        "strided",
-        "strided_converting",
-        "transposing",
-        "concatenation",
-        "strided_concatenation",
-        "dropout",
-        "fused",
-        "scan",
-    ),
-    *(
-        "gather",
-        "embedding_backward",
-        "index_put",
-        "sort",
-        "row_sum",
-        "column_sum",
-        "softmax",
-        "softmax_backward",
-    ),
-    *("layer_norm", "layer_norm_backward", "group_norm", "nhwc_batch_norm", "nhwc_batch_norm_backward"),
+    *("vector", "function", "converting", "strided", "strided_converting", "transposing"),
+    *("concatenation", "strided_concatenation", "dropout", "fused", "scan"),
+    *("gather", "embedding_backward", "index_put", "sort", "row_sum", "column_sum"),
+    *("softmax", "softmax_backward", "layer_norm", "layer_norm_backward", "group_norm"),
+    *("nhwc_batch_norm", "nhwc_batch_norm_backward"),
     *("pool", "pool_backward", "adaptive_pool", "upsample", "interpolation_backward"),
     *("foreach", "fused_optimizer", "8bit_optimizer", "dequantize"),
 )
@@ -54,14 +35,8 @@ ROUTINES = (
     *STREAMING,
     *("batch_norm", "batch_norm_backward", "matmul", "grouped_matmul", "recurrent"),
     *("attention", "flash_attention", "cudnn_attention", "efficient_attention"),
-    *(
-        "convolution",
-        "convolution_data",
-        "convolution_weight",
-        "depthwise",
-        "depthwise_data",
-        "depthwise_weight",
-    ),
+    *("convolution", "convolution_data", "convolution_weight"),
+    *("depthwise", "depthwise_data", "depthwise_weight"),
 )
 """The CUDA code that an operator runs. Plain `attention` leaves the choice to PyTorch."""
 ROUTINE = {name: index for index, name in enumerate(ROUTINES)}

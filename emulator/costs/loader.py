@@ -50,8 +50,7 @@ class Loader:
         for index in range(batches - skipped):
             size = last_batch if index == batches - skipped - 1 else batch
             asked = taken[index - depth] if index >= depth else 0.0
-            ready = free[index % self.workers] = max(free[index % self.workers], asked) + self.batch_seconds(
-                size
-            )
+            worker = index % self.workers
+            ready = free[worker] = max(free[worker], asked) + self.batch_seconds(size)
             taken.append(max(ready, taken[-1] + use_seconds) if taken else ready)
         return taken[-1] + skipped * max(use_seconds, self.period_seconds(batch))

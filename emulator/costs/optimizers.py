@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from emulator.costs import single
 from emulator.costs.constants import Group
@@ -13,14 +14,10 @@ from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import DTYPE_BYTES, Dtype, Tensor
 
 PASSES = {
-    **{
-        "_foreach_norm": 1,
-        "_foreach_mul_": 2,
-        "_foreach_div_": 2,
-        "_foreach_sqrt": 2,
-        "_foreach_add_.Scalar": 2,
-    },
-    **{"_foreach_add_.List": 3, "_foreach_lerp_": 3, "_foreach_addcmul_": 3, "_foreach_addcdiv_": 4},
+    "_foreach_norm": 1,
+    **dict.fromkeys(("_foreach_mul_", "_foreach_div_", "_foreach_sqrt", "_foreach_add_.Scalar"), 2),
+    **dict.fromkeys(("_foreach_add_.List", "_foreach_lerp_", "_foreach_addcmul_"), 3),
+    "_foreach_addcdiv_": 4,
     "_amp_foreach_non_finite_check_and_unscale_": 2,
     "_fused_adamw_": 7,
     "optimizer_update_8bit_blockwise": 4,
@@ -29,8 +26,7 @@ PASSES = {
 _MANY_WEIGHTS = 2**30
 
 
-@dataclass(frozen=True)
-class OptimizerCost:
+class OptimizerCost(Struct, frozen=True):
     passes: tuple[str, ...]
     state: int
     """Bytes kept, per byte of parameters."""
@@ -80,11 +76,9 @@ def optimizer_pass(name: str, weights: int, dtype: Dtype) -> single.Call:
 
 def passes_of(optimizer: str, scaler: bool, clips: bool) -> tuple[str, ...]:
     """A GradScaler unscales the gradients first. Clipping takes their norm, and then scales them."""
-    before = ("_amp_foreach_non_finite_check_and_unscale_",) * scaler + (
-        "_foreach_norm",
-        "_foreach_mul_",
-    ) * clips
-    return before + OPTIMIZERS[optimizer].passes
+    unscaling = ("_amp_foreach_non_finite_check_and_unscale_",) if scaler else ()
+    clipping = ("_foreach_norm", "_foreach_mul_") if clips else ()
+    return unscaling + clipping + OPTIMIZERS[optimizer].passes
 
 
 @lru_cache(maxsize=256)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -175,15 +175,17 @@ def _with_peak_rates(
     """Tensor cores run fp16 and bf16 alike."""
     halves = [rates[name] for name in ("fp16", "bf16") if name in rates and (name == "fp16" or gpu.bf16)]
     measured = {name: rates.get(name) for name in ("fp64", "fp32", "tf32")}
-    for form, rate in {**measured, "half": geometric_mean(halves) if halves else None}.items():
+    for form, rate in {
+        **measured,
+        "half": math.prod(halves) ** (1 / len(halves)) if halves else None,
+    }.items():
         if rate is None or number_format(gpu, DTYPE_BYTES[_DTYPES[form]], form == "tf32") != form:
             continue
         largest = _largest_call(kind, form, rate)
         own = "simt_convolution" if kind == "convolution" and form in ("fp32", "fp64") else kind
         speed = _solved(gpu, Probe(own, [[largest]], form), largest.fields["flops"] / rate, software, c)
-        if (
-            kind == "convolution" and not gpu.is_cpu
-        ):  # cuDNN is at its best on this shape, so it only sets a limit
+        # cuDNN is at its best on this shape, so it only sets a limit.
+        if kind == "convolution" and not gpu.is_cpu:
             speed = min(speed, speed_of(gpu, own, c, form))
         gpu = _with_speed(gpu, own, form, speed)
     return gpu

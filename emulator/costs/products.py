@@ -61,9 +61,8 @@ def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Softw
     padded = k.flops * np.hypot(1, tile / k.side) * (1 + pipeline / k.depth)
     arithmetic = (padded + _idle_flops(k.depth, cores, gpu, c)) / _rate(gpu, width, tf32, software, c)
     arithmetic /= np.where(grouped, c["grouped_matmul_share"] * speed_of(gpu, "grouped_matmul", c), 1)
-    if (
-        cores != "simt"
-    ):  # rows that are no multiple of 16 bytes get an older kernel, which loads less at a time
+    # Rows that are no multiple of 16 bytes get an older kernel, which loads less at a time.
+    if cores != "simt":
         narrow = c["unaligned_share"] * (k.alignment / width) ** c["alignment_power"] * mma_share(gpu, c)
         share = np.minimum(narrow * c.get(f"{number_format(gpu, width, tf32)}_unaligned_factor", 1.0), 1)
         arithmetic /= np.where(k.alignment < VECTOR_BYTES, share * speed_of(gpu, "unaligned_matmul", c), 1)

@@ -6,7 +6,7 @@ import datetime
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
@@ -88,7 +88,7 @@ def assemble(readings: Sequence[Reading], inventory: Inventory, gpus: int, hints
 
 def _topology(inventory: Inventory, pairs: Sequence[Pair], gpus: int) -> Topology:
     generation, lanes = inventory.slots[0] if inventory.slots else (0, 0)
-    width = next((each for each in get_args(Lanes) if each == lanes and generation >= 3), None)
+    width = cast(Lanes, lanes) if lanes in get_args(Lanes) and generation >= 3 else None
     return Topology(
         paths=tuple(" ".join(row.split()[:gpus]) for row in inventory.paths[:gpus] if gpus > 1),
         peer_bandwidth=_matrix(pairs, gpus, "bandwidth"),

@@ -47,10 +47,10 @@ def _in_threads(devices: Devices, threads: int, ops: int) -> Call:
 
     def plain_threads() -> None:  # parallel_apply needs an accelerator
         started = [threading.Thread(target=m, args=i) for m, i in zip(modules, inputs, strict=True)]
-        for each in started:
-            each.start()
-        for each in started:
-            each.join()
+        for thread in started:
+            thread.start()
+        for thread in started:
+            thread.join()
 
     return plain_threads
 

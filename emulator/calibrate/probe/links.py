@@ -86,7 +86,7 @@ def link_probes(devices: Devices, effort: Effort, report: Report) -> list[Probe]
         size = min(_PAIR_BYTES, effort.sizes[-1])
         for source, target in permutations(devices.ids, 2):
             pair = devices.only((source, target))
-            short, long = (take_sample(_peer_copies(pair, each), effort).seconds for each in (4, size))
+            short, long = (take_sample(_peer_copies(pair, sent), effort).seconds for sent in (4, size))
             report(Pair(source, target, rounded(short, 3), rounded(size / max(long - short, long / 2), 4)))
 
     total = len(devices.ids)

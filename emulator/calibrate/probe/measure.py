@@ -50,7 +50,7 @@ class Measured:
 
 def torchrun_launch() -> ProbeLaunch | None:
     values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-    if not all(each.isdecimal() and len(each) < 9 for each in values):
+    if not all(value.isdecimal() and len(value) < 9 for value in values):
         return None
     launch = ProbeLaunch(*map(int, values))
     return launch if launch.ranks > 1 else None
@@ -76,7 +76,7 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="gpu-emulator-") as folder, terminations_interrupt():
         order = Order("inventory", effort, folder, timeout_seconds)
         supervise([order], environment, readings.append)
-        inventory = next((each for each in readings if isinstance(each, Inventory)), None)
+        inventory = next((reading for reading in readings if isinstance(reading, Inventory)), None)
         if inventory is None:
             raise NothingMeasured(_faults(readings) + _where_logs_are(folder))
         gpus, ranks = _counts(inventory, hints.gpus, launch)
@@ -94,7 +94,7 @@ def measure(
                         progress(index + reading.done, len(stages))
 
                 supervise(orders, environment, report)
-                if any(isinstance(each, Note) and each.final for each in readings):
+                if any(isinstance(reading, Note) and reading.final for reading in readings):
                     break
         except KeyboardInterrupt:
             readings.append(Note("Measuring was interrupted.", failed=True))
@@ -104,7 +104,7 @@ def measure(
             raise NothingMeasured(faults + logs)
         if not leads:
             return Measured(None, True)
-        if not any(isinstance(each, Point | Figure) for each in readings):
+        if not any(isinstance(reading, Point | Figure) for reading in readings):
             raise NothingMeasured(f"{faults}\nNothing was measured, so no file was written.{logs}")
         if logs:
             say(logs.strip())
@@ -115,7 +115,7 @@ def measure(
 
 
 def _faults(readings: list[Reading]) -> str:
-    return "\n".join(dict.fromkeys(each.text for each in readings if isinstance(each, Note) and each.failed))
+    return "\n".join(dict.fromkeys(note.text for note in readings if isinstance(note, Note) and note.failed))
 
 
 def _where_logs_are(folder: str) -> str:
@@ -144,7 +144,9 @@ def _counts(inventory: Inventory, asked: int | None, launch: ProbeLaunch | None)
 
 
 def _check_idle(utilization: tuple[float, ...], allowed: bool) -> list[Note]:
-    busy = ", ".join(f"GPU {index} at {each:.0%}" for index, each in enumerate(utilization) if each >= _BUSY)
+    busy = ", ".join(
+        f"GPU {index} at {share:.0%}" for index, share in enumerate(utilization) if share >= _BUSY
+    )
     if busy and not allowed:
         raise NothingMeasured(
             f"another job is running ({busy}), which would distort every timing. Wait for it, choose idle "

@@ -39,7 +39,7 @@ def _plans(devices: Devices, effort: Effort, report: Report) -> None:
 
     def extra_seconds() -> float:
         first()  # takes the thread's cuDNN handle, which is no part of a plan
-        new, known = (devices.host_seconds(lambda: [each() for each in others], 1) for _ in range(2))
+        new, known = (devices.host_seconds(lambda: [call() for call in others], 1) for _ in range(2))
         return (new - known) / len(others)
 
     times = []

@@ -87,7 +87,7 @@ def _tail(log: Path) -> str:
 
 def keep_logs(folder: str) -> str | None:
     """Copies what the workers printed to a file that outlives `folder`. None if they printed nothing."""
-    logs = {each.stem: _tail(each) for each in sorted(Path(folder).glob("*.log"))}
+    logs = {log.stem: _tail(log) for log in sorted(Path(folder).glob("*.log"))}
     if text := "".join(f"==> {name} <==\n{log}\n" for name, log in logs.items() if log.strip()):
         with (
             suppress(OSError),
@@ -133,12 +133,12 @@ def _watch(workers: Sequence[_Worker], report: Report) -> str | None:
     """What went wrong, unless nothing did or a worker has said so itself."""
     limit, heard = workers[0].order.timeout_seconds, time.monotonic()
     while True:
-        statuses = [each.process.poll() for each in workers]
-        if sum(each.forward(report) for each in workers):
+        statuses = [worker.process.poll() for worker in workers]
+        if sum(worker.forward(report) for worker in workers):
             heard = time.monotonic()
         if any(statuses):
-            silent = (each for each, status in zip(workers, statuses, strict=True) if status)
-            return next((each.obituary() for each in silent if not each.explained), None)
+            silent = (worker for worker, status in zip(workers, statuses, strict=True) if status)
+            return next((worker.obituary() for worker in silent if not worker.explained), None)
         if None not in statuses:
             return None
         if time.monotonic() - heard > limit:

@@ -86,7 +86,7 @@ class Team:
         return [json.loads(self._store.get(f"{key}/{rank}")) for rank in range(self.size)]
 
     def slowest(self, times: list[float]) -> list[float]:
-        return [max(each) for each in zip(*self.exchange(times), strict=True)]
+        return [max(timing) for timing in zip(*self.exchange(times), strict=True)]
 
     def leave(self) -> None:
         """Rank 0 goes last, since it may be the one that serves the store."""
@@ -108,7 +108,7 @@ class Ranks:
         store.set_timeout(self.timeout)
         self.store = PrefixStore(f"calibrate{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
         self.everyone = Team(self.store, "everyone", order.rank, order.ranks)
-        nodes = accumulate(each == 0 for each in self.everyone.exchange(order.local_rank))
+        nodes = accumulate(local_rank == 0 for local_rank in self.everyone.exchange(order.local_rank))
         self.node_sizes = tuple(Counter(nodes).values())
         if devices.place().type == "cuda":
             torch.cuda.set_device(devices.place())
@@ -148,7 +148,7 @@ class Ranks:
         if ranks not in self.groups:  # every rank has to make this call, member or not
             self.groups[ranks] = dist.new_group(list(range(ranks)), timeout=self.timeout)
         group = self.groups[ranks]
-        name = next(each for each in _FUNCTIONS[op] if hasattr(dist, each))
+        name = next(spelling for spelling in _FUNCTIONS[op] if hasattr(dist, spelling))
 
         def timer_at(size: int) -> Timer:
             call = _call(op, name, self.whole[: size // 4], self.other[: size // 4], ranks, group)

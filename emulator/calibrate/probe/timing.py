@@ -42,7 +42,7 @@ def sweep(
 ) -> Iterator[Sample]:
     """Samples at rising sizes, each a whole number of floats for each of `parts` devices."""
     unit, last = 4 * parts, None
-    for size in sorted({each // unit * unit for each in effort.sizes if unit <= each <= largest}):
+    for size in sorted({asked // unit * unit for asked in effort.sizes if unit <= asked <= largest}):
         # A small size's time is latency, or a disturbance, and says little about the next.
         if last and last.bytes >= _SMALLEST / 4 and last.seconds * size / last.bytes > effort.longest_seconds:
             return
