@@ -60,11 +60,11 @@ class Prediction(predicting.Prediction):
         return advise(self)
 
     def explain(self, observed: str | float) -> Observation:
-        """Whether a time that you measured (seconds, or `82s`, `410ms/step`) is expected, and if not, why."""
+        """Tells whether a time that you measured (seconds, or `82s`, `410ms/step`) is expected, and if not, why."""
         return explain(self, observed)
 
     def versus(self, **changes: object) -> Versus:
-        """This beside the same with `changes`, as `--versus` does: `p.versus(gpus=1)`. None is the default."""
+        """Sets this beside the same with `changes`, as `--versus` does: `p.versus(gpus=1)`. None is the default."""
         if not changes:
             raise InputError("there is nothing to compare with. Change a field, as in versus(gpus=1).")
         values: dict[str, object] = dict(changes)
@@ -82,7 +82,7 @@ class Prediction(predicting.Prediction):
         from emulator.report.plots import step as step_plots
 
         draw = {
-            "phases": lambda axes, p: step_plots.draw_phases(axes, [p]),
+            "phases": lambda axes, prediction: step_plots.draw_phases(axes, [prediction]),
             "timeline": step_plots.draw_timeline,
             "memory": step_plots.draw_memory,
         }
@@ -90,7 +90,7 @@ class Prediction(predicting.Prediction):
         return ax
 
     def to_record(self) -> dict[str, Any]:
-        """One flat dict of plain values: a row of `--csv`."""
+        """Gives one flat dict of plain values: a row of `--csv`."""
         return flat_record(self)
 
     def __str__(self) -> str:
@@ -159,11 +159,10 @@ class Sweep(list[Prediction]):
         return ax
 
     def to_records(self) -> list[dict[str, Any]]:
-        """Flat dicts, ready for `pandas.DataFrame` or `csv.DictWriter`."""
+        """Gives flat dicts, ready for `pandas.DataFrame` or `csv.DictWriter`."""
         records = [flat_record(prediction) for prediction in self]
-        blank = dict.fromkeys(
-            key for record in records for key in record
-        )  # strategies differ in their phases
+        # Strategies differ in their phases.
+        blank = dict.fromkeys(key for record in records for key in record)
         return [blank | record for record in records]
 
     def __str__(self) -> str:
@@ -189,7 +188,7 @@ class Plan(planning.Plan):
         return ax
 
     def to_records(self) -> list[dict[str, Any]]:
-        """The frontier, as flat dicts."""
+        """Gives the frontier, as flat dicts."""
         return plan_text.plan_records(self)
 
     def __str__(self) -> str:

@@ -14,7 +14,8 @@ from emulator.report.text.prediction import format_prediction, format_versus
 from emulator.report.text.sweep import format_csv_rows, format_rows, numbered_warnings
 from emulator.report.wording import named_warnings
 from emulator.scenario.fields import Scenario, parse_fields
-from emulator.scenario.file import combine, overridden, read_scenarios
+from emulator.scenario.file import combine, read_scenarios
+from emulator.scenario.overrides import overridden
 from emulator.studies.advice import advise
 from emulator.studies.launches import launched, with_files
 from emulator.studies.sweep import predict_rows, predict_versus

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from emulator.common.text import choose, fold
 T = TypeVar("T")
 Key = str | int
 MAX_DEPTH, MAX_VALUES = 32, 1_000_000
-_PROSE = re.compile(r"note|comment|remark|description|name|label|source|machine$|version|torch")
+_PROSE = r"note|comment|remark|description|name|label|source|machine$|version|torch"
 _PLAIN = {"scalar": "str", "sequence": "seq", "mapping": "map"}
 _TOO_LARGE = f"is past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
 # YAML 1.1 reads `010` as 8, `1:30` as 90 and `1e9` as text. `2.10` and `7.000` stay text, to keep their zeros.
@@ -73,15 +72,14 @@ def _line(node: Any) -> str:
 
 def _figures(value: Any) -> Iterator[tuple[str, bool]]:
     if isinstance(value, dict):
-        value = [item for key, item in value.items() if not _PROSE.search(fold(key))]
+        value = [item for key, item in value.items() if not re.search(_PROSE, fold(key))]
     if isinstance(value, list):
         yield from chain.from_iterable(map(_figures, value))
     else:
         yield str(value).removesuffix(".0"), False  # it may have been written as 1e9
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(msgspec.Struct, frozen=True, dict=True):
     data: Any  # dicts with string keys, lists, strings, finite numbers, booleans and None
     name: str
     root: Any = None

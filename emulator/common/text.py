@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from emulator.common.errors import unknown_name
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def plain_lines(text: str) -> str:
@@ -15,18 +15,19 @@ def plain_lines(text: str) -> str:
 
 
 def printable(text: object) -> str:
-    """One line that cannot steer a terminal: control characters are spelled out."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    """Gives one line that cannot steer a terminal: control characters are spelled out."""
+    line = str(text)
+    return line if line.isprintable() else re.sub(_CONTROL, lambda match: ascii(match[0])[1:-1], line)
 
 
 def fold(name: object) -> str:
-    """A name without its letter case, spaces, hyphens and underscores."""
+    """Gives a name without its letter case, spaces, hyphens and underscores."""
     return "".join(str(name).split()).replace("_", "").replace("-", "").lower()
 
 
 def choose(kind: str, name: object, valid: Iterable[str]) -> str:
-    """The valid name that `name` spells, whatever its case and spacing."""
-    by_fold = {fold(name): name for name in valid}
+    """Finds the valid name that `name` spells, whatever its case and spacing."""
+    by_fold = {fold(choice): choice for choice in valid}
     if fold(name) not in by_fold:
         raise unknown_name(kind, name, by_fold.values())
     return by_fold[fold(name)]

@@ -9,13 +9,13 @@ from emulator.common.errors import InputError
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 YEAR = 365.25 * 86400
 LARGEST = 1e18  # so that products of a few quantities stay finite
-_QUANTITY = re.compile(r"([+-]?[\d.][\d.,_' ]*(?:[eE][+-]?\d+)?)\s*(\D*)", re.ASCII)
-_GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?=[.,])(\1\d{3})*((?!\1)[.,]\d+)?")
+_QUANTITY = r"(?a)([+-]?[\d.][\d.,_' ]*(?:[eE][+-]?\d+)?)\s*(\D*)"
+_GROUPED = r"\+?[1-9]\d{0,2}([.,])\d{3}(?=[.,])(\1\d{3})*((?!\1)[.,]\d+)?"
 _SIGN = r"US\$|[+$€£¥₹]|[A-Z]{3}"
-_DOUBTFUL = re.compile(rf"((?:{_SIGN})? ?)([1-9]\d{{0,2}})([.,])(\d{{3}})(?![\d.,]|[eE][+-]?\d)(.*)")
-_DECIMAL = re.compile(rf"(?:{_SIGN})? ?[\d.,' ]*\d([.,])\d+(?![\d.,])")
-_CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)", re.ASCII)
-_MONEY = re.compile(r"(US\$|[$€£¥₹]|[A-Z]{3})? ?([\d.][\d.,' ]*?) ?([$€£¥₹]|[A-Z]{3})?( ?/ ?h(r|our)?)?")
+_DOUBTFUL = rf"((?:{_SIGN})? ?)([1-9]\d{{0,2}})([.,])(\d{{3}})(?![\d.,]|[eE][+-]?\d)(.*)"
+_DECIMAL = rf"(?:{_SIGN})? ?[\d.,' ]*\d([.,])\d+(?![\d.,])"
+_CLOCK = r"(?a)(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)"
+_MONEY = r"(US\$|[$€£¥₹]|[A-Z]{3})? ?([\d.][\d.,' ]*?) ?([$€£¥₹]|[A-Z]{3})?( ?/ ?h(r|our)?)?"
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": KIB, "mi": MIB, "gi": GIB, "ti": 2**40}
 _COUNTS = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _SECONDS = {
@@ -32,16 +32,16 @@ def decimal_marks(figures: Iterable[tuple[str, bool]]) -> set[str]:
     """Finds the decimal marks that a file's figures prove. Each comes with whether it must be a whole number."""
     marks = set()
     for text, whole in set(figures):
-        if doubtful := _DOUBTFUL.fullmatch(text):
+        if doubtful := re.fullmatch(_DOUBTFUL, text):
             marks |= {_OTHER[doubtful[3]]} if whole and not doubtful[5] and doubtful[4] != "000" else set()
-        elif decimal := _DECIMAL.match(text[:100]):
+        elif decimal := re.match(_DECIMAL, text[:100]):
             marks.add(_OTHER[decimal[1]] if decimal[0].count(decimal[1]) > 1 else decimal[1])
     return marks
 
 
 def plain_figure(text: str, whole: bool, marks: set[str], delimiter: str = "") -> str:
     """Settles whether `1.250` or `2,500` holds decimals or thousands, from its file's `marks` and delimiter."""
-    if not (doubtful := _DOUBTFUL.fullmatch(text)):
+    if not (doubtful := re.fullmatch(_DOUBTFUL, text)):
         return text
     sign, front, mark, back, unit = doubtful.groups()
     counted = whole and not unit
@@ -65,9 +65,11 @@ def plain_figure(text: str, whole: bool, marks: set[str], delimiter: str = "") -
 def _split(value: object, example: str, whole: bool = False) -> tuple[float, str]:
     """Gives the number that `value` starts with, which is not negative, and the unit after it."""
     text = plain_figure(" ".join(str(value).replace("\u2019", "'").split()), whole, set())
-    number, unit = match.groups() if len(text) < 100 and (match := _QUANTITY.fullmatch(text)) else ("", "")
+    number, unit = (
+        match.groups() if len(text) < 100 and (match := re.fullmatch(_QUANTITY, text)) else ("", "")
+    )
     number = re.sub(r"_|[' ](?=\d{3}(?!\d))", "", number.strip())
-    number = number.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(number)) else number
+    number = number.replace(grouped[1], "") if (grouped := re.fullmatch(_GROUPED, number)) else number
     if number.startswith("-") and number.strip("-0."):
         raise InputError(f"{text!r} is negative. Write it like {example}.")
     try:
@@ -100,7 +102,7 @@ def parse_fraction(value: object) -> float:
 
 def split_money(value: object) -> tuple[float, str]:
     """Gives an amount and its currency, which may be empty: `28`, `$28`, `28,50 €`, `28 USD/h`."""
-    match = _MONEY.fullmatch(" ".join(str(value).split())[:100])
+    match = re.fullmatch(_MONEY, " ".join(str(value).split())[:100])
     if not match or (match[1] and match[3]):
         return parse_number(value), ""
     return parse_number(match[2]), match[1] or match[3] or ""
@@ -116,7 +118,7 @@ def parse_count(value: object) -> int:
 def parse_seconds(value: object, bare_unit: str | None = None) -> float:
     """Reads `82s`, `1h30min` or `0:01:30`. A bare number is in `bare_unit`, or is refused."""
     text = str(value).strip().lower()[:100]
-    if clock := _CLOCK.fullmatch(text):
+    if clock := re.fullmatch(_CLOCK, text):
         text = f"{clock[1] or 0}d{clock[2]}h{clock[3]}m{clock[4].replace(',', '.')}s"
     elif re.match(r"\d+:\d", text):
         raise InputError(f"{text[:40]!r} is ambiguous. Write hours:minutes:seconds, like 0:01:30, or 90s.")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 from emulator.common.errors import InputError
 from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import complete, default_precision
@@ -51,21 +48,17 @@ def with_conditions(asked: Scenario, full: Completed) -> Scenario:
     return Scenario(**values | ({"baseline_setup": _setup(asked, full)} if gpus > 1 else {}))
 
 
-def _stated_setup(asked: Scenario) -> dict[str, Any]:
-    return parse_setup(asked.baseline_setup) if asked.baseline_setup else {}
-
-
 def _on_its_own_gpus(asked: Scenario) -> Completed:
     """Some defaults follow from the GPUs and the split, and the baseline's are not the question's."""
-    gpus, setup = asked.baseline_gpus or 1, _stated_setup(asked)
+    gpus, setup = asked.baseline_gpus or 1, parse_setup(asked.baseline_setup)
     split = {name: setup.get(name, getattr(asked, name)) if gpus > 1 else None for name in SPLIT_FIELDS}
-    there = replace(asked, gpus=gpus, nodes=None, gpus_per_node=None, network=None, **split)
+    there = asked.updated(gpus=gpus, nodes=None, gpus_per_node=None, network=None, **split)
     if (
         accumulation := asked.baseline_accumulation or asked.accumulation
     ):  # which the global batch must not decide
-        there = replace(there, accumulation=accumulation, global_batch=None)
+        there = there.updated(accumulation=accumulation, global_batch=None)
     elif asked.baseline_batch and asked.global_batch:
-        there = replace(there, batch_per_gpu=asked.baseline_batch)
+        there = there.updated(batch_per_gpu=asked.baseline_batch)
     try:
         return complete(there)
     except InputError as error:
@@ -82,7 +75,7 @@ def _setup(asked: Scenario, full: Completed) -> str:
             setup["gpus_per_node"] = "+".join(map(str, full.node_sizes))
         elif full.nodes > 1:
             setup["gpus_per_node"] = full.node_sizes[0]
-    return setup_text(setup | _stated_setup(asked))
+    return setup_text(setup | parse_setup(asked.baseline_setup))
 
 
 def measured_scenario(pinned: Scenario, full: Completed) -> Completed:
@@ -104,9 +97,11 @@ def measured_scenario(pinned: Scenario, full: Completed) -> Completed:
         raise InputError(
             "describes several GPUs. Add --baseline-gpus, or leave this out.", "--baseline-setup"
         )
-    values |= _stated_setup(pinned) | {"batch_per_gpu": pinned.baseline_batch, "gpus": pinned.baseline_gpus}
+    values |= parse_setup(pinned.baseline_setup)
     try:
-        return complete(Scenario(**values), full.sources)
+        return complete(
+            Scenario(**values, batch_per_gpu=pinned.baseline_batch, gpus=pinned.baseline_gpus), full.sources
+        )
     except InputError as error:
         where = (error.where or "--ms").replace("--", "--baseline-", 1)
         raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None

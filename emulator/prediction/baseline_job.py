@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 
 from msgspec import structs
@@ -19,7 +18,7 @@ from emulator.prediction.recorded import with_recording
 from emulator.prediction.setup import Setup, first_setup
 from emulator.prediction.size import utilization
 from emulator.prediction.spreads import prior_spreads, transfer_spread
-from emulator.scenario.fields import Scenario, alternatives, flag
+from emulator.scenario.fields import BASELINE_TIMES, Scenario, flag
 from emulator.scenario.pace import Pace, parse_pace
 from emulator.scenario.sources import known_gpu, unknown_gpu
 from emulator.strategies.hooks import Hooked
@@ -33,7 +32,7 @@ _Spreads = tuple[float, float]
 
 def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
     """`pinned` is the question, with its baseline's conditions written out."""
-    given = [flag(name) for name in ("baseline_ms", *alternatives("baseline_ms")) if getattr(pinned, name)]
+    given = [flag(name) for name in BASELINE_TIMES if getattr(pinned, name)]
     if len(given) > 1:
         raise InputError(f"give one baseline. Leave out either this or {given[1]}.", given[0])
     full, spread = setup.scenario, setup.constants.spread
@@ -82,7 +81,7 @@ def _explained(base: Setup, pinned: Scenario) -> tuple[Solution, list[str]]:
     if loading > step:
         job = job.with_habits(loader=None)
         step = _measured_step(base.with_job(job), pinned, spreads)
-    if not unknown_gpu(replace(pinned, gpu=pinned.baseline_gpu), base.scenario.sources):
+    if not unknown_gpu(pinned.updated(gpu=pinned.baseline_gpu), base.scenario.sources):
         _check_peak(base, pinned, step)
     solution = solve(without_workers(job), step, *spreads)
     if not solution.reproduced:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -190,7 +190,7 @@ class Prediction:
     def __reduce__(self) -> tuple[Any, ...]:
         """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
         setup, values = self.estimate.setup, {field.name: getattr(self, field.name) for field in fields(self)}
-        scenario = replace(self.asked, trace=self.asked.trace and setup.trace, calibration=setup.calibration)
+        scenario = self.asked.updated(trace=self.asked.trace and setup.trace, calibration=setup.calibration)
         del values["estimate"], values["one_gpu"]
         return _unpickled, (type(self), values, scenario, setup.constants)
 
@@ -312,7 +312,7 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
         if too_large or full.global_batch > MAX_ACCUMULATION:
             return None
         count = None if asked.global_batch else full.accumulation
-        asked = replace(asked, framework=full.framework, batch_per_gpu=full.batch_per_gpu, accumulation=count)
+        asked = asked.updated(framework=full.framework, batch_per_gpu=full.batch_per_gpu, accumulation=count)
     return Estimate(resolve(on_one_gpu(asked).but(strategy=full.strategy), setup.constants))
 
 

@@ -59,4 +59,4 @@ def on_one_gpu(scenario: Scenario) -> Scenario:
     """Gives the same question on one GPU, for a speed-up."""
     per_gpu = None if scenario.global_batch and scenario.accumulation else scenario.batch_per_gpu
     cleared = dict.fromkeys((*SPLIT_FIELDS, "nodes", "gpus_per_node", "network"))
-    return Scenario(**scenario.given() | cleared | {"gpus": 1, "batch_per_gpu": per_gpu})
+    return scenario.updated(**cleared, gpus=1, batch_per_gpu=per_gpu)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, takewhile
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.tables import OPEN_QUOTE, Line, TextTable
@@ -17,13 +18,13 @@ _MEASURED = ("measured_ms", "measured_epoch", "measured_memory_mib")
 _CARRIED = {fold(name): name for name in (*LABELS, *_MEASURED)}
 _REMARKS = ("name", "id", "label")
 _FIGURES = ("N", "MS", "TIME", "RATE", "SHARE", "FACTOR", "MIB")
-_WITH_UNIT = re.compile(r"(.{1,60}?)(?: *[(\[] *(.{1,20}?) *[)\]]| in (\S{1,20}))")
-_UNITS = re.compile(r"[uµm]?s|secs?|seconds|min|minutes|h|hours|%|[kKMBT]|[GM][Bb]/s")
-_PER_SECOND = re.compile(r"(samples|images|img|it?ems)/s(ec)?", re.IGNORECASE)
+_SUMMARIES = ("total", "totals", "subtotal", "grandtotal", "sum", "mean", "median", "average")
+_WITH_UNIT = r"(.{1,60}?)(?: *[(\[] *(.{1,20}?) *[)\]]| in (\S{1,20}))"
+_UNITS = r"[uµm]?s|secs?|seconds|min|minutes|h|hours|%|[kKMBT]|[GM][Bb]/s"
+_PER_SECOND = r"(?i)(samples|images|img|it?ems)/s(ec)?"
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Struct, frozen=True):
     name: str = ""
     unit: str = ""
     """From the header, for the cells that have none."""
@@ -49,7 +50,7 @@ def is_carried(name: str) -> bool:
 
 
 def key_name(name: str) -> str:
-    """The field, or the label that is carried along, that `name` spells."""
+    """Finds the field, or the label that is carried along, that `name` spells."""
     if is_carried(name):
         return _CARRIED.get(fold(name), name)
     if fold(name) in _REMARKS:
@@ -62,33 +63,27 @@ def _known(name: str) -> bool:
 
 
 def known_column(header: str) -> Column | None:
-    """Also `Baseline (ms)` and `params [M]`."""
+    """A header may hold a unit, as `Baseline (ms)` and `params [M]` do."""
     if _known(header):
         return Column(key_name(header))
-    if not (match := _WITH_UNIT.fullmatch(header)):
+    if not (match := re.fullmatch(_WITH_UNIT, header)):
         return None
     name, unit = match[1], match[2] or match[3]
     if _known(name + unit):
         return Column(key_name(name + unit))
-    if _known(name) and _UNITS.fullmatch(unit):
+    if _known(name) and re.fullmatch(_UNITS, unit):
         return Column(key_name(name), unit)
-    if fold(name) in ("baseline", "baselinethroughput") and _PER_SECOND.fullmatch(unit):
+    if fold(name) in ("baseline", "baselinethroughput") and re.fullmatch(_PER_SECOND, unit):
         return Column("baseline_throughput")
     return None
 
 
 def read_columns(header: Sequence[str], rows: Sequence[Line]) -> list[Column]:
     if "step_seconds" in header:
-        raise InputError(
-            "this holds answers, as --csv writes them. To ask again, keep only the scenario's columns, "
-            "which come before step_seconds."
-        )
-    columns = [
-        Column("index")
-        if position == 0 and _is_index(cell, rows)
-        else known_column(cell) or Column(cell and key_name(cell))
-        for position, cell in enumerate(header)
-    ]
+        fix = "To ask again, keep only the scenario's columns, which come before step_seconds."
+        raise InputError(f"this holds answers, as --csv writes them. {fix}")
+    columns = [Column("index")] if _is_index(header[0], rows) else []
+    columns += [known_column(cell) or Column(cell and key_name(cell)) for cell in header[len(columns) :]]
     names = [column.name for column in columns if column.name]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"the column {repeated!r} appears twice. Keep one.")
@@ -96,7 +91,7 @@ def read_columns(header: Sequence[str], rows: Sequence[Line]) -> list[Column]:
 
 
 def _is_index(header: str, rows: Sequence[Line]) -> bool:
-    """The row numbers that pandas and R write. Others, such as 2, 4, 8, may be a field that lost its name."""
+    """Recognises the row numbers that pandas and R write. Others, like 2, 4, 8, may be an unnamed field."""
     cells = [row.cells[0] for row in rows if not row.commented]
     if fold(header) not in ("", "unnamed:0", "index", "#") or not all(map(str.isdecimal, cells)):
         return False
@@ -111,7 +106,7 @@ def _fits(column: Column, cell: str) -> bool:
 
 
 def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
-    """Whether it has a cell for every field, and most of them are values of their fields."""
+    """Tells whether it has a cell for every field, and most of them are values of their fields."""
     fields = [index for index, column in enumerate(columns) if column.name in FIELDS]
     if len(cells) <= max([1, *fields]):
         return False
@@ -119,50 +114,70 @@ def _looks_like_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     return 2 * sum(_fits(columns[index], cells[index]) for index in filled) > len(filled) or not filled
 
 
-def cells_needed(columns: Sequence[Column]) -> int:
+def _cells_needed(columns: Sequence[Column]) -> int:
     """Counts the cells up to the last one that holds a field."""
     return max((index + 1 for index, column in enumerate(columns) if column.name in FIELDS), default=0)
 
 
 def _could_be_row(cells: Sequence[str], columns: Sequence[Column]) -> bool:
-    """Also one with mistakes in it, if it is wide enough and has a figure where one belongs."""
+    """A line with mistakes in it counts too, if it is wide enough and has a figure where one belongs."""
     figure = any(
         column.holds_figures and cell[:1].isdigit() for column, cell in zip(columns, cells, strict=False)
     )
     shifted = len(cells) > len(columns) and any(map(str.isdecimal, cells))
-    return (len(cells) >= cells_needed(columns) and figure) or shifted or _looks_like_row(cells, columns)
+    return (len(cells) >= _cells_needed(columns) and figure) or shifted or _looks_like_row(cells, columns)
 
 
 def _hides_rows(line: Line, columns: Sequence[Column], delimiter: str) -> bool:
-    """Whether what reads as a row with a line break in a cell is several rows between two stray quotes."""
-    lines = [[cell.strip(' "') for cell in each.split(delimiter)] for each in line.spanned]
+    """Tells whether what reads as a row with a line break in a cell is several rows between two stray quotes."""
+    lines = [[cell.strip(' "') for cell in text.split(delimiter)] for text in line.spanned]
     quoted = [part for cell in line.cells if "\n" in cell for part in cell.split(delimiter)]
-    if len(quoted) >= len(columns) - 1 > 1 and any(
-        re.fullmatch(r"[\d.,]+", part) for each in quoted for part in each.split("\n")
-    ):
+    if len(quoted) >= len(columns) - 1 > 1 and re.search(r"(?m)^[\d.,]+$", "\n".join(quoted)):
         return True
     return sum(len(cells) >= len(columns) or _looks_like_row(cells, columns) for cells in lines) > 1
 
 
-def is_numbered(line: Line) -> bool:
-    """Whether its `#` starts a label such as `#1`."""
+def _is_numbered(line: Line) -> bool:
+    """Tells whether its `#` starts a label such as `#1`."""
     return bool(re.match(r"#\d", line.cells[0]))
 
 
-def row_lines(table: TextTable, columns: Sequence[Column], name: str) -> list[Line]:
-    """The lines that are no comments. Refuses a table whose title or quotes hide something."""
+def row_lines(table: TextTable, columns: Sequence[Column], name: str) -> Iterator[tuple[Line, str | None]]:
+    """Yields the lines that are no comments, each with its fault if it has one.
+
+    It refuses a table whose title or quotes hide something.
+    """
     _check_title(table.title, columns, name)
     for line in table.rows:
         if line.spanned and _hides_rows(line, columns, table.delimiter):
             raise InputError(OPEN_QUOTE, f"{name}, line {line.number}")
     # Under a column of free text, `#` may start a label as well as a comment.
     labelled = columns[0].name not in (*FIELDS, "index")
-    return [
+    lines = [
         row
         for row in table.rows
         if not row.commented
-        or (labelled and any(row.cells[1:]) and (is_numbered(row) or _could_be_row(row.cells, columns)))
+        or (labelled and any(row.cells[1:]) and (_is_numbered(row) or _could_be_row(row.cells, columns)))
     ]
+    needed, ragged = _cells_needed(columns), len(lines) == 1 or len({len(line.cells) for line in lines}) > 1
+    ending = takewhile(lambda line: fold(line.cells[0]).rstrip(":") in _SUMMARIES, reversed(lines))
+    summaries = {line.number for line in ending}
+    fix = "Give every row a cell for each column, with quotes around any that holds a comma."
+    for line in lines:
+        cells, fault = line.cells, None
+        if stray := [
+            cell for i, cell in enumerate(cells) if cell and not (i < len(columns) and columns[i].name)
+        ]:
+            fault = f"{stray[0][:40]!r} is under no column. {fix}"
+        elif len(cells) < needed:
+            fault = f"the row has fewer cells than the header. {fix}"
+        elif ragged and cells[len(columns) :] and _has_split_cell(cells, columns, table.delimiter):
+            fault = f"the row has more cells than the header. {fix}"
+        elif line.number in summaries or fold(cells[0]) == "subtotal":
+            fault = f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
+        elif line.commented and not _is_numbered(line):
+            fault = "this could be a comment, or a row whose label starts with #. Remove the line or the #."
+        yield line, fault
 
 
 def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) -> None:
@@ -178,18 +193,15 @@ def _check_title(lines: Sequence[Line], columns: Sequence[Column], name: str) ->
             words = before.split()
             named += [" ".join(words[-count:]) for count in (3, 2, 1)]
         if field := next(filter(is_field, named), None):
-            raise InputError(
-                f"{field!r} is given above the header, where it would be ignored. Make it a column or a flag, "
-                "or start the line with # if it is only a remark.",
-                where,
-            )
+            fix = "Make it a column or a flag, or start the line with # if it is only a remark."
+            raise InputError(f"{field!r} is given above the header, where it would be ignored. {fix}", where)
         unquoted = [part.strip('"') for part in parts]
         if len(parts) > 1 and (_could_be_row(line.cells, columns) or _could_be_row(unquoted, columns)):
             raise InputError("this row is above the header. Move the header to the top.", where)
 
 
-def has_split_cell(cells: Sequence[str], columns: Sequence[Column], delimiter: str) -> bool:
-    """Whether a delimiter without quotes may have made two cells of one, in a row that has one too many."""
+def _has_split_cell(cells: Sequence[str], columns: Sequence[Column], delimiter: str) -> bool:
+    """Tells whether a delimiter without quotes may have made two cells of one, in a row that has one too many."""
     for column, (left, right) in zip(columns, pairwise(cells), strict=False):
         figure = left.isdigit() and re.fullmatch(r"\d{3}" if column.whole else r"\d.*", right)
         if left and right and (column.name in LABELS or (figure and delimiter == ",")):

@@ -56,12 +56,6 @@ class Completed(Scenario):
     cudnn_v8: bool
     drop_last: bool
 
-    def updated(self, **changes: Any) -> Completed:
-        """Gives a copy with other values, as `dataclasses.replace` does in ten times as long."""
-        copy = object.__new__(Completed)
-        object.__setattr__(copy, "__dict__", vars(self) | changes)
-        return copy
-
     @property
     def is_language(self) -> bool:
         return self.sources.model.is_language

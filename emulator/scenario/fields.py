@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from emulator.common.errors import InputError, unknown_name
 from emulator.common.text import fold
@@ -29,6 +29,7 @@ LANGUAGE, SHAPE, SPLIT = "Language models and fine-tuning", "A language model's 
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
 MACHINE, COST, BASELINE = "Machine", "Cost and failures", "Baseline: what you measured"
 MAX_ACCUMULATION, DURATION, MILLISECONDS = kinds.MAX_ACCUMULATION, kinds.DURATION, kinds.MILLISECONDS
+AnyScenario = TypeVar("AnyScenario", bound="Scenario")
 
 
 def _in_group(group: str) -> Callable[..., Any]:
@@ -270,6 +271,12 @@ class Scenario:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and name in FIELDS}
 
+    def updated(self: AnyScenario, **changes: Any) -> AnyScenario:
+        """Gives a copy with exactly these changes, as `dataclasses.replace` does in ten times as long."""
+        copy = object.__new__(type(self))
+        object.__setattr__(copy, "__dict__", vars(self) | changes)
+        return copy
+
     def but(self, **changes: Any) -> Scenario:
         """Gives a copy with other (already checked) values. What would contradict them gives way."""
         given = {name for name, value in changes.items() if value is not None}
@@ -289,7 +296,7 @@ class Scenario:
             changes = {"gpus": sum(map(int, self.gpus_per_node.split("+"))), **changes}
         copy = Scenario(**self.given() | dict.fromkeys(cleared) | changes)
         if self.has_baseline and not copy.has_baseline:
-            return Scenario(**copy.given() | dict.fromkeys(BASELINE_FIELDS))
+            return copy.updated(**dict.fromkeys(BASELINE_FIELDS))
         return copy
 
 
@@ -310,13 +317,14 @@ BASELINE_SETUP = (
     *_DISTRIBUTED_FIELDS,
 )
 """The fields that matter to a baseline only if it ran on several GPUs. `baseline_setup` holds them."""
+BASELINE_TIMES = ("baseline_ms", "baseline_epoch", "baseline_throughput")
 _ALTERNATIVES = (
     ("batch_per_gpu", "global_batch"),
     ("samples", "dataset", "tokens"),
     ("input", "seq_len"),
     ("nodes", "gpus_per_node"),
     ("model", "trace"),
-    ("baseline_ms", "baseline_epoch", "baseline_throughput"),
+    BASELINE_TIMES,
 )
 
 
@@ -364,10 +372,10 @@ def parse_field(name: str, value: Any) -> Any:
     return setup_text(parse_setup(parsed)) if name == "baseline_setup" else parsed
 
 
-def parse_setup(text: object) -> dict[str, Any]:
+def parse_setup(text: str | None) -> dict[str, Any]:
     """Reads the fields in a `baseline_setup`. An empty value stands for the default."""
     setup = {}
-    for pair in re.split(r"\s+(?=[\w-]+=)", str(text).strip()):
+    for pair in re.split(r"\s+(?=[\w-]+=)", text.strip()) if text else ():
         key, equals, value = pair.partition("=")
         if not equals or field_name(key) not in BASELINE_SETUP:
             raise InputError(f"takes FIELD=VALUE for {', '.join(BASELINE_SETUP)}. Write it like link=pcie4.")

@@ -8,50 +8,28 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from emulator.common.documents import parse_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import MAX_TEXT_BYTES, PathLike, read_text
-from emulator.common.tables import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Line, parse_table
+from emulator.common.tables import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, parse_table
 from emulator.common.text import fold
 from emulator.common.units import decimal_marks, plain_figure
-from emulator.scenario.columns import (
-    Column,
-    cells_needed,
-    has_split_cell,
-    is_carried,
-    is_numbered,
-    key_name,
-    known_column,
-    read_columns,
-    row_lines,
-)
+from emulator.scenario.columns import Column, is_carried, key_name, known_column, read_columns, row_lines
 from emulator.scenario.defaults import complete
-from emulator.scenario.fields import (
-    BASELINE_CONDITIONS,
-    BASELINE_SETUP,
-    DURATION,
-    FIELDS,
-    MILLISECONDS,
-    Scenario,
-    alternatives,
-    field_name,
-    flag,
-    is_field,
-    parse_field,
-    parse_setup,
-    setup_text,
-)
+from emulator.scenario.fields import FIELDS, Scenario, alternatives, field_name, flag, is_field, parse_field
+from emulator.scenario.kinds import DURATION, MILLISECONDS
+from emulator.scenario.overrides import overridden
 from emulator.scenario.pace import parse_pace
 
 VERSION = 1
 _Settle = Callable[[str, bool], str]
 """Rewrites a figure whose one mark could be for decimals or thousands, given whether it is a count."""
+_Place = Callable[[str], str]
+"""Gives a key's own line, in YAML."""
 _MEASURED = {"measured_ms": MILLISECONDS, "measured_epoch": DURATION}
-_SUMMARIES = ("total", "totals", "subtotal", "grandtotal", "sum", "mean", "median", "average")
 _PATHS = ("trace", "calibration", "schedule", "gpu", "baseline_gpu", "model")
 _STANDS_FOR = {"model": ("model", "trace"), "gpu": ("gpu", "trace", "calibration")}
 """A table that names a model or a GPU for some rows must give every row one of these fields."""
@@ -72,11 +50,11 @@ class Row:
         return not _MEASURED.keys().isdisjoint(self.carried)
 
     def fault(self, error: InputError) -> InputError:
-        """`error`, placed at this row."""
+        """Places `error` at this row."""
         return InputError(str(error), self.where)
 
     def measured(self, name: str) -> float | None:
-        """`measured_ms` or `measured_epoch`, in seconds."""
+        """Gives `measured_ms` or `measured_epoch`, in seconds."""
         if name not in self.carried:
             return None
         try:
@@ -90,13 +68,13 @@ class Row:
 
 
 def read_scenarios(path: PathLike) -> list[Row]:
-    """Every row, in order. A bad row carries its error; a bad file raises."""
+    """Gives every row, in order. A bad row carries its error; a bad file raises."""
     text, name = read_text(path), str(path)
-    is_yaml = name.lower().endswith((".yaml", ".yml", ".json"))
-    if not Path(name).suffix:  # such as standard input
-        is_yaml = bool(
-            re.match(r"\s*(#.*\n\s*)*(- |[\[{]|---)", text[:4096]) or re.search(r"(?im)^scenarios:", text)
-        )
+    if Path(name).suffix:
+        is_yaml = name.lower().endswith((".yaml", ".yml", ".json"))
+    else:  # such as standard input
+        starts_as_yaml = re.match(r"\s*(#.*\n\s*)*(- |[\[{]|---)", text[:4096])
+        is_yaml = bool(starts_as_yaml or re.search(r"(?im)^scenarios:", text))
     rows = list(_yaml_rows(text, name) if is_yaml else _csv_rows(text, name))
     if not rows:
         raise InputError("has no scenarios. Add a row under the header.", name)
@@ -113,58 +91,32 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
         columns = read_columns(table.header.cells, table.rows)
     except InputError as error:
         raise error.at(f"{name}, line {table.header.number}") from None
-    lines = row_lines(table, columns, name)
-    needed = cells_needed(columns)
-    ragged = len(lines) == 1 or len({len(line.cells) for line in lines}) > 1
-    summaries = {line.number for line in takewhile(_is_summary, reversed(lines))}
-
-    def fault(line: Line) -> str | None:
-        cells = line.cells
-        stray = [cell for i, cell in enumerate(cells) if cell and not (i < len(columns) and columns[i].name)]
-        fix = "Give every row a cell for each column, with quotes around any that holds a comma."
-        if stray:
-            return f"{stray[0][:40]!r} is under no column. {fix}"
-        if len(cells) < needed:
-            return f"the row has fewer cells than the header. {fix}"
-        if ragged and cells[len(columns) :] and has_split_cell(cells, columns, table.delimiter):
-            return f"the row has more cells than the header. {fix}"
-        if line.number in summaries or fold(cells[0]) == "subtotal":
-            return f"{cells[0]!r} looks like a spreadsheet's summary, not a scenario. Remove the row, or rename it."
-        if line.commented and not is_numbered(line):
-            return "this could be a comment, or a row whose label starts with #. Remove the line or the #."
-        return None
-
-    faults = list(map(fault, lines))
+    lines = [
+        (line, dict(zip(columns, line.cells, strict=False)), fault)
+        for line, fault in row_lines(table, columns, name)
+    ]
     figures = (
         (column.with_unit(cell), column.whole)
-        for line, cause in zip(lines, faults, strict=True)
-        for column, cell in zip(columns, line.cells, strict=False)
-        if column.holds_figures and not cause
+        for _, cells, fault in lines
+        for column, cell in cells.items()
+        if column.holds_figures and not fault
     )
     settle = partial(plain_figure, marks=decimal_marks(figures), delimiter=table.delimiter)
-    named = {column.name for line in lines for column, cell in zip(columns, line.cells, strict=False) if cell}
-    for line, cause in zip(lines, faults, strict=True):
+    filled = {column.name for _, cells, _ in lines for column, cell in cells.items() if cell}
+    named = tuple(key for key in _STANDS_FOR if key in filled)
+    for line, cells, fault in lines:
         where = f"{name}, line {line.number}"
-        if cause:
-            yield Row(where, Scenario(), error=InputError(cause, where))
-        else:
-            row = _table_row(zip(columns, line.cells, strict=False), settle, where, name)
-            yield replace(row, named=tuple(key for key in _STANDS_FOR if key in named))
+        values = {column.name: column.with_unit(cell) for column, cell in cells.items() if cell}
+        values.pop("index", None)
+        yield _bad_row(fault, where) if fault else replace(_row(values, settle, where, name), named=named)
 
 
-def _is_summary(line: Line) -> bool:
-    return fold(line.cells[0]).rstrip(":") in _SUMMARIES
-
-
-def _table_row(cells: Iterable[tuple[Column, str]], settle: _Settle, where: str, file: str) -> Row:
-    values = {
-        column.name: column.with_unit(cell) for column, cell in cells if cell and column.name != "index"
-    }
-    return _row(values, settle, where, file)
+def _bad_row(cause: str, where: str) -> Row:
+    return Row(where, Scenario(), error=InputError(cause, where))
 
 
 def _yaml_rows(text: str, name: str) -> Iterator[Row]:
-    """A list of scenarios, one scenario, or `scenarios:` beside fields that they all share."""
+    """Reads a list of scenarios, one scenario, or `scenarios:` beside fields that they all share."""
     document = parse_yaml(text, name)
     document.check_format("scenario file", VERSION)
     entries, shared, path = document.data, {}, []
@@ -181,30 +133,22 @@ def _yaml_rows(text: str, name: str) -> Iterator[Row]:
     keys = {key for entry in (shared, *entries) if isinstance(entry, dict) for key in entry}
     repeated = len(entries) * sum(map(len, common.carried.values()))
     if len(keys) > MAX_COLUMNS or len(keys) * len(entries) > MAX_CELLS or repeated > MAX_TEXT_BYTES:
-        raise InputError(
-            f"as a table, this is past the limit of {MAX_COLUMNS} columns, {MAX_CELLS:,} cells or 32 MiB. Split it.",
-            name,
-        )
+        limits = f"{MAX_COLUMNS} columns, {MAX_CELLS:,} cells or 32 MiB"
+        raise InputError(f"as a table, this is past the limit of {limits}. Split it.", name)
     for index, entry in enumerate(entries):
         where = document.where(*path, index)
         if not isinstance(entry, dict):
-            yield Row(where, Scenario(), error=InputError("a scenario needs fields, like `gpus: 4`.", where))
+            yield _bad_row("a scenario needs fields, like `gpus: 4`.", where)
             continue
         own = _row(entry, settle, where, name, partial(document.where, *path, index))
-        given = own.scenario.given()
         emptied = {field_name(key): None for key in entry if is_field(key)}
-        scenario = common.scenario.but(**{**emptied, **given})
+        scenario = common.scenario.but(**emptied | own.scenario.given())
         yield Row(where, scenario, common.carried | own.carried, common.error or own.error)
 
 
 def _row(
-    values: Mapping[str, Any],
-    settle: _Settle,
-    where: str,
-    file: str,
-    place: Callable[[str], str] | None = None,
+    values: Mapping[str, Any], settle: _Settle, where: str, file: str, place: _Place | None = None
 ) -> Row:
-    """`place` gives a key's own line, in YAML."""
     fields, key = {}, ""
     carried = {
         key_name(key): str(value) for key, value in values.items() if is_carried(key) and value is not None
@@ -228,9 +172,8 @@ def _row(
         if any(not isinstance(item, str) or ".py" in item.lower() for item in fields.get(key) or ()):
             raise InputError("a file may name only built-in methods. Give your own with --method.")
     except InputError as error:
-        return Row(
-            where, Scenario(), carried, InputError(error.message, f"{place(key) if place else where}, {key}")
-        )
+        line = place(key) if place else where
+        return Row(where, Scenario(), carried, InputError(error.message, f"{line}, {key}"))
     for name in _PATHS:  # a path is taken from the file's own folder, if it is there
         path = fields.get(name) or ""
         beside = os.path.join(Path(file).parent, path)
@@ -243,7 +186,7 @@ def combine(
     rows: Iterable[Row], flags: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[list[Row], list[str]]:
     """Flags fill in what a row leaves out, and overrides replace what it says. Also returns warnings."""
-    combined, warnings = [], set()
+    combined, warnings, overruled = [], set(), set[str]()
     for row in rows:
         own = row.scenario.given()
         # Without a total, the number of nodes and their size are not two ways to say one thing.
@@ -253,14 +196,12 @@ def combine(
             for name, value in flags.items()
             if name not in own and not (own.keys() - both) & set(alternatives(name))
         }
-        for name in flags.keys() - filled.keys() - overrides.keys():
-            if own.get(name) != flags[name]:
-                warnings.add(
-                    f"The file overrules {flag(name)}. To override the file, use --set {name}=VALUE."
-                )
+        overruled |= {name for name in flags.keys() - {*filled, *overrides} if own.get(name) != flags[name]}
         scenario, moved = overridden(Scenario(**own, **filled), overrides)
         warnings.update(moved)
         combined.append(refusing_blanks(replace(row, scenario=scenario)))
+    for name in overruled:
+        warnings.add(f"The file overrules {flag(name)}. To override the file, use --set {name}=VALUE.")
     return combined, sorted(warnings)
 
 
@@ -272,40 +213,3 @@ def refusing_blanks(row: Row) -> Row:
             fix = f"Fill in every row, or give the {name} of the empty ones with {flag(name)}."
             return replace(row, error=InputError(f"{cause} {fix}", row.where))
     return row
-
-
-def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:
-    """The scenario after --set, and warnings. A baseline keeps the conditions that the scenario stated."""
-    changed = scenario.but(**overrides)
-    times = ("baseline_ms", *alternatives("baseline_ms"))
-    if not (scenario.has_baseline and changed.has_baseline) or any(map(overrides.get, times)):
-        return changed, []
-    batch = scenario.batch_per_gpu
-    if scenario.global_batch:
-        batch = -(-scenario.global_batch // (scenario.baseline_accumulation or scenario.accumulation or 1))
-        batch = scenario.batch_per_gpu or -(-batch // (scenario.baseline_gpus or 1))
-    stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
-    stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
-    warnings = []
-    if (changed.baseline_gpus or 1) > 1 and (
-        joined := [name for name in BASELINE_SETUP if name in overrides]
-    ):
-        setup = {name: getattr(scenario, name) for name in joined}
-        setup |= parse_setup(changed.baseline_setup) if changed.baseline_setup else {}
-        changed = replace(changed, baseline_setup=setup_text(setup))
-    for name, value in overrides.items():
-        if value in (None, getattr(scenario, name)):
-            continue
-        twin, before = stated.get(name, (None, None))
-        if twin and getattr(changed, twin):
-            continue
-        if twin and before is not None:
-            changed = replace(changed, **{twin: before})
-        elif (
-            twin or name in ("model", "trace") or (name in ("samples", "dataset") and changed.baseline_epoch)
-        ):
-            fix = f" If it was not, add {flag(twin)}." if twin else ""
-            warnings.append(
-                f"The baseline is taken to have been measured with the {name} that --set gives.{fix}"
-            )
-    return changed, warnings

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from emulator.common.errors import InputError
 from emulator.common.text import plural
@@ -40,19 +39,13 @@ def node_sizes(asked: Scenario) -> tuple[int, ...]:
     else:
         gpus, nodes = gpus or 1, nodes or 1
         if nodes > gpus:
-            raise InputError(
-                f"{nodes:,} nodes are more than {plural(gpus, 'GPU')}. --gpus is the total over all nodes: "
-                f"give at least {nodes:,}.",
-                "--nodes",
-            )
+            cause = f"{nodes:,} nodes are more than {plural(gpus, 'GPU')}. --gpus is the total over all nodes"
+            raise InputError(f"{cause}: give at least {nodes:,}.", "--nodes")
         size, larger = divmod(gpus, nodes)
         return (size + 1,) * larger + (size,) * (nodes - larger)
     if (gpus or sum(sizes)) != sum(sizes) or (nodes or len(sizes)) != len(sizes):
-        raise InputError(
-            f"{per_node} per node makes {plural(sum(sizes), 'GPU')} in {plural(len(sizes), 'node')}, "
-            "which --gpus or --nodes contradicts. Leave one out.",
-            "--gpus-per-node",
-        )
+        cause = f"{per_node} per node makes {plural(sum(sizes), 'GPU')} in {plural(len(sizes), 'node')}"
+        raise InputError(f"{cause}, which --gpus or --nodes contradicts. Leave one out.", "--gpus-per-node")
     return sizes
 
 
@@ -74,15 +67,15 @@ def in_nodes(
             f"NVLink joins the {gpu.label}'s hosts, so these {len(sizes):,} are taken to be trays of a rack, and a "
             "node is the rack. If a network joins them instead, give one tray's adapters as --network."
         )
-        asked = replace(asked, gpus=gpus, nodes=None, gpus_per_node=None)
+        asked = asked.updated(gpus=gpus, nodes=None, gpus_per_node=None)
     if gpus > 1 and not (asked.nodes or asked.gpus_per_node):
         measured = max([known.topology.gpus or 0, *(curve.gpus // curve.nodes for curve in known.curves)])
         size = usual_node_gpus(gpu, gpus) if is_rack(gpu) else max(usual_node_gpus(gpu), measured)
         if gpus > size and (asked.network or gpus > _most_in_one_node(asked, gpu, known, recorded_gpus)):
-            asked = replace(asked, gpus_per_node=size)
+            asked = asked.updated(gpus_per_node=size)
             if not has_network:
                 network = usual_network(gpu, size)
-                asked = replace(asked, network=network.name)
+                asked = asked.updated(network=network.name)
                 notes.append(
                     f"{gpus:,} GPUs are taken to be {-(-gpus // size):,} {noun}s of {size} on "
                     f"{network.described(noun)}, as is usual for the {gpu.label}. "

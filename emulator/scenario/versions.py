@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cache
 
 from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH
@@ -31,6 +32,7 @@ def measured_version(*measurements: Trace | Calibration | None) -> str:
     return CURRENT
 
 
+@cache
 def version_numbers(version: str) -> tuple[int, int]:
     major, _, minor = version.partition(".")
     return int(major), int(minor or 99)
