@@ -104,11 +104,18 @@ def running_seconds(
 
 
 def device_seconds(
-    table: Table, batch_ratio: float, input_ratio: float, gpu: Gpu, software: Software, c: Group
+    table: Table,
+    batch_ratio: float,
+    input_ratio: float,
+    gpu: Gpu,
+    software: Software,
+    c: Group,
+    repeats: Floats | None = None,
 ) -> Floats:
     """Measured times where the table has them, else the roofline; either way with what-ifs' time scales."""
     kernels = table.kernels(batch_ratio, input_ratio)
-    own, transposes = running_seconds(kernels, table.repeats, gpu, table.precision, software, c)
+    repeats = table.repeats if repeats is None else repeats
+    own, transposes = running_seconds(kernels, repeats, gpu, table.precision, software, c)
     if tensor_family(gpu) == "blackwell":  # its kernels were only timed in short bursts
         busy = tensor_core_seconds(
             _as_timed(kernels, gpu, table.precision, software, c), gpu, table.precision

@@ -108,6 +108,14 @@ class Workload:
     def listed_times(self, batch: float) -> tuple[Floats, Floats]:
         return _listed_times(self, batch)
 
+    def times_among(self, batch: float, repeats: Floats | None = None) -> tuple[Floats, Floats]:
+        """Gives the listed rows' times in a step that runs each so many times, which sets the GPU's clock."""
+        ratios = batch / self.trace.batch, self.input_ratio
+        device = roofline.device_seconds(
+            self.table, *ratios, self.gpu, self.software, self.device_constants, repeats
+        )
+        return host_seconds(self.trace, self.software, self.host_constants)[0], device
+
     @cached_property
     def forward_gil(self) -> tuple[float, float, int]:
         """Forward's host time with the GIL held, its host time without, and how often it lets go."""
@@ -163,17 +171,7 @@ class Workload:
 _even = lru_cache(maxsize=2048)(even_segment)
 
 
-@lru_cache(maxsize=2048)
-def _listed_times(workload: Workload, batch: float) -> tuple[Floats, Floats]:
-    device = roofline.device_seconds(
-        workload.table,
-        batch / workload.trace.batch,
-        workload.input_ratio,
-        workload.gpu,
-        workload.software,
-        workload.device_constants,
-    )
-    return host_seconds(workload.trace, workload.software, workload.host_constants)[0], device
+_listed_times = lru_cache(maxsize=2048)(Workload.times_among)
 
 
 @lru_cache(maxsize=2048)

@@ -13,7 +13,7 @@ from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.search import Search
+from emulator.studies.layouts.search import QUICK, Search
 from emulator.studies.layouts.space import Space
 
 SMALL = {
@@ -58,13 +58,11 @@ def random_paths(space, count):
     rng, roots = random.Random(0), list(space.roots())
     for _ in range(count):
         path = [rng.choice(roots)]
-        while path[-1].recompute is None and (children := list(space.children(path[-1]))):
-            path.append(
-                rng.choice(children[: rng.choice([1, None])] if path[-1].offload is None else children)
-            )
-        if path[-1].recompute:
+        while not space.is_whole(path[-1]) and (children := list(space.children(path[-1]))):
+            path.append(rng.choice(children))
+        if space.is_whole(path[-1]):
             for _ in range(rng.randrange(3)):
-                path[-1:] = space.heavier(path[-1]) or path[-1:]
+                path += [rng.choice(heavier)] if (heavier := space.heavier(path[-1])) else []
             yield path
 
 
@@ -79,7 +77,8 @@ def test_no_bound_is_above_what_the_simulator_gives(fields):
             continue
         for layout in path:
             bound = bounds.of(layout)
-            shares = bound.seconds / answer.step_seconds, bound.bytes / answer.memory.most
+            lighter = layout.recompute not in (None, path[-1].recompute) or layout.offload != path[-1].offload
+            shares = bound.seconds / answer.step_seconds, 0 if lighter else bound.bytes / answer.memory.most
             assert max(shares) <= 1, layout
         tightest = tuple(map(max, tightest, shares))
     assert min(tightest) > 0.65
@@ -162,7 +161,7 @@ def test_it_finds_what_brute_force_finds(fields, axes):
 def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
     fields = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 32, "network": "eth-100g", "seq_len": 4096}
     fields |= {"global_batch": 128}
-    found = Search(Space(make_scenario(fields))).fastest(effort=9_000)
+    found = Search(Space(make_scenario(fields)), QUICK).fastest()
     for layout in ({"pp": 4, "strategy": "ddp"}, {"pp": 8, "virtual_stages": 2, "framework": "megatron"}):
         assert found.seconds <= emulator.predict(**fields, **layout).step_seconds
 
@@ -221,8 +220,8 @@ def test_a_search_with_the_least_effort_still_finds_what_fits():
         "gpu": "rtx-4080",
         "framework": "torchtitan",
     }
-    search = Search(Space(make_scenario(fields | {"tp": 1, "pp": 1, "cp": 1})))
-    assert search.fastest(effort=1).estimate.fits
+    search = Search(Space(make_scenario(fields | {"tp": 1, "pp": 1, "cp": 1})), effort=1)
+    assert search.fastest().estimate.fits
 
 
 def test_where_no_layout_fits_it_says_how_many_gpus_would():

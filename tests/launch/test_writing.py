@@ -33,12 +33,11 @@ EXPERTS = {"experts": 8, "top_k": 2}
 def cases(fields, most):
     """Gives a spread of the layouts that `plan` could print, as it would ask for them, and completed."""
     space = Space(make_scenario(fields))
-    pending, found = list(space.roots()), []
-    while pending:
-        if (layout := pending.pop()).recompute is None:
-            pending += space.children(layout)
-        else:
-            found.append(layout)
+    found = [
+        layout
+        for layout in space.leaves(space.roots())
+        if layout.recompute == space.recomputations(layout.framework)[0]
+    ]
     for layout in random.Random(0).sample(found, min(most, len(found))):
         yield space, (asked := replace(space.asked, **space.changes(layout))), space.completed(asked)
 

@@ -1,11 +1,13 @@
 """What each block of a model costs, read from its trace and from the hooks of its strategy.
 
-Each table has a row for each of the first `layers` blocks, then one for all that follows them, and last the whole.
+Each table has a row for each of the first `layers` blocks. Three more follow: for what comes before the blocks, for
+what comes after them, and for whatever cannot be placed.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from emulator.costs.split import Price, folded
 from emulator.costs.table import Floats
 from emulator.costs.weights import Weights
 from emulator.costs.workload import Workload
+from emulator.hardware.machine import Machine, Traffic
 from emulator.hardware.mesh import Placement
 from emulator.sim.ledger import Account
 from emulator.strategies.distributed import DistributedHooks
@@ -25,10 +28,46 @@ from emulator.trace.paths import outermost
 from emulator.trace.repeats import spans_of
 from emulator.trace.schema import UNEXPLAINED, Trace
 
+START, END, REST = -3, -2, -1
+T = TypeVar("T", float, Floats)
+
+
+class PassCosts(NamedTuple, Generic[T]):
+    """The columns of `pass_costs`, which are for one micro-batch."""
+
+    forward: T
+    backward: T
+    host: T
+    saved_bytes: T
+
+
+class WeightCosts(NamedTuple, Generic[T]):
+    """The columns of `weight_costs`. Traffic is taken to go in one message, which is the quickest."""
+
+    first_bytes: T
+    later_bytes: T
+    step_bytes: T
+    """These three are what is held in the step's first forward, in a later one, and when the optimizer runs."""
+    adding: T
+    """The time to add a later micro-batch's gradients to the earlier ones."""
+    gather: T
+    reduce: T
+    slowing: T
+    """These three are the traffic beside forward, that beside backward, and the time that compute loses to them."""
+    exposed: T
+    """The time to reduce the gradients, where compute waits for that."""
+    link_busy: T
+    """For how long all this traffic fills the slowest link."""
+
+
+def link_busy(machine: Machine, traffic: Traffic) -> float:
+    """Gives the time for which a transfer fills the network, or if there is none, the node's link."""
+    return traffic.seconds * (traffic.network_load if machine.node_count > 1 else traffic.link_load)
+
 
 @lru_cache(maxsize=1024)
 def _blocks(trace: Trace, layers: int) -> list[tuple[str, list[range]]]:
-    """The path and the listed rows of each block."""
+    """Gives the path and the listed rows of each block."""
     spans = spans_of(trace, dict.fromkeys(repeated_blocks(trace) if layers else ())).items()
     return [block for block in spans for _ in range(trace.copies_of(block[0]))][:layers]
 
@@ -47,90 +86,85 @@ def _on_main_stream(trace: Trace) -> Flags:
 
 
 @lru_cache(maxsize=4096)
-def pass_costs(workload: Workload, layers: int, size: int, prices: tuple[Price, ...]) -> Floats:
-    """One micro-batch: the GPU's seconds in forward and in backward, the host's, and the bytes of activations."""
-    rows, backward, blocks = workload.rows, workload.table.backward, _blocks(workload.trace, layers)
-    host, device, _ = folded(workload.trace, *workload.listed_times(size), prices)
-    seconds = (
-        np.array([device * ~backward, device * backward, host]).T * _on_main_stream(workload.trace)[:, None]
-    )
-    costs = {
-        path: sum(seconds[span.start : span.stop].sum(axis=0) for span in spans)
-        for path, spans in dict(blocks).items()
-    }
-    head = np.zeros(3)
-    if blocks and len(last := blocks[-1][1]) == 2:
-        head = seconds[last[0].stop : last[1].start].sum(axis=0)
-    times = [*(costs[path] for path, _ in blocks), head, rows.copies @ seconds]
-    return np.column_stack([np.array(times), np.array(_activation_bytes(workload, layers, size))])
+def _times(workload: Workload, copies: tuple[int, ...], size: int) -> tuple[Floats, Floats]:
+    if max(copies, default=1) == 1:
+        return workload.listed_times(size)
+    repeats = workload.table.repeats.copy()
+    for (_, spans), times in zip(_blocks(workload.trace, len(copies)), copies, strict=True):
+        for span in spans:
+            repeats[span.start : span.stop] += times - 1
+    return workload.times_among(size, repeats)
 
 
 @lru_cache(maxsize=4096)
-def _activation_bytes(workload: Workload, layers: int, size: int) -> list[float]:
-    rows, blocks, footprint = (
-        workload.rows,
-        _blocks(workload.trace, layers),
-        footprint_of(workload, size, True),
-    )
+def pass_costs(workload: Workload, copies: tuple[int, ...], size: int, prices: tuple[Price, ...]) -> Floats:
+    """`copies` has, for each block of the workload, how many of the whole model's it stands for."""
+    rows, backward, blocks = workload.rows, workload.table.backward, _blocks(workload.trace, len(copies))
+    host, device, _ = folded(workload.trace, *_times(workload, copies, size), prices)
+    seconds = (np.array([device * ~backward, device * backward, host]) * _on_main_stream(workload.trace)).T
+    footprint = footprint_of(workload, size, True)
     held, peak = footprint.after[:, 0], footprint.during[:, 0].max()
-    saved = {
-        path: held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1]
-        for path, spans in dict(blocks).items()
-    }
-    head = peak - held[rows.at(last[0][-1])] if blocks and len(last := blocks[-1][1]) == 2 else 0.0
-    return [*(saved[path] for path, _ in blocks), head, peak]
+
+    def costs_of(spans: list[range]) -> list[float]:
+        saved = held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1]
+        return [*sum(seconds[span.start : span.stop].sum(axis=0) for span in spans), saved]
+
+    by_path = {path: costs_of(spans) for path, spans in dict(blocks).items()}
+    table = np.array([*(by_path[path] for path, _ in blocks), *np.zeros((3, 4))])
+    if blocks and len(last := blocks[-1][1]) == 2:
+        table[END] = *seconds[last[0].stop : last[1].start].sum(axis=0), peak - held[rows.at(last[0][-1])]
+    table[REST] = (*(rows.copies @ seconds), peak) - table.sum(axis=0)
+    return table
 
 
 @lru_cache(maxsize=1024)
-def _shares(trace: Trace, layers: int, weights: Weights) -> list[float]:
-    held = {path: 0.0 for path, _ in _blocks(trace, layers)}
-    for weight in weights.parameters:
-        if not weight.copy and (block := outermost(weight.name, held)):
-            held[block] += weight.bytes / weights.parameter_bytes
-    return [*(held[path] for path, _ in _blocks(trace, layers)), 0.0, 1.0]
+def _shares(trace: Trace, layers: int, weights: Weights) -> Floats:
+    """Gives each row's share of the weights. A frozen embedding costs less than its share, so it is not placed."""
+    paths = [path for path, _ in _blocks(trace, layers)]
+    blocks, ends, reached = dict.fromkeys(paths, 0.0), [0.0, 0.0], False
+    for weight in (weight for weight in weights.parameters if not weight.copy):
+        if block := outermost(weight.name, blocks):
+            blocks[block], reached = blocks[block] + weight.bytes, True
+        elif layers and weight.ready is not None:
+            ends[reached] += weight.bytes
+    placed = np.array([*map(blocks.get, paths), *ends]) / (weights.parameter_bytes or 1)
+    return np.append(placed, 1 - placed.sum())
 
 
 def weight_costs(hooks: Hooks, layers: int) -> Floats:
-    """Bytes held in the first forward, in a later one and at the optimizer's step.
-
-    Then the seconds of adding up a later micro-batch's gradients, and those of `_traffic_seconds`.
-    """
-    added = hooks.gradient_work(Action("backward", 1, reduces=False)).traffic * hooks.weights.trained_bytes
+    weights, shares = hooks.weights, _shares(hooks.workload.trace, layers, hooks.weights)
+    added = hooks.gradient_work(Action("backward", 1, reduces=False)).traffic * weights.trained_bytes
     adding = hooks.workload.stream_seconds(added, 0) * hooks.job.machine.device_factor
     kept = []
     for zero_grad in (hooks.job.habits.zero_grad, "keep"):
         hooks.job, hooks.ledger = hooks.job.with_habits(zero_grad=zero_grad), Account()
         hooks.allocate()
         kept.append(hooks.ledger.total)
-    shares = _shares(hooks.workload.trace, layers, hooks.weights)
     # A frozen embedding has no backward to stay gathered for, so then only the blocks are sure to count.
-    stays = 1.0 if hooks.weights.trained_bytes > hooks.weights.parameter_bytes / 2 else sum(shares[:-1])
+    stays = 1.0 if weights.trained_bytes > weights.parameter_bytes / 2 else 1 - shares[REST]
     first, later = (stays * hooks.gathered_bytes(accumulating) for accumulating in (False, True))
-    return np.outer(shares, (kept[0] + first, kept[1] + later, kept[1], adding, *_traffic_seconds(hooks)))
+    # A recording's fit may shorten its traffic.
+    joined = isinstance(hooks, DistributedHooks) and not hooks.workload.trace.measurements
+    traffic = _traffic_seconds(hooks) if joined else (0.0,) * 5
+    return np.outer(shares, (kept[0] + first, kept[1] + later, kept[1], adding, *traffic))
 
 
-def _traffic_seconds(hooks: Hooks) -> tuple[float, ...]:
-    """Gathering and reducing beside compute, what compute loses to them, and reducing after it; each in one message."""
+def _traffic_seconds(hooks: DistributedHooks) -> tuple[float, ...]:
+    """Gives the last five of `WeightCosts`."""
     job, weights = hooks.job, hooks.weights
-    if (
-        not isinstance(hooks, DistributedHooks) or job.workload.trace.measurements
-    ):  # whose fit may shorten them
-        return 0.0, 0.0, 0.0, 0.0
 
-    def seconds(op: str, size: float, among: Placement) -> tuple[float, float]:
-        sent = job.machine.traffic(op, size, among) if among.ranks > 1 and size else None
-        return (sent.seconds, sent.seconds * sent.slowdown) if sent else (0.0, 0.0)
+    def sent(op: str, size: float, among: Placement) -> Traffic:
+        return job.machine.traffic(op, size, among) if among.ranks > 1 and size else Traffic(0, "", 0, 0, 0)
 
-    scatters, size = (
-        "reduce-scatter" in job.strategy.collectives,
-        weights.trained_bytes_as(job.precision.reduction),
-    )
-    group = hooks.shard_group.placement
-    gathered = weights.parameter_bytes if "gradients" in job.strategy.shards else weights.trained_bytes
-    gather = seconds("allgather", gathered * scatters, group)
-    reduce = seconds("allreduce", size, hooks.replicas.placement)
-    if scatters:
-        copies = hooks.copy_group.placement
-        reduce = max(seconds("reduce-scatter", size, group), seconds("allreduce", size / group.ranks, copies))
-    overlaps = hooks.replicas.options.overlap
-    return (gather[0], reduce[0], gather[1] + reduce[1], 0.0) if overlaps else (0.0, 0.0, 0.0, reduce[0])
+    size, shards = weights.trained_bytes_as(job.precision.reduction), hooks.shard_group.placement
+    if "reduce-scatter" in job.strategy.collectives:
+        gathered = weights.parameter_bytes if "gradients" in job.strategy.shards else weights.trained_bytes
+        gather, copies = sent("allgather", gathered, shards), hooks.copy_group.placement
+        reduce = max(sent("reduce-scatter", size, shards), sent("allreduce", size / shards.ranks, copies))
+    else:
+        gather, reduce = sent("allgather", 0, shards), sent("allreduce", size, hooks.replicas.placement)
+    if not hooks.replicas.options.overlap:  # a gather that follows the optimizer counts as part of its step
+        return 0.0, 0.0, 0.0, reduce.seconds, link_busy(job.machine, reduce)
+    slowing = gather.seconds * gather.slowdown + reduce.seconds * reduce.slowdown
+    busy = link_busy(job.machine, gather) + link_busy(job.machine, reduce)
+    return gather.seconds, reduce.seconds, slowing, 0.0, busy

@@ -1,6 +1,6 @@
 """Floors on a layout's step and memory, from the work in the model's trace. The rest is left to the simulator.
 
-Whatever is undecided counts for nothing, so a floor holds for all the layouts under it in the tree.
+Whatever is undecided counts at its best, so a floor holds for all the layouts under it in the tree.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
+from msgspec import structs
 
 from emulator.costs.table import Floats
 from emulator.hardware.mesh import Mesh
-from emulator.models.decoders.spec import Block
+from emulator.models.decoders.spec import Block, Decoder
 from emulator.parallel.stages import stage_layers
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
@@ -30,15 +31,23 @@ from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import Schedule, round_size, warm_up
 from emulator.strategies.simulate import LEAST_DEPTH, as_run
 from emulator.strategies.stage import prices_of
-from emulator.studies.layouts.blocks import pass_costs, weight_costs
+from emulator.studies.layouts.blocks import (
+    END,
+    REST,
+    START,
+    PassCosts,
+    WeightCosts,
+    link_busy,
+    pass_costs,
+    weight_costs,
+)
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.space import Space
 
 _SLACK, _MEMORY_SLACK = 0.998, 0.97
 """A stage is not exactly a share of the whole model: it may build a mask of its own, or keep another's input."""
-_UNTRACED: dict[str, Any] = {"accumulation": 1, "pp": 1} | dict.fromkeys(
-    ("sharding", "overlap", "pp_schedule", "virtual_stages")
-)
+_BATCH_SLACK = 0.99
+"""A larger micro-batch nearly always takes less time for each sample, but it may fill the GPU's waves less well."""
 
 
 class Bound(NamedTuple):
@@ -51,7 +60,9 @@ class Bound(NamedTuple):
 class _Joined(NamedTuple):
     """What a strategy does with the whole model's weights, whatever the batch."""
 
-    costs: Floats
+    table: Floats
+    mean: WeightCosts[float]
+    """That of the mean pipeline rank, as are the next two."""
     step_seconds: float
     host_bytes: float
     reduces_each_batch: bool
@@ -59,20 +70,16 @@ class _Joined(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _membership(layers: int, framework: str, ranks: int, stages: int) -> Floats:
-    """For each rank and each of its stages: the share that it has of each row of a table of costs.
-
-    Without `stages`, there is one rank, which is the mean of them all.
-    """
-    if not stages:
-        return np.eye(layers + 2)[None, -1:] / ranks
-    owners = np.repeat(np.arange(ranks * stages), stage_layers(layers, ranks * stages, framework))
-    member = np.equal.outer(np.arange(ranks * stages), [*owners, ranks * stages - 1, -1])
+    """Gives, for each rank and each of its stages, a 1 for each row of a table of costs that the stage holds."""
+    places = np.arange(ranks * stages)
+    owners = np.repeat(places, stage_layers(layers, ranks * stages, framework))
+    member = np.equal.outer(places, [*owners, 0, places[-1], -1])
     return member.reshape(stages, ranks, -1).swapaxes(0, 1).astype(float)
 
 
 @lru_cache(maxsize=4096)
 def _in_flight(schedule: Schedule, ranks: int, stages: int, count: int) -> Floats:
-    """For each rank and stage: the micro-batches that it holds when the rank's first backward starts."""
+    """Gives, for each rank and stage, the micro-batches that it holds when the rank's first backward starts."""
     size = round_size(ranks, count) or count
     held = np.zeros((ranks, stages))
     for rank in range(ranks):
@@ -82,69 +89,185 @@ def _in_flight(schedule: Schedule, ranks: int, stages: int, count: int) -> Float
     return held
 
 
+def _rows(decoder: Decoder | None, traced: Decoder | None) -> list[int]:
+    """Gives each layer's row in a table of `traced`, which lists like blocks together, and may have fewer."""
+    if not (decoder and traced):
+        return [START, END, REST]
+    rows: dict[Block, list[int]] = defaultdict(list)
+    listed = (block for block, repeats in traced.runs(0, traced.layers) for _ in range(repeats))
+    for row, block in enumerate(listed):
+        rows[block].append(row)
+    by_kind = [rows[block] for block in decoder.blocks]
+    layers = [own.pop(0) if own[1:] else own[0] for own in map(by_kind.__getitem__, decoder.pattern)]
+    return [*layers, START, END, REST]
+
+
 class Bounds:
     def __init__(self, space: Space) -> None:
         self.space, setup, asked = space, space.setup, space.asked
-        decoder = None if asked.method or asked.schedule else space.decoder
+        decoder = short = None if asked.method or asked.schedule else space.decoder
         self.layers = decoder.layers if decoder else 0
         """Zero for a model that is taken whole."""
         known = decoder or memory_use(setup.job, setup.constants.overhead)
         self.usable = usable_bytes(setup.job, setup.constants.overhead) if known else math.inf
-        # The trace lists like blocks together, and a pipeline takes them in the model's own order.
-        listed: dict[Block, list[int]] = defaultdict(list)
-        runs = decoder.runs(0, self.layers) if decoder else ()
-        for place, block in enumerate(block for block, repeats in runs for _ in range(repeats)):
-            listed[block].append(place)
-        self._order = [listed[decoder.blocks[kind]].pop(0) for kind in decoder.pattern] if decoder else []
-        self._order += [-2, -1]
+        # One block of each kind shows what all of them cost, unless backward stops short of the first ones.
+        if decoder and space.full.tuning == "full":
+            short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
+        self._short = short
+        self._pass_rows, self._weight_rows = _rows(decoder, short), _rows(decoder, decoder)
+        self._copies = tuple(map(self._pass_rows.count, range(short.layers if short else 0)))
         self._probe, self._passes = cache(self._make_probe), cache(self._make_passes)
-        self._sends = cache(self._make_sends)
-        self._joined: dict[Layout, _Joined] = {}
+        self._joined, self._sends = cache(self._make_joined), cache(self._make_sends)
 
-    def _make_probe(self, layout: Layout) -> Job:
-        """The job of the whole model, without a pipeline."""
+    def of(self, layout: Layout) -> Bound:
+        if layout.recompute is None and not self.layers:  # its time need not fall as its batch grows
+            return Bound(0.0)
+        space, count, ranks = self.space, layout.accumulation, layout.pp
+        if layout.recompute:
+            table, whole = self._passes(self._traced(layout), layout.batch_per_gpu)
+            passes = PassCosts(*(cost / ranks for cost in whole))
+        else:
+            size = space.efficient_batch(layout.root)
+            whole = self._passes(self._traced(layout), size)[1]
+            share = _BATCH_SLACK * layout.batch_per_gpu / size / ranks
+            passes = PassCosts(whole.forward * share, whole.backward * share, 0.0, 0.0)
+        if layout.offload is None:
+            replicas = space.gpus / (layout.tp * layout.cp)
+            return Bound(space.global_batch / replicas * (passes.forward + passes.backward))
+        joined = self._joined(self._joining(layout))
+        # Where the stages lie otherwise than `_membership` has them, the mean rank gives the floor.
+        if (
+            self.layers
+            and layout.virtual_stages
+            and ranks > 1
+            and layout.pp_schedule != "dualpipe-v"
+            and not space.full.mtp
+        ):
+            seconds, held = self._of_stages(layout, table, joined.table)
+        else:
+            seconds, held = self._of_mean_rank(layout, passes, joined)
+        seconds = max(seconds + joined.step_seconds, count * passes.host)
+        return Bound(_SLACK * seconds, _MEMORY_SLACK * held, joined.host_bytes)
+
+    def _of_mean_rank(self, layout: Layout, passes: PassCosts[float], joined: _Joined) -> tuple[float, float]:
+        """Gives the time of the passes and their traffic, and the bytes held."""
+        count, ranks, weights = layout.accumulation, layout.pp, joined.mean
+        busy = passes.forward + passes.backward + weights.adding * (1 - 1 / count)
+        seconds, lost = count * busy, weights.slowing
+        if ranks == 1:
+            kind = STRATEGIES[layout.strategy]
+            again = kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid"
+            gathered_again = again * float(joined.table[:START, WeightCosts._fields.index("gather")].sum())
+            before, after = weights.gather - passes.forward, weights.reduce + gathered_again - passes.backward
+            lost = max(lost, max(0.0, before) + max(0.0, after))
+        seconds += (lost + weights.exposed) * (count if joined.reduces_each_batch and ranks == 1 else 1)
+        if layout.pp_schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take
+            seconds = max(seconds, ranks * busy / (1 - (1 - 1 / count) ** ranks))
+        held = weights.later_bytes if count > 1 and ranks == 1 else weights.first_bytes
+        return max(seconds, weights.gather + weights.reduce), max(
+            held + passes.saved_bytes, weights.step_bytes
+        )
+
+    def _of_stages(self, layout: Layout, pass_table: Floats, weight_table: Floats) -> tuple[float, float]:
+        """Gives the same for a pipeline. Arrays have a row for each rank, and a column for each of its stages."""
+        count, ranks, stages = layout.accumulation, layout.pp, layout.virtual_stages or 1
+        schedule = cast(Schedule, layout.pp_schedule)
+        member = _membership(self.layers, layout.framework, ranks, stages)
+        passes = PassCosts(*(member @ pass_table).transpose(2, 0, 1))
+        weights = WeightCosts(*(member @ weight_table).transpose(2, 0, 1))
+        busy = (passes.forward + passes.backward + weights.adding * (1 - 1 / count)).sum(axis=1)
+        sliced = layout.sequence_parallel or self.space.stack(layout.framework).scatters_sends
+        tokens = layout.batch_per_gpu * self.space.length / layout.cp / (layout.tp if sliced else 1)
+        onward, back, sending = self._sends(layout.tp * layout.cp, ranks, stages, tokens)
+
+        # A rank waits for its first micro-batch and runs all its passes, and its last gradient then goes back.
+        # The first stage's traffic can hide only behind the step's first pass and its last.
+        before = max(0.0, weights.gather[0, 0] - passes.forward[0, 0])
+        legs, after = passes.forward[:, 0] + onward, weights.reduce[:, 0] + weights.exposed.sum(axis=1)
+        if schedule != "zero-bubble":  # which ends on the weights' gradients, and reduces them afterwards
+            legs += passes.backward[:, 0] + onward
+            after = max(weights.exposed[0].sum(), after[0] - passes.backward[0, 0])
+        waits = (count - 1) * (onward + back) * (schedule in ("1f1b", "gpipe"))
+        path = before + (legs.cumsum() - legs + count * busy + waits + after).max()
+        # The other stages' traffic can hide behind the first round of micro-batches and the last.
+        between = max(0, count - 2 * ((round_size(ranks, count) or count) if stages > 1 else 1))
+        rounds = between * busy[0] + (weights.gather + weights.reduce + weights.exposed)[0].sum()
+        link = (count * sending + weights.link_busy.sum(axis=1)).max()
+        host = count * passes.host.sum(axis=1).max()
+
+        held = weights.later_bytes if count >= 3 * ranks - 1 and schedule != "gpipe" else weights.first_bytes
+        held = held + passes.saved_bytes * _in_flight(schedule, ranks, stages, count)
+        most = max(held.sum(axis=1).max(), weights.step_bytes.sum(axis=1).max())
+        return float(max(path, rounds, link, host)), float(most)
+
+    def _traced(self, layout: Layout) -> Layout:
+        """Keeps only what decides the trace, so that layouts share their probes."""
+        return Layout(
+            layout.framework,
+            layout.strategy,
+            1 if self.layers else layout.batch_per_gpu,
+            1,
+            layout.tp,
+            cp=layout.cp,
+            ep=layout.ep,
+            sequence_parallel=layout.sequence_parallel,
+            tp_overlap=layout.tp_overlap is not False if self.space.decoder else None,
+            offload="all" if layout.offload == "all" and self.space.gpus == 1 else "none",
+            recompute=layout.recompute or self.space.recomputations(layout.framework)[0],
+            fused_loss=layout.fused_loss,
+        )
+
+    def _joining(self, layout: Layout) -> Layout:
+        """Keeps only what decides the weights' costs. Context ranks share weights as replicas do."""
+        spans_nodes = layout.tp * layout.cp > self.space.setup.job.machine.node_gpus
+        return self._traced(layout)._replace(
+            pp=layout.pp,
+            cp=layout.cp if spans_nodes and layout.sharding == "hybrid" else 1,
+            sequence_parallel=layout.sequence_parallel and bool(self.space.full.experts),
+            tp_overlap=False if self.space.decoder else None,
+            sharding=layout.sharding,
+            overlap=layout.overlap is not False,
+            offload=layout.offload,
+            recompute=self.space.recomputations(layout.framework)[0],
+            fused_loss=None,
+        )
+
+    def _make_probe(self, layout: Layout, shortened: bool) -> Job:
+        """Gives the job of the whole model, or of the shortened one, without a pipeline."""
         space, setup = self.space, self.space.setup
         scenario = replace(space.scenario(layout), global_batch=None, pp_schedule=None, virtual_stages=None)
         if not self.layers:
             return resolve(scenario).job
         full = space.completed(replace(scenario, gpus=space.gpus))
-        return job_on(setup.job.machine, full, setup.constants)
+        decoder = self._short if shortened else space.decoder
+        sources = structs.replace(full.sources, model=structs.replace(full.sources.model, decoder=decoder))
+        return job_on(setup.job.machine, full.updated(sources=sources), setup.constants)
 
-    def _traced(self, layout: Layout, offload: str | None) -> Layout:
-        """Only what decides the trace, so that layouts share their probes."""
-        return layout._replace(
-            batch_per_gpu=1 if self.layers else layout.batch_per_gpu,
-            recompute=layout.recompute or self.space.recomputations(layout.framework)[0],
-            offload=offload,
-            **_UNTRACED,
-        )
-
-    def _make_passes(self, traced: Layout, size: int) -> Floats:
-        job = self._probe(traced)
+    def _make_passes(self, traced: Layout, size: int) -> tuple[Floats, PassCosts[float]]:
+        """Gives the table of a micro-batch's costs in the model's order, and its sums."""
+        job = self._probe(traced, True)
         calls = Calls(job.with_batch(size=size), Host(World()))
         # DataParallel's replicas launch side by side, and a recording's fit corrects its host's times.
         host = job.machine.host_factor * (
             not job.strategy.one_process and not job.workload.trace.measurements
         )
         device = calls.device.factor if self.layers else job.machine.device_factor
-        costs = pass_costs(job.workload, self.layers, size, prices_of(calls, job.workload))[self._order]
+        table = pass_costs(job.workload, self._copies, size, prices_of(calls, job.workload))
+        table = table[self._pass_rows] * (device, device, host, not job.habits.offloads_activations)
         if traced.fused_loss is None:  # which decides what the head costs
-            costs[-2:] -= costs[-2]
-        return costs * (device, device, host, not job.habits.offloads_activations)
+            table[END] = 0.0
+        return table, PassCosts(*table.sum(axis=0).tolist())
 
-    def _weights(self, layout: Layout) -> _Joined:
-        options = {
-            name: own for name in ("sharding", "overlap") if (own := getattr(layout, name)) is not None
-        }
-        job = (
-            self._probe(self._traced(layout, layout.offload))
-            .with_strategy(**options)
-            .with_habits(sync="step")
-        )
+    def _make_joined(self, layout: Layout) -> _Joined:
+        options = {"sharding": layout.sharding or "full", "overlap": layout.overlap}
+        job = self._probe(layout._replace(pp=1, sharding=None, overlap=None), False)
+        job = job.with_strategy(**options).with_habits(sync="step")
         rank = Rank(
             as_run(replace(job, pipeline=Pipeline(ranks=layout.pp))), Host(World(), depth=LEAST_DEPTH)
         )
-        costs = np.sum([weight_costs(hooks, self.layers) for hooks in rank.hooks[0]], axis=0)[self._order]
+        table = np.sum([weight_costs(hooks, self.layers) for hooks in rank.hooks[0]], axis=0)[
+            self._weight_rows
+        ]
         rank.world.run(rank.finish(job.habits.optimizer))
         path = Run(rank.main.last.end, [], rank.main.last, ()).critical_path
         rank.close()
@@ -152,70 +275,19 @@ class Bounds:
         step = sum(seconds for (phase, on), seconds in path.items() if on != "host" or phase == "offload")
         step *= not job.workload.trace.measurements
         on_host = (offloaded_bytes(job) or 0) / job.machine.node_gpus
-        return _Joined(costs, step, on_host, job.strategy.reduces_each_batch)
+        mean = WeightCosts(*(table.sum(axis=0) / layout.pp).tolist())
+        return _Joined(table, mean, step / layout.pp, on_host / layout.pp, job.strategy.reduces_each_batch)
 
-    def _make_sends(self, tp: int, cp: int, ranks: int, size: int) -> Floats:
-        """How long a micro-batch keeps the link before each rank busy, and last that after the last one."""
+    def _make_sends(
+        self, split: int, ranks: int, stages: int, tokens: float
+    ) -> tuple[Floats, Floats, Floats]:
+        """Gives each rank's time to send onward and to send back, and how long a micro-batch fills its link."""
         machine = self.space.setup.job.machine
-        mesh = Mesh(machine.nodes, tp, cp, 1, machine.gpus // (tp * cp * ranks), ranks)
-        own_slice = 2 * size * self.space.length * (self.space.full.hidden or 0) / (tp * cp)
-        sends = (
-            machine.traffic("send", own_slice, mesh.between_stages(rank - 1, rank))
-            for rank in range(1, ranks)
-        )
-        return np.array(
-            [0.0, *(send.seconds * max(send.link_load, send.network_load) for send in sends), 0.0]
-        )
-
-    def of(self, layout: Layout) -> Bound:
-        count, ranks, size = layout.accumulation, layout.pp, layout.batch_per_gpu
-        # Where the stages lie otherwise than `_membership` has them, the mean rank gives the floor.
-        even = layout.pp_schedule != "dualpipe-v" and not (self.space.full.mtp and ranks > 1)
-        schedule, stages = (
-            cast(Schedule, layout.pp_schedule),
-            bool(self.layers and even) * (layout.virtual_stages or 0),
-        )
-        traced = self._traced(layout, "all" if layout.offload == "all" and self.space.gpus == 1 else "none")
-        member = _membership(self.layers, layout.framework, ranks, stages)
-        forward, backward, host, saved = (member @ self._passes(traced, size)).transpose(2, 0, 1)
-        busy = (forward + backward).sum(axis=1)
-        if layout.offload is None:
-            return Bound(_SLACK * count * busy.item())
-        key = traced._replace(
-            pp=ranks, sharding=layout.sharding, overlap=layout.overlap, offload=layout.offload
-        )
-        key = key._replace(sequence_parallel=None, tp_overlap=None, recompute=None, fused_loss=None)
-        costs, step, on_host, each_batch = self._joined[key] = self._joined.get(key) or self._weights(layout)
-        first, later, at_step, adding, gather, reduce, slowing, exposed = (member @ costs).transpose(2, 0, 1)
-        busy += adding.sum(axis=1) * (1 - 1 / count)
-        # The first stage's traffic can hide only behind the step's first pass and its last.
-        before, after = max(0.0, gather[0, 0] - forward[0, 0]), reduce[0, 0] - backward[0, 0]
-        seconds, steady = count * busy[0], count >= 3 * ranks - 1 and schedule != "gpipe"
-        if ranks == 1:
-            kind = STRATEGIES[layout.strategy]
-            if kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid":
-                after += costs[:-2, 4].sum()  # the blocks are gathered again
-            seconds += (count if each_batch else 1) * (
-                max(before + max(0.0, after), slowing.item()) + exposed.item()
-            )
-        elif stages:
-            # A rank waits for its first micro-batch and runs all its passes. Its last gradient then goes back.
-            sends, returns = self._sends(layout.tp, layout.cp, ranks, size), schedule != "zero-bubble"
-            legs = forward[:, 0] + sends[1:] + (backward[:, 0] + sends[1:]) * returns
-            waits = (count - 1) * (sends[:-1] + sends[1:]) * (schedule in ("1f1b", "gpipe"))
-            path = (legs.cumsum() - legs + count * busy + waits).max() + before
-            path += (max(0.0, after) + exposed[0].sum()) * returns
-            # The other stages' traffic can hide behind the first round of micro-batches and the last.
-            between = max(0, count - 2 * ((round_size(ranks, count) or count) if stages > 1 else 1))
-            rounds = between * busy[0] + (gather + reduce + exposed)[0].sum()
-            # Both directions leave a rank by one link, which is known to be the same if they take as long.
-            sending = count * stages * (sends[1:] * (1 + (sends[1:] == sends[:-1]))).max()
-            seconds, saved = max(path, rounds, sending), saved * _in_flight(schedule, ranks, stages, count)
-        elif schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take
-            seconds = ranks * busy[0] / (1 - (1 - 1 / count) ** ranks)
-        seconds = max(
-            seconds + step / ranks, count * host.sum(axis=1).max(), (gather + reduce).sum(axis=1).max()
-        )
-        held = (later if steady and (stages or ranks == 1) else first) + saved * bool(layout.recompute)
-        most = max(held.sum(axis=1).max(), at_step.sum(axis=1).max())
-        return Bound(_SLACK * float(seconds), _MEMORY_SLACK * float(most), on_host / ranks)
+        mesh = Mesh(machine.nodes, split, 1, 1, machine.gpus // (split * ranks), ranks)
+        size = 2 * tokens * (self.space.full.hidden or 0)
+        ends = [mesh.between_stages(rank, (rank + 1) % ranks) for rank in range(ranks)]
+        traffic = {pair: machine.traffic("send", size, pair) for pair in set(ends)}
+        seconds = np.array([*(traffic[pair].seconds for pair in ends[:-1]), 0.0])
+        filled = np.array([link_busy(machine, traffic[pair]) for pair in ends]) * stages
+        filled[-1] *= 1 - 1 / stages  # only a looped schedule goes from the last rank to the first
+        return seconds, np.roll(seconds, 1), filled + np.roll(filled, 1)

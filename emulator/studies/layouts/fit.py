@@ -21,11 +21,10 @@ from emulator.scenario.nodes import node_sizes
 from emulator.scenario.sources import calibration_of, gpu_named
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.search import Found, Search
+from emulator.studies.layouts.search import QUICK, Filter, Found, Search
 from emulator.studies.layouts.space import Space, around
 from emulator.trace.inputs import parse_input
 
-_EFFORT, _TOLERANCE = 1_500, 0.02
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
 _MUCH_TRAFFIC, _WORTH_A_SPLIT = 0.25, 0.1
 """Shares of the step."""
@@ -43,7 +42,7 @@ def _search(asked: Scenario, s: Completed, setup: Setup | None, offloads: bool =
     own = Layout.of(s)
     kept = {"offload": not offloads, "fused_loss": own.fused_loss}
     opened = [name for name in (*_REMEDIES, "accumulation") if not kept.get(name)]
-    return Search(around(asked, own, opened, setup), _TOLERANCE)
+    return Search(around(asked, own, opened, setup), QUICK)
 
 
 def _whole_search(asked: Scenario, s: Completed, setup: Setup | None = None) -> Search:
@@ -58,19 +57,18 @@ def _whole_search(asked: Scenario, s: Completed, setup: Setup | None = None) -> 
         choices["sequence_parallel"] = (True,)
     if s.is_language and parse_input(s.input).size < _LONG_SEQUENCE:
         choices["cp"] = (s.cp,)
-    return Search(Space(asked, choices, setup), _TOLERANCE)
+    return Search(Space(asked, choices, setup), QUICK)
 
 
 def _distance(layout: Layout, own: Layout) -> int:
-    """The fields to change."""
-    return sum(getattr(layout, name) not in (None, getattr(own, name)) for name in _REMEDIES)
+    """Counts the fields to change. A branch has no micro-batch until it has a kind of recomputation."""
+    changed = [name for name in _REMEDIES if getattr(layout, name) not in (None, getattr(own, name))]
+    return len(changed) - ("batch_per_gpu" in changed and not layout.recompute)
 
 
-def _best(search: Search, own: Layout, limit: float = math.inf) -> Found | None:
-    fastest = search.fastest(_EFFORT, limit)
-    if not fastest or is_costly(fastest.estimate.setup.job):
-        return fastest
-    return search.choice(fastest, _EFFORT, lambda layout: _distance(layout, own) + layout.complexity)[0]
+def _best(search: Search, own: Layout, limit: float = math.inf, among: Filter | None = None) -> Found | None:
+    fastest = search.fastest(limit, among)
+    return fastest and search.choice(fastest, lambda way: _distance(way, own) + way.complexity, among)
 
 
 def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -> Remedy:
@@ -83,24 +81,20 @@ def ways_to_fit(p: Prediction) -> list[Remedy]:
     own, search = Layout.of(setup.scenario), _search(p.asked, setup.scenario, setup)
     if (best := _best(search, own)) is None:
         return []
-    found, fewest = [best], _distance(best.layout, own)
+    found, fewest = [_remedy(search, best)], _distance(best.layout, own)
 
     def is_modest(layout: Layout) -> bool:
-        if layout.offload not in (None, own.offload):  # it is far slower than anything that needs none
-            return False
         if best.layout.offload != own.offload:
             return True
-        return (
-            layout.strategy == own.strategy
-            if best.layout.strategy != own.strategy
-            else _distance(layout, own) < fewest
-        )
+        if best.layout.strategy != own.strategy:
+            return layout.strategy == own.strategy
+        return _distance(layout, own) < fewest
 
-    if not is_costly(setup.job) and (modest := search.fastest(_EFFORT, among=is_modest)):
-        found.append(
-            search.choice(modest, _EFFORT, lambda way: _distance(way, own) + 9 * (not is_modest(way)))[0]
-        )
-    return [_remedy(search, each) for each in found]
+    # More offloading is far slower than anything that needs none.
+    search = _search(p.asked, setup.scenario, setup, offloads=False)
+    if not is_costly(setup.job) and (modest := _best(search, own, among=is_modest)):
+        found.append(_remedy(search, modest))
+    return found
 
 
 def split_anew(p: Prediction, now: Estimate | None) -> list[Remedy]:
@@ -123,10 +117,8 @@ def split_anew(p: Prediction, now: Estimate | None) -> list[Remedy]:
     drastic = (
         best and best.layout.degrees != own.degrees and not (is_modest(best.layout) or is_costly(setup.job))
     )
-    if drastic and (modest := search.fastest(_EFFORT, limit, is_modest, insist=False)):
-        found.append(
-            search.choice(modest, _EFFORT, lambda way: way.complexity + 99 * (not is_modest(way)))[0]
-        )
+    if drastic and (modest := _best(search, own, limit, is_modest)):
+        found.append(modest)
     return [_remedy(search, way) for way in found]
 
 
@@ -181,7 +173,7 @@ def on_more_gpus(asked: Scenario, s: Completed, any_layout: bool = False) -> Rem
         with suppress(InputError):  # such as a global batch that is too small for so many
             larger = replace(asked, **sizes)
             if any_layout:
-                search = Search(Space(larger, {"offload": (s.offload,)}), _TOLERANCE)
+                search = Search(Space(larger, {"offload": (s.offload,)}), QUICK)
             elif s.experts:  # which more GPUs do not hold unless they are spread
                 search = _whole_search(larger, s)
             else:

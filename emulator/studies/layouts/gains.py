@@ -32,8 +32,10 @@ _KINDS = (
 def _forms(p: Prediction, own: Layout, fields: list[str]) -> list[Layout]:
     space = around(p.asked, own, fields, p.estimate.setup)
     # The bounds do not see where small micro-batches wait for the host.
-    roots = (root for root in space.roots() if 0.5 <= root.batch_per_gpu / own.batch_per_gpu <= 8)
-    return [form for form in space.leaves(roots) if getattr(form, fields[0]) != getattr(own, fields[0])]
+    forms = (
+        form for form in space.leaves(space.roots()) if 0.5 <= form.batch_per_gpu / own.batch_per_gpu <= 8
+    )
+    return [form for form in forms if getattr(form, fields[0]) != getattr(own, fields[0])]
 
 
 def promises(p: Prediction) -> Iterator[Promise]:

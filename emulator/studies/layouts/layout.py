@@ -52,6 +52,11 @@ class Layout(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value is not None}
 
     @property
+    def root(self) -> Layout:
+        """Keeps the framework, the strategy and how each layer is split."""
+        return self._replace(pp=1, batch_per_gpu=1, accumulation=1, sharding=None, overlap=None, offload=None)
+
+    @property
     def degrees(self) -> tuple[int, ...]:
         return self.tp, self.pp, self.cp, self.ep
 

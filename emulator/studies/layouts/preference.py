@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 FOR_ROOM, FOR_SIMPLICITY = 1.10, 1.05
 """The most that a step may grow, as a factor, to get away from the edge of memory, and then to be simpler."""
-_PER_POINT = 1.02
+PER_POINT = 1.02
 """Each point of complexity has to earn this factor. FSDP has two points more than DDP."""
 T = TypeVar("T")
 
@@ -26,4 +26,4 @@ def preferred(candidates: Iterable[T], merits_of: Callable[[T], Merits]) -> T:
 
     pairs = near([(merits_of(candidate), candidate) for candidate in candidates], FOR_ROOM)
     pairs = near([pair for pair in pairs if not pair[0].close_call] or pairs, FOR_SIMPLICITY)
-    return min(pairs, key=lambda pair: pair[0].seconds * _PER_POINT ** pair[0].complexity)[1]
+    return min(pairs, key=lambda pair: pair[0].seconds * PER_POINT ** pair[0].complexity)[1]

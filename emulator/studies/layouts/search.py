@@ -1,58 +1,57 @@
-"""Branch and bound: layouts are simulated in the order of their bounds, until none that is left could win."""
+"""A best-first search of the tree of layouts, which simulates only the few that promise to win."""
 
 from __future__ import annotations
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
 from itertools import count
 from operator import attrgetter
+from typing import NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.common.units import GIB
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
-from emulator.studies.layouts.bounds import Bounds
+from emulator.studies.layouts.bounds import Bound, Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.preference import FOR_ROOM, FOR_SIMPLICITY, Merits, preferred
+from emulator.studies.layouts.preference import FOR_ROOM, FOR_SIMPLICITY, PER_POINT, Merits
 from emulator.studies.layouts.space import OFFLOAD, Space
 
 HOST_BYTES_PER_GPU = 256 * GIB
 """The most that a search offloads. A DGX H100 has 2 TB for its eight GPUs."""
+THOROUGH, QUICK = 4_000, 1_000
+"""The effort that a gain of 1% is worth, in the units of `effort_of`."""
+_MOST_EFFORT = 8
+"""One question takes at most this many times that effort, whatever is left to gain."""
+_TRUST = (0.5, 0.6, 0.85, 1.0, 0.85)
+"""For each of `_kin`: how much of what one layout lost beyond its floor another is expected to lose too."""
+_USUAL_HOST = 0.05
 _ROOMY = 0.9
-"""A bound on memory below this share of what is usable nearly always means a fit."""
-_LONG_SHOTS = 0.3
-"""The share of the effort after which it leaves those layouts that their kin show to be unlikely to win."""
-_PATIENCE = 4
-"""While nothing has been found to fit, the effort may be this many times what was allowed."""
+"""A floor on memory below this share of what is usable nearly always means a fit."""
+Filter = Callable[[Layout], bool]
 _NO_LAYOUT = (
     "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
 )
-_Node = tuple[float, int, float, Layout]
-"""The step that it is expected to take, which is at first its bound; a tie-breaker; its bound; and the layout."""
 
 
 def effort_of(layout: Layout, layers: int) -> int:
-    """About how many passes and hooks one simulation plays. It stands for its cost, and repeats exactly."""
+    """Counts about how many passes and hooks one simulation plays. Unlike its time, that repeats exactly."""
     stages = layout.pp * (layout.virtual_stages or 1)
-    return stages * min(layout.accumulation, 4 * layout.pp) + 5 * layers // layout.pp + 50
+    return stages * min(layout.accumulation, 4 * layout.pp) + 5 * layers // layout.pp + 150
 
 
-def _without_activations(layout: Layout) -> Layout:
-    return layout._replace(recompute=None)
+def _kin(layout: Layout) -> tuple[Hashable, ...]:
+    """Gives ever smaller groups that a layout belongs to. The smaller, the more alike are their floors' gaps."""
+    kind = layout.framework, layout.pp_schedule
+    joining = layout.strategy, layout.sharding, layout.overlap
+    shape = kind, layout.pp, layout.offload, layout.virtual_stages if layout.pp > 1 else joining
+    twins = shape, joining, layout.tp, layout.sequence_parallel, layout.ep, layout.accumulation
+    return (), kind, shape, twins, (layout.framework, layout.degrees, layout.batch_per_gpu, layout.recompute)
 
 
-def _kin(layout: Layout) -> Layout:
-    """Layouts that differ only in these lose about as much to what their bounds leave out."""
-    return layout._replace(
-        sequence_parallel=None, tp_overlap=None, overlap=None, recompute=None, fused_loss=None
-    )
-
-
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     layout: Layout
     estimate: Estimate
 
@@ -66,178 +65,184 @@ class Found:
 
 
 class Search:
-    """Its questions share their bounds and simulations. It does not look for gains below `tolerance`."""
+    """Each open node of the tree has a floor on its step, which rises as the search looks closer.
 
-    def __init__(
-        self, space: Space, tolerance: float = 0.0, on_effort: Callable[[int], None] | None = None
-    ) -> None:
-        self.space, self.bounds, self.tolerance, self.on_effort = space, Bounds(space), tolerance, on_effort
-        self.spent = self._ruled_out = 0
-        self.unexplored = self.promised = math.inf
-        """Of the layouts that the last question had no effort left for: the least bound, and the best guess."""
-        self._excess: dict[Layout, float] = {}
-        """For each kin, the least by which a simulated step was above its bound."""
-        self.left_out = Counter[str]()
+    A node starts with its parent's floor, and is then bounded. A branch is then replaced by its children, and a
+    whole layout is simulated. The questions that are put to one search share all this.
+    """
+
+    def __init__(self, space: Space, effort: float, on_effort: Callable[[int], None] | None = None) -> None:
+        self.space, self.bounds, self.effort, self.on_effort = space, Bounds(space), effort, on_effort
+        self.spent, self.left_out = 0, Counter[str]()
         self.simulated: dict[Layout, Estimate] = {}
-        self._timed, self._too_large = set[Layout](), set[Layout]()
+        self.promised = math.inf
+        """The shortest step expected of any layout that the last question had no effort left for."""
+        self._open = dict.fromkeys(space.roots(), 0.0)
+        self._bounds: dict[Layout, Bound] = {}
+        self._timed, self._fitting = set[Layout](), set[Layout]()
+        self._gaps: dict[Hashable, float] = {}
+        """For each group of kin, the least by which a simulated step was above its floor."""
+        self._room = self.bounds.usable
+        """The floor on memory from which on a layout is expected not to fit."""
         self._errors: list[InputError] = []
-        self._order, self._children, self._weighed = count(), dict[Layout, list[_Node]](), set[Layout]()
-        self._roots = self._bounded(space.roots(), 0.0)
+
+    @property
+    def considered(self) -> int:
+        """Counts the layouts, and whole branches of them, that were bounded."""
+        return len(self._bounds)
+
+    @property
+    def least_seconds(self) -> float:
+        """No layout of the space has a shorter step."""
+        return min(self._open.values(), default=math.inf)
 
     def check_possible(self) -> None:
-        """Where nothing was found: refuses the question, unless that was for want of memory."""
+        """Refuses a question for which nothing was found, unless that was for want of memory."""
         if not self.left_out["memory"]:
             if not self._errors:
                 resolve(self.space.asked)  # which names the nearest that can exist
             raise self._errors[0] if self._errors else InputError(_NO_LAYOUT)
 
-    @property
-    def considered(self) -> int:
-        """Layouts, and whole branches of them, that were bounded and not divided further."""
-        nodes = len(self._roots) + sum(map(len, self._children.values())) - len(self._children)
-        return nodes + self._ruled_out
-
-    def _bounded(self, layouts: Iterable[Layout], least: float) -> list[_Node]:
-        nodes, chosen = [], len(self.space.choices.get("offload", OFFLOAD)) > 1
-        for layout in (pending := list(layouts)):
-            try:
-                bound = self.bounds.of(layout)
-            except InputError as error:  # such as recomputation in a model without repeated blocks
-                self._errors.append(error)
-                cause = "invalid"
-            else:
-                if bound.bytes <= self.bounds.usable and not (
-                    chosen and bound.host_bytes > HOST_BYTES_PER_GPU
-                ):
-                    seconds = max(least, bound.seconds)
-                    nodes.append((seconds, next(self._order), seconds, layout))
-                    continue
-                cause = "memory"
-            self.left_out[cause] += 1
-            self._ruled_out += 1
-            pending += self.space.heavier(layout)
-        return nodes
-
     def fastest(
         self,
-        effort: float = math.inf,
         limit: float = math.inf,
-        among: Callable[[Layout], bool] | None = None,
-        insist: bool = True,
+        among: Filter | None = None,
         roomy: bool = False,
+        complexity: Callable[[Layout], int] | None = None,
     ) -> Found | None:
-        """Of those that fit and take under `limit` seconds a step. It simulates no more once `effort` is spent.
+        """Finds the fastest layout that fits and takes under `limit` seconds a step.
 
-        To `insist` is to go on if only memory has stood in the way, with the layouts that leave more room.
+        What `among` refuses, it must refuse however it is completed, and with more recomputation or offload too.
         With `roomy`, a close call counts as too large.
-        What `among` refuses while it is partly undecided, it must refuse however it is completed.
         """
-        heap = [node for node in self._roots if node[0] < limit and (not among or among(node[3]))]
-        heapq.heapify(heap)
-        best, started, room = None, self.spent, 0.0
-        self.unexplored = self.promised = math.inf
+        effort, started, order = self.effort, self.spent, count()
+        self.promised = math.inf
 
-        def divide(layout: Layout, bound: float) -> None:
-            if layout not in self._children:
-                below = self.space.heavier(layout) if layout.recompute else self.space.children(layout)
-                self._children[layout] = self._bounded(below, bound)
-            for node in self._children[layout]:
-                if node[0] < limit and (not among or among(node[3])):
-                    heapq.heappush(heap, node)
+        def rank(layout: Layout) -> float:
+            """The more that the question has cost, the more a layout must promise in order to be simulated."""
+            if layout in self._timed:
+                return self._open[layout]
+            if self.spent < self.effort / 4:  # a small search is exact
+                return self._open[layout]
+            cost = self.spent - started + effort_of(layout, self.bounds.layers) * self.space.is_whole(layout)
+            return self._expected(layout) * (1 + cost / effort / 100)
 
+        def entries(layouts: Iterable[Layout]) -> list[tuple[float, int, Layout]]:
+            ranks = ((rank(layout), layout) for layout in layouts if self._open[layout] < limit)
+            return [
+                (seconds * PER_POINT ** (complexity(layout) if complexity else 0), next(order), layout)
+                for seconds, layout in ranks
+                if seconds < limit
+            ]
+
+        def wanted(layout: Layout) -> bool:
+            # A branch has no micro-batch until it has a kind of recomputation.
+            return not (among and layout.recompute) or among(layout)
+
+        heapq.heapify(heap := entries(filter(wanted, self._open)))
         while heap:
-            guess, order, bound, layout = heapq.heappop(heap)
-            if bound >= limit * (1 - self.tolerance * bool(best)):
+            layout, spent = heapq.heappop(heap)[2], self.spent
+            if layout in self._fitting and roomy and self.simulated[layout].close_call:
                 continue
-            if layout.recompute is None:
-                divide(layout, bound)
+            if layout in self._fitting and layout in self._timed:
+                return Found(layout, self.simulated[layout])
+            tired = spent - started > _MOST_EFFORT * effort
+            if tired and layout not in self._timed and (limit < math.inf or self._timed & self._fitting):
+                self.promised = min(self.promised, self._expected(layout))
                 continue
-            if self._outdone(layout, limit):
-                continue
-            if (later := bound + self._excess.get(_kin(layout), 0.0)) > guess and layout not in self._timed:
-                heapq.heappush(heap, (later, order, bound, layout))
-                continue
-            least, spent = self.bounds.of(layout).bytes, self.spent - started
-            if spent > effort * (1 if guess < limit else _LONG_SHOTS) and layout not in self.simulated:
-                self.unexplored, self.promised = min(self.unexplored, bound), min(self.promised, guess)
-                patience = _PATIENCE * max(effort, 2 * effort_of(layout, self.bounds.layers))
-                if best or not (insist and room) or spent > patience:
-                    self.unexplored = min([self.unexplored, *(node[2] for node in heap)])
-                    break
-                if least > room:
-                    divide(layout, bound)
-                    continue
-            if not (estimate := self._estimate(layout)):
-                divide(layout, bound)
-                continue
-            # Memory is the quicker to simulate, so it goes first where it is in doubt.
-            if least < _ROOMY * self.bounds.usable and (best or not room) and self._seconds(layout) >= limit:
-                continue
-            if not self._fits(layout):
-                room = least * self.bounds.usable / estimate.memory.most if estimate.memory else 0.0
-                divide(layout, bound)
-            elif roomy and estimate.close_call:
-                divide(layout, bound)
-            elif self._seconds(layout) < limit:
-                best, limit = Found(layout, estimate), estimate.step_seconds
-        return best
+            for entry in entries(filter(wanted, self._refined(layout, tired))):
+                heapq.heappush(heap, entry)
+            if self.spent > spent:
+                heapq.heapify(heap := entries(layout for _, _, layout in heap))
+        return None
 
-    def _outdone(self, layout: Layout, limit: float) -> bool:
-        """Offloading only adds time to a layout that was already too slow.
+    def _expected(self, layout: Layout) -> float:
+        """Adds to a node's floor some of what its nearest simulated kin lost beyond theirs."""
+        groups = _kin(layout)[: None if self.space.is_whole(layout) else 1]
+        gaps = (trust * self._gaps.get(group, 0.0) for trust, group in zip(_TRUST, groups, strict=False))
+        return self._open[layout] + max(gaps)
 
-        And saving activations does not help one that is too large without any.
-        """
-        lighter = layout._replace(offload="none")
-        slow = lighter != layout and lighter in self._timed and self._seconds(lighter) >= limit
-        return slow or _without_activations(layout) in self._too_large
-
-    def _estimate(self, layout: Layout) -> Estimate | None:
-        if layout not in self.simulated:
-            try:
+    def _refined(self, layout: Layout, tired: bool) -> list[Layout]:
+        """Takes the next closer look at a node, and gives the open nodes that then stand in its place."""
+        try:
+            if layout not in self._bounds:
+                return self._bounded(layout)
+            if not self.space.is_whole(layout):
+                return self._opened(self.space.children(layout), self._open.pop(layout))
+            if layout not in self.simulated:
+                if tired and self._bounds[layout].bytes > self._room:
+                    return self._too_large(layout, self.space.heavier(layout))
                 self.simulated[layout] = Estimate(resolve(self.space.scenario(layout)))
-            except InputError as error:
-                self._errors.append(error)
-        return self.simulated.get(layout)
+        except InputError as error:  # such as recomputation in a model without repeated blocks
+            self._errors.append(error)
+            self.left_out["invalid"] += 1
+            return self._opened(self.space.heavier(layout), self._open.pop(layout))
+        # Memory is the quicker to simulate, so it goes first where it is in doubt.
+        in_doubt = self._bounds[layout].bytes > _ROOMY * self._room
+        if layout not in self._fitting and (in_doubt or layout in self._timed):
+            return self._weighed(layout)
+        return self._clocked(layout)
 
-    def _spend(self, layout: Layout, done: set[Layout], share: float) -> bool:
-        """False if that was done before."""
-        if layout in done:
-            return False
-        done.add(layout)
-        self.spent += round(share * effort_of(layout, self.bounds.layers))
+    def _opened(self, layouts: Iterable[Layout], floor: float) -> list[Layout]:
+        self._open |= (opened := dict.fromkeys(layouts, floor))
+        return list(opened)
+
+    def _too_large(self, layout: Layout, heavier: Iterable[Layout]) -> list[Layout]:
+        self.left_out["memory"] += 1
+        return self._opened(heavier, self._open.pop(layout))
+
+    def _bounded(self, layout: Layout) -> list[Layout]:
+        bound = self._bounds[layout] = self.bounds.of(layout)
+        self._open[layout] = max(self._open[layout], bound.seconds)
+        if bound.host_bytes > HOST_BYTES_PER_GPU and len(self.space.choices.get("offload", OFFLOAD)) > 1:
+            return self._too_large(layout, ())
+        if bound.bytes > self.bounds.usable:
+            return self._too_large(layout, self.space.heavier(layout))
+        return [layout]
+
+    def _weighed(self, layout: Layout) -> list[Layout]:
+        estimate, heavier = self.simulated[layout], self.space.heavier(layout)
+        self._spend(effort_of(layout, self.bounds.layers) // 4)
+        if not (memory := estimate.memory) or estimate.fits:
+            self._fitting.add(layout)
+            return [layout, *self._opened(heavier if estimate.close_call else (), self._open[layout])]
+        self._room = min(self._room, self._bounds[layout].bytes * memory.usable / memory.needed)
+        if memory.most - memory.fullest.parts["activations"] > memory.usable:  # no recomputation can help
+            heavier = [other for other in heavier if other.recompute == layout.recompute]
+        return self._too_large(layout, heavier)
+
+    def _clocked(self, layout: Layout) -> list[Layout]:
+        estimate = self.simulated[layout]
+        gap = max(0.0, estimate.step_seconds - self._open[layout])
+        # A wait for the host says something only of layouts that launch the same kernels.
+        offload = estimate.phases["offload"].seconds if "offload" in estimate.phases else 0.0
+        waiting = min(
+            gap, max(0.0, estimate.resources["host"] - offload - _USUAL_HOST * estimate.step_seconds)
+        )
+        *others, launching = _kin(layout)
+        for group, lost in (dict.fromkeys(others, gap - waiting) | {launching: waiting}).items():
+            self._gaps[group] = min(lost, self._gaps.get(group, lost))
+        self._open[layout] = estimate.step_seconds
+        self._timed.add(layout)
+        self._spend(effort_of(layout, self.bounds.layers))
+        return [layout]
+
+    def _spend(self, effort: int) -> None:
+        self.spent += effort
         if self.on_effort:
             self.on_effort(self.spent)
-        return True
-
-    def _seconds(self, layout: Layout) -> float:
-        seconds = self.simulated[layout].step_seconds
-        if self._spend(layout, self._timed, 1.0):
-            excess, kin = seconds - self.bounds.of(layout).seconds, _kin(layout)
-            self._excess[kin] = min(excess, self._excess.get(kin, excess))
-        return seconds
-
-    def _fits(self, layout: Layout) -> bool:
-        estimate = self.simulated[layout]
-        if self._spend(layout, self._weighed, 0.5) and (memory := estimate.memory) and not memory.fits:
-            self.left_out["memory"] += 1
-            if memory.most - memory.fullest.parts["activations"] > memory.usable:
-                self._too_large.add(_without_activations(layout))
-        return estimate.fits
 
     def choice(
-        self, fastest: Found, effort: float, complexity: Callable[[Layout], int] = attrgetter("complexity")
-    ) -> list[Found]:
-        """Looks for safer and simpler layouts near the fastest, and gives them all with the preferred one first."""
-        found, last = [fastest], self.spent + effort
-        if fastest.estimate.close_call:
-            found += filter(None, [self.fastest(effort / 2, FOR_ROOM * fastest.seconds, None, False, True)])
-        limit = min(FOR_SIMPLICITY * found[-1].seconds, FOR_ROOM * fastest.seconds)
-        roomy = not found[-1].estimate.close_call
-
-        def is_simpler(layout: Layout) -> bool:
-            return complexity(layout) < complexity(found[-1].layout)
-
-        while simpler := self.fastest(min(effort / 3, last - self.spent), limit, is_simpler, False, roomy):
-            found.append(simpler)
-        first = preferred(found, lambda own: own.merits._replace(complexity=complexity(own.layout)))
-        return sorted(found, key=lambda own: own is not first)
+        self,
+        fastest: Found,
+        complexity: Callable[[Layout], int] = attrgetter("complexity"),
+        among: Filter | None = None,
+    ) -> Found:
+        """Gives the layout to recommend, which may be a little slower in order to be safer or simpler."""
+        safe = (
+            self.fastest(FOR_ROOM * fastest.seconds, among, roomy=True)
+            if fastest.estimate.close_call
+            else fastest
+        )
+        limit = min(FOR_SIMPLICITY * (safe or fastest).seconds, FOR_ROOM * fastest.seconds)
+        return self.fastest(limit, among, bool(safe), complexity) or fastest

@@ -11,12 +11,12 @@ from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import Progress
 from emulator.studies.layouts import best, fit
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.search import Found, Search
+from emulator.studies.layouts.search import THOROUGH, Found, Search
 from emulator.studies.layouts.space import Space
 from emulator.studies.plan.result import Layouts, Limits, Option, Plan, real_seconds
 from emulator.studies.plan.space import Axes
 
-_EFFORT = best.FASTEST_EFFORT + best.SIMPLER_EFFORT + best.MOST_OTHERS * best.OTHER_EFFORT
+_EFFORT = 3 * THOROUGH
 
 
 def _space(axes: Axes, limits: Limits) -> Space:
@@ -47,7 +47,9 @@ def _space(axes: Axes, limits: Limits) -> Space:
 def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None) -> Plan:
     space = _space(axes, limits)
     space.setup.require_memory()
-    search = Search(space, on_effort=progress and (lambda spent: progress(min(spent, _EFFORT), _EFFORT)))
+    search = Search(
+        space, THOROUGH, on_effort=progress and (lambda spent: progress(min(spent, _EFFORT), _EFFORT))
+    )
     ranked, chosen, least = best.ranking(search)
     larger = None
     if not chosen:

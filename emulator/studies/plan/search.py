@@ -13,9 +13,8 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.scenario.sources import Progress
 from emulator.strategies.registry import STRATEGIES
-from emulator.studies.layouts.best import recommended
 from emulator.studies.layouts.preference import FOR_SIMPLICITY
-from emulator.studies.layouts.search import Search
+from emulator.studies.layouts.search import QUICK, Search
 from emulator.studies.layouts.space import Space
 from emulator.studies.plan.machines import break_even, verdict
 from emulator.studies.plan.prices import Prices, same_currency
@@ -23,8 +22,6 @@ from emulator.studies.plan.result import Limits, Option, Plan, real_seconds
 from emulator.studies.plan.space import BATCHES_TRIED, Axes, Candidate, candidates
 from emulator.studies.variations import time_ratio
 
-_TOLERANCE = 0.01
-"""Machines differ by far more than this, so no layout is simulated to gain less."""
 _NEAR = 1.2
 """A set-up that another beats by this factor in both time and cost is not worth simulating."""
 _RUNNERS_UP_CHECKED = 8
@@ -140,8 +137,9 @@ def _searched(
     )
     others = [option for option in others if option.machine == offer.name]  # each machine gets its own best
     beaten = min((max(each.seconds, each.cost / rate) for each in others if rate), default=math.inf)
-    search = Search(space, _TOLERANCE)
-    if found := recommended(search, _NEAR * beaten / steps):
+    search = Search(space, QUICK)
+    if fastest := search.fastest(_NEAR * beaten / steps):
+        found = search.choice(fastest)
         scenario = replace(space.asked, **space.changes(found.layout))
         seconds = real_seconds(scenario, found.estimate)
         yield Option(offer.name, machine.gpus, seconds, rate * seconds, scenario, found.estimate)
