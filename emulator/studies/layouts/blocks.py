@@ -107,7 +107,7 @@ def pass_costs(workload: Workload, copies: tuple[int, ...], size: int, prices: t
 
     def costs_of(spans: list[range]) -> list[float]:
         saved = held[rows.at(spans[0][-1])] - held[rows.at(spans[0][0]) - 1]
-        return [*sum(seconds[span.start : span.stop].sum(axis=0) for span in spans), saved]
+        return [*np.sum([seconds[span.start : span.stop].sum(axis=0) for span in spans], axis=0), saved]
 
     by_path = {path: costs_of(spans) for path, spans in dict(blocks).items()}
     table = np.array([*(by_path[path] for path, _ in blocks), *np.zeros((3, 4))])
@@ -143,15 +143,15 @@ def weight_costs(hooks: Hooks, layers: int) -> Floats:
     # A frozen embedding has no backward to stay gathered for, so then only the blocks are sure to count.
     stays = 1.0 if weights.trained_bytes > weights.parameter_bytes / 2 else 1 - shares[REST]
     first, later = (stays * hooks.gathered_bytes(accumulating) for accumulating in (False, True))
-    # A recording's fit may shorten its traffic.
-    joined = isinstance(hooks, DistributedHooks) and not hooks.workload.trace.measurements
-    traffic = _traffic_seconds(hooks) if joined else (0.0,) * 5
-    return np.outer(shares, (kept[0] + first, kept[1] + later, kept[1], adding, *traffic))
+    return np.outer(shares, (kept[0] + first, kept[1] + later, kept[1], adding, *_traffic_seconds(hooks)))
 
 
-def _traffic_seconds(hooks: DistributedHooks) -> tuple[float, ...]:
+def _traffic_seconds(hooks: Hooks) -> tuple[float, ...]:
     """Gives the last five of `WeightCosts`."""
     job, weights = hooks.job, hooks.weights
+    # A recording's fit may shorten its traffic.
+    if not isinstance(hooks, DistributedHooks) or job.workload.trace.measurements:
+        return (0.0,) * 5
 
     def sent(op: str, size: float, among: Placement) -> Traffic:
         return job.machine.traffic(op, size, among) if among.ranks > 1 and size else Traffic(0, "", 0, 0, 0)

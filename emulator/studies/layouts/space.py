@@ -313,7 +313,7 @@ class Space:
         shards = STRATEGIES[layout.strategy].shards
         usual = self.stack(layout.framework).offloads if shards else OFFLOAD[:1]
         offloads = self._open("offload", *(usual if self.full.is_language else OFFLOAD))
-        possible = OFFLOAD if "weights" in shards else OFFLOAD[:2]
+        possible: Sequence[str] = OFFLOAD if "weights" in shards else OFFLOAD[:2]
         if "weights" in shards and self.gpus == 1 and layout.strategy != self.full.strategy:
             possible = OFFLOAD[2:]
         return [offload for offload in possible if offload in offloads]
