@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from emulator.common.units import MIB
 from emulator.costs import single
@@ -134,7 +134,7 @@ def probed_seconds(kernels: Kernels, gpu: Gpu, form: str, software: Software, c:
 
 def _with_speed(gpu: Gpu, kind: str, form: str, speed: float) -> Gpu:
     others = gpu.speeds if isinstance(gpu, MeasuredGpu) else ()
-    return MeasuredGpu(**{**vars(gpu), "speeds": (*others, (kind, form, speed))})
+    return MeasuredGpu(**{**structs.asdict(gpu), "speeds": (*others, (kind, form, speed))})
 
 
 def _solved(gpu: Gpu, probe: Probe, seconds: float, software: Software, c: Group) -> float:
@@ -153,7 +153,7 @@ def _with_memory_rate(gpu: Gpu, rate: float, software: Software, c: Group) -> Gp
     kernels = single.kernels_of([single.elementwise(STREAMED_BYTES // 4)])
     for _ in range(_ROUNDS):
         speed = probed_seconds(kernels, gpu, "", software, c) * rate / (2 * STREAMED_BYTES)
-        gpu = replace(gpu, memory_bandwidth=gpu.memory_bandwidth * speed)
+        gpu = structs.replace(gpu, memory_gb_per_s=gpu.memory_gb_per_s * speed)
     return gpu
 
 

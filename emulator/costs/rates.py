@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emulator.costs.constants import Group
 from emulator.costs.kernels import Floats
 from emulator.hardware.gpus import Gpu
@@ -16,8 +14,7 @@ _USUAL_CLOCK_HZ = {
 _COMPUTE_CLOCK_HZ = {"pascal": 1.35e9, "ampere": 1.41e9, "blackwell": 2.1e9}
 
 
-@dataclass(frozen=True)
-class MeasuredGpu(Gpu):
+class MeasuredGpu(Gpu, frozen=True):
     """A GPU whose kernels were timed."""
 
     speeds: tuple[tuple[str, str, float], ...] = ()

@@ -18,10 +18,10 @@ FRAMEWORKS: dict[str, Callable[[Version], Framework]] = {
 
 @lru_cache(maxsize=256)
 def framework_of(name: str | None = None, torch: Version = CURRENT_TORCH) -> Framework:
-    """The release that was current beside that version of PyTorch."""
+    """Gives the release that was current beside that version of PyTorch."""
     return (FRAMEWORKS[name] if name else transformers)(torch)
 
 
 def usual_framework(split: bool, sharded: bool) -> str:
-    """The one that is assumed where none is named."""
+    """Gives the one that is assumed where none is named."""
     return (transformers if not split else torchtitan if sharded else megatron).__name__

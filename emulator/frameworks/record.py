@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 Version = tuple[int, int]
 CURRENT_TORCH: Version = (2, 14)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Defaults:
+class Defaults(Struct, frozen=True, kw_only=True):
     """The values of the scenario's fields of the same names, where a question leaves them out."""
 
     strategy: str = "fsdp"
@@ -24,8 +24,7 @@ class Defaults:
     fp8_param_gather: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layers:
+class Layers(Struct, frozen=True, kw_only=True):
     """How it writes a decoder."""
 
     names: str
@@ -50,8 +49,7 @@ class Layers:
     """Without fused kernels, its fused loss computes the head tile by tile, and again in backward."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LayoutLimits:
+class LayoutLimits(Struct, frozen=True, kw_only=True):
     """What it refuses to run."""
 
     splits: bool = True
@@ -66,8 +64,7 @@ class LayoutLimits:
     """Interleaving needs micro-batches that the pipeline's ranks divide."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Framework:
+class Framework(Struct, frozen=True, kw_only=True):
     name: str
     launch_tool: str
     """The table in launch/tools/ that its launch is written from."""
@@ -128,7 +125,7 @@ class Framework:
 
 
 def transformers_release(torch: Version) -> Version:
-    """The release of that day, as far as written models tell releases apart."""
+    """Gives the release of that day, as far as written models tell releases apart."""
     releases = {(2, 13): (5, 27), (2, 10): (5, 17), (2, 5): (4, 57)}
     return next((release for since, release in releases.items() if torch >= since), (4, 45))
 

@@ -51,7 +51,7 @@ Operation = Literal[
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Immutable; derive a changed copy with `msgspec.structs.replace`."""
+    """A part of a calibration. `msgspec.structs.replace` makes a changed copy."""
 
 
 class Sample(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -73,7 +73,7 @@ class Curve(Record, frozen=True):
     backend: Backend = "nccl"
     samples: Annotated[tuple[Sample, ...], Meta(max_length=MAX_POINTS)] = ()
     median_error: Amount | None = None
-    """Of a fit to every other size, on the sizes between."""
+    """This is the error of a fit to every other size, on the sizes between."""
     worst_error: Amount | None = None
     source: str = ""
 
@@ -132,9 +132,9 @@ class Host(Record, frozen=True):
     launch_seconds: Seconds | None = None
     """Host time of one small eager element-wise op."""
     clone_seconds: Seconds | None = None
-    """`replicate`, per module and replica."""
+    """What `replicate` takes for each module and replica."""
     thread_seconds: Seconds | None = None
-    """Starting and joining one thread."""
+    """What it takes to start and join one thread."""
     gil_handoff_seconds: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Extra time per op when threads contend for the GIL."""
     cpu_cores: Count | None = None
@@ -155,7 +155,7 @@ class Device(Record, frozen=True):
     network_overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """`overlap_slowdown` for traffic between nodes, if that differs."""
     kernel_seconds: dict[str, Annotated[float, Meta(ge=1e-7, le=1e3)]] = {}
-    """By the names in costs/probed.py, which has their shapes."""
+    """The keys are the names in costs/probed.py, which has the kernels' shapes."""
 
 
 class Adjust(Record, frozen=True):
@@ -170,7 +170,7 @@ class Adjust(Record, frozen=True):
     network_crowding: Factor = 1.0
     """The same on the network's, for each doubling of the GPUs in a node, from 1 up to 8."""
     node_crowding: Factor = 1.0
-    """And for each doubling of a collective's nodes, from 2 up to 16: its slowest flow sets its pace."""
+    """The same for each doubling of a collective's nodes, from 2 up to 16: its slowest flow sets its pace."""
 
 
 class Check(Record, frozen=True):
@@ -210,6 +210,9 @@ class Calibration(Record, frozen=True, eq=False):
         """Tells whether `calibrate --runs` fitted it to other costs than today's."""
         is_fitted = bool(self.runs) and "gpu-emulator" in self.versions
         return is_fitted and self.versions.get("costs") != COSTS_EDITION
+
+
+UNCALIBRATED = Calibration()
 
 
 def read_calibration(path: PathLike) -> Calibration:
@@ -253,14 +256,9 @@ def _checked(document: Document) -> Calibration:
         if fault := "repeats an earlier one. Keep one" if key_of_curve in seen else _fault(curve):
             raise refuse(f"this {curve.op} curve {fault}.", "curves", index)
         seen.add(key_of_curve)
-    topology = calibration.topology
-    paths = [row.split() for row in topology.paths]
-    for key, rows in zip(
-        ("paths", "peer_bandwidth", "peer_latency"),
-        (paths, topology.peer_bandwidth, topology.peer_latency),
-        strict=True,
-    ):
-        if any(len(row) != len(rows) for row in rows):
+    for key in ("paths", "peer_bandwidth", "peer_latency"):
+        rows = getattr(calibration.topology, key)
+        if any(len(row.split() if key == "paths" else row) != len(rows) for row in rows):
             raise refuse(f"{key} must have a row and a column for each GPU.", "topology", key)
     return calibration
 

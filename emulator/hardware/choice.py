@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from emulator.common.errors import InputError
-from emulator.hardware.calibration import Adjust, Calibration, Curve, NetworkModel
+from emulator.hardware.calibration import UNCALIBRATED, Calibration, Curve, NetworkModel
 from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.hardware.names import CALIBRATED, COLLECTIVES, Network, check_link, check_network, parse_network
 from emulator.hardware.network import apparent_network, network_model
@@ -17,9 +17,9 @@ class LinkChoice(NamedTuple):
     name: str
     node: Node
     warning: str | None = None
-    calibration: Calibration | None = None
+    calibration: Calibration = UNCALIBRATED
     """The calibration, if it was made for this link."""
-    host: Calibration | None = None
+    host: Calibration = UNCALIBRATED
     """The calibration, if its copies from the host still hold."""
     measured_node: Node | None = None
     """The node that the calibration measured, whether or not it is this one."""
@@ -27,12 +27,11 @@ class LinkChoice(NamedTuple):
 
 class NetworkChoice(NamedTuple):
     name: str
-    description: str
     network: Network
     model: NetworkModel
     curves: tuple[Curve, ...] = ()
-    adjust: Adjust = Adjust()
-    calibrated: bool = False
+    calibration: Calibration = UNCALIBRATED
+    """The calibration, if it was made for this network."""
 
 
 def _node(gpu: Gpu, wiring: Wiring, backend: str, curves: tuple[Curve, ...] = ()) -> Node:
@@ -47,12 +46,12 @@ def _preset_link(gpu: Gpu, link: str | None, gpus: int, backend: str) -> LinkCho
 
 
 def is_loopback(link: str | None, calibration: Calibration | None) -> bool:
-    """Whether `link`, a checked spelling, asks for gloo's sockets between processes."""
+    """Tells whether `link`, a checked spelling, asks for gloo's sockets between processes."""
     return (calibration.link if calibration and link == CALIBRATED else link) == "loopback"
 
 
 def measured_only_gloo(calibration: Calibration | None) -> bool:
-    """By allreduce: without NCCL, DataParallel's copies are still stored as its broadcast and reduce."""
+    """Only allreduce counts: without NCCL, DataParallel's copies are still stored as its broadcast and reduce."""
     curves = calibration.curves if calibration else ()
     return {curve.backend for curve in curves if curve.op == "allreduce"} == {"gloo"}
 
@@ -98,18 +97,16 @@ def choose_link(
             desktop=False,
         )
         other = other._replace(node=_node(gpu, slots, backend))
-    return other._replace(host=calibration if same_slots else None, measured_node=node)
+    return other._replace(host=calibration if same_slots else UNCALIBRATED, measured_node=node)
 
 
-def choose_network(
-    network: str | None, gloo: bool, calibration: Calibration | None, noun: str
-) -> NetworkChoice:
-    """`network` is a checked spelling, and `noun` is what a node is called."""
-    known = calibration or Calibration()
+def choose_network(network: str | None, gloo: bool, calibration: Calibration | None) -> NetworkChoice:
+    """`network` is a checked spelling."""
+    known = calibration or UNCALIBRATED
     own = check_network(known.network or CALIBRATED)
     if network is not None and network not in (CALIBRATED, own):
         other = parse_network(network)
-        return NetworkChoice(network, other.described(noun), other, network_model(other.kind, gloo))
+        return NetworkChoice(network, other, network_model(other.kind, gloo))
     curves = [curve for curve in known.curves if curve.nodes > 1 and curve.op in COLLECTIVES]
     if own == CALIBRATED and not curves:
         cause = ", and the calibration has none" if calibration else ""
@@ -117,12 +114,6 @@ def choose_network(
             f"several nodes need a network{cause}. Add one, like --network eth-25g or ib-8x200g."
         )
     resolved = apparent_network(curves) if own == CALIBRATED else parse_network(own)
-    return NetworkChoice(
-        own,
-        "the network as calibrated" if own == CALIBRATED else resolved.described(noun),
-        resolved,
-        known.network_model or network_model(resolved.kind, gloo),
-        tuple(curve for curve in curves if (curve.backend == "gloo") == gloo),
-        known.adjust,
-        calibrated=True,
-    )
+    model = known.network_model or network_model(resolved.kind, gloo)
+    usable = tuple(curve for curve in curves if (curve.backend == "gloo") == gloo)
+    return NetworkChoice(own, resolved, model, usable, known)

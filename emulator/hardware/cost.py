@@ -34,21 +34,21 @@ class Cost(NamedTuple):
         return seconds[index] + (size - sizes[index]) * slope
 
     def stretched(self, latency: float, load: float) -> Cost:
-        """The cost with `latency` times the fixed part, when each byte loads the wire `load` times as much.
+        """Gives the cost with `latency` times the fixed part, when each byte loads the wire `load` times as much.
 
         Protocols switch at a given load on the wire, so the curve's bends move along the size axis.
         """
         shift = self.latency * (latency - 1)
         return Cost(
             tuple(size / load for size in self.sizes),
-            tuple(each + shift for each in self.seconds),
+            tuple(seconds + shift for seconds in self.seconds),
             self.slope * load,
         )
 
     def adjusted(self, latency: float, bandwidth: float) -> Cost:
-        """The cost with `latency` times the fixed part and `bandwidth` times the rate."""
+        """Gives the cost with `latency` times the fixed part and `bandwidth` times the rate."""
         fixed = self.latency
-        seconds = tuple(fixed * latency + (each - fixed) / bandwidth for each in self.seconds)
+        seconds = tuple(fixed * latency + (time - fixed) / bandwidth for time in self.seconds)
         return Cost(self.sizes, seconds, self.slope / bandwidth)
 
 
@@ -57,7 +57,7 @@ def line(latency: float, slope: float) -> Cost:
 
 
 def tabulate(seconds_at: Callable[[float], float], sizes: Iterable[float] = ()) -> Cost:
-    """A function's values on the standard grid and at `sizes`, raised where they would fall."""
+    """Takes a function's values on the standard grid and at `sizes`, raised where they would fall."""
     points = tuple(sorted({*GRID, *sizes}))
     seconds = tuple(accumulate(map(seconds_at, points), max))
     return Cost(points, seconds, (seconds[-1] - seconds[0]) / points[-1])
@@ -68,7 +68,7 @@ def fastest(first: Cost, second: Cost) -> Cost:
 
 
 def completed(curve: Curve, prior: Cost | None = None) -> Cost:
-    """A measured curve at every size. Outside the measured range it takes the shape of `prior`."""
+    """Extends a measured curve to every size. Outside the measured range it takes the shape of `prior`."""
     sizes, seconds = [float(size) for size in curve.bytes], list(curve.seconds)
     if prior is None or sizes[0] <= _LATENCY_BOUND:
         head = [(0.0, seconds[0])]
@@ -76,11 +76,11 @@ def completed(curve: Curve, prior: Cost | None = None) -> Cost:
         latency = prior.latency * min(1.0, seconds[0] / prior.at(sizes[0]))
         scale = (seconds[0] - latency) / (prior.at(sizes[0]) - prior.latency or 1.0)
         known = zip(prior.sizes, prior.seconds, strict=True)
-        head = [(size, latency + (each - prior.latency) * scale) for size, each in known if size < sizes[0]]
+        head = [(size, latency + (time - prior.latency) * scale) for size, time in known if size < sizes[0]]
     fixed = head[0][1]
     slope = max(seconds[-1] - fixed, seconds[-1] / 2) / sizes[-1]
     if prior is not None and seconds[-1] < 2 * fixed:
         slope = min(prior.slope, seconds[-1] / sizes[-1])  # the sweep ended before bandwidth showed
     elif prior is not None and sizes[-1] < _BANDWIDTH_BOUND:
         slope *= min(1.0, prior.slope * sizes[-1] / (prior.at(sizes[-1]) - prior.latency or 1.0))
-    return Cost((*(size for size, _ in head), *sizes), (*(each for _, each in head), *seconds), slope)
+    return Cost((*(size for size, _ in head), *sizes), (*(time for _, time in head), *seconds), slope)

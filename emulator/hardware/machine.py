@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.hardware.interconnect import Interconnect
 from emulator.hardware.mesh import Nodes, Placement
 from emulator.hardware.recorded import Recorded
+
+_UNRECORDED = Recorded()
 
 
 class BesideTraining(NamedTuple):
@@ -21,7 +23,7 @@ class BesideTraining(NamedTuple):
     """The share of its rate that compute loses while a collective runs."""
 
     def with_odds(self, factor: float) -> BesideTraining:
-        """With the odds of the slowdown multiplied, which keeps it below 1."""
+        """Multiplies the odds of the slowdown, which keeps it below 1."""
         odds = factor * self.slowdown / (1 - self.slowdown)
         return self._replace(slowdown=odds / (1 + odds))
 
@@ -34,7 +36,7 @@ class Traffic(NamedTuple):
 
     seconds: float
     resource: str
-    """`link` or `network`: the one that sets its pace."""
+    """This is `link` or `network`, whichever sets its pace."""
     link_load: float
     network_load: float
     """The shares of its time for which it keeps the node's link and the adapters busy."""
@@ -48,22 +50,22 @@ class Machine:
     interconnect: Interconnect
     nodes: Nodes
     constants: Mapping[str, float]
-    """The `parallel` group."""
+    """These are the `parallel` group."""
     host_factor: float = 1.0
     """This and the other factors multiply times. Baselines, calibrations and intervals set them."""
     device_factor: float = 1.0
     link_factor: float = 1.0
-    """On traffic between the GPUs of a node."""
+    """This is for traffic between the GPUs of a node."""
     network_factor: float = 1.0
     upload_factor: float = 1.0
-    """On copies from the host."""
+    """This is for copies from the host."""
     jitter: float = 0.0
     """The standard deviation of compute time between GPUs and steps, as a share."""
     slow_gpu: float = 1.0
-    """On the time of one GPU among several."""
+    """This multiplies the time of one GPU among several."""
     link: BesideTraining = UNHINDERED
     network: BesideTraining = UNHINDERED
-    recorded: Recorded = field(default_factory=Recorded)
+    recorded: Recorded = _UNRECORDED
 
     @property
     def gpus(self) -> int:
@@ -79,24 +81,21 @@ class Machine:
 
     @property
     def node_gpus(self) -> int:
-        """In the fullest node."""
+        """Counts the GPUs of the fullest node."""
         return self.nodes.everyone.largest
 
     @property
     def host_optimizer_bandwidth(self) -> float:
         """This is a whole node's. Hosts with more GPUs have more CPUs, though not in proportion."""
-        return (
-            self.constants["host_optimizer_bandwidth"]
-            * self.node_gpus
-            / math.sqrt(self.interconnect.host_gpus)
-        )
+        bandwidth = self.constants["host_optimizer_bandwidth"]
+        return bandwidth * self.node_gpus / math.sqrt(self.interconnect.host_gpus)
 
     def idle_seconds(self, op: str, size: float, group: Placement) -> float:
-        """A collective that has the GPUs to itself, as DataParallel's do and a sweep's did."""
+        """Times a collective that has the GPUs to itself, as DataParallel's do and a sweep's did."""
         return self.interconnect.cost(op, group, self.link_factor, self.network_factor).at(size)
 
     def traffic(self, op: str, size: float, group: Placement) -> Traffic:
-        """A collective beside training. Each link that it crosses brings its own efficiency and slowdown."""
+        """Times a collective beside training. Each link that it crosses brings its own efficiency and slowdown."""
         cost, link, network = self.interconnect.cost, self.link, self.network
         factors = self.link_factor / link.efficiency, self.network_factor / network.efficiency
         seconds = cost(op, group, *factors).at(size)
@@ -110,6 +109,5 @@ class Machine:
         uplinks = min(across * group.uplink_demand(op), 1.0)
         # The bytes that cross the node's own link cost compute as much as they would without a network.
         slowdown = max(network.slowdown * across, link.slowdown * inside)
-        return Traffic(
-            seconds, "link" if inside > max(across, uplinks) else "network", inside, across, slowdown, uplinks
-        )
+        resource = "link" if inside > max(across, uplinks) else "network"
+        return Traffic(seconds, resource, inside, across, slowdown, uplinks)

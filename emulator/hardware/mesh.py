@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.hardware.calibration import Curve
 
@@ -41,12 +42,15 @@ class Placement(NamedTuple):
         return cls(ranks, 1, ranks, ranks, scattered=scattered)
 
     @classmethod
+    def across(cls, node_sizes: Sequence[int]) -> Placement:
+        return cls(sum(node_sizes), len(node_sizes), max(node_sizes), min(node_sizes))
+
+    @classmethod
     def of(cls, curve: Curve) -> Placement:
         return cls(curve.gpus, curve.nodes, -(-curve.gpus // curve.nodes), curve.gpus // curve.nodes)
 
 
-@dataclass(frozen=True)
-class Nodes:
+class Nodes(Struct, frozen=True, dict=True):
     """The GPUs in each node. Hashing takes the same time for any number of nodes."""
 
     sizes: tuple[int, ...]
@@ -67,17 +71,41 @@ class Nodes:
         where = f"above each {self.per_switch:,} nodes" if self.per_switch > 1 else "between all nodes"
         return f", oversubscribed {self.oversubscription:g}:1 {where}" * self.has_narrow_uplinks
 
-    @property
+    @cached_property
     def everyone(self) -> Placement:
-        return _everyone(self)
+        return _with_uplinks(self, Placement.across(self.sizes), 1)
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def place(self, size: int, stride: int = 1) -> Placement:
-        """Of the groups of `size` ranks that lie `stride` apart, the one in most nodes: the step waits for it."""
-        return _place(self, size, stride)
+        """Of the groups of `size` ranks that lie `stride` apart, the step waits for the one in most nodes."""
+        everyone = self.everyone
+        if size == everyone.ranks:
+            return everyone
+        # Where a group starts in its node decides how it spreads, so the first few stand for all.
+        blocks = np.arange(0, everyone.ranks - stride * (size - 1), size * stride)[:_TRIED]
+        firsts = np.add.outer(blocks, np.arange(min(stride, everyone.largest, _TRIED))).reshape(-1, 1)
+        homes = self._homes(firsts + stride * np.arange(size))
+        counts = np.unique(homes[np.count_nonzero(np.diff(homes), axis=1).argmax()], return_counts=True)[1]
+        group = Placement.across(counts.tolist())
+        scattered = 1 < group.largest < everyone.largest and (stride > 1 or group.largest.bit_count() > 1)
+        if group.nodes == 1:
+            return Placement.in_one_node(size, scattered)
+        group = group._replace(sharers=min(stride, everyone.largest), scattered=scattered)
+        return _with_uplinks(self, group, stride)
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def pair(self, first: int, second: int, senders: int) -> Placement:
-        """The worst placed of `senders` pairs that send at the same time: from `first` on, to `second` on."""
-        return _pair(self, first, second, senders)
+        """Gives the worst placed of `senders` pairs that send at the same time: from `first` on, to `second` on."""
+        one, other = self._homes(np.add.outer((first, second), np.arange(senders)))
+        if leaving := np.bincount(one[one != other], minlength=1).max():
+            crossing = one // self.per_switch != other // self.per_switch
+            demand = _uplink_demand(self, one, one != other, crossing) if self.has_narrow_uplinks else 0.0
+            return Placement(2, 2, 1, 1, int(leaving), ring_uplinks=demand)
+        start = sum(self.sizes[: one[0]])
+        return Placement.in_one_node(2, scattered=(first - start) // 2 != (second - start) // 2)
+
+    def _homes(self, ranks: _Ranks) -> _Ranks:
+        return np.searchsorted(np.cumsum(self.sizes), ranks, side="right")
 
 
 def _uplink_demand(nodes: Nodes, homes: _Ranks, off_node: _Ranks, off_switch: _Ranks) -> float:
@@ -109,47 +137,7 @@ def _with_uplinks(nodes: Nodes, group: Placement, stride: int) -> Placement:
     )
 
 
-@lru_cache(maxsize=4096)
-def _pair(nodes: Nodes, first: int, second: int, senders: int) -> Placement:
-    one, other = np.searchsorted(
-        np.cumsum(nodes.sizes), np.add.outer((first, second), np.arange(senders)), "right"
-    )
-    leaving = np.bincount(one[one != other], minlength=1).max()
-    if leaving:
-        crossing = one // nodes.per_switch != other // nodes.per_switch
-        demand = _uplink_demand(nodes, one, one != other, crossing) if nodes.has_narrow_uplinks else 0.0
-        return Placement(2, 2, 1, 1, int(leaving), ring_uplinks=demand)
-    start = sum(nodes.sizes[: one[0]])
-    return Placement.in_one_node(2, scattered=(first - start) // 2 != (second - start) // 2)
-
-
-@lru_cache(maxsize=256)
-def _everyone(nodes: Nodes) -> Placement:
-    return _with_uplinks(
-        nodes, Placement(sum(nodes.sizes), len(nodes.sizes), max(nodes.sizes), min(nodes.sizes)), 1
-    )
-
-
-@lru_cache(maxsize=4096)
-def _place(nodes: Nodes, size: int, stride: int) -> Placement:
-    everyone = nodes.everyone
-    if size == everyone.ranks:
-        return everyone
-    # Where a group starts in its node decides how it spreads, so the first few stand for all.
-    blocks = np.arange(0, everyone.ranks - stride * (size - 1), size * stride)[:_TRIED]
-    firsts = np.add.outer(blocks, np.arange(min(stride, everyone.largest, _TRIED))).reshape(-1, 1)
-    homes = np.searchsorted(np.cumsum(nodes.sizes), firsts + stride * np.arange(size), side="right")
-    counts = np.unique(homes[np.count_nonzero(np.diff(homes), axis=1).argmax()], return_counts=True)[1]
-    most = int(counts.max())
-    scattered = 1 < most < everyone.largest and (stride > 1 or most.bit_count() > 1)
-    if len(counts) == 1:
-        return Placement.in_one_node(size, scattered)
-    group = Placement(size, len(counts), most, int(counts.min()), min(stride, everyone.largest), scattered)
-    return _with_uplinks(nodes, group, stride)
-
-
-@dataclass(frozen=True)
-class Mesh:
+class Mesh(Struct, frozen=True):
     """Degrees of parallelism. Their product is the number of GPUs."""
 
     nodes: Nodes
@@ -160,14 +148,14 @@ class Mesh:
     pipeline: int = 1
 
     def stride(self, axis: Axis) -> int:
-        """How far apart the ranks of one of its groups lie."""
-        return math.prod(getattr(self, each) for each in AXES[: AXES.index(axis)])
+        """Says how far apart the ranks of one of its groups lie."""
+        return math.prod(getattr(self, faster) for faster in AXES[: AXES.index(axis)])
 
     def placement(self, *axes: Axis) -> Placement:
-        """Of a group over neighbouring axes, the fastest first."""
+        """Places a group over neighbouring axes, which are given fastest first."""
         return self.nodes.place(math.prod(getattr(self, axis) for axis in axes), self.stride(axes[0]))
 
     def between_stages(self, source: int, target: int) -> Placement:
-        """Of a send from one pipeline rank to another."""
+        """Places a send from one pipeline rank to another."""
         stride = self.stride("pipeline")
         return self.nodes.pair(source * stride, target * stride, stride)

@@ -45,11 +45,9 @@ ONE_WAY = ("broadcast", "reduce", "send")
 """Collectives that run along a chain, with no hop back to its start."""
 OPERATIONS = ("scatter", "gather", *COLLECTIVES)
 
-_PCIE_SUFFIX = re.compile(r"nop2p|desktop|server|[x×][0-9]{1,3}")
-_PCIE = re.compile(rf"pcie(?:(?:gen)?([0-9])(?:\.0)?)?((?:{_PCIE_SUFFIX.pattern})*)")
-_NETWORK = re.compile(
-    r"([a-z]+)-?(?:(\d{1,6})[x×])?(\d{1,9}(?:[.,]\d{1,2}|\.\d{3,6})?)([mgt])(?:bit|bps|be|bit/s)?"
-)
+_PCIE_SUFFIX = r"nop2p|desktop|server|[x×][0-9]{1,3}"
+_PCIE = rf"pcie(?:(?:gen)?([0-9])(?:\.0)?)?((?:{_PCIE_SUFFIX})*)"
+_NETWORK = r"([a-z]+)-?(?:(\d{1,6})[x×])?(\d{1,9}(?:[.,]\d{1,2}|\.\d{3,6})?)([mgt])(?:bit|bps|be|bit/s)?"
 _NETWORK_FORM = "Write KIND-[COUNTx]RATE with the rate in bits a second, like eth-25g or ib-8x200g."
 
 
@@ -65,7 +63,7 @@ class Pcie(NamedTuple):
     lanes: int | None = None
     without_p2p: bool = False
     host: str | None = None
-    """`desktop` or `server`."""
+    """This is `desktop` or `server`."""
 
     @property
     def name(self) -> str:
@@ -85,6 +83,10 @@ class Network(NamedTuple):
         figure, unit = self._figure
         return f"{self.kind}-{f'{self.nics}x' if self.nics > 1 else ''}{figure}{unit.lower()}"
 
+    @property
+    def node_rate(self) -> float:
+        return self.nics * self.rate
+
     def described(self, noun: str = "node") -> str:
         figure, unit = self._figure
         count = f"{self.nics} × " if self.nics > 1 else ""
@@ -97,7 +99,7 @@ class Network(NamedTuple):
 
 
 def parse_own_link(text: str) -> OwnLink | None:
-    """`40GB/s+5us`, or `40GB/s` alone. None if the text is a name instead."""
+    """Reads `40GB/s+5us`, or `40GB/s` alone. It gives None if the text is a name instead."""
     if not re.match(r"\s*[-+.\d]", text):
         return None
     rate, *delay = re.split(r"(?<=[sS ])\+", text, maxsplit=1)
@@ -110,11 +112,10 @@ def parse_own_link(text: str) -> OwnLink | None:
 
 
 def parse_pcie(text: str) -> Pcie | None:
-    """`pcie4-x8-nop2p-server`, with the suffixes in any order, or `PCIe 4.0 x16`. None for any other link."""
-    match = _PCIE.fullmatch(fold(text))
-    if not match:
+    """Reads `pcie4-x8-nop2p-server`, with the suffixes in any order, or `PCIe 4.0 x16`. Other links give None."""
+    if not (match := re.fullmatch(_PCIE, fold(text))):
         return None
-    suffixes = set(_PCIE_SUFFIX.findall(match[2]))
+    suffixes = set(re.findall(_PCIE_SUFFIX, match[2]))
     hosts = suffixes & {"desktop", "server"}
     widths = suffixes - hosts - {"nop2p"}
     for rivals in (hosts, widths):
@@ -131,7 +132,7 @@ def parse_pcie(text: str) -> Pcie | None:
 
 
 def check_link(text: str) -> str:
-    """The link's usual spelling."""
+    """Gives the link's usual spelling."""
     if own := parse_own_link(text):
         latency = f"+{own.latency * 1e6:.9g}us" if own.latency else ""
         return f"{own.bandwidth / 1e9:.9g}GB/s{latency}"
@@ -144,9 +145,7 @@ def check_link(text: str) -> str:
 
 
 def parse_network(text: str) -> Network:
-    spelling = re.sub(r"[\s_]+", "", text[:100].lower())
-    match = _NETWORK.fullmatch(spelling)
-    if not match:
+    if not (match := re.fullmatch(_NETWORK, re.sub(r"[\s_]+", "", text[:100].lower()))):
         raise InputError(f"{text[:40]!r} is not a network. {_NETWORK_FORM} Kinds: {', '.join(NETWORKS)}.")
     kind = {"ethernet": "eth", "tcp": "eth", "infiniband": "ib"}.get(match[1], match[1])
     if kind not in NETWORKS:
@@ -159,12 +158,12 @@ def parse_network(text: str) -> Network:
 
 
 def check_network(text: str) -> str:
-    """The network's usual spelling."""
+    """Gives the network's usual spelling."""
     return CALIBRATED if fold(text) == CALIBRATED else parse_network(text).name
 
 
 def bus_factor(op: str, ranks: int) -> float:
-    """Bus bytes per byte of message, as in nccl-tests' *GetBw."""
+    """Gives the bus bytes per byte of message, as in nccl-tests' *GetBw."""
     if ranks < 2:
         return 0.0
     return 1.0 if op in ONE_WAY else (2 if op == "allreduce" else 1) * (ranks - 1) / ranks

@@ -27,12 +27,10 @@ class Cluster(NamedTuple):
     """A GPU's rate to its adapter, where that is above its rate to the host."""
 
     def node_rate(self, op: str, group: Placement) -> float:
-        """Payload bytes a second in and out of one node, for this group."""
+        """Gives the payload bytes a second in and out of one node, for this group."""
         # A GPU drives one adapter, or several slow ones up to the rate of its own PCIe link.
         gpus = group.smallest * group.sharers
-        rate = (
-            self.network.nics * self.network.rate * self.model.efficiency / max(1.0, group.uplink_demand(op))
-        )
+        rate = self.network.node_rate * self.model.efficiency / max(1.0, group.uplink_demand(op))
         if not self.node.gloo:
             rate = min(rate, gpus * max(self.node.wiring.pcie_rate, self.port_rate * self.model.efficiency))
         if self.model.host_bandwidth:
@@ -48,7 +46,7 @@ def network_model(kind: str, gloo: bool) -> NetworkModel:
 
 
 def modelled_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
-    """The cheapest algorithm at each size, which is how ncclTopoGetAlgoTime chooses."""
+    """Takes the cheapest algorithm at each size, which is how ncclTopoGetAlgoTime chooses."""
     if cluster.node.gloo:
         return _gloo_cost(cluster, op, group)
     if op in ("all-to-all", "send"):
@@ -76,15 +74,15 @@ def modelled_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
     # Between two nodes each byte crosses once each way; in a larger double tree, twice.
     tree_slope = max(min(nodes - 1, 2) * wire, local_tree) / model.tree_share
 
+    # At full bandwidth a ring's hops hide behind one another's data.
+    full_hop = model.hop_seconds + model.ring_hop_seconds
+    full = link_constants().full_rate_hops * local_latency + network_hops * full_hop
+
     def fill(latency: float, on_wire: float) -> float:
         return model.pipeline_fill * math.sqrt(latency * on_wire)
 
     def seconds(size: float) -> float:
-        # At full bandwidth a ring's hops hide behind one another's data. Its low-latency protocol sends a
-        # flag with every word, which halves the rate.
-        full = link_constants().full_rate_hops * local_latency + network_hops * (
-            model.hop_seconds + model.ring_hop_seconds
-        )
+        # A ring's low-latency protocol sends a flag with every word, which halves the rate.
         best = min(
             start + math.hypot(full, size * ring_slope) + fill(start, size * ring_slope),
             start + local_latency + network_hops * model.hop_seconds + 2 * size * ring_slope,
@@ -97,7 +95,7 @@ def modelled_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
 
 
 def _direct_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
-    """ncclSend and ncclRecv: no ring, so every byte for another node leaves through its own node's adapters."""
+    """ncclSend and ncclRecv use no ring, so every byte for another node leaves through its own node's adapters."""
     model, local = cluster.model, group.largest
     leaving = 1.0 if op == "send" else local * (group.ranks - local) / group.ranks
     hops = math.log2(group.nodes) * model.hop_seconds
@@ -122,7 +120,7 @@ def _gloo_cost(cluster: Cluster, op: str, group: Placement) -> Cost:
 def measured_cost(
     cluster: Cluster, measured_on: Cluster, curves: Sequence[Curve], op: str, group: Placement
 ) -> Cost:
-    """The nearest measurement, times the ratio of the modelled costs."""
+    """Scales the nearest measurement by the ratio of the modelled costs."""
 
     def unlikeness(curve: Curve) -> float:
         return distance(curve, op, group.ranks) + abs(math.log2(group.nodes / curve.nodes))
@@ -135,8 +133,8 @@ def measured_cost(
 
 
 def apparent_network(curves: Sequence[Curve]) -> Network:
-    """A network that explains the curves, for carrying them to other node counts when nobody named it."""
-    curve = max(curves, key=lambda each: (each.nodes, each.bytes[-1]))
+    """Gives a network that explains the curves, for carrying them to other node counts when nobody named it."""
+    curve = max(curves, key=lambda curve: (curve.nodes, curve.bytes[-1]))
     crossings = bus_factor(curve.op, curve.gpus)
     if curve.op == "allreduce" and curve.nodes == 2 and curve.backend == "nccl":
         crossings = min(crossings, 1 / network_model("ib", gloo=False).tree_share)

@@ -17,7 +17,7 @@ _LIKE |= {"reduce-scatter": "allgather", "all-to-all": "allgather", "send": "bro
 
 
 def distance(curve: Curve, op: str, ranks: int) -> float:
-    """How poor a guide `curve` is, in doublings. More GPUs guide better than fewer: they met every hop."""
+    """Says how poor a guide `curve` is, in doublings. More GPUs guide better than fewer: they met every hop."""
     doublings = math.log2(ranks / curve.gpus)
     unlike = 0.9 if curve.op not in ("all-to-all", "send") else 10.0  # those use no ring
     other = 0.0 if curve.op == op else 0.1 if _LIKE.get(op) == curve.op else unlike
@@ -35,15 +35,15 @@ def preset_name(wiring: Wiring, ranks: int) -> str:
 
 
 def from_preset(calibration: Calibration, wiring: Wiring, op: str, ranks: int) -> Cost:
-    """The cost on `wiring`, from a preset that was measured on a wiring of the same class."""
+    """Gives the cost on `wiring`, from a preset that was measured on a wiring of the same class."""
     measured_on = as_measured(Wiring("pcie", 4, True), calibration.topology)
-    curve = min(calibration.curves, key=lambda each: distance(each, op, ranks))
+    curve = min(calibration.curves, key=lambda curve: distance(curve, op, ranks))
     source = ring_terms(measured_on, curve.op, curve.gpus)
     return carried_over(completed(curve), source, ring_terms(wiring, op, ranks))
 
 
 def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
-    """NCCL on a machine that nobody measured."""
+    """Gives NCCL's cost on a machine that nobody measured."""
     if wiring.form == "own":
         return line(*ring_terms(wiring, op, ranks))
     cost = from_preset(preset(preset_name(wiring, ranks)), wiring, op, ranks)
@@ -55,7 +55,7 @@ def typical_cost(wiring: Wiring, op: str, ranks: int) -> Cost:
 
 
 def gloo_terms(op: str, ranks: int, hop: float, rate: float) -> tuple[float, float]:
-    """gloo's ring, and its binomial broadcast. ProcessGroupGloo's reduce-scatter is a whole allreduce."""
+    """gloo has a ring and a binomial broadcast. ProcessGroupGloo's reduce-scatter is a whole allreduce."""
     if op in ("broadcast", "send"):
         rounds = 1 if op == "send" else math.ceil(math.log2(ranks))
         return hop * (1 + rounds), rounds / rate
@@ -77,13 +77,13 @@ class Node:
         ]
 
     def scattered(self) -> Node:
-        """The same node, for ranks that are not neighbours. The curves were measured among its first GPUs."""
+        """Gives the same node, for ranks that are not neighbours. The curves were measured among its first GPUs."""
         node = copy.copy(self)
         node.wiring = self.wiring._replace(scattered=True)
         return node
 
     def guides(self, ranks: int) -> list[Curve]:
-        """The measurements that bear on `ranks` GPUs: a bridge says nothing about the PCIe beyond it."""
+        """Gives the measurements that bear on `ranks` GPUs: a bridge says nothing about the PCIe beyond it."""
         on_pcie = self.wiring.on_pcie(ranks)
         return [
             curve for curve in self.curves if self.gloo or self._measured_on.on_pcie(curve.gpus) == on_pcie
@@ -92,7 +92,7 @@ class Node:
     def cost(self, op: str, ranks: int) -> Cost:
         if not (guides := self.guides(ranks)):
             return self._typical(self.wiring, op, ranks)
-        curve = min(guides, key=lambda each: distance(each, op, ranks))
+        curve = min(guides, key=lambda curve: distance(curve, op, ranks))
         measured = self._measured_on, curve.op, curve.gpus
         cost = completed(curve, self._typical(*measured))
         cost = carried_over(cost, self._terms(*measured), self._terms(self.wiring, op, ranks))
@@ -110,8 +110,7 @@ class Node:
         if not self.gloo:
             return ring_terms(wiring, op, ranks)
         constants = link_constants()
-        if wiring.form == "own":
-            latency, slope = gloo_terms(op, ranks, wiring.latency, wiring.bandwidth)
-        else:
-            latency, slope = gloo_terms(op, ranks, constants.gloo_hop_seconds, constants.gloo_bandwidth)
+        sockets = constants.gloo_hop_seconds, constants.gloo_bandwidth
+        hop, rate = (wiring.latency, wiring.bandwidth) if wiring.form == "own" else sockets
+        latency, slope = gloo_terms(op, ranks, hop, rate)
         return latency, slope + self.staging

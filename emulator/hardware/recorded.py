@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from msgspec import Struct
 
 PEERS, WRAPPER = "slower ranks", "wrapper"
 """The phases of a recording's waits for its peers, and of its strategy's work beyond the simulated."""
 
 
-class Reference(NamedTuple):
+class Reference(Struct, frozen=True):
     """A collective, and what it costs on the recorded machine."""
 
     op: str
@@ -17,8 +16,7 @@ class Reference(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
-class RecordedMemory:
+class RecordedMemory(Struct, frozen=True):
     """How the recorded peak differs from what the trace's tensors add up to."""
 
     fixed_bytes: float = 0.0
@@ -27,14 +25,13 @@ class RecordedMemory:
     other_factor: float = 1.0
 
 
-@dataclass(frozen=True)
-class Recorded:
+class Recorded(Struct, frozen=True):
     pauses: tuple[tuple[str, float], ...] = ()
     """Seconds per micro-batch that no operator accounts for, by the name of their phase."""
     peer_seconds: float = 0.0
-    """Per micro-batch: how much later the slowest rank came."""
+    """How much later the slowest rank came, per micro-batch."""
     traffic: tuple[tuple[str, float], ...] = ()
-    """By phase: a factor on the time of the strategy's collectives."""
+    """A factor on the time of the strategy's collectives, for each phase."""
     reference: Reference | None = None
     """The collectives that are part of the trace change as this one does."""
     memory: RecordedMemory | None = None

@@ -17,7 +17,7 @@ _LENDERS = dict.fromkeys(("kepler", "maxwell", "pascal", "volta", "turing"), "v1
 _LENDERS |= {"ampere": "a100", "cdna2": "a100", "cpu": "a100", "blackwell": "b200"}
 _PAIRS = {1: "a bridged pair", 2: "two bridged pairs", 3: "three bridged pairs", 4: "four bridged pairs"}
 MOST_ON_PCIE = 10
-_NVLINK = re.compile(r"NV[0-9]{1,2}")
+_NVLINK = r"NV[0-9]{1,2}"
 # NCCL's path types, nearest first. nvidia-smi's NODE is NCCL's PHB, and SOC is an old name of SYS.
 _DISTANCES = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 4, "NODE": 4, "SYS": 5, "SOC": 5}
 
@@ -53,22 +53,22 @@ class Wiring(NamedTuple):
         return source // 2 == target // 2
 
     def bridges(self, ranks: int) -> int:
-        """Among the first so many GPUs, which are the ones that a job gets."""
+        """Counts the bridges among the first so many GPUs, which are the ones that a job gets."""
         known = min(ranks, len(self.nvlinks))
         return sum(self.bridged(*pair) for pair in combinations(range(known), 2)) + (ranks - known) // 2
 
     def on_pcie(self, ranks: int) -> bool:
-        """Whether NCCL's ring crosses PCIe."""
+        """Tells whether NCCL's ring crosses PCIe."""
         on_bridge = ranks < 2 or (ranks == 2 and self.bridged(0, 1) and not self.scattered)
         unbridged = self.form == "pairs" and not on_bridge
         return self.form == "pcie" or unbridged or not self.nccl_p2p_gpus
 
     def staged(self, ranks: int) -> bool:
-        """Whether NCCL's hops over PCIe go through host memory."""
+        """Tells whether NCCL's hops over PCIe go through host memory."""
         return not self.p2p or ranks > self.nccl_p2p_gpus
 
     def ring_lanes(self, ranks: int) -> float:
-        """The fewest lanes that a GPU has while all of them send. Boards split their lanes in halves."""
+        """Gives the fewest lanes that a GPU has while all of them send. Boards split their lanes in halves."""
         shared = link_constants().desktop_lanes[self.pcie_generation] / (1 << (ranks - 1).bit_length())
         return min(shared, self.pcie_lanes) if self.desktop else self.pcie_lanes
 
@@ -90,7 +90,7 @@ class Wiring(NamedTuple):
 
 
 def resolve_link(gpu: Gpu, link: str, gpus: int) -> tuple[Wiring, str | None]:
-    """The wiring that a checked link name means for a node of `gpus`, and a warning if none such is sold."""
+    """Gives the wiring that a checked link name means for a node of `gpus`, and a warning if none such is sold."""
     few = gpus <= link_constants().desktop_gpus
     plain = Wiring(
         "pcie", gpu.pcie_generation, gpu.p2p, pcie_lanes=gpu.pcie_lanes, desktop=few and gpu.is_consumer
@@ -128,7 +128,7 @@ def resolve_link(gpu: Gpu, link: str, gpus: int) -> tuple[Wiring, str | None]:
 
 
 def nccl_p2p_gpus(topology: Topology) -> float:
-    """Among how many of the first GPUs NCCL uses P2P, as ncclTopoCheckP2p decides it."""
+    """Counts the first GPUs among which NCCL uses P2P, as ncclTopoCheckP2p decides it."""
     if topology.nccl_p2p_level == "LOC":
         return 0
     limit = _DISTANCES[topology.nccl_p2p_level or "PXB"]
@@ -139,16 +139,18 @@ def nccl_p2p_gpus(topology: Topology) -> float:
 
 
 def nvlinks(topology: Topology, pcie_nominal: float) -> tuple[tuple[int, ...], ...]:
-    """From nvidia-smi's codes, else 1 wherever a copy was faster than PCIe allows."""
+    """Counts each pair's links from nvidia-smi's codes, or as 1 where a copy was faster than PCIe allows."""
     if topology.paths:
         codes = (row.split() for row in topology.paths)
-        return tuple(tuple(int(code[2:]) if _NVLINK.fullmatch(code) else 0 for code in row) for row in codes)
+        return tuple(
+            tuple(int(code[2:]) if re.fullmatch(_NVLINK, code) else 0 for code in row) for row in codes
+        )
     rates = enumerate(topology.peer_bandwidth)
     return tuple(tuple(int(i != j and rate > pcie_nominal) for j, rate in enumerate(row)) for i, row in rates)
 
 
 def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
-    """The wiring, corrected by whatever a calibration found."""
+    """Corrects the wiring by whatever a calibration found."""
     form = topology.form or wiring.form
     wiring = wiring._replace(
         pcie_generation=topology.pcie_generation or wiring.pcie_generation,
@@ -175,11 +177,6 @@ def as_measured(wiring: Wiring, topology: Topology) -> Wiring:
         gpus=max(gpus, 2),
         nvlinks=links if any(map(any, links)) else (),
     )
-
-
-def most_gpus(wiring: Wiring) -> float:
-    """The most GPUs in any such machine that is sold."""
-    return {"own": math.inf, "loopback": math.inf, "pairs": MOST_ON_PCIE}.get(wiring.form, wiring.gpus)
 
 
 def describe(wiring: Wiring, gpus: int) -> str:
@@ -209,8 +206,11 @@ def describe(wiring: Wiring, gpus: int) -> str:
     }[wiring.form]
 
 
-def unused_bridge(wiring: Wiring, gpus: int) -> str | None:
-    """A warning if a job on two GPUs gets a pair without a bridge, though the machine has one."""
+def wiring_warning(wiring: Wiring, gpus: int) -> str | None:
+    """Warns of more GPUs than any such machine has, or of a job on two that misses the machine's bridges."""
+    most = {"own": math.inf, "loopback": math.inf, "pairs": MOST_ON_PCIE}.get(wiring.form, wiring.gpus)
+    if gpus > most:
+        return f"No machine is sold with {gpus:,} GPUs on {describe(wiring, 1)}; this one is hypothetical."
     if wiring.form != "pairs" or gpus != 2 or wiring.bridged(0, 1):
         return None
     pairs = (pair for pair in combinations(range(len(wiring.nvlinks)), 2) if wiring.bridged(*pair))
@@ -242,7 +242,7 @@ def _pcie_ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
 
 
 def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
-    """Bus bandwidth of large messages. On NVLink it is nominal: the curves supply the efficiency."""
+    """Gives the bus bandwidth of large messages. On NVLink it is nominal: the curves supply the efficiency."""
     constants = link_constants()
     if wiring.on_pcie(ranks):
         return _pcie_ring_rate(wiring, op, ranks)
@@ -261,7 +261,7 @@ def ring_rate(wiring: Wiring, op: str, ranks: int) -> float:
 
 
 def reduces_in_switch(wiring: Wiring, op: str, ranks: int) -> bool:
-    """NVLS: from Hopper on, and faster than the ring beyond four GPUs."""
+    """NVLS came with Hopper, and is faster than the ring beyond four GPUs."""
     in_use = wiring.form == "switch" and not wiring.on_pcie(ranks)
     return in_use and wiring.generation >= 4 and op == "allreduce" and ranks > 4
 
@@ -270,15 +270,10 @@ def ring_steps(op: str, ranks: int) -> int:
     return 1 if op == "send" else (2 if op == "allreduce" else 1) * (ranks - 1)
 
 
-def hop_seconds(wiring: Wiring, ranks: int) -> float:
-    constants = link_constants()
-    if wiring.form == "own":
-        return wiring.latency
-    return constants.pcie_hop_seconds if wiring.on_pcie(ranks) else constants.nvlink_hop_seconds
-
-
 def ring_terms(wiring: Wiring, op: str, ranks: int) -> tuple[float, float]:
-    """Latency and seconds per byte, as in NCCL's ncclTopoTuneModel."""
-    base = 0.0 if wiring.form == "own" else link_constants().base_seconds
-    latency = base + ring_steps(op, ranks) * hop_seconds(wiring, ranks)
+    """Gives the latency and the seconds per byte, as in NCCL's ncclTopoTuneModel."""
+    constants = link_constants()
+    hop = constants.pcie_hop_seconds if wiring.on_pcie(ranks) else constants.nvlink_hop_seconds
+    base, hop = (0.0, wiring.latency) if wiring.form == "own" else (constants.base_seconds, hop)
+    latency = base + ring_steps(op, ranks) * hop
     return latency, bus_factor(op, ranks) / ring_rate(wiring, op, ranks)

@@ -107,7 +107,7 @@ def _recording(
     gaps, memory = [], None
     for measured in trace.measurements:
         job = _with_links(fit.with_host_cost(built(measured.batch)[1], trace, host_cost), links)
-        job = job.with_machine(recorded=replace(job.machine.recorded, reference=reference))
+        job = job.with_machine(recorded=structs.replace(job.machine.recorded, reference=reference))
         own = trace if measured.batch == trace.batch else structs.replace(trace, batch=measured.batch)
         gaps.append(fit.fit_gap(job, own))
         memory = fit_memory(job, measured) or memory
@@ -132,7 +132,7 @@ def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strateg
     if same_link and links.slowness:
         traffic = {phase: speed * traffic.get(phase, 1.0) for phase, speed in links.speeds.items()}
         job = job.with_machine(link_factor=job.machine.link_factor * links.slowness)
-    return job.with_machine(recorded=replace(job.machine.recorded, traffic=tuple(traffic.items())))
+    return job.with_machine(recorded=structs.replace(job.machine.recorded, traffic=tuple(traffic.items())))
 
 
 def _gap_at(recording: RecordedStep, trace: Trace, batch: int) -> fit.UnexplainedTime:
@@ -144,7 +144,7 @@ def _with_gap(job: Job, recording: RecordedStep, gap: fit.UnexplainedTime) -> Jo
     machine, reference = job.machine, recording.reference
     if reference and recording.shares_network(job):
         seconds = machine.traffic(reference.op, reference.bytes, machine.nodes.everyone).seconds
-        reference = reference._replace(seconds=seconds)
+        reference = structs.replace(reference, seconds=seconds)
     several = machine.gpus > 1
     pauses = {
         UNEXPLAINED: gap.unexplained if several else gap.alone,

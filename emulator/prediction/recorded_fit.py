@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from msgspec import Struct, field, structs
@@ -204,7 +203,9 @@ def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
     pause, first = 0.0, step
     for _ in range(_TRIES):
         pause += (target - step) / count
-        paused = job.with_machine(recorded=replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),)))
+        paused = job.with_machine(
+            recorded=structs.replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),))
+        )
         if math.isclose(step := simulate(paused).step_seconds, target, rel_tol=_CLOSE):
             break
     if trace.world_size == 1 and not own_primitives(trace, "strategy"):

@@ -118,7 +118,7 @@ def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
         and gpu.half_flops
         and not (gpu.bf16 or gpu.is_cpu)
     ):
-        device = replace(device, half_flops=None)  # its tensor cores take only fp16
+        device = structs.replace(device, half_tflops=None)  # its tensor cores take only fp16
     # Adapters add parameters of their own, so --params is held against the model as it was given.
     own = sources.model.parameters or sources.trace.parameter_count or stages[0].parameter_count
     shared = (

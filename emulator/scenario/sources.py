@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
 
@@ -141,7 +140,9 @@ def calibrated_card(calibration: Calibration) -> Gpu | None:
     """Gives the GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
     if not calibration.gpu:
         return None
-    return gpu_of(calibration) or replace(find_gpu(DEFAULT_GPU), name=calibration.gpu, label=calibration.gpu)
+    return gpu_of(calibration) or structs.replace(
+        find_gpu(DEFAULT_GPU), name=calibration.gpu, label=calibration.gpu
+    )
 
 
 def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None = None) -> Gpu:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec import structs
 
 from emulator.prediction.bottleneck import sped_up
 from emulator.prediction.predict import Prediction
@@ -29,7 +29,7 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     no_link = sped_up(no_network, "link", times=INSTANT)
     no_upload = sped_up(no_link, "upload", times=INSTANT)
     even = no_upload.with_machine(
-        jitter=0.0, slow_gpu=1.0, recorded=replace(p.job.machine.recorded, peer_seconds=0.0)
+        jitter=0.0, slow_gpu=1.0, recorded=structs.replace(p.job.machine.recorded, peer_seconds=0.0)
     )
     left = p.estimate
     for cause, job in {
