@@ -16,11 +16,13 @@ from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import choose
 from emulator.prediction import predict as predicting
-from emulator.report import wording
+from emulator.report.basis import basis_sentences
 from emulator.report.html import markup, summaries
+from emulator.report.points import varied_fields
 from emulator.report.text import plan as plan_text
 from emulator.report.text.prediction import format_prediction, format_versus, work_ratio
 from emulator.report.text.sweep import flat_record, format_sweep
+from emulator.report.titles import title
 from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
 from emulator.studies.launches import Paths, launched, swept, with_files
@@ -80,10 +82,11 @@ class Prediction(predicting.Prediction):
     ) -> Axes:
         """Draws onto `ax`, or onto a new pyplot figure."""
         from emulator.report.plots import step as step_plots
+        from emulator.report.plots.tracks import draw_timeline
 
         draw = {
             "phases": lambda axes, prediction: step_plots.draw_phases(axes, [prediction]),
-            "timeline": step_plots.draw_timeline,
+            "timeline": draw_timeline,
             "memory": step_plots.draw_memory,
         }
         draw[choose("plot", kind, draw)](ax := _axes(ax), self)
@@ -97,8 +100,8 @@ class Prediction(predicting.Prediction):
         return format_prediction(self, self.advice)
 
     def _repr_html_(self) -> str:
-        basis = markup.paragraphs(wording.basis_sentences([self]))
-        return str(markup.fragment(summaries.prediction_summary(self, self.advice), basis))
+        basis = markup.paragraphs(*basis_sentences([self]))
+        return str(markup.fragment(*summaries.prediction_summary(self, self.advice), basis))
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,8 @@ class Versus:
         return format_versus(self.first, self.second, self.changed)
 
     def _repr_html_(self) -> str:
-        heading = markup.tag("h1", wording.title(self.first))
-        return str(markup.fragment(heading, summaries.versus_summary(self.first, self.second, self.changed)))
+        heading = markup.tag("h1", title(self.first))
+        return str(markup.fragment(heading, *summaries.versus_summary(self.first, self.second, self.changed)))
 
 
 class Sweep(list[Prediction]):
@@ -171,9 +174,7 @@ class Sweep(list[Prediction]):
     def _repr_html_(self) -> str | None:
         if not self:
             return None
-        return str(
-            markup.fragment(summaries.sweep_summary(self), markup.paragraphs(wording.basis_sentences(self)))
-        )
+        return str(markup.fragment(*summaries.sweep_summary(self), markup.paragraphs(*basis_sentences(self))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +197,7 @@ class Plan(planning.Plan):
 
     def _repr_html_(self) -> str:
         return str(
-            markup.fragment(summaries.plan_summary(self), markup.paragraphs(plan_text.assumptions(self)))
+            markup.fragment(*summaries.plan_summary(self), markup.paragraphs(*plan_text.assumptions(self)))
         )
 
 
@@ -255,7 +256,7 @@ def versus(first: Prediction, second: Prediction) -> Versus:
         raise InputError("versus takes two predictions. To change fields, write prediction.versus(gpus=1).")
     pair = first, second
     named = ["model", "trace"] if first.model_name != second.model_name else []
-    varied = [name for name in wording.varied_fields(pair) if name not in named]
+    varied = [name for name in varied_fields(pair) if name not in named]
     return Versus(first, second, (*named[:1], *varied) or ("model",))
 
 

@@ -9,8 +9,8 @@ from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
 from emulator.hardware.choice import usual_backend
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import COLLECTIVES, OPERATIONS, bus_factor
+from emulator.report.basis import PCIE_HOSTS_DIFFER
 from emulator.report.text.table import format_table
-from emulator.report.wording import PCIE_HOSTS_DIFFER
 from emulator.scenario.cautions import machine_surprises
 from emulator.scenario.fields import make_scenario
 from emulator.scenario.nodes import in_nodes, nodes_of

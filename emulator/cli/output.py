@@ -79,10 +79,8 @@ class Output:
         """Refuses bad paths before the work is done. `inputs` are files that the command has yet to read."""
         for path in inputs:
             note_input(path)
-        if "plot" in self.paths:
-            from emulator.report.plots.pictures import plot_format
-
-            plot_format(self.paths["plot"])
+        if (plot := self.paths.get("plot")) and not plot.lower().endswith((".png", ".svg", ".pdf")):
+            raise InputError("is not a kind of picture that we draw. End it in .png, .svg or .pdf.", plot)
         if self.as_json and "-" in self.paths.values():
             raise InputError("needs standard output to itself. Write the other output to a file.", "--json")
         files = [os.path.realpath(path) for path in self.paths.values() if path == "-" or not is_stream(path)]
@@ -101,9 +99,9 @@ class Output:
 
     def draw(self, make: Callable[[], Any]) -> None:
         """Writes the plot. `make` gives its figure."""
-        from emulator.report.plots.pictures import plot_format, render
+        from emulator.report.plots.pictures import render
 
-        self.write("plot", lambda: render(make(), plot_format(self.paths["plot"])))
+        self.write("plot", lambda: render(make(), self.paths["plot"][-3:].lower()))
 
     def answer(
         self, data: Callable[[], object], text: Callable[[], str], warnings: Iterable[str] = ()

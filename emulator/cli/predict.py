@@ -9,10 +9,10 @@ from emulator.cli import options
 from emulator.cli.output import Output, note, progress, warn
 from emulator.common.errors import InputError
 from emulator.prediction.predict import Prediction, predict_scenario
+from emulator.report.points import named_warnings, numbered_warnings
 from emulator.report.text.advice import advice_record
 from emulator.report.text.prediction import format_prediction, format_versus
-from emulator.report.text.sweep import format_csv_rows, format_rows, numbered_warnings
-from emulator.report.wording import named_warnings
+from emulator.report.text.sweep import format_csv_rows, format_rows
 from emulator.scenario.fields import Scenario, parse_fields
 from emulator.scenario.file import combine, read_scenarios
 from emulator.scenario.overrides import overridden
@@ -77,7 +77,7 @@ def command(
             seen = explain(first, observed)
         advice = advise(first) if not versus or out.as_json or "html" in out.paths else None
     if "timeline" in out.paths:
-        from emulator.report.chrome_trace import chrome_trace
+        from emulator.report.timeline import chrome_trace
 
         with progress("Playing the whole step"):
             events, cut = chrome_trace(first)
@@ -95,9 +95,9 @@ def command(
         return first.to_dict() | {key: value for key, value in extra.items() if value}
 
     def text() -> str:
-        if versus:
-            return format_versus(first, answers[1], list(versus), seen)
-        return format_prediction(first, advice, seen)
+        if advice and not versus:
+            return format_prediction(first, advice, seen)
+        return format_versus(first, answers[1], list(versus), seen)
 
     warn(warnings)
     out.answer(data, text, named_warnings(answers))

@@ -69,8 +69,8 @@ def command(out: Output, words: Flags, mode: str, out_of_memory: str, **flags: F
     from emulator.capture.record.children import ending_children
     from emulator.live.emulation import Emulation
     from emulator.live.script import emulating
-    from emulator.report.chrome_trace import spans_trace
     from emulator.report.text.live import format_report, live_title
+    from emulator.report.timeline import spans_trace
 
     emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
     click.get_current_context().with_resource(ending_children())

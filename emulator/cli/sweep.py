@@ -4,8 +4,8 @@ import click
 
 from emulator.cli import options
 from emulator.cli.output import Output, progress
+from emulator.report.points import named_warnings
 from emulator.report.text.sweep import format_csv_rows, format_sweep
-from emulator.report.wording import named_warnings
 from emulator.studies.launches import launched, swept
 from emulator.studies.sweep import predict_all, predict_best
 

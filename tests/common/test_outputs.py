@@ -14,8 +14,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import write_file
 from emulator.hardware.calibration import Calibration, write_calibration
 from emulator.models.families import family_trace
-from emulator.report.plots.pictures import save_figure
-from emulator.report.plots.style import new_figure
+from emulator.report.plots.pictures import new_figure, render
 from emulator.trace.file import read_trace, write_trace
 from tests.project.checkout import ROOT
 
@@ -117,9 +116,9 @@ def test_a_report_replaces_its_own_kind_and_no_other(folder, cli):
 
 @pytest.mark.parametrize("name", ["a.png", "a.svg", "a.pdf"])
 def test_a_plot_replaces_a_plot_of_ours(folder, name):
-    save_figure(new_figure(1, 1), name)
+    write_file(name, render(new_figure(1, 1), name[-3:]))
     first = (folder / name).read_bytes()
-    save_figure(new_figure(2, 1), name)
+    write_file(name, render(new_figure(2, 1), name[-3:]))
     assert (folder / name).read_bytes() != first
 
 

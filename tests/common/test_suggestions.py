@@ -7,8 +7,7 @@ import pytest
 import emulator
 from emulator.common.errors import nearest
 from emulator.common.vocabulary import our_spelling
-from emulator.report.plots.pictures import render
-from emulator.report.plots.style import new_figure, plain
+from emulator.report.plots.pictures import new_figure, plain, render
 from emulator.scenario.fields import FIELDS
 
 NAMES = ["fp64", "workers", "epochs", "baseline_ms", "rtx-4090", "dp", "ddp", "global_batch", "model", "a40"]

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 import emulator
 from emulator.common.units import format_bytes, format_seconds
-from emulator.report import causes, wording
+from emulator.report import causes, titles
 from emulator.report.plots.scaling import scaling_figure
+from emulator.report.points import fastest
 
 SMALL = {"model": "llama", "layers": 4, "hidden": 1024, "heads": 8, "vocab": 8192, "seq_len": 1024}
 
@@ -45,7 +46,7 @@ def test_the_answer_is_in_tokens_and_days():
     ],
 )
 def test_the_title_says_how_it_is_trained(fields, words):
-    title = wording.title(emulator.predict(**SMALL, **{"gpus": 2} | fields))
+    title = titles.title(emulator.predict(**SMALL, **{"gpus": 2} | fields))
     assert [each for each in words if each not in title] == []
 
 
@@ -54,13 +55,13 @@ def test_other_lengths_compare_by_the_token():
     ratio = (both.second.step_seconds / 4096) / (both.first.step_seconds / 1024)
     assert both.time_ratio == pytest.approx(ratio)
     assert f"the same tokens take {ratio:.2f}×" in str(both)
-    assert ratio < 1 and wording.fastest([both.first, both.second]) is both.second
+    assert ratio < 1 and fastest([both.first, both.second]) is both.second
 
 
 def test_a_sweep_is_in_tokens_everywhere():
     points = emulator.sweep(**SMALL, gpus=[1, 2], tokens="1B")
     assert {"job", "tokens/s", "MFU"} <= set(row(str(points), "gpus").split())
-    assert f"the job in {format_seconds(wording.fastest(points).epoch_seconds)}" in points._repr_html_()
+    assert f"the job in {format_seconds(fastest(points).epoch_seconds)}" in points._repr_html_()
     assert scaling_figure(points).axes[0].get_ylabel().startswith("job time")
     for kind, values in (("throughput", "tokens_per_second"), ("mfu", "mfu")):
         drawn = points.plot(kind, ax=Figure().subplots()).lines[0].get_ydata()

@@ -5,7 +5,6 @@ from matplotlib.figure import Figure
 
 import emulator
 from emulator.report.plots import style as plot_style
-from emulator.report.plots.pictures import save_figure
 from emulator.report.plots.scaling import scaling_figure
 
 
@@ -121,6 +120,5 @@ def test_a_bad_ending_is_refused_before_the_work(cli, monkeypatch, tmp_path):
     outcome = cli("sweep", "--gpus", "1,2", "--plot", tmp_path / "a.jpg")
     assert outcome.status == 2
     assert ".png, .svg or .pdf" in outcome.err
-    with pytest.raises(emulator.InputError):
-        save_figure(Figure(), tmp_path / "a")
+    assert cli("sweep", "--gpus", "1,2", "--plot", tmp_path / "a").status == 2
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import emulator
-from emulator.report.chrome_trace import chrome_trace
+from emulator.report.timeline import chrome_trace
 from emulator.strategies.schedules import actions
 
 PIPELINE = {"model": "llama", "layers": 8, "hidden": 1024, "heads": 8, "vocab": 1024, "pp": 2, "gpus": 4}

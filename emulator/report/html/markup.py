@@ -1,7 +1,5 @@
 """HTML pieces. Every plain string that goes in is escaped, so users' names stay text."""
 
-from __future__ import annotations
-
 import base64
 import html
 from collections.abc import Iterable, Sequence
@@ -53,7 +51,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 class Markup(str):
-    """HTML that is already safe."""
+    """This HTML is already safe."""
 
 
 def _escaped(text: object) -> str:
@@ -70,7 +68,7 @@ def tag(name: str, *children: object, kind: str = "", column: object = "") -> Ma
     return Markup(f"<{name}{attribute}>{join(children)}</{name}>")
 
 
-def paragraphs(sentences: Iterable[str], kind: str = "") -> Markup:
+def paragraphs(*sentences: str, kind: str = "") -> Markup:
     return join(tag("p", sentence, kind=kind) for sentence in sentences if sentence)
 
 
@@ -79,20 +77,19 @@ def preformatted(text: str, kind: str = "") -> Markup:
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> Markup:
-    """Like `format_table`. The first row is the header. On a narrow screen, a row of many cells wraps."""
+    """The first row is the header. On a narrow screen, a row of many cells wraps."""
 
     def row(cells: Sequence[object], name: str) -> Markup:
         sided = zip(cells, align, rows[0], strict=True)
         return tag(
-            "tr", *(tag(name, cell, kind="r" * (side == "r"), column=column) for cell, side, column in sided)
+            "tr", *(tag(name, cell, kind="r" * (side == "r"), column=top) for cell, side, top in sided)
         )
 
-    body = tag("tbody", *(row(each, "td") for each in rows[1:] if any(each)))
-    return tag(
-        "div",
-        tag("table", tag("thead", row(rows[0], "th")), body),
-        kind="scroll" + " many" * (len(align) > 4),
+    head, body = (
+        tag("thead", row(rows[0], "th")),
+        tag("tbody", *(row(cells, "td") for cells in rows[1:] if any(cells))),
     )
+    return tag("div", tag("table", head, body), kind="scroll" + " many" * (len(align) > 4))
 
 
 def cards(figures: Iterable[Sequence[str]]) -> Markup:
@@ -120,7 +117,7 @@ def fragment(*children: object) -> Markup:
 
 
 def document(title: str, *children: object) -> str:
-    """A whole page, with no script and nothing to fetch."""
+    """Makes a whole page, with no script and nothing to fetch."""
     footer = tag("p", tag("small", f"Simulated, not measured, by gpu-emulator {__version__}."))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

@@ -1,9 +1,7 @@
 """Cost against time, for every option of a plan; or without prices, where each layout's step goes."""
 
-from __future__ import annotations
-
 import textwrap
-from itertools import cycle
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,45 +9,36 @@ from matplotlib.figure import Figure
 from emulator.common.errors import InputError
 from emulator.common.units import time_unit
 from emulator.report.plots import style
+from emulator.report.plots.pictures import new_figure, plain
 from emulator.report.text import layouts
 from emulator.report.text.plan import plan_title
 from emulator.studies.plan.result import Plan
 
+_HATCHES = ("", "//", "..", "xx", "\\\\", "--")
 _REACH = 3
 """Options that are this many times slower or dearer than the whole frontier would only squeeze it."""
 
 
 def frontier_figure(plan: Plan) -> Figure:
-    figure = style.new_figure(9, 6, plan_title(plan))
+    figure = new_figure(9, 6, plan_title(plan))
     draw_frontier(figure.subplots(), plan)
     return figure
 
 
 def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
     steps = [layouts.seconds_by_cause(option) for option in plan.frontier]
-    unit, length = time_unit(sum(steps[0].values()))
-    ends = [0.0] * len(steps)
-    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, cycle(("", "//", "..", "xx", "\\\\", "--")))):
+    (unit, length), ends = time_unit(sum(steps[0].values())), [0.0] * len(steps)
+    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, _HATCHES, strict=True)):
         if any(widths := [step[cause] / length for step in steps]):
-            colour = style.line_style(index, joined=False)["color"]
-            label = cause.removeprefix("the ")
-            axes.barh(
-                range(len(steps)),
-                widths,
-                0.6,
-                ends,
-                color=colour,
-                hatch=hatch,
-                edgecolor="white",
-                label=label,
-            )
+            look: dict[str, Any] = {
+                "color": style.line_style(index)["color"],
+                "hatch": hatch,
+                "edgecolor": "white",
+            }
+            axes.barh(range(len(steps)), widths, 0.6, ends, label=cause.removeprefix("the "), **look)
             ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    names = [
-        textwrap.fill(
-            f"{number}. {layouts.option_name(option)}" + " (recommended)" * (option is plan.recommended), 36
-        )
-        for number, option in enumerate(plan.frontier, 1)
-    ]
+    names = [layouts.option_name(way) + " (recommended)" * (way is plan.recommended) for way in plan.frontier]
+    names = [textwrap.fill(f"{number}. {name}", 36) for number, name in enumerate(names, 1)]
     axes.set_yticks(range(len(steps)), names, fontsize="small")
     axes.invert_yaxis()
     axes.set(xlabel=f"step ({unit})")
@@ -67,48 +56,36 @@ def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
     frontier, limits = plan.frontier, plan.limits
     unit, length = time_unit((plan.recommended or frontier[0]).seconds)
     slowest, dearest = _REACH * frontier[-1].seconds, _REACH * frontier[0].cost
-    near = [
-        option
-        for option in plan.options
-        if option.seconds <= slowest and (option.cost <= dearest or not dearest)
-    ]
+    near = [way for way in plan.options if way.seconds <= slowest and (way.cost <= dearest or not dearest)]
     times, costs = [option.seconds / length for option in near], [option.cost for option in near]
     axes.plot(times, costs, ".", color="#b8bec5", markersize=4, label="other options")
     x, y = [option.seconds / length for option in frontier], [option.cost for option in frontier]
     axes.plot(x, y, color=style.GREY, linewidth=1, drawstyle="steps-post")
-    machines = list(dict.fromkeys(option.machine for option in frontier))
-    for number, (option, seconds) in enumerate(zip(frontier, x, strict=True), 1):
-        index = machines.index(option.machine)
-        look, first = (
-            style.line_style(index, joined=False),
-            option is next(o for o in frontier if o.machine == option.machine),
-        )
+    machines = [option.machine for option in frontier]
+    for place, (option, seconds) in enumerate(zip(frontier, x, strict=True)):
+        index = list(dict.fromkeys(machines)).index(option.machine)
+        look, first = style.line_style(index, joined=False), machines.index(option.machine) == place
         # A slower run costs more in proportion, so the interval is a slanted line.
-        ends = (
-            [seconds * factor for factor in option.spread],
-            [option.cost * factor for factor in option.spread],
-        )
+        ends = [[figure * factor for factor in option.spread] for figure in (seconds, option.cost)]
         axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
-        label = style.plain(option.machine, 28) if first and index < style.MOST_SERIES else None
+        label = plain(option.machine, 28) if first and index < style.MOST_SERIES else None
         axes.plot(seconds, option.cost, label=label, markersize=7, **look)
-        axes.annotate(str(number), (seconds, option.cost), (-7, -13), textcoords="offset points", ha="right")
+        axes.annotate(
+            str(place + 1), (seconds, option.cost), (-7, -13), textcoords="offset points", ha="right"
+        )
         times, costs = times + ends[0], costs + ends[1]
     axes.plot([], [], color=style.GREY, linewidth=1, alpha=0.6, label="90% interval (slanted)")
     if best := plan.recommended:
         point = best.seconds / length, best.cost
         axes.plot(*point, "o", markersize=15, fillstyle="none", color=style.INK, label="recommended")
-    if limits.deadline_seconds and limits.deadline_seconds < 10 * slowest:
-        axes.axvline(
-            limits.deadline_seconds / length, color=style.INK, ls="--", linewidth=1, label="deadline"
-        )
-        times.append(limits.deadline_seconds / length)
+    if (deadline := limits.deadline_seconds) and deadline < 10 * slowest:
+        axes.axvline(deadline / length, color=style.INK, ls="--", linewidth=1, label="deadline")
+        times.append(deadline / length)
     if limits.budget and limits.budget < 10 * dearest:
         axes.axhline(limits.budget, color=style.INK, ls="-.", linewidth=1, label="budget")
         costs.append(limits.budget)
     style.scale_to(axes, "x", times, widest=5)
     style.scale_to(axes, "y", costs, widest=5)
-    axes.set(
-        xlabel=f"time ({unit})", ylabel=f"cost ({style.plain(plan.currency)})" if plan.currency else "cost"
-    )
+    axes.set(xlabel=f"time ({unit})", ylabel=f"cost ({plain(plan.currency)})" if plan.currency else "cost")
     style.tidy(axes, "Time and cost (lower left is better)")
     style.legend_below(axes, legend_columns)

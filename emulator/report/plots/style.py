@@ -1,19 +1,11 @@
 """What every plot shares. Nothing is told apart by hue alone, so plots survive greyscale and colour blindness."""
 
-from __future__ import annotations
-
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import offset_copy
-
-from emulator.common.text import printable
-from emulator.report.plots.fonts import drawable
 
 INK, GREY = "#1b1f24", "#6a737d"
 # The hues are Okabe and Ito's.
@@ -21,8 +13,10 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^Dv*P<>ph8"
 _DASHES = ("-", "--", "-.", (0, (7, 2)), (0, (5, 1, 1, 1, 1, 1)))
 IDEAL: dict[str, Any] = {"color": "#d0d4d9", "linewidth": 6, "solid_capstyle": "butt", "zorder": 1}
-"""A broad pale band. Every series is a thin line in colour, with markers."""
+"""The ideal is a broad pale band. Every series is a thin line in colour, with markers."""
 MOST_SERIES = len(_MARKERS)
+VISIBLE = 0.003
+"""A piece that takes less than this share of an axis cannot be seen."""
 
 # Compute is plain, in three shades; whatever moves data is hatched.
 _FILLS = {
@@ -62,25 +56,16 @@ def line_style(index: int, joined: bool = True) -> dict[str, Any]:
 
 
 def fill_style(name: str) -> dict[str, Any]:
-    """For a phase or a part of memory."""
+    """Gives the look of a phase or a part of memory."""
     colour, hatch = _FILLS.get(name, ("#ffffff", "xx"))
     return {"facecolor": colour, "hatch": hatch, "edgecolor": "#333333", "linewidth": 0.4}
 
 
-def plain(text: object, longest: int = 48) -> str:
-    """Users' text as matplotlib must get it: `$` would start a formula, and `_` hides a legend entry."""
-    line = printable(text)
-    if len(line) > longest:
-        line = f"{line[: longest // 3]}…{line[-(longest - longest // 3 - 1) :]}"
-    return (" " if line.startswith("_") else "") + drawable(line).replace("$", r"\$")
-
-
-def new_figure(width: float, height: float, title: str = "") -> Figure:
-    """Not pyplot's, so no display is needed and nothing is left open."""
-    figure = Figure(figsize=(width, height), layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.07))
-    if title:
-        figure.suptitle(textwrap.fill(plain(title, 300), int(11 * width)), fontsize=11.5)
-    return figure
+def name_rows(axes: Axes, names: Sequence[str], margin: float = 0.6) -> None:
+    """Labels rows that lie one apart, from the top down."""
+    axes.set_yticks(range(len(names)), names, fontsize=9)
+    axes.set_ylim(len(names) - 1 + margin, -margin)
+    axes.tick_params(axis="y", length=0)
 
 
 def tidy(axes: Axes, title: str, grid: Any = "both") -> None:
@@ -106,7 +91,7 @@ def legend_below(axes: Axes, columns: int, handles: Sequence[Any] | None = None)
 
 
 def scale_to(axes: Axes, side: str, values: Sequence[float], widest: float = 25) -> None:
-    """From zero if that shows every value, else logarithmic; with plain figures either way."""
+    """Starts the axis at zero if that shows every value, or else makes it logarithmic."""
     axis = axes.xaxis if side == "x" else axes.yaxis
     low, high = min(values), max(values)
     if low > 0 and high / low > widest:

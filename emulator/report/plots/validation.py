@@ -1,7 +1,5 @@
 """Predicted against measured, and how the errors are spread."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,11 +10,18 @@ from matplotlib.ticker import PercentFormatter
 
 from emulator.common.text import plural
 from emulator.report.plots import style
+from emulator.report.plots.pictures import new_figure, plain
 from emulator.studies.validation import Outcome
+
+_PREDICTORS = {
+    "this emulator": "predicted",
+    "no overhead": "no_overhead",
+    "ring over nominal bandwidth": "ring",
+}
 
 
 def validation_figure(outcomes: Sequence[Outcome]) -> Figure:
-    figure = style.new_figure(11, 6, f"Predictions against {plural(len(outcomes), 'measured run')}")
+    figure = new_figure(11, 6, f"Predictions against {plural(len(outcomes), 'measured run')}")
     left, right = figure.subplots(1, 2)
     _draw_pairs(left, outcomes)
     _draw_errors(right, outcomes)
@@ -24,26 +29,23 @@ def validation_figure(outcomes: Sequence[Outcome]) -> Figure:
 
 
 def _draw_pairs(axes: Axes, outcomes: Sequence[Outcome]) -> None:
-    epochs = {each.run.per_epoch for each in outcomes}
-    what, scale = (
-        ("step (ms)", 1e3) if epochs == {False} else ("epoch (s)" if all(epochs) else "step or epoch (s)", 1)
-    )
-    machines = Counter(each.run.machine for each in outcomes)
+    epochs = {outcome.run.per_epoch for outcome in outcomes}
+    what = "step (ms)" if not any(epochs) else "epoch (s)" if all(epochs) else "step or epoch (s)"
+    scale = 1 if any(epochs) else 1e3
+    machines = Counter(outcome.run.machine for outcome in outcomes)
     named = dict(machines.most_common(style.MOST_SERIES - (len(machines) > style.MOST_SERIES)))
     groups: dict[str, list[Outcome]] = {name: [] for name in named}
-    for each in outcomes:
-        groups.setdefault(each.run.machine if each.run.machine in named else "the others", []).append(each)
+    for outcome in outcomes:
+        machine = outcome.run.machine
+        groups.setdefault(machine if machine in named else "the others", []).append(outcome)
     for index, (name, rows) in enumerate(groups.items()):
         look = style.line_style(index, joined=False)
-        points = np.array([(each.run.seconds, each.predicted) for each in rows]).T * scale
-        axes.plot(
-            *points, label=style.plain(name, 22), markersize=4, markerfacecolor="none", alpha=0.8, **look
-        )
-    times = [time * scale for each in outcomes for time in (each.run.seconds, each.predicted)]
+        points = np.array([(outcome.run.seconds, outcome.predicted) for outcome in rows]).T * scale
+        axes.plot(*points, label=plain(name, 22), markersize=4, markerfacecolor="none", alpha=0.8, **look)
+    times = [time * scale for outcome in outcomes for time in (outcome.run.seconds, outcome.predicted)]
     ends = np.array([min(times) / 1.3, max(times) * 1.3])
-    axes.fill_between(
-        ends, ends * 0.9, ends * 1.1, color=style.GREY, alpha=0.25, linewidth=0, label="within 10%"
-    )
+    band = ends * 0.9, ends * 1.1
+    axes.fill_between(ends, *band, color=style.GREY, alpha=0.25, linewidth=0, label="within 10%")
     for side in "xy":
         style.scale_to(axes, side, times, widest=5)
     axes.set(xlabel=f"measured {what}", ylabel=f"predicted {what}")
@@ -52,14 +54,9 @@ def _draw_pairs(axes: Axes, outcomes: Sequence[Outcome]) -> None:
 
 
 def _draw_errors(axes: Axes, outcomes: Sequence[Outcome]) -> None:
-    measured = np.array([each.run.seconds for each in outcomes])
-    predictors = {
-        "this emulator": "predicted",
-        "no overhead": "no_overhead",
-        "ring over nominal bandwidth": "ring",
-    }
-    for index, (label, name) in enumerate(predictors.items()):
-        errors = np.sort(np.abs(np.array([getattr(each, name) for each in outcomes]) / measured - 1))
+    measured = np.array([outcome.run.seconds for outcome in outcomes])
+    for index, (label, name) in enumerate(_PREDICTORS.items()):
+        errors = np.sort(np.abs(np.array([getattr(outcome, name) for outcome in outcomes]) / measured - 1))
         edges = np.concatenate(([0.0], errors, [max(1.0, errors[-1])]))
         shares = np.minimum(np.arange(len(edges)) / len(errors), 1)
         look = style.line_style(index)

@@ -1,8 +1,7 @@
 """A calibration for the terminal: what was measured, what is derived, and what to run next."""
 
-from __future__ import annotations
-
 import shlex
+from collections.abc import Iterator
 
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
@@ -10,7 +9,8 @@ from emulator.hardware.calibration import Calibration, Curve
 from emulator.hardware.gpus import find_gpu, gpu_of
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.names import COLLECTIVES, bus_factor
-from emulator.report.text.table import format_table
+from emulator.report.text.table import format_table, paragraphs
+from emulator.report.wording import joined
 
 
 def placement(curve: Curve) -> str:
@@ -19,13 +19,13 @@ def placement(curve: Curve) -> str:
 
 
 def bus_bandwidth(curve: Curve, size: float, seconds: float) -> float:
-    """As nccl-tests defines it; for a copy, simply bytes over time."""
+    """This is as nccl-tests defines it, and for a copy simply bytes over time."""
     plain = curve.op.startswith(("copy-", "scatter-"))
     return size / seconds * (1.0 if plain else bus_factor(curve.op, curve.gpus))
 
 
 def _largest(calibration: Calibration) -> tuple[int, int]:
-    """The (GPUs, nodes) of the largest set-up that was seen."""
+    """Gives the GPUs and nodes of the largest set-up that was seen."""
     seen = [(curve.gpus, curve.nodes) for curve in calibration.curves]
     return max([*seen, (calibration.topology.gpus or 1, 1)])
 
@@ -37,33 +37,28 @@ def machine_title(calibration: Calibration) -> str:
     if gpus == 1:
         return printable(label)
     machine = build_interconnect(gpu, None, (gpus // nodes,) * nodes, None, calibration=calibration)
-    link = machine.description
-    if not known:  # the generation would be the stand-in's
-        link = calibration.link or ""
-    parts = [label, link if gpus > nodes else "", machine.network_description if calibration.network else ""]
-    return printable(" · ".join(filter(None, parts)))
+    link = machine.description if known else calibration.link  # the generation would be the stand-in's
+    return printable(
+        joined(" · ", label, gpus > nodes and link, calibration.network and machine.network_description)
+    )
 
 
 def _curve_table(calibration: Calibration) -> str:
     rows = [("measured", "on", "sizes", "shortest", "best rate", "left-out error, median", "worst")]
     for curve in calibration.curves:
+        name = curve.op + ", together" * (curve.op == "copy-peer" and curve.gpus > 2)
         sizes = [sample.bytes for sample in curve.samples] or curve.bytes
+        ends = " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes)))))
         best = max(bus_bandwidth(curve, *point) for point in zip(curve.bytes, curve.seconds, strict=True))
-        rows.append(
-            (
-                f"{curve.op}, together" if curve.op == "copy-peer" and curve.gpus > 2 else curve.op,
-                placement(curve),
-                " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes))))),
-                format_seconds(curve.seconds[0]),
-                f"{best / 1e9:,.2f} GB/s" if best >= 1e8 else f"{best / 1e6:.1f} MB/s",
-                "" if curve.median_error is None else f"{curve.median_error:.1%}",
-                "" if curve.worst_error is None else f"{curve.worst_error:.1%}",
-            )
+        rate = f"{best / 1e9:,.2f} GB/s" if best >= 1e8 else f"{best / 1e6:.1f} MB/s"
+        median, worst = (
+            "" if error is None else f"{error:.1%}" for error in (curve.median_error, curve.worst_error)
         )
+        rows.append((name, placement(curve), ends, format_seconds(curve.seconds[0]), rate, median, worst))
     return format_table(rows, "lllrrrr")
 
 
-def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
+def _other_figures(calibration: Calibration) -> Iterator[tuple[str, str]]:
     host, device = calibration.host, calibration.device
     times = {
         "op launch": host.launch_seconds,
@@ -72,25 +67,19 @@ def _other_figures(calibration: Calibration) -> list[tuple[str, str]]:
         "GIL hand-off": host.gil_handoff_seconds,
         "a new thread's convolution plan": host.plan_seconds,
     }
-    rows = [(name, format_seconds(text)) for name, text in times.items() if text is not None]
+    yield from ((name, format_seconds(seconds)) for name, seconds in times.items() if seconds is not None)
     for name, rates in (("matmul", device.matmul_flops), ("convolution", device.convolution_flops)):
-        rows += [(f"{name}, {precision}", f"{rate / 1e12:.3g} TFLOP/s") for precision, rate in rates.items()]
+        yield from ((f"{name}, {dtype}", f"{rate / 1e12:.3g} TFLOP/s") for dtype, rate in rates.items())
     if device.memory_bandwidth:
-        rows.append(("memory", f"{device.memory_bandwidth / 1e9:,.1f} GB/s"))
-    rows += [
-        (name.replace("_", " "), format_seconds(seconds)) for name, seconds in device.kernel_seconds.items()
-    ]
+        yield "memory", f"{device.memory_bandwidth / 1e9:,.1f} GB/s"
+    for name, seconds in device.kernel_seconds.items():
+        yield name.replace("_", " "), format_seconds(seconds)
     if device.overlap_slowdown is not None:
-        rows.append(("compute lost under an allreduce", f"{device.overlap_slowdown:.0%}"))
-    if peers := [
-        rate
-        for i, row in enumerate(calibration.topology.peer_bandwidth)
-        for j, rate in enumerate(row)
-        if i != j and rate
-    ]:
+        yield "compute lost under an allreduce", f"{device.overlap_slowdown:.0%}"
+    matrix = calibration.topology.peer_bandwidth
+    if peers := [rate for i, row in enumerate(matrix) for j, rate in enumerate(row) if i != j and rate]:
         ends = dict.fromkeys(f"{rate / 1e9:,.1f}" for rate in (min(peers), max(peers)))
-        rows.append(("copies between GPUs", f"{' to '.join(ends)} GB/s"))
-    return rows
+        yield "copies between GPUs", f"{' to '.join(ends)} GB/s"
 
 
 def _check_table(calibration: Calibration) -> str:
@@ -117,16 +106,14 @@ def format_calibration(calibration: Calibration, path: str, program: str = "gpu-
     flags = f"--gpus {gpus if gpus > 1 else 4}{f' --nodes {nodes}' if nodes > 1 else ''}"
     if calibration.gpu == "cpu":
         flags += " --strategy ddp"
-    figures = _other_figures(calibration)
-    sections = [
+    return paragraphs(
         machine_title(calibration),
         _curve_table(calibration) if calibration.curves else "",
-        format_table(figures, "lr") if figures else "",
+        format_table(list(_other_figures(calibration)), "lr"),
         _check_table(calibration) if calibration.checks else "",
-        "\n".join(map(printable, calibration.notes)) if calibration.runs else "",
+        map(printable, calibration.notes) if calibration.runs else "",
         _derived(calibration),
         f"Wrote {printable(path)}. It is used only where you name it. Next:\n"
         f"  {printable(program)} trace record -o step.json.gz -- train.py\n"
         f"  {printable(program)} predict --trace step.json.gz --calibration {printable(shlex.quote(path))} {flags}",
-    ]
-    return "\n\n".join(filter(None, sections))
+    )

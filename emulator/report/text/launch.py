@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from emulator.common.text import printable
 from emulator.prediction.predict import Prediction
-from emulator.report import wording
 from emulator.report.text.table import format_table
+from emulator.report.wording import flags_text
 from emulator.studies.advice import Advice
 from emulator.studies.launches import keys_for, launch_of
 
@@ -25,32 +25,30 @@ def format_reading(launch: Launch | None) -> str:
         "assumed": "Assumed, as that tool does by default:",
     }
     for part, heading in headings.items():
-        flags = " ".join(
-            wording.flags_text({name: entry["value"]}).replace(" ", "\0")
-            for name, entry in record[part].items()
-        )
+        typed = (flags_text({name: entry["value"]}) for name, entry in record[part].items())
+        flags = " ".join(flag.replace(" ", "\0") for flag in typed)  # a flag stays on the line of its value
         wrapped = textwrap.wrap(flags, 110, break_long_words=False, break_on_hyphens=False)
         lines += [heading, *("  " + line.replace("\0", " ") for line in wrapped)] * bool(flags)
     return "\n".join(map(printable, lines))
 
 
-def format_advice_keys(p: Prediction, advice: Advice) -> str:
+def format_advice_keys(answer: Prediction, advice: Advice) -> str:
     """Gives each suggestion that the tool has keys for. A file is named where there are several."""
-    rows, tool, own = [], "", [source.name for source in p.launch.sources] if p.launch else []
+    rows, tool, own = [], "", [source.name for source in answer.launch.sources] if answer.launch else []
     for suggestion in filter(None, (*advice.suggestions, *advice.changing_result, advice.more_gpus)):
-        if (record := keys_for(p, suggestion.changes)) and record["changes"]:
+        if (record := keys_for(answer, suggestion.changes)) and record["changes"]:
             lines = [
                 printable("; ".join(keys) + f"  (in {name})" * (own not in ([], [name])))
                 for name, keys in record["changes"].items()
             ]
             lines += [f"no key for {record['without_key']}"] * bool(record["without_key"])
-            tool, flags = record["framework"], wording.flags_text(suggestion.changes)
+            tool, flags = record["framework"], flags_text(suggestion.changes)
             rows += [["", flags * (index == 0), line] for index, line in enumerate(lines)]
     return f"In the keys of {tool}:\n{format_table(rows, 'lll')}" if rows else ""
 
 
-def format_launch(p: Prediction | None) -> str:
-    if not (record := p and launch_of(p)):
+def format_launch(answer: Prediction | None) -> str:
+    if not (record := answer and launch_of(answer)):
         return ""
     if "script" in record:
         heading = f"To launch it with {record['framework']}. The comment holds what that has no key for:"

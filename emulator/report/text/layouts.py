@@ -1,63 +1,50 @@
-"""A plan without prices in words: the layout to use, the others, why it wins, and how to launch it."""
-
-from __future__ import annotations
+"""A plan without prices in words: the layout to use, the others, and why it wins."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from emulator.common.text import plural, printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.frameworks import framework_of
 from emulator.prediction.estimate import Estimate
-from emulator.report import wording
-from emulator.report.money import cost_text
-from emulator.report.titles import precision_name
-from emulator.scenario.model import model_of
+from emulator.report.basis import basis_sentences
+from emulator.report.text.table import Table
+from emulator.report.titles import degrees, precision_name
+from emulator.report.wording import cost_text, flags_text, joined, range_text
 from emulator.studies.plan.result import Layouts, Option, Plan
 
-HEADING = "The fastest layouts that fit, leaving out minor variants:"
-ALIGN = "rlrrrl"
+_BETWEEN_REPLICAS = ("allreduce", "allgather", "reduce-scatter", "replicate", "gather", "reduce")
 CAUSES = {
     "compute": (),
     "traffic inside layers": ("tensor-parallel", "context-parallel", "expert-parallel"),
     "the pipeline's bubble and sends": ("bubble", "send"),
-    "traffic between replicas": (
-        "allreduce",
-        "allgather",
-        "reduce-scatter",
-        "replicate",
-        "gather",
-        "reduce",
-    ),
+    "traffic between replicas": _BETWEEN_REPLICAS,
     "the optimizer": ("optimizer",),
     "offloading": ("offload",),
 }
 _NOTICEABLE = 0.003
 
 
-def layout_name(s: Mapping[str, Any]) -> str:
-    """From a resolved scenario's fields, in the words of the flags that set them."""
-    degrees = " × ".join(f"{name} {s[name]}" for name in ("tp", "cp", "pp") if (s[name] or 1) > 1)
-    late, several = framework_of(s["framework"]).engine != "torch", s["gpus"] > 1
-    parts = [
-        s["framework"] if s["layers"] and several else "",
-        degrees,
-        f"ep {s['ep']}" * ((s["ep"] or 1) > 1),
-        f"{s['pp_schedule']}" + f" × {s['virtual_stages']}" * (s["virtual_stages"] != 1)
-        if s["pp_schedule"]
-        else "",
-        ("hybrid " * (s["sharding"] == "hybrid") + s["strategy"]) * several,
-        "overlap" * bool(late and s["overlap"]),
-        "tp overlap" * bool(s["tp_overlap"]),
-        "no sequence parallel"
-        * ((s["tp"] or 1) > 1 and s["sequence_parallel"] is False and bool(s["layers"])),
-        f"micro-batch {s['batch_per_gpu']:,}",
-        f"recompute {s['recompute']}" * (s["recompute"] != "none"),
-        "fused loss" * bool(s["fused_loss"]),
-        f"offload {s['offload']}" * (s["offload"] != "none"),
-    ]
-    return ", ".join(filter(None, parts))
+def layout_name(fields: Mapping[str, Any]) -> str:
+    """Names a resolved scenario's layout in the words of the flags that set it."""
+    several, schedule, chunks = fields["gpus"] > 1, fields["pp_schedule"], fields["virtual_stages"]
+    whole_sequences = degrees(fields, "tp") and fields["sequence_parallel"] is False
+    return joined(
+        ", ",
+        fields["layers"] and several and fields["framework"],
+        degrees(fields, "tp", "cp", "pp"),
+        degrees(fields, "ep"),
+        schedule and schedule + f" × {chunks}" * (chunks != 1),
+        several and "hybrid " * (fields["sharding"] == "hybrid") + fields["strategy"],
+        framework_of(fields["framework"]).engine != "torch" and fields["overlap"] and "overlap",
+        fields["tp_overlap"] and "tp overlap",
+        fields["layers"] and whole_sequences and "no sequence parallel",
+        f"micro-batch {fields['batch_per_gpu']:,}",
+        fields["recompute"] != "none" and f"recompute {fields['recompute']}",
+        fields["fused_loss"] and "fused loss",
+        fields["offload"] != "none" and f"offload {fields['offload']}",
+    )
 
 
 def _estimate(option: Option) -> Estimate:
@@ -72,7 +59,7 @@ def seconds_by_cause(option: Option) -> dict[str, float]:
     """Whatever phase has no cause of its own counts as compute."""
     cause_of = {name: cause for cause, names in CAUSES.items() for name in names}
     if _estimate(option).setup.job.machine.gpus == 1:  # FSDP then gathers only from the host
-        cause_of |= dict.fromkeys(CAUSES["traffic between replicas"], "offloading")
+        cause_of |= dict.fromkeys(_BETWEEN_REPLICAS, "offloading")
     seconds = dict.fromkeys(CAUSES, 0.0)
     for name, phase in _estimate(option).phases.items():
         seconds[cause_of.get(name, "compute")] += phase.seconds
@@ -80,144 +67,122 @@ def seconds_by_cause(option: Option) -> dict[str, float]:
 
 
 def title(plan: Plan, layouts: Layouts) -> str:
-    s = layouts.asked
-    if not plan.recommended:
-        return printable(f"{s.model or 'The trace'} · {s.gpus:,} × {s.gpu}")
-    p = plan.recommended.prediction
-    machine = f"{s.gpus:,} × {plan.recommended.machine}" + f", {p.topology}" * (s.gpus != 1)
-    length = f" of {(s.input or '').removeprefix('seq:')} tokens" * s.is_language
-    noun = "pair" if s.objective == "dpo" else "sequence" if s.is_language else "sample"
-    batch = f"steps of {plural(s.global_batch or 1, noun)}{length}"
-    tuning = s.tuning * (s.tuning != "full") if s.tuning else ""
+    asked, best = layouts.asked, plan.recommended
+    if not best:
+        return printable(f"{asked.model or 'The trace'} · {asked.gpus:,} × {asked.gpu}")
+    answer, tuning = best.prediction, asked.tuning != "full" and asked.tuning
+    machine = f"{asked.gpus:,} × {best.machine}" + f", {answer.topology}" * (asked.gpus != 1)
+    length = f" of {(asked.input or '').removeprefix('seq:')} tokens" * asked.is_language
+    noun = "pair" if asked.objective == "dpo" else "sequence" if asked.is_language else "sample"
+    batch = answer.batch_known and f"steps of {plural(asked.global_batch or 1, noun)}{length}"
     return printable(
-        " · ".join(
-            filter(None, (p.model_name, machine, batch * p.batch_known, precision_name(s.precision), tuning))
-        )
+        joined(" · ", answer.model_name, machine, batch, precision_name(asked.precision), tuning)
     )
 
 
 def headline(plan: Plan, layouts: Layouts) -> str:
-    if not plan.recommended:
+    if not (best := plan.recommended):
         fix = "Try more GPUs, or see `predict` for what would fit by changing the result."
         if layouts.more_gpus:
-            fix = f"{layouts.more_gpus['gpus']:,} GPUs would hold it: {wording.flags_text(layouts.more_gpus)}"
+            fix = f"{layouts.more_gpus['gpus']:,} GPUs would hold it: {flags_text(layouts.more_gpus)}"
         return f"No layout fits in memory. {fix}"
-    best, p = plan.recommended, plan.recommended.prediction
-    interval = wording.step_range_text(p)
-    figures = [f"A step takes {format_seconds(p.step_seconds)} ({interval})"]
-    figures += (
-        [f"{p.tokens_per_second:,.0f} tokens/s"] if p.tokens_per_second and p.scenario["layers"] else []
+    answer = best.prediction
+    whole = f"and the whole job {format_seconds(best.seconds)}" + " with its failures" * bool(answer.goodput)
+    figures = (
+        f"A step takes {format_seconds(answer.step_seconds)} {range_text(answer)}",
+        answer.scenario["layers"]
+        and answer.tokens_per_second
+        and f"{answer.tokens_per_second:,.0f} tokens/s",
+        answer.mfu and f"MFU {answer.mfu:.0%}",
+        answer.epoch_seconds and whole,
     )
-    figures += [f"MFU {p.mfu:.0%}"] if p.mfu else []
-    figures += [f"and the whole job {format_seconds(best.seconds)}"] if p.epoch_seconds else []
-    failures = " with its failures" * bool(p.epoch_seconds and p.goodput)
-    cost = f" {'It' if p.cost else 'A run of 1,000 steps'} costs {cost_text(p)}." * plan.is_priced
-    return f"Use {option_name(best)}. {', '.join(figures)}{failures}.{cost}"
+    cost = f" {'It' if answer.cost else 'A run of 1,000 steps'} costs {cost_text(answer)}." * plan.is_priced
+    return f"Use {option_name(best)}. {joined(', ', *figures)}.{cost}"
 
 
-def _number(plan: Plan, option: Option) -> int:
-    return plan.frontier.index(option) + 1
-
-
-def cautions(plan: Plan, layouts: Layouts) -> list[str]:
-    best, sentences = plan.recommended, []
-    if not best:
-        return []
-    step, fastest = _estimate(best).step_seconds, _estimate(plan.frontier[0]).step_seconds
+def cautions(plan: Plan, best: Option) -> Iterator[str]:
+    own, fastest = _estimate(best), _estimate(plan.frontier[0])
     if best is not plan.frontier[0]:
-        gain = 1 - fastest / step
+        gain = 1 - fastest.step_seconds / own.step_seconds
         share = "under 0.1%" if gain < 0.001 else f"{gain:.1%}"
-        cramped = _estimate(plan.frontier[0]).close_call and not _estimate(best).close_call
-        why = "it is a close call for memory" if cramped else "this one is simpler"
-        sentences.append(f"Layout 1 is {share} faster, but {why}.")
-    if others := [str(_number(plan, each)) for each in plan.too_close if each is not plan.frontier[0]]:
-        sentences.append(
+        why = (
+            "it is a close call for memory"
+            if fastest.close_call and not own.close_call
+            else "this one is simpler"
+        )
+        yield f"Layout 1 is {share} faster, but {why}."
+    if others := [str(index + 1) for index in map(plan.frontier.index, plan.too_close) if index]:
+        yield (
             f"Too close to call: the intervals cannot separate it from layout{'s' * (len(others) > 1)} "
             f"{', '.join(others)}. If that much matters, time a few steps of each."
         )
-    if _estimate(best).close_call:
-        sentences.append(
-            "It fits, but it is a close call: what is left is within the error of the memory estimate."
-        )
-    s = _estimate(best).setup.scenario
-    if s.is_split and not model_of(s).decoder:
-        sentences.append(
+    if own.close_call:
+        yield "It fits, but it is a close call: what is left is within the error of the memory estimate."
+    scenario = own.setup.scenario
+    if scenario.is_split and not scenario.sources.model.decoder:
+        yield (
             "This split is inferred from the model's trace, and you would have to write it. "
             "For the best without one, give --tp 1 --pp 1 --ep 1."
         )
-    if s.tuning != "full" and s.stack.adapters != "peft":
-        sentences.append(
-            f"The launch does not add the adapters: under {s.framework} that is left to you. "
+    if scenario.tuning != "full" and scenario.stack.adapters != "peft":
+        yield (
+            f"The launch does not add the adapters: under {scenario.framework} that is left to you. "
             "To stay with PEFT, give --framework transformers."
         )
-    return sentences
 
 
-def reasons(plan: Plan) -> list[str]:
-    """Where the recommended layout saves time against the slower ones, and what it pays for that."""
-    best = plan.recommended
-    if not best:
-        return []
-    own, step, sentences = seconds_by_cause(best), _estimate(best).step_seconds, []
-    slower = [each for each in plan.frontier if _estimate(each).step_seconds > step * (1 + _NOTICEABLE)]
+def reasons(plan: Plan) -> Iterator[str]:
+    """Says where the recommended layout saves time against the slower ones, and what it pays for that."""
+    if not (plan.layouts and (best := plan.recommended)):
+        return
+    own, step = seconds_by_cause(best), _estimate(best).step_seconds
+    shares = (f"{seconds / step:.0%} {cause}" for cause, seconds in own.items() if seconds > 0.005 * step)
+    yield f"Its step is {', '.join(shares).replace('% the ', '% ')}."
+    least = _NOTICEABLE * step
+    slower = [option for option in plan.frontier if _estimate(option).step_seconds > step + least]
     for other in dict.fromkeys(slower[:1] + slower[-1:]):
         gaps = {cause: seconds - own[cause] for cause, seconds in seconds_by_cause(other).items()}
-        ranked = sorted(gaps, key=gaps.__getitem__, reverse=True)
-        saved = [each for each in ranked[:2] if each == ranked[0] or gaps[each] > _NOTICEABLE * step]
-        text = " and ".join(f"{format_seconds(gaps[each])} on {each}" for each in saved)
-        loss = (
-            f", and loses {format_seconds(-gaps[ranked[-1]])} on {ranked[-1]}"
-            if gaps[ranked[-1]] < -_NOTICEABLE * step
-            else ""
+        first, second, *_, last = sorted(gaps, key=gaps.__getitem__, reverse=True)
+        text = f"{format_seconds(gaps[first])} on {first}"
+        text += f" and {format_seconds(gaps[second])} on {second}" * (gaps[second] > least)
+        text += f", and loses {format_seconds(-gaps[last])} on {last}" * (gaps[last] < -least)
+        yield f"Against layout {plan.frontier.index(other) + 1}, each step saves {text}."
+
+
+def table(plan: Plan) -> Table:
+    rows, fastest = [["", "layout", "step", "", "memory", ""]], _estimate(plan.frontier[0]).step_seconds
+    for number, option in enumerate(plan.frontier, 1):
+        step, memory = _estimate(option).step_seconds, _estimate(option).memory
+        times = format_seconds(step, fastest), f"{step / fastest - 1:+.1%}" * (number > 1)
+        peak, remark = (
+            format_bytes(memory.most) if memory else "unknown",
+            "recommended" * (option is plan.recommended),
         )
-        sentences.append(f"Against layout {_number(plan, other)}, each step saves {text}{loss}.")
-    shares = (f"{seconds / step:.0%} {cause}" for cause, seconds in own.items() if seconds > 0.005 * step)
-    return [f"Its step is {', '.join(shares).replace('% the ', '% ')}.", *sentences]
+        rows.append([str(number), option_name(option), *times, peak, remark])
+    return rows, "rlrrrl"
 
 
-def rows(plan: Plan) -> list[list[str]]:
-    table = [["", "layout", "step", "", "memory", ""]]
-    for number, each in enumerate(plan.frontier, 1):
-        own, fastest = _estimate(each), _estimate(plan.frontier[0]).step_seconds
-        table.append(
-            [
-                str(number),
-                option_name(each),
-                format_seconds(own.step_seconds, fastest),
-                f"{own.step_seconds / fastest - 1:+.1%}" * (number > 1),
-                format_bytes(own.memory.most) if own.memory else "unknown",
-                "recommended" * (each is plan.recommended),
-            ]
-        )
-    return table
-
-
-def assumptions(plan: Plan, layouts: Layouts) -> list[str]:
-    sentences = [
+def assumptions(plan: Plan, layouts: Layouts) -> Iterator[str]:
+    yield (
         f"Bounded {plural(layouts.considered, 'layout')} or groups of them, "
         f"of which {plan.left_out.get('memory', 0):,} did not fit in memory, "
         f"and simulated the {layouts.simulated:,} most promising."
-    ]
-    if not (best := plan.recommended):
-        return sentences
-    early = ", since the search stopped early" * (
-        layouts.least_step_seconds != _estimate(plan.frontier[0]).step_seconds
     )
-    margin = math.ceil(1000 * (1 - (layouts.least_step_seconds or 0.0) / _estimate(best).step_seconds)) / 1000
-    sentences.append(
+    if not (best := plan.recommended):
+        return
+    least, batch = layouts.least_step_seconds or 0.0, layouts.asked.global_batch
+    early = ", since the search stopped early" * (least != _estimate(plan.frontier[0]).step_seconds)
+    margin = math.ceil(1000 * (1 - least / _estimate(best).step_seconds)) / 1000
+    yield (
         f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}{early}. "
         "Kernels, compilation, the experts' dispatch and what you gave were not varied."
     )
     if best.asked.framework and best.gpus > 1 and best.asked.stack.trainer:
-        sentences.append(
-            "Under Trainer the model was not split. Without --framework, the search tries that too."
-        )
+        yield "Under Trainer the model was not split. Without --framework, the search tries that too."
     if layouts.rounded:
-        sentences.append(f"No layout divides the global batch, so it is {layouts.asked.global_batch:,}.")
+        yield f"No layout divides the global batch, so it is {batch:,}."
     if not best.asked.global_batch and best.prediction.batch_known:
-        sentences.append(
-            f"The global batch is held at {layouts.asked.global_batch:,}. Give yours with --global-batch."
-        )
+        yield f"The global batch is held at {batch:,}. Give yours with --global-batch."
     if best.layout.offload != "none":
-        sentences.append("The host is assumed to have the memory for what is offloaded.")
-    return sentences + wording.basis_sentences([best.prediction])
+        yield "The host is assumed to have the memory for what is offloaded."
+    yield from basis_sentences([best.prediction])

@@ -1,24 +1,22 @@
-"""A plan in words: the recommendation, the frontier, and how far to trust the choice."""
+"""A plan in words: the recommendation, the frontier, each machine on offer, and how far to trust the choice."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from emulator.common.text import plural, printable
-from emulator.common.units import format_seconds
-from emulator.prediction.predict import Prediction
-from emulator.report import wording
-from emulator.report.money import failure_sentences, money
-from emulator.report.text import layouts as layouts_text
-from emulator.report.text import machines as machines_text
+from emulator.common.units import YEAR, format_seconds
+from emulator.report.basis import basis_sentences
+from emulator.report.causes import failure_sentences
+from emulator.report.points import point_name, values_of
+from emulator.report.text import layouts
 from emulator.report.text.launch import format_launch, format_reading
 from emulator.report.text.sweep import flat_record
-from emulator.report.text.table import format_table
+from emulator.report.text.table import Table, format_table, paragraphs
+from emulator.report.titles import named_parts
+from emulator.report.wording import epochs_of, flags_text, joined, money, range_text
 from emulator.strategies.registry import STRATEGIES
-from emulator.studies.plan.result import Option, Plan
+from emulator.studies.plan.result import Option, Plan, Verdict
 
-FRONTIER_HEADING = "The frontier, where nothing else is both faster and cheaper:"
-FRONTIER_ALIGN = "rlrrrllrl"
 _MOST_RUNNERS_UP = 3
 _LEFT_OUT = {
     "memory": "did not fit in memory",
@@ -26,160 +24,177 @@ _LEFT_OUT = {
     "invalid": "could not run",
     "beaten": "were ruled out by faster and cheaper ones",
 }
+_VERDICTS = {
+    "memory": "the job does not fit in its memory",
+    "batch": "it needs a larger global batch",
+    "invalid": "the job cannot be spread over its GPUs",
+    "not asked for": "your flags leave it out",
+    "too slow": "misses the deadline",
+}
 _OWN_COLUMNS = ("gpu", "gpus", "link", "nodes", "network", "strategy", "batch_per_gpu", "global_batch")
 
 
 def plan_title(plan: Plan) -> str:
     if plan.layouts:
-        return layouts_text.title(plan, plan.layouts)
+        return layouts.title(plan, plan.layouts)
     if not plan.frontier:
         return "No plan"
-    p = plan.frontier[0].prediction
-    first, *_, data = wording.title_parts(p)
-    epochs = p.scenario["epochs"] or 1
-    return f"{first} · {data}" + f" · {plural(epochs, 'epoch')}" * (epochs > 1 or not p.scenario["tokens"])
+    answer = plan.frontier[0].prediction
+    (model, *_, data), epochs = named_parts(answer).values(), epochs_of(answer)
+    return f"{model} · {data}" + f" · {plural(epochs, 'epoch')}" * (
+        epochs > 1 or not answer.scenario["tokens"]
+    )
 
 
-def option_name(option: Option) -> str:
-    strategy = f" with {STRATEGIES[option.prediction.scenario['strategy']].label}" * (option.gpus > 1)
-    strategy = f" ({layouts_text.option_name(option)})" if option.estimate else strategy
-    return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{strategy}"
-
-
-def _settings(plan: Plan, option: Option) -> str:
-    """The strategy, and whatever else the user asked to vary."""
-    p = option.prediction
-    others = [name for name in plan.varied if name not in _OWN_COLUMNS]
-    strategy = STRATEGIES[p.scenario["strategy"]].label if option.gpus > 1 else ""
-    strategy = layouts_text.option_name(option) if option.estimate else strategy
-    return ", ".join(filter(None, (strategy, wording.point_name(p, others))))
-
-
-def _shown(plan: Plan) -> list[Prediction]:
-    return [option.prediction for option in plan.frontier]
+def _strategy(option: Option) -> str:
+    """Names the layout if it was searched, or else the strategy, of which one GPU has none."""
+    if option.estimate:
+        return layouts.option_name(option)
+    return STRATEGIES[option.prediction.scenario["strategy"]].label * (option.gpus > 1)
 
 
 def _figures(plan: Plan, option: Option) -> str:
     return f"{format_seconds(option.seconds)} for {money(option.cost, plan.currency)}"
 
 
-def _limits_text(plan: Plan) -> str:
-    limits = plan.limits
-    clauses = [
-        limits.deadline_seconds and f"within {format_seconds(limits.deadline_seconds)}",
-        limits.budget is not None and f"for at most {money(limits.budget, plan.currency)}",
-        limits.max_global_batch and f"with a global batch of at most {limits.max_global_batch:,}",
-    ]
-    return "".join(f" {clause}" for clause in clauses if clause)
+def _choice(plan: Plan, option: Option) -> str:
+    how = f" ({_strategy(option)})" if option.estimate else f" with {_strategy(option)}" * (option.gpus > 1)
+    return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{how}, {_figures(plan, option)}"
 
 
 def headline(plan: Plan) -> str:
     if plan.layouts:
-        return layouts_text.headline(plan, plan.layouts)
+        return layouts.headline(plan, plan.layouts)
+    deadline, budget, batch = plan.limits.deadline_seconds, plan.limits.budget, plan.limits.max_global_batch
+    limits = f" within {format_seconds(deadline)}" if deadline else ""
+    limits += f" for at most {money(budget, plan.currency)}" if budget is not None else ""
+    limits += f" with a global batch of at most {batch:,}" if batch else ""
     if plan.recommended:
-        choice = f"{option_name(plan.recommended)}, {_figures(plan, plan.recommended)}"
-        return f"{plan.limits.goal.capitalize()}{_limits_text(plan)}: {choice}."
-    if not plan.frontier:
+        return f"{plan.limits.goal.capitalize()}{limits}: {_choice(plan, plan.recommended)}."
+    if plan.frontier:
+        fastest, cheapest = _figures(plan, plan.frontier[0]), _figures(plan, plan.frontier[-1])
+        return f"Nothing finishes{limits}. The fastest takes {fastest}, and the cheapest {cheapest}."
+    fix = "Allow a larger global batch."
+    if "memory" in plan.left_out:
         fix = "Add larger machines, or see `predict` for what would fit by changing the result."
-        return f"Nothing in the price file can run this{_limits_text(plan)}. " + (
-            fix if "memory" in plan.left_out else "Allow a larger global batch."
-        )
-    return (
-        f"Nothing finishes{_limits_text(plan)}. The fastest takes {_figures(plan, plan.frontier[0])}, "
-        f"and the cheapest {_figures(plan, plan.frontier[-1])}."
-    )
+    return f"Nothing in the price file can run this{limits}. {fix}"
 
 
-def risks(plan: Plan) -> list[str]:
+def risks(plan: Plan, best: Option) -> Iterator[str]:
     """Says without jargon what a buyer should know: that a limit may be missed, or that another machine may win."""
-    if plan.layouts or not (best := plan.recommended):
-        return []
-    seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
-    missed = {"miss the deadline": (seconds, 0.0), "pass the budget": (0.0, cost)}
-    sentences = [f"It could {risk}." for risk, worst in missed.items() if not plan.limits.allow(*worst)]
+    if not plan.limits.allow(best.seconds * best.spread[1], 0.0):
+        yield "It could miss the deadline."
+    if not plan.limits.allow(0.0, best.cost * best.spread[1]):
+        yield "It could pass the budget."
     if rivals := dict.fromkeys(other.machine for other in plan.too_close if other.machine != best.machine):
-        sentences.append(
-            f"It is too close to call against {', '.join(rivals)}. Time a short run on each before you sign."
-        )
-    return sentences
+        yield f"It is too close to call against {', '.join(rivals)}. Time a short run on each before you sign."
 
 
-def cautions(plan: Plan) -> list[str]:
+def cautions(plan: Plan) -> Iterator[str]:
+    if not (best := plan.recommended):
+        return
     if plan.layouts:
-        return layouts_text.cautions(plan, plan.layouts)
-    best, sentences = plan.recommended, []
-    if best is None:
-        return []
-    high = best.spread[1]
-    if not plan.limits.allow(best.seconds * high, best.cost * high):
-        worst = f"{format_seconds(best.seconds * high)} and {money(best.cost * high, plan.currency)}"
-        safe = plan.safe and f"The safe choice is {option_name(plan.safe)}, {_figures(plan, plan.safe)}."
-        sentences.append(
-            f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it.'}"
+        yield from layouts.cautions(plan, best)
+        return
+    seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
+    if not plan.limits.allow(seconds, cost):
+        worst = f"{format_seconds(seconds)} and {money(cost, plan.currency)}"
+        safe = (
+            f"The safe choice is {_choice(plan, plan.safe)}" if plan.safe else "No option is sure to make it"
         )
+        yield f"It could miss: its range reaches {worst}. {safe}."
     for index, other in enumerate(plan.too_close[:_MOST_RUNNERS_UP]):
         opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
-        sentences.append(f"{opening} {option_name(other)}, {_figures(plan, other)}.")
-    return sentences
+        yield f"{opening} {_choice(plan, other)}."
 
 
-def frontier_rows(plan: Plan) -> list[list[str]]:
-    cost = f"cost {plan.currency}".strip()
+def frontier_table(plan: Plan) -> tuple[str, Table]:
+    """Gives the table's heading too."""
+    if plan.layouts:
+        return "The fastest layouts that fit, leaving out minor variants:", layouts.table(plan)
+    cost, others = f"cost {plan.currency}".strip(), [name for name in plan.varied if name not in _OWN_COLUMNS]
     rows = [["", "machine", "GPUs", "time", cost, "time's range", "settings", "global batch", ""]]
     for number, option in enumerate(plan.frontier, 1):
-        low, high = (option.seconds * factor for factor in option.spread)
         if option is plan.recommended:
             remark = "recommended"
         elif not plan.limits.allow(option.seconds, 0.0):
             remark = "too slow"
         else:
             remark = "" if plan.limits.allow(0.0, option.cost) else "over budget"
-        figures = (
-            format_seconds(option.seconds),
-            money(option.cost),
-            f"({wording.range_text(low, high, option.seconds)})",
+        answer = option.prediction
+        figures = format_seconds(option.seconds), money(option.cost), range_text(answer, option.seconds)
+        settings = joined(", ", _strategy(option), point_name(answer, others)) or "-"
+        batch = f"{answer.scenario['global_batch']:,}"
+        rows.append([str(number), option.machine, f"{option.gpus:,}", *figures, settings, batch, remark])
+    return "The frontier, where nothing else is both faster and cheaper:", (rows, "rlrrrllrl")
+
+
+def _reason(plan: Plan, verdict: Verdict) -> str:
+    best, winner = verdict.best, plan.recommended
+    if not (best and winner and verdict.cause in ("dearer", "slower")):
+        return _VERDICTS.get(verdict.cause, verdict.cause)
+    if verdict.cause == "slower":
+        return f"takes {format_seconds(best.seconds - winner.seconds)} longer"
+    gap = best.cost - winner.cost
+    return f"costs {money(gap, plan.currency)} more" if gap else "costs the same, and is no faster"
+
+
+def machines_table(plan: Plan) -> Table:
+    rows = [["machine", "GPUs", "time", "cost", "verdict"]]
+    for verdict in plan.machines:
+        figures = ["-"] * 3
+        if best := verdict.best:
+            figures = [f"{best.gpus:,}", format_seconds(best.seconds), money(best.cost, plan.currency)]
+        rows.append([verdict.offer.name, *figures, _reason(plan, verdict)])
+    return rows, "lrrrl"
+
+
+def purchases(plan: Plan) -> Iterator[str]:
+    for offer, _, _, even in plan.machines:
+        if not (bought := offer.purchase):
+            continue
+        name, life = printable(offer.name), f"{bought.years:g} year{'s' * (bought.years != 1)}"
+        running = money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour, plan.currency)
+        yield (
+            f"{name} is bought: {money(bought.price, plan.currency)} a node over {life}, "
+            f"busy {bought.utilization:.0%} of the time, is {money(bought.per_hour, plan.currency)} "
+            "for each hour of work" + f", plus {running} to run it" * bool(offer.price) + "."
         )
-        settings = _settings(plan, option) or "-", f"{option.prediction.scenario['global_batch']:,}"
-        rows.append([str(number), option.machine, f"{option.gpus:,}", *figures, *settings, remark])
-    return rows
+        if even and even.hours is None:
+            yield f"Buying it never beats renting {printable(even.rented)}: running it already costs more."
+        elif even and even.hours is not None:
+            share = even.hours * 3600 / (bought.years * YEAR)
+            when = f"which is {share:.0%} of its {life}" if share <= 1 else f"more than its {life} hold"
+            hours = f"{even.hours:,.0f} hours of such work"
+            yield f"Buying it beats renting {printable(even.rented)} after {hours}, {when}."
 
 
-def frontier_table(plan: Plan) -> tuple[str, list[list[str]], str]:
-    """Its heading, rows and alignment."""
+def assumptions(plan: Plan) -> Iterator[str]:
     if plan.layouts:
-        return layouts_text.HEADING, layouts_text.rows(plan), layouts_text.ALIGN
-    return FRONTIER_HEADING, frontier_rows(plan), FRONTIER_ALIGN
-
-
-def assumptions(plan: Plan) -> list[str]:
-    if plan.layouts:
-        return layouts_text.assumptions(plan, plan.layouts)
-    counts = [f"{count:,} {_LEFT_OUT[cause]}" for cause, count in plan.left_out.items()]
+        yield from layouts.assumptions(plan, plan.layouts)
+        return
+    counts = ", ".join(f"{count:,} {_LEFT_OUT[cause]}" for cause, count in plan.left_out.items())
     tried = plural(len(plan.options) + sum(plan.left_out.values()), "candidate")
-    sentences = [f"Tried {tried}{'; ' if counts else ''}{', '.join(counts)}."]
-    if plan.frontier:
-        sentences.append(
-            "Only training time is priced, and every global batch is taken to need the same epochs."
-        )
+    yield f"Tried {joined('; ', tried, counts)}."
+    if shown := [option.prediction for option in plan.frontier]:
+        yield "Only training time is priced, and every global batch is taken to need the same epochs."
         if not plan.limits.max_global_batch and not plan.frontier[0].asked.global_batch:
-            sentences.append("A very large one rarely does: cap it with --max-global-batch.")
-        elif (
-            len({option.scenario["global_batch"] for option in _shown(plan)}) > 1
-            and not plan.limits.max_global_batch
-        ):
-            sentences.append("To compare like with like, give yours with --global-batch.")
-        if any(option.fits_memory is None for option in _shown(plan)):
-            sentences.append("Memory is not checked: the trace does not say what backward keeps.")
-        sentences += wording.basis_sentences(_shown(plan))
-    return sentences + ([f"The price file says: {printable(plan.note)}"] if plan.note else [])
+            yield "A very large one rarely does: cap it with --max-global-batch."
+        elif not plan.limits.max_global_batch and len(values_of(shown, "global_batch")) > 1:
+            yield "To compare like with like, give yours with --global-batch."
+        if any(answer.fits_memory is None for answer in shown):
+            yield "Memory is not checked: the trace does not say what backward keeps."
+        yield from basis_sentences(shown)
+    if plan.note:
+        yield f"The price file says: {printable(plan.note)}"
 
 
 def predict_command(option: Option) -> str:
-    return f"gpu-emulator predict {wording.flags_text(option.asked.given())}"
+    return f"gpu-emulator predict {flags_text(option.asked.given())}"
 
 
 def plan_records(plan: Plan) -> list[dict[str, Any]]:
-    """The frontier, as flat records."""
+    """Gives the frontier as flat records."""
     dropped = ["prediction", *["cost", "cost_low", "cost_high"] * (not plan.is_priced)]
     return [
         {key: value for key, value in option.to_dict().items() if key not in dropped}
@@ -190,19 +205,13 @@ def plan_records(plan: Plan) -> list[dict[str, Any]]:
 
 
 def format_plan(plan: Plan) -> str:
-    blocks = [plan_title(plan), "\n".join([headline(plan), *cautions(plan)])]
+    blocks: list[str | Iterable[str]] = [plan_title(plan), [headline(plan), *cautions(plan)]]
     if plan.frontier:
-        heading, rows, align = frontier_table(plan)
-        blocks.append(f"{heading}\n{format_table(rows, align)}")
-    if plan.layouts:
-        blocks.append("\n".join(layouts_text.reasons(plan)))
-    else:
-        blocks.append(
-            f"{machines_text.HEADING}\n{format_table(machines_text.rows(plan), machines_text.ALIGN)}"
-        )
-        blocks.append("\n".join(machines_text.purchases(plan)))
-    if plan.recommended:
-        blocks.append("\n".join(failure_sentences(plan.recommended.prediction)))
-        blocks.append(format_launch(plan.answer))
-        blocks.append(f"For the details:\n  {predict_command(plan.recommended)}")
-    return "\n\n".join(filter(None, [*blocks, format_reading(plan.launch), "\n".join(assumptions(plan))]))
+        heading, table = frontier_table(plan)
+        blocks += [[heading, format_table(*table)], layouts.reasons(plan)]
+    if not plan.layouts:
+        blocks += [["Each machine at its best:", format_table(*machines_table(plan))], purchases(plan)]
+    if best := plan.recommended:
+        details = f"For the details:\n  {predict_command(best)}"
+        blocks += [failure_sentences(best.prediction), format_launch(plan.answer), details]
+    return paragraphs(*blocks, format_reading(plan.launch), assumptions(plan))

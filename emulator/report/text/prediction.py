@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from emulator.common.text import plural
-from emulator.common.units import format_bytes, format_seconds
+from emulator.common.units import format_bytes, format_seconds, split_money
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, memory, money, rates, titles, wording
+from emulator.report import causes, memory, titles, wording
+from emulator.report.basis import basis_sentences
+from emulator.report.points import knock_on_fields, p2p_sentences, point_name
 from emulator.report.text.advice import format_advice, format_observation
 from emulator.report.text.launch import format_advice_keys, format_reading
-from emulator.report.text.table import bar, format_table
+from emulator.report.text.table import bar, format_table, paragraphs
 from emulator.report.text.what_if import format_what_if
+from emulator.report.wording import money, range_text, rate_figure
 from emulator.studies.advice import Advice
 from emulator.studies.variations import time_ratio
 
@@ -23,190 +26,168 @@ _CLOSE = 0.05
 _MOST_STAGES = 8
 
 
-def result_rows(p: Prediction) -> list[list[str]]:
+def result_rows(answer: Prediction) -> Iterator[list[str]]:
     """Gives each figure's name, value and interval, and a note."""
 
     def row(name: str, seconds: float, note: str) -> list[str]:
-        low, high = (seconds * bound / p.step_seconds for bound in (p.step_seconds_low, p.step_seconds_high))
-        return [name, format_seconds(seconds), f"({wording.range_text(low, high, seconds)})", note]
+        return [name, format_seconds(seconds), range_text(answer, seconds), note]
 
-    rows = []
-    if p.goodput and p.real_seconds:
-        rows.append(row("with failures", p.real_seconds, f"goodput {p.goodput:.1%}"))
-    if p.step_cost is not None:
-        rows.append(money.cost_row(p))
-    if p.total_seconds and (p.scenario["epochs"] or 1) > 1:
-        rows.append(row("total", p.total_seconds, plural(p.scenario["epochs"], "epoch")))
-    language, gpus = rates.in_tokens(p), p.scenario["gpus"]
-    if p.epoch_seconds and p.steps_per_epoch:
-        hours = f", {rates.rate_figure(p.epoch_seconds * gpus / 3600)} GPU-hours" * (language and gpus > 1)
-        rows.append(row(rates.period_name(p), p.epoch_seconds, plural(p.steps_per_epoch, "step") + hours))
-    note = wording.rate_text(p.samples_per_second) if p.batch_known else ""
+    language, gpus, (low, high) = wording.in_tokens(answer), answer.scenario["gpus"], wording.spread(answer)
+    if answer.goodput and answer.real_seconds:
+        yield row("with failures", answer.real_seconds, f"goodput {answer.goodput:.1%}")
+    if answer.step_cost is not None:
+        cost, price = wording.cost_of(answer), money(*split_money(answer.scenario["price"]))
+        note = "for 1,000 steps " * (answer.cost is None) + f"at {price} a GPU-hour"
+        yield ["cost", wording.cost_text(answer), f"({money(cost * low)} to {money(cost * high)})", note]
+    if answer.total_seconds and (epochs := wording.epochs_of(answer)) > 1:
+        yield row("total", answer.total_seconds, plural(epochs, "epoch"))
+    if answer.epoch_seconds and answer.steps_per_epoch:
+        hours = f", {rate_figure(answer.epoch_seconds * gpus / 3600)} GPU-hours" * (language and gpus > 1)
+        yield row(
+            wording.period_name(answer), answer.epoch_seconds, plural(answer.steps_per_epoch, "step") + hours
+        )
+    note = f"{rate_figure(answer.samples_per_second)} samples/s" * answer.batch_known
     if language:
-        note = plural(p.job.step_samples * rates.tokens_per_sample(p), "token")
-    rows.append(row("step", p.step_seconds, note))
-    if (tokens := p.tokens_per_second) and (language or p.mfu):
-        slow, fast = (tokens * p.step_seconds / bound for bound in (p.step_seconds_high, p.step_seconds_low))
-        notes = [f"{rates.rate_figure(tokens / gpus)} per GPU"] * (gpus > 1)
-        notes += [f"MFU {rates.mfu_text(p)}"] * bool(p.mfu)
-        interval = f"({rates.rate_figure(slow)} to {rates.rate_figure(fast)})"
-        rows.append(["tokens/s", rates.rate_figure(tokens), interval, ", ".join(notes)])
-    if p.scenario["gpus"] > 1 and p.speedup:
-        interval = f"({p.speedup_low:,.1f} to {p.speedup_high:,.1f})"
-        rows.append(["speedup", f"{p.speedup:,.2f}×", interval, f"efficiency {p.efficiency:.0%}"])
-    return rows
+        note = plural(answer.job.step_samples * wording.tokens_per_sample(answer), "token")
+    yield row("step", answer.step_seconds, note)
+    if (rate := answer.tokens_per_second) and (language or answer.mfu):
+        notes = (
+            gpus > 1 and f"{rate_figure(rate / gpus)} per GPU",
+            answer.mfu and f"MFU {wording.mfu_text(answer)}",
+        )
+        interval = f"({rate_figure(rate / high)} to {rate_figure(rate / low)})"
+        yield ["tokens/s", rate_figure(rate), interval, wording.joined(", ", *notes)]
+    if gpus > 1 and answer.speedup:
+        interval = f"({answer.speedup_low:,.1f} to {answer.speedup_high:,.1f})"
+        yield ["speedup", f"{answer.speedup:,.2f}×", interval, f"efficiency {answer.efficiency:.0%}"]
 
 
-def _memory(p: Prediction) -> str:
-    lines = [memory.memory_text(p), memory.reserved_text(p)]
-    groups = [each for each in memory.telling_groups(p, _MOST_STAGES) if each[1]]
-    if p.stage_memory_bytes:
-        parts = [name for name in groups[0][1] if any(each.get(name) for _, each in groups)]
-        rows = [
-            [name, *map(format_bytes, [sum(held.values()), *(held[part] for part in parts)])]
-            for name, held in groups
-        ]
-        lines += format_table([["", "peak", *parts], *rows], "l" + "r" * (len(parts) + 1)).split("\n")
+def _memory(answer: Prediction) -> str:
+    lines = [memory.memory_text(answer)]
+    if answer.fits_memory and answer.reserved_memory_bytes:
+        lines.append(f"the allocator reserves about {format_bytes(answer.reserved_memory_bytes)}")
+    groups = [(name, held) for name, held in memory.memory_groups(answer, _MOST_STAGES).items() if held]
+    if answer.stage_memory_bytes:
+        parts = [part for part in groups[0][1] if any(held.get(part) for _, held in groups)]
+        rows = [["", "peak", *parts]]
+        for name, held in groups:
+            rows.append([name, *map(format_bytes, [sum(held.values()), *(held[part] for part in parts)])])
+        lines += format_table(rows, "l" + "r" * (len(parts) + 1)).split("\n")
     else:
-        alike = p.memory_bytes and max(p.memory_bytes) < 1.2 * min(p.memory_bytes)
+        alike = answer.memory_bytes and max(answer.memory_bytes) < 1.2 * min(answer.memory_bytes)
         for name, held in groups[: 1 if alike else 2]:
-            ranked = sorted(held.items(), key=lambda each: -each[1])
-            shown = [
-                f"{part} {format_bytes(size)}" for part, size in ranked if size > 0.01 * sum(held.values())
-            ]
+            ranked, least = sorted(held, key=held.__getitem__, reverse=True), 0.01 * sum(held.values())
+            shown = [f"{part} {format_bytes(held[part])}" for part in ranked if held[part] > least]
             lines.append(f"{name}: " * (not alike) + ", ".join(shown))
-    if most := p.max_batch_per_gpu:
-        size = titles.batch_size_text(p, most)
-        lines.append(f"the largest batch that fits is {size} per {titles.batch_holder(p)}")
-    return "memory  " + "\n        ".join(filter(None, [*lines, memory.host_text(p)]))
+    if most := answer.max_batch_per_gpu:
+        lines.append(f"the largest batch that fits is {titles.batch_text(answer, most)}")
+    return "memory  " + wording.joined("\n        ", *lines, memory.host_text(answer))
 
 
-def _phases(p: Prediction) -> str:
-    longest, rows, like = max(phase.seconds for phase in p.phases.values()), [], p.step_seconds
+def _phases(answer: Prediction) -> str:
+    phases, step, rows = answer.phases, answer.step_seconds, []
+    longest, pipelined = max(phase.seconds for phase in phases.values()), answer.job.pipeline.ranks > 1
     # In a pipeline, some stage or other is nearly always in a pass.
-    plain = ("loss", "optimizer", *("forward", "backward") * (p.job.pipeline.ranks > 1))
-    for name in wording.in_step_order(p.phases) if p.job.pipeline.ranks > 1 else p.phases:
-        if (each := p.phases[name]).busy_seconds > 5e-4 * like:
-            overlapped = each.busy_seconds - each.seconds > 0.02 * like and name not in plain
-            note = f"runs for {format_seconds(each.busy_seconds, like)}, partly overlapped" * overlapped
+    plain = ("loss", "optimizer", *("forward", "backward") * pipelined)
+    for name in wording.in_step_order(phases) if pipelined else phases:
+        if (phase := phases[name]).busy_seconds > 5e-4 * step:
+            overlapped = phase.busy_seconds - phase.seconds > 0.02 * step and name not in plain
+            note = f"runs for {format_seconds(phase.busy_seconds, step)}, partly overlapped" * overlapped
             if name == "bubble":
                 note = "the busiest stage waits for the others"
-            rows.append([name, bar(each.seconds / longest), format_seconds(each.seconds, like), note])
-    return "\n".join([format_table(rows, "llrl"), *causes.traffic_sentences(p)])
+            rows.append([name, bar(phase.seconds / longest), format_seconds(phase.seconds, step), note])
+    return format_table(rows, "llrl")
 
 
-def format_prediction(p: Prediction, advice: Advice | None = None, seen: Observation | None = None) -> str:
-    blocks = [
-        titles.title_lines(p),
-        memory.verdict_text(p),
-        "\n".join(
-            [
-                format_table(result_rows(p), "lrll"),
-                *money.failure_sentences(p),
-                *causes.speedup_sentences([p]),
-            ]
-        ),
-        format_observation(p, seen) if seen else "",
-        format_what_if(p),
-        _phases(p),
-        _memory(p),
-        "\n".join(filter(None, (format_advice(p, advice), format_advice_keys(p, advice))))
-        if advice
-        else causes.bottleneck_text(p),
-        format_reading(p.launch),
-        "\n".join(wording.basis_sentences([p])),
-    ]
-    return "\n\n".join(filter(None, blocks))
+def result_sentences(answer: Prediction) -> list[str]:
+    return [*causes.failure_sentences(answer), *causes.speedup_sentences([answer])]
 
 
-def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -> list[list[str]]:
-    pair, like = (first, second), min(first.step_seconds, second.step_seconds)
+def format_prediction(answer: Prediction, advice: Advice, seen: Observation | None = None) -> str:
+    return paragraphs(
+        titles.title_lines(answer),
+        memory.verdict_text(answer),
+        [format_table(list(result_rows(answer)), "lrll"), *result_sentences(answer)],
+        format_observation(answer, seen),
+        format_what_if(answer),
+        [_phases(answer), *causes.traffic_sentences(answer)],
+        _memory(answer),
+        [*format_advice(answer, advice), format_advice_keys(answer, advice)],
+        format_reading(answer.launch),
+        basis_sentences([answer]),
+    )
+
+
+def versus_rows(first: Prediction, second: Prediction, changed: Sequence[str]) -> Iterator[list[str]]:
+    pair, step = (first, second), min(first.step_seconds, second.step_seconds)
 
     def row(name: str, one: float, two: float, like: float) -> list[str]:
         difference = ("+" if two >= one else "-") + format_seconds(abs(two - one), like)
         same = abs(two - one) < 1e-4 * like
         return [name, format_seconds(one, like), format_seconds(two, like), "" if same else difference]
 
-    rows = [["", *(wording.point_name(prediction, changed) for prediction in pair), "change"]]
-    for phase in wording.in_step_order({**first.phases, **second.phases}):
-        one, two = (
-            prediction.phases[phase].seconds if phase in prediction.phases else 0.0 for prediction in pair
-        )
-        if max(one, two) > 1e-5 * like:
-            rows.append(row(phase, one, two, like))
-    rows += [[""] * 4, row("step", first.step_seconds, second.step_seconds, like)]
-    rows.append(
-        ["", *(f"({wording.range_text(p.step_seconds_low, p.step_seconds_high, like)})" for p in pair), ""]
-    )
-    if first.epoch_seconds and second.epoch_seconds:
-        rows.append(
-            row(
-                rates.period_name(*pair),
-                first.epoch_seconds,
-                second.epoch_seconds,
-                max(first.epoch_seconds, second.epoch_seconds),
-            )
-        )
-    totals = first.total_seconds, second.total_seconds
-    if totals[0] and totals[1] and totals != (first.epoch_seconds, second.epoch_seconds):
-        rows.append(row("total", totals[0], totals[1], totals[0]))
+    yield ["", *(point_name(answer, changed) for answer in pair), "change"]
+    for phase in wording.in_step_order([*first.phases, *second.phases]):
+        one, two = (answer.phases[phase].seconds if phase in answer.phases else 0.0 for answer in pair)
+        if max(one, two) > 1e-5 * step:
+            yield row(phase, one, two, step)
+    yield [""] * 4
+    yield row("step", first.step_seconds, second.step_seconds, step)
+    yield ["", *(range_text(answer, like=step) for answer in pair), ""]
+    epochs, totals = (first.epoch_seconds, second.epoch_seconds), (first.total_seconds, second.total_seconds)
+    if epochs[0] and epochs[1]:
+        yield row(wording.period_name(*pair), epochs[0], epochs[1], max(epochs[0], epochs[1]))
+    if totals[0] and totals[1] and totals != epochs:
+        yield row("total", totals[0], totals[1], totals[0])
     if first.real_seconds and second.real_seconds and (first.goodput or second.goodput):
-        rows.append(row("with failures", first.real_seconds, second.real_seconds, first.real_seconds))
-    if any(p.step_cost is not None for p in pair):
-        rows.append([money.cost_name(*pair), *map(money.cost_text, pair), ""])
-    unit = rates.work_unit(pair)
-    if all(prediction.batch_known for prediction in pair):
-        one, two = (rates.throughput(prediction, unit) for prediction in pair)
-        rows.append([f"{unit}/s", rates.rate_figure(one), rates.rate_figure(two), f"{two / one - 1:+.0%}"])
+        yield row("with failures", first.real_seconds, second.real_seconds, first.real_seconds)
+    if any(answer.step_cost is not None for answer in pair):
+        yield [wording.cost_name(pair), *map(wording.cost_text, pair), ""]
+    unit = wording.work_unit(pair)
+    if first.batch_known and second.batch_known:
+        one, two = (wording.throughput(answer, unit) for answer in pair)
+        yield [f"{unit}/s", rate_figure(one), rate_figure(two), f"{two / one - 1:+.0%}"]
     if unit == "tokens":
-        rows.append(["MFU", *map(rates.mfu_text, pair), ""])
-    rows.append(["memory", *map(memory.peak_text, pair), ""])
-    if any(prediction.host_memory_bytes for prediction in pair):
-        rows.append(
-            ["host memory", *(format_bytes(prediction.host_memory_bytes or 0) for prediction in pair), ""]
-        )
-    return [*rows, ["bound by", *map(causes.bound_by, pair), ""]]
+        yield ["MFU", *map(wording.mfu_text, pair), ""]
+    yield ["memory", *map(memory.peak_text, pair), ""]
+    if first.host_memory_bytes or second.host_memory_bytes:
+        yield ["host memory", *(format_bytes(answer.host_memory_bytes or 0) for answer in pair), ""]
+    yield ["bound by", *map(causes.bound_by, pair), ""]
 
 
 def work_ratio(first: Prediction, second: Prediction) -> tuple[float, float, float]:
     """Divides the second's time for the same samples or tokens by the first's, with its 90% interval."""
-    lengths = rates.tokens_per_sample(first) / rates.tokens_per_sample(second)
-    scale = lengths if rates.in_tokens(first, second) else 1.0
+    lengths = wording.tokens_per_sample(first) / wording.tokens_per_sample(second)
+    scale = lengths if wording.in_tokens(first, second) else 1.0
     ratio, low, high = time_ratio(second, first)
     return ratio * scale, low * scale, high * scale
 
 
-def versus_sentence(first: Prediction, second: Prediction, changed: Sequence[str]) -> str:
+def versus_sentences(first: Prediction, second: Prediction, changed: Sequence[str]) -> list[str]:
     """The two ranges overlap even where the gain is sure, so the ratio has a range of its own."""
-    (ratio, low, high), unit = work_ratio(first, second), rates.work_unit([first, second])
-    sentence = (
-        f"With {wording.point_name(second, changed)}, the same {unit} take {ratio:.2f}× the time "
-        f"({low:.2f} to {high:.2f})"
-    )
-    if not low < 1 < high:
-        return f"{sentence}."
-    likely = f"probably {'faster' if ratio < 1 else 'slower'}, but not surely"
-    return f"{sentence}: {likely if abs(ratio - 1) > _CLOSE else 'too close to call'}."
+    (ratio, low, high), unit = work_ratio(first, second), wording.work_unit([first, second])
+    text = f"the same {unit} take {ratio:.2f}× the time ({low:.2f} to {high:.2f})"
+    if low < 1 < high:
+        likely = f"probably {'faster' if ratio < 1 else 'slower'}, but not surely"
+        text += f": {likely if abs(ratio - 1) > _CLOSE else 'too close to call'}"
+    return [f"With {point_name(second, changed)}, {text}.", *p2p_sentences([first, second])]
 
 
 def format_versus(
     first: Prediction, second: Prediction, changed: Sequence[str], seen: Observation | None = None
 ) -> str:
-    table = format_table(versus_rows(first, second, changed), "lrrr")
-    pair = first, second
-    if any(e.busy_seconds - e.seconds > 0.1 * p.step_seconds for p in pair for e in p.phases.values()):
-        table += "\n\nWhere phases overlap, the time counts for the one that the step waits for."
-    if moved := wording.knock_on_fields(pair, changed):
-        before, after = (wording.point_name(prediction, moved) for prediction in pair)
-        table += f"\n\nThat also changes {before} to {after}."
-    blocks = [
+    pair, moved = (first, second), knock_on_fields([first, second], changed)
+    phases = [(phase, answer.step_seconds) for answer in pair for phase in answer.phases.values()]
+    overlap = any(phase.busy_seconds - phase.seconds > 0.1 * step for phase, step in phases)
+    return paragraphs(
         titles.title_lines(first),
         memory.verdict_text(first),
-        table,
-        "\n".join([versus_sentence(first, second, changed), *wording.p2p_sentences(pair)]),
-        format_observation(first, seen) if seen else "",
+        format_table(list(versus_rows(first, second, changed)), "lrrr"),
+        "Where phases overlap, the time counts for the one that the step waits for." * overlap,
+        f"That also changes {point_name(first, moved)} to {point_name(second, moved)}." * bool(moved),
+        versus_sentences(first, second, changed),
+        format_observation(first, seen),
         format_what_if(first),
         format_reading(first.launch),
-        "\n".join(wording.basis_sentences(pair)),
-    ]
-    return "\n\n".join(filter(None, blocks))
+        basis_sentences(pair),
+    )

@@ -1,128 +1,107 @@
 """Many predictions as a table or as CSV."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
-from emulator.common.errors import InputError
 from emulator.common.tables import format_csv
-from emulator.common.text import plural
 from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report import causes, memory, money, rates, wording
+from emulator.report import causes, memory, wording
+from emulator.report.basis import basis_sentences
+from emulator.report.points import (
+    Points,
+    Rows,
+    asked_value,
+    knock_on_fields,
+    p2p_sentences,
+    shared_title,
+    varied_fields,
+)
 from emulator.report.text.launch import format_reading
-from emulator.report.text.table import format_table
+from emulator.report.text.table import Table, format_table, paragraphs
 
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
 _ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
 
 
-def _cells(p: Prediction, unit: str, cost_name: str) -> list[str]:
+def _shown_fields(points: Points) -> list[str]:
+    """What the rows share is in the title, and what they do not is in a column."""
+    varied = varied_fields(points) or ["gpus"]
+    varied += knock_on_fields(points, varied)
+    if "gpus" in varied and "nodes" not in varied and any(point.scenario["nodes"] > 1 for point in points):
+        varied.append("nodes")
+    crowded = len(varied) > len(_MAIN_FIELDS)
+    return [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT) or not crowded]
+
+
+def _cells(answer: Prediction, unit: str, cost_name: str) -> list[str]:
     return [
-        format_seconds(p.total_seconds) if p.total_seconds else "-",
-        format_seconds(p.epoch_seconds) if p.epoch_seconds else "-",
-        format_seconds(p.step_seconds),
-        f"({wording.step_range_text(p)})",
-        rates.rate_figure(rates.throughput(p, unit)) if p.batch_known else "-",
-        rates.mfu_text(p),
-        f"{p.speedup:,.2f}×" if p.speedup else "-",
-        f"{p.efficiency:.0%}" if p.efficiency else "-",
-        f"{p.goodput:.1%}" if p.goodput else "-",
-        format_seconds(p.real_seconds) if p.goodput and p.real_seconds else "-",
-        money.cost_text(p) if p.cost is not None or cost_name != "cost" else "-",
-        memory.peak_text(p),
-        causes.bound_by(p),
+        format_seconds(answer.total_seconds) if answer.total_seconds else "-",
+        format_seconds(answer.epoch_seconds) if answer.epoch_seconds else "-",
+        format_seconds(answer.step_seconds),
+        wording.range_text(answer),
+        wording.rate_figure(wording.throughput(answer, unit)) if answer.batch_known else "-",
+        wording.mfu_text(answer),
+        f"{answer.speedup:,.2f}×" if answer.speedup else "-",
+        f"{answer.efficiency:.0%}" if answer.efficiency else "-",
+        f"{answer.goodput:.1%}" if answer.goodput else "-",
+        format_seconds(answer.real_seconds) if answer.goodput and answer.real_seconds else "-",
+        wording.cost_text(answer) if answer.cost is not None or cost_name != "cost" else "-",
+        memory.peak_text(answer),
+        causes.bound_by(answer),
     ]
 
 
-def answer_rows(answers: Sequence[Prediction | InputError], numbered: bool) -> tuple[list[list[str]], str]:
-    """A header and a row for each, and the columns' alignment."""
-    predictions = [answer for answer in answers if isinstance(answer, Prediction)]
-    varied = wording.varied_fields(predictions) or ["gpus"]
-    varied += wording.knock_on_fields(predictions, varied)
-    if (
-        "gpus" in varied
-        and "nodes" not in varied
-        and any(prediction.scenario["nodes"] > 1 for prediction in predictions)
-    ):
-        varied.append("nodes")
-    if len(varied) > len(_MAIN_FIELDS):
-        varied = [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT)]
-    unit = rates.work_unit(predictions) if predictions else "samples"
-    times = ["total", rates.period_name(*predictions), "step", ""]
-    extras = ["goodput", "with failures", money.cost_name(*predictions)]
+def answer_table(answers: Rows, numbered: bool = False) -> Table:
+    """A column that says nothing about any row is left out."""
+    points = [answer for answer in answers if isinstance(answer, Prediction)]
+    fields, unit, cost = _shown_fields(points), wording.work_unit(points), wording.cost_name(points)
+    period, optional = (
+        wording.period_name(*points),
+        ["speedup", "efficiency", "goodput", "with failures", cost],
+    )
     rows = [
-        ["row", *varied, *times, f"{unit}/s", "MFU", "speedup", "efficiency", *extras, "memory", "bound by"]
+        ["row", *fields, "total", period, "step", "", f"{unit}/s", "MFU", *optional, "memory", "bound by"]
     ]
     for number, answer in enumerate(answers, 1):
         if isinstance(answer, Prediction):
-            values = [wording.value_text(wording.asked_value(answer, name)) for name in varied]
-            rows.append([str(number), *values, *_cells(answer, unit, extras[-1])])
+            values = [wording.value_text(asked_value(answer, name)) for name in fields]
+            rows.append([str(number), *values, *_cells(answer, unit, cost)])
         else:
             rows.append([str(number), *[""] * (len(rows[0]) - 2), "error"])
-    align, hidden = "r" + "l" * len(varied) + "rrrlrrrrrrrrl", set() if numbered else {0}
-    if all(prediction.total_seconds == prediction.epoch_seconds for prediction in predictions):
-        hidden.add(1 + len(varied))
-    if not any(prediction.epoch_seconds for prediction in predictions):
-        hidden.add(2 + len(varied))
-    if not any(prediction.mfu and rates.in_tokens(prediction) for prediction in predictions):
-        hidden.add(rows[0].index("MFU"))
-    if not any(prediction.speedup for prediction in predictions):
-        hidden |= {rows[0].index("speedup"), rows[0].index("efficiency")}
-    hidden |= {
-        column for column in map(rows[0].index, extras) if all(row[column] in ("", "-") for row in rows[1:])
-    }
-    kept = [column for column in range(len(align)) if column not in hidden]
-    rows, align = (
-        [[row[column] for column in kept] for row in rows],
-        "".join(align[column] for column in kept),
-    )
-    if predictions and all("searched" in prediction.basis for prediction in predictions):
+    filled = {name: not set(cells) <= {"", "-"} for name, *cells in zip(*rows, strict=True)}
+    shown = {name: filled[name] for name in (period, *optional)} | {"row": numbered}
+    shown["total"] = any(point.total_seconds != point.epoch_seconds for point in points)
+    shown["MFU"] = any(point.mfu and wording.in_tokens(point) for point in points)
+    kept = [shown.get(name, True) for name in rows[0]]
+    align = "".join(compress("r" + "l" * len(fields) + "rrrlrrrrrrrrl", kept))
+    rows = [list(compress(row, kept)) for row in rows]
+    if points and all("searched" in point.basis for point in points):
         from emulator.report.text.layouts import layout_name
 
-        names = ["best layout", *(layout_name(prediction.scenario) for prediction in predictions)]
+        names = ["best layout", *(layout_name(point.scenario) for point in points)]
         return [[*row, name] for row, name in zip(rows, names, strict=True)], align + "l"
     return rows, align
 
 
-def format_rows(answers: Sequence[Prediction | InputError], numbered: bool = True) -> str:
-    predictions = [answer for answer in answers if isinstance(answer, Prediction)]
-    table = format_table(*answer_rows(answers, numbered))
-    if not predictions:
+def table_sentences(points: Points) -> list[str]:
+    return [*p2p_sentences(points), *causes.speedup_sentences(points)]
+
+
+def format_rows(answers: Rows, numbered: bool = True) -> str:
+    table = format_table(*answer_table(answers, numbered))
+    if not (points := [answer for answer in answers if isinstance(answer, Prediction)]):
         return table
-    # What the rows share is in the title, and what they do not is in a column.
-    notes = [*wording.p2p_sentences(predictions), *causes.speedup_sentences(predictions)]
-    parts = [
-        wording.shared_title(predictions),
-        table,
-        "\n".join(notes),
-        "\n".join(wording.basis_sentences(predictions)),
-    ]
-    return "\n\n".join(filter(None, parts))
+    return paragraphs(shared_title(points), table, table_sentences(points), basis_sentences(points))
 
 
-def numbered_warnings(answers: Sequence[Prediction | InputError]) -> list[str]:
-    """Each warning once, after the rows that it is about unless it is about them all."""
-    about: dict[str, list[int]] = {}
-    for number, answer in enumerate(answers, 1):
-        for warning in dict.fromkeys(answer.warnings if isinstance(answer, Prediction) else ()):
-            about.setdefault(warning, []).append(number)
-
-    def named(warning: str, rows: list[int]) -> str:
-        others = f" (and {plural(len(rows) - 1, 'other')})" if rows[1:] else ""
-        return warning if len(rows) == len(answers) else f"row {rows[0]}{others}: {warning}"
-
-    return [named(*each) for each in about.items()]
-
-
-def format_sweep(predictions: Sequence[Prediction]) -> str:
-    blocks = format_rows(predictions, numbered=False), format_reading(predictions[0].launch)
-    return "\n\n".join(filter(None, blocks))
+def format_sweep(points: Points) -> str:
+    return paragraphs(format_rows(points, numbered=False), format_reading(points[0].launch))
 
 
 def flat_record(prediction: Prediction) -> dict[str, Any]:
-    """One level of plain values: the scenario's fields, then the answer's."""
+    """Gives one level of plain values: the scenario's fields, then the answer's."""
     answer = prediction.to_dict()
     record: dict[str, Any] = answer.pop("scenario")
     phases, basis, stages = answer.pop("phases"), answer.pop("basis"), answer["stage_memory_bytes"]
@@ -134,28 +113,21 @@ def flat_record(prediction: Prediction) -> dict[str, Any]:
     record["method"] = record["method"] and " ".join(record["method"])
     record |= answer | {"memory_bytes": answer["peak_memory_bytes"], "warnings": " ".join(answer["warnings"])}
     record["stage_memory_bytes"] = stages and " ".join(map(str, stages))
-    record |= {
-        f"what_if_{name}": effect for name, effect in what_if.items() if isinstance(effect, int | float)
-    }
+    record |= {f"what_if_{name}": gain for name, gain in what_if.items() if isinstance(gain, int | float)}
     record |= {f"{name.replace('-', '_')}_seconds": phase["seconds"] for name, phase in phases.items()}
     return record | {f"{name}_basis": basis_of_part for name, basis_of_part in basis.items()}
 
 
-def format_csv_rows(
-    answers: Sequence[Prediction | InputError], carried: Sequence[Mapping[str, str]] = ()
-) -> str:
-    records = [
-        flat_record(answer) if isinstance(answer, Prediction) else {"error": str(answer)}
-        for answer in answers
-    ]
+def format_csv_rows(rows: Rows, carried: Sequence[Mapping[str, str]] = ()) -> str:
+    records = [flat_record(row) if isinstance(row, Prediction) else {"error": str(row)} for row in rows]
     for record, extra in zip(records, carried, strict=False):
         record.update(extra)
     return format_records(records)
 
 
 def format_records(records: Sequence[Mapping[str, Any]]) -> str:
-    """CSV, without the columns that are empty throughout."""
-    used = {key: None for record in records for key, value in record.items() if value is not None}
+    """Writes CSV, without the columns that are empty throughout."""
+    keys = dict.fromkeys(key for record in records for key in record)
     return format_csv(
-        records, [key for key in dict.fromkeys(k for record in records for k in record) if key in used]
+        records, [key for key in keys if any(record.get(key) is not None for record in records)]
     )

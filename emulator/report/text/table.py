@@ -1,16 +1,22 @@
-"""Plain aligned tables for the terminal."""
+"""Paragraphs and plain aligned tables for the terminal."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from emulator.common.text import printable
 
+Table = tuple[list[list[str]], str]
+"""It has rows, of which the first is the header, and the columns' alignment."""
 _BAR_WIDTH = 24
 
 
+def paragraphs(*blocks: str | Iterable[str]) -> str:
+    """Sets a blank line between blocks, each a text or its lines. What is empty is left out."""
+    texts = (block if isinstance(block, str) else "\n".join(filter(None, block)) for block in blocks)
+    return "\n\n".join(filter(None, texts))
+
+
 def bar(share: float, least: str = "▏") -> str:
-    """A cell that shows `share` of the full width, or `least` where that rounds to nothing."""
+    """Gives a cell that shows `share` of the full width, or `least` where that rounds to nothing."""
     full, half = divmod(round(2 * _BAR_WIDTH * min(1.0, share)), 2)
     return "█" * full + "▌" * half or least
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from emulator.common.text import printable
 from emulator.common.units import format_bytes, format_seconds
 from emulator.prediction.predict import Prediction
-from emulator.report.rates import period_name
 from emulator.report.text.table import format_table
+from emulator.report.wording import epochs_of, joined, period_name
 
 if TYPE_CHECKING:
     from emulator.prediction.comparison import Figures, TrainingStage
@@ -17,25 +17,22 @@ if TYPE_CHECKING:
 _MOST_STAGES = 6
 
 
-def format_what_if(prediction: Prediction) -> str:
-    """Empty when the prediction has neither a method nor a schedule."""
-    if (what_if := prediction.what_if) is None:
+def format_what_if(answer: Prediction) -> str:
+    """This is empty when the prediction has neither a method nor a schedule."""
+    if (what_if := answer.what_if) is None:
         return ""
-    s = prediction.scenario
-    names = " + ".join(filter(None, (*(s["method"] or ()), s["schedule"])))
-    lines = [
-        f"What if: {printable(names)}",
-        format_change(("without", "with"), what_if.without, prediction, (s["epochs"] or 1) > 1),
-    ]
-    first = "in the first epoch " if len(what_if.stages) > 1 else ""
-    gain = f"Throughput {first}is {what_if.gain:.2f}× ({what_if.gain_low:.2f} to {what_if.gain_high:.2f})"
-    lines.append(
-        gain
-        + (f"; on one GPU, {what_if.one_gpu_gain:.2f}×." if s["gpus"] > 1 and prediction.speedup else ".")
+    fields, staged = answer.scenario, len(what_if.stages) > 1
+    gain = f"{what_if.gain:.2f}× ({what_if.gain_low:.2f} to {what_if.gain_high:.2f})"
+    if fields["gpus"] > 1 and answer.speedup:
+        gain += f"; on one GPU, {what_if.one_gpu_gain:.2f}×"
+    return joined(
+        "\n",
+        "What if: " + printable(joined(" + ", *(fields["method"] or ()), fields["schedule"])),
+        format_change(("without", "with"), what_if.without, answer, epochs_of(answer) > 1),
+        f"Throughput {'in the first epoch ' * staged}is {gain}.",
+        staged and f"\n{_stages(what_if.stages)}\n",
+        "This is time and memory only: the effect on model quality is not predicted.",
     )
-    if len(what_if.stages) > 1:
-        lines += ["", _stages(what_if.stages), ""]
-    return "\n".join([*lines, "This is time and memory only: the effect on model quality is not predicted."])
 
 
 def format_change(
@@ -43,7 +40,7 @@ def format_change(
 ) -> str:
     rows = [["", *labels, "change"]]
     for name in ("total", "epoch", "step")[not total :]:
-        one, two = (getattr(each, f"{name}_seconds") for each in (before, after))
+        one, two = (getattr(side, f"{name}_seconds") for side in (before, after))
         if one and two:
             label = period_name(after) if name == "epoch" and isinstance(after, Prediction) else name
             rows.append([label, format_seconds(one), format_seconds(two, one), f"{two / one - 1:+.1%}"])
@@ -51,7 +48,7 @@ def format_change(
         one, two = before.memory_bytes[0], after.memory_bytes[0]
         rows.append(["memory", format_bytes(one), format_bytes(two), f"{two / one - 1:+.1%}"])
         if not (before.fits_memory and after.fits_memory):
-            rows.append(["fits", *("yes" if each.fits_memory else "no" for each in (before, after)), ""])
+            rows.append(["fits", *("yes" if side.fits_memory else "no" for side in (before, after)), ""])
     return format_table(rows, "lrrr")
 
 
@@ -60,8 +57,8 @@ def _stages(stages: Sequence[TrainingStage]) -> str:
     size = -(-(len(stages) - 1) // (_MOST_STAGES - 1))
     like, rows = stages[0].step_seconds, [["epochs", "step", "time"]]
     for group in (stages[:1], *(stages[start : start + size] for start in range(1, len(stages), size))):
-        epochs = dict.fromkeys(f"{each:,}" for each in (group[0].first_epoch, group[-1].last_epoch))
-        steps = dict.fromkeys(format_seconds(each.step_seconds, like) for each in (group[0], group[-1]))
-        seconds = format_seconds(sum(each.seconds for each in group))
+        epochs = dict.fromkeys(f"{epoch:,}" for epoch in (group[0].first_epoch, group[-1].last_epoch))
+        steps = dict.fromkeys(format_seconds(stage.step_seconds, like) for stage in (group[0], group[-1]))
+        seconds = format_seconds(sum(stage.seconds for stage in group))
         rows.append([" to ".join(epochs), " to ".join(steps), seconds])
     return format_table(rows, "lrr")
