@@ -95,7 +95,7 @@ def test_steps_that_the_gpu_finishes_out_of_order_are_refused(tmp_path, earlier)
     first, second, third = training.steps[:3]
     steps = first, replace(second, done=first.done - earlier), replace(third, done=2 * third.done)
     with pytest.raises(InputError, match="damaged times"):
-        find_pace(replace(training, steps=steps))
+        find_pace(replace(training, steps=steps), [])
 
 
 @pytest.mark.parametrize("pack", [bytes, lambda content: gzip.compress(content, 0)])

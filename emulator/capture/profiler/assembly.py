@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from emulator.capture.profiler import setting
 from emulator.capture.profiler.caveats import caveats
 from emulator.capture.profiler.events import KERNEL, Shape
-from emulator.capture.profiler.memory import find_memory
+from emulator.capture.profiler.measurement import measurement_of, seconds
 from emulator.capture.profiler.operators import Operator, find_operators
 from emulator.capture.profiler.pace import Pace, find_pace
-from emulator.capture.profiler.parallelism import hides_shard_groups, in_shard_units, mark_parallelism
-from emulator.capture.profiler.steps import MICROSECOND, Step, Training, transfer_times
+from emulator.capture.profiler.parallelism import hides_shard_groups, mark_parallelism, name_shard_units
+from emulator.capture.profiler.steps import MICROSECOND, Exchange, Step, Training, transfer_times
 from emulator.capture.profiler.tensors import Description, Tensors
 from emulator.capture.profiler.timeline import Piece, cut_into_pieces
 from emulator.capture.profiler.weights import backward_passes, find_buffers, find_modules, find_parameters
@@ -29,8 +28,8 @@ from emulator.trace.schema import (
     VERSION,
     Collective,
     Dtype,
-    Measurement,
     Primitive,
+    Role,
     Trace,
 )
 
@@ -39,8 +38,9 @@ def build_trace(
     training: Training, peers: Sequence[Step], model: Trace | None, batch: int | None, gpu: str | None
 ) -> Trace:
     """`peers` are the steps of the other ranks."""
-    pace, recording = find_pace(training), training.recording
-    step, warnings = pace.typical, [*recording.warnings, *pace.warnings]
+    recording, warnings = training.recording, list(training.recording.warnings)
+    pace = find_pace(training, warnings)
+    step = pace.typical
     operators = find_operators(training, step)
     parallelism = mark_parallelism(operators, recording.world_size)
     pieces = cut_into_pieces(training, step, operators)
@@ -49,25 +49,22 @@ def build_trace(
     family = model.family if model else setting.family_of(pieces)
     shape, dtype = setting.first_input(operators)
     sample = setting.sample_of(shape, dtype, family) or (model.input if model else None)
-    passes = Counter(len(each) for each in backward_passes(operators))
+    passes = Counter(map(len, backward_passes(operators)))
     micro_batches = max(passes.values(), default=1)
     known = batch or (shape[0] * micro_batches if shape else setting.batch_from_copy(pieces, sample))
     if parallelism == "shared" and not batch:
-        known, shape, sample = (
-            None,
-            (),
-            None,
-        )  # a layer's input is a part of the batch, and often sequence first
+        # A layer's input is a part of the batch, and often sequence first.
+        known, shape, sample = None, (), None
         warnings.append(
             "One rank's part of a model does not show the batch size. For samples a second, import it with "
             "--batch-per-gpu set to the samples in a step on all the ranks together."
         )
-    batch = min(known or 1, 2**40)
-    if not known and parallelism != "shared":
+    elif not known:
         warnings.append(
             "The profiler file does not give the batch size, so a batch of 1 stands for the recorded one. "
             "Import it with --batch-per-gpu, or profile again with record_shapes=True."
         )
+    batch = min(known or 1, 2**40)
     if micro_batches > 1:
         warnings.append(f"The step holds {micro_batches} backward passes; they are played as one batch.")
 
@@ -75,7 +72,7 @@ def build_trace(
     weights = find_parameters(operators, pieces, model, warnings)
     loop = setting.loop_of(pieces, operators, pace, batch, parallelism)
     if parallelism in ("fsdp", "zero2"):
-        weights = in_shard_units(operators, weights)
+        name_shard_units(operators, weights)
         if hides_shard_groups(operators):
             loop = replace(loop, unknown=(*loop.unknown, "shard group"))
             warnings.append(
@@ -91,13 +88,7 @@ def build_trace(
         _borrow_ends(tensors, model, batch if known else model.batch)
 
     same_step = [peer for peer in peers if peer.name == step.name]
-    transfers = dict(zip(step.exchanges, transfer_times(step, same_step or pace.steps), strict=True))
-    primitives = _primitives(
-        pieces,
-        described,
-        [transfers.get(piece.exchange, 0.0) if piece.exchange else 0.0 for piece in pieces],
-        recording.world_size,
-    )
+    transfers = transfer_times(step, same_step or pace.steps)
     trace = Trace(
         format=FORMAT,
         version=VERSION,
@@ -114,12 +105,12 @@ def build_trace(
         world_size=recording.world_size,
         shares_model=parallelism == "shared",
         loop=loop,
-        measurements=(_measurement(training, pace, batch),),
+        measurements=(measurement_of(training, pace, batch),),
         modules=modules,
         parameters=parameters,
         buffers=buffers,
         tensors=tuple(tensors.all),
-        primitives=primitives,
+        primitives=tuple(_primitives(pieces, described, transfers, recording.world_size)),
     )
     check_trace(trace)
     return replace(trace, warnings=(*warnings, *caveats(trace, pace, bool(same_step))))
@@ -127,11 +118,8 @@ def build_trace(
 
 def _settle_loader(pieces: list[Piece], pace: Pace) -> None:
     """Workers that set the pace are waited for as in the mean step. Taking over a ready batch is host work."""
-    fetches = [
-        piece
-        for piece in pieces
-        if piece.owner == "loader" and not (piece.operator and "SingleProcess" in piece.operator.name)
-    ]
+    loaders = (piece for piece in pieces if piece.owner == "loader")
+    fetches = [piece for piece in loaders if not (piece.operator and "SingleProcess" in piece.operator.name)]
     for fetch in fetches:
         if pace.workers:
             fetch.host = pace.loader_wait / len(fetches)
@@ -143,14 +131,12 @@ def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype)
     """An operator's tensors and FLOPs go to its longest piece."""
     described = {}
     copies = setting.uploads(pieces)
-    largest = max(copies, key=lambda each: (math.prod(_uploaded(each)[0]), each.device), default=None)
+    largest = max(copies, key=lambda copy: (math.prod(_uploaded(copy)[0]), copy.device), default=None)
     for piece in copies:
         copied, kind = _uploaded(piece)
         if copied:
-            labels = piece is not largest and len(copied) == 1
-            described[piece] = Description(
-                writes=(tensors.given(copied, kind, "label" if labels else "input"),)
-            )
+            role: Role = "label" if piece is not largest and len(copied) == 1 else "input"
+            described[piece] = Description(writes=(tensors.given(copied, kind, role),))
     if shape and not described:
         tensors.given(shape, dtype, "input")
     longest: dict[Operator, Piece] = {}
@@ -165,19 +151,15 @@ def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype)
 
 
 def _uploaded(piece: Piece) -> tuple[Shape, Dtype]:
-    size = piece.work[0].bytes
-    if (
-        piece.operator
-        and piece.operator.name.startswith("aten::")
-        and (shape := piece.operator.inputs.shape(0))
-    ):
+    size, operator = piece.work[0].bytes, piece.operator
+    if operator and operator.name.startswith("aten::") and (shape := operator.inputs.shape(0)):
         widths: dict[float, Dtype] = {1: "int8", 2: "fp16", 8: "int64"}
-        return shape, piece.operator.inputs.dtype(0) or widths.get(size / max(1, math.prod(shape)), "fp32")
+        return shape, operator.inputs.dtype(0) or widths.get(size / max(1, math.prod(shape)), "fp32")
     return ((size // 4,) if size >= 4 else ()), "fp32"
 
 
 def _borrow_ends(tensors: Tensors, model: Trace, batch: int) -> None:
-    """The sizes of what DataParallel scatters and gathers, for a file without shapes."""
+    """Takes from `model` the sizes of what DataParallel scatters and gathers, for a file without shapes."""
     present = {tensor.role for tensor in tensors.all}
     for tensor in model.tensors:
         if tensor.role in ("input", "output") and tensor.role not in present and tensor.shape:
@@ -186,58 +168,43 @@ def _borrow_ends(tensors: Tensors, model: Trace, batch: int) -> None:
 
 
 def _primitives(
-    pieces: list[Piece], described: dict[Piece, Description], transfers: list[float], world_size: int
-) -> tuple[Primitive, ...]:
+    pieces: list[Piece], described: dict[Piece, Description], transfers: dict[Exchange, float], ranks: int
+) -> Iterator[Primitive]:
     ids = {piece: index for index, piece in enumerate(pieces)}
     by_operator = {piece.operator: ids[piece] for piece in described}
-    primitives = []
     modules: tuple[str, ...] = ()
-    for piece, transfer in zip(pieces, transfers, strict=True):
-        operator, device, collective = piece.operator, piece.device, None
+    for index, piece in enumerate(pieces):
+        operator, device, collective, calls = piece.operator, piece.device, None, 0
         fixed = piece.phase == "optimizer" or piece.owner == "strategy" or piece.unexplained
         work = described.get(piece) or Description(scale=FIXED if fixed else (1.0, 1.0))
         if exchange := piece.exchange:
-            waited, device = max(0.0, device - transfer) * MICROSECOND, min(device, transfer)
-            collective = Collective(
-                exchange.op, exchange.whole_bytes or 0, exchange.ranks or world_size, waited
-            )
-        calls = 0
+            device = min(device, transfers[exchange])
+            waited = (piece.device - device) * MICROSECOND
+            collective = Collective(exchange.op, exchange.whole_bytes or 0, exchange.ranks or ranks, waited)
         if operator and piece.phase == "forward" and piece.owner == "model" and piece in described:
             stack = operator.scope.modules or ((operator.layer,) if operator.layer else ())
             calls, modules = len(set(stack) - set(modules)), stack
-        partner = by_operator.get(operator.partner) if operator and operator.partner else None
-        primitives.append(
-            Primitive(
-                ids[piece],
-                _name(piece),
-                piece.kind,
-                piece.phase,
-                operator.layer if operator else "",
-                work.reads,
-                work.writes,
-                partner if partner is not None and partner < ids[piece] else None,
-                work.flops,
-                work.elements,
-                work.scale,
-                work.convolution,
-                # gpu_kernel_impl's other kernels are named vectorized_ and unrolled_.
-                strided=any("native::elementwise_kernel<" in kernel.name for kernel in piece.work),
-                launches=len(piece.work) or int(device > 0 and not piece.unexplained),
-                module_calls=calls,
-                host_seconds=(_seconds(piece.host),),
-                device_seconds=(_seconds(device),),
-                thread=int(bool(operator and not operator.on_main_thread)),
-                stream=piece.stream,
-                waits=tuple(ids[wait] for wait in piece.waits),
-                owner=piece.owner,
-                collective=collective,
-            )
+        partner = by_operator.get(operator.partner, index) if operator and operator.partner else index
+        yield Primitive(
+            index,
+            _name(piece),
+            piece.kind,
+            piece.phase,
+            operator.layer if operator else "",
+            partner=partner if partner < index else None,
+            # gpu_kernel_impl's other kernels are named vectorized_ and unrolled_.
+            strided=any("native::elementwise_kernel<" in kernel.name for kernel in piece.work),
+            launches=len(piece.work) or int(device > 0 and not piece.unexplained),
+            module_calls=calls,
+            host_seconds=(seconds(piece.host),),
+            device_seconds=(seconds(device),),
+            thread=int(bool(operator and not operator.on_main_thread)),
+            stream=piece.stream,
+            waits=tuple(ids[wait] for wait in piece.waits),
+            owner=piece.owner,
+            collective=collective,
+            **work._asdict(),
         )
-    return tuple(primitives)
-
-
-def _seconds(microseconds: float) -> float:
-    return round(microseconds * MICROSECOND, 9)
 
 
 def _name(piece: Piece) -> str:
@@ -251,9 +218,7 @@ def _name(piece: Piece) -> str:
     name = piece.operator.name if piece.operator else "host"
     if name == "aten::to" and piece.kind == "copy" and not any(work.crosses_bus for work in piece.work):
         return "aten::_to_copy"  # a cast, under the name that a captured trace has for it
-    return (
-        name if re.fullmatch(r"[\w.]*(::\w+)+|\w+", name[:121], re.ASCII) and len(name) <= 120 else piece.kind
-    )
+    return name if len(name) <= 120 and re.fullmatch(r"[\w.]*(::\w+)+|\w+", name, re.ASCII) else piece.kind
 
 
 def _device(training: Training) -> str | None:
@@ -264,20 +229,3 @@ def _device(training: Training) -> str | None:
     # ROCm numbers its devices after the CPUs, so the index may match none.
     named = recording.devices.get(device) if isinstance(device, int) else None
     return named or next(iter(recording.devices.values()), None)
-
-
-def _measurement(training: Training, pace: Pace, batch: int) -> Measurement:
-    steps = pace.steps
-    busy = statistics.median(step.busy for step in steps)
-    peak, growth = find_memory(training.recording, steps, on_cpu=not len(training.work.events))
-    sizes = [step.collective_bytes for step in steps if step.collective_bytes is not None]
-    return Measurement(
-        batch,
-        len(steps),
-        _seconds(pace.length),
-        round(pace.spread, 6),
-        device_busy_seconds=_seconds(busy) if busy else None,
-        collective_bytes=min(round(statistics.median(sizes)), 2**62) if sizes else None,
-        peak_memory_bytes=peak,
-        memory_growth_bytes=growth,
-    )

@@ -25,28 +25,25 @@ def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
     if trace.loop.optimizer == "none":
         yield "The profile holds no optimizer step, so none is counted. To add one, give `predict` --optimizer."
     run = replay(trace)
-    waiting = run.critical_path.items()
+    path = run.critical_path
     host = sum(
-        seconds for (phase, resource), seconds in waiting if resource == "host" and phase != UNEXPLAINED
+        path[phase, resource] for phase, resource in path if resource == "host" and phase != UNEXPLAINED
     )
     if host > _HOST_BOUND * run.step_seconds:
         yield (
             f"{host / run.step_seconds:.0%} of the step is the host's time, which includes the profiler's own "
             "overhead, so unprofiled steps are likely faster. `trace record` takes that overhead out."
         )
-    kept = Counter(
-        each.collective.op for each in trace.primitives if each.collective and each.owner == "model"
-    )
+    kept = Counter(p.collective.op for p in trace.primitives if p.collective and p.owner == "model")
     if kept:
         yield (
             f"The model's own collectives ({', '.join(f'{count} {op}' for op, count in kept.most_common())}) keep "
             "their place in the step, and their recorded times are scaled to other links."
         )
+    alone = len(pace.steps) == 1 and trace.world_size > 1 and pace.typical.exchanges
     if kept["send"] or kept["recv"]:
         yield "A send or recv lasts until the other rank is ready, so a faster link may save less than predicted."
-    elif not with_peers and (
-        kept or (len(pace.steps) == 1 and trace.world_size > 1 and pace.typical.exchanges)
-    ):
+    elif not with_peers and (kept or alone):
         yield "Collectives may include waiting for peers. Import every rank's file to take that out."
 
 
@@ -54,14 +51,13 @@ def _about_steps(pace: Pace) -> Iterator[str]:
     steps = pace.steps
     if len(steps) < 3:
         yield f"Only {plural(len(steps), 'step')} could be used, which may not be typical. Profile 3 or more."
-    # A short step that launches as much as the others is just the host running ahead.
-    lengths = [max(each.length - each.loading, each.busy) * MICROSECOND for each in steps]
+    lengths = [step.own_length * MICROSECOND for step in steps]
     if not pace.workers and max(lengths) > _UNEVEN * min(lengths):
         yield (
             f"The recorded steps run from {format_seconds(min(lengths))} to {format_seconds(max(lengths))}; "
             "the median one was kept. Check that it is the one you mean."
         )
-    optimized = sum(each.optimizes for each in steps)
+    optimized = sum(step.optimizes for step in steps)
     if 0 < optimized < len(steps):
         yield (
             f"The optimizer ran in {optimized} of {len(steps)} steps, and one of those was kept. "

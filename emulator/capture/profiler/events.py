@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -38,21 +39,22 @@ _ANNOTATION = re.compile(
 _DTYPES: dict[str, Dtype] = {
     **{"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16", "bool": "bool"},
     **{"long": "int64", "long int": "int64", "__int64": "int64", "long long": "int64", "int": "int32"},
-    **{"short": "int16", "short int": "int16", "byte": "int8", "char": "int8"},
-    **{
-        "signed char": "int8",
-        "unsigned char": "int8",
-    },
+    **{"short": "int16", "short int": "int16"},
+    **dict.fromkeys(("byte", "char", "signed char", "unsigned char"), "int8"),
 }
 
 # Times are in microseconds, as in the file. `lane` is a thread or a stream; `link` is an operator's sequence
 # number, or the correlation id of a call and its GPU work; `detail` indexes `Recording.details`.
-_ROW = np.dtype(
-    [
-        *[("start", "f8"), ("length", "f8"), ("link", "i8")],
-        *[("name", "i4"), ("lane", "i4"), ("detail", "i4"), ("what", "i1")],
-    ]
-)
+_COLUMNS = {
+    "start": "f8",
+    "length": "f8",
+    "link": "i8",
+    "name": "i4",
+    "lane": "i4",
+    "detail": "i4",
+    "what": "i1",
+}
+_ROW = np.dtype(list(_COLUMNS.items()))
 Table = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -88,12 +90,12 @@ _Detail = tuple[bytes, bytes, bytes, bytes] | Message | int | None
 
 @dataclass(frozen=True)
 class Recording:
-    """One process."""
+    """The events of one process."""
 
     rank: int
     world_size: int
     host: Table
-    """By start time, an enclosing span before those inside it."""
+    """Sorted by start time, with an enclosing span before those inside it."""
     gpu: Table
     memory: Table
     """Allocations and frees: `link` is the change in bytes, and `length` the total after it, or -1."""
@@ -121,7 +123,7 @@ class Recording:
         dims, types, strides, values = map(_list, raw)
         return Inputs(
             tuple(map(_shape, dims)),
-            tuple(_dtype(str(each)) for each in types),
+            tuple(_dtype(str(name)) for name in types),
             tuple(map(_shape, strides)),
             tuple(map(str, values)),
             tuple(filter(None, map(_shape, dims[0]))) if dims and isinstance(dims[0], list) else (),
@@ -141,7 +143,7 @@ def _shape(dims: object) -> Shape:
     except msgspec.ValidationError:
         return ()
     sound = len(shape) <= 16 and min(shape, default=0) >= 0
-    return shape if sound and math.prod(max(1, each) for each in shape) <= MAX_ELEMENTS else ()
+    return shape if sound and math.prod(max(1, side) for side in shape) <= MAX_ELEMENTS else ()
 
 
 def _count(raw: msgspec.Raw) -> int:
@@ -154,6 +156,7 @@ def _dtype(name: str) -> Dtype | None:
     return "fp8" if bare.startswith("float8") else _DTYPES.get(bare)
 
 
+@lru_cache(maxsize=2**16)
 def _what(category: str, name: str) -> int | None:
     what = _CATEGORIES.get(category.lower())
     if what == MODULE:
@@ -163,16 +166,24 @@ def _what(category: str, name: str) -> int | None:
     return what
 
 
-def _message(args: Arguments) -> Message:
-    gathers = "gather" in args.collective
-    elements = max(0, args.elements_in, args.elements_out if gathers else 0)
-    return Message(args.collective, elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"], max(0, args.group))
+def _detail(args: Arguments, what: int, name: str) -> _Detail:
+    if args.collective:
+        elements = max(0, args.elements_in, args.elements_out if "gather" in args.collective else 0)
+        return Message(
+            args.collective, elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"], max(0, args.group)
+        )
+    if what >= CALL:
+        return max(0, args.bytes) or (args.size and _count(args.size)) or None
+    if not (dims := args.dims or args.old_dims):
+        return None
+    # Other operators' values change from step to step, and would fill memory.
+    strides, values = (bytes(args.strides), bytes(args.values)) if "conv" in name else (b"", b"")
+    return bytes(dims), bytes(args.types), strides, values
 
 
 def read_recordings(path: PathLike, progress: Callable[[int], None] | None = None) -> list[Recording]:
     """One recording per rank in the file. `progress` is told how many of its bytes have been read."""
     stream = EventStream(path, progress)
-    kinds: dict[tuple[str, str], tuple[int, int, bool] | None] = {}
     names: dict[str, int] = {}
     lanes: dict[tuple[int | str, int | str], int] = {}
     details: dict[_Detail, int] = {None: 0}
@@ -186,44 +197,20 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
                     place = lanes.setdefault((args.device_type, args.device_id), len(lanes))
                     rows[args.rank].append((event.ts, args.total, args.allocated, 0, place, 0, MEMORY))
                 continue
-            key = (event.cat, event.name)
-            if key not in kinds:
-                found = _what(*key)
-                kinds[key] = (
-                    None
-                    if found is None
-                    else (found, names.setdefault(event.name, len(names)), "conv" in event.name)
-                )
-            kind = kinds[key]
+            what = _what(event.cat, event.name)
             # Kineto writes the span of the whole recording after all the work.
-            finished = event.cat == "Trace" or (finished and kind is None)
-            if kind is None:
+            finished = event.cat == "Trace" or (finished and what is None)
+            if what is None:
                 continue
-            what, name, convolves = kind
             args = event.args or no_arguments
-            detail: _Detail = None
-            if args.collective:
-                detail = _message(args)
-            elif what >= CALL:
-                detail = max(0, args.bytes) or (args.size and _count(args.size)) or None
-            elif dims := args.dims or args.old_dims:
-                # Other operators' values change from step to step, and would fill memory.
-                extra = (bytes(args.strides), bytes(args.values)) if convolves else (b"", b"")
-                detail = (bytes(dims), bytes(args.types), *extra)
-            lane = (
-                (args.device, args.stream) if what >= KERNEL and args.stream != -1 else (event.pid, event.tid)
+            link = args.correlation if what >= CALL else args.sequence
+            name = names.setdefault(event.name, len(names))
+            on_gpu = what >= KERNEL and args.stream != -1
+            lane = lanes.setdefault(
+                (args.device, args.stream) if on_gpu else (event.pid, event.tid), len(lanes)
             )
-            rows[args.rank].append(
-                (
-                    event.ts,
-                    event.dur,
-                    args.correlation if what >= CALL else args.sequence,
-                    name,
-                    lanes.setdefault(lane, len(lanes)),
-                    details.setdefault(detail, len(details)),
-                    what,
-                )
-            )
+            detail = details.setdefault(_detail(args, what, event.name), len(details))
+            rows[args.rank].append((event.ts, event.dur, link, name, lane, detail, what))
         for rank, part in rows.items():
             tables[rank] += np.array(part, dtype=_ROW).tobytes()
             count += len(part)
@@ -240,11 +227,11 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
     world_size = max(world_size, max(tables, default=0) + 1)
     shared = (list(names), list(lanes), list(details), _devices(stream.header))
     cut_off, warnings = stream.cut_off and not finished, tuple(stream.warnings)
-    recordings = []
-    for rank in sorted(tables):
-        host, gpu, memory = _sorted(tables.pop(rank))
-        recordings.append(Recording(rank, world_size, host, gpu, memory, *shared, cut_off, warnings))
-    return recordings
+    parts = {rank: _sorted(tables.pop(rank)) for rank in sorted(tables)}
+    return [
+        Recording(rank, world_size, host, gpu, memory, *shared, cut_off, warnings)
+        for rank, (host, gpu, memory) in parts.items()
+    ]
 
 
 def _sorted(packed: bytearray) -> tuple[Table, Table, Table]:
@@ -252,7 +239,7 @@ def _sorted(packed: bytearray) -> tuple[Table, Table, Table]:
     events = np.frombuffer(packed, _ROW)
     group = (events["what"] >= KERNEL).astype(np.int8) + (events["what"] == MEMORY)
     order = np.lexsort((events["what"] >= CALL, -events["length"], events["start"], group))
-    for column in _ROW.names or ():
+    for column in _COLUMNS:
         events[column] = events[column][order]
     host, gpu, memory = np.split(events, np.bincount(group, minlength=3).cumsum()[:2])
     return host, gpu, memory
@@ -260,9 +247,8 @@ def _sorted(packed: bytearray) -> tuple[Table, Table, Table]:
 
 # The header is searched, not parsed: log text has broken its JSON in several releases.
 def _distributed(header: bytes, key: str) -> int:
-    match = re.search(
-        rb'"distributedInfo".{0,20000}?"%b"\s*:\s*"?(\d{1,7})' % key.encode(), header, re.DOTALL
-    )
+    pattern = rb'"distributedInfo".{0,20000}?"%b"\s*:\s*"?(\d{1,7})' % key.encode()
+    match = re.search(pattern, header, re.DOTALL)
     return int(match[1]) if match else 0
 
 

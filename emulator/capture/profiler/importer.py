@@ -15,6 +15,7 @@ from emulator.common.files import PathLike, unreadable
 from emulator.trace.schema import Trace
 
 Progress = Callable[[float, float], None]
+_SUFFIXES = (".json", ".json.gz")
 
 
 def import_profile(
@@ -33,38 +34,35 @@ def import_profile(
     """
     if batch is not None and not 1 <= batch <= 2**31:
         raise InputError("must be the recorded batch size on one GPU, from 1 up.", "--batch-per-gpu")
-    chosen: tuple[Training, str] | None = None
-    steps: dict[int, Sequence[Step]] = {}
+    chosen: Training | None = None
+    source, steps = "", dict[int, Sequence[Step]]()
     for path, recording in _recordings(_files(paths), progress):
-        if recording.rank in steps:
-            raise InputError(
-                f"is a second file of rank {recording.rank}. Give one file per rank of one run.", path
-            )
-        if chosen and recording.world_size != chosen[0].recording.world_size:
-            raise InputError(f"is from a run on another number of GPUs than {chosen[1]}. Give one run.", path)
+        own = recording.rank
+        if own in steps:
+            raise InputError(f"is a second file of rank {own}. Give one file per rank of one run.", path)
+        if chosen and recording.world_size != chosen.recording.world_size:
+            raise InputError(f"is from a run on another number of GPUs than {source}. Give one run.", path)
         try:
             training = find_training(recording)
         except InputError as error:
-            damage = [each for each in recording.warnings if "cut off" not in each]
+            damage = [warning for warning in recording.warnings if "cut off" not in warning]
             raise InputError(" ".join([error.message, *damage]), path) from None
-        steps[recording.rank] = training.steps
-        held = chosen[0].recording.rank if chosen else None
-        if held is None or recording.rank == rank or (held != rank and recording.rank < held):
-            chosen = (training, path)
-    if chosen is None or (rank is not None and rank not in steps):
+        steps[own] = training.steps
+        if own == (rank if rank in steps else min(steps)):
+            chosen, source = training, path
+    if chosen is None or rank not in (None, *steps):
         raise InputError(
             f"no file holds that rank. Choose from {', '.join(map(str, sorted(steps)))}.", "--rank"
         )
-    training, path = chosen
-    peers = [step for other, own in steps.items() if other != training.recording.rank for step in own]
+    del steps[chosen.recording.rank]
     try:
-        return build_trace(training, peers, model, batch, gpu)
+        return build_trace(chosen, [step for peer in steps.values() for step in peer], model, batch, gpu)
     except InputError as error:
-        raise error.at(path) from None
+        raise error.at(source) from None
 
 
 def _files(paths: Sequence[PathLike]) -> dict[str, int]:
-    """Each file, and its size."""
+    """Lists the files, with their sizes."""
     if not paths:
         raise InputError(f"there is nothing to import. {EXPORT}")
     files: dict[str, int] = {}
@@ -72,10 +70,8 @@ def _files(paths: Sequence[PathLike]) -> dict[str, int]:
         try:
             found = [Path(path)]
             if os.path.isdir(path):
-                found = sorted(
-                    each for each in Path(path).iterdir() if each.name.endswith((".json", ".json.gz"))
-                )
-            files |= {str(each): each.stat().st_size for each in found}
+                found = sorted(file for file in Path(path).iterdir() if file.name.endswith(_SUFFIXES))
+            files |= {str(file): file.stat().st_size for file in found}
         except (OSError, ValueError) as error:
             raise unreadable(path, error) from None
         if not found:
@@ -84,7 +80,7 @@ def _files(paths: Sequence[PathLike]) -> dict[str, int]:
 
 
 def _recordings(files: dict[str, int], progress: Progress | None) -> Iterator[tuple[str, Recording]]:
-    """One file at a time, so that memory does not grow with the number of ranks."""
+    """Reads one file at a time, so that memory does not grow with the number of ranks."""
     done, total = 0, sum(files.values())
 
     def report(position: int) -> None:
@@ -93,9 +89,7 @@ def _recordings(files: dict[str, int], progress: Progress | None) -> Iterator[tu
 
     for path, size in files.items():
         try:
-            recordings = read_recordings(path, report)
+            yield from ((path, recording) for recording in read_recordings(path, report))
         except InputError as error:
             raise error.at(path) from None
-        for recording in recordings:
-            yield path, recording
         done += size

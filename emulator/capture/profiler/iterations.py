@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.capture.profiler.events import ANNOTATION, CALL, NODE, OPERATOR, Recording, Table
+from emulator.capture.profiler.events import ANNOTATION, CALL, OPERATOR, Recording, Table
 
 _FORWARD = r"aten::(\w*mm|linear|matmul|\w*conv\w+|\w*attention\w*|lstm|gru)$|CompiledFunction$"
 _ALIKE = 1.1
@@ -28,6 +28,11 @@ def during(events: Table, start: float, end: float) -> Table:
     return events[bisect_left(starts, start) : bisect_left(starts, end)]
 
 
+def ends_of(events: Table) -> Table:
+    ends: Table = events["start"] + events["length"]
+    return ends
+
+
 def covered(events: Table) -> float:
     """The time during which at least one of them ran."""
     if not len(events):
@@ -39,23 +44,24 @@ def covered(events: Table) -> float:
     return float(np.maximum(0, ends - np.maximum(starts, before)).sum())
 
 
-def find_iterations(recording: Recording, optimizers: Table, launched: Table) -> list[Iteration]:
-    """By the profiler's marks, else by the optimizer's steps, else by the backward passes."""
+def find_iterations(
+    recording: Recording, nodes: Table, optimizers: Table, launched: Table
+) -> list[Iteration]:
+    """Goes by the profiler's marks, else by the optimizer's steps, else by the backward passes."""
     host = recording.host
-    nodes = host[host["what"] == NODE]
     marks = host[recording.named("ProfilerStep#", host) & (host["what"] == ANNOTATION)]
     marked = [Iteration(recording.names[row[3]], row[0], row[0] + row[1]) for row in marks.tolist()]
-    marked = [each for each in marked if len(during(nodes, each.start, each.end))]
+    marked = [mark for mark in marked if len(during(nodes, mark.start, mark.end))]
     if len(marked) > 1:
         return marked
     first = marked[0].start if marked else float(host["start"][host["what"] < CALL][0])
-    last = max(float((each["start"] + each["length"]).max()) for each in (host, launched) if len(each))
+    last = max(float(ends_of(events).max()) for events in (host, launched) if len(events))
     edges = _after_optimizers(nodes, optimizers, first)
     if marked:  # a loop that never calls the profiler's step() has one mark around all its iterations
-        return _between(edges) if len(edges) > 3 and _alike(host, edges) else marked
+        return _between(edges) if len(edges) > 3 and _alike(nodes, edges) else marked
     if not len(optimizers):
         edges = [*_before_forwards(recording, nodes), last]
-        edges = edges if _alike(host, edges) else []
+        edges = edges if _alike(nodes, edges) else []
     return _between(edges if len(edges) > 2 else [first, last])
 
 
@@ -63,25 +69,25 @@ def _between(edges: list[float]) -> list[Iteration]:
     return [Iteration(f"step {index}", *pair) for index, pair in enumerate(pairwise(edges))]
 
 
-def _alike(host: Table, edges: list[float]) -> bool:
+def _alike(nodes: Table, edges: list[float]) -> bool:
     """Whether they all run the same backward pass."""
-    counts = np.diff(np.searchsorted(host["start"][host["what"] == NODE], edges))
+    counts = np.diff(np.searchsorted(nodes["start"], edges))
     return bool(len(counts) and counts.max() <= _ALIKE * counts.min())
 
 
 def _after_optimizers(nodes: Table, optimizers: Table, first: float) -> list[float]:
     """An iteration ends with the last optimizer that runs before the next backward pass."""
     passed = np.searchsorted(nodes["start"], optimizers["start"]).tolist()
-    ends = dict(zip(passed, (optimizers["start"] + optimizers["length"]).tolist(), strict=True))
+    ends = dict(zip(passed, ends_of(optimizers).tolist(), strict=True))
     ends.pop(0, None)
-    return [first, *(each for each in ends.values() if each > first)]
+    return [first, *(end for end in ends.values() if end > first)]
 
 
 def _before_forwards(recording: Recording, nodes: Table) -> list[float]:
     """Each forward pass that a backward follows, from as far ahead of its arithmetic as the first one began."""
     operators = recording.host[recording.host["what"] == OPERATOR]
     gaps: NDArray[np.intp] = np.searchsorted(nodes["start"], operators["start"], "right")
-    busy_until = np.append(0.0, np.maximum.accumulate(nodes["start"] + nodes["length"]))
+    busy_until = np.append(0.0, np.maximum.accumulate(ends_of(nodes)))
     outside = (operators["start"] >= busy_until[gaps]) & (gaps < len(nodes))
     operators, gaps = operators[outside], gaps[outside]
     arithmetic = np.flatnonzero(recording.named(_FORWARD, operators))

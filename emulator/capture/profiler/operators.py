@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import groupby
-
-import numpy as np
+from typing import NamedTuple
 
 from emulator.capture.profiler.events import ANNOTATION, CALL, EVALUATE, MODULE, NODE, OPERATOR, Inputs
 from emulator.capture.profiler.iterations import during
 from emulator.capture.profiler.steps import Exchange, Step, Training
 from emulator.common.errors import InputError
+from emulator.costs.table import ARITHMETIC
 from emulator.trace.schema import Kind, Owner, Phase
 
 MAX_STEP_EVENTS = 1_000_000
@@ -60,10 +62,10 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ("reduction", r"binary_cross_entropy"),
 )
 TALK = re.compile(r"c10d::|nccl:|record_param_comms")
+_LOADS = "enumerate(DataLoader)"
 _LOSS = re.compile(r"aten::(\w*_loss|\w*cross_entropy|log_softmax|kl_div)")
 _FSDP = re.compile(r"FSDP::|FullyShardedDataParallel\.(?!forward)")
 _COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph")
-_HEAVY = ("convolution", "matmul", "recurrent", "attention")
 
 
 @lru_cache(maxsize=4096)
@@ -84,15 +86,12 @@ class OperatorSpan:
     children: list[OperatorSpan] = field(default_factory=list)
 
     def descendants(self) -> Iterator[OperatorSpan]:
-        pending = self.children[::-1]
-        while pending:
-            span = pending.pop()
-            yield span
-            pending += span.children[::-1]
+        for child in self.children:
+            yield child
+            yield from child.descendants()
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """What encloses an operator."""
 
     modules: tuple[str, ...] = ()
@@ -102,7 +101,7 @@ class Scope:
     in_ddp: bool = False
     in_reducer: bool = False
     in_fsdp: bool = False
-    """In one of FSDP's hooks."""
+    """Whether it runs in one of FSDP's hooks."""
     compiled: bool = False
     function: str = ""
     """The innermost autograd node or custom function."""
@@ -136,36 +135,11 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
     operators: list[Operator] = []
     gradients: dict[int, Inputs] = {}
 
-    def visit(span: OperatorSpan, scope: Scope) -> None:
-        if span.what == NODE and span.detail:
-            gradients[span.link] = inputs(span.detail)
-        if not _is_whole(span):
-            inner = _enter(span, scope)
-            before = len(operators)
-            for child in span.children:
-                if (
-                    child.what == CALL
-                    and span.what in (OPERATOR, NODE)
-                    and not span.name.startswith(EVALUATE)
-                ):
-                    # A custom operator's own launch goes under its name.
-                    child = OperatorSpan(
-                        span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
-                    )
-                visit(child, inner)
-            if span.what == OPERATOR and span.link >= 0 and "::" not in span.name and operators[before:]:
-                operators[-1].sequences.append(span.link)  # only a custom function itself has the number
-            if span.what != NODE or (len(operators) > before and span.name != ACCUMULATE):
-                return
-            start = span.end if len(operators) > before else span.start
-            span, scope = (
-                OperatorSpan(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane),
-                inner,
-            )
+    def add(span: OperatorSpan, scope: Scope) -> None:
         inside = [span, *span.descendants()]
         kind = kind_of(span.name) if span.what == OPERATOR else "view"
-        calls = [operator for operator in inside if operator.what == CALL]
-        sequences = [operator.link for operator in inside if operator.what == OPERATOR and operator.link >= 0]
+        calls = [part for part in inside if part.what == CALL]
+        sequences = [part.link for part in inside if part.what == OPERATOR and part.link >= 0]
         if span.name == ACCUMULATE:
             kind, scope = "accumulate", _enter(span, scope)
         given, on_main = inputs(span.detail), span.lane == root.lane
@@ -173,15 +147,34 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
             Operator(span.name, span.start, span.end, kind, scope, given, calls, sequences, on_main)
         )
 
+    def visit(span: OperatorSpan, scope: Scope) -> None:
+        if span.what == NODE and span.detail:
+            gradients[span.link] = inputs(span.detail)
+        if _is_whole(span):
+            add(span, scope)
+            return
+        inner, before = _enter(span, scope), len(operators)
+        custom = span.what in (OPERATOR, NODE) and not span.name.startswith(EVALUATE)
+        for child in span.children:
+            if custom and child.what == CALL:  # its own launch goes under its name
+                child = OperatorSpan(
+                    span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
+                )
+            visit(child, inner)
+        filled = len(operators) > before
+        if span.what == OPERATOR and span.link >= 0 and "::" not in span.name and filled:
+            operators[-1].sequences.append(span.link)  # only a custom function itself has the number
+        if span.what == NODE and (not filled or span.name == ACCUMULATE):
+            start = span.end if filled else span.start
+            add(OperatorSpan(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane), inner)
+
     for span in root.children:
         visit(span, Scope())
-    starts = np.array([operator.start for operator in operators])
-    for exchange in step.exchanges if operators else ():
-        operators[max(0, int(np.searchsorted(starts, exchange.issued, "right")) - 1)].exchanges.append(
-            exchange
-        )
     if not any(operator.scope.node for operator in operators):
         raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
+    starts = [operator.start for operator in operators]
+    for exchange in step.exchanges:
+        operators[max(0, bisect_right(starts, exchange.issued) - 1)].exchanges.append(exchange)
     _pair(operators, gradients)
     _mark_phases(operators, training)
     _mark_passes(operators)
@@ -192,16 +185,15 @@ def _nest(training: Training, step: Step) -> OperatorSpan:
     """One tree for the main thread and autograd's: the one sleeps while the other runs."""
     names, events = training.recording.names, during(training.recording.host, step.start, step.end)
     if len(events) > MAX_STEP_EVENTS:
-        raise InputError(
-            f"has over {MAX_STEP_EVENTS:,} events in a step. Call the profiler's step() after each batch."
-        )
+        limit = f"{MAX_STEP_EVENTS:,}"
+        raise InputError(f"has over {limit} events in a step. Call the profiler's step() after each batch.")
     marks = events[training.recording.named(r"ProfilerStep#|Optimizer\.step", events)]
     main = int((marks if len(marks) else events[events["what"] < CALL])["lane"][0])
     threads = {main, *events["lane"][events["what"] == NODE].tolist()}
     launches = set(training.work.events["link"][training.work.between(step.start, step.end)].tolist())
     # Some releases number a thread one way for its operators and another for its CUDA calls.
     renumbered = threads.isdisjoint(events["lane"][events["what"] == CALL].tolist())
-    stack = [OperatorSpan("", ANNOTATION, step.start, np.inf, lane=main)]
+    stack = [OperatorSpan("", ANNOTATION, step.start, math.inf, lane=main)]
     for start, length, link, name, lane, detail, what in events.tolist():
         if what == CALL and renumbered:
             lane = main
@@ -225,9 +217,7 @@ def _is_whole(span: OperatorSpan) -> bool:
     if span.name == ACCUMULATE:
         # Older releases record DDP's hook inside it.
         return not any(TALK.match(child.name) for child in span.descendants())
-    if span.what == CALL or span.name.startswith("enumerate(DataLoader)"):
-        return True
-    if TALK.match(span.name) or span.name == COPY_OUT:
+    if span.what == CALL or span.name.startswith(_LOADS) or TALK.match(span.name) or span.name == COPY_OUT:
         return True
     if span.what != OPERATOR:
         return False
@@ -247,23 +237,17 @@ def _enter(span: OperatorSpan, scope: Scope) -> Scope:
     elif span.name.startswith("Optimizer."):
         optimizer += span.name  # a sharded one steps the real one
     in_ddp = scope.in_ddp or span.name == "DistributedDataParallel.forward"
-    return Scope(
-        modules,
-        node,
-        optimizer,
-        in_ddp,
-        scope.in_reducer or "::reducer::" in span.name,
-        scope.in_fsdp or bool(_FSDP.match(span.name)),
-        scope.compiled or bool(_COMPILED.match(span.name)),
-        span.name if span.what in (OPERATOR, NODE) and "::" not in span.name else scope.function,
-    )
+    in_reducer = scope.in_reducer or "::reducer::" in span.name
+    in_fsdp = scope.in_fsdp or bool(_FSDP.match(span.name))
+    compiled = scope.compiled or bool(_COMPILED.match(span.name))
+    function = span.name if span.what in (OPERATOR, NODE) and "::" not in span.name else scope.function
+    return Scope(modules, node, optimizer, in_ddp, in_reducer, in_fsdp, compiled, function)
 
 
 def _pair(operators: list[Operator], gradients: dict[int, Inputs]) -> None:
     """Operators carry the next free sequence number, so the last one with a number made its node."""
-    makers = {
-        number: operator for operator in operators if not operator.scope.node for number in operator.sequences
-    }
+    forward = [operator for operator in operators if not operator.scope.node]
+    makers = {number: operator for operator in forward for number in operator.sequences}
     for number in sorted(gradients.keys() & makers.keys()):
         makers[number].result = gradients[number]
     for operator in operators:
@@ -277,41 +261,35 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
     uploads = set(events["link"][training.recording.named("Memcpy HtoD", events)].tolist())
     differentiated = {operator.partner for operator in operators}
 
-    def starts_forward(each: Operator) -> bool:
-        if each.scope.node or each.scope.optimizer or each.name.startswith("enumerate("):
-            return False
-        return each in differentiated or each.kind in _HEAVY or each.scope.compiled
-
     phase: Phase = "load"
     fetched = False
     loaded = 0  # everything up to the last input copy belongs to loading
-    for index, each in enumerate(operators):
-        loads = each.name.startswith("enumerate(DataLoader)")
-        if each.scope.node:
+    for index, operator in enumerate(operators):
+        scope, loads = operator.scope, operator.name.startswith(_LOADS)
+        if scope.node:
             phase = "backward"
-        elif phase == "backward" and each.on_main_thread and not _finalizes(each):
+        elif phase == "backward" and operator.on_main_thread and not _finalizes(operator):
             phase = "optimizer"
-        copies = any(call.link in uploads for call in each.calls)
+        copies = any(call.link in uploads for call in operator.calls)
+        in_model = not (scope.optimizer or operator.name.startswith("enumerate("))
         if phase == "load" and (loads or copies):
             loaded = index + 1
-        elif (
-            phase in ("load", "optimizer")
-            and starts_forward(each)
-            and (phase == "load" or each in differentiated)
-        ):
-            for earlier in operators[loaded:index] if phase == "load" else ():
-                earlier.phase = "optimizer" if earlier.scope.optimizer else "forward"
+        elif phase == "load" and in_model and (operator in differentiated or _computes(operator)):
             phase = "forward"
-        if phase == "forward" and _LOSS.match(each.name):
+            for earlier in operators[loaded:index]:
+                earlier.phase = "optimizer" if earlier.scope.optimizer else "forward"
+        elif phase == "optimizer" and in_model and operator in differentiated:
+            phase = "forward"
+        if phase == "forward" and _LOSS.match(operator.name):
             phase = "loss"
-        elif phase == "loss" and each.kind in ("convolution", "matmul", "attention"):
+        elif phase == "loss" and operator.kind in ("convolution", "matmul", "attention"):
             phase = "forward"
         # The profiler's step may begin after the batch was fetched, which puts the next fetch at its end.
         fetched = phase == "optimizer" and (fetched or loads)
-        each.phase = (
-            "load" if loads or (fetched and copies) else "optimizer" if each.scope.optimizer else phase
+        operator.phase = (
+            "load" if loads or (fetched and copies) else "optimizer" if scope.optimizer else phase
         )
-        each.owner = "loader" if loads else "model"
+        operator.owner = "loader" if loads else "model"
 
 
 def _mark_passes(operators: list[Operator]) -> None:
@@ -319,33 +297,34 @@ def _mark_passes(operators: list[Operator]) -> None:
 
     That is how compiled graphs, a pipeline's interleaved passes and later micro-batches look.
     """
-    runs = [list(run) for _, run in groupby(operators, key=lambda each: each.phase == "backward")]
-    for index, run in enumerate(runs):
+    runs = [list(run) for _, run in groupby(operators, key=lambda operator: operator.phase == "backward")]
+    for run in runs:
         if run[0].phase == "backward":
             continue
         stepped = max(
             (i + 1 for i, operator in enumerate(run) if "step" in operator.scope.optimizer), default=0
         )
-        rest = [
-            operator
-            for operator in run[stepped:]
-            if operator.owner == "model" and not operator.scope.optimizer
-        ]
-        if index == len(runs) - 1:
-            if not stepped and not any("Launch" in call.name for operator in run for call in operator.calls):
-                for each in rest if all(one.kind == "view" for one in rest) else ():
-                    each.phase = "backward"  # only the wait for its kernels
-        elif index:
-            for each in rest if any(one.kind in _HEAVY or one.scope.compiled for one in rest) else ():
-                each.phase = "forward" if each.phase == "optimizer" else each.phase
+        rest = [later for later in run[stepped:] if later.owner == "model" and not later.scope.optimizer]
+        if run is runs[-1]:
+            launches = any("Launch" in call.name for operator in run for call in operator.calls)
+            only_waits = not (stepped or launches) and all(operator.kind == "view" for operator in rest)
+            moved = rest if only_waits else []  # the wait for backward's kernels is part of it
+        elif run is not runs[0]:
+            computes = any(map(_computes, rest))
+            moved = [operator for operator in rest if computes and operator.phase == "optimizer"]
         elif all(operator.phase != "forward" for operator in run):
-            for each in rest:
-                copies = each.kind == "copy" and not each.scope.compiled
-                each.phase = each.phase if copies else "forward"
+            moved = [operator for operator in rest if operator.kind != "copy" or operator.scope.compiled]
+        else:
+            moved = []
+        for operator in moved:
+            operator.phase = "backward" if run is runs[-1] else "forward"
 
 
-def _finalizes(each: Operator) -> bool:
+def _computes(operator: Operator) -> bool:
+    return operator.kind in ARITHMETIC or operator.scope.compiled
+
+
+def _finalizes(operator: Operator) -> bool:
     """Mirrors Reducer::finalize_backward, and gradient averaging written by hand."""
-    if each.scope.optimizer:
-        return False
-    return each.name in (COPY_OUT, "aten::as_strided") or bool(TALK.match(each.name) or each.scope.in_reducer)
+    named = operator.name in (COPY_OUT, "aten::as_strided") or bool(TALK.match(operator.name))
+    return (named or operator.scope.in_reducer) and not operator.scope.optimizer

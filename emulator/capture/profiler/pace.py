@@ -13,6 +13,7 @@ from emulator.common.units import format_seconds
 
 _NOTICED = 0.05
 """A smaller share of a step is not worth acting on."""
+_UNCOUNTED = "at most steps, so its workers cannot be counted."
 _PAIRS = 4
 """A period must show in at least this many pairs of steps."""
 _REPEATING = 0.5
@@ -37,12 +38,10 @@ class Pace:
     workers: int | None = None
     """If the loader's workers set the pace: how many there seem to be."""
     loader_wait: float = 0.0
-    """And how long the mean step then waits for them."""
-    warnings: tuple[str, ...] = ()
+    """How long the mean step waits for those workers."""
 
 
-def find_pace(training: Training) -> Pace:
-    warnings: list[str] = []
+def find_pace(training: Training, warnings: list[str]) -> Pace:
     steps = _without_warm_up(_without_compilation(training.steps, warnings), warnings)
     lengths = [step.length for step in steps]
     periods = [later.done - earlier.done for earlier, later in pairwise(steps)] or [steps[0].busy]
@@ -53,18 +52,17 @@ def find_pace(training: Training) -> Pace:
         )
         lengths = periods[:1] * (len(steps) - len(periods)) + periods
     timed = list(zip(lengths, steps, strict=True))
-    timed = [step for step in timed if step[1].optimizes] or timed
-    lengths = [step for step, _ in timed]
+    timed = [(taken, step) for taken, step in timed if step.optimizes] or timed
+    lengths = [taken for taken, _ in timed]
     middle, length = statistics.median_low(lengths), statistics.median(lengths)
     if middle <= 0:
         raise InputError(
             "has damaged times: the GPU finishes later steps no later than earlier ones. Profile it again."
         )
-    typical = next(step for each, step in timed if each == middle)
+    typical = next(step for taken, step in timed if taken == middle)
     # A step that is shorter than its GPU work only shows the host running ahead.
-    spread = statistics.pstdev(max(each, min(step.busy, length)) for each, step in timed) / length
-    pace = _with_loader(Pace(steps, typical, length, spread), warnings)
-    return replace(pace, warnings=tuple(warnings))
+    spread = statistics.pstdev(max(taken, min(step.busy, length)) for taken, step in timed) / length
+    return _with_loader(Pace(steps, typical, length, spread), warnings)
 
 
 def _text(microseconds: float) -> str:
@@ -81,10 +79,10 @@ def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[
     """The rest of such a step is no use either: it tunes kernels and fills caches."""
     kept = tuple(step for step in steps if step.compiling <= _NOTICED * step.length)
     if not kept:
+        compiling, whole = sum(step.compiling for step in steps), sum(step.length for step in steps)
         raise InputError(
-            f"has no step without compilation: torch.compile took {_text(sum(s.compiling for s in steps))} of "
-            f"the {_text(sum(s.length for s in steps))} profiled. Profile later steps, with "
-            "schedule=torch.profiler.schedule(wait=5, warmup=2, active=5)."
+            f"has no step without compilation: torch.compile took {_text(compiling)} of the {_text(whole)} profiled. "
+            "Profile later steps, with schedule=torch.profiler.schedule(wait=5, warmup=2, active=5)."
         )
     if len(kept) < len(steps):
         warnings.append(f"Left out {plural(len(steps) - len(kept), 'step')} in which torch.compile compiled.")
@@ -92,13 +90,12 @@ def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[
 
 
 def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
-    def own(step: Step) -> float:
-        return max(step.length - step.loading, step.busy)
-
     # With gradient accumulation, the first step may simply be the one that runs the optimizer.
     first, usual = 0, statistics.fmean(step.length for step in steps[1:] or steps)
-    while later := [own(step) for step in steps[first + 1 :] if step.optimizes == steps[first].optimizes]:
-        if own(steps[first]) <= max(_WARMING * statistics.median_high(later), usual):
+    while later := [
+        step.own_length for step in steps[first + 1 :] if step.optimizes == steps[first].optimizes
+    ]:
+        if steps[first].own_length <= max(_WARMING * statistics.median_high(later), usual):
             break
         first += 1
     if first:
@@ -130,12 +127,13 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
 
     They start together, and until they drift apart the loop waits only once in each round.
     """
-    steps, longest = pace.steps, max(step.loading for step in pace.steps)
-    if sum(step.loading for step in steps) <= _NOTICED * sum(step.length for step in steps):
+    steps = pace.steps
+    waits, lengths = sorted(step.loading for step in steps), [step.length for step in steps]
+    if sum(waits) <= _NOTICED * sum(lengths):
         return pace
     # An epoch's first batch takes longer than any other, which must not hide the waits that recur.
-    others = sorted(step.loading for step in steps)[:-1]
-    usual = others[-1] if sum(others) > _NOTICED * sum(step.length for step in steps) else longest
+    *others, longest = waits
+    usual = others[-1] if sum(others) > _NOTICED * sum(lengths) else longest
     stalls = [index for index, step in enumerate(steps) if step.loading > usual / 2]
     if period := _period(steps):
         stalls = list(range((len(steps) - 1) % period, len(steps), period))
@@ -146,25 +144,19 @@ def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
         )
         # The batch that starts an epoch always has to be waited for.
         calm = tuple(step for step in steps if step.loading <= longest / 2)
-        length = statistics.median(step.length for step in calm)
-        return replace(pace, typical=calm[0], length=length) if len(calm) == 1 else pace
+        return replace(pace, typical=calm[0], length=calm[0].length) if len(calm) == 1 else pace
     workers = statistics.median_low([later - earlier for earlier, later in pairwise(stalls)] or [1])
     rounds = steps if workers == 1 else steps[stalls[0] + 1 : stalls[-1] + 1]
     if workers == 1 and len(stalls) == len(steps):
         length, wait = pace.length, pace.typical.loading
     else:
-        length = statistics.fmean(each.length for each in rounds)
-        wait = statistics.fmean(each.loading for each in rounds)
+        length = statistics.fmean(step.length for step in rounds)
+        wait = statistics.fmean(step.loading for step in rounds)
     bursts = f"in a pattern that repeats every {workers} steps, so it is taken to have {workers} workers"
+    when = f"{bursts}. Try more with --workers." if workers > 1 else _UNCOUNTED
     warnings.append(
-        f"The DataLoader sets the pace, at a batch every {_text(length)} on average. The loop waits for it "
-        + (
-            f"{bursts}. Try more with --workers."
-            if workers > 1
-            else "at most steps, so its workers cannot be counted."
-        )
+        f"The DataLoader sets the pace, at a batch every {_text(length)} on average. The loop waits for it {when}"
     )
-    times = [sum(s.length for s in steps[a + 1 : b + 1]) / (b - a) for a, b in pairwise(stalls)] or [length]
-    return replace(
-        pace, length=length, spread=statistics.pstdev(times) / length, workers=workers, loader_wait=wait
-    )
+    times = [sum(lengths[a + 1 : b + 1]) / (b - a) for a, b in pairwise(stalls)] or [length]
+    spread = statistics.pstdev(times) / length
+    return replace(pace, length=length, spread=spread, workers=workers, loader_wait=wait)

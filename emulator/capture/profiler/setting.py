@@ -37,10 +37,8 @@ def first_input(operators: list[Operator]) -> tuple[Shape, Dtype]:
         if operator.phase == "forward" and (index or operator.kind in ARITHMETIC):
             shape = operator.inputs.shape(index)
             if len(shape) > 1 and all(0 < size < 2**31 for size in shape):
-                dtype = operator.inputs.dtype(index) or (
-                    "int64" if operator.name == "aten::embedding" else "fp32"
-                )
-                return shape, dtype
+                usual: Dtype = "int64" if operator.name == "aten::embedding" else "fp32"
+                return shape, operator.inputs.dtype(index) or usual
     return (), "fp32"
 
 
@@ -62,17 +60,13 @@ def family_of(pieces: list[Piece]) -> Family:
     return "rnn" if kinds["recurrent"] else "cnn" if kinds["convolution"] else "mlp"
 
 
-def precision_of(
-    pieces: list[Piece], operators: list[Operator], parameters: list[Weight]
-) -> Precision | None:
-    """By the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
+def precision_of(pieces: list[Piece], operators: list[Operator], weights: list[Weight]) -> Precision | None:
+    """Goes by the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
     seconds: Counter[Dtype] = Counter()
     for piece in pieces:
         if piece.kind in ARITHMETIC and piece.operator and piece.phase == "forward":
             names = " ".join(work.name for work in piece.work).lower()
-            named = next(
-                (dtype for dtype, pattern in _KERNEL_TYPES.items() if re.search(pattern, names)), None
-            )
+            named = next((dtype for dtype, known in _KERNEL_TYPES.items() if re.search(known, names)), None)
             named = "fp8" if piece.operator.name == "aten::_scaled_mm" else named
             given = None if named == "fp8" else piece.operator.inputs.dtype(0)
             seconds[given or named or "fp32"] += round(piece.device) + 1
@@ -81,15 +75,11 @@ def precision_of(
     dtype = seconds.most_common(1)[0][0] if seconds else "fp32"
     if dtype == "fp16" or dtype == "bf16":
         mixed: Precision = "amp" if dtype == "fp16" else "bf16-mixed"
-        if any(parameter.ready and parameter.ready.inputs.dtype(0) for parameter in parameters):
-            return (
-                mixed
-                if max(parameters, key=lambda each: each.tensor.elements).tensor.dtype == "fp32"
-                else dtype
-            )
-        casts = any(
-            operator.scope.node and "ToCopyBackward" in operator.scope.node.name for operator in operators
-        )
+        if any(weight.ready and weight.ready.inputs.dtype(0) for weight in weights):
+            casts = max(weights, key=lambda weight: weight.tensor.elements).tensor.dtype == "fp32"
+        else:
+            nodes = (operator.scope.node for operator in operators)
+            casts = any(node and "ToCopyBackward" in node.name for node in nodes)
         return mixed if casts else dtype
     if dtype == "fp64":
         return dtype
@@ -113,8 +103,7 @@ def layout_of(pieces: list[Piece]) -> Layout:
 
 def uploads(pieces: list[Piece]) -> list[Piece]:
     """The copies that bring the batch to the GPU."""
-    loading = (piece for piece in pieces if piece.phase == "load" and piece.work)
-    return [each for each in loading if "HtoD" in each.work[0].name]
+    return [piece for piece in pieces if piece.phase == "load" and piece.uploads]
 
 
 def loop_of(
@@ -123,7 +112,7 @@ def loop_of(
     copies = uploads(pieces)
     input_on: InputOn = "device"
     if copies:
-        name = max(copies, key=lambda each: each.device).work[0].name
+        name = max(copies, key=lambda copy: copy.device).work[0].name
         pageable = "Pageable" in name or ("Pinned" not in name and any(copy.blocks for copy in copies))
         input_on = "host" if pageable else "pinned"
     loaders = [operator for operator in operators if operator.owner == "loader"]
@@ -132,9 +121,10 @@ def loop_of(
     if pace.workers and not inline:
         loading = pace.length * pace.workers
     clearing = [operator for operator in operators if "zero_grad" in operator.scope.optimizer]
-    keeps = any(each.name.endswith(("zero_", "fill_")) for each in clearing)
+    keeps = any(operator.name.endswith(("zero_", "fill_")) for operator in clearing)
     passes = (operator for operator in operators if operator.phase in ("forward", "backward"))
-    graphs = any(re.match(GRAPH_LAUNCH, call.name) for each in passes for call in each.calls)
+    graphs = any(re.match(GRAPH_LAUNCH, call.name) for operator in passes for call in operator.calls)
+    compiled = any(operator.scope.compiled for operator in operators)
     return Loop(
         optimizer=_optimizer(operators),
         input_on=input_on,
@@ -144,24 +134,19 @@ def loop_of(
         loader_ms_per_sample=loading / 1000 / batch if inline or pace.workers else None,
         unknown=("workers",) if pace.workers == 1 and not inline else (),
         strategy=None if parallelism == "shared" else parallelism,
-        compile="cuda-graphs"
-        if graphs
-        else "yes"
-        if any(operator.scope.compiled for operator in operators)
-        else None,
+        compile="cuda-graphs" if graphs else "yes" if compiled else None,
     )
 
 
 def _optimizer(operators: list[Operator]) -> Optimizer | None:
     stepping = [operator for operator in operators if operator.scope.optimizer.startswith("Optimizer.step")]
     name = stepping[0].scope.optimizer.lower() if stepping else ""
-    if (
-        not any(operator.phase == "optimizer" and not operator.scope.optimizer for operator in operators)
-        and not name
-    ):
+    by_hand = any(operator.phase == "optimizer" and not operator.scope.optimizer for operator in operators)
+    if not (name or by_hand):
         return "none"
     if "adam" in name:
-        return "fused-adam" if "fused" in name or any("_fused_" in each.name for each in stepping) else "adam"
+        fused = "fused" in name or any("_fused_" in operator.name for operator in stepping)
+        return "fused-adam" if fused else "adam"
     return "sgd" if "sgd" in name else "lamb" if "lamb" in name else None
 
 
@@ -170,20 +155,15 @@ def _waits_between_steps(pieces: list[Piece]) -> bool:
 
     Other waits are primitives only: moved to the step's end, they would stop the loader from overlapping.
     """
-    stepped = [
-        index
-        for index, piece in enumerate(pieces)
-        if piece.work
-        and (piece.phase == "backward" or (piece.operator and "step" in piece.operator.scope.optimizer))
-    ]
+
+    def trains(piece: Piece) -> bool:
+        return piece.phase == "backward" or bool(piece.operator and "step" in piece.operator.scope.optimizer)
+
+    stepped = [index for index, piece in enumerate(pieces) if piece.work and trains(piece)]
     for piece in pieces[stepped[-1] + 1 :] + pieces if stepped else ():
         if piece.kind == "sync" and piece.stream == 0:
             return True
-        if (
-            piece.owner == "loader"
-            or piece.phase == "forward"
-            or (piece.work and "HtoD" in piece.work[0].name)
-        ):
+        if piece.owner == "loader" or piece.phase == "forward" or piece.uploads:
             break
     return False
 

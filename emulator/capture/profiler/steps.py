@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emulator.capture.profiler.events import CALL, NODE, Inputs, Message, Recording, Table
-from emulator.capture.profiler.iterations import Iteration, covered, during, find_iterations
+from emulator.capture.profiler.iterations import Iteration, covered, during, ends_of, find_iterations
 from emulator.common.errors import InputError
 from emulator.common.text import fold
 from emulator.trace.schema import DTYPE_BYTES
@@ -77,8 +78,13 @@ class Step:
         return self.end - self.start
 
     @property
+    def own_length(self) -> float:
+        """Its length without the wait for a loader. One that is shorter than its GPU work only ran ahead."""
+        return max(self.length - self.loading, self.busy)
+
+    @property
     def collective_bytes(self) -> int | None:
-        sizes = [each.bytes for each in self.exchanges if each.bytes is not None]
+        sizes = [exchange.bytes for exchange in self.exchanges if exchange.bytes is not None]
         return sum(sizes) if sizes or not self.exchanges else None
 
 
@@ -92,20 +98,20 @@ class Training:
 
 
 def find_training(recording: Recording) -> Training:
-    host, gpu = recording.host, recording.gpu
+    host = recording.host
     nodes = host[host["what"] == NODE]
     if not len(nodes):
-        raise InputError(_why_no_training(recording, host, gpu))
+        raise InputError(_why_no_training(recording))
     processes = [str(process) for process, _ in recording.lanes]
-    own = np.array([each == processes[nodes["lane"][0]] for each in processes])
+    own = np.array([process == processes[nodes["lane"][0]] for process in processes])
     if not own[nodes["lane"]].all():
         raise InputError("merges several processes without marking their ranks. Give one file per rank.")
-    work = _link(host[host["what"] == CALL], gpu)
-    _check_devices(recording, host, nodes, work)
+    work = _link(host[host["what"] == CALL], recording.gpu)
+    _check_devices(recording, nodes, work)
 
     optimizers = host[recording.named(r"Optimizer\.step", host)]
-    spans = _whole(find_iterations(recording, optimizers, work.events), recording, host, work)
-    if not spans:
+    iterations = _whole(find_iterations(recording, nodes, optimizers, work.events), recording, work)
+    if not iterations:
         cause = "is cut off before the end of its first step" if recording.cut_off else "has no whole step"
         raise InputError(f"{cause}. Export it again, and let the profiler finish writing.")
 
@@ -114,38 +120,38 @@ def find_training(recording: Recording) -> Training:
     loads = host[recording.named(r"enumerate\(DataLoader\)#_MultiProcessing", host)]
     compiles = host[recording.named(_COMPILES, host)]
     steps = []
-    for name, start, end in spans:
+    for name, start, end in iterations:
         launches = work.between(start, end)
         kernels = (launches.start + np.flatnonzero(is_nccl[launches])).tolist()
         exchanges = _exchanges(recording, during(talk, start, end), work, kernels)
         optimizes = bool(len(during(optimizers, start, end)))
         events = work.events[launches]
-        done = float((events["start"] + events["length"]).max()) if len(events) else end
-        waits = (covered(during(each, start, end)) for each in (loads, compiles))
+        done = float(ends_of(events).max()) if len(events) else end
+        waits = (covered(during(spans, start, end)) for spans in (loads, compiles))
         steps.append(Step(name, start, end, covered(events), exchanges, optimizes, done, *waits))
     return Training(recording, work, tuple(steps))
 
 
-def _why_no_training(recording: Recording, host: Table, gpu: Table) -> str:
+def _why_no_training(recording: Recording) -> str:
     if recording.cut_off:
         return "is cut off before its first backward pass. Export it again, and let the profiler finish."
-    if recording.named(GRAPH_LAUNCH, host).any():
+    if recording.named(GRAPH_LAUNCH, recording.host).any():
         return (
             "has no backward pass outside its CUDA graphs. If it trains, profile it with graphs turned off."
         )
-    if (host["what"] < CALL).any():
+    if (recording.host["what"] < CALL).any():
         return (
             "has no backward pass: it is an inference-only trace. "
             "Profile whole training steps, with loss.backward() and optimizer.step()."
         )
-    if len(gpu):
+    if len(recording.gpu):
         return f"is a GPU-only trace: it has kernels but no host operators, so no steps can be found. {_BOTH}"
     return "is an empty trace. Check that the profiler's schedule reaches its active steps."
 
 
 def _link(calls: Table, gpu: Table) -> GpuWork:
     """Joins by correlation id; `External id` points elsewhere in several generations."""
-    ends, free = gpu["start"] + gpu["length"], np.zeros(len(gpu))
+    ends, free = ends_of(gpu), np.zeros(len(gpu))
     order = np.argsort(gpu["lane"], kind="stable")
     follows = gpu["lane"][order[1:]] == gpu["lane"][order[:-1]]
     free[order[1:][follows]] = ends[order[:-1][follows]]
@@ -161,21 +167,17 @@ def _link(calls: Table, gpu: Table) -> GpuWork:
     return GpuWork(events, calls["start"][callers], calls["length"][callers], free[known])
 
 
-def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWork) -> None:
+def _check_devices(recording: Recording, nodes: Table, work: GpuWork) -> None:
+    host = recording.host
     if not len(work.events):
         # Autograd starts a thread of its own only for an accelerator.
         forward = host[(host["what"] < CALL) & (host["start"] < nodes["start"][0])]
-        if len(forward) and nodes["lane"][0] not in forward["lane"]:
-            if recording.cut_off:
-                raise InputError(
-                    "is cut off before its GPU work. Export it again, and let the profiler finish."
-                )
-            raise InputError(f"trained on a GPU but holds none of its kernels. {_BOTH}")
-        return
-    counts: dict[int | str, int] = {}
-    for (device, _), count in zip(recording.lanes, np.bincount(work.events["lane"]).tolist(), strict=False):
-        if count:
-            counts[device] = counts.get(device, 0) + count
+        if not len(forward) or nodes["lane"][0] in forward["lane"]:
+            return
+        if recording.cut_off:
+            raise InputError("is cut off before its GPU work. Export it again, and let the profiler finish.")
+        raise InputError(f"trained on a GPU but holds none of its kernels. {_BOTH}")
+    counts = Counter(recording.lanes[lane][0] for lane in work.events["lane"].tolist())
     if max(counts.values()) < 0.9 * len(work.events):
         raise InputError(
             f"drives {len(counts)} GPUs from one process, as DataParallel does. "
@@ -183,16 +185,18 @@ def _check_devices(recording: Recording, host: Table, nodes: Table, work: GpuWor
         )
 
 
-def _whole(spans: list[Iteration], recording: Recording, host: Table, work: GpuWork) -> list[Iteration]:
+def _whole(spans: list[Iteration], recording: Recording, work: GpuWork) -> list[Iteration]:
     """Drops the steps whose work was not, or not all, written."""
-    times = work.launched if len(work.events) else host["start"][host["what"] < CALL]
-    counts = [int(np.diff(np.searchsorted(times, each[1:]))[0]) for each in spans]
+    times = work.launched if len(work.events) else recording.host["start"][recording.host["what"] < CALL]
+    counted = [
+        (span, np.searchsorted(times, span.end) - np.searchsorted(times, span.start)) for span in spans
+    ]
     least = 1.0
     if recording.cut_off:
         # A step is known to be whole when later work follows it, or when it has as much as such a step.
-        followed = [count for each, count in zip(spans, counts, strict=True) if times[-1] >= each[2]]
+        followed = [float(count) for span, count in counted if times[-1] >= span.end]
         least = max(1.0, 0.99 * max(followed, default=math.inf))
-    return [each for each, count in zip(spans, counts, strict=True) if count >= least and each[2] > each[1]]
+    return [span for span, count in counted if count >= least and span.end > span.start]
 
 
 def _op(name: str) -> str:
@@ -202,7 +206,7 @@ def _op(name: str) -> str:
 
 
 def _group_size(call: str, inputs: Inputs) -> int:
-    """Of a flat allgather or reduce-scatter, whose one buffer holds the other once for each rank; else 0."""
+    """In a flat allgather or reduce-scatter, one buffer holds the other once for each rank. Other calls give 0."""
     if call not in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_") or not inputs.shape(1):
         return 0
     part, whole = sorted(math.prod(inputs.shape(index)) for index in (0, 1))
@@ -230,7 +234,7 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
                 del waiting[kernel]
                 sources.insert(0, recording.details[work.events["detail"][kernel]])
             message = next(
-                (each for each in sources if isinstance(each, Message) and each.op != "wait"), None
+                (told for told in sources if isinstance(told, Message) and told.op != "wait"), None
             )
             inputs = recording.inputs(detail)
             size = message.bytes if message else None
@@ -251,20 +255,19 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
         _, length, _, name_id, _, detail, _ = work.events[kernel].tolist()
         told = recording.details[detail]
         op, size, ranks = told if isinstance(told, Message) else (recording.names[name_id], None, 0)
-        found.append(
-            Exchange(_op(op.split("(")[0]), size, ranks, float(work.launched[kernel]), kernel, length)
-        )
-    return tuple(sorted(found, key=lambda each: each.issued))
+        issued = float(work.launched[kernel])
+        found.append(Exchange(_op(op.split("(")[0]), size, ranks, issued, kernel, length))
+    return tuple(sorted(found, key=lambda exchange: exchange.issued))
 
 
-def transfer_times(step: Step, others: Sequence[Step]) -> list[float]:
+def transfer_times(step: Step, others: Sequence[Step]) -> dict[Exchange, float]:
     """Each collective's time without waiting for peers: the shortest that it took on any rank.
 
     `others` are the same step on other ranks or, failing that, other steps on this one.
     """
-    ops = [each.op for each in step.exchanges]
-    alike = [other.exchanges for other in others if [each.op for each in other.exchanges] == ops]
-    return [
-        min([own.length] + [each[index].length for each in alike if each[index].kernel is not None])
-        for index, own in enumerate(step.exchanges)
-    ]
+    ops = [exchange.op for exchange in step.exchanges]
+    alike = [other.exchanges for other in others if [exchange.op for exchange in other.exchanges] == ops]
+    return {
+        own: min([own.length] + [twin.length for twin in twins if twin.kernel is not None])
+        for own, *twins in zip(step.exchanges, *alike, strict=True)
+    }

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, BinaryIO
 
@@ -98,35 +98,27 @@ class EventStream:
     """Iterates over batches of events. Afterwards `header` is whatever stood around them."""
 
     def __init__(self, path: PathLike, progress: Callable[[int], None] | None = None) -> None:
-        self._path = path
-        self._progress = progress
+        self._path, self._progress = path, progress
         self._mended = self._dropped = 0
-        self._closed = False
+        self.cut_off = True
+        """Until the end of the events has been seen, the file counts as cut off."""
         self.header = b""
 
     @property
-    def cut_off(self) -> bool:
-        return not self._closed
-
-    @property
-    def warnings(self) -> list[str]:
-        found = []
+    def warnings(self) -> Iterator[str]:
         if self.cut_off:
-            found.append("The profiler file is cut off; only the steps that it holds whole were used.")
+            yield "The profiler file is cut off; only the steps that it holds whole were used."
         if self._mended:
-            found.append(
-                f"The profiler file is not valid JSON: {plural(self._mended, 'event')} had to be repaired."
-            )
+            yield f"The profiler file is not valid JSON: {plural(self._mended, 'event')} had to be repaired."
         if self._dropped:
-            found.append(f"Left out {plural(self._dropped, 'damaged event')} of the profiler file.")
-        return found
+            yield f"Left out {plural(self._dropped, 'damaged event')} of the profiler file."
 
     def __iter__(self) -> Iterator[list[Event]]:
         pending, started = b"", False
         for chunk in self._text():
             unseen = max(0, len(pending) - _OVERLAP)
             pending += chunk
-            if self._closed:
+            if not self.cut_off:
                 pending, self.header = b"", self.header + pending
             elif not started and (match := _START.search(pending, unseen)):
                 self.header, pending, started = pending[: match.start()], pending[match.end() :], True
@@ -141,11 +133,9 @@ class EventStream:
         yield self._one_by_one(pending, last=True)
 
     def _decode(self, piece: bytes) -> list[Event]:
-        try:
-            if not self._closed:
+        if self.cut_off:
+            with suppress(*_FAULTS):
                 return _MANY.decode(b"[" + piece + b"]")
-        except _FAULTS:
-            pass
         return self._one_by_one(piece, last=False)
 
     def _one_by_one(self, piece: bytes, last: bool) -> list[Event]:
@@ -153,7 +143,7 @@ class EventStream:
         events = []
         for start, end in pairwise(cuts):
             one = piece[start + 1 : end]
-            if self._closed:
+            if not self.cut_off:
                 self.header += b"," + one
                 continue
             try:
@@ -171,12 +161,12 @@ class EventStream:
             self._mended += bool(rest)
             events, rest = mended
         if rest.startswith("]"):
-            self._closed = True
+            self.cut_off = False
             self.header += rest.encode(errors="replace")
         elif rest and not last:
             self._dropped += 1
         self._dropped += events.count(None)
-        return [each for each in events if each]
+        return [event for event in events if event]
 
     def _text(self) -> Iterator[bytes]:
         """UTF-8, also where PowerShell's redirection has turned the file into UTF-16."""
@@ -197,7 +187,7 @@ class EventStream:
         except InputError:
             raise
         except (OSError, ValueError) as error:
-            raise unreadable(os.fspath(self._path), error) from None
+            raise unreadable(self._path, error) from None
 
 
 def _unpacked(file: BinaryIO) -> Iterator[bytes]:

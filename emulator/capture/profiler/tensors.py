@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,14 +23,15 @@ _SAVES_OUTPUT = re.compile(
     r"aten::(relu|sigmoid|tanh|exp|r?sqrt|_?(safe_|log_)?softmax|cross_entropy_loss)_?$"
 )
 _SAVES_INPUTS = re.compile(
-    r"aten::(mul|div|pow|log|\w*elu6?|silu|hard\w+|mish|clamp\w*|\w+_loss|max_pool\w+)_?$"
+    r"aten::(mul|div|pow|log|\w*elu6?|silu|mish|(hard|max_pool)\w+|clamp\w*|\w+_loss)_?$"
 )
 _HAS_WEIGHTS = ARITHMETIC | {"normalization"}
 _MOST_FLOPS = 1e22
+_Operand = tuple[Shape, Dtype | None, bool]
+"""A tensor argument's shape and type, and whether it is a weight."""
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     flops: float = 0.0
@@ -49,7 +50,7 @@ class Tensors:
         self._gradients: dict[Operator, list[int]] = defaultdict(list)
         self._latest: dict[tuple[bool, int], list[int]] = defaultdict(list)
         """Results by their number of elements, backward's apart from forward's."""
-        self._forward: dict[Operator, tuple[Description, list[int]]] = {}
+        self._forward: dict[Operator | None, tuple[Description, list[int]]] = {}
         """Each forward operator, and what it saves."""
         self._differentiated: set[Operator] = set()
         self._output_found = False
@@ -74,9 +75,8 @@ class Tensors:
             return Description(writes=tuple(self._gradients[operator]), scale=FIXED)
         if operator.phase == "optimizer" or operator.owner == "strategy":
             return Description(scale=FIXED)
-        if operator.phase == "load" or operator.exchanges or not operator.inputs.shapes:
-            return Description()
-        if not operator.name.startswith("aten::"):
+        known = operator.name.startswith("aten::") and operator.inputs.shapes
+        if operator.phase == "load" or operator.exchanges or not known:
             return Description()
         if not any(operator.inputs.shapes) and not operator.inputs.listed:
             return Description(scale=FIXED if operator.kind == "elementwise" else (1.0, 1.0))
@@ -84,7 +84,7 @@ class Tensors:
 
     def mark_output(self) -> None:
         """Without a loss that we know, the model's output is forward's last result with a batch in it."""
-        written = [index for each, _ in self._forward.values() for index in each.writes]
+        written = [index for work, _ in self._forward.values() for index in work.writes]
         batched = [index for index in written if self.all[index].shape[:1] == (self._batch,)]
         if not self._output_found and batched:
             self._as_output(batched[-1])
@@ -99,9 +99,8 @@ class Tensors:
         return len(self.all) - 1
 
     def _is_weight(self, shape: Shape) -> bool:
-        if shape[:1] == (self._batch,) and any(
-            self.all[i].scale != FIXED for i in self._latest[False, math.prod(shape)][-1:]
-        ):
+        latest = self._latest[False, math.prod(shape)]
+        if shape[:1] == (self._batch,) and latest and self.all[latest[-1]].scale != FIXED:
             return False
         return shape in self._weights or (len(shape) == 2 and shape[::-1] in self._weights)
 
@@ -117,28 +116,19 @@ class Tensors:
         return index
 
     def _find(self, shape: Shape, dtype: Dtype | None, backward: bool, fixed: bool, taken: list[int]) -> int:
-        if (
-            fixed
-            and (stored := self._weights.get(shape))
-            and self.all[stored[0]].dtype == (dtype or self.all[stored[0]].dtype)
-        ):
+        stored = self._weights.get(shape)
+        if fixed and stored and dtype in (None, self.all[stored[0]].dtype):
             stored.append(stored.pop(0))
             return stored[-1]
         for index in reversed(self._latest[backward, math.prod(shape)][-8:]):
             tensor = self.all[index]
-            if (
-                index not in taken
-                and tensor.dtype == (dtype or tensor.dtype)
-                and fixed == (tensor.scale == FIXED)
-            ):
+            if index not in taken and dtype in (None, tensor.dtype) and fixed == (tensor.scale == FIXED):
                 return index
         return self._new(shape, dtype or "fp32", backward, fixed)
 
-    def _operands(self, operator: Operator) -> list[tuple[Shape, Dtype | None, bool]]:
-        """Each tensor argument: shape, type and whether it is a weight."""
+    def _operands(self, operator: Operator) -> list[_Operand]:
         inputs, name = operator.inputs, operator.name
-        operands = [(shape, None, self._is_weight(shape)) for shape in inputs.listed]
-        found: list[tuple[Shape, Dtype | None, bool]] = list(operands)
+        found: list[_Operand] = [(shape, None, self._is_weight(shape)) for shape in inputs.listed]
         layer = operator.kind in ("convolution", "normalization") or name == "aten::linear"
         for index, shape in enumerate(inputs.shapes):
             if operator.phase != "backward" and (layer or name == "aten::embedding"):
@@ -155,7 +145,7 @@ class Tensors:
             reads.append(self._find(shape, dtype, False, fixed, reads))
         if operator.phase == "loss" and not self._output_found:
             self._as_output(reads[0])
-        shape, fixed = _result_shape(operator), all(each[2] for each in operands)
+        shape, fixed = _result_shape(operator), all(weight for *_, weight in operands)
         told = operator.result.dtype(0) if operator.result else None
         dtype = told or self.all[reads[0]].dtype
         result = reads[0] if name.endswith("_") else self._new(shape, dtype, False, fixed)
@@ -171,27 +161,22 @@ class Tensors:
         if "max_pool" in name or "dropout" in name:
             saved.append(self._new(shape, "int64" if "pool" in name else "bool", False, False, flat=True))
             writes.append(saved[-1])
-        scale = max(self.all[index].scale for index in reads + writes)
+        scale = (1.0, 2.0) if operator.kind == "attention" else max(self.all[i].scale for i in reads + writes)
         elements = 2.0 * math.prod(shape) if operator.kind == "embedding" else None
         flops, convolution = _flops(operator, shape), _convolution(operator, shape)
-        if operator.kind == "attention":
-            scale = (1.0, 2.0)
         description = Description(tuple(reads), tuple(writes), flops, elements, scale, convolution)
         self._forward[operator] = (description, saved)
         return description
 
     def _backward(self, operator: Operator) -> Description:
         partner = operator.partner
-        forward, saved = self._forward.get(partner, (Description(), [])) if partner else (Description(), [])
+        forward, saved = self._forward.get(partner, (Description(), []))
         operands, unread = self._operands(operator), list(saved)
         reads: list[int] = []
         for position, (shape, dtype, fixed) in enumerate(operands):
             kept = next((i for i in unread if self.all[i].elements == math.prod(shape)), None)
-            if (
-                kept is not None
-                and (position or not operator.name.endswith("_backward"))
-                and len(operands) > 1
-            ):
+            is_gradient = not position and operator.name.endswith("_backward")
+            if kept is not None and not is_gradient and len(operands) > 1:
                 unread.remove(kept)
                 reads.append(kept)
             else:
@@ -202,11 +187,11 @@ class Tensors:
         elif "backward" in operator.name and forward.reads and "nll_loss" not in operator.name:
             many = operator.kind in ("attention", "convolution")
             sources = [self.all[index] for index in forward.reads[: 3 if many else 1]]
-            sources = [each for each in sources if each.role != "input"]
-            writes = [self._new(each.shape, each.dtype, True, each.scale == FIXED) for each in sources]
+            sources = [source for source in sources if source.role != "input"]
+            writes = [self._new(like.shape, like.dtype, True, like.scale == FIXED) for like in sources]
         else:
             shape = _result_shape(operator)
-            fixed = self._is_weight(shape) or all(each[2] for each in operands)
+            fixed = self._is_weight(shape) or all(weight for *_, weight in operands)
             writes = [self._new(shape, dtype, True, fixed)]
         if operator.kind == "matmul":
             flops = _flops(operator, _result_shape(operator))
@@ -225,13 +210,13 @@ class Tensors:
 def _numbers(operator: Operator, index: int, default: int, count: int) -> list[int]:
     """A list argument of a convolution, from the generations that record values."""
     values = operator.inputs.values[index : index + 1] if operator.name.startswith("aten::conv") else ()
-    found = [int(each) for each in re.findall(r"\b\d{1,6}\b", "".join(values))] or [default]
+    found = [int(digits) for digits in re.findall(r"\b\d{1,6}\b", "".join(values))] or [default]
     return (found * count)[:count]
 
 
 def _result_shape(operator: Operator) -> Shape:
     shape = _guess_shape(operator)
-    return shape if math.prod(max(1, each) for each in shape) <= MAX_ELEMENTS else ()
+    return shape if math.prod(max(1, side) for side in shape) <= MAX_ELEMENTS else ()
 
 
 def _guess_shape(operator: Operator) -> Shape:
@@ -274,7 +259,7 @@ def _convolution(operator: Operator, result: Shape) -> Convolution | None:
     source, weight = operator.inputs.shape(0), operator.inputs.shape(1)
     if operator.kind != "convolution" or not len(source) == len(weight) == len(result) > 2:
         return None
-    if not all(0 < each < 2**31 for each in source + weight + result):
+    if not all(0 < side < 2**31 for side in source + weight + result):
         return None
     stride = max(_numbers(operator, 3, round(source[-1] / result[-1]), 1)[0], 1)
     groups = 1 if "transpose" in operator.name else max(1, source[1] // weight[1])

@@ -9,10 +9,12 @@ import re
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from emulator.capture.profiler.events import KERNEL
+from emulator.capture.profiler.iterations import ends_of
 from emulator.capture.profiler.operators import Operator, OperatorSpan, kind_of
 from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, Step, Training
 from emulator.trace.schema import Kind, Owner, Phase
@@ -38,8 +40,7 @@ _KERNEL_KINDS: dict[Kind, str] = {
 _DEVICE_SYNC = re.compile(r"(cuda|hip|cu)(DeviceSynchronize|CtxSynchronize|Free)$")
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceWork:
+class DeviceWork(NamedTuple):
     """A kernel, copy or fill."""
 
     name: str
@@ -79,6 +80,10 @@ class Piece:
     def end(self) -> float:
         return self.work[-1].end
 
+    @property
+    def uploads(self) -> bool:
+        return bool(self.work) and "HtoD" in self.work[0].name
+
 
 def cut_into_pieces(training: Training, step: Step, operators: list[Operator]) -> list[Piece]:
     timeline = _Timeline(training, step, operators)
@@ -90,7 +95,7 @@ def cut_into_pieces(training: Training, step: Step, operators: list[Operator]) -
 def _work_by_call(training: Training, step: Step) -> dict[int, list[DeviceWork]]:
     recording, launches = training.recording, training.work.between(step.start, step.end)
     events = training.work.events[launches]
-    exchanges = {each.kernel: each for each in step.exchanges}
+    exchanges = {exchange.kernel: exchange for exchange in step.exchanges}
     rows = list(enumerate(events.tolist(), launches.start))
     computed: dict[int, float] = defaultdict(float)
     for index, (_, length, _, _, lane, _, what) in rows:
@@ -99,20 +104,11 @@ def _work_by_call(training: Training, step: Step) -> dict[int, list[DeviceWork]]
     found = defaultdict(list)
     for index, (start, length, link, name, lane, detail, what) in rows:
         size, free = recording.details[detail], float(training.work.stream_free[index])
-        size = size if isinstance(size, int) else 0
-        exchange = exchanges.get(index)
-        found[link].append(
-            DeviceWork(
-                recording.names[name],
-                start,
-                start + length,
-                streams[lane],
-                free,
-                what == KERNEL,
-                size,
-                exchange,
-            )
+        size, end, exchange = size if isinstance(size, int) else 0, start + length, exchanges.get(index)
+        work = DeviceWork(
+            recording.names[name], start, end, streams[lane], free, what == KERNEL, size, exchange
         )
+        found[link].append(work)
     return found
 
 
@@ -121,23 +117,18 @@ class _Timeline:
         self._on_cpu = not len(training.work.events)
         self._work = _work_by_call(training, step)
         self._launched = training.work.launched
-        self._ended = np.sort(training.work.events["start"] + training.work.events["length"])
-        calls = [call for each in operators for call in each.calls if call.link in self._work]
+        self._ended = np.sort(ends_of(training.work.events))
+        calls = (call for operator in operators for call in operator.calls)
+        launches = [(call, work) for call in calls for work in self._work.get(call.link, ())]
         # Over the whole recording, since in a steady step every launch may find the queue full.
         queues = np.arange(len(self._launched)) - np.searchsorted(self._ended, self._launched)
         unhindered = training.work.call_length[queues < _DEEP_QUEUE]
         self._usual_call = float(np.sort(unhindered)[len(unhindered) // 2]) if len(unhindered) else 0.0
         # Even queued kernels do not run end to end; the pause between them occupies the stream too.
-        pauses = [
-            max(0.0, work.start - work.stream_free)
-            for call in calls
-            for work in self._work[call.link]
-            if call.end < work.stream_free and work.start - work.stream_free < _HAND_OVER
-        ]
-        self._pause = statistics.fmean(pauses or [0.0])
+        gaps = [work.start - work.stream_free for call, work in launches if call.end < work.stream_free]
+        self._pause = statistics.fmean([max(0.0, gap) for gap in gaps if gap < _HAND_OVER] or [0.0])
         # The GPU's clock may be offset from the host's, which makes every kernel look late.
-        lags = [work.start - call.end for call in calls for work in self._work[call.link]]
-        self._offset = max(0.0, min(lags, default=0.0))
+        self._offset = max(0.0, min((work.start - call.end for call, work in launches), default=0.0))
         self._long_idle = max(_LONG_IDLE, _LONG_IDLE_SHARE * step.length)
         self._clock = step.start
         self._owed: dict[Owner, float] = defaultdict(float)
@@ -165,12 +156,12 @@ class _Timeline:
                 self._told_to_wait = True
         for exchange in operator.exchanges:
             if exchange.kernel is None:
-                self._add(operator, "collective").exchange = exchange
+                self._add(operator, "collective", exchange=exchange)
         if self._on_cpu and operator.kind != "view" and operator.owner != "loader" and not operator.exchanges:
-            self._add(operator, operator.kind).device = max(0.0, operator.end - self._clock)
+            self._add(operator, operator.kind, device=max(0.0, operator.end - self._clock))
             self._clock = max(self._clock, operator.end)
         self._spend(operator.end, operator.owner)
-        if operator.kind == "accumulate" and all(each.kind != "accumulate" for each in self._pieces[before:]):
+        if operator.kind == "accumulate" and all(made.kind != "accumulate" for made in self._pieces[before:]):
             self._add(operator, "accumulate")
         elif operator.owner == "loader":
             self._add(operator, "view")
@@ -191,10 +182,10 @@ class _Timeline:
             if owed > least:
                 self._pieces.append(Piece(None, "view", self._phase, owner, self._owed.pop(owner)))
 
-    def _add(self, operator: Operator, kind: Kind) -> Piece:
+    def _add(self, operator: Operator, kind: Kind, **fields: Any) -> Piece:
         host = self._owed.pop(operator.owner, 0.0)
         self._settle(_WORTH_A_PRIMITIVE)
-        self._pieces.append(Piece(operator, kind, operator.phase, operator.owner, host))
+        self._pieces.append(Piece(operator, kind, operator.phase, operator.owner, host, **fields))
         return self._pieces[-1]
 
     def _launch(self, operator: Operator, call: OperatorSpan, piece: Piece | None) -> Piece | None:
@@ -211,19 +202,12 @@ class _Timeline:
             alone = work.exchange is not None or work.crosses_bus
             if not blocks and (idle := self._idle_before(work, ready)) > self._long_idle:
                 self._settle(0.0)
-                piece = self._add(operator, "view")
-                piece.stream, piece.waits, piece.device, piece.unexplained = work.stream, waits, idle, True
+                self._add(operator, "view", stream=work.stream, waits=waits, device=idle, unexplained=True)
                 piece = None
             kind = _kind_of_work(work) if replays or operator.kind in ("view", "other") else operator.kind
-            if (
-                piece is None
-                or waits
-                or alone
-                or piece.stream != work.stream
-                or (replays and piece.kind != kind)
-            ):
-                piece = self._add(operator, "collective" if work.exchange else "copy" if alone else kind)
-                piece.stream, piece.waits, piece.exchange = work.stream, waits, work.exchange
+            if not piece or waits or alone or piece.stream != work.stream or (replays and piece.kind != kind):
+                kind = "collective" if work.exchange else "copy" if alone else kind
+                piece = self._add(operator, kind, stream=work.stream, waits=waits, exchange=work.exchange)
                 self._streams[work.stream].append(piece)
             else:
                 # A piece is launched at one instant: late enough that none of its kernels starts too early.
@@ -234,7 +218,7 @@ class _Timeline:
             piece.device += work.end - work.start + (0.0 if work.exchange else self._pause)
             if blocks:
                 # The driver's staging of pageable memory is part of the copy.
-                piece.device += max(0.0, work.start - max([ready] + [each.end for each in waits]))
+                piece.device += max(0.0, work.start - max([ready] + [awaited.end for awaited in waits]))
                 piece.blocks = True
                 self._wait(operator, call, work.stream, [], work.end)
             if work.exchange is None:
@@ -255,7 +239,7 @@ class _Timeline:
         return int(np.searchsorted(self._launched, call.start) - np.searchsorted(self._ended, call.start))
 
     def _last_done(self, stream: int, time: float) -> Piece | None:
-        return next((each for each in reversed(self._streams[stream]) if each.end <= time + _SLACK), None)
+        return next((piece for piece in reversed(self._streams[stream]) if piece.end <= time + _SLACK), None)
 
     def _awaited(self, work: DeviceWork, ready: float) -> list[Piece]:
         """cudaStreamWaitEvent does not say what it waits for, so that is inferred from what had ended."""
@@ -265,34 +249,32 @@ class _Timeline:
         others = [stream for stream in self._streams if stream != work.stream]
         done = [piece for stream in others if (piece := self._last_done(stream, work.start))]
         waits = []
-        if held_up and done and (latest := max(done, key=lambda each: each.end)).end > ready:
+        if held_up and done and (latest := max(done, key=lambda piece: piece.end)).end > ready:
             waits.append(latest)
         if work.exchange:
             # ProcessGroupNCCL's syncStream: a collective follows what its caller's stream holds.
-            waits += [each for each in self._streams.get(self._current_stream, [])[-1:] if each in done]
+            waits += [piece for piece in self._streams.get(self._current_stream, [])[-1:] if piece in done]
         elif self._told_to_wait:
-            waits += [each for each in done if work.stream == 0 or each.exchange]
+            waits += [piece for piece in done if work.stream == 0 or piece.exchange]
         return list(dict.fromkeys(waits))
 
     def _synchronize(self, operator: Operator, call: OperatorSpan) -> None:
         lasts = [pieces[-1] for pieces in self._streams.values() if pieces]
         if "Event" in call.name:
             lasts = [piece for stream in self._streams if (piece := self._last_done(stream, call.end))]
-        done = [each for each in lasts if each.end <= call.end + _SLACK]
+        done = [piece for piece in lasts if piece.end <= call.end + _SLACK]
         # The work awaited may also be the previous step's, which has no piece here.
         count = int(np.searchsorted(self._ended, call.end + _SLACK, "right"))
         idle = float(self._ended[count - 1]) if count else call.start
         if _DEVICE_SYNC.match(call.name):
             if "Free" not in call.name or (len(done) == len(lasts) and idle > call.start):
-                self._wait(operator, call, 0, lasts if any(each.stream for each in lasts) else [], idle)
+                self._wait(operator, call, 0, lasts if any(piece.stream for piece in lasts) else [], idle)
             return
-        latest = max(done, key=lambda each: each.end, default=None)
-        blocked = latest is not None and latest.end > call.start + _SLACK
-        if "Event" not in call.name:
-            stream = latest.stream if latest and blocked else self._current_stream
-            self._wait(operator, call, stream, [], latest.end if latest and blocked else idle)
-        elif latest and blocked:
-            self._wait(operator, call, latest.stream, [latest], latest.end)
+        awaited = [piece for piece in done if piece.end > call.start + _SLACK]
+        if latest := max(awaited, key=lambda piece: piece.end, default=None):
+            self._wait(operator, call, latest.stream, [latest] if "Event" in call.name else [], latest.end)
+        elif "Event" not in call.name:
+            self._wait(operator, call, self._current_stream, [], idle)
         elif idle > call.start + _HAND_OVER:
             self._wait(operator, call, 0, [], idle)
 
@@ -302,13 +284,12 @@ class _Timeline:
         self._spend(call.start, operator.owner)
         last = self._pieces[-1] if self._pieces else None
         if not (last and last.kind == "sync" and last.stream == stream and not waits and not last.waits):
-            piece = self._add(operator, "sync")
-            piece.stream, piece.waits = stream, waits
+            self._add(operator, "sync", stream=stream, waits=waits)
         self._clock = max(self._clock, min(until, call.end))
 
 
 def _kind_of_work(work: DeviceWork) -> Kind:
-    """For an operator that we do not know, such as a custom or compiled one."""
+    """Goes by the kernel's name, where the operator is unknown, such as a custom or compiled one."""
     name = work.name[:300].lower() if work.is_kernel else "copy"
     if name.startswith("triton_"):
         return kind_of(name)

@@ -1,20 +1,43 @@
-"""Peak memory, from the events that profile_memory=True writes."""
+"""What the profiled steps took, in time and memory."""
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
 from emulator.capture.profiler.events import Recording
-from emulator.capture.profiler.steps import Step
+from emulator.capture.profiler.pace import Pace
+from emulator.capture.profiler.steps import MICROSECOND, Step, Training
+from emulator.trace.schema import Measurement
 
 _HOST_TYPE = 0
 """c10::DeviceType::CPU."""
 
 
-def find_memory(recording: Recording, steps: Sequence[Step], on_cpu: bool) -> tuple[int | None, int | None]:
-    """The peak, and how far it lies above the least that a step held.
+def seconds(microseconds: float) -> float:
+    return round(microseconds * MICROSECOND, 9)
+
+
+def measurement_of(training: Training, pace: Pace, batch: int) -> Measurement:
+    busy = statistics.median(step.busy for step in pace.steps)
+    peak, growth = _memory(training.recording, pace.steps, on_cpu=not len(training.work.events))
+    sizes = [step.collective_bytes for step in pace.steps if step.collective_bytes is not None]
+    return Measurement(
+        batch,
+        len(pace.steps),
+        seconds(pace.length),
+        round(pace.spread, 6),
+        device_busy_seconds=seconds(busy) if busy else None,
+        collective_bytes=min(round(statistics.median(sizes)), 2**62) if sizes else None,
+        peak_memory_bytes=peak,
+        memory_growth_bytes=growth,
+    )
+
+
+def _memory(recording: Recording, steps: Sequence[Step], on_cpu: bool) -> tuple[int | None, int | None]:
+    """The peak, and how far it lies above the least that a step held, if profile_memory=True was set.
 
     Files from before late 2021 have no running totals, and a CPU's start at zero with the profiler. Those
     give only the second figure.
