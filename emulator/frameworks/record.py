@@ -28,7 +28,7 @@ class Layers(Struct, frozen=True, kw_only=True):
     """How it writes a decoder."""
 
     names: str
-    """Entries of the form part=name, in the order in which it registers them. See models/decoders/paths.py."""
+    """Entries of the form part=name, in the order in which it registers them. See models/decoders/writer.py."""
     fused_names: str = ""
     """Further entries, for fused kernels."""
     hub_code: bool = False

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -37,7 +37,7 @@ PER_POSITION: Scale = (0.0, 1.0)
 _WHOLE_TENSORS = ("matmul", "attention", "view")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """What PyTorch calls a tensor: a view of one of the trace's."""
 
@@ -56,6 +56,14 @@ class Value:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    def widened(self, width: int) -> Dims:
+        """Its shape with another last dimension."""
+        return (*self.shape[:-1], width)
+
     def viewed(self, shape: Dims, transposed: bool = False) -> Value:
         sliced = self.sliced or math.prod(shape) != self.elements
         return Value(
@@ -67,8 +75,7 @@ Derivative = Callable[..., Sequence[Value | None]]
 """Takes the gradient of each output, writes the backward primitives, and returns that of each input."""
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     primitive: Primitive
     inputs: Sequence[Value]
     outputs: Sequence[Value]
@@ -99,7 +106,11 @@ class Graph:
 
     @property
     def parameter_count(self) -> int:
-        return sum(value.elements for value in self._parameters)
+        owners = ((value, lineage(owner)) for value, (owner, _) in self._parameters.items())
+        return sum(
+            value.elements * math.prod(self.modules[path].repeats for path in paths)
+            for value, paths in owners
+        )
 
     def new(
         self,
@@ -133,15 +144,15 @@ class Graph:
     def parameter(self, name: str, shape: Dims, **fields: Any) -> Value:
         """Registers one in the current module. `fields` are those of `Parameter`."""
         value = self.track(self.mark(self.new(shape, scale=FIXED), "parameter"))
-        self._parameters[value] = self.layer, Parameter(self._path(name), value.tensor, **fields)
+        self._parameters[value] = self.layer, Parameter(self.path(name), value.tensor, **fields)
         return value
 
     def buffer(self, name: str, shape: Dims, dtype: Dtype = "fp32") -> Value:
         value = self.mark(self.new(shape, dtype, FIXED), "buffer")
-        self._buffers.append(Parameter(self._path(name), value.tensor))
+        self._buffers.append(Parameter(self.path(name), value.tensor))
         return value
 
-    def _path(self, name: str) -> str:
+    def path(self, name: str) -> str:
         return f"{self.layer}.{name}" if self.layer else name
 
     @contextmanager
@@ -149,7 +160,7 @@ class Graph:
         self, name: str, kind: str = "", calls: int = 1, place: int = 0, repeats: int = 1
     ) -> Iterator[None]:
         """Calls a child of the current module. Siblings are registered by `place`, and then as they are called."""
-        outer, self.layer = self.layer, self._path(name)
+        outer, self.layer = self.layer, self.path(name)
         for path in reversed(list(lineage(self.layer))):
             if path not in self.modules:
                 own = path == self.layer

@@ -95,7 +95,7 @@ def narrow(g: Graph, x: Value, width: int) -> Value:
         g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x, x.shape),))
         return [whole]
 
-    return g.record((x,), (x.viewed((*x.shape[:-1], width)),), derivative)
+    return g.record((x,), (x.viewed(x.widened(width)),), derivative)
 
 
 def split(g: Graph, x: Value, *widths: int) -> list[Value]:
@@ -104,12 +104,12 @@ def split(g: Graph, x: Value, *widths: int) -> list[Value]:
         return [whole]
 
     g.views(x, "split")
-    g.record((x,), pieces := [x.viewed((*x.shape[:-1], width)) for width in widths], derivative)
+    g.record((x,), pieces := [x.viewed(x.widened(width)) for width in widths], derivative)
     return pieces
 
 
 def cat(g: Graph, *pieces: Value) -> Value:
-    result = g.like(pieces[0], (*pieces[0].shape[:-1], sum(piece.shape[-1] for piece in pieces)))
+    result = g.like(pieces[0], (*pieces[0].shape[:-1], sum(piece.width for piece in pieces)))
     g.run("aten::cat", "copy", pieces, (result,))
 
     def derivative(gradient: Value) -> list[Value]:
@@ -226,7 +226,7 @@ def rsqrt(g: Graph, x: Value) -> Value:
 
 def mean(g: Graph, x: Value) -> Value:
     """Over the last dimension."""
-    g.run("aten::mean", "reduction", (x,), (result := g.like(x, (*x.shape[:-1], 1)),))
+    g.run("aten::mean", "reduction", (x,), (result := g.like(x, x.widened(1)),))
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, "expand")

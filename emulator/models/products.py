@@ -38,7 +38,7 @@ class Linear:
         g = self.graph
         g.views(self.weight, "t")
         g.views(x, "view")
-        result = g.new((*x.shape[:-1], self.width), x.dtype, x.scale, chunks)
+        result = g.new(x.widened(self.width), x.dtype, x.scale, chunks)
         self._multiply("aten::addmm" if self.bias else "aten::mm", (x, *self.parameters), result, x)
         return result
 

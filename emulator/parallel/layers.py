@@ -1,277 +1,189 @@
-"""One rank's share of a trace's layers under tensor and expert parallelism, with the collectives that join them."""
+"""One rank's share of any trace's layers: what each style of a plan divides, and what it sends."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
 
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.parallel.plan import Style, tensor_plan
-from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Collective, Primitive, Tensor, Trace
-from emulator.transforms.editor import grown_tensor, grown_work
+from emulator.frameworks.record import Layers
+from emulator.parallel.borders import Borders, Crossing, Share, Span, reduction, replication
+from emulator.parallel.context import with_context
+from emulator.parallel.experts import route
+from emulator.parallel.plan import Plan
+from emulator.parallel.shares import Shares, check_divides
+from emulator.parallel.split import Split
+from emulator.trace.schema import Primitive, Trace
+from emulator.transforms.casts import CAST
 from emulator.transforms.linears import Linear, all_linears
-from emulator.transforms.splice import Splicer
-
-_NAMES = {
-    "allreduce": "c10d::allreduce_",
-    "allgather": "c10d::_allgather_base_",
-    "all-to-all": "c10d::alltoall_base_",
-}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shares:
-    tensor: int = 1
-    expert: int = 1
-    """Above 1, experts stay whole, and every tensor rank routes its own share of the tokens."""
-    imbalance: float = 1.0
-    declared: tuple[tuple[str, str], ...] = ()
-    """The model's own plan, as transformers spells it."""
-    vocab: int = 0
-    kv_heads: int = 0
-    """These two are 0 where they are not known."""
-    as_transformers: bool = False
-    """Whether each column sums its own input's gradient and the logits are gathered. Other frameworks sum once
-    for all the columns that share an input, and keep the vocabulary divided through the loss."""
-
-
-@lru_cache(maxsize=64)
-def with_shares(trace: Trace, shares: Shares) -> Trace:
-    if shares.tensor == shares.expert == 1:
+@lru_cache(maxsize=256)
+def with_shares(trace: Trace, plan: Plan | None, split: Split, code: Layers) -> Trace:
+    """The step of one rank, in the framework whose `code` this is. Only tensor parallelism needs a `plan`."""
+    if split.context > 1:
+        own = with_shares(trace, plan, replace(split, context=1), code)
+        return with_context(own, split, ring=code.transformer_engine)
+    if split.tensor == split.expert == 1:
         return trace
-    editor = _Sharder(trace, shares)
-    if shares.tensor > 1:
-        editor.divide_linears()
-    editor.divide_experts()
-    return editor.finished()
+    linears, borders, plan = all_linears(trace), Borders(trace, split), plan or Plan()
+    stacks = defaultdict(list)
+    for linear in linears:
+        if linear.experts > 1:
+            stacks[linear.forward.layer].append(linear)
+    if split.expert > 1 and not stacks:
+        raise InputError(f"{trace.name} has no stacked experts to spread. Leave this out.", "--ep")
+    if split.tensor > 1:
+        _TensorRanks(borders, plan, code).join([linear for linear in linears if linear.experts == 1])
+    for stack in stacks.values():
+        if split.expert > 1 or stack[0].name in plan.styles:
+            route(borders, stack, code.transformer_engine)
+    # Megatron sums the partial gradients of its norms once a step.
+    shares = Shares(borders, linears, sums_norms=not code.parallel_functions)
+    shares.kv_heads = plan.kv_heads
+    _divide_weights(shares, plan, linears)
+    return _with_own_experts(shares, set(stacks)) if split.expert > 1 else shares.finished()
 
 
-class _Sharder(Splicer):
-    def __init__(self, trace: Trace, shares: Shares) -> None:
-        super().__init__(trace)
-        self.shares, self.linears = shares, all_linears(trace)
-        self.divided: set[int] = set()
-        """The tensors of which each tensor rank has a part."""
-        self.work: dict[int, float] = {}
-        """By primitive: the share of its work that this rank does."""
-        self.experts: set[str] = set()
-        """The parameters that differ between expert ranks."""
-        self.plan: dict[str, Style] = {}
+class _TensorRanks:
+    def __init__(self, borders: Borders, plan: Plan, code: Layers) -> None:
+        self.borders, self.styles, self.code, self.split = borders, plan.styles, code, borders.split
 
-    def finished(self) -> Trace:
-        parameters = tuple(replace(p, expert=p.name in self.experts) for p in self.trace.parameters)
-        trace = self.finish(parameters=parameters)
-        rows = (
-            grown_work(row, self.work[row.id]) if row.id in self.work else row for row in trace.primitives
-        )
-        return replace(trace, primitives=tuple(rows))
-
-    def send(
-        self, op: str, source: int, result: int | None = None, axis: Literal["tensor", "expert"] = "tensor"
-    ) -> None:
-        result = source if result is None else result
-        message = Collective(op, self.tensors[result].bytes, getattr(self.shares, axis), axis=axis)
-        self.put(_NAMES[op], "collective", (source,), result, collective=message)
-
-    def divide_linears(self) -> None:
-        trace, shares = self.trace, self.shares
-        self.plan = tensor_plan(trace, dict(shares.declared))
-        if not self.plan:
-            raise InputError(
-                f"{trace.name} has no block in which one linear layer feeds another, which is what tensor "
-                "parallelism divides. Leave this out, and use --strategy fsdp or --pp.",
-                "--tp",
-            )
-        head = self.linears[-1]
-        if head.out_features == shares.vocab and head.name not in self.plan:
-            self.plan[head.name] = "gathered column" if shares.as_transformers else "column"
-        chosen = [
-            linear
-            for linear in self.linears
-            if linear.name in self.plan and (linear.experts == 1 or shares.expert == 1)
-        ]
-        for linear in chosen:
-            self._divide_weights(linear)
-        for parameter in trace.parameters:
-            if trace.tensors[parameter.tensor].shape == (shares.vocab, head.in_features):
-                self._divide(parameter.tensor, 0)
-        styles = {linear.forward.id: self.plan[linear.name] for linear in chosen}
-        self._follow_backward(styles, self._follow_forward(styles))
-        self._join([linear for linear in chosen if linear.experts == 1])
-
-    def _divide(self, tensor: int, axis: int | None = None) -> None:
-        if tensor not in self.divided:
-            self.divided.add(tensor)
-            self.tensors[tensor] = _part(self.tensors[tensor], self.shares.tensor, axis)
-
-    def _divide_weights(self, linear: Linear) -> None:
-        column, weight = "column" in self.plan[linear.name], linear.parameter
-        width = linear.out_features if column else linear.in_features
-        if width != self.shares.vocab:  # which is padded
-            self._check(width, f"the {width:,} features of {linear.name}")
-        stores_outputs_first = self.trace.tensors[weight.tensor].shape[-2] == linear.out_features
-        self._divide(weight.tensor, -2 if column == stores_outputs_first else -1)
-        biases = (weight.name.removesuffix("weight") + "bias", f"{weight.name}_bias")
-        for bias in self.trace.parameters if column else ():
-            if bias.name in biases:
-                self._divide(bias.tensor)
-
-    def _check(self, count: int, what: str) -> None:
-        if count % (degree := self.shares.tensor):
-            nearest = min((n for n in range(1, 2 * degree) if count % n == 0), key=lambda n: abs(n - degree))
-            raise InputError(f"{degree} does not divide {what}. Use --tp {nearest}.", "--tp")
-
-    def _follow_forward(self, styles: dict[int, Style]) -> dict[int | None, Primitive]:
-        """What is made from a divided tensor is divided, up to a row. Returns the primitives that it passes."""
-        passed: dict[int | None, Primitive] = {}
-        weighted = {linear.forward.id: linear for linear in self.linears}
-        for row in self.trace.primitives:
-            if row.phase == "backward" or self.divided.isdisjoint(row.reads):
-                continue
-            passed[row.id], style = row, styles.get(row.id)
-            self.work[row.id] = 1 / self.shares.tensor
-            if row.id in weighted and (style is None or (style == "column" and row.reads[0] in self.divided)):
-                raise InputError(
-                    f"a divided tensor reaches {weighted[row.id].name}, which needs it whole, so {self.trace.name} "
-                    "cannot be divided this way. Leave this out, and use --strategy fsdp or --pp.",
-                    "--tp",
-                )
-            if row.name == "aten::embedding":  # the rows of other ranks' tokens are zeros
-                self.after(row)
-                self.send("allreduce", row.writes[0])
-            elif "nll_loss" in row.name:  # the maximum, the sum and the label's own logit, for every token
-                self.before(row)
-                logits = self.trace.tensors[row.reads[0]]
-                for _ in range(3):
-                    tokens = Tensor((logits.elements // self.shares.vocab,), scale=logits.scale)
-                    self.send("allreduce", self.tensor(tokens))
-            elif style in (None, "column"):
-                self._check_heads(row)
-                for tensor in row.writes:
-                    self._divide(tensor, self._axis(row, tensor))
-        return passed
-
-    def _check_heads(self, row: Primitive) -> None:
-        shape = self.trace.tensors[row.writes[0]].shape if row.writes else ()
-        if row.kind in ("attention", "softmax") and len(shape) == 4:
-            self._check(shape[1], f"the {shape[1]} heads of {row.layer}")
-            self._check(self.shares.kv_heads, f"the {self.shares.kv_heads} key and value heads")
-
-    def _axis(self, row: Primitive, tensor: int) -> int | None:
-        """Heads come after the batch, or are folded into it for a bmm."""
-        if row.kind == "attention" or len(self.tensors[tensor].shape) == 4:
-            return 1
-        return 0 if row.name.endswith("bmm") else None
-
-    def _follow_backward(self, styles: dict[int, Style], passed: dict[int | None, Primitive]) -> None:
-        """A gradient is divided if the tensor that it belongs to is."""
-        whole = self.trace.tensors
-        for parameter in self.trace.parameters:
-            if parameter.tensor in self.divided and parameter.gradient is not None:
-                self.divided.add(parameter.gradient)
-                self.tensors[parameter.gradient] = replace(self.tensors[parameter.tensor], role="gradient")
-        for row in self.trace.primitives:
-            if row.phase != "backward" or (forward := passed.get(row.partner)) is None:
-                continue
-            parts = [whole[tensor] for tensor in forward.reads + forward.writes if tensor in self.divided]
-            fed = not self.divided.isdisjoint(row.reads)
-            sums_parts = row.kind == "matmul" and styles.get(forward.id, "row") != "row"
-            for tensor in row.writes:
-                made = whole[tensor]
-                belongs = any((made.elements, made.scale) == (part.elements, part.scale) for part in parts)
-                if (
-                    belongs
-                    and made.role not in WEIGHT_ROLES
-                    and (not made.scale[0] or (fed and not sums_parts))
-                ):
-                    self._divide(tensor, self._axis(row, tensor))
-            if not self.divided.isdisjoint(row.reads + row.writes):
-                self.work[row.id] = 1 / self.shares.tensor
-
-    def _join(self, linears: list[Linear]) -> None:
-        summed: set[int] = set()
+    def join(self, linears: list[Linear]) -> None:
+        """Puts the collectives around the divided linear layers and embeddings."""
+        borders, split, trace = self.borders, self.split, self.borders.trace
+        # torchtitan's PrepareModuleInput serves all the projections of one input, and Megatron fuses them.
+        together = self.code.gathers_once or self.code.parallel_functions or split.divides_stream
+        columns: dict[object, list[Span]] = defaultdict(list)
+        taken: set[int] = set()
         for linear in linears:
-            style, result, gradient = self.plan[linear.name], linear.forward.writes[0], linear.input_gradient
-            if "row" in style:
-                self.after(linear.forward)
-                self.send("allreduce", result)
-            elif gradient and (self.shares.as_transformers or linear.source not in summed):
-                summed.add(linear.source)  # the first to run forward is the last to run backward
-                self.after(gradient)
-                self.send("allreduce", gradient.writes[0])
-            if maker := {"gathered column": linear.forward, "sliced row": gradient}.get(style):
-                part = self.tensor(_part(self.tensors[maker.writes[0]], self.shares.tensor))
-                self.swap(maker, {maker.writes[0]: part})
-                self.after(maker)
-                self.send("allgather", part, maker.writes[0])
-
-    def divide_experts(self) -> None:
-        stacks = defaultdict(list)
-        for linear in self.linears:
-            if linear.experts > 1:
-                stacks[linear.forward.layer].append(linear)
-        if self.shares.expert > 1 and not stacks:
-            raise InputError(f"{self.trace.name} has no stacked experts to spread. Leave this out.", "--ep")
-        for layer, linears in stacks.items():
-            rows = [row for row in self.trace.primitives if row.layer == layer and row.kind != "accumulate"]
-            if self.shares.tensor > 1 and (self.shares.expert > 1 or linears[0].name in self.plan):
-                self._sum_over_tensor_ranks(rows)
-            if self.shares.expert > 1:
-                self._spread(layer, linears, rows)
-
-    def _sum_over_tensor_ranks(self, rows: list[Primitive]) -> None:
-        """The experts' result is summed once each token's copies are added up, and so is their input's gradient."""
-        made = [(row, self.trace.tensors[row.writes[0]]) for row in rows if row.writes]
-        last, result = next(pair for pair in reversed(made) if pair[0].phase == "forward")
-        alike = [
-            row for row, tensor in made if (tensor.elements, tensor.scale) == (result.elements, result.scale)
+            style = self.styles.get(linear.name)
+            if style is None or linear.forward.id in taken:
+                continue
+            span = self._call(linear)
+            taken.update(row.id for row in span)
+            if style == "sliced row":
+                borders.enter(span, Crossing("slice", "allgather", Share(parts=split.tensor)))
+            if style in ("row", "sliced row"):
+                borders.leave(span, reduction(split, split.tensor_overlap))
+                continue
+            if style == "vocabulary":
+                self._columns([span], overlaps=False)
+            else:
+                module = linear.name.rpartition(".")[0] if together else linear.forward.id
+                columns[borders.input_of(span), module].append(span)
+            returns_logits = style == "vocabulary" and self.code.hub_code and linear.first_backward
+            if style == "gathered column" or returns_logits:
+                borders.leave(
+                    span, Crossing("allgather", "slice", Share()), Crossing("join", "nothing", calls=0)
+                )
+        for spans in columns.values():
+            self._columns(spans, split.tensor_overlap)
+        tables = {
+            p.tensor
+            for p in trace.parameters
+            if self.styles.get(p.name.removesuffix(".weight")) == "vocabulary"
+        }
+        lookups = [
+            row for row in trace.primitives if row.name == "aten::embedding" and row.reads[0] in tables
         ]
-        for row in dict.fromkeys((last, alike[-1])):
-            self.after(row)
-            self.send("allreduce", row.writes[0])
+        if split.divides_stream and not lookups:
+            raise InputError(
+                f"divides the tokens from a language model's embedding on, and {trace.name} has none. Leave this out.",
+                "--sequence-parallel",
+            )
+        for row in lookups:
+            borders.leave([row], Crossing("mask", "mask", calls=0), reduction(split))
 
-    def _spread(self, layer: str, linears: list[Linear], rows: list[Primitive]) -> None:
-        shares, first, last = self.shares, linears[0], linears[-1]
-        if first.experts % shares.expert:
-            raise InputError(f"does not divide the {first.experts} experts. Use a number that does.", "--ep")
-        for parameter in self.trace.parameters:
-            if parameter.name.startswith(f"{layer}."):
-                self.experts.add(parameter.name)
-                for index in {parameter.tensor, parameter.gradient or parameter.tensor}:
-                    self.tensors[index] = _part(self.tensors[index], shares.expert, 0)
-        tokens, outside = (
-            shares.imbalance / shares.tensor,
-            [p for p in self.trace.primitives if p.layer != layer],
+    def _call(self, linear: Linear) -> Span:
+        """The product, with the views and casts around it, and any loss that is fused with it."""
+        rows, product = self.borders.trace.primitives, linear.forward
+
+        def leads(row: Primitive) -> bool:
+            return row.layer == product.layer and (row.kind in ("view", "copy") or row.name == CAST)
+
+        def follows(row: Primitive) -> bool:
+            fused = row.name.startswith("fused::") or row.reads == product.reads
+            return row.layer == product.layer and (
+                fused or (row.kind == "view" and row.reads == product.writes)
+            )
+
+        first = last = self.borders.places[product.id]
+        while first and leads(rows[first - 1]) and rows[first - 1].name != "aten::_unsafe_view":
+            first -= 1
+        while follows(rows[last + 1]):
+            last += 1
+        return rows[first : last + 1]
+
+    def _columns(self, spans: list[Span], overlaps: bool) -> None:
+        borders, rows = self.borders, [row for span in spans for row in span]
+        crossing = replication(self.split)._replace(beside=(overlaps * len(spans), 0))
+        if not self.code.parallel_functions:
+            borders.enter(rows, crossing)
+            return
+        # LinearWithGradAccumulationAndAsyncCommunication sends beside its products, and saves only its own tokens.
+        given, gathers = borders.input_of(rows), self.split.divides_stream
+        borders.enter(
+            rows,
+            Crossing(
+                "allgather" * gathers, crossing.backward, Share(), beside=(crossing.beside[0], 1), calls=0
+            ),
         )
-        shared = {tensor for row in outside for tensor in row.reads + row.writes}
-        for index in {tensor for row in rows for tensor in row.writes} - shared:
-            if (tensor := self.tensors[index]).scale[0]:
-                self.tensors[index] = grown_tensor(tensor, tokens)
-            elif tensor.role == "activation" and tensor.dtype in FLOATS:  # a weight's cast, or its gradient
-                self.tensors[index] = _part(tensor, shares.expert, 0)
-        self.work |= {row.id: tokens for row in rows if row.scale[0]}
-        self.before(first.forward)
-        self.send("all-to-all", first.input, axis="expert")
-        self.after(last.forward)
-        self.send("all-to-all", last.forward.writes[0], axis="expert")
-        if last.first_backward and first.input_gradient:
-            self.before(last.first_backward)
-            self.send("all-to-all", last.incoming, axis="expert")
-            self.after(first.input_gradient)
-            self.send("all-to-all", first.input_gradient.writes[0], axis="expert")
+        if gathers and (backward := borders.backward_of(rows)):
+            borders.before(
+                backward[0], partner=next(row.id for row in reversed(rows) if row.kind == "matmul")
+            )
+            borders.operate("allgather", given, again := borders.like(given), beside=1)
+            for row in backward:
+                borders.swap(row, {given: again})
 
 
-def _part(tensor: Tensor, parts: int, axis: int | None = None) -> Tensor:
-    """Divided along `axis` if that divides, or else along the last that does. A weight's axis is padded."""
-    shape = list(tensor.shape)
-    even = [index for index, side in enumerate(shape) if side % parts == 0]
-    if axis is None or not (tensor.role in WEIGHT_ROLES or axis in even):
-        if not even:
-            return grown_tensor(tensor, 1 / parts)
-        axis = even[-1]
-    shape[axis] = -(-shape[axis] // parts)
-    return replace(tensor, shape=tuple(shape))
+def _divide_weights(shares: Shares, plan: Plan, linears: list[Linear]) -> None:
+    split, weights = shares.split, {weight.name: weight.tensor for weight in shares.trace.parameters}
+    for name, tensor in weights.items() if split.tensor > 1 else ():
+        if plan.styles.get(name.removesuffix(".weight")) in ("vocabulary", "heads"):
+            shares.divide(tensor, 0, split.tensor)
+    for linear in linears:
+        style, weight, apart = (
+            plan.styles.get(linear.name),
+            linear.parameter,
+            linear.experts > 1 < split.expert,
+        )
+        parts = split.expert_tensor if apart else split.tensor
+        if style is None or parts == 1:
+            continue
+        if style == "vocabulary":
+            shares.head = linear
+        elif "row" in style:
+            shares.sums.add(linear.forward.id)
+        if weight.tensor in shares.shares:
+            continue
+        column = "column" in style
+        width = linear.out_features if column else linear.in_features
+        check_divides(parts, width, f"the {width:,} features of {linear.name}", "--etp" if apart else "--tp")
+        stores_outputs_first = shares.tensors[weight.tensor].shape[-2] == linear.out_features
+        shares.divide(weight.tensor, -2 if column == stores_outputs_first else -1, parts)
+        for bias in (weight.name.removesuffix("weight") + "bias", f"{weight.name}_bias") if column else ():
+            if bias in weights:
+                shares.divide(weights[bias], -1, parts)
+
+
+def _with_own_experts(shares: Shares, layers: set[str]) -> Trace:
+    """Transformer Engine launches a product for each expert, so a rank launches fewer."""
+    ranks, parameters = shares.split.expert, []
+    for weight in shares.trace.parameters:
+        if own := weight.name.rpartition(".")[0] in layers:
+            experts = shares.tensors[weight.tensor].shape[0]
+            check_divides(ranks, experts, f"the {experts} experts", "--ep")
+            shares.divide(weight.tensor, 0, ranks, features=False)
+        parameters.append(replace(weight, expert=True) if own else weight)
+    trace = shares.finished()
+    rows = (
+        replace(row, launches=max(row.launches // ranks, 1))
+        if row.kind == "matmul" and row.layer in layers
+        else row
+        for row in trace.primitives
+    )
+    return replace(trace, parameters=tuple(parameters), primitives=tuple(rows))

@@ -1,19 +1,23 @@
-"""Which linear layers tensor parallelism divides, and how. A plan maps a layer's path to its style."""
+"""Which weights tensor parallelism divides, and how."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
+from emulator.common.errors import InputError
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.linears import Linear, all_linears
 
-Style = Literal["column", "row", "gathered column", "sliced row"]
-"""A column divides its outputs, and a row its inputs. The last two return and take a whole tensor."""
+Style = Literal["column", "row", "gathered column", "sliced row", "vocabulary", "heads"]
+"""A column divides its outputs, and a row its inputs. The gathered and sliced ones return and take a whole tensor.
+The last two divide the first dimension of an embedding or head, and of any other weight that heads have."""
 _TRANSFORMERS: dict[str, Style] = {
     "colwise": "column",
     "rowwise": "row",
@@ -22,8 +26,34 @@ _TRANSFORMERS: dict[str, Style] = {
 }
 
 
-def tensor_plan(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]:
-    """`declared` is a plan of transformers. In a module that it says nothing of, the dataflow decides."""
+@dataclass(frozen=True, eq=False)
+class Plan:
+    styles: Mapping[str, Style] = field(default_factory=dict)
+    """By the path of a layer, or of a parameter that is not a layer's `weight`. Every rank holds all the others."""
+    kv_heads: int = 0
+    """The key and value heads that the ranks must share out, if they are known."""
+
+
+@lru_cache(maxsize=64)
+def found_plan(
+    trace: Trace, declared: tuple[tuple[str, str], ...] = (), vocab: int = 0, kv_heads: int = 0
+) -> Plan:
+    """The plan of a captured model. `declared` is its own, as transformers spells it."""
+    if not (styles := _block_styles(trace, dict(declared))):
+        raise InputError(
+            f"{trace.name} has no block in which one linear layer feeds another, which is what tensor "
+            "parallelism divides. Leave this out, and use --strategy fsdp or --pp.",
+            "--tp",
+        )
+    hidden = all_linears(trace)[-1].in_features
+    for weight in trace.parameters:
+        if trace.tensors[weight.tensor].shape == (vocab, hidden):
+            styles.setdefault(weight.name.removesuffix(".weight"), "vocabulary")
+    return Plan(styles, kv_heads)
+
+
+def _block_styles(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]:
+    """In a module that `declared` says nothing of, the dataflow decides."""
     blocks, linears = frozenset(repeated_blocks(trace)), defaultdict(list)
     for linear in all_linears(trace):
         linears[outermost(linear.name, blocks)].append(linear)

@@ -39,7 +39,7 @@ def model_size(scenario: Completed, job: Job) -> ModelSize:
         flops = counts.model_flops_per_token(decoder, length, frozen, scenario.document_len or 0)
         return ModelSize(total + adapters, adapters if frozen else total, length * scenario.sequences, flops)
     trace, ratio = (
-        whole_model(scenario, model, given) if scenario.is_split else job.workload.trace,
+        whole_model(scenario) if scenario.is_split else job.workload.trace,
         job.workload.parameter_ratio,
     )
     weights = (weight for weight in trace.parameters if weight.gradient is not None)

@@ -20,7 +20,7 @@ from emulator.scenario.defaults import default_precision
 from emulator.scenario.machine import build_machine
 from emulator.scenario.recorded import plays_as_recorded
 from emulator.scenario.sources import calibrated_card, known_gpu
-from emulator.scenario.stages import decoder_stages, traced_stages, types_of
+from emulator.scenario.stages import stages_of, types_of
 from emulator.strategies.job import (
     AsRecorded,
     Batch,
@@ -36,11 +36,10 @@ from emulator.strategies.job import (
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import DTYPE_BYTES, Trace
-from emulator.transforms.fp8 import NARROW
 from emulator.transforms.layout import with_reorders
 from emulator.transforms.measured import anchored, is_hybrid, shard_ranks, with_own_exchanges
 from emulator.transforms.parameters import with_even_parameters
-from emulator.transforms.precision import with_precision
+from emulator.transforms.precision import NARROW, with_precision
 
 if TYPE_CHECKING:
     from emulator.methods import State
@@ -135,9 +134,7 @@ def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
 
 def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
     """Gives the trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
-    model, trace, calibration = scenario.sources.model, scenario.sources.trace, scenario.sources.calibration
-    if model.decoder:
-        return decoder_stages(scenario, model.decoder)
+    trace, calibration = scenario.sources.trace, scenario.sources.calibration
     if trace.measurements:
         trace = with_own_exchanges(trace) if plays_as_recorded(scenario, trace) else trace
         gpu = calibrated_gpu(
@@ -147,7 +144,7 @@ def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
         trace = anchored(trace, scenario.batch_per_gpu, gpu, constants.device, _software(scenario))
     if scenario.params and not (trace.parameters or scenario.is_language):
         trace = with_even_parameters(trace, scenario.params)
-    return traced_stages(scenario, model, trace)
+    return stages_of(scenario, trace)
 
 
 def _software(scenario: Completed) -> Software:

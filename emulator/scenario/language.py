@@ -8,7 +8,6 @@ from typing import Any
 from emulator.common.errors import InputError
 from emulator.frameworks import usual_framework
 from emulator.frameworks.record import Defaults, transformers_release
-from emulator.models.decoders.spec import Split
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
 from emulator.scenario.model import Model
@@ -109,7 +108,8 @@ def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
         # A compiler fuses eager kernels better than they come fused.
         kernels=asked.kernels or (usual.kernels if decoder and compiled == "no" else "eager"),
         fused_loss=chosen("fused_loss") if decoder else bool(asked.fused_loss),
-        sequence_parallel=full.tp > 1 and bool(decoder) and chosen("sequence_parallel"),
+        sequence_parallel=full.tp > 1
+        and (chosen("sequence_parallel") if decoder else bool(asked.sequence_parallel)),
         tp_overlap=full.tp > 1 and bool(asked.tp_overlap),
     )
 
@@ -155,10 +155,6 @@ def _check_model_has(asked: Scenario, model: Model) -> None:
     if asked.objective == "dpo" or asked.document_len:
         name = "--document-len" if asked.document_len else "--objective"
         raise InputError(f"is only for {_WRITTEN}. Leave this out.", name)
-    for name, off in (("cp", 1), ("etp", 1), ("sequence_parallel", False), ("tp_overlap", False)):
-        if getattr(asked, name) not in (None, off):
-            fix = "Leave this out; --tp, --pp and --ep split any model."
-            raise InputError(f"is only for {_WRITTEN}. {fix}", flag(name))
     if model.has_config and model.is_language and asked.fused_loss and (asked.tp or 1) > 1:
         fix = "Leave out this or --tp."
         raise InputError(f"is Liger's here, which does not divide the vocabulary. {fix}", "--fused-loss")
@@ -220,16 +216,3 @@ def _pipeline_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
             "--global-batch" if derived else "--accumulation",
         )
     return {"pp_schedule": schedule, "virtual_stages": stages}
-
-
-def split_of(scenario: Completed) -> Split:
-    return Split(
-        tensor=scenario.tp,
-        sequence_parallel=bool(scenario.sequence_parallel),
-        tensor_overlap=bool(scenario.tp_overlap),
-        context=scenario.cp,
-        expert=scenario.ep,
-        expert_tensor=scenario.etp or 1,
-        deepep=scenario.dispatcher == "deepep",
-        imbalance=scenario.expert_imbalance or 1.0,
-    )

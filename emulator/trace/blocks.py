@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from emulator.trace.paths import lineage
+from emulator.trace.paths import lineage, outermost
 from emulator.trace.schema import Trace
 
 
@@ -18,6 +18,13 @@ def repeated_blocks(trace: Trace) -> tuple[str, ...]:
             blocks[".".join(parts[: depth + 1])] = None
     stages = {outer for path in blocks for outer in lineage(path) if outer != path}
     return tuple(path for path in blocks if path not in stages)
+
+
+@lru_cache(maxsize=256)
+def owning_blocks(trace: Trace) -> dict[str, str | None]:
+    """By the layer of each primitive, the repeated block that it lies in."""
+    blocks = frozenset(repeated_blocks(trace))
+    return {layer: outermost(layer, blocks) for layer in {row.layer for row in trace.primitives}}
 
 
 def _is_block(name: str, inner: list[str]) -> bool:

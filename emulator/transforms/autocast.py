@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from emulator.costs.table import ARITHMETIC, HOST_ONLY, kernel_of
-from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Scale, Trace
+from emulator.trace.schema import FLOATS, Dtype, Phase, Primitive, Trace
 from emulator.transforms.casts import CAST, is_cast, settled
 from emulator.transforms.editor import Editor
 
@@ -92,9 +92,6 @@ class _Autocast(Editor):
         tensors = [self.tensors[tensor] for tensor in operands]
         dtypes = {tensor.dtype for tensor in tensors if tensor.shape} or {tensor.dtype for tensor in tensors}
         return dtypes.pop() if len(dtypes) == 1 else "fp32"
-
-    def size(self, tensor: int) -> tuple[int, Scale]:
-        return self.tensors[tensor].elements, self.tensors[tensor].scale
 
     def belongs_to(self, primitive: Primitive) -> Dtype | None:
         """The type of the tensor whose gradient this writes, if its partner read only one type of that size."""

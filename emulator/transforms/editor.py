@@ -15,7 +15,7 @@ from emulator.common.units import MIB
 from emulator.costs.constants import constant_entries
 from emulator.costs.table import HOST_ONLY
 from emulator.trace.paths import inside
-from emulator.trace.schema import Kind, Primitive, Tensor, Trace
+from emulator.trace.schema import Kind, Primitive, Scale, Tensor, Trace
 
 Ids = tuple[int, ...]
 _ROUNDING = 0.003
@@ -38,6 +38,10 @@ class Editor:
     def tensor(self, like: Tensor, **changes: Any) -> int:
         self.tensors.append(replace(like, **{"role": "activation", **changes}))
         return len(self.tensors) - 1
+
+    def size(self, tensor: int) -> tuple[int, Scale]:
+        """A gradient has the size of the tensor that it belongs to, whatever its shape and type."""
+        return self.tensors[tensor].elements, self.tensors[tensor].scale
 
     def add(self, beside: Primitive, name: str, kind: Kind, reads: Ids, writes: Ids, **fields: Any) -> None:
         """Appends a new primitive in the phase, layer and stream of `beside`."""

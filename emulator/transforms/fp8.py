@@ -11,11 +11,10 @@ from emulator.common.errors import InputError
 from emulator.trace.schema import DTYPE_BYTES, Precision, Tensor, Trace
 from emulator.transforms.editor import need_tensors, prior
 from emulator.transforms.linears import Linear, inner_linears
+from emulator.transforms.precision import NARROW
 from emulator.transforms.splice import Splicer
 
 Scaling = Literal["eager", "compiled", "transformer-engine"]
-NARROW: dict[str | None, float] = {"fp8": 1.0, "nvfp4": 0.5625}
-"""Bytes per element. Two of nvfp4's share a byte, and every 16 have a scale in fp8."""
 _ALIGNMENT = 16
 """_scaled_mm takes only widths that are multiples of this."""
 _EAGER_CAST_BYTES = 4 + 8 + 8 + 5

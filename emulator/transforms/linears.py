@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import inside
@@ -51,6 +52,7 @@ def inner_linears(trace: Trace) -> list[Linear]:
     return found
 
 
+@lru_cache(maxsize=128)
 def all_linears(trace: Trace) -> list[Linear]:
     tensors = trace.tensors
     weights = {

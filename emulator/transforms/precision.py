@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from emulator.trace.schema import FLOATS, Dtype, Precision, Trace
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.casts import HALVES, settled
-from emulator.transforms.fp8 import NARROW, with_fp8
 
 AUTOCAST: dict[str | None, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
 """The precisions that keep fp32 weights, and the type that each computes in."""
+NARROW: dict[str | None, float] = {"fp8": 1.0, "nvfp4": 0.5625}
+"""Bytes per element. Two of nvfp4's share a byte, and every 16 have a scale in fp8."""
 STORED: dict[str | None, Dtype] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64"}
 """The precisions that cast the whole model."""
 
@@ -27,6 +28,8 @@ def with_precision(trace: Trace, precision: Precision) -> Trace:
     if precision == recorded or {precision, recorded} == {"fp32", "tf32"}:
         return replace(trace, precision=precision)
     if precision in NARROW:
+        from emulator.transforms.fp8 import with_fp8
+
         return with_fp8(with_precision(trace, "bf16-mixed"), "eager", precision)
     if {precision, recorded} == {"amp", "bf16-mixed"}:
         return _retyped(trace, HALVES, AUTOCAST[precision], precision)

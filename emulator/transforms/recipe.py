@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH, Version, framework_of
@@ -15,8 +16,8 @@ from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.casts import HALVES
 from emulator.transforms.checkpointing import with_checkpointing
 from emulator.transforms.expert_loop import with_expert_loop
-from emulator.transforms.fp8 import NARROW, Scaling, with_fp8
-from emulator.transforms.precision import under_autocast
+from emulator.transforms.fp8 import Scaling, with_fp8
+from emulator.transforms.precision import NARROW, under_autocast
 from emulator.transforms.quantize import NF4_BYTES
 from emulator.transforms.tuning import Lora, with_lora
 
@@ -25,8 +26,7 @@ Recompute = Literal["none", "selective", "full"]
 Compile = Literal["no", "yes", "cuda-graphs"]
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Struct, frozen=True):
     framework: str | None = None
     torch: Version = CURRENT_TORCH
     autocast: Dtype | None = None
@@ -63,9 +63,13 @@ def _blaming(flag: str) -> Iterator[None]:
         raise error.at(flag) from None
 
 
-@lru_cache(maxsize=512)
 def prepared(trace: Trace, recipe: Recipe) -> Trace:
-    """Types and adapters, then fp8, recomputation and compilation. Each stage has a cache of its own."""
+    return scheduled(tuned(trace, recipe), recipe)
+
+
+@lru_cache(maxsize=512)
+def tuned(trace: Trace, recipe: Recipe) -> Trace:
+    """Types and adapters, then fp8. These hold for a whole model, and each step has a cache of its own."""
     framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
     if recipe.autocast and recipe.autocast not in HALVES:
         raise InputError(f"autocast cannot compute in {recipe.autocast}. Use bf16 or fp16.", "--precision")
@@ -93,8 +97,13 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
             own: Scaling = "compiled" if compiled else "eager"
             own = "transformer-engine" if framework.layers.transformer_engine else own
             trace = with_fp8(trace, own, "nvfp4" if recipe.fp4 else "fp8")
-    if framework.loops_experts:
-        trace = with_expert_loop(trace)
+    return with_expert_loop(trace) if framework.loops_experts else trace
+
+
+@lru_cache(maxsize=1024)
+def scheduled(trace: Trace, recipe: Recipe) -> Trace:
+    """Recomputation, then compilation, which each stage of a pipeline does for itself."""
+    framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
     if recipe.recompute != "none":
         early = framework.stops_early or compiled  # a compiler removes what backward does not use
         with _blaming("--recompute"):

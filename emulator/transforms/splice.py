@@ -31,6 +31,11 @@ class Splicer(Editor):
     def after(self, primitive: Primitive) -> None:
         self.beside, self.primitives = primitive, self._after[primitive.id]
 
+    def instead(self, primitive: Primitive, *others: Primitive) -> None:
+        self.drop(primitive)
+        self.after(primitive)
+        self.primitives += others
+
     def put(self, name: str, kind: Kind, reads: Ids, result: int, **fields: Any) -> int:
         fields.setdefault("scale", self.tensors[result].scale)
         self.add(self.beside, name, kind, reads, (result,), **fields)
@@ -54,13 +59,15 @@ class Splicer(Editor):
     def finish(self, **changes: Any) -> Trace:
         """A view of a tensor that its partner no longer reads would keep that tensor alive, so it follows."""
         self.primitives = []
-        for each in self.trace.primitives:
-            self.primitives += self._before.get(each.id, ())
-            if each.id in self._swaps:
-                self.primitives.append(swapped(each, self._swaps[each.id]))
-            elif each.kind == "view" and not self._swaps.get(each.partner, {}).keys().isdisjoint(each.reads):
-                self.primitives.append(replace(each, reads=()))
-            elif each.id not in self._dropped:
-                self.primitives.append(each)
-            self.primitives += self._after.get(each.id, ())
+        for row in self.trace.primitives:
+            self.primitives += self._before.get(row.id, ())
+            if row.id in self._dropped:
+                pass
+            elif row.id in self._swaps:
+                self.primitives.append(swapped(row, self._swaps[row.id]))
+            elif row.kind == "view" and not self._swaps.get(row.partner, {}).keys().isdisjoint(row.reads):
+                self.primitives.append(replace(row, reads=()))
+            else:
+                self.primitives.append(row)
+            self.primitives += self._after.get(row.id, ())
         return super().finish(**changes)

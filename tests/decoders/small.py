@@ -1,7 +1,15 @@
 """Small models of every type, as transformers builds them and as we read them."""
 
-from emulator.models.decoders.build import decoder_trace
+from collections import Counter
+from typing import NamedTuple
+
+from emulator.frameworks import framework_of
+from emulator.models.decoders.build import trace_to_split
 from emulator.models.decoders.config import from_config
+from emulator.parallel.layers import with_shares
+from emulator.parallel.split import Split
+from emulator.parallel.stages import stage_of
+from emulator.trace.blocks import repeated_blocks
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Primitive
 
@@ -96,9 +104,29 @@ def decoder_of(config):
     return from_config("small", config)
 
 
+class Part(NamedTuple):
+    """One stage of a pipeline: how many layers it has, which ends, and the number of its first layer."""
+
+    layers: int
+    embedding: bool = True
+    head: bool = True
+    first: int = 0
+
+
+def rank_trace(decoder, implementation, split=None, part=None):
+    split, cut = split or Split(), bool(part and not (part.embedding and part.head))
+    code = framework_of(implementation.framework, implementation.torch).layers
+    trace = with_shares(*trace_to_split(decoder, implementation, split, cut), split, code)
+    if part is None:
+        return trace
+    listed = [block for block in repeated_blocks(trace) for _ in range(trace.copies_of(block))]
+    held = Counter(listed[place] for place in decoder.places[part.first : part.first + part.layers])
+    return stage_of(trace, frozenset(held.items()), listed[decoder.layers - 1], part.embedding, part.head)
+
+
 def listed_trace(*arguments, **options):
     """With every block written out."""
-    return unrolled(decoder_trace(*arguments, **options))
+    return unrolled(rank_trace(*arguments, **options))
 
 
 def real_model(config, device="meta", **options):

@@ -14,7 +14,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import tensors_in
-from emulator.models.decoders.spec import Implementation, Split
+from emulator.models.decoders.spec import Implementation
+from emulator.parallel.split import Split
 from emulator.transforms.freeze import with_frozen
 from emulator.transforms.recipe import Recipe, prepared
 from tests.decoders.small import collectives, config_of, decoder_of, listed_trace, real_model

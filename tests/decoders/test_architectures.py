@@ -17,11 +17,21 @@ from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.config import is_written
 from emulator.models.decoders.names import find_decoder
 from emulator.models.decoders.shapes import reshaped
-from emulator.models.decoders.spec import Implementation, Part, Split
+from emulator.models.decoders.spec import Implementation
+from emulator.parallel.split import Split
 from emulator.strategies.simulate import peak_memory
 from emulator.trace.repeats import unrolled
 from emulator.transforms.recipe import Recipe, prepared
-from tests.decoders.small import MIXED, RECURRENT, config_of, decoder_of, flops, listed_trace, real_model
+from tests.decoders.small import (
+    MIXED,
+    RECURRENT,
+    Part,
+    config_of,
+    decoder_of,
+    flops,
+    listed_trace,
+    real_model,
+)
 from tests.decoders.test_against_transformers import BATCH, LENGTH, our_peak, real_peak
 from tests.decoders.test_splits import FRAMEWORKS, check_data_flow
 from tests.strategies.jobs import job_of

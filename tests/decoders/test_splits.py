@@ -5,17 +5,19 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.costs.table import table_of
 from emulator.models.decoders import counts
 from emulator.models.decoders.build import check_split
 from emulator.models.decoders.names import find_decoder
-from emulator.models.decoders.spec import Implementation, Part, Split
+from emulator.models.decoders.spec import Implementation
+from emulator.parallel.split import Split
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.file import check_trace
 from emulator.transforms.recipe import Recipe, prepared
-from tests.decoders.small import collectives, config_of, decoder_of, flops, listed_trace, saved_bytes
+from tests.decoders.small import Part, collectives, config_of, decoder_of, flops, listed_trace, saved_bytes
 
 S, H, A, K, F, V = 512, 1024, 8, 512, 2816, 4096
 X = 2 * S * H
@@ -154,7 +156,7 @@ def test_every_trace_flows_and_each_layer_differentiates_itself(name, framework)
     for split, (attention, kernels) in zip(
         SPLITS, [("unfused", "eager"), ("unfused", "fused"), ("flash", "fused")], strict=True
     ):
-        split = replace(split, expert=split.tensor if decoder.experts else 1)
+        split = structs.replace(split, expert=split.tensor if decoder.experts else 1)
         implementation = Implementation(
             length=8192,
             framework=framework,

@@ -11,8 +11,10 @@ from torch.nn import functional
 import emulator
 from emulator.capture.meta.capture import capture
 from emulator.common.errors import InputError
-from emulator.parallel.layers import Shares, with_shares
-from emulator.parallel.plan import tensor_plan
+from emulator.frameworks import framework_of
+from emulator.parallel.layers import with_shares
+from emulator.parallel.plan import found_plan
+from emulator.parallel.split import Split
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.trace.file import check_trace
@@ -50,6 +52,10 @@ def shapes(trace):
     return {weight.name: trace.tensors[weight.tensor].shape for weight in trace.parameters}
 
 
+def halved(trace, framework):
+    return with_shares(trace, found_plan(trace), Split(tensor=2), framework_of(framework).layers)
+
+
 def stage_of(model, **fields):
     return resolve(make_scenario({"model": model, "seq_len": 16, **fields})).job.workload.trace
 
@@ -68,7 +74,7 @@ def test_a_vit_sends_and_holds_what_it_does_under_dtensor(shared_input):
             styles.parallelize_module(block, init_device_mesh("cpu", (2,)), plan)
         labels = torch.zeros(BATCH, dtype=torch.int64)
         real = really_sent(lambda: functional.cross_entropy(model(torch.zeros(BATCH, *IMAGE)), labels))
-    ours = with_shares(vit(), Shares(tensor=2, as_transformers=not shared_input))
+    ours = halved(vit(), "torchtitan" if shared_input else "transformers")
     check_trace(ours)
     assert sent(ours) == real
     assert shapes(ours) == local_shapes(model)
@@ -88,7 +94,7 @@ def test_a_rank_runs_the_step_of_a_model_with_its_share_of_heads_and_width():
             (row.name, row.flops, [trace.tensors[i].bytes for i in row.reads + row.writes]) for row in rows
         ]
 
-    assert sizes(with_shares(vit(), Shares(tensor=2))) == sizes(capture(narrow, torch.zeros(BATCH, *IMAGE)))
+    assert sizes(halved(vit(), "torchtitan")) == sizes(capture(narrow, torch.zeros(BATCH, *IMAGE)))
 
 
 @pytest.mark.parametrize("model_type", ["granite", "olmo2"])
@@ -126,7 +132,7 @@ def test_the_dataflow_leaves_latent_attentions_narrow_projections_and_the_router
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**settings, **latent, **experts, moe_intermediate_size=32)
         )
-    plan = tensor_plan(capture(model, input="seq:16"), {})
+    plan = found_plan(capture(model, input="seq:16")).styles
     assert {name.removeprefix("model.layers.0."): style for name, style in plan.items()} == {
         **dict.fromkeys(("self_attn.q_b_proj", "self_attn.kv_b_proj", "mlp.experts.gate_up_proj"), "column"),
         **dict.fromkeys(("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"), "column"),
@@ -152,7 +158,8 @@ def test_expert_ranks_hold_their_own_experts_and_exchange_each_tokens_copies():
     assert held == {weight.name for weight in unrolled(part).parameters if weight.expert}
     assert len(held) == 8 * 2 and {shapes(part)[name][0] for name in held} == {2}
     copies = ("all-to-all", part.batch * 16 * 2 * 64 * 2, 4)
-    assert sent(part) == ([copies] * 2 * 8, [copies] * 2 * 8)
+    counts = ("all-to-all", 8 * 4, 4)
+    assert sent(part) == ([counts, copies, copies] * 8, [copies] * 2 * 8)
     assert work(part) == work(whole)
     assert work(stage_of(settings, gpus=4, ep=4, expert_imbalance=2)) > work(whole)
 
@@ -163,7 +170,7 @@ def test_expert_ranks_hold_their_own_experts_and_exchange_each_tokens_copies():
         ({"model": "resnet50", "tp": 2}, "no block in which one linear layer feeds another"),
         ({"model": "vit_b_16", "tp": 8}, "does not divide the 12 heads.*--tp 6"),
         ({"model": "vit_b_16", "ep": 2}, "no stacked experts"),
-        ({"model": "vit_b_16", "cp": 2}, "--tp, --pp and --ep split any model"),
+        ({"model": "vit_b_16", "cp": 2}, "divides a sequence of tokens, and vit_b_16 takes none"),
         ({"model": "vit_b_16", "pp": 16}, "at most 12 stages"),
     ],
 )

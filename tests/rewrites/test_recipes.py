@@ -12,13 +12,14 @@ from emulator.common.units import MIB
 from emulator.models import operators as ops
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.names import named_trace
-from emulator.models.decoders.spec import Part, Split
 from emulator.models.graph import Graph
 from emulator.models.products import Linear
+from emulator.parallel.split import Split
 from emulator.trace.schema import DTYPE_BYTES
 from emulator.transforms.compiled.regions import REGION
 from emulator.transforms.precision import with_precision
 from emulator.transforms.recipe import Recipe, prepared
+from tests.decoders.small import Part
 from tests.rewrites.decoders import LLAMA, MIXTURE, small
 from tests.rewrites.measures import flops, peak, saved, trained, unwritten
 
@@ -26,7 +27,9 @@ SPLIT = Split(tensor=2, sequence_parallel=True)
 TRACES = {
     "transformers": lambda: small(dtype="fp32", attention="unfused"),
     "torchtitan": lambda: small(framework="torchtitan", split=SPLIT, fused_loss=True),
-    "megatron": lambda: small(MIXTURE, replace(SPLIT, expert=2), Part(1, False, False), framework="megatron"),
+    "megatron": lambda: small(
+        MIXTURE, structs.replace(SPLIT, expert=2), Part(1, False, False), framework="megatron"
+    ),
 }
 RECIPES = [
     Recipe(autocast="bf16", recompute="selective"),
@@ -69,7 +72,7 @@ def chain(layers, width, wait_after=None):
 @pytest.mark.parametrize("framework", TRACES)
 def test_every_tensor_is_written_before_it_is_read_and_needed_collectives_stay(framework, recipe):
     plain = TRACES[framework]()
-    trace = prepared(plain, replace(recipe, framework=framework))
+    trace = prepared(plain, structs.replace(recipe, framework=framework))
     assert not unwritten(trace)
     assert len({p.id for p in trace.primitives}) == len(trace.primitives)
     ready = Counter(p.writes[0] for p in trace.primitives if p.kind == "accumulate")
@@ -147,7 +150,7 @@ def test_lora_after_autocast_is_lora_under_autocast():
     plain, recipe = small(dtype="fp32"), Recipe(tuning="lora", frozen_dtype="bf16")
     after, under = (
         prepared(with_precision(plain, "bf16-mixed"), recipe),
-        prepared(plain, replace(recipe, autocast="bf16")),
+        prepared(plain, structs.replace(recipe, autocast="bf16")),
     )
     assert after.precision == under.precision == "bf16-mixed"
     assert peak(after) == peak(under)

@@ -1,76 +1,131 @@
-"""A decoder's trace, for one rank of one pipeline stage, without torch."""
+"""A decoder's trace without torch, and the plan by which tensor parallelism divides it."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import cast
 
 from emulator.common.errors import InputError
+from emulator.frameworks import framework_of
+from emulator.models.decoders.layers.experts import Mixture
 from emulator.models.decoders.layers.loss import returns_logits
-from emulator.models.decoders.model import write_stage
-from emulator.models.decoders.rank import Rank
-from emulator.models.decoders.spec import Decoder, Implementation, Part, Runs, Split
-from emulator.models.decoders.splits import check_split
+from emulator.models.decoders.layers.mlp import Mlp
+from emulator.models.decoders.model import write_model
+from emulator.models.decoders.spec import Decoder, Implementation
+from emulator.models.decoders.writer import Writer
+from emulator.parallel.plan import Plan, Style
+from emulator.parallel.split import Split, check_degree
 from emulator.trace.schema import Loop, Precision, Trace
 
-__all__ = ["check_split", "decoder_trace"]
-_UNSPLIT = Split()
+MAX_LENGTH = 2**24
+_PARTS: dict[Style, str] = {
+    "column": "q k v qkv q_proj q_b_proj kv_b_proj gate up gate_up expert_gate expert_up expert_gate_up "
+    "in_proj in_proj_qkvz in_proj_ba in_proj_qkv in_proj_z in_proj_b in_proj_a",
+    "row": "o o_proj out_proj down expert_down",
+    "vocabulary": "embed head",
+    "heads": "sinks dt_bias A_log D conv1d conv_bias group_norm",
+}
+"""Every tensor rank holds the whole of any other part, such as a router or the first projections of a latent."""
+_STYLES = {part: style for style, parts in _PARTS.items() for part in parts.split()}
 
 
-def decoder_trace(
-    decoder: Decoder, implementation: Implementation, split: Split = _UNSPLIT, part: Part | None = None
-) -> Trace:
-    """One sample's step, with one block of each kind; of the whole model if there is no `part`.
-
-    Equal arguments give the same object.
-
-    A stage without the embedding has one input, the activation that it receives, and computes its gradient. One
-    without the head has one output, from whose gradient its backward starts. The head's weight is the last
-    parameter, unless the embedding that it is tied to is on the same stage.
-    """
-    part = part or Part(decoder.layers)
-    if not (0 if part.embedding or part.head else 1) <= part.layers <= decoder.layers - part.first:
-        raise InputError(f"a stage cannot hold {part.layers} of {decoder.layers} layers. Use fewer stages.")
-    return _trace(
-        decoder, implementation, split, decoder.runs(part.first, part.layers), part.embedding, part.head
-    )
+def decoder_trace(decoder: Decoder, implementation: Implementation) -> Trace:
+    """One sample's step, with one block of each kind. Equal arguments give the same object."""
+    return _written(decoder, implementation)[0]
 
 
 @lru_cache(maxsize=256)
-def _trace(
-    decoder: Decoder, implementation: Implementation, split: Split, runs: Runs, embedding: bool, head: bool
-) -> Trace:
-    check_split(decoder, implementation.length, split)
-    if split.context > 1 and implementation.attention == "unfused":
-        raise InputError("context parallelism needs fused attention. Set attention to flash, or cp to 1.")
-    rank = Rank(decoder, implementation, split)
-    write_stage(rank, runs, embedding, head)
-    return rank.graph.trace(
-        name=decoder.name,
+def _written(decoder: Decoder, implementation: Implementation) -> tuple[Trace, Plan]:
+    d, length = decoder, implementation.length
+    _check_length(length)
+    g = Writer(decoder, implementation)
+    g.backward(write_model(g))
+    grown = f"{d.name} has {d.positions:,} learned positions. Its table is taken to grow to {length:,}."
+    trace = g.trace(
+        name=d.name,
         family="transformer",
         batch=1,
-        input=f"seq:{implementation.length}",
+        input=f"seq:{length}",
         precision=cast(Precision, implementation.dtype),
-        loop=Loop(loss_in_model=True) if head and not returns_logits(rank) else Loop(),
-        warnings=(*decoder.warnings, *rank.notes, *_warnings(rank)),
+        loop=Loop() if returns_logits(g) else Loop(loss_in_model=True),
+        warnings=(*d.warnings, *g.notes, *[grown] * (0 < d.positions < length)),
     )
+    return trace, Plan({path: _STYLES[part] for path, part in g.parts.items() if part in _STYLES})
 
 
-def _warnings(rank: Rank) -> tuple[str, ...]:
-    d, tensor, length = rank.decoder, rank.split.tensor, rank.implementation.length
-    notes = []
-    if 0 < d.positions < length:
-        notes.append(
-            f"{d.name} has {d.positions:,} learned positions. Its table is taken to grow to {length:,}."
-        )
+@lru_cache(maxsize=1024)
+def trace_to_split(
+    decoder: Decoder, implementation: Implementation, split: Split, pipeline: bool
+) -> tuple[Trace, Plan]:
+    """The whole model as a framework builds it for this split.
+
+    Each tensor rank needs a head of keys and values, and an equal part of the vocabulary. A pipeline's last stage
+    has a copy of a tied embedding. Context ranks take no mask, and expert ranks only the tokens that chose them.
+    """
+    d, tensor, notes = decoder, split.tensor, []
+    check_split(d, implementation.length, split)
     if tensor > d.kv_heads:
         notes.append(
             f"With {d.kv_heads} key and value heads on {tensor} tensor ranks, each rank is taken to hold a copy of "
             "one. Keeping the copies equal is not counted, and not every framework can do it."
         )
-    if tensor > 1 and rank.code.hub_code and (rank.name("qkv") or d.experts):
+    code = framework_of(implementation.framework, implementation.torch).layers
+    if tensor > 1 and code.hub_code and ("qkv=" in d.names or d.experts):
         notes.append(
             f"The tensor plan of transformers does not divide all of {d.name}'s layers, but they are taken to be "
             "divided like Llama's."
         )
-    return tuple(notes)
+    d = replace(
+        d, kv_heads=max(d.kv_heads, tensor), tied=d.tied and not pipeline, warnings=(*d.warnings, *notes)
+    )
+    even = d.vocab % (code.vocab_multiple * tensor) == 0 and not (code.hub_code and implementation.fused_loss)
+    own = replace(
+        implementation,
+        vocab_parts=1 if even else tensor,
+        masks=split.context == 1 or not code.hub_code,
+        dense_experts=split.expert == 1 or not code.hub_code,
+    )
+    return _written(d, own)
+
+
+def _check_length(length: int) -> None:
+    if not 1 <= length <= MAX_LENGTH:
+        raise InputError(f"the sequence length must be from 1 to {MAX_LENGTH:,} tokens, not {length:,}.")
+
+
+def check_split(decoder: Decoder, length: int, split: Split) -> None:
+    """Refuses a split that cannot exist, naming the nearest degree that can."""
+    d, layers = decoder, [layer for block in decoder.blocks for layer in block]
+    divided = [Mlp()] * (split.expert == 1 and any(isinstance(layer, Mixture) for layer in layers)) + layers
+    sizes = {what: size for layer in divided for what, size in layer.sizes(d).items()}
+
+    def context_fault(degree: int) -> str | None:
+        unwritten = degree > 1 and any(layer.recurrent for layer in layers)
+        return f"dividing the sequence is not modelled for {d.name}'s recurrent layers" if unwritten else None
+
+    def expert_fault(degree: int) -> str | None:
+        if degree > 1 and not d.experts:
+            return f"{d.name} has no experts"
+        return f"it does not divide the {d.experts} experts" if d.experts % degree else None
+
+    def expert_tensor_fault(degree: int) -> str | None:
+        return f"it does not divide an expert's width of {d.ffn:,}" if d.ffn % degree else None
+
+    def tensor_fault(degree: int) -> str | None:
+        if d.heads % degree:
+            return f"it does not divide the {d.heads} heads"
+        if d.kv_heads % degree and degree % d.kv_heads:
+            return f"the {d.kv_heads} key and value heads cannot be shared out equally"
+        if what := next((what for what, size in sizes.items() if size % degree), None):
+            return f"it does not divide {what}"
+        if split.sequence_parallel and (tokens := length // split.context) % degree:
+            return f"with sequence parallelism it must divide a rank's {tokens:,} tokens"
+        return None
+
+    _check_length(length)
+    check_degree("cp", split.context, 1, context_fault)
+    split.check(length)
+    check_degree("ep", split.expert, max(d.experts, 1), expert_fault)
+    check_degree("etp", split.expert_tensor, d.ffn, expert_tensor_fault)
+    check_degree("tp", split.tensor, d.heads, tensor_fault)

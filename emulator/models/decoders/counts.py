@@ -1,20 +1,36 @@
-"""A decoder's parameters and FLOPs, counted in the trace of the whole model as transformers and peft build it."""
+"""A decoder's parameters and FLOPs, counted in the whole model as transformers and peft build it."""
 
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 from emulator.models.decoders.build import decoder_trace
+from emulator.models.decoders.model import write_model
 from emulator.models.decoders.spec import Decoder, Implementation
+from emulator.models.decoders.writer import Writer
+from emulator.models.graph import Value
 from emulator.transforms.recipe import Recipe, prepared
 
-_SHORT = Implementation(length=1)
-"""No table of positions has to grow for it."""
+_SHORT = Implementation(length=1, kernels="fused")
+"""No table of positions has to grow for it, and it has the fewest operators."""
+
+
+class _Counter(Writer):
+    """Runs the layers for the parameters that they register, and writes no operators."""
+
+    def run(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def record(self, inputs: Any, outputs: Any, *_: Any, **__: Any) -> Value:
+        first: Value = outputs[0]
+        return first
 
 
 @lru_cache(maxsize=256)
 def parameters(decoder: Decoder) -> int:
-    return decoder_trace(decoder, _SHORT).parameter_count
+    write_model(counter := _Counter(decoder, _SHORT))
+    return counter.parameter_count
 
 
 @lru_cache(maxsize=64)
@@ -27,7 +43,15 @@ def adapter_parameters(decoder: Decoder, rank: int, targets: tuple[str, ...]) ->
 @lru_cache(maxsize=64)
 def model_flops_per_token(decoder: Decoder, length: int, frozen: bool, document: int = 0) -> float:
     """What MFU counts: no recomputation, no experts but the chosen, and only the scores that a mask leaves."""
-    trace = decoder_trace(decoder, Implementation(length=length, document=document, framework="torchtitan"))
-    passes = {"matmul": 2 if frozen else 3, "attention": 3}
-    forward = (primitive for primitive in trace.primitives if primitive.phase == "forward")
-    return sum(passes.get(one.kind, 0) * one.flops * trace.copies_of(one.layer) for one in forward) / length
+    implementation = Implementation(length=length, document=document, framework="torchtitan", kernels="fused")
+    write_model(g := Writer(decoder, implementation))
+    trace, passes = (
+        g.trace(name=decoder.name, family="transformer", batch=1),
+        {"matmul": 2 if frozen else 3, "attention": 3},
+    )
+    return (
+        sum(
+            passes[row.kind] * row.flops * trace.copies_of(row.layer) for row in trace.primitives if row.flops
+        )
+        / length
+    )

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from emulator.common.errors import InputError, unknown_name
-from emulator.models.decoders.layers.attention import SelfAttention
+from emulator.models.decoders.layers.attention import LatentAttention, SelfAttention
 from emulator.models.decoders.layers.experts import Mixture
 from emulator.models.decoders.layers.mlp import Mlp
 from emulator.models.decoders.layers.rotary import Rotary
 from emulator.models.decoders.layers.routers import Router
-from emulator.models.decoders.spec import Block, Decoder, Layer, Split
+from emulator.models.decoders.spec import Block, Decoder, Layer
 
 Shape = Mapping[str, int | bool]
 LIMITS = {
@@ -56,8 +56,11 @@ def checked(decoder: Decoder) -> Decoder:
     layers = [layer for block in d.blocks for layer in block]
     if d.head_dim % 2 and any(isinstance(one, SelfAttention) and one.rotary == Rotary() for one in layers):
         raise InputError(f"rotary positions need an even head_dim, not {d.head_dim}. Change it or the heads.")
-    for fault in filter(None, (layer.fault(d, Split()) for layer in layers)):
-        raise InputError(f"{fault}. Give a larger one.")
+    for latent in (layer for layer in layers if isinstance(layer, LatentAttention)):
+        if d.head_dim <= latent.rotated:
+            raise InputError(
+                f"a head_dim of {d.head_dim} leaves nothing beside the {latent.rotated} rotated. Give a larger one."
+            )
     if d.top_k and not d.experts:
         raise InputError(f"top_k is for a mixture of experts, and {d.name} has none. Give experts too.")
     if d.experts and not 1 <= d.top_k <= d.experts:

@@ -1,9 +1,10 @@
-"""What decides a decoder's trace: its blocks, whose code runs them, and the share of them that one rank holds."""
+"""What decides a decoder's trace: its blocks, and whose code runs them."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from emulator.frameworks import CURRENT_TORCH, Version
@@ -11,7 +12,7 @@ from emulator.models.quantized import Stored
 from emulator.trace.schema import Dtype
 
 if TYPE_CHECKING:
-    from emulator.models.decoders.rank import Rank
+    from emulator.models.decoders.writer import Writer
     from emulator.models.graph import Value
 
 Objective = Literal["lm", "dpo"]
@@ -34,21 +35,19 @@ class Layer:
     recurrent: ClassVar[bool] = False
     """Whether it carries a state along the sequence."""
 
-    def prepare(self, rank: Rank) -> None:
+    def prepare(self, g: Writer) -> None:
         """Makes what the model computes once for all such layers."""
 
-    def fault(self, decoder: Decoder, split: Split) -> str | None:
-        """Why the tensor degree cannot divide this layer, if it cannot."""
-        return None
+    def sizes(self, decoder: Decoder) -> dict[str, int]:
+        """What a tensor degree must divide, beside the decoder's heads, by how a message names it."""
+        return {}
 
-    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
+    def __call__(self, g: Writer, x: Value) -> tuple[Value, Value | None]:
         """Its result, and any bias that is still to be added."""
         raise NotImplementedError
 
 
 Block = tuple[Layer, ...]
-Runs = tuple[tuple[Block, int], ...]
-"""Blocks, each with its repeats."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Decoder:
     residual_dropout: bool = False
     embedding_dropout: bool = False
     names: str = ""
-    """What transformers calls the parts, where that is not as in Llama. See `paths`."""
+    """What transformers calls the parts, where that is not as in Llama. See writer.py."""
     unfused_since: Release | None = None
     """From this release on, transformers runs the model with unfused attention by default."""
     tower: int = 0
@@ -105,19 +104,24 @@ class Decoder:
     def layers(self) -> int:
         return len(self.pattern)
 
-    def runs(self, first: int, layers: int) -> Runs:
-        """Like blocks are listed together, since their order costs nothing and like stages then stay equal.
+    @cached_property
+    def runs(self) -> list[tuple[Block, list[int]]]:
+        """The blocks that a trace lists, each with the layers that it stands for, since their order costs nothing.
 
         Blocks before the first attention are listed apart: backward stops short of them if only attention trains.
         """
-        own = self.pattern[first : first + layers]
         attends = [any(layer.half == "attention" and not layer.recurrent for layer in b) for b in self.blocks]
-        start = next((place for place, kind in enumerate(own) if attends[kind]), 0)
-        return tuple(
-            (self.blocks[kind], repeats)
-            for kinds in (own[:start], own[start:])
-            for kind, repeats in Counter(kinds).items()
-        )
+        start = next((layer for layer, kind in enumerate(self.pattern) if attends[kind]), 0)
+        runs = defaultdict(list)
+        for layer, kind in enumerate(self.pattern):
+            runs[layer < start, kind].append(layer)
+        return [(self.blocks[kind], layers) for (_, kind), layers in runs.items()]
+
+    @cached_property
+    def places(self) -> tuple[int, ...]:
+        """For each layer, its number in the trace."""
+        listed = [layer for _, layers in self.runs for layer in layers]
+        return tuple(sorted(range(self.layers), key=listed.__getitem__))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,32 +144,9 @@ class Implementation:
     """The length of packed documents, at whose ends fused attention stops."""
     keeps_logits: bool = False
     """Whether the loop holds the logits through backward, and not only the loss."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Split:
-    """How each layer is divided among ranks."""
-
-    tensor: int = 1
-    sequence_parallel: bool = False
-    tensor_overlap: bool = False
-    context: int = 1
-    expert: int = 1
-    """Above 1, every tensor rank routes its own share of the tokens, and only `expert_tensor` divides an expert.
-    At 1, tensor parallelism divides each expert like any MLP."""
-    expert_tensor: int = 1
-    deepep: bool = False
-    """Whether tokens travel as they are, and are copied for their experts on arrival."""
-    imbalance: float = 1.0
-    """Tokens on the fullest expert rank, over the mean."""
-
-
-@dataclass(frozen=True)
-class Part:
-    """One stage of a pipeline. Its trace numbers the layers from 0, so that like stages are equal."""
-
-    layers: int
-    embedding: bool = True
-    head: bool = True
-    first: int = 0
-    """The number of its first layer in the whole model."""
+    vocab_parts: int = 1
+    """The vocabulary is padded to so many equal parts, and a fused loss sizes its pieces for one of them."""
+    masks: bool = True
+    """Whether fused attention takes a mask for a window or for padding, where its code would."""
+    dense_experts: bool = True
+    """Whether every token goes through every expert, where the model's own code has it so."""

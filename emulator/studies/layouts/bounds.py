@@ -94,7 +94,7 @@ def _rows(decoder: Decoder | None, traced: Decoder | None) -> list[int]:
     if not (decoder and traced):
         return [START, END, REST]
     rows: dict[Block, list[int]] = defaultdict(list)
-    listed = (block for block, repeats in traced.runs(0, traced.layers) for _ in range(repeats))
+    listed = (block for block, layers in traced.runs for _ in layers)
     for row, block in enumerate(listed):
         rows[block].append(row)
     by_kind = [rows[block] for block in decoder.blocks]

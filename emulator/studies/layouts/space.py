@@ -12,8 +12,8 @@ from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.frameworks import FRAMEWORKS, Framework, framework_of
-from emulator.models.decoders.spec import Split
-from emulator.models.decoders.splits import check_split
+from emulator.models.decoders.build import check_split
+from emulator.parallel.split import Split
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.completed import Completed

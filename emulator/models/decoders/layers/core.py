@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
 from emulator.models import operators as ops
-from emulator.models.decoders.layers.flash import flash_attention
-from emulator.models.decoders.rank import Rank
-from emulator.models.graph import PER_SCORE, Graph, Value
+from emulator.models.decoders.writer import Writer
+from emulator.models.graph import PER_SCORE, Value
 from emulator.models.products import bmm
 from emulator.trace.schema import Scale
 
@@ -30,60 +30,68 @@ class Core:
     wide: bool = True
     """Whether an unfused softmax is in fp32."""
 
-    def kernel(self, rank: Rank) -> str:
+    def kernel(self, g: Writer) -> str:
         """Transformer Engine calls cuDNN. Transformers needs FlashAttention for what PyTorch's function lacks, and
         recipes chose it anyway until 2024."""
-        release = rank.implementation.release
+        release = g.implementation.release
         lacking = self.sinks or (self.cap and release >= (5, 27)) or release < (4, 47)
-        halves = rank.implementation.autocast or rank.graph.dtype in ("fp16", "bf16")
-        return (
-            _CUDNN
-            if rank.code.transformer_engine
-            else _FLASH
-            if (_packed(rank) or (rank.code.hub_code and lacking)) and halves
-            else _PYTORCH
-        )
+        halves = g.implementation.autocast or g.dtype in ("fp16", "bf16")
+        if g.code.transformer_engine:
+            return _CUDNN
+        return _FLASH if (_packed(g) or (g.code.hub_code and lacking)) and halves else _PYTORCH
 
-    def masked(self, rank: Rank) -> bool:
+    def masked(self, g: Writer) -> bool:
         """Whether it reads a mask. Only transformers gives one to a fused kernel (_ignore_causal_mask_sdpa)."""
-        if rank.implementation.attention == "unfused":
-            return not rank.fused or self.sinks
-        needed = rank.implementation.padding or 0 < self.window <= rank.implementation.length
-        return needed and rank.code.hub_code and self.kernel(rank) == _PYTORCH and rank.split.context == 1
+        if g.implementation.attention == "unfused":
+            return not g.fused or self.sinks
+        needed = g.implementation.padding or 0 < self.window <= g.tokens
+        return needed and g.code.hub_code and self.kernel(g) == _PYTORCH and g.implementation.masks
 
-    def prepare(self, rank: Rank) -> None:
-        g, flash = rank.graph, rank.implementation.attention == "flash"
-        if self.masked(rank) and (Core, self.window) not in rank.shared:
-            mask = g.new((1, 1, rank.tokens, rank.tokens), "bool" if flash else g.dtype, PER_SCORE)
+    def prepare(self, g: Writer) -> None:
+        flash = g.implementation.attention == "flash"
+        if self.masked(g) and (Core, self.window) not in g.shared:
+            mask = g.new((1, 1, g.tokens, g.tokens), "bool" if flash else g.dtype, PER_SCORE)
             g.run("aten::bitwise_and" if flash else "aten::where", "elementwise", (), (mask,))
-            rank.shared[Core, self.window] = (mask,)
+            g.shared[Core, self.window] = (mask,)
 
-    def __call__(self, rank: Rank, q: Value, k: Value, v: Value) -> Value:
+    def __call__(self, g: Writer, q: Value, k: Value, v: Value) -> Value:
         """Operands are (1, heads, tokens, width). The result is (1, tokens, heads x width)."""
-        g, mask = rank.graph, rank.shared[Core, self.window] if self.masked(rank) else ()
-        sinks = g.parameter("sinks", (rank.heads,)) if self.sinks else None
-        with rank.module("core", "SinkAttention" if sinks else "CoreAttention", calls=not rank.code.hub_code):
-            if rank.implementation.attention == "flash":
-                heads = self._fused(rank, q, k, v, mask)
+        mask = g.shared[Core, self.window] if self.masked(g) else ()
+        sinks = g.bare_parameter("sinks", (g.decoder.heads,)) if self.sinks else None
+        with g.part("core", "SinkAttention" if sinks else "CoreAttention", calls=not g.code.hub_code):
+            if g.implementation.attention == "flash":
+                heads = self._fused(g, q, k, v, mask)
                 if sinks:  # the kernel takes them, and their gradient is a sum over its result
-                    g.views(heads, "view")
+                    g.run("aten::view", "view", (heads, sinks))
                     heads = g.record((heads, sinks), (heads.viewed(heads.shape),), lambda one: [one, one])
             else:
-                heads = self._unfused(rank, q, k, v, sinks, *mask)
-        return ops.reshape(g, ops.transpose(g, heads), (1, rank.tokens, rank.heads * v.shape[-1]))
+                heads = self._unfused(g, q, k, v, sinks, *mask)
+        return ops.reshape(g, ops.transpose(g, heads), (1, g.tokens, g.decoder.heads * v.width))
 
-    def _fused(self, rank: Rank, q: Value, k: Value, v: Value, mask: tuple[Value, ...]) -> Value:
-        g, length = rank.graph, rank.implementation.length
+    def _fused(self, g: Writer, q: Value, k: Value, v: Value, mask: tuple[Value, ...]) -> Value:
+        length = g.tokens
         scores = self._visible(length)
-        if _packed(rank):
-            document = rank.implementation.document
+        if _packed(g):
+            document = g.implementation.document
             scores = self._visible(document)[0] * length / document, (1.0, 1.0)
         if mask:  # PyTorch turns the mask into numbers in every call, and backward reads those
             k, v, scores = _repeated(g, k, q), _repeated(g, v, q), (length * length, PER_SCORE)
-            numbers = g.like(mask[0], dtype=rank.implementation.autocast or q.dtype)
+            numbers = g.like(mask[0], dtype=g.implementation.autocast or q.dtype)
             g.run("aten::where", "elementwise", mask, mask := (numbers,), strided=True)
-        return flash_attention(
-            rank, self.kernel(rank), (q, k, v), scores, self.dropout and rank.code.dropout, *mask
+        # The result lies in memory as the queries do. Backward also needs the logsumexp of each query's scores.
+        results = g.new(q.widened(v.width), q.dtype, permuted=q.permuted), g.like(q, q.shape[:-1], "fp32")
+        return ops.kernel(
+            g,
+            self.kernel(g),
+            "attention",
+            (q, k, v, *mask),
+            results,
+            (q, k, v, *results, *mask),
+            backward_flops=ATTENTION_BACKWARD_FLOPS,
+            flops=2 * g.decoder.heads * (q.width + v.width) * scores[0],
+            scale=scores[1],
+            masked=bool(mask),
+            dropout=self.dropout and g.code.dropout,
         )
 
     def _visible(self, length: int) -> tuple[float, Scale]:
@@ -96,20 +104,18 @@ class Core:
         return scores, (1.0, self.window * length / scores)
 
     def _unfused(
-        self, rank: Rank, q: Value, k: Value, v: Value, sinks: Value | None, mask: Value | None = None
+        self, g: Writer, q: Value, k: Value, v: Value, sinks: Value | None, mask: Value | None = None
     ) -> Value:
         """Every score is computed and stored, whatever the mask or window hides."""
-        g, pairs = rank.graph, rank.heads * rank.tokens**2
+        pairs = g.decoder.heads * g.tokens**2
         q, k, v = (_repeated(g, value, q) for value in (q, k, v))
         if (
-            not rank.code.parallel_functions
+            not g.code.parallel_functions
         ):  # matmul copies its operands, unless heads follow the batch in memory
-            q, k, v = (
-                ops.clone(g, value) if value.permuted or value.sliced else value for value in (q, k, v)
-            )
-        shape = (1, rank.heads, rank.tokens, rank.tokens)
-        scores = bmm(g, q, k, g.new(shape, scale=PER_SCORE), 2.0 * pairs * q.shape[-1])
-        if mask and not rank.code.parallel_functions:  # Megatron's baddbmm scales as it multiplies
+            q, k, v = (ops.clone(g, x) if x.permuted or x.sliced else x for x in (q, k, v))
+        shape = (1, g.decoder.heads, g.tokens, g.tokens)
+        scores = bmm(g, q, k, g.new(shape, scale=PER_SCORE), 2.0 * pairs * q.width)
+        if mask and not g.code.parallel_functions:  # Megatron's baddbmm scales as it multiplies
             scores = ops.scaled(g, scores)
         if self.cap:
             scores = ops.soft_cap(g, scores)
@@ -120,26 +126,26 @@ class Core:
         else:
             scores = ops.cast(g, ops.add(g, scores, mask), "fp32" if self.wide else g.dtype)
             weights = ops.cast(g, ops.softmax(g, scores), g.dtype)
-        if self.dropout and rank.code.dropout:
+        if self.dropout and g.code.dropout:
             weights = ops.dropout(g, weights)
-        result = g.new((*q.shape[:-1], v.shape[-1]))
-        return bmm(g, weights, v, result, 2.0 * pairs * v.shape[-1])
+        result = g.new((*q.shape[:-1], v.width))
+        return bmm(g, weights, v, result, 2.0 * pairs * v.width)
 
 
-def _packed(rank: Rank) -> bool:
+def _packed(g: Writer) -> bool:
     """Documents need FlashAttention's kernel for sequences of varied lengths."""
-    return 0 < rank.implementation.document < rank.implementation.length
+    return 0 < g.implementation.document < g.tokens
 
 
-def _repeated(g: Graph, x: Value, q: Value) -> Value:
+def _repeated(g: Writer, x: Value, q: Value) -> Value:
     """repeat_kv gives each query head its own keys or values. One head needs no copy for that."""
     shape = (*q.shape[:2], *x.shape[2:])
     return x if x.shape == shape else ops.expand(g, x, shape) if x.shape[1] == 1 else ops.clone(g, x, shape)
 
 
-def _with_sinks(g: Graph, scores: Value, sinks: Value) -> Value:
-    joined = ops.cat(g, scores, ops.expand(g, sinks, (*scores.shape[:-1], 1)))
-    largest = g.new((*scores.shape[:-1], 1)), g.new((*scores.shape[:-1], 1), "int64")
+def _with_sinks(g: Writer, scores: Value, sinks: Value) -> Value:
+    joined = ops.cat(g, scores, ops.expand(g, sinks, scores.widened(1)))
+    largest = g.new(scores.widened(1)), g.new(scores.widened(1), "int64")
     g.run("aten::max", "reduction", (joined,), largest)
 
     def derivative(gradient: Value) -> list[Value]:
@@ -149,4 +155,4 @@ def _with_sinks(g: Graph, scores: Value, sinks: Value) -> Value:
         return [whole]
 
     shifted = ops.sub(g, joined, g.record((joined,), largest[:1], derivative))
-    return ops.narrow(g, ops.softmax(g, shifted), scores.shape[-1])
+    return ops.narrow(g, ops.softmax(g, shifted), scores.width)

@@ -5,13 +5,14 @@ The kernels work through chunks of tokens and hand whole tensors to each other, 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from emulator.models import operators as ops
-from emulator.models.decoders.layers.parallel import columns, row
-from emulator.models.decoders.rank import Rank
-from emulator.models.decoders.spec import Decoder, Layer, Split
-from emulator.models.graph import Graph, Value
+from emulator.models.decoders.layers.linear import output, projections
+from emulator.models.decoders.spec import Decoder, Layer
+from emulator.models.decoders.writer import Writer
+from emulator.models.graph import Value
 
 # Each line is a kernel: its name, what it reads, and after `>` what it writes. `dx` is the gradient of `x`.
 _DELTA_FORWARD = """
@@ -72,25 +73,26 @@ class DeltaNet(Layer):
     joined: bool
     """Whether two matrices make its six projections, and not four."""
 
-    def fault(self, decoder: Decoder, split: Split) -> str | None:
-        divides = not self.key_heads % split.tensor and not self.value_heads % split.tensor
-        return None if divides else f"it does not divide the {self.key_heads} key heads of linear attention"
+    def sizes(self, decoder: Decoder) -> dict[str, int]:
+        return {
+            f"the {self.key_heads} key heads of linear attention": math.gcd(self.key_heads, self.value_heads)
+        }
 
-    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
-        g, heads = rank.graph, self.value_heads // rank.split.tensor
-        keys, values = self.key_heads // rank.split.tensor * self.key_dim, heads * self.value_dim
+    def __call__(self, g: Writer, x: Value) -> tuple[Value, Value | None]:
+        heads = self.value_heads
+        keys, values = self.key_heads * self.key_dim, heads * self.value_dim
         mixed = 2 * keys + values
-        _assume(rank, "Linear attention", "flash-linear-attention")
-        with rank.module("linear_attention", "GatedDeltaNet"):
-            rates = [g.parameter(name, (heads,)) for name in ("dt_bias", "A_log")]
+        _assume(g, "Linear attention", "flash-linear-attention")
+        with g.part("linear_attention", "GatedDeltaNet"):
+            rates = [g.bare_parameter(name, (heads,)) for name in ("dt_bias", "A_log")]
             if self.joined:
-                both, gates = columns(rank, x, {"in_proj_qkvz": mixed + values, "in_proj_ba": 2 * heads})
+                both, gates = projections(g, x, {"in_proj_qkvz": mixed + values, "in_proj_ba": 2 * heads})
                 qkv, z = (ops.clone(g, piece) for piece in ops.split(g, both, mixed, values))
             else:
                 widths = {"in_proj_qkv": mixed, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
-                qkv, z, *pair = columns(rank, x, widths)
+                qkv, z, *pair = projections(g, x, widths)
                 gates = ops.cat(g, *pair)
-            with rank.module("conv1d", "Conv1d", calls=0):
+            with g.part("conv1d", "Conv1d", calls=0):
                 inputs = qkv, g.parameter("weight", (mixed, 1, self.taps))
                 qkv = ops.kernel(
                     g, "fused::causal_conv1d", "elementwise", inputs, (g.like(qkv),), inputs, python=True
@@ -103,7 +105,7 @@ class DeltaNet(Layer):
             widths |= dict.fromkeys(("wide", "solved"), heads * _DELTA_CHUNK)
             widths["states"] = wide * self.value_dim // _DELTA_CHUNK
             out = _scan(g, _DELTA_FORWARD, _DELTA_BACKWARD, {"q": q, "k": k, "v": v, "gates": gates}, widths)
-            return row(rank, "out_proj", _gated_norm(rank, out, z, self.value_dim))
+            return output(g, "out_proj", _gated_norm(g, "norm", out, z, self.value_dim))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,49 +120,46 @@ class Mamba(Layer):
     bias: bool
     conv_bias: bool
 
-    def fault(self, decoder: Decoder, split: Split) -> str | None:
-        divides = not self.groups % split.tensor and not self.heads % split.tensor
-        return None if divides else f"it does not divide Mamba's {self.groups} groups"
+    def sizes(self, decoder: Decoder) -> dict[str, int]:
+        return {f"Mamba's {self.groups} groups": math.gcd(self.groups, self.heads)}
 
-    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value | None]:
-        g, heads, groups = rank.graph, self.heads // rank.split.tensor, self.groups // rank.split.tensor
-        inner, shared = heads * self.head_dim, 2 * groups * self.state
-        _assume(rank, "Mamba", "mamba-ssm")
-        with rank.module("linear_attention", "Mamba2Mixer"):
-            (projected,) = columns(rank, x, {"in_proj": 2 * inner + shared + heads}, self.bias)
+    def __call__(self, g: Writer, x: Value) -> tuple[Value, Value | None]:
+        heads, inner, shared = self.heads, self.heads * self.head_dim, 2 * self.groups * self.state
+        _assume(g, "Mamba", "mamba-ssm")
+        with g.part("linear_attention", "Mamba2Mixer"):
+            (projected,) = projections(g, x, {"in_proj": 2 * inner + shared + heads}, self.bias)
             z, xbc, dt = ops.split(g, projected, inner, inner + shared, heads)
             for name in ("dt_bias", "A_log", "D"):
-                dt = ops.add(g, dt, g.parameter(name, (heads,)))
-            with rank.module("conv1d", "Conv1d", calls=0):
+                dt = ops.add(g, dt, g.bare_parameter(name, (heads,)))
+            with g.part("conv1d", "Conv1d", calls=0):
                 weights = g.parameter("weight", (inner + shared, 1, self.taps))
                 if self.conv_bias:
-                    weights = ops.add(g, weights, g.parameter("bias", (inner + shared,)))
+                    weights = ops.add(g, weights, g.bare_parameter("conv_bias", (inner + shared,)))
             widths = {"convolved": inner + shared, "bc": shared, "decay": 4 * heads, "out": inner}
             widths |= dict.fromkeys(("wide", "states"), max(inner * self.state // self.chunk, 1))
-            widths["scores"] = 2 * groups * self.chunk
+            widths["scores"] = 2 * self.groups * self.chunk
             out = _scan(
                 g, _MAMBA_FORWARD, _MAMBA_BACKWARD, {"xbc": xbc, "dt": dt, "weights": weights}, widths
             )
-            return row(rank, "out_proj", _gated_norm(rank, out, z, inner), self.bias)
+            return output(g, "out_proj", _gated_norm(g, "group_norm", out, z, inner), self.bias)
 
 
-def _assume(rank: Rank, layer: str, package: str) -> None:
-    rank.notes[
+def _assume(g: Writer, layer: str, package: str) -> None:
+    g.notes[
         f"{layer} is assumed to run the fast kernels of {package} and causal-conv1d, and is timed by the bytes that "
         "they move. Without those packages, transformers falls back to slower code that needs more memory."
     ] = None
 
 
-def _gated_norm(rank: Rank, x: Value, gate: Value, width: int) -> Value:
-    g = rank.graph
-    with rank.module("norm", "RMSNormGated"):
+def _gated_norm(g: Writer, part: str, x: Value, gate: Value, width: int) -> Value:
+    with g.part(part, "RMSNormGated"):
         inputs = x, gate, g.parameter("weight", (width,))
         return ops.kernel(
             g, "fused::gated_rms_norm", "elementwise", inputs, (g.like(x),), inputs, python=True
         )
 
 
-def _scan(g: Graph, forward: str, backward: str, inputs: dict[str, Value], widths: dict[str, int]) -> Value:
+def _scan(g: Writer, forward: str, backward: str, inputs: dict[str, Value], widths: dict[str, int]) -> Value:
     """One autograd Function. Its temporaries have `widths` per token, and those called `wide` are in fp32."""
     first, known = next(iter(inputs.values())), dict(inputs)
 
@@ -168,10 +167,10 @@ def _scan(g: Graph, forward: str, backward: str, inputs: dict[str, Value], width
         name = name if name in widths else name.removeprefix("d")
         if name in inputs:
             return g.like(inputs[name], inputs[name].shape)
-        return g.like(first, (*first.shape[:-1], widths[name]), "fp32" if name == "wide" else None)
+        return g.like(first, first.widened(widths[name]), "fp32" if name == "wide" else None)
 
     def operand(name: str) -> Value:
-        return known["convolved"].viewed((*first.shape[:-1], widths[name])) if name == "bc" else known[name]
+        return known["convolved"].viewed(first.widened(widths[name])) if name == "bc" else known[name]
 
     def play(kernels: str) -> None:
         for line in kernels.strip().splitlines():

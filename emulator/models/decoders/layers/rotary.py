@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emulator.models import operators as ops
-from emulator.models.decoders.rank import Rank
-from emulator.models.graph import PER_POSITION, Graph, Value
+from emulator.models.decoders.writer import Writer
+from emulator.models.graph import PER_POSITION, Value
 
 
 @dataclass(frozen=True)
@@ -21,43 +21,43 @@ class Rotary:
     def width(self, head: int) -> int:
         return max(int(head * (self.share or 1)) // 2 * 2, 2)
 
-    def prepare(self, rank: Rank, head: int) -> None:
+    def prepare(self, g: Writer, head: int) -> None:
         """Makes cosines and sines, or one table of complex numbers."""
-        if Rotary in rank.shared:
+        if Rotary in g.shared:
             return
-        g, width = rank.graph, self.width(head)
-        if rank.code.complex_rotary:
-            rank.shared[Rotary] = (g.buffer("freqs_cis", (rank.tokens, width)),)
+        width = self.width(head)
+        if g.code.complex_rotary:
+            g.shared[Rotary] = (g.buffer("freqs_cis", (g.tokens, width)),)
             return
-        with rank.module("rotary", "RotaryEmbedding"):
-            reads = [g.new((1, rank.tokens), "int64", PER_POSITION)]
+        with g.part("rotary", "RotaryEmbedding"):
+            reads = [g.new((1, g.tokens), "int64", PER_POSITION)]
             g.run("aten::arange", "copy", (), reads)
-            if not rank.code.parallel_functions:
+            if not g.code.parallel_functions:
                 reads += [g.buffer(name, (width // 2,)) for name in ("inv_freq", "original_inv_freq")]
-            half = g.new((1, rank.tokens, width // 2), "fp32", PER_POSITION)
+            half = g.new((1, g.tokens, width // 2), "fp32", PER_POSITION)
             g.run("aten::mul", "elementwise", reads[:2], (half,))
             angles = ops.cat(g, half, half)
             dtype = "fp32" if self.form == "complex" else g.dtype
-            rank.shared[Rotary] = tuple(
+            g.shared[Rotary] = tuple(
                 ops.cast(g, ops.scaled(g, ops.plain(g, name, angles)), dtype) for name in ("cos", "sin")
             )
 
-    def __call__(self, rank: Rank, x: Value) -> Value:
-        g, tables, width = rank.graph, rank.shared[Rotary], self.width(x.shape[-1])
-        if rank.fused:
+    def __call__(self, g: Writer, x: Value) -> Value:
+        tables, width = g.shared[Rotary], self.width(x.width)
+        if g.fused:
             return ops.kernel(
                 g, "fused::rope", "elementwise", (x, *tables), (g.like(x),), tables, python=True
             )
-        if self.share is None or (rank.code.complex_rotary and width == x.shape[-1]):
-            return self._turned(rank, x, tables)
-        if width == x.shape[-1]:
-            return ops.cat(g, self._turned(rank, x, tables))
-        part, rest = ops.narrow(g, x, width), ops.narrow(g, x, x.shape[-1] - width)
-        return ops.cat(g, self._turned(rank, part, tables), rest)
+        if self.share is None or (g.code.complex_rotary and width == x.width):
+            return self._turned(g, x, tables)
+        if width == x.width:
+            return ops.cat(g, self._turned(g, x, tables))
+        part, rest = ops.narrow(g, x, width), ops.narrow(g, x, x.width - width)
+        return ops.cat(g, self._turned(g, part, tables), rest)
 
-    def _turned(self, rank: Rank, x: Value, tables: tuple[Value, ...]) -> Value:
-        g, half = rank.graph, x.shape[-1] // 2
-        if self.form == "complex" or rank.code.complex_rotary:
+    def _turned(self, g: Writer, x: Value, tables: tuple[Value, ...]) -> Value:
+        half = x.width // 2
+        if self.form == "complex" or g.code.complex_rotary:
             pairs = ops.view(g, ops.cast(g, x, "fp32"), x.shape, "view", "view_as_complex")
             turned = ops.view(g, ops.mul(g, pairs, tables[0]), x.shape, "view_as_real", "view")
             return ops.cast(g, turned, x.dtype)
@@ -71,10 +71,10 @@ class Rotary:
         pieces = (
             ops.split(g, x, half, half) if self.form == "halves" else [ops.narrow(g, x, half) for _ in "12"]
         )
-        return _by_halves(g, *pieces, *(table.viewed((*table.shape[:-1], half)) for table in tables))
+        return _by_halves(g, *pieces, *(table.viewed(table.widened(half)) for table in tables))
 
 
-def _by_halves(g: Graph, *operands: Value) -> Value:
+def _by_halves(g: Writer, *operands: Value) -> Value:
     first, second, cos, sin = operands
     left = ops.sub(g, ops.mul(g, first, cos), ops.mul(g, second, sin))
     return ops.cat(g, left, ops.add(g, ops.mul(g, second, cos), ops.mul(g, first, sin)))

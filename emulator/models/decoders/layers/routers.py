@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emulator.models import operators as ops
-from emulator.models.decoders.rank import Rank
+from emulator.models.decoders.writer import Writer
 from emulator.models.graph import Value
 from emulator.models.products import Linear
 
@@ -36,23 +36,23 @@ class Router:
     wide_weights: bool = False
     """Whether the weights are not cast back to the model's type."""
 
-    def __call__(self, rank: Rank, x: Value) -> tuple[Value, Value]:
+    def __call__(self, g: Writer, x: Value) -> tuple[Value, Value]:
         """For each token, the weights and the numbers of its experts."""
-        g, d = rank.graph, rank.decoder
-        with rank.module("router", "Router"):
+        d = g.decoder
+        with g.part("router", "Router"):
             weight = g.parameter("weight", (d.experts, d.hidden))
             bias = g.parameter("bias", (d.experts,)) if self.bias else None
-            if self.wide_product and rank.code.hub_code:
+            if self.wide_product and g.code.hub_code:
                 x, weight = ops.cast(g, x, "fp32"), ops.cast(g, weight, "fp32")
             scores = Linear(g, weight, d.experts, bias)(x)
             if self.scores == "softmax":
                 scores = ops.softmax(g, ops.cast(g, scores, "fp32"))
             elif self.scores == "sigmoid":
-                narrow = rank.implementation.autocast  # it makes the product in 16 bits after all
+                narrow = g.implementation.autocast  # it makes the product in 16 bits after all
                 scores = ops.function(g, "sigmoid", ops.cast(g, scores, g.dtype) if narrow else scores)
-                for name in () if rank.fused else _GROUP_CHOICE:
+                for name in () if g.fused else _GROUP_CHOICE:
                     ops.plain(g, name, scores)
-            shape = (*x.shape[:-1], d.top_k)
+            shape = x.widened(d.top_k)
             best, chosen = g.like(scores, shape), g.like(scores, shape, "int64")
             ops.kernel(g, "aten::topk", "reduction", (scores,), (best, chosen), (chosen,))
             if self.scores == "chosen":

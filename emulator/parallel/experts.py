@@ -1,0 +1,93 @@
+"""The traffic of a mixture of experts: among tensor ranks around its routing, and to and from other ranks' experts."""
+
+from __future__ import annotations
+
+import re
+from itertools import takewhile
+
+from emulator.parallel.borders import Borders, Crossing, Share, Span, reduction, replication
+from emulator.trace.schema import FIXED, FLOATS, Primitive
+from emulator.transforms.linears import Linear
+
+_DISPATCHER_OPERATORS = ("sum", "clone") * 4 + ("copy_",) * 5
+"""MoEAlltoAllTokenDispatcher.preprocess, and the copies of its results to the host."""
+_FINISHING = re.compile(r"::(add|clone|_to_copy|masked_fill_?)$")
+"""Operators that add an expert's bias to its result, or clear the rows that are not its own."""
+
+
+def route(borders: Borders, stack: list[Linear], megatron: bool) -> None:
+    """`stack` holds the products of one layer's experts."""
+    split = borders.split
+    if split.tensor > 1 and split.expert == 1:
+        routed = _routed(borders, stack[0].forward.layer)
+        borders.enter(routed, replication(split))
+        borders.leave(routed, reduction(split))
+    elif split.tensor > 1 and not split.sequence_parallel:
+        routed = _routed(borders, stack[0].forward.layer)
+        borders.enter(routed, Crossing("slice", "allgather", Share(1 / split.tensor)))
+        borders.leave(routed, Crossing("allgather", "slice", Share()))
+    if split.expert > 1:
+        _dispatch(borders, stack, megatron)
+
+
+def _routed(borders: Borders, experts: str) -> Span:
+    """From the router to the experts' weighted sum. A shared expert is divided like any MLP."""
+    mixture = f"{experts.rpartition('.')[0]}."
+    forward = (row for row in borders.trace.primitives if row.phase == "forward")
+    rows = [row for row in forward if f"{row.layer}.".startswith(mixture) and "shared" not in row.layer]
+    inner = [place for place, row in enumerate(rows) if row.layer.startswith(mixture)]
+    return rows[inner[0] : inner[-1] + 1]
+
+
+def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
+    split, first = borders.split, stack[0]
+    rows = [r for r in borders.trace.primitives if r.layer == first.forward.layer and r.phase == "forward"]
+    span = _products(borders, rows, stack)
+    for row in (
+        row for row in rows if "histc" in row.name
+    ):  # the host needs the counts to size the all-to-all
+        borders.after(row)
+        borders.operate("all-to-all", row.writes[0], row.writes[0], "expert")
+        if not any(other.kind == "sync" for other in rows):
+            borders.add(row, "aten::item", "sync", row.writes, (), scale=FIXED)
+    if megatron and not split.deepep:
+        _send_weights(borders, rows, span[0], first.tokens)
+    # The fullest rank sets the pace, and it cannot get more than every rank sends.
+    own = Share(1 / split.tensor)
+    fullest = Share(own.tokens * min(split.imbalance, split.expert))
+    together = Share(fullest.tokens * split.expert_tensor)
+    there = [Crossing("all-to-all", "all-to-all", fullest, "expert")]
+    back = [Crossing("all-to-all", "all-to-all", own, "expert")]
+    if split.expert_tensor > 1:  # every part of an expert needs all of its tokens
+        there.append(Crossing("allgather", "reduce-scatter", together, "expert"))
+        back.append(Crossing("reduce-scatter", "allgather", fullest, "expert"))
+    if first.experts > split.expert and not split.deepep:  # rows arrive by sender, and are needed by expert
+        there.append(Crossing("regroup", "regroup"))
+        back.append(Crossing("regroup", "regroup"))
+    borders.enter(span, *there)
+    borders.leave(span, *reversed(back))
+    borders.gives |= {row.id: together for row in span}
+
+
+def _products(borders: Borders, rows: list[Primitive], stack: list[Linear]) -> Span:
+    """What the experts do with the rows that they are sent."""
+    weights = {parameter.tensor for parameter in borders.trace.parameters}
+
+    def finishes(row: Primitive) -> bool:
+        return row.kind == "view" or bool(_FINISHING.search(row.name)) or not weights.isdisjoint(row.reads)
+
+    last = rows.index(stack[-1].forward) + 1
+    return [*rows[rows.index(stack[0].forward) : last], *takewhile(finishes, rows[last:])]
+
+
+def _send_weights(borders: Borders, rows: list[Primitive], first: Primitive, copies: int) -> None:
+    """Megatron's all-to-all dispatcher works out the sizes in small operators, and sends the weights apart."""
+    operands = ((tensor, borders.tensors[tensor]) for row in rows for tensor in row.reads)
+    weights = next(
+        (i for i, own in operands if own.dtype in FLOATS and own.elements == copies and own.scale[0]), None
+    )
+    if weights is not None:
+        borders.before(first)
+        for name in _DISPATCHER_OPERATORS:
+            borders.put(f"aten::{name}", "elementwise", (weights,), borders.like(weights))
+        borders.operate("all-to-all", weights, borders.like(weights), "expert")
