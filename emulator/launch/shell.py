@@ -11,7 +11,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
 
@@ -28,6 +28,8 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     **{ast.Div: operator.floordiv, ast.Mod: operator.mod},
     **{f"-{name}": getattr(operator, name) for name in ("eq", "ne", "gt", "ge", "lt", "le")},
 }
+_LEADING = ("then", "else", "do", "{", "export", "local", "readonly", "declare", "-a")
+"""These words come before a statement, and do not change it."""
 _LONGEST = 100_000
 
 
@@ -41,64 +43,60 @@ def split(text: str) -> list[str]:
     return [part for word in words for part in (split(word) if again.search(word) else [word])]
 
 
+class _Branch(NamedTuple):
+    """An open `if`, `case` or loop. None stands for what the script does not settle."""
+
+    runs: bool | None
+    has_run: bool | None = True
+    """Whether this branch of it or an earlier one runs."""
+    word: str | None = None
+    """What a `case` matches."""
+
+
 class Script:
     def __init__(self, text: str) -> None:
         self.variables: dict[str, str] = {}
         self.commands: list[list[str]] = []
         self.left_out: list[str] = []
         """These variables hold flags that the script does not settle."""
-        self._branches: list[tuple[bool | None, bool | None, str | None]] = []
-        """Whether each open branch runs, whether an earlier one did, and a `case`'s word. None is unknown."""
+        self._branches: list[_Branch] = []
         self.batch = split(" ".join(re.findall(r"^#SBATCH\s+([^#\n]*)", text, re.MULTILINE)))
         for words in _statements(re.sub(r"\\[ \t]*\n", "", _HERE_DOCUMENT.sub("", text))):
             self._run(words)
 
     def _run(self, words: list[str]) -> None:
-        while words and words[0] in (
-            "then",
-            "else",
-            "do",
-            "{",
-            "export",
-            "local",
-            "readonly",
-            "declare",
-            "-a",
-        ):
+        while words and words[0] in _LEADING:
             if words.pop(0) == "else":
                 self._next_branch(True)
         first = words[0] if words else ":"
+        case_word = self._branches[-1].word if self._branches else None
         if first in ("if", "case"):
-            self._branches.append(
-                (False, False, self._word("".join(words[1:2])) if first == "case" else None)
-            )
+            word = self._word("".join(words[1:2])) if first == "case" else None
+            self._branches.append(_Branch(False, False, word))
         if first in ("if", "elif"):
             self._next_branch(self._test(words[1:]))
         elif first in ("for", "while", "until"):  # one that reads the script's arguments finds none
-            self._branches.append((not re.search(r"\$\{?[1#@]|getopts", " ".join(words)), True, None))
+            self._branches.append(_Branch(not re.search(r"\$\{?[1#@]|getopts", " ".join(words))))
         elif first in ("fi", "esac", "done"):
             del self._branches[-1:]
-        elif words[-1:] == [")"] and "(" not in words and (word := self._case_word()) is not None:
-            self._next_branch(
-                None if "$" in word else any(fnmatchcase(word, self._word(one)) for one in words)
-            )
-        elif first in ("[", "[[") and (then := next((one for one in words[::-1] if one in ("&&", "||")), "")):
-            at, outcome = len(words) - words[::-1].index(then), self._test
-            passed = outcome(words[: at - 1])
-            self._branches.append((passed if passed is None else passed == (then == "&&"), True, None))
-            self._run(words[at:])
+        elif words[-1:] == [")"] and "(" not in words and case_word is not None:
+            matches = (fnmatchcase(case_word, self._word(pattern)) for pattern in words)
+            self._next_branch(None if "$" in case_word else any(matches))
+        elif first in ("[", "[[") and (
+            joints := [at for at, word in enumerate(words) if word in ("&&", "||")]
+        ):
+            passed = self._test(words[: joints[-1]])
+            self._branches.append(_Branch(None if passed is None else passed == (words[joints[-1]] == "&&")))
+            self._run(words[joints[-1] + 1 :])
             self._branches.pop()
-        elif all(runs is not False for runs, _, _ in self._branches):
+        elif all(branch.runs is not False for branch in self._branches):
             self._command(words)
-
-    def _case_word(self) -> str | None:
-        return self._branches[-1][2] if self._branches else None
 
     def _next_branch(self, passed: bool | None) -> None:
         if self._branches:
             _, earlier, word = self._branches.pop()
             runs = False if earlier or passed is False else None if earlier is None else passed
-            self._branches.append((runs, earlier if runs is False else runs, word))
+            self._branches.append(_Branch(runs, earlier if runs is False else runs, word))
 
     def _test(self, words: list[str]) -> bool | None:
         for joint, decisive in (("||", True), ("&&", False)):
@@ -123,7 +121,7 @@ class Script:
                 value, words = " " + self._expanded(" ".join(words[2:-1])), []
             else:
                 value, words = self._word(value), words[1:]
-            if any(runs is None for runs, _, _ in self._branches):
+            if any(branch.runs is None for branch in self._branches):
                 if "--" in value:
                     self.left_out.append(name)
                     continue

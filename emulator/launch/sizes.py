@@ -28,8 +28,8 @@ _PRODUCTS = [
         "slots = stages * slots_per_stage",  # the embedding and the head each take a slot too
     )
 ]
-SIZES = {name for law in _PRODUCTS for name in law}
-QUANTITIES = SIZES - FIELDS.keys() | {"stage_layout", "devices", "bucket_elements", "offloads_activations"}
+_SIZES = {name for law in _PRODUCTS for name in law}
+QUANTITIES = _SIZES - FIELDS.keys() | {"stage_layout", "devices", "bucket_elements", "offloads_activations"}
 """Rows may name these beside the fields."""
 _ELEMENTS_PER_MIB = 2**19
 _MOST_STAGES = 8192
@@ -46,18 +46,19 @@ def solved(given: Mapping[str, Any]) -> dict[str, Any]:
         known.setdefault("bucket_mb", known["bucket_elements"] / _ELEMENTS_PER_MIB)
     if layers := known.get("layers") or (named_config(known.get("model", "")) or {}).get("num_hidden_layers"):
         known |= {"layers": layers, "slots": layers + 2}
-    count = 0
-    while count < (count := len(known)):
-        for product, *factors in _PRODUCTS:
-            missing = [name for name in (product, *factors) if not isinstance(known.get(name), int)]
-            if len(missing) == 1 and missing[0] not in known:
-                rest = math.prod(known[name] for name in factors if name not in missing)
-                known[missing[0]] = rest if missing[0] == product else -(-known[product] // rest)
+    size = 0
+    while size < len(known):
+        size = len(known)
+        for law in _PRODUCTS:
+            missing = [name for name in law if name not in known]
+            if len(missing) == 1 and all(isinstance(known.get(name, 1), int) for name in law):
+                rest = math.prod(known.get(name, 1) for name in law[1:])
+                known[missing[0]] = rest if missing[0] == law[0] else -(-known[law[0]] // rest)
     return known
 
 
 def with_quantities(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds them to a completed scenario's fields. `shards` GPUs share each of the model's `copies`."""
+    """Adds the quantities to a completed scenario's fields. `shards` GPUs share each of the model's `copies`."""
     known = dict(fields, pipeline_batches=fields["accumulation"] if fields["pp"] > 1 else 1)
     replicas = fields["gpus"] // (fields["tp"] * fields["pp"] * fields["cp"])
     nodes = max(1, fields["nodes"] // fields["pp"]) if fields.get("sharding") == "hybrid" else 1

@@ -9,10 +9,10 @@ an empty alternative what is absent, and `*` carries a value across.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from functools import cache, cached_property
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -24,7 +24,7 @@ TOOLS = (
 )
 """Where files have the marks of several, the first is the one that trains."""
 _OFF = ("", "no", "none", "null", "off", "0", "0.0", "[]", "{}")
-_HARMLESS = re.compile(
+_HARMLESS = (
     r"(^|[_.])(log(ging|s)?|wandb|mlflow|comet|swanlab|trackio|tensorboard|report|metrics?|project|run|debug|verbose|tqdm"
     r"|eval(s|uation)?|val(id(ation|ator)?)?|tests?|predict(ion)?|do|saves?|load|resume|checkpoint(er)?|ckpt|hub|output"
     r"|dir|paths?|file|folder|cache|data(sets?|loader)?|split|shuffle|columns?|template|prompt|tokenizer|preprocessing"
@@ -33,7 +33,7 @@ _HARMLESS = re.compile(
     r"|token$|key$|secret|password|special_tokens|^tokens|^env|^command)([_.]|$)"
 )
 """Keys with one of these words change neither a step's time nor its memory, unless a row says so."""
-_WEIGHTY = re.compile(
+_WEIGHTY = (
     r"^(?!env|.*(eval|ckpt|seed|folder|nvme_path)).*(load_in_|to_save|ref_log|logit|parallel|overlap|comm(unicator)?_|fus(ed|ion)"
     r"|dtype|data_type|precision|fp[48]|upcast|recompute|offload|empty_|packing_sch|varlen|document_mask|split_points"
     r"|output_(gate|proj)|virtual_expert|heterogeneous|checkpoint_args|scaling_softmax|smoothing_factor|sms_"
@@ -57,49 +57,67 @@ def is_off(value: object) -> bool:
     return text_of(value).lower() in _OFF
 
 
-class Term(NamedTuple):
+@lru_cache(maxsize=4096, typed=True)
+def _matches(pattern: str, value: object) -> bool:
+    text = text_of(value).lower()
+    if pattern == "*":
+        return text not in ("", "none", "null")
+    spellings = {text, "no" if text in _OFF else "yes"}
+    if set(pattern).isdisjoint(
+        ".*+?([\\"
+    ):  # most are plain words, and compiling them all would slow the start
+        return not spellings.isdisjoint(pattern.lower().split("|"))
+    return any(re.fullmatch(pattern, spelling, re.IGNORECASE) for spelling in spellings)
+
+
+class Term(msgspec.Struct, frozen=True):
     name: str
     pattern: str
     negated: bool
 
     def holds(self, values: Mapping[str, Any]) -> bool:
-        text = text_of(values.get(self.name))
-        if self.pattern == "*":
-            return text.lower() not in ("", "none", "null")
-        spellings = (text, "no" if is_off(text) else "yes")
-        return self.negated != any(re.fullmatch(self.pattern, one, re.IGNORECASE) for one in spellings)
+        return self.negated != _matches(self.pattern, values.get(self.name))
 
-    def value(self, carried: object) -> str:
+    def written(self, carried: object) -> str:
         return text_of(carried) if self.pattern == "*" else self.pattern.partition("|")[0].replace(",", " ")
 
 
+class Terms(msgspec.Struct, frozen=True):
+    """One part of a row."""
+
+    terms: tuple[Term, ...]
+    names: frozenset[str]
+
+    def __iter__(self) -> Iterator[Term]:
+        return iter(self.terms)
+
+    def hold(self, values: Mapping[str, Any]) -> bool:
+        return all(term.holds(values) for term in self.terms)
+
+    def carried(self, values: Mapping[str, Any]) -> Any:
+        """Gives the value that the term with a `*` matched."""
+        return next((values.get(term.name) for term in self.terms if term.pattern == "*"), None)
+
+
 @cache
-def terms(text: str) -> tuple[Term, ...]:
+def _terms(text: str) -> Terms:
     parts = (word.partition("=") for word in text.split())
-    return tuple(Term(name.rstrip("!"), pattern, name.endswith("!")) for name, _, pattern in parts)
+    terms = tuple(Term(name.rstrip("!"), pattern, name.endswith("!")) for name, _, pattern in parts)
+    return Terms(terms, frozenset(term.name for term in terms))
 
 
-def all_hold(wanted: tuple[Term, ...], values: Mapping[str, Any]) -> bool:
-    return all(term.holds(values) for term in wanted)
-
-
-def carried(among: tuple[Term, ...], values: Mapping[str, Any]) -> Any:
-    """Gives the value that the term with a `*` matched."""
-    return next((values.get(term.name) for term in among if term.pattern == "*"), None)
-
-
-class Row(NamedTuple):
-    keys: tuple[Term, ...]
-    fields: tuple[Term, ...]
-    conditions: tuple[Term, ...]
-    written: bool
+class Row(msgspec.Struct, frozen=True):
+    keys: Terms
+    fields: Terms
+    conditions: Terms
+    is_written: bool
 
 
 @cache
 def row_of(text: str) -> Row:
     rule, _, conditions = text.partition(" if ")
     keys, _, fields = rule.replace("<->", "->").partition("->")
-    return Row(terms(keys), terms(fields), terms(conditions), "<->" in rule)
+    return Row(_terms(keys), _terms(fields), _terms(conditions), "<->" in rule)
 
 
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
@@ -118,10 +136,11 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     aliases: dict[str, str] = {}
     """Its own spellings of the rows' keys. One that ends in a dot or an underscore is a prefix."""
     flags: dict[str, str] = {}
-    """The same, for its command line. A switch may stand for KEY=VALUE."""
+    """Its own spellings on its command line. A switch may stand for KEY=VALUE."""
     synonyms: dict[str, str] = {}
     """These spellings are only read."""
     names_files: tuple[str, ...] = ()
+    """These keys hold a section, or the name of a file with one."""
     defaults: dict[str, Any] = {}
     choices: dict[str, tuple[str, ...]] = {}
     """Another value for one of these keys is refused, since a guess would be far off."""
@@ -138,7 +157,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     notes: dict[str, str] = {}
     """Each sentence is shown where its `KEYS if CONDITIONS` hold."""
     remarks: dict[str, str] = {}
-    """The same, for comments in a launch that is written."""
+    """These become comments in a launch that is written, in the same way."""
     refuses: dict[str, str] = {}
     harmless: str = "$^"
     writes: str = "$^"
@@ -154,7 +173,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def lineage(self) -> tuple[Tool, ...]:
-        """It and all that it extends, the most basic first."""
+        """Gives it and all that it extends, the most basic first."""
         found = {base.label: base for name in self.extends for base in tool_named(name).lineage}
         return (*found.values(), self)
 
@@ -164,7 +183,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def row_keys(self) -> frozenset[str]:
-        return frozenset(term.name for row in self.all_rows for term in row.keys)
+        return frozenset(name for row in self.all_rows for name in row.keys.names)
 
     def listed(self, part: str) -> list[Row]:
         return [row_of(text) for tool in self.lineage for text in getattr(tool, part)]
@@ -175,17 +194,14 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def sentences(self, part: str, keys: Mapping[str, Any], fields: Mapping[str, Any]) -> list[str]:
         """Gives those of its `notes`, `remarks` or `refuses` that apply."""
         rows = ((row_of(text), sentence) for text, sentence in self.merged(part).items())
-        return [text for row, text in rows if all_hold(row.keys, keys) and all_hold(row.conditions, fields)]
+        return [text for row, text in rows if row.keys.hold(keys) and row.conditions.hold(fields)]
 
-    def is_marked(self, key: str, value: object) -> bool:
-        return bool(re.match(self.marks, f"{key}={text_of(value)}"))
-
-    def is_harmless(self, key: str, value: object) -> bool:
-        if any(re.match(tool.harmless, f"{key}={text_of(value)}") for tool in self.lineage):
+    def is_harmless(self, key: str, value: str) -> bool:
+        if any(re.match(tool.harmless, f"{key}={value}") for tool in self.lineage):
             return True
-        return bool(_HARMLESS.search(key)) and not _WEIGHTY.search(key)
+        return bool(re.search(_HARMLESS, key)) and not re.search(_WEIGHTY, key)
 
-    def canonical(self, key: str, value: object) -> tuple[str, object]:
+    def canonical(self, key: str, value: str) -> tuple[str, str]:
         """Gives a key and its value as the rows spell them."""
         for tool in reversed(self.lineage):
             for own, meant in (*tool.flags.items(), *tool.aliases.items(), *tool.synonyms.items()):
@@ -193,12 +209,6 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
                     key, _, fixed = (meant + key.removeprefix(own)).partition("=")
                     value = fixed if fixed and not is_off(value) else value
         return key, value
-
-
-@cache
-def naming_keys() -> frozenset[str]:
-    """These keys hold a section, or the name of a file with one."""
-    return frozenset(key for name in TOOLS for key in tool_named(name).names_files)
 
 
 @cache

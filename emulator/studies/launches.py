@@ -25,7 +25,7 @@ def with_files(
     """Adds the files' fields to the flags. A search keeps their tool and global batch, and not their layout."""
     if not paths:
         return dict(flags), None
-    from emulator.launch.reader import read_launch
+    from emulator.launch.files import read_launch
 
     launch = read_launch(paths, flags)
     if searched:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from emulator.launch.reader import read_launch
+from emulator.launch.files import read_launch
 from emulator.launch.writer import write_launch
 from emulator.scenario.defaults import complete
 from emulator.scenario.fields import BASELINE, FIELDS, flag, make_scenario

@@ -9,7 +9,7 @@ import pytest
 
 import emulator
 from emulator.common.errors import InputError
-from emulator.launch.reader import read_launch
+from emulator.launch.files import read_launch
 from emulator.launch.shell import Script
 from emulator.launch.sizes import QUANTITIES
 from emulator.launch.tables import TOOLS, tool_named

@@ -1,61 +1,104 @@
-"""Turns a launch file of any format into flat keys. Nothing in it is run."""
+"""Reads launch files of any format as flat keys. Nothing in them is run."""
 
 from __future__ import annotations
 
 import ast
+import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from emulator.common.documents import Document, parse_yaml
 from emulator.common.errors import InputError
+from emulator.common.files import PathLike, read_text
+from emulator.launch.reader import COMMENT, Launch, Setting, Source, beside, launch_of, normal
 from emulator.launch.shell import Script, split
-from emulator.launch.tables import TOOLS, naming_keys, tool_named
+from emulator.launch.tables import TOOLS, text_of, tool_named
+from emulator.scenario.fields import field_name, parse_field
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-COMMENT = "# gpu-emulator:"
-"""A line that starts so holds flags of ours, for what the tool has no key for."""
 _FIRST_LINES = {
     "toml": r"\[[\w.]+\]\s*(#.*)?$",
     "yaml": r"""\{\s*("|$)|["']?\w[\w.-]*["']?\s*:(\s|$)""",
     "py": r"config(\.\w+)+ = ",
 }
-_JSON_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*")|(?<![^\s,{])(?://.*|#.*|/\*(?s:.*?)\*/)""")
+_STRING_OR_COMMENT = r"""("(?:\\.|[^"\\])*")|(?<![^\s,{])(?://.*|#.*|/\*(?s:.*?)\*/)"""
 _PROGRAMS = r"(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli)"
 _SUFFIXES = {"toml": "toml", "yaml": "yaml", "yml": "yaml", "json": "yaml", "py": "py", "sh": "flags"}
 
 
-@dataclass
-class Source:
-    name: str
-    style: str
-    """One of toml, yaml (which covers JSON), py and flags."""
-    entries: dict[str, Any] = field(default_factory=dict)
-    """The values by key as it is spelled, with dots between sections."""
-    places: dict[str, str] = field(default_factory=dict)
-    own_flags: dict[str, Any] = field(default_factory=dict)
-    left_out: tuple[str, ...] = ()
-    tools: tuple[str, ...] = ()
+def read_launch(paths: PathLike | Iterable[PathLike], flags: Mapping[str, object]) -> Launch:
+    """`flags` are the fields as the user gave them. Those with several values count as varied."""
+    names = list(map(os.path.expanduser, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    given = [_source(read_text(name), str(name)) for name in names]
+    seen, overrides = set(map(os.path.realpath, names)), _overrides(flags)
+    sources = [named for source in given for named in _with_named_files(source, seen)]
+    # TRL's files and Trainer's can look alike, so --framework decides.
+    meant = {"trl": "trl", "transformers": "trainer"}.get(overrides.get("framework", ""))
+    for source in sources:
+        if meant and source.tools[:1] in (("trl",), ("trainer",)):
+            source.tools = (meant, *source.tools[1:])
+    launch = launch_of(sources, overrides)
+    for sentence in launch.sentences("refuses"):
+        raise InputError(sentence, launch.sources[-1].name)
+    if not (launch.fields().keys() | overrides.keys()) & {"model", "trace"}:
+        raise InputError(
+            "names no model. Add --model, with a name or a config.json.", launch.sources[-1].name
+        )
+    return launch
 
 
-def normal(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
+def _overrides(flags: Mapping[str, object]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for name, value in ((field_name(key), value) for key, value in flags.items() if value is not None):
+        try:
+            overrides[name] = parse_field(name, value) if name != "model" or isinstance(value, str) else None
+        except InputError:  # a list, or a mistake that is reported when the flags are read
+            overrides[name] = None
+    if (overrides.get("input") or "").startswith("seq:"):
+        overrides["seq_len"] = int(overrides["input"].removeprefix("seq:"))
+    return overrides
 
 
-def marked_tools(entries: Mapping[str, Any], name: str = "") -> tuple[str, ...]:
-    pairs = [(normal(key), value) for key, value in entries.items()]
-    pairs += [(f"yaml:{key}", value) for key, value in pairs if name.endswith((".yaml", ".yml"))]
-    return tuple(tool for tool in TOOLS if any(tool_named(tool).is_marked(*pair) for pair in pairs))
+def _with_named_files(source: Source, seen: set[str]) -> Iterator[Source]:
+    """Gives the files that `source` names, and then itself, since it overrules them."""
+    for key, setting in source.settings.items():
+        last = normal(key).rpartition(".")[2]
+        path = beside(setting.value, source.name) if last in _naming_keys() and setting.value else None
+        if path and path.is_file() and os.path.realpath(path) not in seen:
+            seen.add(os.path.realpath(path))
+            section = last if last in ("fsdp_config", "accelerator_config") else ""
+            shown_path = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+            named = _source(read_text(path), shown_path, section)
+            yield from _with_named_files(named, seen)
+            source.settings[key] = replace(setting, value="yes")
+            if last == "config":  # the script's flags are then those of that file's tool
+                source.tools = tuple(name for name in TOOLS if name in source.tools + named.tools)
+    yield source
 
 
-def parse_source(text: str, name: str, section: str = "") -> Source:
+@cache
+def _naming_keys() -> frozenset[str]:
+    return frozenset(key for name in TOOLS for key in tool_named(name).names_files)
+
+
+def _marked_tools(values: Mapping[str, str], name: str = "") -> tuple[str, ...]:
+    pairs = [f"{normal(key)}={value}" for key, value in values.items()]
+    pairs += [f"yaml:{pair}" for pair in pairs if name.endswith((".yaml", ".yml"))]
+    return tuple(tool for tool in TOOLS if any(re.match(tool_named(tool).marks, pair) for pair in pairs))
+
+
+def _source(text: str, name: str, section: str = "") -> Source:
     """`section` is the key under which another file named this one."""
     guesses = (
         style for style, start in _FIRST_LINES.items() if re.search(rf"^\s*({start})", text, re.MULTILINE)
@@ -80,14 +123,14 @@ def parse_source(text: str, name: str, section: str = "") -> Source:
         raise InputError(f"cannot be read ({error}). Correct that.", name) from None
     for path, value in _flat(document.data if isinstance(document.data, dict) else {}):
         key = ".".join(filter(None, (section, *path)))
-        source.entries[key], source.places[key] = value, document.where(*path)
-    source.tools = marked_tools(source.entries, name)
+        source.settings[key] = Setting(text_of(value), key, name, document.where(*path))
+    source.tools = _marked_tools({key: setting.value for key, setting in source.settings.items()}, name)
     return source
 
 
 def _as_yaml(text: str) -> str:
     """JSON is YAML, but for its tabs and for the comments that DeepSpeed's reader allows."""
-    bare = _JSON_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    bare = re.sub(_STRING_OR_COMMENT, lambda found: found[1] or "\n" * found[0].count("\n"), text)
     return bare.replace("\t", " ") if bare.lstrip().startswith("{") else text
 
 
@@ -95,12 +138,12 @@ def _flat(data: Mapping[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...]
     for key, value in data.items():
         if isinstance(value, str) and re.fullmatch(r"""\{\s*["'].*\}""", value, re.DOTALL):  # JSON in a flag
             value = parse_yaml(value, key).data
-        if not isinstance(value, dict) or key in naming_keys():
+        if not isinstance(value, dict) or key in _naming_keys():
             yield (*path, key), bool(value) if isinstance(value, dict) else value
         yield from _flat(value, *path, key) if isinstance(value, dict) else ()
 
 
-def _flags(words: list[str]) -> dict[str, Any]:
+def _flags(words: list[str]) -> dict[str, str]:
     """A flag takes the words up to the next one, or up to a program. The other words make up `command`."""
     values: dict[str, list[str]] = {"command": []}
     taking = values["command"]
@@ -116,12 +159,10 @@ def _flags(words: list[str]) -> dict[str, Any]:
             (taking := values["command"]).append(word)
     files = [word for word in values["command"] if word.endswith((".yaml", ".yml", ".toml"))]
     values |= {"config": files[-1:]} if files and "config" not in values else {}
-    return {
-        key: " ".join(value) if value else True for key, value in values.items() if value or key != "command"
-    }
+    return {key: " ".join(taken or ["yes"]) for key, taken in values.items() if taken or key != "command"}
 
 
-def _command(words: list[str]) -> dict[str, Any]:
+def _command(words: list[str]) -> dict[str, str]:
     """The flags ahead of the launcher are those of srun, or of a container."""
     start = next((index for index, word in enumerate(words) if re.fullmatch(_PROGRAMS, word)), 0)
     if not start or words[0].startswith("-") or words[0].endswith((".py", ".sh")):
@@ -129,13 +170,13 @@ def _command(words: list[str]) -> dict[str, Any]:
     return {f"sbatch.{key}": value for key, value in _flags(words[:start]).items()} | _flags(words[start:])
 
 
-def _script(script: Script) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _script(script: Script) -> tuple[dict[str, str], tuple[str, ...]]:
     """The command with the most flags is the one that trains. A script with none may hold them in variables."""
     commands = [_command(words) for words in script.commands]
     best = max(
-        commands, key=lambda flags: (bool(marked_tools(flags)), "config" in flags, len(flags)), default={}
+        commands, key=lambda flags: (bool(_marked_tools(flags)), "config" in flags, len(flags)), default={}
     )
-    if not marked_tools(best) and "config" not in best:
+    if not _marked_tools(best) and "config" not in best:
         best = _flags(split(" ".join(value for value in script.variables.values() if "--" in value)))
     batch = {f"sbatch.{key}": value for key, value in _flags(script.batch).items()}
     environment = {f"env.{name}": value for name, value in script.variables.items() if "{" not in value}
