@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Plan", "Prediction", "Sweep", "Versus", "plan", "predict", "sweep", "versus"]
 T = TypeVar("T")
+_StepPlot = Literal["phases", "timeline", "memory"]
+_SweepPlot = Literal["epoch", "step", "throughput", "speedup", "mfu", "phases"]
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -77,9 +79,7 @@ class Prediction(predicting.Prediction):
         names = ("model" if name == "trace" else name for name in parsed)
         return Versus(first, second, tuple(dict.fromkeys(names)))
 
-    def plot(
-        self, kind: Literal["phases", "timeline", "memory"] = "phases", *, ax: Axes | None = None
-    ) -> Axes:
+    def plot(self, kind: _StepPlot = "phases", *, ax: Axes | None = None) -> Axes:
         """Draws onto `ax`, or onto a new pyplot figure."""
         from emulator.report.plots import step as step_plots
         from emulator.report.plots.tracks import draw_timeline
@@ -141,12 +141,7 @@ class Versus:
 class Sweep(list[Prediction]):
     """A list of predictions. `Sweep(predictions)` makes one of any that you have."""
 
-    def plot(
-        self,
-        kind: Literal["epoch", "step", "throughput", "speedup", "mfu", "phases"] | None = None,
-        *,
-        ax: Axes | None = None,
-    ) -> Axes:
+    def plot(self, kind: _SweepPlot | None = None, *, ax: Axes | None = None) -> Axes:
         """Draws onto `ax`, or onto a new pyplot figure. By default, the epoch if there is one."""
         from emulator.report.plots import scaling as plots
         from emulator.report.plots import step as step_plots
@@ -196,9 +191,8 @@ class Plan(planning.Plan):
         return plan_text.format_plan(self)
 
     def _repr_html_(self) -> str:
-        return str(
-            markup.fragment(*summaries.plan_summary(self), markup.paragraphs(*plan_text.assumptions(self)))
-        )
+        assumptions = markup.paragraphs(*plan_text.assumptions(self))
+        return str(markup.fragment(*summaries.plan_summary(self), assumptions))
 
 
 def _is_module(value: object) -> bool:
@@ -218,9 +212,8 @@ def _with_captures(given: Mapping[str, object], lists: bool = False) -> dict[str
     if not any(map(_is_module, models)):
         return values
     if values.get("trace") is not None or not all(map(_is_module, models)):
-        raise InputError(
-            "a module cannot go with a trace or a built-in's name. Ask for each apart.", "--model"
-        )
+        cause = "a module cannot go with a trace or a built-in's name."
+        raise InputError(f"{cause} Ask for each apart.", "--model")
     from emulator.capture.meta.capture import capture
 
     example = values.pop("input") if _holds_tensors(values.get("input")) else None
@@ -254,9 +247,8 @@ def versus(first: Prediction, second: Prediction) -> Versus:
     """Sets any two predictions side by side. To change a few fields of one, use its method `versus`."""
     if not (isinstance(first, Prediction) and isinstance(second, Prediction)):
         raise InputError("versus takes two predictions. To change fields, write prediction.versus(gpus=1).")
-    pair = first, second
     named = ["model", "trace"] if first.model_name != second.model_name else []
-    varied = [name for name in varied_fields(pair) if name not in named]
+    varied = [name for name in varied_fields((first, second)) if name not in named]
     return Versus(first, second, (*named[:1], *varied) or ("model",))
 
 

@@ -13,7 +13,7 @@ from emulator.common.text import fold, printable
 MAX_ROWS, MAX_COLUMNS, MAX_CELLS, _MAX_LINE = 100_000, 500, 4_000_000, 131_072
 OPEN_QUOTE = "a quote opens here and is not closed on this line, which would hide rows. Close or remove it."
 # #N/A, #REF! and ##### are what a spreadsheet saves for a cell that it cannot show.
-_COMMENT = r'\s*"?#(?!\w+[/!?]|#{2,}[,;\t|])'
+_COMMENT = re.compile(r'\s*"?#(?!\w+[/!?]|#{2,}[,;\t|])')
 
 
 class Line(NamedTuple):
@@ -40,13 +40,13 @@ def _record(lines: Sequence[str], start: int, stop: int, delimiter: str) -> tupl
         end = stop + 1
     cells = [cell.strip() for cell in (cells if end <= stop else lines[start].split(delimiter))]
     spanned = lines[start:end] if start + 1 < end <= stop else ()
-    return Line(start + 1, cells, bool(re.match(_COMMENT, lines[start])), spanned), end
+    return Line(start + 1, cells, bool(_COMMENT.match(lines[start])), spanned), end
 
 
 def _find_header(lines: list[str], name: str, is_column: Callable[[str], bool]) -> tuple[Line, int, str]:
     """Finds the line near the top with the most known columns, under whichever delimiter gives most."""
     filled = [index for index, line in enumerate(lines) if line.strip(' ,;\t|"')]
-    plain = islice((index for index in filled if not re.match(_COMMENT, lines[index])), 30)
+    plain = islice((index for index in filled if not _COMMENT.match(lines[index])), 30)
     found = []
     for index, delimiter in product(sorted({*filled[:30], *plain}), ",;\t|"):
         line, end = _record(lines, index, stop := min(index + 8, len(lines)), delimiter)
@@ -75,9 +75,7 @@ def parse_table(text: str, name: str, is_column: Callable[[str], bool]) -> TextT
     names, rows = [fold(cell) for cell in header.cells if cell], list[Line]()
     while index < len(lines) and len(rows) <= MAX_ROWS:
         # A quote in a comment opens nothing.
-        stop = (
-            index + 1 if re.match(_COMMENT, lines[index]) and lines[index].lstrip()[0] == "#" else len(lines)
-        )
+        stop = index + 1 if _COMMENT.match(lines[index]) and lines[index].lstrip()[0] == "#" else len(lines)
         row, end = _record(lines, index, stop, delimiter)
         index, filled, where = min(end, stop), list(filter(None, row.cells)), f"{name}, line {row.number}"
         if end > len(lines) and not (row.commented and stop == row.number):

@@ -65,9 +65,8 @@ def plain_figure(text: str, whole: bool, marks: set[str], delimiter: str = "") -
 def _split(value: object, example: str, whole: bool = False) -> tuple[float, str]:
     """Gives the number that `value` starts with, which is not negative, and the unit after it."""
     text = plain_figure(" ".join(str(value).replace("\u2019", "'").split()), whole, set())
-    number, unit = (
-        match.groups() if len(text) < 100 and (match := re.fullmatch(_QUANTITY, text)) else ("", "")
-    )
+    match = re.fullmatch(_QUANTITY, text) if len(text) < 100 else None
+    number, unit = match.groups() if match else ("", "")
     number = re.sub(r"_|[' ](?=\d{3}(?!\d))", "", number.strip())
     number = number.replace(grouped[1], "") if (grouped := re.fullmatch(_GROUPED, number)) else number
     if number.startswith("-") and number.strip("-0."):

@@ -147,11 +147,10 @@ def solve(job: Job, step_seconds: float, host_spread: float, device_spread: floa
     """The spreads are those of the logs of the two factors, before the baseline was known."""
     equation = Equation(step_seconds, *_response(job), host_spread, device_spread)
     mean, deviation = equation.balance(Speeds(1.0, 1.0))
-    reproduced, (host, device), fixed = False, equation.speeds(mean), equation.fixed_seconds
+    reproduced, speeds, fixed = False, equation.speeds(mean), equation.fixed_seconds
     if step_seconds * (1 - _LEAST_COMPUTE) > fixed:
-        factor, reproduced = matching_factor(
-            lambda by: job.slowed(host * by, device * by), step_seconds, fixed
-        )
+        slowed = job.slowed(*speeds)
+        factor, reproduced = matching_factor(lambda by: slowed.slowed(by, by), step_seconds, fixed)
         equation = structs.replace(equation, correction=factor if reproduced else 1.0)
     others = equation.speeds(mean - deviation), equation.speeds(mean + deviation)
     return Solution(equation.speeds(mean), others, reproduced, equation)

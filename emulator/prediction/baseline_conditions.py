@@ -53,9 +53,8 @@ def _on_its_own_gpus(asked: Scenario) -> Completed:
     gpus, setup = asked.baseline_gpus or 1, parse_setup(asked.baseline_setup)
     split = {name: setup.get(name, getattr(asked, name)) if gpus > 1 else None for name in SPLIT_FIELDS}
     there = asked.updated(gpus=gpus, nodes=None, gpus_per_node=None, network=None, **split)
-    if (
-        accumulation := asked.baseline_accumulation or asked.accumulation
-    ):  # which the global batch must not decide
+    accumulation = asked.baseline_accumulation or asked.accumulation
+    if accumulation:  # which the global batch must then not decide
         there = there.updated(accumulation=accumulation, global_batch=None)
     elif asked.baseline_batch and asked.global_batch:
         there = there.updated(batch_per_gpu=asked.baseline_batch)
@@ -94,14 +93,12 @@ def measured_scenario(pinned: Scenario, full: Completed) -> Completed:
     if str(values["offload"]).startswith("all"):
         values["strategy"] = "fsdp"
     if pinned.baseline_setup and (pinned.baseline_gpus or 1) == 1:
-        raise InputError(
-            "describes several GPUs. Add --baseline-gpus, or leave this out.", "--baseline-setup"
-        )
+        fix = "Add --baseline-gpus, or leave this out."
+        raise InputError(f"describes several GPUs. {fix}", "--baseline-setup")
     values |= parse_setup(pinned.baseline_setup)
+    measured = Scenario(**values, batch_per_gpu=pinned.baseline_batch, gpus=pinned.baseline_gpus)
     try:
-        return complete(
-            Scenario(**values, batch_per_gpu=pinned.baseline_batch, gpus=pinned.baseline_gpus), full.sources
-        )
+        return complete(measured, full.sources)
     except InputError as error:
         where = (error.where or "--ms").replace("--", "--baseline-", 1)
         raise InputError(error.message, where if is_field(where) else "--baseline-gpus") from None

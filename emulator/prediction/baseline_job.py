@@ -20,13 +20,14 @@ from emulator.prediction.size import utilization
 from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.fields import BASELINE_TIMES, Scenario, flag
 from emulator.scenario.pace import Pace, parse_pace
-from emulator.scenario.sources import known_gpu, unknown_gpu
+from emulator.scenario.sources import gpu_name, known_gpu, unknown_gpu
 from emulator.strategies.hooks import Hooked
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
 
 _PLAUSIBLE_DEVICE, _LOADER_BOUND = 3.0, 0.95
 _NO_CONSTANTS = Group()
+_JOINING = ("gpus", "nodes", "strategy", "link")
 _Spreads = tuple[float, float]
 
 
@@ -37,9 +38,9 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
         raise InputError(f"give one baseline. Leave out either this or {given[1]}.", given[0])
     full, spread = setup.scenario, setup.constants.spread
     measured = measured_scenario(pinned, full)
-    base = with_recording(first_setup(measured, setup.constants))
+    base, warnings = with_recording(first_setup(measured, setup.constants)), list[str]()
     try:
-        solution, warnings = _explained(base, pinned)
+        solution = _explained(base, pinned, warnings)
     except InputError as error:
         raise error.at(given[0]) from None
     # The baseline's host carries over as it is, whatever host the scenario's GPU usually has.
@@ -47,9 +48,7 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
     if setup.calibration and setup.calibration.host.clone_seconds and measured.gpus == 1:
         job = with_python_kept(job, solution.best.host)
     # A step on several GPUs does not say how much of it was compute.
-    rejoined = any(
-        getattr(measured, name) != getattr(full, name) for name in ("gpus", "nodes", "strategy", "link")
-    )
+    rejoined = any(getattr(measured, name) != getattr(full, name) for name in _JOINING)
     unsure = math.hypot(
         transfer_spread(measured, full, spread),
         spread["batch_doubling"] * math.log2(job.device_batch / base.job.device_batch),
@@ -61,19 +60,14 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
     return structs.replace(setup, basis=basis, host_spread=0.0, device_spread=unsure)
 
 
-def _explained(base: Setup, pinned: Scenario) -> tuple[Solution, list[str]]:
-    """Finds the speeds at which the baseline's own job takes what was measured, and gives warnings too."""
-    job, calibration, loader = base.job, base.calibration, base.job.habits.loader
-    if (
-        job.machine.gpus == 1
-        and job.habits.offload == "none"
-        and not isinstance(job.strategy.alone(), Hooked)
-    ):
+def _explained(base: Setup, pinned: Scenario, warnings: list[str]) -> Solution:
+    """Finds the speeds at which the baseline's own job takes what was measured."""
+    job, loader, there = base.job, base.job.habits.loader, pinned.updated(gpu=pinned.baseline_gpu)
+    is_bare = job.habits.offload == "none" and not isinstance(job.strategy.alone(), Hooked)
+    if job.machine.gpus == 1 and is_bare:
         # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
         job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)
-    gpu = known_gpu(
-        pinned.baseline_gpu or base.trace.gpu or (calibration.gpu if calibration else None), calibration
-    )
+    gpu = known_gpu(gpu_name(there, base.trace, base.calibration), base.calibration)
     # A device without a name could be anything, so it explains the baseline and the host is left alone.
     spreads = prior_spreads(base.scenario, base.constants.spread) if gpu else (0.02, 2.0)
     step = _measured_step(base.with_job(job), pinned, spreads)
@@ -81,33 +75,33 @@ def _explained(base: Setup, pinned: Scenario) -> tuple[Solution, list[str]]:
     if loading > step:
         job = job.with_habits(loader=None)
         step = _measured_step(base.with_job(job), pinned, spreads)
-    if not unknown_gpu(pinned.updated(gpu=pinned.baseline_gpu), base.scenario.sources):
+    if not unknown_gpu(there, base.scenario.sources):
         _check_peak(base, pinned, step)
     solution = solve(without_workers(job), step, *spreads)
     if not solution.reproduced:
         raise _unmatched(job, step, solution.equation.fixed_seconds)
-    if loading >= step / _LOADER_BOUND:
-        return solution, [
-            "The baseline is faster than this loader, so it is taken to have been measured without it."
-        ]
-    if loading > step * _LOADER_BOUND:
-        cause = "The loader alone takes about as long as the baseline"
-        return solution, [f"{cause}, so the baseline says little about compute."]
-    if not gpu or abs(math.log(solution.best.device)) <= math.log(_PLAUSIBLE_DEVICE):
-        return solution, []
-    expected = f"{format_seconds(simulate(job).step_seconds)} expected on the {gpu.label}"
-    cause = "a loader stall" if solution.best.device > 1 else "a timing without synchronisation"
-    question = f"Was it {cause}, or another GPU, batch size or precision?"
-    return solution, [f"The baseline's step of {format_seconds(step)} is far from the {expected}. {question}"]
+    if loading > _LOADER_BOUND * step:
+        warnings.append(
+            "The loader alone takes about as long as the baseline, so the baseline says little about compute."
+            if loading < step / _LOADER_BOUND
+            else "The baseline is faster than this loader, so it is taken to have been measured without it."
+        )
+    elif gpu and abs(math.log(solution.best.device)) > math.log(_PLAUSIBLE_DEVICE):
+        expected = format_seconds(simulate(job).step_seconds)
+        cause = "a loader stall" if solution.best.device > 1 else "a timing without synchronisation"
+        warnings.append(
+            f"The baseline's step of {format_seconds(step)} is far from the {expected} expected on the {gpu.label}. "
+            f"Was it {cause}, or another GPU, batch size or precision?"
+        )
+    return solution
 
 
 def _check_peak(base: Setup, pinned: Scenario, step: float) -> None:
     share = utilization(base.size, base.job, step) or 0.0
     if share <= {"nvfp4": 4, "fp8": 2}.get(base.scenario.precision, 1):
         return
-    fix = (
-        "Check --baseline-gpu, --baseline-gpus and --baseline-batch, and that the timing waited for the GPU."
-    )
+    flags = "--baseline-gpu, --baseline-gpus and --baseline-batch"
+    fix = f"Check {flags}, and that the timing waited for the GPU."
     if isinstance(rate := pinned.baseline_throughput, float):
         fix = f"A bare number counts samples a second. For tokens, write {rate:.12g}tokens/s."
     peak = f"the peak rate of the {base.scenario.sources.gpu.label}"
@@ -128,7 +122,7 @@ def _unmatched(job: Job, step: float, fixed: float) -> InputError:
 
 
 def _measured_step(base: Setup, pinned: Scenario, spreads: _Spreads) -> float:
-    measured, seconds = base.scenario, pinned.baseline_epoch
+    measured, seconds, overhead = base.scenario, pinned.baseline_epoch, base.constants.overhead
     if rate := pinned.baseline_throughput:
         pace = parse_pace(rate) or Pace(1 / float(rate), "sample")
         return pace.step_seconds(base.job.step_samples, measured.input)
@@ -136,9 +130,7 @@ def _measured_step(base: Setup, pinned: Scenario, spreads: _Spreads) -> float:
         return (pinned.baseline_ms or 0.0) / 1e3
     if measured.samples is None:
         raise InputError("needs the size of the epoch. Add --samples or --dataset.")
-    return _step_of_epoch(
-        base.job, seconds, measured.samples, measured.drop_last, spreads, base.constants.overhead
-    )
+    return _step_of_epoch(base.job, seconds, measured.samples, measured.drop_last, spreads, overhead)
 
 
 @lru_cache(maxsize=256)

@@ -274,13 +274,11 @@ def _rounded_parts(memory: Memory) -> dict[str, int]:
 
 def _mfu(scenario: Completed, share: float | None) -> float | None:
     """Narrower arithmetic, or a what-if that skips work, can outrun the 16-bit peak. No share of it is then given."""
-    if (
-        share
-        and share > 1
-        and (scenario.precision in ("fp8", "nvfp4") or scenario.method or scenario.schedule)
-    ):
+    if not share or share <= 1:
+        return share
+    if scenario.precision in ("fp8", "nvfp4") or scenario.method or scenario.schedule:
         return None
-    if share and share > 1 and scenario.has_baseline:
+    if scenario.has_baseline:
         cause = f"carried over to this scenario, the baseline gives {share:,.1f} times the GPUs' peak rate."
         raise InputError(f"{cause} Check --baseline-gpu, --baseline-batch and --baseline-precision.")
     return share

@@ -38,7 +38,7 @@ def with_recording(setup: Setup) -> Setup:
     full, trace, calibration, spread = setup.scenario, setup.trace, setup.calibration, setup.constants.spread
     if not trace.measurements:
         return setup
-    gpu = known_gpu(trace.gpu, calibration) or full.sources.gpu
+    gpu = full.sources.recorded_gpu
     card = None if known_gpu(trace.gpu or full.gpu) else calibration  # only to know its card
     recording = _recording(trace, gpu.name, None if trace.parameters else full.params, card, setup.constants)
     same_link = _same_link(setup.job, recording.job, calibration)
@@ -46,9 +46,8 @@ def with_recording(setup: Setup) -> Setup:
     job = fit.with_host_cost(setup.job, trace, recording.host_cost)
     job = _with_links(job, recording.links, same_link, same_strategy)
     if (loader := job.habits.loader) and full.loader_ms_per_sample == trace.loop.loader_ms_per_sample:
-        job = job.with_habits(
-            loader=replace(loader, sample_seconds=loader.sample_seconds * recording.loader_factor)
-        )
+        seconds = loader.sample_seconds * recording.loader_factor
+        job = job.with_habits(loader=replace(loader, sample_seconds=seconds))
     gap = _gap_at(recording, trace, job.device_batch)
     job = _with_gap(job, recording, gap)
 
@@ -61,9 +60,8 @@ def with_recording(setup: Setup) -> Setup:
     distance = min(1.0, (changed or (full.gpus > 1 and not same_strategy)) + doublings + batches)
     unsure = min(1.0, sum(waits.values()) / step + 1 - gap.factor) if step else 0.0
 
-    timed = Scenario(
-        gpu=gpu.name, precision=default_precision(trace, gpu), input=trace.input, layout=trace.layout
-    )
+    precision = default_precision(trace, gpu)
+    timed = Scenario(gpu=gpu.name, precision=precision, input=trace.input, layout=trace.layout)
     carried = math.hypot(transfer_spread(timed, full, spread), spread["batch_doubling"] * batches)
     is_beyond = {"compute": bool(carried), "host": full.sources.crosses_devices}
     if same_link and full.gpus > 1 and full.nodes == 1 and recording.links.timed:

@@ -140,10 +140,8 @@ def fit_links(job: Job, trace: Trace) -> Links:
         if recorded and seconds and size:
             volumes[role] = sum(sizes) / size if all(sizes) else 1.0
             speeds[role] = sum(sent.seconds for sent in recorded) / (seconds * volumes[role])
-    slowness, phases = (
-        next(iter(speeds.values()), 0.0),
-        [phase for phase in _ROLES if _ROLES[phase] in speeds],
-    )
+    slowness = speeds.get("gradients") or speeds.get("weights") or 0.0
+    phases = [phase for phase, role in _ROLES.items() if role in speeds]
     relative = {phase: speeds[_ROLES[phase]] / slowness for phase in phases}
     return Links(True, slowness, relative, {phase: volumes[_ROLES[phase]] for phase in phases}, *totals)
 
@@ -203,10 +201,9 @@ def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
     pause, first = 0.0, step
     for _ in range(_TRIES):
         pause += (target - step) / count
-        paused = job.with_machine(
-            recorded=structs.replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),))
-        )
-        if math.isclose(step := simulate(paused).step_seconds, target, rel_tol=_CLOSE):
+        paused = structs.replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),))
+        step = simulate(job.with_machine(recorded=paused)).step_seconds
+        if math.isclose(step, target, rel_tol=_CLOSE):
             break
     if trace.world_size == 1 and not own_primitives(trace, "strategy"):
         return UnexplainedTime(pause, pause)
@@ -222,9 +219,7 @@ def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
 
 def unexplained_seconds(trace: Trace, owner: Owner) -> float:
     """Adds up the unexplained time that the trace itself holds as primitives."""
-    waits = (
-        primitive for primitive in own_primitives(trace, owner) if primitive.name.startswith(UNEXPLAINED)
-    )
+    waits = (row for row in own_primitives(trace, owner) if row.name.startswith(UNEXPLAINED))
     return sum(wait.host_seconds[0] + wait.device_seconds[0] for wait in waits)
 
 

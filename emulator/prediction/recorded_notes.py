@@ -90,10 +90,8 @@ def replaced(recording: RecordedStep, job: Job, full: Completed, same_link: bool
     ):
         if getattr(trace.loop, field) not in (None, getattr(full, field)):
             rows = [row for row in fit.own_primitives(trace, "model") if row.phase == phase]
-            host, device = (
-                sum(row.host_seconds[0] for row in rows),
-                sum(row.device_seconds[0] for row in rows),
-            )
+            host = sum(row.host_seconds[0] for row in rows)
+            device = sum(row.device_seconds[0] for row in rows)
             note(name, max(host, device), "an estimate")
     if parts:
         yield (

@@ -28,20 +28,13 @@ def model_size(scenario: Completed, job: Job) -> ModelSize:
     shape = parse_input(scenario.input) if scenario.input else None
     length = shape.size if shape and shape.kind == "sequence" and given.batch_known else None
     if length and (decoder := model.decoder):
-        total, frozen, targets = (
-            scenario.params or model.parameters,
-            scenario.tuning != "full",
-            (scenario.lora_targets or "").split(),
-        )
-        adapters = (
-            counts.adapter_parameters(decoder, scenario.lora_rank or 0, tuple(targets)) if frozen else 0
-        )
+        total, frozen = scenario.params or model.parameters, scenario.tuning != "full"
+        rank, targets = scenario.lora_rank or 0, tuple((scenario.lora_targets or "").split())
+        adapters = counts.adapter_parameters(decoder, rank, targets) if frozen else 0
         flops = counts.model_flops_per_token(decoder, length, frozen, scenario.document_len or 0)
         return ModelSize(total + adapters, adapters if frozen else total, length * scenario.sequences, flops)
-    trace, ratio = (
-        whole_model(scenario) if scenario.is_split else job.workload.trace,
-        job.workload.parameter_ratio,
-    )
+    trace = whole_model(scenario) if scenario.is_split else job.workload.trace
+    ratio = job.workload.parameter_ratio
     weights = (weight for weight in trace.parameters if weight.gradient is not None)
     elements = sum(trace.tensors[weight.tensor].elements * trace.copies_of(weight.name) for weight in weights)
     total, trained = round(ratio * trace.parameter_count), round(ratio * elements)
@@ -73,9 +66,8 @@ def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
 def stepped_bytes(job: Job, weights: Weights) -> tuple[float, float]:
     """Gives the bytes of the trained weights as the optimizer steps them, and those of its state."""
     cost, stepped = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
-    return weights.trained_bytes_as(stepped), cost.state * weights.trained_bytes_as(
-        cost.state_dtype or stepped
-    )
+    state = cost.state * weights.trained_bytes_as(cost.state_dtype or stepped)
+    return weights.trained_bytes_as(stepped), state
 
 
 def offloaded_bytes(job: Job) -> int | None:
@@ -86,11 +78,8 @@ def offloaded_bytes(job: Job) -> int | None:
 
     def share(weights: Weights) -> float:
         stepped, state = stepped_bytes(job, weights)
-        size = (
-            2 * stepped
-            + state
-            + (weights.parameter_bytes - weights.trained_bytes) * (job.habits.offload == "all")
-        )
+        frozen = weights.parameter_bytes - weights.trained_bytes
+        size = 2 * stepped + state + frozen * (job.habits.offload == "all")
         if "optimizer" not in job.strategy.shards:
             return size
         sharers = job.mesh.placement("context", "shard").ranks

@@ -48,13 +48,9 @@ if TYPE_CHECKING:
 
 def build_job(scenario: Completed, constants: Constants) -> Job:
     """No baseline or recording has corrected this job yet."""
-    measured = calibration = scenario.sources.calibration
-    if (
-        measured
-        and measured.gpu
-        and not known_gpu(measured.gpu)
-        and scenario.sources.gpu != calibrated_card(measured)
-    ):
+    gpu, calibration = scenario.sources.gpu, scenario.sources.calibration
+    measured = calibration
+    if measured and measured.gpu and not known_gpu(measured.gpu) and gpu != calibrated_card(measured):
         # Without a datasheet, the factor on compute describes that card and not the user's code.
         measured = structs.replace(measured, device=structs.replace(measured.device, speed=None))
     machine = build_machine(scenario, measured, calibrated_constants(constants, calibration))
@@ -74,9 +70,8 @@ def job_on(machine: Machine, scenario: Completed, constants: Constants) -> Job:
         strategy, degrees = AsRecorded(), Degrees(tensor=machine.gpus if trace.shares_model else 1)
     elif machine.gpus > 1 and scenario.trace and not stages[0].weights.trained:
         cause = "the trace has no parameters that get gradients, and several GPUs need their sizes."
-        raise InputError(
-            f"{cause} Add --model or --params, or profile again with record_shapes=True.", "--trace"
-        )
+        fix = "Add --model or --params, or profile again with record_shapes=True."
+        raise InputError(f"{cause} {fix}", "--trace")
     elif is_hybrid(trace):
         strategy = strategy.with_options(shard_group=shard_ranks(trace))
     if scenario.offloads_activations and not any(repeated_blocks(stage.trace) for stage in stages):
@@ -112,20 +107,13 @@ def changed_job(plain: Job, state: State) -> Job:
 def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
     sources, gpu = scenario.sources, scenario.sources.gpu
     device, stages = calibrated_gpu(gpu, constants, sources.calibration), _stages(scenario, constants)
-    if (
-        scenario.precision in ("bf16", "bf16-mixed", "fp8")
-        and gpu.half_flops
-        and not (gpu.bf16 or gpu.is_cpu)
-    ):
+    needs_bf16 = scenario.precision in ("bf16", "bf16-mixed", "fp8")
+    if needs_bf16 and gpu.half_flops and not (gpu.bf16 or gpu.is_cpu):
         device = structs.replace(device, half_tflops=None)  # its tensor cores take only fp16
     # Adapters add parameters of their own, so --params is held against the model as it was given.
     own = sources.model.parameters or sources.trace.parameter_count or stages[0].parameter_count
-    shared = (
-        scenario.params / own if scenario.params else 1.0,
-        constants.device,
-        constants.host,
-        _software(scenario),
-    )
+    ratio = scenario.params / own if scenario.params else 1.0
+    shared = ratio, constants.device, constants.host, _software(scenario)
     return [
         workload_of(with_reorders(stage, gpu), device, _input_ratio(scenario, stage), *shared)
         for stage in stages
@@ -137,9 +125,7 @@ def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
     trace, calibration = scenario.sources.trace, scenario.sources.calibration
     if trace.measurements:
         trace = with_own_exchanges(trace) if plays_as_recorded(scenario, trace) else trace
-        gpu = calibrated_gpu(
-            known_gpu(trace.gpu, calibration) or scenario.sources.gpu, constants, calibration
-        )
+        gpu = calibrated_gpu(scenario.sources.recorded_gpu, constants, scenario.sources.calibration)
         trace = with_precision(trace, default_precision(trace, gpu))
         trace = anchored(trace, scenario.batch_per_gpu, gpu, constants.device, _software(scenario))
     if scenario.params and not (trace.parameters or scenario.is_language):
@@ -202,9 +188,8 @@ def _habits(scenario: Completed, machine: Machine) -> Habits:
 
 def _pipeline(scenario: Completed, stages: Sequence[Workload], precision: Precision) -> Pipeline:
     stack, schedule, tied_bytes = scenario.stack, scenario.pp_schedule or "1f1b", 0.0
-    if (
-        scenario.tied and scenario.tuning == "full" and schedule != "dualpipe-v"
-    ):  # there, one rank holds both ends
+    # Under dualpipe-v one rank holds both ends, so a tied head has no gradient to send.
+    if scenario.tied and scenario.tuning == "full" and schedule != "dualpipe-v":
         width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
         tied_bytes = (scenario.vocab or 0) * (scenario.hidden or 0) * width / scenario.tp
     wait: SendWait = "synchronized" if stack.synchronizes_sends else "blocking"

@@ -46,12 +46,8 @@ def _idle_fields(asked: Scenario, full: Completed) -> Iterator[str]:
     for name, default in STRATEGY_OPTIONS.items():
         if getattr(asked, name) not in (None, default) and name not in full.kind.options():
             others = with_option(name)
-            cause = (
-                full.framework
-                if full.strategy in others
-                else f"{full.strategy}; it is for {', '.join(others)}"
-            )
-            yield f"{flag(name)} has no effect under {cause}."
+            cause = f"{full.strategy}; it is for {', '.join(others)}"
+            yield f"{flag(name)} has no effect under {full.framework if full.strategy in others else cause}."
 
 
 def _model(asked: Scenario, full: Completed) -> Iterator[str]:
@@ -66,9 +62,9 @@ def _model(asked: Scenario, full: Completed) -> Iterator[str]:
         if asked.padding and not full.stack.layers.hub_code:
             yield f"--padding has no effect under {framework}, whose attention takes no mask."
         return
-    idle: dict[str, object] = (
-        {} if model.has_config else {"attention": asked.attention, "padding": asked.padding}
-    )
+    idle: dict[str, object] = {}
+    if not model.has_config:
+        idle |= {"attention": asked.attention, "padding": asked.padding}
     if not (model.has_config and model.is_language):
         idle |= {"kernels": asked.kernels == "fused", "fused_loss": asked.fused_loss}
     for name in filter(idle.get, idle):

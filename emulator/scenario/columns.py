@@ -162,12 +162,11 @@ def row_lines(table: TextTable, columns: Sequence[Column], name: str) -> Iterato
     needed, ragged = _cells_needed(columns), len(lines) == 1 or len({len(line.cells) for line in lines}) > 1
     ending = takewhile(lambda line: fold(line.cells[0]).rstrip(":") in _SUMMARIES, reversed(lines))
     summaries = {line.number for line in ending}
+    named = {index for index, column in enumerate(columns) if column.name}
     fix = "Give every row a cell for each column, with quotes around any that holds a comma."
     for line in lines:
         cells, fault = line.cells, None
-        if stray := [
-            cell for i, cell in enumerate(cells) if cell and not (i < len(columns) and columns[i].name)
-        ]:
+        if stray := [cell for index, cell in enumerate(cells) if cell and index not in named]:
             fault = f"{stray[0][:40]!r} is under no column. {fix}"
         elif len(cells) < needed:
             fault = f"the row has fewer cells than the header. {fix}"

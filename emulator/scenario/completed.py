@@ -85,6 +85,5 @@ class Completed(Scenario):
 def _named(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_named, value))
-    return (
-        value if isinstance(value, str | int | float) else str(getattr(value, "name", type(value).__name__))
-    )
+    is_plain = isinstance(value, str | int | float)
+    return value if is_plain else str(getattr(value, "name", type(value).__name__))

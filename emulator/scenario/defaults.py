@@ -58,19 +58,14 @@ def complete(scenario: Scenario, known: Sources | None = None) -> Completed:
     warnings: list[str] = []
     sources = find_sources(scenario, known, warnings)
     trace, calibration = sources.trace, sources.calibration
-    asked, assumed = in_nodes(
-        with_recorded_setup(scenario, trace), sources.gpu, calibration, trace.world_size
-    )
+    asked = with_recorded_setup(scenario, trace)
+    asked, assumed = in_nodes(asked, sources.gpu, calibration, trace.world_size)
     # A trace that was not timed has the version that it was captured with, which says nothing of the user's.
     version = measured_version(trace if trace.measurements else None, calibration)
-    usual = {
-        "layout": trace.layout,
-        "torch_version": version,
-        "clip": follows_framework(asked, sources.model),
-    }
+    clips = follows_framework(asked, sources.model)
+    usual = _USUAL | {"layout": trace.layout, "torch_version": version, "clip": clips}
     recorded = {name: value for name in _RECORDED if (value := getattr(trace.loop, name)) is not None}
-    values = _USUAL | usual | recorded | asked.given()
-    full = Completed(**values, sources=sources, warnings=(*warnings, *assumed))
+    full = Completed(**usual | recorded | asked.given(), sources=sources, warnings=(*warnings, *assumed))
     for step in (_machine, _workload, _batch, _epoch, _loader, tuning_fields, framework_fields, _options):
         full = full.updated(**step(asked, full))
     return full
@@ -93,13 +88,11 @@ def with_shared_strategy(scenarios: Sequence[Scenario]) -> list[Scenario]:
             return hosts_and_nodes(scenario)[0] > 1
         return False
 
-    def with_ddp(scenario: Scenario) -> Scenario:
+    def with_ddp(asked: Scenario) -> Scenario:
         with suppress(InputError):
-            if not (
-                scenario.strategy or scenario.is_split or follows_framework(scenario, model_of(scenario))
-            ):
-                return scenario.but(strategy="ddp")
-        return scenario
+            if not (asked.strategy or asked.is_split or follows_framework(asked, model_of(asked))):
+                return asked.updated(strategy="ddp")
+        return asked
 
     return list(map(with_ddp, scenarios) if any(map(several_hosts, scenarios)) else scenarios)
 
@@ -238,10 +231,8 @@ def _epoch(asked: Scenario, full: Completed) -> dict[str, Any]:
         if asked.samples or asked.dataset:
             raise InputError(f"an epoch needs the trace's batch size. {_NO_BATCH}.", "--samples")
         return {}
-    images, samples = (
-        shape.kind == "image" if shape else trace.family == "cnn",
-        asked.samples or trace.loop.samples,
-    )
+    images = shape.kind == "image" if shape else trace.family == "cnn"
+    samples = asked.samples or trace.loop.samples
     dataset = asked.dataset or ("imagenette" if images and not samples else None)
     return {"dataset": dataset, "samples": DATASETS[dataset] if dataset else samples}
 
@@ -249,9 +240,9 @@ def _epoch(asked: Scenario, full: Completed) -> dict[str, Any]:
 def _loader(asked: Scenario, full: Completed) -> dict[str, Any]:
     if full.loader_ms_per_sample is None:
         return {}
-    calibration = full.sources.calibration
+    calibration, recorded = full.sources.calibration, full.sources.trace.loop.workers or 0
     return {
-        "workers": full.sources.trace.loop.workers or 0 if asked.workers is None else asked.workers,
+        "workers": recorded if asked.workers is None else asked.workers,
         "prefetch_factor": asked.prefetch_factor or 2,
         "cpu_cores": asked.cpu_cores or (calibration.host.cpu_cores if calibration else None),
     }

@@ -93,9 +93,8 @@ def _duration(value: object) -> float:
 def _step_milliseconds(value: object) -> float:
     pace = parse_pace(value)
     if pace and pace.per != "step":
-        raise InputError(
-            f"takes the time of a step, not {pace.per}s a second. Write it like 410ms or 2.4 it/s."
-        )
+        fix = "Write it like 410ms or 2.4 it/s."
+        raise InputError(f"takes the time of a step, not {pace.per}s a second. {fix}")
     return pace.seconds * 1e3 if pace else _milliseconds(value)
 
 
@@ -170,14 +169,14 @@ def _targets(value: object) -> str:
 
 
 def _methods(value: object) -> tuple[object, ...] | None:
-    parts = (
-        part for item in listed(value) for part in (_method_specs(item) if isinstance(item, str) else [item])
-    )
+    parts = (part for item in listed(value) for part in _method_specs(item))
     return tuple(part for part in parts if not (isinstance(part, str) and fold(part) == "none")) or None
 
 
-def _method_specs(text: str) -> list[str]:
+def _method_specs(text: object) -> Sequence[object]:
     """Spaces separate methods, except around punctuation and in the path of a file that exists."""
+    if not isinstance(text, str):  # a method that was made in Python
+        return [text]
     if ".py" in text and os.path.isfile(os.path.expanduser(text.strip().partition(".py")[0] + ".py")):
         return [os.path.expanduser(text.strip())]
     return re.sub(r" ?([:,=]) ?", r"\1", " ".join(text.split())).split()

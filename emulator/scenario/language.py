@@ -70,9 +70,8 @@ def framework_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
     full = full.updated(**values, **{name: model.traits.shape.get(name) for name in SHAPE_FIELDS})
     # Megatron has no quantised weights, so QLoRA is assumed to run where FSDP would.
     sharded = "weights" in STRATEGIES[full.strategy].shards or full.tuning == "qlora"
-    full = _under(
-        asked.framework or usual_framework(asked.is_split, sharded or not model.decoder), asked, full
-    )
+    usual = usual_framework(asked.is_split, sharded or not model.decoder)
+    full = _under(asked.framework or usual, asked, full)
     refused = refusal(full) if model.decoder or not full.stack.limits.splits else None
     if refused and not asked.framework:
         other = usual_framework(split=True, sharded=not sharded)
@@ -92,6 +91,7 @@ def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
     compiled = "no" if decoder and stack.compiles == "nothing" else asked.compile or "no"
     # Transformers stores the scores of a model that PyTorch's fused attention cannot run.
     lacking = decoder and decoder.unfused_since and transformers_release(full.torch) >= decoder.unfused_since
+    attention = "unfused" if lacking and stack.layers.hub_code and full.cp == 1 else "flash"
     keeps_fp8 = asked.precision == "fp8" and stack.layers.transformer_engine
 
     def chosen(name: str) -> Any:
@@ -103,8 +103,7 @@ def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
         fp8_param_gather=keeps_fp8 and chosen("fp8_param_gather"),
         objective=asked.objective or "lm",
         dispatcher=chosen("dispatcher") if full.ep > 1 else None,
-        attention=asked.attention
-        or ("unfused" if lacking and stack.layers.hub_code and full.cp == 1 else "flash"),
+        attention=asked.attention or attention,
         # A compiler fuses eager kernels better than they come fused.
         kernels=asked.kernels or (usual.kernels if decoder and compiled == "no" else "eager"),
         fused_loss=chosen("fused_loss") if decoder else bool(asked.fused_loss),
@@ -114,32 +113,27 @@ def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
     )
 
 
-def refusal(scenario: Completed) -> InputError | None:
+def refusal(full: Completed) -> InputError | None:
     """Gives the error for a layout that the framework would not run, or None."""
-    limits, tp, pp, ep = scenario.stack.limits, scenario.tp, scenario.pp, scenario.ep
+    limits, tp, pp, ep = full.stack.limits, full.tp, full.pp, full.ep
 
     def refuse(name: str, what: str, fix: str) -> InputError:
-        return InputError(f"{scenario.framework} does not run {what}. Use {fix}.", flag(name))
+        return InputError(f"{full.framework} does not run {what}. Use {fix}.", flag(name))
 
     if not limits.splits and pp * ep > 1:
         return refuse("pp" if pp > 1 else "ep", "--pp or --ep", "--framework torchtitan")
-    if not limits.tied_pipeline and scenario.tied and pp > 1:
+    if not limits.tied_pipeline and full.tied and pp > 1:
         return refuse("pp", "a tied head in a pipeline", "--framework megatron")
-    if not limits.copies_kv_heads and tp > (scenario.kv_heads or tp):
-        return refuse("tp", "more tensor ranks than key and value heads", f"--tp {scenario.kv_heads}")
+    if not limits.copies_kv_heads and tp > (full.kv_heads or tp):
+        return refuse("tp", "more tensor ranks than key and value heads", f"--tp {full.kv_heads}")
     if not limits.ep_below_tp and 1 < ep < tp:
         return refuse("ep", "fewer expert ranks than tensor ranks", f"--ep {tp}")
-    if (
-        limits.experts_need_sequence_parallel
-        and scenario.experts
-        and tp > 1
-        and not scenario.sequence_parallel
-    ):
+    if limits.experts_need_sequence_parallel and full.experts and tp > 1 and not full.sequence_parallel:
         what = "experts under --tp without sequence parallelism"
         return refuse("sequence_parallel", what, "--sequence-parallel yes")
-    if limits.whole_rounds and scenario.pp_schedule == "interleaved" and scenario.accumulation % pp:
+    if limits.whole_rounds and full.pp_schedule == "interleaved" and full.accumulation % pp:
         what = "interleaving with micro-batches that --pp does not divide"
-        return refuse("accumulation", what, f"--accumulation {-(-scenario.accumulation // pp) * pp}")
+        return refuse("accumulation", what, f"--accumulation {-(-full.accumulation // pp) * pp}")
     return None
 
 
@@ -203,11 +197,10 @@ def _pipeline_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
         raise InputError(f"{cause} Use {2 * ranks} or more.", "--accumulation")
     # The embedding and the head can each be a stage.
     if decoder and ranks * stages > (room := decoder.layers + 2):
-        name, most = (
-            ("--virtual-stages", f"{room // ranks}") if ranks <= room else ("--pp", f"{room} or less")
-        )
         cause = f"{ranks * stages:,} stages are too many for {decoder.layers} layers."
-        raise InputError(f"{cause} Use {name} {most}.", name)
+        if ranks > room:
+            raise InputError(f"{cause} Use --pp {room} or less.", "--pp")
+        raise InputError(f"{cause} Use --virtual-stages {room // ranks}.", "--virtual-stages")
     if schedule in ("interleaved", "zero-bubble") and not round_size(ranks, count):
         nearest, derived = round(count / ranks) * ranks, asked.global_batch and not asked.accumulation
         raise InputError(

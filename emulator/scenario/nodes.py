@@ -14,7 +14,7 @@ from emulator.hardware.names import CALIBRATED, MAX_GPUS, parse_network
 from emulator.hardware.topology import MOST_ON_PCIE
 from emulator.hardware.usual import host_count, host_gpus, is_rack, usual_network, usual_node_gpus
 from emulator.scenario.fields import Scenario
-from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu, trace_of
+from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_name, gpu_named, known_gpu, trace_of
 
 
 def _gpus(asked: Scenario) -> int | None:
@@ -119,7 +119,6 @@ def _surprises(asked: Scenario, gpu: Gpu) -> Iterator[str]:
 def hosts_and_nodes(asked: Scenario) -> tuple[int, tuple[int, ...]]:
     """Counts the hosts and gives the node sizes of a scenario as it was asked."""
     calibration, trace = calibration_of(asked), trace_of(asked) if asked.trace else None
-    name = asked.gpu or (trace and trace.gpu) or (calibration and calibration.gpu) or None
-    gpu = known_gpu(name, calibration) or gpu_named(DEFAULT_GPU)
+    gpu = known_gpu(gpu_name(asked, trace, calibration), calibration) or gpu_named(DEFAULT_GPU)
     sizes = node_sizes(in_nodes(asked, gpu, calibration, trace.world_size if trace else 1)[0])
     return host_count(gpu, sizes), sizes

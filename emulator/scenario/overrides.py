@@ -26,10 +26,8 @@ def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenar
         changed = changed.updated(baseline_setup=setup_text(joined | parse_setup(changed.baseline_setup)))
     batch = scenario.batch_per_gpu
     if scenario.global_batch and not batch:
-        shares = (scenario.baseline_accumulation or scenario.accumulation or 1) * (
-            scenario.baseline_gpus or 1
-        )
-        batch = -(-scenario.global_batch // shares)
+        count = scenario.baseline_accumulation or scenario.accumulation or 1
+        batch = -(-scenario.global_batch // (count * (scenario.baseline_gpus or 1)))
     stated = {name: (f"baseline_{name}", getattr(scenario, name)) for name in BASELINE_CONDITIONS}
     stated |= dict.fromkeys(("batch_per_gpu", "global_batch"), ("baseline_batch", batch))
     shared = ("model", "trace", "samples", "dataset") if changed.baseline_epoch else ("model", "trace")
@@ -40,8 +38,6 @@ def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenar
         if twin and before is not None:
             changed = changed.updated(**{twin: before})
         elif twin or name in shared:
-            fix = f" If it was not, add {flag(twin)}." if twin else ""
-            warnings.append(
-                f"The baseline is taken to have been measured with the {name} that --set gives.{fix}"
-            )
+            warning = f"The baseline is taken to have been measured with the {name} that --set gives."
+            warnings.append(f"{warning} If it was not, add {flag(twin)}." if twin else warning)
     return changed, warnings

@@ -12,35 +12,31 @@ DDP_OPTIONS = ("bucket_mb", "bucket_view", "find_unused", "sync_batchnorm")
 _UNSPLIT = "For other layouts, describe the model with --model, --tp and --pp instead of --trace."
 
 
-def with_recorded_setup(scenario: Scenario, trace: Trace) -> Scenario:
+def with_recorded_setup(asked: Scenario, trace: Trace) -> Scenario:
     """Fills in how the recorded loop was compiled and wrapped, and refuses what contradicts the recording."""
-    loop, strategy = trace.loop, scenario.strategy or recorded_strategy(trace)
-    if loop.compile and scenario.compile not in (None, loop.compile):
+    loop, strategy = trace.loop, asked.strategy or recorded_strategy(trace)
+    if loop.compile and asked.compile not in (None, loop.compile):
         raise InputError(
             f"the trace was recorded with --compile {loop.compile}, which cannot be undone or changed. "
             "Leave this out, or profile the model without torch.compile or CUDA graphs.",
             "--compile",
         )
-    if (
-        "workers" in loop.unknown
-        and scenario.workers not in (None, 1)
-        and scenario.loader_ms_per_sample is None
-    ):
+    if "workers" in loop.unknown and asked.workers not in (None, 1) and asked.loader_ms_per_sample is None:
         raise InputError(
             "the profile does not show how many workers its loader had: evenly staggered ones look like one. "
             f"Add --loader-ms-per-sample {loop.loader_ms_per_sample:.4g} if it had one, or N times that for N.",
             "--workers",
         )
-    if trace.shares_model and scenario.strategy not in (None, "ddp"):
+    if trace.shares_model and asked.strategy not in (None, "ddp"):
         raise InputError(f"{_shared(trace)}, so they are joined as recorded. {_UNSPLIT}", "--strategy")
     options = {name: getattr(loop, name) for name in DDP_OPTIONS}
     options["sharding"] = "hybrid" if is_hybrid(trace) else None
     recorded = {name: value for name, value in options.items() if value and strategy in with_option(name)}
     if compiled := loop.compile or loop.to_compile:
         recorded["compile"] = compiled
-    if holds_one_count(trace) and not (scenario.gpus_per_node and scenario.nodes):
+    if holds_one_count(trace) and not (asked.gpus_per_node and asked.nodes):
         recorded["gpus"] = trace.world_size
-    return Scenario(**recorded | scenario.given()) if recorded else scenario
+    return Scenario(**recorded | asked.given()) if recorded else asked
 
 
 def recorded_strategy(trace: Trace) -> str:

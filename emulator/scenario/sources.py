@@ -35,6 +35,11 @@ class Sources(Struct, frozen=True):
     calibration: Calibration | None
 
     @property
+    def recorded_gpu(self) -> Gpu:
+        """The GPU that the trace was timed on. One that is unknown is taken to be the question's."""
+        return known_gpu(self.trace.gpu, self.calibration) or self.gpu
+
+    @property
     def crosses_devices(self) -> bool:
         """Whether times that were measured on a CPU answer for a GPU, or the reverse."""
         trace = self.trace
@@ -49,10 +54,14 @@ def find_sources(asked: Scenario, known: Sources | None, warnings: list[str]) ->
     return Sources(model, trace, gpu, calibration and _applicable(calibration, gpu.is_cpu))
 
 
+def gpu_name(asked: Scenario, trace: Trace | None, calibration: Calibration | None) -> str | None:
+    in_files = (measured.gpu for measured in (trace, calibration) if measured)
+    return next(filter(None, (asked.gpu, *in_files, asked.baseline_gpu)), None)
+
+
 def _find_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]) -> Gpu:
     """A GPU that the catalogue lacks will do if its speed was measured. The default then stands in for it."""
-    stated = asked.gpu or trace.gpu or (calibration.gpu if calibration else None)
-    name, default = stated or asked.baseline_gpu or DEFAULT_GPU, DEFAULT_GPU.upper()
+    name, default = gpu_name(asked, trace, calibration) or DEFAULT_GPU, DEFAULT_GPU.upper()
     try:
         gpu = gpu_named(name, calibration=calibration)
     except InputError as error:
@@ -138,11 +147,9 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
 @lru_cache(maxsize=16)
 def calibrated_card(calibration: Calibration) -> Gpu | None:
     """Gives the GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
-    if not calibration.gpu:
+    if not (name := calibration.gpu):
         return None
-    return gpu_of(calibration) or structs.replace(
-        find_gpu(DEFAULT_GPU), name=calibration.gpu, label=calibration.gpu
-    )
+    return gpu_of(calibration) or structs.replace(find_gpu(DEFAULT_GPU), name=name, label=name)
 
 
 def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None = None) -> Gpu:
@@ -163,7 +170,6 @@ def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu |
 
 def unknown_gpu(asked: Scenario, sources: Sources) -> str | None:
     """Gives the name of the scenario's GPU, if neither the catalogue nor a calibration describes it."""
-    calibration = sources.calibration
-    name = asked.gpu or sources.trace.gpu or (calibration and calibration.gpu) or asked.baseline_gpu
+    name, calibration = gpu_name(asked, sources.trace, sources.calibration), sources.calibration
     described = known_gpu(name) or (calibration and known_gpu(name, calibration) and gpu_of(calibration))
     return None if described else name
