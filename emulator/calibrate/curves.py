@@ -24,19 +24,19 @@ def fit_curve(
     backend: Backend = "nccl",
     source: str = "",
 ) -> Curve:
-    """The curve through one or more samples, which it keeps.
+    """Fits the curve through one or more samples, which it keeps.
 
     Protocol switches put real steps into these curves, so the fit follows the samples instead of a formula.
     Its error on them would say nothing; the errors are those of a fit to every other size, on the rest.
     """
-    ordered = tuple(sorted(samples, key=lambda each: each.bytes))
+    ordered = tuple(sorted(samples, key=lambda sample: sample.bytes))
     curve = Curve(op, gpus, *_fit(ordered), nodes, backend, ordered, source=source)
-    sizes = sorted({each.bytes for each in ordered})
+    sizes = sorted({sample.bytes for sample in ordered})
     left_out = set(sizes[1:-1:2])
     if not left_out:
         return curve
-    cost = completed(Curve(op, gpus, *_fit([each for each in ordered if each.bytes not in left_out])))
-    errors = [abs(cost.at(each.bytes) / each.seconds - 1) for each in ordered if each.bytes in left_out]
+    cost = completed(Curve(op, gpus, *_fit([kept for kept in ordered if kept.bytes not in left_out])))
+    errors = [abs(cost.at(held.bytes) / held.seconds - 1) for held in ordered if held.bytes in left_out]
     return replace(curve, median_error=round(median(errors), 4), worst_error=round(max(errors), 4))
 
 
@@ -44,16 +44,16 @@ def _fit(samples: Sequence[Sample]) -> tuple[tuple[int, ...], tuple[float, ...]]
     sizes, per_byte = _knots(samples)
     # Time per byte is level where bandwidth rules, and time where latency does: each shows its own spikes.
     level = _BANDWIDTH_BOUND * median(per_byte[-3:])
-    start = next(index for index, each in enumerate(per_byte) if each <= level)
+    start = next(index for index, pace in enumerate(per_byte) if pace <= level)
     per_byte[start:] = _without_spikes(per_byte[start:])
     if len(per_byte) > 3 and _ratio(*per_byte[-3:-1]) < _STEADY and _ratio(*per_byte[-2:]) > _SPIKE**2:
         per_byte[-1] = per_byte[-2]
-    seconds = _without_spikes([size * each for size, each in zip(sizes, per_byte, strict=True)])
+    seconds = _without_spikes([size * pace for size, pace in zip(sizes, per_byte, strict=True)])
     return tuple(sizes), tuple(map(rounded, _rising(seconds)))
 
 
 def rounded(figure: float, digits: int = 6) -> float:
-    """A figure short enough to read in a file."""
+    """Makes a figure short enough to read in a file."""
     return float(f"{figure:.{digits}g}")
 
 
@@ -62,15 +62,15 @@ def _ratio(first: float, second: float) -> float:
 
 
 def _knots(samples: Sequence[Sample]) -> tuple[list[int], list[float]]:
-    """Sizes, and the median time per byte at each."""
+    """Gives the sizes, and the median time per byte at each."""
     groups: list[list[Sample]] = []
     for sample in samples:
         if not groups or sample.bytes > _ONE_KNOT * groups[-1][0].bytes:
             groups.append([])
         groups[-1].append(sample)
     return (
-        [round(median(each.bytes for each in group)) for group in groups],
-        [median(each.seconds / each.bytes for each in group) for group in groups],
+        [round(median(sample.bytes for sample in group)) for group in groups],
+        [median(sample.seconds / sample.bytes for sample in group) for group in groups],
     )
 
 
@@ -85,7 +85,7 @@ def _without_spikes(values: list[float]) -> list[float]:
 
 
 def _rising(values: list[float]) -> list[float]:
-    """Isotonic regression by pooling adjacent violators. Disturbances add time, so ties take the lower."""
+    """This is isotonic regression, by pooling adjacent violators. Disturbances add time, so ties take the lower."""
     blocks: list[list[float]] = []
     for value in values:
         blocks.append([value])

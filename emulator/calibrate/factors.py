@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from emulator.calibrate.least_error import GAUSSIAN
@@ -42,50 +43,42 @@ _CORE = 0.75
 """The scale of such a prior, over its standard deviation."""
 
 
-class Presets(NamedTuple):
-    """Two of the machine's runs as the presets have them: one on its link, and one on its network if it has one."""
+class Presets:
+    """One machine as the presets have it, from a run on its link and a run on its network, which may be the same."""
 
-    inside: Setup
-    across: Setup
-
-    @property
-    def prior(self) -> Factors:
-        machine = self.inside.job.machine
-        slowdowns = machine.link.slowdown, self.across.job.machine.network.slowdown
-        return Factors(link_slowdown=slowdowns[0], network_slowdown=slowdowns[1], jitter=machine.jitter)
-
-    @property
-    def spreads(self) -> Factors:
-        s, link, network = (
-            self.inside.constants.spread,
-            link_spreads(self.inside)[0],
-            link_spreads(self.across)[1],
+    def __init__(self, inside: Setup, across: Setup) -> None:
+        self._inside, self._network = inside, across.scenario.network
+        machine, spread = inside.job.machine, inside.constants.spread
+        self.prior = Factors(
+            link_slowdown=machine.link.slowdown,
+            network_slowdown=across.job.machine.network.slowdown,
+            jitter=machine.jitter,
         )
-        return Factors(
-            host=_CORE * s["host"],
-            python=_CORE * s["python"],
-            device=s["device"],
-            link_bandwidth=_CORE * link,
-            link_latency=s["latency"],
-            link_crowding=s["crowding"],
-            network_bandwidth=_CORE * network,
-            network_latency=s["latency"],
-            network_crowding=s["crowding"],
-            node_crowding=s["crowding"],
-            link_slowdown=s["slowdown"],
-            network_slowdown=s["slowdown"],
-            jitter=s["jitter"],
+        self.spreads = Factors(
+            host=_CORE * spread["host"],
+            python=_CORE * spread["python"],
+            device=spread["device"],
+            link_bandwidth=_CORE * link_spreads(inside)[0],
+            network_bandwidth=_CORE * link_spreads(across)[1],
+            jitter=spread["jitter"],
+            **dict.fromkeys(("link_latency", "network_latency"), spread["latency"]),
+            **dict.fromkeys(("link_crowding", "network_crowding", "node_crowding"), spread["crowding"]),
+            **dict.fromkeys(("link_slowdown", "network_slowdown"), spread["slowdown"]),
         )
+        self._shared = lru_cache(maxsize=64)(self.calibration)
+
+    def tried(self, factors: Factors) -> Calibration:
+        """Leaves out the speeds of host and device, so that runs share a calibration and its links' cached costs."""
+        return self._shared(factors._replace(host=0.0, device=0.0))
 
     def calibration(self, factors: Factors) -> Calibration:
-        scenario, constants, machine = self.inside.scenario, self.inside.constants, self.inside.job.machine
+        scenario, constants, machine = self._inside.scenario, self._inside.constants, self._inside.job.machine
         host, parallel = machine.host_factor * math.exp(factors.host), constants.parallel
         python = host * math.exp(factors.python)
-        network = self.across.scenario.network
         return Calibration(
             gpu=scenario.gpu,
             link=scenario.link if machine.gpus > 1 else None,
-            network=network,
+            network=self._network,
             runs=1,
             adjust=Adjust(*(math.exp(getattr(factors, name)) for name in Adjust.__struct_fields__)),
             host=Host(
@@ -93,11 +86,11 @@ class Presets(NamedTuple):
                 clone_seconds=clone_seconds(constants) * python,
                 thread_seconds=parallel["thread_seconds"] * python,
                 gil_handoff_seconds=parallel["gil_handoff_seconds"] * python,
-                plan_seconds=parallel[replan_constant(self.inside.job.workload.gpu)] * python,
+                plan_seconds=parallel[replan_constant(self._inside.job.workload.gpu)] * python,
             ),
             device=Device(
                 overlap_slowdown=factors.link_slowdown if machine.gpus > 1 else None,
-                network_overlap_slowdown=factors.network_slowdown if network else None,
+                network_overlap_slowdown=factors.network_slowdown if self._network else None,
                 jitter=factors.jitter,
                 speed=math.exp(factors.device),
             ),

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
 from itertools import permutations
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from emulator.common.errors import InputError
 from emulator.hardware.calibration import MAX_POINTS, Operation, Sample
@@ -39,12 +40,11 @@ class Series(NamedTuple):
     nodes: int
 
 
-@dataclass
-class Findings:
+class Findings(Struct):
     """Importers add to it, one file after another."""
 
-    samples: dict[Series, list[Sample]] = field(default_factory=dict)
-    sources: dict[Series, list[str]] = field(default_factory=dict)
+    samples: dict[Series, list[Sample]] = {}
+    sources: dict[Series, list[str]] = {}
     gpu_names: Counter[str] = field(default_factory=Counter)
     gpus: int | None = None
     paths: tuple[str, ...] = ()
@@ -54,10 +54,10 @@ class Findings:
     """How near the copies of `peer_bandwidth` are to PyTorch's."""
     peer_latency: Matrix = ()
     memory_bandwidth: float | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-    unplaced: set[int] = field(default_factory=set)
+    versions: dict[str, str] = {}
+    unplaced: set[int] = set()
     """The GPU counts of runs that do not say on how many nodes they ran."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = []
     rows: int = 0
 
     def count_row(self, where: str) -> None:
@@ -75,7 +75,7 @@ class Findings:
             self.gpu_names[name] += 1
 
     def add(self, series: Series, samples: list[Sample], source: str) -> None:
-        if not all(1 <= each.bytes <= 2**50 and 1e-10 <= each.seconds <= 1e6 for each in samples):
+        if not all(1 <= sample.bytes <= 2**50 and 1e-10 <= sample.seconds <= 1e6 for sample in samples):
             raise InputError("holds a size or a time that no real run gives. Is the file damaged?", source)
         known = self.samples.setdefault(series, [])
         known += samples

@@ -34,18 +34,18 @@ class Problem:
         return float(self.weights @ loss + np.sum(squares) / 2)
 
     def _stiffness(self, x: Floats) -> Floats:
-        """Of the Gaussian priors that stand in for the real ones near x."""
+        """Gives the stiffness of the Gaussian priors that stand in for the real ones near x."""
         return (1 + 1 / self.tail) / (self.spread**2 + (x - self.prior) ** 2 / self.tail)
 
     def curvature(self, errors: Floats, slopes: Floats, x: Floats | None = None) -> tuple[Floats, Floats]:
-        """The Hessian of the reweighted least squares that stands in for the cost, and the rows' weights."""
+        """Gives the Hessian of the reweighted least squares that stands in for the cost, and the rows' weights."""
         size = np.hypot(errors, self.smoothing)
         weights = self.weights / (size * (1 + size / self.outlying))
         stiffness = self._stiffness(self.prior if x is None else x)
         return slopes.T @ (slopes * weights[:, None]) + np.diag(stiffness), weights
 
     def linear_best(self, x: Floats, errors: Floats, slopes: Floats) -> Floats:
-        """The minimum if errors were linear in x, by iteratively reweighted least squares."""
+        """Finds the minimum as if errors were linear in x, by iteratively reweighted least squares."""
         best = x
         for _ in range(25):
             hessian, weights = self.curvature(errors + slopes @ (best - x), slopes, best)
@@ -68,7 +68,7 @@ class Problem:
     def improve(
         self, x: Floats, errors: Floats, slopes: Floats, errors_at: Callable[[Floats], Floats]
     ) -> tuple[Floats, Floats]:
-        """One Gauss-Newton step, shortened until the real cost falls. Returns x and its errors."""
+        """Takes one Gauss-Newton step, shortened until the real cost falls, and gives x and its errors."""
         step = self.linear_best(x, errors, slopes) - x
         for length in (1.0, 0.5, 0.2):
             tried = errors_at(x + length * step)

@@ -32,27 +32,19 @@ _SOLD_WITH |= {("switch", 8): "a800", ("switch", 18): "h100", ("mesh", 18): "h10
 _SOLD_WITH |= {("pairs", 1): "rtx-2080", ("pairs", 2): "rtx-2080-ti", ("pairs", 4): "rtx-3090"}
 # NCCL_P2P_LEVEL's spellings, as in ncclGetLevel. The numbers are its old ones.
 _LEVELS: dict[str, P2pLevel] = {name: name for name in get_args(P2pLevel)}
-_LEVELS |= {
-    "NVB": "NVL",
-    "PXN": "PXB",
-    "0": "LOC",
-    "1": "PIX",
-    "2": "PXB",
-    "3": "PHB",
-    "4": "SYS",
-    "5": "SYS",
-}
+_LEVELS |= {"NVB": "NVL", "PXN": "PXB"}
+_LEVELS |= {"0": "LOC", "1": "PIX", "2": "PXB", "3": "PHB", "4": "SYS", "5": "SYS"}
 
 
 def p2p_level(settings: Mapping[str, str]) -> P2pLevel | None:
-    """What NCCL's environment variables make of its P2P level."""
+    """Gives what NCCL's environment variables make of its P2P level."""
     if settings.get("NCCL_P2P_DISABLE", "").strip() == "1":
         return "LOC"
     return _LEVELS.get(settings.get("NCCL_P2P_LEVEL", "").strip().upper())
 
 
 def likely_gpu(topology: Topology, curves: Sequence[Curve]) -> Gpu | None:
-    """For output that names no GPU: one that could have produced it, where the default A100 could not."""
+    """Gives a GPU that could have produced output which names none, where the default A100 could not."""
     form = _form_of_paths(topology, None)
     rows = nvlinks(topology, math.inf)
     links = max(map(max if form == "switch" else sum, rows), default=0)
@@ -75,15 +67,14 @@ def in_racks(gpu: Gpu | None, curve: Curve) -> Curve:
         machine = build_interconnect(gpu, None, (size,) * nodes, usual_network(gpu, size).name)
         return abs(math.log(machine.collective_seconds(curve.op, curve.bytes[-1]) / curve.seconds[-1]))
 
-    return replace(
-        curve, nodes=min(curve.nodes, -(-curve.gpus // usual_node_gpus(gpu, curve.gpus)), key=misfit)
-    )
+    racks = -(-curve.gpus // usual_node_gpus(gpu, curve.gpus))
+    return replace(curve, nodes=min(curve.nodes, racks, key=misfit))
 
 
 def identify_link(
     gpu: Gpu | None, topology: Topology, curves: Sequence[Curve], access: Access = ()
 ) -> tuple[str | None, Topology]:
-    """The link's name, if anything shows it, and the topology with its form and rates filled in.
+    """Gives the link's name, if anything shows it, and the topology with its form and rates filled in.
 
     `topology` brings what was read off the machine: any of `paths`, the peer matrices and GPU 0's slot.
     """
@@ -115,10 +106,9 @@ def identify_link(
         pcie_lanes=lanes,
         pcie_bandwidth=pcie,
         p2p=p2p,
-        nccl_p2p_level=None
-        if _bus_rate(curves) > limit and topology.nccl_p2p_level == "LOC"
-        else topology.nccl_p2p_level,
     )
+    if _bus_rate(curves) > limit and topology.nccl_p2p_level == "LOC":  # the setting was another run's
+        topology = replace(topology, nccl_p2p_level=None)
     fast = [rate for pair, rate in peers.items() if not on_pcie(*pair) and rate > limit]
     # The catalogue's rate stands beside measured collectives, which need it only for ratios.
     if form in ("switch", "pairs") and fast and not (gpu and gpu.nvlink and _bus_rate(curves)):
@@ -138,19 +128,14 @@ def _rate(curve: Curve) -> float:
 
 
 def _local(curves: Sequence[Curve]) -> list[Curve]:
-    return [
-        curve
-        for curve in curves
-        if curve.nodes == 1 and curve.backend == "nccl" and curve.bytes[-1] >= _LARGE
-    ]
+    in_node = (curve for curve in curves if curve.nodes == 1 and curve.backend == "nccl")
+    return [curve for curve in in_node if curve.bytes[-1] >= _LARGE]
 
 
 def _bus_rate(curves: Sequence[Curve]) -> float:
-    """The best of any collective inside a node; 0 if there is none."""
-    rates = (
-        _rate(curve) * bus_factor(curve.op, curve.gpus) for curve in _local(curves) if curve.op in COLLECTIVES
-    )
-    return max(rates, default=0.0)
+    """Gives the best bus bandwidth of any collective inside a node, or 0 if there is none."""
+    collectives = (curve for curve in _local(curves) if curve.op in COLLECTIVES)
+    return max((_rate(curve) * bus_factor(curve.op, curve.gpus) for curve in collectives), default=0.0)
 
 
 def _peer_rates(topology: Topology) -> dict[tuple[int, int], float]:
@@ -159,7 +144,7 @@ def _peer_rates(topology: Topology) -> dict[tuple[int, int], float]:
 
 
 def _slot(rate: float | None, read: Topology, gpu: Gpu | None) -> tuple[int | None, Lanes | None]:
-    """The generation and lanes that the driver gave, unless a copy beat them; else those that fit its rate."""
+    """Takes the driver's generation and lanes, unless a copy beat them. Otherwise it takes those that fit."""
     constants = link_constants()
     generation, lanes = read.pcie_generation, read.pcie_lanes
     if not rate or (generation and lanes and rate <= constants.pcie_nominal[generation] * lanes / 16):
@@ -229,9 +214,5 @@ def _form_of_rates(
     if usual is None:
         return "switch"
     # On a board of four without a switch, a pair has a third of the links.
-    slow = (
-        usual.form == "switch"
-        and len(sources) == len(peers) == 12
-        and max(peers.values()) < usual.gb_per_s * 0.4e9
-    )
-    return "mesh" if slow else usual.form
+    is_board = usual.form == "switch" and len(sources) == len(peers) == 12
+    return "mesh" if is_board and max(peers.values()) < usual.gb_per_s * 0.4e9 else usual.form

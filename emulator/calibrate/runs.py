@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from emulator import __version__
 from emulator.calibrate.factors import Factors, Presets
 from emulator.calibrate.machine_fit import best_factors
-from emulator.calibrate.trials import Trial, Trials
+from emulator.calibrate.trials import Trial
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import plural
@@ -21,6 +21,7 @@ from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import COSTS_EDITION, Calibration
 from emulator.prediction.resolve import Setup, resolve
 from emulator.scenario.file import read_scenarios, refusing_blanks
+from emulator.scenario.sources import Progress
 from emulator.studies.runs import MeasuredRun, measured_runs
 
 _MOST_RUNS = 60
@@ -46,25 +47,25 @@ def _usual(run: MeasuredRun, constants: Constants) -> Setup:
 
 
 def _one_machine(setups: Sequence[Setup]) -> Presets:
-    """A run on the commonest link, in one node if there is one, and a run on the commonest network."""
+    """Takes a run on the commonest link, in one node if there is one, and a run on the commonest network."""
     if len(gpus := {setup.scenario.gpu for setup in setups}) > 1:
         names = ", ".join(sorted(map(str, gpus)))
         raise InputError(f"these runs are from several GPUs ({names}). Keep one machine's.")
     several = [setup for setup in setups if setup.job.machine.gpus > 1] or setups
     links = Counter(setup.scenario.link for setup in several)
     networks = Counter(setup.scenario.network for setup in several if setup.scenario.network)
-    inside = max(several, key=lambda each: (links[each.scenario.link], -each.job.machine.node_count))
-    return Presets(inside, max(several, key=lambda each: networks[each.scenario.network or ""]))
+    inside = max(several, key=lambda setup: (links[setup.scenario.link], -setup.job.machine.node_count))
+    return Presets(inside, max(several, key=lambda setup: networks[setup.scenario.network or ""]))
 
 
 def fit_machine(
-    runs: Sequence[MeasuredRun], constants: Constants, progress: Callable[[float, float], None] | None = None
+    runs: Sequence[MeasuredRun], constants: Constants, progress: Progress | None = None
 ) -> tuple[Calibration, list[str]]:
-    """The calibration, and warnings. Each factor is pulled towards its preset, and moves as far as the runs insist."""
+    """Gives a calibration and warnings. Each factor is pulled to its preset, and moves as far as the runs insist."""
     setups = [_usual(run, constants) for run in runs]
     presets = _one_machine(setups)
-    machines = Trials(presets)
-    trials = [Trial(run, _resolved(run, constants, calibration=machines.start), machines) for run in runs]
+    start = presets.tried(presets.prior)
+    trials = [Trial(run, _resolved(run, constants, calibration=start), presets) for run in runs]
     before = [trial.log_error(presets.prior) for trial in trials]
     factors = best_factors(trials, presets, progress)
     errors = [trial.log_error(factors) for trial in trials]
@@ -76,9 +77,8 @@ def fit_machine(
         _changes(factors, fitted),
     )
     left = min(float(np.sqrt(np.mean(np.square(errors)))), 10.0)
-    if all(
-        setup.scenario.is_language for setup in setups
-    ):  # a sweep of layouts has a few wild runs, as near a full GPU
+    if all(setup.scenario.is_language for setup in setups):
+        # A sweep of layouts has a few wild runs, as near a full GPU.
         left = min(left, float(np.percentile(np.abs(errors), 80)) / _DEVIATIONS_OF_80)
     fitted = replace(fitted, runs=len(runs), run_error=left, notes=notes)
     return fitted, _warnings(fitted, setups, last)
@@ -116,9 +116,7 @@ def _warnings(fitted: Calibration, setups: Sequence[Setup], error: float) -> lis
     return warnings
 
 
-def calibrate_from_runs(
-    path: PathLike, progress: Callable[[float, float], None] | None = None
-) -> tuple[Calibration, list[str]]:
+def calibrate_from_runs(path: PathLike, progress: Progress | None = None) -> tuple[Calibration, list[str]]:
     runs, errors = measured_runs(list(map(refusing_blanks, read_scenarios(path))), str(path))
     if errors:
         raise errors[0]

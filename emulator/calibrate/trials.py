@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from emulator.calibrate.factors import HIGHEST, Factors, Presets
-from emulator.hardware.calibration import Calibration
 from emulator.hardware.interconnect import crowding_power, node_crowding_power
 from emulator.prediction.baseline import Speeds, with_python_kept
 from emulator.prediction.resolve import Setup
@@ -22,23 +21,11 @@ _STEP = 0.1
 _LATENCY_STEP = 0.7
 
 
-class Trials:
-    """Makes the calibrations that are tried. Runs share them, and with them their links' cached costs."""
-
-    def __init__(self, presets: Presets) -> None:
-        self._calibration = lru_cache(maxsize=64)(presets.calibration)
-        self.start = self.calibration(presets.prior)
-
-    def calibration(self, factors: Factors) -> Calibration:
-        """Without the speeds of host and device, which `Trial` puts on the job."""
-        return self._calibration(factors._replace(host=0.0, device=0.0))
-
-
 class Trial:
-    """`setup` is the run under `trials.start`. Its trace and its baseline are worked out only that once."""
+    """`setup` is the run under the presets' prior. Its trace and its baseline are worked out only that once."""
 
-    def __init__(self, run: MeasuredRun, setup: Setup, trials: Trials) -> None:
-        self.run, self.setup, self.trials = run, setup, trials
+    def __init__(self, run: MeasuredRun, setup: Setup, presets: Presets) -> None:
+        self.run, self.setup, self._presets = run, setup, presets
         self._scenario = replace(setup.scenario, jitter=run.scenario.jitter)
         self.step = lru_cache(maxsize=16)(self._step)
 
@@ -52,7 +39,7 @@ class Trial:
         return baseline.equation.speeds(baseline.equation.balance(usual)[0]) if baseline else usual
 
     def _step(self, factors: Factors) -> Run:
-        setup, calibration, speeds = self.setup, self.trials.calibration(factors), self._speeds(factors)
+        setup, calibration, speeds = self.setup, self._presets.tried(factors), self._speeds(factors)
         constants = calibrated_constants(setup.constants, calibration)
         machine = build_machine(self._scenario, calibration, constants)
         job = replace(setup.job, machine=machine).slowed(speeds.host, speeds.device)
@@ -74,18 +61,17 @@ class Trial:
             slopes[name] = math.log(self.step(moved(name, by)).step_seconds / step.step_seconds) / by
 
         for medium, used, fewest in (("link", machine.node_gpus, 2), ("network", machine.node_count, 1)):
-            if used > 1:
-                if (
-                    self.setup.scenario.is_language
-                ):  # a decoder is long to simulate, and its messages are large
-                    slopes[f"{medium}_bandwidth"] = -step.resources[medium] / step.step_seconds
-                else:
-                    try_moving(f"{medium}_bandwidth", -_STEP)
-                    try_moving(f"{medium}_latency", _LATENCY_STEP)
-                power = crowding_power(machine.node_gpus, fewest)
-                slopes[f"{medium}_crowding"] = slopes[f"{medium}_bandwidth"] * power
-                if not job.one_process and job.pipeline.ranks == 1:
-                    try_moving(f"{medium}_slowdown")
+            if used == 1:
+                continue
+            if self.setup.scenario.is_language:  # it is slow to simulate, and its messages are large
+                slopes[f"{medium}_bandwidth"] = -step.resources[medium] / step.step_seconds
+            else:
+                try_moving(f"{medium}_bandwidth", -_STEP)
+                try_moving(f"{medium}_latency", _LATENCY_STEP)
+            power = crowding_power(machine.node_gpus, fewest)
+            slopes[f"{medium}_crowding"] = slopes[f"{medium}_bandwidth"] * power
+            if not job.one_process and job.pipeline.ranks == 1:
+                try_moving(f"{medium}_slowdown")
         slopes["node_crowding"] = slopes["network_bandwidth"] * node_crowding_power(machine.node_count)
         if job.one_process and machine.gpus > 1:
             try_moving("python")

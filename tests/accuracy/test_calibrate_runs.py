@@ -95,8 +95,8 @@ def test_twelve_noisy_runs_teach_a_machine_well_enough_for_other_models(name):
 def test_the_fits_shortcuts_agree_with_predicting_from_the_calibration(fields):
     run = MeasuredRun("box", Scenario(**MACHINE | {"model": "resnet50"} | fields), 0.1)
     usual = resolve(run.scenario.but(baseline_ms=None))
-    machines = trials.Trials(presets := Presets(usual, usual))
-    trial = trials.Trial(run, resolve(run.scenario.but(calibration=machines.start)), machines)
+    presets = Presets(usual, usual)
+    trial = trials.Trial(run, resolve(run.scenario.but(calibration=presets.tried(presets.prior))), presets)
     factors = Factors(0.3, -0.2, 0.1, -0.5, 1.0, -0.2, -1.2, 1.0, -0.1, -0.2, 0.6, 0.3, 0.03)
 
     def error(factors):

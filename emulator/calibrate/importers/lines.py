@@ -21,7 +21,7 @@ def decode_log(content: bytes) -> str:
 
 
 class Lines:
-    """With single spaces and decimal points."""
+    """Each line is given single spaces and decimal points."""
 
     def __init__(self, text: str, name: str) -> None:
         self.name = name
@@ -34,7 +34,7 @@ class Lines:
         return ((index, match) for index, line in enumerate(self.lines) if (match := pattern.search(line)))
 
     def ends_in_figure(self, index: int) -> bool:
-        """Whether the file stops inside this line's last figure, which the tool prints with decimals."""
+        """Tells whether the file stops inside this line's last figure, which the tool prints with decimals."""
         return index == len(self.lines) - 1 and not re.search(r"(\.\d+|/a)$", self.lines[index][-9:], re.I)
 
 
@@ -47,5 +47,5 @@ def figure(text: str, where: str) -> float:
 
 
 def rounding(text: str) -> float:
-    """The most by which a printed figure is off. Large ones get fewer decimals, to keep the columns' width."""
+    """Gives the most by which a printed figure is off. Large ones get fewer decimals, to keep the columns' width."""
     return 0.51 * 10.0 ** int(Decimal(text).as_tuple().exponent)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from emulator.calibrate.findings import Findings
 from emulator.calibrate.importers.lines import FIGURE, Lines, figure, rounding
@@ -37,6 +38,7 @@ _LOGGED = re.compile(r" [NR]CCL (?:INFO|WARN) ", _FLAGS)
 _VERSION = re.compile(r"\b([NR]CCL) version ?:? (\d[\w.]{0,20})|(nccl)-library=(\d{1,8})", re.ASCII)
 _SETTING = re.compile(r"(NCCL_P2P_(?:DISABLE|LEVEL))(=| set by environment to )(\w{1,8})", re.ASCII)
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)|-[\d.]+")
+_Range = tuple[float, float]
 
 
 class Looks(NamedTuple):
@@ -53,65 +55,69 @@ class SweepRow(NamedTuple):
     size: int
     seconds: float
     looks: Looks
-    factor: tuple[float, float]  # the range of busbw over algbw that their rounding allows
+    factor: _Range  # the range of busbw over algbw that their rounding allows
     checks: tuple[str, ...]
     counts_received: bool  # algbw leaves out a rank's own share
 
 
-class Listing(NamedTuple):
-    """What a device list says. `twice` is where a GPU appears for the second time."""
-
-    listed: int = 0
-    ranks: int = 0
-    nodes: int = 0
-    twice: str | None = None
-    places: tuple[tuple[int, str, int], ...] = ()  # rank, host, device
-
-    def nodes_of(self, ranks: int) -> int | None:
-        """Counts the nodes of a list that leaves ranks out, if only one size of node agrees with those it shows."""
-        sizes = []
-        for size in (size for size in range(1, min(ranks, _LARGEST_NODE) + 1) if ranks % size == 0):
-            pairs = {(rank // size, host) for rank, host, _ in self.places}
-            if len(pairs) == len(dict(pairs)) == self.nodes:
-                sizes.append(size)
-        # A launcher that shows each rank only its own GPU makes every device number 0.
-        if len(sizes) > 1 and any(device for _, _, device in self.places):
-            sizes = [size for size in sizes if all(rank % size == device for rank, _, device in self.places)]
-        return ranks // sizes[0] if len(sizes) == 1 and self.listed > 1 else None
+class _Place(NamedTuple):
+    host: str
+    device: int
+    bus: str
+    where: str
 
 
-@dataclass
-class _Devices:
+class Listing(Struct, dict=True):
+    """What a run's device list says. It is whole by the time that the run has a row."""
+
     local_gpus: int | None = None
-    places: dict[int, tuple[str, str, str, str]] = field(default_factory=dict)  # host, device, bus id, where
+    """How many GPUs each process drives."""
+    places: dict[int, _Place] = {}
+
+    @property
+    def ranks(self) -> int:
+        return max(self.places, default=-1) + 1
 
     @cached_property
-    def listing(self) -> Listing:
-        seen, twice = set(), None
+    def nodes(self) -> int:
+        return len({place.host for place in self.places.values()})
+
+    @cached_property
+    def twice(self) -> str | None:
+        """Gives where a GPU appears for the second time."""
+        seen = set()
         for host, device, bus, where in self.places.values():
             # An id without its domain says little: Azure has every GPU on bus 0, and Grace on bus 1.
             if (host, device, bus) in seen and not re.fullmatch(r"0x0?[01]|[0:.]*", bus, re.IGNORECASE):
-                twice = twice or where
+                return where
             seen.add((host, device, bus))
-        places = tuple((rank, host, int(device)) for rank, (host, device, _, _) in self.places.items())
-        nodes = len({host for _, host, _ in places})
-        return Listing(len(places), max(self.places, default=-1) + 1, nodes, twice, places)
+        return None
+
+    def nodes_of(self, ranks: int) -> int | None:
+        """Counts the nodes of a list that leaves ranks out, if only one size of node agrees with those it shows."""
+        places, sizes = self.places.items(), []
+        for size in (size for size in range(1, min(ranks, _LARGEST_NODE) + 1) if ranks % size == 0):
+            pairs = {(rank // size, place.host) for rank, place in places}
+            if len(pairs) == len(dict(pairs)) == self.nodes:
+                sizes.append(size)
+        # A launcher that shows each rank only its own GPU makes every device number 0.
+        if len(sizes) > 1 and any(place.device for _, place in places):
+            sizes = [size for size in sizes if all(rank % size == place.device for rank, place in places)]
+        return ranks // sizes[0] if len(sizes) == 1 and len(places) > 1 else None
 
 
-@dataclass
-class LoggedRun:
+class LoggedRun(Struct):
     """Rows of one test on one set of ranks. `own_list` is false if the device list was an earlier run's."""
 
     where: str
     named: str | None
     listing: Listing
-    local_gpus: int | None
     own_list: bool
-    rows: list[SweepRow]
-    factor: tuple[float, float] = (0.0, math.inf)
+    rows: list[SweepRow] = []
+    factor: _Range = (0.0, math.inf)
 
 
-def overlap(first: tuple[float, float], second: tuple[float, float]) -> tuple[float, float] | None:
+def overlap(first: _Range, second: _Range) -> _Range | None:
     low, high = max(first[0], second[0]), min(first[1], second[1])
     return (low, high) if low <= high else None
 
@@ -122,7 +128,7 @@ class Log:
     def __init__(self, lines: Lines, findings: Findings) -> None:
         self.runs: list[LoggedRun] = []
         self._lines, self._findings = lines, findings
-        self._devices, self._columns = _Devices(), list[str]()
+        self._listing, self._columns = Listing(), list[str]()
         self._named: str | None = None
         self._open: LoggedRun | None = None
         self._begun: int | None = None  # where a run began that has no row yet
@@ -156,12 +162,12 @@ class Log:
                 self._open = self._named = None
         if len(names) == 1 and "concluded" not in line.lower() and (name := names.pop()) != self._named:
             self._named, self._open = name, None
-        if start or (rank and (self._used or int(rank[1]) in self._devices.places)):
-            self._devices, self._used = _Devices(int(start[1]) * int(start[2]) if start else None), False
+        if start or (rank and (self._used or int(rank[1]) in self._listing.places)):
+            self._listing, self._used = Listing(int(start[1]) * int(start[2]) if start else None), False
         if rank:
             if int(rank[2] or 0):
                 raise InputError("this run was split into groups. Run it without NCCL_TESTS_SPLIT.", where)
-            self._devices.places[int(rank[1])] = rank[3], rank[4], rank[5], where
+            self._listing.places[int(rank[1])] = _Place(rank[3], int(rank[4]), rank[5], where)
             findings.name_gpu(rank[6])
         elif header:
             self._columns = line[header.end() :].lower().split()
@@ -179,11 +185,8 @@ class Log:
             return
         run = self._open
         if run is None or row.size <= run.rows[-1].size or row.looks != run.rows[-1].looks:
-            devices = self._devices
             where = where if self._begun is None else self._lines.where(self._begun)
-            run = self._open = LoggedRun(
-                where, self._named, devices.listing, devices.local_gpus, not self._used, []
-            )
+            run = self._open = LoggedRun(where, self._named, self._listing, not self._used)
             self.runs.append(run)
         self._begun, self._used = None, True
         if not (factor := overlap(run.factor, row.factor)):
@@ -197,13 +200,11 @@ class Log:
 
 
 def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> SweepRow | None:
-    """By the header's columns. Without a header that fits, the time comes first, after the root if any."""
+    """Reads a row by the header's columns. Without a header that fits, the time comes first, after the root if any."""
     cells = _LOGGED.split(match.string[match.end() :])[0].lower().split()
     size, count = int(match[1]), int(match[2])
     shares = size / (max(count, 1) * _WIDTHS[match[3].lower()])
-    layouts = [(0, 1, 2), (1, 2, 3)]
-    if cells[:1] == ["-1"] or cells[:1] == ["0"]:
-        del layouts[0]
+    layouts = [(1, 2, 3)] if cells[:1] in (["-1"], ["0"]) else [(0, 1, 2), (1, 2, 3)]
     if {"time", "algbw", "busbw"} <= set(columns):
         layouts.insert(0, (columns.index("time"), columns.index("algbw"), columns.index("busbw")))
     # The last figure may be cut if the file ends inside it, or if the header promises more.
@@ -214,34 +215,32 @@ def _row(match: re.Match[str], columns: list[str], where: str, cut: bool) -> Swe
         if len(texts) < 3 or not all(FIGURE.fullmatch(text) or _NOT_FINITE.fullmatch(text) for text in texts):
             continue
         try:
-            time, algbw, busbw = (figure(text, where) for text in texts)
+            seconds, factor, counts_received = _checked_figures(texts, size, shares, where)
         except InputError as error:
             faults.append(error)
             continue
-        on_time, on_algbw, on_busbw = map(rounding, texts)
-        rates = (size * part / max(time, 1e-9) / 1e3 for part in (1, 1 - 1 / max(shares, 2)))
-        whole, received = (
-            abs(rate - algbw) <= 2 * on_algbw + algbw * (0.02 + on_time / max(time, 1e-9)) for rate in rates
-        )
-        if (
-            not time
-            or abs(shares - round(shares)) > 0.01 * shares
-            or not (whole or (received and shares > 1.5 and algbw == busbw))
-        ):
-            faults.append(
-                InputError(
-                    "the time does not match the size, count and algbw. Correct or remove that line.", where
-                )
-            )
-            continue
         root = cells[0] if places[0] and re.fullmatch(r"-?\d{1,7}", cells[0], re.ASCII) else None
         looks = Looks(bool(match[4]), None if root is None else int(root) >= 0, round(shares))
-        highest = (busbw + on_busbw) / (algbw - on_algbw) if algbw > on_algbw else math.inf
-        factor = (busbw - on_busbw) / (algbw + on_algbw) * (1 - 1e-6), highest * (1 + 1e-6)
-        return SweepRow(size, time / 1e6, looks, factor, _checks(cells, columns, places[0]), not whole)
+        return SweepRow(size, seconds, looks, factor, _checks(cells, columns, places[0]), counts_received)
     if faults:
         raise faults[0]
     return None
+
+
+def _checked_figures(texts: list[str], size: int, shares: float, where: str) -> tuple[float, _Range, bool]:
+    """Holds a row's time, algbw and busbw against its size, and gives what they say, as `SweepRow` has it."""
+    time, algbw, busbw = (figure(text, where) for text in texts)
+    on_time, on_algbw, on_busbw = map(rounding, texts)
+    rate, slack = size / max(time, 1e-9) / 1e3, 2 * on_algbw + algbw * (0.02 + on_time / max(time, 1e-9))
+    whole = abs(rate - algbw) <= slack
+    received = shares > 1.5 and algbw == busbw and abs(rate * (1 - 1 / max(shares, 2)) - algbw) <= slack
+    if not time or abs(shares - round(shares)) > 0.01 * shares or not (whole or received):
+        raise InputError(
+            "the time does not match the size, count and algbw. Correct or remove that line.", where
+        )
+    lowest = (busbw - on_busbw) / (algbw + on_algbw)
+    highest = (busbw + on_busbw) / (algbw - on_algbw) if algbw > on_algbw else math.inf
+    return time / 1e6, (lowest * (1 - 1e-6), highest * (1 + 1e-6)), not whole
 
 
 def _checks(cells: list[str], columns: list[str], time: int) -> tuple[str, ...]:
@@ -249,4 +248,4 @@ def _checks(cells: list[str], columns: list[str], time: int) -> tuple[str, ...]:
     if not (found and columns[time : time + 1] == ["time"]):
         found = [time + 3, time + 3 + (len(cells) - time) // 2]  # the halves are equally wide
         found = found if len(cells) - time in (8, 16) else found[:1]
-    return tuple(cells[each] for each in found if each < len(cells))
+    return tuple(cells[place] for place in found if place < len(cells))

@@ -40,7 +40,7 @@ TESTS = {
 
 
 def _has_columns(test: str, ranks: int | None, run: LoggedRun) -> bool:
-    """Whether this test on so many ranks could have printed the run's sizes and rates."""
+    """Tells whether this test on so many ranks could have printed the run's sizes and rates."""
     kind, looks = TESTS[test], run.rows[0].looks
     # Before 2.13, sendrecv has no redop.
     reduces = kind.reduces and not (test == "sendrecv" and looks.rooted is None)
@@ -58,7 +58,7 @@ def _has_columns(test: str, ranks: int | None, run: LoggedRun) -> bool:
 
 def _has_checks(test: str, run: LoggedRun) -> bool:
     """A test without an in-place form prints N/A there, or before 2.13 an error."""
-    row = max(run.rows, key=lambda each: (len(each.checks), each.size))
+    row = max(run.rows, key=lambda row: (len(row.checks), row.size))
     if len(row.checks) < 2 or row.checks[0] == "n/a":
         return True
     wrong = row.looks.rooted is None and not row.looks.reduces and row.checks[1] not in ("0", "0e+00")
@@ -66,7 +66,7 @@ def _has_checks(test: str, run: LoggedRun) -> bool:
 
 
 def _ranks(run: LoggedRun, hints: Hints) -> int | None:
-    """From the device list, else from the columns where only one count fits them, else from the flag."""
+    """Counts the ranks by the device list, else by the columns where only one count fits, else by the flag."""
     listed, shares = run.listing.ranks, run.rows[0].looks.shares
     if listed and any(_has_columns(test, listed, run) for test in TESTS):
         return listed
@@ -75,14 +75,14 @@ def _ranks(run: LoggedRun, hints: Hints) -> int | None:
     tests = [test for test in TESTS if _has_columns(test, None, run) and _has_checks(test, run)]
     said = "allreduce" in (fold(run.named), hints.collective)
     if "allreduce" in tests and (said or len(tests) == 1) and run.factor[1] < 2:
-        fewest, most = (2 / (2 - each) for each in run.factor)  # the factor is 2(n - 1)/n
+        fewest, most = (2 / (2 - bound) for bound in run.factor)  # the factor is 2(n - 1)/n
         if math.ceil(fewest) == math.floor(most) > 1:
             return math.floor(most)
     return hints.gpus
 
 
 def _identify(run: LoggedRun, hints: Hints) -> tuple[list[str], int | None]:
-    """The tests that it may be, and its ranks. A name in the log holds unless the columns rule it out."""
+    """Gives the tests that it may be, and its ranks. A name in the log holds unless the columns rule it out."""
     if any(row.counts_received for row in run.rows):
         if run.rows[0].looks.rooted is not None or run.named == "hypercube":
             return ["hypercube"], None
@@ -119,9 +119,9 @@ def _nodes(run: LoggedRun, ranks: int, hints: Hints, findings: Findings) -> int:
             "for each rank; or, if the hosts only share a name, add --nodes N.",
             listing.twice,
         )
-    if listing.listed == ranks and not listing.twice:
+    if len(listing.places) == ranks and not listing.twice:
         return listing.nodes
-    if run.local_gpus == ranks:
+    if listing.local_gpus == ranks:
         return 1
     if hints.nodes and hints.gpus and hints.gpus != ranks:
         return math.ceil(ranks * min(hints.nodes, hints.gpus) / hints.gpus)  # as many GPUs to a node
@@ -143,17 +143,18 @@ def _nodes(run: LoggedRun, ranks: int, hints: Hints, findings: Findings) -> int:
 
 
 def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
-    """Adds every run in the text to `findings`. False if there is none."""
+    """Adds every run in the text to `findings`, and tells whether the tool showed up at all."""
     log = Log(lines, findings)
     runs = [(run, *_identify(run, hints)) for run in _merged(log.runs)]
     # So that a refusal can name every count at once.
-    findings.unplaced |= {
-        ranks
-        for run, _, ranks in runs
-        if ranks
-        and ranks not in (1, run.listing.listed, run.local_gpus)
-        and not (hints.gpus or run.listing.nodes_of(ranks))
-    }
+    for run, _, ranks in () if hints.gpus else runs:
+        listing = run.listing
+        if (
+            ranks
+            and ranks not in (1, len(listing.places), listing.local_gpus)
+            and not listing.nodes_of(ranks)
+        ):
+            findings.unplaced.add(ranks)
     for run, tests, ranks in runs:
         op = next((TESTS[test].op for test in tests if test in TESTS and TESTS[test].op), None)
         if ranks == 1:
@@ -171,10 +172,8 @@ def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
         if ranks is None:
             raise InputError("does not say how many GPUs took part. Add --gpus N, over all nodes.", run.where)
         nodes = _nodes(run, ranks, hints, findings)
-        for flag, said, found in zip(
-            ("collective", "gpus", "nodes"), hints, (tests[0], ranks, nodes), strict=False
-        ):
-            if said not in (None, found):
+        for flag, found in {"collective": tests[0], "gpus": ranks, "nodes": nodes}.items():
+            if (said := getattr(hints, flag)) not in (None, found):
                 findings.warn(f"{run.where}: shows {found}, so --{flag} {said} does not apply to it.")
         if any(FIGURE.fullmatch(check) and float(check) >= 1 for row in run.rows for check in row.checks):
             findings.warn(f"{run.where}: NCCL gave wrong results in this run; distrust its times.")
@@ -188,14 +187,10 @@ def _merged(runs: list[LoggedRun]) -> list[LoggedRun]:
     merged: list[LoggedRun] = []
     latest: dict[object, LoggedRun] = {}
     for run in runs:
-        row = max(run.rows, key=lambda each: len(each.checks))
-        key = (
-            run.named,
-            run.listing[:3],
-            run.local_gpus,
-            row.looks,
-            tuple(check == "n/a" for check in row.checks),
-        )
+        row = max(run.rows, key=lambda row: len(row.checks))
+        listing, unchecked = run.listing, tuple(check == "n/a" for check in row.checks)
+        devices = len(listing.places), listing.ranks, listing.nodes, listing.local_gpus
+        key = run.named, devices, row.looks, unchecked
         earlier = latest.get(key)
         if earlier and (factor := overlap(earlier.factor, run.factor)):
             earlier.rows += run.rows

@@ -57,7 +57,7 @@ def _rate(cell: str, scale: float, where: str) -> float:
 def _matrix(
     lines: Lines, title: int, match: re.Match[str], scale: float, findings: Findings, square: bool = True
 ) -> Matrix:
-    """The table under line `title`: a row of column numbers, then numbered rows. N/A is 0.
+    """Reads the table under line `title`: a row of column numbers, then numbered rows. N/A is 0.
 
     It is empty, with a warning, if the file ends inside it.
     """
@@ -91,7 +91,7 @@ def read_p2p_test(lines: Lines, findings: Findings) -> bool:
     """Takes the P2P=Enabled matrices: PyTorch enables peer access wherever the driver grants it."""
     titles = list(lines.matches(_P2P_TITLE))
     for index, title in titles:
-        connectivity, way, state, kind, reads = ((each or "").lower() for each in title.groups())
+        connectivity, way, state, kind, reads = map(str.lower, title.groups(""))
         if connectivity:
             access = _matrix(lines, index, title, 1.0, findings)
             findings.access = tuple(tuple(map(bool, row)) for row in access) or findings.access

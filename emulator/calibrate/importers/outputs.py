@@ -54,7 +54,7 @@ def read_output(text: str, name: str, hints: Hints, findings: Findings) -> None:
 
 
 def import_calibration(paths: Sequence[PathLike], hints: Hints) -> Calibration:
-    """One machine's calibration. Its notes say what was skipped and what is doubtful."""
+    """Gives one machine's calibration. Its notes say what was skipped and what is doubtful."""
     if len(paths) > MAX_FILES:
         raise InputError(f"{len(paths):,} files are past the limit of {MAX_FILES:,}. Give fewer.")
     texts, size, lines = {}, 0, 0
@@ -125,11 +125,8 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
 
 def _check_one_machine(findings: Findings, curves: Sequence[Curve], notes: list[str]) -> None:
     """The matrices may cover fewer GPUs than `nvidia-smi` shows, but nothing can have used more."""
-    used = [
-        len(findings.peer_bandwidth),
-        len(findings.access),
-        *(curve.gpus // curve.nodes for curve in curves),
-    ]
+    used = [curve.gpus // curve.nodes for curve in curves]
+    used += [len(findings.peer_bandwidth), len(findings.access)]
     if 0 < (shown := len(findings.paths)) < max(used):
         raise InputError(
             f"the topology shows {plural(shown, 'GPU')}, but a measurement used {max(used)} in one node. "
@@ -146,7 +143,7 @@ def _check_one_machine(findings: Findings, curves: Sequence[Curve], notes: list[
 
 
 def _gpu(counts: Counter[str], hints: Hints, notes: list[str]) -> tuple[str | None, Gpu | None]:
-    """The name to store, and the catalogue's entry. A log's name is never taken for a path."""
+    """Gives the name to store, and the catalogue's entry. A log's name is never taken for a path."""
     printed = counts.most_common(1)[0][0] if counts else ""
     if len(counts) > 1 and not hints.gpu:
         notes.append(

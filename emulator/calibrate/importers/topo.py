@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from emulator.calibrate.findings import MAX_MATRIX, Findings
 from emulator.calibrate.importers.lines import Lines
@@ -17,11 +18,10 @@ _SEPARATORS = re.compile(r'[ |,;"]+')  # of a table that went through Markdown o
 _ASKED = re.compile(r"TOPO -+P2P ([RWNAP])\b")
 
 
-@dataclass
-class _Table:
+class _Table(Struct):
     columns: int
     asked: str
-    rows: list[tuple[int, list[str], str]] = field(default_factory=list)
+    rows: list[tuple[int, list[str], str]] = []
 
 
 def _tables(lines: Lines, findings: Findings) -> list[_Table]:
