@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import click
@@ -18,7 +17,7 @@ from emulator.calibrate.importers.nccl_tests import TESTS
 from emulator.calibrate.importers.outputs import import_calibration
 from emulator.calibrate.probe.measure import DEFAULT_TIMEOUT_SECONDS, measure, torchrun_launch
 from emulator.calibrate.probe.readings import FULL, QUICK
-from emulator.cli.options import Command, Decorator, Flags, checked, file_option
+from emulator.cli.options import Command, Decorator, Flags, file_option, option
 from emulator.cli.output import Output, note, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.text import choose, fold
@@ -30,7 +29,7 @@ from emulator.scenario.fields import parse_field
 
 
 def _field_option(name: str, metavar: str, text: str) -> Decorator:
-    return click.option(f"--{name}", metavar=metavar, callback=checked(partial(parse_field, name)), help=text)
+    return option(f"--{name}", metavar, text, lambda value: parse_field(name, value))
 
 
 def _timeout(text: str) -> float:
@@ -62,16 +61,14 @@ def _refuse(flags: dict[str, object], reason: str) -> None:
 @click.command("calibrate", cls=Command)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("--quick", is_flag=True, help="Measure fewer sizes, up to 64 MiB, and fewer times.")
-@click.option(
+@option(
     "--timeout",
-    metavar="TIME",
-    callback=checked(_timeout),
-    help=f"Give up on a measurement that shows no sign of life for this long. [{DEFAULT_TIMEOUT_SECONDS:g}s]",
+    "TIME",
+    f"Give up on a measurement that shows no sign of life for this long. [{DEFAULT_TIMEOUT_SECONDS:g}s]",
+    _timeout,
 )
 @click.option("--allow-busy", is_flag=True, help="Measure even though another job is using a GPU.")
-@click.option(
-    "--runs", metavar="RUNS.csv", help="Instead of measuring: fit step times of past runs on one machine."
-)
+@option("--runs", "RUNS.csv", "Instead of measuring: fit step times of past runs on one machine.")
 @click.option(
     "--from",
     "sources",
@@ -80,26 +77,14 @@ def _refuse(flags: dict[str, object], reason: str) -> None:
     help="Instead of measuring: output of nccl-tests, rccl-tests, nvidia-smi topo -m, "
     "p2pBandwidthLatencyTest, bandwidthTest or nvbandwidth, from one machine.",
 )
-@click.option(
-    "--collective",
-    metavar="OP",
-    callback=checked(_test),
-    help="With --from: what a sweep measured, where it does not say.",
-)
+@option("--collective", "OP", "With --from: what a sweep measured, where it does not say.", _test)
 @_field_option("gpus", "N", "How many GPUs to measure. [all] With --from: a sweep's, over all nodes.")
 @_field_option("nodes", "N", "With --from: a sweep's nodes.")
-@click.option(
-    "--gpu",
-    metavar="NAME",
-    callback=checked(lambda name: find_gpu(name).name),
-    help="The GPU, if it is not recognised.",
-)
+@option("--gpu", "NAME", "The GPU, if it is not recognised.", lambda name: find_gpu(name).name)
 @_field_option("link", "NAME", "The link inside a node, likewise.")
 @_field_option("network", "NAME", "The network, such as ib-8x200g.")
-@file_option(
-    "-o", "--output", kind="calibration", metavar="F.yaml", help="[a new dated file in the current folder]"
-)
-@file_option("--plot", metavar="F.png", help="Draw the samples and the fitted curves (.png, .svg or .pdf).")
+@file_option("calibration", "F.yaml", "[a new dated file in the current folder]", "-o --output")
+@file_option("plot", "F.png", "Draw the samples and the fitted curves (.png, .svg or .pdf).")
 def command(
     out: Output,
     files: Flags,
@@ -145,8 +130,8 @@ def command(
         from emulator.calibrate.runs import calibrate_from_runs
 
         with progress("Fitting") as update:
-            calibration, warnings = calibrate_from_runs(runs, update)
-        return _finish(out, calibration, warnings)
+            fitted = calibrate_from_runs(runs, update)
+        return _finish(out, *fitted)
     effort, limit = QUICK if quick else FULL, timeout or DEFAULT_TIMEOUT_SECONDS
     with progress("Measuring") if writes else nullcontext(lambda done, total: None) as update:
         measured = measure(effort, Hints(**hints), limit, allow_busy, note, update)
@@ -176,7 +161,7 @@ def _finish(out: Output, calibration: Calibration, warnings: Sequence[str], comp
     elif "plot" in out.paths:
         warn([f"The calibration has no curves to draw, so {out.paths['plot']} was not written."])
     record = {"file": path, "format": FORMAT, "version": VERSION, **to_builtins(calibration)}
-    out.answer(lambda: record, lambda: format_calibration(calibration, path, _program()))
+    out.show(lambda: record, lambda: format_calibration(calibration, path, _program()))
     if not complete:
         note(f"error: measuring did not finish. {path} holds what was measured; the rest comes from presets.")
     return 0 if complete else 1

@@ -2,7 +2,7 @@
 
 import click
 
-from emulator.cli import options
+from emulator.cli.options import Command, FieldOption, Flags, flag_values, option
 from emulator.cli.output import Output, warn
 from emulator.common.text import choose, plural, printable
 from emulator.common.units import KIB, format_bytes, format_seconds, parse_bytes
@@ -16,7 +16,6 @@ from emulator.scenario.fields import make_scenario
 from emulator.scenario.nodes import in_nodes, nodes_of
 from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
 
-_DEFAULT_SIZES = [KIB * 16**step for step in range(6)]
 _MACHINE = (
     *("gpu", "gpus", "link", "nodes", "gpus_per_node", "network"),
     *("oversubscription", "nodes_per_switch", "backend", "calibration"),
@@ -29,16 +28,14 @@ _BASES = {
 }
 
 
-@click.command("collective", cls=options.Command, params=list(map(options.FieldOption, _MACHINE)))
+def _sizes(texts: Flags) -> list[int]:
+    return list(map(parse_bytes, texts)) or [KIB * 16**step for step in range(6)]
+
+
+@click.command("collective", cls=Command, params=list(map(FieldOption, _MACHINE)))
 @click.argument("op")
-@click.option(
-    "--size",
-    multiple=True,
-    metavar="BYTES",
-    callback=options.checked(lambda sizes: list(map(parse_bytes, sizes)) or _DEFAULT_SIZES),
-    help="As nccl-tests counts it. Repeatable. [1KiB to 1GiB]",
-)
-def command(out: Output, op: str, size: list[int], **flags: options.Flags) -> None:
+@option("--size", "BYTES", "As nccl-tests counts it. Repeatable. [1KiB to 1GiB]", _sizes, multiple=True)
+def command(out: Output, op: str, size: list[int], **flags: Flags) -> None:
     """Print what one collective costs.
 
     OP is allreduce, allgather, reduce-scatter, broadcast, reduce, all-to-all or send (each rank to the
@@ -50,7 +47,7 @@ def command(out: Output, op: str, size: list[int], **flags: options.Flags) -> No
       gpu-emulator collective broadcast --size 1MiB --size 10MiB --gpu rtx-4090 --gpus 4
       gpu-emulator collective allgather --gpu h100 --gpus 64 --nodes 8 --network ib-8x400g
     """
-    op, scenario = choose("collective", op, OPERATIONS), make_scenario(options.flag_values(flags))
+    op, scenario = choose("collective", op, OPERATIONS), make_scenario(flag_values(flags))
     if op not in COLLECTIVES:  # DataParallel's copies are one process's, so they ask for one node
         scenario = scenario.but(strategy="dp")
     calibration = calibration_of(scenario)
@@ -75,4 +72,4 @@ def command(out: Output, op: str, size: list[int], **flags: options.Flags) -> No
     basis = _BASES[machine.basis_of(op)]
     if machine.basis == "preset" and machine.transport != "nvlink" and not gpu.is_cpu:
         basis += f" {PCIE_HOSTS_DIFFER}"
-    out.answer(lambda: records, lambda: f"{printable(title)}\n\n{format_table(rows, 'rrr')}\n\n{basis}")
+    out.show(lambda: records, lambda: f"{printable(title)}\n\n{format_table(rows, 'rrr')}\n\n{basis}")

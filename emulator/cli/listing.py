@@ -25,7 +25,10 @@ def _models() -> Records:
     def row(name: str, family: str, params: object = None, input: object = None, batch: object = None) -> Any:
         return {"name": name, "family": family, "params": params, "input": input, "batch_per_gpu": batch}
 
-    rows = [row(one.name, one.family, one.parameter_count, one.input, one.batch) for one in builtin_index()]
+    traced = builtin_index()
+    rows = [
+        row(trace.name, trace.family, trace.parameter_count, trace.input, trace.batch) for trace in traced
+    ]
     for name in decoder_names():
         if decoder := find_decoder(name, {}):
             batch = decoder.habits.batch if decoder.habits else 1
@@ -41,10 +44,9 @@ def _gpus() -> Records:
 
 def _links() -> Records:
     links = LINKS | {"40GB/s+5us": "your own: any bandwidth and latency"}
-    return [{"name": name, "flag": "--link", "description": text} for name, text in links.items()] + [
-        {"name": f"{kind}-[COUNTx]RATE", "flag": "--network", "description": text}
-        for kind, text in NETWORKS.items()
-    ]
+    rows = [(name, "--link", text) for name, text in links.items()]
+    rows += [(f"{kind}-[COUNTx]RATE", "--network", text) for kind, text in NETWORKS.items()]
+    return [{"name": name, "flag": flag, "description": text} for name, flag, text in rows]
 
 
 def _datasets() -> Records:
@@ -111,4 +113,4 @@ def command(out: Output, what: str) -> None:
     header = [_COLUMNS[key][0] if key in _COLUMNS else key.replace("_", " ") for key in records[0]]
     rows = [[_cell(key, value) for key, value in record.items()] for record in records]
     align = "".join("r" if key in _COLUMNS else "l" for key in records[0])
-    out.answer(lambda: records, lambda: f"{format_table([header, *rows], align)}\n\n{footer}")
+    out.show(lambda: records, lambda: f"{format_table([header, *rows], align)}\n\n{footer}")

@@ -98,7 +98,7 @@ def _unknown_flag(error: click.NoSuchOption) -> str:
     from emulator.scenario.fields import FIELDS, flag
     from emulator.scenario.mistakes import term_advice
 
-    options = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    options = click.Command.get_params(error.ctx.command, error.ctx) if error.ctx else []
     shown = [option for option in options if isinstance(option, click.Option) and not option.hidden]
     flags = [name for option in shown for name in option.opts]
     typed = error.option_name[:80]

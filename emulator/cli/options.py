@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import click
@@ -18,16 +17,18 @@ Flags = tuple[str, ...]
 """These are the values of a flag that may be repeated."""
 
 
-def checked(read: Callable[[Any], object]) -> Callable[[click.Context, click.Parameter, object], object]:
-    """Makes a callback that reads a flag's value with `read`, and names the flag if the value is bad."""
+def option(
+    flags: str, metavar: str, text: str, read: Callable[[Any], object] | None = None, **more: Any
+) -> Decorator:
+    """Declares a flag that takes a value. `read` converts the value, and its errors then name the flag."""
 
     def callback(context: click.Context, option: click.Parameter, value: object) -> object:
         try:
-            return None if value is None else read(value)
+            return read(value) if read and value is not None else value
         except InputError as error:
             raise error.at(option.opts[-1]) from None
 
-    return callback
+    return click.option(*flags.split(), metavar=metavar, help=text, callback=callback, **more)
 
 
 def _assignments(texts: Flags) -> dict[str, Any]:
@@ -35,14 +36,6 @@ def _assignments(texts: Flags) -> dict[str, Any]:
     if bare := [text for text in texts if "=" not in text]:
         raise InputError(f"{bare[0]!r} has no value. Write FIELD=VALUE, like gpus=1.")
     return parse_changes(text.partition("=")[::2] for text in texts)
-
-
-class FileOption(click.Option):
-    """Names a file that the command writes. Its `kind` is the flag's name, unless another is given."""
-
-    def __init__(self, *arguments: Any, kind: str = "", metavar: str = "FILE", **keywords: Any) -> None:
-        super().__init__(*arguments, metavar=metavar, **keywords)
-        self.kind = kind or str(self.name)
 
 
 class FieldOption(click.Option):
@@ -55,11 +48,18 @@ class FieldOption(click.Option):
         super().__init__([flag(name)], metavar=metavar, help=about["help"], multiple=True, **bare)
 
 
-file_option = partial(click.option, cls=FileOption)
-changes_option = partial(click.option, multiple=True, metavar="FIELD=VALUE", callback=checked(_assignments))
-html_option = file_option("--html", help="Write a self-contained page to share.")
-launch_option = click.option(
-    "--launch", multiple=True, metavar="FILE", help="Your training tool's own configuration. Repeatable."
+def file_option(kind: str, metavar: str, text: str, flags: str = "") -> Decorator:
+    """Declares a file that the command writes. Its flag is its kind, unless others are given."""
+    return option(f"{flags or '--' + kind} {kind}_path", metavar, text)
+
+
+def changes_option(flags: str, text: str) -> Decorator:
+    return option(flags, "FIELD=VALUE", text, _assignments, multiple=True)
+
+
+html_option = file_option("html", "FILE", "Write a self-contained page to share.")
+launch_option = option(
+    "--launch", "FILE", "Your training tool's own configuration. Repeatable.", multiple=True
 )
 
 
@@ -68,14 +68,14 @@ class Command(BriefCommand):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.files = [option for option in self.params if isinstance(option, FileOption)]
+        self.files = [name for option in self.params if (name := str(option.name)).endswith("_path")]
         if self.files:
             click.option("--force", is_flag=True, help="Let the outputs replace existing files.")(self)
         click.option("--json", is_flag=True, help="Write only JSON, in seconds and bytes.")(self)
 
     def invoke(self, ctx: click.Context) -> Any:
         given, typed = ctx.params, shlex.join(["gpu-emulator", str(self.name), *ctx.meta["arguments"]])
-        paths = {option.kind: path for option in self.files if (path := given.pop(str(option.name)))}
+        paths = {name.removesuffix("_path"): path for name in self.files if (path := given.pop(name))}
         given["out"] = Output(paths, given.pop("json"), given.pop("force", False), typed)
         return super().invoke(ctx)
 
@@ -85,9 +85,16 @@ class ScenarioCommand(Command):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.params += map(FieldOption, FIELDS)
-        refuse = checked(lambda _: field_name("batch_size"))
-        click.option("--batch", "--batch-size", hidden=True, expose_value=False, callback=refuse)(self)
+        self.fields = list(map(FieldOption, FIELDS))
+        self.params += self.fields
+        unseen = {"hidden": True, "expose_value": False}
+        option("--batch --batch-size", "N", "", lambda _: field_name("batch_size"), **unseen)(self)
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        """Leaves out the fields that were not typed, since click would spend milliseconds on them."""
+        typed = {word.partition("=")[0] for word in ctx.meta.get("arguments", ())}
+        idle = {field for field in self.fields if field.opts[0] not in typed and not ctx.resilient_parsing}
+        return [parameter for parameter in super().get_params(ctx) if parameter not in idle]
 
 
 def flag_values(flags: dict[str, Flags], lists: bool = False) -> dict[str, object]:

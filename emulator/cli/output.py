@@ -24,9 +24,9 @@ def note(message: str) -> None:
     click.echo(printable(message), err=True)
 
 
-def warn(messages: Iterable[str]) -> None:
+def warn(messages: Iterable[str], kind: str = "warning") -> None:
     for message in dict.fromkeys(messages):
-        note(f"warning: {message}")
+        note(f"{kind}: {message}")
 
 
 class _Bar(threading.Thread):
@@ -103,9 +103,7 @@ class Output:
 
         self.write("plot", lambda: render(make(), self.paths["plot"][-3:].lower()))
 
-    def answer(
-        self, data: Callable[[], object], text: Callable[[], str], warnings: Iterable[str] = ()
-    ) -> None:
+    def show(self, data: Callable[[], object], text: Callable[[], str], warnings: Iterable[str] = ()) -> None:
         """Prints the data as JSON, or else the text and the warnings. Then it names the files that were written."""
         with progress("Working out the details"):  # some figures are only simulated when they are read
             shown = msgspec.json.format(msgspec.json.encode(data())).decode() if self.as_json else text()

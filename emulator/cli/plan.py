@@ -19,12 +19,12 @@ from emulator.studies.sweep import parse_axes
 
 @click.command("plan", cls=options.ScenarioCommand)
 @options.launch_option
-@click.option("--prices", metavar="FILE", help="The machines that you can get, as YAML.")
-@click.option("--deadline", metavar="TIME", help="Find the cheapest way to finish in this time: 18h.")
-@click.option("--budget", metavar="AMOUNT", help="Find the fastest way at this cost: 500, '$500'.")
-@click.option("--max-global-batch", metavar="N", help="The most samples per optimizer step.")
-@options.file_option("--plot", help="Draw the options: .png, .svg or .pdf.")
-@options.file_option("--csv", help="Write the frontier as CSV.")
+@options.option("--prices", "FILE", "The machines that you can get, as YAML.")
+@options.option("--deadline", "TIME", "Find the cheapest way to finish in this time: 18h.")
+@options.option("--budget", "AMOUNT", "Find the fastest way at this cost: 500, '$500'.")
+@options.option("--max-global-batch", "N", "The most samples per optimizer step.")
+@options.file_option("plot", "FILE", "Draw the options: .png, .svg or .pdf.")
+@options.file_option("csv", "FILE", "Write the frontier as CSV.")
 @options.html_option
 def command(
     out: Output,
@@ -78,4 +78,4 @@ def command(
         from emulator.report.html.pages import plan_page
 
         out.write("html", lambda: plan_page(plan, out.command_line))
-    out.answer(plan.to_dict, lambda: format_plan(plan), warnings)
+    out.show(plan.to_dict, lambda: format_plan(plan), warnings)

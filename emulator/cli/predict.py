@@ -1,20 +1,17 @@
 """`predict`: one scenario, two side by side, or a file of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from emulator.cli import options
-from emulator.cli.output import Output, note, progress, warn
+from emulator.cli.output import Output, progress, warn
 from emulator.common.errors import InputError
 from emulator.prediction.predict import Prediction, predict_scenario
-from emulator.report.points import named_warnings, numbered_warnings
+from emulator.report.points import Rows, named_warnings, numbered_warnings
 from emulator.report.text.advice import advice_record
 from emulator.report.text.prediction import format_prediction, format_versus
-from emulator.report.text.sweep import format_csv_rows, format_rows
 from emulator.scenario.fields import Scenario, parse_fields
-from emulator.scenario.file import combine, read_scenarios
 from emulator.scenario.overrides import overridden
 from emulator.studies.advice import advise
 from emulator.studies.launches import launched, with_files
@@ -23,16 +20,14 @@ from emulator.studies.sweep import predict_rows, predict_versus
 
 @click.command("predict", cls=options.ScenarioCommand)
 @options.launch_option
-@click.option("--scenarios", metavar="FILE", help="Answer every row of a CSV or YAML file.")
-@options.changes_option("--set", "overrides", help="Override the file. Repeatable.")
-@options.changes_option("--versus", help="Compare with this change. Repeatable.")
-@click.option(
-    "--observed",
-    metavar="TIME",
-    help="What you measured, to explain: 82s, 410ms/step, 2.4it/s, 3200tokens/s.",
+@options.option("--scenarios", "FILE", "Answer every row of a CSV or YAML file.")
+@options.changes_option("--set overrides", "Override the file. Repeatable.")
+@options.changes_option("--versus", "Compare with this change. Repeatable.")
+@options.option(
+    "--observed", "TIME", "What you measured, to explain: 82s, 410ms/step, 2.4it/s, 3200tokens/s."
 )
-@options.file_option("--timeline", metavar="OUT.json", help="Write one step as a Chrome trace, for Perfetto.")
-@options.file_option("--csv", help="Write the answers as CSV.")
+@options.file_option("timeline", "OUT.json", "Write one step as a Chrome trace, for Perfetto.")
+@options.file_option("csv", "FILE", "Write the answers as CSV.")
 @click.option("--check", is_flag=True, help="Exit with status 3 if the job, or any row, does not fit.")
 @options.html_option
 def command(
@@ -64,7 +59,7 @@ def command(
             others = "--versus, --timeline, --observed or --html"
             raise InputError(f"answers many rows, so it cannot go with {others}.", "--scenarios")
         warn(files.warnings() if files else ())
-        return _predict_file(out, scenarios, fields, overrides, check)
+        return _status(_predict_file(out, scenarios, fields, overrides), check)
     scenario, warnings = overridden(Scenario(**fields), overrides)
     options.read_traces([scenario, scenario.but(**versus)])
     with progress("Predicting"):
@@ -83,7 +78,10 @@ def command(
             events, cut = chrome_trace(first)
         out.write("timeline", lambda: events)
         warnings += [f"The timeline's step is {cut}."] * bool(cut)
-    out.write("csv", lambda: format_csv_rows(answers))
+    if "csv" in out.paths:
+        from emulator.report.text.sweep import format_csv_rows
+
+        out.write("csv", lambda: format_csv_rows(answers))
     if advice and "html" in out.paths:
         from emulator.report.html.pages import prediction_page
 
@@ -100,31 +98,32 @@ def command(
         return format_versus(first, answers[1], list(versus), seen)
 
     warn(warnings)
-    out.answer(data, text, named_warnings(answers))
-    return _verdict([first]) if check else 0
+    out.show(data, text, named_warnings(answers))
+    return _status([first], check)
 
 
-def _predict_file(
-    out: Output, path: str, fields: dict[str, Any], changes: dict[str, Any], check: bool
-) -> int:
+def _predict_file(out: Output, path: str, fields: dict[str, Any], changes: dict[str, Any]) -> Rows:
+    from emulator.report.text.sweep import format_csv_rows, format_rows
+    from emulator.scenario.file import combine, read_scenarios
+
     rows, warnings = combine(read_scenarios(path), fields, changes)
     warn(warnings)
     with progress("Predicting") as update:
         answers = predict_rows(rows, update)
     out.write("csv", lambda: format_csv_rows(answers, [row.carried for row in rows]))
-    out.answer(
+    out.show(
         lambda: [row.to_dict() if isinstance(row, Prediction) else {"error": str(row)} for row in answers],
         lambda: format_rows(answers),
         numbered_warnings(answers),
     )
-    errors = [answer for answer in answers if isinstance(answer, InputError)]
-    for error in errors:
-        note(f"error: {error}")
-    return 2 if errors else _verdict(answers) if check else 0
+    return answers
 
 
-def _verdict(answers: Sequence[Prediction | InputError]) -> int:
-    verdicts = [answer.fits_memory for answer in answers if isinstance(answer, Prediction)]
+def _status(answers: Rows, check: bool) -> int:
+    if errors := [answer for answer in answers if isinstance(answer, InputError)]:
+        warn(map(str, errors), "error")
+        return 2
+    verdicts = [answer.fits_memory for answer in answers if isinstance(answer, Prediction) and check]
     if None in verdicts:
         raise InputError("the trace does not say what backward keeps, so its memory is unknown.", "--check")
     return 0 if all(verdicts) else 3

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import click
 
-from emulator.cli.options import Flags, ScenarioCommand, file_option, flag_values
+from emulator.cli.options import Flags, ScenarioCommand, file_option, flag_values, option
 from emulator.cli.output import Output, note, warn
 from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.cli.trace import next_step
@@ -26,26 +26,20 @@ _RANK_VARIABLES = [(name,) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOC
 
 @click.command("run", cls=ScenarioCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("words", nargs=-1, required=True, metavar="-- SCRIPT [ARGS]...")
-@click.option(
+@option(
     "--mode",
+    "time|actual",
+    "time: compute nothing, and take as long as the GPUs would. actual: compute everything here. [time]",
     default="time",
-    metavar="time|actual",
-    help="time: compute nothing, and take as long as the GPUs would. actual: compute everything here. [time]",
 )
-@click.option(
+@option(
     "--out-of-memory",
+    "warn|raise",
+    "When an emulated GPU would run out: warn, or raise PyTorch's error. [warn]",
     default="warn",
-    metavar="warn|raise",
-    help="When an emulated GPU would run out: warn, or raise PyTorch's error. [warn]",
 )
-@file_option("--timeline", metavar="OUT.json", help="Write the first passes as a Chrome trace, for Perfetto.")
-@file_option(
-    "-o",
-    "--output",
-    kind="trace",
-    metavar="TRACE",
-    help="Keep the script's usual iteration, for `predict --trace`.",
-)
+@file_option("timeline", "OUT.json", "Write the first passes as a Chrome trace, for Perfetto.")
+@file_option("trace", "TRACE", "Keep the script's usual iteration, for `predict --trace`.", "-o --output")
 def command(out: Output, words: Flags, mode: str, out_of_memory: str, **flags: Flags) -> int:
     """Run a training script unchanged, as if this machine had the GPUs.
 
@@ -81,7 +75,7 @@ def command(out: Output, words: Flags, mode: str, out_of_memory: str, **flags: F
     if report.prediction:
         out.write("timeline", lambda: spans_trace(emulation.playback.timeline(), live_title(report)))
     if out.as_json or report.prediction or not status:
-        out.answer(report.to_dict, lambda: "\n" + format_report(report))
+        out.show(report.to_dict, lambda: "\n" + format_report(report))
     if not (path := out.paths.get("trace")):
         return status
     if (trace := emulation.trace()) is None or (usual := emulation.iterations.usual()) is None:

@@ -13,8 +13,8 @@ from emulator.studies.sweep import predict_all, predict_best
 @click.command("sweep", cls=options.ScenarioCommand)
 @options.launch_option
 @click.option("--best", is_flag=True, help="At each point, take the layout that `plan` would recommend.")
-@options.file_option("--plot", help="Draw the scaling curves: .png, .svg or .pdf.")
-@options.file_option("--csv", help="Write the answers as CSV.")
+@options.file_option("plot", "FILE", "Draw the scaling curves: .png, .svg or .pdf.")
+@options.file_option("csv", "FILE", "Write the answers as CSV.")
 @options.html_option
 def command(out: Output, launch: options.Flags, best: bool, **flags: options.Flags) -> None:
     """Predict every combination: any field may be a list with commas.
@@ -41,6 +41,6 @@ def command(out: Output, launch: options.Flags, best: bool, **flags: options.Fla
         from emulator.report.html.pages import sweep_page
 
         out.write("html", lambda: sweep_page(points, out.command_line))
-    out.answer(
+    out.show(
         lambda: [point.to_dict() for point in points], lambda: format_sweep(points), named_warnings(points)
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from emulator.cli.options import Command, Decorator, Flags, checked, file_option
+from emulator.cli.options import Command, Decorator, Flags, file_option, option
 from emulator.cli.output import Output, note, progress
 from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.common.errors import InputError
@@ -28,13 +28,12 @@ from emulator.trace.file import is_our_trace, read_trace, write_trace
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 
-_DEFAULT_NAME = "trace.json.gz"
+_DEFAULT_NAME, _STEPS = "trace.json.gz", click.IntRange(1, 10_000)
+_BATCH_HELP = "The script's batch size, if neither a DataLoader nor the input's first dimension gives it."
 
 
 def _output_option(default: str = _DEFAULT_NAME) -> Decorator:
-    return file_option(
-        "-o", "--output", kind="trace", metavar="F", help=f"Where to write it.  [default: {default}]"
-    )
+    return file_option("trace", "F", f"Where to write it.  [default: {default}]", "-o --output")
 
 
 def _known_model(name: str) -> Trace:
@@ -57,7 +56,7 @@ _LACKING: dict[str, tuple[str, Callable[[str], object], str]] = {
 def _lacking_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the flags that supply what a profiler file lacks."""
     for name, (metavar, read, text) in reversed(_LACKING.items()):
-        click.option(flag(name), metavar=metavar, callback=checked(read), help=text)(function)
+        option(flag(name), metavar, text, read)(function)
     return function
 
 
@@ -67,19 +66,10 @@ def _lacking_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.option(
     "--add", is_flag=True, help="Add this batch size to the trace that is already in the output file."
 )
-@click.option("--steps", type=click.IntRange(1, 10_000), default=10, show_default=True, help="Steps to time.")
-@click.option(
-    "--warmup", type=click.IntRange(1, 10_000), default=2, show_default=True, help="Steps to skip first."
-)
-@click.option(
-    "--batch-per-gpu",
-    type=click.IntRange(1, 2**40),
-    metavar="N",
-    help="The script's batch size, if neither a DataLoader nor the input's first dimension gives it.",
-)
-def record_command(
-    out: Output, words: Flags, add: bool, steps: int, warmup: int, batch_per_gpu: int | None
-) -> None:
+@click.option("--steps", type=_STEPS, default=10, show_default=True, help="Steps to time.")
+@click.option("--warmup", type=_STEPS, default=2, show_default=True, help="Steps to skip first.")
+@option("--batch-per-gpu batch", "N", _BATCH_HELP, type=click.IntRange(1, 2**40))
+def record_command(out: Output, words: Flags, add: bool, steps: int, warmup: int, batch: int | None) -> None:
     """Run a training script unchanged, record a few steps, and stop it.
 
     It finds the model, optimizer and DataLoader by itself, on the CPU or on CUDA. What the script prints
@@ -107,7 +97,7 @@ def record_command(
     # Children last until all is written: Lightning kills this process when it sees another rank die.
     click.get_current_context().with_resource(ending_children())
     with printing_to_stderr():
-        trace = record_script(script, arguments, steps, warmup, batch_per_gpu)
+        trace = record_script(script, arguments, steps, warmup, batch)
     if os.environ.get("RANK", "0") != "0" and trace.world_size > 1:
         return
     try:
@@ -120,15 +110,8 @@ def record_command(
 @click.command("capture", cls=Command)
 @click.argument("model")
 @_output_option("NAME.json.gz")
-@click.option(
-    "--input",
-    metavar="SHAPE",
-    callback=checked(parse_input),
-    help="One sample: 3x224x224, seq:384 or a feature count.",
-)
-@click.option(
-    "--batch-per-gpu", type=click.IntRange(1, 2**24), metavar="N", help="The trace's default batch."
-)
+@option("--input", "SHAPE", "One sample: 3x224x224, seq:384 or a feature count.", parse_input)
+@option("--batch-per-gpu", "N", "The trace's default batch.", type=click.IntRange(1, 2**24))
 def capture_command(out: Output, model: str, input: Any, batch_per_gpu: int | None) -> None:
     """Make a trace from a model's code, with no GPU and no weights.
 
@@ -178,9 +161,7 @@ def import_command(out: Output, files: Flags, **lacking: Any) -> None:
 
 @click.command("show", cls=Command)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@click.option(
-    "--layers", type=click.IntRange(min=0), default=10, metavar="N", help="Layers to list.  [default: 10]"
-)
+@option("--layers", "N", "Layers to list.  [default: 10]", type=click.IntRange(min=0), default=10)
 @_lacking_options
 def show_command(out: Output, files: Flags, layers: int, **lacking: Any) -> None:
     """Show what a trace holds and where its step goes.
@@ -204,7 +185,7 @@ def show_command(out: Output, files: Flags, layers: int, **lacking: Any) -> None
         trace = (named_trace(path) or load_builtin(path)) if is_name else read_trace(path)
     with progress("Replaying the step"):
         summary = summarize(trace, layers)
-    out.answer(lambda: summary, lambda: format_trace(summary), summary.warnings)
+    out.show(lambda: summary, lambda: format_trace(summary), summary.warnings)
 
 
 def _import(files: Flags, batch_per_gpu: int | None, **lacking: Any) -> Trace:
@@ -220,7 +201,7 @@ def _import(files: Flags, batch_per_gpu: int | None, **lacking: Any) -> Trace:
 def _save(out: Output, trace: Trace) -> None:
     """Writes a new trace, and says what is in it and what to do with it."""
     write_trace(trace, out.paths["trace"], out.force)
-    out.answer(lambda: summarize(trace), lambda: format_recorded(summarize(trace)), trace.warnings)
+    out.show(lambda: summarize(trace), lambda: format_recorded(summarize(trace)), trace.warnings)
     if not out.as_json:
         note(next_step(trace, out.paths["trace"], {}))
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from emulator.cli import options
-from emulator.cli.output import Output, note, progress, warn
+from emulator.cli.options import Flags, ScenarioCommand, changes_option, file_option, flag_values
+from emulator.cli.output import Output, progress, warn
 from emulator.common.errors import InputError
 from emulator.report.text.validation import format_validation, validation_record
 from emulator.scenario.fields import parse_fields
@@ -15,11 +15,11 @@ from emulator.studies.runs import MeasuredRun, measured_runs
 from emulator.studies.validation import judge
 
 
-@click.command("validate", cls=options.ScenarioCommand)
+@click.command("validate", cls=ScenarioCommand)
 @click.argument("paths", nargs=-1, required=True, metavar="RUNS.csv...")
-@options.changes_option("--set", "overrides", help="Override the files. Repeatable.")
-@options.file_option("--plot", help="Draw predicted against measured: .png, .svg or .pdf.")
-def command(out: Output, paths: options.Flags, overrides: dict[str, Any], **flags: options.Flags) -> int:
+@changes_option("--set overrides", "Override the files. Repeatable.")
+@file_option("plot", "FILE", "Draw predicted against measured: .png, .svg or .pdf.")
+def command(out: Output, paths: Flags, overrides: dict[str, Any], **flags: Flags) -> int:
     """Compare predictions with measured runs: scenario files with measured_ms or measured_epoch.
 
     Columns measured_memory_mib and measured_oom (yes or no) are held against our peak and our verdict.
@@ -29,7 +29,7 @@ def command(out: Output, paths: options.Flags, overrides: dict[str, Any], **flag
       gpu-emulator validate runs.csv --plot errors.png
       gpu-emulator validate runs.csv --calibration box.yaml
     """
-    fields = parse_fields(options.flag_values(flags))
+    fields = parse_fields(flag_values(flags))
     out.check()
     runs: list[MeasuredRun | MemoryRun] = []
     errors, outcomes, peaks = [], [], []
@@ -54,8 +54,7 @@ def command(out: Output, paths: options.Flags, overrides: dict[str, Any], **flag
                 errors.append(error)
             update(done, len(runs))
     said = list(dict.fromkeys(map(str, errors)))
-    for fault in said:
-        note(f"error: {fault}")
+    warn(said, "error")
     if not (outcomes or peaks):
         return 2
     if "plot" in out.paths and outcomes:
@@ -64,8 +63,6 @@ def command(out: Output, paths: options.Flags, overrides: dict[str, Any], **flag
         out.draw(lambda: validation_figure(outcomes))
     elif "plot" in out.paths:
         warn([f"No row has a time, so {out.paths['plot']} was not drawn."])
-    out.answer(
-        lambda: validation_record(outcomes, peaks) | {"errors": said},
-        lambda: format_validation(outcomes, peaks),
-    )
+    record = validation_record(outcomes, peaks) | {"errors": said}
+    out.show(lambda: record, lambda: format_validation(outcomes, peaks))
     return 2 if errors else 0

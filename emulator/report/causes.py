@@ -132,16 +132,13 @@ def speedup_sentences(answers: Sequence[Prediction]) -> Iterator[str]:
         yield "There is no speedup: the recording holds only one rank's part of the model."
     elif 0 < len(given) < len(several):
         yield "No speedup is given where one GPU cannot hold the model."
-    elif not given and not in_tokens(
-        *several
-    ):  # few language models fit, and MFU says how well GPUs are used
+    elif not given and not in_tokens(*several):  # few language models fit on one, and they have MFU
         yield "There is no speedup: one GPU cannot hold the model."
     if any(answer.fits_memory and answer.one_gpu and not answer.one_gpu.fits for answer in given):
         yield "The speedup is over one GPU with enough memory: a real one would need a smaller batch."
-    above = {
-        answer.job.strategy.shards: answer for answer in given if (answer.efficiency or 0) > _SUPERLINEAR
-    }
-    for gain in dict.fromkeys(_gain(answer, efficiency_lost(answer) or {}) for answer in above.values()):
+    above = [answer for answer in given if (answer.efficiency or 0) > _SUPERLINEAR]
+    kinds = {answer.job.strategy.shards: answer for answer in above}.values()
+    for gain in dict.fromkeys(_gain(answer, efficiency_lost(answer) or {}) for answer in kinds):
         yield f"The speedup passes the GPU count because {gain}."
 
 

@@ -10,12 +10,8 @@ from emulator.prediction.predict import Prediction
 def peak_text(answer: Prediction) -> str:
     if not answer.peak_memory_bytes:
         return "unknown"
-    remark = (
-        " (does not fit)"
-        if answer.fits_memory is False
-        else " (a close call)" * bool(answer.memory_close_call)
-    )
-    return format_bytes(answer.peak_memory_bytes) + remark
+    remark = "does not fit" if answer.fits_memory is False else answer.memory_close_call and "a close call"
+    return format_bytes(answer.peak_memory_bytes) + f" ({remark})" * bool(remark)
 
 
 def verdict_text(answer: Prediction) -> str:

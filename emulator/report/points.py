@@ -1,7 +1,8 @@
 """Several answers together: what they share, what was varied, and how each point is named."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from emulator.common.errors import InputError
@@ -17,6 +18,8 @@ from emulator.scenario.fields import FIELDS
 Points = Sequence[Prediction]
 Rows = Sequence[Prediction | InputError]
 """These answer the rows of a file, where a bad row has its error in its place."""
+_MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
+_ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
 _BASELINE_TIMES = ("baseline_ms", "baseline_epoch", "baseline_throughput")
 
 
@@ -49,10 +52,8 @@ def shared_title(points: Points) -> str:
 def varied_fields(points: Points) -> list[str]:
     """Lists the fields that were asked differently, in the order of --help."""
     asked, searched = [point.asked for point in points], _searched(points)
-    names = [name for name in FIELDS if _differ(getattr(scenario, name) for scenario in asked)]
-    names = [
-        name for name in names if name not in searched and _differ(asked_value(one, name) for one in points)
-    ]
+    names = [name for name in FIELDS if name not in searched and _differ(map(attrgetter(name), asked))]
+    names = [name for name in names if _differ(asked_value(point, name) for point in points)]
     # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
     spread = [scenario for scenario in asked if scenario.gpus != 1 or scenario.nodes]
     for name in {"nodes", "gpus_per_node"}.intersection(names):
@@ -70,9 +71,7 @@ def _searched(points: Points) -> set[str]:
 
 def _follows(points: Points, name: str, others: Sequence[str]) -> bool:
     """Tells whether points that agree in `others` always agree in `name`."""
-    pairs = {
-        (repr([asked_value(point, other) for other in others]), point.scenario[name]) for point in points
-    }
+    pairs = {(point_name(point, others), point.scenario[name]) for point in points}
     return len(pairs) == len(dict(pairs))
 
 
@@ -83,6 +82,16 @@ def knock_on_fields(points: Points, varied: Sequence[str]) -> list[str]:
     names += [] if any(point.asked.global_batch for point in points) else ["batch_per_gpu"]
     named = {*varied, *_searched(points)}
     return [name for name in names if name not in named and len(values_of(points, name)) > 1]
+
+
+def column_fields(points: Points) -> list[str]:
+    """What the rows share is in the title, and what they do not is in a column."""
+    varied = varied_fields(points) or ["gpus"]
+    varied += knock_on_fields(points, varied)
+    if "gpus" in varied and "nodes" not in varied and any(point.scenario["nodes"] > 1 for point in points):
+        varied.append("nodes")
+    crowded = len(varied) > len(_MAIN_FIELDS)
+    return [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT) or not crowded]
 
 
 def point_name(point: Prediction, fields: Sequence[str]) -> str:
@@ -106,17 +115,13 @@ def _borrows_p2p(point: Prediction) -> bool:
     return bool(pcie and pcie.generation and not pcie.without_p2p and not gpu.p2p and preset)
 
 
-def p2p_sentences(points: Points) -> list[str]:
+def p2p_sentences(points: Points) -> Iterator[str]:
     """Where links are compared, one that the card cannot have would otherwise pass for its own PCIe."""
     borrowing = [point for point in points if _borrows_p2p(point) and point.scenario["gpus"] > 1]
-    return [
-        f"{link} here has peer-to-peer copies (P2P), which no {printable(label)} has. "
-        "For the real card over PCIe, use --link pcie."
-        for label, link in {
-            point.job.workload.gpu.label: point.scenario["link"] for point in borrowing
-        }.items()
-        if len(values_of(points, "link")) > 1
-    ]
+    links = {printable(point.job.workload.gpu.label): point.scenario["link"] for point in borrowing}
+    fix = "For the real card over PCIe, use --link pcie."
+    for gpu, link in links.items() if len(values_of(points, "link")) > 1 else ():
+        yield f"{link} here has peer-to-peer copies (P2P), which no {gpu} has. {fix}"
 
 
 def any_too_large(points: Points) -> bool:

@@ -104,9 +104,7 @@ def spans_trace(spans: Sequence[Span], scenario: str, passes: Sequence[Pass] = (
         place = places.setdefault(track, {"pid": group + 1, "tid": len(places) + len(_GROUPS) + 1})
         times = {"ts": first / 1e3, "dur": max(ends[track] - first - 1, 0) / 1e3}
         events.append({"ph": "X", "name": name, "cat": category, **place, **times, "args": details})
-    names = [
-        {"ph": "M", "name": "thread_name", **at, "args": {"name": track}} for track, at in places.items()
-    ]
+    names = [{"ph": "M", "name": "thread_name", **places[track], "args": {"name": track}} for track in places]
     for pid in sorted({place["pid"] for place in places.values()}):
         order = 0 if pid == _SCHEDULE + 1 else pid
         names.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": _GROUPS[pid - 1]}})

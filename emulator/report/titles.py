@@ -70,12 +70,9 @@ def title_lines(answer: Prediction) -> str:
 
 
 def schedule_name(answer: Prediction) -> str:
-    pipeline = answer.job.pipeline
-    name, chunks = (
-        _SCHEDULES.get(pipeline.schedule, pipeline.schedule),
-        len(pipeline.stages) // pipeline.ranks,
-    )
-    return name + f" with {chunks} chunks a stage" * (chunks > 1)
+    pipeline, name = answer.job.pipeline, answer.job.pipeline.schedule
+    chunks = len(pipeline.stages) // pipeline.ranks
+    return _SCHEDULES.get(name, name) + f" with {chunks} chunks a stage" * (chunks > 1)
 
 
 def gpu_label(answer: Prediction) -> str:
@@ -111,9 +108,8 @@ def _layout(answer: Prediction) -> str:
     fields, split = answer.scenario, degrees(answer.scenario, "tp", "cp", "pp")
     replicas = split and f"{split} × {plural(answer.job.replicas, 'replica')}"
     options = fields["sequence_parallel"] and "sequence parallel", fields["tp_overlap"] and "tp overlap"
-    return joined(
-        ", ", replicas, degrees(fields, "ep"), fields["pp_schedule"] and schedule_name(answer), *options
-    )
+    schedule = fields["pp_schedule"] and schedule_name(answer)
+    return joined(", ", replicas, degrees(fields, "ep"), schedule, *options)
 
 
 def batch_text(answer: Prediction, samples: int) -> str:
@@ -125,9 +121,8 @@ def batch_text(answer: Prediction, samples: int) -> str:
 
 def _batch(answer: Prediction) -> str:
     text = batch_text(answer, answer.scenario["batch_per_gpu"]) if answer.batch_known else "batch as recorded"
-    return text + f" × {answer.scenario['accumulation']:,} micro-batches" * (
-        answer.job.batch.accumulation > 1
-    )
+    count = answer.job.batch.accumulation
+    return text + f" × {answer.scenario['accumulation']:,} micro-batches" * (count > 1)
 
 
 def _precision(answer: Prediction) -> str:

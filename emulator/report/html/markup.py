@@ -58,18 +58,14 @@ def _escaped(text: object) -> str:
     return text if isinstance(text, Markup) else html.escape(printable(text))
 
 
-def join(children: Iterable[object]) -> Markup:
-    return Markup("".join(map(_escaped, children)))
-
-
 def tag(name: str, *children: object, kind: str = "", column: object = "") -> Markup:
     """`name` and `kind` (its class) are ours, never a user's. `column` labels a cell on a narrow screen."""
     attribute = f' class="{kind}"' * bool(kind) + f' data-column="{_escaped(column)}"' * bool(column)
-    return Markup(f"<{name}{attribute}>{join(children)}</{name}>")
+    return Markup(f"<{name}{attribute}>{''.join(map(_escaped, children))}</{name}>")
 
 
 def paragraphs(*sentences: str, kind: str = "") -> Markup:
-    return join(tag("p", sentence, kind=kind) for sentence in sentences if sentence)
+    return Markup("".join(tag("p", sentence, kind=kind) for sentence in sentences if sentence))
 
 
 def preformatted(text: str, kind: str = "") -> Markup:
@@ -79,17 +75,13 @@ def preformatted(text: str, kind: str = "") -> Markup:
 def table(rows: Sequence[Sequence[object]], align: str) -> Markup:
     """The first row is the header. On a narrow screen, a row of many cells wraps."""
 
-    def row(cells: Sequence[object], name: str) -> Markup:
-        sided = zip(cells, align, rows[0], strict=True)
-        return tag(
-            "tr", *(tag(name, cell, kind="r" * (side == "r"), column=top) for cell, side, top in sided)
-        )
+    def row(texts: Sequence[object], name: str) -> Markup:
+        cells = zip(texts, ["r" * (side == "r") for side in align], rows[0], strict=True)
+        return tag("tr", *(tag(name, text, kind=kind, column=column) for text, kind, column in cells))
 
-    head, body = (
-        tag("thead", row(rows[0], "th")),
-        tag("tbody", *(row(cells, "td") for cells in rows[1:] if any(cells))),
-    )
-    return tag("div", tag("table", head, body), kind="scroll" + " many" * (len(align) > 4))
+    body = tag("tbody", *(row(texts, "td") for texts in rows[1:] if any(texts)))
+    whole = tag("table", tag("thead", row(rows[0], "th")), body)
+    return tag("div", whole, kind="scroll" + " many" * (len(align) > 4))
 
 
 def cards(figures: Iterable[Sequence[str]]) -> Markup:

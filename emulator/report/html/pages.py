@@ -42,11 +42,9 @@ def _wide_chart(description: str, draw: Callable[[Axes, int], None], height: flo
 
 
 def _scaling(points: Points) -> Iterator[Markup]:
-    curves = {
-        name: _svg(partial(draw_scaling, points=points, measure=name), 4.2) for name in measures_of(points)
-    }
     yield tag("h2", "Scaling")
-    yield tag("div", *(image(svg, f"Curves of {name}") for name, svg in curves.items()), kind="charts")
+    curves = {name: partial(draw_scaling, points=points, measure=name) for name in measures_of(points)}
+    yield tag("div", *(image(_svg(curves[name], 4.2), f"Curves of {name}") for name in curves), kind="charts")
     height = 1.7 + 0.26 * min(len(points), MOST_BARS)
     yield _wide_chart("Each point's step, by phase", lambda axes, n: draw_phases(axes, points, n), height)
 
@@ -62,12 +60,11 @@ def _step(answer: Prediction, heading: str) -> Iterator[Markup]:
         if phase.busy_seconds:
             own, busy = format_seconds(phase.seconds, step), format_seconds(phase.busy_seconds, step)
             rows.append([name, own, f"{phase.seconds / step:.0%}", busy])
-    held = paragraphs(f"Memory is {memory.memory_text(answer)}.")
+    words = memory.memory_text(answer)
+    held = paragraphs(f"Memory is {words}.")
     if answer.memory_bytes:
         height = 2.2 + 0.35 * len(memory.memory_groups(answer, MOST_BARS))
-        held = image(
-            _svg(lambda axes: draw_memory(axes, answer), height), f"Memory: {memory.memory_text(answer)}"
-        )
+        held = image(_svg(lambda axes: draw_memory(axes, answer), height), f"Memory: {words}")
     yield tag("div", table(rows, "lrrr"), held, kind="charts")
 
 
@@ -115,6 +112,5 @@ def plan_page(plan: Plan, command: str) -> str:
             *_step(answer, "One step of it"),
             *_scaling(scaling_around(answer)),
         ]
-    return document(
-        plan_text.plan_title(plan), *parts, *_ending(plan_text.assumptions(plan), answer, command)
-    )
+    parts += _ending(plan_text.assumptions(plan), answer, command)
+    return document(plan_text.plan_title(plan), *parts)

@@ -1,9 +1,6 @@
 """Each kind of answer as HTML, without pictures: the top of its page, and what a notebook shows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from emulator.common.text import plural
 from emulator.common.units import format_bytes, format_seconds
@@ -20,11 +17,10 @@ from emulator.report.text.sweep import answer_table, table_sentences
 from emulator.report.text.what_if import format_what_if
 from emulator.report.wording import currency_of, epochs_of, money, spread
 from emulator.studies.advice import Advice
+from emulator.studies.observed import Observation
+from emulator.studies.plan.result import Plan
 
-if TYPE_CHECKING:
-    from emulator.studies.observed import Observation
-    from emulator.studies.plan.result import Plan
-
+Parts = Iterator[Markup]
 _DETAILS = tag("h2", "For the engineers")
 
 
@@ -33,9 +29,7 @@ def warnings_of(points: Points) -> Markup:
 
 
 def figures(answer: Prediction) -> Markup:
-    rows = [
-        [name, value, f"90%: {ends.strip('()')}", note] for name, value, ends, note in result_rows(answer)
-    ]
+    rows = [[name, text, f"90%: {ends[1:-1]}", note] for name, text, ends, note in result_rows(answer)]
     if peak := answer.peak_memory_bytes:
         notes = []
         if capacity := answer.memory_capacity_bytes:
@@ -45,7 +39,7 @@ def figures(answer: Prediction) -> Markup:
     return cards(rows)
 
 
-def _overview(answer: Prediction, cost: float | None, currency: str, offer: str = "") -> Iterator[Markup]:
+def _overview(answer: Prediction, cost: float | None, currency: str, offer: str = "") -> Parts:
     """Gives a heading, days and money for a reader who pays for the job. `offer` is from the price file."""
     seconds, machine, (low, high) = answer.real_seconds or 0.0, answer.job.machine, spread(answer)
     data, epochs, time = titles.data_text(answer), epochs_of(answer), format_seconds(seconds)
@@ -75,9 +69,7 @@ def _overview(answer: Prediction, cost: float | None, currency: str, offer: str 
     yield paragraphs(*causes.failure_sentences(answer)[:1], note)
 
 
-def prediction_summary(
-    answer: Prediction, advice: Advice, seen: Observation | None = None
-) -> Iterator[Markup]:
+def prediction_summary(answer: Prediction, advice: Advice, seen: Observation | None = None) -> Parts:
     heading, overview = tag("h1", titles.title(answer)), list[Markup]()
     if answer.real_seconds and (answer.cost is not None or answer.goodput):
         heading, *overview = _overview(answer, answer.cost, currency_of(answer))
@@ -98,19 +90,19 @@ def prediction_summary(
             yield tag("ul", *items)
 
 
-def versus_summary(first: Prediction, second: Prediction, changed: Sequence[str]) -> Iterator[Markup]:
+def versus_summary(first: Prediction, second: Prediction, changed: Sequence[str]) -> Parts:
     yield paragraphs(*versus_sentences(first, second, changed))
     yield table(list(versus_rows(first, second, changed)), "lrrr")
     yield warnings_of([second])
 
 
-def sweep_summary(points: Points) -> Iterator[Markup]:
+def sweep_summary(points: Points) -> Parts:
     yield tag("h1", shared_title(points) or "Sweep")
     yield paragraphs(fastest_text(points), kind="lead")
     yield from (table(*answer_table(points)), paragraphs(*table_sentences(points)), warnings_of(points))
 
 
-def plan_summary(plan: Plan) -> Iterator[Markup]:
+def plan_summary(plan: Plan) -> Parts:
     best, title, headline = plan.recommended, plan_text.plan_title(plan), plan_text.headline(plan)
     if best and best.prediction.real_seconds:
         cost, offer = best.cost if plan.is_priced else None, "" if plan.layouts else best.machine

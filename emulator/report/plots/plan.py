@@ -1,7 +1,6 @@
 """Cost against time, for every option of a plan; or without prices, where each layout's step goes."""
 
 import textwrap
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,11 +9,11 @@ from emulator.common.errors import InputError
 from emulator.common.units import time_unit
 from emulator.report.plots import style
 from emulator.report.plots.pictures import new_figure, plain
+from emulator.report.plots.step import stack
 from emulator.report.text import layouts
 from emulator.report.text.plan import plan_title
 from emulator.studies.plan.result import Plan
 
-_HATCHES = ("", "//", "..", "xx", "\\\\", "--")
 _REACH = 3
 """Options that are this many times slower or dearer than the whole frontier would only squeeze it."""
 
@@ -27,22 +26,13 @@ def frontier_figure(plan: Plan) -> Figure:
 
 def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
     steps = [layouts.seconds_by_cause(option) for option in plan.frontier]
-    (unit, length), ends = time_unit(sum(steps[0].values())), [0.0] * len(steps)
-    for index, (cause, hatch) in enumerate(zip(layouts.CAUSES, _HATCHES, strict=True)):
-        if any(widths := [step[cause] / length for step in steps]):
-            look: dict[str, Any] = {
-                "color": style.line_style(index)["color"],
-                "hatch": hatch,
-                "edgecolor": "white",
-            }
-            axes.barh(range(len(steps)), widths, 0.6, ends, label=cause.removeprefix("the "), **look)
-            ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    unit, length = time_unit(sum(steps[0].values()))
+    fills = {cause: phases[0] if phases else "forward" for cause, phases in layouts.CAUSES.items()}
+    stack(axes, steps, fills, length)
     names = [layouts.option_name(way) + " (recommended)" * (way is plan.recommended) for way in plan.frontier]
-    names = [textwrap.fill(f"{number}. {name}", 36) for number, name in enumerate(names, 1)]
-    axes.set_yticks(range(len(steps)), names, fontsize="small")
-    axes.invert_yaxis()
+    style.name_rows(axes, [textwrap.fill(f"{number}. {name}", 36) for number, name in enumerate(names, 1)])
     axes.set(xlabel=f"step ({unit})")
-    style.tidy(axes, "Where each layout's step goes (shorter is better)")
+    style.tidy(axes, "Where each layout's step goes (shorter is better)", grid="x")
     style.legend_below(axes, min(legend_columns, 2))
 
 
@@ -62,17 +52,15 @@ def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
     x, y = [option.seconds / length for option in frontier], [option.cost for option in frontier]
     axes.plot(x, y, color=style.GREY, linewidth=1, drawstyle="steps-post")
     machines = [option.machine for option in frontier]
-    for place, (option, seconds) in enumerate(zip(frontier, x, strict=True)):
+    for row, (option, seconds) in enumerate(zip(frontier, x, strict=True)):
         index = list(dict.fromkeys(machines)).index(option.machine)
-        look, first = style.line_style(index, joined=False), machines.index(option.machine) == place
+        look, first = style.line_style(index, joined=False), machines.index(option.machine) == row
         # A slower run costs more in proportion, so the interval is a slanted line.
         ends = [[figure * factor for factor in option.spread] for figure in (seconds, option.cost)]
         axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
         label = plain(option.machine, 28) if first and index < style.MOST_SERIES else None
         axes.plot(seconds, option.cost, label=label, markersize=7, **look)
-        axes.annotate(
-            str(place + 1), (seconds, option.cost), (-7, -13), textcoords="offset points", ha="right"
-        )
+        axes.annotate(f"{row + 1}", (seconds, option.cost), (-7, -13), textcoords="offset points", ha="right")
         times, costs = times + ends[0], costs + ends[1]
     axes.plot([], [], color=style.GREY, linewidth=1, alpha=0.6, label="90% interval (slanted)")
     if best := plan.recommended:

@@ -16,15 +16,7 @@ from emulator.report import wording
 from emulator.report.plots import style
 from emulator.report.plots.pictures import new_figure, plain
 from emulator.report.plots.step import MOST_BARS, draw_phases
-from emulator.report.points import (
-    Points,
-    any_too_large,
-    asked_value,
-    point_name,
-    shared_title,
-    values_of,
-    varied_fields,
-)
+from emulator.report.points import Points, asked_value, point_name, shared_title, values_of, varied_fields
 
 MEASURES = {
     "epoch": "Epoch time (lower is better)",
@@ -32,6 +24,11 @@ MEASURES = {
     "throughput": "Throughput (higher is better)",
     "speedup": "Speedup over one GPU",
     "mfu": "MFU (higher is better)",
+}
+_LACKING = {
+    "epoch": "there is no epoch to draw. Add samples, tokens or dataset, or draw the step.",
+    "speedup": "there is no speedup to draw: one GPU cannot hold the model. Draw the throughput.",
+    "mfu": "there is no MFU to draw: it is for transformers. Draw the throughput.",
 }
 _HOLLOW: dict[str, Any] = {"fillstyle": "none", "markersize": 9, "linestyle": ""}
 _MOST_TICKS = 12
@@ -85,9 +82,8 @@ def _series(points: Points) -> tuple[str, dict[str, list[Prediction]]]:
         return grouped
 
     if len(values_of(points, "gpus")) == 1 and varied:
-        across = max(
-            varied, key=lambda name: (_are_numbers(values_of(points, name)), len(values_of(points, name)))
-        )
+        values = {name: values_of(points, name) for name in varied}
+        across = max(varied, key=lambda name: (_are_numbers(values[name]), len(values[name])))
         return across, lines([name for name in varied if name != across])
     # Node counts that only follow the GPU count belong on one line.
     joined = lines([name for name in varied if name not in ("gpus", "nodes", "gpus_per_node")])
@@ -102,22 +98,16 @@ def _are_numbers(values: Any) -> bool:
 
 def _estimate(point: Prediction, measure: str, work: str) -> tuple[float, float, float]:
     """Gives the figure, and the ends of its interval."""
-    if measure == "speedup":
-        if not (point.speedup and point.speedup_low and point.speedup_high):
-            raise InputError(
-                "there is no speedup to draw: one GPU cannot hold the model. Draw the throughput."
-            )
-        return point.speedup, point.speedup_low, point.speedup_high
+    times = {"epoch": point.epoch_seconds, "step": point.step_seconds}
+    rates = {"throughput": wording.throughput(point, work), "mfu": 100 * (point.mfu or 0)}
     low, high = wording.spread(point)
-    if measure == "mfu" and not point.mfu:
-        raise InputError("there is no MFU to draw: it is for transformers. Draw the throughput.")
-    if measure in ("throughput", "mfu"):
-        rate = 100 * (point.mfu or 0) if measure == "mfu" else wording.throughput(point, work)
+    if seconds := times.get(measure):
+        return seconds, seconds * low, seconds * high
+    if rate := rates.get(measure):
         return rate, rate / high, rate / low
-    seconds = point.step_seconds if measure == "step" else point.epoch_seconds
-    if seconds is None:
-        raise InputError("there is no epoch to draw. Add samples, tokens or dataset, or draw the step.")
-    return seconds, seconds * low, seconds * high
+    if measure == "speedup" and point.speedup and point.speedup_low and point.speedup_high:
+        return point.speedup, point.speedup_low, point.speedup_high
+    raise InputError(_LACKING[measure])
 
 
 def _draw_curves(axes: Axes, points: Points, measure: str) -> list[Line2D]:
@@ -156,7 +146,7 @@ def _draw_curves(axes: Axes, points: Points, measure: str) -> list[Line2D]:
         handles += axes.plot(ends, ideal, label="ideal", **style.IDEAL)
         extent += counts
     handles.append(Line2D([], [], color=style.GREY, marker="|", markersize=13, ls="", label="90% interval"))
-    if any_too_large(points):
+    if any(point.fits_memory is False for point in points):
         hollow = "hollow: does not fit in memory"
         handles.append(Line2D([], [], label=hollow, color=style.GREY, marker="o", **_HOLLOW))
     logarithmic = axes.get_xscale() == "log" and across == "gpus"

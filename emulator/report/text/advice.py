@@ -24,7 +24,7 @@ _HOW = {
     ("cudnn_v8", False): "set TORCH_CUDNN_V8_API_DISABLED=1",
     ("precision", "tf32"): 'torch.set_float32_matmul_precision("high"), which rounds more',
 }
-"""These say what a script does for a field's value, where the flag does not say."""
+"""These say how a script sets a field's value, where the flag leaves that unclear."""
 
 
 def findings(answer: Prediction, advice: Advice) -> Iterator[str]:
@@ -57,17 +57,14 @@ def sections(answer: Prediction, advice: Advice) -> Iterator[tuple[str, list[lis
         without = " without offloading" * bool(rows)
         yield f"{larger.changes['gpus']:,} GPUs would hold it{without}:", [_row(answer, larger)]
     elif not rows:
-        yield (
-            "More GPUs, split as these are, did not fit either. `gpu-emulator plan` searches other splits.",
-            [],
-        )
+        fix = "`gpu-emulator plan` searches other splits."
+        yield f"More GPUs, split as these are, did not fit either. {fix}", []
 
 
 def _link_part(best: Suggestion) -> str:
     job, scenario = best.estimate.setup.job, best.estimate.setup.scenario
-    what = (
-        "the link and the network take" if job.machine.node_count > 1 else "the link between the GPUs takes"
-    )
+    across = job.machine.node_count > 1
+    what = "the link and the network take" if across else "the link between the GPUs takes"
     if job.strategy.one_process or scenario.is_split:
         cause = ""
     elif "weights" in job.strategy.shards:
@@ -78,9 +75,8 @@ def _link_part(best: Suggestion) -> str:
         cause = ": the replicas sum their gradients"
     verdict = " A faster link would buy next to nothing." * (best.link_share < WORTHWHILE)
     if offload := best.estimate.phases.get("offload"):
-        verdict = (
-            f" Offloading, over PCIe and on the CPU, takes {share_text(offload.seconds / best.step_seconds)}."
-        )
+        share = share_text(offload.seconds / best.step_seconds)
+        verdict = f" Offloading, over PCIe and on the CPU, takes {share}."
     return f"With the first, {what} {share_text(best.link_share)} of the step{cause}.{verdict}"
 
 
@@ -102,8 +98,7 @@ def _row(answer: Prediction, suggestion: Suggestion) -> list[str]:
         "may need retuning": suggestion.global_batch != answer.job.step_samples and "gpus" not in changes,
         "needs host memory": changes.get("offload", "none") != "none",
         "a close call for memory": suggestion.estimate.close_call,
-        f"under {after.framework}": after.framework != answer.scenario["framework"]
-        and "framework" not in changes,
+        f"under {after.framework}": after.framework != changes.get("framework", answer.scenario["framework"]),
         **{how: changes.get(name) == value for (name, value), how in _HOW.items()},
     }
     return [flags_text(changes), result, "; ".join([change, *filter(remarks.get, remarks)])]
@@ -119,11 +114,8 @@ def format_advice(answer: Prediction, advice: Advice) -> Iterator[str]:
 def advice_record(answer: Prediction, advice: Advice) -> dict[str, object]:
     def record(suggestion: Suggestion) -> dict[str, object]:
         figures = {name: value for name, value in vars(suggestion).items() if name != "estimate"}
-        return {
-            "flags": flags_text(suggestion.changes),
-            **figures,
-            "launch": keys_for(answer, suggestion.changes),
-        }
+        keys = keys_for(answer, suggestion.changes)
+        return {"flags": flags_text(suggestion.changes), **figures, "launch": keys}
 
     return {
         **vars(advice),
@@ -155,16 +147,12 @@ def cause_text(answer: Prediction, cause: Cause) -> str:
 
 def verdict(answer: Prediction, seen: Observation) -> Iterator[str]:
     """Says whether the time is expected. The causes, if any, follow the last sentence."""
-    yours, ratio = (
-        f"Your {seen.period} of {format_seconds(seen.seconds)}",
-        seen.seconds / seen.predicted_seconds,
-    )
-    predicted = (
-        f"{format_seconds(seen.predicted_seconds)} predicted {range_text(answer, seen.predicted_seconds)}"
-    )
+    expected, yours = seen.predicted_seconds, f"Your {seen.period} of {format_seconds(seen.seconds)}"
+    predicted = f"{format_seconds(expected)} predicted {range_text(answer, expected)}"
     if seen.expected:
         yield f"{yours} is as expected: it lies in the range of the {predicted}."
         return
+    ratio = seen.seconds / expected
     factor = f"{max(ratio, 1 / ratio):,.1f}× {'slower' if ratio > 1 else 'faster'}"
     yield f"{yours} is not expected: it is {factor} than the {predicted}."
     if seen.period_guessed and answer.step_seconds_high < seen.seconds < (answer.epoch_seconds_low or 0):
@@ -173,15 +161,14 @@ def verdict(answer: Prediction, seen: Observation) -> Iterator[str]:
     if answer.epoch_seconds is None and ratio > _SURELY_NOT_A_STEP:
         yield "If it is an epoch, add --samples or --dataset."
     elif not seen.causes:
-        check = "the model, batch, precision and data set" + ", and that the timer waits for the GPUs" * (
-            ratio < 1
-        )
+        check = "the model, batch, precision and data set"
+        check += ", and that the timer waits for the GPUs" * (ratio < 1)
         yield f"No plausible link, host or loader speed explains it. Check {check}."
     if seen.causes:
         yield "Any one of these would explain it:"
 
 
-def format_observation(answer: Prediction, seen: Observation | None) -> list[str]:
-    return (
-        [*verdict(answer, seen), *(f"  {cause_text(answer, cause)}" for cause in seen.causes)] if seen else []
-    )
+def format_observation(answer: Prediction, seen: Observation | None) -> Iterator[str]:
+    if seen:
+        yield from verdict(answer, seen)
+        yield from (f"  {cause_text(answer, cause)}" for cause in seen.causes)

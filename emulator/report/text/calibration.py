@@ -38,23 +38,21 @@ def machine_title(calibration: Calibration) -> str:
         return printable(label)
     machine = build_interconnect(gpu, None, (gpus // nodes,) * nodes, None, calibration=calibration)
     link = machine.description if known else calibration.link  # the generation would be the stand-in's
-    return printable(
-        joined(" · ", label, gpus > nodes and link, calibration.network and machine.network_description)
-    )
+    network = calibration.network and machine.network_description
+    return printable(joined(" · ", label, gpus > nodes and link, network))
 
 
 def _curve_table(calibration: Calibration) -> str:
-    rows = [("measured", "on", "sizes", "shortest", "best rate", "left-out error, median", "worst")]
+    rows = [["measured", "on", "sizes", "shortest", "best rate", "left-out error, median", "worst"]]
     for curve in calibration.curves:
         name = curve.op + ", together" * (curve.op == "copy-peer" and curve.gpus > 2)
         sizes = [sample.bytes for sample in curve.samples] or curve.bytes
         ends = " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes)))))
         best = max(bus_bandwidth(curve, *point) for point in zip(curve.bytes, curve.seconds, strict=True))
         rate = f"{best / 1e9:,.2f} GB/s" if best >= 1e8 else f"{best / 1e6:.1f} MB/s"
-        median, worst = (
-            "" if error is None else f"{error:.1%}" for error in (curve.median_error, curve.worst_error)
-        )
-        rows.append((name, placement(curve), ends, format_seconds(curve.seconds[0]), rate, median, worst))
+        left_out = curve.median_error, curve.worst_error
+        errors = ["" if error is None else f"{error:.1%}" for error in left_out]
+        rows.append([name, placement(curve), ends, format_seconds(curve.seconds[0]), rate, *errors])
     return format_table(rows, "lllrrrr")
 
 

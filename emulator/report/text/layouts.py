@@ -105,11 +105,8 @@ def cautions(plan: Plan, best: Option) -> Iterator[str]:
     if best is not plan.frontier[0]:
         gain = 1 - fastest.step_seconds / own.step_seconds
         share = "under 0.1%" if gain < 0.001 else f"{gain:.1%}"
-        why = (
-            "it is a close call for memory"
-            if fastest.close_call and not own.close_call
-            else "this one is simpler"
-        )
+        cramped = fastest.close_call and not own.close_call
+        why = "it is a close call for memory" if cramped else "this one is simpler"
         yield f"Layout 1 is {share} faster, but {why}."
     if others := [str(index + 1) for index in map(plan.frontier.index, plan.too_close) if index]:
         yield (
@@ -154,10 +151,8 @@ def table(plan: Plan) -> Table:
     for number, option in enumerate(plan.frontier, 1):
         step, memory = _estimate(option).step_seconds, _estimate(option).memory
         times = format_seconds(step, fastest), f"{step / fastest - 1:+.1%}" * (number > 1)
-        peak, remark = (
-            format_bytes(memory.most) if memory else "unknown",
-            "recommended" * (option is plan.recommended),
-        )
+        peak = format_bytes(memory.most) if memory else "unknown"
+        remark = "recommended" * (option is plan.recommended)
         rows.append([str(number), option_name(option), *times, peak, remark])
     return rows, "rlrrrl"
 
@@ -171,10 +166,9 @@ def assumptions(plan: Plan, layouts: Layouts) -> Iterator[str]:
     if not (best := plan.recommended):
         return
     least, batch = layouts.least_step_seconds or 0.0, layouts.asked.global_batch
-    early = ", since the search stopped early" * (least != _estimate(plan.frontier[0]).step_seconds)
     margin = math.ceil(1000 * (1 - least / _estimate(best).step_seconds)) / 1000
     yield (
-        f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}{early}. "
+        f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}. "
         "Kernels, compilation, the experts' dispatch and what you gave were not varied."
     )
     if best.asked.framework and best.gpus > 1 and best.asked.stack.trainer:

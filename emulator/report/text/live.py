@@ -24,11 +24,8 @@ def _result_rows(report: Report) -> Iterator[tuple[str, str, str]]:
         yield "step", format_seconds(report.step_seconds), f"predict gives {alone}"
     if report.batches:
         stalled, batches = report.stall_seconds, f"{report.batches:,} batch{'es' * (report.batches > 1)}"
-        yield (
-            "loader stalls",
-            format_seconds(stalled),
-            f"{stalled / report.seconds:.0%} of the run, over {batches}",
-        )
+        share = f"{stalled / report.seconds:.0%} of the run"
+        yield "loader stalls", format_seconds(stalled), f"{share}, over {batches}"
     if peaks := report.memory_bytes:
         others = f", {format_bytes(max(peaks[1:]))} on the others," if peaks[1:] else ""
         capacity = format_bytes(report.memory_capacity_bytes)

@@ -41,9 +41,8 @@ def plan_title(plan: Plan) -> str:
         return "No plan"
     answer = plan.frontier[0].prediction
     (model, *_, data), epochs = named_parts(answer).values(), epochs_of(answer)
-    return f"{model} · {data}" + f" · {plural(epochs, 'epoch')}" * (
-        epochs > 1 or not answer.scenario["tokens"]
-    )
+    counted = epochs > 1 or not answer.scenario["tokens"]
+    return joined(" · ", model, data, counted and plural(epochs, "epoch"))
 
 
 def _strategy(option: Option) -> str:
@@ -99,10 +98,8 @@ def cautions(plan: Plan) -> Iterator[str]:
     seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
     if not plan.limits.allow(seconds, cost):
         worst = f"{format_seconds(seconds)} and {money(cost, plan.currency)}"
-        safe = (
-            f"The safe choice is {_choice(plan, plan.safe)}" if plan.safe else "No option is sure to make it"
-        )
-        yield f"It could miss: its range reaches {worst}. {safe}."
+        safe = plan.safe and f"The safe choice is {_choice(plan, plan.safe)}"
+        yield f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it'}."
     for index, other in enumerate(plan.too_close[:_MOST_RUNNERS_UP]):
         opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
         yield f"{opening} {_choice(plan, other)}."
@@ -111,7 +108,7 @@ def cautions(plan: Plan) -> Iterator[str]:
 def frontier_table(plan: Plan) -> tuple[str, Table]:
     """Gives the table's heading too."""
     if plan.layouts:
-        return "The fastest layouts that fit, leaving out minor variants:", layouts.table(plan)
+        return "The fastest layouts that were simulated, leaving out minor variants:", layouts.table(plan)
     cost, others = f"cost {plan.currency}".strip(), [name for name in plan.varied if name not in _OWN_COLUMNS]
     rows = [["", "machine", "GPUs", "time", cost, "time's range", "settings", "global batch", ""]]
     for number, option in enumerate(plan.frontier, 1):

@@ -43,20 +43,17 @@ def result_rows(answer: Prediction) -> Iterator[list[str]]:
         yield row("total", answer.total_seconds, plural(epochs, "epoch"))
     if answer.epoch_seconds and answer.steps_per_epoch:
         hours = f", {rate_figure(answer.epoch_seconds * gpus / 3600)} GPU-hours" * (language and gpus > 1)
-        yield row(
-            wording.period_name(answer), answer.epoch_seconds, plural(answer.steps_per_epoch, "step") + hours
-        )
+        steps = plural(answer.steps_per_epoch, "step")
+        yield row(wording.period_name(answer), answer.epoch_seconds, steps + hours)
     note = f"{rate_figure(answer.samples_per_second)} samples/s" * answer.batch_known
     if language:
         note = plural(answer.job.step_samples * wording.tokens_per_sample(answer), "token")
     yield row("step", answer.step_seconds, note)
     if (rate := answer.tokens_per_second) and (language or answer.mfu):
-        notes = (
-            gpus > 1 and f"{rate_figure(rate / gpus)} per GPU",
-            answer.mfu and f"MFU {wording.mfu_text(answer)}",
-        )
+        per_gpu = gpus > 1 and f"{rate_figure(rate / gpus)} per GPU"
+        note = wording.joined(", ", per_gpu, answer.mfu and f"MFU {wording.mfu_text(answer)}")
         interval = f"({rate_figure(rate / high)} to {rate_figure(rate / low)})"
-        yield ["tokens/s", rate_figure(rate), interval, wording.joined(", ", *notes)]
+        yield ["tokens/s", rate_figure(rate), interval, note]
     if gpus > 1 and answer.speedup:
         interval = f"({answer.speedup_low:,.1f} to {answer.speedup_high:,.1f})"
         yield ["speedup", f"{answer.speedup:,.2f}×", interval, f"efficiency {answer.efficiency:.0%}"]

@@ -95,7 +95,7 @@ def format_found(found: Found, with_yaml: bool) -> str:
 
 def found_record(found: Found) -> dict[str, object]:
     return {
-        "default": {name: getattr(found.default, name) for name in vars(found.searched)},
+        "default": {name: getattr(found.default, name) for name in found.searched.__struct_fields__},
         "searched": found.searched,
         **dict(zip(("gain", "gain_low", "gain_high"), found.gain, strict=True)),
         "schedule": found.schedule,

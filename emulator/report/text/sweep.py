@@ -9,30 +9,9 @@ from emulator.common.units import format_seconds
 from emulator.prediction.predict import Prediction
 from emulator.report import causes, memory, wording
 from emulator.report.basis import basis_sentences
-from emulator.report.points import (
-    Points,
-    Rows,
-    asked_value,
-    knock_on_fields,
-    p2p_sentences,
-    shared_title,
-    varied_fields,
-)
+from emulator.report.points import Points, Rows, asked_value, column_fields, p2p_sentences, shared_title
 from emulator.report.text.launch import format_reading
 from emulator.report.text.table import Table, format_table, paragraphs
-
-_MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
-_ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
-
-
-def _shown_fields(points: Points) -> list[str]:
-    """What the rows share is in the title, and what they do not is in a column."""
-    varied = varied_fields(points) or ["gpus"]
-    varied += knock_on_fields(points, varied)
-    if "gpus" in varied and "nodes" not in varied and any(point.scenario["nodes"] > 1 for point in points):
-        varied.append("nodes")
-    crowded = len(varied) > len(_MAIN_FIELDS)
-    return [name for name in varied if name in (*_MAIN_FIELDS, *_ALSO_KEPT) or not crowded]
 
 
 def _cells(answer: Prediction, unit: str, cost_name: str) -> list[str]:
@@ -56,14 +35,11 @@ def _cells(answer: Prediction, unit: str, cost_name: str) -> list[str]:
 def answer_table(answers: Rows, numbered: bool = False) -> Table:
     """A column that says nothing about any row is left out."""
     points = [answer for answer in answers if isinstance(answer, Prediction)]
-    fields, unit, cost = _shown_fields(points), wording.work_unit(points), wording.cost_name(points)
-    period, optional = (
-        wording.period_name(*points),
-        ["speedup", "efficiency", "goodput", "with failures", cost],
-    )
-    rows = [
-        ["row", *fields, "total", period, "step", "", f"{unit}/s", "MFU", *optional, "memory", "bound by"]
-    ]
+    fields, unit, cost = column_fields(points), wording.work_unit(points), wording.cost_name(points)
+    period = wording.period_name(*points)
+    optional = ["speedup", "efficiency", "goodput", "with failures", cost]
+    figures = ["total", period, "step", "", f"{unit}/s", "MFU", *optional, "memory", "bound by"]
+    rows = [["row", *fields, *figures]]
     for number, answer in enumerate(answers, 1):
         if isinstance(answer, Prediction):
             values = [wording.value_text(asked_value(answer, name)) for name in fields]
@@ -127,7 +103,5 @@ def format_csv_rows(rows: Rows, carried: Sequence[Mapping[str, str]] = ()) -> st
 
 def format_records(records: Sequence[Mapping[str, Any]]) -> str:
     """Writes CSV, without the columns that are empty throughout."""
-    keys = dict.fromkeys(key for record in records for key in record)
-    return format_csv(
-        records, [key for key in keys if any(record.get(key) is not None for record in records)]
-    )
+    used = {key for record in records for key, value in record.items() if value is not None}
+    return format_csv(records, list({key: None for record in records for key in record if key in used}))

@@ -34,11 +34,9 @@ def format_recorded(summary: TraceSummary) -> str:
     rows = [("model", joined(", ", size, *counts, summary.flops and f"{_flops(summary.flops)} a step"))]
     if summary.shares_model:
         rows.append(("ranks", "share one model; this is one rank's part"))
-    habits = [
-        name for name in ("optimizer", "input_on", "sync", "strategy", "compile") if getattr(loop, name)
-    ]
-    if habits:
-        rows.append(("loop", ", ".join(f"{name.replace('_', ' ')} {getattr(loop, name)}" for name in habits)))
+    habits = {name: getattr(loop, name) for name in ("optimizer", "input_on", "sync", "strategy", "compile")}
+    if listed := [f"{name.replace('_', ' ')} {value}" for name, value in habits.items() if value]:
+        rows.append(("loop", ", ".join(listed)))
     measured, replayed = summary.measured_step_seconds, summary.replayed_step_seconds
     if measured:
         steps, spread = summary.steps or 0, summary.step_spread or 0
@@ -66,13 +64,10 @@ def _device(summary: TraceSummary) -> str:
 
 
 def _phases(summary: TraceSummary) -> str:
-    if not (step := summary.replayed_step_seconds):
-        total, counted = summary.flops, {name: phase.flops for name, phase in summary.phases.items()}
-        bars = [
-            (name, bar(flops / total, ""), _flops(flops))
-            for name, flops in counted.items()
-            if flops and total
-        ]
+    step, total = summary.replayed_step_seconds, summary.flops
+    if not step:
+        counted = [(name, phase.flops) for name, phase in summary.phases.items() if phase.flops]
+        bars = [(name, bar(flops / total, ""), _flops(flops)) for name, flops in counted if total]
         return format_table(bars, "llr")
     rows = [["phase", "", "of the step", "host", _device(summary)]]
     for name, phase in summary.phases.items():

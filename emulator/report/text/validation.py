@@ -63,9 +63,8 @@ def format_memory_scores(peaks: Sequence[MemoryOutcome]) -> str:
 
 
 def format_validation(outcomes: Sequence[Outcome], peaks: Sequence[MemoryOutcome] = ()) -> str:
-    return paragraphs(
-        _format_times(outcomes) if outcomes else "", format_memory_scores(peaks) if peaks else ""
-    )
+    times = _format_times(outcomes) if outcomes else ""
+    return paragraphs(times, format_memory_scores(peaks) if peaks else "")
 
 
 def _format_times(outcomes: Sequence[Outcome]) -> str:
@@ -79,9 +78,8 @@ def _format_times(outcomes: Sequence[Outcome]) -> str:
     for outcome in _worst(outcomes):
         times = map(format_seconds, (outcome.run.seconds, outcome.predicted))
         worst.append([outcome.run.where, outcome.label, *times, f"{outcome.error:+.0%}"])
-    return paragraphs(
-        format_scores(scores, "machine"), _LEGEND, _subjects(outcomes), format_table(worst, "llrrr")
-    )
+    table = format_scores(scores, "machine")
+    return paragraphs(table, _LEGEND, _subjects(outcomes), format_table(worst, "llrrr"))
 
 
 def validation_record(outcomes: Sequence[Outcome], peaks: Sequence[MemoryOutcome] = ()) -> dict[str, Any]:

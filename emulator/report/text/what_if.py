@@ -1,19 +1,15 @@
 """A what-if for the terminal: with it and without, and how it changes over training."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from emulator.common.text import printable
 from emulator.common.units import format_bytes, format_seconds
+from emulator.prediction.comparison import Figures, TrainingStage
 from emulator.prediction.predict import Prediction
 from emulator.report.text.table import format_table
 from emulator.report.wording import epochs_of, joined, period_name
 
-if TYPE_CHECKING:
-    from emulator.prediction.comparison import Figures, TrainingStage
-
+_Side = Figures | Prediction
 _MOST_STAGES = 6
 
 
@@ -35,9 +31,7 @@ def format_what_if(answer: Prediction) -> str:
     )
 
 
-def format_change(
-    labels: tuple[str, str], before: Figures | Prediction, after: Figures | Prediction, total: bool = False
-) -> str:
+def format_change(labels: tuple[str, str], before: _Side, after: _Side, total: bool = False) -> str:
     rows = [["", *labels, "change"]]
     for name in ("total", "epoch", "step")[not total :]:
         one, two = (getattr(side, f"{name}_seconds") for side in (before, after))
