@@ -28,10 +28,10 @@ def _draw_layouts(axes: Axes, plan: Plan, legend_columns: int) -> None:
     steps = [layouts.seconds_by_cause(option) for option in plan.frontier]
     unit, length = time_unit(sum(steps[0].values()))
     fills = {cause: phases[0] if phases else "forward" for cause, phases in layouts.CAUSES.items()}
-    stack(axes, steps, fills, length)
+    ends = stack(axes, steps, fills, length)
     names = [layouts.option_name(way) + " (recommended)" * (way is plan.recommended) for way in plan.frontier]
     style.name_rows(axes, [textwrap.fill(f"{number}. {name}", 36) for number, name in enumerate(names, 1)])
-    axes.set(xlabel=f"step ({unit})")
+    axes.set(xlim=(0, 1.03 * max(ends)), xlabel=f"step ({unit})")
     style.tidy(axes, "Where each layout's step goes (shorter is better)", grid="x")
     style.legend_below(axes, min(legend_columns, 2))
 
