@@ -62,6 +62,11 @@ class Weights:
         shared = tuple(each for each in self.parameters if not each.expert)
         return Weights.of(shared, self.buffers), Weights.of(experts, expert=True)
 
+    @cached_property
+    def arriving(self) -> list[Weight]:
+        """Gives the trained ones in the order in which backward completes their gradients."""
+        return sorted(self.trained, key=lambda weight: weight.ready or 0)
+
     def trained_bytes_as(self, dtype: StoredAs) -> float:
         return _trained_bytes(self, dtype)
 

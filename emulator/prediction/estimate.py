@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from emulator.prediction.epoch import Epoch, simulate_epoch
 from emulator.prediction.intervals import Uncertainty, uncertainty
@@ -13,6 +13,13 @@ from emulator.prediction.resolve import Setup
 from emulator.sim.timeline import PhaseTime, Run
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate, uncollected
+
+
+@lru_cache(maxsize=32)
+@uncollected()
+def _summary(job: Job) -> Run:
+    """Its spans are not kept: a sweep would hold every span of every point."""
+    return simulate(job).summary()
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,8 @@ class Estimate:
         return Estimate(self.setup.with_job(job))
 
     @cached_property
-    @uncollected()
     def _run(self) -> Run:
-        """Its spans are not kept: a sweep would hold every span of every point."""
-        return simulate(self.setup.job).summary()
+        return _summary(self.setup.job)
 
     @property
     def step_seconds(self) -> float:

@@ -64,7 +64,7 @@ def changed_loop(job: Job, state: State) -> Job:
             loader=replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds)
         )
     if state.compress_gradients:
-        job = replace(job, precision=replace(job.precision, reduction="fp16"))
+        job = job.with_precision(reduction="fp16")
     wrapping = state.wrapping
     if wrapping.bucket_mb and not getattr(job.strategy, "bucket_mb", None):
         job = job.with_strategy(bucket_mb=wrapping.bucket_mb)

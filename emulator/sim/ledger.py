@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from msgspec import Struct
+
 from emulator.costs.lifetimes import Footprint, footprint_of
 from emulator.costs.segments import Segment
 from emulator.costs.workload import Workload
@@ -31,8 +33,7 @@ class Memory:
         return Memory({name: own + times * (larger.parts[name] - own) for name, own in self.parts.items()})
 
 
-@dataclass(eq=False)
-class MicroBatch:
+class MicroBatch(Struct, eq=False):
     """The tensors of one forward and backward pass, and how many bytes of them are in the ledger."""
 
     workload: Workload

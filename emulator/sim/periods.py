@@ -1,7 +1,7 @@
-"""Finds the period of a run of like blocks, so that a few played ones can stand for them all.
+"""Lets a few played blocks, or micro-batches, stand for all that are like them.
 
-Two things must be shown. The GPU is in the same state after one block as after the one before, so that every
-further block would take as long. And the host, whose lead may keep growing, is not what the step waits for.
+For blocks, two things must be shown. The GPU is in the same state after one block as after the one before, so that
+every further block would take as long. And the host, whose lead may keep growing, is not what the step waits for.
 """
 
 from __future__ import annotations
@@ -10,94 +10,130 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import chain, pairwise
+
+from msgspec import Struct
 
 from emulator.sim.device import LAUNCH_QUEUE_DEPTH
 from emulator.sim.resources import Work
-from emulator.sim.timeline import Repeat, Run, Span
+from emulator.sim.timeline import Run, Span
+from emulator.sim.world import Mark, Thread
 
 _SAME = 1e-6
 """Times that differ by less than this share of a period count as equal."""
+_SETTLED = 0.002
+_Queue = list[tuple[float, int, Span]]
+"""The work on one stream, each with its end and its place among the step's spans."""
 
 
-class Lap(NamedTuple):
-    """The moment at which the host has launched one more block."""
+class Lap(Struct):
+    """The moment at which a host has launched one more block, or one more period of micro-batches."""
 
-    issued: int
-    """How many spans the step had by then."""
-    host: Span
-    device: Span
-    """The block's last work on the main stream."""
-
-
-class Laps(NamedTuple):
-    """One pass through a run of blocks, of which `skipped` were left out. `spans` are those of its step."""
-
+    step: int
     spans: list[Span]
-    laps: list[Lap]
-    skipped: int
+    """All that its process issues in that step."""
+    issued: int
+    """How many of them it had issued by then."""
+    host: Span
+    queued: Mark
+    """The work that ends the lap."""
+
+    @property
+    def end(self) -> float:
+        return max([span.end for span in self.queued])
+
+    @classmethod
+    def of(cls, thread: Thread, queued: Mark) -> Lap:
+        world = thread.world
+        return cls(world.step, world.spans, len(world.spans), thread.last, queued)
 
 
-def with_skipped(run: Run, passes: Sequence[Laps]) -> Run | None:
-    """The step with all its blocks, or None if those that it played do not show what the others would take."""
-    queues: dict[str, list[tuple[float, int, Span]]] = defaultdict(list)
+def has_settled(run: Run, laps: Sequence[Sequence[Lap]]) -> bool:
+    """Tells whether the last period of micro-batches shows the lasting pace. Each process has two laps or three.
+
+    It does not if the period before it was different, or if a host that matters has another pace.
+    """
+    paces = [max(own[index].end - own[index - 1].end for own in laps) for index in range(1, len(laps[0]))]
+    host_pace = max(own[-1].host.end - own[-2].host.end for own in laps)
+    if host_pace > paces[-1] or _waits_for_host(run, laps[0][-2].end, laps[0][-1].end):
+        paces.append(host_pace)
+    return max(paces) <= min(paces) * (1 + _SETTLED)
+
+
+def _waits_for_host(run: Run, begin: float, end: float) -> bool:
+    margin = _SAME * (end - begin)
+    begin, end = begin + margin, end - margin
+    return any(
+        [
+            type(span) is Span
+            for span, start, stop in run.path
+            if start < end and stop > begin and stop > start
+        ]
+    )
+
+
+def repeat_period(run: Run, laps: Sequence[Sequence[Lap]], times: float) -> None:
+    """Repeats what each process issued between its last two laps. The first of the slowest sets the pace."""
+    periods = [(own[-2].end, own[-1].end) for own in laps]
+    longest = max(end - start for start, end in periods)
+    start, end = next((start, end) for start, end in periods if end - start >= longest * (1 - _SAME))
+    run.repeat(start, end, chain(*(own[-1].spans[own[-2].issued : own[-1].issued] for own in laps)), times)
+
+
+def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:
+    """Adds the blocks that each pass left out, and tells whether those played showed what they would take."""
+    queues: dict[str, _Queue] = defaultdict(list)
     for index, span in enumerate(run.spans):
-        if isinstance(span, Work):
+        if type(span) is Work:
             queues[span.track].append((span.end, index, span))
-    on_host, repeats = _waits_for_host(run), []
-    for spans, laps, skipped in passes:
-        if spans is run.spans:
-            steady = (
-                Repeat((a.device.end, b.device.end), (a.host.end, b.host.end), skipped)
-                for a, b in pairwise(laps)
-                if _host_keeps_up(run, laps, a, b, on_host) and all(_same(q, a, b) for q in queues.values())
-            )
-            if (repeat := next(steady, None)) is None:
-                return None
-            repeats.append(repeat)
-    return run.repeating(repeats)
+    for laps, skipped in (own for own in passes if own[0][0].step == run.number):
+        for first, second in pairwise(laps):
+            alike = all(_same(queue, first, second) for queue in queues.values())
+            if alike and _host_keeps_up(run, laps, first, second):
+                run.repeat(first.end, second.end, run.spans[first.issued : second.issued], skipped)
+                break
+        else:
+            return False
+    return True
 
 
-def _waits_for_host(run: Run) -> list[tuple[float, float]]:
-    """The stretches of the critical path that are the host's."""
-    return [(start, end) for span, start, end in run.path if not isinstance(span, Work)]
-
-
-def _host_keeps_up(run: Run, laps: list[Lap], a: Lap, b: Lap, on_host: list[tuple[float, float]]) -> bool:
-    begin, end = a.device.end, b.device.end
+def _host_keeps_up(run: Run, laps: list[Lap], first: Lap, second: Lap) -> bool:
+    begin, end = first.end, second.end
     period, margin = end - begin, _SAME * (end - begin)
     if not run.begin <= begin < end <= run.last.end:
         return False
-    if abs(b.host.end - a.host.end - period) <= margin:
+    if abs(second.host.end - first.host.end - period) <= margin:
         return True
-    spans = run.spans[a.issued : b.issued]
-    if _host_seconds(spans) > period or any(
-        start < end - margin and stop > begin + margin for start, stop in on_host
-    ):
+    spans = run.spans[first.issued : second.issued]
+    if _host_seconds(spans) > period or _waits_for_host(run, begin, end):
         return False
-    if laps[-1].host.end > laps[0].device.start:
+    if laps[-1].host.end > laps[0].queued[0].start:
         return True
     # The lead dates from before these blocks. More of them would cut it down to a launch queue's worth.
     launches = sum(span.launch.segment.launches for span in spans if span.launcher and span.launch)
-    needed = min(laps[-1].device.end - laps[-1].host.end, _host_seconds(run.spans))
-    return needed * launches < period * (LAUNCH_QUEUE_DEPTH - launches)
+    lead = period * (LAUNCH_QUEUE_DEPTH - launches)
+    return (laps[-1].end - laps[-1].host.end) * launches < lead or _host_seconds(run.spans) * launches < lead
 
 
 def _host_seconds(spans: list[Span]) -> float:
-    return sum(span.end - span.start for span in spans if not isinstance(span, Work))
+    return sum([span.end - span.start for span in spans if type(span) is Span])
 
 
-def _same(queue: list[tuple[float, int, Span]], a: Lap, b: Lap) -> bool:
-    """Whether one stream has got as far at the second lap as at the first, or takes no part in either."""
-    period = b.device.end - a.device.end
-    margin = _SAME * period
-    first, second = (bisect_right(queue, (lap.device.end + margin, math.inf)) for lap in (a, b))
-    if first == second and (first == len(queue) or queue[first][2].start >= b.device.end - margin):
-        return not any(a.issued <= index < b.issued for _, index, _ in queue)
-    if second == len(queue):
+def _same(queue: _Queue, first: Lap, second: Lap) -> bool:
+    """Tells whether one stream has got as far at the second lap as at the first, or takes no part in either."""
+    begin, end = first.end, second.end
+    period, margin = end - begin, _SAME * (end - begin)
+    at_first, at_second = (
+        bisect_right(queue, (begin + margin, math.inf)),
+        bisect_right(queue, (end + margin, math.inf)),
+    )
+    if at_first == at_second and (at_first == len(queue) or queue[at_first][2].start >= end - margin):
+        return not any(first.issued <= index < second.issued for _, index, _ in queue)
+    if at_second == len(queue):
         return False
-    (end, index, work), (later_end, later_index, later) = queue[first], queue[second]
-    waiting = work.start >= a.device.end - margin and later.start >= b.device.end - margin
-    shifted = abs(later.start - work.start - period) <= margin and abs(later_end - end - period) <= margin
-    return later_index - index == b.issued - a.issued and (waiting or shifted)
+    (_, index, work), (_, later_index, later) = queue[at_first], queue[at_second]
+    waiting = work.start >= begin - margin and later.start >= end - margin
+    shifted = (
+        abs(later.start - work.start - period) <= margin and abs(later.end - work.end - period) <= margin
+    )
+    return later_index - index == second.issued - first.issued and (waiting or shifted)

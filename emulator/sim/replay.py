@@ -34,4 +34,4 @@ def replay(trace: Trace) -> Run:
         if trace.loop.sync in ("step", "phase"):
             yield from main.wait(*device.mark)
 
-    return run_steady(world, [main], [device], step, ("load", "forward", "loss", "backward", "optimizer"))
+    return run_steady([main], [device], step, ("load", "forward", "loss", "backward", "optimizer"))

@@ -1,13 +1,13 @@
-"""What work shares, and how its rate follows from who else is there."""
+"""Work on a device, what it shares with other work, and how its rate follows from who else is there."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-import simpy
+from msgspec import Struct
+from simpy import Environment, Event, Timeout
 
 from emulator.costs.segments import Folded
 from emulator.sim.timeline import Span
@@ -38,16 +38,17 @@ class Multiprocessors(Link):
     """
 
     def rate(self, work: Work) -> float:
-        if self.users[work] or not (taken := max(self.users.values())):
-            return 1.0
-        work.slowed_by = max(self.users, key=self.users.__getitem__)
+        taken = 0.0
+        for user, load in () if self.users[work] else self.users.items():
+            if load > taken:
+                work.slowed_by, taken = user, load
         return 1 - taken
 
 
 Claims = tuple[tuple[Link, float], ...]
 
 
-class Burst(NamedTuple):
+class Burst(Struct):
     """Collectives that are folded into a segment, and the links that they load while they run."""
 
     loads: dict[Link, float]
@@ -55,76 +56,106 @@ class Burst(NamedTuple):
 
     @property
     def crowding(self) -> float:
-        """How many times as long they take beside the links' other users."""
+        """Tells how many times as long they take beside the links' other users."""
         return max([1.0, *(load + sum(link.users.values()) for link, load in self.loads.items())])
 
 
-class Work(Span):
-    """A span that was put on a stream. Its start and end are not known until the clock reaches them."""
+class Work(Span, kw_only=True):
+    """A span on a stream. Its start and end are not known until the clock reaches them.
 
-    __slots__ = (
-        "after",
-        "bursts",
-        "claims",
-        "due",
-        "left",
-        "rate",
-        "seconds",
-        "set_alarm",
-        "since",
-        "started",
-        "starved",
-        "wakes",
-    )
+    SimPy's timeouts move it on. It is no process, since waking one would double the events of a step.
+    """
 
-    def queue(
-        self, seconds: float, after: tuple[Span, ...], claims: Claims, bursts: tuple[Burst, ...]
-    ) -> None:
-        self.seconds = self.left = seconds
-        """At its full rate: since `start`, and still to do."""
-        self.after, self.claims, self.bursts = after, claims, bursts
-        self.due = math.inf
-        """When it will end, if no rate changes."""
-        self.wakes = -math.inf
-        """When its stream next looks at it."""
-        self.started: simpy.Event | None = None
+    env: Environment
+    seconds: float = 0.0
+    """What it takes from `start` on, at its full rate."""
+    claims: Claims = ()
+    bursts: tuple[Burst, ...] = ()
+    after: tuple[Span, ...] = ()
+    started: Event | None = None
+    waiting: tuple[Callable[[], object], ...] = ()
+    """These are called when it ends."""
+    rate: float = 1.0
+    due: float = math.inf
+    """It ends then, unless a rate changes."""
+    _left: float = 0.0
+    """What it had left to do at `_since`, at its full rate."""
+    _since: float = 0.0
+    _starved: tuple[float, float] | None = None
+    """If a launch decides its end, this is the moment of that launch and what is left to do then."""
+    _alarm: Event | None = None
+    _wakes: float = 0.0
 
-    def begin(self, now: float, set_alarm: Callable[[float], None]) -> None:
-        self.start = self.since = now
-        self.set_alarm, self.rate, shared = set_alarm, 1.0, False
-        self.starved: int | None = None
-        """The primitive whose launch decides its end, if one does."""
+    def start_when_ready(self, _: object = None) -> None:
+        cause = self.after[0]
+        for span in self.after:
+            if span.end > cause.end:
+                cause = span
+        if cause.end == math.inf:
+            assert isinstance(cause, Work)
+            cause.waiting += (self.start_when_ready,)
+            return
+        if cause.end > (now := self.env.now):
+            Timeout(self.env, cause.end - now).callbacks.append(self.start_when_ready)
+            return
+        self.cause, self.after, self._left, shared = cause, (), self.seconds, False
+        self.start = self._since = now
+        if self.launch:
+            self.launch.stream_free = now
         for resource, load in self.claims:
-            shared = shared or bool(resource.users)
+            if resource.users:
+                shared = True
             resource.users[self] = load
         if shared:
             self._tell_others(now)
             self.rate = self.present_rate()
         self._plan(now)
-        set_alarm(now)
         if self.started:
             self.started.succeed()
 
-    def finish(self, now: float) -> None:
-        if self.starved is not None:
-            self._restart(self.starved)
-        self.end, shared = now, False
+    def _plan(self, now: float) -> None:
+        """Works out when it is due, which cannot be before what is yet to be launched has run."""
+        due = now + self._left / self.rate
+        if (launch := self.launch) and launch.ends > now and (row := launch.deciding(now, self.rate, due)):
+            self._starved, due = row, row[0] + row[1] / self.rate
+        self.due = due
+        if self._alarm is None or due < self._wakes:  # if it is due later instead, it finds out on waking
+            self._set_alarm(now)
+
+    def _set_alarm(self, now: float) -> None:
+        self._wakes = due = self.due
+        self._alarm = alarm = Timeout(self.env, due - now if due > now else 0.0)
+        alarm.callbacks.append(self._wake)
+
+    def _wake(self, alarm: Event) -> None:
+        if alarm is not self._alarm:  # its rate went up, and an earlier alarm was set
+            return
+        now = self.env.now
+        if self.due > self._wakes:
+            self._set_alarm(now)
+            return
+        if self._starved:
+            (self.start, self.seconds), self.cause = self._starved, self.launcher
         if self.slowed_by:
             self.slowed_seconds = max(0.0, now - self.start - self.seconds)
+        self.end, self._alarm, shared = now, None, False
         for resource, _ in self.claims:
             del resource.users[self]
-            shared = shared or bool(resource.users)
+            if resource.users:
+                shared = True
         if shared:
             self._tell_others(now)
-        del self.set_alarm  # or the stream and its work would keep each other alive
+        waiting, self.waiting = self.waiting, ()
+        for tell in waiting:
+            tell()
 
     def present_rate(self) -> float:
         if self.bursts:
             return 1 / self._stretch()
         rate = 1.0
         for resource, _ in self.claims:
-            if len(resource.users) > 1:
-                rate = min(rate, resource.rate(self))
+            if len(resource.users) > 1 and (allowed := resource.rate(self)) < rate:
+                rate = allowed
         return rate
 
     def _stretch(self) -> float:
@@ -140,37 +171,22 @@ class Work(Span):
         return stretch
 
     def _tell_others(self, now: float) -> None:
-        """Gives those that share a resource with it their new rates."""
-        others = [each for resource, _ in self.claims for each in resource.users if each is not self]
-        for each in others:
-            if (rate := each.present_rate()) != each.rate:
-                each._advance(now)
-                each.rate = rate
-                each._plan(now)
-                if each.due < each.wakes:  # if it is due later instead, its stream finds out on waking
-                    each.set_alarm(now)
-
-    def _plan(self, now: float) -> None:
-        """It cannot end before what is yet to be launched has."""
-        self.due = now + self.left / self.rate
-        if (launch := self.launch) and launch.ends > now:
-            end, row = launch.earliest_end(now, self.rate, self.due)
-            if end > self.due:
-                self.due, self.starved = end, row
-
-    def _restart(self, row: int) -> None:
-        """The stream ran dry until this primitive was launched, so nothing before that delays its end."""
-        assert self.launch
-        (self.start, self.seconds), self.cause = self.launch.at(row), self.launcher
+        """Gives their new rates to the other users of what it loads."""
+        for resource, load in self.claims:
+            for other in resource.users if load or self.bursts else ():
+                if other is not self and (rate := other.present_rate()) != other.rate:
+                    other._advance(now)
+                    other.rate = rate
+                    other._plan(now)
 
     def _advance(self, now: float) -> None:
-        """Takes off what was done since the rate last changed."""
-        self.left -= (now - self.since) * self.rate
-        if (launch := self.launch) and launch.ends > self.since:
-            times, remaining = launch.arrays()
-            first = times.searchsorted(self.since)
-            left = remaining[first:] - np.maximum(now - times[first:], 0.0) * self.rate
-            if len(left) and left.item(row := left.argmax()) > self.left:
-                self.left = left.item(row)
-                self._restart(int(first + row))
-        self.left, self.since, self.starved = max(self.left, 0.0), now, None
+        """Takes off what was done since its rate last changed."""
+        left = self._left - (now - self._since) * self.rate
+        if (launch := self.launch) and launch.ends > self._since:
+            times, remaining = launch.since(self._since)
+            lefts = remaining - np.maximum(now - times, 0.0) * self.rate
+            if len(lefts) and lefts.item(row := lefts.argmax()) > left:
+                # The stream ran dry until this primitive was launched, so nothing before that delays its end.
+                left, self.cause = lefts.item(row), self.launcher
+                self.start, self.seconds = times.item(row), remaining.item(row)
+        self._left, self._since, self._starved = max(left, 0.0), now, None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -82,7 +81,6 @@ def _replan_seconds(job: Job, replicas: int) -> float:
     return plan + replicas * search_seconds(job)
 
 
-@dataclass(frozen=True)
 class DataParallel(Strategy):
     name, label, collectives = "dp", "DataParallel", ("broadcast", "reduce")
     phases = ("load", "scatter", "replicate", "forward", "gather", "loss", "backward", "reduce", "optimizer")

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import ClassVar
 
 from emulator.common.units import MIB
 from emulator.costs.segments import even_segment
-from emulator.costs.weights import Weight, Weights, pack_overshooting, total_bytes
+from emulator.costs.weights import Weight, Weights, pack_overshooting
 from emulator.costs.workload import COPY_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
+from emulator.strategies.buckets import Bucket
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
 from emulator.strategies.schedules import Action
-from emulator.strategies.stage import Stage
-from emulator.trace.schema import DTYPE_BYTES, Optimizer
+from emulator.strategies.stage import Stage, Waits
+from emulator.trace.schema import Optimizer
 
 FIRST_BUCKET_BYTES = MIB
 BUCKET_BYTES = 25 * MIB
 BUFFER_GROUP_BYTES = 250 * MIB
-
-
-@dataclass(frozen=True)
-class Bucket:
-    bytes: float
-    tensors: int
-    elements: float
-    ready: int
-    """The row after which it can go: its own gradients are in, and every earlier bucket has gone."""
 
 
 @lru_cache(maxsize=512)
@@ -41,33 +33,32 @@ def assign_buckets(
     first_step: bool = False,
     boundaries: frozenset[str] = frozenset(),
 ) -> tuple[Bucket, ...]:
-    """In launch order. Giving `bucket_cap_mb` drops the small first bucket (_BucketCapacityConfig.create)."""
+    """Gives them in launch order. Giving `bucket_cap_mb` drops the small first one (_BucketCapacityConfig.create)."""
     limit, first = (BUCKET_BYTES, FIRST_BUCKET_BYTES) if bucket_mb is None else (bucket_mb * MIB, None)
     if find_unused:  # never rebuilt: cut in registration order, and sent in reverse
-        trainable = (each for each in weights.parameters if each.ready is not None or each.unused)
+        trainable = (weight for weight in weights.parameters if weight.ready is not None or weight.unused)
         groups = pack_overshooting(trainable, limit, first)[::-1]
     elif first_step:
         groups = pack_overshooting(weights.trained, float("inf"))
     else:  # Reducer::rebuild_buckets
-        arriving = sorted(weights.trained, key=lambda each: each.ready or 0)
         groups = [
             group
-            for index, part in enumerate(_split(arriving, boundaries))
+            for index, part in enumerate(_split(weights.arriving, boundaries))
             for group in pack_overshooting(part, limit, None if index else first)
         ]
     # Unused parameters are marked ready when the first gradient arrives (Reducer::autograd_hook).
-    buckets, ready, first_ready = [], 0, min((each.ready or 0 for each in weights.trained), default=0)
+    buckets, ready = [], min((weight.ready or 0 for weight in weights.trained), default=0)
     for group in groups:
-        ready = max(ready, first_ready, *(each.ready or 0 for each in group))
-        size = total_bytes(group)
-        buckets.append(Bucket(size, len(group), size / DTYPE_BYTES[group[0].dtype], ready))
+        buckets.append(Bucket.of(group, ready))
+        ready = buckets[-1].ready
     return tuple(buckets)
 
 
 def _split(arriving: list[Weight], layers: frozenset[str]) -> list[list[Weight]]:
-    """Cut after the last gradient of each of `layers`."""
+    """Cuts after the last gradient of each of `layers`."""
+    names = [f"{weight.name}." for weight in arriving] if layers else []
     ends = {
-        max((i + 1 for i, each in enumerate(arriving) if f"{each.name}.".startswith(f"{layer}.")), default=0)
+        max((count for count, name in enumerate(names, 1) if name.startswith(f"{layer}.")), default=0)
         for layer in layers
     }
     cuts = sorted(ends | {0, len(arriving)})
@@ -75,14 +66,18 @@ def _split(arriving: list[Weight], layers: frozenset[str]) -> list[list[Weight]]
 
 
 @lru_cache(maxsize=512)
-def _buffer_groups(weights: Weights) -> list[tuple[float, int]]:
-    return [(total_bytes(each), len(each)) for each in pack_overshooting(weights.buffers, BUFFER_GROUP_BYTES)]
+def _buffer_groups(weights: Weights) -> list[Bucket]:
+    return [Bucket.of(group) for group in pack_overshooting(weights.buffers, BUFFER_GROUP_BYTES)]
+
+
+@lru_cache(maxsize=512)
+def _one_by_one(weights: Weights) -> tuple[Bucket, ...]:
+    return tuple(Bucket.of([weight]) for weight in weights.trained)
 
 
 _copy_out = lru_cache(maxsize=4096)(even_segment)
 
 
-@dataclass(frozen=True)
 class Ddp(Distributed):
     name, label, collectives = "ddp", "DDP", ("allreduce",)
     phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
@@ -95,6 +90,10 @@ class Ddp(Distributed):
     bucket_boundaries: frozenset[str] = frozenset()
     """Layers after whose gradients a bucket closes."""
 
+    @property
+    def by_bucket(self) -> bool:
+        return True
+
     def buckets(self, weights: Weights) -> tuple[Bucket, ...]:
         return assign_buckets(
             weights, self.bucket_mb, self.find_unused, self.first_step, self.bucket_boundaries
@@ -104,11 +103,10 @@ class Ddp(Distributed):
         return Reducer(stage, weights, self)
 
     def cautions(self, job: Job) -> Iterator[str]:
-        if not self.find_unused and any(each.unused for each in job.workload.weights.parameters):
+        if not self.find_unused and any(weight.unused for weight in job.workload.weights.parameters):
             yield "Some trainable parameters get no gradient, so DDP would fail. Freeze them, or add --find-unused."
 
 
-@dataclass(frozen=True)
 class Zero1(Ddp):
     name, label, python_heavy, shards = "zero1", "ZeRO-1", True, ("optimizer",)
     phases = (*Ddp.phases, "allgather")
@@ -125,7 +123,7 @@ class Zero1(Ddp):
 class Reducer(DistributedHooks):
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)
-        self.options, self.buckets = options, options.buckets(self.weights)
+        self.options, self.buckets = options, self.played(options.buckets(weights))
         self.sent: list[Mark] = []
         for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():
             stage.after_last[bucket.ready].append(partial(self.allreduce, bucket))
@@ -134,7 +132,7 @@ class Reducer(DistributedHooks):
         super().allocate()
         if self.options.bucket_view and self.job.habits.zero_grad == "keep":
             self.ledger.free("gradients", self.weights.trained_bytes)
-        self.ledger.allocate("buckets", sum(each.bytes for each in self.buckets))
+        self.ledger.allocate("buckets", sum([bucket.bytes for bucket in self.buckets]))
 
     def hands_on(self, action: Action) -> bool:
         return self.options.bucket_view or super().hands_on(action)
@@ -146,44 +144,42 @@ class Reducer(DistributedHooks):
     def before_forward(self, action: Action) -> Process:
         self.sent = []
         # _sync_buffers. They go only after a forward that synchronised, so once per step.
-        for size, tensors in () if action.micro_batch else _buffer_groups(self.weights):
-            yield from self.replicas.run("forward", "broadcast", size)
-            yield from self.copy_out("forward", "buffers", size, tensors)
+        for group in () if action.micro_batch else _buffer_groups(self.weights):
+            yield from self.replicas.run("forward", "broadcast", group.bytes)
+            yield from self.copy_out("forward", "buffers", group)
         if self.options.find_unused:
             seconds = len(self.workload.rows.order) * self.rank.launches("graph_walk")
             yield self.rank.main.spend("forward", "find unused", seconds)
 
-    def allreduce(self, bucket: Bucket, action: Action) -> Process:
-        size, reduction = bucket.bytes, self.job.precision.reduction
+    def allreduce(self, bucket: Bucket, action: Action) -> None:
+        reduction = self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
-            size = bucket.elements * DTYPE_BYTES[reduction]
-            casts = self.workload.stream_seconds(2 * (bucket.bytes + size), 2)
+            kernels = 2 * (sum(count for _, count in bucket.parts) or 1)
+            casts = self.workload.stream_seconds(2 * (bucket.bytes + bucket.bytes_as(reduction)), kernels)
             self.rank.device.kernel("allreduce", "cast", casts, self.rank.main.last)
-        self.replicas.start("allreduce", "allreduce", size)
+        self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.bytes_as(reduction))
         self.sent.append(self.replicas.queue.mark)
-        yield from ()
 
     def after_backward(self, action: Action) -> Process:
-        """Reducer::finalize_backward."""
-        if not action.reduces:
+        """Does what Reducer::finalize_backward does."""
+        if not action.reduces or self.rank.host.memory_only:
             return
         for bucket in self.buckets[len(self.sent) :]:
-            yield from self.allreduce(bucket, action)
+            self.allreduce(bucket, action)
         if self.options.find_unused:  # the map of used parameters, an int each
-            self.replicas.start("allreduce", "allreduce", 4 * sum(each.tensors for each in self.buckets))
+            self.replicas.start("allreduce", "allreduce", 4 * sum(bucket.tensors for bucket in self.buckets))
         for bucket, sent in zip(self.buckets, self.sent, strict=True):
-            yield from self.replicas.wait(sent)
+            if not bucket.parts:
+                yield from self.replicas.wait(sent)
             if not self.options.bucket_view:
-                yield from self.copy_out("allreduce", "copy out", bucket.bytes, bucket.tensors)
+                yield from self.copy_out("allreduce", "copy out", bucket)
         if self.options.find_unused:
             yield from self.replicas.wait()
 
-    def copy_out(self, phase: str, name: str, size: float, tensors: int) -> Process:
-        host, device = (
-            tensors * self.rank.launches("bucket_copy"),
-            self.workload.stream_seconds(2 * size, tensors),
-        )
-        return self.rank.device.play(self.rank.main, _copy_out(phase, name, host, device, tensors))
+    def copy_out(self, phase: str, name: str, bucket: Bucket) -> Waits:
+        host = bucket.tensors * self.rank.launches("bucket_copy")
+        device = self.workload.stream_seconds(2 * bucket.bytes, bucket.tensors)
+        return self.rank.device.launch(self.rank.main, _copy_out(phase, name, host, device, bucket.tensors))
 
 
 class ZeroRedundancy(Reducer):
@@ -192,7 +188,10 @@ class ZeroRedundancy(Reducer):
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)
         # A tensor is never split, so one rank may own more than its share.
-        largest = max((each.bytes / weights.trained_bytes for each in weights.trained), default=0.0)
+        self.tensors = self.played(_one_by_one(weights))
+        largest = max(
+            (one.bytes / weights.trained_bytes for one in self.tensors if not one.parts), default=0.0
+        )
         largest *= self.workload.trace.loop.strategy != "zero1"  # a recorded one may shard a flat buffer
         self.optimizer_share = max(1 / self.shard_group.placement.ranks, largest)
 
@@ -200,6 +199,6 @@ class ZeroRedundancy(Reducer):
         if optimizer == "none":
             return
         yield from self.sharded_step(optimizer, self.optimizer_share, 1 / self.shard_group.placement.ranks)
-        for each in self.weights.trained:
-            self.shard_group.start("allgather", "broadcast", each.bytes)
+        for tensor in self.tensors:
+            self.shard_group.send("allgather", "broadcast", tensor, attrgetter("bytes"))
         yield from self.shard_group.wait()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import ClassVar
@@ -29,7 +28,6 @@ _LIVE_BYTES, _SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9
 """stage3_max_live_parameters in 16 bits, and sub_group_size in 32."""
 
 
-@dataclass(frozen=True)
 class Stage0(Distributed):
     name, label = "ddp", "DeepSpeed without ZeRO"
     phases: ClassVar[tuple[str, ...]] = Zero1.phases
@@ -45,7 +43,6 @@ class Stage0(Distributed):
         return ZeroOptimizer(stage, weights, self)
 
 
-@dataclass(frozen=True)
 class Stage1(Stage0):
     name, label = "zero1", "DeepSpeed ZeRO-1"
     shards: ClassVar[tuple[str, ...]] = Zero1.shards
@@ -54,7 +51,6 @@ class Stage1(Stage0):
         return replicas
 
 
-@dataclass(frozen=True)
 class Stage2(Stage1):
     name, label, shards = "zero2", "DeepSpeed ZeRO-2", Zero2.shards
 
@@ -63,7 +59,6 @@ class Stage2(Stage1):
         return True
 
 
-@dataclass(frozen=True)
 class Stage3(Fsdp):
     name, label, by_block = "zero3", "DeepSpeed ZeRO-3", False
 

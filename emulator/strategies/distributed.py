@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Literal
 
@@ -12,17 +13,17 @@ from emulator.costs.table import kernel_of
 from emulator.costs.weights import Weights
 from emulator.hardware.mesh import Placement
 from emulator.sim.world import Mark, Process
+from emulator.strategies.buckets import Bucket, merged
 from emulator.strategies.hooks import Hooked, Hooks
 from emulator.strategies.job import Backend
 from emulator.strategies.process import Calls
 from emulator.strategies.schedules import Action
-from emulator.strategies.stage import Stage
+from emulator.strategies.stage import Stage, Waits
 
 Sharding = Literal["full", "hybrid"]
 _FLOAT = 4
 
 
-@dataclass(frozen=True)
 class Distributed(Hooked):
     overlap: bool = True
     sync_batchnorm: bool = False
@@ -36,34 +37,58 @@ class ProcessGroup:
         self, rank: Calls, placement: Placement, options: Distributed, name: str = "collectives"
     ) -> None:
         self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
+        self._unbooked = 0
+        """The launches of merged buckets, which the host pays for with the next collective."""
 
     def start(self, phase: str, op: str, size: float, after: Mark = ()) -> None:
         if self.placement.ranks == 1:
             return
+        if self._unbooked:
+            self.rank.main.book(phase, f"launch {op}", self._unbooked * self.rank.collective_launch)
+            self._unbooked = 0
         self.rank.collective(phase, op, size, self.placement, self.queue, after)
         if not self.options.overlap:
             self.rank.device.main.wait(*self.queue.mark)
 
-    def wait(self, mark: Mark = ()) -> Process:
-        """Work.wait(), by default for all that was started: under NCCL the stream waits; under gloo, the host."""
-        self.rank.device.main.wait(*(mark or self.queue.mark))
-        if self.options.backend == "gloo":
-            yield from self.rank.main.wait(*(mark or self.queue.mark))
+    def send(self, phase: str, op: str, bucket: Bucket, size_of: Callable[[Bucket], float]) -> None:
+        """Starts a bucket's collective. A merged one follows the one before it at once, at its parts' mean slowdown."""
+        if not bucket.parts or self.placement.ranks == 1:
+            self.start(phase, op, size_of(bucket))
+            return
+        main, seconds, lost = self.rank.device.main, defaultdict[str, float](float), 0.0
+        for part, count in bucket.parts:
+            resource, own, (*_, (multiprocessors, slowdown)) = self.rank.priced(
+                phase, op, size_of(part), self.placement
+            )
+            seconds[resource] += count * own
+            lost += count * own * slowdown
+            self._unbooked += count
+        after, total = () if self.options.overlap else main.mark, sum(seconds.values())
+        claims = ((multiprocessors, lost / total),)
+        for resource, own in seconds.items():
+            work = self.queue.run(phase, resource, op, own, after, claims, size_of(bucket) * own / total)
+        if not self.options.overlap:
+            main.wait(work)
 
-    def run(self, phase: str, op: str, size: float) -> Process:
+    def wait(self, mark: Mark = ()) -> Waits:
+        """Waits as Work.wait() does, by default for all that was started. Under gloo, the host waits too."""
+        self.rank.device.main.wait(*(mark := mark or self.queue.mark))
+        return self.rank.main.wait(*mark) if self.options.backend == "gloo" else ()
+
+    def run(self, phase: str, op: str, size: float) -> Waits:
         self.start(phase, op, size)
-        yield from self.wait()
+        return self.wait()
 
 
 @lru_cache(maxsize=256)
 def _batch_norm_exchanges(rows: Rows) -> dict[int, tuple[str, int]]:
     """By row: its phase, and what SyncBatchNorm sends per rank (modules/_functions.py), for C channels."""
     exchanges, trace = {}, rows.trace
-    for row, each in enumerate(rows.primitives):
-        shapes = [trace.tensors[tensor].shape for tensor in each.reads]
-        if kernel_of(each) == "batch_norm" and shapes:
+    for row, primitive in enumerate(rows.primitives):
+        shapes = [trace.tensors[tensor].shape for tensor in primitive.reads]
+        if kernel_of(primitive) == "batch_norm" and shapes:
             channels = next((shape[0] for shape in shapes if len(shape) == 1), (*shapes[0], 1, 1)[1])
-            exchanges[row] = (str(each.phase), (2 * channels + (each.phase == "forward")) * _FLOAT)
+            exchanges[row] = (str(primitive.phase), (2 * channels + (primitive.phase == "forward")) * _FLOAT)
     return exchanges
 
 
@@ -79,14 +104,16 @@ class DistributedHooks(Hooks):
             sharing = math.gcd(holders, max(1, mesh.stride("replica") // spread))
             everyone, shards = mesh.nodes.place(holders, spread), mesh.nodes.place(sharing, spread)
             copies = mesh.nodes.place(holders // sharing, spread * sharing)
-        self.replicas, self.shard_group = (
-            ProcessGroup(self.rank, each, options) for each in (everyone, shards)
-        )
+        self.replicas = ProcessGroup(self.rank, everyone, options)
+        self.shard_group = ProcessGroup(self.rank, shards, options)
         self.copy_group = ProcessGroup(self.rank, copies, options, "between replicas")
         """Where shards are replicated: the ranks that hold the same one."""
         if options.sync_batchnorm and not weights.expert:
             for row, exchange in _batch_norm_exchanges(self.workload.rows).items():
                 stage.after[row].append(partial(self.sync_batchnorm, *exchange))
+
+    def played(self, buckets: tuple[Bucket, ...]) -> tuple[Bucket, ...]:
+        return merged(buckets) if self.rank.host.depth < math.inf else buckets
 
     def sync_batchnorm(self, phase: str, size: int, action: Action) -> Process:
         main, group = self.rank.main, self.replicas

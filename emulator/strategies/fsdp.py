@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -22,7 +21,6 @@ Prefetch = Literal["none", "backward", "both"]
 _MUCH_PADDING = 0.25
 
 
-@dataclass(frozen=True)
 class Fsdp(Distributed):
     name, label, python_heavy, by_block = "fsdp", "FSDP", True, True
     phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
@@ -73,7 +71,6 @@ class Fsdp(Distributed):
             )
 
 
-@dataclass(frozen=True)
 class Zero2(Fsdp):
     name, label, shards = "zero2", "ZeRO-2", ("optimizer", "gradients")
 

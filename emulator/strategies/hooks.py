@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emulator.costs.host import step_counts, step_seconds
 from emulator.costs.muon import muon_of
 from emulator.costs.optimizers import OPTIMIZERS, passes_of
@@ -13,11 +11,10 @@ from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Process
 from emulator.strategies.job import Strategy
 from emulator.strategies.schedules import Action
-from emulator.strategies.stage import Stage
+from emulator.strategies.stage import Stage, Waits
 from emulator.trace.schema import Optimizer
 
 
-@dataclass(frozen=True)
 class Hooked(Strategy):
     """A strategy that hooks into the loop."""
 
@@ -75,18 +72,17 @@ class Hooks:
         in_times = trace.measurements and trace.loop.zero_grad == "keep"
         return ADD_GRADIENT if self.accumulates(action) and not in_times else KEEP_GRADIENT
 
-    def begin(self) -> Process:
-        yield from ()
+    def begin(self) -> Waits | None:
+        """Runs when a step starts. Like any hook, it returns what the host must wait for, if anything."""
 
-    def before_forward(self, action: Action) -> Process:
-        yield from ()
+    def before_forward(self, action: Action) -> Waits | None:
+        """Runs before each micro-batch enters the stage."""
 
-    def after_backward(self, action: Action) -> Process:
-        yield from ()
+    def after_backward(self, action: Action) -> Waits | None:
+        """Runs after each backward pass, and after each of the weight gradients that a schedule has put off."""
 
-    def reduce(self) -> Process:
-        """After the step's last backward, on every stage of the rank."""
-        yield from ()
+    def reduce(self) -> Waits | None:
+        """Runs after the step's last backward, on every stage of the rank."""
 
     def step(self, optimizer: Optimizer) -> Process:
         return self.recorded_step(optimizer) if self.has_step(optimizer) else self.estimated_step(optimizer)

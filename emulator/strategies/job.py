@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, TypeVar
+
+from msgspec import Struct, structs
 
 from emulator.costs.loader import Loader
 from emulator.costs.split import Beside
@@ -14,7 +15,7 @@ from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.hardware.mesh import Mesh
-from emulator.strategies.schedules import Schedule, stages_of
+from emulator.strategies.schedules import Action, Schedule, actions, stages_of
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
 S = TypeVar("S", bound="Strategy")
@@ -23,8 +24,7 @@ SendWait = Literal["overlapped", "blocking", "synchronized"]
 Offload = Literal["none", "optimizer", "all"]
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Struct, frozen=True):
     size: int
     """Samples per micro-batch in one process: all GPUs' under DataParallel, one replica's otherwise."""
     accumulation: int = 1
@@ -32,8 +32,7 @@ class Batch:
     """Forward and backward passes over each micro-batch, each with its own gradient exchange."""
 
 
-@dataclass(frozen=True)
-class Habits:
+class Habits(Struct, frozen=True):
     """How the training loop is written: the scenario's fields of the same names."""
 
     optimizer: Optimizer = "sgd"
@@ -57,8 +56,7 @@ class Habits:
         return self.offload != "none" or self.offloads_activations
 
 
-@dataclass(frozen=True)
-class Precision:
+class Precision(Struct, frozen=True):
     """The trace's tensors have their own types. These are what the loop keeps and sends beside them."""
 
     compute: Dtype = "fp32"
@@ -71,8 +69,7 @@ class Precision:
     """Whether a GradScaler unscales the gradients and checks them."""
 
 
-@dataclass(frozen=True)
-class Strategy:
+class Strategy(Struct, frozen=True):
     """How replicas are joined; this one is the bare model. A subclass's fields are its options.
 
     Those that have the name of a scenario field take that field's value.
@@ -93,17 +90,24 @@ class Strategy:
 
     @classmethod
     def options(cls) -> dict[str, Any]:
-        """Each with its default."""
-        return dict(_defaults(cls))  # type: ignore[arg-type]  # mypy takes the class for unhashable
+        """Gives each option with its default."""
+        return structs.asdict(cls())
 
     @property
     def reduces_each_batch(self) -> bool:
         """Whether every micro-batch sends all that the step's last one does."""
         return False
 
+    @property
+    def by_bucket(self) -> bool:
+        """Tells whether it sends many buckets, of which those that repeat can be played as one."""
+        return False
+
     def with_options(self: S, **changes: Any) -> S:
         """Options that it lacks are passed over."""
-        return replace(self, **{name: changes[name] for name in changes.keys() & self.options().keys()})
+        return structs.replace(
+            self, **{name: changes[name] for name in changes.keys() & self.__struct_fields__}
+        )
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         """Of all the replicas, of which a node holds `in_node`: how many share one copy of what it shards."""
@@ -118,20 +122,13 @@ class Strategy:
         yield from ()
 
 
-@cache
-def _defaults(kind: type[Strategy]) -> Mapping[str, Any]:
-    return {option.name: option.default for option in fields(kind)}
-
-
-@dataclass(frozen=True)
 class AsRecorded(Strategy):
     """The ranks are joined by the collectives that their trace holds."""
 
     label = "ranks joined as recorded"
 
 
-@dataclass(frozen=True)
-class Degrees:
+class Degrees(Struct, frozen=True):
     """The ranks that each layer is split over. The workload is one rank's share."""
 
     tensor: int = 1
@@ -139,8 +136,7 @@ class Degrees:
     expert: int = 1
 
 
-@dataclass(frozen=True)
-class Experts:
+class Experts(Struct, frozen=True):
     """How tokens reach the experts of other ranks."""
 
     tensor: int = 1
@@ -152,8 +148,7 @@ class Experts:
     beside: Beside = ""
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Struct, frozen=True):
     stages: tuple[Workload, ...] = ()
     """In the model's order. Empty without a pipeline."""
     ranks: int = 1
@@ -184,10 +179,13 @@ class Job:
     experts: Experts = field(default_factory=Experts)
 
     def with_batch(self, **changes: Any) -> Job:
-        return replace(self, batch=replace(self.batch, **changes))
+        return replace(self, batch=structs.replace(self.batch, **changes))
 
     def with_habits(self, **changes: Any) -> Job:
-        return replace(self, habits=replace(self.habits, **changes))
+        return replace(self, habits=structs.replace(self.habits, **changes))
+
+    def with_precision(self, **changes: Any) -> Job:
+        return replace(self, precision=structs.replace(self.precision, **changes))
 
     def with_strategy(self, **changes: Any) -> Job:
         return replace(self, strategy=self.strategy.with_options(**changes))
@@ -204,6 +202,12 @@ class Job:
             link_factor=machine.link_factor * links,
             network_factor=machine.network_factor * links,
         )
+
+    def actions(self, rank: int = 0) -> tuple[Action, ...]:
+        """Gives what a pipeline's rank, or the one that stands for all without a pipeline, does in a step."""
+        pipeline, batch = self.pipeline, self.batch
+        stages = len(pipeline.stages) // pipeline.ranks or 1
+        return actions(pipeline.schedule, rank, pipeline.ranks, stages, batch.accumulation, batch.passes)
 
     @property
     def mesh(self) -> Mesh:
@@ -225,7 +229,8 @@ class Job:
     @property
     def phases(self) -> tuple[str, ...]:
         """In the order in which a step meets them."""
-        own, split = self.strategy.phases, [f"{k}-parallel" for k, v in vars(self.degrees).items() if v > 1]
+        own, degrees = self.strategy.phases, structs.asdict(self.degrees)
+        split = [f"{axis}-parallel" for axis, ranks in degrees.items() if ranks > 1]
         split = [] if self.workload.trace.shares_model else split  # its collectives are in its passes
         split += ["send", "bubble"] * (self.pipeline.ranks > 1)
         after = own.index("backward") + 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from emulator.costs.segments import pause
 from emulator.costs.workload import GradientWork, Workload
@@ -18,12 +18,11 @@ from emulator.strategies.schedules import Action
 from emulator.strategies.stage import Stage
 from emulator.trace.schema import Optimizer
 
-LOSS_CHECK = "Trainer"
 _ZERO = GradientWork(launches=1.0, traffic=1.0)
 
 
 class Rank(Calls):
-    """A step is `begin`, `act` for each action, `end_passes` and `finish`."""
+    """A step is `begin`, `act` for each action, the strategy's last reductions, and `finish`."""
 
     input_phase = "load"
 
@@ -31,7 +30,7 @@ class Rank(Calls):
         self, job: Job, host: Host, devices: int = 1, slowest: int = 0, workloads: Sequence[Workload] = ()
     ) -> None:
         super().__init__(job, host, devices, slowest)
-        self.stages = [Stage(self, each) for each in workloads or [job.workload]]
+        self.stages = [Stage(self, workload) for workload in workloads or [job.workload]]
         hooks = job.strategy.hooks if isinstance(job.strategy, Hooked) else Hooks
         self.hooks = [
             [hooks(stage, group) for group in stage.workload.weights.by_group] for stage in self.stages
@@ -42,19 +41,35 @@ class Rank(Calls):
         self.spent: list[MicroBatch] = []
         """Micro-batches whose inputs and outputs the loop still refers to."""
         self._loaded = self.world.origin
+        recorded = self.machine.recorded
+        self._pauses = [
+            pause(name, seconds, seconds * (not self.device.synchronous))
+            for name, seconds in (*recorded.pauses, (PEERS, recorded.peer_seconds))
+            if seconds
+        ]
 
-    def step(self, actions: Iterable[Action]) -> Process:
+    def step(self, actions: Iterable[Action], laps: Container[int] = ()) -> Process:
+        yield from self.passes(actions, laps)
+        yield from self.finish(self.job.habits.optimizer)
+
+    def passes(self, actions: Iterable[Action], laps: Container[int]) -> Process:
+        """The host notes when it has got past each micro-batch in `laps`. The step's start counts as -1."""
+        if -1 in laps:
+            self.host.note_lap("backward", -1)
         yield from self.begin()
         for action in actions:
             yield from self.act(action)
-        yield from self.end_passes()
-        yield from self.finish(self.job.habits.optimizer)
+            if action.micro_batch in laps and not action.stage:
+                self.host.note_lap(action.kind, action.micro_batch)
+        for own in reversed(self.hooks):
+            for hooks in own:
+                yield from hooks.reduce() or ()
 
     def begin(self) -> Process:
         for stage, own in zip(self.stages, self.hooks, strict=True):
             for hooks in own:
                 hooks.allocate()
-                yield from hooks.begin()
+                yield from hooks.begin() or ()
             if self.job.habits.zero_grad == "keep" and not stage.workload.trace.measurements:
                 yield from self.device.play(
                     self.main, stage.workload.each_parameter("optimizer", "zero_grad", _ZERO)
@@ -71,12 +86,8 @@ class Rank(Calls):
         if loads and action.loads:
             yield from self.next_batch()
             yield from self.move_input()
-        recorded = self.machine.recorded
-        for name, seconds in (*recorded.pauses, (PEERS, recorded.peer_seconds)):
-            if seconds:
-                yield from self.device.play(
-                    self.main, pause(name, seconds, seconds * (not self.device.synchronous))
-                )
+        for segment in self._pauses:
+            yield from self.device.play(self.main, segment)
         yield from self.forward(action)
 
     def check_loss(self) -> Process:
@@ -86,7 +97,7 @@ class Rank(Calls):
             self.ledger.close(self.spent.pop())
         workload = self.job.workload
         launches = len(workload.weights.parameters) * workload.host_constants["trainer_tensor_launches"]
-        yield self.main.spend("backward", LOSS_CHECK, launches * workload.launch_seconds)
+        yield self.main.spend("backward", "Trainer", launches * workload.launch_seconds)
 
     def forward(self, action: Action) -> Process:
         stage, own = self.stages[action.stage], self.hooks[action.stage]
@@ -94,7 +105,7 @@ class Rank(Calls):
             stage.workload, self.job.batch.size, own[0].hands_on(action)
         )
         for hooks in own:
-            yield from hooks.before_forward(action)
+            yield from hooks.before_forward(action) or ()
         yield from stage.play(action, own[0].gradient_work(action))
 
     def backward(self, action: Action) -> Process:
@@ -111,13 +122,8 @@ class Rank(Calls):
                 self.ledger.allocate("activations", stage.workload.weight_gradients(size)[1])
         yield from self.end_phase()
         for hooks in own:
-            yield from hooks.after_backward(action)
+            yield from hooks.after_backward(action) or ()
         yield from self.end_phase()
-
-    def end_passes(self) -> Process:
-        for own in reversed(self.hooks):
-            for hooks in own:
-                yield from hooks.reduce()
 
     def finish(self, optimizer: Optimizer) -> Process:
         for own in self.hooks:

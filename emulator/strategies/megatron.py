@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import ClassVar
 
 from emulator.costs.weights import Weights, pack_overshooting, total_bytes
 from emulator.costs.workload import ADD_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
+from emulator.strategies.buckets import Bucket
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Strategy
 from emulator.strategies.schedules import Action
-from emulator.strategies.stage import Stage
+from emulator.strategies.stage import Stage, Waits
 from emulator.trace.schema import DTYPE_BYTES, Optimizer, Trace
 from emulator.transforms.linears import inner_linears
 
@@ -21,7 +21,6 @@ _BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
 """With overlap, a bucket holds the larger of the first, and the second times the ranks."""
 
 
-@dataclass(frozen=True)
 class MegatronDdp(Distributed):
     name, label = "ddp", "DDP"
     phases: ClassVar[tuple[str, ...]] = Ddp.phases
@@ -35,6 +34,10 @@ class MegatronDdp(Distributed):
     fp8_param_gather: bool = False
     """Whether those two replace the 16-bit weights, so that half as much is gathered."""
 
+    @property
+    def by_bucket(self) -> bool:
+        return self.overlap
+
     def alone(self) -> Strategy:
         return self
 
@@ -42,7 +45,6 @@ class MegatronDdp(Distributed):
         return GradientBuffer(stage, weights, self)
 
 
-@dataclass(frozen=True)
 class DistributedOptimizer(MegatronDdp):
     name, label, shards = "zero1", "distributed optimizer", Zero1.shards
     phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
@@ -54,30 +56,12 @@ class DistributedOptimizer(MegatronDdp):
         return in_node if self.sharding == "hybrid" else replicas
 
 
-@dataclass(frozen=True)
-class _Bucket:
-    elements: float
-    weight_bytes: float
-    ready: int
-    """The row that completes its gradients."""
-    needed: int
-    """The first row that reads one of its weights."""
-
-
 @lru_cache(maxsize=1024)
-def _buckets(weights: Weights, elements: float) -> tuple[_Bucket, ...]:
-    """In the order in which they fill."""
-    arriving = sorted(weights.trained, key=lambda each: each.ready or 0)
+def _buckets(weights: Weights, elements: float) -> tuple[Bucket, ...]:
+    """Gives them in the order in which they fill."""
+    arriving = weights.arriving
     groups = pack_overshooting(arriving, elements * DTYPE_BYTES[arriving[0].dtype]) if arriving else []
-    return tuple(
-        _Bucket(
-            sum(each.bytes_as("int8") for each in group),
-            sum(each.bytes for each in group),
-            group[-1].ready or 0,
-            min(each.needed for each in group),
-        )
-        for group in groups
-    )
+    return tuple(map(Bucket.of, groups))
 
 
 @lru_cache(maxsize=256)
@@ -98,10 +82,10 @@ class GradientBuffer(DistributedHooks):
         # Only the model's first stage has buckets. The others finish early, and send their gradients in one piece.
         small = options.overlap and not self.rank.host.index and self.workload is self.job.workload
         size = max(_BUCKET_ELEMENTS, _PER_RANK * ranks) if small else float("inf")
-        self.buckets = _buckets(weights, size) if self.replicas.placement.ranks > 1 else ()
+        self.buckets = self.played(_buckets(weights, size)) if self.replicas.placement.ranks > 1 else ()
         linear = _linear_bytes(self.workload.trace, weights) if options.fp8_param_gather else 0.0
         self.gathered_share = 1 - linear / 2 / (weights.parameter_bytes or 1)
-        self.sent, self.gathers = 0, dict[_Bucket, Mark]()
+        self.sent, self.gathers = 0, dict[Bucket, Mark]()
         self._unhooked = self.buckets if options.overlap and not self.rank.host.memory_only else ()
         """Their hooks are set when the first step begins, since a search builds many ranks that play none."""
 
@@ -140,35 +124,34 @@ class GradientBuffer(DistributedHooks):
         )
         return GradientWork(traffic=further * self.job.machine.constants["accumulation_share"])
 
-    def begin(self) -> Process:
+    def begin(self) -> None:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
         for bucket in self._unhooked:
             self.stage.after_last[bucket.ready].append(partial(self.send, bucket))
-            if self.sharded:
+            if self.sharded and not bucket.parts:
                 self.stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
         self._unhooked = ()
         for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
-            self.group.start("allgather", "allgather", bucket.weight_bytes * self.gathered_share)
-            self.gathers[bucket] = self.group.queue.mark
-        yield from ()
+            self.gather(bucket)
 
-    def await_weights(self, bucket: _Bucket, action: Action) -> Process:
+    def gather(self, bucket: Bucket) -> None:
+        self.group.send("allgather", "allgather", bucket, lambda part: part.bytes * self.gathered_share)
+        self.gathers[bucket] = self.group.queue.mark
+
+    def await_weights(self, bucket: Bucket, action: Action) -> Waits:
         return self.group.wait(self.gathers[bucket])
 
-    def send(self, bucket: _Bucket, action: Action | None = None) -> Process:
+    def send(self, bucket: Bucket, action: Action | None = None) -> None:
         reduction, op = self.job.precision.reduction, "reduce-scatter" if self.sharded else "allreduce"
-        size = bucket.weight_bytes if reduction == "own" else bucket.elements * DTYPE_BYTES[reduction]
         self.sent += 1
-        self.group.start(op, op, size)
+        self.group.send(op, op, bucket, lambda part: part.bytes_as(reduction))
         if self.sharded:
-            self.copy_group.start(
-                "allreduce", "allreduce", size * self.optimizer_share, self.group.queue.mark
-            )
-        yield from ()
+            size = bucket.bytes_as(reduction) * self.optimizer_share
+            self.copy_group.start("allreduce", "allreduce", size, self.group.queue.mark)
 
     def reduce(self) -> Process:
         for bucket in self.buckets[self.sent :]:
-            yield from self.send(bucket)
+            self.send(bucket)
         yield from self.group.wait()
         yield from self.copy_group.wait()
 
@@ -183,4 +166,5 @@ class GradientBuffer(DistributedHooks):
             "optimizer", "copy weights", self.workload.stream_seconds(moved, 2), rank.main.last
         )
         for bucket in self.buckets if self.sharded and not self.options.overlap else ():
-            yield from self.group.run("allgather", "allgather", bucket.weight_bytes * self.gathered_share)
+            self.gather(bucket)
+            yield from self.group.wait()

@@ -2,119 +2,101 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Container, Sequence
+from functools import cache, partial
 
-from emulator.hardware.machine import Traffic
 from emulator.sim.resources import Claims, Work
 from emulator.sim.timeline import Span, latest
-from emulator.sim.world import Mark, Process
+from emulator.sim.world import Mark, Process, Stream
 from emulator.strategies.job import Job
 from emulator.strategies.loop import Rank
 from emulator.strategies.process import Host
-from emulator.strategies.schedules import Action, actions
+from emulator.strategies.schedules import Action
 
 _Mailbox = dict[tuple[str, int, int], Work]
-"""By kind, receiving stage and micro-batch. Whichever side gets there first makes the entry."""
+"""It holds the sends by kind, receiving stage and micro-batch. Whichever side gets there first makes the entry."""
 
 
 class PipelineRank(Rank):
     def __init__(self, job: Job, host: Host, index: int, mailbox: _Mailbox) -> None:
-        pipeline = job.pipeline
-        self.places = pipeline.places(index)
-        super().__init__(job, host, workloads=[pipeline.stages[place] for place in self.places])
-        self.index, self.mailbox, self.pipeline = index, mailbox, pipeline
-        self.waits: list[tuple[Mark, Span]] = []
+        self.index, self.mailbox, self.places = index, mailbox, job.pipeline.places(index)
+        super().__init__(job, host, workloads=[job.pipeline.stages[place] for place in self.places])
+        self.receives: list[tuple[Mark, Span]] = []
         """Each time that it needed another stage's result: its own work until then, and that result's transfer."""
-        self.send_of = cache(self._send_of)
+        self._route = cache(self._find_route)
+        self._host_waits = job.pipeline.send_wait == "synchronized" or self.device.synchronous
 
-    def _send_of(self, stage: int, step: int) -> tuple[float, float, Traffic, Claims]:
-        """Its bytes, its seconds, and how it travels. A gradient is as large as what the earlier stage sent."""
-        pipeline, mesh, gather_seconds = self.pipeline, self.job.mesh, 0.0
-        size = sum(pipeline.stages[min(stage, stage + step)].role_bytes("output", self.job.batch.size))
+    def _find_route(self, kind: str, stage: int, target: int) -> tuple[Stream, str, float, float, Claims]:
+        """Gives a send's queue, resource, bytes, seconds and claims. A gradient is as large as its activation."""
+        pipeline, mesh, gather_seconds = self.job.pipeline, self.job.mesh, 0.0
+        size = sum(pipeline.stages[min(stage, target)].role_bytes("output", self.job.batch.size))
         if pipeline.scatters and mesh.tensor > 1:
             gather_seconds = self.machine.traffic("allgather", size, mesh.placement("tensor")).seconds
             size /= mesh.tensor
-        target = next(rank for rank in range(pipeline.ranks) if stage + step in pipeline.places(rank))
-        ends = mesh.between_stages(self.index, target)
-        traffic, loads = self.traffic("send", size, ends)
-        return (
-            size,
-            (traffic.seconds + gather_seconds) * (target != self.index),
-            traffic,
-            self.device.claims(loads),
-        )
+        neighbours = ((self.index + offset) % pipeline.ranks for offset in (-1, 0, 1))
+        receiver = next(rank for rank in neighbours if target in pipeline.places(rank))
+        traffic, loads = self.traffic("send", size, mesh.between_stages(self.index, receiver))
+        seconds = (traffic.seconds + gather_seconds) * (receiver != self.index)
+        # A send takes few multiprocessors, so it claims the links alone.
+        return self.host.queue(f"{kind} sends"), traffic.resource, size, seconds, self.device.claims(loads)
 
     def act(self, action: Action, loads: bool = True) -> Process:
-        stage, step = self.places[action.stage], 1 if action.kind == "forward" else -1
-        others = range(len(self.pipeline.stages) * (action.kind != "weights"))
-        if stage - step in others:
-            arriving = self.mailbox[action.kind, stage, action.micro_batch]
-            self.waits.append((self.device.main.mark, arriving))
-            yield from self.wait_for(arriving)
-        yield from super().act(action, loads and not stage)
-        if stage + step in others:
-            leaving = self.mailbox[action.kind, stage + step, action.micro_batch]
-            size, seconds, traffic, claims = self.send_of(stage, step)
-            self.main.book("send", "launch send", self.launches("collective"))
-            queue = self.host.queue(f"{action.kind} sends")
-            leaving.track, leaving.resource, leaving.bytes = queue.name, traffic.resource, size
-            # A send takes few multiprocessors, so it claims the links alone.
-            queue.put(leaving, seconds, (self.main.last, *self.device.main.mark), claims)
-            if self.pipeline.send_wait != "overlapped":
-                yield from self.wait_for(leaving)
+        kind, stage, stream, pipeline = (
+            action.kind,
+            self.places[action.stage],
+            self.device.main,
+            self.job.pipeline,
+        )
+        step, stages = 1 if kind == "forward" else -1, 0 if kind == "weights" else len(pipeline.stages)
+        if 0 <= stage - step < stages:
+            arriving = self.mailbox[kind, stage, action.micro_batch]
+            self.receives.append((stream.mark, arriving))
+            stream.wait(arriving)
+            if self._host_waits:
+                yield from self.main.wait(arriving)
+        yield from Rank.act(self, action, not stage)
+        if 0 <= stage + step < stages:
+            send = self.mailbox[kind, stage + step, action.micro_batch]
+            queue, send.resource, send.bytes, send.seconds, send.claims = self._route(
+                kind, stage, stage + step
+            )
+            send.track = queue.name
+            queue.put(send, (self.main.book("send", "launch send", self.collective_launch), *stream.mark))
+            if pipeline.send_wait != "overlapped":
+                stream.wait(send)
+                if self._host_waits:
+                    yield from self.main.wait(send)
 
-    def wait_for(self, transfer: Span) -> Process:
-        self.device.main.wait(transfer)
-        if self.pipeline.send_wait == "synchronized" or self.device.synchronous:
-            yield from self.main.wait(transfer)
-
-    def idle_seconds(self, own_end: Mark, all_end: float) -> float:
-        waited = sum(max(0.0, arriving.start - latest(mark).end) for mark, arriving in self.waits)
-        return waited + all_end - latest(own_end).end
+    def update(self, own: Mark, everyone: Span) -> Process:
+        """Clipping reads the norm of every stage's gradients, so each rank waits for the last of them."""
+        job = self.job
+        yield from self.main.wait(everyone)
+        if job.pipeline.tied_bytes and not self.index:  # finalize_model_grads sums the two copies' gradients
+            ends, queue = job.mesh.between_stages(0, job.pipeline.ranks - 1), self.host.queue("embeddings")
+            self.collective("allreduce", "allreduce", job.pipeline.tied_bytes, ends, queue)
+            self.device.main.wait(*queue.mark)
+        yield from self.finish(job.habits.optimizer)
+        waits = [(max([span.end for span in mark]), send.start) for mark, send in self.receives]
+        self.host.idle += [wait for wait in (*waits, (latest(own).end, everyone.end)) if wait[0] < wait[1]]
+        self.receives = []
 
 
 class Pipelined:
-    """One step of all the ranks."""
+    """All the ranks of a pipeline."""
 
     def __init__(self, job: Job, hosts: Sequence[Host]) -> None:
-        self.job, self.world = job, hosts[0].world
-        self.mailbox: _Mailbox = defaultdict(
-            lambda: Work("", "send", "link", "send", math.inf, math.inf, None)
-        )
+        self.job, self.env = job, hosts[0].world.env
+        self.mailbox: _Mailbox = defaultdict(partial(Work, "", "send", "link", "send", env=self.env))
         self.ranks = [PipelineRank(job, host, index, self.mailbox) for index, host in enumerate(hosts)]
-        self.bubble_seconds = 0.0
-        """How long the busiest rank waited for the others."""
 
-    def step(self) -> Process:
-        job, env, pipeline = self.job, self.world.env, self.job.pipeline
+    def step(self, laps: Container[int] = ()) -> Process:
         self.mailbox.clear()
-
-        def passes(rank: PipelineRank) -> Process:
-            rank.waits = [((rank.main.last,), rank.main.last)]
-            yield from rank.begin()
-            each = len(rank.stages)
-            for action in actions(
-                pipeline.schedule, rank.index, pipeline.ranks, each, job.batch.accumulation
-            ):
-                yield from rank.act(action)
-            yield from rank.end_passes()
-
-        def update(rank: PipelineRank, everyone: Mark) -> Process:
-            yield from rank.main.wait(*everyone)  # clipping reads the norm of every stage's gradients
-            if pipeline.tied_bytes and not rank.index:  # finalize_model_grads sums the two copies' gradients
-                ends, queue = job.mesh.between_stages(0, pipeline.ranks - 1), rank.host.queue("embeddings")
-                rank.collective("allreduce", "allreduce", pipeline.tied_bytes, ends, queue)
-                rank.device.main.wait(*queue.mark)
-            yield from rank.finish(job.habits.optimizer)
-
-        yield from [env.process(passes(rank)) for rank in self.ranks]
-        ends = [(rank.main.last, *rank.device.mark) for rank in self.ranks]
-        everyone = tuple(span for mark in ends for span in mark)
-        yield from [env.process(update(rank, everyone)) for rank in self.ranks]
-        last = latest(everyone).end
-        self.bubble_seconds = min(
-            rank.idle_seconds(end, last) for rank, end in zip(self.ranks, ends, strict=True)
-        )
+        yield from [self.env.process(rank.passes(self.job.actions(rank.index), laps)) for rank in self.ranks]
+        marks = [(rank.main.last, *rank.device.mark) for rank in self.ranks]
+        first = self.ranks[0].main
+        yield from first.wait(*(span for mark in marks for span in mark))
+        yield from [
+            self.env.process(rank.update(own, first.last))
+            for rank, own in zip(self.ranks, marks, strict=True)
+        ]

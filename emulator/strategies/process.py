@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import simpy
 
@@ -15,7 +15,7 @@ from emulator.hardware.mesh import Placement
 from emulator.hardware.names import bus_factor
 from emulator.sim.device import Device, IdleDevice
 from emulator.sim.ledger import Account, Ledger
-from emulator.sim.periods import Laps
+from emulator.sim.periods import Lap
 from emulator.sim.resources import Claims
 from emulator.sim.timeline import Span
 from emulator.sim.world import IdleThread, Mark, Process, Stream, Thread, World
@@ -45,26 +45,37 @@ class Host:
     def __init__(
         self, world: World, index: int = 0, name: str = "", memory_only: bool = False, depth: float = math.inf
     ) -> None:
-        """It plays only `depth` blocks of each run of like ones, and notes in `passes` when it got past each."""
-        self.depth, self.passes = depth, list[Laps]()
-        self.world, self.index, self.name, self.memory_only = world, index, name, memory_only
-        self._device, self._ledger = (IdleDevice, Account) if memory_only else (Device, Ledger)
+        """With a `depth`, it plays only so many blocks of each run of like ones, or merges their buckets."""
+        self.world, self.index, self.name, self.memory_only, self.depth = (
+            world,
+            index,
+            name,
+            memory_only,
+            depth,
+        )
         self.main = (IdleThread if memory_only else Thread)(world, f"main thread{name}")
         self.devices: list[Device] = []
         self.ledgers: list[Ledger] = []
-        self._queues: dict[str, Stream] = {}
+        self.queues: dict[str, Stream] = {}
+        self.block_laps: list[tuple[list[Lap], int]] = []
+        """For each pass through a run of blocks: when it got past each, and how many it left out."""
+        self.laps: dict[tuple[int, str, int], Lap] = {}
+        """By step, kind of pass and micro-batch: when the first stage got past that."""
+        self.idle: list[tuple[float, float]] = []
+        """The stretches in which it waited for a pipeline's other ranks."""
 
     def use(self, job: Job, count: int, slowest: int) -> list[Device]:
         """The first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
         machine = job.machine
+        device_kind, ledger_kind = (IdleDevice, Account) if self.memory_only else (Device, Ledger)
         for index in range(len(self.devices), count):
             self.devices.append(
-                self._device(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu, self.name)
+                device_kind(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu)
             )
-            self.ledgers.append(self._ledger())
+            self.ledgers.append(ledger_kind())
         self.main.factor = machine.host_factor
-        for each in self.devices:
-            each.factor, each.exchange = machine.device_factor, _exchange(machine)
+        for device in self.devices:
+            device.factor, device.exchange = machine.device_factor, _exchange(machine)
         if machine.gpus > 1:
             last = job.pipeline.ranks == 1 or self.index + job.mesh.stride("pipeline") == machine.gpus
             # A pipeline's one slow GPU is taken to be in the stage that has the head.
@@ -75,9 +86,20 @@ class Host:
 
     def queue(self, name: str) -> Stream:
         """A process group's stream."""
-        if name not in self._queues:
-            self._queues[name] = Stream(self.world, f"link {name}{self.name}")
-        return self._queues[name]
+        if name not in self.queues:
+            self.queues[name] = Stream(self.world, f"link {name}{self.name}")
+        return self.queues[name]
+
+    def note_lap(self, kind: str, micro_batch: int) -> None:
+        streams: list[Device | Stream] = [*self.devices, *self.queues.values()]
+        queued = (self.main.last, *[span for stream in streams for span in stream.mark])
+        self.laps[self.world.step, kind, micro_batch] = Lap.of(self.main, queued)
+
+    def busy_seconds(self, begin: float, end: float) -> float:
+        idle = [
+            min(stop, end) - max(start, begin) for start, stop in self.idle if start < end and stop > begin
+        ]
+        return end - begin - sum(idle)
 
 
 @lru_cache(maxsize=256)
@@ -99,6 +121,10 @@ class Calls:
     def launches(self, name: str) -> float:
         """The host time of the constant `NAME_launches`, which is in units of one operator's launch."""
         return self.machine.constants[f"{name}_launches"] * self.job.workload.launch_seconds
+
+    @cached_property
+    def collective_launch(self) -> float:
+        return self.launches("collective")
 
     def synchronize(self) -> Process:
         yield from self.main.wait(*(span for device in self.devices for span in device.mark))
@@ -130,16 +156,18 @@ class Calls:
         """Queues a collective behind `after`, by default behind the compute queued so far."""
         if self.host.memory_only:
             return
-        self.main.book(phase, f"launch {op}", self.launches("collective"))
-        if (key := (phase, op, size, group)) not in self._priced:
+        launch = self.main.book(phase, f"launch {op}", self.collective_launch)
+        resource, seconds, claims = self.priced(phase, op, size, group)
+        queue.run(phase, resource, op, seconds, (launch, *(after or self.device.main.mark)), claims, size)
+
+    def priced(self, phase: str, op: str, size: float, group: Placement) -> tuple[str, float, Claims]:
+        """Gives a collective's resource, its seconds and its claims, of which the last is on the multiprocessors."""
+        if (priced := self._priced.get(key := (phase, op, size, group))) is None:
             traffic, loads = self.traffic(op, size, group)
             seconds = traffic.seconds * dict(self.machine.recorded.traffic).get(phase, 1.0)
             claims = (*self.device.claims(loads), (self.device.multiprocessors, traffic.slowdown))
-            self._priced[key] = traffic.resource, seconds, claims
-        resource, seconds, claims = self._priced[key]
-        queue.run(
-            phase, resource, op, seconds, (self.main.last, *(after or self.device.main.mark)), claims, size
-        )
+            priced = self._priced[key] = traffic.resource, seconds, claims
+        return priced
 
     def traffic(self, op: str, size: float, group: Placement) -> tuple[Traffic, Loads]:
         """A collective, and the links that it loads. The GPU's PCIe lanes count where offloading uses them too."""

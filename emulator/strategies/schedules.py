@@ -59,24 +59,39 @@ def actions(
     """
     if schedule == "dualpipe-v":
         return tuple(_dualpipe_v(rank, ranks, micro_batches))
-    total, size = stages * micro_batches, round_size(ranks, micro_batches) or micro_batches
-    ahead, deferred = warm_up(schedule, rank, ranks, stages, micro_batches), schedule == "zero-bubble"
+    ahead, defers = warm_up(schedule, rank, ranks, stages, micro_batches), schedule == "zero-bubble"
+    total, shape = stages * micro_batches, (ranks, stages, micro_batches)
+    # Megatron warms up with one more forward, so that a pair shares no micro-batch.
+    pairs = max(total - ahead - 1, 0)
+    forwards = (
+        _in_order("forward", *shape)[: ahead + 1] + _in_order("forward", *shape, paired=True)[ahead + 1 :]
+    )
+    backwards = (
+        _in_order("backward", *shape, defers, True)[:pairs] + _in_order("backward", *shape, defers)[pairs:]
+    )
+    weights, put_off = _in_order("weights", *shape, True) if defers else [], min(rank, total)
+    order = forwards[:ahead]
+    for index, backward in enumerate(backwards):
+        order += (turn := [*forwards[ahead + index : ahead + index + 1], backward])
+        if passes > 1:
+            order += [action._replace(loads=False) for action in turn] * (passes - 1)
+        if defers and index >= put_off:
+            order.append(weights[index - put_off])
+    return (*order, *weights[total - put_off :])
 
-    def nth(kind: Kind, index: int) -> Action:
-        rounds, place = divmod(index, size)
-        micro_batch, stage = rounds // stages * size + place, rounds % stages
-        last = micro_batch == micro_batches - 1 and not (deferred and kind == "backward")
-        if kind == "forward":  # Megatron warms up with one more forward, so that a pair shares no micro-batch
-            return Action(kind, micro_batch, last, True, stage, paired=index > ahead)
-        return Action(kind, micro_batch, last, True, stages - 1 - stage, deferred, ahead + index + 1 < total)
 
-    order, put_off = [nth("forward", index) for index in range(ahead)], min(rank, total) * deferred
-    for index in range(total):
-        pair = [nth("forward", ahead + index)] * (ahead + index < total) + [nth("backward", index)]
-        order += pair + [each._replace(loads=False) for each in pair] * (passes - 1)
-        if deferred and index >= put_off:
-            order.append(nth("weights", index - put_off))
-    return (*order, *(nth("weights", index) for index in range(total - put_off, total)))
+@lru_cache(maxsize=64)
+def _in_order(
+    kind: Kind, ranks: int, stages: int, micro_batches: int, defers: bool = False, paired: bool = False
+) -> list[Action]:
+    """Gives a rank's actions of one kind. It takes each round through all its stages before the next."""
+    size, reduces = round_size(ranks, micro_batches) or micro_batches, not (defers and kind == "backward")
+    return [
+        Action(kind, micro_batch, reduces and micro_batch == micro_batches - 1, True, stage, defers, paired)
+        for first in range(0, micro_batches, size)
+        for stage in range(stages)[:: 1 if kind == "forward" else -1]
+        for micro_batch in range(first, first + size)
+    ]
 
 
 def _dualpipe_v(rank: int, ranks: int, micro_batches: int) -> Iterator[Action]:

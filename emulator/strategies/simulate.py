@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
+import simpy
+from msgspec import structs
+
+from emulator.costs.split import messages_of
+from emulator.sim.device import QUEUE_FULL
 from emulator.sim.ledger import Memory
-from emulator.sim.periods import with_skipped
+from emulator.sim.periods import Lap, has_settled, repeat_blocks, repeat_period
 from emulator.sim.steady import run_steady
-from emulator.sim.timeline import Repeat, Run
+from emulator.sim.timeline import Run
 from emulator.sim.world import World
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp
 from emulator.strategies.job import Job
-from emulator.strategies.loop import LOSS_CHECK, Rank
+from emulator.strategies.loop import Rank
 from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
-from emulator.strategies.schedules import Action, actions, round_size
+from emulator.strategies.schedules import round_size
 from emulator.trace.repeats import unrolled
 
 MOST_SHOWN = 64
@@ -29,6 +34,8 @@ DEPTHS = (5, 10, 24)
 """The blocks of each run that are played, in one attempt after another."""
 LEAST_DEPTH = 4
 _COSTLY_PASSES = 600
+_WORTH_SHORTENING = 1.5
+"""A step is played whole unless it has so many times the micro-batches of a short one."""
 _LONG_PIPELINE = 32
 """Stages. Beyond it, the short steps are as short as they can be."""
 
@@ -47,12 +54,6 @@ def rank_of(job: Job, host: Host) -> Rank:
     return job.strategy.program(job, host) if isinstance(job.strategy, DataParallel) else Rank(job, host)
 
 
-def _actions(job: Job, rank: int = 0) -> tuple[Action, ...]:
-    pipeline, batch = job.pipeline, job.batch
-    stages = len(pipeline.stages) // pipeline.ranks or 1
-    return actions(pipeline.schedule, rank, pipeline.ranks, stages, batch.accumulation, batch.passes)
-
-
 @contextmanager
 def uncollected() -> Iterator[None]:
     """A step makes thousands of objects that all stay alive, and the collector would walk them again and again."""
@@ -65,49 +66,48 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def _min_steps(job: Job) -> int:
-    return 3 if job.habits.loader and job.habits.loader.workers else 1
-
-
-def _one_rank(job: Job, host: Host) -> Run:
-    with closing(rank_of(job, host)) as rank:
-        step = partial(rank.step, _actions(job))
-        return run_steady(host.world, [rank.main], rank.devices, step, job.phases, _min_steps(job))
-
-
-@uncollected()
-def _by_periods(job: Job) -> Run:
-    """Every micro-batch is played, but like blocks only until their period shows. If none does, they all are."""
-    skips = job.pipeline.ranks == 1 and as_run(job).strategy.by_block
-    longest = max((block.copies + 2 for block in job.workload.rows.blocks), default=0) * skips
-    for depth in (depth for depth in DEPTHS if 1.5 * depth <= longest):
-        host = Host(World(), depth=depth)
-        if run := with_skipped(_one_rank(job, host), host.passes):
-            return run
-    return simulate_whole(job)
-
-
-@uncollected()
-def simulate_whole(job: Job) -> Run:
-    """One steady-state step, with every micro-batch and every block played."""
-    world = World()
+def _play(job: Job, laps: Container[int] = (), depth: float = math.inf) -> tuple[Run, list[Host]]:
+    """Plays every micro-batch of a steady step. `laps` is as for `Rank.passes`, and `depth` as for `Host`."""
     if job.pipeline.ranks == 1:
-        return _one_rank(job, Host(world))
-    stride = job.mesh.stride("pipeline")
-    hosts = [Host(world, rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
-    program = Pipelined(as_run(job), hosts)
-    threads, devices = [each.main for each in program.ranks], [each.device for each in program.ranks]
-    run = run_steady(world, threads, devices, program.step, job.phases, _min_steps(job))
-    for rank in program.ranks:
+        ranks = [rank_of(job, Host(World(), depth=depth))]
+        step = partial(ranks[0].step, job.actions(), laps)
+    else:
+        env, stride = simpy.Environment(), job.mesh.stride("pipeline")
+        hosts = [Host(World(env), rank * stride, f", stage {rank}") for rank in range(job.pipeline.ranks)]
+        program = Pipelined(as_run(job), hosts)
+        ranks, step = [*program.ranks], partial(program.step, laps)
+    hosts, devices = [rank.host for rank in ranks], [device for rank in ranks for device in rank.devices]
+    min_steps = 3 if job.habits.loader and job.habits.loader.workers else 1
+    run = run_steady([host.main for host in hosts], devices, step, job.phases, min_steps)
+    for rank in ranks:
         rank.close()
-    return replace(run, bubble_seconds=program.bubble_seconds)
+    return run, hosts
 
 
-@lru_cache(maxsize=32)
-@uncollected()
-def _short_step(job: Job) -> Run:
-    """Jobs that differ only in their number of micro-batches share these, so they are kept."""
-    return _by_periods(job).summary()
+def _merges_buckets(job: Job) -> bool:
+    """Tells whether the buckets have the links to themselves, and slow all of a pass's kernels alike."""
+    options, weights = structs.asdict(job.strategy), job.workload.weights
+    others = options.get("sync_batchnorm") or options.get("sharding") == "hybrid" or len(weights.by_group) > 1
+    return job.strategy.by_bucket and not (
+        others or job.habits.offloads_activations or messages_of(job.workload.trace).sent
+    )
+
+
+def _by_periods(job: Job, laps: Container[int] = ()) -> tuple[Run, list[Host]]:
+    """Plays like blocks only until their period shows, or merges their buckets. If that fails, all are played."""
+    longest = max((block.copies + 2 for block in job.workload.rows.blocks), default=0)
+    depths = [depth for depth in DEPTHS if 1.5 * depth <= longest and job.pipeline.ranks == 1]
+    if depths and (joined := as_run(job)).strategy.by_block:
+        for depth in depths:
+            run, hosts = _play(job, laps, depth)
+            if repeat_blocks(run, hosts[0].block_laps):
+                return run, hosts
+    elif depths and _merges_buckets(joined):
+        run, hosts = _play(job, laps, depths[0])
+        # How long a full launch queue holds the host back depends on where the segments are cut.
+        if all(span.name != QUEUE_FULL for span, _, _ in run.path):
+            return run, hosts
+    return _play(job, laps)
 
 
 def _period(job: Job) -> int:
@@ -119,47 +119,80 @@ def _period(job: Job) -> int:
     return (looped and round_size(pipeline.ranks, job.batch.accumulation)) or pipeline.ranks
 
 
-def _short_steps(job: Job) -> tuple[int, int]:
-    """Micro-batches in the two steps that a longer one is worked out from."""
-    period, stages = _period(job), len(job.pipeline.stages)
-    if not stages:
-        return (1, 2) if job.strategy.reduces_each_batch else (2, 3)
-    if stages <= _LONG_PIPELINE:
-        return 2 * period, 4 * period
-    # A looped schedule is still warming up throughout its first round.
-    return (period, 2 * period) if stages == job.pipeline.ranks else (2 * period, 3 * period)
+def _starts_afresh(job: Job) -> bool:
+    """Tells whether the host waits for each micro-batch's end, which makes one exactly like the next."""
+    return job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
 
 
+def _short_step(job: Job) -> tuple[int, int]:
+    """Gives the micro-batches to play of a long step, and how many of them come after its last steady period."""
+    pipeline, period, habits = job.pipeline, _period(job), job.habits
+    if pipeline.ranks > 1:
+        # So many have yet to come back to the first rank when it runs its last forward.
+        cooling = {"1f1b": period, "gpipe": period, "zero-bubble": period + 1}.get(
+            pipeline.schedule, 2 * period
+        )
+        rounds = 4 if len(pipeline.stages) <= _LONG_PIPELINE else 2 if cooling == period else 3
+        return rounds * period, cooling - 1
+    if not job.strategy.reduces_each_batch or habits.offload != "none":
+        return 3, 1
+    # The first is like the others too, if the step before has left nothing behind.
+    clean = _starts_afresh(job) and habits.sync != "none" and habits.zero_grad == "none"
+    return (1 if clean and as_run(job).strategy.reduces_each_batch else 2), 0
+
+
+@uncollected()
 def simulate(job: Job) -> Run:
-    """One steady-state step. Past the first few, micro-batches add what those before them did."""
-    count, (fewer, more) = job.batch.accumulation, _short_steps(job)
-    # A host that waits for each micro-batch's end starts the next afresh, so one step shows what each takes.
-    afresh = job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
-    # Where each one reduces, the first is then like the others, if the step before has left nothing behind.
-    clean = job.habits.sync != "none" and job.habits.zero_grad == "none"
-    alike = afresh and clean and as_run(job).strategy.reduces_each_batch
-    more -= alike
-    if count <= more + fewer * (not afresh):
-        return _by_periods(job)
-    loader, floor = job.habits.loader, 0.0
-    if loader and loader.workers:  # they run beside the step, so they can only set a floor
-        job, floor = job.with_habits(loader=None), count * loader.period_seconds(job.batch.size)
-    if not afresh:
-        play = _short_step if job.pipeline.ranks > 1 else _by_periods
-        short, long = (play(job.with_batch(accumulation=played)) for played in (fewer, more))
-        times = (count - more) / (more - fewer)
-        return long.plus({long: times, short: -times}, floor)
-    long = _by_periods(job.with_batch(accumulation=more))
-    start, end, *_ = [long.begin] * alike + [span.end for span in long.spans if span.name == LOSS_CHECK]
-    whole = long.repeating([Repeat((start, end), (start, end), count - more)])
-    return whole.plus({}, floor) if floor else whole
+    """Gives one steady-state step. Of many micro-batches, only enough are played for their period to show."""
+    count, period, (fewest, after), loader = (
+        job.batch.accumulation,
+        _period(job),
+        _short_step(job),
+        job.habits.loader,
+    )
+    floor = count * loader.period_seconds(job.batch.size) if loader and loader.workers else 0.0
+    short = (
+        job.with_habits(loader=None) if floor else job
+    )  # workers run beside the step, so they only set a floor
+    # GPipe runs all its forwards first, so they have a period of their own.
+    kinds = ("forward", "backward") if job.pipeline.schedule == "gpipe" else ("backward",)
+    for played in (fewest, 2 * fewest, 4 * fewest):
+        if count <= played * (1 if _starts_afresh(job) else _WORTH_SHORTENING):
+            break
+        last = played - after - 1
+        ends = [last - 2 * period] * (last >= 2 * period) + [last - period, last]
+        run, hosts = _by_periods(short.with_batch(accumulation=played), ends)
+        laps = [[[host.laps[run.number, kind, end] for end in ends] for host in hosts] for kind in kinds]
+        enough = played == 4 * fewest or played * len(job.pipeline.stages) > _COSTLY_PASSES
+        if enough or all(has_settled(run, own) for own in laps):
+            _complete(run, hosts, laps, (count - played) / period)
+            run.loader_seconds = max(floor - run.step_seconds, 0.0)
+            return run
+    return _complete(*_by_periods(job))
+
+
+def _complete(run: Run, hosts: list[Host], periods: Sequence[list[list[Lap]]] = (), times: float = 0) -> Run:
+    """Adds so many of each period, which has each rank's laps, and then works out the pipeline's bubble."""
+    busy = [host.busy_seconds(run.begin, run.last.end) for host in hosts]
+    for laps in periods:
+        repeat_period(run, laps, times)
+        for rank, (*_, first, second) in enumerate(laps):
+            busy[rank] += times * hosts[rank].busy_seconds(first.end, second.end)
+    run.bubble_seconds = run.step_seconds - max(busy) if len(hosts) > 1 else 0.0
+    return run
+
+
+@uncollected()
+def simulate_whole(job: Job) -> Run:
+    """Gives one steady-state step, with every micro-batch, block and bucket played."""
+    return _complete(*_play(job))
 
 
 def unrolled_job(job: Job) -> Job:
     """The same job, with a trace that lists every block."""
     stages = tuple(stage.of(unrolled(stage.trace)) for stage in job.pipeline.stages)
     workload = stages[0] if stages else job.workload.of(unrolled(job.workload.trace))
-    return replace(job, workload=workload, pipeline=replace(job.pipeline, stages=stages))
+    return replace(job, workload=workload, pipeline=structs.replace(job.pipeline, stages=stages))
 
 
 def timeline(job: Job) -> Run:
@@ -170,7 +203,7 @@ def timeline(job: Job) -> Run:
 
 def is_costly(job: Job) -> bool:
     """Whether one simulation takes so long that an answer should make do with few."""
-    played = min(job.batch.accumulation, sum(_short_steps(job)))
+    played = min(job.batch.accumulation, _WORTH_SHORTENING * _short_step(job)[0])
     return played * len(job.pipeline.stages) > _COSTLY_PASSES
 
 
@@ -197,7 +230,7 @@ def peak_memory(job: Job) -> list[Memory]:
         isinstance(job.strategy, Ddp) and not job.workload.software.framework
     )
     rank = Rank(job, host) if wraps else rank_of(job, host)
-    host.world.run(rank.step(_actions(job)))
+    host.world.run(rank.step(job.actions()))
     idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
     return [each.peak for each in host.ledgers] + [Memory()] * idle
 
@@ -223,7 +256,7 @@ def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
         rank = Rank(job, host, workloads=[job.pipeline.stages[place] for place in job.pipeline.places(index)])
         # Under 1F1B, a rank holds no more once it has warmed up and run a backward and a forward.
         enough = ranks - index + 1 if job.pipeline.schedule == "1f1b" else job.batch.accumulation
-        order = _actions(job.with_batch(accumulation=min(job.batch.accumulation, enough)), index)
+        order = job.with_batch(accumulation=min(job.batch.accumulation, enough)).actions(index)
         for part in (rank.begin(), *map(rank.act, order[:only])) if only else [rank.step(order)]:
             host.world.run(part)
         peaks.append(rank.ledger.peak)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import cast
+
+import simpy
 
 from emulator.costs.rows import Gap, gaps_of
 from emulator.costs.segments import Segment
@@ -14,12 +16,14 @@ from emulator.costs.workload import GradientWork, Workload, untimed_passes
 from emulator.hardware.machine import Traffic
 from emulator.hardware.mesh import Axis, Placement
 from emulator.sim.ledger import MicroBatch
-from emulator.sim.periods import Lap, Laps
+from emulator.sim.periods import Lap
 from emulator.sim.world import Process
 from emulator.strategies.process import Calls
 from emulator.strategies.schedules import Action
 
-Hook = Callable[[Action], Process]
+Waits = Iterable[simpy.Event]
+"""What the host must wait for before it goes on."""
+Hook = Callable[[Action], Waits | None]
 _Play = tuple[Sequence[Hook], Segment, Sequence[Hook]]
 
 
@@ -43,7 +47,7 @@ def prices_of(calls: Calls, workload: Workload, paired: bool = True) -> tuple[Pr
             traffic, loads = _dispatch(calls, size)
             beside = experts.beside if paired or experts.beside == "shared" else ""
         seconds = traffic.seconds / calls.device.factor  # which the device will multiply it by
-        phase, host = f"{message.axis}-parallel", calls.launches("collective")
+        phase, host = f"{message.axis}-parallel", calls.collective_launch
         return Price(seconds, host, traffic.slowdown, phase, traffic.resource, loads, beside)
 
     return tuple(map(price, messages_of(workload.trace).distinct))
@@ -74,8 +78,8 @@ class Stage:
         """These run only in the backward that reduces."""
         self.tensors: dict[int, MicroBatch] = {}
         """Those of each micro-batch whose backward is still to come."""
-        self.gaps = gaps_of(workload.rows, rank.host.depth)
-        self._prices = cache(partial(prices_of, rank, workload))
+        self.gaps = gaps_of(workload.rows, rank.host.depth) if rank.job.strategy.by_block else ()
+        self._prices: dict[bool, tuple[Price, ...]] = {}
         self._plays: dict[tuple[bool, bool, GradientWork, bool, bool], list[_Play]] = {}
 
     def _hooked(
@@ -92,41 +96,41 @@ class Stage:
         if self.rank.host.memory_only:
             passes = untimed_passes(self.workload.rows, cuts)
         else:
-            passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices(paired), defers)
-        segments = passes[backward]
-        for gap in self.gaps:
-            segments = [segment for segment in segments if segment.first_row not in gap.rows]
-        return [
-            (before.get(segment.first_row, ()), segment, after.get(segment.last_row, ()))
-            for segment in segments
-        ]
+            if paired not in self._prices:
+                self._prices[paired] = prices_of(self.rank, self.workload, paired)
+            passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices[paired], defers)
+        plays, phase, skipped = [], None, {gap.rows.start: gap.rows for gap in self.gaps}
+        left_out = range(0)
+        for segment in passes[backward]:
+            if segment.first_row not in (left_out := skipped.get(segment.first_row, left_out)):
+                hooks = before.get(segment.first_row, [])
+                if segment.phase != phase and self.rank.job.habits.sync == "phase":
+                    hooks, phase = [*hooks, lambda _: self.rank.synchronize()], segment.phase
+                plays.append((hooks, segment, after.get(segment.last_row, ())))
+        return plays
 
-    def _lap(self, gap: Gap, row: int, action: Action) -> Process:
-        rank, spans = self.rank, self.rank.world.spans
+    def _lap(self, gap: Gap, row: int, action: Action) -> None:
+        rank = self.rank
         if row == gap.ends[0]:
-            rank.host.passes.append(Laps(spans, [], gap.blocks))
-        rank.host.passes[-1].laps.append(Lap(len(spans), rank.main.last, rank.device.main.mark[0]))
+            rank.host.block_laps.append(([], gap.blocks))
+        rank.host.block_laps[-1][0].append(Lap.of(rank.main, rank.device.main.mark[:1]))
         rank.ledger.lap(self.tensors[action.micro_batch], gap.blocks * (row + 1 == gap.rows.start))
-        yield from ()
 
     def play(self, action: Action, work: GradientWork) -> Process:
-        """One forward or backward pass, with `work` done to each gradient."""
-        rank, tensors, phase = self.rank, self.tensors[action.micro_batch], None
-        backward, label = action.kind == "backward", (action.kind, action.micro_batch, action.stage)
-        once = action.reduces if backward else not action.micro_batch
-        key = backward, once, work, action.defers, action.paired and rank.job.experts.beside == "pair"
-        if key not in self._plays:
-            self._plays[key] = self._hooked(*key)
-        for before, segment, after in self._plays[key]:
+        """Plays one forward or backward pass, with `work` done to each gradient."""
+        kind, micro_batch, reduces, _, place, defers, paired = action
+        rank, tensors, backward = self.rank, self.tensors[micro_batch], kind == "backward"
+        once = reduces if backward else not micro_batch
+        key = backward, once, work, defers, paired and rank.job.experts.beside == "pair"
+        if (plays := self._plays.get(key)) is None:
+            plays = self._plays[key] = self._hooked(*key)
+        for before, segment, after in plays:
             for hook in before:
-                yield from hook(action)
-            if segment.phase != phase:
-                phase = segment.phase
-                yield from rank.end_phase()
+                yield from hook(action) or ()
             rank.ledger.follow(tensors, segment)
-            yield from rank.device.launch(rank.main, segment, label)
+            yield from rank.device.launch(rank.main, segment, (kind, micro_batch, place))
             for hook in after:
-                yield from hook(action)
+                yield from hook(action) or ()
 
     def play_recorded(self, phase: str, share: float = 1.0) -> Process:
         """What the trace itself recorded for the input copy or the optimizer."""

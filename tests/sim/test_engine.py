@@ -100,7 +100,7 @@ def test_without_a_sync_the_steady_step_is_the_pace_of_a_long_run(segments):
 
     _, ends = one_by_one(segments * 60)
     per_step = len(ends) // 60
-    steady = run_steady(world, [thread], [device], step, ("forward",)).step_seconds
+    steady = run_steady([thread], [device], step, ("forward",)).step_seconds
     assert steady == pytest.approx(ends[-1] - ends[-1 - per_step], rel=1e-5)
 
 

@@ -3,7 +3,6 @@
 from tests.project.checkout import python
 
 LOCAL_SGD = """
-from dataclasses import dataclass
 from emulator.strategies.distributed import Distributed, DistributedHooks
 from emulator.strategies.registry import STRATEGIES
 
@@ -12,7 +11,6 @@ class Averaging(DistributedHooks):
         yield from super().step(optimizer)
         yield from self.replicas.run("allreduce", "allreduce", self.weights.trained_bytes)
 
-@dataclass(frozen=True)
 class LocalSgd(Distributed):
     name, label, collectives = "local-sgd", "Local SGD", ("allreduce",)
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from emulator.strategies.simulate import simulate
+from emulator.strategies.simulate import simulate, simulate_whole
 from tests.strategies.jobs import job_of
 from tests.strategies.test_pipelines import pipeline_job
 
@@ -19,7 +19,7 @@ def spans_of(request):
     def spans(**fields):
         usual = {"model": "resnet18", "batch_per_gpu": 4, "gpus": 4, "link": "pcie3", "input_on": "device"}
         job = job_of(**usual | fields).slowed(**SPEEDS[request.param])
-        return simulate(job.with_machine(upload_factor=job.machine.link_factor)).spans
+        return simulate_whole(job.with_machine(upload_factor=job.machine.link_factor)).spans
 
     return spans
 
