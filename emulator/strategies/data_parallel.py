@@ -81,7 +81,7 @@ def _replan_seconds(job: Job, replicas: int) -> float:
     return plan + replicas * search_seconds(job)
 
 
-class DataParallel(Strategy):
+class DataParallel(Strategy, frozen=True):
     name, label, collectives = "dp", "DataParallel", ("broadcast", "reduce")
     phases = ("load", "scatter", "replicate", "forward", "gather", "loss", "backward", "reduce", "optimizer")
     one_process = python_heavy = True

@@ -78,7 +78,7 @@ def _one_by_one(weights: Weights) -> tuple[Bucket, ...]:
 _copy_out = lru_cache(maxsize=4096)(even_segment)
 
 
-class Ddp(Distributed):
+class Ddp(Distributed, frozen=True):
     name, label, collectives = "ddp", "DDP", ("allreduce",)
     phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
 
@@ -107,7 +107,7 @@ class Ddp(Distributed):
             yield "Some trainable parameters get no gradient, so DDP would fail. Freeze them, or add --find-unused."
 
 
-class Zero1(Ddp):
+class Zero1(Ddp, frozen=True):
     name, label, python_heavy, shards = "zero1", "ZeRO-1", True, ("optimizer",)
     phases = (*Ddp.phases, "allgather")
 

@@ -28,7 +28,7 @@ _LIVE_BYTES, _SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9
 """stage3_max_live_parameters in 16 bits, and sub_group_size in 32."""
 
 
-class Stage0(Distributed):
+class Stage0(Distributed, frozen=True):
     name, label = "ddp", "DeepSpeed without ZeRO"
     phases: ClassVar[tuple[str, ...]] = Zero1.phases
     collectives: ClassVar[tuple[str, ...]] = ("allreduce", "allgather")
@@ -43,7 +43,7 @@ class Stage0(Distributed):
         return ZeroOptimizer(stage, weights, self)
 
 
-class Stage1(Stage0):
+class Stage1(Stage0, frozen=True):
     name, label = "zero1", "DeepSpeed ZeRO-1"
     shards: ClassVar[tuple[str, ...]] = Zero1.shards
 
@@ -51,7 +51,7 @@ class Stage1(Stage0):
         return replicas
 
 
-class Stage2(Stage1):
+class Stage2(Stage1, frozen=True):
     name, label, shards = "zero2", "DeepSpeed ZeRO-2", Zero2.shards
 
     @property
@@ -59,7 +59,7 @@ class Stage2(Stage1):
         return True
 
 
-class Stage3(Fsdp):
+class Stage3(Fsdp, frozen=True):
     name, label, by_block = "zero3", "DeepSpeed ZeRO-3", False
 
     bucket_mb: float | None = None

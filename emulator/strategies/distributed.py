@@ -24,7 +24,7 @@ Sharding = Literal["full", "hybrid"]
 _FLOAT = 4
 
 
-class Distributed(Hooked):
+class Distributed(Hooked, frozen=True):
     overlap: bool = True
     sync_batchnorm: bool = False
     backend: Backend = "nccl"

@@ -21,7 +21,7 @@ Prefetch = Literal["none", "backward", "both"]
 _MUCH_PADDING = 0.25
 
 
-class Fsdp(Distributed):
+class Fsdp(Distributed, frozen=True):
     name, label, python_heavy, by_block = "fsdp", "FSDP", True, True
     phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
     collectives = ("allgather", "reduce-scatter")
@@ -71,7 +71,7 @@ class Fsdp(Distributed):
             )
 
 
-class Zero2(Fsdp):
+class Zero2(Fsdp, frozen=True):
     name, label, shards = "zero2", "ZeRO-2", ("optimizer", "gradients")
 
 

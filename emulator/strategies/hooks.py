@@ -15,7 +15,7 @@ from emulator.strategies.stage import Stage, Waits
 from emulator.trace.schema import Optimizer
 
 
-class Hooked(Strategy):
+class Hooked(Strategy, frozen=True):
     """A strategy that hooks into the loop."""
 
     def hooks(self, stage: Stage, weights: Weights) -> Hooks:

@@ -122,7 +122,7 @@ class Strategy(Struct, frozen=True):
         yield from ()
 
 
-class AsRecorded(Strategy):
+class AsRecorded(Strategy, frozen=True):
     """The ranks are joined by the collectives that their trace holds."""
 
     label = "ranks joined as recorded"

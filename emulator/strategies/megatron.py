@@ -21,7 +21,7 @@ _BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
 """With overlap, a bucket holds the larger of the first, and the second times the ranks."""
 
 
-class MegatronDdp(Distributed):
+class MegatronDdp(Distributed, frozen=True):
     name, label = "ddp", "DDP"
     phases: ClassVar[tuple[str, ...]] = Ddp.phases
     collectives: ClassVar[tuple[str, ...]] = Ddp.collectives
@@ -45,7 +45,7 @@ class MegatronDdp(Distributed):
         return GradientBuffer(stage, weights, self)
 
 
-class DistributedOptimizer(MegatronDdp):
+class DistributedOptimizer(MegatronDdp, frozen=True):
     name, label, shards = "zero1", "distributed optimizer", Zero1.shards
     phases = ("load", "allgather", "forward", "loss", "backward", "reduce-scatter", "optimizer")
     collectives = ("allgather", "reduce-scatter")

@@ -99,7 +99,7 @@ class Stage:
             if paired not in self._prices:
                 self._prices[paired] = prices_of(self.rank, self.workload, paired)
             passes = self.workload.passes(self.rank.job.batch.size, cuts, work, self._prices[paired], defers)
-        plays, phase, skipped = [], None, {gap.rows.start: gap.rows for gap in self.gaps}
+        plays, phase, skipped = list[_Play](), None, {gap.rows.start: gap.rows for gap in self.gaps}
         left_out = range(0)
         for segment in passes[backward]:
             if segment.first_row not in (left_out := skipped.get(segment.first_row, left_out)):
