@@ -147,9 +147,8 @@ def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, back
 
 def recurrent_flops(sequence: torch.Tensor, weights: list[torch.Tensor]) -> float:
     """Every weight matrix meets every token once."""
-    return (
-        2.0 * math.prod(sequence.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() > 1)
-    )
+    matrices = sum(weight.numel() for weight in weights if weight.dim() > 1)
+    return 2.0 * math.prod(sequence.shape[:-1]) * matrices
 
 
 def _convolution_work(given: dict[str, Any], output: torch.Tensor) -> OperatorWork:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
@@ -60,7 +61,7 @@ class Emulation:
         self.clipped = False
         """Whether the script has clipped the gradients' norm since the last optimizer's step."""
         self._upload: tuple[int, str | None] = (0, None)
-        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._hidden = ExitStack()
         self._turns, self._ran_out = Turns(), False
         self._copy_bytes = self._gpus_used = self._exchanged_bytes = 0
         self._gpus_given = self.gpus
@@ -85,9 +86,7 @@ class Emulation:
         return self.scenario.but(gpus=gpus, nodes=None, gpus_per_node=None, network=None)
 
     def device_index(self, device: Any) -> int:
-        index = (
-            device if isinstance(device, int) else 0 if device is None else torch.device(device).index or 0
-        )
+        index = device if isinstance(device, int) else torch.device(device or "cuda").index or 0
         if not 0 <= index < self.local_gpus:
             raise RuntimeError(
                 f"CUDA error: invalid device ordinal. GPU {index} was asked for, and the emulated machine has "
@@ -111,9 +110,8 @@ class Emulation:
             else:
                 input_on, upload = "pinned" if call.main in watch.pinned else "host", None
             call = call.map(plain)
-            output, timed = model.run(
-                module, call, {"input_on": input_on, "compile": self.compiler.setting(module)}
-            )
+            detected = {"input_on": input_on, "compile": self.compiler.setting(module)}
+            output, timed = model.run(module, call, detected)
             tracked = [made for made in tensors_in(output) if made.requires_grad and torch.is_grad_enabled()]
             self._admit(model, timed, bool(tracked))
             by_way_of_gpu_0 = upload == "pinned" and devices > 1 and not scenario.input_on
@@ -204,15 +202,13 @@ class Emulation:
                 self.clock.counts_script, self.clock.in_optimizer = False, True
                 for parameter in model.parameters if self.clock.paced else ():
                     if parameter.grad is not None:  # every optimizer passes over parameters that have none
-                        self._hidden.append((parameter, parameter.grad))
+                        self._hidden.callback(setattr, parameter, "grad", parameter.grad)
                         parameter.grad = None
 
     def optimizer_ends(self, optimizer: Optimizer) -> None:
         with self.clock:
             self.clock.counts_script, self.clock.in_optimizer = True, False
-            for parameter, gradient in self._hidden:
-                parameter.grad = gradient
-            self._hidden = []
+            self._hidden.close()
             if models := self._stepped_by(optimizer):
                 with self.clock.playing():
                     self._step(optimizer, models)

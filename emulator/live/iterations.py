@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -30,16 +30,6 @@ _STEPS_KEPT = 10_000
 _MOST_OUTSIDE = 0.25
 _HEAVIER = 1.05
 _AS_ASKED = ("input_on", "zero_grad", "clip", "cudnn_benchmark", "cudnn_v8", *DDP_OPTIONS)
-_MUCH_OUTSIDE = (
-    "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
-)
-_OWN_COLLECTIVES = (
-    "The script's own collectives are not in the trace. Gradients are exchanged as --strategy says."
-)
-_SECOND_LENGTH = (
-    "A second length, such as that of a decoder's labels, varied between batches. The trace is for the commonest, "
-    "so the longest may need more memory."
-)
 
 
 @dataclass
@@ -73,9 +63,8 @@ class Pattern:
 
     def trace(self) -> Trace:
         main, asked = self.main, self.main.timed.scenario
-        trace = joined(
-            self.events, self.events.index(main) - main.since_forward, self.upkeep, self.accumulation
-        )
+        forward = self.events.index(main) - main.since_forward
+        trace = joined(self.events, forward, self.upkeep, self.accumulation)
         if len(self.shapes) > 1:
             seen = list(self.shapes.elements())
             trace = over_shapes(trace, mean_shape(seen), seen)
@@ -88,18 +77,22 @@ class Pattern:
             to_compile=None if asked.compile == "no" else asked.compile,
             **{name: getattr(asked, name) for name in _AS_ASKED},
         )
-        trained, notes = [event.model for event in self.events if event.since_forward], []
+        return replace(trace, loop=loop, warnings=(*trace.warnings, *self._warnings(main.timed)))
+
+    def _warnings(self, main: CallJob) -> Iterator[str]:
+        trained = [event.model for event in self.events if event.since_forward]
         if len(set(trained)) < len(trained):
-            notes.append(SEVERAL_PASSES)
+            yield SEVERAL_PASSES
         if len(trained) > 1 and self.loaded > self.accumulation:
-            notes.append(SEVERAL_BATCHES.format(self.loaded))
-        own = main.timed.trace
-        others = {other for other, batch in self.batches if batch == main.timed.job.device_batch} - {own}
-        if any(_flops(other, own) > _HEAVIER * _flops(own, own) for other in others):
-            notes.append(_SECOND_LENGTH)
+            yield SEVERAL_BATCHES.format(self.loaded)
+        others = {other for other, batch in self.batches if batch == main.job.device_batch} - {main.trace}
+        if any(_flops(other, main.trace) > _HEAVIER * _flops(main.trace, main.trace) for other in others):
+            yield (
+                "A second length, such as that of a decoder's labels, varied between batches. The trace is for the "
+                "commonest, so the longest may need more memory."
+            )
         if not self.count:
-            notes.append("No optimizer stepped, so the trace holds one forward and backward pass.")
-        return replace(trace, loop=loop, warnings=(*trace.warnings, *notes))
+            yield "No optimizer stepped, so the trace holds one forward and backward pass."
 
 
 def _main(events: Sequence[Event]) -> Event:
@@ -180,9 +173,8 @@ class Iterations:
     def usual(self) -> Pattern | None:
         """The commonest. In a short run that may be the one with the most work."""
         if not self._patterns and self._latest:  # no optimizer has stepped, so one pass must do
-            return Pattern(
-                [self._latest, self._latest._replace(since_forward=1)], 1, waits=self._clock.waited
-            )
+            events = [self._latest, self._latest._replace(since_forward=1)]
+            return Pattern(events, 1, waits=self._clock.waited)
         patterns = self._patterns.values()
         return max(patterns, key=lambda p: (p.count, len(p.events) * p.accumulation), default=None)
 
@@ -199,13 +191,16 @@ class Iterations:
     def trace(self, own_collectives: bool) -> Trace | None:
         if (usual := self.usual()) is None:
             return None
-        trace, notes = usual.trace(), []
-        if loader := self.samples.loader:
-            trace = replace(
-                trace, loop=replace(trace.loop, samples=loader.samples, drop_last=loader.drop_last)
-            )
+        trace, loader = usual.trace(), self.samples.loader
+        loop = (
+            replace(trace.loop, samples=loader.samples, drop_last=loader.drop_last) if loader else trace.loop
+        )
+        return replace(trace, loop=loop, warnings=(*trace.warnings, *self._left_out(usual, own_collectives)))
+
+    def _left_out(self, usual: Pattern, own_collectives: bool) -> Iterator[str]:
         iterations = sum(pattern.count for pattern in self._patterns.values())
         inside = iterations * usual.accumulation * sum(not event.since_forward for event in usual.events)
         if 0 < inside < (1 - _MOST_OUTSIDE) * self._forwards:
-            notes.append(_MUCH_OUTSIDE)
-        return replace(trace, warnings=(*trace.warnings, *notes, *[_OWN_COLLECTIVES] * own_collectives))
+            yield "The trace is of the commonest iteration. Many calls were outside it, as in evaluation or rollouts."
+        if own_collectives:
+            yield "The script's own collectives are not in the trace. Gradients are exchanged as --strategy says."

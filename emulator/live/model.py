@@ -81,24 +81,19 @@ class EmulatedModel:
         assert main is not None
         self.parameters = list(module.parameters())
         weight = self.parameters[0] if self.parameters else None
+        dtype = None if weight is None else weight.dtype
         key = (_signature(call), tuple(parameter.requires_grad for parameter in self.parameters))
         if self._clock.paced:
-            state = (
-                module.training,
-                torch.is_grad_enabled(),
-                weight is None or weight.dtype,
-                autocast_type(),
-            )
+            modes = (module.training, torch.is_grad_enabled(), autocast_type())
             find_shapes = partial(_with_autocast, hollow.output_shapes, module, call, devices, dim)
-            shapes, autocast = self._once(self._shapes, (key, state), find_shapes)
+            shapes, autocast = self._once(self._shapes, (key, modes, dtype), find_shapes)
             device = main.device if weight is None or weight.is_meta else weight.device
             output = hollow.zeros_like(shapes, list(tensors_in([call.args, call.kwargs])), device)
         else:
             output, autocast = _with_autocast(run_replicas, module, call, devices, dim)
         loop = detect_loop(self.parameters, main, autocast) | detected | self._habits
-        return output, self._once(
-            self._jobs, (key, *loop.values()), partial(self.jobs.job_for, module, call, loop)
-        )
+        find_job = partial(self.jobs.job_for, module, call, loop)
+        return output, self._once(self._jobs, (key, *loop.values()), find_job)
 
     def _once(self, cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in cache:
@@ -157,10 +152,8 @@ class EmulatedModel:
             "Backward through a gradient is timed as one more forward and backward pass, as for a gradient "
             "penalty. Through the weights' gradients, as in meta-learning, it takes longer."
         )
-        playback, action = (
-            self._clock.playback,
-            Action("forward", self._backward_passes, reduces=False, loads=False),
-        )
+        playback = self._clock.playback
+        action = Action("forward", self._backward_passes, reduces=False, loads=False)
         playback.backward(playback.forward(forward.rank.job, action), action)
         self._iterations.backward(self._iterations.forward(self.number, forward.timed))
         forward.played_ahead = True

@@ -89,11 +89,9 @@ class PlacementMode(TorchFunctionMode):
             return result if self.clock.in_model else on_gpu(result, self.clock)
 
     def _on_weights(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
-        changes = in_place(func.__name__)
+        skips, changes = self.clock.paced, in_place(func.__name__)
         with self.clock:
-            result = (
-                skipped_if_large(func, args, kwargs, given) if self.clock.paced else func(*args, **kwargs)
-            )
+            result = skipped_if_large(func, args, kwargs, given) if skips else func(*args, **kwargs)
             written = list(tensors_in(args[:1] if changes else result))
             self.clock.playback.launch(self.emulation.weights.worked(given, written, changes))
             return result if changes else on_gpu(result, self.clock)

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from torch import distributed, nn
+from torch import distributed, multiprocessing, nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import DeviceMesh
@@ -54,12 +53,8 @@ class Ranks:
         split = "Ask `predict` about a model that is split over GPUs."
         patches: list[Patch] = [
             (distributed, "init_process_group", self._process_group),
-            (torch.multiprocessing, "spawn", _spawn),
-            (
-                torch.multiprocessing,
-                "start_processes",
-                refusal("start_processes", "In Lightning, use 'ddp'."),
-            ),
+            (multiprocessing, "spawn", _spawn),
+            (multiprocessing, "start_processes", refusal("start_processes", "In Lightning, use 'ddp'.")),
             (subprocess.Popen, "__init__", _without_other_ranks),
             (ddp, "__init__", self._new_ddp),
             (ddp, "__getstate__", lambda _, wrapper: {**vars(wrapper), "process_group": None}),

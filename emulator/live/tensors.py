@@ -44,9 +44,8 @@ class GpuTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with DisableTorchFunctionSubclass():
-            if name in _QUERIES or (
-                name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS
-            ):
+            attribute = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS
+            if name in _QUERIES or attribute:
                 return func(*args, **kwargs)
             given = list(tensors_in([args, kwargs]))
             clock = next((vars(tensor)["_clock"] for tensor in given if "_clock" in vars(tensor)), None)

@@ -8,11 +8,8 @@ from contextlib import ExitStack, nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import optimizer as hooks
+from torch.optim.optimizer import Optimizer
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -62,8 +59,8 @@ pinned: Any = WeakIdKeyDictionary()
 def listen(listener: Listener) -> Callable[[], object]:
     """Returns the function that stops it and closes its clock. So does losing the listener, or exiting."""
     if not _listeners:
-        _patches.enter_context(register_optimizer_step_pre_hook(_before_optimizer))
-        _patches.enter_context(register_optimizer_step_post_hook(_after_optimizer))
+        _patches.enter_context(hooks.register_optimizer_step_pre_hook(_before_optimizer))
+        _patches.enter_context(hooks.register_optimizer_step_post_hook(_after_optimizer))
         install(_patches, [(DataLoader, "__iter__", _iterate), (_BaseDataLoaderIter, "__next__", _next)])
     _listeners[listener.clock] = ref(listener)
     return finalize(listener, _leave, listener.clock)

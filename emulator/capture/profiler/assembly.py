@@ -13,7 +13,7 @@ from emulator.capture.profiler import setting
 from emulator.capture.profiler.caveats import caveats
 from emulator.capture.profiler.events import KERNEL, Shape
 from emulator.capture.profiler.measurement import measurement_of, seconds
-from emulator.capture.profiler.operators import Operator, find_operators
+from emulator.capture.profiler.operators import HOST, Operator, find_operators
 from emulator.capture.profiler.pace import Pace, find_pace
 from emulator.capture.profiler.parallelism import hides_shard_groups, mark_parallelism, name_shard_units
 from emulator.capture.profiler.steps import MICROSECOND, Exchange, Step, Training, transfer_times
@@ -119,11 +119,11 @@ def build_trace(
 def _settle_loader(pieces: list[Piece], pace: Pace) -> None:
     """Workers that set the pace are waited for as in the mean step. Taking over a ready batch is host work."""
     loaders = (piece for piece in pieces if piece.owner == "loader")
-    fetches = [piece for piece in loaders if not (piece.operator and "SingleProcess" in piece.operator.name)]
+    fetches = [piece for piece in loaders if "SingleProcess" not in piece.operator.name]
     for fetch in fetches:
         if pace.workers:
             fetch.host = pace.loader_wait / len(fetches)
-        elif fetch.operator:
+        elif fetch.operator is not HOST:
             fetch.owner = "model"
 
 
@@ -141,7 +141,7 @@ def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype)
         tensors.given(shape, dtype, "input")
     longest: dict[Operator, Piece] = {}
     for piece in pieces:
-        if piece.operator and piece.kind not in ("sync", "collective", "view") and piece not in described:
+        if piece.kind not in ("sync", "collective", "view") and piece not in described:
             other = longest.setdefault(piece.operator, piece)
             if (piece.kind == "accumulate", piece.device) > (other.kind == "accumulate", other.device):
                 longest[piece.operator] = piece
@@ -152,7 +152,7 @@ def _describe(pieces: list[Piece], tensors: Tensors, shape: Shape, dtype: Dtype)
 
 def _uploaded(piece: Piece) -> tuple[Shape, Dtype]:
     size, operator = piece.work[0].bytes, piece.operator
-    if operator and operator.name.startswith("aten::") and (shape := operator.inputs.shape(0)):
+    if operator.name.startswith("aten::") and (shape := operator.inputs.shape(0)):
         widths: dict[float, Dtype] = {1: "int8", 2: "fp16", 8: "int64"}
         return shape, operator.inputs.dtype(0) or widths.get(size / max(1, math.prod(shape)), "fp32")
     return ((size // 4,) if size >= 4 else ()), "fp32"
@@ -181,16 +181,16 @@ def _primitives(
             device = min(device, transfers[exchange])
             waited = (piece.device - device) * MICROSECOND
             collective = Collective(exchange.op, exchange.whole_bytes or 0, exchange.ranks or ranks, waited)
-        if operator and piece.phase == "forward" and piece.owner == "model" and piece in described:
+        if piece.phase == "forward" and piece.owner == "model" and piece in described:
             stack = operator.scope.modules or ((operator.layer,) if operator.layer else ())
             calls, modules = len(set(stack) - set(modules)), stack
-        partner = by_operator.get(operator.partner, index) if operator and operator.partner else index
+        partner = by_operator.get(operator.partner, index) if operator.partner else index
         yield Primitive(
             index,
             _name(piece),
             piece.kind,
             piece.phase,
-            operator.layer if operator else "",
+            operator.layer,
             partner=partner if partner < index else None,
             # gpu_kernel_impl's other kernels are named vectorized_ and unrolled_.
             strided=any("native::elementwise_kernel<" in kernel.name for kernel in piece.work),
@@ -198,7 +198,7 @@ def _primitives(
             module_calls=calls,
             host_seconds=(seconds(piece.host),),
             device_seconds=(seconds(device),),
-            thread=int(bool(operator and not operator.on_main_thread)),
+            thread=int(not operator.on_main_thread),
             stream=piece.stream,
             waits=tuple(ids[wait] for wait in piece.waits),
             owner=piece.owner,
@@ -213,9 +213,9 @@ def _name(piece: Piece) -> str:
         return piece.exchange.op
     if piece.unexplained:
         return f"{UNEXPLAINED} wait"
-    if piece.owner == "loader" or (piece.operator and piece.operator.owner == "loader"):
+    if "loader" in (piece.owner, piece.operator.owner):
         return "DataLoader"
-    name = piece.operator.name if piece.operator else "host"
+    name = piece.operator.name
     if name == "aten::to" and piece.kind == "copy" and not any(work.crosses_bus for work in piece.work):
         return "aten::_to_copy"  # a cast, under the name that a captured trace has for it
     return name if len(name) <= 120 and re.fullmatch(r"[\w.]*(::\w+)+|\w+", name, re.ASCII) else piece.kind

@@ -25,10 +25,8 @@ def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
     if trace.loop.optimizer == "none":
         yield "The profile holds no optimizer step, so none is counted. To add one, give `predict` --optimizer."
     run = replay(trace)
-    path = run.critical_path
-    host = sum(
-        path[phase, resource] for phase, resource in path if resource == "host" and phase != UNEXPLAINED
-    )
+    path = run.critical_path.items()
+    host = sum(seconds for (phase, resource), seconds in path if resource == "host" and phase != UNEXPLAINED)
     if host > _HOST_BOUND * run.step_seconds:
         yield (
             f"{host / run.step_seconds:.0%} of the step is the host's time, which includes the profiler's own "

@@ -45,16 +45,8 @@ _DTYPES: dict[str, Dtype] = {
 
 # Times are in microseconds, as in the file. `lane` is a thread or a stream; `link` is an operator's sequence
 # number, or the correlation id of a call and its GPU work; `detail` indexes `Recording.details`.
-_COLUMNS = {
-    "start": "f8",
-    "length": "f8",
-    "link": "i8",
-    "name": "i4",
-    "lane": "i4",
-    "detail": "i4",
-    "what": "i1",
-}
-_ROW = np.dtype(list(_COLUMNS.items()))
+_COLUMNS = ("start", "length", "link", "name", "lane", "detail", "what")
+_ROW = np.dtype({"names": _COLUMNS, "formats": ("f8", "f8", "i8", "i4", "i4", "i4", "i1")})
 Table = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -169,9 +161,8 @@ def _what(category: str, name: str) -> int | None:
 def _detail(args: Arguments, what: int, name: str) -> _Detail:
     if args.collective:
         elements = max(0, args.elements_in, args.elements_out if "gather" in args.collective else 0)
-        return Message(
-            args.collective, elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"], max(0, args.group)
-        )
+        size = elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"]
+        return Message(args.collective, size, max(0, args.group))
     if what >= CALL:
         return max(0, args.bytes) or (args.size and _count(args.size)) or None
     if not (dims := args.dims or args.old_dims):
@@ -206,9 +197,8 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
             link = args.correlation if what >= CALL else args.sequence
             name = names.setdefault(event.name, len(names))
             on_gpu = what >= KERNEL and args.stream != -1
-            lane = lanes.setdefault(
-                (args.device, args.stream) if on_gpu else (event.pid, event.tid), len(lanes)
-            )
+            where = (args.device, args.stream) if on_gpu else (event.pid, event.tid)
+            lane = lanes.setdefault(where, len(lanes))
             detail = details.setdefault(_detail(args, what, event.name), len(details))
             rows[args.rank].append((event.ts, event.dur, link, name, lane, detail, what))
         for rank, part in rows.items():

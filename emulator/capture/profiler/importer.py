@@ -51,9 +51,8 @@ def import_profile(
         if own == (rank if rank in steps else min(steps)):
             chosen, source = training, path
     if chosen is None or rank not in (None, *steps):
-        raise InputError(
-            f"no file holds that rank. Choose from {', '.join(map(str, sorted(steps)))}.", "--rank"
-        )
+        ranks = ", ".join(map(str, sorted(steps)))
+        raise InputError(f"no file holds that rank. Choose from {ranks}.", "--rank")
     del steps[chosen.recording.rank]
     try:
         return build_trace(chosen, [step for peer in steps.values() for step in peer], model, batch, gpu)

@@ -39,10 +39,7 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ("convolution", r".*conv(olution|\dd|_)"),
     ("attention", r".*attention|.*flash_?att"),
     ("recurrent", r".*(lstm|gru|rnn)"),
-    (
-        "matmul",
-        r"(linear|matmul|einsum|addmv|mv|dot|tensordot|(add|badd)?b?mm|(scaled|grouped)_mm|bilinear)$",
-    ),
+    ("matmul", r"((bi)?linear|matmul|einsum|(add)?mv|(tensor)?dot|(add|badd)?b?mm|(scaled|grouped)_mm)$"),
     ("normalization", r".*(batch|layer|group|instance|rms)_?norm"),
     ("softmax", r".*(softmax|cross_entropy_loss)"),
     ("embedding", r".*(embedding|nll_loss)|index|gather|scatter|take"),
@@ -127,6 +124,19 @@ class Operator:
     result: Inputs | None = None
     """In forward: the gradient that its node was given, which has the shape of its output."""
     layer: str = ""
+
+    @property
+    def steps(self) -> bool:
+        """Whether it is part of an optimizer's step."""
+        return "step" in self.scope.optimizer
+
+
+HOST = Operator("host", 0.0, 0.0, "view", Scope(), Inputs(), [], [], on_main_thread=True)
+"""It stands for the host's work between operators."""
+
+
+def select(operators: list[Operator], phase: Phase, owner: Owner) -> list[Operator]:
+    return [operator for operator in operators if operator.phase == phase and operator.owner == owner]
 
 
 def find_operators(training: Training, step: Step) -> list[Operator]:
@@ -286,9 +296,10 @@ def _mark_phases(operators: list[Operator], training: Training) -> None:
             phase = "forward"
         # The profiler's step may begin after the batch was fetched, which puts the next fetch at its end.
         fetched = phase == "optimizer" and (fetched or loads)
-        operator.phase = (
-            "load" if loads or (fetched and copies) else "optimizer" if scope.optimizer else phase
-        )
+        if loads or (fetched and copies):
+            operator.phase = "load"
+        else:
+            operator.phase = "optimizer" if scope.optimizer else phase
         operator.owner = "loader" if loads else "model"
 
 
@@ -301,9 +312,7 @@ def _mark_passes(operators: list[Operator]) -> None:
     for run in runs:
         if run[0].phase == "backward":
             continue
-        stepped = max(
-            (i + 1 for i, operator in enumerate(run) if "step" in operator.scope.optimizer), default=0
-        )
+        stepped = max((i + 1 for i, operator in enumerate(run) if operator.steps), default=0)
         rest = [later for later in run[stepped:] if later.owner == "model" and not later.scope.optimizer]
         if run is runs[-1]:
             launches = any("Launch" in call.name for operator in run for call in operator.calls)

@@ -90,14 +90,12 @@ def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[
 
 
 def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
-    # With gradient accumulation, the first step may simply be the one that runs the optimizer.
-    first, usual = 0, statistics.fmean(step.length for step in steps[1:] or steps)
-    while later := [
-        step.own_length for step in steps[first + 1 :] if step.optimizes == steps[first].optimizes
-    ]:
-        if steps[first].own_length <= max(_WARMING * statistics.median_high(later), usual):
+    usual = statistics.fmean(step.length for step in steps[1:] or steps)
+    for first, step in enumerate(steps):
+        # With gradient accumulation, the first step may simply be the one that runs the optimizer.
+        later = [other.own_length for other in steps[first + 1 :] if other.optimizes == step.optimizes]
+        if not later or step.own_length <= max(_WARMING * statistics.median_high(later), usual):
             break
-        first += 1
     if first:
         warnings.append(
             f"Left out {plural(first, 'slow step')} at the start as warm-up; the first took {_text(steps[0].length)}."

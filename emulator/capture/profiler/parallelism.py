@@ -8,7 +8,7 @@ from collections import Counter
 from itertools import groupby, takewhile
 from typing import Literal
 
-from emulator.capture.profiler.operators import ACCUMULATE, COPY_OUT, TALK, Operator
+from emulator.capture.profiler.operators import ACCUMULATE, COPY_OUT, TALK, Operator, select
 from emulator.capture.profiler.weights import Weight
 from emulator.common.units import KIB
 from emulator.trace.schema import DTYPE_BYTES
@@ -103,10 +103,9 @@ def _mark_buffer_sync(operators: list[Operator]) -> None:
 
 def _mark_sharded_optimizer(operators: list[Operator]) -> bool:
     """ZeRO stage 1: after its step, the ranks hand each other the weights that they updated."""
-    stepped = next((operator.start for operator in operators if "step" in operator.scope.optimizer), math.inf)
-    spreading = [
-        late for late in operators if late.start >= stepped and _ops(late) & {"allgather", "broadcast"}
-    ]
+    stepped = next((operator.start for operator in operators if operator.steps), math.inf)
+    later = (operator for operator in operators if operator.start >= stepped)
+    spreading = [operator for operator in later if _ops(operator) & {"allgather", "broadcast"}]
     gradients = {operator.inputs.shape(0) for operator in operators if operator.kind == "accumulate"}
     least = sum(math.prod(shape) for shape in gradients if shape) * DTYPE_BYTES["fp16"] / 2
     sent = sum(exchange.whole_bytes or 0 for operator in spreading for exchange in operator.exchanges)
@@ -123,9 +122,7 @@ def _mark_sharded_optimizer(operators: list[Operator]) -> bool:
 
 def hides_shard_groups(operators: list[Operator]) -> bool:
     """Whether an allreduce follows each reduce-scatter, as under hybrid sharding, and no group's size is known."""
-    own = (
-        operator for operator in operators if operator.owner == "strategy" and operator.phase == "backward"
-    )
+    own = select(operators, "backward", "strategy")
     sent = [(operator.name, exchange) for operator in own for exchange in operator.exchanges]
     ops = Counter("reduce-scatter" if "reduce_scatter" in name else exchange.op for name, exchange in sent)
     return 0 < ops["reduce-scatter"] <= ops["allreduce"] and not any(exchange.ranks for _, exchange in sent)

@@ -52,9 +52,9 @@ def sample_of(shape: Shape, dtype: Dtype, family: Family) -> str | None:
 
 
 def family_of(pieces: list[Piece]) -> Family:
-    operators = [piece.operator for piece in pieces if piece.operator and piece.phase == "forward"]
-    kinds = Counter(piece.kind for piece in pieces if piece.phase == "forward")
-    products = any(operator.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for operator in operators)
+    forward = [piece for piece in pieces if piece.phase == "forward"]
+    kinds = Counter(piece.kind for piece in forward)
+    products = any(piece.operator.name in ("aten::bmm", "aten::matmul", "aten::baddbmm") for piece in forward)
     if kinds["attention"] or (products and kinds["softmax"] and kinds["convolution"] < kinds["matmul"]):
         return "transformer"
     return "rnn" if kinds["recurrent"] else "cnn" if kinds["convolution"] else "mlp"
@@ -64,7 +64,7 @@ def precision_of(pieces: list[Piece], operators: list[Operator], weights: list[W
     """Goes by the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
     seconds: Counter[Dtype] = Counter()
     for piece in pieces:
-        if piece.kind in ARITHMETIC and piece.operator and piece.phase == "forward":
+        if piece.kind in ARITHMETIC and piece.phase == "forward":
             names = " ".join(work.name for work in piece.work).lower()
             named = next((dtype for dtype, known in _KERNEL_TYPES.items() if re.search(known, names)), None)
             named = "fp8" if piece.operator.name == "aten::_scaled_mm" else named
@@ -91,13 +91,12 @@ def precision_of(pieces: list[Piece], operators: list[Operator], weights: list[W
 
 def layout_of(pieces: list[Piece]) -> Layout:
     votes = []
-    for piece in pieces:
-        if piece.operator and piece.phase == "forward":
-            shape, strides = piece.operator.inputs.shape(0), piece.operator.inputs.strides
-            if piece.kind == "convolution" and len(shape) == 4 and strides and len(strides[0]) == 4:
-                votes.append(strides[0][1] == 1 and shape[1] > 1)
-            elif "batch_norm" in piece.operator.name and piece.work:
-                votes.append(any(re.search("(?i)nhwc|channels_last", work.name) for work in piece.work))
+    for piece in (piece for piece in pieces if piece.phase == "forward"):
+        shape, strides = piece.operator.inputs.shape(0), piece.operator.inputs.strides
+        if piece.kind == "convolution" and len(shape) == 4 and strides and len(strides[0]) == 4:
+            votes.append(strides[0][1] == 1 and shape[1] > 1)
+        elif "batch_norm" in piece.operator.name and piece.work:
+            votes.append(any(re.search("(?i)nhwc|channels_last", work.name) for work in piece.work))
     return "channels-last" if 2 * sum(votes) > len(votes) else "contiguous"
 
 
@@ -155,11 +154,8 @@ def _waits_between_steps(pieces: list[Piece]) -> bool:
 
     Other waits are primitives only: moved to the step's end, they would stop the loader from overlapping.
     """
-
-    def trains(piece: Piece) -> bool:
-        return piece.phase == "backward" or bool(piece.operator and "step" in piece.operator.scope.optimizer)
-
-    stepped = [index for index, piece in enumerate(pieces) if piece.work and trains(piece)]
+    launching = ((index, piece) for index, piece in enumerate(pieces) if piece.work)
+    stepped = [index for index, piece in launching if piece.phase == "backward" or piece.operator.steps]
     for piece in pieces[stepped[-1] + 1 :] + pieces if stepped else ():
         if piece.kind == "sync" and piece.stream == 0:
             return True

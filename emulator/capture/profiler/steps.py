@@ -188,13 +188,11 @@ def _check_devices(recording: Recording, nodes: Table, work: GpuWork) -> None:
 def _whole(spans: list[Iteration], recording: Recording, work: GpuWork) -> list[Iteration]:
     """Drops the steps whose work was not, or not all, written."""
     times = work.launched if len(work.events) else recording.host["start"][recording.host["what"] < CALL]
-    counted = [
-        (span, np.searchsorted(times, span.end) - np.searchsorted(times, span.start)) for span in spans
-    ]
+    counted = [(span, np.diff(np.searchsorted(times, (span.start, span.end))).item()) for span in spans]
     least = 1.0
     if recording.cut_off:
         # A step is known to be whole when later work follows it, or when it has as much as such a step.
-        followed = [float(count) for span, count in counted if times[-1] >= span.end]
+        followed = [count for span, count in counted if times[-1] >= span.end]
         least = max(1.0, 0.99 * max(followed, default=math.inf))
     return [span for span, count in counted if count >= least and span.end > span.start]
 
@@ -233,9 +231,8 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
             if kernel is not None:
                 del waiting[kernel]
                 sources.insert(0, recording.details[work.events["detail"][kernel]])
-            message = next(
-                (told for told in sources if isinstance(told, Message) and told.op != "wait"), None
-            )
+            messages = [told for told in sources if isinstance(told, Message) and told.op != "wait"]
+            message = messages[0] if messages else None
             inputs = recording.inputs(detail)
             size = message.bytes if message else None
             if size is None and inputs.shapes:

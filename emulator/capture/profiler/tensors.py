@@ -98,6 +98,9 @@ class Tensors:
         self.all.append(tensor)
         return len(self.all) - 1
 
+    def _growth(self, touched: list[int]) -> Scale:
+        return max(self.all[index].scale for index in touched)
+
     def _is_weight(self, shape: Shape) -> bool:
         latest = self._latest[False, math.prod(shape)]
         if shape[:1] == (self._batch,) and latest and self.all[latest[-1]].scale != FIXED:
@@ -161,7 +164,7 @@ class Tensors:
         if "max_pool" in name or "dropout" in name:
             saved.append(self._new(shape, "int64" if "pool" in name else "bool", False, False, flat=True))
             writes.append(saved[-1])
-        scale = (1.0, 2.0) if operator.kind == "attention" else max(self.all[i].scale for i in reads + writes)
+        scale = (1.0, 2.0) if operator.kind == "attention" else self._growth(reads + writes)
         elements = 2.0 * math.prod(shape) if operator.kind == "embedding" else None
         flops, convolution = _flops(operator, shape), _convolution(operator, shape)
         description = Description(tuple(reads), tuple(writes), flops, elements, scale, convolution)
@@ -201,9 +204,7 @@ class Tensors:
             # One product for the weight's gradient and one for the input's; attention also redoes its scores.
             flops = forward.flops * (2.5 if operator.kind == "attention" else 1 if from_data else 2)
             convolution = forward.convolution
-        scale = (
-            forward.scale if operator.kind == "attention" else max(self.all[i].scale for i in reads + writes)
-        )
+        scale = forward.scale if operator.kind == "attention" else self._growth(reads + writes)
         return Description(tuple(reads + unread), tuple(writes), flops, None, scale, convolution)
 
 

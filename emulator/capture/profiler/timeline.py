@@ -15,7 +15,7 @@ import numpy as np
 
 from emulator.capture.profiler.events import KERNEL
 from emulator.capture.profiler.iterations import ends_of
-from emulator.capture.profiler.operators import Operator, OperatorSpan, kind_of
+from emulator.capture.profiler.operators import HOST, Operator, OperatorSpan, kind_of
 from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, Step, Training
 from emulator.trace.schema import Kind, Owner, Phase
 
@@ -61,7 +61,7 @@ class DeviceWork(NamedTuple):
 class Piece:
     """A primitive in the making: all or part of an operator."""
 
-    operator: Operator | None
+    operator: Operator
     kind: Kind
     phase: Phase
     owner: Owner
@@ -180,7 +180,7 @@ class _Timeline:
         """Gives host time that no launch has claimed a primitive of its own."""
         for owner, owed in list(self._owed.items()):
             if owed > least:
-                self._pieces.append(Piece(None, "view", self._phase, owner, self._owed.pop(owner)))
+                self._pieces.append(Piece(HOST, "view", self._phase, owner, self._owed.pop(owner)))
 
     def _add(self, operator: Operator, kind: Kind, **fields: Any) -> Piece:
         host = self._owed.pop(operator.owner, 0.0)

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, groupby, takewhile
 
-from emulator.capture.profiler.operators import COPY_OUT, Operator
+from emulator.capture.profiler.operators import COPY_OUT, Operator, select
 from emulator.capture.profiler.timeline import Piece
 from emulator.common.text import plural
 from emulator.trace.schema import Module, Role, Tensor, Trace
@@ -53,10 +53,9 @@ def find_parameters(
 def backward_passes(operators: list[Operator]) -> list[list[Operator]]:
     """The AccumulateGrads of each backward pass in the step."""
     moving = (operator for operator in operators if operator.phase in ("forward", "backward"))
-    runs = (run for _, run in groupby(moving, key=lambda operator: operator.phase))
-    return [
-        ready for run in runs if (ready := [operator for operator in run if operator.kind == "accumulate"])
-    ]
+    runs = groupby(moving, key=lambda operator: operator.phase)
+    passes = ([operator for operator in run if operator.kind == "accumulate"] for _, run in runs)
+    return list(filter(None, passes))
 
 
 def _from_shapes(ready: list[Operator]) -> list[Tensor]:
@@ -71,8 +70,7 @@ def _flat(size: int, role: Role = "parameter") -> Tensor:
 def _copied(pieces: list[Piece], phase: str, name: str) -> list[int]:
     """The bytes of piece of DDP's copies of this name."""
     own = (piece for piece in pieces if piece.owner == "strategy" and piece.phase == phase)
-    copies = (piece for piece in own if piece.operator and piece.operator.name == name)
-    return [work.bytes for piece in copies for work in piece.work]
+    return [work.bytes for piece in own if piece.operator.name == name for work in piece.work]
 
 
 def _from_copies(ready: list[Operator], pieces: list[Piece]) -> list[Tensor]:
@@ -98,9 +96,8 @@ def _from_model(
     """The model's parameters, each made ready where the recording's were; none if the two disagree."""
     written = [tensor for p in model.primitives if p.kind == "accumulate" for tensor in p.writes]
     position: dict[int | None, int] = {tensor: index for index, tensor in enumerate(written)}
-    trained = sorted(
-        (p for p in model.parameters if p.gradient in position), key=lambda p: position[p.gradient]
-    )
+    trained = [parameter for parameter in model.parameters if parameter.gradient in position]
+    trained.sort(key=lambda parameter: position[parameter.gradient])
     sizes = [model.tensors[parameter.tensor].elements for parameter in trained]
     recorded = [tensor.elements for tensor in found]
     if found and sorted(sizes) != sorted(recorded):
@@ -137,12 +134,7 @@ def find_buffers(operators: list[Operator], pieces: list[Piece], model: Trace | 
             statistic = Tensor(operator.inputs.shape(3), operator.inputs.dtype(3) or "fp32", "buffer")
             tensors += [statistic, statistic, _COUNTER]
     if not tensors:
-        own = (
-            exchange
-            for operator in operators
-            if operator.owner == "strategy"
-            for exchange in operator.exchanges
-        )
+        own = chain(*(operator.exchanges for operator in operators if operator.owner == "strategy"))
         sent = [exchange.bytes or 0 for exchange in own if exchange.op == "broadcast"]
         copied = _copied(pieces, "forward", "aten::copy_")
         sizes = copied if sum(copied) == sum(sent) else sent
@@ -152,12 +144,8 @@ def find_buffers(operators: list[Operator], pieces: list[Piece], model: Trace | 
 
 def find_modules(operators: list[Operator], model: Trace | None, warnings: list[str]) -> tuple[Module, ...]:
     """Also gives each operator its layer: its module if Python stacks were recorded, else its own name."""
-    forward = [
-        operator for operator in operators if operator.phase == "forward" and operator.owner == "model"
-    ]
-    stacks = [
-        [name for name in operator.scope.modules if "DataParallel_" not in name] for operator in forward
-    ]
+    forward = select(operators, "forward", "model")
+    stacks = [[name for name in called.scope.modules if "DataParallel_" not in name] for called in forward]
     roots = {stack[0] for stack in stacks if stack}
     modules = {"": Module("")}
     counts: Counter[str] = Counter()

@@ -151,9 +151,9 @@ class WorkerTimer:
 
 def timing_workers(loader: DataLoader[Any]) -> AbstractContextManager[object]:
     """The workers that start in this context time their first batches."""
-    return (
-        patch.object(loader, "worker_init_fn", WorkerTimer(loader)) if loader.num_workers else nullcontext()
-    )
+    if not loader.num_workers:
+        return nullcontext()
+    return patch.object(loader, "worker_init_fn", WorkerTimer(loader))
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,6 @@ from emulator.capture.record.timed_tracer import Section
 from emulator.capture.subject import Call, unwrapped
 from emulator.common.errors import InputError
 
-_MAX_EVALUATION_PRIMITIVES = 50_000
-
 
 def check_recordable(model: nn.Module) -> None:
     if _is_compiled(model) and not hasattr(torch.compiler, "set_stance"):
@@ -39,10 +37,10 @@ def check_recordable(model: nn.Module) -> None:
 
 def _is_compiled(model: nn.Module) -> bool:
     """Whether torch.compile was given the model, a part of it, or a function that is now calling it."""
-    return any(
-        "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
-        for module in model.modules()
-    ) or any(frame.f_code.co_name == "compile_wrapper" for frame, _ in walk_stack(sys._getframe()))
+    for module in model.modules():
+        if "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None:
+            return True
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in walk_stack(sys._getframe()))
 
 
 def _is_trained(module: nn.Module) -> bool:
@@ -69,7 +67,6 @@ class LoopWatch:
         self._expects_optimizer = optimizer is not None
         self.loader: LoaderFacts | None = None
         self._latest_loader: LoaderFacts | None = None
-        self._section: Section = "between"
         self._called: list[nn.Module] = []
         self._backward_passes = self._depth = self._thread = 0
         self._calls = ExitStack()
@@ -98,7 +95,7 @@ class LoopWatch:
 
     def _install(self, stack: ExitStack, *patches: Patch) -> None:
         def if_ours(around: Callable[..., Any], plain: Any, /, *args: Any, **kwargs: Any) -> Any:
-            ours = threading.get_ident() == self._thread and self._section not in ("backward", "loader")
+            ours = threading.get_ident() == self._thread and self.step.section not in ("backward", "loader")
             return around(plain, *args, **kwargs) if ours else plain(*args, **kwargs)
 
         install(stack, [(owner, name, partial(if_ours, around)) for owner, name, around in patches])
@@ -129,13 +126,9 @@ class LoopWatch:
             return models[0]
         return nn.ModuleDict({f"{type(model).__name__.lower()}{i}": model for i, model in enumerate(models)})
 
-    def _enter(self, section: Section) -> None:
-        self._section = section
-        self.step.enter(section)
-
     def _call(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._depth:
-            if self._section == "strategy" and any(module is unwrapped(root) for root in self.roots):
+            if self.step.section == "strategy" and any(module is unwrapped(root) for root in self.roots):
                 return self._forward(plain, module, *args, **kwargs)
             return plain(module, *args, **kwargs)
         if not self._settled and module not in self._called and self._is_root(module):
@@ -148,19 +141,18 @@ class LoopWatch:
             if module not in self.roots:
                 return plain(module, *args, **kwargs)
             if torch.is_grad_enabled() and _is_trained(module):
-                self.loader = loader = self._latest_loader
+                self.loader = self._latest_loader
+                loaded = self.loader.batch if self.loader else None
                 if self.step is self._first_step and not self.step.batch:
                     self.step.forget_setup()
-                self.step.model_called(
-                    module, Call(args, kwargs), self.batch, loader.batch if loader else None
-                )
+                self.step.model_called(module, Call(args, kwargs), self.batch, loaded)
             try:
                 if unwrapped(module) is module:
                     return self._forward(plain, module, *args, **kwargs)
-                self._enter("strategy")
+                self.step.enter("strategy")
                 return plain(module, *args, **kwargs)
             finally:
-                self._enter("loss")
+                self.step.enter("loss")
         finally:
             self._depth -= 1
 
@@ -169,21 +161,15 @@ class LoopWatch:
         return bool(own) and (self.model is None or not own.isdisjoint(map(id, self.model.parameters())))
 
     def _forward(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        wrapped, step = self._section == "strategy", self.step
-        self._enter("forward")
-        if (
-            step.tracer
-            and not torch.is_grad_enabled()
-            and len(step.tracer.primitives) > _MAX_EVALUATION_PRIMITIVES
-        ):
-            step.abandon()
+        step, wrapped = self.step, self.step.section == "strategy"
+        step.enter("forward")
         if step.tracer:
             step.tracer.called(module, [args, kwargs])
         output = plain(module, *args, **kwargs)
         if step.tracer:
             step.tracer.returned(output)
         if wrapped:
-            self._enter("strategy")
+            self.step.enter("strategy")
         return output
 
     def _apply_replicas(self, plain: Any, wrapper: nn.DataParallel[Any], *work: Any) -> Any:
@@ -212,44 +198,44 @@ class LoopWatch:
 
     def _before_finalizing(self, _: torch.Tensor) -> None:
         # Callbacks run in order, so this comes before Reducer::finalize_backward waits for the allreduces.
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._enter("strategy"))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.step.enter("strategy"))
 
     def _new_optimizer(self, plain: Any, *args: Any, **kwargs: Any) -> None:
         self._expects_optimizer = True
         plain(*args, **kwargs)
 
     def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if threading.get_ident() == self._thread and self._section != "backward":
+        if threading.get_ident() == self._thread and self.step.section != "backward":
             self._expects_optimizer = True
             if optimizer not in self.optimizers:
                 self.optimizers.append(optimizer)
-            self._enter("optimizer")
+            self.step.enter("optimizer")
 
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if threading.get_ident() != self._thread or self._section == "backward":
+        if threading.get_ident() != self._thread or self.step.section == "backward":
             return
         if not self._backward_passes:
-            self._enter("between")
+            self.step.enter("between")
         elif self.turns.ends_with(optimizer):
             self._end_step()
         else:
             self.step.optimizer_steps.append(self.step.sections.count("backward"))
 
     def _end_step(self) -> None:
-        self._section, self._backward_passes = "between", 0
+        self._backward_passes = 0
         self.step.finish()
         self._step_ends()
 
     def _aside(self, section: Section, then: Section, plain: Any, *args: Any, **kwargs: Any) -> Any:
-        self._enter(section)
+        self.step.enter(section)
         try:
             with _disable_current_modes() if section == "loader" else nullcontext():
                 return plain(*args, **kwargs)
         finally:
-            self._enter(then)
+            self.step.enter(then)
 
     def _zero_grad(self, plain: Any, *args: Any, **kwargs: Any) -> None:
-        self._aside("zero_grad", self._section, plain, *args, **kwargs)
+        self._aside("zero_grad", self.step.section, plain, *args, **kwargs)
 
     def _synchronize(self, plain: Any, *args: Any, **kwargs: Any) -> None:
         if self.step.tracer:
@@ -258,7 +244,7 @@ class LoopWatch:
 
     def _iterate(self, plain: Any, loader: DataLoader[Any]) -> Any:
         with timing_workers(loader):
-            return self._aside("loader", self._section, plain, loader)
+            return self._aside("loader", self.step.section, plain, loader)
 
     def _next_batch(self, plain: Any, iterator: _BaseDataLoaderIter) -> Any:
         self._latest_loader = facts_of(iterator)

@@ -146,12 +146,10 @@ def _own_work(
     """
     own: dict[int | None, Primitive] = {}
     left_out = 0.0
-    for primitive, section, timing, row in zip(
-        trace.primitives, sections, tracer.timings, times, strict=True
-    ):
-        if section not in _PHASES:
+    for primitive, timing in zip(trace.primitives, tracer.timings, strict=True):
+        if (section := sections[primitive.id]) not in _PHASES:
             continue
-        python, dispatch, device = row.tolist()
+        python, dispatch, device = times[primitive.id].tolist()
         host, partner = python + dispatch, primitive.partner
         if primitive.owner != "model" or (partner is not None and sections[partner] == "strategy"):
             left_out += host + device
@@ -212,9 +210,8 @@ def _with_waits(
     whole = list(primitives)
     if seconds := statistics.median(step.total("strategy") for step in steps) + left_out:
         end = max(i for i, primitive in enumerate(whole) if primitive.phase == "backward") + 1
-        whole.insert(
-            end, wait(free + 1, "wrapper", phase="backward", owner="strategy", host_seconds=(seconds,))
-        )
+        wrapper = wait(free + 1, "wrapper", phase="backward", owner="strategy", host_seconds=(seconds,))
+        whole.insert(end, wrapper)
     if seconds := statistics.median(step.total("loader") for step in steps):
         whole.insert(0, wait(free, "DataLoader", phase="load", owner="loader", host_seconds=(seconds,)))
     return whole
@@ -232,11 +229,8 @@ def _with_roles(trace: Trace, outputs: list[int], later: list[int]) -> Trace:
     labels = {i for p in trace.primitives if p.phase == "loss" for i in p.reads}
     labels -= {i for p in trace.primitives if p.phase == "forward" for i in p.reads}
     labels -= {i for p in trace.primitives if p.phase != "load" for i in p.writes}
-    change(
-        (i for i in labels if tensors[i].shape and not tensors[i].elements % trace.batch),
-        "activation",
-        "label",
-    )
+    per_sample = (i for i in labels if tensors[i].shape and not tensors[i].elements % trace.batch)
+    change(per_sample, "activation", "label")
     change(later, "input", "activation")
     change(outputs, "activation", "output")
     return replace(trace, tensors=tuple(tensors))

@@ -25,40 +25,12 @@ _WATCHED_STEPS = 3
 _MAX_BATCH_SIZES = 16
 
 
-def record(
-    model: nn.Module | None = None,
-    optimizer: Optimizer | None = None,
-    *,
-    steps: int = 10,
-    warmup: int = 2,
-    batch: int | None = None,
-    name: str | None = None,
-) -> Recorder:
+class Recorder:
     """Records the training steps that run inside `with record(model, optimizer) as rec:`.
 
     After `warmup` steps, a few are traced and `steps` more are timed; then `rec.done` is true. Each new
-    batch size is recorded likewise, into the same trace. Give `batch` if there is no DataLoader and the
-    input's first dimension is something else.
-    """
-    if model is not None and not isinstance(model, nn.Module):
-        raise InputError(
-            f"the model must be an nn.Module, not {type(model).__name__}. Call record(model, optimizer)."
-        )
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise InputError(f"the optimizer must be one of torch.optim's, not {type(optimizer).__name__}.")
-    for field, value in {"steps": steps, "warmup": warmup, "batch": batch}.items():
-        most = 2**40 if field == "batch" else _MAX_STEPS
-        if value is not None and (type(value) is not int or not 1 <= value <= most):
-            raise InputError(f"{field} must be a whole number from 1 to {most:,}, not {value!r}.")
-    if model is not None:
-        check_recordable(model)
-    return Recorder(model, optimizer, steps, warmup, batch, name)
-
-
-class Recorder:
-    """Decides what each step is for, and keeps the steps by batch size.
-
-    It is a context manager, and may be entered again: once per step, or once per batch size.
+    batch size is recorded likewise, into the same trace, and the block may be entered again. Give `batch` if
+    there is no DataLoader and the input's first dimension is something else.
     """
 
     _active = False
@@ -66,13 +38,25 @@ class Recorder:
 
     def __init__(
         self,
-        model: nn.Module | None,
-        optimizer: Optimizer | None,
-        steps: int,
-        warmup: int,
-        batch: int | None,
-        name: str | None,
+        model: nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        *,
+        steps: int = 10,
+        warmup: int = 2,
+        batch: int | None = None,
+        name: str | None = None,
     ) -> None:
+        if not isinstance(model, nn.Module | None):
+            given = type(model).__name__
+            raise InputError(f"the model must be an nn.Module, not {given}. Call record(model, optimizer).")
+        if not isinstance(optimizer, Optimizer | None):
+            raise InputError(f"the optimizer must be one of torch.optim's, not {type(optimizer).__name__}.")
+        for field, value in {"steps": steps, "warmup": warmup, "batch": batch}.items():
+            most = 2**40 if field == "batch" else _MAX_STEPS
+            if value is not None and (type(value) is not int or not 1 <= value <= most):
+                raise InputError(f"{field} must be a whole number from 1 to {most:,}, not {value!r}.")
+        if model is not None:
+            check_recordable(model)
         self._watch = LoopWatch(model, optimizer, batch, self._step_ends)
         self._steps, self._warmup, self._name = steps, warmup, name
         self._engine = self._watch.step.engine
@@ -166,3 +150,6 @@ class Recorder:
         # A step that was planned for another batch size may be of no use at this one.
         if not self.done and step.purpose == self._plan[len(recording.steps)]:
             recording.add(step)
+
+
+record = Recorder

@@ -104,9 +104,8 @@ class Recording:
         return replace(trace, warnings=(*trace.warnings, ON_A_CPU, *[UNFUSED_DROPOUT] * drops_out))
 
     def _measurement(self, timed: list[Step], trace: Trace) -> Measurement:
-        seconds = [
-            self.engine.between(step.start, step.end) if step.start else sum(step.seconds) for step in timed
-        ]
+        between = self.engine.between
+        seconds = [between(step.start, step.end) if step.start else sum(step.seconds) for step in timed]
         median, repeats = typical(timed)(seconds), trace.loop.accumulation or 1
         busy = sum(p.device_seconds[0] * (1 if p.phase == "optimizer" else repeats) for p in trace.primitives)
         return Measurement(
@@ -170,9 +169,8 @@ def _clips(trace: Trace) -> bool:
 
 def _precision(trace: Trace) -> Precision | None:
     weights = [trace.tensors[parameter.tensor] for parameter in trace.parameters]
-    largest = max(
-        (weight for weight in weights if weight.dtype in FLOATS), key=lambda weight: weight.elements
-    )
+    floats = (weight for weight in weights if weight.dtype in FLOATS)
+    largest = max(floats, key=lambda weight: weight.elements)
     if largest.dtype in ("fp16", "bf16", "fp64"):
         return largest.dtype
     arithmetic = {trace.tensors[i].dtype for p in trace.primitives if p.flops for i in p.reads}

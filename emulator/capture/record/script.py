@@ -38,7 +38,7 @@ def run_as_main(script: str, arguments: Sequence[str]) -> None:
 
 def record_script(script: str, arguments: Sequence[str], steps: int, warmup: int, batch: int | None) -> Trace:
     read_text(script)
-    recorder = _StoppingRecorder(None, None, steps, warmup, batch, None)
+    recorder = _StoppingRecorder(steps=steps, warmup=warmup, batch=batch)
     try:
         _run_recorded(recorder, script, arguments)
         return recorder.trace

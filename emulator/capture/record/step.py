@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Literal
 
+import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -21,6 +22,7 @@ Purpose = Literal["warm-up", "traced", "drained", "timed"]
 """A drained step waits for the GPU between its sections, so that their times are the host's alone."""
 
 _MAX_SECTIONS = 100_000
+_MAX_EVALUATION_PRIMITIVES = 50_000
 
 
 class Step:
@@ -31,7 +33,8 @@ class Step:
         self.tracer: TimedTracer | None = None
         self.start: object = None
         self.end: object = None
-        self.sections: list[Section] = ["between"]
+        self.section: Section = "between"
+        self.sections: list[Section] = [self.section]
         self.seconds: list[float] = []
         self.batch, self.devices = 0, 1
         self.inputs: list[InputShape] = []
@@ -59,14 +62,14 @@ class Step:
     def pause(self) -> None:
         """The time until `resume` is not part of the step."""
         with self._tracing:
-            self.enter(self.sections[-1])
+            self.enter(self.section)
             self.start = None
 
     def finish(self) -> None:
         with self._tracing:
             self._end_section("between")
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """Gives up a step that a long evaluation has got into."""
         self._tracing.close()
         self.purpose, self.tracer = "warm-up", None
@@ -80,10 +83,14 @@ class Step:
             self.tracer.enter_section(len(self.sections), following)
 
     def enter(self, section: Section) -> None:
+        self.section = section
         if len(self.sections) > _MAX_SECTIONS and section != "backward":
-            self.abandon()
+            self._abandon()
             return
         self._end_section(section)
+        evaluates = section == "forward" and not torch.is_grad_enabled()
+        if self.tracer and evaluates and len(self.tracer.primitives) > _MAX_EVALUATION_PRIMITIVES:
+            self._abandon()
         if self.tracer and section == "backward" and "backward" not in self.sections:
             self.keeps_gradients = any(weight.grad is not None for weight in self.tracer.model.parameters())
         if self.purpose == "drained":
