@@ -139,7 +139,7 @@ def _kind(operator: Any, name: str) -> Kind:
 
 
 def attention_flops(query: torch.Tensor, value: torch.Tensor, causal: bool, backward: bool) -> float:
-    """Two products forward, five backward (the scores are computed again). Causal kernels skip half."""
+    """Forward takes two products, and backward five, as it computes the scores again. Causal ones skip half."""
     scores = math.prod(query.shape[:-1]) * value.shape[-2]
     flops = 2 * scores * (query.shape[-1] + value.shape[-1])
     return flops * (ATTENTION_BACKWARD_FLOPS if backward else 1) / (2 if causal else 1)

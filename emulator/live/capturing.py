@@ -22,7 +22,7 @@ from emulator.live.hollow import without_floats
 from emulator.trace.schema import Loop, Trace
 
 _MOST_ON_CPU = 10**9
-"""Parameters. A copy with gradients takes eight bytes for each."""
+"""A model with more parameters is not copied: with its gradients, each takes eight bytes."""
 
 
 def capture_call(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
@@ -74,7 +74,7 @@ def _on_meta(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
 
 
 def _on_cpu(module: nn.Module, call: Call) -> Trace:
-    """One real pass of a copy, which shows the shapes that this batch gives."""
+    """Runs one real pass of a copy, which shows the shapes that this batch gives."""
     batch, shape = batch_of(module, call)
     with same_draws(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         model = _with_backward(copy.deepcopy(module).float(), through=())

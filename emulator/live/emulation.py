@@ -73,7 +73,7 @@ class Emulation:
         self.close = watch.listen(self)
 
     def adopt(self, scenario: Scenario) -> list[str]:
-        """Returns warnings about it."""
+        """Makes it the emulated machine, and returns warnings about it."""
         setup, cautions = check(scenario)
         self.scenario, self.gpu, self.gpus = scenario, setup.job.workload.gpu, setup.job.machine.gpus
         self.local_gpus, self.strategy = setup.job.machine.node_gpus, setup.job.strategy
@@ -187,7 +187,7 @@ class Emulation:
         self._peaks = _larger(self._peaks, self.peak_bytes())
 
     def peak_bytes(self) -> list[float]:
-        """Per GPU, over all models."""
+        """The peak on each GPU, over all models."""
         held = [[float(self._copy_bytes)], *(model.memory for model in self.models.values())]
         peaks = [sum(column) for column in zip_longest(*held, fillvalue=0.0)]
         return peaks if self.strategy.one_process else peaks[:1] * len(peaks)  # every rank has every model

@@ -52,7 +52,7 @@ class _FromNothing(torch.autograd.Function):
 
 
 def zeros_like(template: Any, sources: Sequence[torch.Tensor], device: torch.device) -> Any:
-    """`template` with zeros in place of its tensors. Backward through them reaches `sources`."""
+    """Copies `template` with zeros in place of its tensors. Backward through them reaches `sources`."""
     tracked = [tensor for tensor in tensors_in(template) if tensor.requires_grad]
     made = {}
     if tracked:

@@ -42,7 +42,7 @@ class Pattern:
     optimizer: Optimizer = "none"
     waits: bool = False
     loaded: int = 0
-    """Batches taken from DataLoaders."""
+    """How many batches it takes from DataLoaders."""
     upkeep: Upkeep = field(default_factory=Upkeep)
     count: int = 0
     batches: Counter[tuple[Trace, int]] = field(default_factory=Counter)
@@ -102,7 +102,7 @@ def _main(events: Sequence[Event]) -> Event:
 
 
 def _flops(trace: Trace, like: Trace) -> float:
-    """Of one sample, at the input size of `like`."""
+    """Counts those of one sample, at the input size of `like`."""
     size = parse_input(like.input).size / parse_input(trace.input).size
     return sum(primitive.flops * size ** primitive.scale[1] for primitive in trace.primitives) / trace.batch
 
@@ -171,7 +171,7 @@ class Iterations:
         self._clock.waited, self._batches_before = False, self.samples.batches
 
     def usual(self) -> Pattern | None:
-        """The commonest. In a short run that may be the one with the most work."""
+        """Returns the commonest pattern. Of those that tie, as in a short run, the one with the most work wins."""
         if not self._patterns and self._latest:  # no optimizer has stepped, so one pass must do
             events = [self._latest, self._latest._replace(since_forward=1)]
             return Pattern(events, 1, waits=self._clock.waited)
@@ -179,7 +179,7 @@ class Iterations:
         return max(patterns, key=lambda p: (p.count, len(p.events) * p.accumulation), default=None)
 
     def step_seconds(self) -> float | None:
-        """The median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""
+        """Returns the median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""
         usual, ends = self.usual(), [end if isinstance(end, float) else latest(end).end for end in self._ends]
         if not (steps := [later - earlier for earlier, later in pairwise(ends)]):
             return None

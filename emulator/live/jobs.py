@@ -1,4 +1,4 @@
-"""From a real call of a model to the job that times it. What the user gave overrules what is detected."""
+"""Turns a real call of a model into the job that times it. What the user gave overrules what is detected."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _FROM_THE_LOOP = ("accumulation", "workers", "loader_ms_per_sample", "prefetch_f
 @dataclass(frozen=True, eq=False)
 class CallJob:
     scenario: Scenario
-    """The same question, for `predict`."""
+    """Given to `predict`, it asks the same question."""
     job: Job
     memory: list[Memory] | None
     usable_bytes: float

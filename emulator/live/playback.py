@@ -70,9 +70,10 @@ class Playback:
             self._settle()
         self._phase_names |= dict.fromkeys(job.strategy.phases)
         if (self._start_seconds or self._pass == "forward") and not job.workload.trace.measurements:
-            c = job.workload.host_constants
+            host = job.workload.host_constants
             self._start_seconds = {
-                name: c[f"{name}_start_launches"] * c["launch_seconds"] for name in ("forward", "backward")
+                name: host[f"{name}_start_launches"] * host["launch_seconds"]
+                for name in ("forward", "backward")
             }
             job = replace(job, workload=_without_starts(job.workload))
         self._enter("forward")
@@ -107,11 +108,11 @@ class Playback:
         calls.device.main.wait(*queue.mark)
 
     def launch(self, moved_bytes: int) -> None:
-        """An element-wise kernel of the script's own. Those in a row are played together, by `spend`."""
+        """Counts an element-wise kernel of the script's own. Those in a row are played together, by `spend`."""
         self._launches, self._moved_bytes = self._launches + 1, self._moved_bytes + moved_bytes
 
     def spend(self, phase: str, resource: str, name: str, seconds: float) -> None:
-        """Host time that was measured, not simulated."""
+        """Plays host time that was measured, not simulated."""
         if self._launches and self._job:
             workload, count = self._job.workload, self._launches
             host, device = count * workload.launch_seconds, workload.stream_seconds(self._moved_bytes, count)
@@ -125,12 +126,12 @@ class Playback:
         self.world.run(self.main.wait(*(mark or self.mark)))
 
     def timeline(self) -> list[Span]:
-        """The first passes."""
+        """The spans of the first passes."""
         self.synchronize()
         return self._timeline or list(self.world.spans)
 
     def critical_path(self) -> Counter[tuple[str, str]]:
-        """Seconds by phase and resource, up to the host's clock."""
+        """The seconds by phase and resource, up to the host's clock."""
         return self._settled + Counter(
             Run(self.now - self._settled_until, [], self.main.last, ()).critical_path
         )

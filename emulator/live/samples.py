@@ -21,7 +21,7 @@ class _Epoch:
 class Samples:
     def __init__(self) -> None:
         self.loader: LoaderFacts | None = None
-        """The latest to have fed a backward pass."""
+        """The latest loader to have fed a backward pass."""
         self._by_model: Counter[int] = Counter()
         self._epochs: WeakKeyDictionary[_BaseDataLoaderIter, _Epoch] = WeakKeyDictionary()
         self._latest: _Epoch | None = None
@@ -42,6 +42,6 @@ class Samples:
 
     @property
     def count(self) -> int:
-        """Without a DataLoader, those of the model that saw the fewest: a GAN's generator sees each once."""
+        """Without a DataLoader, the model that saw the fewest decides: a GAN's generator sees each once."""
         counts = self._by_model.values()
         return min(self._loaded, max(counts)) if self._loaded else min(counts, default=0)

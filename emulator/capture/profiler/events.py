@@ -95,7 +95,7 @@ class Recording:
     lanes: list[tuple[int | str, int | str]]
     """(process, thread) for the host; (device, stream) for the GPU; (device type, device) for memory."""
     details: list[_Detail]
-    """Undecoded inputs, a message, or the bytes of a copy."""
+    """Each is an operator's undecoded inputs, a message, or the bytes of a copy."""
     devices: dict[int, str]
     cut_off: bool
     """The file ends before the last of the work."""
@@ -173,7 +173,7 @@ def _detail(args: Arguments, what: int, name: str) -> _Detail:
 
 
 def read_recordings(path: PathLike, progress: Callable[[int], None] | None = None) -> list[Recording]:
-    """One recording per rank in the file. `progress` is told how many of its bytes have been read."""
+    """Returns a recording for each rank in the file. `progress` is told how many bytes have been read."""
     stream = EventStream(path, progress)
     names: dict[str, int] = {}
     lanes: dict[tuple[int | str, int | str], int] = {}

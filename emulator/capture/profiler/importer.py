@@ -27,7 +27,7 @@ def import_profile(
     rank: int | None = None,
     progress: Progress | None = None,
 ) -> Trace:
-    """One rank's typical step, from one file, one file per rank, a merged file, or a folder of files.
+    """Imports one rank's typical step from one file, one file per rank, a merged file, or a folder of files.
 
     `model`, `batch` (per GPU) and `gpu` supply what the files lack. `rank` is by default the lowest; the
     others only show how long it waited for them. `progress` gets the bytes read and their total.

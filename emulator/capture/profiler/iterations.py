@@ -84,7 +84,7 @@ def _after_optimizers(nodes: Table, optimizers: Table, first: float) -> list[flo
 
 
 def _before_forwards(recording: Recording, nodes: Table) -> list[float]:
-    """Each forward pass that a backward follows, from as far ahead of its arithmetic as the first one began."""
+    """Finds where each trained forward pass begins: as far ahead of its arithmetic as the first one did."""
     operators = recording.host[recording.host["what"] == OPERATOR]
     gaps: NDArray[np.intp] = np.searchsorted(nodes["start"], operators["start"], "right")
     busy_until = np.append(0.0, np.maximum.accumulate(ends_of(nodes)))

@@ -122,7 +122,7 @@ class Operator:
     owner: Owner = "model"
     partner: Operator | None = None
     result: Inputs | None = None
-    """In forward: the gradient that its node was given, which has the shape of its output."""
+    """The gradient that a forward operator's node was given, which has the shape of its output."""
     layer: str = ""
 
     @property
@@ -192,7 +192,7 @@ def find_operators(training: Training, step: Step) -> list[Operator]:
 
 
 def _nest(training: Training, step: Step) -> OperatorSpan:
-    """One tree for the main thread and autograd's: the one sleeps while the other runs."""
+    """Makes one tree of the main thread and autograd's: the one sleeps while the other runs."""
     names, events = training.recording.names, during(training.recording.host, step.start, step.end)
     if len(events) > MAX_STEP_EVENTS:
         limit = f"{MAX_STEP_EVENTS:,}"

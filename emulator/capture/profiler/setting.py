@@ -19,9 +19,9 @@ from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Family, InputOn, Layout, Loop, Optimizer, Precision
 
 _TF32_SHARE = 0.25
-"""Of arithmetic's time; much of the rest is the reorders around those kernels."""
+"""TF32 kernels take at least this share of the matmuls' time if it is on; much of the rest is reorders."""
 _FP8_SHARE = 0.2
-"""Of arithmetic's time: attention and the output layer stay in 16 bits."""
+"""An fp8 run spends at least this share of its arithmetic in fp8: attention and the output stay in 16 bits."""
 _KERNEL_TYPES: dict[Dtype, str] = {
     "fp8": "fp8|e4m3|e5m2|f8f8|_f8_|nvjet_[qr]",
     "bf16": "bf16|bfloat16|_bbs_",

@@ -55,7 +55,7 @@ class Exchange:
 
     @property
     def whole_bytes(self) -> int | None:
-        """As nccl-tests counts."""
+        """Its size as nccl-tests counts it."""
         return self.bytes and min(self.bytes * self.parts, 2**62)
 
 
@@ -212,7 +212,7 @@ def _group_size(call: str, inputs: Inputs) -> int:
 
 
 def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[int]) -> tuple[Exchange, ...]:
-    """One per `nccl:` or `gloo:` span, and one per NCCL kernel that was launched outside any."""
+    """Finds one for each `nccl:` or `gloo:` span, and for each NCCL kernel that was launched outside any."""
     found = []
     queued: list[tuple[float, int]] = []
     """When each call into c10d was made, and its group's size."""

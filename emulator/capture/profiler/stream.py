@@ -25,7 +25,7 @@ from emulator.common.units import GIB, KIB, MIB, format_bytes
 
 MAX_UNPACKED_BYTES = 32 * GIB
 MAX_EVENT_BYTES = 32 * MIB
-"""Also the limit on what stands before and after the events."""
+"""It also limits what stands before and after the events."""
 MAX_DAMAGED_EVENTS = 100_000
 _CHUNK = MIB
 _OVERLAP = 16 * KIB
@@ -49,7 +49,7 @@ class Arguments(Struct, frozen=True, gc=False):
     device_type: _Change = field(name="Device Type", default=0)
     device_id: _Change = field(name="Device Id", default=0)
     size: Raw = _NOTHING
-    """On a HIP call: the bytes that its copy does not carry."""
+    """HIP gives a copy's bytes here, on its call."""
     dims: Raw = field(name="Input Dims", default=_NOTHING)
     old_dims: Raw = field(name="Input dims", default=_NOTHING)
     types: Raw = field(name="Input type", default=_NOTHING)
@@ -169,7 +169,7 @@ class EventStream:
         return [event for event in events if event]
 
     def _text(self) -> Iterator[bytes]:
-        """UTF-8, also where PowerShell's redirection has turned the file into UTF-16."""
+        """Yields UTF-8, also where PowerShell's redirection has turned the file into UTF-16."""
         decoder, total = None, 0
         note_input(self._path)
         try:

@@ -49,7 +49,7 @@ class Tensors:
         self._weights: dict[Shape, list[int]] = defaultdict(list)
         self._gradients: dict[Operator, list[int]] = defaultdict(list)
         self._latest: dict[tuple[bool, int], list[int]] = defaultdict(list)
-        """Results by their number of elements, backward's apart from forward's."""
+        """The results by their number of elements, backward's apart from forward's."""
         self._forward: dict[Operator | None, tuple[Description, list[int]]] = {}
         """Each forward operator, and what it saves."""
         self._differentiated: set[Operator] = set()
@@ -64,7 +64,7 @@ class Tensors:
         return Parameter(weight.name, index, gradient)
 
     def given(self, shape: Shape, dtype: Dtype, role: Role) -> int:
-        """A tensor that the step starts with."""
+        """Adds a tensor that the step starts with."""
         index = self._new(shape, dtype, backward=False, fixed=False)
         scale = (1.0, 0.0) if role == "label" else self.all[index].scale if len(shape) > 2 else (1.0, 1.0)
         self.all[index] = replace(self.all[index], role=role, scale=scale)
@@ -209,7 +209,7 @@ class Tensors:
 
 
 def _numbers(operator: Operator, index: int, default: int, count: int) -> list[int]:
-    """A list argument of a convolution, from the generations that record values."""
+    """Reads a list argument of a convolution, from the generations that record values."""
     values = operator.inputs.values[index : index + 1] if operator.name.startswith("aten::conv") else ()
     found = [int(digits) for digits in re.findall(r"\b\d{1,6}\b", "".join(values))] or [default]
     return (found * count)[:count]

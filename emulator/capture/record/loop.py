@@ -160,7 +160,7 @@ def timing_workers(loader: DataLoader[Any]) -> AbstractContextManager[object]:
 class LoaderFacts:
     batch: int | None
     samples: int | None
-    """In an epoch, over all ranks."""
+    """How many an epoch has, over all ranks."""
     drop_last: bool
     workers: int
     timer: WorkerTimer | None

@@ -14,7 +14,7 @@ _ALIKE = 0.8
 
 
 def merge(trace: Trace, other: Trace) -> Trace:
-    """`trace`, with the times at the batch sizes of `other` too. Where both have a size, `other` wins."""
+    """Adds the times at the batch sizes of `other` to `trace`. Where both have a size, `other` wins."""
     for what, ours, theirs in (
         ("parameter count", trace.parameter_count, other.parameter_count),
         ("device", trace.gpu, other.gpu),

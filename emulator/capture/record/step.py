@@ -38,7 +38,7 @@ class Step:
         self.seconds: list[float] = []
         self.batch, self.devices = 0, 1
         self.inputs: list[InputShape] = []
-        """Those of the main model: one for each backward pass, at most."""
+        """The main model's inputs: at most one for each backward pass."""
         self.caution: str | None = None
         self.keeps_gradients = False
         self.optimizer_steps: list[int] = []

@@ -48,11 +48,11 @@ class Overhead:
 class Timing:
     section: int
     python: float
-    """Since the previous operator returned."""
+    """The seconds since the previous operator returned."""
     call: float = 0.0
     number: int = -1
     share: float = 1.0
-    """Of the call, where that makes several primitives."""
+    """This primitive's share of the call, where that makes several."""
 
 
 class TimedTracer(Tracer):
@@ -67,7 +67,7 @@ class TimedTracer(Tracer):
         self.inputs: dict[int, int] = {}
         """What the loop's models were given, and in which section that first happened."""
         self.outputs: dict[int, int] = {}
-        """What they returned, likewise."""
+        """What they returned, and in which section."""
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._thread = threading.get_ident()
         self._section: tuple[int, Section] = (0, "between")
