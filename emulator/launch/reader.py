@@ -247,7 +247,7 @@ class Launch(Struct, frozen=True, dict=True):
     def sentences(self, part: str) -> list[str]:
         """Gives those of the tool's `notes` or `refuses` that apply."""
         given = {f"given.{name}": True for name in self.overrides}
-        return self.tool.sentences(part, self.values, self.stated | given)
+        return self.tool.sentences(part, self.values, solved(self.stated) | given)
 
     def to_dict(self) -> dict[str, Any]:
         """Gives what `--json` prints as `launch`."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from emulator.models.decoders.names import named_config
+from emulator.models.decoders.names import find_decoder, named_config
 from emulator.parallel.stages import stage_layers
 from emulator.scenario.fields import FIELDS
 
@@ -44,8 +44,10 @@ def solved(given: Mapping[str, Any]) -> dict[str, Any]:
         known["stages"] = _stage_count(known["stage_layout"])
     if "bucket_elements" in known:
         known.setdefault("bucket_mb", known["bucket_elements"] / _ELEMENTS_PER_MIB)
-    if layers := known.get("layers") or (named_config(known.get("model", "")) or {}).get("num_hidden_layers"):
-        known |= {"layers": layers, "slots": layers + 2}
+    if named_config(model := known.get("model", "")) and (decoder := find_decoder(model, {})):
+        known = {"layers": decoder.layers} | ({"experts": decoder.experts} if decoder.experts else {}) | known
+    if "layers" in known:
+        known["slots"] = known["layers"] + 2
     size = 0
     while size < len(known):
         size = len(known)

@@ -144,6 +144,12 @@ def test_megatrons_costly_flags_are_named(tmp_path, key):
     assert named.startswith(key.split()[0])
 
 
+def test_a_named_mixture_has_the_flags_of_its_experts_checked(tmp_path):
+    flags, model = "--hidden-dropout 0 --attention-dropout 0 --moe-grouped-gemm", {"model": "mixtral-8x7b"}
+    assert megatron(tmp_path, flags, **model).unmodelled() == ["no moe_permute_fusion"]
+    assert megatron(tmp_path, f"{flags} --moe-permute-fusion", **model).unmodelled() == []
+
+
 TRAINER_FILE = "model_name_or_path: gpt2\nbf16: true\nbf16_full_eval: true\n"
 ZERO = TRAINER_FILE + "zero_optimization:\n  stage: 2\n  "
 TOML = "model.name = 'llama3'\nmodel.flavor = '8B'\nactivation_checkpoint.mode = 'none'\n"

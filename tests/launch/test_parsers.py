@@ -1,8 +1,9 @@
 """The tools' own parsers take what we write, and have the keys and defaults that our tables give them."""
 
 import argparse
+import ast
 import dataclasses
-import importlib
+import re
 import shlex
 import typing
 
@@ -95,19 +96,19 @@ def test_torchtitans_flags():
 
 
 def test_torchtitans_recipe():
-    recipes = pytest.importorskip("torchtitan_recipes.models.llama3")
-    for full, _, record in launches(NODES | {"framework": "torchtitan"}):
-        config = recipes.llama3_8b()
-        exec(
-            record["script"],
-            vars(recipes)
-            | vars(importlib.import_module("torchtitan.distributed.activation_remat"))
-            | {"config": config},
-        )
-        assert (config.activation_remat is None) == (full.recompute == "none")
-        assert (
-            dataclasses.replace(config.parallelism).tensor_parallel_degree == full.tp
-        )  # its checks run again
+    """Its recipes need a nightly torch, so this builds only the sections that we assign to."""
+    parallelism = pytest.importorskip("torchtitan.config.parallelism").ParallelismConfig
+    training = pytest.importorskip("torchtitan.config.configs").TrainingConfig
+    job = NODES | {"framework": "torchtitan"}
+    for full, _, record in launches(job, job | EXPERTS):
+        sections = {"parallelism": {}, "training": {}}
+        for section, key, value in re.findall(
+            r"config\.(parallelism|training)\.(\w+) = (.*)", record["script"]
+        ):
+            sections[section][key] = ast.literal_eval(value)
+        assert parallelism(**sections["parallelism"]).tensor_parallel_degree == full.tp
+        tokens = training(**sections["training"]).num_tokens_per_train_step
+        assert tokens == full.global_batch * SMALL["seq_len"]
 
 
 def edited(tmp_path, files):

@@ -274,6 +274,7 @@ def test_flags_override_the_files_and_what_they_contradict_gives_way():
         ("a.yaml", "base_model: gpt2\nrl: grpo", "generates samples"),
         ("a.yaml", "base_model: gpt2\nadapter: qlora.", "line 2: unknown value of adapter 'qlora.'"),
         ("a.json", '{"zero_optimization": {"stage": "n/a"}}', "Choose from 0, 1, 2, 3"),
+        ("a.yaml", "distributed_type: FSPD", "Did you mean 'fsdp'"),
         ("a.toml", "[training\n", "cannot be read"),
     ],
 )

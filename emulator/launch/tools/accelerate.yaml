@@ -34,7 +34,9 @@ synonyms:
   deepspeed_config.gradient_clipping: max_grad_norm
   deepspeed_config.: ""
   dynamo_config.: ""
-choices: {mixed_precision: ["no", fp16, bf16, fp8]}
+choices:
+  mixed_precision: ["no", fp16, bf16, fp8]
+  distributed_type: ["no", multi_gpu, fsdp, deepspeed, megatron_lm, multi_cpu, multi_npu, multi_xpu, xla]
 rows:
   - num_processes=* <-> gpus=*
   - num_machines=* <-> nodes=*

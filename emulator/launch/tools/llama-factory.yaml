@@ -11,7 +11,7 @@ defaults:
   lora_target: all
   max_length: 2048
   disable_gradient_checkpointing: false
-choices: {finetuning_type: [lora, full, freeze]}
+choices: {finetuning_type: [lora, full, freeze, oft], stage: [pt, sft, rm, ppo, dpo, kto, orpo]}
 rows:
   - stage=sft|pt -> objective=lm
   - stage=dpo pref_loss!=orpo|simpo <-> objective=dpo
