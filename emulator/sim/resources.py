@@ -10,7 +10,7 @@ from msgspec import Struct
 from simpy import Environment, Event, Timeout
 
 from emulator.costs.segments import Folded
-from emulator.sim.timeline import Span
+from emulator.sim.timeline import Launch, Span
 
 
 class Link:
@@ -81,6 +81,8 @@ class Work(Span, kw_only=True):
     _left: float = 0.0
     """What it had left to do at `_since`, at its full rate."""
     _since: float = 0.0
+    _feeder: Launch | None = None
+    """This is its launch, if that may not keep ahead of it."""
     _starved: tuple[float, float] | None = None
     """If a launch decides its end, this is the moment of that launch and what is left to do then."""
     _alarm: Event | None = None
@@ -100,8 +102,10 @@ class Work(Span, kw_only=True):
             return
         self.cause, self.after, self._left, shared = cause, (), self.seconds, False
         self.start = self._since = now
-        if self.launch:
-            self.launch.stream_free = now
+        if launch := self.launch:
+            launch.stream_free = now
+            if launch.ends > now and sum(row := launch.deciding()) > now + self.seconds:
+                self._feeder, self._starved = launch, row
         for resource, load in self.claims:
             if resource.users:
                 shared = True
@@ -116,8 +120,13 @@ class Work(Span, kw_only=True):
     def _plan(self, now: float) -> None:
         """Works out when it is due, which cannot be before what is yet to be launched has run."""
         due = now + self._left / self.rate
-        if (launch := self.launch) and launch.ends > now and (row := launch.deciding(now, self.rate, due)):
-            self._starved, due = row, row[0] + row[1] / self.rate
+        if self._starved and self.rate == 1 and self._starved[0] >= now:
+            due = sum(self._starved)
+        elif self._feeder and self._feeder.ends > now:
+            times, left = self._feeder.since(now)
+            ends, self._starved = times + left / self.rate, None
+            if len(ends) and ends.item(row := ends.argmax()) > due:
+                due, self._starved = ends.item(row), (times.item(row), left.item(row))
         self.due = due
         if self._alarm is None or due < self._wakes:  # if it is due later instead, it finds out on waking
             self._set_alarm(now)
@@ -182,7 +191,7 @@ class Work(Span, kw_only=True):
     def _advance(self, now: float) -> None:
         """Takes off what was done since its rate last changed."""
         left = self._left - (now - self._since) * self.rate
-        if (launch := self.launch) and launch.ends > self._since:
+        if (launch := self._feeder) and launch.ends > self._since:
             times, remaining = launch.since(self._since)
             lefts = remaining - np.maximum(now - times, 0.0) * self.rate
             if len(lefts) and lefts.item(row := lefts.argmax()) > left:

@@ -38,23 +38,14 @@ class Launch(Struct, eq=False):
         first = launched.searchsorted(moment)
         return launched[first:], self.segment.remaining[first:] * self.device_factor
 
-    def deciding(self, now: float, rate: float, due: float) -> tuple[float, float] | None:
-        """Gives the row of `since` that holds the segment's end back the most, if that is past `due`."""
-        launched, remaining = _deciding_at_full_rate(self.segment, self.host_factor, self.device_factor)
-        launched += self.began
-        if launched + remaining <= now + (due - now) * rate:
-            return None
-        if rate == 1 and launched >= now:
-            return launched, remaining
-        times, left = self.since(now)
-        ends = times + left / rate
-        if len(ends) and ends.item(row := ends.argmax()) > due:
-            return times.item(row), left.item(row)
-        return None
+    def deciding(self) -> tuple[float, float]:
+        """Gives the row of `since` that holds the segment's end back the most, at its full rate."""
+        launched, remaining = _deciding(self.segment, self.host_factor, self.device_factor)
+        return self.began + launched, remaining
 
 
 @lru_cache(maxsize=1024)
-def _deciding_at_full_rate(segment: Segment, host_factor: float, device_factor: float) -> tuple[float, float]:
+def _deciding(segment: Segment, host_factor: float, device_factor: float) -> tuple[float, float]:
     launched, remaining = segment.launched * host_factor, segment.remaining * device_factor
     row = (launched + remaining).argmax()
     return launched.item(row), remaining.item(row)
