@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -148,7 +148,6 @@ def _dtype(name: str) -> Dtype | None:
     return "fp8" if bare.startswith("float8") else _DTYPES.get(bare)
 
 
-@lru_cache(maxsize=2**16)
 def _what(category: str, name: str) -> int | None:
     what = _CATEGORIES.get(category.lower())
     if what == MODULE:
@@ -174,7 +173,7 @@ def _detail(args: Arguments, what: int, name: str) -> _Detail:
 
 def read_recordings(path: PathLike, progress: Callable[[int], None] | None = None) -> list[Recording]:
     """Returns a recording for each rank in the file. `progress` is told how many bytes have been read."""
-    stream = EventStream(path, progress)
+    stream, what_of = EventStream(path, progress), cache(_what)
     names: dict[str, int] = {}
     lanes: dict[tuple[int | str, int | str], int] = {}
     details: dict[_Detail, int] = {None: 0}
@@ -188,7 +187,7 @@ def read_recordings(path: PathLike, progress: Callable[[int], None] | None = Non
                     place = lanes.setdefault((args.device_type, args.device_id), len(lanes))
                     rows[args.rank].append((event.ts, args.total, args.allocated, 0, place, 0, MEMORY))
                 continue
-            what = _what(event.cat, event.name)
+            what = what_of(event.cat, event.name)
             # Kineto writes the span of the whole recording after all the work.
             finished = event.cat == "Trace" or (finished and what is None)
             if what is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -140,55 +140,61 @@ def select(operators: list[Operator], phase: Phase, owner: Owner) -> list[Operat
 
 
 def find_operators(training: Training, step: Step) -> list[Operator]:
-    root = _nest(training, step)
-    inputs = cache(training.recording.inputs)
-    operators: list[Operator] = []
-    gradients: dict[int, Inputs] = {}
+    found = _Flattened(_nest(training, step), training.recording.inputs)
+    operators = found.operators
+    if not any(operator.scope.node for operator in operators):
+        raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
+    starts = [operator.start for operator in operators]
+    for exchange in step.exchanges:
+        operators[max(0, bisect_right(starts, exchange.issued) - 1)].exchanges.append(exchange)
+    _pair(operators, found.gradients)
+    _mark_phases(operators, training)
+    _mark_passes(operators)
+    return operators
 
-    def add(span: OperatorSpan, scope: Scope) -> None:
+
+class _Flattened:
+    """The operators in a tree of spans, in order."""
+
+    def __init__(self, root: OperatorSpan, inputs: Callable[[int], Inputs]) -> None:
+        self.operators: list[Operator] = []
+        self.gradients: dict[int, Inputs] = {}
+        """What each autograd node was given, by its sequence number."""
+        self._inputs, self._main = cache(inputs), root.lane
+        for span in root.children:
+            self._visit(span, Scope())
+
+    def _visit(self, span: OperatorSpan, scope: Scope) -> None:
+        if span.what == NODE and span.detail:
+            self.gradients[span.link] = self._inputs(span.detail)
+        if _is_whole(span):
+            self._add(span, scope)
+            return
+        inner, before = _enter(span, scope), len(self.operators)
+        custom = span.what in (OPERATOR, NODE) and not span.name.startswith(EVALUATE)
+        for child in span.children:
+            if custom and child.what == CALL:  # its own launch goes under its name
+                child = replace(
+                    child, name=span.name, what=OPERATOR, link=span.link, detail=0, children=[child]
+                )
+            self._visit(child, inner)
+        filled = len(self.operators) > before
+        if span.what == OPERATOR and span.link >= 0 and "::" not in span.name and filled:
+            self.operators[-1].sequences.append(span.link)  # only a custom function itself has the number
+        if span.what == NODE and (not filled or span.name == ACCUMULATE):
+            name, start = span.name.removeprefix(EVALUATE), span.end if filled else span.start
+            self._add(OperatorSpan(name, NODE, start, span.end, lane=span.lane), inner)
+
+    def _add(self, span: OperatorSpan, scope: Scope) -> None:
         inside = [span, *span.descendants()]
         kind = kind_of(span.name) if span.what == OPERATOR else "view"
         calls = [part for part in inside if part.what == CALL]
         sequences = [part.link for part in inside if part.what == OPERATOR and part.link >= 0]
         if span.name == ACCUMULATE:
             kind, scope = "accumulate", _enter(span, scope)
-        given, on_main = inputs(span.detail), span.lane == root.lane
-        operators.append(
-            Operator(span.name, span.start, span.end, kind, scope, given, calls, sequences, on_main)
-        )
-
-    def visit(span: OperatorSpan, scope: Scope) -> None:
-        if span.what == NODE and span.detail:
-            gradients[span.link] = inputs(span.detail)
-        if _is_whole(span):
-            add(span, scope)
-            return
-        inner, before = _enter(span, scope), len(operators)
-        custom = span.what in (OPERATOR, NODE) and not span.name.startswith(EVALUATE)
-        for child in span.children:
-            if custom and child.what == CALL:  # its own launch goes under its name
-                child = OperatorSpan(
-                    span.name, OPERATOR, child.start, child.end, span.link, 0, child.lane, [child]
-                )
-            visit(child, inner)
-        filled = len(operators) > before
-        if span.what == OPERATOR and span.link >= 0 and "::" not in span.name and filled:
-            operators[-1].sequences.append(span.link)  # only a custom function itself has the number
-        if span.what == NODE and (not filled or span.name == ACCUMULATE):
-            start = span.end if filled else span.start
-            add(OperatorSpan(span.name.removeprefix(EVALUATE), NODE, start, span.end, lane=span.lane), inner)
-
-    for span in root.children:
-        visit(span, Scope())
-    if not any(operator.scope.node for operator in operators):
-        raise InputError("its backward pass cannot be told from the rest. Export it again, unfiltered.")
-    starts = [operator.start for operator in operators]
-    for exchange in step.exchanges:
-        operators[max(0, bisect_right(starts, exchange.issued) - 1)].exchanges.append(exchange)
-    _pair(operators, gradients)
-    _mark_phases(operators, training)
-    _mark_passes(operators)
-    return operators
+        inputs, on_main = self._inputs(span.detail), span.lane == self._main
+        operator = Operator(span.name, span.start, span.end, kind, scope, inputs, calls, sequences, on_main)
+        self.operators.append(operator)
 
 
 def _nest(training: Training, step: Step) -> OperatorSpan:
