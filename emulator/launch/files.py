@@ -188,8 +188,13 @@ def _assignments(text: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     variables: dict[str, ast.expr] = {}
 
+    def meant(node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Call) and node.args and ast.unparse(node.func) == "apply_transforms":
+            node = node.args[0]  # the transforms themselves are collected below
+        return variables.get(ast.unparse(node), node)
+
     def take(key: str, node: ast.expr) -> None:
-        node = variables.get(ast.unparse(node), node)
+        node = meant(node)
         if not isinstance(node, ast.Call):
             is_literal = re.fullmatch(r"-?[\d.e-]+|True|False|None|'[^']*'", ast.unparse(node))
             found[key] = ast.unparse(node).strip("'") if is_literal else f"${ast.unparse(node)}"
@@ -206,7 +211,7 @@ def _assignments(text: str) -> dict[str, Any]:
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Attribute):
             take(ast.unparse(target).partition(".")[2], node.value)
         elif isinstance(node, ast.Assign):
-            variables[ast.unparse(node.targets[0])] = node.value
+            variables[ast.unparse(node.targets[0])] = meant(node.value)
         elif isinstance(node, ast.Return) and node.value:
             found, later = {}, found
             take("", node.value)

@@ -17,7 +17,7 @@ from emulator.common.errors import InputError, unknown_name
 from emulator.common.text import printable
 from emulator.frameworks import framework_of
 from emulator.hardware.usual import USUAL_NODE_GPUS
-from emulator.launch.sizes import QUANTITIES, solved
+from emulator.launch.sizes import QUANTITIES, WORDS, solved
 from emulator.launch.tables import TOOLS, Row, Tool, is_off, row_of, text_of, tool_named
 from emulator.models.decoders.names import NamedModel, named_config, named_models
 from emulator.scenario.fields import (
@@ -43,7 +43,8 @@ _SETTLED_BY = {
     **dict.fromkeys(("gpus", "nodes", "gpus_per_node", "devices", "shards", "copies"), "gpus"),
     **dict.fromkeys(("local_batch", "micro_tokens"), "batch_per_gpu"),
     **dict.fromkeys(("stage_layout", "layers_per_stage", "slots_per_stage"), "virtual_stages"),
-    **{"step_tokens": "global_batch", "pipeline_batches": "accumulation", "bucket_elements": "bucket_mb"},
+    **dict.fromkeys(("bucket_elements", "auto_bucket"), "bucket_mb"),
+    **{"step_tokens": "global_batch", "pipeline_batches": "accumulation"},
 }
 """The flag that stands in for a size that a file leaves to a variable."""
 _SAME_SHAPE = r"(?i)[-_](instruct|chat|base|thinking|it|pt|hf|2\d{3}|bnb|4bit|unsloth|bf16|v0\.1)$"
@@ -291,7 +292,7 @@ def _parsed(name: str, text: str, setting: Setting) -> Any:
 
 @lru_cache(maxsize=1024)
 def _value(name: str, text: str) -> Any:
-    if name in ("stage_layout", "devices", "offloads_activations"):
+    if name in WORDS:
         return text
     if name == "lora_targets":  # a fused matrix counts as its parts
         parts = text.replace("qkv_", "q_proj k_proj v_").replace("gate_up", "gate_proj up")

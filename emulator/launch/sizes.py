@@ -29,8 +29,9 @@ _PRODUCTS = [
     )
 ]
 _SIZES = {name for law in _PRODUCTS for name in law}
-QUANTITIES = _SIZES - FIELDS.keys() | {"stage_layout", "devices", "bucket_elements", "offloads_activations"}
-"""Rows may name these beside the fields."""
+WORDS = {"stage_layout", "devices", "offloads_activations"}
+QUANTITIES = _SIZES - FIELDS.keys() | WORDS | {"bucket_elements", "auto_bucket"}
+"""Rows may name these beside the fields. All are counts, but for the `WORDS`."""
 _ELEMENTS_PER_MIB = 2**19
 _MOST_STAGES = 8192
 
@@ -42,10 +43,14 @@ def solved(given: Mapping[str, Any]) -> dict[str, Any]:
         known.setdefault("gpus_per_node", len(re.findall(r"[\w-]+", known["devices"])))
     if "stage_layout" in known:
         known["stages"] = _stage_count(known["stage_layout"])
+    if named_config(model := known.get("model", "")) and (decoder := find_decoder(model, {})):
+        known = {
+            name: size for name in ("layers", "hidden", "experts") if (size := getattr(decoder, name))
+        } | known
+    if "auto_bucket" in known and "hidden" in known:  # as transformers fills in DeepSpeed's "auto"
+        known["bucket_elements"] = known["hidden"] ** 2
     if "bucket_elements" in known:
         known.setdefault("bucket_mb", known["bucket_elements"] / _ELEMENTS_PER_MIB)
-    if named_config(model := known.get("model", "")) and (decoder := find_decoder(model, {})):
-        known = {"layers": decoder.layers} | ({"experts": decoder.experts} if decoder.experts else {}) | known
     if "layers" in known:
         known["slots"] = known["layers"] + 2
     size = 0

@@ -187,6 +187,7 @@ def test_other_tools_costly_keys_are_named(tmp_path, name, text, key):
         ("base_model: gpt2\nmicro_batch_size: 2\nbatch_size: 8", {"accumulation": 4}),  # on any GPU count
         ("model_name_or_path: gpt2\npacking: true\nloss_type: nll", {"fused_loss": True}),
         ("model_name_or_path: gpt2\ntemplate: x\nbf16: true\nfp8: true", {"precision": "fp8"}),
+        (ZERO + "reduce_bucket_size: auto", {"bucket_mb": 2 * 768**2 / 2**20}),
         (ZERO.replace("2\n ", "3\n ") + "reduce_bucket_size: 1048576", {"bucket_mb": 2}),
         (
             '// ZeRO\n{"model_name_or_path": "gpt2", /* "a": 1,\n */ "zero_optimization": {"stage": 3}, // why\n}',
@@ -197,3 +198,13 @@ def test_other_tools_costly_keys_are_named(tmp_path, name, text, key):
 def test_keys_mean_what_their_tools_source_says(tmp_path, text, expected):
     (path := tmp_path / "a.yaml").write_text(text)
     assert read_launch(path, {"gpus": 4}).fields().items() >= expected.items()
+
+
+def test_a_recipe_is_read_through_its_transforms_and_says_when_it_builds_on_another(tmp_path):
+    start = "Trainer.Config(parallelism=ParallelismConfig(tensor_parallel_degree=2))"
+    end = "config.activation_remat = None\n return apply_transforms(config, [AsyncTensorParallelTransform()])"
+    for first, is_whole in ((start, True), ("llama3_8b()", False)):
+        (path := tmp_path / "a.py").write_text(f"def recipe():\n config = {first}\n {end}")
+        launch = read_launch(path, {"model": "gpt2"})
+        assert launch.fields().get("tp_overlap", False) == is_whole
+        assert any("starts from another" in warning for warning in launch.warnings()) != is_whole

@@ -38,7 +38,8 @@ last_rows:
   - zero_optimization.offload_param.device=none zero_optimization.offload_optimizer.device=cpu <-> offload=optimizer if framework=deepspeed
   - zero_optimization.offload_param.device=cpu|nvme <-> offload=all|all\+activations if strategy=zero3
   - zero_optimization.overlap_comm=* <-> overlap=* if framework=deepspeed
-  - zero_optimization.reduce_bucket_size=* <-> bucket_elements=* if framework=deepspeed
+  - zero_optimization.reduce_bucket_size=auto -> auto_bucket=1 if framework=deepspeed
+  - zero_optimization.reduce_bucket_size=* zero_optimization.reduce_bucket_size!=auto <-> bucket_elements=* if framework=deepspeed
   - optimizer.type=AdamW|Adam|FusedAdam|CPUAdam -> optimizer=fused-adam
   - optimizer.type=Lamb|FusedLamb -> optimizer=lamb
   - optimizer.type=Muon -> optimizer=muon

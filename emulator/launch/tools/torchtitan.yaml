@@ -61,6 +61,8 @@ remarks:
   parallelism.context_parallel_degree!=1 training.seq_len=no: >-
     Context parallelism also needs a ContextParallelTransform, and a context_parallel_load_balancer.
 notes:
+  command=\w+_\w+ training.seq_len=no: >-
+    The recipe starts from another one, which is not read. Copy that one's settings into it.
   parallelism.context_parallel_load_balancer=no if cp!=no|1: >-
     Each context rank is taken to have the same work. That needs a context_parallel_load_balancer.
   activation_remat=* if seq_len=no: The length is the model's max_context_length, and ours is assumed. Give yours as --seq-len.
