@@ -22,6 +22,9 @@ class Epoch(Struct, frozen=True):
     ragged: bool = False
     """Whether the last batch is a second shape, which needs plans of its own."""
 
+    def total_seconds(self, epochs: int | None) -> float:
+        return self.seconds + ((epochs or 1) - 1) * self.later_seconds
+
 
 def simulate_epoch(job: Job, step_seconds: float, samples: int, drop_last: bool, overhead: Group) -> Epoch:
     """The cost is the same for any number of samples. DistributedSampler pads every rank to equal length."""

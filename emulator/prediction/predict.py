@@ -216,7 +216,7 @@ def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> 
     if full.epochs and not epoch:
         warnings.append("--epochs has no effect without --samples or --dataset.")
     fits = memory.fits if memory and not setup.unknown_gpu else None
-    total = epoch.seconds + ((full.epochs or 1) - 1) * epoch.later_seconds if epoch else None
+    total = epoch.total_seconds(full.epochs) if epoch else None
     what_if = _what_if(asked, own, alone, bool(fits), warnings) if full.method or full.schedule else None
     if what_if and what_if.stages:
         total = sum(stage.seconds for stage in what_if.stages)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from emulator.common.errors import InputError
+from emulator.costs.table import ARITHMETIC
 from emulator.hardware.names import CALIBRATED, parse_network
 from emulator.prediction.bottleneck import sped_up
 from emulator.prediction.estimate import Estimate
@@ -19,7 +20,6 @@ from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
 from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
-from emulator.studies.layouts.layout import Layout
 from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
 from emulator.trace.inputs import parse_input
@@ -30,7 +30,8 @@ WORTHWHILE = 0.03
 
 _FASTER_NETWORKS = ("eth-100g", "ib-200g", "ib-8x200g", "ib-8x400g")
 _MOST_WORKERS = 32
-_SLOWER = 0.01
+_SLOWER, _MUCH_TRAFFIC, _WORTH_A_SPLIT = 0.01, 0.25, 0.1
+"""These are shares of the step."""
 _Changes = dict[str, Any]
 
 
@@ -59,7 +60,7 @@ class Advice:
     """Ways to make it fit that change what the model learns, where the others cost time or there are none."""
     more_gpus: Suggestion | None = None
     """The fewest GPUs that would hold it, where these can only do so by offloading, or not at all."""
-    fastest_gpus: int | None
+    fastest_gpus: int | None = None
     """A smaller GPU count that would be faster, if one was found."""
     most_saved_by_link: float | None
     """The share of the time that infinitely fast links and network would save. None on one GPU.
@@ -73,16 +74,14 @@ class Advice:
 def advise(p: Prediction) -> Advice:
     if p.fits_memory is False:
         return _advise_on_memory(p)
-    fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None))[:1]
-    fewer = [each for each in fewer if each.time_saved >= _SLOWER]
-    found = _tried(p, _most_promising(p) if _splittable(p) else _ways_to_gain(p)) + fewer
-    if _splittable(p) and p.estimate.traffic_share > WORTHWHILE:
-        from emulator.studies.layouts import fit
+    fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None), _SLOWER)[:1]
+    found = _tried(p, _most_promising(p) if _splittable(p) else _ways_to_gain(p), WORTHWHILE) + fewer
+    if _splittable(p):
+        from emulator.studies.layouts.layout import Layout
 
         same = [way.estimate for way in found if way.changes.keys() <= {*Layout._fields}]
-        now = min([p.estimate, *same], key=lambda way: way.seconds_per_sample)
-        found += [_suggestion(p, *way) for way in fit.split_anew(p, now)]
-    found = [each for each in found if each.time_saved >= WORTHWHILE]
+        found += _split_anew(p, min([p.estimate, *same], key=lambda way: way.seconds_per_sample))
+    found = [way for way in found if way.time_saved >= WORTHWHILE]
     return Advice(
         suggestions=_best_few(found),
         fastest_gpus=fewer[0].changes["gpus"] if fewer else None,
@@ -96,39 +95,45 @@ def _splittable(p: Prediction) -> bool:
     return bool(p.scenario["layers"]) and not p.job.strategy.one_process
 
 
+def _split_anew(p: Prediction, best: Estimate | None) -> list[Suggestion]:
+    """This search is slow, so it is made only if the `best` so far offloads, waits long for traffic, or is None."""
+    offloads = best and best.setup.scenario.offload != p.scenario["offload"]
+    content = best and not offloads and (best.traffic_share < _MUCH_TRAFFIC or is_costly(best.setup.job))
+    if content or p.scenario["gpus"] == 1:
+        return []
+    from emulator.studies.layouts.fit import split_anew
+
+    limit = best.step_seconds * (1 - _WORTH_A_SPLIT) if best else math.inf
+    return [_suggestion(p, *remedy) for remedy in split_anew(p, limit)]
+
+
 def _advise_on_memory(p: Prediction) -> Advice:
     from emulator.studies.layouts import fit  # the search is slow to load, and most answers need none
 
-    s, remedies = p.scenario, fit.ways_to_fit(p)
-    if s["gpus"] > 1:
-        remedies[:0] = fit.split_anew(p, remedies[0].estimate if remedies else None)
-    found = [_suggestion(p, *each) for each in remedies]
+    full, found = p.estimate.setup.scenario, [_suggestion(p, *remedy) for remedy in fit.ways_to_fit(p)]
+    found[:0] = _split_anew(p, found[0].estimate if found else None)
+    best = next((way.estimate for way in found if way.estimate.setup.scenario.offload == full.offload), None)
     if not _splittable(p):
-        found += _tried(p, (each for each in _single_remedies(p) if all(each != r.changes for r in remedies)))
-    best = next(
-        (way.estimate for way in remedies if way.estimate.setup.scenario.offload == s["offload"]), None
-    )
-    stuck = not best
-    dear = bool(best and s["layers"] and best.setup.scenario.recompute != s["recompute"])
-    compromises: Iterable[fit.Remedy] = ()
-    if stuck or (dear and not is_costly(p.job)):
-        to_beat = best.step_seconds * (1 - WORTHWHILE) if best else math.inf
-        compromises = islice(fit.compromises(p, to_beat), MOST_SUGGESTIONS if stuck else 2)
-    larger = fit.on_more_gpus(p.asked, p.estimate.setup.scenario) if stuck else None
+        known = [way.estimate.setup.scenario for way in found]
+        singles = _tried(p, _single_remedies(p), -math.inf)
+        found += [way for way in singles if way.estimate.setup.scenario not in known]
+    dear = best and full.layers and best.setup.scenario.recompute != full.recompute and not is_costly(p.job)
+    limit = best.step_seconds * (1 - WORTHWHILE) if best else math.inf
+    compromises = islice(fit.compromises(p, limit), MOST_SUGGESTIONS if not best else 2 if dear else 0)
+    larger = None if best else fit.on_more_gpus(p.asked, full)
     return Advice(
         suggestions=_best_few(found),
-        changing_result=_best_few([_suggestion(p, *each) for each in compromises]),
+        changing_result=_best_few([_suggestion(p, *remedy) for remedy in compromises]),
         more_gpus=larger and _suggestion(p, *larger),
-        fastest_gpus=None,
         most_saved_by_link=_most_saved_by_link(p, []),
         efficiency_lost=efficiency_lost(p),
     )
 
 
 def _best_few(found: list[Suggestion]) -> tuple[Suggestion, ...]:
-    if any(each.changes == {"strategy": "ddp"} for each in found):  # then sharding is needless
-        found = [each for each in found if each.changes != {"strategy": "fsdp"}]
-    return tuple(sorted(found, key=lambda each: -each.time_saved)[:MOST_SUGGESTIONS])
+    if any(way.changes == {"strategy": "ddp"} for way in found):  # then sharding is needless
+        found = [way for way in found if way.changes != {"strategy": "fsdp"}]
+    return tuple(sorted(found, key=lambda way: -way.time_saved)[:MOST_SUGGESTIONS])
 
 
 def _most_saved_by_link(p: Prediction, found: list[Suggestion]) -> float | None:
@@ -140,21 +145,20 @@ def _most_saved_by_link(p: Prediction, found: list[Suggestion]) -> float | None:
     else:
         left = p.estimate.of(instant).seconds_per_sample / p.estimate.seconds_per_sample
     # Another link can also bring another PCIe generation, which speeds up the input's copy.
-    return max(
-        0.0, 1 - left, *(each.time_saved for each in found if each.changes.keys() & {"link", "network"})
-    )
+    return max(0.0, 1 - left, *(way.time_saved for way in found if way.changes.keys() & {"link", "network"}))
 
 
-def _tried(p: Prediction, candidates: Iterable[_Changes]) -> list[Suggestion]:
-    """Those that can run, the best first."""
+def _tried(p: Prediction, candidates: Iterable[_Changes], least: float) -> list[Suggestion]:
+    """Gives those that save the share `least` of the time and can run, the best first."""
     found = []
     for changes in candidates:
         try:
-            if (answer := Estimate(resolve(replace(p.asked, **changes)))).fits:
+            answer = Estimate(resolve(p.asked.updated(**changes)))
+            if 1 - answer.seconds_per_sample / p.estimate.seconds_per_sample >= least and answer.fits:
                 found.append(_suggestion(p, changes, answer))
         except InputError:  # such as a larger batch that leaves an epoch without a whole one
             continue
-    return sorted(found, key=lambda each: -each.time_saved)
+    return sorted(found, key=lambda way: -way.time_saved)
 
 
 def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestion:
@@ -162,17 +166,18 @@ def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestio
     baseline = {name: getattr(p.asked, name) for name in pinned}
     if p.asked.baseline_setup and changes.keys() & {"gpus", *BASELINE_SETUP}:
         setup = parse_setup(p.asked.baseline_setup).items()
-        baseline["baseline_setup"] = setup_text({k: v for k, v in setup if v is not None or k in changes})
-    job, shorter = answer.setup.job, 1.0
+        told = {name: value for name, value in setup if value is not None or name in changes}
+        baseline["baseline_setup"] = setup_text(told)
+    samples, shorter = answer.setup.job.step_samples, 1.0
     if changes.keys() & {"seq_len", "input"}:
         shorter = parse_input(answer.setup.scenario.input).size / parse_input(p.scenario["input"]).size
     return Suggestion(
         changes=changes | baseline,
         step_seconds=answer.step_seconds,
         epoch_seconds=answer.epoch.seconds if answer.epoch else None,
-        samples_per_second=job.step_samples / answer.step_seconds,
+        samples_per_second=samples / answer.step_seconds,
         time_saved=1 - answer.seconds_per_sample / shorter / p.estimate.seconds_per_sample,
-        global_batch=job.step_samples,
+        global_batch=samples,
         peak_memory_bytes=round(answer.memory.most) if answer.memory else None,
         link_share=answer.traffic_share,
         estimate=answer,
@@ -181,71 +186,58 @@ def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestio
 
 def _most_promising(p: Prediction) -> list[_Changes]:
     """A language model takes long to simulate, so its candidates are ranked without doing so."""
-    from emulator.studies.layouts.gains import Promise, promises
+    from emulator.studies.layouts.gains import promises
 
-    s, found = p.scenario, list[Promise](promises(p))
+    full, found = p.estimate.setup.scenario, list(promises(p, WORTHWHILE))
     once = ["bubble", "optimizer", "offload"]
-    once += ["allreduce", "allgather", "reduce-scatter"] * (
-        s["pp"] > 1 or "gradients" not in p.job.strategy.shards
-    )
-    halved = sum(each.seconds for name, each in p.phases.items() if name in once) / p.step_seconds / 2
+    if full.pp > 1 or "gradients" not in p.job.strategy.shards:
+        once += ["allreduce", "allgather", "reduce-scatter"]
+    halved = sum(phase.seconds for name, phase in p.phases.items() if name in once) / p.step_seconds / 2
     # Twice the micro-batches halve what a step pays once. That changes the global batch, so it comes last,
     # unless there is a bubble for it to shrink.
     if halved > 2 * WORTHWHILE:
-        doubled = [name for name in ("global_batch", "accumulation") if getattr(p.asked, name)] or [
-            "accumulation"
-        ]
-        found.append((halved if s["pp"] > 1 else WORTHWHILE, {name: 2 * s[name] for name in doubled}))
+        given = [name for name in ("global_batch", "accumulation") if getattr(p.asked, name)]
+        doubled = {name: 2 * getattr(full, name) for name in given or ["accumulation"]}
+        found.append((halved if full.pp > 1 else WORTHWHILE, doubled))
     if experts := p.phases.get("expert-parallel"):
         share = experts.seconds / p.step_seconds / 2
-        found += [(share, {"dispatcher": "deepep"})] * (s["dispatcher"] == "alltoall" and s["nodes"] > 1)
-        pairs = s["accumulation"] > 1 and not (s["ep_overlap"] or s["shared_overlap"])
-        found += [(share, {"ep_overlap": True})] * (
-            pairs and p.estimate.setup.scenario.stack.layers.transformer_engine
-        )
-    for changes in _ways_to_gain(p):
-        if name := next((each for each in ("link", "network") if each in changes), None):
-            found.append((p.resources[name] / p.step_seconds / 2, changes))
-        elif "precision" in changes:
-            found.append((p.resources["compute"] / p.step_seconds / 2, changes))
-        elif "workers" in changes:
-            found.append((p.resources["loader"] / p.step_seconds, changes))
-    ranked = [changes for gain, changes in sorted(found, key=lambda each: -each[0]) if gain >= WORTHWHILE]
+        pairs = full.accumulation > 1 and not (full.ep_overlap or full.shared_overlap)
+        found += [(share, {"dispatcher": "deepep"})] * (full.dispatcher == "alltoall" and full.nodes > 1)
+        found += [(share, {"ep_overlap": True})] * (pairs and full.stack.layers.transformer_engine)
+    seconds = {name: p.resources[name] / 2 for name in ("link", "network")}
+    seconds |= {"precision": p.resources["compute"] / 2, "workers": p.resources["loader"]}
+    found += [(seconds.get(min(way), 0.0) / p.step_seconds, way) for way in _ways_to_gain(p)]
+    ranked = [changes for gain, changes in sorted(found, key=lambda pair: -pair[0]) if gain >= WORTHWHILE]
     return ranked[: 1 if is_costly(p.job) else MOST_SUGGESTIONS]
 
 
 def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
-    gpus, sizes = p.scenario["gpus"], p.job.machine.nodes.sizes
+    full, sizes = p.estimate.setup.scenario, p.job.machine.nodes.sizes
     # Half as many can only be faster if these are at most half used.
-    if gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
-        half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else gpus // 2
-        s = p.estimate.setup.scenario
-        least = math.lcm(s.replica_gpus, (s.pp or 1) * (s.ep or 1))
-        counts = {half, sizes[0], least} if not s.is_language or p.efficiency else {half}
-        for count in sorted({max(1, each // least) * least for each in counts} - {gpus}, reverse=True):
-            yield resized(p, count)
+    if full.gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
+        half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else full.gpus // 2
+        least = math.lcm(full.replica_gpus, full.pp * full.ep)
+        counts = {half, sizes[0], least} if not full.is_language or p.efficiency else {half}
+        whole = {max(1, count // least) * least for count in counts} - {full.gpus}
+        yield from (resized(p, gpus) for gpus in sorted(whole, reverse=True))
 
 
 def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
-    s, job = p.scenario, p.job
-
-    def matters(*resources: str) -> bool:
-        return sum(p.resources[each] for each in resources) > WORTHWHILE * p.step_seconds
-
-    if s["gpus"] > 1 and (job.strategy.one_process or "gradients" in job.strategy.shards):
+    """Gives single changes, but none to a resource that has too little of the critical path to matter."""
+    full, job, least = p.estimate.setup.scenario, p.job, WORTHWHILE * p.step_seconds
+    if full.gpus > 1 and (job.strategy.one_process or "gradients" in job.strategy.shards):
         yield {"strategy": "ddp"}
-    if plans_again(job):
-        if s["cudnn_benchmark"]:
-            yield {"cudnn_benchmark": False}
-        if job.precision.compute != "bf16":  # PyTorch gives bf16 convolutions to the v8 API alone
-            yield {"cudnn_v8": False}
-    if matters("compute") and s["precision"] in ("default", "fp32") and job.workload.gpu.tf32_flops:
+    if plans_again(job) and full.cudnn_benchmark:
+        yield {"cudnn_benchmark": False}
+    if plans_again(job) and job.precision.compute != "bf16":  # only the v8 API takes bf16 convolutions
+        yield {"cudnn_v8": False}
+    if full.precision in ("default", "fp32") and job.workload.gpu.tf32_flops and _fp32_seconds(p) > least:
         yield {"precision": "tf32"}
-    if matters("link", "network"):
+    if p.resources["link"] + p.resources["network"] > least and not job.workload.gpu.is_cpu:
         yield from _faster_links(p)
-    if matters("link") and s["input_on"] == "host":
+    if p.resources["link"] > least and full.input_on == "host":
         yield {"input_on": "pinned"}
-    if matters("loader") and (loader := job.habits.loader):
+    if p.resources["loader"] > least and (loader := job.habits.loader):
         busy = max(p.step_seconds - p.resources["loader"], 1e-9) / job.batch.accumulation
         needed = int(loader.sample_seconds * job.batch.size / busy) + 1
         most = max(1, int(loader.cores) - 1) if loader.cores else _MOST_WORKERS
@@ -253,37 +245,37 @@ def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
             yield {"workers": workers}
     if p.batch_known and p.fits_memory:
         name = "global_batch" if p.asked.global_batch else "batch_per_gpu"
-        yield {name: 2 * s[name]}
+        yield {name: 2 * getattr(full, name)}
+
+
+def _fp32_seconds(p: Prediction) -> float:
+    """Gives the part of the critical path that TF32 could shorten. By default, convolutions already use it."""
+    workload, spared = p.job.workload, ["convolution"] * (p.scenario["precision"] == "default")
+    seconds = workload.listed_times(p.job.device_batch)[1] * workload.rows.copies
+    gaining = [row.kind in ARITHMETIC and row.kind not in spared for row in workload.trace.primitives]
+    return float(p.resources["compute"] * seconds[gaining].sum() / (seconds.sum() or 1))
 
 
 def _faster_links(p: Prediction) -> Iterator[_Changes]:
-    """Only what is sold with this GPU."""
-    s, machine, gpu = p.scenario, p.job.machine, p.job.workload.gpu
-    if gpu.is_cpu:
-        return
+    """Offers only what is sold with this GPU."""
+    full, machine, gpu = p.estimate.setup.scenario, p.job.machine, p.job.workload.gpu
+    link = gpu.usual_link if machine.node_gpus > 1 else gpu.pcie_link
     if gpu.nvlink and machine.node_gpus > 1 and machine.interconnect.transport != "nvlink":
         link = "xgmi" if gpu.nvlink.form == "xgmi" else "nvlink"
-    else:
-        link = gpu.usual_link if machine.node_gpus > 1 else gpu.pcie_link
-    if link != s["link"] and s["backend"] != "gloo":
+    if link != full.link and full.backend != "gloo":
         yield {"link": link}
-    if s["network"] and s["network"] != CALIBRATED:
-        own = parse_network(s["network"])
-        for name in _FASTER_NETWORKS:
-            other = parse_network(name)
-            if other.nics * other.rate >= 2 * own.nics * own.rate and (
-                other.kind != "eth" or own.kind == "eth"
-            ):
+    if full.network and full.network != CALIBRATED:
+        own = parse_network(full.network)
+        for name, other in zip(_FASTER_NETWORKS, map(parse_network, _FASTER_NETWORKS), strict=True):
+            if other.nics * other.rate >= 2 * own.nics * own.rate and (other.kind != "eth" or own.kind == "eth"):
                 yield {"network": name}
                 break
 
 
 def _single_remedies(p: Prediction) -> Iterator[_Changes]:
-    s = p.scenario
-    if s["gpus"] > 1:
-        if p.job.strategy.one_process:
-            yield {"strategy": "ddp"}
-            if not s["loss_in_model"]:
-                yield {"loss_in_model": True}
-        if "weights" not in p.job.strategy.shards:
-            yield {"strategy": "fsdp"}
+    several, strategy = p.scenario["gpus"] > 1, p.job.strategy
+    if several and strategy.one_process:
+        yield {"strategy": "ddp"}
+        yield from [] if p.scenario["loss_in_model"] else [{"loss_in_model": True}]
+    if several and "weights" not in strategy.shards:
+        yield {"strategy": "fsdp"}

@@ -12,7 +12,7 @@ INSTANT = 1e6
 
 
 def efficiency_lost(p: Prediction) -> dict[str, float] | None:
-    """Shares of the time by cause, which sum to 1 - efficiency. A negative one is a gain over one GPU.
+    """Gives shares of the time by cause, which sum to 1 - efficiency. A negative one is a gain over one GPU.
 
     The network, the link between the GPUs, copies from the host and the GPUs' uneven speed are taken away in
     turn. The critical path of what is left is then compared with that on one GPU, but for a pipeline's bubble.
@@ -28,16 +28,9 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     no_network = sped_up(p.job, "network", times=INSTANT) if p.job.machine.node_count > 1 else p.job
     no_link = sped_up(no_network, "link", times=INSTANT)
     no_upload = sped_up(no_link, "upload", times=INSTANT)
-    even = no_upload.with_machine(
-        jitter=0.0, slow_gpu=1.0, recorded=structs.replace(p.job.machine.recorded, peer_seconds=0.0)
-    )
-    left = p.estimate
-    for cause, job in {
-        "network": no_network,
-        "link": no_link,
-        "upload": no_upload,
-        "stragglers": even,
-    }.items():
+    recorded = structs.replace(p.job.machine.recorded, peer_seconds=0.0)
+    even, left = no_upload.with_machine(jitter=0.0, slow_gpu=1.0, recorded=recorded), p.estimate
+    for cause, job in {"network": no_network, "link": no_link, "upload": no_upload, "stragglers": even}.items():
         before, left = left, left if job is p.job else left.of(job)
         lost[cause] = (before.step_seconds - left.step_seconds) * own_step
     ideal = {name: seconds * ideal_step for name, seconds in alone.resources.items()}
@@ -47,11 +40,11 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     if bubble:
         lost["bubble"] = bubble * own_step
     working = 1 - bubble / left.step_seconds  # the resources count the bubble as what fills it
-    extra = {name: left.resources[name] * working * own_step - each for name, each in ideal.items()}
+    extra = {name: left.resources[name] * working * own_step - seconds for name, seconds in ideal.items()}
     # Time that only moved off the critical path, behind another resource, is neither a loss nor a gain.
     net = sum(extra.values())
-    same_way = {name: each for name, each in extra.items() if each * net > 0}
-    for name, each in same_way.items():
-        lost[name] = lost.get(name, 0.0) + net * each / sum(same_way.values())
+    same_way = {name: seconds for name, seconds in extra.items() if seconds * net > 0}
+    for name, seconds in same_way.items():
+        lost[name] = lost.get(name, 0.0) + net * seconds / sum(same_way.values())
     ranked = sorted(lost, key=lost.__getitem__, reverse=True)
     return {name: lost[name] / p.estimate.seconds_per_sample for name in ranked}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -12,7 +11,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.common.units import MIB, parse_number, parse_yes_no
 from emulator.costs.constants import Constants
-from emulator.prediction.memory import memory_use
+from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import with_shared_strategy
 from emulator.scenario.fields import Scenario
@@ -28,7 +27,7 @@ class MemoryRun:
     scenario: Scenario
     ran_out: bool
     allocated: float | None
-    """Bytes. What was reserved, or what nvidia-smi showed, is only an upper bound, and is not kept."""
+    """This is in bytes. What was reserved, or what nvidia-smi showed, is only an upper bound, and is not kept."""
     where: str
 
 
@@ -57,9 +56,8 @@ def tells_of_memory(row: Row) -> bool:
 
 
 def memory_runs(rows: Sequence[Row], path: str) -> tuple[list[MemoryRun], list[InputError]]:
-    """None, unless some row tells of memory. Then a row with only a time counts too, as a run that fitted."""
-    runs: list[MemoryRun] = []
-    errors: list[InputError] = []
+    """Gives nothing unless some row tells of memory. Then a row with only a time counts too, as a run that fitted."""
+    runs, errors = list[MemoryRun](), list[InputError]()
     if not any(map(tells_of_memory, rows)):
         return runs, errors
     for row, scenario in zip(rows, with_shared_strategy([row.scenario for row in rows]), strict=True):
@@ -82,24 +80,21 @@ def memory_runs(rows: Sequence[Row], path: str) -> tuple[list[MemoryRun], list[I
 
 
 def judge_memory(run: MemoryRun, constants: Constants | None = None) -> MemoryOutcome | None:
-    """None for a trace that says nothing of memory."""
+    """Gives None for a trace that says nothing of memory."""
     try:
-        setup = resolve(run.scenario, constants)
-        use = memory_use(setup.job, setup.constants.overhead)
+        use = Estimate(resolve(run.scenario, constants)).memory
     except InputError as error:
         raise InputError(str(error), run.where) from None
     return MemoryOutcome(run, use.most, use.fits, use.close_call) if use else None
 
 
 def score_memory(outcomes: Sequence[MemoryOutcome]) -> MemoryScore:
-    errors = [each.predicted / each.run.allocated - 1 for each in outcomes if each.run.allocated]
-    ran, ran_out = ([each.fits for each in outcomes if each.run.ran_out == out] for out in (False, True))
+    errors = [own.predicted / own.run.allocated - 1 for own in outcomes if own.run.allocated]
+    ran, ran_out = ([own.fits for own in outcomes if own.run.ran_out == out] for out in (False, True))
     error, bias = (median(map(abs, errors)), median(errors)) if errors else (None, None)
     return MemoryScore(len(errors), error, bias, len(ran), sum(ran), len(ran_out), ran_out.count(False))
 
 
-def score_memory_by_machine(outcomes: Iterable[MemoryOutcome]) -> dict[str, MemoryScore]:
-    groups = defaultdict(list)
-    for each in outcomes:
-        groups[each.run.machine].append(each)
-    return {machine: score_memory(rows) for machine, rows in groups.items()}
+def score_memory_by_machine(outcomes: Sequence[MemoryOutcome]) -> dict[str, MemoryScore]:
+    machines = dict.fromkeys(outcome.run.machine for outcome in outcomes)
+    return {name: score_memory([own for own in outcomes if own.run.machine == name]) for name in machines}

@@ -17,17 +17,15 @@ from emulator.prediction.predict import Prediction
 from emulator.scenario.fields import DURATION
 from emulator.scenario.pace import parse_pace
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import simulate
 
 Period = Literal["step", "epoch"]
 PROBE_BYTES = 64 * MIB
 """The all-reduce whose bus bandwidth stands for the link's speed."""
 
-_LINK_RANGE, _DEVICE_RANGE = (1 / 10, 1000.0), (1 / 4, 4.0)
-_CLOSE_ENOUGH = 0.002
+_LINK_RANGE, _CLOSE_ENOUGH = (1 / 10, 1000.0), 0.002
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Cause:
     """One change that would, alone, give the observed time."""
 
@@ -40,7 +38,7 @@ class Cause:
     """For a loader: what it delivers, over all GPUs."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Observation:
     seconds: float
     period: Period
@@ -51,10 +49,8 @@ class Observation:
     causes: tuple[Cause, ...]
 
 
-def parse_observed(
-    value: object, step_samples: int = 1, sample: str | None = None
-) -> tuple[float, Period | None]:
-    """`82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
+def parse_observed(value: object, step_samples: int = 1, sample: str | None = None) -> tuple[float, Period | None]:
+    """Reads `82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
     text = str(value)[:200].strip()
     named = re.search(r"(?:/|\bper\b)?\s*(step|epoch|job)$", text, re.IGNORECASE)
     try:
@@ -77,59 +73,41 @@ def explain(p: Prediction, observed: object) -> Observation:
     predicted = p.epoch_seconds if period == "epoch" and p.epoch_seconds else p.step_seconds
     expected = p.step_seconds_low <= seconds / predicted * p.step_seconds <= p.step_seconds_high
 
-    def excess(job: Job) -> float:
-        if period == "step":
-            return simulate(job).step_seconds / seconds - 1
-        epoch = p.estimate.of(job).epoch
-        return epoch.seconds / seconds - 1 if epoch else 0.0
+    def solved(job_at: Callable[[float], Job], low: float, high: float) -> float | None:
+        """Finds the factor on a time that gives the observed one, by bisecting its logarithm."""
 
-    causes = () if expected else tuple(_causes(p, excess, seconds / predicted))
-    return Observation(
-        seconds=seconds,
-        period=period,
-        period_guessed=guessed,
-        predicted_seconds=predicted,
-        expected=expected,
-        causes=causes,
-    )
+        def excess(factor: float) -> float:
+            answer = p.estimate.of(job_at(factor))
+            return (answer.epoch.seconds if period == "epoch" and answer.epoch else answer.step_seconds) - seconds
+
+        if excess(low) > 0 or excess(high) < 0:
+            return None
+        while high / low > 1 + _CLOSE_ENOUGH:
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if excess(middle) > 0 else (middle, high)
+        return math.sqrt(low * high)
+
+    causes = () if expected else tuple(_causes(p, solved, slower=seconds > predicted))
+    return Observation(seconds, period, guessed, predicted, expected, causes)
 
 
-def _causes(p: Prediction, excess: Callable[[Job], float], ratio: float) -> Iterator[Cause]:
-    job, machine = p.job, p.job.machine
-    if machine.gpus > 1 and (factor := _root(lambda x: excess(job.slowed(links=x)), *_LINK_RANGE)):
-        rate = PROBE_BYTES * bus_factor("allreduce", machine.gpus)
-        rate /= machine.interconnect.collective_seconds("allreduce", PROBE_BYTES) * factor
-        yield Cause(
-            resource="network" if machine.node_count > 1 else "link", slowdown=factor, bus_bandwidth=rate
-        )
-    if factor := _root(lambda x: excess(job.slowed(host=x)), *HOST_RANGE):
-        yield Cause(resource="host", slowdown=factor)
-
-    own = job.habits.loader
-    known = own if own and own.sample_seconds else None
+def _causes(p: Prediction, solved: Callable[..., float | None], slower: bool) -> Iterator[Cause]:
+    job, machine, batch = p.job, p.job.machine, p.job.batch
+    if machine.gpus > 1 and (factor := solved(lambda by: job.slowed(links=by), *_LINK_RANGE)):
+        seconds = machine.interconnect.collective_seconds("allreduce", PROBE_BYTES) * factor
+        rate = PROBE_BYTES * bus_factor("allreduce", machine.gpus) / seconds
+        yield Cause("network" if machine.node_count > 1 else "link", factor, bus_bandwidth=rate)
+    if factor := solved(lambda by: job.slowed(host=by), *HOST_RANGE):
+        yield Cause("host", factor)
+    known = job.habits.loader if job.habits.loader and job.habits.loader.sample_seconds else None
     # Without a loader of the user's, vary one that just keeps up.
-    batch = job.batch.size
-    usual = known or Loader(p.step_seconds / (batch * job.batch.accumulation), workers=1)
+    usual = known or Loader(p.step_seconds / (batch.size * batch.accumulation), workers=1)
 
-    def loader(factor: float) -> Loader:
-        return replace(usual, sample_seconds=usual.sample_seconds * factor)
+    def loader(by: float) -> Loader:
+        return replace(usual, sample_seconds=usual.sample_seconds * by)
 
-    if (known or ratio > 1) and (
-        factor := _root(lambda x: excess(job.with_habits(loader=loader(x))), 1e-2, 1e3)
-    ):
-        rate = job.step_samples / job.batch.accumulation / loader(factor).period_seconds(batch)
-        yield Cause(resource="loader", slowdown=factor if known else None, samples_per_second=rate)
-    if p.basis["compute"] != "measured" and (
-        factor := _root(lambda x: excess(job.slowed(device=x)), *_DEVICE_RANGE)
-    ):
-        yield Cause(resource="compute", slowdown=factor)
-
-
-def _root(excess: Callable[[float], float], low: float, high: float) -> float | None:
-    """Where a rising function crosses zero, by bisection of the logarithm. None if it does not."""
-    if excess(low) > 0 or excess(high) < 0:
-        return None
-    while high / low > 1 + _CLOSE_ENOUGH:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if excess(middle) > 0 else (middle, high)
-    return math.sqrt(low * high)
+    if (known or slower) and (factor := solved(lambda by: job.with_habits(loader=loader(by)), 1e-2, 1e3)):
+        rate = job.step_samples / batch.accumulation / loader(factor).period_seconds(batch.size)
+        yield Cause("loader", factor if known else None, samples_per_second=rate)
+    if p.basis["compute"] != "measured" and (factor := solved(lambda by: job.slowed(device=by), 1 / 4, 4)):
+        yield Cause("compute", factor)

@@ -30,7 +30,7 @@ class MeasuredRun:
     where: str = field(default="", compare=False)
 
     def predicted(self, setup: Setup, step_seconds: float) -> float:
-        """The counterpart of `seconds`."""
+        """Gives the counterpart of `seconds`."""
         if not self.per_epoch:
             return step_seconds
         if epoch := epoch_of(setup, step_seconds):
@@ -38,11 +38,11 @@ class MeasuredRun:
         raise InputError("measured_epoch needs the size of the epoch. Add a samples or dataset column.")
 
     def log_error(self, constants: Constants | None = None, **changes: object) -> float:
-        """Of the prediction over the measurement."""
+        """Gives the log of the prediction over the measurement."""
         return self.simulated(constants, **changes)[0]
 
     def simulated(self, constants: Constants | None = None, **changes: object) -> tuple[float, Run]:
-        """The log error, and the step behind it."""
+        """Gives the log error, and the step behind it."""
         try:
             setup = resolve(self.scenario.but(**changes) if changes else self.scenario, constants)
             step = simulate(setup.job)
@@ -52,7 +52,7 @@ class MeasuredRun:
 
 
 def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], list[InputError]]:
-    """The usable rows, and an error for each of the others. Rows without a `machine` take the file's name.
+    """Gives the usable rows, and an error for each of the others. Rows without a `machine` take the file's name.
 
     A row that tells only of memory is neither.
     """
@@ -76,11 +76,11 @@ def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], li
 
 
 def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
-    """The run's baseline step, as a run of its own on one GPU."""
-    s = pin_baseline(run.scenario)
-    if not s.baseline_ms or (s.baseline_gpus or 1) > 1:
+    """Gives the run's baseline step, as a run of its own on one GPU."""
+    asked = pin_baseline(run.scenario)
+    if not asked.baseline_ms or (asked.baseline_gpus or 1) > 1:
         return None
-    kept = {name: getattr(s, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
-    conditions = {name: getattr(s, f"baseline_{name}") for name in BASELINE_CONDITIONS}
-    alone = Scenario(**kept, **conditions, batch_per_gpu=s.baseline_batch)
-    return MeasuredRun(run.machine, alone, s.baseline_ms / 1e3, where=run.where)
+    kept = {name: getattr(asked, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
+    conditions = {name: getattr(asked, f"baseline_{name}") for name in BASELINE_CONDITIONS}
+    alone = Scenario(**kept, **conditions, batch_per_gpu=asked.baseline_batch)
+    return MeasuredRun(run.machine, alone, asked.baseline_ms / 1e3, where=run.where)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from statistics import fmean
 
 from emulator.common.errors import InputError
 from emulator.common.units import GIB, format_bytes
@@ -30,14 +29,10 @@ def check_size(scenarios: Sequence[Scenario]) -> None:
         with suppress(InputError):  # it is reported when its turn comes
             layers = model_of(scenario).traits.shape.get("layers", 0)
             sizes.append(layers * _PER_LAYER or len(trace_of(scenario).primitives))
-    operators = fmean(sizes or [0])
-    shaping = [
-        name
-        for name, field in FIELDS.items()
-        if field.metadata["group"] not in (LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE)
-        and "batch" not in name
-    ]
-    traces = len({tuple(_key(getattr(scenario, name)) for name in shaping) for scenario in scenarios})
+    groups = LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE
+    shaping = [name for name, own in FIELDS.items() if own.metadata["group"] not in groups and "batch" not in name]
+    traces = len({_key(tuple(getattr(scenario, name) for name in shaping)) for scenario in scenarios})
+    operators = sum(sizes) / (len(sizes) or 1)
     held = len(scenarios) * (_ANSWER_BYTES + _ANSWER_BYTES_PER_OPERATOR * operators)
     held += traces * _TRACE_BYTES_PER_OPERATOR * operators
     if held > MAX_HELD_BYTES:

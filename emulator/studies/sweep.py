@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from emulator.common.errors import InputError
 from emulator.common.text import plural
@@ -18,6 +18,7 @@ from emulator.scenario.defaults import impossible_shape, with_shared_strategy
 from emulator.scenario.fields import (
     BASELINE_CONDITIONS,
     BASELINE_SETUP,
+    BASELINE_TIMES,
     Scenario,
     field_name,
     flag,
@@ -25,10 +26,13 @@ from emulator.scenario.fields import (
     parse_setup,
     plain_value,
 )
-from emulator.scenario.file import Row
-from emulator.scenario.sources import Progress, calibration_of, trace_of
+from emulator.scenario.sources import Progress
 from emulator.studies.size import check_size
 
+if TYPE_CHECKING:
+    from emulator.scenario.file import Row
+
+T = TypeVar("T")
 MAX_SWEEP, MAX_BEST = 20_000, 200
 
 PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
@@ -38,12 +42,13 @@ PINNED_BY |= {"mixed_precision": "baseline_precision", "seq_len": "baseline_inpu
 _EPOCH_FIELDS = ("samples", "tokens", "dataset", "drop_last")
 _MACHINE_SHAPE = ("strategy", "gpus", "nodes", "gpus_per_node", "tp", "pp", "cp", "ep")
 _LARGE_COUNTS = ("samples", "tokens", "params", "embedding_params")
+_UNPINNED = "say what the baseline was measured with:"
 _NO_COMMAS = "commas separate values here. Write one number without them, or a list like '50, 100'."
 
 
 def method_choices(texts: Iterable[str]) -> list[tuple[str, ...]]:
-    """Every way to take one method from each list. A comma before `KEY=` belongs to a method's parameters."""
-    lists = [re.split(r",(?![^,:]*=)", each) for each in texts]
+    """Gives every way to take one method from each list. A comma before `KEY=` belongs to a method's parameters."""
+    lists = [re.split(r",(?![^,:]*=)", text) for text in texts]
     return list(islice(product(*lists), MAX_SWEEP + 1))
 
 
@@ -53,7 +58,7 @@ def _items(name: str, value: object) -> list[Any]:
             return method_choices([value])
         if re.search(r",0\d\d(,|$)", value):
             raise InputError(_NO_COMMAS)
-        return [each for each in value.split(",") if each.strip()]
+        return [item for item in value.split(",") if item.strip()]
     if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes | bytearray) or callable(value):
         return [value]
     if not (items := list(islice(value, MAX_SWEEP + 1))):
@@ -62,60 +67,54 @@ def _items(name: str, value: object) -> list[Any]:
 
 
 def parse_axes(values: Mapping[str, object]) -> dict[str, list[Any]]:
-    """Each field's checked values, from a list or from text with commas."""
+    """Gives each field's checked values, from a list or from text with commas."""
     axes = {}
-    for key, value in values.items():
-        name = field_name(key)
+    for name, value in zip(map(field_name, values), values.values(), strict=True):
         try:
-            parsed = [parse_field(name, each) for each in _items(name, plain_value(value))]
+            parsed = [parse_field(name, item) for item in _items(name, plain_value(value))]
         except InputError as error:
             raise error.at(flag(name)) from None
-        if any(each is not None for each in parsed):
+        if any(item is not None for item in parsed):
             axes[name] = parsed
     return axes
 
 
 def expand(axes: Mapping[str, Sequence[Any]], best: bool = False) -> list[Scenario]:
-    """Every combination. GPU counts vary fastest, so that each scaling curve's points lie together.
+    """Gives every combination. GPU counts vary fastest, so that each scaling curve's points lie together.
 
     For the `best` layout of each, the strategy is left open.
     """
     if math.prod(map(len, axes.values())) > MAX_SWEEP:
         raise InputError(f"this sweep is past the limit of {MAX_SWEEP:,} points. Give fewer values.")
     names = sorted(axes, key=lambda name: name == "gpus")
-    scenarios = [
-        Scenario(**dict(zip(names, values, strict=True))) for values in product(*(axes[n] for n in names))
-    ]
-    varied = [name for name in names if len(axes[name]) > 1]
-    if based := next((each for each in scenarios if each.has_baseline), None):
-        pinned_by = PINNED_BY if "gpu" in axes else PINNED_BY | {"calibration": "baseline_gpu"}
-        for name in varied:
-            _check_baseline_stays(based, name, flag(name))
-            if name in pinned_by and pinned_by[name] not in axes:
-                raise InputError(
-                    f"say what the baseline was measured with: add {flag(pinned_by[name])}.", flag(name)
-                )
-    for each in scenarios:
-        _check_setup_stays(each, varied)
+    points = [Scenario(**dict(zip(names, row, strict=True))) for row in product(*(axes[name] for name in names))]
+    varied, based = [name for name in names if axes[name][1:]], [point for point in points if point.has_baseline]
+    pinned_by = PINNED_BY if "gpu" in axes else PINNED_BY | {"calibration": "baseline_gpu"}
+    for name in varied if based else ():
+        _check_baseline_stays(based[0], name, flag(name))
+        if name in pinned_by and pinned_by[name] not in axes:
+            raise InputError(f"{_UNPINNED} add {flag(pinned_by[name])}.", flag(name))
+    # A baseline from several GPUs must be told its own value of each varied field that joins them.
+    for point, name in product((point for point in based if (point.baseline_gpus or 1) > 1), varied):
+        sets_node_size = name in ("gpus", "nodes") and point.nodes and not point.gpus_per_node
+        field = "gpus_per_node" if sets_node_size else name
+        if field in BASELINE_SETUP and field not in parse_setup(point.baseline_setup):
+            raise InputError(f"{_UNPINNED} add --baseline-setup {field}=VALUE.", flag(name))
     if "gpus" in varied and "nodes" not in varied:
-        scenarios = [_alone(each) if each.gpus == 1 and each.nodes else each for each in scenarios]
-    return scenarios if best else with_shared_strategy(scenarios)
+        points = [_alone(point) if point.gpus == 1 and point.nodes else point for point in points]
+    return points if best else with_shared_strategy(points)
 
 
 def sweep_scenarios(values: Mapping[str, object], best: bool = False) -> list[Scenario]:
-    for key, value in values.items():
-        if (
-            field_name(key) in _LARGE_COUNTS
-            and isinstance(value, str)
-            and re.fullmatch(r"\d\d?(,\d{3})+", value)
-        ):
-            raise InputError(_NO_COMMAS, flag(field_name(key)))
+    for name, value in zip(map(field_name, values), values.values(), strict=True):
+        if name in _LARGE_COUNTS and isinstance(value, str) and re.fullmatch(r"\d\d?(,\d{3})+", value):
+            raise InputError(_NO_COMMAS, flag(name))
     return expand(parse_axes(values), best)
 
 
 def _alone(scenario: Scenario) -> Scenario:
     """A curve starts from one GPU, however many nodes its other points have."""
-    return replace(scenario, nodes=None, gpus_per_node=None)
+    return scenario.updated(nodes=None, gpus_per_node=None)
 
 
 def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
@@ -123,125 +122,96 @@ def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
     if name in MODEL_FIELDS:
         raise InputError(f"the baseline belongs to one value of {name}. Use --scenarios, a row each.", where)
     if name in _EPOCH_FIELDS and scenario.baseline_epoch:
-        raise InputError(
-            f"the baseline's epoch belongs to one value of {name}. Give it as --baseline-ms instead.", where
-        )
+        fix = "Give it as --baseline-ms instead."
+        raise InputError(f"the baseline's epoch belongs to one value of {name}. {fix}", where)
     if name == "loader_ms_per_sample" and not pin_baseline(scenario).baseline_workers:
-        raise InputError(
-            "without workers, loading is part of the baseline's step, so its cost cannot vary. "
-            "If the baseline did not wait for its loader, add --baseline-workers N.",
-            where,
-        )
+        cause = "without workers, loading is part of the baseline's step, so its cost cannot vary."
+        raise InputError(f"{cause} If the baseline did not wait for its loader, add --baseline-workers N.", where)
 
 
-def _check_setup_stays(scenario: Scenario, varied: Sequence[str]) -> None:
-    """A baseline from several GPUs must be told its own value of each varied field that joins them."""
-    if not scenario.has_baseline or (scenario.baseline_gpus or 1) == 1:
-        return
-    told = parse_setup(scenario.baseline_setup) if scenario.baseline_setup else {}
-    for name in varied:
-        sets_node_size = name in ("gpus", "nodes") and scenario.nodes and not scenario.gpus_per_node
-        field = "gpus_per_node" if sets_node_size else name
-        if field in BASELINE_SETUP and field not in told:
-            raise InputError(
-                f"say what the baseline was measured with: add --baseline-setup {field}=VALUE.", flag(name)
-            )
+def _counted(items: Sequence[T], progress: Progress | None) -> Iterator[T]:
+    for done, item in enumerate(items, 1):
+        yield item
+        if progress:
+            progress(done, len(items))
+
+
+def _predicted(scenario: Scenario, progress: Progress | None) -> Prediction:
+    """Under a progress bar, it reads the figures that wait until they are read, so that the bar counts their time."""
+    p = predict_scenario(scenario)
+    if progress:
+        _ = p.step_seconds_high, p.speedup, p.bottleneck
+    return p
+
+
+def _warned(predictions: list[Prediction], *warnings: str) -> list[Prediction]:
+    return [replace(p, warnings=(*p.warnings, *warnings)) for p in predictions] if warnings else predictions
+
+
+def _without(predictions: list[Prediction], faults: Sequence[InputError]) -> list[Prediction]:
+    """Warns of the points that were left out, or if that is all of them, raises the first one's error."""
+    if not faults:
+        return predictions
+    if not predictions:
+        raise faults[0]
+    cause = faults[0].message.partition(". ")[0]
+    return _warned(predictions, f"Left out {plural(len(faults), 'point')} that cannot exist: {cause}.")
 
 
 def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
     """Points that cannot exist, such as DataParallel on two nodes, are left out with a warning."""
+
+    def shape_values(points: Iterable[Scenario]) -> set[tuple[str, object]]:
+        return {(name, getattr(point, name)) for point in points for name in _MACHINE_SHAPE}
+
     check_size(scenarios)
-    faults = [impossible_shape(each) for each in scenarios]
-    possible = [each for each, fault in zip(scenarios, faults, strict=True) if not fault]
-    warnings = []
-    if fault := next(filter(None, faults), None):
-        if not possible or _shape_values(possible) != _shape_values(scenarios):
-            raise fault  # a value that goes with nothing is a mistake
-        count = plural(len(scenarios) - len(possible), "point")
-        warnings.append(f"Left out {count} that cannot exist: {fault.message.partition('. ')[0]}.")
-    predictions = []
-    for scenario in possible:
-        predictions.append(_warned(predict_scenario(scenario), warnings))
-        if progress:
-            _work_out(predictions[-1])
-            progress(len(predictions), len(possible))
-    return predictions
-
-
-def _work_out(prediction: Prediction) -> tuple[object, ...]:
-    """Reads the figures of a table that wait until they are read, so that a progress bar counts their time."""
-    return prediction.step_seconds_high, prediction.speedup, prediction.bottleneck
+    faults = list(map(impossible_shape, scenarios))
+    possible = [point for point, fault in zip(scenarios, faults, strict=True) if not fault]
+    if shape_values(possible) != shape_values(scenarios):  # a value that goes with nothing is a mistake
+        possible = []
+    return _without([_predicted(point, progress) for point in _counted(possible, progress)], [*filter(None, faults)])
 
 
 def predict_best(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:
-    """Each with the layout that `plan` would recommend. `basis["searched"]` names the fields that were open."""
+    """Gives each the layout that `plan` would recommend. `basis["searched"]` names the fields that were open."""
     from emulator.studies.layouts.best import best_prediction
 
     if len(scenarios) > MAX_BEST:
-        raise InputError(
-            f"searches each point, so it takes at most {MAX_BEST} of them. Give fewer values.", "--best"
-        )
+        cause = f"searches each point, so it takes at most {MAX_BEST} of them."
+        raise InputError(f"{cause} Give fewer values.", "--best")
     predictions, faults = [], []
-    for done, scenario in enumerate(scenarios, 1):
+    for scenario in _counted(scenarios, progress):
         try:
             predictions.append(best_prediction(scenario))
         except InputError as error:
             faults.append(error)
-        if progress:
-            progress(done, len(scenarios))
-    if not predictions:
-        raise faults[0]
-    count = plural(len(faults), "point")
-    warnings = [
-        f"Left out {count} that cannot exist: {each.message.partition('. ')[0]}." for each in faults[:1]
-    ]
-    return [_warned(each, warnings) for each in predictions]
-
-
-def _shape_values(scenarios: Collection[Scenario]) -> set[tuple[str, object]]:
-    return {(name, getattr(each, name)) for each in scenarios for name in _MACHINE_SHAPE}
-
-
-def _warned(prediction: Prediction, warnings: Sequence[str]) -> Prediction:
-    return replace(prediction, warnings=(*prediction.warnings, *warnings)) if warnings else prediction
+    return _without(predictions, faults)
 
 
 def predict_versus(scenario: Scenario, changes: Mapping[str, Any]) -> list[Prediction]:
-    """The scenario, and the same with `changes`. A baseline stays with the first."""
-    warnings = []
-    if scenario.has_baseline and not changes.keys() & {
-        "baseline_ms",
-        "baseline_epoch",
-        "baseline_throughput",
-    }:
-        for name in changes:
-            _check_baseline_stays(scenario, name, "--versus")
-        if changes.keys() & {"gpu", "calibration"} and not (scenario.gpu or scenario.baseline_gpu):
-            gpu = resolve(scenario).scenario.gpu
-            if resolve(scenario.but(**changes)).scenario.gpu != gpu:
-                calibration = calibration_of(scenario)
-                if not (trace_of(scenario).gpu or (calibration and calibration.gpu)):
-                    warnings.append(f"The baseline is taken to be from an {gpu}. If it is not, add --gpu.")
-                scenario = replace(scenario, baseline_gpu=gpu)
-        other = pin_baseline(scenario).but(**changes)
-    else:
-        other = scenario.but(**changes)
-    if other.gpus == 1 and "nodes" not in changes:
-        other = _alone(other)
-    return [_warned(predict_scenario(each), warnings) for each in with_shared_strategy([scenario, other])]
+    """Predicts the scenario, and the same with `changes`. A baseline stays with the first."""
+    stays, warnings = scenario.has_baseline and changes.keys().isdisjoint(BASELINE_TIMES), []
+    for name in changes if stays else ():
+        _check_baseline_stays(scenario, name, "--versus")
+    if stays and changes.keys() & {"gpu", "calibration"} and not (scenario.gpu or scenario.baseline_gpu):
+        own = resolve(scenario)
+        if resolve(scenario.but(**changes)).scenario.gpu != (gpu := own.scenario.gpu):
+            if not (own.trace.gpu or (own.calibration and own.calibration.gpu)):
+                warnings.append(f"The baseline is taken to be from an {gpu}. If it is not, add --gpu.")
+            scenario = scenario.updated(baseline_gpu=gpu)
+    other = (pin_baseline(scenario) if stays else scenario).but(**changes)
+    pair = [scenario, _alone(other) if other.gpus == 1 and "nodes" not in changes else other]
+    return _warned(list(map(predict_scenario, with_shared_strategy(pair))), *warnings)
 
 
 def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[Prediction | InputError]:
     """A bad row gets its error in its place."""
     check_size([row.scenario for row in rows if not row.error])
     answers: list[Prediction | InputError] = []
-    for row, scenario in zip(rows, with_shared_strategy([row.scenario for row in rows]), strict=True):
+    scenarios = with_shared_strategy([row.scenario for row in rows])
+    for row, scenario in zip(_counted(rows, progress), scenarios, strict=True):
         try:
-            answers.append(row.error or predict_scenario(scenario))
+            answers.append(row.error or _predicted(scenario, progress))
         except InputError as error:
             answers.append(row.fault(error))
-        if progress:
-            if isinstance(answers[-1], Prediction):
-                _work_out(answers[-1])
-            progress(len(answers), len(rows))
     return answers

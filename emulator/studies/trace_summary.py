@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import get_args
 
 from msgspec import Struct
@@ -23,13 +24,13 @@ class PhaseCost(Struct, frozen=True):
 
 
 class LayerCost(Struct, frozen=True):
-    """Forward and backward together."""
+    """Its figures are for forward and backward together."""
 
     layer: str
     device_seconds: float | None
     flops: float | None
     share: float
-    """Of all layers' device time or, where nothing was measured, of their FLOPs."""
+    """Its share of all layers' device time or, where nothing was measured, of their FLOPs."""
 
 
 class CollectiveCost(Struct, frozen=True):
@@ -79,22 +80,14 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
 def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     """`layers` is how many of the costliest to list."""
     trace = unrolled(trace)
-    measured = next(
-        (measurement for measurement in trace.measurements if measurement.batch == trace.batch), None
-    )
-    run = replay(trace) if measured else None
-    primitives = (as_recorded(trace) if measured else trace).primitives
-    phases = {}
-    working = tuple(primitive for primitive in primitives if not primitive.name.startswith(UNEXPLAINED))
+    measured = next((own for own in trace.measurements if own.batch == trace.batch), None)
+    run, primitives = (replay(trace), as_recorded(trace).primitives) if measured else (None, trace.primitives)
+    working, phases = [row for row in primitives if not row.name.startswith(UNEXPLAINED)], {}
     for name in get_args(Phase):
-        if own := [primitive for primitive in working if primitive.phase == name]:
-            phases[name] = PhaseCost(
-                run.phases[name].seconds if run else None,
-                run.phases[name].busy_seconds if run else None,
-                sum(sum(each.host_seconds) for each in own) if run else None,
-                sum(sum(each.device_seconds) for each in own) if run else None,
-                sum(each.flops for each in own) or None,
-            )
+        if rows := [row for row in working if row.phase == name]:
+            host, device = sum(sum(row.host_seconds) for row in rows), sum(sum(row.device_seconds) for row in rows)
+            times = (run.phases[name].seconds, run.phases[name].busy_seconds, host, device) if run else (None,) * 4
+            phases[name] = PhaseCost(*times, sum(row.flops for row in rows) or None)
     if run and (waited := run.phases.get(UNEXPLAINED)):
         phases[UNEXPLAINED] = PhaseCost(waited.seconds, waited.busy_seconds, None, None, None)
     return TraceSummary(
@@ -125,43 +118,28 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
         resources=run.resources if run else None,
         phases=phases,
         layers=_layers(working, timed=run is not None)[:layers],
-        collectives=_collectives(primitives),
+        collectives=list(_collectives(primitives)),
         warnings=list(trace.warnings),
     )
 
 
-def _layers(primitives: tuple[Primitive, ...], timed: bool) -> list[LayerCost]:
+def _layers(rows: list[Primitive], timed: bool) -> list[LayerCost]:
     """Work outside any layer is listed by its operator's name."""
-    seconds: dict[str, float] = defaultdict(float)
-    flops: dict[str, float] = defaultdict(float)
-    for primitive in primitives:
-        if (
-            primitive.owner == "model"
-            and primitive.kind != "collective"
-            and primitive.phase not in ("load", "optimizer")
-        ):
-            seconds[primitive.layer or primitive.name] += sum(primitive.device_seconds)
-            flops[primitive.layer or primitive.name] += primitive.flops
+    seconds, flops = defaultdict[str, float](float), defaultdict[str, float](float)
+    for row in rows:
+        if row.owner == "model" and row.kind != "collective" and row.phase not in ("load", "optimizer"):
+            seconds[row.layer or row.name] += sum(row.device_seconds)
+            flops[row.layer or row.name] += row.flops
     cost = seconds if timed else flops
-    total = sum(cost.values())
-    return [
-        LayerCost(name, seconds[name] if timed else None, flops[name] or None, cost[name] / total)
-        for name in sorted(cost, key=lambda each: -cost[each])
-        if cost[name]
-    ]
+    total, ranked = sum(cost.values()), sorted(filter(cost.get, cost), key=lambda name: -cost[name])
+    return [LayerCost(name, seconds[name] if timed else None, flops[name] or None, cost[name] / total) for name in ranked]
 
 
-def _collectives(primitives: tuple[Primitive, ...]) -> list[CollectiveCost]:
+def _collectives(rows: tuple[Primitive, ...]) -> Iterator[CollectiveCost]:
     groups = defaultdict(list)
-    for primitive in primitives:
-        if primitive.collective:
-            groups[primitive.collective.op, primitive.owner == "model"].append(
-                (primitive.collective, sum(primitive.device_seconds))
-            )
-    costs = []
+    for row in rows:
+        if sent := row.collective:
+            groups[sent.op, row.owner == "model"].append((sent.bytes, sum(row.device_seconds), sent.peer_wait_seconds))
     for (op, kept), group in groups.items():
-        waited = sum(each.peer_wait_seconds for each, _ in group)
-        transfer = max(0.0, sum(seconds for _, seconds in group) - waited)
-        size = sum(each.bytes for each, _ in group) or None
-        costs.append(CollectiveCost(op, len(group), size, transfer, waited, kept))
-    return costs
+        size, seconds, waited = map(sum, zip(*group, strict=True))
+        yield CollectiveCost(op, len(group), size or None, max(0.0, seconds - waited), waited, kept)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from emulator.costs.constants import Constants
 from emulator.costs.kernels import KERNEL
 from emulator.hardware.names import bus_factor
 from emulator.prediction.baseline_conditions import pin_baseline
-from emulator.prediction.intervals import uncertainty
+from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import on_one_gpu, resolve
 from emulator.strategies.job import Job
-from emulator.strategies.simulate import simulate
 from emulator.studies.runs import MeasuredRun
 
 MIN_ROWS = 5
@@ -34,7 +33,7 @@ class Outcome:
     low: float
     high: float
     no_overhead: float
-    """If each GPU ran as it does alone."""
+    """The time if each GPU ran as it does alone."""
     ring: float
     """That, plus a ring allreduce of the gradients at the link's nominal bandwidth."""
 
@@ -44,7 +43,7 @@ class Outcome:
 
     @property
     def interval_needed(self) -> float:
-        """The factor on the interval's width, in logs, that would just cover the measurement."""
+        """This is the factor on the interval's width, in logs, that would just cover the measurement."""
         edge = self.low if self.error > 0 else self.high
         return math.log(self.run.seconds / self.predicted) / math.log(edge / self.predicted)
 
@@ -66,48 +65,36 @@ class Score:
 
 
 def _own_share_seconds(job: Job) -> float:
-    """The kernels of a split model's average rank, in one step."""
+    """Gives the time of the kernels of a split model's average rank, in one step."""
     stages = job.pipeline.stages or (job.workload,)
-    seconds = {
-        stage: stage.times(job.batch.size)[1][
-            stage.table.kernel[stage.rows.order] != KERNEL["collective"]
-        ].sum()
-        for stage in set(stages)
-    }
+    kernels = {stage: stage.table.kernel[stage.rows.order] != KERNEL["collective"] for stage in set(stages)}
+    seconds = {stage: stage.times(job.batch.size)[1][rows].sum() for stage, rows in kernels.items()}
     return float(sum(map(seconds.__getitem__, stages))) * job.batch.accumulation / job.pipeline.ranks
 
 
 def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
     try:
         asked = pin_baseline(run.scenario)
-        setup = resolve(asked, constants)
-        job, s = setup.job, setup.scenario
-        played = simulate(job)
-        step, predicted = played.step_seconds, run.predicted(setup, played.step_seconds)
-        if s.is_split:
+        answer = Estimate(setup := resolve(asked, constants))
+        job, full, predicted = setup.job, setup.scenario, run.predicted(setup, answer.step_seconds)
+        if full.is_split:
             compute = _own_share_seconds(job)
         else:
-            alone = on_one_gpu(asked.but(batch_per_gpu=s.batch_per_gpu, strategy=s.strategy))
-            compute = simulate(resolve(alone, constants).job).step_seconds
+            alone = on_one_gpu(asked.but(batch_per_gpu=full.batch_per_gpu, strategy=full.strategy))
+            compute = Estimate(resolve(alone, constants)).step_seconds
     except InputError as error:
         raise InputError(str(error), run.where) from None
-    gpus = job.machine.gpus
-    ring_bytes = bus_factor("allreduce", gpus) * job.workload.weights.trained_bytes
-    ring = ring_bytes / job.machine.interconnect.nominal_bandwidth
-    label = f"{setup.trace.name}, {s.precision}, {s.strategy}, {gpus} × {job.workload.gpu.label}, {s.link}"
-    low, high = uncertainty(setup, step, played.resources, played.host_load).interval(predicted)
-    steps = predicted / step
+    ring_bytes = bus_factor("allreduce", full.gpus) * job.workload.weights.trained_bytes
+    ring, steps = ring_bytes / job.machine.interconnect.nominal_bandwidth, predicted / answer.step_seconds
+    gpus = f"{full.gpus} × {job.workload.gpu.label}"
+    label = f"{setup.trace.name}, {full.precision}, {full.strategy}, {gpus}, {full.link}"
+    low, high = answer.uncertainty.interval(predicted)
     return Outcome(run, label, predicted, low, high, compute * steps, (compute + ring) * steps)
 
 
 def score(outcomes: Sequence[Outcome]) -> Score:
-    measured = np.array([outcome.run.seconds for outcome in outcomes])
-    predicted, low, high, no_overhead, ring = np.array(
-        [
-            (outcome.predicted, outcome.low, outcome.high, outcome.no_overhead, outcome.ring)
-            for outcome in outcomes
-        ]
-    ).T
+    figures = attrgetter("run.seconds", "predicted", "low", "high", "no_overhead", "ring")
+    measured, predicted, low, high, no_overhead, ring = np.array(list(map(figures, outcomes))).T
     errors = predicted / measured - 1
     return Score(
         len(outcomes),
@@ -121,11 +108,9 @@ def score(outcomes: Sequence[Outcome]) -> Score:
     )
 
 
-def score_by_machine(outcomes: Iterable[Outcome]) -> dict[str, Score]:
-    groups = defaultdict(list)
-    for outcome in outcomes:
-        groups[outcome.run.machine].append(outcome)
-    return {machine: score(rows) for machine, rows in groups.items()}
+def score_by_machine(outcomes: Sequence[Outcome]) -> dict[str, Score]:
+    machines = dict.fromkeys(outcome.run.machine for outcome in outcomes)
+    return {name: score([own for own in outcomes if own.run.machine == name]) for name in machines}
 
 
 def mean_over_machines(scores: Iterable[Score]) -> Score | None:
@@ -133,4 +118,4 @@ def mean_over_machines(scores: Iterable[Score]) -> Score | None:
     counted = [list(vars(score).values()) for score in scores if score.rows >= MIN_ROWS]
     if not counted:
         return None
-    return Score(sum(each[0] for each in counted), *np.mean(counted, axis=0)[1:].tolist())
+    return Score(sum(rows for rows, *_ in counted), *np.mean(counted, axis=0)[1:].tolist())

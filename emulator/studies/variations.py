@@ -13,7 +13,7 @@ _MOST_POINTS = 8
 
 
 def time_ratio(p: Prediction, other: Prediction) -> tuple[float, float, float]:
-    """The time that `p` needs for the same samples, over `other`'s, with its 90% interval.
+    """Gives the time that `p` needs for the same samples, over `other`'s, with its 90% interval.
 
     What the two have in common errs alike in both, so this is far narrower than their own intervals.
     """
@@ -29,28 +29,25 @@ def time_ratio(p: Prediction, other: Prediction) -> tuple[float, float, float]:
 
 
 def resized(p: Prediction, gpus: int) -> dict[str, Any]:
-    """The fields to change for the same job on `gpus`, in nodes as large as its own."""
+    """Gives the fields to change for the same job on `gpus`, in nodes as large as its own."""
     asked, nodes = p.asked, p.scenario["nodes"]
     node_size = p.job.machine.node_gpus if nodes > 1 else gpus
     sizes = {"gpus": gpus, "nodes": -(-gpus // node_size), "gpus_per_node": min(node_size, gpus)}
-    changes: dict[str, Any] = {
-        name: size
-        for name, size in sizes.items()
-        if name == "gpus" or getattr(asked, name) not in (None, size)
-    }
+    given = (name for name, size in sizes.items() if getattr(asked, name) not in (None, size))
+    changes: dict[str, Any] = {name: sizes[name] for name in ("gpus", *given)}
     if nodes > 1 and sizes["nodes"] == 1 and not asked.strategy:
         changes["strategy"] = p.scenario["strategy"]  # on one node the default would be another
     return changes
 
 
 def scaling_around(p: Prediction) -> list[Prediction]:
-    """The same job on other GPU counts, `p` among them."""
+    """Predicts the same job on other GPU counts, `p` among them."""
     gpus, sizes = p.scenario["gpus"], p.job.machine.nodes.sizes
     counts = {gpus, *(2**n for n in range(max(sizes[0], 8 * (len(sizes) == 1)).bit_length()))}
     if len(sizes) > 1:
         counts |= {sizes[0] * 2**n for n in range(len(sizes).bit_length() + 1)}
-    asked, points = replace(p.asked, strategy=p.scenario["strategy"]), []
+    asked, points = p.asked.updated(strategy=p.scenario["strategy"]), []
     for count in sorted(counts)[-_MOST_POINTS:]:
         with suppress(InputError):  # a global batch can be too small for so many
-            points.append(p if count == gpus else predict_scenario(replace(asked, **resized(p, count))))
-    return [replace(each, asked=replace(asked, gpus=each.scenario["gpus"])) for each in points]
+            points.append(p if count == gpus else predict_scenario(asked.updated(**resized(p, count))))
+    return [replace(point, asked=asked.updated(gpus=point.scenario["gpus"])) for point in points]

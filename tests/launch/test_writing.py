@@ -36,7 +36,7 @@ def cases(fields, most):
     found = [
         layout
         for layout in space.leaves(space.roots())
-        if layout.recompute == space.recomputations(layout.framework)[0]
+        if layout.recompute == space.recomputations(layout)[0]
     ]
     for layout in random.Random(0).sample(found, min(most, len(found))):
         yield space, (asked := replace(space.asked, **space.changes(layout))), space.completed(asked)

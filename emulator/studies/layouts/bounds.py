@@ -31,16 +31,8 @@ from emulator.strategies.registry import STRATEGIES
 from emulator.strategies.schedules import Schedule, round_size, warm_up
 from emulator.strategies.simulate import LEAST_DEPTH, as_run
 from emulator.strategies.stage import prices_of
-from emulator.studies.layouts.blocks import (
-    END,
-    REST,
-    START,
-    PassCosts,
-    WeightCosts,
-    link_busy,
-    pass_costs,
-    weight_costs,
-)
+from emulator.studies.layouts import blocks
+from emulator.studies.layouts.blocks import END, REST, START, PassCosts, WeightCosts
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.space import Space
 
@@ -103,50 +95,47 @@ def _rows(decoder: Decoder | None, traced: Decoder | None) -> list[int]:
 
 
 class Bounds:
-    def __init__(self, space: Space) -> None:
-        self.space, setup, asked = space, space.setup, space.asked
-        decoder = short = None if asked.method or asked.schedule else space.decoder
+    """If it `shortens`, one block of each kind is traced, and shows what all of them cost."""
+
+    def __init__(self, space: Space, shortens: bool = True) -> None:
+        self.space, setup = space, space.setup
+        decoder = self._short = None if space.asked.method or space.asked.schedule else space.decoder
         self.layers = decoder.layers if decoder else 0
-        """Zero for a model that is taken whole."""
+        """This is zero for a model that is taken whole."""
         known = decoder or memory_use(setup.job, setup.constants.overhead)
         self.usable = usable_bytes(setup.job, setup.constants.overhead) if known else math.inf
-        # One block of each kind shows what all of them cost, unless backward stops short of the first ones.
-        if decoder and space.full.tuning == "full":
-            short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
-        self._short = short
-        self._pass_rows, self._weight_rows = _rows(decoder, short), _rows(decoder, decoder)
-        self._copies = tuple(map(self._pass_rows.count, range(short.layers if short else 0)))
+        if decoder and shortens and space.full.tuning == "full":  # or else backward stops short in the first block
+            self._short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
+        self._pass_rows, self._weight_rows = _rows(decoder, self._short), _rows(decoder, decoder)
+        self._copies = tuple(map(self._pass_rows.count, range(self._short.layers if self._short else 0)))
         self._probe, self._passes = cache(self._make_probe), cache(self._make_passes)
         self._joined, self._sends = cache(self._make_joined), cache(self._make_sends)
+
+    def holds_weights(self, layout: Layout) -> bool:
+        """Tells, without costing any pass, whether there may be room for the weights and their state."""
+        return _MEMORY_SLACK * self._joined(self._joining(layout)).mean.step_bytes <= self.usable
 
     def of(self, layout: Layout) -> Bound:
         if layout.recompute is None and not self.layers:  # its time need not fall as its batch grows
             return Bound(0.0)
-        space, count, ranks = self.space, layout.accumulation, layout.pp
+        space, size, ranks = self.space, layout.batch_per_gpu, layout.pp
         if layout.recompute:
-            table, whole = self._passes(self._traced(layout), layout.batch_per_gpu)
+            table, whole = self._passes(self._traced(layout), size)
             passes = PassCosts(*(cost / ranks for cost in whole))
         else:
-            size = space.efficient_batch(layout.root)
-            whole = self._passes(self._traced(layout), size)[1]
-            share = _BATCH_SLACK * layout.batch_per_gpu / size / ranks
+            table, whole = self._passes(self._traced(layout), largest := space.efficient_batch(layout))
+            share = _BATCH_SLACK * size / largest / ranks
             passes = PassCosts(whole.forward * share, whole.backward * share, 0.0, 0.0)
         if layout.offload is None:
-            replicas = space.gpus / (layout.tp * layout.cp)
-            return Bound(space.global_batch / replicas * (passes.forward + passes.backward))
+            return Bound(space.global_batch * layout.tp * layout.cp / space.gpus * (passes.forward + passes.backward))
         joined = self._joined(self._joining(layout))
         # Where the stages lie otherwise than `_membership` has them, the mean rank gives the floor.
-        if (
-            self.layers
-            and layout.virtual_stages
-            and ranks > 1
-            and layout.pp_schedule != "dualpipe-v"
-            and not space.full.mtp
-        ):
+        placed = self.layers and layout.pp_schedule not in (None, "dualpipe-v") and not space.full.mtp
+        if placed and ranks > 1:
             seconds, held = self._of_stages(layout, table, joined.table)
         else:
             seconds, held = self._of_mean_rank(layout, passes, joined)
-        seconds = max(seconds + joined.step_seconds, count * passes.host)
+        seconds = max(seconds + joined.step_seconds, layout.accumulation * passes.host)
         return Bound(_SLACK * seconds, _MEMORY_SLACK * held, joined.host_bytes)
 
     def _of_mean_rank(self, layout: Layout, passes: PassCosts[float], joined: _Joined) -> tuple[float, float]:
@@ -164,9 +153,8 @@ class Bounds:
         if layout.pp_schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take
             seconds = max(seconds, ranks * busy / (1 - (1 - 1 / count) ** ranks))
         held = weights.later_bytes if count > 1 and ranks == 1 else weights.first_bytes
-        return max(seconds, weights.gather + weights.reduce), max(
-            held + passes.saved_bytes, weights.step_bytes
-        )
+        held = max(held + passes.saved_bytes, weights.step_bytes)
+        return max(seconds, weights.gather + weights.reduce), held
 
     def _of_stages(self, layout: Layout, pass_table: Floats, weight_table: Floats) -> tuple[float, float]:
         """Gives the same for a pipeline. Arrays have a row for each rank, and a column for each of its stages."""
@@ -176,7 +164,7 @@ class Bounds:
         passes = PassCosts(*(member @ pass_table).transpose(2, 0, 1))
         weights = WeightCosts(*(member @ weight_table).transpose(2, 0, 1))
         busy = (passes.forward + passes.backward + weights.adding * (1 - 1 / count)).sum(axis=1)
-        sliced = layout.sequence_parallel or self.space.stack(layout.framework).scatters_sends
+        sliced = layout.sequence_parallel or self.space.stack(layout).scatters_sends
         tokens = layout.batch_per_gpu * self.space.length / layout.cp / (layout.tp if sliced else 1)
         onward, back, sending = self._sends(layout.tp * layout.cp, ranks, stages, tokens)
 
@@ -201,73 +189,57 @@ class Bounds:
         return float(max(path, rounds, link, host)), float(most)
 
     def _traced(self, layout: Layout) -> Layout:
-        """Keeps only what decides the trace, so that layouts share their probes."""
-        return Layout(
-            layout.framework,
-            layout.strategy,
-            1 if self.layers else layout.batch_per_gpu,
-            1,
-            layout.tp,
-            cp=layout.cp,
-            ep=layout.ep,
-            sequence_parallel=layout.sequence_parallel,
+        """Keeps only what decides the trace, so that layouts share their probes. Overlap counts if it may be on."""
+        return layout.root._replace(
+            batch_per_gpu=1 if self.layers else layout.batch_per_gpu,
             tp_overlap=layout.tp_overlap is not False if self.space.decoder else None,
             offload="all" if layout.offload == "all" and self.space.gpus == 1 else "none",
-            recompute=layout.recompute or self.space.recomputations(layout.framework)[0],
-            fused_loss=layout.fused_loss,
+            recompute=layout.recompute or self.space.recomputations(layout)[0],
         )
 
     def _joining(self, layout: Layout) -> Layout:
         """Keeps only what decides the weights' costs. Context ranks share weights as replicas do."""
-        spans_nodes = layout.tp * layout.cp > self.space.setup.job.machine.node_gpus
-        return self._traced(layout)._replace(
-            pp=layout.pp,
+        spans_nodes = layout.tp * layout.cp > self.space.machine.node_gpus
+        return layout._replace(
+            batch_per_gpu=1 if self.layers else layout.batch_per_gpu,
+            accumulation=1,
             cp=layout.cp if spans_nodes and layout.sharding == "hybrid" else 1,
             sequence_parallel=layout.sequence_parallel and bool(self.space.full.experts),
             tp_overlap=False if self.space.decoder else None,
-            sharding=layout.sharding,
             overlap=layout.overlap is not False,
-            offload=layout.offload,
-            recompute=self.space.recomputations(layout.framework)[0],
-            fused_loss=None,
+            **dict.fromkeys(("pp_schedule", "virtual_stages", "recompute", "fused_loss")),
         )
 
     def _make_probe(self, layout: Layout, shortened: bool) -> Job:
         """Gives the job of the whole model, or of the shortened one, without a pipeline."""
-        space, setup = self.space, self.space.setup
-        scenario = replace(space.scenario(layout), global_batch=None, pp_schedule=None, virtual_stages=None)
+        space = self.space
+        scenario = space.scenario(layout).updated(global_batch=None, pp_schedule=None, virtual_stages=None)
         if not self.layers:
             return resolve(scenario).job
-        full = space.completed(replace(scenario, gpus=space.gpus))
-        decoder = self._short if shortened else space.decoder
-        sources = structs.replace(full.sources, model=structs.replace(full.sources.model, decoder=decoder))
-        return job_on(setup.job.machine, full.updated(sources=sources), setup.constants)
+        full = space.completed(scenario.updated(gpus=space.gpus))
+        model = structs.replace(full.sources.model, decoder=self._short if shortened else space.decoder)
+        full = full.updated(sources=structs.replace(full.sources, model=model))
+        return job_on(space.machine, full, space.setup.constants)
 
     def _make_passes(self, traced: Layout, size: int) -> tuple[Floats, PassCosts[float]]:
         """Gives the table of a micro-batch's costs in the model's order, and its sums."""
         job = self._probe(traced, True)
         calls = Calls(job.with_batch(size=size), Host(World()))
         # DataParallel's replicas launch side by side, and a recording's fit corrects its host's times.
-        host = job.machine.host_factor * (
-            not job.strategy.one_process and not job.workload.trace.measurements
-        )
+        host = 0.0 if job.strategy.one_process or job.workload.trace.measurements else job.machine.host_factor
         device = calls.device.factor if self.layers else job.machine.device_factor
-        table = pass_costs(job.workload, self._copies, size, prices_of(calls, job.workload))
+        table = blocks.pass_costs(job.workload, self._copies, size, prices_of(calls, job.workload))
         table = table[self._pass_rows] * (device, device, host, not job.habits.offloads_activations)
         if traced.fused_loss is None:  # which decides what the head costs
             table[END] = 0.0
         return table, PassCosts(*table.sum(axis=0).tolist())
 
     def _make_joined(self, layout: Layout) -> _Joined:
-        options = {"sharding": layout.sharding or "full", "overlap": layout.overlap}
-        job = self._probe(layout._replace(pp=1, sharding=None, overlap=None), False)
-        job = job.with_strategy(**options).with_habits(sync="step")
-        rank = Rank(
-            as_run(replace(job, pipeline=Pipeline(ranks=layout.pp))), Host(World(), depth=LEAST_DEPTH)
-        )
-        table = np.sum([weight_costs(hooks, self.layers) for hooks in rank.hooks[0]], axis=0)[
-            self._weight_rows
-        ]
+        job = self._probe(self._traced(layout)._replace(offload=layout.offload), False)
+        job = job.with_strategy(sharding=layout.sharding or "full", overlap=layout.overlap).with_habits(sync="step")
+        staged = as_run(replace(job, pipeline=Pipeline(ranks=layout.pp)))
+        rank = Rank(staged, Host(World(), depth=LEAST_DEPTH))
+        table = np.sum([blocks.weight_costs(hooks, self.layers)[self._weight_rows] for hooks in rank.hooks[0]], axis=0)
         rank.world.run(rank.finish(job.habits.optimizer))
         path = Run(rank.main.last.end, [], rank.main.last, ()).critical_path
         rank.close()
@@ -278,16 +250,14 @@ class Bounds:
         mean = WeightCosts(*(table.sum(axis=0) / layout.pp).tolist())
         return _Joined(table, mean, step / layout.pp, on_host / layout.pp, job.strategy.reduces_each_batch)
 
-    def _make_sends(
-        self, split: int, ranks: int, stages: int, tokens: float
-    ) -> tuple[Floats, Floats, Floats]:
+    def _make_sends(self, split: int, ranks: int, stages: int, tokens: float) -> tuple[Floats, ...]:
         """Gives each rank's time to send onward and to send back, and how long a micro-batch fills its link."""
-        machine = self.space.setup.job.machine
+        machine = self.space.machine
         mesh = Mesh(machine.nodes, split, 1, 1, machine.gpus // (split * ranks), ranks)
         size = 2 * tokens * (self.space.full.hidden or 0)
         ends = [mesh.between_stages(rank, (rank + 1) % ranks) for rank in range(ranks)]
         traffic = {pair: machine.traffic("send", size, pair) for pair in set(ends)}
         seconds = np.array([*(traffic[pair].seconds for pair in ends[:-1]), 0.0])
-        filled = np.array([link_busy(machine, traffic[pair]) for pair in ends]) * stages
+        filled = np.array([blocks.link_busy(machine, traffic[pair]) for pair in ends]) * stages
         filled[-1] *= 1 - 1 / stages  # only a looped schedule goes from the last rank to the first
         return seconds, np.roll(seconds, 1), filled + np.roll(filled, 1)

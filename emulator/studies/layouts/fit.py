@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from operator import ne
 from typing import Any, NamedTuple
 
@@ -17,17 +16,13 @@ from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import Setup
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import Scenario
-from emulator.scenario.nodes import node_sizes
-from emulator.scenario.sources import calibration_of, gpu_named
 from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import QUICK, Filter, Found, Search
-from emulator.studies.layouts.space import Space, around
+from emulator.studies.layouts.space import Space
 from emulator.trace.inputs import parse_input
 
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
-_MUCH_TRAFFIC, _WORTH_A_SPLIT = 0.25, 0.1
-"""Shares of the step."""
 _SHORTEST_SEQUENCE, _LONG_SEQUENCE = 256, 16_384
 _MOST_DOUBLINGS = 7
 
@@ -36,27 +31,32 @@ class Remedy(NamedTuple):
     changes: dict[str, Any]
     estimate: Estimate
 
+    @classmethod
+    def of(cls, found: Found, **first: Any) -> Remedy:
+        """`first` are the changes that were made to the question before the search."""
+        return cls(first | found.space.changes(found.layout), found.estimate)
 
-def _search(asked: Scenario, s: Completed, setup: Setup | None, offloads: bool = True) -> Search:
-    """Keeps the framework and the split of `s`, the completed question."""
-    own = Layout.of(s)
+
+def _near(asked: Scenario, full: Completed, setup: Setup | None, offloads: bool = False) -> Search:
+    """Keeps the framework and the split of the completed question, and unless it `offloads`, its offload too."""
+    own = Layout.of(full)
     kept = {"offload": not offloads, "fused_loss": own.fused_loss}
     opened = [name for name in (*_REMEDIES, "accumulation") if not kept.get(name)]
-    return Search(around(asked, own, opened, setup), QUICK)
+    return Search(Space.around(asked, own, opened, setup), QUICK)
 
 
-def _whole_search(asked: Scenario, s: Completed, setup: Setup | None = None) -> Search:
-    """This is `plan`'s, but it may change the question's own batch, strategy and recomputation too.
+def _wide(asked: Scenario, full: Completed, setup: Setup | None = None) -> Search:
+    """This is `plan`'s search, but it may change the question's own batch, strategy and recomputation too.
 
     Each split has to be traced, so it leaves out those that seldom decide whether a job runs well.
     """
     choices: dict[str, Any] = dict.fromkeys(("strategy", "batch_per_gpu", "accumulation", "recompute"))
-    choices |= {"offload": (s.offloaded_state,), "tp_overlap": (bool(s.tp_overlap),)}
-    choices |= {"tp": (s.tp,)} if s.experts else {}
-    if s.is_language and asked.sequence_parallel is None:
+    choices |= {"offload": (full.offloaded_state,), "tp_overlap": (bool(full.tp_overlap),)}
+    choices |= {"tp": (full.tp,)} if full.experts else {}
+    if full.is_language and asked.sequence_parallel is None:
         choices["sequence_parallel"] = (True,)
-    if s.is_language and parse_input(s.input).size < _LONG_SEQUENCE:
-        choices["cp"] = (s.cp,)
+    if full.is_language and parse_input(full.input).size < _LONG_SEQUENCE:
+        choices["cp"] = (full.cp,)
     return Search(Space(asked, choices, setup), QUICK)
 
 
@@ -66,118 +66,95 @@ def _distance(layout: Layout, own: Layout) -> int:
     return len(changed) - ("batch_per_gpu" in changed and not layout.recompute)
 
 
-def _best(search: Search, own: Layout, limit: float = math.inf, among: Filter | None = None) -> Found | None:
-    fastest = search.fastest(limit, among)
-    return fastest and search.choice(fastest, lambda way: _distance(way, own) + way.complexity, among)
-
-
-def _remedy(search: Search, found: Found, first: dict[str, Any] | None = None) -> Remedy:
-    return Remedy((first or {}) | search.space.changes(found.layout), found.estimate)
+def _best(search: Search, full: Completed, limit: float = math.inf, among: Filter | None = None) -> Found | None:
+    own, fastest = Layout.of(full), search.fastest(limit, among)
+    return fastest and search.choice(fastest, among, lambda layout: _distance(layout, own) + layout.complexity)
 
 
 def ways_to_fit(p: Prediction) -> list[Remedy]:
-    """The fastest that learns the same, and the fastest that offloads less, keeps the strategy or changes less."""
-    setup = p.estimate.setup
-    own, search = Layout.of(setup.scenario), _search(p.asked, setup.scenario, setup)
-    if (best := _best(search, own)) is None:
+    """Gives the fastest way that learns the same, and one that offloads less, keeps the strategy or changes less."""
+    setup, full, own = p.estimate.setup, p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario)
+    if (best := _best(_near(p.asked, full, setup, offloads=True), full)) is None:
         return []
-    found, fewest = [_remedy(search, best)], _distance(best.layout, own)
 
     def is_modest(layout: Layout) -> bool:
         if best.layout.offload != own.offload:
             return True
         if best.layout.strategy != own.strategy:
             return layout.strategy == own.strategy
-        return _distance(layout, own) < fewest
+        return _distance(layout, own) < _distance(best.layout, own)
 
-    # More offloading is far slower than anything that needs none.
-    search = _search(p.asked, setup.scenario, setup, offloads=False)
-    if not is_costly(setup.job) and (modest := _best(search, own, among=is_modest)):
-        found.append(_remedy(search, modest))
-    return found
+    modest = None if is_costly(p.job) else _best(_near(p.asked, full, setup), full, among=is_modest)
+    return [Remedy.of(found) for found in (best, modest) if found]
 
 
-def split_anew(p: Prediction, now: Estimate | None) -> list[Remedy]:
-    """The best of all layouts, and the best that changes one degree, if they clearly beat `now`, the best so far.
+def split_anew(p: Prediction, limit: float) -> list[Remedy]:
+    """Gives the best of all layouts, and the best that changes one degree, if their steps are under `limit`."""
+    full, degrees = p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario).degrees
+    if (best := _best(search := _wide(p.asked, full, p.estimate.setup), full, limit)) is None:
+        return []
 
-    The search is slow, so it is made only where `now` offloads, waits long for traffic, or is None.
-    """
-    setup, limit = p.estimate.setup, math.inf
-    if now:
-        offloads = now.setup.scenario.offload != setup.scenario.offload
-        if not offloads and (now.traffic_share < _MUCH_TRAFFIC or is_costly(now.setup.job)):
-            return []
-        limit = now.step_seconds * (1 - _WORTH_A_SPLIT)
-    own, search = Layout.of(setup.scenario), _whole_search(p.asked, setup.scenario, setup)
+    def changed(layout: Layout) -> int:
+        return sum(map(ne, layout.degrees, degrees))
 
-    def is_modest(layout: Layout) -> bool:
-        return sum(map(ne, layout.degrees, own.degrees)) == 1
-
-    found = [best] if (best := _best(search, own, limit)) else []
-    drastic = (
-        best and best.layout.degrees != own.degrees and not (is_modest(best.layout) or is_costly(setup.job))
-    )
-    if drastic and (modest := _best(search, own, limit, is_modest)):
-        found.append(modest)
-    return [_remedy(search, way) for way in found]
+    drastic = changed(best.layout) > 1 and not is_costly(p.job)
+    modest = _best(search, full, limit, lambda layout: changed(layout) == 1) if drastic else None
+    return [Remedy.of(found) for found in (best, modest) if found]
 
 
 def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
-    """Each kind, with its mildest form first."""
-    s, trace = p.estimate.setup.scenario, p.estimate.setup.trace
-    if s.tuning == "full" and s.optimizer in ("adam", "fused-adam"):
+    """Gives each kind of compromise, with its mildest form first."""
+    full, gpu = p.estimate.setup.scenario, p.job.workload.gpu
+    if full.tuning == "full" and full.optimizer in ("adam", "fused-adam"):
         yield [{"optimizer": "adam-8bit"}]
-    if s.tuning != "qlora" and trace.family == "transformer" and s.stack.adapters != "own":
-        yield [{"tuning": each} for each in ("lora", "qlora")[s.tuning == "lora" :]]
-    if s.input and (shape := parse_input(s.input)).kind == "sequence":
-        lengths = [shape.size // each for each in (2, 4) if shape.size // each >= _SHORTEST_SEQUENCE]
-        yield [{"seq_len": each} if s.is_language else {"input": f"seq:{each}"} for each in lengths]
-    if s.precision == "bf16-mixed" and s.tuning != "qlora" and p.job.workload.gpu.fp8_flops:
+    if full.tuning != "qlora" and full.sources.trace.family == "transformer" and full.stack.adapters != "own":
+        yield [{"tuning": tuning} for tuning in ("lora", "qlora") if tuning != full.tuning]
+    if full.input and (shape := parse_input(full.input)).kind == "sequence":
+        lengths = [length for length in (shape.size // 2, shape.size // 4) if length >= _SHORTEST_SEQUENCE]
+        yield [{"seq_len": length} if full.is_language else {"input": f"seq:{length}"} for length in lengths]
+    if full.precision == "bf16-mixed" and full.tuning != "qlora" and gpu.fp8_flops:
         yield [{"precision": "fp8"}]
-    elif s.precision in ("default", "fp32", "tf32") and p.job.workload.gpu.half_flops:
-        yield [{"precision": "bf16-mixed" if p.job.workload.gpu.bf16 else "amp"}]
+    elif full.precision in ("default", "fp32", "tf32") and gpu.half_flops:
+        yield [{"precision": "bf16-mixed" if gpu.bf16 else "amp"}]
 
 
-def compromises(p: Prediction, to_beat: float) -> Iterator[Remedy]:
-    """What changes the result, and with that fits without more offloading and beats a step of `to_beat`."""
-    setup = p.estimate.setup
-    s = setup.scenario
+def compromises(p: Prediction, limit: float) -> Iterator[Remedy]:
+    """Gives what changes the result, and with that fits without more offloading, in a step under `limit`."""
+    setup, full = p.estimate.setup, p.estimate.setup.scenario
     for forms in _compromises(p):
         for change in forms:
             with suppress(InputError):  # such as LoRA on a model without the layers that it targets
                 asked = p.asked.but(**change)
-                search = _search(asked, s, setup, offloads=False)
-                shorter = parse_input(asked.input).size / parse_input(s.input).size if asked.input else 1.0
-                if found := _best(search, Layout.of(s), to_beat * shorter):
-                    yield _remedy(search, found, change)
+                shorter = parse_input(asked.input).size / parse_input(full.input).size if asked.input else 1.0
+                if found := _best(_near(asked, full, setup), full, limit * shorter):
+                    yield Remedy.of(found, **change)
                     break
 
 
-def on_more_gpus(asked: Scenario, s: Completed, any_layout: bool = False) -> Remedy | None:
-    """The fewest GPUs, by doubling, that hold it without more offloading. `s` is the completed question."""
-    gpus, gpu = s.gpus or 1, gpu_named(s.gpu or "", calibration=calibration_of(s))
-    for count in (gpus << each for each in range(1, _MOST_DOUBLINGS + 1) if gpus << each <= MAX_GPUS):
-        usual = usual_node_gpus(gpu, count)
-        node = (
-            node_sizes(s)[0]
-            if s.nodes != 1 and (asked.nodes or asked.gpus_per_node)
-            else max(gpus * (s.nodes == 1), usual)
-        )
-        sizes: dict[str, Any] = {"gpus": count}
-        if count > node:
-            sizes |= {"network": usual_network(gpu, node).name} if s.nodes == 1 and not asked.network else {}
-            sizes |= {"nodes": -(-count // node)} if asked.nodes else {}
-        implied = asked.gpus_per_node or (usual if count > node and not asked.nodes else None)
-        if implied not in (None, min(node, count)):
-            sizes["gpus_per_node"] = min(node, count)
+def _grown(asked: Scenario, full: Completed, gpus: int) -> dict[str, Any]:
+    """Gives the fields for the same kind of machine with more GPUs."""
+    usual, sizes = usual_node_gpus(full.sources.gpu, gpus), dict[str, Any](gpus=gpus)
+    node = max(full.gpus * (full.nodes == 1), usual)
+    if full.nodes > 1 and (asked.nodes or asked.gpus_per_node):
+        node = full.node_sizes[0]
+    if gpus > node and full.nodes == 1 and not asked.network:
+        sizes["network"] = usual_network(full.sources.gpu, node).name
+    if gpus > node and asked.nodes:
+        sizes["nodes"] = -(-gpus // node)
+    implied = asked.gpus_per_node or (usual if gpus > node and not asked.nodes else None)
+    return sizes if implied in (None, min(node, gpus)) else sizes | {"gpus_per_node": min(node, gpus)}
+
+
+def on_more_gpus(asked: Scenario, full: Completed, any_layout: bool = False) -> Remedy | None:
+    """Finds the fewest GPUs, by doubling, that hold the job without more offloading."""
+    counts = (full.gpus << doublings for doublings in range(1, _MOST_DOUBLINGS + 1))
+    for sizes in (_grown(asked, full, gpus) for gpus in counts if gpus <= MAX_GPUS):
         with suppress(InputError):  # such as a global batch that is too small for so many
-            larger = replace(asked, **sizes)
+            larger = asked.updated(**sizes)
             if any_layout:
-                search = Search(Space(larger, {"offload": (s.offload,)}), QUICK)
-            elif s.experts:  # which more GPUs do not hold unless they are spread
-                search = _whole_search(larger, s)
-            else:
-                search = _search(larger, s, None, offloads=False)
-            if found := _best(search, Layout.of(s)):
-                return _remedy(search, found, sizes)
+                search = Search(Space(larger, {"offload": (full.offload,)}), QUICK)
+            else:  # more GPUs do not hold experts unless they are spread
+                search = (_wide if full.experts else _near)(larger, full, None)
+            if found := _best(search, full):
+                return Remedy.of(found, **sizes)
     return None

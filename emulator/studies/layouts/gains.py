@@ -1,66 +1,70 @@
-"""The changes to a language model's layout that promise to speed it up, judged by their bounds alone."""
+"""The changes to a language model's layout that promise to speed it up, judged by their floors alone."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from emulator.common.errors import InputError
 from emulator.prediction.predict import Prediction
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.space import Space, around
+from emulator.studies.layouts.space import Space
 
 Promise = tuple[float, dict[str, Any]]
-"""The share of the step that some changes may save."""
-_KINDS = (
-    "strategy",
-    "sharding",
-    "recompute fused_loss",
-    "offload recompute",
-    "batch_per_gpu accumulation",
-    "overlap",
-    "fused_loss",
-    "tp_overlap sequence_parallel",
-    "virtual_stages pp_schedule",
-)
-"""The field that a kind of change is about, and then another that may have to follow."""
+"""Some changes, after the share of the step that they may save."""
 
 
-def _forms(p: Prediction, own: Layout, fields: list[str]) -> list[Layout]:
-    space = around(p.asked, own, fields, p.estimate.setup)
-    # The bounds do not see where small micro-batches wait for the host.
-    forms = (
-        form for form in space.leaves(space.roots()) if 0.5 <= form.batch_per_gpu / own.batch_per_gpu <= 8
-    )
-    return [form for form in forms if getattr(form, fields[0]) != getattr(own, fields[0])]
+def _kinds(p: Prediction, own: Layout) -> dict[tuple[str, ...], float]:
+    """Gives each kind of change, as its field and any that may have to follow, and the most that it can save."""
+
+    def share(*phases: str) -> float:
+        return sum(p.phases[name].seconds for name in phases if name in p.phases) / p.step_seconds
+
+    joining = share("allreduce", "allgather", "reduce-scatter")
+    return {
+        ("strategy",): 1.0,
+        ("sharding",): joining,
+        ("recompute", "fused_loss"): share("backward") * (own.recompute != "none"),
+        ("offload", "recompute"): own.offload != "none",
+        ("batch_per_gpu", "accumulation"): 1.0,
+        ("overlap",): joining,
+        ("fused_loss",): 4 * share("loss"),  # with its backward, and the casts of the logits
+        ("tp_overlap", "sequence_parallel"): 1.0,
+        ("virtual_stages", "pp_schedule"): 1.0,
+    }
 
 
-def promises(p: Prediction) -> Iterator[Promise]:
-    """The best form of each kind that is not sure to run out of memory."""
-    setup, s = p.estimate.setup, p.estimate.setup.scenario
-    own, bounds = Layout.of(s), Bounds(Space(p.asked, setup=setup))
+def promises(p: Prediction, least: float) -> Iterator[Promise]:
+    """Gives the best form of each kind that could save the share `least`, and is not sure to run out of memory."""
+    setup, full, own = p.estimate.setup, p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario)
+
+    def bounds_with(**changes: Any) -> Bounds:
+        # Without a pipeline, the whole model's traces serve the simulations too.
+        return Bounds(Space(p.asked.updated(**changes), setup=setup), shortens=own.pp > 1)
+
+    bounds = bounds_with()
     now = bounds.of(own).seconds
 
     def gain(layout: Layout, bounds: Bounds = bounds) -> float:
         with suppress(InputError):
-            if (bound := bounds.of(layout)).bytes <= bounds.usable:
+            if bounds.holds_weights(layout) and (bound := bounds.of(layout)).bytes <= bounds.usable:
                 return (now - bound.seconds) / p.step_seconds
         return 0.0
 
-    for kind in _KINDS:
-        gains = {form: saved for form in _forms(p, own, kind.split()) if (saved := gain(form)) > 0}
+    for fields in (fields for fields, most in _kinds(p, own).items() if most >= least):
+        space = Space.around(p.asked, own, fields, setup)
+        forms = (form for form in space.leaves(space.roots()) if getattr(form, fields[0]) != getattr(own, fields[0]))
+        # The floors do not see where small micro-batches wait for the host.
+        forms = (form for form in forms if 0.5 <= form.batch_per_gpu / own.batch_per_gpu <= 8)
+        gains = {form: saved for form in forms if (saved := gain(form)) > 0}
         # A form that needs a second change is only for where the others do not fit.
-        plain = {each: saved for each, saved in gains.items() if each.fused_loss == own.fused_loss} or gains
+        plain = {form: saved for form, saved in gains.items() if form.fused_loss == own.fused_loss} or gains
         # The plainest comes first, and a later one must add something to be worth it.
-        if layout := next((each for each in plain if plain[each] > 0.8 * max(plain.values())), None):
+        if layout := next((form for form in plain if plain[form] > 0.8 * max(plain.values())), None):
             yield plain[layout], bounds.space.changes(layout)
-    if s.attention == "unfused" and not p.asked.attention:  # transformers' default for this model
-        yield (
-            gain(own, Bounds(Space(replace(p.asked, attention="flash"), setup=setup))),
-            {"attention": "flash"},
-        )
-    if s.compile == "no":
-        yield gain(own, Bounds(Space(replace(p.asked, compile="yes"), setup=setup))), {"compile": "yes"}
+    if full.attention == "unfused" and not p.asked.attention:  # transformers' default for this model
+        yield gain(own, bounds_with(attention="flash")), {"attention": "flash"}
+    if full.compile == "no" and full.stack.compiles != "nothing":
+        yield gain(own, bounds_with(compile="yes")), {"compile": "yes"}

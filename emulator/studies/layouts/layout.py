@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from emulator.frameworks import framework_of
-from emulator.scenario.fields import Scenario
+from emulator.scenario.completed import Completed
 
 _RULES: dict[str, dict[object, int]] = {
     "strategy": {"dp": 1, "zero1": 1, "zero2": 2, "zero3": 2, "fsdp": 2},
@@ -20,7 +20,7 @@ _DEGREES = {"tp": 2, "pp": 3, "cp": 3, "ep": 2}
 
 
 class Layout(NamedTuple):
-    """Each is the scenario's field of the same name. None is still undecided, or does not apply."""
+    """Each field is the scenario's field of the same name. None is still undecided, or does not apply."""
 
     framework: str
     strategy: str
@@ -41,11 +41,8 @@ class Layout(NamedTuple):
     fused_loss: bool | None = None
 
     @classmethod
-    def of(cls, full: Scenario) -> Layout:
-        """That of a completed scenario."""
-        given: dict[str, Any] = {
-            name: value for name in cls._fields if (value := getattr(full, name)) is not None
-        }
+    def of(cls, full: Completed) -> Layout:
+        given: dict[str, Any] = {name: getattr(full, name) for name in cls._fields}
         return cls(**given)._replace(offload=full.offloaded_state)
 
     def decided(self) -> dict[str, Any]:
@@ -54,7 +51,8 @@ class Layout(NamedTuple):
     @property
     def root(self) -> Layout:
         """Keeps the framework, the strategy and how each layer is split."""
-        return self._replace(pp=1, batch_per_gpu=1, accumulation=1, sharding=None, overlap=None, offload=None)
+        later = ("sharding", "overlap", "offload", "pp_schedule", "virtual_stages", "recompute")
+        return self._replace(pp=1, batch_per_gpu=1, accumulation=1, **dict.fromkeys(later))
 
     @property
     def degrees(self) -> tuple[int, ...]:
@@ -67,7 +65,7 @@ class Layout(NamedTuple):
 
     @property
     def complexity(self) -> int:
-        """A rough count of what must be set up and can go wrong. Deciding more never lowers it."""
+        """This counts roughly what must be set up and can go wrong. Deciding more never lowers it."""
         degrees = sum(points for name, points in _DEGREES.items() if getattr(self, name) > 1)
         stack = framework_of(self.framework)
         overlap = stack.engine != "torch" and bool(self.overlap)

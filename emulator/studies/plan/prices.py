@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
 from emulator.common.documents import Document, read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
-from emulator.common.units import parse_fraction, parse_number, plain_figure, split_money
+from emulator.common.units import YEAR, parse_fraction, parse_number, plain_figure, split_money
 from emulator.hardware.names import MAX_GPUS
 from emulator.scenario.fields import parse_field
 from emulator.scenario.kinds import GPUS
@@ -25,7 +24,6 @@ from emulator.scenario.sources import gpu_named
 VERSION = 1
 MAX_MACHINES = 500
 USUAL_LIFETIME_YEARS = 3.0
-_HOURS_A_YEAR = 8766
 _PRICES = ("price_per_hour", "price_per_gpu_hour", "purchase_price")
 _FABRIC = ("oversubscription", "nodes_per_switch")
 _SYMBOLS = {"$": "USD CAD AUD NZD SGD HKD", "US$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY CNY", "₹": "INR"}
@@ -56,8 +54,7 @@ class _File(Struct, forbid_unknown_fields=True):
     note: Annotated[str, Meta(max_length=500)] | None = None
 
 
-@dataclass(frozen=True)
-class Purchase:
+class Purchase(NamedTuple):
     """A node that is bought. A job pays for the hours that it takes of those that the node will work."""
 
     price: float
@@ -66,11 +63,10 @@ class Purchase:
 
     @property
     def per_hour(self) -> float:
-        return self.price / (self.years * _HOURS_A_YEAR * self.utilization)
+        return self.price / (self.years * YEAR / 3600 * self.utilization)
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """One kind of node."""
 
     name: str
@@ -80,7 +76,7 @@ class Offer:
     max_nodes: int
     network: str | None
     price: float
-    """Per hour: of a whole node, or of one GPU."""
+    """This is for an hour of a whole node, or of one GPU."""
     by_the_gpu: bool
     purchase: Purchase | None = None
     """`price` is then what running it costs, if anything."""
@@ -92,8 +88,7 @@ class Offer:
         return (self.price * (gpus if self.by_the_gpu else nodes) + owning) * seconds / 3600
 
 
-@dataclass(frozen=True)
-class Prices:
+class Prices(NamedTuple):
     offers: tuple[Offer, ...]
     currency: str
     note: str
@@ -102,38 +97,33 @@ class Prices:
 def read_prices(path: PathLike) -> Prices:
     document = read_yaml(path)
     if not isinstance(document.data, dict):
-        raise InputError(
-            "is not a price file. It needs a list under `machines:`; see `plan --help`.", str(path)
-        )
+        fix = "It needs a list under `machines:`; see `plan --help`."
+        raise InputError(f"is not a price file. {fix}", str(path))
     document.check_format("price file", VERSION)
     file = document.convert(_File)
     offers: dict[str, Offer] = {}
     for index, entry in enumerate(file.machines):
         offer = _offer(entry, document, index)
         if offers.setdefault(offer.name, offer) is not offer:
-            raise InputError(
-                f"two machines are called {offer.name!r}. Give each its own name.",
-                document.where("machines", index, "name"),
-            )
+            where = document.where("machines", index, "name")
+            raise InputError(f"two machines are called {offer.name!r}. Give each its own name.", where)
     return Prices(tuple(offers.values()), _currency(file, document), " ".join((file.note or "").split()))
 
 
 def _currency(file: _File, document: Document) -> str:
-    """As stated, or as the prices show it. Prices in two currencies cannot be compared."""
+    """Gives it as stated, or as the prices show it. Prices in two currencies cannot be compared."""
     currency = (file.currency or "").strip()
     for (index, entry), key in product(enumerate(file.machines), _PRICES):
         own = split_money(_settled(getattr(entry, key) or 0, key, document))[1]
         if not same_currency(own, currency):
-            raise InputError(
-                f"this price is in {own}, and others are in {currency}. Give them all in one currency.",
-                document.where("machines", index, key),
-            )
+            cause = f"this price is in {own}, and others are in {currency}."
+            raise InputError(f"{cause} Give them all in one currency.", document.where("machines", index, key))
         currency = currency or own
     return currency
 
 
 def same_currency(one: str, other: str) -> bool:
-    """An empty one goes with any."""
+    """An empty currency goes with any."""
     return not (one and other) or bool(_codes(one) & _codes(other))
 
 
@@ -175,17 +165,13 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
         gpu = str(beside)
     label = gpu_named(gpu, f"{document.where('machines', index, 'gpu')}, gpu").label
     link, network = (read(key, partial(parse_field, key)) for key in ("link", "network"))
-    whole, each, bought = (read(key, lambda text: split_money(text)[0]) for key in _PRICES)
-    life = (
-        within("lifetime_years", parse_number, USUAL_LIFETIME_YEARS, 100),
-        within("utilization", parse_fraction, 1.0, 1),
-    )
-    purchase = None if bought is None else Purchase(bought, *life)
-    if (whole is None) == (each is None) and not (purchase and whole is None):
-        raise refuse(
-            "price_per_hour",
-            "give either this, for a whole node, or price_per_gpu_hour. For a node that you buy, give purchase_price.",
-        )
+    per_node, per_gpu, bought = (read(key, lambda text: split_money(text)[0]) for key in _PRICES)
+    years = within("lifetime_years", parse_number, USUAL_LIFETIME_YEARS, 100)
+    utilization = within("utilization", parse_fraction, 1.0, 1)
+    purchase = None if bought is None else Purchase(bought, years, utilization)
+    if (per_node is None) == (per_gpu is None) and not (purchase and per_node is None):
+        fix = "For a node that you buy, give purchase_price."
+        raise refuse("price_per_hour", f"give either this, for a whole node, or price_per_gpu_hour. {fix}")
     if not gpus or gpus * nodes > MAX_GPUS:
         raise refuse("gpus", f"a machine has from 1 to {MAX_GPUS:,} GPUs over all its nodes.")
     if nodes > 1 and not network:
@@ -195,4 +181,5 @@ def _offer(entry: _Entry, document: Document, index: int) -> Offer:
     details = ", ".join(filter(None, (f"{gpus:,} per node", link, network)))
     name = (entry.name or "").strip() or f"{label} ({details})"
     fabric = tuple((key, value) for key in _FABRIC if (value := read(key, partial(parse_field, key))))
-    return Offer(name, gpu, gpus, link, nodes, network, whole or each or 0.0, whole is None, purchase, fabric)
+    price = per_node or per_gpu or 0.0
+    return Offer(name, gpu, gpus, link, nodes, network, price, per_node is None, purchase, fabric)

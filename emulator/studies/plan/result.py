@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import failures_of
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.completed import Completed
-from emulator.scenario.fields import DURATION, FIELDS, Scenario, flag
+from emulator.scenario.fields import DURATION, FIELDS, Scenario
 from emulator.studies.launches import launch_of, launched
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.plan.prices import Offer
@@ -42,19 +43,16 @@ class Limits:
 
 
 def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
-    readers = (
-        DURATION.parse,
-        lambda value: split_money(value)[0],
-        FIELDS["global_batch"].metadata["kind"].parse,
-    )
-    given = {"deadline": deadline, "budget": budget, "max_global_batch": max_global_batch}
-    values: list[Any] = []
-    for read, (name, value) in zip(readers, given.items(), strict=True):
+    def read(name: str, parse: Callable[[Any], Any], value: object) -> Any:
         try:
-            values.append(None if value is None else read(value))
+            return None if value is None else parse(value)
         except InputError as error:
-            raise error.at(flag(name)) from None
-    return Limits(values[0], values[1], values[2], split_money(budget or 0)[1])
+            raise error.at(name) from None
+
+    seconds = read("--deadline", DURATION.parse, deadline)
+    amount, currency = read("--budget", split_money, budget) or (None, "")
+    samples = read("--max-global-batch", FIELDS["global_batch"].metadata["kind"].parse, max_global_batch)
+    return Limits(seconds, amount, samples, currency)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +65,17 @@ class Option:
     cost: float
     asked: Scenario = field(repr=False)
     estimate: Estimate | None = field(default=None, repr=False)
-    """Kept where the layout was searched."""
+    """It is kept where the layout was searched."""
+
+    @classmethod
+    def of(cls, machine: str, rate: float, asked: Scenario, answer: Estimate, searched: bool = False) -> Option:
+        """`rate` is what a second costs."""
+        total = answer.epoch.total_seconds(asked.epochs) if answer.epoch else None
+        if total and (asked.method or asked.schedule):  # a what-if can change from epoch to epoch
+            total = predict_scenario(asked).total_seconds
+        failures = failures_of(answer.setup, total, answer.step_seconds)
+        seconds = (total or answer.step_seconds) / (failures.goodput if failures else 1.0)
+        return cls(machine, answer.setup.scenario.gpus, seconds, rate * seconds, asked, answer if searched else None)
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -75,29 +83,21 @@ class Option:
 
     @property
     def spread(self) -> tuple[float, float]:
-        """The factors on time and cost that give their 90% intervals."""
+        """These are the factors on time and cost that give their 90% intervals."""
         p = self.prediction
         return p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
 
     def to_dict(self) -> dict[str, Any]:
-        low, high = self.spread
-        return {
-            "machine": self.machine,
-            **{
-                "seconds": self.seconds,
-                "seconds_low": self.seconds * low,
-                "seconds_high": self.seconds * high,
-            },
-            **{"cost": self.cost, "cost_low": self.cost * low, "cost_high": self.cost * high},
-            "prediction": self.prediction.to_dict(),
-        }
+        factors = dict(zip(("", "_low", "_high"), (1.0, *self.spread), strict=True))
+        figures = {name + end: getattr(self, name) * factors[end] for name in ("seconds", "cost") for end in factors}
+        return {"machine": self.machine, **figures, "prediction": self.prediction.to_dict()}
 
     @property
     def layout(self) -> Layout:
         return Layout.of((self.estimate or self.prediction.estimate).setup.scenario)
 
     def brief(self) -> dict[str, Any]:
-        """Only the figures that the search has already worked out: the others take many more simulations."""
+        """Gives only the figures that the search has already worked out: the others take many more simulations."""
         own = self.estimate or self.prediction.estimate
         prediction = {
             "step_seconds": own.step_seconds,
@@ -126,14 +126,8 @@ class Verdict(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: getattr(self.best, name, None) for name in ("gpus", "seconds", "cost")}
-        hours, rented = self.break_even or (None, None)
-        return {
-            "machine": self.offer.name,
-            "verdict": self.cause,
-            **figures,
-            "break_even_hours": hours,
-            "against": rented,
-        }
+        even = dict(zip(("break_even_hours", "against"), self.break_even or (None, None), strict=True))
+        return {"machine": self.offer.name, "verdict": self.cause, **figures, **even}
 
 
 @dataclass(frozen=True)
@@ -148,7 +142,7 @@ class Layouts:
     """Layouts, and whole branches of them."""
     simulated: int
     least_step_seconds: float | None
-    """No layout is faster. It is below the fastest one's step only if the search was cut short."""
+    """No layout of the search is faster."""
     more_gpus: dict[str, Any] | None = None
     """If nothing fits: the fields to change for the fewest GPUs that would hold it."""
 
@@ -157,7 +151,7 @@ class Layouts:
 class Plan:
     recommended: Option | None
     """None if nothing meets the limits."""
-    safe: Option | None
+    safe: Option | None = None
     """The best option of the frontier whose whole interval meets them."""
     too_close: tuple[Option, ...]
     """Other machines, GPU counts or simpler strategies that the intervals cannot tell from the recommended one."""
@@ -171,8 +165,8 @@ class Plan:
     """How many candidates could not run, by cause."""
     limits: Limits
     currency: str
-    note: str
-    varied: tuple[str, ...] = field(repr=False)
+    note: str = ""
+    varied: tuple[str, ...] = field(default=(), repr=False)
     """The fields that were given several values."""
     machines: tuple[Verdict, ...] = field(default=(), repr=False)
     """Every machine of the price file, the best first."""
@@ -183,59 +177,39 @@ class Plan:
 
     @property
     def answer(self) -> Prediction | None:
-        """The recommended option's prediction, with what the launch files add to it."""
+        """This is the recommended option's prediction, with what the launch files add to it."""
         return launched(self.recommended.prediction, self.launch) if self.recommended else None
-
-    def _with_launch(self, record: dict[str, Any]) -> dict[str, Any]:
-        assert self.answer
-        return record | {"prediction": self.answer.to_dict(), "launch": launch_of(self.answer)}
 
     @property
     def is_priced(self) -> bool:
         return not self.layouts or self.layouts.asked.price is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data: what `--json` prints."""
-        if self.layouts:
-            return self._layouts_dict(self.layouts)
+        """Gives the plain data that `--json` prints."""
+        best, layouts = None, self.layouts
+        if self.recommended and (answer := self.answer):
+            best = self._record(self.recommended) | {"prediction": answer.to_dict(), "launch": launch_of(answer)}
+        others = {name: list(map(self._record, getattr(self, name))) for name in ("too_close", "frontier")}
+        if layouts:
+            searched = {name: getattr(layouts, name) for name in ("simulated", "least_step_seconds", "more_gpus")}
+            counts = {"candidates": layouts.considered, **searched, "left_out": self.left_out}
+            return {"goal": "fastest", "recommended": best, **others, **counts}
         return {
             "goal": self.limits.goal,
             **vars(self.limits),
             "currency": self.currency,
             "note": self.note,
-            "recommended": self.recommended and self._with_launch(self.recommended.to_dict()),
+            "recommended": best,
             "safe": self.safe and self.safe.to_dict(),
-            "too_close": [option.to_dict() for option in self.too_close],
-            "frontier": [option.to_dict() for option in self.frontier],
+            **others,
             "machines": [verdict.to_dict() for verdict in self.machines],
             "candidates": len(self.options) + sum(self.left_out.values()),
             "left_out": self.left_out,
         }
 
-    def _layouts_dict(self, layouts: Layouts) -> dict[str, Any]:
-        def record(option: Option) -> dict[str, Any]:
-            figures = option.to_dict() if option is self.recommended else option.brief()
-            figures = {k: v for k, v in figures.items() if "cost" not in k or self.is_priced}
-            return figures | {"layout": option.layout.decided()}
-
-        return {
-            "goal": "fastest",
-            "recommended": self.recommended and self._with_launch(record(self.recommended)),
-            "too_close": [record(option) for option in self.too_close],
-            "frontier": [record(option) for option in self.frontier],
-            "candidates": layouts.considered,
-            "simulated": layouts.simulated,
-            "least_step_seconds": layouts.least_step_seconds,
-            "more_gpus": layouts.more_gpus,
-            "left_out": self.left_out,
-        }
-
-
-def real_seconds(scenario: Scenario, answer: Estimate) -> float:
-    """Gives the time of all epochs, with failures if they are counted; or of one step, if there are no epochs."""
-    epoch = answer.epoch
-    total = epoch.seconds + ((scenario.epochs or 1) - 1) * epoch.later_seconds if epoch else None
-    if total and (scenario.method or scenario.schedule):  # a what-if can change from epoch to epoch
-        total = predict_scenario(scenario).total_seconds
-    failures = failures_of(answer.setup, total, answer.step_seconds)
-    return (total or answer.step_seconds) / (failures.goodput if failures else 1.0)
+    def _record(self, option: Option) -> dict[str, Any]:
+        if not self.layouts:
+            return option.to_dict()
+        figures = option.to_dict() if option is self.recommended else option.brief()
+        shown = {name: value for name, value in figures.items() if self.is_priced or "cost" not in name}
+        return shown | {"layout": option.layout.decided()}

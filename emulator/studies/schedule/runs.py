@@ -19,12 +19,8 @@ Entries = Iterable[tuple[str, Hashable]]
 
 class Runs:
     def __init__(self, model: Trace) -> None:
-        blocks, repeats, listed = (
-            repeated_blocks(model),
-            repeats_of(model),
-            iter(repeated_blocks(unrolled(model))),
-        )
-        runs = {block: list(islice(listed, repeats.get(block, 1))) for block in blocks}
+        repeats, listed = repeats_of(model), iter(repeated_blocks(unrolled(model)))
+        runs = {block: list(islice(listed, repeats.get(block, 1))) for block in repeated_blocks(model)}
         self._copies = {block: runs[block] for block in repeats} if repeats.keys() <= runs.keys() else {}
         self._origin = {copy: block for block, copies in self._copies.items() for copy in copies}
         self._around = {outer for copy in self._origin for outer in lineage(copy) if outer != copy}
