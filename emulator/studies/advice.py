@@ -267,7 +267,9 @@ def _faster_links(p: Prediction) -> Iterator[_Changes]:
     if full.network and full.network != CALIBRATED:
         own = parse_network(full.network)
         for name, other in zip(_FASTER_NETWORKS, map(parse_network, _FASTER_NETWORKS), strict=True):
-            if other.nics * other.rate >= 2 * own.nics * own.rate and (other.kind != "eth" or own.kind == "eth"):
+            if other.nics * other.rate >= 2 * own.nics * own.rate and (
+                other.kind != "eth" or own.kind == "eth"
+            ):
                 yield {"network": name}
                 break
 

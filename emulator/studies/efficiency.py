@@ -30,7 +30,12 @@ def efficiency_lost(p: Prediction) -> dict[str, float] | None:
     no_upload = sped_up(no_link, "upload", times=INSTANT)
     recorded = structs.replace(p.job.machine.recorded, peer_seconds=0.0)
     even, left = no_upload.with_machine(jitter=0.0, slow_gpu=1.0, recorded=recorded), p.estimate
-    for cause, job in {"network": no_network, "link": no_link, "upload": no_upload, "stragglers": even}.items():
+    for cause, job in {
+        "network": no_network,
+        "link": no_link,
+        "upload": no_upload,
+        "stragglers": even,
+    }.items():
         before, left = left, left if job is p.job else left.of(job)
         lost[cause] = (before.step_seconds - left.step_seconds) * own_step
     ideal = {name: seconds * ideal_step for name, seconds in alone.resources.items()}

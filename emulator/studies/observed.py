@@ -49,7 +49,9 @@ class Observation:
     causes: tuple[Cause, ...]
 
 
-def parse_observed(value: object, step_samples: int = 1, sample: str | None = None) -> tuple[float, Period | None]:
+def parse_observed(
+    value: object, step_samples: int = 1, sample: str | None = None
+) -> tuple[float, Period | None]:
     """Reads `82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
     text = str(value)[:200].strip()
     named = re.search(r"(?:/|\bper\b)?\s*(step|epoch|job)$", text, re.IGNORECASE)
@@ -78,7 +80,9 @@ def explain(p: Prediction, observed: object) -> Observation:
 
         def excess(factor: float) -> float:
             answer = p.estimate.of(job_at(factor))
-            return (answer.epoch.seconds if period == "epoch" and answer.epoch else answer.step_seconds) - seconds
+            return (
+                answer.epoch.seconds if period == "epoch" and answer.epoch else answer.step_seconds
+            ) - seconds
 
         if excess(low) > 0 or excess(high) < 0:
             return None

@@ -80,7 +80,9 @@ def baseline_run(run: MeasuredRun) -> MeasuredRun | None:
     asked = pin_baseline(run.scenario)
     if not asked.baseline_ms or (asked.baseline_gpus or 1) > 1:
         return None
-    kept = {name: getattr(asked, name) for name in ("model", "trace", "params", "embedding_params", "modules")}
+    kept = {
+        name: getattr(asked, name) for name in ("model", "trace", "params", "embedding_params", "modules")
+    }
     conditions = {name: getattr(asked, f"baseline_{name}") for name in BASELINE_CONDITIONS}
     alone = Scenario(**kept, **conditions, batch_per_gpu=asked.baseline_batch)
     return MeasuredRun(run.machine, alone, asked.baseline_ms / 1e3, where=run.where)

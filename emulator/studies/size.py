@@ -30,7 +30,9 @@ def check_size(scenarios: Sequence[Scenario]) -> None:
             layers = model_of(scenario).traits.shape.get("layers", 0)
             sizes.append(layers * _PER_LAYER or len(trace_of(scenario).primitives))
     groups = LOOP, DISTRIBUTED, EPOCH, MACHINE, BASELINE
-    shaping = [name for name, own in FIELDS.items() if own.metadata["group"] not in groups and "batch" not in name]
+    shaping = [
+        name for name, own in FIELDS.items() if own.metadata["group"] not in groups and "batch" not in name
+    ]
     traces = len({_key(tuple(getattr(scenario, name) for name in shaping)) for scenario in scenarios})
     operators = sum(sizes) / (len(sizes) or 1)
     held = len(scenarios) * (_ANSWER_BYTES + _ANSWER_BYTES_PER_OPERATOR * operators)

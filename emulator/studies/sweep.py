@@ -87,8 +87,13 @@ def expand(axes: Mapping[str, Sequence[Any]], best: bool = False) -> list[Scenar
     if math.prod(map(len, axes.values())) > MAX_SWEEP:
         raise InputError(f"this sweep is past the limit of {MAX_SWEEP:,} points. Give fewer values.")
     names = sorted(axes, key=lambda name: name == "gpus")
-    points = [Scenario(**dict(zip(names, row, strict=True))) for row in product(*(axes[name] for name in names))]
-    varied, based = [name for name in names if axes[name][1:]], [point for point in points if point.has_baseline]
+    points = [
+        Scenario(**dict(zip(names, row, strict=True))) for row in product(*(axes[name] for name in names))
+    ]
+    varied, based = (
+        [name for name in names if axes[name][1:]],
+        [point for point in points if point.has_baseline],
+    )
     pinned_by = PINNED_BY if "gpu" in axes else PINNED_BY | {"calibration": "baseline_gpu"}
     for name in varied if based else ():
         _check_baseline_stays(based[0], name, flag(name))
@@ -126,7 +131,9 @@ def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
         raise InputError(f"the baseline's epoch belongs to one value of {name}. {fix}", where)
     if name == "loader_ms_per_sample" and not pin_baseline(scenario).baseline_workers:
         cause = "without workers, loading is part of the baseline's step, so its cost cannot vary."
-        raise InputError(f"{cause} If the baseline did not wait for its loader, add --baseline-workers N.", where)
+        raise InputError(
+            f"{cause} If the baseline did not wait for its loader, add --baseline-workers N.", where
+        )
 
 
 def _counted(items: Sequence[T], progress: Progress | None) -> Iterator[T]:
@@ -169,7 +176,9 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
     possible = [point for point, fault in zip(scenarios, faults, strict=True) if not fault]
     if shape_values(possible) != shape_values(scenarios):  # a value that goes with nothing is a mistake
         possible = []
-    return _without([_predicted(point, progress) for point in _counted(possible, progress)], [*filter(None, faults)])
+    return _without(
+        [_predicted(point, progress) for point in _counted(possible, progress)], [*filter(None, faults)]
+    )
 
 
 def predict_best(scenarios: Sequence[Scenario], progress: Progress | None = None) -> list[Prediction]:

@@ -15,12 +15,12 @@ from emulator.transforms.measured import as_recorded
 
 
 class PhaseCost(Struct, frozen=True):
-    seconds: float | None
-    """Its share of the replayed step's critical path."""
-    busy_seconds: float | None
-    host_seconds: float | None
-    device_seconds: float | None
     flops: float | None
+    seconds: float | None = None
+    """Its share of the replayed step's critical path."""
+    busy_seconds: float | None = None
+    host_seconds: float | None = None
+    device_seconds: float | None = None
 
 
 class LayerCost(Struct, frozen=True):
@@ -85,11 +85,14 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     working, phases = [row for row in primitives if not row.name.startswith(UNEXPLAINED)], {}
     for name in get_args(Phase):
         if rows := [row for row in working if row.phase == name]:
-            host, device = sum(sum(row.host_seconds) for row in rows), sum(sum(row.device_seconds) for row in rows)
-            times = (run.phases[name].seconds, run.phases[name].busy_seconds, host, device) if run else (None,) * 4
-            phases[name] = PhaseCost(*times, sum(row.flops for row in rows) or None)
+            host, device = (
+                sum(sum(row.host_seconds) for row in rows),
+                sum(sum(row.device_seconds) for row in rows),
+            )
+            times = (run.phases[name].seconds, run.phases[name].busy_seconds, host, device) if run else ()
+            phases[name] = PhaseCost(sum(row.flops for row in rows) or None, *times)
     if run and (waited := run.phases.get(UNEXPLAINED)):
-        phases[UNEXPLAINED] = PhaseCost(waited.seconds, waited.busy_seconds, None, None, None)
+        phases[UNEXPLAINED] = PhaseCost(None, waited.seconds, waited.busy_seconds)
     return TraceSummary(
         name=trace.name,
         origin=trace.origin,
@@ -132,14 +135,19 @@ def _layers(rows: list[Primitive], timed: bool) -> list[LayerCost]:
             flops[row.layer or row.name] += row.flops
     cost = seconds if timed else flops
     total, ranked = sum(cost.values()), sorted(filter(cost.get, cost), key=lambda name: -cost[name])
-    return [LayerCost(name, seconds[name] if timed else None, flops[name] or None, cost[name] / total) for name in ranked]
+    return [
+        LayerCost(name, seconds[name] if timed else None, flops[name] or None, cost[name] / total)
+        for name in ranked
+    ]
 
 
 def _collectives(rows: tuple[Primitive, ...]) -> Iterator[CollectiveCost]:
     groups = defaultdict(list)
     for row in rows:
         if sent := row.collective:
-            groups[sent.op, row.owner == "model"].append((sent.bytes, sum(row.device_seconds), sent.peer_wait_seconds))
+            groups[sent.op, row.owner == "model"].append(
+                (sent.bytes, sum(row.device_seconds), sent.peer_wait_seconds)
+            )
     for (op, kept), group in groups.items():
         size, seconds, waited = map(sum, zip(*group, strict=True))
         yield CollectiveCost(op, len(group), size or None, max(0.0, seconds - waited), waited, kept)

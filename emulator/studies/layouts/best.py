@@ -15,7 +15,9 @@ _MOST_OTHERS = 4
 _REACH = 1.5
 """A layout that takes this many times as long as the best is no alternative."""
 _DOUBT = 0.1
-_STOPPED_EARLY = "The search stopped early, and a faster layout may exist. Give --framework or --tp to narrow it."
+_STOPPED_EARLY = (
+    "The search stopped early, and a faster layout may exist. Give --framework or --tp to narrow it."
+)
 
 
 def best_prediction(scenario: Scenario) -> Prediction:

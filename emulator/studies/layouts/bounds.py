@@ -104,7 +104,9 @@ class Bounds:
         """This is zero for a model that is taken whole."""
         known = decoder or memory_use(setup.job, setup.constants.overhead)
         self.usable = usable_bytes(setup.job, setup.constants.overhead) if known else math.inf
-        if decoder and shortens and space.full.tuning == "full":  # or else backward stops short in the first block
+        if (
+            decoder and shortens and space.full.tuning == "full"
+        ):  # or else backward stops short in the first block
             self._short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
         self._pass_rows, self._weight_rows = _rows(decoder, self._short), _rows(decoder, decoder)
         self._copies = tuple(map(self._pass_rows.count, range(self._short.layers if self._short else 0)))
@@ -127,7 +129,9 @@ class Bounds:
             share = _BATCH_SLACK * size / largest / ranks
             passes = PassCosts(whole.forward * share, whole.backward * share, 0.0, 0.0)
         if layout.offload is None:
-            return Bound(space.global_batch * layout.tp * layout.cp / space.gpus * (passes.forward + passes.backward))
+            return Bound(
+                space.global_batch * layout.tp * layout.cp / space.gpus * (passes.forward + passes.backward)
+            )
         joined = self._joined(self._joining(layout))
         # Where the stages lie otherwise than `_membership` has them, the mean rank gives the floor.
         placed = self.layers and layout.pp_schedule not in (None, "dualpipe-v") and not space.full.mtp
@@ -200,7 +204,7 @@ class Bounds:
     def _joining(self, layout: Layout) -> Layout:
         """Keeps only what decides the weights' costs. Context ranks share weights as replicas do."""
         spans_nodes = layout.tp * layout.cp > self.space.machine.node_gpus
-        return layout._replace(
+        return layout.but(
             batch_per_gpu=1 if self.layers else layout.batch_per_gpu,
             accumulation=1,
             cp=layout.cp if spans_nodes and layout.sharding == "hybrid" else 1,
@@ -236,10 +240,14 @@ class Bounds:
 
     def _make_joined(self, layout: Layout) -> _Joined:
         job = self._probe(self._traced(layout)._replace(offload=layout.offload), False)
-        job = job.with_strategy(sharding=layout.sharding or "full", overlap=layout.overlap).with_habits(sync="step")
+        job = job.with_strategy(sharding=layout.sharding or "full", overlap=layout.overlap).with_habits(
+            sync="step"
+        )
         staged = as_run(replace(job, pipeline=Pipeline(ranks=layout.pp)))
         rank = Rank(staged, Host(World(), depth=LEAST_DEPTH))
-        table = np.sum([blocks.weight_costs(hooks, self.layers)[self._weight_rows] for hooks in rank.hooks[0]], axis=0)
+        table = np.sum(
+            [blocks.weight_costs(hooks, self.layers)[self._weight_rows] for hooks in rank.hooks[0]], axis=0
+        )
         rank.world.run(rank.finish(job.habits.optimizer))
         path = Run(rank.main.last.end, [], rank.main.last, ()).critical_path
         rank.close()

@@ -66,9 +66,13 @@ def _distance(layout: Layout, own: Layout) -> int:
     return len(changed) - ("batch_per_gpu" in changed and not layout.recompute)
 
 
-def _best(search: Search, full: Completed, limit: float = math.inf, among: Filter | None = None) -> Found | None:
+def _best(
+    search: Search, full: Completed, limit: float = math.inf, among: Filter | None = None
+) -> Found | None:
     own, fastest = Layout.of(full), search.fastest(limit, among)
-    return fastest and search.choice(fastest, among, lambda layout: _distance(layout, own) + layout.complexity)
+    return fastest and search.choice(
+        fastest, among, lambda layout: _distance(layout, own) + layout.complexity
+    )
 
 
 def ways_to_fit(p: Prediction) -> list[Remedy]:

@@ -55,7 +55,11 @@ def promises(p: Prediction, least: float) -> Iterator[Promise]:
 
     for fields in (fields for fields, most in _kinds(p, own).items() if most >= least):
         space = Space.around(p.asked, own, fields, setup)
-        forms = (form for form in space.leaves(space.roots()) if getattr(form, fields[0]) != getattr(own, fields[0]))
+        forms = (
+            form
+            for form in space.leaves(space.roots())
+            if getattr(form, fields[0]) != getattr(own, fields[0])
+        )
         # The floors do not see where small micro-batches wait for the host.
         forms = (form for form in forms if 0.5 <= form.batch_per_gpu / own.batch_per_gpu <= 8)
         gains = {form: saved for form in forms if (saved := gain(form)) > 0}

@@ -39,8 +39,12 @@ class Gaps:
     def note_step(self, layout: Layout, estimate: Estimate, floor: float) -> None:
         gap = max(0.0, estimate.step_seconds - floor)
         offload = estimate.phases["offload"].seconds if "offload" in estimate.phases else 0.0
-        waiting = min(gap, max(0.0, estimate.resources["host"] - offload - _USUAL_HOST * estimate.step_seconds))
-        for group, seconds in (dict.fromkeys(_groups(layout), gap - waiting) | {_launching(layout): waiting}).items():
+        waiting = min(
+            gap, max(0.0, estimate.resources["host"] - offload - _USUAL_HOST * estimate.step_seconds)
+        )
+        for group, seconds in (
+            dict.fromkeys(_groups(layout), gap - waiting) | {_launching(layout): waiting}
+        ).items():
             self._seconds[group] = min(seconds, self._seconds.get(group, seconds))
 
     def note_memory(self, layout: Layout, gap: float) -> None:

@@ -45,6 +45,9 @@ class Layout(NamedTuple):
         given: dict[str, Any] = {name: getattr(full, name) for name in cls._fields}
         return cls(**given)._replace(offload=full.offloaded_state)
 
+    def but(self, **changes: Any) -> Layout:
+        return self._replace(**changes)
+
     def decided(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
 
@@ -52,7 +55,7 @@ class Layout(NamedTuple):
     def root(self) -> Layout:
         """Keeps the framework, the strategy and how each layer is split."""
         later = ("sharding", "overlap", "offload", "pp_schedule", "virtual_stages", "recompute")
-        return self._replace(pp=1, batch_per_gpu=1, accumulation=1, **dict.fromkeys(later))
+        return self.but(pp=1, batch_per_gpu=1, accumulation=1, **dict.fromkeys(later))
 
     @property
     def degrees(self) -> tuple[int, ...]:

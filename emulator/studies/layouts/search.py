@@ -29,7 +29,9 @@ _EXACT, _MOST = 0.25, 8
 """In multiples of that effort: a search guesses nothing until it has spent the first, and gives up at the second."""
 _ROOMY = 0.9
 """A floor on memory below this share of what is usable nearly always means a fit."""
-_NO_LAYOUT = "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
+_NO_LAYOUT = (
+    "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
+)
 Filter = Callable[[Layout], bool]
 Points = Callable[[Layout], int]
 
@@ -83,7 +85,9 @@ class Search:
                 resolve(self.space.asked)  # which names the nearest that can exist
             raise self._errors[0] if self._errors else InputError(_NO_LAYOUT)
 
-    def choice(self, fastest: Found, among: Filter | None = None, points: Points = attrgetter("complexity")) -> Found:
+    def choice(
+        self, fastest: Found, among: Filter | None = None, points: Points = attrgetter("complexity")
+    ) -> Found:
         """Gives the layout to recommend, which may be a little slower in order to be safer or simpler."""
         most = FOR_ROOM * fastest.seconds
         safe = self.fastest(most, among, roomy=True) if fastest.estimate.close_call else fastest
@@ -91,7 +95,11 @@ class Search:
         return self.fastest(limit, among, bool(safe), points) or fastest
 
     def fastest(
-        self, limit: float = math.inf, among: Filter | None = None, roomy: bool = False, points: Points | None = None
+        self,
+        limit: float = math.inf,
+        among: Filter | None = None,
+        roomy: bool = False,
+        points: Points | None = None,
     ) -> Found | None:
         """Finds the fastest layout that fits and takes under `limit` seconds a step.
 
@@ -106,7 +114,9 @@ class Search:
                 # A branch has no micro-batch until it has a kind of recomputation, so it cannot be judged before.
                 wanted = self.floors[layout] < limit and (not among or not layout.recompute or among(layout))
                 if wanted and (seconds := self._ranked(layout, self.spent - started)) < limit:
-                    heapq.heappush(heap, (seconds * PER_POINT ** (points(layout) if points else 0), next(order), layout))
+                    heapq.heappush(
+                        heap, (seconds * PER_POINT ** (points(layout) if points else 0), next(order), layout)
+                    )
 
         push(self.floors)
         while heap:

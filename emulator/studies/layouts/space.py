@@ -53,7 +53,9 @@ class Space:
     `setup` is that of any question about the same model on the same machine, if one is at hand.
     """
 
-    def __init__(self, asked: Scenario, choices: Mapping[str, Any] | None = None, setup: Setup | None = None) -> None:
+    def __init__(
+        self, asked: Scenario, choices: Mapping[str, Any] | None = None, setup: Setup | None = None
+    ) -> None:
         self.asked = asked = pin_baseline(asked)
         given = {name: (value,) for name, value in asked.given().items()}
         if asked.offload:  # offloaded activations stay as they are, whatever else is offloaded
@@ -108,7 +110,10 @@ class Space:
     def efficient_batch(self, layout: Layout) -> int:
         """Gives a micro-batch that takes no longer for each sample than any under a branch."""
         own = (child for child in self._under[layout.root] if child.cp == layout.cp)
-        return max((child.batch_per_gpu if child.offload else self.efficient_batch(child) for child in own), default=1)
+        return max(
+            (child.batch_per_gpu if child.offload else self.efficient_batch(child) for child in own),
+            default=1,
+        )
 
     def children(self, layout: Layout) -> Iterable[Layout]:
         """A whole layout has none. Children have the least offload and recomputation: `heavier` has more."""
@@ -118,9 +123,11 @@ class Space:
             return self._batches(layout._replace(recompute=self.recomputations(layout)[0]), self.global_batch)
         if layout.pp > 1 and layout.pp_schedule is None:
             return self._schedules(layout)
-        undecided = {name: values for name, values in self._details(layout).items() if getattr(layout, name) is None}
+        undecided = {
+            name: values for name, values in self._details(layout).items() if getattr(layout, name) is None
+        }
         ways = (dict(zip(undecided, values, strict=True)) for values in product(*undecided.values()))
-        return [layout._replace(**way) for way in ways if way]
+        return [layout.but(**way) for way in ways if way]
 
     def is_whole(self, layout: Layout) -> bool:
         scheduled = layout.recompute and (layout.pp == 1 or layout.pp_schedule)
@@ -204,7 +211,13 @@ class Space:
     def _is_possible(self, layout: Layout) -> bool:
         assert self.decoder
         sequence, overlap = bool(layout.sequence_parallel), all(self._details(layout)["tp_overlap"])
-        split = Split(tensor=layout.tp, sequence_parallel=sequence, tensor_overlap=overlap, context=layout.cp, expert=layout.ep)
+        split = Split(
+            tensor=layout.tp,
+            sequence_parallel=sequence,
+            tensor_overlap=overlap,
+            context=layout.cp,
+            expert=layout.ep,
+        )
         try:
             check_split(self.decoder, self.length, split)
         except InputError:
@@ -241,11 +254,17 @@ class Space:
         sizes = divisors(share)
         if self.decoder:  # what is sent for every micro-batch keeps getting cheaper for longer
             resends = layout.pp == 1 and "gradients" in STRATEGIES[layout.strategy].shards
-            most = _LARGEST_ACTIVATION * layout.cp * (4 if resends else 1) // (self.length * self.decoder.hidden)
+            most = (
+                _LARGEST_ACTIVATION * layout.cp * (4 if resends else 1) // (self.length * self.decoder.hidden)
+            )
             sizes = [size for size in sizes if size <= max(most, 1)]
-        if "cp" not in self.choices:  # two context ranks on two samples do what two replicas do, and send more
+        if (
+            "cp" not in self.choices
+        ):  # two context ranks on two samples do what two replicas do, and send more
             sizes = [size for size in sizes if math.gcd(size, layout.cp) == 1]
-        cuts = ((size, share // size) for size in sorted(self._open("batch_per_gpu", *sizes)) if share % size == 0)
+        cuts = (
+            (size, share // size) for size in sorted(self._open("batch_per_gpu", *sizes)) if share % size == 0
+        )
         return [
             layout._replace(batch_per_gpu=size, accumulation=count)
             for size, count in cuts
@@ -269,7 +288,9 @@ class Space:
         return [offload for offload in possible if offload in offloads]
 
     def recomputations(self, layout: Layout) -> list[str]:
-        kinds = self._open("recompute", *(self.stack(layout).recomputations if self.full.is_language else RECOMPUTE))
+        kinds = self._open(
+            "recompute", *(self.stack(layout).recomputations if self.full.is_language else RECOMPUTE)
+        )
         return [kind for kind in RECOMPUTE if kind in kinds]
 
     def _details(self, layout: Layout) -> dict[str, Sequence[bool]]:
@@ -287,13 +308,14 @@ class Space:
 
     def _with_forced(self, layout: Layout) -> Layout:
         """Decides the details that have only one value, so that the floors can count on it."""
-        forced: dict[str, Any] = {name: own[0] for name, own in self._details(layout).items() if len(own) == 1}
-        return layout._replace(**forced)
+        return layout.but(**{name: own[0] for name, own in self._details(layout).items() if len(own) == 1})
 
     def _schedules(self, layout: Layout) -> Iterator[Layout]:
         """GPipe has 1F1B's bubble and needs more memory. The floors cannot rank a trace's looped schedules."""
         stack, named, layers = self.stack(layout), "pp_schedule" in self.choices, self.full.layers or 0
-        looped = ["interleaved", *["zero-bubble"] * stack.zero_bubble] * bool(self.decoder or self.asked.virtual_stages)
+        looped = ["interleaved", *["zero-bubble"] * stack.zero_bubble] * bool(
+            self.decoder or self.asked.virtual_stages
+        )
         rounds = round_size(layout.pp, layout.accumulation) or 0
         loops = rounds == layout.pp if stack.limits.whole_rounds else rounds >= (1 if named else layout.pp)
         for per_rank in self._open("virtual_stages", *range(1, _MOST_VIRTUAL_STAGES + 1)):
@@ -327,7 +349,9 @@ class Space:
     def changes(self, layout: Layout) -> dict[str, Any]:
         """Gives the fewest fields that turn the question into this layout."""
         scenario = self.scenario(layout)
-        changes = {name: value for name, value in vars(scenario).items() if value != getattr(self.asked, name)}
+        changes = {
+            name: value for name, value in vars(scenario).items() if value != getattr(self.asked, name)
+        }
         wanted = self.completed(scenario)
         for name in sorted(changes, key=lambda name: (name != "accumulation", name == "strategy")):
             others = {other: value for other, value in changes.items() if other != name}

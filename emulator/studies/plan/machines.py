@@ -12,7 +12,11 @@ from emulator.studies.plan.result import BreakEven, Limits, Option, Verdict
 
 
 def verdicts(
-    offers: Sequence[Offer], options: list[Option], allowed: list[Option], limits: Limits, left_out: dict[str, Counter[str]]
+    offers: Sequence[Offer],
+    options: list[Option],
+    allowed: list[Option],
+    limits: Limits,
+    left_out: dict[str, Counter[str]],
 ) -> tuple[Verdict, ...]:
     """Gives the best machine first. `allowed` are the options within the limits, the recommended one first."""
     own = {offer.name: [option for option in options if option.machine == offer.name] for offer in offers}
@@ -27,7 +31,9 @@ def verdicts(
         even = _break_even(offer, _timely(own[offer.name], limits), rented)
         found.append(Verdict(offer, "recommended" if best in allowed[:1] else cause, best, even))
     last = (math.inf, math.inf)
-    return tuple(sorted(found, key=lambda own: (own.best not in allowed, limits.rank(own.best) if own.best else last)))
+    return tuple(
+        sorted(found, key=lambda own: (own.best not in allowed, limits.rank(own.best) if own.best else last))
+    )
 
 
 def _nearest(own: list[Option], limits: Limits) -> tuple[str, Option]:

@@ -49,7 +49,9 @@ def search_layouts(axes: Axes, limits: Limits, progress: Progress | None = None)
         search.check_possible()
         larger = on_more_gpus(space.asked, space.full, any_layout=True)
     gpu, rate = space.setup.job.workload.gpu.label, rent(space.full, 1.0) or 0.0
-    options = {found.layout: Option.of(gpu, rate, found.asked, found.estimate, searched=True) for found in ranked}
+    options = {
+        found.layout: Option.of(gpu, rate, found.asked, found.estimate, searched=True) for found in ranked
+    }
     return Plan(
         recommended=chosen and options[chosen.layout],
         too_close=tuple(options[found.layout] for found in ranked if chosen and _too_close(found, chosen)),

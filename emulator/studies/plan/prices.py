@@ -117,7 +117,9 @@ def _currency(file: _File, document: Document) -> str:
         own = split_money(_settled(getattr(entry, key) or 0, key, document))[1]
         if not same_currency(own, currency):
             cause = f"this price is in {own}, and others are in {currency}."
-            raise InputError(f"{cause} Give them all in one currency.", document.where("machines", index, key))
+            raise InputError(
+                f"{cause} Give them all in one currency.", document.where("machines", index, key)
+            )
         currency = currency or own
     return currency
 

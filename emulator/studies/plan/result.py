@@ -68,14 +68,18 @@ class Option:
     """It is kept where the layout was searched."""
 
     @classmethod
-    def of(cls, machine: str, rate: float, asked: Scenario, answer: Estimate, searched: bool = False) -> Option:
+    def of(
+        cls, machine: str, rate: float, asked: Scenario, answer: Estimate, searched: bool = False
+    ) -> Option:
         """`rate` is what a second costs."""
         total = answer.epoch.total_seconds(asked.epochs) if answer.epoch else None
         if total and (asked.method or asked.schedule):  # a what-if can change from epoch to epoch
             total = predict_scenario(asked).total_seconds
         failures = failures_of(answer.setup, total, answer.step_seconds)
         seconds = (total or answer.step_seconds) / (failures.goodput if failures else 1.0)
-        return cls(machine, answer.setup.scenario.gpus, seconds, rate * seconds, asked, answer if searched else None)
+        return cls(
+            machine, answer.setup.scenario.gpus, seconds, rate * seconds, asked, answer if searched else None
+        )
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -89,7 +93,9 @@ class Option:
 
     def to_dict(self) -> dict[str, Any]:
         factors = dict(zip(("", "_low", "_high"), (1.0, *self.spread), strict=True))
-        figures = {name + end: getattr(self, name) * factors[end] for name in ("seconds", "cost") for end in factors}
+        figures = {
+            name + end: getattr(self, name) * factors[end] for name in ("seconds", "cost") for end in factors
+        }
         return {"machine": self.machine, **figures, "prediction": self.prediction.to_dict()}
 
     @property
@@ -188,10 +194,15 @@ class Plan:
         """Gives the plain data that `--json` prints."""
         best, layouts = None, self.layouts
         if self.recommended and (answer := self.answer):
-            best = self._record(self.recommended) | {"prediction": answer.to_dict(), "launch": launch_of(answer)}
+            best = self._record(self.recommended) | {
+                "prediction": answer.to_dict(),
+                "launch": launch_of(answer),
+            }
         others = {name: list(map(self._record, getattr(self, name))) for name in ("too_close", "frontier")}
         if layouts:
-            searched = {name: getattr(layouts, name) for name in ("simulated", "least_step_seconds", "more_gpus")}
+            searched = {
+                name: getattr(layouts, name) for name in ("simulated", "least_step_seconds", "more_gpus")
+            }
             counts = {"candidates": layouts.considered, **searched, "left_out": self.left_out}
             return {"goal": "fastest", "recommended": best, **others, **counts}
         return {

@@ -94,10 +94,14 @@ def _by_batch(candidate: Candidate, limits: Limits, left_out: Counter[str]) -> I
     pace = min(paces, default=math.inf)
     for strategy in candidate.fallbacks if cramped else ():
         sharded = candidate._replace(scenario=candidate.scenario.updated(strategy=strategy), fallbacks=())
-        yield from (own for own in _by_batch(sharded, limits, left_out) if own.seconds * FOR_SIMPLICITY < pace)
+        yield from (
+            own for own in _by_batch(sharded, limits, left_out) if own.seconds * FOR_SIMPLICITY < pace
+        )
 
 
-def _searched(offer: Offer, asked: Scenario, others: Sequence[Option], limits: Limits, left_out: Counter[str]) -> list[Option]:
+def _searched(
+    offer: Offer, asked: Scenario, others: Sequence[Option], limits: Limits, left_out: Counter[str]
+) -> list[Option]:
     """Gives the best layout on this machine, unless the floors show that the machine's other sizes are far better."""
     space = Space(asked)
     if space.global_batch > (limits.max_global_batch or math.inf):
@@ -116,11 +120,18 @@ def _searched(offer: Offer, asked: Scenario, others: Sequence[Option], limits: L
     return []
 
 
-def _cramped(setups: Sequence[Candidate], options: Sequence[Option], axes: Axes) -> Iterator[tuple[Offer, Scenario]]:
+def _cramped(
+    setups: Sequence[Candidate], options: Sequence[Option], axes: Axes
+) -> Iterator[tuple[Offer, Scenario]]:
     """Gives, for each machine and GPU count on which nothing fitted, its smallest batch with every remedy open."""
     served, named = {(option.machine, option.gpus) for option in options}, "strategy" in axes
     for offer, asked, batches, _, searched in setups:
-        if batches and not searched and (offer.name, asked.gpus) not in served and (named or asked.strategy == "ddp"):
+        if (
+            batches
+            and not searched
+            and (offer.name, asked.gpus) not in served
+            and (named or asked.strategy == "ddp")
+        ):
             batch = batches[-1] or asked.batch_per_gpu
             yield offer, asked.updated(strategy=asked.strategy if named else None, batch_per_gpu=batch)
 

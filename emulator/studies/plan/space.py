@@ -39,7 +39,10 @@ class Candidate(NamedTuple):
 
 
 def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None) -> list[Candidate]:
-    fixes = {"gpus_per_node": "Use --gpus or --nodes to narrow the search.", "price": "Leave out this or --prices."}
+    fixes = {
+        "gpus_per_node": "Use --gpus or --nodes to narrow the search.",
+        "price": "Leave out this or --prices.",
+    }
     for name in (name for name in fixes if name in axes):
         raise InputError(f"comes from the price file. {fixes[name]}", flag(name))
     found: list[Candidate] = []
@@ -55,10 +58,14 @@ def candidates(offers: Sequence[Offer], axes: Axes, max_global_batch: int | None
     return found
 
 
-def _on_machine(offer: Offer, job: Scenario, named: Sequence[str] | None, most: int | None) -> Iterator[Candidate]:
+def _on_machine(
+    offer: Offer, job: Scenario, named: Sequence[str] | None, most: int | None
+) -> Iterator[Candidate]:
     """`named` are the strategies that were asked for, and `most` is the largest global batch."""
     gpus = job.gpus or 1
-    strategies = [name for name in named or _STRATEGIES if (job.nodes or 1) == 1 or not STRATEGIES[name].one_process]
+    strategies = [
+        name for name in named or _STRATEGIES if (job.nodes or 1) == 1 or not STRATEGIES[name].one_process
+    ]
     if model_of(job).is_language:
         # A larger batch only ever saves time, so a language model gets the largest that is allowed.
         if not (job.global_batch or job.accumulation or (job.batch_per_gpu and not most)):

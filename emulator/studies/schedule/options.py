@@ -61,7 +61,9 @@ def extra_units(trace: Trace) -> list[str]:
             users[tensor].add(row.layer)
     blocks, least = set(repeated_blocks(trace)), trace.parameter_count * _LEAST_UNIT_SHARE
     large = (weight for weight in trace.parameters if trace.tensors[weight.tensor].elements >= least)
-    layers = dict.fromkeys(_parent(weight.name) for weight in large if users[weight.tensor] == {_parent(weight.name)})
+    layers = dict.fromkeys(
+        _parent(weight.name) for weight in large if users[weight.tensor] == {_parent(weight.name)}
+    )
     return [layer for layer in layers if layer in layer_names(trace) and not inside(layer, blocks)]
 
 
@@ -77,11 +79,13 @@ def wrappings(trace: Trace) -> tuple[list[dict[str, bool]], list[dict[str, bool]
 def recomputable(workload: Workload, batch: int) -> Iterator[list[str]]:
     """Gives sets of layers, from stages down to the parts of blocks. Those that free most for their time go first."""
     trace, layers = workload.trace, _callable_layers(workload.trace)
-    blocks = set(repeated_blocks(trace) or (layer for layer in layers if "." not in each))
+    blocks = set(repeated_blocks(trace) or (layer for layer in layers if "." not in layer))
     sizes, (host, device) = workload.sizes(batch)[2], workload.times(batch)
     levels = defaultdict(list)
     for layer in layers:
-        levels[next((depth for depth, outer in enumerate(lineage(layer)) if outer in blocks), None)].append(layer)
+        levels[next((depth for depth, outer in enumerate(lineage(layer)) if outer in blocks), None)].append(
+            layer
+        )
     for level in (_stages(trace), levels[0], levels[1], levels[2]):
         freed: dict[str, float] = defaultdict(float)
         seconds: dict[str, float] = defaultdict(lambda: 1e-12)
@@ -91,6 +95,8 @@ def recomputable(workload: Workload, batch: int) -> Iterator[list[str]]:
             seconds[region.layer] += max(host[rows].sum(), device[rows].sum())
         least = max(freed.values(), default=0.0) / 100
         # Rounding leaves like blocks in the model's order, and the earliest stay freed for longest.
-        worth = {layer: float(f"{size / seconds[layer]:.3g}") for layer, size in freed.items() if size > least}
+        worth = {
+            layer: float(f"{size / seconds[layer]:.3g}") for layer, size in freed.items() if size > least
+        }
         if worth:
             yield sorted(worth, key=lambda layer: -worth[layer])
