@@ -13,7 +13,7 @@ from emulator.transforms.freeze import with_frozen
 
 
 class Event(Enum):
-    """In the order in which they happen."""
+    """The events are listed in the order in which they happen."""
 
     FIT_START = "fit_start"
     EPOCH_START = "epoch_start"
@@ -67,13 +67,13 @@ class State:
     """For the built-in methods and schedules. It is not part of the public API."""
 
     def freeze(self, layers: str) -> None:
-        """As `requires_grad_(False)` on the layers that a name or glob matches."""
+        """Does what `requires_grad_(False)` does to the layers that a name or glob matches."""
         paths = frozenset(matching_layers(self.trace, layers, root=True))
-        names = frozenset(each.name for each in self.trace.parameters if inside(each.name, paths))
+        names = frozenset(weight.name for weight in self.trace.parameters if inside(weight.name, paths))
         self.trace = with_frozen(self.trace, names)
 
     def recompute(self, layers: str) -> None:
-        """As `torch.utils.checkpoint` around each of the layers that a name or glob matches."""
+        """Puts `torch.utils.checkpoint` around each of the layers that a name or glob matches."""
         self.wrapping.recomputed |= frozenset(matching_layers(self.trace, layers))
 
     def scale_time(self, layers: str, factor: float) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 from emulator.common.errors import InputError
@@ -68,9 +68,7 @@ class BlurPool(_Builtin):
     event = Event.FIT_START
 
     def apply(self, event: Event, state: State) -> None:
-        state.trace = with_blur(
-            state.trace, self.replace_convs, self.replace_maxpools, self.blur_first, self.min_channels
-        )
+        state.trace = with_blur(state.trace, *astuple(self))
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class LayerFreezing(_Builtin):
     ranges: ClassVar = {"freeze_start": (0, 0.999), "freeze_level": (0, 1)}
 
     def apply(self, event: Event, state: State) -> None:
-        owners = {each.name: each.name.rpartition(".")[0] or each.name for each in state.trace.parameters}
+        owners = {own.name: own.name.rpartition(".")[0] or own.name for own in state.trace.parameters}
         layers = list(dict.fromkeys(owners.values()))
         share = self.freeze_level * max(0.0, state.progress - self.freeze_start) / (1 - self.freeze_start)
         frozen = set(layers[: int(share * len(layers))])
@@ -97,7 +95,7 @@ class RandAugment(_Builtin):
     depth: int = 2
     severity: int = 9
     ms_per_op: float = 0.4
-    """On 224x224 pixels, and in proportion on others. docs/maintainers/benchmarks.md has its source."""
+    """This is on 224x224 pixels, and in proportion on others. docs/maintainers/benchmarks.md has its source."""
     event = Event.EPOCH_START  # it runs in the loader, so before anything shrinks the images
     ranges: ClassVar = {"depth": (0, 100), "severity": (0, 30), "ms_per_op": (0, 1e4)}
 
@@ -152,9 +150,8 @@ class Checkpointing(_Builtin):
     def apply(self, event: Event, state: State) -> None:
         layers = matching_layers(state.trace, self.layers) if self.layers else state.wrapping.blocks
         if not layers:
-            raise InputError(
-                f"{state.trace.name} has no repeated blocks. Name the layers, as in checkpointing:layers=GLOB."
-            )
+            fix = "Name the layers, as in checkpointing:layers=GLOB."
+            raise InputError(f"{state.trace.name} has no repeated blocks. {fix}")
         state.wrapping.recomputed |= frozenset(layers[:: self.every])
 
 
@@ -165,9 +162,8 @@ class CompressGradients(_Builtin):
     event = Event.AFTER_BACKWARD
 
     def apply(self, event: Event, state: State) -> None:
-        trace = state.trace
-        if any(trace.tensors[each.tensor].dtype in ("fp32", "fp64") for each in trace.parameters):
-            state.compress_gradients = True
+        types = {state.trace.tensors[weight.tensor].dtype for weight in state.trace.parameters}
+        state.compress_gradients |= bool(types & {"fp32", "fp64"})
 
 
 @dataclass(frozen=True)
@@ -179,7 +175,7 @@ class Fuse(_Builtin):
 
     def apply(self, event: Event, state: State) -> None:
         layers = matching_layers(state.trace, self.layers, root=True)
-        state.trace = with_fusion(state.trace, frozenset((each, True) for each in layers))[0]
+        state.trace = with_fusion(state.trace, frozenset((layer, True) for layer in layers))[0]
 
 
 METHODS: dict[str, type[Method]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ _WRAPPERS = ("recompute", "bucket_boundary", "shard_unit")
 
 
 def assignments(trace: Trace, schedule: Schedule) -> dict[str, dict[str, Any]]:
-    """By directive: the layers that the schedule names, and what it says of each."""
+    """Gives, for each directive, the layers that the schedule names, and what it says of each."""
     assigned: dict[str, dict[str, Any]] = {name: {} for name in DIRECTIVES}
     for entry in schedule.entries:
         try:
@@ -39,7 +39,7 @@ def assignments(trace: Trace, schedule: Schedule) -> dict[str, dict[str, Any]]:
 
 
 def _nearest(values: Mapping[str, Any], layer: str) -> Any:
-    return next((values[each] for each in lineage(layer) if each in values), None)
+    return next((values[outer] for outer in lineage(layer) if outer in values), None)
 
 
 class Scheduled(Method):
@@ -62,41 +62,44 @@ class Scheduled(Method):
             trace, sets = with_fusion(state.trace, pairs["fuse"])
             step = "precision" if pairs["precision"] else "layout"
             trace = _per_kernel(
-                state.trace, *(pairs[n] for n in ("fuse", "precision", "layout", "time_scale"))
+                state.trace, pairs["fuse"], pairs["precision"], pairs["layout"], pairs["time_scale"]
             )
-            forward = {each.id for each in trace.primitives if each.phase == "forward"} if sets else set()
-            for members in ([m for m in sets[key] if m in leaves] for key in sets if key in forward):
+            # What is said of any layer of a fused set goes to its first.
+            for key in (row.id for row in trace.primitives if row.id in sets and row.phase == "forward"):
+                members = [layer for layer in sets[key] if layer in leaves]
                 for values in (assigned[name] for name in ("freeze", *_WRAPPERS)):
-                    if said := [values[each] for each in members if each in values]:
+                    if said := [values[layer] for layer in members if layer in values]:
                         values[members[0]] = said[-1]
             step = "freeze"
-            names = frozenset(p.name for p in trace.parameters if _nearest(assigned["freeze"], p.name))
+            names = frozenset(own.name for own in trace.parameters if _nearest(assigned["freeze"], own.name))
             state.trace = with_frozen(trace, names)
             step = "recompute"
             wrapping.recomputed = _recomputed(wrapping.recomputed, assigned["recompute"])
         except InputError as error:
-            where = next(each.where for each in self.schedule.entries if step in dict(each.directives))
+            where = next(entry.where for entry in self.schedule.entries if step in dict(entry.directives))
             raise InputError(f"{step}: {error.message}", where) from None
         if any(assigned["freeze"].values()) and not names:
             state.warnings.append("The layers that the schedule freezes have no parameters of their own.")
         wrapping.bucket_mb = self.schedule.bucket_mb
-        wrapping.bucket_boundaries = frozenset(
-            key for key, value in assigned["bucket_boundary"].items() if value
-        )
+        wrapping.bucket_boundaries = frozenset(_chosen(assigned["bucket_boundary"]))
         if units := assigned["shard_unit"]:
-            left_out = [each for each in wrapping.blocks if not inside(each, units)]
-            wrapping.shard_units = (*left_out, *(key for key, value in units.items() if value))
+            left_out = (block for block in wrapping.blocks if not inside(block, units))
+            wrapping.shard_units = (*left_out, *_chosen(units))
+
+
+def _chosen(said: Mapping[str, bool]) -> list[str]:
+    return [layer for layer, value in said.items() if value]
 
 
 def _recomputed(already: frozenset[str], said: Mapping[str, bool]) -> frozenset[str]:
-    kept = {layer for layer, value in said.items() if not value}
-    layers = frozenset(each for each in already if not inside(each, kept)) | (said.keys() - kept)
+    kept = said.keys() - _chosen(said)
+    layers = frozenset(layer for layer in already if not inside(layer, kept)).union(_chosen(said))
     for layer in sorted(kept):
         if outer := outermost(layer, layers):
-            raise InputError(
-                f"{layer!r} cannot be left out, as it lies inside {outer!r}, which is recomputed as a whole. "
-                "Name the parts to recompute instead."
+            cause = (
+                f"{layer!r} cannot be left out, as it lies inside {outer!r}, which is recomputed as a whole."
             )
+            raise InputError(f"{cause} Name the parts to recompute instead.")
     return layers
 
 
@@ -109,17 +112,13 @@ def _per_kernel(trace: Trace, fuse: Pairs, precision: Pairs, layout: Pairs, time
 
     def said(values: Mapping[str, Any], primitive: Primitive) -> Any:
         members = sets.get(primitive.id if primitive.partner is None else primitive.partner, ())
-        named = [values[each] for each in members if each in values and each in leaves]
+        named = [values[layer] for layer in members if layer in values and layer in leaves]
         return named[-1] if named else _nearest(values, primitive.layer)
 
+    def scaled(row: Primitive) -> Primitive:
+        factor = None if row.phase in ("load", "optimizer") else said(scales, row)
+        return row if factor is None else replace(row, time_scale=row.time_scale * factor)
+
     if precisions or layouts:
-        trace = with_forms(trace, lambda each: said(precisions, each), lambda each: said(layouts, each))
-    if not scales:
-        return trace
-    primitives = tuple(
-        each
-        if each.phase in ("load", "optimizer") or (factor := said(scales, each)) is None
-        else replace(each, time_scale=each.time_scale * factor)
-        for each in trace.primitives
-    )
-    return replace(trace, primitives=primitives)
+        trace = with_forms(trace, partial(said, precisions), partial(said, layouts))
+    return replace(trace, primitives=tuple(map(scaled, trace.primitives))) if scales else trace

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from emulator.common import units
 from emulator.common.documents import Document, Key, parse_yaml
@@ -33,6 +32,10 @@ def _choice(noun: str, *names: str) -> Callable[[object], str]:
     return lambda value: choose(noun, _SYNONYMS.get(fold(value), value), names)
 
 
+def _number(low: float, high: float) -> Callable[[object], float]:
+    return lambda value: units.within(units.parse_number(value), low, high)
+
+
 def _precision(value: object) -> str:
     if cause := _WHOLE_MODEL.get(name := fold(value)):
         raise InputError(f"{name} cannot be set for one layer: {cause}. Use --precision {name}.")
@@ -43,20 +46,18 @@ DIRECTIVES: dict[str, Callable[[object], Any]] = {
     "precision": _precision,
     "layout": _choice("layout", "contiguous", "channels-last"),
     **dict.fromkeys(("freeze", "recompute", "fuse", "bucket_boundary", "shard_unit"), units.parse_yes_no),
-    "time_scale": lambda value: units.within(units.parse_number(value), 0, 1e6),
+    "time_scale": _number(0, 1e6),
 }
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     layers: str
     """A name or a glob."""
     directives: tuple[tuple[str, Any], ...]
     where: str
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     entries: tuple[Entry, ...] = ()
     bucket_mb: float | None = None
 
@@ -74,19 +75,16 @@ def parse_schedule(document: Document) -> Schedule:
     document.check_format("schedule", VERSION)
     data = {} if document.data is None else document.data
     if not isinstance(data, dict) or len(data) > MAX_ENTRIES:
+        example = "`fc: {freeze: true}`"
         raise InputError(
-            f"must map up to {MAX_ENTRIES:,} layers to directives, like `fc: {{freeze: true}}`.",
-            document.name,
+            f"must map up to {MAX_ENTRIES:,} layers to directives, like {example}.", document.name
         )
-    reader = _Reader(document)
-    entries, bucket_mb = [], None
+    reader, entries, bucket_mb = _Reader(document), [], None
     for key, value in data.items():
         if fold(key) == "patterns" or (fold(key) == "version" and not isinstance(value, dict)):
             continue
         if fold(key) == "bucketmb":
-            bucket_mb = reader.value(
-                lambda size: units.within(units.parse_number(size), 1e-6, 1e9), value, (key,)
-            )
+            bucket_mb = reader.value(_number(1e-6, 1e9), value, (key,))
         elif _misspelt_section(key, value):
             raise unknown_name("key", key, _SECTIONS, document.where(key))
         else:
@@ -95,16 +93,13 @@ def parse_schedule(document: Document) -> Schedule:
 
 
 def _misspelt_section(key: str, value: object) -> bool:
-    """Nearly one of the top level's own keys, and not holding directives as a layer of that name would."""
+    """Tells whether a key is nearly one of the top level's own, and holds no directives as a layer would."""
     known = {fold(name) for name in (*DIRECTIVES, "pattern")}
-    layer = value is None or (
-        isinstance(value, dict) and (not value or not known.isdisjoint(map(fold, value)))
-    )
+    layer = value in (None, {}) or (isinstance(value, dict) and not known.isdisjoint(map(fold, value)))
     return not layer and bool(nearest(key, _SECTIONS))
 
 
-@dataclass(frozen=True)
-class _Given:
+class _Given(NamedTuple):
     """A value as written. In a pattern, a word that its directive does not take names a parameter."""
 
     value: object
@@ -157,7 +152,7 @@ class _Reader:
         return {name: self.value(DIRECTIVES[name], value.value, value.path) for name, value in given.items()}
 
     def group(self, body: object, path: Path, chain: tuple[str, ...]) -> dict[str, _Given]:
-        """Its pattern's directives with the parameters filled in, then its own."""
+        """Gives a group's own directives, over those of its pattern with the parameters filled in."""
         own: dict[str, _Given] = {}
         for key, value in self.mapping(body, path, "time_scale: 0.5").items():
             name = self.name("directive", key, {**DIRECTIVES, "pattern": None, "params": None}, (*path, key))

@@ -25,7 +25,6 @@ from emulator.trace.schema import Trace
 MAX_METHODS = 32
 MAX_PASSES = 64
 
-_OWN = re.compile(r"(.+?\.py)(?::(\w*)(?::(.*))?)?", re.DOTALL)
 _READERS: dict[str, Callable[[str], object]] = {
     "bool": units.parse_yes_no,
     "int": units.parse_count,
@@ -43,7 +42,7 @@ def make_methods(specs: Sequence[object]) -> list[Method]:
     if len(specs) > MAX_METHODS:
         raise InputError(f"at most {MAX_METHODS} methods go together. Give fewer.", "--method")
     try:
-        return [_from_text(each) if isinstance(each, str) else _checked(each) for each in specs]
+        return [_from_text(spec) if isinstance(spec, str) else _checked(spec) for spec in specs]
     except InputError as error:
         raise error.at("--method") from error.__cause__
 
@@ -52,15 +51,14 @@ def _checked(method: object) -> Method:
     if isinstance(method, type):
         raise InputError(f"{method.__name__} is a class. Give an instance: {method.__name__}().")
     if not all(callable(getattr(method, name, None)) for name in ("match", "apply")):
-        raise InputError(
-            f"{type(method).__name__} is not a method. Give it match(event, state) and apply(event, state)."
-        )
+        fix = "Give it match(event, state) and apply(event, state)."
+        raise InputError(f"{type(method).__name__} is not a method. {fix}")
     return cast(Method, method)
 
 
 def _from_text(spec: str) -> Method:
     """Code runs only for a `.py` path, which scenario files refuse."""
-    if own := _OWN.fullmatch(spec):
+    if own := re.fullmatch(r"(?s)(.+?\.py)(?::(\w*)(?::(.*))?)?", spec):
         path, name, arguments = own[1], own[2], own[3] or ""
         defined = vars(_module(path, read_text(path)))
         classes = [key for key, value in defined.items() if hasattr(value, "apply") and value is not Method]
@@ -95,10 +93,8 @@ def _keywords(kind: type, arguments: str) -> dict[str, Any]:
         if not parameters:
             raise InputError(f"takes no parameters. Leave out {argument[:40]!r}.")
         if not equals:
-            raise InputError(
-                f"{argument[:40]!r} has no value. Write KEY=VALUE, with a point for decimals. "
-                "For several methods, repeat --method."
-            )
+            fix = "Write KEY=VALUE, with a point for decimals. For several methods, repeat --method."
+            raise InputError(f"{argument[:40]!r} has no value. {fix}")
         parameter = parameters[choose("parameter", key, parameters)]
         if parameter.name in keywords:
             raise InputError(f"{parameter.name} is given twice. Keep one.")
@@ -131,7 +127,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def run_methods(methods: Sequence[Method], state: State) -> None:
-    """Every event in turn; at each, the methods in the order given."""
+    """Goes through the events, and at each one through the methods in their order."""
     names = {kind: name for name, kind in METHODS.items()}
     for event in Event:
         for method in methods:
@@ -147,7 +143,9 @@ def _check(state: State, new_trace: bool) -> None:
         raise InputError("state.trace must be a trace with primitives. Assign a changed copy of it.")
     if new_trace:
         check_trace(state.trace)
-        if not all(0 <= p.flops < math.inf and 0 <= p.time_scale < math.inf for p in state.trace.primitives):
+        if not all(
+            0 <= value < math.inf for row in state.trace.primitives for value in (row.flops, row.time_scale)
+        ):
             raise InputError("flops and time_scale must be finite and not negative. Correct them.")
     if not (isinstance(state.passes, int) and 1 <= state.passes <= MAX_PASSES):
         raise InputError(f"state.passes is {state.passes}. Give a whole number from 1 to {MAX_PASSES}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -179,16 +179,19 @@ def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:
 
 
 def _largest_batch(job: Job, used: float, usable: float, overhead: Group) -> int:
-    """Memory is nearly linear in the batch, so secants close in within a few tries."""
-
     def needed(batch: int) -> float:
         other = job.with_batch(size=batch * (job.machine.gpus if job.one_process else 1))
         return _needed(other, peaks_of(other), overhead)
 
-    previous, latest = (job.device_batch, used), (1, used if job.device_batch == 1 else needed(1))
+    return most_that_fit(needed, (job.device_batch, used), usable, _MAX_BATCH)
+
+
+def most_that_fit(needed: Callable[[int], float], known: tuple[int, float], usable: float, most: int) -> int:
+    """Memory is nearly linear in the count, so secants close in within a few tries. `known` is a count and its need."""
+    previous, latest = known, (1, known[1] if known[0] == 1 else needed(1))
     if latest[1] > usable:
         return 0
-    fits, too_large = 1, _MAX_BATCH + 1
+    fits, too_large = 1, most + 1
     while too_large - fits > 1:
         slope = (latest[1] - previous[1]) / ((latest[0] - previous[0]) or 1)
         guess = (

@@ -10,7 +10,7 @@ from emulator.methods.base import State, Wrapping
 from emulator.methods.schedule import Scheduled
 from emulator.methods.schedule_file import Schedule, read_schedule
 from emulator.methods.specs import make_methods, run_methods
-from emulator.scenario.fields import Scenario
+from emulator.scenario.completed import Completed
 from emulator.strategies.job import Job
 from emulator.strategies.registry import STRATEGIES, with_option
 from emulator.trace.blocks import repeated_blocks
@@ -25,44 +25,38 @@ PROGRESS_WITHOUT_EPOCHS = 0.75
 class WhatIfs:
     """The methods and the schedule of a completed scenario, ready to be run on any epoch."""
 
-    def __init__(self, s: Scenario, model: Trace, input_ratio: float, schedule: Schedule | None = None):
+    def __init__(
+        self, scenario: Completed, model: Trace, input_ratio: float, schedule: Schedule | None = None
+    ):
         """`model` is in the scenario's precision and layout. `schedule` stands in for the scenario's file."""
-        self.scenario, self.model, self.input_ratio = s, model, input_ratio
-        self.trace = unrolled(model)
-        """This is what the methods and the schedule change."""
-        self.methods = make_methods(s.method or ())
-        if schedule := schedule or (read_schedule(s.schedule) if s.schedule else None):
+        self.scenario, self.model, self.input_ratio = scenario, model, input_ratio
+        self.trace, self.methods = unrolled(model), make_methods(scenario.method or ())
+        if schedule := schedule or (read_schedule(scenario.schedule) if scenario.schedule else None):
             self.methods.append(Scheduled(schedule))
 
     def headline(self, trace: Trace | None = None) -> State:
-        """What a prediction's step, epoch and memory describe. `trace` stands in for the unrolled model."""
+        """Gives the state that a prediction's figures describe. `trace` stands in for the unrolled model."""
         return self.state(0, 0.0 if self.scenario.epochs else PROGRESS_WITHOUT_EPOCHS, trace)
 
     def state(self, epoch: int, progress: float, trace: Trace | None = None) -> State:
-        s, trace = self.scenario, trace or self.trace
-        state = State(
-            trace=trace,
-            epoch=epoch,
-            progress=progress,
-            strategy=s.strategy or "dp",
-            gpus=s.gpus or 1,
-            input_ratio=self.input_ratio,
-            wrapping=Wrapping(shards=STRATEGIES[s.strategy or "dp"].shards, blocks=repeated_blocks(trace)),
-        )
+        scenario, trace = self.scenario, trace or self.trace
+        state = State(trace=trace, epoch=epoch, progress=progress, input_ratio=self.input_ratio)
+        state.strategy, state.gpus = scenario.strategy, scenario.gpus
+        state.wrapping = Wrapping(shards=STRATEGIES[scenario.strategy].shards, blocks=repeated_blocks(trace))
         run_methods(self.methods, state)
         try:
             state.trace = with_recomputation(state.trace, state.wrapping.recomputed)
         except InputError as error:
-            raise InputError(f"recomputing {error.message}", "--method" if s.method else s.schedule) from None
-        state.warnings += _without_effect(s, state)
+            where = "--method" if scenario.method else scenario.schedule
+            raise InputError(f"recomputing {error.message}", where) from None
+        state.warnings += _without_effect(scenario, state)
         return state
 
 
 def changed_loop(job: Job, state: State) -> Job:
     if loader := job.habits.loader:
-        job = job.with_habits(
-            loader=replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds)
-        )
+        slower = replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds)
+        job = job.with_habits(loader=slower)
     if state.compress_gradients:
         job = job.with_precision(reduction="fp16")
     wrapping = state.wrapping
@@ -72,7 +66,7 @@ def changed_loop(job: Job, state: State) -> Job:
     return job.with_batch(passes=state.passes)
 
 
-def _without_effect(s: Scenario, state: State) -> list[str]:
+def _without_effect(scenario: Completed, state: State) -> list[str]:
     warnings, wrapping = [], state.wrapping
     for name, used, option in (
         ("Compressing gradients", state.compress_gradients, "backend"),
@@ -80,13 +74,15 @@ def _without_effect(s: Scenario, state: State) -> list[str]:
         ("bucket_boundary", wrapping.bucket_boundaries, "bucket_boundaries"),
         ("shard_unit", wrapping.shard_units is not None, "shard_units"),
     ):
-        if used and s.strategy not in (strategies := with_option(option)):
-            warnings.append(f"{name} has no effect under {s.strategy}; it is for {', '.join(strategies)}.")
-    if s.bucket_mb and wrapping.bucket_mb not in (None, s.bucket_mb):
+        if used and scenario.strategy not in (strategies := with_option(option)):
+            warnings.append(
+                f"{name} has no effect under {scenario.strategy}; it is for {', '.join(strategies)}."
+            )
+    if scenario.bucket_mb and wrapping.bucket_mb not in (None, scenario.bucket_mb):
         warnings.append("--bucket-mb overrules the schedule's bucket_mb.")
-    if s.find_unused and wrapping.bucket_boundaries:
+    if scenario.find_unused and wrapping.bucket_boundaries:
         warnings.append("bucket_boundary has no effect with --find-unused, which never rebuilds the buckets.")
-    if state.loader_seconds and s.loader_ms_per_sample is None:
+    if state.loader_seconds and scenario.loader_ms_per_sample is None:
         warnings.append(
             f"The loader needs {format_seconds(state.loader_seconds)} more per sample, and is still assumed "
             "to keep up. To see whether it does, add --loader-ms-per-sample and --workers."

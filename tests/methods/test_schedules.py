@@ -17,7 +17,7 @@ from emulator.methods.schedule import Scheduled
 from emulator.methods.schedule_file import DIRECTIVES, parse_schedule, read_schedule
 from emulator.methods.specs import run_methods
 from emulator.models.builtin import load_builtin
-from emulator.report.text.schedule import pytorch_settings
+from emulator.report.text.schedule import pytorch_settings, schedule_yaml
 from emulator.scenario.fields import make_scenario
 from emulator.strategies.simulate import simulate
 from emulator.studies.schedule.search import search_schedule
@@ -247,3 +247,17 @@ def test_a_pipeline_takes_no_what_if_and_is_not_searched_for_one(write):
     ):
         with pytest.raises(InputError, match=r"only some of its layers.*--recompute"):
             ask()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": "gpt2", "gpu": "rtx-3090", "batch_per_gpu": 16},
+        {"model": "llama-3.1-8b", "layers": 12, "gpu": "a100", "gpus": 8, "seq_len": 8192},
+    ],
+)
+def test_a_schedule_that_is_searched_to_fit_does_fit_when_it_is_predicted(fields, tmp_path):
+    found = search_schedule(make_scenario(fields))
+    (path := tmp_path / "schedule.yaml").write_text(schedule_yaml(found))
+    assert (found.default.fits_memory, found.searched.fits_memory) == (False, True)
+    assert emulator.predict(**fields, schedule=path).fits_memory

@@ -12,7 +12,6 @@ from emulator.cli import output
 from emulator.common.documents import read_yaml
 from emulator.costs.constants import FOLDER, Constants, constant_entries, default_constants
 from emulator.prediction import intervals
-from emulator.prediction.memory import peaks_of
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import make_scenario
 from emulator.sim.world import World
@@ -40,9 +39,7 @@ def test_intervals_from_the_critical_path_are_within_three_percent_of_replays(mo
 
 
 def test_a_schedule_tried_on_repeats_has_the_step_and_memory_of_the_listed_model():
-    search = _Search(
-        predict_scenario(make_scenario(SMALL | {"strategy": "fsdp", "layers": 14})).estimate.setup
-    )
+    search = _Search(predict_scenario(make_scenario(SMALL | {"strategy": "fsdp", "layers": 14})).estimate)
     blocks = [f"model.layers.{index}" for index in range(14)]
     for choice in (
         Choice(recompute=(*blocks[:6], *(f"{block}.mlp" for block in blocks[6:]))),
@@ -53,7 +50,7 @@ def test_a_schedule_tried_on_repeats_has_the_step_and_memory_of_the_listed_model
         quick, listed = search.quick_job(choice), search.job(choice)
         assert len(quick.workload.trace.primitives) < len(listed.workload.trace.primitives)
         assert search.step(choice) == pytest.approx(simulate(listed).step_seconds, rel=1e-6)
-        assert search.memory(choice) == pytest.approx(peaks_of(listed)[0].total, rel=1e-9)
+        assert search.memory(choice) == pytest.approx(search.estimate.of(listed).memory.needed, rel=1e-9)
 
 
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
