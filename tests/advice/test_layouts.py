@@ -59,7 +59,7 @@ def random_paths(space, count):
     for _ in range(count):
         path = [rng.choice(roots)]
         while not space.is_whole(path[-1]) and (children := list(space.children(path[-1]))):
-            path.append(rng.choice(children))
+            path.append(rng.choice(children[: rng.choice([1, None])] if path[-1].offload else children))
         if space.is_whole(path[-1]):
             for _ in range(rng.randrange(3)):
                 path += [rng.choice(heavier)] if (heavier := space.heavier(path[-1])) else []
