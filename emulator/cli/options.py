@@ -83,12 +83,20 @@ class Command(BriefCommand):
 class ScenarioCommand(Command):
     """Also takes every field of a scenario. `--batch-size` is there to be refused as ambiguous."""
 
+    allow_extra_args = True
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.fields = list(map(FieldOption, FIELDS))
         self.params += self.fields
         unseen = {"hidden": True, "expose_value": False}
         option("--batch --batch-size", "N", "", lambda _: field_name("batch_size"), **unseen)(self)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if ctx.args:
+            fix = "Put its flag before it (--model resnet50), or join a sweep's values with commas (1,2,4)."
+            raise InputError(f"{ctx.args[0]!r} belongs to no flag. {fix}")
+        return super().invoke(ctx)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         """Leaves out the fields that were not typed, since click would spend milliseconds on them."""

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from emulator.common.text import printable
 from emulator.hardware.names import parse_pcie
 from emulator.prediction.predict import Prediction
+from emulator.report.titles import gpu_label
 from emulator.report.wording import in_tokens
 from emulator.trace.inputs import parse_input
 
@@ -76,8 +78,8 @@ def _loader_sentence(answers: Sequence[Prediction]) -> str:
     rate = fastest.samples_per_second / hosts
     noun = "image" if len(shape.dims) == 3 else "sample"  # a spectrogram has two sides, and a video four
     sample_ms = _JPEG_MS if noun == "image" and shape.size >= _JPEG_PIXELS else 1
-    text = f"That takes {'up to ' * (len(answers) > 1)}{rate:,.{0 if rate >= 10 else 1}f} {noun}s a second"
-    text += " per host" * (hosts > 1)
+    figure = "up to " * (len(answers) > 1) + f"{rate:,.{0 if rate >= 10 else 1}f}"
+    text = f"The loader must then deliver {figure} {noun}s a second" + " per host" * (hosts > 1)
     if (cores := math.ceil(rate * sample_ms / 1e3)) > 1:
         text += f": about {cores:,} CPU cores if each {noun} takes {sample_ms} ms (--loader-ms-per-sample)"
     return f"{text}."
@@ -85,14 +87,14 @@ def _loader_sentence(answers: Sequence[Prediction]) -> str:
 
 def _pcie_sentences(presets: Sequence[Prediction]) -> Iterator[str]:
     """A table has no room for the host, which can change from one GPU count to the next."""
-    links = [(answer.scenario, answer.job.machine.interconnect) for answer in presets]
-    if all(link.transport == "nvlink" or fields["gpu"] == "cpu" for fields, link in links):
-        return
-    for fields, link in links:
-        if (pcie := parse_pcie(fields["link"] or "")) and not pcie.host and link.in_desktop:
+    for answer in presets:
+        pcie = parse_pcie(answer.scenario["link"] or "")
+        if pcie and not pcie.host and answer.job.machine.interconnect.in_desktop:
             yield (
-                "Two such cards are taken to share a desktop's PCIe lanes, and more to sit in a server. "
-                f"To choose, give --link {pcie.name}-server or {pcie.name}-desktop."
+                f"Two {printable(gpu_label(answer))} cards are assumed to share a desktop's PCIe lanes, and more to "
+                f"be in a server. To choose, give --link {pcie.name}-server or {pcie.name}-desktop."
             )
             break
-    yield PCIE_HOSTS_DIFFER
+    cards = [answer for answer in presets if answer.scenario["gpu"] != "cpu"]
+    if any(answer.job.machine.interconnect.transport != "nvlink" for answer in cards):
+        yield PCIE_HOSTS_DIFFER

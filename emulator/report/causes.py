@@ -94,6 +94,8 @@ def traffic_sentences(answer: Prediction) -> list[str]:
     text = f"The step waits for traffic between the GPUs for {share_text(waited)} of its time"
     if (network := min(waited, answer.resources["network"] / answer.step_seconds)) >= 0.01:
         text += f" ({network:.0%} for the network)"
+    if sum(phase.seconds for phase in phases.values()) / answer.step_seconds > waited + _LEAST_LOSS:
+        text += ". The rest of those phases is work on the GPU or the host, such as copies and casts"
     most = max(phases, key=lambda name: phases[name].seconds)
     reason = _TRAFFIC[most]
     if most == "allgather" and "weights" in job.strategy.shards and job.pipeline.ranks == 1:

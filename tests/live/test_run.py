@@ -300,3 +300,9 @@ def test_clipping_in_two_halves_is_not_the_scripts_own_work(run, mode):
     """
     out = run(text, "--mode", mode).out
     assert ("worked False\nnorm 0.0" if mode == "time" else "worked True\nnorm 0.5") in out
+
+
+def test_the_title_names_no_data_set_since_the_script_chooses_it(run):
+    text = "inputs = torch.ones(128, 3, 8, 8)\ntrain(nn.Sequential(nn.Conv2d(3, 3, 8), nn.Flatten()).cuda())"
+    title = run(text).out.strip().splitlines()[0]
+    assert title.endswith("time mode") and "samples" not in title

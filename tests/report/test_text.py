@@ -129,3 +129,25 @@ def test_text_and_notebook_answers_load_nothing_heavy():
         "emulator.predict(gpus=2)._repr_html_(); assert not {'matplotlib', 'scipy', 'torch'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_a_sweep_on_one_gpu_has_no_speedup_column(cli):
+    assert "speedup" not in cli("sweep", "--gpu", "a100,h100").out
+    assert "speedup" in cli("sweep", "--gpus", "1,2").out
+
+
+def test_a_value_without_its_flag_is_told_where_it_goes(cli):
+    outcome = cli("sweep", "--gpus", 1, 2)
+    assert outcome.status == 2 and "'2' belongs to no flag" in outcome.err and "commas" in outcome.err
+
+
+def test_a_schedule_that_does_not_fit_claims_no_gain(cli):
+    text = cli("schedule", "--gpu", "t4", "--batch-per-gpu", 20_000).out
+    assert "No schedule that the search tried fits" in text and "Throughput" not in text
+
+
+def test_a_priced_plan_warns_of_adapters_that_its_launch_leaves_out(tmp_path):
+    (prices := tmp_path / "p.yaml").write_text("machines:\n- {gpu: h100, gpus: 1, price_per_gpu_hour: 2}\n")
+    job = {"model": "llama-3.2-1b", "tuning": "lora", "tokens": "1M", "global_batch": 1}
+    assert "does not add the adapters" in str(emulator.plan(prices, framework="torchtitan", **job))
+    assert "does not add the adapters" not in str(emulator.plan(prices, framework="transformers", **job))

@@ -41,19 +41,21 @@ def format_advice_keys(answer: Prediction, advice: Advice) -> str:
                 printable("; ".join(keys) + f"  (in {name})" * (own not in ([], [name])))
                 for name, keys in record["changes"].items()
             ]
-            lines += [f"no key for {record['without_key']}"] * bool(record["without_key"])
+            lines += [f"it has no setting for {record['without_key']}"] * bool(record["without_key"])
             tool, flags = record["framework"], flags_text(suggestion.changes)
             rows += [["", flags * (index == 0), line] for index, line in enumerate(lines)]
-    return f"In the keys of {tool}:\n{format_table(rows, 'lll')}" if rows else ""
+    return f"The same changes, as settings of {tool}:\n{format_table(rows, 'lll')}" if rows else ""
 
 
 def format_launch(answer: Prediction | None) -> str:
     if not (record := answer and launch_of(answer)):
         return ""
     if "script" in record:
-        heading = f"To launch it with {record['framework']}. The comment holds what that has no key for:"
+        heading = f"To launch it with {record['framework']} (the comment lists what it has no setting for):"
         return "\n  ".join([heading, *record["script"].split("\n")])
-    lines = [f"{record['framework']} has no key for {record['without_key']}."] * bool(record["without_key"])
+    lines = [f"{record['framework']} has no setting for {record['without_key']}."] * bool(
+        record["without_key"]
+    )
     for name, changes in record["changes"].items():
         lines.append("\n  ".join(map(printable, [f"In {name}, set:", *changes])))
     return "\n".join(lines) or "Your files say this already."

@@ -113,6 +113,10 @@ def cautions(plan: Plan, best: Option) -> Iterator[str]:
             f"Too close to call: the intervals cannot separate it from layout{'s' * (len(others) > 1)} "
             f"{', '.join(others)}. If that much matters, time a few steps of each."
         )
+
+
+def set_up_cautions(own: Estimate) -> Iterator[str]:
+    """Says what to know before running a searched layout, whether or not prices chose it."""
     if own.close_call:
         yield "It fits, but it is a close call: what is left is within the error of the memory estimate."
     scenario = own.setup.scenario
@@ -159,9 +163,9 @@ def table(plan: Plan) -> Table:
 
 def assumptions(plan: Plan, layouts: Layouts) -> Iterator[str]:
     yield (
-        f"Bounded {plural(layouts.considered, 'layout')} or groups of them, "
-        f"of which {plan.left_out.get('memory', 0):,} did not fit in memory, "
-        f"and simulated the {layouts.simulated:,} most promising."
+        f"The search weighed {plural(layouts.considered, 'layout')} or groups of them: "
+        f"{plan.left_out.get('memory', 0):,} did not fit in memory, "
+        f"and it simulated the {layouts.simulated:,} most promising."
     )
     if not (best := plan.recommended):
         return

@@ -12,8 +12,8 @@ from emulator.report.wording import range_text
 
 def live_title(report: Report) -> str:
     """It leaves out the data set, which the script chooses."""
-    parts = list(named_parts(report.prediction).values())[:4] if report.prediction else []
-    return " · ".join([*parts, f"{report.mode} mode"])
+    parts = named_parts(report.prediction) if report.prediction else {}
+    return " · ".join([*(text for name, text in parts.items() if name != "data"), f"{report.mode} mode"])
 
 
 def _result_rows(report: Report) -> Iterator[tuple[str, str, str]]:

@@ -90,18 +90,19 @@ def risks(plan: Plan, best: Option) -> Iterator[str]:
 
 
 def cautions(plan: Plan) -> Iterator[str]:
-    if not (best := plan.recommended):
-        return
-    if plan.layouts:
-        yield from layouts.cautions(plan, best)
-        return
+    if best := plan.recommended:
+        yield from layouts.cautions(plan, best) if plan.layouts else _price_cautions(plan, best)
+        yield from layouts.set_up_cautions(best.estimate) if best.estimate else ()
+
+
+def _price_cautions(plan: Plan, best: Option) -> Iterator[str]:
     seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
     if not plan.limits.allow(seconds, cost):
         worst = f"{format_seconds(seconds)} and {money(cost, plan.currency)}"
         safe = plan.safe and f"The safe choice is {_choice(plan, plan.safe)}"
         yield f"It could miss: its range reaches {worst}. {safe or 'No option is sure to make it'}."
     for index, other in enumerate(plan.too_close[:_MOST_RUNNERS_UP]):
-        opening = "Nor from" if index else "Too close to call: the intervals cannot separate it from"
+        opening = "Also too close:" if index else "Too close to call: the intervals cannot separate it from"
         yield f"{opening} {_choice(plan, other)}."
 
 
@@ -153,8 +154,8 @@ def purchases(plan: Plan) -> Iterator[str]:
         name, life = printable(offer.name), f"{bought.years:g} year{'s' * (bought.years != 1)}"
         running = money(offer.cost(offer.gpus, 1, 3600) - bought.per_hour, plan.currency)
         yield (
-            f"{name} is bought: {money(bought.price, plan.currency)} a node over {life}, "
-            f"busy {bought.utilization:.0%} of the time, is {money(bought.per_hour, plan.currency)} "
+            f"{name} is bought for {money(bought.price, plan.currency)} a node. Over {life}, "
+            f"busy {bought.utilization:.0%} of the time, that is {money(bought.per_hour, plan.currency)} "
             "for each hour of work" + f", plus {running} to run it" * bool(offer.price) + "."
         )
         if even and even.hours is None:

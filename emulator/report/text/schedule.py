@@ -79,11 +79,13 @@ def _ddp_settings(found: Found, options: Ddp) -> list[str]:
 
 def format_found(found: Found, with_yaml: bool) -> str:
     default, (gain, low, high) = found.default, found.gain
-    doubt = " That is within the model's own error, so measure it." * (low < 1)
+    doubt = " That is within the model's own error, so measure it." * (low < 1 < high)
     verdict = f"Throughput is {gain:.2f}× ({low:.2f} to {high:.2f}).{doubt}"
-    if not found.changed:
+    if found.searched.fits_memory is False:
+        verdict = "No schedule that the search tried fits in memory. See `predict` for other ways to fit."
+    elif not found.changed:
         verdict = "Nothing that the search tried beats the default."
-    elif found.searched.fits_memory and not default.fits_memory:
+    elif default.fits_memory is False:
         verdict = "The default does not fit in memory. This is the fastest schedule found that does."
     blocks = [title(default), format_change(("default", "searched"), default, found.searched), verdict]
     if with_yaml and found.changed:

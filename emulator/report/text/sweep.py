@@ -50,6 +50,9 @@ def answer_table(answers: Rows, numbered: bool = False) -> Table:
     shown = {name: filled[name] for name in (period, *optional)} | {"row": numbered}
     shown["total"] = any(point.total_seconds != point.epoch_seconds for point in points)
     shown["MFU"] = any(point.mfu and wording.in_tokens(point) for point in points)
+    shown["speedup"] = shown["efficiency"] = any(
+        point.speedup and point.scenario["gpus"] > 1 for point in points
+    )
     kept = [shown.get(name, True) for name in rows[0]]
     align = "".join(compress("r" + "l" * len(fields) + "rrrlrrrrrrrrl", kept))
     rows = [list(compress(row, kept)) for row in rows]
