@@ -34,6 +34,7 @@ from emulator.trace.inputs import parse_input
 RECOMPUTE, OFFLOAD = ("none", "selective", "full"), ("none", "optimizer", "all")
 """Each saves more memory than the one before, and takes longer."""
 _PLAIN_STRATEGIES = ("ddp", "zero1", "zero2", "fsdp")
+_STAGES_PER_RANK = {"1f1b": 1, "gpipe": 1, "dualpipe-v": 2}
 _MOST_VIRTUAL_STAGES = _MOST_TENSOR_RANKS = 8
 _LEAST_CONTEXT_TOKENS, _LEAST_WITH_EXPERTS = 512, 2048
 """These are for one context rank. A model with experts has far more splits to try, so it has fewer of these."""
@@ -325,7 +326,10 @@ class Space:
             few = per_rank <= 2 and not 0 < layers < stages
             if stages <= layers + 2 if "virtual_stages" in self.choices else even or few:
                 for schedule in self._open("pp_schedule", "1f1b", *looped):
-                    if per_rank == 1 if schedule in ("1f1b", "gpipe") else loops and (per_rank > 1 or named):
+                    fixed = _STAGES_PER_RANK.get(schedule)
+                    if per_rank == (fixed or per_rank) and (
+                        fixed == 1 or (loops and (per_rank > 1 or named))
+                    ):
                         yield layout._replace(pp_schedule=schedule, virtual_stages=per_rank)
 
     # From a layout to a question.
