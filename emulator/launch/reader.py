@@ -30,7 +30,7 @@ from emulator.scenario.fields import (
     parse_field,
 )
 from emulator.scenario.kinds import count
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import USUAL_LENGTH, parse_input
 
 COMMENT = "# gpu-emulator:"
 """A line that starts so holds flags of ours, for what the tool has no key for."""
@@ -174,9 +174,10 @@ class Launch(Struct, frozen=True, dict=True):
 
     def fields(self) -> dict[str, Any]:
         """Gives the fields that the files set, and that no flag does."""
-        known = solved(found := self._overridden())
+        found = self._overridden()
+        known = solved(sizes := {"seq_len": USUAL_LENGTH} | found)  # some tools count tokens, and not samples
         if "gpus" not in {*known, *self.overrides}:  # the job then runs on one copy of the model
-            known = _without(solved(found | {"replicas": 1}), _MACHINE - found.keys())
+            known = _without(solved(sizes | {"replicas": 1}), _MACHINE - found.keys())
         names = {*found, "gpus", "batch_per_gpu", "samples", "bucket_mb"}
         if known["pp"] > 1:
             names.add("virtual_stages")

@@ -53,7 +53,8 @@ class Written(Struct, frozen=True):
             asked, full, _with(self.launch, self.keys) if full.framework == self.framework else None
         )
         others = {name: value for name, value in changed.others.items() if self.others.get(name) != value}
-        return replace(changed, others=others, is_whole=False)
+        remarks = [remark for remark in changed.remarks if remark not in self.remarks]
+        return replace(changed, others=others, is_whole=False, remarks=remarks)
 
     def to_dict(self) -> dict[str, Any]:
         """Gives what `--json` prints. `flags` are those of the training program itself."""
@@ -65,7 +66,7 @@ class Written(Struct, frozen=True):
         own = " ".join(f"{flag(name)} {shlex.quote(text_of(value))}" for name, value in self.others.items())
         record: dict[str, Any] = {"framework": tool_named(launch.name).label, "without_key": own}
         if not self.is_whole:
-            return record | {"changes": lines}
+            return record | {"changes": lines, "notes": self.remarks}
         flags, environment = lines.get(launch.name, []), lines.get("environment", [])
         flags = lines[launch.name] = flags if launch.tool.switches else _with_json(flags)
         words = list(environment)
@@ -116,13 +117,18 @@ class _Draft:
             self.given.add("seq_len")
 
     def _found(self, launch: Launch) -> dict[str, Any]:
-        counts_gpus = launch.stated.keys() & {"gpus", "gpus_per_node", "shards"}
-        return solved(launch.stated | ({} if counts_gpus else {"gpus": self.wanted["gpus"]}))
+        """Tokens turn into samples by the scenario's length, though that is then still not stated."""
+        stated, wanted = launch.stated, self.wanted
+        gpus = {} if stated.keys() & {"gpus", "gpus_per_node", "shards"} else {"gpus": wanted["gpus"]}
+        found = solved({"seq_len": wanted["seq_len"]} | stated | gpus)
+        return {name: value for name, value in found.items() if name != "seq_len" or name in stated}
 
     def _misread(self, keys: Mapping[str, str], flags: Iterable[str] = ()) -> set[str]:
         """Gives the fields that would read back wrong from these keys, with these fields given as flags."""
-        found = self._found(_with(self.launch, keys).overriding({name: self.wanted[name] for name in flags}))
+        launch = _with(self.launch, keys).overriding({name: self.wanted[name] for name in flags})
+        found = self._found(launch)
         names = (self.given | found.keys() & FIELDS.keys() - _JOB) & self.wanted.keys()
+        names |= launch.stated.keys() & {"micro_tokens"}  # too few of them would round up to the same batch
         return {name for name in names if text_of(found.get(name)) != text_of(self.wanted[name])}
 
     def _add(self, terms: Iterable[Term], carried: object = None) -> None:

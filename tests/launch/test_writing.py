@@ -232,3 +232,16 @@ def test_advice_that_changes_the_result_has_keys_too(tmp_path):
 def test_a_rack_is_launched_by_its_trays():
     asked = make_scenario(SMALL | {"framework": "megatron", "gpu": "gb200", "gpus": 32})
     assert "--nproc-per-node 4 --nnodes 8" in write_launch(asked, resolve(asked).scenario).to_dict()["script"]
+
+
+def test_a_batch_in_tokens_is_changed_and_read_without_a_stated_length(tmp_path):
+    asked = make_scenario({"model": "qwen3-8b", "framework": "torchtitan", "gpus": 2, "global_batch": 8})
+    larger = replace(asked, global_batch=16)
+    record = write_launch(asked, complete(asked)).changed_to(larger, complete(larger)).to_dict()
+    assert record["changes"] == {"torchtitan": [f"config.training.num_tokens_per_train_step = {16 * 2048}"]}
+    assert record["without_key"] == ""
+    longer = replace(asked, seq_len=4096)
+    record = write_launch(asked, complete(asked)).changed_to(longer, complete(longer)).to_dict()
+    assert "config.training.num_tokens_per_microbatch_per_dp_rank = 4096" in record["changes"]["torchtitan"]
+    (path := tmp_path / "a.py").write_text("config.training.num_tokens_per_microbatch_per_dp_rank = 8192")
+    assert with_files(path, {"model": "qwen3-8b"})[0]["batch_per_gpu"] == 8192 // 2048

@@ -58,7 +58,7 @@ assumes:
 adds:
   - training.disable_accelerator_graphs=yes if ep!=no|1
 remarks:
-  parallelism.context_parallel_degree!=1 training.seq_len=no: >-
+  contextparalleltransform=no training.seq_len=no if cp!=1: >-
     Context parallelism also needs a ContextParallelTransform, and a context_parallel_load_balancer.
 notes:
   command=\w+_\w+ training.seq_len=no: >-

@@ -124,9 +124,9 @@ notes:
   dtype=no if framework=transformers precision=bf16-mixed tuning=no|full strategy=ddp given.precision=no: >-
     The weights are taken to be fp32. If your script loads them in bf16, add --precision bf16.
 remarks:
-  use_liger_kernel=yes if kernels=eager: >-
+  use_liger_kernel=yes liger_kernel_config.rms_norm=yes finetuning_type=no if kernels=eager: >-
     Liger also fuses norms and activations. For the loss alone, as predicted, set liger_kernel_config=dict(rms_norm=False, rope=False, swiglu=False).
-  use_liger_kernel=yes if fused_loss=no: >-
+  use_liger_kernel=yes liger_kernel_config.fused_linear_cross_entropy=yes finetuning_type=no if fused_loss=no: >-
     Liger also fuses the loss. To leave it, as predicted, set liger_kernel_config=dict(fused_linear_cross_entropy=False).
 refuses:
   num_generations=yes: generates samples as it trains, which takes most of the time and is not modelled.
