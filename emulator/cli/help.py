@@ -44,7 +44,7 @@ _SCREENS = {
     "collective": (f"{_MACHINE} --nodes --calibration", ""),
     "calibrate": ("", "--timeout --allow-busy --collective --nodes --gpu --link --force --json"),
 }
-"""For each command with many flags: the fields that --help shows, and its own flags that --help leaves out."""
+"""A command with many flags has the fields that --help shows, and its own flags that --help leaves out."""
 
 
 class BriefCommand(click.Command):

@@ -25,10 +25,7 @@ def _models() -> Records:
     def row(name: str, family: str, params: object = None, input: object = None, batch: object = None) -> Any:
         return {"name": name, "family": family, "params": params, "input": input, "batch_per_gpu": batch}
 
-    traced = builtin_index()
-    rows = [
-        row(trace.name, trace.family, trace.parameter_count, trace.input, trace.batch) for trace in traced
-    ]
+    rows = [row(net.name, net.family, net.parameter_count, net.input, net.batch) for net in builtin_index()]
     for name in decoder_names():
         if decoder := find_decoder(name, {}):
             batch = decoder.habits.batch if decoder.habits else 1

@@ -22,11 +22,11 @@ def option(
 ) -> Decorator:
     """Declares a flag that takes a value. `read` converts the value, and its errors then name the flag."""
 
-    def callback(context: click.Context, option: click.Parameter, value: object) -> object:
+    def callback(context: click.Context, parameter: click.Parameter, value: object) -> object:
         try:
             return read(value) if read and value is not None else value
         except InputError as error:
-            raise error.at(option.opts[-1]) from None
+            raise error.at(parameter.opts[-1]) from None
 
     return click.option(*flags.split(), metavar=metavar, help=text, callback=callback, **more)
 
@@ -49,7 +49,7 @@ class FieldOption(click.Option):
 
 
 def file_option(kind: str, metavar: str, text: str, flags: str = "") -> Decorator:
-    """Declares a file that the command writes. Its flag is its kind, unless others are given."""
+    """Declares a file that the command writes. `Command` knows it by the `_path` that ends its name."""
     return option(f"{flags or '--' + kind} {kind}_path", metavar, text)
 
 
@@ -68,7 +68,7 @@ class Command(BriefCommand):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.files = [name for option in self.params if (name := str(option.name)).endswith("_path")]
+        self.files = [name for param in self.params if (name := str(param.name)).endswith("_path")]
         if self.files:
             click.option("--force", is_flag=True, help="Let the outputs replace existing files.")(self)
         click.option("--json", is_flag=True, help="Write only JSON, in seconds and bytes.")(self)

@@ -29,47 +29,43 @@ def warn(messages: Iterable[str], kind: str = "warning") -> None:
         note(f"{kind}: {message}")
 
 
-class _Bar(threading.Thread):
-    """Appears only once the work has taken a while, so a quick command neither flickers nor loads rich."""
+def announce(message: str) -> None:
+    """Says on a terminal that a script is starting. A progress bar would slow the script, and mix with its output."""
+    if sys.stderr.isatty():
+        note(message)
 
-    def __init__(self, description: str) -> None:
-        super().__init__(daemon=True)
-        self.description, self.over = description, threading.Event()
-        self.reached: tuple[float, float | None] = 0, None
 
-    def update(self, done: float, total: float) -> None:
-        self.reached = done, total
+def _draw_bar(description: str, reached: dict[str, Any], over: threading.Event) -> None:
+    """The bar appears only once the work has taken a while, so a quick command neither flickers nor loads rich."""
+    if over.wait(_QUIET_SECONDS):
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
 
-    def run(self) -> None:
-        if self.over.wait(_QUIET_SECONDS):
-            return
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(escape(printable(self.description)), total=None)
-            while not self.over.wait(_REDRAW_SECONDS):
-                done, total = self.reached
-                bar.update(task, completed=done, total=total)
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(printable(description)), total=None)
+        while not over.wait(_REDRAW_SECONDS):
+            bar.update(task, **reached)
 
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float, float], None]]:
     """Yields `update(done, total)`. If stderr is a terminal, slow work draws a bar, which pulses until it is told."""
-    bar = _Bar(description)
+    reached, over = dict[str, float](), threading.Event()
+    bar = threading.Thread(target=_draw_bar, args=(description, reached, over), daemon=True)
     if sys.stderr.isatty():
         bar.start()
     try:
-        yield bar.update
+        yield lambda done, total: reached.update(completed=done, total=total)
     finally:
-        bar.over.set()
+        over.set()
         if bar.is_alive():
             bar.join()
 
 
 class Output:
-    """Where a command's answer goes: stdout, as text or JSON, and the files in `paths`, by their kind."""
+    """Takes a command's answer to stdout, as text or JSON, and to the files that `paths` names by their kind."""
 
     def __init__(self, paths: dict[str, str], as_json: bool, force: bool, command_line: str) -> None:
         self.paths, self.as_json, self.force, self.command_line = paths, as_json, force, command_line

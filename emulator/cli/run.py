@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import click
 
 from emulator.cli.options import Flags, ScenarioCommand, file_option, flag_values, option
-from emulator.cli.output import Output, note, progress, warn
+from emulator.cli.output import Output, announce, note, warn
 from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.cli.trace import next_step
 from emulator.common.errors import InputError
@@ -59,12 +59,13 @@ def command(out: Output, words: Flags, mode: str, out_of_memory: str, **flags: F
     out.check()
     if "trace" in out.paths and (scenario.model or scenario.trace):
         raise InputError("keeps the script's own model. Leave out --model and --trace.", "-o")
-    with progress("Loading PyTorch"):
-        from emulator.capture.record.children import ending_children
-        from emulator.live.emulation import Emulation
-        from emulator.live.script import emulating
-        from emulator.report.text.live import format_report, live_title
-        from emulator.report.timeline import spans_trace
+    announce(f"Starting {script} on emulated GPUs.")
+
+    from emulator.capture.record.children import ending_children
+    from emulator.live.emulation import Emulation
+    from emulator.live.script import emulating
+    from emulator.report.text.live import format_report, live_title
+    from emulator.report.timeline import spans_trace
 
     emulation = Emulation(scenario, mode, out_of_memory, lambda message: warn([message]))
     click.get_current_context().with_resource(ending_children())

@@ -41,6 +41,5 @@ def command(out: Output, launch: options.Flags, best: bool, **flags: options.Fla
         from emulator.report.html.pages import sweep_page
 
         out.write("html", lambda: sweep_page(points, out.command_line))
-    out.show(
-        lambda: [point.to_dict() for point in points], lambda: format_sweep(points), named_warnings(points)
-    )
+    warnings = named_warnings(points)
+    out.show(lambda: [point.to_dict() for point in points], lambda: format_sweep(points), warnings)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from emulator.cli.options import Command, Decorator, Flags, file_option, option
-from emulator.cli.output import Output, note, progress
+from emulator.cli.output import Output, announce, note, progress
 from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.common.errors import InputError
 from emulator.common.files import is_stream, rereadable
@@ -90,15 +90,14 @@ def record_command(out: Output, words: Flags, add: bool, steps: int, warmup: int
     if earlier and (earlier.origin != "recorded" or not earlier.measurements):
         cause = "was not made by `trace record`, so nothing can be added to it"
         raise InputError(f"{cause}. Choose another name.", path)
-    with progress("Loading PyTorch"):
-        from emulator.capture.record.children import ending_children
-        from emulator.capture.record.merge import merge
-        from emulator.capture.record.script import record_script
+    announce(f"Running {script} to record {plural(steps, 'step')}, after {warmup:,} to warm up.")
+
+    from emulator.capture.record.children import ending_children
+    from emulator.capture.record.merge import merge
+    from emulator.capture.record.script import record_script
 
     # Children last until all is written: Lightning kills this process when it sees another rank die.
     click.get_current_context().with_resource(ending_children())
-    if sys.stderr.isatty():  # a progress bar would slow the steps that are timed
-        note(f"Running {script} to record {plural(steps, 'step')}, after {warmup:,} to warm up.")
     with printing_to_stderr():
         trace = record_script(script, arguments, steps, warmup, batch)
     if os.environ.get("RANK", "0") != "0" and trace.world_size > 1:

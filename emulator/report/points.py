@@ -55,9 +55,9 @@ def varied_fields(points: Points) -> list[str]:
     names = [name for name in FIELDS if name not in searched and _differ(map(attrgetter(name), asked))]
     names = [name for name in names if _differ(asked_value(point, name) for point in points)]
     # A curve's first point has no nodes to spread over, which does not make it a curve of its own.
-    spread = [scenario for scenario in asked if scenario.gpus != 1 or scenario.nodes]
+    several = [scenario for scenario in asked if scenario.gpus != 1 or scenario.nodes]
     for name in {"nodes", "gpus_per_node"}.intersection(names):
-        if "gpus" in names and len({getattr(scenario, name) for scenario in spread}) == 1:
+        if "gpus" in names and len({getattr(scenario, name) for scenario in several}) == 1:
             names.remove(name)
     # A baseline's conditions are written out from the fields themselves, and mostly say nothing new.
     telling = [name for name in names if not name.startswith("baseline_") or name in _BASELINE_TIMES]

@@ -14,11 +14,11 @@ from emulator.strategies.simulate import MOST_SHOWN, timeline
 _GROUPS = ("Host", "GPUs", "Links", "Pipeline schedule")
 HOST, GPUS, LINKS, _SCHEDULE = range(len(_GROUPS))
 _DETAILED = 4
-"""Micro-batches that get a slice per primitive. With all of a large model's, the file would be too large to open."""
+"""So many micro-batches get a slice per primitive. With all of them, a large model's file would not open."""
 
 
 class Pass(NamedTuple):
-    """One action on one stage's GPU, from its first kernel to its last."""
+    """A pass is one action on one stage's GPU, from its first kernel to its last."""
 
     stage: int
     kind: str

@@ -216,3 +216,16 @@ def test_a_closed_output_ends_quietly(ending):
 )
 def test_a_baselines_defaults_are_the_same_at_every_point(run, flags, name):
     assert len(set(values(run(f"sweep --baseline-ms 40 {flags} --json").json, name))) == 1
+
+
+def test_every_file_is_made_under_a_progress_bar(run, monkeypatch):
+    seen = []
+
+    @contextmanager
+    def bar(description):
+        seen.append(description)
+        yield
+
+    monkeypatch.setattr("emulator.cli.output.progress", bar)
+    assert run("sweep --gpus 1,2 --csv a.csv --plot a.svg").err == "Wrote a.svg.\nWrote a.csv.\n"
+    assert seen[:2] == ["Writing a.svg", "Writing a.csv"]

@@ -43,12 +43,8 @@ def _overview(answer: Prediction, cost: float | None, currency: str, offer: str 
     """Gives a heading, days and money for a reader who pays for the job. `offer` is from the price file."""
     seconds, machine, (low, high) = answer.real_seconds or 0.0, answer.job.machine, spread(answer)
     data, epochs, time = titles.data_text(answer), epochs_of(answer), format_seconds(seconds)
-    yield tag(
-        "h1",
-        f"Training {answer.model_name}",
-        f" on {data}" * bool(data),
-        f", {epochs:,} epochs" * (epochs > 1),
-    )
+    job = answer.model_name + f" on {data}" * bool(data) + f", {epochs:,} epochs" * (epochs > 1)
+    yield tag("h1", f"Training {job}")
     lead = f"On {plural(machine.gpus, f'{answer.job.workload.gpu.label} GPU')}, it takes about {time}"
     rows = [["Time", time, f"likely {format_seconds(seconds * low)} to {format_seconds(seconds * high)}"]]
     if cost is not None:

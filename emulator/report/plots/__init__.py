@@ -1,1 +1,1 @@
-"""Figures. All but `pictures` load matplotlib."""
+"""Figures. Importing any of these modules loads matplotlib."""

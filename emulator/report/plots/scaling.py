@@ -1,4 +1,4 @@
-"""Scaling curves. Importing this loads matplotlib."""
+"""Scaling curves: time, throughput or speedup against what a sweep varied."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -86,9 +86,9 @@ def _series(points: Points) -> tuple[str, dict[str, list[Prediction]]]:
         across = max(varied, key=lambda name: (_are_numbers(values[name]), len(values[name])))
         return across, lines([name for name in varied if name != across])
     # Node counts that only follow the GPU count belong on one line.
-    joined = lines([name for name in varied if name not in ("gpus", "nodes", "gpus_per_node")])
-    if all(len(values_of(line, "gpus")) == len(line) for line in joined.values()):
-        return "gpus", joined
+    merged = lines([name for name in varied if name not in ("gpus", "nodes", "gpus_per_node")])
+    if all(len(values_of(line, "gpus")) == len(line) for line in merged.values()):
+        return "gpus", merged
     return "gpus", lines([name for name in varied if name != "gpus"])
 
 

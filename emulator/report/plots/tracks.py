@@ -85,7 +85,10 @@ def _draw_schedule(axes: Axes, answer: Prediction, spans: Sequence[Span], step: 
     stages = [stage for stage in range(ranks) if stage < half or stage >= ranks - half]
     origin, (unit, length) = min(span.start for span in spans), time_unit(step)
     passes = [action for action in pipeline_passes(answer, spans) if action.stage in stages]
-    chunks, points = answer.scenario["virtual_stages"], 0.85 * 72 * axes.bbox.width / axes.figure.dpi
+    chunks, room = (
+        answer.scenario["virtual_stages"],
+        0.85 * 72 * axes.bbox.width / axes.figure.dpi,
+    )  # in points
     passes.sort(key=lambda action: (list(_KINDS).index(action.kind), action.chunk))
 
     looks: dict[str, dict[str, Any]] = {}
@@ -98,7 +101,7 @@ def _draw_schedule(axes: Axes, answer: Prediction, spans: Sequence[Span], step: 
         looks[name] = {"facecolor": _SHADES[kind][odd], "edgecolor": "#333333", "linewidth": 0.3}
         boxes[row, name, False].append((left / length, width / length))
         # A number that does not fit its box would cover its neighbours.
-        if width / step * points >= _DIGIT_POINTS * len(str(micro_batch)):
+        if width / step * room >= _DIGIT_POINTS * len(str(micro_batch)):
             colour = "white" if kind == "backward" else style.INK
             numbers.append(((left + width / 2) / length, row - 0.1, str(micro_batch), colour))
     for x, y, number, colour in numbers if 2 * len(numbers) >= len(passes) else ():
@@ -121,5 +124,5 @@ def _draw_schedule(axes: Axes, answer: Prediction, spans: Sequence[Span], step: 
     axes.set(xlim=(0, axes.dataLim.xmax * 1.005), xlabel=f"time ({unit}){numbered}")
     left_out = f"{len(stages)} of {ranks} stages" * (len(stages) < ranks), shortened_text(answer, spans)
     style.tidy(axes, joined("\n", f"One step, {schedule_name(answer)}", joined(", ", *left_out)), grid="x")
-    columns = min(columns, max(2, int(points / (40 + 4 * max(map(len, looks))))))
+    columns = min(columns, max(2, int(room / (40 + 4 * max(map(len, looks))))))
     style.legend_below(axes, columns, [Patch(label=name, **look) for name, look in looks.items()])

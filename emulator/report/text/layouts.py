@@ -75,9 +75,8 @@ def title(plan: Plan, layouts: Layouts) -> str:
     length = f" of {(asked.input or '').removeprefix('seq:')} tokens" * asked.is_language
     noun = "pair" if asked.objective == "dpo" else "sequence" if asked.is_language else "sample"
     batch = answer.batch_known and f"steps of {plural(asked.global_batch or 1, noun)}{length}"
-    return printable(
-        joined(" · ", answer.model_name, machine, batch, precision_name(asked.precision), tuning)
-    )
+    parts = answer.model_name, machine, batch, precision_name(asked.precision), tuning
+    return printable(joined(" · ", *parts))
 
 
 def headline(plan: Plan, layouts: Layouts) -> str:

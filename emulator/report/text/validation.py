@@ -87,13 +87,8 @@ def validation_record(outcomes: Sequence[Outcome], peaks: Sequence[MemoryOutcome
         run = outcome.run
         about = {"where": run.where, "machine": run.machine, "label": outcome.label}
         unit = {"of": "epoch" if run.per_epoch else "step", "error": outcome.error}
-        times = {
-            "measured": run.seconds,
-            "predicted": outcome.predicted,
-            "low": outcome.low,
-            "high": outcome.high,
-        }
-        return about | unit | {f"{name}_seconds": value for name, value in times.items()}
+        times = {"measured_seconds": run.seconds, "predicted_seconds": outcome.predicted}
+        return about | unit | times | {"low_seconds": outcome.low, "high_seconds": outcome.high}
 
     def peak(outcome: MemoryOutcome) -> dict[str, Any]:
         run = outcome.run
