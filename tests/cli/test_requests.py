@@ -220,12 +220,7 @@ def test_a_baselines_defaults_are_the_same_at_every_point(run, flags, name):
 
 def test_every_file_is_made_under_a_progress_bar(run, monkeypatch):
     seen = []
-
-    @contextmanager
-    def bar(description):
-        seen.append(description)
-        yield
-
-    monkeypatch.setattr("emulator.cli.output.progress", bar)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("emulator.cli.output._draw_bar", lambda description, *_: seen.append(description))
     assert run("sweep --gpus 1,2 --csv a.csv --plot a.svg").err == "Wrote a.svg.\nWrote a.csv.\n"
-    assert seen[:2] == ["Writing a.svg", "Writing a.csv"]
+    assert seen[:3] == ["Predicting", "Writing a.svg", "Writing a.csv"]
