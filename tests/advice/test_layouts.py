@@ -77,6 +77,7 @@ def test_no_bound_is_above_what_the_simulator_gives(fields):
             continue
         for layout in path:
             bound = bounds.of(layout)
+            assert bounds.untraced(layout) <= bound.seconds
             lighter = layout.recompute not in (None, path[-1].recompute) or layout.offload != path[-1].offload
             shares = bound.seconds / answer.step_seconds, 0 if lighter else bound.bytes / answer.memory.most
             assert max(shares) <= 1, layout

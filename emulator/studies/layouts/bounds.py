@@ -40,6 +40,8 @@ _SLACK, _MEMORY_SLACK = 0.998, 0.97
 """A stage is not exactly a share of the whole model: it may build a mask of its own, or keep another's input."""
 _BATCH_SLACK = 0.99
 """A larger micro-batch nearly always takes less time for each sample, but it may fill the GPU's waves less well."""
+_LEAST_RECOMPUTED = 0.5
+"""A checkpoint runs at least this share of a block's forward again, even if it stops at the last saved tensor."""
 
 
 class Bound(NamedTuple):
@@ -116,6 +118,16 @@ class Bounds:
     def holds_weights(self, layout: Layout) -> bool:
         """Tells, without costing any pass, whether there may be room for the weights and their state."""
         return _MEMORY_SLACK * self._joined(self._joining(layout)).mean.step_bytes <= self.usable
+
+    def untraced(self, layout: Layout) -> float:
+        """Gives a floor on a step with full recomputation, from the passes without any, which are already costed."""
+        if not (
+            self.layers and layout.recompute == "full" and self.space.recomputations(layout)[0] == "none"
+        ):
+            return 0.0
+        table, whole = self._passes(self._traced(layout._replace(recompute="none")), layout.batch_per_gpu)
+        again = _LEAST_RECOMPUTED * float(table[:START, 0].sum())
+        return layout.accumulation * (whole.forward + again + whole.backward) / layout.pp
 
     def of(self, layout: Layout) -> Bound:
         if layout.recompute is None and not self.layers:  # its time need not fall as its batch grows

@@ -7,21 +7,26 @@ from collections.abc import Hashable
 from emulator.prediction.estimate import Estimate
 from emulator.studies.layouts.layout import Layout
 
-_USUAL_HOST = 0.05
-"""The share of a step that waits for the host even where the host keeps ahead."""
+_USUAL_HOST = 0.1
+"""A step that waits for the host for more than this share says little of layouts with other kernels."""
 
 
-def _groups(layout: Layout) -> dict[Hashable, float]:
+def _kin(layout: Layout) -> dict[Hashable, float]:
     """Gives ever smaller groups of a layout's kin, each with the part of their gap that it is expected to share."""
-    kind, joining = (layout.framework, layout.pp_schedule), (layout.strategy, layout.sharding, layout.overlap)
+    kind = layout.framework, layout.pp_schedule
+    joining = layout.strategy, layout.sharding, layout.overlap
     shape = kind, layout.pp, layout.offload, layout.virtual_stages if layout.pp > 1 else joining
-    twins = shape, joining, layout.tp, layout.sequence_parallel, layout.ep, layout.accumulation
-    return {None: 0.5, kind: 0.6, shape: 0.85, twins: 1.0}
+    return {
+        None: 0.5,
+        kind: 0.6,
+        shape: 0.85,
+        (shape, layout.sharding, layout.tp, layout.ep, layout.accumulation): 1.0,
+    }
 
 
-def _launching(layout: Layout) -> Hashable:
-    """Layouts that agree in these launch the same kernels, and so wait alike for the host."""
-    return layout.framework, layout.degrees, layout.batch_per_gpu, layout.recompute
+def _twins(layout: Layout) -> Hashable:
+    """Twins launch the same kernels in the same order, so they also wait alike for the host."""
+    return [*_kin(layout)][-1], layout.batch_per_gpu, layout.recompute
 
 
 def _holding(layout: Layout) -> Hashable:
@@ -37,15 +42,11 @@ class Gaps:
         self._bytes: dict[Hashable, float] = {}
 
     def note_step(self, layout: Layout, estimate: Estimate, floor: float) -> None:
-        gap = max(0.0, estimate.step_seconds - floor)
         offload = estimate.phases["offload"].seconds if "offload" in estimate.phases else 0.0
-        waiting = min(
-            gap, max(0.0, estimate.resources["host"] - offload - _USUAL_HOST * estimate.step_seconds)
-        )
-        for group, seconds in (
-            dict.fromkeys(_groups(layout), gap - waiting) | {_launching(layout): waiting}
-        ).items():
-            self._seconds[group] = min(seconds, self._seconds.get(group, seconds))
+        waits = estimate.resources["host"] - offload > _USUAL_HOST * estimate.step_seconds
+        gap = max(0.0, estimate.step_seconds - floor)
+        for group in (_twins(layout), *(() if waits else _kin(layout))):
+            self._seconds[group] = min(gap, self._seconds.get(group, gap))
 
     def note_memory(self, layout: Layout, gap: float) -> None:
         for group in (_holding(layout), (layout.framework, layout.pp_schedule)):
@@ -53,7 +54,7 @@ class Gaps:
 
     def seconds(self, layout: Layout | None) -> float:
         """Gives the gap to expect of a whole layout, or without one, of any branch."""
-        groups = _groups(layout) | {_launching(layout): 0.85} if layout else {None: 0.5}
+        groups = _kin(layout) | {_twins(layout): 1.0} if layout else {None: 0.5}
         return max(trust * self._seconds.get(group, 0.0) for group, trust in groups.items())
 
     def bytes(self, layout: Layout, roughly: bool) -> float:

@@ -74,9 +74,9 @@ class Search:
         self._errors: list[InputError] = []
 
     def effort_of(self, layout: Layout) -> int:
-        """Counts about how many passes and hooks one simulation plays. Unlike its time, that repeats exactly."""
+        """Counts about how many passes a simulation plays, and its tracing. Unlike its time, that repeats exactly."""
         stages = layout.pp * (layout.virtual_stages or 1)
-        return stages * min(layout.accumulation, 4 * layout.pp) + 5 * self.bounds.layers // layout.pp + 150
+        return stages * min(layout.accumulation, 4 * layout.pp) + (400 if layout.pp > 1 else 200)
 
     def check_possible(self) -> None:
         """Refuses a question for which nothing was found, unless that was for want of memory."""
@@ -106,7 +106,8 @@ class Search:
         What `among` refuses, it must refuse however it is completed, and with more recomputation or offload too.
         With `roomy`, a close call counts as too large. Each of a layout's `points` of complexity counts as time.
         """
-        started, order, heap = self.spent, count(), list[tuple[float, int, Layout]]()
+        # Half of what the earlier questions cost counts against this one.
+        started, order, heap = self.spent // 2, count(), list[tuple[float, int, Layout]]()
         room = self.bounds.usable * (1 - roomy * self.space.setup.constants.overhead["close_call_share"])
 
         def push(layouts: Iterable[Layout]) -> None:
@@ -121,7 +122,7 @@ class Search:
         push(self.floors)
         while heap:
             layout, spent = heapq.heappop(heap)[2], self.spent
-            tired = spent - started > _MOST * self.effort
+            tired = spent - 2 * started > _MOST * self.effort
             if self._is_cramped(layout, room, tired):
                 push(self._opened(self.space.heavier(layout), self.floors[layout]))
             elif layout in self._timed and layout in self._fitting:
@@ -198,7 +199,7 @@ class Search:
 
     def _opened(self, layouts: Iterable[Layout], floor: float) -> list[Layout]:
         new = [layout for layout in layouts if layout not in self.floors and layout not in self.bounded]
-        self.floors |= dict.fromkeys(new, floor)
+        self.floors |= {layout: max(floor, self.bounds.untraced(layout)) for layout in new}
         return new
 
     def _spend(self, effort: int) -> None:
