@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from difflib import SequenceMatcher
 
 from msgspec.structs import replace
@@ -44,24 +45,42 @@ def fit(trace: Trace, other: Trace, ratio: float) -> Exponents:
         simple = round(2 * value) / 2
         return max(-4.0, min(4.0, simple if abs(value - simple) < _SNAP else round(value, 2)))
 
-    found: dict[int, float] = {}
+    found = {i: 0.0 for i, tensor in enumerate(trace.tensors) if tensor.role in WEIGHT_ROLES}
     for role in ("input", "label"):
-        sides = ([i for i, t in enumerate(each.tensors) if t.role == role] for each in (trace, other))
+        sides = (
+            [i for i, tensor in enumerate(side.tensors) if tensor.role == role] for side in (trace, other)
+        )
         for i, j in zip(*sides, strict=False):
             found[i] = exponent(trace.tensors[i].elements, other.tensors[j].elements)
-    found.update({i: 0.0 for i, each in enumerate(trace.tensors) if each.role in WEIGHT_ROLES})
-    pairs, primitives = align(trace, other), []
-    for place, each in enumerate(trace.primitives):
-        if place in pairs:
+    pairs, primitives, calls = align(trace, other), [], (_calls(trace), _calls(other))
+    for place, row in enumerate(trace.primitives):
+        ours, theirs = (side.get(_signature(trace, row), []) for side in calls)
+        if theirs and len(ours) != len(theirs):  # a loop over chunks runs more often, instead of growing
+            primitives.append(exponent(sum(ours), sum(theirs)))
+        elif place in pairs:
             twin = other.primitives[pairs[place]]
-            for i, j in zip(each.writes, twin.writes, strict=False):
+            for i, j in zip(row.writes, twin.writes, strict=False):
                 found.setdefault(i, exponent(trace.tensors[i].elements, other.tensors[j].elements))
-            primitives.append(exponent(_amount(trace, each), _amount(other, twin)))
+            primitives.append(exponent(_amount(trace, row), _amount(other, twin)))
         else:
-            primitives.append(max((found.get(i, 0.0) for i in each.reads), default=0.0))
-        for i in each.writes:
+            primitives.append(max((found.get(i, 0.0) for i in row.reads), default=0.0))
+        for i in row.writes:
             found.setdefault(i, primitives[-1])
     return [found.get(i, 0.0) for i in range(len(trace.tensors))], primitives
+
+
+def _signature(trace: Trace, row: Primitive) -> Hashable:
+    """What the calls of one line in a loop have in common."""
+    return row.phase, row.layer, row.name, *(trace.tensors[i].shape[1:] for i in row.writes[:1])
+
+
+def _calls(trace: Trace) -> dict[Hashable, list[int]]:
+    """By signature, the size of each call's result."""
+    sizes = defaultdict(list)
+    for row in trace.primitives:
+        if row.writes and len(trace.tensors[row.writes[0]].shape) > 1:
+            sizes[_signature(trace, row)].append(trace.tensors[row.writes[0]].elements)
+    return sizes
 
 
 def follow(trace: Trace, batch: Exponents, everything: bool) -> Exponents:

@@ -12,9 +12,9 @@ from typing import get_args
 
 from emulator.common.errors import InputError
 from emulator.common.text import choose
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
 from emulator.models.family_layers import Layers
-from emulator.models.graph import Value
 from emulator.trace.inputs import InputShape
 from emulator.trace.schema import Family, Trace
 

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
-from emulator.models import operators as ops
-from emulator.models.graph import PER_SAMPLE, PER_SCORE, Dims, Graph, Value
-from emulator.models.products import Linear
+from emulator.graph import operators as ops
+from emulator.graph.autograd import PER_SAMPLE, PER_SCORE, Dims, Graph, Value
+from emulator.graph.products import Linear
 from emulator.trace.paths import lineage
 from emulator.trace.schema import FIXED, Convolution, Scale
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from emulator.common.errors import InputError
-from emulator.transforms.quantize import NF4_BYTES
+from emulator.transforms.recipe import NF4_BYTES
 
 _FLOATS = ("fp8", "mxfp4")
 """Formats that models are published in, and that transformers turns into 16 bits with `dequantize=True`."""

@@ -2,153 +2,134 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.parallel.borders import message
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
+from emulator.parallel.borders import send
 from emulator.parallel.shares import mixes_tokens
 from emulator.parallel.split import Split
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Primitive, Trace
-from emulator.transforms.editor import Ids, grown_tensor, grown_work
-from emulator.transforms.splice import Splicer
+from emulator.transforms.editor import grown_tensor, grown_work, with_size
+from emulator.transforms.splice import Graft, Splicer
 
 
 def with_context(trace: Trace, split: Split, ring: bool) -> Trace:
     """Attention gathers the other ranks' keys and values, or with `ring` passes them round."""
     _check(trace)
-    editor = _Context(_shortened(trace, 1 / split.context), split)
+    editor = Splicer(with_size(trace, lambda scale: 1 / split.context if scale[1] else 1))
     rows = [row for row in editor.trace.primitives if row.kind == "attention" and row.scale[1]]
     forward = {row.id: row for row in rows if row.phase != "backward"}
     for row in rows:
         # Backward writes the gradients of the queries, keys and values. An encoder's keys are not divided.
         if row.partner in forward and len(row.writes) > 2 and editor.tensors[row.writes[1]].scale[1]:
-            (editor.ring if ring else editor.gather)(forward[row.partner], row)
+            _Attention(editor, split, forward[row.partner], row).splice(ring)
     return editor.finish()
 
 
 def _check(trace: Trace) -> None:
-    mixing = [row for row in trace.primitives if row.phase == "forward" and mixes_tokens(row)]
+    mixing = (row for row in trace.primitives if row.phase == "forward" and mixes_tokens(row))
     other = next((row for row in mixing if row.kind != "attention"), None)
-    if other and other.kind == "softmax":
-        raise InputError("context parallelism needs fused attention. Set attention to flash, or cp to 1.")
     if not (trace.input and parse_input(trace.input).kind == "sequence"):
         raise InputError(
             f"divides a sequence of tokens, and {trace.name} takes none. Leave this out.", "--cp"
         )
+    if other and other.kind == "softmax":
+        raise InputError("context parallelism needs fused attention. Set attention to flash, or cp to 1.")
     if other:
-        raise InputError(
-            f"is modelled only for attention, and {other.layer or trace.name} mixes tokens in another way "
-            f"({other.name}). Leave this out.",
-            "--cp",
-        )
+        cause = f"{other.layer or trace.name} mixes tokens in another way ({other.name})"
+        raise InputError(f"is modelled only for attention, and {cause}. Leave this out.", "--cp")
 
 
-def _shortened(trace: Trace, share: float) -> Trace:
-    def own(row: Primitive) -> Primitive:
-        if row.collective:
-            return replace(row, collective=replace(row.collective, bytes=round(row.collective.bytes * share)))
-        return grown_work(row, share)
+class _Attention(Graft):
+    """Takes the place of one call of a fused kernel."""
 
-    tensors = (grown_tensor(tensor, share) if tensor.scale[1] else tensor for tensor in trace.tensors)
-    rows = (own(row) if row.scale[1] else row for row in trace.primitives)
-    return replace(trace, tensors=tuple(tensors), primitives=tuple(rows))
+    def __init__(self, editor: Splicer, split: Split, forward: Primitive, backward: Primitive) -> None:
+        super().__init__(editor, forward)
+        self.editor, self.split, self.old = editor, split, (forward, backward)
+        self.results = [self.given(tensor) for tensor in forward.writes]
+        self.mask = [self.given(forward.reads[-1], tracked=False)] if forward.masked else []
 
-
-class _Context(Splicer):
-    def __init__(self, trace: Trace, split: Split) -> None:
-        super().__init__(trace)
-        self.split = split
-
-    def send(self, op: str, source: int, results: Ids, size: int, beside: int = 0, calls: int = 0) -> int:
-        fields = message(op, self.split, "context", size, beside)
-        self.add(self.beside, reads=(source,), writes=results, module_calls=calls, **fields)
-        return results[0]
-
-    def hop(self, source: int, beside: int = 1) -> int:
-        return self.send("send", source, (self.like(source),), self.tensors[source].bytes, beside)
-
-    def gather(self, forward: Primitive, backward: Primitive) -> None:
-        (query, *keys), gradients = _operands(forward), backward.writes[1:3]
-        wholes = [grown_tensor(self.tensors[gradient], self.split.context) for gradient in gradients]
-        self.before(forward)
-        gathered = [
-            self.send("allgather", own, (self.tensor(whole),), whole.bytes, calls=1)
-            for own, whole in zip(keys, wholes, strict=True)
+    def splice(self, ring: bool) -> None:
+        forward, backward = self.old
+        # Queries, keys and values that are slices of one tensor are listed once, so their gradients give their shapes.
+        held = forward.reads[: len(forward.reads) - forward.masked]
+        pairs = zip((held[0], held[:2][-1], held[-1]), backward.writes, strict=False)
+        q, k, v = operands = [
+            self.track(self.given(own).viewed(self.tensors[like].shape)) for own, like in pairs
         ]
-        partial = [self.tensor(whole) for whole in wholes]
-        self.instead(forward, _reading(forward, forward, (query, *gathered)))
-        writes = (backward.writes[0], *partial, *backward.writes[3:])
-        self.instead(backward, replace(_reading(backward, forward, (query, *gathered)), writes=writes))
-        for whole, own in zip(partial[::-1], gradients[::-1], strict=True):
-            self.send("reduce-scatter", whole, (own,), self.tensors[whole].bytes, calls=1)
+        result = self._ring(q, k, v) if ring else self._gathered(q, k, v)
+        self.editor.instead(forward, *self.rows())
+        self.backward(result, self.given(backward.reads[0]))
+        gradients = (self.gradients[operand] for operand in operands)
+        self.editor.instead(backward, *self.rows(dict(zip(gradients, backward.writes, strict=False))))
 
-    def ring(self, forward: Primitive, backward: Primitive) -> None:
+    def _kernel(
+        self, old: Primitive, reads: Sequence[Value], writes: Sequence[Value], share: float = 1
+    ) -> int:
+        self.run(old.name, old.kind, (*reads, *self.mask), writes)
+        fields = {name: getattr(self.primitives[-1], name) for name in ("id", "reads", "writes", "partner")}
+        calls = self.primitives[-1].module_calls + old.module_calls * (writes is self.results)
+        self.primitives[-1] = replace(grown_work(old, share), module_calls=calls, **fields)
+        return self.primitives[-1].id
+
+    def _send(self, op: str, x: Value, beside: int = 0, to: Value | None = None) -> Value:
+        return send(self, self.split, op, x, "context", beside, to)
+
+    def _gathered(self, q: Value, k: Value, v: Value) -> Value:
+        def gather(own: Value) -> Value:
+            shape = grown_tensor(replace(self.tensors[own.tensor], shape=own.shape), self.split.context).shape
+            whole = self._send("allgather", own, to=self.like(own, shape))
+            return self.record(
+                (own,),
+                (whole,),
+                lambda gradient: [self._send("reduce-scatter", gradient, to=self.like(own))],
+                python=True,
+            )
+
+        def derivative(gradient: Value) -> list[Value]:
+            self._kernel(
+                self.old[1], (gradient, *operands, *self.results), made := [*map(self.like, operands)]
+            )
+            return made
+
+        self._kernel(self.old[0], operands := (q, gather(k), gather(v)), self.results)
+        return self.record(operands, self.results[:1], derivative)
+
+    def _ring(self, q: Value, k: Value, v: Value) -> Value:
         """AttnFuncWithCPAndKVP2P: keys and values go round, each hop beside the kernel that uses the last."""
-        steps, (query, *keys) = self.split.context, _operands(forward)
-        key, value = (self.tensors[gradient] for gradient in backward.writes[1:3])
-        self.instead(forward)
-        held = self.tensor(grown_tensor(key, 1 + value.elements / key.elements))
-        moved = 2.0 * self.tensors[held].elements
-        self.put(
-            "aten::cat",
-            "copy",
-            tuple(dict.fromkeys(keys)),
-            held,
-            elements=moved,
-            strided=True,
-            module_calls=1,
-        )
-        kernels = []
+        steps, partners = self.split.context, []
+        joined = self.like(k, ((k.elements + v.elements) // k.width, k.width))
+        held = self.put("aten::cat", "copy", (k, v), joined, strided=True)
         for step in range(steps):
-            arriving = self.hop(held) if step < steps - 1 else held
-            kernel = grown_work(_reading(forward, forward, (query, held)), 1 / steps)
+            arriving = self._send("send", held, beside=1) if step < steps - 1 else held
+            partial = [*map(self.like, self.results)] if step else self.results
+            partners.append(self._kernel(self.old[0], (q, held), partial, 1 / steps))
             if step:
-                kernel = replace(
-                    kernel, id=next(self.ids), writes=tuple(map(self.like, kernel.writes)), module_calls=0
-                )
-            self.primitives.append(kernel)
-            kernels.append(kernel.id)
-            if step:
-                totals = forward.writes
-                self.add(
-                    forward,
-                    "fused::merge_attention",
-                    "elementwise",
-                    totals + kernel.writes,
-                    totals,
-                    launches=2,
+                self.run(
+                    "fused::merge_attention", "elementwise", self.results + partial, self.results, launches=2
                 )
             held = arriving
-        self.instead(backward)
-        sums: Ids = ()
-        for step, partner in enumerate(reversed(kernels)):
-            self.beside, last = replace(backward, partner=partner), step == steps - 1
-            arriving = held if last else self.hop(held)
-            if sums:  # the gradient of keys and values follows them round
-                sums = (sums[0], self.hop(sums[1]))
-            made = self.like(backward.writes[0]), self.like(held)
-            kernel = grown_work(_reading(self.beside, forward, (query, held)), 1 / steps)
-            self.primitives.append(
-                replace(kernel, id=next(self.ids), writes=made, module_calls=int(not step))
-            )
-            if sums:
-                totals = (backward.writes[0] if last else self.like(made[0]), self.like(held))
-                for earlier, own, total in zip(sums, made, totals, strict=True):
-                    self.put("aten::add", "elementwise", (earlier, own), total)
-                made = totals
-            sums, held = made, arriving
-        self.send("send", sums[1], backward.writes[1:3], self.tensors[held].bytes)
 
+        def derivative(gradient: Value) -> list[Value]:
+            keys, sums = held, list[Value]()
+            for step, self.partner in enumerate(reversed(partners)):
+                arriving = self._send("send", keys, beside=1) if step < steps - 1 else keys
+                if sums:  # the gradient of keys and values follows them round
+                    sums[1] = self._send("send", sums[1], beside=1)
+                made = [self.like(q), self.like(keys)]
+                self._kernel(self.old[1], (gradient, q, keys, *self.results), made, 1 / steps)
+                sums = (
+                    [ops.plain(self, "add", *pair) for pair in zip(sums, made, strict=True)] if sums else made
+                )
+                keys = arriving
+            key = self._send(
+                "send", sums[1], to=self.like(k)
+            )  # the values' gradient is the rest of what arrives
+            return [sums[0], key, self.put("aten::slice", "copy", (key,), self.like(v), launches=0)]
 
-def _operands(forward: Primitive) -> Ids:
-    """The queries, keys and values. Those that are slices of one tensor are listed once."""
-    reads = forward.reads[: len(forward.reads) - forward.masked]
-    return reads[0], reads[:2][-1], reads[-1]
-
-
-def _reading(row: Primitive, forward: Primitive, operands: Ids) -> Primitive:
-    """With `operands` in place of the queries, keys and values of `forward`."""
-    old, place = _operands(forward), row.reads.index(forward.reads[0])
-    rest = [tensor for tensor in row.reads[place:] if tensor not in old]
-    return replace(row, reads=(*row.reads[:place], *operands, *rest))
+        return self.record((q, k, v), self.results[:1], derivative, python=True)

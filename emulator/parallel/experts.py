@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from itertools import takewhile
+from itertools import islice, takewhile
 
-from emulator.parallel.borders import Borders, Crossing, Share, Span, reduction, replication
-from emulator.trace.schema import FIXED, FLOATS, Primitive
+from emulator.graph import operators as ops
+from emulator.parallel.borders import Borders, Crossing, Share, Span, send
+from emulator.trace.schema import FLOATS, Primitive
 from emulator.transforms.linears import Linear
+from emulator.transforms.splice import Graft
 
 _DISPATCHER_OPERATORS = ("sum", "clone") * 4 + ("copy_",) * 5
 """MoEAlltoAllTokenDispatcher.preprocess, and the copies of its results to the host."""
@@ -20,8 +22,8 @@ def route(borders: Borders, stack: list[Linear], megatron: bool) -> None:
     split = borders.split
     if split.tensor > 1 and split.expert == 1:
         routed = _routed(borders, stack[0].forward.layer)
-        borders.enter(routed, replication(split))
-        borders.leave(routed, reduction(split))
+        borders.enter(routed, borders.replication())
+        borders.leave(routed, borders.reduction())
     elif split.tensor > 1 and not split.sequence_parallel:
         routed = _routed(borders, stack[0].forward.layer)
         borders.enter(routed, Crossing("slice", "allgather", Share(1 / split.tensor)))
@@ -41,17 +43,29 @@ def _routed(borders: Borders, experts: str) -> Span:
 
 def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
     split, first = borders.split, stack[0]
-    rows = [r for r in borders.trace.primitives if r.layer == first.forward.layer and r.phase == "forward"]
+    rows = [
+        row for row in borders.trace.primitives if (row.layer, row.phase) == (first.forward.layer, "forward")
+    ]
     span = _products(borders, rows, stack)
-    for row in (
-        row for row in rows if "histc" in row.name
-    ):  # the host needs the counts to size the all-to-all
-        borders.after(row)
-        borders.operate("all-to-all", row.writes[0], row.writes[0], "expert")
-        if not any(other.kind == "sync" for other in rows):
-            borders.add(row, "aten::item", "sync", row.writes, (), scale=FIXED)
-    if megatron and not split.deepep:
-        _send_weights(borders, rows, span[0], first.tokens)
+    for row in (row for row in rows if "histc" in row.name):
+        g = Graft(borders, row)
+        counts = g.given(row.writes[0])
+        send(g, split, "all-to-all", counts, "expert", to=counts)
+        if not any(other.kind == "sync" for other in rows):  # the host needs them to size the all-to-all
+            g.run("aten::item", "sync", (counts,))
+        borders.after(row, *g.rows())
+    if (
+        megatron and not split.deepep
+    ):  # it works out the sizes in small operators, and sends the weights apart
+        g = Graft(borders, span[0])
+        operands = (g.given(tensor) for row in rows for tensor in row.reads)
+        for weights in islice(
+            (x for x in operands if x.dtype in FLOATS and x.elements == first.tokens and x.scale[0]), 1
+        ):
+            for name in _DISPATCHER_OPERATORS:
+                ops.plain(g, name, weights)
+            send(g, split, "all-to-all", weights, "expert")
+        borders.before(span[0], *g.rows())
     # The fullest rank sets the pace, and it cannot get more than every rank sends.
     own = Share(1 / split.tensor)
     fullest = Share(own.tokens * min(split.imbalance, split.expert))
@@ -78,16 +92,3 @@ def _products(borders: Borders, rows: list[Primitive], stack: list[Linear]) -> S
 
     last = rows.index(stack[-1].forward) + 1
     return [*rows[rows.index(stack[0].forward) : last], *takewhile(finishes, rows[last:])]
-
-
-def _send_weights(borders: Borders, rows: list[Primitive], first: Primitive, copies: int) -> None:
-    """Megatron's all-to-all dispatcher works out the sizes in small operators, and sends the weights apart."""
-    operands = ((tensor, borders.tensors[tensor]) for row in rows for tensor in row.reads)
-    weights = next(
-        (i for i, own in operands if own.dtype in FLOATS and own.elements == copies and own.scale[0]), None
-    )
-    if weights is not None:
-        borders.before(first)
-        for name in _DISPATCHER_OPERATORS:
-            borders.put(f"aten::{name}", "elementwise", (weights,), borders.like(weights))
-        borders.operate("all-to-all", weights, borders.like(weights), "expert")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
-from emulator.trace.schema import Primitive, Trace
+from emulator.trace.schema import Parameter, Primitive, Trace
 from emulator.transforms.linears import Linear, all_linears
 
 Style = Literal["column", "row", "gathered column", "sliced row", "vocabulary", "heads"]
@@ -26,12 +27,14 @@ _TRANSFORMERS: dict[str, Style] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    styles: Mapping[str, Style] = field(default_factory=dict)
+class Plan(Struct, frozen=True, eq=False):
+    styles: Mapping[str, Style]
     """By the path of a layer, or of a parameter that is not a layer's `weight`. Every rank holds all the others."""
     kv_heads: int = 0
     """The key and value heads that the ranks must share out, if they are known."""
+
+    def style_of(self, weight: Parameter) -> Style | None:
+        return self.styles.get(weight.name.removesuffix(".weight"))
 
 
 @lru_cache(maxsize=64)

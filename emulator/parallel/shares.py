@@ -7,12 +7,13 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError
-from emulator.parallel.borders import Borders, Share, message
+from emulator.parallel.borders import COLLECTIVES, Borders, Share
+from emulator.parallel.split import check_divides
 from emulator.trace.inputs import parse_input
-from emulator.trace.schema import DTYPE_BYTES, FIXED, Primitive, Tensor, Trace
+from emulator.trace.schema import DTYPE_BYTES, FIXED, Collective, Primitive, Tensor, Trace
 from emulator.transforms.casts import CAST
-from emulator.transforms.editor import Editor, grown_tensor, grown_work
-from emulator.transforms.linears import Linear
+from emulator.transforms.editor import Editor, Ids, grown_tensor, grown_work
+from emulator.transforms.linears import all_linears
 
 _WHOLE = Share()
 
@@ -24,31 +25,33 @@ def mixes_tokens(row: Primitive) -> bool:
 
 
 class Shares(Editor):
-    """Call `divide` for the weights, and then `finish`."""
+    """Call `divide` for the weights, and then `finished`."""
 
-    def __init__(self, borders: Borders, linears: list[Linear], sums_norms: bool) -> None:
+    def __init__(self, borders: Borders, kv_heads: int, sums_norms: bool) -> None:
         """With `sums_norms`, a norm that sees only some tokens or heads has its gradients summed in backward."""
         super().__init__(borders.finish())
-        self.borders, self.split = borders, borders.split
+        self.borders, self.kv_heads = borders, kv_heads
         self.shares: dict[int, Share] = {}
-        """By tensor, unless it is whole because nothing that is divided leads to it."""
+        """By tensor, unless nothing that is divided leads to it."""
         self.sums: set[int] = set()
-        """The primitives that sum over the divided dimension, so that their results are whole in size."""
-        self.logits: set[int] = set()
-        """The tensors that span the divided vocabulary, until the loss has exchanged its sums."""
-        self.head: Linear | None = None
-        self.kv_heads = 0
-        self._linears = {linear.forward.id: linear for linear in linears}
+        """The products that sum over the divided dimension, so that their results are whole in size."""
+        self.heads: dict[str, int] = {}
+        """By the layer of a head whose vocabulary is divided, the width of its input."""
+        self._logits: set[int] = set()
+        """The tensors that span that vocabulary, until the loss has exchanged its sums."""
+        self._tokens = self.trace.batch * parse_input(self.trace.input or 1).size
+        self._sizes = [self.size(tensor) for tensor in range(len(self.tensors))]
+        self._linears = {linear.forward.id: linear.name for linear in all_linears(borders.trace)}
         self._forward: dict[int | None, tuple[Primitive, Share]] = {}
         self._weights: dict[tuple[str, int], int] = {}
-        """By layer and size, a divided weight that the layer reads."""
-        self._norms = {m.path for m in self.trace.modules if sums_norms and m.type.endswith("Norm")}
-        self._tokens = self.trace.batch * parse_input(self.trace.input or 1).size
-        self._partial: set[str] = set()
-        self._sizes = [self.size(tensor) for tensor in range(len(self.tensors))]
+        """By layer and whole size, a divided weight that the layer reads."""
+        self._norms = {
+            module.path for module in self.trace.modules if sums_norms and module.type.endswith("Norm")
+        }
+        self._partial_norms: set[str] = set()
 
     def divide(self, tensor: int, axis: int, parts: int, features: bool = True) -> None:
-        """Divides a weight's `axis`, which is padded if need be. Without `features`, it lists experts."""
+        """Divides a weight's `axis`, which is padded if need be. Without `features`, that axis lists experts."""
         shape = list(self.tensors[tensor].shape)
         shape[axis] = -(-shape[axis] // parts)
         self.tensors[tensor] = replace(self.tensors[tensor], shape=tuple(shape))
@@ -56,99 +59,79 @@ class Shares(Editor):
 
     def finished(self) -> Trace:
         for weight in self.trace.parameters:
-            if weight.tensor in self.shares and weight.gradient is not None:
+            if weight.gradient is not None:
                 self._copy_share(weight.gradient, weight.tensor)
         for layer, rows in groupby(self.trace.primitives, lambda row: row.layer):
             ready = []
             for row in rows:
-                if row.kind == "accumulate" and layer in self._partial:
+                if row.kind == "accumulate" and layer in self._partial_norms:
                     ready.append(row)
                 else:
-                    self._add_local(row)
+                    self._add_local(
+                        row, self._backward(row) if row.partner in self._forward else self._follow(row)
+                    )
             for row in ready:  # the norm's gradients are summed once all its backward is done
-                self._allreduce(row, row.writes[0], module_calls=1)
+                self._allreduce(row, row.writes[0])
                 self.primitives.append(row)
         return self.finish()
 
-    def _add_local(self, row: Primitive) -> None:
-        share = self._backward(row) if row.partner in self._forward else self._follow(row)
-        if row.collective and row.collective.axis:
-            ends = [self.tensors[tensor] for tensor in row.reads + row.writes]
-            size = max(end.elements for end in ends) * DTYPE_BYTES[ends[0].dtype]
-            row = replace(row, collective=replace(row.collective, bytes=size))
-        elif row.id in self.borders.slices:
-            row = replace(row, elements=2.0 * self.tensors[row.writes[0]].elements, strided=True)
-        elif share != _WHOLE and (row.flops or row.elements) and row.scale != FIXED:
-            row = grown_work(row, share.tokens / share.parts)
-        if row.kind in ("softmax", "reduction") and not self.logits.isdisjoint(row.reads):
-            self._sum_over_vocabulary(row)
-        else:
-            self.primitives.append(row)
-
-    def _joined(self, row: Primitive) -> Share:
-        """What is made from a divided tensor is divided."""
-        known = [(tensor, self.shares[tensor]) for tensor in row.reads if tensor in self.shares]
-        if not known:
-            return _WHOLE
-        tokens = [share.tokens for tensor, share in known if self.tensors[tensor].scale != FIXED]
-        return Share(max(tokens, default=1.0), max(share.parts for _, share in known))
-
     def _follow(self, row: Primitive) -> Share:
-        share, given = self._joined(row), self.borders.gives.get(row.id)
-        if given:  # a span's own rows are told only how many tokens they have
-            share = given if row.id not in self.borders.places else share._replace(tokens=given.tokens)
-        if row.name == "aten::embedding":  # it writes zeros for the tokens of other ranks' vocabularies
-            share = share._replace(parts=1)
+        """What is made from a divided tensor is divided. Returns the share of the row's work."""
+        divided, given = (
+            [tensor for tensor in row.reads if tensor in self.shares],
+            self.borders.gives.get(row.id),
+        )
+        weights = [tensor for tensor in divided if self.tensors[tensor].scale == FIXED]
+        share = Share(
+            max((self.shares[tensor].tokens for tensor in divided if tensor not in weights), default=1.0),
+            # An embedding writes zeros for the tokens of other ranks' vocabularies.
+            max(
+                (self.shares[tensor].parts for tensor in divided if row.name != "aten::embedding"), default=1
+            ),
+        )
+        if given:  # the model's own rows are told only how many tokens they have
+            share = share._replace(tokens=given.tokens) if row.id in self.borders.places else given
         self._forward[row.id] = row, share
-        if not given and self.shares.keys().isdisjoint(row.reads):
+        if not (given or divided):
             return share
         self._check(row, share)
-        for tensor in row.reads:
-            if tensor in self.shares and self.tensors[tensor].scale == FIXED:
-                self._weights[row.layer, self.trace.tensors[tensor].elements] = tensor
-        if share != _WHOLE and row.layer in self._norms and row.layer not in self._partial:
+        self._weights |= {(row.layer, self._sizes[weight][0]): weight for weight in weights}
+        if share != _WHOLE and row.layer in self._norms and row.layer not in self._partial_norms:
+            self._partial_norms.add(row.layer)
             self.add(row, "aten::view", "view", (), (), module_calls=1)  # DTensor hands it its weights
-            self._partial.add(row.layer)
-        for tensor in row.writes:
-            if tensor in self.shares:
-                continue
+        for tensor in (tensor for tensor in row.writes if tensor not in self.shares):
             if self.tensors[tensor].scale == FIXED:  # such as a weight's cast
                 self._copy_share(tensor, self._alike(tensor, row.reads))
                 continue
             self._assign(row, tensor, share._replace(parts=1) if row.id in self.sums else share)
-            of_head = self.head and self.head.weight in row.reads
-            if self.shares[tensor].parts > 1 and (of_head or not self.logits.isdisjoint(row.reads)):
-                self.logits.add(tensor)
+            if self.shares[tensor].parts > 1 and (
+                row.layer in self.heads or not self._logits.isdisjoint(row.reads)
+            ):
+                self._logits.add(tensor)
         return share
 
     def _backward(self, row: Primitive) -> Share:
         """A gradient has the share of the tensor that it belongs to, which is known by its size."""
         partner, share = self._forward[row.partner]
-        for tensor in row.writes:
-            if tensor in self.shares:
-                continue
+        for tensor in (tensor for tensor in row.writes if tensor not in self.shares):
             whole = self.tensors[tensor]
-            like = self._alike(tensor, row.reads if row.name == CAST else partner.reads + partner.writes)
+            like = self._alike(
+                tensor,
+                row.reads
+                if row.name == CAST
+                else partner.reads + partner.writes + row.reads * (whole.scale == FIXED),
+            )
             if whole.scale == FIXED:
-                like = self._alike(tensor, row.reads) if like is None else like
                 self._copy_share(
                     tensor, self._weights.get((row.layer, whole.elements)) if like is None else like
                 )
             elif like is not None:
                 self._assign(row, tensor, self.shares.get(like, _WHOLE))
-            elif self.head and (row.layer, whole.shape[-1]) == (
-                self.head.forward.layer,
-                self.tensors[self.head.weight].shape[-1],
-            ):
-                self.shares[tensor] = (
-                    _WHOLE  # a fused loss ends in a kernel that does not read the head's input
-                )
-            else:
+            elif whole.shape[-1] != self.heads.get(row.layer):  # or else it is the input of a fused loss
                 self._assign(row, tensor, share)
         return share
 
-    def _alike(self, tensor: int, among: tuple[int, ...]) -> int | None:
-        """The first of `among` that has the tensor's whole size."""
+    def _alike(self, tensor: int, among: Ids) -> int | None:
         return next((other for other in among if self._sizes[other] == self._sizes[tensor]), None)
 
     def _copy_share(self, tensor: int, weight: int | None) -> None:
@@ -158,59 +141,64 @@ class Shares(Editor):
 
     def _assign(self, row: Primitive, index: int, share: Share) -> None:
         tensor = self.tensors[index]
-        if share.parts > 1 and self.head and tensor.elements <= self._tokens:  # one number for each token
+        if self.heads and tensor.elements <= self._tokens:  # the loss has one number for each token
             share = share._replace(parts=1)
         self.shares[index] = share
-        # Heads come before the tokens or beside them, and all other features last.
-        by_head = len(tensor.shape) == 4 or tensor.scale[1] > 1.5 or row.kind == "attention"
-        if share.parts > 1 and (by_head or "bmm" in row.name or tensor.shape[-1] < share.parts):
-            tensor = grown_tensor(tensor, 1 / share.parts)
-        elif share.parts > 1:
-            tensor = replace(tensor, shape=(*tensor.shape[:-1], -(-tensor.shape[-1] // share.parts)))
+        if share.parts > 1:  # heads come before the tokens or beside them, and all other features last
+            by_head = len(tensor.shape) == 4 or tensor.scale[1] > 1.5 or row.kind == "attention"
+            if by_head or "bmm" in row.name or tensor.shape[-1] < share.parts:
+                tensor = grown_tensor(tensor, 1 / share.parts)
+            else:
+                tensor = replace(tensor, shape=(*tensor.shape[:-1], -(-tensor.shape[-1] // share.parts)))
         self.tensors[index] = grown_tensor(tensor, share.tokens)
 
     def _check(self, row: Primitive, share: Share) -> None:
         name, linear = self.trace.name, self._linears.get(row.id)
         if linear and self.shares.get(row.reads[0], _WHOLE).parts > 1 and row.id not in self.sums:
             raise InputError(
-                f"a divided tensor reaches {linear.name}, which needs it whole, so {name} cannot be divided this "
-                "way. Leave this out, and use --strategy fsdp or --pp.",
+                f"a divided tensor reaches {linear}, which needs it whole, so {name} cannot be divided this way. "
+                "Leave this out, and use --strategy fsdp or --pp.",
                 "--tp",
             )
         if share.tokens < 1 and mixes_tokens(row):
-            raise InputError(
-                f"{row.layer or name} needs all of a sample's tokens, and lies outside the layers that --tp "
-                "divides. Leave this out.",
-                "--sequence-parallel",
-            )
+            cause = f"{row.layer or name} needs all of a sample's tokens, and --tp does not divide it"
+            raise InputError(f"{cause}. Leave this out.", "--sequence-parallel")
         shape = self.trace.tensors[row.writes[0]].shape if row.writes else ()
-        if share.parts > 1 and row.kind in ("attention", "softmax") and len(shape) == 4:
+        if row.kind in ("attention", "softmax") and len(shape) == 4:
             check_divides(share.parts, shape[1], f"the {shape[1]} heads of {row.layer}")
             check_divides(share.parts, self.kv_heads, f"the {self.kv_heads} key and value heads")
 
-    def _sum_over_vocabulary(self, row: Primitive) -> None:
-        """The loss needs three sums for each token: the largest logit, the label's own, and the exponentials."""
-        logits, sums = next(tensor for tensor in row.reads if tensor in self.logits), row.writes[-1]
-        self.logits -= {*row.reads, *row.writes}
-        is_softmax = self.shares[sums].parts > 1
-        if is_softmax:  # loss_parallel takes it apart
-            sums = self.tensor(Tensor((self._tokens,), scale=self.tensors[logits].scale))
-            self.add(row, "aten::amax", "reduction", (logits,), (sums,), scale=row.scale)
+    def _add_local(self, row: Primitive, share: Share) -> None:
+        if row.kind == "view" and row.id in self.borders.within:
+            return
+        if row.partner in self.borders.within:
+            row = replace(row, partner=self.borders.within[row.partner])
+        if row.collective and row.collective.axis:
+            ends = [self.tensors[tensor] for tensor in row.reads + row.writes]
+            size = max(end.elements for end in ends) * DTYPE_BYTES[ends[0].dtype]
+            row = replace(row, collective=replace(row.collective, bytes=size))
+        elif (
+            row.name == "aten::clone" and row.id not in self.borders.places
+        ):  # it reads only this rank's slice
+            row = replace(row, elements=2.0 * self.tensors[row.writes[0]].elements)
+        elif share != _WHOLE and (row.flops or row.elements) and row.scale != FIXED:
+            row = grown_work(row, share.tokens / share.parts)
+        if row.kind not in ("softmax", "reduction") or self._logits.isdisjoint(row.reads):
+            self.primitives.append(row)
+            return
+        # The loss needs three sums for each token: the largest logit, the label's own, and the exponentials.
+        self._logits -= {*row.reads, *row.writes}
+        sums, later = row.writes[-1], []
+        if self.shares[sums].parts > 1:  # a softmax, which loss_parallel takes apart
+            sums, later = self.tensor(Tensor((self._tokens,), scale=row.scale)), [row]
+            self.add(row, "aten::amax", "reduction", row.reads[:1], (sums,), scale=row.scale)
         else:
             self.primitives.append(row)
         for _ in range(3):
             self._allreduce(row, sums)
-        self.primitives += [row] * is_softmax
+        self.primitives += later
 
-    def _allreduce(self, beside: Primitive, tensor: int, module_calls: int = 0) -> None:
-        own = self.tensors[tensor]
-        fields = message("allreduce", self.split, "tensor", own.bytes)
-        self.add(
-            beside, reads=(tensor,), writes=(tensor,), scale=own.scale, module_calls=module_calls, **fields
-        )
-
-
-def check_divides(degree: int, count: int, what: str, flag: str = "--tp") -> None:
-    if count % degree:
-        nearest = min((n for n in range(1, 2 * degree) if count % n == 0), key=lambda n: abs(n - degree))
-        raise InputError(f"{degree} does not divide {what}. Use {flag} {nearest}.", flag)
+    def _allreduce(self, beside: Primitive, tensor: int) -> None:
+        own, name = self.tensors[tensor], COLLECTIVES["allreduce"]
+        sent = Collective("allreduce", own.bytes, self.borders.split.tensor, axis="tensor")
+        self.add(beside, name, "collective", (tensor,), (tensor,), scale=own.scale, collective=sent)

@@ -59,3 +59,9 @@ def check_degree(field: str, degree: int, most: int, fault: Callable[[int], str 
         raise InputError(
             f"{field}={degree} cannot exist: {cause}. The nearest that can is {field}={nearest}."
         )
+
+
+def check_divides(degree: int, count: int, what: str, flag: str = "--tp") -> None:
+    if count % degree:
+        nearest = min((n for n in range(1, 2 * degree) if count % n == 0), key=lambda n: abs(n - degree))
+        raise InputError(f"{degree} does not divide {what}. Use {flag} {nearest}.", flag)

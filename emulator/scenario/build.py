@@ -36,10 +36,11 @@ from emulator.strategies.job import (
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import DTYPE_BYTES, Trace
+from emulator.transforms.casts import NARROW
 from emulator.transforms.layout import with_reorders
 from emulator.transforms.measured import anchored, is_hybrid, shard_ranks, with_own_exchanges
 from emulator.transforms.parameters import with_even_parameters
-from emulator.transforms.precision import NARROW, with_precision
+from emulator.transforms.precision import with_precision
 
 if TYPE_CHECKING:
     from emulator.methods import State

@@ -32,7 +32,7 @@ def cautions_about(asked: Scenario, full: Completed, job: Job) -> Iterator[str]:
 def _idle_fields(asked: Scenario, full: Completed) -> Iterator[str]:
     """Names each field that was given and changes nothing."""
     for need, is_met, names in (
-        ("--tuning lora or qlora", full.tuning != "full", ["lora_rank", "lora_targets"]),
+        ("--tuning lora or qlora", full.tuning != "full", ["lora_rank", "lora_targets", "lora_dropout"]),
         ("--tp", full.tp > 1, ["sequence_parallel", "tp_overlap"]),
         ("--ep", full.ep > 1, ["expert_imbalance", "dispatcher", "ep_overlap", "shared_overlap"]),
         ("--precision fp8 and --framework megatron", full.fp8_param_gather, ["fp8_param_gather"]),

@@ -77,6 +77,9 @@ class Scenario:
     tuning: Tuning | None = _llm(kinds.TUNING, "[full]")
     lora_rank: int | None = _llm(kinds.RANK, "[16]")
     lora_targets: str | None = _llm(kinds.TARGETS, "all, or some of: q k v o gate up down. [q v]")
+    lora_dropout: float | None = _llm(
+        kinds.SHARE, "Of the adapters' inputs. Any share above 0 costs the same. [0]"
+    )
     recompute: Recompute | None = _llm(kinds.RECOMPUTE, "Activation checkpointing. [none; full under trl]")
     offload: str | None = _llm(kinds.OFFLOAD, "What lives in host memory; also optimizer+activations. [none]")
     objective: Objective | None = _llm(kinds.OBJECTIVE, "A DPO sample is a pair of sequences. [lm]")
@@ -206,6 +209,7 @@ class Scenario:
     baseline_tuning: Tuning | None = _baseline(kinds.TUNING)
     baseline_lora_rank: int | None = _baseline(kinds.RANK)
     baseline_lora_targets: str | None = _baseline(kinds.TARGETS)
+    baseline_lora_dropout: float | None = _baseline(kinds.SHARE)
     baseline_recompute: Recompute | None = _baseline(kinds.RECOMPUTE)
     baseline_offload: str | None = _baseline(kinds.OFFLOAD)
     baseline_attention: Attention | None = _baseline(kinds.ATTENTION)

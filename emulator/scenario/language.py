@@ -54,6 +54,7 @@ def tuning_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
         fix = "Keep it on the GPU, or use --optimizer adam."
         raise InputError(f"Muon's matmuls on a CPU are not modelled. {fix}", "--offload")
     adapters = {"lora_rank": asked.lora_rank or 16, "lora_targets": asked.lora_targets or "q v"}
+    adapters["lora_dropout"] = asked.lora_dropout or 0.0
     return dict.fromkeys(adapters) if full.tuning == "full" else adapters
 
 

@@ -18,8 +18,9 @@ from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Dtype, Trace
+from emulator.transforms.casts import NARROW
 from emulator.transforms.layout import with_layout
-from emulator.transforms.precision import AUTOCAST, NARROW, with_precision
+from emulator.transforms.precision import AUTOCAST, with_precision
 from emulator.transforms.recipe import Recipe, prepared, scheduled, tuned
 
 if TYPE_CHECKING:
@@ -147,6 +148,7 @@ def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
         tuning=scenario.tuning,
         lora_rank=scenario.lora_rank or 16,
         lora_targets=tuple((scenario.lora_targets or "q v").split()),
+        lora_dropout=bool(scenario.lora_dropout),
         recompute=scenario.recompute,
         upcasts=scenario.precision in AUTOCAST and stack.upcasts_quantized,
         packs_stacks=stack.packs_stacks or bool(stored and stored.method == "fp8"),

@@ -11,6 +11,8 @@ from emulator.transforms.editor import BULK_BYTES, swapped
 
 CAST = "aten::_to_copy"
 HALVES = frozenset({"fp16", "bf16"})
+NARROW: dict[str | None, float] = {"fp8": 1.0, "nvfp4": 0.5625}
+"""Bytes per element. Two of nvfp4's share a byte, and every 16 have a scale in fp8."""
 _WHOLE_BYTES: dict[str | None, int] = {None: 4, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp64": 8}
 """The precisions in which every float has one width."""
 

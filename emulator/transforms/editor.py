@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -93,6 +93,18 @@ def grown_work(primitive: Primitive, factor: float) -> Primitive:
     return replace(primitive, flops=primitive.flops * factor, elements=elements)
 
 
+def with_size(trace: Trace, growth: Callable[[Scale], float]) -> Trace:
+    """Each tensor, primitive and message grows by the factor that its scale gives."""
+
+    def grown(row: Primitive) -> Primitive:
+        if (sent := row.collective) is None:
+            return grown_work(row, growth(row.scale))
+        return replace(row, collective=replace(sent, bytes=round(sent.bytes * growth(row.scale))))
+
+    tensors = (grown_tensor(tensor, growth(tensor.scale)) for tensor in trace.tensors)
+    return replace(trace, tensors=tuple(tensors), primitives=tuple(map(grown, trace.primitives)))
+
+
 def lacking(what: str) -> InputError:
     return InputError(
         f"needs to know {what}, which this trace does not say. "
@@ -122,7 +134,7 @@ def need_layers(trace: Trace, layers: Collection[str]) -> None:
     running = [
         primitive.layer for primitive in trace.primitives if primitive.phase == "forward" and primitive.layer
     ]
-    if any(layers) and not any(inside(each, layers) for each in set(running)):
+    if any(layers) and not any(inside(layer, layers) for layer in set(running)):
         raise InputError(
             f"finds no operator in {min(layers)!r}. Name layers that run in this trace, "
             f"such as {running[len(running) // 2]!r} or one around it."

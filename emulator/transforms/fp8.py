@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.trace.schema import DTYPE_BYTES, Precision, Tensor, Trace
+from emulator.transforms.casts import NARROW
 from emulator.transforms.editor import need_tensors, prior
 from emulator.transforms.linears import Linear, inner_linears
-from emulator.transforms.precision import NARROW
 from emulator.transforms.splice import Splicer
 
 Scaling = Literal["eager", "compiled", "transformer-engine"]

@@ -1,19 +1,29 @@
-"""LoRA: low-rank adapters beside linear layers, as PEFT's lora.Linear and lora.Linear4bit run them."""
+"""LoRA and QLoRA: how the model is loaded, what is frozen, and the adapters, as PEFT's lora.Linear runs them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from emulator.common.errors import InputError, unknown_name
-from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
-from emulator.transforms.casts import CAST
-from emulator.transforms.editor import Ids, prior
-from emulator.transforms.linears import Linear
-from emulator.transforms.splice import Splicer
+from emulator.frameworks.record import Framework
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
+from emulator.trace.paths import outermost
+from emulator.trace.repeats import regrouped
+from emulator.trace.schema import Dtype, Parameter, Precision, Tensor, Trace, repeats_of
+from emulator.transforms.autocast import with_autocast
+from emulator.transforms.editor import HELD, need_tensors, prior
+from emulator.transforms.freeze import with_frozen
+from emulator.transforms.linears import Linear, inner_linears
+from emulator.transforms.precision import AUTOCAST, under_autocast, with_precision
+from emulator.transforms.quantize import with_packed
+from emulator.transforms.splice import Graft, Splicer
+
+if TYPE_CHECKING:
+    from emulator.transforms.recipe import Recipe
 
 _QKV = r"qkv_proj|c_attn|linear_qkv|query_key_value|w?qkv|in_proj_weight"
 _LATENT = r"kv_a_proj_with_mqa|kv_b_proj"
@@ -29,25 +39,67 @@ _NAMES = {
     r"mlp\.c_proj|ff\.net\.2|\w*dense\.wo|\d+\.output\.dense",
 }
 """The ends of the usual module paths. A fused projection gets one adapter, whichever of its parts is named."""
-TARGETS = (*_NAMES, "all")
+_MAX_RANK = 2**16
+_STACKED_EXPERTS = (
+    "The experts are not quantised: bitsandbytes takes only nn.Linear layers, and transformers 5 stacks them. "
+    "For a library that quantises them too, use --framework torchtitan."
+)
 
 
-@dataclass(frozen=True)
-class Adapters:
-    rank: int
-    dtype: Dtype
-    autocast: Dtype | None
-    peft: bool
-    quantized: frozenset[int]
-    """The forward matmuls of the layers that are."""
-    merges: bool = True
+def with_lora(trace: Trace, recipe: Recipe, framework: Framework) -> Trace:
+    if not 1 <= (rank := recipe.lora_rank) <= _MAX_RANK:
+        raise InputError(f"a rank of {rank} is out of range. Give 1 to {_MAX_RANK:,}.", "--lora-rank")
+    if any(".lora_" in parameter.name for parameter in trace.parameters):
+        raise InputError(
+            "the trace has adapters already, and trains just those. Leave this out, or use the base model."
+        )
+    need_tensors(trace)
+    if not (layers := [linear for linear in inner_linears(trace) if not linear.routes]):
+        raise InputError(
+            f"adapters go on linear layers other than the head, and {trace.name} shows none. Use `full`."
+        )
+    stored, peft = trace.tensors[layers[0].parameter.tensor].dtype, framework.adapters == "peft"
+    # The first block with an adapter computes no gradient for its input, so it cannot stand for the others.
+    if block := outermost(_targeted(layers, recipe.lora_targets)[0].name, repeats_of(trace)):
+        trace = regrouped(trace, {block: (1, repeats_of(trace)[block] - 1)})
+    autocast, packed = recipe.autocast or AUTOCAST.get(trace.precision), frozenset[int]()
+    if recipe.tuning == "qlora":
+        loaded = "fp32" if peft and recipe.upcasts else stored
+        if loaded != stored or trace.precision in AUTOCAST:
+            trace = with_precision(trace, cast(Precision, loaded))
+        layers = [linear for linear in inner_linears(trace) if not linear.routes]
+        packed = frozenset(
+            linear.forward.id for linear in layers if linear.experts == 1 or recipe.packs_stacks
+        )
+        trace = with_autocast(trace, autocast, packed) if autocast else trace
+    trace = under_autocast(trace, autocast)
+    adapters = _Adapters(trace, replace(recipe, autocast=autocast), "fp32" if peft else stored, peft)
+    for linear in _targeted(
+        [own for own in inner_linears(trace) if peft or not own.routes], recipe.lora_targets
+    ):
+        # PEFT sees routers and stacked experts as bare parameters.
+        is_bare = (linear.experts > 1 or linear.routes) and peft and not framework.loops_experts
+        adapters.add_to(linear, is_bare, is_packed=linear.forward.id in packed)
+    # gradient_checkpointing_enable calls enable_input_require_grads.
+    names, to_embeddings = (
+        frozenset(weight.name for weight in trace.parameters),
+        peft and recipe.recompute == "full",
+    )
+    trace = with_frozen(adapters.finished(), names, to_embeddings)
+    if recipe.tuning == "qlora":
+        linears = [linear for linear in inner_linears(trace) if linear.forward.id in packed]
+        trace = with_packed(
+            trace, linears, recipe.packed_bytes, autocast or stored, framework.adapters == "torchao"
+        )
+        if len(packed) < len(layers):
+            trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
+    return trace
 
 
-def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
-    targets = list(targets)
+def _targeted(linears: list[Linear], targets: tuple[str, ...]) -> list[Linear]:
     for target in targets:
-        if target not in TARGETS:
-            raise unknown_name("target", target, TARGETS, "--lora-targets")
+        if target not in _NAMES and target != "all":
+            raise unknown_name("target", target, (*_NAMES, "all"), "--lora-targets")
     if "all" in targets:
         return linears
     pattern = re.compile(rf"(^|\.)({'|'.join(_NAMES[target] for target in targets)})$", re.IGNORECASE)
@@ -60,134 +112,115 @@ def targeted(linears: list[Linear], targets: Iterable[str]) -> list[Linear]:
     return found
 
 
-def with_adapters(trace: Trace, linears: list[Linear], adapters: Adapters) -> Trace:
+class _Adapters(Splicer):
     """Every gradient that the trace had is still computed: freezing comes afterwards."""
-    editor = _Adapter(trace, adapters)
-    for linear in linears:
-        if linear.parameter.unused:  # the loss does not depend on it, as on the last layer of LLaVA's tower
-            idle = (replace(factor, gradient=None, unused=True) for factor in editor.factors(linear))
-            editor.weights[linear.parameter.name] = list(idle)
-            continue
-        merges = (
-            (linear.experts > 1 or linear.routes)
-            and adapters.peft
-            and adapters.merges
-            and linear.forward.id not in adapters.quantized
+
+    def __init__(self, trace: Trace, recipe: Recipe, dtype: Dtype, peft: bool) -> None:
+        super().__init__(trace)
+        self.recipe, self.dtype, self.peft = recipe, dtype, peft
+        self._factors: dict[str, list[Parameter]] = {}
+        """By the name of a layer's weight: A and B, which all the calls of that layer share."""
+
+    def finished(self) -> Trace:
+        weights = (new for old in self.trace.parameters for new in (old, *self._factors.get(old.name, ())))
+        return self.finish(parameters=tuple(weights))
+
+    def add_to(self, linear: Linear, is_bare: bool, is_packed: bool) -> None:
+        base, merges = linear.parameter, is_bare and not is_packed
+        # PEFT gives the experts' fused gate and up projections the rank of both.
+        rank = self.recipe.lora_rank * (
+            1 + (self.peft and linear.experts > 1 and base.name.endswith("gate_up_proj"))
         )
+        if is_first_call := base.name not in self._factors:
+            rows = rank * linear.experts
+            shapes = {"A": (rows, linear.in_features), "B": (linear.out_features, rows)}
+            self._factors[base.name] = [self._factor(linear, *named) for named in shapes.items()]
+        if base.unused:  # the loss does not depend on it, as on the last layer of LLaVA's tower
+            return
         if linear.first_backward is None or (merges and linear.weight_gradient is None):
             raise InputError(
                 f"the trace has no backward through {linear.name!r}, so an adapter's cannot be worked out. "
                 "Make the trace with every parameter trainable."
             )
-        (editor.merge if merges else editor.adapt)(linear)
-    parameters = [new for old in trace.parameters for new in (old, *editor.weights.get(old.name, ()))]
-    return editor.finish(parameters=tuple(parameters))
+        g = Graft(self, linear.forward)
+        a, b = (g.trained(factor, accumulates=is_first_call) for factor in self._factors[base.name])
+        if merges:
+            self._merge(g, linear, rank, a, b)
+        else:
+            self._adapt(g, linear, rank, a, b, four_bits=self.peft and is_packed)
 
+    def _factor(self, linear: Linear, name: str, shape: tuple[int, int]) -> Parameter:
+        base, like = linear.parameter, Tensor(shape, self.dtype)
+        tensor, gradient = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
+        path = f"{linear.name}.lora_{name}.weight"
+        return Parameter(
+            path, tensor, None if base.unused else gradient, expert=base.expert, unused=base.unused
+        )
 
-class _Adapter(Splicer):
-    def __init__(self, trace: Trace, adapters: Adapters) -> None:
-        super().__init__(trace)
-        self.adapters = adapters
-        self.weights: dict[str, list[Parameter]] = {}
-        self._first_calls: dict[str, Linear] = {}
-
-    def rank(self, linear: Linear) -> int:
-        """PEFT gives the experts' fused gate and up projections the rank of both."""
-        fused = self.adapters.peft and linear.experts > 1 and linear.name.endswith("gate_up_proj")
-        return self.adapters.rank * (1 + fused)
-
-    def factors(self, linear: Linear) -> list[Parameter]:
-        """A and B, which all the calls of a layer share."""
-        if self._first_calls.setdefault(linear.parameter.name, linear) is linear:
-            rows, made = self.rank(linear) * linear.experts, []
-            for name, shape in (("A", (rows, linear.in_features)), ("B", (linear.out_features, rows))):
-                like = Tensor(shape, self.adapters.dtype)
-                tensors = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
-                path = f"{linear.name}.lora_{name}.weight"
-                made.append(Parameter(path, *tensors, expert=linear.parameter.expert))
-            self.weights[linear.parameter.name] = made
-        return self.weights[linear.parameter.name]
-
-    def product(self, reads: Ids, result: int, linear: Linear, width: int, merging: bool = False) -> int:
-        """Of the rank, `width`, and the tokens, or the experts if `merging`."""
-        flops = 2.0 * self.rank(linear) * width * (linear.experts if merging else linear.tokens)
-        name, scale = ("aten::baddbmm", FIXED) if merging else ("aten::mm", linear.forward.scale)
-        calls = round(prior("adapter_module_calls"))
-        return self.put(name, "matmul", reads, result, flops=flops, scale=scale, module_calls=calls)
-
-    def train(self, weight: Parameter, reads: Ids, linear: Linear, width: int, merging: bool = False) -> None:
-        assert weight.gradient is not None
-        dtype = self.tensors[reads[0]].dtype
-        made = weight.gradient if dtype == self.adapters.dtype else self.like(weight.gradient, dtype)
-        self.product(reads, made, linear, width, merging)
-        if made != weight.gradient:
-            self.put(CAST, "elementwise", (made,), weight.gradient)
-        if self._first_calls[linear.parameter.name] is linear:  # which backward reaches last
-            self.put("AccumulateGrad", "accumulate", (weight.gradient,), weight.gradient)
-
-    def merge(self, linear: Linear) -> None:
+    def _merge(self, g: Graft, linear: Linear, rank: int, a: Value, b: Value) -> None:
         """ParamWrapper adds B @ A to a router or a stack of experts, so its gradient is still computed."""
         assert linear.weight_gradient
-        (a, b), area = self.factors(linear), linear.in_features * linear.out_features
-        self.before(linear.forward)
-        a_used, b_used = (self.cast(factor.tensor, self.tensors[linear.weight].dtype) for factor in (a, b))
-        for _ in range(2):  # register_parametrization tries it out first
-            merged = self.product(
-                (b_used, a_used, linear.weight), self.like(linear.weight), linear, area, True
-            )
+        weight = g.given(linear.weight, tracked=False)
+        a, b = ops.cast(g, a, weight.dtype), ops.cast(g, b, weight.dtype)
+        flops = 2.0 * rank * weight.elements
+        _multiply(
+            g, "aten::baddbmm", flops, g.like(weight), b, a, weight
+        )  # register_parametrization tries it out
+        merged, gradient = _product(g, "aten::baddbmm", flops, g.like(weight), b, a, weight), g.like(weight)
+        self.before(linear.forward, *g.rows())
         for matmul in filter(None, (linear.forward, linear.input_gradient)):
-            self.swap(matmul, {linear.weight: merged})
-        gradient = self.like(linear.weight)
-        self.swap(linear.weight_gradient, {linear.weight_gradient.writes[0]: gradient})
-        self.after(linear.weight_gradient)
-        self.train(b, (gradient, a_used), linear, area, True)
-        self.train(a, (gradient, b_used), linear, area, True)
+            self.swap(matmul, {linear.weight: merged.tensor})
+        self.swap(linear.weight_gradient, {linear.weight_gradient.writes[0]: gradient.tensor})
+        g.backward(merged, gradient)
+        self.after(linear.weight_gradient, *g.rows())
 
-    def adapt(self, linear: Linear) -> None:
-        """result = (base(x) + B(A(x.to(adapter's type))) * scaling).to(base's type)"""
+    def _adapt(self, g: Graft, linear: Linear, rank: int, a: Value, b: Value, four_bits: bool) -> None:
+        """result = (base(x) + B(A(dropout(x.to(adapter's type)))) * scaling).to(base's type)"""
         assert linear.first_backward
-        autocast, result = self.adapters.autocast, linear.forward.writes[0]
-        given, returned = self.tensors[linear.source].dtype, self.tensors[result].dtype
-        compute = autocast or self.adapters.dtype
-        summed: Dtype = returned if returned == compute else "fp32"
+        autocast, result = self.recipe.autocast, linear.forward.writes[0]
+        compute, last = autocast or self.dtype, linear.input_gradient_cast or linear.input_gradient
+        x, base = g.given(linear.source, tracked=bool(last)), g.given(self.like(result), tracked=bool(last))
+
+        def project(rows: Value, factor: Value, inputs: int, outputs: int) -> Value:
+            product = g.new((linear.tokens, outputs), compute, base.scale)
+            return _product(g, "aten::mm", 2.0 * linear.tokens * inputs * outputs, product, rows, factor)
+
         # Linear4bit copies the base layer's result, and under autocast leaves the input's type alone.
-        four_bits = self.adapters.peft and linear.forward.id in self.adapters.quantized
-        through = given if four_bits and autocast else self.adapters.dtype
-        (a, b), rank = self.factors(linear), self.rank(linear)
-        wide_in, wide_out = linear.in_features, linear.out_features
-
-        def rows(width: int) -> int:
-            return self.tensor(Tensor((linear.tokens, width), compute, scale=self.tensors[result].scale))
-
-        self.after(linear.forward)
-        self.swap(linear.forward, {result: (base := self.like(result))})
-        if four_bits:
-            base = self.put("aten::clone", "elementwise", (base,), self.like(base))
-        widened = self.cast(linear.source, through)
-        x, a_used = self.cast(widened, compute), self.cast(a.tensor, compute)
-        low = self.product((x, a_used), rows(rank), linear, wide_in)
-        down = self.primitives[-1].id
-        b_used = self.cast(b.tensor, compute)
-        self.hold(self.beside, (linear.source, widened, base))  # the layer's local variables
-        update = self.product((low, b_used), rows(wide_out), linear, wide_out)
-        up = self.primitives[-1].id
-        update = self.put("aten::mul", "elementwise", (update,), self.like(update))
-        total = result if summed == returned else self.like(result, summed)
-        if self.put("aten::add", "elementwise", (base, update), total) != result:
-            self.put(CAST, "elementwise", (total,), result)
-
-        self.before(linear.first_backward, partner=up)
-        gradient = self.cast(linear.incoming, summed)
-        if summed != returned and linear.input_gradient:
-            self.swap(linear.input_gradient, {linear.incoming: self.cast(gradient, returned)})
-        gradient = self.put("aten::mul", "elementwise", (self.cast(gradient, compute),), rows(wide_out))
-        low_gradient = self.product((gradient, b_used), rows(rank), linear, wide_out)
-        self.train(b, (gradient, low), linear, wide_out)
-        self.before(linear.first_backward, partner=down)
-        self.train(a, (low_gradient, x), linear, wide_in)
-        if last := linear.input_gradient_cast or linear.input_gradient:
-            gradient = self.product((low_gradient, a_used), rows(wide_in), linear, wide_in)
-            gradient = self.cast(self.cast(gradient, through), given)
+        kept = ops.clone(g, base) if four_bits else base
+        widened = x if four_bits and autocast else ops.cast(g, x, self.dtype)
+        dropped = ops.dropout(g, widened) if self.recipe.lora_dropout else widened
+        low = project(ops.cast(g, dropped, compute), ops.cast(g, a, compute), linear.in_features, rank)
+        b = ops.cast(g, b, compute)
+        # The layer's local variables stay until here.
+        g.run(HELD, "view", (x, widened, kept), host_seconds=(0.0,) * len(self.trace.measurements))
+        update = ops.scaled(g, project(low, b, rank, linear.out_features))
+        summed = g.like(base, dtype=base.dtype if base.dtype == compute else "fp32")
+        total = ops.cast(g, ops.passing(g, "add", "elementwise", (kept, update), summed), base.dtype)
+        self.swap(linear.forward, {result: base.tensor})
+        self.after(linear.forward, *g.rows({total: result}))
+        g.backward(total, g.given(linear.incoming))
+        self.before(linear.first_backward, *g.rows())
+        if last and linear.input_gradient:
+            self.swap(linear.input_gradient, {linear.incoming: g.gradients[base].tensor})
             self.swap(last, {last.writes[0]: (own := self.like(last.writes[0]))})
             self.after(last)
-            self.put("aten::add", "elementwise", (own, gradient), last.writes[0])
+            self.put("aten::add", "elementwise", (own, g.gradients[x].tensor), last.writes[0])
+
+
+def _multiply(g: Graft, name: str, flops: float, result: Value, *operands: Value) -> Value:
+    return g.put(
+        name, "matmul", operands, result, flops=flops, module_calls=round(prior("adapter_module_calls"))
+    )
+
+
+def _product(
+    g: Graft, name: str, flops: float, result: Value, left: Value, right: Value, *added: Value
+) -> Value:
+    def derivative(gradient: Value) -> list[Value | None]:
+        pairs = (left, right), (right, left)
+        return [
+            _multiply(g, name, flops, g.like(own), gradient, other) if g.tracks(own) else None
+            for own, other in pairs
+        ]
+
+    return g.record((left, right), (_multiply(g, name, flops, result, left, right, *added),), derivative)

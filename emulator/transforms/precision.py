@@ -9,12 +9,10 @@ from msgspec.structs import replace
 
 from emulator.trace.schema import FLOATS, Dtype, Precision, Trace
 from emulator.transforms.autocast import with_autocast
-from emulator.transforms.casts import HALVES, settled
+from emulator.transforms.casts import HALVES, NARROW, settled
 
 AUTOCAST: dict[str | None, Dtype] = {"amp": "fp16", "bf16-mixed": "bf16", "fp8": "bf16", "nvfp4": "bf16"}
 """The precisions that keep fp32 weights, and the type that each computes in."""
-NARROW: dict[str | None, float] = {"fp8": 1.0, "nvfp4": 0.5625}
-"""Bytes per element. Two of nvfp4's share a byte, and every 16 have a scale in fp8."""
 STORED: dict[str | None, Dtype] = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64"}
 """The precisions that cast the whole model."""
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
 
-from msgspec.structs import replace
-
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Parameter, Primitive, Trace
-from emulator.transforms.editor import Editor, grown_tensor, grown_work, swapped
+from emulator.transforms.editor import Editor, swapped, with_size
 
 
 @lru_cache(maxsize=64)
@@ -32,8 +30,6 @@ def with_preferences(trace: Trace) -> Trace:
         made = {tensor: editor.tensor(trace.tensors[tensor]) for row in scoring for tensor in row.writes}
         editor.primitives += [swapped(row, made | copies, id=next(editor.ids), waits=()) for row in scoring]
         editor.primitives += rows
-    editor.tensors = [grown_tensor(tensor, 2 ** tensor.scale[0]) for tensor in editor.tensors]
-    editor.primitives = [_for_pairs(row) for row in editor.primitives]
     parameters = []
     for weight in trace.parameters:
         parameters.append(weight)
@@ -41,7 +37,7 @@ def with_preferences(trace: Trace) -> Trace:
             parameters.append(
                 Parameter(f"{weight.name}_reference", copies[weight.tensor], expert=weight.expert)
             )
-    return editor.finish(parameters=tuple(parameters))
+    return with_size(editor.finish(parameters=tuple(parameters)), lambda scale: 2 ** scale[0])
 
 
 def _without_adapters(rows: list[Primitive], adapted: set[str]) -> Iterator[Primitive]:
@@ -52,9 +48,3 @@ def _without_adapters(rows: list[Primitive], adapted: set[str]) -> Iterator[Prim
             if not multiplied or row.collective:
                 yield row
             multiplied |= layer in adapted and row.kind == "matmul"
-
-
-def _for_pairs(row: Primitive) -> Primitive:
-    factor = 2 ** row.scale[0]
-    sent = row.collective and replace(row.collective, bytes=round(row.collective.bytes * factor))
-    return replace(grown_work(row, factor), collective=sent)

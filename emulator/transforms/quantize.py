@@ -11,9 +11,6 @@ from emulator.transforms.casts import CAST
 from emulator.transforms.linears import Linear
 from emulator.transforms.splice import Splicer
 
-NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
-
 
 def with_packed(
     trace: Trace, linears: list[Linear], bytes_per_weight: float, compute: Dtype, torchao: bool

@@ -1,4 +1,7 @@
-"""How a model is trained, as far as that changes its trace, and the order in which the rewrites apply."""
+"""How a model is trained, as far as that changes its trace, and the order in which the rewrites apply.
+
+Each rewrite is imported where it is used, since most questions need none.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +11,20 @@ from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH, Version, framework_of
-from emulator.trace.repeats import unrolled
-from emulator.trace.schema import Dtype, Trace
-from emulator.transforms.casts import HALVES
-from emulator.transforms.checkpointing import with_checkpointing
-from emulator.transforms.expert_loop import with_expert_loop
-from emulator.transforms.fp8 import Scaling, with_fp8
-from emulator.transforms.precision import NARROW, under_autocast
-from emulator.transforms.quantize import NF4_BYTES
-from emulator.transforms.tuning import Lora, with_lora
+from emulator.trace.paths import outermost
+from emulator.trace.schema import Dtype, Primitive, Trace
+from emulator.transforms.casts import HALVES, NARROW
+from emulator.transforms.precision import under_autocast
 
 Tuning = Literal["full", "lora", "qlora"]
 Recompute = Literal["none", "selective", "full"]
 Compile = Literal["no", "yes", "cuda-graphs"]
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 
 
 class Recipe(Struct, frozen=True):
@@ -38,12 +39,11 @@ class Recipe(Struct, frozen=True):
     tuning: Tuning = "full"
     lora_rank: int = 16
     lora_targets: tuple[str, ...] = ("q", "v")
+    lora_dropout: bool = False
     packed_bytes: float = NF4_BYTES
     """Per quantised weight."""
     packs_stacks: bool = True
     """Whether stacked experts are quantised too."""
-    frozen_dtype: Dtype | None = None
-    """The type that the model is loaded in, for LoRA and QLoRA. None is the trace's."""
     upcasts: bool = True
     """Whether PEFT's prepare_model_for_kbit_training turns all that is not quantised into fp32."""
     recompute: Recompute = "none"
@@ -51,8 +51,7 @@ class Recipe(Struct, frozen=True):
     compile_cut_bytes: float | None = None
     """DDP's bucket size, at which Dynamo cuts the graph."""
     compile_blocks: bool = False
-    """Each repeated block is compiled alone. Set it under FSDP, whose hooks break the graph there. Some
-    frameworks always do."""
+    """Whether FSDP's hooks break the graph at each block. Some frameworks compile block by block anyway."""
 
 
 @contextmanager
@@ -69,8 +68,8 @@ def prepared(trace: Trace, recipe: Recipe) -> Trace:
 
 @lru_cache(maxsize=512)
 def tuned(trace: Trace, recipe: Recipe) -> Trace:
-    """Types and adapters, then fp8. These hold for a whole model, and each step has a cache of its own."""
-    framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
+    """Types and adapters, and then fp8, which hold for a whole model."""
+    framework = framework_of(recipe.framework, recipe.torch)
     if recipe.autocast and recipe.autocast not in HALVES:
         raise InputError(f"autocast cannot compute in {recipe.autocast}. Use bf16 or fp16.", "--precision")
     if recipe.fp8 and recipe.tuning == "qlora":
@@ -78,38 +77,30 @@ def tuned(trace: Trace, recipe: Recipe) -> Trace:
     if recipe.tuning == "full":
         trace = under_autocast(trace, recipe.autocast)
     else:
-        # gradient_checkpointing_enable calls enable_input_require_grads.
-        to_embeddings = recipe.recompute == "full" and framework.adapters == "peft"
-        packed = recipe.packed_bytes if recipe.tuning == "qlora" else None
-        options = Lora(
-            recipe.lora_rank,
-            recipe.lora_targets,
-            packed,
-            to_embeddings,
-            recipe.upcasts,
-            recipe.packs_stacks,
-            not framework.loops_experts,
-        )
+        from emulator.transforms.lora import with_lora
+
         with _blaming("--tuning"):
-            trace = with_lora(trace, options, framework.adapters, recipe.frozen_dtype, recipe.autocast)
+            trace = with_lora(trace, recipe, framework)
     if recipe.fp8 and trace.precision not in NARROW:
+        from emulator.transforms.fp8 import Scaling, with_fp8
+
+        torchao: Scaling = "eager" if recipe.compile == "no" else "compiled"
+        scaling: Scaling = "transformer-engine" if framework.layers.transformer_engine else torchao
         with _blaming("--precision"):
-            own: Scaling = "compiled" if compiled else "eager"
-            own = "transformer-engine" if framework.layers.transformer_engine else own
-            trace = with_fp8(trace, own, "nvfp4" if recipe.fp4 else "fp8")
-    return with_expert_loop(trace) if framework.loops_experts else trace
+            trace = with_fp8(trace, scaling, "nvfp4" if recipe.fp4 else "fp8")
+    return _with_expert_loop(trace) if framework.loops_experts else trace
 
 
 @lru_cache(maxsize=1024)
 def scheduled(trace: Trace, recipe: Recipe) -> Trace:
-    """Recomputation, then compilation, which each stage of a pipeline does for itself."""
+    """Recomputation and then compilation, which each stage of a pipeline does for itself."""
     framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
+    selective, by_operator = recipe.recompute == "selective", framework.selects_operators
     if recipe.recompute != "none":
-        early = framework.stops_early or compiled  # a compiler removes what backward does not use
-        with _blaming("--recompute"):
-            trace = with_checkpointing(
-                trace, recipe.recompute == "selective", framework.selects_operators, early
-            )
+        from emulator.transforms.recompute import with_checkpointing
+
+        with _blaming("--recompute"):  # a compiler removes what backward does not use, and so stops early
+            trace = with_checkpointing(trace, selective, by_operator, framework.stops_early or compiled)
     if compiled:
         from emulator.transforms.compiled.regions import Regions, with_compilation
 
@@ -117,11 +108,26 @@ def scheduled(trace: Trace, recipe: Recipe) -> Trace:
             blocks=recipe.compile_blocks or framework.compiles != "model",
             loss=not framework.layers.parallel_functions,  # such a loss works in place
             cut_bytes=recipe.compile_cut_bytes,
-            whole_blocks=recipe.recompute != "none"
-            and (recipe.recompute == "full" or framework.selects_operators),
+            whole_blocks=recipe.recompute == "full" or (selective and by_operator),
         )
-        if regions.cut_bytes or not regions.blocks:  # regions then reach from one block into the next
-            trace = unrolled(trace)
         with _blaming("--compile"):
             trace = with_compilation(trace, regions, recipe.compile == "cuda-graphs")
     return trace
+
+
+@lru_cache(maxsize=64)
+def _with_expert_loop(trace: Trace) -> Trace:
+    """Transformers 4 runs every kernel of a stack once for each expert, at about a module's call each time."""
+    grouped = {row.layer for row in trace.primitives if row.name == "aten::_grouped_mm"}
+    owners = (
+        (weight.name.rpartition(".")[0], trace.tensors[weight.tensor].shape) for weight in trace.parameters
+    )
+    stacks = {path: shape[0] for path, shape in owners if path in grouped and len(shape) == 3}
+
+    def repeated(row: Primitive) -> Primitive:
+        if row.kind == "view" or (stack := outermost(row.layer, stacks)) is None:
+            return row
+        count = stacks[stack]
+        return replace(row, launches=row.launches * count, module_calls=(row.module_calls + 1) * count - 1)
+
+    return replace(trace, primitives=tuple(map(repeated, trace.primitives))) if stacks else trace

@@ -274,3 +274,15 @@ def test_labels_decide_how_many_rows_are_picked(pick):
     trace = capture(Picking(nn.Linear(4, 4), nn.Linear(4, 7)), (torch.ones(2, 3, 4), labels))
     assert flops(trace, "forward") == 2 * (6 * 4 * 4 + 3 * 4 * 7)
     assert "picks elements by a mask" in trace.warnings[0]
+
+
+class InChunks(nn.Linear):
+    def forward(self, x):
+        return torch.cat([chunk.tanh() for chunk in super().forward(x).split(8)])
+
+
+@pytest.mark.parametrize("batch", [8, 16])
+def test_work_that_a_model_does_in_chunks_grows_with_the_batch(batch):
+    trace = capture(InChunks(4, 4), torch.zeros(batch, 4))
+    rows = [row for row in trace.primitives if "tanh" in row.name]
+    assert {(row.scale[0], trace.tensors[row.writes[0]].scale[0]) for row in rows} == {(1, 1)}

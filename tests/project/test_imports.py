@@ -16,6 +16,7 @@ LAYERS = [
     ["hardware", "frameworks"],
     ["trace"],
     ["costs"],
+    ["graph"],
     ["transforms"],
     ["parallel"],
     ["models"],

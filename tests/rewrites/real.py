@@ -37,8 +37,8 @@ def language_model(kind="llama", dtype="fp32", attention="sdpa", **shape):
     ).train()
 
 
-def with_peft(model, targets="all-linear"):
-    return peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets))
+def with_peft(model, targets="all-linear", **options):
+    return peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets, **options))
 
 
 def in_four_bits(model):

@@ -87,6 +87,22 @@ def test_peak_memory_is_that_of_a_real_step(theirs, ours, tuning, dtype, autocas
 
 
 @pytest.mark.parametrize("autocast", [None, "bf16"])
+def test_dropout_on_the_adapters_adds_the_operators_and_the_memory_that_it_does_in_peft(autocast):
+    def measures(trace):
+        names = ("aten::native_dropout", "aten::native_dropout_backward")
+        return [sum(row.name == name for row in trace.primitives) for name in names], peak(trace)
+
+    with torch.device("meta"):
+        models = [with_peft(language_model("llama", "bf16"), lora_dropout=share) for share in (0.0, 0.1)]
+    real = [measures(prepared(capture(model, batch()), Recipe(autocast=autocast))) for model in models]
+    recipes = (lora("all", autocast=autocast, lora_dropout=drops) for drops in (False, True))
+    ours = [measures(prepared(captured("llama", "bf16"), recipe)) for recipe in recipes]
+    assert [counts for counts, _ in ours] == [counts for counts, _ in real]
+    assert ours[1][1] - ours[0][1] == pytest.approx(real[1][1] - real[0][1], rel=0.05)
+    assert ours[1][1] > 1.03 * ours[0][1]
+
+
+@pytest.mark.parametrize("autocast", [None, "bf16"])
 def test_qloras_peak_memory_is_that_of_a_real_step(autocast):
     pytest.importorskip("bitsandbytes", reason="bitsandbytes is not installed")
     real = real_peak(with_peft(in_four_bits(language_model(dtype="bf16"))), bool(autocast))

@@ -9,11 +9,11 @@ from msgspec import structs
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Graph
+from emulator.graph.products import Linear
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.names import named_trace
-from emulator.models.graph import Graph
-from emulator.models.products import Linear
 from emulator.parallel.split import Split
 from emulator.trace.schema import DTYPE_BYTES
 from emulator.transforms.compiled.regions import REGION
@@ -35,7 +35,7 @@ RECIPES = [
     Recipe(autocast="bf16", recompute="selective"),
     Recipe(autocast="bf16", fp8=True, recompute="full"),
     Recipe(fp8=True, tuning="lora", compile="yes"),
-    Recipe(autocast="fp16", tuning="lora", lora_targets=("all",), frozen_dtype="bf16"),
+    Recipe(autocast="fp16", tuning="lora", lora_targets=("all",), lora_dropout=True),
     Recipe(autocast="bf16", tuning="qlora", lora_targets=("all",), recompute="full"),
     Recipe(tuning="qlora", recompute="selective", compile="cuda-graphs", compile_cut_bytes=MIB),
 ]
@@ -147,7 +147,7 @@ def test_adapters_are_fp32_only_in_peft(framework, dtype):
 
 
 def test_lora_after_autocast_is_lora_under_autocast():
-    plain, recipe = small(dtype="fp32"), Recipe(tuning="lora", frozen_dtype="bf16")
+    plain, recipe = small(dtype="fp32"), Recipe(tuning="lora")
     after, under = (
         prepared(with_precision(plain, "bf16-mixed"), recipe),
         prepared(plain, structs.replace(recipe, autocast="bf16")),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from emulator.costs.segments import Folded, even_segment
 from emulator.costs.split import Price, folded
-from emulator.models.graph import Graph
+from emulator.graph.autograd import Graph
 from emulator.sim.device import Device
 from emulator.sim.world import Stream, Thread, World
 from emulator.strategies.simulate import simulate_whole

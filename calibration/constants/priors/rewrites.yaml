@@ -16,10 +16,10 @@ random_number_flops:
   meaning: one random number in a generated kernel, as fp32 arithmetic that would take as long
   source: Triton's tl.rand runs ten Philox rounds of six integer instructions and keeps one of its four results
 adapter_module_calls:
-  value: 3
+  value: 1
   unit: module calls
   meaning: the Python, views and transposes around each of an adapter's matmuls
-  source: PEFT's lora.Linear calls four more modules forward, and each nn.Linear makes three views in each product
+  source: PEFT's lora.Linear calls four more modules, which with their views are spread over an adapter's six matmuls
 fp8_operators:
   value: 12
   unit: operators

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+from emulator.graph.autograd import Value
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.model import write_model
 from emulator.models.decoders.spec import Decoder, Implementation
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
 from emulator.transforms.recipe import Recipe, prepared
 
 _SHORT = Implementation(length=1, kernels="fused")
@@ -20,6 +20,9 @@ class _Counter(Writer):
     """Runs the layers for the parameters that they register, and writes no operators."""
 
     def run(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _append(self, *_: Any, **__: Any) -> None:
         pass
 
     def record(self, inputs: Any, outputs: Any, *_: Any, **__: Any) -> Value:

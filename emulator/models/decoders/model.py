@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import PER_POSITION, Value
 from emulator.models.decoders.layers.linear import projection
 from emulator.models.decoders.layers.loss import head_and_loss
 from emulator.models.decoders.layers.norms import norm
 from emulator.models.decoders.spec import Block
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import PER_POSITION, Value
 
 
 def write_model(g: Writer) -> Value:

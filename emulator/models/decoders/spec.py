@@ -12,8 +12,8 @@ from emulator.models.quantized import Stored
 from emulator.trace.schema import Dtype
 
 if TYPE_CHECKING:
+    from emulator.graph.autograd import Value
     from emulator.models.decoders.writer import Writer
-    from emulator.models.graph import Value
 
 Objective = Literal["lm", "dpo"]
 Attention = Literal["flash", "unfused"]

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 from emulator.frameworks import framework_of
 from emulator.frameworks.record import Layers
+from emulator.graph.autograd import Dims, Graph, Value
 from emulator.models.decoders.spec import Decoder, Implementation
-from emulator.models.graph import Dims, Graph, Value
 
 # Each entry is part=name, and names a child of the module around it. A part with an empty name is no module, and
 # one that is not listed is its own name. Where `qkv` or `gate_up` has a name, those projections are one matrix.

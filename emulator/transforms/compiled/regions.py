@@ -13,6 +13,7 @@ from emulator.common.units import MIB
 from emulator.costs.host import REGION
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
+from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.compiled.convolutions import with_best_layout
 from emulator.transforms.compiled.lowering import Lowering
@@ -40,7 +41,10 @@ class Regions:
 def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace:
     """Forward, the loss and backward are compiled. The optimizer is not."""
     need_tensors(trace)
-    trace = with_best_layout(trace)
+    spans_blocks = (
+        regions.cut_bytes or not regions.blocks
+    )  # its regions then reach from one block into the next
+    trace = with_best_layout(unrolled(trace) if spans_blocks else trace)
     graph, region_of = Lowering(trace), _forward_regions(trace, regions)
     starts: set[int] = set()
     """The stretches that begin a region."""

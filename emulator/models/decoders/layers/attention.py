@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
 from emulator.models.decoders.layers.core import Core
 from emulator.models.decoders.layers.linear import output, projection, projections
 from emulator.models.decoders.layers.norms import norm
 from emulator.models.decoders.layers.rotary import Rotary
 from emulator.models.decoders.spec import Layer
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import PER_SCORE, Value
+from emulator.graph.products import bmm
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import PER_SCORE, Value
-from emulator.models.products import bmm
 from emulator.trace.schema import Scale
 
 _PYTORCH = "aten::scaled_dot_product_attention"

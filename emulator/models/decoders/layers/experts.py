@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
+from emulator.graph.products import Linear
 from emulator.models.decoders.layers.linear import projection
 from emulator.models.decoders.layers.mlp import Mlp, activate, widening
 from emulator.models.decoders.layers.routers import Router
 from emulator.models.decoders.spec import Decoder, Layer
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
-from emulator.models.products import Linear
 from emulator.trace.schema import FIXED
 
 

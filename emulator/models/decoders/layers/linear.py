@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from emulator.graph.autograd import Value
+from emulator.graph.products import Linear
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
-from emulator.models.products import Linear
 
 
 def projections(g: Writer, x: Value, widths: dict[str, int], bias: bool = False) -> list[Value]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
+from emulator.graph.products import Linear
 from emulator.models.decoders.layers.linear import widened
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
-from emulator.models.products import Linear
 from emulator.trace.schema import FIXED, Dtype
 
 _CHUNKS = 8

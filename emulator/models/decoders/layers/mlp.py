@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
 from emulator.models.decoders.layers.linear import output, projections
 from emulator.models.decoders.spec import Decoder, Layer
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
 
 
 def norm(g: Writer, part: str, x: Value, weighted: bool = True) -> Value:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
 from emulator.models.decoders.layers.linear import output, projections
 from emulator.models.decoders.spec import Decoder, Layer
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
 
 # Each line is a kernel: its name, what it reads, and after `>` what it writes. `dx` is the gradient of `x`.
 _DELTA_FORWARD = """

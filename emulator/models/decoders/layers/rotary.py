@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import PER_POSITION, Value
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import PER_POSITION, Value
 
 
 @dataclass(frozen=True)

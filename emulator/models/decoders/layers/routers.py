@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from emulator.models import operators as ops
+from emulator.graph import operators as ops
+from emulator.graph.autograd import Value
+from emulator.graph.products import Linear
 from emulator.models.decoders.writer import Writer
-from emulator.models.graph import Value
-from emulator.models.products import Linear
 
 _GROUP_CHOICE = (
     "add",

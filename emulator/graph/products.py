@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
-from emulator.models.graph import Graph, Value
+from emulator.graph.autograd import Graph, Value
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(Struct, frozen=True):
     """The three matmuls of one call of `F.linear`, or of a stack of experts."""
 
     graph: Graph
@@ -31,44 +30,37 @@ class Linear:
             return [given, own] if own else [given, self.weight_gradient(gradient, x), gradient]
 
         result = self.graph.record((x, *self.parameters), (self.forward(x, chunks),), derivative)
-        self.graph.views(result, "_unsafe_view")
-        return result
+        return self.graph.views(result, "_unsafe_view")
 
     def forward(self, x: Value, chunks: int = 1) -> Value:
-        g = self.graph
+        g, name = self.graph, "aten::addmm" if self.bias else "aten::mm"
         g.views(self.weight, "t")
-        g.views(x, "view")
         result = g.new(x.widened(self.width), x.dtype, x.scale, chunks)
-        self._multiply("aten::addmm" if self.bias else "aten::mm", (x, *self.parameters), result, x)
-        return result
+        return self._multiply(name, (g.views(x, "view"), *self.parameters), result, x)
 
     def input_gradient(self, gradient: Value, x: Value) -> Value:
         g = self.graph
-        g.views(gradient, "view")
-        g.views(self.weight, "t")
-        self._multiply("aten::mm", (gradient, self.weight), result := g.like(x), x)
-        g.views(result, "view")
-        return result
+        operands = g.views(gradient, "view"), g.views(self.weight, "t")
+        return g.views(self._multiply("aten::mm", operands, g.like(x), x), "view")
 
     def weight_gradient(self, gradient: Value, x: Value) -> Value:
         g = self.graph
-        g.views(gradient, "t")
-        self._multiply("aten::mm", (gradient, x), result := g.like(self.weight), x)
-        g.views(result, "t", "t")
-        return result
+        return g.views(
+            self._multiply("aten::mm", (g.views(gradient, "t"), x), g.like(self.weight), x), "t", "t"
+        )
 
-    def _multiply(self, name: str, reads: tuple[Value, ...], result: Value, x: Value) -> None:
+    def _multiply(self, name: str, reads: tuple[Value, ...], result: Value, x: Value) -> Value:
         flops = 2.0 * x.elements * self.width
-        self.graph.run(self.name or name, "matmul", reads, (result,), flops=flops, launches=self.launches)
+        return self.graph.put(self.name or name, "matmul", reads, result, flops=flops, launches=self.launches)
 
 
 def bmm(g: Graph, left: Value, right: Value, result: Value, flops: float) -> Value:
     """`torch.matmul` on a batch of heads."""
 
     def multiply(first: Value, second: Value, product: Value) -> Value:
-        g.views(first, "transpose", "view")
-        g.run("aten::bmm", "matmul", (first, second), (product,), flops=flops)
-        return product
+        return g.put(
+            "aten::bmm", "matmul", (g.views(first, "transpose", "view"), second), product, flops=flops
+        )
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, "view", "view", "transpose")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from emulator.models.graph import Dims, Graph, Value
+from emulator.graph.autograd import Dims, Graph, Value
 from emulator.trace.schema import FIXED, Dtype, Kind
 
 
 def plain(g: Graph, name: str, *reads: Value, like: Value | None = None, kind: Kind = "elementwise") -> Value:
     """An operator that autograd does not follow. Its result is like its first operand, unless `like` is given."""
-    result = g.like(like or reads[0])
-    g.run(f"aten::{name}", kind, reads, (result,))
-    return result
+    return g.put(f"aten::{name}", kind, reads, g.like(like or reads[0]))
 
 
 def kernel(
@@ -47,14 +45,14 @@ def kernel(
     return g.record((*inputs, *biases), results[:1], derivative, python)
 
 
+def differentiable(g: Graph, x: Value, result: Value, derivative: Callable[[Value], Value]) -> Value:
+    """Gives the last primitive, which made `result` of `x` alone, its derivative."""
+    return g.record((x,), (result,), lambda gradient: [derivative(gradient)])
+
+
 def view(g: Graph, x: Value, shape: Dims, *names: str) -> Value:
-    g.views(x, *names)
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.views(gradient, *reversed(names))
-        return [gradient.viewed(x.shape)]
-
-    return g.record((x,), (x.viewed(shape),), derivative)
+    result = g.views(x, *names).viewed(shape)
+    return differentiable(g, x, result, lambda gradient: g.views(gradient, *names[::-1]).viewed(x.shape))
 
 
 def transpose(g: Graph, x: Value) -> Value:
@@ -65,7 +63,7 @@ def transpose(g: Graph, x: Value) -> Value:
         batch, first, second, *rest = value.shape
         return value.viewed((batch, second, first, *rest), transposed=1 not in (first, second))
 
-    return g.record((x,), (turned(x),), lambda gradient: [turned(gradient)])
+    return differentiable(g, x, turned(x), turned)
 
 
 def reshape(g: Graph, x: Value, shape: Dims) -> Value:
@@ -73,50 +71,42 @@ def reshape(g: Graph, x: Value, shape: Dims) -> Value:
 
     def reshaped(value: Value, wanted: Dims) -> Value:
         if value.permuted:
-            source, value = value, g.like(value, value.shape)
-            g.run("aten::clone", "copy", (source,), (value,))
-        g.views(value, "view")
-        return value.viewed(wanted)
+            value = g.put("aten::clone", "copy", (value,), g.like(value, value.shape))
+        return g.views(value, "view").viewed(wanted)
 
-    return g.record((x,), (reshaped(x, shape),), lambda gradient: [reshaped(gradient, x.shape)])
+    return differentiable(g, x, reshaped(x, shape), lambda gradient: reshaped(gradient, x.shape))
 
 
 def expand(g: Graph, x: Value, shape: Dims) -> Value:
     """Autograd sums its gradient."""
-    g.views(x, "expand")
-    return g.record((x,), (x.viewed(shape),), lambda gradient: [gradient])
+    return differentiable(g, x, g.views(x, "expand").viewed(shape), lambda gradient: gradient)
+
+
+def _spread(g: Graph, name: str, x: Value, *gradients: Value) -> Value:
+    """The gradient of all of `x`, from those of its parts."""
+    return g.put(f"aten::{name}", "copy", gradients, g.like(x, x.shape))
 
 
 def narrow(g: Graph, x: Value, width: int) -> Value:
     """`x[..., :width]`, whose backward fills a whole tensor with zeros first."""
-    g.views(x, "slice")
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::slice_backward", "copy", (gradient,), (whole := g.like(x, x.shape),))
-        return [whole]
-
-    return g.record((x,), (x.viewed(x.widened(width)),), derivative)
+    result = g.views(x, "slice").viewed(x.widened(width))
+    return differentiable(g, x, result, lambda gradient: _spread(g, "slice_backward", x, gradient))
 
 
 def split(g: Graph, x: Value, *widths: int) -> list[Value]:
-    def derivative(*gradients: Value) -> list[Value]:
-        g.run("aten::cat", "copy", gradients, (whole := g.like(x, x.shape),))
-        return [whole]
-
-    g.views(x, "split")
-    g.record((x,), pieces := [x.viewed(x.widened(width)) for width in widths], derivative)
+    pieces = [x.viewed(x.widened(width)) for width in widths]
+    g.record((g.views(x, "split"),), pieces, lambda *gradients: [_spread(g, "cat", x, *gradients)])
     return pieces
 
 
 def cat(g: Graph, *pieces: Value) -> Value:
-    result = g.like(pieces[0], (*pieces[0].shape[:-1], sum(piece.width for piece in pieces)))
+    result = g.like(pieces[0], pieces[0].widened(sum(piece.width for piece in pieces)))
     g.run("aten::cat", "copy", pieces, (result,))
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.views(gradient, *["slice"] * len(pieces))
-        return [gradient.viewed(piece.shape) for piece in pieces]
-
-    return g.record(pieces, (result,), derivative)
+    return g.record(
+        pieces,
+        (result,),
+        lambda gradient: [g.views(gradient, "slice").viewed(piece.shape) for piece in pieces],
+    )
 
 
 def passing(g: Graph, name: str, kind: Kind, inputs: Sequence[Value], result: Value) -> Value:
@@ -152,15 +142,15 @@ def sub(g: Graph, x: Value, other: Value) -> Value:
 def clamp(g: Graph, x: Value, *comparisons: str) -> Value:
     """Backward compares the input with each limit again."""
 
-    def derivative(gradient: Value) -> list[Value]:
-        inside = [g.like(x, dtype="bool") for _ in comparisons]
-        for name, mask in zip(comparisons, inside, strict=True):
-            g.run(f"aten::{name}", "elementwise", (x,), (mask,))
+    def derivative(gradient: Value) -> Value:
+        inside = [
+            g.put(f"aten::{name}", "elementwise", (x,), g.like(x, dtype="bool")) for name in comparisons
+        ]
         if inside[1:]:
             g.run("aten::logical_and_", "elementwise", inside, inside[:1])
-        return [plain(g, "where", gradient, inside[0])]
+        return plain(g, "where", gradient, inside[0])
 
-    return g.record((x,), (plain(g, "clamp", x),), derivative)
+    return differentiable(g, x, plain(g, "clamp", x), derivative)
 
 
 def masked_fill(g: Graph, x: Value, mask: Value, in_place: bool = False) -> Value:
@@ -168,21 +158,17 @@ def masked_fill(g: Graph, x: Value, mask: Value, in_place: bool = False) -> Valu
 
     def filled(value: Value, copies: bool) -> Value:
         result = plain(g, "clone", value, kind="copy") if copies else value.viewed(value.shape)
-        g.run("aten::masked_fill_", "elementwise", (result, mask), (result,))
-        return result
+        return g.put("aten::masked_fill_", "elementwise", (result, mask), result)
 
-    return g.record((x,), (filled(x, not in_place),), lambda gradient: [filled(gradient, True)])
+    return differentiable(g, x, filled(x, not in_place), lambda gradient: filled(gradient, True))
 
 
 def total(g: Graph, x: Value, shape: Dims) -> Value:
     """`sum`, over the dimension that `shape` lacks."""
-    g.run("aten::sum", "reduction", (x,), (result := g.like(x, shape),))
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.views(gradient, "unsqueeze", "expand")
-        return [gradient.viewed(x.shape)]
-
-    return g.record((x,), (result,), derivative)
+    result = g.put("aten::sum", "reduction", (x,), g.like(x, shape))
+    return differentiable(
+        g, x, result, lambda gradient: g.views(gradient, "unsqueeze", "expand").viewed(x.shape)
+    )
 
 
 def mul(g: Graph, x: Value, other: Value) -> Value:
@@ -191,10 +177,8 @@ def mul(g: Graph, x: Value, other: Value) -> Value:
     g.run("aten::mul", "elementwise", (x, other), (result,))
 
     def derivative(gradient: Value) -> list[Value | None]:
-        return [
-            plain(g, "mul", gradient, saved) if g.tracks(own) else None
-            for own, saved in ((other, x), (x, other))
-        ]
+        pairs = (other, x), (x, other)
+        return [plain(g, "mul", gradient, saved) if g.tracks(own) else None for own, saved in pairs]
 
     return g.record((other, x), (result,), derivative)
 
@@ -208,32 +192,27 @@ def divide(g: Graph, x: Value, divisor: Value) -> Value:
 
 
 def power(g: Graph, x: Value, exponent: int = 2) -> Value:
-    def derivative(gradient: Value) -> list[Value]:
+    def derivative(gradient: Value) -> Value:
         lower = plain(g, "pow", x) if exponent > 2 else plain(g, "clone", x, kind="copy")
-        return [plain(g, "mul", gradient, plain(g, "mul", lower))]
+        return plain(g, "mul", gradient, plain(g, "mul", lower))
 
-    return g.record((x,), (plain(g, "pow", x),), derivative)
+    return differentiable(g, x, plain(g, "pow", x), derivative)
 
 
 def rsqrt(g: Graph, x: Value) -> Value:
-    result = plain(g, "rsqrt", x)
-
-    def derivative(gradient: Value) -> list[Value]:
-        return [plain(g, "mul", plain(g, "pow", result), plain(g, "mul", gradient))]
-
-    return g.record((x,), (result,), derivative)
+    y = plain(g, "rsqrt", x)
+    return differentiable(
+        g, x, y, lambda gradient: plain(g, "mul", plain(g, "pow", y), plain(g, "mul", gradient))
+    )
 
 
 def mean(g: Graph, x: Value) -> Value:
     """Over the last dimension."""
-    g.run("aten::mean", "reduction", (x,), (result := g.like(x, x.widened(1)),))
 
-    def derivative(gradient: Value) -> list[Value]:
-        g.views(gradient, "expand")
-        g.run("aten::div", "elementwise", (gradient,), (whole := g.like(x, x.shape),))
-        return [whole]
+    def derivative(gradient: Value) -> Value:
+        return g.put("aten::div", "elementwise", (g.views(gradient, "expand"),), g.like(x, x.shape))
 
-    return g.record((x,), (result,), derivative)
+    return differentiable(g, x, g.put("aten::mean", "reduction", (x,), g.like(x, x.widened(1))), derivative)
 
 
 def function(g: Graph, name: str, x: Value) -> Value:
@@ -260,12 +239,11 @@ def cross_entropy(g: Graph, logits: Value, labels: Value) -> Value:
     logs, loss = softmax(g, logits, "aten::_log_softmax"), g.new((), "fp32", FIXED)
     g.run("aten::nll_loss_forward", "embedding", (logs, labels), (loss,), elements=2.0 * labels.elements)
 
-    def derivative(gradient: Value) -> list[Value]:
-        reads, result = (gradient, logs, labels), g.like(logs)
-        g.run("aten::nll_loss_backward", "embedding", reads, (result,), elements=float(logs.elements))
-        return [result]
+    def derivative(gradient: Value) -> Value:
+        reads, moved = (gradient, logs, labels), float(logs.elements)
+        return g.put("aten::nll_loss_backward", "embedding", reads, g.like(logs), elements=moved)
 
-    return g.record((logs,), (loss,), derivative)
+    return differentiable(g, logs, loss, derivative)
 
 
 def dropout(g: Graph, x: Value) -> Value:
@@ -289,10 +267,13 @@ def index(g: Graph, table: Value, indices: Value, result: Value) -> Value:
     """`table[indices]`. Backward sorts the indices, and adds the rows to zeros."""
     g.run("aten::index", "embedding", (table, indices), (result,), elements=2.0 * result.elements)
 
-    def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::new_zeros", "copy", (), (whole := g.like(table),))
-        reads, moved = (gradient, indices, whole), 3.0 * gradient.elements
-        g.run("aten::_index_put_impl_", "embedding", reads, (whole,), elements=moved)
-        return [whole]
+    def derivative(gradient: Value) -> Value:
+        return scattered(g, "aten::_index_put_impl_", gradient, indices, table, 3.0 * gradient.elements)
 
-    return g.record((table,), (result,), derivative)
+    return differentiable(g, table, result, derivative)
+
+
+def scattered(g: Graph, name: str, gradient: Value, indices: Value, like: Value, moved: float) -> Value:
+    """A gradient that is zero but at `indices`."""
+    whole = g.put("aten::new_zeros", "copy", (), g.like(like))
+    return g.put(name, "embedding", (gradient, indices, whole), whole, elements=moved)

@@ -6,9 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from emulator.costs.routines import launches_of
@@ -37,8 +38,7 @@ PER_POSITION: Scale = (0.0, 1.0)
 _WHOLE_TENSORS = ("matmul", "attention", "view")
 
 
-@dataclass(eq=False, slots=True)
-class Value:
+class Value(Struct, frozen=True, eq=False, gc=False):
     """What PyTorch calls a tensor: a view of one of the trace's."""
 
     tensor: int
@@ -92,15 +92,16 @@ class Graph:
         self.layer = ""
         self.tensors: list[Tensor] = []
         self.primitives: list[Primitive] = []
+        self.ids = count()
         self.partner: int | None = None
-        self._python_calls = 1
+        self.python_calls = 1
         """Modules and autograd Functions entered since the last primitive."""
         self.modules = {"": Module("", root)}
         self._places: dict[str, Dims] = {"": ()}
         """By module, what orders it among the others as registration does."""
         self._buffers: list[Parameter] = []
         self._parameters: dict[Value, tuple[str, Parameter]] = {}
-        self._gradients: dict[Value, Value] = {}
+        self.gradients: dict[Value, Value] = {}
         self._tracked: set[Value] = set()
         self._tape: list[_Node] = []
 
@@ -166,7 +167,7 @@ class Graph:
                 own = path == self.layer
                 self.modules[path] = Module(path, kind, repeats) if own else Module(path, "Sequential")
                 self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self.modules))
-        self._python_calls += calls
+        self.python_calls += calls
         yield
         self.layer = outer
 
@@ -175,35 +176,37 @@ class Graph:
     ) -> None:
         """Appends a primitive. `fields` are those of `Primitive`."""
         touched = (*reads, *writes)
+        chunks = max((value.chunks for value in touched), default=1)
         if kind not in _WHOLE_TENSORS:
             whole = [self.tensors[value.tensor].elements * value.chunks for value in touched]
             parts = [min(value.elements, most) for value, most in zip(touched, whole, strict=True)]
-            if parts != whole or any(value.chunks > 1 for value in touched):
+            if parts != whole or chunks > 1:
                 fields.setdefault("elements", float(sum(parts)))
             fields.setdefault("strided", _strided(name, kind, reads, writes))
         fields.setdefault("scale", max((value.scale for value in touched), default=FIXED))
-        fields["launches"] = fields.get("launches", launches_of(name)) * max(
-            (value.chunks for value in touched), default=1
-        )
-        self.primitives.append(
-            Primitive(
-                len(self.primitives),
-                name,
-                kind,
-                self.phase,
-                self.layer,
-                tuple(dict.fromkeys(value.tensor for value in reads)),
-                tuple(value.tensor for value in writes),
-                self.partner,
-                module_calls=self._python_calls,
-                **fields,
-            )
-        )
-        self._python_calls = 0
+        fields["launches"] = fields.get("launches", launches_of(name)) * chunks
+        ids = tuple({value.tensor: None for value in reads}), tuple([value.tensor for value in writes])
+        self._append(name, kind, *ids, **fields)
 
-    def views(self, value: Value, *names: str) -> None:
+    def _append(
+        self, name: str, kind: Kind, reads: Dims, writes: Dims, module_calls: int = 0, **fields: Any
+    ) -> None:
+        calls, self.python_calls = self.python_calls + module_calls, 0
+        place = self.phase, self.layer
+        row = Primitive(
+            next(self.ids), name, kind, *place, reads, writes, self.partner, module_calls=calls, **fields
+        )
+        self.primitives.append(row)
+
+    def put(self, name: str, kind: Kind, reads: Sequence[Value], result: Value, **fields: Any) -> Value:
+        """Runs an operator that has one result, and returns that."""
+        self.run(name, kind, reads, (result,), **fields)
+        return result
+
+    def views(self, value: Value, *names: str) -> Value:
         for name in names:
-            self.run(f"aten::{name}", "view", (value,))
+            self._append(f"aten::{name}", "view", (value.tensor,), (), scale=value.scale)
+        return value
 
     def record(
         self, inputs: Sequence[Value], outputs: Sequence[Value], derivative: Derivative, python: bool = False
@@ -220,47 +223,47 @@ class Graph:
             self._tracked.update(outputs)
         return outputs[0]
 
-    def backward(self, root: Value, received: bool = False) -> None:
-        """Latest operator first, as autograd. The gradient of `root` is 1, unless it is `received` from elsewhere."""
-        self.phase, self._gradients[root] = "backward", self.like(root)
-        name, launches = ("aten::empty", 0) if received else ("aten::ones_like", 1)
-        self.run(name, "copy", (), (self._gradients[root],), launches=launches)
+    def backward(self, root: Value, gradient: Value | None = None) -> None:
+        """Latest operator first, as autograd. The gradient of `root` is 1, unless it is given."""
+        self.phase = "backward"
+        self.gradients[root] = gradient or self.put("aten::ones_like", "copy", (), self.like(root))
         uses = Counter(value for node in self._tape for value in node.inputs)
         for node in reversed(self._tape):
             self.layer, self.partner = node.primitive.layer, node.primitive.id
-            self._python_calls += node.python
-            made = node.derivative(*(self._gradients[value] for value in node.outputs))
-            for value, gradient in zip(node.inputs, made, strict=True):
-                if gradient and self.tracks(value):
-                    self._arrive(value, gradient)
+            self.python_calls += node.python
+            made = node.derivative(*(self.gradients[value] for value in node.outputs))
+            for value, own in zip(node.inputs, made, strict=True):
+                if own and self.tracks(value):
+                    self._arrive(value, own)
             uses.subtract(node.inputs)
             for value in reversed(node.inputs):
-                if value in self._parameters and not uses[value]:
-                    self._accumulate(value)
+                if not uses[value]:
+                    self._finish_gradient(value)
 
     def _arrive(self, value: Value, gradient: Value) -> None:
         """As validate_outputs, which undoes broadcasts and promotions, and then InputBuffer::add."""
         if (gradient.elements, gradient.scale) != (value.elements, value.scale):
-            whole, gradient = gradient, self.like(value, value.shape, gradient.dtype)
-            self.run("aten::sum", "reduction", (whole,), (gradient,))
+            gradient = self.put(
+                "aten::sum", "reduction", (gradient,), self.like(value, value.shape, gradient.dtype)
+            )
         if gradient.dtype != value.dtype:
-            promoted, gradient = gradient, self.like(gradient, dtype=value.dtype)
-            self.run("aten::_to_copy", "copy", (promoted,), (gradient,))
-        if earlier := self._gradients.get(value):
+            gradient = self.put("aten::_to_copy", "copy", (gradient,), self.like(gradient, dtype=value.dtype))
+        if earlier := self.gradients.get(value):
             # The cast that autocast makes of a shared weight's gradient is no view, so the sum overwrites it.
             in_place = value in self._parameters and value.dtype == "fp32"
-            later, gradient = gradient, earlier if in_place else self.like(earlier)
-            self.run("aten::add_" if in_place else "aten::add", "elementwise", (earlier, later), (gradient,))
-        self._gradients[value] = gradient
+            name, total = ("aten::add_", earlier) if in_place else ("aten::add", self.like(earlier))
+            gradient = self.put(name, "elementwise", (earlier, gradient), total)
+        self.gradients[value] = gradient
 
-    def _accumulate(self, parameter: Value) -> None:
-        gradient, (owner, entry) = (
-            self.mark(self._gradients[parameter], "gradient"),
-            self._parameters[parameter],
-        )
-        self._parameters[parameter] = owner, replace(entry, gradient=gradient.tensor)
-        self.layer, self.partner = owner, None
-        self.run("AccumulateGrad", "accumulate", (gradient,), (gradient,))
+    def _finish_gradient(self, value: Value) -> None:
+        if value in self._parameters:
+            gradient = self.mark(self.gradients[value], "gradient")
+            self.layer, entry = self._parameters[value]
+            self._parameters[value], self.partner = (
+                (self.layer, replace(entry, gradient=gradient.tensor)),
+                None,
+            )
+            self.run("AccumulateGrad", "accumulate", (gradient,), (gradient,))
 
     def trace(self, **fields: Any) -> Trace:
         """`fields` are the rest of those of `Trace`."""
