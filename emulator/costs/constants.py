@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-import yaml
 from msgspec import Struct
 
 from emulator.common.documents import read_yaml
@@ -65,12 +65,9 @@ def constant_entries(group: str) -> dict[str, Entry]:
 
 
 def _values(path: Path) -> dict[str, float]:
-    """Reads the figures alone, from YAML's own tree. Checking every entry would take a tenth of a cold start."""
-    values, tree = {}, yaml.compose(read_text(path), yaml.CBaseLoader)
-    for name, node in tree.value if tree else ():
-        own = node if node.id == "scalar" else next(item for key, item in node.value if key.value == "value")
-        values[name.value] = float(own.value)
-    return values
+    """Reads the figures alone, each of which starts its entry. Parsing the prose is a twentieth of a cold start."""
+    figures = re.findall(r"(?m)^(\w+):\s+(?:\{?value: )?([^\s,}]+)", read_text(path))
+    return {name: float(figure) for name, figure in figures}
 
 
 def _group(name: str) -> Group:

@@ -7,7 +7,6 @@ from msgspec import Struct
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.table import ARITHMETIC
 from emulator.costs.weights import Weights
-from emulator.models.decoders import counts
 from emulator.scenario.completed import Completed
 from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
@@ -28,6 +27,8 @@ def model_size(scenario: Completed, job: Job) -> ModelSize:
     shape = parse_input(scenario.input) if scenario.input else None
     length = shape.size if shape and shape.kind == "sequence" and given.batch_known else None
     if length and (decoder := model.decoder):
+        from emulator.models.decoders import counts  # which loads the written layers
+
         total, frozen = scenario.params or model.parameters, scenario.tuning != "full"
         rank, targets = scenario.lora_rank or 0, tuple((scenario.lora_targets or "").split())
         adapters = counts.adapter_parameters(decoder, rank, targets) if frozen else 0

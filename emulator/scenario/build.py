@@ -126,7 +126,7 @@ def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
     trace, calibration = scenario.sources.trace, scenario.sources.calibration
     if trace.measurements:
         trace = with_own_exchanges(trace) if plays_as_recorded(scenario, trace) else trace
-        gpu = calibrated_gpu(scenario.sources.recorded_gpu, constants, scenario.sources.calibration)
+        gpu = calibrated_gpu(scenario.sources.recorded_gpu, constants, calibration)
         trace = with_precision(trace, default_precision(trace, gpu))
         trace = anchored(trace, scenario.batch_per_gpu, gpu, constants.device, _software(scenario))
     if scenario.params and not (trace.parameters or scenario.is_language):

@@ -6,7 +6,7 @@ in steps that each take the scenario as `asked` and as it is so far (`full`), an
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -74,7 +74,7 @@ def complete(scenario: Scenario, known: Sources | None = None) -> Completed:
 def impossible_shape(scenario: Scenario) -> InputError | None:
     """Gives the error for GPUs, nodes and a strategy that cannot go together, or None."""
     try:
-        _check_shape(scenario, scenario.strategy or "ddp", hosts_and_nodes(scenario)[1])
+        _check_layout(scenario, scenario.strategy or "ddp", hosts_and_nodes(scenario)[1], {})
     except InputError as error:
         return error
     return None
@@ -113,7 +113,8 @@ def default_precision(trace: Trace, gpu: Gpu, torch: Version = CURRENT_TORCH) ->
 def _machine(asked: Scenario, full: Completed) -> dict[str, Any]:
     gpu, calibration, sizes = full.sources.gpu, full.sources.calibration, node_sizes(asked)
     check_recorded_gpus(full.sources.trace, sum(sizes))
-    _check_shape(asked, strategy := _strategy(asked, full.sources, sizes), sizes)
+    strategy = _strategy(asked, full.sources, sizes)
+    _check_layout(asked, strategy, sizes, full.sources.model.traits.shape)
     if gpu.is_cpu or strategy not in with_option("backend"):
         backend = "gloo" if gpu.is_cpu else "nccl"
     elif asked.backend and is_loopback(asked.link, calibration):
@@ -136,13 +137,13 @@ def _strategy(asked: Scenario, sources: Sources, sizes: tuple[int, ...]) -> str:
     return ("zero3" if zero else "fsdp") if strategy in ("fsdp", "zero3") else strategy
 
 
-def _check_shape(asked: Scenario, strategy: str, sizes: tuple[int, ...]) -> None:
+def _check_layout(asked: Scenario, strategy: str, sizes: tuple[int, ...], shape: Mapping[str, int]) -> None:
     if STRATEGIES[strategy].one_process and len(sizes) > 1:
         raise InputError("DataParallel is one process and cannot span nodes. Use --strategy ddp.", "--nodes")
     if STRATEGIES[strategy].one_process and sum(sizes) > MAX_DATA_PARALLEL_GPUS:
         fix = "Use --strategy ddp, with --nodes and --network."
         raise InputError(f"DataParallel is limited to {MAX_DATA_PARALLEL_GPUS} GPUs here. {fix}", "--gpus")
-    check_degrees(asked, sum(sizes))
+    check_degrees(asked, sum(sizes), shape)
 
 
 def _workload(asked: Scenario, full: Completed) -> dict[str, Any]:

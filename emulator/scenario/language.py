@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from emulator.common.errors import InputError
@@ -24,19 +25,22 @@ def follows_framework(asked: Scenario, model: Model) -> bool:
     return model.is_language and (asked.is_split or not (model.decoder and model.decoder.habits))
 
 
-def check_degrees(asked: Scenario, gpus: int) -> None:
-    """Refuses a layout that these GPUs cannot hold, naming the nearest that they can."""
+def check_degrees(asked: Scenario, gpus: int, shape: Mapping[str, int]) -> None:
+    """Refuses a layout that these GPUs cannot hold, naming the nearest that suits them and the model's `shape`."""
     replica, stage, ep, etp = asked.replica_gpus, gpus // (asked.pp or 1), asked.ep or 1, asked.etp or 1
     if gpus % replica:
         degrees = {name: degree for name in ("tp", "pp", "cp") if (degree := getattr(asked, name) or 1) > 1}
         name, largest = max(degrees.items(), key=lambda item: item[1])
-        others, fix = replica // largest, f"--gpus {max(round(gpus / replica), 1) * replica}"
+        others, fixes = replica // largest, []
+        # Layers need not divide by the stages, but heads and tokens must by the other degrees.
+        divided = {"tp": shape.get("kv_heads", largest), "pp": gpus // others, "cp": largest}[name]
+        if name != "tp" or shape.get("heads", 0) % largest == 0 or gpus % others:
+            fixes.append(f"--gpus {max(round(gpus / replica), 1) * replica}")
         if gpus % others == 0:
-            # Layers need not divide by the stages, but heads and tokens must by the other degrees.
-            among = gpus // others if name == "pp" else math.gcd(gpus // others, largest)
+            among = math.gcd(gpus // others, divided)
             divisors = (count for count in range(1, min(among, 2 * largest) + 1) if among % count == 0)
-            fix += f" or --{name} {min(divisors, key=lambda count: abs(count - largest))}"
-        product = " × ".join(f"{name} {degree}" for name, degree in degrees.items())
+            fixes.append(f"--{name} {min(divisors, key=lambda count: abs(count - largest))}")
+        product, fix = " × ".join(f"{name} {degree}" for name, degree in degrees.items()), " or ".join(fixes)
         raise InputError(f"{gpus:,} GPUs do not divide into copies of {product}. Use {fix}.", flag(name))
     if stage % ep:
         cause = f"experts are spread over a stage's {stage:,} GPUs, which {ep} does not divide."

@@ -1,4 +1,7 @@
-"""What a scenario's `model` names, and all that the other fields' defaults need to know of it."""
+"""What a scenario's `model` names, and all that the other fields' defaults need to know of it.
+
+Written decoders and captures are slow to load, so they are imported only for a model that needs them.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +19,6 @@ from emulator.common.text import fold
 from emulator.frameworks.record import transformers_release
 from emulator.models.builtin import Traits, builtin_names, builtin_traits, load_builtin
 from emulator.models.configs import Config, hub_config, local_config
-from emulator.models.decoders.counts import parameters
-from emulator.models.decoders.names import (
-    BLOCKS,
-    decoder_names,
-    find_decoder,
-    named_config,
-    usual_length,
-    whole_trace,
-    written_decoder,
-)
 from emulator.models.decoders.spec import Decoder
 from emulator.models.quantized import Stored, stored_as
 from emulator.scenario.fields import SHAPE_FIELDS, Scenario, flag
@@ -58,12 +51,18 @@ class Model(Struct, frozen=True):
 
     @property
     def parameters(self) -> int:
-        return parameters(self.decoder) if self.decoder else self.trace.parameter_count if self.trace else 0
+        if self.decoder:
+            from emulator.models.decoders.counts import parameters
+
+            return parameters(self.decoder)
+        return self.trace.parameter_count if self.trace else 0
 
     @property
     def description(self) -> Trace:
         """The scenario's defaults come from this trace. A decoder's is empty: `stages` makes its primitives."""
         if decoder := self.decoder:
+            from emulator.models.decoders.names import usual_length
+
             batch = decoder.habits.batch if decoder.habits else None
             return _described(decoder.name, f"seq:{usual_length(decoder)}", decoder.warnings, batch)
         assert self.trace
@@ -74,6 +73,8 @@ class Model(Struct, frozen=True):
     def listed(self) -> Trace:
         """Gives the whole step with every block listed, as a profile of the model would have it."""
         if self.decoder:
+            from emulator.models.decoders.names import whole_trace
+
             return whole_trace(self.decoder)
         assert self.trace
         if self.request:
@@ -112,13 +113,15 @@ def _find(asked: Scenario, name: str) -> Model:
         return _captured(asked, Request(library="torchvision", source=name, name=name))
     if file.endswith(".py"):
         note_input(file)
-        return _captured(
-            asked, Request(library="file", source=f"{os.path.abspath(file)}:{factory}", name=factory)
-        )
+        source = f"{os.path.abspath(file)}:{factory}"
+        return _captured(asked, Request(library="file", source=source, name=factory))
     if _is_built_in(name):
-        return Model(load_builtin(name), traits=builtin_traits(name))
+        trace = load_builtin(name)  # only a transformer has a config, and so traits
+        return Model(trace, traits=builtin_traits(name)) if trace.family == "transformer" else Model(trace)
     if fold(name) in get_args(Family):
         return Model(_family(asked, fold(name)))
+    from emulator.models.decoders.names import BLOCKS, find_decoder, named_config, written_decoder
+
     shape = {key: value for key in SHAPE_FIELDS if (value := getattr(asked, key)) is not None}
     named = named_config(name)
     if (named or fold(name) in BLOCKS) and (decoder := find_decoder(name, shape, bool(asked.media))):
@@ -138,11 +141,12 @@ def _is_built_in(name: str) -> bool:
 
 
 def _from_hub(name: str) -> Config:
+    from emulator.models.decoders.names import BLOCKS, decoder_names
+
     known = [*builtin_names(), *decoder_names(), *BLOCKS, *get_args(Family)]
     if os.path.isfile(name):
-        raise InputError(
-            f"{name[:200]!r} is no model. Give the model's config.json, or file.py:factory; a trace goes in --trace."
-        )
+        fix = "Give the model's config.json, or file.py:factory; a trace goes in --trace."
+        raise InputError(f"{name[:200]!r} is no model. {fix}")
     if "/" not in name:
         error = unknown_name("model", name, known)
         others = " `list models` shows all. For any other, give its config.json or file.py:factory."
@@ -173,21 +177,19 @@ def _written(decoder: Decoder) -> Model:
 
 
 def _configured(asked: Scenario, config: Config) -> Model:
-    request = replace(
-        request_for(config), repeats=True, scales=False, fused_attention=asked.attention != "unfused"
-    )
+    fused = asked.attention != "unfused"
+    request = replace(request_for(config), repeats=True, scales=False, fused_attention=fused)
     request = replace(request, fused_kernels=asked.kernels == "fused", fused_loss=bool(asked.fused_loss))
     model = structs.replace(_captured(asked, request), stored=stored_as(config.settings))
     for name in SHAPE_FIELDS:
         if getattr(asked, name) not in (None, model.traits.shape.get(name)):
-            raise InputError(
-                f"{config.name} is captured from its config. Change the config instead.", flag(name)
-            )
+            fix = "Change the config instead."
+            raise InputError(f"{config.name} is captured from its config. {fix}", flag(name))
     return model
 
 
 def _capture(request: Request) -> tuple[Trace, Traits]:
-    from emulator.capture.cache import captured  # slow to load, and most questions need none
+    from emulator.capture.cache import captured
 
     return captured(request)
 

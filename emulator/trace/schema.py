@@ -1,7 +1,5 @@
 """The trace: what one training step does on one device. A stored format; see docs/reference/formats.md."""
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 from typing import Annotated, Literal

@@ -328,7 +328,7 @@ def test_a_layer_that_loops_over_its_tokens_is_pointed_out():
 
 
 def test_a_capture_with_ligers_kernels_holds_the_memory_that_a_gpu_did(monkeypatch):
-    monkeypatch.setattr("emulator.scenario.model.written_decoder", lambda *_: None)
+    monkeypatch.setattr("emulator.models.decoders.names.written_decoder", lambda *_: None)
     row = next(
         row for row in read_scenarios(MEASURED / "steps.csv") if row.carried["source"] == "llama1b-liger.0"
     )

@@ -253,3 +253,14 @@ def test_options_of_a_split_change_nothing_in_any_model_that_is_not_split(model,
     assert (other.step_seconds, other.parameters) == (plain.step_seconds, plain.parameters)
     assert other.scenario == plain.scenario
     assert any("no effect without" in warning for warning in other.warnings)
+
+
+@pytest.mark.parametrize(("gpus", "tp"), [(8, 3), (8, 5), (6, 4), (12, 8)])
+def test_every_fix_for_a_degree_that_does_not_divide_the_gpus_works(gpus, tp):
+    asked = SMALL | {"gpus": gpus, "tp": tp}
+    with pytest.raises(emulator.InputError, match="do not divide") as refused:
+        emulator.predict(**asked)
+    fixes = dict(re.findall(r"--(\w+) (\d+)", refused.value.message))
+    assert int(fixes["tp"]) > 1
+    for name, value in fixes.items():
+        assert emulator.predict(**asked | {name: value}).step_seconds > 0
