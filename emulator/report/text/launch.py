@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from emulator.common.text import printable
 from emulator.prediction.predict import Prediction
@@ -32,6 +32,12 @@ def format_reading(launch: Launch | None) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _remarks(record: dict[str, Any]) -> list[str]:
+    """Says what the changed settings leave for the user to do."""
+    lacking = record["without_key"] and f"{record['framework']} has no setting for {record['without_key']}."
+    return [printable(sentence) for sentence in (lacking, *record["notes"]) if sentence]
+
+
 def format_advice_keys(answer: Prediction, advice: Advice) -> str:
     """Gives each suggestion that the tool has keys for. A file is named where there are several."""
     rows, tool, own = [], "", [source.name for source in answer.launch.sources] if answer.launch else []
@@ -41,7 +47,7 @@ def format_advice_keys(answer: Prediction, advice: Advice) -> str:
                 printable("; ".join(keys) + f"  (in {name})" * (own not in ([], [name])))
                 for name, keys in record["changes"].items()
             ]
-            lines += [f"it has no setting for {record['without_key']}"] * bool(record["without_key"])
+            lines += _remarks(record)
             tool, flags = record["framework"], flags_text(suggestion.changes)
             rows += [["", flags * (index == 0), line] for index, line in enumerate(lines)]
     return f"The same changes, as settings of {tool}:\n{format_table(rows, 'lll')}" if rows else ""
@@ -53,9 +59,7 @@ def format_launch(answer: Prediction | None) -> str:
     if "script" in record:
         heading = f"To launch it with {record['framework']} (the comment lists what it has no setting for):"
         return "\n  ".join([heading, *record["script"].split("\n")])
-    lines = [f"{record['framework']} has no setting for {record['without_key']}."] * bool(
-        record["without_key"]
-    )
+    lines = _remarks(record)
     for name, changes in record["changes"].items():
         lines.append("\n  ".join(map(printable, [f"In {name}, set:", *changes])))
     return "\n".join(lines) or "Your files say this already."
