@@ -151,3 +151,10 @@ def test_a_priced_plan_warns_of_adapters_that_its_launch_leaves_out(tmp_path):
     job = {"model": "llama-3.2-1b", "tuning": "lora", "tokens": "1M", "global_batch": 1}
     assert "does not add the adapters" in str(emulator.plan(prices, framework="torchtitan", **job))
     assert "does not add the adapters" not in str(emulator.plan(prices, framework="transformers", **job))
+
+
+def test_a_files_name_cannot_steer_the_terminal_from_a_launch(tmp_path):
+    shape = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4, "vocab_size": 1000}
+    (path := tmp_path / "a\x1b[31m.json").write_text(json.dumps({"model_type": "llama", **shape}))
+    text = str(emulator.plan(model=str(path), global_batch=1, framework="transformers"))
+    assert "To launch it" in text and "\x1b" not in text

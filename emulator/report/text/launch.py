@@ -58,7 +58,7 @@ def format_launch(answer: Prediction | None) -> str:
         return ""
     if "script" in record:
         heading = f"To launch it with {record['framework']} (the comment lists what it has no setting for):"
-        return "\n  ".join([heading, *record["script"].split("\n")])
+        return "\n  ".join([heading, *map(printable, record["script"].split("\n"))])
     lines = _remarks(record)
     for name, changes in record["changes"].items():
         lines.append("\n  ".join(map(printable, [f"In {name}, set:", *changes])))
