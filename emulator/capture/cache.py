@@ -10,7 +10,6 @@ import sysconfig
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -49,7 +48,7 @@ def captured(request: Request) -> tuple[Trace, Traits]:
     if entry is None or not entry.is_fresh():
         entry = _capture(request)
     # A completed scenario spells out the input that was left to the model.
-    _entries[request] = _entries[replace(request, input=entry.trace.input)] = entry
+    _entries[request] = _entries[msgspec.structs.replace(request, input=entry.trace.input)] = entry
     return entry.trace, entry.traits
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from emulator.models.configs import Config
 from emulator.trace.schema import Dtype
@@ -14,8 +15,7 @@ Library = Literal["torchvision", "transformers", "diffusers", "file"]
 _DTYPES: dict[str, Dtype] = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     library: Library
     source: str
     """A name in torchvision, a config as JSON, or `file.py:factory`."""

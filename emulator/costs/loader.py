@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct, structs
 
 DATASETS = {
     # Training samples, as each data set's own description gives them.
@@ -19,14 +19,16 @@ DATASETS = {
 }
 
 
-@dataclass(frozen=True)
-class Loader:
+class Loader(Struct, frozen=True):
     sample_seconds: float
     """What one worker needs per sample."""
     workers: int
     prefetch_factor: int = 2
     cores: float | None = None
     """CPU cores for this loader and its training process; None if there are enough."""
+
+    def taking(self, sample_seconds: float) -> Loader:
+        return structs.replace(self, sample_seconds=sample_seconds)
 
     def batch_seconds(self, batch: float) -> float:
         """One worker's time per batch. The training process keeps a core busy too, polling the GPU."""

@@ -1,7 +1,5 @@
 """The calibration: what a machine charges for moving bytes and running Python. A stored format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """The GPU catalogue, and the names that people and nvidia-smi give its entries."""
 
-from __future__ import annotations
-
 import os
 import re
 from contextlib import suppress

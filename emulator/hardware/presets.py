@@ -1,7 +1,5 @@
 """The data that ships with the product: link constants, and calibrations of typical links."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """The traces that ship with the product."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import get_args
 

@@ -6,7 +6,6 @@ That need not be the one with the largest share of the critical path, since anot
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from emulator.prediction.nearby import nearby_seconds
 from emulator.strategies.job import Job
@@ -24,7 +23,7 @@ _MARGIN = 1.25
 def sped_up(job: Job, *parts: str, times: float = _SPEEDUP) -> Job:
     """`parts` are `compute`, `host`, `link`, `upload`, `network` or `loader`."""
     if "loader" in parts and (loader := job.habits.loader):
-        job = job.with_habits(loader=replace(loader, sample_seconds=loader.sample_seconds / times))
+        job = job.with_habits(loader=loader.taking(loader.sample_seconds / times))
     factors = [_FACTORS[part] for part in parts if part != "loader"]
     return job.with_machine(**{name: getattr(job.machine, name) / times for name in factors})
 

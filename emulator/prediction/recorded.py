@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -46,8 +45,7 @@ def with_recording(setup: Setup) -> Setup:
     job = fit.with_host_cost(setup.job, trace, recording.host_cost)
     job = _with_links(job, recording.links, same_link, same_strategy)
     if (loader := job.habits.loader) and full.loader_ms_per_sample == trace.loop.loader_ms_per_sample:
-        seconds = loader.sample_seconds * recording.loader_factor
-        job = job.with_habits(loader=replace(loader, sample_seconds=seconds))
+        job = job.with_habits(loader=loader.taking(loader.sample_seconds * recording.loader_factor))
     gap = _gap_at(recording, trace, job.device_batch)
     job = _with_gap(job, recording, gap)
 

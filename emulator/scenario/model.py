@@ -6,11 +6,11 @@ Written decoders and captures are slow to load, so they are imported only for a 
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from functools import lru_cache
 from typing import get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from emulator.capture.request import Request, request_for
 from emulator.common.errors import InputError, nearest, unknown_name
@@ -91,7 +91,7 @@ def _described(name: str, sample: str, warnings: tuple[str, ...], own_batch: int
     """A name that has a batch of its own also keeps PyTorch's default precision."""
     blank = Trace(format=FORMAT, version=VERSION, name=name, origin="captured", family="transformer", batch=1)
     usual = {"batch": own_batch} if own_batch else {"precision": "bf16-mixed"}
-    return structs.replace(blank, input=sample, warnings=warnings, **usual)
+    return replace(blank, input=sample, warnings=warnings, **usual)
 
 
 def model_of(asked: Scenario) -> Model:
@@ -180,7 +180,7 @@ def _configured(asked: Scenario, config: Config) -> Model:
     fused = asked.attention != "unfused"
     request = replace(request_for(config), repeats=True, scales=False, fused_attention=fused)
     request = replace(request, fused_kernels=asked.kernels == "fused", fused_loss=bool(asked.fused_loss))
-    model = structs.replace(_captured(asked, request), stored=stored_as(config.settings))
+    model = replace(_captured(asked, request), stored=stored_as(config.settings))
     for name in SHAPE_FIELDS:
         if getattr(asked, name) not in (None, model.traits.shape.get(name)):
             fix = "Change the config instead."

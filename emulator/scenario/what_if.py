@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from emulator.common.errors import InputError
 from emulator.common.units import format_seconds
 from emulator.methods.base import State, Wrapping
@@ -55,7 +53,7 @@ class WhatIfs:
 
 def changed_loop(job: Job, state: State) -> Job:
     if loader := job.habits.loader:
-        slower = replace(loader, sample_seconds=loader.sample_seconds + state.loader_seconds)
+        slower = loader.taking(loader.sample_seconds + state.loader_seconds)
         job = job.with_habits(loader=slower)
     if state.compress_gradients:
         job = job.with_precision(reduction="fp16")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from emulator.common.errors import InputError
@@ -108,7 +108,7 @@ def _causes(p: Prediction, solved: Callable[..., float | None], slower: bool) ->
     usual = known or Loader(p.step_seconds / (batch.size * batch.accumulation), workers=1)
 
     def loader(by: float) -> Loader:
-        return replace(usual, sample_seconds=usual.sample_seconds * by)
+        return usual.taking(usual.sample_seconds * by)
 
     if (known or slower) and (factor := solved(lambda by: job.with_habits(loader=loader(by)), 1e-2, 1e3)):
         rate = job.step_samples / batch.accumulation / loader(factor).period_seconds(batch.size)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.units import parse_count, parse_number
@@ -14,8 +15,7 @@ USUAL_LENGTH = 2048
 """A language model's tokens per sample, unless it has fewer positions."""
 
 
-@dataclass(frozen=True)
-class InputShape:
+class InputShape(Struct, frozen=True):
     kind: Literal["image", "sequence", "features"]
     dims: tuple[int, ...]
 
