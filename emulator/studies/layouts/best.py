@@ -45,11 +45,11 @@ def ranking(search: Search) -> list[Found]:
         useless = fastest.layout.offload == "none" != layout.offload  # it is no use to what fits without
         return not useless and all(layout.family != other.family for other in found)
 
-    enough = search.spent + 2 * search.effort
+    enough = search.spent + 4 * search.effort
     for _ in range(_MOST_OTHERS):
         # Where simulations are long, one alternative has to do.
-        costly = len(found) > 1 and search.spent + max(map(search.effort_of, found)) > enough
-        if costly or not (other := search.fastest(_REACH * fastest.seconds, is_new)):
+        costly = search.spent > enough or max(map(search.effort_of, found)) > search.effort
+        if (costly and len(found) > 1) or not (other := search.fastest(_REACH * fastest.seconds, is_new)):
             break
         found[other.layout] = other
     return sorted(found.values(), key=attrgetter("seconds"))

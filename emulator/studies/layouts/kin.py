@@ -11,22 +11,13 @@ _USUAL_HOST = 0.1
 """A step that waits for the host for more than this share says little of layouts with other kernels."""
 
 
-def _kin(layout: Layout) -> dict[Hashable, float]:
-    """Gives ever smaller groups of a layout's kin, each with the part of their gap that it is expected to share."""
+def _kin(layout: Layout) -> tuple[Hashable, ...]:
+    """Gives ever smaller groups of a layout's kin. The last are twins, which launch the same kernels."""
     kind = layout.framework, layout.pp_schedule
     joining = layout.strategy, layout.sharding, layout.overlap
     shape = kind, layout.pp, layout.offload, layout.virtual_stages if layout.pp > 1 else joining
-    return {
-        None: 0.5,
-        kind: 0.6,
-        shape: 0.85,
-        (shape, layout.sharding, layout.tp, layout.ep, layout.accumulation): 1.0,
-    }
-
-
-def _twins(layout: Layout) -> Hashable:
-    """Twins launch the same kernels in the same order, so they also wait alike for the host."""
-    return [*_kin(layout)][-1], layout.batch_per_gpu, layout.recompute
+    siblings = shape, layout.sharding, layout.tp, layout.ep, layout.accumulation
+    return None, kind, shape, siblings, (siblings, layout.batch_per_gpu, layout.recompute)
 
 
 def _holding(layout: Layout) -> Hashable:
@@ -44,18 +35,21 @@ class Gaps:
     def note_step(self, layout: Layout, estimate: Estimate, floor: float) -> None:
         offload = estimate.phases["offload"].seconds if "offload" in estimate.phases else 0.0
         waits = estimate.resources["host"] - offload > _USUAL_HOST * estimate.step_seconds
-        gap = max(0.0, estimate.step_seconds - floor)
-        for group in (_twins(layout), *(() if waits else _kin(layout))):
-            self._seconds[group] = min(gap, self._seconds.get(group, gap))
+        gap, groups = max(0.0, estimate.step_seconds - floor), _kin(layout)
+        for group in groups:
+            if group in self._seconds or group == groups[-1] or not waits:
+                self._seconds[group] = min(gap, self._seconds.get(group, gap))
 
     def note_memory(self, layout: Layout, gap: float) -> None:
         for group in (_holding(layout), (layout.framework, layout.pp_schedule)):
             self._bytes[group] = min(gap, self._bytes.get(group, gap))
 
-    def seconds(self, layout: Layout | None) -> float:
-        """Gives the gap to expect of a whole layout, or without one, of any branch."""
-        groups = _kin(layout) | {_twins(layout): 1.0} if layout else {None: 0.5}
-        return max(trust * self._seconds.get(group, 0.0) for group, trust in groups.items())
+    def seconds(self, layout: Layout | None, haste: float) -> float:
+        """Gives the gap to expect of a whole layout, or of any branch. Distant kin count only in `haste`, up to 1."""
+        shares, groups = (0.5 * haste, 0.6 * haste, 0.85, 1.0, 1.0), _kin(layout) if layout else [None]
+        return max(
+            share * self._seconds.get(group, 0.0) for share, group in zip(shares, groups, strict=False)
+        )
 
     def bytes(self, layout: Layout, roughly: bool) -> float:
         """Only the nearest kin count, unless a rough guess will do."""

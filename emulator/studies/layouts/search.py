@@ -27,8 +27,8 @@ THOROUGH, QUICK = 4_000, 1_000
 """The effort that a gain of 1% is worth, in the units of `Search.effort_of`."""
 _EXACT, _MOST = 0.25, 8
 """In multiples of that effort: a search guesses nothing until it has spent the first, and gives up at the second."""
-_ROOMY = 0.9
-"""A floor on memory below this share of what is usable nearly always means a fit."""
+_ROOMY, _NARROWLY = 0.9, 1.06
+"""Of the usable memory: a floor below the first nearly always fits, and a need below the second nearly does."""
 _NO_LAYOUT = (
     "no layout has these settings and divides the global batch. Leave one out, or change --global-batch."
 )
@@ -141,8 +141,9 @@ class Search:
         if layout in self._timed or self.spent < _EXACT * self.effort:
             return self.floors[layout]
         whole = layout in self._whole
-        expected = self.floors[layout] + self._gaps.seconds(layout if whole else None)
-        return expected * (1 + (spent + whole * self.effort_of(layout)) / self.effort / 100)
+        cost = (spent + whole * self.effort_of(layout)) / self.effort
+        gap = self._gaps.seconds(layout if whole else None, haste=min(1.0, cost / 3))
+        return (self.floors[layout] + gap) * (1 + cost / 100)
 
     def _is_cramped(self, layout: Layout, room: float, roughly: bool) -> bool:
         """Tells whether a whole layout is known to need more than `room`, or expected to."""
@@ -189,7 +190,9 @@ class Search:
             self._gaps.note_memory(layout, estimate.memory.needed - self.bounded[layout].bytes)
         self._spend(self.effort_of(layout) // 4)
         if not estimate.fits:
-            return self._ruled_out(layout, "memory")
+            narrowly = estimate.memory and estimate.memory.needed < _NARROWLY * self.bounds.usable
+            spread = self._opened(self.space.spread(layout) if narrowly else (), self.floors[layout])
+            return self._ruled_out(layout, "memory") + spread
         self._fitting.add(layout)
         return [layout]
 

@@ -143,6 +143,13 @@ class Space:
             found += [layout._replace(offload=offload) for offload in offloads[1:]]
         return found
 
+    def spread(self, layout: Layout) -> list[Layout]:
+        """Gives the same on twice the context ranks, with twice the samples. It is slower, but may hold less."""
+        twice = layout._replace(cp=2 * layout.cp, batch_per_gpu=2 * layout.batch_per_gpu)
+        tried = (child for children in self._under.values() for child in children if child.offload)
+        exists = any(child.family == twice.family for child in tried)
+        return [twice] * (exists and not self.choices.keys() & {"cp", "batch_per_gpu"})
+
     def leaves(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
         """Gives every whole layout under these."""
         for layout in layouts:
