@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.common.units import MIB
 from emulator.costs.table import CONVOLUTIONS, KERNEL, ROLE, Floats, Indices, Table
@@ -19,7 +19,7 @@ _LARGE_BYTES, _UNSPLIT_BYTES = MIB, MIB / 4
 
 @lru_cache(maxsize=512)
 def _lifetimes(table: Table) -> tuple[Indices, Indices]:
-    """Per tensor: the first row at which it lives, and the first at which it no longer does."""
+    """Gives for each tensor the first row at which it lives, and the first at which it no longer does."""
     born = np.full(len(table.role), table.rows, dtype=np.intp)
     freed = np.zeros(len(table.role), dtype=np.intp)
     np.minimum.at(born, table.touch_tensor, table.touch_row)
@@ -29,7 +29,7 @@ def _lifetimes(table: Table) -> tuple[Indices, Indices]:
     return born, np.maximum(born, freed)
 
 
-class Footprint(NamedTuple):
+class Footprint(Struct):
     """Bytes per row of the step. The columns are activations (the batch and outputs too) and new gradients."""
 
     during: Floats
@@ -57,16 +57,13 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
     freed = freed if hands_on else np.where(gradient, table.rows + 1, freed)
     weight = gradient | (table.role == ROLE["parameter"]) | (table.role == ROLE["buffer"])
     # A row outside a run of blocks lets go of the tensors of all its copies at once.
-    order, runs, copies = (
-        workload.rows.order,
-        np.append(workload.rows.runs, (0, 0)),
-        np.append(workload.rows.copies, (0, 0)),
-    )
+    rows = workload.rows
+    order, runs, copies = rows.order, np.append(rows.runs, (0, 0)), np.append(rows.copies, (0, 0))
     at_once = np.where(runs[born] == runs[freed - 1], 1, copies[born])
     columns = sizes * ~weight * (born < freed), sizes * gradient * workload.parameter_ratio * (born < freed)
     made, gone = (
-        np.array([np.bincount(rows, column * times, table.rows + 2) for column in columns], np.float64)
-        for rows, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
+        np.array([np.bincount(at, column * times, table.rows + 2) for column in columns], np.float64)
+        for at, times in ((born, 1), (np.maximum(freed - 1, 0), at_once))
     )
     after = (made - gone).take(order, axis=1).cumsum(axis=1)
     gone[0, : table.rows] += _workspaces(workload, batch)
@@ -76,7 +73,7 @@ def footprint_of(workload: Workload, batch: float, hands_on: bool) -> Footprint:
 
 @lru_cache(maxsize=512)
 def saved_tensors(table: Table) -> Indices:
-    """Activations that forward makes and backward reads. A trace without any says nothing about memory."""
+    """Gives the activations that forward makes and backward reads. A trace without any says nothing about memory."""
     born, _ = _lifetimes(table)
     read = np.flatnonzero(np.bincount(table.touch_tensor[table.backward[table.touch_row]]))
     saved: Indices = read[(table.role[read] == ROLE["activation"]) & ~table.backward[born[read]]]
@@ -85,10 +82,9 @@ def saved_tensors(table: Table) -> Indices:
 
 @lru_cache(maxsize=512)
 def distinct_convolutions(table: Table) -> int:
-    """How many convolution plans a new input shape makes the engine create."""
+    """Tells how many convolution plans a new input shape makes the engine create."""
     flops, moved, _ = table.sizes(1.0, 1.0)
-    kinds = [KERNEL[name] for name in CONVOLUTIONS]
-    rows = np.isin(table.kernel, kinds)
+    calls = np.column_stack([flops, moved, table.backward])
     return len(
-        set(zip(flops[rows].tolist(), moved[rows].tolist(), table.backward[rows].tolist(), strict=True))
+        set(map(tuple, calls[np.isin(table.kernel, [KERNEL[name] for name in CONVOLUTIONS])].tolist()))
     )

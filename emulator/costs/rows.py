@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.trace.repeats import regrouped, spans_of, unrolled
 from emulator.trace.schema import Primitive, Trace, repeats_of
 
 
-class Block(NamedTuple):
+class Block(Struct, frozen=True):
     """The like blocks between the first and the last of a run."""
 
     copies: int
@@ -19,7 +19,7 @@ class Block(NamedTuple):
     """Its listed rows in forward, and those in backward if it has any."""
 
 
-class Gap(NamedTuple):
+class Gap(Struct, frozen=True):
     """Blocks that one pass leaves out."""
 
     rows: range
@@ -61,11 +61,11 @@ class Rows:
         self.order = np.concatenate([*pieces, listed[done:]]).astype(np.min_scalar_type(-len(listed) - 1))
 
     def at(self, listed: int, copy: int = 0) -> int:
-        """The row of the step at which a listed row runs in one copy of its block."""
+        """Gives the row of the step at which a listed row runs in one copy of its block."""
         return int(self._start.item(listed) + copy * self._stride.item(listed))
 
     def extent(self, first: int, last: int) -> tuple[int, int]:
-        """The rows of the step from where one listed row first runs to where another last does."""
+        """Gives the rows of the step from where one listed row first runs to where another last does."""
         ends = [self.at(row, copy) for row in (first, last) for copy in (0, self.copies.item(row) - 1)]
         return min(ends), max(ends)
 
@@ -75,13 +75,13 @@ class Rows:
 
     @cached_property
     def primitives(self) -> list[Primitive]:
-        """One for each row of the step. The copies of a block all bear its name."""
+        """Lists one for each row of the step. The copies of a block all bear its name."""
         return list(map(self.trace.primitives.__getitem__, self.order.tolist()))
 
 
 @lru_cache(maxsize=1024)
 def gaps_of(rows: Rows, depth: float) -> tuple[Gap, ...]:
-    """What is left out of the step if only `depth` blocks of each run are played. It is at least 4."""
+    """Tells what is left out of the step if only `depth` blocks of each run are played. It is at least 4."""
     gaps = []
     for block in (block for block in rows.blocks if block.copies + 2 > depth):
         before, skipped = int(depth - 2) // 2, int(block.copies + 2 - depth)

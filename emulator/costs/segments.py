@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.costs.rows import Rows
 from emulator.costs.split import Price
@@ -27,8 +27,7 @@ class Folded(NamedTuple):
     """How much longer they could run behind the kernels that they are beside."""
 
 
-@dataclass(slots=True, eq=False)
-class Segment:
+class Segment(Struct, eq=False):
     """Inside one, end[i] = max(launch[i], end[i-1]) + time[i], so the last end is max(launch + remaining)."""
 
     phase: str
@@ -56,8 +55,9 @@ class Segment:
     """Whether it is a recorded collective."""
 
 
+@lru_cache(maxsize=4096)
 def even_segment(phase: str, name: str, host_seconds: float, device_seconds: float, launches: int) -> Segment:
-    """Many like operators, such as one per parameter. Three points describe a straight line well enough."""
+    """Stands for many like operators, such as one per parameter. Three points describe a straight line well enough."""
     launches = max(launches, 1)
     done = np.array([0.0, (launches - 1) // 2, launches - 1]) / launches
     launched, remaining = (done + 1 / launches) * host_seconds, (1 - done) * device_seconds
@@ -65,74 +65,64 @@ def even_segment(phase: str, name: str, host_seconds: float, device_seconds: flo
 
 
 def pause(name: str, host_seconds: float, device_seconds: float) -> Segment:
-    """A wait of the host and of the main stream, side by side."""
+    """Makes the host and the main stream wait, side by side."""
     launched, remaining = np.zeros(1), np.array([device_seconds])
     return Segment(name, launched, remaining, host_seconds, device_seconds, 1, name, shown_as=name)
 
 
 @lru_cache(maxsize=512)
 def _natural_cuts(rows: Rows) -> frozenset[int]:
-    """Rows that must start a segment."""
-    table, primitives = table_of(rows.trace), rows.trace.primitives
-    cuts = {0}
-    for row, each in enumerate(primitives):
-        if table.phases[row] != table.phases[row - 1] or each.stream != primitives[row - 1].stream:
+    """Gives the rows that must start a segment."""
+    table, cuts, previous = table_of(rows.trace), set[int](), None
+    for row, (primitive, phase) in enumerate(zip(rows.trace.primitives, table.phases, strict=True)):
+        if previous != (previous := (phase, primitive.stream)) or (
+            primitive.waits and primitive.kind != "sync"
+        ):
             cuts.add(row)
-        if _recorded_collective(each) or each.owner == "loader" or each.name.startswith(UNEXPLAINED):
+        if (
+            _recorded_collective(primitive)
+            or primitive.owner == "loader"
+            or primitive.name.startswith(UNEXPLAINED)
+        ):
             cuts.update((row, row + 1))
-        if each.kind == "sync":
+        if primitive.kind == "sync":
             cuts.add(row + 1)
-        elif each.waits:
-            cuts.add(row)
-        cuts.update(table.row_of[waited] + 1 for waited in each.waits if waited in table.row_of)
+        if primitive.waits:
+            cuts.update(waited + 1 for waited in table.rows_of(primitive.waits))
     return frozenset((*np.flatnonzero(np.isin(rows.order, list(cuts))).tolist(), len(rows.order)))
 
 
 def cut_segments(rows: Rows, host: Floats, device: Floats, after: Iterable[int]) -> tuple[Segment, ...]:
-    """The step with these times, cut wherever it must be and after each row in `after`."""
-    table = table_of(rows.trace)
+    """Cuts the step with these times wherever it must be cut, and after each row in `after`."""
+    table, segments = table_of(rows.trace), []
     launched, ended, launches = (
-        np.append(0.0, each).cumsum() for each in (host, device, table.launches[rows.order])
+        np.append(0.0, own).cumsum() for own in (host, device, table.launches[rows.order])
     )
-
-    def waited(primitive: Primitive) -> tuple[int, ...]:
-        return tuple(table.row_of[each] for each in primitive.waits if each in table.row_of)
-
-    segments = []
     for start, stop in pairwise(sorted(_natural_cuts(rows).union(row + 1 for row in after))):
-        first, last, phase = (
-            rows.primitives[start],
-            rows.primitives[stop - 1],
-            table.phases[rows.order[start]],
+        primitives, phase = rows.primitives[start:stop], table.phases[rows.order.item(start)]
+        first, last, exchanges = primitives[0], primitives[-1], _recorded_collective(primitives[0])
+        resource = "link" if exchanges or first.phase == "load" else "compute"
+        segment = Segment(
+            phase,
+            launched[start + 1 : stop + 1] - launched[start],
+            ended[stop] - ended[start:stop],
+            launched.item(stop) - launched.item(start),
+            ended.item(stop) - ended.item(start),
+            launches.item(stop) - launches.item(start),
+            phase,
+            primitives,
+            start,
+            stop - 1,
+            first.stream,
+            waits=() if first.kind == "sync" else table.rows_of(first.waits),
+            syncs=table.rows_of(last.waits) if last.kind == "sync" else None,
+            resource="loader" if first.owner == "loader" else resource,
+            shown_as=UNEXPLAINED if first.name.startswith(UNEXPLAINED) else "",
+            exchanges=exchanges,
         )
-        segments.append(
-            Segment(
-                phase,
-                launched[start + 1 : stop + 1] - launched[start],
-                ended[stop] - ended[start:stop],
-                float(launched[stop] - launched[start]),
-                float(ended[stop] - ended[start]),
-                float(launches[stop] - launches[start]),
-                phase,
-                rows.primitives[start:stop],
-                start,
-                stop - 1,
-                first.stream,
-                () if first.kind == "sync" else waited(first),
-                waited(last) if last.kind == "sync" else None,
-                _resource(first),
-                shown_as=UNEXPLAINED if first.name.startswith(UNEXPLAINED) else "",
-                exchanges=_recorded_collective(first),
-            )
-        )
+        segments.append(segment)
     return tuple(segments)
 
 
 def _recorded_collective(primitive: Primitive) -> bool:
     return primitive.kind == "collective" and not (primitive.collective and primitive.collective.axis)
-
-
-def _resource(first: Primitive) -> str:
-    if first.owner == "loader":
-        return "loader"
-    return "link" if _recorded_collective(first) or first.phase == "load" else "compute"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
+from msgspec import Struct, structs
 
 from emulator.costs.kernels import ROUTINE, VECTOR_BYTES, Flags, Floats, Kernels
 from emulator.costs.routines import is_derivative, places_its_operand, prelude_of, routine_of
@@ -16,8 +17,8 @@ _UNKNOWN = -1
 """Stands for a tensor that the trace does not name."""
 
 
-class _Shape(NamedTuple):
-    """What does not change with the batch. Tensors are known by their ids."""
+class _Shape(Struct):
+    """This part of a kernel's shape does not change with the batch. Tensors are known by their ids."""
 
     routine: int = 0
     largest: int = _UNKNOWN
@@ -43,20 +44,22 @@ class _Shape(NamedTuple):
 
 
 class Shapes:
-    def __init__(self, trace: Trace, width: Floats, channels_last: Flags) -> None:
-        self._trace, self._width, self._channels_last = trace, width.astype(np.intp), channels_last
-        self._elements = [tensor.elements for tensor in trace.tensors]
+    def __init__(self, trace: Trace, elements: list[int], width: Floats, channels_last: Flags) -> None:
+        self._trace, self._elements = trace, elements
+        self._width, self._channels_last = width.astype(np.intp), channels_last
         self._by_id = {primitive.id: primitive for primitive in trace.primitives}
-        nothing = _Shape()
-        shapes = [
-            nothing if primitive.kind in ("view", "accumulate") else self._shape(primitive, last)
-            for primitive, last in zip(trace.primitives, channels_last.tolist(), strict=True)
+        rows = [
+            row
+            for row, primitive in enumerate(trace.primitives)
+            if primitive.kind not in ("view", "accumulate")
         ]
-        table = np.array(shapes, dtype=np.float64).reshape(-1, len(_Shape._fields))
-        self._columns = dict(zip(_Shape._fields, table.T.copy(), strict=True))
-        self._routine = self._columns["routine"].astype(np.intp)
-        self._tensors = table[:, 1:5].T.astype(np.intp)
-        self._sizes = np.array(self._elements, dtype=np.float64)
+        shapes = [self._shape(trace.primitives[row], channels_last.item(row)) for row in rows]
+        table = np.tile(np.array(structs.astuple(_Shape()), dtype=np.float64), (len(width), 1))
+        values = np.fromiter(chain.from_iterable(map(structs.astuple, shapes)), np.float64)
+        table[rows] = values.reshape(-1, table.shape[1])
+        self._columns = dict(zip(_Shape.__struct_fields__, table.T.copy(), strict=True))
+        self._routine, self._tensors = table[:, 0].astype(np.intp), table[:, 1:5].T.astype(np.intp)
+        self._sizes = np.array(elements, dtype=np.float64)
 
     def kernels(
         self, flops: Floats, moved: Floats, launches: Floats, growth: Floats, input_ratio: float
@@ -120,43 +123,43 @@ class Shapes:
             places=places_its_operand(primitive.name),
             sliced=primitive.elements is not None and bool(reads and primitive.writes),
         )
-        if kind in ("elementwise", "copy"):
-            return shape._replace(elementwise=True)
-        shape = shape._replace(backward=is_derivative(primitive))
+        shape.elementwise = kind in ("elementwise", "copy")
+        if shape.elementwise:
+            return shape
+        shape.backward = is_derivative(primitive)
         if kind == "matmul" and reads and primitive.writes:
-            left, right = reads[0], reads[:2][-1]
-            alignment = _alignment(primitive.flops, [tensors[left], tensors[right], tensors[result]])
-            return shape._replace(left=left, right=right, alignment=alignment)
-        if kind == "attention":
+            shape.left, shape.right = reads[0], reads[:2][-1]
+            shape.alignment = _alignment(
+                primitive.flops, [tensors[shape.left], tensors[shape.right], tensors[result]]
+            )
+        elif kind == "attention":
             forward = self._by_id.get(-1 if primitive.partner is None else primitive.partner, primitive)
-            return shape._replace(
-                result=forward.writes[0] if forward.writes else _UNKNOWN,
-                side=_head_width([tensors[index] for index in forward.writes]),
-                masked=primitive.masked or forward.masked,
-                dropout=primitive.dropout or forward.dropout,
+            shape.result = forward.writes[0] if forward.writes else _UNKNOWN
+            shape.side = _head_width([tensors[index] for index in forward.writes])
+            shape.masked, shape.dropout = (
+                primitive.masked or forward.masked,
+                primitive.dropout or forward.dropout,
             )
-        if convolution := primitive.convolution:
-            into, out = (
-                count / convolution.groups for count in (convolution.in_channels, convolution.out_channels)
+        elif convolution := primitive.convolution:
+            shape.taps, shape.stride, shape.groups = (
+                math.prod(convolution.kernel),
+                convolution.stride,
+                convolution.groups,
             )
-            return shape._replace(
-                depth=out if routine.endswith("_data") else into,
-                side=into if routine.endswith("_data") else out,
-                alignment=math.gcd(VECTOR_BYTES, *(_plane_bytes(tensors[index]) for index in reads[:1])),
-                taps=math.prod(convolution.kernel),
-                stride=convolution.stride,
-                groups=convolution.groups,
+            into, out = convolution.in_channels / shape.groups, convolution.out_channels / shape.groups
+            shape.depth, shape.side = (out, into) if routine.endswith("_data") else (into, out)
+            shape.alignment = math.gcd(VECTOR_BYTES, *(_plane_bytes(tensors[index]) for index in reads[:1]))
+        elif kind == "recurrent" and reads and tensors[reads[0]].shape:
+            shape.depth = tensors[reads[0]].shape[-1]
+        elif "batch_norm" in routine:
+            vectors = (tensors[index] for index in reads + primitive.writes if len(tensors[index].shape) == 1)
+            shape.side = max((vector.elements for vector in vectors), default=_USUAL_CHANNELS)
+        elif kind in ("softmax", "normalization") and result != _UNKNOWN and tensors[result].shape:
+            # Only attention's scores have rows that grow with the input.
+            shape.depth, shape.depth_exponent = (
+                tensors[result].shape[-1],
+                max(tensors[result].scale[1] - 1, 0),
             )
-        if kind == "recurrent" and reads and tensors[reads[0]].shape:
-            return shape._replace(depth=tensors[reads[0]].shape[-1])
-        if "batch_norm" in routine:
-            sizes = (
-                self._elements[index] for index in reads + primitive.writes if len(tensors[index].shape) == 1
-            )
-            return shape._replace(side=max(sizes, default=_USUAL_CHANNELS))
-        if kind in ("softmax", "normalization") and result != _UNKNOWN and tensors[result].shape:
-            rows = tensors[result]  # only attention's scores have rows that grow with the input
-            return shape._replace(depth=rows.shape[-1], depth_exponent=max(rows.scale[1] - 1, 0))
         return shape
 
 
@@ -176,7 +179,7 @@ def _plane_bytes(images: Tensor) -> int:
 
 
 def _head_width(results: list[Tensor]) -> float:
-    """From attention's output, or where that has the heads side by side, from its one logsumexp per head."""
+    """Attention's output shows it, or where that has the heads side by side, its one logsumexp per head."""
     if results and len(results[0].shape) == 4 and results[0].shape[-1] > 1:
         return results[0].shape[-1]
     if len(results) > 1 and 0 < results[1].elements < results[0].elements:

@@ -6,9 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.costs.table import ARITHMETIC, Floats
 from emulator.trace.blocks import repeated_blocks
@@ -21,7 +22,7 @@ Beside = Literal["", "shared", "pair"]
 """What hides the exchange of tokens with experts: the shared expert, or the other micro-batch of a pair."""
 
 
-class Message(NamedTuple):
+class Message(Struct, frozen=True):
     """One kind and size of collective, at the trace's own batch and input."""
 
     op: str
@@ -31,7 +32,7 @@ class Message(NamedTuple):
     blocks: bool
 
 
-class Price(NamedTuple):
+class Price(Struct, frozen=True):
     seconds: float
     host_seconds: float
     slowdown: float
@@ -41,7 +42,7 @@ class Price(NamedTuple):
     beside: Beside = ""
 
 
-class Messages(NamedTuple):
+class Messages(Struct, frozen=True):
     distinct: tuple[Message, ...]
     sent: list[tuple[int, int, tuple[int, ...]]]
     """For each collective: its row, its index in `distinct`, and the rows of the kernels that it runs beside."""
@@ -64,7 +65,7 @@ def messages_of(trace: Trace) -> Messages:
 
 @lru_cache(maxsize=256)
 def _hiding_rows(trace: Trace, beside: Beside) -> dict[int, tuple[int, ...]]:
-    """By the row of each exchange of tokens: the kernels that it runs beside.
+    """Gives the kernels that each exchange of tokens runs beside, by its row.
 
     In Megatron's model_chunk_schedule_plan.py, a dispatch has the other pass's experts, and a combine has the
     rest of that pass's block. A shared expert gives one half of its matmuls to each.
@@ -93,7 +94,7 @@ def _hiding_rows(trace: Trace, beside: Beside) -> dict[int, tuple[int, ...]]:
 
 
 def copies_share(experts: int, places: int, groups: tuple[int, int] = (1, 1)) -> float:
-    """The places that hold any of a token's experts, over its experts, if each is in any open place alike.
+    """Gives the places that hold any of a token's experts, over its experts, if each is in any open place alike.
 
     The router first chooses so many of so many `groups`, and a place is open if it holds a part of one.
     """
@@ -106,7 +107,7 @@ def copies_share(experts: int, places: int, groups: tuple[int, int] = (1, 1)) ->
 def folded(
     trace: Trace, host: Floats, device: Floats, prices: Sequence[Price]
 ) -> tuple[Floats, Floats, Floats]:
-    """Host and device time per row, with the collectives. Last, by price and row: the fields of `Folded`.
+    """Gives host and device time per row with the collectives, and the fields of `Folded` by price and row.
 
     One that runs beside kernels costs what outlasts them, or else what it slows them by. Those that run beside
     the same kernels take turns on the links that they share.
@@ -116,12 +117,10 @@ def folded(
     for row, kind, kernels in messages_of(trace).sent:
         if (price := prices[kind]).beside:
             kernels = _hiding_rows(trace, price.beside).get(row, ())
-        cover = sum(map(device.item, kernels))
+        cover = beside = sum(map(device.item, kernels))
         for link, load in price.loads if kernels else ():
             if before := taken[kernels, link]:
-                cover = min(
-                    cover, max(0.0, sum(map(device.item, kernels)) - before) + price.seconds * (1 - load)
-                )
+                cover = min(cover, max(0.0, beside - before) + price.seconds * (1 - load))
             taken[kernels, link] += price.seconds * load
         lost = max(price.seconds - cover, price.seconds * price.slowdown)
         host[row], device[row] = price.host_seconds, lost

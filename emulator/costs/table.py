@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from typing import Any, get_args
+from itertools import chain
+from operator import attrgetter
+from typing import get_args
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from emulator.costs.kernels import Indices as Indices
 from emulator.costs.kernels import Kernels
 from emulator.costs.shapes import Shapes
 from emulator.trace.paths import lineage
-from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Trace, repeats_of
+from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive, Role, Tensor, Trace, repeats_of
 
 ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
@@ -35,12 +38,17 @@ def kernel_of(primitive: Primitive) -> str:
     return primitive.kind
 
 
-def _floats(values: list[Any]) -> Floats:
-    return np.array(values, dtype=np.float64)
+def _floats(values: Iterable[float | None]) -> Floats:
+    """What is None becomes NaN."""
+    return np.array(list(values), dtype=np.float64)
 
 
-def _indices(values: list[int]) -> Indices:
-    return np.array(values, dtype=np.intp)
+def _column(records: Iterable[object], name: str) -> Floats:
+    return _floats(map(attrgetter(name), records))
+
+
+def _scales(records: Iterable[Primitive | Tensor]) -> Floats:
+    return np.fromiter(chain.from_iterable(map(attrgetter("scale"), records)), np.float64).reshape(-1, 2)
 
 
 def _growth(scales: Floats, batch_ratio: float, input_ratio: float) -> Floats:
@@ -49,57 +57,63 @@ def _growth(scales: Floats, batch_ratio: float, input_ratio: float) -> Floats:
 
 
 class Table:
-    """One row per primitive, and one per tensor."""
+    """It has columns with a row for each primitive, and columns with one for each tensor."""
 
     def __init__(self, trace: Trace) -> None:
         primitives, tensors = trace.primitives, trace.tensors
-        self.rows = len(primitives)
-        self.row_of = {each.id: row for row, each in enumerate(primitives)}
-        self.kernel = _indices([KERNEL[kernel_of(each)] for each in primitives])
-        self.launches = _floats([0 if each.kind in HOST_ONLY else each.launches for each in primitives])
-        self.module_calls = _floats([each.module_calls for each in primitives])
-        self.time_scale = _floats([each.time_scale for each in primitives])
-        self.backward = np.array([each.phase == "backward" for each in primitives])
-        self.precision = trace.precision
-        self.repeats = _repeats(trace)
+        self._trace, self.rows, self.precision = trace, len(primitives), trace.precision
+        self.row_of = {primitive.id: row for row, primitive in enumerate(primitives)}
+        self.kernel = np.array([KERNEL[kernel_of(primitive)] for primitive in primitives], dtype=np.intp)
+        self.launches = _floats([0 if row.kind in HOST_ONLY else row.launches for row in primitives])
+        self.module_calls, self.time_scale = (
+            _column(primitives, "module_calls"),
+            _column(primitives, "time_scale"),
+        )
+        self.backward = np.array([primitive.phase == "backward" for primitive in primitives])
+        self.repeats, self.phases = _repeats(trace), _phases(trace)
         self.host_seconds = _floats(
-            [each.host_seconds[0] if each.host_seconds else np.nan for each in primitives]
+            [row.host_seconds[0] if row.host_seconds else np.nan for row in primitives]
         )
-        self.gil_share = _floats(
-            [np.nan if each.gil_share is None else each.gil_share for each in primitives]
+        self.device_seconds = _floats(
+            [row.device_seconds[0] if row.device_seconds else np.nan for row in primitives]
         )
-        self.device_seconds = _floats([(each.device_seconds or (np.nan,))[0] for each in primitives])
-        self.phases = _phases(trace)
-        self._flops = _floats([each.flops for each in primitives])
-        self._scales = _floats([each.scale for each in primitives]).reshape(-1, 2)
-        self._elements = _floats([np.nan if each.elements is None else each.elements for each in primitives])
+        self.gil_share = _column(primitives, "gil_share")
+        self.transposes = np.flatnonzero([primitive.name == TRANSPOSE for primitive in primitives[:-1]])
+        self._flops, self._elements = _column(primitives, "flops"), _column(primitives, "elements")
+        self._scales, self._tensor_scales = _scales(primitives), _scales(tensors)
 
-        self.role = _indices([ROLE[each.role] for each in tensors])
-        self._tensor_bytes = _floats([each.bytes for each in tensors])
-        self._tensor_scales = _floats([each.scale for each in tensors]).reshape(-1, 2)
-        touched = [each.reads + each.writes for each in primitives]
-        self.touch_row = np.repeat(np.arange(self.rows), [len(each) for each in touched])
-        self.touch_tensor = _indices([tensor for each in touched for tensor in each])
+        self.role = np.array([ROLE[tensor.role] for tensor in tensors], dtype=np.intp)
+        self._tensor_elements = [math.prod(tensor.shape) for tensor in tensors]
+        widths = _floats([DTYPE_BYTES[tensor.dtype] for tensor in tensors])
+        self._tensor_bytes = widths * _floats(self._tensor_elements)
+        touched = [primitive.reads + primitive.writes for primitive in primitives]
+        self.touch_row = np.repeat(np.arange(self.rows), list(map(len, touched)))
+        self.touch_tensor = np.fromiter(chain.from_iterable(touched), np.intp)
 
         # An operator works in the type and layout of its first floating-point operand; arithmetic, in its narrowest.
-        width = [DTYPE_BYTES[each.dtype] if each.dtype in FLOATS else 0 for each in tensors]
-        usual = {"fp32": 4, "tf32": 4, "fp64": 8}.get(trace.precision or "fp32", 2)
-        first = [next((tensor for tensor in each if width[tensor]), None) for each in touched]
-        self.width = _floats([usual if each is None else width[each] for each in first])
-        for row, each in enumerate(primitives):
-            if each.kind in ARITHMETIC:
-                self.width[row] = min((width[i] for i in touched[row] if width[i]), default=usual)
-        self.transposes = _indices(
-            [row for row, each in enumerate(primitives[:-1]) if each.name == TRANSPOSE]
+        floating = np.array([tensor.dtype in FLOATS for tensor in tensors], dtype=bool)[self.touch_tensor]
+        rows, starts = np.unique(self.touch_row[floating], return_index=True)
+        operands = self.touch_tensor[floating]
+        arithmetic = np.array([primitive.kind in ARITHMETIC for primitive in primitives], dtype=bool)[rows]
+        self.width = np.full(
+            self.rows, {"fp32": 4.0, "tf32": 4.0, "fp64": 8.0}.get(trace.precision or "fp32", 2.0)
         )
-        self.channels_last = np.array(
-            [each is not None and tensors[each].layout != "contiguous" for each in first]
+        self.width[rows] = np.where(
+            arithmetic, np.minimum.reduceat(widths[operands], starts), widths[operands[starts]]
         )
-        self._trace, self.sizes = trace, lru_cache(maxsize=32)(self._sizes)
+        self.channels_last = np.zeros(self.rows, dtype=bool)
+        self.channels_last[rows] = [
+            tensors[first].layout != "contiguous" for first in operands[starts].tolist()
+        ]
+        self.sizes = lru_cache(maxsize=32)(self._sizes)
 
     @cached_property
     def _shapes(self) -> Shapes:
-        return Shapes(self._trace, self.width, self.channels_last)
+        return Shapes(self._trace, self._tensor_elements, self.width, self.channels_last)
+
+    def rows_of(self, ids: Iterable[int]) -> tuple[int, ...]:
+        """Primitives that a transform has removed are passed over."""
+        return tuple([self.row_of[known] for known in ids if known in self.row_of])
 
     def tensor_bytes(self, batch_ratio: float, input_ratio: float) -> Floats:
         return self._tensor_bytes * _growth(self._tensor_scales, batch_ratio, input_ratio)
@@ -113,7 +127,7 @@ class Table:
         return self._shapes.kernels(flops, moved * kept, self.launches * kept, growth, input_ratio)
 
     def _sizes(self, batch_ratio: float, input_ratio: float) -> tuple[Floats, Floats, Floats]:
-        """FLOPs and bytes moved per primitive, and bytes per tensor."""
+        """Gives FLOPs and bytes moved per primitive, and bytes per tensor."""
         growth = _growth(self._scales, batch_ratio, input_ratio)
         tensor_bytes = self.tensor_bytes(batch_ratio, input_ratio)
         touched = np.bincount(self.touch_row, tensor_bytes[self.touch_tensor], self.rows)
@@ -122,7 +136,7 @@ class Table:
 
 
 def _repeats(trace: Trace) -> Floats:
-    """How many primitives of the whole step each one stands for."""
+    """Tells how many primitives of the whole step each one stands for."""
     blocks = repeats_of(trace)
     layers = {primitive.layer for primitive in trace.primitives} if blocks else set()
     times = {layer: math.prod(blocks.get(path, 1) for path in lineage(layer)) for layer in layers}
@@ -131,8 +145,8 @@ def _repeats(trace: Trace) -> Floats:
 
 def _phases(trace: Trace) -> list[str]:
     """The loss's own backward counts as loss: DataParallel runs it on GPU 0, before the replicas start."""
-    loss = {each.id for each in trace.primitives if each.phase == "loss"}
-    return ["loss" if each.partner in loss else each.phase for each in trace.primitives]
+    loss = {primitive.id for primitive in trace.primitives if primitive.phase == "loss"}
+    return ["loss" if primitive.partner in loss else primitive.phase for primitive in trace.primitives]
 
 
 table_of = lru_cache(maxsize=512)(Table)

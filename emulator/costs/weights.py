@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import numpy as np
+from msgspec import Struct
+
+from emulator.costs.kernels import Floats
 from emulator.costs.rows import Rows
 from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter
 
@@ -15,7 +18,20 @@ StoredAs = Dtype | Literal["own"]
 """A type for every tensor, or each one's own."""
 
 
-class Weight(NamedTuple):
+class Size(Struct, frozen=True):
+    """The size of some tensors, which may be kept or sent in another type than their own."""
+
+    bytes: float
+    elements: float
+
+    def __add__(self, other: Size) -> Size:
+        return Size(self.bytes + other.bytes, self.elements + other.elements)
+
+    def stored_as(self, dtype: StoredAs) -> float:
+        return self.bytes if dtype == "own" else self.elements * DTYPE_BYTES[dtype]
+
+
+class Weight(Struct, frozen=True):
     """One parameter or buffer."""
 
     name: str
@@ -32,121 +48,107 @@ class Weight(NamedTuple):
     copy: int = 0
     """Which of the blocks that bear its name it belongs to."""
 
-    def bytes_as(self, dtype: StoredAs) -> float:
-        return self.bytes if dtype == "own" else self.bytes * DTYPE_BYTES[dtype] / DTYPE_BYTES[self.dtype]
+
+def total_bytes(weights: Iterable[Weight]) -> float:
+    return sum([weight.bytes for weight in weights])
 
 
-@dataclass(frozen=True, eq=False)
+def size_of(weights: Sequence[Weight]) -> Size:
+    return Size(total_bytes(weights), sum([weight.bytes / DTYPE_BYTES[weight.dtype] for weight in weights]))
+
+
 class Weights:
-    parameters: tuple[Weight, ...]
-    buffers: tuple[Weight, ...]
-    trained: tuple[Weight, ...]
-    parameter_bytes: float
-    buffer_bytes: float
-    trained_bytes: float
-    expert: bool = False
-
-    @classmethod
-    def of(
-        cls, parameters: tuple[Weight, ...], buffers: tuple[Weight, ...] = (), expert: bool = False
-    ) -> Weights:
-        trained = tuple(each for each in parameters if each.ready is not None)
-        sizes = total_bytes(parameters), total_bytes(buffers), total_bytes(trained)
-        return cls(parameters, buffers, trained, *sizes, expert)
+    def __init__(
+        self, parameters: Sequence[Weight], buffers: Sequence[Weight] = (), expert: bool = False
+    ) -> None:
+        self.parameters, self.buffers, self.expert = parameters, buffers, expert
+        self.trained = [weight for weight in parameters if weight.ready is not None]
+        self.parameter_bytes, self.buffer_bytes = total_bytes(parameters), total_bytes(buffers)
+        self.trained_bytes_as = size_of(self.trained).stored_as
+        self.trained_bytes = self.trained_bytes_as("own")
 
     @cached_property
     def by_group(self) -> tuple[Weights, ...]:
-        """Those that all replicas share, and if there are any, the experts that only some do."""
-        if not (experts := tuple(each for each in self.parameters if each.expert)):
-            return (self,)
-        shared = tuple(each for each in self.parameters if not each.expert)
-        return Weights.of(shared, self.buffers), Weights.of(experts, expert=True)
+        """Gives those that all replicas share, and if there are any, the experts that only some do."""
+        experts = [weight for weight in self.parameters if weight.expert]
+        shared = [weight for weight in self.parameters if not weight.expert]
+        return (Weights(shared, self.buffers), Weights(experts, expert=True)) if experts else (self,)
 
     @cached_property
     def arriving(self) -> list[Weight]:
         """Gives the trained ones in the order in which backward completes their gradients."""
         return sorted(self.trained, key=lambda weight: weight.ready or 0)
 
-    def trained_bytes_as(self, dtype: StoredAs) -> float:
-        return _trained_bytes(self, dtype)
-
-
-@lru_cache(maxsize=512)
-def _trained_bytes(weights: Weights, dtype: StoredAs) -> float:
-    return sum(each.bytes_as(dtype) for each in weights.trained)
-
-
-def total_bytes(weights: Iterable[Weight]) -> float:
-    return sum(each.bytes for each in weights)
+    @cached_property
+    def gradients(self) -> tuple[list[int], Floats]:
+        """Gives the row that completes each gradient, and its bytes."""
+        return [weight.ready or 0 for weight in self.trained], np.array(
+            [weight.bytes for weight in self.trained]
+        )
 
 
 @lru_cache(maxsize=512)
 def weights_of(rows: Rows, parameter_ratio: float) -> Weights:
-    """In registration order, with those of every copy of a block. `parameter_ratio` scales the parameters' bytes."""
+    """Lists them in registration order, for every copy of a block. `parameter_ratio` scales the parameters' bytes."""
     trace, listed = rows.trace, list(enumerate(rows.trace.primitives))
-    ready = {
-        tensor: row
-        for row, primitive in listed
-        if primitive.kind == "accumulate"
-        for tensor in primitive.writes
+    accumulations = [(row, primitive) for row, primitive in listed if primitive.kind == "accumulate"]
+    ready: dict[int | None, int] = {
+        tensor: row for row, primitive in accumulations for tensor in primitive.writes
     }
     needed = {tensor: row for row, primitive in reversed(listed) for tensor in primitive.reads}
 
-    def weight(parameter: Parameter, ratio: float, copy: int) -> Weight:
-        tensor = trace.tensors[parameter.tensor]
-        row = None if parameter.gradient is None else ready.get(parameter.gradient)
-        return Weight(
-            parameter.name,
+    def copies(parameter: Parameter, ratio: float, count: int) -> Iterator[Weight]:
+        tensor, row = trace.tensors[parameter.tensor], ready.get(parameter.gradient)
+        size, length, first_read = (
             tensor.bytes * ratio,
-            tensor.dtype,
             (*tensor.shape, 1)[0],
-            None if row is None else rows.at(row, copy),
-            parameter.expert,
-            parameter.unused,
-            rows.at(needed.get(parameter.tensor, -1), copy),
-            copy,
+            needed.get(parameter.tensor, -1),
         )
+        for copy in range(count):
+            complete, flags = (
+                None if row is None else rows.at(row, copy),
+                (parameter.expert, parameter.unused),
+            )
+            yield Weight(
+                parameter.name, size, tensor.dtype, length, complete, *flags, rows.at(first_read, copy), copy
+            )
 
-    def weights(parameters: tuple[Parameter, ...], ratio: float) -> tuple[Weight, ...]:
-        runs = [
-            (n, list(run))
-            for n, run in groupby(parameters, lambda parameter: trace.copies_of(parameter.name))
-        ]
-        return tuple(
-            weight(parameter, ratio, copy) for n, run in runs for copy in range(n) for parameter in run
-        )
+    def weights(parameters: Sequence[Parameter], ratio: float) -> Iterator[Weight]:
+        for count, run in groupby(parameters, lambda parameter: trace.copies_of(parameter.name)):
+            for block in zip(*(copies(parameter, ratio, count) for parameter in run), strict=True):
+                yield from block
 
-    return Weights.of(weights(trace.parameters, parameter_ratio), weights(trace.buffers, 1.0))
+    return Weights(list(weights(trace.parameters, parameter_ratio)), list(weights(trace.buffers, 1.0)))
 
 
 def pack_overshooting(
     weights: Iterable[Weight], limit: float, first_limit: float | None = None
 ) -> list[list[Weight]]:
-    """Per type: add a tensor, then close the group if it has reached the limit.
+    """Fills a group for each type, and closes it once it has reached the limit.
 
-    The rule of `take_tensors` (tensor_flatten.cpp) and `compute_bucket_assignment_by_size` (reducer.cpp).
+    This is the rule of `take_tensors` (tensor_flatten.cpp) and `compute_bucket_assignment_by_size` (reducer.cpp).
     """
     groups: list[list[Weight]] = []
     filling: dict[str, list[Weight]] = {}
     room: dict[str, float] = {}
-    for each in weights:
-        filling.setdefault(each.dtype, []).append(each)
-        room[each.dtype] = room.get(each.dtype, first_limit or limit) - each.bytes
-        if room[each.dtype] <= 0:
-            groups.append(filling.pop(each.dtype))
-            room[each.dtype] = limit
+    for weight in weights:
+        filling.setdefault(weight.dtype, []).append(weight)
+        room[weight.dtype] = room.get(weight.dtype, first_limit or limit) - weight.bytes
+        if room[weight.dtype] <= 0:
+            groups.append(filling.pop(weight.dtype))
+            room[weight.dtype] = limit
     return groups + list(filling.values())
 
 
 def pack_within(weights: Iterable[Weight], limit: float) -> list[list[Weight]]:
-    """Per type: close the group first if the next tensor would overfill it (torch._utils._take_tensors)."""
+    """Fills a group for each type, and closes it before a tensor would overfill it (torch._utils._take_tensors)."""
     groups: list[list[Weight]] = []
     filling: dict[str, list[Weight]] = {}
     used: dict[str, float] = {}
-    for each in weights:
-        if used.get(each.dtype) and used[each.dtype] + each.bytes > limit:
-            groups.append(filling[each.dtype])
-            filling[each.dtype], used[each.dtype] = [], 0.0
-        filling.setdefault(each.dtype, []).append(each)
-        used[each.dtype] = used.get(each.dtype, 0.0) + each.bytes
+    for weight in weights:
+        if used.get(weight.dtype) and used[weight.dtype] + weight.bytes > limit:
+            groups.append(filling[weight.dtype])
+            filling[weight.dtype], used[weight.dtype] = [], 0.0
+        filling.setdefault(weight.dtype, []).append(weight)
+        used[weight.dtype] = used.get(weight.dtype, 0.0) + weight.bytes
     return groups + list(filling.values())

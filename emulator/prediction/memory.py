@@ -115,7 +115,10 @@ def _spare_bytes(job: Job, overhead: Group) -> float:
     gathers = max(units.root.bytes, 2 * max((unit.bytes for unit in units.wrapped), default=0.0))
     shards = units.padded(job.precision.weights, trained=True) / ranks * (job.habits.offload != "all")
     # A reduce-scatter's input and the gradients that fill it can take the place of a large activation.
-    inputs = max(unit.gradient_bytes + unit.padded(job.precision.reduction, True) for unit in units.every)
+    inputs = max(
+        unit.gradient_bytes + unit.padded(job.precision.reduction, True)
+        for unit in (units.root, *units.wrapped)
+    )
     return spare + gathers + shards + max(0.0, inputs - overhead["split_block_share"] * largest)
 
 

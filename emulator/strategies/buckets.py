@@ -15,14 +15,12 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from emulator.costs.weights import StoredAs, Weight
-from emulator.trace.schema import DTYPE_BYTES
+from emulator.costs.weights import Size, Weight, size_of
 
 
 class Bucket(Struct, frozen=True, eq=False):
     names: tuple[str, ...]
-    bytes: float
-    elements: float
+    size: Size
     tensors: int
     ready: int
     """It goes after this row."""
@@ -33,13 +31,18 @@ class Bucket(Struct, frozen=True, eq=False):
 
     @classmethod
     def of(cls, weights: Sequence[Weight], earliest: int = 0) -> Bucket:
-        size, names = sum([weight.bytes for weight in weights]), tuple([weight.name for weight in weights])
-        ready = max(earliest, *[weight.ready or 0 for weight in weights])
-        needed = min([weight.needed for weight in weights])
-        return cls(names, size, size / DTYPE_BYTES[weights[0].dtype], len(weights), ready, needed)
+        names, needed = tuple([weight.name for weight in weights]), min([weight.needed for weight in weights])
+        return cls(
+            names,
+            size_of(weights),
+            len(names),
+            max(earliest, *[weight.ready or 0 for weight in weights]),
+            needed,
+        )
 
-    def bytes_as(self, dtype: StoredAs) -> float:
-        return self.bytes if dtype == "own" else self.elements * DTYPE_BYTES[dtype]
+    @property
+    def bytes(self) -> float:
+        return self.size.bytes
 
 
 @lru_cache(maxsize=512)
@@ -59,8 +62,6 @@ def merged(buckets: tuple[Bucket, ...]) -> tuple[Bucket, ...]:
 
 def _as_one(buckets: list[Bucket], before: Bucket) -> Bucket:
     kinds, counts = {bucket.names: bucket for bucket in buckets}, Counter(bucket.names for bucket in buckets)
-    size, elements = sum(bucket.bytes for bucket in buckets), sum(bucket.elements for bucket in buckets)
+    size = sum((bucket.size for bucket in buckets), Size(0.0, 0.0))
     parts = tuple((kinds[names], count) for names, count in counts.items())
-    return Bucket(
-        (), size, elements, sum(bucket.tensors for bucket in buckets), before.ready, before.needed, parts
-    )
+    return Bucket((), size, sum(bucket.tensors for bucket in buckets), before.ready, before.needed, parts)

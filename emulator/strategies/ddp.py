@@ -75,9 +75,6 @@ def _one_by_one(weights: Weights) -> tuple[Bucket, ...]:
     return tuple(Bucket.of([weight]) for weight in weights.trained)
 
 
-_copy_out = lru_cache(maxsize=4096)(even_segment)
-
-
 class Ddp(Distributed, frozen=True):
     name, label, collectives = "ddp", "DDP", ("allreduce",)
     phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
@@ -155,9 +152,11 @@ class Reducer(DistributedHooks):
         reduction = self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
             kernels = 2 * (sum(count for _, count in bucket.parts) or 1)
-            casts = self.workload.stream_seconds(2 * (bucket.bytes + bucket.bytes_as(reduction)), kernels)
+            casts = self.workload.stream_seconds(
+                2 * (bucket.bytes + bucket.size.stored_as(reduction)), kernels
+            )
             self.rank.device.kernel("allreduce", "cast", casts, self.rank.main.last)
-        self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.bytes_as(reduction))
+        self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.size.stored_as(reduction))
         self.sent.append(self.replicas.queue.mark)
 
     def after_backward(self, action: Action) -> Process:
@@ -179,7 +178,9 @@ class Reducer(DistributedHooks):
     def copy_out(self, phase: str, name: str, bucket: Bucket) -> Waits:
         host = bucket.tensors * self.rank.launches("bucket_copy")
         device = self.workload.stream_seconds(2 * bucket.bytes, bucket.tensors)
-        return self.rank.device.launch(self.rank.main, _copy_out(phase, name, host, device, bucket.tensors))
+        return self.rank.device.launch(
+            self.rank.main, even_segment(phase, name, host, device, bucket.tensors)
+        )
 
 
 class ZeroRedundancy(Reducer):

@@ -144,9 +144,9 @@ class GradientBuffer(DistributedHooks):
     def send(self, bucket: Bucket, action: Action | None = None) -> None:
         reduction, op = self.job.precision.reduction, "reduce-scatter" if self.sharded else "allreduce"
         self.sent += 1
-        self.group.send(op, op, bucket, lambda part: part.bytes_as(reduction))
+        self.group.send(op, op, bucket, lambda part: part.size.stored_as(reduction))
         if self.sharded:
-            size = bucket.bytes_as(reduction) * self.optimizer_share
+            size = bucket.size.stored_as(reduction) * self.optimizer_share
             self.copy_group.start("allreduce", "allreduce", size, self.group.queue.mark)
 
     def reduce(self) -> Process:

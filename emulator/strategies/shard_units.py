@@ -2,65 +2,52 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from itertools import pairwise
+
+from msgspec import Struct, structs
 
 from emulator.costs.rows import Gap, Rows
 from emulator.costs.table import table_of
-from emulator.costs.weights import StoredAs, Weight, Weights, total_bytes
+from emulator.costs.weights import Size, StoredAs, Weight, Weights, size_of, total_bytes
 from emulator.costs.workload import Workload
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import lineage
 
+_Extent = tuple[int, int]
 
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """A wrapped module, with the first and last rows of its forward and of its backward."""
 
-    path: str
-    copy: int
-    weights: tuple[Weight, ...]
-    forward: tuple[int, int]
-    backward: tuple[int, int] | None
-    ranks: int
+class Padded(Struct, frozen=True, eq=False):
+    """Weights as they are sharded."""
 
-    @cached_property
+    every: Size
+    trained: Size
+
+    @property
     def bytes(self) -> float:
-        """As they are gathered."""
-        return self.padded("own")
-
-    @cached_property
-    def gradient_bytes(self) -> float:
-        return total_bytes(each for each in self.weights if each.ready is not None)
+        return self.every.bytes
 
     def padded(self, dtype: StoredAs, trained: bool = False) -> float:
-        return _padded(self, dtype, trained)
+        return (self.trained if trained else self.every).stored_as(dtype)
 
 
-@lru_cache(maxsize=16384)
-def _padded(unit: Unit, dtype: StoredAs, trained: bool) -> float:
-    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size).
+class Unit(Padded, frozen=True, eq=False):
+    """A wrapped module, with the first and last rows of its forward and of its backward."""
 
-    A rank's few experts are cut along another dimension instead.
-    """
-    return sum(
-        each.bytes_as(dtype)
-        * (1 if each.expert else math.ceil(each.rows / unit.ranks) * unit.ranks / max(each.rows, 1))
-        for each in unit.weights
-        if each.ready is not None or not trained
-    )
+    gradient_bytes: float
+    path: str
+    weights: list[Weight]
+    forward: _Extent
+    backward: _Extent | None
 
 
-@dataclass(frozen=True, eq=False)
-class Units:
+class Units(Padded, frozen=True, eq=False):
     root: Unit
     """It holds the leftover parameters."""
     wrapped: tuple[Unit, ...]
     """Those that are played, in the order in which their forwards start."""
-    every: tuple[Unit, ...]
     following: dict[Unit, Unit]
     """What each prefetches in forward, if asked to."""
     preceding: dict[Unit, Unit]
@@ -68,27 +55,34 @@ class Units:
     final: tuple[Unit, ...]
     """Those whose inputs need no gradient, so that only _root_post_backward_final_callback reduces them."""
 
-    def padded(self, dtype: StoredAs, trained: bool = False) -> float:
-        return _all_padded(self, dtype, trained)
 
+def _padded_sizes(weights: Sequence[Weight], ranks: int) -> tuple[Size, Size]:
+    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size).
 
-@lru_cache(maxsize=1024)
-def _all_padded(units: Units, dtype: StoredAs, trained: bool) -> float:
-    return sum(unit.padded(dtype, trained) for unit in units.every)
+    A rank's few experts are cut along another dimension instead.
+    """
+    factors = (
+        1 if weight.expert else -(-weight.rows // ranks) * ranks / max(weight.rows, 1) for weight in weights
+    )
+    padded = [
+        structs.replace(weight, bytes=weight.bytes * more)
+        for weight, more in zip(weights, factors, strict=True)
+    ]
+    return size_of(padded), size_of([weight for weight in padded if weight.ready is not None])
 
 
 @lru_cache(maxsize=256)
 def _modules(
     step: Rows, own: Weights, paths: tuple[str, ...] | None
-) -> list[tuple[str, int, tuple[Weight, ...], tuple[int, int], tuple[int, int] | None]]:
-    """Gives the fields of each unit but its ranks, with the root first."""
+) -> list[tuple[str, list[Weight], _Extent, _Extent | None]]:
+    """Gives the fields of each unit but its sizes, with the root first."""
     trace = step.trace
     asked = {"", *(repeated_blocks(trace) if paths is None else paths)}
-    layers = {each.layer for each in trace.primitives}
+    layers = {primitive.layer for primitive in trace.primitives}
     around = {layer: [path for path in lineage(layer) if path in asked] for layer in layers}
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for row, (each, phase) in enumerate(zip(trace.primitives, table_of(trace).phases, strict=True)):
-        for path in around[each.layer] if each.kind != "accumulate" else ():
+    for row, (primitive, phase) in enumerate(zip(trace.primitives, table_of(trace).phases, strict=True)):
+        for path in around[primitive.layer] if primitive.kind != "accumulate" else ():
             rows[path, phase].append(row)
     # The root's backward starts once the loss's is over, though autograd seeds the gradient before that.
     loss_ends = max(rows["", "loss"], default=-1)
@@ -108,7 +102,7 @@ def _modules(
         held.setdefault((owner, weight.copy if copies_of(owner) > 1 else 0), []).append(weight)
     ends = {key: (min(listed), max(listed)) for key, listed in rows.items() if listed}
 
-    def span(path: str, copy: int, phase: str) -> tuple[int, int] | None:
+    def span(path: str, copy: int, phase: str) -> _Extent | None:
         if (path, phase) not in ends:
             return None
         first, last = ends[path, phase]
@@ -117,30 +111,35 @@ def _modules(
         return step.at(first, copy), step.at(last, copy)
 
     return [
-        (*key, tuple(weights), span(*key, "forward") or (0, 0), span(*key, "backward"))
+        (key[0], weights, span(*key, "forward") or (0, 0), span(*key, "backward"))
         for key, weights in held.items()
     ]
-
-
-@lru_cache(maxsize=256)
-def _every_unit(step: Rows, own: Weights, paths: tuple[str, ...] | None, ranks: int) -> list[Unit]:
-    return [Unit(*module, ranks) for module in _modules(step, own, paths)]
 
 
 @lru_cache(maxsize=256)
 def shard_units(
     workload: Workload, own: Weights, paths: tuple[str, ...] | None, ranks: int, gaps: tuple[Gap, ...] = ()
 ) -> Units:
-    root, *every = _every_unit(workload.rows, own, paths, ranks)
+    modules = _modules(workload.rows, own, paths)
+    alike = {path: weights for path, weights, _, _ in modules}
+    sizes = {
+        path: (
+            *_padded_sizes(weights, ranks),
+            total_bytes(weight for weight in weights if weight.ready is not None),
+        )
+        for path, weights in alike.items()
+    }
+    root, *every = (Unit(*sizes[module[0]], *module) for module in modules)
     wrapped = [unit for unit in every if not any(unit.forward[0] in gap.rows for gap in gaps)]
-    wrapped.sort(key=lambda each: (each.forward[0], len(each.path)))
-    ended = [*sorted(wrapped, key=lambda each: (each.forward[1], -len(each.path))), root]
+    wrapped.sort(key=lambda unit: (unit.forward[0], len(unit.path)))
+    ended = [*sorted(wrapped, key=lambda unit: (unit.forward[1], -len(unit.path))), root]
     last_row = root.backward[1] if root.backward else -1
     return Units(
+        sum((unit.every for unit in every), root.every),
+        sum((unit.trained for unit in every), root.trained),
         root,
         tuple(wrapped),
-        (root, *every),
         dict(pairwise(wrapped)),
         dict(pairwise(reversed(ended))),
-        (root, *(each for each in wrapped if each.backward and each.backward[1] == last_row)),
+        (root, *(unit for unit in wrapped if unit.backward and unit.backward[1] == last_row)),
     )
