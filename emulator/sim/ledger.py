@@ -5,21 +5,18 @@ PyTorch's allocator acts when an operator is launched, not when it runs, so the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from emulator.costs.lifetimes import Footprint, footprint_of
+from emulator.costs.lifetimes import footprint_of
 from emulator.costs.segments import Segment
 from emulator.costs.workload import Workload
 
 PARTS = ("weights", "buckets", "gradients", "optimizer", "activations")
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(Struct, frozen=True):
     """One GPU's peak allocation: bytes by part, at the moment of the peak."""
 
     parts: dict[str, float] = field(default_factory=dict)
@@ -29,7 +26,7 @@ class Memory:
         return sum(self.parts.values())
 
     def extended(self, larger: Memory, times: float) -> Memory:
-        """This, and `times` what the other has over it."""
+        """Adds so many times what the other has over this."""
         return Memory({name: own + times * (larger.parts[name] - own) for name, own in self.parts.items()})
 
 
@@ -42,10 +39,6 @@ class MicroBatch(Struct, eq=False):
     """Whether each new gradient is freed once it has been added to one that is already there."""
     activations: float = 0.0
     gradients: float = 0.0
-
-    @property
-    def footprint(self) -> Footprint:
-        return footprint_of(self.workload, self.size, self.hands_on)
 
 
 class Ledger:
@@ -62,18 +55,15 @@ class Ledger:
         self.allocate(part, -size)
 
     def borrow(self, part: str, size: float) -> None:
-        """Scratch space that one operator needs."""
+        """Allocates scratch space for one operator."""
         self.allocate(part, size)
         self.free(part, size)
 
     def follow(self, tensors: MicroBatch, segment: Segment) -> None:
-        """What the segment's primitives allocate and free."""
+        """Allocates and frees what the segment's primitives do."""
 
     def lap(self, tensors: MicroBatch, skipped: int) -> None:
         """A block has run. So many that follow are left out, and each would have changed as much as it did."""
-
-    def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
-        """The most that these segments alone add, where the rest of their pass ran elsewhere."""
 
     def close(self, tensors: MicroBatch) -> None:
         """Frees its batch and its outputs. Gradients that were not handed on stay."""
@@ -82,7 +72,7 @@ class Ledger:
 
 @lru_cache(maxsize=8192)
 def _levels(workload: Workload, size: int, hands_on: bool, segment: Segment) -> list[list[float]]:
-    """Bytes of activations and of new gradients: at the segment's fullest, and after it."""
+    """Gives the bytes of activations and of new gradients at the segment's fullest, and after it."""
     footprint, first, last = footprint_of(workload, size, hands_on), segment.first_row, segment.last_row
     fullest = first + int(footprint.total[first : last + 1].argmax())
     return [footprint.during[fullest].tolist(), footprint.after[last].tolist()]
@@ -107,13 +97,9 @@ class Account(Ledger):
 
     def follow(self, tensors: MicroBatch, segment: Segment) -> None:
         for activations, gradients in _levels(tensors.workload, tensors.size, tensors.hands_on, segment):
-            more_activations, more_gradients = (
-                activations - tensors.activations,
-                gradients - tensors.gradients,
-            )
-            self.held["gradients"] += more_gradients
-            self.total += more_gradients
-            self.allocate("activations", more_activations)
+            self.held["gradients"] += gradients - tensors.gradients
+            self.total += gradients - tensors.gradients
+            self.allocate("activations", activations - tensors.activations)
             tensors.activations, tensors.gradients = activations, gradients
 
     def lap(self, tensors: MicroBatch, skipped: int) -> None:
@@ -124,9 +110,3 @@ class Account(Ledger):
             tensors.activations += skipped * (tensors.activations - activations)
             tensors.gradients += skipped * (tensors.gradients - gradients)
         self._at_lap = self.held.copy(), tensors.activations, tensors.gradients
-
-    def borrow_for(self, part: str, tensors: MicroBatch, segments: Sequence[Segment]) -> None:
-        if segments:
-            during = tensors.footprint.during[:, 0]
-            most = max(during[each.first_row : each.last_row + 1].max() for each in segments)
-            self.borrow(part, float(most - during[max(segments[0].first_row - 1, 0)]))

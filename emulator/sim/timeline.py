@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import repeat
+from itertools import count
 from operator import attrgetter, itemgetter
 
 import numpy as np
@@ -145,9 +145,8 @@ class Run(Struct, eq=False, dict=True):
         for span in spans:
             span.times *= 1 + times
 
-    def _unrolled(self, moments: list[float]) -> Floats:
+    def _unrolled(self, played: Floats) -> Floats:
         """Moves moments of the played step to where they lie in the whole one, but for an offset."""
-        played = np.array(moments)
         if not self.repeats:
             return played
         starts, ends, times = np.array(self.repeats).T
@@ -170,7 +169,7 @@ class Run(Struct, eq=False, dict=True):
     @cached_property
     def critical_path(self) -> dict[tuple[str, str], float]:
         """Gives its seconds by phase and resource."""
-        moments = self._unrolled([self.last.end] + [start for _, start, _ in self.path])
+        moments = self._unrolled(np.array([self.last.end] + [start for _, start, _ in self.path]))
         shares: dict[tuple[str, str], float] = defaultdict(float)
         once: dict[str, dict[str, float]] = {phase: defaultdict(float) for phase in _ONCE_A_STEP}
         for (span, _, _), seconds in zip(self.path, (moments[:-1] - moments[1:]).tolist(), strict=True):
@@ -205,18 +204,21 @@ class Run(Struct, eq=False, dict=True):
     def busy(self) -> dict[str, float]:
         """Gives for each phase the longer of the host's time in it and the devices'."""
         works = [span for span in self.spans if type(span) is not Span]
-        moments = self._unrolled([work.start for work in works] + [work.end for work in works]).tolist()
-        on_devices = list(zip(moments, moments[len(works) :], repeat(1.0), works, strict=False))
-        on_host = [(span.start, span.end, span.times, span) for span in self.spans if type(span) is Span]
+        starts, ends = (self._unrolled(moments) for moments in _columns(works, "start", "end"))
         folding: dict[tuple[str, Segment], float] = defaultdict(float)
-        for start, end, _, work in on_devices:
+        for work, seconds in zip(works, (ends - starts).tolist(), strict=True):
             if work.launch and work.launch.segment.folded:
-                folding[work.track, work.launch.segment] += end - start
+                folding[work.track, work.launch.segment] += seconds
         folded: dict[tuple[str, str], float] = defaultdict(float)
         for (track, segment), seconds in folding.items():
             for price, _, running, _ in segment.folded:
                 folded[price.phase, track] += running * seconds
-        totals = [*_covered(on_devices), *_covered(on_host), *((key[0], own) for key, own in folded.items())]
+        on_host = [span for span in self.spans if type(span) is Span]
+        totals = [
+            *_covered(works, starts, ends),
+            *_covered(on_host, *_columns(on_host, "start", "end", "times")),
+        ]
+        totals += [(phase, seconds) for (phase, _), seconds in folded.items()]
         return dict(sorted(totals, key=itemgetter(1)))
 
     @cached_property
@@ -242,14 +244,23 @@ class Run(Struct, eq=False, dict=True):
         return run
 
 
-def _covered(stretches: list[tuple[float, float, float, Span]]) -> Iterable[tuple[str, float]]:
-    """Gives for each phase how long any of its spans runs. Each comes with its start, its end and its weight."""
-    seconds, until = defaultdict[str, float](float), defaultdict[str, float](float)
-    for start, end, times, span in sorted(stretches, key=itemgetter(0)):
-        if (covered := until[span.phase]) < end:
-            seconds[span.phase] += (end - (start if start > covered else covered)) * times
-            until[span.phase] = end
-    return seconds.items()
+def _columns(spans: list[Span], *names: str) -> Iterator[Floats]:
+    return (np.fromiter(map(attrgetter(name), spans), float, len(spans)) for name in names)
+
+
+def _covered(
+    spans: list[Span], starts: Floats, ends: Floats, times: Floats | float = 1.0
+) -> Iterable[tuple[str, float]]:
+    """Gives for each phase how long any of its spans runs."""
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    phases = np.array([numbers[span.phase] for span in spans], dtype=np.intp)
+    # Each phase is moved past the one before, so that one running maximum serves them all.
+    shift = phases * ends.max(initial=0.0)
+    order = (starts + shift).argsort(kind="stable")
+    reached = np.zeros(len(spans))
+    reached[order[1:]] = np.maximum.accumulate((ends + shift)[order[:-1]])
+    added = np.maximum(ends - np.maximum(starts, reached - shift), 0.0)
+    return zip(numbers, np.bincount(phases, added * times).tolist(), strict=True)
 
 
 def _move_to_bubble(shares: dict[tuple[str, str], float], seconds: float) -> None:

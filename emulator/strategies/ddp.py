@@ -26,24 +26,20 @@ BUFFER_GROUP_BYTES = 250 * MIB
 
 
 @lru_cache(maxsize=512)
-def assign_buckets(
-    weights: Weights,
-    bucket_mb: float | None = None,
-    find_unused: bool = False,
-    first_step: bool = False,
-    boundaries: frozenset[str] = frozenset(),
-) -> tuple[Bucket, ...]:
+def _assign_buckets(weights: Weights, options: Ddp) -> tuple[Bucket, ...]:
     """Gives them in launch order. Giving `bucket_cap_mb` drops the small first one (_BucketCapacityConfig.create)."""
-    limit, first = (BUCKET_BYTES, FIRST_BUCKET_BYTES) if bucket_mb is None else (bucket_mb * MIB, None)
-    if find_unused:  # never rebuilt: cut in registration order, and sent in reverse
+    limit, first = (
+        (BUCKET_BYTES, FIRST_BUCKET_BYTES) if options.bucket_mb is None else (options.bucket_mb * MIB, None)
+    )
+    if options.find_unused:  # never rebuilt: cut in registration order, and sent in reverse
         trainable = (weight for weight in weights.parameters if weight.ready is not None or weight.unused)
         groups = pack_overshooting(trainable, limit, first)[::-1]
-    elif first_step:
+    elif options.first_step:
         groups = pack_overshooting(weights.trained, float("inf"))
     else:  # Reducer::rebuild_buckets
         groups = [
             group
-            for index, part in enumerate(_split(weights.arriving, boundaries))
+            for index, part in enumerate(_split(weights.arriving, options.bucket_boundaries))
             for group in pack_overshooting(part, limit, None if index else first)
         ]
     # Unused parameters are marked ready when the first gradient arrives (Reducer::autograd_hook).
@@ -76,7 +72,7 @@ def _one_by_one(weights: Weights) -> tuple[Bucket, ...]:
 
 
 class Ddp(Distributed, frozen=True):
-    name, label, collectives = "ddp", "DDP", ("allreduce",)
+    name, label, collectives, by_bucket = "ddp", "DDP", ("allreduce",), True
     phases: ClassVar[tuple[str, ...]] = ("load", "forward", "loss", "backward", "allreduce", "optimizer")
 
     bucket_mb: float | None = None
@@ -87,14 +83,8 @@ class Ddp(Distributed, frozen=True):
     bucket_boundaries: frozenset[str] = frozenset()
     """Layers after whose gradients a bucket closes."""
 
-    @property
-    def by_bucket(self) -> bool:
-        return True
-
     def buckets(self, weights: Weights) -> tuple[Bucket, ...]:
-        return assign_buckets(
-            weights, self.bucket_mb, self.find_unused, self.first_step, self.bucket_boundaries
-        )
+        return _assign_buckets(weights, self)
 
     def hooks(self, stage: Stage, weights: Weights) -> Reducer:
         return Reducer(stage, weights, self)
@@ -110,9 +100,6 @@ class Zero1(Ddp, frozen=True):
 
     sharding: Sharding = "full"
 
-    def shard_ranks(self, replicas: int, in_node: int) -> int:
-        return in_node if self.sharding == "hybrid" else replicas
-
     def hooks(self, stage: Stage, weights: Weights) -> Reducer:
         return ZeroRedundancy(stage, weights, self)
 
@@ -127,9 +114,11 @@ class Reducer(DistributedHooks):
 
     def allocate(self) -> None:
         super().allocate()
-        if self.options.bucket_view and self.job.habits.zero_grad == "keep":
-            self.ledger.free("gradients", self.weights.trained_bytes)
         self.ledger.allocate("buckets", sum([bucket.bytes for bucket in self.buckets]))
+
+    @property
+    def kept_gradient_bytes(self) -> float:
+        return self.weights.trained_bytes * (not self.options.bucket_view)
 
     def hands_on(self, action: Action) -> bool:
         return self.options.bucket_view or super().hands_on(action)
@@ -152,10 +141,8 @@ class Reducer(DistributedHooks):
         reduction = self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
             kernels = 2 * (sum(count for _, count in bucket.parts) or 1)
-            casts = self.workload.stream_seconds(
-                2 * (bucket.bytes + bucket.size.stored_as(reduction)), kernels
-            )
-            self.rank.device.kernel("allreduce", "cast", casts, self.rank.main.last)
+            moved = 2 * (bucket.bytes + bucket.size.stored_as(reduction))
+            self.rank.stream_kernel("allreduce", "cast", moved, kernels)
         self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.size.stored_as(reduction))
         self.sent.append(self.replicas.queue.mark)
 
@@ -184,7 +171,7 @@ class Reducer(DistributedHooks):
 
 
 class ZeroRedundancy(Reducer):
-    """ZeroRedundancyOptimizer: each rank steps its own parameters, then broadcasts them one by one."""
+    """Under ZeroRedundancyOptimizer, each rank steps its own parameters, then broadcasts them one by one."""
 
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)

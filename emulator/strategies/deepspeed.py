@@ -14,10 +14,10 @@ from emulator.strategies.ddp import Zero1
 from emulator.strategies.distributed import Distributed, DistributedHooks
 from emulator.strategies.fsdp import Fsdp, FullyShard, Zero2
 from emulator.strategies.hooks import Hooks
-from emulator.strategies.job import Strategy
+from emulator.strategies.process import TO_HOST
 from emulator.strategies.schedules import Action
 from emulator.strategies.shard_units import Unit
-from emulator.strategies.stage import Stage
+from emulator.strategies.stage import Stage, Waits
 from emulator.trace.schema import Optimizer
 
 _BUCKET_BYTES = 2 * 5e8
@@ -29,15 +29,12 @@ _LIVE_BYTES, _SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9
 
 
 class Stage0(Distributed, frozen=True):
-    name, label = "ddp", "DeepSpeed without ZeRO"
+    name, label, runs_alone = "ddp", "DeepSpeed without ZeRO", True
     phases: ClassVar[tuple[str, ...]] = Zero1.phases
     collectives: ClassVar[tuple[str, ...]] = ("allreduce", "allgather")
 
     overlap: bool = False
     bucket_mb: float | None = None
-
-    def alone(self) -> Strategy:
-        return self
 
     def hooks(self, stage: Stage, weights: Weights) -> ZeroOptimizer:
         return ZeroOptimizer(stage, weights, self)
@@ -46,9 +43,6 @@ class Stage0(Distributed, frozen=True):
 class Stage1(Stage0, frozen=True):
     name, label = "zero1", "DeepSpeed ZeRO-1"
     shards: ClassVar[tuple[str, ...]] = Zero1.shards
-
-    def shard_ranks(self, replicas: int, in_node: int) -> int:
-        return replicas
 
 
 class Stage2(Stage1, frozen=True):
@@ -60,14 +54,11 @@ class Stage2(Stage1, frozen=True):
 
 
 class Stage3(Fsdp, frozen=True):
-    name, label, by_block = "zero3", "DeepSpeed ZeRO-3", False
+    name, label, by_block, runs_alone = "zero3", "DeepSpeed ZeRO-3", False, True
 
     bucket_mb: float | None = None
     modules_per_stack: int = 1
     """How many modules a stack of experts stands for."""
-
-    def alone(self) -> Strategy:
-        return self
 
     def hooks(self, stage: Stage, weights: Weights) -> Partitioned:
         return Partitioned(stage, weights, self)
@@ -77,46 +68,43 @@ def _bucket_bytes(bucket_mb: float | None) -> float:
     return _BUCKET_BYTES if bucket_mb is None else bucket_mb * MIB
 
 
-def _master_bytes(hooks: Hooks) -> float:
-    return hooks.stepped_bytes * (hooks.job.precision.optimizer != "own")
-
-
 def _step_masters(hooks: Hooks, optimizer: Optimizer, at_once: float) -> Process:
     """The gradients are widened, `at_once` bytes at a time, and the masters are copied back afterwards."""
-    rank, masters = hooks.rank, _master_bytes(hooks) * (hooks.job.habits.offload == "none")
+    masters = hooks.master_bytes * (hooks.job.habits.offload == "none")
     hooks.ledger.allocate("optimizer", min(masters, at_once))
     yield from hooks.estimated_step(optimizer, tensor_share=0.0)  # it steps a few flat tensors
     hooks.ledger.free("optimizer", min(masters, at_once))
-    rank.device.kernel(
-        "optimizer", "copy weights", hooks.workload.stream_seconds(3 * masters, 2), rank.main.last
-    )
+    hooks.rank.stream_kernel("optimizer", "copy weights", 3 * masters, 2)
 
 
 class ZeroOptimizer(DistributedHooks):
-    """stage_1_and_2.py. It all-reduces each bucket, and stage 2 then keeps only its own share of the gradients."""
+    """As in stage_1_and_2.py, it all-reduces each bucket, and stage 2 then keeps only its share of the gradients."""
 
     def __init__(self, stage: Stage, weights: Weights, options: Stage0) -> None:
         super().__init__(stage, weights, options)
         self.options, self.partitions = options, "gradients" in options.shards
         self.optimizer_share = 1 / self.shard_group.placement.ranks if options.shards else 1.0
-        self.offloads = self.partitions and self.job.habits.offload != "none"
         limit = _bucket_bytes(options.bucket_mb)
         self.buffer_bytes = limit * (1 + options.overlap) * bool(options.shards)
-        groups = pack_within(sorted(weights.trained, key=lambda weight: weight.ready or 0), limit)
+        groups = pack_within(weights.arriving, limit)
         self.buckets = [(group[-1].ready or 0, total_bytes(group)) for group in groups]
         self.in_backward = self.partitions or options.overlap
         for ready, size in self.buckets if self.in_backward else ():
             (stage.after if self.partitions else stage.after_last)[ready].append(partial(self.send, size))
         if self.partitions and weights.trained:
-            stage.before[min(weight.ready or 0 for weight in weights.trained)].append(self.open_buffer)
+            stage.before[weights.arriving[0].ready or 0].append(self.open_buffer)
 
-    def allocate(self) -> None:
-        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        self.allocate_state(_master_bytes(self))
-        if self.job.habits.zero_grad == "keep" and not self.offloads:
-            self.ledger.allocate(
-                "gradients", self.own_bytes("own") if self.partitions else self.weights.trained_bytes
-            )
+    @property
+    def kept_gradient_bytes(self) -> float:
+        return (
+            self.own_bytes("own") * (not self.gradients_on_host)
+            if self.partitions
+            else self.weights.trained_bytes
+        )
+
+    @property
+    def gradients_on_host(self) -> bool:
+        return self.partitions and self.job.habits.offload != "none"
 
     def hands_on(self, action: Action) -> bool:
         return self.partitions or self.accumulates(action)
@@ -124,34 +112,26 @@ class ZeroOptimizer(DistributedHooks):
     def gradient_work(self, action: Action) -> GradientWork:
         return COPY_GRADIENT if self.partitions else super().gradient_work(action)
 
-    def open_buffer(self, action: Action) -> Process:
+    def open_buffer(self, action: Action) -> None:
         self.ledger.allocate("buckets", self.buffer_bytes)
-        yield from ()
 
-    def send(self, size: float, action: Action) -> Process:
+    def send(self, size: float, action: Action) -> None:
         self.replicas.start("allreduce", "allreduce", size)
-        own = size * self.optimizer_share
-        if self.offloads:
-            self.rank.over_pcie(
-                "offload", "to host", own, *self.replicas.queue.mark, *self.rank.device.main.mark
-            )
+        rank, own = self.rank, size * self.optimizer_share
+        if self.gradients_on_host:
+            rank.over_pcie("offload", TO_HOST, own, *self.replicas.queue.mark, *rank.device.main.mark)
         elif self.partitions and not self.accumulates(action):
             self.ledger.allocate("gradients", own)
-        yield from ()
 
     def after_backward(self, action: Action) -> Process:
         if not (self.partitions or action.reduces) or not self.buckets:
             return
         if not self.partitions:
-            yield from self.open_buffer(action)
+            self.open_buffer(action)
         for _, size in () if self.in_backward else self.buckets:
-            yield from self.send(size, action)
+            self.send(size, action)
         yield from self.replicas.wait()
         self.ledger.free("buckets", self.buffer_bytes)
-
-    @property
-    def gradients_on_host(self) -> bool:
-        return self.offloads
 
     def step(self, optimizer: Optimizer) -> Process:
         if not self.partitions:  # the other ranks' shares are dropped first
@@ -162,7 +142,7 @@ class ZeroOptimizer(DistributedHooks):
 
 
 class Partitioned(FullyShard):
-    """stage3.py. Every module has hooks, and the weights that backward needs first stay gathered."""
+    """It follows stage3.py: every module has hooks, and the weights that backward needs first stay gathered."""
 
     options: Stage3
 
@@ -180,29 +160,30 @@ class Partitioned(FullyShard):
         self.ledger.allocate("weights", self.units.padded("own") / self.ranks * (not self.offloaded))
         self.ledger.allocate("gradients", self.own_bytes("own") * (not self.gradients_on_host))
         self.ledger.allocate("buckets", _bucket_bytes(self.options.bucket_mb))
-        self.allocate_state(_master_bytes(self))
+        self.allocate_state(self.master_bytes)
 
     def accumulates(self, action: Action) -> bool:
         return True
 
-    def reshard(self, unit: Unit, action: Action) -> Process:
+    def reshard(self, unit: Unit, action: Action) -> None:
         if action.kind != "forward" or unit not in self.live:
-            yield from super().reshard(unit, action)
+            super().reshard(unit, action)
 
-    def to_host(self, size: float, action: Action) -> Process:
+    def to_host(self, size: float, action: Action) -> Waits:
         """partition_grads sends a shard down and up again. The last then goes down in fp32, as the host waits."""
-        rank = self.rank
-        down = rank.over_pcie("offload", "to host", size, *self.reduced, *rank.device.main.mark)
-        up = rank.over_pcie("offload", "from host", size, down)
-        if action.reduces:
-            yield from rank.main.wait(rank.over_pcie("offload", "to host", 2 * size, up))
+        super().to_host(size, action)
+        up = self.rank.over_pcie("offload", "from host", size, *self.rank.host.queue(TO_HOST).mark)
+        return (
+            self.rank.main.wait(self.rank.over_pcie("offload", TO_HOST, 2 * size, up))
+            if action.reduces
+            else ()
+        )
 
     def _hook_seconds(self, unit: Unit) -> float:
         """A gathered matrix is taken to cost what one of FSDP1's does. Small ones are never gathered."""
         matrices = (weight for weight in unit.weights if weight.bytes > _PERSISTENT_BYTES and self.ranks > 1)
-        modules = sum(
-            self.options.modules_per_stack if ".experts." in weight.name else 1 for weight in matrices
-        )
+        per_stack = self.options.modules_per_stack
+        modules = sum(per_stack if ".experts." in weight.name else 1 for weight in matrices)
         return super()._hook_seconds(unit) + modules * self.rank.launches("adapter_unit")
 
     def step(self, optimizer: Optimizer) -> Process:

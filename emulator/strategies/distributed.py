@@ -82,7 +82,7 @@ class ProcessGroup:
 
 @lru_cache(maxsize=256)
 def _batch_norm_exchanges(rows: Rows) -> dict[int, tuple[str, int]]:
-    """By row: its phase, and what SyncBatchNorm sends per rank (modules/_functions.py), for C channels."""
+    """Gives by row its phase, and the bytes that SyncBatchNorm sends per rank (modules/_functions.py)."""
     exchanges, trace = {}, rows.trace
     for row, primitive in enumerate(rows.primitives):
         shapes = [trace.tensors[tensor].shape for tensor in primitive.reads]

@@ -11,9 +11,10 @@ from emulator.costs.workload import ADD_GRADIENT, KEEP_GRADIENT, GradientWork
 from emulator.sim.world import Mark, Process
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
 from emulator.strategies.job import Job
+from emulator.strategies.process import TO_HOST
 from emulator.strategies.schedules import Action
 from emulator.strategies.shard_units import Unit, shard_units
-from emulator.strategies.stage import Stage
+from emulator.strategies.stage import Stage, Waits
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.schema import Optimizer
 
@@ -47,12 +48,11 @@ class Fsdp(Distributed, frozen=True):
 
     @property
     def reduces_each_batch(self) -> bool:
-        return self.sync_each_batch and not (self.sums_copies_once and self.sharding == "hybrid")
+        return self.sync_each_batch and not (self.sums_copies_once and self.is_hybrid)
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
-        if self.sharding != "hybrid":
-            return replicas
-        return self.shard_group if self.shard_group and replicas % self.shard_group == 0 else in_node
+        recorded = self.shard_group and replicas % self.shard_group == 0
+        return super().shard_ranks(replicas, self.shard_group if recorded else in_node)
 
     def hooks(self, stage: Stage, weights: Weights) -> FullyShard:
         return FullyShard(stage, weights, self)
@@ -76,18 +76,17 @@ class Zero2(Fsdp, frozen=True):
 
 
 class FullyShard(DistributedHooks):
-    """FSDPParamGroup's hooks, for every unit."""
+    """It sets FSDPParamGroup's hooks on every unit."""
 
     def __init__(self, stage: Stage, weights: Weights, options: Fsdp) -> None:
         super().__init__(stage, weights, options)
         self.options, rank = options, self.rank
-        self.shards, self.copies = self.shard_group, self.copy_group
         self.once = self.job.pipeline.ranks > 1
         """In a pipeline it gathers once a step, keeps whole weights and gradients, and reduces once (stage.py)."""
         self.reduces_once = self.once or not options.sync_each_batch
         self.gathers_late = options.waits_for_gathers and options.prefetch != "both"
         self.offloaded = self.job.habits.offload == "all"
-        self.ranks = self.shards.placement.ranks
+        self.ranks = self.shard_group.placement.ranks
         paths = options.shard_units
         if paths is None and options.more_units:
             paths = (*repeated_blocks(self.workload.trace), *options.more_units)
@@ -99,14 +98,13 @@ class FullyShard(DistributedHooks):
             if unit.backward and not self.once:
                 before[unit.backward[0]].append(partial(self.pre_backward, unit))
         for unit in reversed(units.wrapped):
-            if (
-                "weights" in options.shards and not self.once
-            ):  # reshard_after_forward, which spares only the root
+            if "weights" in options.shards and not self.once:  # reshard_after_forward spares only the root
                 after[unit.forward[1]].append(partial(self.reshard, unit))
             if unit.backward and unit not in units.final:
                 after[unit.backward[1]].append(partial(self.post_backward, unit))
         stage.after[units.root.forward[1]].append(self.drop_buffer)
-        self.hook_seconds = {unit: self._hook_seconds(unit) for unit in (units.root, *units.wrapped)}
+        alike = {unit.path: unit for unit in (units.root, *units.wrapped)}
+        self.hook_seconds = {path: self._hook_seconds(unit) for path, unit in alike.items()}
         self.unreduced: dict[Unit, None] = {}
         self.gathering: dict[Unit, Mark] = {}
         self.unsharded: set[Unit] = set()
@@ -121,9 +119,8 @@ class FullyShard(DistributedHooks):
 
     def allocate(self) -> None:
         stored, here = self.job.precision.weights, not self.offloaded
-        self.ledger.allocate(
-            "weights", here * self.units.padded(stored) / self.ranks + self.weights.buffer_bytes
-        )
+        shards = here * self.units.padded(stored) / self.ranks
+        self.ledger.allocate("weights", shards + self.weights.buffer_bytes)
         self.allocate_state()
         if self.job.habits.zero_grad == "keep" and here:
             self.ledger.allocate("gradients", self.own_bytes(stored))
@@ -140,12 +137,11 @@ class FullyShard(DistributedHooks):
     def gradient_work(self, action: Action) -> GradientWork:
         return ADD_GRADIENT if self.hands_on(action) else KEEP_GRADIENT
 
-    def before_forward(self, action: Action) -> Process:
-        self.buffer_free = self.copied_out = (
-            self.rank.device.main.mark
-        )  # the first gather waits for the optimizer
-        self.unreduced = dict.fromkeys((*reversed(self.units.wrapped), *self.units.final))
-        yield from self.unshard(self.units.root)
+    def before_forward(self, action: Action) -> Waits:
+        # The first gather waits for the optimizer.
+        self.buffer_free = self.copied_out = self.rank.device.main.mark
+        self.unreduced = dict.fromkeys(reversed(self.units.wrapped))
+        return self.unshard(self.units.root)
 
     def pre_forward(self, unit: Unit, action: Action) -> Process:
         """wait_for_unshard keeps each buffer until the next copy out, so gathers may run two units ahead."""
@@ -157,7 +153,7 @@ class FullyShard(DistributedHooks):
 
     def pre_backward(self, unit: Unit, action: Action) -> Process:
         yield from self.unshard(unit)
-        yield from self.drop_buffer(action)
+        self.drop_buffer(action)
         self.buffer_free = self.copied_out
         if not self.gathers_late:
             self.prefetch_backward(unit)
@@ -168,96 +164,85 @@ class FullyShard(DistributedHooks):
 
     def allgather(self, unit: Unit) -> None:
         if unit.bytes and unit not in self.gathering and unit not in self.unsharded:
-            self.rank.main.book("allgather", "copy in", self.hook_seconds[unit])
+            self.rank.main.book("allgather", "copy in", self.hook_seconds[unit.path])
             self.ledger.allocate("buckets", unit.bytes)
             ready = self.buffer_free * (self.options.overlap and not self.gathers_late)
             if self.offloaded:
-                ready = (
-                    self.rank.over_pcie("offload", "from host", self.shard_bytes(unit), *self.buffer_free),
+                upload = self.rank.over_pcie(
+                    "offload", "from host", self.shard_bytes(unit), *self.buffer_free
                 )
-            self.shards.start("allgather", "allgather", unit.bytes, ready)
-            self.gathering[unit] = self.shards.queue.mark + ready
+                ready = (upload,)
+            self.shard_group.start("allgather", "allgather", unit.bytes, ready)
+            self.gathering[unit] = self.shard_group.queue.mark + ready
 
     def unshard(self, unit: Unit) -> Process:
         self.allgather(unit)
         if unit in self.gathering:
-            yield from self.shards.wait(self.gathering.pop(unit))
+            yield from self.shard_group.wait(self.gathering.pop(unit))
             self.ledger.allocate("buckets", unit.bytes - self.gather_buffer)
-            self.gather_buffer, seconds = unit.bytes, self.workload.stream_seconds(2 * unit.bytes)
-            self.copied_out = (
-                self.rank.device.kernel("allgather", "copy out", seconds, self.rank.main.last),
-            )
+            self.gather_buffer = unit.bytes
+            self.copied_out = (self.rank.stream_kernel("allgather", "copy out", 2 * unit.bytes),)
             self.unsharded.add(unit)
 
-    def drop_buffer(self, action: Action) -> Process:
+    def drop_buffer(self, action: Action) -> None:
         self.ledger.free("buckets", self.gather_buffer)
         self.gather_buffer = 0.0
-        yield from ()
 
-    def reshard(self, unit: Unit, action: Action) -> Process:
+    def reshard(self, unit: Unit, action: Action) -> None:
         if unit in self.unsharded:
             self.unsharded.remove(unit)
             self.ledger.free("buckets", unit.bytes)
-        yield from ()
 
     def post_backward(self, unit: Unit, action: Action) -> Process:
         """Waits for the last reduce-scatter, copies the gradients in, and sends them."""
         self.unreduced.pop(unit, None)
-        yield from self.reshard(unit, action)
-        if (
-            self.gathers_late and not self.once and unit not in self.units.final
-        ):  # ahead of the reduce-scatter
-            self.prefetch_backward(unit)
+        self.reshard(unit, action)
+        if self.gathers_late and not self.once and unit not in self.units.final:
+            self.prefetch_backward(unit)  # it goes ahead of the reduce-scatter
         size = unit.padded(self.job.precision.reduction, trained=True)
         if not size or (self.reduces_once and not action.reduces):
             return
-        rank, ledger = self.rank, self.ledger
-        rank.main.book("reduce-scatter", "copy in", self.hook_seconds[unit])
-        seconds = self.workload.stream_seconds(unit.gradient_bytes + size)
-        rank.device.kernel("reduce-scatter", "copy in", seconds, rank.main.last, *self.reduced)
-        ledger.allocate("gradients", size - self.reduce_buffer)
-        ledger.free("gradients", unit.gradient_bytes)
-        self.reduce_buffer = size
-        first = self.once or not self.accumulates(
-            action._replace(micro_batch=0) if self.reduces_once else action
+        self.rank.main.book("reduce-scatter", "copy in", self.hook_seconds[unit.path])
+        self.rank.stream_kernel("reduce-scatter", "copy in", unit.gradient_bytes + size, after=self.reduced)
+        self.ledger.allocate("gradients", size - self.reduce_buffer)
+        self.ledger.free("gradients", unit.gradient_bytes)
+        self.reduce_buffer, first_reducing = (
+            size,
+            action._replace(micro_batch=0) if self.reduces_once else action,
         )
-        if first and not self.offloaded:
-            ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
-        self.shards.start("reduce-scatter", "reduce-scatter", size)
-        self.reduced = self.shards.queue.mark
+        if not self.offloaded and (self.once or not self.accumulates(first_reducing)):
+            self.ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
+        self.shard_group.start("reduce-scatter", "reduce-scatter", size)
+        self.reduced = self.shard_group.queue.mark
         if self.gradients_on_host:
             yield from self.to_host(self.shard_bytes(unit, trained=True), action)
         if action.reduces or not self.options.sums_copies_once:
-            self.copies.start("allreduce", "allreduce", size / self.ranks, self.reduced)
+            self.copy_group.start("allreduce", "allreduce", size / self.ranks, self.reduced)
 
-    def to_host(self, size: float, action: Action) -> Process:
-        self.rank.over_pcie("offload", "to host", size, *self.reduced, *self.rank.device.main.mark)
-        yield from ()
+    def to_host(self, size: float, action: Action) -> Waits:
+        self.rank.over_pcie("offload", TO_HOST, size, *self.reduced, *self.rank.device.main.mark)
+        return ()
 
     def after_backward(self, action: Action) -> Process:
-        """_root_post_backward_final_callback."""
+        """Does what _root_post_backward_final_callback does."""
         if self.once and not action.reduces:
             return
-        for unit in (
-            *(each for each in list(self.unreduced) if each not in self.units.final),
-            *self.units.final,
-        ):
+        for unit in [*(unit for unit in self.unreduced if unit not in self.units.final), *self.units.final]:
             yield from self.post_backward(unit, action)
         for unit in list(self.unsharded):
-            yield from self.reshard(unit, action)
-        self.ledger.free(
-            "buckets", sum(unit.bytes for unit in self.gathering)
-        )  # prefetched, and never needed
+            self.reshard(unit, action)
+        never_needed = sum(unit.bytes for unit in self.gathering)
+        self.ledger.free("buckets", never_needed)
         self.ledger.free("gradients", self.reduce_buffer)
         self.gathering, self.reduce_buffer = {}, 0.0
-        yield from self.shards.wait()
-        yield from self.copies.wait()
+        yield from self.shard_group.wait()
+        yield from self.copy_group.wait()
 
     def _hook_seconds(self, unit: Unit) -> float:
         launches = self.rank.launches
         seconds = launches("shard_unit") + len(unit.weights) * launches("shard_tensor")
         if self.options.adapter_units:
-            seconds += sum(each.ready is not None for each in unit.weights) * launches("adapter_unit")
+            seconds += sum(weight.ready is not None for weight in unit.weights) * launches("adapter_unit")
         return seconds
 
     def step(self, optimizer: Optimizer) -> Process:

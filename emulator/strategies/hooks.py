@@ -28,39 +28,46 @@ class Hooks:
         self.stage, self.rank, self.job, self.workload = stage, stage.rank, stage.rank.job, stage.workload
         self.ledger, self.weights = stage.rank.ledger, weights
         self.optimizer_share = 1.0
-        """Of the trained parameters, whose state this rank holds."""
+        """This rank holds the state of this share of the trained parameters."""
 
     def allocate(self) -> None:
-        """What is there when a step starts."""
+        """Allocates what is there when a step starts."""
         self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        self.allocate_state(masters=self.stepped_bytes * (self.job.precision.optimizer != "own"))
+        self.allocate_state(self.master_bytes)
         if self.job.habits.zero_grad == "keep":
-            self.ledger.allocate("gradients", self.weights.trained_bytes)
+            self.ledger.allocate("gradients", self.kept_gradient_bytes)
 
     def allocate_state(self, masters: float = 0.0) -> None:
-        cost = OPTIMIZERS[self.job.habits.optimizer]
-        muon = self.job.habits.optimizer == "muon"
-        state = cost.state + (muon_of(self.workload, self.weights.expert).adam_share if muon else 0)
-        if self.job.habits.offload == "none":
-            self.ledger.allocate(
-                "optimizer",
-                masters + state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer),
-            )
+        optimizer = self.job.habits.optimizer
+        cost = OPTIMIZERS[optimizer]
+        state = cost.state + (
+            muon_of(self.workload, self.weights.expert).adam_share if optimizer == "muon" else 0
+        )
+        size = masters + state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer)
+        self.ledger.allocate("optimizer", size * (self.job.habits.offload == "none"))
 
     def own_bytes(self, dtype: StoredAs) -> float:
-        """Of the parameters that this rank steps."""
+        """Gives the size of the parameters that this rank steps."""
         return self.weights.trained_bytes_as(dtype) * self.optimizer_share
 
     @property
     def stepped_bytes(self) -> float:
         return self.own_bytes(self.job.precision.optimizer)
 
+    @property
+    def master_bytes(self) -> float:
+        return self.stepped_bytes * (self.job.precision.optimizer != "own")
+
+    @property
+    def kept_gradient_bytes(self) -> float:
+        return self.weights.trained_bytes
+
     def gathered_bytes(self, accumulating: bool) -> float:
-        """What it holds at the end of a forward beyond what `allocate` does, at the least."""
+        """Tells what it holds at the end of a forward beyond what `allocate` does, at the least."""
         return 0.0
 
     def hands_on(self, action: Action) -> bool:
-        """Whether each new gradient is freed once it has been added or copied to where it stays."""
+        """Tells whether each new gradient is freed once it has been added or copied to where it stays."""
         return self.accumulates(action)
 
     def accumulates(self, action: Action) -> bool:
@@ -88,7 +95,7 @@ class Hooks:
         return self.recorded_step(optimizer) if self.has_step(optimizer) else self.estimated_step(optimizer)
 
     def has_step(self, optimizer: Optimizer) -> bool:
-        """Whether the trace holds this optimizer's step, with clipping if and only if the job clips."""
+        """Tells whether the trace holds this optimizer's step, with clipping if and only if the job clips."""
         loop = self.workload.trace.loop
         same = loop.optimizer in (None, optimizer) and loop.clip in (None, self.job.habits.clips)
         return same and "optimizer" in self.workload.phases and self.job.habits.offload == "none"
@@ -98,25 +105,22 @@ class Hooks:
         yield from self.stage.play_recorded("optimizer", share)
 
     def sharded_step(self, optimizer: Optimizer, share: float, tensor_share: float = 1.0) -> Process:
-        """Over `share` of the parameters. A measured step is kept, with all that the loop does around it."""
+        """Steps `share` of the parameters. A measured step is kept, with all that the loop does around it."""
         if self.workload.trace.measurements and self.has_step(optimizer):
             return self.recorded_step(optimizer, share)
         return self.estimated_step(optimizer, tensor_share)
 
     def estimated_step(self, optimizer: Optimizer, tensor_share: float = 1.0) -> Process:
         rank, scaler, clips = self.rank, self.job.precision.scaler, self.job.habits.clips
-        if scaler and optimizer in (
-            "sgd",
-            "adam",
-        ):  # GradScaler.step reads found_inf, unless the step is fused
+        # GradScaler.step reads found_inf, unless the step is fused.
+        if scaler and optimizer in ("sgd", "adam"):
             yield from rank.main.wait(*rank.device.mark)
         if optimizer == "none" or not self.weights.trained:
             return
         if self.job.habits.offload != "none":
             yield from self.step_on_host(optimizer)
             return
-        cost = OPTIMIZERS[optimizer]
-        self.ledger.borrow("optimizer", self.stepped_bytes * cost.scratch)
+        self.ledger.borrow("optimizer", self.stepped_bytes * OPTIMIZERS[optimizer].scratch)
         tensors = len(self.weights.trained) * tensor_share
         counts = step_counts(optimizer, tensors, scaler, clips, self.workload.software)
         host = step_seconds(counts, self.workload.host_constants)
@@ -124,10 +128,8 @@ class Hooks:
         segment = self.workload.optimizer_step(passes, host, self.stepped_bytes, dtype, optimizer)
         yield from rank.device.play(rank.main, segment)
         if optimizer == "muon":  # ranks that share the state share out its matrices too
-            muon, share = (
-                muon_of(self.workload, self.weights.expert),
-                self.own_bytes("own") / self.weights.trained_bytes,
-            )
+            muon = muon_of(self.workload, self.weights.expert)
+            share = self.own_bytes("own") / self.weights.trained_bytes
             launches = round(muon.launches * share)
             host = launches * self.workload.host_constants["matmul_launches"] * self.workload.launch_seconds
             segment = even_segment("optimizer", "Newton-Schulz", host, muon.seconds * share, launches)
@@ -135,13 +137,12 @@ class Hooks:
 
     @property
     def gradients_on_host(self) -> bool:
-        """Whether backward has already sent them there."""
+        """Tells whether backward has already sent them there."""
         return self.job.habits.offload == "all"
 
     def step_on_host(self, optimizer: Optimizer) -> Process:
         """Gradients go down, the CPU takes a fused step, and the weights come back, unless they live there too."""
         rank, machine, size = self.rank, self.job.machine, self.own_bytes("own")
-        travels = self.job.habits.offload == "optimizer"
         yield from rank.main.wait(*rank.device.mark, *rank.host.queue("to host").mark)
         if not self.gradients_on_host:
             yield from rank.main.wait(rank.over_pcie("offload", "to host", size))
@@ -149,5 +150,5 @@ class Hooks:
         moved = OPTIMIZERS[optimizer].fused_traffic * self.stepped_bytes * processes
         seconds = moved / machine.host_optimizer_bandwidth
         yield rank.main.spend("offload", "optimizer on the CPU", seconds)
-        if travels:
+        if self.job.habits.offload == "optimizer":
             rank.device.main.wait(rank.over_pcie("offload", "from host", size))

@@ -85,6 +85,10 @@ class Strategy(Struct, frozen=True):
     """Whether its own Python is a large part of the step, which a baseline on one GPU cannot show."""
     by_block: ClassVar[bool] = False
     """Whether it has hooks on every block that do the same for all, so that a few blocks show their period."""
+    by_bucket: ClassVar[bool] = False
+    """Whether it may send many buckets, of which those that repeat can be played as one."""
+    runs_alone: ClassVar[bool] = False
+    """Whether it also runs on one GPU. Otherwise the bare model does, as a baseline measures it."""
     shards: ClassVar[tuple[str, ...]] = ()
     """What it splits over the GPUs, of `optimizer`, `gradients` and `weights`."""
 
@@ -95,13 +99,12 @@ class Strategy(Struct, frozen=True):
 
     @property
     def reduces_each_batch(self) -> bool:
-        """Whether every micro-batch sends all that the step's last one does."""
+        """Tells whether every micro-batch sends all that the step's last one does."""
         return False
 
     @property
-    def by_bucket(self) -> bool:
-        """Tells whether it sends many buckets, of which those that repeat can be played as one."""
-        return False
+    def is_hybrid(self) -> bool:
+        return getattr(self, "sharding", None) == "hybrid"
 
     def with_options(self: S, **changes: Any) -> S:
         """Options that it lacks are passed over."""
@@ -110,15 +113,11 @@ class Strategy(Struct, frozen=True):
         )
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
-        """Of all the replicas, of which a node holds `in_node`: how many share one copy of what it shards."""
-        return 1
-
-    def alone(self) -> Strategy:
-        """What runs on one GPU: the bare model, as a baseline measures it."""
-        return Strategy()
+        """Tells how many of the replicas share one copy of what it shards, if a node holds `in_node` of them."""
+        return (in_node if self.is_hybrid else replicas) if self.shards else 1
 
     def cautions(self, job: Job) -> Iterator[str]:
-        """Warnings about a job on several GPUs."""
+        """Yields warnings about a job on several GPUs."""
         yield from ()
 
 
@@ -161,7 +160,7 @@ class Pipeline(Struct, frozen=True):
     """Whether each tensor rank sends only its slice, which the next stage gathers."""
 
     def places(self, rank: int) -> tuple[int, ...]:
-        """Of the stages that a rank holds."""
+        """Gives the places in the model of the stages that a rank holds."""
         return stages_of(self.schedule, rank, self.ranks, len(self.stages) // self.ranks)
 
 
@@ -194,7 +193,7 @@ class Job:
         return replace(self, machine=replace(self.machine, **changes))
 
     def slowed(self, host: float = 1.0, device: float = 1.0, links: float = 1.0) -> Job:
-        """The same job with times multiplied. `links` is on the link inside a node and on the network alike."""
+        """Multiplies its times. `links` is on the link inside a node and on the network alike."""
         machine = self.machine
         return self.with_machine(
             host_factor=machine.host_factor * host,
@@ -223,12 +222,12 @@ class Job:
 
     @property
     def expert_ranks(self) -> int:
-        """The ranks that hold one copy of the experts between them."""
+        """Counts the ranks that hold one copy of the experts between them."""
         return self.degrees.expert * self.experts.tensor
 
     @property
     def phases(self) -> tuple[str, ...]:
-        """In the order in which a step meets them."""
+        """Lists them in the order in which a step meets them."""
         own, degrees = self.strategy.phases, structs.asdict(self.degrees)
         split = [f"{axis}-parallel" for axis, ranks in degrees.items() if ranks > 1]
         split = [] if self.workload.trace.shares_model else split  # its collectives are in its passes
@@ -242,15 +241,15 @@ class Job:
 
     @property
     def loaders(self) -> int:
-        """The processes that each get a batch of their own."""
+        """Counts the processes that each get a batch of their own."""
         return 1 if self.one_process else self.replicas
 
     @property
     def step_samples(self) -> int:
-        """Samples per optimizer step, over all GPUs."""
+        """Counts the samples of an optimizer step, over all GPUs."""
         return self.batch.size * self.batch.accumulation * self.loaders
 
     @property
     def device_batch(self) -> int:
-        """The largest micro-batch that one GPU gets."""
+        """Gives the largest micro-batch that one GPU gets."""
         return -(-self.batch.size // self.machine.gpus) if self.one_process else self.batch.size

@@ -71,9 +71,8 @@ class Rank(Calls):
                 hooks.allocate()
                 yield from hooks.begin() or ()
             if self.job.habits.zero_grad == "keep" and not stage.workload.trace.measurements:
-                yield from self.device.play(
-                    self.main, stage.workload.each_parameter("optimizer", "zero_grad", _ZERO)
-                )
+                zeroing = stage.workload.each_parameter("optimizer", "zero_grad", _ZERO)
+                yield from self.device.play(self.main, zeroing)
 
     def act(self, action: Action, loads: bool = True) -> Process:
         while self.spent:
@@ -101,15 +100,14 @@ class Rank(Calls):
 
     def forward(self, action: Action) -> Process:
         stage, own = self.stages[action.stage], self.hooks[action.stage]
-        stage.tensors[action.micro_batch] = MicroBatch(
-            stage.workload, self.job.batch.size, own[0].hands_on(action)
-        )
+        size, hands_on = self.job.batch.size, own[0].hands_on(action)
+        stage.tensors[action.micro_batch] = MicroBatch(stage.workload, size, hands_on)
         for hooks in own:
             yield from hooks.before_forward(action) or ()
         yield from stage.play(action, own[0].gradient_work(action))
 
     def backward(self, action: Action) -> Process:
-        """Or the weight gradients that a zero-bubble schedule has put off."""
+        """Plays a backward pass, or the weight gradients that a zero-bubble schedule has put off."""
         stage, own, size = self.stages[action.stage], self.hooks[action.stage], self.job.batch.size
         if action.kind == "weights":
             segment, waiting = stage.workload.weight_gradients(size)
@@ -154,9 +152,8 @@ class Rank(Calls):
         if "load" in workload.phases and workload.trace.loop.input_on in (None, self.job.habits.input_on):
             yield from self.stages[0].play_recorded("load")
         else:
-            yield from self.move_to_first_gpu(
-                workload.role_bytes("input", size) + workload.role_bytes("label", size)
-            )
+            sizes = workload.role_bytes("input", size) + workload.role_bytes("label", size)
+            yield from self.move_to_first_gpu(sizes)
 
     def move_to_first_gpu(self, sizes: list[float]) -> Process:
         input_on = self.job.habits.input_on

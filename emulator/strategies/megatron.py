@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import ClassVar
 
 from emulator.costs.weights import Weights, pack_overshooting, total_bytes
@@ -11,7 +11,6 @@ from emulator.sim.world import Mark, Process
 from emulator.strategies.buckets import Bucket
 from emulator.strategies.ddp import Ddp, Zero1
 from emulator.strategies.distributed import Distributed, DistributedHooks, Sharding
-from emulator.strategies.job import Strategy
 from emulator.strategies.schedules import Action
 from emulator.strategies.stage import Stage, Waits
 from emulator.trace.schema import DTYPE_BYTES, Optimizer, Trace
@@ -22,7 +21,7 @@ _BUCKET_ELEMENTS, _PER_RANK = 40e6, 1e6
 
 
 class MegatronDdp(Distributed, frozen=True):
-    name, label = "ddp", "DDP"
+    name, label, by_bucket, runs_alone = "ddp", "DDP", True, True
     phases: ClassVar[tuple[str, ...]] = Ddp.phases
     collectives: ClassVar[tuple[str, ...]] = Ddp.collectives
 
@@ -34,13 +33,6 @@ class MegatronDdp(Distributed, frozen=True):
     fp8_param_gather: bool = False
     """Whether those two replace the 16-bit weights, so that half as much is gathered."""
 
-    @property
-    def by_bucket(self) -> bool:
-        return self.overlap
-
-    def alone(self) -> Strategy:
-        return self
-
     def hooks(self, stage: Stage, weights: Weights) -> GradientBuffer:
         return GradientBuffer(stage, weights, self)
 
@@ -51,9 +43,6 @@ class DistributedOptimizer(MegatronDdp, frozen=True):
     collectives = ("allgather", "reduce-scatter")
 
     sharding: Sharding = "full"
-
-    def shard_ranks(self, replicas: int, in_node: int) -> int:
-        return in_node if self.sharding == "hybrid" else replicas
 
 
 @lru_cache(maxsize=1024)
@@ -85,23 +74,26 @@ class GradientBuffer(DistributedHooks):
         self.buckets = self.played(_buckets(weights, size)) if self.replicas.placement.ranks > 1 else ()
         linear = _linear_bytes(self.workload.trace, weights) if options.fp8_param_gather else 0.0
         self.gathered_share = 1 - linear / 2 / (weights.parameter_bytes or 1)
+        self.buffer_bytes = weights.trained_bytes_as(self.job.precision.reduction)
+        # A fused matmul reads and writes the buffer, where it would have written one 16-bit gradient.
+        further = 2 * self.buffer_bytes / (weights.trained_bytes or 1) - 1
+        fused = GradientWork(traffic=further * self.job.machine.constants["accumulation_share"])
+        self._adding = fused if options.fuses_accumulation else ADD_GRADIENT
         self.sent, self.gathers = 0, dict[Bucket, Mark]()
         self._unhooked = self.buckets if options.overlap and not self.rank.host.memory_only else ()
         """Their hooks are set when the first step begins, since a search builds many ranks that play none."""
 
     @property
     def master_bytes(self) -> float:
-        """fp32 weights, unless the model's own are; beside fp16 gradients, fp32 ones too."""
+        """The masters are fp32 weights, unless the model's own are. Beside fp16 gradients there are fp32 ones too."""
         copies = (self.stepped_bytes > self.weights.trained_bytes * self.optimizer_share) * 1
         return self.stepped_bytes * copies * (1 + (self.job.precision.reduction == "fp16"))
 
     def allocate(self) -> None:
-        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes)
-        if self.options.narrow_bytes and not self.options.fp8_param_gather:
-            self.ledger.allocate(
-                "weights", self.options.narrow_bytes * _linear_bytes(self.workload.trace, self.weights)
-            )
-        self.ledger.allocate("gradients", self.weights.trained_bytes_as(self.job.precision.reduction))
+        copies = self.options.narrow_bytes * (not self.options.fp8_param_gather)
+        narrow = copies * _linear_bytes(self.workload.trace, self.weights) if copies else 0.0
+        self.ledger.allocate("weights", self.weights.parameter_bytes + self.weights.buffer_bytes + narrow)
+        self.ledger.allocate("gradients", self.buffer_bytes)
         self.allocate_state(self.master_bytes)
         self.sent = 0
 
@@ -110,19 +102,6 @@ class GradientBuffer(DistributedHooks):
 
     def gradient_work(self, action: Action) -> GradientWork:
         return self._adding
-
-    @cached_property
-    def _adding(self) -> GradientWork:
-        if not self.options.fuses_accumulation:
-            return ADD_GRADIENT
-        # The matmul reads and writes the buffer, where it would have written one 16-bit gradient.
-        further = (
-            2
-            * self.weights.trained_bytes_as(self.job.precision.reduction)
-            / (self.weights.trained_bytes or 1)
-            - 1
-        )
-        return GradientWork(traffic=further * self.job.machine.constants["accumulation_share"])
 
     def begin(self) -> None:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
@@ -156,15 +135,11 @@ class GradientBuffer(DistributedHooks):
         yield from self.copy_group.wait()
 
     def step(self, optimizer: Optimizer) -> Process:
-        rank, gradients = self.rank, self.weights.trained_bytes_as(self.job.precision.reduction)
-        yield from self.estimated_step(
-            "fused-adam" if optimizer == "adam" else optimizer, self.optimizer_share
-        )
+        optimizer = "fused-adam" if optimizer == "adam" else optimizer
+        yield from self.estimated_step(optimizer, self.optimizer_share)
         # The masters are copied back into the model, and the buffer is zeroed.
-        moved = 1.5 * self.master_bytes * (self.job.habits.offload == "none") + gradients
-        rank.device.kernel(
-            "optimizer", "copy weights", self.workload.stream_seconds(moved, 2), rank.main.last
-        )
+        moved = 1.5 * self.master_bytes * (self.job.habits.offload == "none") + self.buffer_bytes
+        self.rank.stream_kernel("optimizer", "copy weights", moved, 2)
         for bucket in self.buckets if self.sharded and not self.options.overlap else ():
             self.gather(bucket)
             yield from self.group.wait()

@@ -8,7 +8,7 @@ from itertools import pairwise
 from emulator.costs.lifetimes import footprint_of
 from emulator.costs.rows import Gap
 from emulator.costs.workload import Workload
-from emulator.sim.world import Mark, Process
+from emulator.sim.world import Mark
 from emulator.strategies.process import TO_HOST
 from emulator.strategies.schedules import Action
 from emulator.strategies.shard_units import Unit, shard_units
@@ -16,7 +16,7 @@ from emulator.strategies.stage import Stage
 
 
 def saved_by_block(workload: Workload, size: int, gaps: tuple[Gap, ...] = ()) -> dict[Unit, float]:
-    """The bytes that each block's forward leaves for its backward."""
+    """Gives the bytes that each block's forward leaves for its backward."""
     held = footprint_of(workload, size, True).after[:, 0]
     blocks = shard_units(workload, workload.weights, None, 1, gaps).wrapped
     return {
@@ -38,11 +38,10 @@ class ActivationOffload:
             stage.before[block.backward[0]].insert(0, self.wait)
             stage.before[following.backward[0]].append(partial(self.copy, "from host", saved[block]))
 
-    def wait(self, action: Action) -> Process:
+    def wait(self, action: Action) -> None:
         self.rank.device.main.wait(*self.copying)
-        yield from ()
 
-    def copy(self, way: str, size: float, action: Action) -> Process:
-        yield from self.wait(action)
+    def copy(self, way: str, size: float, action: Action) -> None:
+        self.wait(action)
         self.rank.ledger.allocate("activations", -size if way == TO_HOST else size)
         self.copying = (self.rank.over_pcie("offload", way, size, *self.rank.device.main.mark),)

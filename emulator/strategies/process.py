@@ -25,7 +25,7 @@ TO_HOST = "to host"
 
 
 def expected_maximum(count: int) -> float:
-    """Of `count` standard normal draws: Blom's rank formula, with Tukey's lambda for the quantile."""
+    """Gives that of `count` standard normal draws, by Blom's rank formula with Tukey's lambda for the quantile."""
     rank = (count - 0.375) / (count + 0.25)
     return float(4.91 * (rank**0.14 - (1 - rank) ** 0.14))
 
@@ -65,7 +65,7 @@ class Host:
         """The stretches in which it waited for a pipeline's other ranks."""
 
     def use(self, job: Job, count: int, slowest: int) -> list[Device]:
-        """The first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
+        """Gives the first `count` GPUs, at the job's speeds. Every step waits for the GPU that is slowest in it."""
         machine = job.machine
         device_kind, ledger_kind = (IdleDevice, Account) if self.memory_only else (Device, Ledger)
         for index in range(len(self.devices), count):
@@ -79,13 +79,12 @@ class Host:
         if machine.gpus > 1:
             last = job.pipeline.ranks == 1 or self.index + job.mesh.stride("pipeline") == machine.gpus
             # A pipeline's one slow GPU is taken to be in the stage that has the head.
-            self.devices[slowest].factor *= (machine.slow_gpu if last else 1.0) * (
-                1 + machine.jitter * expected_maximum(machine.gpus)
-            )
+            lag = 1 + machine.jitter * expected_maximum(machine.gpus)
+            self.devices[slowest].factor *= (machine.slow_gpu if last else 1.0) * lag
         return self.devices[:count]
 
     def queue(self, name: str) -> Stream:
-        """A process group's stream."""
+        """Gives the stream of a process group, or of copies."""
         if name not in self.queues:
             self.queues[name] = Stream(self.world, f"link {name}{self.name}")
         return self.queues[name]
@@ -119,7 +118,7 @@ class Calls:
         self._priced: dict[tuple[str, str, float, Placement], tuple[str, float, Claims]] = {}
 
     def launches(self, name: str) -> float:
-        """The host time of the constant `NAME_launches`, which is in units of one operator's launch."""
+        """Gives the host time of the constant `NAME_launches`, which is in units of one operator's launch."""
         return self.machine.constants[f"{name}_launches"] * self.job.workload.launch_seconds
 
     @cached_property
@@ -132,19 +131,23 @@ class Calls:
     def end_phase(self) -> Iterable[simpy.Event]:
         return self.synchronize() if self.job.habits.sync == "phase" else ()
 
+    def stream_kernel(
+        self, phase: str, name: str, moved_bytes: float, kernels: int = 1, after: Mark = ()
+    ) -> Span:
+        """Queues element-wise kernels whose launch has been paid for."""
+        seconds = self.job.workload.stream_seconds(moved_bytes, kernels)
+        return self.device.kernel(phase, name, seconds, self.main.last, *after)
+
     def links(self, route: tuple[str, ...]) -> Claims:
         return self.device.claims((link, 1.0) for link in route)
 
     def upload(self, phase: str, device: int, size: float, pinned: bool) -> Process:
         """A pinned copy runs on a side stream. A pageable one queues behind the GPU's work and blocks."""
-        machine, gpu = self.machine, self.devices[device]
-        copy = machine.interconnect.host_copy(device, size, pinned)
+        gpu, copy = self.devices[device], self.machine.interconnect.host_copy(device, size, pinned)
         yield self.main.spend(phase, "copy input", self.job.workload.launch_seconds)
         stream, name = gpu.stream("copies") if pinned else gpu.main, f"host to {gpu.name}"
-        seconds = copy.seconds * self._uplink_factor()
-        work = stream.run(
-            phase, "link", name, seconds, (self.main.last,), self.links(copy.route), size, f"link {name}"
-        )
+        seconds, claims = copy.seconds * self._uplink_factor(), self.links(copy.route)
+        work = stream.run(phase, "link", name, seconds, (self.main.last,), claims, size, f"link {name}")
         if pinned:
             gpu.main.wait(work)
         else:
@@ -170,7 +173,7 @@ class Calls:
         return priced
 
     def traffic(self, op: str, size: float, group: Placement) -> tuple[Traffic, Loads]:
-        """A collective, and the links that it loads. The GPU's PCIe lanes count where offloading uses them too."""
+        """Gives a collective with the links that it loads. PCIe lanes count where offloading uses them too."""
         machine, traffic = self.machine, self.machine.traffic(op, size, group)
         loads = {"node": traffic.link_load, "adapters": traffic.network_load, "uplinks": traffic.uplink_load}
         if self.job.habits.offloads and traffic.seconds:
@@ -181,18 +184,14 @@ class Calls:
         return traffic, tuple((link, load) for link, load in loads.items() if load)
 
     def over_pcie(self, phase: str, name: str, size: float, *after: Span) -> Span:
-        """A pinned copy of offloaded state, on a side stream. Each direction has lanes of its own."""
+        """Copies offloaded state, which is pinned, on a side stream. Each direction has lanes of its own."""
         copy = self.machine.interconnect.host_copy(0, size, True)
-        seconds, claims = (
-            copy.seconds * self._uplink_factor(),
-            self.links((name,) if name == TO_HOST else copy.route),
+        claims, after = self.links((name,) if name == TO_HOST else copy.route), (self.main.last, *after)
+        return self.host.queue(name).run(
+            phase, "link", name, copy.seconds * self._uplink_factor(), after, claims, size
         )
-        return self.host.queue(name).run(phase, "link", name, seconds, (self.main.last, *after), claims, size)
 
     def _uplink_factor(self) -> float:
         """The other ranks behind this one's PCIe switch copy at the same moment."""
-        machine = self.machine
-        sharers = (
-            1 if self.job.one_process else _sharing_first_uplink(machine.interconnect, machine.node_gpus)
-        )
-        return sharers * machine.upload_factor
+        processes = 1 if self.job.one_process else self.machine.node_gpus
+        return _sharing_first_uplink(self.machine.interconnect, processes) * self.machine.upload_factor

@@ -11,7 +11,7 @@ from emulator.strategies.job import Strategy
 from emulator.strategies.megatron import DistributedOptimizer, MegatronDdp
 
 STRATEGIES: dict[str, type[Strategy]] = {
-    each.name: each for each in (DataParallel, Ddp, Fsdp, Zero1, Zero2, Stage3)
+    kind.name: kind for kind in (DataParallel, Ddp, Fsdp, Zero1, Zero2, Stage3)
 }
 _ENGINES: dict[str, tuple[type[Strategy], ...]] = {
     "torch": (),
@@ -21,8 +21,8 @@ _ENGINES: dict[str, tuple[type[Strategy], ...]] = {
 
 
 def with_option(option: str) -> list[str]:
-    """The names of those that have it."""
-    return [name for name, each in STRATEGIES.items() if option in each.options()]
+    """Names the strategies that have it."""
+    return [name for name, kind in STRATEGIES.items() if option in kind.__struct_fields__]
 
 
 def strategy_kind(name: str, framework: str | None = None) -> type[Strategy]:

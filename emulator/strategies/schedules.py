@@ -29,20 +29,20 @@ class Action(NamedTuple):
 
 
 def stages_of(schedule: Schedule, rank: int, ranks: int, stages: int) -> tuple[int, ...]:
-    """The places in the model of a rank's `stages`. DualPipeV goes down the ranks, and back up."""
+    """Gives the places in the model of a rank's `stages`. DualPipeV goes down the ranks, and back up."""
     if schedule == "dualpipe-v":
         return rank, 2 * ranks - 1 - rank
     return tuple(range(rank, ranks * stages, ranks))
 
 
 def round_size(ranks: int, micro_batches: int) -> int | None:
-    """Micro-batches that a looped schedule takes through a stage before the next; None if they do not divide."""
+    """Counts the micro-batches that a looped schedule takes through a stage at a time, if they divide evenly."""
     size, left = divmod(micro_batches, max(1, micro_batches // ranks))
     return None if left else size
 
 
 def warm_up(schedule: Schedule, rank: int, ranks: int, stages: int, micro_batches: int) -> int:
-    """The forwards that a rank runs before it alternates them with backwards."""
+    """Counts the forwards that a rank runs before it alternates them with backwards."""
     total, later = stages * micro_batches, ranks - 1 - rank
     looped = (stages - 1) * (round_size(ranks, micro_batches) or micro_batches)
     ahead = {"gpipe": total, "1f1b": later, "interleaved": looped + 2 * later, "zero-bubble": looped + later}
@@ -53,9 +53,10 @@ def warm_up(schedule: Schedule, rank: int, ranks: int, stages: int, micro_batche
 def actions(
     schedule: Schedule, rank: int, ranks: int, stages: int, micro_batches: int, passes: int = 1
 ) -> tuple[Action, ...]:
-    """Some forwards to warm up, then a forward and a backward in turn, as in torch.distributed.pipelining.
+    """A rank warms up with forwards, and then runs a forward and a backward in turn.
 
-    `stages` is per rank. `passes` repeats each micro-batch, and is only for a loop without a pipeline.
+    This follows torch.distributed.pipelining. `stages` is per rank. Without a pipeline, `passes` repeats each
+    micro-batch.
     """
     if schedule == "dualpipe-v":
         return tuple(_dualpipe_v(rank, ranks, micro_batches))
@@ -95,7 +96,7 @@ def _in_order(
 
 
 def _dualpipe_v(rank: int, ranks: int, micro_batches: int) -> Iterator[Action]:
-    """ScheduleDualPipeV. A word is a pass and its stage; I is a backward that defers, and + marks a pair."""
+    """It follows ScheduleDualPipeV. A word is a pass and its stage; I is a backward that defers, and + marks a pair."""
     later, own = ranks - 1 - rank, rank + 1
     steady = "F0+ B1+ F1+ B0+ " * (micro_batches - 2 * ranks + own)
     steady = steady if later else steady.replace("+", "", 2)

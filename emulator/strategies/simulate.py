@@ -21,7 +21,7 @@ from emulator.sim.timeline import Run
 from emulator.sim.world import World
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp
-from emulator.strategies.job import Job
+from emulator.strategies.job import Job, Strategy
 from emulator.strategies.loop import Rank
 from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
@@ -43,13 +43,12 @@ _LONG_PIPELINE = 32
 def as_run(job: Job) -> Job:
     """With nothing to join, the bare model runs, unless the strategy is what keeps its weights."""
     keeps = job.precision.weights != "own" and job.machine.gpus > 1
-    if job.replicas * job.degrees.context == 1 and not keeps and job.habits.offload != "all":
-        return replace(job, strategy=job.strategy.alone())
-    return job
+    alone = job.replicas * job.degrees.context == 1 and not keeps and job.habits.offload != "all"
+    return replace(job, strategy=Strategy()) if alone and not job.strategy.runs_alone else job
 
 
 def rank_of(job: Job, host: Host) -> Rank:
-    """The process of a job without a pipeline."""
+    """Gives the process of a job without a pipeline."""
     job = as_run(job)
     return job.strategy.program(job, host) if isinstance(job.strategy, DataParallel) else Rank(job, host)
 
@@ -86,11 +85,12 @@ def _play(job: Job, laps: Container[int] = (), depth: float = math.inf) -> tuple
 
 def _merges_buckets(job: Job) -> bool:
     """Tells whether the buckets have the links to themselves, and slow all of a pass's kernels alike."""
-    options, weights = structs.asdict(job.strategy), job.workload.weights
-    others = options.get("sync_batchnorm") or options.get("sharding") == "hybrid" or len(weights.by_group) > 1
-    return job.strategy.by_bucket and not (
-        others or job.habits.offloads_activations or messages_of(job.workload.trace).sent
+    strategy, workload = job.strategy, job.workload
+    others = (
+        strategy.is_hybrid or getattr(strategy, "sync_batchnorm", False) or job.habits.offloads_activations
     )
+    split = len(workload.weights.by_group) > 1 or messages_of(workload.trace).sent
+    return strategy.by_bucket and not (others or split)
 
 
 def _by_periods(job: Job, laps: Container[int] = ()) -> tuple[Run, list[Host]]:
@@ -111,7 +111,7 @@ def _by_periods(job: Job, laps: Container[int] = ()) -> tuple[Run, list[Host]]:
 
 
 def _period(job: Job) -> int:
-    """Micro-batches after which a schedule repeats."""
+    """Counts the micro-batches after which a schedule repeats."""
     pipeline = job.pipeline
     if pipeline.schedule == "dualpipe-v":
         return pipeline.ranks
@@ -189,27 +189,27 @@ def simulate_whole(job: Job) -> Run:
 
 
 def unrolled_job(job: Job) -> Job:
-    """The same job, with a trace that lists every block."""
+    """Gives the same job, with a trace that lists every block."""
     stages = tuple(stage.of(unrolled(stage.trace)) for stage in job.pipeline.stages)
     workload = stages[0] if stages else job.workload.of(unrolled(job.workload.trace))
     return replace(job, workload=workload, pipeline=structs.replace(job.pipeline, stages=stages))
 
 
 def timeline(job: Job) -> Run:
-    """A step to look at."""
+    """Gives a step to look at, with every block under its own name."""
     most = max(MOST_SHOWN // _period(job), 1) * _period(job)
     return simulate_whole(unrolled_job(job).with_batch(accumulation=min(job.batch.accumulation, most)))
 
 
 def is_costly(job: Job) -> bool:
-    """Whether one simulation takes so long that an answer should make do with few."""
+    """Tells whether one simulation takes so long that an answer should make do with few."""
     played = min(job.batch.accumulation, _WORTH_SHORTENING * _short_step(job)[0])
     return played * len(job.pipeline.stages) > _COSTLY_PASSES
 
 
 @uncollected()
 def peak_memory(job: Job) -> list[Memory]:
-    """Per GPU of the process, or in a pipeline per rank. Once gradients are there, micro-batches add nothing."""
+    """Gives it for each GPU of the process, or each rank of a pipeline. Later micro-batches add nothing."""
     job, count = _at_largest_input(job).with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
     if job.pipeline.ranks > 1:
         most = (2 if job.pipeline.schedule == "1f1b" else 3) * _period(job)
@@ -217,7 +217,7 @@ def peak_memory(job: Job) -> list[Memory]:
         if count > most and job.pipeline.schedule == "gpipe":  # which keeps them all until backward starts
             fewer, more = (_pipeline_peaks(job.with_batch(accumulation=n), n + 2) for n in (most, most + 1))
             grown = (own.extended(other, count - most) for own, other in zip(fewer, more, strict=True))
-            return [max(pair, key=lambda each: each.total) for pair in zip(peaks, grown, strict=True)]
+            return [max(pair, key=lambda peak: peak.total) for pair in zip(peaks, grown, strict=True)]
         return peaks
     depth = LEAST_DEPTH if job.strategy.by_block else math.inf
     if count > 1 and (job.strategy.reduces_each_batch or "gradients" not in job.strategy.shards):
@@ -226,23 +226,19 @@ def peak_memory(job: Job) -> list[Memory]:
     host = Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     # And a script's own DDP has its buckets there, though the trainers of language models leave it out.
-    wraps = job.precision.weights != "own" or (
-        isinstance(job.strategy, Ddp) and not job.workload.software.framework
-    )
-    rank = Rank(job, host) if wraps else rank_of(job, host)
+    own_ddp = isinstance(job.strategy, Ddp) and not job.workload.software.framework
+    rank = Rank(job, host) if own_ddp or job.precision.weights != "own" else rank_of(job, host)
     host.world.run(rank.step(job.actions()))
     idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
-    return [each.peak for each in host.ledgers] + [Memory()] * idle
+    return [ledger.peak for ledger in host.ledgers] + [Memory()] * idle
 
 
 def _at_largest_input(job: Job) -> Job:
     """Where a loop's inputs varied, its time is the mean one's, and its memory the largest one's."""
     workload, ratio = job.workload, job.workload.trace.largest_input_ratio
-    return (
-        job
-        if ratio == 1
-        else replace(job, workload=workload.of(workload.trace, workload.input_ratio * ratio))
-    )
+    if ratio == 1:
+        return job
+    return replace(job, workload=workload.of(workload.trace, workload.input_ratio * ratio))
 
 
 def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:

@@ -28,16 +28,13 @@ _Play = tuple[Sequence[Hook], Segment, Sequence[Hook]]
 
 
 def prices_of(calls: Calls, workload: Workload, paired: bool = True) -> tuple[Price, ...]:
-    """What each kind of collective inside the layers costs on this machine, in a pass that is `paired` or not."""
+    """Gives what each kind of collective inside the layers costs on this machine, in a pass that is `paired` or not."""
     job, experts = calls.job, calls.job.experts
 
     def price(message: Message) -> Price:
         per_batch, per_input = message.scale
-        size = (
-            message.bytes
-            * (job.batch.size / workload.trace.batch) ** per_batch
-            * workload.input_ratio**per_input
-        )
+        growth = (job.batch.size / workload.trace.batch) ** per_batch * workload.input_ratio**per_input
+        size = message.bytes * growth
         beside: Beside = ""
         if message.axis != "expert":
             traffic, loads = calls.traffic(message.op, size, job.mesh.placement(cast(Axis, message.axis)))
@@ -85,7 +82,7 @@ class Stage:
     def _hooked(
         self, backward: bool, once: bool, work: GradientWork, defers: bool, paired: bool
     ) -> list[_Play]:
-        """A pass's segments, cut only where it has hooks, each with those that come before and after it."""
+        """Gives a pass's segments, cut only where it has hooks, each with those that come before and after it."""
         before = _joined(self.before, self.before_first) if once and not backward else self.before
         after = _joined(self.after, self.after_last) if once and backward else self.after
         if self.gaps:
@@ -133,7 +130,7 @@ class Stage:
                 yield from hook(action) or ()
 
     def play_recorded(self, phase: str, share: float = 1.0) -> Process:
-        """What the trace itself recorded for the input copy or the optimizer."""
+        """Plays what the trace itself recorded for the input copy or the optimizer."""
         for segment in self.workload.segments(self.rank.job.device_batch):
             if segment.phase == phase:
                 yield from self.rank.device.play(self.rank.main, segment, share=share)
