@@ -63,7 +63,9 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
 def _explained(base: Setup, pinned: Scenario, warnings: list[str]) -> Solution:
     """Finds the speeds at which the baseline's own job takes what was measured."""
     job, loader, there = base.job, base.job.habits.loader, pinned.updated(gpu=pinned.baseline_gpu)
-    is_bare = job.habits.offload == "none" and not isinstance(job.strategy.alone(), Hooked)
+    is_bare = job.habits.offload == "none" and not (
+        job.strategy.runs_alone and isinstance(job.strategy, Hooked)
+    )
     if job.machine.gpus == 1 and is_bare:
         # One GPU pays none of these. Without them, scenarios that share a baseline share its cached solution.
         job = job.with_machine(constants=_NO_CONSTANTS, jitter=0.0, link=UNHINDERED, network=UNHINDERED)

@@ -91,6 +91,8 @@ class Device:
             self._launched.append((work, segment.launches, seconds))
             self._launches += segment.launches
         self._after_row[segment.last_row] = stream.mark
+        if thread.owed:
+            thread.pay()
         if self.synchronous and seconds:
             yield from thread.wait(work)
         if self._launches > LAUNCH_QUEUE_DEPTH:

@@ -38,6 +38,8 @@ class Thread:
 
     def __init__(self, world: World, name: str, factor: float = 1.0, after: Span | None = None) -> None:
         self.world, self.name, self.factor, self.last = world, name, factor, after or world.origin
+        self.owed: list[tuple[str, str, float]] = []
+        """It books these after its next segment's launches, or before its next collective's."""
 
     def spawn(self, name: str, stretch: float = 1.0) -> Thread:
         """Gives a thread that starts now and runs `stretch` times as slowly."""
@@ -59,6 +61,10 @@ class Thread:
         )
         world.spans.append(span)
         return span
+
+    def pay(self) -> None:
+        while self.owed:
+            self.book(*self.owed.pop())
 
     def wait(self, *spans: Span) -> Process:
         env = self.world.env

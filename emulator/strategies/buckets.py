@@ -28,6 +28,7 @@ class Bucket(Struct, frozen=True, eq=False):
     """This is the first row that reads one of its weights."""
     parts: tuple[tuple[Bucket, int], ...] = ()
     """If it is merged, these are the kinds of bucket that it stands for, each with its count."""
+    count: int = 1
 
     @classmethod
     def of(cls, weights: Sequence[Weight], earliest: int = 0) -> Bucket:
@@ -64,4 +65,6 @@ def _as_one(buckets: list[Bucket], before: Bucket) -> Bucket:
     kinds, counts = {bucket.names: bucket for bucket in buckets}, Counter(bucket.names for bucket in buckets)
     size = sum((bucket.size for bucket in buckets), Size(0.0, 0.0))
     parts = tuple((kinds[names], count) for names, count in counts.items())
-    return Bucket((), size, sum(bucket.tensors for bucket in buckets), before.ready, before.needed, parts)
+    return Bucket(
+        (), size, sum(bucket.tensors for bucket in buckets), before.ready, before.needed, parts, len(buckets)
+    )

@@ -140,9 +140,8 @@ class Reducer(DistributedHooks):
     def allreduce(self, bucket: Bucket, action: Action) -> None:
         reduction = self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
-            kernels = 2 * (sum(count for _, count in bucket.parts) or 1)
             moved = 2 * (bucket.bytes + bucket.size.stored_as(reduction))
-            self.rank.stream_kernel("allreduce", "cast", moved, kernels)
+            self.rank.stream_kernel("allreduce", "cast", moved, 2 * bucket.count)
         self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.size.stored_as(reduction))
         self.sent.append(self.replicas.queue.mark)
 

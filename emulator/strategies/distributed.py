@@ -37,38 +37,30 @@ class ProcessGroup:
         self, rank: Calls, placement: Placement, options: Distributed, name: str = "collectives"
     ) -> None:
         self.rank, self.placement, self.options, self.queue = rank, placement, options, rank.host.queue(name)
-        self._unbooked = 0
-        """The launches of merged buckets, which the host pays for with the next collective."""
 
     def start(self, phase: str, op: str, size: float, after: Mark = ()) -> None:
         if self.placement.ranks == 1:
             return
-        if self._unbooked:
-            self.rank.main.book(phase, f"launch {op}", self._unbooked * self.rank.collective_launch)
-            self._unbooked = 0
         self.rank.collective(phase, op, size, self.placement, self.queue, after)
         if not self.options.overlap:
             self.rank.device.main.wait(*self.queue.mark)
 
     def send(self, phase: str, op: str, bucket: Bucket, size_of: Callable[[Bucket], float]) -> None:
-        """Starts a bucket's collective. A merged one follows the one before it at once, at its parts' mean slowdown."""
+        """Starts a bucket's collective. A merged one follows the one before it, at its parts' mean slowdown."""
         if not bucket.parts or self.placement.ranks == 1:
-            self.start(phase, op, size_of(bucket))
-            return
-        main, seconds, lost = self.rank.device.main, defaultdict[str, float](float), 0.0
+            return self.start(phase, op, size_of(bucket))
+        rank, main, seconds, lost = self.rank, self.rank.device.main, defaultdict[str, float](float), 0.0
         for part, count in bucket.parts:
-            resource, own, (*_, (multiprocessors, slowdown)) = self.rank.priced(
-                phase, op, size_of(part), self.placement
-            )
+            resource, own, (*_, (_, slowdown)) = rank.priced(phase, op, size_of(part), self.placement)
             seconds[resource] += count * own
             lost += count * own * slowdown
-            self._unbooked += count
+        rank.main.owed.append((phase, f"launch {op}", bucket.count * rank.collective_launch))
         after, total = () if self.options.overlap else main.mark, sum(seconds.values())
-        claims = ((multiprocessors, lost / total),)
+        claims = ((rank.device.multiprocessors, lost / total),)
         for resource, own in seconds.items():
-            work = self.queue.run(phase, resource, op, own, after, claims, size_of(bucket) * own / total)
+            self.queue.run(phase, resource, op, own, after, claims, size_of(bucket) * own / total)
         if not self.options.overlap:
-            main.wait(work)
+            main.wait(*self.queue.mark)
 
     def wait(self, mark: Mark = ()) -> Waits:
         """Waits as Work.wait() does, by default for all that was started. Under gloo, the host waits too."""

@@ -159,6 +159,7 @@ class Calls:
         """Queues a collective behind `after`, by default behind the compute queued so far."""
         if self.host.memory_only:
             return
+        self.main.pay()
         launch = self.main.book(phase, f"launch {op}", self.collective_launch)
         resource, seconds, claims = self.priced(phase, op, size, group)
         queue.run(phase, resource, op, seconds, (launch, *(after or self.device.main.mark)), claims, size)

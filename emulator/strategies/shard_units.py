@@ -129,7 +129,9 @@ def shard_units(
         )
         for path, weights in alike.items()
     }
-    root, *every = (Unit(*sizes[module[0]], *module) for module in modules)
+    root, *every = (
+        Unit(*sizes[path], path, held, forward, backward) for path, held, forward, backward in modules
+    )
     wrapped = [unit for unit in every if not any(unit.forward[0] in gap.rows for gap in gaps)]
     wrapped.sort(key=lambda unit: (unit.forward[0], len(unit.path)))
     ended = [*sorted(wrapped, key=lambda unit: (unit.forward[1], -len(unit.path))), root]

@@ -12,6 +12,7 @@ from functools import partial
 import simpy
 from msgspec import structs
 
+from emulator.costs.kernels import KERNEL
 from emulator.costs.split import messages_of
 from emulator.sim.device import QUEUE_FULL
 from emulator.sim.ledger import Memory
@@ -84,13 +85,14 @@ def _play(job: Job, laps: Container[int] = (), depth: float = math.inf) -> tuple
 
 
 def _merges_buckets(job: Job) -> bool:
-    """Tells whether the buckets have the links to themselves, and slow all of a pass's kernels alike."""
+    """Tells whether only its buckets cut the blocks' passes, and whether they have the links to themselves."""
     strategy, workload = job.strategy, job.workload
-    others = (
+    hooks = (
         strategy.is_hybrid or getattr(strategy, "sync_batchnorm", False) or job.habits.offloads_activations
     )
     split = len(workload.weights.by_group) > 1 or messages_of(workload.trace).sent
-    return strategy.by_bucket and not (others or split)
+    waits = workload.trace.measurements or KERNEL["sync"] in workload.table.kernel[workload.rows.copies > 1]
+    return strategy.by_bucket and not (hooks or split or waits)
 
 
 def _by_periods(job: Job, laps: Container[int] = ()) -> tuple[Run, list[Host]]:

@@ -114,8 +114,54 @@ def test_unlike_blocks(fields):
     assert_as_unrolled(job_of(**fields, gpu="h100", gpus=8))
 
 
-def test_a_deeper_model_takes_no_more_events():
-    assert len(simulate(decoder(layers=16)).spans) == len(simulate(decoder(layers=160)).spans)
+BUCKETED = [
+    {"strategy": "ddp"},
+    {"strategy": "ddp", "find_unused": False, "bucket_view": True, "gpus": 16, "network": "eth-100g"},
+    {
+        "strategy": "ddp",
+        "find_unused": False,
+        "bucket_mb": 10,
+        "precision": "amp",
+    },
+    {"strategy": "ddp", "overlap": False},
+    {"strategy": "ddp", "backend": "gloo"},
+    {"strategy": "zero1", "find_unused": False},
+    {"framework": "megatron", "strategy": "ddp", "overlap": True},
+    {"framework": "megatron", "strategy": "zero1", "overlap": True, "gpus": 32, "network": "ib-8x200g"},
+]
+
+
+@pytest.mark.parametrize("fields", BUCKETED, ids=lambda fields: " ".join(map(str, fields.values())))
+def test_merged_buckets_whether_the_gpu_the_links_or_the_host_sets_the_pace(fields):
+    rng = random.Random(str(fields))
+    job = decoder(layers=rng.choice([20, 27]), seq_len=rng.choice([1024, 4096]), **fields)
+    if fields.get("precision") == "amp" or "overlap" in fields:  # as DDP's fp16_compress_hook does
+        job = job.with_precision(reduction="fp16")
+    speeds = ({"host": 10 ** rng.uniform(-1, 1), "links": 10 ** rng.uniform(-1, 1.5)} for _ in range(6))
+    assert min([assert_as_unrolled(job.slowed(**factors)) for factors in speeds]) < 0.5
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, BUCKETED[0], BUCKETED[5], BUCKETED[6] | {"strategy": "zero1"}], ids=str
+)
+def test_a_deeper_model_takes_no_more_events(fields):
+    shallow, deep = (simulate(decoder(4096, layers=layers, **fields)) for layers in (16, 160))
+    assert len(shallow.spans) == len(deep.spans)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe-v"])
+def test_a_pipeline_on_a_slow_network_plays_on_until_its_pace_has_settled(schedule, seed):
+    choose = random.Random(f"{schedule} {seed}").choice
+    sizes = {"hidden": choose([512, 2048]), "seq_len": choose([256, 2048, 8192]), "link": "pcie4"}
+    split = {"pp": 4, "pp_schedule": schedule, "framework": "torchtitan", "gpus": 32, "network": "eth-100g"}
+    job = decoder(**sizes | split, accumulation=64).slowed(host=choose([0.5, 1, 3]))
+    assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_the_last_micro_batch_of_offloaded_zero3_is_not_taken_for_the_others(offload):
+    assert_as_unrolled(decoder(framework="deepspeed", strategy="zero3", offload=offload, accumulation=12))
 
 
 def test_a_timeline_shows_every_block_under_its_own_name():
