@@ -107,7 +107,9 @@ class Zero1(Ddp, frozen=True):
 class Reducer(DistributedHooks):
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)
-        self.options, self.buckets = options, self.played(options.buckets(weights))
+        self.options, self.buckets = options, options.buckets(weights)
+        if self.job.precision.reduction == "own":  # otherwise each bucket's cast runs among backward's kernels
+            self.buckets = self.played(self.buckets)
         self.sent: list[Mark] = []
         for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():
             stage.after_last[bucket.ready].append(partial(self.allreduce, bucket))
@@ -141,7 +143,7 @@ class Reducer(DistributedHooks):
         reduction = self.job.precision.reduction
         if reduction != "own":  # fp16_compress_hook casts on the way in and on the way out
             moved = 2 * (bucket.bytes + bucket.size.stored_as(reduction))
-            self.rank.stream_kernel("allreduce", "cast", moved, 2 * bucket.count)
+            self.rank.stream_kernel("allreduce", "cast", moved, 2)
         self.replicas.send("allreduce", "allreduce", bucket, lambda part: part.size.stored_as(reduction))
         self.sent.append(self.replicas.queue.mark)
 

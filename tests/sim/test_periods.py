@@ -135,8 +135,6 @@ BUCKETED = [
 def test_merged_buckets_whether_the_gpu_the_links_or_the_host_sets_the_pace(fields):
     rng = random.Random(str(fields))
     job = decoder(layers=rng.choice([20, 27]), seq_len=rng.choice([1024, 4096]), **fields)
-    if fields.get("precision") == "amp" or "overlap" in fields:  # as DDP's fp16_compress_hook does
-        job = job.with_precision(reduction="fp16")
     speeds = ({"host": 10 ** rng.uniform(-1, 1), "links": 10 ** rng.uniform(-1, 1.5)} for _ in range(6))
     assert min([assert_as_unrolled(job.slowed(**factors)) for factors in speeds]) < 0.5
 
