@@ -10,7 +10,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -48,14 +48,20 @@ class Lap(Struct):
         return cls(world.step, world.spans, len(world.spans), thread.last, queued)
 
 
-def has_settled(run: Run, laps: Sequence[Sequence[Lap]]) -> bool:
-    """Tells whether the last period of micro-batches shows the lasting pace. Each process has two laps or three.
+def last_period(laps: Sequence[Lap]) -> float:
+    return round(laps[-1].end - laps[-2].end, 9)
 
-    It does not if the period before it was different, or if a host that matters has another pace.
+
+def has_settled(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap]]) -> bool:
+    """Tells whether one process's last period of micro-batches is the lasting pace. Each has two laps or three.
+
+    It is not if the period before it was different, if another process is slower, or if a host that matters differs.
     """
-    paces = [max(own[index].end - own[index - 1].end for own in laps) for index in range(1, len(laps[0]))]
-    host_pace = max(own[-1].host.end - own[-2].host.end for own in laps)
-    if host_pace > paces[-1] or _waits_for_host(run, laps[0][-2].end, laps[0][-1].end):
+    paces = [later.end - earlier.end for earlier, later in pairwise(pacer)] + [
+        max(map(last_period, everyone))
+    ]
+    host_pace = max(laps[-1].host.end - laps[-2].host.end for laps in everyone)
+    if host_pace > paces[-1] or _waits_for_host(run, pacer[-2].end, pacer[-1].end):
         paces.append(host_pace)
     return max(paces) <= min(paces) * (1 + _SETTLED)
 
@@ -70,14 +76,6 @@ def _waits_for_host(run: Run, begin: float, end: float) -> bool:
             if start < end and stop > begin and stop > start
         ]
     )
-
-
-def repeat_period(run: Run, laps: Sequence[Sequence[Lap]], times: float) -> None:
-    """Repeats what each process issued between its last two laps. The first of the slowest sets the pace."""
-    periods = [(own[-2].end, own[-1].end) for own in laps]
-    longest = max(end - start for start, end in periods)
-    start, end = next((start, end) for start, end in periods if end - start >= longest * (1 - _SAME))
-    run.repeat(start, end, chain(*(own[-1].spans[own[-2].issued : own[-1].issued] for own in laps)), times)
 
 
 def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import simpy
 from msgspec import structs
 
-from emulator.costs.kernels import KERNEL
+from emulator.costs.kernels import KERNEL, Floats
 from emulator.costs.split import messages_of
 from emulator.sim.device import QUEUE_FULL
 from emulator.sim.ledger import Memory
-from emulator.sim.periods import Lap, has_settled, repeat_blocks, repeat_period
+from emulator.sim.periods import has_settled, last_period, repeat_blocks
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
@@ -126,68 +127,75 @@ def _starts_afresh(job: Job) -> bool:
     return job.habits.checks_loss and job.habits.offload != "all" and job.batch.passes == 1
 
 
-def _short_step(job: Job) -> tuple[int, int]:
-    """Gives the micro-batches to play of a long step, and how many of them come after its last steady period."""
-    pipeline, period, habits = job.pipeline, _period(job), job.habits
-    if pipeline.ranks > 1:
-        # So many have yet to come back to the first rank when it runs its last forward.
-        cooling = {"1f1b": period, "gpipe": period, "zero-bubble": period + 1}.get(
-            pipeline.schedule, 2 * period
-        )
-        rounds = 4 if len(pipeline.stages) <= _LONG_PIPELINE else 2 if cooling == period else 3
-        return rounds * period, cooling - 1
-    if not job.strategy.reduces_each_batch or habits.offload != "none":
-        return 3, 1
-    # The first is like the others too, if the step before has left nothing behind.
+def _cooling(job: Job) -> int:
+    """Counts the micro-batches that come after a step's last steady period."""
+    if job.pipeline.ranks == 1:
+        return int(not job.strategy.reduces_each_batch or job.habits.offload != "none")
+    # They have yet to come back to the first rank when it runs its last forward.
+    period, schedule = _period(job), job.pipeline.schedule
+    return {"1f1b": period - 1, "gpipe": period - 1, "zero-bubble": period}.get(schedule, 2 * period - 1)
+
+
+def _fewest(job: Job) -> int:
+    """Counts the micro-batches of the shortest step that has a steady period."""
+    period, habits = _period(job), job.habits
+    if job.pipeline.ranks > 1:
+        return period * (4 if len(job.pipeline.stages) <= _LONG_PIPELINE else 2 + _cooling(job) // period)
+    # The first is like the others if each one reduces, and the step before has left nothing behind.
     clean = _starts_afresh(job) and habits.sync != "none" and habits.zero_grad == "none"
-    return (1 if clean and as_run(job).strategy.reduces_each_batch else 2), 0
+    return 1 if clean and not _cooling(job) and as_run(job).strategy.reduces_each_batch else 2 + _cooling(job)
 
 
 @uncollected()
 def simulate(job: Job) -> Run:
     """Gives one steady-state step. Of many micro-batches, only enough are played for their period to show."""
-    count, period, (fewest, after), loader = (
-        job.batch.accumulation,
-        _period(job),
-        _short_step(job),
-        job.habits.loader,
-    )
-    floor = count * loader.period_seconds(job.batch.size) if loader and loader.workers else 0.0
-    short = (
-        job.with_habits(loader=None) if floor else job
-    )  # workers run beside the step, so they only set a floor
-    # GPipe runs all its forwards first, so they have a period of their own.
-    kinds = ("forward", "backward") if job.pipeline.schedule == "gpipe" else ("backward",)
+    fewest, margin = _fewest(job), 1 if _starts_afresh(job) else _WORTH_SHORTENING
     for played in (fewest, 2 * fewest, 4 * fewest):
-        if count <= played * (1 if _starts_afresh(job) else _WORTH_SHORTENING):
-            break
-        last = played - after - 1
-        ends = [last - 2 * period] * (last >= 2 * period) + [last - period, last]
-        run, hosts = _by_periods(short.with_batch(accumulation=played), ends)
-        laps = [[[host.laps[run.number, kind, end] for end in ends] for host in hosts] for kind in kinds]
-        enough = played == 4 * fewest or played * len(job.pipeline.stages) > _COSTLY_PASSES
-        if enough or all(has_settled(run, own) for own in laps):
-            _complete(run, hosts, laps, (count - played) / period)
-            run.loader_seconds = max(floor - run.step_seconds, 0.0)
+        last_try = played == 4 * fewest or played * len(job.pipeline.stages) > _COSTLY_PASSES
+        if job.batch.accumulation > played * margin and (run := _from_short_step(job, played, last_try)):
             return run
-    return _complete(*_by_periods(job))
+    return _with_bubble(*_by_periods(job))
 
 
-def _complete(run: Run, hosts: list[Host], periods: Sequence[list[list[Lap]]] = (), times: float = 0) -> Run:
-    """Adds so many of each period, which has each rank's laps, and then works out the pipeline's bubble."""
-    busy = [host.busy_seconds(run.begin, run.last.end) for host in hosts]
-    for laps in periods:
-        repeat_period(run, laps, times)
-        for rank, (*_, first, second) in enumerate(laps):
-            busy[rank] += times * hosts[rank].busy_seconds(first.end, second.end)
-    run.bubble_seconds = run.step_seconds - max(busy) if len(hosts) > 1 else 0.0
+def _from_short_step(job: Job, played: int, last_try: bool) -> Run | None:
+    """Repeats the last period of a step of `played` micro-batches, if its pace has settled."""
+    count, period, loader = job.batch.accumulation, _period(job), job.habits.loader
+    # A loader's workers run beside the step, so they can only set a floor.
+    floor = count * loader.period_seconds(job.batch.size) if loader and loader.workers else 0.0
+    short, last = job.with_habits(loader=None) if floor else job, played - _cooling(job) - 1
+    ends = [last - 2 * period] * (last >= 2 * period) + [last - period, last]
+    run, hosts = _by_periods(short.with_batch(accumulation=played), ends)
+    times, added, gpipe = (count - played) / period, np.zeros(len(hosts)), job.pipeline.schedule == "gpipe"
+    # GPipe's forwards have a period of their own, and no rank waits for a later one, so the slowest sets the pace.
+    for kind in ("forward", "backward") if gpipe else ("backward",):
+        everyone = [[host.laps[run.number, kind, end] for end in ends] for host in hosts]
+        pacer = max(everyone, key=last_period) if gpipe else everyone[0]
+        if not (last_try or has_settled(run, pacer, everyone)):
+            return None
+        issued = [
+            span for *_, first, second in everyone for span in first.spans[first.issued : second.issued]
+        ]
+        run.repeat(pacer[-2].end, pacer[-1].end, issued, times)
+        added += [
+            host.busy_seconds(laps[-2].end, laps[-1].end) for host, laps in zip(hosts, everyone, strict=True)
+        ]
+    _with_bubble(run, hosts, times * added)
+    run.loader_seconds = max(floor - run.step_seconds, 0.0)
+    return run
+
+
+def _with_bubble(run: Run, hosts: list[Host], unplayed: Floats | float = 0.0) -> Run:
+    """Notes how long a pipeline's busiest rank is idle. Each is busy for `unplayed` longer than it was played."""
+    if len(hosts) > 1:
+        busy = np.array([host.busy_seconds(run.begin, run.last.end) for host in hosts]) + unplayed
+        run.bubble_seconds = run.step_seconds - float(busy.max())
     return run
 
 
 @uncollected()
 def simulate_whole(job: Job) -> Run:
     """Gives one steady-state step, with every micro-batch, block and bucket played."""
-    return _complete(*_play(job))
+    return _with_bubble(*_play(job))
 
 
 def unrolled_job(job: Job) -> Job:
@@ -205,7 +213,7 @@ def timeline(job: Job) -> Run:
 
 def is_costly(job: Job) -> bool:
     """Tells whether one simulation takes so long that an answer should make do with few."""
-    played = min(job.batch.accumulation, _WORTH_SHORTENING * _short_step(job)[0])
+    played = min(job.batch.accumulation, _WORTH_SHORTENING * _fewest(job))
     return played * len(job.pipeline.stages) > _COSTLY_PASSES
 
 
