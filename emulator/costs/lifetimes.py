@@ -84,7 +84,5 @@ def saved_tensors(table: Table) -> Indices:
 def distinct_convolutions(table: Table) -> int:
     """Tells how many convolution plans a new input shape makes the engine create."""
     flops, moved, _ = table.sizes(1.0, 1.0)
-    calls = np.column_stack([flops, moved, table.backward])
-    return len(
-        set(map(tuple, calls[np.isin(table.kernel, [KERNEL[name] for name in CONVOLUTIONS])].tolist()))
-    )
+    kinds, calls = [KERNEL[name] for name in CONVOLUTIONS], np.column_stack([flops, moved, table.backward])
+    return len(set(map(tuple, calls[np.isin(table.kernel, kinds)].tolist())))

@@ -40,9 +40,8 @@ class Rows:
         if nested or (repeats and any(primitive.waits for primitive in given.primitives)):
             self.trace = unrolled(given)
         else:
-            self.trace = regrouped(
-                given, {path: (1, n - 2, 1) if n > 2 else (1, 1) for path, n in repeats.items()}
-            )
+            groups = {path: (1, count - 2, 1) if count > 2 else (1, 1) for path, count in repeats.items()}
+            self.trace = regrouped(given, groups)
         repeats = repeats_of(self.trace)
         self.blocks = [Block(repeats[path], spans) for path, spans in spans_of(self.trace, repeats).items()]
         listed = np.arange(len(self.trace.primitives))
@@ -89,10 +88,8 @@ def gaps_of(rows: Rows, depth: float) -> tuple[Gap, ...]:
             edges = sorted(rows.at(span.start, copy) for copy in (before, before + skipped - 1))
             gap = range(edges[0], edges[1] + len(span))
             first, last = rows.extent(span.start, span.stop - 1)
-            ends = (
-                *range(first - 1, gap.start, len(span)),
-                *range(gap.stop - 1 + len(span), last + 1, len(span)),
-            )
+            size = len(span)
+            ends = (*range(first - 1, gap.start, size), *range(gap.stop - 1 + size, last + 1, size))
             gaps.append(Gap(gap, skipped, ends))
     return tuple(gaps)
 

@@ -75,32 +75,26 @@ def _natural_cuts(rows: Rows) -> frozenset[int]:
     """Gives the rows that must start a segment."""
     table, cuts, previous = table_of(rows.trace), set[int](), None
     for row, (primitive, phase) in enumerate(zip(rows.trace.primitives, table.phases, strict=True)):
-        if previous != (previous := (phase, primitive.stream)) or (
-            primitive.waits and primitive.kind != "sync"
-        ):
+        kind, waits, place = primitive.kind, primitive.waits, (phase, primitive.stream)
+        alone = primitive.owner == "loader" or primitive.name.startswith(UNEXPLAINED) or _exchanges(primitive)
+        if alone or place != previous or (waits and kind != "sync"):
             cuts.add(row)
-        if (
-            _recorded_collective(primitive)
-            or primitive.owner == "loader"
-            or primitive.name.startswith(UNEXPLAINED)
-        ):
-            cuts.update((row, row + 1))
-        if primitive.kind == "sync":
+        if alone or kind == "sync":
             cuts.add(row + 1)
-        if primitive.waits:
-            cuts.update(waited + 1 for waited in table.rows_of(primitive.waits))
+        if waits:
+            cuts.update(waited + 1 for waited in table.rows_of(waits))
+        previous = place
     return frozenset((*np.flatnonzero(np.isin(rows.order, list(cuts))).tolist(), len(rows.order)))
 
 
 def cut_segments(rows: Rows, host: Floats, device: Floats, after: Iterable[int]) -> tuple[Segment, ...]:
     """Cuts the step with these times wherever it must be cut, and after each row in `after`."""
     table, segments = table_of(rows.trace), []
-    launched, ended, launches = (
-        np.append(0.0, own).cumsum() for own in (host, device, table.launches[rows.order])
-    )
+    counts = table.launches[rows.order]
+    launched, ended, launches = (np.append(0.0, own).cumsum() for own in (host, device, counts))
     for start, stop in pairwise(sorted(_natural_cuts(rows).union(row + 1 for row in after))):
         primitives, phase = rows.primitives[start:stop], table.phases[rows.order.item(start)]
-        first, last, exchanges = primitives[0], primitives[-1], _recorded_collective(primitives[0])
+        first, last, exchanges = primitives[0], primitives[-1], _exchanges(primitives[0])
         resource = "link" if exchanges or first.phase == "load" else "compute"
         segment = Segment(
             phase,
@@ -124,5 +118,6 @@ def cut_segments(rows: Rows, host: Floats, device: Floats, after: Iterable[int])
     return tuple(segments)
 
 
-def _recorded_collective(primitive: Primitive) -> bool:
+def _exchanges(primitive: Primitive) -> bool:
+    """Tells whether it is a recorded collective, and not one that splitting added."""
     return primitive.kind == "collective" and not (primitive.collective and primitive.collective.axis)

@@ -13,6 +13,7 @@ from emulator.costs.routines import is_derivative, places_its_operand, prelude_o
 from emulator.trace.schema import DTYPE_BYTES, Primitive, Tensor, Trace
 
 _USUAL_HEAD_WIDTH, _USUAL_CHANNELS, _USUAL_ROW = 64, 256, 1024
+_NO_KERNEL = ("view", "accumulate")
 _UNKNOWN = -1
 """Stands for a tensor that the trace does not name."""
 
@@ -48,11 +49,7 @@ class Shapes:
         self._trace, self._elements = trace, elements
         self._width, self._channels_last = width.astype(np.intp), channels_last
         self._by_id = {primitive.id: primitive for primitive in trace.primitives}
-        rows = [
-            row
-            for row, primitive in enumerate(trace.primitives)
-            if primitive.kind not in ("view", "accumulate")
-        ]
+        rows = np.flatnonzero([primitive.kind not in _NO_KERNEL for primitive in trace.primitives]).tolist()
         shapes = [self._shape(trace.primitives[row], channels_last.item(row)) for row in rows]
         table = np.tile(np.array(structs.astuple(_Shape()), dtype=np.float64), (len(width), 1))
         values = np.fromiter(chain.from_iterable(map(structs.astuple, shapes)), np.float64)
@@ -81,12 +78,10 @@ class Shapes:
         # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
         products = np.maximum(flops / 2 / np.where(attention, np.where(backward, 5, 2), 1), 1)
         side = np.where(matmul, products / np.maximum(left, right), columns["side"])
-        summed = np.where(
-            matmul | attention, products / result, largest / np.where(np.isnan(side), result, side)
-        )
-        depth = np.where(
-            np.isnan(columns["depth"]), summed, columns["depth"] * input_ratio ** columns["depth_exponent"]
-        )
+        across = np.where(np.isnan(side), result, side)
+        summed = np.where(matmul | attention, products / result, largest / across)
+        grown = columns["depth"] * input_ratio ** columns["depth_exponent"]
+        depth = np.where(np.isnan(grown), summed, grown)
         # A kernel whose tensors are unknown is taken for a large, square one.
         square = np.where(flops > 0, np.cbrt(products), _USUAL_ROW)
         return Kernels(
@@ -129,23 +124,17 @@ class Shapes:
         shape.backward = is_derivative(primitive)
         if kind == "matmul" and reads and primitive.writes:
             shape.left, shape.right = reads[0], reads[:2][-1]
-            shape.alignment = _alignment(
-                primitive.flops, [tensors[shape.left], tensors[shape.right], tensors[result]]
-            )
+            operands = [tensors[index] for index in (shape.left, shape.right, result)]
+            shape.alignment = _alignment(primitive.flops, operands)
         elif kind == "attention":
             forward = self._by_id.get(-1 if primitive.partner is None else primitive.partner, primitive)
             shape.result = forward.writes[0] if forward.writes else _UNKNOWN
             shape.side = _head_width([tensors[index] for index in forward.writes])
-            shape.masked, shape.dropout = (
-                primitive.masked or forward.masked,
-                primitive.dropout or forward.dropout,
-            )
+            shape.masked = primitive.masked or forward.masked
+            shape.dropout = primitive.dropout or forward.dropout
         elif convolution := primitive.convolution:
-            shape.taps, shape.stride, shape.groups = (
-                math.prod(convolution.kernel),
-                convolution.stride,
-                convolution.groups,
-            )
+            shape.taps = math.prod(convolution.kernel)
+            shape.stride, shape.groups = convolution.stride, convolution.groups
             into, out = convolution.in_channels / shape.groups, convolution.out_channels / shape.groups
             shape.depth, shape.side = (out, into) if routine.endswith("_data") else (into, out)
             shape.alignment = math.gcd(VECTOR_BYTES, *(_plane_bytes(tensors[index]) for index in reads[:1]))
@@ -156,22 +145,16 @@ class Shapes:
             shape.side = max((vector.elements for vector in vectors), default=_USUAL_CHANNELS)
         elif kind in ("softmax", "normalization") and result != _UNKNOWN and tensors[result].shape:
             # Only attention's scores have rows that grow with the input.
-            shape.depth, shape.depth_exponent = (
-                tensors[result].shape[-1],
-                max(tensors[result].scale[1] - 1, 0),
-            )
+            rows = tensors[result]
+            shape.depth, shape.depth_exponent = rows.shape[-1], max(rows.scale[1] - 1, 0)
         return shape
 
 
 def _alignment(flops: float, tensors: list[Tensor]) -> float:
     """A tensor's last dimension is the length of its rows, if it is one of the matmul's sides and not a view's."""
     sides = {round(flops / 2 / tensor.elements) for tensor in tensors if tensor.elements}
-    rows = [
-        tensor.shape[-1] * DTYPE_BYTES[tensor.dtype]
-        for tensor in tensors
-        if tensor.shape and tensor.shape[-1] in sides and tensor.shape[-1] > 1
-    ]
-    return math.gcd(VECTOR_BYTES, *rows)
+    aligned = [tensor for tensor in tensors if tensor.shape and tensor.shape[-1] in sides - {0, 1}]
+    return math.gcd(VECTOR_BYTES, *(tensor.shape[-1] * DTYPE_BYTES[tensor.dtype] for tensor in aligned))
 
 
 def _plane_bytes(images: Tensor) -> int:

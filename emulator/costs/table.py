@@ -24,6 +24,7 @@ ROLE = {name: index for index, name in enumerate(get_args(Role))}
 ARITHMETIC = frozenset({"convolution", "matmul", "attention", "recurrent"})
 CUDNN = frozenset({"convolution", "recurrent"})
 HOST_ONLY = frozenset({"view", "accumulate", "sync"})
+_USUAL_WIDTH = {"fp32": 4.0, "tf32": 4.0, "fp64": 8.0}
 TRANSPOSE = "cudnn::nchwToNhwc"
 """The reorder that is listed just before a convolution whose tensors are not in the tensor cores' layout."""
 
@@ -65,18 +66,12 @@ class Table:
         self.row_of = {primitive.id: row for row, primitive in enumerate(primitives)}
         self.kernel = np.array([KERNEL[kernel_of(primitive)] for primitive in primitives], dtype=np.intp)
         self.launches = _floats([0 if row.kind in HOST_ONLY else row.launches for row in primitives])
-        self.module_calls, self.time_scale = (
-            _column(primitives, "module_calls"),
-            _column(primitives, "time_scale"),
-        )
+        self.module_calls = _column(primitives, "module_calls")
+        self.time_scale = _column(primitives, "time_scale")
         self.backward = np.array([primitive.phase == "backward" for primitive in primitives])
         self.repeats, self.phases = _repeats(trace), _phases(trace)
-        self.host_seconds = _floats(
-            [row.host_seconds[0] if row.host_seconds else np.nan for row in primitives]
-        )
-        self.device_seconds = _floats(
-            [row.device_seconds[0] if row.device_seconds else np.nan for row in primitives]
-        )
+        self.host_seconds = _floats((row.host_seconds or (np.nan,))[0] for row in primitives)
+        self.device_seconds = _floats((row.device_seconds or (np.nan,))[0] for row in primitives)
         self.gil_share = _column(primitives, "gil_share")
         self.transposes = np.flatnonzero([primitive.name == TRANSPOSE for primitive in primitives[:-1]])
         self._flops, self._elements = _column(primitives, "flops"), _column(primitives, "elements")
@@ -95,16 +90,11 @@ class Table:
         rows, starts = np.unique(self.touch_row[floating], return_index=True)
         operands = self.touch_tensor[floating]
         arithmetic = np.array([primitive.kind in ARITHMETIC for primitive in primitives], dtype=bool)[rows]
-        self.width = np.full(
-            self.rows, {"fp32": 4.0, "tf32": 4.0, "fp64": 8.0}.get(trace.precision or "fp32", 2.0)
-        )
-        self.width[rows] = np.where(
-            arithmetic, np.minimum.reduceat(widths[operands], starts), widths[operands[starts]]
-        )
+        self.width = np.full(self.rows, _USUAL_WIDTH.get(trace.precision or "fp32", 2.0))
+        first, narrowest = operands[starts], np.minimum.reduceat(widths[operands], starts)
+        self.width[rows] = np.where(arithmetic, narrowest, widths[first])
         self.channels_last = np.zeros(self.rows, dtype=bool)
-        self.channels_last[rows] = [
-            tensors[first].layout != "contiguous" for first in operands[starts].tolist()
-        ]
+        self.channels_last[rows] = [tensors[index].layout != "contiguous" for index in first.tolist()]
         self.sizes = lru_cache(maxsize=32)(self._sizes)
 
     @cached_property

@@ -7,10 +7,8 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Literal
 
-import numpy as np
 from msgspec import Struct
 
-from emulator.costs.kernels import Floats
 from emulator.costs.rows import Rows
 from emulator.trace.schema import DTYPE_BYTES, Dtype, Parameter
 
@@ -79,39 +77,22 @@ class Weights:
         """Gives the trained ones in the order in which backward completes their gradients."""
         return sorted(self.trained, key=lambda weight: weight.ready or 0)
 
-    @cached_property
-    def gradients(self) -> tuple[list[int], Floats]:
-        """Gives the row that completes each gradient, and its bytes."""
-        return [weight.ready or 0 for weight in self.trained], np.array(
-            [weight.bytes for weight in self.trained]
-        )
-
 
 @lru_cache(maxsize=512)
 def weights_of(rows: Rows, parameter_ratio: float) -> Weights:
     """Lists them in registration order, for every copy of a block. `parameter_ratio` scales the parameters' bytes."""
     trace, listed = rows.trace, list(enumerate(rows.trace.primitives))
-    accumulations = [(row, primitive) for row, primitive in listed if primitive.kind == "accumulate"]
-    ready: dict[int | None, int] = {
-        tensor: row for row, primitive in accumulations for tensor in primitive.writes
-    }
+    sums = [(row, primitive) for row, primitive in listed if primitive.kind == "accumulate"]
+    ready = {tensor: row for row, primitive in sums for tensor in primitive.writes}
     needed = {tensor: row for row, primitive in reversed(listed) for tensor in primitive.reads}
 
     def copies(parameter: Parameter, ratio: float, count: int) -> Iterator[Weight]:
-        tensor, row = trace.tensors[parameter.tensor], ready.get(parameter.gradient)
-        size, length, first_read = (
-            tensor.bytes * ratio,
-            (*tensor.shape, 1)[0],
-            needed.get(parameter.tensor, -1),
-        )
+        tensor, read = trace.tensors[parameter.tensor], needed.get(parameter.tensor, -1)
+        row = None if parameter.gradient is None else ready.get(parameter.gradient)
+        common = parameter.name, tensor.bytes * ratio, tensor.dtype, (*tensor.shape, 1)[0]
         for copy in range(count):
-            complete, flags = (
-                None if row is None else rows.at(row, copy),
-                (parameter.expert, parameter.unused),
-            )
-            yield Weight(
-                parameter.name, size, tensor.dtype, length, complete, *flags, rows.at(first_read, copy), copy
-            )
+            complete = None if row is None else rows.at(row, copy)
+            yield Weight(*common, complete, parameter.expert, parameter.unused, rows.at(read, copy), copy)
 
     def weights(parameters: Sequence[Parameter], ratio: float) -> Iterator[Weight]:
         for count, run in groupby(parameters, lambda parameter: trace.copies_of(parameter.name)):

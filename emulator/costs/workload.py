@@ -58,10 +58,8 @@ class Workload:
 
     def of(self, trace: Trace, input_ratio: float | None = None) -> Workload:
         """Gives the workload of another trace on the same device."""
-        ratios = input_ratio or self.input_ratio, self.parameter_ratio
-        return workload_of(
-            trace, self.gpu, *ratios, self.device_constants, self.host_constants, self.software
-        )
+        device = self.device_constants, self.host_constants, self.software
+        return workload_of(trace, self.gpu, input_ratio or self.input_ratio, self.parameter_ratio, *device)
 
     @cached_property
     def trace(self) -> Trace:
@@ -152,7 +150,8 @@ class Workload:
         host, device, traffic = folded(self.trace, host, device, prices)
         host, device = host[order], device[order]
         if work != KEEP_GRADIENT:
-            rows, sizes = self.weights.gradients
+            rows = np.array([weight.ready for weight in self.weights.trained], dtype=np.intp)
+            sizes = np.array([weight.bytes for weight in self.weights.trained])
             np.add.at(host, rows, work.launches * self.launch_seconds)
             per_byte = self.stream_seconds(work.traffic, 0)
             np.add.at(device, rows, self.stream_seconds(0.0, work.launches) + sizes * per_byte)
@@ -175,9 +174,8 @@ class Workload:
         """Runs these passes over `size` bytes of weights, launched in `host` seconds."""
         own = cast(Dtype, self.weights.trained[0].dtype) if dtype == "own" else dtype
         device = size * seconds_per_byte(passes, own, self.gpu, self.device_constants)
-        return even_segment(
-            "optimizer", name, host, device + self.stream_seconds(0, len(passes)), len(passes)
-        )
+        device += self.stream_seconds(0, len(passes))
+        return even_segment("optimizer", name, host, device, len(passes))
 
     @lru_cache(maxsize=512)
     def weight_gradients(self, batch: float) -> tuple[Segment, float]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
+
+from msgspec import Struct
 
 from emulator.prediction.epoch import Epoch, simulate_epoch
 from emulator.prediction.intervals import Uncertainty, uncertainty
@@ -22,14 +23,13 @@ def _summary(job: Job) -> Run:
     return simulate(job).summary()
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Struct, frozen=True, dict=True):
     """Each figure is worked out when it is first read."""
 
     setup: Setup
 
     def of(self, job: Job) -> Estimate:
-        """That of a changed job, over the same epoch."""
+        """Gives that of a changed job, over the same epoch."""
         return Estimate(self.setup.with_job(job))
 
     @cached_property
@@ -50,7 +50,7 @@ class Estimate:
 
     @property
     def traffic_share(self) -> float:
-        """The share of the step that waits for transfers between the GPUs, without the copies from the host."""
+        """Gives the share of the step that waits for transfers between the GPUs, without the copies from the host."""
         traffic = sum(
             seconds
             for (phase, resource), seconds in self._run.critical_path.items()
@@ -64,7 +64,7 @@ class Estimate:
 
     @property
     def seconds_per_sample(self) -> float:
-        """What scenarios are compared by: over an epoch if there is one, else over a steady step."""
+        """Scenarios are compared by this, over an epoch if there is one and else over a steady step."""
         if self.epoch:
             return self.epoch.seconds / (self.setup.scenario.samples or 1)
         return self.step_seconds / self.setup.job.step_samples
@@ -88,7 +88,7 @@ class Estimate:
 
 
 def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:
-    s = setup.scenario
-    if s.samples is None:
+    samples, drop_last = setup.scenario.samples, bool(setup.scenario.drop_last)
+    if samples is None:
         return None
-    return simulate_epoch(setup.job, step_seconds, s.samples, bool(s.drop_last), setup.constants.overhead)
+    return simulate_epoch(setup.job, step_seconds, samples, drop_last, setup.constants.overhead)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from emulator.common.units import GIB
 from emulator.costs.constants import Group
@@ -20,8 +21,7 @@ _SLACK = 0.75
 """A host that works for less of the step than this stays ahead of its GPU, so the critical path stays where it is."""
 
 
-@dataclass(frozen=True)
-class Uncertainty:
+class Uncertainty(Struct, frozen=True):
     effects: dict[str, tuple[float, float]]
     """By cause: the change in the log of the step, one standard deviation to either side."""
     floor: float
@@ -35,10 +35,10 @@ class Uncertainty:
         return value * math.exp(-self.multiplier * down), value * math.exp(self.multiplier * up)
 
     def relative_to(self, other: Uncertainty, independent: tuple[str, ...] = ()) -> Uncertainty:
-        """That of this step over another's. A cause moves both alike, unless it is named `independent`."""
+        """Gives that of this step over another's. A cause moves both alike, unless it is named `independent`."""
         effects = {}
         for cause in {**self.effects, **other.effects}:
-            mine, theirs = (each.effects.get(cause, (0.0, 0.0)) for each in (self, other))
+            mine, theirs = (step.effects.get(cause, (0.0, 0.0)) for step in (self, other))
             if cause in independent:
                 effects[cause], effects[f"other {cause}"] = mine, (-theirs[0], -theirs[1])
             else:
@@ -47,7 +47,7 @@ class Uncertainty:
 
 
 def link_spreads(setup: Setup) -> tuple[float, float]:
-    """Of the link inside a node, and of the network."""
+    """Gives the spread of the link inside a node, and that of the network."""
     spread, interconnect = setup.constants.spread, setup.job.machine.interconnect
     fitted = setup.calibration if setup.calibration and setup.calibration.runs else None
     link = spread[interconnect.transport.replace("-", "_")]
@@ -66,7 +66,7 @@ def link_spreads(setup: Setup) -> tuple[float, float]:
 
 
 def _headroom(job: Job) -> float:
-    """The log of how much faster a network could be at most: each byte must leave its node once, at line rate."""
+    """Gives the log of how much faster a network could be: each byte must leave its node once, at line rate."""
     least = GIB / job.machine.interconnect.nominal_bandwidth
     return max(0.0, math.log(job.machine.interconnect.collective_seconds("allreduce", GIB) / least))
 
@@ -95,21 +95,15 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
         return
     if not job.one_process:
         odds = math.exp(sign * spread["overlap"] * (0.5 if machine.interconnect.as_calibrated else 1.0))
-        yield (
-            "overlap",
-            job.with_machine(link=machine.link.with_odds(odds), network=machine.network.with_odds(odds)),
-        )
+        hindered = {name: getattr(machine, name).with_odds(odds) for name in ("link", "network")}
+        yield "overlap", job.with_machine(**hindered)
     if job.strategy.python_heavy:  # these lean on Python, and on threads that no baseline runs
         doublings = max(0.0, math.log2(job.machine.gpus / 4)) if job.one_process else 0.0
-        own = spread[
-            "calibrated_python" if setup.basis["host"] == "measured" or setup.fitted_to_runs else "python"
-        ]
+        calibrated = setup.basis["host"] == "measured" or setup.fitted_to_runs
+        own = spread["calibrated_python" if calibrated else "python"]
         factor = math.exp(sign * math.hypot(own, spread["link_doubling"] * doublings))
-        costs = job.machine.constants.items()
-        scaled = {
-            name: value * factor if name.endswith(("_seconds", "_launches")) else value
-            for name, value in costs
-        }
+        costs = [name for name in machine.constants if name.endswith(("_seconds", "_launches"))]
+        scaled = {**machine.constants, **{name: machine.constants[name] * factor for name in costs}}
         if not (setup.calibration and setup.calibration.host.plan_seconds is not None):
             name = replan_constant(job.workload.gpu)
             scaled[name] = job.machine.constants[name] * math.exp(sign * spread["replan"])
@@ -117,7 +111,7 @@ def _perturbed(setup: Setup, sign: int) -> Iterator[tuple[str, Job]]:
 
 
 def _left_by_past_runs(setup: Setup) -> dict[str, tuple[float, float]]:
-    """What `calibrate --runs` could not explain. It has two names, so that it does not cancel in a speed-up."""
+    """Gives what `calibrate --runs` could not explain. It has two names, so as not to cancel in a speed-up."""
     fitted = setup.calibration
     if not fitted or not fitted.run_error:
         return {}
@@ -156,9 +150,7 @@ def uncertainty(
     if setup.unexplained_spread:
         effects["unexplained"] = -setup.unexplained_spread, setup.unexplained_spread
     if job.habits.loader:
-        share = min(
-            1.0,
-            job.habits.loader.period_seconds(job.batch.size * job.batch.accumulation) / step_seconds,
-        )
+        loading = job.habits.loader.period_seconds(job.batch.size * job.batch.accumulation)
+        share = min(1.0, loading / step_seconds)
         effects["loader"] = -spread["loader"] * share**2, spread["loader"] * share**2
     return Uncertainty(effects, spread["floor"], spread["multiplier"])

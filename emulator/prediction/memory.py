@@ -58,7 +58,7 @@ class MemoryUse:
 
     @cached_property
     def fullest(self) -> Memory:
-        return max(self.peaks, key=lambda each: each.total)
+        return max(self.peaks, key=lambda peak: peak.total)
 
     @property
     def most(self) -> float:
@@ -94,10 +94,9 @@ def _needed(job: Job, peaks: list[Memory], overhead: Group) -> float:
         if not job.habits.holds_gathers:
             return size
         # The host is never more than one pass ahead of its GPU.
-        one_pass = max(
-            float(footprint_of(stage, job.batch.size, True).during[:, 0].max()) for stage in stages
-        )
-        return size + overhead["held_gathers_share"] * min(peak.parts.get("activations", 0.0), one_pass)
+        one_pass = max(footprint_of(stage, job.batch.size, True).during[:, 0].max() for stage in stages)
+        held = min(peak.parts.get("activations", 0.0), float(one_pass))
+        return size + overhead["held_gathers_share"] * held
 
     return max(needed(rank, peak) for rank, peak in enumerate(peaks))
 
@@ -115,10 +114,8 @@ def _spare_bytes(job: Job, overhead: Group) -> float:
     gathers = max(units.root.bytes, 2 * max((unit.bytes for unit in units.wrapped), default=0.0))
     shards = units.padded(job.precision.weights, trained=True) / ranks * (job.habits.offload != "all")
     # A reduce-scatter's input and the gradients that fill it can take the place of a large activation.
-    inputs = max(
-        unit.gradient_bytes + unit.padded(job.precision.reduction, True)
-        for unit in (units.root, *units.wrapped)
-    )
+    every, dtype = (units.root, *units.wrapped), job.precision.reduction
+    inputs = max(unit.gradient_bytes + unit.padded(dtype, trained=True) for unit in every)
     return spare + gathers + shards + max(0.0, inputs - overhead["split_block_share"] * largest)
 
 
@@ -164,16 +161,15 @@ def fit_memory(job: Job, measured: Measurement) -> RecordedMemory | None:
     peak, growth = measured.peak_memory_bytes, measured.memory_growth_bytes
     if not (peak or growth):
         return None
-    ledger = max(peak_memory(job), key=lambda each: each.total)
+    ledger = max(peak_memory(job), key=lambda peak: peak.total)
     activations = ledger.parts.get("activations", 0.0)
     passing = activations + ledger.parts.get("gradients", 0.0) * (job.habits.zero_grad != "keep")
     held, others = ledger.total - passing, ledger.total - activations
     gap = (peak or held + (growth or 0)) - ledger.total
     if gap < 0:
         cut = min(-gap, _MOST_CUT * activations)
-        return RecordedMemory(
-            0.0, 0.0, 1 - cut / (activations or 1), max(0.0, 1 + (gap + cut) / (others or 1))
-        )
+        rest = max(0.0, 1 + (gap + cut) / (others or 1))
+        return RecordedMemory(0.0, 0.0, 1 - cut / (activations or 1), rest)
     if growth:
         fixed = min(max((peak or 0) - growth - held, 0.0), gap)
     else:
@@ -197,11 +193,8 @@ def most_that_fit(needed: Callable[[int], float], known: tuple[int, float], usab
     fits, too_large = 1, most + 1
     while too_large - fits > 1:
         slope = (latest[1] - previous[1]) / ((latest[0] - previous[0]) or 1)
-        guess = (
-            latest[0] + (usable - latest[1]) / slope
-            if slope > 0
-            else min(2 * fits, (fits * too_large) ** 0.5)
-        )
+        bisected = min(2 * fits, (fits * too_large) ** 0.5)
+        guess = latest[0] + (usable - latest[1]) / slope if slope > 0 else bisected
         batch = int(min(max(guess, fits + 1), too_large - 1))
         previous, latest = latest, (batch, needed(batch))
         fits, too_large = (batch, too_large) if latest[1] <= usable else (fits, batch)

@@ -113,10 +113,9 @@ class Device:
             work.started = work.started or simpy.Event(env)
             yield work.started
         # Its rate may rise at any moment, so sleep only for as long as it would need at its full rate.
-        while (
-            work.end == math.inf
-            and (wait := (work.due - env.now) * work.rate - may_remain) > _CLOSE * seconds
-        ):
+        while work.end == math.inf:
+            if (wait := (work.due - env.now) * work.rate - may_remain) <= _CLOSE * seconds:
+                break
             yield simpy.Timeout(env, wait)
         if (now := env.now) > thread.last.end:
             thread.last = Span(thread.name, work.phase, work.resource, QUEUE_FULL, now, now, work)

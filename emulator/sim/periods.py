@@ -57,9 +57,8 @@ def has_settled(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap]
 
     It is not if the period before it was different, if another process is slower, or if a host that matters differs.
     """
-    paces = [later.end - earlier.end for earlier, later in pairwise(pacer)] + [
-        max(map(last_period, everyone))
-    ]
+    paces = [later.end - earlier.end for earlier, later in pairwise(pacer)]
+    paces.append(max(map(last_period, everyone)))
     host_pace = max(laps[-1].host.end - laps[-2].host.end for laps in everyone)
     if host_pace > paces[-1] or _waits_for_host(run, pacer[-2].end, pacer[-1].end):
         paces.append(host_pace)
@@ -69,13 +68,7 @@ def has_settled(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap]
 def _waits_for_host(run: Run, begin: float, end: float) -> bool:
     margin = _SAME * (end - begin)
     begin, end = begin + margin, end - margin
-    return any(
-        [
-            type(span) is Span
-            for span, start, stop in run.path
-            if start < end and stop > begin and stop > start
-        ]
-    )
+    return any(max(start, begin) < min(stop, end) for span, start, stop in run.path if type(span) is Span)
 
 
 def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:
@@ -121,17 +114,12 @@ def _same(queue: _Queue, first: Lap, second: Lap) -> bool:
     """Tells whether one stream has got as far at the second lap as at the first, or takes no part in either."""
     begin, end = first.end, second.end
     period, margin = end - begin, _SAME * (end - begin)
-    at_first, at_second = (
-        bisect_right(queue, (begin + margin, math.inf)),
-        bisect_right(queue, (end + margin, math.inf)),
-    )
+    at_first, at_second = (bisect_right(queue, (moment + margin, math.inf)) for moment in (begin, end))
     if at_first == at_second and (at_first == len(queue) or queue[at_first][2].start >= end - margin):
         return not any(first.issued <= index < second.issued for _, index, _ in queue)
     if at_second == len(queue):
         return False
     (_, index, work), (_, later_index, later) = queue[at_first], queue[at_second]
     waiting = work.start >= begin - margin and later.start >= end - margin
-    shifted = (
-        abs(later.start - work.start - period) <= margin and abs(later.end - work.end - period) <= margin
-    )
+    shifted = max(abs(later.start - work.start - period), abs(later.end - work.end - period)) <= margin
     return later_index - index == second.issued - first.issued and (waiting or shifted)

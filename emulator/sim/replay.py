@@ -15,14 +15,13 @@ from emulator.transforms.measured import as_recorded
 
 
 def replay(trace: Trace) -> Run:
-    """The steady step of host and streams, with the recording's own communication, loader and waits."""
+    """Gives the steady step of host and streams, with the recording's own communication, loader and waits."""
     if not trace.measurements:
         raise InputError("this trace holds no measured times. Record or import one to replay it.")
     recorded = as_recorded(trace)
     table = table_of(recorded)
-    segments = cut_segments(
-        rows_of(recorded), table.host_seconds, table.device_seconds * table.time_scale, ()
-    )
+    device_seconds = table.device_seconds * table.time_scale
+    segments = cut_segments(rows_of(recorded), table.host_seconds, device_seconds, ())
     world = World()
     main = Thread(world, "main thread")
     device = Device(world, "GPU 0", synchronous=trace.gpu == "cpu")

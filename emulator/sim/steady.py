@@ -50,9 +50,8 @@ def run_steady(
             take_finished()
             drained = len(runs) == count  # so the next step starts exactly as this one did
             lengths = [run.played_seconds for run in runs[-2:]]
-            if count >= min_steps and (
-                drained or (len(runs) > 2 and math.isclose(*lengths, rel_tol=_SETTLED))
-            ):
+            settled = drained or (len(runs) > 2 and math.isclose(*lengths, rel_tol=_SETTLED))
+            if settled and count >= min_steps:
                 break
 
     threads[0].world.run(loop())

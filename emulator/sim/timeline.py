@@ -214,10 +214,8 @@ class Run(Struct, eq=False, dict=True):
             for price, _, running, _ in segment.folded:
                 folded[price.phase, track] += running * seconds
         on_host = [span for span in self.spans if type(span) is Span]
-        totals = [
-            *_covered(works, starts, ends),
-            *_covered(on_host, *_columns(on_host, "start", "end", "times")),
-        ]
+        totals = [*_covered(works, starts, ends)]
+        totals += _covered(on_host, *_columns(on_host, "start", "end", "times"))
         totals += [(phase, seconds) for (phase, _), seconds in folded.items()]
         return dict(sorted(totals, key=itemgetter(1)))
 

@@ -56,11 +56,9 @@ class Thread:
         """
         world, before = self.world, self.last
         start = now if (now := world.env.now) > before.end else before.end
-        self.last = span = Span(
-            self.name, phase, resource, name, start, start + seconds * self.factor, before
-        )
-        world.spans.append(span)
-        return span
+        self.last = Span(self.name, phase, resource, name, start, start + seconds * self.factor, before)
+        world.spans.append(self.last)
+        return self.last
 
     def pay(self) -> None:
         while self.owed:
@@ -109,10 +107,9 @@ class Stream:
         track: str = "",
     ) -> Work:
         """Queues work that takes `seconds` if it has the resources in `claims` to itself."""
-        track, env = track or self.name, self.world.env
-        return self.put(
-            Work(track, phase, resource, name, bytes=size, env=env, seconds=seconds, claims=claims), after
-        )
+        work = Work(track or self.name, phase, resource, name, bytes=size, env=self.world.env)
+        work.seconds, work.claims = seconds, claims
+        return self.put(work, after)
 
     def put(self, work: Work, after: Mark) -> Work:
         """Queues work that others may be waiting for already."""

@@ -21,29 +21,26 @@ from emulator.costs.weights import Size, Weight, size_of
 class Bucket(Struct, frozen=True, eq=False):
     names: tuple[str, ...]
     size: Size
-    tensors: int
     ready: int
     """It goes after this row."""
     needed: int
     """This is the first row that reads one of its weights."""
     parts: tuple[tuple[Bucket, int], ...] = ()
     """If it is merged, these are the kinds of bucket that it stands for, each with its count."""
-    count: int = 1
 
     @classmethod
     def of(cls, weights: Sequence[Weight], earliest: int = 0) -> Bucket:
-        names, needed = tuple([weight.name for weight in weights]), min([weight.needed for weight in weights])
-        return cls(
-            names,
-            size_of(weights),
-            len(names),
-            max(earliest, *[weight.ready or 0 for weight in weights]),
-            needed,
-        )
+        ready = max(earliest, *[weight.ready or 0 for weight in weights])
+        names = tuple([weight.name for weight in weights])
+        return cls(names, size_of(weights), ready, min([weight.needed for weight in weights]))
 
     @property
     def bytes(self) -> float:
         return self.size.bytes
+
+    @property
+    def tensors(self) -> int:
+        return len(self.names)
 
 
 @lru_cache(maxsize=512)
@@ -65,6 +62,5 @@ def _as_one(buckets: list[Bucket], before: Bucket) -> Bucket:
     kinds, counts = {bucket.names: bucket for bucket in buckets}, Counter(bucket.names for bucket in buckets)
     size = sum((bucket.size for bucket in buckets), Size(0.0, 0.0))
     parts = tuple((kinds[names], count) for names, count in counts.items())
-    return Bucket(
-        (), size, sum(bucket.tensors for bucket in buckets), before.ready, before.needed, parts, len(buckets)
-    )
+    every = tuple(name for bucket in buckets for name in bucket.names)
+    return Bucket(every, size, before.ready, before.needed, parts)

@@ -74,10 +74,8 @@ def _replan_seconds(job: Job, replicas: int) -> float:
         return 0.0
     workload, constants = job.workload, job.machine.constants
     in_half = np.mean(workload.table.width[first_convolutions(workload.trace)] <= 2)
-    plan = constants[replan_constant(workload.gpu)] * (
-        1 + float(in_half) * (constants["half_replan_factor"] - 1)
-    )
-    return plan + replicas * search_seconds(job)
+    factor = 1 + float(in_half) * (constants["half_replan_factor"] - 1)
+    return constants[replan_constant(workload.gpu)] * factor + replicas * search_seconds(job)
 
 
 class DataParallel(Strategy, frozen=True):
@@ -264,10 +262,8 @@ class _Replicated(_OneGpu):
     def copy_between(self, phase: str, source: int, target: int, size: float) -> None:
         """copy_device_to_device (Copy.cu) fences both streams, so copies to or from one GPU are serial."""
         self.main.book(phase, "copy", self.launches("copy"))
-        copy, other = (
-            self.machine.interconnect.peer_copy(source, target, size),
-            self.devices[source or target].main,
-        )
+        copy = self.machine.interconnect.peer_copy(source, target, size)
+        other = self.devices[source or target].main
         seconds, name = copy.seconds * self.machine.link_factor, f"GPU {source} to GPU {target}"
         after, claims = (self.main.last, *other.mark), self.links(copy.route)
         other.mark = (self.device.main.run(phase, "link", name, seconds, after, claims, size, "link copies"),)
@@ -278,9 +274,8 @@ class _Replicated(_OneGpu):
         host = devices * (self.launches("group") + group.tensors * self.launches(f"{op}_tensor"))
         self.main.book(phase, f"launch {op}", host)
         others = tuple({span: None for device in self.devices[1:] for span in device.main.mark})
-        if (
-            group.tensors > 1
-        ):  # a broadcast flattens on GPU 0 alone; a reduce on all, so the last of them counts
+        # A broadcast flattens on GPU 0 alone. A reduce does on all, so the last of them counts.
+        if group.tensors > 1:
             self.stream_kernel(phase, "flatten", 2 * size, after=others * (op == "reduce"))
         seconds = self.machine.idle_seconds(op, size, Placement.in_one_node(devices))
         first.run(phase, "link", op, seconds, (self.main.last, *others), (), size, "link collectives")

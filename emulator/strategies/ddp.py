@@ -28,9 +28,8 @@ BUFFER_GROUP_BYTES = 250 * MIB
 @lru_cache(maxsize=512)
 def _assign_buckets(weights: Weights, options: Ddp) -> tuple[Bucket, ...]:
     """Gives them in launch order. Giving `bucket_cap_mb` drops the small first one (_BucketCapacityConfig.create)."""
-    limit, first = (
-        (BUCKET_BYTES, FIRST_BUCKET_BYTES) if options.bucket_mb is None else (options.bucket_mb * MIB, None)
-    )
+    cap = options.bucket_mb
+    limit, first = (BUCKET_BYTES, FIRST_BUCKET_BYTES) if cap is None else (cap * MIB, None)
     if options.find_unused:  # never rebuilt: cut in registration order, and sent in reverse
         trainable = (weight for weight in weights.parameters if weight.ready is not None or weight.unused)
         groups = pack_overshooting(trainable, limit, first)[::-1]
@@ -108,7 +107,9 @@ class Reducer(DistributedHooks):
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)
         self.options, self.buckets = options, options.buckets(weights)
-        if self.job.precision.reduction == "own":  # otherwise each bucket's cast runs among backward's kernels
+        if (
+            self.job.precision.reduction == "own"
+        ):  # otherwise each bucket's cast runs among backward's kernels
             self.buckets = self.played(self.buckets)
         self.sent: list[Mark] = []
         for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():
@@ -166,9 +167,8 @@ class Reducer(DistributedHooks):
     def copy_out(self, phase: str, name: str, bucket: Bucket) -> Waits:
         host = bucket.tensors * self.rank.launches("bucket_copy")
         device = self.workload.stream_seconds(2 * bucket.bytes, bucket.tensors)
-        return self.rank.device.launch(
-            self.rank.main, even_segment(phase, name, host, device, bucket.tensors)
-        )
+        segment = even_segment(phase, name, host, device, bucket.tensors)
+        return self.rank.device.launch(self.rank.main, segment)
 
 
 class ZeroRedundancy(Reducer):
@@ -178,11 +178,10 @@ class ZeroRedundancy(Reducer):
         super().__init__(stage, weights, options)
         # A tensor is never split, so one rank may own more than its share.
         self.tensors = self.played(_one_by_one(weights))
-        largest = max(
-            (one.bytes / weights.trained_bytes for one in self.tensors if not one.parts), default=0.0
-        )
+        largest = max((one.bytes for one in self.tensors if not one.parts), default=0.0)
         largest *= self.workload.trace.loop.strategy != "zero1"  # a recorded one may shard a flat buffer
-        self.optimizer_share = max(1 / self.shard_group.placement.ranks, largest)
+        share = largest / (weights.trained_bytes or 1)
+        self.optimizer_share = max(1 / self.shard_group.placement.ranks, share)
 
     def step(self, optimizer: Optimizer) -> Process:
         if optimizer == "none":

@@ -96,11 +96,9 @@ class ZeroOptimizer(DistributedHooks):
 
     @property
     def kept_gradient_bytes(self) -> float:
-        return (
-            self.own_bytes("own") * (not self.gradients_on_host)
-            if self.partitions
-            else self.weights.trained_bytes
-        )
+        if not self.partitions:
+            return self.weights.trained_bytes
+        return self.own_bytes("own") * (not self.gradients_on_host)
 
     @property
     def gradients_on_host(self) -> bool:
@@ -173,11 +171,8 @@ class Partitioned(FullyShard):
         """partition_grads sends a shard down and up again. The last then goes down in fp32, as the host waits."""
         super().to_host(size, action)
         up = self.rank.over_pcie("offload", "from host", size, *self.rank.host.queue(TO_HOST).mark)
-        return (
-            self.rank.main.wait(self.rank.over_pcie("offload", TO_HOST, 2 * size, up))
-            if action.reduces
-            else ()
-        )
+        if action.reduces:
+            yield from self.rank.main.wait(self.rank.over_pcie("offload", TO_HOST, 2 * size, up))
 
     def _hook_seconds(self, unit: Unit) -> float:
         """A gathered matrix is taken to cost what one of FSDP1's does. Small ones are never gathered."""

@@ -54,7 +54,7 @@ class ProcessGroup:
             resource, own, (*_, (_, slowdown)) = rank.priced(phase, op, size_of(part), self.placement)
             seconds[resource] += count * own
             lost += count * own * slowdown
-        rank.main.owed.append((phase, f"launch {op}", bucket.count * rank.collective_launch))
+            rank.main.owed.append((phase, f"launch {op}", count * rank.collective_launch))
         after, total = () if self.options.overlap else main.mark, sum(seconds.values())
         claims = ((rank.device.multiprocessors, lost / total),)
         for resource, own in seconds.items():

@@ -168,10 +168,8 @@ class FullyShard(DistributedHooks):
             self.ledger.allocate("buckets", unit.bytes)
             ready = self.buffer_free * (self.options.overlap and not self.gathers_late)
             if self.offloaded:
-                upload = self.rank.over_pcie(
-                    "offload", "from host", self.shard_bytes(unit), *self.buffer_free
-                )
-                ready = (upload,)
+                shard = self.shard_bytes(unit)
+                ready = (self.rank.over_pcie("offload", "from host", shard, *self.buffer_free),)
             self.shard_group.start("allgather", "allgather", unit.bytes, ready)
             self.gathering[unit] = self.shard_group.queue.mark + ready
 
@@ -206,10 +204,8 @@ class FullyShard(DistributedHooks):
         self.rank.stream_kernel("reduce-scatter", "copy in", unit.gradient_bytes + size, after=self.reduced)
         self.ledger.allocate("gradients", size - self.reduce_buffer)
         self.ledger.free("gradients", unit.gradient_bytes)
-        self.reduce_buffer, first_reducing = (
-            size,
-            action._replace(micro_batch=0) if self.reduces_once else action,
-        )
+        self.reduce_buffer = size
+        first_reducing = action._replace(micro_batch=0) if self.reduces_once else action
         if not self.offloaded and (self.once or not self.accumulates(first_reducing)):
             self.ledger.allocate("gradients", self.shard_bytes(unit, trained=True))
         self.shard_group.start("reduce-scatter", "reduce-scatter", size)

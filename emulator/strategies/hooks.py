@@ -40,10 +40,9 @@ class Hooks:
     def allocate_state(self, masters: float = 0.0) -> None:
         optimizer = self.job.habits.optimizer
         cost = OPTIMIZERS[optimizer]
-        state = cost.state + (
-            muon_of(self.workload, self.weights.expert).adam_share if optimizer == "muon" else 0
-        )
-        size = masters + state * self.own_bytes(cost.state_dtype or self.job.precision.optimizer)
+        dtype = cost.state_dtype or self.job.precision.optimizer
+        by_adam = muon_of(self.workload, self.weights.expert).adam_share if optimizer == "muon" else 0
+        size = masters + (cost.state + by_adam) * self.own_bytes(dtype)
         self.ledger.allocate("optimizer", size * (self.job.habits.offload == "none"))
 
     def own_bytes(self, dtype: StoredAs) -> float:

@@ -108,9 +108,8 @@ class Strategy(Struct, frozen=True):
 
     def with_options(self: S, **changes: Any) -> S:
         """Options that it lacks are passed over."""
-        return structs.replace(
-            self, **{name: changes[name] for name in changes.keys() & self.__struct_fields__}
-        )
+        own = {name: changes[name] for name in changes.keys() & self.__struct_fields__}
+        return structs.replace(self, **own)
 
     def shard_ranks(self, replicas: int, in_node: int) -> int:
         """Tells how many of the replicas share one copy of what it shards, if a node holds `in_node` of them."""

@@ -27,9 +27,9 @@ class PipelineRank(Rank):
         self._route = cache(self._find_route)
         self._host_waits = job.pipeline.send_wait == "synchronized" or self.device.synchronous
 
-    def _find_route(self, kind: str, stage: int, target: int) -> tuple[Stream, str, float, float, Claims]:
+    def _find_route(self, kind: str, stage: int, step: int) -> tuple[Stream, str, float, float, Claims]:
         """Gives a send's queue, resource, bytes, seconds and claims. A gradient is as large as its activation."""
-        pipeline, mesh, gather_seconds = self.job.pipeline, self.job.mesh, 0.0
+        pipeline, mesh, target, gather_seconds = self.job.pipeline, self.job.mesh, stage + step, 0.0
         size = sum(pipeline.stages[min(stage, target)].role_bytes("output", self.job.batch.size))
         if pipeline.scatters and mesh.tensor > 1:
             gather_seconds = self.machine.traffic("allgather", size, mesh.placement("tensor")).seconds
@@ -42,12 +42,8 @@ class PipelineRank(Rank):
         return self.host.queue(f"{kind} sends"), traffic.resource, size, seconds, self.device.claims(loads)
 
     def act(self, action: Action, loads: bool = True) -> Process:
-        kind, stage, stream, pipeline = (
-            action.kind,
-            self.places[action.stage],
-            self.device.main,
-            self.job.pipeline,
-        )
+        kind, stage = action.kind, self.places[action.stage]
+        stream, pipeline = self.device.main, self.job.pipeline
         step, stages = 1 if kind == "forward" else -1, 0 if kind == "weights" else len(pipeline.stages)
         if 0 <= stage - step < stages:
             arriving = self.mailbox[kind, stage, action.micro_batch]
@@ -58,9 +54,7 @@ class PipelineRank(Rank):
         yield from Rank.act(self, action, not stage)
         if 0 <= stage + step < stages:
             send = self.mailbox[kind, stage + step, action.micro_batch]
-            queue, send.resource, send.bytes, send.seconds, send.claims = self._route(
-                kind, stage, stage + step
-            )
+            queue, send.resource, send.bytes, send.seconds, send.claims = self._route(kind, stage, step)
             send.track = queue.name
             queue.put(send, (self.main.book("send", "launch send", self.collective_launch), *stream.mark))
             if pipeline.send_wait != "overlapped":
@@ -96,7 +90,5 @@ class Pipelined:
         marks = [(rank.main.last, *rank.device.mark) for rank in self.ranks]
         first = self.ranks[0].main
         yield from first.wait(*(span for mark in marks for span in mark))
-        yield from [
-            self.env.process(rank.update(own, first.last))
-            for rank, own in zip(self.ranks, marks, strict=True)
-        ]
+        updates = (rank.update(own, first.last) for rank, own in zip(self.ranks, marks, strict=True))
+        yield from [self.env.process(update) for update in updates]

@@ -46,13 +46,8 @@ class Host:
         self, world: World, index: int = 0, name: str = "", memory_only: bool = False, depth: float = math.inf
     ) -> None:
         """With a `depth`, it plays only so many blocks of each run of like ones, or merges their buckets."""
-        self.world, self.index, self.name, self.memory_only, self.depth = (
-            world,
-            index,
-            name,
-            memory_only,
-            depth,
-        )
+        self.world, self.index, self.name = world, index, name
+        self.memory_only, self.depth = memory_only, depth
         self.main = (IdleThread if memory_only else Thread)(world, f"main thread{name}")
         self.devices: list[Device] = []
         self.ledgers: list[Ledger] = []
@@ -69,9 +64,8 @@ class Host:
         machine = job.machine
         device_kind, ledger_kind = (IdleDevice, Account) if self.memory_only else (Device, Ledger)
         for index in range(len(self.devices), count):
-            self.devices.append(
-                device_kind(self.world, f"GPU {self.index + index}", 1.0, job.workload.gpu.is_cpu)
-            )
+            name = f"GPU {self.index + index}"
+            self.devices.append(device_kind(self.world, name, synchronous=job.workload.gpu.is_cpu))
             self.ledgers.append(ledger_kind())
         self.main.factor = machine.host_factor
         for device in self.devices:
@@ -95,10 +89,8 @@ class Host:
         self.laps[self.world.step, kind, micro_batch] = Lap.of(self.main, queued)
 
     def busy_seconds(self, begin: float, end: float) -> float:
-        idle = [
-            min(stop, end) - max(start, begin) for start, stop in self.idle if start < end and stop > begin
-        ]
-        return end - begin - sum(idle)
+        inside = [(start, stop) for start, stop in self.idle if start < end and stop > begin]
+        return end - begin - sum([min(stop, end) - max(start, begin) for start, stop in inside])
 
 
 @lru_cache(maxsize=256)
@@ -188,9 +180,8 @@ class Calls:
         """Copies offloaded state, which is pinned, on a side stream. Each direction has lanes of its own."""
         copy = self.machine.interconnect.host_copy(0, size, True)
         claims, after = self.links((name,) if name == TO_HOST else copy.route), (self.main.last, *after)
-        return self.host.queue(name).run(
-            phase, "link", name, copy.seconds * self._uplink_factor(), after, claims, size
-        )
+        seconds = copy.seconds * self._uplink_factor()
+        return self.host.queue(name).run(phase, "link", name, seconds, after, claims, size)
 
     def _uplink_factor(self) -> float:
         """The other ranks behind this one's PCIe switch copy at the same moment."""

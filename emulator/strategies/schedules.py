@@ -64,12 +64,10 @@ def actions(
     total, shape = stages * micro_batches, (ranks, stages, micro_batches)
     # Megatron warms up with one more forward, so that a pair shares no micro-batch.
     pairs = max(total - ahead - 1, 0)
-    forwards = (
-        _in_order("forward", *shape)[: ahead + 1] + _in_order("forward", *shape, paired=True)[ahead + 1 :]
-    )
-    backwards = (
-        _in_order("backward", *shape, defers, True)[:pairs] + _in_order("backward", *shape, defers)[pairs:]
-    )
+    forwards = _in_order("forward", *shape)[: ahead + 1]
+    forwards += _in_order("forward", *shape, paired=True)[ahead + 1 :]
+    backwards = _in_order("backward", *shape, defers, paired=True)[:pairs]
+    backwards += _in_order("backward", *shape, defers)[pairs:]
     weights, put_off = _in_order("weights", *shape, True) if defers else [], min(rank, total)
     order = forwards[:ahead]
     for index, backward in enumerate(backwards):
@@ -102,9 +100,8 @@ def _dualpipe_v(rank: int, ranks: int, micro_batches: int) -> Iterator[Action]:
     steady = steady if later else steady.replace("+", "", 2)
     cooling = ("B1 B0 " * own).split()
     whole = own // 2 * 2 + 1 - rank % 2
-    words = (
-        f"{'F0 ' * 2 * later} {'F0 F1 ' * own} {'I1 W F1 ' * later} {steady} {'B1 F1+ B0+ ' * later}".split()
-    )
+    words = f"{'F0 ' * 2 * later} {'F0 F1 ' * own} {'I1 W F1 ' * later} {steady}".split()
+    words += ["B1", "F1+", "B0+"] * later
     words += cooling[:whole] + [word.replace("B", "I") for word in cooling[whole:]]
     done, waiting = Counter[tuple[Kind, int]](), deque[Action]()
     for word in words + ["W", "I0"] * later + ["W"] * own:
@@ -114,9 +111,8 @@ def _dualpipe_v(rank: int, ranks: int, micro_batches: int) -> Iterator[Action]:
         kind: Kind = "forward" if word[0] == "F" else "backward"
         stage, defers = int(word[1]), word[0] == "I"
         done[kind, stage] += 1
-        action = Action(
-            kind, done[kind, stage] - 1, done[kind, stage] == micro_batches, True, stage, defers, "+" in word
-        )
+        last = done[kind, stage] == micro_batches
+        action = Action(kind, done[kind, stage] - 1, last, True, stage, defers, "+" in word)
         if defers:
             waiting.append(action._replace(kind="weights"))
         yield action._replace(reduces=action.reduces and not defers)

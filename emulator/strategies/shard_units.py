@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
 
@@ -56,19 +56,16 @@ class Units(Padded, frozen=True, eq=False):
     """Those whose inputs need no gradient, so that only _root_post_backward_final_callback reduces them."""
 
 
-def _padded_sizes(weights: Sequence[Weight], ranks: int) -> tuple[Size, Size]:
-    """Dimension 0 of each is padded to a multiple of the ranks (_get_dim0_padded_size).
+def _padded(weight: Weight, ranks: int) -> Weight:
+    """Dimension 0 is padded to a multiple of the ranks (_get_dim0_padded_size). Experts are cut along another."""
+    factor = 1 if weight.expert else math.ceil(weight.rows / ranks) * ranks / max(weight.rows, 1)
+    return structs.replace(weight, bytes=weight.bytes * factor)
 
-    A rank's few experts are cut along another dimension instead.
-    """
-    factors = (
-        1 if weight.expert else -(-weight.rows // ranks) * ranks / max(weight.rows, 1) for weight in weights
-    )
-    padded = [
-        structs.replace(weight, bytes=weight.bytes * more)
-        for weight, more in zip(weights, factors, strict=True)
-    ]
-    return size_of(padded), size_of([weight for weight in padded if weight.ready is not None])
+
+def _sizes(weights: list[Weight], ranks: int) -> tuple[Size, Size, float]:
+    trained = [weight for weight in weights if weight.ready is not None]
+    every, own = (size_of([_padded(weight, ranks) for weight in some]) for some in (weights, trained))
+    return every, own, total_bytes(trained)
 
 
 @lru_cache(maxsize=256)
@@ -93,9 +90,8 @@ def _modules(
     for weight in own.parameters:
         if weight.name not in owners:
             # A module that the trace never shows running cannot be gathered in time, so it stays with the root.
-            owners[weight.name] = next(
-                (path for path in lineage(weight.name) if rows.get((path, "forward"))), ""
-            )
+            running = (path for path in lineage(weight.name) if rows.get((path, "forward")))
+            owners[weight.name] = next(running, "")
             for path in lineage(owners[weight.name]) if weight.ready is not None else ():
                 rows[path, "backward"].append(step.order.item(weight.ready or 0))
         owner = owners[weight.name]
@@ -122,16 +118,8 @@ def shard_units(
 ) -> Units:
     modules = _modules(workload.rows, own, paths)
     alike = {path: weights for path, weights, _, _ in modules}
-    sizes = {
-        path: (
-            *_padded_sizes(weights, ranks),
-            total_bytes(weight for weight in weights if weight.ready is not None),
-        )
-        for path, weights in alike.items()
-    }
-    root, *every = (
-        Unit(*sizes[path], path, held, forward, backward) for path, held, forward, backward in modules
-    )
+    sizes = {path: _sizes(weights, ranks) for path, weights in alike.items()}
+    root, *every = (Unit(*sizes[path], path, held, ahead, back) for path, held, ahead, back in modules)
     wrapped = [unit for unit in every if not any(unit.forward[0] in gap.rows for gap in gaps)]
     wrapped.sort(key=lambda unit: (unit.forward[0], len(unit.path)))
     ended = [*sorted(wrapped, key=lambda unit: (unit.forward[1], -len(unit.path))), root]

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import simpy
@@ -88,12 +89,10 @@ def _play(job: Job, laps: Container[int] = (), depth: float = math.inf) -> tuple
 def _merges_buckets(job: Job) -> bool:
     """Tells whether only its buckets cut the blocks' passes, and whether they have the links to themselves."""
     strategy, workload = job.strategy, job.workload
-    hooks = (
-        strategy.is_hybrid or getattr(strategy, "sync_batchnorm", False) or job.habits.offloads_activations
-    )
+    hooks = getattr(strategy, "sync_batchnorm", False) or job.habits.offloads_activations
     split = len(workload.weights.by_group) > 1 or messages_of(workload.trace).sent
     waits = workload.trace.measurements or KERNEL["sync"] in workload.table.kernel[workload.rows.copies > 1]
-    return strategy.by_bucket and not (hooks or split or waits)
+    return strategy.by_bucket and not (hooks or split or waits or strategy.is_hybrid)
 
 
 def _by_periods(job: Job, laps: Container[int] = ()) -> tuple[Run, list[Host]]:
@@ -172,13 +171,10 @@ def _from_short_step(job: Job, played: int, last_try: bool) -> Run | None:
         pacer = max(everyone, key=last_period) if gpipe else everyone[0]
         if not (last_try or has_settled(run, pacer, everyone)):
             return None
-        issued = [
-            span for *_, first, second in everyone for span in first.spans[first.issued : second.issued]
-        ]
-        run.repeat(pacer[-2].end, pacer[-1].end, issued, times)
-        added += [
-            host.busy_seconds(laps[-2].end, laps[-1].end) for host, laps in zip(hosts, everyone, strict=True)
-        ]
+        issued = [first.spans[first.issued : second.issued] for *_, first, second in everyone]
+        run.repeat(pacer[-2].end, pacer[-1].end, chain(*issued), times)
+        for rank, (*_, first, second) in enumerate(everyone):
+            added[rank] += hosts[rank].busy_seconds(first.end, second.end)
     _with_bubble(run, hosts, times * added)
     run.loader_seconds = max(floor - run.step_seconds, 0.0)
     return run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -86,9 +86,8 @@ class Stage:
         before = _joined(self.before, self.before_first) if once and not backward else self.before
         after = _joined(self.after, self.after_last) if once and backward else self.after
         if self.gaps:
-            after = _joined(
-                after, {row: [partial(self._lap, gap, row)] for gap in self.gaps for row in gap.ends}
-            )
+            laps = {row: [partial(self._lap, gap, row)] for gap in self.gaps for row in gap.ends}
+            after = _joined(after, laps)
         cuts = (*[row - 1 for row in before], *after, *[gap.rows[-1] for gap in self.gaps])
         if self.rank.host.memory_only:
             passes = untimed_passes(self.workload.rows, cuts)
@@ -136,5 +135,5 @@ class Stage:
                 yield from self.rank.device.play(self.rank.main, segment, share=share)
 
 
-def _joined(always: dict[int, list[Hook]], once: dict[int, list[Hook]]) -> dict[int, list[Hook]]:
-    return always | {row: always.get(row, []) + hooks for row, hooks in once.items()}
+def _joined(always: dict[int, list[Hook]], once: Mapping[int, Sequence[Hook]]) -> dict[int, list[Hook]]:
+    return always | {row: [*always.get(row, ()), *hooks] for row, hooks in once.items()}

@@ -157,6 +157,20 @@ def test_a_pipeline_on_a_slow_network_plays_on_until_its_pace_has_settled(schedu
     assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
 
 
+def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
+    """Later ranks are still catching up in the short step, since their sends are slower than their passes."""
+    split = {
+        "tp": 4,
+        "pp": 32,
+        "virtual_stages": 2,
+        "tp_overlap": True,
+        "strategy": "ddp",
+        "batch_per_gpu": 2,
+    }
+    job = job_of(model="llama-3.1-70b", gpu="h100", gpus=128, network="eth-100g", accumulation=160, **split)
+    assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
+
+
 @pytest.mark.parametrize("offload", ["optimizer", "all"])
 def test_the_last_micro_batch_of_offloaded_zero3_is_not_taken_for_the_others(offload):
     assert_as_unrolled(decoder(framework="deepspeed", strategy="zero3", offload=offload, accumulation=12))

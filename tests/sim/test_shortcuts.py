@@ -3,7 +3,6 @@
 import itertools
 import sys
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -32,7 +31,7 @@ def test_intervals_from_the_critical_path_are_within_three_percent_of_replays(mo
         with monkeypatch.context() as patch:
             patch.setattr(intervals, "_SLACK", 0.0)
             patch.setattr(intervals, "_HARDLY", 0.0)
-            low, high = replace(p.estimate).uncertainty.interval(1.0)
+            low, high = p.estimate.of(p.job).uncertainty.interval(1.0)
         assert quick == pytest.approx((low, high), abs=0.03 * (high - low))
         spared += simulate(p.job).host_load < intervals._SLACK / 2
     assert 0 < spared < 12
