@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import ClassVar
 
 from emulator.common.errors import InputError
@@ -68,7 +68,8 @@ class BlurPool(_Builtin):
     event = Event.FIT_START
 
     def apply(self, event: Event, state: State) -> None:
-        state.trace = with_blur(state.trace, *astuple(self))
+        replaced = self.replace_convs, self.replace_maxpools
+        state.trace = with_blur(state.trace, *replaced, self.blur_first, self.min_channels)
 
 
 @dataclass(frozen=True)

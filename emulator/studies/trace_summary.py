@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec import Struct
 
@@ -12,6 +12,10 @@ from emulator.sim.replay import replay
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import UNEXPLAINED, Loop, Phase, Primitive, Trace
 from emulator.transforms.measured import as_recorded
+
+_DESCRIBED = ("name", "origin", "family", "gpu", "world_size", "shares_model")
+_SET_UP = ("input", "precision", "layout", "loop")
+_MEASURED = ("steps", "step_spread", "device_busy_seconds", "collective_bytes", "peak_memory_bytes")
 
 
 class PhaseCost(Struct, frozen=True):
@@ -93,30 +97,18 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
             phases[name] = PhaseCost(sum(row.flops for row in rows) or None, *times)
     if run and (waited := run.phases.get(UNEXPLAINED)):
         phases[UNEXPLAINED] = PhaseCost(None, waited.seconds, waited.busy_seconds)
+    copied: dict[str, Any] = {name: getattr(measured, name, None) for name in _MEASURED}
+    copied |= {name: getattr(trace, name) for name in (*_DESCRIBED, *_SET_UP)}
     return TraceSummary(
-        name=trace.name,
-        origin=trace.origin,
-        family=trace.family,
-        gpu=trace.gpu,
-        world_size=trace.world_size,
-        shares_model=trace.shares_model,
+        **copied,
         batch=trace.batch if trace.batch_known else None,
         batches=[measurement.batch for measurement in trace.measurements if trace.batch_known],
-        input=trace.input,
-        precision=trace.precision,
-        layout=trace.layout,
         parameters=trace.parameter_count or None,
         modules=len(trace.modules),
         primitives=len(primitives),
         flops=sum(primitive.flops for primitive in primitives) or None,
-        loop=trace.loop,
-        steps=measured.steps if measured else None,
         measured_step_seconds=measured.step_seconds if measured else None,
-        step_spread=measured.step_spread if measured else None,
         replayed_step_seconds=run.step_seconds if run else None,
-        device_busy_seconds=measured.device_busy_seconds if measured else None,
-        collective_bytes=measured.collective_bytes if measured else None,
-        peak_memory_bytes=measured.peak_memory_bytes if measured else None,
         bottleneck=max(run.resources, key=run.resources.__getitem__) if run else None,
         resources=run.resources if run else None,
         phases=phases,

@@ -1,5 +1,6 @@
 """The search for the fastest layout: its bounds, and its answer against trying everything."""
 
+import math
 import random
 import shlex
 from contextlib import suppress
@@ -13,7 +14,7 @@ from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import make_scenario
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.layouts.search import QUICK, Search
+from emulator.studies.layouts.search import QUICK, THOROUGH, Search
 from emulator.studies.layouts.space import Space
 
 SMALL = {
@@ -46,6 +47,8 @@ QUESTIONS = {
     "unlike blocks": {"model": "deepseek-v3", "layers": 8, "experts": 16, "gpu": "h100"} | TWO_NODES,
     "windows": {"model": "gemma-3-4b", "layers": 12, "seq_len": 8192, "gpus": 4, "global_batch": 8},
     "captured and split": {"model": "vit_b_16", "gpus": 8, "tp": 2, "pp": 2, "global_batch": 64},
+    "slower for larger batches": {"model": "gpt-oss-20b", "layers": 2, "gpu": "h100", "seq_len": 4096}
+    | {"framework": "transformers", "gpus": 2, "global_batch": 16},
     "adapters": SMALL | {"tuning": "qlora", "gpu": "rtx-4090", "gpus": 2, "global_batch": 8},
     "compiled": SMALL | {"compile": "yes", "gpus": 2, "global_batch": 4, "link": "pcie4"},
     "one GPU": {"model": "gemma-2-9b", "layers": 4, "seq_len": 8192, "global_batch": 2},
@@ -157,6 +160,32 @@ def test_it_finds_what_brute_force_finds(fields, axes):
     assert plan.frontier[0].prediction.step_seconds == pytest.approx(min(everything), rel=1e-9)
     assert plan.layouts.simulated < len(everything)
     assert emulator.plan(**fields).frontier[0].prediction.step_seconds <= min(everything) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("name", ["two nodes", "experts", "unlike blocks", "windows"])
+def test_guessing_from_kin_loses_little_to_a_search_that_never_guesses(name):
+    space = Space(make_scenario(QUESTIONS[name]))
+    exact, usual = Search(space, math.inf), Search(space, THOROUGH)
+    fastest = exact.fastest().seconds
+    assert fastest <= usual.fastest().seconds <= 1.01 * fastest
+    assert min(usual.floors.values()) <= fastest == min(exact.floors.values())
+    assert len(usual.simulated) <= len(exact.simulated)
+
+
+@pytest.mark.parametrize("name", ["two nodes", "unlike blocks", "windows"])
+def test_one_block_of_each_kind_gives_the_floors_of_the_whole_model(name):
+    space = Space(make_scenario(QUESTIONS[name]))
+    short, whole = Bounds(space), Bounds(space, shortens=False)
+    for *_, layout in random_paths(space, 5):
+        assert short.of(layout).seconds == pytest.approx(whole.of(layout).seconds, rel=0.005)
+
+
+def test_context_ranks_are_tried_where_replicas_narrowly_do_not_fit():
+    fields = {"model": "llama-3.1-70b", "gpu": "a100", "gpus": 4, "tuning": "qlora", "global_batch": 16}
+    fields |= {"framework": "torchtitan", "tp": 2, "pp": 1, "offload": "all", "recompute": "none"}
+    fastest = emulator.plan(**fields).frontier[0].layout
+    assert (fastest.cp, fastest.batch_per_gpu) == (2, 4)
+    assert not emulator.predict(**fields | fastest.decided() | {"cp": 1, "batch_per_gpu": 2}).fits_memory
 
 
 def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():

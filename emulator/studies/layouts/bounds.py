@@ -39,7 +39,7 @@ from emulator.studies.layouts.space import Space
 _SLACK, _MEMORY_SLACK = 0.998, 0.97
 """A stage is not exactly a share of the whole model: it may build a mask of its own, or keep another's input."""
 _BATCH_SLACK = 0.99
-"""A larger micro-batch nearly always takes less time for each sample, but it may fill the GPU's waves less well."""
+"""A micro-batch that was not costed may fill the GPU's waves a little better than those that were."""
 _LEAST_RECOMPUTED = 0.5
 """A checkpoint runs at least this share of a block's forward again, even if it stops at the last saved tensor."""
 
@@ -106,9 +106,8 @@ class Bounds:
         """This is zero for a model that is taken whole."""
         known = decoder or memory_use(setup.job, setup.constants.overhead)
         self.usable = usable_bytes(setup.job, setup.constants.overhead) if known else math.inf
-        if (
-            decoder and shortens and space.full.tuning == "full"
-        ):  # or else backward stops short in the first block
+        # The first block differs from the rest where backward stops in it, or the compiler fuses it with the embedding.
+        if decoder and shortens and (space.full.tuning, space.full.compile) == ("full", "no"):
             self._short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
         self._pass_rows, self._weight_rows = _rows(decoder, self._short), _rows(decoder, decoder)
         self._copies = tuple(map(self._pass_rows.count, range(self._short.layers if self._short else 0)))
@@ -133,12 +132,12 @@ class Bounds:
         if layout.recompute is None and not self.layers:  # its time need not fall as its batch grows
             return Bound(0.0)
         space, size, ranks = self.space, layout.batch_per_gpu, layout.pp
+        traced, costed = self._traced(layout), size if layout.recompute else self._best_batch(layout)
+        table, whole = self._passes(traced, costed)
         if layout.recompute:
-            table, whole = self._passes(self._traced(layout), size)
             passes = PassCosts(*(cost / ranks for cost in whole))
         else:
-            table, whole = self._passes(self._traced(layout), largest := space.efficient_batch(layout))
-            share = _BATCH_SLACK * size / largest / ranks
+            share = _BATCH_SLACK * size / costed / ranks
             passes = PassCosts(whole.forward * share, whole.backward * share, 0.0, 0.0)
         if layout.offload is None:
             return Bound(
@@ -154,6 +153,18 @@ class Bounds:
         seconds = max(seconds + joined.step_seconds, layout.accumulation * passes.host)
         return Bound(_SLACK * seconds, _MEMORY_SLACK * held, joined.host_bytes)
 
+    def _best_batch(self, branch: Layout) -> int:
+        """Gives the micro-batch that is quickest for each sample. It is the largest, unless a kernel grows faster."""
+
+        def per_sample(size: int) -> float:
+            whole = self._passes(traced, size)[1]
+            return (whole.forward + whole.backward) / size
+
+        traced, size = self._traced(branch), self.space.largest_batch(branch)
+        while size > 1 and per_sample(size // 2) < per_sample(size):
+            size //= 2
+        return size
+
     def _of_mean_rank(self, layout: Layout, passes: PassCosts[float], joined: _Joined) -> tuple[float, float]:
         """Gives the time of the passes and their traffic, and the bytes held."""
         count, ranks, weights = layout.accumulation, layout.pp, joined.mean
@@ -163,7 +174,10 @@ class Bounds:
             kind = STRATEGIES[layout.strategy]
             again = kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid"
             gathered_again = again * float(joined.table[:START, WeightCosts._fields.index("gather")].sum())
-            before, after = weights.gather - passes.forward, weights.reduce + gathered_again - passes.backward
+            before, after = (
+                weights.gather - passes.forward,
+                weights.reduce + gathered_again - passes.backward - weights.adding,
+            )
             lost = max(lost, max(0.0, before) + max(0.0, after))
         seconds += (lost + weights.exposed) * (count if joined.reduces_each_batch and ranks == 1 else 1)
         if layout.pp_schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take
@@ -190,7 +204,7 @@ class Bounds:
         legs, after = passes.forward[:, 0] + onward, weights.reduce[:, 0] + weights.exposed.sum(axis=1)
         if schedule != "zero-bubble":  # which ends on the weights' gradients, and reduces them afterwards
             legs += passes.backward[:, 0] + onward
-            after = max(weights.exposed[0].sum(), after[0] - passes.backward[0, 0])
+            after = max(weights.exposed[0].sum(), after[0] - passes.backward[0, 0] - weights.adding[0, 0])
         waits = (count - 1) * (onward + back) * (schedule in ("1f1b", "gpipe"))
         path = before + (legs.cumsum() - legs + count * busy + waits + after).max()
         # The other stages' traffic can hide behind the first round of micro-batches and the last.

@@ -14,7 +14,7 @@ _USUAL_HOST = 0.1
 def _kin(layout: Layout) -> tuple[Hashable, ...]:
     """Gives ever smaller groups of a layout's kin. The last are twins, which launch the same kernels."""
     kind = layout.framework, layout.pp_schedule
-    joining = layout.strategy, layout.sharding, layout.overlap
+    joining = layout.strategy, layout.sharding, layout.overlap, layout.tp
     shape = kind, layout.pp, layout.offload, layout.virtual_stages if layout.pp > 1 else joining
     siblings = shape, layout.sharding, layout.tp, layout.ep, layout.accumulation
     return None, kind, shape, siblings, (siblings, layout.batch_per_gpu, layout.recompute)

@@ -108,11 +108,11 @@ class Space:
             under[next((half for half in halves if self.decoder and half in under), None)].append(root)
         return under
 
-    def efficient_batch(self, layout: Layout) -> int:
-        """Gives a micro-batch that takes no longer for each sample than any under a branch."""
+    def largest_batch(self, layout: Layout) -> int:
+        """Gives the largest micro-batch under a branch's root, on as many context ranks."""
         own = (child for child in self._under[layout.root] if child.cp == layout.cp)
         return max(
-            (child.batch_per_gpu if child.offload else self.efficient_batch(child) for child in own),
+            (child.batch_per_gpu if child.offload else self.largest_batch(child) for child in own),
             default=1,
         )
 
