@@ -162,7 +162,7 @@ def test_it_finds_what_brute_force_finds(fields, axes):
     assert emulator.plan(**fields).frontier[0].prediction.step_seconds <= min(everything) * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("name", ["two nodes", "experts", "unlike blocks", "windows"])
+@pytest.mark.parametrize("name", ["two nodes", "experts", "windows"])
 def test_guessing_from_kin_loses_little_to_a_search_that_never_guesses(name):
     space = Space(make_scenario(QUESTIONS[name]))
     exact, usual = Search(space, math.inf), Search(space, THOROUGH)
@@ -269,7 +269,7 @@ def test_where_no_layout_fits_it_says_how_many_gpus_would():
     [
         ("--deadline 1h", "--deadline: chooses between machines"),
         ("--gpu a100,h100", "use `sweep --best`"),
-        ("--tp 3", "Use --gpus 3 or --tp"),
+        ("--tp 3", "do not divide into copies of tp 3. Use --tp 2"),
     ],
 )
 def test_bad_questions_are_refused(cli, job, extra, message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from operator import mul
 
 from emulator.prediction.estimate import Estimate
 from emulator.studies.layouts.layout import Layout
@@ -14,7 +15,8 @@ _USUAL_HOST = 0.1
 def _kin(layout: Layout) -> tuple[Hashable, ...]:
     """Gives ever smaller groups of a layout's kin. The last are twins, which launch the same kernels."""
     kind = layout.framework, layout.pp_schedule
-    joining = layout.strategy, layout.sharding, layout.overlap, layout.tp
+    # What a floor misses depends most on a pipeline's stages, and without one, on how the replicas are joined.
+    joining = layout.strategy, layout.sharding, layout.overlap, layout.tp, layout.ep
     shape = kind, layout.pp, layout.offload, layout.virtual_stages if layout.pp > 1 else joining
     siblings = shape, layout.sharding, layout.tp, layout.ep, layout.accumulation
     return None, kind, shape, siblings, (siblings, layout.batch_per_gpu, layout.recompute)
@@ -47,9 +49,8 @@ class Gaps:
     def seconds(self, layout: Layout | None, haste: float) -> float:
         """Gives the gap to expect of a whole layout, or of any branch. Distant kin count only in `haste`, up to 1."""
         shares, groups = (0.5 * haste, 0.6 * haste, 0.85, 1.0, 1.0), _kin(layout) if layout else [None]
-        return max(
-            share * self._seconds.get(group, 0.0) for share, group in zip(shares, groups, strict=False)
-        )
+        gaps = (self._seconds.get(group, 0.0) for group in groups)
+        return max(map(mul, shares, gaps))
 
     def bytes(self, layout: Layout, roughly: bool) -> float:
         """Only the nearest kin count, unless a rough guess will do."""

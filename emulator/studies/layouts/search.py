@@ -106,23 +106,22 @@ class Search:
         What `among` refuses, it must refuse however it is completed, and with more recomputation or offload too.
         With `roomy`, a close call counts as too large. Each of a layout's `points` of complexity counts as time.
         """
-        # Half of what the earlier questions cost counts against this one.
-        started, order, heap = self.spent // 2, count(), list[tuple[float, int, Layout]]()
+        started, order, heap = self.spent, count(), list[tuple[float, int, Layout]]()
         room = self.bounds.usable * (1 - roomy * self.space.setup.constants.overhead["close_call_share"])
 
         def push(layouts: Iterable[Layout]) -> None:
             for layout in layouts:
                 # A branch has no micro-batch until it has a kind of recomputation, so it cannot be judged before.
                 wanted = self.floors[layout] < limit and (not among or not layout.recompute or among(layout))
-                if wanted and (seconds := self._ranked(layout, self.spent - started)) < limit:
-                    heapq.heappush(
-                        heap, (seconds * PER_POINT ** (points(layout) if points else 0), next(order), layout)
-                    )
+                # Half of what the earlier questions cost counts against this one.
+                if wanted and (seconds := self._ranked(layout, self.spent - started // 2)) < limit:
+                    handicap = PER_POINT ** points(layout) if points else 1.0
+                    heapq.heappush(heap, (seconds * handicap, next(order), layout))
 
         push(self.floors)
         while heap:
             layout, spent = heapq.heappop(heap)[2], self.spent
-            tired = spent - 2 * started > _MOST * self.effort
+            tired = spent - started > _MOST * self.effort
             if self._is_cramped(layout, room, tired):
                 push(self._opened(self.space.heavier(layout), self.floors[layout]))
             elif layout in self._timed and layout in self._fitting:
@@ -167,6 +166,7 @@ class Search:
             return self._ruled_out(layout, "invalid")
         # Memory is the quicker to simulate, so it goes first where it is in doubt.
         in_doubt = self.bounded[layout].bytes + self._gaps.bytes(layout, True) > _ROOMY * self.bounds.usable
+        in_doubt |= self.spent > _MOST * self.effort  # it can give up only once something is known to fit
         if layout not in self._fitting and (in_doubt or layout in self._timed):
             return self._weigh(layout)
         self._gaps.note_step(layout, self.simulated[layout], self.floors[layout])
