@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from operator import mul
 
 from emulator.prediction.estimate import Estimate
 from emulator.studies.layouts.layout import Layout
@@ -50,7 +49,7 @@ class Gaps:
         """Gives the gap to expect of a whole layout, or of any branch. Distant kin count only in `haste`, up to 1."""
         shares, groups = (0.5 * haste, 0.6 * haste, 0.85, 1.0, 1.0), _kin(layout) if layout else [None]
         gaps = (self._seconds.get(group, 0.0) for group in groups)
-        return max(map(mul, shares, gaps))
+        return max(share * gap for share, gap in zip(shares, gaps, strict=False))
 
     def bytes(self, layout: Layout, roughly: bool) -> float:
         """Only the nearest kin count, unless a rough guess will do."""
