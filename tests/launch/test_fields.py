@@ -19,6 +19,7 @@ CHANGES = {  # by field: its other value, and what that needs beside it
     **{"model": ("qwen3-4b", {}), "seq_len": (512, {}), "precision": ("amp", {}), "compile": ("yes", {})},
     **{"batch_per_gpu": (2, {}), "accumulation": (8, {}), "torch_version": ("2.8", {})},
     **{"tuning": ("qlora", {}), "lora_rank": (4, LORA), "lora_targets": ("all", LORA)},
+    **{"lora_dropout": (0.1, LORA)},
     **{"recompute": ("full", {"recompute": "none"}), "offload": ("optimizer", {}), "objective": ("dpo", {})},
     **{"document_len": (64, {}), "attention": ("unfused", {}), "padding": (True, {})},
     **{"kernels": ("fused", {"kernels": "eager", "fused_loss": True})},
@@ -59,7 +60,7 @@ EVERYWHERE = "batch_per_gpu accumulation recompute strategy gpus"
 TRAINER = "precision optimizer clip drop_last workers prefetch_factor compile nodes gpus_per_node"
 WITH_KEYS = {
     "transformers": f"{TRAINER} tp cp bucket_mb find_unused backend sharding sync_each_batch",
-    "trl": f"{TRAINER} model seq_len tuning lora_rank lora_targets objective attention kernels sharding",
+    "trl": f"{TRAINER} model seq_len tuning lora_rank lora_dropout lora_targets objective attention kernels sharding",
     "deepspeed": f"{TRAINER} offload",
     "torchtitan": "fused_loss tp pp cp ep sequence_parallel pp_schedule virtual_stages sharding sync_each_batch",
     "megatron": "precision optimizer clip seq_len offload attention mtp tp pp cp ep etp dispatcher ep_overlap "

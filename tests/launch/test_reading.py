@@ -316,7 +316,10 @@ def test_rows_name_only_fields_that_exist():
         ("accelerate_fsdp2.yaml", {"strategy": "fsdp", "gpus": 8}),
         ("accelerate_zero2.yaml", {"framework": "deepspeed", "strategy": "zero2", "gpus": 8}),
         ("deepspeed_zero3.json", {"framework": "deepspeed", "strategy": "zero3", "overlap": False}),
-        ("axolotl_lora_1b.yml", {"model": "llama-3.2-1b", "optimizer": "adam-8bit", "lora_rank": 16}),
+        (
+            "axolotl_lora_1b.yml",
+            {"model": "llama-3.2-1b", "optimizer": "adam-8bit", "lora_rank": 16, "lora_dropout": 0.05},
+        ),
         ("axolotl_fft_8b_liger_fsdp.yaml", {"offload": "all", "fused_loss": True, "precision": "bf16-mixed"}),
         (
             "llamafactory_qwen3_lora_sft.yaml",
@@ -333,7 +336,7 @@ def test_real_files_give_answers(samples, name, expected):
     flags = {} if name.startswith(("axolotl", "llama", "torchtitan")) else {"model": "qwen3-0.6b"}
     p = emulator.predict(launch=samples / "launch" / name, gpu="h100", **flags)
     assert p.scenario.items() >= expected.items()
-    assert set(p.to_dict()["launch"]["not_modelled"]) <= {"lora_dropout=0.05"}
+    assert p.to_dict()["launch"]["not_modelled"] == []
 
 
 def test_heavy_keys_with_harmless_words_are_named(write):

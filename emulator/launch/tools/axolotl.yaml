@@ -27,6 +27,7 @@ rows:
   - adapter=qlora -> tuning=qlora
   - adapter=lora load_in_4bit=yes -> tuning=qlora
   - lora_r=* <-> lora_rank=* if tuning=lora|qlora
+  - lora_dropout=* <-> lora_dropout=* if tuning=lora|qlora
   - lora_target_modules=* <-> lora_targets=* if tuning=lora|qlora
   - lora_target_linear=yes <-> lora_targets=all if tuning=lora|qlora
   - rl=dpo|ipo <-> objective=dpo

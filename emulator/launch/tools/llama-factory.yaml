@@ -20,6 +20,7 @@ rows:
   - finetuning_type=lora quantization_bit=yes -> tuning=lora
   - finetuning_type=lora quantization_bit=4 <-> tuning=qlora
   - lora_r=* <-> lora_rank=* if tuning=lora|qlora
+  - lora_dropout=* <-> lora_dropout=* if tuning=lora|qlora
   - lora_target=* <-> lora_targets=* if tuning=lora|qlora
   - bf16=yes -> precision=bf16 if tuning=lora # the frozen weights are loaded in the type that it computes in
   - pure_bf16=yes <-> precision=bf16
@@ -41,5 +42,5 @@ refuses:
 harmless: "max_samples|plot_loss|pref_(beta|ftx|loss)|quantization_(method=(bnb|bitsandbytes)|type)|double_quant|mask_history|train_on|\
   (image|video)_max|freeze_(vision|multi)|enable_thinking|mix_strategy|interleave|buffer_size|rope_scaling|ray_"
 writes: "per_device_train|gradient_accumulation_steps|bf16$|fp16$|fp8$|dataloader_|tf32|optim$|max_grad_norm|torch_compile|use_liger|fsdp$|ddp_|\
-  fsdp_config\\.(?!sharding)|accelerator_config|max_length|stage|finetuning_type|quantization_bit|lora_(r|target)$|pure_bf16|disable_gradient|\
+  fsdp_config\\.(?!sharding)|accelerator_config|max_length|stage|finetuning_type|quantization_bit|lora_(r|target|dropout)$|pure_bf16|disable_gradient|\
   use_(unsloth_gc|muon)|flash_attn"

@@ -80,6 +80,7 @@ rows:
   - use_peft=yes <-> tuning=lora
   - use_peft=yes load_in_4bit=yes <-> tuning=qlora
   - lora_r=* <-> lora_rank=* if tuning=lora|qlora
+  - lora_dropout=* <-> lora_dropout=* if tuning=lora|qlora
   - lora_target_modules=all-linear <-> lora_targets=all if tuning=lora|qlora
   - lora_target_modules=* <-> lora_targets=* if tuning=lora|qlora
   - fsdp=null|no <-> strategy=ddp if strategy=no|ddp framework!=deepspeed
@@ -113,7 +114,7 @@ assumes:
   - liger_kernel_config.rms_norm=yes liger_kernel_config.rope=yes liger_kernel_config.swiglu=yes if kernels=fused
   - accelerator_config.gradient_accumulation_kwargs.sync_each_batch=no if strategy=ddp
   - ddp_backend=|nccl if strategy!=ddp
-  - lora_dropout=0|no lora_target_modules!=.*(lm_head|embed).* if tuning=lora|qlora
+  - lora_target_modules!=.*(lm_head|embed).* if tuning=lora|qlora
 notes:
   max_length=yes packing=no stage!=pt if given.seq_len=no: >-
     Without packing the length is only a cap, and every sample is taken to reach it. That is right for the peak memory.
