@@ -154,6 +154,7 @@ def _strategy(scenario: Completed) -> Strategy:
         "more_units": stack.more_units if language and not scenario.tied else (),
         "waits_for_gathers": language and stack.waits_for_gathers,
         "adapter_units": language and stack.waits_for_gathers and scenario.tuning != "full",
+        "recomputes": scenario.recompute == "full",
         "modules_per_stack": (scenario.experts or 1) if stack.loops_experts else 1,
         "narrow_bytes": NARROW.get(scenario.precision, 0.0),
         "sums_copies_once": language and stack.sums_copies_once,

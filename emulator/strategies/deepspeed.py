@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import accumulate
 from typing import ClassVar
@@ -22,8 +23,6 @@ from emulator.trace.schema import Optimizer
 
 _BUCKET_BYTES = 2 * 5e8
 """reduce_bucket_size, in 16 bits."""
-_PERSISTENT_BYTES = 2 * 1e5
-"""stage3_param_persistence_threshold, in 16 bits."""
 _LIVE_BYTES, _SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9
 """stage3_max_live_parameters in 16 bits, and sub_group_size in 32."""
 
@@ -59,6 +58,7 @@ class Stage3(Fsdp, frozen=True):
     bucket_mb: float | None = None
     modules_per_stack: int = 1
     """How many modules a stack of experts stands for."""
+    recomputes: bool = False
 
     def hooks(self, stage: Stage, weights: Weights) -> Partitioned:
         return Partitioned(stage, weights, self)
@@ -149,6 +149,9 @@ class Partitioned(FullyShard):
         last_first = self.units.wrapped[::-1] if self.ranks > 1 else ()
         totals = accumulate(unit.bytes for unit in last_first)
         self.live = {unit for unit, total in zip(last_first, totals, strict=True) if total <= _LIVE_BYTES}
+        # One GPU runs these hooks too, but the one measured run on one leaves no time for them beside its copies.
+        for unit in self.units.wrapped or (self.units.root,) if self.ranks > 1 else ():
+            self._hook_modules(unit)
 
     @property
     def gradients_on_host(self) -> bool:
@@ -175,11 +178,27 @@ class Partitioned(FullyShard):
             yield from self.rank.main.wait(self.rank.over_pcie("offload", TO_HOST, 2 * size, up))
 
     def _hook_seconds(self, unit: Unit) -> float:
-        """A gathered matrix is taken to cost what one of FSDP1's does. Small ones are never gathered."""
-        matrices = (weight for weight in unit.weights if weight.bytes > _PERSISTENT_BYTES and self.ranks > 1)
-        per_stack = self.options.modules_per_stack
-        modules = sum(per_stack if ".experts." in weight.name else 1 for weight in matrices)
-        return super()._hook_seconds(unit) + modules * self.rank.launches("adapter_unit")
+        return 0.0 if self.ranks > 1 else super()._hook_seconds(unit)  # see `_hook_modules`
+
+    def _hook_modules(self, unit: Unit) -> None:
+        """Each module's hooks run in both passes, and again where it is recomputed. Each gradient has one more."""
+        per_stack, launches, before = self.options.modules_per_stack, self.rank.launches, self.stage.before
+
+        def count(names: Iterable[str]) -> int:
+            return sum(per_stack if ".experts." in name else 1 for name in names)
+
+        modules = {weight.name.removesuffix(".bias").removesuffix(".weight") for weight in unit.weights}
+        one_pass = count(modules) * launches("zero_module")
+        before[unit.forward[0]].append(partial(self._run_hooks, "allgather", one_pass))
+        if unit.backward:
+            gradients = count(weight.name for weight in unit.weights if weight.ready is not None)
+            before[unit.backward[0]] += [
+                partial(self._run_hooks, "allgather", one_pass * (1 + self.options.recomputes)),
+                partial(self._run_hooks, "reduce-scatter", gradients * launches("zero_gradient")),
+            ]
+
+    def _run_hooks(self, phase: str, seconds: float, action: Action) -> None:
+        self.rank.main.book(phase, "copy in", seconds)
 
     def step(self, optimizer: Optimizer) -> Process:
         return _step_masters(self, optimizer, _SUB_GROUP_BYTES)

@@ -136,6 +136,20 @@ def test_deepspeeds_second_stage_all_reduces_every_micro_batch(strategy, times):
     assert (sent("allreduce", **job), sent("allgather", **job)) == pytest.approx((times * size, size))
 
 
+def test_deepspeeds_third_stage_pays_for_hooks_as_the_real_one_does():
+    """benchmarks/zero_hooks.py timed them: LoRA on every projection makes them 2.2 times as long."""
+
+    def hooks(**fields):
+        job = predict(**fields, layers=4, framework="deepspeed", strategy="zero3", gpus=2).job
+        spans = simulate_whole(job).spans
+        return sum(
+            span.end - span.start for span in spans if (span.resource, span.name) == ("host", "copy in")
+        )
+
+    assert hooks(tuning="lora", lora_targets="all") / hooks() == pytest.approx(2.2, rel=0.1)
+    assert 1.2 < hooks(recompute="full") / hooks() < 1.5
+
+
 def test_deepspeeds_third_stage_pays_for_the_hooks_of_every_expert_in_transformers_4():
     def hooks(experts):
         job = {"model": "qwen3-30b-a3b", "experts": experts, "hidden": 256, "torch_version": "2.6", "gpus": 2}

@@ -196,6 +196,16 @@ adapter_unit_launches:
   unit: launches
   meaning: FSDP's hooks for each LoRA matrix and collective, since PEFT's wrapping policy makes each a unit
   source: twice `shard_unit_launches`, as FSDP1's hooks are longer than fully_shard's
+zero_module_launches:
+  value: 47
+  unit: launches
+  meaning: ZeRO-3's hooks in one pass, for each module that holds weights, with its gathers and the modules beside it
+  source: benchmarks/zero_hooks.py, which times DeepSpeed 0.20 on a CPU and scales by FSDP2's hooks on an H100's host
+zero_gradient_launches:
+  value: 47
+  unit: launches
+  meaning: ZeRO-3's hooks for one trained tensor's gradient
+  source: as `zero_module_launches`
 node_jitter:
   value: 0.012
   range: [0.003, 0.05]
