@@ -12,7 +12,7 @@ from torch import nn
 from emulator.capture.meta.capture import capture_subject
 from emulator.capture.meta.specs import load_subject
 from emulator.capture.subject import Subject, module_subject
-from emulator.common.documents import dump_yaml, read_yaml
+from emulator.common.documents import read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder, write_file
 from emulator.common.text import choose
@@ -65,7 +65,7 @@ def main(names: list[str]) -> None:
         Builtin(t.name, t.family, t.parameter_count, str(t.input), t.batch, _traits(t.name, recipes[t.name]))
         for t in traces
     ]
-    write_file(folder / "index.yaml", "# Written by `make traces`.\n" + dump_yaml(index), force=True)
+    write_file(folder / "index.json", msgspec.json.format(msgspec.json.encode(index)) + b"\n", force=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from emulator.capture.request import Request
 from emulator.common.errors import InputError
@@ -26,7 +27,7 @@ from emulator.trace.schema import Trace
 
 _LIBRARIES = ("torch", "torchvision", "transformers", "diffusers")
 _PACKAGE = Path(__file__).parents[1]
-_CODE = ("capture/*.py", "capture/meta/*.py", "costs/routines.py", "trace/schema.py")
+_CODE = ("capture/*.py", "capture/meta/*.py", "costs/routines.py", "graph/*.py", "trace/schema.py")
 
 
 class _Entry(msgspec.Struct):
@@ -48,7 +49,7 @@ def captured(request: Request) -> tuple[Trace, Traits]:
     if entry is None or not entry.is_fresh():
         entry = _capture(request)
     # A completed scenario spells out the input that was left to the model.
-    _entries[request] = _entries[msgspec.structs.replace(request, input=entry.trace.input)] = entry
+    _entries[request] = _entries[replace(request, input=entry.trace.input)] = entry
     return entry.trace, entry.traits
 
 
@@ -79,25 +80,34 @@ def _read(request: Request) -> _Entry | None:
         return None
 
 
+@cache
+def _listeners() -> list[set[str]]:
+    """The last of these sets is told of each file that is opened. Audit hooks stay for good, so one serves all."""
+    listeners: list[set[str]] = []
+
+    def note(event: str, details: tuple[Any, ...]) -> None:
+        if listeners and event == "open" and isinstance(details[0], str) and not details[0].endswith(".pyc"):
+            listeners[-1].add(os.path.abspath(details[0]))
+
+    sys.addaudithook(note)
+    return listeners
+
+
 @contextmanager
 def _files_read(request: Request) -> Iterator[set[str]]:
-    """What a factory opens and imports, outside the installed packages. The modules beside it are forgotten
-    afterwards, so that the next capture sees an edit to them."""
-    files: set[str] = set()
+    """What a factory opens and imports, outside the installed packages.
+
+    The modules beside it are forgotten afterwards, so that the next capture sees an edit to them.
+    """
+    files, known = set[str](), set(sys.modules)
     if request.library != "file":
         yield files
         return
-    watching, known = True, set(sys.modules)
-
-    def note(event: str, details: tuple[Any, ...]) -> None:
-        if watching and event == "open" and isinstance(details[0], str) and not details[0].endswith(".pyc"):
-            files.add(os.path.abspath(details[0]))
-
-    sys.addaudithook(note)
+    _listeners().append(files)
     try:
         yield files
     finally:
-        watching = False
+        _listeners().pop()
         factory = request.source.rpartition(":")[0]
         for name, module in list(sys.modules.items()):
             if _is_users(file := getattr(module, "__dict__", {}).get("__file__") or ""):

@@ -9,17 +9,17 @@ from torch import nn
 
 def _settings(models: Iterable[nn.Module]) -> list[dict[str, float]]:
     """transformers and fairseq keep the rate as `layerdrop`, on a module or on its config."""
-    holders = (each for model in models for m in model.modules() for each in (m, vars(m).get("config")))
-    settings = (getattr(each, "__dict__", {}) for each in holders)
-    return [each for each in settings if isinstance(each.get("layerdrop"), float) and each["layerdrop"] > 0]
+    holders = (holder for model in models for m in model.modules() for holder in (m, vars(m).get("config")))
+    settings = (getattr(holder, "__dict__", {}) for holder in holders)
+    return [own for own in settings if isinstance(own.get("layerdrop"), float) and own["layerdrop"] > 0]
 
 
 def keep_all_layers(model: nn.Module) -> tuple[str, ...]:
     """Turns it off in `model`, which must be a copy. Returns a warning if it was on."""
     settings = _settings([model])
-    rate = max((each["layerdrop"] for each in settings), default=0.0)
-    for each in settings:
-        each["layerdrop"] = 0.0
+    rate = max((own["layerdrop"] for own in settings), default=0.0)
+    for own in settings:
+        own["layerdrop"] = 0.0
     note = (
         f"The model skips {rate:.0%} of its layers at random (layerdrop). All are counted, as the peak of memory "
         f"needs, so the mean step is up to {rate:.0%} shorter than predicted."

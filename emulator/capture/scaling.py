@@ -22,8 +22,8 @@ def align(trace: Trace, other: Trace) -> dict[int, int]:
     """Positions of the same primitives in two traces. A few have no match, as when windows stop shifting."""
     layers: dict[tuple[str, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side, source in enumerate((trace, other)):
-        for place, each in enumerate(source.primitives):
-            layers[each.phase, each.layer][side].append(place)
+        for place, row in enumerate(source.primitives):
+            layers[row.phase, row.layer][side].append(place)
     pairs: dict[int, int] = {}
     for ours, theirs in layers.values():
         names = [trace.primitives[i].name for i in ours], [other.primitives[i].name for i in theirs]
@@ -86,10 +86,12 @@ def _calls(trace: Trace) -> dict[Hashable, list[int]]:
 def follow(trace: Trace, batch: Exponents, everything: bool) -> Exponents:
     """Input exponents for a model of one input size: all that grows with the batch, or the input alone."""
     if everything:
-        labels = [each.role == "label" and len(each.shape) < 2 for each in trace.tensors]
-        return [0.0 if label else each for each, label in zip(batch[0], labels, strict=True)], batch[1]
-    tensors = [float(each.role == "input") for each in trace.tensors]
-    return tensors, [max((tensors[i] for i in each.reads), default=0.0) for each in trace.primitives]
+        labels = [tensor.role == "label" and len(tensor.shape) < 2 for tensor in trace.tensors]
+        return [0.0 if label else exponent for exponent, label in zip(batch[0], labels, strict=True)], batch[
+            1
+        ]
+    tensors = [float(tensor.role == "input") for tensor in trace.tensors]
+    return tensors, [max((tensors[i] for i in row.reads), default=0.0) for row in trace.primitives]
 
 
 def with_scales(trace: Trace, batch: Exponents, size: Exponents) -> Trace:
@@ -97,25 +99,31 @@ def with_scales(trace: Trace, batch: Exponents, size: Exponents) -> Trace:
     primitives = zip(trace.primitives, batch[1], size[1], strict=True)
     return replace(
         trace,
-        tensors=tuple(replace(each, scale=(b, i)) for each, b, i in tensors),
-        primitives=tuple(replace(each, scale=(b, i)) for each, b, i in primitives),
+        tensors=tuple(replace(tensor, scale=(b, i)) for tensor, b, i in tensors),
+        primitives=tuple(replace(row, scale=(b, i)) for row, b, i in primitives),
     )
 
 
 def with_inferred_scales(trace: Trace) -> Trace:
     """Scales for a trace seen at one size: what comes from the batch grows with it, until it is summed."""
     tensors, batch = trace.tensors, trace.batch
-    by_id = {each.id: each for each in trace.primitives}
-    scales: dict[int, Scale] = {i: FIXED for i, each in enumerate(tensors) if each.role in WEIGHT_ROLES}
+    by_id = {row.id: row for row in trace.primitives}
+    scales: dict[int, Scale] = {i: FIXED for i, tensor in enumerate(tensors) if tensor.role in WEIGHT_ROLES}
     latest: dict[int, Scale] = {}
 
     def by_shape(index: int) -> Scale:
-        each = tensors[index]
-        if not each.shape or each.elements % batch or (len(each.shape) == 1 and each.elements != batch):
+        tensor = tensors[index]
+        if (
+            not tensor.shape
+            or tensor.elements % batch
+            or (len(tensor.shape) == 1 and tensor.elements != batch)
+        ):
             return FIXED
-        per_sample = each.elements // batch
-        one_row = per_sample == 1 or (each.shape[0] == batch and per_sample == max(each.shape[1:]))
-        return 1.0, float(not one_row or each.role == "input" or (each.dtype == "int64" and per_sample > 1))
+        per_sample = tensor.elements // batch
+        one_row = per_sample == 1 or (tensor.shape[0] == batch and per_sample == max(tensor.shape[1:]))
+        return 1.0, float(
+            not one_row or tensor.role == "input" or (tensor.dtype == "int64" and per_sample > 1)
+        )
 
     def written(primitive: Primitive, index: int) -> Scale:
         # A gradient is as large as what it is the gradient of; most results are as large as an operand.
@@ -135,11 +143,11 @@ def with_inferred_scales(trace: Trace) -> Trace:
             return read  # one image of a list, the regions found in them, or the tokens of one expert
         return by_shape(index) if read[0] else FIXED
 
-    for index, each in enumerate(tensors):
-        if each.role in ("input", "label"):
+    for index, tensor in enumerate(tensors):
+        if tensor.role in ("input", "label"):
             scales[index] = by_shape(index)
     # A batch that is a list of images: more of them count as larger ones.
-    images = [i for i, each in enumerate(tensors) if each.role == "input" and len(each.shape) == 3]
+    images = [i for i, tensor in enumerate(tensors) if tensor.role == "input" and len(tensor.shape) == 3]
     if len(images) == batch:
         scales |= dict.fromkeys(images, (1.0, 1.0))
     for primitive in trace.primitives:
@@ -147,11 +155,10 @@ def with_inferred_scales(trace: Trace) -> Trace:
             if index not in scales:
                 scales[index] = by_shape(index) if primitive.phase == "load" else written(primitive, index)
                 latest[tensors[index].elements] = scales[index]
-            elif (
-                scales[index] == FIXED
-                and tensors[index].role == "activation"
-                and primitive.phase != "backward"
-            ):
+            elif (scales[index], tensors[index].role) == (
+                FIXED,
+                "activation",
+            ) and primitive.phase != "backward":
                 # An empty tensor is filled from the batch, as when samples are padded into one.
                 read = max((scales.get(i, FIXED) for i in primitive.reads), default=FIXED)
                 scales[index] = read if read[0] and len(tensors[index].shape) > 1 else FIXED
@@ -162,8 +169,8 @@ def with_inferred_scales(trace: Trace) -> Trace:
 
     return replace(
         trace,
-        tensors=tuple(replace(each, scale=scales.get(i, FIXED)) for i, each in enumerate(tensors)),
-        primitives=tuple(replace(each, scale=of(each)) for each in trace.primitives),
+        tensors=tuple(replace(tensor, scale=scales.get(i, FIXED)) for i, tensor in enumerate(tensors)),
+        primitives=tuple(replace(row, scale=of(row)) for row in trace.primitives),
     )
 
 

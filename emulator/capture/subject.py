@@ -30,17 +30,17 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """Also inside dataclasses, and mappings such as a tokenizer's BatchEncoding."""
 
-    def leaf(each: Any) -> Any:
-        if isinstance(each, torch.Tensor):
-            return change(each)
-        if isinstance(each, MutableMapping):
-            each = copy.copy(each)
-            each.update(map_tensors(change, dict(each)))
-        elif dataclasses.is_dataclass(each) and not isinstance(each, type):
-            each = copy.copy(each)
-            for part in dataclasses.fields(each):
-                object.__setattr__(each, part.name, map_tensors(change, getattr(each, part.name)))
-        return each
+    def leaf(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return change(item)
+        if isinstance(item, MutableMapping):
+            item = copy.copy(item)
+            item.update(map_tensors(change, dict(item)))
+        elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+            item = copy.copy(item)
+            for part in dataclasses.fields(item):
+                object.__setattr__(item, part.name, map_tensors(change, getattr(item, part.name)))
+        return item
 
     return tree_map(leaf, value)
 
@@ -100,20 +100,13 @@ def _stretched(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """A mask keeps its padding and positions keep counting, since models choose their attention by them."""
     if math.prod(shape) > _MOST_STRETCHED or len(shape) != tensor.dim():
         return tensor.flatten()[0].expand(shape)
-    counts = (
-        tensor.dim() > 1
-        and tensor.shape[-1] > 1
-        and tensor.dtype != torch.bool
-        and (tensor.diff() == 1).all()
-    )
+    has_rows = tensor.dim() > 1 and tensor.shape[-1] > 1
+    counts = has_rows and tensor.dtype != torch.bool and (tensor.diff() == 1).all()
     for dim, size in enumerate(shape):
         places = torch.linspace(0, tensor.shape[dim] - 1, size, device=tensor.device).round().long()
         tensor = tensor.index_select(dim, places)
-    return (
-        tensor[..., :1] + torch.arange(shape[-1], dtype=tensor.dtype, device=tensor.device)
-        if counts
-        else tensor
-    )
+    positions = torch.arange(shape[-1], device=tensor.device).to(tensor.dtype)
+    return tensor[..., :1] + positions if counts else tensor
 
 
 @dataclass(frozen=True)

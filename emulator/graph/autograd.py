@@ -86,6 +86,9 @@ class _Node(NamedTuple):
 class Graph:
     """Call operators inside `module`s, then `backward`, then `trace`."""
 
+    container = "Sequential"
+    """The type of a module that only holds others."""
+
     def __init__(self, dtype: Dtype = "fp32", root: str = "") -> None:
         self.dtype = dtype
         self.phase: Phase = "forward"
@@ -165,7 +168,7 @@ class Graph:
         for path in reversed(list(lineage(self.layer))):
             if path not in self.modules:
                 own = path == self.layer
-                self.modules[path] = Module(path, kind, repeats) if own else Module(path, "Sequential")
+                self.modules[path] = Module(path, kind, repeats) if own else Module(path, self.container)
                 self._places[path] = (*self._places[path.rpartition(".")[0]], place, len(self.modules))
         self.python_calls += calls
         yield

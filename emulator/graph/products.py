@@ -69,3 +69,28 @@ def bmm(g: Graph, left: Value, right: Value, result: Value, flops: float) -> Val
 
     g.views(right, "expand", "expand", "view")
     return g.record((right, left), (multiply(left, right, result),), derivative)
+
+
+def chunked_loss(g: Graph, x: Value, weight: Value, labels: Value, vocab_parts: int = 1) -> Value:
+    """Liger's head and loss take a power of two of the tokens at a time, so that the logits are about as large as `x`.
+
+    Liger also computes both gradients in forward. They are listed in backward here, where freezing can remove one.
+    """
+    vocab, tokens = weight.shape[0], x.elements // x.width
+    chunks = min(1 << (-(-vocab // vocab_parts // x.width)).bit_length() - 1, tokens)
+    piece, flops = g.like(x, (1, -(-tokens // chunks), x.width)), 2.0 * x.elements * vocab / chunks
+    logits, loss = g.like(piece, piece.widened(vocab)), g.like(labels, dtype="fp32")
+    g.run("aten::clone", "copy", (x.viewed(piece.shape),), (piece,), launches=0)
+    for _ in range(chunks):
+        g.run("aten::mm", "matmul", (piece, weight), (logits,), flops=flops)
+        g.run("fused::cross_entropy", "softmax", (logits, labels), (logits, loss))
+
+    def derivative(gradient: Value) -> list[Value]:
+        own, part, whole = g.put("aten::zeros_like", "copy", (), g.like(weight)), g.like(piece), g.like(x)
+        for _ in range(chunks):
+            g.run("aten::mm", "matmul", (logits, weight), (part,), flops=flops)
+            g.run("aten::copy_", "copy", (part,), (whole.viewed(part.shape),), strided=False)
+            g.run("aten::addmm", "matmul", (logits, piece, own), (own,), flops=flops)
+        return [whole, own]
+
+    return g.record((x, weight), (loss,), derivative, python=True)

@@ -1,18 +1,15 @@
 """The traces that ship with the product."""
 
+import gzip
 from functools import cache
 from typing import get_args
 
-from msgspec import field
+from msgspec import field, json
 
-from emulator.common.documents import read_yaml
 from emulator.common.errors import unknown_name
 from emulator.common.files import data_folder
 from emulator.common.text import fold
-from emulator.trace.file import read_trace
 from emulator.trace.schema import Family, Record, Trace
-
-_SUFFIX = ".json.gz"
 
 
 class Traits(Record, frozen=True):
@@ -38,32 +35,30 @@ class Builtin(Record, frozen=True):
 
 @cache
 def builtin_index() -> tuple[Builtin, ...]:
-    """What each built-in is, without opening its trace."""
-    return read_yaml(data_folder("traces") / "index.yaml").convert(tuple[Builtin, ...])
-
-
-def builtin_names() -> list[str]:
-    return sorted(_names().values())
+    """What each built-in is, without opening its trace. `make traces` writes the index."""
+    return json.decode((data_folder("traces") / "index.json").read_bytes(), type=tuple[Builtin, ...])
 
 
 @cache
+def _by_spelling() -> dict[str, Builtin]:
+    return {fold(model.name): model for model in builtin_index()}
+
+
+def builtin_names() -> list[str]:
+    return sorted(model.name for model in builtin_index())
+
+
 def builtin_traits(name: str) -> Traits:
-    return next(model.traits for model in builtin_index() if fold(model.name) == fold(name)) or Traits()
+    return _by_spelling()[fold(name)].traits or Traits()
 
 
 def load_builtin(name: str) -> Trace:
     """The same object on every call, however the name is cased or hyphenated."""
-    if fold(name) not in _names():
+    if fold(name) not in _by_spelling():
         raise unknown_name("model", name, [*builtin_names(), *get_args(Family)])
-    return _load(_names()[fold(name)])
-
-
-@cache
-def _names() -> dict[str, str]:
-    names = (path.name.removesuffix(_SUFFIX) for path in data_folder("traces").glob(f"*{_SUFFIX}"))
-    return {fold(name): name for name in names}
+    return _load(_by_spelling()[fold(name)].name)
 
 
 @cache
 def _load(name: str) -> Trace:
-    return read_trace(data_folder("traces") / f"{name}{_SUFFIX}")
+    return json.decode(gzip.decompress((data_folder("traces") / f"{name}.json.gz").read_bytes()), type=Trace)

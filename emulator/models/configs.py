@@ -13,7 +13,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import read_text
 from emulator.common.text import printable
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w+))?")
+_HUB_NAME = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w+))?"
 
 
 class Config(NamedTuple):
@@ -40,7 +40,7 @@ def local_config(model: str) -> Config | None:
 @cache
 def hub_config(model: str) -> Config | None:
     """For OWNER/NAME or OWNER/NAME/FOLDER. Only config.json is downloaded, and only if the local cache lacks it."""
-    named = _HUB_NAME.fullmatch(model)
+    named = re.fullmatch(_HUB_NAME, model)
     if not named or os.path.exists(model.partition("/")[0]):
         return None
     try:

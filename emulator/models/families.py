@@ -5,10 +5,9 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from emulator.common.errors import InputError
 from emulator.common.text import choose
@@ -24,8 +23,7 @@ MAX_MODULES = 20_000
 _PATCH = 16
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Request(NamedTuple):
     params: int
     embedding_params: int | None
     modules: int | None
@@ -99,8 +97,8 @@ def _cnn(net: Layers, request: _Request) -> Value:
             inner = out
         return int(total) + inner * classes
 
-    width = _widest(lambda each: count(each, 7 * each), request.params, 4)
-    last = _widest(lambda each: count(width, each), request.params)
+    width = _widest(lambda side: count(side, 7 * side), request.params, 4)
+    last = _widest(partial(count, width), request.params)
     x = net.mark(net.new((request.batch, *request.input.dims)), "input")
     x = net.relu("relu", net.batch_norm("bn1", net.convolution("conv1", x, width, stem, 1 + large)))
     if large:
@@ -133,15 +131,12 @@ def _transformer(net: Layers, request: _Request) -> Value:
     classes = 1000 if request.params > 1e6 else 10
 
     def count(width: int, hidden: int) -> int:
-        rows = (
-            _vocabulary(request, width, 50_304, 1 / 3)
-            if text
-            else classes + dims[0] * _PATCH ** len(dims[1:])
-        )
+        patch = dims[0] * _PATCH ** len(dims[1:])
+        rows = _vocabulary(request, width, 50_304, 1 / 3) if text else classes + patch
         return (rows + 2) * width + depth * (4 * width**2 + 9 * width + (2 * width + 1) * hidden)
 
-    width = _widest(lambda each: count(each, 7 * each // 2), request.params, 64)
-    hidden = _widest(lambda each: count(width, each), request.params)
+    width = _widest(lambda side: count(side, 7 * side // 2), request.params, 64)
+    hidden = _widest(partial(count, width), request.params)
     x, table = net.mark(net.new((request.batch, *dims), "int64" if text else "fp32"), "input"), None
     if text:
         classes = _vocabulary(request, width, 50_304, 1 / 3)
@@ -149,18 +144,16 @@ def _transformer(net: Layers, request: _Request) -> Value:
     else:
         x = net.convolution("embedding", x, width, _PATCH, _PATCH)
         with net.inside("embedding"):
-            x = ops.kernel(
-                net, "aten::clone", "copy", (x,), (net.new((request.batch, math.prod(x.shape[2:]), width)),)
-            )
+            patches = net.new((request.batch, math.prod(x.shape[2:]), width))
+            x = ops.kernel(net, "aten::clone", "copy", (x,), (patches,))
     x = net.dropout("dropout", x)
     for index in range(depth):
         path = f"blocks.{index}"
         y = net.linear(f"{path}.attention.qkv", net.layer_norm(f"{path}.norm1", x), 3 * width)
         y = net.linear(f"{path}.attention.out", net.attention(f"{path}.attention", y, causal=text), width)
         x = net.add(path, x, net.dropout(f"{path}.attention.dropout", y))
-        y = net.gelu(
-            f"{path}.mlp.gelu", net.linear(f"{path}.mlp.up", net.layer_norm(f"{path}.norm2", x), hidden)
-        )
+        y = net.linear(f"{path}.mlp.up", net.layer_norm(f"{path}.norm2", x), hidden)
+        y = net.gelu(f"{path}.mlp.gelu", y)
         x = net.add(path, x, net.dropout(f"{path}.mlp.dropout", net.linear(f"{path}.mlp.down", y, width)))
     x = net.layer_norm("norm", x)
     return net.head(x if text else net.mean("pool", x, width), classes, request.params, table)
@@ -172,9 +165,8 @@ def _rnn(net: Layers, request: _Request) -> Value:
     tied = 2.5 * (request.embedding_params or 0) > request.params
 
     def count(width: int) -> int:
-        return (2 - tied) * width * _vocabulary(request, width, 32_320, 0.21) + depth * 8 * width * (
-            width + 1
-        )
+        tables = (2 - tied) * width * _vocabulary(request, width, 32_320, 0.21)
+        return tables + depth * 8 * width * (width + 1)
 
     width = _widest(count, request.params)
     vocabulary = _vocabulary(request, width, 32_320, 0.21)
@@ -197,8 +189,8 @@ def _mlp(net: Layers, request: _Request) -> Value:
         widths = [features, *[width] * (depth - 1), last]
         return sum((a + 1) * b for a, b in pairwise(widths)) + last * classes
 
-    width = _widest(lambda each: count(each, each), request.params)
-    last = _widest(lambda each: count(width, each), request.params)
+    width = _widest(lambda side: count(side, side), request.params)
+    last = _widest(partial(count, width), request.params)
     x = net.mark(net.new((request.batch, features)), "input")
     for index in range(depth):
         x = net.linear(f"layers.{2 * index}", x, last if index == depth - 1 else width)

@@ -43,10 +43,7 @@ class Layers(Graph):
         }
 
         def backward(part: str, reads: tuple[Value, Value], of: Value) -> Value:
-            self.run(
-                f"aten::convolution_backward_{part}", "convolution", reads, (made := self.like(of),), **work
-            )
-            return made
+            return self.put(f"aten::convolution_backward_{part}", "convolution", reads, self.like(of), **work)
 
         def derivative(gradient: Value) -> list[Value | None]:
             own = backward("data", (gradient, weight), x) if self.tracks(x) else None
@@ -78,9 +75,9 @@ class Layers(Graph):
 
     def relu(self, path: str, x: Value) -> Value:
         with self.inside(path, "ReLU"):
-            y = x.viewed(x.shape)
+            y = (x.viewed(x.shape),)
             return ops.kernel(
-                self, "aten::relu_", "elementwise", (x,), (y,), (y,), backward="aten::threshold_backward"
+                self, "aten::relu_", "elementwise", (x,), y, y, backward="aten::threshold_backward"
             )
 
     def gelu(self, path: str, x: Value) -> Value:
@@ -124,13 +121,13 @@ class Layers(Graph):
             "aten::_scaled_dot_product_efficient_attention",
             4.0 * batch * tokens**2 * width / (1 + causal),
         )
+        work: dict[str, Any] = {
+            "flops": flops,
+            "scale": PER_SCORE,
+            "backward_flops": ATTENTION_BACKWARD_FLOPS,
+        }
         with self.inside(path):
             heads = ops.view(self, packed, packed.shape, "split", "view", "view", "view", "transpose", "view")
-            work: dict[str, Any] = {
-                "flops": flops,
-                "scale": PER_SCORE,
-                "backward_flops": ATTENTION_BACKWARD_FLOPS,
-            }
             return ops.kernel(self, name, "attention", (heads,), results, (heads, *results), **work)
 
     def lstm(self, path: str, x: Value) -> Value:

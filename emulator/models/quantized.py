@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
 from emulator.transforms.recipe import NF4_BYTES
@@ -13,8 +12,7 @@ _FLOATS = ("fp8", "mxfp4")
 """Formats that models are published in, and that transformers turns into 16 bits with `dequantize=True`."""
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     method: str
     bytes_per_weight: float | None
     """Of a frozen linear layer, or None if no training keeps the format."""
@@ -55,11 +53,10 @@ def stored_as(config: Mapping[str, Any]) -> Stored | None:
         return None
     if not isinstance(given, dict):
         raise InputError(f"quantization_config must hold keys and values, not {given!r:.40}.")
-    method, bits, group = (
-        str(given.get("quant_method", "bitsandbytes" if "load_in_4bit" in given else "an unnamed method")),
-        given.get("bits"),
-        given.get("group_size"),
+    method = str(
+        given.get("quant_method", "bitsandbytes" if "load_in_4bit" in given else "an unnamed method")
     )
+    bits, group = given.get("bits"), given.get("group_size")
     if method == "bitsandbytes" and given.get("load_in_4bit"):
         return Stored(method, NF4_BYTES if given.get("bnb_4bit_use_double_quant") else 1 / 2 + 4 / 64)
     if method == "fp8" or (method == "bitsandbytes" and given.get("load_in_8bit")):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from itertools import islice, takewhile
 
 from emulator.graph import operators as ops
@@ -13,7 +12,7 @@ from emulator.transforms.splice import Graft
 
 _DISPATCHER_OPERATORS = ("sum", "clone") * 4 + ("copy_",) * 5
 """MoEAlltoAllTokenDispatcher.preprocess, and the copies of its results to the host."""
-_FINISHING = re.compile(r"::(add|clone|_to_copy|masked_fill_?)$")
+_FINISHING = {"aten::add", "aten::clone", "aten::_to_copy", "aten::masked_fill", "aten::masked_fill_"}
 """Operators that add an expert's bias to its result, or clear the rows that are not its own."""
 
 
@@ -88,7 +87,7 @@ def _products(borders: Borders, rows: list[Primitive], stack: list[Linear]) -> S
     weights = {parameter.tensor for parameter in borders.trace.parameters}
 
     def finishes(row: Primitive) -> bool:
-        return row.kind == "view" or bool(_FINISHING.search(row.name)) or not weights.isdisjoint(row.reads)
+        return row.kind == "view" or row.name in _FINISHING or not weights.isdisjoint(row.reads)
 
     last = rows.index(stack[-1].forward) + 1
     return [*rows[rows.index(stack[0].forward) : last], *takewhile(finishes, rows[last:])]

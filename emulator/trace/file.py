@@ -90,25 +90,25 @@ def _fault(trace: Trace) -> str | None:
         return "it has no primitives"
     if trace.input is not None:
         parse_input(trace.input)
-    batches = [each.batch for each in trace.measurements]
+    batches = [measurement.batch for measurement in trace.measurements]
     if batches and (batches != sorted(set(batches)) or trace.batch not in batches):
         return "its measurements must rise in batch size and include the trace's own"
     tensors = len(trace.tensors)
-    if any(len(each.shape) > 64 or each.elements > LARGEST for each in trace.tensors):
+    if any(len(tensor.shape) > 64 or tensor.elements > LARGEST for tensor in trace.tensors):
         return "a tensor is impossibly large"
     for parameter in trace.parameters + trace.buffers:
         if max(parameter.tensor, parameter.gradient or 0) >= tensors:
             return f"{parameter.name!r} refers to a missing tensor"
     seen: set[int] = set()
     timings = (0, len(batches))
-    for each in trace.primitives:
-        if each.id in seen:
-            return f"two primitives have the id {each.id}"
-        if max(each.reads + each.writes, default=-1) >= tensors:
-            return f"primitive {each.id} refers to a missing tensor"
-        if not seen.issuperset(each.waits) or (each.partner is not None and each.partner not in seen):
-            return f"primitive {each.id} refers to one that does not come before it"
-        if len(each.host_seconds) not in timings or len(each.device_seconds) not in timings:
-            return f"primitive {each.id} needs one time per measurement"
-        seen.add(each.id)
+    for row in trace.primitives:
+        if row.id in seen:
+            return f"two primitives have the id {row.id}"
+        if max(row.reads + row.writes, default=-1) >= tensors:
+            return f"primitive {row.id} refers to a missing tensor"
+        if not seen.issuperset(row.waits) or (row.partner is not None and row.partner not in seen):
+            return f"primitive {row.id} refers to one that does not come before it"
+        if len(row.host_seconds) not in timings or len(row.device_seconds) not in timings:
+            return f"primitive {row.id} needs one time per measurement"
+        seen.add(row.id)
     return None

@@ -16,14 +16,14 @@ MAX_GLOB_LENGTH = 500
 @lru_cache(maxsize=64)
 def layer_names(trace: Trace) -> dict[str, None]:
     """In registration order, without the root. A profile that lists no modules may still name layers."""
-    paths = dict.fromkeys([each.path for each in trace.modules] + [each.layer for each in trace.primitives])
-    return {each: None for path in paths for each in reversed(list(lineage(path))) if each}
+    paths = dict.fromkeys([module.path for module in trace.modules] + [row.layer for row in trace.primitives])
+    return {layer: None for path in paths for layer in reversed(list(lineage(path))) if layer}
 
 
 @lru_cache(maxsize=64)
 def leaf_layers(trace: Trace) -> frozenset[str]:
     names = layer_names(trace)
-    return frozenset(names) - {each.rpartition(".")[0] for each in names}
+    return frozenset(names) - {layer.rpartition(".")[0] for layer in names}
 
 
 def matching_layers(trace: Trace, glob: str, root: bool = False) -> list[str]:
@@ -41,7 +41,7 @@ def matching_layers(trace: Trace, glob: str, root: bool = False) -> list[str]:
         except re.error:
             break
         if found := dict.fromkeys(filter(match, names)):
-            return [each for each in found if outermost(each, found) == each]
+            return [layer for layer in found if outermost(layer, found) == layer]
     if not names:
         raise InputError(
             f"{glob[:80]!r} matches no layer, as the trace names none. Make it with `trace record`, "

@@ -14,8 +14,8 @@ def lineage(path: str) -> Iterator[str]:
 
 
 def inside(path: str, layers: Container[str]) -> bool:
-    return any(each in layers for each in lineage(path))
+    return any(layer in layers for layer in lineage(path))
 
 
 def outermost(path: str, layers: Container[str]) -> str | None:
-    return next((each for each in reversed(list(lineage(path))) if each in layers), None)
+    return next((layer for layer in reversed(list(lineage(path))) if layer in layers), None)

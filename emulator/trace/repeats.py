@@ -31,7 +31,7 @@ from emulator.trace.paths import outermost
 from emulator.trace.schema import WEIGHT_ROLES, Module, Parameter, Primitive, Tensor, Trace, repeats_of
 
 T = TypeVar("T")
-_NUMBERED = re.compile(r"(.*?)(\d+)")
+_NUMBERED = r"(.*?)(\d+)"
 
 
 @lru_cache(maxsize=256)
@@ -98,13 +98,13 @@ def _under(path: str, block: str) -> bool:
 
 def _numbering(trace: Trace, block: str, counts: Sequence[int]) -> tuple[list[str], Callable[[str], str]]:
     """The path of each copy, and what becomes of any path outside the block."""
-    if not (numbered := _NUMBERED.fullmatch(block)):
+    if not (numbered := re.fullmatch(_NUMBERED, block)):
         raise InputError(f"{trace.name} repeats {block!r}, whose name ends in no number. Capture it again.")
     stem, first = numbered[1], int(numbered[2])
     paths = [f"{stem}{first + sum(counts[:index])}" for index in range(len(counts))]
     free, renamed = first + sum(counts), {}
     for module in trace.modules:
-        sibling = _NUMBERED.fullmatch(module.path)
+        sibling = re.fullmatch(_NUMBERED, module.path)
         if sibling and sibling[1] == stem and int(sibling[2]) > first:
             if int(sibling[2]) < free:
                 renamed[module.path] = f"{stem}{free}"

@@ -51,12 +51,6 @@ def with_autocast(trace: Trace, dtype: Dtype, exempt: frozenset[int] = frozenset
     return replace(cast, precision="amp" if dtype == "fp16" else "bf16-mixed")
 
 
-def _reading(primitive: Primitive, copies: dict[int, int] | None) -> Primitive:
-    if not copies:
-        return primitive
-    return replace(primitive, reads=tuple([copies.get(tensor, tensor) for tensor in primitive.reads]))
-
-
 class _Autocast(Editor):
     """Mirrors autocast_mode.cpp: arithmetic in 16 bits, norms and losses in 32, the rest as its inputs."""
 
@@ -72,17 +66,15 @@ class _Autocast(Editor):
         self.kept: dict[int, int] = {}
         """Casts that are made once: of weights, which autocast caches, and of gradients."""
         self.forwards: dict[int | None, Primitive] = {
-            p.id: p for p in trace.primitives if p.phase != "backward"
+            row.id: row for row in trace.primitives if row.phase != "backward"
         }
         self.written: dict[int, Phase] = {}
         # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
         losses = (primitive for primitive in trace.primitives if "nll_loss" in primitive.name)
         self.log_probabilities = {tensor for loss in losses for tensor in loss.reads}
-        self.decoder = trace.origin == "family" and any(module.type in _DECODER for module in trace.modules)
-        self.typed = {module.path for module in trace.modules if self.decoder and module.type in _NAMES_TYPE}
-        self.upcasts_logits = self.decoder or any(
-            module.type.endswith(_UPCASTS_LOGITS) for module in trace.modules
-        )
+        written = trace.origin == "family" and any(module.type in _DECODER for module in trace.modules)
+        self.typed = {module.path for module in trace.modules if written and module.type in _NAMES_TYPE}
+        self.upcasts_logits = any(module.type.endswith(_UPCASTS_LOGITS) for module in trace.modules)
 
     def operands(self, primitive: Primitive) -> list[int]:
         return [tensor for tensor in dict.fromkeys(primitive.reads) if self.tensors[tensor].dtype in FLOATS]
@@ -148,18 +140,19 @@ class _Autocast(Editor):
         """Autograd gives each gradient the type of the tensor that it belongs to (validate_outputs)."""
         operands, partner = self.operands(primitive), primitive.partner
         arriving = [tensor for tensor in operands if self.written.get(tensor) == "backward"]
-        incoming = [each for each in arriving if self.tensors[each].shape and each not in primitive.writes]
+        incoming = [
+            tensor for tensor in arriving if self.tensors[tensor].shape and tensor not in primitive.writes
+        ]
         summing = primitive.name in _SUMS and len(arriving) > 1
         if partner in self.unchanged and not summing:
             casts: dict[int, int] = {}
-            for each in incoming:
-                casts |= self.cast_operands(primitive, [each], self.trace.tensors[each].dtype)
+            for tensor in incoming:
+                casts |= self.cast_operands(primitive, [tensor], self.trace.tensors[tensor].dtype)
             self.emit(primitive, casts, None)
             return
         if partner not in self.dtypes or summing:
-            wanted = (
-                self.belongs_to(primitive) if summing or primitive.name == "aten::slice_backward" else None
-            )
+            keeps_type = summing or primitive.name == "aten::slice_backward"
+            wanted = self.belongs_to(primitive) if keeps_type else None
             casts = self.cast_operands(primitive, incoming, wanted) if wanted else {}
             self.emit(primitive, casts, wanted or (self.widest(operands) if operands else None))
             return
@@ -180,9 +173,7 @@ class _Autocast(Editor):
                 if own.dtype != sources[self.size(tensor)]:
                     self.tensors[tensor] = replace(own, dtype=sources[self.size(tensor)])
         if narrow:
-            primitive = replace(
-                primitive, writes=tuple(narrow.get(tensor, tensor) for tensor in primitive.writes)
-            )
+            primitive = replace(primitive, writes=tuple(map(narrow.get, primitive.writes, primitive.writes)))
         self.emit(primitive, copies | casts, dtype)
         for tensor, twin in narrow.items():
             self.cast(primitive, twin, tensor)
@@ -196,7 +187,8 @@ class _Autocast(Editor):
                 self.tensors[tensor] = replace(own, dtype=dtype)
             self.written.setdefault(tensor, primitive.phase)
             self.kept.pop(tensor, None)
-        self.primitives.append(_reading(primitive, copies))
+        reads = tuple(map(copies.get, primitive.reads, primitive.reads))
+        self.primitives.append(replace(primitive, reads=reads) if copies else primitive)
 
     def cast_operands(self, user: Primitive, operands: list[int], dtype: Dtype) -> dict[int, int]:
         copies = {}

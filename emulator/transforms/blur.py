@@ -20,19 +20,19 @@ _TAPS = (3, 3)
 def with_blur(trace: Trace, convolutions: bool, pools: bool, blur_first: bool, min_channels: int) -> Trace:
     need_tensors(trace)
     blur, strided = _Blur(trace), False
-    for each in trace.primitives:
-        shapes = [trace.tensors[ids[0]].shape for ids in (each.reads, each.writes) if ids]
+    for row in trace.primitives:
+        shapes = [trace.tensors[ids[0]].shape for ids in (row.reads, row.writes) if ids]
         reduces = [len(shape) for shape in shapes] == [4, 4] and 0 < shapes[1][2] < shapes[0][2] * 0.75
-        wide = each.convolution and each.convolution.in_channels >= min_channels
-        if each.phase == "backward":
-            blur.backward(each)
-        elif reduces and convolutions and is_strided(each) and wide:
-            blur.before(each) if blur_first else blur.after(each, strided)
-        elif reduces and pools and "max_pool" in each.name and "adaptive" not in each.name:
-            blur.after(each, strided)
+        wide = row.convolution and row.convolution.in_channels >= min_channels
+        if row.phase == "backward":
+            blur.backward(row)
+        elif reduces and convolutions and is_strided(row) and wide:
+            blur.before(row) if blur_first else blur.after(row, strided)
+        elif reduces and pools and "max_pool" in row.name and "adaptive" not in row.name:
+            blur.after(row, strided)
         else:
-            blur.primitives.append(each)
-        strided |= is_strided(each)
+            blur.primitives.append(row)
+        strided |= is_strided(row)
     return blur.finish(buffers=(*trace.buffers, *blur.buffers)) if blur.buffers else trace
 
 
@@ -84,41 +84,33 @@ class _Blur(Editor):
         self.add(operator, "aten::convolution", "convolution", (source, taps), (result,), **work)
         self.filters[operator.id] = self.primitives[-1]
 
-    def backward(self, each: Primitive) -> None:
-        blur = self.filters.get(each.partner)
-        if blur is None or not (each.kind in ("convolution", "pooling") or each.name == SAVED_INPUT):
-            self.primitives.append(each)
+    def backward(self, row: Primitive) -> None:
+        blur = self.filters.get(row.partner)
+        if blur is None or not (row.kind in ("convolution", "pooling") or row.name == SAVED_INPUT):
+            self.primitives.append(row)
             return
-        swaps, blurred = self.swaps[each.partner], self.tensors[blur.writes[0]]
+        swaps = self.swaps[row.partner]
 
-        def is_gradient(index: int) -> bool:
-            tensor = self.tensors[index]
-            return index not in swaps and (tensor.elements, tensor.scale) == (blurred.elements, blurred.scale)
+        def is_gradient(tensor: int) -> bool:
+            return tensor not in swaps and self.size(tensor) == self.size(blur.writes[0])
 
-        if each.name == SAVED_INPUT:
-            self.primitives.append(swapped(each, swaps))
+        if row.name == SAVED_INPUT:
+            self.primitives.append(swapped(row, swaps))
             return
-        if each.partner in self.unstrided:
-            for incoming in filter(is_gradient, each.reads):
+        if row.partner in self.unstrided:
+            for incoming in filter(is_gradient, row.reads):
                 swaps[incoming] = self.tensor(self.tensors[blur.reads[0]])
                 self.filter_backward(blur, incoming, swaps[incoming])
-            self.primitives.append(self.without_stride(each, each.partner))
+            self.primitives.append(self.without_stride(row, row.partner))
             return
-        outgoing = {i: self.tensor(self.tensors[i]) for i in each.writes if is_gradient(i)}
-        self.primitives.append(swapped(each, swaps | outgoing))
+        outgoing = {i: self.tensor(self.tensors[i]) for i in row.writes if is_gradient(i)}
+        self.primitives.append(swapped(row, swaps | outgoing))
         for gradient, unfiltered in outgoing.items():
             self.filter_backward(blur, unfiltered, gradient)
 
     def filter_backward(self, blur: Primitive, incoming: int, outgoing: int) -> None:
+        own = replace(blur, name="aten::convolution_backward_data", phase="backward", partner=blur.id)
         self.primitives.append(
-            replace(
-                blur,
-                id=next(self.ids),
-                name="aten::convolution_backward_data",
-                phase="backward",
-                reads=(incoming, blur.reads[1]),
-                writes=(outgoing,),
-                partner=blur.id,
-            )
+            replace(own, id=next(self.ids), reads=(incoming, blur.reads[1]), writes=(outgoing,))
         )
         self.add(self.primitives[-1], SAVED_INPUT, "view", blur.reads[:1], ())

@@ -37,20 +37,20 @@ def with_resized_collectives(trace: Trace, before: Trace) -> Trace:
     sent = _sent_tensors(before)
     widths = [_WHOLE_BYTES.get(version.precision) for version in (before, trace)]
 
-    def resized(each: Primitive) -> Primitive:
-        if each.collective is None:
-            return each
-        if (tensor := sent.get(each.id)) is not None:
-            now = each.reads[-1] if each.reads else tensor
+    def resized(row: Primitive) -> Primitive:
+        if row.collective is None:
+            return row
+        if (tensor := sent.get(row.id)) is not None:
+            now = row.reads[-1] if row.reads else tensor
             old, new = DTYPE_BYTES[before.tensors[tensor].dtype], DTYPE_BYTES[trace.tensors[now].dtype]
         elif widths[0] and widths[1]:
             old, new = widths[0], widths[1]
         else:  # under autocast it could be of either type
-            return each
-        size = each.collective.bytes * new // old
-        factor = new / old if max(size, each.collective.bytes) >= BULK_BYTES else 1.0
-        seconds = tuple(factor * one for one in each.device_seconds)
-        return replace(each, collective=replace(each.collective, bytes=size), device_seconds=seconds)
+            return row
+        size = row.collective.bytes * new // old
+        factor = new / old if max(size, row.collective.bytes) >= BULK_BYTES else 1.0
+        times = tuple(factor * seconds for seconds in row.device_seconds)
+        return replace(row, collective=replace(row.collective, bytes=size), device_seconds=times)
 
     return replace(trace, primitives=tuple(map(resized, trace.primitives)))
 
@@ -72,11 +72,7 @@ def _sent_tensors(trace: Trace) -> dict[int, int]:
 
 def _without_idle_casts(trace: Trace, before: Trace) -> Trace:
     """A cast of `before` whose two tensors now have one type returns its input, and costs only its call."""
-    old = {
-        primitive.id
-        for primitive in before.primitives
-        if primitive.name == CAST and is_cast(primitive, before.tensors)
-    }
+    old = {row.id for row in before.primitives if row.name == CAST and is_cast(row, before.tensors)}
     # A profile without shapes does not say what a cast converts. Under autocast nearly all are autocast's.
     blind = before.precision in ("amp", "bf16-mixed", "fp8", "nvfp4") and trace.precision != before.precision
     idle, same = set(), dict[int, int]()
@@ -87,20 +83,14 @@ def _without_idle_casts(trace: Trace, before: Trace) -> Trace:
             if given.dtype == made.dtype and "activation" in (given.role, made.role):
                 idle.add(primitive.id)
                 same |= {target: source} if made.role == "activation" else {source: target}
-        elif (
-            blind
-            and primitive.name == CAST
-            and primitive.phase != "load"
-            and not (primitive.reads and primitive.writes)
-        ):
-            idle.add(primitive.id)
+        elif blind and primitive.name == CAST and primitive.phase != "load":
+            idle |= set() if primitive.reads and primitive.writes else {primitive.id}
     if not idle:
         return trace
     same = {tensor: same.get(other, other) for tensor, other in same.items()}
+    rows = trace.primitives
     primitives = tuple(
-        replace(primitive, kind="view", reads=(), writes=())
-        if primitive.id in idle
-        else swapped(primitive, same)
-        for primitive in trace.primitives
+        replace(row, kind="view", reads=(), writes=()) if row.id in idle else swapped(row, same)
+        for row in rows
     )
     return replace(trace, primitives=primitives)

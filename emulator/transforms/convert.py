@@ -22,27 +22,17 @@ def with_forms(trace: Trace, precision_of: Choice, layout_of: Choice) -> Trace:
     need_tensors(trace)
     converter = _Converter(trace)
     # Weights are converted once and for all, as by `layer.to(memory_format=...)`.
-    owners = {
-        tensor: primitive
-        for primitive in trace.primitives
-        if primitive.phase == "forward"
-        for tensor in primitive.reads
-    }
+    owners = {tensor: row for row in trace.primitives if row.phase == "forward" for tensor in row.reads}
     for weight in trace.parameters:
         if weight.tensor in owners and (layout := layout_of(owners[weight.tensor])):
             for index in (weight.tensor, weight.gradient):
                 if index is not None and len(trace.tensors[index].shape) == 4:
                     converter.tensors[index] = replace(trace.tensors[index], layout=layout)
-    for primitive in trace.primitives:
-        computes = primitive.kind not in HOST_ONLY and primitive.phase not in ("load", "optimizer")
-        if computes:
-            converter.run(
-                primitive,
-                precision_of(primitive),
-                layout_of(primitive) or converter.inherited_layout(primitive),
-            )
+    for row in trace.primitives:
+        if row.kind in HOST_ONLY or row.phase in ("load", "optimizer"):
+            converter.run(row, None, None)
         else:
-            converter.run(primitive, None, None)
+            converter.run(row, precision_of(row), layout_of(row) or converter.inherited_layout(row))
     return with_resized_collectives(converter.finish(), trace)
 
 

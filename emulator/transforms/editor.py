@@ -52,9 +52,8 @@ class Editor:
 
     def hold(self, beside: Primitive, tensors: Ids, **fields: Any) -> None:
         """Keeps tensors in memory up to here."""
-        self.add(
-            beside, HELD, "view", tensors, (), host_seconds=(0.0,) * len(self.trace.measurements), **fields
-        )
+        no_time = (0.0,) * len(self.trace.measurements)
+        self.add(beside, HELD, "view", tensors, (), host_seconds=no_time, **fields)
 
     def finish(self, **changes: Any) -> Trace:
         return replace(self.trace, tensors=tuple(self.tensors), primitives=tuple(self.primitives), **changes)
@@ -119,8 +118,8 @@ def need_tensors(trace: Trace) -> None:
         if primitive.phase != "backward":
             seen.update(primitive.reads + primitive.writes)
         elif any(
-            i in seen and trace.tensors[i].role in ("activation", "input")
-            for i in primitive.reads + primitive.writes
+            trace.tensors[i].role in ("activation", "input")
+            for i in seen.intersection(primitive.reads + primitive.writes)
         ):
             return
     raise lacking("which tensors each operator reads and writes")
@@ -128,12 +127,11 @@ def need_tensors(trace: Trace) -> None:
 
 def need_layers(trace: Trace, layers: Collection[str]) -> None:
     """A profile that was given a model has its names, but may place only the operators that have weights."""
-    named = [bool(p.layer) for p in trace.primitives if p.phase == "forward" and p.kind not in HOST_ONLY]
+    forward = [row for row in trace.primitives if row.phase == "forward"]
+    named = [bool(row.layer) for row in forward if row.kind not in HOST_ONLY]
     if any(layers) and sum(named) <= (_LEAST_NAMED * len(named) if trace.origin == "imported" else 0):
         raise lacking("which layer each operator belongs to")
-    running = [
-        primitive.layer for primitive in trace.primitives if primitive.phase == "forward" and primitive.layer
-    ]
+    running = [row.layer for row in forward if row.layer]
     if any(layers) and not any(inside(layer, layers) for layer in set(running)):
         raise InputError(
             f"finds no operator in {min(layers)!r}. Name layers that run in this trace, "

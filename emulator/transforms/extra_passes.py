@@ -28,21 +28,21 @@ def with_selection(trace: Trace, keep: float, size: float) -> Trace:
         else:
             editor.tensors[index] = smaller
 
-    editor.primitives += [each for each in trace.primitives if each.phase == "load"]
-    rest = [each for each in trace.primitives if each.phase != "load"]
+    editor.primitives += [row for row in trace.primitives if row.phase == "load"]
+    rest = [row for row in trace.primitives if row.phase != "load"]
     for index in sorted(scoring.keys() & kept.keys()):
         editor.add(rest[0], "aten::upsample_bilinear2d", "pooling", (index,), (scoring[index],), layer="")
-    for each in rest:
-        if each.phase in ("forward", "loss"):
+    for row in rest:
+        if row.phase in ("forward", "loss"):
             # It belongs to no layer, so that a layer's forward stays one stretch of the trace.
-            copy = swapped(each, scoring, id=next(editor.ids), phase="forward", layer="", waits=())
-            editor.primitives.append(grown_work(copy, size ** each.scale[1]))
+            copy = swapped(row, scoring, id=next(editor.ids), phase="forward", layer="", waits=())
+            editor.primitives.append(grown_work(copy, size ** row.scale[1]))
     editor.add(rest[0], "choose samples", "sync", (), (), layer="")
     for whole, chosen in kept.items():
         editor.add(rest[0], "aten::index", "embedding", (whole,), (chosen,), layer="")
-    for each in rest:
-        share = 1.0 if each.phase == "optimizer" else keep ** each.scale[0]
-        editor.primitives.append(swapped(grown_work(each, share), kept))
+    for row in rest:
+        share = 1.0 if row.phase == "optimizer" else keep ** row.scale[0]
+        editor.primitives.append(swapped(grown_work(row, share), kept))
     return editor.finish()
 
 
@@ -50,11 +50,11 @@ def with_selection(trace: Trace, keep: float, size: float) -> Trace:
 def with_perturbation(trace: Trace, shards: int) -> Trace:
     """SAM's work on the weights, which is split evenly over its two passes, and its copy of the perturbation."""
     editor = Editor(trace)
-    trained = [trace.tensors[each.tensor] for each in trace.parameters if each.gradient is not None]
-    backward = [row for row, each in enumerate(trace.primitives) if each.phase == "backward"]
+    trained = [trace.tensors[weight.tensor] for weight in trace.parameters if weight.gradient is not None]
+    backward = [row for row, primitive in enumerate(trace.primitives) if primitive.phase == "backward"]
     if not (trained and backward):
         return trace
-    whole = Tensor((sum(each.elements for each in trained),), trained[0].dtype)
+    whole = Tensor((sum(tensor.elements for tensor in trained),), trained[0].dtype)
     held = (editor.tensor(whole, role="gradient"),)
     editor.add(trace.primitives[0], "SAM perturbation", "view", held, (), layer="")
     editor.primitives += trace.primitives[: backward[-1] + 1]

@@ -25,14 +25,8 @@ _EAGER_CAST_BYTES = 4 + 8 + 8 + 5
 def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Trace:
     """All linears but the head. Eager torchao saves 16-bit inputs and casts them again; the others save fp8."""
     need_tensors(trace)
-    linears = [
-        linear
-        for linear in inner_linears(trace)
-        if not (
-            linear.in_features % _ALIGNMENT or linear.out_features % _ALIGNMENT or ".lora_" in linear.name
-        )
-        and not linear.routes
-    ]
+    plain = (linear for linear in inner_linears(trace) if not linear.routes and ".lora_" not in linear.name)
+    linears = [own for own in plain if own.in_features % _ALIGNMENT == own.out_features % _ALIGNMENT == 0]
     if not linears:
         raise InputError(
             f"{precision} applies to linear layers whose widths are multiples of {_ALIGNMENT}, other than the head, "
@@ -48,25 +42,19 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
     for index, tensor in enumerate(editor.tensors):
         if precision != "fp8" and tensor.dtype == "fp8":
             editor.tensors[index] = replace(tensor, shape=(round(tensor.elements * NARROW[precision]),))
-    done = editor.finish(precision=precision)
-    return (
-        _with_fp8_gathers(done, {linear.name for linear in linears})
-        if scaling == "transformer-engine"
-        else done
-    )
-
-
-def _with_fp8_gathers(trace: Trace, layers: set[str]) -> Trace:
-    """Under sequence parallelism, Transformer Engine quantises a rank's tokens before it gathers them."""
-    rows = (
-        replace(row, collective=replace(sent, bytes=round(sent.bytes * NARROW[trace.precision] / 2)))
-        if (sent := row.collective)
-        and (sent.op, sent.axis) == ("allgather", "tensor")
-        and row.layer in layers
-        else row
-        for row in trace.primitives
-    )
-    return replace(trace, primitives=tuple(rows))
+    layers = {linear.name for linear in linears if scaling == "transformer-engine"}
+    for (
+        row
+    ) in trace.primitives:  # under sequence parallelism, it quantises a rank's tokens before it gathers them
+        if (
+            row.layer in layers
+            and (sent := row.collective)
+            and (sent.op, sent.axis) == ("allgather", "tensor")
+        ):
+            editor.instead(
+                row, replace(row, collective=replace(sent, bytes=round(sent.bytes * NARROW[precision] / 2)))
+            )
+    return editor.finish(precision=precision)
 
 
 def _cast_for_each_product(editor: Splicer, linear: Linear) -> None:

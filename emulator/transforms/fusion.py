@@ -66,9 +66,8 @@ def _groups(trace: Trace, choices: Mapping[str, bool]) -> list[list[Primitive]]:
             groups.append([primitive])
         written |= dict.fromkeys(primitive.writes, index)
         if primitive.kind != "view":
-            touched |= {
-                tensor: max(index, touched.get(tensor, 0)) for tensor in primitive.reads + primitive.writes
-            }
+            for tensor in primitive.reads + primitive.writes:
+                touched[tensor] = max(index, touched.get(tensor, 0))
     return groups
 
 
@@ -80,7 +79,7 @@ def _fits(trace: Trace, producer: Primitive, follower: Primitive) -> bool:
         and (follower.phase, follower.stream) == (producer.phase, producer.stream)
         and follower.phase in ("forward", "backward")
         and not follower.waits
-        and all(each.elements is None and each.writes for each in (producer, follower))
+        and all(row.elements is None and row.writes for row in (producer, follower))
         and trace.tensors[follower.writes[0]].elements == trace.tensors[producer.writes[0]].elements
     )
 

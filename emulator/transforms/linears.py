@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import inside
@@ -13,8 +14,7 @@ from emulator.trace.schema import Parameter, Primitive, Trace
 from emulator.transforms.casts import is_cast
 
 
-@dataclass(eq=False)
-class Linear:
+class Linear(Struct, eq=False):
     """One call. Tensors are those that the matmuls see, which under autocast are cast copies."""
 
     name: str
@@ -48,18 +48,14 @@ def inner_linears(trace: Trace) -> list[Linear]:
     """In forward order, without the head: the last one, unless that lies in a repeated block."""
     found = all_linears(trace)
     if found and not inside(found[-1].name, repeated_blocks(trace)):
-        found = [each for each in found if each.parameter is not found[-1].parameter]
+        found = [linear for linear in found if linear.parameter is not found[-1].parameter]
     return found
 
 
 @lru_cache(maxsize=128)
 def all_linears(trace: Trace) -> list[Linear]:
     tensors = trace.tensors
-    weights = {
-        parameter.tensor: parameter
-        for parameter in trace.parameters
-        if len(tensors[parameter.tensor].shape) in (2, 3)
-    }
+    weights = {own.tensor: own for own in trace.parameters if len(tensors[own.tensor].shape) in (2, 3)}
     made_by: dict[int, Primitive] = {}
     cast_by: dict[int, Primitive] = {}
     behind: dict[int | None, list[Primitive]] = defaultdict(list)

@@ -35,53 +35,43 @@ def at_own_batch(trace: Trace) -> Trace:
 
 
 def as_recorded(trace: Trace) -> Trace:
-    """The same, with the waits for peers in the collectives' times."""
+    """As `at_own_batch`, with the waits for peers in the collectives' times."""
+
+    def waiting(row: Primitive) -> Primitive:
+        sent = row.collective
+        return replace(row, device_seconds=(row.device_seconds[0] + sent.peer_wait_seconds,)) if sent else row
+
     trace = at_own_batch(trace)
-    primitives = tuple(
-        replace(
-            primitive, device_seconds=(primitive.device_seconds[0] + primitive.collective.peer_wait_seconds,)
-        )
-        if primitive.collective
-        else primitive
-        for primitive in trace.primitives
-    )
-    return replace(trace, primitives=primitives)
+    return replace(trace, primitives=tuple(map(waiting, trace.primitives)))
 
 
 @lru_cache(maxsize=16)
 def unmeasured(trace: Trace) -> Trace | None:
     """Its model's passes without their times, as a capture has them. None if only the times tell of their work."""
-    passes = [
-        primitive
-        for primitive in trace.primitives
-        if primitive.owner == "model"
-        and primitive.phase not in ("load", "optimizer")
-        and not primitive.name.startswith(UNEXPLAINED)
-    ]
+    own = (row for row in trace.primitives if row.owner == "model" and not row.name.startswith(UNEXPLAINED))
+    passes = [row for row in own if row.phase not in ("load", "optimizer")]
     if not (trace.parameters and passes) or trace.shares_model:
         return None
-    if any(each.kind == "collective" or (each.kind in ARITHMETIC and not each.flops) for each in passes):
+    if any(row.kind == "collective" or (row.kind in ARITHMETIC and not row.flops) for row in passes):
         return None
     bare = {"host_seconds": (), "device_seconds": (), "gil_share": None, "waits": ()}
-    return replace(trace, primitives=tuple(replace(each, **bare) for each in passes), measurements=())
+    return replace(trace, primitives=tuple(replace(row, **bare) for row in passes), measurements=())
 
 
 @lru_cache(maxsize=16)
 def with_own_exchanges(trace: Trace) -> Trace:
     """With the strategy's work taken for the model's, for a job that cannot simulate the strategy."""
-    primitives = tuple(replace(p, owner="model") if p.owner == "strategy" else p for p in trace.primitives)
+    primitives = tuple(
+        replace(row, owner="model") if row.owner == "strategy" else row for row in trace.primitives
+    )
     return replace(trace, primitives=primitives, loop=replace(trace.loop, strategy=None))
 
 
 @lru_cache(maxsize=64)
 def shard_ranks(trace: Trace) -> int:
     """The recorded ranks that gathered weights from each other: under hybrid sharding, fewer than all."""
-    sent = (
-        primitive.collective
-        for primitive in trace.primitives
-        if primitive.owner == "strategy" and primitive.collective
-    )
-    groups = [each.ranks or trace.world_size for each in sent if each.op == "allgather"]
+    sent = (row.collective for row in trace.primitives if row.owner == "strategy" and row.collective)
+    groups = [message.ranks or trace.world_size for message in sent if message.op == "allgather"]
     return max(groups) if groups and trace.loop.strategy in _SHARDED else trace.world_size
 
 
@@ -96,41 +86,26 @@ def batch_distance(trace: Trace, batch: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def anchored(
-    trace: Trace,
-    batch: int,
-    gpu: Gpu,
-    constants: Group,
-    software: Software = CURRENT,
-) -> Trace:
+def anchored(trace: Trace, batch: int, gpu: Gpu, constants: Group, software: Software = CURRENT) -> Trace:
     """The model's own primitives, with measured device times turned into factors on the roofline.
 
     `gpu` is the one that they were measured on. The result reproduces the measurement at `batch`, and any
     later change of shape, type or GPU moves each time as the roofline moves. A sharded optimizer's
     recorded time is taken for one part in as many as there were shards.
     """
-    kept = [primitive for primitive in trace.primitives if primitive.owner == "model"] or list(
-        trace.primitives
-    )
-    ids = {primitive.id for primitive in kept}
-    batches = [measurement.batch for measurement in trace.measurements]
-    host = _matrix([primitive.host_seconds for primitive in kept], len(batches))
-    device = _matrix([primitive.device_seconds for primitive in kept], len(batches))
+    kept = [row for row in trace.primitives if row.owner == "model"] or list(trace.primitives)
+    ids, batches = {row.id for row in kept}, [measurement.batch for measurement in trace.measurements]
+    host = _matrix([row.host_seconds for row in kept], len(batches))
+    device = _matrix([row.device_seconds for row in kept], len(batches))
     if trace.loop.strategy in _SHARDED:  # one rank stepped only its share of the weights
-        stepping = [
-            primitive.phase == "optimizer" and primitive.kind not in ("collective", *HOST_ONLY)
-            for primitive in kept
-        ]
+        stepping = [row.phase == "optimizer" and row.kind not in ("collective", *HOST_ONLY) for row in kept]
         device = device * np.where(stepping, shard_ranks(trace), 1)
-    own = device[batches.index(trace.batch)]
+    own = batches.index(trace.batch)
     described = [
-        _described(
-            replace(primitive, waits=tuple(w for w in primitive.waits if w in ids)), seconds, gpu, constants
-        )
-        for primitive, seconds in zip(kept, own, strict=True)
+        _described(replace(row, waits=tuple(filter(ids.__contains__, row.waits))), seconds, gpu, constants)
+        for row, seconds in zip(kept, device[own], strict=True)
     ]
     plain = replace(trace, primitives=tuple(described))
-
     nearest = min(max(batch, batches[0]), batches[-1])
     estimate = _estimate(plain, batch, gpu, software, constants)
     seconds = _between(batches, device, nearest)
@@ -138,16 +113,8 @@ def anchored(
         before = _estimate(plain, nearest, gpu, software, constants)
         seconds = seconds * np.divide(estimate, before, out=np.ones_like(before), where=before > 0)
     seconds = _shared_within_calls(kept, seconds, estimate)
-    primitives = []
-    rows = zip(
-        kept,
-        described,
-        _between(batches, host, nearest).tolist(),
-        seconds.tolist(),
-        estimate.tolist(),
-        strict=True,
-    )
-    for original, primitive, host_time, measured, estimated in rows:
+    primitives, times = [], np.column_stack((_between(batches, host, nearest), seconds, estimate)).tolist()
+    for original, primitive, (host_time, measured, estimated) in zip(kept, described, times, strict=True):
         if primitive.collective and primitive.collective.bytes >= BULK_BYTES:  # activations
             measured *= (batch / nearest) ** primitive.scale[0]
         if primitive.kind == "collective" or primitive.kind in HOST_ONLY or not estimated:
@@ -155,20 +122,15 @@ def anchored(
         else:
             primitive = replace(primitive, time_scale=original.time_scale * measured / estimated)
         primitives.append(replace(primitive, host_seconds=(host_time,)))
-    return replace(
-        trace, primitives=tuple(primitives), measurements=(trace.measurements[batches.index(trace.batch)],)
-    )
+    return replace(trace, primitives=tuple(primitives), measurements=(trace.measurements[own],))
 
 
 def _shared_within_calls(primitives: list[Primitive], seconds: Floats, estimate: Floats) -> Floats:
     """A convolution's gradients and bias come from one call, which was timed whole. The roofline divides its time."""
     calls = list(range(len(primitives)))
     for row, (before, own) in enumerate(pairwise(primitives), start=1):
-        gradient = (
-            own.partner is not None
-            and own.partner == before.partner
-            and own.kind in ("convolution", "reduction")
-        )
+        same_node = own.partner is not None and own.partner == before.partner
+        gradient = same_node and own.kind in ("convolution", "reduction")
         bias = own.name == "aten::add_" and own.writes == before.writes != ()
         if before.kind == "convolution" and (gradient or bias) and estimate[row] and estimate[row - 1]:
             calls[row] = calls[row - 1]
@@ -177,7 +139,7 @@ def _shared_within_calls(primitives: list[Primitive], seconds: Floats, estimate:
 
 
 def _matrix(times: list[tuple[float, ...]], measurements: int) -> Floats:
-    return np.array([each or (0.0,) * measurements for each in times]).T
+    return np.array([seconds or (0.0,) * measurements for seconds in times]).T
 
 
 def _between(batches: list[int], times: Floats, batch: int) -> Floats:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
 
-from emulator.trace.blocks import repeated_blocks
-from emulator.trace.paths import outermost
+from emulator.trace.blocks import owning_blocks
 from emulator.trace.schema import Parameter, Primitive, Trace
 from emulator.transforms.editor import Editor, swapped, with_size
 
@@ -18,13 +17,13 @@ def with_preferences(trace: Trace) -> Trace:
 
     Each of its blocks is listed beside the trained one, so that like blocks stay alike.
     """
-    editor, blocks = Editor(trace), frozenset(repeated_blocks(trace))
+    editor, blocks = Editor(trace), owning_blocks(trace)
     adapted = {weight.name.partition(".lora_")[0] for weight in trace.parameters if ".lora_" in weight.name}
     copies = {
         weight.tensor: editor.tensor(trace.tensors[weight.tensor], role="parameter")
         for weight in (() if adapted else trace.parameters)
     }
-    for (phase, _), run in groupby(trace.primitives, lambda row: (row.phase, outermost(row.layer, blocks))):
+    for (phase, _), run in groupby(trace.primitives, lambda row: (row.phase, blocks[row.layer])):
         rows = list(run)
         scoring = list(_without_adapters(rows, adapted)) if phase in ("forward", "loss") else []
         made = {tensor: editor.tensor(trace.tensors[tensor]) for row in scoring for tensor in row.writes}
@@ -34,9 +33,8 @@ def with_preferences(trace: Trace) -> Trace:
     for weight in trace.parameters:
         parameters.append(weight)
         if copies:
-            parameters.append(
-                Parameter(f"{weight.name}_reference", copies[weight.tensor], expert=weight.expert)
-            )
+            name = f"{weight.name}_reference"
+            parameters.append(Parameter(name, copies[weight.tensor], expert=weight.expert))
     return with_size(editor.finish(parameters=tuple(parameters)), lambda scale: 2 ** scale[0])
 
 

@@ -21,9 +21,8 @@ def with_packed(
     for linear in linears:
         own = linear.parameter
         whole = replace(trace.tensors[own.tensor], dtype=compute)
-        editor.tensors[own.tensor] = Tensor(
-            (math.ceil(whole.elements * bytes_per_weight),), "int8", "parameter"
-        )
+        size = math.ceil(whole.elements * bytes_per_weight)
+        editor.tensors[own.tensor] = Tensor((size,), "int8", "parameter")
         packed[own.name] = replace(own, count=whole.elements)
         editor.drop(linear.weight_cast)
         for product, given in ((linear.forward, linear.input), (linear.input_gradient, linear.incoming)):
@@ -37,16 +36,13 @@ def with_packed(
                 editor.swap(product, {result: narrow})
                 editor.after(product)
                 editor.put(CAST, "elementwise", (narrow,), result)
-    return editor.finish(
-        parameters=tuple(packed.get(parameter.name, parameter) for parameter in trace.parameters)
-    )
+    return editor.finish(parameters=tuple(packed.get(weight.name, weight) for weight in trace.parameters))
 
 
 def _dequantized(editor: Splicer, packed: int, whole: Tensor) -> int:
     """dequantize_4bit: two small kernels for the scales, then the weights."""
-    return editor.put(
-        "bitsandbytes::dequantize_4bit", "elementwise", (packed,), editor.tensor(whole), launches=3
-    )
+    weights = editor.tensor(whole)
+    return editor.put("bitsandbytes::dequantize_4bit", "elementwise", (packed,), weights, launches=3)
 
 
 def _unpacked(editor: Splicer, packed: int, whole: Tensor) -> int:

@@ -42,10 +42,10 @@ def plan_regions(trace: Trace, layers: frozenset[str]) -> tuple[list[Region], di
 
 def layer_regions(trace: Trace, layers: frozenset[str]) -> dict[int, str]:
     """By the id of each forward primitive that lies in one of `layers`, the outermost such layer."""
-    owners = {
-        layer: outermost(layer, layers) for layer in {primitive.layer for primitive in trace.primitives}
+    owners = {layer: outermost(layer, layers) for layer in {row.layer for row in trace.primitives}}
+    return {
+        row.id: owner for row in trace.primitives if row.phase == "forward" and (owner := owners[row.layer])
     }
-    return {p.id: owner for p in trace.primitives if p.phase == "forward" and (owner := owners[p.layer])}
 
 
 def _plan(
@@ -56,19 +56,19 @@ def _plan(
     home: dict[int, Region | None] = {}
     place: dict[int | None, tuple[Region, int]] = {}
     shared: set[int] = set()
-    for layer, run in groupby(forward, lambda each: owners.get(each.id)):
+    for layer, run in groupby(forward, lambda row: owners.get(row.id)):
         primitives = list(run)
         region = Region(layer, primitives) if layer else None
         regions += [region] if region else []
-        for index, each in enumerate(primitives):
-            if each.kind != "view" and not discards:
-                shared.update(tensor for tensor in each.reads if home.setdefault(tensor, None) is not region)
-            for tensor in each.writes:
-                own = home.setdefault(tensor, None if each.id in kept else region) is region
+        for index, row in enumerate(primitives):
+            if row.kind != "view" and not discards:
+                shared.update(tensor for tensor in row.reads if home.setdefault(tensor, None) is not region)
+            for tensor in row.writes:
+                own = home.setdefault(tensor, None if row.id in kept else region) is region
                 if region and own and trace.tensors[tensor].role in ("activation", "output"):
                     region.made[tensor] = index + 1
             if region:
-                place[each.id] = region, index
+                place[row.id] = region, index
 
     unpacked: dict[int, dict[int, Region]] = defaultdict(dict)
     for primitive in (primitive for primitive in trace.primitives if primitive.phase == "backward"):
@@ -117,9 +117,8 @@ def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_s
 def _cheap_modules(trace: Trace) -> dict[int, str]:
     """Megatron's recipes for experts recompute moe_act, layernorm and mla_up_proj, and not fused attention."""
     forward = [row for row in trace.primitives if row.phase == "forward"]
-    if not any(row.name == "fused::unpermute" for row in forward) or any(
-        row.name == "aten::bmm" for row in forward
-    ):
+    names = {row.name for row in forward}
+    if "fused::unpermute" not in names or "aten::bmm" in names:
         return {}
     regions, cheap = dict[int, str](), False
     for row in forward:
@@ -140,9 +139,7 @@ def _attention(trace: Trace) -> dict[int, str]:
         elif primitive.kind == "matmul":
             batched = "bmm" in primitive.name
             if batched and weighted and start is not None:
-                regions |= dict.fromkeys(
-                    (p.id for p in forward[start : row + 1]), primitive.layer or primitive.name
-                )
+                regions |= {own.id: primitive.layer or primitive.name for own in forward[start : row + 1]}
             start, weighted = row if batched and primitive.id not in regions else None, False
     if not regions:
         raise InputError(f"`selective` recomputes attention, and {trace.name} has none. Use `full`.")
@@ -191,18 +188,14 @@ def recomputed(
             if region not in copies:
                 copies[region] = _repeat(editor, region, hooked, kept)
         if wanted:
-            primitive = swapped(
-                primitive, {tensor: copies[region][tensor] for tensor, region in wanted.items()}
-            )
+            primitive = swapped(primitive, {tensor: copies[own][tensor] for tensor, own in wanted.items()})
         # The pack and unpack hooks are Python, and are taken to cost as much as a module's call.
-        python = bool(wanted) or primitive.id in hooked
-        editor.primitives.append(
-            replace(primitive, module_calls=primitive.module_calls + 1) if python else primitive
-        )
-        if primitive.id in releases:
-            held = releases[primitive.id].items()
+        if wanted or primitive.id in hooked:
+            primitive = replace(primitive, module_calls=primitive.module_calls + 1)
+        editor.primitives.append(primitive)
+        if held := releases.get(primitive.id):
             editor.hold(
-                primitive, tuple(copies[region][tensor] if region else tensor for tensor, region in held)
+                primitive, tuple(copies[own][tensor] if own else tensor for tensor, own in held.items())
             )
     return editor.finish()
 
@@ -246,12 +239,8 @@ def _cached_casts(trace: Trace, owners: Mapping[int, str]) -> tuple[int, ...]:
 
 def _repeat(editor: Editor, region: Region, hooked: set[int | None], kept: frozenset[int]) -> dict[int, int]:
     copies = {tensor: editor.tensor(editor.tensors[tensor]) for tensor in region.made}
-    for primitive in region.primitives[: region.repeated]:
-        if primitive.id not in kept:
-            fields = {
-                "id": next(editor.ids),
-                "module_calls": primitive.module_calls + (primitive.id in hooked),
-            }
-            again = swapped(primitive, copies, phase="backward", partner=primitive.id, waits=(), **fields)
-            editor.primitives.append(again)
+    for row in region.primitives[: region.repeated]:
+        if row.id not in kept:
+            again = swapped(row, copies, id=next(editor.ids), phase="backward", partner=row.id, waits=())
+            editor.primitives.append(replace(again, module_calls=row.module_calls + (row.id in hooked)))
     return copies

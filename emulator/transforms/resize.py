@@ -43,16 +43,16 @@ def input_sides(trace: Trace, primitive: Primitive) -> Ids:
 def _new_sides(trace: Trace, old: Ids, new: Ids) -> dict[Ids, Ids]:
     """What each height and width in the network becomes."""
     sides, strided = {old: new}, False
-    for each in trace.primitives:
-        if each.phase == "forward" and each.kind in ("convolution", "pooling") and each.reads and each.writes:
-            result = trace.tensors[each.writes[0]]
-            before, after = input_sides(trace, each), result.shape[2:]
+    for row in trace.primitives:
+        if row.phase == "forward" and row.kind in ("convolution", "pooling") and row.reads and row.writes:
+            result = trace.tensors[row.writes[0]]
+            before, after = input_sides(trace, row), result.shape[2:]
             if before in sides and after not in sides and len(after) == 2 and result.scale[1] and all(after):
                 sides[after] = tuple(
-                    _new_side(each, *triple, strided)
+                    _new_side(row, *triple, strided)
                     for triple in zip(before, after, sides[before], strict=True)
                 )
-            strided |= is_strided(each)
+            strided |= is_strided(row)
     return sides
 
 
@@ -78,14 +78,14 @@ def with_image_size(trace: Trace, height: int, width: int, on_device: bool) -> T
             area = math.prod(shape[start : start + 2])
             ratios[index] = area, math.prod(new) / area
             editor.tensors[index] = replace(tensor, shape=(*shape[:start], *new, *shape[start + 2 :]))
-    for each in trace.primitives:
-        touched = each.reads + each.writes
+    for row in trace.primitives:
+        touched = row.reads + row.writes
         ratio = min((ratios[i] for i in touched if i in ratios), default=(math.inf, overall))[1]
         for index in touched:
             if index not in ratios and (tensor := trace.tensors[index]).scale[1]:
                 ratios[index] = math.inf, ratio
                 editor.tensors[index] = grown_tensor(tensor, ratio ** tensor.scale[1])
-        editor.primitives.append(grown_work(each, ratio ** each.scale[1]))
+        editor.primitives.append(grown_work(row, ratio ** row.scale[1]))
     if on_device:
         _cut_on_device(editor)
     return editor.finish(input=f"{channels}x{height}x{width}")
@@ -96,10 +96,10 @@ def _cut_on_device(editor: Editor) -> None:
     for index, tensor in enumerate(editor.trace.tensors):
         if tensor.role == "input" and tensor.scale[1]:
             cut[index], editor.tensors[index] = editor.tensor(editor.tensors[index]), tensor
-    editor.primitives = [each for each in editor.trace.primitives if each.phase == "load"]
-    rest = [each for each in resized if each.phase != "load"]
+    editor.primitives = [row for row in editor.trace.primitives if row.phase == "load"]
+    rest = [row for row in resized if row.phase != "load"]
     for whole, small in cut.items():
         rows = editor.tensor(editor.tensors[small])
         for source, result in ((whole, rows), (rows, small)):
             editor.add(rest[0], "aten::index", "embedding", (source,), (result,), layer="")
-    editor.primitives += [swapped(each, cut) for each in rest]
+    editor.primitives += [swapped(row, cut) for row in rest]

@@ -1,11 +1,10 @@
 """Megatron's published formulas, and laws that every split and stage must obey."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import product
 
 import pytest
-from msgspec import structs
+from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.costs.table import table_of
@@ -156,7 +155,7 @@ def test_every_trace_flows_and_each_layer_differentiates_itself(name, framework)
     for split, (attention, kernels) in zip(
         SPLITS, [("unfused", "eager"), ("unfused", "fused"), ("flash", "fused")], strict=True
     ):
-        split = structs.replace(split, expert=split.tensor if decoder.experts else 1)
+        split = replace(split, expert=split.tensor if decoder.experts else 1)
         implementation = Implementation(
             length=8192,
             framework=framework,

@@ -1,11 +1,10 @@
 """Laws that every recipe obeys, on traces that need no torch."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import groupby
 
 import pytest
-from msgspec import structs
+from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.common.units import MIB
@@ -27,9 +26,7 @@ SPLIT = Split(tensor=2, sequence_parallel=True)
 TRACES = {
     "transformers": lambda: small(dtype="fp32", attention="unfused"),
     "torchtitan": lambda: small(framework="torchtitan", split=SPLIT, fused_loss=True),
-    "megatron": lambda: small(
-        MIXTURE, structs.replace(SPLIT, expert=2), Part(1, False, False), framework="megatron"
-    ),
+    "megatron": lambda: small(MIXTURE, replace(SPLIT, expert=2), Part(1, False, False), framework="megatron"),
 }
 RECIPES = [
     Recipe(autocast="bf16", recompute="selective"),
@@ -72,7 +69,7 @@ def chain(layers, width, wait_after=None):
 @pytest.mark.parametrize("framework", TRACES)
 def test_every_tensor_is_written_before_it_is_read_and_needed_collectives_stay(framework, recipe):
     plain = TRACES[framework]()
-    trace = prepared(plain, structs.replace(recipe, framework=framework))
+    trace = prepared(plain, replace(recipe, framework=framework))
     assert not unwritten(trace)
     assert len({p.id for p in trace.primitives}) == len(trace.primitives)
     ready = Counter(p.writes[0] for p in trace.primitives if p.kind == "accumulate")
@@ -150,7 +147,7 @@ def test_lora_after_autocast_is_lora_under_autocast():
     plain, recipe = small(dtype="fp32"), Recipe(tuning="lora")
     after, under = (
         prepared(with_precision(plain, "bf16-mixed"), recipe),
-        prepared(plain, structs.replace(recipe, autocast="bf16")),
+        prepared(plain, replace(recipe, autocast="bf16")),
     )
     assert after.precision == under.precision == "bf16-mixed"
     assert peak(after) == peak(under)
@@ -181,10 +178,8 @@ def test_torchtitan_recomputes_every_second_matmul_and_no_attention():
 def test_selective_recomputation_saves_no_scores(named):
     plain = small(attention="unfused")
     if not named:  # as in a captured model
-        primitives = [
-            structs.replace(p, layer=p.layer.removesuffix(".core_attention")) for p in plain.primitives
-        ]
-        plain = structs.replace(plain, modules=(), primitives=tuple(primitives))
+        primitives = [replace(p, layer=p.layer.removesuffix(".core_attention")) for p in plain.primitives]
+        plain = replace(plain, modules=(), primitives=tuple(primitives))
     trace = prepared(plain, Recipe(recompute="selective"))
     scores = [sum(each.elements == 4 * 192 * 192 for each in saved(one)) for one in (plain, trace)]
     assert scores[0] and not scores[1]
@@ -257,8 +252,8 @@ def test_a_cuda_graph_launches_nothing_and_ends_where_the_host_waits():
 
 def test_measured_times_carry_over():
     plain = chain(3, 16)
-    primitives = [structs.replace(p, time_scale=2.0, host_seconds=(1e-4,)) for p in plain.primitives]
-    trace = prepared(structs.replace(plain, primitives=tuple(primitives)), Recipe(compile="yes"))
+    primitives = [replace(p, time_scale=2.0, host_seconds=(1e-4,)) for p in plain.primitives]
+    trace = prepared(replace(plain, primitives=tuple(primitives)), Recipe(compile="yes"))
     assert {(p.time_scale, p.host_seconds) for p in trace.primitives if p.name != REGION} == {(2.0, (1e-4,))}
 
 
@@ -283,6 +278,6 @@ def test_what_cannot_apply_is_refused_at_its_flag(recipe, flag, message):
 @pytest.mark.parametrize("recipe", [Recipe(tuning="lora"), Recipe(compile="yes"), Recipe(recompute="full")])
 def test_a_trace_without_tensors_is_refused(recipe):
     plain = small()
-    bare = tuple(structs.replace(p, reads=(), writes=()) for p in plain.primitives)
+    bare = tuple(replace(p, reads=(), writes=()) for p in plain.primitives)
     with pytest.raises(InputError, match=r"^--\w+: needs to know which tensors"):
-        prepared(structs.replace(plain, primitives=bare), recipe)
+        prepared(replace(plain, primitives=bare), recipe)

@@ -37,13 +37,10 @@ def autocasting(dtype: torch.dtype | None) -> Iterator[None]:
 
 def _start(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
     ours = device_type in ("meta", "cuda")
-    off = ours and dtype == torch.float32  # which the CPU's would warn about
-    _START(
-        self,
-        "cpu" if ours else device_type,
-        *((None, False) if off else (dtype, *args)),
-        **{} if off else kwargs,
-    )
+    if ours and dtype == torch.float32:  # which the CPU's would warn about
+        _START(self, "cpu", None, False)
+    else:
+        _START(self, "cpu" if ours else device_type, dtype, *args, **kwargs)
 
 
 def kernels() -> dict[str, Callable[..., Any]]:

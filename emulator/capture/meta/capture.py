@@ -20,6 +20,7 @@ from emulator.capture.meta.autocast import autocasting
 from emulator.capture.meta.blocks import Repeats
 from emulator.capture.meta.device import MetaTracer, same_draws
 from emulator.capture.meta.huggingface import as_on_a_gpu
+from emulator.capture.meta.liger import with_loss_in_chunks
 from emulator.capture.meta.specs import load_subject, requested_subject, subject_of
 from emulator.capture.operators import tensors_in
 from emulator.capture.request import Request
@@ -190,7 +191,7 @@ def _step(subject: Subject, batch: int, shape: InputShape, loss: Loss | None) ->
             value.backward()
     if not repeats.hold:
         return _step(dataclasses.replace(subject, repeats=False), batch, shape, loss)
-    trace = compacted(repeats.counted(tracer.trace(subject.name, batch)))
+    trace = compacted(with_loss_in_chunks(repeats.counted(tracer.trace(subject.name, batch))))
     if all(tensor.numel() == 1 for tensor in tensors_in(output)) and batch > 1:
         trace = replace(trace, loop=Loop(loss_in_model=True))
     return replace(trace, warnings=(*subject.warnings, *notes, *_doubts(tracer, subject, shape)))
@@ -205,11 +206,8 @@ def _doubts(tracer: MetaTracer, subject: Subject, shape: InputShape) -> Iterator
     if tracer.selects and not subject.knows_masks:
         yield "The model picks elements by a mask. The share that it picks is taken from one batch."
     layers = Counter(row.layer for row in tracer.primitives if row.phase == "forward" and row.kind != "view")
-    if (
-        shape.kind == "sequence"
-        and not subject.knows_masks
-        and max(layers.values(), default=0) > max(shape.size, _LONG_LOOP)
-    ):
+    loops = max(layers.values(), default=0) > max(shape.size, _LONG_LOOP)
+    if loops and shape.kind == "sequence" and not subject.knows_masks:
         yield (
             f"The layer {layers.most_common(1)[0][0]!r} loops over its tokens in Python, and is timed so. If it runs a "
             "kernel of its own on a GPU, it is much faster: use `trace record` there."

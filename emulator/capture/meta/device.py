@@ -60,10 +60,7 @@ class MetaTracer(Tracer):
                     library.impl(name, kernel, "AutogradMeta")
                 for name, kernel in autocast.kernels().items():
                     library.impl(name, kernel, autocast.KEY)
-            with (
-                super().watching(),
-                patch.object(torch, "tensor", self._from_data),
-            ):
+            with super().watching(), patch.object(torch, "tensor", self._from_data):
                 yield
         finally:
             library._destroy()
@@ -90,10 +87,10 @@ class MetaTracer(Tracer):
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, name = list(tensors_in([args, kwargs])), operator._schema.name.partition("::")[2]
-        on_device = [each for each in given if each.is_meta]
+        on_device = [tensor for tensor in given if tensor.is_meta]
         if not on_device and str(kwargs.get("device")) != "meta":
             return operator(*args, **kwargs)
-        if any(each.is_sparse for each in given) or "sparse" in name:
+        if any(tensor.is_sparse for tensor in given) or "sparse" in name:
             raise InputError("sparse gradients cannot be captured. Set sparse=False, or use `trace record`.")
         known = self._values.knows(on_device) or name in _FILLS
         if name == "_local_scalar_dense":
@@ -105,24 +102,20 @@ class MetaTracer(Tracer):
             return self._values.compute(operator, args, kwargs)
         if name == "embedding" and self._values.knows(args[1:2]) and args[1].numel():
             self._check_rows(len(args[0]), int(self._values.of(args[1]).max()))
-        moved = tree_map_only(
-            torch.Tensor,
-            lambda t: t.to("meta") if t.dim() and t.is_floating_point() and on_device else t,
-            args,
-        )
+        moved = tree_map_only(torch.Tensor, _on_device, args) if on_device else args
         result = self._result(name, operator, moved, kwargs)
         works = describe(operator, moved, kwargs, result)
         for work in works:
             self.add(work)
-        written = [each for work in works for each in work.writes]
+        written = [tensor for work in works for tensor in work.writes]
         if known and written and all(map(is_followed, written)):
             values = self._values.compute(operator, args, kwargs)
             if not operator._schema.is_mutable:
                 for tensor, value in zip(tensors_in(result), tensors_in(values), strict=True):
                     self._values.remember(tensor, value)
         else:
-            for each in written:
-                self._values.forget(each)
+            for tensor in written:
+                self._values.forget(tensor)
         return result
 
     def _result(self, name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -241,6 +234,10 @@ def same_draws() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _on_device(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("meta") if tensor.dim() and tensor.is_floating_point() else tensor
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> torch.Tensor:

@@ -17,7 +17,11 @@ from emulator.capture.meta.device import Fused
 from emulator.capture.operators import OperatorWork, tensors_in
 from emulator.capture.tracer import Tracer
 from emulator.common.errors import InputError
-from emulator.trace.schema import Kind
+from emulator.graph.products import chunked_loss
+from emulator.trace.schema import Kind, Trace
+from emulator.transforms.splice import Graft, Splicer
+
+_LOSS = "fused::linear_cross_entropy"
 
 
 @contextmanager
@@ -36,7 +40,9 @@ def with_liger(kernels: bool, loss: bool, model: Any, tracer: Tracer) -> Iterato
                 f"{type(model).__name__} has no loss that Liger can fuse. Leave this out.", "--fused-loss"
             )
         head.forward = lambda x: hidden.append(x) or x[..., :1]  # type: ignore[func-returns-value]
-        model.loss_function = lambda *_, **__: _LinearLoss.apply(tracer, hidden.pop(), head.weight)
+        model.loss_function = lambda logits, labels, *_, **__: _linear_loss(
+            tracer, hidden.pop(), head.weight, labels
+        )
     with ExitStack() as patches:
         for source in {sys.modules[type(module).__module__] for module in model.modules() if kernels}:
             patches.enter_context(
@@ -48,13 +54,11 @@ def with_liger(kernels: bool, loss: bool, model: Any, tracer: Tracer) -> Iterato
 def _kernel(tracer: Tracer, name: str, kind: Kind, inputs: tuple[Any, ...], saves: tuple[Any, ...]) -> Any:
     with _disable_current_modes():
         result = torch.empty_like(inputs[0])
-    return Fused.apply(
-        tracer,
+    forward, backward = (
         OperatorWork(name, kind, inputs, (result,)),
         OperatorWork(f"{name}_backward", kind, saves),
-        1,
-        *inputs,
-    )[0]
+    )
+    return Fused.apply(tracer, forward, backward, 1, *inputs)[0]
 
 
 def _norm(tracer: Tracer, module: Any, x: torch.Tensor) -> Any:
@@ -74,31 +78,26 @@ def _rope(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     return results if turned[1:] else results[0]
 
 
-class _LinearLoss(torch.autograd.Function):
-    """Takes a power of two of the tokens at a time, so that their logits are about as large as the input.
+def _linear_loss(tracer: Tracer, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> Any:
+    """One primitive each way, which `with_loss_in_chunks` spells out."""
+    if torch.is_autocast_enabled("cpu"):
+        x, weight = x.to(torch.get_autocast_dtype("cpu")), weight.to(torch.get_autocast_dtype("cpu"))
+    with _disable_current_modes():
+        loss = x.new_empty((), dtype=torch.float32)
+    forward = OperatorWork(_LOSS, "other", (x, weight, labels), (loss,))
+    return Fused.apply(tracer, forward, OperatorWork(_LOSS, "other", ()), 1, x, weight)[0]
 
-    Liger also computes both gradients in forward. They are listed in backward here, where freezing can remove one.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, tracer: Tracer, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.chunks, ctx.shape = 1 << (-(-len(weight) // x.shape[-1])).bit_length() - 1, x.shape
-        piece = x.new_empty((-(-x.shape[:-1].numel() // ctx.chunks), x.shape[-1]))
-        tracer.add(OperatorWork("aten::clone", "copy", (x,), (piece,), elements=0, launches=0))
-        cast = weight.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else weight
-        piece, loss = piece.to(cast.dtype), x.new_empty((), dtype=torch.float32)
-        logits = piece.new_empty((len(piece), len(weight)))
-        for _ in range(ctx.chunks):
-            torch.mm(piece, cast.t(), out=logits)
-            tracer.add(OperatorWork("fused::cross_entropy", "softmax", (logits,), (logits, loss)))
-        ctx.save_for_backward(piece, cast, logits)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> Any:
-        piece, weight, logits = ctx.saved_tensors
-        whole, own = piece.new_empty((ctx.chunks, *piece.shape)), torch.zeros_like(weight)
-        for part in whole:
-            part.copy_(logits @ weight)
-            torch.addmm(own, logits.t(), piece, out=own)
-        return None, whole.flatten(0, 1)[: ctx.shape[:-1].numel()].view(ctx.shape), own
+def with_loss_in_chunks(trace: Trace) -> Trace:
+    if not (rows := [row for row in trace.primitives if row.name == _LOSS]):
+        return trace
+    editor, (forward, backward) = Splicer(trace), rows
+    g = Graft(editor, forward)
+    x, weight, labels = map(g.given, forward.reads)
+    loss = chunked_loss(g, x, weight, labels)
+    editor.instead(forward, *g.rows({loss: forward.writes[0]}))
+    g.backward(loss, loss)
+    editor.instead(
+        backward, *g.rows({g.gradients[x]: backward.writes[0], g.gradients[weight]: backward.writes[1]})
+    )
+    return editor.finish()

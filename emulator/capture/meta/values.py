@@ -29,7 +29,7 @@ class Values:
     def remember(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """That the meta `tensor` holds `value`."""
         if is_followed(tensor):
-            self._storages = {key: each for key, each in self._storages.items() if not key.expired()}
+            self._storages = {key: values for key, values in self._storages.items() if not key.expired()}
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             key = StorageWeakRef(tensor.untyped_storage())
             self._storages[key] = torch.zeros(size, dtype=tensor.dtype, device="cpu")

@@ -19,7 +19,7 @@ from emulator.models.quantized import stored_as
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _UNWRITTEN = ("add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention", "per_layer_config")
 """No written model does what these keys ask for."""
-_HARMLESS = re.compile(
+_HARMLESS = (
     r"_.*|.*_token_id|.*_(eps|epsilon|version)|(rope|summary|time_step|mtp|swiglu|topk)_.*|"
     r"(original_)?max_position_embeddings|model_type|architectures|auto_map|quantization_config|.*dtype|use_cache|"
     r"cache_implementation|initializer_range|pretraining_tp|partial_rotary_factor|query_pre_attn_scalar|"
@@ -37,21 +37,20 @@ _KEYS_NAMED = 8
 def is_written(config: Mapping[str, Any], media: bool = False) -> bool:
     """Whether a written model describes this config truly, with or without an image. Any other is captured."""
     kind, heads = config.get("model_type"), config.get("architectures") or []
-    if (
-        not isinstance(kind, str)
-        or not isinstance(heads, list)
-        or not all(str(h).endswith(_HEADS) for h in heads)
+    if not (
+        isinstance(kind, str)
+        and isinstance(heads, list)
+        and all(str(head).endswith(_HEADS) for head in heads)
     ):
         return False
     if kind in TOWERS:
+        text = config.get("text_config") or {}
         return (
-            not media
-            and isinstance(text := config.get("text_config") or {}, dict)
-            and is_written({"model_type": TOWERS[kind].text_type} | text)
+            not media and isinstance(text, dict) and is_written({"model_type": TOWERS[kind].text_type} | text)
         )
     if kind not in TYPES or any(map(config.get, _UNWRITTEN)) or config.get("is_causal") is False:
         return False
-    keys = Keys(config, TYPES[kind].defaults, TYPES[kind].aliases).values
+    keys = Keys(config, kind).values
     per_layer = any(isinstance(keys[key], list) for key in keys if key.endswith(("_heads", "_size", "_dim")))
     activations = (keys[key] for key in keys if re.search("hidden_act|activation_function", key))
     return not per_layer and all(name in ACTIVATIONS for name in activations if isinstance(name, str))
@@ -69,13 +68,12 @@ def _from_text(name: str, source: str) -> Decoder:
     if tower:  # the outer config decides whether the head is tied
         outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
         text = {"model_type": tower.text_type} | (config.get("text_config") or {}) | outer
-    architecture = TYPES[text["model_type"]]
-    keys = Keys(text, architecture.defaults, architecture.aliases)
-    fields, notes = architecture.read(keys), _warnings(config, keys)
+    keys = Keys(text, text["model_type"])
+    fields, notes = TYPES[text["model_type"]](keys), _warnings(config, keys)
     if tower and not any(str(head).endswith("ForCausalLM") for head in config.get("architectures") or ()):
         if not isinstance(vision := config.get("vision_config") or {}, dict):
             raise InputError(f"vision_config must hold keys and values, not {vision!r:.40}.")
-        fields["tower"] = tower.count(Keys(vision, tower.defaults, {}), fields["hidden"])
+        fields["tower"] = tower.parameters(Keys(vision, config["model_type"]), fields["hidden"])
         fields["names"] = f"{fields.get('names', '')} {tower.names}"
         notes.append("The vision tower is idle, and only its weights count. To train it too, give --media.")
     fields |= layered(fields.pop("layers"))
@@ -83,12 +81,9 @@ def _from_text(name: str, source: str) -> Decoder:
 
 
 def _warnings(config: Mapping[str, Any], keys: Keys) -> list[str]:
-    notes = []
-    if config.get("auto_map"):
-        notes.append(
-            "The model's auto_map names code of its own. The code in transformers is assumed instead."
-        )
-    unknown = [key for key, value in keys.unread.items() if value and not _HARMLESS.fullmatch(key)]
+    own_code = "The model's auto_map names code of its own. The code in transformers is assumed instead."
+    notes = [own_code] if config.get("auto_map") else []
+    unknown = [key for key, value in keys.unread.items() if value and not re.fullmatch(_HARMLESS, key)]
     if unknown:
         named = ", ".join(printable(key[:40]) for key in unknown[:_KEYS_NAMED])
         more = f" and {len(unknown) - _KEYS_NAMED} more" if len(unknown) > _KEYS_NAMED else ""

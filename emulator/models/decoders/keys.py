@@ -4,53 +4,54 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, get_args
+
+from msgspec import Struct, json
 
 from emulator.common.errors import InputError
+from emulator.common.files import data_folder
 from emulator.models.decoders.shapes import check_size, head_width
 from emulator.models.decoders.spec import Activation
 
 Fields = dict[str, Any]
 """Those of a `Decoder`, with `layers` listing the block of each layer."""
-ACTIVATIONS: dict[str, Activation] = {
-    **{"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu_new"},
-    **{"relu": "relu", "relu2": "relu2"},
-}
-COMMON: dict[str, Any] = {
-    **{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
-    **{"num_attention_heads": 32, "num_key_value_heads": None, "head_dim": None, "hidden_act": "silu"},
-    **{"tie_word_embeddings": False, "attention_dropout": 0.0},
-}
-"""Llama's defaults, for the keys that nearly every type has."""
+Reader = Callable[["Keys"], Fields]
+ACTIVATIONS: dict[str, Activation] = {name: name for name in get_args(Activation) if name != "clamped"}
+ACTIVATIONS |= {"swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _LARGEST = 2**31
 
 
-@dataclass(frozen=True)
-class Architecture:
-    read: Callable[[Keys], Fields]
-    defaults: Mapping[str, Any]
-    """Every key that it reads, with its value in the configuration class of transformers."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
+class _Type(Struct):
+    defaults: dict[str, Any]
+    """Every key that a `model_type` reads, with its value in the configuration class of transformers."""
+    like: str = ""
+    """The type whose defaults it has too."""
+    aliases: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Tower:
+@cache
+def _types() -> dict[str, _Type]:
+    types = json.decode((data_folder("traces") / "architectures.json").read_bytes(), type=dict[str, _Type])
+    for own in types.values():
+        own.defaults = types[own.like].defaults | own.defaults if own.like else own.defaults
+    return types
+
+
+class Tower(NamedTuple):
     """The vision half of a model whose `text_config` is a written decoder."""
 
     text_type: str
-    count: Callable[[Keys, int], int]
-    """Its parameters, from its keys and the decoder's width."""
-    defaults: Mapping[str, Any]
+    parameters: Callable[[Keys, int], int]
+    """Counts them, from its keys and the decoder's width."""
     names: str = "body=model.language_model"
 
 
 class Keys:
     """The values that a model type reads. Transformers ignores the keys of other types, and so does this."""
 
-    def __init__(
-        self, config: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str]
-    ) -> None:
+    def __init__(self, config: Mapping[str, Any], model_type: str) -> None:
+        defaults, aliases = _types()[model_type].defaults, _types()[model_type].aliases
         given = {key: value for key, value in config.items() if key not in aliases}
         given |= {ours: config[theirs] for theirs, ours in aliases.items() if theirs in config}
         self.values = {key: given.get(key, default) for key, default in defaults.items()}
@@ -64,32 +65,31 @@ class Keys:
     def optional_size(self, key: str, like: str = "ffn") -> int:
         return 0 if self.values[key] is None else self.size(key, like)
 
+    def _optional(self, key: str, is_valid: Callable[[Any], bool], what: str) -> Any:
+        if (value := self.values.get(key)) is not None and not is_valid(value):
+            raise InputError(f"{key} must be {what}, not {value!r:.40}.")
+        return value
+
     def count(self, key: str, most: int = _LARGEST) -> int:
-        value = self.values.get(key)
-        if value is not None and (type(value) is not int or not 0 <= value <= most):
-            raise InputError(f"{key} must be a whole number up to {most:,}, not {value!r:.40}.")
-        return value or 0
+        what = f"a whole number up to {most:,}"
+        return self._optional(key, lambda value: type(value) is int and 0 <= value <= most, what) or 0
 
     def flag(self, key: str) -> bool:
-        value = self.values.get(key)
-        if value is not None and not isinstance(value, bool):
-            raise InputError(f"{key} must be true or false, not {value!r:.40}.")
-        return bool(value)
+        return bool(self._optional(key, lambda value: isinstance(value, bool), "true or false"))
 
     def positive(self, key: str) -> bool:
         """Whether a rate or a cap is in use."""
-        value = self.values.get(key)
-        if value is not None and (type(value) not in (int, float) or not 0 <= value < math.inf):
-            raise InputError(f"{key} must be a number of 0 or more, not {value!r:.40}.")
-        return bool(value)
+        what = "a number of 0 or more"
+        return bool(
+            self._optional(key, lambda value: type(value) in (int, float) and 0 <= value < math.inf, what)
+        )
 
     def numbers(self, key: str) -> list[int] | None:
-        value = self.values.get(key)
-        if value is not None and (
-            not isinstance(value, list) or any(type(item) is not int for item in value)
-        ):
-            raise InputError(f"{key} must be a list of whole numbers, not {value!r:.40}.")
-        return value
+        what = "a list of whole numbers"
+        found: list[int] | None = self._optional(
+            key, lambda value: type(value) is list and {*map(type, value)} <= {int}, what
+        )
+        return found
 
     def activation(self, key: str) -> Activation:
         value = self.values[key]
@@ -114,16 +114,10 @@ class Keys:
         """For each layer, whether `layer_types` gives it this type and not full attention."""
         if (types := self.values.get("layer_types")) is None:
             return [bool(by_default(layer)) for layer in self.layers]
-        known = ("full_attention", kind)
-        if (
-            not isinstance(types, list)
-            or len(types) != len(self.layers)
-            or any(one not in known for one in types)
-        ):
-            raise InputError(
-                f"layer_types must list {' or '.join(known)} for each of the {len(self.layers)} layers."
-            )
-        return [one == kind for one in types]
+        layers, known = len(self.layers), ("full_attention", kind)
+        if not isinstance(types, list) or len(types) != layers or any(own not in known for own in types):
+            raise InputError(f"layer_types must list {' or '.join(known)} for each of the {layers} layers.")
+        return [own == kind for own in types]
 
     def shape(
         self, ffn: str = "intermediate_size", experts: str = "", activation: str = "hidden_act"
@@ -141,10 +135,8 @@ class Keys:
             "activation": self.activation(activation),
         }
         if experts:
-            fields |= {
-                "experts": self.size(experts, "experts"),
-                "top_k": self.size("num_experts_per_tok", "top_k"),
-            }
+            fields["experts"] = self.size(experts, "experts")
+            fields["top_k"] = self.size("num_experts_per_tok", "top_k")
         return fields
 
 

@@ -1,37 +1,37 @@
-"""Finds the decoder that a scenario's `model` means: a config.json, a named model, or a block type."""
+"""Finds the decoder that a scenario's `model` means: a config.json, a named model, or a block type.
 
-from __future__ import annotations
+The layers and architectures are imported only once a decoder is wanted.
+"""
 
 import os
 import re
-from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, get_args
 
-from msgspec import structs
+from msgspec import json
+from msgspec.structs import replace
 
-from emulator.common.documents import read_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
 from emulator.models.configs import Config, local_config
-from emulator.models.decoders.build import decoder_trace
-from emulator.models.decoders.shapes import Shape, block_config, reshaped
-from emulator.models.decoders.spec import Decoder, Implementation, ModelDefaults
+from emulator.models.decoders.spec import Decoder, Implementation, ModelDefaults, Shape
 from emulator.trace.inputs import USUAL_LENGTH
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Family, Record, Trace
 
 BLOCKS = ("llama", "gpt")
-_SAME_SHAPE = re.compile(r"instruct|chat|(hf|it)$|(?<![^/])meta(?=llama[^/]*$)")
+_SAME_SHAPE = r"instruct|chat|(hf|it)$|(?<![^/])meta(?=llama[^/]*$)"
 """Parts of a folded name that say nothing about the shape."""
 
 
 class NamedModel(Record, frozen=True):
     name: str
     source: str
+    """Where its config was read, as repository@commit:file or as a release and its file."""
     config: dict[str, Any]
+    """The keys of config.json that decide the cost. The rest are as its type has them."""
     hub: str = ""
     aliases: tuple[str, ...] = ()
     habits: ModelDefaults | None = None
@@ -44,12 +44,13 @@ def find_decoder(model: str, shape: Shape, media: bool = False) -> Decoder | Non
     """
     if fold(model) in BLOCKS or named_config(model):
         return _named(model, tuple(shape.items()), media)
-    config = None if fold(model) in _older_names() else local_config(model)
+    config = None if fold(model) in map(fold, (*builtin_names(), *get_args(Family))) else local_config(model)
     return config and written_decoder(config, shape, media)
 
 
 def written_decoder(config: Config, shape: Shape, media: bool) -> Decoder | None:
     from emulator.models.decoders.config import from_config, is_written
+    from emulator.models.decoders.shapes import reshaped
 
     if not is_written(config.settings, media):
         return None
@@ -69,7 +70,8 @@ def named_config(model: str) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=256)
 def _named(model: str, sizes: tuple[tuple[str, int | bool], ...], media: bool) -> Decoder | None:
-    from emulator.models.decoders.config import from_config, is_written  # which loads every architecture
+    from emulator.models.decoders.config import from_config, is_written
+    from emulator.models.decoders.shapes import block_config, reshaped
 
     shape = dict(sizes)
     if (block := fold(model)) in BLOCKS:
@@ -91,10 +93,10 @@ def named_trace(model: str) -> Trace | None:
 
 def whole_trace(decoder: Decoder) -> Trace:
     """A decoder's step in fp32 with every block listed, for what takes any model's trace."""
-    trace = decoder_trace(
-        decoder, Implementation(length=usual_length(decoder), dtype="fp32", keeps_logits=True)
-    )
-    return structs.replace(unrolled(trace), precision=None)
+    from emulator.models.decoders.build import decoder_trace
+
+    implementation = Implementation(length=usual_length(decoder), dtype="fp32", keeps_logits=True)
+    return replace(unrolled(decoder_trace(decoder, implementation)), precision=None)
 
 
 def decoder_names() -> list[str]:
@@ -104,23 +106,19 @@ def decoder_names() -> list[str]:
 
 @cache
 def named_models() -> tuple[NamedModel, ...]:
-    return read_yaml(data_folder("traces") / "decoders.yaml").convert(tuple[NamedModel, ...])
+    return json.decode((data_folder("traces") / "decoders.json").read_bytes(), type=tuple[NamedModel, ...])
 
 
-@cache
-def _older_names() -> frozenset[str]:
-    return frozenset(map(fold, (*builtin_names(), *get_args(Family))))
-
-
+@lru_cache(maxsize=1024)
 def _spelling(name: str) -> str:
-    return _SAME_SHAPE.sub("", fold(name))
+    return re.sub(_SAME_SHAPE, "", fold(name))
 
 
 @cache
 def _by_spelling() -> dict[str, NamedModel]:
     found = {}
-    for each in named_models():
-        owner, _, on_hub = each.hub.rpartition("/")
-        for name in filter(None, (each.name, on_hub, *each.aliases)):
-            found[_spelling(name)] = found[_spelling(f"{owner}/{name}" if owner else name)] = each
+    for named in named_models():
+        owner, _, on_hub = named.hub.rpartition("/")
+        for name in filter(None, (named.name, on_hub, *named.aliases)):
+            found[_spelling(name)] = found[_spelling(f"{owner}/{name}" if owner else name)] = named
     return found

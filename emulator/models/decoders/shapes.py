@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from emulator.common.errors import InputError, unknown_name
 from emulator.models.decoders.layers.attention import LatentAttention, SelfAttention
-from emulator.models.decoders.layers.experts import Mixture
+from emulator.models.decoders.layers.experts import Mixture, Router
 from emulator.models.decoders.layers.mlp import Mlp
 from emulator.models.decoders.layers.rotary import Rotary
-from emulator.models.decoders.layers.routers import Router
-from emulator.models.decoders.spec import Block, Decoder, Layer
+from emulator.models.decoders.spec import Block, Decoder, Layer, Shape
 
-Shape = Mapping[str, int | bool]
 LIMITS = {
     "layers": 512,
     "hidden": 2**17,
@@ -54,7 +53,7 @@ def checked(decoder: Decoder) -> Decoder:
         valid = ", ".join(str(count) for count in range(1, d.heads + 1) if d.heads % count == 0)
         raise InputError(f"{d.heads} heads cannot share {d.kv_heads} kv_heads equally. Choose from {valid}.")
     layers = [layer for block in d.blocks for layer in block]
-    if d.head_dim % 2 and any(isinstance(one, SelfAttention) and one.rotary == Rotary() for one in layers):
+    if d.head_dim % 2 and any(isinstance(own, SelfAttention) and own.rotary == Rotary() for own in layers):
         raise InputError(f"rotary positions need an even head_dim, not {d.head_dim}. Change it or the heads.")
     for latent in (layer for layer in layers if isinstance(layer, LatentAttention)):
         if d.head_dim <= latent.rotated:
@@ -101,10 +100,8 @@ def block_config(block: str, shape: Shape) -> dict[str, Any]:
 def reshaped(decoder: Decoder, shape: Shape) -> Decoder:
     """A size that followed from others, such as a head's width, still does. The name says what changed."""
     _check_fields(shape)
-    d, changes = (
-        decoder,
-        {k: shape[k] for k in (*LIMITS, "tied") if shape.get(k, getattr(decoder, k)) != getattr(decoder, k)},
-    )
+    d = decoder
+    changes = {key: shape[key] for key in (*LIMITS, "tied") if key in shape and shape[key] != getattr(d, key)}
     if not changes:
         return d
     hidden, heads = shape.get("hidden", d.hidden), shape.get("heads", d.heads)
@@ -122,13 +119,10 @@ def reshaped(decoder: Decoder, shape: Shape) -> Decoder:
         layers = [tuple(map(_dense if d.experts else _sparse, block)) for block in layers]
     fields |= {**shape, **layered(layers)}
     fields.pop("layers", None)
-    if (
-        not any(isinstance(layer, Mixture) for block in layers for layer in block)
-        and d.experts
-        and "experts" not in changes
-    ):
+    has_mixture = any(isinstance(layer, Mixture) for block in layers for layer in block)
+    if d.experts and not has_mixture and "experts" not in changes:
         fields |= {"experts": 0, "top_k": 0}  # only the leading dense layers are left
-    name = f"{d.name} ({', '.join(f'{k}={v}'.lower() for k, v in changes.items())})"
+    name = f"{d.name} ({', '.join(f'{key}={size}'.lower() for key, size in changes.items())})"
     return checked(replace(d, name=name, **fields))
 
 

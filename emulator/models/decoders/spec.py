@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
+
+from msgspec import Struct
 
 from emulator.frameworks import CURRENT_TORCH, Version
 from emulator.models.quantized import Stored
@@ -22,13 +24,15 @@ Activation = Literal["silu", "gelu", "gelu_new", "relu", "relu2", "clamped"]
 """`gelu_new` is GPT-2's, which transformers spells out in eight operators. `clamped` is gpt-oss's SwiGLU."""
 Norm = Literal["layer", "rms", "wide", "centered"]
 """An RMSNorm applies its weight in the model's type, or in fp32 (`wide`), or there as 1 + weight (`centered`)."""
+Shape = Mapping[str, int | bool]
+"""Sizes by the names of the scenario's fields."""
 Release = tuple[int, int]
 LATEST: Release = (5, 27)
 """The last release of transformers that the layers were held against."""
 
 
-class Layer:
-    """A branch of the residual stream, which follows a norm. Subclasses are frozen dataclasses."""
+class Layer(Struct, frozen=True):
+    """A branch of the residual stream, which follows a norm."""
 
     half: ClassVar[str] = "attention"
     """It names the norms around the layer: `attention` or `mlp`."""
@@ -50,15 +54,13 @@ class Layer:
 Block = tuple[Layer, ...]
 
 
-@dataclass(frozen=True)
-class ModelDefaults:
+class ModelDefaults(Struct, frozen=True):
     """The default batch of a named model that is trained as any other module is: in fp32, under DataParallel."""
 
     batch: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decoder:
+class Decoder(Struct, frozen=True, kw_only=True, dict=True):
     name: str
     blocks: tuple[Block, ...]
     """One of each kind."""
@@ -124,8 +126,7 @@ class Decoder:
         return tuple(sorted(range(self.layers), key=listed.__getitem__))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Implementation:
+class Implementation(Struct, frozen=True, kw_only=True):
     length: int
     """Tokens per sample."""
     framework: str | None = None

@@ -32,6 +32,8 @@ def _names_of(layers: Layers, fused: bool, own: str) -> dict[str, tuple[str, int
 class Writer(Graph):
     """It writes the whole model for one sample, so activations are (1, tokens, width)."""
 
+    container = "ModuleList"
+
     def __init__(self, decoder: Decoder, implementation: Implementation) -> None:
         # Autocast's rewrite knows by the root's type that the loss upcasts the logits.
         super().__init__(implementation.dtype, "DecoderForCausalLM")

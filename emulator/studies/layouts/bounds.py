@@ -108,7 +108,8 @@ class Bounds:
         self.usable = usable_bytes(setup.job, setup.constants.overhead) if known else math.inf
         # The first block differs from the rest where backward stops in it, or the compiler fuses it with the embedding.
         if decoder and shortens and (space.full.tuning, space.full.compile) == ("full", "no"):
-            self._short = replace(decoder, pattern=bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1])
+            pattern = bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1]
+            self._short = structs.replace(decoder, pattern=pattern)
         self._pass_rows, self._weight_rows = _rows(decoder, self._short), _rows(decoder, decoder)
         self._copies = tuple(map(self._pass_rows.count, range(self._short.layers if self._short else 0)))
         self._probe, self._passes = cache(self._make_probe), cache(self._make_passes)

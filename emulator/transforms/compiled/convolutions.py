@@ -15,28 +15,28 @@ def with_best_layout(trace: Trace) -> Trace:
         return trace
     editor = Splicer(with_layout(trace, "channels-last"))
     copies: dict[int | None, dict[int, int]] = {}
-    for each in trace.primitives:
-        if each.convolution and each.phase == "forward":
-            editor.before(each)
-            given = [i for i in each.reads[:2] if trace.tensors[i].role in ("parameter", "input")]
-            copies[each.id] = {
+    for row in trace.primitives:
+        if row.convolution and row.phase == "forward":
+            editor.before(row)
+            given = [i for i in row.reads[:2] if trace.tensors[i].role in ("parameter", "input")]
+            copies[row.id] = {
                 i: editor.put("aten::clone", "copy", (i,), editor.like(i))
                 for i in given
                 if math.prod(trace.tensors[i].shape[2:]) > 1
             }
-            editor.swap(each, copies[each.id])
-        elif each.convolution:
-            editor.swap(each, copies.get(each.partner, {}))
+            editor.swap(row, copies[row.id])
+        elif row.convolution:
+            editor.swap(row, copies.get(row.partner, {}))
     return editor.finish()
 
 
 def _prefers_channels_last(trace: Trace) -> bool:
     """GraphLowering.decide_layout_opt, for training."""
-    found = [each.convolution for each in trace.primitives if each.convolution and each.phase == "forward"]
-    grouped = any(1 < each.groups < each.in_channels for each in found)
+    found = [row.convolution for row in trace.primitives if row.convolution and row.phase == "forward"]
+    grouped = any(1 < shape.groups < shape.in_channels for shape in found)
     narrowing = any(
-        2 * each.out_channels <= each.in_channels // each.groups and each.kernel[0] > 1 for each in found
+        2 * shape.out_channels <= shape.in_channels // shape.groups and shape.kernel[0] > 1 for shape in found
     )
-    small = all(each.out_channels <= 64 and each.in_channels // each.groups <= 64 for each in found)
-    few = sum(each.phase == "forward" for each in trace.primitives) >= 300 * len(found)
+    small = all(shape.out_channels <= 64 and shape.in_channels // shape.groups <= 64 for shape in found)
+    few = sum(row.phase == "forward" for row in trace.primitives) >= 300 * len(found)
     return not (grouped or narrowing or small or few)

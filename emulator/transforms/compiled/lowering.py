@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from emulator.costs.table import kernel_of
 from emulator.trace.schema import Primitive, Tensor, Trace
@@ -23,8 +24,7 @@ _SHARED = frozenset({CAST, "torchao::amax", "torchao::to_fp8"})
 """Operators without hidden arguments, so that two calls on one tensor are known to be the same."""
 
 
-@dataclass(slots=True, eq=False)
-class LoopNest:
+class LoopNest(Struct, eq=False):
     primitive: Primitive
     form: Form
     reads: Ids
@@ -45,7 +45,7 @@ class LoopNest:
 class Lowering(Editor):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.sizes = [each.elements for each in trace.tensors]
+        self.sizes = [tensor.elements for tensor in trace.tensors]
         self.loops: list[LoopNest] = []
         self.rematerialized: set[int] = set()
         """What backward used to read, and now works out again."""
@@ -66,7 +66,7 @@ class Lowering(Editor):
         elif not self._repeats(primitive, stretch):
             chunks = 1.0
             if primitive.elements and primitive.name.startswith("aten::"):
-                whole = sum(self.sizes[each] for each in primitive.reads + primitive.writes)
+                whole = sum(self.sizes[tensor] for tensor in primitive.reads + primitive.writes)
                 chunks = max(chunks, primitive.elements / max(whole, 1))
             for form, reads, writes, size in self._decomposed(primitive, self._functional(primitive)):
                 self.loops.append(LoopNest(primitive, form, reads, writes, stretch, size, chunks))
@@ -97,12 +97,12 @@ class Lowering(Editor):
         return tuple(writes)
 
     def _decomposed(self, primitive: Primitive, writes: Ids) -> Iterator[tuple[Form, Ids, Ids, float]]:
-        reads, size = primitive.reads, max(self.sizes[each] for each in writes)
-        read = max((self.sizes[each] for each in reads), default=size)
+        reads, size = primitive.reads, max(self.sizes[tensor] for tensor in writes)
+        read = max((self.sizes[tensor] for tensor in reads), default=size)
         if primitive.name == "aten::nll_loss_forward":  # picks one score for each label
             yield "column", reads, writes, (primitive.elements or read) / 2
         elif primitive.name == "aten::nll_loss_backward":  # takes only the scores' shape
-            yield "point", tuple(each for each in reads if self.sizes[each] < size), writes, size
+            yield "point", tuple(tensor for tensor in reads if self.sizes[tensor] < size), writes, size
         elif primitive.kind == "reduction" or primitive.name == "torchao::amax":
             form: Form = "row" if self.tensors[writes[0]].scale[0] else "column"
             yield form, reads, writes, min(read, primitive.elements or read)
@@ -116,13 +116,13 @@ class Lowering(Editor):
     ) -> Iterator[tuple[Form, Ids, Ids, float]]:
         """Statistics first, then every element. Backward also sums its weights' gradients over the batch."""
         reads, across = primitive.reads, kernel_of(primitive) == "batch_norm"
-        whole = tuple(each for each in writes if 4 * self.sizes[each] > size)
-        small = tuple(each for each in writes if each not in whole)
-        sums = tuple(each for each in small if not across and not self.tensors[each].scale[0])
+        whole = tuple(tensor for tensor in writes if 4 * self.sizes[tensor] > size)
+        small = tuple(tensor for tensor in writes if tensor not in whole)
+        sums = tuple(tensor for tensor in small if not across and not self.tensors[tensor].scale[0])
         if whole or across:
-            statistics = tuple(each for each in small if each not in sums) or (self.new(Tensor(())),)
+            statistics = tuple(tensor for tensor in small if tensor not in sums) or (self.new(Tensor(())),)
             yield "column" if across else "row", reads, statistics, size
             if whole:
-                yield "point", reads + statistics, whole, max(self.sizes[each] for each in whole)
+                yield "point", reads + statistics, whole, max(self.sizes[tensor] for tensor in whole)
         if sums:
             yield "column", reads, sums, size

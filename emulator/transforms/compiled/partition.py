@@ -15,14 +15,14 @@ _MOST_ANCESTORS = 3
 def rematerialize(graph: Lowering) -> None:
     """Makes backward's loops read what is saved, in place of what they can work out."""
     tensors, sizes = graph.tensors, graph.sizes
-    forward = [each for each in graph.loops if each.primitive.phase in ("forward", "loss")]
-    backward = [each for each in graph.loops if each.primitive.phase == "backward"]
-    made = {tensor: each.stretch for each in forward for tensor in each.writes}
-    wanted = {tensor for each in backward for tensor in each.reads if tensor in made}
-    saved = {tensor for each in backward if each.form == "opaque" for tensor in each.reads}
+    forward = [loop for loop in graph.loops if loop.primitive.phase in ("forward", "loss")]
+    backward = [loop for loop in graph.loops if loop.primitive.phase == "backward"]
+    made = {tensor: loop.stretch for loop in forward for tensor in loop.writes}
+    wanted = {tensor for loop in backward for tensor in loop.reads if tensor in made}
+    saved = {tensor for loop in backward if loop.form == "opaque" for tensor in loop.reads}
     saved |= {tensor for tensor in made if tensors[tensor].role != "activation"}
-    handed_on = {tensor for each in forward for tensor in each.reads if made.get(tensor) != each.stretch}
-    in_memory = {t for each in forward if each.form == "opaque" for t in each.reads + each.writes}
+    handed_on = {tensor for loop in forward for tensor in loop.reads if made.get(tensor) != loop.stretch}
+    in_memory = {t for loop in forward if loop.form == "opaque" for t in loop.reads + loop.writes}
 
     def cost(tensor: int) -> int:
         """What is in memory anyway has only to be read back."""
@@ -36,8 +36,8 @@ def rematerialize(graph: Lowering) -> None:
         random = loop.random and len(loop.writes) == 1
         if loop.form == "point" and not (random or result in saved or result in handed_on):
             # Further results, such as dropout's mask, cannot be worked out, and the first depends on them.
-            ancestors = set(loop.writes[1:]).union(*(sources.get(each, (each,)) for each in loop.reads))
-            large = sum(2 * sizes[each] >= sizes[result] for each in ancestors)
+            ancestors = set(loop.writes[1:]).union(*(sources.get(read, (read,)) for read in loop.reads))
+            large = sum(2 * sizes[source] >= sizes[result] for source in ancestors)
             if large <= _MOST_ANCESTORS and sum(map(cost, ancestors)) <= 1.1 * cost(result):
                 sources[result] = ancestors
         for tensor in wanted.intersection(loop.writes):
@@ -45,4 +45,4 @@ def rematerialize(graph: Lowering) -> None:
     graph.rematerialized = wanted & sources.keys()
     for loop in backward:
         if not sources.keys().isdisjoint(loop.reads):
-            loop.reads = tuple({each: None for read in loop.reads for each in sources.get(read, (read,))})
+            loop.reads = tuple({source: None for read in loop.reads for source in sources.get(read, (read,))})

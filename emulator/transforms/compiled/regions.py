@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
-from statistics import median
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from emulator.common.units import MIB
 from emulator.costs.host import REGION
-from emulator.trace.blocks import repeated_blocks
-from emulator.trace.paths import outermost
+from emulator.trace.blocks import owning_blocks
 from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.compiled.convolutions import with_best_layout
@@ -24,8 +23,7 @@ from emulator.transforms.editor import need_tensors, prior
 _FIRST_BUCKET_BYTES = MIB
 
 
-@dataclass(frozen=True)
-class Regions:
+class Regions(NamedTuple):
     """Where the graph is cut, besides wherever the host waits for the device."""
 
     blocks: bool = False
@@ -72,16 +70,17 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
     for gradient in waiting:
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
-    _launch(graph, scheduled(graph), starts, outside, cuda_graphs)
+    _launch(graph, starts, outside, cuda_graphs)
     return graph.finish()
 
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
     """By id. Under DDP, regions are filled with parameters from the last operator back (DDPOptimizer)."""
     forward = [primitive for primitive in trace.primitives if primitive.phase in ("forward", "loss")]
-    blocks = frozenset(repeated_blocks(trace) if regions.blocks or regions.whole_blocks else ())
-    block_of = {layer: outermost(layer, blocks) for layer in {primitive.layer for primitive in forward}}
-    left = {p.tensor: trace.tensors[p.tensor].bytes for p in trace.parameters if p.gradient is not None}
+    block_of = owning_blocks(trace)
+    left = {
+        own.tensor: trace.tensors[own.tensor].bytes for own in trace.parameters if own.gradient is not None
+    }
     found: dict[int | None, int] = {}
     region, filled, limit, later = 0, 0, float(_FIRST_BUCKET_BYTES), forward[-1]
     for primitive in reversed(forward):
@@ -97,36 +96,29 @@ def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
     return found
 
 
-def _launch(
-    graph: Lowering,
-    kernels: list[tuple[Primitive, int]],
-    starts: set[int],
-    outside: set[int],
-    cuda_graphs: bool,
-) -> None:
+def _launch(graph: Lowering, starts: set[int], outside: set[int], cuda_graphs: bool) -> None:
     """The generated code calls kernels with no modules, views or autograd between them. A graph replays them."""
+    kernels = scheduled(graph)
     measured: dict[str, list[float]] = defaultdict(list)
     for primitive in graph.trace.primitives:
         measured[primitive.kind] += primitive.host_seconds[:1]
-    usual = {kind: (median(times),) for kind, times in measured.items() if times}
+    usual = {kind: (float(np.median(times)),) for kind, times in measured.items() if times}
     calls = round(cuda_graphs * prior("replay_module_calls"))
     # Backward names its forward operator, and one that was fused away is stood in for by a kernel beside it.
-    alive = {each.id for each, _ in kernels}
-    in_layer = {(each.phase, each.layer): each.id for each, _ in kernels}
+    alive = {kernel.id for kernel, _ in kernels}
+    in_layer = {(kernel.phase, kernel.layer): kernel.id for kernel, _ in kernels}
     stand_in = {
-        primitive.id: primitive.id
-        if primitive.id in alive
-        else in_layer.get((primitive.phase, primitive.layer))
-        for primitive in graph.trace.primitives
+        row.id: row.id if row.id in alive else in_layer.get((row.phase, row.layer))
+        for row in graph.trace.primitives
     }
-    for each, stretch in kernels:
-        partner = None if each.partner is None else stand_in.get(each.partner)
-        if each.id in outside or each.kind == "accumulate":
-            graph.primitives.append(replace(each, partner=partner))
+    for kernel, stretch in kernels:
+        partner = None if kernel.partner is None else stand_in.get(kernel.partner)
+        if kernel.id in outside or kernel.kind == "accumulate":
+            graph.primitives.append(replace(kernel, partner=partner))
             continue
-        host = (0.0,) if cuda_graphs else usual.get(each.kind, ())
-        each = replace(each, module_calls=0, host_seconds=host, gil_share=None, partner=partner)
+        host = (0.0,) if cuda_graphs else usual.get(kernel.kind, ())
+        kernel = replace(kernel, module_calls=0, host_seconds=host, gil_share=None, partner=partner)
         if stretch in starts:
             starts.remove(stretch)
-            graph.add(each, REGION, "view", (), (), module_calls=calls)
-        graph.primitives.append(each)
+            graph.add(kernel, REGION, "view", (), (), module_calls=calls)
+        graph.primitives.append(kernel)

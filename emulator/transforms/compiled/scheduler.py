@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from emulator.trace.schema import DTYPE_BYTES, FLOATS, Primitive
@@ -16,8 +16,7 @@ _MOST_READS = 4
 _NAMES = {"point": "triton_poi_fused", "row": "triton_per_fused", "column": "triton_red_fused"}
 
 
-@dataclass(slots=True, eq=False)
-class _Kernel:
+class _Kernel(Struct, eq=False):
     first: LoopNest
     form: Form
     reads: dict[int, None]
@@ -28,7 +27,7 @@ class _Kernel:
 
 def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
     """The kernels in order, each with its stretch."""
-    stored, users = _stored(graph), Counter(tensor for each in graph.loops for tensor in each.reads)
+    stored, users = _stored(graph), Counter(tensor for loop in graph.loops for tensor in loop.reads)
     kernels: list[_Kernel] = []
     inlined: dict[int, dict[int, None]] = {}
     written: dict[int, int] = {}
@@ -40,8 +39,8 @@ def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
         writes = list(loop.writes)
         if loop.form == "point":
             costly = len(reads) > _MOST_READS
-            writes = [each for each in writes if each in stored or (costly and users[each] > 1)]
-            inlined.update((each, reads) for each in loop.writes if each not in writes)
+            writes = [tensor for tensor in writes if tensor in stored or (costly and users[tensor] > 1)]
+            inlined.update((tensor, reads) for tensor in loop.writes if tensor not in writes)
             if not writes:
                 continue
         index = -1 if loop.form == "opaque" else _host(graph, kernels, loop, reads, written, touched)
@@ -51,43 +50,45 @@ def scheduled(graph: Lowering) -> list[tuple[Primitive, int]]:
         else:
             kernel = kernels[index]
             kernel.form = kernel.form if loop.form == "point" else loop.form
-            kernel.reads.update((each, None) for each in reads if written.get(each) != index)
-            kernel.writes += [each for each in writes if each not in kernel.writes]
+            kernel.reads.update((tensor, None) for tensor in reads if written.get(tensor) != index)
+            kernel.writes += [tensor for tensor in writes if tensor not in kernel.writes]
         kernels[index].draws += loop.size * loop.random
-        written.update((each, index) for each in writes)
+        written.update((tensor, index) for tensor in writes)
         if loop.form != "opaque":
-            touched.update((each, index) for each in reads)
-    stored.update(tensor for each in kernels for tensor in each.reads)
-    primitives = _in_place(graph, [_primitive(graph, each, stored) for each in kernels])
-    return [(primitive, each.first.stretch) for primitive, each in zip(primitives, kernels, strict=True)]
+            touched.update((tensor, index) for tensor in reads)
+    stored.update(tensor for kernel in kernels for tensor in kernel.reads)
+    primitives = _in_place(graph, [_primitive(graph, kernel, stored) for kernel in kernels])
+    return [(primitive, kernel.first.stretch) for primitive, kernel in zip(primitives, kernels, strict=True)]
 
 
 def _in_place(graph: Lowering, primitives: list[Primitive]) -> list[Primitive]:
     """A generated kernel writes over an input of the same size that nothing needs later (decide_inplace_update)."""
-    last = {tensor: each.id for each in primitives for tensor in each.reads}
+    last = {tensor: row.id for row in primitives for tensor in row.reads}
     reused: dict[int, int] = {}
 
     def buffer(tensor: int) -> tuple[object, ...] | None:
         own = graph.tensors[tensor]
         return (graph.sizes[tensor], own.dtype, own.scale) if own.role == "activation" else None
 
-    for each in primitives:
-        if each.name.startswith((_NAMES["point"], _NAMES["row"])):
-            free = {buffer(tensor): tensor for tensor in each.reads if last[tensor] == each.id}
-            for tensor in each.writes:
+    for row in primitives:
+        if row.name.startswith((_NAMES["point"], _NAMES["row"])):
+            free = {buffer(tensor): tensor for tensor in row.reads if last[tensor] == row.id}
+            for tensor in row.writes:
                 if (key := buffer(tensor)) and key in free:
                     given = free.pop(key)
                     reused[tensor] = reused.get(given, given)
-    return [swapped(each, reused) for each in primitives]
+    return [swapped(row, reused) for row in primitives]
 
 
 def _stored(graph: Lowering) -> set[int]:
     """The tensors that must be in memory: those that anything but their own stretch's loops looks at."""
-    made = {tensor: each.stretch for each in graph.loops for tensor in each.writes}
-    read = {tensor for each in graph.loops for tensor in each.reads} | graph.rematerialized
+    made = {tensor: loop.stretch for loop in graph.loops for tensor in loop.writes}
+    read = {tensor for loop in graph.loops for tensor in loop.reads} | graph.rematerialized
     stored = {tensor for tensor in made if graph.tensors[tensor].role != "activation"}
     for loop in graph.loops:
-        stored.update(each for each in loop.reads if loop.form == "opaque" or made.get(each) != loop.stretch)
+        stored.update(
+            tensor for tensor in loop.reads if loop.form == "opaque" or made.get(tensor) != loop.stretch
+        )
         # What nothing reads is the gradient that a pipeline's stage hands back, or a gap in a profile.
         if read.isdisjoint(loop.writes):
             stored.update(loop.writes)
@@ -103,19 +104,19 @@ def _host(
     touched: dict[int, int],
 ) -> int:
     """The kernel that the loop joins, or -1. It must share data with the loop, and follow all its inputs."""
-    ready = max((written.get(each, -1) for each in reads), default=-1)
-    sharing = {touched.get(each, -1) for each in reads if 2 * graph.sizes[each] >= loop.size}
+    ready = max((written.get(tensor, -1) for tensor in reads), default=-1)
+    sharing = {touched.get(tensor, -1) for tensor in reads if 2 * graph.sizes[tensor] >= loop.size}
     for index in sorted({ready, *sharing}):
         if index < max(ready, 0):
             continue
         kernel = kernels[index]
         if kernel.form == "opaque" or kernel.first.stretch != loop.stretch:
             continue
-        own = [graph.sizes[each] for each in reads if written.get(each) == index]
+        own = [graph.sizes[tensor] for tensor in reads if written.get(tensor) == index]
         if loop.form == "point" and kernel.form != "point" and loop.size in own:
             return index  # works on a reduction's result, or beside it
         # A sum across the batch is complete only when its kernel ends.
-        unfinished = kernel.form == "column" and any(each < loop.size for each in own)
+        unfinished = kernel.form == "column" and any(size < loop.size for size in own)
         alike = "point" in (loop.form, kernel.form) or loop.form == kernel.form
         if loop.size == kernel.first.size and alike and not unfinished:
             return index
@@ -126,18 +127,17 @@ def _primitive(graph: Lowering, kernel: _Kernel, stored: set[int]) -> Primitive:
     source, size = kernel.first.primitive, kernel.first.size
     if kernel.form == "opaque":
         return source
-    reads, writes = tuple(kernel.reads), tuple(each for each in kernel.writes if each in stored)
+    reads, writes = tuple(kernel.reads), tuple(tensor for tensor in kernel.writes if tensor in stored)
     elements = None
     # It may read only a slice, or some rows of a table.
-    if kernel.first.chunks > 1 or any(graph.sizes[each] > 2 * size for each in reads):
-        tensors = [graph.tensors[each] for each in reads + writes]
-        counts = [size if graph.sizes[each] > 2 * size else graph.sizes[each] for each in reads + writes]
-        moved = sum(count * DTYPE_BYTES[each.dtype] for count, each in zip(counts, tensors, strict=True))
-        elements = (
-            kernel.first.chunks
-            * moved
-            / next((DTYPE_BYTES[each.dtype] for each in tensors if each.dtype in FLOATS), 4)
-        )
+    if kernel.first.chunks > 1 or any(graph.sizes[tensor] > 2 * size for tensor in reads):
+        tensors = [graph.tensors[tensor] for tensor in reads + writes]
+        counts = [
+            size if graph.sizes[tensor] > 2 * size else graph.sizes[tensor] for tensor in reads + writes
+        ]
+        moved = sum(count * DTYPE_BYTES[tensor.dtype] for count, tensor in zip(counts, tensors, strict=True))
+        width = next((DTYPE_BYTES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOATS), 4)
+        elements = kernel.first.chunks * moved / width
     return replace(
         source,
         id=next(graph.ids),

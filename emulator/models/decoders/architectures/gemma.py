@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from emulator.models.decoders.architectures.llama import attention
-from emulator.models.decoders.keys import COMMON, Architecture, Fields, Keys, Tower, encoder_parameters
+from emulator.models.decoders.keys import Fields, Keys, Reader, Tower, encoder_parameters
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.mlp import Mlp
 
 
 def _gemma(keys: Keys, activation: str = "hidden_act") -> Fields:
-    layers = [(attention(keys), Mlp()) for _ in keys.layers]
+    layers = [(attention(keys), Mlp())] * len(keys.layers)
     return keys.shape(activation=activation) | {
         "layers": layers,
         "norm": "centered",
@@ -44,36 +44,11 @@ def _gemma3(keys: Keys) -> Fields:
 
 def _siglip(keys: Keys, hidden: int) -> int:
     width, ffn, patch = keys.size("hidden_size"), keys.size("intermediate_size"), keys.size("patch_size")
-    ends = width * (
-        keys.size("num_channels") * patch**2 + (keys.size("image_size") // patch) ** 2 + 4 + hidden
-    )
+    patches = (keys.size("image_size") // patch) ** 2
+    ends = width * (keys.size("num_channels") * patch**2 + patches + 4 + hidden)
     pooling = encoder_parameters(1, width, ffn) - width if keys.flag("vision_use_head") else 0
     return ends + pooling + encoder_parameters(keys.size("num_hidden_layers"), width, ffn)
 
 
-_GEMMA = COMMON | {
-    **{"vocab_size": 256000, "hidden_size": 3072, "intermediate_size": 24576, "num_hidden_layers": 28},
-    **{
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "head_dim": 256,
-        "hidden_act": "gelu_pytorch_tanh",
-    },
-    **{"tie_word_embeddings": True, "attention_bias": False},
-}
-_GEMMA2 = _GEMMA | {
-    **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8},
-    **{"num_key_value_heads": 4, "hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096},
-    **{"layer_types": None, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-}
-_GEMMA3 = _GEMMA2 | {"vocab_size": 262208, "sliding_window_pattern": 6, "final_logit_softcapping": None}
-_SIGLIP = {
-    **{"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_channels": 3},
-    **{"image_size": 224, "patch_size": 16, "vision_use_head": True},
-}
-TYPES = {
-    "gemma": Architecture(_gemma, _GEMMA),
-    "gemma2": Architecture(_gemma2, _GEMMA2),
-    "gemma3_text": Architecture(_gemma3, _GEMMA3),
-}
-TOWERS = {"gemma3": Tower("gemma3_text", _siglip, _SIGLIP)}
+TYPES: dict[str, Reader] = {"gemma": _gemma, "gemma2": _gemma2, "gemma3_text": _gemma3}
+TOWERS = {"gemma3": Tower("gemma3_text", _siglip)}

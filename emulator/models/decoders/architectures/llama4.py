@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.models.decoders.architectures.llama import attention
-from emulator.models.decoders.keys import COMMON, Architecture, Fields, Keys, Tower, encoder_parameters
+from emulator.models.decoders.keys import Fields, Keys, Reader, Tower, encoder_parameters
 from emulator.models.decoders.layers.attention import SelfAttention
-from emulator.models.decoders.layers.experts import Mixture
+from emulator.models.decoders.layers.experts import Mixture, Router
 from emulator.models.decoders.layers.mlp import Mlp
 from emulator.models.decoders.layers.rotary import Rotary
-from emulator.models.decoders.layers.routers import Router
 
 
 def _llama4(keys: Keys) -> Fields:
@@ -48,24 +47,5 @@ def _tower(keys: Keys, hidden: int) -> int:
     return ends + adapter + projector + encoder_parameters(keys.size("num_hidden_layers"), width, ffn)
 
 
-_DEFAULTS = COMMON | {
-    **{"vocab_size": 202048, "hidden_size": 5120, "intermediate_size": 8192, "intermediate_size_mlp": 16384},
-    **{"num_hidden_layers": 48, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128},
-    **{"num_local_experts": 16, "num_experts_per_tok": 1, "moe_layers": None, "interleave_moe_layer_step": 1},
-    **{
-        "use_qk_norm": True,
-        "no_rope_layers": None,
-        "no_rope_layer_interval": 4,
-        "attention_chunk_size": 8192,
-    },
-    **{"layer_types": None, "attention_bias": False},
-}
-_VISION = {
-    **{"hidden_size": 768, "num_hidden_layers": 34, "num_channels": 3, "intermediate_size": 5632},
-    **{"image_size": 448, "patch_size": 14, "vision_output_dim": 7680},
-    **{"projector_input_dim": 4096, "projector_output_dim": 4096},
-}
-TYPES = {"llama4_text": Architecture(_llama4, _DEFAULTS)}
-TOWERS = {
-    "llama4": Tower("llama4_text", _tower, _VISION, "body=language_model.model head=language_model.lm_head")
-}
+TYPES: dict[str, Reader] = {"llama4_text": _llama4}
+TOWERS = {"llama4": Tower("llama4_text", _tower, "body=language_model.model head=language_model.lm_head")}

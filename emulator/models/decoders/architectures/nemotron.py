@@ -5,7 +5,7 @@ from __future__ import annotations
 from emulator.common.errors import InputError
 from emulator.models.decoders.architectures.deepseek import sigmoid_router
 from emulator.models.decoders.architectures.llama import attention
-from emulator.models.decoders.keys import COMMON, Architecture, Fields, Keys
+from emulator.models.decoders.keys import Fields, Keys, Reader
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.experts import Mixture
 from emulator.models.decoders.layers.mlp import Mlp
@@ -56,10 +56,8 @@ def _nemotron(keys: Keys) -> Fields:
             latent=keys.optional_size("moe_latent_size"),
         ),
     }
-    ffn, experts = (
-        ("moe_intermediate_size", "n_routed_experts") if "E" in pattern else ("intermediate_size", "")
-    )
-    return keys.shape(ffn, experts, "mlp_hidden_act") | {
+    sizes = ("moe_intermediate_size", "n_routed_experts") if "E" in pattern else ("intermediate_size", "")
+    return keys.shape(*sizes, "mlp_hidden_act") | {
         "layers": [(layers[letter],) for letter in pattern],
         "norm": "wide",
         "gated": False,
@@ -68,25 +66,4 @@ def _nemotron(keys: Keys) -> Fields:
     }
 
 
-_DEFAULTS = COMMON | {
-    **{"vocab_size": 131072, "intermediate_size": 21504, "num_key_value_heads": 8, "head_dim": 128},
-    **{
-        "layers_block_type": None,
-        "hybrid_override_pattern": "ME*-",
-        "mlp_hidden_act": "relu2",
-        "mlp_bias": False,
-    },
-    **{"mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4},
-    **{"chunk_size": 128, "use_bias": False, "use_conv_bias": True, "norm_topk_prob": True},
-    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_latent_size": None},
-    **{"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688},
-}
-_ALIASES = {
-    **{
-        "layer_types": "layers_block_type",
-        "num_local_experts": "n_routed_experts",
-        "mamba_n_groups": "n_groups",
-    },
-    **{"mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias", "mamba_chunk_size": "chunk_size"},
-}
-TYPES = {"nemotron_h": Architecture(_nemotron, _DEFAULTS, _ALIASES)}
+TYPES: dict[str, Reader] = {"nemotron_h": _nemotron}

@@ -1,65 +1,88 @@
-"""Qwen2, Qwen3 and Qwen3's mixture of experts."""
+"""Qwen. From Qwen3-Next on, three layers of linear attention go with each gated full one."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import Any
 
 from emulator.models.decoders.architectures.llama import attention
-from emulator.models.decoders.keys import COMMON, Architecture, Fields, Keys
+from emulator.models.decoders.keys import Fields, Keys, Reader, Tower, encoder_parameters
 from emulator.models.decoders.layers.attention import SelfAttention
-from emulator.models.decoders.layers.experts import Mixture
+from emulator.models.decoders.layers.experts import Mixture, Router
 from emulator.models.decoders.layers.mlp import Mlp
-from emulator.models.decoders.layers.routers import Router
+from emulator.models.decoders.layers.recurrent import DeltaNet
+from emulator.models.decoders.layers.rotary import Rotary
 from emulator.models.decoders.spec import Layer
 
 
-def feed_forward(keys: Keys, layer: int, mixture: Mixture) -> Layer:
-    dense = layer in (keys.numbers("mlp_only_layers") or ()) or (layer + 1) % (
-        keys.count("decoder_sparse_step") or 1
-    )
+def _feed_forward(keys: Keys, layer: int, mixture: Mixture) -> Layer:
+    step = keys.count("decoder_sparse_step") or 1
+    dense = layer in (keys.numbers("mlp_only_layers") or ()) or (layer + 1) % step
     return Mlp(keys.size("intermediate_size")) if dense else mixture
 
 
-def _attentions(keys: Keys) -> list[SelfAttention]:
-    window, first = (
-        keys.count("sliding_window") * keys.flag("use_sliding_window"),
-        keys.count("max_window_layers"),
-    )
+def _attentions(keys: Keys, **changes: Any) -> list[SelfAttention]:
+    window = keys.count("sliding_window") * keys.flag("use_sliding_window")
+    first = keys.count("max_window_layers")
     windowed = keys.layers_of_type("sliding_attention", lambda layer: layer >= first)
-    return [attention(keys, window * own) for own in windowed]
+    return [attention(keys, window * own, **changes) for own in windowed]
 
 
 def _qwen2(keys: Keys) -> Fields:
-    return keys.shape() | {"layers": [(replace(own, bias=True), Mlp()) for own in _attentions(keys)]}
+    return keys.shape() | {"layers": [(own, Mlp()) for own in _attentions(keys, bias=True)]}
 
 
 def _qwen3(keys: Keys) -> Fields:
-    return keys.shape() | {"layers": [(replace(own, qk_norm="tokens"), Mlp()) for own in _attentions(keys)]}
+    return keys.shape() | {"layers": [(own, Mlp()) for own in _attentions(keys, qk_norm="tokens")]}
 
 
 def _qwen3_moe(keys: Keys) -> Fields:
     mixture = Mixture(router=Router(normalised=keys.flag("norm_topk_prob")))
-    layers = [
-        (replace(own, qk_norm="tokens"), feed_forward(keys, layer, mixture))
-        for layer, own in enumerate(_attentions(keys))
-    ]
+    attentions = enumerate(_attentions(keys, qk_norm="tokens"))
+    layers = [(own, _feed_forward(keys, layer, mixture)) for layer, own in attentions]
     return keys.shape("moe_intermediate_size", "num_experts") | {"layers": layers, "names": "router=gate"}
 
 
-_QWEN = COMMON | {"vocab_size": 151936, "use_sliding_window": False, "sliding_window": 4096}
-_QWEN2 = _QWEN | {
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_window_layers": 28,
-    "layer_types": None,
+def _mixers(keys: Keys, joined: bool) -> list[Layer]:
+    linear = DeltaNet(
+        key_heads=keys.size("linear_num_key_heads", "heads"),
+        value_heads=keys.size("linear_num_value_heads", "heads"),
+        key_dim=keys.size("linear_key_head_dim", "head_dim"),
+        value_dim=keys.size("linear_value_head_dim", "head_dim"),
+        taps=keys.size("linear_conv_kernel_dim"),
+        joined=joined,
+    )
+    full = attention(keys, qk_norm="tokens", gated=True, rotary=Rotary(share=keys.rotary_share(0.25)))
+    period = keys.size("full_attention_interval")
+    recurrent = keys.layers_of_type("linear_attention", lambda layer: (layer + 1) % period)
+    return [linear if own else full for own in recurrent]
+
+
+def _dense(keys: Keys) -> Fields:
+    return keys.shape() | {"layers": [(mixer, Mlp()) for mixer in _mixers(keys, False)], "norm": "centered"}
+
+
+def _sparse(keys: Keys, joined: bool = False) -> Fields:
+    shared = Mlp(keys.size("shared_expert_intermediate_size"))
+    mixture = Mixture(router=Router(normalised=True), shared=shared, shared_gate=True)
+    layers = [(own, _feed_forward(keys, layer, mixture)) for layer, own in enumerate(_mixers(keys, joined))]
+    fields = {"layers": layers, "norm": "centered", "names": "shared=shared_expert"}
+    return keys.shape("moe_intermediate_size", "num_experts") | fields
+
+
+def _tower(keys: Keys, hidden: int) -> int:
+    width, out = keys.size("hidden_size"), keys.size("out_hidden_size")
+    patch = keys.size("in_channels") * keys.size("temporal_patch_size") * keys.size("patch_size") ** 2
+    merged = width * keys.size("spatial_merge_size") ** 2
+    ends = width * (patch + 3 + keys.size("num_position_embeddings")) + (merged + 1) * (merged + out)
+    return ends + encoder_parameters(keys.size("depth"), width, keys.size("intermediate_size"))
+
+
+TYPES: dict[str, Reader] = {
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_next": lambda keys: _sparse(keys, joined=True),
+    "qwen3_5_text": _dense,
+    "qwen3_5_moe_text": _sparse,
 }
-_MIXTURE = _QWEN | {
-    **{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4},
-    **{"attention_bias": False, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
-    **{"decoder_sparse_step": 1, "mlp_only_layers": None, "norm_topk_prob": False},
-}
-TYPES = {
-    "qwen2": Architecture(_qwen2, _QWEN2),
-    "qwen3": Architecture(_qwen3, _QWEN2 | {"head_dim": 128, "attention_bias": False}),
-    "qwen3_moe": Architecture(_qwen3_moe, _MIXTURE, {"num_local_experts": "num_experts"}),
-}
+TOWERS = {kind: Tower(f"{kind}_text", _tower) for kind in ("qwen3_5", "qwen3_5_moe")}

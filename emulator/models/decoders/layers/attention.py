@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from emulator.graph import operators as ops
@@ -15,8 +14,7 @@ from emulator.models.decoders.spec import Layer
 from emulator.models.decoders.writer import Writer
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelfAttention(Layer):
+class SelfAttention(Layer, frozen=True, kw_only=True):
     core: Core
     rotary: Rotary | None
     bias: bool = False
@@ -66,8 +64,7 @@ class SelfAttention(Layer):
         return ops.split(g, fused, *widths)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention(Layer):
+class LatentAttention(Layer, frozen=True, kw_only=True):
     """Queries, keys and values are made from narrow latents. Training expands them for every head."""
 
     core: Core

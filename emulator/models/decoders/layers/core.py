@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS
 from emulator.graph import operators as ops
@@ -16,8 +16,7 @@ _FLASH = "aten::_scaled_dot_product_flash_attention"
 _CUDNN = "aten::_scaled_dot_product_cudnn_attention"
 
 
-@dataclass(frozen=True)
-class Core:
+class Core(Struct, frozen=True):
     window: int = 0
     """The keys that a query sees, if not all before it."""
     chunked: bool = False
@@ -145,14 +144,11 @@ def _repeated(g: Writer, x: Value, q: Value) -> Value:
 
 def _with_sinks(g: Writer, scores: Value, sinks: Value) -> Value:
     joined = ops.cat(g, scores, ops.expand(g, sinks, scores.widened(1)))
-    largest = g.new(scores.widened(1)), g.new(scores.widened(1), "int64")
-    g.run("aten::max", "reduction", (joined,), largest)
+    largest, places = g.new(scores.widened(1)), g.new(scores.widened(1), "int64")
+    g.run("aten::max", "reduction", (joined,), (largest, places))
 
-    def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::new_zeros", "copy", (), (whole := g.like(joined),))
-        moved = 2.0 * gradient.elements
-        g.run("aten::scatter_", "embedding", (gradient, largest[1], whole), (whole,), elements=moved)
-        return [whole]
+    def derivative(gradient: Value) -> Value:
+        return ops.scattered(g, "aten::scatter_", gradient, places, joined, 2.0 * gradient.elements)
 
-    shifted = ops.sub(g, joined, g.record((joined,), largest[:1], derivative))
+    shifted = ops.sub(g, joined, ops.differentiable(g, joined, largest, derivative))
     return ops.narrow(g, ops.softmax(g, shifted), scores.width)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from emulator.graph import operators as ops
 from emulator.graph.autograd import Value
-from emulator.graph.products import Linear
+from emulator.graph.products import Linear, chunked_loss
 from emulator.models.decoders.layers.linear import widened
 from emulator.models.decoders.writer import Writer
 from emulator.trace.schema import FIXED, Dtype
@@ -26,18 +26,18 @@ def head_and_loss(g: Writer, finals: list[Value], embedding: Value | None) -> Va
     with g.part("head", "Linear"):
         linear = Linear(g, embedding or g.parameter("weight", (g.vocab, d.hidden)), g.vocab)
         if g.code.hub_code and g.implementation.fused_loss:
-            fused = _tiled if g.code.tiled_loss and not g.fused else _liger
-            losses = [fused(g, linear, x, labels) for x in finals]
+            fused = _tiled if g.code.tiled_loss and not g.fused else chunked_loss
+            losses = [fused(g, x, linear.weight, labels, g.implementation.vocab_parts) for x in finals]
         else:
             logits = [_head(g, linear, x) for x in finals]
     if returns_logits(g):
-        losses = [_own_loss(g, _capped(g, one), labels) for one in logits]
+        losses = [_own_loss(g, _capped(g, own), labels) for own in logits]
     elif not g.code.hub_code:
-        logits, g.phase = [_capped(g, one) for one in logits], "loss"
+        logits, g.phase = [_capped(g, own) for own in logits], "loss"
         in_place = g.implementation.fused_loss and (g.fused or g.code.parallel_functions)
         unfused = _upcast_in_place if g.code.parallel_functions else _cross_entropy
         loss_of = _in_place_kernel if in_place else unfused
-        losses = [loss_of(g, one, labels) for one in logits]
+        losses = [loss_of(g, own, labels) for own in logits]
     g.phase = "loss"
     total = g.mark(g.new((), "fp32", FIXED), "output")
     return ops.kernel(g, "aten::mean", "reduction", losses, (total,), backward="aten::div")
@@ -68,37 +68,9 @@ def _own_loss(g: Writer, logits: Value, labels: Value) -> Value:
     return loss
 
 
-def _liger(g: Writer, linear: Linear, x: Value, labels: Value) -> Value:
-    """Liger takes a power of two of the tokens at a time, so that their logits are about as large as `x`.
-
-    It also computes both gradients in forward. They are listed in backward here, where freezing can remove one.
-    """
-    weight = linear.weight
-    chunks = min(1 << (-(-g.vocab // g.implementation.vocab_parts // x.width)).bit_length() - 1, g.tokens)
-    piece = g.like(x, (1, -(-g.tokens // chunks), x.width))
-    logits, loss = g.like(piece, piece.widened(g.vocab)), g.new(labels.shape, "fp32")
-    flops = 2.0 * x.elements * g.vocab / chunks
-    g.run("aten::clone", "copy", (x.viewed(piece.shape),), (piece,), launches=0)
-    for _ in range(chunks):
-        g.run("aten::mm", "matmul", (piece, weight), (logits,), flops=flops)
-        g.run("fused::cross_entropy", "softmax", (logits, labels), (logits, loss))
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::zeros_like", "copy", (), (own := g.like(weight),))
-        part, whole = g.like(piece), g.like(x)
-        for _ in range(chunks):
-            g.run("aten::mm", "matmul", (logits, weight), (part,), flops=flops)
-            g.run("aten::copy_", "copy", (part,), (whole.viewed(part.shape),), strided=False)
-            g.run("aten::addmm", "matmul", (logits, piece, own), (own,), flops=flops)
-        return [whole, own]
-
-    return g.record((x, weight), (loss,), derivative, python=True)
-
-
-def _tiled(g: Writer, linear: Linear, x: Value, labels: Value) -> Value:
+def _tiled(g: Writer, x: Value, weight: Value, labels: Value, vocab_parts: int) -> Value:
     """TRL's ChunkedLogProbFunction holds one tile of the logits at a time, and computes it again in backward."""
-    weight = linear.weight
-    tiles = -(-g.vocab // g.implementation.vocab_parts // _TILE_WORDS)
+    tiles = -(-g.vocab // vocab_parts // _TILE_WORDS)
     tile, loss = g.like(x, (*x.shape[:-1], -(-g.vocab // tiles))), g.new(labels.shape, "fp32")
     flops = 2.0 * x.elements * g.vocab / tiles
     for _ in range(tiles):
@@ -151,9 +123,9 @@ def _in_place_kernel(g: Writer, logits: Value, labels: Value) -> Value:
 
 def _scaled_in_backward(g: Writer, held: Value, loss: Value) -> Value:
     """Forward has left the gradient of the logits in `held`, but for the factor that backward brings."""
-
-    def derivative(gradient: Value) -> list[Value]:
-        g.run("aten::mul_", "elementwise", (held, gradient), (held,))
-        return [held]
-
-    return g.record((held,), (loss,), derivative, python=True)
+    return g.record(
+        (held,),
+        (loss,),
+        lambda factor: [g.put("aten::mul_", "elementwise", (held, factor), held)],
+        python=True,
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emulator.graph import operators as ops
 from emulator.graph.autograd import Value
 from emulator.models.decoders.layers.linear import output, projections
@@ -11,8 +9,7 @@ from emulator.models.decoders.spec import Decoder, Layer
 from emulator.models.decoders.writer import Writer
 
 
-@dataclass(frozen=True)
-class Mlp(Layer):
+class Mlp(Layer, frozen=True):
     half = "mlp"
     width: int = 0
     """At 0 it is the decoder's `ffn`."""

@@ -6,7 +6,6 @@ The kernels work through chunks of tokens and hand whole tensors to each other, 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from emulator.graph import operators as ops
 from emulator.graph.autograd import Value
@@ -61,8 +60,7 @@ _MAMBA_BACKWARD = """
 _DELTA_CHUNK = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeltaNet(Layer):
+class DeltaNet(Layer, frozen=True, kw_only=True):
     recurrent = True
     key_heads: int
     value_heads: int
@@ -108,8 +106,7 @@ class DeltaNet(Layer):
             return output(g, "out_proj", _gated_norm(g, "norm", out, z, self.value_dim))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mamba(Layer):
+class Mamba(Layer, frozen=True, kw_only=True):
     recurrent = True
     heads: int
     head_dim: int

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from emulator.graph import operators as ops
 from emulator.graph.autograd import PER_POSITION, Value
 from emulator.models.decoders.writer import Writer
 
 
-@dataclass(frozen=True)
-class Rotary:
+class Rotary(Struct, frozen=True):
     form: Literal["whole", "halves", "pairs", "complex"] = "whole"
     """How transformers spells it: on whole heads as Llama, on two halves or on alternate elements, or as complex
     numbers."""

@@ -1,17 +1,23 @@
-"""GPT-2: LayerNorm, biases, learned positions and dropout."""
+"""OpenAI's GPT-2 and gpt-oss."""
 
 from __future__ import annotations
 
-from emulator.models.decoders.keys import Architecture, Fields, Keys
+from msgspec.structs import replace
+
+from emulator.models.decoders.architectures.llama import attention
+from emulator.models.decoders.keys import Fields, Keys, Reader
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.core import Core
+from emulator.models.decoders.layers.experts import Mixture, Router
 from emulator.models.decoders.layers.mlp import Mlp
+from emulator.models.decoders.layers.rotary import Rotary
 from emulator.models.decoders.shapes import head_width
 
 _MOST_POSITIONS = 2**24
 
 
 def _gpt2(keys: Keys) -> Fields:
+    """It has LayerNorm, biases, learned positions and dropout."""
     hidden, heads = keys.size("n_embd", "hidden"), keys.size("n_head", "heads")
     core = Core(dropout=keys.positive("attn_pdrop"), wide=False)
     block = SelfAttention(core=core, rotary=None, bias=True, output_bias=True), Mlp(bias=True)
@@ -33,13 +39,20 @@ def _gpt2(keys: Keys) -> Fields:
     }
 
 
-_DEFAULTS = {
-    **{"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": None},
-    **{"activation_function": "gelu_new", "resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1},
-    "tie_word_embeddings": True,
-}
-_ALIASES = {
-    **{"hidden_size": "n_embd", "max_position_embeddings": "n_positions"},
-    **{"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
-}
-TYPES = {"gpt2": Architecture(_gpt2, _DEFAULTS, _ALIASES)}
+def _gpt_oss(keys: Keys) -> Fields:
+    """It has attention with sinks, a window in every other layer, and experts with biases."""
+    mixture = Mixture(router=Router(scores="chosen", bias=True), bias=True, transposed=True)
+    windowed = keys.layers_of_type("sliding_attention", lambda layer: layer % 2 == 0)
+    attentions = [
+        attention(keys, keys.count("sliding_window") * own, rotary=Rotary("halves")) for own in windowed
+    ]
+    return keys.shape(experts="num_local_experts") | {
+        "layers": [(replace(own, core=replace(own.core, sinks=True)), mixture) for own in attentions],
+        "norm": "wide",
+        "activation": "clamped",
+        "unfused_since": (0, 0),
+        "names": "router=router experts=experts",
+    }
+
+
+TYPES: dict[str, Reader] = {"gpt2": _gpt2, "gpt_oss": _gpt_oss}
