@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from emulator import __version__
 from emulator.calibrate.factors import Factors, Presets
-from emulator.calibrate.machine_fit import best_factors
-from emulator.calibrate.trials import Trial
+from emulator.calibrate.machine_fit import Trial, best_factors
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.text import plural

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from emulator.hardware.interconnect import Interconnect
 from emulator.hardware.mesh import Nodes, Placement
 from emulator.hardware.recorded import Recorded
-
-_UNRECORDED = Recorded()
 
 
 class BesideTraining(NamedTuple):
@@ -45,8 +44,7 @@ class Traffic(NamedTuple):
     """The share of its time for which it keeps the leaf switch's uplinks busy."""
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(Struct, frozen=True):
     interconnect: Interconnect
     nodes: Nodes
     constants: Mapping[str, float]
@@ -65,7 +63,7 @@ class Machine:
     """This multiplies the time of one GPU among several."""
     link: BesideTraining = UNHINDERED
     network: BesideTraining = UNHINDERED
-    recorded: Recorded = _UNRECORDED
+    recorded: Recorded = Recorded()
 
     @property
     def gpus(self) -> int:

@@ -74,7 +74,7 @@ class Wiring(NamedTuple):
 
     @property
     def pcie(self) -> Wiring:
-        """The same machine without its fast link."""
+        """Gives the same machine without its fast link."""
         return self._replace(
             form="pcie", generation=0, bandwidth=0.0, gpus=MOST_ON_PCIE, latency=0.0, nvlinks=()
         )

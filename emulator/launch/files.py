@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from emulator.common.documents import Document, parse_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike, read_text
-from emulator.launch.reader import COMMENT, Launch, Setting, Source, beside, launch_of, normal
+from emulator.launch.reader import Launch, Setting, Source, beside, launch_of, normal
 from emulator.launch.shell import Script, split
-from emulator.launch.tables import TOOLS, text_of, tool_named
+from emulator.launch.tables import COMMENT, TOOLS, text_of, tool_named
 from emulator.scenario.fields import field_name, parse_field
 
 if sys.version_info >= (3, 11):

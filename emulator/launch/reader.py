@@ -18,7 +18,7 @@ from emulator.common.text import printable
 from emulator.frameworks import framework_of
 from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.launch.sizes import QUANTITIES, WORDS, solved
-from emulator.launch.tables import TOOLS, Row, Tool, is_off, row_of, text_of, tool_named
+from emulator.launch.tables import TOOLS, Row, Tool, is_off, row_of, shown, text_of, tool_named
 from emulator.models.decoders.names import NamedModel, named_config, named_models
 from emulator.scenario.fields import (
     FIELDS,
@@ -32,8 +32,6 @@ from emulator.scenario.fields import (
 from emulator.scenario.kinds import count
 from emulator.trace.inputs import USUAL_LENGTH, parse_input
 
-COMMENT = "# gpu-emulator:"
-"""A line that starts so holds flags of ours, for what the tool has no key for."""
 NEVER_FROM_FILES = ("method", "schedule", "trace", "calibration")
 _JOB = ("steps", "samples", "epochs")
 _DISPENSABLE = (*_JOB, "lora_targets")
@@ -44,9 +42,9 @@ _SETTLED_BY = {
     **dict.fromkeys(("local_batch", "micro_tokens"), "batch_per_gpu"),
     **dict.fromkeys(("stage_layout", "layers_per_stage", "slots_per_stage"), "virtual_stages"),
     **dict.fromkeys(("bucket_elements", "auto_bucket"), "bucket_mb"),
-    **{"step_tokens": "global_batch", "pipeline_batches": "accumulation"},
+    **{"step_tokens": "global_batch", "pipeline_batches": "accumulation", "steps": "samples"},
 }
-"""The flag that stands in for a size that a file leaves to a variable."""
+"""The field that each size decides. Its flag stands in for a size that a file leaves to a variable."""
 _SAME_SHAPE = r"(?i)[-_](instruct|chat|base|thinking|it|pt|hf|2\d{3}|bnb|4bit|unsloth|bf16|v0\.1)$"
 
 
@@ -73,10 +71,6 @@ class Setting(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.spelled}={shown(self.value)}" if self.value else f"no {self.spelled}"
-
-
-def shown(value: str) -> str:
-    return {"yes": "true", "no": "false", "": "none"}.get(value, value)
 
 
 def normal(key: str) -> str:
@@ -186,10 +180,8 @@ class Launch(Struct, frozen=True, dict=True):
         if "steps" in names or not (known.keys() | self.overrides.keys()) & {"samples", "tokens", "dataset"}:
             names -= {"epochs"}
         # Nodes of the usual size get the usual network, where none is named.
-        is_usual = known.get("gpus_per_node") == USUAL_NODE_GPUS and not self.overrides.keys() & {
-            "network",
-            "nodes",
-        }
+        is_named = self.overrides.keys() & {"network", "nodes"}
+        is_usual = known.get("gpus_per_node") == USUAL_NODE_GPUS and not is_named
         if is_usual or known.get("nodes") == 1 or known.get("gpus_per_node") == known.get("gpus"):
             names -= {"nodes", "gpus_per_node"}
         if self.searched:
@@ -255,10 +247,7 @@ class Launch(Struct, frozen=True, dict=True):
         """Gives what `--json` prints as `launch`."""
         sorted_out: dict[str, dict[str, Any]] = {"taken": {}, "assumed": {}}
         for name, value in self.fields().items():
-            ways = [
-                name,
-                *(size for size, field in (_SETTLED_BY | {"steps": "samples"}).items() if field == name),
-            ]
+            ways = [name, *(size for size, field in _SETTLED_BY.items() if field == name)]
             origin = next((self.origins[way] for way in ways if way in self.origins), None)
             part = "taken" if origin and origin.file else "assumed"
             sorted_out[part][name] = {"value": value, "from": origin and str(origin)}
@@ -343,16 +332,13 @@ def launch_of(sources: Iterable[Source], overrides: Mapping[str, Any]) -> Launch
                 f"is for {other.label}, which does not go with {own.label}. Leave one out.", source.name
             )
     spelled = {meant: key for key, meant in reversed(own.aliases.items())}
-    defaults = (base.defaults for base in own.lineage if base is own or not base.launches)
-    settings = {
-        key: Setting(text_of(value), spelled.get(key, key))
-        for some in defaults
-        for key, value in some.items()
-    }
-    choices = tool.merged("choices")
-    reads_auto = {
-        term.name for row in tool.all_rows for term in row.keys if "auto" in term.pattern.split("|")
-    }
+    settings: dict[str, Setting] = {}
+    for base in (base for base in own.lineage if base is own or not base.launches):
+        settings |= {
+            key: Setting(text_of(value), spelled.get(key, key)) for key, value in base.defaults.items()
+        }
+    choices, terms = tool.merged("choices"), (term for row in tool.all_rows for term in row.keys)
+    reads_auto = {term.name for term in terms if "auto" in term.pattern.split("|")}
     for setting in (setting for source in ranked for setting in source.settings.values()):
         key, value = tool.canonical(normal(setting.spelled), setting.value)
         text = value.lower()

@@ -69,6 +69,7 @@ class Script:
             if words.pop(0) == "else":
                 self._next_branch(True)
         first = words[0] if words else ":"
+        joints = [at for at, word in enumerate(words) if word in ("&&", "||")]
         case_word = self._branches[-1].word if self._branches else None
         if first in ("if", "case"):
             word = self._word("".join(words[1:2])) if first == "case" else None
@@ -82,9 +83,7 @@ class Script:
         elif words[-1:] == [")"] and "(" not in words and case_word is not None:
             matches = (fnmatchcase(case_word, self._word(pattern)) for pattern in words)
             self._next_branch(None if "$" in case_word else any(matches))
-        elif first in ("[", "[[") and (
-            joints := [at for at, word in enumerate(words) if word in ("&&", "||")]
-        ):
+        elif first in ("[", "[[") and joints:
             passed = self._test(words[: joints[-1]])
             self._branches.append(_Branch(None if passed is None else passed == (words[joints[-1]] == "&&")))
             self._run(words[joints[-1] + 1 :])

@@ -44,9 +44,8 @@ def solved(given: Mapping[str, Any]) -> dict[str, Any]:
     if "stage_layout" in known:
         known["stages"] = _stage_count(known["stage_layout"])
     if named_config(model := known.get("model", "")) and (decoder := find_decoder(model, {})):
-        known = {
-            name: size for name in ("layers", "hidden", "experts") if (size := getattr(decoder, name))
-        } | known
+        shape = {"layers": decoder.layers, "hidden": decoder.hidden, "experts": decoder.experts}
+        known = {name: size for name, size in shape.items() if size} | known
     if "auto_bucket" in known and "hidden" in known:  # as transformers fills in DeepSpeed's "auto"
         known["bucket_elements"] = known["hidden"] ** 2
     if "bucket_elements" in known:

@@ -18,6 +18,8 @@ import msgspec
 
 from emulator.common.documents import read_yaml
 
+COMMENT = "# gpu-emulator:"
+"""A line that starts so holds flags of ours, for what the tool has no key for."""
 TOOLS = (
     *("megatron", "torchtitan-toml", "torchtitan", "axolotl", "llama-factory", "trl", "trainer"),
     *("accelerate", "deepspeed", "torchrun"),
@@ -51,6 +53,11 @@ def text_of(value: object) -> str:
         return str(int(value))
     text = "" if value is None else str(value).strip()
     return {"true": "yes", "false": "no"}.get(text.lower(), text)
+
+
+def shown(text: str) -> str:
+    """Gives a value as the tools' own files spell it."""
+    return {"yes": "true", "no": "false", "": "none"}.get(text, text)
 
 
 def is_off(value: object) -> bool:

@@ -15,18 +15,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from emulator.hardware.usual import host_gpus, is_rack
-from emulator.launch.reader import (
-    COMMENT,
-    NEVER_FROM_FILES,
-    Launch,
-    Setting,
-    Source,
-    built_in,
-    launch_of,
-    shown,
-)
+from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, Source, built_in, launch_of
 from emulator.launch.sizes import solved, with_quantities
-from emulator.launch.tables import Term, Tool, is_off, text_of, tool_named
+from emulator.launch.tables import COMMENT, Term, Tool, is_off, shown, text_of, tool_named
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import BASELINE, EPOCH, FIELDS, MACHINE, Scenario, flag
 from emulator.trace.inputs import parse_input
@@ -49,9 +40,8 @@ class Written(Struct, frozen=True):
 
     def changed_to(self, asked: Scenario, full: Completed) -> Written:
         """Gives the keys that turn this launch, once it is written, into that of another question."""
-        changed = write_launch(
-            asked, full, _with(self.launch, self.keys) if full.framework == self.framework else None
-        )
+        written = _with(self.launch, self.keys) if full.framework == self.framework else None
+        changed = write_launch(asked, full, written)
         others = {name: value for name, value in changed.others.items() if self.others.get(name) != value}
         remarks = [remark for remark in changed.remarks if remark not in self.remarks]
         return replace(changed, others=others, is_whole=False, remarks=remarks)
@@ -88,11 +78,8 @@ def write_launch(asked: Scenario, full: Completed, own: Launch | None = None) ->
     names = draft.fewest_flags(misread) - {*NEVER_FROM_FILES}
     names -= _JOB if own else {"samples"} if full.tokens or full.dataset else set()
     beside = (BASELINE, MACHINE, EPOCH) if own else (BASELINE,)
-    others = {
-        name: draft.wanted[name]
-        for name in FIELDS
-        if name in names and FIELDS[name].metadata["group"] not in beside
-    }
+    names = {name for name in names & FIELDS.keys() if FIELDS[name].metadata["group"] not in beside}
+    others = {name: draft.wanted[name] for name in FIELDS if name in names}
     sections = {key.partition(".")[0] for key in draft.keys if "." in key} - {"parallelism_config"}
     keys = {key: value for key, value in draft.keys.items() if key not in sections}
     remarks = draft.launch.tool.sentences("remarks", draft.launch.values | keys, draft.wanted)
@@ -106,12 +93,9 @@ class _Draft:
         self.wanted, self.is_whole, self.keys = _wanted(full), not own, dict[str, str]()
         self.given = {"seq_len" if name == "input" else name for name in asked.given()}
         if own:  # the files may not be readable without the flags that stand in for a model or a variable
-            needed = own.overrides.keys() & {"model"} | {
-                name for key in own.unset_keys for name in own.flags_for(key)
-            }
-            self.launch = replace(
-                own, overrides={name: self.wanted[name] for name in needed & self.wanted.keys()}
-            )
+            needed = (own.overrides.keys() & {"model"}).union(*map(own.flags_for, own.unset_keys))
+            flags = {name: value for name, value in self.wanted.items() if name in needed}
+            self.launch = replace(own, overrides=flags)
         else:
             self.launch = _blank(full.stack.launch_tool)
             self.given.add("seq_len")
@@ -143,9 +127,10 @@ class _Draft:
         wanted, so_far, found = self.wanted, self.launch, self._found(self.launch)
         named = built_in(wanted.get("model", ""))
         modules = re.sub(r"\b(?!all)\w+", r"\g<0>_proj", wanted.get("lora_targets", ""))
-        as_tools_say = (
-            wanted | {"lora_targets": modules} | ({"model": named.hub} if named and named.hub else {})
-        )
+        as_tools_say = wanted | {
+            "lora_targets": modules,
+            "model": (named and named.hub) or wanted.get("model"),
+        }
         for row in self.launch.tool.all_rows:
             if row.is_written and row.fields.hold(wanted) and row.conditions.hold(wanted):
                 is_said = row.fields.hold(found) and row.fields.carried(found) == row.fields.carried(wanted)
@@ -154,10 +139,8 @@ class _Draft:
                 if not is_said or (self.is_whole and not stated >= row.fields.names):
                     self._add(row.keys, row.fields.carried(as_tools_say))
                     found = self._found(so_far := _with(self.launch, self.keys))
-        if self.is_whole and self.launch.tool.command:
-            self.keys = {
-                key: value for key, value in self.keys.items() if not _is_left_out(self.launch, value)
-            }
+        if self.is_whole and so_far.tool.command:
+            self.keys = {key: value for key, value in self.keys.items() if not _is_left_out(so_far, value)}
 
     def drop_idle_keys(self) -> set[str]:
         """Drops the keys that change nothing, and gives the fields that still read back wrong."""
@@ -199,11 +182,8 @@ def _wanted(full: Completed) -> dict[str, Any]:
 
 def _with(launch: Launch, keys: Mapping[str, str]) -> Launch:
     """Gives the launch as it is once these keys are in its files. They have no spelling yet."""
-    settings = {
-        key: Setting(value, "", source.name)
-        for key, value in keys.items()
-        if (source := _file_for(launch, key))
-    }
+    files = {key: _file_for(launch, key) for key in keys}
+    settings = {key: Setting(keys[key], "", source.name) for key, source in files.items() if source}
     return replace(launch, settings={**launch.settings, **settings})
 
 
@@ -252,9 +232,8 @@ def _file_for(launch: Launch, key: str) -> Source | None:
         return next(source for source in files if source.name == setting.file)
     if any(re.match(tool.not_flags, key) for tool in launch.tool.lineage):
         files = [source for source in files if source.style != "flags"]
-    return next(
-        (source for source in files for tool in _speakers(source) if re.match(tool.writes, key)), None
-    )
+    holders = (source for source in files for tool in _speakers(source) if re.match(tool.writes, key))
+    return next(holders, None)
 
 
 def _is_left_out(launch: Launch, value: str) -> bool:

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
 
+from msgspec import structs
+
 from emulator.costs.constants import Group
 from emulator.costs.segments import even_segment
 from emulator.costs.workload import Workload
@@ -102,7 +104,7 @@ class Playback:
         if self._job is None or ranks == 1:
             return
         own, queue = self._job.machine, self.host.queue("collectives")
-        machine = replace(machine, host_factor=own.host_factor, device_factor=own.device_factor)
+        machine = structs.replace(machine, host_factor=own.host_factor, device_factor=own.device_factor)
         calls = Calls(replace(self._job, machine=machine), self.host)
         calls.collective(op, op, size, machine.nodes.place(ranks, 1), queue)
         calls.device.main.wait(*queue.mark)

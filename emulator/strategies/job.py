@@ -189,7 +189,7 @@ class Job:
         return replace(self, strategy=self.strategy.with_options(**changes))
 
     def with_machine(self, **changes: Any) -> Job:
-        return replace(self, machine=replace(self.machine, **changes))
+        return replace(self, machine=structs.replace(self.machine, **changes))
 
     def slowed(self, host: float = 1.0, device: float = 1.0, links: float = 1.0) -> Job:
         """Multiplies its times. `links` is on the link inside a node and on the network alike."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import emulator
-from emulator.calibrate import trials
+from emulator.calibrate import machine_fit
 from emulator.calibrate.factors import Factors, Presets
 from emulator.calibrate.runs import calibrate_from_runs, fit_machine
 from emulator.costs.constants import default_constants
@@ -96,7 +96,9 @@ def test_the_fits_shortcuts_agree_with_predicting_from_the_calibration(fields):
     run = MeasuredRun("box", Scenario(**MACHINE | {"model": "resnet50"} | fields), 0.1)
     usual = resolve(run.scenario.but(baseline_ms=None))
     presets = Presets(usual, usual)
-    trial = trials.Trial(run, resolve(run.scenario.but(calibration=presets.tried(presets.prior))), presets)
+    trial = machine_fit.Trial(
+        run, resolve(run.scenario.but(calibration=presets.tried(presets.prior))), presets
+    )
     factors = Factors(0.3, -0.2, 0.1, -0.5, 1.0, -0.2, -1.2, 1.0, -0.1, -0.2, 0.6, 0.3, 0.03)
 
     def error(factors):
@@ -110,7 +112,7 @@ def test_the_fits_shortcuts_agree_with_predicting_from_the_calibration(fields):
 
 def test_a_fit_simulates_each_run_only_a_few_dozen_times(monkeypatch):
     runs, jobs = runs_on(PLANTED["slow link"][0], {}, SEEN[:2], ONE_NODE), []
-    monkeypatch.setattr(trials, "simulate", lambda job: jobs.append(job) or simulate(job))
+    monkeypatch.setattr(machine_fit, "simulate", lambda job: jobs.append(job) or simulate(job))
     fit_machine(runs, default_constants())
     assert 0 < len(jobs) <= 36 * len(runs)
 

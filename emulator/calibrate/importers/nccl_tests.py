@@ -148,12 +148,8 @@ def read_nccl_tests(lines: Lines, hints: Hints, findings: Findings) -> bool:
     runs = [(run, *_identify(run, hints)) for run in _merged(log.runs)]
     # So that a refusal can name every count at once.
     for run, _, ranks in () if hints.gpus else runs:
-        listing = run.listing
-        if (
-            ranks
-            and ranks not in (1, len(listing.places), listing.local_gpus)
-            and not listing.nodes_of(ranks)
-        ):
+        placed = (1, len(run.listing.places), run.listing.local_gpus)
+        if ranks and ranks not in placed and not run.listing.nodes_of(ranks):
             findings.unplaced.add(ranks)
     for run, tests, ranks in runs:
         op = next((TESTS[test].op for test in tests if test in TESTS and TESTS[test].op), None)
