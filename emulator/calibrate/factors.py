@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emulator.calibrate.least_error import GAUSSIAN
 from emulator.hardware.calibration import Adjust, Calibration, Device, Host
 from emulator.prediction.intervals import link_spreads
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.scenario.calibrated import clone_seconds
 from emulator.strategies.data_parallel import replan_constant
 

@@ -21,7 +21,8 @@ from emulator.common.errors import InputError
 from emulator.live.capturing import capture_call
 from emulator.live.replicas import scatter
 from emulator.prediction.memory import memory_use, usable_bytes
-from emulator.prediction.resolve import Setup, resolve
+from emulator.prediction.resolve import resolve
+from emulator.prediction.setup import Setup
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import trace_of
 from emulator.sim.ledger import Memory

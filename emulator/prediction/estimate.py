@@ -10,7 +10,7 @@ from msgspec import Struct
 from emulator.prediction.epoch import Epoch, simulate_epoch
 from emulator.prediction.intervals import Uncertainty, uncertainty
 from emulator.prediction.memory import MemoryUse, memory_use
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.sim.timeline import PhaseTime, Run
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate, uncollected

@@ -10,7 +10,7 @@ from msgspec import Struct
 from emulator.common.units import GIB
 from emulator.costs.constants import Group
 from emulator.prediction.nearby import along_path, nearby_seconds
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.strategies.data_parallel import replan_constant
 from emulator.strategies.job import Job
 from emulator.strategies.process import expected_maximum

@@ -23,7 +23,8 @@ from emulator.prediction.resolve import on_one_gpu, resolve
 from emulator.prediction.setup import Setup
 from emulator.prediction.size import ModelSize, offloaded_bytes, utilization
 from emulator.scenario.completed import Completed
-from emulator.scenario.fields import MAX_ACCUMULATION, Scenario, plain_value
+from emulator.scenario.fields import Scenario, plain_value
+from emulator.scenario.kinds import MAX_ACCUMULATION
 from emulator.scenario.recorded import holds_one_count
 from emulator.sim.ledger import Memory
 from emulator.sim.timeline import PhaseTime

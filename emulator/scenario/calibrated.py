@@ -9,8 +9,8 @@ from emulator.costs.probed import measured_gpu
 from emulator.costs.software import Software
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
-from emulator.scenario.sources import calibrated_card
-from emulator.scenario.versions import measured_version, version_numbers
+from emulator.scenario.fields import version_numbers
+from emulator.scenario.sources import calibrated_card, measured_version
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""

@@ -18,13 +18,13 @@ from emulator.hardware.choice import is_loopback, usual_backend
 from emulator.hardware.gpus import Gpu
 from emulator.hardware.usual import host_count
 from emulator.scenario.completed import DEGREES, Completed
-from emulator.scenario.fields import FIELDS, MAX_ACCUMULATION, Scenario
+from emulator.scenario.fields import FIELDS, Scenario
+from emulator.scenario.kinds import MAX_ACCUMULATION
 from emulator.scenario.language import check_degrees, follows_framework, framework_fields, tuning_fields
 from emulator.scenario.model import model_of
 from emulator.scenario.nodes import hosts_and_nodes, in_nodes, node_sizes
 from emulator.scenario.recorded import check_recorded_gpus, recorded_strategy, with_recorded_setup
-from emulator.scenario.sources import Sources, find_sources
-from emulator.scenario.versions import measured_version
+from emulator.scenario.sources import Sources, find_sources, measured_version
 from emulator.strategies.registry import STRATEGIES, with_option
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Precision, Trace

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from emulator.common.errors import InputError, unknown_name
@@ -14,7 +15,6 @@ from emulator.frameworks import CURRENT_TORCH, Framework, Version, framework_of
 from emulator.hardware.calibration import Calibration
 from emulator.scenario import kinds
 from emulator.scenario.mistakes import parse_value, term_advice
-from emulator.scenario.versions import version_numbers
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
 
 if TYPE_CHECKING:
@@ -28,8 +28,13 @@ if TYPE_CHECKING:
 LANGUAGE, SHAPE, SPLIT = "Language models and fine-tuning", "A language model's shape", "Splitting the model"
 WORKLOAD, LOOP, DISTRIBUTED, EPOCH = "Workload", "Training loop", "DDP and sharding", "Epoch and loader"
 MACHINE, COST, BASELINE = "Machine", "Cost and failures", "Baseline: what you measured"
-MAX_ACCUMULATION, DURATION, MILLISECONDS = kinds.MAX_ACCUMULATION, kinds.DURATION, kinds.MILLISECONDS
 AnyScenario = TypeVar("AnyScenario", bound="Scenario")
+
+
+@cache
+def version_numbers(version: str) -> tuple[int, int]:
+    major, _, minor = version.partition(".")
+    return int(major), int(minor or 99)
 
 
 def _in_group(group: str) -> Callable[..., Any]:

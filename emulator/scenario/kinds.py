@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, get_args
 
 from msgspec import Struct
@@ -18,7 +19,6 @@ from emulator.frameworks import FRAMEWORKS
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
-from emulator.scenario.versions import parse_version
 from emulator.strategies.distributed import Sharding
 from emulator.strategies.fsdp import Prefetch
 from emulator.strategies.job import Offload
@@ -135,6 +135,17 @@ def _as_written(read: Callable[[object], float], unit: str, metavar: str, low: f
         return text
 
     return Kind(parse, metavar)
+
+
+def parse_version(value: object) -> str:
+    """Gives `2.8` for `2.8.0+cu126`. A major version alone stands for its last release."""
+    from packaging.version import InvalidVersion, Version
+
+    text = str(value).strip().lower()[:60]
+    with suppress(InvalidVersion):
+        if 1 <= (version := Version(text.removesuffix(".x"))).major <= 9 and version.minor < 100:
+            return ".".join(map(str, version.release[:2]))
+    raise InputError(f"{text[:40]!r} is not a PyTorch version. Write it like 2.8, or 1 for any 1.x.")
 
 
 def _price(value: object) -> float | str:

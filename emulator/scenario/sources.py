@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
 
@@ -12,9 +13,11 @@ from msgspec import Struct, structs
 from emulator.common.errors import InputError
 from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.text import fold
+from emulator.frameworks import CURRENT_TORCH
 from emulator.hardware.calibration import Calibration, Device, read_calibration
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.scenario.fields import Scenario
+from emulator.scenario.kinds import parse_version
 from emulator.scenario.model import Model, model_of, named_model
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.schema import Trace
@@ -142,6 +145,14 @@ def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
         # By the ratio of the rooflines, a CPU's times can come to 30 times what a GPU takes.
         return unmeasured(trace) or trace
     return trace
+
+
+def measured_version(*measurements: Trace | Calibration | None) -> str:
+    """Gives PyTorch's version that the first of these states, or else the current one."""
+    for measured in filter(None, measurements):
+        with suppress(KeyError, InputError):
+            return parse_version(measured.versions["torch"])
+    return ".".join(map(str, CURRENT_TORCH))
 
 
 @lru_cache(maxsize=16)

@@ -14,7 +14,7 @@ from emulator.costs.loader import Loader
 from emulator.hardware.names import bus_factor
 from emulator.prediction.baseline import HOST_RANGE
 from emulator.prediction.predict import Prediction
-from emulator.scenario.fields import DURATION
+from emulator.scenario.kinds import DURATION
 from emulator.scenario.pace import parse_pace
 from emulator.strategies.job import Job
 

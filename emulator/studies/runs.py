@@ -11,7 +11,8 @@ from emulator.common.errors import InputError
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.estimate import epoch_of
-from emulator.prediction.resolve import Setup, resolve
+from emulator.prediction.resolve import resolve
+from emulator.prediction.setup import Setup
 from emulator.scenario.defaults import with_shared_strategy
 from emulator.scenario.fields import BASELINE_CONDITIONS, Scenario
 from emulator.scenario.file import Row

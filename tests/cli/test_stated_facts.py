@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import emulator
 from emulator.hardware.calibration import Calibration, Card, Device
-from emulator.scenario.fields import MILLISECONDS
+from emulator.scenario.kinds import MILLISECONDS
 
 BERT = {"model": "bert-large", "input": "seq:128", "batch_per_gpu": 8, "gpu": "a100"}
 MEASURED = {"model": "resnet50", "gpu": "a100", "strategy": "ddp", "link": "pcie4", "baseline_gpus": 4}

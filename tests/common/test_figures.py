@@ -9,7 +9,7 @@ from emulator.hardware.calibration import read_calibration
 from emulator.hardware.gpus import all_gpus, find_gpu
 from emulator.methods.schedule_file import read_schedule
 from emulator.scenario.file import combine, read_scenarios
-from emulator.scenario.versions import parse_version
+from emulator.scenario.kinds import parse_version
 from emulator.studies.plan.prices import read_prices
 
 CARD = {"name": "Mine", "generation": "ada", "fp32_tflops": 22.1, "memory_gib": 15.7, "memory_gb_per_s": 1008}

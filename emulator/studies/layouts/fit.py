@@ -13,7 +13,7 @@ from emulator.hardware.names import MAX_GPUS
 from emulator.hardware.usual import usual_network, usual_node_gpus
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.predict import Prediction
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import Scenario
 from emulator.strategies.simulate import is_costly

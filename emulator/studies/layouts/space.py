@@ -19,10 +19,12 @@ from emulator.frameworks import FRAMEWORKS, Framework, framework_of
 from emulator.models.decoders.build import check_split
 from emulator.parallel.split import Split
 from emulator.prediction.baseline_conditions import pin_baseline
-from emulator.prediction.resolve import Setup, resolve
+from emulator.prediction.resolve import resolve
+from emulator.prediction.setup import Setup
 from emulator.scenario.completed import DEGREES, Completed
 from emulator.scenario.defaults import STRATEGY_OPTIONS, complete
-from emulator.scenario.fields import MAX_ACCUMULATION, Scenario
+from emulator.scenario.fields import Scenario
+from emulator.scenario.kinds import MAX_ACCUMULATION
 from emulator.scenario.language import refusal
 from emulator.scenario.model import model_of
 from emulator.strategies.registry import STRATEGIES, strategy_kind

@@ -13,7 +13,8 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import failures_of
 from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.completed import Completed
-from emulator.scenario.fields import DURATION, FIELDS, Scenario
+from emulator.scenario.fields import FIELDS, Scenario
+from emulator.scenario.kinds import DURATION
 from emulator.studies.launches import launch_of, launched
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.plan.prices import Offer
