@@ -18,6 +18,8 @@ _ROWS = (
     ("Trainer and TRL: allocated", "gpu/trainers.csv", "allocated", "4%"),
     ("Trainer and TRL: reserved", "gpu/trainers.csv", "reserved", "8%"),
     ("One rank of FSDP2 or DDP: reserved", "gpu/one-rank.csv", "reserved", "8%"),
+    ("One rank of DeepSpeed: step", "gpu/deepspeed.csv", "step", "8%"),
+    ("One rank of DeepSpeed: allocated", "gpu/deepspeed.csv", "allocated", "8%"),
     ("DeepSpeed: step", "runs/deepspeed.csv", "step", "8%"),
     ("DeepSpeed: allocated", "runs/deepspeed.csv", "allocated", "8%"),
 )

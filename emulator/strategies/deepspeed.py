@@ -87,10 +87,11 @@ class ZeroOptimizer(DistributedHooks):
         limit = _bucket_bytes(options.bucket_mb)
         self.buffer_bytes = limit * (1 + options.overlap) * bool(options.shards)
         groups = pack_within(weights.arriving, limit)
-        self.buckets = [(group[-1].ready or 0, total_bytes(group)) for group in groups]
+        hook = self.rank.launches("zero_bucket") * bool(options.shards)
+        self.buckets = [partial(self.send, total_bytes(group), len(group) * hook) for group in groups]
         self.in_backward = self.partitions or options.overlap
-        for ready, size in self.buckets if self.in_backward else ():
-            (stage.after if self.partitions else stage.after_last)[ready].append(partial(self.send, size))
+        for group, send in zip(groups, self.buckets, strict=True) if self.in_backward else ():
+            (stage.after if self.partitions else stage.after_last)[group[-1].ready or 0].append(send)
         if self.partitions and weights.trained:
             stage.before[weights.arriving[0].ready or 0].append(self.open_buffer)
 
@@ -113,7 +114,8 @@ class ZeroOptimizer(DistributedHooks):
     def open_buffer(self, action: Action) -> None:
         self.ledger.allocate("buckets", self.buffer_bytes)
 
-    def send(self, size: float, action: Action) -> None:
+    def send(self, size: float, hook_seconds: float, action: Action) -> None:
+        self.rank.main.book("allreduce", "copy in", hook_seconds)
         self.replicas.start("allreduce", "allreduce", size)
         rank, own = self.rank, size * self.optimizer_share
         if self.gradients_on_host:
@@ -126,8 +128,8 @@ class ZeroOptimizer(DistributedHooks):
             return
         if not self.partitions:
             self.open_buffer(action)
-        for _, size in () if self.in_backward else self.buckets:
-            self.send(size, action)
+        for send in () if self.in_backward else self.buckets:
+            send(action)
         yield from self.replicas.wait()
         self.ledger.free("buckets", self.buffer_bytes)
 
@@ -201,4 +203,6 @@ class Partitioned(FullyShard):
         self.rank.main.book(phase, "copy in", seconds)
 
     def step(self, optimizer: Optimizer) -> Process:
+        seconds = len(self.weights.trained) * self.rank.launches("zero_step")
+        self.rank.main.book("optimizer", "norm and unflatten", seconds)
         return _step_masters(self, optimizer, _SUB_GROUP_BYTES)

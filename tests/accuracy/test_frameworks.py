@@ -26,6 +26,13 @@ def test_every_row_is_close(name, figure, rows, most):
     assert len(errors) == rows and np.abs(errors).max() < most
 
 
+def test_one_rank_of_deepspeed_is_close_even_where_its_hooks_set_the_pace():
+    """Unlike the other files, this one gave two constants: `zero_step_launches` and `zero_bucket_launches`."""
+    steps, memory = (np.abs(errors_of("gpu/deepspeed.csv")[figure]) for figure in ("step", "allocated"))
+    assert len(steps) == 12 and np.median(steps) < 0.12 and steps.max() < 0.27
+    assert np.median(memory) < 0.02 and memory.max() < 0.12
+
+
 def test_deepspeed_is_close_where_no_link_is_crossed():
     """That machine's link was not measured, and its steps on two and on three GPUs fit no one speed."""
     path = str(data_folder("calibration") / "runs" / "deepspeed.csv")

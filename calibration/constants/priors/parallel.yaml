@@ -206,6 +206,16 @@ zero_gradient_launches:
   unit: launches
   meaning: ZeRO-3's hooks for one trained tensor's gradient
   source: as `zero_module_launches`
+zero_step_launches:
+  value: 13
+  unit: launches
+  meaning: ZeRO-3's step, for each trained tensor, whose norm it takes and whose shard it points at the new weights
+  source: gpu/deepspeed.csv, where the step phase took 16 for GPT-2 and 12 for Llama
+zero_bucket_launches:
+  value: 14
+  unit: launches
+  meaning: ZeRO-1's and ZeRO-2's Python for putting one gradient into a bucket
+  source: gpu/deepspeed.csv, where the steps at 256 tokens say 8 to 22
 node_jitter:
   value: 0.012
   range: [0.003, 0.05]
