@@ -21,7 +21,8 @@ from emulator.sim.world import Mark, Thread
 
 _SAME = 1e-6
 """Times that differ by less than this share of a period count as equal."""
-_SETTLED = 0.002
+STEADY = 0.002
+"""Paces that differ by less than this share count as settled."""
 _Queue = list[tuple[float, int, Span]]
 """The work on one stream, each with its end and its place among the step's spans."""
 
@@ -42,6 +43,11 @@ class Lap(Struct):
     def end(self) -> float:
         return max([span.end for span in self.queued])
 
+    def repeat_since(self, earlier: Lap, times: float) -> None:
+        """Makes what was issued since another lap stand for so many more."""
+        for span in self.spans[earlier.issued : self.issued]:
+            span.times *= 1 + times
+
     @classmethod
     def of(cls, thread: Thread, queued: Mark) -> Lap:
         world = thread.world
@@ -52,17 +58,35 @@ def last_period(laps: Sequence[Lap]) -> float:
     return round(laps[-1].end - laps[-2].end, 9)
 
 
-def has_settled(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap]]) -> bool:
-    """Tells whether one process's last period of micro-batches is the lasting pace. Each has two laps or three.
+def unsteadiness(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap]]) -> float:
+    """Tells by what share one process's last period of micro-batches may differ from the lasting pace.
 
-    It is not if the period before it was different, if another process is slower, or if a host that matters differs.
+    It is held against the period before it, the slowest process and any host that matters. Each has two or three laps.
     """
     paces = [later.end - earlier.end for earlier, later in pairwise(pacer)]
     paces.append(max(map(last_period, everyone)))
     host_pace = max(laps[-1].host.end - laps[-2].host.end for laps in everyone)
     if host_pace > paces[-1] or _waits_for_host(run, pacer[-2].end, pacer[-1].end):
         paces.append(host_pace)
-    return max(paces) <= min(paces) * (1 + _SETTLED)
+    return max(paces) / min(paces) - 1
+
+
+def cycle_near(run: Run, begin: float, end: float, micro_batches: int) -> tuple[float, float] | None:
+    """Finds a stretch in which the critical path comes back to the same pass, at the pace of `begin` to `end`.
+
+    Only such a stretch can be repeated. Between stages that are alike, the path may wander for a whole period.
+    """
+    visits: dict[object, list[tuple[float, int]]] = defaultdict(list)
+    for span, _, stop in reversed(run.path):
+        if span.launch and (label := (span.launcher or span).label):
+            visits[span.track, span.launch.segment, label[2]].append((stop, label[1]))
+    cycles, pace = [], (end - begin) / micro_batches
+    for own in visits.values():
+        nearest = [min(own, key=lambda visit: abs(visit[0] - moment)) for moment in (begin, end)]
+        for (start, first), (stop, last) in (nearest, (own[0], own[-1])):
+            if first < last and math.isclose(stop - start, (last - first) * pace, rel_tol=STEADY):
+                cycles.append((start, stop))
+    return min(cycles, key=lambda cycle: abs(cycle[0] - begin) + abs(cycle[1] - end), default=None)
 
 
 def _waits_for_host(run: Run, begin: float, end: float) -> bool:
@@ -81,7 +105,8 @@ def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:
         for first, second in pairwise(laps):
             alike = all(_same(queue, first, second) for queue in queues.values())
             if alike and _host_keeps_up(run, laps, first, second):
-                run.repeat(first.end, second.end, run.spans[first.issued : second.issued], skipped)
+                run.repeat(first.end, second.end, skipped)
+                second.repeat_since(first, skipped)
                 break
         else:
             return False

@@ -138,12 +138,10 @@ class Run(Struct, eq=False, dict=True):
         repeated = sum([(end - start) * times for start, end, times in self.repeats])
         return self.played_seconds + repeated + self.loader_seconds
 
-    def repeat(self, start: float, end: float, spans: Iterable[Span], times: float) -> None:
-        """Makes a stretch, which issued `spans`, stand for so many more. Repeats inside it come along."""
+    def repeat(self, start: float, end: float, times: float) -> None:
+        """Makes a stretch stand for so many more. Repeats inside it come along."""
         self.repeats = [(a, b, own * (1 + times * (start <= a < end))) for a, b, own in self.repeats]
         self.repeats.append((start, end, times))
-        for span in spans:
-            span.times *= 1 + times
 
     def _unrolled(self, played: Floats) -> Floats:
         """Moves moments of the played step to where they lie in the whole one, but for an offset."""

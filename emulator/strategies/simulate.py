@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import simpy
@@ -18,7 +17,7 @@ from emulator.costs.kernels import KERNEL, Floats
 from emulator.costs.split import messages_of
 from emulator.sim.device import QUEUE_FULL
 from emulator.sim.ledger import Memory
-from emulator.sim.periods import has_settled, last_period, repeat_blocks
+from emulator.sim.periods import STEADY, cycle_near, last_period, repeat_blocks, unsteadiness
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
@@ -145,20 +144,30 @@ def _fewest(job: Job) -> int:
     return 1 if clean and not _cooling(job) and as_run(job).strategy.reduces_each_batch else 2 + _cooling(job)
 
 
+def _short_steps(job: Job) -> Iterator[tuple[int, int, float]]:
+    """Yields the steps to try: their micro-batches, their period, and how unsteady they may be."""
+    pipeline, fewest, period = job.pipeline, _fewest(job), _period(job)
+    # Under 1F1B a rank waits only for its neighbours, so the pace may repeat long before a round is over.
+    if pipeline.schedule == "1f1b" and len(pipeline.stages) == pipeline.ranks > 2:
+        yield pipeline.ranks + 6, 2, 1e-6
+    for played in (fewest, 2 * fewest):
+        yield played, period, STEADY if played * len(pipeline.stages) <= _COSTLY_PASSES else math.inf
+    yield 4 * fewest, period, math.inf
+
+
 @uncollected()
 def simulate(job: Job) -> Run:
     """Gives one steady-state step. Of many micro-batches, only enough are played for their period to show."""
-    fewest, margin = _fewest(job), 1 if _starts_afresh(job) else _WORTH_SHORTENING
-    for played in (fewest, 2 * fewest, 4 * fewest):
-        last_try = played == 4 * fewest or played * len(job.pipeline.stages) > _COSTLY_PASSES
-        if job.batch.accumulation > played * margin and (run := _from_short_step(job, played, last_try)):
+    most = job.batch.accumulation / (1 if _starts_afresh(job) else _WORTH_SHORTENING)
+    for played, period, tolerance in _short_steps(job):
+        if played < most and (run := _from_short_step(job, played, period, tolerance)):
             return run
     return _with_bubble(*_by_periods(job))
 
 
-def _from_short_step(job: Job, played: int, last_try: bool) -> Run | None:
+def _from_short_step(job: Job, played: int, period: int, tolerance: float) -> Run | None:
     """Repeats the last period of a step of `played` micro-batches, if its pace has settled."""
-    count, period, loader = job.batch.accumulation, _period(job), job.habits.loader
+    count, loader = job.batch.accumulation, job.habits.loader
     # A loader's workers run beside the step, so they can only set a floor.
     floor = count * loader.period_seconds(job.batch.size) if loader and loader.workers else 0.0
     short, last = job.with_habits(loader=None) if floor else job, played - _cooling(job) - 1
@@ -169,11 +178,14 @@ def _from_short_step(job: Job, played: int, last_try: bool) -> Run | None:
     for kind in ("forward", "backward") if gpipe else ("backward",):
         everyone = [[host.laps[run.number, kind, end] for end in ends] for host in hosts]
         pacer = max(everyone, key=last_period) if gpipe else everyone[0]
-        if not (last_try or has_settled(run, pacer, everyone)):
+        begin, end = pacer[-2].end, pacer[-1].end
+        cycle = cycle_near(run, begin, end, period) if len(hosts) > 1 else (begin, end)
+        if (unsteadiness(run, pacer, everyone) if cycle else math.inf) > tolerance:
             return None
-        issued = [first.spans[first.issued : second.issued] for *_, first, second in everyone]
-        run.repeat(pacer[-2].end, pacer[-1].end, chain(*issued), times)
+        start, stop = cycle or (begin, end)
+        run.repeat(start, stop, times * (end - begin) / (stop - start))
         for rank, (*_, first, second) in enumerate(everyone):
+            second.repeat_since(first, times)
             added[rank] += hosts[rank].busy_seconds(first.end, second.end)
     _with_bubble(run, hosts, times * added)
     run.loader_seconds = max(floor - run.step_seconds, 0.0)
