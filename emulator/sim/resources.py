@@ -12,6 +12,9 @@ from simpy import Environment, Event, Timeout
 from emulator.costs.segments import Folded
 from emulator.sim.timeline import Launch, Span
 
+LATER = 1 + 1e-10
+"""What is later only by rounding does not take over the critical path, which so stays on one of like stages."""
+
 
 class Link:
     """Its users' loads are the shares of it that each would take alone. Past 1, all slow down alike."""
@@ -91,7 +94,7 @@ class Work(Span, kw_only=True):
     def start_when_ready(self, _: object = None) -> None:
         cause = self.after[0]
         for span in self.after:
-            if span.end > cause.end:
+            if span.end > cause.end * LATER:
                 cause = span
         if cause.end == math.inf:
             assert isinstance(cause, Work)

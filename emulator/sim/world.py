@@ -9,7 +9,7 @@ from typing import Any
 
 import simpy
 
-from emulator.sim.resources import Claims, Link, Work
+from emulator.sim.resources import LATER, Claims, Link, Work
 from emulator.sim.timeline import Span
 
 Process = Generator[simpy.Event, Any, None]
@@ -72,7 +72,7 @@ class Thread:
                 yield ended
             elif span.end > env.now:
                 yield simpy.Timeout(env, span.end - env.now)
-            if span.end >= self.last.end:
+            if span.end > self.last.end * LATER:
                 self.last = span
 
 

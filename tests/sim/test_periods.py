@@ -171,6 +171,23 @@ def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
     assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_short_1f1b_step_has_the_phases_of_the_whole_one(seed):
+    choose = random.Random(seed).choice
+    ranks, network = choose([4, 8, 12]), choose(["eth-25g", "ib-8x400g"])
+    split = {"pp": ranks, "tp": choose([1, 4]), "framework": choose(["megatron", "torchtitan"])}
+    sizes = {"gpus": 8 * ranks, "accumulation": 7 * ranks, "seq_len": choose([512, 8192])}
+    job = decoder(4096, **split | sizes, pp_schedule="1f1b", network=network, overlap=choose([True, False]))
+    run, oracle = simulate(job), simulate_whole(job)
+    for name, phase in oracle.phases.items():
+        assert run.phases[name].seconds == pytest.approx(phase.seconds, abs=0.002 * oracle.step_seconds), name
+
+
+def test_like_stages_under_1f1b_show_their_pace_within_a_few_micro_batches():
+    job = decoder(4096, layers=30, pp=32, tp=8, gpus=256, network="ib-8x400g", accumulation=512)
+    assert max(span.label[1] for span in simulate(job).spans if span.label) < 40
+
+
 @pytest.mark.parametrize("offload", ["optimizer", "all"])
 def test_the_last_micro_batch_of_offloaded_zero3_is_not_taken_for_the_others(offload):
     assert_as_unrolled(decoder(framework="deepspeed", strategy="zero3", offload=offload, accumulation=12))
