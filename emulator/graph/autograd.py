@@ -165,7 +165,7 @@ class Graph:
     ) -> Iterator[None]:
         """Calls a child of the current module. Siblings are registered by `place`, and then as they are called."""
         outer, self.layer = self.layer, self.path(name)
-        for path in reversed(list(lineage(self.layer))):
+        for path in reversed(lineage(self.layer)):
             if path not in self.modules:
                 own = path == self.layer
                 self.modules[path] = Module(path, kind, repeats) if own else Module(path, self.container)
@@ -178,15 +178,17 @@ class Graph:
         self, name: str, kind: Kind, reads: Sequence[Value], writes: Sequence[Value] = (), **fields: Any
     ) -> None:
         """Appends a primitive. `fields` are those of `Primitive`."""
-        touched = (*reads, *writes)
-        chunks = max((value.chunks for value in touched), default=1)
-        if kind not in _WHOLE_TENSORS:
+        touched, chunks = (*reads, *writes), 1
+        if any(value.sliced or value.chunks > 1 for value in touched):
+            chunks = max(value.chunks for value in touched)
             whole = [self.tensors[value.tensor].elements * value.chunks for value in touched]
             parts = [min(value.elements, most) for value, most in zip(touched, whole, strict=True)]
-            if parts != whole or chunks > 1:
+            if kind not in _WHOLE_TENSORS and (parts != whole or chunks > 1):
                 fields.setdefault("elements", float(sum(parts)))
-            fields.setdefault("strided", _strided(name, kind, reads, writes))
-        fields.setdefault("scale", max((value.scale for value in touched), default=FIXED))
+        # The kernels of other libraries are written for the layouts that they get.
+        if kind in ("elementwise", "copy") and name.startswith("aten::"):
+            fields.setdefault("strided", _is_strided(name, touched))
+        fields.setdefault("scale", max([value.scale for value in touched], default=FIXED))
         fields["launches"] = fields.get("launches", launches_of(name)) * chunks
         ids = tuple({value.tensor: None for value in reads}), tuple([value.tensor for value in writes])
         self._append(name, kind, *ids, **fields)
@@ -284,12 +286,8 @@ class Graph:
         )
 
 
-def _strided(name: str, kind: Kind, reads: Sequence[Value], writes: Sequence[Value]) -> bool:
-    """As `routines.is_strided`. The kernels of other libraries are written for the layouts that they get."""
-    if kind not in ("elementwise", "copy") or not name.startswith("aten::"):
-        return False
-    operands = [value for value in (*reads, *writes) if value.shape]
-    layouts = {
-        (value.permuted, None if name == "aten::cat" else (value.elements, value.scale)) for value in operands
-    }
+def _is_strided(name: str, touched: Sequence[Value]) -> bool:
+    """As `routines.is_strided`. The pieces of a concatenation may differ in size."""
+    operands = [value for value in touched if value.shape]
+    layouts = {(value.permuted, name == "aten::cat" or (value.elements, value.scale)) for value in operands}
     return len(layouts) > 1 or any(value.sliced for value in operands)

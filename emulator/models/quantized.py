@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from emulator.common.errors import InputError
-from emulator.transforms.recipe import NF4_BYTES
+from emulator.trace.schema import NF4_BYTES
 
 _FLOATS = ("fp8", "mxfp4")
 """Formats that models are published in, and that transformers turns into 16 bits with `dequantize=True`."""

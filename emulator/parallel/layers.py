@@ -105,7 +105,7 @@ def _join_embeddings(borders: Borders, plan: Plan) -> None:
     tables = {weight.tensor for weight in trace.parameters if plan.style_of(weight) == "vocabulary"}
     lookups = [row for row in trace.primitives if row.name == "aten::embedding" and row.reads[0] in tables]
     if borders.split.divides_stream and not lookups:
-        cause = f"divides the tokens from a language model's embedding on, and {trace.name} has none"
+        cause = "starts at an embedding whose vocabulary --tp divides, and only a language model has one"
         raise InputError(f"{cause}. Leave this out.", "--sequence-parallel")
     for row in lookups:
         borders.leave([row], Crossing("mask", "mask", python=False), borders.reduction())

@@ -15,7 +15,7 @@ from emulator.frameworks import framework_of
 from emulator.trace.blocks import owning_blocks, repeated_blocks
 from emulator.trace.paths import inside, lineage
 from emulator.trace.repeats import with_repeats
-from emulator.trace.schema import FLOATS, WEIGHT_ROLES, Primitive, Trace, repeats_of
+from emulator.trace.schema import FIXED, FLOATS, WEIGHT_ROLES, Primitive, Trace, repeats_of
 from emulator.transforms.editor import Editor, swapped
 
 
@@ -85,10 +85,8 @@ def stage_of(trace: Trace, blocks: frozenset[tuple[str, int]], final: str, first
     end = len(forward) if last else max((ends[block] for block in held), default=min(starts.values()))
     others = [block for block in rows if block not in held and start <= starts[block] < min(end, ends[final])]
     counted = with_repeats(trace, dict.fromkeys(others, 0))
-    modules = (replace(m, repeats=held[m.path]) if m.path in held else m for m in counted.modules)
-    return _Stage(
-        replace(counted, modules=tuple(modules)), set(forward[:start]), set(forward[start:end])
-    ).cut()
+    modules = tuple(replace(own, repeats=held.get(own.path, own.repeats)) for own in counted.modules)
+    return _Stage(replace(counted, modules=modules), set(forward[:start]), set(forward[start:end])).cut()
 
 
 @lru_cache(maxsize=256)
@@ -140,10 +138,8 @@ class _Stage(Editor):
 
     def cut(self) -> Trace:
         trace, tensors, learned = self.trace, self.tensors, self._learned()
-        before, later = (
-            self._touched(self.earlier),
-            self._touched({row.id for row in self.forward} - self.earlier - self.own),
-        )
+        after = {row.id for row in self.forward} - self.earlier - self.own
+        before, later = self._touched(self.earlier), self._touched(after)
         remade = self._remake(learned)
         mine = self._touched(self.own)
         # Weights that no primitive touches, such as an idle tower's, stay with the first stage.
@@ -153,7 +149,8 @@ class _Stage(Editor):
             if weight.tensor in mine or not (self.earlier or weight.tensor in later)
         ]
         self._list_rows({weight.gradient for weight in weights if weight.gradient is not None})
-        self._add_tied_gradients([weight.gradient for weight in weights if weight.tensor in before])
+        shared = before | later
+        self._add_tied_gradients([weight.gradient for weight in weights if weight.tensor in shared])
         for index, tensor in enumerate(trace.tensors):
             if tensor.role in WEIGHT_ROLES or (tensor.role == "label" and index in mine):
                 continue
@@ -210,6 +207,12 @@ class _Stage(Editor):
                 self.primitives += [row] * gradients.issuperset(row.writes)
             elif row.phase == "backward" and (keep := keep if row.partner is None else row.partner in kept):
                 kept.add(row.id)
+                if (
+                    row.name in ("aten::add", "aten::add_")
+                    and row.scale == FIXED
+                    and not touched.issuperset(row.reads)
+                ):
+                    continue  # the other gradient of a tied weight is another stage's
                 if row.kind == "view":  # it must not hold another stage's tensors
                     row = replace(row, reads=tuple(tensor for tensor in row.reads if tensor in touched))
                 received += [i for i in row.reads if i not in touched and self.tensors[i].scale[0]]
@@ -222,7 +225,7 @@ class _Stage(Editor):
             self.primitives.insert(start, arrival)
 
     def _add_tied_gradients(self, tied: list[int | None]) -> None:
-        """A weight that an earlier stage also uses has a copy here, with a gradient of its own."""
+        """A weight that another stage also uses has a copy here, with a gradient of its own."""
         for gradient in filter(None, tied):
             makers = [
                 (place, tensor)

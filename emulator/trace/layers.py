@@ -17,7 +17,7 @@ MAX_GLOB_LENGTH = 500
 def layer_names(trace: Trace) -> dict[str, None]:
     """In registration order, without the root. A profile that lists no modules may still name layers."""
     paths = dict.fromkeys([module.path for module in trace.modules] + [row.layer for row in trace.primitives])
-    return {layer: None for path in paths for layer in reversed(list(lineage(path))) if layer}
+    return {layer: None for path in paths for layer in reversed(lineage(path)) if layer}
 
 
 @lru_cache(maxsize=64)

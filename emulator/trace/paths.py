@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
+from functools import lru_cache
 
 
-def lineage(path: str) -> Iterator[str]:
+@lru_cache(maxsize=2**14)
+def lineage(path: str) -> tuple[str, ...]:
     """The path, then each that holds it, ending with the root's."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
+    parts = path.split(".") if path else []
+    return tuple(".".join(parts[:depth]) for depth in range(len(parts), -1, -1))
 
 
 def inside(path: str, layers: Container[str]) -> bool:
-    return any(layer in layers for layer in lineage(path))
+    return any(map(layers.__contains__, lineage(path)))
 
 
 def outermost(path: str, layers: Container[str]) -> str | None:
-    return next((layer for layer in reversed(list(lineage(path))) if layer in layers), None)
+    return next(filter(layers.__contains__, reversed(lineage(path))), None)

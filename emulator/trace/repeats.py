@@ -119,9 +119,7 @@ def _numbering(trace: Trace, block: str, counts: Sequence[int]) -> tuple[list[st
 
 def spans_of(trace: Trace, blocks: Collection[str]) -> dict[str, list[range]]:
     """Each block's rows in forward, and those in backward if it has any."""
-    owners = {
-        layer: outermost(layer, blocks) for layer in {primitive.layer for primitive in trace.primitives}
-    }
+    owners = {layer: outermost(layer, blocks) for layer in {row.layer for row in trace.primitives}}
     rows: dict[str, dict[bool, list[int]]] = {block: {} for block in blocks}
     for row, primitive in enumerate(trace.primitives):
         if (block := owners[primitive.layer]) and primitive.phase != "optimizer":
@@ -139,13 +137,10 @@ class _Wiring:
         """What the other rows touch in place of a tensor of the block."""
         self.summed: list[int] = []
         """The gradients of shared tensors."""
-        first_touch: dict[int, int] = {}
-        for row, primitive in reversed(list(enumerate(trace.primitives))):
-            first_touch |= dict.fromkeys(primitive.reads + primitive.writes, row)
+        rows = reversed(list(enumerate(trace.primitives)))
+        first_touch = {tensor: place for place, row in rows for tensor in row.reads + row.writes}
         weights = [weight for weight in trace.parameters + trace.buffers if _under(weight.name, block)]
-        own = {
-            tensor for weight in weights for tensor in (weight.tensor, weight.gradient) if tensor is not None
-        }
+        own = {i for weight in weights for i in (weight.tensor, weight.gradient) if i is not None}
         for span in spans:
             backward = trace.primitives[span.start].phase == "backward"
             made, streams, others = _flow(trace, span, first_touch)
@@ -191,15 +186,11 @@ def _flow(
         if tensors[tensor].role not in ("input", "label")
     ]
     read = dict.fromkeys(tensor for row in span for tensor in rows[row].reads)
-    later = {
-        tensor
-        for primitive in rows[span.stop :]
-        if (primitive.phase == "backward") == backward
-        for tensor in primitive.reads
-    }
+    following = (row for row in rows[span.stop :] if (row.phase == "backward") == backward)
+    later = {tensor for row in following for tensor in row.reads}
     # Of two that fit, the stream is the one that nothing else needs afterwards, or else the first to be read.
     entering = sorted(
-        filter(flows, (tensor for tensor in read if tensor not in made)), key=later.__contains__
+        (tensor for tensor in read if tensor not in made and flows(tensor)), key=later.__contains__
     )
     leaving = [tensor for tensor in made if tensor in later]
     streams: dict[int, int] = {}
@@ -226,19 +217,14 @@ def _primitives(
     numbers = [{rows[row].id: next(fresh) for span in spans for row in span} for _ in paths[1:]]
     numbers.insert(0, {})
 
+    def outer(touched: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(new for old in touched for new in wiring.outside.get(old, (old,)))
+
     def outside(start: int, stop: int) -> Iterable[Primitive]:
-        for primitive in rows[start:stop]:
-            layer = moved(primitive.layer)
-            if layer == primitive.layer and wiring.outside.keys().isdisjoint(
-                primitive.reads + primitive.writes
-            ):
-                yield primitive
-            else:
-                reads, writes = (
-                    tuple(new for old in touched for new in wiring.outside.get(old, (old,)))
-                    for touched in (primitive.reads, primitive.writes)
-                )
-                yield replace(primitive, layer=layer, reads=reads, writes=writes)
+        for row in rows[start:stop]:
+            if not wiring.outside.keys().isdisjoint(row.reads + row.writes):
+                row = replace(row, reads=outer(row.reads), writes=outer(row.writes))
+            yield row if (layer := moved(row.layer)) == row.layer else replace(row, layer=layer)
 
     def inside(span: range, index: int) -> Iterable[Primitive]:
         ids, number, own = wiring.copies[index], numbers[index], rows[span.start : span.stop]
@@ -247,11 +233,7 @@ def _primitives(
             for layer in {primitive.layer for primitive in own}
         }
         last_writes = {tensor: primitive for primitive in own for tensor in primitive.writes}
-        sums = {
-            last_writes[tensor].id: tensor
-            for tensor in wiring.summed
-            if tensor in ids and tensor in last_writes
-        }
+        sums = {last_writes[i].id: i for i in wiring.summed if i in ids and i in last_writes}
         for primitive in own:
             partner = primitive.partner
             copy = replace(

@@ -54,6 +54,8 @@ DTYPE_BYTES: dict[str, int] = {
     **{"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1},
     **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "bool": 1},
 }
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 FLOATS = frozenset({"fp64", "fp32", "fp16", "bf16", "fp8"})
 UNEXPLAINED = "unexplained"
 """How the name of a primitive starts whose time was measured, but has no known cause."""

@@ -16,15 +16,13 @@ from msgspec.structs import replace
 from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH, Version, framework_of
 from emulator.trace.paths import outermost
-from emulator.trace.schema import Dtype, Primitive, Trace
+from emulator.trace.schema import NF4_BYTES, Dtype, Primitive, Trace
 from emulator.transforms.casts import HALVES, NARROW
 from emulator.transforms.precision import under_autocast
 
 Tuning = Literal["full", "lora", "qlora"]
 Recompute = Literal["none", "selective", "full"]
 Compile = Literal["no", "yes", "cuda-graphs"]
-NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-"""Per weight, with double quantisation: a byte of scale per 64 weights, and a float per 256 scales."""
 
 
 class Recipe(Struct, frozen=True):

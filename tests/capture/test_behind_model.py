@@ -327,6 +327,16 @@ def test_a_layer_that_loops_over_its_tokens_is_pointed_out():
         assert any("loops over its tokens" in warning for warning in trace.warnings) == (length == 600)
 
 
+def test_factories_share_one_audit_hook(tmp_path, monkeypatch):
+    added, add = [], sys.addaudithook
+    monkeypatch.setattr(sys, "addaudithook", lambda hook: (added.append(hook), add(hook)))
+    for width in (3, 4):
+        path = tmp_path / f"net{width}.py"
+        path.write_text(f"import torch\n\ndef make():\n    return torch.nn.Linear({width}, 2)\n")
+        assert emulator.predict(model=f"{path}:make").parameters == 2 * width + 2
+    assert len(added) <= 1
+
+
 def test_a_capture_with_ligers_kernels_holds_the_memory_that_a_gpu_did(monkeypatch):
     monkeypatch.setattr("emulator.models.decoders.names.written_decoder", lambda *_: None)
     row = next(

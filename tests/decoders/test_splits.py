@@ -305,3 +305,11 @@ def test_mfu_counts_the_active_matrices_and_the_scores_that_causality_leaves():
     matrices, attention = 12_879_925_248 - (32000 + 65) * 4096, 6 * 32 * 4096 * 1000
     assert counts.model_flops_per_token(mixtral, 1000, frozen=False) == 6 * matrices + attention
     assert counts.model_flops_per_token(mixtral, 1000, frozen=True) == 4 * matrices + attention
+
+
+def test_megatron_gathers_once_for_all_the_projections_of_linear_attention():
+    """Its GatedDeltaNet has one in_proj, where transformers has four matrices."""
+    decoder = decoder_of(config_of("qwen3_5_text"))
+    trace = listed_trace(decoder, MEGATRON, Split(tensor=2, sequence_parallel=True))
+    sent = collectives(trace, "forward", inside="decoder.layers.0.mixer")
+    assert [message.op for message in sent] == ["allgather", "reduce-scatter"]

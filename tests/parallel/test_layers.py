@@ -1,5 +1,7 @@
 """Tensor and expert parallelism for any trace, against DTensor as rank 0 of a fake process group."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ from emulator.trace.file import check_trace
 from emulator.trace.repeats import unrolled
 from tests.decoders.test_against_dtensor import Log
 from tests.oracles.fake_ranks import fake_ranks
-from tests.parallel.small import BATCH, IMAGE, WIDTH, Vit, config, vit, work
+from tests.parallel.small import BATCH, IMAGE, WIDTH, Block, Vit, config, vit, work
 
 COLUMNS, ROWS = ("attention.q", "attention.k", "attention.v", "up"), ("attention.o", "down")
 
@@ -171,9 +173,50 @@ def test_expert_ranks_hold_their_own_experts_and_exchange_each_tokens_copies():
         ({"model": "vit_b_16", "tp": 8}, "does not divide the 12 heads.*--tp 6"),
         ({"model": "vit_b_16", "ep": 2}, "no stacked experts"),
         ({"model": "vit_b_16", "cp": 2}, "divides a sequence of tokens, and vit_b_16 takes none"),
+        ({"model": "vit_b_16", "tp": 2, "sequence_parallel": True}, "only a language model"),
+        ({"model": "alexnet", "pp": 2}, "cut between blocks, and alexnet runs 0"),
         ({"model": "vit_b_16", "pp": 16}, "at most 12 stages"),
     ],
 )
 def test_a_split_that_cannot_exist_is_refused_with_its_cause(fields, cause):
     with pytest.raises(InputError, match=cause):
         emulator.predict(**fields)
+
+
+@pytest.mark.parametrize("framework", ["transformers", "torchtitan"])
+@pytest.mark.parametrize(
+    "split", [{"tp": 2, "sequence_parallel": True}, {"cp": 2}, {"tp": 2, "cp": 2}], ids=str
+)
+def test_a_capture_sends_and_computes_what_the_written_model_of_its_shape_does(framework, split):
+    """Granite is Llama with a few more multiplications by a number, and is not written."""
+    pytest.importorskip("transformers", reason="transformers is not installed")
+    fields = {"framework": framework, "kernels": "eager", "fused_loss": False, "sequence_parallel": False}
+    captured, written = (stage_of(config(kind), **fields | split) for kind in ("granite", "llama"))
+
+    def per_sample(trace):
+        messages = ((row.collective, trace.batch ** row.scale[0]) for row in unrolled(trace).primitives)
+        return Counter((sent.op, sent.axis, sent.bytes / samples) for sent, samples in messages if sent)
+
+    assert captured.origin == "captured" and per_sample(captured) == per_sample(written)
+    assert work(captured) / captured.batch == pytest.approx(work(written), rel=0.01)
+    assert captured.parameter_count == written.parameter_count
+
+
+class Mixing(nn.Module):
+    """A language model in whose residual stream a convolution runs along the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.along = nn.Embedding(50, WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+        self.blocks, self.head = nn.Sequential(Block()), nn.Linear(WIDTH, 50)
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.along(self.table(ids).mT).mT))
+
+
+@pytest.mark.parametrize("split", [Split(context=2), Split(tensor=2, sequence_parallel=True)])
+def test_tokens_are_not_divided_where_a_layer_needs_them_all(split):
+    trace, code = capture(Mixing(), input="seq:16"), framework_of("torchtitan").layers
+    with_shares(trace, found_plan(trace, vocab=50), Split(tensor=2), code)
+    with pytest.raises(InputError, match=r"along (mixes tokens|needs all of a sample's tokens)"):
+        with_shares(trace, found_plan(trace, vocab=50), split, code)

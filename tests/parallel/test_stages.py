@@ -116,3 +116,18 @@ def test_a_recording_is_not_split():
     recorded = replace(vit(), origin="recorded", measurements=(Measurement(BATCH),))
     with pytest.raises(emulator.InputError, match="a recording's times are those of the whole model"):
         emulator.predict(trace=recorded, pp=2)
+
+
+def test_every_stage_makes_its_own_rotary_tables_and_holds_its_own_sinks():
+    for stage in stages_of("gpt-oss-20b", pp=4, framework="megatron"):
+        assert sum(row.name == "aten::cos" for row in stage.primitives) == 1
+        assert sum(stage.copies_of(weight.name) for weight in stage.parameters if "sinks" in weight.name) == 6
+        assert len(role_bytes(stage, "input")) == 1
+
+
+def test_a_tied_weights_two_gradients_are_not_added_inside_a_stage():
+    first, last = stages_of("llama-3.2-1b", pp=2, mtp=1, framework="megatron")
+    for stage in (first, last):
+        table = next(weight for weight in stage.parameters if "word_embeddings" in weight.name)
+        makers = [row.name for row in stage.primitives if table.gradient in row.writes]
+        assert makers == ["aten::embedding_dense_backward", "AccumulateGrad"]

@@ -70,6 +70,10 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
                 text = config.get_text_config()
                 if getattr(text, "pad_token_id", 0) is None and "Classification" in str(config.architectures):
                     text.pad_token_id = 0  # which finds each sample's last token, so a script has to set it
+                if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+                    config.decoder_start_token_id = (
+                        0  # a type's defaults lack it, and a checkpoint's config has it
+                    )
                 options = {} if request.fused_attention else {"attn_implementation": "eager"}
                 return _head(transformers, config)._from_config(
                     config, dtype=DTYPES[request.dtype], **options

@@ -6,11 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from emulator.graph.autograd import Value
-from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.model import write_model
 from emulator.models.decoders.spec import Decoder, Implementation
 from emulator.models.decoders.writer import Writer
-from emulator.transforms.recipe import Recipe, prepared
+from emulator.trace.schema import Trace
 
 _SHORT = Implementation(length=1, kernels="fused")
 """No table of positions has to grow for it, and it has the fewest operators."""
@@ -38,23 +37,27 @@ def parameters(decoder: Decoder) -> int:
 
 @lru_cache(maxsize=64)
 def adapter_parameters(decoder: Decoder, rank: int, targets: tuple[str, ...]) -> int:
-    trace = decoder_trace(decoder, _SHORT)
-    tuned = prepared(trace, Recipe(tuning="lora", lora_rank=rank, lora_targets=targets))
-    return tuned.parameter_count - trace.parameter_count
+    from emulator.transforms.recipe import Recipe, tuned  # which loads numpy, and a list of models needs none
+
+    trace = _trace(decoder, _SHORT, backward=True)
+    adapted = tuned(trace, Recipe(tuning="lora", lora_rank=rank, lora_targets=targets))
+    return adapted.parameter_count - trace.parameter_count
 
 
 @lru_cache(maxsize=64)
 def model_flops_per_token(decoder: Decoder, length: int, frozen: bool, document: int = 0) -> float:
     """What MFU counts: no recomputation, no experts but the chosen, and only the scores that a mask leaves."""
     implementation = Implementation(length=length, document=document, framework="torchtitan", kernels="fused")
-    write_model(g := Writer(decoder, implementation))
-    trace, passes = (
-        g.trace(name=decoder.name, family="transformer", batch=1),
+    trace = _trace(decoder, implementation, backward=False)
+    passes, rows = (
         {"matmul": 2 if frozen else 3, "attention": 3},
+        [row for row in trace.primitives if row.flops],
     )
-    return (
-        sum(
-            passes[row.kind] * row.flops * trace.copies_of(row.layer) for row in trace.primitives if row.flops
-        )
-        / length
-    )
+    return sum(passes[row.kind] * row.flops * trace.copies_of(row.layer) for row in rows) / length
+
+
+def _trace(decoder: Decoder, implementation: Implementation, backward: bool) -> Trace:
+    loss = write_model(g := Writer(decoder, implementation))
+    if backward:
+        g.backward(loss)
+    return g.trace(name=decoder.name, family="transformer", batch=1)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
+from typing import Any
 
-from emulator.models.decoders.architectures.llama import attention
+from emulator.models.decoders.architectures.llama import attention, attentions
 from emulator.models.decoders.keys import Fields, Keys, Reader, Tower, encoder_parameters
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.mlp import Mlp
@@ -19,9 +19,8 @@ def _gemma(keys: Keys, activation: str = "hidden_act") -> Fields:
     }
 
 
-def _windowed(keys: Keys, period: int) -> list[SelfAttention]:
-    windowed = keys.layers_of_type("sliding_attention", lambda layer: (layer + 1) % period)
-    return [attention(keys, keys.count("sliding_window") * own) for own in windowed]
+def _windowed(keys: Keys, period: int, **changes: Any) -> list[SelfAttention]:
+    return attentions(keys, keys.count("sliding_window"), lambda layer: (layer + 1) % period, **changes)
 
 
 def _gemma2(keys: Keys) -> Fields:
@@ -37,9 +36,10 @@ def _gemma2(keys: Keys) -> Fields:
 
 def _gemma3(keys: Keys) -> Fields:
     """Its attention takes no cap, whatever the config says."""
-    attentions = _windowed(keys, keys.size("sliding_window_pattern"))
-    layers = [(replace(own, qk_norm="heads", core=replace(own.core, cap=False)), Mlp()) for own in attentions]
-    return _gemma2(keys) | {"layers": layers, "unfused_since": None}
+    second = _gemma2(keys)
+    keys.values["attn_logit_softcapping"] = None
+    layers = [(own, Mlp()) for own in _windowed(keys, keys.size("sliding_window_pattern"), qk_norm="heads")]
+    return second | {"layers": layers, "unfused_since": None}
 
 
 def _siglip(keys: Keys, hidden: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from emulator.models.decoders.architectures.llama import attention
+from emulator.models.decoders.architectures.llama import attentions
 from emulator.models.decoders.keys import Fields, Keys, Reader
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.core import Core
@@ -42,12 +42,11 @@ def _gpt2(keys: Keys) -> Fields:
 def _gpt_oss(keys: Keys) -> Fields:
     """It has attention with sinks, a window in every other layer, and experts with biases."""
     mixture = Mixture(router=Router(scores="chosen", bias=True), bias=True, transposed=True)
-    windowed = keys.layers_of_type("sliding_attention", lambda layer: layer % 2 == 0)
-    attentions = [
-        attention(keys, keys.count("sliding_window") * own, rotary=Rotary("halves")) for own in windowed
-    ]
+    mixers = attentions(
+        keys, keys.count("sliding_window"), lambda layer: layer % 2 == 0, rotary=Rotary("halves")
+    )
     return keys.shape(experts="num_local_experts") | {
-        "layers": [(replace(own, core=replace(own.core, sinks=True)), mixture) for own in attentions],
+        "layers": [(replace(own, core=replace(own.core, sinks=True)), mixture) for own in mixers],
         "norm": "wide",
         "activation": "clamped",
         "unfused_since": (0, 0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +22,14 @@ def attention(keys: Keys, window: int = 0, **changes: Any) -> SelfAttention:
     )
     bias = keys.flag("attention_bias")
     return replace(SelfAttention(core=core, rotary=Rotary(), bias=bias, output_bias=bias), **changes)
+
+
+def attentions(
+    keys: Keys, window: int, is_windowed: Callable[[int], object], **changes: Any
+) -> list[SelfAttention]:
+    """One for each layer. `is_windowed` says which have the window, unless `layer_types` does."""
+    full, windowed = attention(keys, **changes), attention(keys, window, **changes)
+    return [windowed if own else full for own in keys.layers_of_type("sliding_attention", is_windowed)]
 
 
 def _llama(keys: Keys) -> Fields:

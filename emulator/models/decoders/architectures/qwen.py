@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from emulator.models.decoders.architectures.llama import attention
+from emulator.models.decoders.architectures.llama import attention, attentions
 from emulator.models.decoders.keys import Fields, Keys, Reader, Tower, encoder_parameters
 from emulator.models.decoders.layers.attention import SelfAttention
 from emulator.models.decoders.layers.experts import Mixture, Router
@@ -23,8 +23,7 @@ def _feed_forward(keys: Keys, layer: int, mixture: Mixture) -> Layer:
 def _attentions(keys: Keys, **changes: Any) -> list[SelfAttention]:
     window = keys.count("sliding_window") * keys.flag("use_sliding_window")
     first = keys.count("max_window_layers")
-    windowed = keys.layers_of_type("sliding_attention", lambda layer: layer >= first)
-    return [attention(keys, window * own, **changes) for own in windowed]
+    return attentions(keys, window, lambda layer: layer >= first, **changes)
 
 
 def _qwen2(keys: Keys) -> Fields:
@@ -37,8 +36,8 @@ def _qwen3(keys: Keys) -> Fields:
 
 def _qwen3_moe(keys: Keys) -> Fields:
     mixture = Mixture(router=Router(normalised=keys.flag("norm_topk_prob")))
-    attentions = enumerate(_attentions(keys, qk_norm="tokens"))
-    layers = [(own, _feed_forward(keys, layer, mixture)) for layer, own in attentions]
+    mixers = enumerate(_attentions(keys, qk_norm="tokens"))
+    layers = [(own, _feed_forward(keys, layer, mixture)) for layer, own in mixers]
     return keys.shape("moe_intermediate_size", "num_experts") | {"layers": layers, "names": "router=gate"}
 
 
