@@ -188,6 +188,16 @@ def test_context_ranks_are_tried_where_replicas_narrowly_do_not_fit():
     assert not emulator.predict(**fields | fastest.decided() | {"cp": 1, "batch_per_gpu": 2}).fits_memory
 
 
+def test_experts_keep_the_ranks_that_their_own_tensor_degree_needs():
+    plan = emulator.plan(**QUESTIONS["experts"], ep=2, etp=2, pp=[1, 2, 4])
+    assert {option.layout.pp for option in plan.frontier} <= {1, 2}
+
+
+def test_a_language_model_under_data_parallel_has_a_plan():
+    plan = emulator.plan(**SMALL, gpus=2, strategy="dp", global_batch=4)
+    assert plan.recommended.layout.strategy == "dp"
+
+
 def test_on_a_slow_network_a_short_search_beats_a_plain_pipeline():
     fields = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 32, "network": "eth-100g", "seq_len": 4096}
     fields |= {"global_batch": 128}

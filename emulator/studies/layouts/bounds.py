@@ -6,7 +6,6 @@ Whatever is undecided counts at its best, so a floor holds for all the layouts u
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple, cast
@@ -16,7 +15,6 @@ from msgspec import structs
 
 from emulator.costs.table import Floats
 from emulator.hardware.mesh import Mesh
-from emulator.models.decoders.spec import Block, Decoder
 from emulator.parallel.stages import stage_layers
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
@@ -83,19 +81,6 @@ def _in_flight(schedule: Schedule, ranks: int, stages: int, count: int) -> Float
     return held
 
 
-def _rows(decoder: Decoder | None, traced: Decoder | None) -> list[int]:
-    """Gives each layer's row in a table of `traced`, which lists like blocks together, and may have fewer."""
-    if not (decoder and traced):
-        return [START, END, REST]
-    rows: dict[Block, list[int]] = defaultdict(list)
-    listed = (block for block, layers in traced.runs for _ in layers)
-    for row, block in enumerate(listed):
-        rows[block].append(row)
-    by_kind = [rows[block] for block in decoder.blocks]
-    layers = [own.pop(0) if own[1:] else own[0] for own in map(by_kind.__getitem__, decoder.pattern)]
-    return [*layers, START, END, REST]
-
-
 class Bounds:
     """If it `shortens`, one block of each kind is traced, and shows what all of them cost."""
 
@@ -110,7 +95,11 @@ class Bounds:
         if decoder and shortens and (space.full.tuning, space.full.compile) == ("full", "no"):
             pattern = bytes(dict.fromkeys(decoder.pattern[::-1]))[::-1]
             self._short = structs.replace(decoder, pattern=pattern)
-        self._pass_rows, self._weight_rows = _rows(decoder, self._short), _rows(decoder, decoder)
+        rows = places = decoder.places if decoder else ()
+        if decoder and self._short and self._short is not decoder:
+            rows = tuple(map(self._short.pattern.index, decoder.pattern))
+        self._pass_rows, self._weight_rows = [*rows, START, END, REST], [*places, START, END, REST]
+        """For each row of the model's own order, these give the row of a table of costs."""
         self._copies = tuple(map(self._pass_rows.count, range(self._short.layers if self._short else 0)))
         self._probe, self._passes = cache(self._make_probe), cache(self._make_passes)
         self._joined, self._sends = cache(self._make_joined), cache(self._make_sends)

@@ -47,7 +47,8 @@ class Gaps:
 
     def seconds(self, layout: Layout | None, haste: float) -> float:
         """Gives the gap to expect of a whole layout, or of any branch. Distant kin count only in `haste`, up to 1."""
-        shares, groups = (0.5 * haste, 0.6 * haste, 0.85, 1.0, 1.0), _kin(layout) if layout else [None]
+        shares = 0.5 * haste, 0.6 * haste, 0.85 * min(1.0, 2 * haste), 1.0, 1.0
+        groups = _kin(layout) if layout else [None]
         gaps = (self._seconds.get(group, 0.0) for group in groups)
         return max(share * gap for share, gap in zip(shares, gaps, strict=False))
 

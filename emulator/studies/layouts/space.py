@@ -141,7 +141,7 @@ class Space:
         kinds, offloads = self.recomputations(layout), self._offloads(layout)
         later = kinds[kinds.index(layout.recompute) + 1 :] if layout.recompute else ()
         found = [layout._replace(recompute=recompute) for recompute in later[:1]]
-        if layout.recompute in (None, kinds[0]) and [layout.offload] == offloads[:1]:
+        if layout.recompute in (None, kinds[0]) and layout.offload == "none":
             found += [layout._replace(offload=offload) for offload in offloads[1:]]
         return found
 
@@ -181,7 +181,7 @@ class Space:
 
     @cached_property
     def _frameworks(self) -> Sequence[str]:
-        if not self.decoder or self.gpus == 1:
+        if not self.decoder or self.gpus == 1 or self.asked.strategy == "dp":
             return self._open("framework", self.full.framework)
         stacks = [stack for name in FRAMEWORKS if (stack := framework_of(name, self.full.torch)).searched]
         if self.full.tuning == "qlora" or self.decoder.stored:  # only PEFT and torchao take quantised weights
@@ -208,7 +208,8 @@ class Space:
         sequences = self._open("sequence_parallel", *stack.sequence_parallels[: 1 if full.experts else None])
         degrees = (self._open(name, *(count for count in counts if count <= most[name])) for name in most)
         for tp, pp, cp, ep in product(*degrees):
-            if self.gpus % (tp * pp * cp) or self.gpus // pp % ep or (pp == 1 and needs_pipeline):
+            expert_ranks = ep * (self.asked.etp or 1) if ep > 1 else 1
+            if self.gpus % (tp * pp * cp) or self.gpus // pp % expert_ranks or (pp == 1 and needs_pipeline):
                 continue
             if not self.decoder:  # a trace that cannot be split so is refused when it is bounded
                 yield Layout(framework, "", 1, 1, tp, pp, 1, ep)
@@ -285,7 +286,8 @@ class Space:
         stage, node = self.gpus // stem.pp, self.machine.node_gpus
         hybrid = ["hybrid"] * (stage > node > stem.tp * stem.cp and stage % node == 0)
         shardings = self._open("sharding", "full", *hybrid) if "sharding" in self._options(stem) else [None]
-        for sharding, offload in product(shardings, self._offloads(stem)[:1]):
+        offloads = self._offloads(stem)  # which of the two kinds is the faster depends on the machine
+        for sharding, offload in product(shardings, ["none"] if "none" in offloads else offloads):
             yield self._with_forced(stem._replace(sharding=sharding, offload=offload))
 
     def _offloads(self, layout: Layout) -> list[str]:
