@@ -269,9 +269,8 @@ class Space:
                 _LARGEST_ACTIVATION * layout.cp * (4 if resends else 1) // (self.length * self.decoder.hidden)
             )
             sizes = [size for size in sizes if size <= max(most, 1)]
-        if (
-            "cp" not in self.choices
-        ):  # two context ranks on two samples do what two replicas do, and send more
+        # Two context ranks on two samples do what two replicas do on one each, and send more. See `spread`.
+        if "cp" not in self.choices:
             sizes = [size for size in sizes if math.gcd(size, layout.cp) == 1]
         cuts = (
             (size, share // size) for size in sorted(self._open("batch_per_gpu", *sizes)) if share % size == 0

@@ -126,12 +126,8 @@ def _cramped(
     """Gives, for each machine and GPU count on which nothing fitted, its smallest batch with every remedy open."""
     served, named = {(option.machine, option.gpus) for option in options}, "strategy" in axes
     for offer, asked, batches, _, searched in setups:
-        if (
-            batches
-            and not searched
-            and (offer.name, asked.gpus) not in served
-            and (named or asked.strategy == "ddp")
-        ):
+        unserved = batches and not searched and (offer.name, asked.gpus) not in served
+        if unserved and (named or asked.strategy == "ddp"):
             batch = batches[-1] or asked.batch_per_gpu
             yield offer, asked.updated(strategy=asked.strategy if named else None, batch_per_gpu=batch)
 
