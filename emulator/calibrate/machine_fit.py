@@ -14,7 +14,7 @@ from emulator.calibrate.least_error import Problem
 from emulator.costs.table import Floats
 from emulator.hardware.interconnect import crowding_power, node_crowding_power
 from emulator.prediction.baseline import Speeds, with_python_kept
-from emulator.prediction.resolve import Setup
+from emulator.prediction.setup import Setup
 from emulator.scenario.calibrated import calibrated_constants
 from emulator.scenario.machine import build_machine
 from emulator.scenario.sources import Progress

@@ -18,7 +18,8 @@ from emulator.common.files import PathLike
 from emulator.common.text import plural
 from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import COSTS_EDITION, Calibration
-from emulator.prediction.resolve import Setup, resolve
+from emulator.prediction.resolve import resolve
+from emulator.prediction.setup import Setup
 from emulator.scenario.file import read_scenarios, refusing_blanks
 from emulator.scenario.sources import Progress
 from emulator.studies.runs import MeasuredRun, measured_runs

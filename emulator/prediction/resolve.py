@@ -15,8 +15,6 @@ from emulator.scenario.defaults import complete
 from emulator.scenario.fields import BASELINE_FIELDS, SPLIT_FIELDS, Scenario, flag
 from emulator.scenario.sources import unknown_gpu
 
-__all__ = ["Setup", "on_one_gpu", "resolve"]
-
 
 def resolve(asked: Scenario, constants: Constants | None = None) -> Setup:
     full = complete(asked)

@@ -174,6 +174,15 @@ print(*sys.modules)
     assert "simpy" in loaded and not loaded & {"torch", "scipy", "matplotlib"}
 
 
+def test_the_default_prediction_loads_only_the_parts_that_it_uses(tmp_path):
+    code = "import sys; from emulator.cli.main import run; run(['predict']); print(*sys.modules)"
+    loaded = set(python("-c", code, folder=tmp_path).splitlines()[-1].split())
+    unused = {"models.decoders.names", "scenario.file", "prediction.recorded", "prediction.baseline"}
+    unused = {f"emulator.{name}" for name in unused}
+    assert unused <= modules().keys()
+    assert "emulator.scenario.build" in loaded and not loaded & unused
+
+
 def test_every_command_shows_examples_without_torch(tmp_path):
     code = """
 import contextlib, io, json, sys
