@@ -78,9 +78,8 @@ def _run(operator: Any, casts: dict[torch.Tensor, torch.Tensor], /, *args: Any, 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
         if "dtype" not in names:
             args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
-        elif (
-            floats and floats[0].dtype != torch.float64
-        ):  # a sum or softmax is told its result's type instead
+        elif floats and floats[0].dtype != torch.float64:
+            # A sum or softmax is told its result's type instead.
             kwargs = dict(zip(names, args, strict=False)) | kwargs
             args, kwargs = (kwargs.pop(names[0]),), kwargs | {"dtype": kwargs.get("dtype") or dtype}
         return operator(*args, **kwargs)

@@ -50,11 +50,8 @@ def diffusers_subject(request: Request, settings: dict[str, Any]) -> Subject:
     prompt = parse_input(request.media or f"seq:{usual}")
     prompted = "encoder_hidden_states" in arguments
     if request.media and not (prompted and prompt.kind == "sequence"):
-        fix = (
-            f"Give the prompt's length, like seq:{usual}."
-            if prompted
-            else "It takes no prompt. Leave this out."
-        )
+        like = f"Give the prompt's length, like seq:{usual}."
+        fix = like if prompted else "It takes no prompt. Leave this out."
         raise InputError(f"{prompt} does not suit {request.name}. {fix}", "--media")
 
     def call(batch: int, shape: InputShape) -> Call:
@@ -72,9 +69,8 @@ def diffusers_subject(request: Request, settings: dict[str, Any]) -> Subject:
     notes = [
         f"Only {request.name} is trained: the latents and the prompts' embeddings are taken to be ready."
     ]
-    notes += [f"A prompt is taken to have {usual} tokens. For another length, add --media seq:N."] * (
-        not request.media
-    )
+    if not request.media:
+        notes.append(f"A prompt is taken to have {usual} tokens. For another length, add --media seq:N.")
     dtype = DTYPES[request.dtype]
     return Subject(
         request.name, lambda _: weightless_copy(model, dtype), call, sample, 8, tuple(notes * prompted)

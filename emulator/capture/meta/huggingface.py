@@ -71,9 +71,7 @@ def transformers_subject(request: Request, settings: dict[str, Any]) -> Subject:
                 if getattr(text, "pad_token_id", 0) is None and "Classification" in str(config.architectures):
                     text.pad_token_id = 0  # which finds each sample's last token, so a script has to set it
                 if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-                    config.decoder_start_token_id = (
-                        0  # a type's defaults lack it, and a checkpoint's config has it
-                    )
+                    config.decoder_start_token_id = 0  # which a type's defaults lack
                 options = {} if request.fused_attention else {"attn_implementation": "eager"}
                 return _head(transformers, config)._from_config(
                     config, dtype=DTYPES[request.dtype], **options
@@ -206,9 +204,8 @@ def _longest_sequence(model: Any) -> int:
     config = model.config.get_text_config()
     tables = (module for path, module in model.named_modules() if path.endswith("position_embeddings"))
     padding = getattr(next(tables, None), "padding_idx", None)
-    positions = getattr(config, "max_position_embeddings", None) or getattr(
-        config, "max_target_positions", 512
-    )
+    usual = getattr(config, "max_target_positions", 512)
+    positions = getattr(config, "max_position_embeddings", None) or usual
     return int(positions - (0 if padding is None else padding + 1))
 
 

@@ -54,10 +54,8 @@ def with_liger(kernels: bool, loss: bool, model: Any, tracer: Tracer) -> Iterato
 def _kernel(tracer: Tracer, name: str, kind: Kind, inputs: tuple[Any, ...], saves: tuple[Any, ...]) -> Any:
     with _disable_current_modes():
         result = torch.empty_like(inputs[0])
-    forward, backward = (
-        OperatorWork(name, kind, inputs, (result,)),
-        OperatorWork(f"{name}_backward", kind, saves),
-    )
+    forward = OperatorWork(name, kind, inputs, (result,))
+    backward = OperatorWork(f"{name}_backward", kind, saves)
     return Fused.apply(tracer, forward, backward, 1, *inputs)[0]
 
 
@@ -97,7 +95,6 @@ def with_loss_in_chunks(trace: Trace) -> Trace:
     loss = chunked_loss(g, x, weight, labels)
     editor.instead(forward, *g.rows({loss: forward.writes[0]}))
     g.backward(loss, loss)
-    editor.instead(
-        backward, *g.rows({g.gradients[x]: backward.writes[0], g.gradients[weight]: backward.writes[1]})
-    )
+    gradients = g.gradients[x], g.gradients[weight]
+    editor.instead(backward, *g.rows(dict(zip(gradients, backward.writes, strict=True))))
     return editor.finish()

@@ -39,9 +39,7 @@ class Regions(NamedTuple):
 def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace:
     """Forward, the loss and backward are compiled. The optimizer is not."""
     need_tensors(trace)
-    spans_blocks = (
-        regions.cut_bytes or not regions.blocks
-    )  # its regions then reach from one block into the next
+    spans_blocks = regions.cut_bytes or not regions.blocks
     trace = with_best_layout(unrolled(trace) if spans_blocks else trace)
     graph, region_of = Lowering(trace), _forward_regions(trace, regions)
     starts: set[int] = set()
@@ -78,9 +76,8 @@ def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
     """By id. Under DDP, regions are filled with parameters from the last operator back (DDPOptimizer)."""
     forward = [primitive for primitive in trace.primitives if primitive.phase in ("forward", "loss")]
     block_of = owning_blocks(trace)
-    left = {
-        own.tensor: trace.tensors[own.tensor].bytes for own in trace.parameters if own.gradient is not None
-    }
+    trained = (weight.tensor for weight in trace.parameters if weight.gradient is not None)
+    left = {tensor: trace.tensors[tensor].bytes for tensor in trained}
     found: dict[int | None, int] = {}
     region, filled, limit, later = 0, 0, float(_FIRST_BUCKET_BYTES), forward[-1]
     for primitive in reversed(forward):
