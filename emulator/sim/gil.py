@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def gil_stretch(threads: int, held_seconds: float, free_seconds: float, handoff_seconds: float) -> float:
-    """The factor on each thread's host time, given one thread's totals with and without the lock.
+    """Gives the factor on each thread's host time, given one thread's totals with and without the lock.
 
     Threads cycle between the lock and work outside it: a closed queue, solved by mean-value analysis.
     Simulating the lock for every operator gives nearly the same answer at a hundred times the cost.

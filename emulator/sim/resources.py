@@ -60,7 +60,10 @@ class Burst(Struct):
     @property
     def crowding(self) -> float:
         """Tells how many times as long they take beside the links' other users."""
-        return max([1.0, *(load + sum(link.users.values()) for link, load in self.loads.items())])
+        most = 1.0
+        for link, load in self.loads.items():
+            most = max(most, load + sum(link.users.values()))
+        return most
 
 
 class Work(Span, kw_only=True):

@@ -107,9 +107,8 @@ class Reducer(DistributedHooks):
     def __init__(self, stage: Stage, weights: Weights, options: Ddp) -> None:
         super().__init__(stage, weights, options)
         self.options, self.buckets = options, options.buckets(weights)
-        if (
-            self.job.precision.reduction == "own"
-        ):  # otherwise each bucket's cast runs among backward's kernels
+        # A bucket's cast runs among backward's kernels, so those that have one are not merged.
+        if self.job.precision.reduction == "own":
             self.buckets = self.played(self.buckets)
         self.sent: list[Mark] = []
         for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct, structs
@@ -207,7 +208,7 @@ class Job:
         stages = len(pipeline.stages) // pipeline.ranks or 1
         return actions(pipeline.schedule, rank, pipeline.ranks, stages, batch.accumulation, batch.passes)
 
-    @property
+    @cached_property
     def mesh(self) -> Mesh:
         nodes, tensor, context = self.machine.nodes, self.degrees.tensor, self.degrees.context
         replicas = self.replicas

@@ -80,8 +80,10 @@ class GradientBuffer(DistributedHooks):
         fused = GradientWork(traffic=further * self.job.machine.constants["accumulation_share"])
         self._adding = fused if options.fuses_accumulation else ADD_GRADIENT
         self.sent, self.gathers = 0, dict[Bucket, Mark]()
-        self._unhooked = self.buckets if options.overlap and not self.rank.host.memory_only else ()
-        """Their hooks are set when the first step begins, since a search builds many ranks that play none."""
+        for bucket in self.buckets if options.overlap and not self.rank.host.memory_only else ():
+            stage.after_last[bucket.ready].append(partial(self.send, bucket))
+            if self.sharded and not bucket.parts:
+                stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
 
     @property
     def master_bytes(self) -> float:
@@ -105,11 +107,6 @@ class GradientBuffer(DistributedHooks):
 
     def begin(self) -> None:
         """With overlap_param_gather, the weights of the last step arrive while forward runs."""
-        for bucket in self._unhooked:
-            self.stage.after_last[bucket.ready].append(partial(self.send, bucket))
-            if self.sharded and not bucket.parts:
-                self.stage.before_first[bucket.needed].append(partial(self.await_weights, bucket))
-        self._unhooked = ()
         for bucket in reversed(self.buckets) if self.sharded and self.options.overlap else ():
             self.gather(bucket)
 

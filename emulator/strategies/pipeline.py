@@ -1,4 +1,4 @@
-"""A pipeline: one rank for each stage's GPUs, all in one world, passing activations and their gradients on."""
+"""A pipeline: one rank for each stage's GPUs, all on one clock, passing activations and their gradients on."""
 
 from __future__ import annotations
 
