@@ -47,9 +47,7 @@ def fit(trace: Trace, other: Trace, ratio: float) -> Exponents:
 
     found = {i: 0.0 for i, tensor in enumerate(trace.tensors) if tensor.role in WEIGHT_ROLES}
     for role in ("input", "label"):
-        sides = (
-            [i for i, tensor in enumerate(side.tensors) if tensor.role == role] for side in (trace, other)
-        )
+        sides = ([i for i, own in enumerate(side.tensors) if own.role == role] for side in (trace, other))
         for i, j in zip(*sides, strict=False):
             found[i] = exponent(trace.tensors[i].elements, other.tensors[j].elements)
     pairs, primitives, calls = align(trace, other), [], (_calls(trace), _calls(other))
@@ -87,9 +85,7 @@ def follow(trace: Trace, batch: Exponents, everything: bool) -> Exponents:
     """Input exponents for a model of one input size: all that grows with the batch, or the input alone."""
     if everything:
         labels = [tensor.role == "label" and len(tensor.shape) < 2 for tensor in trace.tensors]
-        return [0.0 if label else exponent for exponent, label in zip(batch[0], labels, strict=True)], batch[
-            1
-        ]
+        return [0.0 if label else own for own, label in zip(batch[0], labels, strict=True)], batch[1]
     tensors = [float(tensor.role == "input") for tensor in trace.tensors]
     return tensors, [max((tensors[i] for i in row.reads), default=0.0) for row in trace.primitives]
 
@@ -113,17 +109,13 @@ def with_inferred_scales(trace: Trace) -> Trace:
 
     def by_shape(index: int) -> Scale:
         tensor = tensors[index]
-        if (
-            not tensor.shape
-            or tensor.elements % batch
-            or (len(tensor.shape) == 1 and tensor.elements != batch)
-        ):
+        is_vector = len(tensor.shape) == 1 and tensor.elements != batch
+        if not tensor.shape or tensor.elements % batch or is_vector:
             return FIXED
         per_sample = tensor.elements // batch
         one_row = per_sample == 1 or (tensor.shape[0] == batch and per_sample == max(tensor.shape[1:]))
-        return 1.0, float(
-            not one_row or tensor.role == "input" or (tensor.dtype == "int64" and per_sample > 1)
-        )
+        holds_tokens = tensor.dtype == "int64" and per_sample > 1
+        return 1.0, float(not one_row or tensor.role == "input" or holds_tokens)
 
     def written(primitive: Primitive, index: int) -> Scale:
         # A gradient is as large as what it is the gradient of; most results are as large as an operand.
@@ -151,14 +143,12 @@ def with_inferred_scales(trace: Trace) -> Trace:
     if len(images) == batch:
         scales |= dict.fromkeys(images, (1.0, 1.0))
     for primitive in trace.primitives:
+        is_backward = primitive.phase == "backward"
         for index in primitive.writes:
             if index not in scales:
                 scales[index] = by_shape(index) if primitive.phase == "load" else written(primitive, index)
                 latest[tensors[index].elements] = scales[index]
-            elif (scales[index], tensors[index].role) == (
-                FIXED,
-                "activation",
-            ) and primitive.phase != "backward":
+            elif scales[index] == FIXED and tensors[index].role == "activation" and not is_backward:
                 # An empty tensor is filled from the batch, as when samples are padded into one.
                 read = max((scales.get(i, FIXED) for i in primitive.reads), default=FIXED)
                 scales[index] = read if read[0] and len(tensors[index].shape) > 1 else FIXED

@@ -66,9 +66,8 @@ class Value(Struct, frozen=True, eq=False, gc=False):
 
     def viewed(self, shape: Dims, transposed: bool = False) -> Value:
         sliced = self.sliced or math.prod(shape) != self.elements
-        return Value(
-            self.tensor, shape, self.dtype, self.scale, self.chunks, self.permuted != transposed, sliced
-        )
+        permuted = self.permuted != transposed
+        return Value(self.tensor, shape, self.dtype, self.scale, self.chunks, permuted, sliced)
 
 
 Derivative = Callable[..., Sequence[Value | None]]
@@ -191,17 +190,12 @@ class Graph:
         fields.setdefault("scale", max([value.scale for value in touched], default=FIXED))
         fields["launches"] = fields.get("launches", launches_of(name)) * chunks
         ids = tuple({value.tensor: None for value in reads}), tuple([value.tensor for value in writes])
-        self._append(name, kind, *ids, **fields)
+        self._append(name, kind, ids, **fields)
 
-    def _append(
-        self, name: str, kind: Kind, reads: Dims, writes: Dims, module_calls: int = 0, **fields: Any
-    ) -> None:
-        calls, self.python_calls = self.python_calls + module_calls, 0
-        place = self.phase, self.layer
-        row = Primitive(
-            next(self.ids), name, kind, *place, reads, writes, self.partner, module_calls=calls, **fields
-        )
-        self.primitives.append(row)
+    def _append(self, name: str, kind: Kind, ids: tuple[Dims, Dims], **fields: Any) -> None:
+        fields["module_calls"], self.python_calls = self.python_calls + fields.get("module_calls", 0), 0
+        where = self.phase, self.layer
+        self.primitives.append(Primitive(next(self.ids), name, kind, *where, *ids, self.partner, **fields))
 
     def put(self, name: str, kind: Kind, reads: Sequence[Value], result: Value, **fields: Any) -> Value:
         """Runs an operator that has one result, and returns that."""
@@ -210,7 +204,7 @@ class Graph:
 
     def views(self, value: Value, *names: str) -> Value:
         for name in names:
-            self._append(f"aten::{name}", "view", (value.tensor,), (), scale=value.scale)
+            self._append(f"aten::{name}", "view", ((value.tensor,), ()), scale=value.scale)
         return value
 
     def record(
@@ -248,9 +242,8 @@ class Graph:
     def _arrive(self, value: Value, gradient: Value) -> None:
         """As validate_outputs, which undoes broadcasts and promotions, and then InputBuffer::add."""
         if (gradient.elements, gradient.scale) != (value.elements, value.scale):
-            gradient = self.put(
-                "aten::sum", "reduction", (gradient,), self.like(value, value.shape, gradient.dtype)
-            )
+            summed = self.like(value, value.shape, gradient.dtype)
+            gradient = self.put("aten::sum", "reduction", (gradient,), summed)
         if gradient.dtype != value.dtype:
             gradient = self.put("aten::_to_copy", "copy", (gradient,), self.like(gradient, dtype=value.dtype))
         if earlier := self.gradients.get(value):
@@ -264,10 +257,8 @@ class Graph:
         if value in self._parameters:
             gradient = self.mark(self.gradients[value], "gradient")
             self.layer, entry = self._parameters[value]
-            self._parameters[value], self.partner = (
-                (self.layer, replace(entry, gradient=gradient.tensor)),
-                None,
-            )
+            self._parameters[value] = self.layer, replace(entry, gradient=gradient.tensor)
+            self.partner = None
             self.run("AccumulateGrad", "accumulate", (gradient,), (gradient,))
 
     def trace(self, **fields: Any) -> Trace:

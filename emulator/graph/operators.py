@@ -9,9 +9,11 @@ from emulator.graph.autograd import Dims, Graph, Value
 from emulator.trace.schema import FIXED, Dtype, Kind
 
 
-def plain(g: Graph, name: str, *reads: Value, like: Value | None = None, kind: Kind = "elementwise") -> Value:
-    """An operator that autograd does not follow. Its result is like its first operand, unless `like` is given."""
-    return g.put(f"aten::{name}", kind, reads, g.like(like or reads[0]))
+def plain(
+    g: Graph, name: str, *reads: Value, dtype: Dtype | None = None, kind: Kind = "elementwise"
+) -> Value:
+    """An operator that autograd does not follow. Its result is like its first operand."""
+    return g.put(f"aten::{name}", kind, reads, g.like(reads[0], dtype=dtype))
 
 
 def kernel(
@@ -48,6 +50,11 @@ def kernel(
 def differentiable(g: Graph, x: Value, result: Value, derivative: Callable[[Value], Value]) -> Value:
     """Gives the last primitive, which made `result` of `x` alone, its derivative."""
     return g.record((x,), (result,), lambda gradient: [derivative(gradient)])
+
+
+def fused(g: Graph, name: str, inputs: Sequence[Value], saves: Sequence[Value]) -> Value:
+    """Another library's kernel inside an autograd Function. Its result is like its first input."""
+    return kernel(g, f"fused::{name}", "elementwise", inputs, (g.like(inputs[0]),), saves, python=True)
 
 
 def view(g: Graph, x: Value, shape: Dims, *names: str) -> Value:
@@ -143,9 +150,7 @@ def clamp(g: Graph, x: Value, *comparisons: str) -> Value:
     """Backward compares the input with each limit again."""
 
     def derivative(gradient: Value) -> Value:
-        inside = [
-            g.put(f"aten::{name}", "elementwise", (x,), g.like(x, dtype="bool")) for name in comparisons
-        ]
+        inside = [plain(g, name, x, dtype="bool") for name in comparisons]
         if inside[1:]:
             g.run("aten::logical_and_", "elementwise", inside, inside[:1])
         return plain(g, "where", gradient, inside[0])
@@ -166,9 +171,7 @@ def masked_fill(g: Graph, x: Value, mask: Value, in_place: bool = False) -> Valu
 def total(g: Graph, x: Value, shape: Dims) -> Value:
     """`sum`, over the dimension that `shape` lacks."""
     result = g.put("aten::sum", "reduction", (x,), g.like(x, shape))
-    return differentiable(
-        g, x, result, lambda gradient: g.views(gradient, "unsqueeze", "expand").viewed(x.shape)
-    )
+    return differentiable(g, x, result, lambda back: g.views(back, "unsqueeze", "expand").viewed(x.shape))
 
 
 def mul(g: Graph, x: Value, other: Value) -> Value:
@@ -201,9 +204,7 @@ def power(g: Graph, x: Value, exponent: int = 2) -> Value:
 
 def rsqrt(g: Graph, x: Value) -> Value:
     y = plain(g, "rsqrt", x)
-    return differentiable(
-        g, x, y, lambda gradient: plain(g, "mul", plain(g, "pow", y), plain(g, "mul", gradient))
-    )
+    return differentiable(g, x, y, lambda back: plain(g, "mul", plain(g, "pow", y), plain(g, "mul", back)))
 
 
 def mean(g: Graph, x: Value) -> Value:
@@ -229,9 +230,8 @@ def soft_cap(g: Graph, x: Value) -> Value:
 
 def softmax(g: Graph, x: Value, name: str = "aten::_softmax", python: bool = False) -> Value:
     result = g.like(x, x.shape)
-    return kernel(
-        g, name, "softmax", (x,), (result,), (result,), backward=f"{name}_backward_data", python=python
-    )
+    backward = f"{name}_backward_data"
+    return kernel(g, name, "softmax", (x,), (result,), (result,), backward=backward, python=python)
 
 
 def cross_entropy(g: Graph, logits: Value, labels: Value) -> Value:

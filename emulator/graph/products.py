@@ -45,9 +45,8 @@ class Linear(Struct, frozen=True):
 
     def weight_gradient(self, gradient: Value, x: Value) -> Value:
         g = self.graph
-        return g.views(
-            self._multiply("aten::mm", (g.views(gradient, "t"), x), g.like(self.weight), x), "t", "t"
-        )
+        result = self._multiply("aten::mm", (g.views(gradient, "t"), x), g.like(self.weight), x)
+        return g.views(result, "t", "t")
 
     def _multiply(self, name: str, reads: tuple[Value, ...], result: Value, x: Value) -> Value:
         flops = 2.0 * x.elements * self.width
@@ -58,9 +57,8 @@ def bmm(g: Graph, left: Value, right: Value, result: Value, flops: float) -> Val
     """`torch.matmul` on a batch of heads."""
 
     def multiply(first: Value, second: Value, product: Value) -> Value:
-        return g.put(
-            "aten::bmm", "matmul", (g.views(first, "transpose", "view"), second), product, flops=flops
-        )
+        g.views(first, "transpose", "view")
+        return g.put("aten::bmm", "matmul", (first, second), product, flops=flops)
 
     def derivative(gradient: Value) -> list[Value]:
         g.views(gradient, "view", "view", "transpose")

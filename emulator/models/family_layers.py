@@ -75,10 +75,8 @@ class Layers(Graph):
 
     def relu(self, path: str, x: Value) -> Value:
         with self.inside(path, "ReLU"):
-            y = (x.viewed(x.shape),)
-            return ops.kernel(
-                self, "aten::relu_", "elementwise", (x,), y, y, backward="aten::threshold_backward"
-            )
+            y, backward = (x.viewed(x.shape),), "aten::threshold_backward"
+            return ops.kernel(self, "aten::relu_", "elementwise", (x,), y, y, backward=backward)
 
     def gelu(self, path: str, x: Value) -> Value:
         with self.inside(path, "GELU"):
@@ -96,11 +94,9 @@ class Layers(Graph):
 
     def max_pool(self, path: str, x: Value) -> Value:
         shape = (*x.shape[:2], *(math.ceil(side / 2) for side in x.shape[2:]))
-        y, places = self.like(x, shape), self.like(x, shape, "int64")
+        name, y, places = "aten::max_pool2d_with_indices", self.like(x, shape), self.like(x, shape, "int64")
         with self.inside(path, "MaxPool2d"):
-            return ops.kernel(
-                self, "aten::max_pool2d_with_indices", "pooling", (x,), (y, places), (x, places)
-            )
+            return ops.kernel(self, name, "pooling", (x,), (y, places), (x, places))
 
     def mean(self, path: str, x: Value, width: int) -> Value:
         with self.inside(path, "AdaptiveAvgPool"):
@@ -117,10 +113,8 @@ class Layers(Graph):
         """`packed` holds the queries, keys and values side by side."""
         batch, tokens, width = *packed.shape[:2], packed.shape[2] // 3
         results = self.new((batch, tokens, width)), self.new((batch, tokens, -(-width // _HEAD_WIDTH)))
-        name, flops = (
-            "aten::_scaled_dot_product_efficient_attention",
-            4.0 * batch * tokens**2 * width / (1 + causal),
-        )
+        name = "aten::_scaled_dot_product_efficient_attention"
+        flops = 4.0 * batch * tokens**2 * width / (1 + causal)
         work: dict[str, Any] = {
             "flops": flops,
             "scale": PER_SCORE,

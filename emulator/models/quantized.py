@@ -53,9 +53,8 @@ def stored_as(config: Mapping[str, Any]) -> Stored | None:
         return None
     if not isinstance(given, dict):
         raise InputError(f"quantization_config must hold keys and values, not {given!r:.40}.")
-    method = str(
-        given.get("quant_method", "bitsandbytes" if "load_in_4bit" in given else "an unnamed method")
-    )
+    unnamed = "bitsandbytes" if "load_in_4bit" in given else "an unnamed method"
+    method = str(given.get("quant_method", unnamed))
     bits, group = given.get("bits"), given.get("group_size")
     if method == "bitsandbytes" and given.get("load_in_4bit"):
         return Stored(method, NF4_BYTES if given.get("bnb_4bit_use_double_quant") else 1 / 2 + 4 / 64)

@@ -88,9 +88,8 @@ class Borders(Splicer):
     def reduction(self, overlaps: bool = False) -> Crossing:
         """From each tensor rank's partial sum back to the residual stream."""
         if self.split.divides_stream:
-            return Crossing(
-                "reduce-scatter", "allgather", Share(1 / self.split.tensor), beside=(-overlaps, +overlaps)
-            )
+            beside = (-1, 1) if overlaps else (0, 0)
+            return Crossing("reduce-scatter", "allgather", Share(1 / self.split.tensor), beside=beside)
         return Crossing("allreduce", "nothing")
 
     def backward_of(self, span: Span) -> list[Primitive]:
@@ -111,9 +110,8 @@ class Borders(Splicer):
             self.within[g.primitives[-1].id] = next(row.id for row in span if row.kind == "matmul")
         self.before(span[0], *g.rows())
         self.swap_all([*span, *backward], {outer.tensor: inner.tensor})
-        makers = [
-            row for row in backward if row.writes and self.size(row.writes[0]) == self.size(outer.tensor)
-        ]
+        size = self.size(outer.tensor)
+        makers = [row for row in backward if row.writes and self.size(row.writes[0]) == size]
         if not makers:  # nothing before the span is trained
             return
         # Autograd adds the span's gradients to one that the input has from elsewhere. That sum has to wait.
@@ -154,11 +152,8 @@ class Borders(Splicer):
         inside = {row.id for row in backward}
         for row in rows:
             for tensor in row.reads:
-                if (
-                    (maker := self._makers.get(tensor))
-                    and maker.phase == "backward"
-                    and maker.id not in inside
-                ):
+                maker = self._makers.get(tensor)
+                if maker and maker.phase == "backward" and maker.id not in inside:
                     return row, tensor
         return None, -1
 

@@ -59,9 +59,8 @@ class _Attention(Graft):
         # Queries, keys and values that are slices of one tensor are listed once, so their gradients give their shapes.
         held = forward.reads[: len(forward.reads) - forward.masked]
         pairs = zip((held[0], held[:2][-1], held[-1]), backward.writes, strict=False)
-        q, k, v = operands = [
-            self.track(self.given(own).viewed(self.tensors[like].shape)) for own, like in pairs
-        ]
+        operands = [self.given(own).viewed(self.tensors[like].shape) for own, like in pairs]
+        q, k, v = map(self.track, operands)
         result = self._ring(q, k, v) if ring else self._gathered(q, k, v)
         self.editor.instead(forward, *self.rows())
         self.backward(result, self.given(backward.reads[0]))
@@ -92,9 +91,8 @@ class _Attention(Graft):
             )
 
         def derivative(gradient: Value) -> list[Value]:
-            self._kernel(
-                self.old[1], (gradient, *operands, *self.results), made := [*map(self.like, operands)]
-            )
+            made = [self.like(operand) for operand in operands]
+            self._kernel(self.old[1], (gradient, *operands, *self.results), made)
             return made
 
         self._kernel(self.old[0], operands := (q, gather(k), gather(v)), self.results)
@@ -110,9 +108,8 @@ class _Attention(Graft):
             partial = [*map(self.like, self.results)] if step else self.results
             partners.append(self._kernel(self.old[0], (q, held), partial, 1 / steps))
             if step:
-                self.run(
-                    "fused::merge_attention", "elementwise", self.results + partial, self.results, launches=2
-                )
+                both = self.results + partial
+                self.run("fused::merge_attention", "elementwise", both, self.results, launches=2)
             held = arriving
 
         def derivative(gradient: Value) -> list[Value]:
@@ -123,13 +120,10 @@ class _Attention(Graft):
                     sums[1] = self._send("send", sums[1], beside=1)
                 made = [self.like(q), self.like(keys)]
                 self._kernel(self.old[1], (gradient, q, keys, *self.results), made, 1 / steps)
-                sums = (
-                    [ops.plain(self, "add", *pair) for pair in zip(sums, made, strict=True)] if sums else made
-                )
+                sums = [ops.plain(self, "add", *pair) for pair in zip(sums, made, strict=False)] or made
                 keys = arriving
-            key = self._send(
-                "send", sums[1], to=self.like(k)
-            )  # the values' gradient is the rest of what arrives
+            # The values' gradient is the rest of what arrives.
+            key = self._send("send", sums[1], to=self.like(k))
             return [sums[0], key, self.put("aten::slice", "copy", (key,), self.like(v), launches=0)]
 
         return self.record((q, k, v), self.results[:1], derivative, python=True)

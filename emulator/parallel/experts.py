@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from emulator.graph import operators as ops
 from emulator.parallel.borders import Borders, Crossing, Share, Span, send
@@ -42,9 +42,8 @@ def _routed(borders: Borders, experts: str) -> Span:
 
 def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
     split, first = borders.split, stack[0]
-    rows = [
-        row for row in borders.trace.primitives if (row.layer, row.phase) == (first.forward.layer, "forward")
-    ]
+    forward = (row for row in borders.trace.primitives if row.phase == "forward")
+    rows = [row for row in forward if row.layer == first.forward.layer]
     span = _products(borders, rows, stack)
     for row in (row for row in rows if "histc" in row.name):
         g = Graft(borders, row)
@@ -53,18 +52,8 @@ def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
         if not any(other.kind == "sync" for other in rows):  # the host needs them to size the all-to-all
             g.run("aten::item", "sync", (counts,))
         borders.after(row, *g.rows())
-    if (
-        megatron and not split.deepep
-    ):  # it works out the sizes in small operators, and sends the weights apart
-        g = Graft(borders, span[0])
-        operands = (g.given(tensor) for row in rows for tensor in row.reads)
-        for weights in islice(
-            (x for x in operands if x.dtype in FLOATS and x.elements == first.tokens and x.scale[0]), 1
-        ):
-            for name in _DISPATCHER_OPERATORS:
-                ops.plain(g, name, weights)
-            send(g, split, "all-to-all", weights, "expert")
-        borders.before(span[0], *g.rows())
+    if megatron and not split.deepep:
+        _send_weights(borders, rows, span[0], first.tokens)
     # The fullest rank sets the pace, and it cannot get more than every rank sends.
     own = Share(1 / split.tensor)
     fullest = Share(own.tokens * min(split.imbalance, split.expert))
@@ -91,3 +80,15 @@ def _products(borders: Borders, rows: list[Primitive], stack: list[Linear]) -> S
 
     last = rows.index(stack[-1].forward) + 1
     return [*rows[rows.index(stack[0].forward) : last], *takewhile(finishes, rows[last:])]
+
+
+def _send_weights(borders: Borders, rows: list[Primitive], first: Primitive, copies: int) -> None:
+    """Megatron's all-to-all dispatcher works out the sizes in small operators, and sends the weights apart."""
+    g = Graft(borders, first)
+    operands = (g.given(tensor) for row in rows for tensor in row.reads)
+    one_a_copy = (x for x in operands if x.dtype in FLOATS and x.elements == copies and x.scale[0])
+    if weights := next(one_a_copy, None):
+        for name in _DISPATCHER_OPERATORS:
+            ops.plain(g, name, weights)
+        send(g, borders.split, "all-to-all", weights, "expert")
+        borders.before(first, *g.rows())

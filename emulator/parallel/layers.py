@@ -75,9 +75,8 @@ def _join_linears(borders: Borders, plan: Plan, code: Layers) -> None:
         if code.parallel_functions and split.divides_stream and (backward := borders.backward_of(rows)):
             g = Graft(borders, backward[0])
             g.partner = next(row.id for row in reversed(rows) if row.kind == "matmul")
-            borders.swap_all(
-                backward, {given: send(g, split, "allgather", g.given(given), "tensor", 1).tensor}
-            )
+            again = send(g, split, "allgather", g.given(given), "tensor", beside=1)
+            borders.swap_all(backward, {given: again.tensor})
             borders.before(backward[0], *g.rows())
 
 

@@ -45,9 +45,7 @@ class Shares(Editor):
         self._forward: dict[int | None, tuple[Primitive, Share]] = {}
         self._weights: dict[tuple[str, int], int] = {}
         """By layer and whole size, a divided weight that the layer reads."""
-        self._norms = {
-            module.path for module in self.trace.modules if sums_norms and module.type.endswith("Norm")
-        }
+        self._norms = {own.path for own in self.trace.modules if sums_norms and own.type.endswith("Norm")}
         self._partial_norms: set[str] = set()
 
     def divide(self, tensor: int, axis: int, parts: int, features: bool = True) -> None:
@@ -67,9 +65,8 @@ class Shares(Editor):
                 if row.kind == "accumulate" and layer in self._partial_norms:
                     ready.append(row)
                 else:
-                    self._add_local(
-                        row, self._backward(row) if row.partner in self._forward else self._follow(row)
-                    )
+                    share = self._backward(row) if row.partner in self._forward else self._follow(row)
+                    self._add_local(row, share)
             for row in ready:  # the norm's gradients are summed once all its backward is done
                 self._allreduce(row, row.writes[0])
                 self.primitives.append(row)
@@ -77,18 +74,12 @@ class Shares(Editor):
 
     def _follow(self, row: Primitive) -> Share:
         """What is made from a divided tensor is divided. Returns the share of the row's work."""
-        divided, given = (
-            [tensor for tensor in row.reads if tensor in self.shares],
-            self.borders.gives.get(row.id),
-        )
+        divided, given = [i for i in row.reads if i in self.shares], self.borders.gives.get(row.id)
         weights = [tensor for tensor in divided if self.tensors[tensor].scale == FIXED]
-        share = Share(
-            max((self.shares[tensor].tokens for tensor in divided if tensor not in weights), default=1.0),
-            # An embedding writes zeros for the tokens of other ranks' vocabularies.
-            max(
-                (self.shares[tensor].parts for tensor in divided if row.name != "aten::embedding"), default=1
-            ),
-        )
+        tokens = max((self.shares[i].tokens for i in divided if i not in weights), default=1.0)
+        parts = max((self.shares[i].parts for i in divided), default=1)
+        # An embedding writes zeros for the tokens of other ranks' vocabularies.
+        share = Share(tokens, 1 if row.name == "aten::embedding" else parts)
         if given:  # the model's own rows are told only how many tokens they have
             share = share._replace(tokens=given.tokens) if row.id in self.borders.places else given
         self._forward[row.id] = row, share
@@ -104,9 +95,8 @@ class Shares(Editor):
                 self._copy_share(tensor, self._alike(tensor, row.reads))
                 continue
             self._assign(row, tensor, share._replace(parts=1) if row.id in self.sums else share)
-            if self.shares[tensor].parts > 1 and (
-                row.layer in self.heads or not self._logits.isdisjoint(row.reads)
-            ):
+            of_logits = row.layer in self.heads or not self._logits.isdisjoint(row.reads)
+            if of_logits and self.shares[tensor].parts > 1:
                 self._logits.add(tensor)
         return share
 
@@ -115,16 +105,11 @@ class Shares(Editor):
         partner, share = self._forward[row.partner]
         for tensor in (tensor for tensor in row.writes if tensor not in self.shares):
             whole = self.tensors[tensor]
-            like = self._alike(
-                tensor,
-                row.reads
-                if row.name == CAST
-                else partner.reads + partner.writes + row.reads * (whole.scale == FIXED),
-            )
+            like = self._alike(tensor, row.reads if row.name == CAST else partner.reads + partner.writes)
             if whole.scale == FIXED:
-                self._copy_share(
-                    tensor, self._weights.get((row.layer, whole.elements)) if like is None else like
-                )
+                like = self._alike(tensor, row.reads) if like is None else like
+                like = self._weights.get((row.layer, whole.elements)) if like is None else like
+                self._copy_share(tensor, like)
             elif like is not None:
                 self._assign(row, tensor, self.shares.get(like, _WHOLE))
             elif whole.shape[-1] != self.heads.get(row.layer):  # or else it is the input of a fused loss
@@ -177,9 +162,7 @@ class Shares(Editor):
             ends = [self.tensors[tensor] for tensor in row.reads + row.writes]
             size = max(end.elements for end in ends) * DTYPE_BYTES[ends[0].dtype]
             row = replace(row, collective=replace(row.collective, bytes=size))
-        elif (
-            row.name == "aten::clone" and row.id not in self.borders.places
-        ):  # it reads only this rank's slice
+        elif row.name == "aten::clone" and row.id not in self.borders.places:  # a border's slice
             row = replace(row, elements=2.0 * self.tensors[row.writes[0]].elements)
         elif share != _WHOLE and (row.flops or row.elements) and row.scale != FIXED:
             row = grown_work(row, share.tokens / share.parts)

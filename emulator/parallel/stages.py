@@ -188,10 +188,8 @@ class _Stage(Editor):
         """Every stage makes its masks and positions for itself. Returns those that this one makes again."""
         needed, remade, owners = self._touched(self.own), set[int](), owning_blocks(self.trace)
         for row in reversed(self.forward):
-            made_before = (
-                row.id in self.earlier and not owners[row.layer] and not needed.isdisjoint(row.writes)
-            )
-            if made_before and learned.isdisjoint(row.reads + row.writes):
+            made_before = row.id in self.earlier and not needed.isdisjoint(row.writes)
+            if made_before and not owners[row.layer] and learned.isdisjoint(row.reads + row.writes):
                 self.own.add(row.id)
                 needed.update(row.reads)
                 remade.update(row.writes)
@@ -207,11 +205,8 @@ class _Stage(Editor):
                 self.primitives += [row] * gradients.issuperset(row.writes)
             elif row.phase == "backward" and (keep := keep if row.partner is None else row.partner in kept):
                 kept.add(row.id)
-                if (
-                    row.name in ("aten::add", "aten::add_")
-                    and row.scale == FIXED
-                    and not touched.issuperset(row.reads)
-                ):
+                is_sum = row.name in ("aten::add", "aten::add_")
+                if is_sum and row.scale == FIXED and not touched.issuperset(row.reads):
                     continue  # the other gradient of a tied weight is another stage's
                 if row.kind == "view":  # it must not hold another stage's tensors
                     row = replace(row, reads=tuple(tensor for tensor in row.reads if tensor in touched))
@@ -219,10 +214,8 @@ class _Stage(Editor):
                 touched.update(row.reads + row.writes)
                 self.primitives.append(row)
         if received:
-            arrival = Primitive(
-                next(self.ids), "aten::empty", "copy", "backward", writes=tuple(received), launches=0
-            )
-            self.primitives.insert(start, arrival)
+            arrival = Primitive(next(self.ids), "aten::empty", "copy", "backward", launches=0)
+            self.primitives.insert(start, replace(arrival, writes=tuple(received)))
 
     def _add_tied_gradients(self, tied: list[int | None]) -> None:
         """A weight that another stage also uses has a copy here, with a gradient of its own."""

@@ -115,9 +115,8 @@ def _split_stages(scenario: Completed, trace: Trace, plan: Plan | None, recipe: 
     split, sample = _split(scenario), parse_input(scenario.input or 1)
     split.check(sample.size if sample.kind == "sequence" else 0)
     if plan is None and split.tensor * split.expert_tensor > 1:
-        plan = found_plan(
-            trace, tuple(model.traits.plan.items()), scenario.vocab or 0, scenario.kv_heads or 0
-        )
+        declared = tuple(model.traits.plan.items())
+        plan = found_plan(trace, declared, scenario.vocab or 0, scenario.kv_heads or 0)
     own = tuned(with_shares(trace, plan, split, scenario.stack.layers), recipe)
     stages = cut_into_stages(own, count, scenario.framework, model.decoder.places if model.decoder else ())
     ends = [stage for stage in stages if count > 1 and not repeated_blocks(stage)]
@@ -127,18 +126,16 @@ def _split_stages(scenario: Completed, trace: Trace, plan: Plan | None, recipe: 
             "Use a smaller --pp, or fewer --virtual-stages.",
             "--tuning",
         )
-    return [
-        scheduled(stage, replace(recipe, recompute="none") if stage in ends else recipe) for stage in stages
-    ]
+    plain = replace(recipe, recompute="none")
+    return [scheduled(stage, plain if stage in ends else recipe) for stage in stages]
 
 
 def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
     stored, stack = scenario.sources.model.stored, scenario.stack
     packed = stored and stored.packed_bytes(scenario.tuning)
     compiles_apart = scenario.gpus > 1 and scenario.compile != "no"
-    has_buckets = (
-        compiles_apart and "bucket_mb" in strategy_kind(scenario.strategy, scenario.framework).options()
-    )
+    kind = strategy_kind(scenario.strategy, scenario.framework)
+    has_buckets = compiles_apart and "bucket_mb" in kind.options()
     recipe = Recipe(
         framework=scenario.framework,
         torch=scenario.torch,
@@ -199,9 +196,8 @@ def _typed(scenario: Completed, given: Trace) -> tuple[Trace, Recipe]:
         recipe = replace(recipe, autocast=None if name in AUTOCAST else types.autocast, fp8=False)
     if model.request and not (scenario.strategy == "dp" and scenario.gpus > 1):
         trace = _with_only_a_loss(trace)
-    return with_layout(trace, scenario.layout), replace(
-        recipe, compile="no"
-    ) if trace.loop.compile else recipe
+    recipe = replace(recipe, compile="no") if trace.loop.compile else recipe
+    return with_layout(trace, scenario.layout), recipe
 
 
 @lru_cache(maxsize=64)

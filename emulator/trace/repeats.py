@@ -189,9 +189,8 @@ def _flow(
     following = (row for row in rows[span.stop :] if (row.phase == "backward") == backward)
     later = {tensor for row in following for tensor in row.reads}
     # Of two that fit, the stream is the one that nothing else needs afterwards, or else the first to be read.
-    entering = sorted(
-        (tensor for tensor in read if tensor not in made and flows(tensor)), key=later.__contains__
-    )
+    given = (tensor for tensor in read if tensor not in made and flows(tensor))
+    entering = sorted(given, key=later.__contains__)
     leaving = [tensor for tensor in made if tensor in later]
     streams: dict[int, int] = {}
     # At the end of a pipeline stage nothing reads the stream, which is then the last result that fits.

@@ -65,9 +65,8 @@ class _Autocast(Editor):
         """Per forward primitive: the cast copies that it used, and that its backward therefore reads."""
         self.kept: dict[int, int] = {}
         """Casts that are made once: of weights, which autocast caches, and of gradients."""
-        self.forwards: dict[int | None, Primitive] = {
-            row.id: row for row in trace.primitives if row.phase != "backward"
-        }
+        forward = (row for row in trace.primitives if row.phase != "backward")
+        self.forwards: dict[int | None, Primitive] = {row.id: row for row in forward}
         self.written: dict[int, Phase] = {}
         # cross_entropy names the type for its log_softmax, and autocast then leaves that alone.
         losses = (primitive for primitive in trace.primitives if "nll_loss" in primitive.name)
@@ -107,16 +106,13 @@ class _Autocast(Editor):
         own = primitive.name.startswith("aten::")  # autocast has no rules for other libraries' kernels
         own &= not (kernel == "softmax" and primitive.layer in self.typed)
         of_loss = kernel == "softmax" and not self.log_probabilities.isdisjoint(primitive.writes)
+        in_fp32 = (own and kernel == "normalization") or primitive.name in _IN_FP32
         if (kernel == "batch_norm" or primitive.id in self.exempt) and operands:
             dtype = result = self.tensors[operands[0]].dtype
         elif primitive.kind in ARITHMETIC:
             dtype = result = self.low
             copies = self.cast_operands(primitive, operands, dtype)
-        elif (
-            (own and kernel == "normalization")
-            or primitive.name in _IN_FP32
-            or (of_loss and self.upcasts_logits)
-        ):
+        elif in_fp32 or (of_loss and self.upcasts_logits):
             dtype = result = "fp32"
             copies = self.cast_operands(primitive, operands, dtype)
         elif (product := self.biased(primitive)) is not None:
@@ -140,9 +136,7 @@ class _Autocast(Editor):
         """Autograd gives each gradient the type of the tensor that it belongs to (validate_outputs)."""
         operands, partner = self.operands(primitive), primitive.partner
         arriving = [tensor for tensor in operands if self.written.get(tensor) == "backward"]
-        incoming = [
-            tensor for tensor in arriving if self.tensors[tensor].shape and tensor not in primitive.writes
-        ]
+        incoming = [i for i in arriving if self.tensors[i].shape and i not in primitive.writes]
         summing = primitive.name in _SUMS and len(arriving) > 1
         if partner in self.unchanged and not summing:
             casts: dict[int, int] = {}

@@ -43,17 +43,11 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
         if precision != "fp8" and tensor.dtype == "fp8":
             editor.tensors[index] = replace(tensor, shape=(round(tensor.elements * NARROW[precision]),))
     layers = {linear.name for linear in linears if scaling == "transformer-engine"}
-    for (
-        row
-    ) in trace.primitives:  # under sequence parallelism, it quantises a rank's tokens before it gathers them
-        if (
-            row.layer in layers
-            and (sent := row.collective)
-            and (sent.op, sent.axis) == ("allgather", "tensor")
-        ):
-            editor.instead(
-                row, replace(row, collective=replace(sent, bytes=round(sent.bytes * NARROW[precision] / 2)))
-            )
+    # Under sequence parallelism, Transformer Engine quantises a rank's tokens before it gathers them.
+    for row in (row for row in trace.primitives if row.layer in layers):
+        if (sent := row.collective) and (sent.op, sent.axis) == ("allgather", "tensor"):
+            narrow = replace(sent, bytes=round(sent.bytes * NARROW[precision] / 2))
+            editor.instead(row, replace(row, collective=narrow))
     return editor.finish(precision=precision)
 
 

@@ -68,9 +68,7 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
 
 def _input_gradients(trace: Trace, results: set[int]) -> set[int]:
     """A pipeline's stage hands the gradient of its input back, whatever is frozen."""
-    inputs = {
-        tensor.elements for tensor in trace.tensors if tensor.role == "input" and tensor.dtype in FLOATS
-    }
+    inputs = {own.elements for own in trace.tensors if own.role == "input" and own.dtype in FLOATS}
     return {tensor for tensor in results if trace.tensors[tensor].elements in inputs}
 
 

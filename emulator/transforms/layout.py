@@ -21,9 +21,7 @@ def with_layout(trace: Trace, layout: Layout) -> Trace:
     """As `model.to(memory_format=...)`: every operator passes the format of its input on."""
     if layout == trace.layout:
         return trace
-    tensors = (
-        replace(tensor, layout=layout) if len(tensor.shape) == 4 else tensor for tensor in trace.tensors
-    )
+    tensors = (replace(own, layout=layout) if len(own.shape) == 4 else own for own in trace.tensors)
     return replace(trace, layout=layout, tensors=tuple(tensors))
 
 
@@ -44,9 +42,8 @@ def _with_reorders(trace: Trace, is_cpu: bool, tensor_core_widths: tuple[int, ..
         operands, in_call = row.reads + row.writes, {"time_scale": row.time_scale, "waits": row.waits}
         if is_cpu:
             of_bias = row.kind == "reduction" and row.partner in convolutions
-            for operand in (
-                row.writes if of_bias else (i for i in operands if _is_blocked(row, trace.tensors[i]))
-            ):
+            unblocked = [i for i in operands if _is_blocked(row, trace.tensors[i])]
+            for operand in row.writes if of_bias else unblocked:
                 blocked = editor.tensor(trace.tensors[operand], layout="blocked")
                 editor.add(row, "dnnl::reorder", "reorder", (operand,), (blocked,), **in_call)
         elif row.convolution and row.reads and kernel_of(row) != "depthwise":

@@ -68,29 +68,23 @@ def with_lora(trace: Trace, recipe: Recipe, framework: Framework) -> Trace:
         if loaded != stored or trace.precision in AUTOCAST:
             trace = with_precision(trace, cast(Precision, loaded))
         layers = [linear for linear in inner_linears(trace) if not linear.routes]
-        packed = frozenset(
-            linear.forward.id for linear in layers if linear.experts == 1 or recipe.packs_stacks
-        )
+        packed = frozenset(own.forward.id for own in layers if own.experts == 1 or recipe.packs_stacks)
         trace = with_autocast(trace, autocast, packed) if autocast else trace
     trace = under_autocast(trace, autocast)
     adapters = _Adapters(trace, replace(recipe, autocast=autocast), "fp32" if peft else stored, peft)
-    for linear in _targeted(
-        [own for own in inner_linears(trace) if peft or not own.routes], recipe.lora_targets
-    ):
+    adaptable = [linear for linear in inner_linears(trace) if peft or not linear.routes]
+    for linear in _targeted(adaptable, recipe.lora_targets):
         # PEFT sees routers and stacked experts as bare parameters.
         is_bare = (linear.experts > 1 or linear.routes) and peft and not framework.loops_experts
         adapters.add_to(linear, is_bare, is_packed=linear.forward.id in packed)
     # gradient_checkpointing_enable calls enable_input_require_grads.
-    names, to_embeddings = (
-        frozenset(weight.name for weight in trace.parameters),
-        peft and recipe.recompute == "full",
-    )
+    to_embeddings = peft and recipe.recompute == "full"
+    names = frozenset(weight.name for weight in trace.parameters)
     trace = with_frozen(adapters.finished(), names, to_embeddings)
     if recipe.tuning == "qlora":
         linears = [linear for linear in inner_linears(trace) if linear.forward.id in packed]
-        trace = with_packed(
-            trace, linears, recipe.packed_bytes, autocast or stored, framework.adapters == "torchao"
-        )
+        torchao = framework.adapters == "torchao"
+        trace = with_packed(trace, linears, recipe.packed_bytes, autocast or stored, torchao)
         if len(packed) < len(layers):
             trace = replace(trace, warnings=(*trace.warnings, _STACKED_EXPERTS))
     return trace
@@ -128,9 +122,8 @@ class _Adapters(Splicer):
     def add_to(self, linear: Linear, is_bare: bool, is_packed: bool) -> None:
         base, merges = linear.parameter, is_bare and not is_packed
         # PEFT gives the experts' fused gate and up projections the rank of both.
-        rank = self.recipe.lora_rank * (
-            1 + (self.peft and linear.experts > 1 and base.name.endswith("gate_up_proj"))
-        )
+        is_fused = self.peft and linear.experts > 1 and base.name.endswith("gate_up_proj")
+        rank = self.recipe.lora_rank * (1 + is_fused)
         if is_first_call := base.name not in self._factors:
             rows = rank * linear.experts
             shapes = {"A": (rows, linear.in_features), "B": (linear.out_features, rows)}
@@ -153,9 +146,8 @@ class _Adapters(Splicer):
         base, like = linear.parameter, Tensor(shape, self.dtype)
         tensor, gradient = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
         path = f"{linear.name}.lora_{name}.weight"
-        return Parameter(
-            path, tensor, None if base.unused else gradient, expert=base.expert, unused=base.unused
-        )
+        own = None if base.unused else gradient
+        return Parameter(path, tensor, own, expert=base.expert, unused=base.unused)
 
     def _merge(self, g: Graft, linear: Linear, rank: int, a: Value, b: Value) -> None:
         """ParamWrapper adds B @ A to a router or a stack of experts, so its gradient is still computed."""
@@ -163,9 +155,8 @@ class _Adapters(Splicer):
         weight = g.given(linear.weight, tracked=False)
         a, b = ops.cast(g, a, weight.dtype), ops.cast(g, b, weight.dtype)
         flops = 2.0 * rank * weight.elements
-        _multiply(
-            g, "aten::baddbmm", flops, g.like(weight), b, a, weight
-        )  # register_parametrization tries it out
+        # register_parametrization tries it out first.
+        _multiply(g, "aten::baddbmm", flops, g.like(weight), b, a, weight)
         merged, gradient = _product(g, "aten::baddbmm", flops, g.like(weight), b, a, weight), g.like(weight)
         self.before(linear.forward, *g.rows())
         for matmul in filter(None, (linear.forward, linear.input_gradient)):
@@ -208,9 +199,8 @@ class _Adapters(Splicer):
 
 
 def _multiply(g: Graft, name: str, flops: float, result: Value, *operands: Value) -> Value:
-    return g.put(
-        name, "matmul", operands, result, flops=flops, module_calls=round(prior("adapter_module_calls"))
-    )
+    calls = round(prior("adapter_module_calls"))
+    return g.put(name, "matmul", operands, result, flops=flops, module_calls=calls)
 
 
 def _product(

@@ -61,10 +61,8 @@ def unmeasured(trace: Trace) -> Trace | None:
 @lru_cache(maxsize=16)
 def with_own_exchanges(trace: Trace) -> Trace:
     """With the strategy's work taken for the model's, for a job that cannot simulate the strategy."""
-    primitives = tuple(
-        replace(row, owner="model") if row.owner == "strategy" else row for row in trace.primitives
-    )
-    return replace(trace, primitives=primitives, loop=replace(trace.loop, strategy=None))
+    primitives = (replace(row, owner="model") if row.owner == "strategy" else row for row in trace.primitives)
+    return replace(trace, primitives=tuple(primitives), loop=replace(trace.loop, strategy=None))
 
 
 @lru_cache(maxsize=64)

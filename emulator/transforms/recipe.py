@@ -117,9 +117,7 @@ def scheduled(trace: Trace, recipe: Recipe) -> Trace:
 def _with_expert_loop(trace: Trace) -> Trace:
     """Transformers 4 runs every kernel of a stack once for each expert, at about a module's call each time."""
     grouped = {row.layer for row in trace.primitives if row.name == "aten::_grouped_mm"}
-    owners = (
-        (weight.name.rpartition(".")[0], trace.tensors[weight.tensor].shape) for weight in trace.parameters
-    )
+    owners = ((own.name.rpartition(".")[0], trace.tensors[own.tensor].shape) for own in trace.parameters)
     stacks = {path: shape[0] for path, shape in owners if path in grouped and len(shape) == 3}
 
     def repeated(row: Primitive) -> Primitive:

@@ -43,9 +43,8 @@ def plan_regions(trace: Trace, layers: frozenset[str]) -> tuple[list[Region], di
 def layer_regions(trace: Trace, layers: frozenset[str]) -> dict[int, str]:
     """By the id of each forward primitive that lies in one of `layers`, the outermost such layer."""
     owners = {layer: outermost(layer, layers) for layer in {row.layer for row in trace.primitives}}
-    return {
-        row.id: owner for row in trace.primitives if row.phase == "forward" and (owner := owners[row.layer])
-    }
+    forward = (row for row in trace.primitives if row.phase == "forward")
+    return {row.id: owner for row in forward if (owner := owners[row.layer])}
 
 
 def _plan(
@@ -101,9 +100,7 @@ def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_s
     if selective and not by_operator and (cheap := _cheap_modules(trace)):
         return recomputed(trace, cheap, early_stop, discards=True)
     if selective and not by_operator:
-        cores = frozenset(
-            layer for layer in {row.layer for row in trace.primitives} if layer.endswith(".core_attention")
-        )
+        cores = frozenset(row.layer for row in trace.primitives if row.layer.endswith(".core_attention"))
         return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
     if not (blocks := frozenset(repeated_blocks(trace))):
         raise InputError(
@@ -194,9 +191,8 @@ def recomputed(
             primitive = replace(primitive, module_calls=primitive.module_calls + 1)
         editor.primitives.append(primitive)
         if held := releases.get(primitive.id):
-            editor.hold(
-                primitive, tuple(copies[own][tensor] if own else tensor for tensor, own in held.items())
-            )
+            tensors = (copies[region][tensor] if region else tensor for tensor, region in held.items())
+            editor.hold(primitive, tuple(tensors))
     return editor.finish()
 
 

@@ -77,9 +77,8 @@ def trace_to_split(
             f"The tensor plan of transformers does not divide all of {d.name}'s layers, but they are taken to be "
             "divided like Llama's."
         )
-    d = replace(
-        d, kv_heads=max(d.kv_heads, tensor), tied=d.tied and not pipeline, warnings=(*d.warnings, *notes)
-    )
+    tied, warnings = d.tied and not pipeline, (*d.warnings, *notes)
+    d = replace(d, kv_heads=max(d.kv_heads, tensor), tied=tied, warnings=warnings)
     even = d.vocab % (code.vocab_multiple * tensor) == 0 and not (code.hub_code and implementation.fused_loss)
     own = replace(
         implementation,

@@ -45,9 +45,8 @@ def is_written(config: Mapping[str, Any], media: bool = False) -> bool:
         return False
     if kind in TOWERS:
         text = config.get("text_config") or {}
-        return (
-            not media and isinstance(text, dict) and is_written({"model_type": TOWERS[kind].text_type} | text)
-        )
+        text_type = {"model_type": TOWERS[kind].text_type}
+        return not media and isinstance(text, dict) and is_written(text_type | text)
     if kind not in TYPES or any(map(config.get, _UNWRITTEN)) or config.get("is_causal") is False:
         return False
     keys = Keys(config, kind).values

@@ -49,10 +49,8 @@ def model_flops_per_token(decoder: Decoder, length: int, frozen: bool, document:
     """What MFU counts: no recomputation, no experts but the chosen, and only the scores that a mask leaves."""
     implementation = Implementation(length=length, document=document, framework="torchtitan", kernels="fused")
     trace = _trace(decoder, implementation, backward=False)
-    passes, rows = (
-        {"matmul": 2 if frozen else 3, "attention": 3},
-        [row for row in trace.primitives if row.flops],
-    )
+    passes = {"matmul": 2 if frozen else 3, "attention": 3}
+    rows = (row for row in trace.primitives if row.flops)
     return sum(passes[row.kind] * row.flops * trace.copies_of(row.layer) for row in rows) / length
 
 

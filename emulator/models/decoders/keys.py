@@ -80,16 +80,12 @@ class Keys:
     def positive(self, key: str) -> bool:
         """Whether a rate or a cap is in use."""
         what = "a number of 0 or more"
-        return bool(
-            self._optional(key, lambda value: type(value) in (int, float) and 0 <= value < math.inf, what)
-        )
+        return bool(self._optional(key, lambda own: type(own) in (int, float) and 0 <= own < math.inf, what))
 
     def numbers(self, key: str) -> list[int] | None:
         what = "a list of whole numbers"
-        found: list[int] | None = self._optional(
-            key, lambda value: type(value) is list and {*map(type, value)} <= {int}, what
-        )
-        return found
+        found = self._optional(key, lambda own: type(own) is list and {*map(type, own)} <= {int}, what)
+        return None if found is None else list(found)
 
     def activation(self, key: str) -> Activation:
         value = self.values[key]

@@ -42,9 +42,8 @@ def _gpt2(keys: Keys) -> Fields:
 def _gpt_oss(keys: Keys) -> Fields:
     """It has attention with sinks, a window in every other layer, and experts with biases."""
     mixture = Mixture(router=Router(scores="chosen", bias=True), bias=True, transposed=True)
-    mixers = attentions(
-        keys, keys.count("sliding_window"), lambda layer: layer % 2 == 0, rotary=Rotary("halves")
-    )
+    window = keys.count("sliding_window")
+    mixers = attentions(keys, window, lambda layer: layer % 2 == 0, rotary=Rotary("halves"))
     return keys.shape(experts="num_local_experts") | {
         "layers": [(replace(own, core=replace(own.core, sinks=True)), mixture) for own in mixers],
         "norm": "wide",

@@ -17,9 +17,8 @@ from emulator.models.decoders.layers.rotary import Rotary
 
 def attention(keys: Keys, window: int = 0, **changes: Any) -> SelfAttention:
     """Llama's, which other architectures start from."""
-    core = Core(
-        window, cap=keys.positive("attn_logit_softcapping"), dropout=keys.positive("attention_dropout")
-    )
+    cap, dropout = keys.positive("attn_logit_softcapping"), keys.positive("attention_dropout")
+    core = Core(window, cap=cap, dropout=dropout)
     bias = keys.flag("attention_bias")
     return replace(SelfAttention(core=core, rotary=Rotary(), bias=bias, output_bias=bias), **changes)
 

@@ -108,9 +108,8 @@ class Core(Struct, frozen=True):
         """Every score is computed and stored, whatever the mask or window hides."""
         pairs = g.decoder.heads * g.tokens**2
         q, k, v = (_repeated(g, value, q) for value in (q, k, v))
-        if (
-            not g.code.parallel_functions
-        ):  # matmul copies its operands, unless heads follow the batch in memory
+        # matmul copies its operands, unless heads follow the batch in memory, as they do in Megatron.
+        if not g.code.parallel_functions:
             q, k, v = (ops.clone(g, x) if x.permuted or x.sliced else x for x in (q, k, v))
         shape = (1, g.decoder.heads, g.tokens, g.tokens)
         scores = bmm(g, q, k, g.new(shape, scale=PER_SCORE), 2.0 * pairs * q.width)

@@ -81,9 +81,8 @@ class Mixture(Layer, frozen=True, kw_only=True):
                 return result, None
             common, bias = self.shared(g, x, "shared")
             if self.shared_gate:
-                common = ops.mul(
-                    g, common, ops.function(g, "sigmoid", projection(g, "shared_expert_gate", x, 1))
-                )
+                gate = projection(g, "shared_expert_gate", x, 1)
+                common = ops.mul(g, common, ops.function(g, "sigmoid", gate))
             return ops.add(g, result, common), bias
 
     def _routed(self, g: Writer, x: Value) -> Value:
@@ -109,31 +108,26 @@ class Mixture(Layer, frozen=True, kw_only=True):
     def _through_chosen(self, g: Writer, x: Value, weights: Value, chosen: Value) -> Value:
         order, rows = _sort(g, chosen), g.like(x, (1, chosen.elements, x.width))
         permute = partial(ops.lookup, g, "fused::permute", python=True) if g.fused else partial(ops.index, g)
-        return _combine(
-            g, self._experts(g, permute(x, order, rows), "aten::_grouped_mm", order), weights, order, x
-        )
+        rows = self._experts(g, permute(x, order, rows), "aten::_grouped_mm", order)
+        return _combine(g, rows, weights, order, x)
 
     def _experts(self, g: Writer, rows: Value, name: str, order: Value | None = None) -> Value:
         count, mask = g.decoder.experts, None
-        launches = (
-            count if g.code.transformer_engine else 1
-        )  # GroupedLinear calls cuBLAS once for each expert
+        launches = count if g.code.transformer_engine else 1  # GroupedLinear calls cuBLAS for each expert
         if order and _masks_rows(g):
             g.run("aten::ge", "elementwise", (order,), (mask := g.like(rows, rows.widened(1), "bool"),))
             rows = ops.masked_fill(g, rows, mask, in_place=True)
 
         def grouped(part: str, x: Value, width: int) -> Value:
             sides = (x.width, width) if self.transposed and g.code.hub_code else (width, x.width)
-            result = Linear(g, g.bare_parameter(part, (count, *sides)), width, launches=launches, name=name)(
-                x
-            )
+            weight = g.bare_parameter(part, (count, *sides))
+            result = Linear(g, weight, width, launches=launches, name=name)(x)
             if order and self.bias:
                 biases = g.parameter(f"{g.name(part)}_bias", (count, width))
                 if g.code.transformer_engine and part == "expert_down":
                     return _weighted_bias(g, result, biases)
-                result = ops.add(
-                    g, result, biases if g.fused else ops.index(g, biases, order, g.like(result))
-                )
+                by_row = biases if g.fused else ops.index(g, biases, order, g.like(result))
+                result = ops.add(g, result, by_row)
             return ops.masked_fill(g, result, mask) if mask else result
 
         widths = widening(g, g.decoder.ffn, "expert_")
@@ -166,10 +160,8 @@ def _sort(g: Writer, chosen: Value) -> Value:
 def _combine(g: Writer, rows: Value, weights: Value, order: Value, x: Value) -> Value:
     """Each token's weighted sum of its experts' rows."""
     if g.fused:  # Megatron applies the weights inside the activation, so that these rows are not saved
-        saves = order, weights
-        return ops.kernel(
-            g, "fused::unpermute", "embedding", (rows, *saves), (g.like(x),), saves, python=True
-        )
+        saves, total = (order, weights), g.like(x)
+        return ops.kernel(g, "fused::unpermute", "embedding", (rows, *saves), (total,), saves, python=True)
     if _masks_rows(g):
         weighted = ops.mul(g, rows, ops.index(g, weights, order, g.like(weights)))
         weighted = ops.index(g, weighted, order, g.like(weighted))

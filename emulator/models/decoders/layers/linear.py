@@ -31,9 +31,7 @@ def widened(g: Writer, linear: Linear, x: Value) -> Value:
 def output(g: Writer, part: str, x: Value, bias: bool = False) -> tuple[Value, Value | None]:
     """The projection back to the residual stream, and its bias if that is still to be added (skip_bias_add)."""
     width, apart = g.decoder.hidden, g.code.parallel_functions
-    with g.part(
-        part, _type(g), calls=1 + apart
-    ):  # Megatron's matmul is an autograd Function inside the module
+    with g.part(part, _type(g), calls=1 + apart):  # Megatron's matmul is an autograd Function
         result = _linear(g, x, width, bias and not apart)(x)
         return result, g.parameter("bias", (width,)) if bias and apart else None
 

@@ -108,7 +108,7 @@ def _upcast_in_place(g: Writer, logits: Value, labels: Value) -> Value:
     target = g.like(largest)
     g.run("aten::index", "embedding", (wide, labels), (target,), elements=2.0 * labels.elements)
     g.run("aten::exp_", "elementwise", (wide,), (wide,))
-    total = ops.plain(g, "sum", wide, like=largest, kind="reduction")
+    total = g.put("aten::sum", "reduction", (wide,), g.like(largest))
     loss = ops.plain(g, "sub", ops.plain(g, "log", total), target)
     g.run("aten::div_", "elementwise", (wide, total), (wide,))
     return _scaled_in_backward(g, wide, loss)

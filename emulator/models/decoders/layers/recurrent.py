@@ -72,9 +72,8 @@ class DeltaNet(Layer, frozen=True, kw_only=True):
     """Whether two matrices make its six projections, and not four."""
 
     def sizes(self, decoder: Decoder) -> dict[str, int]:
-        return {
-            f"the {self.key_heads} key heads of linear attention": math.gcd(self.key_heads, self.value_heads)
-        }
+        common = math.gcd(self.key_heads, self.value_heads)
+        return {f"the {self.key_heads} key heads of linear attention": common}
 
     def __call__(self, g: Writer, x: Value) -> tuple[Value, Value | None]:
         heads = self.value_heads
@@ -92,9 +91,7 @@ class DeltaNet(Layer, frozen=True, kw_only=True):
                 gates = ops.cat(g, *pair)
             with g.part("conv1d", "Conv1d", calls=0):
                 inputs = qkv, g.parameter("weight", (mixed, 1, self.taps))
-                qkv = ops.kernel(
-                    g, "fused::causal_conv1d", "elementwise", inputs, (g.like(qkv),), inputs, python=True
-                )
+                qkv = ops.fused(g, "causal_conv1d", inputs, inputs)
             q, k, v = (ops.clone(g, piece) for piece in ops.split(g, qkv, keys, keys, values))
             for rate in rates:
                 gates = ops.function(g, "sigmoid", ops.add(g, gates, rate))
@@ -135,9 +132,8 @@ class Mamba(Layer, frozen=True, kw_only=True):
             widths = {"convolved": inner + shared, "bc": shared, "decay": 4 * heads, "out": inner}
             widths |= dict.fromkeys(("wide", "states"), max(inner * self.state // self.chunk, 1))
             widths["scores"] = 2 * self.groups * self.chunk
-            out = _scan(
-                g, _MAMBA_FORWARD, _MAMBA_BACKWARD, {"xbc": xbc, "dt": dt, "weights": weights}, widths
-            )
+            inputs = {"xbc": xbc, "dt": dt, "weights": weights}
+            out = _scan(g, _MAMBA_FORWARD, _MAMBA_BACKWARD, inputs, widths)
             return output(g, "out_proj", _gated_norm(g, "group_norm", out, z, inner), self.bias)
 
 
@@ -151,9 +147,7 @@ def _assume(g: Writer, layer: str, package: str) -> None:
 def _gated_norm(g: Writer, part: str, x: Value, gate: Value, width: int) -> Value:
     with g.part(part, "RMSNormGated"):
         inputs = x, gate, g.parameter("weight", (width,))
-        return ops.kernel(
-            g, "fused::gated_rms_norm", "elementwise", inputs, (g.like(x),), inputs, python=True
-        )
+        return ops.fused(g, "gated_rms_norm", inputs, inputs)
 
 
 def _scan(g: Writer, forward: str, backward: str, inputs: dict[str, Value], widths: dict[str, int]) -> Value:

@@ -38,16 +38,13 @@ class Rotary(Struct, frozen=True):
             g.run("aten::mul", "elementwise", reads[:2], (half,))
             angles = ops.cat(g, half, half)
             dtype = "fp32" if self.form == "complex" else g.dtype
-            g.shared[Rotary] = tuple(
-                ops.cast(g, ops.scaled(g, ops.plain(g, name, angles)), dtype) for name in ("cos", "sin")
-            )
+            tables = (ops.scaled(g, ops.plain(g, name, angles)) for name in ("cos", "sin"))
+            g.shared[Rotary] = tuple(ops.cast(g, table, dtype) for table in tables)
 
     def __call__(self, g: Writer, x: Value) -> Value:
         tables, width = g.shared[Rotary], self.width(x.width)
         if g.fused:
-            return ops.kernel(
-                g, "fused::rope", "elementwise", (x, *tables), (g.like(x),), tables, python=True
-            )
+            return ops.fused(g, "rope", (x, *tables), tables)
         if self.share is None or (g.code.complex_rotary and width == x.width):
             return self._turned(g, x, tables)
         if width == x.width:
@@ -65,12 +62,10 @@ class Rotary(Struct, frozen=True):
         if self.form == "whole":
             straight = ops.mul(g, x, tables[0])
             first, second = ops.narrow(g, x, half), ops.narrow(g, x, half)
-            return ops.add(
-                g, straight, ops.mul(g, ops.cat(g, ops.scaled(g, second, "neg"), first), tables[1])
-            )
-        pieces = (
-            ops.split(g, x, half, half) if self.form == "halves" else [ops.narrow(g, x, half) for _ in "12"]
-        )
+            swapped = ops.cat(g, ops.scaled(g, second, "neg"), first)
+            return ops.add(g, straight, ops.mul(g, swapped, tables[1]))
+        in_halves = self.form == "halves"
+        pieces = ops.split(g, x, half, half) if in_halves else [ops.narrow(g, x, half) for _ in "12"]
         return _by_halves(g, *pieces, *(table.viewed(table.widened(half)) for table in tables))
 
 
