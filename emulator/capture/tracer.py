@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.capture.operators import OperatorWork, describe, tensors_in
+from emulator.costs.lifetimes import SAVED_INPUT
 from emulator.trace import schema
 from emulator.trace.schema import (
     Dtype,
@@ -59,6 +60,7 @@ class Tracer(TorchDispatchMode):
         self._node_makers: list[int] = []
         self._forward: dict[Hashable, int] = {}
         self._gradients: dict[str, int] = {}
+        self._gathered: dict[int | None, tuple[int, ...]] = {}
         self._same: dict[int, int] = {}
         self._parameters = {name: self._own(weight, "parameter") for name, weight in model.named_parameters()}
         self._buffers = {name: self._own(buffer, "buffer") for name, buffer in model.named_buffers()}
@@ -119,6 +121,18 @@ class Tracer(TorchDispatchMode):
             )
         )
         self._module_calls = 0
+        self._hold_gathered(self.primitives[-1])
+
+    def _hold_gathered(self, row: Primitive) -> None:
+        """GatherBackward0 saves the whole tensor that was picked from, though it needs only its shape."""
+        if row.name == "aten::gather":  # a checkpoint's second call replaces its first
+            self._gathered[row.id if row.partner is None else row.partner] = row.reads[:1]
+        elif row.name.startswith("aten::scatter_add") and row.partner in self._gathered:
+            saved = self._gathered.pop(row.partner)
+            held = Primitive(
+                row.id + 1, SAVED_INPUT, "view", row.phase, row.layer, saved, partner=row.partner
+            )
+            self.primitives.append(held)
 
     def mark(self, value: object, role: Role) -> None:
         """Gives a role to the tensors in `value`, unless they have one."""

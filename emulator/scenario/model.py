@@ -81,9 +81,12 @@ class Model(Struct, frozen=True):
             return _capture(replace(self.request, scales=True, repeats=False))[0]
         return unrolled(self.trace)
 
-    def captured_in(self, dtype: Dtype, autocast: Dtype | None) -> Trace:
+    def captured_in(self, dtype: Dtype, autocast: Dtype | None, masks: bool) -> Trace:
         assert self.request
-        return _capture(replace(self.request, dtype=dtype, autocast=autocast, scales=True))[0]
+        padding = masks and self.has_config
+        return _capture(replace(self.request, dtype=dtype, autocast=autocast, padding=padding, scales=True))[
+            0
+        ]
 
 
 @lru_cache(maxsize=256)

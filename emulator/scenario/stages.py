@@ -156,6 +156,11 @@ def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
     return replace(recipe, tuning="qlora", packed_bytes=packed) if packed else recipe
 
 
+def _masks(scenario: Completed) -> bool:
+    """Compiled, transformers cannot look at a batch, and so masks attention as if it had padding."""
+    return bool(scenario.padding) or scenario.compile != "no"
+
+
 def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, Plan, Recipe]:
     from emulator.models.decoders.build import trace_to_split
 
@@ -170,7 +175,7 @@ def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, Plan, Recipe
         attention=scenario.attention or "flash",
         kernels=scenario.kernels or "eager",
         fused_loss=bool(scenario.fused_loss),
-        padding=bool(scenario.padding),
+        padding=_masks(scenario),
         document=scenario.document_len or 0,
         keeps_logits=STRATEGIES[scenario.strategy].one_process and scenario.gpus > 1,
     )
@@ -187,7 +192,7 @@ def _typed(scenario: Completed, given: Trace) -> tuple[Trace, Recipe]:
     # Adapters are added under autocast, so a model that gets them is captured without it.
     autocast = types.autocast if scenario.tuning == "full" else None
     if model.request and (model.has_config or (autocast and types.model == "fp32" and not trace.precision)):
-        trace = model.captured_in(types.model, autocast)
+        trace = model.captured_in(types.model, autocast, _masks(scenario))
         trace = with_precision(trace, name) if name in _IN_FP32 else trace
     elif name in AUTOCAST and types.model != "fp32" and name != trace.precision:
         trace = with_precision(trace, "fp16" if name == "amp" else "bf16")

@@ -141,7 +141,7 @@ def test_a_name_on_the_hub_is_read_from_the_local_cache(tmp_path, monkeypatch):
 )
 def test_one_block_of_each_kind_unrolls_to_the_whole_capture(settings):
     model = model_of(make_scenario({"model": settings, "seq_len": 16}))
-    compact, whole = model.captured_in("fp32", None), model.listed
+    compact, whole = model.captured_in("fp32", None, False), model.listed
     assert len(compact.primitives) < 0.7 * len(whole.primitives)
 
     def work(trace):

@@ -78,7 +78,7 @@ def _residual(g: Writer, half: str, x: Value, result: Value, bias: Value | None)
     if bias:
         result = ops.add(g, result, bias)
     if d.extra_norms:
-        result = norm(g, f"after_{half}", result)
+        result = norm(g, f"after_{half}", result, projected=True)
     if drops:
         with g.part(f"{half}_drop", "Dropout"):
             result = ops.dropout(g, result)

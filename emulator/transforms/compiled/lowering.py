@@ -72,13 +72,22 @@ class Lowering(Editor):
                 self.loops.append(LoopNest(primitive, form, reads, writes, stretch, size, chunks))
 
     def _repeats(self, primitive: Primitive, stretch: int) -> bool:
-        """Common subexpressions: autocast casts one input for each of the query, key and value."""
+        """Common subexpressions: autocast casts one input for each of the query, key and value, and every call of
+        attention turns the same mask into numbers."""
         made = self.tensors[primitive.writes[0]]
-        if primitive.name not in _SHARED or made.role != "activation":
+        reads = tuple(tensor for tensor in primitive.reads if self.tensors[tensor].shape)
+        of_mask = primitive.name == "aten::where" and len(reads) == 1
+        if not (primitive.name in _SHARED or of_mask) or made.role != "activation":
             return False
         if primitive.name == CAST and primitive.elements is not None:  # of a slice
             return False
-        key = (stretch, primitive.name, primitive.reads, made.dtype, len(primitive.writes))
+        key = (
+            stretch,
+            primitive.name,
+            reads if of_mask else primitive.reads,
+            made.dtype,
+            len(primitive.writes),
+        )
         first = self._results.setdefault(key, primitive.writes)
         if first is primitive.writes:
             return False

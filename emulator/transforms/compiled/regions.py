@@ -16,6 +16,8 @@ from emulator.trace.repeats import unrolled
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.compiled.convolutions import with_best_layout
 from emulator.transforms.compiled.lowering import Lowering
+from emulator.transforms.compiled.outputs import RETURNED, with_returned_logits
+from emulator.transforms.compiled.padding import with_aligned_matmuls
 from emulator.transforms.compiled.partition import rematerialize
 from emulator.transforms.compiled.scheduler import scheduled
 from emulator.transforms.editor import need_tensors, prior
@@ -40,7 +42,7 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
     """Forward, the loss and backward are compiled. The optimizer is not."""
     need_tensors(trace)
     spans_blocks = regions.cut_bytes or not regions.blocks
-    trace = with_best_layout(unrolled(trace) if spans_blocks else trace)
+    trace = with_returned_logits(with_best_layout(unrolled(trace) if spans_blocks else trace))
     graph, region_of = Lowering(trace), _forward_regions(trace, regions)
     starts: set[int] = set()
     """The stretches that begin a region."""
@@ -53,7 +55,8 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
         compiled &= primitive.id not in eager and primitive.partner not in eager
         if primitive.kind == "accumulate":  # a region returns all its gradients at once
             waiting.append(primitive)
-        if primitive.kind == "accumulate" or (compiled and primitive.kind == "view" and not primitive.writes):
+            continue
+        if compiled and primitive.kind == "view" and not primitive.writes and primitive.name != RETURNED:
             continue
         region = region_of.get(primitive.partner if primitive.phase == "backward" else primitive.id, region)
         if place != (place := (compiled and region, primitive.phase == "backward", compiled)):
@@ -69,7 +72,7 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
     _launch(graph, starts, outside, cuda_graphs)
-    return graph.finish()
+    return with_aligned_matmuls(graph.finish())
 
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:

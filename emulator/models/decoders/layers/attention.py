@@ -36,11 +36,10 @@ class SelfAttention(Layer, frozen=True, kw_only=True):
             q, k, v, *gates = self._projections(g, x)
             q, k, v = (_by_head(g, value, width) for value in (q, k, v))
             if self.qk_norm in ("tokens", "plain"):
-                weighted = self.qk_norm != "plain"
-                q, k = norm(g, "q_norm", q, weighted), norm(g, "k_norm", k, weighted)
+                q, k = self._normed(g, q, k)
             q, k, v = (ops.transpose(g, value) for value in (q, k, v))
             if self.qk_norm == "heads":
-                q, k = norm(g, "q_norm", q), norm(g, "k_norm", k)
+                q, k = self._normed(g, q, k)
             if self.rotary:
                 q, k = self.rotary(g, q), self.rotary(g, k)
                 if g.code.transformer_engine:  # get_qkv_layout copies values that lie apart from the keys
@@ -49,6 +48,10 @@ class SelfAttention(Layer, frozen=True, kw_only=True):
             for gate in gates:
                 heads = ops.mul(g, heads, ops.function(g, "sigmoid", ops.clone(g, gate)))
             return output(g, "o", heads, self.output_bias)
+
+    def _normed(self, g: Writer, q: Value, k: Value) -> tuple[Value, Value]:
+        weighted = self.qk_norm != "plain"
+        return norm(g, "q_norm", q, weighted, projected=True), norm(g, "k_norm", k, weighted, projected=True)
 
     def _projections(self, g: Writer, x: Value) -> list[Value]:
         """Queries, keys, values and any gate."""
@@ -94,11 +97,11 @@ class LatentAttention(Layer, frozen=True, kw_only=True):
             part, source = "q_proj", x
             if self.query_rank:
                 source = projection(g, "q_a_proj", x, self.query_rank, self.bias)
-                part, source = "q_b_proj", norm(g, "q_a_layernorm", source)
+                part, source = "q_b_proj", norm(g, "q_a_layernorm", source, projected=True)
             queries = [] if fuses else heads(part, source, plain, self.rotated)
             both = projection(g, "kv_a_proj_with_mqa", x, self.key_rank + self.rotated, self.bias)
             latent, k_turned = ops.split(g, both, self.key_rank, self.rotated)
-            latent = norm(g, "kv_a_layernorm", latent)
+            latent = norm(g, "kv_a_layernorm", latent, projected=True)
             k_turned = ops.view(g, k_turned, (1, 1, g.tokens, self.rotated), "view")
             if fuses:
                 both_heads = *heads(part, source, width), *heads("kv_b_proj", latent, plain, self.value_dim)

@@ -7,13 +7,14 @@ from emulator.graph.autograd import Value
 from emulator.models.decoders.writer import Writer
 
 
-def norm(g: Writer, part: str, x: Value, weighted: bool = True) -> Value:
-    """Over the last dimension."""
+def norm(g: Writer, part: str, x: Value, weighted: bool = True, projected: bool = False) -> Value:
+    """Over the last dimension. A `projected` input comes from a linear layer, and so in autocast's type."""
     layer_norm = g.decoder.norm == "layer"
     with g.part(part, "LayerNorm" if layer_norm else "RMSNorm"):
         weights = [g.parameter(name, x.shape[-1:]) for name in ("weight", "bias")[: weighted + layer_norm]]
         if not (layer_norm or g.fused or g.code.fused_norms):
-            return _spelled_out(g, x, *weights)
+            narrow = g.implementation.autocast if projected else None
+            return _spelled_out(g, ops.cast(g, x, narrow or x.dtype), *weights)
         name = "aten::native_layer_norm" if layer_norm else "fused::rms_norm"
         statistics = [g.like(x, x.widened(1), "fp32") for _ in range(1 + layer_norm)]
         results, saves = (g.like(x), *statistics), (x, *statistics, *weights)

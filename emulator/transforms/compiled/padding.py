@@ -1,0 +1,43 @@
+"""Inductor pads a large matmul whose rows are no multiple of 16 bytes, such as a head for 50,257 words (pad_mm)."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from emulator.costs.kernels import VECTOR_BYTES
+from emulator.trace.schema import DTYPE_BYTES, WEIGHT_ROLES, Tensor, Trace
+from emulator.transforms.editor import Editor, swapped
+
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
+_COPY = "triton_poi_fused_constant_pad_nd"
+_LEAST_FLOPS_PER_ELEMENT = 200
+"""is_mm_compute_bound asks for the GPU's FLOPs per byte of bandwidth, which are 200 on an A100."""
+
+
+def with_aligned_matmuls(trace: Trace) -> Trace:
+    """Activations are made with the longer rows. Weights are copied to such rows, and their gradients from them."""
+    editor = Editor(trace)
+    for row in trace.primitives:
+        operands = {tensor: trace.tensors[tensor] for tensor in row.reads + row.writes}
+        least = _LEAST_FLOPS_PER_ELEMENT * sum(operand.elements for operand in operands.values())
+        copies = {}
+        for tensor, operand in operands.items() if row.name in _PRODUCTS and row.flops > least else ():
+            if (padded := _padded(operand)) != operand:
+                row = replace(row, device_seconds=())
+                if operand.role in WEIGHT_ROLES:
+                    copies[tensor] = editor.tensor(padded)
+                else:
+                    editor.tensors[tensor] = padded
+        for weight in copies.keys() & row.reads:
+            editor.add(row, _COPY, "elementwise", (weight,), (copies[weight],))
+        editor.primitives.append(swapped(row, copies))
+        for gradient in copies.keys() & row.writes:
+            editor.add(row, _COPY, "elementwise", (copies[gradient],), (gradient,))
+    return editor.finish()
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    if len(tensor.shape) < 2:
+        return tensor
+    *rows, width = tensor.shape
+    return replace(tensor, shape=(*rows, width + -width % (VECTOR_BYTES // DTYPE_BYTES[tensor.dtype])))
