@@ -32,17 +32,21 @@ def with_context(trace: Trace, split: Split, ring: bool) -> Trace:
 
 
 def _check(trace: Trace) -> None:
-    mixing = (row for row in trace.primitives if row.phase == "forward" and mixes_tokens(row))
-    other = next((row for row in mixing if row.kind != "attention"), None)
     if not (trace.input and parse_input(trace.input).kind == "sequence"):
         raise InputError(
             f"divides a sequence of tokens, and {trace.name} takes none. Leave this out.", "--cp"
         )
-    if other and other.kind == "softmax":
+    if any(row.kind == "softmax" and row.scale[1] > 1.5 for row in trace.primitives):
         raise InputError("context parallelism needs fused attention. Set attention to flash, or cp to 1.")
-    if other:
-        cause = f"{other.layer or trace.name} mixes tokens in another way ({other.name})"
-        raise InputError(f"is modelled only for attention, and {cause}. Leave this out.", "--cp")
+    mixing = [row for row in trace.primitives if row.phase == "forward" and mixes_tokens(trace, row)]
+    other = next((row for row in mixing if row.kind != "attention"), None)
+    if other or not mixing:
+        cause = (
+            f"{other.layer or trace.name} mixes tokens with {other.name}"
+            if other
+            else f"{trace.name} has none"
+        )
+        raise InputError(f"is modelled only for fused attention, and {cause}. Leave this out.", "--cp")
 
 
 class _Attention(Graft):

@@ -18,10 +18,12 @@ from emulator.transforms.linears import all_linears
 _WHOLE = Share()
 
 
-def mixes_tokens(row: Primitive) -> bool:
-    """Whether a token's result depends on other tokens."""
+def mixes_tokens(trace: Trace, row: Primitive) -> bool:
+    """Whether a token's result in this row of the forward pass depends on other tokens."""
+    if row.kind == "matmul":
+        return all(trace.tensors[operand].scale[1] for operand in row.reads[:2])
     along = row.kind in ("attention", "convolution", "recurrent", "pooling") or "::scan_" in row.name
-    return (along and row.scale[1] > 0) or (row.kind == "softmax" and row.scale[1] > 1.5)
+    return along and row.scale[1] > 0
 
 
 class Shares(Editor):
@@ -145,7 +147,7 @@ class Shares(Editor):
                 "Leave this out, and use --strategy fsdp or --pp.",
                 "--tp",
             )
-        if share.tokens < 1 and mixes_tokens(row):
+        if share.tokens < 1 and mixes_tokens(self.trace, row):
             cause = f"{row.layer or name} needs all of a sample's tokens, and --tp does not divide it"
             raise InputError(f"{cause}. Leave this out.", "--sequence-parallel")
         shape = self.trace.tensors[row.writes[0]].shape if row.writes else ()
