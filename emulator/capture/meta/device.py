@@ -178,7 +178,10 @@ class MetaTracer(Tracer):
             attn_mask = attn_mask.expand(*query.shape[:-1], key.shape[-2])
         with _disable_current_modes():
             shape = (*query.shape[:-1], value.shape[-1])
-            output = torch.empty_permuted(shape, (0, 2, 1, 3), dtype=query.dtype, device="meta")
+            # The kernels for 16 bits lay their result out like the queries.
+            like_query = (*sorted(range(3), key=query.stride, reverse=True), 3)
+            order = like_query if query.element_size() == 2 else (0, 2, 1, 3)
+            output = torch.empty_permuted(shape, order, dtype=query.dtype, device="meta")
             logsumexp = torch.empty(shape[:-1], device="meta")
         name = "aten::scaled_dot_product_attention"  # the costs pick the back end, as PyTorch would
         reads, masked = tuple(tensors_in([query, key, value, attn_mask])), attn_mask is not None

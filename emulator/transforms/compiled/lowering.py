@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from emulator.costs.table import kernel_of
 from emulator.trace.schema import Primitive, Tensor, Trace
@@ -59,6 +60,9 @@ class Lowering(Editor):
 
     def lower(self, primitive: Primitive, stretch: int, compiled: bool) -> None:
         primitive = swapped(primitive, self._latest)
+        if compiled and primitive.name == "aten::max_pool2d_with_indices":
+            for places in primitive.writes[1:]:  # _low_memory_max_pool_with_offsets
+                self.tensors[places] = replace(self.tensors[places], dtype="int8")
         fusible = primitive.kind in _FUSIBLE and primitive.name not in _LEFT_ALONE
         known = primitive.writes and primitive.name.startswith(_TRACED) and not primitive.waits
         if not (compiled and known and (fusible or primitive.name in _GATHERS)):

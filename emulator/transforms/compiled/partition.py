@@ -6,7 +6,8 @@ keep. The cut is found greedily, in one pass.
 
 from __future__ import annotations
 
-from emulator.transforms.compiled.lowering import Lowering
+from emulator.transforms.compiled.lowering import LoopNest, Lowering
+from emulator.transforms.editor import Ids
 
 _MOST_ANCESTORS = 3
 """Of a tensor's own size. The partitioner breaks long chains too, such as a residual stream's."""
@@ -31,6 +32,7 @@ def rematerialize(graph: Lowering) -> None:
         return tensors[tensor].bytes * (1 if tensor in in_memory else 2)
 
     sources: dict[int, set[int]] = {}
+    handed_on |= _residual_sums(forward, sizes)
     for loop in forward:
         result = loop.writes[0] if loop.writes else -1
         random = loop.random and len(loop.writes) == 1
@@ -46,3 +48,20 @@ def rematerialize(graph: Lowering) -> None:
     for loop in backward:
         if not sources.keys().isdisjoint(loop.reads):
             loop.reads = tuple({source: None for read in loop.reads for source in sources.get(read, (read,))})
+
+
+def _residual_sums(forward: list[LoopNest], sizes: list[int]) -> set[int]:
+    """Nothing is worked out again from a tensor that has already fed a matmul or the like (ban_if_used_far_apart)."""
+    fused_from: dict[int, Ids] = {}
+    fed, found = set[int](), set[int]()
+    for loop in forward:
+        if loop.form == "opaque":
+            upstream = list(loop.reads)
+            while upstream:
+                fed.add(tensor := upstream.pop())
+                upstream += fused_from.pop(tensor, ())
+        else:
+            fused_from.update(dict.fromkeys(loop.writes, loop.reads))
+            if any(tensor in fed and sizes[tensor] == loop.size for tensor in loop.reads):
+                found.update(loop.writes)
+    return found
