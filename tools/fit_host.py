@@ -1,7 +1,7 @@
 """Fits the host's constants to the host times in calibration/gpu/.
 
 Launch costs come from the phases in which the host did not wait, with one speed for each machine. DataParallel's
-Python then comes from replicas.csv.
+Python then comes from replicas.csv, and that of FSDP and DTensor from one-rank.csv.
 """
 
 from __future__ import annotations
@@ -27,12 +27,13 @@ from emulator.sim.world import World
 from emulator.strategies.job import Job
 from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action
-from emulator.strategies.simulate import rank_of
+from emulator.strategies.simulate import rank_of, simulate
 from tools.constant_files import TABLES, write_group
 from tools.published import family_of
 from tools.stage import Priors, Stage, stage_of
 
-_STEPS, _REPLICAS = "steps.csv", "replicas.csv"
+_STEPS, _REPLICAS, _ONE_RANK = "steps.csv", "replicas.csv", "one-rank.csv"
+_FREE_LINK = {"link": "100000GB/s+0.01us", "nodes": 1, "jitter": 0.0}
 _LAUNCH_BOUND = 0.85
 """A run whose kernels take less of its step than this is launch-bound."""
 _SPEED_PRIOR = (1.0, 1 / 1.5, 1.5)
@@ -255,6 +256,24 @@ def _replica_fit() -> tuple[Group, Floats]:
     return stage.solved(near, _ROUNDS, slopes), slopes
 
 
+def _rank_stage() -> Stage:
+    """A rank with imaginary peers takes the step that it would over a link that costs nothing."""
+    runs, priors = [run for run in _measured(_ONE_RANK) if run.job.machine.gpus > 1], _priors(_ONE_RANK)
+    speeds, launching = _speeds(_launch_fit(None)), _launching(None)
+
+    def errors_at(values: Group) -> Floats:
+        constants = launching.replaced(values)
+        jobs = (
+            resolve(run.row.scenario.but(**_FREE_LINK), constants).job.slowed(speeds[run.machine])
+            for run in runs
+        )
+        errors: Floats = np.log([simulate(job).step_seconds for job in jobs] / measured)
+        return errors
+
+    measured = np.ravel([run.seconds("measured_ms") for run in runs])
+    return _stage(priors, errors_at, runs, [run.row.carried["source"].partition(".")[0] for run in runs])
+
+
 @cache
 def host_constants_without(family: str | None) -> Constants:
     """The default constants, with this stage's as the other families of models alone would have them.
@@ -268,8 +287,11 @@ def host_constants_without(family: str | None) -> Constants:
 
 
 def write_host_constants() -> None:
-    constants = host_constants_without(None)
+    ranks = _rank_stage()
+    shared = ranks.solved(_at_priors(ranks), _ROUNDS)
+    constants = host_constants_without(None).replaced(shared)
     said = _launch_stage().remarks(_launch_fit(None)) | _replica_stage(None).remarks(_replica_fit()[0])
+    said |= ranks.remarks(shared)
     for group in ("host", "parallel"):
         own = {
             name.removeprefix(f"{group}."): text

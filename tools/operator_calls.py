@@ -206,7 +206,9 @@ def _lookup(row: Row, kind: Kind) -> list[Call]:
         return [call(row.name, kind, [row.tensor(2)], [row.tensor(0)])]
     else:
         picked = row.tensor(0, row.shapes[2] if "gather" in row.name or "scatter" in row.name else None)
-    return [call(row.name, kind, [picked], [picked])]
+    # index_select reaches the profiler as a gather, with a kernel that copies whole rows.
+    whole_rows = "vectorized_gather" in row.cells["longest_kernel"]
+    return [call("aten::index_select" if whole_rows else row.name, kind, [picked], [picked])]
 
 
 def _four_bit(row: Row, kind: Kind) -> list[Call]:

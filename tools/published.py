@@ -17,7 +17,14 @@ from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
 
 _Run = TypeVar("_Run")
-_BUILT_ON = {"llava": "llama", "modernbert": "bert", "deeplabv": "resnet"}
+_BUILT_ON = {"llava": "llama", "modernbert": "bert", "deeplabv": "resnet", "resnext": "resnet", "r": "resnet"}
+_BUILT_ON |= {
+    "roberta": "bert",
+    "lraspp": "mobilenet",
+    "smollm": "llama",
+    "mistral": "llama",
+    "olmoe": "olmo",
+}
 
 
 def _read(name: str, runs_of: Callable[[list[Row], str], tuple[list[_Run], list[InputError]]]) -> list[_Run]:

@@ -111,7 +111,7 @@ class Tracer(TorchDispatchMode):
                 writes=tuple(writes),
                 partner=partner,
                 flops=float(work.flops),
-                elements=float(moved) if partly and work.kind != "attention" else None,
+                elements=float(moved) if partly else None,
                 convolution=work.convolution,
                 strided=work.strided,
                 masked=work.masked,

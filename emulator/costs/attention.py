@@ -63,7 +63,7 @@ def attention_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: So
     # The blocks at the end of a row of scores, or on the diagonal, are computed whole.
     whole = 1 + own("edge_keys") / k.depth
     scores = whole * k.flops / (4 * k.side) / np.where(k.backward, ATTENTION_BACKWARD_FLOPS, 1)
-    padded = np.ceil(k.side / _HEAD_STEP) * _HEAD_STEP / k.side
+    padded = np.maximum(np.ceil(k.side / _HEAD_STEP) * _HEAD_STEP, c["least_head_width"]) / k.side
     # A wide head leaves fewer registers, and so smaller blocks.
     spills = np.maximum(k.side / _USUAL_HEAD, 1) ** np.where(
         k.backward, c["wide_head_backward_power"], c["wide_head_power"]

@@ -24,7 +24,8 @@ _IMAGE_CHANNELS = 4
 _PACKED_GROUPS = (2, 4, 8, 16, 32)
 _TILE_CHANNELS = 64
 _TRANSPOSES = 3
-_WIDEST_TILED_FILTER = 25
+_WIDEST_TILED_FILTER = 5 * 5
+_WIDEST_FAST_FILTER = 3 * 3 * 3
 
 
 def _by_pass(k: Kernels, name: str, c: Group) -> Floats:
@@ -83,7 +84,8 @@ def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     packed = (k.groups > 1) & (k.side == k.depth) & np.isin(k.side, _PACKED_GROUPS)
     widened = np.where(packed, _PACKED_GROUPS[-1] / k.side, 1)
     tiles = k._replace(flops=k.flops * widened, side=k.side * widened, depth=k.depth * widened)
-    flops = _tiled_flops(tiles, "tensor", width, gpu, c) / np.where(packed, c["packed_groups_share"], 1)
+    flops = _tiled_flops(tiles, "tensor", width, gpu, c)
+    flops /= np.where(packed, c["packed_groups_share" if width == 2 else "tf32_packed_groups_share"], 1)
     # The last tile of channels is computed whole.
     flops *= (
         _padding(tiles.depth) ** c["conv_depth_padding_power"]
@@ -93,7 +95,7 @@ def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     flops *= np.where(
         ragged, np.where(k.backward, c["ragged_conv_backward_factor"], c["ragged_conv_factor"]), 1
     )
-    flops *= np.where(k.taps > _WIDEST_TILED_FILTER, c["wide_conv_factor"], 1)
+    flops *= np.where(k.taps > _WIDEST_FAST_FILTER, c["wide_conv_factor"], 1)
     arithmetic = flops / arithmetic_rate(gpu, width, True, c)
     if width == 4:  # TF32's instructions need both factors dense along the sum, as only forward has them
         arithmetic *= np.where(k.backward, 1, c["tf32_forward_factor"])
@@ -142,9 +144,10 @@ def convolution_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, c: Group) 
 
 
 def depthwise_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
-    """ConvParams::use_cudnn_depthwise gives cuDNN channels-last tensors, and 16-bit ones at stride 1."""
-    data, weight = k.are("depthwise_data"), k.are("depthwise_weight")
+    """ConvParams::use_cudnn_depthwise gives cuDNN channels-last tensors, and fp16 ones at stride 1."""
+    data, weight = (k.are(f"depthwise_{part}", f"native_depthwise_{part}") for part in ("data", "weight"))
     tiled = (width == 2 and bool(gpu.half_flops)) & (k.stride == 1) & (k.taps <= _WIDEST_TILED_FILTER)
+    tiled &= k.are("depthwise", "depthwise_data", "depthwise_weight")
     engine = np.where(k.channels_last, 2, tiled.astype(np.intp))
 
     def own(name: str) -> Floats:

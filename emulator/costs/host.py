@@ -73,7 +73,10 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
     autocast = eager and trace.precision in ("amp", "bf16-mixed")
     on_its_lists = np.array([primitive.kind in ARITHMETIC for primitive in primitives], dtype=bool)
     forward = np.array([primitive.phase in ("forward", "loss") for primitive in primitives], dtype=bool)
+    divided = eager and any(row.collective and row.collective.axis == "tensor" for row in primitives)
+    weighted = np.array([row.kind in ("matmul", "normalization") for row in primitives], dtype=bool)
     return counts | {
+        "dtensor_launches": (weighted & (forward | starts_node) & divided).astype(float),
         "kernel_launches": _further_kernels(table.launches),
         "module_call_launches": table.module_calls,
         "generated_launches": table.launches * called * (not eager),
@@ -98,7 +101,9 @@ def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Fl
     """Per primitive: all its host time, and the part of it that holds the GIL."""
     table, counts = table_of(trace), launch_counts(trace)
     prices = dict(c)
-    if software.torch < _CUSTOM_OPERATORS and not software.stack.layers.parallel_functions:
+    if software.stack.layers.parallel_functions:  # Megatron divides plain tensors itself
+        prices["dtensor_launches"] = 0.0
+    elif software.torch < _CUSTOM_OPERATORS:
         prices["python_operator_launches"] = min(c["python_operator_launches"], c["python_function_launches"])
     launches = sum((count * prices[name] for name, count in counts.items()), np.zeros(table.rows))
     if software.is_old:

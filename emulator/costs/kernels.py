@@ -24,19 +24,23 @@ KERNEL = {name: index for index, name in enumerate(KERNELS)}
 STREAMING = (
     *("vector", "function", "converting", "strided", "strided_converting", "transposing"),
     *("concatenation", "strided_concatenation", "dropout", "fused", "scan"),
-    *("gather", "embedding_backward", "index_put", "sort", "row_sum", "column_sum"),
+    *("gather", "element_gather", "scatter_add", "embedding_backward", "index_put"),
+    *("sort", "row_sum", "column_sum"),
     *("softmax", "softmax_backward", "layer_norm", "layer_norm_backward", "group_norm"),
     *("nhwc_batch_norm", "nhwc_batch_norm_backward"),
-    *("pool", "pool_backward", "adaptive_pool", "upsample", "interpolation_backward"),
+    *("pool", "pool_backward", "sliding_pool", "sliding_pool_backward", "adaptive_pool"),
+    *("upsample", "interpolation_backward"),
     *("foreach", "fused_optimizer", "8bit_optimizer", "dequantize"),
 )
 """Routines that do little arithmetic. They share one formula, and each has constants of its own."""
 ROUTINES = (
     *STREAMING,
-    *("batch_norm", "batch_norm_backward", "matmul", "grouped_matmul", "recurrent"),
+    *("batch_norm", "batch_norm_backward", "native_batch_norm", "native_batch_norm_backward"),
+    *("matmul", "grouped_matmul", "recurrent"),
     *("attention", "flash_attention", "cudnn_attention", "efficient_attention"),
     *("convolution", "convolution_data", "convolution_weight"),
     *("depthwise", "depthwise_data", "depthwise_weight"),
+    *("native_depthwise", "native_depthwise_data", "native_depthwise_weight"),
 )
 """The CUDA code that an operator runs. Plain `attention` leaves the choice to PyTorch."""
 ROUTINE = {name: index for index, name in enumerate(ROUTINES)}
@@ -74,8 +78,10 @@ class Kernels(NamedTuple):
     def select(self, rows: Indices) -> Kernels:
         return Kernels._make(column[rows] for column in self)
 
-    def are(self, routine: str) -> Flags:
+    def are(self, routine: str, *others: str) -> Flags:
         flags: Flags = self.routine == ROUTINE[routine]
+        for other in others:
+            flags |= self.routine == ROUTINE[other]
         return flags
 
 

@@ -6,14 +6,18 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from emulator.costs import single
-from emulator.costs.roofline import estimate
+from emulator.costs.roofline import running_seconds
 from emulator.costs.workload import Workload
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import inside
 
 _ITERATIONS = 5
 """Of Newton and Schulz's method, as in torch.optim.Muon. Each has three matmuls in bf16."""
+_OTHER_PASSES = 3
+"""The update is cast to bf16, and divided by its norm."""
 
 
 class Muon(NamedTuple):
@@ -39,11 +43,15 @@ def muon_of(workload: Workload, expert: bool) -> Muon:
             rows = shape[1] if stack > 1 else shape[0]
             short, long = sorted((rows, math.prod(shape) // (stack * rows)))
             sides = (short, short, long), (short, short, short), (short, long, short)
-            calls += [single.matmul(*side, "bf16") for side in sides]
-            copies += [times * stack * _ITERATIONS] * len(sides)
+            # addmm first copies the matrix that it adds into its result.
+            repeated = [single.matmul(*side, "bf16") for side in sides]
+            repeated += [single.elementwise(short * side, "bf16") for side in (short, long)]
+            calls += [*repeated, single.elementwise(short * long, "bf16")]
+            copies += [times * stack * _ITERATIONS] * len(repeated) + [times * stack * _OTHER_PASSES]
     if not calls:
         return Muon(0.0, 0, 1.0)
-    seconds = estimate(
-        single.kernels_of(calls), workload.gpu, None, workload.software, workload.device_constants
-    )[0]
+    kernels, repeats = single.kernels_of(calls), np.array(copies, dtype=float)
+    seconds, _ = running_seconds(
+        kernels, repeats, workload.gpu, None, workload.software, workload.device_constants
+    )
     return Muon(float(seconds @ copies), sum(copies), 1 - matrices / total)

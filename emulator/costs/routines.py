@@ -36,6 +36,8 @@ _BY_NAME: dict[str, dict[str, str]] = {
         "^fused::": "fused",
         "backward": "embedding_backward",
         "index_put": "index_put",
+        "::scatter_add": "scatter_add",
+        "::(gather|scatter)": "element_gather",
         "": "gather",
     },
     "reduction": {"foreach": "foreach", "sort|topk|histc": "sort", "^aten::": "row_sum", "": "fused"},
@@ -58,14 +60,16 @@ _BY_NAME: dict[str, dict[str, str]] = {
         "": "vector",
     },
 }
-_WITH_OWN_BACKWARD = frozenset({"softmax", "layer_norm", "batch_norm", "nhwc_batch_norm", "pool"})
+_WITH_OWN_BACKWARD = frozenset(
+    {"softmax", "layer_norm", "batch_norm", "nhwc_batch_norm", "native_batch_norm", "pool", "sliding_pool"}
+)
 _PLACING = re.compile(r"(slice|select|as_strided|embedding_dense|embedding)_backward|pad_nd")
 _ZEROING = re.compile(rf"{_PLACING.pattern}|(max_pool|adaptive|linear|cubic)\w+_backward")
 _LAUNCHES = {
     r"attention_backward": 3,
     r"layer_norm_backward|mse_loss$|nll_loss_backward|topk|histc": 2,
     r"group_norm": 3,
-    r"embedding_dense_backward|index_put|sort": 8,  # these sort their indices, in several passes
+    r"embedding_dense_backward|index_put|aten::sort": 8,  # these sort their indices, in several passes
 }
 _HALVES = ("fp16", "bf16")
 ATTENTION_BACKWARD_FLOPS = 2.5
@@ -102,7 +106,7 @@ def launches_of(name: str) -> int:
 
 def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: bool) -> str:
     if primitive.kind == "convolution":
-        return _convolution(primitive)
+        return _convolution(primitive, _is_bf16(primitive, tensors))
     routine = _named(primitive.name, primitive.kind)
     if routine in ("vector", "function", "strided") and primitive.kind != "embedding":
         return _elementwise(routine, primitive, tensors)
@@ -112,6 +116,10 @@ def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: b
         return _sum(primitive, tensors, channels_last)
     if routine == "batch_norm" and channels_last:
         routine = "nhwc_batch_norm"
+    elif routine == "batch_norm" and _is_bf16(primitive, tensors):
+        routine = "native_batch_norm"
+    elif routine == "pool" and "avg" in primitive.name and _keeps_its_size(primitive, tensors):
+        routine = "sliding_pool"
     return f"{routine}_backward" if routine in _WITH_OWN_BACKWARD and is_derivative(primitive) else routine
 
 
@@ -120,13 +128,24 @@ def is_derivative(primitive: Primitive) -> bool:
     return "backward" in primitive.name.lower()
 
 
-def _convolution(primitive: Primitive) -> str:
-    shape = primitive.convolution
-    routine = "depthwise" if shape and 1 < shape.groups == shape.in_channels else "convolution"
+def _is_bf16(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
+    """PyTorch gives cuDNN neither batch norms nor contiguous depthwise convolutions in bf16, as it does in fp16."""
+    return bool(primitive.reads) and tensors[primitive.reads[0]].dtype == "bf16"
+
+
+def _keeps_its_size(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
+    """A pool at stride 1 reads each element once for every place in its window."""
+    return len({tensors[index].elements for index in primitive.reads + primitive.writes}) == 1
+
+
+def _convolution(primitive: Primitive, bf16: bool) -> str:
+    shape, routine = primitive.convolution, "convolution"
+    if shape and 1 < shape.groups == shape.in_channels:
+        routine = "native_depthwise" if bf16 else "depthwise"
     if not is_derivative(primitive):
         return routine
     # A profile has one primitive for both gradients. In a depthwise layer, the weight's takes the longer.
-    whole = routine == "depthwise" and not primitive.name.endswith("_data")
+    whole = routine != "convolution" and not primitive.name.endswith("_data")
     return f"{routine}_weight" if whole or "_weight" in primitive.name else f"{routine}_data"
 
 

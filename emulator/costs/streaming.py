@@ -26,7 +26,7 @@ _KINDS = {
     "softmax": ("softmax", "softmax_backward"),
     "layer_norm": ("layer_norm", "layer_norm_backward", "group_norm"),
     "nhwc_batch_norm": ("nhwc_batch_norm", "nhwc_batch_norm_backward"),
-    "pooling": ("pool", "pool_backward", "adaptive_pool"),
+    "pooling": ("pool", "pool_backward", "sliding_pool", "sliding_pool_backward", "adaptive_pool"),
     "sum": ("row_sum", "column_sum"),
     "optimizer": ("foreach", "fused_optimizer"),
 }
@@ -53,9 +53,7 @@ def streaming_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
     passes = passes * np.where(
         long_rows & k.are("softmax"), 2, np.where(long_rows & k.are("softmax_backward"), 4 / 3, 1)
     )
-    ragged = (k.are("nhwc_batch_norm") | k.are("nhwc_batch_norm_backward")) & (
-        k.side % _CHANNELS_FOR_A_BLOCK > 0
-    )
+    ragged = k.are("nhwc_batch_norm", "nhwc_batch_norm_backward") & (k.side % _CHANNELS_FOR_A_BLOCK > 0)
     passes = passes * np.where(ragged, c["ragged_channels_factor"], 1)
     # Additions to one address take turns.
     collisions = k.depth * (
@@ -75,11 +73,14 @@ def streaming_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
 def batch_norm_seconds(k: Kernels, gpu: Gpu, c: Group) -> Floats:
     """On contiguous tensors one block works through each channel, so few channels leave the GPU idle."""
 
-    def own(name: str) -> Floats:
-        return np.where(k.backward, c[f"batch_norm_backward_{name}"], c[f"batch_norm_{name}"])
+    native = k.are("native_batch_norm", "native_batch_norm_backward")
 
-    # A channel that fits in shared memory is read once (bn_fw_tr_1C11_singleread), and any other twice.
-    fits = k.depth * k.width * np.where(k.backward, 4, 1) <= shared_memory_bytes(gpu)
+    def own(name: str) -> Floats:
+        cudnn = np.where(k.backward, c[f"batch_norm_backward_{name}"], c[f"batch_norm_{name}"])
+        return cudnn * np.where(native, c.get(f"native_batch_norm_{name}_factor", 1.0), 1)
+
+    # cuDNN reads a channel that fits in shared memory once (bn_fw_tr_1C11_singleread). Any other is read twice.
+    fits = ~native & (k.depth * k.width * np.where(k.backward, 4, 1) <= shared_memory_bytes(gpu))
     chain = k.depth * own("chain_cycles") * multiprocessors(gpu)
     chain *= 1 - c["cached_latency_saving"] * cached_share(k.moved / 2, gpu, c)
     cycles = overlapped(chain, k.elements * own("cycles"), c["batch_norm_overlap"])

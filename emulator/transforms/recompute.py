@@ -16,7 +16,7 @@ from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Primitive, Trace
 from emulator.transforms.casts import CAST
-from emulator.transforms.editor import Editor, need_layers, need_tensors, swapped
+from emulator.transforms.editor import Editor, need_layers, need_tensors, prior, swapped
 
 _CHEAP = r"experts fused::(glu|bias_gelu)|(input|pre_mlp)_layernorm |_b_proj |fused::mla_rope"
 
@@ -97,18 +97,21 @@ def with_recomputation(trace: Trace, layers: frozenset[str]) -> Trace:
 def with_checkpointing(trace: Trace, selective: bool, by_operator: bool, early_stop: bool) -> Trace:
     """What `recompute` means in a framework. `selective` is either core attention or a policy `by_operator`."""
     need_tensors(trace)
+    reentrant = not (early_stop or by_operator)
     if selective and not by_operator and (cheap := _cheap_modules(trace)):
-        return recomputed(trace, cheap, early_stop, discards=True)
+        return recomputed(trace, cheap, early_stop, discards=True, reentrant=reentrant)
     if selective and not by_operator:
         cores = frozenset(row.layer for row in trace.primitives if row.layer.endswith(".core_attention"))
-        return recomputed(trace, layer_regions(trace, cores) if cores else _attention(trace), early_stop)
+        regions = layer_regions(trace, cores) if cores else _attention(trace)
+        return recomputed(trace, regions, early_stop, reentrant=reentrant)
     if not (blocks := frozenset(repeated_blocks(trace))):
         raise InputError(
             f"{trace.name} has no repeated blocks to recompute. Use --method checkpointing:layers=GLOB."
         )
     need_layers(trace, blocks)
     regions = layer_regions(trace, blocks)
-    return recomputed(trace, regions, early_stop, _kept(trace, regions) if selective else frozenset())
+    kept = _kept(trace, regions) if selective else frozenset()
+    return recomputed(trace, regions, early_stop, kept, reentrant=reentrant)
 
 
 def _cheap_modules(trace: Trace) -> dict[int, str]:
@@ -163,16 +166,19 @@ def recomputed(
     early_stop: bool = True,
     kept: frozenset[int] = frozenset(),
     discards: bool = False,
+    reentrant: bool = False,
 ) -> Trace:
     """A region is a run of primitives with one owner. Those in `kept` save their results, and run only once.
 
-    One that `discards` frees its outputs too, as Megatron's CheckpointWithoutOutput does.
+    One that `discards` frees its outputs too, as Megatron's CheckpointWithoutOutput does. Unless it is
+    `reentrant`, every saved tensor passes through hooks in Python: when it is saved, saved again, and used.
     """
     regions, unpacked = _plan(trace, owners, kept, discards)
     for region in () if early_stop else regions:
         region.repeated = len(region.primitives)
     saving = {primitive.partner for primitive in trace.primitives if primitive.id in unpacked}
     hooked = saving & {primitive.id for region in regions for primitive in region.primitives}
+    hook_calls = 0 if reentrant else round(prior("saved_tensor_module_calls"))
     editor, copies = Editor(trace), dict[Region, dict[int, int]]()
     cached = _cached_casts(trace, owners)
     releases = _releases(trace, unpacked)
@@ -183,12 +189,11 @@ def recomputed(
         wanted = unpacked.get(primitive.id, {})
         for region in wanted.values():
             if region not in copies:
-                copies[region] = _repeat(editor, region, hooked, kept)
+                copies[region] = _repeat(editor, region, dict.fromkeys(hooked, hook_calls), kept)
         if wanted:
             primitive = swapped(primitive, {tensor: copies[own][tensor] for tensor, own in wanted.items()})
-        # The pack and unpack hooks are Python, and are taken to cost as much as a module's call.
         if wanted or primitive.id in hooked:
-            primitive = replace(primitive, module_calls=primitive.module_calls + 1)
+            primitive = replace(primitive, module_calls=primitive.module_calls + hook_calls)
         editor.primitives.append(primitive)
         if held := releases.get(primitive.id):
             tensors = (copies[region][tensor] if region else tensor for tensor, region in held.items())
@@ -233,10 +238,14 @@ def _cached_casts(trace: Trace, owners: Mapping[int, str]) -> tuple[int, ...]:
     return tuple(tensor for cast in casts if not trained.isdisjoint(cast.reads) for tensor in cast.writes)
 
 
-def _repeat(editor: Editor, region: Region, hooked: set[int | None], kept: frozenset[int]) -> dict[int, int]:
+def _repeat(
+    editor: Editor, region: Region, hook_calls: Mapping[int | None, int], kept: frozenset[int]
+) -> dict[int, int]:
     copies = {tensor: editor.tensor(editor.tensors[tensor]) for tensor in region.made}
     for row in region.primitives[: region.repeated]:
         if row.id not in kept:
             again = swapped(row, copies, id=next(editor.ids), phase="backward", partner=row.id, waits=())
-            editor.primitives.append(replace(again, module_calls=row.module_calls + (row.id in hooked)))
+            editor.primitives.append(
+                replace(again, module_calls=row.module_calls + hook_calls.get(row.id, 0))
+            )
     return copies

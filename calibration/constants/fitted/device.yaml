@@ -1,227 +1,235 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-kernel_seconds: 1.73e-06
-gap_seconds: 8.63e-07
+kernel_seconds: 1.67e-06
+gap_seconds: 1.07e-06
 clocks_above: 1.11
 clocks_capped: 0.781
 streaming_efficiency: 0.925
 ecc_streaming_efficiency: 0.774
 early_streaming_efficiency: 0.759  # rests on p100 alone
-cache_saving: 0.47
-cache_reach: 0.522
-cached_latency_saving: 0.134
-streaming_overlap: 2.69
-vector_cycles: 0.092
-function_cycles: 0.203
-converting_cycles: 0.428
-converting_byte_cycles: 0.0485
-strided_cycles: 0.653
-strided_byte_cycles: 0.0124
-strided_seconds: 3.7e-07
-strided_converting_cycles: 0.733
-strided_converting_byte_cycles: 0.0469
-transposing_cycles: 1.65
-transposing_byte_cycles: 0.0273
-concatenation_cycles: 0.131  # the data say less than the prior
+cache_saving: 0.426
+cache_reach: 0.511
+cached_latency_saving: 0.0776
+streaming_overlap: 2.66
+vector_cycles: 0.104
+function_cycles: 0.256
+converting_cycles: 0.432
+converting_byte_cycles: 0.046
+strided_cycles: 0.645
+strided_byte_cycles: 0.0143
+strided_seconds: 3.0e-07
+strided_converting_cycles: 0.732
+strided_converting_byte_cycles: 0.0554
+transposing_cycles: 1.58
+transposing_byte_cycles: 0.0294
+concatenation_cycles: 0.344
 strided_concatenation_cycles: 1.12
-dropout_cycles: 0.414
+dropout_cycles: 0.417
 # scan_passes is frozen at its prior  # the data say less than the prior
-fused_passes: 1.17  # rests on llama alone
-gather_cycles: 0.224
-embedding_backward_cycles: 3.23
-embedding_backward_seconds: 9.96e-05
-index_put_cycles: 0.625
-index_put_seconds: 1.18e-05
-sort_cycles: 12.0  # rests on qwen alone
-sort_seconds: 2.42e-05
-row_sum_cycles: 0.374
-row_sum_row_cycles: 35.7
-row_sum_seconds: 2.64e-06
-column_sum_cycles: 0.126
-column_sum_passes: 1.19
-column_sum_seconds: 8.56e-06
-softmax_cycles: 0.431
-softmax_row_cycles: 30.3  # the data say less than the prior
-softmax_backward_cycles: 0.504
-softmax_backward_row_cycles: 32.5  # the data say less than the prior
-layer_norm_cycles: 0.431
-layer_norm_row_cycles: 366.0
-layer_norm_backward_cycles: 1.97
-layer_norm_backward_passes: 2.11
-layer_norm_backward_seconds: 5.61e-06
-group_norm_cycles: 1.52  # rests on sd alone
-group_norm_passes: 1.76  # rests on sd alone
-nhwc_batch_norm_cycles: 0.452
-nhwc_batch_norm_passes: 1.55
-nhwc_batch_norm_seconds: 4.46e-06
-nhwc_batch_norm_backward_cycles: 0.718
-nhwc_batch_norm_backward_passes: 1.55
-nhwc_batch_norm_backward_seconds: 3.43e-06
-pool_cycles: 0.881
-pool_backward_cycles: 2.73
-adaptive_pool_cycles: 18.4  # rests on alexnet alone
-upsample_cycles: 0.92
-interpolation_backward_cycles: 2.68  # rests on resnet alone
-foreach_cycles: 0.12
-foreach_byte_cycles: 0.0373
+fused_passes: 1.34
+gather_cycles: 0.217
+element_gather_cycles: 0.821  # rests on deberta alone
+scatter_add_cycles: 3.85  # rests on deberta alone
+embedding_backward_cycles: 3.98
+embedding_backward_seconds: 5.45e-05
+index_put_cycles: 0.604
+index_put_seconds: 1.01e-05
+sort_cycles: 10.9
+sort_seconds: 2.37e-05
+row_sum_cycles: 0.372
+row_sum_row_cycles: 32.2
+row_sum_seconds: 2.87e-06
+column_sum_cycles: 0.0993
+column_sum_passes: 1.32
+column_sum_seconds: 6.55e-06
+softmax_cycles: 0.402
+softmax_row_cycles: 21.9
+softmax_backward_cycles: 0.384
+softmax_backward_row_cycles: 10.3
+layer_norm_cycles: 0.432
+layer_norm_row_cycles: 365.0
+layer_norm_backward_cycles: 1.64
+layer_norm_backward_passes: 2.38
+layer_norm_backward_seconds: 2.21e-06
+group_norm_cycles: 1.54
+group_norm_passes: 1.85
+nhwc_batch_norm_cycles: 0.513
+nhwc_batch_norm_passes: 1.47
+nhwc_batch_norm_seconds: 4.02e-06
+nhwc_batch_norm_backward_cycles: 0.642
+nhwc_batch_norm_backward_passes: 1.52
+nhwc_batch_norm_backward_seconds: 3.83e-06
+pool_cycles: 0.959
+pool_backward_cycles: 2.82
+# sliding_pool_cycles is frozen at its prior  # the data say less than the prior
+sliding_pool_backward_cycles: 8.03  # rests on inception alone
+adaptive_pool_cycles: 17.8  # rests on alexnet alone
+upsample_cycles: 1.67
+interpolation_backward_cycles: 2.25
+foreach_cycles: 0.125
+foreach_byte_cycles: 0.0336
 foreach_passes: 1.07
-fused_optimizer_cycles: 1.19
-fused_optimizer_passes: 1.13
-8bit_optimizer_cycles: 7.42  # rests on llama alone
-dequantize_cycles: 0.215  # rests on llama alone
-column_sum_walk_cycles: 2.64
-index_put_turn_cycles: 0.00883  # rests on gpt alone
-# ragged_channels_factor is frozen at its prior  # rests on efficientnet alone
-atomic_cycles: 0.135  # rests on resnet alone
+fused_optimizer_cycles: 1.13
+fused_optimizer_passes: 1.14
+8bit_optimizer_cycles: 7.4  # rests on llama alone
+dequantize_cycles: 0.213  # rests on llama alone
+column_sum_walk_cycles: 2.8
+index_put_turn_cycles: 0.00894  # rests on gpt alone
+ragged_channels_factor: 1.31
+atomic_cycles: 0.133
 batch_norm_chain_cycles: 1.3
-batch_norm_cycles: 0.879
-batch_norm_single_read_factor: 0.942
-batch_norm_backward_chain_cycles: 2.81
-batch_norm_backward_cycles: 0.944
-batch_norm_backward_single_read_factor: 1.13
-batch_norm_overlap: 2.14
+batch_norm_cycles: 0.92
+batch_norm_single_read_factor: 0.943
+batch_norm_backward_chain_cycles: 2.8
+batch_norm_backward_cycles: 0.987
+batch_norm_backward_single_read_factor: 1.27
+native_batch_norm_chain_cycles_factor: 1.22  # rests on efficientnet alone
+native_batch_norm_cycles_factor: 1.7  # rests on efficientnet alone
+batch_norm_overlap: 2.44
 fp32_efficiency: 0.908
-wide_fp32_efficiency: 0.758
+wide_fp32_efficiency: 0.755
 graphics_fp32_efficiency: 0.622
 maxwell_fp32_efficiency: 0.816
 kepler_fp32_efficiency: 0.542  # rests on gpemu-k80 alone
 fp64_efficiency: 0.746
-halved_tensor_efficiency: 0.971
+halved_tensor_efficiency: 0.973
 volta_tensor_efficiency: 0.749
-ampere_tensor_efficiency: 0.909  # rests on a100 alone
-ada_tensor_efficiency: 0.562  # rests on l40s alone
-hopper_tensor_efficiency: 0.907
-blackwell_tensor_efficiency: 0.786
+ampere_tensor_efficiency: 0.916  # rests on a100 alone
+ada_tensor_efficiency: 0.563  # rests on l40s alone
+hopper_tensor_efficiency: 0.914
+blackwell_tensor_efficiency: 0.788
 rtx_blackwell_tensor_efficiency: 1.0  # ended on a bound; rests on rtx-pro-6000-server alone
 cdna2_tensor_efficiency: 0.787
-cdna3_tensor_efficiency: 0.602
-power_slowdown: 0.212
-pcie_card_share: 0.91
-fp8_share: 0.772
+cdna3_tensor_efficiency: 0.604
+power_slowdown: 0.208
+pcie_card_share: 0.915
+fp8_share: 0.771
 blackwell_step_slowdown: 0.391
 engine_fp8_speed: 1.25
 fp4_speed: 1.62  # the data say less than the prior
-tf32_share: 0.747
-hopper_mma_share: 0.476
-blackwell_mma_share: 0.221  # rests on b200 alone
+tf32_share: 0.721
+hopper_mma_share: 0.481
+blackwell_mma_share: 0.224  # rests on b200 alone
 rocblas_share: 0.604  # rests on lumi-mi250x alone
-simt_tile_side: 24.8
-simt_pipeline_depth: 81.5
-simt_idle_elements: 3020.0
-tensor_tile_side: 44.6  # rests on a100 alone
-tensor_pipeline_depth: 106.0
-tensor_idle_elements: 6920.0  # rests on a100 alone
-persistent_tile_side: 61.5
-persistent_pipeline_depth: 177.0
-persistent_idle_elements: 5960.0
-matmul_split_depth: 5710.0
-matmul_bandwidth_share: 0.866
-matmul_overlap: 3.2
-matmul_seconds: 8.76e-07
-unaligned_share: 0.304
-alignment_power: 0.43  # rests on qwen alone
-tf32_unaligned_factor: 1.74  # rests on sweeps alone
-grouped_tile_side: 61.6  # the data say less than the prior
-grouped_pipeline_depth: 195.0
-grouped_matmul_seconds: 1.3e-05  # rests on sweeps alone
-grouped_matmul_share: 0.83
-grouped_bandwidth_share: 0.949
-recurrent_idle_factor: 1.58  # rests on lstm alone
-recurrent_step_seconds: 9.09e-06  # rests on lstm alone
+simt_tile_side: 33.9
+simt_pipeline_depth: 86.9
+simt_idle_elements: 2430.0
+tensor_tile_side: 39.4  # rests on a100 alone
+tensor_pipeline_depth: 120.0
+tensor_idle_elements: 6210.0  # rests on a100 alone
+persistent_tile_side: 47.3
+persistent_pipeline_depth: 182.0
+persistent_idle_elements: 4620.0
+matmul_split_depth: 8380.0
+matmul_bandwidth_share: 0.884
+matmul_overlap: 2.98
+matmul_seconds: 8.01e-07
+unaligned_share: 0.308
+alignment_power: 0.401  # rests on qwen alone
+tf32_unaligned_factor: 1.72  # rests on sweeps alone
+grouped_tile_side: 201.0
+grouped_pipeline_depth: 186.0
+grouped_matmul_seconds: 1.18e-05  # rests on sweeps alone
+grouped_matmul_share: 0.871
+grouped_bandwidth_share: 0.98
+recurrent_idle_factor: 1.61  # rests on lstm alone
+recurrent_step_seconds: 9.64e-06  # rests on lstm alone
 cudnn_attention_share: 1.0  # ended on a bound
-cudnn_edge_keys: 207.0
-cudnn_backward_attention_share: 0.666
-cudnn_backward_edge_keys: 206.0
+cudnn_edge_keys: 190.0
+cudnn_backward_attention_share: 0.662
+cudnn_backward_edge_keys: 250.0
 flash_attention_share: 1.0  # ended on a bound
-flash_edge_keys: 164.0
-flash_backward_attention_share: 0.845
-flash_backward_edge_keys: 135.0
-efficient_attention_share: 0.403  # rests on sweeps alone
-efficient_edge_keys: 88.0  # rests on sweeps alone
-efficient_backward_attention_share: 0.291  # rests on sweeps alone
-efficient_backward_edge_keys: 119.0  # rests on sweeps alone
-efficient_fp32_attention_share: 0.199
-efficient_fp32_edge_keys: 109.0
-efficient_fp32_backward_attention_share: 0.214
-efficient_fp32_backward_edge_keys: 62.1
-softmax_score_cycles: 0.0621
-attention_seconds: 4.35e-06
-dropout_score_cycles: 0.134
-wide_head_power: 0.805
-attention_backward_seconds: 2.54e-06
-dropout_score_backward_cycles: 0.0272
-wide_head_backward_power: 0.668  # rests on gemma alone
-cudnn_mask_factor: 1.59
-attention_idle_elements: 8210.0
-attention_backward_passes: 1.64
+flash_edge_keys: 155.0
+flash_backward_attention_share: 0.84
+flash_backward_edge_keys: 161.0
+efficient_attention_share: 0.397  # rests on sweeps alone
+efficient_edge_keys: 87.2  # rests on sweeps alone
+efficient_backward_attention_share: 0.282  # rests on sweeps alone
+efficient_backward_edge_keys: 122.0  # rests on sweeps alone
+efficient_fp32_attention_share: 0.234
+efficient_fp32_edge_keys: 144.0
+efficient_fp32_backward_attention_share: 0.219
+efficient_fp32_backward_edge_keys: 59.2
+softmax_score_cycles: 0.0705
+attention_seconds: 4.2e-06
+dropout_score_cycles: 0.145
+least_head_width: 48.4  # rests on ddpm alone
+wide_head_power: 0.808
+attention_backward_seconds: 1.85e-06
+dropout_score_backward_cycles: 0.0243
+wide_head_backward_power: 0.671  # rests on gemma alone
+cudnn_mask_factor: 1.58
+attention_idle_elements: 7880.0
+attention_backward_passes: 1.43
 first_flash_share: 0.476  # rests on mosaic-a100-80gb alone
-simt_conv_share: 0.661
-simt_conv_share_data: 0.857
-simt_conv_share_weight: 0.724
-simt_conv_tile: 17.6
-simt_conv_tile_data: 41.4
-simt_conv_tile_weight: 81.1
-simt_conv_step_bytes: 10.2
-simt_conv_step_bytes_data: 16.3  # the data say less than the prior
-simt_conv_step_bytes_weight: 12.2
-simt_conv_pipeline_depth: 58.9
-simt_stride_power: 0.0726  # the data say less than the prior
-simt_stride_data_power: 0.96
-simt_conv_idle_elements: 3310.0
-tensor_conv_share: 0.937
-tensor_conv_share_data: 0.959
-tensor_conv_share_weight: 0.743
-tensor_conv_tile: 80.4
-tensor_conv_tile_data: 105.0
-tensor_conv_tile_weight: 88.8
-tensor_conv_step_bytes: 79.1
-tensor_conv_step_bytes_data: 28.7  # the data say less than the prior
-tensor_conv_step_bytes_weight: 23.1  # the data say less than the prior
-tensor_conv_pipeline_depth: 28.8
-tensor_stride_power: 0.0911  # the data say less than the prior
-tensor_stride_data_power: 0.752
-tensor_conv_idle_elements: 6310.0
+simt_conv_share: 0.752
+simt_conv_share_data: 1.0  # ended on a bound
+simt_conv_share_weight: 0.709
+simt_conv_tile: 26.0
+simt_conv_tile_data: 44.0
+simt_conv_tile_weight: 35.6
+simt_conv_step_bytes: 10.7
+# simt_conv_step_bytes_data is frozen at its prior  # the data say less than the prior
+simt_conv_step_bytes_weight: 17.2
+simt_conv_pipeline_depth: 23.5
+simt_stride_power: 0.0935
+simt_stride_data_power: 1.44
+simt_conv_idle_elements: 1480.0
+tensor_conv_share: 0.925
+tensor_conv_share_data: 0.726
+tensor_conv_share_weight: 0.949
+tensor_conv_tile: 75.6
+tensor_conv_tile_data: 89.7
+tensor_conv_tile_weight: 80.7
+tensor_conv_step_bytes: 68.2
+tensor_conv_step_bytes_data: 19.3
+tensor_conv_step_bytes_weight: 32.3
+tensor_conv_pipeline_depth: 40.7
+tensor_stride_power: 0.078  # the data say less than the prior
+tensor_stride_data_power: 0.51
+tensor_conv_idle_elements: 7970.0
 simt_grouped_conv_share: 0.652
-packed_groups_share: 0.648
-conv_depth_padding_power: 0.205
-conv_side_padding_power: 0.181
-conv_split_depth: 3430.0
-wide_conv_factor: 1.43  # rests on sweeps alone
-first_layer_cycles: 0.993
-first_layer_cycles_data: 3.22  # rests on sweeps alone
-first_layer_cycles_weight: 0.582
-simt_first_layer_factor: 0.686
-simt_first_layer_stride_power: 0.276
-ragged_conv_factor: 1.15
-ragged_conv_backward_factor: 1.22
-stem_factor: 0.37  # rests on resnet alone
-tf32_stem_factor: 1.12
-tf32_forward_factor: 0.751
-conv_bandwidth_share: 0.951
-conv_overlap: 2.17
-conv_seconds: 2.0e-06
-group_seconds: 2.68e-05  # rests on regnet alone
-winograd_saving: 0.225
+packed_groups_share: 1.33  # rests on resnet alone
+tf32_packed_groups_share: 0.481  # rests on resnet alone
+conv_depth_padding_power: 0.242
+conv_side_padding_power: 0.105
+conv_split_depth: 2780.0
+wide_conv_factor: 1.37  # rests on sweeps alone
+first_layer_cycles: 0.903
+first_layer_cycles_data: 3.27
+first_layer_cycles_weight: 0.599
+simt_first_layer_factor: 0.957
+simt_first_layer_stride_power: 0.246
+ragged_conv_factor: 1.13
+ragged_conv_backward_factor: 1.3
+stem_factor: 0.469
+tf32_stem_factor: 1.01
+tf32_forward_factor: 0.747
+conv_bandwidth_share: 0.958
+conv_overlap: 2.14
+conv_seconds: 2.23e-06
+group_seconds: 2.67e-05  # rests on regnet alone
+winograd_saving: 0.118
 early_winograd_saving: 0.561
-transpose_cycles: 0.301
-unaligned_transpose_cycles: 0.406
-filter_transpose_cycles: 1.01
-image_padding_cycles: 11.1
-native_depthwise_cycles: 1.34
-native_depthwise_tap_cycles: 0.131
-native_depthwise_strided_data_factor: 1.42
-native_depthwise_weight_factor: 2.56
-native_depthwise_seconds: 1.71e-06  # rests on sweeps alone
-nchw_depthwise_cycles: 0.315
-nchw_depthwise_tap_cycles: 0.0606
-nchw_depthwise_weight_factor: 1.49
-nchw_depthwise_seconds: 3.57e-06  # rests on sweeps alone
-nhwc_depthwise_cycles: 0.0906
-nhwc_depthwise_tap_cycles: 0.0379
-nhwc_depthwise_strided_data_factor: 1.94  # rests on efficientnet alone
-nhwc_depthwise_weight_factor: 1.15  # rests on convnext alone
-nhwc_depthwise_seconds: 4.63e-06
-wide_filter_factor: 1.87  # rests on convnext alone
-wide_filter_fp32_factor: 16.9  # rests on convnext alone
+transpose_cycles: 0.311
+unaligned_transpose_cycles: 0.383
+filter_transpose_cycles: 0.928
+image_padding_cycles: 11.3
+native_depthwise_cycles: 1.45
+native_depthwise_tap_cycles: 0.12
+native_depthwise_strided_data_factor: 1.4
+native_depthwise_weight_factor: 2.73
+native_depthwise_seconds: 2.18e-06
+nchw_depthwise_cycles: 0.194
+nchw_depthwise_tap_cycles: 0.0818
+nchw_depthwise_weight_factor: 1.6
+nchw_depthwise_seconds: 3.77e-06
+nhwc_depthwise_cycles: 0.1
+nhwc_depthwise_tap_cycles: 0.0387
+nhwc_depthwise_strided_data_factor: 1.91
+nhwc_depthwise_weight_factor: 1.11  # rests on convnext alone
+nhwc_depthwise_seconds: 4.99e-06
+wide_filter_factor: 1.92  # rests on convnext alone
+wide_filter_fp32_factor: 16.8  # rests on convnext alone
 fp64_conv_speed: 0.653
 graphics_fp64_conv_speed: 1.96
 pascal_simt_convolution_speed: 1.12

@@ -36,6 +36,8 @@ dropout_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, 
 scan_passes: {value: 2.5, range: [1, 6], unit: factor, source: language runs, meaning: 'a kernel of Mamba or of linear attention, whose small matmuls and dependent chunks keep it below the memory''s rate'}
 fused_passes: {value: 1.1, range: [1, 3], unit: factor, source: kernels, meaning: a kernel that was generated or written for its layer}
 gather_cycles: {value: 0.2, range: [0.01, 4], unit: cycles, source: kernels, meaning: looking up rows}
+element_gather_cycles: {value: 0.7, range: [0.05, 10], unit: cycles, source: kernels, meaning: 'gather and scatter, which have an index for each element'}
+scatter_add_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: the same with atomic additions}
 embedding_backward_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: 'adding up an embedding''s gradient, after sorting the indices'}
 embedding_backward_seconds: {value: 1.0e-04, range: [3.0e-06, 0.001], unit: s, source: kernels, meaning: the same routine}
 index_put_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: the same for an indexed tensor}
@@ -67,6 +69,8 @@ nhwc_batch_norm_backward_passes: {value: 1.6, range: [1, 3], unit: factor, sourc
 nhwc_batch_norm_backward_seconds: {value: 5.0e-06, range: [2.0e-07, 5.0e-05], unit: s, source: kernels, meaning: the same routine}
 pool_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: pooling}
 pool_backward_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: its backward}
+sliding_pool_cycles: {value: 3, range: [0.15, 60], unit: cycles, source: kernels, meaning: 'average pooling at stride 1, whose window is taken to be 3x3'}
+sliding_pool_backward_cycles: {value: 6, range: [0.3, 120], unit: cycles, source: kernels, meaning: its backward}
 adaptive_pool_cycles: {value: 10, range: [0.5, 200], unit: cycles, source: kernels, meaning: 'adaptive pooling, either way'}
 upsample_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: upsampling}
 interpolation_backward_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: the backward of bilinear upsampling}
@@ -89,6 +93,8 @@ batch_norm_single_read_factor: {value: 1, range: [0.3, 3], unit: factor, source:
 batch_norm_backward_chain_cycles: {value: 2, range: [0.1, 40], unit: cycles, source: kernels, meaning: 'per element of a channel in backward, when its block has a multiprocessor to itself'}
 batch_norm_backward_cycles: {value: 1, range: [0.05, 20], unit: cycles, source: kernels, meaning: 'per element in backward, when blocks fill the GPU'}
 batch_norm_backward_single_read_factor: {value: 1, range: [0.3, 3], unit: factor, source: kernels, meaning: 'on those in backward, when a channel fits in shared memory'}
+native_batch_norm_chain_cycles_factor: {value: 1, range: [0.3, 4], unit: factor, source: kernels, meaning: 'on a lone block''s cycles, for PyTorch''s own kernels, which take bf16'}
+native_batch_norm_cycles_factor: {value: 1.5, range: [0.4, 6], unit: factor, source: kernels, meaning: the same when blocks fill the GPU}
 batch_norm_overlap: {value: 2, range: [1, 8], unit: power, source: kernels, meaning: of the norm that joins the two}
 
 # Matmul. `simt` is the ordinary cores, `persistent` the tensor cores of Hopper and the B200, and `tensor` any others.
@@ -161,6 +167,7 @@ efficient_fp32_backward_edge_keys: {value: 128, range: [8, 2000], unit: elements
 softmax_score_cycles: {value: 0.03, range: [0.0015, 0.6], unit: cycles, source: kernels, meaning: 'the softmax, per score'}
 attention_seconds: {value: 3.0e-06, range: [1.0e-07, 3.0e-05], unit: s, source: kernels, meaning: what it takes however small it is}
 dropout_score_cycles: {value: 0.1, range: [0.005, 2], unit: cycles, source: kernels, meaning: 'dropout, per score'}
+least_head_width: {value: 45, range: [32, 64], unit: elements, source: kernels, meaning: a narrower head takes as long}
 wide_head_power: {value: 0.2, range: [0.01, 1.5], unit: power, source: kernels, meaning: 'how the time per FLOP grows with a head''s width beyond 128'}
 attention_backward_seconds: {value: 3.0e-06, range: [1.0e-07, 3.0e-05], unit: s, source: kernels, meaning: what it takes however small it is in backward}
 dropout_score_backward_cycles: {value: 0.1, range: [0.005, 2], unit: cycles, source: kernels, meaning: 'dropout, per score in backward'}
@@ -200,11 +207,12 @@ tensor_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernel
 tensor_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
 simt_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: runs, meaning: 'of the rate on the ordinary cores, for a grouped convolution'}
-packed_groups_share: {value: 0.7, range: [0.1, 1], unit: share, source: runs, meaning: 'of the rate on tensor cores, for narrow groups that share a tile'}
+packed_groups_share: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: 'on the rate that a whole tile would have, for narrow groups that share one'}
+tf32_packed_groups_share: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: the same in TF32}
 conv_depth_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels going in are rounded up to a tile}
 conv_side_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels coming out are rounded up to a tile}
 conv_split_depth: {value: 4096, range: [260, 66000], unit: elements, source: kernels, meaning: 'the length of a weight''s sum beyond which cuDNN splits it'}
-wide_conv_factor: {value: 1.5, range: [1, 5], unit: factor, source: kernels, meaning: 'on the time of tensor cores, beyond 5x5'}
+wide_conv_factor: {value: 1.5, range: [1, 5], unit: factor, source: kernels, meaning: 'on the time of tensor cores, beyond 5x5 or 3x3x3'}
 first_layer_cycles: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'an image''s first layer, per element that it gathers for a tile of 64 channels'}
 first_layer_cycles_data: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'the same for the input''s gradient'}
 first_layer_cycles_weight: {value: 0.5, range: [0.025, 10], unit: cycles, source: kernels, meaning: 'the same for the weight''s'}

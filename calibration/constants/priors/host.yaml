@@ -91,6 +91,12 @@ autocast_launches:
   unit: launches
   meaning: autocast's dispatch of a convolution, a matmul or attention, without its casts
   source: calibration/gpu/steps.csv
+dtensor_launches:
+  value: 40
+  range: [10, 160]
+  unit: launches
+  meaning: DTensor's Python around a matmul or a norm of an eager model under tensor parallelism, in either pass
+  source: calibration/gpu/one-rank.csv
 graph_node_launches:
   value: 0.3
   range: [0.1, 0.9]

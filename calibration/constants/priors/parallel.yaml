@@ -109,17 +109,17 @@ sync_batchnorm_launches:
   meaning: SyncBatchNorm's further operators, per layer and direction
   source: counted in torch/nn/modules/_functions.py
 shard_unit_launches:
-  value: 30
-  range: [5, 120]
+  value: 60
+  range: [15, 240]
   unit: launches
   meaning: FSDP's hooks, per unit and collective
-  source: a judgement
+  source: calibration/gpu/one-rank.csv
 shard_tensor_launches:
   value: 2
   range: [0.3, 10]
   unit: launches
   meaning: FSDP's hooks, per parameter and collective
-  source: a judgement
+  source: calibration/gpu/one-rank.csv
 jitter:
   value: 0.01
   range: [0.001, 0.08]
@@ -195,7 +195,7 @@ adapter_unit_launches:
   range: [20, 400]
   unit: launches
   meaning: FSDP's hooks for each LoRA matrix and collective, since PEFT's wrapping policy makes each a unit
-  source: twice `shard_unit_launches`, as FSDP1's hooks are longer than fully_shard's
+  source: about what a block's hooks take, as in `shard_unit_launches`
 zero_module_launches:
   value: 47
   unit: launches

@@ -5,6 +5,11 @@ replay_module_calls:
   unit: module calls
   meaning: what replaying a CUDA graph adds to entering a compiled region; checking its static inputs, copying the others, and the launch
   source: a judgement
+saved_tensor_module_calls:
+  value: 7
+  unit: module calls
+  meaning: one pass through a checkpoint's hooks, for the tensors that an operator saves
+  source: calibration/gpu/steps.csv, from Llama-8B at 128 tokens with and without recomputation
 fused_reduction_share:
   value: 0.8
   unit: share
