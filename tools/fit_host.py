@@ -160,10 +160,10 @@ def host_phases() -> tuple[Phase, ...]:
 
 
 def _speeds(values: Group) -> dict[str, float]:
-    """Each machine's factor on host time. The usual host is that of the mean measurement."""
-    machines = [phase.run.machine for phase in host_phases()]
+    """Each machine's factor on host time. The usual host is their mean, however many runs each has."""
+    machines = sorted({phase.run.machine for phase in host_phases()})
     usual = geometric_mean(values[machine] for machine in machines)
-    return {machine: values[machine] / usual for machine in sorted(set(machines))}
+    return {machine: values[machine] / usual for machine in machines}
 
 
 @cache
