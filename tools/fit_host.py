@@ -29,11 +29,10 @@ from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action
 from emulator.strategies.simulate import rank_of, simulate
 from tools.constant_files import TABLES, write_group
-from tools.published import family_of
+from tools.published import among_imaginary_peers, family_of
 from tools.stage import Priors, Stage, stage_of
 
 _STEPS, _REPLICAS, _ONE_RANK = "steps.csv", "replicas.csv", "one-rank.csv"
-_FREE_LINK = {"link": "100000GB/s+0.01us", "nodes": 1, "jitter": 0.0}
 _LAUNCH_BOUND = 0.85
 """A run whose kernels take less of its step than this is launch-bound."""
 _SPEED_PRIOR = (1.0, 1 / 1.5, 1.5)
@@ -257,14 +256,13 @@ def _replica_fit() -> tuple[Group, Floats]:
 
 
 def _rank_stage() -> Stage:
-    """A rank with imaginary peers takes the step that it would over a link that costs nothing."""
     runs, priors = [run for run in _measured(_ONE_RANK) if run.job.machine.gpus > 1], _priors(_ONE_RANK)
     speeds, launching = _speeds(_launch_fit(None)), _launching(None)
 
     def errors_at(values: Group) -> Floats:
         constants = launching.replaced(values)
         jobs = (
-            resolve(run.row.scenario.but(**_FREE_LINK), constants).job.slowed(speeds[run.machine])
+            resolve(among_imaginary_peers(run.row.scenario), constants).job.slowed(speeds[run.machine])
             for run in runs
         )
         errors: Floats = np.log([simulate(job).step_seconds for job in jobs] / measured)

@@ -44,12 +44,12 @@ def _idle_flops(depth: Floats, cores: str, gpu: Gpu, c: Group) -> Floats:
 
 def matmul_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:
     """allow_tf32 only adds kernels for cuBLAS to choose from."""
+    if width == 1 and not gpu.fp8_flops:
+        width = 2
     seconds = _tiled_seconds(k, gpu, width, tf32, software, c)
-    return (
-        np.minimum(seconds, _tiled_seconds(k, gpu, width, False, software, c))
-        if tf32 and width == 4
-        else seconds
-    )
+    if tf32 and width == 4:
+        seconds = np.minimum(seconds, _tiled_seconds(k, gpu, width, False, software, c))
+    return seconds
 
 
 def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Software, c: Group) -> Floats:

@@ -11,7 +11,7 @@ import torch
 
 import emulator
 from emulator.capture import cache
-from emulator.capture.meta.capture import capture_subject
+from emulator.capture.meta.capture import capture, capture_subject
 from emulator.capture.subject import module_subject
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
@@ -361,3 +361,20 @@ def test_a_captured_models_mfu_is_at_most_one_and_its_baseline_is_reproduced(fie
     assert 0 < plain.mfu <= 1
     answer = emulator.predict(**fields, baseline_ms=1200 * plain.step_seconds)
     assert answer.step_seconds == pytest.approx(1.2 * plain.step_seconds, rel=1e-4)
+
+
+def test_attention_over_a_window_moves_only_the_window():
+    class Windows(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = torch.nn.Linear(32, 32)
+
+        def forward(self, tokens):
+            heads = self.project(tokens).unflatten(-1, (2, 16)).transpose(1, 2)
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return torch.cat([attend(part, part, part) for part in heads.chunk(16, 2)], 2).flatten(1)
+
+    trace = capture(Windows(), input="256x32", batch=2)
+    first = next(row for row in trace.primitives if row.kind == "attention")
+    window = 2 * 16 * 32
+    assert 2 * window <= first.elements <= 5 * window

@@ -188,8 +188,8 @@ tensor_stride_power: 0.078  # the data say less than the prior
 tensor_stride_data_power: 0.51
 tensor_conv_idle_elements: 7970.0
 simt_grouped_conv_share: 0.652
-packed_groups_share: 1.33  # rests on resnet alone
-tf32_packed_groups_share: 0.481  # rests on resnet alone
+packed_groups_speed: 1.33  # rests on resnet alone
+tf32_packed_groups_speed: 0.481  # rests on resnet alone
 conv_depth_padding_power: 0.242
 conv_side_padding_power: 0.105
 conv_split_depth: 2780.0

@@ -1,19 +1,19 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-walk_seconds: 2.16e-05
-clone_seconds: 8.12e-06
-attach_seconds: 4.76e-06  # rests on resnet alone
-hopper_replan_seconds: 0.00286  # rests on resnet alone
+walk_seconds: 2.05e-05
+clone_seconds: 7.63e-06
+attach_seconds: 4.39e-06  # rests on resnet alone
+hopper_replan_seconds: 0.00271  # rests on resnet alone
 replan_seconds: 0.00133
 half_replan_factor: 1.3  # rests on resnet alone
-handoff_factor: 2.66
+handoff_factor: 2.5
 old_handoff_factor: 1.92
 old_replicate_factor: 1.5
 backward_contention: 0.237
 group_launches: 1.6
 reduce_tensor_launches: 0.358
 bucket_copy_launches: 0.31
-shard_unit_launches: 109.0
-shard_tensor_launches: 1.48
+shard_unit_launches: 103.0
+shard_tensor_launches: 1.43
 jitter: 0.0128
 nvlink_efficiency: 0.739
 pcie_efficiency: 0.857

@@ -207,8 +207,8 @@ tensor_stride_power: {value: 0.1, range: [0.005, 1], unit: power, source: kernel
 tensor_stride_data_power: {value: 1, range: [0.1, 2.5], unit: power, source: kernels, meaning: 'the same for the input''s gradient'}
 tensor_conv_idle_elements: {value: 8192, range: [510, 130000], unit: elements, source: kernels, meaning: results per multiprocessor that the last wave could have computed}
 simt_grouped_conv_share: {value: 0.5, range: [0.05, 1], unit: share, source: runs, meaning: 'of the rate on the ordinary cores, for a grouped convolution'}
-packed_groups_share: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: 'on the rate that a whole tile would have, for narrow groups that share one'}
-tf32_packed_groups_share: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: the same in TF32}
+packed_groups_speed: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: 'on the rate that a whole tile would have, for narrow groups that share one'}
+tf32_packed_groups_speed: {value: 1, range: [0.2, 4], unit: factor, source: kernels, meaning: the same in TF32}
 conv_depth_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels going in are rounded up to a tile}
 conv_side_padding_power: {value: 0.5, range: [0.02, 1.5], unit: power, source: kernels, meaning: how the time grows as the channels coming out are rounded up to a tile}
 conv_split_depth: {value: 4096, range: [260, 66000], unit: elements, source: kernels, meaning: 'the length of a weight''s sum beyond which cuDNN splits it'}
