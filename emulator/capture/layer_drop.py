@@ -9,7 +9,8 @@ from torch import nn
 
 def _settings(models: Iterable[nn.Module]) -> list[dict[str, float]]:
     """transformers and fairseq keep the rate as `layerdrop`, on a module or on its config."""
-    holders = (holder for model in models for m in model.modules() for holder in (m, vars(m).get("config")))
+    modules = (module for model in models for module in model.modules())
+    holders = (holder for module in modules for holder in (module, vars(module).get("config")))
     settings = (getattr(holder, "__dict__", {}) for holder in holders)
     return [own for own in settings if isinstance(own.get("layerdrop"), float) and own["layerdrop"] > 0]
 

@@ -97,8 +97,10 @@ class Borders(Splicer):
         return sorted(rows, key=lambda row: self.places[row.id])
 
     def input_of(self, span: Span) -> int:
-        operands = (tensor for row in span for tensor in row.reads)
-        return next(i for i in operands if self.tensors[i].scale[0] and self.tensors[i].dtype in FLOATS)
+        """Its first activation that comes from the batch, or else what it multiplies, such as learned queries."""
+        operands = ((tensor, self.tensors[tensor]) for row in span for tensor in row.reads)
+        multiplied = next(row.reads[0] for row in span if row.kind == "matmul")
+        return next((tensor for tensor, own in operands if own.scale[0] and own.dtype in FLOATS), multiplied)
 
     def enter(self, span: Span, *crossings: Crossing) -> None:
         """The span's input goes through `crossings` first, and its gradient comes back through them."""
@@ -118,6 +120,7 @@ class Borders(Splicer):
         result, partial = makers[-1].writes[0], g.given(self.like(makers[-1].writes[0]))
         sums = [row for row in makers if row.name in ("aten::add", "aten::add_")]
         joining, other = self._arrival(sums, backward)
+        # The span's own gradients are summed in `partial` instead. A sum in place has `other` as its result.
         own = {*joining.reads, *joining.writes, result} - ({other} - {result}) if joining else {result}
         self.swap_all(backward, dict.fromkeys(own, partial.tensor))
         g.backward(inner, partial)

@@ -166,7 +166,7 @@ class Shares(Editor):
             row = replace(row, collective=replace(row.collective, bytes=size))
         elif row.name == "aten::clone" and row.id not in self.borders.places:  # a border's slice
             row = replace(row, elements=2.0 * self.tensors[row.writes[0]].elements)
-        elif share != _WHOLE and (row.flops or row.elements) and row.scale != FIXED:
+        elif share != _WHOLE and (row.flops or (row.elements and row.scale != FIXED)):
             row = grown_work(row, share.tokens / share.parts)
         if row.kind not in ("softmax", "reduction") or self._logits.isdisjoint(row.reads):
             self.primitives.append(row)

@@ -63,5 +63,6 @@ def check_degree(field: str, degree: int, most: int, fault: Callable[[int], str 
 
 def check_divides(degree: int, count: int, what: str, flag: str = "--tp") -> None:
     if count % degree:
-        nearest = min((n for n in range(1, 2 * degree) if count % n == 0), key=lambda n: abs(n - degree))
+        divisors = (number for number in range(1, 2 * degree) if count % number == 0)
+        nearest = min(divisors, key=lambda number: abs(number - degree))
         raise InputError(f"{degree} does not divide {what}. Use {flag} {nearest}.", flag)

@@ -168,7 +168,7 @@ class _Stage(Editor):
         paths = {path for name in names for path in lineage(name)}
         blocks = paths.intersection(repeated_blocks(trace))
         return self.finish(
-            modules=tuple(m for m in trace.modules if m.path in paths or inside(m.path, blocks)),
+            modules=tuple(own for own in trace.modules if own.path in paths or inside(own.path, blocks)),
             parameters=tuple(weight for weight in trace.parameters if weight in weights),
             buffers=tuple(weight for weight in trace.buffers if weight in weights),
         )

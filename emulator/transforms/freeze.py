@@ -25,8 +25,8 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
     With `to_embeddings`, their output still gets its gradient, as after `enable_input_require_grads`.
     """
     if any(weight.unused and weight.name in names for weight in trace.parameters):
-        parameters = tuple(replace(p, unused=False) if p.name in names else p for p in trace.parameters)
-        trace = replace(trace, parameters=parameters)
+        weights = (replace(own, unused=False) if own.name in names else own for own in trace.parameters)
+        trace = replace(trace, parameters=tuple(weights))
     gradients = {weight.gradient for weight in trace.parameters if weight.gradient is not None}
     frozen = gradients & {weight.gradient for weight in trace.parameters if weight.name in names}
     if not frozen:
@@ -62,8 +62,8 @@ def with_frozen(trace: Trace, names: frozenset[str], to_embeddings: bool = False
         primitives.append(
             replace(row, waits=tuple(i for i in row.waits if i not in gone)) if row.waits else row
         )
-    parameters = tuple(replace(p, gradient=None) if p.gradient in frozen else p for p in trace.parameters)
-    return replace(trace, primitives=tuple(primitives), parameters=parameters)
+    weights = (replace(own, gradient=None) if own.gradient in frozen else own for own in trace.parameters)
+    return replace(trace, primitives=tuple(primitives), parameters=tuple(weights))
 
 
 def _input_gradients(trace: Trace, results: set[int]) -> set[int]:

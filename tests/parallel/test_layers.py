@@ -220,3 +220,20 @@ def test_tokens_are_not_divided_where_a_layer_needs_them_all(split):
     with_shares(trace, found_plan(trace, vocab=50), Split(tensor=2), code)
     with pytest.raises(InputError, match=r"along (mixes tokens|needs all of a sample's tokens)"):
         with_shares(trace, found_plan(trace, vocab=50), split, code)
+
+
+def test_a_block_that_runs_on_learned_queries_is_divided_too():
+    class Queries(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries = nn.Parameter(torch.zeros(1, 4, WIDTH))
+            self.blocks = nn.Sequential(Block(), Block())
+
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](self.queries) + x).mean(1)
+
+    whole = capture(Queries(), torch.zeros(BATCH, 4, WIDTH))
+    half = halved(whole, "torchtitan")
+    check_trace(half)
+    assert shapes(half)["blocks.0.up.weight"] == (3 * WIDTH // 2, WIDTH)
+    assert len(sent(half)[0]) == 4 and work(half) < 0.7 * work(whole)

@@ -38,19 +38,18 @@ def decoder_trace(decoder: Decoder, implementation: Implementation) -> Trace:
 
 @lru_cache(maxsize=256)
 def _written(decoder: Decoder, implementation: Implementation) -> tuple[Trace, Plan]:
-    d, length = decoder, implementation.length
-    _check_length(length)
+    _check_length(length := implementation.length)
     g = Writer(decoder, implementation)
     g.backward(write_model(g))
-    grown = f"{d.name} has {d.positions:,} learned positions. Its table is taken to grow to {length:,}."
+    grown = f"{decoder.name} has {decoder.positions:,} learned positions. Its table is taken to grow to {length:,}."
     trace = g.trace(
-        name=d.name,
+        name=decoder.name,
         family="transformer",
         batch=1,
         input=f"seq:{length}",
         precision=cast(Precision, implementation.dtype),
         loop=Loop() if returns_logits(g) else Loop(loss_in_model=True),
-        warnings=(*d.warnings, *g.notes, *[grown] * (0 < d.positions < length)),
+        warnings=(*decoder.warnings, *g.notes, *[grown] * (0 < decoder.positions < length)),
     )
     return trace, Plan({path: _STYLES[part] for path, part in g.parts.items() if part in _STYLES})
 
@@ -64,29 +63,30 @@ def trace_to_split(
     Each tensor rank needs a head of keys and values, and an equal part of the vocabulary. A pipeline's last stage
     has a copy of a tied embedding. Context ranks take no mask, and expert ranks only the tokens that chose them.
     """
-    d, tensor, notes = decoder, split.tensor, []
-    check_split(d, implementation.length, split)
-    if tensor > d.kv_heads:
+    tensor, notes = split.tensor, []
+    check_split(decoder, implementation.length, split)
+    if tensor > decoder.kv_heads:
         notes.append(
-            f"With {d.kv_heads} key and value heads on {tensor} tensor ranks, each rank is taken to hold a copy of "
-            "one. Keeping the copies equal is not counted, and not every framework can do it."
+            f"With {decoder.kv_heads} key and value heads on {tensor} tensor ranks, each rank is taken to hold a "
+            "copy of one. Keeping the copies equal is not counted, and not every framework can do it."
         )
     code = framework_of(implementation.framework, implementation.torch).layers
-    if tensor > 1 and code.hub_code and ("qkv=" in d.names or d.experts):
+    if tensor > 1 and code.hub_code and ("qkv=" in decoder.names or decoder.experts):
         notes.append(
-            f"The tensor plan of transformers does not divide all of {d.name}'s layers, but they are taken to be "
+            f"The tensor plan of transformers does not divide all of {decoder.name}'s layers, but they are taken to be "
             "divided like Llama's."
         )
-    tied, warnings = d.tied and not pipeline, (*d.warnings, *notes)
-    d = replace(d, kv_heads=max(d.kv_heads, tensor), tied=tied, warnings=warnings)
-    even = d.vocab % (code.vocab_multiple * tensor) == 0 and not (code.hub_code and implementation.fused_loss)
+    tied, warnings = decoder.tied and not pipeline, (*decoder.warnings, *notes)
+    decoder = replace(decoder, kv_heads=max(decoder.kv_heads, tensor), tied=tied, warnings=warnings)
+    chunks_loss = code.hub_code and implementation.fused_loss
+    even = decoder.vocab % (code.vocab_multiple * tensor) == 0 and not chunks_loss
     own = replace(
         implementation,
         vocab_parts=1 if even else tensor,
         masks=split.context == 1 or not code.hub_code,
         dense_experts=split.expert == 1 or not code.hub_code,
     )
-    return _written(d, own)
+    return _written(decoder, own)
 
 
 def _check_length(length: int) -> None:
@@ -96,27 +96,27 @@ def _check_length(length: int) -> None:
 
 def check_split(decoder: Decoder, length: int, split: Split) -> None:
     """Refuses a split that cannot exist, naming the nearest degree that can."""
-    d, layers = decoder, [layer for block in decoder.blocks for layer in block]
+    layers = [layer for block in decoder.blocks for layer in block]
     divided = [Mlp()] * (split.expert == 1 and any(isinstance(layer, Mixture) for layer in layers)) + layers
-    sizes = {what: size for layer in divided for what, size in layer.sizes(d).items()}
+    sizes = {what: size for layer in divided for what, size in layer.sizes(decoder).items()}
 
     def context_fault(degree: int) -> str | None:
-        unwritten = degree > 1 and any(layer.recurrent for layer in layers)
-        return f"dividing the sequence is not modelled for {d.name}'s recurrent layers" if unwritten else None
+        cause = f"dividing the sequence is not modelled for {decoder.name}'s recurrent layers"
+        return cause if degree > 1 and any(layer.recurrent for layer in layers) else None
 
     def expert_fault(degree: int) -> str | None:
-        if degree > 1 and not d.experts:
-            return f"{d.name} has no experts"
-        return f"it does not divide the {d.experts} experts" if d.experts % degree else None
+        if degree > 1 and not decoder.experts:
+            return f"{decoder.name} has no experts"
+        return f"it does not divide the {decoder.experts} experts" if decoder.experts % degree else None
 
     def expert_tensor_fault(degree: int) -> str | None:
-        return f"it does not divide an expert's width of {d.ffn:,}" if d.ffn % degree else None
+        return f"it does not divide an expert's width of {decoder.ffn:,}" if decoder.ffn % degree else None
 
     def tensor_fault(degree: int) -> str | None:
-        if d.heads % degree:
-            return f"it does not divide the {d.heads} heads"
-        if d.kv_heads % degree and degree % d.kv_heads:
-            return f"the {d.kv_heads} key and value heads cannot be shared out equally"
+        if decoder.heads % degree:
+            return f"it does not divide the {decoder.heads} heads"
+        if decoder.kv_heads % degree and degree % decoder.kv_heads:
+            return f"the {decoder.kv_heads} key and value heads cannot be shared out equally"
         if what := next((what for what, size in sizes.items() if size % degree), None):
             return f"it does not divide {what}"
         if split.sequence_parallel and (tokens := length // split.context) % degree:
@@ -126,6 +126,6 @@ def check_split(decoder: Decoder, length: int, split: Split) -> None:
     _check_length(length)
     check_degree("cp", split.context, 1, context_fault)
     split.check(length)
-    check_degree("ep", split.expert, max(d.experts, 1), expert_fault)
-    check_degree("etp", split.expert_tensor, d.ffn, expert_tensor_fault)
-    check_degree("tp", split.tensor, d.heads, tensor_fault)
+    check_degree("ep", split.expert, max(decoder.experts, 1), expert_fault)
+    check_degree("etp", split.expert_tensor, decoder.ffn, expert_tensor_fault)
+    check_degree("tp", split.tensor, decoder.heads, tensor_fault)

@@ -13,45 +13,45 @@ from emulator.models.decoders.writer import Writer
 
 def write_model(g: Writer) -> Value:
     """Returns the loss."""
-    d, number = g.decoder, 0
-    if d.tower:
+    decoder, number = g.decoder, 0
+    if decoder.tower:
         with g.module("vision_tower", "VisionTower", calls=0):
-            g.parameter("weights", (d.tower,), unused=True)
+            g.parameter("weights", (decoder.tower,), unused=True)
     with g.part("body", "Model"):
         x, table = _embedding(g, None)
-        for block, _ in d.runs:
+        for block, _ in decoder.runs:
             for layer in block:
                 layer.prepare(g)
-        for block, layers in d.runs:
+        for block, layers in decoder.runs:
             with g.part("blocks", "DecoderLayer", number=number, repeats=len(layers)):
                 x = _block(g, block, x)
             number += len(layers)
         finals = [norm(g, "final_norm", x)]
-        for depth in range(d.mtp):
+        for depth in range(decoder.mtp):
             following, _ = _embedding(g, table)
             with g.part("blocks", "DecoderLayer", number=number + depth):
-                finals.append(_next_token(g, d.blocks[d.pattern[-1]], following, finals[-1]))
-    return head_and_loss(g, finals, table if d.tied else None)
+                finals.append(_next_token(g, decoder.blocks[decoder.pattern[-1]], following, finals[-1]))
+    return head_and_loss(g, finals, table if decoder.tied else None)
 
 
 def _embedding(g: Writer, table: Value | None) -> tuple[Value, Value]:
     """The residual stream, and the table of tokens."""
-    d = g.decoder
+    decoder = g.decoder
     first = table is None
     ids = g.mark(g.new((1, g.tokens), "int64"), "input" if first else "label")
     with g.part("embedding", "LanguageModelEmbedding"):
         with g.part("embed", "Embedding"):
-            table = table or g.parameter("weight", (g.vocab, d.hidden))
+            table = table or g.parameter("weight", (g.vocab, decoder.hidden))
             x = ops.embedding(g, table, ids)
-            if d.scaled_embedding:
+            if decoder.scaled_embedding:
                 x = ops.scaled(g, x)
-        if d.positions and first:
+        if decoder.positions and first:
             g.run("aten::arange", "copy", (), (places := g.new((1, g.tokens), "int64", PER_POSITION),))
             with g.part("positions", "Embedding"):
-                rows = max(d.positions, g.tokens)
-                learned = ops.embedding(g, g.parameter("weight", (rows, d.hidden)), places)
+                rows = max(decoder.positions, g.tokens)
+                learned = ops.embedding(g, g.parameter("weight", (rows, decoder.hidden)), places)
             x = ops.add(g, x, learned)
-        if d.embedding_dropout and g.code.dropout:
+        if decoder.embedding_dropout and g.code.dropout:
             with g.part("embed_drop", "Dropout"):
                 x = ops.dropout(g, x)
     return x, table
@@ -71,13 +71,13 @@ def _block(g: Writer, block: Block, x: Value) -> Value:
 
 
 def _residual(g: Writer, half: str, x: Value, result: Value, bias: Value | None) -> Value:
-    d = g.decoder
-    drops = d.residual_dropout and g.code.dropout
-    if g.code.parallel_functions and g.fused and (bias or drops) and not d.extra_norms:
+    decoder = g.decoder
+    drops = decoder.residual_dropout and g.code.dropout
+    if g.code.parallel_functions and g.fused and (bias or drops) and not decoder.extra_norms:
         return _bias_dropout_add(g, x, result, bias, drops)
     if bias:
         result = ops.add(g, result, bias)
-    if d.extra_norms:
+    if decoder.extra_norms:
         result = norm(g, f"after_{half}", result, projected=True)
     if drops:
         with g.part(f"{half}_drop", "Dropout"):

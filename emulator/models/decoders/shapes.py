@@ -46,25 +46,29 @@ def layered(layers: Sequence[Block]) -> dict[str, Any]:
 
 
 def checked(decoder: Decoder) -> Decoder:
-    d = decoder
     for field in LIMITS:
-        check_size(field, getattr(d, field))
-    if d.heads % d.kv_heads:
-        valid = ", ".join(str(count) for count in range(1, d.heads + 1) if d.heads % count == 0)
-        raise InputError(f"{d.heads} heads cannot share {d.kv_heads} kv_heads equally. Choose from {valid}.")
-    layers = [layer for block in d.blocks for layer in block]
-    if d.head_dim % 2 and any(isinstance(own, SelfAttention) and own.rotary == Rotary() for own in layers):
-        raise InputError(f"rotary positions need an even head_dim, not {d.head_dim}. Change it or the heads.")
+        check_size(field, getattr(decoder, field))
+    if decoder.heads % decoder.kv_heads:
+        valid = ", ".join(str(count) for count in range(1, decoder.heads + 1) if decoder.heads % count == 0)
+        raise InputError(
+            f"{decoder.heads} heads cannot share {decoder.kv_heads} kv_heads equally. Choose from {valid}."
+        )
+    layers = [layer for block in decoder.blocks for layer in block]
+    width, attentions = decoder.head_dim, (layer for layer in layers if isinstance(layer, SelfAttention))
+    if width % 2 and any(attention.rotary == Rotary() for attention in attentions):
+        raise InputError(f"rotary positions need an even head_dim, not {width}. Change it or the heads.")
     for latent in (layer for layer in layers if isinstance(layer, LatentAttention)):
-        if d.head_dim <= latent.rotated:
+        if width <= latent.rotated:
             raise InputError(
-                f"a head_dim of {d.head_dim} leaves nothing beside the {latent.rotated} rotated. Give a larger one."
+                f"a head_dim of {width} leaves nothing beside the {latent.rotated} rotated. Give a larger one."
             )
-    if d.top_k and not d.experts:
-        raise InputError(f"top_k is for a mixture of experts, and {d.name} has none. Give experts too.")
-    if d.experts and not 1 <= d.top_k <= d.experts:
-        raise InputError(f"top_k must be from 1 to the number of experts, {d.experts}, not {d.top_k}.")
-    return d
+    if decoder.top_k and not decoder.experts:
+        raise InputError(f"top_k is for a mixture of experts, and {decoder.name} has none. Give experts too.")
+    if decoder.experts and not 1 <= decoder.top_k <= decoder.experts:
+        raise InputError(
+            f"top_k must be from 1 to the number of experts, {decoder.experts}, not {decoder.top_k}."
+        )
+    return decoder
 
 
 def head_width(hidden: int, heads: int) -> int:
@@ -100,30 +104,31 @@ def block_config(block: str, shape: Shape) -> dict[str, Any]:
 def reshaped(decoder: Decoder, shape: Shape) -> Decoder:
     """A size that followed from others, such as a head's width, still does. The name says what changed."""
     _check_fields(shape)
-    d = decoder
-    changes = {key: shape[key] for key in (*LIMITS, "tied") if key in shape and shape[key] != getattr(d, key)}
+    changes = {
+        key: shape[key] for key in (*LIMITS, "tied") if key in shape and shape[key] != getattr(decoder, key)
+    }
     if not changes:
-        return d
-    hidden, heads = shape.get("hidden", d.hidden), shape.get("heads", d.heads)
+        return decoder
+    hidden, heads = shape.get("hidden", decoder.hidden), shape.get("heads", decoder.heads)
     fields: dict[str, Any] = {}
-    if "head_dim" not in shape and d.heads * d.head_dim == d.hidden:
+    if "head_dim" not in shape and decoder.heads * decoder.head_dim == decoder.hidden:
         fields["head_dim"] = head_width(hidden, heads)
-    if d.kv_heads == d.heads:
+    if decoder.kv_heads == decoder.heads:
         fields["kv_heads"] = heads
-    if not d.gated and d.ffn == 4 * d.hidden:
+    if not decoder.gated and decoder.ffn == 4 * decoder.hidden:
         fields["ffn"] = 4 * hidden
     if "experts" in shape:
-        fields["top_k"] = min(d.top_k or _USUAL_TOP_K, shape["experts"])
-    layers = [d.blocks[kind] for kind in _pattern(d.pattern, shape.get("layers", d.layers))]
-    if bool(shape.get("experts", d.experts)) != bool(d.experts):
-        layers = [tuple(map(_dense if d.experts else _sparse, block)) for block in layers]
+        fields["top_k"] = min(decoder.top_k or _USUAL_TOP_K, shape["experts"])
+    layers = [decoder.blocks[kind] for kind in _pattern(decoder.pattern, shape.get("layers", decoder.layers))]
+    if bool(shape.get("experts", decoder.experts)) != bool(decoder.experts):
+        layers = [tuple(map(_dense if decoder.experts else _sparse, block)) for block in layers]
     fields |= {**shape, **layered(layers)}
     fields.pop("layers", None)
     has_mixture = any(isinstance(layer, Mixture) for block in layers for layer in block)
-    if d.experts and not has_mixture and "experts" not in changes:
+    if decoder.experts and not has_mixture and "experts" not in changes:
         fields |= {"experts": 0, "top_k": 0}  # only the leading dense layers are left
-    name = f"{d.name} ({', '.join(f'{key}={size}'.lower() for key, size in changes.items())})"
-    return checked(replace(d, name=name, **fields))
+    name = f"{decoder.name} ({', '.join(f'{key}={size}'.lower() for key, size in changes.items())})"
+    return checked(replace(decoder, name=name, **fields))
 
 
 def _pattern(pattern: bytes, layers: int) -> bytes:

@@ -112,7 +112,9 @@ class Decoder(Struct, frozen=True, kw_only=True, dict=True):
 
         Blocks before the first attention are listed apart: backward stops short of them if only attention trains.
         """
-        attends = [any(layer.half == "attention" and not layer.recurrent for layer in b) for b in self.blocks]
+        attends = [
+            any(own.half == "attention" and not own.recurrent for own in block) for block in self.blocks
+        ]
         start = next((layer for layer, kind in enumerate(self.pattern) if attends[kind]), 0)
         runs = defaultdict(list)
         for layer, kind in enumerate(self.pattern):

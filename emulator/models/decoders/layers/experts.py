@@ -33,13 +33,13 @@ class Router(Struct, frozen=True, kw_only=True):
 
     def __call__(self, g: Writer, x: Value) -> tuple[Value, Value]:
         """For each token, the weights and the numbers of its experts."""
-        d = g.decoder
+        decoder = g.decoder
         with g.part("router", "Router"):
-            weight = g.parameter("weight", (d.experts, d.hidden))
-            bias = g.parameter("bias", (d.experts,)) if self.bias else None
+            weight = g.parameter("weight", (decoder.experts, decoder.hidden))
+            bias = g.parameter("bias", (decoder.experts,)) if self.bias else None
             if self.wide_product and g.code.hub_code:
                 x, weight = ops.cast(g, x, "fp32"), ops.cast(g, weight, "fp32")
-            scores = Linear(g, weight, d.experts, bias)(x)
+            scores = Linear(g, weight, decoder.experts, bias)(x)
             if self.scores == "softmax":
                 scores = ops.softmax(g, ops.cast(g, scores, "fp32"))
             elif self.scores == "sigmoid":
@@ -47,7 +47,7 @@ class Router(Struct, frozen=True, kw_only=True):
                 scores = ops.function(g, "sigmoid", ops.cast(g, scores, g.dtype) if narrow else scores)
                 for name in () if g.fused else _GROUP_CHOICE.split():
                     ops.plain(g, name, scores)
-            shape = x.widened(d.top_k)
+            shape = x.widened(decoder.top_k)
             best, chosen = g.like(scores, shape), g.like(scores, shape, "int64")
             ops.kernel(g, "aten::topk", "reduction", (scores,), (best, chosen), (chosen,))
             if self.scores == "chosen":
@@ -97,12 +97,12 @@ class Mixture(Layer, frozen=True, kw_only=True):
         return projection(g, "fc2_latent_proj", x, g.decoder.hidden) if self.latent else x
 
     def _through_all(self, g: Writer, x: Value, weights: Value) -> Value:
-        d = g.decoder
+        decoder = g.decoder
         g.notes[
-            f"Transformers runs all {d.experts} of {d.name}'s experts on every token. --framework torchtitan and "
-            "megatron run only the chosen ones."
+            f"Transformers runs all {decoder.experts} of {decoder.name}'s experts on every token. "
+            "--framework torchtitan and megatron run only the chosen ones."
         ] = None
-        rows = ops.mul(g, ops.clone(g, x, (1, g.tokens * d.experts, x.width)), weights)
+        rows = ops.mul(g, ops.clone(g, x, (1, g.tokens * decoder.experts, x.width)), weights)
         return ops.total(g, self._experts(g, rows, "aten::bmm"), x.shape)
 
     def _through_chosen(self, g: Writer, x: Value, weights: Value, chosen: Value) -> Value:

@@ -21,10 +21,10 @@ def returns_logits(g: Writer) -> bool:
 
 def head_and_loss(g: Writer, finals: list[Value], embedding: Value | None) -> Value:
     """The loss over each stream in `finals`. `embedding` is the weight to share, if this stage has it."""
-    d = g.decoder
+    decoder = g.decoder
     labels = g.mark(g.new((1, g.tokens), "int64"), "label")
     with g.part("head", "Linear"):
-        linear = Linear(g, embedding or g.parameter("weight", (g.vocab, d.hidden)), g.vocab)
+        linear = Linear(g, embedding or g.parameter("weight", (g.vocab, decoder.hidden)), g.vocab)
         if g.code.hub_code and g.implementation.fused_loss:
             fused = _tiled if g.code.tiled_loss and not g.fused else chunked_loss
             losses = [fused(g, x, linear.weight, labels, g.implementation.vocab_parts) for x in finals]

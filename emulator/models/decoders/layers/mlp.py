@@ -39,30 +39,30 @@ def widening(g: Writer, width: int, prefix: str = "") -> dict[str, int]:
 
 
 def activate(g: Writer, widened: list[Value], bias: Value | None = None) -> Value:
-    d = g.decoder
-    width = sum(value.width for value in widened) // (1 + d.gated)
-    if g.fused and d.activation == "clamped" and g.code.transformer_engine:
+    decoder = g.decoder
+    width = sum(value.width for value in widened) // (1 + decoder.gated)
+    if g.fused and decoder.activation == "clamped" and g.code.transformer_engine:
         # weighted_bias_quick_geglu_impl clamps the two halves before its fused kernel.
         gate, up = ops.split(g, widened[0], width, width)
         widened = [ops.cat(g, ops.clamp(g, gate, "le"), ops.clamp(g, up, "ge", "le"))]
     if g.fused:
-        name = "fused::glu" if d.gated else "fused::bias_gelu"
+        name = "fused::glu" if decoder.gated else "fused::bias_gelu"
         result = g.like(widened[0], widened[0].widened(width))
         return ops.kernel(g, name, "elementwise", widened, (result,), widened, bias=bias, python=True)
     if bias:
         widened = [ops.add(g, widened[0], bias)]
-    if d.activation == "clamped":  # gate and up alternate in one matrix
+    if decoder.activation == "clamped":  # gate and up alternate in one matrix
         return _clamped(g, *(widened if widened[1:] else [ops.narrow(g, widened[0], width) for _ in "12"]))
-    if d.gated and len(widened) == 1:
+    if decoder.gated and len(widened) == 1:
         widened = ops.split(g, widened[0], width, width)
     with g.part("act", "Activation"):
-        if d.activation == "gelu_new" and g.code.hub_code:
+        if decoder.activation == "gelu_new" and g.code.hub_code:
             active = _gelu_new(g, widened[0])
         else:
-            active = ops.function(g, d.activation.removesuffix("_new").removesuffix("2"), widened[0])
-        if d.activation == "relu2":
+            active = ops.function(g, decoder.activation.removesuffix("_new").removesuffix("2"), widened[0])
+        if decoder.activation == "relu2":
             active = ops.power(g, active)
-    return ops.mul(g, active, widened[1]) if d.gated else active
+    return ops.mul(g, active, widened[1]) if decoder.gated else active
 
 
 def _gelu_new(g: Writer, x: Value) -> Value:

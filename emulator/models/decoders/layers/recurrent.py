@@ -167,8 +167,8 @@ def _scan(g: Writer, forward: str, backward: str, inputs: dict[str, Value], widt
         for line in kernels.strip().splitlines():
             (name, *reads), writes = (side.split() for side in line.split(">"))
             operands = [operand(read) for read in reads]
-            known.update({written: fresh(written) for written in writes})
-            g.run(f"fused::scan_{name}", "elementwise", operands, [known[w] for w in writes], strided=True)
+            known.update(results := {written: fresh(written) for written in writes})
+            g.run(f"fused::scan_{name}", "elementwise", operands, list(results.values()), strided=True)
 
     def derivative(gradient: Value) -> list[Value]:
         known["dout"] = gradient
