@@ -11,13 +11,13 @@ import numpy as np
 
 from emulator.calibrate.factors import HIGHEST, LOWEST, TAILS, Factors, Presets
 from emulator.calibrate.least_error import Problem
+from emulator.common.progress import Progress
 from emulator.costs.table import Floats
 from emulator.hardware.interconnect import crowding_power, node_crowding_power
 from emulator.prediction.baseline import Speeds, with_python_kept
 from emulator.prediction.setup import Setup
 from emulator.scenario.calibrated import calibrated_constants
 from emulator.scenario.machine import build_machine
-from emulator.scenario.sources import Progress
 from emulator.sim.timeline import Run
 from emulator.strategies.process import expected_maximum
 from emulator.strategies.simulate import simulate

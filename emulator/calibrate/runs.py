@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from emulator import __version__
 from emulator.calibrate.factors import Factors, Presets
 from emulator.calibrate.machine_fit import Trial, best_factors
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming, blaming_row
 from emulator.common.files import PathLike
+from emulator.common.progress import Progress
 from emulator.common.text import plural
 from emulator.costs.constants import Constants, default_constants
 from emulator.hardware.calibration import COSTS_EDITION, Calibration
 from emulator.prediction.resolve import resolve
 from emulator.prediction.setup import Setup
 from emulator.scenario.file import read_scenarios, refusing_blanks
-from emulator.scenario.sources import Progress
 from emulator.studies.runs import MeasuredRun, measured_runs
 
 _MOST_RUNS = 60
@@ -35,10 +35,8 @@ _SLOW_CAUSES = {
 
 
 def _resolved(run: MeasuredRun, constants: Constants, **changes: object) -> Setup:
-    try:
+    with blaming_row(run.where):
         return resolve(run.scenario.but(**changes), constants)
-    except InputError as error:
-        raise InputError(str(error), run.where) from None
 
 
 def _usual(run: MeasuredRun, constants: Constants) -> Setup:
@@ -126,10 +124,8 @@ def calibrate_from_runs(path: PathLike, progress: Progress | None = None) -> tup
             f"holds runs of {len(machines)} machines ({names}). Keep one machine's rows.", str(path)
         )
     used = [runs[index] for index in np.random.default_rng(0).permutation(len(runs))[:_MOST_RUNS]]
-    try:
+    with blaming(str(path)):
         calibration, warnings = fit_machine(used, default_constants(), progress)
-    except InputError as error:
-        raise error.at(str(path)) from None
     if len(used) < len(runs):
         warnings.append(
             f"{_MOST_RUNS} of the {len(runs):,} runs were drawn for the fit; more would add nothing."

@@ -8,7 +8,7 @@ import click
 
 from emulator.cli.help import BriefCommand
 from emulator.cli.output import Output, progress
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_changes
 from emulator.scenario.sources import trace_of
 
@@ -23,10 +23,8 @@ def option(
     """Declares a flag that takes a value. `read` converts the value, and its errors then name the flag."""
 
     def callback(context: click.Context, parameter: click.Parameter, value: object) -> object:
-        try:
+        with blaming(parameter.opts[-1]):
             return read(value) if read and value is not None else value
-        except InputError as error:
-            raise error.at(parameter.opts[-1]) from None
 
     return click.option(*flags.split(), metavar=metavar, help=text, callback=callback, **more)
 

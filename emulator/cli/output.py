@@ -12,6 +12,7 @@ import msgspec
 
 from emulator.common.errors import InputError
 from emulator.common.files import check_writable, is_stream, note_input, write_file
+from emulator.common.progress import Progress
 from emulator.common.text import printable
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
@@ -41,16 +42,16 @@ def _draw_bar(description: str, reached: dict[str, Any], over: threading.Event) 
         return
     from rich.console import Console
     from rich.markup import escape
-    from rich.progress import Progress
+    from rich.progress import Progress as Bar
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(printable(description)), total=None)
         while not over.wait(_REDRAW_SECONDS):
             bar.update(task, **reached)
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[[float, float], None]]:
+def progress(description: str) -> Iterator[Progress]:
     """Yields `update(done, total)`. If stderr is a terminal, slow work draws a bar, which pulses until it is told."""
     reached, over = dict[str, float](), threading.Event()
     bar = threading.Thread(target=_draw_bar, args=(description, reached, over), daemon=True)

@@ -13,7 +13,7 @@ import click
 from emulator.cli.options import Command, Decorator, Flags, file_option, option
 from emulator.cli.output import Output, announce, note, progress
 from emulator.cli.script_line import printing_to_stderr, split_script
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.files import is_stream, rereadable
 from emulator.common.text import plural
 from emulator.common.units import parse_count
@@ -102,10 +102,8 @@ def record_command(out: Output, words: Flags, add: bool, steps: int, warmup: int
         trace = record_script(script, arguments, steps, warmup, batch)
     if os.environ.get("RANK", "0") != "0" and trace.world_size > 1:
         return
-    try:
+    with blaming(path):
         trace = merge(earlier, trace) if earlier else trace
-    except InputError as error:
-        raise error.at(path) from None
     _save(out, trace)
 
 

@@ -7,6 +7,7 @@ import click
 from emulator.cli.options import Flags, ScenarioCommand, changes_option, file_option, flag_values
 from emulator.cli.output import Output, progress, warn
 from emulator.common.errors import InputError
+from emulator.common.progress import counted
 from emulator.report.text.validation import format_validation, validation_record
 from emulator.scenario.fields import parse_fields
 from emulator.scenario.file import combine, read_scenarios
@@ -44,7 +45,7 @@ def command(out: Output, paths: Flags, overrides: dict[str, Any], **flags: Flags
         errors += faults + others
         warn(warnings)
     with progress("Predicting") as update:
-        for done, run in enumerate(runs, 1):
+        for run in counted(runs, update):
             try:
                 if isinstance(run, MeasuredRun):
                     outcomes.append(judge(run))
@@ -52,7 +53,6 @@ def command(out: Output, paths: Flags, overrides: dict[str, Any], **flags: Flags
                     peaks.append(peak)
             except InputError as error:
                 errors.append(error)
-            update(done, len(runs))
     said = list(dict.fromkeys(map(str, errors)))
     warn(said, "error")
     if not (outcomes or peaks):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -15,6 +16,24 @@ class InputError(ValueError):
     def at(self, where: str) -> InputError:
         """Places the error at `where`, unless it already has a place."""
         return self if self.where else InputError(self.message, where)
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Places at `where` any InputError that has no place yet."""
+    try:
+        yield
+    except InputError as error:
+        raise error.at(where) from None
+
+
+@contextmanager
+def blaming_row(where: str) -> Iterator[None]:
+    """Puts a file's row before any InputError, which keeps the flag that it names."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error), where) from None
 
 
 def nearest(typed: str, names: Iterable[str]) -> str | None:

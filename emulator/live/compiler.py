@@ -42,6 +42,6 @@ class Compiler:
         if self._running or not self._compiled:
             return self._running
         parts = [part for part in module.modules() if part in self._compiled]
-        inside = {id(p): p.numel() for part in parts for p in part.parameters()}
+        inside = {id(weight): weight.numel() for part in parts for weight in part.parameters()}
         most = parts and 3 * sum(inside.values()) >= sum(map(torch.numel, module.parameters()))
         return self._compiled[parts[0]] if most else None

@@ -82,7 +82,9 @@ def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
             output = _on_meta(weightless_copy(module), module, call, devices, dim)
         except Exception:  # its shapes may depend on its data; if the fault is the caller's, it shows again
             return map_tensors(shape_only, run_replicas(module, call, devices, dim))
-        own = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+        own = next(
+            (weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32
+        )
         return map_tensors(lambda t: shape_only(t, own if t.dtype == torch.float32 else None), output)
 
 

@@ -21,7 +21,7 @@ from emulator.scenario.fields import Scenario
 from emulator.scenario.recorded import DDP_OPTIONS
 from emulator.sim.timeline import latest
 from emulator.sim.world import Mark
-from emulator.trace.inputs import InputShape, parse_input
+from emulator.trace.inputs import InputShape, parse_input, size_ratio
 from emulator.trace.schema import Optimizer, Trace
 
 _MOST_EVENTS = 4096
@@ -103,7 +103,7 @@ def _main(events: Sequence[Event]) -> Event:
 
 def _flops(trace: Trace, like: Trace) -> float:
     """Counts those of one sample, at the input size of `like`."""
-    size = parse_input(like.input).size / parse_input(trace.input).size
+    size = size_ratio(like.input, trace.input)
     return sum(primitive.flops * size ** primitive.scale[1] for primitive in trace.primitives) / trace.batch
 
 
@@ -176,7 +176,11 @@ class Iterations:
             events = [self._latest, self._latest._replace(since_forward=1)]
             return Pattern(events, 1, waits=self._clock.waited)
         patterns = self._patterns.values()
-        return max(patterns, key=lambda p: (p.count, len(p.events) * p.accumulation), default=None)
+        return max(
+            patterns,
+            key=lambda pattern: (pattern.count, len(pattern.events) * pattern.accumulation),
+            default=None,
+        )
 
     def step_seconds(self) -> float | None:
         """Returns the median. Where inputs vary it is the mean, which one evaluation or checkpoint would swamp."""

@@ -23,6 +23,7 @@ from emulator.live.replicas import scatter
 from emulator.prediction.memory import memory_use, usable_bytes
 from emulator.prediction.resolve import resolve
 from emulator.prediction.setup import Setup
+from emulator.scenario.completed import DEGREES
 from emulator.scenario.fields import Scenario, flag
 from emulator.scenario.sources import trace_of
 from emulator.sim.ledger import Memory
@@ -58,7 +59,7 @@ class CallJob:
 
 def check(scenario: Scenario) -> tuple[Setup, list[str]]:
     """Refuses a bad scenario before the script starts, as far as that can be done without its model."""
-    for name in ("tp", "pp", "cp", "ep"):
+    for name in DEGREES:
         if getattr(scenario, name) not in (None, 1):
             raise InputError(
                 "a running script's model cannot be split. Ask `predict` about that.", flag(name)

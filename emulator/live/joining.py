@@ -11,7 +11,7 @@ from emulator.capture.record.sizes import rescaled
 from emulator.capture.tracer import compacted
 from emulator.live.jobs import CallJob
 from emulator.live.weights import Upkeep
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import size_ratio
 from emulator.trace.schema import FIXED, Module, Parameter, Primitive, Tensor, Trace
 from emulator.transforms.editor import swapped
 from emulator.transforms.layout import with_layout
@@ -60,7 +60,7 @@ def _as_called(timed: CallJob) -> Trace:
     asked, trace = timed.scenario, timed.trace
     trace = with_precision(trace, asked.precision) if asked.precision else trace
     trace = with_layout(trace, asked.layout) if asked.layout else trace
-    size = parse_input(asked.input).size / parse_input(trace.input).size
+    size = size_ratio(asked.input, trace.input)
     return replace(rescaled(trace, timed.job.device_batch / trace.batch, size), input=asked.input)
 
 

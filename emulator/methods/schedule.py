@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.methods.base import Event, Method, State
 from emulator.methods.schedule_file import DIRECTIVES, Schedule
 from emulator.trace.layers import leaf_layers, matching_layers
@@ -28,13 +28,11 @@ def assignments(trace: Trace, schedule: Schedule) -> dict[str, dict[str, Any]]:
     """Gives, for each directive, the layers that the schedule names, and what it says of each."""
     assigned: dict[str, dict[str, Any]] = {name: {} for name in DIRECTIVES}
     for entry in schedule.entries:
-        try:
+        with blaming(entry.where):
             parts = matching_layers(trace, entry.layers, root=entry.layers == "*")
             for name, value in entry.directives:
                 wraps = name in _WRAPPERS and parts == [""]
                 assigned[name] |= dict.fromkeys(matching_layers(trace, "*") if wraps else parts, value)
-        except InputError as error:
-            raise error.at(entry.where) from None
     return assigned
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.units import format_seconds
 from emulator.costs.constants import Group
 from emulator.hardware.machine import UNHINDERED
@@ -39,10 +39,8 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
     full, spread = setup.scenario, setup.constants.spread
     measured = measured_scenario(pinned, full)
     base, warnings = with_recording(first_setup(measured, setup.constants)), list[str]()
-    try:
+    with blaming(given[0]):
         solution = _explained(base, pinned, warnings)
-    except InputError as error:
-        raise error.at(given[0]) from None
     # The baseline's host carries over as it is, whatever host the scenario's GPU usually has.
     job = setup.job.with_machine(host_factor=base.job.machine.host_factor).slowed(*solution.best)
     if setup.calibration and setup.calibration.host.clone_seconds and measured.gpus == 1:

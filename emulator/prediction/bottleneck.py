@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from emulator.prediction.nearby import nearby_seconds
+from emulator.prediction.nearby import FACTORS, nearby_seconds
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import is_costly, simulate
 
 LINKS = ("link", "upload")
 """What the resource `link` stands for: traffic between the GPUs of a node, and copies from the host."""
-_FACTORS = {"compute": "device_factor"} | {name: f"{name}_factor" for name in ("host", "network", *LINKS)}
+_FACTORS = FACTORS | {"upload": "upload_factor"}
 _SPEEDUP = 2.0
 _NEGLIGIBLE = 0.005
 _MARGIN = 1.25

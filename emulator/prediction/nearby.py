@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import is_costly, simulate, uncollected
 
-_FACTORS = {
+FACTORS = {
     "compute": "device_factor",
     "host": "host_factor",
     "link": "link_factor",
     "network": "network_factor",
 }
+"""By resource: the field of a machine that multiplies its times."""
 
 
 @uncollected()
@@ -24,6 +25,6 @@ def nearby_seconds(job: Job, resources: Mapping[str, float], other: Job) -> floa
 def along_path(job: Job, resources: Mapping[str, float], other: Job) -> float:
     ratios = {
         name: getattr(other.machine, factor) / getattr(job.machine, factor)
-        for name, factor in _FACTORS.items()
+        for name, factor in FACTORS.items()
     }
     return sum(seconds * ratios.get(name, 1.0) for name, seconds in resources.items())

@@ -113,8 +113,22 @@ class Prediction:
     """What the speedup is against. None if the weights and their state alone overfill one GPU."""
 
     @property
+    def setup(self) -> Setup:
+        return self.estimate.setup
+
+    @property
     def job(self) -> Job:
-        return self.estimate.setup.job
+        return self.setup.job
+
+    @property
+    def completed(self) -> Completed:
+        """This is the question with its defaults filled in. `scenario` has the same fields as plain data."""
+        return self.setup.scenario
+
+    @property
+    def interval_factors(self) -> tuple[float, float]:
+        """These bound the 90% interval of any time or cost that follows from the step."""
+        return self.step_seconds_low / self.step_seconds, self.step_seconds_high / self.step_seconds
 
     @property
     def step_seconds_low(self) -> float:
@@ -190,7 +204,7 @@ class Prediction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
-        setup, values = self.estimate.setup, {field.name: getattr(self, field.name) for field in fields(self)}
+        setup, values = self.setup, {field.name: getattr(self, field.name) for field in fields(self)}
         scenario = self.asked.updated(trace=self.asked.trace and setup.trace, calibration=setup.calibration)
         del values["estimate"], values["one_gpu"]
         return _unpickled, (type(self), values, scenario, setup.constants)

@@ -103,7 +103,7 @@ def _recording(
     gaps, memory = [], None
     for measured in trace.measurements:
         job = _with_links(fit.with_host_cost(built(measured.batch)[1], trace, host_cost), links)
-        job = job.with_machine(recorded=structs.replace(job.machine.recorded, reference=reference))
+        job = job.with_recorded(reference=reference)
         own = trace if measured.batch == trace.batch else structs.replace(trace, batch=measured.batch)
         gaps.append(fit.fit_gap(job, own))
         memory = fit_memory(job, measured) or memory
@@ -128,7 +128,7 @@ def _with_links(job: Job, links: fit.Links, same_link: bool = True, same_strateg
     if same_link and links.slowness:
         traffic = {phase: speed * traffic.get(phase, 1.0) for phase, speed in links.speeds.items()}
         job = job.with_machine(link_factor=job.machine.link_factor * links.slowness)
-    return job.with_machine(recorded=structs.replace(job.machine.recorded, traffic=tuple(traffic.items())))
+    return job.with_recorded(traffic=tuple(traffic.items()))
 
 
 def _gap_at(recording: RecordedStep, trace: Trace, batch: int) -> fit.UnexplainedTime:

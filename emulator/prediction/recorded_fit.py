@@ -201,8 +201,7 @@ def fit_gap(job: Job, trace: Trace) -> UnexplainedTime:
     pause, first = 0.0, step
     for _ in range(_TRIES):
         pause += (target - step) / count
-        paused = structs.replace(job.machine.recorded, pauses=((UNEXPLAINED, pause),))
-        step = simulate(job.with_machine(recorded=paused)).step_seconds
+        step = simulate(job.with_recorded(pauses=((UNEXPLAINED, pause),))).step_seconds
         if math.isclose(step, target, rel_tol=_CLOSE):
             break
     if trace.world_size == 1 and not own_primitives(trace, "strategy"):

@@ -64,7 +64,7 @@ def _sources(answers: Sequence[Prediction], several: Sequence[Prediction]) -> It
         compute["estimated"] = "estimated from the model's shapes"
     if any(answer.fitted_to_runs for answer in several):
         link["preset"] = "a preset fitted to your runs"
-    if any(answer.estimate.setup.link_recorded for answer in several):
+    if any(answer.setup.link_recorded for answer in several):
         link |= {"measured": "as measured", "extrapolated": "extrapolated from a measurement"}
     yield "Compute is " + " or ".join(dict.fromkeys(compute[answer.basis["compute"]] for answer in answers))
     if several:

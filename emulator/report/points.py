@@ -13,14 +13,13 @@ from emulator.prediction.predict import Prediction
 from emulator.report import wording
 from emulator.report.titles import gpu_label, named_parts
 from emulator.scenario.defaults import STRATEGY_OPTIONS
-from emulator.scenario.fields import FIELDS
+from emulator.scenario.fields import BASELINE_TIMES, FIELDS
 
 Points = Sequence[Prediction]
 Rows = Sequence[Prediction | InputError]
 """These answer the rows of a file, where a bad row has its error in its place."""
 _MAIN_FIELDS = ("model", "precision", "batch_per_gpu", "strategy", "gpu", "gpus", "link")
 _ALSO_KEPT = ("trace", "nodes", "tuning", "recompute", "tp", "pp", "cp", "ep")
-_BASELINE_TIMES = ("baseline_ms", "baseline_epoch", "baseline_throughput")
 
 
 def values_of(points: Points, name: str) -> set[Any]:
@@ -60,7 +59,7 @@ def varied_fields(points: Points) -> list[str]:
         if "gpus" in names and len({getattr(scenario, name) for scenario in several}) == 1:
             names.remove(name)
     # A baseline's conditions are written out from the fields themselves, and mostly say nothing new.
-    telling = [name for name in names if not name.startswith("baseline_") or name in _BASELINE_TIMES]
+    telling = [name for name in names if not name.startswith("baseline_") or name in BASELINE_TIMES]
     return [name for name in names if name in telling or not _follows(points, name, telling)]
 
 

@@ -39,7 +39,7 @@ def named_parts(answer: Prediction) -> dict[str, str]:
     """Gives the title's parts in the order in which they are shown, without the empty ones."""
     fields, language = answer.scenario, in_tokens(answer)
     exact = language or fields["tuning"] != "full"
-    length = tokens_per_sample(answer) // answer.estimate.setup.scenario.sequences
+    length = tokens_per_sample(answer) // answer.completed.sequences
     parts = {
         "model": answer.model_name,
         "strategy": _strategy(answer),
@@ -76,7 +76,7 @@ def schedule_name(answer: Prediction) -> str:
 
 
 def gpu_label(answer: Prediction) -> str:
-    return answer.estimate.setup.unknown_gpu or answer.job.workload.gpu.label
+    return answer.setup.unknown_gpu or answer.job.workload.gpu.label
 
 
 def _strategy(answer: Prediction) -> str:
@@ -128,7 +128,7 @@ def _batch(answer: Prediction) -> str:
 def _precision(answer: Prediction) -> str:
     """The same name stands for other types under another framework, strategy or way of tuning."""
     fields, kept = answer.scenario, answer.job.precision
-    own = types_of(answer.estimate.setup.scenario, decoder=bool(fields["layers"])).model
+    own = types_of(answer.completed, decoder=bool(fields["layers"])).model
     weights = "nf4" if fields["tuning"] == "qlora" else own if kept.weights == "own" else kept.weights
     pieces = [f"{_COMPUTE.get(fields['precision'], kept.compute)} compute", f"{weights} weights"]
     if fields["tuning"] != "full":

@@ -56,15 +56,12 @@ def period_name(*answers: Prediction) -> str:
     return "job" if whole else "epoch"
 
 
-def spread(answer: Prediction) -> tuple[float, float]:
-    """Gives the factors that bound the 90% interval of any time or cost that follows from the step."""
-    return answer.step_seconds_low / answer.step_seconds, answer.step_seconds_high / answer.step_seconds
-
-
 def range_text(answer: Prediction, seconds: float | None = None, like: float | None = None) -> str:
     """Words the interval of `seconds`, by default the step, without the unit of `like` that it is in."""
     seconds = seconds or answer.step_seconds
-    low, high = (format_seconds(seconds * factor, like or seconds, unit=False) for factor in spread(answer))
+    low, high = (
+        format_seconds(seconds * factor, like or seconds, unit=False) for factor in answer.interval_factors
+    )
     return f"({low} to {high})"
 
 

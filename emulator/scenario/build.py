@@ -34,7 +34,7 @@ from emulator.strategies.job import (
     Strategy,
 )
 from emulator.trace.blocks import repeated_blocks
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import size_ratio
 from emulator.trace.schema import DTYPE_BYTES, Trace
 from emulator.transforms.casts import NARROW
 from emulator.transforms.layout import with_reorders
@@ -140,7 +140,7 @@ def _software(scenario: Completed) -> Software:
 
 def _input_ratio(scenario: Completed, trace: Trace) -> float:
     rescaled = scenario.input and trace.input and scenario.input != trace.input
-    return parse_input(scenario.input).size / parse_input(trace.input).size if rescaled else 1.0
+    return size_ratio(scenario.input, trace.input) if rescaled else 1.0
 
 
 def _strategy(scenario: Completed) -> Strategy:

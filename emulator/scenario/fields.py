@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from emulator.common.errors import InputError, unknown_name
+from emulator.common.errors import InputError, blaming, unknown_name
 from emulator.common.text import fold
 from emulator.frameworks import CURRENT_TORCH, Framework, Version, framework_of
 from emulator.hardware.calibration import Calibration
@@ -401,10 +401,8 @@ def parse_fields(values: Mapping[str, object]) -> dict[str, Any]:
     parsed = {}
     for key, value in values.items():
         name = field_name(key)
-        try:
+        with blaming(flag(name)):
             parsed[name] = parse_field(name, value)
-        except InputError as error:
-            raise error.at(flag(name)) from None
     return {name: value for name, value in parsed.items() if value is not None}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from emulator.common.documents import parse_yaml
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.files import MAX_TEXT_BYTES, PathLike, read_text
 from emulator.common.tables import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, parse_table
 from emulator.common.text import fold
@@ -57,13 +57,11 @@ class Row:
         """Gives `measured_ms` or `measured_epoch`, in seconds."""
         if name not in self.carried:
             return None
-        try:
+        with blaming(f"{self.where}, {name}"):
             if name == "measured_ms" and (pace := parse_pace(self.carried[name])) and pace.per != "step":
                 full = complete(self.scenario)
                 return pace.step_seconds(full.global_batch, full.input)
             figure: float = _MEASURED[name].parse(self.carried[name])
-        except InputError as error:
-            raise error.at(f"{self.where}, {name}") from None
         return figure / 1e3 if name == "measured_ms" else figure
 
 
@@ -87,10 +85,8 @@ def read_scenarios(path: PathLike) -> list[Row]:
 
 def _csv_rows(text: str, name: str) -> Iterator[Row]:
     table = parse_table(text, name, lambda cell: known_column(cell) is not None)
-    try:
+    with blaming(f"{name}, line {table.header.number}"):
         columns = read_columns(table.header.cells, table.rows)
-    except InputError as error:
-        raise error.at(f"{name}, line {table.header.number}") from None
     lines = [
         (line, dict(zip(columns, line.cells, strict=False)), fault)
         for line, fault in row_lines(table, columns, name)

@@ -16,6 +16,7 @@ from emulator.common.text import choose, fold
 from emulator.common.vocabulary import respell_link
 from emulator.costs.loader import DATASETS
 from emulator.frameworks import FRAMEWORKS
+from emulator.hardware.calibration import Backend
 from emulator.hardware.names import MAX_GPUS, check_link, check_network
 from emulator.models.decoders.spec import Attention, Kernels, Objective
 from emulator.scenario.pace import parse_pace
@@ -217,7 +218,7 @@ STORAGE_RATE = _as_written(units.parse_bandwidth, "B/s", "RATE", 1e3, 1e16)
 PRECISION, LAYOUT = choice("precision", Precision), choice("layout", Layout)
 STRATEGY, OPTIMIZER = choice("strategy", STRATEGIES), choice("optimizer", Optimizer)
 INPUT_ON, SYNC = choice("place for the input", InputOn), choice("kind of sync", Sync)
-ZERO_GRAD, BACKEND = choice("kind of zero_grad", ZeroGrad), choice("backend", ("nccl", "gloo"))
+ZERO_GRAD, BACKEND = choice("kind of zero_grad", ZeroGrad), choice("backend", Backend)
 SHARDING, PREFETCH = choice("sharding", Sharding), choice("prefetch", Prefetch)
 FRAMEWORK, TUNING = choice("framework", FRAMEWORKS), choice("tuning", Tuning)
 RECOMPUTE, OBJECTIVE = choice("recomputation", Recompute), choice("objective", Objective)

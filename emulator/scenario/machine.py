@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from emulator.common.errors import InputError
+from emulator.common.errors import blaming
 from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration, Device
 from emulator.hardware.interconnect import Interconnect, build_interconnect
@@ -19,10 +19,8 @@ _CURRENT_HOSTS_SINCE, _OLDEST_HOST_YEARS = 2022, 8
 def build_machine(scenario: Completed, calibration: Calibration | None, constants: Constants) -> Machine:
     """`calibration` stands in for the scenario's own, and `constants` already hold what it measured."""
     gpu, nodes, backend = scenario.sources.gpu, nodes_of(scenario), scenario.backend
-    try:
+    with blaming("--network" if scenario.nodes > 1 else "--link"):
         links = build_interconnect(gpu, scenario.link, nodes.sizes, scenario.network, backend, calibration)
-    except InputError as error:
-        raise error.at("--network" if scenario.nodes > 1 else "--link") from None
     host_factor = device_factor = 1.0
     if not scenario.sources.trace.measurements:
         if not (calibration and calibration.host.launch_seconds):

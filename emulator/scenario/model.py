@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from emulator.capture.request import Request, request_for
-from emulator.common.errors import InputError, nearest, unknown_name
+from emulator.common.errors import InputError, blaming, nearest, unknown_name
 from emulator.common.files import note_input
 from emulator.common.text import fold
 from emulator.frameworks.record import transformers_release
@@ -102,10 +102,8 @@ def model_of(asked: Scenario) -> Model:
 
 
 def named_model(asked: Scenario) -> Model:
-    try:
+    with blaming("--model"):
         return _find(asked, asked.model or DEFAULT_MODEL)
-    except InputError as error:
-        raise error.at("--model") from None
 
 
 def _find(asked: Scenario, name: str) -> Model:
@@ -132,10 +130,8 @@ def _find(asked: Scenario, name: str) -> Model:
     config = Config(name, named) if named else local_config(name) or _from_hub(name)
     if decoder := written_decoder(config, shape, bool(asked.media)):
         return _written(decoder)
-    try:
+    with blaming(config.where or "--model"):
         return _configured(asked, config)
-    except InputError as error:
-        raise error.at(config.where or "--model") from None
 
 
 @lru_cache(maxsize=256)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
 
 from msgspec import Struct, structs
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.files import files_of, rereadable, unreadable
+from emulator.common.progress import Progress
 from emulator.common.text import fold
 from emulator.frameworks import CURRENT_TORCH
 from emulator.hardware.calibration import Calibration, Device, read_calibration
@@ -25,7 +25,6 @@ from emulator.transforms.measured import unmeasured
 
 DEFAULT_GPU = "a100"
 _IDENTITY = attrgetter("st_ino", "st_mtime_ns", "st_ctime_ns", "st_size")
-Progress = Callable[[float, float], None]
 
 
 class Sources(Struct, frozen=True):
@@ -165,10 +164,8 @@ def calibrated_card(calibration: Calibration) -> Gpu | None:
 
 def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None = None) -> Gpu:
     """A calibration adds its own card to the catalogue."""
-    try:
+    with blaming(where):
         return known_gpu(name, calibration) or find_gpu(name)
-    except InputError as error:
-        raise error.at(where) from None
 
 
 def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu | None:

@@ -11,11 +11,11 @@ from typing import Literal
 from emulator.costs.rows import Rows
 from emulator.costs.table import kernel_of
 from emulator.costs.weights import Weights
+from emulator.hardware.calibration import Backend
 from emulator.hardware.mesh import Placement
 from emulator.sim.world import Mark, Process
 from emulator.strategies.buckets import Bucket, merged
 from emulator.strategies.hooks import Hooked, Hooks
-from emulator.strategies.job import Backend
 from emulator.strategies.process import Calls
 from emulator.strategies.schedules import Action
 from emulator.strategies.stage import Stage, Waits

@@ -20,7 +20,6 @@ from emulator.strategies.schedules import Action, Schedule, actions, stages_of
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
 S = TypeVar("S", bound="Strategy")
-Backend = Literal["nccl", "gloo"]
 SendWait = Literal["overlapped", "blocking", "synchronized"]
 Offload = Literal["none", "optimizer", "all"]
 
@@ -191,6 +190,9 @@ class Job:
 
     def with_machine(self, **changes: Any) -> Job:
         return replace(self, machine=structs.replace(self.machine, **changes))
+
+    def with_recorded(self, **changes: Any) -> Job:
+        return self.with_machine(recorded=structs.replace(self.machine.recorded, **changes))
 
     def slowed(self, host: float = 1.0, device: float = 1.0, links: float = 1.0) -> Job:
         """Multiplies its times. `links` is on the link inside a node and on the network alike."""

@@ -20,9 +20,10 @@ from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
 from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
+from emulator.studies.layouts.layout import Layout
 from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import size_ratio
 
 MOST_SUGGESTIONS = 3
 WORTHWHILE = 0.03
@@ -71,62 +72,65 @@ class Advice:
     """Shares of the time by cause, which sum to 1 - efficiency. None without a speedup."""
 
 
-def advise(p: Prediction) -> Advice:
-    if p.fits_memory is False:
-        return _advise_on_memory(p)
-    fewer = _tried(p, islice(_fewer_gpus(p), 1 if is_costly(p.job) else None), _SLOWER)[:1]
-    found = _tried(p, _most_promising(p) if _splittable(p) else _ways_to_gain(p), WORTHWHILE) + fewer
-    if _splittable(p):
-        from emulator.studies.layouts.layout import Layout
-
+def advise(answer: Prediction) -> Advice:
+    if answer.fits_memory is False:
+        return _advise_on_memory(answer)
+    fewer = _tried(answer, islice(_fewer_gpus(answer), 1 if is_costly(answer.job) else None), _SLOWER)[:1]
+    found = (
+        _tried(answer, _most_promising(answer) if _splittable(answer) else _ways_to_gain(answer), WORTHWHILE)
+        + fewer
+    )
+    if _splittable(answer):
         same = [way.estimate for way in found if way.changes.keys() <= {*Layout._fields}]
-        found += _split_anew(p, min([p.estimate, *same], key=lambda way: way.seconds_per_sample))
+        found += _split_anew(answer, min([answer.estimate, *same], key=lambda way: way.seconds_per_sample))
     found = [way for way in found if way.time_saved >= WORTHWHILE]
     return Advice(
         suggestions=_best_few(found),
         fastest_gpus=fewer[0].changes["gpus"] if fewer else None,
-        most_saved_by_link=_most_saved_by_link(p, found),
-        efficiency_lost=efficiency_lost(p),
+        most_saved_by_link=_most_saved_by_link(answer, found),
+        efficiency_lost=efficiency_lost(answer),
     )
 
 
-def _splittable(p: Prediction) -> bool:
+def _splittable(answer: Prediction) -> bool:
     """A language model under DataParallel gets the advice that any other module gets."""
-    return bool(p.scenario["layers"]) and not p.job.strategy.one_process
+    return answer.completed.is_language and not answer.job.strategy.one_process
 
 
-def _split_anew(p: Prediction, best: Estimate | None) -> list[Suggestion]:
+def _split_anew(answer: Prediction, best: Estimate | None) -> list[Suggestion]:
     """This search is slow, so it is made only if the `best` so far offloads, waits long for traffic, or is None."""
-    offloads = best and best.setup.scenario.offload != p.scenario["offload"]
+    offloads = best and best.setup.scenario.offload != answer.scenario["offload"]
     content = best and not offloads and (best.traffic_share < _MUCH_TRAFFIC or is_costly(best.setup.job))
-    if content or p.scenario["gpus"] == 1:
+    if content or answer.scenario["gpus"] == 1:
         return []
     from emulator.studies.layouts.fit import split_anew
 
     limit = best.step_seconds * (1 - _WORTH_A_SPLIT) if best else math.inf
-    return [_suggestion(p, *remedy) for remedy in split_anew(p, limit)]
+    return [_suggestion(answer, *remedy) for remedy in split_anew(answer, limit)]
 
 
-def _advise_on_memory(p: Prediction) -> Advice:
+def _advise_on_memory(answer: Prediction) -> Advice:
     from emulator.studies.layouts import fit  # the search is slow to load, and most answers need none
 
-    full, found = p.estimate.setup.scenario, [_suggestion(p, *remedy) for remedy in fit.ways_to_fit(p)]
-    found[:0] = _split_anew(p, found[0].estimate if found else None)
+    full, found = answer.completed, [_suggestion(answer, *remedy) for remedy in fit.ways_to_fit(answer)]
+    found[:0] = _split_anew(answer, found[0].estimate if found else None)
     best = next((way.estimate for way in found if way.estimate.setup.scenario.offload == full.offload), None)
-    if not _splittable(p):
+    if not _splittable(answer):
         known = [way.estimate.setup.scenario for way in found]
-        singles = _tried(p, _single_remedies(p), -math.inf)
+        singles = _tried(answer, _single_remedies(answer), -math.inf)
         found += [way for way in singles if way.estimate.setup.scenario not in known]
-    dear = best and full.layers and best.setup.scenario.recompute != full.recompute and not is_costly(p.job)
+    dear = (
+        best and full.layers and best.setup.scenario.recompute != full.recompute and not is_costly(answer.job)
+    )
     limit = best.step_seconds * (1 - WORTHWHILE) if best else math.inf
-    compromises = islice(fit.compromises(p, limit), MOST_SUGGESTIONS if not best else 2 if dear else 0)
-    larger = None if best else fit.on_more_gpus(p.asked, full)
+    compromises = islice(fit.compromises(answer, limit), MOST_SUGGESTIONS if not best else 2 if dear else 0)
+    larger = None if best else fit.on_more_gpus(answer.asked, full)
     return Advice(
         suggestions=_best_few(found),
-        changing_result=_best_few([_suggestion(p, *remedy) for remedy in compromises]),
-        more_gpus=larger and _suggestion(p, *larger),
-        most_saved_by_link=_most_saved_by_link(p, []),
-        efficiency_lost=efficiency_lost(p),
+        changing_result=_best_few([_suggestion(answer, *remedy) for remedy in compromises]),
+        more_gpus=larger and _suggestion(answer, *larger),
+        most_saved_by_link=_most_saved_by_link(answer, []),
+        efficiency_lost=efficiency_lost(answer),
     )
 
 
@@ -136,129 +140,137 @@ def _best_few(found: list[Suggestion]) -> tuple[Suggestion, ...]:
     return tuple(sorted(found, key=lambda way: -way.time_saved)[:MOST_SUGGESTIONS])
 
 
-def _most_saved_by_link(p: Prediction, found: list[Suggestion]) -> float | None:
-    if p.scenario["gpus"] == 1:
+def _most_saved_by_link(answer: Prediction, found: list[Suggestion]) -> float | None:
+    if answer.scenario["gpus"] == 1:
         return None
-    instant = sped_up(p.job, "link", "network", *["upload"] * (p.bottleneck == "link"), times=INSTANT)
-    if is_costly(p.job):
-        left = nearby_seconds(p.job, p.resources, instant) / p.step_seconds
+    instant = sped_up(
+        answer.job, "link", "network", *["upload"] * (answer.bottleneck == "link"), times=INSTANT
+    )
+    if is_costly(answer.job):
+        left = nearby_seconds(answer.job, answer.resources, instant) / answer.step_seconds
     else:
-        left = p.estimate.of(instant).seconds_per_sample / p.estimate.seconds_per_sample
+        left = answer.estimate.of(instant).seconds_per_sample / answer.estimate.seconds_per_sample
     # Another link can also bring another PCIe generation, which speeds up the input's copy.
     return max(0.0, 1 - left, *(way.time_saved for way in found if way.changes.keys() & {"link", "network"}))
 
 
-def _tried(p: Prediction, candidates: Iterable[_Changes], least: float) -> list[Suggestion]:
+def _tried(answer: Prediction, candidates: Iterable[_Changes], least: float) -> list[Suggestion]:
     """Gives those that save the share `least` of the time and can run, the best first."""
     found = []
     for changes in candidates:
         try:
-            answer = Estimate(resolve(p.asked.updated(**changes)))
-            if 1 - answer.seconds_per_sample / p.estimate.seconds_per_sample >= least and answer.fits:
-                found.append(_suggestion(p, changes, answer))
+            changed = Estimate(resolve(answer.asked.updated(**changes)))
+            if 1 - changed.seconds_per_sample / answer.estimate.seconds_per_sample >= least and changed.fits:
+                found.append(_suggestion(answer, changes, changed))
         except InputError:  # such as a larger batch that leaves an epoch without a whole one
             continue
     return sorted(found, key=lambda way: -way.time_saved)
 
 
-def _suggestion(p: Prediction, changes: _Changes, answer: Estimate) -> Suggestion:
-    pinned = [PINNED_BY[name] for name in changes if name in PINNED_BY and p.asked.has_baseline]
-    baseline = {name: getattr(p.asked, name) for name in pinned}
-    if p.asked.baseline_setup and changes.keys() & {"gpus", *BASELINE_SETUP}:
-        setup = parse_setup(p.asked.baseline_setup).items()
+def _suggestion(answer: Prediction, changes: _Changes, changed: Estimate) -> Suggestion:
+    pinned = [PINNED_BY[name] for name in changes if name in PINNED_BY and answer.asked.has_baseline]
+    baseline = {name: getattr(answer.asked, name) for name in pinned}
+    if answer.asked.baseline_setup and changes.keys() & {"gpus", *BASELINE_SETUP}:
+        setup = parse_setup(answer.asked.baseline_setup).items()
         told = {name: value for name, value in setup if value is not None or name in changes}
         baseline["baseline_setup"] = setup_text(told)
-    samples, shorter = answer.setup.job.step_samples, 1.0
+    samples, shorter = changed.setup.job.step_samples, 1.0
     if changes.keys() & {"seq_len", "input"}:
-        shorter = parse_input(answer.setup.scenario.input).size / parse_input(p.scenario["input"]).size
+        shorter = size_ratio(changed.setup.scenario.input, answer.scenario["input"])
     return Suggestion(
         changes=changes | baseline,
-        step_seconds=answer.step_seconds,
-        epoch_seconds=answer.epoch.seconds if answer.epoch else None,
-        samples_per_second=samples / answer.step_seconds,
-        time_saved=1 - answer.seconds_per_sample / shorter / p.estimate.seconds_per_sample,
+        step_seconds=changed.step_seconds,
+        epoch_seconds=changed.epoch.seconds if changed.epoch else None,
+        samples_per_second=samples / changed.step_seconds,
+        time_saved=1 - changed.seconds_per_sample / shorter / answer.estimate.seconds_per_sample,
         global_batch=samples,
-        peak_memory_bytes=round(answer.memory.most) if answer.memory else None,
-        link_share=answer.traffic_share,
-        estimate=answer,
+        peak_memory_bytes=round(changed.memory.most) if changed.memory else None,
+        link_share=changed.traffic_share,
+        estimate=changed,
     )
 
 
-def _most_promising(p: Prediction) -> list[_Changes]:
+def _most_promising(answer: Prediction) -> list[_Changes]:
     """A language model takes long to simulate, so its candidates are ranked without doing so."""
     from emulator.studies.layouts.gains import promises
 
-    full, found = p.estimate.setup.scenario, list(promises(p, WORTHWHILE))
+    full, found = answer.completed, list(promises(answer, WORTHWHILE))
     once = ["bubble", "optimizer", "offload"]
-    if full.pp > 1 or "gradients" not in p.job.strategy.shards:
+    if full.pp > 1 or "gradients" not in answer.job.strategy.shards:
         once += ["allreduce", "allgather", "reduce-scatter"]
-    halved = sum(phase.seconds for name, phase in p.phases.items() if name in once) / p.step_seconds / 2
+    halved = (
+        sum(phase.seconds for name, phase in answer.phases.items() if name in once) / answer.step_seconds / 2
+    )
     # Twice the micro-batches halve what a step pays once. That changes the global batch, so it comes last,
     # unless there is a bubble for it to shrink.
     if halved > 2 * WORTHWHILE:
-        given = [name for name in ("global_batch", "accumulation") if getattr(p.asked, name)]
+        given = [name for name in ("global_batch", "accumulation") if getattr(answer.asked, name)]
         doubled = {name: 2 * getattr(full, name) for name in given or ["accumulation"]}
         found.append((halved if full.pp > 1 else WORTHWHILE, doubled))
-    if experts := p.phases.get("expert-parallel"):
-        share = experts.seconds / p.step_seconds / 2
+    if experts := answer.phases.get("expert-parallel"):
+        share = experts.seconds / answer.step_seconds / 2
         pairs = full.accumulation > 1 and not (full.ep_overlap or full.shared_overlap)
         found += [(share, {"dispatcher": "deepep"})] * (full.dispatcher == "alltoall" and full.nodes > 1)
         found += [(share, {"ep_overlap": True})] * (pairs and full.stack.layers.transformer_engine)
-    seconds = {name: p.resources[name] / 2 for name in ("link", "network")}
-    seconds |= {"precision": p.resources["compute"] / 2, "workers": p.resources["loader"]}
-    found += [(seconds.get(min(way), 0.0) / p.step_seconds, way) for way in _ways_to_gain(p)]
+    seconds = {name: answer.resources[name] / 2 for name in ("link", "network")}
+    seconds |= {"precision": answer.resources["compute"] / 2, "workers": answer.resources["loader"]}
+    found += [(seconds.get(min(way), 0.0) / answer.step_seconds, way) for way in _ways_to_gain(answer)]
     ranked = [changes for gain, changes in sorted(found, key=lambda pair: -pair[0]) if gain >= WORTHWHILE]
-    return ranked[: 1 if is_costly(p.job) else MOST_SUGGESTIONS]
+    return ranked[: 1 if is_costly(answer.job) else MOST_SUGGESTIONS]
 
 
-def _fewer_gpus(p: Prediction) -> Iterator[_Changes]:
-    full, sizes = p.estimate.setup.scenario, p.job.machine.nodes.sizes
+def _fewer_gpus(answer: Prediction) -> Iterator[_Changes]:
+    full, sizes = answer.completed, answer.job.machine.nodes.sizes
     # Half as many can only be faster if these are at most half used.
-    if full.gpus > 1 and (p.efficiency or p.resources["compute"] / p.step_seconds) < 0.55:
+    if full.gpus > 1 and (answer.efficiency or answer.resources["compute"] / answer.step_seconds) < 0.55:
         half = sizes[0] * (len(sizes) // 2) if len(sizes) > 1 else full.gpus // 2
         least = math.lcm(full.replica_gpus, full.pp * full.ep)
-        counts = {half, sizes[0], least} if not full.is_language or p.efficiency else {half}
+        counts = {half, sizes[0], least} if not full.is_language or answer.efficiency else {half}
         whole = {max(1, count // least) * least for count in counts} - {full.gpus}
-        yield from (resized(p, gpus) for gpus in sorted(whole, reverse=True))
+        yield from (resized(answer, gpus) for gpus in sorted(whole, reverse=True))
 
 
-def _ways_to_gain(p: Prediction) -> Iterator[_Changes]:
+def _ways_to_gain(answer: Prediction) -> Iterator[_Changes]:
     """Gives single changes, but none to a resource that has too little of the critical path to matter."""
-    full, job, least = p.estimate.setup.scenario, p.job, WORTHWHILE * p.step_seconds
+    full, job, least = answer.completed, answer.job, WORTHWHILE * answer.step_seconds
     if full.gpus > 1 and (job.strategy.one_process or "gradients" in job.strategy.shards):
         yield {"strategy": "ddp"}
     if plans_again(job) and full.cudnn_benchmark:
         yield {"cudnn_benchmark": False}
     if plans_again(job) and job.precision.compute != "bf16":  # only the v8 API takes bf16 convolutions
         yield {"cudnn_v8": False}
-    if full.precision in ("default", "fp32") and job.workload.gpu.tf32_flops and _fp32_seconds(p) > least:
+    if (
+        full.precision in ("default", "fp32")
+        and job.workload.gpu.tf32_flops
+        and _fp32_seconds(answer) > least
+    ):
         yield {"precision": "tf32"}
-    if p.resources["link"] + p.resources["network"] > least and not job.workload.gpu.is_cpu:
-        yield from _faster_links(p)
-    if p.resources["link"] > least and full.input_on == "host":
+    if answer.resources["link"] + answer.resources["network"] > least and not job.workload.gpu.is_cpu:
+        yield from _faster_links(answer)
+    if answer.resources["link"] > least and full.input_on == "host":
         yield {"input_on": "pinned"}
-    if p.resources["loader"] > least and (loader := job.habits.loader):
-        busy = max(p.step_seconds - p.resources["loader"], 1e-9) / job.batch.accumulation
+    if answer.resources["loader"] > least and (loader := job.habits.loader):
+        busy = max(answer.step_seconds - answer.resources["loader"], 1e-9) / job.batch.accumulation
         needed = int(loader.sample_seconds * job.batch.size / busy) + 1
         most = max(1, int(loader.cores) - 1) if loader.cores else _MOST_WORKERS
         if (workers := min(needed, most)) != loader.workers:
             yield {"workers": workers}
-    if p.batch_known and p.fits_memory:
-        name = "global_batch" if p.asked.global_batch else "batch_per_gpu"
+    if answer.batch_known and answer.fits_memory:
+        name = "global_batch" if answer.asked.global_batch else "batch_per_gpu"
         yield {name: 2 * getattr(full, name)}
 
 
-def _fp32_seconds(p: Prediction) -> float:
+def _fp32_seconds(answer: Prediction) -> float:
     """Gives the part of the critical path that TF32 could shorten. By default, convolutions already use it."""
-    workload, spared = p.job.workload, ["convolution"] * (p.scenario["precision"] == "default")
-    seconds = workload.listed_times(p.job.device_batch)[1] * workload.rows.copies
+    workload, spared = answer.job.workload, ["convolution"] * (answer.scenario["precision"] == "default")
+    seconds = workload.listed_times(answer.job.device_batch)[1] * workload.rows.copies
     gaining = [row.kind in ARITHMETIC and row.kind not in spared for row in workload.trace.primitives]
-    return float(p.resources["compute"] * seconds[gaining].sum() / (seconds.sum() or 1))
+    return float(answer.resources["compute"] * seconds[gaining].sum() / (seconds.sum() or 1))
 
 
-def _faster_links(p: Prediction) -> Iterator[_Changes]:
+def _faster_links(answer: Prediction) -> Iterator[_Changes]:
     """Offers only what is sold with this GPU."""
-    full, machine, gpu = p.estimate.setup.scenario, p.job.machine, p.job.workload.gpu
+    full, machine, gpu = answer.completed, answer.job.machine, answer.job.workload.gpu
     link = gpu.usual_link if machine.node_gpus > 1 else gpu.pcie_link
     if gpu.nvlink and machine.node_gpus > 1 and machine.interconnect.transport != "nvlink":
         link = "xgmi" if gpu.nvlink.form == "xgmi" else "nvlink"
@@ -274,10 +286,10 @@ def _faster_links(p: Prediction) -> Iterator[_Changes]:
                 break
 
 
-def _single_remedies(p: Prediction) -> Iterator[_Changes]:
-    several, strategy = p.scenario["gpus"] > 1, p.job.strategy
+def _single_remedies(answer: Prediction) -> Iterator[_Changes]:
+    several, strategy = answer.scenario["gpus"] > 1, answer.job.strategy
     if several and strategy.one_process:
         yield {"strategy": "ddp"}
-        yield from [] if p.scenario["loss_in_model"] else [{"loss_in_model": True}]
+        yield from [] if answer.scenario["loss_in_model"] else [{"loss_in_model": True}]
     if several and "weights" not in strategy.shards:
         yield {"strategy": "fsdp"}

@@ -39,32 +39,34 @@ def swept(paths: Paths, flags: Mapping[str, object], best: bool) -> tuple[list[S
     return [launch.at(point) if launch else point for point in sweep_scenarios(values, best)], launch
 
 
-def launched(p: Prediction, launch: Launch | None) -> Prediction:
-    return replace(p, launch=launch, warnings=(*p.warnings, *launch.warnings())) if launch else p
+def launched(answer: Prediction, launch: Launch | None) -> Prediction:
+    return (
+        replace(answer, launch=launch, warnings=(*answer.warnings, *launch.warnings())) if launch else answer
+    )
 
 
-def launch_of(p: Prediction) -> dict[str, Any] | None:
+def launch_of(answer: Prediction) -> dict[str, Any] | None:
     """Gives a whole launch, or if the question came from files, the keys to change in them."""
     from emulator.launch.writer import write_launch
 
-    full = p.estimate.setup.scenario
-    return write_launch(p.asked, full, p.launch).to_dict() if _has_tool(p) else None
+    full = answer.completed
+    return write_launch(answer.asked, full, answer.launch).to_dict() if _has_tool(answer) else None
 
 
-def keys_for(p: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None:
+def keys_for(answer: Prediction, changes: Mapping[str, Any]) -> dict[str, Any] | None:
     """Gives the keys that carry out a suggestion."""
-    if not _has_tool(p):
+    if not _has_tool(answer):
         return None
     from emulator.launch.writer import write_launch
 
-    setup = p.estimate.setup
-    asked = replace(p.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
+    setup = answer.setup
+    asked = replace(answer.asked, **({"input": None} if "seq_len" in changes else {}), **changes)
     after = complete(asked, setup.scenario.sources)
     if after.framework != setup.scenario.framework:  # another tool needs a whole launch, which `plan` gives
         return None
-    before = write_launch(p.asked, setup.scenario, p.launch)
+    before = write_launch(answer.asked, setup.scenario, answer.launch)
     return before.changed_to(asked, after).to_dict()
 
 
-def _has_tool(p: Prediction) -> bool:
-    return p.estimate.setup.scenario.is_language and not p.job.strategy.one_process
+def _has_tool(answer: Prediction) -> bool:
+    return answer.completed.is_language and not answer.job.strategy.one_process

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming_row
 from emulator.common.text import choose
 from emulator.common.units import MIB, parse_number, parse_yes_no
 from emulator.costs.constants import Constants
@@ -81,10 +81,8 @@ def memory_runs(rows: Sequence[Row], path: str) -> tuple[list[MemoryRun], list[I
 
 def judge_memory(run: MemoryRun, constants: Constants | None = None) -> MemoryOutcome | None:
     """Gives None for a trace that says nothing of memory."""
-    try:
+    with blaming_row(run.where):
         use = Estimate(resolve(run.scenario, constants)).memory
-    except InputError as error:
-        raise InputError(str(error), run.where) from None
     return MemoryOutcome(run, use.most, use.fits, use.close_call) if use else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.units import MIB
 from emulator.costs.loader import Loader
 from emulator.hardware.names import bus_factor
@@ -55,34 +55,37 @@ def parse_observed(
     """Reads `82s`, `410ms/step`, `82s per epoch`, or a rate such as `2.4 it/s` or `3200 tokens/s`."""
     text = str(value)[:200].strip()
     named = re.search(r"(?:/|\bper\b)?\s*(step|epoch|job)$", text, re.IGNORECASE)
-    try:
+    with blaming("--observed"):
         if pace := parse_pace(value):
             return DURATION.parse(pace.step_seconds(step_samples, sample)), "step"
         seconds: float = DURATION.parse(text[: named.start()] if named else value)
-    except InputError as error:
-        raise error.at("--observed") from None
     return seconds, None if not named else "step" if named[1].lower() == "step" else "epoch"
 
 
-def explain(p: Prediction, observed: object) -> Observation:
+def explain(answer: Prediction, observed: object) -> Observation:
     """A bare time is whichever of a step and an epoch it is nearer to."""
-    seconds, period = parse_observed(observed, p.scenario["global_batch"], p.scenario["input"])
-    if period == "epoch" and not p.epoch_seconds:
+    seconds, period = parse_observed(observed, answer.scenario["global_batch"], answer.scenario["input"])
+    if period == "epoch" and not answer.epoch_seconds:
         raise InputError("an epoch needs its size. Add --samples, --tokens or --dataset.", "--observed")
     guessed = period is None
     if period is None:
-        period = "epoch" if p.epoch_seconds and seconds**2 > p.epoch_seconds * p.step_seconds else "step"
-    predicted = p.epoch_seconds if period == "epoch" and p.epoch_seconds else p.step_seconds
-    expected = p.step_seconds_low <= seconds / predicted * p.step_seconds <= p.step_seconds_high
+        period = (
+            "epoch"
+            if answer.epoch_seconds and seconds**2 > answer.epoch_seconds * answer.step_seconds
+            else "step"
+        )
+    predicted = answer.epoch_seconds if period == "epoch" and answer.epoch_seconds else answer.step_seconds
+    expected = (
+        answer.step_seconds_low <= seconds / predicted * answer.step_seconds <= answer.step_seconds_high
+    )
 
     def solved(job_at: Callable[[float], Job], low: float, high: float) -> float | None:
         """Finds the factor on a time that gives the observed one, by bisecting its logarithm."""
 
         def excess(factor: float) -> float:
-            answer = p.estimate.of(job_at(factor))
-            return (
-                answer.epoch.seconds if period == "epoch" and answer.epoch else answer.step_seconds
-            ) - seconds
+            changed = answer.estimate.of(job_at(factor))
+            epoch = changed.epoch if period == "epoch" else None
+            return (epoch.seconds if epoch else changed.step_seconds) - seconds
 
         if excess(low) > 0 or excess(high) < 0:
             return None
@@ -91,12 +94,12 @@ def explain(p: Prediction, observed: object) -> Observation:
             low, high = (low, middle) if excess(middle) > 0 else (middle, high)
         return math.sqrt(low * high)
 
-    causes = () if expected else tuple(_causes(p, solved, slower=seconds > predicted))
+    causes = () if expected else tuple(_causes(answer, solved, slower=seconds > predicted))
     return Observation(seconds, period, guessed, predicted, expected, causes)
 
 
-def _causes(p: Prediction, solved: Callable[..., float | None], slower: bool) -> Iterator[Cause]:
-    job, machine, batch = p.job, p.job.machine, p.job.batch
+def _causes(answer: Prediction, solved: Callable[..., float | None], slower: bool) -> Iterator[Cause]:
+    job, machine, batch = answer.job, answer.job.machine, answer.job.batch
     if machine.gpus > 1 and (factor := solved(lambda by: job.slowed(links=by), *_LINK_RANGE)):
         seconds = machine.interconnect.collective_seconds("allreduce", PROBE_BYTES) * factor
         rate = PROBE_BYTES * bus_factor("allreduce", machine.gpus) / seconds
@@ -105,7 +108,7 @@ def _causes(p: Prediction, solved: Callable[..., float | None], slower: bool) ->
         yield Cause("host", factor)
     known = job.habits.loader if job.habits.loader and job.habits.loader.sample_seconds else None
     # Without a loader of the user's, vary one that just keeps up.
-    usual = known or Loader(p.step_seconds / (batch.size * batch.accumulation), workers=1)
+    usual = known or Loader(answer.step_seconds / (batch.size * batch.accumulation), workers=1)
 
     def loader(by: float) -> Loader:
         return usual.taking(usual.sample_seconds * by)
@@ -113,5 +116,7 @@ def _causes(p: Prediction, solved: Callable[..., float | None], slower: bool) ->
     if (known or slower) and (factor := solved(lambda by: job.with_habits(loader=loader(by)), 1e-2, 1e3)):
         rate = job.step_samples / batch.accumulation / loader(factor).period_seconds(batch.size)
         yield Cause("loader", factor if known else None, samples_per_second=rate)
-    if p.basis["compute"] != "measured" and (factor := solved(lambda by: job.slowed(device=by), 1 / 4, 4)):
+    if answer.basis["compute"] != "measured" and (
+        factor := solved(lambda by: job.slowed(device=by), 1 / 4, 4)
+    ):
         yield Cause("compute", factor)

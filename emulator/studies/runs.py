@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming_row
 from emulator.costs.constants import Constants
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.estimate import epoch_of
@@ -44,12 +44,10 @@ class MeasuredRun:
 
     def simulated(self, constants: Constants | None = None, **changes: object) -> tuple[float, Run]:
         """Gives the log error, and the step behind it."""
-        try:
+        with blaming_row(self.where):
             setup = resolve(self.scenario.but(**changes) if changes else self.scenario, constants)
             step = simulate(setup.job)
             return math.log(self.predicted(setup, step.step_seconds) / self.seconds), step
-        except InputError as error:
-            raise InputError(str(error), self.where) from None
 
 
 def measured_runs(rows: Iterable[Row], path: str) -> tuple[list[MeasuredRun], list[InputError]]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
+from emulator.common.progress import Progress, counted
 from emulator.common.text import plural
 from emulator.prediction.baseline_conditions import MODEL_FIELDS, pin_baseline
 from emulator.prediction.predict import Prediction, predict_scenario
@@ -26,13 +27,11 @@ from emulator.scenario.fields import (
     parse_setup,
     plain_value,
 )
-from emulator.scenario.sources import Progress
 from emulator.studies.size import check_size
 
 if TYPE_CHECKING:
     from emulator.scenario.file import Row
 
-T = TypeVar("T")
 MAX_SWEEP, MAX_BEST = 20_000, 200
 
 PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
@@ -70,10 +69,8 @@ def parse_axes(values: Mapping[str, object]) -> dict[str, list[Any]]:
     """Gives each field's checked values, from a list or from text with commas."""
     axes = {}
     for name, value in zip(map(field_name, values), values.values(), strict=True):
-        try:
+        with blaming(flag(name)):
             parsed = [parse_field(name, item) for item in _items(name, plain_value(value))]
-        except InputError as error:
-            raise error.at(flag(name)) from None
         if any(item is not None for item in parsed):
             axes[name] = parsed
     return axes
@@ -136,23 +133,20 @@ def _check_baseline_stays(scenario: Scenario, name: str, where: str) -> None:
         )
 
 
-def _counted(items: Sequence[T], progress: Progress | None) -> Iterator[T]:
-    for done, item in enumerate(items, 1):
-        yield item
-        if progress:
-            progress(done, len(items))
-
-
 def _predicted(scenario: Scenario, progress: Progress | None) -> Prediction:
     """Under a progress bar, it reads the figures that wait until they are read, so that the bar counts their time."""
-    p = predict_scenario(scenario)
+    answer = predict_scenario(scenario)
     if progress:
-        _ = p.step_seconds_high, p.speedup, p.bottleneck
-    return p
+        _ = answer.step_seconds_high, answer.speedup, answer.bottleneck
+    return answer
 
 
 def _warned(predictions: list[Prediction], *warnings: str) -> list[Prediction]:
-    return [replace(p, warnings=(*p.warnings, *warnings)) for p in predictions] if warnings else predictions
+    return (
+        [replace(answer, warnings=(*answer.warnings, *warnings)) for answer in predictions]
+        if warnings
+        else predictions
+    )
 
 
 def _without(predictions: list[Prediction], faults: Sequence[InputError]) -> list[Prediction]:
@@ -177,7 +171,7 @@ def predict_all(scenarios: Sequence[Scenario], progress: Progress | None = None)
     if shape_values(possible) != shape_values(scenarios):  # a value that goes with nothing is a mistake
         possible = []
     return _without(
-        [_predicted(point, progress) for point in _counted(possible, progress)], [*filter(None, faults)]
+        [_predicted(point, progress) for point in counted(possible, progress)], [*filter(None, faults)]
     )
 
 
@@ -189,7 +183,7 @@ def predict_best(scenarios: Sequence[Scenario], progress: Progress | None = None
         cause = f"searches each point, so it takes at most {MAX_BEST} of them."
         raise InputError(f"{cause} Give fewer values.", "--best")
     predictions, faults = [], []
-    for scenario in _counted(scenarios, progress):
+    for scenario in counted(scenarios, progress):
         try:
             predictions.append(best_prediction(scenario))
         except InputError as error:
@@ -218,7 +212,7 @@ def predict_rows(rows: Sequence[Row], progress: Progress | None = None) -> list[
     check_size([row.scenario for row in rows if not row.error])
     answers: list[Prediction | InputError] = []
     scenarios = with_shared_strategy([row.scenario for row in rows])
-    for row, scenario in zip(_counted(rows, progress), scenarios, strict=True):
+    for row, scenario in zip(counted(rows, progress), scenarios, strict=True):
         try:
             answers.append(row.error or _predicted(scenario, progress))
         except InputError as error:

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from emulator.common.errors import InputError
+from emulator.common.errors import blaming_row
 from emulator.costs.constants import Constants
 from emulator.costs.kernels import KERNEL
 from emulator.hardware.names import bus_factor
@@ -73,7 +73,7 @@ def _own_share_seconds(job: Job) -> float:
 
 
 def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
-    try:
+    with blaming_row(run.where):
         asked = pin_baseline(run.scenario)
         answer = Estimate(setup := resolve(asked, constants))
         job, full, predicted = setup.job, setup.scenario, run.predicted(setup, answer.step_seconds)
@@ -82,8 +82,6 @@ def judge(run: MeasuredRun, constants: Constants | None = None) -> Outcome:
         else:
             alone = on_one_gpu(asked.but(batch_per_gpu=full.batch_per_gpu, strategy=full.strategy))
             compute = Estimate(resolve(alone, constants)).step_seconds
-    except InputError as error:
-        raise InputError(str(error), run.where) from None
     ring_bytes = bus_factor("allreduce", full.gpus) * job.workload.weights.trained_bytes
     ring, steps = ring_bytes / job.machine.interconnect.nominal_bandwidth, predicted / answer.step_seconds
     gpus = f"{full.gpus} × {job.workload.gpu.label}"

@@ -45,3 +45,8 @@ def parse_input(value: object) -> InputShape:
         )
     dims = tuple(int(size) for size in (match[2] or match[3]).split("x"))
     return InputShape("sequence" if match[1] else "image" if len(dims) > 1 else "features", dims)
+
+
+def size_ratio(sample: str | None, other: str | None) -> float:
+    """Divides the pixels, tokens or features of one sample by those of another."""
+    return parse_input(sample).size / parse_input(other).size

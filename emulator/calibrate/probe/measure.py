@@ -19,6 +19,7 @@ from emulator.calibrate.probe.assembly import assemble, self_checked
 from emulator.calibrate.probe.processes import keep_logs, supervise, terminations_interrupt
 from emulator.calibrate.probe.readings import Alive, Effort, Figure, Inventory, Note, Order, Point, Reading
 from emulator.common.errors import InputError
+from emulator.common.progress import Progress
 from emulator.common.text import plural
 from emulator.hardware.calibration import Calibration
 
@@ -62,7 +63,7 @@ def measure(
     timeout_seconds: float,
     allow_busy: bool,
     say: Callable[[str], None],
-    progress: Callable[[float, float], None],
+    progress: Progress,
 ) -> Measured:
     """A stage that fails costs only the rest of itself; an interruption ends them all."""
     if importlib.util.find_spec("torch") is None:

@@ -19,7 +19,7 @@ from emulator.capture.meta.diffusion import diffusers_subject
 from emulator.capture.meta.huggingface import labelled, transformers_subject
 from emulator.capture.request import Request, request_for
 from emulator.capture.subject import Subject, module_subject, plain_call, unwrapped, weightless_copy
-from emulator.common.errors import InputError, unknown_name
+from emulator.common.errors import InputError, blaming, unknown_name
 from emulator.common.files import read_text
 from emulator.common.text import choose
 from emulator.models.configs import hub_config, local_config
@@ -42,10 +42,8 @@ def load_subject(spec: str, options: Mapping[str, Any] | None = None) -> Subject
     if not spec.rpartition(":")[0].endswith(".py") and (config := local_config(spec) or hub_config(spec)):
         if os.path.basename(config.where or "") == "config.json":
             config = config._replace(name=config.settings.get("model_type", config.name))
-        try:
+        with blaming(config.where or config.name):
             return requested_subject(request_for(config, options))
-        except InputError as error:
-            raise error.at(config.where or config.name) from None
     path, _, factory = spec.rpartition(":")
     if not path.endswith(".py") or not factory:
         raise InputError(f"{spec[:80]!r} does not name a model. {_FORMS}")

@@ -32,7 +32,7 @@ def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
             f"{host / run.step_seconds:.0%} of the step is the host's time, which includes the profiler's own "
             "overhead, so unprofiled steps are likely faster. `trace record` takes that overhead out."
         )
-    kept = Counter(p.collective.op for p in trace.primitives if p.collective and p.owner == "model")
+    kept = Counter(row.collective.op for row in trace.primitives if row.collective and row.owner == "model")
     if kept:
         yield (
             f"The model's own collectives ({', '.join(f'{count} {op}' for op, count in kept.most_common())}) keep "

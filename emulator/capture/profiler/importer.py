@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from emulator.capture.profiler.assembly import build_trace
 from emulator.capture.profiler.events import Recording, read_recordings
 from emulator.capture.profiler.steps import Step, Training, find_training
 from emulator.capture.profiler.stream import EXPORT
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.common.files import PathLike, unreadable
+from emulator.common.progress import Progress
 from emulator.trace.schema import Trace
 
-Progress = Callable[[float, float], None]
 _SUFFIXES = (".json", ".json.gz")
 
 
@@ -54,10 +54,8 @@ def import_profile(
         ranks = ", ".join(map(str, sorted(steps)))
         raise InputError(f"no file holds that rank. Choose from {ranks}.", "--rank")
     del steps[chosen.recording.rank]
-    try:
+    with blaming(source):
         return build_trace(chosen, [step for peer in steps.values() for step in peer], model, batch, gpu)
-    except InputError as error:
-        raise error.at(source) from None
 
 
 def _files(paths: Sequence[PathLike]) -> dict[str, int]:
@@ -87,8 +85,6 @@ def _recordings(files: dict[str, int], progress: Progress | None) -> Iterator[tu
             progress(done + position, total)
 
     for path, size in files.items():
-        try:
+        with blaming(path):
             yield from ((path, recording) for recording in read_recordings(path, report))
-        except InputError as error:
-            raise error.at(path) from None
         done += size

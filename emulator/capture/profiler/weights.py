@@ -94,7 +94,7 @@ def _from_model(
     ready: list[Operator], found: list[Tensor], model: Trace, warnings: list[str]
 ) -> list[Weight]:
     """The model's parameters, each made ready where the recording's were; none if the two disagree."""
-    written = [tensor for p in model.primitives if p.kind == "accumulate" for tensor in p.writes]
+    written = [tensor for row in model.primitives if row.kind == "accumulate" for tensor in row.writes]
     position: dict[int | None, int] = {tensor: index for index, tensor in enumerate(written)}
     trained = [parameter for parameter in model.parameters if parameter.gradient in position]
     trained.sort(key=lambda parameter: position[parameter.gradient])

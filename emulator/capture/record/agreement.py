@@ -72,7 +72,9 @@ def _with_wait(trace: Trace, seconds: float) -> Trace:
 
 def _scaled(trace: Trace, host: float, device: float) -> Trace:
     primitives = tuple(
-        replace(p, host_seconds=(p.host_seconds[0] * host,), device_seconds=(p.device_seconds[0] * device,))
-        for p in trace.primitives
+        replace(
+            row, host_seconds=(row.host_seconds[0] * host,), device_seconds=(row.device_seconds[0] * device,)
+        )
+        for row in trace.primitives
     )
     return replace(trace, primitives=primitives)

@@ -9,17 +9,16 @@ from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from emulator.capture.record.loop import period
 from emulator.capture.record.step import Step
 from emulator.capture.record.timed_tracer import UPLOAD, Section, TimedTracer
 from emulator.capture.scaling import with_inferred_scales
 from emulator.capture.tracer import compacted
+from emulator.costs.kernels import Floats
 from emulator.costs.table import HOST_ONLY
 from emulator.trace.schema import Loop, Phase, Primitive, Role, Trace
 
-Floats = NDArray[np.float64]
 Sections = list[Section | None]
 """The section of each traced primitive, by its id; None in the later micro-batches."""
 
@@ -37,7 +36,7 @@ def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name:
     by_operators = defaultdict(list)
     for step in traced:
         if step.tracer:
-            by_operators[tuple(p.name for p in step.tracer.primitives)].append((step, step.tracer))
+            by_operators[tuple(row.name for row in step.tracer.primitives)].append((step, step.tracer))
     # Steps that also log or evaluate are the odd ones out, and the longer.
     alike = by_operators[min(by_operators, key=lambda names: (-len(by_operators[names]), len(names)))]
     step, tracer = alike[0]
@@ -68,7 +67,8 @@ def reconcile(traced: list[Step], untraced: list[Step], timed: list[Step], name:
     ratio = statistics.fmean(_sizes(timed)) / statistics.median(_sizes([other for other, _ in alike]))
     if tracer.engine.asynchronous and ratio != 1:  # kernels were timed on other inputs than the steps
         grown = (
-            replace(p, device_seconds=(p.device_seconds[0] * ratio ** p.scale[1],)) for p in trace.primitives
+            replace(row, device_seconds=(row.device_seconds[0] * ratio ** row.scale[1],))
+            for row in trace.primitives
         )
         trace = replace(trace, primitives=tuple(grown))
     shape = str(step.inputs[0]) if step.inputs else None
@@ -126,7 +126,7 @@ def _rescale(times: Floats, trace: Trace, sections: Sections, steps: list[Step],
     to_usual = usual([step.total(*_PHASES) for step in steps]) / sum(totals.values())
     scaled = slice(2 if asynchronous else 3)  # a kernel takes as long whoever watches
     for section, seconds in totals.items():
-        if not (primitives := [p for p in trace.primitives if sections[p.id] == section]):
+        if not (primitives := [row for row in trace.primitives if sections[row.id] == section]):
             continue
         rows = [primitive.id for primitive in primitives]
         times[rows[-1], 0] += 1e-9
@@ -175,10 +175,10 @@ def _in_step_order(
     def finishes(primitive: Primitive) -> bool:
         return primitive.kind == "sync" or any(trace.tensors[i].role == "parameter" for i in primitive.writes)
 
-    last = max((p.id for p in primitives if sections[p.id] == "between" and finishes(p)), default=-1)
-    first = min((p.id for p in primitives if p.phase == "backward"), default=0)
+    last = max((row.id for row in primitives if sections[row.id] == "between" and finishes(row)), default=-1)
+    first = min((row.id for row in primitives if row.phase == "backward"), default=0)
     # If the wrapper copied the input, loading is left to be estimated.
-    wrapper_loads = any(p.name == UPLOAD and sections[p.id] == "strategy" for p in trace.primitives)
+    wrapper_loads = any(row.name == UPLOAD and sections[row.id] == "strategy" for row in trace.primitives)
     head, tail, synchronizes = [], [], False
     for primitive in primitives:
         if primitive.phase == "load" and primitive.kind == "sync":
@@ -226,9 +226,9 @@ def _with_roles(trace: Trace, outputs: list[int], later: list[int]) -> Trace:
             if tensors[index].role == old:
                 tensors[index] = replace(tensors[index], role=new)
 
-    labels = {i for p in trace.primitives if p.phase == "loss" for i in p.reads}
-    labels -= {i for p in trace.primitives if p.phase == "forward" for i in p.reads}
-    labels -= {i for p in trace.primitives if p.phase != "load" for i in p.writes}
+    labels = {i for row in trace.primitives if row.phase == "loss" for i in row.reads}
+    labels -= {i for row in trace.primitives if row.phase == "forward" for i in row.reads}
+    labels -= {i for row in trace.primitives if row.phase != "load" for i in row.writes}
     per_sample = (i for i in labels if tensors[i].shape and not tensors[i].elements % trace.batch)
     change(per_sample, "activation", "label")
     change(later, "input", "activation")

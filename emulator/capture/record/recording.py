@@ -107,7 +107,9 @@ class Recording:
         between = self.engine.between
         seconds = [between(step.start, step.end) if step.start else sum(step.seconds) for step in timed]
         median, repeats = typical(timed)(seconds), trace.loop.accumulation or 1
-        busy = sum(p.device_seconds[0] * (1 if p.phase == "optimizer" else repeats) for p in trace.primitives)
+        busy = sum(
+            row.device_seconds[0] * (1 if row.phase == "optimizer" else repeats) for row in trace.primitives
+        )
         return Measurement(
             batch=trace.batch,
             steps=len(timed),
@@ -173,10 +175,12 @@ def _precision(trace: Trace) -> Precision | None:
     largest = max(floats, key=lambda weight: weight.elements)
     if largest.dtype in ("fp16", "bf16", "fp64"):
         return largest.dtype
-    arithmetic = {trace.tensors[i].dtype for p in trace.primitives if p.flops for i in p.reads}
+    arithmetic = {trace.tensors[i].dtype for row in trace.primitives if row.flops for i in row.reads}
     return "amp" if "fp16" in arithmetic else "bf16-mixed" if "bf16" in arithmetic else None
 
 
 def _layout(trace: Trace) -> Layout:
-    layouts = [trace.tensors[p.reads[0]].layout for p in trace.primitives if p.convolution and p.reads]
+    layouts = [
+        trace.tensors[row.reads[0]].layout for row in trace.primitives if row.convolution and row.reads
+    ]
     return "channels-last" if 2 * layouts.count("channels-last") > len(layouts) else "contiguous"

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from msgspec import json
 from msgspec.structs import replace
 
-from emulator.common.errors import InputError
+from emulator.common.errors import blaming
 from emulator.common.files import data_folder
 from emulator.common.text import fold
 from emulator.models.builtin import builtin_names
@@ -54,10 +54,8 @@ def written_decoder(config: Config, shape: Shape, media: bool) -> Decoder | None
 
     if not is_written(config.settings, media):
         return None
-    try:
+    with blaming(config.where or "--model"):
         decoder = from_config(config.name, config.settings)
-    except InputError as error:
-        raise error.at(config.where or "--model") from None
     return reshaped(decoder, shape)
 
 

@@ -15,7 +15,7 @@ from emulator.report.text.layouts import reasons
 from emulator.report.text.prediction import result_rows, result_sentences, versus_rows, versus_sentences
 from emulator.report.text.sweep import answer_table, table_sentences
 from emulator.report.text.what_if import format_what_if
-from emulator.report.wording import currency_of, epochs_of, money, spread
+from emulator.report.wording import currency_of, epochs_of, money
 from emulator.studies.advice import Advice
 from emulator.studies.observed import Observation
 from emulator.studies.plan.result import Plan
@@ -41,7 +41,7 @@ def figures(answer: Prediction) -> Markup:
 
 def _overview(answer: Prediction, cost: float | None, currency: str, offer: str = "") -> Parts:
     """Gives a heading, days and money for a reader who pays for the job. `offer` is from the price file."""
-    seconds, machine, (low, high) = answer.real_seconds or 0.0, answer.job.machine, spread(answer)
+    seconds, machine, (low, high) = answer.real_seconds or 0.0, answer.job.machine, answer.interval_factors
     data, epochs, time = titles.data_text(answer), epochs_of(answer), format_seconds(seconds)
     job = answer.model_name + f" on {data}" * bool(data) + f", {epochs:,} epochs" * (epochs > 1)
     yield tag("h1", f"Training {job}")

@@ -56,7 +56,10 @@ def draw_frontier(axes: Axes, plan: Plan, legend_columns: int = 3) -> None:
         index = list(dict.fromkeys(machines)).index(option.machine)
         look, first = style.line_style(index, joined=False), machines.index(option.machine) == row
         # A slower run costs more in proportion, so the interval is a slanted line.
-        ends = [[figure * factor for factor in option.spread] for figure in (seconds, option.cost)]
+        ends = [
+            [figure * factor for factor in option.prediction.interval_factors]
+            for figure in (seconds, option.cost)
+        ]
         axes.plot(*ends, color=look["color"], linewidth=1, alpha=0.45)
         label = plain(option.machine, 28) if first and index < style.MOST_SERIES else None
         axes.plot(seconds, option.cost, label=label, markersize=7, **look)

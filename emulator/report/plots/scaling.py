@@ -100,7 +100,7 @@ def _estimate(point: Prediction, measure: str, work: str) -> tuple[float, float,
     """Gives the figure, and the ends of its interval."""
     times = {"epoch": point.epoch_seconds, "step": point.step_seconds}
     rates = {"throughput": wording.throughput(point, work), "mfu": 100 * (point.mfu or 0)}
-    low, high = wording.spread(point)
+    low, high = point.interval_factors
     if seconds := times.get(measure):
         return seconds, seconds * low, seconds * high
     if rate := rates.get(measure):

@@ -47,21 +47,17 @@ def layout_name(fields: Mapping[str, Any]) -> str:
     )
 
 
-def _estimate(option: Option) -> Estimate:
-    return option.estimate or option.prediction.estimate
-
-
 def option_name(option: Option) -> str:
-    return layout_name(vars(_estimate(option).setup.scenario))
+    return layout_name(vars(option.estimate.setup.scenario))
 
 
 def seconds_by_cause(option: Option) -> dict[str, float]:
     """Whatever phase has no cause of its own counts as compute."""
     cause_of = {name: cause for cause, names in CAUSES.items() for name in names}
-    if _estimate(option).setup.job.machine.gpus == 1:  # FSDP then gathers only from the host
+    if option.estimate.setup.job.machine.gpus == 1:  # FSDP then gathers only from the host
         cause_of |= dict.fromkeys(_BETWEEN_REPLICAS, "offloading")
     seconds = dict.fromkeys(CAUSES, 0.0)
-    for name, phase in _estimate(option).phases.items():
+    for name, phase in option.estimate.phases.items():
         seconds[cause_of.get(name, "compute")] += phase.seconds
     return seconds
 
@@ -100,7 +96,7 @@ def headline(plan: Plan, layouts: Layouts) -> str:
 
 
 def cautions(plan: Plan, best: Option) -> Iterator[str]:
-    own, fastest = _estimate(best), _estimate(plan.frontier[0])
+    own, fastest = best.estimate, plan.frontier[0].estimate
     if best is not plan.frontier[0]:
         gain = 1 - fastest.step_seconds / own.step_seconds
         share = "under 0.1%" if gain < 0.001 else f"{gain:.1%}"
@@ -135,11 +131,11 @@ def reasons(plan: Plan) -> Iterator[str]:
     """Says where the recommended layout saves time against the slower ones, and what it pays for that."""
     if not (plan.layouts and (best := plan.recommended)):
         return
-    own, step = seconds_by_cause(best), _estimate(best).step_seconds
+    own, step = seconds_by_cause(best), best.estimate.step_seconds
     shares = (f"{seconds / step:.0%} {cause}" for cause, seconds in own.items() if seconds > 0.005 * step)
     yield f"Its step is {', '.join(shares).replace('% the ', '% ')}."
     least = _NOTICEABLE * step
-    slower = [option for option in plan.frontier if _estimate(option).step_seconds > step + least]
+    slower = [option for option in plan.frontier if option.estimate.step_seconds > step + least]
     for other in dict.fromkeys(slower[:1] + slower[-1:]):
         gaps = {cause: seconds - own[cause] for cause, seconds in seconds_by_cause(other).items()}
         first, second, *_, last = sorted(gaps, key=gaps.__getitem__, reverse=True)
@@ -150,9 +146,9 @@ def reasons(plan: Plan) -> Iterator[str]:
 
 
 def table(plan: Plan) -> Table:
-    rows, fastest = [["", "layout", "step", "", "memory", ""]], _estimate(plan.frontier[0]).step_seconds
+    rows, fastest = [["", "layout", "step", "", "memory", ""]], plan.frontier[0].estimate.step_seconds
     for number, option in enumerate(plan.frontier, 1):
-        step, memory = _estimate(option).step_seconds, _estimate(option).memory
+        step, memory = option.estimate.step_seconds, option.estimate.memory
         times = format_seconds(step, fastest), f"{step / fastest - 1:+.1%}" * (number > 1)
         peak = format_bytes(memory.most) if memory else "unknown"
         remark = "recommended" * (option is plan.recommended)
@@ -169,7 +165,7 @@ def assumptions(plan: Plan, layouts: Layouts) -> Iterator[str]:
     if not (best := plan.recommended):
         return
     least, batch = layouts.least_step_seconds or 0.0, layouts.asked.global_batch
-    margin = math.ceil(1000 * (1 - least / _estimate(best).step_seconds)) / 1000
+    margin = math.ceil(1000 * (1 - least / best.estimate.step_seconds)) / 1000
     yield (
         f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}. "
         "Kernels, compilation, the experts' dispatch and what you gave were not varied."

@@ -47,7 +47,7 @@ def plan_title(plan: Plan) -> str:
 
 def _strategy(option: Option) -> str:
     """Names the layout if it was searched, or else the strategy, of which one GPU has none."""
-    if option.estimate:
+    if option.searched:
         return layouts.option_name(option)
     return STRATEGIES[option.prediction.scenario["strategy"]].label * (option.gpus > 1)
 
@@ -57,7 +57,7 @@ def _figures(plan: Plan, option: Option) -> str:
 
 
 def _choice(plan: Plan, option: Option) -> str:
-    how = f" ({_strategy(option)})" if option.estimate else f" with {_strategy(option)}" * (option.gpus > 1)
+    how = f" ({_strategy(option)})" if option.searched else f" with {_strategy(option)}" * (option.gpus > 1)
     return f"{plural(option.gpus, 'GPU')} of {printable(option.machine)}{how}, {_figures(plan, option)}"
 
 
@@ -81,9 +81,10 @@ def headline(plan: Plan) -> str:
 
 def risks(plan: Plan, best: Option) -> Iterator[str]:
     """Says without jargon what a buyer should know: that a limit may be missed, or that another machine may win."""
-    if not plan.limits.allow(best.seconds * best.spread[1], 0.0):
+    seconds, cost = best.at_worst
+    if not plan.limits.allow(seconds, 0.0):
         yield "It could miss the deadline."
-    if not plan.limits.allow(0.0, best.cost * best.spread[1]):
+    if not plan.limits.allow(0.0, cost):
         yield "It could pass the budget."
     if rivals := dict.fromkeys(other.machine for other in plan.too_close if other.machine != best.machine):
         yield f"It is too close to call against {', '.join(rivals)}. Time a short run on each before you sign."
@@ -92,11 +93,11 @@ def risks(plan: Plan, best: Option) -> Iterator[str]:
 def cautions(plan: Plan) -> Iterator[str]:
     if best := plan.recommended:
         yield from layouts.cautions(plan, best) if plan.layouts else _price_cautions(plan, best)
-        yield from layouts.set_up_cautions(best.estimate) if best.estimate else ()
+        yield from layouts.set_up_cautions(best.estimate) if best.searched else ()
 
 
 def _price_cautions(plan: Plan, best: Option) -> Iterator[str]:
-    seconds, cost = best.seconds * best.spread[1], best.cost * best.spread[1]
+    seconds, cost = best.at_worst
     if not plan.limits.allow(seconds, cost):
         worst = f"{format_seconds(seconds)} and {money(cost, plan.currency)}"
         safe = plan.safe and f"The safe choice is {_choice(plan, plan.safe)}"
@@ -172,7 +173,7 @@ def assumptions(plan: Plan) -> Iterator[str]:
         yield from layouts.assumptions(plan, plan.layouts)
         return
     counts = ", ".join(f"{count:,} {_LEFT_OUT[cause]}" for cause, count in plan.left_out.items())
-    tried = plural(len(plan.options) + sum(plan.left_out.values()), "candidate")
+    tried = plural(plan.candidates, "candidate")
     yield f"Tried {joined('; ', tried, counts)}."
     if shown := [option.prediction for option in plan.frontier]:
         yield "Only training time is priced, and every global batch is taken to need the same epochs."

@@ -32,7 +32,7 @@ def result_rows(answer: Prediction) -> Iterator[list[str]]:
     def row(name: str, seconds: float, note: str) -> list[str]:
         return [name, format_seconds(seconds), range_text(answer, seconds), note]
 
-    language, gpus, (low, high) = wording.in_tokens(answer), answer.scenario["gpus"], wording.spread(answer)
+    language, gpus, (low, high) = wording.in_tokens(answer), answer.scenario["gpus"], answer.interval_factors
     if answer.goodput and answer.real_seconds:
         yield row("with failures", answer.real_seconds, f"goodput {answer.goodput:.1%}")
     if answer.step_cost is not None:

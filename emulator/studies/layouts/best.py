@@ -26,13 +26,16 @@ def best_prediction(scenario: Scenario) -> Prediction:
     space.setup.require_memory()
     if fastest := search.fastest():
         doubts = (_STOPPED_EARLY,) * (search.promised < (1 - _DOUBT) * fastest.seconds)
-        p = predict_scenario(search.choice(fastest).asked)
-        warnings = (*p.warnings, *doubts)
+        answer = predict_scenario(search.choice(fastest).asked)
+        warnings = (*answer.warnings, *doubts)
     else:
         search.check_possible()
-        p, warnings = predict_scenario(scenario), ("No layout fits in memory, so the default one is shown.",)
+        answer, warnings = (
+            predict_scenario(scenario),
+            ("No layout fits in memory, so the default one is shown.",),
+        )
     searched = " ".join(name for name in Layout._fields if getattr(scenario, name) is None)
-    return replace(p, warnings=warnings, basis={**p.basis, "searched": searched})
+    return replace(answer, warnings=warnings, basis={**answer.basis, "searched": searched})
 
 
 def ranking(search: Search) -> list[Found]:

@@ -20,7 +20,7 @@ from emulator.strategies.simulate import is_costly
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import QUICK, Filter, Found, Search
 from emulator.studies.layouts.space import Space
-from emulator.trace.inputs import parse_input
+from emulator.trace.inputs import parse_input, size_ratio
 
 _REMEDIES = ("strategy", "batch_per_gpu", "sharding", "offload", "recompute", "fused_loss")
 _SHORTEST_SEQUENCE, _LONG_SEQUENCE = 256, 16_384
@@ -75,10 +75,10 @@ def _best(
     )
 
 
-def ways_to_fit(p: Prediction) -> list[Remedy]:
+def ways_to_fit(answer: Prediction) -> list[Remedy]:
     """Gives the fastest way that learns the same, and one that offloads less, keeps the strategy or changes less."""
-    setup, full, own = p.estimate.setup, p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario)
-    if (best := _best(_near(p.asked, full, setup, offloads=True), full)) is None:
+    setup, full, own = answer.setup, answer.completed, Layout.of(answer.completed)
+    if (best := _best(_near(answer.asked, full, setup, offloads=True), full)) is None:
         return []
 
     def is_modest(layout: Layout) -> bool:
@@ -88,27 +88,27 @@ def ways_to_fit(p: Prediction) -> list[Remedy]:
             return layout.strategy == own.strategy
         return _distance(layout, own) < _distance(best.layout, own)
 
-    modest = None if is_costly(p.job) else _best(_near(p.asked, full, setup), full, among=is_modest)
+    modest = None if is_costly(answer.job) else _best(_near(answer.asked, full, setup), full, among=is_modest)
     return [Remedy.of(found) for found in (best, modest) if found]
 
 
-def split_anew(p: Prediction, limit: float) -> list[Remedy]:
+def split_anew(answer: Prediction, limit: float) -> list[Remedy]:
     """Gives the best of all layouts, and the best that changes one degree, if their steps are under `limit`."""
-    full, degrees = p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario).degrees
-    if (best := _best(search := _wide(p.asked, full, p.estimate.setup), full, limit)) is None:
+    full, degrees = answer.completed, Layout.of(answer.completed).degrees
+    if (best := _best(search := _wide(answer.asked, full, answer.setup), full, limit)) is None:
         return []
 
     def changed(layout: Layout) -> int:
         return sum(map(ne, layout.degrees, degrees))
 
-    drastic = changed(best.layout) > 1 and not is_costly(p.job)
+    drastic = changed(best.layout) > 1 and not is_costly(answer.job)
     modest = _best(search, full, limit, lambda layout: changed(layout) == 1) if drastic else None
     return [Remedy.of(found) for found in (best, modest) if found]
 
 
-def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
+def _compromises(answer: Prediction) -> Iterator[list[dict[str, Any]]]:
     """Gives each kind of compromise, with its mildest form first."""
-    full, gpu = p.estimate.setup.scenario, p.job.workload.gpu
+    full, gpu = answer.completed, answer.job.workload.gpu
     if full.tuning == "full" and full.optimizer in ("adam", "fused-adam"):
         yield [{"optimizer": "adam-8bit"}]
     if full.tuning != "qlora" and full.sources.trace.family == "transformer" and full.stack.adapters != "own":
@@ -122,14 +122,14 @@ def _compromises(p: Prediction) -> Iterator[list[dict[str, Any]]]:
         yield [{"precision": "bf16-mixed" if gpu.bf16 else "amp"}]
 
 
-def compromises(p: Prediction, limit: float) -> Iterator[Remedy]:
+def compromises(answer: Prediction, limit: float) -> Iterator[Remedy]:
     """Gives what changes the result, and with that fits without more offloading, in a step under `limit`."""
-    setup, full = p.estimate.setup, p.estimate.setup.scenario
-    for forms in _compromises(p):
+    setup, full = answer.setup, answer.completed
+    for forms in _compromises(answer):
         for change in forms:
             with suppress(InputError):  # such as LoRA on a model without the layers that it targets
-                asked = p.asked.but(**change)
-                shorter = parse_input(asked.input).size / parse_input(full.input).size if asked.input else 1.0
+                asked = answer.asked.but(**change)
+                shorter = size_ratio(asked.input, full.input) if asked.input else 1.0
                 if found := _best(_near(asked, full, setup), full, limit * shorter):
                     yield Remedy.of(found, **change)
                     break

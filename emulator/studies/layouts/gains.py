@@ -16,11 +16,13 @@ Promise = tuple[float, dict[str, Any]]
 """Some changes, after the share of the step that they may save."""
 
 
-def _kinds(p: Prediction, own: Layout) -> dict[tuple[str, ...], float]:
+def _kinds(answer: Prediction, own: Layout) -> dict[tuple[str, ...], float]:
     """Gives each kind of change, as its field and any that may have to follow, and the most that it can save."""
 
     def share(*phases: str) -> float:
-        return sum(p.phases[name].seconds for name in phases if name in p.phases) / p.step_seconds
+        return (
+            sum(answer.phases[name].seconds for name in phases if name in answer.phases) / answer.step_seconds
+        )
 
     joining = share("allreduce", "allgather", "reduce-scatter")
     return {
@@ -36,13 +38,13 @@ def _kinds(p: Prediction, own: Layout) -> dict[tuple[str, ...], float]:
     }
 
 
-def promises(p: Prediction, least: float) -> Iterator[Promise]:
+def promises(answer: Prediction, least: float) -> Iterator[Promise]:
     """Gives the best form of each kind that could save the share `least`, and is not sure to run out of memory."""
-    setup, full, own = p.estimate.setup, p.estimate.setup.scenario, Layout.of(p.estimate.setup.scenario)
+    setup, full, own = answer.setup, answer.completed, Layout.of(answer.completed)
 
     def bounds_with(**changes: Any) -> Bounds:
         # Without a pipeline, the whole model's traces serve the simulations too.
-        return Bounds(Space(p.asked.updated(**changes), setup=setup), shortens=own.pp > 1)
+        return Bounds(Space(answer.asked.updated(**changes), setup=setup), shortens=own.pp > 1)
 
     bounds = bounds_with()
     now = bounds.of(own).seconds
@@ -50,11 +52,11 @@ def promises(p: Prediction, least: float) -> Iterator[Promise]:
     def gain(layout: Layout, bounds: Bounds = bounds) -> float:
         with suppress(InputError):
             if bounds.holds_weights(layout) and (bound := bounds.of(layout)).bytes <= bounds.usable:
-                return (now - bound.seconds) / p.step_seconds
+                return (now - bound.seconds) / answer.step_seconds
         return 0.0
 
-    for fields in (fields for fields, most in _kinds(p, own).items() if most >= least):
-        space = Space.around(p.asked, own, fields, setup)
+    for fields in (fields for fields, most in _kinds(answer, own).items() if most >= least):
+        space = Space.around(answer.asked, own, fields, setup)
         forms = (
             form
             for form in space.leaves(space.roots())
@@ -68,7 +70,7 @@ def promises(p: Prediction, least: float) -> Iterator[Promise]:
         # The plainest comes first, and a later one must add something to be worth it.
         if layout := next((form for form in plain if plain[form] > 0.8 * max(plain.values())), None):
             yield plain[layout], bounds.space.changes(layout)
-    if full.attention == "unfused" and not p.asked.attention:  # transformers' default for this model
+    if full.attention == "unfused" and not answer.asked.attention:  # transformers' default for this model
         yield gain(own, bounds_with(attention="flash")), {"attention": "flash"}
     if full.compile == "no" and full.stack.compiles != "nothing":
         yield gain(own, bounds_with(compile="yes")), {"compile": "yes"}

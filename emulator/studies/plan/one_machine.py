@@ -6,12 +6,12 @@ import math
 from operator import attrgetter
 
 from emulator.common.errors import InputError
+from emulator.common.progress import Progress
 from emulator.common.units import split_money
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.intervals import Uncertainty, link_spreads
 from emulator.prediction.predict import rent
 from emulator.scenario.fields import Scenario, flag
-from emulator.scenario.sources import Progress
 from emulator.studies.layouts.best import ranking
 from emulator.studies.layouts.fit import on_more_gpus
 from emulator.studies.layouts.layout import Layout

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from emulator.common.errors import InputError
+from emulator.common.errors import blaming
 from emulator.common.units import split_money
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import failures_of
@@ -45,10 +45,8 @@ class Limits:
 
 def parse_limits(deadline: object, budget: object, max_global_batch: object) -> Limits:
     def read(name: str, parse: Callable[[Any], Any], value: object) -> Any:
-        try:
+        with blaming(name):
             return None if value is None else parse(value)
-        except InputError as error:
-            raise error.at(name) from None
 
     seconds = read("--deadline", DURATION.parse, deadline)
     amount, currency = read("--budget", split_money, budget) or (None, "")
@@ -65,8 +63,8 @@ class Option:
     seconds: float
     cost: float
     asked: Scenario = field(repr=False)
-    estimate: Estimate | None = field(default=None, repr=False)
-    """It is kept where the layout was searched."""
+    searched: Estimate | None = field(default=None, repr=False)
+    """The estimate that a search of layouts made, if this came from one."""
 
     @classmethod
     def of(
@@ -87,25 +85,29 @@ class Option:
         return predict_scenario(self.asked)
 
     @property
-    def spread(self) -> tuple[float, float]:
-        """These are the factors on time and cost that give their 90% intervals."""
-        p = self.prediction
-        return p.step_seconds_low / p.step_seconds, p.step_seconds_high / p.step_seconds
+    def at_worst(self) -> tuple[float, float]:
+        """These are its time and its cost at the top of their 90% intervals."""
+        factor = self.prediction.interval_factors[1]
+        return self.seconds * factor, self.cost * factor
 
     def to_dict(self) -> dict[str, Any]:
-        factors = dict(zip(("", "_low", "_high"), (1.0, *self.spread), strict=True))
+        factors = dict(zip(("", "_low", "_high"), (1.0, *self.prediction.interval_factors), strict=True))
         figures = {
             name + end: getattr(self, name) * factors[end] for name in ("seconds", "cost") for end in factors
         }
         return {"machine": self.machine, **figures, "prediction": self.prediction.to_dict()}
 
     @property
+    def estimate(self) -> Estimate:
+        return self.searched or self.prediction.estimate
+
+    @property
     def layout(self) -> Layout:
-        return Layout.of((self.estimate or self.prediction.estimate).setup.scenario)
+        return Layout.of(self.estimate.setup.scenario)
 
     def brief(self) -> dict[str, Any]:
         """Gives only the figures that the search has already worked out: the others take many more simulations."""
-        own = self.estimate or self.prediction.estimate
+        own = self.estimate
         prediction = {
             "step_seconds": own.step_seconds,
             "samples_per_second": own.setup.job.step_samples / own.step_seconds,
@@ -188,6 +190,10 @@ class Plan:
         return launched(self.recommended.prediction, self.launch) if self.recommended else None
 
     @property
+    def candidates(self) -> int:
+        return len(self.options) + sum(self.left_out.values())
+
+    @property
     def is_priced(self) -> bool:
         return not self.layouts or self.layouts.asked.price is not None
 
@@ -215,7 +221,7 @@ class Plan:
             "safe": self.safe and self.safe.to_dict(),
             **others,
             "machines": [verdict.to_dict() for verdict in self.machines],
-            "candidates": len(self.options) + sum(self.left_out.values()),
+            "candidates": self.candidates,
             "left_out": self.left_out,
         }
 

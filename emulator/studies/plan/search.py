@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from emulator.common.errors import InputError
+from emulator.common.progress import Progress, counted
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario
-from emulator.scenario.sources import Progress
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.layouts.preference import FOR_SIMPLICITY
 from emulator.studies.layouts.search import QUICK, Search
@@ -36,7 +36,7 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
     if setups[0].searched:  # a machine's largest size sets a pace that rules out most others unsimulated
         setups.sort(key=lambda candidate: -(candidate.scenario.gpus or 1))
     left_out = {offer.name: Counter[str]() for offer in prices.offers}
-    for done, candidate in enumerate(setups, 1):
+    for candidate in counted(setups, progress):
         causes = left_out[candidate.offer.name]
         try:
             if candidate.searched:
@@ -46,8 +46,6 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
         except InputError as error:  # such as a global batch that is too small for so many GPUs
             errors.append(error)
             causes["invalid"] += 1
-        if progress:
-            progress(done, len(setups))
     if len(errors) == len(setups):
         raise errors[0]
     causes = sum(left_out.values(), Counter[str]())
@@ -57,7 +55,7 @@ def search(prices: Prices, axes: Axes, limits: Limits, progress: Progress | None
     allowed = sorted((own for own in options if limits.allow(own.seconds, own.cost)), key=limits.rank)
     frontier = _frontier(options)
     ranked = sorted(frontier, key=limits.rank)
-    sure = (own for own in ranked if limits.allow(own.seconds * own.spread[1], own.cost * own.spread[1]))
+    sure = (own for own in ranked if limits.allow(*own.at_worst))
     return Plan(
         recommended=allowed[0] if allowed else None,
         safe=next(sure, None),
