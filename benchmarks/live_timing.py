@@ -21,7 +21,7 @@ from emulator.capture.meta.capture import capture
 from emulator.live.emulation import Emulation
 from emulator.live.script import emulating
 from emulator.report.text.table import format_table
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from examples.train_imagenet import resnet18
 
 WARM_UP, STEPS, LIMIT = 4, 30, 0.03

@@ -12,8 +12,8 @@ from benchmarks.timing import Row, median_seconds, report
 from emulator.models.families import family_trace
 from emulator.prediction.predict import predict_scenario
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
 from emulator.scenario.file import read_scenarios
+from emulator.scenario.parsing import make_scenario
 from emulator.strategies.simulate import peak_memory, simulate
 from emulator.studies.sweep import predict_rows
 from emulator.trace.file import write_trace

@@ -23,9 +23,10 @@ from emulator.report.text import plan as plan_text
 from emulator.report.text.prediction import format_prediction, format_versus, work_ratio
 from emulator.report.text.sweep import flat_record, format_sweep
 from emulator.report.titles import title
-from emulator.scenario.fields import FIELDS, make_scenario, parse_changes
+from emulator.scenario.fields import FIELDS
+from emulator.scenario.parsing import make_scenario, parse_changes
 from emulator.studies.advice import Advice, advise
-from emulator.studies.launches import Paths, launched, swept, with_files
+from emulator.studies.launches import Paths, citing_launch, swept, with_launch_fields
 from emulator.studies.observed import Observation, explain
 from emulator.studies.plan import result as planning
 from emulator.studies.plan.one_machine import search_layouts
@@ -229,8 +230,8 @@ def predict(*, launch: Paths = None, **fields: object) -> Prediction:
     `model` may be your own nn.Module, with `input` as one sample's shape (`"3x224x224"`) or an example batch.
     `launch` is your training tool's own configuration file, or several, which the other keywords override.
     """
-    values, files = with_files(launch, _with_captures(fields))
-    return _as(Prediction, launched(predicting.predict_scenario(make_scenario(values)), files))
+    values, files = with_launch_fields(launch, _with_captures(fields))
+    return _as(Prediction, citing_launch(predicting.predict_scenario(make_scenario(values)), files))
 
 
 def sweep(*, best: bool = False, launch: Paths = None, **fields: object) -> Sweep:
@@ -240,7 +241,7 @@ def sweep(*, best: bool = False, launch: Paths = None, **fields: object) -> Swee
     """
     scenarios, files = swept(launch, _with_captures(fields, lists=True), best)
     answers = (predict_best if best else predict_all)(scenarios)
-    return Sweep(_as(Prediction, launched(answer, files)) for answer in answers)
+    return Sweep(_as(Prediction, citing_launch(answer, files)) for answer in answers)
 
 
 def versus(first: Prediction, second: Prediction) -> Versus:
@@ -266,7 +267,9 @@ def plan(
     Without prices, it searches for the fastest way to run the job on the machine that the fields name.
     """
     limits = planning.parse_limits(deadline, budget, max_global_batch)
-    values, files = with_files(launch, _with_captures(fields, lists=True), searched=True, priced=bool(prices))
+    values, files = with_launch_fields(
+        launch, _with_captures(fields, lists=True), searched=True, priced=bool(prices)
+    )
     axes = parse_axes(values)
     found = search_layouts(axes, limits) if prices is None else search(read_prices(prices), axes, limits)
     return _as(Plan, replace(found, launch=files))

@@ -25,7 +25,7 @@ from emulator.common.units import parse_seconds
 from emulator.hardware.calibration import FORMAT, VERSION, Calibration, write_calibration
 from emulator.hardware.gpus import find_gpu
 from emulator.report.text.calibration import format_calibration
-from emulator.scenario.fields import parse_field
+from emulator.scenario.parsing import parse_field
 
 
 def _field_option(name: str, metavar: str, text: str) -> Decorator:

@@ -12,9 +12,10 @@ from emulator.hardware.names import COLLECTIVES, OPERATIONS, bus_factor
 from emulator.report.basis import PCIE_HOSTS_DIFFER
 from emulator.report.text.table import format_table
 from emulator.scenario.cautions import machine_surprises
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.gpu import DEFAULT_GPU, gpu_named, known_gpu
 from emulator.scenario.nodes import in_nodes, nodes_of
-from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_named, known_gpu
+from emulator.scenario.parsing import make_scenario
+from emulator.scenario.sources import calibration_of
 
 _MACHINE = (
     *("gpu", "gpus", "link", "nodes", "gpus_per_node", "network"),

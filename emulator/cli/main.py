@@ -96,7 +96,7 @@ def _fail(message: object, status: int) -> int:
 def _unknown_flag(error: click.NoSuchOption) -> str:
     """Offers our flag for another tool's term, or else the nearest spelling."""
     from emulator.scenario.fields import FIELDS, flag
-    from emulator.scenario.mistakes import term_advice
+    from emulator.scenario.parsing import term_advice
 
     options = click.Command.get_params(error.ctx.command, error.ctx) if error.ctx else []
     shown = [option for option in options if isinstance(option, click.Option) and not option.hidden]

@@ -9,7 +9,8 @@ import click
 from emulator.cli.help import BriefCommand
 from emulator.cli.output import Output, progress
 from emulator.common.errors import InputError, blaming
-from emulator.scenario.fields import FIELDS, Scenario, field_name, flag, parse_changes
+from emulator.scenario.fields import FIELDS, Scenario, flag
+from emulator.scenario.parsing import field_name, parse_changes
 from emulator.scenario.sources import trace_of
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -47,7 +48,7 @@ class FieldOption(click.Option):
 
 
 def file_option(kind: str, metavar: str, text: str, flags: str = "") -> Decorator:
-    """Declares a file that the command writes. `Command` knows it by the `_path` that ends its name."""
+    """Declares a file that the command writes. `Command` gathers each parameter named `*_path` into `out`."""
     return option(f"{flags or '--' + kind} {kind}_path", metavar, text)
 
 

@@ -9,7 +9,7 @@ from emulator.cli.output import Output, progress, warn
 from emulator.report.text.plan import format_plan, plan_records
 from emulator.report.text.sweep import format_records
 from emulator.scenario.fields import Scenario
-from emulator.studies.launches import with_files
+from emulator.studies.launches import with_launch_fields
 from emulator.studies.plan.one_machine import search_layouts
 from emulator.studies.plan.prices import read_prices
 from emulator.studies.plan.result import parse_limits
@@ -58,7 +58,7 @@ def command(
       gpu-emulator plan --prices prices.yaml --model resnet50 --dataset imagenet --epochs 90 --deadline 18h
     """
     given = options.flag_values(flags, lists=True)
-    values, files = with_files(launch, given, searched=True, priced=bool(prices))
+    values, files = with_launch_fields(launch, given, searched=True, priced=bool(prices))
     limits, axes = parse_limits(deadline, budget, max_global_batch), parse_axes(values)
     out.check()
     offers = read_prices(prices) if prices else None

@@ -11,10 +11,11 @@ from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.report.points import Rows, named_warnings, numbered_warnings
 from emulator.report.text.advice import advice_record
 from emulator.report.text.prediction import format_prediction, format_versus
-from emulator.scenario.fields import Scenario, parse_fields
+from emulator.scenario.fields import Scenario
 from emulator.scenario.overrides import overridden
+from emulator.scenario.parsing import parse_fields
 from emulator.studies.advice import advise
-from emulator.studies.launches import launched, with_files
+from emulator.studies.launches import citing_launch, with_launch_fields
 from emulator.studies.sweep import predict_rows, predict_versus
 
 
@@ -51,7 +52,7 @@ def command(
       gpu-emulator predict --model llama-3.1-70b --gpu h100 --gpus 64 \\
           --network ib-8x400g --tp 8 --pp 4 --timeline step.json
     """
-    values, files = with_files(launch, options.flag_values(flags))
+    values, files = with_launch_fields(launch, options.flag_values(flags))
     fields = parse_fields(values)
     out.check()
     if scenarios is not None:
@@ -64,7 +65,7 @@ def command(
     options.read_traces([scenario, scenario.but(**versus)])
     with progress("Predicting"):
         answers = predict_versus(scenario, versus) if versus else [predict_scenario(scenario)]
-        answers = [launched(answer, files) for answer in answers]
+        answers = [citing_launch(answer, files) for answer in answers]
         first, seen = answers[0], None
         if observed is not None:
             from emulator.studies.observed import explain

@@ -13,7 +13,7 @@ from emulator.cli.script_line import printing_to_stderr, split_script
 from emulator.cli.trace import next_step
 from emulator.common.errors import InputError
 from emulator.common.files import read_text
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.trace.file import write_trace
 
 _NO_CUDA = re.compile(

@@ -5,7 +5,7 @@ import click
 from emulator.cli.options import Flags, ScenarioCommand, file_option, flag_values
 from emulator.cli.output import Output, progress
 from emulator.report.text.schedule import format_found, found_record, schedule_yaml
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.studies.schedule.search import search_schedule
 
 

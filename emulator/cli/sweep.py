@@ -6,7 +6,7 @@ from emulator.cli import options
 from emulator.cli.output import Output, progress
 from emulator.report.points import named_warnings
 from emulator.report.text.sweep import format_csv_rows, format_sweep
-from emulator.studies.launches import launched, swept
+from emulator.studies.launches import citing_launch, swept
 from emulator.studies.sweep import predict_all, predict_best
 
 
@@ -31,7 +31,7 @@ def command(out: Output, launch: options.Flags, best: bool, **flags: options.Fla
     options.read_traces(scenarios)
     with progress("Predicting") as update:
         points = (predict_best if best else predict_all)(scenarios, update)
-    points = [launched(point, files) for point in points]
+    points = [citing_launch(point, files) for point in points]
     if "plot" in out.paths:
         from emulator.report.plots.scaling import scaling_figure
 

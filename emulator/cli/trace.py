@@ -23,7 +23,8 @@ from emulator.models.decoders.names import named_trace
 from emulator.prediction.resolve import resolve
 from emulator.report.text.trace import format_recorded, format_trace
 from emulator.report.wording import flags_text
-from emulator.scenario.fields import flag, make_scenario
+from emulator.scenario.fields import flag
+from emulator.scenario.parsing import make_scenario
 from emulator.studies.trace_summary import summarize
 from emulator.trace.file import is_our_trace, read_trace, write_trace
 from emulator.trace.inputs import parse_input

@@ -9,8 +9,8 @@ from emulator.cli.output import Output, progress, warn
 from emulator.common.errors import InputError
 from emulator.common.progress import counted
 from emulator.report.text.validation import format_validation, validation_record
-from emulator.scenario.fields import parse_fields
 from emulator.scenario.file import combine, read_scenarios
+from emulator.scenario.parsing import parse_fields
 from emulator.studies.memory_validation import MemoryRun, judge_memory, memory_runs, tells_of_memory
 from emulator.studies.runs import MeasuredRun, measured_runs
 from emulator.studies.validation import judge

@@ -20,7 +20,7 @@ from emulator.common.files import PathLike, read_text
 from emulator.launch.reader import Launch, Setting, Source, beside, launch_of, normal
 from emulator.launch.shell import Script, split
 from emulator.launch.tables import COMMENT, TOOLS, text_of, tool_named
-from emulator.scenario.fields import field_name, parse_field
+from emulator.scenario.parsing import field_name, parse_field
 
 if sys.version_info >= (3, 11):
     import tomllib

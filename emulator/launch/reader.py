@@ -20,16 +20,9 @@ from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.launch.sizes import QUANTITIES, WORDS, solved
 from emulator.launch.tables import TOOLS, Row, Tool, is_off, row_of, shown, text_of, tool_named
 from emulator.models.decoders.names import NamedModel, named_config, named_models
-from emulator.scenario.fields import (
-    FIELDS,
-    SHAPE_FIELDS,
-    Scenario,
-    alternatives,
-    field_name,
-    flag,
-    parse_field,
-)
+from emulator.scenario.fields import FIELDS, SHAPE_FIELDS, Scenario, alternatives, flag
 from emulator.scenario.kinds import count
+from emulator.scenario.parsing import field_name, parse_field
 from emulator.trace.inputs import USUAL_LENGTH, parse_input
 
 NEVER_FROM_FILES = ("method", "schedule", "trace", "calibration")

@@ -97,7 +97,7 @@ class _Draft:
             flags = {name: value for name, value in self.wanted.items() if name in needed}
             self.launch = replace(own, overrides=flags)
         else:
-            self.launch = _blank(full.stack.launch_tool)
+            self.launch = _blank(full.framework_spec.launch_tool)
             self.given.add("seq_len")
 
     def _found(self, launch: Launch) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def _wanted(full: Completed) -> dict[str, Any]:
     fields["seq_len"] = parse_input(fields.pop("input")).size
     if named := built_in(full.model or ""):
         fields["model"] = named.name
-    if full.gpus == 1 and full.offloaded_state == "none" and full.stack.engine == "torch":
+    if full.gpus == 1 and full.offloaded_state == "none" and full.framework_spec.engine == "torch":
         fields["strategy"] = "ddp"  # one GPU runs the bare model
     wanted, tray = with_quantities(fields), host_gpus(full.sources.gpu, full.gpus)
     if is_rack(full.sources.gpu) and full.gpus % tray == 0:  # a launcher counts hosts, and not racks

@@ -26,7 +26,7 @@ from emulator.live.emulation import Emulation
 from emulator.live.jobs import with_defaults
 from emulator.live.summary import NotEmulatedError, refusal
 from emulator.live.wrappers import ddp_fields
-from emulator.scenario.fields import parse_fields
+from emulator.scenario.parsing import parse_fields
 
 _COLLECTIVES = {
     "all_reduce": "allreduce",

@@ -14,7 +14,8 @@ from emulator.capture.subject import Call
 from emulator.common.errors import InputError
 from emulator.live.emulation import Emulation
 from emulator.live.summary import Mode, OutOfMemory, Report
-from emulator.scenario.fields import Scenario, make_scenario
+from emulator.scenario.fields import Scenario
+from emulator.scenario.parsing import make_scenario
 
 Self = TypeVar("Self", bound="Emulated")
 

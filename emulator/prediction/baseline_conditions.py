@@ -5,17 +5,9 @@ from __future__ import annotations
 from emulator.common.errors import InputError
 from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import complete, default_precision
-from emulator.scenario.fields import (
-    BASELINE_CONDITIONS,
-    BASELINE_SETUP,
-    SHAPE_FIELDS,
-    SPLIT_FIELDS,
-    Scenario,
-    is_field,
-    parse_setup,
-    setup_text,
-)
-from emulator.scenario.sources import gpu_named, known_gpu
+from emulator.scenario.fields import BASELINE_CONDITIONS, BASELINE_SETUP, SHAPE_FIELDS, SPLIT_FIELDS, Scenario
+from emulator.scenario.gpu import gpu_named, known_gpu
+from emulator.scenario.parsing import is_field, parse_setup, setup_text
 
 MODEL_FIELDS = (
     *("model", "trace", "params", "embedding_params", "modules"),
@@ -45,7 +37,7 @@ def with_conditions(asked: Scenario, full: Completed) -> Scenario:
     if not (asked.precision or asked.mixed_precision) and (gpu := known_gpu(asked.baseline_gpu)):
         own["precision"] = default_precision(full.sources.trace, gpu)  # each GPU has its own default
     values = {f"baseline_{name}": value for name, value in own.items()} | asked.given()
-    return Scenario(**values | ({"baseline_setup": _setup(asked, full)} if gpus > 1 else {}))
+    return Scenario(**values | ({"baseline_setup": _baseline_setup(asked, full)} if gpus > 1 else {}))
 
 
 def _on_its_own_gpus(asked: Scenario) -> Completed:
@@ -64,7 +56,7 @@ def _on_its_own_gpus(asked: Scenario) -> Completed:
         raise InputError(f"for the baseline, {error}", "--baseline-gpus") from None
 
 
-def _setup(asked: Scenario, full: Completed) -> str:
+def _baseline_setup(asked: Scenario, full: Completed) -> str:
     """Every field is written out, so that one that was left at its default stays there too."""
     setup = {name: getattr(asked, name) for name in BASELINE_SETUP}
     if full.strategy != "dp":

@@ -15,12 +15,13 @@ from emulator.prediction.baseline import Solution, solve, with_python_kept, with
 from emulator.prediction.baseline_conditions import measured_scenario
 from emulator.prediction.epoch import simulate_epoch
 from emulator.prediction.recorded import with_recording
-from emulator.prediction.setup import Setup, first_setup
+from emulator.prediction.setup import Setup, uncorrected_setup
 from emulator.prediction.size import utilization
 from emulator.prediction.spreads import prior_spreads, transfer_spread
 from emulator.scenario.fields import BASELINE_TIMES, Scenario, flag
+from emulator.scenario.gpu import gpu_name, known_gpu
 from emulator.scenario.pace import Pace, parse_pace
-from emulator.scenario.sources import gpu_name, known_gpu, unknown_gpu
+from emulator.scenario.sources import unknown_gpu
 from emulator.strategies.hooks import Hooked
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
@@ -38,7 +39,7 @@ def with_baseline(setup: Setup, pinned: Scenario) -> Setup:
         raise InputError(f"give one baseline. Leave out either this or {given[1]}.", given[0])
     full, spread = setup.scenario, setup.constants.spread
     measured = measured_scenario(pinned, full)
-    base, warnings = with_recording(first_setup(measured, setup.constants)), list[str]()
+    base, warnings = with_recording(uncorrected_setup(measured, setup.constants)), list[str]()
     with blaming(given[0]):
         solution = _explained(base, pinned, warnings)
     # The baseline's host carries over as it is, whatever host the scenario's GPU usually has.

@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from emulator.common.errors import InputError
 from emulator.common.units import YEAR, parse_bandwidth, parse_seconds
+from emulator.prediction.memory import stepped_bytes
 from emulator.prediction.setup import Setup
-from emulator.prediction.size import stepped_bytes
 
 USUAL_RESTART = "10min"
 _GRID = 10**12

@@ -1,4 +1,4 @@
-"""Whether a job fits in its GPUs' memory, and the largest batch that would."""
+"""Whether a job fits in its GPUs' memory, the largest batch that would, and what it offloads to the host."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from functools import cached_property
 from emulator.common.units import MIB
 from emulator.costs.constants import Group
 from emulator.costs.lifetimes import distinct_convolutions, footprint_of, saved_tensors
+from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.rates import era
 from emulator.costs.table import ROLE
+from emulator.costs.weights import Weights
 from emulator.costs.workload import Workload
 from emulator.hardware.recorded import RecordedMemory
 from emulator.sim.ledger import Memory
 from emulator.strategies.job import Job
+from emulator.strategies.offload import saved_by_block
 from emulator.strategies.shard_units import shard_units
 from emulator.strategies.simulate import as_run, peak_memory
 from emulator.trace.schema import UNEXPLAINED, Measurement
@@ -48,7 +51,7 @@ class MemoryUse:
 
     @cached_property
     def per_gpu(self) -> list[Memory]:
-        """This covers the first node."""
+        """This lists the peak of each GPU of the first node."""
         stride = 1 if self.job.one_process else self.job.mesh.stride("pipeline")
         return [self.peaks[gpu // stride] for gpu in range(self.job.machine.node_gpus)]
 
@@ -199,3 +202,36 @@ def most_that_fit(needed: Callable[[int], float], known: tuple[int, float], usab
         previous, latest = latest, (batch, needed(batch))
         fits, too_large = (batch, too_large) if latest[1] <= usable else (fits, batch)
     return fits
+
+
+def stepped_bytes(job: Job, weights: Weights) -> tuple[float, float]:
+    """Gives the bytes of the trained weights as the optimizer steps them, and those of its state."""
+    cost, stepped = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
+    state = cost.state * weights.trained_bytes_as(cost.state_dtype or stepped)
+    return weights.trained_bytes_as(stepped), state
+
+
+def offloaded_bytes(job: Job) -> int | None:
+    """Gives the bytes that the first host's ranks keep in its memory: weights, optimizer state and activations."""
+    if not job.habits.offloads:
+        return None
+    ranks, stage_gpus = job.pipeline.ranks, job.mesh.stride("pipeline")
+
+    def share(weights: Weights) -> float:
+        stepped, state = stepped_bytes(job, weights)
+        frozen = weights.parameter_bytes - weights.trained_bytes
+        size = 2 * stepped + state + frozen * (job.habits.offload == "all")
+        if "optimizer" not in job.strategy.shards:
+            return size
+        sharers = job.mesh.placement("context", "shard").ranks
+        return size / (stage_gpus // job.expert_ranks if weights.expert else sharers)
+
+    held = [0.0] * ranks
+    for index, stage in enumerate(job.pipeline.stages or (job.workload,)):
+        if job.habits.offload != "none":
+            held[index % ranks] += sum(map(share, stage.weights.by_group))
+        if job.habits.offloads_activations:
+            in_flight = min(ranks - index % ranks, job.batch.accumulation)
+            held[index % ranks] += in_flight * sum(saved_by_block(stage, job.device_batch).values())
+    processes = 1 if job.one_process else job.machine.interconnect.host_gpus
+    return round(sum(held[gpu // stage_gpus] for gpu in range(processes)))

@@ -15,16 +15,17 @@ from emulator.costs.constants import Constants
 from emulator.costs.optimizers import OPTIMIZERS
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.bottleneck import find_bottleneck, slower_link
-from emulator.prediction.comparison import Figures, WhatIf
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.failures import Failures, failure_warning, failures_of
-from emulator.prediction.memory import MemoryUse
+from emulator.prediction.memory import MemoryUse, offloaded_bytes
 from emulator.prediction.resolve import on_one_gpu, resolve
 from emulator.prediction.setup import Setup
-from emulator.prediction.size import ModelSize, offloaded_bytes, utilization
+from emulator.prediction.size import ModelSize, utilization
+from emulator.prediction.what_if import Figures, WhatIf
 from emulator.scenario.completed import Completed
-from emulator.scenario.fields import Scenario, plain_value
+from emulator.scenario.fields import Scenario
 from emulator.scenario.kinds import MAX_ACCUMULATION
+from emulator.scenario.parsing import plain_value
 from emulator.scenario.recorded import holds_one_count
 from emulator.sim.ledger import Memory
 from emulator.sim.timeline import PhaseTime
@@ -107,7 +108,7 @@ class Prediction:
     fitted_to_runs: bool = field(repr=False, compare=False)
     failures: Failures | None = field(repr=False, compare=False)
     asked: Scenario = field(repr=False, compare=False)
-    """As it was asked, with the baseline's conditions pinned: the thing to vary."""
+    """The question as it was asked, with its baseline's conditions written out. Advice varies this."""
     estimate: Estimate = field(repr=False, compare=False)
     one_gpu: Estimate | None = field(repr=False, compare=False)
     """What the speedup is against. None if the weights and their state alone overfill one GPU."""
@@ -221,10 +222,11 @@ def _unpickled(kind: type[Prediction], values: dict[str, Any], asked: Scenario, 
 
 
 def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> Prediction:
+    """Every command, and the Python API, gets its answers here."""
     asked = pin_baseline(scenario)
     setup = resolve(asked, constants)
     job, full, own, size = setup.job, setup.scenario, Estimate(setup), setup.size
-    alone = own if full.gpus == 1 else _on_one_gpu(asked, setup, size)
+    alone = own if full.gpus == 1 else _one_gpu_estimate(asked, setup, size)
     step, epoch, memory, warnings = own.step_seconds, own.epoch, own.memory, list(setup.warnings)
     if memory and not own.fits:
         warnings.append(_does_not_fit(memory, job.workload.gpu.memory_bytes))
@@ -310,8 +312,11 @@ def _does_not_fit(memory: MemoryUse, capacity: int) -> str:
     return f"This does not fit in {format_bytes(capacity)}, so it would not run. {fix}"
 
 
-def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
-    """Resolves the one-GPU job now, since the question's files may be gone when the speed-up is read."""
+def _one_gpu_estimate(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | None:
+    """Resolves the one-GPU job now, since the question's files may be gone when the speed-up is read.
+
+    It gives None if one GPU plainly cannot run the job.
+    """
     full = setup.scenario
     if holds_one_count(setup.trace):
         return None
@@ -332,7 +337,7 @@ def _on_one_gpu(asked: Scenario, setup: Setup, size: ModelSize) -> Estimate | No
 def _what_if(
     asked: Scenario, own: Estimate, alone: Estimate | None, fits: bool, warnings: list[str]
 ) -> WhatIf:
-    from emulator.prediction.compare import over_training
+    from emulator.prediction.over_training import over_training
 
     without = predict_scenario(asked.but(method=None, schedule=None), own.setup.constants)
     gain = without.step_seconds / own.step_seconds

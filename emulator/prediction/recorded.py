@@ -22,7 +22,7 @@ from emulator.scenario.build import build_job
 from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import complete, default_precision
 from emulator.scenario.fields import Scenario
-from emulator.scenario.sources import known_gpu
+from emulator.scenario.gpu import known_gpu
 from emulator.strategies.job import AsRecorded, Job
 from emulator.trace.schema import UNEXPLAINED, Trace
 from emulator.transforms.measured import batch_distance

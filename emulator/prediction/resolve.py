@@ -9,7 +9,7 @@ from msgspec import structs
 from emulator.common.errors import InputError
 from emulator.costs.constants import Constants, default_constants
 from emulator.prediction.baseline_conditions import with_conditions
-from emulator.prediction.setup import Setup, first_setup
+from emulator.prediction.setup import Setup, uncorrected_setup
 from emulator.scenario.cautions import cautions_about
 from emulator.scenario.defaults import complete
 from emulator.scenario.fields import BASELINE_FIELDS, SPLIT_FIELDS, Scenario, flag
@@ -17,8 +17,9 @@ from emulator.scenario.sources import unknown_gpu
 
 
 def resolve(asked: Scenario, constants: Constants | None = None) -> Setup:
+    """Nothing is simulated here, unless a recording or a baseline has to be matched."""
     full = complete(asked)
-    setup = first_setup(full, constants or default_constants())
+    setup = uncorrected_setup(full, constants or default_constants())
     if setup.trace.measurements:
         from emulator.prediction.recorded import with_recording
 

@@ -11,7 +11,7 @@ from emulator.costs.constants import Constants
 from emulator.hardware.calibration import Calibration
 from emulator.prediction.size import ModelSize, model_size
 from emulator.prediction.spreads import prior_spreads
-from emulator.scenario.build import build_job
+from emulator.scenario.build import build_job, job_on
 from emulator.scenario.completed import Completed
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
@@ -25,11 +25,12 @@ class Setup(Struct, frozen=True, eq=False):
     job: Job
     constants: Constants
     basis: dict[str, str]
+    """For `compute`, `host` and `link`: whether it is measured, extrapolated, a preset or estimated."""
     host_spread: float
     device_spread: float
-    """These two are log spreads of what no measurement has pinned down."""
+    """These two are standard deviations of the logs of host time and device time."""
     unexplained_spread: float
-    """A log spread of the whole step, for what a recording or an outdated calibration leaves unexplained."""
+    """The same of the whole step, for what a recording or an outdated calibration leaves unexplained."""
     warnings: tuple[str, ...] = ()
     baseline: Solution | None = None
     link_recorded: bool = False
@@ -38,6 +39,10 @@ class Setup(Struct, frozen=True, eq=False):
 
     def with_job(self, job: Job) -> Setup:
         return structs.replace(self, job=job)
+
+    def plain_job(self) -> Job:
+        """Gives the job without its what-ifs, on the same machine at the same speeds."""
+        return job_on(self.job.machine, self.scenario, self.constants)
 
     def require_memory(self) -> None:
         """Refuses a question whose answer is chosen by what fits, if the GPU's memory is unknown."""
@@ -65,7 +70,7 @@ class Setup(Struct, frozen=True, eq=False):
         return bool(fitted) and self.job.machine.interconnect.as_calibrated
 
 
-def first_setup(scenario: Completed, constants: Constants) -> Setup:
+def uncorrected_setup(scenario: Completed, constants: Constants) -> Setup:
     """Gives the setup that presets and the calibration make, for a recording or a baseline to correct."""
     job, calibration, host = build_job(scenario, constants), scenario.sources.calibration, "preset"
     if calibration and calibration.host.launch_seconds:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from emulator.costs.optimizers import OPTIMIZERS
 from emulator.costs.table import ARITHMETIC
-from emulator.costs.weights import Weights
 from emulator.scenario.completed import Completed
 from emulator.scenario.stages import whole_model
 from emulator.strategies.job import Job
-from emulator.strategies.offload import saved_by_block
 from emulator.trace.inputs import parse_input
 
 
@@ -62,36 +59,3 @@ def utilization(size: ModelSize, job: Job, step_seconds: float) -> float | None:
         return None
     flops = size.flops_per_token * size.tokens_per_sample * job.step_samples
     return flops / (step_seconds * peak * job.machine.gpus)
-
-
-def stepped_bytes(job: Job, weights: Weights) -> tuple[float, float]:
-    """Gives the bytes of the trained weights as the optimizer steps them, and those of its state."""
-    cost, stepped = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
-    state = cost.state * weights.trained_bytes_as(cost.state_dtype or stepped)
-    return weights.trained_bytes_as(stepped), state
-
-
-def offloaded_bytes(job: Job) -> int | None:
-    """Gives the bytes that the first host's ranks keep in its memory: weights, optimizer state and activations."""
-    if not job.habits.offloads:
-        return None
-    ranks, stage_gpus = job.pipeline.ranks, job.mesh.stride("pipeline")
-
-    def share(weights: Weights) -> float:
-        stepped, state = stepped_bytes(job, weights)
-        frozen = weights.parameter_bytes - weights.trained_bytes
-        size = 2 * stepped + state + frozen * (job.habits.offload == "all")
-        if "optimizer" not in job.strategy.shards:
-            return size
-        sharers = job.mesh.placement("context", "shard").ranks
-        return size / (stage_gpus // job.expert_ranks if weights.expert else sharers)
-
-    held = [0.0] * ranks
-    for index, stage in enumerate(job.pipeline.stages or (job.workload,)):
-        if job.habits.offload != "none":
-            held[index % ranks] += sum(map(share, stage.weights.by_group))
-        if job.habits.offloads_activations:
-            in_flight = min(ranks - index % ranks, job.batch.accumulation)
-            held[index % ranks] += in_flight * sum(saved_by_block(stage, job.device_batch).values())
-    processes = 1 if job.one_process else job.machine.interconnect.host_gpus
-    return round(sum(held[gpu // stage_gpus] for gpu in range(processes)))

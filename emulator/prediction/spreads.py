@@ -10,7 +10,7 @@ from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import Scenario
-from emulator.scenario.sources import known_gpu
+from emulator.scenario.gpu import known_gpu
 from emulator.trace.inputs import parse_input
 from emulator.trace.schema import Trace
 
@@ -36,7 +36,7 @@ def prior_spreads(scenario: Completed, spread: Group) -> tuple[float, float]:
     if not scenario.is_language:
         return host, _kernel_spread(gpu, own, trace, spread)
     # One framework's name stands for many programs, and past runs show some of their settings.
-    trainer = spread["trainer"] * scenario.stack.trainer
+    trainer = spread["trainer"] * scenario.framework_spec.trainer
     if own and own.runs:
         return host, math.hypot(spread["fitted_framework"], 2 / 3 * trainer)
     program: tuple[float, ...] = spread["framework"], trainer, spread["experts"] * bool(scenario.experts)

@@ -51,7 +51,7 @@ def named_parts(answer: Prediction) -> dict[str, str]:
         "tuning": exact and _tuning(answer),
         "recompute": language and fields["recompute"] == "none" and "no recomputation",
         **{text: text for (name, value), text in _HABITS.items() if fields[name] == value},
-        "framework": fields["layers"] and fields["framework"],
+        "framework": answer.completed.is_language and fields["framework"],
         "data": data_text(answer),
     }
     return {name: printable(text) for name, text in parts.items() if text}
@@ -128,7 +128,7 @@ def _batch(answer: Prediction) -> str:
 def _precision(answer: Prediction) -> str:
     """The same name stands for other types under another framework, strategy or way of tuning."""
     fields, kept = answer.scenario, answer.job.precision
-    own = types_of(answer.completed, decoder=bool(fields["layers"])).model
+    own = types_of(answer.completed).model
     weights = "nf4" if fields["tuning"] == "qlora" else own if kept.weights == "own" else kept.weights
     pieces = [f"{_COMPUTE.get(fields['precision'], kept.compute)} compute", f"{weights} weights"]
     if fields["tuning"] != "full":

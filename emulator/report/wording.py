@@ -26,10 +26,10 @@ def joined(separator: str, *parts: object) -> str:
 
 def in_tokens(*answers: Prediction) -> bool:
     """Tells whether all are decoders, or other models that were asked about as language models are."""
-    return all(answer.tokens_per_second and _is_language(answer.scenario) for answer in answers)
+    return all(answer.tokens_per_second and _asked_in_tokens(answer.scenario) for answer in answers)
 
 
-def _is_language(fields: Mapping[str, object]) -> bool:
+def _asked_in_tokens(fields: Mapping[str, object]) -> bool:
     return bool(fields["layers"] or fields["tokens"] or fields["tuning"] != "full")
 
 

@@ -17,9 +17,9 @@ from emulator.hardware.machine import Machine
 from emulator.scenario.calibrated import calibrated_constants, calibrated_gpu
 from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import default_precision
+from emulator.scenario.gpu import calibrated_card, known_gpu
 from emulator.scenario.machine import build_machine
 from emulator.scenario.recorded import plays_as_recorded
-from emulator.scenario.sources import calibrated_card, known_gpu
 from emulator.scenario.stages import stages_of, types_of
 from emulator.strategies.job import (
     AsRecorded,
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 
 def build_job(scenario: Completed, constants: Constants) -> Job:
-    """No baseline or recording has corrected this job yet."""
+    """Builds the machine and the job on it, and applies any what-if. A baseline or a recording corrects it later."""
     gpu, calibration = scenario.sources.gpu, scenario.sources.calibration
     measured = calibration
     if measured and measured.gpu and not known_gpu(measured.gpu) and gpu != calibrated_card(measured):
@@ -84,7 +84,7 @@ def job_on(machine: Machine, scenario: Completed, constants: Constants) -> Job:
         groups=decoder.expert_groups if decoder else (1, 1),
         beside="pair" if scenario.ep_overlap else "shared" if scenario.shared_overlap else "",
     )
-    precision = types_of(scenario, scenario.is_language).precision
+    precision = types_of(scenario).precision
     pipeline = _pipeline(scenario, stages, precision) if stages[1:] else Pipeline()
     batch, habits = Batch(size, scenario.accumulation), _habits(scenario, machine)
     return Job(stages[0], machine, strategy, batch, habits, precision, degrees, pipeline, experts)
@@ -93,7 +93,7 @@ def job_on(machine: Machine, scenario: Completed, constants: Constants) -> Job:
 def what_ifs_of(scenario: Completed, constants: Constants) -> WhatIfs:
     from emulator.scenario.what_if import WhatIfs
 
-    model = _stages(scenario, calibrated_constants(constants, scenario.sources.calibration))[0]
+    model = _stage_traces(scenario, calibrated_constants(constants, scenario.sources.calibration))[0]
     return WhatIfs(scenario, model, _input_ratio(scenario, model))
 
 
@@ -107,7 +107,7 @@ def changed_job(plain: Job, state: State) -> Job:
 
 def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
     sources, gpu = scenario.sources, scenario.sources.gpu
-    device, stages = calibrated_gpu(gpu, constants, sources.calibration), _stages(scenario, constants)
+    device, stages = calibrated_gpu(gpu, constants, sources.calibration), _stage_traces(scenario, constants)
     needs_bf16 = scenario.precision in ("bf16", "bf16-mixed", "fp8")
     if needs_bf16 and gpu.half_flops and not (gpu.bf16 or gpu.is_cpu):
         device = structs.replace(device, half_tflops=None)  # its tensor cores take only fp16
@@ -121,7 +121,7 @@ def _workloads(scenario: Completed, constants: Constants) -> list[Workload]:
     ]
 
 
-def _stages(scenario: Completed, constants: Constants) -> list[Trace]:
+def _stage_traces(scenario: Completed, constants: Constants) -> list[Trace]:
     """Gives the trace of each stage in the scenario's precision and layout, before any what-if or reorder."""
     trace, calibration = scenario.sources.trace, scenario.sources.calibration
     if trace.measurements:
@@ -144,20 +144,20 @@ def _input_ratio(scenario: Completed, trace: Trace) -> float:
 
 
 def _strategy(scenario: Completed) -> Strategy:
-    kind, stack, language = scenario.kind, scenario.stack, scenario.is_language
-    if stack.engine == "zero" and kind.one_process:
-        raise InputError(f"{stack.name} runs a process for each GPU. Use --strategy zero2.", "--strategy")
+    kind, spec, language = scenario.strategy_class, scenario.framework_spec, scenario.is_language
+    if spec.engine == "zero" and kind.one_process:
+        raise InputError(f"{spec.name} runs a process for each GPU. Use --strategy zero2.", "--strategy")
     options = vars(scenario) | {
         # pytorch/pytorch pull request 103939 made the cache of cuDNN's v8 plans thread_local.
         "replans": scenario.torch >= (2, 1) and scenario.cudnn_v8 and not scenario.sources.gpu.is_cpu,
         "fuses_accumulation": scenario.torch >= (2, 0),
-        "more_units": stack.more_units if language and not scenario.tied else (),
-        "waits_for_gathers": language and stack.waits_for_gathers,
-        "adapter_units": language and stack.waits_for_gathers and scenario.tuning != "full",
+        "more_units": spec.more_units if language and not scenario.tied else (),
+        "waits_for_gathers": language and spec.waits_for_gathers,
+        "adapter_units": language and spec.waits_for_gathers and scenario.tuning != "full",
         "recomputes": scenario.recompute == "full",
-        "modules_per_stack": (scenario.experts or 1) if stack.loops_experts else 1,
+        "modules_per_stack": (scenario.experts or 1) if spec.loops_experts else 1,
         "narrow_bytes": NARROW.get(scenario.precision, 0.0),
-        "sums_copies_once": language and stack.sums_copies_once,
+        "sums_copies_once": language and spec.sums_copies_once,
     }
     return kind(**{name: options[name] for name in kind.options() if name in options})
 
@@ -165,11 +165,11 @@ def _strategy(scenario: Completed) -> Strategy:
 def _habits(scenario: Completed, machine: Machine) -> Habits:
     loader = None
     if (milliseconds := scenario.loader_ms_per_sample) is not None:
-        processes = 1 if scenario.kind.one_process else machine.interconnect.host_gpus
+        processes = 1 if scenario.strategy_class.one_process else machine.interconnect.host_gpus
         cores = scenario.cpu_cores and scenario.cpu_cores / processes
         loader = Loader(milliseconds / 1e3, scenario.workers or 0, scenario.prefetch_factor or 2, cores)
     # Trainer always takes its batches from a loader, so one that starts on the device means a loop of one's own.
-    trainer = scenario.is_language and scenario.stack.trainer and scenario.input_on != "device"
+    trainer = scenario.is_language and scenario.framework_spec.trainer and scenario.input_on != "device"
     return Habits(
         optimizer=scenario.optimizer,
         input_on=scenario.input_on,
@@ -189,13 +189,13 @@ def _habits(scenario: Completed, machine: Machine) -> Habits:
 
 
 def _pipeline(scenario: Completed, stages: Sequence[Workload], precision: Precision) -> Pipeline:
-    stack, schedule, tied_bytes = scenario.stack, scenario.pp_schedule or "1f1b", 0.0
+    spec, schedule, tied_bytes = scenario.framework_spec, scenario.pp_schedule or "1f1b", 0.0
     # Under dualpipe-v one rank holds both ends, so a tied head has no gradient to send.
     if scenario.tied and scenario.tuning == "full" and schedule != "dualpipe-v":
         width = DTYPE_BYTES[precision.compute if precision.reduction == "own" else precision.reduction]
         tied_bytes = (scenario.vocab or 0) * (scenario.hidden or 0) * width / scenario.tp
-    wait: SendWait = "synchronized" if stack.synchronizes_sends else "blocking"
-    if schedule not in ("1f1b", "gpipe") and stack.overlaps_looped_sends:
+    wait: SendWait = "synchronized" if spec.synchronizes_sends else "blocking"
+    if schedule not in ("1f1b", "gpipe") and spec.overlaps_looped_sends:
         wait = "overlapped"
-    scatters = stack.scatters_sends and not scenario.sequence_parallel
+    scatters = spec.scatters_sends and not scenario.sequence_parallel
     return Pipeline(tuple(stages), scenario.pp, schedule, wait, tied_bytes, scatters)

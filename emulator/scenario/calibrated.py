@@ -10,7 +10,8 @@ from emulator.costs.software import Software
 from emulator.hardware.calibration import Calibration
 from emulator.hardware.gpus import Gpu
 from emulator.scenario.fields import version_numbers
-from emulator.scenario.sources import calibrated_card, measured_version
+from emulator.scenario.gpu import calibrated_card
+from emulator.scenario.sources import measured_version
 
 TENSORS_PER_MODULE = 2
 """Parameters and buffers per module in a CNN with batch norm, which `clone_seconds` is measured on."""

@@ -12,7 +12,7 @@ from emulator.hardware.gpus import Gpu
 from emulator.scenario.completed import Completed
 from emulator.scenario.defaults import STRATEGY_OPTIONS
 from emulator.scenario.fields import Scenario, flag
-from emulator.scenario.sources import known_gpu
+from emulator.scenario.gpu import known_gpu
 from emulator.strategies.job import Job
 from emulator.strategies.registry import with_option
 from emulator.trace.inputs import parse_input
@@ -44,7 +44,7 @@ def _idle_fields(asked: Scenario, full: Completed) -> Iterator[str]:
     if full.loader_ms_per_sample is None and (asked.workers or asked.cpu_cores or asked.prefetch_factor):
         yield "The loader's settings have no effect without --loader-ms-per-sample."
     for name, default in STRATEGY_OPTIONS.items():
-        if getattr(asked, name) not in (None, default) and name not in full.kind.options():
+        if getattr(asked, name) not in (None, default) and name not in full.strategy_class.options():
             others = with_option(name)
             cause = f"{full.strategy}; it is for {', '.join(others)}"
             yield f"{flag(name)} has no effect under {full.framework if full.strategy in others else cause}."
@@ -59,7 +59,7 @@ def _model(asked: Scenario, full: Completed) -> Iterator[str]:
             yield f"--compile has no effect under {framework}, whose kernels are fused already."
         if asked.document_len and asked.attention == "unfused":
             yield "--document-len has no effect on unfused attention, which computes every score."
-        if asked.padding and not full.stack.layers.hub_code:
+        if asked.padding and not full.framework_spec.layers.hub_code:
             yield f"--padding has no effect under {framework}, whose attention takes no mask."
         return
     idle: dict[str, object] = {}
@@ -69,7 +69,7 @@ def _model(asked: Scenario, full: Completed) -> Iterator[str]:
         idle |= {"kernels": asked.kernels == "fused", "fused_loss": asked.fused_loss}
     for name in filter(idle.get, idle):
         yield f"{flag(name)} has no effect: this model runs the operators that its own code has."
-    if model.is_language and full.stack.defaults.kernels == "fused" and not asked.kernels:
+    if model.is_language and full.framework_spec.defaults.kernels == "fused" and not asked.kernels:
         yield (
             f"The code of transformers is timed, though {framework} would fuse its kernels. For Liger's, which are "
             "like those, add --kernels fused."

@@ -11,7 +11,8 @@ from msgspec import Struct
 from emulator.common.errors import InputError
 from emulator.common.tables import OPEN_QUOTE, Line, TextTable
 from emulator.common.text import fold
-from emulator.scenario.fields import FIELDS, field_name, is_field, parse_field
+from emulator.scenario.fields import FIELDS
+from emulator.scenario.parsing import field_name, is_field, parse_field
 
 LABELS = ("machine", "source", "note", "notes", "comment", "comments", "remark", "remarks", "description")
 _MEASURED = ("measured_ms", "measured_epoch", "measured_memory_mib")

@@ -70,9 +70,9 @@ class Completed(Scenario):
         return node_sizes(self)
 
     @property
-    def kind(self) -> type[Strategy]:
-        """The class of its strategy. DeepSpeed's engine takes any model, and Megatron's only a language model."""
-        has_engine = self.is_language or self.stack.engine == "zero"
+    def strategy_class(self) -> type[Strategy]:
+        """An engine has classes of its own. DeepSpeed's take any model, and Megatron's only a language model."""
+        has_engine = self.is_language or self.framework_spec.engine == "zero"
         return strategy_kind(self.strategy, self.framework if has_engine else None)
 
     def shown(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ _NO_BATCH = "Say it with `trace import --batch-per-gpu N`"
 
 
 def complete(scenario: Scenario, known: Sources | None = None) -> Completed:
-    """`known` are the sources of another question about the same trace and calibration, which are then reused."""
+    """Fills in the defaults. `known` are another question's sources, whose trace and calibration are reused."""
     warnings: list[str] = []
     sources = find_sources(scenario, known, warnings)
     trace, calibration = sources.trace, sources.calibration
@@ -127,10 +127,10 @@ def _machine(asked: Scenario, full: Completed) -> dict[str, Any]:
 
 
 def _strategy(asked: Scenario, sources: Sources, sizes: tuple[int, ...]) -> str:
-    """What PyTorch calls FSDP, DeepSpeed calls stage 3."""
-    zero, usual = asked.stack.engine == "zero", recorded_strategy(sources.trace)
+    """Settles the strategy. `fsdp` and `zero3` stand for each other, and the framework decides which it is."""
+    zero, usual = asked.framework_spec.engine == "zero", recorded_strategy(sources.trace)
     if zero or asked.is_split or follows_framework(asked, sources.model):
-        usual = asked.stack.defaults.strategy
+        usual = asked.framework_spec.defaults.strategy
     elif usual == "dp" and host_count(sources.gpu, sizes) > 1:
         usual = "ddp"
     strategy = asked.strategy or usual
@@ -251,13 +251,13 @@ def _loader(asked: Scenario, full: Completed) -> dict[str, Any]:
 
 def _options(asked: Scenario, full: Completed) -> dict[str, Any]:
     """Settles the optimizer and the strategy's options. One that the strategy lacks goes back to its default."""
-    own, stack = full.kind.options(), full.stack
+    own, spec = full.strategy_class.options(), full.framework_spec
     follows = follows_framework(asked, full.sources.model) or (full.is_language and asked.framework)
     usual = dict(own)
-    if follows and stack.trainer:
+    if follows and spec.trainer:
         # Trainer leaves find_unused_parameters off only for a plain model with checkpoints.
         searches = full.recompute == "none" or full.tuning != "full"
-        usual |= {"find_unused": searches, "sync_each_batch": stack.defaults.sync_each_batch}
+        usual |= {"find_unused": searches, "sync_each_batch": spec.defaults.sync_each_batch}
     values = dict(STRATEGY_OPTIONS)
     for name in own.keys() & values.keys():
         values[name] = usual[name] if getattr(asked, name) is None else getattr(asked, name)
@@ -267,4 +267,4 @@ def _options(asked: Scenario, full: Completed) -> dict[str, Any]:
             raise InputError(f"computes in 16 bits. {fix}", "--mixed-precision")
         values["precision"] = "bf16" if full.sources.gpu.bf16 else "fp16"
     plain = "sgd" if full.sources.trace.family == "cnn" else "adam"
-    return values | {"optimizer": full.optimizer or (stack.defaults.optimizer if follows else plain)}
+    return values | {"optimizer": full.optimizer or (spec.defaults.optimizer if follows else plain)}

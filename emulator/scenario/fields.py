@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from emulator.common.errors import InputError, blaming, unknown_name
-from emulator.common.text import fold
+from emulator.common.errors import InputError
 from emulator.frameworks import CURRENT_TORCH, Framework, Version, framework_of
 from emulator.hardware.calibration import Calibration
 from emulator.scenario import kinds
-from emulator.scenario.mistakes import parse_value, term_advice
 from emulator.trace.schema import InputOn, Layout, Optimizer, Precision, Sync, Trace, ZeroGrad
 
 if TYPE_CHECKING:
@@ -48,7 +44,7 @@ _ddp, _epoch, _machine, _cost, _baseline = map(_in_group, (DISTRIBUTED, EPOCH, M
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)  # for so many fields, generated methods are slow
 class Scenario:
-    """None means the default. Build one from users' values with `make_scenario`, which checks them."""
+    """A field that is None takes its default. `parsing.make_scenario` makes one from users' values, and checks them."""
 
     model: str | None = _work(
         kinds.NAME, "See `list models`. Also a config.json, torchvision:NAME, file.py:factory. [resnet18]"
@@ -251,7 +247,7 @@ class Scenario:
         return version_numbers(self.torch_version) if self.torch_version else CURRENT_TORCH
 
     @property
-    def stack(self) -> Framework:
+    def framework_spec(self) -> Framework:
         """The record of its framework, as released beside its version of PyTorch."""
         return framework_of(self.framework, self.torch)
 
@@ -266,7 +262,7 @@ class Scenario:
 
     @property
     def offloaded_state(self) -> Offload:
-        """`offload`, apart from the activations."""
+        """This is `offload` without the activations."""
         return cast("Offload", (self.offload or "none").removesuffix("activations").rstrip("+") or "none")
 
     @property
@@ -281,13 +277,16 @@ class Scenario:
         return {name: value for name, value in vars(self).items() if value is not None and name in FIELDS}
 
     def updated(self: AnyScenario, **changes: Any) -> AnyScenario:
-        """Gives a copy with exactly these changes, as `dataclasses.replace` does in ten times as long."""
+        """Gives a copy with exactly these changes. `dataclasses.replace` would take ten times as long."""
         copy = object.__new__(type(self))
         object.__setattr__(copy, "__dict__", vars(self) | changes)
         return copy
 
     def but(self, **changes: Any) -> Scenario:
-        """Gives a copy with other (already checked) values. What would contradict them gives way."""
+        """Gives a copy with these checked values, and without the fields that would contradict them.
+
+        For example, a new `global_batch` clears `batch_per_gpu`. `updated` clears nothing.
+        """
         given = {name for name, value in changes.items() if value is not None}
         cleared = {other for name in given for other in alternatives(name)}
         if self.batch_per_gpu and self.global_batch:  # together they give the accumulation, which can follow
@@ -310,7 +309,7 @@ class Scenario:
 
 
 FIELDS = {declared.name: declared for declared in fields(Scenario)}
-_EMPTY, _BY_FOLD = dict.fromkeys(FIELDS), {fold(name): name for name in FIELDS}
+_EMPTY = dict.fromkeys(FIELDS)
 SHAPE_FIELDS, SPLIT_FIELDS, _DISTRIBUTED_FIELDS, BASELINE_FIELDS = (
     tuple(name for name in FIELDS if FIELDS[name].metadata["group"] == group)
     for group in (SHAPE, SPLIT, DISTRIBUTED, BASELINE)
@@ -318,7 +317,7 @@ SHAPE_FIELDS, SPLIT_FIELDS, _DISTRIBUTED_FIELDS, BASELINE_FIELDS = (
 BASELINE_CONDITIONS = tuple(
     name.removeprefix("baseline_") for name in BASELINE_FIELDS if not FIELDS[name].metadata["help"]
 )
-"""With the batch size, these are the fields that have a `baseline_` twin, which needs no help of its own."""
+"""These fields, and the batch size, have a `baseline_` twin. The twins are those declared without a help text."""
 BASELINE_SETUP = (
     *SPLIT_FIELDS,
     *("strategy", "link", "network", "gpus_per_node", "oversubscription", "nodes_per_switch"),
@@ -326,6 +325,10 @@ BASELINE_SETUP = (
     *_DISTRIBUTED_FIELDS,
 )
 """The fields that matter to a baseline only if it ran on several GPUs. `baseline_setup` holds them."""
+PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
+"""For each field, the one that says what the baseline was measured with."""
+PINNED_BY |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
+PINNED_BY |= {"mixed_precision": "baseline_precision", "seq_len": "baseline_input"}
 BASELINE_TIMES = ("baseline_ms", "baseline_epoch", "baseline_throughput")
 _ALTERNATIVES = (
     ("batch_per_gpu", "global_batch"),
@@ -344,79 +347,3 @@ def alternatives(name: str) -> tuple[str, ...]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def is_field(name: str) -> bool:
-    return fold(name) in _BY_FOLD
-
-
-def field_name(name: str, others: Iterable[str] = ()) -> str:
-    """Finds the field that `name` spells. `others` are further valid names to offer."""
-    if fold(name) in ("batchsize", "batch"):
-        raise InputError(
-            "a batch size is ambiguous on several GPUs. Use batch_per_gpu (--batch-per-gpu) "
-            "or global_batch (--global-batch)."
-        )
-    if not is_field(name):
-        if advice := term_advice(name, FIELDS):
-            raise InputError(f"unknown field {name!r}. {advice}")
-        raise unknown_name("field", name, [*FIELDS, *others])
-    return _BY_FOLD[fold(name)]
-
-
-def plain_value(value: object) -> object:
-    """Gives a NumPy, pandas or torch value as Python's own number or list."""
-    return value.tolist() if hasattr(value, "tolist") and not callable(value) else value
-
-
-def parse_field(name: str, value: Any) -> Any:
-    """Gives None for an empty value, which means the default."""
-    value = plain_value(value)
-    if name == "model" and (isinstance(value, Mapping) or hasattr(value, "to_json_string")):  # a config
-        return json.dumps(dict(value if isinstance(value, Mapping) else value.to_dict()), default=str)
-    text = value.strip() if isinstance(value, str) else value
-    if value is None or (isinstance(value, str | tuple | list) and not text):
-        return None
-    parsed = parse_value(name, value, FIELDS)
-    return setup_text(parse_setup(parsed)) if name == "baseline_setup" else parsed
-
-
-def parse_setup(text: str | None) -> dict[str, Any]:
-    """Reads the fields in a `baseline_setup`. An empty value stands for the default."""
-    setup = {}
-    for pair in re.split(r"\s+(?=[\w-]+=)", text.strip()) if text else ():
-        key, equals, value = pair.partition("=")
-        if not equals or field_name(key) not in BASELINE_SETUP:
-            raise InputError(f"takes FIELD=VALUE for {', '.join(BASELINE_SETUP)}. Write it like link=pcie4.")
-        setup[field_name(key)] = parse_field(field_name(key), value)
-    return setup
-
-
-def setup_text(setup: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={'' if value is None else value}" for name, value in setup.items())
-
-
-def parse_fields(values: Mapping[str, object]) -> dict[str, Any]:
-    """Gives checked values by their proper names, without the empty ones."""
-    parsed = {}
-    for key, value in values.items():
-        name = field_name(key)
-        with blaming(flag(name)):
-            parsed[name] = parse_field(name, value)
-    return {name: value for name, value in parsed.items() if value is not None}
-
-
-def parse_changes(pairs: Iterable[tuple[str, object]]) -> dict[str, Any]:
-    """Reads changes for `Scenario.but`. An empty value stays, as None, for the default. Methods add up."""
-    changes: dict[str, Any] = {}
-    for key, value in pairs:
-        name = field_name(key)
-        parsed = parse_field(name, value)
-        if name == "seq_len":
-            name, parsed = "input", parsed and f"seq:{parsed}"
-        changes[name] = (changes.get(name) or ()) + parsed if name == "method" and parsed else parsed
-    return changes
-
-
-def make_scenario(values: Mapping[str, object]) -> Scenario:
-    return Scenario(**parse_fields(values))

@@ -19,10 +19,11 @@ from emulator.common.text import fold
 from emulator.common.units import decimal_marks, plain_figure
 from emulator.scenario.columns import Column, is_carried, key_name, known_column, read_columns, row_lines
 from emulator.scenario.defaults import complete
-from emulator.scenario.fields import FIELDS, Scenario, alternatives, field_name, flag, is_field, parse_field
+from emulator.scenario.fields import FIELDS, Scenario, alternatives, flag
 from emulator.scenario.kinds import DURATION, MILLISECONDS
 from emulator.scenario.overrides import overridden
 from emulator.scenario.pace import parse_pace
+from emulator.scenario.parsing import field_name, is_field, parse_field
 
 VERSION = 1
 _Settle = Callable[[str, bool], str]

@@ -199,7 +199,7 @@ YES_NO, VERSION = Kind(units.parse_yes_no, "yes|no"), Kind(parse_version, "VERSI
 INPUT, TARGETS, METHODS = Kind(_shape, "SHAPE"), Kind(_targets, "NAMES"), Kind(_methods, "NAME[:K=V,...]")
 LINK = Kind(lambda value: check_link(respell_link(str(value))), "NAME")
 NETWORK = Kind(lambda value: check_network(str(value)), "NAME")
-SETUP = Kind(str, "FIELD=VALUE")  # its values are other fields', so `fields.parse_field` checks them
+SETUP = Kind(str, "FIELD=VALUE")  # its values are other fields', so `parsing.parse_field` checks them
 
 GPUS, BATCH, PARAMS = count(1, MAX_GPUS), count(1, 10**10), count(1, 10**14)
 RANK, WIDTH, DEGREE = count(1, 8192), count(1, 10**7), count(1, 4096)

@@ -21,7 +21,7 @@ _WRITTEN = "the language models that are written without torch, which `list mode
 
 
 def follows_framework(asked: Scenario, model: Model) -> bool:
-    """Tells whether a language model's defaults apply. A name with its own keeps them until it is split."""
+    """Tells whether the framework's defaults apply. An older name such as `llama-8b` has its own unless it is split."""
     return model.is_language and (asked.is_split or not (model.decoder and model.decoder.habits))
 
 
@@ -68,7 +68,7 @@ def framework_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
     _check_model_has(asked, model)
     values = _expert_fields(asked) | _pipeline_fields(asked, full)
     if not (model.is_language or asked.is_split):
-        return values | {"framework": asked.stack.name}
+        return values | {"framework": asked.framework_spec.name}
     if asked.is_split and STRATEGIES[full.strategy].one_process:
         fix = "Use --strategy ddp, zero1 or fsdp."
         raise InputError(f"{full.strategy} cannot split a model. {fix}", "--strategy")
@@ -77,7 +77,7 @@ def framework_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
     sharded = "weights" in STRATEGIES[full.strategy].shards or full.tuning == "qlora"
     usual = usual_framework(asked.is_split, sharded or not model.decoder)
     full = _under(asked.framework or usual, asked, full)
-    refused = refusal(full) if model.decoder or not full.stack.limits.splits else None
+    refused = refusal(full) if model.decoder or not full.framework_spec.limits.splits else None
     if refused and not asked.framework:
         other = usual_framework(split=True, sharded=not sharded)
         assumed = f"{refused.message.partition('. Use')[0]}, so this assumes {other}."
@@ -89,15 +89,15 @@ def framework_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
 
 
 def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
-    """Unless the framework is named or the model follows one, the defaults are those of a plain program."""
+    """Fills in this framework's defaults. A model that follows none gets a plain program's, unless one was named."""
     full = full.updated(framework=framework)
-    stack, decoder = full.stack, full.sources.model.decoder
-    usual = stack.defaults if asked.framework or follows_framework(asked, full.sources.model) else Defaults()
-    compiled = "no" if decoder and stack.compiles == "nothing" else asked.compile or "no"
+    spec, decoder = full.framework_spec, full.sources.model.decoder
+    usual = spec.defaults if asked.framework or follows_framework(asked, full.sources.model) else Defaults()
+    compiled = "no" if decoder and spec.compiles == "nothing" else asked.compile or "no"
     # Transformers stores the scores of a model that PyTorch's fused attention cannot run.
     lacking = decoder and decoder.unfused_since and transformers_release(full.torch) >= decoder.unfused_since
-    attention = "unfused" if lacking and stack.layers.hub_code and full.cp == 1 else "flash"
-    keeps_fp8 = asked.precision == "fp8" and stack.layers.transformer_engine
+    attention = "unfused" if lacking and spec.layers.hub_code and full.cp == 1 else "flash"
+    keeps_fp8 = asked.precision == "fp8" and spec.layers.transformer_engine
 
     def chosen(name: str) -> Any:
         return getattr(usual if getattr(asked, name) is None else asked, name)
@@ -120,7 +120,7 @@ def _under(framework: str, asked: Scenario, full: Completed) -> Completed:
 
 def refusal(full: Completed) -> InputError | None:
     """Gives the error for a layout that the framework would not run, or None."""
-    limits, tp, pp, ep = full.stack.limits, full.tp, full.pp, full.ep
+    limits, tp, pp, ep = full.framework_spec.limits, full.tp, full.pp, full.ep
 
     def refuse(name: str, what: str, fix: str) -> InputError:
         return InputError(f"{full.framework} does not run {what}. Use {fix}.", flag(name))

@@ -30,7 +30,7 @@ DEFAULT_MODEL = "resnet18"
 
 
 class Model(Struct, frozen=True):
-    """A scenario that gives a trace has a model with none of these."""
+    """It has a `trace` or a `decoder`. If the scenario gives a trace file instead of a model, it has neither."""
 
     trace: Trace | None = None
     """The step of a model that is stored or captured."""
@@ -40,6 +40,7 @@ class Model(Struct, frozen=True):
     """How the model was captured. One that has a config is captured again in other types."""
     traits: Traits = Traits()
     stored: Stored | None = None
+    """How its checkpoint is quantised, if it is."""
 
     @property
     def is_language(self) -> bool:
@@ -59,7 +60,7 @@ class Model(Struct, frozen=True):
 
     @property
     def description(self) -> Trace:
-        """The scenario's defaults come from this trace. A decoder's is empty: `stages` makes its primitives."""
+        """The scenario's defaults come from this trace. A language model's is empty until `stages_of` fills it."""
         if decoder := self.decoder:
             from emulator.models.decoders.names import usual_length
 
@@ -91,7 +92,7 @@ class Model(Struct, frozen=True):
 
 @lru_cache(maxsize=256)
 def _described(name: str, sample: str, warnings: tuple[str, ...], own_batch: int | None) -> Trace:
-    """A name that has a batch of its own also keeps PyTorch's default precision."""
+    """Gives a language model's empty trace. It is in bf16-mixed, unless the name has its own batch and habits."""
     blank = Trace(format=FORMAT, version=VERSION, name=name, origin="captured", family="transformer", batch=1)
     usual = {"batch": own_batch} if own_batch else {"precision": "bf16-mixed"}
     return replace(blank, input=sample, warnings=warnings, **usual)

@@ -14,7 +14,8 @@ from emulator.hardware.names import CALIBRATED, MAX_GPUS, parse_network
 from emulator.hardware.topology import MOST_ON_PCIE
 from emulator.hardware.usual import host_count, host_gpus, is_rack, usual_network, usual_node_gpus
 from emulator.scenario.fields import Scenario
-from emulator.scenario.sources import DEFAULT_GPU, calibration_of, gpu_name, gpu_named, known_gpu, trace_of
+from emulator.scenario.gpu import DEFAULT_GPU, gpu_name, gpu_named, known_gpu
+from emulator.scenario.sources import calibration_of, trace_of
 
 
 def _gpus(asked: Scenario) -> int | None:

@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from emulator.scenario.fields import (
-    BASELINE_CONDITIONS,
-    BASELINE_SETUP,
-    BASELINE_TIMES,
-    Scenario,
-    flag,
-    parse_setup,
-    setup_text,
-)
+from emulator.scenario.fields import BASELINE_CONDITIONS, BASELINE_SETUP, BASELINE_TIMES, Scenario, flag
+from emulator.scenario.parsing import parse_setup, setup_text
 
 
 def overridden(scenario: Scenario, overrides: Mapping[str, Any]) -> tuple[Scenario, list[str]]:

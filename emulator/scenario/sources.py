@@ -9,26 +9,26 @@ from operator import attrgetter
 
 from msgspec import Struct, structs
 
-from emulator.common.errors import InputError, blaming
+from emulator.common.errors import InputError
 from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.progress import Progress
 from emulator.common.text import fold
 from emulator.frameworks import CURRENT_TORCH
 from emulator.hardware.calibration import Calibration, Device, read_calibration
-from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
+from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.scenario.fields import Scenario
+from emulator.scenario.gpu import gpu_for, gpu_name, known_gpu
 from emulator.scenario.kinds import parse_version
 from emulator.scenario.model import Model, model_of, named_model
 from emulator.trace.file import is_our_trace, read_trace
 from emulator.trace.schema import Trace
 from emulator.transforms.measured import unmeasured
 
-DEFAULT_GPU = "a100"
 _IDENTITY = attrgetter("st_ino", "st_mtime_ns", "st_ctime_ns", "st_size")
 
 
 class Sources(Struct, frozen=True):
-    """What the scenario's fields of the same names stand for."""
+    """These are the objects that the scenario's fields of the same names refer to."""
 
     model: Model
     trace: Trace
@@ -52,35 +52,8 @@ def find_sources(asked: Scenario, known: Sources | None, warnings: list[str]) ->
     model = model_of(asked)
     trace = known.trace if known else trace_of(asked) if asked.trace else model.description
     calibration = known.calibration if known else calibration_of(asked)
-    gpu = _find_gpu(asked, trace, calibration, warnings)
+    gpu = gpu_for(asked, trace, calibration, warnings)
     return Sources(model, trace, gpu, calibration and _applicable(calibration, gpu.is_cpu))
-
-
-def gpu_name(asked: Scenario, trace: Trace | None, calibration: Calibration | None) -> str | None:
-    in_files = (measured.gpu for measured in (trace, calibration) if measured)
-    return next(filter(None, (asked.gpu, *in_files, asked.baseline_gpu)), None)
-
-
-def _find_gpu(asked: Scenario, trace: Trace, calibration: Calibration | None, warnings: list[str]) -> Gpu:
-    """A GPU that the catalogue lacks will do if its speed was measured. The default then stands in for it."""
-    name, default = gpu_name(asked, trace, calibration) or DEFAULT_GPU, DEFAULT_GPU.upper()
-    try:
-        gpu = gpu_named(name, calibration=calibration)
-    except InputError as error:
-        measured = trace.measurements or (asked.has_baseline and asked.baseline_gpu in (None, name))
-        if asked.gpu and (not measured or name.lower().endswith((".yaml", ".yml"))):
-            raise
-        warnings.append(
-            f"{error.message[0].upper()}{error.message[1:]} "
-            f"Its memory is unknown. Its usual link and any rescaling are taken to be an {default}'s."
-        )
-        return gpu_named(DEFAULT_GPU)
-    if calibration and gpu.name == calibration.gpu and not gpu_of(calibration):
-        warnings.append(
-            f"The catalogue lacks the calibration's GPU, {gpu.name!r}. Its memory is unknown, and any rate "
-            f"that was not measured is taken to be an {default}'s."
-        )
-    return gpu
 
 
 @lru_cache(maxsize=256)
@@ -113,7 +86,7 @@ def calibration_of(scenario: Scenario) -> Calibration | None:
 
 @lru_cache(maxsize=16)
 def _kept_trace(path: str, stamp: object, model: Trace | None) -> list[Trace]:
-    """Gives the place for a file's trace, which is empty until it is read. A progress callback is no key."""
+    """Gives a cached list for the caller to put the file's trace in. Caching the reader would key on its callback."""
     return []
 
 
@@ -132,7 +105,7 @@ def _read_any_trace(path: str, model: Trace | None, progress: Progress | None) -
 
 
 def trace_of(scenario: Scenario, progress: Progress | None = None) -> Trace:
-    """Beside a profiler's file, `model` supplies what the file lacks."""
+    """Gives the scenario's trace. If it has both a profiler's file and a `model`, that supplies what the file lacks."""
     if not scenario.trace:
         return named_model(scenario).description
     if not isinstance(trace := scenario.trace, Trace):
@@ -152,28 +125,6 @@ def measured_version(*measurements: Trace | Calibration | None) -> str:
         with suppress(KeyError, InputError):
             return parse_version(measured.versions["torch"])
     return ".".join(map(str, CURRENT_TORCH))
-
-
-@lru_cache(maxsize=16)
-def calibrated_card(calibration: Calibration) -> Gpu | None:
-    """Gives the GPU that a calibration was made on. The default GPU supplies what it does not say about its own."""
-    if not (name := calibration.gpu):
-        return None
-    return gpu_of(calibration) or structs.replace(find_gpu(DEFAULT_GPU), name=name, label=name)
-
-
-def gpu_named(name: str, where: str = "--gpu", calibration: Calibration | None = None) -> Gpu:
-    """A calibration adds its own card to the catalogue."""
-    with blaming(where):
-        return known_gpu(name, calibration) or find_gpu(name)
-
-
-def known_gpu(name: str | None, calibration: Calibration | None = None) -> Gpu | None:
-    """Gives the catalogue's entry, or the calibration's own card, for a name that a file gives."""
-    try:
-        return find_gpu(name) if name else None
-    except InputError:
-        return calibrated_card(calibration) if calibration and fold(name) == fold(calibration.gpu) else None
 
 
 def unknown_gpu(asked: Scenario, sources: Sources) -> str | None:

@@ -36,30 +36,31 @@ class Types(NamedTuple):
     precision: Precision
 
 
-def types_of(scenario: Completed, decoder: bool) -> Types:
+def types_of(scenario: Completed) -> Types:
     """Gives the types in which the scenario's framework stores, computes and reduces."""
-    name, tuning, stack = scenario.precision, scenario.tuning, scenario.stack
+    name, tuning = scenario.precision, scenario.tuning
+    spec, language = scenario.framework_spec, scenario.is_language
     if name not in AUTOCAST:
         whole = "fp32" if name in _IN_FP32 else cast(Dtype, name)
         # Trainer's bf16=True turns autocast on, as does every QLoRA recipe, so fp32 adapters compute in 16 bits.
-        asked = tuning == "qlora" or (whole == "bf16" and (decoder or tuning == "lora"))
-        casts = asked and stack.autocast and whole in AUTOCAST.values()
+        asked = tuning == "qlora" or (whole == "bf16" and (language or tuning == "lora"))
+        casts = asked and spec.autocast and whole in AUTOCAST.values()
         kept = Precision(whole, "fp32", "own", "fp32") if scenario.mixed_precision else Precision(whole)
         return Types(whole, whole if casts else None, kept)
     half, offload, scaler = AUTOCAST[name], scenario.offloaded_state, name == "amp"
-    autocast, plain = half if stack.autocast else None, Precision(half, scaler=scaler)
+    autocast, plain = half if spec.autocast else None, Precision(half, scaler=scaler)
     sharded = "gradients" in STRATEGIES[scenario.strategy].shards and (scenario.gpus > 1 or offload == "all")
-    if tuning == "lora" and stack.loads_fp32 and not sharded:
+    if tuning == "lora" and spec.loads_fp32 and not sharded:
         return Types("fp32", half, plain)
     if tuning != "full":  # frozen weights have no master copy
         return Types(half, autocast, plain)
-    if stack.engine == "zero":  # it casts the model, and accelerate then leaves autocast off
+    if spec.engine == "zero":  # it casts the model, and accelerate then leaves autocast off
         return Types(half, None, Precision(half, optimizer="fp32", scaler=scaler))
-    if (sharded and (decoder or not scaler)) or (decoder and stack.engine != "torch"):
+    if (sharded and (language or not scaler)) or (language and spec.engine != "torch"):
         mixed = Precision(
             half,
             weights="fp32" if sharded and offload != "optimizer" else "own",
-            reduction="own" if not stack.reduces_in_fp32 else "fp16" if scaler else "fp32",
+            reduction="own" if not spec.reduces_in_fp32 else "fp16" if scaler else "fp32",
             optimizer="fp32",
             scaler=scaler,
         )
@@ -117,7 +118,7 @@ def _split_stages(scenario: Completed, trace: Trace, plan: Plan | None, recipe: 
     if plan is None and split.tensor * split.expert_tensor > 1:
         declared = tuple(model.traits.plan.items())
         plan = found_plan(trace, declared, scenario.vocab or 0, scenario.kv_heads or 0)
-    own = tuned(with_shares(trace, plan, split, scenario.stack.layers), recipe)
+    own = tuned(with_shares(trace, plan, split, scenario.framework_spec.layers), recipe)
     stages = cut_into_stages(own, count, scenario.framework, model.decoder.places if model.decoder else ())
     ends = [stage for stage in stages if count > 1 and not repeated_blocks(stage)]
     if ends and recipe.tuning != "full":
@@ -131,7 +132,7 @@ def _split_stages(scenario: Completed, trace: Trace, plan: Plan | None, recipe: 
 
 
 def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
-    stored, stack = scenario.sources.model.stored, scenario.stack
+    stored, spec = scenario.sources.model.stored, scenario.framework_spec
     packed = stored and stored.packed_bytes(scenario.tuning)
     compiles_apart = scenario.gpus > 1 and scenario.compile != "no"
     kind = strategy_kind(scenario.strategy, scenario.framework)
@@ -147,8 +148,8 @@ def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
         lora_targets=tuple((scenario.lora_targets or "q v").split()),
         lora_dropout=bool(scenario.lora_dropout),
         recompute=scenario.recompute,
-        upcasts=scenario.precision in AUTOCAST and stack.upcasts_quantized,
-        packs_stacks=stack.packs_stacks or bool(stored and stored.method == "fp8"),
+        upcasts=scenario.precision in AUTOCAST and spec.upcasts_quantized,
+        packs_stacks=spec.packs_stacks or bool(stored and stored.method == "fp8"),
         compile=scenario.compile,
         compile_blocks=compiles_apart and "shard_units" in STRATEGIES[scenario.strategy].options(),
         compile_cut_bytes=(scenario.bucket_mb or 25) * MIB if has_buckets else None,
@@ -164,7 +165,7 @@ def _masks(scenario: Completed) -> bool:
 def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, Plan, Recipe]:
     from emulator.models.decoders.build import trace_to_split
 
-    types = types_of(scenario, decoder=True)
+    types = types_of(scenario)
     implementation = Implementation(
         length=parse_input(scenario.input).size,
         framework=scenario.framework,
@@ -187,7 +188,7 @@ def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, Plan, Recipe
 def _typed(scenario: Completed, given: Trace) -> tuple[Trace, Recipe]:
     """Gives the trace in the scenario's types and layout, and what remains to be done to it."""
     model, name = scenario.sources.model, scenario.precision
-    types, trace = types_of(scenario, scenario.is_language), model.trace or given
+    types, trace = types_of(scenario), model.trace or given
     recipe = _recipe(scenario, types.autocast, name in NARROW)
     # Adapters are added under autocast, so a model that gets them is captured without it.
     autocast = types.autocast if scenario.tuning == "full" else None

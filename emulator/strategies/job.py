@@ -16,7 +16,7 @@ from emulator.costs.weights import StoredAs
 from emulator.costs.workload import Workload
 from emulator.hardware.machine import Machine
 from emulator.hardware.mesh import Mesh
-from emulator.strategies.schedules import Action, Schedule, actions, stages_of
+from emulator.strategies.schedules import Action, Schedule, actions, places_of
 from emulator.trace.schema import Dtype, InputOn, Optimizer, Sync, ZeroGrad
 
 S = TypeVar("S", bound="Strategy")
@@ -160,7 +160,7 @@ class Pipeline(Struct, frozen=True):
 
     def places(self, rank: int) -> tuple[int, ...]:
         """Gives the places in the model of the stages that a rank holds."""
-        return stages_of(self.schedule, rank, self.ranks, len(self.stages) // self.ranks)
+        return places_of(self.schedule, rank, self.ranks, len(self.stages) // self.ranks)
 
 
 @dataclass(frozen=True)

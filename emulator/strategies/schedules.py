@@ -21,14 +21,14 @@ class Action(NamedTuple):
     loads: bool = True
     """False for a further pass over the same batch."""
     stage: int = 0
-    """Among the rank's own: `stages_of` gives its place in the model."""
+    """Among the rank's own: `places_of` gives its place in the model."""
     defers: bool = False
     """Whether a backward leaves its weight gradients to a later action."""
     paired: bool = False
     """Whether it can run layer by layer beside a pass of another micro-batch, in the other direction."""
 
 
-def stages_of(schedule: Schedule, rank: int, ranks: int, stages: int) -> tuple[int, ...]:
+def places_of(schedule: Schedule, rank: int, ranks: int, stages: int) -> tuple[int, ...]:
     """Gives the places in the model of a rank's `stages`. DualPipeV goes down the ranks, and back up."""
     if schedule == "dualpipe-v":
         return rank, 2 * ranks - 1 - rank

@@ -16,12 +16,12 @@ from emulator.prediction.estimate import Estimate
 from emulator.prediction.nearby import nearby_seconds
 from emulator.prediction.predict import Prediction
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import BASELINE_SETUP, parse_setup, setup_text
+from emulator.scenario.fields import BASELINE_SETUP, PINNED_BY
+from emulator.scenario.parsing import parse_setup, setup_text
 from emulator.strategies.data_parallel import plans_again
 from emulator.strategies.simulate import is_costly
 from emulator.studies.efficiency import INSTANT, efficiency_lost
 from emulator.studies.layouts.layout import Layout
-from emulator.studies.sweep import PINNED_BY
 from emulator.studies.variations import resized
 from emulator.trace.inputs import size_ratio
 
@@ -211,7 +211,7 @@ def _most_promising(answer: Prediction) -> list[_Changes]:
         share = experts.seconds / answer.step_seconds / 2
         pairs = full.accumulation > 1 and not (full.ep_overlap or full.shared_overlap)
         found += [(share, {"dispatcher": "deepep"})] * (full.dispatcher == "alltoall" and full.nodes > 1)
-        found += [(share, {"ep_overlap": True})] * (pairs and full.stack.layers.transformer_engine)
+        found += [(share, {"ep_overlap": True})] * (pairs and full.framework_spec.layers.transformer_engine)
     seconds = {name: answer.resources[name] / 2 for name in ("link", "network")}
     seconds |= {"precision": answer.resources["compute"] / 2, "workers": answer.resources["loader"]}
     found += [(seconds.get(min(way), 0.0) / answer.step_seconds, way) for way in _ways_to_gain(answer)]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Paths = PathLike | Iterable[PathLike] | None
 
 
-def with_files(
+def with_launch_fields(
     paths: Paths, flags: Mapping[str, object], searched: bool = False, priced: bool = False
 ) -> tuple[dict[str, object], Launch | None]:
     """Adds the files' fields to the flags. A search keeps their tool and global batch, and not their layout."""
@@ -35,11 +35,13 @@ def with_files(
 
 
 def swept(paths: Paths, flags: Mapping[str, object], best: bool) -> tuple[list[Scenario], Launch | None]:
-    values, launch = with_files(paths, flags, searched=best)
+    """Gives the points of a sweep over the flags and the launch files, and what was read from those."""
+    values, launch = with_launch_fields(paths, flags, searched=best)
     return [launch.at(point) if launch else point for point in sweep_scenarios(values, best)], launch
 
 
-def launched(answer: Prediction, launch: Launch | None) -> Prediction:
+def citing_launch(answer: Prediction, launch: Launch | None) -> Prediction:
+    """Notes on an answer the launch files that its question came from, with their warnings."""
     return (
         replace(answer, launch=launch, warnings=(*answer.warnings, *launch.warnings())) if launch else answer
     )

@@ -17,27 +17,20 @@ from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import impossible_shape, with_shared_strategy
 from emulator.scenario.fields import (
-    BASELINE_CONDITIONS,
     BASELINE_SETUP,
     BASELINE_TIMES,
+    PINNED_BY,
     Scenario,
-    field_name,
     flag,
-    parse_field,
-    parse_setup,
-    plain_value,
 )
-from emulator.studies.size import check_size
+from emulator.scenario.parsing import field_name, parse_field, parse_setup, plain_value
+from emulator.studies.request_size import check_size
 
 if TYPE_CHECKING:
     from emulator.scenario.file import Row
 
 MAX_SWEEP, MAX_BEST = 20_000, 200
 
-PINNED_BY = {name: f"baseline_{name}" for name in BASELINE_CONDITIONS}
-"""For each field, the one that says what the baseline was measured with."""
-PINNED_BY |= dict.fromkeys(("batch_per_gpu", "global_batch"), "baseline_batch")
-PINNED_BY |= {"mixed_precision": "baseline_precision", "seq_len": "baseline_input"}
 _EPOCH_FIELDS = ("samples", "tokens", "dataset", "drop_last")
 _MACHINE_SHAPE = ("strategy", "gpus", "nodes", "gpus_per_node", "tp", "pp", "cp", "ep")
 _LARGE_COUNTS = ("samples", "tokens", "params", "embedding_params")

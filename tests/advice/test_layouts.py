@@ -11,7 +11,7 @@ import pytest
 import emulator
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.studies.layouts.bounds import Bounds
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.layouts.search import QUICK, THOROUGH, Search

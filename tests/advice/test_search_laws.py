@@ -9,7 +9,7 @@ import pytest
 import emulator
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.studies.layouts.preference import Merits, preferred
 
 DENSE = {"model": "mistral-7b", "layers": 4}

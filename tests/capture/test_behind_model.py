@@ -16,9 +16,9 @@ from emulator.capture.subject import module_subject
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
 from emulator.scenario.file import read_scenarios
 from emulator.scenario.model import model_of
+from emulator.scenario.parsing import make_scenario
 from emulator.trace.inputs import parse_input
 from emulator.trace.repeats import unrolled
 from tests.parallel.small import config

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emulator.common.errors import InputError
-from emulator.scenario.fields import FIELDS, Scenario, parse_field
+from emulator.scenario.fields import FIELDS, Scenario
 from emulator.scenario.file import read_scenarios
+from emulator.scenario.parsing import parse_field
 from emulator.studies.sweep import predict_rows
 
 CLEAN = (

@@ -10,7 +10,7 @@ from emulator.hardware.gpus import find_gpu
 from emulator.hardware.interconnect import build_interconnect
 from emulator.hardware.mesh import Nodes
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.sim.world import World
 from emulator.strategies.process import Calls, Host
 from emulator.strategies.simulate import simulate

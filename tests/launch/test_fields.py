@@ -8,8 +8,9 @@ import pytest
 from emulator.launch.files import read_launch
 from emulator.launch.writer import write_launch
 from emulator.scenario.defaults import complete
-from emulator.scenario.fields import BASELINE, FIELDS, flag, make_scenario
-from emulator.studies.launches import with_files
+from emulator.scenario.fields import BASELINE, FIELDS, flag
+from emulator.scenario.parsing import make_scenario
+from emulator.studies.launches import with_launch_fields
 
 BASE = {"model": "qwen3-0.6b", "layers": 4, "tied": False, "gpu": "h100", "gpus": 8, "seq_len": 256}
 BASE |= {"batch_per_gpu": 1, "accumulation": 4}
@@ -95,7 +96,7 @@ def test_a_changed_field_changes_the_keys_or_is_named_and_reads_back(tmp_path, f
         if name in with_keys:
             assert flag(name) not in shlex.split(new["without_key"]), name
         path.write_text(new["script"])
-        read, launch = with_files(path, {})
+        read, launch = with_launch_fields(path, {})
         again = completed(read)[1]
         assert replace(again, epochs=None) == replace(full, epochs=None), name
         assert name != "epochs" or again.epochs == value

@@ -13,7 +13,7 @@ import yaml
 
 from emulator.launch.tables import is_off, text_of, tool_named
 from emulator.launch.writer import write_launch
-from emulator.studies.launches import with_files
+from emulator.studies.launches import with_launch_fields
 from tests.launch.test_writing import EXPERTS, NODES, SMALL, cases, edit_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -120,7 +120,7 @@ def edited(tmp_path, files):
             path.write_text(files[path.name])
 
     write()
-    values, launch = with_files(paths, {"gpus": 4}, searched=True)
+    values, launch = with_launch_fields(paths, {"gpus": 4}, searched=True)
     for _, asked, full in cases(values, 8):
         write()
         if lines := write_launch(asked, full, launch).to_dict()["changes"].get(str(paths[-1])):

@@ -13,8 +13,8 @@ import emulator
 from emulator.launch.writer import write_launch
 from emulator.prediction.resolve import resolve
 from emulator.scenario.defaults import complete
-from emulator.scenario.fields import make_scenario
-from emulator.studies.launches import with_files
+from emulator.scenario.parsing import make_scenario
+from emulator.studies.launches import with_launch_fields
 from emulator.studies.layouts.space import Space
 
 FILES = Path(__file__).with_name("files")
@@ -74,7 +74,7 @@ def test_every_kind_of_layout_reads_back(tmp_path, fields):
     for space, asked, full in cases(SMALL | NODES | fields, 12):
         record = write_launch(asked, full).to_dict()
         (path := tmp_path / "launch.txt").write_text(record["script"])
-        values, launch = with_files(path, {})
+        values, launch = with_launch_fields(path, {})
         same_job(space, full, values)
         assert launch.to_dict()["not_modelled"] == []
         assert not re.search(
@@ -191,7 +191,7 @@ def test_the_keys_to_change_turn_the_users_files_into_the_layout(tmp_path, tool)
             (tmp_path / name).write_text(text)
         return [tmp_path / name for name in OWN_FILES[tool]]
 
-    values, launch = with_files(written(), {"gpus": 4}, searched=True)
+    values, launch = with_launch_fields(written(), {"gpus": 4}, searched=True)
     for space, asked, full in cases(values, 15):
         paths, record = written(), write_launch(asked, full, launch).to_dict()
         assert record["without_key"] in ("", "--kernels eager" * (tool == "llama-factory")), record
@@ -206,7 +206,7 @@ def test_the_keys_to_change_turn_the_users_files_into_the_layout(tmp_path, tool)
             "--overlap-param-gather" not in flags or "--overlap-grad-reduce" in flags
         )  # Megatron asserts it
         assert "device: null" not in str(record)  # DeepSpeed wants the word none
-        same_job(space, full, with_files(paths, {"gpus": 4, **kernels})[0])
+        same_job(space, full, with_launch_fields(paths, {"gpus": 4, **kernels})[0])
 
 
 def test_advice_speaks_the_users_tool(cli, tmp_path):
@@ -244,4 +244,4 @@ def test_a_batch_in_tokens_is_changed_and_read_without_a_stated_length(tmp_path)
     record = write_launch(asked, complete(asked)).changed_to(longer, complete(longer)).to_dict()
     assert "config.training.num_tokens_per_microbatch_per_dp_rank = 4096" in record["changes"]["torchtitan"]
     (path := tmp_path / "a.py").write_text("config.training.num_tokens_per_microbatch_per_dp_rank = 8192")
-    assert with_files(path, {"model": "qwen3-8b"})[0]["batch_per_gpu"] == 8192 // 2048
+    assert with_launch_fields(path, {"model": "qwen3-8b"})[0]["batch_per_gpu"] == 8192 // 2048

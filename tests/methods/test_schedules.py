@@ -18,7 +18,7 @@ from emulator.methods.schedule_file import DIRECTIVES, parse_schedule, read_sche
 from emulator.methods.specs import run_methods
 from emulator.models.builtin import load_builtin
 from emulator.report.text.schedule import pytorch_settings, schedule_yaml
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.strategies.simulate import simulate
 from emulator.studies.schedule.search import search_schedule
 from emulator.trace.file import check_trace

@@ -18,7 +18,7 @@ from emulator.parallel.layers import with_shares
 from emulator.parallel.plan import found_plan
 from emulator.parallel.split import Split
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.trace.file import check_trace
 from emulator.trace.repeats import unrolled
 from tests.decoders.test_against_dtensor import Log

@@ -9,7 +9,7 @@ import emulator
 from emulator.capture.meta.capture import capture
 from emulator.parallel.stages import cut_into_stages
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.trace.file import check_trace
 from emulator.trace.repeats import unrolled
 from tests.parallel.small import BATCH, PATCHES, WIDTH, Block, config, vit, work

@@ -9,7 +9,7 @@ import click
 import pytest
 
 from emulator.cli.main import cli as program
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from tests.project.checkout import ROOT
 from tools.docs import COMMAND, FENCED, PLOT, agrees, caption_of, pages, refreshed
 from tools.pages import DOCS, README

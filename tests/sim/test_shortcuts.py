@@ -12,7 +12,7 @@ from emulator.common.documents import read_yaml
 from emulator.costs.constants import FOLDER, Constants, constant_entries, default_constants
 from emulator.prediction import intervals
 from emulator.prediction.predict import predict_scenario
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.sim.world import World
 from emulator.strategies.loop import Rank
 from emulator.strategies.process import Host

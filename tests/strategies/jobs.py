@@ -1,7 +1,7 @@
 """From a scenario's fields to its job, without importing torch."""
 
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 
 
 def job_of(**fields):

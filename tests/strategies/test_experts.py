@@ -8,7 +8,7 @@ from emulator import InputError
 from emulator.costs.split import _hiding_rows, copies_share
 from emulator.parallel.stages import stage_layers
 from emulator.prediction.resolve import resolve
-from emulator.scenario.fields import make_scenario
+from emulator.scenario.parsing import make_scenario
 from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
 from tools.published import published
 

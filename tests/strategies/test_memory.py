@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from emulator.common.files import data_folder
 from emulator.common.units import MIB
-from emulator.scenario.fields import is_field
+from emulator.scenario.parsing import is_field
 from emulator.strategies.simulate import peak_memory
 from tests.oracles.fake_ranks import allreduce_hook, fake_ranks
 from tests.strategies.models import Transformer, job_of, loss_of, sharded, trace_of

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import emulator
 from emulator.costs.workload import workload_of
 from emulator.strategies.job import Pipeline
-from emulator.strategies.schedules import actions, stages_of
+from emulator.strategies.schedules import actions, places_of
 from emulator.strategies.simulate import peak_memory, simulate, simulate_whole
 from emulator.trace.schema import FORMAT, Parameter, Primitive, Tensor, Trace
 from tests.strategies.jobs import job_of
@@ -82,7 +82,7 @@ def test_dualpipe_v_is_pytorchs(ranks, micro_batches):
             for step in filter(None, order)
             for part in step.sub_actions or [step]
         ]
-        places = stages_of("dualpipe-v", rank, ranks, 2)
+        places = places_of("dualpipe-v", rank, ranks, 2)
         letters = {"forward": "FF", "backward": "BI", "weights": "WW"}
         ours = [
             (letters[action.kind][action.defers], places[action.stage], action.micro_batch, action.paired)

@@ -31,8 +31,8 @@ from emulator.hardware.calibration import Calibration, Check, Curve, Device, Hos
 from emulator.hardware.gpus import gpu_of
 from emulator.hardware.names import Lanes
 from emulator.prediction.predict import predict_scenario
-from emulator.scenario.fields import make_scenario
-from emulator.scenario.sources import known_gpu
+from emulator.scenario.gpu import known_gpu
+from emulator.scenario.parsing import make_scenario
 
 _NOISY = 0.25
 _BANDWIDTH_BOUND_BYTES, _BANDWIDTH_BOUND_SECONDS = 15 * MIB, 0.05

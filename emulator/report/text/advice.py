@@ -86,7 +86,7 @@ def _row(answer: Prediction, suggestion: Suggestion) -> list[str]:
     result = f"{rate_figure(suggestion.samples_per_second)} samples/s"
     if suggestion.epoch_seconds:
         result = f"{period_name(answer)} {format_seconds(suggestion.epoch_seconds)}"
-    elif answer.scenario["layers"]:
+    elif answer.completed.is_language:
         length = changes.get("seq_len") or parse_input(answer.scenario["input"]).size
         result = f"{suggestion.samples_per_second * length * after.sequences:,.0f} tokens/s"
     change = f"{abs(saved):.0%} {'less' if saved >= 0 else 'more'} time"

@@ -83,11 +83,10 @@ def headline(plan: Plan, layouts: Layouts) -> str:
         return f"No layout fits in memory. {fix}"
     answer = best.prediction
     whole = f"and the whole job {format_seconds(best.seconds)}" + " with its failures" * bool(answer.goodput)
+    rate = answer.completed.is_language and answer.tokens_per_second
     figures = (
         f"A step takes {format_seconds(answer.step_seconds)} {range_text(answer)}",
-        answer.scenario["layers"]
-        and answer.tokens_per_second
-        and f"{answer.tokens_per_second:,.0f} tokens/s",
+        rate and f"{rate:,.0f} tokens/s",
         answer.mfu and f"MFU {answer.mfu:.0%}",
         answer.epoch_seconds and whole,
     )
@@ -120,7 +119,7 @@ def set_up_cautions(own: Estimate) -> Iterator[str]:
             "This split is inferred from the model's trace, and you would have to write it. "
             "For the best without one, give --tp 1 --pp 1 --ep 1."
         )
-    if scenario.tuning != "full" and scenario.stack.adapters != "peft":
+    if scenario.tuning != "full" and scenario.framework_spec.adapters != "peft":
         yield (
             f"The launch does not add the adapters: under {scenario.framework} that is left to you. "
             "To stay with PEFT, give --framework transformers."
@@ -170,7 +169,7 @@ def assumptions(plan: Plan, layouts: Layouts) -> Iterator[str]:
         f"No layout in the search beats the recommended one{f' by more than {margin:.1%}' * (margin > 0)}. "
         "Kernels, compilation, the experts' dispatch and what you gave were not varied."
     )
-    if best.asked.framework and best.gpus > 1 and best.asked.stack.trainer:
+    if best.asked.framework and best.gpus > 1 and best.asked.framework_spec.trainer:
         yield "Under Trainer the model was not split. Without --framework, the search tries that too."
     if layouts.rounded:
         yield f"No layout divides the global batch, so it is {batch:,}."

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from emulator.common.text import printable
 from emulator.common.units import format_bytes, format_seconds
-from emulator.prediction.comparison import Figures, TrainingStage
 from emulator.prediction.predict import Prediction
+from emulator.prediction.what_if import Figures, TrainingStage
 from emulator.report.text.table import format_table
 from emulator.report.wording import epochs_of, joined, period_name
 

@@ -16,9 +16,8 @@ from msgspec import structs
 from emulator.costs.table import Floats
 from emulator.hardware.mesh import Mesh
 from emulator.parallel.stages import stage_layers
-from emulator.prediction.memory import memory_use, usable_bytes
+from emulator.prediction.memory import memory_use, offloaded_bytes, usable_bytes
 from emulator.prediction.resolve import resolve
-from emulator.prediction.size import offloaded_bytes
 from emulator.scenario.build import job_on
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
@@ -184,7 +183,7 @@ class Bounds:
         passes = PassCosts(*(member @ pass_table).transpose(2, 0, 1))
         weights = WeightCosts(*(member @ weight_table).transpose(2, 0, 1))
         busy = (passes.forward + passes.backward + weights.adding * (1 - 1 / count)).sum(axis=1)
-        sliced = layout.sequence_parallel or self.space.stack(layout).scatters_sends
+        sliced = layout.sequence_parallel or self.space.framework_spec(layout).scatters_sends
         tokens = layout.batch_per_gpu * self.space.length / layout.cp / (layout.tp if sliced else 1)
         onward, back, sending = self._sends(layout.tp * layout.cp, ranks, stages, tokens)
 

@@ -111,7 +111,11 @@ def _compromises(answer: Prediction) -> Iterator[list[dict[str, Any]]]:
     full, gpu = answer.completed, answer.job.workload.gpu
     if full.tuning == "full" and full.optimizer in ("adam", "fused-adam"):
         yield [{"optimizer": "adam-8bit"}]
-    if full.tuning != "qlora" and full.sources.trace.family == "transformer" and full.stack.adapters != "own":
+    if (
+        full.tuning != "qlora"
+        and full.sources.trace.family == "transformer"
+        and full.framework_spec.adapters != "own"
+    ):
         yield [{"tuning": tuning} for tuning in ("lora", "qlora") if tuning != full.tuning]
     if full.input and (shape := parse_input(full.input)).kind == "sequence":
         lengths = [length for length in (shape.size // 2, shape.size // 4) if length >= _SHORTEST_SEQUENCE]

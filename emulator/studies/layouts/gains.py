@@ -72,5 +72,5 @@ def promises(answer: Prediction, least: float) -> Iterator[Promise]:
             yield plain[layout], bounds.space.changes(layout)
     if full.attention == "unfused" and not answer.asked.attention:  # transformers' default for this model
         yield gain(own, bounds_with(attention="flash")), {"attention": "flash"}
-    if full.compile == "no" and full.stack.compiles != "nothing":
+    if full.compile == "no" and full.framework_spec.compiles != "nothing":
         yield gain(own, bounds_with(compile="yes")), {"compile": "yes"}

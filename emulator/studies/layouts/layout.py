@@ -70,7 +70,7 @@ class Layout(NamedTuple):
     def complexity(self) -> int:
         """This counts roughly what must be set up and can go wrong. Deciding more never lowers it."""
         degrees = sum(points for name, points in _DEGREES.items() if getattr(self, name) > 1)
-        stack = framework_of(self.framework)
-        overlap = stack.engine != "torch" and bool(self.overlap)
+        spec = framework_of(self.framework)
+        overlap = spec.engine != "torch" and bool(self.overlap)
         others = sum(points.get(getattr(self, name), 0) for name, points in _RULES.items())
-        return degrees + others + (not stack.trainer) + overlap + (self.accumulation > 1)
+        return degrees + others + (not spec.trainer) + overlap + (self.accumulation > 1)

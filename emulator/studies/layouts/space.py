@@ -80,7 +80,7 @@ class Space:
         pinned = {name: (value,) for name, value in own.decided().items()}
         return cls(asked, pinned | dict.fromkeys(opened), setup)
 
-    def stack(self, layout: Layout) -> Framework:
+    def framework_spec(self, layout: Layout) -> Framework:
         return framework_of(layout.framework, self.full.torch)
 
     def completed(self, scenario: Scenario) -> Completed:
@@ -183,17 +183,17 @@ class Space:
     def _frameworks(self) -> Sequence[str]:
         if not self.decoder or self.gpus == 1 or self.asked.strategy == "dp":
             return self._open("framework", self.full.framework)
-        stacks = [stack for name in FRAMEWORKS if (stack := framework_of(name, self.full.torch)).searched]
+        specs = [spec for name in FRAMEWORKS if (spec := framework_of(name, self.full.torch)).searched]
         if self.full.tuning == "qlora" or self.decoder.stored:  # only PEFT and torchao take quantised weights
-            stacks = [stack for stack in stacks if stack.adapters != "own"]
+            specs = [spec for spec in specs if spec.adapters != "own"]
         if self.asked.is_split or self.full.objective == "dpo":  # Trainer has the loop of DPO, and no splits
-            stacks = [stack for stack in stacks if stack.trainer != self.asked.is_split]
-        return self._open("framework", *(stack.name for stack in stacks))
+            specs = [spec for spec in specs if spec.trainer != self.asked.is_split]
+        return self._open("framework", *(spec.name for spec in specs))
 
     def _splits(self, framework: str) -> Iterator[Layout]:
-        full, trace, stack = self.full, self.setup.trace, framework_of(framework, self.full.torch)
+        full, trace, spec = self.full, self.setup.trace, framework_of(framework, self.full.torch)
         # Trainer has no keys for most splits. A model that is not written follows it only if it is named.
-        whole = bool(stack.trainer and (self.decoder or self.asked.framework))
+        whole = bool(spec.trainer and (self.decoder or self.asked.framework))
         whole |= trace.family != "transformer" or trace.origin == "imported" or bool(trace.measurements)
         counts = [1] if whole or full.method or full.schedule else divisors(self.gpus)
         tokens = _LEAST_WITH_EXPERTS if full.experts else _LEAST_CONTEXT_TOKENS
@@ -205,7 +205,7 @@ class Space:
         }
         schedule = self.asked.pp_schedule or (self.asked.virtual_stages or 1) > 1
         needs_pipeline = schedule and "pp" not in self.choices
-        sequences = self._open("sequence_parallel", *stack.sequence_parallels[: 1 if full.experts else None])
+        sequences = self._open("sequence_parallel", *spec.sequence_parallels[: 1 if full.experts else None])
         degrees = (self._open(name, *(count for count in counts if count <= most[name])) for name in most)
         for tp, pp, cp, ep in product(*degrees):
             expert_ranks = ep * (self.asked.etp or 1) if ep > 1 else 1
@@ -237,8 +237,8 @@ class Space:
         return not refusal(self.full.updated(pp_schedule=None, **fields))
 
     def _strategies(self, split: Layout) -> Sequence[str]:
-        stack = self.stack(split)
-        usual = stack.strategies if self.full.is_language or stack.engine == "zero" else _PLAIN_STRATEGIES
+        spec = self.framework_spec(split)
+        usual = spec.strategies if self.full.is_language or spec.engine == "zero" else _PLAIN_STRATEGIES
         if self.gpus == 1:  # only FSDP's offload makes a difference
             return self._open("strategy", *dict.fromkeys((self.full.strategy, *{"fsdp"} & {*usual})))
         if "strategy" in self.choices:
@@ -291,7 +291,7 @@ class Space:
 
     def _offloads(self, layout: Layout) -> list[str]:
         shards = STRATEGIES[layout.strategy].shards
-        usual = self.stack(layout).offloads if shards else OFFLOAD[:1]
+        usual = self.framework_spec(layout).offloads if shards else OFFLOAD[:1]
         offloads = self._open("offload", *(usual if self.full.is_language else OFFLOAD))
         possible: Sequence[str] = OFFLOAD if "weights" in shards else OFFLOAD[:2]
         if "weights" in shards and self.gpus == 1 and layout.strategy != self.full.strategy:
@@ -300,7 +300,7 @@ class Space:
 
     def recomputations(self, layout: Layout) -> list[str]:
         kinds = self._open(
-            "recompute", *(self.stack(layout).recomputations if self.full.is_language else RECOMPUTE)
+            "recompute", *(self.framework_spec(layout).recomputations if self.full.is_language else RECOMPUTE)
         )
         return [kind for kind in RECOMPUTE if kind in kinds]
 
@@ -312,9 +312,13 @@ class Space:
             usual = {overlaps, overlaps or self.gpus > layout.tp * layout.pp}
             details["overlap"] = self._open("overlap", *sorted(usual))
         if self.decoder:
-            hiding = self._open("tp_overlap", *self.stack(layout).tp_overlaps) if layout.tp > 1 else [False]
+            hiding = (
+                self._open("tp_overlap", *self.framework_spec(layout).tp_overlaps)
+                if layout.tp > 1
+                else [False]
+            )
             details["tp_overlap"] = hiding if layout.sequence_parallel else [all(hiding)]
-            details["fused_loss"] = self._open("fused_loss", *self.stack(layout).fused_losses)
+            details["fused_loss"] = self._open("fused_loss", *self.framework_spec(layout).fused_losses)
         return details
 
     def _with_forced(self, layout: Layout) -> Layout:
@@ -323,16 +327,20 @@ class Space:
 
     def _schedules(self, layout: Layout) -> Iterator[Layout]:
         """GPipe has 1F1B's bubble and needs more memory. The floors cannot rank a trace's looped schedules."""
-        stack, named, layers = self.stack(layout), "pp_schedule" in self.choices, self.full.layers or 0
-        looped = ["interleaved", *["zero-bubble"] * stack.zero_bubble] * bool(
+        spec, named, layers = (
+            self.framework_spec(layout),
+            "pp_schedule" in self.choices,
+            self.full.layers or 0,
+        )
+        looped = ["interleaved", *["zero-bubble"] * spec.zero_bubble] * bool(
             self.decoder or self.asked.virtual_stages
         )
         rounds = round_size(layout.pp, layout.accumulation) or 0
-        loops = rounds == layout.pp if stack.limits.whole_rounds else rounds >= (1 if named else layout.pp)
+        loops = rounds == layout.pp if spec.limits.whole_rounds else rounds >= (1 if named else layout.pp)
         for per_rank in self._open("virtual_stages", *range(1, _MOST_VIRTUAL_STAGES + 1)):
             # Many small stages only pay if they are equal. The embedding and the head may each count as a layer.
             stages = layout.pp * per_rank
-            even = (layers + 2) % stages == 0 or (layers % stages == 0 and not stack.counts_ends)
+            even = (layers + 2) % stages == 0 or (layers % stages == 0 and not spec.counts_ends)
             few = per_rank <= 2 and not 0 < layers < stages
             if stages <= layers + 2 if "virtual_stages" in self.choices else even or few:
                 for schedule in self._open("pp_schedule", "1f1b", *looped):

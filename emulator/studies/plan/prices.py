@@ -17,9 +17,9 @@ from emulator.common.errors import InputError
 from emulator.common.files import PathLike
 from emulator.common.units import YEAR, parse_fraction, parse_number, plain_figure, split_money
 from emulator.hardware.names import MAX_GPUS
-from emulator.scenario.fields import parse_field
+from emulator.scenario.gpu import gpu_named
 from emulator.scenario.kinds import GPUS
-from emulator.scenario.sources import gpu_named
+from emulator.scenario.parsing import parse_field
 
 VERSION = 1
 MAX_MACHINES = 500

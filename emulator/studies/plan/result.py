@@ -15,7 +15,7 @@ from emulator.prediction.predict import Prediction, predict_scenario
 from emulator.scenario.completed import Completed
 from emulator.scenario.fields import FIELDS, Scenario
 from emulator.scenario.kinds import DURATION
-from emulator.studies.launches import launch_of, launched
+from emulator.studies.launches import citing_launch, launch_of
 from emulator.studies.layouts.layout import Layout
 from emulator.studies.plan.prices import Offer
 
@@ -187,7 +187,7 @@ class Plan:
     @property
     def answer(self) -> Prediction | None:
         """This is the recommended option's prediction, with what the launch files add to it."""
-        return launched(self.recommended.prediction, self.launch) if self.recommended else None
+        return citing_launch(self.recommended.prediction, self.launch) if self.recommended else None
 
     @property
     def candidates(self) -> int:

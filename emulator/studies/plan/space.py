@@ -11,8 +11,9 @@ from emulator.hardware.usual import usual_node_gpus
 from emulator.prediction.baseline_conditions import pin_baseline
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario, flag
+from emulator.scenario.gpu import gpu_named
 from emulator.scenario.model import model_of
-from emulator.scenario.sources import calibration_of, gpu_named, trace_of
+from emulator.scenario.sources import calibration_of, trace_of
 from emulator.strategies.registry import STRATEGIES
 from emulator.studies.plan.prices import Offer
 from emulator.studies.sweep import MAX_SWEEP, expand

@@ -16,12 +16,11 @@ from emulator.common.units import format_bytes
 from emulator.methods.base import State
 from emulator.methods.schedule import assignments
 from emulator.methods.schedule_file import VERSION, parse_schedule
-from emulator.prediction.compare import plain_job, what_ifs_behind
-from emulator.prediction.comparison import Figures
 from emulator.prediction.estimate import Estimate
 from emulator.prediction.memory import most_that_fit, usable_bytes
 from emulator.prediction.predict import Prediction, predict_scenario
-from emulator.scenario.build import changed_job
+from emulator.prediction.what_if import Figures
+from emulator.scenario.build import changed_job, what_ifs_of
 from emulator.scenario.fields import Scenario
 from emulator.scenario.language import refuse_pipeline
 from emulator.scenario.what_if import WhatIfs
@@ -100,7 +99,7 @@ class _Search:
     def __init__(self, estimate: Estimate) -> None:
         (setup := estimate.setup).require_memory()
         self.estimate, self.scenario = estimate, setup.scenario
-        self.plain, self.what_ifs = plain_job(setup), what_ifs_behind(setup)
+        self.plain, self.what_ifs = setup.plain_job(), what_ifs_of(setup.scenario, setup.constants)
         self.usable = usable_bytes(setup.job, setup.constants.overhead)
         own = read_yaml(self.scenario.schedule) if self.scenario.schedule else Document({}, "")
         self.own, self.schedule = own.data or {}, parse_schedule(own)

@@ -8,12 +8,12 @@ from itertools import pairwise
 from msgspec import structs
 
 from emulator.methods.base import State
-from emulator.prediction.comparison import TrainingStage
 from emulator.prediction.epoch import plan_seconds
 from emulator.prediction.estimate import epoch_of
 from emulator.prediction.memory import memory_use
 from emulator.prediction.setup import Setup
-from emulator.scenario.build import changed_job, job_on, what_ifs_of
+from emulator.prediction.what_if import TrainingStage
+from emulator.scenario.build import changed_job, what_ifs_of
 from emulator.scenario.what_if import PROGRESS_WITHOUT_EPOCHS, WhatIfs
 from emulator.strategies.job import Job
 from emulator.strategies.simulate import simulate
@@ -22,18 +22,9 @@ MAX_SAMPLED_EPOCHS = 100
 """Longer runs are cut into this many stretches, and each is taken to be like its first epoch."""
 
 
-def what_ifs_behind(setup: Setup) -> WhatIfs:
-    return what_ifs_of(setup.scenario, setup.constants)
-
-
-def plain_job(setup: Setup) -> Job:
-    """Gives the job without the what-if, on the same machine at the same speeds."""
-    return job_on(setup.job.machine, setup.scenario, setup.constants)
-
-
 def over_training(setup: Setup, fits_memory: bool, warnings: list[str]) -> tuple[TrainingStage, ...]:
     """Gives the stretches of like epochs, and adds warnings about them."""
-    what_ifs = what_ifs_behind(setup)
+    what_ifs = what_ifs_of(setup.scenario, setup.constants)
     spans = _spans(what_ifs)
     states = [state for _, _, state in spans]
     warnings += [warning for state in states for warning in state.warnings]
@@ -44,7 +35,7 @@ def over_training(setup: Setup, fits_memory: bool, warnings: list[str]) -> tuple
             f"The methods change over training, and this is {PROGRESS_WITHOUT_EPOCHS:.0%} of the way through. "
             "Add --epochs for the whole of it."
         )
-    plain = plain_job(setup)
+    plain = setup.plain_job()
     jobs = [(first, stop, changed_job(plain, state)) for first, stop, state in spans]
     for first, _, job in jobs if len(jobs) > 1 and fits_memory else ():
         if (memory := memory_use(job, setup.constants.overhead)) and not memory.fits:
