@@ -7,6 +7,7 @@ the models takes a few minutes; give a folder to keep their traces in.
 from __future__ import annotations
 
 import csv
+import re
 import sys
 from functools import cache
 from itertools import chain
@@ -16,6 +17,7 @@ from typing import Any
 
 from emulator.common.files import data_folder
 from emulator.costs.constants import default_constants
+from emulator.frameworks import CURRENT_TORCH
 from emulator.models.builtin import load_builtin
 from emulator.models.decoders.build import decoder_trace
 from emulator.models.decoders.names import find_decoder
@@ -121,7 +123,9 @@ def main(folder: Path | None) -> None:
         trace, optimizer, recipe = job
         mode = "yes" if row["mode"] == "default" else "cuda-graphs"
         eager = step_ms(row, trace, optimizer, recipe)
-        ours = step_ms(row, trace, optimizer, Recipe(recipe.framework, compile=mode)) / eager
+        stated = re.match(r"(\d+)\.(\d+)", row["torch_version"])
+        torch = (int(stated[1]), int(stated[2])) if stated else CURRENT_TORCH
+        ours = step_ms(row, trace, optimizer, Recipe(recipe.framework, torch, compile=mode)) / eager
         measured = float(row["compiled_step_ms"]) / float(row["eager_step_ms"])
         errors["sizes stated" if row["input"] else "sizes recalled"].append(abs(ours - measured))
         times = f"{float(row['eager_step_ms']):9.0f}{eager:9.0f}{measured:11.2f}{ours:9.2f}"

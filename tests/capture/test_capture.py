@@ -27,7 +27,14 @@ def frozen_convolutions():
     return model
 
 
-@pytest.mark.parametrize("make", [small_cnn, frozen_convolutions])
+class Gathers(nn.Conv2d):
+    """Backward needs only the shape of what it picks from, and autograd saves all of that."""
+
+    def forward(self, images):
+        return super().forward(images).gather(1, torch.zeros_like(images[:, :1], dtype=torch.int64))
+
+
+@pytest.mark.parametrize("make", [small_cnn, frozen_convolutions, lambda: Gathers(3, 8, 1)])
 def test_saved_bytes_and_flops_match_a_real_run(make):
     model, images = make(), torch.randn(4, 3, 16, 16)
     own = {each.untyped_storage().data_ptr() for each in model.state_dict().values()}
@@ -45,6 +52,19 @@ def test_saved_bytes_and_flops_match_a_real_run(make):
     check_trace(trace)
     assert saved_bytes(trace) == sum(size for key, size in saved.items() if key not in own)
     assert flops(trace) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize(("dtype", "copies"), [(torch.bfloat16, 2), (torch.float32, 1)])
+def test_attention_in_16_bits_lays_its_result_out_like_its_queries(dtype, copies):
+    """Whisper makes its heads contiguous, and on an H200 then had to copy the result back."""
+
+    class Attends(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x).unflatten(-1, (2, 8)).transpose(1, 2).contiguous()
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+    trace = capture(Attends(16, 16, dtype=dtype), torch.ones(2, 6, 16, dtype=dtype), loss=torch.sum)
+    assert sum(row.name == "aten::clone" and row.phase == "forward" for row in trace.primitives) == copies
 
 
 def test_gradients_become_ready_in_autograds_order():

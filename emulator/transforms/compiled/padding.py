@@ -11,7 +11,8 @@ from emulator.transforms.editor import Editor, swapped
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
 _COPY = "triton_poi_fused_constant_pad_nd"
 _LEAST_FLOPS_PER_ELEMENT = 200
-"""is_mm_compute_bound asks for the GPU's FLOPs per byte of bandwidth, which are 200 on an A100."""
+"""is_mm_compute_bound asks for the GPU's FLOPs per byte of bandwidth, which are 200 on an A100. The batch is not
+known here, and is taken to be so large that the weights count for nothing."""
 
 
 def with_aligned_matmuls(trace: Trace) -> Trace:
@@ -19,9 +20,10 @@ def with_aligned_matmuls(trace: Trace) -> Trace:
     editor = Editor(trace)
     for row in trace.primitives:
         operands = {tensor: trace.tensors[tensor] for tensor in row.reads + row.writes}
-        least = _LEAST_FLOPS_PER_ELEMENT * sum(operand.elements for operand in operands.values())
+        batched = sum(operand.elements for operand in operands.values() if operand.scale[0])
+        large = row.name in _PRODUCTS and row.flops > _LEAST_FLOPS_PER_ELEMENT * batched
         copies = {}
-        for tensor, operand in operands.items() if row.name in _PRODUCTS and row.flops > least else ():
+        for tensor, operand in operands.items() if large else ():
             if (padded := _padded(operand)) != operand:
                 row = replace(row, device_seconds=())
                 if operand.role in WEIGHT_ROLES:

@@ -9,13 +9,10 @@ from __future__ import annotations
 from emulator.transforms.compiled.lowering import LoopNest, Lowering
 from emulator.transforms.editor import Ids
 
-_MOST_ANCESTORS = 3
-"""Of a tensor's own size. The partitioner breaks long chains too, such as a residual stream's."""
-
 
 def rematerialize(graph: Lowering) -> None:
     """Makes backward's loops read what is saved, in place of what they can work out."""
-    tensors, sizes = graph.tensors, graph.sizes
+    tensors = graph.tensors
     forward = [loop for loop in graph.loops if loop.primitive.phase in ("forward", "loss")]
     backward = [loop for loop in graph.loops if loop.primitive.phase == "backward"]
     made = {tensor: loop.stretch for loop in forward for tensor in loop.writes}
@@ -23,6 +20,7 @@ def rematerialize(graph: Lowering) -> None:
     saved = {tensor for loop in backward if loop.form == "opaque" for tensor in loop.reads}
     saved |= {tensor for tensor in made if tensors[tensor].role != "activation"}
     handed_on = {tensor for loop in forward for tensor in loop.reads if made.get(tensor) != loop.stretch}
+    fixed = handed_on | _residual_sums(forward, graph.sizes)
     in_memory = {t for loop in forward if loop.form == "opaque" for t in loop.reads + loop.writes}
 
     def cost(tensor: int) -> int:
@@ -32,15 +30,13 @@ def rematerialize(graph: Lowering) -> None:
         return tensors[tensor].bytes * (1 if tensor in in_memory else 2)
 
     sources: dict[int, set[int]] = {}
-    handed_on |= _residual_sums(forward, sizes)
     for loop in forward:
         result = loop.writes[0] if loop.writes else -1
         random = loop.random and len(loop.writes) == 1
-        if loop.form == "point" and not (random or result in saved or result in handed_on):
+        if loop.form == "point" and not (random or result in saved or result in fixed):
             # Further results, such as dropout's mask, cannot be worked out, and the first depends on them.
             ancestors = set(loop.writes[1:]).union(*(sources.get(read, (read,)) for read in loop.reads))
-            large = sum(2 * sizes[source] >= sizes[result] for source in ancestors)
-            if large <= _MOST_ANCESTORS and sum(map(cost, ancestors)) <= 1.1 * cost(result):
+            if sum(map(cost, ancestors)) <= 1.1 * cost(result):
                 sources[result] = ancestors
         for tensor in wanted.intersection(loop.writes):
             saved.update(sources.get(tensor, (tensor,)))

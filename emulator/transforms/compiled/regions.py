@@ -35,6 +35,8 @@ class Regions(NamedTuple):
     """A checkpointed block is one node to Dynamo, so DDP cannot cut it."""
     loss: bool = True
     """Whether a loss outside the model is compiled too."""
+    pads: bool = True
+    """Whether Inductor aligns the rows of large matmuls."""
 
 
 @lru_cache(maxsize=64)
@@ -72,7 +74,7 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
     _launch(graph, starts, outside, cuda_graphs)
-    return with_aligned_matmuls(graph.finish())
+    return with_aligned_matmuls(graph.finish()) if regions.pads else graph.finish()
 
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
