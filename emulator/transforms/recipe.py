@@ -104,7 +104,7 @@ def scheduled(trace: Trace, recipe: Recipe) -> Trace:
 
         regions = Regions(
             blocks=recipe.compile_blocks or framework.compiles != "model",
-            loss=not framework.layers.parallel_functions,  # such a loss works in place
+            loss=framework.compiles == "blocks",  # torch.compile(model) does not reach it
             pads=recipe.torch >= (2, 4),  # steps that were published with early versions show no padding
             cut_bytes=recipe.compile_cut_bytes,
             whole_blocks=recipe.recompute == "full" or (selective and by_operator),

@@ -75,3 +75,13 @@ def test_unaligned_weights_are_copied_and_keep_their_size():
     assert 2736 in widths(trace) and 2730 not in widths(trace) and not unwritten(trace)
     assert (flops(trace), trained(trace)) == (flops(plain), trained(plain))
     assert 2730 in widths(prepared(plain, Recipe(torch=(2, 1), compile="yes")))
+
+
+@pytest.mark.parametrize(("framework", "fused"), [(None, False), ("torchtitan", True)])
+def test_only_torchtitan_compiles_a_loss_outside_the_model(framework, fused):
+    """An eager loss gets logits of their own size, so they are copied from and to the padded ones."""
+    plain = small(replace(LLAMA, hidden=256, vocab=1001), framework="torchtitan")
+    trace = prepared(plain, Recipe(framework, compile="yes"))
+    names = [row.name for row in trace.primitives]
+    assert ("aten::_log_softmax" not in names) == fused and 1001 not in widths(trace) and not unwritten(trace)
+    assert sum("constant_pad" in name for name in names) == (0 if fused else 3)

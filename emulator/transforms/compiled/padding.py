@@ -15,26 +15,29 @@ _LEAST_FLOPS_PER_ELEMENT = 200
 known here, and is taken to be so large that the weights count for nothing."""
 
 
-def with_aligned_matmuls(trace: Trace) -> Trace:
-    """Activations are made with the longer rows. Weights are copied to such rows, and their gradients from them."""
+def with_aligned_matmuls(trace: Trace, eager: set[int]) -> Trace:
+    """Activations get the longer rows. Weights, and what the `eager` primitives touch, are copied to or from them."""
     editor = Editor(trace)
+    outside = {tensor for row in trace.primitives if row.id in eager for tensor in row.reads + row.writes}
     for row in trace.primitives:
         operands = {tensor: trace.tensors[tensor] for tensor in row.reads + row.writes}
         batched = sum(operand.elements for operand in operands.values() if operand.scale[0])
-        large = row.name in _PRODUCTS and row.flops > _LEAST_FLOPS_PER_ELEMENT * batched
+        pads = (
+            row.name in _PRODUCTS and row.id not in eager and row.flops > _LEAST_FLOPS_PER_ELEMENT * batched
+        )
         copies = {}
-        for tensor, operand in operands.items() if large else ():
+        for tensor, operand in operands.items() if pads else ():
             if (padded := _padded(operand)) != operand:
                 row = replace(row, device_seconds=())
-                if operand.role in WEIGHT_ROLES:
+                if operand.role in WEIGHT_ROLES or tensor in outside:
                     copies[tensor] = editor.tensor(padded)
                 else:
                     editor.tensors[tensor] = padded
-        for weight in copies.keys() & row.reads:
-            editor.add(row, _COPY, "elementwise", (weight,), (copies[weight],))
+        for given in copies.keys() & row.reads:
+            editor.add(row, _COPY, "elementwise", (given,), (copies[given],))
         editor.primitives.append(swapped(row, copies))
-        for gradient in copies.keys() & row.writes:
-            editor.add(row, _COPY, "elementwise", (copies[gradient],), (gradient,))
+        for result in copies.keys() & row.writes:
+            editor.add(row, _COPY, "elementwise", (copies[result],), (result,))
     return editor.finish()
 
 

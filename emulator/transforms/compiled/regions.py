@@ -74,7 +74,7 @@ def with_compilation(trace: Trace, regions: Regions, cuda_graphs: bool) -> Trace
         graph.lower(gradient, stretch, False)
     rematerialize(graph)
     _launch(graph, starts, outside, cuda_graphs)
-    return with_aligned_matmuls(graph.finish()) if regions.pads else graph.finish()
+    return with_aligned_matmuls(graph.finish(), outside) if regions.pads else graph.finish()
 
 
 def _forward_regions(trace: Trace, regions: Regions) -> dict[int | None, int]:
