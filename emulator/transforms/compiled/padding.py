@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from emulator.costs.kernels import VECTOR_BYTES
-from emulator.trace.schema import DTYPE_BYTES, WEIGHT_ROLES, Tensor, Trace
+from emulator.trace.schema import DTYPE_BYTES, WEIGHT_ROLES, Primitive, Tensor, Trace
 from emulator.transforms.editor import Editor, swapped
 
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
@@ -20,19 +22,13 @@ def with_aligned_matmuls(trace: Trace, eager: set[int]) -> Trace:
     editor = Editor(trace)
     outside = {tensor for row in trace.primitives if row.id in eager for tensor in row.reads + row.writes}
     for row in trace.primitives:
-        operands = {tensor: trace.tensors[tensor] for tensor in row.reads + row.writes}
-        batched = sum(operand.elements for operand in operands.values() if operand.scale[0])
-        pads = (
-            row.name in _PRODUCTS and row.id not in eager and row.flops > _LEAST_FLOPS_PER_ELEMENT * batched
-        )
         copies = {}
-        for tensor, operand in operands.items() if pads else ():
-            if (padded := _padded(operand)) != operand:
-                row = replace(row, device_seconds=())
-                if operand.role in WEIGHT_ROLES or tensor in outside:
-                    copies[tensor] = editor.tensor(padded)
-                else:
-                    editor.tensors[tensor] = padded
+        for tensor, padded in _padded(trace, row) if row.name in _PRODUCTS and row.id not in eager else ():
+            row = replace(row, device_seconds=())
+            if padded.role in WEIGHT_ROLES or tensor in outside:
+                copies[tensor] = editor.tensor(padded)
+            else:
+                editor.tensors[tensor] = padded
         for given in copies.keys() & row.reads:
             editor.add(row, _COPY, "elementwise", (given,), (copies[given],))
         editor.primitives.append(swapped(row, copies))
@@ -41,8 +37,14 @@ def with_aligned_matmuls(trace: Trace, eager: set[int]) -> Trace:
     return editor.finish()
 
 
-def _padded(tensor: Tensor) -> Tensor:
-    if len(tensor.shape) < 2:
-        return tensor
-    *rows, width = tensor.shape
-    return replace(tensor, shape=(*rows, width + -width % (VECTOR_BYTES // DTYPE_BYTES[tensor.dtype])))
+def _padded(trace: Trace, product: Primitive) -> Iterator[tuple[int, Tensor]]:
+    """A tensor's last dimension counts only if it is one of the product's sides, and not that of a view."""
+    operands = {tensor: trace.tensors[tensor] for tensor in product.reads + product.writes}
+    if product.flops > _LEAST_FLOPS_PER_ELEMENT * sum(
+        own.elements for own in operands.values() if own.scale[0]
+    ):
+        sides = {round(product.flops / 2 / own.elements) for own in operands.values() if own.elements}
+        for tensor, own in operands.items():
+            width = own.shape[-1] if len(own.shape) > 1 else 0
+            if width in sides and (lacking := -width % (VECTOR_BYTES // DTYPE_BYTES[own.dtype])):
+                yield tensor, replace(own, shape=(*own.shape[:-1], width + lacking))
