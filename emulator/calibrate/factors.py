@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from emulator.calibrate.least_error import GAUSSIAN
-from emulator.hardware.calibration import Adjust, Calibration, Device, Host
+from emulator.hardware.calibration import Adjust, Calibration, MeasuredDevice, MeasuredHost
 from emulator.prediction.intervals import link_spreads
 from emulator.prediction.setup import Setup
 from emulator.scenario.calibrated import clone_seconds
@@ -81,14 +81,14 @@ class Presets:
             network=self._network,
             runs=1,
             adjust=Adjust(*(math.exp(getattr(factors, name)) for name in Adjust.__struct_fields__)),
-            host=Host(
+            host=MeasuredHost(
                 launch_seconds=constants.host["launch_seconds"] * host,
                 clone_seconds=clone_seconds(constants) * python,
                 thread_seconds=parallel["thread_seconds"] * python,
                 gil_handoff_seconds=parallel["gil_handoff_seconds"] * python,
                 plan_seconds=parallel[replan_constant(self._inside.job.workload.gpu)] * python,
             ),
-            device=Device(
+            device=MeasuredDevice(
                 overlap_slowdown=factors.link_slowdown if machine.gpus > 1 else None,
                 network_overlap_slowdown=factors.network_slowdown if self._network else None,
                 jitter=factors.jitter,

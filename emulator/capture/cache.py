@@ -30,7 +30,7 @@ _PACKAGE = Path(__file__).parents[1]
 _CODE = ("capture/*.py", "capture/meta/*.py", "costs/routines.py", "graph/*.py", "trace/schema.py")
 
 
-class _Entry(msgspec.Struct):
+class _Cached(msgspec.Struct):
     trace: Trace
     traits: Traits
     files: dict[str, str]
@@ -40,7 +40,7 @@ class _Entry(msgspec.Struct):
         return all(_digest(path) == digest for path, digest in self.files.items())
 
 
-_entries: dict[Request, _Entry] = {}
+_entries: dict[Request, _Cached] = {}
 
 
 def captured(request: Request) -> tuple[Trace, Traits]:
@@ -73,9 +73,9 @@ def _path(request: Request) -> Path:
     return Path(folder, "gpu-emulator", f"{key[:32]}.json.gz")
 
 
-def _read(request: Request) -> _Entry | None:
+def _read(request: Request) -> _Cached | None:
     try:
-        return msgspec.json.decode(gzip.decompress(_path(request).read_bytes()), type=_Entry)
+        return msgspec.json.decode(gzip.decompress(_path(request).read_bytes()), type=_Cached)
     except (OSError, EOFError, zlib.error, msgspec.DecodeError):
         return None
 
@@ -126,7 +126,7 @@ def _is_users(path: str) -> bool:
     return not installed and os.path.isfile(path) and os.path.getsize(path) < MIB
 
 
-def _capture(request: Request) -> _Entry:
+def _capture(request: Request) -> _Cached:
     try:
         from emulator.capture.meta.capture import capture_request
 
@@ -140,7 +140,7 @@ def _capture(request: Request) -> _Entry:
             f"{request.name} is captured from its code, which needs {error.name}. "
             f"Install it with: pip install 'gpu-emulator[{extra}]'"
         ) from None
-    entry, path = _Entry(trace, traits, {file: _digest(file) for file in files}), _path(request)
+    entry, path = _Cached(trace, traits, {file: _digest(file) for file in files}), _path(request)
     with suppress(OSError, InputError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, gzip.compress(msgspec.json.encode(entry), 1), force=True)

@@ -46,18 +46,18 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(example: object) -> Call:
+    def of(example: object) -> ModelCall:
         """From a tensor, a tuple of arguments or a dict of keyword arguments."""
-        if isinstance(example, Call):
+        if isinstance(example, ModelCall):
             return example
         if isinstance(example, Mapping):
-            return Call((), dict(example))
-        return Call(tuple(example) if isinstance(example, tuple | list) else (example,))
+            return ModelCall((), dict(example))
+        return ModelCall(tuple(example) if isinstance(example, tuple | list) else (example,))
 
     @property
     def main(self) -> torch.Tensor | None:
@@ -69,10 +69,10 @@ class Call:
         tensors = [tensor for tensor in tensors_in([self.args, named]) if tensor.dim() and tensor.numel()]
         return next((tensor for tensor in tensors if tensor.dim() > 1), tensors[0] if tensors else None)
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
-        return Call(*map_tensors(change, (self.args, self.kwargs)))
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> ModelCall:
+        return ModelCall(*map_tensors(change, (self.args, self.kwargs)))
 
-    def resized(self, old: InputShape, batch: int, shape: InputShape) -> Call:
+    def resized(self, old: InputShape, batch: int, shape: InputShape) -> ModelCall:
         """Dimensions that match the main tensor's batch, tokens or pixels follow them."""
         main = self.main
         assert main is not None
@@ -114,7 +114,7 @@ class Subject:
     name: str
     build: Callable[[InputShape], nn.Module]
     """The model on the meta device. It takes the input, since a vision transformer is built for one size."""
-    call: Callable[[int, InputShape], Call]
+    call: Callable[[int, InputShape], ModelCall]
     input: InputShape | None = None
     batch: int | None = None
     warnings: tuple[str, ...] = ()
@@ -147,11 +147,11 @@ def _first_layer(model: nn.Module) -> nn.Module | None:
     return next((module for module in model.modules() if module._parameters and not module._modules), None)
 
 
-def plain_call(batch: int, shape: InputShape) -> Call:
+def plain_call(batch: int, shape: InputShape) -> ModelCall:
     """One tensor: token ids for a sequence, else floats."""
     if shape.kind == "sequence":
-        return Call((torch.ones((), dtype=torch.int64).expand(batch, *shape.dims),))
-    return Call((torch.empty((batch, *shape.dims), device="meta"),))
+        return ModelCall((torch.ones((), dtype=torch.int64).expand(batch, *shape.dims),))
+    return ModelCall((torch.empty((batch, *shape.dims), device="meta"),))
 
 
 def to_meta(tensor: torch.Tensor, floats: torch.dtype | None = torch.float32) -> torch.Tensor:
@@ -220,7 +220,7 @@ def module_subject(model: nn.Module, example: object = None, name: str | None = 
     name = name or type(model).__name__
     if example is None:
         return Subject(name, lambda _: weightless_copy(model, None), plain_call, _usual_input(model))
-    call = Call.of(example)
+    call = ModelCall.of(example)
     if (main := call.main) is None:
         raise InputError("the example holds no batch. Give tensors whose first dimension is the batch.")
     shape = shape_of(main, model)

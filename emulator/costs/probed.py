@@ -19,7 +19,7 @@ from emulator.costs.rates import MeasuredGpu, number_format, speed_of
 from emulator.costs.roofline import running_seconds
 from emulator.costs.single import Call, call
 from emulator.costs.software import Software
-from emulator.hardware.calibration import Device, Precision
+from emulator.hardware.calibration import MeasuredDevice, RatedPrecision
 from emulator.hardware.gpus import Gpu
 from emulator.trace.schema import DTYPE_BYTES, Convolution, Dtype, Kind, Layout, Tensor
 
@@ -170,7 +170,7 @@ def _largest_call(kind: str, form: str, rate: float) -> Call:
 
 
 def _with_peak_rates(
-    gpu: Gpu, kind: str, rates: Mapping[Precision, float], software: Software, c: Group
+    gpu: Gpu, kind: str, rates: Mapping[RatedPrecision, float], software: Software, c: Group
 ) -> Gpu:
     """Tensor cores run fp16 and bf16 alike."""
     halves = [rates[name] for name in ("fp16", "bf16") if name in rates and (name == "fp16" or gpu.bf16)]
@@ -191,7 +191,7 @@ def _with_peak_rates(
     return gpu
 
 
-def measured_gpu(gpu: Gpu, device: Device, software: Software, c: Group) -> Gpu:
+def measured_gpu(gpu: Gpu, device: MeasuredDevice, software: Software, c: Group) -> Gpu:
     """The GPU on which the roofline gives the measured times, for the kernels that they were measured on."""
     if device.memory_bandwidth:
         gpu = _with_memory_rate(gpu, device.memory_bandwidth, software, c)

@@ -27,7 +27,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Size = Annotated[int, Meta(ge=1, le=2**50)]
 Count = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Backend = Literal["nccl", "gloo"]
-Precision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64"]
+RatedPrecision = Literal["fp32", "tf32", "amp", "fp16", "bf16", "fp64"]
 Form = Literal["pcie", "pairs", "cube-mesh", "mesh", "switch", "xgmi"]
 P2pLevel = Literal["LOC", "NVL", "PIX", "PXB", "PHB", "SYS"]
 Operation = Literal[
@@ -48,7 +48,7 @@ Operation = Literal[
 ]
 
 
-class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class CalibrationPart(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A part of a calibration. `msgspec.structs.replace` makes a changed copy."""
 
 
@@ -60,7 +60,7 @@ class Sample(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     spread: Amount = 0.0
 
 
-class Curve(Record, frozen=True):
+class Curve(CalibrationPart, frozen=True):
     """The cost of one operation on one set of GPUs: straight lines through (`bytes`, `seconds`)."""
 
     op: Operation
@@ -76,7 +76,7 @@ class Curve(Record, frozen=True):
     source: str = ""
 
 
-class Topology(Record, frozen=True):
+class Topology(CalibrationPart, frozen=True):
     """How a node's GPUs are joined. Whatever is left out follows from the link's name and the GPU."""
 
     gpus: Count | None = None
@@ -99,15 +99,15 @@ class Topology(Record, frozen=True):
     amd_host: bool = False
 
 
-class Card(Record, frozen=True):
-    """What the driver says of a GPU that the catalogue lacks. Its rates are in `Device`."""
+class Card(CalibrationPart, frozen=True):
+    """What the driver says of a GPU that the catalogue lacks. Its rates are in `MeasuredDevice`."""
 
     generation: Generation
     memory_bytes: Size
     cache_bytes: Size | None = None
 
 
-class NetworkModel(Record, frozen=True):
+class NetworkModel(CalibrationPart, frozen=True):
     """How a kind of network behaves at any line rate."""
 
     start_seconds: Seconds
@@ -126,7 +126,7 @@ class NetworkModel(Record, frozen=True):
     """The rate at which a node's CPUs push bytes through sockets; None for RDMA."""
 
 
-class Host(Record, frozen=True):
+class MeasuredHost(CalibrationPart, frozen=True):
     launch_seconds: Seconds | None = None
     """Host time of one small eager element-wise op."""
     clone_seconds: Seconds | None = None
@@ -140,9 +140,9 @@ class Host(Record, frozen=True):
     """What a new thread pays to plan one convolution, which cuDNN's cache would have spared an old one."""
 
 
-class Device(Record, frozen=True):
-    matmul_flops: dict[Precision, Rate] = {}
-    convolution_flops: dict[Precision, Rate] = {}
+class MeasuredDevice(CalibrationPart, frozen=True):
+    matmul_flops: dict[RatedPrecision, Rate] = {}
+    convolution_flops: dict[RatedPrecision, Rate] = {}
     memory_bandwidth: Rate | None = None
     overlap_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """The share of the compute rate that is lost while an allreduce runs."""
@@ -156,7 +156,7 @@ class Device(Record, frozen=True):
     """The keys are the names in costs/probed.py, which has the kernels' shapes."""
 
 
-class Adjust(Record, frozen=True):
+class Adjust(CalibrationPart, frozen=True):
     """Factors on the link and network that the calibration was made for. Bandwidth 2 is twice as fast."""
 
     link_bandwidth: Factor = 1.0
@@ -171,7 +171,7 @@ class Adjust(Record, frozen=True):
     """The same for each doubling of a collective's nodes, from 2 up to 16: its slowest flow sets its pace."""
 
 
-class Check(Record, frozen=True):
+class Check(CalibrationPart, frozen=True):
     """One training step that the calibration was not fitted on."""
 
     devices: Count
@@ -180,7 +180,7 @@ class Check(Record, frozen=True):
     measured_seconds: Seconds
 
 
-class Calibration(Record, frozen=True, eq=False):
+class Calibration(CalibrationPart, frozen=True, eq=False):
     """Every part is optional: what was not measured comes from the presets."""
 
     format: str = FORMAT
@@ -195,8 +195,8 @@ class Calibration(Record, frozen=True, eq=False):
     run_error: Annotated[float, Meta(ge=0, le=10)] = 0.0
     """What the fit left unexplained of those runs: the root mean square of the log errors."""
     adjust: Adjust = Adjust()
-    host: Host = Host()
-    device: Device = Device()
+    host: MeasuredHost = MeasuredHost()
+    device: MeasuredDevice = MeasuredDevice()
     topology: Topology = Topology()
     network_model: NetworkModel | None = None
     checks: tuple[Check, ...] = ()

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from emulator.common.documents import Document, parse_yaml
 from emulator.common.errors import InputError
 from emulator.common.files import PathLike, read_text
-from emulator.launch.reader import Launch, Setting, Source, beside, launch_of, normal
+from emulator.launch.reader import LaunchFiles, Setting, Source, beside, launch_of, normal
 from emulator.launch.shell import Script, split
 from emulator.launch.tables import COMMENT, TOOLS, text_of, tool_named
 from emulator.scenario.parsing import field_name, parse_field
@@ -37,7 +37,7 @@ _PROGRAMS = r"(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|lla
 _SUFFIXES = {"toml": "toml", "yaml": "yaml", "yml": "yaml", "json": "yaml", "py": "py", "sh": "flags"}
 
 
-def read_launch(paths: PathLike | Iterable[PathLike], flags: Mapping[str, object]) -> Launch:
+def read_launch(paths: PathLike | Iterable[PathLike], flags: Mapping[str, object]) -> LaunchFiles:
     """`flags` are the fields as the user gave them. Those with several values count as varied."""
     names = list(map(os.path.expanduser, [paths] if isinstance(paths, str | os.PathLike) else paths))
     given = [_source(read_text(name), str(name)) for name in names]

@@ -18,7 +18,7 @@ from emulator.common.text import printable
 from emulator.frameworks import framework_of
 from emulator.hardware.usual import USUAL_NODE_GPUS
 from emulator.launch.sizes import QUANTITIES, WORDS, solved
-from emulator.launch.tables import TOOLS, Row, Tool, is_off, row_of, shown, text_of, tool_named
+from emulator.launch.tables import TOOLS, KeyRow, Tool, is_off, row_of, shown, text_of, tool_named
 from emulator.models.decoders.names import NamedModel, named_config, named_models
 from emulator.scenario.fields import FIELDS, SHAPE_FIELDS, Scenario, alternatives, flag
 from emulator.scenario.kinds import count
@@ -70,7 +70,7 @@ def normal(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-class Launch(Struct, frozen=True, dict=True):
+class LaunchFiles(Struct, frozen=True, dict=True):
     """What some launch files say, beside the flags that override them."""
 
     name: str
@@ -130,7 +130,7 @@ class Launch(Struct, frozen=True, dict=True):
                     origins |= {term.name: origin} if origin else {}
         return {name: value for name, value in found.items() if value is not None}, origins
 
-    def _ask_for(self, unset: Setting, row: Row, fixed: Collection[str]) -> None:
+    def _ask_for(self, unset: Setting, row: KeyRow, fixed: Collection[str]) -> None:
         name = _SETTLED_BY.get(own := row.fields.terms[0].name, own)
         needed = row.is_written or any(term.pattern == "*" for term in row.keys)
         if needed and not {name, own} & {*fixed, *self.overrides, *_JOB}:
@@ -139,7 +139,7 @@ class Launch(Struct, frozen=True, dict=True):
                 unset.where,
             )
 
-    def overriding(self, fields: Mapping[str, Any]) -> Launch:
+    def overriding(self, fields: Mapping[str, Any]) -> LaunchFiles:
         return structs.replace(self, overrides={**self.overrides, **fields})
 
     def _overridden(self) -> dict[str, Any]:
@@ -188,7 +188,7 @@ class Launch(Struct, frozen=True, dict=True):
         own = self.overriding({name: values[name] for name in self.overrides.keys() - _MACHINE}).fields()
         return replace(point, **_without(dict.fromkeys(self.fields()) | own, {*_MACHINE, "seq_len"}))
 
-    def opened(self, names: Iterable[str]) -> Launch:
+    def opened(self, names: Iterable[str]) -> LaunchFiles:
         """Leaves these fields to a search. The strategy stays where it decides the precision."""
         kept = {"framework", *self.tool.fixed}
         precisions = {self.overriding({"strategy": name}).stated.get("precision") for name in ("ddp", "fsdp")}
@@ -309,7 +309,7 @@ def beside(name: str, file: str) -> Path | None:
     return next((path for path in paths if os.path.exists(path)), None)
 
 
-def launch_of(sources: Iterable[Source], overrides: Mapping[str, Any]) -> Launch:
+def launch_of(sources: Iterable[Source], overrides: Mapping[str, Any]) -> LaunchFiles:
     """The trainer's own file overrules its launcher's, and of two files of one tool the later one wins."""
     ranked = sorted(sources, key=lambda source: -min(map(TOOLS.index, source.tools), default=len(TOOLS)))
     if not ranked[-1].tools:
@@ -340,4 +340,4 @@ def launch_of(sources: Iterable[Source], overrides: Mapping[str, Any]) -> Launch
         if (valid := choices.get(key)) and text not in valid and "$" not in text and not is_off(text):
             raise unknown_name(f"value of {setting.spelled}", text, map(shown, valid), setting.where)
         settings[key] = structs.replace(setting, value=value)
-    return Launch(name, tuple(ranked), settings, overrides)
+    return LaunchFiles(name, tuple(ranked), settings, overrides)

@@ -113,7 +113,7 @@ def _terms(text: str) -> Terms:
     return Terms(terms, frozenset(term.name for term in terms))
 
 
-class Row(msgspec.Struct, frozen=True):
+class KeyRow(msgspec.Struct, frozen=True):
     keys: Terms
     fields: Terms
     conditions: Terms
@@ -121,10 +121,10 @@ class Row(msgspec.Struct, frozen=True):
 
 
 @cache
-def row_of(text: str) -> Row:
+def row_of(text: str) -> KeyRow:
     rule, _, conditions = text.partition(" if ")
     keys, _, fields = rule.replace("<->", "->").partition("->")
-    return Row(_terms(keys), _terms(fields), _terms(conditions), "<->" in rule)
+    return KeyRow(_terms(keys), _terms(fields), _terms(conditions), "<->" in rule)
 
 
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
@@ -185,14 +185,14 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return (*found.values(), self)
 
     @cached_property
-    def all_rows(self) -> tuple[Row, ...]:
+    def all_rows(self) -> tuple[KeyRow, ...]:
         return (*self.listed("rows"), *self.listed("last_rows"))
 
     @cached_property
     def row_keys(self) -> frozenset[str]:
         return frozenset(name for row in self.all_rows for name in row.keys.names)
 
-    def listed(self, part: str) -> list[Row]:
+    def listed(self, part: str) -> list[KeyRow]:
         return [row_of(text) for tool in self.lineage for text in getattr(tool, part)]
 
     def merged(self, part: str) -> dict[str, Any]:

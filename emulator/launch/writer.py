@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from emulator.hardware.usual import host_gpus, is_rack
-from emulator.launch.reader import NEVER_FROM_FILES, Launch, Setting, Source, built_in, launch_of
+from emulator.launch.reader import NEVER_FROM_FILES, LaunchFiles, Setting, Source, built_in, launch_of
 from emulator.launch.sizes import solved, with_quantities
 from emulator.launch.tables import COMMENT, Term, Tool, is_off, shown, text_of, tool_named
 from emulator.scenario.completed import Completed
@@ -29,7 +29,7 @@ _WIDTH = 100
 
 
 class Written(Struct, frozen=True):
-    launch: Launch
+    launch: LaunchFiles
     """This is the user's own, or a blank one."""
     keys: Mapping[str, str]
     others: Mapping[str, Any]
@@ -69,7 +69,7 @@ class Written(Struct, frozen=True):
         return record | {"script": script, "flags": flags, "environment": environment, "notes": notes}
 
 
-def write_launch(asked: Scenario, full: Completed, own: Launch | None = None) -> Written:
+def write_launch(asked: Scenario, full: Completed, own: LaunchFiles | None = None) -> Written:
     """`full` is `asked`, completed. Without `own` files, the launch is written whole."""
     draft = _Draft(asked, full, own)
     draft.follow_rows()
@@ -89,7 +89,7 @@ def write_launch(asked: Scenario, full: Completed, own: Launch | None = None) ->
 class _Draft:
     """The keys for a launch, each of which is judged by what the reader makes of it."""
 
-    def __init__(self, asked: Scenario, full: Completed, own: Launch | None) -> None:
+    def __init__(self, asked: Scenario, full: Completed, own: LaunchFiles | None) -> None:
         self.wanted, self.is_whole, self.keys = _wanted(full), not own, dict[str, str]()
         self.given = {"seq_len" if name == "input" else name for name in asked.given()}
         if own:  # the files may not be readable without the flags that stand in for a model or a variable
@@ -100,7 +100,7 @@ class _Draft:
             self.launch = _blank(full.framework_spec.launch_tool)
             self.given.add("seq_len")
 
-    def _found(self, launch: Launch) -> dict[str, Any]:
+    def _found(self, launch: LaunchFiles) -> dict[str, Any]:
         """Tokens turn into samples by the scenario's length, though that is then still not stated."""
         stated, wanted = launch.stated, self.wanted
         gpus = {} if stated.keys() & {"gpus", "gpus_per_node", "shards"} else {"gpus": wanted["gpus"]}
@@ -180,7 +180,7 @@ def _wanted(full: Completed) -> dict[str, Any]:
     return wanted
 
 
-def _with(launch: Launch, keys: Mapping[str, str]) -> Launch:
+def _with(launch: LaunchFiles, keys: Mapping[str, str]) -> LaunchFiles:
     """Gives the launch as it is once these keys are in its files. They have no spelling yet."""
     files = {key: _file_for(launch, key) for key in keys}
     settings = {key: Setting(keys[key], "", source.name) for key, source in files.items() if source}
@@ -207,7 +207,7 @@ def _with_json(flags: list[str]) -> list[str]:
     return plain + [f"{name} {shlex.quote(json.dumps(section))}" for name, section in sections.items()]
 
 
-def _blank(name: str) -> Launch:
+def _blank(name: str) -> LaunchFiles:
     """Its sources are the parts of the tool's command."""
     command = tool_named(name).command
     sources = [Source(part, "flags", (part,)) for part in re.findall(_PLACE, command) if part != name]
@@ -221,7 +221,7 @@ def _speakers(source: Source) -> list[Tool]:
     return tools[:1] + [tool for tool in tools[1:] if source.style == "flags" and tool.launches]
 
 
-def _file_for(launch: Launch, key: str) -> Source | None:
+def _file_for(launch: LaunchFiles, key: str) -> Source | None:
     """Gives None where none of these files can hold the key."""
     if key.startswith("env."):
         return Source("environment", "flags")
@@ -236,12 +236,12 @@ def _file_for(launch: Launch, key: str) -> Source | None:
     return next(holders, None)
 
 
-def _is_left_out(launch: Launch, value: str) -> bool:
+def _is_left_out(launch: LaunchFiles, value: str) -> bool:
     """Tells whether a command line says this value by not having the flag."""
     return value == "null" or (launch.tool.switches and value == "no")
 
 
-def _line(launch: Launch, source: Source, key: str, value: str) -> str:
+def _line(launch: LaunchFiles, source: Source, key: str, value: str) -> str:
     """Spells a key and its value as this file does."""
     if key.startswith("env."):
         return f"{key.removeprefix('env.').upper()}={value}"
@@ -262,7 +262,7 @@ def _line(launch: Launch, source: Source, key: str, value: str) -> str:
     return _flag(launch, name, value) if is_command else _entry(source.style, name, value)
 
 
-def _flag(launch: Launch, name: str, value: str) -> str:
+def _flag(launch: LaunchFiles, name: str, value: str) -> str:
     name = "--" + (name.replace("_", "-") if launch.tool.switches else name)
     if _is_left_out(launch, value):
         return f"leave out {name}"

@@ -15,7 +15,7 @@ from emulator.capture.meta.device import same_draws
 from emulator.capture.operators import tensors_in
 from emulator.capture.record.sizes import batch_of, listed_samples
 from emulator.capture.scaling import with_inferred_scales
-from emulator.capture.subject import Call, module_subject
+from emulator.capture.subject import ModelCall, module_subject
 from emulator.capture.tracer import Tracer, compacted
 from emulator.common.errors import InputError
 from emulator.live.hollow import without_floats
@@ -25,7 +25,7 @@ _MOST_ON_CPU = 10**9
 """A model with more parameters is not copied: with its gradients, each takes eight bytes."""
 
 
-def capture_call(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
+def capture_call(module: nn.Module, call: ModelCall, through: tuple[bool, ...]) -> Trace:
     """`through` says which inputs backward goes on to, as it does through a discriminator or a perceptual loss."""
     name, obstacle = type(module).__name__, "its batch is a list"
     if not listed_samples(module, call):
@@ -67,13 +67,13 @@ def _with_backward(model: nn.Module, through: tuple[bool, ...]) -> nn.Module:
     return model
 
 
-def _on_meta(module: nn.Module, call: Call, through: tuple[bool, ...]) -> Trace:
+def _on_meta(module: nn.Module, call: ModelCall, through: tuple[bool, ...]) -> Trace:
     subject = module_subject(module, without_floats(call))
     tracked = dataclasses.replace(subject, build=lambda shape: _with_backward(subject.build(shape), through))
     return capture_subject(tracked, None, None)
 
 
-def _on_cpu(module: nn.Module, call: Call) -> Trace:
+def _on_cpu(module: nn.Module, call: ModelCall) -> Trace:
     """Runs one real pass of a copy, which shows the shapes that this batch gives."""
     batch, shape = batch_of(module, call)
     with same_draws(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):

@@ -17,7 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from emulator.capture.operators import tensors_in
 from emulator.capture.record.loop import Turns, optimizer_kind, parameter_ids
 from emulator.capture.record.sizes import batch_of, variation
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.common.units import format_bytes
@@ -30,7 +30,7 @@ from emulator.live.model import EmulatedModel
 from emulator.live.playback import Playback
 from emulator.live.summary import Mode, NotEmulatedError, OutOfMemory, Report, python_warning
 from emulator.live.tensors import GpuTensor, on_gpu, plain
-from emulator.live.weights import Weights
+from emulator.live.weights import WeightWatch
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.fields import Scenario
 from emulator.sim.ledger import Memory
@@ -57,7 +57,7 @@ class Emulation:
         self.playback = Playback()
         self.clock = Clock(self.playback, paced=self.mode == "time")
         self.models: WeakKeyDictionary[nn.Module, EmulatedModel] = WeakKeyDictionary()
-        self.iterations, self.compiler, self.weights = Iterations(self.clock), Compiler(), Weights()
+        self.iterations, self.compiler, self.weights = Iterations(self.clock), Compiler(), WeightWatch()
         self.clipped = False
         """Whether the script has clipped the gradients' norm since the last optimizer's step."""
         self._upload: tuple[int, str | None] = (0, None)
@@ -95,7 +95,13 @@ class Emulation:
         return index
 
     def forward(
-        self, module: nn.Module, call: Call, scenario: Scenario, devices: int, dim: int = 0, sync: bool = True
+        self,
+        module: nn.Module,
+        call: ModelCall,
+        scenario: Scenario,
+        devices: int,
+        dim: int = 0,
+        sync: bool = True,
     ) -> Any:
         """`devices` is how many this process spreads the batch over, and `sync` whether it exchanges gradients."""
         if self.clock.in_model:
@@ -262,7 +268,7 @@ class Emulation:
             )
 
 
-def _check_call(module: nn.Module, call: Call) -> None:
+def _check_call(module: nn.Module, call: ModelCall) -> None:
     if call.main is None:
         name = type(module).__name__
         raise InputError(f"{name} was called without a batch, so it cannot be timed. Pass it a tensor.")

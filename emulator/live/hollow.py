@@ -12,7 +12,7 @@ from torch import nn
 
 from emulator.capture.meta.device import MetaTracer, same_draws
 from emulator.capture.operators import tensors_in
-from emulator.capture.subject import Call, map_tensors, weightless_copy
+from emulator.capture.subject import ModelCall, map_tensors, weightless_copy
 from emulator.live.replicas import gather, run_replicas, scatter
 
 LARGE_ELEMENTS = 2**17
@@ -67,12 +67,12 @@ def shape_only(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.
     return empty.requires_grad_(tensor.requires_grad)
 
 
-def without_floats(call: Call) -> Call:
+def without_floats(call: ModelCall) -> ModelCall:
     """Integers keep their values, which may steer the model."""
     return call.map(lambda tensor: shape_only(tensor) if tensor.is_floating_point() else tensor)
 
 
-def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+def output_shapes(module: nn.Module, call: ModelCall, devices: int, dim: int) -> Any:
     """What the wrapper would return, as meta tensors."""
     gradients = torch.is_grad_enabled()
     with same_draws(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
@@ -88,7 +88,7 @@ def output_shapes(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
         return map_tensors(lambda t: shape_only(t, own if t.dtype == torch.float32 else None), output)
 
 
-def _on_meta(model: nn.Module, module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+def _on_meta(model: nn.Module, module: nn.Module, call: ModelCall, devices: int, dim: int) -> Any:
     """`model` is a weightless copy of `module`."""
     for ours, theirs in zip(model.modules(), module.modules(), strict=True):
         ours.training = theirs.training

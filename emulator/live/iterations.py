@@ -14,7 +14,7 @@ from emulator.capture.record.loop import SEVERAL_BATCHES, SEVERAL_PASSES, period
 from emulator.capture.record.sizes import mean_shape, over_shapes
 from emulator.live.clock import Clock
 from emulator.live.jobs import CallJob
-from emulator.live.joining import Event, joined
+from emulator.live.joining import PassEvent, joined
 from emulator.live.samples import Samples
 from emulator.live.weights import Upkeep
 from emulator.scenario.fields import Scenario
@@ -36,7 +36,7 @@ _AS_ASKED = ("input_on", "zero_grad", "clip", "cudnn_benchmark", "cudnn_v8", *DD
 class Pattern:
     """The iterations that call the same models in the same order."""
 
-    events: Sequence[Event]
+    events: Sequence[PassEvent]
     """One micro-batch of an iteration that has the commonest batch size."""
     accumulation: int
     optimizer: Optimizer = "none"
@@ -49,7 +49,7 @@ class Pattern:
     shapes: Counter[InputShape] = field(default_factory=Counter)
 
     @property
-    def main(self) -> Event:
+    def main(self) -> PassEvent:
         return _main(self.events)
 
     def scenario(self) -> Scenario:
@@ -95,7 +95,7 @@ class Pattern:
             yield "No optimizer stepped, so the trace holds one forward and backward pass."
 
 
-def _main(events: Sequence[Event]) -> Event:
+def _main(events: Sequence[PassEvent]) -> PassEvent:
     """The trained pass with the largest input of its own, which is where the data goes."""
     trained = (event for event in events if event.since_forward)
     return max(trained, key=lambda event: (not event.timed.fed, event.timed.input_bytes))
@@ -112,8 +112,8 @@ class Iterations:
         self.samples, self._clock = Samples(), clock
         self.saved = False
         """Whether the script has written a checkpoint in this iteration."""
-        self._events: list[Event] = []
-        self._latest: Event | None = None
+        self._events: list[PassEvent] = []
+        self._latest: PassEvent | None = None
         self._first = self._forwards = self._batches_before = 0
         self._patterns: dict[Hashable, Pattern] = {}
         self._ends: deque[Mark | float] = deque(maxlen=_STEPS_KEPT)
@@ -123,7 +123,7 @@ class Iterations:
         """Returns the event's number, for `backward`."""
         if len(self._events) >= _MOST_EVENTS:
             self._restart()
-        self._events.append(Event(model, timed))
+        self._events.append(PassEvent(model, timed))
         self._forwards += 1
         return self._first + len(self._events) - 1
 
@@ -146,7 +146,7 @@ class Iterations:
                 break
             ends[index] = mark if latest(mark).end > playback.now else latest(mark).end
 
-    def _counted(self, events: list[Event]) -> Pattern | None:
+    def _counted(self, events: list[PassEvent]) -> Pattern | None:
         """Counts an iteration in with those like it, and returns their pattern."""
         if not any(event.since_forward for event in events):
             return None

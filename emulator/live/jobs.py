@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from emulator.capture.operators import tensors_in
 from emulator.capture.record.loop import cuda_fp32_precision, cudnn_switches
 from emulator.capture.record.sizes import batch_of, time_first_caution
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 from emulator.capture.tracer import is_channels_last
 from emulator.common.errors import InputError
 from emulator.live.capturing import capture_call
@@ -112,7 +112,7 @@ class CallJobs:
         self._traces: dict[Hashable, Trace] = {}
         self._baseline: dict[str, Any] = {}
 
-    def job_for(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> CallJob:
+    def job_for(self, module: nn.Module, call: ModelCall, detected: dict[str, Any]) -> CallJob:
         given, first, pieces = self.given, not self._baseline, scatter(call, self.devices, self.dim)
         batch, (per_gpu, sample) = batch_of(module, call, self.dim)[0], batch_of(module, pieces[0], self.dim)
         own = not (given.model or given.trace)
@@ -152,7 +152,7 @@ class CallJobs:
     def _with_baseline(self, scenario: Scenario) -> Scenario:
         return with_defaults(scenario, self._baseline) if self.given.has_baseline else scenario
 
-    def _captured(self, module: nn.Module, call: Call, piece: Call) -> Trace:
+    def _captured(self, module: nn.Module, call: ModelCall, piece: ModelCall) -> Trace:
         trained = tuple(parameter.requires_grad for parameter in module.parameters())
         through = tuple(tensor.requires_grad for tensor in tensors_in([call.args, call.kwargs]))
         if not any(trained) and (self.given.gpus or 1) > 1:  # several GPUs need gradients to exchange
@@ -165,7 +165,7 @@ class CallJobs:
         return self._traces[key]
 
 
-def _rescalable(call: Call, sample: InputShape) -> Hashable:
+def _rescalable(call: ModelCall, sample: InputShape) -> Hashable:
     """Calls share this key if one trace can be rescaled to them: along dimension 0, and in its pixels or tokens.
 
     A second length, such as a decoder's, needs a new trace once it differs by a factor of 1.4.

@@ -18,14 +18,14 @@ from emulator.transforms.layout import with_layout
 from emulator.transforms.precision import with_precision
 
 
-class Event(NamedTuple):
+class PassEvent(NamedTuple):
     model: int
     timed: CallJob
     since_forward: int = 0
     """For a backward pass: how many events ago its forward was."""
 
 
-def joined(events: Sequence[Event], main: int, upkeep: Upkeep, accumulation: int) -> Trace:
+def joined(events: Sequence[PassEvent], main: int, upkeep: Upkeep, accumulation: int) -> Trace:
     """`main` is the place of the forward pass whose batch and input become the whole's."""
     traces = {timed: _as_called(timed) for timed in dict.fromkeys(event.timed for event in events)}
     names = {event.model: traces[event.timed].name for event in events}

@@ -14,7 +14,7 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.utils._pytree import tree_leaves
 
 from emulator.capture.operators import tensors_in
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 from emulator.live import hollow
 from emulator.live.clock import Clock
 from emulator.live.iterations import Iterations
@@ -31,7 +31,7 @@ _MOST_CACHED = 512
 _numbers = count()
 
 
-def _signature(call: Call) -> Hashable:
+def _signature(call: ModelCall) -> Hashable:
     """What the shapes of a result can depend on."""
 
     def of(value: object) -> object:
@@ -75,7 +75,7 @@ class EmulatedModel:
         self._shapes: dict[Hashable, Any] = {}
         self._gradients: dict[Hashable, torch.Tensor] = {}
 
-    def run(self, module: nn.Module, call: Call, detected: dict[str, Any]) -> tuple[Any, CallJob]:
+    def run(self, module: nn.Module, call: ModelCall, detected: dict[str, Any]) -> tuple[Any, CallJob]:
         """Returns the call's output, which is hollow in `time` mode, and the job that times it."""
         main, devices, dim = call.main, self.jobs.devices, self.jobs.dim
         assert main is not None

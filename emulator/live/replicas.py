@@ -16,7 +16,7 @@ from torch.nn.parallel import gather as torch_gather
 from torch.nn.parallel import replicate as torch_replicate
 from torch.nn.parallel import scatter_gather
 
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 
 
 def _seeing(function: Any, **names: object) -> Callable[..., Any]:
@@ -75,19 +75,19 @@ _replicate = _seeing(torch_replicate, _broadcast_coalesced_reshape=_broadcast)
 _gather = _seeing(torch_gather, Gather=SimpleNamespace(apply=_concatenated))
 
 
-def scatter(call: Call, devices: int, dim: int) -> list[Call]:
+def scatter(call: ModelCall, devices: int, dim: int) -> list[ModelCall]:
     """A small batch may leave devices without a piece."""
     if devices == 1:
         return [call]
     pieces = zip(*_scatter_kwargs(call.args, call.kwargs, range(devices), dim), strict=False)
-    return [Call(*piece) for piece in pieces] or [Call()]
+    return [ModelCall(*piece) for piece in pieces] or [ModelCall()]
 
 
 def gather(outputs: Sequence[Any], devices: int, dim: int) -> Any:
     return outputs[0] if devices == 1 else _gather(outputs, 0, dim)
 
 
-def run_replicas(module: nn.Module, call: Call, devices: int, dim: int) -> Any:
+def run_replicas(module: nn.Module, call: ModelCall, devices: int, dim: int) -> Any:
     """Mirrors DataParallel.forward."""
     if devices == 1:
         return module(*call.args, **call.kwargs)

@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from emulator.capture.record.loop import Patch, install
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 from emulator.live.cuda_api import emulate_cuda
 from emulator.live.emulation import Emulation
 from emulator.live.jobs import autocast_type
@@ -115,12 +115,14 @@ class _Script:
                 "here or on real GPUs. Add --strategy ddp, which stands for starting it with torchrun."
             )
         scenario = self.emulation.scenario_on(devices)
-        return self.emulation.forward(wrapper.module, Call(args, kwargs), scenario, devices, wrapper.dim)
+        return self.emulation.forward(wrapper.module, ModelCall(args, kwargs), scenario, devices, wrapper.dim)
 
     def _ddp(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         module, sync = wrapper.module, wrapper.require_backward_grad_sync
         if not _is_redirected(module):
-            return self.emulation.forward(module, Call(args, kwargs), wrapper.emulated_scenario, 1, sync=sync)
+            return self.emulation.forward(
+                module, ModelCall(args, kwargs), wrapper.emulated_scenario, 1, sync=sync
+            )
         with patch.object(self, "_within", (wrapper.emulated_scenario, sync)):
             return module.forward(*args, **kwargs)
 
@@ -128,7 +130,7 @@ class _Script:
         """A model that is on a GPU, and in no wrapper, runs on that one."""
         if self.clock.in_model or isinstance(module, _WRAPPERS) or _is_redirected(module):
             return original(module, *args, **kwargs)
-        call, weight = Call(args, kwargs), next(module.parameters(), None)
+        call, weight = ModelCall(args, kwargs), next(module.parameters(), None)
         # A copy of a model that was moved, such as a moving average, shows where it is by what it is given.
         placed = module in self.placement.moved or any(isinstance(t, GpuTensor) for t in (weight, call.main))
         bare = placed and not any(isinstance(part, _WRAPPERS) for part in module.modules())

@@ -24,7 +24,7 @@ class Upkeep:
     """The size of the tensors that are kept up from the weights, and belong to no model that has run."""
 
 
-class Weights:
+class WeightWatch:
     """Weights are plain tensors, so they are known by their storage, which `.data` and `state_dict()` share."""
 
     def __init__(self) -> None:

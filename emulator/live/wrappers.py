@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from emulator.capture.record.loop import has_sync_batchnorm
-from emulator.capture.subject import Call
+from emulator.capture.subject import ModelCall
 from emulator.common.errors import InputError
 from emulator.live.emulation import Emulation
 from emulator.live.summary import Mode, OutOfMemory, Report
@@ -97,7 +97,7 @@ class DataParallel(Emulated, nn.DataParallel):  # type: ignore[type-arg]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         machine = self._machine
-        return machine.forward(self.module, Call(args, kwargs), machine.scenario, machine.gpus, self.dim)
+        return machine.forward(self.module, ModelCall(args, kwargs), machine.scenario, machine.gpus, self.dim)
 
 
 def ddp_fields(module: nn.Module, options: dict[str, Any]) -> dict[str, object]:
@@ -134,7 +134,7 @@ class DistributedDataParallel(Emulated):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         machine, sync = self._machine, self.require_backward_grad_sync
-        return machine.forward(self.module, Call(args, kwargs), machine.scenario, 1, sync=sync)
+        return machine.forward(self.module, ModelCall(args, kwargs), machine.scenario, 1, sync=sync)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

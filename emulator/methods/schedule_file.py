@@ -50,7 +50,7 @@ DIRECTIVES: dict[str, Callable[[object], Any]] = {
 }
 
 
-class Entry(NamedTuple):
+class LayerEntry(NamedTuple):
     layers: str
     """A name or a glob."""
     directives: tuple[tuple[str, Any], ...]
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[LayerEntry, ...] = ()
     bucket_mb: float | None = None
 
 
@@ -88,7 +88,9 @@ def parse_schedule(document: Document) -> Schedule:
         elif _misspelt_section(key, value):
             raise unknown_name("key", key, _SECTIONS, document.where(key))
         else:
-            entries.append(Entry(key, tuple(reader.directives(value, (key,)).items()), document.where(key)))
+            entries.append(
+                LayerEntry(key, tuple(reader.directives(value, (key,)).items()), document.where(key))
+            )
     return Schedule(tuple(entries), bucket_mb)
 
 

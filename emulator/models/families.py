@@ -13,7 +13,7 @@ from emulator.common.errors import InputError
 from emulator.common.text import choose
 from emulator.graph import operators as ops
 from emulator.graph.autograd import Value
-from emulator.models.family_layers import Layers
+from emulator.models.family_layers import FamilyGraph
 from emulator.trace.inputs import InputShape
 from emulator.trace.schema import Family, Trace
 
@@ -58,7 +58,7 @@ def family_trace(
         raise InputError(f"a model with inputs of {shape} has no embedding. Leave out embedding_params.")
     if embedding_params and embedding_params >= params:
         raise InputError("embedding_params is part of params, so it must be smaller. Correct one of them.")
-    net = Layers()
+    net = FamilyGraph()
     scores = make(net, _Request(params, embedding_params, modules, shape, batch))
     if net.parameter_count > params:
         fix = "Raise params, or give fewer modules." if modules else "Raise params (25M is 25 million)."
@@ -78,7 +78,7 @@ def _widest(count: Callable[[int], float], budget: float, multiple: int = 8) -> 
     return width - width % multiple
 
 
-def _cnn(net: Layers, request: _Request) -> Value:
+def _cnn(net: FamilyGraph, request: _Request) -> Value:
     """Bottleneck blocks in four stages. At 25.6M parameters it has the shape of ResNet-50."""
     blocks = request.depth(min(50, 16 * (request.params / 25.6e6) ** 0.6), 23, 8, least=4)
     outer = max(1, min(3, blocks // 5))
@@ -123,7 +123,7 @@ def _vocabulary(request: _Request, width: int, usual: int, share: float) -> int:
     return max(1, int((request.embedding_params or min(usual * width, share * request.params)) // width))
 
 
-def _transformer(net: Layers, request: _Request) -> Value:
+def _transformer(net: FamilyGraph, request: _Request) -> Value:
     """A GPT whose head is its embedding; for images, a vision transformer."""
     dims, text = request.input.dims, request.input.kind == "sequence"
     body = request.params - (request.embedding_params or 0)
@@ -159,7 +159,7 @@ def _transformer(net: Layers, request: _Request) -> Value:
     return net.head(x if text else net.mean("pool", x, width), classes, request.params, table)
 
 
-def _rnn(net: Layers, request: _Request) -> Value:
+def _rnn(net: FamilyGraph, request: _Request) -> Value:
     """Residual LSTM layers between an embedding and a projection onto the vocabulary, as in GNMT."""
     depth = request.depth(min(12, 10 * (request.params / 160e6) ** 0.4), 4, 3)
     tied = 2.5 * (request.embedding_params or 0) > request.params
@@ -181,7 +181,7 @@ def _rnn(net: Layers, request: _Request) -> Value:
     return net.head(x, vocabulary, request.params, table if tied else None)
 
 
-def _mlp(net: Layers, request: _Request) -> Value:
+def _mlp(net: FamilyGraph, request: _Request) -> Value:
     depth, features = request.depth(4 if request.params > 1e4 else 1, 3, 2), math.prod(request.input.dims)
     classes = 10 if request.params > 1e3 else 1
 
@@ -198,7 +198,7 @@ def _mlp(net: Layers, request: _Request) -> Value:
     return net.head(x, classes, request.params)
 
 
-_RECIPES: dict[Family, tuple[Callable[[Layers, _Request], Value], InputShape, int, tuple[str, ...]]] = {
+_RECIPES: dict[Family, tuple[Callable[[FamilyGraph, _Request], Value], InputShape, int, tuple[str, ...]]] = {
     # How to make it, its usual input and batch, and the kinds of input that it takes.
     "cnn": (_cnn, InputShape("image", (3, 224, 224)), 64, ("image",)),
     "transformer": (_transformer, InputShape("sequence", (512,)), 8, ("sequence", "image")),

@@ -16,7 +16,7 @@ from emulator.trace.schema import FIXED, Convolution, Scale
 _HEAD_WIDTH = 64
 
 
-class Layers(Graph):
+class FamilyGraph(Graph):
     """Each method takes a module's path and its input, and returns its output."""
 
     def inside(self, path: str, kind: str = "") -> AbstractContextManager[None]:

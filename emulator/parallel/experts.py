@@ -7,7 +7,7 @@ from itertools import takewhile
 from emulator.graph import operators as ops
 from emulator.parallel.borders import Borders, Crossing, Share, Span, send
 from emulator.trace.schema import FLOATS, Primitive
-from emulator.transforms.linears import Linear
+from emulator.transforms.linears import LinearCall
 from emulator.transforms.splice import Graft
 
 _DISPATCHER_OPERATORS = ("sum", "clone") * 4 + ("copy_",) * 5
@@ -16,7 +16,7 @@ _FINISHING = {"aten::add", "aten::clone", "aten::_to_copy", "aten::masked_fill",
 """Operators that add an expert's bias to its result, or clear the rows that are not its own."""
 
 
-def route(borders: Borders, stack: list[Linear], megatron: bool) -> None:
+def route(borders: Borders, stack: list[LinearCall], megatron: bool) -> None:
     """`stack` holds the products of one layer's experts."""
     split = borders.split
     if split.tensor > 1 and split.expert == 1:
@@ -40,7 +40,7 @@ def _routed(borders: Borders, experts: str) -> Span:
     return rows[inner[0] : inner[-1] + 1]
 
 
-def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
+def _dispatch(borders: Borders, stack: list[LinearCall], megatron: bool) -> None:
     split, first = borders.split, stack[0]
     forward = (row for row in borders.trace.primitives if row.phase == "forward")
     rows = [row for row in forward if row.layer == first.forward.layer]
@@ -71,7 +71,7 @@ def _dispatch(borders: Borders, stack: list[Linear], megatron: bool) -> None:
     borders.gives |= {row.id: together for row in span}
 
 
-def _products(borders: Borders, rows: list[Primitive], stack: list[Linear]) -> Span:
+def _products(borders: Borders, rows: list[Primitive], stack: list[LinearCall]) -> Span:
     """What the experts do with the rows that they are sent."""
     weights = {parameter.tensor for parameter in borders.trace.parameters}
 

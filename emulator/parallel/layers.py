@@ -12,7 +12,7 @@ from emulator.frameworks.record import Layers
 from emulator.parallel.borders import Borders, Crossing, Share, Span, send
 from emulator.parallel.context import with_context
 from emulator.parallel.experts import route
-from emulator.parallel.plan import Plan
+from emulator.parallel.plan import SplitPlan
 from emulator.parallel.shares import Shares
 from emulator.parallel.split import Split, check_divides
 from emulator.trace.schema import Primitive, Trace
@@ -24,14 +24,14 @@ _GATHERING = Crossing("allgather", "slice", Share()), Crossing("join", "nothing"
 
 
 @lru_cache(maxsize=256)
-def with_shares(trace: Trace, plan: Plan | None, split: Split, code: Layers) -> Trace:
+def with_shares(trace: Trace, plan: SplitPlan | None, split: Split, code: Layers) -> Trace:
     """The step of one rank, in the framework whose `code` this is. Only tensor parallelism needs a `plan`."""
     if split.context > 1:
         own = with_shares(trace, plan, replace(split, context=1), code)
         return with_context(own, split, ring=code.transformer_engine)
     if split.tensor == split.expert == 1:
         return trace
-    borders, plan, stacks = Borders(trace, split), plan or Plan({}), defaultdict(list)
+    borders, plan, stacks = Borders(trace, split), plan or SplitPlan({}), defaultdict(list)
     for linear in all_linears(trace):
         if linear.experts > 1 and (split.expert > 1 or linear.name in plan.styles):
             stacks[linear.forward.layer].append(linear)
@@ -48,7 +48,7 @@ def with_shares(trace: Trace, plan: Plan | None, split: Split, code: Layers) -> 
     return _with_own_experts(shares, set(stacks)) if split.expert > 1 else shares.finished()
 
 
-def _join_linears(borders: Borders, plan: Plan, code: Layers) -> None:
+def _join_linears(borders: Borders, plan: SplitPlan, code: Layers) -> None:
     split, columns, taken = borders.split, defaultdict(list), set[int]()
     # torchtitan's PrepareModuleInput serves all the projections of one input, and Megatron fuses them.
     together = code.gathers_once or code.parallel_functions or split.divides_stream
@@ -99,7 +99,7 @@ def _call(borders: Borders, product: Primitive) -> Span:
     return rows[first : last + 1]
 
 
-def _join_embeddings(borders: Borders, plan: Plan) -> None:
+def _join_embeddings(borders: Borders, plan: SplitPlan) -> None:
     trace = borders.trace
     tables = {weight.tensor for weight in trace.parameters if plan.style_of(weight) == "vocabulary"}
     lookups = [row for row in trace.primitives if row.name == "aten::embedding" and row.reads[0] in tables]
@@ -110,7 +110,7 @@ def _join_embeddings(borders: Borders, plan: Plan) -> None:
         borders.leave([row], Crossing("mask", "mask", python=False), borders.reduction())
 
 
-def _divide_weights(shares: Shares, plan: Plan) -> None:
+def _divide_weights(shares: Shares, plan: SplitPlan) -> None:
     split, weights = shares.borders.split, {weight.name: weight for weight in shares.trace.parameters}
     for weight in weights.values():
         if split.tensor > 1 and plan.style_of(weight) in ("vocabulary", "heads"):

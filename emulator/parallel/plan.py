@@ -14,7 +14,7 @@ from emulator.common.errors import InputError
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.paths import outermost
 from emulator.trace.schema import Parameter, Primitive, Trace
-from emulator.transforms.linears import Linear, all_linears
+from emulator.transforms.linears import LinearCall, all_linears
 
 Style = Literal["column", "row", "gathered column", "sliced row", "vocabulary", "heads"]
 """A column divides its outputs, and a row its inputs. The gathered and sliced ones return and take a whole tensor.
@@ -27,7 +27,7 @@ _TRANSFORMERS: dict[str, Style] = {
 }
 
 
-class Plan(Struct, frozen=True, eq=False):
+class SplitPlan(Struct, frozen=True, eq=False):
     styles: Mapping[str, Style]
     """By the path of a layer, or of a parameter that is not a layer's `weight`. Every rank holds all the others."""
     kv_heads: int = 0
@@ -40,7 +40,7 @@ class Plan(Struct, frozen=True, eq=False):
 @lru_cache(maxsize=64)
 def found_plan(
     trace: Trace, declared: tuple[tuple[str, str], ...] = (), vocab: int = 0, kv_heads: int = 0
-) -> Plan:
+) -> SplitPlan:
     """The plan of a captured model. `declared` is its own, as transformers spells it."""
     if not (styles := _block_styles(trace, dict(declared))):
         raise InputError(
@@ -52,7 +52,7 @@ def found_plan(
     for weight in trace.parameters:
         if trace.tensors[weight.tensor].shape == (vocab, hidden):
             styles.setdefault(weight.name.removesuffix(".weight"), "vocabulary")
-    return Plan(styles, kv_heads)
+    return SplitPlan(styles, kv_heads)
 
 
 def _block_styles(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]:
@@ -79,7 +79,7 @@ def _block_styles(trace: Trace, declared: Mapping[str, str]) -> dict[str, Style]
 class _Flow:
     """The forward pass of one block."""
 
-    def __init__(self, trace: Trace, block: str, linears: list[Linear]) -> None:
+    def __init__(self, trace: Trace, block: str, linears: list[LinearCall]) -> None:
         forward = [primitive for primitive in trace.primitives if primitive.phase in ("forward", "loss")]
         own = [row for row, primitive in enumerate(forward) if outermost(primitive.layer, {block})]
         self.rows: list[Primitive] = forward[own[0] : own[-1] + 1] if own else []
@@ -97,9 +97,9 @@ class _Flow:
                 taken |= columns
                 yield {**dict.fromkeys(columns, "column"), row.name: "row"}
 
-    def _ends(self, start: Linear) -> set[Linear | None]:
+    def _ends(self, start: LinearCall) -> set[LinearCall | None]:
         """The linear layers that its result flows into first. None stands for the rest of the model."""
-        carried, ends = set(start.forward.writes), set[Linear | None]()
+        carried, ends = set(start.forward.writes), set[LinearCall | None]()
         for primitive in self.rows:
             if not carried.isdisjoint(primitive.reads):
                 if primitive.id in self.linears:

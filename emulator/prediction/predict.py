@@ -33,7 +33,7 @@ from emulator.strategies.job import Job
 from emulator.trace.schema import DTYPE_BYTES
 
 if TYPE_CHECKING:
-    from emulator.launch.reader import Launch
+    from emulator.launch.reader import LaunchFiles
 
 MOST_PARTS = 1024
 """GPUs whose memory is listed part by part. Only a hypothetical node has more, and they are all alike."""
@@ -99,7 +99,7 @@ class Prediction:
     what_if: WhatIf | None
     """With a method or a schedule: the same scenario without it, and the gain."""
 
-    launch: Launch | None = field(default=None, repr=False, compare=False)
+    launch: LaunchFiles | None = field(default=None, repr=False, compare=False)
     """The launch files that the question came from."""
     model_name: str = field(repr=False, compare=False)
     batch_known: bool = field(repr=False, compare=False)

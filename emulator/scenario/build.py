@@ -28,8 +28,8 @@ from emulator.strategies.job import (
     Experts,
     Habits,
     Job,
+    LoopPrecision,
     Pipeline,
-    Precision,
     SendWait,
     Strategy,
 )
@@ -188,7 +188,7 @@ def _habits(scenario: Completed, machine: Machine) -> Habits:
     )
 
 
-def _pipeline(scenario: Completed, stages: Sequence[Workload], precision: Precision) -> Pipeline:
+def _pipeline(scenario: Completed, stages: Sequence[Workload], precision: LoopPrecision) -> Pipeline:
     spec, schedule, tied_bytes = scenario.framework_spec, scenario.pp_schedule or "1f1b", 0.0
     # Under dualpipe-v one rank holds both ends, so a tied head has no gradient to send.
     if scenario.tied and scenario.tuning == "full" and schedule != "dualpipe-v":

@@ -18,7 +18,7 @@ TENSORS_PER_MODULE = 2
 
 
 def clone_seconds(constants: Constants) -> float:
-    """Gives the constants' counterpart of `Host.clone_seconds`."""
+    """Gives the constants' counterpart of `MeasuredHost.clone_seconds`."""
     return constants.parallel["clone_seconds"] + TENSORS_PER_MODULE * constants.parallel["attach_seconds"]
 
 

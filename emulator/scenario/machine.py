@@ -6,7 +6,7 @@ import math
 
 from emulator.common.errors import blaming
 from emulator.costs.constants import Constants
-from emulator.hardware.calibration import Calibration, Device
+from emulator.hardware.calibration import Calibration, MeasuredDevice
 from emulator.hardware.interconnect import Interconnect, build_interconnect
 from emulator.hardware.machine import BesideTraining, Machine
 from emulator.scenario.completed import Completed
@@ -63,7 +63,7 @@ def _beside_training(
         link = link._replace(efficiency=1.0)
     if interconnect.on_cpus:  # no kernel takes multiprocessors from them
         link, network = link._replace(efficiency=1.0), network._replace(efficiency=1.0)
-    device = calibration.device if calibration else Device()
+    device = calibration.device if calibration else MeasuredDevice()
     inside, across = device.overlap_slowdown, device.network_overlap_slowdown
     if inside is not None and interconnect.link_calibrated:
         link = link._replace(slowdown=inside)

@@ -14,7 +14,7 @@ from emulator.common.files import files_of, rereadable, unreadable
 from emulator.common.progress import Progress
 from emulator.common.text import fold
 from emulator.frameworks import CURRENT_TORCH
-from emulator.hardware.calibration import Calibration, Device, read_calibration
+from emulator.hardware.calibration import Calibration, MeasuredDevice, read_calibration
 from emulator.hardware.gpus import Gpu, gpu_of
 from emulator.scenario.fields import Scenario
 from emulator.scenario.gpu import gpu_for, gpu_name, known_gpu
@@ -62,7 +62,7 @@ def _applicable(calibration: Calibration, on_cpu: bool) -> Calibration:
     if calibration.gpu is None or (calibration.gpu == "cpu") == on_cpu:
         return calibration
     host = structs.replace(calibration.host, launch_seconds=None, gil_handoff_seconds=None)
-    return structs.replace(calibration, host=host, device=Device())
+    return structs.replace(calibration, host=host, device=MeasuredDevice())
 
 
 def _stamp(path: str) -> tuple[object, ...]:

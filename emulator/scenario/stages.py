@@ -13,7 +13,7 @@ from emulator.frameworks.record import transformers_release
 from emulator.models.decoders.spec import Decoder, Implementation
 from emulator.parallel.split import Split
 from emulator.scenario.completed import DEGREES, Completed
-from emulator.strategies.job import Precision
+from emulator.strategies.job import LoopPrecision
 from emulator.strategies.registry import STRATEGIES, strategy_kind
 from emulator.trace.blocks import repeated_blocks
 from emulator.trace.inputs import parse_input
@@ -24,7 +24,7 @@ from emulator.transforms.precision import AUTOCAST, with_precision
 from emulator.transforms.recipe import Recipe, prepared, scheduled, tuned
 
 if TYPE_CHECKING:
-    from emulator.parallel.plan import Plan
+    from emulator.parallel.plan import SplitPlan
 
 _IN_FP32 = ("default", "fp32", "tf32")
 
@@ -33,7 +33,7 @@ class Types(NamedTuple):
     model: Dtype
     """Of the weights that the model computes with."""
     autocast: Dtype | None
-    precision: Precision
+    precision: LoopPrecision
 
 
 def types_of(scenario: Completed) -> Types:
@@ -45,19 +45,21 @@ def types_of(scenario: Completed) -> Types:
         # Trainer's bf16=True turns autocast on, as does every QLoRA recipe, so fp32 adapters compute in 16 bits.
         asked = tuning == "qlora" or (whole == "bf16" and (language or tuning == "lora"))
         casts = asked and spec.autocast and whole in AUTOCAST.values()
-        kept = Precision(whole, "fp32", "own", "fp32") if scenario.mixed_precision else Precision(whole)
+        kept = (
+            LoopPrecision(whole, "fp32", "own", "fp32") if scenario.mixed_precision else LoopPrecision(whole)
+        )
         return Types(whole, whole if casts else None, kept)
     half, offload, scaler = AUTOCAST[name], scenario.offloaded_state, name == "amp"
-    autocast, plain = half if spec.autocast else None, Precision(half, scaler=scaler)
+    autocast, plain = half if spec.autocast else None, LoopPrecision(half, scaler=scaler)
     sharded = "gradients" in STRATEGIES[scenario.strategy].shards and (scenario.gpus > 1 or offload == "all")
     if tuning == "lora" and spec.loads_fp32 and not sharded:
         return Types("fp32", half, plain)
     if tuning != "full":  # frozen weights have no master copy
         return Types(half, autocast, plain)
     if spec.engine == "zero":  # it casts the model, and accelerate then leaves autocast off
-        return Types(half, None, Precision(half, optimizer="fp32", scaler=scaler))
+        return Types(half, None, LoopPrecision(half, optimizer="fp32", scaler=scaler))
     if (sharded and (language or not scaler)) or (language and spec.engine != "torch"):
-        mixed = Precision(
+        mixed = LoopPrecision(
             half,
             weights="fp32" if sharded and offload != "optimizer" else "own",
             reduction="own" if not spec.reduces_in_fp32 else "fp16" if scaler else "fp32",
@@ -101,7 +103,7 @@ def _split(scenario: Completed) -> Split:
     )
 
 
-def _split_stages(scenario: Completed, trace: Trace, plan: Plan | None, recipe: Recipe) -> list[Trace]:
+def _split_stages(scenario: Completed, trace: Trace, plan: SplitPlan | None, recipe: Recipe) -> list[Trace]:
     """A written model brings its `plan`, and any other's is found."""
     from emulator.parallel.layers import with_shares
     from emulator.parallel.plan import found_plan
@@ -162,7 +164,7 @@ def _masks(scenario: Completed) -> bool:
     return bool(scenario.padding) or scenario.compile != "no"
 
 
-def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, Plan, Recipe]:
+def _written(scenario: Completed, decoder: Decoder) -> tuple[Trace, SplitPlan, Recipe]:
     from emulator.models.decoders.build import trace_to_split
 
     types = types_of(scenario)

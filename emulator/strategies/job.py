@@ -56,7 +56,7 @@ class Habits(Struct, frozen=True):
         return self.offload != "none" or self.offloads_activations
 
 
-class Precision(Struct, frozen=True):
+class LoopPrecision(Struct, frozen=True):
     """The trace's tensors have their own types. These are what the loop keeps and sends beside them."""
 
     compute: Dtype = "fp32"
@@ -171,7 +171,7 @@ class Job:
     strategy: Strategy
     batch: Batch
     habits: Habits
-    precision: Precision
+    precision: LoopPrecision
     degrees: Degrees = field(default_factory=Degrees)
     pipeline: Pipeline = field(default_factory=Pipeline)
     experts: Experts = field(default_factory=Experts)

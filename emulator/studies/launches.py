@@ -14,14 +14,14 @@ from emulator.studies.layouts.layout import Layout
 from emulator.studies.sweep import sweep_scenarios
 
 if TYPE_CHECKING:
-    from emulator.launch.reader import Launch
+    from emulator.launch.reader import LaunchFiles
 
 Paths = PathLike | Iterable[PathLike] | None
 
 
 def with_launch_fields(
     paths: Paths, flags: Mapping[str, object], searched: bool = False, priced: bool = False
-) -> tuple[dict[str, object], Launch | None]:
+) -> tuple[dict[str, object], LaunchFiles | None]:
     """Adds the files' fields to the flags. A search keeps their tool and global batch, and not their layout."""
     if not paths:
         return dict(flags), None
@@ -34,13 +34,13 @@ def with_launch_fields(
     return launch.fields() | {name: value for name, value in flags.items() if value is not None}, launch
 
 
-def swept(paths: Paths, flags: Mapping[str, object], best: bool) -> tuple[list[Scenario], Launch | None]:
+def swept(paths: Paths, flags: Mapping[str, object], best: bool) -> tuple[list[Scenario], LaunchFiles | None]:
     """Gives the points of a sweep over the flags and the launch files, and what was read from those."""
     values, launch = with_launch_fields(paths, flags, searched=best)
     return [launch.at(point) if launch else point for point in sweep_scenarios(values, best)], launch
 
 
-def citing_launch(answer: Prediction, launch: Launch | None) -> Prediction:
+def citing_launch(answer: Prediction, launch: LaunchFiles | None) -> Prediction:
     """Notes on an answer the launch files that its question came from, with their warnings."""
     return (
         replace(answer, launch=launch, warnings=(*answer.warnings, *launch.warnings())) if launch else answer

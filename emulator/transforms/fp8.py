@@ -11,7 +11,7 @@ from emulator.common.errors import InputError
 from emulator.trace.schema import DTYPE_BYTES, Precision, Tensor, Trace
 from emulator.transforms.casts import NARROW
 from emulator.transforms.editor import need_tensors, prior
-from emulator.transforms.linears import Linear, inner_linears
+from emulator.transforms.linears import LinearCall, inner_linears
 from emulator.transforms.splice import Splicer
 
 Scaling = Literal["eager", "compiled", "transformer-engine"]
@@ -51,7 +51,7 @@ def with_fp8(trace: Trace, scaling: Scaling, precision: Precision = "fp8") -> Tr
     return editor.finish(precision=precision)
 
 
-def _cast_for_each_product(editor: Splicer, linear: Linear) -> None:
+def _cast_for_each_product(editor: Splicer, linear: LinearCall) -> None:
     for product in filter(None, (linear.forward, linear.input_gradient, linear.weight_gradient)):
         editor.before(product)
         for tensor in product.reads[:2]:
@@ -68,7 +68,7 @@ def _cast_for_each_product(editor: Splicer, linear: Linear) -> None:
             editor.swap(product, {tensor: copy})
 
 
-def _cast_once(editor: Splicer, linear: Linear, scaling: Scaling) -> None:
+def _cast_once(editor: Splicer, linear: LinearCall, scaling: Scaling) -> None:
     """Backward's products want the transposes, which the same kernel writes."""
     data, weights = linear.input_gradient, linear.weight_gradient
     launches = linear.forward.launches  # GroupedLinear scales each expert's rows apart

@@ -14,7 +14,7 @@ from emulator.trace.schema import Parameter, Primitive, Trace
 from emulator.transforms.casts import is_cast
 
 
-class Linear(Struct, eq=False):
+class LinearCall(Struct, eq=False):
     """One call. Tensors are those that the matmuls see, which under autocast are cast copies."""
 
     name: str
@@ -44,7 +44,7 @@ class Linear(Struct, eq=False):
         return self.name.endswith((".mlp.gate", "moe.gate", ".mixer.gate", ".router", ".router.gate"))
 
 
-def inner_linears(trace: Trace) -> list[Linear]:
+def inner_linears(trace: Trace) -> list[LinearCall]:
     """In forward order, without the head: the last one, unless that lies in a repeated block."""
     found = all_linears(trace)
     if found and not inside(found[-1].name, repeated_blocks(trace)):
@@ -53,7 +53,7 @@ def inner_linears(trace: Trace) -> list[Linear]:
 
 
 @lru_cache(maxsize=128)
-def all_linears(trace: Trace) -> list[Linear]:
+def all_linears(trace: Trace) -> list[LinearCall]:
     tensors = trace.tensors
     weights = {own.tensor: own for own in trace.parameters if len(tensors[own.tensor].shape) in (2, 3)}
     made_by: dict[int, Primitive] = {}
@@ -79,13 +79,13 @@ def all_linears(trace: Trace) -> list[Linear]:
         out_features, in_features = sorted(sides, key=lambda side: abs(side - width))
         name, source = parameter.name.removesuffix(".weight"), made_by[given].reads[0] if own else given
         shape = tokens, in_features, out_features, math.prod(tensors[parameter.tensor].shape[:-2])
-        linear = Linear(name, parameter, call, weight, given, source, *shape, cast)
+        linear = LinearCall(name, parameter, call, weight, given, source, *shape, cast)
         _find_backward(linear, behind[call.id], cast_by)
         found.append(linear)
     return found
 
 
-def _find_backward(linear: Linear, products: list[Primitive], cast_by: dict[int, Primitive]) -> None:
+def _find_backward(linear: LinearCall, products: list[Primitive], cast_by: dict[int, Primitive]) -> None:
     for product in products:
         if linear.weight in product.reads:
             linear.input_gradient = product

@@ -17,7 +17,7 @@ from emulator.trace.schema import Dtype, Parameter, Precision, Tensor, Trace, re
 from emulator.transforms.autocast import with_autocast
 from emulator.transforms.editor import HELD, need_tensors, prior
 from emulator.transforms.freeze import with_frozen
-from emulator.transforms.linears import Linear, inner_linears
+from emulator.transforms.linears import LinearCall, inner_linears
 from emulator.transforms.precision import AUTOCAST, under_autocast, with_precision
 from emulator.transforms.quantize import with_packed
 from emulator.transforms.splice import Graft, Splicer
@@ -90,7 +90,7 @@ def with_lora(trace: Trace, recipe: Recipe, framework: Framework) -> Trace:
     return trace
 
 
-def _targeted(linears: list[Linear], targets: tuple[str, ...]) -> list[Linear]:
+def _targeted(linears: list[LinearCall], targets: tuple[str, ...]) -> list[LinearCall]:
     for target in targets:
         if target not in _NAMES and target != "all":
             raise unknown_name("target", target, (*_NAMES, "all"), "--lora-targets")
@@ -119,7 +119,7 @@ class _Adapters(Splicer):
         weights = (new for old in self.trace.parameters for new in (old, *self._factors.get(old.name, ())))
         return self.finish(parameters=tuple(weights))
 
-    def add_to(self, linear: Linear, is_bare: bool, is_packed: bool) -> None:
+    def add_to(self, linear: LinearCall, is_bare: bool, is_packed: bool) -> None:
         base, merges = linear.parameter, is_bare and not is_packed
         # PEFT gives the experts' fused gate and up projections the rank of both.
         is_fused = self.peft and linear.experts > 1 and base.name.endswith("gate_up_proj")
@@ -142,14 +142,14 @@ class _Adapters(Splicer):
         else:
             self._adapt(g, linear, rank, a, b, four_bits=self.peft and is_packed)
 
-    def _factor(self, linear: Linear, name: str, shape: tuple[int, int]) -> Parameter:
+    def _factor(self, linear: LinearCall, name: str, shape: tuple[int, int]) -> Parameter:
         base, like = linear.parameter, Tensor(shape, self.dtype)
         tensor, gradient = self.tensor(like, role="parameter"), self.tensor(like, role="gradient")
         path = f"{linear.name}.lora_{name}.weight"
         own = None if base.unused else gradient
         return Parameter(path, tensor, own, expert=base.expert, unused=base.unused)
 
-    def _merge(self, g: Graft, linear: Linear, rank: int, a: Value, b: Value) -> None:
+    def _merge(self, g: Graft, linear: LinearCall, rank: int, a: Value, b: Value) -> None:
         """ParamWrapper adds B @ A to a router or a stack of experts, so its gradient is still computed."""
         assert linear.weight_gradient
         weight = g.given(linear.weight, tracked=False)
@@ -165,7 +165,7 @@ class _Adapters(Splicer):
         g.backward(merged, gradient)
         self.after(linear.weight_gradient, *g.rows())
 
-    def _adapt(self, g: Graft, linear: Linear, rank: int, a: Value, b: Value, four_bits: bool) -> None:
+    def _adapt(self, g: Graft, linear: LinearCall, rank: int, a: Value, b: Value, four_bits: bool) -> None:
         """result = (base(x) + B(A(dropout(x.to(adapter's type)))) * scaling).to(base's type)"""
         assert linear.first_backward
         autocast, result = self.recipe.autocast, linear.forward.writes[0]

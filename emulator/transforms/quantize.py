@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from emulator.trace.schema import FIXED, Dtype, Parameter, Tensor, Trace
 from emulator.transforms.casts import CAST
-from emulator.transforms.linears import Linear
+from emulator.transforms.linears import LinearCall
 from emulator.transforms.splice import Splicer
 
 
 def with_packed(
-    trace: Trace, linears: list[Linear], bytes_per_weight: float, compute: Dtype, torchao: bool
+    trace: Trace, linears: list[LinearCall], bytes_per_weight: float, compute: Dtype, torchao: bool
 ) -> Trace:
     """As bitsandbytes' Linear4bit, which returns the type that it is given, or as torchao's NF4Tensor."""
     editor = Splicer(trace)

@@ -12,7 +12,7 @@ from emulator.calibrate import machine_fit
 from emulator.calibrate.factors import Factors, Presets
 from emulator.calibrate.runs import calibrate_from_runs, fit_machine
 from emulator.costs.constants import default_constants
-from emulator.hardware.calibration import Adjust, Calibration, Device, Host, write_calibration
+from emulator.hardware.calibration import Adjust, Calibration, MeasuredDevice, MeasuredHost, write_calibration
 from emulator.prediction.resolve import resolve
 from emulator.scenario.fields import Scenario
 from emulator.strategies.simulate import simulate
@@ -49,7 +49,7 @@ def runs_on(truth, fields, models, setups, baselines=True):
 SOCKETS = planted(network="eth-50g", adjust=Adjust(network_bandwidth=0.15, network_latency=10))
 PLANTED = {
     "slow host": (
-        {"calibration": planted(host=Host(launch_seconds=3e-5))},
+        {"calibration": planted(host=MeasuredHost(launch_seconds=3e-5))},
         {"strategy": "dp"},
         ONE_NODE,
         True,
@@ -68,7 +68,12 @@ PLANTED = {
         ({"gpus": 4, "nodes": 2}, {"gpus": 32, "nodes": 16}),
         True,
     ),
-    "slow cards, no baselines": ({"calibration": planted(device=Device(speed=0.6))}, {}, ONE_NODE, False),
+    "slow cards, no baselines": (
+        {"calibration": planted(device=MeasuredDevice(speed=0.6))},
+        {},
+        ONE_NODE,
+        False,
+    ),
 }
 
 
@@ -125,7 +130,7 @@ def test_a_baseline_does_not_rescale_python_costs_that_a_calibration_gives():
         ).spans
         return next(each.end - each.start for each in spans if each.name == "clone modules")
 
-    measured = planted(host=Host(launch_seconds=8e-6, clone_seconds=2e-5))
+    measured = planted(host=MeasuredHost(launch_seconds=8e-6, clone_seconds=2e-5))
     assert cloning(50, measured) == pytest.approx(cloning(25, measured))
     assert cloning(50, None) > 1.5 * cloning(25, None)
 

@@ -7,7 +7,7 @@ import pytest
 
 import emulator
 from emulator.costs.constants import default_constants
-from emulator.hardware.calibration import Calibration, Device, Host
+from emulator.hardware.calibration import Calibration, MeasuredDevice, MeasuredHost
 from emulator.prediction import bottleneck, estimate, memory
 from emulator.strategies.registry import STRATEGIES
 
@@ -17,7 +17,7 @@ LAUNCH = default_constants().host["launch_seconds"]
 def on_machine(fields, rates, faster=None):
     """Each resource's speed is set as a user would set it, and not by the factors that the answer uses."""
     speed = {name: each * (2 if name == faster else 1) for name, each in rates.items()}
-    host, device = Host(launch_seconds=LAUNCH / speed["host"]), Device(speed=speed["compute"])
+    host, device = MeasuredHost(launch_seconds=LAUNCH / speed["host"]), MeasuredDevice(speed=speed["compute"])
     return emulator.predict(
         **fields,
         calibration=Calibration(host=host, device=device),

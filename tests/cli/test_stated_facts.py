@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import emulator
-from emulator.hardware.calibration import Calibration, Card, Device
+from emulator.hardware.calibration import Calibration, Card, MeasuredDevice
 from emulator.scenario.kinds import MILLISECONDS
 
 BERT = {"model": "bert-large", "input": "seq:128", "batch_per_gpu": 8, "gpu": "a100"}
@@ -71,7 +71,7 @@ def test_a_named_network_means_nodes_of_eight(gpus, nodes):
 
 @pytest.mark.parametrize("card", [Card(generation="ampere", memory_bytes=2**34), None])
 def test_an_unknown_cards_rates_stay_with_it(card):
-    device = Device(matmul_flops={"fp32": 2e12}, memory_bandwidth=2e11, speed=0.9)
+    device = MeasuredDevice(matmul_flops={"fp32": 2e12}, memory_bandwidth=2e11, speed=0.9)
     calibration = Calibration(gpu="Acme Z1", card=card, device=device)
     own = emulator.predict(model="bert-large", calibration=calibration)
     assert own.scenario["gpu"] == "Acme Z1"
@@ -79,7 +79,7 @@ def test_an_unknown_cards_rates_stay_with_it(card):
     for gpu in ("a100", "h100"):
         other, unmeasured = (
             emulator.predict(model="bert-large", gpu=gpu, calibration=each).step_seconds
-            for each in (calibration, replace(calibration, device=Device()))
+            for each in (calibration, replace(calibration, device=MeasuredDevice()))
         )
         assert other == pytest.approx(unmeasured, rel=1e-3) and other < own.step_seconds / 3
     based = emulator.predict(model="bert-large", calibration=calibration, baseline_ms=2000)

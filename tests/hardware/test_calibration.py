@@ -7,7 +7,13 @@ from msgspec import to_builtins
 
 import emulator
 from emulator.common.errors import InputError
-from emulator.hardware.calibration import Calibration, Curve, Host, read_calibration, write_calibration
+from emulator.hardware.calibration import (
+    Calibration,
+    Curve,
+    MeasuredHost,
+    read_calibration,
+    write_calibration,
+)
 from emulator.hardware.gpus import find_gpu
 from emulator.hardware.interconnect import build_interconnect
 
@@ -27,7 +33,7 @@ def test_format_1_opens_and_survives_a_round_trip(tmp_path):
 
 def test_what_could_not_be_read_back_is_not_written(tmp_path):
     with pytest.raises(InputError, match="launch_seconds"):
-        write_calibration(Calibration(host=Host(launch_seconds=float("nan"))), tmp_path / "bad.yaml")
+        write_calibration(Calibration(host=MeasuredHost(launch_seconds=float("nan"))), tmp_path / "bad.yaml")
     assert not list(tmp_path.iterdir())
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
-from emulator.hardware.calibration import Calibration, Card, Device
+from emulator.hardware.calibration import Calibration, Card, MeasuredDevice
 from emulator.hardware.gpus import all_gpus, find_gpu, gpu_of
 
 
@@ -111,10 +111,10 @@ def test_any_name_gives_a_gpu_or_our_error(name):
 
 
 def test_an_unknown_card_is_described_by_its_calibration():
-    device = Device(matmul_flops={"fp32": 3e13, "fp16": 9e13}, memory_bandwidth=5e11)
+    device = MeasuredDevice(matmul_flops={"fp32": 3e13, "fp16": 9e13}, memory_bandwidth=5e11)
     measured = Calibration(gpu="Some New GPU", card=Card("ada", 20 * 2**30), device=device)
     gpu = gpu_of(measured)
     assert (gpu.label, gpu.memory_bytes, gpu.bf16, gpu.tf32_flops) == ("Some New GPU", 20 * 2**30, True, None)
     assert 3e13 < gpu.fp32_flops < 5e13 and gpu.half_flops == pytest.approx(3 * gpu.fp32_flops)
     assert gpu_of(replace(measured, gpu="NVIDIA L4")) == find_gpu("l4")
-    assert gpu_of(replace(measured, device=Device())) is gpu_of(Calibration()) is None
+    assert gpu_of(replace(measured, device=MeasuredDevice())) is gpu_of(Calibration()) is None

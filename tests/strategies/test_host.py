@@ -3,7 +3,7 @@
 import pytest
 
 import emulator
-from emulator.hardware.calibration import Calibration, Host
+from emulator.hardware.calibration import Calibration, MeasuredHost
 
 TINY = {"model": "resnet50", "gpu": "h100", "batch_per_gpu": 2, "input_on": "device"}
 
@@ -63,7 +63,7 @@ def test_planning_follows_the_host_of_a_baseline_or_a_calibration(searches):
 
     assert slower(lambda times: {"baseline_ms": 20 * times}) == pytest.approx(2, rel=0.05)
     assert slower(
-        lambda times: {"calibration": Calibration(host=Host(launch_seconds=1e-5 * times))}
+        lambda times: {"calibration": Calibration(host=MeasuredHost(launch_seconds=1e-5 * times))}
     ) == pytest.approx(2, rel=0.02)
 
 
@@ -71,7 +71,9 @@ def test_planning_follows_the_host_of_a_baseline_or_a_calibration(searches):
 def test_a_measured_plan_replaces_the_usual_one(gpu):
     free, dear = (
         forward(
-            gpu=gpu, gpus=2, calibration=Calibration(host=Host(launch_seconds=1e-5, plan_seconds=seconds))
+            gpu=gpu,
+            gpus=2,
+            calibration=Calibration(host=MeasuredHost(launch_seconds=1e-5, plan_seconds=seconds)),
         )
         for seconds in (0.004, 0.005)
     )

@@ -16,7 +16,7 @@ from emulator.costs.probed import Probe, kernel_probes, measured_gpu, probed_sec
 from emulator.costs.roofline import device_seconds
 from emulator.costs.software import CURRENT
 from emulator.costs.table import KERNEL, Table
-from emulator.hardware.calibration import Calibration, Device
+from emulator.hardware.calibration import Calibration, MeasuredDevice
 from emulator.hardware.gpus import find_gpu
 from emulator.models.builtin import load_builtin
 from emulator.trace.schema import Convolution
@@ -52,7 +52,7 @@ def probe(gpu, matmul=1.0, convolution=1.0, memory=1.0):
         if precision != "fp64":
             convolutions[precision] = convolution * rate(gpu, precision, images)
     streamed = probe_seconds(Probe("", [[single.elementwise(2**26)]]), gpu)
-    return Device(matmuls, convolutions, memory * 2**29 / streamed)
+    return MeasuredDevice(matmuls, convolutions, memory * 2**29 / streamed)
 
 
 def kernel_times(gpu):
@@ -62,7 +62,7 @@ def kernel_times(gpu):
 @pytest.mark.parametrize("gpu", ["h100", "b200", "rtx-3090", "v100", "l4", "k80", "cpu"])
 def test_the_models_own_times_change_no_answer(gpu):
     rates = probe(find_gpu(gpu))
-    device = Device(
+    device = MeasuredDevice(
         rates.matmul_flops,
         rates.convolution_flops,
         rates.memory_bandwidth,
@@ -97,13 +97,13 @@ def test_the_calibrated_gpu_gives_each_kernels_measured_time(name):
     measured = {kernel: seconds * random.uniform(0.9, 1.6) for kernel, seconds in kernel_times(gpu).items()}
     measured["convolution_tf32"] = kernel_times(gpu)["convolution_tf32"]  # or else cuDNN might choose fp32
     measured["transpose"] = 2 * measured["convolution_half"]
-    again = kernel_times(measured_gpu(gpu, Device(kernel_seconds=measured), CURRENT, DEVICE))
+    again = kernel_times(measured_gpu(gpu, MeasuredDevice(kernel_seconds=measured), CURRENT, DEVICE))
     assert again == pytest.approx(measured, rel=0.02)
 
 
 def test_a_slow_kind_of_kernel_leaves_the_others_alone():
     gpu, table = find_gpu("a100"), Table(with_precision(load_builtin("resnet18"), "amp"))
-    device = Device(kernel_seconds={"batch_norm": 2 * kernel_times(gpu)["batch_norm"]})
+    device = MeasuredDevice(kernel_seconds={"batch_norm": 2 * kernel_times(gpu)["batch_norm"]})
     before, after = (
         device_seconds(table, 1, 1, own, CURRENT, DEVICE)
         for own in (gpu, measured_gpu(gpu, device, CURRENT, DEVICE))

@@ -19,7 +19,7 @@ from emulator.common.errors import InputError
 from emulator.common.files import MAX_TEXT_BYTES, PathLike, read_bytes
 from emulator.common.text import plural
 from emulator.common.units import MIB, format_bytes
-from emulator.hardware.calibration import Calibration, Curve, Device, Topology
+from emulator.hardware.calibration import Calibration, Curve, MeasuredDevice, Topology
 from emulator.hardware.gpus import Gpu, find_gpu, gpu_of
 from emulator.hardware.names import COLLECTIVES
 
@@ -117,7 +117,7 @@ def assemble(findings: Findings, hints: Hints) -> Calibration:
         network=hints.network,
         versions=findings.versions,
         notes=tuple(dict.fromkeys(notes)),
-        device=Device(memory_bandwidth=findings.memory_bandwidth),
+        device=MeasuredDevice(memory_bandwidth=findings.memory_bandwidth),
         topology=topology,
         curves=curves,
     )

@@ -27,7 +27,7 @@ from emulator.calibrate.probe.readings import (
 )
 from emulator.common.text import plural
 from emulator.common.units import MIB, format_bytes
-from emulator.hardware.calibration import Calibration, Check, Curve, Device, Host, Topology
+from emulator.hardware.calibration import Calibration, Check, Curve, MeasuredDevice, MeasuredHost, Topology
 from emulator.hardware.gpus import gpu_of
 from emulator.hardware.names import Lanes
 from emulator.prediction.predict import predict_scenario
@@ -117,17 +117,17 @@ def _matrix(pairs: Sequence[Pair], gpus: int, name: str) -> Matrix:
     return tuple(tuple(cells.get((row, column), 0.0) for column in rows) for row in rows)
 
 
-def _figures(figures: Sequence[Figure]) -> tuple[Host, Device]:
+def _figures(figures: Sequence[Figure]) -> tuple[MeasuredHost, MeasuredDevice]:
     """A difference that noise has made negative is left to the presets."""
     host: dict[str, Any] = {}
     device: dict[str, Any] = {}
     for figure in figures:
-        fields = host if figure.name in Host.__struct_fields__ else device
+        fields = host if figure.name in MeasuredHost.__struct_fields__ else device
         if figure.key:
             fields.setdefault(figure.name, {})[figure.key] = rounded(figure.value, 4)
         elif figure.value > 0 or (figure.value == 0 and figure.name in _MAY_BE_ZERO):
             fields[figure.name] = rounded(figure.value, 4)
-    return Host(**host), Device(**device)
+    return MeasuredHost(**host), MeasuredDevice(**device)
 
 
 def _doubts(curves: Sequence[Curve]) -> Iterator[str]:

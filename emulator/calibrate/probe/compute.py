@@ -19,7 +19,7 @@ from emulator.calibrate.probe.readings import Effort, Figure, Note, Report
 from emulator.calibrate.probe.timing import Probe, take_sample
 from emulator.costs.constants import default_constants
 from emulator.costs.probed import CHANNELS, FILLS_THE_DEVICE_SECONDS, IMAGE_SIDE, SIZES, STREAMED_BYTES
-from emulator.hardware.calibration import Precision
+from emulator.hardware.calibration import RatedPrecision
 from emulator.sim.gil import gil_stretch
 
 _OPS = 200  # well within CUDA's launch queue, so that the host never waits
@@ -129,17 +129,17 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         products.allow_tf32, convolutions.allow_tf32 = before
 
 
-def _random(devices: Devices, precision: Precision, *shape: int) -> torch.Tensor:
+def _random(devices: Devices, precision: RatedPrecision, *shape: int) -> torch.Tensor:
     """Not zeros: they draw less power, so the clock would stay higher than in training."""
     return torch.randn(shape, dtype=_DTYPES.get(precision, torch.float32), device=devices.place())
 
 
-def _matmul(devices: Devices, precision: Precision, side: int) -> tuple[Call, float]:
+def _matmul(devices: Devices, precision: RatedPrecision, side: int) -> tuple[Call, float]:
     left, right, product = (_random(devices, precision, side, side) for _ in range(3))
     return partial(torch.mm, left, right, out=product), 2.0 * side**3
 
 
-def _convolution(devices: Devices, precision: Precision, batch: int) -> tuple[Call, float]:
+def _convolution(devices: Devices, precision: RatedPrecision, batch: int) -> tuple[Call, float]:
     """In the layout that needs no reorder, since the roofline adds those itself."""
     plain = devices.is_gpu and precision == "fp32"
     layout = torch.contiguous_format if plain else torch.channels_last
@@ -153,7 +153,9 @@ def _convolution(devices: Devices, precision: Precision, batch: int) -> tuple[Ca
 _KERNELS = {"matmul": _matmul, "convolution": _convolution}
 
 
-def _arithmetic(devices: Devices, effort: Effort, report: Report, kind: str, precision: Precision) -> None:
+def _arithmetic(
+    devices: Devices, effort: Effort, report: Report, kind: str, precision: RatedPrecision
+) -> None:
     with allowing_tf32(precision == "tf32"):
         for size in SIZES[kind]:
             call, flops = _KERNELS[kind](devices, precision, size)

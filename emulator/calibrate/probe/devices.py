@@ -8,7 +8,7 @@ from time import perf_counter
 import torch
 
 from emulator.costs.probed import kernel_probes
-from emulator.hardware.calibration import Backend, Precision
+from emulator.hardware.calibration import Backend, RatedPrecision
 
 Call = Callable[[], object]
 
@@ -49,7 +49,7 @@ class Devices:
     def host_floats(self, size: int, pinned: bool) -> torch.Tensor:
         return torch.ones(size // 4, pin_memory=pinned and self.place().type == "cuda")
 
-    def precisions(self) -> list[Precision]:
+    def precisions(self) -> list[RatedPrecision]:
         return ["fp32", "fp64"]
 
     def missing_kernels(self) -> set[str]:
@@ -92,8 +92,8 @@ class CudaDevices(Devices):
     def place(self, index: int = 0) -> torch.device:
         return torch.device("cuda", self.ids[index])
 
-    def precisions(self) -> list[Precision]:
-        precisions: list[Precision] = ["fp32", "fp16", "fp64"]
+    def precisions(self) -> list[RatedPrecision]:
+        precisions: list[RatedPrecision] = ["fp32", "fp16", "fp64"]
         if torch.cuda.get_device_capability(self.ids[0])[0] >= 8:
             precisions += ["bf16"] if torch.version.hip else ["bf16", "tf32"]
         return precisions

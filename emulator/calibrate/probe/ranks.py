@@ -96,7 +96,7 @@ class Team:
             self._store.wait([f"{key}/{rank}" for rank in range(self.size)])
 
 
-class Ranks:
+class RankProbes:
     def __init__(self, order: Order, devices: Devices, report: Report) -> None:
         self.order, self.devices, self.effort = order, devices, order.effort
         self.backend: Backend = "nccl" if devices.is_gpu and dist.is_nccl_available() else "gloo"
@@ -173,7 +173,7 @@ class Ranks:
 
 
 def measure_ranks(order: Order, devices: Devices, report: Report) -> None:
-    ranks = Ranks(order, devices, report)
+    ranks = RankProbes(order, devices, report)
     run_probes(ranks.probes(), report, independent=False)
     devices.wait()
     ranks.everyone.leave()

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from emulator.capture.request import Request
-from emulator.capture.subject import DTYPES, Call, Subject, weightless_copy
+from emulator.capture.subject import DTYPES, ModelCall, Subject, weightless_copy
 from emulator.common.errors import InputError
 from emulator.trace.inputs import InputShape, parse_input
 
@@ -54,13 +54,13 @@ def diffusers_subject(request: Request, settings: dict[str, Any]) -> Subject:
         fix = like if prompted else "It takes no prompt. Leave this out."
         raise InputError(f"{prompt} does not suit {request.name}. {fix}", "--media")
 
-    def call(batch: int, shape: InputShape) -> Call:
+    def call(batch: int, shape: InputShape) -> ModelCall:
         given = _conditions(model.config, batch, shape, prompt.size)
         packed = "img_ids" in arguments or "img_shapes" in arguments  # a token for each place in the latent
         dims = (shape.size, shape.dims[0]) if packed else shape.dims
         frames_first = name.startswith("CogVideoX")
         latents = _floats(batch, *((dims[1], dims[0], *dims[2:]) if frames_first else dims))
-        return Call((latents,), {key: value for key, value in given.items() if key in arguments})
+        return ModelCall((latents,), {key: value for key, value in given.items() if key in arguments})
 
     side = model.config.get("sample_size") or 64
     sides = (side, side) if isinstance(side, int) else tuple(side)

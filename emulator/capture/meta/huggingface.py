@@ -20,7 +20,7 @@ from emulator.capture.meta.autocast import autocasting
 from emulator.capture.meta.device import MetaTracer
 from emulator.capture.meta.liger import with_liger
 from emulator.capture.request import Request
-from emulator.capture.subject import DTYPES, Call, Subject, plain_call, weightless_copy
+from emulator.capture.subject import DTYPES, ModelCall, Subject, plain_call, weightless_copy
 from emulator.common.errors import InputError, nearest
 from emulator.models.builtin import Traits
 from emulator.trace.inputs import USUAL_LENGTH, InputShape, parse_input
@@ -244,7 +244,7 @@ class _Batch:
     media: InputShape | None
     padding: bool
 
-    def __call__(self, batch: int, shape: InputShape) -> Call:
+    def __call__(self, batch: int, shape: InputShape) -> ModelCall:
         head, arguments = type(self.model).__name__, _arguments(self.model)
         token = 2 if getattr(self.model.config, "pad_token_id", None) == 1 else 1  # not all padding
         tokens, one_each = _filled(token, batch, shape.dims[0]), _filled(1, batch)
@@ -270,7 +270,7 @@ class _Batch:
             given["return_loss"] = True
         elif "decoder_input_ids" in arguments:
             given["decoder_input_ids"] = tokens
-        return Call((), given)
+        return ModelCall((), given)
 
     def _text(self, tokens: torch.Tensor) -> dict[str, Any]:
         given, config, arguments = {"input_ids": tokens}, self.model.config, _arguments(self.model)
@@ -322,7 +322,7 @@ class _Batch:
         """The tower itself says how many tokens it makes of one image."""
         model: Any = weightless_copy(self.model, None)
         tracer = MetaTracer(model, unpadded=True)
-        image = Call((), self._media(1)).map(tracer.placed)
+        image = ModelCall((), self._media(1)).map(tracer.placed)
         with tracer.watching(), autocasting(None):
             features = model.base_model.get_image_features(**image.kwargs)
         features = getattr(features, "pooler_output", features)

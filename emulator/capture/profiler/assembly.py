@@ -14,9 +14,9 @@ from emulator.capture.profiler.caveats import caveats
 from emulator.capture.profiler.events import KERNEL, Shape
 from emulator.capture.profiler.measurement import measurement_of, seconds
 from emulator.capture.profiler.operators import HOST, Operator, find_operators
-from emulator.capture.profiler.pace import Pace, find_pace
+from emulator.capture.profiler.pace import SteadySteps, find_pace
 from emulator.capture.profiler.parallelism import hides_shard_groups, mark_parallelism, name_shard_units
-from emulator.capture.profiler.steps import MICROSECOND, Exchange, Step, Training, transfer_times
+from emulator.capture.profiler.steps import MICROSECOND, Exchange, ProfiledStep, Training, transfer_times
 from emulator.capture.profiler.tensors import Description, Tensors
 from emulator.capture.profiler.timeline import Piece, cut_into_pieces
 from emulator.capture.profiler.weights import backward_passes, find_buffers, find_modules, find_parameters
@@ -35,7 +35,7 @@ from emulator.trace.schema import (
 
 
 def build_trace(
-    training: Training, peers: Sequence[Step], model: Trace | None, batch: int | None, gpu: str | None
+    training: Training, peers: Sequence[ProfiledStep], model: Trace | None, batch: int | None, gpu: str | None
 ) -> Trace:
     """`peers` are the steps of the other ranks."""
     recording, warnings = training.recording, list(training.recording.warnings)
@@ -116,7 +116,7 @@ def build_trace(
     return replace(trace, warnings=(*warnings, *caveats(trace, pace, bool(same_step))))
 
 
-def _settle_loader(pieces: list[Piece], pace: Pace) -> None:
+def _settle_loader(pieces: list[Piece], pace: SteadySteps) -> None:
     """Workers that set the pace are waited for as in the mean step. Taking over a ready batch is host work."""
     loaders = (piece for piece in pieces if piece.owner == "loader")
     fetches = [piece for piece in loaders if "SingleProcess" not in piece.operator.name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from emulator.capture.profiler.pace import Pace
+from emulator.capture.profiler.pace import SteadySteps
 from emulator.capture.profiler.steps import MICROSECOND
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
@@ -18,7 +18,7 @@ _HOST_BOUND = 0.2
 """With this share of the step spent waiting for the host, the profiler's cost to the host shows."""
 
 
-def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
+def caveats(trace: Trace, pace: SteadySteps, with_peers: bool) -> Iterator[str]:
     if trace.gpu is None:
         yield "The profiler file does not name its GPU. Import it with --gpu before trying another."
     yield from _about_steps(pace)
@@ -45,7 +45,7 @@ def caveats(trace: Trace, pace: Pace, with_peers: bool) -> Iterator[str]:
         yield "Collectives may include waiting for peers. Import every rank's file to take that out."
 
 
-def _about_steps(pace: Pace) -> Iterator[str]:
+def _about_steps(pace: SteadySteps) -> Iterator[str]:
     steps = pace.steps
     if len(steps) < 3:
         yield f"Only {plural(len(steps), 'step')} could be used, which may not be typical. Profile 3 or more."

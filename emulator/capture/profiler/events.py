@@ -51,7 +51,7 @@ Table = NDArray[Any]
 Shape = tuple[int, ...]
 
 
-class Message(NamedTuple):
+class NcclMessage(NamedTuple):
     """What NCCL was asked to send."""
 
     op: str
@@ -77,7 +77,7 @@ class Inputs:
         return self.dtypes[index] if index < len(self.dtypes) else None
 
 
-_Detail = tuple[bytes, bytes, bytes, bytes] | Message | int | None
+_Detail = tuple[bytes, bytes, bytes, bytes] | NcclMessage | int | None
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Recording:
 
     def inputs(self, detail: int) -> Inputs:
         raw = self.details[detail]
-        if not isinstance(raw, tuple) or isinstance(raw, Message):
+        if not isinstance(raw, tuple) or isinstance(raw, NcclMessage):
             return Inputs()
         dims, types, strides, values = map(_list, raw)
         return Inputs(
@@ -161,7 +161,7 @@ def _detail(args: Arguments, what: int, name: str) -> _Detail:
     if args.collective:
         elements = max(0, args.elements_in, args.elements_out if "gather" in args.collective else 0)
         size = elements * DTYPE_BYTES[_dtype(args.dtype) or "fp32"]
-        return Message(args.collective, size, max(0, args.group))
+        return NcclMessage(args.collective, size, max(0, args.group))
     if what >= CALL:
         return max(0, args.bytes) or (args.size and _count(args.size)) or None
     if not (dims := args.dims or args.old_dims):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from emulator.capture.profiler.assembly import build_trace
 from emulator.capture.profiler.events import Recording, read_recordings
-from emulator.capture.profiler.steps import Step, Training, find_training
+from emulator.capture.profiler.steps import ProfiledStep, Training, find_training
 from emulator.capture.profiler.stream import EXPORT
 from emulator.common.errors import InputError, blaming
 from emulator.common.files import PathLike, unreadable
@@ -35,7 +35,7 @@ def import_profile(
     if batch is not None and not 1 <= batch <= 2**31:
         raise InputError("must be the recorded batch size on one GPU, from 1 up.", "--batch-per-gpu")
     chosen: Training | None = None
-    source, steps = "", dict[int, Sequence[Step]]()
+    source, steps = "", dict[int, Sequence[ProfiledStep]]()
     for path, recording in _recordings(_files(paths), progress):
         own = recording.rank
         if own in steps:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from emulator.capture.profiler.events import Recording
-from emulator.capture.profiler.pace import Pace
-from emulator.capture.profiler.steps import MICROSECOND, Step, Training
+from emulator.capture.profiler.pace import SteadySteps
+from emulator.capture.profiler.steps import MICROSECOND, ProfiledStep, Training
 from emulator.trace.schema import Measurement
 
 _HOST_TYPE = 0
@@ -20,7 +20,7 @@ def seconds(microseconds: float) -> float:
     return round(microseconds * MICROSECOND, 9)
 
 
-def measurement_of(training: Training, pace: Pace, batch: int) -> Measurement:
+def measurement_of(training: Training, pace: SteadySteps, batch: int) -> Measurement:
     busy = statistics.median(step.busy for step in pace.steps)
     peak, growth = _memory(training.recording, pace.steps, on_cpu=not len(training.work.events))
     sizes = [step.collective_bytes for step in pace.steps if step.collective_bytes is not None]
@@ -36,7 +36,9 @@ def measurement_of(training: Training, pace: Pace, batch: int) -> Measurement:
     )
 
 
-def _memory(recording: Recording, steps: Sequence[Step], on_cpu: bool) -> tuple[int | None, int | None]:
+def _memory(
+    recording: Recording, steps: Sequence[ProfiledStep], on_cpu: bool
+) -> tuple[int | None, int | None]:
     """The peak, and how far it lies above the least that a step held, if profile_memory=True was set.
 
     Files from before late 2021 have no running totals, and a CPU's start at zero with the profiler. Those

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from emulator.capture.profiler.events import ANNOTATION, CALL, EVALUATE, MODULE, NODE, OPERATOR, Inputs
 from emulator.capture.profiler.iterations import during
-from emulator.capture.profiler.steps import Exchange, Step, Training
+from emulator.capture.profiler.steps import Exchange, ProfiledStep, Training
 from emulator.common.errors import InputError
 from emulator.costs.table import ARITHMETIC
 from emulator.trace.schema import Kind, Owner, Phase
@@ -139,7 +139,7 @@ def select(operators: list[Operator], phase: Phase, owner: Owner) -> list[Operat
     return [operator for operator in operators if operator.phase == phase and operator.owner == owner]
 
 
-def find_operators(training: Training, step: Step) -> list[Operator]:
+def find_operators(training: Training, step: ProfiledStep) -> list[Operator]:
     found = _Flattened(_nest(training, step), training.recording.inputs)
     operators = found.operators
     if not any(operator.scope.node for operator in operators):
@@ -197,7 +197,7 @@ class _Flattened:
         self.operators.append(operator)
 
 
-def _nest(training: Training, step: Step) -> OperatorSpan:
+def _nest(training: Training, step: ProfiledStep) -> OperatorSpan:
     """Makes one tree of the main thread and autograd's: the one sleeps while the other runs."""
     names, events = training.recording.names, during(training.recording.host, step.start, step.end)
     if len(events) > MAX_STEP_EVENTS:

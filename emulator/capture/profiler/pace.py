@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from emulator.capture.profiler.steps import MICROSECOND, Step, Training
+from emulator.capture.profiler.steps import MICROSECOND, ProfiledStep, Training
 from emulator.common.errors import InputError
 from emulator.common.text import plural
 from emulator.common.units import format_seconds
@@ -23,11 +23,11 @@ _WARMING = 2.0
 
 
 @dataclass(frozen=True)
-class Pace:
+class SteadySteps:
     """Times are in microseconds."""
 
-    steps: tuple[Step, ...]
-    typical: Step
+    steps: tuple[ProfiledStep, ...]
+    typical: ProfiledStep
     """The real step of median length.
 
     Medians per operator would drop every stall that moves about, and so sum to less than any real step;
@@ -41,7 +41,7 @@ class Pace:
     """How long the mean step waits for those workers."""
 
 
-def find_pace(training: Training, warnings: list[str]) -> Pace:
+def find_pace(training: Training, warnings: list[str]) -> SteadySteps:
     steps = _without_warm_up(_without_compilation(training.steps, warnings), warnings)
     lengths = [step.length for step in steps]
     periods = [later.done - earlier.done for earlier, later in pairwise(steps)] or [steps[0].busy]
@@ -62,20 +62,20 @@ def find_pace(training: Training, warnings: list[str]) -> Pace:
     typical = next(step for taken, step in timed if taken == middle)
     # A step that is shorter than its GPU work only shows the host running ahead.
     spread = statistics.pstdev(max(taken, min(step.busy, length)) for taken, step in timed) / length
-    return _with_loader(Pace(steps, typical, length, spread), warnings)
+    return _with_loader(SteadySteps(steps, typical, length, spread), warnings)
 
 
 def _text(microseconds: float) -> str:
     return format_seconds(microseconds * MICROSECOND)
 
 
-def _falls_behind(steps: tuple[Step, ...]) -> bool:
+def _falls_behind(steps: tuple[ProfiledStep, ...]) -> bool:
     """Whether the GPU's backlog grows, rather than coming and going with the host's stalls."""
     lags = [step.done - step.end for step in steps]
     return len(steps) == 1 or lags[-1] - lags[0] > _NOTICED * (steps[-1].end - steps[0].end)
 
 
-def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
+def _without_compilation(steps: tuple[ProfiledStep, ...], warnings: list[str]) -> tuple[ProfiledStep, ...]:
     """The rest of such a step is no use either: it tunes kernels and fills caches."""
     kept = tuple(step for step in steps if step.compiling <= _NOTICED * step.length)
     if not kept:
@@ -89,7 +89,7 @@ def _without_compilation(steps: tuple[Step, ...], warnings: list[str]) -> tuple[
     return kept
 
 
-def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step, ...]:
+def _without_warm_up(steps: tuple[ProfiledStep, ...], warnings: list[str]) -> tuple[ProfiledStep, ...]:
     usual = statistics.fmean(step.length for step in steps[1:] or steps)
     for first, step in enumerate(steps):
         # With gradient accumulation, the first step may simply be the one that runs the optimizer.
@@ -103,7 +103,7 @@ def _without_warm_up(steps: tuple[Step, ...], warnings: list[str]) -> tuple[Step
     return steps[first:]
 
 
-def _period(steps: tuple[Step, ...]) -> int | None:
+def _period(steps: tuple[ProfiledStep, ...]) -> int | None:
     """Finds after how many steps the waits for the loader repeat, if they vary and do repeat."""
     cap = sorted(step.loading for step in steps)[-2:][0]  # an epoch's first batch takes longer than any other
     waits = [min(step.loading, cap) for step in steps]
@@ -120,7 +120,7 @@ def _period(steps: tuple[Step, ...]) -> int | None:
     return period if varies and period > 1 and change[period] < _REPEATING * usual else None
 
 
-def _with_loader(pace: Pace, warnings: list[str]) -> Pace:
+def _with_loader(pace: SteadySteps, warnings: list[str]) -> SteadySteps:
     """Workers deliver in turn, so the waits of a loop that outruns them repeat with their number.
 
     They start together, and until they drift apart the loop waits only once in each round.

@@ -9,7 +9,7 @@ from itertools import groupby, takewhile
 from typing import Literal
 
 from emulator.capture.profiler.operators import ACCUMULATE, COPY_OUT, TALK, Operator, select
-from emulator.capture.profiler.weights import Weight
+from emulator.capture.profiler.weights import ProfiledWeight
 from emulator.common.units import KIB
 from emulator.trace.schema import DTYPE_BYTES
 
@@ -128,7 +128,7 @@ def hides_shard_groups(operators: list[Operator]) -> bool:
     return 0 < ops["reduce-scatter"] <= ops["allreduce"] and not any(exchange.ranks for _, exchange in sent)
 
 
-def name_shard_units(operators: list[Operator], weights: list[Weight]) -> None:
+def name_shard_units(operators: list[Operator], weights: list[ProfiledWeight]) -> None:
     """Names layers and parameters after FSDP's units: each unit's backward ends in its reduce-scatter."""
     unit, units, begun = 0, dict[Operator | None, int](), False
     for operator in operators:

@@ -8,11 +8,11 @@ from collections import Counter
 
 from emulator.capture.profiler.events import Shape
 from emulator.capture.profiler.operators import Operator
-from emulator.capture.profiler.pace import Pace
+from emulator.capture.profiler.pace import SteadySteps
 from emulator.capture.profiler.parallelism import Parallelism
 from emulator.capture.profiler.steps import GRAPH_LAUNCH
 from emulator.capture.profiler.timeline import Piece
-from emulator.capture.profiler.weights import Weight
+from emulator.capture.profiler.weights import ProfiledWeight
 from emulator.common.errors import InputError
 from emulator.costs.table import ARITHMETIC
 from emulator.trace.inputs import parse_input
@@ -60,7 +60,9 @@ def family_of(pieces: list[Piece]) -> Family:
     return "rnn" if kinds["recurrent"] else "cnn" if kinds["convolution"] else "mlp"
 
 
-def precision_of(pieces: list[Piece], operators: list[Operator], weights: list[Weight]) -> Precision | None:
+def precision_of(
+    pieces: list[Piece], operators: list[Operator], weights: list[ProfiledWeight]
+) -> Precision | None:
     """Goes by the type in which most arithmetic time was spent: the operands' if recorded, else the kernels'."""
     seconds: Counter[Dtype] = Counter()
     for piece in pieces:
@@ -106,7 +108,11 @@ def uploads(pieces: list[Piece]) -> list[Piece]:
 
 
 def loop_of(
-    pieces: list[Piece], operators: list[Operator], pace: Pace, batch: int, parallelism: Parallelism | None
+    pieces: list[Piece],
+    operators: list[Operator],
+    pace: SteadySteps,
+    batch: int,
+    parallelism: Parallelism | None,
 ) -> Loop:
     copies = uploads(pieces)
     input_on: InputOn = "device"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.capture.profiler.events import CALL, NODE, Inputs, Message, Recording, Table
+from emulator.capture.profiler.events import CALL, NODE, Inputs, NcclMessage, Recording, Table
 from emulator.capture.profiler.iterations import Iteration, covered, during, ends_of, find_iterations
 from emulator.common.errors import InputError
 from emulator.common.text import fold
@@ -60,7 +60,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfiledStep:
     name: str
     start: float
     end: float
@@ -94,7 +94,7 @@ class Training:
 
     recording: Recording
     work: GpuWork
-    steps: tuple[Step, ...]
+    steps: tuple[ProfiledStep, ...]
 
 
 def find_training(recording: Recording) -> Training:
@@ -128,7 +128,7 @@ def find_training(recording: Recording) -> Training:
         events = work.events[launches]
         done = float(ends_of(events).max()) if len(events) else end
         waits = (covered(during(spans, start, end)) for spans in (loads, compiles))
-        steps.append(Step(name, start, end, covered(events), exchanges, optimizes, done, *waits))
+        steps.append(ProfiledStep(name, start, end, covered(events), exchanges, optimizes, done, *waits))
     return Training(recording, work, tuple(steps))
 
 
@@ -231,7 +231,7 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
             if kernel is not None:
                 del waiting[kernel]
                 sources.insert(0, recording.details[work.events["detail"][kernel]])
-            messages = [told for told in sources if isinstance(told, Message) and told.op != "wait"]
+            messages = [told for told in sources if isinstance(told, NcclMessage) and told.op != "wait"]
             message = messages[0] if messages else None
             inputs = recording.inputs(detail)
             size = message.bytes if message else None
@@ -251,13 +251,13 @@ def _exchanges(recording: Recording, talk: Table, work: GpuWork, kernels: list[i
     for kernel in waiting:
         _, length, _, name_id, _, detail, _ = work.events[kernel].tolist()
         told = recording.details[detail]
-        op, size, ranks = told if isinstance(told, Message) else (recording.names[name_id], None, 0)
+        op, size, ranks = told if isinstance(told, NcclMessage) else (recording.names[name_id], None, 0)
         issued = float(work.launched[kernel])
         found.append(Exchange(_op(op.split("(")[0]), size, ranks, issued, kernel, length))
     return tuple(sorted(found, key=lambda exchange: exchange.issued))
 
 
-def transfer_times(step: Step, others: Sequence[Step]) -> dict[Exchange, float]:
+def transfer_times(step: ProfiledStep, others: Sequence[ProfiledStep]) -> dict[Exchange, float]:
     """Each collective's time without waiting for peers: the shortest that it took on any rank.
 
     `others` are the same step on other ranks or, failing that, other steps on this one.

@@ -62,7 +62,7 @@ class Arguments(Struct, frozen=True, gc=False):
     dtype: str = ""
 
 
-class Event(Struct, gc=False):
+class ChromeEvent(Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -73,8 +73,8 @@ class Event(Struct, gc=False):
     args: Arguments | None = None
 
 
-_MANY = msgspec.json.Decoder(list[Event], strict=False)
-_ONE = msgspec.json.Decoder(Event, strict=False)
+_MANY = msgspec.json.Decoder(list[ChromeEvent], strict=False)
+_ONE = msgspec.json.Decoder(ChromeEvent, strict=False)
 _FAULTS = (msgspec.DecodeError, UnicodeError, RecursionError)
 _START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:')
@@ -113,7 +113,7 @@ class EventStream:
         if self._dropped:
             yield f"Left out {plural(self._dropped, 'damaged event')} of the profiler file."
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[list[ChromeEvent]]:
         pending, started = b"", False
         for chunk in self._text():
             unseen = max(0, len(pending) - _OVERLAP)
@@ -132,13 +132,13 @@ class EventStream:
             raise InputError(f"{'holds no `traceEvents`' if pending.strip() else 'is empty'}. {EXPORT}")
         yield self._one_by_one(pending, last=True)
 
-    def _decode(self, piece: bytes) -> list[Event]:
+    def _decode(self, piece: bytes) -> list[ChromeEvent]:
         if self.cut_off:
             with suppress(*_FAULTS):
                 return _MANY.decode(b"[" + piece + b"]")
         return self._one_by_one(piece, last=False)
 
-    def _one_by_one(self, piece: bytes, last: bool) -> list[Event]:
+    def _one_by_one(self, piece: bytes, last: bool) -> list[ChromeEvent]:
         cuts = [-1, *(match.start(1) for match in _BETWEEN.finditer(piece)), len(piece)]
         events = []
         for start, end in pairwise(cuts):
@@ -154,7 +154,7 @@ class EventStream:
             raise InputError(f"has more than {MAX_DAMAGED_EVENTS:,} damaged events. Export it again.")
         return events
 
-    def _salvage(self, piece: bytes, last: bool) -> list[Event]:
+    def _salvage(self, piece: bytes, last: bool) -> list[ChromeEvent]:
         """The events of a piece that is malformed, or in which the array ends."""
         events, rest = _leading_events(piece.decode(errors="surrogateescape"))
         if not rest.startswith("]") and len(piece) < MIB and (mended := _leading_events(_mend(piece)))[0]:
@@ -222,9 +222,9 @@ def _last_boundary(text: bytes, unseen: int) -> int:
     return 0
 
 
-def _leading_events(text: str) -> tuple[list[Event | None], str]:
+def _leading_events(text: str) -> tuple[list[ChromeEvent | None], str]:
     """The JSON values that `text` starts with (None for one that is no event), and the text after them."""
-    events: list[Event | None] = []
+    events: list[ChromeEvent | None] = []
     decoder, separators, at = json.JSONDecoder(), re.compile(r"[\s,]*"), 0
     while True:
         at = match.end() if (match := separators.match(text, at)) else at

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from emulator.capture.profiler.events import MAX_ELEMENTS, Shape
 from emulator.capture.profiler.operators import Operator
-from emulator.capture.profiler.weights import Weight
+from emulator.capture.profiler.weights import ProfiledWeight
 from emulator.costs.table import ARITHMETIC
 from emulator.trace.schema import FIXED, Convolution, Dtype, Parameter, Role, Scale, Tensor
 
@@ -55,7 +55,7 @@ class Tensors:
         self._differentiated: set[Operator] = set()
         self._output_found = False
 
-    def register(self, weight: Weight) -> Parameter:
+    def register(self, weight: ProfiledWeight) -> Parameter:
         index, gradient = self._add(weight.tensor), None
         self._weights[weight.tensor.shape].append(index)
         if weight.ready:

@@ -16,7 +16,7 @@ import numpy as np
 from emulator.capture.profiler.events import KERNEL
 from emulator.capture.profiler.iterations import ends_of
 from emulator.capture.profiler.operators import HOST, Operator, OperatorSpan, kind_of
-from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, Step, Training
+from emulator.capture.profiler.steps import GRAPH_LAUNCH, Exchange, ProfiledStep, Training
 from emulator.trace.schema import Kind, Owner, Phase
 
 # All times here are in microseconds.
@@ -85,14 +85,14 @@ class Piece:
         return bool(self.work) and "HtoD" in self.work[0].name
 
 
-def cut_into_pieces(training: Training, step: Step, operators: list[Operator]) -> list[Piece]:
+def cut_into_pieces(training: Training, step: ProfiledStep, operators: list[Operator]) -> list[Piece]:
     timeline = _Timeline(training, step, operators)
     for operator in operators:
         timeline.play(operator)
     return timeline.finish(step.end)
 
 
-def _work_by_call(training: Training, step: Step) -> dict[int, list[DeviceWork]]:
+def _work_by_call(training: Training, step: ProfiledStep) -> dict[int, list[DeviceWork]]:
     recording, launches = training.recording, training.work.between(step.start, step.end)
     events = training.work.events[launches]
     exchanges = {exchange.kernel: exchange for exchange in step.exchanges}
@@ -113,7 +113,7 @@ def _work_by_call(training: Training, step: Step) -> dict[int, list[DeviceWork]]
 
 
 class _Timeline:
-    def __init__(self, training: Training, step: Step, operators: list[Operator]) -> None:
+    def __init__(self, training: Training, step: ProfiledStep, operators: list[Operator]) -> None:
         self._on_cpu = not len(training.work.events)
         self._work = _work_by_call(training, step)
         self._launched = training.work.launched

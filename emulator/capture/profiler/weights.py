@@ -19,7 +19,7 @@ _COUNTER = Tensor((), "int64", "buffer")
 
 
 @dataclass
-class Weight:
+class ProfiledWeight:
     name: str
     tensor: Tensor
     ready: Operator | None = None
@@ -28,7 +28,7 @@ class Weight:
 
 def find_parameters(
     operators: list[Operator], pieces: list[Piece], model: Trace | None, warnings: list[str]
-) -> list[Weight]:
+) -> list[ProfiledWeight]:
     """Lists them in registration order, which without `model` is taken to be the reverse of readiness."""
     # Passes that fill the same gradients, as micro-batches do, count once.
     passes = {tuple(operator.inputs.shape(0) for operator in run): run for run in backward_passes(operators)}
@@ -47,7 +47,7 @@ def find_parameters(
             "the recorded count. Give --model, or --params to `predict`, or profile again with record_shapes=True."
         )
     pairs = reversed(list(zip(tensors, ready, strict=False)))
-    return [Weight(f"parameter_{index}", *pair) for index, pair in enumerate(pairs)]
+    return [ProfiledWeight(f"parameter_{index}", *pair) for index, pair in enumerate(pairs)]
 
 
 def backward_passes(operators: list[Operator]) -> list[list[Operator]]:
@@ -92,7 +92,7 @@ def _from_buckets(ready: list[Operator], operators: list[Operator]) -> list[Tens
 
 def _from_model(
     ready: list[Operator], found: list[Tensor], model: Trace, warnings: list[str]
-) -> list[Weight]:
+) -> list[ProfiledWeight]:
     """The model's parameters, each made ready where the recording's were; none if the two disagree."""
     written = [tensor for row in model.primitives if row.kind == "accumulate" for tensor in row.writes]
     position: dict[int | None, int] = {tensor: index for index, tensor in enumerate(written)}
@@ -121,13 +121,13 @@ def _from_model(
     for parameter in model.parameters:
         tensor, at = model.tensors[parameter.tensor], place.get(parameter.name)
         own = Tensor(tensor.shape, found[at].dtype if found and at is not None else tensor.dtype, "parameter")
-        weights.append(Weight(parameter.name, own, None if at is None else ready[at]))
+        weights.append(ProfiledWeight(parameter.name, own, None if at is None else ready[at]))
     return weights
 
 
-def find_buffers(operators: list[Operator], pieces: list[Piece], model: Trace | None) -> list[Weight]:
+def find_buffers(operators: list[Operator], pieces: list[Piece], model: Trace | None) -> list[ProfiledWeight]:
     if model:
-        return [Weight(buffer.name, model.tensors[buffer.tensor]) for buffer in model.buffers]
+        return [ProfiledWeight(buffer.name, model.tensors[buffer.tensor]) for buffer in model.buffers]
     tensors: list[Tensor] = []
     for operator in takewhile(lambda operator: operator.phase != "backward", operators):
         if operator.phase == "forward" and operator.name == "aten::batch_norm" and operator.inputs.shape(3):
@@ -139,7 +139,7 @@ def find_buffers(operators: list[Operator], pieces: list[Piece], model: Trace | 
         copied = _copied(pieces, "forward", "aten::copy_")
         sizes = copied if sum(copied) == sum(sent) else sent
         tensors = [_COUNTER if size == _COUNTER.bytes else _flat(size, "buffer") for size in sizes if size]
-    return [Weight(f"buffer_{index}", tensor) for index, tensor in enumerate(tensors)]
+    return [ProfiledWeight(f"buffer_{index}", tensor) for index, tensor in enumerate(tensors)]
 
 
 def find_modules(operators: list[Operator], model: Trace | None, warnings: list[str]) -> tuple[Module, ...]:

@@ -22,7 +22,7 @@ from emulator.capture.record.engines import Engine
 from emulator.capture.record.loop import LoaderFacts, Patch, Turns, facts_of, install, timing_workers
 from emulator.capture.record.step import Step
 from emulator.capture.record.timed_tracer import Section
-from emulator.capture.subject import Call, unwrapped
+from emulator.capture.subject import ModelCall, unwrapped
 from emulator.common.errors import InputError
 
 
@@ -145,7 +145,7 @@ class LoopWatch:
                 loaded = self.loader.batch if self.loader else None
                 if self.step is self._first_step and not self.step.batch:
                     self.step.forget_setup()
-                self.step.model_called(module, Call(args, kwargs), self.batch, loaded)
+                self.step.model_called(module, ModelCall(args, kwargs), self.batch, loaded)
             try:
                 if unwrapped(module) is module:
                     return self._forward(plain, module, *args, **kwargs)

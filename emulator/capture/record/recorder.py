@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer
 from emulator.capture.record.engines import engine_for
 from emulator.capture.record.loop_watch import LoopWatch, check_recordable
 from emulator.capture.record.merge import merge
-from emulator.capture.record.recording import Recording
+from emulator.capture.record.recording import RecordedLoop
 from emulator.capture.record.step import Purpose, Step
 from emulator.capture.record.timed_tracer import TimedTracer, measure_overhead
 from emulator.common.errors import InputError
@@ -60,8 +60,8 @@ class Recorder:
         self._watch = LoopWatch(model, optimizer, batch, self._step_ends)
         self._steps, self._warmup, self._name = steps, warmup, name
         self._engine = self._watch.step.engine
-        self._recordings: dict[int, Recording] = {}
-        self._latest: Recording | None = None
+        self._recordings: dict[int, RecordedLoop] = {}
+        self._latest: RecordedLoop | None = None
         self._model: nn.Module | None = None
         self._changes = 0
 
@@ -143,7 +143,7 @@ class Recorder:
         step.resume(watch.compiled)
 
     def _keep(self, step: Step) -> None:
-        fresh = Recording(self._watch, self._engine, first=not self._recordings, late=self._changes > 0)
+        fresh = RecordedLoop(self._watch, self._engine, first=not self._recordings, late=self._changes > 0)
         recording = self._latest = self._recordings.setdefault(step.batch, fresh)
         if not recording.steps:
             step.purpose, step.tracer = "warm-up", None

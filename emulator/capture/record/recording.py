@@ -40,7 +40,7 @@ _UNSTEADY = 0.25
 
 
 @dataclass
-class Recording:
+class RecordedLoop:
     watch: LoopWatch
     engine: Engine
     first: bool

@@ -9,13 +9,13 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from emulator.capture.subject import Call, shape_of
+from emulator.capture.subject import ModelCall, shape_of
 from emulator.trace.inputs import InputShape, parse_input
 from emulator.trace.schema import Scale, Trace
 from emulator.transforms.editor import grown_tensor, grown_work
 
 
-def listed_samples(module: nn.Module, call: Call) -> Sequence[torch.Tensor]:
+def listed_samples(module: nn.Module, call: ModelCall) -> Sequence[torch.Tensor]:
     """A batch that is a list of images, as detectors take. Each lacks the batch dimension that convolutions want."""
     first = next(iter((*call.args, *call.kwargs.values())), None)
     if not isinstance(first, list | tuple) or not all(isinstance(item, torch.Tensor) for item in first):
@@ -24,7 +24,7 @@ def listed_samples(module: nn.Module, call: Call) -> Sequence[torch.Tensor]:
     return first if layer and all(sample.dim() == layer.weight.dim() - 1 for sample in first) else ()
 
 
-def batch_of(module: nn.Module, call: Call, dim: int = 0) -> tuple[int, InputShape]:
+def batch_of(module: nn.Module, call: ModelCall, dim: int = 0) -> tuple[int, InputShape]:
     """How many samples a call has, and the shape of one. Those of a list are padded to the largest."""
     if samples := listed_samples(module, call):
         sides = zip(*(sample.shape for sample in samples), strict=True)
@@ -34,7 +34,7 @@ def batch_of(module: nn.Module, call: Call, dim: int = 0) -> tuple[int, InputSha
     return main.shape[dim], shape_of(main, module)
 
 
-def time_first_caution(module: nn.Module, call: Call) -> str | None:
+def time_first_caution(module: nn.Module, call: ModelCall) -> str | None:
     """Only a DataLoader or the user can tell the batch from the length."""
     main = call.main
     if main is None or main.dim() not in (2, 3):

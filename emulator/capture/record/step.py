@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from emulator.capture.record.engines import Engine
 from emulator.capture.record.sizes import batch_of, listed_samples, time_first_caution
 from emulator.capture.record.timed_tracer import Section, TimedTracer
-from emulator.capture.subject import Call, shape_of
+from emulator.capture.subject import ModelCall, shape_of
 from emulator.trace.inputs import InputShape
 
 Purpose = Literal["warm-up", "traced", "drained", "timed"]
@@ -98,7 +98,7 @@ class Step:
         self.sections.append(section)
         self._since = perf_counter()
 
-    def model_called(self, module: nn.Module, call: Call, given: int | None, loaded: int | None) -> None:
+    def model_called(self, module: nn.Module, call: ModelCall, given: int | None, loaded: int | None) -> None:
         """Finds the batch. The user may have `given` its size on one GPU, and a loader may have `loaded` one."""
         main = call.main
         if self.batch and (main is None or main.grad_fn):  # it goes on from another model's result

@@ -15,7 +15,7 @@ from emulator.models.decoders.layers.mlp import Mlp
 from emulator.models.decoders.model import write_model
 from emulator.models.decoders.spec import Decoder, Implementation
 from emulator.models.decoders.writer import Writer
-from emulator.parallel.plan import Plan, Style
+from emulator.parallel.plan import SplitPlan, Style
 from emulator.parallel.split import Split, check_degree
 from emulator.trace.schema import Loop, Precision, Trace
 
@@ -37,7 +37,7 @@ def decoder_trace(decoder: Decoder, implementation: Implementation) -> Trace:
 
 
 @lru_cache(maxsize=256)
-def _written(decoder: Decoder, implementation: Implementation) -> tuple[Trace, Plan]:
+def _written(decoder: Decoder, implementation: Implementation) -> tuple[Trace, SplitPlan]:
     _check_length(length := implementation.length)
     g = Writer(decoder, implementation)
     g.backward(write_model(g))
@@ -51,13 +51,13 @@ def _written(decoder: Decoder, implementation: Implementation) -> tuple[Trace, P
         loop=Loop() if returns_logits(g) else Loop(loss_in_model=True),
         warnings=(*decoder.warnings, *g.notes, *[grown] * (0 < decoder.positions < length)),
     )
-    return trace, Plan({path: _STYLES[part] for path, part in g.parts.items() if part in _STYLES})
+    return trace, SplitPlan({path: _STYLES[part] for path, part in g.parts.items() if part in _STYLES})
 
 
 @lru_cache(maxsize=1024)
 def trace_to_split(
     decoder: Decoder, implementation: Implementation, split: Split, pipeline: bool
-) -> tuple[Trace, Plan]:
+) -> tuple[Trace, SplitPlan]:
     """The whole model as a framework builds it for this split.
 
     Each tensor rank needs a head of keys and values, and an equal part of the vocabulary. A pipeline's last stage

@@ -13,10 +13,10 @@ from emulator.studies.advice import Advice
 from emulator.studies.launches import keys_for, launch_of
 
 if TYPE_CHECKING:
-    from emulator.launch.reader import Launch
+    from emulator.launch.reader import LaunchFiles
 
 
-def format_reading(launch: Launch | None) -> str:
+def format_reading(launch: LaunchFiles | None) -> str:
     if not launch:
         return ""
     record, lines = launch.to_dict(), []

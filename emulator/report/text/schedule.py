@@ -13,12 +13,12 @@ from emulator.report.titles import title
 from emulator.strategies.ddp import Ddp
 from emulator.strategies.fsdp import Fsdp
 from emulator.strategies.shard_units import shard_units
-from emulator.studies.schedule.search import Found
+from emulator.studies.schedule.search import FoundSchedule
 from emulator.trace.layers import layer_names
 from emulator.trace.paths import outermost
 
 
-def schedule_yaml(found: Found) -> str:
+def schedule_yaml(found: FoundSchedule) -> str:
     # A mapping of plain values alone would otherwise be written on one line, in braces.
     entries = ((dump_yaml({key: value}), isinstance(value, dict)) for key, value in found.schedule.items())
     return "".join(text if nested else text.strip("{}\n") + "\n" for text, nested in entries)
@@ -32,7 +32,7 @@ def _listed(name: str, items: Iterable[object]) -> list[str]:
     return [f"{name} = [", *(f"    {line}" for line in lines), "]"]
 
 
-def pytorch_settings(found: Found) -> str:
+def pytorch_settings(found: FoundSchedule) -> str:
     """Writes the Python that sets the recomputed layers, buckets and shard units, unless they are the defaults."""
     job, lines = found.job, []
     options, order = job.strategy, layer_names(job.workload.trace)
@@ -60,7 +60,7 @@ def pytorch_settings(found: Found) -> str:
     return "\n".join(lines)
 
 
-def _ddp_settings(found: Found, options: Ddp) -> list[str]:
+def _ddp_settings(found: FoundSchedule, options: Ddp) -> list[str]:
     lines = []
     keywords = ", gradient_as_bucket_view=True" * options.bucket_view
     keywords += ", find_unused_parameters=True" * options.find_unused
@@ -77,7 +77,7 @@ def _ddp_settings(found: Found, options: Ddp) -> list[str]:
     return [*lines, f"model = torch.nn.parallel.DistributedDataParallel(model{keywords})"]
 
 
-def format_found(found: Found, with_yaml: bool) -> str:
+def format_found(found: FoundSchedule, with_yaml: bool) -> str:
     default, (gain, low, high) = found.default, found.gain
     doubt = " That is within the model's own error, so measure it." * (low < 1 < high)
     verdict = f"Throughput is {gain:.2f}× ({low:.2f} to {high:.2f}).{doubt}"
@@ -95,7 +95,7 @@ def format_found(found: Found, with_yaml: bool) -> str:
     return paragraphs(*blocks, basis_sentences([default]))
 
 
-def found_record(found: Found) -> dict[str, object]:
+def found_record(found: FoundSchedule) -> dict[str, object]:
     return {
         "default": {name: getattr(found.default, name) for name in found.searched.__struct_fields__},
         "searched": found.searched,

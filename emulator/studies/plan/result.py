@@ -20,7 +20,7 @@ from emulator.studies.layouts.layout import Layout
 from emulator.studies.plan.prices import Offer
 
 if TYPE_CHECKING:
-    from emulator.launch.reader import Launch
+    from emulator.launch.reader import LaunchFiles
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Plan:
     """Every machine of the price file, the best first."""
     layouts: Layouts | None = field(default=None, repr=False)
     """Only without prices."""
-    launch: Launch | None = field(default=None, repr=False)
+    launch: LaunchFiles | None = field(default=None, repr=False)
     """The launch files that the question came from."""
 
     @property

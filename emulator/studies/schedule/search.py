@@ -49,7 +49,7 @@ class Choice(NamedTuple):
         return (*((layer, "recompute") for layer in self.recompute), *self.shard_unit)
 
 
-class Found(NamedTuple):
+class FoundSchedule(NamedTuple):
     default: Prediction
     """The scenario as it was asked, with the user's own entries."""
     searched: Figures
@@ -63,7 +63,7 @@ class Found(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def search_schedule(scenario: Scenario) -> Found:
+def search_schedule(scenario: Scenario) -> FoundSchedule:
     refuse_pipeline(scenario, "a schedule")
     default = predict_scenario(scenario)
     search, choice = _Search(default.estimate), Choice()
@@ -92,7 +92,7 @@ def search_schedule(scenario: Scenario) -> Found:
     )
     gains = gain, *default.estimate.uncertainty.relative_to(found.uncertainty).interval(gain)
     realised = search.content(choice), choice != Choice(), search.job(choice), search.state(choice)
-    return Found(default, figures, gains, *realised, tuple(warnings))
+    return FoundSchedule(default, figures, gains, *realised, tuple(warnings))
 
 
 class _Search:
