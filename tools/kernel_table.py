@@ -96,11 +96,9 @@ def _swept(kernel: str, dtype: Dtype, text: dict[str, str]) -> Sequence[Call]:
     if kernel == "matmul":
         m, n, k = size["m"], size["n"], size["k"]
         left, right = (k, m) if text["form"] == "tn" else (m, k), (n, k) if text["form"] == "nt" else (k, n)
-        return [
-            single.product(
-                Tensor(left, dtype), Tensor(right, dtype), single.matmul(m, n, k, dtype).writes[0], k
-            )
-        ]
+        result = single.matmul(m, n, k, dtype).writes[0]
+        product = single.product(Tensor(left, dtype), Tensor(right, dtype), result, k)
+        return [single.weight_gradient(product) if text["form"] == "tn" else product]
     if kernel == "experts":
         return single.grouped_matmul(**size)
     if kernel == "attention":

@@ -116,6 +116,8 @@ def _matmul(row: Row, kind: Kind) -> list[Call]:
     product = single.product(
         row.stored(first), row.stored(first + 1), row.tensor(first, shape), depth, row.name
     )
+    if len(left) == 2 and row.strides[first][-1] != 1 == row.strides[first + 1][-1]:
+        product = single.weight_gradient(product)
     added = [row.tensor(0)] if first and len(row.shapes[0]) > 1 else []
     return [product._replace(reads=[*product.reads, *added])]
 

@@ -36,7 +36,7 @@ STREAMING = (
 ROUTINES = (
     *STREAMING,
     *("batch_norm", "batch_norm_backward", "native_batch_norm", "native_batch_norm_backward"),
-    *("matmul", "grouped_matmul", "recurrent"),
+    *("matmul", "weight_matmul", "grouped_matmul", "recurrent"),
     *("attention", "flash_attention", "cudnn_attention", "efficient_attention"),
     *("convolution", "convolution_data", "convolution_weight"),
     *("depthwise", "depthwise_data", "depthwise_weight"),

@@ -61,6 +61,9 @@ def _tiled_seconds(k: Kernels, gpu: Gpu, width: int, tf32: bool, software: Softw
     padded = k.flops * np.hypot(1, tile / k.side) * (1 + pipeline / k.depth)
     arithmetic = (padded + _idle_flops(k.depth, cores, gpu, c)) / _rate(gpu, width, tf32, software, c)
     arithmetic /= np.where(grouped, c["grouped_matmul_share"] * speed_of(gpu, "grouped_matmul", c), 1)
+    # From Hopper on, TF32's instructions cannot transpose their factors, as those for 16 bits can.
+    if cores == "persistent" and width == 4:
+        arithmetic /= np.where(k.are("weight_matmul"), c["tf32_weight_share"], 1)
     # Rows that are no multiple of 16 bytes get an older kernel, which loads less at a time.
     if cores != "simt":
         narrow = c["unaligned_share"] * (k.alignment / width) ** c["alignment_power"] * mma_share(gpu, c)

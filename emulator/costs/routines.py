@@ -112,6 +112,8 @@ def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: b
         return _elementwise(routine, primitive, tensors)
     if routine == "concatenation" and primitive.strided:
         return "strided_concatenation"
+    if routine == "matmul" and _sums_over_the_batch(primitive, tensors):
+        return "weight_matmul"
     if routine == "row_sum":
         return _sum(primitive, tensors, channels_last)
     if routine == "batch_norm" and channels_last:
@@ -126,6 +128,13 @@ def routine_of(primitive: Primitive, tensors: Sequence[Tensor], channels_last: b
 def is_derivative(primitive: Primitive) -> bool:
     """A checkpoint runs forward's operators in backward, so the name decides."""
     return "backward" in primitive.name.lower()
+
+
+def _sums_over_the_batch(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:
+    """A weight's gradient does, so neither of its factors is dense along the sum."""
+    if not (primitive.reads and primitive.writes):
+        return False
+    return tensors[primitive.reads[0]].scale[0] > tensors[primitive.writes[0]].scale[0] == 0
 
 
 def _is_bf16(primitive: Primitive, tensors: Sequence[Tensor]) -> bool:

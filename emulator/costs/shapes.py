@@ -73,7 +73,7 @@ class Shapes:
         sliced = np.fmax(read, np.fmin(result, touched / 2))
         largest = np.fmax(np.fmin(largest, np.where(placed | (columns["sliced"] > 0), sliced, touched)), 1.0)
         backward = columns["backward"] > 0
-        matmul = (routine == ROUTINE["matmul"]) | (routine == ROUTINE["grouped_matmul"])
+        matmul = (ROUTINE["matmul"] <= routine) & (routine <= ROUTINE["grouped_matmul"])
         attention = (ROUTINE["attention"] <= routine) & (routine <= ROUTINE["efficient_attention"])
         # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
         products = np.maximum(flops / 2 / np.where(attention, np.where(backward, 5, 2), 1), 1)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from emulator.costs.kernels import Kernels
 from emulator.costs.routines import ATTENTION_BACKWARD_FLOPS, launches_of
 from emulator.costs.table import Table
@@ -58,6 +60,11 @@ def elementwise(elements: int, dtype: Dtype = "fp32") -> Call:
 def product(left: Tensor, right: Tensor, result: Tensor, depth: int, name: str = "aten::mm") -> Call:
     """The factors have the shapes in which they are stored, and `depth` is the length of the sums."""
     return call(name, "matmul", [left, right], [result], flops=2.0 * result.elements * depth)
+
+
+def weight_gradient(plain: Call) -> Call:
+    """The same product, with sums that run over the batch."""
+    return plain._replace(reads=[replace(factor, scale=(1.0, 0.0)) for factor in plain.reads])
 
 
 def matmul(m: int, n: int, k: int, dtype: Dtype) -> Call:

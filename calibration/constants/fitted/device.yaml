@@ -107,6 +107,7 @@ blackwell_step_slowdown: 0.391
 engine_fp8_speed: 1.25
 fp4_speed: 1.62  # the data say less than the prior
 tf32_share: 0.721
+# tf32_weight_share is frozen at its prior  # the data say less than the prior
 hopper_mma_share: 0.481
 blackwell_mma_share: 0.224  # rests on b200 alone
 rocblas_share: 0.604  # rests on lumi-mi250x alone

@@ -120,6 +120,7 @@ blackwell_step_slowdown: {value: 0.15, range: [0.02, 0.6], unit: factor, source:
 engine_fp8_speed: {value: 1.2, range: [0.9, 1.4], unit: factor, source: language runs, meaning: 'Transformer Engine''s fp8 matmuls, over the ones that PyTorch calls'}
 fp4_speed: {value: 1.6, range: [1, 2], unit: factor, source: language runs, meaning: 'the rate of a matmul in nvfp4 over that in fp8, whose peak is half as high'}
 tf32_share: {value: 0.9, range: [0.5, 1], unit: share, source: kernels, meaning: the same for TF32}
+tf32_weight_share: {value: 0.7, range: [0.3, 1], unit: share, source: kernels, meaning: 'of that from Hopper on, for a weight''s gradient'}
 hopper_mma_share: {value: 0.65, range: [0.3, 1], unit: share, source: kernels, meaning: 'of Hopper''s rate, that kernels with Ampere''s instructions can reach'}
 blackwell_mma_share: {value: 0.35, range: [0.1, 1], unit: share, source: kernels, meaning: the same on the B200 and its kin}
 rocblas_share: {value: 0.7, range: [0.45, 1], unit: share, source: language runs, meaning: 'of hipBLASLt''s rate, that AMD''s matmuls reached on a model''s shapes before PyTorch 2.3'}
