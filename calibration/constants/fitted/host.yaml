@@ -3,21 +3,21 @@ operator_launches: 1.86
 view_launches: 0.191
 cast_launches: 1.47
 kernel_launches: 1.11
-convolution_launches: 4.45
-normalization_launches: 2.83
-matmul_launches: 2.27
-attention_launches: 7.31
-recurrent_launches: 28.6  # the data say less than the prior
+convolution_launches: 4.46
+normalization_launches: 2.82
+matmul_launches: 2.26
+attention_launches: 7.29
+recurrent_launches: 28.7  # the data say less than the prior
 python_operator_launches: 19.6  # rests on llama alone
-region_launches: 18.5  # the data say less than the prior
-generated_launches: 0.848
-module_call_launches: 0.384
+region_launches: 17.1  # the data say less than the prior
+generated_launches: 0.809
+module_call_launches: 0.383
 autocast_launches: 0.315
 dtensor_launches: 87.1  # rests on titan alone
-graph_node_launches: 0.619
-autograd_node_launches: 0.645
-accumulate_launches: 0.658
-forward_start_launches: 57.7
+graph_node_launches: 0.62
+autograd_node_launches: 0.65
+accumulate_launches: 0.649
+forward_start_launches: 57.6
 backward_start_launches: 119.0
 optimizer_step_launches: 35.8
 sgd_launches: 1.04
