@@ -32,7 +32,7 @@ def _back_ends(k: Kernels, gpu: Gpu, width: int, software: Software) -> np.ndarr
         return np.full(len(k.flops), _EFFICIENT_FP32)
     family = tensor_family(gpu)
     prefers_cudnn = software.torch >= (2, 9) or (
-        family == "blackwell" and software.stack.prefers_cudnn_on_blackwell
+        family == "blackwell" and software.framework_spec.prefers_cudnn_on_blackwell
     )
     cudnn = k.are("cudnn_attention") | (k.are("attention") & prefers_cudnn)
     cudnn &= family in ("hopper", "blackwell") and software.torch >= (2, 1)

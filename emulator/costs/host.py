@@ -90,7 +90,7 @@ def launch_counts(trace: Trace) -> dict[str, Floats]:
 
 def _software_factor(backward: Flags, software: Software, c: Group) -> Floats | float:
     factor = c["old_torch_factor"] if software.is_old else 1.0
-    if not software.stack.layers.parallel_functions:
+    if not software.framework_spec.layers.parallel_functions:
         return factor
     factor *= c["megatron_host_factor"] * (c["core_host_factor"] if software.torch >= (2, 1) else 1.0)
     return factor * np.where(backward, c["megatron_backward_share"], 1.0)
@@ -101,7 +101,7 @@ def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Fl
     """Per primitive: all its host time, and the part of it that holds the GIL."""
     table, counts = table_of(trace), launch_counts(trace)
     prices = dict(c)
-    if software.stack.layers.parallel_functions:  # Megatron divides plain tensors itself
+    if software.framework_spec.layers.parallel_functions:  # Megatron divides plain tensors itself
         prices["dtensor_launches"] = 0.0
     elif software.torch < _CUSTOM_OPERATORS:
         prices["python_operator_launches"] = min(c["python_operator_launches"], c["python_function_launches"])

@@ -88,7 +88,9 @@ def throttled(seconds: Floats, busy: Floats, load: Floats | float, c: Group) -> 
 
 def _as_timed(kernels: Kernels, gpu: Gpu, precision: str | None, software: Software, c: Group) -> Kernels:
     """Only PyTorch's own fp8 matmuls were timed. Faster narrow ones count as fewer FLOPs of those."""
-    speed = c["engine_fp8_speed"] if software.stack.layers.transformer_engine and gpu.fp8_flops else 1.0
+    speed = (
+        c["engine_fp8_speed"] if software.framework_spec.layers.transformer_engine and gpu.fp8_flops else 1.0
+    )
     speed *= c["fp4_speed"] if precision == "nvfp4" and has_fp4(gpu) else 1.0
     return kernels._replace(flops=kernels.flops / np.where(kernels.width == 1, speed, 1))
 

@@ -14,7 +14,7 @@ class Software(NamedTuple):
     """None for a plain training script."""
 
     @property
-    def stack(self) -> Framework:
+    def framework_spec(self) -> Framework:
         return framework_of(self.framework, self.torch)
 
     @property

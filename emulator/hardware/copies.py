@@ -91,10 +91,8 @@ class Copies:
 
     def _peer_route(self, source: int, target: int) -> _Route:
         cost, first, link = self._typical_peer(source, target), self._typical_peer(0, 1), self._link
-        measured, is_direct = (
-            _measured(link, "copy-peer", first),
-            bool(self._direct_bandwidth(source, target)),
-        )
+        measured = _measured(link, "copy-peer", first)
+        is_direct = bool(self._direct_bandwidth(source, target))
         if measured and is_direct == bool(self._direct_bandwidth(0, 1)):
             cost = measured.stretched(1.0, cost.slope / first.slope)
         if rate := _cell(link.topology.peer_bandwidth, source, target):

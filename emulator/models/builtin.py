@@ -48,13 +48,17 @@ def builtin_names() -> list[str]:
     return sorted(model.name for model in builtin_index())
 
 
+def is_builtin(name: str) -> bool:
+    return fold(name) in _by_spelling()
+
+
 def builtin_traits(name: str) -> Traits:
     return _by_spelling()[fold(name)].traits or Traits()
 
 
 def load_builtin(name: str) -> Trace:
     """The same object on every call, however the name is cased or hyphenated."""
-    if fold(name) not in _by_spelling():
+    if not is_builtin(name):
         raise unknown_name("model", name, [*builtin_names(), *get_args(Family)])
     return _load(_by_spelling()[fold(name)].name)
 

@@ -320,18 +320,23 @@ def _one_gpu_estimate(asked: Scenario, setup: Setup, size: ModelSize) -> Estimat
     full = setup.scenario
     if holds_one_count(setup.trace):
         return None
-    if full.is_language:  # a decoder's whole trace is costly to build, and often plainly too large
-        cost, stepped = OPTIMIZERS[setup.job.habits.optimizer], setup.job.precision.optimizer
-        width = 2 if stepped == "own" else DTYPE_BYTES[stepped]
-        state = width - 2 + cost.state * (DTYPE_BYTES[cost.state_dtype] if cost.state_dtype else width)
-        least = (size.parameters or 0) * (0.5 if full.tuning == "qlora" else 2)
-        least += (size.trained_parameters or 0) * (2 + state * (full.offloaded_state == "none"))
-        too_large = least > setup.job.workload.gpu.memory_bytes and full.offloaded_state != "all"
-        if too_large or full.global_batch > MAX_ACCUMULATION:
+    if full.is_language:
+        if _overfills_one_gpu(setup, size) or full.global_batch > MAX_ACCUMULATION:
             return None
         count = None if asked.global_batch else full.accumulation
         asked = asked.updated(framework=full.framework, batch_per_gpu=full.batch_per_gpu, accumulation=count)
     return Estimate(resolve(on_one_gpu(asked).but(strategy=full.strategy), setup.constants))
+
+
+def _overfills_one_gpu(setup: Setup, size: ModelSize) -> bool:
+    """Counts only the weights, gradients and optimizer, since a language model's whole trace is costly to build."""
+    full, job = setup.scenario, setup.job
+    cost, stepped = OPTIMIZERS[job.habits.optimizer], job.precision.optimizer
+    width = 2 if stepped == "own" else DTYPE_BYTES[stepped]
+    state = width - 2 + cost.state * (DTYPE_BYTES[cost.state_dtype] if cost.state_dtype else width)
+    least = (size.parameters or 0) * (0.5 if full.tuning == "qlora" else 2)
+    least += (size.trained_parameters or 0) * (2 + state * (full.offloaded_state == "none"))
+    return least > job.workload.gpu.memory_bytes and full.offloaded_state != "all"
 
 
 def _what_if(

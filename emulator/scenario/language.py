@@ -85,7 +85,7 @@ def framework_fields(asked: Scenario, full: Completed) -> dict[str, Any]:
         refused = refusal(full)
     if refused:
         raise refused
-    return vars(full)
+    return vars(full)  # it is already updated, so every field is given back
 
 
 def _under(framework: str, asked: Scenario, full: Completed) -> Completed:

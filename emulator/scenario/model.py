@@ -17,7 +17,7 @@ from emulator.common.errors import InputError, blaming, nearest, unknown_name
 from emulator.common.files import note_input
 from emulator.common.text import fold
 from emulator.frameworks.record import transformers_release
-from emulator.models.builtin import Traits, builtin_names, builtin_traits, load_builtin
+from emulator.models.builtin import Traits, builtin_names, builtin_traits, is_builtin, load_builtin
 from emulator.models.configs import Config, hub_config, local_config
 from emulator.models.decoders.spec import Decoder
 from emulator.models.quantized import Stored, stored_as
@@ -111,13 +111,13 @@ def _find(asked: Scenario, name: str) -> Model:
     """A name wins over a folder that is called the same, unless it has a slash in it."""
     library, _, rest = (part.strip() for part in name.partition(":"))
     file, _, factory = name.rpartition(":")
-    if library.lower() == "torchvision" and not _is_built_in(name := rest):
+    if library.lower() == "torchvision" and not is_builtin(name := rest):
         return _captured(asked, Request(library="torchvision", source=name, name=name))
     if file.endswith(".py"):
         note_input(file)
         source = f"{os.path.abspath(file)}:{factory}"
         return _captured(asked, Request(library="file", source=source, name=factory))
-    if _is_built_in(name):
+    if is_builtin(name):
         trace = load_builtin(name)  # only a transformer has a config, and so traits
         return Model(trace, traits=builtin_traits(name)) if trace.family == "transformer" else Model(trace)
     if fold(name) in get_args(Family):
@@ -133,11 +133,6 @@ def _find(asked: Scenario, name: str) -> Model:
         return _written(decoder)
     with blaming(config.where or "--model"):
         return _configured(asked, config)
-
-
-@lru_cache(maxsize=256)
-def _is_built_in(name: str) -> bool:
-    return fold(name) in map(fold, builtin_names())
 
 
 def _from_hub(name: str) -> Config:

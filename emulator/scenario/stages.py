@@ -21,7 +21,7 @@ from emulator.trace.schema import Dtype, Trace
 from emulator.transforms.casts import NARROW
 from emulator.transforms.layout import with_layout
 from emulator.transforms.precision import AUTOCAST, with_precision
-from emulator.transforms.recipe import Recipe, prepared, scheduled, tuned
+from emulator.transforms.recipe import Recipe, prepared, recomputed_and_compiled, tuned
 
 if TYPE_CHECKING:
     from emulator.parallel.plan import SplitPlan
@@ -130,7 +130,7 @@ def _split_stages(scenario: Completed, trace: Trace, plan: SplitPlan | None, rec
             "--tuning",
         )
     plain = replace(recipe, recompute="none")
-    return [scheduled(stage, plain if stage in ends else recipe) for stage in stages]
+    return [recomputed_and_compiled(stage, plain if stage in ends else recipe) for stage in stages]
 
 
 def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:

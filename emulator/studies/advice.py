@@ -73,6 +73,7 @@ class Advice:
 
 
 def advise(answer: Prediction) -> Advice:
+    """Finds what would make the job faster, or if it does not fit in memory, what would make it fit."""
     if answer.fits_memory is False:
         return _advise_on_memory(answer)
     fewer = _tried(answer, islice(_fewer_gpus(answer), 1 if is_costly(answer.job) else None), _SLOWER)[:1]
@@ -98,7 +99,7 @@ def _splittable(answer: Prediction) -> bool:
 
 
 def _split_anew(answer: Prediction, best: Estimate | None) -> list[Suggestion]:
-    """This search is slow, so it is made only if the `best` so far offloads, waits long for traffic, or is None."""
+    """Searches other splits. That is slow, so it is skipped if the `best` so far neither offloads nor waits long."""
     offloads = best and best.setup.scenario.offload != answer.scenario["offload"]
     content = best and not offloads and (best.traffic_share < _MUCH_TRAFFIC or is_costly(best.setup.job))
     if content or answer.scenario["gpus"] == 1:
@@ -279,9 +280,8 @@ def _faster_links(answer: Prediction) -> Iterator[_Changes]:
     if full.network and full.network != CALIBRATED:
         own = parse_network(full.network)
         for name, other in zip(_FASTER_NETWORKS, map(parse_network, _FASTER_NETWORKS), strict=True):
-            if other.nics * other.rate >= 2 * own.nics * own.rate and (
-                other.kind != "eth" or own.kind == "eth"
-            ):
+            twice_as_fast = other.nics * other.rate >= 2 * own.nics * own.rate
+            if twice_as_fast and (other.kind != "eth" or own.kind == "eth"):
                 yield {"network": name}
                 break
 

@@ -80,10 +80,8 @@ def expand(axes: Mapping[str, Sequence[Any]], best: bool = False) -> list[Scenar
     points = [
         Scenario(**dict(zip(names, row, strict=True))) for row in product(*(axes[name] for name in names))
     ]
-    varied, based = (
-        [name for name in names if axes[name][1:]],
-        [point for point in points if point.has_baseline],
-    )
+    varied = [name for name in names if axes[name][1:]]
+    based = [point for point in points if point.has_baseline]
     pinned_by = PINNED_BY if "gpu" in axes else PINNED_BY | {"calibration": "baseline_gpu"}
     for name in varied if based else ():
         _check_baseline_stays(based[0], name, flag(name))

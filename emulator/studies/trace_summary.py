@@ -89,10 +89,8 @@ def summarize(trace: Trace, layers: int = 10) -> TraceSummary:
     working, phases = [row for row in primitives if not row.name.startswith(UNEXPLAINED)], {}
     for name in get_args(Phase):
         if rows := [row for row in working if row.phase == name]:
-            host, device = (
-                sum(sum(row.host_seconds) for row in rows),
-                sum(sum(row.device_seconds) for row in rows),
-            )
+            host = sum(sum(row.host_seconds) for row in rows)
+            device = sum(sum(row.device_seconds) for row in rows)
             times = (run.phases[name].seconds, run.phases[name].busy_seconds, host, device) if run else ()
             phases[name] = PhaseCost(sum(row.flops for row in rows) or None, *times)
     if run and (waited := run.phases.get(UNEXPLAINED)):

@@ -5,15 +5,13 @@ Each rewrite is imported where it is used, since most questions need none.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from emulator.common.errors import InputError
+from emulator.common.errors import InputError, blaming
 from emulator.frameworks import CURRENT_TORCH, Version, framework_of
 from emulator.trace.paths import outermost
 from emulator.trace.schema import NF4_BYTES, Dtype, Primitive, Trace
@@ -52,21 +50,13 @@ class Recipe(Struct, frozen=True):
     """Whether FSDP's hooks break the graph at each block. Some frameworks compile block by block anyway."""
 
 
-@contextmanager
-def _blaming(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise error.at(flag) from None
-
-
 def prepared(trace: Trace, recipe: Recipe) -> Trace:
-    return scheduled(tuned(trace, recipe), recipe)
+    return recomputed_and_compiled(tuned(trace, recipe), recipe)
 
 
 @lru_cache(maxsize=512)
 def tuned(trace: Trace, recipe: Recipe) -> Trace:
-    """Types and adapters, and then fp8, which hold for a whole model."""
+    """Applies the rewrites that hold for a whole model: types and adapters, and then fp8."""
     framework = framework_of(recipe.framework, recipe.torch)
     if recipe.autocast and recipe.autocast not in HALVES:
         raise InputError(f"autocast cannot compute in {recipe.autocast}. Use bf16 or fp16.", "--precision")
@@ -77,27 +67,27 @@ def tuned(trace: Trace, recipe: Recipe) -> Trace:
     else:
         from emulator.transforms.lora import with_lora
 
-        with _blaming("--tuning"):
+        with blaming("--tuning"):
             trace = with_lora(trace, recipe, framework)
     if recipe.fp8 and trace.precision not in NARROW:
         from emulator.transforms.fp8 import Scaling, with_fp8
 
         torchao: Scaling = "eager" if recipe.compile == "no" else "compiled"
         scaling: Scaling = "transformer-engine" if framework.layers.transformer_engine else torchao
-        with _blaming("--precision"):
+        with blaming("--precision"):
             trace = with_fp8(trace, scaling, "nvfp4" if recipe.fp4 else "fp8")
     return _with_expert_loop(trace) if framework.loops_experts else trace
 
 
 @lru_cache(maxsize=1024)
-def scheduled(trace: Trace, recipe: Recipe) -> Trace:
-    """Recomputation and then compilation, which each stage of a pipeline does for itself."""
+def recomputed_and_compiled(trace: Trace, recipe: Recipe) -> Trace:
+    """Each stage of a pipeline gets these two rewrites by itself."""
     framework, compiled = framework_of(recipe.framework, recipe.torch), recipe.compile != "no"
     selective, by_operator = recipe.recompute == "selective", framework.selects_operators
     if recipe.recompute != "none":
         from emulator.transforms.recompute import with_checkpointing
 
-        with _blaming("--recompute"):  # a compiler removes what backward does not use, and so stops early
+        with blaming("--recompute"):  # a compiler removes what backward does not use, and so stops early
             trace = with_checkpointing(trace, selective, by_operator, framework.stops_early or compiled)
     if compiled:
         from emulator.transforms.compiled.regions import Regions, with_compilation
@@ -109,7 +99,7 @@ def scheduled(trace: Trace, recipe: Recipe) -> Trace:
             cut_bytes=recipe.compile_cut_bytes,
             whole_blocks=recipe.recompute == "full" or (selective and by_operator),
         )
-        with _blaming("--compile"):
+        with blaming("--compile"):
             trace = with_compilation(trace, regions, recipe.compile == "cuda-graphs")
     return trace
 

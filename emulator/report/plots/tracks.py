@@ -85,10 +85,8 @@ def _draw_schedule(axes: Axes, answer: Prediction, spans: Sequence[Span], step: 
     stages = [stage for stage in range(ranks) if stage < half or stage >= ranks - half]
     origin, (unit, length) = min(span.start for span in spans), time_unit(step)
     passes = [action for action in pipeline_passes(answer, spans) if action.stage in stages]
-    chunks, room = (
-        answer.scenario["virtual_stages"],
-        0.85 * 72 * axes.bbox.width / axes.figure.dpi,
-    )  # in points
+    chunks = answer.scenario["virtual_stages"]
+    room = 0.85 * 72 * axes.bbox.width / axes.figure.dpi  # in points
     passes.sort(key=lambda action: (list(_KINDS).index(action.kind), action.chunk))
 
     looks: dict[str, dict[str, Any]] = {}

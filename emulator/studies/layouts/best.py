@@ -30,10 +30,8 @@ def best_prediction(scenario: Scenario) -> Prediction:
         warnings = (*answer.warnings, *doubts)
     else:
         search.check_possible()
-        answer, warnings = (
-            predict_scenario(scenario),
-            ("No layout fits in memory, so the default one is shown.",),
-        )
+        answer = predict_scenario(scenario)
+        warnings = ("No layout fits in memory, so the default one is shown.",)
     searched = " ".join(name for name in Layout._fields if getattr(scenario, name) is None)
     return replace(answer, warnings=warnings, basis={**answer.basis, "searched": searched})
 

@@ -163,10 +163,8 @@ class Bounds:
             kind = STRATEGIES[layout.strategy]
             again = kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid"
             gathered_again = again * float(joined.table[:START, WeightCosts._fields.index("gather")].sum())
-            before, after = (
-                weights.gather - passes.forward,
-                weights.reduce + gathered_again - passes.backward - weights.adding,
-            )
+            before = weights.gather - passes.forward
+            after = weights.reduce + gathered_again - passes.backward - weights.adding
             lost = max(lost, max(0.0, before) + max(0.0, after))
         seconds += (lost + weights.exposed) * (count if joined.reduces_each_batch and ranks == 1 else 1)
         if layout.pp_schedule in ("1f1b", "gpipe"):  # this is the least that any cut into stages can take

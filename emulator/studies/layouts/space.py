@@ -327,11 +327,9 @@ class Space:
 
     def _schedules(self, layout: Layout) -> Iterator[Layout]:
         """GPipe has 1F1B's bubble and needs more memory. The floors cannot rank a trace's looped schedules."""
-        spec, named, layers = (
-            self.framework_spec(layout),
-            "pp_schedule" in self.choices,
-            self.full.layers or 0,
-        )
+        spec = self.framework_spec(layout)
+        named = "pp_schedule" in self.choices
+        layers = self.full.layers or 0
         looped = ["interleaved", *["zero-bubble"] * spec.zero_bubble] * bool(
             self.decoder or self.asked.virtual_stages
         )
