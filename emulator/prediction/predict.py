@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -203,22 +203,10 @@ class Prediction:
         encoded = msgspec.json.encode({name: getattr(self, name) for name in KEYS}, enc_hook=plain_value)
         return msgspec.json.decode(encoded, type=dict[str, Any]) | read
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A job holds caches that cannot be pickled, so it is built again from its trace and calibration."""
-        setup, values = self.setup, {field.name: getattr(self, field.name) for field in fields(self)}
-        scenario = self.asked.updated(trace=self.asked.trace and setup.trace, calibration=setup.calibration)
-        del values["estimate"], values["one_gpu"]
-        return _unpickled, (type(self), values, scenario, setup.constants)
-
 
 def rent(scenario: Completed, seconds: float) -> float | None:
     """Gives what the scenario's GPUs cost for so long, if it has a price."""
     return None if scenario.price is None else split_money(scenario.price)[0] * scenario.gpus * seconds / 3600
-
-
-def _unpickled(kind: type[Prediction], values: dict[str, Any], asked: Scenario, constants: Constants) -> Any:
-    again = predict_scenario(asked, constants)
-    return kind(**values, estimate=again.estimate, one_gpu=again.one_gpu)
 
 
 def predict_scenario(scenario: Scenario, constants: Constants | None = None) -> Prediction:

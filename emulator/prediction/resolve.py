@@ -51,6 +51,7 @@ def resolve(asked: Scenario, constants: Constants | None = None) -> Setup:
         scenario=full.updated(link=links.link, network=links.network, jitter=job.machine.jitter, **pinned),
         warnings=tuple(dict.fromkeys(warnings)),
         unknown_gpu=unknown_gpu(asked, full.sources),
+        asked=asked,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
@@ -13,6 +13,7 @@ from emulator.prediction.size import ModelSize, model_size
 from emulator.prediction.spreads import prior_spreads
 from emulator.scenario.build import build_job, job_on
 from emulator.scenario.completed import Completed
+from emulator.scenario.fields import Scenario
 from emulator.strategies.job import Job
 from emulator.trace.schema import Trace
 
@@ -36,9 +37,19 @@ class Setup(Struct, frozen=True, eq=False):
     link_recorded: bool = False
     unknown_gpu: str | None = None
     """The GPU's name, if nothing says what memory and peak rate it has."""
+    asked: Scenario | None = None
+    """The question that `resolve` made it from. None once its job has been changed."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A job holds caches that cannot be pickled, so it is resolved again from its trace and calibration."""
+        from emulator.prediction.resolve import resolve
+
+        assert self.asked, "results keep only the setups that `resolve` made"
+        asked = self.asked.updated(trace=self.asked.trace and self.trace, calibration=self.calibration)
+        return resolve, (asked, self.constants)
 
     def with_job(self, job: Job) -> Setup:
-        return structs.replace(self, job=job)
+        return structs.replace(self, job=job, asked=None)
 
     def plain_job(self) -> Job:
         """Gives the job without its what-ifs, on the same machine at the same speeds."""

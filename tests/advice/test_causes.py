@@ -137,3 +137,10 @@ def test_figures_are_worked_out_only_when_read_and_survive_pickling(monkeypatch)
     answer = p.to_dict()
     for copy in map(pickle.loads, (unread, pickle.dumps(p))):
         assert copy == p and copy.to_dict() == answer
+
+
+def test_advice_and_plans_survive_pickling():
+    advice = emulator.predict(gpus=4, baseline_ms=100).advice
+    assert advice.suggestions and pickle.loads(pickle.dumps(advice)) == advice
+    plan = emulator.plan(model="qwen2.5-0.5b", layers=2, gpus=2, framework="transformers")
+    assert pickle.loads(pickle.dumps(plan)).to_dict() == plan.to_dict()
