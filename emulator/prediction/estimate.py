@@ -84,7 +84,7 @@ class Estimate(Struct, frozen=True, dict=True):
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        return uncertainty(self.setup, self.step_seconds, self.resources, self._run.host_load)
+        return uncertainty(self.setup, self.step_seconds, self.resources, self._run.host_seconds)
 
 
 def epoch_of(setup: Setup, step_seconds: float) -> Epoch | None:

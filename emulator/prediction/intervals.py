@@ -124,17 +124,18 @@ def _left_by_past_runs(setup: Setup) -> dict[str, tuple[float, float]]:
 
 
 def uncertainty(
-    setup: Setup, step_seconds: float, resources: Mapping[str, float], host_load: float
+    setup: Setup, step_seconds: float, resources: Mapping[str, float], host_seconds: float
 ) -> Uncertainty:
-    """`resources` is the step's critical path, and `host_load` the share of it for which the host works."""
+    """`resources` is the step's critical path, and `host_seconds` how long the host works in it."""
     job, spread, decoder = setup.job, setup.constants.spread, setup.scenario.is_language
+    slower_host = host_seconds * math.exp(setup.host_spread)
 
     def effect(cause: str, other: Job) -> float:
         # A decoder's step is long to simulate, and only a slower host is likely to change its path much.
         straight = decoder and cause in ("device", "link", "network")
         if decoder and cause == "host" and other.machine.host_factor < job.machine.host_factor:
             straight = resources["host"] < _HARDLY * step_seconds
-        if cause == "host" and host_load * math.exp(setup.host_spread) < _SLACK and not job.one_process:
+        if cause == "host" and slower_host < _SLACK * step_seconds and not job.one_process:
             straight = True
         return math.log((along_path if straight else nearby_seconds)(job, resources, other) / step_seconds)
 

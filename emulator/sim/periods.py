@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -43,15 +43,20 @@ class Lap(Struct):
     def end(self) -> float:
         return max([span.end for span in self.queued])
 
-    def repeat_since(self, earlier: Lap, times: float) -> None:
-        """Makes what was issued since another lap stand for so many more."""
-        for span in self.spans[earlier.issued : self.issued]:
-            span.times *= 1 + times
+    def since(self, earlier: Lap) -> list[Span]:
+        """Gives what was issued since another lap."""
+        return self.spans[earlier.issued : self.issued]
 
     @classmethod
     def of(cls, thread: Thread, queued: Mark) -> Lap:
         world = thread.world
         return cls(world.step, world.spans, len(world.spans), thread.last, queued)
+
+
+def repeat_spans(spans: Iterable[Span], times: float) -> None:
+    """Makes them stand for so many more."""
+    for span in spans:
+        span.times *= 1 + times
 
 
 def last_period(laps: Sequence[Lap]) -> float:
@@ -69,6 +74,20 @@ def unsteadiness(run: Run, pacer: Sequence[Lap], everyone: Sequence[Sequence[Lap
     if host_pace > paces[-1] or _waits_for_host(run, pacer[-2].end, pacer[-1].end):
         paces.append(host_pace)
     return max(paces) / min(paces) - 1
+
+
+def stretch_between(run: Run, first: Lap, second: Lap) -> tuple[float, float]:
+    """Gives one period of the critical path.
+
+    After the last lap, the host may be in the optimizer while the GPU finishes. The period then starts earlier, where
+    the path leaves the host before the first lap.
+    """
+    begin, end = first.end, second.end
+    on_host = (until for span, _, until in run.path if type(span) is Span and until <= first.host.end)
+    start = next(on_host, begin)
+    stop = start + end - begin
+    parts_blocks = any(start <= at < begin or stop <= at < end for at, _, _ in run.repeats)
+    return (start, stop) if _waits_for_host(run, second.host.end, end) and not parts_blocks else (begin, end)
 
 
 def cycle_near(run: Run, begin: float, end: float, micro_batches: int) -> tuple[float, float] | None:
@@ -106,7 +125,9 @@ def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:
             alike = all(_same(queue, first, second) for queue in queues.values())
             if alike and _host_keeps_up(run, laps, first, second):
                 run.repeat(first.end, second.end, skipped)
-                second.repeat_since(first, skipped)
+                repeat_spans((span for span in second.since(first) if type(span) is Span), skipped)
+                for queue in queues.values():
+                    repeat_spans((work for *_, work in queue[slice(*_ended(queue, first, second))]), skipped)
                 break
         else:
             return False
@@ -120,7 +141,7 @@ def _host_keeps_up(run: Run, laps: list[Lap], first: Lap, second: Lap) -> bool:
         return False
     if abs(second.host.end - first.host.end - period) <= margin:
         return True
-    spans = run.spans[first.issued : second.issued]
+    spans = second.since(first)
     if _host_seconds(spans) > period or _waits_for_host(run, begin, end):
         return False
     if laps[-1].host.end > laps[0].queued[0].start:
@@ -135,11 +156,17 @@ def _host_seconds(spans: list[Span]) -> float:
     return sum([span.end - span.start for span in spans if type(span) is Span])
 
 
+def _ended(queue: _Queue, first: Lap, second: Lap) -> list[int]:
+    """Counts the work that one stream has finished at each lap."""
+    margin = _SAME * (second.end - first.end)
+    return [bisect_right(queue, (lap.end + margin, math.inf)) for lap in (first, second)]
+
+
 def _same(queue: _Queue, first: Lap, second: Lap) -> bool:
     """Tells whether one stream has got as far at the second lap as at the first, or takes no part in either."""
     begin, end = first.end, second.end
     period, margin = end - begin, _SAME * (end - begin)
-    at_first, at_second = (bisect_right(queue, (moment + margin, math.inf)) for moment in (begin, end))
+    at_first, at_second = _ended(queue, first, second)
     if at_first == at_second and (at_first == len(queue) or queue[at_first][2].start >= end - margin):
         return not any(first.issued <= index < second.issued for _, index, _ in queue)
     if at_second == len(queue):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 from emulator.sim.device import Device
 from emulator.sim.timeline import Run, Span, latest
@@ -25,7 +24,7 @@ def run_steady(
 
     `threads` has the main thread of each process.
     """
-    played: list[tuple[list[Span], Span, Mark]] = []
+    played: list[tuple[list[list[Span]], Span, Mark]] = []
     runs: list[Run] = []
     ends = [(0.0, 0.0)]
 
@@ -42,7 +41,7 @@ def run_steady(
     def loop() -> Process:
         for count in range(1, MAX_STEPS + 1):
             yield from step()
-            spans = list(chain.from_iterable(thread.world.spans for thread in threads))
+            spans = [thread.world.spans for thread in threads]
             queued = tuple(span for device in devices for span in device.mark)
             played.append((spans, latest(thread.last for thread in threads), queued))
             for thread in threads:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import count
+from itertools import chain
 from operator import attrgetter, itemgetter
 
 import numpy as np
@@ -71,7 +71,7 @@ class Span(Struct, eq=False):
     slowed_seconds: float = 0.0
     """Time lost to the collective `slowed_by`, which is charged to that collective."""
     times: float = 1.0
-    """On a host thread, it stands for so many spans of the whole step."""
+    """It stands for so many spans of the whole step."""
 
     def __repr__(self) -> str:
         return f"<{self.name} on {self.track}, from {self.start:.6g} to {self.end:.6g}>"
@@ -110,14 +110,15 @@ class PhaseTime:
     seconds: float
     """The phase's share of the critical path. These sum to the step."""
     busy_seconds: float
-    """How long it ran anywhere, hidden or not."""
+    """How long it ran, hidden or not. In a pipeline, this is on the rank that runs it longest."""
 
 
 class Run(Struct, eq=False, dict=True):
     """One steady-state step. Its figures are worked out when they are first read, so it must be complete by then."""
 
     played_seconds: float
-    spans: list[Span]
+    processes: list[list[Span]]
+    """The spans of each process, in the order of issue."""
     last: Span
     phase_names: tuple[str, ...]
     number: int = 0
@@ -128,6 +129,10 @@ class Run(Struct, eq=False, dict=True):
     """In a pipeline, the busiest rank waits this long for the others."""
     loader_seconds: float = 0.0
     """The loader's workers hold the step back by this much, where they were not played."""
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        return list(chain.from_iterable(self.processes))
 
     @property
     def begin(self) -> float:
@@ -200,22 +205,8 @@ class Run(Struct, eq=False, dict=True):
 
     @cached_property
     def busy(self) -> dict[str, float]:
-        """Gives for each phase the longer of the host's time in it and the devices'."""
-        works = [span for span in self.spans if type(span) is not Span]
-        starts, ends = (self._unrolled(moments) for moments in _columns(works, "start", "end"))
-        folding: dict[tuple[str, Segment], float] = defaultdict(float)
-        for work, seconds in zip(works, (ends - starts).tolist(), strict=True):
-            if work.launch and work.launch.segment.folded:
-                folding[work.track, work.launch.segment] += seconds
-        folded: dict[tuple[str, str], float] = defaultdict(float)
-        for (track, segment), seconds in folding.items():
-            for price, _, running, _ in segment.folded:
-                folded[price.phase, track] += running * seconds
-        on_host = [span for span in self.spans if type(span) is Span]
-        totals = [*_covered(works, starts, ends)]
-        totals += _covered(on_host, *_columns(on_host, "start", "end", "times"))
-        totals += [(phase, seconds) for (phase, _), seconds in folded.items()]
-        return dict(sorted(totals, key=itemgetter(1)))
+        """Gives for each phase the longest that any process's host, or its devices, spend in it."""
+        return dict(sorted(chain.from_iterable(map(_busy, self.processes)), key=itemgetter(1)))
 
     @cached_property
     def phases(self) -> dict[str, PhaseTime]:
@@ -225,38 +216,39 @@ class Run(Struct, eq=False, dict=True):
         return {name: PhaseTime(own, max(own, busy.get(name, 0.0))) for name, own in critical.items()}
 
     @cached_property
-    def host_load(self) -> float:
-        """Gives the share of the step for which the busiest thread works."""
+    def host_seconds(self) -> float:
+        """Tells how long the busiest thread works."""
         threads: dict[str, float] = defaultdict(float)
         for span in self.spans:
             if type(span) is Span and span.resource == "host":
                 threads[span.track] += (span.end - span.start) * span.times
-        return max(threads.values(), default=0.0) / (self.step_seconds or 1.0)
+        return max(threads.values(), default=0.0)
 
     def summary(self) -> Run:
         """Gives the same figures without the spans, so that they can be kept."""
         run = Run(self.step_seconds, [], Span("", "", "", "end"), self.phase_names)
-        vars(run).update(critical_path=self.critical_path, busy=self.busy, host_load=self.host_load)
+        vars(run).update(critical_path=self.critical_path, busy=self.busy, host_seconds=self.host_seconds)
         return run
 
 
-def _columns(spans: list[Span], *names: str) -> Iterator[Floats]:
-    return (np.fromiter(map(attrgetter(name), spans), float, len(spans)) for name in names)
-
-
-def _covered(
-    spans: list[Span], starts: Floats, ends: Floats, times: Floats | float = 1.0
-) -> Iterable[tuple[str, float]]:
-    """Gives for each phase how long any of its spans runs."""
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    phases = np.array([numbers[span.phase] for span in spans], dtype=np.intp)
-    # Each phase is moved past the one before, so that one running maximum serves them all.
-    shift = phases * ends.max(initial=0.0)
-    order = (starts + shift).argsort(kind="stable")
-    reached = np.zeros(len(spans))
-    reached[order[1:]] = np.maximum.accumulate((ends + shift)[order[:-1]])
-    added = np.maximum(ends - np.maximum(starts, reached - shift), 0.0)
-    return zip(numbers, np.bincount(phases, added * times).tolist(), strict=True)
+def _busy(spans: list[Span]) -> Iterator[tuple[str, float]]:
+    """Yields how long one process is in each phase: on its host, on its devices, and folded into each stream."""
+    covered: dict[tuple[str, object], float] = defaultdict(float)
+    reached: dict[tuple[str, object], float] = defaultdict(float)
+    folding: dict[tuple[str, Segment], float] = defaultdict(float)
+    for span in sorted(spans, key=attrgetter("start")):
+        start, end, key = span.start, span.end, (span.phase, type(span))
+        if end > (before := reached[key]):
+            covered[key] += (end - (start if start > before else before)) * span.times
+            reached[key] = end
+        # A segment's span leaves out what ran before its stream last ran dry, but those collectives count too.
+        if span.launcher and (launch := span.launch) and launch.segment.folded:
+            seconds = launch.segment.device_seconds * launch.device_factor + span.slowed_seconds
+            folding[span.track, launch.segment] += seconds * span.times
+    for (track, segment), seconds in folding.items():
+        for price, _, running, _ in segment.folded:
+            covered[price.phase, track] += running * seconds
+    return ((phase, seconds) for (phase, _), seconds in covered.items())
 
 
 def _move_to_bubble(shares: dict[tuple[str, str], float], seconds: float) -> None:

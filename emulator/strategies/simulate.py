@@ -17,7 +17,15 @@ from emulator.costs.kernels import KERNEL, Floats
 from emulator.costs.split import messages_of
 from emulator.sim.device import QUEUE_FULL
 from emulator.sim.ledger import Memory
-from emulator.sim.periods import STEADY, cycle_near, last_period, repeat_blocks, unsteadiness
+from emulator.sim.periods import (
+    STEADY,
+    cycle_near,
+    last_period,
+    repeat_blocks,
+    repeat_spans,
+    stretch_between,
+    unsteadiness,
+)
 from emulator.sim.steady import run_steady
 from emulator.sim.timeline import Run
 from emulator.sim.world import World
@@ -179,13 +187,13 @@ def _from_short_step(job: Job, played: int, period: int, tolerance: float) -> Ru
         everyone = [[host.laps[run.number, kind, end] for end in ends] for host in hosts]
         pacer = max(everyone, key=last_period) if gpipe else everyone[0]
         begin, end = pacer[-2].end, pacer[-1].end
-        cycle = cycle_near(run, begin, end, period) if len(hosts) > 1 else (begin, end)
+        cycle = cycle_near(run, begin, end, period) if len(hosts) > 1 else stretch_between(run, *pacer[-2:])
         if (unsteadiness(run, pacer, everyone) if cycle else math.inf) > tolerance:
             return None
         start, stop = cycle or (begin, end)
         run.repeat(start, stop, times * (end - begin) / (stop - start))
         for rank, (*_, first, second) in enumerate(everyone):
-            second.repeat_since(first, times)
+            repeat_spans(second.since(first), times)
             added[rank] += hosts[rank].busy_seconds(first.end, second.end)
     _with_bubble(run, hosts, times * added)
     run.loader_seconds = max(floor - run.step_seconds, 0.0)
@@ -196,7 +204,8 @@ def _with_bubble(run: Run, hosts: list[Host], unplayed: Floats | float = 0.0) ->
     """Notes how long a pipeline's busiest rank is idle. Each is busy for `unplayed` longer than it was played."""
     if len(hosts) > 1:
         busy = np.array([host.busy_seconds(run.begin, run.last.end) for host in hosts]) + unplayed
-        run.bubble_seconds = run.step_seconds - float(busy.max())
+        # A rank whose host works throughout is not held up, though its GPU may wait for a neighbour's result.
+        run.bubble_seconds = run.step_seconds - max(float(busy.max()), run.host_seconds)
     return run
 
 

@@ -1,13 +1,17 @@
 """A compact model, simulated until its period shows, against the same model with every block listed and played."""
 
 import random
+from collections import Counter
+from itertools import product
 
 import pytest
 
+from emulator.sim.timeline import RESOURCES
 from emulator.sim.world import World
+from emulator.strategies.loop import Rank
 from emulator.strategies.process import Host
-from emulator.strategies.schedules import actions
 from emulator.strategies.simulate import (
+    as_run,
     peak_memory,
     rank_of,
     simulate,
@@ -53,23 +57,37 @@ def decoder(hidden=2048, **fields):
 
 
 def every_allocation(job):
-    if job.pipeline.ranks > 1:
-        return peak_memory(job)
-    host = Host(World(), memory_only=True)
-    host.world.run(rank_of(job, host).step(actions("1f1b", 0, 1, 1, job.batch.accumulation)))
-    return [ledger.peak for ledger in host.ledgers]
+    peaks = []
+    for index in range(job.pipeline.ranks):
+        host = Host(World(), index, memory_only=True)
+        stages = [job.pipeline.stages[place] for place in job.pipeline.places(index)]
+        rank = Rank(as_run(job), host, workloads=stages) if job.pipeline.ranks > 1 else rank_of(job, host)
+        host.world.run(rank.step(job.actions(index)))
+        peaks += [ledger.peak for ledger in host.ledgers]
+    return peaks
+
+
+def figures(run):
+    totals = {"step": run.step_seconds, "bubble": run.bubble_seconds, "host's work": run.host_seconds}
+    for name, phase in run.phases.items():
+        totals |= {(name, figure): seconds for figure, seconds in vars(phase).items()}
+    path = {key: run.critical_path.get(key, 0.0) for key in product(run.phases, RESOURCES)}
+    return totals | run.resources | path
+
+
+def assert_as_whole(job, whole, step_error):
+    run, oracle = simulate(job), simulate_whole(whole)
+    assert run.step_seconds == pytest.approx(oracle.step_seconds, rel=step_error)
+    assert figures(run) == pytest.approx(figures(oracle), abs=0.003 * oracle.step_seconds)
+    for own, other in zip(peak_memory(job), every_allocation(whole), strict=False):
+        assert own.parts == pytest.approx(other.parts, rel=1e-9, abs=1)
+    return len(run.spans) / len(oracle.spans)
 
 
 def assert_as_unrolled(job):
     whole = unrolled_job(job)
     assert job.workload.rows.blocks and not whole.workload.rows.blocks
-    run, oracle = simulate(job), simulate_whole(whole)
-    assert run.step_seconds == pytest.approx(oracle.step_seconds, rel=1e-6)
-    for name, phase in oracle.phases.items():
-        assert vars(run.phases[name]) == pytest.approx(vars(phase), abs=0.005 * oracle.step_seconds), name
-    for own, other in zip(peak_memory(job), every_allocation(whole), strict=False):
-        assert own.parts == pytest.approx(other.parts, rel=1e-9, abs=1)
-    return len(run.spans) / len(oracle.spans)
+    return assert_as_whole(job, whole, 1e-6)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -148,13 +166,41 @@ def test_a_deeper_model_takes_no_more_events(fields):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe-v"])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe-v"])
 def test_a_pipeline_on_a_slow_network_plays_on_until_its_pace_has_settled(schedule, seed):
     choose = random.Random(f"{schedule} {seed}").choice
     sizes = {"hidden": choose([512, 2048]), "seq_len": choose([256, 2048, 8192]), "link": "pcie4"}
     split = {"pp": 4, "pp_schedule": schedule, "framework": "torchtitan", "gpus": 32, "network": "eth-100g"}
     job = decoder(**sizes | split, accumulation=64).slowed(host=choose([0.5, 1, 3]))
-    assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
+    assert_as_whole(job, job, 0.002)
+
+
+@pytest.mark.parametrize("tp", [1, 4])
+def test_a_stage_whose_host_never_rests_has_no_bubble(tp):
+    """Every host launches its passes without waiting for the stage before it."""
+    split = {"pp": 2, "tp": tp, "pp_schedule": "gpipe", "framework": "torchtitan", "accumulation": 32}
+    job = decoder(seq_len=256, **split).slowed(host=3)
+    assert assert_as_whole(job, job, 1e-6) < 1
+    assert simulate(job).phases["bubble"].seconds < 0.03 * simulate(job).step_seconds
+
+
+def test_a_phase_is_busy_for_as_long_as_on_the_stage_that_runs_it_longest():
+    job = decoder(4096, pp=4, seq_len=8192, framework="megatron", accumulation=32)
+    tracks = Counter()
+    for span in simulate_whole(job).spans:
+        tracks[span.track] += (span.end - span.start) * (span.phase == "backward")
+    assert simulate(job).busy["backward"] == pytest.approx(max(tracks.values()))
+
+
+def test_a_slow_host_leaves_the_time_of_a_layer_s_collectives_as_it_is():
+    job = decoder(512, tp=4, link="pcie4", framework="megatron", gpus=4)
+    usual, slow = (simulate(job.slowed(host=factor)).busy["tensor-parallel"] for factor in (0.01, 10))
+    assert slow == pytest.approx(usual)
+
+
+@pytest.mark.parametrize("fields", [{"link": "pcie4"}, {"tp": 2, "gpus": 16, "network": "eth-100g"}], ids=str)
+def test_an_optimizer_that_is_launched_beside_the_last_reduction_is_counted_once(fields):
+    assert_as_unrolled(decoder(512, framework="torchtitan", accumulation=8, **fields).slowed(host=3))
 
 
 def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
@@ -168,7 +214,7 @@ def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
         "batch_per_gpu": 2,
     }
     job = job_of(model="llama-3.1-70b", gpu="h100", gpus=128, network="eth-100g", accumulation=160, **split)
-    assert simulate(job).step_seconds == pytest.approx(simulate_whole(job).step_seconds, rel=0.002)
+    assert_as_whole(job, job, 0.002)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -178,9 +224,7 @@ def test_a_short_1f1b_step_has_the_phases_of_the_whole_one(seed):
     split = {"pp": ranks, "tp": choose([1, 4]), "framework": choose(["megatron", "torchtitan"])}
     sizes = {"gpus": 8 * ranks, "accumulation": 7 * ranks, "seq_len": choose([512, 8192])}
     job = decoder(4096, **split | sizes, pp_schedule="1f1b", network=network, overlap=choose([True, False]))
-    run, oracle = simulate(job), simulate_whole(job)
-    for name, phase in oracle.phases.items():
-        assert run.phases[name].seconds == pytest.approx(phase.seconds, abs=0.002 * oracle.step_seconds), name
+    assert_as_whole(job, job, 0.002)
 
 
 def test_like_stages_under_1f1b_show_their_pace_within_a_few_micro_batches():

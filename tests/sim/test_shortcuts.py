@@ -33,7 +33,7 @@ def test_intervals_from_the_critical_path_are_within_three_percent_of_replays(mo
             patch.setattr(intervals, "_HARDLY", 0.0)
             low, high = p.estimate.of(p.job).uncertainty.interval(1.0)
         assert quick == pytest.approx((low, high), abs=0.03 * (high - low))
-        spared += simulate(p.job).host_load < intervals._SLACK / 2
+        spared += simulate(p.job).host_seconds < intervals._SLACK / 2 * p.step_seconds
     assert 0 < spared < 12
 
 
