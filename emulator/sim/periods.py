@@ -142,17 +142,17 @@ def _host_keeps_up(run: Run, laps: list[Lap], first: Lap, second: Lap) -> bool:
     if abs(second.host.end - first.host.end - period) <= margin:
         return True
     spans = second.since(first)
-    if _host_seconds(spans) > period or _waits_for_host(run, begin, end):
+    if host_seconds(spans) > period or _waits_for_host(run, begin, end):
         return False
     if laps[-1].host.end > laps[0].queued[0].start:
         return True
     # The lead dates from before these blocks. More of them would cut it down to a launch queue's worth.
     launches = sum(span.launch.segment.launches for span in spans if span.launcher and span.launch)
     lead = period * (LAUNCH_QUEUE_DEPTH - launches)
-    return (laps[-1].end - laps[-1].host.end) * launches < lead or _host_seconds(run.spans) * launches < lead
+    return (laps[-1].end - laps[-1].host.end) * launches < lead or host_seconds(run.spans) * launches < lead
 
 
-def _host_seconds(spans: list[Span]) -> float:
+def host_seconds(spans: list[Span]) -> float:
     return sum([span.end - span.start for span in spans if type(span) is Span])
 
 

@@ -20,6 +20,7 @@ from emulator.sim.ledger import Memory
 from emulator.sim.periods import (
     STEADY,
     cycle_near,
+    host_seconds,
     last_period,
     repeat_blocks,
     repeat_spans,
@@ -44,6 +45,8 @@ DEPTHS = (5, 10, 24)
 """The blocks of each run that are played, in one attempt after another."""
 LEAST_DEPTH = 4
 _COSTLY_PASSES = 600
+_ROUGH = 1.0
+"""A costly step may be this unsteady, unless a rank has more work than its pace leaves time for."""
 _WORTH_SHORTENING = 1.5
 """A step is played whole unless it has so many times the micro-batches of a short one."""
 _LONG_PIPELINE = 32
@@ -159,7 +162,7 @@ def _short_steps(job: Job) -> Iterator[tuple[int, int, float]]:
     if pipeline.schedule == "1f1b" and len(pipeline.stages) == pipeline.ranks > 2:
         yield pipeline.ranks + 6, 2, 1e-6
     for played in (fewest, 2 * fewest):
-        yield played, period, STEADY if played * len(pipeline.stages) <= _COSTLY_PASSES else math.inf
+        yield played, period, STEADY if played * len(pipeline.stages) <= 2 * _COSTLY_PASSES else _ROUGH
     yield 4 * fewest, period, math.inf
 
 
@@ -188,13 +191,19 @@ def _from_short_step(job: Job, played: int, period: int, tolerance: float) -> Ru
         pacer = max(everyone, key=last_period) if gpipe else everyone[0]
         begin, end = pacer[-2].end, pacer[-1].end
         cycle = cycle_near(run, begin, end, period) if len(hosts) > 1 else stretch_between(run, *pacer[-2:])
-        if (unsteadiness(run, pacer, everyone) if cycle else math.inf) > tolerance:
+        busy = [
+            host.busy_seconds(laps[-2].end, laps[-1].end) for host, laps in zip(hosts, everyone, strict=True)
+        ]
+        launching = [host_seconds(laps[-1].since(laps[-2])) for laps in everyone]
+        overloaded = len(hosts) > 1 and max(busy + launching) > (1 + STEADY) * (end - begin)
+        unsteady = unsteadiness(run, pacer, everyone) if cycle else _ROUGH
+        if (math.inf if overloaded else unsteady) > tolerance:
             return None
         start, stop = cycle or (begin, end)
         run.repeat(start, stop, times * (end - begin) / (stop - start))
-        for rank, (*_, first, second) in enumerate(everyone):
+        for *_, first, second in everyone:
             repeat_spans(second.since(first), times)
-            added[rank] += hosts[rank].busy_seconds(first.end, second.end)
+        added += busy
     _with_bubble(run, hosts, times * added)
     run.loader_seconds = max(floor - run.step_seconds, 0.0)
     return run
