@@ -70,9 +70,8 @@ def _matches(pattern: str, value: object) -> bool:
     if pattern == "*":
         return text not in ("", "none", "null")
     spellings = {text, "no" if text in _OFF else "yes"}
-    if set(pattern).isdisjoint(
-        ".*+?([\\"
-    ):  # most are plain words, and compiling them all would slow the start
+    # Most are plain words, and compiling them all would slow the start.
+    if set(pattern).isdisjoint(".*+?([\\"):
         return not spellings.isdisjoint(pattern.lower().split("|"))
     return any(re.fullmatch(pattern, spelling, re.IGNORECASE) for spelling in spellings)
 

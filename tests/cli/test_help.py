@@ -58,7 +58,7 @@ def complete(monkeypatch, capsys):
         ("p", ["predict", "plan"]),
         ("trace ca", ["capture"]),
         ("list g", ["gpus"]),
-        ("predict --lora-", ["--lora-rank", "--lora-targets"]),
+        ("predict --lora-", ["--lora-rank", "--lora-targets", "--lora-dropout"]),
         ("predict --model llama-3.1-8", ["llama-3.1-8b"]),
         ("predict --model resnet5", ["resnet50"]),
         ("predict --model ./c", ["file,./c"]),

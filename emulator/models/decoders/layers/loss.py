@@ -56,10 +56,8 @@ def _capped(g: Writer, logits: Value) -> Value:
 
 def _own_loss(g: Writer, logits: Value, labels: Value) -> Value:
     """The model holds its logits until it returns, and most loops then keep only the loss."""
-    if g.implementation.release < (
-        4,
-        47,
-    ):  # each model copied its logits to shift them, GPT-2 in its own type
+    # Before 4.47, each model copied its logits to shift them, GPT-2 in its own type.
+    if g.implementation.release < (4, 47):
         wide = logits if g.decoder.positions else ops.cast(g, logits, "fp32")
         loss = _cross_entropy(g, ops.clone(g, ops.narrow(g, wide, wide.width)), labels, wide.dtype)
     else:
