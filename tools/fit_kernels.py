@@ -42,11 +42,15 @@ class Estimates:
         self._batches, self._busy = [], np.zeros(len(timings))
         for (gpu, precision), numbers in alike.items():
             owners = np.array([number for number in numbers for _ in timings[number].calls], np.intp)
-            kernels = single.kernels_of([call for number in numbers for call in timings[number].calls])
+            calls = [call for number in numbers for call in timings[number].calls]
+            kernels, scales = (
+                single.kernels_of(calls),
+                np.array([call.fields.get("time_scale", 1) for call in calls]),
+            )
             # The profiler lists a prelude as an operator of its own, and times no gap between kernels.
             profiled = np.array([timings[number].origin == "step" for number in owners.tolist()])
             kernels = kernels._replace(prelude=kernels.prelude * ~profiled)
-            self._batches.append((gpu, precision, kernels, owners, profiled))
+            self._batches.append((gpu, precision, kernels, scales, owners, profiled))
             self._busy += np.bincount(owners, tensor_core_seconds(kernels, gpu, precision), len(timings))
         # The operators of one pass load the GPU together, and any other kernel loads it alone.
         steps = [
@@ -58,10 +62,10 @@ class Estimates:
 
     def __call__(self, values: Group) -> Floats:
         seconds = np.zeros(len(self._busy))
-        for gpu, precision, kernels, owners, profiled in self._batches:
+        for gpu, precision, kernels, scales, owners, profiled in self._batches:
             own, transposes = estimate(kernels, gpu, precision, CURRENT, values)
             gaps = kernels.launches * profiled * values["gap_seconds"]
-            seconds += np.bincount(owners, own + transposes - gaps, len(seconds))
+            seconds += np.bincount(owners, own * scales + transposes - gaps, len(seconds))
         busy, whole = (np.bincount(self._steps, part * self._counts) for part in (self._busy, seconds))
         return throttled(seconds, self._busy, (busy / np.maximum(whole, 1e-12))[self._steps], values)
 

@@ -15,6 +15,7 @@ from emulator.costs import single
 from emulator.costs.routines import is_contiguous, is_strided
 from emulator.costs.single import Call, call
 from emulator.trace.schema import DTYPE_BYTES, FLOATS, Convolution, Dtype, Kind, Layout, Tensor
+from emulator.transforms.editor import prior
 
 _DTYPES: dict[str, Dtype] = {
     **{"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16", "double": "fp64"},
@@ -85,7 +86,10 @@ def _elementwise(row: Row, kind: Kind) -> list[Call]:
     if not row.name.startswith("aten::"):
         # Inductor's kernels list their results too. Other libraries' mostly write one tensor like their largest.
         made = [] if row.name.startswith("triton") else [max(reads, key=lambda tensor: tensor.bytes)]
-        return [call(row.name, kind, reads, made)]
+        reduces = row.name.startswith(("triton_red", "triton_per"))
+        return [
+            call(row.name, kind, reads, made, time_scale=1 / prior("fused_reduction_share") if reduces else 1)
+        ]
     if row.name.endswith("_"):
         result = reads[0]
         reads = reads[1:] if row.name in ("aten::copy_", "aten::fill_") else reads

@@ -98,7 +98,7 @@ def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     flops *= np.where(k.taps > _WIDEST_FAST_FILTER, c["wide_conv_factor"], 1)
     arithmetic = flops / arithmetic_rate(gpu, width, True, c)
     if width == 4:  # TF32's instructions need both factors dense along the sum, as only forward has them
-        arithmetic *= np.where(k.backward, 1, c["tf32_forward_factor"])
+        arithmetic *= np.where(k.backward, c["tf32_backward_factor"], 1)
     # An image's three channels fill no vector, so its kernel waits for the gather, an element at a time.
     gathered = (
         k.flops / (2 * np.maximum(k.side, k.depth)) * np.ceil(np.maximum(k.side, k.depth) / _TILE_CHANNELS)

@@ -223,7 +223,7 @@ ragged_conv_factor: {value: 1.1, range: [1, 2], unit: factor, source: kernels, m
 ragged_conv_backward_factor: {value: 1.2, range: [1, 2], unit: factor, source: kernels, meaning: the same in backward}
 stem_factor: {value: 0.5, range: [0.1, 1.5], unit: factor, source: kernels, meaning: 'on that, at stride 2 in 16 bits'}
 tf32_stem_factor: {value: 0.7, range: [0.1, 1.5], unit: factor, source: kernels, meaning: the same in TF32}
-tf32_forward_factor: {value: 0.9, range: [0.6, 1.2], unit: factor, source: kernels, meaning: on the time of a forward convolution in TF32}
+tf32_backward_factor: {value: 1.3, range: [0.8, 2.5], unit: factor, source: kernels, meaning: on the time of a convolution's gradients in TF32}
 conv_bandwidth_share: {value: 0.8, range: [0.2, 1], unit: share, source: kernels, meaning: 'of the streaming rate, for a convolution that memory bounds'}
 conv_overlap: {value: 3, range: [1, 10], unit: power, source: kernels, meaning: of the norm that joins arithmetic and memory time}
 conv_seconds: {value: 3.0e-06, range: [1.0e-07, 3.0e-05], unit: s, source: kernels, meaning: 'a convolution''s helper kernels'}
