@@ -158,7 +158,7 @@ current_host:
   value: 0.2
   unit: log spread
   meaning: host speed between machines with a Hopper or a later GPU
-  source: the four hosts of calibration/gpu/steps.csv
+  source: the hosts of calibration/gpu/steps.csv
 measured_kernels:
   value: 0.06
   unit: log spread

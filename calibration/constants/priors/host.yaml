@@ -6,7 +6,7 @@ launch_seconds:
   value: 9.5e-06
   unit: s
   meaning: host time of one small element-wise operator, as `make calibrate` measures it; the unit `launches`
-  source: 8.9 and 10.7 us on two of the four hosts of calibration/gpu/, whose usual speed is the default
+  source: 8.9, 10.7 and 11.6 us on three of the five hosts of calibration/gpu/, whose usual speed is the default
 operator_launches:
   value: 1.3
   range: [0.7, 2.6]
