@@ -88,9 +88,9 @@ batch_norm_overlap: 2.43
 fp32_efficiency: 0.908
 wide_fp32_efficiency: 0.754
 graphics_fp32_efficiency: 0.622
-maxwell_fp32_efficiency: 0.816
-kepler_fp32_efficiency: 0.542  # rests on gpemu-k80 alone
-fp64_efficiency: 0.746
+maxwell_fp32_efficiency: 0.837
+kepler_fp32_efficiency: 0.543  # rests on gpemu-k80 alone
+fp64_efficiency: 0.62
 halved_tensor_efficiency: 0.972
 volta_tensor_efficiency: 0.774
 ampere_tensor_efficiency: 0.917  # rests on a100 alone
@@ -103,14 +103,14 @@ cdna3_tensor_efficiency: 0.621
 power_slowdown: 0.209
 pcie_card_share: 0.894
 fp8_share: 0.772
-blackwell_step_slowdown: 0.391
-engine_fp8_speed: 1.25
-fp4_speed: 1.62  # the data say less than the prior
+blackwell_step_slowdown: 0.365
+engine_fp8_speed: 1.26
+fp4_speed: 1.61  # the data say less than the prior
 tf32_share: 1.0  # ended on a bound
 tf32_weight_share: 0.559  # rests on sweeps alone
 hopper_mma_share: 0.476
 blackwell_mma_share: 0.222  # rests on b200 alone
-rocblas_share: 0.604  # rests on lumi-mi250x alone
+rocblas_share: 0.591  # rests on lumi-mi250x alone
 simt_tile_side: 34.2
 simt_pipeline_depth: 86.8
 simt_idle_elements: 2180.0
@@ -161,7 +161,7 @@ wide_head_backward_power: 0.672  # rests on gemma alone
 cudnn_mask_factor: 1.58
 attention_idle_elements: 7940.0
 attention_backward_passes: 1.44
-first_flash_share: 0.476  # rests on mosaic-a100-80gb alone
+first_flash_share: 0.479  # rests on mosaic-a100-80gb alone
 simt_conv_share: 0.752
 simt_conv_share_data: 1.0  # ended on a bound
 simt_conv_share_weight: 0.673
@@ -188,7 +188,7 @@ tensor_conv_pipeline_depth: 47.9
 tensor_stride_power: 0.0772  # the data say less than the prior
 tensor_stride_data_power: 0.507
 tensor_conv_idle_elements: 8270.0
-simt_grouped_conv_share: 0.652
+simt_grouped_conv_share: 0.57
 packed_groups_speed: 1.33  # rests on resnet alone
 tf32_packed_groups_speed: 0.487  # rests on resnet alone
 conv_depth_padding_power: 0.243
@@ -210,7 +210,7 @@ conv_overlap: 2.2
 conv_seconds: 2.53e-06
 group_seconds: 2.66e-05  # rests on regnet alone
 winograd_saving: 0.129
-early_winograd_saving: 0.561
+early_winograd_saving: 0.581
 transpose_cycles: 0.322
 unaligned_transpose_cycles: 0.389
 filter_transpose_cycles: 0.937
@@ -231,29 +231,29 @@ nhwc_depthwise_weight_factor: 1.11  # rests on convnext alone
 nhwc_depthwise_seconds: 4.98e-06
 wide_filter_factor: 1.92  # rests on convnext alone
 wide_filter_fp32_factor: 16.8  # rests on convnext alone
-fp64_conv_speed: 0.653
-graphics_fp64_conv_speed: 1.96
-pascal_simt_convolution_speed: 1.12
-pascal_conv_memory_speed: 0.705
-pascal_batch_norm_speed: 0.82
-pascal_depthwise_speed: 0.823
-pascal_pooling_speed: 0.808
-pascal_strided_speed: 0.63
-pascal_sum_speed: 0.964  # the data say less than the prior
-pascal_launch_speed: 0.901  # the data say less than the prior
-pascal_last_wave_speed: 0.475
-volta_simt_convolution_speed: 0.938  # rests on 2080ti-ira alone
+fp64_conv_speed: 0.661
+graphics_fp64_conv_speed: 1.81
+pascal_simt_convolution_speed: 0.977
+pascal_conv_memory_speed: 0.671
+pascal_batch_norm_speed: 0.792
+pascal_depthwise_speed: 0.758
+pascal_pooling_speed: 0.835
+pascal_strided_speed: 0.589
+pascal_sum_speed: 0.966  # the data say less than the prior
+pascal_launch_speed: 0.599
+pascal_last_wave_speed: 0.223
+volta_simt_convolution_speed: 0.784  # rests on 2080ti-ira alone
 volta_conv_memory_speed: 1.13  # the data say less than the prior
-volta_convolution_speed: 0.936
-volta_batch_norm_speed: 1.56
-volta_tensor_tile_factor: 1.73  # rests on 2080ti-ira alone
-volta_pointwise_transposes: 0.301  # the data say less than the prior
-ampere_simt_convolution_speed: 1.37
-ampere_conv_memory_speed: 1.11
-ampere_convolution_speed: 1.08
-ampere_transpose_speed: 0.89
-ampere_batch_norm_speed: 1.18
-ampere_depthwise_speed: 0.743  # rests on gpemu-a100 alone
-ampere_launch_speed: 1.2
-ampere_tensor_tile_factor: 0.328
-ampere_pointwise_transposes: 0.488
+volta_convolution_speed: 0.871
+volta_batch_norm_speed: 1.37
+volta_tensor_tile_factor: 1.51
+volta_pointwise_transposes: 0.292  # the data say less than the prior
+ampere_simt_convolution_speed: 1.42
+ampere_conv_memory_speed: 1.02
+ampere_convolution_speed: 1.1  # ended on a bound
+ampere_transpose_speed: 0.959
+ampere_batch_norm_speed: 1.1
+ampere_depthwise_speed: 0.715  # rests on gpemu-a100 alone
+ampere_launch_speed: 1.29
+ampere_tensor_tile_factor: 0.476
+ampere_pointwise_transposes: 0.42

@@ -27,11 +27,11 @@ clip_launches: 1.23
 scaler_step_launches: 14.2
 scaler_launches: 0.759
 search_launches: 3280.0  # rests on resnet alone
-yearly_slowdown: 0.0504
-old_torch_factor: 0.978
-old_convolution_launches: 4.57
-looped_optimizer_launches: 1.34
-python_function_launches: 3.78  # the data say less than the prior
-megatron_host_factor: 1.26
-megatron_backward_share: 0.553
-core_host_factor: 1.39
+yearly_slowdown: 0.0556
+old_torch_factor: 0.885
+old_convolution_launches: 6.3
+looped_optimizer_launches: 1.16
+python_function_launches: 4.55  # the data say less than the prior
+megatron_host_factor: 1.49
+megatron_backward_share: 0.574
+core_host_factor: 1.25
