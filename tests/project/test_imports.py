@@ -114,6 +114,13 @@ def test_modules_have_no_cycle_even_through_imports_inside_functions():
     assert set(TopologicalSorter(needs).static_order()) == set(needs)
 
 
+def test_no_named_tuple_has_a_second_base():
+    """Python 3.10 refuses a generic one on import, and neither ruff nor mypy says so."""
+    nodes = (node for path in modules().values() for node in ast.walk(ast.parse(path.read_bytes())))
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef) and len(node.bases) > 1)
+    assert [node.name for node in classes if "NamedTuple" in map(ast.unparse, node.bases)] == []
+
+
 def private_attributes(path):
     """Those that a module defines, and those that it reaches for on an object that is not its own."""
     defined, used = set(), set()

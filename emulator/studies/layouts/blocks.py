@@ -7,9 +7,10 @@ what comes after them, and for whatever cannot be placed.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from emulator.costs.kernels import Flags
 from emulator.costs.lifetimes import footprint_of
@@ -32,7 +33,7 @@ START, END, REST = -3, -2, -1
 T = TypeVar("T", float, Floats)
 
 
-class PassCosts(NamedTuple, Generic[T]):
+class PassCosts(Struct, Generic[T], frozen=True):
     """The columns of `pass_costs`, which are for one micro-batch."""
 
     forward: T
@@ -41,7 +42,7 @@ class PassCosts(NamedTuple, Generic[T]):
     saved_bytes: T
 
 
-class WeightCosts(NamedTuple, Generic[T]):
+class WeightCosts(Struct, Generic[T], frozen=True):
     """The columns of `weight_costs`. Traffic is taken to go in one message, which is the quickest."""
 
     first_bytes: T

@@ -124,7 +124,7 @@ class Bounds:
         traced, costed = self._traced(layout), size if layout.recompute else self._best_batch(layout)
         table, whole = self._passes(traced, costed)
         if layout.recompute:
-            passes = PassCosts(*(cost / ranks for cost in whole))
+            passes = PassCosts(*(cost / ranks for cost in structs.astuple(whole)))
         else:
             share = _BATCH_SLACK * size / costed / ranks
             passes = PassCosts(whole.forward * share, whole.backward * share, 0.0, 0.0)
@@ -162,7 +162,7 @@ class Bounds:
         if ranks == 1:
             kind = STRATEGIES[layout.strategy]
             again = kind.by_block and "weights" in kind.shards and layout.sharding != "hybrid"
-            gathered_again = again * float(joined.table[:START, WeightCosts._fields.index("gather")].sum())
+            gathered_again = again * float(WeightCosts(*joined.table[:START].T).gather.sum())
             before = weights.gather - passes.forward
             after = weights.reduce + gathered_again - passes.backward - weights.adding
             lost = max(lost, max(0.0, before) + max(0.0, after))
