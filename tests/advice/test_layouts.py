@@ -315,3 +315,10 @@ def test_prices_choose_among_the_best_layout_of_each_machine(tmp_path):
     assert plan.left_out["beaten"] >= 1
     with pytest.raises(emulator.InputError, match="is in €, and the prices are in USD"):
         emulator.plan(path, budget="500 €", **fields)
+
+
+def test_a_search_under_muon_saves_memory_without_offloading():
+    job = SMALL | {"gpu": "rtx-4090", "layers": 4, "seq_len": 16384, "optimizer": "muon"}
+    assert not emulator.predict(**job).fits_memory
+    best = emulator.plan(**job, framework="transformers").recommended.prediction
+    assert best.fits_memory and best.scenario["offload"] == "none"

@@ -296,6 +296,8 @@ class Space:
         possible: Sequence[str] = OFFLOAD if "weights" in shards else OFFLOAD[:2]
         if "weights" in shards and self.gpus == 1 and layout.strategy != self.full.strategy:
             possible = OFFLOAD[2:]
+        if self.full.optimizer == "muon":  # its matmuls on a CPU are not modelled
+            offloads = [offload for offload in offloads if offload == "none"]
         return [offload for offload in possible if offload in offloads]
 
     def recomputations(self, layout: Layout) -> list[str]:
