@@ -136,7 +136,8 @@ def _split_stages(scenario: Completed, trace: Trace, plan: SplitPlan | None, rec
 def _recipe(scenario: Completed, autocast: Dtype | None, fp8: bool) -> Recipe:
     stored, spec = scenario.sources.model.stored, scenario.framework_spec
     packed = stored and stored.packed_bytes(scenario.tuning)
-    compiles_apart = scenario.gpus > 1 and scenario.compile != "no"
+    is_wrapped = scenario.gpus > 1 or scenario.offloaded_state == "all"
+    compiles_apart = is_wrapped and scenario.compile != "no"
     kind = strategy_kind(scenario.strategy, scenario.framework)
     has_buckets = compiles_apart and "bucket_mb" in kind.options()
     recipe = Recipe(

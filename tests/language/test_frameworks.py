@@ -286,3 +286,9 @@ def test_a_plan_spells_out_the_default_precision():
 
 def test_a_sweeps_warning_names_its_point_once(cli):
     assert "warning: 16 GPUs are taken" in cli("sweep", "--gpu", "h100", "--gpus", "8,16").err
+
+
+def test_a_compiled_model_is_offloaded_block_by_block_on_one_gpu_too():
+    job = {"model": "llama-3.1-8b", "offload": "all", "recompute": "full", "fused_loss": True}
+    eager, compiled = (emulator.predict(**job, compile=mode).peak_memory_bytes for mode in ("no", "yes"))
+    assert compiled == pytest.approx(eager, rel=0.1)
