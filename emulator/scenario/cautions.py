@@ -19,11 +19,14 @@ from emulator.trace.inputs import parse_input
 
 _SMALL_IMAGES = {"mnist": 28, "fashion-mnist": 28, "cifar10": 32, "cifar100": 32, "tiny-imagenet": 64}
 """Pixels a side, where that is far from what the built-in models take."""
+_LONG_SEQUENCE = 4096
+"""From about this many tokens, a mask on attention can cost more than compiling saves."""
 
 
 def cautions_about(asked: Scenario, full: Completed, job: Job) -> Iterator[str]:
     for topic in (_idle_fields, _model, _split, _arithmetic, _machine, _epoch):
         yield from topic(asked, full)
+    yield from _compiled_mask(full, job)
     yield from _measurements(asked, full, job)
     if full.gpus > 1:
         yield from job.strategy.cautions(job)
@@ -73,6 +76,17 @@ def _model(asked: Scenario, full: Completed) -> Iterator[str]:
         yield (
             f"The code of transformers is timed, though {framework} would fuse its kernels. For Liger's, which are "
             "like those, add --kernels fused."
+        )
+
+
+def _compiled_mask(full: Completed, job: Job) -> Iterator[str]:
+    if full.compile == "no" or full.padding or not full.is_language:
+        return
+    masked = any(row.masked for row in job.workload.trace.primitives)
+    if masked and parse_input(full.input).size >= _LONG_SEQUENCE:
+        yield (
+            "Compiled whole, transformers gives attention a mask, so it computes every score. That is counted, and "
+            "is slow at this length. Compiling each block alone avoids it, as does FlashAttention's own package."
         )
 
 

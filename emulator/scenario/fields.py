@@ -109,7 +109,7 @@ class Scenario:
     cp: int | None = _split(kinds.DEGREE, "Context-parallel degree. [1]")
     ep: int | None = _split(kinds.DEGREE, "Expert-parallel degree, over a stage's GPUs. [1]")
     etp: int | None = _split(kinds.DEGREE, "Under ep, the ranks that each expert is divided among. [1]")
-    sequence_parallel: bool | None = _split(kinds.YES_NO, "[yes under torchtitan and megatron]")
+    sequence_parallel: bool | None = _split(kinds.YES_NO, "[yes for decoders, under torchtitan and megatron]")
     tp_overlap: bool | None = _split(kinds.YES_NO, "Tensor-parallel traffic runs beside its matmuls. [no]")
     dispatcher: str | None = _split(kinds.DISPATCHER, "How tokens reach their experts. [the framework's]")
     ep_overlap: bool | None = _split(kinds.YES_NO, "Expert traffic runs beside another micro-batch. [no]")

@@ -292,3 +292,18 @@ def test_a_compiled_model_is_offloaded_block_by_block_on_one_gpu_too():
     job = {"model": "llama-3.1-8b", "offload": "all", "recompute": "full", "fused_loss": True}
     eager, compiled = (emulator.predict(**job, compile=mode).peak_memory_bytes for mode in ("no", "yes"))
     assert compiled == pytest.approx(eager, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, True),
+        ({"seq_len": 1024}, False),
+        ({"compile": "no"}, False),
+        ({"document_len": 512}, False),
+        ({"framework": "torchtitan"}, False),
+    ],
+)
+def test_the_answer_says_where_compiling_masks_a_long_sequence(changes, warns):
+    job = {"model": "llama-3.2-1b", "layers": 2, "seq_len": 8192, "compile": "yes"} | changes
+    assert any("gives attention a mask" in warning for warning in emulator.predict(**job).warnings) == warns
