@@ -140,7 +140,8 @@ def _host_keeps_up(run: Run, laps: list[Lap], first: Lap, second: Lap) -> bool:
     if not run.begin <= begin < end <= run.last.end:
         return False
     if abs(second.host.end - first.host.end - period) <= margin:
-        return True
+        # The GPU lags, so by then the critical path may be in what the host does after these blocks.
+        return not _waits_for_host(run, max(begin, laps[-1].host.end), end)
     spans = second.since(first)
     if host_seconds(spans) > period or _waits_for_host(run, begin, end):
         return False
