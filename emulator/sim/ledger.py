@@ -25,10 +25,6 @@ class Memory(Struct, frozen=True):
     def total(self) -> float:
         return sum(self.parts.values())
 
-    def extended(self, larger: Memory, times: float) -> Memory:
-        """Adds so many times what the other has over this."""
-        return Memory({name: own + times * (larger.parts[name] - own) for name, own in self.parts.items()})
-
 
 class MicroBatch(Struct, eq=False):
     """The tensors of one forward and backward pass, and how many bytes of them are in the ledger."""

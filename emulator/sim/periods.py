@@ -10,6 +10,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from msgspec import Struct
@@ -27,7 +28,7 @@ _Queue = list[tuple[float, int, Span]]
 """The work on one stream, each with its end and its place among the step's spans."""
 
 
-class Lap(Struct):
+class Lap(Struct, dict=True):
     """The moment at which a host has launched one more block, or one more period of micro-batches."""
 
     step: int
@@ -39,7 +40,7 @@ class Lap(Struct):
     queued: Mark
     """The work that ends the lap."""
 
-    @property
+    @cached_property
     def end(self) -> float:
         return max([span.end for span in self.queued])
 
@@ -111,7 +112,8 @@ def cycle_near(run: Run, begin: float, end: float, micro_batches: int) -> tuple[
 def _waits_for_host(run: Run, begin: float, end: float) -> bool:
     margin = _SAME * (end - begin)
     begin, end = begin + margin, end - margin
-    return any(max(start, begin) < min(stop, end) for span, start, stop in run.path if type(span) is Span)
+    inside = (span for span, start, stop in run.path if begin < stop and start < end and start < stop)
+    return begin < end and Span in map(type, inside)
 
 
 def repeat_blocks(run: Run, passes: Sequence[tuple[list[Lap], int]]) -> bool:

@@ -112,7 +112,7 @@ class Rank(Calls):
         if action.kind == "weights":
             segment, waiting = stage.workload.weight_gradients(size)
             self.ledger.free("activations", waiting)
-            yield from self.device.play(self.main, segment, (action.kind, action.micro_batch, action.stage))
+            yield from self.device.launch(self.main, segment, (action.kind, action.micro_batch, action.stage))
         else:
             yield from stage.play(action, own[0].gradient_work(action))
             self.spent.append(stage.tensors.pop(action.micro_batch))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import simpy
@@ -16,7 +17,7 @@ from msgspec import structs
 from emulator.costs.kernels import KERNEL, Floats
 from emulator.costs.split import messages_of
 from emulator.sim.device import QUEUE_FULL
-from emulator.sim.ledger import Memory
+from emulator.sim.ledger import Account, Memory
 from emulator.sim.periods import (
     STEADY,
     cycle_near,
@@ -32,11 +33,11 @@ from emulator.sim.timeline import Run
 from emulator.sim.world import World
 from emulator.strategies.data_parallel import DataParallel
 from emulator.strategies.ddp import Ddp
-from emulator.strategies.job import Job, Strategy
+from emulator.strategies.job import Batch, Job, Strategy
 from emulator.strategies.loop import Rank
 from emulator.strategies.pipeline import Pipelined
 from emulator.strategies.process import Host
-from emulator.strategies.schedules import round_size
+from emulator.strategies.schedules import Action, actions, round_size, warm_up
 from emulator.trace.repeats import unrolled
 
 MOST_SHOWN = 64
@@ -49,6 +50,8 @@ _ROUGH = 1.0
 """A costly step may be this unsteady, unless a rank has more work than its pace leaves time for."""
 _WORTH_SHORTENING = 1.5
 """A step is played whole unless it has so many times the micro-batches of a short one."""
+_IN_FLIGHT = 3
+"""So many micro-batches on a rank show what any further one adds to its memory."""
 _LONG_PIPELINE = 32
 """Stages. Beyond it, the short steps are as short as they can be."""
 
@@ -246,25 +249,23 @@ def is_costly(job: Job) -> bool:
 @uncollected()
 def peak_memory(job: Job) -> list[Memory]:
     """Gives it for each GPU of the process, or each rank of a pipeline. Later micro-batches add nothing."""
-    job, count = _at_largest_input(job).with_batch(passes=1).with_habits(loader=None), job.batch.accumulation
+    job = _at_largest_input(job)
     if job.pipeline.ranks > 1:
-        most = (2 if job.pipeline.schedule == "1f1b" else 3) * _period(job)
-        peaks = _pipeline_peaks(job.with_batch(accumulation=min(count, most)))
-        if count > most and job.pipeline.schedule == "gpipe":  # which keeps them all until backward starts
-            fewer, more = (_pipeline_peaks(job.with_batch(accumulation=n), n + 2) for n in (most, most + 1))
-            grown = (own.extended(other, count - most) for own, other in zip(fewer, more, strict=True))
-            return [max(pair, key=lambda peak: peak.total) for pair in zip(peaks, grown, strict=True)]
-        return peaks
+        job = as_run(job).with_habits(loader=None, input_on="device")
+        return [_rank_peak(job, index) for index in range(job.pipeline.ranks)]
+    count, zero_grad = min(job.batch.accumulation, 2), job.habits.zero_grad
     depth = LEAST_DEPTH if job.strategy.by_block else math.inf
     if count > 1 and (job.strategy.reduces_each_batch or "gradients" not in job.strategy.shards):
-        job, count = job.with_habits(zero_grad="keep"), 1  # as any micro-batch after the first finds them
-    job = job.with_batch(accumulation=min(count, 2))
+        count, zero_grad = 1, "keep"  # as any micro-batch after the first finds them
+    habits = structs.replace(job.habits, loader=None, zero_grad=zero_grad)
+    job = replace(job, batch=Batch(job.batch.size, count), habits=habits)
     host = Host(World(), memory_only=True, depth=depth)
     # On one GPU, FSDP's mixed precision still keeps fp32 weights beside the ones that it computes with.
     # And a script's own DDP has its buckets there, though the trainers of language models leave it out.
     own_ddp = isinstance(job.strategy, Ddp) and not job.workload.software.framework
     rank = Rank(job, host) if own_ddp or job.precision.weights != "own" else rank_of(job, host)
     host.world.run(rank.step(job.actions()))
+    rank.close()
     idle = job.machine.gpus - len(host.ledgers) if job.one_process else 0
     return [ledger.peak for ledger in host.ledgers] + [Memory()] * idle
 
@@ -277,20 +278,27 @@ def _at_largest_input(job: Job) -> Job:
     return replace(job, workload=workload.of(workload.trace, workload.input_ratio * ratio))
 
 
-def _pipeline_peaks(job: Job, only: int = 0) -> list[Memory]:
-    """What a rank holds does not depend on when the others are ready, so each plays its actions alone.
+def _rank_peak(job: Job, index: int) -> Memory:
+    """What a rank holds does not depend on when the others are ready, so it plays its actions alone."""
+    pipeline, count, host = job.pipeline, job.batch.accumulation, Host(World(), index, memory_only=True)
+    rank = Rank(job, host, workloads=[pipeline.stages[place] for place in pipeline.places(index)])
+    if pipeline.schedule in ("1f1b", "gpipe"):
+        held = min(warm_up(pipeline.schedule, index, pipeline.ranks, 1, count) + 1, count)
+        played = min(held, _IN_FLIGHT)
+        order = actions("1f1b", 0, played, 1, played + (count > held))
+        host.world.run(rank.step(_holding(held - played, order, cast(Account, rank.ledger))))
+    else:
+        host.world.run(rank.step(job.with_batch(accumulation=min(count, 3 * _period(job))).actions(index)))
+    rank.close()
+    return host.ledgers[0].peak
 
-    `only` stops it after so many.
-    """
-    job, peaks, ranks = as_run(job).with_habits(input_on="device"), [], job.pipeline.ranks
-    for index in range(ranks):
-        host = Host(World(), index, memory_only=True)
-        rank = Rank(job, host, workloads=[job.pipeline.stages[place] for place in job.pipeline.places(index)])
-        # Under 1F1B, a rank holds no more once it has warmed up and run a backward and a forward.
-        enough = ranks - index + 1 if job.pipeline.schedule == "1f1b" else job.batch.accumulation
-        order = job.with_batch(accumulation=min(job.batch.accumulation, enough)).actions(index)
-        for part in (rank.begin(), *map(rank.act, order[:only])) if only else [rank.step(order)]:
-            host.world.run(part)
-        peaks.append(rank.ledger.peak)
-        rank.close()
-    return peaks
+
+def _holding(more: int, order: Sequence[Action], ledger: Account) -> Iterator[Action]:
+    """Hands out the actions. From the second until the last, it holds `more` times what the second allocated."""
+    yield order[0]
+    before = ledger.total
+    yield from order[1:-1][:1]
+    ledger.allocate("activations", size := more * (ledger.total - before))
+    yield from order[2:-1]
+    ledger.free("activations", size)
+    yield order[-1]
