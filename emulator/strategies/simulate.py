@@ -53,7 +53,7 @@ _WORTH_SHORTENING = 1.5
 _IN_FLIGHT = 3
 """So many micro-batches on a rank show what any further one adds to its memory."""
 _LONG_PIPELINE = 32
-"""Stages. Beyond it, the short steps are as short as they can be."""
+"""Stages. Beyond it, the short steps of 1F1B and GPipe are as short as they can be."""
 
 
 def as_run(job: Job) -> Job:
@@ -152,7 +152,8 @@ def _fewest(job: Job) -> int:
     """Counts the micro-batches of the shortest step that has a steady period."""
     period, habits = _period(job), job.habits
     if job.pipeline.ranks > 1:
-        return period * (4 if len(job.pipeline.stages) <= _LONG_PIPELINE else 2 + _cooling(job) // period)
+        settles_at_once = len(job.pipeline.stages) > _LONG_PIPELINE and _cooling(job) < period
+        return period * (2 if settles_at_once else 4)
     # The first is like the others if each one reduces, and the step before has left nothing behind.
     clean = _starts_afresh(job) and habits.sync != "none" and habits.zero_grad == "none"
     return 1 if clean and not _cooling(job) and as_run(job).strategy.reduces_each_batch else 2 + _cooling(job)
@@ -199,7 +200,7 @@ def _from_short_step(job: Job, played: int, period: int, tolerance: float) -> Ru
         ]
         launching = [host_seconds(laps[-1].since(laps[-2])) for laps in everyone]
         overloaded = len(hosts) > 1 and max(busy + launching) > (1 + STEADY) * (end - begin)
-        unsteady = unsteadiness(run, pacer, everyone) if cycle else _ROUGH
+        unsteady = unsteadiness(run, pacer, everyone) if cycle else math.inf
         if (math.inf if overloaded else unsteady) > tolerance:
             return None
         start, stop = cycle or (begin, end)
