@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from msgspec import Struct
 
@@ -102,8 +102,10 @@ def cycle_near(run: Run, begin: float, end: float, micro_batches: int) -> tuple[
             visits[span.track, span.launch.segment, label[2]].append((stop, label[1]))
     cycles, pace = [], (end - begin) / micro_batches
     for own in visits.values():
-        nearest = [min(own, key=lambda visit: abs(visit[0] - moment)) for moment in (begin, end)]
-        for (start, first), (stop, last) in (nearest, (own[0], own[-1])):
+        periods_apart = (
+            pair for pair in combinations(own, 2) if (pair[1][1] - pair[0][1]) % micro_batches == 0
+        )
+        for (start, first), (stop, last) in (*periods_apart, (own[0], own[-1])):
             if first < last and math.isclose(stop - start, (last - first) * pace, rel_tol=STEADY):
                 cycles.append((start, stop))
     return min(cycles, key=lambda cycle: abs(cycle[0] - begin) + abs(cycle[1] - end), default=None)

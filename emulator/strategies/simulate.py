@@ -47,7 +47,7 @@ DEPTHS = (5, 10, 24)
 LEAST_DEPTH = 4
 _COSTLY_PASSES = 600
 _ROUGH = 1.0
-"""A costly step may be this unsteady, unless a rank has more work than its pace leaves time for."""
+"""A costly step may be this unsteady, if its critical path comes round and every rank can keep the pace."""
 _WORTH_SHORTENING = 1.5
 """A step is played whole unless it has so many times the micro-batches of a short one."""
 _IN_FLIGHT = 3

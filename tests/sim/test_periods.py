@@ -75,10 +75,10 @@ def figures(run):
     return totals | run.resources | path
 
 
-def assert_as_whole(job, whole, step_error, error=0.003):
+def assert_as_whole(job, whole, step_error):
     run, oracle = simulate(job), simulate_whole(whole)
     assert run.step_seconds == pytest.approx(oracle.step_seconds, rel=step_error)
-    assert figures(run) == pytest.approx(figures(oracle), abs=error * oracle.step_seconds)
+    assert figures(run) == pytest.approx(figures(oracle), abs=0.003 * oracle.step_seconds)
     for own, other in zip(peak_memory(job), every_allocation(whole), strict=False):
         assert own.parts == pytest.approx(other.parts, rel=1e-9, abs=1)
     return len(run.spans) / len(oracle.spans)
@@ -214,7 +214,7 @@ def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
         "batch_per_gpu": 2,
     }
     job = job_of(model="llama-3.1-70b", gpu="h100", gpus=128, network="eth-100g", accumulation=160, **split)
-    assert_as_whole(job, job, 0.002, error=0.015)
+    assert_as_whole(job, job, 0.002)
 
 
 def test_a_long_pipeline_plays_on_while_a_stage_has_more_work_than_the_pace_allows():
