@@ -238,7 +238,7 @@ def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
 
 def test_of_two_that_tie_the_simpler_is_recommended():
     plan = emulator.plan(
-        model="resnet50", gpus=2, link="nvlink", strategy=["ddp", "zero2"], batch_per_gpu=256
+        model="bert-large", gpus=8, link="nvlink", strategy=["ddp", "zero2"], batch_per_gpu=32
     )
     assert [each.layout.strategy for each in plan.frontier] == ["zero2", "ddp"]
     assert plan.recommended is plan.frontier[1]
