@@ -62,7 +62,8 @@ class Burst(Struct):
         """Tells how many times as long they take beside the links' other users."""
         most = 1.0
         for link, load in self.loads.items():
-            most = max(most, load + sum(link.users.values()))
+            if (total := sum(link.users.values(), load)) > most:
+                most = total
         return most
 
 
@@ -175,8 +176,10 @@ class Work(Span, kw_only=True):
 
     def _stretch(self) -> float:
         """A segment's kernels lose multiprocessors to other collectives, and its own collectives lose links."""
-        computing = 1 - sum(burst.folded.lost for burst in self.bursts)
-        stretch = 1 + computing * (1 / self.claims[0][0].rate(self) - 1)
+        stretch, multiprocessors = 1.0, self.claims[0][0]
+        if len(multiprocessors.users) > 1:
+            computing = 1 - sum(burst.folded.lost for burst in self.bursts)
+            stretch += computing * (1 / multiprocessors.rate(self) - 1)
         for burst in self.bursts:
             if (longer := (burst.crowding - 1) * burst.folded.running - burst.folded.spare) > 0:
                 stretch += longer
