@@ -124,6 +124,7 @@ def test_from_links_that_hide_behind_compute_to_links_that_set_the_pace():
         {"model": "deepseek-v3", "layers": 16, "experts": 16, "ep": 4, "framework": "torchtitan"},
         {"model": "gemma-3-4b", "recompute": "full"},
         {"model": "gpt-oss-20b", "tuning": "lora", "accumulation": 4},
+        {"model": "qwen3-4b", "framework": "torchtitan", "seq_len": 2048},
         {"model": "qwen3-4b", "precision": "amp", "recompute": "full", "strategy": "ddp"},
     ],
     ids=lambda fields: fields["model"],
