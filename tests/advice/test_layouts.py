@@ -237,9 +237,8 @@ def test_the_answer_is_what_predict_gives_and_keeps_what_is_learned(cli, job):
 
 
 def test_of_two_that_tie_the_simpler_is_recommended():
-    plan = emulator.plan(
-        model="bert-large", gpus=8, link="nvlink", strategy=["ddp", "zero2"], batch_per_gpu=32
-    )
+    job = {"model": "bert-large", "gpus": 8, "batch_per_gpu": 32, "recompute": "none", "offload": "none"}
+    plan = emulator.plan(**job, tp=1, pp=1, strategy=["ddp", "zero2"])
     assert [each.layout.strategy for each in plan.frontier] == ["zero2", "ddp"]
     assert plan.recommended is plan.frontier[1]
     assert "faster, but this one is simpler" in str(plan)
