@@ -167,7 +167,8 @@ def _short_steps(job: Job) -> Iterator[tuple[int, int, float]]:
         yield pipeline.ranks + 6, 2, 1e-6
     for played in (fewest, 2 * fewest):
         yield played, period, STEADY if played * len(pipeline.stages) <= 2 * _COSTLY_PASSES else _ROUGH
-    yield 4 * fewest, period, math.inf
+    yield 4 * fewest, period, _ROUGH
+    yield 16 * fewest, period, math.inf
 
 
 @uncollected()

@@ -219,9 +219,9 @@ def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
 
 
 def test_a_long_pipeline_plays_on_while_a_stage_has_more_work_than_the_pace_allows():
-    split = {"pp": 16, "virtual_stages": 2, "pp_schedule": "interleaved", "framework": "torchtitan"}
-    job = decoder(4096, layers=62, seq_len=256, gpus=128, network="ib-8x400g", accumulation=112, **split)
-    assert_as_whole(job.slowed(host=0.5), job.slowed(host=0.5), 0.002)
+    split = {"pp": 8, "pp_schedule": "zero-bubble", "framework": "torchtitan", "accumulation": 256}
+    job = decoder(4096, layers=62, vocab=128000, seq_len=256, gpus=64, network="eth-100g", **split)
+    assert_as_whole(job, job, 0.002)
 
 
 @pytest.mark.parametrize("seed", range(12))
