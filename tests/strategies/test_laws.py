@@ -107,6 +107,8 @@ def test_every_weight_and_gradient_crosses_as_often_as_the_strategy_says(fields)
     elif fields["strategy"] in ("ddp", "zero1"):
         stepped = fields["strategy"] == "zero1" and fields["optimizer"] != "none"
         assert (sent["allreduce"], sent["broadcast"]) == pytest.approx((size, buffers + size * stepped))
+    elif fields["sharding"] == "hybrid" and job.machine.node_gpus == 1:  # each GPU holds every shard
+        assert sent["reduce-scatter"] == sent["allgather"] == 0 and sent["allreduce"] >= size * (1 - ROUNDING)
     else:
         padded = sent["reduce-scatter"] / micro_batches
         assert size * (1 - ROUNDING) <= padded < 1.05 * size
