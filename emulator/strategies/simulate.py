@@ -42,7 +42,7 @@ from emulator.trace.repeats import unrolled
 
 MOST_SHOWN = 64
 """Micro-batches in a timeline."""
-DEPTHS = (5, 10, 24)
+DEPTHS = (6, 10, 24)
 """The blocks of each run that are played, in one attempt after another."""
 LEAST_DEPTH = 4
 _COSTLY_PASSES = 600

@@ -219,8 +219,8 @@ def test_a_long_pipeline_takes_its_pace_from_the_rank_on_which_the_step_ends():
 
 
 def test_a_long_pipeline_plays_on_while_a_stage_has_more_work_than_the_pace_allows():
-    split = {"pp": 8, "pp_schedule": "zero-bubble", "framework": "torchtitan", "accumulation": 256}
-    job = decoder(4096, layers=62, vocab=128000, seq_len=256, gpus=64, network="eth-100g", **split)
+    split = {"pp": 16, "virtual_stages": 2, "framework": "torchtitan", "accumulation": 256, "link": "pcie4"}
+    job = decoder(layers=32, seq_len=256, gpus=128, network="ib-8x400g", **split).slowed(host=0.5)
     assert_as_whole(job, job, 0.002)
 
 
