@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -24,6 +24,7 @@ _SWEEP_WEIGHTS = {"matmul": 400.0, "convolution": 500.0, "attention": 300.0, "ex
 _PUBLISHED_WEIGHT = 20.0
 _SUM_WEIGHT, _SUM_SCALE = 60.0, 3.0
 """A sum is so many times as exact as one operator."""
+_ORDINARY_CONVOLUTIONS = ("simt_conv", "simt_stride", "simt_first_layer", "winograd")
 _NEGLIGIBLE = 0.005
 _CONDITIONS = {"burst_speedup": (1.1, 1.0, 1.4), "sweep_slowdown": (1.05, 1.0, 1.4)}
 """These are fitted beside the constants, and not shipped. The first is for `Timing.burst`. The second is for our
@@ -60,10 +61,14 @@ class Estimates:
         self._steps = np.unique(list(map(str, steps)), return_inverse=True)[1]
         self._counts = np.array([timing.weight for timing in timings])
 
-    def __call__(self, values: Group) -> Floats:
+    def __call__(self, values: Group, beyond_fp32: Mapping[str, float] | None = None) -> Floats:
+        """`beyond_fp32` overrules `values` for the timings that were free to use tensor cores."""
+        others = Group({**values, **(beyond_fp32 or {})})
         seconds = np.zeros(len(self._busy))
         for gpu, precision, kernels, scales, owners, profiled in self._batches:
-            own, transposes = estimate(kernels, gpu, precision, CURRENT, values)
+            own, transposes = estimate(
+                kernels, gpu, precision, CURRENT, values if precision == "fp32" else others
+            )
             gaps = kernels.launches * profiled * values["gap_seconds"]
             seconds += np.bincount(owners, own * scales + transposes - gaps, len(seconds))
         busy, whole = (np.bincount(self._steps, part * self._counts) for part in (self._busy, seconds))
@@ -114,17 +119,19 @@ def kernel_stage() -> Stage:
     (_, *runs), in_run = np.unique([timing.run for timing in timings], return_inverse=True)
     counts, families = np.array([timing.weight for timing in timings]), list(map(family_of, runs))
 
+    priors = priors_from("kernels")
+    # TF32 takes the faster of two formulas, so its timings would bend the one for ordinary cores to their own ends.
+    ordinary = {name: prior[0] for name, prior in priors.items() if name.startswith(_ORDINARY_CONVOLUTIONS)}
+
     def errors_at(values: Group) -> Floats:
-        seconds = estimates(values)
+        seconds = estimates(values, ordinary)
         singly = np.log(seconds / measured) + conditions @ np.log([values[name] for name in _CONDITIONS])
         sums = np.log(np.bincount(in_run, seconds * counts) / np.bincount(in_run, measured * counts))
         return np.append(singly, _SUM_SCALE * sums[1:])
 
     weights = [*_weights(timings), *(_SUM_WEIGHT / families.count(family) ** 0.5 for family in families)]
     sources = [*map(source_of, timings), *families]
-    return stage_of(
-        priors_from("kernels") | _CONDITIONS, errors_at, sources, weights, smoothing=0.15, outlying=0.7
-    )
+    return stage_of(priors | _CONDITIONS, errors_at, sources, weights, smoothing=0.15, outlying=0.7)
 
 
 def _with_conditions(values: Group) -> Group:

@@ -85,7 +85,8 @@ def _on_tensor_cores(k: Kernels, gpu: Gpu, width: int, c: Group) -> Floats:
     widened = np.where(packed, _PACKED_GROUPS[-1] / k.side, 1)
     tiles = k._replace(flops=k.flops * widened, side=k.side * widened, depth=k.depth * widened)
     flops = _tiled_flops(tiles, "tensor", width, gpu, c)
-    flops /= np.where(packed, c["packed_groups_speed" if width == 2 else "tf32_packed_groups_speed"], 1)
+    packing = c["packed_groups_speed" if width == 2 else "tf32_packed_groups_speed"]
+    flops /= np.where(packed, packing * speed_of(gpu, "packed_groups", c), 1)
     # The last tile of channels is computed whole.
     flops *= (
         _padding(tiles.depth) ** c["conv_depth_padding_power"]

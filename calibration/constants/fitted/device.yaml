@@ -88,8 +88,8 @@ batch_norm_overlap: 2.43
 fp32_efficiency: 0.908
 wide_fp32_efficiency: 0.754
 graphics_fp32_efficiency: 0.622
-maxwell_fp32_efficiency: 0.837
-kepler_fp32_efficiency: 0.543  # rests on gpemu-k80 alone
+maxwell_fp32_efficiency: 0.838
+kepler_fp32_efficiency: 0.546  # rests on gpemu-k80 alone
 fp64_efficiency: 0.62
 halved_tensor_efficiency: 0.972
 volta_tensor_efficiency: 0.774
@@ -188,7 +188,7 @@ tensor_conv_pipeline_depth: 47.9
 tensor_stride_power: 0.0772  # the data say less than the prior
 tensor_stride_data_power: 0.507
 tensor_conv_idle_elements: 8270.0
-simt_grouped_conv_share: 0.57
+simt_grouped_conv_share: 0.572
 packed_groups_speed: 1.33  # rests on resnet alone
 tf32_packed_groups_speed: 0.487  # rests on resnet alone
 conv_depth_padding_power: 0.243
@@ -231,29 +231,30 @@ nhwc_depthwise_weight_factor: 1.11  # rests on convnext alone
 nhwc_depthwise_seconds: 4.98e-06
 wide_filter_factor: 1.92  # rests on convnext alone
 wide_filter_fp32_factor: 16.8  # rests on convnext alone
-fp64_conv_speed: 0.661
+fp64_conv_speed: 0.659
 graphics_fp64_conv_speed: 1.81
-pascal_simt_convolution_speed: 0.977
-pascal_conv_memory_speed: 0.671
-pascal_batch_norm_speed: 0.792
-pascal_depthwise_speed: 0.758
-pascal_pooling_speed: 0.835
+pascal_simt_convolution_speed: 0.975
+pascal_conv_memory_speed: 0.67
+pascal_batch_norm_speed: 0.781
+pascal_depthwise_speed: 0.774
+pascal_pooling_speed: 0.83
 pascal_strided_speed: 0.589
-pascal_sum_speed: 0.966  # the data say less than the prior
-pascal_launch_speed: 0.599
-pascal_last_wave_speed: 0.223
+pascal_sum_speed: 0.964  # the data say less than the prior
+pascal_launch_speed: 0.625
+pascal_last_wave_speed: 0.228
 volta_simt_convolution_speed: 0.784  # rests on 2080ti-ira alone
-volta_conv_memory_speed: 1.13  # the data say less than the prior
-volta_convolution_speed: 0.871
-volta_batch_norm_speed: 1.37
-volta_tensor_tile_factor: 1.51
+volta_conv_memory_speed: 1.12  # the data say less than the prior
+volta_convolution_speed: 0.921
+volta_packed_groups_speed: 0.483  # rests on 2080ti-ira alone
+volta_batch_norm_speed: 1.38
+volta_tensor_tile_factor: 1.76  # rests on 2080ti-ira alone
 volta_pointwise_transposes: 0.292  # the data say less than the prior
 ampere_simt_convolution_speed: 1.42
 ampere_conv_memory_speed: 1.02
 ampere_convolution_speed: 1.1  # ended on a bound
 ampere_transpose_speed: 0.959
 ampere_batch_norm_speed: 1.1
-ampere_depthwise_speed: 0.715  # rests on gpemu-a100 alone
-ampere_launch_speed: 1.29
-ampere_tensor_tile_factor: 0.476
-ampere_pointwise_transposes: 0.42
+ampere_depthwise_speed: 0.717  # rests on gpemu-a100 alone
+ampere_launch_speed: 1.3  # ended on a bound
+ampere_tensor_tile_factor: 0.475
+ampere_pointwise_transposes: 0.421

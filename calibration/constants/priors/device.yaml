@@ -269,6 +269,7 @@ pascal_last_wave_speed: {value: 1, range: [0.04, 3], unit: factor, source: runs,
 volta_simt_convolution_speed: {value: 1, range: [0.5, 3], unit: factor, source: runs, meaning: 'the speed of convolutions on the ordinary cores on Volta and Turing, against the H100''s formula'}
 volta_conv_memory_speed: {value: 1, range: [0.25, 1.3], unit: factor, source: runs, meaning: 'the speed of convolutions that memory bounds on Volta and Turing, against the H100''s formula'}
 volta_convolution_speed: {value: 1, range: [0.5, 1.1], unit: factor, source: runs, meaning: 'the speed of convolutions on tensor cores on Volta and Turing, against the H100''s formula'}
+volta_packed_groups_speed: {value: 0.7, range: [0.2, 1.5], unit: factor, source: runs, meaning: 'the speed of narrow groups on tensor cores on Volta and Turing, against the H100''s formula'}
 volta_batch_norm_speed: {value: 1, range: [0.4, 2], unit: factor, source: runs, meaning: 'the speed of batch norm on contiguous tensors on Volta and Turing, against the H100''s formula'}
 volta_tensor_tile_factor: {value: 0.6, range: [0.1, 2.5], unit: factor, source: runs, meaning: 'on the padding of channels, on tensor cores on Volta and Turing'}
 volta_pointwise_transposes: {value: 0.4, range: [0.05, 1], unit: share, source: runs, meaning: 'of a 1x1 convolution''s transposes, that cuDNN makes on Volta and Turing'}
