@@ -103,14 +103,14 @@ cdna3_tensor_efficiency: 0.621
 power_slowdown: 0.207
 pcie_card_share: 0.894
 fp8_share: 0.769
-blackwell_step_slowdown: 0.365
-engine_fp8_speed: 1.26
-fp4_speed: 1.61  # the data say less than the prior
+blackwell_step_slowdown: 0.367
+engine_fp8_speed: 1.27
+# fp4_speed is frozen at its prior  # the data say less than the prior
 tf32_share: 1.0  # ended on a bound
 tf32_weight_share: 0.556  # rests on sweeps alone
 hopper_mma_share: 0.477
 blackwell_mma_share: 0.222  # rests on b200 alone
-rocblas_share: 0.591  # rests on lumi-mi250x alone
+rocblas_share: 0.592  # rests on lumi-mi250x alone
 simt_tile_side: 34.0
 simt_pipeline_depth: 89.1
 simt_idle_elements: 2370.0

@@ -13,7 +13,7 @@ region_launches: 17.1  # the data say less than the prior
 generated_launches: 0.809
 module_call_launches: 0.383
 autocast_launches: 0.315
-dtensor_launches: 87.1  # rests on titan alone
+dtensor_launches: 87.2  # rests on titan alone
 graph_node_launches: 0.62
 autograd_node_launches: 0.65
 accumulate_launches: 0.649
@@ -27,11 +27,11 @@ clip_launches: 1.23
 scaler_step_launches: 14.2
 scaler_launches: 0.759
 search_launches: 3280.0  # rests on resnet alone
-yearly_slowdown: 0.0556
-old_torch_factor: 0.885
-old_convolution_launches: 6.3
-looped_optimizer_launches: 1.16
-python_function_launches: 4.55  # the data say less than the prior
-megatron_host_factor: 1.49
-megatron_backward_share: 0.574
-core_host_factor: 1.25
+yearly_slowdown: 0.0551
+old_torch_factor: 0.946
+old_convolution_launches: 5.19
+looped_optimizer_launches: 1.23
+python_function_launches: 4.45  # the data say less than the prior
+megatron_host_factor: 1.42
+megatron_backward_share: 0.573
+core_host_factor: 1.32

@@ -1,2 +1,2 @@
 # Written by `make fit`. A remark marks each constant that deserves less trust.
-multiplier: 2.1
+multiplier: 2.07
