@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -53,6 +55,16 @@ def resolve(asked: Scenario, constants: Constants | None = None) -> Setup:
         unknown_gpu=unknown_gpu(asked, full.sources),
         asked=asked,
     )
+
+
+def _pickled(setup: Setup) -> tuple[Callable[..., Setup], tuple[Scenario, Constants]]:
+    """A job holds caches that cannot be pickled, so it is resolved again from its trace and calibration."""
+    assert setup.asked, "results keep only the setups that `resolve` made"
+    asked = setup.asked.updated(trace=setup.asked.trace and setup.trace, calibration=setup.calibration)
+    return resolve, (asked, setup.constants)
+
+
+copyreg.pickle(Setup, _pickled)
 
 
 def on_one_gpu(scenario: Scenario) -> Scenario:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -39,14 +39,6 @@ class Setup(Struct, frozen=True, eq=False):
     """The GPU's name, if nothing says what memory and peak rate it has."""
     asked: Scenario | None = None
     """The question that `resolve` made it from. None once its job has been changed."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A job holds caches that cannot be pickled, so it is resolved again from its trace and calibration."""
-        from emulator.prediction.resolve import resolve
-
-        assert self.asked, "results keep only the setups that `resolve` made"
-        asked = self.asked.updated(trace=self.asked.trace and self.trace, calibration=self.calibration)
-        return resolve, (asked, self.constants)
 
     def with_job(self, job: Job) -> Setup:
         return structs.replace(self, job=job, asked=None)

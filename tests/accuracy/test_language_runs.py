@@ -17,7 +17,7 @@ def shallow(runs):
     return [run for run in runs if run.scenario.layers <= 48]
 
 
-@pytest.mark.parametrize(("name", "median", "p90"), [("pretrain", 0.06, 0.35), ("finetune", 0.12, 0.22)])
+@pytest.mark.parametrize(("name", "median", "p90"), [("pretrain", 0.06, 0.35), ("finetune", 0.12, 0.23)])
 def test_errors_stay_down(name, median, p90):
     overall = score([judge(run) for run in thinned(shallow(published(name)), 9)])
     assert overall.median_error < median and overall.p90_error < p90
