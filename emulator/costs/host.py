@@ -101,9 +101,8 @@ def host_seconds(trace: Trace, software: Software, c: Group) -> tuple[Floats, Fl
     """Per primitive: all its host time, and the part of it that holds the GIL."""
     table, counts = table_of(trace), launch_counts(trace)
     prices = dict(c)
-    if software.framework_spec.layers.parallel_functions:  # Megatron divides plain tensors itself
-        prices["dtensor_launches"] = 0.0
-    elif software.torch < _CUSTOM_OPERATORS:
+    prices["dtensor_launches"] *= software.framework_spec.layers.dtensor
+    if software.torch < _CUSTOM_OPERATORS and not software.framework_spec.layers.parallel_functions:
         prices["python_operator_launches"] = min(c["python_operator_launches"], c["python_function_launches"])
     launches = sum((count * prices[name] for name, count in counts.items()), np.zeros(table.rows))
     if software.is_old:

@@ -31,7 +31,7 @@ def transformers(torch: Version) -> Framework:
         # TrainingArguments picks the fused optimizer from torch 2.8. Trainer runs all but the last micro-batch
         # under no_sync, which the published runs of release 4 do not show.
         defaults=Defaults(optimizer="fused-adam" if torch >= (2, 8) else "adam", sync_each_batch=not fifth),
-        layers=Layers(names=_NAMES, hub_code=True),
+        layers=Layers(names=_NAMES, hub_code=True, dtensor=True),
         strategies=("ddp", "zero2", "fsdp"),
         recomputations=("none", "full"),
         offloads=("none", "all"),

@@ -37,6 +37,8 @@ class Layers(Struct, frozen=True, kw_only=True):
     """Its attention, grouped matmuls and fp8 are that library's, and context parallelism is a ring."""
     parallel_functions: bool = False
     """Its linear layers and loss are autograd Functions that hold their collectives, and leave biases for later."""
+    dtensor: bool = False
+    """Under tensor parallelism its divided layers compute on DTensors, whose dispatch is in Python."""
     gathers_once: bool = False
     """One gather serves all the projections of an input (PrepareModuleInput)."""
     complex_rotary: bool = False

@@ -30,6 +30,7 @@ def torchtitan(torch: Version) -> Framework:
         layers=Layers(
             names=_NAMES,
             fused_names="qkv=wqkv gate_up=w13" * lean,
+            dtensor=not lean,  # release 0.5 divides plain tensors, with spmd_types
             gathers_once=True,
             complex_rotary=True,
             fused_norms=torch >= (2, 9),  # nn.RMSNorm got a CUDA kernel

@@ -5,7 +5,11 @@ import pytest
 
 from benchmarks.framework_accuracy import errors_of
 from emulator.common.files import data_folder
+from emulator.costs.constants import default_constants
+from emulator.prediction.resolve import resolve
+from emulator.scenario.fields import Scenario
 from emulator.scenario.file import read_scenarios
+from emulator.strategies.simulate import simulate
 from emulator.studies.memory_validation import judge_memory, memory_runs
 
 
@@ -34,6 +38,24 @@ def test_one_rank_of_fsdp2_or_torchtitan_is_close_even_where_hooks_or_dtensor_se
     assert usual.sum() == 18 and np.abs(errors["reserved"])[usual].max() < 0.08
     assert np.abs(errors["allocated"])[usual].max() < 0.08
     assert np.median(np.abs(errors["step"])) < 0.12 and np.abs(errors["step"]).max() < 0.27
+
+
+@pytest.mark.parametrize(
+    ("framework", "version", "pays"),
+    [
+        ("torchtitan", "2.11", True),
+        ("transformers", "2.14", True),
+        ("torchtitan", "2.14", False),
+        ("megatron", "2.11", False),
+    ],
+)
+def test_only_tensor_parallelism_on_dtensor_pays_for_its_python(framework, version, pays):
+    asked = Scenario(
+        model="llama-3.1-8b", gpus=8, tp=8, input="seq:256", framework=framework, torch_version=version
+    )
+    dearer = default_constants().replaced({"host.dtensor_launches": 500})
+    usual, slower = (simulate(resolve(asked, own).job).step_seconds for own in (None, dearer))
+    assert slower > 2 * usual if pays else slower == usual
 
 
 def test_one_rank_of_deepspeed_is_close_even_where_its_hooks_set_the_pace():
