@@ -96,6 +96,9 @@ def cycle_near(run: Run, begin: float, end: float, micro_batches: int) -> tuple[
 
     Only such a stretch can be repeated. Between stages that are alike, the path may wander for a whole period.
     """
+    # Where a backlog of sends sets the pace, passes that match it in the cool-down do so by chance.
+    if not any(span.launch for span, start, stop in run.path if begin < stop and start < end):
+        return None
     visits: dict[object, list[tuple[float, int]]] = defaultdict(list)
     for span, _, stop in reversed(run.path):
         if span.launch and (label := (span.launcher or span).label):

@@ -119,7 +119,7 @@ def test_titles_name_uneven_nodes_and_no_strategy_on_one_gpu(cli):
 
 def test_a_speedup_above_the_gpu_count_names_its_cause(cli):
     flags = (*SMALL, "--gpus", 4, "--seq-len", 4096)
-    assert cli("predict", *flags, "--json").json["speedup"] > 4.1
+    assert cli("predict", *flags, "--json").json["speedup"] > 4.05
     assert "passes the GPU count because each GPU updates only its share" in cli("predict", *flags).out
 
 
