@@ -11,7 +11,6 @@ from emulator.common.units import MIB
 from emulator.prediction.predict import predict_scenario
 from emulator.scenario.file import read_scenarios
 from tools.pages import markdown_table
-from tools.published import among_imaginary_peers
 
 _COLUMNS = {"step": "measured_ms", "allocated": "measured_memory_mib", "reserved": "measured_reserved_mib"}
 _ROWS = (
@@ -33,7 +32,7 @@ def errors_of(name: str) -> dict[str, list[float]]:
     """For a file in calibration/: each row's relative error in what it measured."""
     errors: dict[str, list[float]] = {figure: [] for figure in _COLUMNS}
     for row in read_scenarios(str(data_folder("calibration") / name)):
-        answer = predict_scenario(among_imaginary_peers(row.scenario) if "one-rank" in name else row.scenario)
+        answer = predict_scenario(row.scenario)
         memory = (answer.peak_memory_bytes or 0) / MIB, (answer.reserved_memory_bytes or 0) / MIB
         for (figure, column), ours in zip(
             _COLUMNS.items(), (answer.step_seconds * 1e3, *memory), strict=True

@@ -29,7 +29,7 @@ from emulator.strategies.process import Host
 from emulator.strategies.schedules import Action
 from emulator.strategies.simulate import rank_of, simulate
 from tools.constant_files import TABLES, write_group
-from tools.published import among_imaginary_peers, family_of
+from tools.published import family_of
 from tools.stage import Priors, Stage, stage_of
 
 _STEPS, _REPLICAS, _ONE_RANK = "steps.csv", "replicas.csv", "one-rank.csv"
@@ -261,10 +261,7 @@ def _rank_stage() -> Stage:
 
     def errors_at(values: Group) -> Floats:
         constants = launching.replaced(values)
-        jobs = (
-            resolve(among_imaginary_peers(run.row.scenario), constants).job.slowed(speeds[run.machine])
-            for run in runs
-        )
+        jobs = (resolve(run.row.scenario, constants).job.slowed(speeds[run.machine]) for run in runs)
         errors: Floats = np.log([simulate(job).step_seconds for job in jobs] / measured)
         return errors
 

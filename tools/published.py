@@ -12,7 +12,6 @@ from typing import TypeVar
 from emulator.common.errors import InputError
 from emulator.common.files import data_folder
 from emulator.hardware.gpus import Gpu, find_gpu
-from emulator.scenario.fields import Scenario
 from emulator.scenario.file import Row, read_scenarios
 from emulator.studies.memory_validation import MemoryRun, memory_runs
 from emulator.studies.runs import MeasuredRun, baseline_run, measured_runs
@@ -84,11 +83,6 @@ def family_of(run: str) -> str:
     name = re.sub(r"^(\S+ )?((fsdp|ddp|dp)\d+-)?", "", run)
     family = re.split(r"[^a-z]", name)[0]
     return _BUILT_ON.get(family, family)
-
-
-def among_imaginary_peers(scenario: Scenario) -> Scenario:
-    """A rank of calibration/gpu/one-rank.csv takes the step that it would over a link that costs nothing."""
-    return scenario.but(link="100000GB/s+0.01us", nodes=1, jitter=0.0) if scenario.gpus != 1 else scenario
 
 
 def chip_of(gpu: Gpu) -> str:

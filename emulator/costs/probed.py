@@ -175,10 +175,8 @@ def _with_peak_rates(
     """Tensor cores run fp16 and bf16 alike."""
     halves = [rates[name] for name in ("fp16", "bf16") if name in rates and (name == "fp16" or gpu.bf16)]
     measured = {name: rates.get(name) for name in ("fp64", "fp32", "tf32")}
-    for form, rate in {
-        **measured,
-        "half": math.prod(halves) ** (1 / len(halves)) if halves else None,
-    }.items():
+    measured["half"] = math.prod(halves) ** (1 / len(halves)) if halves else None
+    for form, rate in measured.items():
         if rate is None or number_format(gpu, DTYPE_BYTES[_DTYPES[form]], form == "tf32") != form:
             continue
         largest = _largest_call(kind, form, rate)

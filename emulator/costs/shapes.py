@@ -9,7 +9,13 @@ import numpy as np
 from msgspec import Struct, structs
 
 from emulator.costs.kernels import ROUTINE, VECTOR_BYTES, Flags, Floats, Kernels
-from emulator.costs.routines import is_derivative, places_its_operand, prelude_of, routine_of
+from emulator.costs.routines import (
+    ATTENTION_BACKWARD_FLOPS,
+    is_derivative,
+    places_its_operand,
+    prelude_of,
+    routine_of,
+)
 from emulator.trace.schema import DTYPE_BYTES, Primitive, Tensor, Trace
 
 _USUAL_HEAD_WIDTH, _USUAL_CHANNELS, _USUAL_ROW = 64, 256, 1024
@@ -76,7 +82,8 @@ class Shapes:
         matmul = (ROUTINE["matmul"] <= routine) & (routine <= ROUTINE["grouped_matmul"])
         attention = (ROUTINE["attention"] <= routine) & (routine <= ROUTINE["efficient_attention"])
         # Products of m x k by k x n take 2mnk FLOPs each, so the FLOPs over an operand give the side that it lacks.
-        products = np.maximum(flops / 2 / np.where(attention, np.where(backward, 5, 2), 1), 1)
+        in_attention = 2 * np.where(backward, ATTENTION_BACKWARD_FLOPS, 1)
+        products = np.maximum(flops / 2 / np.where(attention, in_attention, 1), 1)
         side = np.where(matmul, products / np.maximum(left, right), columns["side"])
         across = np.where(np.isnan(side), result, side)
         summed = np.where(matmul | attention, products / result, largest / across)

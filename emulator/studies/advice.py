@@ -280,7 +280,7 @@ def _faster_links(answer: Prediction) -> Iterator[_Changes]:
     if full.network and full.network != CALIBRATED:
         own = parse_network(full.network)
         for name, other in zip(_FASTER_NETWORKS, map(parse_network, _FASTER_NETWORKS), strict=True):
-            twice_as_fast = other.nics * other.rate >= 2 * own.nics * own.rate
+            twice_as_fast = other.node_rate >= 2 * own.node_rate
             if twice_as_fast and (other.kind != "eth" or own.kind == "eth"):
                 yield {"network": name}
                 break
